@@ -1,0 +1,30 @@
+"""Messages and progress bars. All of it goes to stderr, so that stdout holds results alone."""
+
+import re
+import sys
+
+from tqdm import tqdm
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a question or a response cannot drive the terminal."""
+    return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
+
+
+def say(message: str) -> None:
+    tqdm.write(printable(message), file=sys.stderr)
+
+
+def warn(message: str) -> None:
+    say(f"warning: {message}")
+
+
+def progress(description: str, total: int | None, unit: str, done: int = 0) -> tqdm:
+    """A bar that redraws rarely when stderr is a batch job's log file."""
+    interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15
+    return tqdm(
+        desc=description, total=total, initial=done, unit=unit, mininterval=interval, maxinterval=60,
+        file=sys.stderr,
+    )

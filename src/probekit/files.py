@@ -1,0 +1,52 @@
+"""Files that appear whole or not at all, and the version check that every stored format shares."""
+
+import json
+import os
+import uuid
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from probekit.errors import ProbekitError
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
+    """Write beside `path`, and move the file into place once it is on disk."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
+    try:
+        with partial.open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def write_bytes(path: Path, content: bytes | memoryview) -> None:
+    with replacing(path) as file:
+        file.write(content)
+
+
+def write_json(path: Path, value: Any, indent: int | None = 1) -> None:
+    write_bytes(path, json.dumps(value, indent=indent, allow_nan=False).encode() + b"\n")
+
+
+def read_json(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ProbekitError(f"{path} is damaged ({error}). Make it again, or restore it from a copy.") from None
+
+
+def check_version(record: Mapping[str, Any], newest: int, source: object) -> None:
+    """Refuse a record that a later probekit wrote, rather than misread it."""
+    version = record.get("format_version")
+    if not isinstance(version, int) or not 1 <= version <= newest:
+        raise ProbekitError(
+            f"{source} has format version {version!r}, and this probekit reads up to version {newest}. "
+            "Upgrade probekit, or check that probekit wrote it."
+        )
