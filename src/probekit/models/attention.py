@@ -1,0 +1,101 @@
+"""The seam where probekit takes over attention, and causal attention with no [token, token] tensor.
+
+transformers hands its attention function the queries and keys after norms and rotary embedding. Ours passes
+them to an `Attend` that came with the forward call, which alone knows the layout of the tokens: packed traces
+in extraction, cached rows in generation. No mask function is registered, on purpose: transformers then builds
+no mask, and the `Attend` applies causality and windows.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers import AttentionInterface
+
+IMPLEMENTATION = "probekit"
+MASKED = -1e30  # finite, so that p * log p is 0 where p is 0
+_QUERY_BLOCK = 512
+
+
+@dataclass(frozen=True)
+class AttentionCall:
+    layer: int
+    query: Tensor  # [batch, head, query, dim]
+    key: Tensor  # [batch, key_head, key, dim]
+    value: Tensor  # [batch, key_head, key, dim]
+    scaling: float
+    window: int | None
+    softcap: float | None
+
+
+Attend = Callable[[AttentionCall], Tensor]  # returns [batch, head, query, dim]
+
+
+def visible(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
+    """[..., query, key]: whether each query may attend to each key."""
+    queries = query_positions[..., None]
+    allowed = key_positions <= queries
+    return allowed if window is None else allowed & (key_positions > queries - window)
+
+
+def scores(call: AttentionCall, query: Tensor, key: Tensor, allowed: Tensor) -> Tensor:
+    """[batch, head, query, key] float32 scores, ready for the softmax."""
+    batch, heads, queries, dim = query.shape
+    grouped = (query.float() * call.scaling).reshape(batch, key.shape[1], -1, dim)
+    result = (grouped @ key.float().transpose(2, 3)).view(batch, heads, queries, -1)
+    if call.softcap is not None:
+        result = torch.tanh(result / call.softcap) * call.softcap
+    return result.masked_fill_(~allowed, MASKED)
+
+
+def masked_attention(call: AttentionCall, query: Tensor, key: Tensor, value: Tensor, allowed: Tensor) -> Tensor:
+    """Attention under a mask that broadcasts to [batch, 1, query, key]."""
+    batch, heads, queries, dim = query.shape
+    groups = heads // key.shape[1]
+    if call.softcap is not None:  # no fused kernel in torch applies a soft cap
+        weights = scores(call, query, key, allowed).softmax(-1).to(value.dtype)
+        output = weights.view(batch, key.shape[1], groups * queries, -1) @ value
+    else:
+        # Folding each group of heads into the query axis keeps the fused kernel without copying the keys.
+        mask = allowed if queries == 1 else allowed.tile(groups, 1)
+        grouped = query.reshape(batch, key.shape[1], groups * queries, dim)
+        output = F.scaled_dot_product_attention(grouped, key, value, attn_mask=mask, scale=call.scaling)
+    return output.reshape(batch, heads, queries, -1)
+
+
+def causal_attention(call: AttentionCall) -> Tensor:
+    """Causal attention, where the queries are the last of the keys' tokens."""
+    query, key, value = call.query, call.key, call.value
+    length, past = key.shape[2], key.shape[2] - query.shape[2]
+    if past == 0 and call.softcap is None and (call.window is None or length <= call.window):
+        groups = query.shape[1] // key.shape[1]
+        if query.is_cuda and query.dtype == torch.float32:  # its only fused kernel has no grouped heads
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        return F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=call.scaling, enable_gqa=key.shape[1] != query.shape[1]
+        )
+    positions = torch.arange(length, device=query.device)
+    blocks = []
+    for start in range(past, length, _QUERY_BLOCK):
+        end = min(start + _QUERY_BLOCK, length)
+        keys = slice(0 if call.window is None else max(0, start - call.window + 1), end)
+        allowed = visible(positions[start:end], positions[keys], call.window)
+        block = query[:, :, start - past : end - past]
+        blocks.append(masked_attention(call, block, key[:, :, keys], value[:, :, keys], allowed))
+    return torch.cat(blocks, dim=2)
+
+
+def _dispatch(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    call = AttentionCall(
+        module.layer_idx, query, key, value,
+        options["scaling"], options.get("sliding_window"), options.get("softcap"),
+    )
+    return options["attend"](call).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(IMPLEMENTATION, _dispatch)

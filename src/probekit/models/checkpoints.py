@@ -1,0 +1,109 @@
+"""Finding a checkpoint (a Hub id, a folder or a LoRA adapter), and loading its pieces."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from probekit.errors import ProbekitError, missing_extra
+from probekit.files import read_json
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    revision: str | None = None
+
+    def file(self, filename: str) -> Path | None:
+        found = cached_file(
+            self.name, filename, revision=self.revision, _raise_exceptions_for_missing_entries=False
+        )
+        return Path(found) if found else None
+
+    def load(self, loader: Any, **options: Any) -> Any:
+        return loader.from_pretrained(self.name, revision=self.revision, trust_remote_code=False, **options)
+
+
+class Checkpoint:
+    """Everything but the weights is read at once, so that mistakes show before the slow part."""
+
+    def __init__(self, name: str, revision: str | None) -> None:
+        path = Path(name).expanduser()
+        if not path.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+            raise ProbekitError(f"The model folder {name} does not exist. Give a folder or a Hub id.")
+        self.name = name
+        named = Source(str(path) if path.is_dir() else name, revision)
+        with self._explained():
+            adapter_file = named.file("adapter_config.json")
+            self._adapter = named if adapter_file else None
+            self._base = self._base_of(named, adapter_file) if adapter_file else named
+            self.config = self._base.load(AutoConfig)
+            self.tokenizer = (named if named.file("tokenizer_config.json") else self._base).load(AutoTokenizer)
+            self.stop_ids = self._stop_ids()
+            located = adapter_file or named.file("config.json")
+        # A Hub file is cached in a folder named after its commit.
+        self.revision = None if path.is_dir() or located is None else located.parent.name
+        if not self.tokenizer.encode("0 a", add_special_tokens=False):
+            raise ProbekitError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
+
+    def load_weights(self, dtype: torch.dtype, device_map: str | torch.device) -> Any:
+        with self._explained():
+            network, loading = self._base.load(
+                AutoModelForCausalLM, dtype=dtype, device_map=device_map, use_safetensors=True,
+                output_loading_info=True,
+            )
+        if missing := sorted(loading["missing_keys"]):
+            raise ProbekitError(
+                f"{self.name} lacks {len(missing)} of its weights, such as {missing[0]}, which would be "
+                "random. Give a complete causal language model."
+            )
+        placements = set(getattr(network, "hf_device_map", {}).values())
+        if device_map == "balanced" and placements & {"cpu", "disk"}:
+            raise ProbekitError(f"{self.name} does not fit on these GPUs in {dtype}. Give the job more GPUs.")
+        if self._adapter:
+            from peft import PeftModel
+
+            adapted = PeftModel.from_pretrained(network, self._adapter.name, revision=self._adapter.revision)
+            network = adapted.merge_and_unload()
+        return network.eval().requires_grad_(False)
+
+    def _base_of(self, adapter: Source, adapter_file: Path) -> Source:
+        try:
+            import peft  # noqa: F401
+        except ImportError:
+            raise missing_extra("A LoRA adapter", "lora") from None
+        if not adapter.file("adapter_model.safetensors"):
+            raise ProbekitError(
+                f"{self.name} has no adapter_model.safetensors, and probekit loads no pickles. "
+                "Save the adapter again as safetensors."
+            )
+        settings = read_json(adapter_file)
+        if not settings.get("base_model_name_or_path"):
+            raise ProbekitError(f"{adapter_file} names no base model. Set base_model_name_or_path in it.")
+        return Source(settings["base_model_name_or_path"], settings.get("revision"))
+
+    def _stop_ids(self) -> frozenset[int]:
+        """All that is taken from the checkpoint's generation config: its sampling options are ignored."""
+        owners = [self.tokenizer, self.config, self.config.get_text_config()]
+        if self._base.file("generation_config.json"):
+            owners.append(self._base.load(GenerationConfig))
+        listed = [getattr(owner, "eos_token_id", None) for owner in owners]
+        return frozenset(i for ids in listed for i in (ids if isinstance(ids, list) else [ids]) if i is not None)
+
+    @contextmanager
+    def _explained(self) -> Iterator[None]:
+        try:
+            yield
+        except ProbekitError:
+            raise
+        except (OSError, ValueError) as error:
+            cause = " ".join(str(error).split())[:400]
+            raise ProbekitError(
+                f"Cannot load the model {self.name}: {cause} -- Give a Hub id that you can reach, or a "
+                "folder with config.json, a tokenizer and safetensors weights."
+            ) from error

@@ -1,0 +1,82 @@
+"""Which device and dtype a model gets, and living within that device's memory."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+import numpy as np
+import psutil
+import torch
+
+from probekit.errors import ProbekitError
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+_WEIGHT_SHARE = 0.7  # of one GPU; past this, too little is left for long traces
+
+
+def choose_device(device: str) -> torch.device:
+    if device == "auto":
+        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    try:
+        chosen = torch.device(device)
+    except RuntimeError:
+        raise ProbekitError(f"--device {device} is not a device. Use auto, cpu, cuda or cuda:N.") from None
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if accelerator and accelerator.type == chosen.type else 0
+    if chosen.type != "cpu" and (chosen.index or 0) >= count:
+        raise ProbekitError(
+            f"--device {device} is not available: torch sees {count} such devices. "
+            "Use --device auto, or check the driver and the build of torch."
+        )
+    return chosen
+
+
+def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
+    if dtype != "auto":
+        return getattr(torch, dtype)
+    # Before Ampere there is no bfloat16, and float16 overflows in some models.
+    native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def choose_device_map(device: torch.device, weight_bytes: int) -> str | torch.device:
+    """One device if the model fits well, or else all GPUs. `cuda:N` always means that GPU alone."""
+    may_spread = device.type == "cuda" and device.index is None and torch.cuda.device_count() > 1
+    return "balanced" if may_spread and weight_bytes > _WEIGHT_SHARE * total_memory(device) else device
+
+
+def total_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    return psutil.virtual_memory().total
+
+
+def split_on_out_of_memory(work: Callable[[Sequence[Item]], list[Result]], batch: Sequence[Item]) -> list[Result]:
+    """Do the work, in halves of the batch as often as memory demands."""
+    try:
+        return work(batch)
+    except torch.OutOfMemoryError as error:
+        if len(batch) == 1:
+            raise ProbekitError(
+                "One trace alone does not fit in the device's memory. Finished work is kept: "
+                "run the command again with more GPUs, or with shorter traces."
+            ) from error
+    # Only here, past the handler, has the traceback let go of the failed attempt's tensors.
+    torch.cuda.empty_cache()
+    half = len(batch) // 2
+    return split_on_out_of_memory(work, batch[:half]) + split_on_out_of_memory(work, batch[half:])
+
+
+class Constant:
+    """An index array that is copied once to each device that holds layers, without making the host wait."""
+
+    def __init__(self, values: np.ndarray) -> None:
+        self._host = torch.from_numpy(np.ascontiguousarray(values))
+        self._copies = {self._host.device: self._host}
+
+    def on(self, device: torch.device) -> torch.Tensor:
+        if device not in self._copies:
+            source = self._host.pin_memory() if device.type == "cuda" else self._host
+            self._copies[device] = source.to(device, non_blocking=True)
+        return self._copies[device]

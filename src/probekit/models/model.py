@@ -1,0 +1,122 @@
+"""A causal language model, as the rest of probekit sees it."""
+
+import hashlib
+import json
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM
+
+from probekit.errors import ProbekitError
+from probekit.models.architectures import architecture_of
+from probekit.models.attention import IMPLEMENTATION, Attend
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.cpu import use_onednn
+from probekit.models.devices import choose_device, choose_device_map, choose_dtype
+
+
+class Model:
+    """The config and tokenizer load at once. The weights load when they are first needed."""
+
+    def __init__(self, name: str, revision: str | None = None, device: str = "auto", dtype: str = "auto") -> None:
+        self.device = choose_device(device)
+        self.dtype = choose_dtype(dtype, self.device)
+        self._checkpoint = checkpoint = Checkpoint(name, revision)
+        self.name, self.revision = name, checkpoint.revision
+        self.tokenizer, self.stop_ids = checkpoint.tokenizer, checkpoint.stop_ids
+        self.architecture = architecture_of(checkpoint.config.model_type, name)
+        self.config = checkpoint.config.get_text_config()
+        self.layers: int = self.config.num_hidden_layers
+        self.context: int = _context_length(self.config, name)
+        self.batch_tokens = 2048 if self.device.type == "cpu" else 16384  # enough to keep the device busy
+
+    @cached_property
+    def network(self) -> Any:
+        network = self._checkpoint.load_weights(self.dtype, choose_device_map(self.device, self.weight_bytes))
+        network.get_decoder().config._attn_implementation = IMPLEMENTATION
+        use_onednn(network)
+        return network
+
+    @cached_property
+    def weight_bytes(self) -> int:
+        with torch.device("meta"):
+            skeleton = AutoModelForCausalLM.from_config(self._checkpoint.config)
+        return skeleton.num_parameters() * self.dtype.itemsize
+
+    @property
+    def cache_bytes(self) -> int:
+        """The size of one token's keys and values, over all layers."""
+        heads = self.config.num_attention_heads
+        dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
+        return 2 * self.layers * getattr(self.config, "num_key_value_heads", heads) * dim * self.dtype.itemsize
+
+    @cached_property
+    def decoder(self) -> Any:
+        return self.network.get_decoder()
+
+    @cached_property
+    def blocks(self) -> nn.ModuleList:
+        return self.decoder.get_submodule(self.architecture.blocks)
+
+    @property
+    def input_device(self) -> torch.device:
+        return self.decoder.get_input_embeddings().weight.device
+
+    @property
+    def dtype_name(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+    def embed(self, ids: Tensor) -> Tensor:
+        """[..., hidden]: what the decoder receives for these ids, Gemma's scaling included."""
+        return self.decoder.get_input_embeddings()(ids.to(self.input_device))
+
+    def hidden(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
+        """[batch, token, hidden] after the final norm, from embeddings and [batch, token] positions."""
+        output = self.decoder(
+            inputs_embeds=embeddings, position_ids=positions.to(embeddings.device), use_cache=False,
+            output_hidden_states=False, output_attentions=False, attend=attend,
+        )
+        return output.last_hidden_state
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[..., vocab] float32 logits, as the model's own forward pass gives them."""
+        logits = self.network.get_output_embeddings()(hidden).float()
+        cap = getattr(self.config, "final_logit_softcapping", None)
+        return logits if cap is None else torch.tanh(logits / cap) * cap
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A digest of every weight, the same whether they were loaded as float32 or bfloat16."""
+        weights = [*self.decoder.parameters(), self.network.get_output_embeddings().weight]
+        return hashlib.sha256(b"".join(sorted(map(_digest, weights)))).hexdigest()[:16]
+
+    @cached_property
+    def tokenizer_fingerprint(self) -> str:
+        vocabulary = sorted(self.tokenizer.get_vocab().items())
+        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+
+
+def _digest(weight: Tensor) -> bytes:
+    """Sums of the bits along rows and columns: they notice any one changed value, and stay on the device."""
+    digest = hashlib.sha256()
+    for block in weight.reshape(-1, weight.shape[-1]).split(1024):
+        bits = block.bfloat16().view(torch.int16).int()
+        sums = torch.cat([bits.sum(0, dtype=torch.int32), bits.sum(1, dtype=torch.int32)])
+        digest.update(sums.cpu().numpy().tobytes())
+    return digest.digest()
+
+
+def _context_length(config: Any, name: str) -> int:
+    length = config.max_position_embeddings
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        raise ProbekitError(
+            f"{name} uses LongRoPE, under which a token's values depend on the longest trace in its batch. "
+            "Choose a model with another kind of rotary embedding."
+        )
+    if rope.get("rope_type") == "yarn":  # Qwen's long-context recipe leaves max_position_embeddings as it was
+        original = rope.get("original_max_position_embeddings") or length
+        return max(length, int(original * (rope.get("factor") or 1)))
+    return length

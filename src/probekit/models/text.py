@@ -1,0 +1,55 @@
+"""Between text and token ids: chat templates, exact decoding, and where each token lies in the text."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from probekit.errors import ProbekitError
+
+
+def render_prompt(tokenizer: Any, message: str, system: str | None) -> str:
+    """The text that the model continues, special tokens included."""
+    if not tokenizer.chat_template:
+        adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
+        return (tokenizer.bos_token if adds_bos else "") + (f"{system}\n\n" if system else "") + f"{message}\n"
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    messages.append({"role": "user", "content": message})
+    try:
+        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    except jinja2.TemplateError as error:
+        raise ProbekitError(
+            f"The model's chat template refused the prompt: {error}. "
+            "If it has no system role, move the text of --system into --prompt-template."
+        ) from None
+
+
+def encode(tokenizer: Any, text: str) -> list[int]:
+    """The ids of rendered text, which already holds any special tokens."""
+    return tokenizer.encode(text, add_special_tokens=False, verbose=False)
+
+
+def decode(tokenizer: Any, ids: Sequence[int]) -> str:
+    """The text of the ids, verbatim: some tokenizers count thinking tags as special tokens."""
+    return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def locate_tokens(tokenizer: Any, ids: list[int]) -> tuple[str, np.ndarray]:
+    """The decoded text and each token's [start, end) in it. Tokens that share a character share its range.
+
+    Encoding the text again would give offsets too, but not always for the same ids.
+    """
+    piece = tokenizer.backend_tokenizer.decode
+    pieces: list[str] = []
+    ranges: list[tuple[int, int]] = []
+    context = done = length = 0
+    for end in range(1, len(ids) + 1):
+        # A token decodes differently at the start of a text, so the one before it comes along.
+        text = piece(ids[context:end], False)
+        if text.endswith("\ufffd") and end - done < 4 and end < len(ids):
+            continue  # part of a character
+        pieces.append(text[len(piece(ids[context:done], False)) :])
+        ranges += [(length, length + len(pieces[-1]))] * (end - done)
+        context, done, length = done, end, length + len(pieces[-1])
+    return "".join(pieces), np.array(ranges, dtype=np.int64).reshape(-1, 2)
