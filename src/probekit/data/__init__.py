@@ -1,0 +1,1 @@
+"""Problems, traces, the files that hold them, and grading. Nothing here needs torch."""

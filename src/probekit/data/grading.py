@@ -1,0 +1,82 @@
+"""Labelling traces right, wrong, or neither."""
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from string import ascii_uppercase
+
+from probekit.data.answers import final_reference, find_answer, sentences
+from probekit.data.equality import is_words, same_answer
+from probekit.data.traces import Trace
+from probekit.data.verifier import Undecided
+from probekit.errors import ProbekitError
+
+GRADERS = ("auto", "math", "choice", "exact")
+
+
+def grade_traces(traces: Iterable[Trace], *, grader: str = "auto") -> Iterator[Trace]:
+    """Set `correct`, `grade_reason` and `extra["extracted_answer"]`, one trace at a time and in order."""
+    if grader not in GRADERS:
+        raise ProbekitError(f"There is no grader {grader!r}. Choose one of: {', '.join(GRADERS)}.")
+    return (_grade(trace, grader) for trace in traces)
+
+
+def _grade(trace: Trace, grader: str) -> Trace:
+    reference = final_reference(trace.answer or "")
+    if grader == "auto":
+        grader = "choice" if trace.choices or re.fullmatch("[A-E]", reference) else "math"
+    answer = None if trace.cut_off else _extract(trace, reference, grader)
+    try:
+        correct: bool | None = _judge(trace, reference, answer, grader)
+        reason = (
+            "no final answer"
+            if answer is None
+            else f"{'matches' if correct else 'differs from'} the reference"
+        )
+    except Undecided as undecided:
+        correct, reason = None, str(undecided)
+    return replace(
+        trace, correct=correct, grade_reason=reason, extra=trace.extra | {"extracted_answer": answer}
+    )
+
+
+def _extract(trace: Trace, reference: str, grader: str) -> str | None:
+    reply = trace.reply or ""
+    choices = (trace.choices or tuple(ascii_uppercase[:10])) if grader == "choice" else ()
+    found = find_answer(reply, choices=choices)
+    wordy = grader != "math" or is_words(reference)
+    if wordy and (found is None or (is_words(reference) and found.text[0].isdigit())):
+        # An answer in words has no number to find it by.
+        if opening := re.match(r"\W*(yes|no)\b", reply, re.I):
+            return opening[1]
+        for start, end in sentences(reply)[-1:]:
+            sentence = reply[start:end].strip("*.! ")
+            if grader != "choice" or sentence.casefold() in map(str.casefold, trace.choices):
+                return sentence
+    return found.text if found else None
+
+
+def _judge(trace: Trace, reference: str, answer: str | None, grader: str) -> bool:
+    if trace.cut_off:
+        raise Undecided("cut off while thinking" if trace.reply is None else "cut off at the token limit")
+    if not reference:
+        raise Undecided("no reference answer")
+    if grader == "choice" and _letter(reference) is None:
+        raise Undecided("unparsable reference: not a choice's letter")
+    if answer is None:
+        return False
+    if grader == "exact":
+        return answer.casefold().split() == reference.casefold().removesuffix(".").split()
+    if grader == "math":
+        return same_answer(reference, answer)
+    if letter := _letter(answer):
+        return letter == _letter(reference)
+    # The reply gave a choice's content instead of its letter.
+    options = dict(zip(ascii_uppercase, trace.choices, strict=False))
+    return (right := options.get(_letter(reference) or "")) is not None and same_answer(right, answer)
+
+
+def _letter(text: str) -> str | None:
+    bare = re.sub(r"\\(?:text|math)[a-z]*|[{}$*]", "", text).strip()
+    match = re.match(r"(?:option |choice )?\(?([A-Z])(?:$|\)|[.:](?:\s|$))", bare, re.I)
+    return match[1].upper() if match else None

@@ -1,0 +1,46 @@
+"""A problem, its identity, and the seeded sample that `--limit` takes."""
+
+import hashlib
+import heapq
+import re
+import unicodedata
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import Any
+
+from probekit.errors import ProbekitError
+
+# NFKC alone would turn 2³ into 23.
+_RAISED = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
+_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+# Some copies of a set end each problem with this instruction, and others do not.
+_INSTRUCTION = re.compile(r"(?<=.)pleasereasonstepbystep,andputyourfinalanswerwithin\\boxed\{\}\.?$")
+
+
+@dataclass(frozen=True)
+class Problem:
+    """`question` is the whole text for the model. With `choices`, `answer` is a letter."""
+
+    problem_id: str
+    question: str
+    answer: str | None
+    choices: tuple[str, ...] = ()
+    extra: dict[str, Any] = field(default_factory=dict)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.sha256("\0".join(map(str, parts)).encode(errors="surrogatepass")).hexdigest()[:16]
+
+
+def question_hash(question: str) -> str:
+    """16 hex digits that ignore letter case and spacing, except between digits: 1 1/2 is not 11/2."""
+    text = unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0>", question)).casefold().translate(_QUOTES)
+    text = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(text.split()))
+    return digest(_INSTRUCTION.sub("", text))
+
+
+def sample_ids(problem_ids: Iterable[str], limit: int, seed: int) -> set[str]:
+    """The ids of lowest hash, so that a larger limit holds a smaller one whatever the file's order."""
+    if limit < 1:
+        raise ProbekitError(f"--limit must be at least 1, not {limit}. Leave it out to use every problem.")
+    return set(heapq.nsmallest(limit, set(problem_ids), key=lambda name: digest("limit", seed, name)))

@@ -1,0 +1,119 @@
+"""From the name of a set to its problems."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from probekit.console import warn
+from probekit.data.answers import final_reference
+from probekit.data.builtin import builtin_problems
+from probekit.data.columns import QUESTION, Columns, take_problem
+from probekit.data.hub import NAMED, hub_rows
+from probekit.data.problems import Problem, question_hash, sample_ids
+from probekit.data.tables import SUFFIXES, Row, fold, read_rows
+from probekit.data.traces import FIELDS
+from probekit.errors import ProbekitError
+
+_RESERVED = (*FIELDS, "score", "extracted_answer")
+_GENERIC = {"train", "test", "validation", "valid", "val", "dev", "eval", "data", "problems", "traces"}
+
+
+def load_problems(
+    source: str,
+    *,
+    limit: int | None = None,
+    seed: int = 0,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+) -> list[Problem]:
+    """The problems of a file, a Hub data set or a named set, each once. `limit` takes a seeded sample."""
+    source = str(source)
+    name, _, split = source.partition(":")
+    if name.lower() == "builtin":
+        problems = builtin_problems(split or "train")
+    else:
+        problems = _distinct(source, _rows(source, question_column), question_column, answer_column)
+    if not problems:
+        raise ProbekitError(f"{source} holds no problems. Each needs at least a question.")
+    if limit is None:
+        return problems
+    kept = sample_ids((problem.problem_id for problem in problems), limit, seed)
+    return [problem for problem in problems if problem.problem_id in kept]
+
+
+def set_names(sources: Sequence[str]) -> list[str]:
+    """A short name for each source, distinct from the others and safe in a file name."""
+    options = [_short_and_long_name(str(source)) for source in sources]
+    shorts = [short.lower() for short, _ in options]
+    names: list[str] = []
+    for short, long in options:
+        name = stem = long if shorts.count(short.lower()) > 1 else short
+        count = 1
+        while name.lower() in map(str.lower, names):  # some file systems ignore case
+            count += 1
+            name = f"{stem}-{count}"
+        names.append(name)
+    return names
+
+
+def _short_and_long_name(source: str) -> tuple[str, str]:
+    path = Path(source)
+    stem = path.stem if path.suffix.lower() in (*SUFFIXES, ".zarr") else path.name
+    long = f"{path.parent.name}-{stem}"
+    names = (long if stem.lower() in _GENERIC else stem, long)
+    short, long = (re.sub(r"[^\w.]+", "-", name).strip("-.")[:80] or "set" for name in names)
+    return short, long
+
+
+def _rows(source: str, question_column: str | None) -> Iterator[Row]:
+    path, name = Path(source).expanduser(), source.partition(":")[0]
+    if not path.is_file():
+        folder = Path(name).expanduser()
+        if name.lower() in NAMED or (name and folder.is_dir()):
+            return hub_rows(source)
+        like_a_file = re.fullmatch(r"\.[A-Za-z]{2,7}", folder.suffix) or folder.parent.is_dir()
+        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not like_a_file:
+            return hub_rows(source)
+        raise ProbekitError(
+            f"{source}: file not found. Give the path of a file, a Hub data set (owner/name), "
+            f"or one of: builtin, {', '.join(NAMED)}."
+        )
+    return read_rows(path, [question_column] if question_column else QUESTION)
+
+
+def _distinct(
+    source: str, rows: Iterator[Row], question_column: str | None, answer_column: str | None
+) -> list[Problem]:
+    by_text: dict[str, Problem] = {}
+    ids: set[str] = set()
+    repeats = []
+    for row in rows:
+        problem = _problem(row, question_column, answer_column)
+        key = question_hash(problem.question)
+        if key in by_text:
+            repeats.append((row.where, by_text[key].answer != problem.answer))
+            continue
+        if problem.problem_id in ids:
+            raise row.error(
+                f"the problem_id {problem.problem_id!r} already names another question. "
+                "Make it unique, or remove the column."
+            )
+        by_text[key] = problem
+        ids.add(problem.problem_id)
+    if repeats:
+        conflicts = sum(differs for _, differs in repeats)
+        warn(
+            f"{source}: left out {len(repeats)} repeated problem(s), the first at {repeats[0][0]}."
+            + (f" {conflicts} had another answer than the one kept." if conflicts else "")
+        )
+    return list(by_text.values())
+
+
+def _problem(row: Row, question_column: str | None, answer_column: str | None) -> Problem:
+    columns = Columns(row, exact=row.cells.get("format_version") == 1)
+    question, answer, choices = take_problem(columns, question_column, answer_column)
+    problem_id = (columns.text("problem_id") or question_hash(question)).strip()
+    columns.rest |= {name: cell for name, cell in row.cells.items() if fold(name) == "solution"}
+    return Problem(
+        problem_id, question, final_reference(answer or "") or None, choices, columns.passed_on(_RESERVED)
+    )

@@ -1,0 +1,224 @@
+"""A trace: one response to one problem, and one line of a JSONL file."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from probekit.console import warn
+from probekit.data.columns import QUESTION, Columns, is_chat, take_problem
+from probekit.data.problems import digest, question_hash, sample_ids
+from probekit.data.tables import Row, read_rows
+from probekit.data.thinking import find_thinking, full_response, opens_thinking
+from probekit.errors import ProbekitError
+from probekit.files import check_version
+
+FORMAT_VERSION = 1
+_RESPONSE = (
+    *("response", "responses", "completion", "completions", "generation", "generations", "model_response"),
+    *("model_output", "generated_text", "output", "outputs", "solution"),
+)
+_LABEL = ("correct", "is_correct", "correctness")
+_LABELS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """`prompt` is the rendered prompt. `reasoning` holds thinking that a file keeps apart from `response`."""
+
+    id: str
+    problem_id: str
+    question: str
+    response: str
+    answer: str | None = None
+    correct: bool | None = None
+    grade_reason: str | None = None
+    prompt: str | None = None
+    reasoning: str | None = None
+    prompt_token_ids: list[int] | None = None
+    response_token_ids: list[int] | None = None
+    finish_reason: str | None = None
+    choices: tuple[str, ...] = ()
+    extra: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def cut_off(self) -> bool:
+        """Whether it stopped at the token limit, or while still thinking."""
+        return (self.finish_reason or "").strip().lower() in ("length", "max_tokens") or self.reply is None
+
+    @property
+    def reply(self) -> str | None:
+        """The response without its thinking, or None if the thinking never ends."""
+        prompt = self.prompt or ""
+        text = full_response(prompt, self.response, self.reasoning)
+        thinking = find_thinking(text, opens_thinking(prompt))
+        if thinking is None:
+            return text
+        return text[thinking.after :] if thinking.closed else None
+
+    def to_line(self) -> bytes:
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        for name in FIELDS[1:]:
+            value = getattr(self, name)
+            if value not in (None, ()) or (name == "correct" and self.grade_reason is not None):
+                record[name] = value
+        record |= {f"source_{name}" if name in FIELDS else name: value for name, value in self.extra.items()}
+        return json.dumps(record).encode() + b"\n"
+
+
+FIELDS = ("format_version", *(item.name for item in fields(Trace) if item.name != "extra"))
+
+
+def read_traces(
+    path: Path,
+    *,
+    limit: int | None = None,
+    seed: int = 0,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+) -> Iterator[Trace]:
+    """Stream a file's traces in order. `limit` samples problems, with all their traces, in a first pass."""
+
+    def read() -> Iterator[tuple[Row, Trace]]:
+        for row in read_rows(Path(path), [question_column] if question_column else QUESTION):
+            for columns in _samples(row, answer_column):
+                yield row, _trace(columns, question_column, answer_column)
+
+    kept = None if limit is None else sample_ids((trace.problem_id for _, trace in read()), limit, seed)
+    empty = True
+    for trace in _with_unique_ids(read()):
+        empty = False
+        if kept is None or trace.problem_id in kept:
+            yield trace
+    if empty:
+        raise ProbekitError(f"{path} holds no traces. Each needs a question and a response.")
+
+
+def _samples(row: Row, answer_column: str | None) -> Iterator[Columns]:
+    """One set of columns for each response in the row, which is then named `response`."""
+    if own := row.cells.get("format_version") not in (None, ""):
+        version = row.cells["format_version"]
+        check_version({"format_version": 1 if version == "1" else version}, FORMAT_VERSION, row.where)
+    columns = Columns(row, exact=own)
+    columns.rest.pop("format_version", None)
+    name = columns.find(*(name for name in _RESPONSE if name != answer_column))
+    if name is None:
+        yield from _nested_samples(columns)
+        return
+    responses = columns.rest.pop(name)
+    if not isinstance(responses, list) or is_chat(responses):
+        columns.rest["response"] = responses
+        yield columns
+        return
+    shared = {columns.find("choices", "options"), columns.find("answer"), columns.find(*QUESTION)}
+    parallel = {
+        name: cell
+        for name, cell in columns.rest.items()
+        if isinstance(cell, list) and len(cell) == len(responses) and name not in shared
+        if not (name == "prompt_token_ids" and cell and isinstance(cell[0], int))
+    }
+    scores = parallel.get(columns.find("score", "scores") or "")
+    if (
+        scores
+        and not columns.find(*_LABEL)
+        and all(isinstance(score, int) and score in (0, 1) for score in scores)
+    ):
+        parallel["correct"] = scores
+    for index, response in enumerate(responses):
+        sample = {name: cell[index] for name, cell in parallel.items()} | {"response": response}
+        yield _sample(columns, sample, None if columns.find("id") in parallel else index)
+
+
+def _nested_samples(columns: Columns) -> Iterator[Columns]:
+    """Rows such as {"question": ..., "small_model": {"solution": ..., "is_correct": ...}, ...}."""
+    samples = {}
+    for name, cell in list(columns.rest.items()):
+        inner = Columns(Row(columns.row.where, cell if isinstance(cell, dict) else {}))
+        if inner.find(*_RESPONSE):
+            samples[name] = {"response": inner.take(*_RESPONSE), "sample": name} | inner.rest
+            del columns.rest[name]
+    if not samples:
+        raise columns.missing(
+            "response column", "Name it 'response', or make traces with `probekit generate`."
+        )
+    for name, sample in samples.items():
+        yield _sample(columns, sample, name)
+
+
+def _sample(shared: Columns, cells: dict[str, Any], suffix: int | str | None) -> Columns:
+    columns = Columns(shared.row, shared.exact)
+    columns.rest = shared.rest | cells
+    if suffix is not None and (row_id := columns.text("id")):
+        columns.rest["id"] = f"{row_id}-{suffix}"
+    return columns
+
+
+def _trace(columns: Columns, question_column: str | None, answer_column: str | None) -> Trace:
+    response = columns.as_text(columns.take("response"), "response") or ""
+    question, answer, choices = take_problem(columns, question_column, answer_column)
+    prompt = None if is_chat(columns.rest.get("prompt")) else columns.text("prompt")
+    return Trace(
+        id=(columns.text("id", "trace_id") or "").strip(),
+        problem_id=(columns.text("problem_id") or question_hash(question)).strip(),
+        question=question,
+        response=response,
+        answer=answer,
+        correct=_label(columns),
+        grade_reason=columns.text("grade_reason"),
+        # A copy of the question has been through no template.
+        prompt=None if prompt and not columns.exact and prompt.strip() == question else prompt,
+        reasoning=columns.text("reasoning", "reasoning_content", "thinking"),
+        prompt_token_ids=_token_ids(columns, "prompt_token_ids"),
+        response_token_ids=_token_ids(columns, "response_token_ids"),
+        finish_reason=columns.text("finish_reason", "stop_reason"),
+        choices=choices,
+        extra=columns.passed_on(FIELDS),
+    )
+
+
+def _label(columns: Columns) -> bool | None:
+    value = columns.take(*_LABEL)
+    word = "" if value is None else str(value).strip().lower()
+    if word and word not in _LABELS:
+        raise columns.row.error(
+            f"the label {value!r:.40} is not true/false, 1/0 or yes/no. Correct it, or leave it empty."
+        )
+    return _LABELS.get(word)
+
+
+def _token_ids(columns: Columns, name: str) -> list[int] | None:
+    ids = columns.as_list(columns.take(name), name)
+    if ids and (set(map(type, ids)) != {int} or min(ids) < 0):
+        raise columns.row.error(f"{name} must hold whole numbers from 0 up. Correct it, or remove it.")
+    return ids
+
+
+def _with_unique_ids(traces: Iterator[tuple[Row, Trace]]) -> Iterator[Trace]:
+    problems: dict[str, str] = {}  # the problem of each id that the file gave
+    names = Counter[str]()  # how many of those ids each problem has
+    repeats = Counter[str]()
+    warned = False
+    for row, trace in traces:
+        if trace.id and trace.id not in problems:
+            problems[trace.id] = trace.problem_id
+            names[trace.problem_id] += 1
+            yield trace
+            continue
+        if trace.id:
+            if (
+                problems[trace.id] != trace.problem_id
+                or names[trace.problem_id] > 1
+                or "format_version" in row.cells
+            ):
+                raise row.error(
+                    f"the id {trace.id!r} is used twice. Give each trace its own id, or remove the ids "
+                    "and probekit will derive them."
+                )
+            if not warned:
+                warn(f"{row.where}: the ids number problems, not traces, so repeated ones get a suffix.")
+                warned = True
+        name = f"{trace.id or trace.problem_id}-{digest(trace.reasoning or '', trace.response)[:12]}"
+        repeats[name] += 1
+        yield replace(trace, id=name if repeats[name] == 1 else f"{name}-{repeats[name]}")
