@@ -8,14 +8,23 @@ from string import ascii_uppercase
 _Span = tuple[int, int]
 _REACH = 600  # characters of prose examined, which keeps the patterns below cheap on any input
 
+_COUNTING = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen twenty"
+)
+NUMBER_WORDS = {word: str(number) for number, word in enumerate(_COUNTING.split())}
+
 _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\boxed (-?[\w.]*\w)|\\.|[{}]", re.S)
 _MARKER = re.compile(
     r"(?P<terse>####|^A:)|(?i:\banswer(?: to [^\n.:]{1,40}?)?\*{0,2}"
-    r"(?: (?:is|would be|will be|should be)\b(?! not\b):?| ?[:=])|^[#* ]{0,8}(?:final )?answer\*{0,2}$)|<answer>",
+    r"(?: (?:is|would be|will be|should be)\b(?! not\b):?| ?[:=])"
+    r"|^[#* ]{0,8}(?:final )?answer\*{0,2}$)|<answer>",
     re.M,
 )
 _NUMBER = re.compile(
-    r"(?<![\w.^/])(?:(?<!\))[-\u2212])?(?:\\?\$)?(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+(?::\d+)+(?: ?[ap]\.?m\b\.?)?"
+    r"(?<![\w.^/])(?:(?<!\))[-\u2212])?(?:\\?[$\u00a3\u20ac])?"
+    r"(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+(?::\d+)+(?: ?[ap]\.?m\b\.?)?"
+    r""
     r"|(?:\d+ )?\d+/\d+|(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?)"
     r"(?: ?\\?%| (?:thousand|million|billion)\b)?"
 )
@@ -25,7 +34,7 @@ _MATH = re.compile(
 _SENTENCE_END = re.compile(
     r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\b[ap]\.m)[.!?][*\"']*(?=\s|$)|\n|</answer>"
 )
-_PROSE = re.compile(r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log)[A-Za-z]{3,}")
+_PROSE = re.compile(r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log)(?:[A-Za-z]{3}|(?i:is|so|of)\b)")
 _UNFINISHED = re.compile(
     r"(?:[-+*/=,:;(]|\.\.\.|\b(?:and|then|so|but|or|the|a|an|is|are|of|to|we|if|by|that|which))$"
     r"|^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|maybe|consider|step)\b",
@@ -35,11 +44,11 @@ _DOUBT = re.compile(
     r"\b(?:wait|wrong|incorrect|mistake|cannot|can't|don't know|not sure|not right|hmm)\b", re.I
 )
 _PLEASANTRY = re.compile(
-    r"\b(?:hope|let me know|feel free|thanks?|anything else|happy to|would you like)\b", re.I
+    r"\b(?:hope (?:this|that|it|you)|let me know|feel free|thank you|anything else|would you like)\b", re.I
 )
 # A clause that gives a circumstance, not the result: "after giving away 3".
 _ASIDE = re.compile(
-    r"\b(?:after|before|because|since|when|if|given|while|although|once)\b(?:[^,]|,(?=\d))*|(?<!\\)\([^()]*\)",
+    r"\b(?:after|before|because|since|when|if|given that|while|although|once)\b(?:[^,]|,(?=\d))*|(?<!\\)\([^()]*\)",
     re.I,
 )
 _VERB = re.compile(
@@ -77,7 +86,7 @@ def final_reference(text: str) -> str:
         return text
     if (math := _MATH.match(text)) and math.end() == len(text):
         text = math[math.lastindex or 0].strip()
-    text = re.sub(r"^([-\d.,/:]+) +\([A-Za-z][A-Za-z .'/-]*[\d^]*\)$", r"\1", text)
+    text = re.sub(r"^([-\d.,/:]+) +\((?![xyzabn]\))[A-Za-z][A-Za-z .'/-]*[\d^]*\)$", r"\1", text)
     return re.sub(r"^(-?\d+)\.0+$", r"\1", text)
 
 
@@ -145,7 +154,7 @@ def _marked(text: str, letters: str) -> _Span | None:
 def _concluded(text: str, letters: str) -> _Span | None:
     for start, end in reversed(sentences(text)[-4:]):
         sentence = text[start:end]
-        if _PLEASANTRY.search(sentence) and not _VERB.search(re.split(r"\d", sentence)[0]):
+        if _PLEASANTRY.search(sentence):
             continue
         if letters and (letter := _letter(text, start, end, letters)):
             return letter
@@ -153,6 +162,9 @@ def _concluded(text: str, letters: str) -> _Span | None:
             return None
         if re.search(r"\d|\\pi", sentence) and (span := _trim(text, start, end)):
             return _value(text, *span)
+        for word in re.finditer("[a-z-]+", sentence):
+            if word[0] in NUMBER_WORDS and _VERB.search(sentence[: word.start()]):
+                return start + word.start(), start + word.end()
     return None
 
 
@@ -175,36 +187,32 @@ def _value(text: str, start: int, end: int) -> _Span | None:
     sentence = re.sub(r"<<[^<>]*>>", _blank, text[start:end])  # GSM8K's calculator notes
     formulas = [match.span(match.lastindex or 0) for match in _MATH.finditer(sentence)]
     prose = _MATH.sub(lambda match: "#" * len(match[0]), sentence)
-    if not _PROSE.search(prose) and not re.search(r"\b(?:is|so|of)\b", prose, re.I) and len(formulas) < 2:
-        low, high = formulas[0] if formulas else (0, len(sentence))
-        if re.match(r"[^=]*\d[^=]*=|.*=.*=", sentence[low:high]) and not re.search(
-            "[a-z][^=]*=", sentence[low:high]
-        ):
-            low = sentence.rindex("=", low, high) + 1
-        return _trim(text, start + low, start + high) if re.search(r"[\d\\]", sentence) or formulas else None
-    numbers = [match.span() for match in _NUMBER.finditer(prose)]
-    values = sorted(
-        numbers + [span for span in formulas if re.search(r"[\d\\]", sentence[span[0] : span[1]])]
-    )
+    if _PROSE.search(prose) or len(formulas) > 1:
+        numbers = [match.span() for match in _NUMBER.finditer(prose)]
+        formulas = [span for span in formulas if re.search(r"[\d\\]", sentence[span[0] : span[1]])]
+        span = _result(sentence, prose, sorted(numbers + formulas))
+    else:
+        span = formulas[0] if formulas else (0, len(sentence)) if re.search(r"[\d\\]", sentence) else None
+    if span is None:
+        return None
+    low, high = span
+    # A calculation ends in its result, but an equation such as y = 2x + 1 is the answer as a whole.
+    left, equals, right = sentence[low:high].rpartition("=")
+    if equals and ("=" in left or not re.search("[a-z]", re.sub(r"\\[a-z]+|(?<=\d) ?x ?(?=\d)", "", left))):
+        low = high - len(right) if not re.search(r", *[a-z] *$", left) else low
+    return _trim(text, start + low, start + high)
+
+
+def _result(sentence: str, prose: str, values: list[_Span]) -> _Span | None:
+    """Which of a sentence's values is its point, going by the words before each."""
     main = _ASIDE.sub(_blank, prose)
     values = [span for span in values if main[span[0]] != " "] or values
-
-    def before(span: _Span) -> str:
-        return sentence[: span[0]].removesuffix("\\(")
-
-    results = [span for span in values if before(span).rstrip(" *$\\").endswith(("=", "\u2248"))]
-    bold = [span for span in values if before(span).endswith("**") and before(span).count("**") % 2]
-    stated = [span for span in values if _VERB.search(before(span))]
-    free = [span for span in values if not _PREPOSITION.search(before(span))]
-    for low, high in bold[-1:] or results[-1:] or stated[-1:] or free[:1] or values[-1:]:
-        if (low, high) in formulas:
-            return (
-                _value(text, start + low, start + high)
-                if "=" in sentence[low:high]
-                else (start + low, start + high)
-            )
-        return start + low, start + high
-    return None
+    before = {span: sentence[: span[0]].removesuffix("\\(") for span in values}
+    bold = [span for span in values if before[span].endswith("**") and before[span].count("**") % 2]
+    computed = [span for span in values if before[span].rstrip(" *$\\").endswith(("=", "\u2248"))]
+    stated = [span for span in values if _VERB.search(before[span][-40:])]
+    free = [span for span in values if not _PREPOSITION.search(before[span][-40:])]
+    return next(iter(bold[-1:] + computed[-1:] + stated[-1:] + free[:1] + values[-1:]), None)
 
 
 def _blank(match: re.Match[str]) -> str:

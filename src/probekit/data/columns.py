@@ -15,6 +15,8 @@ ANSWER = (
     *("answer", "final_answer", "reference_answer", "correct_answer", "expected_answer", "gold_answer"),
     *("ground_truth", "gt", "gold", "reference", "target", "answer_key", "solution"),
 )
+# 2,5 or 1.250, but not 1,250.
+_CONTINENTAL = re.compile(r"-?(?:(?![1-9]\d{0,2},\d{3}$)[\d.\s]+,\d+|[1-9]\d{0,2}(?:\.\d{3})+)")
 
 
 class Columns:
@@ -78,6 +80,11 @@ class Columns:
         return {f"source_{name}" if name in clashes else name: cell for name, cell in self.rest.items()}
 
 
+def headings(question_column: str | None) -> tuple[str, ...]:
+    """The names by which a header line is told from a title."""
+    return (*QUESTION, *ANSWER, question_column or "question")
+
+
 def is_chat(value: Any) -> bool:
     turns = value if isinstance(value, list) else []
     return bool(turns) and all(
@@ -90,7 +97,7 @@ def take_problem(
 ) -> tuple[str, str | None, tuple[str, ...]]:
     """The whole question, the reference as the file gives it (or a choice's letter), and the choices."""
     for option, name in (("--question-column", question_column), ("--answer-column", answer_column)):
-        if name and columns.find(name) is None and not (columns.exact and name == answer_column):
+        if name and columns.find(name) is None:
             raise columns.missing(f"column {name!r}", f"Give one of them to {option}.")
     # The answer goes first, so that a column named for it is never read as part of the question.
     name = columns.find(answer_column) if answer_column else None
@@ -108,6 +115,11 @@ def take_problem(
         answer = ", ".join(columns.as_text(part, "answer") or "" for part in answer)
     text = columns.as_text(answer, "answer")
     text = text if text and text.strip() else None
+    if columns.row.semicolons and text and _CONTINENTAL.fullmatch(text.strip()):
+        raise columns.row.error(
+            f"the answer {text!r} has two readings in a file with semicolons. Write numbers as 1234.5 and "
+            "lists as '1, 2', or save the file with commas between the cells."
+        )
     if choices and not columns.exact:
         text = text and _letter(columns, final_reference(text), choices, isinstance(answer, int))
         if not all(re.search(rf"\b{letter}[).:]", question) for letter in ascii_uppercase[: len(choices)]):

@@ -1,10 +1,11 @@
-"""Whether an answer means the same as the reference. Numbers and words are settled here, the rest by sympy."""
+"""Whether an answer means the same as the reference. Numbers and words are settled without sympy."""
 
 import re
 import unicodedata
 from dataclasses import dataclass
 from fractions import Fraction
 
+from probekit.data.answers import NUMBER_WORDS
 from probekit.data.verifier import Undecided, equivalent
 
 _LONGEST = 1000  # characters of an answer or a reference
@@ -13,28 +14,20 @@ _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
 _QUANTITY = re.compile(
     rf"(?P<sign>[-+]?)\s*(?:(?P<whole>\d+) )??(?P<value>\d+/0*[1-9]\d*"
     rf"|(?:{_GROUPED}|\d+|(?=\.\d))(?:\.(?P<places>\d*))?(?:[eE][-+]?\d{{1,3}})?)"
-    r"(?P<unit>\s*%|\s+[A-Za-z][A-Za-z ./]*(?:\^\{?[23]\}?)?|(?:[ck]m|mm|kg|ml|ft|mph|st|nd|rd|th)(?:\^[23])?)?"
+    r"(?P<unit>\s*%|\s+[A-Za-z][A-Za-z ./]*(?:\^\{?[23]\}?)?"
+    r"|(?:[ck]m|mm|kg|ml|ft|mph|st|nd|rd|th)(?:\^[23])?)?"
 )
-_SCALES = {
-    "%": Fraction(1, 100),
-    "dozen": 12,
-    "hundred": 100,
-    "thousand": 10**3,
-    "million": 10**6,
-    "billion": 10**9,
+_SCALES = {"%": Fraction(1, 100), "dozen": Fraction(12)} | {
+    word: Fraction(10**power)
+    for word, power in (("hundred", 2), ("thousand", 3), ("million", 6), ("billion", 9))
 }
-_UNITS = {
-    spelling: spellings.split()[0]
-    for spellings in (
-        "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, "
-        "in inch inche, ft foot feet, yd yard, mi mile, g gram, kg kilogram, lb pound, oz ounce, "
-        "ml milliliter, l liter litre, sec second, min minute, h hr hour, day, week, month, year, "
-        "cent, dollar, degree, radian, % percent"
-    ).split(", ")
-    for spelling in spellings.split()
-}
-_SMALL = "zero one two three four five six seven eight nine ten eleven twelve"
-_NUMBER_WORDS = {word: str(number) for number, word in enumerate(_SMALL.split())}
+_SPELLINGS = (
+    "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, "
+    "in inch inche, ft foot feet, yd yard, mi mile, g gram, kg kilogram, lb pound, oz ounce, "
+    "ml milliliter, l liter litre, sec second, min minute, h hr hour, day, week, month, year, "
+    "cent, dollar, degree, radian, % percent"
+)
+_UNITS = {spelling: unit.split()[0] for unit in _SPELLINGS.split(", ") for spelling in unit.split()}
 _CLOCK = re.compile(r"(\d+(?::\d+)+) ?(?:([ap])\.? ?m\b\.?)?", re.I)
 
 
@@ -59,6 +52,8 @@ def same_answer(reference: str, answer: str) -> bool:
         return True
     if (a := _quantity(gold)) and (b := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", found))):
         return _same_quantity(a, b)
+    if re.fullmatch(r"-?\d+(?:\.\d{3})*,\d+", gold) and not a and re.fullmatch(r"-?\d+\.\d+", found):
+        raise Undecided("unparsable reference: its comma may be a decimal point")
     if clock := _CLOCK.fullmatch(gold):
         if other := _CLOCK.fullmatch(found):
             halves = {half.lower() for half in (clock[2], other[2]) if half}
@@ -74,7 +69,10 @@ def same_answer(reference: str, answer: str) -> bool:
 
 def is_words(reference: str) -> bool:
     """Whether a reference is a name or a phrase, as opposed to mathematics."""
-    text = _plain(_tidy(reference[:_LONGEST]))
+    reference = _tidy(reference[:_LONGEST])
+    if "\\circ" in reference:
+        return False
+    text = _plain(reference)
     wordy = re.search(r"[^\W\d_]{3}|^no$", text, re.I) and not re.search(
         r"[\\^=+*<>(]|\d,? (?:and|or) -?\d", text
     )
@@ -83,13 +81,16 @@ def is_words(reference: str) -> bool:
 
 def _tidy(text: str) -> str:
     """Drop what is only typography."""
-    text = re.sub("[\u00b2\u00b3]", r"^\g<0>", text).replace("\u2212", "-").replace("\u00b0", "^\\circ")
+    text = re.sub("[\u00b2\u00b3]", r"^\g<0>", text).replace("\u00b0", "^\\circ")
+    text = re.sub("[\u2212\u2013]", "-", text)
     text = unicodedata.normalize("NFKC", re.sub("(?=[\u00bc-\u00be])", " ", text)).replace("\u2044", "/")
     text = re.sub(r",\\! *|\{,\}", ",", text)
     text = re.sub(
         r"(?<=\d)\\,(?=\d{3})|\\?[$\u00a3\u20ac]|\\(?:left|right|displaystyle)(?![a-z])|\\!", "", text
     )
     text = re.sub(r"(?<!\\)\\[,;: ()\[\]]|~|\\q?quad", " ", text)
+    if re.fullmatch(r"-?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?", text):
+        text = text.replace(" ", "")
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
     return " ".join(text.split()).rstrip(". ")
 
@@ -99,7 +100,7 @@ def _plain(text: str) -> str:
     text = re.sub(r"\^ ?(?:\\circ|\{\\circ\})", " degrees", text)
     text = re.sub(r"\\frac\{(\d+)\}\{(\d+)\}(?= [A-Za-z]{2}|$)", r" \1/\2", text)
     text = " ".join(text.split()).rstrip(". ")
-    return _NUMBER_WORDS.get(text.lower(), text)
+    return NUMBER_WORDS.get(text.lower(), text)
 
 
 def _quantity(text: str) -> _Quantity | None:
@@ -124,9 +125,10 @@ def _quantity(text: str) -> _Quantity | None:
 def _same_quantity(a: _Quantity, b: _Quantity) -> bool:
     if a.unit != b.unit and a.unit in _UNITS and b.unit in _UNITS:
         return False
+    one = Fraction(1)
     # 10% may answer "what percentage?" (10) or "what fraction?" (0.1), and "2 million" likewise.
-    scale_a, scale_b = (_SCALES.get(side.unit.partition(" ")[0], 1) for side in (a, b))
-    readings = [(scale_a, scale_b)] + [(1, 1)] * (1 in (scale_a, scale_b))
+    scale_a, scale_b = (_SCALES.get(side.unit.partition(" ")[0], one) for side in (a, b))
+    readings = [(scale_a, scale_b)] + [(one, one)] * (one in (scale_a, scale_b))
     return any(abs(a.value * x - b.value * y) <= max(a.error * x, b.error * y) for x, y in readings)
 
 
@@ -151,8 +153,6 @@ def _latex(text: str, listed: bool) -> str:
     text = re.sub(r"(?<=[\d}])\s*\\(?:text|mbox|mathrm)\s*\{[A-Za-z ./]{2,}\}(?:\^\{?[23]\}?)?$", "", text)
     text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)\b", r"(\1 \\cdot 10^{\2})", text)
     text = re.sub(r"(?<![\w.])0+(?=\d)(?<!,0)(?<!,00)", "", text)
-    if not listed and re.fullmatch(rf"-?{_GROUPED}(?:\.\d+)?", text):
-        return text.replace(",", "")
-    if listed or re.fullmatch(r"[(\[].*[)\]]", text):
+    if listed or re.fullmatch(r"(?:[(\[]|\\\{).*[)\]}]", text):
         return re.sub(r"(?<=\d),(?=[1-9])", ", ", text)
-    return text
+    return re.sub(rf"(?<![\d,.]){_GROUPED}(?![\d,])", lambda number: number[0].replace(",", ""), text)

@@ -12,7 +12,7 @@ from probekit.errors import ProbekitError
 
 # NFKC alone would turn 2³ into 23.
 _RAISED = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
-_QUOTES = str.maketrans("\u2018\u2019\u201c\u201d", "''\"\"")
+_TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")
 # Some copies of a set end each problem with this instruction, and others do not.
 _INSTRUCTION = re.compile(r"(?<=.)pleasereasonstepbystep,andputyourfinalanswerwithin\\boxed\{\}\.?$")
 
@@ -34,7 +34,7 @@ def digest(*parts: object) -> str:
 
 def question_hash(question: str) -> str:
     """16 hex digits that ignore letter case and spacing, except between digits: 1 1/2 is not 11/2."""
-    text = unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0>", question)).casefold().translate(_QUOTES)
+    text = unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0>", question)).casefold().translate(_TYPOGRAPHY)
     text = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(text.split()))
     return digest(_INSTRUCTION.sub("", text))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from probekit.console import warn
 from probekit.data.answers import final_reference
 from probekit.data.builtin import builtin_problems
-from probekit.data.columns import QUESTION, Columns, take_problem
+from probekit.data.columns import Columns, headings, take_problem
 from probekit.data.hub import NAMED, hub_rows
 from probekit.data.problems import Problem, question_hash, sample_ids
 from probekit.data.tables import SUFFIXES, Row, fold, read_rows
@@ -32,7 +32,7 @@ def load_problems(
     if name.lower() == "builtin":
         problems = builtin_problems(split or "train")
     else:
-        problems = _distinct(source, _rows(source, question_column), question_column, answer_column)
+        problems = _distinct(_rows(source, question_column), question_column, answer_column)
     if not problems:
         raise ProbekitError(f"{source} holds no problems. Each needs at least a question.")
     if limit is None:
@@ -78,12 +78,10 @@ def _rows(source: str, question_column: str | None) -> Iterator[Row]:
             f"{source}: file not found. Give the path of a file, a Hub data set (owner/name), "
             f"or one of: builtin, {', '.join(NAMED)}."
         )
-    return read_rows(path, [question_column] if question_column else QUESTION)
+    return read_rows(path, headings(question_column))
 
 
-def _distinct(
-    source: str, rows: Iterator[Row], question_column: str | None, answer_column: str | None
-) -> list[Problem]:
+def _distinct(rows: Iterator[Row], question_column: str | None, answer_column: str | None) -> list[Problem]:
     by_text: dict[str, Problem] = {}
     ids: set[str] = set()
     repeats = []
@@ -103,7 +101,7 @@ def _distinct(
     if repeats:
         conflicts = sum(differs for _, differs in repeats)
         warn(
-            f"{source}: left out {len(repeats)} repeated problem(s), the first at {repeats[0][0]}."
+            f"left out {len(repeats)} repeated problem(s), the first at {repeats[0][0]}."
             + (f" {conflicts} had another answer than the one kept." if conflicts else "")
         )
     return list(by_text.values())

@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
@@ -23,11 +24,13 @@ _JSON = json.JSONDecoder(parse_constant=lambda _: None)
 class Row:
     where: str  # for messages: "problems.csv, line 3"
     cells: dict[str, Any]
+    semicolons: bool = False  # spreadsheets write them where the comma is the decimal mark
 
     def error(self, message: str) -> ProbekitError:
         return ProbekitError(f"{self.where}: {message}")
 
 
+@lru_cache(4096)
 def fold(name: str) -> str:
     """A column name without its style: `Problem ID`, `problemId` and `problem_id` are one."""
     return re.sub(r"[\s_-]", "", name).casefold()
@@ -93,7 +96,9 @@ def _decode(path: Path, text: str, line: int | None = None) -> Any:
         return _JSON.decode(text)
     except (ValueError, RecursionError) as error:
         line, cause = line or getattr(error, "lineno", 1), getattr(error, "msg", error)
-        raise ProbekitError(f"{path}, line {line}: not valid JSON ({cause}). Mend or remove it.") from None
+        raise ProbekitError(
+            f"{path}, line {line}: not valid JSON ({cause}). Mend that line or the one before."
+        ) from None
 
 
 def _jsonl_rows(path: Path, file: TextIO) -> Iterator[Row]:
@@ -120,8 +125,13 @@ def _json_rows(path: Path, file: TextIO) -> Iterator[Row]:
 
 
 def _unwrap(path: Path, document: dict[str, Any]) -> list[Any]:
-    """The records of {"data": [...]}, or else the object as the only record."""
+    """The records of {"data": [...]} or of a table saved by column, or else the object as the only record."""
+    cells = list(document.values())
     lists = [k for k, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
+    if cells and all(isinstance(cell, dict) and "0" in cell for cell in cells):  # pandas' default
+        return [{name: cell.get(index) for name, cell in document.items()} for index in cells[0]]
+    if cells and all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells) and not lists:
+        return [dict(zip(document, values, strict=True)) for values in zip(*cells, strict=True)]
     if not lists or any(fold(name) in ("question", "problem") for name in document):
         return [document]
     if len(lists) > 1:
@@ -168,7 +178,8 @@ def _csv_rows(path: Path, lines: Iterator[str], headings: set[str]) -> Iterator[
                     f"Put double quotes around a cell that holds {delimiter!r}."
                 )
             if "".join(cells).strip() and [cell.strip("\ufeff ") for cell in cells] != header:
-                yield Row(where, {name: cell for name, cell in zip(header, cells, strict=False) if name})
+                named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+                yield Row(where, named, semicolons=delimiter == ";")
     except csv.Error as error:
         raise ProbekitError(
             f"{where}: bad quoting ({error}). Put the cell in double quotes, and double those inside it."

@@ -1,5 +1,6 @@
 """Where a reasoning model's thinking begins and ends, whichever side wrote the opening tag."""
 
+import re
 from dataclasses import dataclass
 
 OPEN, CLOSE = "<think>", "</think>"
@@ -16,8 +17,13 @@ class Thinking:
 
 
 def opens_thinking(prompt: str) -> bool:
-    """Whether a rendered prompt ends with an opening tag. One within the question does not count."""
-    return prompt.rstrip().endswith(OPEN)
+    """Whether a rendered prompt ends inside a thinking span. A tag within the question does not count."""
+    before, tag, after = prompt.rpartition(OPEN)
+    if not after.strip():
+        return bool(tag)
+    # The assistant's turn may have been started for it: "<think>\nOkay,".
+    in_turn = re.search(r"assistant(?:\W*|<\|end_header_id\|>\s*)$", before[-60:], re.I)
+    return bool(in_turn) and not re.search(rf"{CLOSE}|<[|\uff5c]", after)
 
 
 def find_thinking(response: str, opened: bool) -> Thinking | None:
@@ -43,12 +49,10 @@ def full_response(prompt: str, response: str, reasoning: str | None) -> str:
     thinking = find_thinking(text, opened=False)
     if thinking is None:
         return text
-    if (
-        prompt.rstrip().endswith(CLOSE)
-        and thinking.closed
-        and not text[thinking.start : thinking.end].strip()
-    ):
-        return text[thinking.after :]  # the template has already written the empty span
+    if prompt.rstrip().endswith(CLOSE):
+        # The template has spent both tags on an empty span, so any thinking goes on as plain text.
+        parts = text[: thinking.end].replace(OPEN, "", 1).strip(), text[thinking.after :]
+        return "\n\n".join(filter(None, parts))
     if thinking.start == 0:
         return OPEN + ("" if text.startswith("\n") else "\n") + text
     return text

@@ -8,10 +8,10 @@ from pathlib import Path
 from typing import Any
 
 from probekit.console import warn
-from probekit.data.columns import QUESTION, Columns, is_chat, take_problem
+from probekit.data.columns import QUESTION, Columns, headings, is_chat, take_problem
 from probekit.data.problems import digest, question_hash, sample_ids
 from probekit.data.tables import Row, read_rows
-from probekit.data.thinking import find_thinking, full_response, opens_thinking
+from probekit.data.thinking import OPEN, find_thinking, full_response, opens_thinking
 from probekit.errors import ProbekitError
 from probekit.files import check_version
 
@@ -51,9 +51,9 @@ class Trace:
     @property
     def reply(self) -> str | None:
         """The response without its thinking, or None if the thinking never ends."""
-        prompt = self.prompt or ""
-        text = full_response(prompt, self.response, self.reasoning)
-        thinking = find_thinking(text, opens_thinking(prompt))
+        opened = opens_thinking(self.prompt or "")
+        text = full_response(OPEN if opened else "", self.response, self.reasoning)
+        thinking = find_thinking(text, opened)
         if thinking is None:
             return text
         return text[thinking.after :] if thinking.closed else None
@@ -82,7 +82,7 @@ def read_traces(
     """Stream a file's traces in order. `limit` samples problems, with all their traces, in a first pass."""
 
     def read() -> Iterator[tuple[Row, Trace]]:
-        for row in read_rows(Path(path), [question_column] if question_column else QUESTION):
+        for row in read_rows(Path(path), headings(question_column)):
             for columns in _samples(row, answer_column):
                 yield row, _trace(columns, question_column, answer_column)
 

@@ -107,6 +107,8 @@ def _parse(latex: str) -> Any:
 
 def _sizes(value: Any) -> list[Any]:
     """The magnitudes of the numbers in a value, tuple, set or equation, in order."""
+    if getattr(value, "is_Matrix", False):
+        return sorted(size for entry in value for size in _sizes(entry))
     if getattr(value, "is_number", False):
         return [abs(value.doit().evalf(30))] if value.is_finite else []
     if getattr(value, "is_Equality", False):
