@@ -62,6 +62,8 @@ from probekit.data.answers import final_reference, find_answer
         ("She has 7 apples. Next we add 3 +", None),
         ("She has 7 apples. Wait, that is wrong.", None),
         ("Ann has 3 pens and buys 4. How many does she have?", None),
+        ("To find the total, we need to add 3 and 4.", None),
+        ("1. Start with 3.\n2. Add 4 to get 7.\n3. That is the total.", "7"),
         ("The answer is", None),
         ("I cannot solve this.", None),
         ("", None),

@@ -34,10 +34,12 @@ _MATH = re.compile(
 _SENTENCE_END = re.compile(
     r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\b[ap]\.m)[.!?][*\"']*(?=\s|$)|\n|</answer>"
 )
+_LIST_NUMBER = re.compile(r"^\d{1,2}\. +\S", re.M)
 _PROSE = re.compile(r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log)(?:[A-Za-z]{3}|(?i:is|so|of)\b)")
 _UNFINISHED = re.compile(
     r"(?:[-+*/=,:;(]|\.\.\.|\b(?:and|then|so|but|or|the|a|an|is|are|of|to|we|if|by|that|which))$"
-    r"|^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|maybe|consider|step)\b",
+    r"|^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|maybe|consider|step)\b"
+    r"|\b(?:we|you|I) (?:need|have) to (?:add|subtract|multiply|divide)\b(?!.*(?:=|\bget|\bis\b|\bgiv))",
     re.I,
 )
 _DOUBT = re.compile(
@@ -48,7 +50,8 @@ _PLEASANTRY = re.compile(
 )
 # A clause that gives a circumstance, not the result: "after giving away 3".
 _ASIDE = re.compile(
-    r"\b(?:after|before|because|since|when|if|given that|while|although|once)\b(?:[^,]|,(?=\d))*|(?<!\\)\([^()]*\)",
+    r"\b(?:after|before|because|since|when|if|given that|while|although|once)\b(?:[^,]|,(?=\d))*"
+    r"|(?<!\\)\([^()]*\)",
     re.I,
 )
 _VERB = re.compile(
@@ -97,7 +100,11 @@ def sentences(text: str) -> list[_Span]:
     ends = [match.end() for match in _SENTENCE_END.finditer(text, start, start + _REACH)]
     ends = [end for end in ends if not any(low < end < high for low, high in formulas)]
     spans = [_trim(text, low, high, "") for low, high in zip([start, *ends], [*ends, len(text)], strict=True)]
-    return [span for span in spans if span and any(map(str.isalnum, text[span[0] : span[1]]))]
+    return [
+        span
+        for span in spans
+        if span and any(map(str.isalnum, text[span[0] : span[1]])) and not _LIST_NUMBER.match(text, span[0])
+    ]
 
 
 def _trim(text: str, start: int, end: int, marks: str = "*`") -> _Span | None:
@@ -209,7 +216,7 @@ def _result(sentence: str, prose: str, values: list[_Span]) -> _Span | None:
     values = [span for span in values if main[span[0]] != " "] or values
     before = {span: sentence[: span[0]].removesuffix("\\(") for span in values}
     bold = [span for span in values if before[span].endswith("**") and before[span].count("**") % 2]
-    computed = [span for span in values if before[span].rstrip(" *$\\").endswith(("=", "\u2248"))]
+    computed = [span for span in values if before[span].rstrip(" *$\u00a3\u20ac\\").endswith(("=", "\u2248"))]
     stated = [span for span in values if _VERB.search(before[span][-40:])]
     free = [span for span in values if not _PREPOSITION.search(before[span][-40:])]
     return next(iter(bold[-1:] + computed[-1:] + stated[-1:] + free[:1] + values[-1:]), None)
