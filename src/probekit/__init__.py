@@ -1,0 +1,41 @@
+"""Find out what a reasoning model knows about its own correctness.
+
+Each command is a function here, with the same options as keywords. Names load on first use, because most of
+them need torch.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from probekit.errors import ProbekitError
+
+if TYPE_CHECKING:
+    from probekit.commands.compare import compare
+    from probekit.commands.demo import demo
+    from probekit.commands.extract import extract
+    from probekit.commands.generate import generate
+    from probekit.commands.grade import grade
+    from probekit.commands.info import info
+    from probekit.commands.probe import probe
+    from probekit.commands.report import report
+    from probekit.commands.run import run
+    from probekit.probing.saved import load_probe
+    from probekit.store.reader import open_store
+
+__version__ = "0.1.0"
+__all__ = [
+    "ProbekitError", "compare", "demo", "extract", "generate", "grade", "info", "load_probe", "open_store",
+    "probe", "report", "run",
+]
+
+_HOMES = {"load_probe": "probing.saved", "open_store": "store.reader"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'probekit' has no attribute {name!r}")
+    return getattr(import_module(f"probekit.{_HOMES.get(name, f'commands.{name}')}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

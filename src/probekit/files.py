@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from filelock import FileLock, Timeout
+
 from probekit.errors import ProbekitError
 
 
@@ -24,6 +26,18 @@ def replacing(path: Path) -> Iterator[BinaryIO]:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def exclusive(path: Path) -> Iterator[None]:
+    """Hold `path` against other probekit commands. The system lets go if the process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    try:
+        held = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
+    except Timeout:
+        raise ProbekitError(f"Another command is writing {path}. Wait for it, or give a new --out.") from None
+    with held:
+        yield
 
 
 def write_bytes(path: Path, content: bytes | memoryview) -> None:

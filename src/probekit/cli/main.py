@@ -1,0 +1,68 @@
+"""The `probekit` program."""
+
+import argparse
+import json
+import sys
+from collections.abc import Sequence
+from dataclasses import MISSING, Field, fields
+from typing import Any, NoReturn
+
+import probekit
+from probekit.commands.options import COMMANDS
+from probekit.commands.schema import flag, shape
+from probekit.errors import ProbekitError
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    values = vars(_parser().parse_args(argv))
+    name, as_json = values.pop("command"), values.pop("json", False)
+    from probekit.cli.summaries import summarise  # after parsing, to keep --help quick
+    from probekit.console import say
+
+    try:
+        result = getattr(probekit, name)(**values)
+    except (ProbekitError, OSError) as error:
+        advice = "" if isinstance(error, ProbekitError) else ". Mend that and run the command again."
+        say(f"error: {error}{advice}")
+        return 2
+    except KeyboardInterrupt:
+        say("Interrupted. Finished work is kept: run the same command to resume.")
+        return 130
+    sys.stdout.write((json.dumps(result, indent=1) if as_json else summarise(name, result)) + "\n")
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="probekit", description="Find out what a reasoning model knows about its own correctness.")
+    parser.add_argument("--version", action="version", version=f"probekit {probekit.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, options in COMMANDS.items():
+        # An abbreviation that works today would break when a later option shares its prefix.
+        command = commands.add_parser(name, help=options.__doc__, description=options.__doc__, allow_abbrev=False)
+        for item in sorted(fields(options), key=lambda item: item.default is not MISSING):
+            command.add_argument(flag(item), **_settings(item))
+        if name == "info":
+            command.add_argument("--json", action="store_true", help="print JSON")
+    return parser
+
+
+def _settings(item: Field[Any]) -> dict[str, Any]:
+    kind, several = shape(item)
+    text, choices = item.metadata["help"], item.metadata["choices"]
+    settings: dict[str, Any] = {"default": argparse.SUPPRESS}
+    if kind is bool:
+        return settings | {"action": "store_true", "help": text}
+    if choices:
+        text += f" [{' | '.join(choices)}]"
+    if item.default not in (MISSING, None, ()):
+        text += f" (default: {' '.join(item.default) if several else item.default})"
+    if several:
+        settings |= {"nargs": "+", "action": "extend"}
+    if not item.metadata["positional"]:
+        settings |= {"required": item.default is MISSING, "metavar": {int: "N", float: "X"}.get(kind)}
+    return settings | {"type": kind, "help": text}

@@ -1,0 +1,42 @@
+"""What each command prints when it ends."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from probekit.console import printable
+from probekit.reporting.wording import comparison_lines, results_lines
+
+
+def summarise(command: str, result: Any) -> str:
+    if command == "extract":
+        lines = [str(result.path), *_store_lines(result.describe())]
+    elif command == "info":
+        lines = _store_lines(result)
+    elif command == "compare":
+        lines = comparison_lines(result)
+    elif command in ("probe", "run", "demo"):
+        lines = results_lines(result)
+    else:
+        lines = [str(result)]
+    return printable("\n".join(lines))
+
+
+def _store_lines(store: dict[str, Any]) -> list[str]:
+    rows = {
+        "model": f"{store['model']} ({store['dtype']}, weights {store['weights']})",
+        "traces": f"{store['traces']:,} of {store['problems']:,} problems, {store['response_tokens']:,} response tokens",
+        "labels": ", ".join(f"{store[key]:,} {key.replace('_', ' ')}" for key in ("right", "wrong", "cut_off", "unlabelled")),
+        "size": f"{store['bytes'] / 1e6:,.1f} MB, format version {store['format_version']}",
+    }
+    lines = [f"{name:<10} {text}" for name, text in rows.items()]
+    for key, remark in (("signals", ""), ("unfinished_signals", " (unfinished: run extract again)")):
+        for signal, grid in store[key].items():
+            layers = f"layers {_ranges(grid['layers'])}; " if grid["layers"] else ""
+            held = f"pools {' '.join(grid['pools'])}" if grid["pools"] else "{target} span, {steps} steps".format(**store["ig"])
+            lines.append(f"{signal:<10} {layers}{held}{remark}")
+    return lines
+
+
+def _ranges(layers: Sequence[int]) -> str:
+    contiguous = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
+    return f"{layers[0]}-{layers[-1]}" if contiguous else " ".join(map(str, layers))

@@ -1,0 +1,41 @@
+"""`grade`: traces to labelled traces."""
+
+from collections import Counter
+from pathlib import Path
+
+from probekit.commands.options import GradeOptions
+from probekit.commands.schema import command
+from probekit.console import progress, say
+from probekit.data.grading import grade_traces
+from probekit.data.traces import read_traces
+from probekit.errors import ProbekitError
+from probekit.files import replacing
+
+
+@command(GradeOptions)
+def grade(options: GradeOptions) -> Path:
+    """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
+    source, out = options.traces, options.out
+    if out.suffix.lower() != ".jsonl":
+        raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
+    if options.limit and out.resolve() == source.resolve():
+        raise ProbekitError(f"With --limit, grading {source} in place would lose traces. Give a new --out.")
+    traces = read_traces(
+        source, limit=options.limit, seed=options.seed,
+        question_column=options.question_column, answer_column=options.answer_column,
+    )
+    outcomes = Counter[str]()
+    references = 0
+    with replacing(out) as file, progress("grade", None, "trace") as bar:
+        for trace in grade_traces(traces, grader=options.grader):
+            file.write(trace.to_line())
+            outcomes[{True: "right", False: "wrong", None: str(trace.grade_reason)}[trace.correct]] += 1
+            references += bool(trace.answer)
+            bar.update()
+        if not references:
+            raise ProbekitError(
+                f"{source} has no reference answers to grade against. "
+                "Add an 'answer' column, or name one with --answer-column."
+            )
+    say(f"{out}: " + "; ".join(f"{outcome}: {count}" for outcome, count in outcomes.most_common()) + ".")
+    return out

@@ -1,0 +1,1 @@
+"""Replaying traces through a model, into a store."""

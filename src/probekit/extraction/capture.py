@@ -1,0 +1,159 @@
+"""One forward pass over a batch, with hooks that pool each layer's values before the next layer runs."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from probekit.models.attention import AttentionCall
+from probekit.models.model import Model
+from probekit.models.packing import Packing
+from probekit.signals.attention import AttentionReader
+from probekit.signals.pooling import Pooler
+from probekit.signals.spans import Spans
+from probekit.signals.topk import topk_signal
+from probekit.store.layout import Plan
+from probekit.vocabulary import LAYERED_SIGNALS
+
+Values = dict[str, dict[str, np.ndarray]]  # one trace's, by signal and pool: [layer, row, column]
+
+
+class _Enough(Exception):
+    """No later layer is needed."""
+
+
+class Capture:
+    def __init__(self, model: Model, plan: Plan, traces: Sequence[Spans]) -> None:
+        self._model, self._plan, self._traces = model, plan, traces
+        self._packing = Packing([(trace.prompt, trace.response) for trace in traces])
+        self._poolers: dict[str, Pooler] = {}
+        self._pooled: dict[str, list[Tensor]] = defaultdict(list)  # by signal: [bag, column] for each layer
+        self._rows: list[Tensor] = []
+        for signal in plan.keys() & {"mlp", "residual", "neurons"}:
+            self._poolers[signal] = Pooler(
+                [
+                    {pool: slots[trace.positions(pool)] for pool in self._pools(signal)}
+                    for trace, slots in zip(traces, self._packing.slots, strict=True)
+                ]
+            )
+        if "attention" in plan:
+            self._prepare_attention()
+
+    @torch.inference_mode()
+    def run(self) -> list[Values]:
+        model, packing = self._model, self._packing
+        with ExitStack() as hooks:
+            self._attach(hooks)
+            try:
+                attend = partial(packing.attend, observe=self._observe if "attention" in self._plan else None)
+                hidden = model.hidden(model.embed(packing.ids), packing.positions, attend)[0]
+            except _Enough:
+                hidden = None
+        top_ids = self._read_topk(hidden) if hidden is not None else []
+        _wait_for_copies()
+
+        values: list[Values] = [defaultdict(dict) for _ in self._traces]
+        for signal, pooler in self._poolers.items():
+            pooled = np.stack([layer.numpy() for layer in self._pooled.pop(signal)])
+            for trace_values, pools in zip(values, pooler.split(pooled), strict=True):
+                trace_values[signal] = pools
+        for trace_values, ids in zip(values, top_ids, strict=False):
+            trace_values["topk"]["ids"] = ids[None]
+        if self._rows:
+            for index, trace in enumerate(self._traces):
+                queries = np.searchsorted(self._queries[index], trace.queries("rows"))
+                rows = np.stack([layer[index].numpy()[:, queries, : len(trace)] for layer in self._rows])
+                values[index]["attention"]["rows"] = rows.reshape(*rows.shape[:2], -1).transpose(0, 2, 1)
+        return values
+
+    def _pools(self, signal: str) -> list[str]:
+        return [pool for pool in self._plan[signal].pools if pool and pool != "rows"]
+
+    def _keep(self, signal: str, values: Tensor) -> None:
+        self._pooled[signal].append(_to_host(self._poolers[signal](values)))
+
+    def _attach(self, hooks: ExitStack) -> None:
+        architecture = self._model.architecture
+
+        def keeper(signal: str, pick: Callable[[Any, Any], Tensor]) -> Callable[..., None]:
+            return lambda _, inputs, output: self._keep(signal, pick(inputs, output).flatten(0, -2))
+
+        sites = {
+            "mlp": (architecture.mlp, lambda _, output: _first(output)),
+            "neurons": (architecture.down_projection or "", lambda inputs, _: inputs[0]),
+            "residual": ("", lambda _, output: _first(output)),
+        }
+        for signal in sites.keys() & self._plan.keys():
+            path, pick = sites[signal]
+            for layer in self._plan[signal].layers:
+                module = self._model.blocks[layer].get_submodule(path)
+                hooks.enter_context(module.register_forward_hook(keeper(signal, pick)))
+        if "topk" not in self._plan:
+            layers = [layer or 0 for s in self._plan if s in LAYERED_SIGNALS for layer in self._plan[s].layers]
+            hooks.enter_context(self._model.blocks[max(layers)].register_forward_hook(_stop))
+
+    def _prepare_attention(self) -> None:
+        pools = [pool for pool in self._plan["attention"].pools if pool]
+        by_pool = [{pool: trace.queries(pool) for pool in pools} for trace in self._traces]
+        self._queries = [np.unique(np.concatenate(list(queries.values()))) for queries in by_pool]
+        self._reader = AttentionReader(self._queries, [len(trace.prompt) for trace in self._traces])
+        if pooled := self._pools("attention"):
+            self._poolers["attention"] = Pooler(
+                [
+                    {pool: index * self._reader.width + np.searchsorted(union, wanted[pool]) for pool in pooled}
+                    for index, (union, wanted) in enumerate(zip(self._queries, by_pool, strict=True))
+                ]
+            )
+
+    def _observe(self, call: AttentionCall) -> None:
+        grid = self._plan["attention"]
+        if call.layer in grid.layers:
+            statistics, rows = self._reader.read(call, keep_rows="rows" in grid.pools)
+            if "attention" in self._poolers:
+                self._keep("attention", statistics)
+            if rows is not None:
+                self._rows.append(_to_host(rows))
+
+    def _read_topk(self, hidden: Tensor) -> list[np.ndarray]:
+        """Pool the distributions that the tokens were drawn from. Returns each response's top ids."""
+        drawn_at, chosen, rows, responses = [], [], [], []
+        count = 0
+        for trace, slots in zip(self._traces, self._packing.slots, strict=True):
+            start = max(len(trace.prompt) - 1, 1)  # the very first token was drawn from nothing
+            drawn_at.append(slots[start - 1 : -1])
+            chosen.append(np.concatenate([trace.prompt, trace.response])[start:])
+            spans = {pool: trace.positions(pool) for pool in self._pools("topk")}
+            rows.append({pool: span[span >= start] - start + count for pool, span in spans.items()})
+            count += len(trace) - start
+            responses.append(slice(count - len(trace.response), count))
+        self._poolers["topk"] = Pooler(rows)
+        states = hidden[torch.from_numpy(np.concatenate(drawn_at))]
+        values, ids = topk_signal(self._model, states, torch.from_numpy(np.concatenate(chosen)).to(hidden.device))
+        self._keep("topk", values)
+        top_ids = ids.int().cpu().numpy()
+        return [top_ids[response] for response in responses]
+
+
+def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return output[0] if isinstance(output, tuple) else output
+
+
+def _stop(*_: object) -> None:
+    raise _Enough
+
+
+def _to_host(values: Tensor) -> Tensor:
+    """From a GPU, torch copies into pinned memory without making the host wait."""
+    return values.to("cpu", non_blocking=values.is_cuda)
+
+
+def _wait_for_copies() -> None:
+    if torch.cuda.is_initialized():
+        for index in range(torch.cuda.device_count()):
+            if torch.cuda.memory_allocated(index):
+                torch.cuda.synchronize(index)

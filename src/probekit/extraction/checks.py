@@ -1,0 +1,71 @@
+"""Signs, gathered as traces go by, that the stored values need a second look."""
+
+from collections import Counter
+
+import numpy as np
+
+from probekit.console import say, warn
+from probekit.extraction.capture import Capture
+from probekit.extraction.encoding import Encoded
+from probekit.models.model import Model
+from probekit.store.layout import Grid, Plan, Record
+from probekit.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN
+
+_EXCESS_NATS = 1.0
+_ENOUGH_TOKENS = 512
+_IG_ERROR = 0.1
+
+
+class Checks:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._tokens, self._excess, self._judged = 0, 0.0, False
+        self._empty = Counter[str]()
+        self._ig_errors: list[float] = []
+
+    def add(self, plan: Plan, trace: Encoded, record: Record) -> None:
+        if not self._judged:
+            self._add_tokens(trace, record)
+        self._empty.update(
+            {
+                pool or signal
+                for signal, values in record.vectors.items()
+                for pool, value in zip(plan[signal].vector_pools, values[:, 0, 0], strict=True)
+                if np.isnan(value)
+            }
+        )
+        if "ig" in plan and len(record.sequences["ig.tokens"]):
+            self._ig_errors.append(record.sequences["ig.completeness"][0])
+
+    def finish(self) -> None:
+        if not self._judged and self._tokens:
+            self._judge_plausibility()
+        if self._empty:
+            counts = ", ".join(f"{pool} in {count}" for pool, count in sorted(self._empty.items()))
+            warn(f"some traces have an empty span, stored as NaN: {counts}.")
+        if self._ig_errors:
+            median, high = np.quantile(self._ig_errors, [0.5, 0.9])
+            summary = f"IG's completeness error: median {median:.1%}, 90th percentile {high:.1%}."
+            if median > _IG_ERROR:
+                warn(f"{summary} Extract into a new store with more --ig-steps, or --dtype float32.")
+            else:
+                say(summary)
+
+    def _add_tokens(self, trace: Encoded, record: Record) -> None:
+        values = record.sequences.get("topk.tokens")
+        if values is None:
+            plan = {"topk": Grid(("tokens",), (None,))}
+            values = Capture(self._model, plan, [trace.spans.opening(_ENOUGH_TOKENS)]).run()[0]["topk"]["tokens"][0]
+        self._tokens += len(values)
+        self._excess += float(-(values[:, CHOSEN_COLUMN] + values[:, ENTROPY_COLUMN]).sum())
+        if self._tokens >= _ENOUGH_TOKENS:
+            self._judge_plausibility()
+
+    def _judge_plausibility(self) -> None:
+        """A model's own samples surprise it, on average, by no more than its entropy."""
+        self._judged = True
+        if (excess := self._excess / self._tokens) > _EXCESS_NATS:
+            warn(
+                f"{self._model.name} finds the replayed tokens implausible: they surprise it {excess:.1f} nats a "
+                "token more than its own samples would. Check that this model and prompt produced them."
+            )

@@ -1,0 +1,81 @@
+"""From a trace to the exact token ids that are replayed."""
+
+import hashlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from probekit.data.problems import question_hash
+from probekit.data.prompts import user_message
+from probekit.data.thinking import full_response
+from probekit.data.traces import Trace
+from probekit.errors import ProbekitError
+from probekit.models.model import Model
+from probekit.models.text import decode, encode, render_prompt
+from probekit.signals.spans import Spans
+from probekit.store.layout import Entry
+
+
+@dataclass(frozen=True)
+class Encoded:
+    entry: Entry
+    text: tuple[str, str]  # question, response
+    spans: Spans
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """`system` and `prompt_template` apply to traces that do not say what their prompt was."""
+
+    model: Model
+    first_tokens: int
+    system: str | None = None
+    prompt_template: str | None = None
+
+    def __call__(self, trace: Trace) -> Encoded:
+        tokenizer = self.model.tokenizer
+        if trace.prompt_token_ids:
+            prompt = trace.prompt_token_ids
+            rendered = trace.prompt or decode(tokenizer, self._checked(prompt, trace).tolist())
+        else:
+            rendered = trace.prompt or self._render(trace)
+            prompt = encode(tokenizer, rendered)
+        text = full_response(rendered, trace.response, trace.reasoning)
+        response = trace.response_token_ids or encode(tokenizer, text)
+        end = len(response)
+        while end and response[end - 1] in self.model.stop_ids:
+            end -= 1
+        prompt_ids, response_ids = self._checked(prompt, trace), self._checked(response[:end], trace)
+        digest = hashlib.sha256(trace.question.encode() + b"\0" + len(prompt).to_bytes(4, "little"))
+        digest.update(np.concatenate([prompt_ids, response_ids]).astype("<i4").tobytes())
+        return Encoded(
+            Entry(trace.id, digest.hexdigest()[:16], question_hash(trace.question), len(prompt), end),
+            (trace.question, text),
+            Spans(tokenizer, prompt_ids, response_ids, self.first_tokens, trace.choices),
+        )
+
+    def _render(self, trace: Trace) -> str:
+        system = self.system if self.system is not None else trace.extra.get("system")
+        message = user_message(trace.question, self.prompt_template or "{question}")
+        return render_prompt(self.model.tokenizer, message, system if isinstance(system, str) and system else None)
+
+    def _checked(self, ids: list[int], trace: Trace) -> np.ndarray:
+        if ids and max(ids) >= self.model.config.vocab_size:
+            raise ProbekitError(
+                f"Trace {trace.id} has the token id {max(ids)}, but {self.model.name} knows only "
+                f"{self.model.config.vocab_size} tokens. Use the model that wrote it, or remove its token ids."
+            )
+        return np.array(ids, dtype=np.int64)
+
+
+def ids_match_text(encoded: Encoded) -> bool:
+    """Whether the ids spell the response, apart from spacing and special tokens."""
+    tokenizer = encoded.spans.tokenizer
+    spelt = decode(tokenizer, encoded.spans.response.tolist())
+    if spelt == encoded.text[1]:
+        return True
+    kept, written = (
+        tokenizer.decode(ids, skip_special_tokens=True)
+        for ids in (encoded.spans.response.tolist(), encode(tokenizer, encoded.text[1]))
+    )
+    return "".join(kept.split()) == "".join(written.split())

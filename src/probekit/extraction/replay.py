@@ -1,0 +1,85 @@
+"""From a batch of encoded traces to records for the store."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from probekit.errors import ProbekitError
+from probekit.extraction.capture import Capture, Values
+from probekit.extraction.encoding import Encoded
+from probekit.models.devices import split_on_out_of_memory
+from probekit.models.model import Model
+from probekit.signals.ig import integrated_gradients
+from probekit.store.layout import Plan, Record, has_layers
+from probekit.vocabulary import IG_BINS, TOP_K, VECTOR_POOLS
+
+
+@dataclass(frozen=True)
+class IgSettings:
+    target: str  # the pool whose tokens are explained
+    steps: int
+
+
+def replay(model: Model, plan: Plan, ig: IgSettings, batch: Sequence[Encoded]) -> list[Record]:
+    hooked = {signal: grid for signal, grid in plan.items() if signal != "ig"}
+
+    def attempt(traces: Sequence[Encoded]) -> list[Record]:
+        captured = Capture(model, hooked, [trace.spans for trace in traces]).run() if hooked else None
+        records = [_record(model, hooked, trace, captured[i] if captured else {}) for i, trace in enumerate(traces)]
+        if "ig" in plan:
+            for trace, record in zip(traces, records, strict=True):
+                _add_ig(model, ig, trace, record)
+        return records
+
+    return split_on_out_of_memory(attempt, batch)
+
+
+def _record(model: Model, plan: Plan, trace: Encoded, values: Values) -> Record:
+    spans = trace.spans
+    vectors = {}
+    sequences = {"token_ids": np.concatenate([spans.prompt, spans.response]).astype(np.int32)}
+    for signal, grid in plan.items():
+        if grid.vector_pools:
+            vectors[signal] = np.stack([values[signal][str(pool)][:, 0] for pool in grid.vector_pools])
+        for pool, pooled in values[signal].items():
+            if pool not in VECTOR_POOLS:
+                sequences[f"{signal}.{pool}"] = (pooled if has_layers(signal) else pooled[0]).copy()
+            if not np.isfinite(pooled).all() and not _undefined(signal, pool, trace):
+                raise _not_finite(model, signal, trace)
+        if "steps" in grid.pools:
+            sequences["steps"] = (spans.positions("steps") - len(spans.prompt)).astype(np.int32)
+    if "topk.tokens" in sequences:
+        sequences["confidence"] = -sequences["topk.tokens"][:, :TOP_K].mean(1)
+    else:
+        sequences.pop("topk.ids", None)
+    return Record(trace.entry, trace.text, vectors, sequences)
+
+
+def _undefined(signal: str, pool: str, trace: Encoded) -> bool:
+    if pool not in VECTOR_POOLS:
+        return False
+    positions = trace.spans.positions(pool)
+    return not (positions >= (1 if signal == "topk" else 0)).any()
+
+
+def _add_ig(model: Model, settings: IgSettings, trace: Encoded, record: Record) -> None:
+    targets = trace.spans.positions(settings.target)
+    features, tokens, completeness = np.full(2 * IG_BINS, np.nan), np.empty(0), [np.nan] * 3
+    if len(targets):
+        ids, start = record.sequences["token_ids"].astype(np.int64), trace.spans.question_start(trace.text[0])
+        found = integrated_gradients(model, ids, start, targets, settings.steps)
+        features, tokens = found.features(), found.tokens
+        completeness = [found.error, found.at_input, found.at_baseline]
+        if not np.isfinite([*features, *completeness]).all():
+            raise _not_finite(model, "ig", trace)
+    record.vectors["ig"] = features.astype(np.float32)[None, None]
+    record.sequences["ig.tokens"] = tokens.astype(np.float32)
+    record.sequences["ig.completeness"] = np.array(completeness, dtype=np.float32)
+
+
+def _not_finite(model: Model, signal: str, trace: Encoded) -> ProbekitError:
+    return ProbekitError(
+        f"{model.name} gave {signal} values that are not finite in {model.dtype_name}, on trace "
+        f"{trace.entry.id}. Extract into a new store with --dtype bfloat16 or float32, or check the checkpoint."
+    )

@@ -1,0 +1,1 @@
+"""The four signals, and the spans of tokens that they are pooled over."""

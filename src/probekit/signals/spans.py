@@ -1,0 +1,103 @@
+"""A trace as tokens, and which of them each pool covers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from probekit.data.answers import find_answer
+from probekit.data.thinking import Thinking, find_thinking, opens_thinking
+from probekit.models.text import decode, locate_tokens
+from probekit.vocabulary import ATTENTION_STRIDE, MOST_STEPS
+
+_BLANK_LINE = re.compile(r"\S[ \t\r]*\n[ \t\r]*\n")
+_NONE = np.array([], dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """Positions count from the start of the prompt."""
+
+    tokenizer: Any
+    prompt: np.ndarray
+    response: np.ndarray
+    first_tokens: int
+    choices: Sequence[str] = ()
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.response)
+
+    def opening(self, tokens: int) -> "Spans":
+        return replace(self, response=self.response[:tokens])
+
+    def positions(self, pool: str) -> np.ndarray:
+        everything = np.arange(len(self.response))
+        match pool:
+            case "prompt":
+                span = np.array([-1])
+            case "mean" | "tokens":
+                span = everything
+            case "last":
+                span = everything[-1:]
+            case "first":
+                tag_end = self._thinking.start if self._thinking else 0
+                span = everything[self._ranges[:, 1] > tag_end] if tag_end else everything
+                span = span[: self.first_tokens]
+            case "think":
+                span = self._overlapping(self._thinking.start, self._thinking.end) if self._thinking else _NONE
+            case "answer":
+                span = self._answer()
+            case "steps":
+                span = self._step_ends()
+            case _:
+                raise AssertionError(pool)
+        return span + len(self.prompt)
+
+    def queries(self, pool: str) -> np.ndarray:
+        """The positions whose attention rows stand for a pool: a long span is sampled."""
+        if pool == "rows":
+            return np.concatenate([self.positions("prompt"), self.queries("tokens")])
+        span = self.positions(pool)
+        return np.union1d(span[::ATTENTION_STRIDE], span[-1:]) if pool in ("mean", "tokens", "think") else span
+
+    def question_start(self, question: str) -> int:
+        """The position of the question's first token, or 0 if the prompt does not quote the question."""
+        text, ranges = locate_tokens(self.tokenizer, self.prompt.tolist())
+        return int(np.searchsorted(ranges[:, 1], max(text.rfind(question.strip()), 0), side="right"))
+
+    @property
+    def _text(self) -> str:
+        return self._located[0]
+
+    @property
+    def _ranges(self) -> np.ndarray:
+        return self._located[1]
+
+    @cached_property
+    def _located(self) -> tuple[str, np.ndarray]:
+        return locate_tokens(self.tokenizer, self.response.tolist())
+
+    @cached_property
+    def _thinking(self) -> Thinking | None:
+        return find_thinking(self._text, opens_thinking(decode(self.tokenizer, self.prompt.tolist())))
+
+    def _overlapping(self, start: int, end: int) -> np.ndarray:
+        if not self._text[start:end].strip():
+            return _NONE
+        return np.flatnonzero((self._ranges[:, 1] > start) & (self._ranges[:, 0] < end))
+
+    def _answer(self) -> np.ndarray:
+        if self._thinking and not self._thinking.closed:
+            return _NONE
+        reply = self._thinking.after if self._thinking else 0
+        found = find_answer(self._text[reply:], choices=self.choices)
+        return self._overlapping(reply + found.start, reply + found.end) if found else _NONE
+
+    def _step_ends(self) -> np.ndarray:
+        """The tokens that complete a blank line, thinned evenly if there are too many."""
+        characters = [match.end() - 1 for match in _BLANK_LINE.finditer(self._text)]
+        ends = np.unique(np.searchsorted(self._ranges[:, 1], characters, side="right"))
+        return ends[np.linspace(0, len(ends) - 1, min(len(ends), MOST_STEPS)).round().astype(int)]

@@ -1,0 +1,1 @@
+"""The Zarr store of signals. `docs/formats.md` describes its layout."""

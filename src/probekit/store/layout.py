@@ -1,0 +1,119 @@
+"""What a store holds: its recipe, and the values of one trace on their way in."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from probekit.errors import ProbekitError
+from probekit.files import check_version, read_json, write_json
+from probekit.vocabulary import LAYERED_SIGNALS, VECTOR_POOLS
+
+FORMAT_VERSION = 1
+_KIND = "probekit-store"
+
+
+class Feature(NamedTuple):
+    """One matrix that a probe can be trained on. `topk` has no layer; `ig` has no layer and no pool."""
+
+    signal: str
+    layer: int | None
+    pool: str | None
+
+    def __str__(self) -> str:
+        parts = [self.signal, None if self.layer is None else f"layer {self.layer}", self.pool and f"pool {self.pool}"]
+        return ", ".join(part for part in parts if part)
+
+
+@dataclass(frozen=True)
+class Grid:
+    """Some pools of one signal, at some layers."""
+
+    pools: tuple[str | None, ...]
+    layers: tuple[int | None, ...]
+
+    @property
+    def vector_pools(self) -> tuple[str | None, ...]:
+        return tuple(pool for pool in self.pools if pool is None or pool in VECTOR_POOLS)
+
+
+Plan = Mapping[str, Grid]  # by signal
+
+
+def features_of(plan: Plan) -> set[Feature]:
+    return {Feature(signal, *cell) for signal, grid in plan.items() for cell in product(grid.layers, grid.pools)}
+
+
+def plan_for(features: Iterable[Feature]) -> Plan:
+    """The smallest plan that holds all these features."""
+    found: dict[str, tuple[set[Any], set[Any]]] = {}
+    for signal, layer, pool in features:
+        pools, layers = found.setdefault(signal, (set(), set()))
+        pools.add(pool)
+        layers.add(layer)
+    return {signal: Grid(tuple(sorted(found[signal][0])), tuple(sorted(found[signal][1]))) for signal in sorted(found)}
+
+
+def resolve_layers(layers: Iterable[int], count: int, model: str) -> list[int]:
+    """Layer numbers from 0, where negative ones count back from the last."""
+    if unknown := [layer for layer in layers if not -count <= layer < count]:
+        raise ProbekitError(f"{model} has no layer {unknown[0]}. Give --layers from 0 to {count - 1}.")
+    return sorted({layer % count for layer in layers})
+
+
+class Entry(NamedTuple):
+    id: str
+    digest: str  # of the question and the token ids
+    question_hash: str
+    prompt_tokens: int
+    response_tokens: int
+
+
+@dataclass(frozen=True)
+class Record:
+    entry: Entry
+    text: tuple[str, str]  # question, response
+    vectors: dict[str, np.ndarray]  # by signal: [pool, layer, column]
+    sequences: dict[str, np.ndarray]  # by array name: [layer, row, column], or [row, ...] if it has no layers
+
+    @property
+    def nbytes(self) -> int:
+        return sum(values.nbytes for values in (*self.vectors.values(), *self.sequences.values()))
+
+
+def has_layers(array_name: str) -> bool:
+    return array_name.partition(".")[0] in LAYERED_SIGNALS
+
+
+def write_group(folder: Path, attributes: Mapping[str, Any]) -> None:
+    write_json(folder / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attributes}, None)
+
+
+def read_group(folder: Path) -> dict[str, Any]:
+    return read_json(folder / "zarr.json").get("attributes", {})
+
+
+def is_unused(root: Path) -> bool:
+    """Whether a store can be started here. A killed start may have left a hidden, partial file."""
+    return not root.exists() or (root.is_dir() and all(p.name.endswith(".partial") for p in root.iterdir()))
+
+
+def start_store(root: Path, recipe: Mapping[str, Any]) -> None:
+    if is_unused(root):
+        write_group(root, {"format": _KIND, "format_version": FORMAT_VERSION, "recipe": recipe})
+    for name in ("parts", "labels"):
+        if not (root / name / "zarr.json").exists():
+            write_group(root / name, {})
+
+
+def read_root(root: Path) -> dict[str, Any]:
+    if not root.exists():
+        raise ProbekitError(f"The store {root} does not exist. Check the path, or make it with `probekit extract`.")
+    attributes = read_group(root) if (root / "zarr.json").is_file() else {}
+    if attributes.get("format") != _KIND:
+        raise ProbekitError(f"{root} is not a probekit store. Give a store's folder, or a new path for a new one.")
+    check_version(attributes, FORMAT_VERSION, root)
+    return attributes

@@ -1,0 +1,16 @@
+"""The names of the signals and pools, and the constants in their definitions."""
+
+LAYERED_SIGNALS = ("mlp", "attention", "residual", "neurons")
+SIGNALS = ("topk", "mlp", "attention", "ig", "residual", "neurons")
+DEFAULT_SIGNALS = ("topk", "mlp", "attention")
+
+VECTOR_POOLS = ("first", "last", "mean", "prompt", "answer", "think")  # one vector for each trace
+SEQUENCE_POOLS = ("steps", "tokens")  # one vector for each of several tokens
+DEFAULT_POOLS = ("first", "last", "mean", "prompt")
+
+TOP_K = 20
+CHOSEN_COLUMN, ENTROPY_COLUMN = TOP_K, TOP_K + 1  # in a `topk` vector, after the sorted log-probabilities
+ATTENTION_STATISTICS = ("entropy", "maximum", "first_token", "prompt", "earlier_response", "self")
+ATTENTION_STRIDE = 32
+MOST_STEPS = 16
+IG_BINS = 16
