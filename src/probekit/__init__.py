@@ -24,8 +24,18 @@ if TYPE_CHECKING:
 
 __version__ = "0.1.0"
 __all__ = [
-    "ProbekitError", "compare", "demo", "extract", "generate", "grade", "info", "load_probe", "open_store",
-    "probe", "report", "run",
+    "ProbekitError",
+    "compare",
+    "demo",
+    "extract",
+    "generate",
+    "grade",
+    "info",
+    "load_probe",
+    "open_store",
+    "probe",
+    "report",
+    "run",
 ]
 
 _HOMES = {"load_probe": "probing.saved", "open_store": "store.reader"}

@@ -25,6 +25,11 @@ def progress(description: str, total: int | None, unit: str, done: int = 0) -> t
     """A bar that redraws rarely when stderr is a batch job's log file."""
     interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15
     return tqdm(
-        desc=description, total=total, initial=done, unit=unit, mininterval=interval, maxinterval=60,
+        desc=description,
+        total=total,
+        initial=done,
+        unit=unit,
+        mininterval=interval,
+        maxinterval=60,
         file=sys.stderr,
     )

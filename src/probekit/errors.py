@@ -7,6 +7,5 @@ class ProbekitError(ValueError):
 
 def missing_extra(purpose: str, extra: str) -> ProbekitError:
     return ProbekitError(
-        f"{purpose} needs probekit's '{extra}' extra. "
-        f"In your clone of probekit, run: pip install '.[{extra}]'"
+        f"{purpose} needs probekit's '{extra}' extra. In your clone of probekit, run: pip install '.[{extra}]'"
     )

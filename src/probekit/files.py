@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
+import numpy as np
+import safetensors.numpy
 from filelock import FileLock, Timeout
 
 from probekit.errors import ProbekitError
@@ -54,6 +56,17 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except ValueError as error:
         raise ProbekitError(f"{path} is damaged ({error}). Make it again, or restore it from a copy.") from None
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    write_bytes(path, safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load(path.read_bytes())
+    except (FileNotFoundError, safetensors.SafetensorError) as error:
+        raise ProbekitError(f"{path} is missing or damaged ({error}). Run `probekit probe` again.") from None
 
 
 def check_version(record: Mapping[str, Any], newest: int, source: object) -> None:

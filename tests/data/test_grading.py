@@ -188,9 +188,7 @@ def test_a_script_without_a_main_guard_runs_once(save):
 def disagreements(path, total, **options):
     traces = list(read_traces(path, **options))
     assert len(traces) == total
-    return [
-        new for old, new in zip(traces, grade_traces(traces), strict=True) if new.correct is not old.correct
-    ]
+    return [new for old, new in zip(traces, grade_traces(traces), strict=True) if new.correct is not old.correct]
 
 
 def test_agrees_with_the_gsm8k_labels(public):

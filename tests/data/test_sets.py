@@ -41,9 +41,7 @@ def test_files_as_people_save_them(save, name, content):
 def test_parquet(tmp_path):
     import pandas
 
-    pandas.DataFrame(ROWS).assign(day=pandas.Timestamp(2020, 1, 2), x=float("nan")).to_parquet(
-        tmp_path / "a.parquet"
-    )
+    pandas.DataFrame(ROWS).assign(day=pandas.Timestamp(2020, 1, 2), x=float("nan")).to_parquet(tmp_path / "a.parquet")
     assert pairs(tmp_path / "a.parquet") == ROWS
     assert load_problems(str(tmp_path / "a.parquet"))[0].extra == {"day": "2020-01-02 00:00:00", "x": None}
 
@@ -139,9 +137,7 @@ def test_builtin_splits():
 
 
 def test_builtin_answers_follow_from_the_text():
-    for problem in (
-        p for split in ("train", "test", "easy", "shifted") for p in load_problems(f"builtin:{split}")
-    ):
+    for problem in (p for split in ("train", "test", "easy", "shifted") for p in load_problems(f"builtin:{split}")):
         count = None
         for sentence in re.split(r"(?<=\.) ", problem.question):
             for number in map(int, re.findall(r"\d+", sentence)):
@@ -197,9 +193,7 @@ def test_a_hub_failure_is_a_message(hub):
         load_problems("no/such")
 
 
-@pytest.mark.parametrize(
-    "source", ["own/set.jsonl", "own/set.jsnol", "./set", "a/b/c", "gsm9k", "here/set", ""]
-)
+@pytest.mark.parametrize("source", ["own/set.jsonl", "own/set.jsnol", "./set", "a/b/c", "gsm9k", "here/set", ""])
 def test_a_mistyped_path_stays_off_the_network(hub, source, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "here").mkdir()

@@ -46,9 +46,7 @@ def test_default_ids_are_unique_and_ignore_order(read):
 
 
 def test_ids_that_number_problems_get_a_suffix(read, capsys):
-    traces = read(
-        {"id": 0}, {"id": 0, "response": "S"}, {"id": 0, "response": "S"}, {"id": 1, "question": "P?"}
-    )
+    traces = read({"id": 0}, {"id": 0, "response": "S"}, {"id": 0, "response": "S"}, {"id": 1, "question": "P?"})
     assert len({trace.id for trace in traces}) == 4
     assert (traces[0].id, traces[3].id) == ("0", "1")
     assert capsys.readouterr().err.count("warning") == 1

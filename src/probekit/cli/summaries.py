@@ -24,15 +24,21 @@ def summarise(command: str, result: Any) -> str:
 def _store_lines(store: dict[str, Any]) -> list[str]:
     rows = {
         "model": f"{store['model']} ({store['dtype']}, weights {store['weights']})",
-        "traces": f"{store['traces']:,} of {store['problems']:,} problems, {store['response_tokens']:,} response tokens",
-        "labels": ", ".join(f"{store[key]:,} {key.replace('_', ' ')}" for key in ("right", "wrong", "cut_off", "unlabelled")),
+        "traces": f"{store['traces']:,} of {store['problems']:,} problems, {store['response_tokens']:,} tokens",
+        "labels": ", ".join(
+            f"{store[key]:,} {key.replace('_', ' ')}" for key in ("right", "wrong", "cut_off", "unlabelled")
+        ),
         "size": f"{store['bytes'] / 1e6:,.1f} MB, format version {store['format_version']}",
     }
     lines = [f"{name:<10} {text}" for name, text in rows.items()]
     for key, remark in (("signals", ""), ("unfinished_signals", " (unfinished: run extract again)")):
         for signal, grid in store[key].items():
             layers = f"layers {_ranges(grid['layers'])}; " if grid["layers"] else ""
-            held = f"pools {' '.join(grid['pools'])}" if grid["pools"] else "{target} span, {steps} steps".format(**store["ig"])
+            held = (
+                f"pools {' '.join(grid['pools'])}"
+                if grid["pools"]
+                else "{target} span, {steps} steps".format(**store["ig"])
+            )
             lines.append(f"{signal:<10} {layers}{held}{remark}")
     return lines
 

@@ -60,6 +60,9 @@ def wanted_features(model: Model, options: ExtractOptions) -> set[Feature]:
 
 def _read(options: ExtractOptions) -> Iterator[Trace]:
     return read_traces(
-        options.traces, limit=options.limit, seed=options.seed,
-        question_column=options.question_column, answer_column=options.answer_column,
+        options.traces,
+        limit=options.limit,
+        seed=options.seed,
+        question_column=options.question_column,
+        answer_column=options.answer_column,
     )

@@ -25,14 +25,22 @@ def generate(options: GenerateOptions) -> Path:
 
 def read_problems(options: GenerateOptions) -> list[Problem]:
     return load_problems(
-        options.problems, limit=options.limit, seed=options.seed,
-        question_column=options.question_column, answer_column=options.answer_column,
+        options.problems,
+        limit=options.limit,
+        seed=options.seed,
+        question_column=options.question_column,
+        answer_column=options.answer_column,
     )
 
 
 def generation_job(options: GenerateOptions, problems: list[Problem], model: Model) -> Job:
     return Job(
-        model, problems, options.out,
+        model,
+        problems,
+        options.out,
         Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k),
-        samples=options.samples, seed=options.seed, system=options.system, template=options.prompt_template,
+        samples=options.samples,
+        seed=options.seed,
+        system=options.system,
+        template=options.prompt_template,
     )

@@ -21,8 +21,11 @@ def grade(options: GradeOptions) -> Path:
     if options.limit and out.resolve() == source.resolve():
         raise ProbekitError(f"With --limit, grading {source} in place would lose traces. Give a new --out.")
     traces = read_traces(
-        source, limit=options.limit, seed=options.seed,
-        question_column=options.question_column, answer_column=options.answer_column,
+        source,
+        limit=options.limit,
+        seed=options.seed,
+        question_column=options.question_column,
+        answer_column=options.answer_column,
     )
     outcomes = Counter[str]()
     references = 0

@@ -33,11 +33,14 @@ class ModelOptions(_OnDevice):
     model: str = option("a Hub id, a folder or a LoRA adapter")
     revision: str | None = option("a branch, tag or commit on the Hub", None)
     dtype: str = option(
-        "auto is bfloat16 on CUDA and float32 on CPU", "auto", choices=("auto", "float32", "bfloat16", "float16")
+        "auto is bfloat16 on CUDA and float32 on CPU",
+        "auto",
+        choices=("auto", "float32", "bfloat16", "float16"),
     )
     system: str | None = option("a system message", None)
     prompt_template: str | None = option(
-        f"the user's message, with {PLACEHOLDER} in it; when sampling, the default asks for a boxed answer", None
+        f"the user's message, with {PLACEHOLDER} in it; when sampling, the default asks for a boxed answer",
+        None,
     )
 
     def __post_init__(self) -> None:
@@ -64,7 +67,9 @@ class _Sampling(_Reading, ModelOptions):
 @dataclass(frozen=True, kw_only=True)
 class _Grading(_Reading):
     grader: str = option(
-        "auto uses choice for multiple choice, and math otherwise", "auto", choices=("auto", "math", "choice", "exact")
+        "auto uses choice for multiple choice, and math otherwise",
+        "auto",
+        choices=("auto", "math", "choice", "exact"),
     )
 
 

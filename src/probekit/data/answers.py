@@ -28,12 +28,8 @@ _NUMBER = re.compile(
     r"|(?:\d+ )?\d+/\d+|(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?)"
     r"(?: ?\\?%| (?:thousand|million|billion)\b)?"
 )
-_MATH = re.compile(
-    r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?! )([^$\n]+?)(?<![ \\])\$(?!\d)", re.S
-)
-_SENTENCE_END = re.compile(
-    r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\b[ap]\.m)[.!?][*\"']*(?=\s|$)|\n|</answer>"
-)
+_MATH = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?! )([^$\n]+?)(?<![ \\])\$(?!\d)", re.S)
+_SENTENCE_END = re.compile(r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\b[ap]\.m)[.!?][*\"']*(?=\s|$)|\n|</answer>")
 _LIST_NUMBER = re.compile(r"^\d{1,2}\. +\S", re.M)
 _PROSE = re.compile(r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log)(?:[A-Za-z]{3}|(?i:is|so|of)\b)")
 _UNFINISHED = re.compile(
@@ -42,9 +38,7 @@ _UNFINISHED = re.compile(
     r"|\b(?:we|you|I) (?:need|have) to (?:add|subtract|multiply|divide)\b(?!.*(?:=|\bget|\bis\b|\bgiv))",
     re.I,
 )
-_DOUBT = re.compile(
-    r"\b(?:wait|wrong|incorrect|mistake|cannot|can't|don't know|not sure|not right|hmm)\b", re.I
-)
+_DOUBT = re.compile(r"\b(?:wait|wrong|incorrect|mistake|cannot|can't|don't know|not sure|not right|hmm)\b", re.I)
 _PLEASANTRY = re.compile(
     r"\b(?:hope (?:this|that|it|you)|let me know|feel free|thank you|anything else|would you like)\b", re.I
 )
@@ -59,9 +53,7 @@ _VERB = re.compile(
     r"pays?|total of)\b:?(?: (?:about|only|now|exactly|approximately|equal to|left with))? [*$]*$",
     re.I,
 )
-_PREPOSITION = re.compile(
-    r"\b(?:of|in|for|from|on|over|per|than|among|into|by|at|with)(?: the| all)? $", re.I
-)
+_PREPOSITION = re.compile(r"\b(?:of|in|for|from|on|over|per|than|among|into|by|at|with)(?: the| all)? $", re.I)
 
 
 @dataclass(frozen=True)
@@ -151,9 +143,7 @@ def _marked(text: str, letters: str) -> _Span | None:
         if found := _letter(text, *span, letters) or _value(text, *span):
             return found
         words = text[span[0] : span[1]]
-        if len(words.split()) <= 6 and not re.search(
-            r"\b(?:correct|right|follows|below|following)\b|:$", words
-        ):
+        if len(words.split()) <= 6 and not re.search(r"\b(?:correct|right|follows|below|following)\b|:$", words):
             return span
     return None
 
@@ -179,9 +169,7 @@ def _letter(text: str, start: int, end: int, letters: str) -> _Span | None:
     if not letters:
         return None
     one = f"([{letters}])"
-    pattern = (
-        rf"^\W*{one}(?:\W*$|[).:,*]| is\b| -)|\({one}\)|\b(?i:option|choice|is|choose|pick):? \**{one}\b"
-    )
+    pattern = rf"^\W*{one}(?:\W*$|[).:,*]| is\b| -)|\({one}\)|\b(?i:option|choice|is|choose|pick):? \**{one}\b"
     matches = list(re.finditer(pattern, text[start:end]))
     if len({match[match.lastindex or 0] for match in matches}) != 1:
         return None

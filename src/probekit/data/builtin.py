@@ -101,9 +101,7 @@ def _several_steps(rng: random.Random, index: int) -> _Story:
         factor = _between(rng, 2, 3 + level)
         operations = ["+", "+"] + ["-", "-"] * (count > 3) + ["*"] * (count < 5 * largest)
         operation = _pick(rng, tuple(operations + ["/", "/"] * (count % factor == 0 and count > factor)))
-        b = {"+": _between(rng, 2, largest), "-": _between(rng, 2, min(largest, count - 2))}.get(
-            operation, factor
-        )
+        b = {"+": _between(rng, 2, largest), "-": _between(rng, 2, min(largest, count - 2))}.get(operation, factor)
         count = {"+": count + b, "-": count - b, "*": count * b, "/": count // factor}[operation]
         sentences.append(_pick(rng, _STEPS[operation]).format(b=b, **cast))
     sentences.append("How many {things} does {name} have in the end?".format(**cast))

@@ -87,9 +87,7 @@ def headings(question_column: str | None) -> tuple[str, ...]:
 
 def is_chat(value: Any) -> bool:
     turns = value if isinstance(value, list) else []
-    return bool(turns) and all(
-        isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns
-    )
+    return bool(turns) and all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns)
 
 
 def take_problem(
@@ -105,11 +103,7 @@ def take_problem(
     answer = None if name is None else columns.rest.pop(name)
     question = _take_question(columns, question_column)
     choices = _take_choices(columns)
-    if (
-        choices
-        and name is None
-        and re.fullmatch("[A-Z]", str(columns.rest.get(columns.find("correct") or "")))
-    ):
+    if choices and name is None and re.fullmatch("[A-Z]", str(columns.rest.get(columns.find("correct") or ""))):
         answer = columns.take("correct")  # AQuA
     if isinstance(answer, list) and not is_chat(answer):
         answer = ", ".join(columns.as_text(part, "answer") or "" for part in answer)
@@ -123,9 +117,7 @@ def take_problem(
     if choices and not columns.exact:
         text = text and _letter(columns, final_reference(text), choices, isinstance(answer, int))
         if not all(re.search(rf"\b{letter}[).:]", question) for letter in ascii_uppercase[: len(choices)]):
-            question += "\n" + "".join(
-                f"\n{ascii_uppercase[i]}) {choice}" for i, choice in enumerate(choices)
-            )
+            question += "\n" + "".join(f"\n{ascii_uppercase[i]}) {choice}" for i, choice in enumerate(choices))
     return question, text, choices
 
 
@@ -152,9 +144,7 @@ def _take_choices(columns: Columns) -> tuple[str, ...]:
     value = columns.take("choices", "options")
     if isinstance(value, dict):  # ARC's {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
         value = value.get("text", [value[key] for key in sorted(value)])
-    choices = [
-        (columns.as_text(item, "choice") or "").strip() for item in columns.as_list(value, "choices") or []
-    ]
+    choices = [(columns.as_text(item, "choice") or "").strip() for item in columns.as_list(value, "choices") or []]
     if len(choices) > len(ascii_uppercase):
         raise columns.row.error(f"{len(choices)} choices are more than there are letters. Keep at most 26.")
     labels = [re.match(rf"\(?{ascii_uppercase[i]}\s?[).:]\s*", text, re.I) for i, text in enumerate(choices)]
@@ -173,6 +163,4 @@ def _letter(columns: Columns, answer: str, choices: tuple[str, ...], integer: bo
         return letters[choices.index(answer)]
     if (match := re.fullmatch(r"\(?([A-Za-z])(?:[).:].*)?", answer)) and match[1].upper() in letters:
         return match[1].upper()
-    raise columns.row.error(
-        f"the answer {answer!r:.40} is none of the choices. Give a letter, A to {letters[-1]}."
-    )
+    raise columns.row.error(f"the answer {answer!r:.40} is none of the choices. Give a letter, A to {letters[-1]}.")

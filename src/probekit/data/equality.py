@@ -18,8 +18,7 @@ _QUANTITY = re.compile(
     r"|(?:[ck]m|mm|kg|ml|ft|mph|st|nd|rd|th)(?:\^[23])?)?"
 )
 _SCALES = {"%": Fraction(1, 100), "dozen": Fraction(12)} | {
-    word: Fraction(10**power)
-    for word, power in (("hundred", 2), ("thousand", 3), ("million", 6), ("billion", 9))
+    word: Fraction(10**power) for word, power in (("hundred", 2), ("thousand", 3), ("million", 6), ("billion", 9))
 }
 _SPELLINGS = (
     "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, "
@@ -73,9 +72,7 @@ def is_words(reference: str) -> bool:
     if "\\circ" in reference:
         return False
     text = _plain(reference)
-    wordy = re.search(r"[^\W\d_]{3}|^no$", text, re.I) and not re.search(
-        r"[\\^=+*<>(]|\d,? (?:and|or) -?\d", text
-    )
+    wordy = re.search(r"[^\W\d_]{3}|^no$", text, re.I) and not re.search(r"[\\^=+*<>(]|\d,? (?:and|or) -?\d", text)
     return bool(wordy) and _quantity(text) is None
 
 
@@ -85,9 +82,7 @@ def _tidy(text: str) -> str:
     text = re.sub("[\u2212\u2013]", "-", text)
     text = unicodedata.normalize("NFKC", re.sub("(?=[\u00bc-\u00be])", " ", text)).replace("\u2044", "/")
     text = re.sub(r",\\! *|\{,\}", ",", text)
-    text = re.sub(
-        r"(?<=\d)\\,(?=\d{3})|\\?[$\u00a3\u20ac]|\\(?:left|right|displaystyle)(?![a-z])|\\!", "", text
-    )
+    text = re.sub(r"(?<=\d)\\,(?=\d{3})|\\?[$\u00a3\u20ac]|\\(?:left|right|displaystyle)(?![a-z])|\\!", "", text)
     text = re.sub(r"(?<!\\)\\[,;: ()\[\]]|~|\\q?quad", " ", text)
     if re.fullmatch(r"-?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?", text):
         text = text.replace(" ", "")
@@ -110,9 +105,7 @@ def _quantity(text: str) -> _Quantity | None:
     unit = (match["unit"] or "").strip().lower()
     if re.fullmatch(r"[a-z]|[a-z]\^.*", unit) and unit[0] not in "mglhs":
         return None  # a variable
-    if re.search(r"\b(?:pi|or|squared|cubed|factorial)\b", unit) and not _UNITS.get(
-        unit.split()[0].rstrip("s")
-    ):
+    if re.search(r"\b(?:pi|or|squared|cubed|factorial)\b", unit) and not _UNITS.get(unit.split()[0].rstrip("s")):
         return None
     value = Fraction(match["value"].replace(",", "")) + int(match["whole"] or 0)
     places = match["places"] or ""
@@ -134,8 +127,7 @@ def _same_quantity(a: _Quantity, b: _Quantity) -> bool:
 
 def _same_words(reference: str, answer: str) -> bool:
     gold, found = (
-        " ".join(word for word in re.findall(r"\w+", text.casefold()) if word != "the")
-        for text in (reference, answer)
+        " ".join(word for word in re.findall(r"\w+", text.casefold()) if word != "the") for text in (reference, answer)
     )
     if gold == found:
         return True

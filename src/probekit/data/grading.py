@@ -28,16 +28,10 @@ def _grade(trace: Trace, grader: str) -> Trace:
     answer = None if trace.cut_off else _extract(trace, reference, grader)
     try:
         correct: bool | None = _judge(trace, reference, answer, grader)
-        reason = (
-            "no final answer"
-            if answer is None
-            else f"{'matches' if correct else 'differs from'} the reference"
-        )
+        reason = "no final answer" if answer is None else f"{'matches' if correct else 'differs from'} the reference"
     except Undecided as undecided:
         correct, reason = None, str(undecided)
-    return replace(
-        trace, correct=correct, grade_reason=reason, extra=trace.extra | {"extracted_answer": answer}
-    )
+    return replace(trace, correct=correct, grade_reason=reason, extra=trace.extra | {"extracted_answer": answer})
 
 
 def _extract(trace: Trace, reference: str, grader: str) -> str | None:

@@ -59,7 +59,5 @@ def _load(source: str, repository: str, config: str | None, split: str) -> Itera
     features = getattr(table, "features", None) or {}
     classes = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
     for number, record in enumerate(table, 1):
-        named = {
-            name: names[record[name]] for name, names in classes.items() if record[name] not in (None, -1)
-        }
+        named = {name: names[record[name]] for name, names in classes.items() if record[name] not in (None, -1)}
         yield plain_row(f"{source}, row {number}", record | named)

@@ -112,6 +112,4 @@ def _problem(row: Row, question_column: str | None, answer_column: str | None) -
     question, answer, choices = take_problem(columns, question_column, answer_column)
     problem_id = (columns.text("problem_id") or question_hash(question)).strip()
     columns.rest |= {name: cell for name, cell in row.cells.items() if fold(name) == "solution"}
-    return Problem(
-        problem_id, question, final_reference(answer or "") or None, choices, columns.passed_on(_RESERVED)
-    )
+    return Problem(problem_id, question, final_reference(answer or "") or None, choices, columns.passed_on(_RESERVED))

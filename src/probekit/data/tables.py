@@ -76,8 +76,7 @@ def _lines(path: Path, file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
         if len(line) > MAX_LINE:
             raise ProbekitError(
-                f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters. "
-                "Put one record on each line."
+                f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters. Put one record on each line."
             )
         if "\0" in line:
             raise ProbekitError(f"{path}, line {number}: holds a NUL byte. Save the file as UTF-8 text.")
@@ -160,9 +159,7 @@ def _csv_rows(path: Path, lines: Iterator[str], headings: set[str]) -> Iterator[
     top = list(islice(lines, _TITLE_LINES))
     skipped, delimiter = _find_header(top, "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", headings)
     padded = any(f"{delimiter} " in line for line in top[skipped : skipped + 1])
-    reader = csv.reader(
-        chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded
-    )
+    reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
     where = f"{path}, line {skipped + 1}"
     try:
         header = [name.strip() for name in next(reader, [])]

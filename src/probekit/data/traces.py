@@ -120,11 +120,7 @@ def _samples(row: Row, answer_column: str | None) -> Iterator[Columns]:
         if not (name == "prompt_token_ids" and cell and isinstance(cell[0], int))
     }
     scores = parallel.get(columns.find("score", "scores") or "")
-    if (
-        scores
-        and not columns.find(*_LABEL)
-        and all(isinstance(score, int) and score in (0, 1) for score in scores)
-    ):
+    if scores and not columns.find(*_LABEL) and all(isinstance(score, int) and score in (0, 1) for score in scores):
         parallel["correct"] = scores
     for index, response in enumerate(responses):
         sample = {name: cell[index] for name, cell in parallel.items()} | {"response": response}
@@ -140,9 +136,7 @@ def _nested_samples(columns: Columns) -> Iterator[Columns]:
             samples[name] = {"response": inner.take(*_RESPONSE), "sample": name} | inner.rest
             del columns.rest[name]
     if not samples:
-        raise columns.missing(
-            "response column", "Name it 'response', or make traces with `probekit generate`."
-        )
+        raise columns.missing("response column", "Name it 'response', or make traces with `probekit generate`.")
     for name, sample in samples.items():
         yield _sample(columns, sample, name)
 
@@ -207,11 +201,7 @@ def _with_unique_ids(traces: Iterator[tuple[Row, Trace]]) -> Iterator[Trace]:
             yield trace
             continue
         if trace.id:
-            if (
-                problems[trace.id] != trace.problem_id
-                or names[trace.problem_id] > 1
-                or "format_version" in row.cells
-            ):
+            if problems[trace.id] != trace.problem_id or names[trace.problem_id] > 1 or "format_version" in row.cells:
                 raise row.error(
                     f"the id {trace.id!r} is used twice. Give each trace its own id, or remove the ids "
                     "and probekit will derive them."

@@ -97,9 +97,7 @@ def _parse(latex: str) -> Any:
     from math_verify import LatexExtractionConfig, parse
 
     # Left on, `units` reads 5m as 5. The box makes the parser take all of the text or none.
-    normal = NormalizationConfig(
-        basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all"
-    )
+    normal = NormalizationConfig(basic_latex=True, units=False, malformed_operators=True, nits=True, boxed="all")
     config = LatexExtractionConfig(boxed_match_priority=0, normalization_config=normal)
     found = parse(f"$\\boxed{{{latex}}}$", [config], "no_fallback", "first_match", parsing_timeout=0)
     return found[0] if found else None

@@ -160,6 +160,8 @@ class Job:
 
 
 def _show(trace: Encoded) -> None:
-    prompt, response = (decode(trace.spans.tokenizer, ids.tolist()) for ids in (trace.spans.prompt, trace.spans.response))
+    prompt, response = (
+        decode(trace.spans.tokenizer, ids.tolist()) for ids in (trace.spans.prompt, trace.spans.response)
+    )
     prompt, response = (text if len(text) < 700 else f"{text[:400]} [...] {text[-250:]}" for text in (prompt, response))
     say(f"The first trace, as the model reads it:\n{'-' * 40}\n{prompt}{response}\n{'-' * 40}")

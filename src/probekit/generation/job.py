@@ -25,14 +25,25 @@ class Job:
     """Making a job checks the prompts and the file. Only `run` loads the model's weights."""
 
     def __init__(
-        self, model: Model, problems: Sequence[Problem], out: Path, sampling: Sampling, *,
-        samples: int, seed: int, system: str | None, template: str | None,
+        self,
+        model: Model,
+        problems: Sequence[Problem],
+        out: Path,
+        sampling: Sampling,
+        *,
+        samples: int,
+        seed: int,
+        system: str | None,
+        template: str | None,
     ) -> None:
         if out.suffix.lower() != ".jsonl":
             raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
         self._model, self._out, self._sampling, self._seed = model, out, sampling, seed
         self._settings = asdict(sampling) | {
-            "seed": seed, "system": system, "prompt_template": template, "dtype": model.dtype_name
+            "seed": seed,
+            "system": system,
+            "prompt_template": template,
+            "dtype": model.dtype_name,
         }
         self._prompts: dict[str, tuple[str, tuple[int, ...]]] = {}
         for problem in problems:
@@ -68,7 +79,10 @@ class Job:
                 bar.set_postfix(tokens=tokens, refresh=False)
                 bar.update(0)
 
-            with self._out.open("ab") as file, progress("generate", len(self._wanted), "trace", len(done)) as bar:
+            with (
+                self._out.open("ab") as file,
+                progress("generate", len(self._wanted), "trace", len(done)) as bar,
+            ):
                 file.truncate(whole_bytes)
                 # Whole batches are written in order, so a resumed job forms the same batches as an unbroken one.
                 for start in range(0, len(missing), size):

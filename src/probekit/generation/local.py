@@ -35,9 +35,7 @@ class LocalGenerator:
         return split_on_out_of_memory(lambda batch: self._generate(batch, sampling, on_step), requests)
 
     @torch.inference_mode()
-    def _generate(
-        self, requests: Sequence[Request], sampling: Sampling, on_step: OnStep | None
-    ) -> list[Completion]:
+    def _generate(self, requests: Sequence[Request], sampling: Sampling, on_step: OnStep | None) -> list[Completion]:
         model = self.model
         lengths = [len(request.prompt_ids) for request in requests]
         limits = [min(sampling.max_new_tokens, model.context - length) for length in lengths]

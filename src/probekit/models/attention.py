@@ -92,8 +92,13 @@ def _dispatch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     call = AttentionCall(
-        module.layer_idx, query, key, value,
-        options["scaling"], options.get("sliding_window"), options.get("softcap"),
+        module.layer_idx,
+        query,
+        key,
+        value,
+        options["scaling"],
+        options.get("sliding_window"),
+        options.get("softcap"),
     )
     return options["attend"](call).transpose(1, 2).contiguous(), None
 

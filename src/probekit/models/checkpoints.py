@@ -20,9 +20,7 @@ class Source:
     revision: str | None = None
 
     def file(self, filename: str) -> Path | None:
-        found = cached_file(
-            self.name, filename, revision=self.revision, _raise_exceptions_for_missing_entries=False
-        )
+        found = cached_file(self.name, filename, revision=self.revision, _raise_exceptions_for_missing_entries=False)
         return Path(found) if found else None
 
     def load(self, loader: Any, **options: Any) -> Any:
@@ -54,7 +52,10 @@ class Checkpoint:
     def load_weights(self, dtype: torch.dtype, device_map: str | torch.device) -> Any:
         with self._explained():
             network, loading = self._base.load(
-                AutoModelForCausalLM, dtype=dtype, device_map=device_map, use_safetensors=True,
+                AutoModelForCausalLM,
+                dtype=dtype,
+                device_map=device_map,
+                use_safetensors=True,
                 output_loading_info=True,
             )
         if missing := sorted(loading["missing_keys"]):

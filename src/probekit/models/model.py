@@ -75,8 +75,12 @@ class Model:
     def hidden(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
         """[batch, token, hidden] after the final norm, from embeddings and [batch, token] positions."""
         output = self.decoder(
-            inputs_embeds=embeddings, position_ids=positions.to(embeddings.device), use_cache=False,
-            output_hidden_states=False, output_attentions=False, attend=attend,
+            inputs_embeds=embeddings,
+            position_ids=positions.to(embeddings.device),
+            use_cache=False,
+            output_hidden_states=False,
+            output_attentions=False,
+            attend=attend,
         )
         return output.last_hidden_state
 

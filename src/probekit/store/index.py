@@ -116,5 +116,3 @@ def explain_absence(feature: Feature, stored: Iterable[Feature], where: object) 
                 f"Pick one of those, or extract again with {flag} {value}."
             )
     return f"{where} does not hold {feature}. Extract again with --layers {layer} --pool {pool}."
-
-

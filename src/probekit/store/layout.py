@@ -24,7 +24,11 @@ class Feature(NamedTuple):
     pool: str | None
 
     def __str__(self) -> str:
-        parts = [self.signal, None if self.layer is None else f"layer {self.layer}", self.pool and f"pool {self.pool}"]
+        parts = [
+            self.signal,
+            None if self.layer is None else f"layer {self.layer}",
+            self.pool and f"pool {self.pool}",
+        ]
         return ", ".join(part for part in parts if part)
 
 

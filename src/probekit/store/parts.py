@@ -83,8 +83,7 @@ class Part:
         self.offsets: dict[str, list[int]] = attributes["offsets"]
         self.shards: dict[str, dict[str, Any] | None] = attributes["shards"]
         self.plan = {
-            signal: Grid(tuple(grid["pools"]), tuple(grid["layers"]))
-            for signal, grid in attributes["signals"].items()
+            signal: Grid(tuple(grid["pools"]), tuple(grid["layers"])) for signal, grid in attributes["signals"].items()
         }
         self.features = frozenset(features_of(self.plan))
 

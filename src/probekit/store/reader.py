@@ -1,19 +1,15 @@
 """Reading a store."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pandas as pd
 
 from probekit.errors import ProbekitError
 from probekit.store.index import Index
-from probekit.store.layout import Entry, Feature, has_layers, plan_for, read_root
-from probekit.store.parts import Part, read_parts
+from probekit.store.layout import Feature, has_layers, plan_for
 
 
 class Store:
@@ -43,8 +39,7 @@ class Store:
             grid = part.plan[signal]
             if feature.pool not in grid.vector_pools:
                 raise ProbekitError(
-                    f"The pool {pool} has several rows for each trace. "
-                    f"Read it with store.sequences('{signal}.{pool}')."
+                    f"The pool {pool} has several rows for each trace. Read it with store.sequences('{signal}.{pool}')."
                 )
             values = part.read(signal, (grid.vector_pools.index(feature.pool), grid.layers.index(layer)))
             if result is None:
@@ -63,7 +58,9 @@ class Store:
         if layer is not None and not has_layers(name):
             raise ProbekitError(f"{name} has no layers. Leave the layer out.")
         signal, _, pool = name.partition(".")
-        holdings = self._index.holdings(Feature(signal, layer, pool)) if has_layers(name) else self._index.holdings_of(name)
+        holdings = (
+            self._index.holdings(Feature(signal, layer, pool)) if has_layers(name) else self._index.holdings_of(name)
+        )
         wanted = np.ones(len(self.traces), bool) if ids is None else self._mask(list(ids))
         for part, rows, places in holdings:
             if not len(rows := rows[wanted[places]]):

@@ -1,0 +1,1 @@
+"""Confidence, geometry, and comparisons between runs."""

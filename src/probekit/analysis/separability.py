@@ -1,0 +1,93 @@
+"""Whether right and wrong traces lie apart in a feature's own space, and a sample of it to draw."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.decomposition import PCA
+from sklearn.metrics import pairwise_distances
+from sklearn.preprocessing import StandardScaler
+
+from probekit.probing.dataset import TraceSet
+from probekit.probing.metrics import FEWEST_PROBLEMS, Outcomes
+from probekit.store.layout import Feature
+
+MOST_DRAWN = 2000
+_NEIGHBOURS = 10
+_PERMUTATIONS = 499
+_COMPONENTS = 50
+
+
+def analyse_geometry(
+    train: TraceSet, features: Sequence[Feature], selected: Feature, seed: int
+) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
+    """The selected feature, then each signal at its last layer and first tokens: figures, and points to draw."""
+    views = [selected]
+    for signal in dict.fromkeys(feature.signal for feature in features):
+        own = [feature for feature in features if feature.signal == signal]
+        views.append(max(own, key=lambda f: (f.pool == "first", f.pool == "mean", f.layer or 0)))
+    rows = _sample(train.problems, seed)
+    figures, arrays = [], {}
+    for index, feature in enumerate(views):
+        values = train.features(feature)[rows]
+        defined = ~np.isnan(values[:, 0])
+        outcomes = Outcomes(train.labels[rows][defined], train.problems[rows][defined])
+        figure = {**feature._asdict(), "selected": index == 0, "traces": int(defined.sum())}
+        reason = outcomes.why_undefined or ("too few traces" if outcomes.count < 2 or defined.sum() < 8 else None)
+        if not reason and not np.ptp(values[defined], axis=0).any():
+            reason = "the feature is the same in every trace"
+        if not reason:
+            standard = StandardScaler().fit_transform(values[defined])
+            figure |= separability(standard, outcomes, seed)
+            reduced = PCA(min(_COMPONENTS, *standard.shape), random_state=seed % 2**32).fit_transform(standard)
+            arrays |= {f"geometry.{index}.points": reduced, f"geometry.{index}.correct": outcomes.labels}
+        figures.append(figure | {"reason": reason})
+    return figures, arrays
+
+
+def separability(values: np.ndarray, outcomes: Outcomes, seed: int) -> dict[str, Any]:
+    """The AUC of a vote among each trace's nearest neighbours from other problems, against permuted labels."""
+    distances = pairwise_distances(values)
+    distances[outcomes.problems[:, None] == outcomes.problems] = np.inf
+    count = min(_NEIGHBOURS, int(np.isfinite(distances).sum(1).min()))
+    neighbours = np.argsort(distances, axis=1, kind="stable")[:, :count]
+
+    def vote_auc(labels: np.ndarray) -> float:
+        votes = labels[neighbours].sum(1)
+        right, wrong = (np.bincount(votes[side], minlength=count + 1) for side in (labels, ~labels))
+        return float(right @ (wrong.cumsum() - wrong / 2) / (right.sum() * wrong.sum()))
+
+    within = outcomes.mixed.sum() >= FEWEST_PROBLEMS
+    observed = vote_auc(outcomes.labels)
+    null = np.array([vote_auc(labels) for labels in _permutations(outcomes, within, seed)])
+    return {
+        "neighbour_auc": observed,
+        "null": "within problems" if within else "whole problems",
+        "null_mean": float(null.mean()),
+        "p_value": float((1 + (null >= observed).sum()) / (1 + len(null))),
+    }
+
+
+def _permutations(outcomes: Outcomes, within: bool, seed: int) -> Iterator[np.ndarray]:
+    """Labels shuffled within each problem, or else swapped whole among problems with as many traces."""
+    generator = np.random.default_rng(seed)
+    problems = outcomes.problems
+    sizes = (outcomes.right + outcomes.wrong)[problems]
+    places = np.lexsort((problems, sizes))
+    for _ in range(_PERMUTATIONS):
+        order = problems if within else generator.permutation(outcomes.count)[problems]
+        labels = np.empty_like(outcomes.labels)
+        labels[places] = outcomes.labels[np.lexsort((generator.random(len(problems)), order, sizes))]
+        yield labels
+
+
+def _sample(problems: np.ndarray, seed: int) -> np.ndarray:
+    """Whole problems, so that the null has something to permute, but no more than a twentieth from any one."""
+    generator = np.random.default_rng(seed)
+    if len(problems) <= MOST_DRAWN:
+        return np.arange(len(problems))
+    names, inverse = np.unique(problems, return_inverse=True)
+    order = np.lexsort((generator.random(len(problems)), generator.permutation(len(names))[inverse]))
+    first = np.unique(inverse[order], return_index=True)[1]
+    rank = np.arange(len(order)) - first[inverse[order]]
+    return np.sort(order[rank < MOST_DRAWN // 20][:MOST_DRAWN])

@@ -1,0 +1,90 @@
+"""`probe`: stores to results and a trained probe."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import probekit
+from probekit.analysis.confidence import Thresholds, analyse_confidence
+from probekit.analysis.separability import analyse_geometry
+from probekit.commands.options import ProbeOptions
+from probekit.commands.schema import command
+from probekit.console import say, warn
+from probekit.data.problems import digest
+from probekit.data.sets import set_names
+from probekit.models.devices import choose_device
+from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, require_both_classes
+from probekit.probing.features import choose_features
+from probekit.probing.results import PROBE, earlier_results, is_whole, write_probe_results
+from probekit.probing.saved import check_compatible
+from probekit.probing.study import run_study
+from probekit.store.layout import Feature
+from probekit.store.reader import Store
+
+
+@command(ProbeOptions)
+def probe(options: ProbeOptions) -> dict[str, Any]:
+    """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
+
+    Writes `results.json` and `probe/` in `out`, and returns the results.
+    """
+    earlier, device = earlier_results(options.out, PROBE), choose_device(options.device)
+    paths = [*options.stores, *options.test]
+    names = set_names([IN_DISTRIBUTION, *map(str, paths)])[1:]
+    stores = list(zip(names, map(Store, paths), strict=True))
+    first = stores[0][1]
+    for _, store in stores[1:]:
+        check_compatible(first._index.settings, first.path, store, options.transfer)
+    train, tests = assemble(dict(stores[: len(options.stores)]), dict(stores[len(options.stores) :]), options.cut_off)
+    features = choose_features(list(train.stores.values()), options.signals, options.layers, options.pool)
+    require_both_classes(train)
+
+    settings = {
+        name: value for name, value in asdict(options).items() if name not in ("stores", "test", "out", "device")
+    }
+    contents = [(name, store.traces.to_json(), store.describe()) for name, store in stores]
+    inputs = digest(probekit.__version__, len(options.stores), json.dumps([settings, contents]))
+    if earlier and earlier["inputs"] == inputs and is_whole(options.out):
+        say(f"{options.out} already holds these results.")
+        return earlier
+
+    notes = _notes(train, tests)
+    for note in notes:
+        warn(note)
+    thresholds = Thresholds(options.confidence_high, options.confidence_low, options.confidence_change)
+    confidence = analyse_confidence([train, *tests], options.confidence_window, thresholds, options.seed)
+    study = run_study(train, tests, features, options.select, options.seed, device)
+    geometry, points = analyse_geometry(train, features, Feature(**study.figures["selected"]), options.seed)
+    figures = {
+        "probekit": probekit.__version__,
+        "inputs": inputs,
+        "model": first.recipe["model"],
+        "options": settings,
+        "stores": {name: store.describe() for name, store in stores},
+        "notes": notes,
+        **study.figures,
+        "confidence": confidence,
+        "geometry": geometry,
+    }
+    return write_probe_results(
+        options.out, figures, study.probe, study.predictions, {"margins": study.margins} | points
+    )
+
+
+def _notes(train: TraceSet, tests: list[TraceSet]) -> list[str]:
+    """What a reader of the numbers should know about the data."""
+    notes = []
+    if shared := train.excluded["problem"][train.excluded["exclusion"] == "in_test_set"].nunique():
+        notes.append(
+            f"{shared} problem(s) occur in both the training and the test sets, and were left out of training."
+        )
+    for traces in (train, *tests):
+        cut_off, total = traces.counts()["excluded"]["cut_off"], len(traces) + len(traces.excluded)
+        if cut_off > total / 10:
+            notes.append(f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out.")
+    recipes = [store.recipe for traces in (train, *tests) for store in traces.stores.values()]
+    if len({recipe["weights"] for recipe in recipes}) > 1:
+        notes.append(f"The stores come from different models: {', '.join(dict.fromkeys(r['model'] for r in recipes))}.")
+    if len(dtypes := sorted({recipe["dtype"] for recipe in recipes})) > 1:
+        notes.append(f"The stores were extracted in different dtypes: {', '.join(dtypes)}.")
+    return notes

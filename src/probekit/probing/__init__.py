@@ -1,0 +1,1 @@
+"""Training probes, and measuring them honestly. `docs/method.md` gives the protocol."""

@@ -1,0 +1,147 @@
+"""What a probe has to beat: six predictors, trained on the same splits as the probe."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+from scipy import sparse
+from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
+from sklearn.linear_model import LogisticRegression
+
+from probekit.probing.crossfit import CONTEXTS, FINAL, FOLDS, Protocol
+from probekit.probing.dataset import TraceSet
+from probekit.probing.solver import fit_logistic
+from probekit.probing.sweep import PENALTIES, Choice, Margins, tie_within_problems
+from probekit.store.layout import Feature
+from probekit.vocabulary import CHOSEN_COLUMN
+
+_TEXT_PENALTIES = (0.1, 1.0, 10.0, 100.0)
+_SHUFFLES = 20
+_TOPK = Feature("topk", None, "tokens")
+
+Sets = Sequence[TraceSet]  # the training set, then the test sets
+
+
+def fit_baselines(
+    sets: Sets, protocol: Protocol, choice: Choice, seed: int, device: torch.device
+) -> dict[str, list[Margins]]:
+    questions, responses = zip(*map(_word_counts, sets), strict=True)
+    question_only = _text(questions, protocol, constant_within=True)
+    return {
+        "length": _scalar(
+            sets, protocol, lambda traces: Margins(np.log(traces.table["response_tokens"].to_numpy(float)))
+        ),
+        "logprob": _scalar(sets, protocol, _mean_logprob),
+        "confidence": _scalar(sets, protocol, lambda traces: _token_mean(traces, "confidence", ...)),
+        "text": _text([q + r for q, r in zip(questions, responses, strict=True)], protocol, constant_within=False),
+        "question_only": [
+            Margins(tie_within_problems(margins.values, traces.problems))
+            for margins, traces in zip(question_only, sets, strict=True)
+        ],
+        "shuffled": _shuffled(sets, protocol, choice, seed, device),
+    }
+
+
+def _mean_logprob(traces: TraceSet) -> Margins:
+    pooled = Feature("topk", None, "mean")
+    if traces.why_missing(pooled):
+        return _token_mean(traces, "topk.tokens", np.s_[:, CHOSEN_COLUMN])
+    return Margins(traces.features(pooled)[:, CHOSEN_COLUMN].astype(float))
+
+
+def _token_mean(traces: TraceSet, array: str, column: object) -> Margins:
+    if traces.why_missing(_TOPK):
+        return Margins.undefined(traces, "the topk signal is not stored")
+    means = np.empty(len(traces))
+    for row, values in traces.each(array):
+        means[row] = values[column].mean()
+    return Margins(means)
+
+
+def _scalar(sets: Sets, protocol: Protocol, measure: Callable[[TraceSet], Margins]) -> list[Margins]:
+    """Logistic regression on one number ranks traces by it, so all that is learnt is which way is up."""
+    train, *tests = map(measure, sets)
+    if train.reason:
+        return [Margins.undefined(traces, train.reason) for traces in sets]
+    signs = np.ones(len(CONTEXTS))
+    for context, rows in enumerate(protocol.training[: len(CONTEXTS)]):
+        right, wrong = train.values[rows & protocol.labels], train.values[rows & ~protocol.labels]
+        if len(right) and len(wrong) and right.mean() < wrong.mean():
+            signs[context] = -1
+    centre = train.values.mean()  # uses no labels, and matters only where folds disagree on the sign
+    held_out = Margins((train.values - centre) * signs[protocol.folds])
+    return [held_out, *(Margins((test.values - centre) * signs[FINAL], test.reason) for test in tests)]
+
+
+def _word_counts(traces: TraceSet) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
+    """[trace, hashed word] counts for questions and for responses. Numbers and symbols count as words."""
+    counter = HashingVectorizer(token_pattern=r"\w+|[^\w\s]", alternate_sign=False, norm=None)
+    if not len(traces):
+        return (sparse.csr_matrix((0, counter.n_features)),) * 2
+    rows: list[int] = []
+
+    def texts() -> Iterator[str]:  # streamed: the text of a large store does not fit in memory
+        for row, question_and_response in traces.each("text"):
+            rows.append(row)
+            yield from question_and_response
+
+    counts = counter.transform(texts())
+    order = 2 * np.argsort(rows)
+    return counts[order], counts[order + 1]
+
+
+def _text(counts: Sequence[sparse.csr_matrix], protocol: Protocol, constant_within: bool) -> list[Margins]:
+    train, *tests = counts
+    margins = np.zeros((len(protocol.training), len(_TEXT_PENALTIES), train.shape[0]))
+    on_tests = [np.zeros((len(_TEXT_PENALTIES), test.shape[0])) for test in tests]
+    for split, rows in enumerate(protocol.training):
+        labels, words = protocol.labels[rows], np.unique(train[rows].indices)
+        if labels.all() or not labels.any() or not len(words):
+            continue
+        tfidf = TfidfTransformer(sublinear_tf=True).fit(train[rows][:, words])
+        weighted = tfidf.transform(train[:, words])
+        model = LogisticRegression(max_iter=1000, warm_start=True)
+        weights = np.stack([model.set_params(C=c).fit(weighted[rows], labels).coef_[0].copy() for c in _TEXT_PENALTIES])
+        raw = (weighted @ weights.T).T
+        centre = raw[:, rows].mean(1, keepdims=True)
+        margins[split] = raw - centre
+        if split == FINAL:
+            for test, found in zip(tests, on_tests, strict=True):
+                if test.shape[0]:
+                    found[:] = (tfidf.transform(test[:, words]) @ weights.T).T - centre
+    fit = protocol.cross_fit(margins, constant_within)
+    return [Margins(fit.held_out), *(Margins(found[fit.penalties[FINAL]]) for found in on_tests)]
+
+
+def _shuffled(sets: Sets, protocol: Protocol, choice: Choice, seed: int, device: torch.device) -> list[Margins]:
+    """The chosen probe, trained on permuted labels and scored on the true ones, as [shuffle, trace] margins.
+
+    One shuffle can land far from chance when a few directions dominate the features, so there are many.
+    """
+    candidate, fit = choice.final
+    generator = np.random.default_rng(seed)
+    training = np.tile(protocol.training[: len(CONTEXTS)], (_SHUFFLES, 1))
+    labels = np.tile(protocol.labels, (len(training), 1))
+    for shuffled, rows in zip(labels, training, strict=True):
+        shuffled[rows] = generator.permutation(shuffled[rows])
+    fits = fit_logistic(
+        sets[0].features(candidate.feature), labels, training, [PENALTIES[fit.penalties[FINAL]]], device
+    )
+    by_context = fits.margins.reshape(_SHUFFLES, len(CONTEXTS), -1)[:, :FOLDS]
+    results = [Margins(by_context[:, protocol.folds, np.arange(len(sets[0]))])]
+    for traces, margins in zip(sets[1:], candidate.margins[1:], strict=True):
+        if margins.reason:
+            results.append(margins)
+        else:
+            values = traces.features(candidate.feature)
+            finals = range(FINAL, len(training), len(CONTEXTS))
+            results.append(Margins(np.stack([fits.margins_of(values, split, 0) for split in finals])))
+    if candidate.constant_within_problems:
+        return [
+            Margins(
+                np.array([tie_within_problems(row, traces.problems) for row in np.atleast_2d(each.values)]),
+                each.reason,
+            )
+            for each, traces in zip(results, sets, strict=True)
+        ]
+    return results

@@ -1,0 +1,97 @@
+"""Nested cross-validation over problems.
+
+With five folds, the inner loop of one outer fold leaves out each of the other four in turn. So every model
+that is ever needed leaves out two folds, one, or none: 16 training sets instead of 31.
+
+A *context* is one training problem: 0 to 4 hold out that fold, and `FINAL` is the probe that gets saved.
+Whatever is chosen in a context is chosen without the traces that it holds out.
+"""
+
+from dataclasses import dataclass
+from itertools import combinations
+
+import numpy as np
+from scipy.special import expit, logit
+from sklearn.linear_model import LogisticRegression
+
+from probekit.data.problems import digest
+from probekit.probing.metrics import Outcomes
+
+FOLDS = 5
+FINAL = FOLDS
+CONTEXTS = range(FOLDS + 1)
+_LEFT_OUT = [frozenset(folds) for size in (1, 0, 2) for folds in combinations(range(FOLDS), size)]
+# Splits 0 to 5 are the contexts' own. This gives the split that scores each fold in each context's inner loop.
+_INNER = np.array(
+    [[_LEFT_OUT.index(frozenset({context, fold} - {FINAL})) for fold in range(FOLDS)] for context in CONTEXTS]
+)
+
+
+def assign_folds(problems: np.ndarray, seed: int) -> np.ndarray:
+    names, inverse = np.unique(problems, return_inverse=True)
+    return np.array([int(digest("fold", seed, name), 16) % FOLDS for name in names], dtype=int)[inverse]
+
+
+@dataclass(frozen=True)
+class CrossFit:
+    """One kind of model under nested cross-validation, with its penalty chosen in each context.
+
+    Margins are centred on the training rows and divided by the spread of the inner ones. That makes the folds'
+    models comparable: pooling raw log-odds would rank folds by their base rates, and push AUC below chance.
+    """
+
+    penalties: np.ndarray  # [context] index of the chosen penalty
+    merits: np.ndarray  # [context] the inner AUC that chose it
+    spreads: np.ndarray  # [context]
+    inner: np.ndarray  # [context, trace] margins; meaningless for the traces that the context holds out
+    held_out: np.ndarray  # [trace] margins, each from the context that never saw the trace
+
+
+class Protocol:
+    def __init__(self, labels: np.ndarray, problems: np.ndarray, folds: np.ndarray, within: bool) -> None:
+        self.labels, self.problems, self.folds, self.within = labels, problems, folds, within
+        self.training = np.array([~np.isin(folds, list(left_out)) for left_out in _LEFT_OUT])  # [split, trace]
+        self._outcomes = [Outcomes(labels[rows], problems[rows]) for rows in self.training[: len(CONTEXTS)]]
+
+    def subset(self, rows: np.ndarray) -> "Protocol":
+        return Protocol(self.labels[rows], self.problems[rows], self.folds[rows], self.within)
+
+    def cross_fit(self, margins: np.ndarray, constant_within: bool = False) -> CrossFit:
+        """Choose among [split, penalty, trace] margins. Ties go to pooled AUC, then to the first penalty."""
+        traces = np.arange(len(self.folds))
+        penalties, merits, spreads, inner = [], [], [], []
+        for context, outcomes in enumerate(self._outcomes):
+            rows = self.training[context]
+            candidates = margins[_INNER[context][self.folds], :, traces].T
+            pooled, by_problem = outcomes.aucs(candidates[:, rows])
+            merit = np.nan_to_num(pooled, nan=0.5)
+            if self.within:
+                informative = by_problem.size and not constant_within
+                merit = (by_problem.mean(1) if informative else 0.5) + 1e-7 * merit
+            best = int(merit.argmax())
+            spread = float(candidates[best, rows].std()) if rows.any() else 0.0
+            penalties.append(best)
+            merits.append(merit[best])
+            spreads.append(spread or 1.0)
+            inner.append(candidates[best] / spreads[-1])
+        held_out = margins[self.folds, np.array(penalties)[self.folds], traces] / np.array(spreads)[self.folds]
+        return CrossFit(np.array(penalties), np.array(merits), np.array(spreads), np.array(inner), held_out)
+
+    def calibrate(self, fit: CrossFit, context: int) -> "Calibration":
+        """Platt scaling of the context's inner margins, which its training labels did not shape."""
+        rows = self.training[context]
+        labels, margins = self.labels[rows], fit.inner[context, rows]
+        if labels.any() and not labels.all():
+            platt = LogisticRegression(C=10).fit(margins[:, None], labels)
+            if platt.coef_[0, 0] > Calibration.slope:
+                return Calibration(float(platt.intercept_[0]), float(platt.coef_[0, 0]))
+        return Calibration(float(logit((labels.sum() + 0.5) / (len(labels) + 1))))
+
+
+@dataclass(frozen=True)
+class Calibration:
+    intercept: float
+    slope: float = 1e-3  # never zero or less, so that probabilities rank traces as margins do
+
+    def __call__(self, margins: np.ndarray) -> np.ndarray:
+        return expit(self.slope * margins.astype(np.float64) + self.intercept)

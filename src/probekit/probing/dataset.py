@@ -1,0 +1,141 @@
+"""The traces that a probe is trained and tested on, and why others are left out."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
+
+from probekit.errors import ProbekitError
+from probekit.probing.metrics import Outcomes
+from probekit.store.layout import Feature
+from probekit.store.reader import Store
+
+IN_DISTRIBUTION = "in-distribution"
+EXCLUSIONS = ("cut_off", "unlabelled", "empty", "in_test_set", "repeated")
+
+
+@dataclass(frozen=True, eq=False)
+class TraceSet:
+    """Traces of one store or several. `table` adds `store`, `row`, `problem` and `label` to their columns."""
+
+    name: str
+    stores: dict[str, Store]
+    table: pd.DataFrame
+    excluded: pd.DataFrame  # the same columns, and `exclusion`
+
+    def __len__(self) -> int:
+        return len(self.table)
+
+    @property
+    def labels(self) -> np.ndarray:
+        return self.table["label"].to_numpy(bool)
+
+    @property
+    def problems(self) -> np.ndarray:
+        return self.table["problem"].to_numpy(str)
+
+    def outcomes(self) -> Outcomes:
+        return Outcomes(self.labels, self.problems)
+
+    def counts(self) -> dict[str, Any]:
+        outcomes = self.outcomes()
+        return {
+            "name": self.name,
+            "traces": len(self),
+            "problems": outcomes.count,
+            "right": int(outcomes.right.sum()),
+            "wrong": int(outcomes.wrong.sum()),
+            "mixed_problems": int(outcomes.mixed.sum()),
+            "excluded": {cause: int((self.excluded["exclusion"] == cause).sum()) for cause in EXCLUSIONS},
+        }
+
+    def only(self, store: str) -> "TraceSet":
+        table, excluded = (frame[frame["store"] == store] for frame in (self.table, self.excluded))
+        return replace(self, name=store, stores={store: self.stores[store]}, table=table, excluded=excluded)
+
+    def why_missing(self, feature: Feature) -> str | None:
+        lacking = [name for name, store in self.stores.items() if feature not in store._index.complete]
+        return f"{feature} is not stored for {', '.join(lacking)}" if lacking else None
+
+    def features(self, feature: Feature) -> np.ndarray:
+        """[trace, column], in the order of `table`."""
+        blocks = [
+            store.features(*feature)[self.table["row"][self.table["store"] == name]]
+            for name, store in self.stores.items()
+        ]
+        if len({block.shape[1] for block in blocks}) > 1:
+            raise ProbekitError(f"The training stores differ in the width of {feature}. Train on one model's stores.")
+        return np.concatenate(blocks)
+
+    def each(self, array: str) -> Iterator[tuple[int, Any]]:
+        """Each trace's row in `table` and its value in a sequence array, or its `text`, in the order on disk."""
+        rows = {key: row for row, key in enumerate(zip(self.table["store"], self.table["id"], strict=True))}
+        for name, store in self.stores.items():
+            values = ((i, (q, r)) for i, q, r in store.texts()) if array == "text" else store.sequences(array)
+            yield from ((rows[name, trace], value) for trace, value in values if (name, trace) in rows)
+
+
+def assemble(train: dict[str, Store], test: dict[str, Store], cut_off: str) -> tuple[TraceSet, list[TraceSet]]:
+    """The training set, of all training stores together, and one set for each test store."""
+    for store in (*train.values(), *test.values()):
+        if not len(store.traces):
+            raise ProbekitError(f"{store.path} holds no traces yet. Run `probekit extract` again to fill it.")
+    table = pd.concat(
+        [store.traces.assign(store=name, row=range(len(store.traces))) for name, store in (train | test).items()],
+        ignore_index=True,
+    )
+    table["problem"] = _problems(table)
+    cut, training = table["cut_off"].astype(bool), table["store"].isin(list(train))
+    table["label"] = table["correct"].fillna(False).astype(bool) & ~cut
+    causes = [
+        cut & (cut_off == "exclude"),
+        table["correct"].isna() & ~cut,
+        table["response_tokens"] == 0,
+        training & table["problem"].isin(table["problem"][~training]),
+        training & table.duplicated(["id", "digest"]),
+    ]
+    table["exclusion"] = np.select(causes, EXCLUSIONS, "")
+
+    def gather(name: str, stores: dict[str, Store]) -> TraceSet:
+        rows = table[table["store"].isin(list(stores))]
+        kept = rows["exclusion"] == ""
+        return TraceSet(name, stores, rows[kept].reset_index(drop=True), rows[~kept])
+
+    return gather(IN_DISTRIBUTION, train), [gather(name, {name: store}) for name, store in test.items()]
+
+
+def require_both_classes(train: TraceSet, fewest: int = 2) -> None:
+    outcomes = train.outcomes()
+    right, wrong = np.count_nonzero(outcomes.right), np.count_nonzero(outcomes.wrong)
+    if min(right, wrong) >= fewest:
+        return
+    excluded = {cause: count for cause, count in train.counts()["excluded"].items() if count}
+    remedies = {
+        "cut_off": "raise --max-new-tokens, or pass --cut-off wrong",
+        "unlabelled": "run `probekit grade`, then `probekit extract` on the graded file",
+        "in_test_set": "test on other problems than the training ones",
+    }
+    cause = outcomes.why_undefined or f"only {right} problem(s) have a right answer and {wrong} a wrong one"
+    left_out = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in excluded.items())
+    advice = [remedies[name] for name in excluded if name in remedies]
+    advice.append("sample more, from problems that the model sometimes solves")
+    raise ProbekitError(
+        f"Cannot train a probe on {', '.join(train.stores)}: {cause}{f' (left out: {left_out})' if left_out else ''}. "
+        f"It needs right and wrong answers, each to at least {fewest} problems: {'; or '.join(advice)}."
+    )
+
+
+def _problems(table: pd.DataFrame) -> Sequence[str]:
+    """A name for each trace's problem: the same question anywhere, or the same `problem_id` in one store.
+
+    Ids alone would not do: two sets may both count from 0, and one question may have an id in each.
+    """
+    by_id = table.groupby(["store", "problem_id"]).ngroup().to_numpy()
+    by_text = pd.factorize(table["question_hash"])[0] + by_id.max() + 1
+    links = coo_array((np.ones(len(table)), (by_id, by_text)), shape=(by_text.max() + 1,) * 2)
+    component = connected_components(links, directed=False)[1][by_id]
+    return table["question_hash"].astype(str).groupby(component).transform("min")

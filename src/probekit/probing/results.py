@@ -1,0 +1,73 @@
+"""The files that `probe` leaves in its folder. `results.json` is written last, and vouches for the rest."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.errors import ProbekitError
+from probekit.files import check_version, read_json, read_tensors, write_bytes, write_json, write_tensors
+from probekit.probing.saved import Probe, save_probe
+
+FORMAT_VERSION = 1
+PROBE, COMPARISON = "probe", "comparison"  # the kinds of results
+_RESULTS, _PREDICTIONS, _ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
+
+
+def earlier_results(folder: Path, kind: str) -> dict[str, Any] | None:
+    """What an earlier command of this kind left in the folder. Anything else there is not ours to replace."""
+    if folder.exists() and not folder.is_dir():
+        raise ProbekitError(f"{folder} is a file. Give a folder as --out.")
+    if not (folder / _RESULTS).exists():
+        return None
+    results = read_json(folder / _RESULTS)
+    if not isinstance(results, dict) or results.get("kind") != kind:
+        raise ProbekitError(f"{folder} already holds a {_RESULTS} from something else. Give a new --out.")
+    return read_results(folder)
+
+
+def read_results(folder: Path) -> dict[str, Any]:
+    if not (folder / _RESULTS).is_file():
+        raise ProbekitError(f"{folder} holds no {_RESULTS}. Give the --out folder of `probekit probe` or `run`.")
+    results = read_json(folder / _RESULTS)
+    if not isinstance(results, dict) or results.get("kind") not in (PROBE, COMPARISON):
+        raise ProbekitError(f"probekit did not write {folder / _RESULTS}. Give the --out folder of `probekit probe`.")
+    check_version(results, FORMAT_VERSION, folder / _RESULTS)
+    return results
+
+
+def write_results(folder: Path, kind: str, figures: Mapping[str, Any]) -> dict[str, Any]:
+    write_json(folder / _RESULTS, {"format_version": FORMAT_VERSION, "kind": kind, **figures})
+    return read_results(folder)
+
+
+def write_probe_results(
+    folder: Path,
+    figures: Mapping[str, Any],
+    probe: Probe,
+    predictions: pd.DataFrame,
+    arrays: Mapping[str, np.ndarray],
+) -> dict[str, Any]:
+    for outdated in (_RESULTS, "report.html"):
+        (folder / outdated).unlink(missing_ok=True)
+    save_probe(probe, folder / "probe")
+    write_bytes(folder / _PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
+    write_tensors(folder / _ARRAYS, arrays)
+    return write_results(folder, PROBE, figures)
+
+
+def is_whole(folder: Path) -> bool:
+    names = (_RESULTS, _PREDICTIONS, _ARRAYS, "probe/probe.json", "probe/probe.safetensors")
+    return all((folder / name).is_file() for name in names)
+
+
+def read_predictions(folder: Path) -> pd.DataFrame:
+    with (folder / _PREDICTIONS).open("rb") as file:  # pandas' own reader would turn the id "007" into 7
+        return pd.DataFrame(map(json.loads, file)).astype({"margin": float, "score": float})
+
+
+def read_arrays(folder: Path) -> dict[str, np.ndarray]:
+    return read_tensors(folder / _ARRAYS)

@@ -1,0 +1,81 @@
+"""The trained probe, as `probe.safetensors` and `probe.json`."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from scipy.special import expit
+
+from probekit.errors import ProbekitError
+from probekit.files import check_version, read_json, read_tensors, write_json, write_tensors
+from probekit.store.reader import Store
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """The probability of being correct is `sigmoid((x - centre) @ weight + bias)`.
+
+    Standardisation and calibration are folded into these three. `recipe` is that of the training stores, and
+    `sampling` lists the settings that their traces were generated with.
+    """
+
+    signal: str
+    layer: int | None
+    pool: str | None
+    centre: np.ndarray = field(repr=False)
+    weight: np.ndarray = field(repr=False)
+    bias: float = field(repr=False)
+    recipe: dict[str, Any] = field(repr=False)
+    sampling: list[dict[str, Any]] = field(repr=False)
+
+    def predict_proba(self, features: np.ndarray) -> np.ndarray:
+        """[trace, 2] probabilities of wrong and right, as in scikit-learn, from [trace, feature] values."""
+        features = np.asarray(features)
+        if features.ndim != 2 or features.shape[1] != len(self.weight):
+            raise ProbekitError(f"This probe takes an array [trace, {len(self.weight)}], not {list(features.shape)}.")
+        right = expit(((features - self.centre) @ self.weight).astype(np.float64) + self.bias)
+        return np.stack([1 - right, right], axis=1)
+
+    def probabilities(self, store: Store, transfer: bool = False) -> np.ndarray:
+        """The probability that each trace of a store is right, with rows as in `store.traces`."""
+        check_compatible(self.recipe, "the probe", store, transfer)
+        return self.predict_proba(store.features(self.signal, self.layer, self.pool))[:, 1]
+
+
+def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transfer: bool) -> None:
+    """Refuse a store whose columns mean something else than they did under `recipe`."""
+    other = store._index.settings
+    if not transfer and any(recipe[key] != other[key] for key in ("weights", "tokenizer")):
+        raise ProbekitError(
+            f"{store.path} comes from another model ({other['model']}, weights {other['weights']}) than {owner} "
+            f"({recipe['model']}, weights {recipe['weights']}). Pass --transfer if that is the experiment."
+        )
+    for key in ("first_tokens", "top_k", "attention_stride", "ig"):
+        if key in recipe and key in other and recipe[key] != other[key]:
+            raise ProbekitError(
+                f"{store.path} was extracted with {key} {other[key]}, and {owner} with {recipe[key]}. "
+                "Extract them with the same settings."
+            )
+
+
+def save_probe(probe: Probe, folder: Path) -> None:
+    tensors = {"centre": probe.centre, "weight": probe.weight, "bias": np.array([probe.bias])}
+    write_tensors(folder / "probe.safetensors", tensors)
+    described = {name: getattr(probe, name) for name in ("signal", "layer", "pool", "recipe", "sampling")}
+    write_json(folder / "probe.json", {"format_version": FORMAT_VERSION, **described})
+
+
+def load_probe(path: str | PathLike[str]) -> Probe:
+    """Load the probe that `probe` or `run` saved in `DIR/probe`."""
+    folder = Path(path).expanduser()
+    if not (folder / "probe.json").is_file():
+        raise ProbekitError(f"{folder} holds no probe. Give the `probe` folder inside a run's output.")
+    described = read_json(folder / "probe.json")
+    check_version(described, FORMAT_VERSION, folder)
+    del described["format_version"]
+    tensors = read_tensors(folder / "probe.safetensors")
+    return Probe(**described, centre=tensors["centre"], weight=tensors["weight"], bias=float(tensors["bias"][0]))

@@ -1,0 +1,146 @@
+"""The whole protocol: sweep the features, choose a probe, and measure it against the baselines."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from probekit.console import progress
+from probekit.errors import ProbekitError
+from probekit.probing.baselines import fit_baselines
+from probekit.probing.crossfit import FINAL, Protocol, assign_folds
+from probekit.probing.dataset import TraceSet, require_both_classes
+from probekit.probing.evaluation import Evaluator
+from probekit.probing.metrics import RESAMPLES
+from probekit.probing.saved import Probe
+from probekit.probing.sweep import PENALTIES, Choice, Margins, fit_candidate
+from probekit.store.layout import Feature
+
+MIXED_TO_SELECT = 20
+_SWEEP_RESAMPLES = 200
+
+
+@dataclass(frozen=True)
+class Study:
+    figures: dict[str, Any]
+    probe: Probe
+    predictions: pd.DataFrame  # one row for each trace of the training set, then of each test set
+    margins: np.ndarray  # [feature, trace], in the order of figures["features"] and of `predictions`
+
+
+def run_study(
+    train: TraceSet,
+    tests: Sequence[TraceSet],
+    features: Sequence[Feature],
+    select: str,
+    seed: int,
+    device: torch.device,
+) -> Study:
+    require_both_classes(train)
+    sets = [train, *tests]
+    within, why = _criterion(select, int(train.outcomes().mixed.sum()))
+    protocol = Protocol(train.labels, train.problems, assign_folds(train.problems, seed), within)
+    overall, by_signal = Choice(protocol), {feature.signal: Choice(protocol) for feature in features}
+
+    table, margins = [], []
+    quick = _evaluators(sets, seed, _SWEEP_RESAMPLES)
+    with progress("probe", len(features), "feature") as bar:
+        for feature in features:
+            candidate = fit_candidate(feature, train, tests, protocol, device)
+            overall.offer(candidate)
+            by_signal[feature.signal].offer(candidate)
+            table.append(
+                {
+                    **feature._asdict(),
+                    "competes": candidate.fit is not None,
+                    "undefined_traces": candidate.undefined_traces,
+                    "constant_within_problems": candidate.constant_within_problems,
+                    "sets": _by_set(quick, candidate.margins),
+                }
+            )
+            margins.append(np.concatenate([each.values for each in candidate.margins], dtype=np.float32))
+            bar.update()
+
+    chosen, fit = overall.final
+    own, probabilities = overall.margins(), overall.probabilities()
+    baselines = fit_baselines(sets, protocol, overall, seed, device)
+    evaluators = _evaluators(sets, seed, RESAMPLES)
+    evaluations = [
+        evaluator.evaluate(own[index], probabilities[index], {name: each[index] for name, each in baselines.items()})
+        for index, evaluator in evaluators
+    ]
+    figures = {
+        "selected": chosen.feature._asdict(),
+        "selection": {
+            "criterion": "within-problem" if within else "pooled",
+            "reason": why,
+            "C": PENALTIES[fit.penalties[FINAL]],
+            "constant_within_problems": chosen.constant_within_problems,
+            "by_fold": [feature._asdict() for feature in overall.by_fold()],
+        },
+        "evaluations": evaluations[: len(sets)],
+        "training_sets": evaluations[len(sets) :],
+        "signals": [
+            {**choice.final[0].feature._asdict(), "sets": _by_set(evaluators, choice.margins())}
+            for choice in by_signal.values()
+            if choice
+        ],
+        "features": table,
+    }
+    predictions = pd.concat(
+        [
+            traces.table[["store", "id", "problem_id", "problem", "label"]].assign(
+                set=traces.name,
+                fold=protocol.folds if traces is train else -1,
+                margin=each.values,
+                score=probability,
+            )
+            for traces, each, probability in zip(sets, own, probabilities, strict=True)
+        ]
+    ).rename(columns={"label": "correct"})
+    return Study(figures, _final_probe(train, protocol, overall), predictions, np.stack(margins))
+
+
+def _criterion(select: str, mixed: int) -> tuple[bool, str]:
+    """Whether within-problem AUC chooses the probe, and why."""
+    count = f"{mixed} training problems have both a right and a wrong trace"
+    if select == "auto":
+        within = mixed >= MIXED_TO_SELECT
+        return within, count if within else f"{count}, and choosing within problems needs {MIXED_TO_SELECT}"
+    if select == "within-problem" and not mixed:
+        raise ProbekitError(
+            "No training problem has both a right and a wrong trace, so there is no within-problem AUC to select "
+            "by. Generate more --samples, or use --select pooled."
+        )
+    return select == "within-problem", f"--select {select} asked for it; {count}"
+
+
+def _evaluators(sets: Sequence[TraceSet], seed: int, resamples: int) -> list[tuple[int, Evaluator]]:
+    """One for each set and then for each training store apart, with the index of the set whose margins it takes."""
+    whole = [(index, Evaluator(traces, np.arange(len(traces)), seed, resamples)) for index, traces in enumerate(sets)]
+    apart = [sets[0].only(name) for name in sets[0].stores]
+    return whole + [(0, Evaluator(traces, traces.table.index.to_numpy(), seed, resamples)) for traces in apart]
+
+
+def _by_set(evaluators: Sequence[tuple[int, Evaluator]], margins: Sequence[Margins]) -> dict[str, Any]:
+    return {evaluator.traces.name: evaluator.figures(margins[index]) for index, evaluator in evaluators}
+
+
+def _final_probe(train: TraceSet, protocol: Protocol, choice: Choice) -> Probe:
+    chosen, fit = choice.final
+    calibration = protocol.calibrate(fit, FINAL)
+    indexes = [store._index for store in train.stores.values()]
+    sampling = [settings for index in indexes for settings in index.sampling]
+    return Probe(
+        *chosen.feature,
+        centre=chosen.centre,
+        weight=chosen.weight * np.float32(calibration.slope),
+        bias=calibration.intercept,
+        recipe={
+            key: value for key, value in indexes[0].settings.items() if key != "ig" or chosen.feature.signal == "ig"
+        },
+        sampling=[settings for place, settings in enumerate(sampling) if settings not in sampling[:place]],
+    )

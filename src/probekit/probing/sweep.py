@@ -1,0 +1,136 @@
+"""A probe for every feature, one feature in memory at a time, and the choice among them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import pandas as pd
+import torch
+
+from probekit.errors import ProbekitError
+from probekit.probing.crossfit import CONTEXTS, FINAL, FOLDS, CrossFit, Protocol
+from probekit.probing.dataset import TraceSet
+from probekit.probing.solver import fit_logistic
+from probekit.store.layout import Feature
+
+PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # scikit-learn's C
+
+
+@dataclass(frozen=True)
+class Margins:
+    """A predictor's output for each trace of a set, NaN where it has none. `reason` explains none at all."""
+
+    values: np.ndarray
+    reason: str | None = None
+
+    @classmethod
+    def undefined(cls, traces: TraceSet, reason: str) -> "Margins":
+        return cls(np.full(len(traces), np.nan), reason)
+
+
+@dataclass(frozen=True)
+class Candidate:
+    feature: Feature
+    margins: list[Margins]  # for the training set, held out, and then for each test set
+    undefined_traces: int  # in training; a candidate with any does not compete
+    constant_within_problems: bool = False
+    fit: CrossFit | None = None
+    centre: np.ndarray = field(default_factory=lambda: np.empty(0))  # of the final model, whose margin is
+    weight: np.ndarray = field(default_factory=lambda: np.empty(0))  # (x - centre) @ weight
+
+
+def fit_candidate(
+    feature: Feature, train: TraceSet, tests: Sequence[TraceSet], protocol: Protocol, device: torch.device
+) -> Candidate:
+    values = train.features(feature)
+    defined = ~np.isnan(values[:, 0])
+    undefined = int((~defined).sum())
+    if undefined:
+        values, protocol = values[defined], protocol.subset(defined)
+    if protocol.labels.all() or not protocol.labels.any():
+        reason = f"the span is empty in {undefined} of {len(train)} training traces, which leaves no two classes"
+        return Candidate(feature, [Margins.undefined(traces, reason) for traces in (train, *tests)], undefined)
+
+    fits = fit_logistic(values, protocol.labels, protocol.training, PENALTIES, device)
+    constant = _constant_within_problems(feature, values, protocol.problems)
+    fit = protocol.cross_fit(fits.margins, constant)
+    centre, weight = (
+        fits.centres[FINAL],
+        fits.weights[FINAL, fit.penalties[FINAL]] / np.float32(fit.spreads[FINAL]),
+    )
+    held_out = np.full(len(train), np.nan)
+    held_out[defined] = fit.held_out
+    margins = [Margins(held_out), *(_test_margins(feature, traces, centre, weight) for traces in tests)]
+    if constant:
+        margins = [
+            Margins(tie_within_problems(each.values, traces.problems), each.reason)
+            for each, traces in zip(margins, (train, *tests), strict=True)
+        ]
+    return Candidate(feature, margins, undefined, constant, None if undefined else fit, centre, weight)
+
+
+def _test_margins(feature: Feature, traces: TraceSet, centre: np.ndarray, weight: np.ndarray) -> Margins:
+    if reason := traces.why_missing(feature):
+        return Margins.undefined(traces, reason)
+    values = traces.features(feature)
+    if values.shape[1] != len(weight):
+        return Margins.undefined(
+            traces, f"{feature} has {values.shape[1]} columns there, and {len(weight)} in training"
+        )
+    return Margins((values - centre) @ weight)
+
+
+def _constant_within_problems(feature: Feature, values: np.ndarray, problems: np.ndarray) -> bool:
+    if feature.pool == "prompt":  # known to be, however coarsely the model's dtype rounds
+        return True
+    _, first, problem = np.unique(problems, return_index=True, return_inverse=True)
+    if len(first) == len(problems):
+        return False
+    sample = values[:, :: max(1, values.shape[1] // 256)]
+    if (np.abs(sample - sample[first][problem]).max(0) > 1e-4 * np.abs(sample).max(0)).any():
+        return False
+    return bool((np.abs(values - values[first][problem]).max(0) <= 1e-4 * np.abs(values).max(0)).all())
+
+
+def tie_within_problems(margins: np.ndarray, problems: np.ndarray) -> np.ndarray:
+    """Give each trace its problem's mean, so that rounding cannot pass for a ranking."""
+    return np.where(np.isnan(margins), np.nan, pd.Series(margins).groupby(problems).transform("mean"))
+
+
+class Choice:
+    """The best candidate so far in each context. Its held-out margins therefore pay for the choosing."""
+
+    def __init__(self, protocol: Protocol) -> None:
+        self._protocol = protocol
+        self._best: dict[int, tuple[Candidate, CrossFit]] = {}
+
+    def offer(self, candidate: Candidate) -> None:
+        if fit := candidate.fit:
+            for context in CONTEXTS:
+                if context not in self._best or fit.merits[context] > self._best[context][1].merits[context]:
+                    self._best[context] = candidate, fit
+
+    def __bool__(self) -> bool:
+        return bool(self._best)
+
+    @property
+    def final(self) -> tuple[Candidate, CrossFit]:
+        if not self:
+            raise ProbekitError(
+                "None of these pools is defined for every training trace, so no probe can be chosen. "
+                "Add one that is, such as --pool mean."
+            )
+        return self._best[FINAL]
+
+    def by_fold(self) -> list[Feature]:
+        return [self._best[fold][0].feature for fold in range(FOLDS)]
+
+    def margins(self) -> list[Margins]:
+        held_out = np.choose(self._protocol.folds, [self._best[fold][0].margins[0].values for fold in range(FOLDS)])
+        return [Margins(held_out), *self.final[0].margins[1:]]
+
+    def probabilities(self) -> list[np.ndarray]:
+        calibrations = [self._protocol.calibrate(self._best[context][1], context) for context in CONTEXTS]
+        held_out, *tests = (margins.values for margins in self.margins())
+        by_fold = np.choose(self._protocol.folds, [calibrate(held_out) for calibrate in calibrations[:FOLDS]])
+        return [by_fold, *map(calibrations[FINAL], tests)]

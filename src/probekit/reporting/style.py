@@ -1,0 +1,69 @@
+"""What all figures share. The colours are Okabe and Ito's, which stay distinct under colour blindness."""
+
+import textwrap
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = (
+    "#0072B2",
+    "#E69F00",
+    "#009E73",
+    "#CC79A7",
+    "#56B4E9",
+    "#D55E00",
+    "#6b6b6b",
+)
+OUTCOMES = {"right": (BLUE, "o"), "wrong": (ORANGE, "X")}
+POOLS = {
+    "first": (GREEN, "^"),
+    "last": (ORANGE, "s"),
+    "mean": (BLUE, "o"),
+    "prompt": (PINK, "D"),
+    "answer": (RED, "v"),
+    "think": (SKY, "P"),
+    None: (GREY, "o"),
+}
+RC: dict[Any, Any] = {
+    "text.parse_math": False,  # a `$` in the name of a set is text
+    "text.usetex": False,
+    "font.size": 9,
+    "axes.titlesize": 9.5,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "pdf.fonttype": 42,
+}
+
+
+def panels(rows: int, columns: int, width: float, height: float, **options: Any) -> np.ndarray:
+    """[row, column] axes on a new figure, each about this many inches in size."""
+    figure = Figure(figsize=(max(width * columns + 0.6, 5.5), height * rows + 0.6), layout="constrained")
+    return figure.subplots(rows, columns, squeeze=False, **options)
+
+
+def panels_in_rows(count: int, width: float, height: float, **options: Any) -> np.ndarray:
+    """[count] axes, at most four to a row."""
+    axes = panels(-(-count // 4), min(count, 4), width, height, **options).ravel()
+    for spare in axes[count:]:
+        spare.remove()
+    return axes[:count]
+
+
+def explain(axes: Axes, text: str) -> None:
+    """Say in an empty panel why it is empty."""
+    axes.text(0.5, 0.5, textwrap.fill(text, 34), ha="center", va="center", color=GREY, transform=axes.transAxes)
+
+
+def legend_below(axes: np.ndarray) -> None:
+    entries = {
+        label: handle for each in axes.flat for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
+    }
+    if entries:
+        axes.flat[0].figure.legend(entries.values(), entries, loc="outside lower center", ncols=min(len(entries), 6))
+
+
+def short(name: str, width: int = 24) -> str:
+    return textwrap.fill(name, width)
