@@ -21,7 +21,7 @@ class Store:
 
     def __init__(self, path: str | PathLike[str]) -> None:
         self.path = Path(path).expanduser()
-        self._index = Index(self.path)
+        self._index = Index(self.path)  # for the rest of probekit, but no part of its public interface
         self.recipe = self._index.recipe
         self.traces = self._index.traces
 

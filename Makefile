@@ -1,0 +1,41 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+
+.PHONY: demo install test lint figures
+
+demo: .venv/.core
+	$(BIN)/probekit demo
+
+install: .venv/.all
+
+test: .venv/.all
+	$(BIN)/pytest
+
+lint: .venv/.all
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# The run behind docs/results.md. DATA holds the public problem sets that the page names.
+DATA ?= ../shared/data
+figures: .venv/.core
+	$(BIN)/probekit run --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16 --out runs/smollm2 \
+		--train $(DATA)/mawps/addsub.jsonl $(DATA)/mawps/multiarith.jsonl $(DATA)/mawps/singleeq.jsonl \
+			$(DATA)/mawps/singleop.jsonl $(DATA)/gsm8k/train.jsonl \
+		--test $(DATA)/svamp/test.jsonl $(DATA)/aime24/test.jsonl \
+		--limit 36 --samples 4 --temperature 0.7 --max-new-tokens 192 --prompt-template '{question}' \
+		--signals topk mlp attention ig --ig-steps 8
+	cp runs/smollm2/figures/*.png figures/
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.core: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) .
+	touch $@
+
+.venv/.all: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) '.[all]'
+	touch $@ .venv/.core

@@ -1,0 +1,95 @@
+import pytest
+import torch
+from support.tiny import make_tokenizer, read_jsonl, write_jsonl
+from transformers import AutoModelForCausalLM
+
+import probekit
+from probekit import ProbekitError
+from probekit.cli.main import main
+
+
+@pytest.fixture(scope="module")
+def guesser(model_of, tmp_path_factory):
+    """A model trained to answer 1 or 2 at random, and then stop."""
+    tokenizer, network = make_tokenizer(), AutoModelForCausalLM.from_pretrained(model_of())
+    texts = [
+        f"<|start|>user\nPick {n}<|end|>\n<|start|>assistant\n\\boxed{{{k}}}<|end|>"
+        for n in range(10, 90, 9)
+        for k in (1, 2)
+    ]
+    ids, optimiser = tokenizer(texts, return_tensors="pt")["input_ids"], torch.optim.Adam(network.parameters(), 0.01)
+    for _ in range(120):
+        optimiser.zero_grad()
+        network(ids, labels=ids).loss.backward()
+        optimiser.step()
+    folder = tmp_path_factory.mktemp("guesser")
+    network.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def problems(path, numbers, answer):
+    return write_jsonl(path, [{"text": f"Pick {number}", "gold": answer} for number in numbers])
+
+
+@pytest.fixture
+def options(guesser, tmp_path):
+    return {
+        "model": guesser, "out": tmp_path / "out", "samples": 4, "max_new_tokens": 20, "prompt_template": "{question}",
+        "train": problems(tmp_path / "ones.jsonl", range(10, 40), "1"), "question_column": "text", "layers": [1],
+    }  # fmt: skip
+
+
+def test_one_command_goes_from_problems_to_a_report_and_resumes(options, tmp_path, capsys):
+    test, out = problems(tmp_path / "impossible.jsonl", range(40, 45), "3"), options["out"]
+    arguments = [
+        "run",
+        "--test",
+        str(test),
+        "--signals",
+        "topk",
+        "mlp",
+        "attention",
+        "ig",
+        "--ig-steps",
+        "2",
+        "--layers",
+        "1",
+    ]
+    del options["layers"]
+    arguments += [str(each) for name, value in options.items() for each in ("--" + name.replace("_", "-"), value)]
+    assert main(arguments) == 0
+    printed = capsys.readouterr().out
+    assert "impossible: one class only" in printed
+    graded = read_jsonl(out / "graded/ones.jsonl")
+    assert [trace["correct"] for trace in graded if trace["response"] == "\\boxed{1}"].count(True) > 30
+    assert [trace["correct"] for trace in graded if trace["response"] == "\\boxed{2}"].count(False) > 30
+    saved = probekit.load_probe(out / "probe")
+    assert saved.sampling[0]["prompt_template"] == "{question}"
+    assert "The AUC is undefined here" in (out / "report.html").read_text()
+
+    def written():
+        kept = [path for path in out.rglob("*.*") if path.suffix not in (".html", ".png", ".pdf", ".lock")]
+        return {path: path.stat().st_mtime_ns for path in kept}
+
+    before = written()
+    assert main(arguments) == 0
+    assert capsys.readouterr().out == printed
+    assert written() == before
+
+
+def test_a_set_with_one_class_keeps_its_traces_and_store(options, tmp_path):
+    with pytest.raises(ProbekitError, match="one class only"):
+        probekit.run(**options | {"train": problems(tmp_path / "threes.jsonl", range(10, 14), "3")})
+    assert probekit.info(options["out"] / "activations/threes.zarr")["traces"] == 16
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [({"test": "absent.csv"}, "file not found"), ({"layers": [5]}, "no layer 5"), ({"pool": "tokens"}, "one vector")],
+)
+def test_every_stage_is_checked_before_the_weights_load(options, no_weights, change, message):
+    no_weights()
+    with pytest.raises(ProbekitError, match=message):
+        probekit.run(**options | change)
+    assert not options["out"].exists()

@@ -1,0 +1,25 @@
+from functools import cache
+
+import pytest
+from support.tiny import save_model
+
+
+@pytest.fixture(scope="session")
+def model_of(tmp_path_factory):
+    """The folder of a tiny model of some kind, made once."""
+    return cache(lambda kind="qwen3", **options: save_model(tmp_path_factory.mktemp(kind), kind, **options))
+
+
+@pytest.fixture
+def model(model_of):
+    return model_of()
+
+
+@pytest.fixture
+def no_weights(monkeypatch):
+    """Fails the test if a model's weights are loaded."""
+
+    def refuse(*_):
+        pytest.fail("the weights were loaded")
+
+    return lambda: monkeypatch.setattr("probekit.models.checkpoints.Checkpoint.load_weights", refuse)

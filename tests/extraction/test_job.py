@@ -1,0 +1,173 @@
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from safetensors.torch import load_file, save_file
+from support.tiny import random_traces, write_jsonl
+
+import probekit
+from probekit import ProbekitError
+from probekit.extraction import job
+from probekit.extraction.capture import Capture
+
+TRACES = random_traces({9: [12, 17, 30], 20: [33, 5], 4: [40]})
+
+
+@pytest.fixture
+def extract(tmp_path, model):
+    def call(traces=TRACES, out="s.zarr", **options):
+        path = write_jsonl(tmp_path / "t.jsonl", traces)
+        return probekit.extract(path, out=tmp_path / out, **{"model": model, "dtype": "float32"} | options)
+
+    return call
+
+
+@pytest.fixture
+def replayed(monkeypatch):
+    """The signals and trace ids of each batch that is replayed."""
+    calls, replay = [], job.replay
+
+    def spy(model, plan, ig, batch):
+        calls.append((sorted(plan), sorted(trace.entry.id for trace in batch)))
+        return replay(model, plan, ig, batch)
+
+    monkeypatch.setattr(job, "replay", spy)
+    return calls
+
+
+def edited_model(model, folder, edit):
+    shutil.copytree(model, folder)
+    weights = load_file(folder / "model.safetensors")
+    edit(weights)
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def test_only_what_is_missing_is_replayed(extract, replayed):
+    extract(TRACES[:4], signals="mlp", layers=[0])
+    extract(TRACES[:4], signals="mlp", layers=[0])
+    extract(TRACES[:4], signals=["residual"], pool=["last"])
+    store = extract(signals="mlp", layers=[0])
+    first = ["t0", "t1", "t2", "t3"]
+    assert replayed == [(["mlp"], first), (["residual"], first), (["mlp", "residual"], ["t4", "t5"])]
+    whole = extract(out="whole.zarr", signals=["mlp", "residual"])
+    for feature in (("mlp", 0, "mean"), ("residual", 2, "last")):
+        assert_allclose(store.features(*feature), whole.features(*feature), atol=1e-4)
+
+
+def test_an_interrupted_job_keeps_its_work_and_resumes(extract, monkeypatch, tmp_path, replayed):
+    spy = job.replay
+
+    def interrupt(*arguments):
+        if len(replayed) == 2:
+            raise KeyboardInterrupt
+        return spy(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(job, "replay", interrupt)
+        extract(batch_tokens=1)
+    assert probekit.info(tmp_path / "s.zarr")["traces"] == 2
+    store = extract(batch_tokens=1)
+    assert sorted(ids[0] for _, ids in replayed) == list(store.traces["id"]) == [trace["id"] for trace in TRACES]
+    assert np.array_equal(store.features("mlp", 1), extract(out="whole.zarr", batch_tokens=1).features("mlp", 1))
+
+
+def test_labels_are_corrected_without_replay_and_not_erased_by_an_ungraded_file(extract, replayed):
+    extract()
+    flipped = [trace | {"correct": not trace["correct"]} for trace in TRACES]
+    extract(flipped)
+    store = extract([trace | {"correct": None} for trace in TRACES])
+    assert list(store.traces["correct"]) == [trace["correct"] for trace in flipped]
+    assert len(replayed) == 1
+
+
+def test_a_signal_that_some_traces_lack_is_unfinished_not_filled_in(extract):
+    extract(signals="mlp")
+    store = extract(TRACES[:2], signals="residual")
+    assert list(store.describe()["unfinished_signals"]) == ["residual"]
+    with pytest.raises(ProbekitError, match="for 4 of its 6 traces"):
+        store.features("residual", 0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"layers": [3]}, "no layer 3. Give --layers from 0 to 2"),
+        ({"signals": ["logits"]}, "no choice 'logits'"),
+        ({"question_column": "body"}, "body"),
+        ({"dtype": "bfloat16"}, "dtype float32 there, bfloat16 here"),
+        ({"first_tokens": 8}, "first_tokens 16 there, 8 here"),
+        ({"signals": "ig", "ig_steps": 3}, "'steps': 2} there"),
+        ({"out": "t.jsonl"}, "not a probekit store"),
+        ({"out": "."}, "not a probekit store"),
+        ({"device": "cuda:99"}, "cuda:99 is not available"),
+        ({"traces": [TRACES[0] | {"response_token_ids": [7, 8]}]}, "t0 has changed"),
+        ({"traces": [TRACES[0] | {"id": "new", "response_token_ids": [400]}]}, "knows only 400 tokens"),
+        ({"traces": [{"id": "long", "question": "q", "response": "1" * 3000}]}, "long is too long: 30.*holds 2048"),
+    ],
+)
+def test_mistakes_are_refused_before_the_weights_load(extract, no_weights, tmp_path, options, message):
+    before = extract(TRACES[:2], signals=["mlp", "ig"], ig_steps=2).describe()
+    no_weights()
+    with pytest.raises(ProbekitError, match=message):
+        extract(**options)
+    assert probekit.info(tmp_path / "s.zarr") == before
+
+
+def test_long_traces_can_be_skipped(extract, capsys):
+    store = extract([*TRACES, {"id": "long", "question": "q", "response": "1" * 3000}], skip_long=True)
+    assert len(store.traces) == len(TRACES)
+    assert "left out 1 trace(s). Trace long is too long" in capsys.readouterr().err
+
+
+def test_other_weights_are_refused_but_a_moved_model_is_not(extract, model, tmp_path):
+    extract(TRACES[:2])
+    assert len(extract(TRACES[:3], model=shutil.copytree(model, tmp_path / "moved")).traces) == 3
+    edited = edited_model(model, tmp_path / "edited", lambda w: w["model.layers.1.mlp.up_proj.weight"][5, 7].add_(0.1))
+    with pytest.raises(ProbekitError, match=r"weights \w+ there, \w+ here"):
+        extract(model=edited)
+
+
+def test_overflow_is_an_error_not_a_stored_infinity(extract, model, tmp_path):
+    loud = edited_model(model, tmp_path / "loud", lambda w: w["model.layers.1.mlp.down_proj.weight"].mul_(6e4))
+    with pytest.raises(ProbekitError, match="not finite in float16"):
+        extract(model=loud, dtype="float16", signals="mlp")
+    assert abs(extract(model=loud, out="wide.zarr").features("mlp", 1, "last")).max() > 65504
+
+
+@pytest.mark.parametrize("signals", ["topk", "mlp"])
+def test_only_foreign_tokens_are_called_implausible(extract, model, tmp_path, capsys, signals):
+    own = probekit.generate("builtin", model=model, out=tmp_path / "own.jsonl", limit=4, max_new_tokens=20)
+    probekit.extract(own, model=model, out=tmp_path / "own.zarr", signals=signals)
+    messages = capsys.readouterr().err
+    assert "<|start|>assistant" in messages
+    assert "implausible" not in messages
+    assert "do not spell" not in messages
+    extract([TRACES[0] | {"response": "edited"}, *TRACES[1:]], signals=signals)
+    messages = capsys.readouterr().err
+    assert "implausible" in messages
+    assert "in 1 trace(s), such as t0, the token ids do not spell" in messages
+
+
+def test_a_batch_that_runs_out_of_memory_is_split(extract, monkeypatch):
+    expected, run = extract(out="whole.zarr").features("mlp", 2), Capture.run
+
+    def limited(capture):
+        if len(capture._traces) > room:
+            raise torch.OutOfMemoryError
+        return run(capture)
+
+    monkeypatch.setattr(Capture, "run", limited)
+    room = 2
+    assert_allclose(extract().features("mlp", 2), expected, atol=1e-4)
+    room = 0
+    with pytest.raises(ProbekitError, match="One trace alone does not fit"):
+        extract(out="none.zarr")
+
+
+def test_the_default_store_is_under_activations(model, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    probekit.extract(write_jsonl(tmp_path / "mine.jsonl", TRACES), model=model)
+    assert probekit.info("activations/mine.zarr")["traces"] == len(TRACES)

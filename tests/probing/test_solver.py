@@ -1,0 +1,55 @@
+import numpy as np
+import pytest
+import torch
+from numpy.testing import assert_allclose
+from sklearn.linear_model import LogisticRegression
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+
+from probekit.models.devices import choose_device
+from probekit.probing.solver import fit_logistic
+
+PENALTIES = (1e-4, 1e-2, 1.0)
+DEVICE = choose_device("auto")
+
+
+def awkward_data(traces, width, rate, seed=0):
+    """Correlated columns of very different scales and offsets, as activations are."""
+    generator = np.random.default_rng(seed)
+    hidden = generator.normal(size=(traces, 6))
+    x = hidden @ generator.normal(size=(6, width)) + 0.5 * generator.normal(size=(traces, width))
+    evidence = hidden[:, 0] + generator.normal(size=traces)
+    x = x * 10.0 ** generator.integers(-3, 5, width) + 10.0 ** generator.integers(-3, 1, width)
+    return x.astype(np.float32), evidence > np.quantile(evidence, 1 - rate)
+
+
+@pytest.mark.parametrize(("traces", "width", "rate"), [(400, 30, 0.5), (60, 500, 0.5), (300, 120, 0.04), (90, 1, 0.3)])
+def test_every_model_equals_scikit_learns(traces, width, rate):
+    x, y = awkward_data(traces, width, rate)
+    training = np.array([np.arange(traces) % 3 != fold for fold in range(3)])
+    if width > 3:
+        x[:, 1] = 7  # constant everywhere
+        x[:, 2] = ~training[0]  # constant in one training set
+        x[0, 3] *= 100  # an outlier that one model never sees
+    fits = fit_logistic(x, y, training, PENALTIES, DEVICE)
+    for split, rows in enumerate(training):
+        for index, c in enumerate(PENALTIES):
+            plain = make_pipeline(StandardScaler(), LogisticRegression(C=c, tol=1e-11, max_iter=10_000))
+            expected = plain.fit(x[rows].astype(float), y[rows]).decision_function(x.astype(float))
+            close = {"atol": 0.02 * expected.std(), "rtol": 0.015}
+            assert_allclose(fits.margins[split, index] + fits.intercepts[split, index], expected, **close)
+            assert_allclose(fits.margins_of(x, split, index), fits.margins[split, index], **close)
+
+
+def test_held_out_labels_change_nothing():
+    x, y = awkward_data(100, 20, 0.5)
+    training = (np.arange(100) < 70)[None]
+    first, second = (fit_logistic(x, labels, training, PENALTIES, DEVICE) for labels in (y, y ^ ~training[0]))
+    assert np.array_equal(first.weights, second.weights)
+
+
+def test_one_class_or_no_rows_gives_margins_of_zero():
+    x, y = awkward_data(50, 5, 0.5)
+    fits = fit_logistic(x, y, np.array([y, y & False, y | True]), PENALTIES, torch.device("cpu"))
+    assert not fits.margins[:2].any()
+    assert fits.margins[2].all()

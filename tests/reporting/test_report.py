@@ -1,0 +1,76 @@
+import re
+import shutil
+from html import unescape
+
+import numpy as np
+import pytest
+from support.planted import plant
+
+import probekit
+from probekit.reporting.layer_figures import plot_auc_by_layer
+from probekit.reporting.probe_figures import plot_signal_table
+
+FIGURES = {
+    "auc_by_layer", "baselines", "calibration", "confidence_patterns", "confidence_trajectories",
+    "geometry_by_signal", "geometry_selected", "signal_by_set",
+}  # fmt: skip
+MODEL = "<script>$\\x$</script>"
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("report")
+    options = {"problems": 30, "samples": 4, "signal": 3, "weights": MODEL}
+    stores = [
+        plant(folder / "stores/easy.zarr", **options),
+        plant(folder / "stores/hard.zarr", start=100, correct=np.zeros(120, bool), **options),
+        plant(folder / "stores/long.zarr", start=200, cut_off=np.ones(120, bool), **options),
+    ]
+    results = probekit.probe(stores[0], test=stores[1:], out=folder)
+    shutil.rmtree(folder / "stores")  # the report needs the result files alone
+    return folder, results, probekit.report(folder).read_text()
+
+
+def words(page):
+    return " ".join(unescape(re.sub(r"<[^>]*>", " ", page.partition("<body>")[2])).split())
+
+
+def test_the_page_opens_with_the_verdict_and_says_what_is_undefined(run):
+    _, results, page = run
+    assert words(page).startswith(
+        "Verdict: does the probe beat the best baseline? in-distribution Pooled AUC: Yes. "
+        f"The probe scores {results['evaluations'][0]['auc']:.2f} ["
+    )
+    assert "The AUC is undefined here: one class only: all 120 traces are wrong." in words(page)
+    assert "The AUC is undefined here: no finished, labelled traces." in words(page)
+
+
+def test_the_page_is_self_contained_and_keeps_names_as_text(run):
+    page = run[2]
+    links = re.findall(r'(?:src|href)="([^"]{0,22})', page)
+    assert links.count("data:image/png;base64,") == len(FIGURES) == len(links) - 1
+    assert "<script" not in page
+    assert MODEL in words(page)
+
+
+def test_each_figure_is_saved_as_png_and_pdf(run):
+    for kind, magic in (("png", b"\x89PNG"), ("pdf", b"%PDF")):
+        paths = list(run[0].glob(f"figures/*.{kind}"))
+        assert {path.stem for path in paths} == FIGURES
+        assert all(path.read_bytes().startswith(magic) for path in paths)
+
+
+def test_figures_show_the_numbers_in_the_results(run):
+    results = run[1]
+    by_layer = [row["sets"]["in-distribution"]["auc"] for row in results["features"] if row["signal"] == "mlp"]
+    assert list(plot_auc_by_layer(results)[0, 1].lines[0].get_ydata()) == by_layer
+    cells = [text.get_text()[:4] for text in plot_signal_table(results)[0, 0].texts]
+    assert cells[3:] == [f"{results['signals'][1]['sets']['in-distribution']['auc']:.2f}", "unde", "unde"]
+
+
+def test_a_tiny_run_without_topk_still_gets_a_report(tmp_path):
+    store = plant(tmp_path / "s.zarr", problems=3, samples=2, correct=np.arange(6) % 2 == 0, topk=False)
+    probekit.probe(store, out=tmp_path)
+    text = words(probekit.report(tmp_path).read_text())
+    assert "Pooled AUC: Can't tell." in text
+    assert "Undefined: the topk signal is not stored." in text

@@ -1,0 +1,52 @@
+"""Stores whose features are made up, so that the right answer is known."""
+
+import numpy as np
+
+from probekit.data.problems import digest, question_hash
+from probekit.store.labels import Label, Labels
+from probekit.store.layout import Entry, Grid, Record, start_store
+from probekit.store.parts import write_part
+
+LAYERS, WIDTH = 4, 12
+SETTINGS = {"tokenizer": "t", "dtype": "float32", "first_tokens": 16, "top_k": 20, "attention_stride": 32}
+
+
+def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, weights="w", start=0, **options):
+    """`signal` puts each trace's label into layer 2; `difficulty` puts only its problem's odds into layer 1.
+
+    Options: `correct` and `cut_off` (arrays by trace), `topk` (False to leave it out), `pools`, `layer`,
+    `length_tells` and `edit(features)`.
+    """
+    generator = np.random.default_rng(seed)
+    count, pools = problems * samples, options.get("pools", ("mean",))
+    odds = np.repeat(generator.normal(0, 1.5, problems), samples)
+    correct = options.get("correct", generator.random(count) < 1 / (1 + np.exp(-odds)))
+    features = generator.normal(size=(count, len(pools), LAYERS, WIDTH)).astype(np.float32)
+    features[:, :, options.get("layer", 2), 3] += signal * np.array([bool(each) for each in correct])[:, None]
+    features[:, :, 1, 5] += difficulty * odds[:, None]
+    options.get("edit", lambda _: None)(features)
+    plan = {"mlp": Grid(pools, tuple(range(LAYERS)))}
+    if options.get("topk", True):
+        plan["topk"] = Grid(("mean", "tokens"), (None,))
+
+    records, labels = [], {}
+    for row in range(count):
+        problem, name = start + row // samples, f"{start + row // samples}-{row % samples}"
+        length = int(generator.integers(5, 30)) + (20 if options.get("length_tells") and not correct[row] else 0)
+        question = f"question {problem}"
+        response = " ".join(f"w{word}" for word in generator.integers(30, size=8))
+        vectors, sequences = {"mlp": features[row]}, {"token_ids": np.zeros(4 + length, np.int32)}
+        if "topk" in plan:
+            tokens = generator.normal(-5, 1, (length, 22)).astype(np.float32)
+            vectors["topk"] = tokens.mean(0)[None, None]
+            sequences |= {"topk.tokens": tokens, "confidence": -tokens[:, :20].mean(1)}
+        entry = Entry(name, digest(name, response), question_hash(question), 4, length)
+        records.append(Record(entry, (question, response), vectors, sequences))
+        label = None if correct[row] is None else bool(correct[row])
+        labels[name] = Label(str(problem - start), label, bool(options.get("cut_off", [False] * count)[row]), None)
+    settings = SETTINGS | {"weights": weights}
+    start_store(path, {"model": f"planted-{weights}", "revision": None, "layers": LAYERS} | settings)
+    Labels(path).update(labels, [{"temperature": 0.7}])
+    for first in range(0, count, 200):
+        write_part(path, plan, records[first : first + 200], settings)
+    return path
