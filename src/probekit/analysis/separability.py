@@ -27,7 +27,8 @@ def analyse_geometry(
         own = [feature for feature in features if feature.signal == signal]
         views.append(max(own, key=lambda f: (f.pool == "first", f.pool == "mean", f.layer or 0)))
     rows = _sample(train.problems, seed)
-    figures, arrays = [], {}
+    figures = []
+    arrays: dict[str, np.ndarray] = {}
     for index, feature in enumerate(views):
         values = train.features(feature)[rows]
         defined = ~np.isnan(values[:, 0])

@@ -91,7 +91,7 @@ class Capture:
         for signal in sites.keys() & self._plan.keys():
             path, pick = sites[signal]
             for layer in self._plan[signal].layers:
-                module = self._model.blocks[layer].get_submodule(path)
+                module = self._model.blocks[layer or 0].get_submodule(path)
                 hooks.enter_context(module.register_forward_hook(keeper(signal, pick)))
         if "topk" not in self._plan:
             layers = [layer or 0 for s in self._plan if s in LAYERED_SIGNALS for layer in self._plan[s].layers]
