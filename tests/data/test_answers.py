@@ -57,6 +57,41 @@ from probekit.data.answers import final_reference, find_answer
         ("She has 7 apples. I hope this helps! Let me know if you have 1 more question.", "7"),
         ("She has 7 apples. Would you like another example?", "7"),
         ("They meet at 8:15 p.m.", "8:15 p.m"),
+        ("Omar needs to bake 14 more rolls to have 60 rolls altogether.", "14"),
+        ("Omar needs 14 more rolls to have 60 rolls.", "14"),
+        ("Omar must add 14 more rolls to have 60 rolls.", "14"),
+        ("Omar must bake 14 rolls so that he has 60.", "14"),
+        ("To have 60 rolls, Omar must bake 14 more.", "14"),
+        ("Tom has 7 more apples than Ann, who has 3.", "7"),
+        ("Tom has 7 apples, which is 4 more than Ann.", "7"),
+        ("So it takes 5 hours to drive a road that is 300 miles long.", "5"),
+        ("It takes 3 painters 8 hours to finish.", "8"),
+        ("We add 3 and 4 to get 7.", "7"),
+        ("So 3 bags of 4 add up to 12.", "12"),
+        ("She has 3 bags of 4, which is 12 pears.", "12"),
+        ("The 3 boys who came have 12 pears.", "12"),
+        ("The cost of buying 3 pens to give away is $6.", "$6"),
+        ("Tom has 7 more than Ann, who has 3, so together they have 13.", "13"),
+        ("Here is the step-by-step answer:\n1. She has 16 eggs.\n2. She sells 9.\nSo she makes $18.", "$18"),
+        ("Answer:\n1. She has 16 eggs. She makes $18.", "$18"),
+        ("Answer: First, she has 16 - 3 - 4 = 9 eggs left. Then she earns $18.", "$18"),
+        ("To find the answer: 16 - 3 - 4 = 9 eggs are sold. She earns 18.", "18"),
+        ("### Final Answer\n\nAfter selling 9 eggs:\n\n**$18**", "$18"),
+        ("Answer:\nStep 1: 16 - 7 = 9\nStep 2: 9 * 2 = 18", "18"),
+        ("Answer: 18\n\nShe sells 9 eggs.", "18"),
+        ("Answer: 1. That took 3 steps.", "1"),
+        ("Answer: She makes $18.\nExplanation: she sells 9 eggs.", "$18"),
+        ("So the side is 2\u03c0 cm.", "2\u03c0"),
+        ("So the side is 1 + 3\u221a2 cm.", "1 + 3\u221a2"),
+        ("So the side is 2x + 1 cm.", "2x + 1"),
+        ("So there are 2^10 ways.", "2^10"),
+        (r"The solutions are $\boxed{-2}$ and $\boxed{3}$", "-2, 3"),
+        (r"\(\boxed{1}\), \(\boxed{2}\), or \(\boxed{3}\)", "1, 2, 3"),
+        (r"$x = \boxed{1} \text{ or } x = \boxed{2}$", "1, 2"),
+        (r"$x = \boxed{1}$ and $y = \boxed{2}$", "2"),
+        (r"\boxed{5}, \boxed{5}", "5"),
+        ("#### 18</s>", "18"),
+        ("#### 18<|im_end|>\n<|endoftext|>", "18"),
         ("try x = 4 and then", None),
         ("Let's try x = 4", None),
         ("She has 7 apples. Next we add 3 +", None),
@@ -109,7 +144,9 @@ def test_offsets_point_at_the_answer(text):
     assert found is None or (found.text and text[found.start : found.end] == found.text)
 
 
-@pytest.mark.parametrize("piece", [*PIECES, "1,", "1 = ", r"\boxed{ ", "after ", "<<"])
+@pytest.mark.parametrize(
+    "piece", [*PIECES, "1,", "1 = ", r"\boxed{ ", "after ", "<<", "</s>", r"\boxed{1}, ", "2x+", "1 to be "]
+)
 def test_a_model_stuck_in_a_loop_costs_little(piece):
     start = time.process_time()
     find_answer(piece * 50_000 + "}" * 50_000 * ("{" in piece))
@@ -122,6 +159,10 @@ def test_a_model_stuck_in_a_loop_costs_little(piece):
         ("2 * 9 = <<2*9=18>>18\n#### 1,450,000", "1,450,000"),
         ("It is 18.\nA: 18", "18"),
         (r"First $\boxed{45}$, then $\boxed{75^\circ}.$", r"75^\circ"),
+        (r"One root is $\boxed{1}$. Another root is $\boxed{4}$. So the third root is $\boxed{6}$.", "1, 4, 6"),
+        (r"It is $\boxed{2}$ or $\boxed{5}$.", "2, 5"),
+        (r"It is $\boxed{2}$. Counting again gives $\boxed{2}$.", "2"),
+        (r"One is $\boxed{2}$. We could also take $\boxed{-2}$.", "-2"),
         ("\\[\n\\frac{63}{64}\n\\]", r"\frac{63}{64}"),
         ("43.0", "43"),
         ("9 (apples)", "9"),

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from string import ascii_uppercase
 
 _Span = tuple[int, int]
@@ -15,26 +16,49 @@ _COUNTING = (
 NUMBER_WORDS = {word: str(number) for number, word in enumerate(_COUNTING.split())}
 
 _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\boxed (-?[\w.]*\w)|\\.|[{}]", re.S)
+# What may stand between the boxes of one answer, once formula delimiters are gone: ", and", "or x =".
+_BOX_GAP = re.compile(r"(?:[,;]|[,;]?(?:and|or))(?:([a-z])(?:_\d)?=)?")
+_NEXT_PART = re.compile(
+    r"\b(?:another|the (?:other|second|third|fourth)) (?:angle|root|side|value|number|point|zero|factor)\b", re.I
+)
+_END_TOKEN = re.compile(r"(?:</s>|<[|\uff5c][^<>\s]{1,30}[|\uff5c]>|<(?:eos|pad|end_of_turn)>)\Z")
 _MARKER = re.compile(
     r"(?P<terse>####|^A:)|(?i:\banswer(?: to [^\n.:]{1,40}?)?\*{0,2}"
     r"(?: (?:is|would be|will be|should be)\b(?! not\b):?| ?[:=])"
     r"|^[#* ]{0,8}(?:final )?answer\*{0,2}$)|<answer>",
     re.M,
 )
+# "Answer:" may head the working or the result. These tell which.
+_LEAD_IN = re.compile(r"\b(?:to (?:\w+ ){1,2}(?:the|our|an)(?: final)?|step[- ]by[- ]step|detailed|worked) $", re.I)
+_WORKING = re.compile(r"\W*(?:first|step|let|to (?:find|solve|calculate)|we (?:need|know|start))\b|.*:\W*$", re.I)
+_EXPLANATION = re.compile(
+    r"\W*(?:explanation|reason(?:ing)?|because|(?:this|that)(?: is|'s) because|here(?: is|'s) (?:how|why)|"
+    r"(?:to )?(?:check|verify)|note)\b",
+    re.I,
+)
+_INFERENCE = re.compile(r"\b(?:so|therefore|thus|hence|then|finally)\b", re.I)
 _NUMBER = re.compile(
     r"(?<![\w.^/])(?:(?<!\))[-\u2212])?(?:\\?[$\u00a3\u20ac])?"
     r"(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+(?::\d+)+(?: ?[ap]\.?m\b\.?)?"
-    r""
+    r"|\d*\.\d*\\overline\{\d+\}"
     r"|(?:\d+ )?\d+/\d+|(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?)"
-    r"(?: ?\\?%| (?:thousand|million|billion)\b)?"
+    r"(?: ?\\?%| (?:thousand|million|billion|and a half)\b)?"
 )
+# Mathematics written in prose without delimiters, of which a number is only a part: 2x + 1, 2^10, 52_8.
+_SYMBOL = (
+    r"\u03c0|(?<![A-Za-z])\\?pi\b|(?:\u221a|\\?sqrt)(?:[({][^(){}]{1,20}[)}]|\d+)"
+    r"|(?<=\d)(?:[\^_](?:\{-?\d+\}|-?\d+)|[\u00b2\u00b3]|(?:[xyz]{1,3}|[abin])\b(?! ?\d| (?:more|as|the)\b))"
+    r"|\b[xyn](?:\^\d+|(?= ?[-+/] ?\d))"
+)
+_TERM = rf"(?:\d++(?:\.\d+)?| ?(?:{_SYMBOL})|\^\d+)++"
+_EXPRESSION = re.compile(rf"(?<![\w.,])(?! )-?{_TERM}(?: ?[-+*/] ?{_TERM})*+")
 _MATH = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?! )([^$\n]+?)(?<![ \\])\$(?!\d)", re.S)
 _SENTENCE_END = re.compile(r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\b[ap]\.m)[.!?][*\"']*(?=\s|$)|\n|</answer>")
 _LIST_NUMBER = re.compile(r"^\d{1,2}\. +\S", re.M)
 _PROSE = re.compile(r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log)(?:[A-Za-z]{3}|(?i:is|so|of)\b)")
 _UNFINISHED = re.compile(
     r"(?:[-+*/=,:;(]|\.\.\.|\b(?:and|then|so|but|or|the|a|an|is|are|of|to|we|if|by|that|which))$"
-    r"|^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|maybe|consider|step)\b"
+    r"|^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|maybe|consider|step(?!.*=))\b"
     r"|\b(?:we|you|I) (?:need|have) to (?:add|subtract|multiply|divide)\b(?!.*(?:=|\bget|\bis\b|\bgiv))",
     re.I,
 )
@@ -48,9 +72,22 @@ _ASIDE = re.compile(
     r"|(?<!\\)\([^()]*\)",
     re.I,
 )
+# A purpose or a description, which follows the result: "5 more to have 12", "than Ann, who has 3".
+# It ends where the main clause may resume. "Which is" and "means that" lead to a result instead.
+_OPENER = (
+    r"\b(?:[Tt]o (?!(?:the|an?|his|her|their|about|approximately)\b)"
+    r"|(?:who|whose|where|(?<!means )(?<!find )(?<!see )(?<!know )(?<!, )(?<!and )that"
+    r"|which(?! (?:means|gives|equals|makes|leaves|results|comes|totals|simplifies)\b)"
+    r"(?:(?<!, which)|(?! is\b)|(?= is \S+ (?:\w+ ){1,2}than\b))) )[a-z]+"
+)
+_RESUMES = r"\b(?:is|are|was|were|equals|gives|leaves|(?:will|would) be|so|and|but|for a total)\b"
+_DEPENDENT = re.compile(rf"{_OPENER}(?:(?!{_OPENER}|{_RESUMES})[^,;:]|,(?=\d))*")
+_ARITHMETIC = re.compile(r"\b(?:add|subtract|multipl|divid|sum|combin|simplif|round|convert)(?:[ey]|ing|i?ed)?\b", re.I)
+_DETERMINER = re.compile(r"\b(?:the|all|these|those) $", re.I)
 _VERB = re.compile(
-    r"\b(?:is|are|was|were|be|equals?|has|have|had|gets?|got|leaves|leaving|gives us|makes?|costs?|needs?|"
-    r"pays?|total of)\b:?(?: (?:about|only|now|exactly|approximately|equal to|left with))? [*$]*$",
+    r"\b(?:is|are|was|were|be|equals?|has|have|had|gets?|got|leaves|leaving|gives(?: us)?|makes?|costs?|needs?|"
+    r"pays?|takes?(?: \d+ [a-z]+)?|total of|(?:up|comes?|amounts?) to)\b:?"
+    r"(?: (?:about|only|now|exactly|approximately|equal to|left with))? [*$]*$",
     re.I,
 )
 _PREPOSITION = re.compile(r"\b(?:of|in|for|from|on|over|per|than|among|into|by|at|with)(?: the| all)? $", re.I)
@@ -60,22 +97,41 @@ _PREPOSITION = re.compile(r"\b(?:of|in|for|from|on|over|per|than|among|into|by|a
 class FoundAnswer:
     text: str
     start: int
-    end: int
+    end: int  # `start:end` is `text`, except that it covers all the boxes of a joined answer
+    rival: str | None = None  # another value that the reply may equally mean
 
 
 def find_answer(text: str, *, choices: Sequence[str] = ()) -> FoundAnswer | None:
     """The final answer of a reply that has had its thinking removed, with its character offsets."""
+    text = without_end_tokens(text)
+    if boxes := _boxes(text):
+        run = _last_run(text, boxes)
+        return FoundAnswer(_joined(text, run), run[0][0], run[-1][1])
     letters = ascii_uppercase[: len(choices)]
-    span = _last_box(text) or _marked(text, letters) or _concluded(text, letters)
-    return FoundAnswer(text[span[0] : span[1]], *span) if span else None
+    span, *rivals = _marked(text, letters) or [_concluded(text, letters)]
+    rival = next((text[slice(*other)] for other in rivals if other), None)
+    return FoundAnswer(text[span[0] : span[1]], *span, rival) if span else None
+
+
+def without_end_tokens(text: str) -> str:
+    """A reply less the end-of-sequence and padding text that decoding left on it."""
+    end = len(text)
+    while True:
+        while end and text[end - 1].isspace():
+            end -= 1
+        if not (token := _END_TOKEN.search(text, max(0, end - 40), end)):
+            return text[:end]
+        end = token.start()
 
 
 def final_reference(text: str) -> str:
     """The answer within a reference, which may be a worked solution or carry its unit in brackets."""
     if marked := re.search(r"(?:####|\nA:)([^\n#]{1,200})$", text.rstrip()[-300:]):
         text = marked[1] if "\\boxed" not in text else text
-    if box := _last_box(text):
-        text = text[box[0] : box[1]]
+    if boxes := _boxes(text):
+        # Boxes far apart are usually steps or alternatives, but "another angle ... the third angle" lists parts.
+        parts = all(_NEXT_PART.search(text, end, start) for (_, end), (start, _) in pairwise(boxes))
+        text = _joined(text, boxes if parts else _last_run(text, boxes))
     text = text.strip()
     if len(text) > _REACH:
         return text
@@ -106,23 +162,44 @@ def _trim(text: str, start: int, end: int, marks: str = "*`") -> _Span | None:
     return (start, end) if start < end else None
 
 
-def _last_box(text: str) -> _Span | None:
-    last = (0, 0)
+def _boxes(text: str) -> list[_Span]:
+    boxes: list[_Span] = []
+    latest = 0
     opened: list[int | None] = []  # for each open brace, where its box's content starts
     for token in _BRACES.finditer(text):
         if token[1]:
-            last = token.span(1)
+            latest = token.start(1)
+            boxes.append(token.span(1))
         elif token[0] == "}":
             start = opened.pop() if opened else None
             # An empty box repeats the instruction. Of nested boxes the inner one counts.
-            if start is not None and start > last[0] and text[start : token.start()].strip():
-                last = (start, token.start())
+            if start is not None and start > latest and (box := _trim(text, start, token.start(), "")):
+                latest = start
+                boxes.append(box)
         elif token[0].endswith("{") and token[0] != "\\{":
             opened.append(None if token[0] == "{" else token.end())
-    return _trim(text, *last, "")
+    return boxes
 
 
-def _marked(text: str, letters: str) -> _Span | None:
+def _last_run(text: str, boxes: list[_Span]) -> list[_Span]:
+    """The last box, with those that are listed before it."""
+    count = 1
+    for (start, end), (following, _) in reversed(list(pairwise(boxes))):
+        gap = _BOX_GAP.fullmatch(re.sub(r"\\(?:boxed|fbox|text|q?quad|[()\[\] ,;])|[\s{}$*~]", "", text[end:following]))
+        if not gap or (gap[1] and not re.search(rf"\b{gap[1]}(?:_\d)? ?=", text[max(0, start - 20) : start])):
+            break
+        count += 1
+    return boxes[-count:]
+
+
+def _joined(text: str, boxes: list[_Span]) -> str:
+    parts = dict.fromkeys(text[start:end] for start, end in boxes)
+    names = all(re.fullmatch(r"(?:\\text\{)?[A-Za-z .]{3,}\}?", part) for part in parts)
+    return (" and " if names else ", ").join(parts)
+
+
+def _marked(text: str, letters: str) -> list[_Span | None]:
+    """The readings of the last marker that has any, the likeliest first."""
     for marker in reversed(list(_MARKER.finditer(text))[-8:]):
         rest = _trim(text, marker.end(), marker.end() + _REACH, "*`:")
         if rest is None:
@@ -140,12 +217,41 @@ def _marked(text: str, letters: str) -> _Span | None:
             last = not text[start + len(line) :].strip() and not _NUMBER.search(text, end, limit)
             if not (last or _NUMBER.fullmatch(line)):
                 continue
-        if found := _letter(text, *span, letters) or _value(text, *span):
-            return found
+        if letter := _letter(text, *span, letters):
+            return [letter]
+        found = _value(text, *span)
+        if found and (marker["terse"] or marker[0] == "<answer>" or not _NUMBER.search(text, end, end + _REACH)):
+            return [found]
+        if found:
+            return _result_or_working(text, marker, span, found, letters)
         words = text[span[0] : span[1]]
         if len(words.split()) <= 6 and not re.search(r"\b(?:correct|right|follows|below|following)\b|:$", words):
-            return span
-    return None
+            return [span]
+    return []
+
+
+def _result_or_working(text: str, marker: re.Match[str], span: _Span, found: _Span, letters: str) -> list[_Span | None]:
+    """The readings of a marked sentence, whose value is `found`, when more numbers follow it."""
+    start, end = span
+    sentence, after, before = text[start:end], text[end : end + _REACH], text[: marker.start()][-40:]
+    listed = re.match(r"1(?:\.|\)|\.\*\*) +\S", text[start : start + 20]) and (
+        "\n" in text[marker.end() : start] or re.search(r"\s2[.)] ", after)
+    )
+    tail = re.split(r"[,(]|\b(?:because|since)\b", text[found[1] : end])[0]
+    bare = not re.search(r"\w", text[start : found[0]]) and len(tail.split()) <= 3
+    if not listed and (bare or _EXPLANATION.match(after)):
+        return [found]
+    working = listed or _WORKING.match(sentence) or _LEAD_IN.search(before)
+    if not working and re.search(r" (?:is|be)\b", marker[0]):
+        return [found]
+    concluded = _concluded(text, letters)
+    if working:
+        return [concluded]
+    if concluded is None or concluded[0] < end:
+        return [found]
+    closing = next((text[low:high] for low, high in sentences(text) if low <= concluded[0] < high), "")
+    onward = _INFERENCE.search(closing) or ("=" in sentence and "=" in closing)
+    return [concluded] if onward and "final" not in (before[-8:] + marker[0]).lower() else [found, concluded]
 
 
 def _concluded(text: str, letters: str) -> _Span | None:
@@ -157,7 +263,7 @@ def _concluded(text: str, letters: str) -> _Span | None:
             return letter
         if sentence.endswith("?") or _DOUBT.search(sentence) or _UNFINISHED.search(sentence.rstrip("*")):
             return None
-        if re.search(r"\d|\\pi", sentence) and (span := _trim(text, start, end)):
+        if re.search(r"\d|\\pi|\u03c0", sentence) and (span := _trim(text, start, end)):
             return _value(text, *span)
         for word in re.finditer("[a-z-]+", sentence):
             if word[0] in NUMBER_WORDS and _VERB.search(sentence[: word.start()]):
@@ -183,11 +289,16 @@ def _value(text: str, start: int, end: int) -> _Span | None:
     formulas = [match.span(match.lastindex or 0) for match in _MATH.finditer(sentence)]
     prose = _MATH.sub(lambda match: "#" * len(match[0]), sentence)
     if _PROSE.search(prose) or len(formulas) > 1:
-        numbers = [match.span() for match in _NUMBER.finditer(prose)]
+        numbers = [match.span() for match in _EXPRESSION.finditer(prose) if re.search(_SYMBOL, match[0])]
+        numbers += [
+            match.span()
+            for match in _NUMBER.finditer(prose)
+            if not any(low < match.end() and match.start() < high for low, high in numbers)
+        ]
         formulas = [span for span in formulas if re.search(r"[\d\\]", sentence[span[0] : span[1]])]
         span = _result(sentence, prose, sorted(numbers + formulas))
     else:
-        span = formulas[0] if formulas else (0, len(sentence)) if re.search(r"[\d\\]", sentence) else None
+        span = formulas[0] if formulas else (0, len(sentence)) if re.search(r"[\d\\\u03c0]", sentence) else None
     if span is None:
         return None
     low, high = span
@@ -203,10 +314,19 @@ def _result(sentence: str, prose: str, values: list[_Span]) -> _Span | None:
     main = _ASIDE.sub(_blank, prose)
     values = [span for span in values if main[span[0]] != " "] or values
     before = {span: sentence[: span[0]].removesuffix("\\(") for span in values}
+    free = [span for span in values if not _PREPOSITION.search(before[span][-40:])]
+    first = next((low for low, _ in free if not _DETERMINER.search(sentence[:low][-10:])), len(main))
+    for clause in _DEPENDENT.finditer(main):
+        # "Add 3 and 4 to get 7" has its result in the purpose.
+        verb = re.match("to (?!have|reach)", clause[0]) and _ARITHMETIC.search(main, 0, clause.start())
+        calculation = verb or ("=" in clause[0] and "=" not in main[: clause.start()])
+        opening = re.fullmatch(r"\W*(?:\w+,? )?(?:in order )?", main[: clause.start()], re.I) and clause[0][1] == "o"
+        if (first < clause.start() and not calculation) or (opening and main[clause.end() :].startswith(",")):
+            values = [span for span in values if not clause.start() <= span[0] < clause.end()] or values
     bold = [span for span in values if before[span].endswith("**") and before[span].count("**") % 2]
     computed = [span for span in values if before[span].rstrip(" *$\u00a3\u20ac\\").endswith(("=", "\u2248"))]
     stated = [span for span in values if _VERB.search(before[span][-40:])]
-    free = [span for span in values if not _PREPOSITION.search(before[span][-40:])]
+    free = [span for span in free if span in values]
     return next(iter(bold[-1:] + computed[-1:] + stated[-1:] + free[:1] + values[-1:]), None)
 
 

@@ -4,6 +4,7 @@ import re
 import unicodedata
 from dataclasses import dataclass
 from fractions import Fraction
+from string import ascii_lowercase
 
 from probekit.data.answers import NUMBER_WORDS
 from probekit.data.verifier import Undecided, equivalent
@@ -14,7 +15,7 @@ _GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
 _QUANTITY = re.compile(
     rf"(?P<sign>[-+]?)\s*(?:(?P<whole>\d+) )??(?P<value>\d+/0*[1-9]\d*"
     rf"|(?:{_GROUPED}|\d+|(?=\.\d))(?:\.(?P<places>\d*))?(?:[eE][-+]?\d{{1,3}})?)"
-    r"(?P<unit>\s*%|\s+[A-Za-z][A-Za-z ./]*(?:\^\{?[23]\}?)?"
+    r"(?P<unit>\s*%|\s+[A-Za-z][A-Za-z ./'-]*(?:\^\{?[23]\}?)?"
     r"|(?:[ck]m|mm|kg|ml|ft|mph|st|nd|rd|th)(?:\^[23])?)?"
 )
 _SCALES = {"%": Fraction(1, 100), "dozen": Fraction(12)} | {
@@ -27,6 +28,14 @@ _SPELLINGS = (
     "cent, dollar, degree, radian, % percent"
 )
 _UNITS = {spelling: unit.split()[0] for unit in _SPELLINGS.split(", ") for spelling in unit.split()}
+_SHORT_WORDS = "am pm sq cu cc mg qt pt pc yr wk kw hz mph kph kmh mpg rpm tsp tbsp st nd rd th of to on at tv dvd cd"
+# Words that change the number before them, so they are no unit.
+_OPERATION = re.compile(
+    r"\b(?:pi|or|factorial|plus|minus|sqrt|root of|sin|cos|tan|ln|exp|log [a-z]|times [b-z]|divided|power|"
+    r"and (?:an?|one|two|three))\b|^\W*(?:squared|cubed|halves|thirds?|fourths|fifths|tenths)\W*$|(?: - ?| -)[a-z]\b",
+    re.I,
+)
+_BASE = re.compile(r"([\dA-F.]+)_[{( ]*(\w+)[}) ]*")
 _CLOCK = re.compile(r"(\d+(?::\d+)+) ?(?:([ap])\.? ?m\b\.?)?", re.I)
 
 
@@ -49,8 +58,14 @@ def same_answer(reference: str, answer: str) -> bool:
         raise Undecided("unparsable reference")
     if gold == found:
         return True
-    if (a := _quantity(gold)) and (b := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", found))):
+    if (a := _quantity(reference)) and (b := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", answer))):
         return _same_quantity(a, b)
+    if (
+        a and "," not in gold and len(parts := answer.split(", ")) > 1 and all(map(_quantity, parts))
+    ):  # one value, written two ways?
+        return all(same_answer(reference, part) for part in parts)
+    if (ours := _BASE.fullmatch(gold)) and (theirs := _BASE.fullmatch(found)):
+        return len({(side[1].lstrip("0"), NUMBER_WORDS.get(side[2], side[2])) for side in (ours, theirs)}) == 1
     if re.fullmatch(r"-?\d+(?:\.\d{3})*,\d+", gold) and not a and re.fullmatch(r"-?\d+\.\d+", found):
         raise Undecided("unparsable reference: its comma may be a decimal point")
     if clock := _CLOCK.fullmatch(gold):
@@ -73,7 +88,19 @@ def is_words(reference: str) -> bool:
         return False
     text = _plain(reference)
     wordy = re.search(r"[^\W\d_]{3}|^no$", text, re.I) and not re.search(r"[\\^=+*<>(]|\d,? (?:and|or) -?\d", text)
-    return bool(wordy) and _quantity(text) is None
+    words = re.findall(r"[^\W\d_]+", text)
+    algebra = text == reference and (
+        all(map(_is_variables, words)) or re.match(r"-?\d+ ?(?:sin|cos|tan|log|sqrt)\b", text)
+    )
+    return bool(wordy) and not algebra and _quantity(reference) is None
+
+
+def _is_variables(word: str) -> bool:
+    """Whether letters outside \\text{} are a product, such as xy or abc, and not a word."""
+    if {word.lower(), word.lower().removesuffix("s")} & {*_UNITS, *_SHORT_WORDS.split(), "no"}:
+        return False
+    short = re.fullmatch(r"[a-zA-Z]{1,2}|[b-df-hj-np-tv-xz]{3,4}|[a-z]{0,2}(?:xy|yz|xz|yx)[a-z]?", word)
+    return bool(short) or word in ascii_lowercase
 
 
 def _tidy(text: str) -> str:
@@ -87,7 +114,16 @@ def _tidy(text: str) -> str:
     if re.fullmatch(r"-?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?", text):
         text = text.replace(" ", "")
     text = re.sub(r"\\[dt]frac", r"\\frac", text)
+    text = re.sub(r"(?<![\w)}*])(\*\*?|`)(?=\S)([^*`]+)\1(?![\w(])", r"\2", text)  # Markdown, but not 2**3
+    text = re.sub(r"(?<![\d.])(\d*)\.(\d*) ?\\(?:overline|bar) ?(?:\{(\d+)\}|(\d))", _repeating, text)
+    text = re.sub(r"(?<![\d./])(\d+) ?(\\text\{)? ?and (?:a|one)[ -]half\b", r"\1.5\2", text).replace("\\text{}", "")
     return " ".join(text.split()).rstrip(". ")
+
+
+def _repeating(match: re.Match[str]) -> str:
+    fixed, period = f"0{match[1]}{match[2]}", match[3] or match[4]
+    value = Fraction(int(fixed + period) - int(fixed), (10 ** len(period) - 1) * 10 ** len(match[2]))
+    return f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
 
 
 def _plain(text: str) -> str:
@@ -99,13 +135,15 @@ def _plain(text: str) -> str:
 
 
 def _quantity(text: str) -> _Quantity | None:
-    match = _QUANTITY.fullmatch(text)
+    match = _QUANTITY.fullmatch(_plain(text))
     if not match or (match["whole"] and "/" not in match["value"]):
         return None
     unit = (match["unit"] or "").strip().lower()
     if re.fullmatch(r"[a-z]|[a-z]\^.*", unit) and unit[0] not in "mglhs":
         return None  # a variable
-    if re.search(r"\b(?:pi|or|squared|cubed|factorial)\b", unit) and not _UNITS.get(unit.split()[0].rstrip("s")):
+    bare = re.findall("[A-Za-z]+", match["unit"] or "") if not re.search(_TEXT, text) else []
+    product = bare and (all(map(_is_variables, bare)) or re.fullmatch(r"[a-z](?: [a-z])+", unit))
+    if (product and unit != "s") or _OPERATION.search(unit):
         return None
     value = Fraction(match["value"].replace(",", "")) + int(match["whole"] or 0)
     places = match["places"] or ""
@@ -133,6 +171,8 @@ def _same_words(reference: str, answer: str) -> bool:
         return True
     if len(gold.split()) > 8:
         raise Undecided("unparsable reference")
+    if re.match(rf"{re.escape(reference)} ?(?:[+*/^\\]|- ?\d+$)", answer, re.I):
+        return False
     if f"{found} ".startswith(f"{gold} ") and not re.search(r"\b(?:or|and)\b", found.removeprefix(gold)[:5]):
         return True
     if found and (f" {gold} " in f" {found} " or f" {found} " in f" {gold} "):
@@ -142,7 +182,12 @@ def _same_words(reference: str, answer: str) -> bool:
 
 def _latex(text: str, listed: bool) -> str:
     """Spell out what math-verify would misread."""
-    text = re.sub(r"(?<=[\d}])\s*\\(?:text|mbox|mathrm)\s*\{[A-Za-z ./]{2,}\}(?:\^\{?[23]\}?)?$", "", text)
+    unit = re.search(r"(?<=[\d}])\s*\\(?:text|mbox|mathrm)\s*\{([A-Za-z ./'-]{2,})\}(?:\^\{?[23]\}?)?$", text)
+    if unit and _OPERATION.search(unit[1]):
+        raise Undecided("words after the number may change its value")
+    text = text[: unit.start()] if unit else text
+    text = re.sub(r"\u03c0|(?<![\\A-Za-z])pi\b", r"\\pi ", text)
+    text = re.sub(r"(?:\u221a|(?<!\\)sqrt) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+))", r"\\sqrt{\1\2\3}", text)
     text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)\b", r"(\1 \\cdot 10^{\2})", text)
     text = re.sub(r"(?<![\w.])0+(?=\d)(?<!,0)(?<!,00)", "", text)
     if listed or re.fullmatch(r"(?:[(\[]|\\\{).*[)\]}]", text):

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from string import ascii_uppercase
 
-from probekit.data.answers import final_reference, find_answer, sentences
+from probekit.data.answers import final_reference, find_answer, sentences, without_end_tokens
 from probekit.data.equality import is_words, same_answer
 from probekit.data.traces import Trace
 from probekit.data.verifier import Undecided
@@ -25,29 +25,32 @@ def _grade(trace: Trace, grader: str) -> Trace:
     reference = final_reference(trace.answer or "")
     if grader == "auto":
         grader = "choice" if trace.choices or re.fullmatch("[A-E]", reference) else "math"
-    answer = None if trace.cut_off else _extract(trace, reference, grader)
+    answer, rival = (None, None) if trace.cut_off else _extract(trace, reference, grader)
     try:
         correct: bool | None = _judge(trace, reference, answer, grader)
+        if rival and _judge(trace, reference, rival, grader) != correct:
+            raise Undecided(f"ambiguous final answer: {answer} or {rival}")
         reason = "no final answer" if answer is None else f"{'matches' if correct else 'differs from'} the reference"
     except Undecided as undecided:
         correct, reason = None, str(undecided)
     return replace(trace, correct=correct, grade_reason=reason, extra=trace.extra | {"extracted_answer": answer})
 
 
-def _extract(trace: Trace, reference: str, grader: str) -> str | None:
-    reply = trace.reply or ""
+def _extract(trace: Trace, reference: str, grader: str) -> tuple[str | None, str | None]:
+    """The answer, and its rival if the reply can be read in two ways."""
+    reply = without_end_tokens(trace.reply or "")
     choices = (trace.choices or tuple(ascii_uppercase[:10])) if grader == "choice" else ()
     found = find_answer(reply, choices=choices)
     wordy = grader != "math" or is_words(reference)
     if wordy and (found is None or (is_words(reference) and found.text[0].isdigit())):
         # An answer in words has no number to find it by.
         if opening := re.match(r"\W*(yes|no)\b", reply, re.I):
-            return opening[1]
+            return opening[1], None
         for start, end in sentences(reply)[-1:]:
             sentence = reply[start:end].strip("*.! ")
             if grader != "choice" or sentence.casefold() in map(str.casefold, trace.choices):
-                return sentence
-    return found.text if found else None
+                return sentence, None
+    return (found.text, found.rival) if found else (None, None)
 
 
 def _judge(trace: Trace, reference: str, answer: str | None, grader: str) -> bool:
