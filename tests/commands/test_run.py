@@ -78,6 +78,18 @@ def test_one_command_goes_from_problems_to_a_report_and_resumes(options, tmp_pat
     assert written() == before
 
 
+def test_a_corrected_label_survives_more_samples(options, monkeypatch):
+    monkeypatch.setattr("probekit.commands.run.report", str)
+    probekit.run(**options)
+    path = options["out"] / "graded/ones.jsonl"
+    graded = read_jsonl(path)
+    corrected = not graded[0]["correct"]
+    write_jsonl(path, [graded[0] | {"correct": corrected}, *graded[1:]])
+    probekit.run(**options | {"samples": 5})
+    labels = probekit.open_store(options["out"] / "activations/ones.zarr").traces["correct"]
+    assert (len(labels), labels[0]) == (150, corrected)
+
+
 def test_a_set_with_one_class_keeps_its_traces_and_store(options, tmp_path):
     with pytest.raises(ProbekitError, match="one class only"):
         probekit.run(**options | {"train": problems(tmp_path / "threes.jsonl", range(10, 14), "3")})

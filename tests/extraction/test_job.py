@@ -1,11 +1,12 @@
 import shutil
+from itertools import islice
 
 import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
-from support.tiny import random_traces, write_jsonl
+from support.tiny import CHAT, make_tokenizer, random_traces, write_jsonl
 
 import probekit
 from probekit import ProbekitError
@@ -29,9 +30,13 @@ def replayed(monkeypatch):
     """The signals and trace ids of each batch that is replayed."""
     calls, replay = [], job.replay
 
-    def spy(model, plan, ig, batch):
-        calls.append((sorted(plan), sorted(trace.entry.id for trace in batch)))
-        return replay(model, plan, ig, batch)
+    def spy(model, plan, ig, batches):
+        def watched():
+            for batch in batches:
+                calls.append((sorted(plan), sorted(trace.entry.id for trace in batch)))
+                yield batch
+
+        return replay(model, plan, ig, watched())
 
     monkeypatch.setattr(job, "replay", spy)
     return calls
@@ -58,15 +63,14 @@ def test_only_what_is_missing_is_replayed(extract, replayed):
 
 
 def test_an_interrupted_job_keeps_its_work_and_resumes(extract, monkeypatch, tmp_path, replayed):
-    spy = job.replay
+    batches = job.batches
 
     def interrupt(*arguments):
-        if len(replayed) == 2:
-            raise KeyboardInterrupt
-        return spy(*arguments)
+        yield from islice(batches(*arguments), 2)
+        raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "replay", interrupt)
+        patch.setattr(job, "batches", interrupt)
         extract(batch_tokens=1)
     assert probekit.info(tmp_path / "s.zarr")["traces"] == 2
     store = extract(batch_tokens=1)
@@ -152,14 +156,14 @@ def test_only_foreign_tokens_are_called_implausible(extract, model, tmp_path, ca
 
 
 def test_a_batch_that_runs_out_of_memory_is_split(extract, monkeypatch):
-    expected, run = extract(out="whole.zarr").features("mlp", 2), Capture.run
+    expected, run = extract(out="whole.zarr").features("mlp", 2), Capture.launch
 
     def limited(capture):
         if len(capture._traces) > room:
             raise torch.OutOfMemoryError
         return run(capture)
 
-    monkeypatch.setattr(Capture, "run", limited)
+    monkeypatch.setattr(Capture, "launch", limited)
     room = 2
     assert_allclose(extract().features("mlp", 2), expected, atol=1e-4)
     room = 0
@@ -171,3 +175,28 @@ def test_the_default_store_is_under_activations(model, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     probekit.extract(write_jsonl(tmp_path / "mine.jsonl", TRACES), model=model)
     assert probekit.info("activations/mine.zarr")["traces"] == len(TRACES)
+
+
+def test_pools_added_at_other_layers_stay_exactly_as_asked(extract):
+    extract(TRACES[:4], signals="mlp", layers=0)
+    extract(TRACES[:4], signals="mlp", layers=1, pool="mean")
+    described = extract(signals="mlp", layers=0).describe()
+    assert not described["unfinished_signals"]
+    assert described["signals"]["mlp"] == {
+        "layers": [0],
+        "pools": ["first", "last", "prompt"],
+        "also": [{"layers": [0, 1], "pools": ["mean"]}],
+    }
+
+
+@pytest.mark.parametrize(("other", "cut_off"), [("So 9.\n</think>\n\n9", [True, False]), ("9", [False, False])])
+def test_a_span_that_only_the_template_opens_can_show_a_trace_was_cut_off(extract, model_of, capsys, other, cut_off):
+    traces = [{"question": "q", "response": response} for response in ("It is 18. But wait, if", other)]
+    assert list(extract(traces, model=model_of(template=CHAT + "<think>\n")).traces["cut_off"]) == cut_off
+    assert "never close" in capsys.readouterr().err
+
+
+def test_a_dump_of_rendered_prompts_is_not_rendered_again(extract):
+    prompt = "<|start|>user\nq1<|end|>\n<|start|>assistant\n"
+    store = extract([{"prompt": prompt, "response": "It is 4.<|end|>\n"}])
+    assert make_tokenizer().decode(next(store.sequences("token_ids"))[1]) == prompt + "It is 4."

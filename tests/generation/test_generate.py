@@ -11,6 +11,7 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 import probekit
 from probekit import ProbekitError
 from probekit.files import exclusive
+from probekit.generation.cache import Cache
 from probekit.generation.interface import Request, Sampling
 from probekit.generation.local import LocalGenerator
 from probekit.generation.sampler import draw
@@ -38,7 +39,7 @@ def test_sampling_equals_one_uncached_forward_pass_for_each_token(model_of, kind
     model.stop_ids, model.batch_tokens = frozenset(range(2, 400, 40)), 40  # rows end at different times
     prompts = [tuple(range(10, 10 + length)) for length in (30, 30, 3, 11, 11, 11)]
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-    completions = LocalGenerator(model).generate(requests, Sampling(80))
+    completions = list(LocalGenerator(model).generate(requests, Sampling(80)))
     assert len({len(completion.token_ids) for completion in completions}) > 2
     for request, completion in zip(requests, completions, strict=True):
         with torch.no_grad():
@@ -64,6 +65,26 @@ def test_tokens_follow_the_distribution_that_transformers_defines(sampling):
     shares, probabilities = torch.bincount(tokens, minlength=1100) / count, expected.softmax(-1)[0]
     assert (shares - probabilities).abs().max() <= 1.01 / count
     assert not shares[probabilities == 0].any()
+
+
+@pytest.mark.parametrize("hardship", ["little room", "out of memory", "late reads"])
+def test_waves_and_late_reads_change_no_token(model, monkeypatch, hardship):
+    generator = LocalGenerator(Model(model, dtype="float32"))
+    generator.model.stop_ids = frozenset(range(2, 400, 80))
+    requests = [Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)]
+    expected, sizes, attend = list(generator.generate(requests, Sampling(70))), [], Cache.attend
+
+    def watched(cache, call):
+        sizes.append(len(call.query) * cache.length)
+        if hardship == "out of memory" and sizes[-1] > 150:
+            raise torch.OutOfMemoryError
+        return attend(cache, call)
+
+    monkeypatch.setattr(Cache, "attend", watched)
+    generator.room = 150 if hardship == "little room" else generator.room
+    generator.model.asynchronous = hardship == "late reads"
+    assert list(generator.generate(requests, Sampling(70))) == expected
+    assert (max(sizes) < 165) if hardship == "little room" else (max(sizes) > 150)
 
 
 def test_greedy_equals_transformers(generate, model):

@@ -120,7 +120,12 @@ def test_test_data_has_no_say_in_the_probe(probe, tmp_path):
 def test_a_probe_that_loses_to_a_baseline_is_called_worse(probe):
     results = probe({"length_tells": True}, {"length_tells": True})
     for evaluation in results["evaluations"]:
-        assert evaluation["verdict"] == {"outcome": "worse", "best_baseline": "length", "reason": None}
+        assert evaluation["verdict"] == {
+            "outcome": "worse",
+            "best_baseline": "length",
+            "unmeasured": [],
+            "reason": None,
+        }
 
 
 def test_baselines_equal_their_plain_definitions(probe, tmp_path):
@@ -138,7 +143,7 @@ def test_baselines_equal_their_plain_definitions(probe, tmp_path):
             values.append(
                 (store.traces["correct"].to_numpy(bool), np.array([measure(tokens[i]) for i in store.traces["id"]]))
             )
-        sign = np.sign(np.corrcoef(values[0][0], np.log(values[0][1]) if name == "length" else values[0][1])[0, 1])
+        sign = np.sign(roc_auc_score(*values[0]) - 0.5)
         assert baselines[name]["auc"] == pytest.approx(roc_auc_score(values[1][0], sign * values[1][1]), abs=1e-3)
 
 
@@ -161,6 +166,7 @@ def test_text_baselines_see_the_text(tmp_path, model):
     assert evaluation["baselines"]["question_only"]["auc"] == pytest.approx(0.75, abs=0.01)
     assert evaluation["baselines"]["logprob"]["auc"] is None
     assert evaluation["baselines"]["logprob"]["reason"] == "the topk signal is not stored"
+    assert evaluation["verdict"]["unmeasured"] == ["logprob", "confidence"]
     assert evaluation["within_problem_auc"] == 0.5
     assert results["selection"]["constant_within_problems"]
 
@@ -263,3 +269,30 @@ def test_someone_elses_results_are_not_replaced(probe, tmp_path):
     (tmp_path / "out/results.json").write_text("[1]")
     with pytest.raises(ProbekitError, match="from something else"):
         probe({})
+
+
+def test_training_on_identical_samples_does_not_flatten_a_test_set(probe):
+    def greedy(features):
+        features[:] = np.repeat(features[::6], 6, axis=0)
+
+    train = {"signal": 4, "correct": np.repeat(np.arange(60) % 2 == 0, 6), "edit": greedy}
+    results = probe(train, {"signal": 4})
+    assert results["selection"]["constant_within_problems"]
+    assert results["evaluations"][1]["within_problem_auc"] > 0.95
+
+
+def test_a_baseline_may_point_one_way_between_problems_and_the_other_within(probe):
+    hard = np.repeat(np.arange(60) % 2 == 0, 6)
+    correct = np.where(hard, np.arange(360) % 6 == 0, np.arange(360) % 6 > 0)
+    length = probe({"correct": correct, "lengths": 10 + 30 * hard + 5 * correct})["evaluations"][0]["baselines"][
+        "length"
+    ]
+    assert length["auc"] > 0.65
+    assert length["within_problem_auc"] == 1
+
+
+def test_copies_of_a_question_that_differ_in_punctuation_are_one_problem(probe):
+    results = probe(
+        {"question": "Sam has 2,479 pounds. Box {}?"}, {"start": 55, "question": "sam has 2479 pounds box {}"}
+    )
+    assert results["evaluations"][0]["excluded"]["in_test_set"] == 30

@@ -38,7 +38,7 @@ def test_every_model_equals_scikit_learns(traces, width, rate):
             expected = plain.fit(x[rows].astype(float), y[rows]).decision_function(x.astype(float))
             close = {"atol": 0.02 * expected.std(), "rtol": 0.015}
             assert_allclose(fits.margins[split, index] + fits.intercepts[split, index], expected, **close)
-            assert_allclose(fits.margins_of(x, split, index), fits.margins[split, index], **close)
+            assert_allclose((x - fits.centres[split]) @ fits.weights[split, index], fits.margins[split, index], **close)
 
 
 def test_held_out_labels_change_nothing():

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from probekit.data.problems import digest, question_hash
+from probekit.data.problems import digest
 from probekit.store.labels import Label, Labels
 from probekit.store.layout import Entry, Grid, Record, start_store
 from probekit.store.parts import write_part
@@ -15,7 +15,7 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
     """`signal` puts each trace's label into layer 2; `difficulty` puts only its problem's odds into layer 1.
 
     Options: `correct` and `cut_off` (arrays by trace), `topk` (False to leave it out), `pools`, `layer`,
-    `length_tells` and `edit(features)`.
+    `length_tells`, `lengths`, `question` and `edit(features)`.
     """
     generator = np.random.default_rng(seed)
     count, pools = problems * samples, options.get("pools", ("mean",))
@@ -33,14 +33,15 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
     for row in range(count):
         problem, name = start + row // samples, f"{start + row // samples}-{row % samples}"
         length = int(generator.integers(5, 30)) + (20 if options.get("length_tells") and not correct[row] else 0)
-        question = f"question {problem}"
+        length = int(options["lengths"][row]) if "lengths" in options else length
+        question = options.get("question", "question {}").format(problem)
         response = " ".join(f"w{word}" for word in generator.integers(30, size=8))
         vectors, sequences = {"mlp": features[row]}, {"token_ids": np.zeros(4 + length, np.int32)}
         if "topk" in plan:
             tokens = generator.normal(-5, 1, (length, 22)).astype(np.float32)
             vectors["topk"] = tokens.mean(0)[None, None]
             sequences |= {"topk.tokens": tokens, "confidence": -tokens[:, :20].mean(1)}
-        entry = Entry(name, digest(name, response), question_hash(question), 4, length)
+        entry = Entry(name, digest(name, response), 4, length)
         records.append(Record(entry, (question, response), vectors, sequences))
         label = None if correct[row] is None else bool(correct[row])
         labels[name] = Label(str(problem - start), label, bool(options.get("cut_off", [False] * count)[row]), None)

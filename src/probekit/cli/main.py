@@ -33,6 +33,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("Interrupted. Finished work is kept: run the same command to resume.")
         return 130
+    if values.get("dry_run"):
+        say("Dry run: nothing was written.")
+        as_json = True
     sys.stdout.write((json.dumps(result, indent=1) if as_json else summarise(name, result)) + "\n")
     return 0
 

@@ -32,7 +32,8 @@ def _store_lines(store: dict[str, Any]) -> list[str]:
     }
     lines = [f"{name:<10} {text}" for name, text in rows.items()]
     for key, remark in (("signals", ""), ("unfinished_signals", " (unfinished: run extract again)")):
-        for signal, grid in store[key].items():
+        grids = [(signal, grid) for signal, first in store[key].items() for grid in (first, *first.get("also", ()))]
+        for signal, grid in grids:
             layers = f"layers {_ranges(grid['layers'])}; " if grid["layers"] else ""
             held = (
                 f"pools {' '.join(grid['pools'])}"

@@ -13,6 +13,7 @@ from probekit.errors import ProbekitError
 from probekit.extraction.encoding import Encoder
 from probekit.extraction.job import Job
 from probekit.extraction.replay import IgSettings
+from probekit.models.budget import admit
 from probekit.models.model import Model
 from probekit.store.layout import Feature, resolve_layers
 from probekit.store.reader import Store
@@ -20,16 +21,16 @@ from probekit.vocabulary import LAYERED_SIGNALS
 
 
 @command(ExtractOptions)
-def extract(options: ExtractOptions) -> Store:
+def extract(options: ExtractOptions) -> Store | dict[str, int]:
     """Replay traces through a model, add its signals to a Zarr store, and return the store.
 
-    Running it again resumes it, or adds traces, signals, layers and pools.
+    Running it again resumes it, or adds traces, signals, layers and pools. A dry run returns its estimate.
     """
     next(_read(options))  # a missing or unreadable file shows before the model is looked up
     return extract_with(open_model(options), options)
 
 
-def extract_with(model: Model, options: ExtractOptions) -> Store:
+def extract_with(model: Model, options: ExtractOptions) -> Store | dict[str, int]:
     out = options.out or Path("activations", f"{set_names([str(options.traces)])[0]}.zarr")
     job = Job(
         lambda: _read(options),
@@ -39,7 +40,11 @@ def extract_with(model: Model, options: ExtractOptions) -> Store:
         IgSettings(options.ig_target, options.ig_steps),
         options.skip_long,
     )
-    job.run(options.batch_tokens or model.batch_tokens)
+    batch_tokens = options.batch_tokens or model.batch_tokens
+    needs = admit("extract", job.estimate(batch_tokens), out, model.devices, model.is_loaded)
+    if options.dry_run:
+        return needs
+    job.run(batch_tokens)
     return Store(out)
 
 

@@ -9,17 +9,22 @@ from probekit.data.problems import Problem
 from probekit.data.sets import load_problems
 from probekit.generation.interface import Sampling
 from probekit.generation.job import Job
+from probekit.models.budget import admit
 from probekit.models.model import Model
 
 
 @command(GenerateOptions)
-def generate(options: GenerateOptions) -> Path:
+def generate(options: GenerateOptions) -> Path | dict[str, int]:
     """Sample responses to a set of problems into a JSONL file, and return its path.
 
-    Running it again resumes it, or adds samples and problems.
+    Running it again resumes it, or adds samples and problems. A dry run returns its estimate.
     """
-    problems = read_problems(options)
-    generation_job(options, problems, open_model(options)).run(options.batch_size)
+    problems, model = read_problems(options), open_model(options)
+    job = generation_job(options, problems, model)
+    needs = admit("generate", job.estimate(options.batch_size), options.out, model.devices)
+    if options.dry_run:
+        return needs
+    job.run(options.batch_size)
     return options.out
 
 

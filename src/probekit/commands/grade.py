@@ -1,13 +1,15 @@
 """`grade`: traces to labelled traces."""
 
 from collections import Counter
+from collections.abc import Iterable
 from pathlib import Path
 
 from probekit.commands.options import GradeOptions
 from probekit.commands.schema import command
-from probekit.console import progress, say
+from probekit.console import progress, say, warn
 from probekit.data.grading import grade_traces
-from probekit.data.traces import read_traces
+from probekit.data.thinking import CLOSE, OPEN
+from probekit.data.traces import Trace, read_traces
 from probekit.errors import ProbekitError
 from probekit.files import replacing
 
@@ -27,13 +29,21 @@ def grade(options: GradeOptions) -> Path:
         question_column=options.question_column,
         answer_column=options.answer_column,
     )
+    write_graded(grade_traces(traces, grader=options.grader), source, out)
+    return out
+
+
+def write_graded(traces: Iterable[Trace], source: Path, out: Path) -> None:
     outcomes = Counter[str]()
-    references = 0
+    references = closed_only = untagged = 0
     with replacing(out) as file, progress("grade", None, "trace") as bar:
-        for trace in grade_traces(traces, grader=options.grader):
+        for trace in traces:
             file.write(trace.to_line())
             outcomes[{True: "right", False: "wrong", None: str(trace.grade_reason)}[trace.correct]] += 1
             references += bool(trace.answer)
+            if not (trace.prompt or trace.reasoning or trace.cut_off or OPEN in trace.response):
+                closed_only += CLOSE in trace.response
+                untagged += CLOSE not in trace.response
             bar.update()
         if not references:
             raise ProbekitError(
@@ -41,4 +51,8 @@ def grade(options: GradeOptions) -> Path:
                 "Add an 'answer' column, or name one with --answer-column."
             )
     say(f"{out}: " + "; ".join(f"{outcome}: {count}" for outcome, count in outcomes.most_common()) + ".")
-    return out
+    if closed_only and untagged:
+        warn(
+            f"{closed_only} responses close a thinking span that their prompt must have opened, and {untagged} do "
+            "not, so those may be cut off. They were graded as finished: add `prompt` or `finish_reason` to say."
+        )

@@ -25,6 +25,7 @@ class _Reading(_Seeded):
 
 @dataclass(frozen=True, kw_only=True)
 class _OnDevice(Options):
+    dry_run: bool = option("check the input, print the disk and memory that the job needs, and stop", False)
     device: str = option("auto, cpu, cuda or cuda:N; auto takes CUDA if it is there", "auto")
 
 

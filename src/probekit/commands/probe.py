@@ -12,12 +12,13 @@ from probekit.commands.schema import command
 from probekit.console import say, warn
 from probekit.data.problems import digest
 from probekit.data.sets import set_names
+from probekit.models.budget import admit
 from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, require_both_classes
 from probekit.probing.features import choose_features
 from probekit.probing.results import PROBE, earlier_results, is_whole, write_probe_results
 from probekit.probing.saved import check_compatible
-from probekit.probing.study import run_study
+from probekit.probing.study import estimate_study, run_study
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
@@ -26,7 +27,7 @@ from probekit.store.reader import Store
 def probe(options: ProbeOptions) -> dict[str, Any]:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
-    Writes `results.json` and `probe/` in `out`, and returns the results.
+    Writes `results.json` and `probe/` in `out`, and returns the results. A dry run returns its estimate.
     """
     earlier, device = earlier_results(options.out, PROBE), choose_device(options.device)
     paths = [*options.stores, *options.test]
@@ -40,13 +41,19 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
     require_both_classes(train)
 
     settings = {
-        name: value for name, value in asdict(options).items() if name not in ("stores", "test", "out", "device")
+        name: value
+        for name, value in asdict(options).items()
+        if name not in ("stores", "test", "out", "device", "dry_run")
     }
     contents = [(name, store.traces.to_json(), store.describe()) for name, store in stores]
     inputs = digest(probekit.__version__, len(options.stores), json.dumps([settings, contents]))
-    if earlier and earlier["inputs"] == inputs and is_whole(options.out):
+    if earlier and earlier["inputs"] == inputs and is_whole(options.out) and not options.dry_run:
         say(f"{options.out} already holds these results.")
         return earlier
+
+    needs = admit("probe", estimate_study(train, tests, features), options.out, [device])
+    if options.dry_run:
+        return needs
 
     notes = _notes(train, tests)
     for note in notes:

@@ -13,8 +13,9 @@ from probekit.errors import ProbekitError
 # NFKC alone would turn 2³ into 23.
 _RAISED = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")
+_PUNCTUATION = re.compile(r"(?<=\d),(?=\d{3}(?!\d))|[.,;:?](?!\d)|(?<=[a-zA-Z ])!")
 # Some copies of a set end each problem with this instruction, and others do not.
-_INSTRUCTION = re.compile(r"(?<=.)pleasereasonstepbystep,andputyourfinalanswerwithin\\boxed\{\}\.?$")
+_INSTRUCTION = re.compile(r"(?<=.)pleasereasonstepbystep,?andputyourfinalanswerwithin\\boxed\{\}\.?$")
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,11 @@ def question_hash(question: str) -> str:
     text = unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0>", question)).casefold().translate(_TYPOGRAPHY)
     text = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(text.split()))
     return digest(_INSTRUCTION.sub("", text))
+
+
+def question_key(question: str) -> str:
+    """As `question_hash`, but blind to punctuation too. For keeping copies of a problem on one side of a split."""
+    return question_hash(_PUNCTUATION.sub("", question))
 
 
 def sample_ids(problem_ids: Iterable[str], limit: int, seed: int) -> set[str]:

@@ -151,7 +151,10 @@ def _sample(shared: Columns, cells: dict[str, Any], suffix: int | str | None) ->
 
 def _trace(columns: Columns, question_column: str | None, answer_column: str | None) -> Trace:
     response = columns.as_text(columns.take("response"), "response") or ""
+    given = columns.rest.get(columns.find("prompt") or "")
     question, answer, choices = take_problem(columns, question_column, answer_column)
+    if isinstance(given, str) and given != question == given.strip() and question.startswith(("<", "[")):
+        columns.rest["source_prompt"] = given  # it may be a rendered prompt, whose closing newline counts
     prompt = None if is_chat(columns.rest.get("prompt")) else columns.text("prompt")
     return Trace(
         id=(columns.text("id", "trace_id") or "").strip(),

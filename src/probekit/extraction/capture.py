@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from probekit.models.attention import AttentionCall
+from probekit.models.devices import Constant
 from probekit.models.model import Model
 from probekit.models.packing import Packing
 from probekit.signals.attention import AttentionReader
@@ -34,6 +35,8 @@ class Capture:
         self._poolers: dict[str, Pooler] = {}
         self._pooled: dict[str, list[Tensor]] = defaultdict(list)  # by signal: [bag, column] for each layer
         self._rows: list[Tensor] = []
+        self._top_ids: list[Tensor] = []
+        self._gpus: set[torch.device] = set()
         for signal in plan.keys() & {"mlp", "residual", "neurons"}:
             self._poolers[signal] = Pooler(
                 [
@@ -45,25 +48,26 @@ class Capture:
             self._prepare_attention()
 
     @torch.inference_mode()
-    def run(self) -> list[Values]:
+    def launch(self) -> Self:
+        """Queue the pass and the copies of its results. The host never waits for a GPU in here."""
         model, packing = self._model, self._packing
-        with ExitStack() as hooks:
+        with ExitStack() as hooks, suppress(_Enough):
             self._attach(hooks)
-            try:
-                attend = partial(packing.attend, observe=self._observe if "attention" in self._plan else None)
-                hidden = model.hidden(model.embed(packing.ids), packing.positions, attend)[0]
-            except _Enough:
-                hidden = None
-        top_ids = self._read_topk(hidden) if hidden is not None else []
-        _wait_for_copies()
+            attend = partial(packing.attend, observe=self._observe if "attention" in self._plan else None)
+            self._read_topk(packing.run(model, attend))
+        self._copied = [torch.cuda.current_stream(device).record_event() for device in self._gpus]
+        return self
 
+    def collect(self) -> list[Values]:
+        for event in self._copied:
+            event.synchronize()
         values: list[Values] = [defaultdict(dict) for _ in self._traces]
         for signal, pooler in self._poolers.items():
             pooled = np.stack([layer.numpy() for layer in self._pooled.pop(signal)])
             for trace_values, pools in zip(values, pooler.split(pooled), strict=True):
                 trace_values[signal] = pools
-        for trace_values, ids in zip(values, top_ids, strict=False):
-            trace_values["topk"]["ids"] = ids[None]
+        for trace_values, ids in zip(values, self._top_ids, strict=False):
+            trace_values["topk"]["ids"] = ids.numpy()[None]
         if self._rows:
             for index, trace in enumerate(self._traces):
                 queries = np.searchsorted(self._queries[index], trace.queries("rows"))
@@ -75,7 +79,13 @@ class Capture:
         return [pool for pool in self._plan[signal].pools if pool and pool != "rows"]
 
     def _keep(self, signal: str, values: Tensor) -> None:
-        self._pooled[signal].append(_to_host(self._poolers[signal](values)))
+        self._pooled[signal].append(self._to_host(self._poolers[signal](values)))
+
+    def _to_host(self, values: Tensor) -> Tensor:
+        """From a GPU, torch copies into pinned memory without making the host wait."""
+        if values.is_cuda:
+            self._gpus.add(values.device)
+        return values.to("cpu", non_blocking=values.is_cuda)
 
     def _attach(self, hooks: ExitStack) -> None:
         architecture = self._model.architecture
@@ -117,10 +127,10 @@ class Capture:
             if "attention" in self._poolers:
                 self._keep("attention", statistics)
             if rows is not None:
-                self._rows.append(_to_host(rows))
+                self._rows.append(self._to_host(rows))
 
-    def _read_topk(self, hidden: Tensor) -> list[np.ndarray]:
-        """Pool the distributions that the tokens were drawn from. Returns each response's top ids."""
+    def _read_topk(self, hidden: Tensor) -> None:
+        """Pool the distributions that the tokens were drawn from."""
         drawn_at, chosen, rows, responses = [], [], [], []
         count = 0
         for trace, slots in zip(self._traces, self._packing.slots, strict=True):
@@ -132,11 +142,11 @@ class Capture:
             count += len(trace) - start
             responses.append(slice(count - len(trace.response), count))
         self._poolers["topk"] = Pooler(rows)
-        states = hidden[torch.from_numpy(np.concatenate(drawn_at))]
-        values, ids = topk_signal(self._model, states, torch.from_numpy(np.concatenate(chosen)).to(hidden.device))
+        places, targets = (Constant(np.concatenate(each)).on(hidden.device) for each in (drawn_at, chosen))
+        values, ids = topk_signal(self._model, hidden[places], targets)
         self._keep("topk", values)
-        top_ids = ids.int().cpu().numpy()
-        return [top_ids[response] for response in responses]
+        top_ids = self._to_host(ids.int())
+        self._top_ids = [top_ids[response] for response in responses]
 
 
 def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
@@ -145,15 +155,3 @@ def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
 
 def _stop(*_: object) -> None:
     raise _Enough
-
-
-def _to_host(values: Tensor) -> Tensor:
-    """From a GPU, torch copies into pinned memory without making the host wait."""
-    return values.to("cpu", non_blocking=values.is_cuda)
-
-
-def _wait_for_copies() -> None:
-    if torch.cuda.is_initialized():
-        for index in range(torch.cuda.device_count()):
-            if torch.cuda.memory_allocated(index):
-                torch.cuda.synchronize(index)

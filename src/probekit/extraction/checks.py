@@ -55,7 +55,11 @@ class Checks:
         values = record.sequences.get("topk.tokens")
         if values is None:
             plan = {"topk": Grid(("tokens",), (None,))}
-            values = Capture(self._model, plan, [trace.spans.opening(_ENOUGH_TOKENS)]).run()[0]["topk"]["tokens"][0]
+            values = (
+                Capture(self._model, plan, [trace.spans.opening(_ENOUGH_TOKENS)])
+                .launch()
+                .collect()[0]["topk"]["tokens"][0]
+            )
         self._tokens += len(values)
         self._excess += float(-(values[:, CHOSEN_COLUMN] + values[:, ENTROPY_COLUMN]).sum())
         if self._tokens >= _ENOUGH_TOKENS:

@@ -2,12 +2,12 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from probekit.data.problems import question_hash
 from probekit.data.prompts import user_message
-from probekit.data.thinking import full_response
+from probekit.data.thinking import find_thinking, full_response, opens_thinking
 from probekit.data.traces import Trace
 from probekit.errors import ProbekitError
 from probekit.models.model import Model
@@ -21,6 +21,7 @@ class Encoded:
     entry: Entry
     text: tuple[str, str]  # question, response
     spans: Spans
+    still_thinking: bool  # as replayed, where the template may have opened the span
 
 
 @dataclass(frozen=True)
@@ -42,19 +43,34 @@ class Encoder:
             prompt = encode(tokenizer, rendered)
         text = full_response(rendered, trace.response, trace.reasoning)
         response = trace.response_token_ids or encode(tokenizer, text)
-        end = len(response)
-        while end and response[end - 1] in self.model.stop_ids:
-            end -= 1
+        end = self._end(response)
+        thinking = find_thinking(text, opens_thinking(rendered))
         prompt_ids, response_ids = self._checked(prompt, trace), self._checked(response[:end], trace)
         digest = hashlib.sha256(trace.question.encode() + b"\0" + len(prompt).to_bytes(4, "little"))
         digest.update(np.concatenate([prompt_ids, response_ids]).astype("<i4").tobytes())
         return Encoded(
-            Entry(trace.id, digest.hexdigest()[:16], question_hash(trace.question), len(prompt), end),
+            Entry(trace.id, digest.hexdigest()[:16], len(prompt), end),
             (trace.question, text),
             Spans(tokenizer, prompt_ids, response_ids, self.first_tokens, trace.choices),
+            thinking is not None and not thinking.closed,
         )
 
+    def _end(self, response: list[int]) -> int:
+        """The length without a closing end-of-sequence token, and without the newline that templates add to it."""
+        tokenizer, stops, end = self.model.tokenizer, self.model.stop_ids, len(response)
+        if end > 1 and response[-2] in stops and not decode(tokenizer, response[-1:]).strip():
+            end -= 1
+        while end and response[end - 1] in stops:
+            end -= 1
+        return end
+
+    @cached_property
+    def _special_tokens(self) -> tuple[str, ...]:
+        return tuple(token for token in self.model.tokenizer.get_added_vocab() if token.strip())
+
     def _render(self, trace: Trace) -> str:
+        if trace.question.startswith(self._special_tokens):  # a dump whose only prompt column is already rendered
+            return trace.extra.get("source_prompt") or trace.question
         system = self.system if self.system is not None else trace.extra.get("system")
         message = user_message(trace.question, self.prompt_template or "{question}")
         return render_prompt(self.model.tokenizer, message, system if isinstance(system, str) and system else None)

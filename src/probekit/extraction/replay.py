@@ -1,6 +1,6 @@
 """From a batch of encoded traces to records for the store."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,6 +14,8 @@ from probekit.signals.ig import integrated_gradients
 from probekit.store.layout import Plan, Record, has_layers
 from probekit.vocabulary import IG_BINS, TOP_K, VECTOR_POOLS
 
+_Launched = tuple[Sequence[Encoded], Capture | None]
+
 
 @dataclass(frozen=True)
 class IgSettings:
@@ -21,18 +23,29 @@ class IgSettings:
     steps: int
 
 
-def replay(model: Model, plan: Plan, ig: IgSettings, batch: Sequence[Encoded]) -> list[Record]:
+def replay(
+    model: Model, plan: Plan, ig: IgSettings, batches: Iterable[Sequence[Encoded]]
+) -> Iterator[tuple[Encoded, Record]]:
     hooked = {signal: grid for signal, grid in plan.items() if signal != "ig"}
 
-    def attempt(traces: Sequence[Encoded]) -> list[Record]:
-        captured = Capture(model, hooked, [trace.spans for trace in traces]).run() if hooked else None
-        records = [_record(model, hooked, trace, captured[i] if captured else {}) for i, trace in enumerate(traces)]
-        if "ig" in plan:
-            for trace, record in zip(traces, records, strict=True):
-                _add_ig(model, ig, trace, record)
-        return records
+    def launch(traces: Sequence[Encoded]) -> _Launched:
+        return traces, Capture(model, hooked, [trace.spans for trace in traces]).launch() if hooked else None
 
-    return split_on_out_of_memory(attempt, batch)
+    def finish(launched: list[_Launched]) -> Iterator[tuple[Encoded, Record]]:
+        for traces, capture in launched:
+            for trace, values in zip(traces, capture.collect() if capture else [{}] * len(traces), strict=True):
+                record = _record(model, hooked, trace, values)
+                if "ig" in plan:
+                    _add_ig(model, ig, trace, record)
+                yield trace, record
+
+    waiting: list[_Launched] = []
+    for batch in batches:
+        ready, waiting = waiting, split_on_out_of_memory(launch, batch)
+        if not model.asynchronous:
+            ready, waiting = waiting, []
+        yield from finish(ready)  # a GPU meanwhile works on the next batch
+    yield from finish(waiting)
 
 
 def _record(model: Model, plan: Plan, trace: Encoded, values: Values) -> Record:

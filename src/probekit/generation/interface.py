@@ -1,6 +1,6 @@
 """What a generator is asked for, and what it gives back."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Protocol
 
@@ -33,5 +33,5 @@ OnStep = Callable[[int], object]  # told how many tokens were just drawn
 class Generator(Protocol):
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_step: OnStep | None = None
-    ) -> list[Completion]:
-        """One completion for each request, in order."""
+    ) -> Iterator[Completion]:
+        """One completion for each request, in order, as they become ready."""

@@ -15,10 +15,12 @@ from probekit.errors import ProbekitError
 from probekit.files import check_version, exclusive
 from probekit.generation.interface import Completion, Request, Sampling
 from probekit.generation.local import LocalGenerator
+from probekit.models.budget import Estimate
 from probekit.models.model import Model
 from probekit.models.text import decode, encode, render_prompt
 
 _LINE_START = b'{"format_version"'
+_LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
 
 
 class Job:
@@ -56,7 +58,28 @@ class Job:
                 )
             self._prompts[problem.problem_id] = text, ids
         self._wanted = {f"{p.problem_id}-{sample}": (p, sample) for p in problems for sample in range(samples)}
-        self._finished(self._settings)
+        self._generator = LocalGenerator(model)
+        done, _ = self._finished(self._settings)
+        self._missing = [name for name in self._wanted if name not in done]
+
+    def longest_traces(self) -> list[tuple[int, int]]:
+        """The prompt and response tokens of each missing trace, if it were to run to its limit."""
+        prompts = [len(self._prompts[self._wanted[name][0].problem_id][1]) for name in self._missing]
+        return [(prompt, min(self._sampling.max_new_tokens, self._model.context - prompt)) for prompt in prompts]
+
+    def estimate(self, batch_size: int | None) -> Estimate:
+        model, generator, traces = self._model, self._generator, self.longest_traces()
+        longest, rows = max(map(sum, traces), default=0), min(len(traces), batch_size or generator.batch_size)
+        logits = 3 * 4 * model.config.vocab_size
+        return Estimate(
+            disk=sum(_LINE_BYTES + (prompt + response) * _TOKEN_BYTES for prompt, response in traces),
+            disk_is_a_limit=True,
+            weights=model.weight_bytes,
+            working=int(1.25 * min(rows * longest, generator.room) * model.sizes.cache_bytes)
+            + rows * logits
+            + min(rows * longest, max(longest, model.batch_tokens)) * model.sizes.block_bytes,
+            least_working=logits,
+        )
 
     def run(self, batch_size: int | None) -> None:
         model = self._model
@@ -67,9 +90,7 @@ class Job:
             if not missing:
                 say(f"{self._out} already holds these {len(done)} traces.")
                 return
-            generator = LocalGenerator(model)
-            longest = max(len(ids) for _, ids in self._prompts.values())
-            size = batch_size or generator.batch_size(longest + self._sampling.max_new_tokens)
+            size = batch_size or self._generator.batch_size
             recorded = {"model": model.name, "revision": model.revision} | settings
             tokens = cut_off = 0
 
@@ -84,16 +105,16 @@ class Job:
                 progress("generate", len(self._wanted), "trace", len(done)) as bar,
             ):
                 file.truncate(whole_bytes)
-                # Whole batches are written in order, so a resumed job forms the same batches as an unbroken one.
                 for start in range(0, len(missing), size):
                     names = missing[start : start + size]
-                    completions = generator.generate([self._request(name) for name in names], self._sampling, count)
-                    traces = [self._trace(*pair, recorded) for pair in zip(names, completions, strict=True)]
-                    file.write(b"".join(trace.to_line() for trace in traces))
-                    file.flush()
+                    completions = self._generator.generate(list(map(self._request, names)), self._sampling, count)
+                    for name, completion in zip(names, completions, strict=True):
+                        trace = self._trace(name, completion, recorded)
+                        file.write(trace.to_line())
+                        file.flush()
+                        cut_off += trace.cut_off
+                        bar.update()
                     os.fsync(file.fileno())
-                    cut_off += sum(trace.cut_off for trace in traces)
-                    bar.update(len(names))
         if cut_off > len(missing) / 4:
             warn(f"{cut_off} of {len(missing)} new traces were cut off. Consider a larger --max-new-tokens.")
 

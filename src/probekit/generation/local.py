@@ -1,6 +1,8 @@
 """Batched sampling on a local model: each prompt is read once, and finished rows leave the batch."""
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 from itertools import groupby
 
 import numpy as np
@@ -12,64 +14,94 @@ from probekit.generation.cache import Cache
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.sampler import draw
 from probekit.models.attention import AttentionCall
-from probekit.models.devices import Constant, split_on_out_of_memory, total_memory
+from probekit.models.devices import Constant, halve_on_out_of_memory, total_memory
 from probekit.models.model import Model
 from probekit.models.packing import Packing
 
 
+@dataclass
+class _Row:
+    request: Request
+    limit: int
+    tokens: list[int] = field(default_factory=list)
+    completion: Completion | None = None
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.tokens)
+
+
 class LocalGenerator:
+    """A batch starts wide, since most responses are far shorter than their limit. When its cache outgrows the
+    memory, the later rows step aside with the tokens that they have, and carry on in a later wave.
+    """
+
     def __init__(self, model: Model) -> None:
         self.model = model
-
-    def batch_size(self, tokens: int) -> int:
-        """How many rows of this length fit. It ignores free memory, so a rerun forms the same batches."""
-        model = self.model
-        devices = {parameter.device for parameter in model.network.parameters()}
-        spare = sum(map(total_memory, devices)) - model.weight_bytes
-        share, most = (0.25, 128) if model.device.type == "cpu" else (0.7, 256)
-        return int(np.clip(share * spare // (model.cache_bytes * min(tokens, model.context)), 1, most))
+        on_cpu = model.device.type == "cpu"
+        self.batch_size = 128 if on_cpu else 512
+        # From total memory, not free memory, so that a rerun forms the same batches.
+        spare = sum(map(total_memory, model.devices)) - model.weight_bytes
+        self.room = max(1, int((0.25 if on_cpu else 0.6) * spare / model.sizes.cache_bytes))  # in tokens
 
     def generate(
         self, requests: Sequence[Request], sampling: Sampling, on_step: OnStep | None = None
-    ) -> list[Completion]:
-        return split_on_out_of_memory(lambda batch: self._generate(batch, sampling, on_step), requests)
+    ) -> Iterator[Completion]:
+        context = self.model.context
+        rows = deque(_Row(each, min(sampling.max_new_tokens, context - len(each.prompt_ids))) for each in requests)
+
+        def wave(size: int) -> int:
+            self._run([row for row in rows if not row.completion][:size], sampling, on_step)
+            return size
+
+        while rows:
+            doubled = 2 * max(row.length for row in rows)  # so that a wave does not step aside at once
+            planned = max(1, min(len(rows), self.room // doubled))
+            if (managed := halve_on_out_of_memory(wave, planned)) < planned:
+                self.room = max(self.room // 2, managed * doubled)  # something else is using the memory
+            while rows and (completion := rows[0].completion):
+                rows.popleft()
+                yield completion
 
     @torch.inference_mode()
-    def _generate(self, requests: Sequence[Request], sampling: Sampling, on_step: OnStep | None) -> list[Completion]:
+    def _run(self, rows: list[_Row], sampling: Sampling, on_step: OnStep | None) -> None:
+        """Sample until each row has finished or stepped aside. The first row always finishes."""
         model = self.model
-        lengths = [len(request.prompt_ids) for request in requests]
-        limits = [min(sampling.max_new_tokens, model.context - length) for length in lengths]
-        cache = Cache(torch.tensor(lengths, device=model.input_device), max(limits))
-        logits = model.logits(self._read_prompts(requests, cache))
-        streams = [np.random.default_rng(request.seed).random(max(limits)) for request in requests]
+        if not rows:
+            return
+        remaining = [row.limit - len(row.tokens) for row in rows]
+        cache = Cache(torch.tensor([row.length for row in rows], device=model.input_device), max(remaining))
+        prompts = [(*row.request.prompt_ids, *row.tokens) for row in rows]
+        logits = model.logits(self._read_prompts(prompts, cache))
+        streams = [
+            np.random.default_rng(row.request.seed).random(len(row.tokens) + max(remaining))[len(row.tokens) :]
+            for row in rows
+        ]
         uniforms = torch.from_numpy(np.stack(streams)).to(logits.device)
-        # Reading tokens back makes the host wait for a GPU, so there it happens every few steps.
-        interval = 1 if logits.is_cpu else 8
+        interval = 8 if model.asynchronous else 1  # reading tokens back makes the host wait for the device
 
-        tokens: list[list[int]] = [[] for _ in requests]
-        completions: dict[int, Completion] = {}
-        active = list(range(len(requests)))  # the request in each row
+        active, deadlines = list(range(len(rows))), set(remaining)
         unread: list[Tensor] = []
-        limit_steps = set(limits)
-        for step in range(max(limits)):
+        for step in range(max(remaining)):
             chosen = draw(logits, uniforms[:, step], sampling)
             unread.append(chosen.masked_fill(~logits.amax(-1).isfinite(), -1))
-            if len(unread) == interval or step + 1 in limit_steps:
+            if len(unread) == interval or step + 1 in deadlines:
                 for index, new in zip(active, torch.stack(unread, dim=1).tolist(), strict=True):
-                    if completion := self._extend(tokens[index], new, limits[index]):
-                        completions[index] = completion
+                    self._extend(rows[index], new)
                 if on_step:
                     on_step(len(active) * len(unread))
                 unread.clear()
-                if len(completions) == len(requests):
-                    break
-                if finished := [row for row, index in enumerate(active) if index in completions]:
-                    order = cache.drop(finished)
-                    active, chosen, uniforms = [active[row] for row in order], chosen[order], uniforms[order]
+                staying = sorted(index for index in active if not rows[index].completion)
+                if len(staying) * cache.length > self.room:
+                    staying = staying[: -(-len(staying) // 2)]
+                if not staying:
+                    return
+                if leaving := set(active) - set(staying):
+                    order = cache.drop([place for place, index in enumerate(active) if index in leaving])
+                    active, chosen, uniforms = [active[place] for place in order], chosen[order], uniforms[order]
             logits = model.logits(model.hidden(model.embed(chosen[:, None]), cache.advance(), cache.attend)[:, 0])
-        return [completions[index] for index in range(len(requests))]
 
-    def _extend(self, tokens: list[int], new: list[int], limit: int) -> Completion | None:
+    def _extend(self, row: _Row, new: list[int]) -> None:
         for token in new:
             if token < 0:
                 raise ProbekitError(
@@ -77,15 +109,17 @@ class LocalGenerator:
                     "Use --dtype bfloat16 or float32, or check the checkpoint."
                 )
             if token in self.model.stop_ids:
-                return Completion(tokens, "stop")
-            tokens.append(token)
-        return Completion(tokens, "length") if len(tokens) >= limit else None
+                row.completion = Completion(row.tokens, "stop")
+                return
+            row.tokens.append(token)
+        if len(row.tokens) == row.limit:
+            row.completion = Completion(row.tokens, "length")
 
-    def _read_prompts(self, requests: Sequence[Request], cache: Cache) -> Tensor:
+    def _read_prompts(self, prompts: list[tuple[int, ...]], cache: Cache) -> Tensor:
         """Fill the cache, and return the [row, hidden] state at each prompt's last token."""
         groups: list[list[tuple[int, ...]]] = [[]]
         tokens = 0
-        for prompt, repeats in groupby(request.prompt_ids for request in requests):
+        for prompt, repeats in groupby(prompts):
             if tokens and tokens + len(prompt) > self.model.batch_tokens:
                 groups.append([])
                 tokens = 0
@@ -108,5 +142,5 @@ class LocalGenerator:
             cache.fill(call.layer, slice(first_row, first_row + len(prompts)), key, value)
             return packing.attend(call)
 
-        hidden = self.model.hidden(self.model.embed(packing.ids), packing.positions, attend)[0]
+        hidden = packing.run(self.model, attend)
         return hidden[right_aligned.on(hidden.device)[:, -1]]

@@ -6,6 +6,7 @@ without complaint and give wrong values, so an architecture is listed only with 
 """
 
 from dataclasses import dataclass
+from typing import Any
 
 from probekit.errors import ProbekitError
 
@@ -34,6 +35,27 @@ ARCHITECTURES = {
     "qwen3_moe": _EXPERTS,
     "smollm3": _DENSE,
 }
+
+
+@dataclass(frozen=True)
+class Sizes:
+    """What a token costs, from the config alone. The byte counts are estimates for planning."""
+
+    hidden: int
+    neurons: int  # that one token uses in one block
+    heads: int
+    cache_bytes: int  # keys and values, over all layers
+    block_bytes: int  # alive at once inside one block
+
+    @classmethod
+    def of(cls, config: Any, itemsize: int) -> "Sizes":
+        hidden, heads = config.hidden_size, config.num_attention_heads
+        dim = getattr(config, "head_dim", None) or hidden // heads
+        keys = getattr(config, "num_key_value_heads", heads) * dim
+        dense = getattr(config, "intermediate_size", None) or getattr(config, "n_inner", None) or 4 * hidden
+        neurons = getattr(config, "moe_intermediate_size", dense) * getattr(config, "num_experts_per_tok", 1)
+        block = 5 * hidden + max(3 * neurons, 6 * (heads * dim + keys))
+        return cls(hidden, neurons, heads, 2 * config.num_hidden_layers * keys * itemsize, block * itemsize)
 
 
 def architecture_of(model_type: str, name: str) -> Architecture:

@@ -1,6 +1,7 @@
 """Which device and dtype a model gets, and living within that device's memory."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -52,20 +53,42 @@ def total_memory(device: torch.device) -> int:
     return psutil.virtual_memory().total
 
 
-def split_on_out_of_memory(work: Callable[[Sequence[Item]], list[Result]], batch: Sequence[Item]) -> list[Result]:
-    """Do the work, in halves of the batch as often as memory demands."""
-    try:
-        return work(batch)
-    except torch.OutOfMemoryError as error:
-        if len(batch) == 1:
-            raise ProbekitError(
-                "One trace alone does not fit in the device's memory. Finished work is kept: "
-                "run the command again with more GPUs, or with shorter traces."
-            ) from error
-    # Only here, past the handler, has the traceback let go of the failed attempt's tensors.
-    torch.cuda.empty_cache()
-    half = len(batch) // 2
-    return split_on_out_of_memory(work, batch[:half]) + split_on_out_of_memory(work, batch[half:])
+def free_memory(device: torch.device) -> int:
+    """What a new tensor could have, including what torch has cached."""
+    if device.type != "cuda":
+        return psutil.virtual_memory().available
+    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+    return torch.cuda.mem_get_info(device)[0] + cached
+
+
+def halve_on_out_of_memory(work: Callable[[int], Result], size: int) -> Result:
+    """Try the work at this size, then at half of it, for as long as memory runs out."""
+    while True:
+        try:
+            return work(size)
+        except torch.OutOfMemoryError as error:
+            if size == 1:
+                raise ProbekitError(
+                    "One trace alone does not fit in the device's memory. Finished work is kept: "
+                    "run the command again with more GPUs, or with shorter traces."
+                ) from error
+        # Only here, past the handler, has the traceback let go of the failed attempt's tensors.
+        torch.cuda.empty_cache()
+        size //= 2
+
+
+def split_on_out_of_memory(work: Callable[[Sequence[Item]], Result], batch: Sequence[Item]) -> list[Result]:
+    """The results of the work on as few pieces of the batch as memory allows."""
+    results, size = [], len(batch)
+    while batch:
+        size, result = halve_on_out_of_memory(partial(_on_first, work, batch), min(size, len(batch)))
+        results.append(result)
+        batch = batch[size:]
+    return results
+
+
+def _on_first(work: Callable[[Sequence[Item]], Result], batch: Sequence[Item], size: int) -> tuple[int, Result]:
+    return size, work(batch[:size])
 
 
 class Constant:

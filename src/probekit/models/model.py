@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from probekit.errors import ProbekitError
-from probekit.models.architectures import architecture_of
+from probekit.models.architectures import Sizes, architecture_of
 from probekit.models.attention import IMPLEMENTATION, Attend
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.cpu import use_onednn
@@ -29,7 +29,9 @@ class Model:
         self.architecture = architecture_of(checkpoint.config.model_type, name)
         self.config = checkpoint.config.get_text_config()
         self.layers: int = self.config.num_hidden_layers
+        self.sizes = Sizes.of(self.config, self.dtype.itemsize)
         self.context: int = _context_length(self.config, name)
+        self.asynchronous = self.device.type == "cuda"  # so the host should queue work, and not wait for it
         self.batch_tokens = 2048 if self.device.type == "cpu" else 16384  # enough to keep the device busy
 
     @cached_property
@@ -45,12 +47,15 @@ class Model:
             skeleton = AutoModelForCausalLM.from_config(self._checkpoint.config)
         return skeleton.num_parameters() * self.dtype.itemsize
 
+    @cached_property
+    def devices(self) -> list[torch.device]:
+        """Those that hold the weights, or will."""
+        spread = choose_device_map(self.device, self.weight_bytes) == "balanced"
+        return [torch.device("cuda", i) for i in range(torch.cuda.device_count())] if spread else [self.device]
+
     @property
-    def cache_bytes(self) -> int:
-        """The size of one token's keys and values, over all layers."""
-        heads = self.config.num_attention_heads
-        dim = getattr(self.config, "head_dim", None) or self.config.hidden_size // heads
-        return 2 * self.layers * getattr(self.config, "num_key_value_heads", heads) * dim * self.dtype.itemsize
+    def is_loaded(self) -> bool:
+        return "network" in vars(self)
 
     @cached_property
     def decoder(self) -> Any:

@@ -8,11 +8,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from probekit.models.attention import AttentionCall, causal_attention
+from probekit.models.attention import Attend, AttentionCall, causal_attention
 from probekit.models.devices import Constant
+from probekit.models.model import Model
 
 
 class Packing:
@@ -34,10 +34,14 @@ class Packing:
         for row, (slots, trace) in enumerate(zip(self.slots, traces, strict=True)):
             ids[slots], positions[slots], owners[slots] = np.concatenate(trace), np.arange(len(slots)), row
             spread[row] = np.pad(slots, (0, longest - len(slots)), "edge")
-        self.ids = torch.from_numpy(ids)[None]  # [1, token]
-        self.positions = torch.from_numpy(positions)[None]  # [1, token]
+        self._tokens = Constant(np.stack([ids, positions])[:, None])
         self._spread = Constant(spread.ravel())
         self._collect = Constant(owners * longest + positions)
+
+    def run(self, model: Model, attend: Attend) -> Tensor:
+        """[token, hidden] final states of the packed row. `attend` must end in this packing's own."""
+        ids, positions = self._tokens.on(model.input_device)
+        return model.hidden(model.embed(ids), positions, attend)[0]
 
     def attend(self, call: AttentionCall, observe: Callable[[AttentionCall], None] | None = None) -> Tensor:
         """Attention within each trace. `observe` sees the call with one row per trace."""

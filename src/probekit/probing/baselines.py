@@ -8,10 +8,10 @@ from scipy import sparse
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 
-from probekit.probing.crossfit import CONTEXTS, FINAL, FOLDS, Protocol
+from probekit.probing.crossfit import CONTEXTS, FINAL, Protocol
 from probekit.probing.dataset import TraceSet
 from probekit.probing.solver import fit_logistic
-from probekit.probing.sweep import PENALTIES, Choice, Margins, tie_within_problems
+from probekit.probing.sweep import PENALTIES, Choice, Margins, linear_margins, tie_within_problems
 from probekit.store.layout import Feature
 from probekit.vocabulary import CHOSEN_COLUMN
 
@@ -59,18 +59,23 @@ def _token_mean(traces: TraceSet, array: str, column: object) -> Margins:
 
 
 def _scalar(sets: Sets, protocol: Protocol, measure: Callable[[TraceSet], Margins]) -> list[Margins]:
-    """Logistic regression on one number ranks traces by it, so all that is learnt is which way is up."""
+    """One number ranks traces as it is, so all that is learnt is which way is up.
+
+    That is learnt apart for each kind of AUC: long responses can mark hard problems, yet be the better samples.
+    """
     train, *tests = map(measure, sets)
     if train.reason:
         return [Margins.undefined(traces, train.reason) for traces in sets]
-    signs = np.ones(len(CONTEXTS))
-    for context, rows in enumerate(protocol.training[: len(CONTEXTS)]):
-        right, wrong = train.values[rows & protocol.labels], train.values[rows & ~protocol.labels]
-        if len(right) and len(wrong) and right.mean() < wrong.mean():
-            signs[context] = -1
-    centre = train.values.mean()  # uses no labels, and matters only where folds disagree on the sign
-    held_out = Margins((train.values - centre) * signs[protocol.folds])
-    return [held_out, *(Margins((test.values - centre) * signs[FINAL], test.reason) for test in tests)]
+    pooled, within = np.ones((2, len(CONTEXTS)))
+    for context, outcomes in enumerate(protocol.outcomes):
+        overall, by_problem = outcomes.aucs(train.values[protocol.training[context]])
+        pooled[context] = -1 if overall < 0.5 else 1
+        within[context] = (-1 if by_problem.mean() < 0.5 else 1) if by_problem.size else pooled[context]
+    centre = np.median(train.values)  # uses no labels, and matters only where folds disagree on the sign
+    return [
+        Margins((found.values - centre) * pooled[context], found.reason, found.values * within[context])
+        for found, context in ((train, protocol.folds), *((test, FINAL) for test in tests))
+    ]
 
 
 def _word_counts(traces: TraceSet) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
@@ -127,21 +132,9 @@ def _shuffled(sets: Sets, protocol: Protocol, choice: Choice, seed: int, device:
     fits = fit_logistic(
         sets[0].features(candidate.feature), labels, training, [PENALTIES[fit.penalties[FINAL]]], device
     )
-    by_context = fits.margins.reshape(_SHUFFLES, len(CONTEXTS), -1)[:, :FOLDS]
-    results = [Margins(by_context[:, protocol.folds, np.arange(len(sets[0]))])]
-    for traces, margins in zip(sets[1:], candidate.margins[1:], strict=True):
-        if margins.reason:
-            results.append(margins)
-        else:
-            values = traces.features(candidate.feature)
-            finals = range(FINAL, len(training), len(CONTEXTS))
-            results.append(Margins(np.stack([fits.margins_of(values, split, 0) for split in finals])))
+    by_context = fits.margins.reshape(_SHUFFLES, len(CONTEXTS), -1)
+    held_out = by_context[:, protocol.folds, np.arange(len(sets[0]))]
     if candidate.constant_within_problems:
-        return [
-            Margins(
-                np.array([tie_within_problems(row, traces.problems) for row in np.atleast_2d(each.values)]),
-                each.reason,
-            )
-            for each, traces in zip(results, sets, strict=True)
-        ]
-    return results
+        held_out = tie_within_problems(held_out, protocol.problems)
+    final = fits.centres[FINAL], fits.weights[FINAL :: len(CONTEXTS), 0]
+    return [Margins(held_out), *(linear_margins(candidate.feature, traces, *final) for traces in sets[1:])]

@@ -51,7 +51,7 @@ class Protocol:
     def __init__(self, labels: np.ndarray, problems: np.ndarray, folds: np.ndarray, within: bool) -> None:
         self.labels, self.problems, self.folds, self.within = labels, problems, folds, within
         self.training = np.array([~np.isin(folds, list(left_out)) for left_out in _LEFT_OUT])  # [split, trace]
-        self._outcomes = [Outcomes(labels[rows], problems[rows]) for rows in self.training[: len(CONTEXTS)]]
+        self.outcomes = [Outcomes(labels[rows], problems[rows]) for rows in self.training[: len(CONTEXTS)]]
 
     def subset(self, rows: np.ndarray) -> "Protocol":
         return Protocol(self.labels[rows], self.problems[rows], self.folds[rows], self.within)
@@ -60,7 +60,7 @@ class Protocol:
         """Choose among [split, penalty, trace] margins. Ties go to pooled AUC, then to the first penalty."""
         traces = np.arange(len(self.folds))
         penalties, merits, spreads, inner = [], [], [], []
-        for context, outcomes in enumerate(self._outcomes):
+        for context, outcomes in enumerate(self.outcomes):
             rows = self.training[context]
             candidates = margins[_INNER[context][self.folds], :, traces].T
             pooled, by_problem = outcomes.aucs(candidates[:, rows])

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from probekit.data.problems import question_key
 from probekit.errors import ProbekitError
 from probekit.probing.metrics import Outcomes
 from probekit.store.layout import Feature
@@ -88,6 +90,8 @@ def assemble(train: dict[str, Store], test: dict[str, Store], cut_off: str) -> t
         [store.traces.assign(store=name, row=range(len(store.traces))) for name, store in (train | test).items()],
         ignore_index=True,
     )
+    questions = {name: dict(_question_keys(store)) for name, store in (train | test).items()}
+    table["question"] = [questions[name][trace] for name, trace in zip(table["store"], table["id"], strict=True)]
     table["problem"] = _problems(table)
     cut, training = table["cut_off"].astype(bool), table["store"].isin(list(train))
     table["label"] = table["correct"].fillna(False).astype(bool) & ~cut
@@ -129,13 +133,18 @@ def require_both_classes(train: TraceSet, fewest: int = 2) -> None:
     )
 
 
+def _question_keys(store: Store) -> Iterator[tuple[str, str]]:
+    key = lru_cache(maxsize=1024)(question_key)
+    return ((trace, key(question)) for trace, question in store.texts(responses=False))
+
+
 def _problems(table: pd.DataFrame) -> Sequence[str]:
     """A name for each trace's problem: the same question anywhere, or the same `problem_id` in one store.
 
     Ids alone would not do: two sets may both count from 0, and one question may have an id in each.
     """
     by_id = table.groupby(["store", "problem_id"]).ngroup().to_numpy()
-    by_text = pd.factorize(table["question_hash"])[0] + by_id.max() + 1
+    by_text = pd.factorize(table["question"])[0] + by_id.max() + 1
     links = coo_array((np.ones(len(table)), (by_id, by_text)), shape=(by_text.max() + 1,) * 2)
     component = connected_components(links, directed=False)[1][by_id]
-    return table["question_hash"].astype(str).groupby(component).transform("min")
+    return table["question"].astype(str).groupby(component).transform("min")

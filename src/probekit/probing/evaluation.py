@@ -56,7 +56,9 @@ class Evaluator:
         if not defined.all():
             problems = outcomes.problems[defined]
             outcomes, counts = Outcomes(outcomes.labels[defined], problems), counts[np.unique(problems)]
-        return Bootstrap(outcomes, counts).estimate(margins.values[..., self._rows[defined]])
+        bootstrap, rows = Bootstrap(outcomes, counts), self._rows[defined]
+        pooled, within = bootstrap.estimate(margins.values[..., rows])
+        return pooled, within if margins.within is None else bootstrap.estimate(margins.within[rows])[1]
 
 
 def as_figures(estimates: tuple[Estimate, Estimate], name: str) -> dict[str, Any]:
@@ -74,7 +76,7 @@ def _verdict(probe: Estimate, gaps: Mapping[str, Estimate]) -> dict[str, Any]:
     """The probe is better only if it clears every baseline, so that picking the best one costs no rigour."""
     values = {name: gap.value for name, gap in gaps.items() if gap.value is not None}
     if probe.value is None or not values:
-        return {"outcome": "undefined", "best_baseline": None, "reason": probe.reason}
+        return {"outcome": "undefined", "best_baseline": None, "unmeasured": [], "reason": probe.reason}
     best = min(values, key=values.__getitem__)
     intervals = {name: interval for name in values if (interval := gaps[name].interval)}
     unclear = [name for name, (low, _) in intervals.items() if low <= 0]
@@ -88,4 +90,5 @@ def _verdict(probe: Estimate, gaps: Mapping[str, Estimate]) -> dict[str, Any]:
         outcome = "can't tell"
         other = "" if best in unclear else f" from the {unclear[0]} baseline"
         reason = f"the interval of the difference{other} includes zero"
-    return {"outcome": outcome, "best_baseline": best, "reason": reason}
+    unmeasured = [name for name in gaps if name not in values]
+    return {"outcome": outcome, "best_baseline": best, "unmeasured": unmeasured, "reason": reason}

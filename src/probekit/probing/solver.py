@@ -30,9 +30,6 @@ class LinearFits:
     intercepts: np.ndarray  # [split, penalty]
     margins: np.ndarray  # [split, penalty, trace], for held-out rows too
 
-    def margins_of(self, features: np.ndarray, split: int, penalty: int) -> np.ndarray:
-        return (features - self.centres[split]) @ self.weights[split, penalty]
-
 
 @torch.inference_mode()
 def fit_logistic(

@@ -10,6 +10,7 @@ import torch
 
 from probekit.console import progress
 from probekit.errors import ProbekitError
+from probekit.models.budget import Estimate
 from probekit.probing.baselines import fit_baselines
 from probekit.probing.crossfit import FINAL, Protocol, assign_folds
 from probekit.probing.dataset import TraceSet, require_both_classes
@@ -29,6 +30,22 @@ class Study:
     probe: Probe
     predictions: pd.DataFrame  # one row for each trace of the training set, then of each test set
     margins: np.ndarray  # [feature, trace], in the order of figures["features"] and of `predictions`
+
+
+def estimate_study(train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature]) -> Estimate:
+    """One feature is in memory at a time, in a few copies, beside the solver's state for its 80 models."""
+    index, traces = next(iter(train.stores.values()))._index, len(train) + sum(map(len, tests))
+    widths = [index.width(signal) for signal in {feature.signal for feature in features}]
+    margins = 4 * len(features) * traces
+    listed = len(features) * (200 + 290 * (1 + len(tests) + len(train.stores)))
+    drawn = 4 * min(len(train), 2000) * sum(min(width, 50) for width in (*widths, max(widths)))
+    solver = 4 * (3 * len(train) * max(widths) + 80 * 16 * (len(train) + max(widths)))
+    return Estimate(
+        disk=margins + 210 * traces + listed + drawn + 7000 * (1 + len(tests) + len(train.stores)),
+        working=solver,
+        least_working=solver,
+        host=2 * margins + 4 * 3 * RESAMPLES * traces,
+    )
 
 
 def run_study(

@@ -22,6 +22,7 @@ class Margins:
 
     values: np.ndarray
     reason: str | None = None
+    within: np.ndarray | None = None  # what ranks a problem's samples, if that is not `values`
 
     @classmethod
     def undefined(cls, traces: TraceSet, reason: str) -> "Margins":
@@ -59,42 +60,37 @@ def fit_candidate(
         fits.weights[FINAL, fit.penalties[FINAL]] / np.float32(fit.spreads[FINAL]),
     )
     held_out = np.full(len(train), np.nan)
-    held_out[defined] = fit.held_out
-    margins = [Margins(held_out), *(_test_margins(feature, traces, centre, weight) for traces in tests)]
-    if constant:
-        margins = [
-            Margins(tie_within_problems(each.values, traces.problems), each.reason)
-            for each, traces in zip(margins, (train, *tests), strict=True)
-        ]
+    held_out[defined] = tie_within_problems(fit.held_out, protocol.problems) if constant else fit.held_out
+    margins = [Margins(held_out), *(linear_margins(feature, traces, centre, weight) for traces in tests)]
     return Candidate(feature, margins, undefined, constant, None if undefined else fit, centre, weight)
 
 
-def _test_margins(feature: Feature, traces: TraceSet, centre: np.ndarray, weight: np.ndarray) -> Margins:
+def linear_margins(feature: Feature, traces: TraceSet, centre: np.ndarray, weight: np.ndarray) -> Margins:
+    """Apply one [column] weight, or each of [repeat, column] weights, to a test set."""
     if reason := traces.why_missing(feature):
         return Margins.undefined(traces, reason)
     values = traces.features(feature)
-    if values.shape[1] != len(weight):
-        return Margins.undefined(
-            traces, f"{feature} has {values.shape[1]} columns there, and {len(weight)} in training"
-        )
-    return Margins((values - centre) @ weight)
+    if values.shape[1] != len(centre):
+        return Margins.undefined(traces, f"{feature} has {values.shape[1]} columns there, not {len(centre)}")
+    margins = weight @ (values - centre).T
+    if _constant_within_problems(feature, values, traces.problems):
+        margins = tie_within_problems(margins, traces.problems)
+    return Margins(margins)
 
 
 def _constant_within_problems(feature: Feature, values: np.ndarray, problems: np.ndarray) -> bool:
     if feature.pool == "prompt":  # known to be, however coarsely the model's dtype rounds
         return True
     _, first, problem = np.unique(problems, return_index=True, return_inverse=True)
-    if len(first) == len(problems):
-        return False
-    sample = values[:, :: max(1, values.shape[1] // 256)]
-    if (np.abs(sample - sample[first][problem]).max(0) > 1e-4 * np.abs(sample).max(0)).any():
-        return False
-    return bool((np.abs(values - values[first][problem]).max(0) <= 1e-4 * np.abs(values).max(0)).all())
+    return len(first) < len(problems) and all(
+        (np.abs(columns - columns[first][problem]).max(0) <= 1e-4 * np.abs(columns).max(0)).all()
+        for columns in (values[:, :8], values)  # a few columns settle nearly every case
+    )
 
 
 def tie_within_problems(margins: np.ndarray, problems: np.ndarray) -> np.ndarray:
-    """Give each trace its problem's mean, so that rounding cannot pass for a ranking."""
-    return np.where(np.isnan(margins), np.nan, pd.Series(margins).groupby(problems).transform("mean"))
+    """Give each of [..., trace] margins its problem's mean, so that rounding cannot pass for a ranking."""
+    return pd.DataFrame(margins.T).groupby(problems).transform("mean").to_numpy().T.reshape(margins.shape)
 
 
 class Choice:

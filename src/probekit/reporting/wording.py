@@ -62,8 +62,14 @@ def verdict(evaluation: Figures, prefix: str) -> tuple[str, str]:
         f"The probe scores {auc(evaluation, prefix)}, and the best baseline, {BASELINE_NAMES[best]}, "
         f"{number(baseline[f'{prefix}auc'])}: a difference of {difference(baseline, prefix)}."
     )
-    ending = {"better": "The probe beats every baseline.", "worse": "The baseline is better."}
-    return _ANSWERS[outcome], f"{facts} {ending.get(outcome) or found['reason'][0].upper() + found['reason'][1:] + '.'}"
+    endings = {"better": "the probe beats every baseline that was measured", "worse": "the baseline is better"}
+    ending = endings.get(outcome) or found["reason"]
+    return _ANSWERS[outcome], f"{facts} {ending[0].upper()}{ending[1:]}. {_unmeasured(found)}".strip()
+
+
+def _unmeasured(found: Figures) -> str:
+    names = " and ".join(BASELINE_NAMES[name] for name in found["unmeasured"])
+    return names and f"Not measured, for want of the topk signal: {names}."
 
 
 def results_lines(results: Figures) -> list[str]:
@@ -79,6 +85,8 @@ def results_lines(results: Figures) -> list[str]:
             rows.append([*lead, kind, auc(evaluation, prefix), baseline, _ANSWERS[found["outcome"]][:-1].lower()])
         if reason := evaluation["reason"] or evaluation["within_problem_reason"]:
             remarks.append(f"{evaluation['name']}: {reason}.")
+        if unmeasured := _unmeasured(evaluation["verdict"]):
+            remarks.append(f"{evaluation['name']}: {unmeasured}")
     return lines + _aligned(rows) + remarks
 
 

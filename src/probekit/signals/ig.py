@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from probekit.models.attention import Attend, AttentionCall, causal_attention
+from probekit.models.devices import halve_on_out_of_memory
 from probekit.models.model import Model
 from probekit.models.text import encode
 from probekit.vocabulary import IG_BINS
@@ -33,6 +34,11 @@ class Attribution:
         """[32]: signed sums in equal bins of position, then absolute sums."""
         bins = np.arange(len(self.tokens)) * IG_BINS // len(self.tokens)
         return np.concatenate([np.bincount(bins, values, IG_BINS) for values in (self.tokens, abs(self.tokens))])
+
+
+def token_budget(model: Model) -> int:
+    """Tokens in one backward pass, which keeps the activations of every layer."""
+    return model.batch_tokens // 4
 
 
 def baseline_ids(model: Model, ids: np.ndarray, start: int) -> np.ndarray:
@@ -68,11 +74,13 @@ def integrated_gradients(model: Model, ids: np.ndarray, start: int, targets: np.
         logprobs = model.logits(hidden[:, drawn_at]).log_softmax(-1)
         return logprobs[:, torch.arange(len(chosen)), chosen].sum(1).to(embeddings.device)
 
-    length, budget = ends.shape[1], model.batch_tokens // 4  # a backward pass keeps every layer's activations
-    with _recomputing(model, length > budget):
-        attributions = IntegratedGradients(log_probability).attribute(
-            ends[:1], ends[1:], n_steps=steps, internal_batch_size=max(1, budget // length)
-        )
+    def attribute(budget: int) -> Tensor:
+        length = ends.shape[1]
+        with _recomputing(model, length > budget):
+            method = IntegratedGradients(log_probability)
+            return method.attribute(ends[:1], ends[1:], n_steps=steps, internal_batch_size=max(1, budget // length))
+
+    attributions = halve_on_out_of_memory(attribute, token_budget(model))
     with torch.no_grad():
         at_input, at_baseline = log_probability(ends).tolist()
     return Attribution(np.pad(attributions[0].sum(-1).detach().cpu().numpy(), (fixed, 0)), at_input, at_baseline)

@@ -9,11 +9,12 @@ from typing import Any
 import numpy as np
 
 from probekit.data.answers import find_answer
-from probekit.data.thinking import Thinking, find_thinking, opens_thinking
+from probekit.data.thinking import OPEN, Thinking, find_thinking, opens_thinking
 from probekit.models.text import decode, locate_tokens
 from probekit.vocabulary import ATTENTION_STRIDE, MOST_STEPS
 
 _BLANK_LINE = re.compile(r"\S[ \t\r]*\n[ \t\r]*\n")
+_TAG_REACH = 16  # tokens that are enough for some white space and a tag spelt letter by letter
 _NONE = np.array([], dtype=np.int64)
 
 
@@ -43,9 +44,7 @@ class Spans:
             case "last":
                 span = everything[-1:]
             case "first":
-                tag_end = self._thinking.start if self._thinking else 0
-                span = everything[self._ranges[:, 1] > tag_end] if tag_end else everything
-                span = span[: self.first_tokens]
+                span = everything[self._opening_tag_tokens :][: self.first_tokens]
             case "think":
                 span = self._overlapping(self._thinking.start, self._thinking.end) if self._thinking else _NONE
             case "answer":
@@ -67,6 +66,13 @@ class Spans:
         """The position of the question's first token, or 0 if the prompt does not quote the question."""
         text, ranges = locate_tokens(self.tokenizer, self.prompt.tolist())
         return int(np.searchsorted(ranges[:, 1], max(text.rfind(question.strip()), 0), side="right"))
+
+    @cached_property
+    def _opening_tag_tokens(self) -> int:
+        text, ranges = locate_tokens(self.tokenizer, self.response[:_TAG_REACH].tolist())
+        if not text.lstrip().startswith(OPEN):
+            return 0
+        return int(np.searchsorted(ranges[:, 1], text.index(OPEN) + len(OPEN), side="right"))
 
     @property
     def _text(self) -> str:

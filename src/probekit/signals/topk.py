@@ -9,12 +9,16 @@ from probekit.vocabulary import TOP_K
 _BLOCK = 64
 
 
+def slice_tokens(model: Model) -> int:
+    return 256 if model.device.type == "cpu" else 1024
+
+
 def topk_signal(model: Model, hidden: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """[token, 22] values and [token, 20] ids, from the [token, hidden] states that `chosen` were drawn from.
 
     The output head runs on a slice of tokens at a time, so no [token, vocab] tensor exists.
     """
-    size = max(1, (2**24 if hidden.is_cpu else 2**27) // model.config.vocab_size)
+    size = slice_tokens(model)
     slices = [
         summarise_logits(model.logits(states), ids)
         for states, ids in zip(hidden.split(size), chosen.split(size), strict=True)

@@ -1,7 +1,7 @@
 """Which traces a store holds, and where each of their values is."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Collection
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ import pandas as pd
 
 from probekit.errors import ProbekitError
 from probekit.store.labels import Label, Labels
-from probekit.store.layout import Entry, Feature, plan_for, read_root
+from probekit.store.layout import Entry, Feature, read_root
 from probekit.store.parts import Part, read_parts
 
 _Holding = tuple[Part, np.ndarray, np.ndarray]  # a part, rows in it, and the same traces' rows in the store
@@ -57,6 +57,9 @@ class Index:
     def complete(self) -> set[Feature]:
         return {feature for feature, held in self.coverage.items() if held.all()}
 
+    def width(self, signal: str) -> int:
+        return next(part for part in self.parts if signal in part.shards).read(signal, (0, 0, 0)).size
+
     def holdings(self, feature: Feature) -> list[_Holding]:
         if feature not in self.coverage:
             raise ProbekitError(explain_absence(feature, self.coverage, self.path))
@@ -93,18 +96,17 @@ class Index:
         return ProbekitError(f"{self.path} holds {what}, from jobs that ran at once. Extract into a new store.")
 
 
-def explain_absence(feature: Feature, stored: Iterable[Feature], where: object) -> str:
-    plan = plan_for(stored)
+def explain_absence(feature: Feature, stored: Collection[Feature], where: object) -> str:
     signal, layer, pool = feature
-    if signal not in plan:
+    own = [other for other in stored if other.signal == signal]
+    if not own:
+        signals = ", ".join(sorted({other.signal for other in stored})) or "none"
         return (
-            f"The signal {signal} is not in {where} (stored: {', '.join(plan) or 'none'}). "
+            f"The signal {signal} is not in {where} (stored: {signals}). "
             f"Pick one of those, or extract again with --signals {signal}."
         )
-    for axis, value, values, flag in (
-        ("layer", layer, plan[signal].layers, "--layers"),
-        ("pool", pool, plan[signal].pools, "--pool"),
-    ):
+    for axis, value, flag in (("layer", layer, "--layers"), ("pool", pool, "--pool")):
+        values = tuple(sorted({getattr(other, axis) for other in own}))
         listed = ", ".join(map(str, values))
         if values == (None,) and value is not None:
             return f"The signal {signal} has no {axis}s. Leave the {axis} out."

@@ -1,5 +1,6 @@
 """What a store holds: its recipe, and the values of one trace on their way in."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
@@ -51,14 +52,16 @@ def features_of(plan: Plan) -> set[Feature]:
     return {Feature(signal, *cell) for signal, grid in plan.items() for cell in product(grid.layers, grid.pools)}
 
 
-def plan_for(features: Iterable[Feature]) -> Plan:
-    """The smallest plan that holds all these features."""
-    found: dict[str, tuple[set[Any], set[Any]]] = {}
-    for signal, layer, pool in features:
-        pools, layers = found.setdefault(signal, (set(), set()))
-        pools.add(pool)
-        layers.add(layer)
-    return {signal: Grid(tuple(sorted(found[signal][0])), tuple(sorted(found[signal][1]))) for signal in sorted(found)}
+def plans_for(features: Iterable[Feature]) -> list[Plan]:
+    """Plans that together hold exactly these features. One is enough unless pools differ in their layers."""
+    layers: dict[str, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
+    for signal, layer, pool in sorted(features):
+        layers[signal][pool].append(layer)
+    plans: dict[int, dict[str, Grid]] = defaultdict(dict)
+    for signal, by_pool in layers.items():
+        for place, shared in enumerate(dict.fromkeys(map(tuple, by_pool.values()))):
+            plans[place][signal] = Grid(tuple(sorted(p for p in by_pool if tuple(by_pool[p]) == shared)), shared)
+    return list(plans.values())
 
 
 def resolve_layers(layers: Iterable[int], count: int, model: str) -> list[int]:
@@ -71,7 +74,6 @@ def resolve_layers(layers: Iterable[int], count: int, model: str) -> list[int]:
 class Entry(NamedTuple):
     id: str
     digest: str  # of the question and the token ids
-    question_hash: str
     prompt_tokens: int
     response_tokens: int
 

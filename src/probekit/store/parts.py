@@ -22,7 +22,7 @@ _CHUNK_BYTES = 2**22  # of a sequence array, so that one trace can be read witho
 def write_part(root: Path, plan: Plan, records: Sequence[Record], settings: Mapping[str, Any]) -> None:
     folder = root / "parts" / uuid.uuid4().hex
     text = np.array([record.text for record in records], dtype=np.dtypes.StringDType())
-    shards = {"text": _write_array(folder / "text", text, text.shape, ("trace", "field"))}
+    shards = {"text": _write_array(folder / "text", text, (len(text), 1), ("trace", "field"))}
     for signal in records[0].vectors:
         values = np.stack([record.vectors[signal] for record in records], axis=2)
         chunks = (1, 1, *values.shape[2:])

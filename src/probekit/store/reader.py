@@ -9,14 +9,14 @@ import numpy as np
 
 from probekit.errors import ProbekitError
 from probekit.store.index import Index
-from probekit.store.layout import Feature, has_layers, plan_for
+from probekit.store.layout import Feature, has_layers, plans_for
 
 
 class Store:
     """The traces that were complete when the store was opened.
 
     `traces` is a DataFrame with one row for each: id, problem_id, correct, cut_off, grade_reason, digest,
-    question_hash, prompt_tokens and response_tokens. `recipe` says how the values were made.
+    prompt_tokens and response_tokens. `recipe` says how the values were made.
     """
 
     def __init__(self, path: str | PathLike[str]) -> None:
@@ -76,10 +76,10 @@ class Store:
                     piece = piece.reshape(-1, length, piece.shape[1]).transpose(2, 0, 1)
                 yield part.traces["id"][row], piece
 
-    def texts(self) -> Iterator[tuple[str, str, str]]:
-        """Each trace's id, question and response, in the order on disk."""
+    def texts(self, responses: bool = True) -> Iterator[tuple[str, ...]]:
+        """Each trace's id, question and (unless declined) response, in the order on disk."""
         for part, rows, _ in self._index.holdings_of("text"):
-            text = part.read("text", ...)
+            text = part.read("text", np.s_[:, : 1 + responses])
             yield from ((part.traces["id"][row], *text[row]) for row in rows)
 
     def describe(self) -> dict[str, Any]:
@@ -115,11 +115,15 @@ def open_store(path: str | PathLike[str]) -> Store:
     return Store(path)
 
 
-def _grids(features: Iterable[Feature]) -> dict[str, dict[str, list[Any]]]:
-    return {
-        signal: {
-            "layers": [layer for layer in grid.layers if layer is not None],
-            "pools": [pool for pool in grid.pools if pool],
-        }
-        for signal, grid in plan_for(features).items()
-    }
+def _grids(features: Iterable[Feature]) -> dict[str, dict[str, Any]]:
+    """Each signal's layers and pools. Pools that are held at other layers follow under `also`."""
+    described: dict[str, dict[str, Any]] = {}
+    for plan in plans_for(features):
+        for signal, grid in plan.items():
+            listing = {
+                "layers": [layer for layer in grid.layers if layer is not None],
+                "pools": [pool for pool in grid.pools if pool],
+            }
+            if described.setdefault(signal, listing) is not listing:
+                described[signal].setdefault("also", []).append(listing)
+    return described

@@ -1,0 +1,90 @@
+"""What extracting some traces will cost, from their lengths and the model's config."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from probekit.models.budget import Estimate
+from probekit.models.model import Model
+from probekit.signals import ig, topk
+from probekit.store.layout import Plan
+from probekit.store.writer import PART_BYTES, PART_TRACES
+from probekit.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE, IG_BINS, MOST_STEPS, TOP_K
+
+_TRACE_BYTES = 150  # in the tables of traces and labels
+_ARRAY_BYTES = 1300  # an array's own description
+_CHUNK_BYTES = 20  # its checksum and index entry
+
+
+@dataclass
+class Tally:
+    """The traces that one plan is to be run on."""
+
+    plan: Plan
+    ig_target: str
+    longest: int = 0
+    totals: Counter[str] = field(default_factory=Counter)
+
+    def add(self, prompt: int, response: int, text_bytes: int | None = None, steps: int = MOST_STEPS) -> None:
+        queries = -(-response // ATTENTION_STRIDE) + (response > 1 and (response - 1) % ATTENTION_STRIDE > 0)
+        self.longest = max(self.longest, prompt + response)
+        self.totals.update(
+            traces=1,
+            prompt=prompt,
+            response=response,
+            queries=queries,
+            rows=(queries + 1) * (prompt + response),
+            steps=steps,
+            text=4 * (prompt + response) if text_bytes is None else text_bytes,
+            explained=prompt + (min(response, 16) if self.ig_target == "first" else response),
+        )
+
+    def disk(self, model: Model) -> int:
+        totals, sizes = self.totals, model.sizes
+        widths = {"topk": TOP_K + 2, "ig": 2 * IG_BINS, "neurons": sizes.neurons}
+        widths["attention"] = sizes.heads * len(ATTENTION_STATISTICS)
+        values, arrays, chunks = totals["prompt"] + totals["response"], 2, 0
+        for signal, grid in self.plan.items():
+            rows = {"steps": totals["steps"], "tokens": totals["queries" if signal == "attention" else "response"]}
+            for pool in grid.pools:
+                width = widths.get(signal, sizes.hidden)
+                count = (
+                    sizes.heads * totals["rows"] if pool == "rows" else width * rows.get(pool or "", totals["traces"])
+                )
+                values += len(grid.layers) * count
+            arrays += len(grid.pools) - len(grid.vector_pools) + bool(grid.vector_pools)
+            chunks += len(grid.pools) * len(grid.layers)
+        if "topk" in self.plan and "tokens" in self.plan["topk"].pools:
+            values, arrays = values + (TOP_K + 1) * totals["response"], arrays + 2
+        if "ig" in self.plan:
+            values, arrays = values + totals["explained"] + 3 * totals["traces"], arrays + 2
+        parts = -(-totals["traces"] // PART_TRACES)
+        overhead = parts * (arrays * _ARRAY_BYTES + chunks * _CHUNK_BYTES) + totals["traces"] * _TRACE_BYTES
+        return 4 * values + totals["text"] + overhead
+
+    def working(self, model: Model, batch_tokens: int) -> int:
+        tokens = min(self.totals["prompt"] + self.totals["response"], max(self.longest, batch_tokens))
+        forward = tokens * model.sizes.block_bytes
+        head = min(tokens, topk.slice_tokens(model)) * model.config.vocab_size * 4 * (3 if model.asynchronous else 1)
+        if "ig" not in self.plan:
+            return forward + head
+        # The backward pass keeps all of every block for a few tokens, or only each block's input for many.
+        kept = min(batch_tokens, ig.token_budget(model)) * model.layers * model.sizes.block_bytes
+        length = self.longest if self.ig_target == "answer" else self.totals["explained"] // self.totals["traces"]
+        inputs = model.layers * model.sizes.hidden * model.dtype.itemsize
+        return head + max(forward, kept, length * (inputs + 2 * model.sizes.block_bytes))
+
+
+def estimate(model: Model, tallies: list[Tally], batch_tokens: int) -> Estimate:
+    tallies = [tally for tally in tallies if tally.totals]
+    disks = [tally.disk(model) for tally in tallies]
+    parts = [
+        min(disk * min(1, PART_TRACES / tally.totals["traces"]), PART_BYTES + disk / tally.totals["traces"])
+        for tally, disk in zip(tallies, disks, strict=True)
+    ]
+    return Estimate(
+        disk=sum(disks),
+        weights=model.weight_bytes,
+        working=max((tally.working(model, batch_tokens) for tally in tallies), default=0),
+        least_working=max((tally.working(model, 1) for tally in tallies), default=0),
+        host=int(4 * max(parts, default=0)),  # one part filling; another gathered, stacked and encoded
+    )

@@ -1,0 +1,64 @@
+"""The disk and memory that a job will need, and refusing one that cannot fit."""
+
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from tqdm import tqdm
+
+from probekit.console import say
+from probekit.errors import ProbekitError
+from probekit.models.devices import free_memory
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """In bytes, beyond what Python and its libraries take."""
+
+    disk: int
+    working: int  # on the device, with full batches
+    least_working: int  # on the device, however far batches are split
+    weights: int = 0
+    host: int = 0
+    disk_is_a_limit: bool = False  # it assumes that every response runs to its token limit
+
+
+def admit(
+    job: str, estimate: Estimate, out: Path, devices: Sequence[torch.device], weights_loaded: bool = False
+) -> dict[str, int]:
+    """Print the estimate, and return it unless the job cannot fit."""
+    on_gpu, cpu = devices[0].type == "cuda", torch.device("cpu")
+    on_device = estimate.weights + estimate.working
+    needs = {
+        "disk_bytes": estimate.disk,
+        "memory_bytes": estimate.host + (0 if on_gpu else on_device),
+        "gpu_memory_bytes": on_device if on_gpu else 0,
+    }
+    say(
+        f"{job} needs {'at most' if estimate.disk_is_a_limit else 'about'} {_size(estimate.disk)} of disk, and about "
+        f"{_size(needs['memory_bytes'])} of memory" + (f" and {_size(on_device)} on the GPU." if on_gpu else ".")
+    )
+    folder = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+    least = estimate.least_working + (0 if weights_loaded else estimate.weights)
+    smaller = "Use a larger machine, a smaller model or dtype, or shorter or fewer traces."
+    limits = [
+        (
+            f"disk in {folder}",
+            0 if estimate.disk_is_a_limit else estimate.disk,
+            shutil.disk_usage(folder).free,
+            "Free some space, choose another --out, or ask for fewer traces, signals, layers or pools.",
+        ),
+        ("memory", estimate.host + (0 if on_gpu else least), free_memory(cpu), smaller),
+        ("GPU memory", least if on_gpu else 0, sum(map(free_memory, devices)), smaller),
+    ]
+    for what, needed, free, advice in limits:
+        if needed > free:
+            raise ProbekitError(f"{job} needs {_size(needed)} of {what}, and only {_size(free)} is free. {advice}")
+    return needs
+
+
+def _size(count: int) -> str:
+    number = tqdm.format_sizeof(count)
+    return f"{number[:-1]} {number[-1]}B" if number[-1].isalpha() else f"{count} bytes"

@@ -1,0 +1,48 @@
+"""What can be checked of the GPU path on any machine. With CUDA, every other test runs on it too."""
+
+import numpy as np
+import pytest
+import torch
+from support.tiny import random_traces, write_jsonl
+
+import probekit
+from probekit.commands.extract import extract_with
+from probekit.commands.options import ExtractOptions
+from probekit.extraction.capture import Capture
+from probekit.models.model import Model
+from probekit.signals.spans import Spans
+from probekit.store.layout import Grid
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "gpt2"])
+def test_launching_a_batch_reads_no_value_back(model_of, monkeypatch, kind):
+    """Tensors on the meta device hold no values, so any read, or any mix with a host tensor, would raise."""
+    model = Model(model_of(kind), device="cpu", dtype="bfloat16")
+    model.network.to("meta")
+    copied = []
+    monkeypatch.setattr(Capture, "_to_host", lambda _, values: copied.append(values) or values)
+    traces = [Spans(model.tokenizer, np.arange(5, 20), np.arange(5, 5 + length), 16) for length in (300, 200)]
+    grid = Grid(("last", "mean"), (0, 1, 2))
+    Capture(model, {"mlp": grid, "attention": grid, "topk": Grid(("mean",), (None,))}, traces).launch()
+    assert {values.device.type for values in copied} == {"meta"}
+    assert [len(values) for values in copied[:-1]] == [4] * 6 + [2]  # one row for each trace and pool
+
+
+def test_collecting_one_batch_behind_changes_nothing(model, tmp_path):
+    path = write_jsonl(tmp_path / "t.jsonl", random_traces({9: [12, 17, 30], 20: [33, 5]}))
+    stores = []
+    for asynchronous in (False, True):
+        opened = Model(model)
+        opened.asynchronous = asynchronous
+        out = tmp_path / f"{asynchronous}.zarr"
+        stores.append(extract_with(opened, ExtractOptions(traces=path, model=model, out=out, batch_tokens=40)))
+    assert np.array_equal(stores[0].features("mlp", 2), stores[1].features("mlp", 2))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
+def test_cuda_agrees_with_the_cpu(model, tmp_path):
+    path = write_jsonl(tmp_path / "t.jsonl", random_traces({9: [12, 170], 20: [33]}))
+    cpu, gpu = (probekit.extract(path, model=model, out=tmp_path / f"{d}.zarr", device=d) for d in ("cpu", "cuda"))
+    for feature in (("mlp", 1), ("attention", 1), ("topk",)):
+        expected = cpu.features(*feature)
+        assert np.linalg.norm(gpu.features(*feature) - expected) < 0.05 * np.linalg.norm(expected)
