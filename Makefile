@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint figures
+.PHONY: demo install test lint figures bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -28,6 +28,15 @@ figures: .venv/.core
 		--limit 36 --samples 4 --temperature 0.7 --max-new-tokens 192 --prompt-template '{question}' \
 		--signals topk mlp attention ig --ig-steps 8
 	cp runs/smollm2/figures/*.png figures/
+
+# The peers get an environment of their own, because transformer-lens needs an older transformers.
+bench: .venv-bench/.installed
+	.venv-bench/bin/python -m benchmarks $(SECTIONS)
+
+.venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/python -m pip install --quiet --requirement benchmarks/requirements.txt --editable .
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

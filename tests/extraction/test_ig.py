@@ -46,6 +46,20 @@ def test_the_answer_can_be_the_target_even_far_into_a_trace(tmp_path, model_of, 
     assert_allclose(tokens, expected, atol=1e-3 * abs(expected).max())
 
 
+@pytest.mark.parametrize(("kind", "repeats"), [("qwen3", 1), ("gemma2", 1), ("qwen3", 25)])
+def test_samples_that_share_a_prompt_get_their_own_attributions(tmp_path, model_of, kind, repeats):
+    responses = [RESPONSE, "7", "", "<think>She buys 4 more.</think>7"]
+    path = write_jsonl(tmp_path / "t.jsonl", [{"question": QUESTION * repeats, "response": each} for each in responses])
+    store = probekit.extract(
+        path, model=model_of(kind), out=tmp_path / "s.zarr", signals="ig", dtype="float32", ig_steps=3
+    )
+    ids, tokens = dict(store.sequences("token_ids")), dict(store.sequences("ig.tokens"))
+    for row, skipped in ((0, 0), (1, 0), (3, 1)):
+        name, start = store.traces["id"][row], store.traces["prompt_tokens"][row] + skipped
+        expected = expected_for(model_of(kind), ids[name].tolist(), range(start, len(ids[name]))[:16], 3)[0]
+        assert_allclose(tokens[name], expected, atol=1e-3 * abs(expected).max())
+
+
 def test_enough_steps_reach_completeness(tmp_path, model):
     _, _, tokens, (error, at_input, at_baseline) = attribute(tmp_path, model, ig_steps=200)
     assert error < 0.01

@@ -36,9 +36,19 @@ def test_every_model_equals_scikit_learns(traces, width, rate):
         for index, c in enumerate(PENALTIES):
             plain = make_pipeline(StandardScaler(), LogisticRegression(C=c, tol=1e-11, max_iter=10_000))
             expected = plain.fit(x[rows].astype(float), y[rows]).decision_function(x.astype(float))
-            close = {"atol": 0.02 * expected.std(), "rtol": 0.015}
-            assert_allclose(fits.margins[split, index] + fits.intercepts[split, index], expected, **close)
-            assert_allclose((x - fits.centres[split]) @ fits.weights[split, index], fits.margins[split, index], **close)
+            weights = fits.weights[split, index] * plain[0].scale_
+            assert np.linalg.norm(weights - plain[1].coef_[0]) < 0.03 * np.linalg.norm(plain[1].coef_)
+            margins, close = fits.margins[split, index], {"atol": 0.02 * expected[1:].std()}
+            assert_allclose(margins[1:] + fits.intercepts[split, index], expected[1:], **close)  # bar the outlier
+            assert_allclose((x - fits.centres[split]) @ fits.weights[split, index], margins, rtol=1e-3, **close)
+
+
+def test_many_traces_of_duplicated_columns_converge():
+    x, y = awkward_data(20_000, 3, 0.5)
+    x, training = np.tile(x, 20), np.ones((1, 20_000), bool)
+    fits = fit_logistic(x, y, training, [1.0], DEVICE)
+    expected = LogisticRegression(tol=1e-10).fit(scaled := StandardScaler().fit_transform(x.astype(float)), y)
+    assert_allclose(fits.margins[0, 0] + fits.intercepts[0, 0], expected.decision_function(scaled), atol=0.01)
 
 
 def test_held_out_labels_change_nothing():

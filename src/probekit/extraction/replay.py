@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 
 import numpy as np
 
@@ -33,11 +34,13 @@ def replay(
 
     def finish(launched: list[_Launched]) -> Iterator[tuple[Encoded, Record]]:
         for traces, capture in launched:
-            for trace, values in zip(traces, capture.collect() if capture else [{}] * len(traces), strict=True):
-                record = _record(model, hooked, trace, values)
-                if "ig" in plan:
-                    _add_ig(model, ig, trace, record)
-                yield trace, record
+            values = capture.collect() if capture else [{}] * len(traces)
+            pairs = ((trace, _record(model, hooked, trace, found)) for trace, found in zip(traces, values, strict=True))
+            if "ig" not in plan:
+                yield from pairs
+                continue
+            for _, samples in groupby(pairs, key=lambda pair: (pair[0].spans.prompt.tobytes(), pair[0].text[0])):
+                yield from _with_ig(model, ig, list(samples))
 
     waiting: list[_Launched] = []
     for batch in batches:
@@ -76,19 +79,29 @@ def _undefined(signal: str, pool: str, trace: Encoded) -> bool:
     return not (positions >= (1 if signal == "topk" else 0)).any()
 
 
-def _add_ig(model: Model, settings: IgSettings, trace: Encoded, record: Record) -> None:
-    targets = trace.spans.positions(settings.target)
-    features, tokens, completeness = np.full(2 * IG_BINS, np.nan), np.empty(0), [np.nan] * 3
-    if len(targets):
-        ids, start = record.sequences["token_ids"].astype(np.int64), trace.spans.question_start(trace.text[0])
-        found = integrated_gradients(model, ids, start, targets, settings.steps)
-        features, tokens = found.features(), found.tokens
-        completeness = [found.error, found.at_input, found.at_baseline]
-        if not np.isfinite([*features, *completeness]).all():
-            raise _not_finite(model, "ig", trace)
-    record.vectors["ig"] = features.astype(np.float32)[None, None]
-    record.sequences["ig.tokens"] = tokens.astype(np.float32)
-    record.sequences["ig.completeness"] = np.array(completeness, dtype=np.float32)
+def _with_ig(
+    model: Model, settings: IgSettings, samples: list[tuple[Encoded, Record]]
+) -> Iterator[tuple[Encoded, Record]]:
+    """Add attributions to the records of one prompt's samples."""
+    targets = [trace.spans.positions(settings.target) for trace, _ in samples]
+    explained = [(trace.spans.response, span) for (trace, _), span in zip(samples, targets, strict=True) if len(span)]
+    first, question = samples[0][0].spans, samples[0][0].text[0]
+    start = first.question_start(question)
+    attributions = iter(
+        integrated_gradients(model, first.prompt, start, explained, settings.steps) if explained else ()
+    )
+    for (trace, record), span in zip(samples, targets, strict=True):
+        features, tokens, completeness = np.full(2 * IG_BINS, np.nan), np.empty(0), [np.nan] * 3
+        if len(span):
+            found = next(attributions)
+            features, tokens = found.features(), found.tokens
+            completeness = [found.error, found.at_input, found.at_baseline]
+            if not np.isfinite([*features, *completeness]).all():
+                raise _not_finite(model, "ig", trace)
+        record.vectors["ig"] = features.astype(np.float32)[None, None]
+        record.sequences["ig.tokens"] = tokens.astype(np.float32)
+        record.sequences["ig.completeness"] = np.array(completeness, dtype=np.float32)
+        yield trace, record
 
 
 def _not_finite(model: Model, signal: str, trace: Encoded) -> ProbekitError:

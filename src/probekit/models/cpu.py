@@ -1,14 +1,19 @@
-"""Float32 linear layers on oneDNN.
+"""Float32 matrix products on oneDNN.
 
 On x86, torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which also
 ships inside torch, picks its kernel by instruction set, and gives the same values up to rounding.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+_AVAILABLE = torch.backends.cpu.get_cpu_capability() == "AVX512" and all(
+    hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
+)
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -33,10 +38,20 @@ def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
     return product(inputs, layer.weight, layer.bias)
 
 
+def multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
+    """`rows @ matrix`, for a matrix that many small batches of rows will meet."""
+    if not _helps(matrix):
+        return lambda rows: rows @ matrix
+    packed = torch.ops.mkldnn._reorder_linear_weight(matrix.T, 32)
+    return lambda rows: _product(rows, packed, None)
+
+
+def _helps(weight: Tensor) -> bool:
+    return _AVAILABLE and weight.is_cpu and weight.dtype == torch.float32
+
+
 def use_onednn(network: nn.Module) -> None:
     """Switch the linear layers of a frozen network, where that helps."""
-    if torch.backends.cpu.get_cpu_capability() != "AVX512" or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
-        return
     for layer in network.modules():
-        if type(layer) is nn.Linear and layer.weight.is_cpu and layer.weight.dtype == torch.float32:
+        if type(layer) is nn.Linear and _helps(layer.weight):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from probekit.console import warn
+from probekit.models.cpu import multiplier
 
-_RANK = 48
-_TOLERANCE = 1e-6  # on the remaining decrease of the objective, relative to the penalty term
+_TOLERANCE = 1e-5  # on the remaining decrease of the objective, relative to the penalty term
 _MOST_ITERATIONS = 1000
 _ROUNDING = 1e-6  # a column that varies less than this share of its mean is constant
 
@@ -45,13 +45,13 @@ def fit_logistic(
     y = torch.tensor(labels, dtype=torch.float32, device=device).expand_as(mask)
     centre = x.mean(0)
     x = x - centre
-    spread = x.square().mean(0).sqrt_()
-    unit = torch.where(spread > _ROUNDING * centre.abs(), 1 / spread, 0)
-    x *= unit
-
     rows = mask.sum(1, keepdim=True).clamp_(min=1)
-    means = mask @ x / rows
-    variances = mask @ x.square() / rows - means.square()
+    squares = torch.cat([mask / rows, mask.new_full((1, len(x)), 1 / len(x))]) @ x.square()
+    spread = squares[-1].sqrt()
+    unit = torch.where(spread > _ROUNDING * centre.abs(), 1 / spread, 0)
+    data = _Data(x.mul_(unit))
+    means = data.backward(mask) / rows
+    variances = squares[:-1] * unit.square() - means.square()
     right = (mask * y).sum(1, keepdim=True)
     learnable = (right > 0) & (right < rows)  # with one class, every margin stays 0
     scales = torch.where(learnable & (variances > 1e-5 * means.square() + 1e-12), variances.rsqrt(), 0)
@@ -61,10 +61,10 @@ def fit_logistic(
         return values.repeat_interleave(len(penalties), dim=0)
 
     strengths = 1 / torch.tensor(penalties, dtype=torch.float32, device=device).repeat(len(mask))[:, None]
-    models = _Models(each(mask * learnable), each(y), each(means), each(scales), strengths)
-    weights, intercepts = _minimise(x, models, each(prior))
+    models = _Models(*map(each, (mask * learnable, y * mask * learnable, means, scales, scales.sign())), strengths)
+    weights, intercepts = _minimise(data, models, each(prior))
     weights *= models.scales
-    margins = weights @ x.T - _dot(weights, models.means)
+    margins = data.forward(weights) - _dot(weights, models.means)
     shape = (len(mask), len(penalties), -1)
     return LinearFits(
         (centre + means * spread).cpu().numpy(),
@@ -74,67 +74,93 @@ def fit_logistic(
     )
 
 
+class _Data:
+    """The [trace, feature] matrix, standardised over all rows, and its correlation matrix's leading directions."""
+
+    def __init__(self, x: Tensor) -> None:
+        self.forward, self.backward = multiplier(x.T), multiplier(x)  # weights to traces, and back
+        rank = min(*x.shape, max(32, min(len(x) // 16, 128)))
+        start = torch.randn(rank, len(x), generator=torch.Generator().manual_seed(0))
+        directions = self.backward(start.to(x.device))
+        # One power iteration, and then a Rayleigh-Ritz step. Any basis is correct, so it need not be exact.
+        directions = _orthonormal(self.backward(self.forward(_orthonormal(directions))))
+        projected = self.forward(directions)
+        spectrum, rotation = torch.linalg.eigh((projected @ projected.T).double() / len(x))
+        # Rising. The smallest stands in for all the rest, and is kept within what float32 can subtract.
+        self.spectrum = spectrum.clamp(min=1e-4 * spectrum[-1]).float()
+        basis = rotation.T.float() @ directions
+        self.onto_basis, self.from_basis = multiplier(basis.T), multiplier(basis)
+
+
+def _orthonormal(rows: Tensor) -> Tensor:
+    """Rows that span the same space, with zeros for any that rounding alone set apart."""
+    exact = rows.double()
+    values, vectors = torch.linalg.eigh(exact @ exact.T)
+    return ((vectors * torch.where(values > 1e-9 * values[-1], values.rsqrt(), 0)).T @ exact).float()
+
+
 @dataclass(frozen=True)
 class _Models:
     mask: Tensor  # [model, trace]
-    labels: Tensor  # [model, trace]
+    labels: Tensor  # [model, trace]; 0 for held-out rows
     means: Tensor  # [model, feature]
     scales: Tensor  # [model, feature]; 0 for a column that is constant in the model's rows
+    free: Tensor  # [model, feature]; 0 for those columns, and 1 for the rest
     strengths: Tensor  # [model, 1]: 1 / C
 
     def __getitem__(self, keep: Tensor) -> "_Models":
         return _Models(*(values[keep] for values in vars(self).values()))
 
 
-def _minimise(x: Tensor, models: _Models, prior: Tensor) -> tuple[Tensor, Tensor]:
-    """[model, feature] standardised weights and [model, 1] intercepts. The intercept rides in the last column."""
-    basis, spectrum, floor = _leading_directions(x)
-    solution = torch.cat([torch.zeros_like(models.means), prior], dim=1)
-    state, logits = solution.clone(), prior.expand_as(models.mask).clone()
-    direction, last_gradient = torch.zeros_like(state), torch.zeros_like(state)
-    last_decrease = torch.ones_like(prior)
-    active = torch.arange(len(state), device=x.device)
+def _minimise(data: _Data, models: _Models, prior: Tensor) -> tuple[Tensor, Tensor]:
+    """[model, feature] standardised weights and [model, 1] intercepts."""
+    solution = torch.zeros_like(models.means), prior.clone()
+    weights, intercepts, logits = solution[0].clone(), prior.clone(), prior.expand_as(models.mask).clone()
+    direction, last_step = torch.zeros_like(weights), torch.zeros_like(weights)
+    shift, last_shift, last_decrease = torch.zeros_like(prior), torch.zeros_like(prior), torch.ones_like(prior)
+    active = torch.arange(len(weights), device=weights.device)
     for _ in range(_MOST_ITERATIONS):
-        weights = state[:, :-1]
-        chance = logits.sigmoid()
-        residual, curvature = (chance - models.labels) * models.mask, chance * (1 - chance) * models.mask
+        residual, curvature = _derivatives(models, logits)
         total, stiffness = residual.sum(1, keepdim=True), curvature.sum(1, keepdim=True) + 1e-6
-        slope = (residual @ x - total * models.means) * models.scales + models.strengths * weights
-        gradient = torch.cat([slope, total], dim=1)
+        gradient = data.backward(residual).addcmul_(total, models.means, value=-1).mul_(models.scales)
+        gradient.addcmul_(models.strengths, weights)
 
-        elsewhere = 1 / (stiffness * floor + models.strengths)
-        along = (slope @ basis) * (1 / (stiffness * spectrum + models.strengths) - elsewhere)
-        step = torch.cat([(slope * elsewhere + along @ basis.T) * (models.scales > 0), total / stiffness], dim=1)
-        decrease = _dot(gradient, step)
-        momentum = ((decrease - _dot(last_gradient, step)) / last_decrease).clamp_(min=0)
-        direction = momentum * direction - step
-        last_gradient, last_decrease = gradient, decrease
+        inverses = torch.addcmul(models.strengths, stiffness, data.spectrum).reciprocal_()
+        step = data.from_basis(data.onto_basis(gradient) * (inverses - inverses[:, :1]))
+        step.addcmul_(gradient, inverses[:, :1]).mul_(models.free)
+        step_shift = total / stiffness
+        decrease = _dot(gradient, step).addcmul_(total, step_shift)
+        overlap = _dot(gradient, last_step).addcmul_(total, last_shift)
+        momentum = ((decrease - overlap) / last_decrease).clamp_(min=0)  # Polak-Ribiere
+        direction, shift = direction.mul_(momentum).sub_(step), momentum * shift - step_shift
+        last_step, last_shift, last_decrease = step, step_shift, decrease
+        slope = _dot(gradient, direction).addcmul_(total, shift)
 
         going = (decrease > _TOLERANCE * models.strengths * _dot(weights, weights) + 1e-9)[:, 0]
         if not going.all():
-            solution[active] = state
-            if not going.any():
-                break
-            models, active = models[going], active[going]
-            state, logits, direction, last_gradient, last_decrease, curvature = (
-                values[going] for values in (state, logits, direction, last_gradient, last_decrease, curvature)
+            solution[0][active], solution[1][active] = weights, intercepts
+            if not len(keep := going.nonzero()[:, 0]):
+                return solution
+            models, active, weights, intercepts, logits = (
+                each[keep] for each in (models, active, weights, intercepts, logits)
             )
-        scaled = direction[:, :-1] * models.scales
-        change = scaled @ x.T + (direction[:, -1:] - _dot(scaled, models.means))
-        length = _line_search(
-            models,
-            logits,
-            change,
-            state[:, :-1],
-            direction[:, :-1],
-            _dot(last_gradient, direction),
-            curvature,
-        )
-        state, logits = state.addcmul_(length, direction), logits.addcmul_(length, change)
-    else:
-        solution[active] = state
-        warn(f"{len(active)} logistic regression(s) had not converged after {_MOST_ITERATIONS} iterations.")
-    return solution[:, :-1], solution[:, -1:]
+            direction, shift, last_step, last_shift, last_decrease, slope, curvature = (
+                each[keep] for each in (direction, shift, last_step, last_shift, last_decrease, slope, curvature)
+            )
+        scaled = direction * models.scales
+        change = data.forward(scaled).add_(shift - _dot(scaled, models.means))
+        length = _line_search(models, logits, change, weights, direction, slope, curvature)
+        for values, update in ((weights, direction), (intercepts, shift), (logits, change)):
+            values.addcmul_(length, update)
+    solution[0][active], solution[1][active] = weights, intercepts
+    warn(f"{len(active)} logistic regression(s) had not converged after {_MOST_ITERATIONS} iterations.")
+    return solution
+
+
+def _derivatives(models: _Models, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """[model, trace] first and second derivatives of the loss, 0 for held-out rows."""
+    chance = logits.sigmoid().mul_(models.mask)
+    return chance - models.labels, torch.addcmul(chance, chance, chance, value=-1)
 
 
 def _line_search(
@@ -154,27 +180,15 @@ def _line_search(
     low = torch.where(slope < 0, 0, -torch.inf)
     high = torch.where(slope < 0, torch.inf, 0)
     for _ in range(12):
-        chance = logits.addcmul(length, change).sigmoid_()
-        slope = _dot((chance - models.labels) * models.mask, change) + penalty_slope + length * penalty_bend
-        bend = _dot(chance * (1 - chance) * models.mask, squared) + penalty_bend
+        residual, curvature = _derivatives(models, logits.addcmul(length, change))
+        slope = _dot(residual, change) + penalty_slope + length * penalty_bend
+        bend = _dot(curvature, squared) + penalty_bend
         low, high = torch.where(slope < 0, length, low), torch.where(slope > 0, length, high)
         newton = length - slope / (bend + 1e-30)
         length = torch.where((newton >= low) & (newton <= high), newton, (low + high) / 2)
         if (slope.abs() <= 0.2 * first).all():
             break
     return length
-
-
-def _leading_directions(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """The correlation matrix's [feature, rank] top eigenvectors, their eigenvalues, and a value for the rest."""
-    rank = min(_RANK, *x.shape)
-    probe = torch.randn(len(x), rank, generator=torch.Generator().manual_seed(0)).to(x.device)
-    basis = torch.linalg.qr(x.T @ probe).Q
-    basis = torch.linalg.qr(x.T @ (x @ basis)).Q
-    projected = x @ basis
-    spectrum, rotation = torch.linalg.eigh((projected.T @ projected).double() / len(x))
-    spectrum = spectrum.float().clamp_(min=0)
-    return basis @ rotation.float(), spectrum, spectrum[0]
 
 
 def _dot(a: Tensor, b: Tensor) -> Tensor:

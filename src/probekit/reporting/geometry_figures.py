@@ -32,7 +32,7 @@ def plot_geometry(views: Sequence[View]) -> np.ndarray:
             for outcome in sorted(sides, key=lambda name: -sides[name].sum()):  # the rarer class goes on top
                 colour, marker = OUTCOMES[outcome]
                 points = view.coordinates[method][sides[outcome]]
-                panel.scatter(*points.T, s=11, color=colour, marker=marker, alpha=0.65, linewidths=0, label=outcome)
+                panel.scatter(*points.T, s=16, color=colour, marker=marker, alpha=0.75, linewidths=0, label=outcome)
         if len(views) == 1:
             column[0].figure.suptitle(_title(view.figures, ", "), fontsize=9.5)
         else:

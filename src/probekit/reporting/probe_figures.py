@@ -96,7 +96,7 @@ def plot_calibration(results: Figures) -> np.ndarray:
             clip_on=False,
         )
         for row in bins:
-            offset = (0, -11 if row["observed"] > 0.9 else 5)
+            offset = (-6, -11 if row["observed"] > 0.9 else 5)
             panel.annotate(
                 row["traces"],
                 (row["predicted"], row["observed"]),

@@ -1,9 +1,10 @@
 """The `ig` signal: Integrated Gradients from input embeddings to the log-probability of chosen tokens."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,11 +12,13 @@ from captum.attr import IntegratedGradients
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from probekit.models.attention import Attend, AttentionCall, causal_attention
+from probekit.models.attention import AttentionCall, causal_attention
 from probekit.models.devices import halve_on_out_of_memory
 from probekit.models.model import Model
 from probekit.models.text import encode
 from probekit.vocabulary import IG_BINS
+
+_Keys = dict[int, list[Tensor]]  # by layer: keys and values
 
 
 @dataclass(frozen=True)
@@ -56,55 +59,103 @@ def _blank(model: Model) -> int:
     return (encode(model.tokenizer, "\n") or [min(model.stop_ids, default=0)])[-1]
 
 
-def integrated_gradients(model: Model, ids: np.ndarray, start: int, targets: np.ndarray, steps: int) -> Attribution:
-    """Attribute the log-probability of `ids[targets]` to the tokens from `start` up to the last target."""
-    inputs = ids[: targets.max()]
-    baseline = baseline_ids(model, inputs, start)
-    # Tokens before the first blank never move, so they are read once and need no gradient.
-    fixed = min([*np.flatnonzero(inputs != baseline)[:1].tolist(), int(targets.min()) - 1])
-    with torch.no_grad():
-        attend = _after_prefix(model, inputs[:fixed])
-        ends = model.embed(torch.from_numpy(np.stack([inputs[fixed:], baseline[fixed:]]))).float()
-    positions = torch.arange(fixed, len(inputs))[None]
-    drawn_at, chosen = torch.from_numpy(targets - 1 - fixed), torch.from_numpy(ids[targets])
+def integrated_gradients(
+    model: Model, prompt: np.ndarray, start: int, samples: Sequence[tuple[np.ndarray, np.ndarray]], steps: int
+) -> list[Attribution]:
+    """For each response to one prompt, and its target positions: attributions up to the last target.
 
-    def log_probability(embeddings: Tensor) -> Tensor:
-        # The path is built in float32 whatever the model's dtype, and rounded only here.
-        hidden = model.hidden(embeddings.to(model.dtype), positions, attend)
-        logprobs = model.logits(hidden[:, drawn_at]).log_softmax(-1)
-        return logprobs[:, torch.arange(len(chosen)), chosen].sum(1).to(embeddings.device)
+    Tokens from `start` on are blanked in the baseline.
+    """
+    path = _Path(model, prompt, start, samples)
 
     def attribute(budget: int) -> Tensor:
-        length = ends.shape[1]
+        length = path.inputs.shape[1]
         with _recomputing(model, length > budget):
-            method = IntegratedGradients(log_probability)
-            return method.attribute(ends[:1], ends[1:], n_steps=steps, internal_batch_size=max(1, budget // length))
+            return IntegratedGradients(partial(_Scored.apply, path)).attribute(
+                path.inputs, path.baselines, n_steps=steps, internal_batch_size=len(samples) * max(1, budget // length)
+            )
 
-    attributions = halve_on_out_of_memory(attribute, token_budget(model))
-    with torch.no_grad():
-        at_input, at_baseline = log_probability(ends).tolist()
-    return Attribution(np.pad(attributions[0].sum(-1).detach().cpu().numpy(), (fixed, 0)), at_input, at_baseline)
+    attributions = halve_on_out_of_memory(attribute, token_budget(model)).detach().sum(-1).cpu().numpy()
+    ends = path.score(torch.cat([path.inputs, path.baselines]), None).view(2, -1).T.tolist()
+    return [
+        Attribution(np.pad(tokens, (path.fixed, 0))[: targets.max()], *values)
+        for tokens, (_, targets), values in zip(attributions, samples, ends, strict=True)
+    ]
 
 
-def _after_prefix(model: Model, prefix: np.ndarray) -> Attend:
-    """Attention for rows that all continue this prefix."""
-    if not len(prefix):
-        return causal_attention
-    seen: dict[int, AttentionCall] = {}
+class _Path:
+    """The samples of one prompt, as a function of their [sample, token, hidden] embeddings.
 
-    def remember(call: AttentionCall) -> Tensor:
-        seen[call.layer] = call
-        return causal_attention(call)
+    Tokens before the first blank never move, so they are read once. The rest of the prompt is the same for
+    every sample at each point of the path, so it is read once for each point. Only the backward pass through
+    it has to be repeated for each sample.
+    """
 
-    def attend(call: AttentionCall) -> Tensor:
-        key, value = (
-            torch.cat([before.expand(len(now), -1, -1, -1), now], dim=2)
-            for before, now in ((seen[call.layer].key, call.key), (seen[call.layer].value, call.value))
+    def __init__(
+        self, model: Model, prompt: np.ndarray, start: int, samples: Sequence[tuple[np.ndarray, np.ndarray]]
+    ) -> None:
+        self._model, self._own = model, len(prompt) - 1  # a sample's own part starts where its first token is drawn
+        self._samples = [(targets, torch.from_numpy(response[targets - len(prompt)])) for response, targets in samples]
+        rows = [np.concatenate([prompt, response])[: targets.max()] for response, targets in samples]
+        longest = max(map(len, rows))
+        ids = np.stack([np.pad(row, (0, longest - len(row))) for row in rows])
+        blanked = np.stack([baseline_ids(model, row, start) for row in ids])
+        self.fixed = min([*np.flatnonzero(ids[0] != blanked[0])[:1].tolist(), self._own])
+        # The path is built in float32 whatever the model's dtype, and rounded only as it goes in.
+        self.inputs, self.baselines = (
+            model.embed(torch.from_numpy(each[:, self.fixed :])).float() for each in (ids, blanked)
         )
-        return causal_attention(replace(call, key=key, value=value))
+        self._prefix = self._read(model.embed(torch.from_numpy(ids[:1, : self.fixed])), 0, {})[1]
 
-    model.hidden(model.embed(torch.from_numpy(prefix)[None]), torch.arange(len(prefix))[None], remember)
-    return attend
+    def score(self, embeddings: Tensor, gradients: Tensor | None) -> Tensor:
+        """The targets' log-probability at [point * sample] rows. Fills in `gradients`, if given."""
+        count, split = len(self._samples), self._own - self.fixed
+        points = embeddings.detach().unflatten(0, (-1, count))
+        values = []
+        with torch.set_grad_enabled(gradients is not None):
+            shared = points[:, 0, :split].requires_grad_(gradients is not None)
+            _, before = self._read(shared, self.fixed, self._prefix)
+            for index, (targets, chosen) in enumerate(self._samples):
+                end = int(targets.max()) - self.fixed
+                own = points[:, index, split:end].requires_grad_(gradients is not None)
+                hidden, _ = self._read(own, self._own, before)
+                logprobs = self._model.logits(hidden[:, torch.from_numpy(targets - 1 - self._own)]).log_softmax(-1)
+                value = logprobs[:, torch.arange(len(chosen)), chosen].sum(1)
+                if gradients is not None:
+                    found = torch.autograd.grad(value.sum(), [shared, own], retain_graph=True, materialize_grads=True)
+                    gradients[index::count, :end] = torch.cat(found, dim=1)
+                values.append(value.detach())
+                del hidden, logprobs, value, _  # they hold this sample's part of the graph
+        return torch.stack(values, dim=1).flatten().to(embeddings.device)
+
+    def _read(self, embeddings: Tensor, start: int, before: _Keys) -> tuple[Tensor, _Keys]:
+        """The final states of tokens that follow those in `before`, and the keys and values of them all."""
+        if not embeddings.shape[1]:
+            return embeddings, before
+        seen: _Keys = {}
+
+        def attend(call: AttentionCall) -> Tensor:
+            states = [call.key, call.value]
+            for index, earlier in enumerate(before.get(call.layer, ())):
+                states[index] = torch.cat([earlier.expand(len(call.key), -1, -1, -1), states[index]], dim=2)
+            seen.setdefault(call.layer, states)  # a block that is recomputed must not replace them
+            return causal_attention(replace(call, key=states[0], value=states[1]))
+
+        positions = torch.arange(start, start + embeddings.shape[1])[None]
+        return self._model.hidden(embeddings.to(self._model.dtype), positions, attend), seen
+
+
+class _Scored(torch.autograd.Function):
+    """Shows a path to captum as an ordinary function of independent rows."""
+
+    @staticmethod
+    def forward(ctx: Any, path: _Path, embeddings: Tensor) -> Tensor:
+        ctx.gradients = torch.zeros_like(embeddings)
+        return path.score(embeddings, ctx.gradients)
+
+    @staticmethod
+    def backward(ctx: Any, weights: Tensor) -> tuple[None, Tensor]:
+        return None, ctx.gradients * weights[:, None, None]
 
 
 @contextmanager

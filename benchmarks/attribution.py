@@ -1,0 +1,67 @@
+"""Integrated Gradients against plain captum: the same input, baseline, target and steps."""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from captum.attr import IntegratedGradients
+
+from benchmarks.extraction import ours
+from benchmarks.harness import CUDA, DEVICE, TOLERANCE, at_best, once, race, require_equal, verdict
+from benchmarks.workloads import HOME, SAMPLES, peer_model, real_model, real_traces
+from probekit.data.traces import read_traces
+from probekit.extraction.encoding import Encoded, Encoder
+from probekit.models.model import Model
+from probekit.signals.ig import baseline_ids
+
+STEPS = 32 if CUDA else 8
+
+
+def plain_captum(network: Any, model: Model, traces: list[Encoded], batch: int) -> tuple[np.ndarray, float]:
+    """Every trace's attributions end to end, and the median completeness error."""
+    attributions, errors = [], []
+    for trace in traces:
+        spans = trace.spans
+        targets = torch.from_numpy(spans.response[:16]).to(DEVICE)
+        ids = np.concatenate([spans.prompt, spans.response[: len(targets) - 1]])
+        both = torch.from_numpy(np.stack([ids, baseline_ids(model, ids, spans.question_start(trace.text[0]))]))
+        ends = network.get_input_embeddings()(both.to(DEVICE)).float()
+
+        def forward(embeddings: torch.Tensor, targets: torch.Tensor = targets) -> torch.Tensor:
+            output = network(inputs_embeds=embeddings.to(network.dtype), use_cache=False, logits_to_keep=len(targets))
+            return output.logits.float().log_softmax(-1)[:, range(len(targets)), targets].sum(1)
+
+        found = IntegratedGradients(forward).attribute(ends[:1], ends[1:], n_steps=STEPS, internal_batch_size=batch)
+        with torch.no_grad():
+            at_input, at_baseline = forward(ends).tolist()
+        attributions.append(found[0].sum(-1).detach().cpu().numpy())
+        errors.append(abs(attributions[-1].sum() / (at_input - at_baseline) - 1))
+    return np.concatenate(attributions), float(np.median(errors))
+
+
+def ig() -> None:
+    model, path = Model(real_model()), HOME / "ig.jsonl"
+    chosen = [trace for trace in read_traces(real_traces()) if trace.response_token_ids][: SAMPLES * (4 if CUDA else 1)]
+    path.write_bytes(b"".join(trace.to_line() for trace in chosen))
+    traces = list(map(Encoder(model, 16), chosen))
+
+    def read(store: Any) -> tuple[np.ndarray, float]:
+        tokens, completeness = (dict(store.sequences(name)) for name in ("ig.tokens", "ig.completeness"))
+        return np.concatenate([tokens[t.id] for t in chosen]), float(np.median([c[0] for c in completeness.values()]))
+
+    mine = partial(ours, model, path, read, signals=("ig",), ig_steps=STEPS)
+    captum, stock = (partial(plain_captum, peer_model(real_model(), stock=each), model) for each in (False, True))
+    size = at_best("captum", partial(captum, traces[:2]), (STEPS // 4, STEPS // 2, STEPS)).args[-1]
+    (expected, our_error), (found, their_error) = once(mine)[0], captum(traces, size)
+    require_equal("captum", found, expected, 10 * TOLERANCE)
+    print(f"  median completeness error at {STEPS} steps: probekit {our_error:.4f}, captum {their_error:.4f}")
+    costs = race(
+        {
+            "probekit": mine,
+            "captum": partial(captum, traces, size),
+            "captum, stock kernel": partial(stock, traces, size),
+        }
+    )
+    for name in list(costs)[1:]:
+        verdict(f"speed over {name}", costs[name].seconds / costs["probekit"].seconds, at_least=2)

@@ -1,0 +1,146 @@
+"""Extraction: against a bare forward pass and the peers, on short traces and long ones, and as it scales."""
+
+import tempfile
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import probekit
+from benchmarks import peers
+from benchmarks.harness import CUDA, at_best, once, race, require_equal, verdict
+from benchmarks.workloads import (
+    HOME,
+    LONG_SHAPE,
+    QWEN_VOCABULARY,
+    random_model,
+    random_traces,
+    real_model,
+    real_traces,
+    token_pairs,
+)
+from probekit.commands.extract import extract_with
+from probekit.commands.options import ExtractOptions
+from probekit.models.model import Model
+from probekit.models.text import decode
+
+TWO, THREE = ("topk", "mlp"), ("topk", "mlp", "attention")
+OURS_TWO, OURS_THREE, BARE = "probekit, topk + mlp", "probekit, three signals", "bare forward pass"
+STOCK = "transformers hooks, stock kernel"
+
+
+def ours(model: Model, traces: Path, read: Callable[[Any], Any] = bool, **options: Any) -> Any:
+    """The whole command but for loading weights: checking the file, replaying it, and syncing the store to disk."""
+    with tempfile.TemporaryDirectory(dir=HOME) as folder:
+        return read(extract_with(model, ExtractOptions(traces=traces, model=model.name, out=Path(folder), **options)))
+
+
+def check_peers(model: Model, traces: Path, contenders: dict[str, Any], lmprobe: peers.Lmprobe) -> None:
+    pairs = token_pairs(traces)[:8]
+
+    def read(store: Any) -> dict[str, np.ndarray]:
+        layered = {s: np.stack([store.features(s, layer)[:8] for layer in range(model.layers)]) for s in THREE[1:]}
+        first = next(store.sequences("topk.tokens", ids=store.traces["id"][:1]))[1][:, :20]
+        entropies = layered["attention"][..., ::6]
+        return {"mlp": layered["mlp"], "attention": entropies, "topk": store.features("topk")[:8, :20], "first": first}
+
+    expected = once(partial(ours, model, traces, read))[0]
+    for name, run in contenders.items():
+        for signal, values in run(pairs, 4).items():
+            require_equal(f"{name}'s {signal}", values, expected[signal])
+    (prompt, response), first = pairs[0], expected["first"]
+    logits = once(partial(lmprobe, [decode(model.tokenizer, prompt + response)], 1, read_first=True))[0]
+    count = min(len(response), 16)  # it tokenises the text again, and a sampled trace may then drift from its ids
+    top = logits[len(prompt) - 1 :][:count].float()
+    require_equal("lmprobe's topk", top - top[:, :1], (first - first[:, :1])[:count])
+
+
+def _texts(model: Model, pairs: peers.Pairs) -> list[str]:
+    return [decode(model.tokenizer, prompt + response) for prompt, response in pairs]
+
+
+def _versus(costs: dict[str, Any], names: Sequence[str], target: float) -> None:
+    verdict("three signals over a bare forward pass", costs[OURS_THREE].seconds / costs[BARE].seconds, at_most=1.1)
+    fastest = min((name for name in names if name in costs), key=lambda name: costs[name].seconds)
+    verdict(
+        f"speed over the fastest peer, {fastest}", costs[fastest].seconds / costs[OURS_TWO].seconds, at_least=target
+    )
+
+
+def short() -> None:
+    folder, traces = real_model(), real_traces()
+    model, lmprobe = Model(folder), peers.Lmprobe(folder)
+    pairs = [pair for pair in token_pairs(traces) if pair[1]]
+    lengths = np.array([list(map(len, pair)) for pair in pairs])
+    print(f"  {len(pairs)} traces; tokens in prompts {lengths[:, 0].sum()}, in responses {lengths[:, 1].sum()}")
+    others = {
+        "transformers hooks": peers.plain_hooks(folder),
+        "nnsight": peers.with_nnsight(folder),
+        "transformer-lens": peers.with_transformer_lens(folder),
+        STOCK: peers.plain_hooks(folder, stock=True),
+    }
+    check_peers(model, traces, others, lmprobe)
+    work = {name: partial(run, pairs) for name, run in ({BARE: peers.bare_forward(folder)} | others).items()}
+    work["lmprobe"] = partial(lmprobe, _texts(model, pairs))
+    tuned = {name: at_best(name, run, (16, 64, 256) if CUDA else (4, 8, 24)) for name, run in work.items()}
+    costs = race(
+        {OURS_THREE: partial(ours, model, traces), OURS_TWO: partial(ours, model, traces, signals=TWO)} | tuned
+    )
+    _versus(costs, [*others, "lmprobe"], 1.5)
+    verdict(f"speed over {STOCK}", costs[STOCK].seconds / costs[OURS_TWO].seconds)
+
+
+def long() -> None:
+    folder = random_model("long", QWEN_VOCABULARY, **LONG_SHAPE)
+    model, lmprobe = Model(folder), peers.Lmprobe(folder)
+    two = {"transformers hooks": peers.plain_hooks(folder), "nnsight": peers.with_nnsight(folder)}
+    three = {
+        "transformers hooks, three signals": peers.plain_hooks(folder, attention=True),
+        "nnsight, three signals": peers.with_nnsight(folder, attention=True),
+        "transformer-lens, three signals": peers.with_transformer_lens(folder, attention=True),
+    }
+    check_peers(model, random_traces("check", QWEN_VOCABULARY, 128, [1024]), two | three, lmprobe)
+    files = {k: random_traces(f"{k}k", QWEN_VOCABULARY, 128, [k * 1024]) for k in (8, 16, 32)}
+    pairs = token_pairs(files[16])
+    costs = race(
+        {OURS_THREE: partial(ours, model, files[16]), OURS_TWO: partial(ours, model, files[16], signals=TWO)}
+        | {name: partial(run, pairs, 1) for name, run in ({BARE: peers.bare_forward(folder)} | two | three).items()}
+        | {"lmprobe": partial(lmprobe, _texts(model, pairs), 1)}
+        | {f"probekit, {k}k tokens": partial(ours, model, files[k]) for k in (8, 32)}
+    )
+    _versus(costs, [*two, *three, "lmprobe"], 1)
+    if fitting := [name for name in three if name in costs]:
+        leanest = min(fitting, key=lambda name: costs[name].peak_mb)
+        verdict(f"peak memory over {leanest}", costs[OURS_THREE].peak_mb / costs[leanest].peak_mb, at_most=0.2)
+    growth = costs["probekit, 32k tokens"].peak_mb / costs["probekit, 8k tokens"].peak_mb
+    verdict("peak memory at 32k tokens over 8k", growth, at_most=4)
+
+
+def scale() -> None:
+    shape = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 1, "num_key_value_heads": 1}
+    model = Model(random_model("small", 2048, num_hidden_layers=4, **shape))
+    lengths = np.random.default_rng(0).integers(64, 256, 1000).tolist()
+    few, many = (random_traces(f"scale-{times}", 2048, 48, lengths * times) for times in (1, 10))
+    once(partial(ours, model, few))
+    small, large = race(
+        {"1,000 traces": partial(ours, model, few), "10,000 traces": partial(ours, model, many)}
+    ).values()
+    verdict("time for ten times the traces", large.seconds / small.seconds, at_most=11)
+    verdict("peak memory for ten times the traces", large.peak_mb / small.peak_mb, at_most=1.1)
+
+    wide = Model(random_model("wide", 2048, num_hidden_layers=28, **shape | {"hidden_size": 1024}))
+    traces = random_traces("probe", 2048, 4, [8] * 2000)
+    with tempfile.TemporaryDirectory(dir=HOME) as folder:
+        options = ExtractOptions(traces=traces, model=wide.name, out=Path(folder), signals=("mlp",), pool=("mean",))
+        once(partial(extract_with, wide, options))
+
+        def probe(layers: int) -> None:
+            with tempfile.TemporaryDirectory(dir=HOME) as out:
+                probekit.probe(folder, out=out, layers=range(layers))
+
+        one, every = race(
+            {"probe, 1 layer of 8 MB": partial(probe, 1), "probe, 28 layers": partial(probe, 28)}
+        ).values()
+    verdict("probe's peak memory for 28 layers over 1", every.peak_mb / one.peak_mb, at_most=1.2)

@@ -1,0 +1,74 @@
+"""Local generation against batched `model.generate`, with 8 samples for each problem."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from benchmarks.harness import CUDA, DEVICE, at_best, once, race, verdict
+from benchmarks.workloads import HOME, SAMPLES, peer_model, real_model, token_pairs
+from probekit.commands.generate import generation_job, read_problems
+from probekit.commands.options import GenerateOptions
+from probekit.models.model import Model
+
+PROBLEMS, LIMIT = (32, 512) if CUDA else (4, 256)
+
+
+def ours(model: Model, **options: Any) -> list[tuple[list[int], list[int]]]:
+    with tempfile.TemporaryDirectory(dir=HOME) as folder:
+        stage = GenerateOptions(
+            problems="builtin", model=model.name, out=Path(folder, "t.jsonl"), limit=PROBLEMS, **options
+        )
+        generation_job(stage, read_problems(stage), model).run(None)
+        return token_pairs(stage.out)
+
+
+def transformers_generate(
+    network: Any, model: Model, prompts: list[list[int]], size: int, **options: Any
+) -> list[list[int]]:
+    torch.manual_seed(0)
+    responses = []
+    for start in range(0, len(prompts), size):
+        batch = model.tokenizer.pad(
+            {"input_ids": prompts[start : start + size]}, padding_side="left", return_tensors="pt"
+        )
+        rows = network.generate(**batch.to(DEVICE), eos_token_id=list(model.stop_ids), **options)
+        for row in rows[:, batch["input_ids"].shape[1] :].tolist():
+            responses.append(row[: next((i for i, token in enumerate(row) if token in model.stop_ids), None)])
+    return responses
+
+
+def generate() -> None:
+    model = Model(real_model())
+    networks = {
+        "model.generate": peer_model(real_model()),
+        "model.generate, stock kernel": peer_model(real_model(), stock=True),
+    }
+    greedy = once(partial(ours, model, samples=1, temperature=0, max_new_tokens=4 if CUDA else 32))[0]
+    prompts, expected = map(list, zip(*greedy, strict=True))
+    found = transformers_generate(
+        networks["model.generate"], model, prompts, len(prompts), do_sample=False, max_new_tokens=4 if CUDA else 32
+    )
+    if sum(a == b for a, b in zip(found, expected, strict=True)) < (0.8 if CUDA else 1) * len(
+        prompts
+    ):  # bfloat16 tips ties
+        raise SystemExit("Greedy decoding differs from model.generate, so their times mean nothing.")
+
+    sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": SAMPLES}
+    tokens = {}
+
+    def theirs(name: str, size: int) -> None:
+        responses = transformers_generate(networks[name], model, prompts, size, max_new_tokens=LIMIT, **sampling)
+        tokens[name] = sum(map(len, responses))
+
+    def mine() -> None:
+        tokens["probekit"] = sum(len(response) for _, response in ours(model, samples=SAMPLES, max_new_tokens=LIMIT))
+
+    size = at_best("model.generate, in problems", partial(theirs, "model.generate"), (PROBLEMS // 2, PROBLEMS)).args[-1]
+    costs = race({"probekit": mine} | {name: partial(theirs, name, size) for name in networks})
+    rates = {name: tokens[name] / cost.seconds for name, cost in costs.items()}  # the samples differ in length
+    print("  response tokens a second:", {name: round(rate) for name, rate in rates.items()})
+    for name in networks:
+        verdict(f"speed over {name}", rates["probekit"] / rates[name], at_least=2)

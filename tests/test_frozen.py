@@ -1,0 +1,65 @@
+"""What each released format version stored must open, whole, for good. Never edit these samples."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import probekit
+from probekit.probing.results import read_arrays, read_predictions, read_results
+
+FROZEN = Path(__file__).parent / "frozen"
+STORE = FROZEN / "store-v1.zarr"
+SUMS = {
+    "mlp": 18.79663,
+    "residual": 31.69703,
+    "attention": 100.7456,
+    "topk": 1336.375,
+    "ig": 185.1531,
+    "mlp.steps": 2.098516,
+    "attention.rows": 6.0,
+    "topk.tokens": 2011.186,
+    "topk.ids": 73544.0,
+    "confidence": 90.04248,
+    "ig.tokens": 8.933589,
+}
+PROBABILITIES = [0.869219, 0.035677]
+
+
+def test_a_version_1_store_opens_whole():
+    store = probekit.open_store(STORE)
+    assert list(store.traces["id"]) == [f"{problem}-{sample}" for problem in range(6) for sample in range(2)]
+    assert list(store.traces["correct"]) == [True, False] * 6  # after a later table corrected the last
+    assert sorted(store.texts())[0] == ("0-0", "Is 0 even?", "Yes.\n\nSo \\boxed{0}.")
+    described = store.describe()
+    assert sorted(described["signals"]) == ["attention", "ig", "mlp", "residual", "topk"]
+    assert described["ig"] == {"target": "first", "steps": 2}
+    sums = {
+        "mlp": store.features("mlp", 1, "mean"),
+        "residual": store.features("residual", 1, "mean"),
+        "attention": store.features("attention", 1, "mean"),
+        "topk": store.features("topk"),
+        "ig": store.features("ig"),
+        **{name: dict(store.sequences(name, 1))["5-1"] for name in ("mlp.steps", "attention.rows")},
+        **{name: dict(store.sequences(name))["5-1"] for name in ("topk.tokens", "topk.ids", "confidence", "ig.tokens")},
+    }
+    assert {name: float(np.abs(values).sum()) for name, values in sums.items()} == pytest.approx(SUMS, rel=1e-5)
+
+
+def test_a_version_1_probe_gives_the_same_probabilities():
+    probabilities = probekit.load_probe(FROZEN / "results-v1/probe").probabilities(probekit.open_store(STORE))
+    assert probabilities[:2] == pytest.approx(PROBABILITIES, abs=1e-5)
+
+
+def test_version_1_results_can_be_read_reported_and_compared(tmp_path):
+    run = shutil.copytree(FROZEN / "results-v1", tmp_path / "run")
+    results = read_results(run)
+    assert read_arrays(run)["margins"].shape == (len(results["features"]), len(read_predictions(run))) == (2, 12)
+    assert f"The probe scores {results['evaluations'][0]['auc']:.2f}" in probekit.report(run).read_text()
+    assert probekit.compare([run, FROZEN / "results-v1"], out=tmp_path / "both")["comparisons"][0]["problems"] == 6
+
+
+def test_a_version_1_comparison_can_be_reported(tmp_path):
+    page = probekit.report(shutil.copytree(FROZEN / "comparison-v1", tmp_path / "both")).read_text()
+    assert "Runs compared with before" in page
