@@ -103,6 +103,12 @@ def test_the_blockwise_top_k_is_exact(vocab):
     assert_allclose(values, np.column_stack(expected), atol=2e-5)
 
 
+def test_entropy_stays_exact_for_a_large_vocabulary_with_offset_logits():
+    logits = 3 * torch.randn(4, 151_936, generator=torch.Generator().manual_seed(0)) - 150  # as GPT-2's are
+    logprobs = logits.double().log_softmax(1)
+    assert_allclose(summarise_logits(logits, torch.arange(4))[0][:, 21], -(logprobs.exp() * logprobs).sum(1), atol=1e-4)
+
+
 def test_a_peaked_distribution_has_the_higher_confidence():
     logits = torch.zeros(2, 100)
     logits[0, 7] = 12

@@ -66,6 +66,8 @@ def _plot_rows(rows: Sequence[_Row], neutral: float, neutral_name: str) -> np.nd
     for (signal, has_layers), top, bottom in zip(layered.items(), axes[0], axes[-1], strict=True):
         top.set_title(SIGNAL_NAMES[signal])
         bottom.set_xlabel("layer" if has_layers else "")
+    low, high = axes[0, 0].get_ylim()
+    axes[0, 0].set_ylim(min(low, neutral - 0.05), max(high, neutral + 0.05))
     legend_below(axes)
     return axes
 

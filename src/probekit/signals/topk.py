@@ -28,27 +28,27 @@ def topk_signal(model: Model, hidden: Tensor, chosen: Tensor) -> tuple[Tensor, T
 
 def summarise_logits(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """The sorted top log-probabilities, the chosen token's and the entropy; and the top ids."""
-    top, ids = _largest(logits)
-    peak = top[:, :1]
-    kept = torch.cat([top, logits.gather(1, chosen.to(logits.device)[:, None])], dim=1) - peak
-    rows = max(1, 2**18 // logits.shape[1]) if logits.is_cpu else max(1, len(logits))  # stay in a CPU's cache
-    sums = []
-    for part, part_peak in zip(logits.split(rows), peak.split(rows), strict=True):
-        shifted = part - part_peak
-        weights = shifted.exp()
-        sums.append(torch.stack([weights.sum(1), shifted.mul_(weights).sum(1)], dim=1))
-    total, weighted = torch.cat(sums).split(1, dim=1)
-    return torch.cat([kept - total.log(), total.log() - weighted / total], dim=1), ids
-
-
-def _largest(logits: Tensor) -> tuple[Tensor, Tensor]:
-    """An exact top-k that sorts little: the k largest values lie in the k blocks with the largest maxima."""
-    tokens, vocab = logits.shape
+    vocab = logits.shape[1]
     blocks = vocab // _BLOCK
-    if blocks <= TOP_K:
-        return logits.topk(TOP_K)
-    # A block is a strided set of ids, so that the maxima come from whole-row comparisons.
-    best = logits[:, : blocks * _BLOCK].unflatten(1, (_BLOCK, blocks)).amax(1).topk(TOP_K, sorted=False).indices
+    rows = max(2, 2**19 // vocab) if logits.is_cpu else max(1, len(logits))  # a few rows stay in a CPU's cache
+    found = []
+    for part in logits.split(rows):
+        # A block is a strided set of ids, so that its maximum comes from whole-row comparisons.
+        maxima = part[:, : blocks * _BLOCK].unflatten(1, (_BLOCK, blocks)).amax(1)
+        weights = part.softmax(1)
+        total = weights.sum(1, keepdim=True)  # 1 only roughly, and large logits would magnify the difference
+        found.append((maxima, total, weights.amax(1, keepdim=True), weights.mul_(part).sum(1, keepdim=True)))
+    maxima, total, likeliest, weighted = (torch.cat(each) for each in zip(*found, strict=True))
+    top, ids = _largest(logits, maxima)
+    normaliser = top[:, :1] - (likeliest / total).log()
+    own = logits.gather(1, chosen.to(logits.device)[:, None])
+    return torch.cat([top - normaliser, own - normaliser, (normaliser - weighted / total).clamp_(min=0)], dim=1), ids
+
+
+def _largest(logits: Tensor, maxima: Tensor) -> tuple[Tensor, Tensor]:
+    """An exact top-k that sorts little: the k largest values lie in the k blocks with the largest maxima."""
+    (tokens, vocab), blocks = logits.shape, maxima.shape[1]
+    best = maxima.topk(min(TOP_K, blocks), sorted=False).indices
     members = best[:, :, None] + blocks * torch.arange(_BLOCK, device=logits.device)
     remainder = torch.arange(blocks * _BLOCK, vocab, device=logits.device).expand(tokens, -1)
     candidates = torch.cat([members.flatten(1), remainder], dim=1)
