@@ -171,6 +171,16 @@ def test_text_baselines_see_the_text(tmp_path, model):
     assert results["selection"]["constant_within_problems"]
 
 
+def test_the_question_baseline_knows_that_long_questions_are_hard(tmp_path, model):
+    rows = [
+        {"question": " ".join(f"p{p}w{w}" for w in range(3 + p)), "response": "x", "correct": p < 15} for p in range(30)
+    ]
+    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    probekit.extract(tmp_path / "t.jsonl", model=model, out=tmp_path / "s.zarr", signals="mlp", layers=0, pool="last")
+    evaluation = probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out")["evaluations"][0]
+    assert evaluation["baselines"]["question_only"]["auc"] > 0.9
+
+
 def test_problems_in_a_test_set_leave_the_training_set(probe):
     results = probe({}, {"start": 50})
     assert results["evaluations"][0]["problems"] == 50

@@ -7,6 +7,7 @@ import torch
 from scipy import sparse
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
+from sklearn.preprocessing import StandardScaler
 
 from probekit.probing.crossfit import CONTEXTS, FINAL, Protocol
 from probekit.probing.dataset import TraceSet
@@ -26,14 +27,14 @@ def fit_baselines(
     sets: Sets, protocol: Protocol, choice: Choice, seed: int, device: torch.device
 ) -> dict[str, list[Margins]]:
     questions, responses = zip(*map(_word_counts, sets), strict=True)
-    question_only = _text(questions, protocol, constant_within=True)
+    question_only = _text(questions, protocol, question_only=True)
     return {
         "length": _scalar(
             sets, protocol, lambda traces: Margins(np.log(traces.table["response_tokens"].to_numpy(float)))
         ),
         "logprob": _scalar(sets, protocol, _mean_logprob),
         "confidence": _scalar(sets, protocol, lambda traces: _token_mean(traces, "confidence", ...)),
-        "text": _text([q + r for q, r in zip(questions, responses, strict=True)], protocol, constant_within=False),
+        "text": _text([q + r for q, r in zip(questions, responses, strict=True)], protocol, question_only=False),
         "question_only": [
             Margins(tie_within_problems(margins.values, traces.problems))
             for margins, traces in zip(question_only, sets, strict=True)
@@ -95,16 +96,34 @@ def _word_counts(traces: TraceSet) -> tuple[sparse.csr_matrix, sparse.csr_matrix
     return counts[order], counts[order + 1]
 
 
-def _text(counts: Sequence[sparse.csr_matrix], protocol: Protocol, constant_within: bool) -> list[Margins]:
+def _weighting(train: sparse.csr_matrix, with_length: bool) -> Callable[[sparse.csr_matrix], sparse.csr_matrix]:
+    """From word counts to TF-IDF, as fitted to these rows. Its normalisation hides a text's length."""
+    words = np.unique(train.indices)
+    tfidf = TfidfTransformer(sublinear_tf=True).fit(train[:, words])
+    scaler = StandardScaler().fit(_log_length(train))
+
+    def transform(counts: sparse.csr_matrix) -> sparse.csr_matrix:
+        weighted = tfidf.transform(counts[:, words])
+        return sparse.hstack([weighted, scaler.transform(_log_length(counts))], "csr") if with_length else weighted
+
+    return transform
+
+
+def _log_length(counts: sparse.csr_matrix) -> np.ndarray:
+    return np.log1p(np.asarray(counts.sum(1)))
+
+
+def _text(counts: Sequence[sparse.csr_matrix], protocol: Protocol, question_only: bool) -> list[Margins]:
+    """A question's length is one of the best signs of its difficulty, so that baseline is given it too."""
     train, *tests = counts
     margins = np.zeros((len(protocol.training), len(_TEXT_PENALTIES), train.shape[0]))
     on_tests = [np.zeros((len(_TEXT_PENALTIES), test.shape[0])) for test in tests]
     for split, rows in enumerate(protocol.training):
-        labels, words = protocol.labels[rows], np.unique(train[rows].indices)
-        if labels.all() or not labels.any() or not len(words):
+        labels = protocol.labels[rows]
+        if labels.all() or not labels.any() or not train[rows].nnz:
             continue
-        tfidf = TfidfTransformer(sublinear_tf=True).fit(train[rows][:, words])
-        weighted = tfidf.transform(train[:, words])
+        weigh = _weighting(train[rows], with_length=question_only)
+        weighted = weigh(train)
         model = LogisticRegression(max_iter=1000, warm_start=True)
         weights = np.stack([model.set_params(C=c).fit(weighted[rows], labels).coef_[0].copy() for c in _TEXT_PENALTIES])
         raw = (weighted @ weights.T).T
@@ -113,8 +132,8 @@ def _text(counts: Sequence[sparse.csr_matrix], protocol: Protocol, constant_with
         if split == FINAL:
             for test, found in zip(tests, on_tests, strict=True):
                 if test.shape[0]:
-                    found[:] = (tfidf.transform(test[:, words]) @ weights.T).T - centre
-    fit = protocol.cross_fit(margins, constant_within)
+                    found[:] = (weigh(test) @ weights.T).T - centre
+    fit = protocol.cross_fit(margins, constant_within=question_only)
     return [Margins(fit.held_out), *(Margins(found[fit.penalties[FINAL]]) for found in on_tests)]
 
 

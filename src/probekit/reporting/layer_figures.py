@@ -54,7 +54,7 @@ def _plot_rows(rows: Sequence[_Row], neutral: float, neutral_name: str) -> np.nd
         return axes
     layered = {point["signal"]: point["layer"] is not None for row in rows for point in row.points}
     widths = [3.4 if has_layers else 1.5 for has_layers in layered.values()]
-    axes = panels(len(rows), len(widths), float(np.mean(widths)), 2, sharey=True, sharex="col", width_ratios=widths)
+    axes = panels(len(rows), len(widths), float(np.mean(widths)), 2, sharey="row", sharex="col", width_ratios=widths)
     for row, line in zip(rows, axes, strict=True):
         line[0].set_ylabel(row.label)
         for (signal, has_layers), panel in zip(layered.items(), line, strict=True):
@@ -63,11 +63,11 @@ def _plot_rows(rows: Sequence[_Row], neutral: float, neutral_name: str) -> np.nd
             panel.axhline(neutral, color=GREY, linewidth=0.8, linestyle=":", label=neutral_name)
             if row.baseline is not None:
                 panel.axhline(row.baseline, color="black", linewidth=1, linestyle="--", label="best baseline")
+        low, high = line[0].get_ylim()
+        line[0].set_ylim(min(low, neutral - 0.05), max(high, neutral + 0.05))
     for (signal, has_layers), top, bottom in zip(layered.items(), axes[0], axes[-1], strict=True):
         top.set_title(SIGNAL_NAMES[signal])
         bottom.set_xlabel("layer" if has_layers else "")
-    low, high = axes[0, 0].get_ylim()
-    axes[0, 0].set_ylim(min(low, neutral - 0.05), max(high, neutral + 0.05))
     legend_below(axes)
     return axes
 
