@@ -117,6 +117,14 @@ def long() -> None:
     growth = costs["probekit, 32k tokens"].peak_mb / costs["probekit, 8k tokens"].peak_mb
     verdict("peak memory at 32k tokens over 8k", growth, at_most=4)
 
+    if not CUDA:  # two layers make the output head most of the work, which it is in no real model
+        deeper = random_model("deeper", QWEN_VOCABULARY, **LONG_SHAPE | {"num_hidden_layers": 8})
+        model, bare = Model(deeper), peers.bare_forward(deeper)
+        once(partial(ours, model, HOME / "check.jsonl"))
+        work = {"probekit, 8 layers": partial(ours, model, files[16]), "bare, 8 layers": partial(bare, pairs, 1)}
+        mine, theirs = race(work).values()
+        verdict("three signals over a bare forward pass, with 8 layers", mine.seconds / theirs.seconds, at_most=1.1)
+
 
 def scale() -> None:
     shape = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 1, "num_key_value_heads": 1}
