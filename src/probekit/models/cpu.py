@@ -1,7 +1,7 @@
 """Float32 matrix products on oneDNN.
 
-On x86, torch sends float32 products to MKL, which leaves AVX-512 unused on AMD processors. oneDNN, which also
-ships inside torch, picks its kernel by instruction set, and gives the same values up to rounding.
+On x86, torch sends float32 products to MKL, which is slow on AMD processors. oneDNN, which also ships inside
+torch, picks its kernel by instruction set, and gives the same values up to rounding.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-_AVAILABLE = torch.backends.cpu.get_cpu_capability() == "AVX512" and all(
+_AVAILABLE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and all(
     hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
 )
 
