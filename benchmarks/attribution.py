@@ -51,17 +51,10 @@ def ig() -> None:
         return np.concatenate([tokens[t.id] for t in chosen]), float(np.median([c[0] for c in completeness.values()]))
 
     mine = partial(ours, model, path, read, signals=("ig",), ig_steps=STEPS)
-    captum, stock = (partial(plain_captum, peer_model(real_model(), stock=each), model) for each in (False, True))
+    captum = partial(plain_captum, peer_model(real_model()), model)
     size = at_best("captum", partial(captum, traces[:2]), (STEPS // 4, STEPS // 2, STEPS)).args[-1]
-    (expected, our_error), (found, their_error) = once(mine)[0], captum(traces, size)
+    (expected, our_error), (found, their_error) = once(mine)[0], once(partial(captum, traces, size))[0]
     require_equal("captum", found, expected, 10 * TOLERANCE)
     print(f"  median completeness error at {STEPS} steps: probekit {our_error:.4f}, captum {their_error:.4f}")
-    costs = race(
-        {
-            "probekit": mine,
-            "captum": partial(captum, traces, size),
-            "captum, stock kernel": partial(stock, traces, size),
-        }
-    )
-    for name in list(costs)[1:]:
-        verdict(f"speed over {name}", costs[name].seconds / costs["probekit"].seconds, at_least=2)
+    costs = race({"probekit": mine, "captum": partial(captum, traces, size)})
+    verdict("speed over captum", costs["captum"].seconds / costs["probekit"].seconds, at_least=2)

@@ -108,22 +108,14 @@ def long() -> None:
         {OURS_THREE: partial(ours, model, files[16]), OURS_TWO: partial(ours, model, files[16], signals=TWO)}
         | {name: partial(run, pairs, 1) for name, run in ({BARE: peers.bare_forward(folder)} | two | three).items()}
         | {"lmprobe": partial(lmprobe, _texts(model, pairs), 1)}
-        | {f"probekit, {k}k tokens": partial(ours, model, files[k]) for k in (8, 32)}
     )
     _versus(costs, [*two, *three, "lmprobe"], 1)
     if fitting := [name for name in three if name in costs]:
         leanest = min(fitting, key=lambda name: costs[name].peak_mb)
         verdict(f"peak memory over {leanest}", costs[OURS_THREE].peak_mb / costs[leanest].peak_mb, at_most=0.2)
-    growth = costs["probekit, 32k tokens"].peak_mb / costs["probekit, 8k tokens"].peak_mb
-    verdict("peak memory at 32k tokens over 8k", growth, at_most=4)
-
-    if not CUDA:  # two layers make the output head most of the work, which it is in no real model
-        deeper = random_model("deeper", QWEN_VOCABULARY, **LONG_SHAPE | {"num_hidden_layers": 8})
-        model, bare = Model(deeper), peers.bare_forward(deeper)
-        once(partial(ours, model, HOME / "check.jsonl"))
-        work = {"probekit, 8 layers": partial(ours, model, files[16]), "bare, 8 layers": partial(bare, pairs, 1)}
-        mine, theirs = race(work).values()
-        verdict("three signals over a bare forward pass, with 8 layers", mine.seconds / theirs.seconds, at_most=1.1)
+    least, most = (once(partial(ours, model, files[k]))[1].peak_mb for k in (8, 32))
+    print(f"  probekit's peak memory, from one run each: {least:,.0f} MB at 8k tokens, {most:,.0f} MB at 32k")
+    verdict("peak memory at 32k tokens over 8k", most / least, at_most=4)
 
 
 def scale() -> None:

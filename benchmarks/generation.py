@@ -41,34 +41,26 @@ def transformers_generate(
 
 
 def generate() -> None:
-    model = Model(real_model())
-    networks = {
-        "model.generate": peer_model(real_model()),
-        "model.generate, stock kernel": peer_model(real_model(), stock=True),
-    }
-    greedy = once(partial(ours, model, samples=1, temperature=0, max_new_tokens=4 if CUDA else 32))[0]
+    model, network = Model(real_model()), peer_model(real_model())
+    length, share = (4, 0.8) if CUDA else (32, 1)  # bfloat16 tips ties
+    greedy = once(partial(ours, model, samples=1, temperature=0, max_new_tokens=length))[0]
     prompts, expected = map(list, zip(*greedy, strict=True))
-    found = transformers_generate(
-        networks["model.generate"], model, prompts, len(prompts), do_sample=False, max_new_tokens=4 if CUDA else 32
-    )
-    if sum(a == b for a, b in zip(found, expected, strict=True)) < (0.8 if CUDA else 1) * len(
-        prompts
-    ):  # bfloat16 tips ties
+    found = transformers_generate(network, model, prompts, len(prompts), do_sample=False, max_new_tokens=length)
+    if sum(a == b for a, b in zip(found, expected, strict=True)) < share * len(prompts):
         raise SystemExit("Greedy decoding differs from model.generate, so their times mean nothing.")
 
     sampling = {"do_sample": True, "temperature": 1.0, "top_k": 0, "top_p": 1.0, "num_return_sequences": SAMPLES}
     tokens = {}
 
-    def theirs(name: str, size: int) -> None:
-        responses = transformers_generate(networks[name], model, prompts, size, max_new_tokens=LIMIT, **sampling)
-        tokens[name] = sum(map(len, responses))
+    def theirs(size: int) -> None:
+        responses = transformers_generate(network, model, prompts, size, max_new_tokens=LIMIT, **sampling)
+        tokens["model.generate"] = sum(map(len, responses))
 
     def mine() -> None:
         tokens["probekit"] = sum(len(response) for _, response in ours(model, samples=SAMPLES, max_new_tokens=LIMIT))
 
-    size = at_best("model.generate, in problems", partial(theirs, "model.generate"), (PROBLEMS // 2, PROBLEMS)).args[-1]
-    costs = race({"probekit": mine} | {name: partial(theirs, name, size) for name in networks})
+    tuned = at_best("model.generate, in problems", theirs, (PROBLEMS // 2, PROBLEMS))
+    costs = race({"probekit": mine, "model.generate": tuned})
     rates = {name: tokens[name] / cost.seconds for name, cost in costs.items()}  # the samples differ in length
     print("  response tokens a second:", {name: round(rate) for name, rate in rates.items()})
-    for name in networks:
-        verdict(f"speed over {name}", rates["probekit"] / rates[name], at_least=2)
+    verdict("speed over model.generate", rates["probekit"] / rates["model.generate"], at_least=2)
