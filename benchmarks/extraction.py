@@ -84,7 +84,9 @@ def short() -> None:
     check_peers(model, traces, others, lmprobe)
     work = {name: partial(run, pairs) for name, run in ({BARE: peers.bare_forward(folder)} | others).items()}
     work["lmprobe"] = partial(lmprobe, _texts(model, pairs))
-    tuned = {name: at_best(name, run, (16, 64, 256) if CUDA else (4, 8, 24)) for name, run in work.items()}
+    stock = work.pop(STOCK)
+    tuned = {name: at_best(name, run, (16, 64, 256) if CUDA else (2, 4, 8)) for name, run in work.items()}
+    tuned[STOCK] = partial(stock, tuned["transformers hooks"].args[-1])
     costs = race(
         {OURS_THREE: partial(ours, model, traces), OURS_TWO: partial(ours, model, traces, signals=TWO)} | tuned
     )

@@ -61,7 +61,7 @@ def race(contenders: Mapping[str, Callable[[], Any]]) -> dict[str, Cost]:
     return medians
 
 
-def at_best(name: str, work: Callable[[int], Any], sizes: Iterable[int]) -> Callable[[], Any]:
+def at_best(name: str, work: Callable[[int], Any], sizes: Iterable[int]) -> partial[Any]:
     """The work at whichever batch size was fastest in one trial of each."""
     trials = {}
     for size in sizes:

@@ -133,7 +133,9 @@ class Lmprobe:
 
     def __init__(self, folder: str) -> None:
         from lmprobe import UnifiedCache
+        from lmprobe.cache import set_cache_backend
 
+        self._forget_folder = set_cache_backend
         self._cache = UnifiedCache(
             folder,
             layers="all",
@@ -149,6 +151,7 @@ class Lmprobe:
 
     def __call__(self, texts: list[str], size: int, read_first: bool = False) -> Tensor | None:
         with tempfile.TemporaryDirectory() as os.environ["LMPROBE_CACHE_DIR"]:
+            self._forget_folder(None)
             self._cache.batch_size = size
             if self._cache.warmup(sorted(texts, key=len)).logits_cached:
                 raise SystemExit("lmprobe reused its cache, so its time would mean nothing.")

@@ -55,7 +55,7 @@ def real_model() -> str:
 
 def real_traces() -> Path:
     """The model's own samples: mixed lengths, several for each prompt."""
-    out, problems = HOME / f"{Path(real_model()).name}-{DEVICE.type}.jsonl", 64 if CUDA else 6
+    out, problems = HOME / f"{Path(real_model()).name}-{DEVICE.type}.jsonl", 64 if CUDA else 3
     if not out.exists():
         probekit.generate("builtin", model=real_model(), out=out, limit=problems, samples=SAMPLES, max_new_tokens=192)
     return out
