@@ -25,6 +25,7 @@ from probekit.commands.extract import extract_with
 from probekit.commands.options import ExtractOptions
 from probekit.models.model import Model
 from probekit.models.text import decode
+from probekit.models.workers import InProcess
 
 TWO, THREE = ("topk", "mlp"), ("topk", "mlp", "attention")
 OURS_TWO, OURS_THREE, BARE = "probekit, topk + mlp", "probekit, three signals", "bare forward pass"
@@ -34,7 +35,9 @@ STOCK = "transformers hooks, stock kernel"
 def ours(model: Model, traces: Path, read: Callable[[Any], Any] = bool, **options: Any) -> Any:
     """The whole command but for loading weights: checking the file, replaying it, and syncing the store to disk."""
     with tempfile.TemporaryDirectory(dir=HOME) as folder:
-        return read(extract_with(model, ExtractOptions(traces=traces, model=model.name, out=Path(folder), **options)))
+        return read(
+            extract_with(InProcess(model), ExtractOptions(traces=traces, model=model.name, **options), Path(folder))
+        )
 
 
 def check_peers(model: Model, traces: Path, contenders: dict[str, Any], lmprobe: peers.Lmprobe) -> None:
@@ -135,8 +138,8 @@ def scale() -> None:
     wide = Model(random_model("wide", 2048, num_hidden_layers=28, **shape | {"hidden_size": 1024}))
     traces = random_traces("probe", 2048, 4, [8] * 2000)
     with tempfile.TemporaryDirectory(dir=HOME) as folder:
-        options = ExtractOptions(traces=traces, model=wide.name, out=Path(folder), signals=("mlp",), pool=("mean",))
-        once(partial(extract_with, wide, options))
+        options = ExtractOptions(traces=traces, model=wide.name, signals=("mlp",), pool=("mean",))
+        once(partial(extract_with, InProcess(wide), options, Path(folder)))
 
         def probe(layers: int) -> None:
             with tempfile.TemporaryDirectory(dir=HOME) as out:

@@ -11,7 +11,9 @@ from benchmarks.harness import CUDA, DEVICE, at_best, once, race, verdict
 from benchmarks.workloads import HOME, SAMPLES, peer_model, real_model, token_pairs
 from probekit.commands.generate import generation_job, read_problems
 from probekit.commands.options import GenerateOptions
+from probekit.generation.pool import PoolGenerator
 from probekit.models.model import Model
+from probekit.models.workers import InProcess
 
 PROBLEMS, LIMIT = (32, 512) if CUDA else (4, 256)
 
@@ -21,7 +23,7 @@ def ours(model: Model, **options: Any) -> list[tuple[list[int], list[int]]]:
         stage = GenerateOptions(
             problems="builtin", model=model.name, out=Path(folder, "t.jsonl"), limit=PROBLEMS, **options
         )
-        generation_job(stage, read_problems(stage), model).run(None)
+        generation_job(stage, read_problems(stage), PoolGenerator(InProcess(model), None)).run()
         return token_pairs(stage.out)
 
 

@@ -12,6 +12,7 @@ from probekit.errors import ProbekitError
 if TYPE_CHECKING:
     from probekit.commands.compare import compare
     from probekit.commands.demo import demo
+    from probekit.commands.export import export
     from probekit.commands.extract import extract
     from probekit.commands.generate import generate
     from probekit.commands.grade import grade
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
     from probekit.commands.probe import probe
     from probekit.commands.report import report
     from probekit.commands.run import run
+    from probekit.commands.verify import verify
     from probekit.probing.saved import load_probe
     from probekit.store.reader import open_store
 
@@ -27,6 +29,7 @@ __all__ = [
     "ProbekitError",
     "compare",
     "demo",
+    "export",
     "extract",
     "generate",
     "grade",
@@ -36,6 +39,7 @@ __all__ = [
     "probe",
     "report",
     "run",
+    "verify",
 ]
 
 _HOMES = {"load_probe": "probing.saved", "open_store": "store.reader"}

@@ -1,5 +1,5 @@
-import sys
+"""`python -m probekit`."""
 
-from probekit.cli.main import main
+from probekit.cli.main import program
 
-sys.exit(main())
+program()

@@ -21,7 +21,7 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
-def progress(description: str, total: int | None, unit: str, done: int = 0) -> tqdm:
+def progress(description: str, total: int | None, unit: str, done: int = 0, quiet: bool = False) -> tqdm:
     """A bar that redraws rarely when stderr is a batch job's log file."""
     interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15
     return tqdm(
@@ -32,4 +32,5 @@ def progress(description: str, total: int | None, unit: str, done: int = 0) -> t
         mininterval=interval,
         maxinterval=60,
         file=sys.stderr,
+        disable=quiet,
     )

@@ -1,9 +1,10 @@
 """Files that appear whole or not at all, and the version check that every stored format shares."""
 
+import errno
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,24 +19,56 @@ from probekit.errors import ProbekitError
 @contextmanager
 def replacing(path: Path) -> Iterator[BinaryIO]:
     """Write beside `path`, and move the file into place once it is on disk."""
+    with _placing(path, os.replace) as file:
+        yield file
+
+
+def create(path: Path, content: bytes) -> bool:
+    """Write `path` unless it exists. Of several processes that try at once, one succeeds."""
+    try:
+        with _placing(path, _link) as file:
+            file.write(content)
+    except FileExistsError:
+        return False
+    return True
+
+
+@contextmanager
+def _placing(path: Path, place: Callable[[Path, Path], None]) -> Iterator[BinaryIO]:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with partial.open("wb") as file:
+        with partial.open("w+b") as file:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        place(partial, path)
     finally:
         partial.unlink(missing_ok=True)
 
 
-@contextmanager
-def exclusive(path: Path) -> Iterator[None]:
-    """Hold `path` against other probekit commands. The system lets go if the process dies."""
-    path.parent.mkdir(parents=True, exist_ok=True)
+def _link(partial: Path, path: Path) -> None:
     try:
-        held = FileLock(path.with_name(f".{path.name}.lock")).acquire(blocking=False)
+        os.link(partial, path)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        if path.exists():  # a mounted drive or bucket has no hard links, and so no way to settle a tie
+            raise FileExistsError(path) from None
+        partial.replace(path)
+
+
+def lock_of(path: Path, part: str = "") -> FileLock:
+    """The system lets go of a lock if its process dies."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    return FileLock(path.with_name(f".{path.name}{part}.lock"))
+
+
+@contextmanager
+def exclusive(path: Path, part: str = "") -> Iterator[None]:
+    """Hold `path`, or one part of the work on it, against other probekit commands."""
+    try:
+        held = lock_of(path, part).acquire(blocking=False)
     except Timeout:
         raise ProbekitError(f"Another command is writing {path}. Wait for it, or give a new --out.") from None
     with held:

@@ -10,6 +10,7 @@ from probekit.commands.extract import extract_with
 from probekit.commands.options import ExtractOptions
 from probekit.extraction.capture import Capture
 from probekit.models.model import Model
+from probekit.models.workers import InProcess
 from probekit.signals.spans import Spans
 from probekit.store.layout import Grid
 
@@ -18,6 +19,7 @@ from probekit.store.layout import Grid
 def test_launching_a_batch_reads_no_value_back(model_of, monkeypatch, kind):
     """Tensors on the meta device hold no values, so any read, or any mix with a host tensor, would raise."""
     model = Model(model_of(kind), device="cpu", dtype="bfloat16")
+    _ = model.backend
     model.network.to("meta")
     copied = []
     monkeypatch.setattr(Capture, "_to_host", lambda _, values: copied.append(values) or values)
@@ -35,7 +37,7 @@ def test_collecting_one_batch_behind_changes_nothing(model, tmp_path):
         opened = Model(model)
         opened.asynchronous = asynchronous
         out = tmp_path / f"{asynchronous}.zarr"
-        stores.append(extract_with(opened, ExtractOptions(traces=path, model=model, out=out, batch_tokens=40)))
+        stores.append(extract_with(InProcess(opened), ExtractOptions(traces=path, model=model, batch_tokens=40), out))
     assert np.array_equal(stores[0].features("mlp", 2), stores[1].features("mlp", 2))
 
 

@@ -63,14 +63,15 @@ def test_only_what_is_missing_is_replayed(extract, replayed):
 
 
 def test_an_interrupted_job_keeps_its_work_and_resumes(extract, monkeypatch, tmp_path, replayed):
-    batches = job.batches
+    batches = job.gather
 
     def interrupt(*arguments):
         yield from islice(batches(*arguments), 2)
-        raise KeyboardInterrupt
+        if len(arguments[0]) > 2:
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(job, "batches", interrupt)
+        patch.setattr(job, "gather", interrupt)
         extract(batch_tokens=1)
     assert probekit.info(tmp_path / "s.zarr")["traces"] == 2
     store = extract(batch_tokens=1)

@@ -3,8 +3,9 @@
 import numpy as np
 
 from probekit.data.problems import digest
+from probekit.store.groups import start_store
 from probekit.store.labels import Label, Labels
-from probekit.store.layout import Entry, Grid, Record, start_store
+from probekit.store.layout import Entry, Grid, Record
 from probekit.store.parts import write_part
 
 LAYERS, WIDTH = 4, 12
@@ -44,10 +45,12 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         entry = Entry(name, digest(name, response), 4, length)
         records.append(Record(entry, (question, response), vectors, sequences))
         label = None if correct[row] is None else bool(correct[row])
-        labels[name] = Label(str(problem - start), label, bool(options.get("cut_off", [False] * count)[row]), None)
+        labels[name] = Label(
+            str(problem - start), label, bool(options.get("cut_off", [False] * count)[row]), None, entry.digest
+        )
     settings = SETTINGS | {"weights": weights}
     start_store(path, {"model": f"planted-{weights}", "revision": None, "layers": LAYERS} | settings)
-    Labels(path).update(labels, [{"temperature": 0.7}])
+    Labels(path).update(labels, [{"temperature": 0.7}], {})
     for first in range(0, count, 200):
         write_part(path, plan, records[first : first + 200], settings)
     return path

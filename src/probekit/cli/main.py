@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, Field, fields
@@ -37,7 +38,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("Dry run: nothing was written.")
         as_json = True
     sys.stdout.write((json.dumps(result, indent=1) if as_json else summarise(name, result)) + "\n")
-    return 0
+    return 2 if name == "verify" and not result["ok"] else 0
+
+
+def program() -> NoReturn:
+    """Schedulers send SIGTERM before they kill, which is a chance to save pending work as Ctrl-C does."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.exit(main())
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -48,8 +55,9 @@ def _parser() -> argparse.ArgumentParser:
         # An abbreviation that works today would break when a later option shares its prefix.
         command = commands.add_parser(name, help=options.__doc__, description=options.__doc__, allow_abbrev=False)
         for item in sorted(fields(options), key=lambda item: item.default is not MISSING):
-            command.add_argument(flag(item), **_settings(item))
-        if name == "info":
+            if not item.metadata["python_only"]:
+                command.add_argument(flag(item), **_settings(item))
+        if name in ("info", "verify"):
             command.add_argument("--json", action="store_true", help="print JSON")
     return parser
 
@@ -68,4 +76,4 @@ def _settings(item: Field[Any]) -> dict[str, Any]:
         settings |= {"nargs": "+", "action": "extend"}
     if not item.metadata["positional"]:
         settings |= {"required": item.default is MISSING, "metavar": {int: "N", float: "X"}.get(kind)}
-    return settings | {"type": kind, "help": text}
+    return settings | {"type": str if issubclass(kind, str) else kind, "help": text}

@@ -12,6 +12,8 @@ def summarise(command: str, result: Any) -> str:
         lines = [str(result.path), *_store_lines(result.describe())]
     elif command == "info":
         lines = _store_lines(result)
+    elif command == "verify":
+        lines = _health_lines(result)
     elif command == "compare":
         lines = comparison_lines(result)
     elif command in ("probe", "run", "demo"):
@@ -30,6 +32,8 @@ def _store_lines(store: dict[str, Any]) -> list[str]:
         ),
         "size": f"{store['bytes'] / 1e6:,.1f} MB, format version {store['format_version']}",
     }
+    if store["pending_traces"]:
+        rows["traces"] += f" ({store['pending_traces']:,} more are not extracted yet)"
     lines = [f"{name:<10} {text}" for name, text in rows.items()]
     for key, remark in (("signals", ""), ("unfinished_signals", " (unfinished: run extract again)")):
         grids = [(signal, grid) for signal, first in store[key].items() for grid in (first, *first.get("also", ()))]
@@ -41,6 +45,24 @@ def _store_lines(store: dict[str, Any]) -> list[str]:
                 else "{target} span, {steps} steps".format(**store["ig"])
             )
             lines.append(f"{signal:<10} {layers}{held}{remark}")
+    return lines
+
+
+def _health_lines(health: dict[str, Any]) -> list[str]:
+    lines = []
+    for damage in health["damage"]:
+        ids = damage["traces"]
+        lines.append(
+            f"{damage['path']} {damage['problem']}" + (f" ({len(ids)} traces, such as {ids[0]})" if ids else "")
+        )
+    if health["ok"]:
+        lines.append(f"{health['store']} is sound: {health['traces']:,} traces in {health['parts']:,} part(s).")
+        if health["pending_traces"]:
+            lines.append(f"{health['pending_traces']:,} more traces are not extracted yet.")
+    else:
+        lines.append(f"{health['store']} is damaged. Run `probekit extract` again to mend it.")
+    if unfinished := health["unfinished_parts"]:
+        lines.append(f"Unfinished, and safe to delete if no job is running: {' '.join(unfinished)}")
     return lines
 
 

@@ -8,7 +8,7 @@ from probekit.commands.report import report
 from probekit.commands.schema import command
 from probekit.data.sets import set_names
 from probekit.errors import ProbekitError
-from probekit.probing.results import COMPARISON, earlier_results, write_results
+from probekit.probing.results import COMPARISON, earlier_results, write_results, writing_results
 
 
 @command(CompareOptions)
@@ -22,6 +22,7 @@ def compare(options: CompareOptions) -> dict[str, Any]:
     earlier_results(options.out, COMPARISON)
     names = set_names([str(folder.resolve()) for folder in options.folders])
     figures = compare_runs(dict(zip(names, options.folders, strict=True)), options.seed)
-    results = write_results(options.out, COMPARISON, figures)
+    with writing_results(options.out, COMPARISON):
+        results = write_results(options.out, COMPARISON, figures)
     report(options.out)
     return results

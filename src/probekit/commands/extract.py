@@ -1,21 +1,25 @@
 """`extract`: traces to a store of signals."""
 
 from collections.abc import Iterator
+from functools import partial
 from itertools import product
 from pathlib import Path
 
-from probekit.commands.model import open_model
+from probekit.commands.model import open_workers
 from probekit.commands.options import ExtractOptions
 from probekit.commands.schema import command
 from probekit.data.sets import set_names
+from probekit.data.shards import Shard
 from probekit.data.traces import Trace, read_traces
 from probekit.errors import ProbekitError
 from probekit.extraction.encoding import Encoder
 from probekit.extraction.job import Job
 from probekit.extraction.replay import IgSettings
-from probekit.models.budget import admit
+from probekit.models.budget import admit, capacity
 from probekit.models.model import Model
+from probekit.models.workers import Workers
 from probekit.store.layout import Feature, resolve_layers
+from probekit.store.location import Location, locate
 from probekit.store.reader import Store
 from probekit.vocabulary import LAYERED_SIGNALS
 
@@ -24,28 +28,33 @@ from probekit.vocabulary import LAYERED_SIGNALS
 def extract(options: ExtractOptions) -> Store | dict[str, int]:
     """Replay traces through a model, add its signals to a Zarr store, and return the store.
 
-    Running it again resumes it, or adds traces, signals, layers and pools. A dry run returns its estimate.
+    Running it again resumes it, mends damage, or adds traces, signals, layers and pools. A dry run returns its estimate.
     """
     next(_read(options))  # a missing or unreadable file shows before the model is looked up
-    return extract_with(open_model(options), options)
+    root = locate(options.out or Path("activations", f"{set_names([str(options.traces)])[0]}.zarr"))
+    with open_workers(options, options.backend, options.tokenizer) as workers:
+        return extract_with(workers, options, root)
 
 
-def extract_with(model: Model, options: ExtractOptions) -> Store | dict[str, int]:
-    out = options.out or Path("activations", f"{set_names([str(options.traces)])[0]}.zarr")
+def extract_with(workers: Workers, options: ExtractOptions, root: Location) -> Store | dict[str, int]:
     job = Job(
         lambda: _read(options),
-        out,
-        Encoder(model, options.first_tokens, options.system, options.prompt_template),
-        wanted_features(model, options),
+        root,
+        workers,
+        partial(
+            Encoder, first_tokens=options.first_tokens, system=options.system, prompt_template=options.prompt_template
+        ),
+        wanted_features(workers.model, options),
         IgSettings(options.ig_target, options.ig_steps),
-        options.skip_long,
+        batch_tokens=options.batch_tokens,
+        skip_long=options.skip_long,
+        shard=Shard.parse(options.shard),
     )
-    batch_tokens = options.batch_tokens or model.batch_tokens
-    needs = admit("extract", job.estimate(batch_tokens), out, model.devices, model.is_loaded)
+    needs = admit("extract", job.estimate(), root, workers.ask(capacity), workers.count)
     if options.dry_run:
         return needs
-    job.run(batch_tokens)
-    return Store(out)
+    job.run()
+    return Store(root)
 
 
 def wanted_features(model: Model, options: ExtractOptions) -> set[Feature]:

@@ -2,15 +2,20 @@
 
 from pathlib import Path
 
-from probekit.commands.model import open_model
+from probekit.commands.model import open_workers
 from probekit.commands.options import GenerateOptions
 from probekit.commands.schema import command
 from probekit.data.problems import Problem
 from probekit.data.sets import load_problems
-from probekit.generation.interface import Sampling
+from probekit.data.shards import Shard
+from probekit.errors import ProbekitError
+from probekit.generation.client import Client
+from probekit.generation.interface import Generator, Sampling
 from probekit.generation.job import Job
+from probekit.generation.pool import PoolGenerator
+from probekit.generation.server import ServerGenerator
 from probekit.models.budget import admit
-from probekit.models.model import Model
+from probekit.models.checkpoints import Checkpoint
 
 
 @command(GenerateOptions)
@@ -19,13 +24,34 @@ def generate(options: GenerateOptions) -> Path | dict[str, int]:
 
     Running it again resumes it, or adds samples and problems. A dry run returns its estimate.
     """
-    problems, model = read_problems(options), open_model(options)
-    job = generation_job(options, problems, model)
-    needs = admit("generate", job.estimate(options.batch_size), options.out, model.devices)
+    problems = read_problems(options)
+    if options.server:
+        return _generate(options, problems, server_generator(options))
+    with open_workers(options) as workers:
+        return _generate(options, problems, PoolGenerator(workers, options.batch_size), workers.count)
+
+
+def _generate(
+    options: GenerateOptions, problems: list[Problem], generator: Generator, workers: int = 1
+) -> Path | dict[str, int]:
+    job = generation_job(options, problems, generator)
+    estimate, capacity = job.estimate()
+    needs = admit("generate", estimate, options.out, capacity, workers)
     if options.dry_run:
         return needs
-    job.run(options.batch_size)
+    job.run()
     return options.out
+
+
+def server_generator(options: GenerateOptions) -> ServerGenerator:
+    client = Client(options.server or "", options.retries, options.timeout)
+    try:
+        checkpoint = Checkpoint(options.model, options.revision)
+    except ProbekitError as error:
+        raise ProbekitError(
+            f"{error} With --server, only its config and tokenizer are read; --server-model names it on the server."
+        ) from None
+    return ServerGenerator(checkpoint, client, options.server_model, options.batch_size)
 
 
 def read_problems(options: GenerateOptions) -> list[Problem]:
@@ -38,9 +64,9 @@ def read_problems(options: GenerateOptions) -> list[Problem]:
     )
 
 
-def generation_job(options: GenerateOptions, problems: list[Problem], model: Model) -> Job:
+def generation_job(options: GenerateOptions, problems: list[Problem], generator: Generator) -> Job:
     return Job(
-        model,
+        generator,
         problems,
         options.out,
         Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k),
@@ -48,4 +74,5 @@ def generation_job(options: GenerateOptions, problems: list[Problem], model: Mod
         seed=options.seed,
         system=options.system,
         template=options.prompt_template,
+        shard=Shard.parse(options.shard),
     )

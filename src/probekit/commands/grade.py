@@ -9,7 +9,7 @@ from probekit.commands.schema import command
 from probekit.console import progress, say, warn
 from probekit.data.grading import grade_traces
 from probekit.data.thinking import CLOSE, OPEN
-from probekit.data.traces import Trace, read_traces
+from probekit.data.traces import LINE_START, Trace, read_traces
 from probekit.errors import ProbekitError
 from probekit.files import replacing
 
@@ -22,6 +22,8 @@ def grade(options: GradeOptions) -> Path:
         raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
     if options.limit and out.resolve() == source.resolve():
         raise ProbekitError(f"With --limit, grading {source} in place would lose traces. Give a new --out.")
+    if out.exists() and out.resolve() != source.resolve() and not _is_graded(out):
+        raise ProbekitError(f"{out} exists, and `probekit grade` did not write it. Give a new --out.")
     traces = read_traces(
         source,
         limit=options.limit,
@@ -31,6 +33,12 @@ def grade(options: GradeOptions) -> Path:
     )
     write_graded(grade_traces(traces, grader=options.grader), source, out)
     return out
+
+
+def _is_graded(path: Path) -> bool:
+    with path.open("rb") as file:
+        line = file.readline()
+    return not line or (line.startswith(LINE_START) and b'"correct": ' in line)
 
 
 def write_graded(traces: Iterable[Trace], source: Path, out: Path) -> None:

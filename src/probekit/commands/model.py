@@ -1,8 +1,22 @@
-"""The model that a command's options name."""
+"""The workers that hold the model which a command's options name."""
 
-from probekit.commands.options import ModelOptions
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from probekit.commands.cluster import on_ray
+from probekit.commands.options import WorkerOptions
+from probekit.models.loaded import borrow
 from probekit.models.model import Model
+from probekit.models.workers import InProcess, Workers
 
 
-def open_model(options: ModelOptions) -> Model:
-    return Model(options.model, options.revision, options.device, options.dtype)
+@contextmanager
+def open_workers(options: WorkerOptions, backend: str | None = None, tokenizer: Any = None) -> Iterator[Workers]:
+    if options.on_ray:
+        with on_ray(options, backend) as cluster:
+            yield cluster
+    elif isinstance(options.model, str):
+        yield InProcess(Model(options.model, options.revision, options.device, options.dtype, backend))
+    else:
+        yield InProcess(borrow(options.model, tokenizer, options.device, options.dtype, backend))

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from probekit.commands.schema import Options, option
+from probekit.commands.schema import Address, ModelName, Options, option
 from probekit.data.prompts import PLACEHOLDER
+from probekit.data.shards import Shard
 from probekit.errors import ProbekitError
 from probekit.vocabulary import DEFAULT_POOLS, DEFAULT_SIGNALS, SEQUENCE_POOLS, SIGNALS, VECTOR_POOLS
 
@@ -51,18 +52,56 @@ class ModelOptions(_OnDevice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Sampling(_Reading, ModelOptions):
+class WorkerOptions(ModelOptions):
+    workers: int | None = option("run this many copies of the model on Ray", None, least=1)
+    ray_address: str | None = option("a Ray cluster to join, such as auto; by default, --workers starts one", None)
+    gpus_per_worker: float | None = option("by default 1, if there are GPUs", None, least=0)
+    cpus_per_worker: int | None = option("by default an equal share of this machine, or 1 on a cluster", None, least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.on_ray and (self.gpus_per_worker is not None or self.cpus_per_worker):
+            raise ProbekitError("--gpus-per-worker and --cpus-per-worker need --workers or --ray-address.")
+        if self.gpus_per_worker and self.gpus_per_worker > 1 and self.gpus_per_worker % 1:
+            raise ProbekitError("--gpus-per-worker must be a whole number, or a fraction below 1.")
+        if self.on_ray and not isinstance(self.model, str):
+            raise ProbekitError("Workers cannot share a loaded model. Give its name or folder, or leave workers out.")
+
+    @property
+    def on_ray(self) -> bool:
+        return bool(self.workers or self.ray_address)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sharded(Options):
+    shard: str | None = option("do only share I/N of the problems, as one job of an array", None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        Shard.parse(self.shard)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sampling(_Reading, WorkerOptions):
     samples: int = option("responses for each problem", 8, least=1)
     max_new_tokens: int = option("the longest response; the model's context also limits it", 16384, least=1)
     temperature: float = option("0 is greedy", 1.0, least=0)
     top_p: float = option("sample from the likeliest tokens that reach this probability", 1.0)
     top_k: int | None = option("sample from this many likeliest tokens", None, least=1)
-    batch_size: int | None = option("responses sampled at once; by default, as many as fit", None, least=1)
+    batch_size: int | None = option(
+        "responses sampled at once; by default, as many as fit, or 32 on a server", None, least=1
+    )
+    server: str | None = option("sample on this OpenAI-style server; its key comes from PROBEKIT_API_KEY", None)
+    server_model: str | None = option("the model's name on the server, if that is not --model", None)
+    retries: int = option("further tries of a request that fails", 6, least=0)
+    timeout: float = option("seconds to wait for one response from the server", 3600.0, least=0.01)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 < self.top_p <= 1:
             raise ProbekitError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
+        if self.server_model and not self.server:
+            raise ProbekitError("--server-model needs --server.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -75,7 +114,12 @@ class _Grading(_Reading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Extracting(_Reading, ModelOptions):
+class _Extracting(_Reading, WorkerOptions):
+    backend: str | None = option(
+        "the library that reads the activations; by default hooks",
+        None,
+        choices=("hooks", "nnsight", "transformer-lens"),
+    )
     signals: tuple[str, ...] = option("signals to store", DEFAULT_SIGNALS, choices=SIGNALS)
     layers: tuple[int, ...] | None = option("blocks, from 0, or from -1 backwards; by default all", None)
     pool: tuple[str, ...] = option("spans of tokens to pool over", DEFAULT_POOLS, choices=VECTOR_POOLS + SEQUENCE_POOLS)
@@ -109,11 +153,16 @@ class _Probing(_Seeded, _OnDevice):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GenerateOptions(_Sampling):
+class GenerateOptions(_Sharded, _Sampling):
     """Sample responses to a set of problems."""
 
     problems: str = option(_SET, positional=True)
     out: Path = option("the JSONL file of traces")
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.server and self.on_ray:
+            raise ProbekitError("--server needs no --workers. Set how many requests run at once with --batch-size.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,27 +174,46 @@ class GradeOptions(_Grading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtractOptions(_Extracting):
+class ExtractOptions(_Sharded, _Extracting):
     """Replay traces through a model, and store its internal signals."""
 
     traces: Path = option("a file of traces", positional=True)
-    out: Path | None = option("the Zarr store; by default activations/NAME.zarr", None)
+    model: ModelName = option("a Hub id, a folder or a LoRA adapter; in Python, also a loaded model")
+    tokenizer: object | None = option("a loaded model's tokenizer, if not the saved one", None, python_only=True)
+    out: Address | None = option("the Zarr store, as a path or URL; by default activations/NAME.zarr", None)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.revision if not isinstance(self.model, str) else self.tokenizer is not None:
+            raise ProbekitError("revision goes with a model's name, and tokenizer with a loaded model. Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class InfoOptions(Options):
     """Describe a store."""
 
-    store: Path = option("a Zarr store", positional=True)
+    store: Address = option("a Zarr store", positional=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class VerifyOptions(InfoOptions):
+    """Check every byte of a store, and name any damage."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class ExportOptions(InfoOptions):
+    """Write a store as one HDF5 file."""
+
+    out: Path = option("the HDF5 file")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ProbeOptions(_Probing):
     """Train a probe on each signal, layer and pool, and test the best against baselines."""
 
-    stores: tuple[Path, ...] = option("the stores to train on", positional=True)
+    stores: tuple[Address, ...] = option("the stores to train on", positional=True)
     out: Path = option("the folder for results and the probe")
-    test: tuple[Path, ...] = option("stores to test on, out of distribution", ())
+    test: tuple[Address, ...] = option("stores to test on, out of distribution", ())
     signals: tuple[str, ...] | None = option("signals to probe; by default all stored", None, choices=SIGNALS)
     layers: tuple[int, ...] | None = option("layers to probe; by default all stored", None)
     pool: tuple[str, ...] | None = option("pools to probe; by default all stored", None, choices=VECTOR_POOLS)
@@ -190,6 +258,8 @@ COMMANDS: dict[str, type[Options]] = {
     "grade": GradeOptions,
     "extract": ExtractOptions,
     "info": InfoOptions,
+    "verify": VerifyOptions,
+    "export": ExportOptions,
     "probe": ProbeOptions,
     "report": ReportOptions,
     "compare": CompareOptions,

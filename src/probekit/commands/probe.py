@@ -12,11 +12,11 @@ from probekit.commands.schema import command
 from probekit.console import say, warn
 from probekit.data.problems import digest
 from probekit.data.sets import set_names
-from probekit.models.budget import admit
+from probekit.models.budget import Capacity, admit
 from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, require_both_classes
 from probekit.probing.features import choose_features
-from probekit.probing.results import PROBE, earlier_results, is_whole, write_probe_results
+from probekit.probing.results import PROBE, earlier_results, is_whole, write_probe_results, writing_results
 from probekit.probing.saved import check_compatible
 from probekit.probing.study import estimate_study, run_study
 from probekit.store.layout import Feature
@@ -51,7 +51,7 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
         say(f"{options.out} already holds these results.")
         return earlier
 
-    needs = admit("probe", estimate_study(train, tests, features), options.out, [device])
+    needs = admit("probe", estimate_study(train, tests, features), options.out, Capacity.of([device]))
     if options.dry_run:
         return needs
 
@@ -73,9 +73,9 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
         "confidence": confidence,
         "geometry": geometry,
     }
-    return write_probe_results(
-        options.out, figures, study.probe, study.predictions, {"margins": study.margins} | points
-    )
+    with writing_results(options.out, PROBE):
+        arrays = {"margins": study.margins} | points
+        return write_probe_results(options.out, figures, study.probe, study.predictions, arrays)
 
 
 def _notes(train: TraceSet, tests: list[TraceSet]) -> list[str]:
@@ -86,6 +86,9 @@ def _notes(train: TraceSet, tests: list[TraceSet]) -> list[str]:
             f"{shared} problem(s) occur in both the training and the test sets, and were left out of training."
         )
     for traces in (train, *tests):
+        for name, store in traces.stores.items():
+            if pending := store._index.pending:
+                notes.append(f"{name}: extraction is unfinished, so {pending} of its traces are not here yet.")
         cut_off, total = traces.counts()["excluded"]["cut_off"], len(traces) + len(traces.excluded)
         if cut_off > total / 10:
             notes.append(f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out.")

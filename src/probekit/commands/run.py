@@ -1,31 +1,37 @@
 """`run`: every stage in turn."""
 
 from dataclasses import asdict, replace
+from functools import partial
 from itertools import chain, product
 from pathlib import Path
 from typing import Any
 
 import probekit
 from probekit.commands.extract import extract_with, wanted_features
-from probekit.commands.generate import generation_job, read_problems
+from probekit.commands.generate import generation_job, read_problems, server_generator
 from probekit.commands.grade import write_graded
-from probekit.commands.model import open_model
+from probekit.commands.model import open_workers
 from probekit.commands.options import ExtractOptions, GenerateOptions, ProbeOptions, RunOptions
 from probekit.commands.probe import probe
 from probekit.commands.report import report
 from probekit.commands.schema import command
 from probekit.console import say, warn
 from probekit.data.grading import grade_traces
-from probekit.data.problems import digest
+from probekit.data.problems import Problem, digest
 from probekit.data.sets import set_names
 from probekit.data.traces import Trace, read_traces
 from probekit.errors import ProbekitError
 from probekit.extraction.estimate import Tally, estimate
-from probekit.files import read_json, write_json
-from probekit.models.budget import admit
+from probekit.files import exclusive, read_json, write_json
+from probekit.generation.pool import PoolGenerator
+from probekit.models.budget import admit, capacity
+from probekit.models.workers import Workers
+from probekit.probing.folder import claim, require_free
 from probekit.probing.results import PROBE, earlier_results
 from probekit.store.layout import plans_for
 from probekit.vocabulary import VECTOR_POOLS
+
+_FOLDERS = ("traces", "graded")  # a store protects itself
 
 
 @command(RunOptions)
@@ -35,51 +41,62 @@ def run(options: RunOptions) -> dict[str, Any]:
     `out` gets `traces/`, `graded/` and `activations/`, and all that `probe` and `report` write. Running it again
     resumes it. A dry run returns its estimate.
     """
+    require_free(options.out, _FOLDERS)
     earlier_results(options.out, PROBE)
     pools = [pool for pool in options.pool if pool in VECTOR_POOLS]
     if not pools:
         raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")
     if both := set(options.train) & set(options.test):
         raise ProbekitError(f"{both.pop()} is in both --train and --test. Test on other problems.")
-    stages = _Stages(options)
-    needs = stages.admit()
-    if options.dry_run:
-        return needs
-    stores = stages.fill_stores()
-    del stages  # and with it the model, before the probes need the memory
+    sets = _read_sets(options)
+    with open_workers(options, options.backend) as workers:
+        stages = _Stages(options, sets, workers)
+        needs = stages.admit()
+        if options.dry_run:
+            return needs
+        claim(options.out, _FOLDERS)
+        stores = stages.fill_stores()
+    del stages, workers  # and with them the model, before the probes need the memory
     count = len(options.train)
     results = probe(**asdict(options.for_stage(ProbeOptions, stores=stores[:count], test=stores[count:], pool=pools)))
     say(f"Wrote {report(options.out)}")
     return results
 
 
+def _read_sets(options: RunOptions) -> dict[str, tuple[GenerateOptions, list[Problem]]]:
+    sources, sets = [*options.train, *options.test], {}
+    without_ray = dict.fromkeys(("workers", "ray_address", "gpus_per_worker", "cpus_per_worker"))
+    for source, name in zip(sources, set_names(sources), strict=True):
+        out = options.out / "traces" / f"{name}.jsonl"
+        stage = options.for_stage(GenerateOptions, problems=source, out=out, **without_ray)
+        sets[name] = stage, read_problems(stage)
+        if not any(problem.answer for problem in sets[name][1]):
+            raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
+    return sets
+
+
 class _Stages:
     """Generation, grading and extraction for each set. Every set is checked before the weights load."""
 
-    def __init__(self, options: RunOptions) -> None:
-        self._options, sources = options, [*options.train, *options.test]
-        self._names = set_names(sources)
-        self._generations = [
-            options.for_stage(GenerateOptions, problems=source, out=options.out / "traces" / f"{name}.jsonl")
-            for source, name in zip(sources, self._names, strict=True)
-        ]
-        sets = [read_problems(stage) for stage in self._generations]
-        for source, problems in zip(sources, sets, strict=True):
-            if not any(problem.answer for problem in problems):
-                raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
-        self._model = open_model(options)
-        self._jobs = [generation_job(*pair, self._model) for pair in zip(self._generations, sets, strict=True)]
+    def __init__(
+        self, options: RunOptions, sets: dict[str, tuple[GenerateOptions, list[Problem]]], workers: Workers
+    ) -> None:
+        self._options, self._workers = options, workers
+        self._sources = {name: stage.problems for name, (stage, _) in sets.items()}
+        first, _ = next(iter(sets.values()))
+        generator = server_generator(first) if options.server else PoolGenerator(workers, options.batch_size)
+        self._jobs = {name: generation_job(*pair, generator) for name, pair in sets.items()}
 
     def admit(self) -> dict[str, int]:
         """For the traces still to be sampled. Each extraction is estimated again once its traces exist."""
-        options, model = self._options, self._model
-        plans = plans_for(wanted_features(model, self._extraction(self._names[0])))
+        options, workers = self._options, self._workers
+        plans = plans_for(wanted_features(workers.model, self._extraction(next(iter(self._jobs)))))
         tallies = [Tally(plan, options.ig_target) for plan in plans]
-        for tally, job in product(tallies, self._jobs):
+        for tally, job in product(tallies, self._jobs.values()):
             for lengths in job.longest_traces():
                 tally.add(*lengths)
-        extraction = estimate(model, tallies, options.batch_tokens or model.batch_tokens)
-        sampling = [job.estimate(options.batch_size) for job in self._jobs]
+        extraction = workers.ask(partial(estimate, tallies=tallies, batch_tokens=options.batch_tokens))
+        sampling = [job.estimate()[0] for job in self._jobs.values()]
         whole = replace(
             extraction,
             disk=extraction.disk + 2 * sum(each.disk for each in sampling),  # traces, and their graded copy
@@ -87,16 +104,17 @@ class _Stages:
             working=max(each.working for each in (extraction, *sampling)),
             least_working=max(each.least_working for each in sampling),
         )
-        return admit("run", whole, options.out, model.devices)
+        return admit("run", whole, options.out, workers.ask(capacity), workers.count)
 
     def fill_stores(self) -> list[Path]:
-        for number, (name, stage, job) in enumerate(zip(self._names, self._generations, self._jobs, strict=True), 1):
-            say(f"Set {number} of {len(self._jobs)}: {stage.problems}")
-            job.run(stage.batch_size)
+        for number, (name, job) in enumerate(self._jobs.items(), 1):
+            say(f"Set {number} of {len(self._jobs)}: {self._sources[name]}")
+            job.run()
             extraction = self._extraction(name)
-            _grade_new(stage.out, extraction.traces, self._options.grader)
-            extract_with(self._model, extraction)
-        return list(map(self._store, self._names))
+            with exclusive(extraction.traces):
+                _grade_new(self._options.out / "traces" / f"{name}.jsonl", extraction.traces, self._options.grader)
+            extract_with(self._workers, extraction, self._store(name))
+        return list(map(self._store, self._jobs))
 
     def _store(self, name: str) -> Path:
         return self._options.out / "activations" / f"{name}.zarr"

@@ -17,6 +17,14 @@ Result = TypeVar("Result")
 Stage = TypeVar("Stage", bound="Options")
 
 
+class Address(str):
+    """A path, or an fsspec URL."""
+
+
+class ModelName(str):
+    """A Hub id or a folder. In Python, an option of this type also takes a loaded model."""
+
+
 def option(
     help: str,
     default: Any = MISSING,
@@ -24,8 +32,9 @@ def option(
     choices: tuple[str, ...] | None = None,
     least: float | None = None,
     positional: bool = False,
+    python_only: bool = False,
 ) -> Any:
-    metadata = {"help": help, "choices": choices, "least": least, "positional": positional}
+    metadata = {"help": help, "choices": choices, "least": least, "positional": positional, "python_only": python_only}
     return field(default=default, metadata=metadata)
 
 
@@ -65,8 +74,13 @@ class Options:
 
 
 def _checked(item: Field[Any], kind: type, value: Any) -> Any:
-    if kind in (str, Path) and isinstance(value, os.PathLike):
-        value = os.fspath(value)
+    if kind is object or (kind is ModelName and not isinstance(value, str | os.PathLike)):
+        return value
+    if kind in (Address, ModelName, str, Path) and (isinstance(value, os.PathLike) or hasattr(value, "protocol")):
+        value = os.fspath(value) if isinstance(value, os.PathLike) else str(value)
+    if kind is Path and "://" in str(value):
+        raise ProbekitError(f"{flag(item)} takes a local path, not {value}. Only stores can be at a URL.")
+    kind = str if kind in (Address, ModelName) else kind
     accepted = {int: Integral, float: Real, Path: str}.get(kind, kind)
     if not isinstance(value, accepted) or (isinstance(value, float) and not math.isfinite(value)):
         raise ProbekitError(f"{flag(item)} takes a value of type {kind.__name__}, not {value!r:.60}.")

@@ -16,6 +16,7 @@ from probekit.errors import ProbekitError
 from probekit.files import check_version
 
 FORMAT_VERSION = 1
+LINE_START = b'{"format_version"'  # of every trace that probekit writes
 _RESPONSE = (
     *("response", "responses", "completion", "completions", "generation", "generations", "model_response"),
     *("model_output", "generated_text", "output", "outputs", "solution"),

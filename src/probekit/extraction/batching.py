@@ -1,41 +1,75 @@
 """Grouping traces into batches by a budget of tokens."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
 
-from probekit.extraction.encoding import Encoded
+from probekit.data.traces import Trace
+from probekit.errors import ProbekitError
+from probekit.store.layout import Entry
 
 _WINDOW_BATCHES = 64  # traces are sorted within a window, so memory does not grow with their number
 
 
-def batches(traces: Iterable[Encoded], budget: int) -> Iterator[list[Encoded]]:
+class Item(NamedTuple):
+    """What planning needs to know of a trace."""
+
+    entry: Entry
+    prompt: int  # equal for traces with the same prompt
+    text_bytes: int
+    steps: int
+
+    @property
+    def tokens(self) -> int:
+        return self.entry.prompt_tokens + self.entry.response_tokens
+
+
+def batches(items: Iterable[Item], budget: int) -> Iterator[list[Item]]:
     """Batches of at most `budget` packed tokens, or of one longer trace. Samples of a prompt stay together."""
-    window: list[Encoded] = []
+    window: list[Item] = []
     tokens = 0
-    for trace in traces:
-        window.append(trace)
-        tokens += len(trace.spans)
+    for item in items:
+        window.append(item)
+        tokens += item.tokens
         if tokens >= _WINDOW_BATCHES * budget:
             yield from _fill(window, budget)
             window, tokens = [], 0
     yield from _fill(window, budget)
 
 
-def _fill(traces: list[Encoded], budget: int) -> Iterator[list[Encoded]]:
+def _fill(items: list[Item], budget: int) -> Iterator[list[Item]]:
     by_prompt = defaultdict(list)
-    for trace in sorted(traces, key=lambda trace: -len(trace.spans)):  # a lack of memory then shows at once
-        by_prompt[trace.spans.prompt.tobytes()].append(trace)
-    batch: list[Encoded] = []
+    for item in sorted(items, key=lambda item: -item.tokens):  # a lack of memory then shows at once
+        by_prompt[item.prompt].append(item)
+    batch: list[Item] = []
     packed = longest = 0
     for samples in by_prompt.values():
-        for index, trace in enumerate(samples):
-            added = len(trace.spans.response) if index else len(trace.spans)
+        for index, item in enumerate(samples):
+            added = item.entry.response_tokens if index else item.tokens
             # Attention alone sees padded rows, which are held to a budget of their own.
-            padded = (len(batch) + 1) * max(longest, len(trace.spans))
+            padded = (len(batch) + 1) * max(longest, item.tokens)
             if batch and (packed + added > budget or padded > 2 * budget):
                 yield batch
-                batch, packed, longest, added = [], 0, 0, len(trace.spans)
-            batch.append(trace)
-            packed, longest = packed + added, max(longest, len(trace.spans))
+                batch, packed, longest, added = [], 0, 0, item.tokens
+            batch.append(item)
+            packed, longest = packed + added, max(longest, item.tokens)
     if batch:
         yield batch
+
+
+def gather(planned: Sequence[Sequence[Item]], traces: Iterator[Trace]) -> Iterator[list[tuple[Trace, Entry]]]:
+    """Each batch's traces, reading no further than it needs."""
+    wanted = {item.entry.id for batch in planned for item in batch}
+    held: dict[str, Trace] = {}
+    for batch in planned:
+        for item in batch:
+            while item.entry.id not in held:
+                if (trace := next(traces, None)) is None:
+                    raise file_changed()
+                if trace.id in wanted:
+                    held[trace.id] = trace
+        yield [(held.pop(item.entry.id), item.entry) for item in batch]
+
+
+def file_changed() -> ProbekitError:
+    return ProbekitError("The file of traces changed during extraction. Run the command again.")

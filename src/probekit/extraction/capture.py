@@ -1,16 +1,18 @@
 """One forward pass over a batch, with hooks that pool each layer's values before the next layer runs."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
-from typing import Any, Self
+from itertools import product
+from typing import Self
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from probekit.models.attention import AttentionCall
+from probekit.models.backends import SITES, Tap
 from probekit.models.devices import Constant
 from probekit.models.model import Model
 from probekit.models.packing import Packing
@@ -19,7 +21,6 @@ from probekit.signals.pooling import Pooler
 from probekit.signals.spans import Spans
 from probekit.signals.topk import topk_signal
 from probekit.store.layout import Plan
-from probekit.vocabulary import LAYERED_SIGNALS
 
 Values = dict[str, dict[str, np.ndarray]]  # one trace's, by signal and pool: [layer, row, column]
 
@@ -37,7 +38,7 @@ class Capture:
         self._rows: list[Tensor] = []
         self._top_ids: list[Tensor] = []
         self._gpus: set[torch.device] = set()
-        for signal in plan.keys() & {"mlp", "residual", "neurons"}:
+        for signal in plan.keys() & SITES:
             self._poolers[signal] = Pooler(
                 [
                     {pool: slots[trace.positions(pool)] for pool in self._pools(signal)}
@@ -50,11 +51,12 @@ class Capture:
     @torch.inference_mode()
     def launch(self) -> Self:
         """Queue the pass and the copies of its results. The host never waits for a GPU in here."""
-        model, packing = self._model, self._packing
-        with ExitStack() as hooks, suppress(_Enough):
-            self._attach(hooks)
-            attend = partial(packing.attend, observe=self._observe if "attention" in self._plan else None)
-            self._read_topk(packing.run(model, attend))
+        taps = [
+            Tap(layer, signal, partial(self._keep, signal))
+            for layer, signal in product(range(self._model.layers), SITES)
+            if signal in self._plan and layer in self._plan[signal].layers
+        ]
+        self._model.backend.run(self._forward, taps)
         self._copied = [torch.cuda.current_stream(device).record_event() for device in self._gpus]
         return self
 
@@ -79,7 +81,7 @@ class Capture:
         return [pool for pool in self._plan[signal].pools if pool and pool != "rows"]
 
     def _keep(self, signal: str, values: Tensor) -> None:
-        self._pooled[signal].append(self._to_host(self._poolers[signal](values)))
+        self._pooled[signal].append(self._to_host(self._poolers[signal](values.flatten(0, -2))))
 
     def _to_host(self, values: Tensor) -> Tensor:
         """From a GPU, torch copies into pinned memory without making the host wait."""
@@ -87,25 +89,14 @@ class Capture:
             self._gpus.add(values.device)
         return values.to("cpu", non_blocking=values.is_cuda)
 
-    def _attach(self, hooks: ExitStack) -> None:
-        architecture = self._model.architecture
-
-        def keeper(signal: str, pick: Callable[[Any, Any], Tensor]) -> Callable[..., None]:
-            return lambda _, inputs, output: self._keep(signal, pick(inputs, output).flatten(0, -2))
-
-        sites = {
-            "mlp": (architecture.mlp, lambda _, output: _first(output)),
-            "neurons": (architecture.down_projection or "", lambda inputs, _: inputs[0]),
-            "residual": ("", lambda _, output: _first(output)),
-        }
-        for signal in sites.keys() & self._plan.keys():
-            path, pick = sites[signal]
-            for layer in self._plan[signal].layers:
-                module = self._model.blocks[layer or 0].get_submodule(path)
-                hooks.enter_context(module.register_forward_hook(keeper(signal, pick)))
-        if "topk" not in self._plan:
-            layers = [layer or 0 for s in self._plan if s in LAYERED_SIGNALS for layer in self._plan[s].layers]
-            hooks.enter_context(self._model.blocks[max(layers)].register_forward_hook(_stop))
+    def _forward(self) -> None:
+        model, packing = self._model, self._packing
+        with ExitStack() as hooks, suppress(_Enough):
+            if "topk" not in self._plan:
+                last = max(layer or 0 for grid in self._plan.values() for layer in grid.layers)
+                hooks.enter_context(model.blocks[last].register_forward_hook(_stop))  # after any tap on it
+            attend = partial(packing.attend, observe=self._observe if "attention" in self._plan else None)
+            self._read_topk(packing.run(model, attend))
 
     def _prepare_attention(self) -> None:
         pools = [pool for pool in self._plan["attention"].pools if pool]
@@ -147,10 +138,6 @@ class Capture:
         self._keep("topk", values)
         top_ids = self._to_host(ids.int())
         self._top_ids = [top_ids[response] for response in responses]
-
-
-def _first(output: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return output[0] if isinstance(output, tuple) else output
 
 
 def _stop(*_: object) -> None:

@@ -5,27 +5,24 @@ from collections import Counter
 import numpy as np
 
 from probekit.console import say, warn
-from probekit.extraction.capture import Capture
-from probekit.extraction.encoding import Encoded
-from probekit.models.model import Model
-from probekit.store.layout import Grid, Plan, Record
+from probekit.store.layout import Plan, Record
 from probekit.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN
 
 _EXCESS_NATS = 1.0
-_ENOUGH_TOKENS = 512
+ENOUGH_TOKENS = 512
 _IG_ERROR = 0.1
 
 
 class Checks:
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: str) -> None:
         self._model = model
         self._tokens, self._excess, self._judged = 0, 0.0, False
         self._empty = Counter[str]()
         self._ig_errors: list[float] = []
 
-    def add(self, plan: Plan, trace: Encoded, record: Record) -> None:
-        if not self._judged:
-            self._add_tokens(trace, record)
+    def add(self, plan: Plan, record: Record) -> None:
+        if "topk.tokens" in record.sequences:
+            self.add_tokens(record.sequences["topk.tokens"])
         self._empty.update(
             {
                 pool or signal
@@ -51,18 +48,12 @@ class Checks:
             else:
                 say(summary)
 
-    def _add_tokens(self, trace: Encoded, record: Record) -> None:
-        values = record.sequences.get("topk.tokens")
-        if values is None:
-            plan = {"topk": Grid(("tokens",), (None,))}
-            values = (
-                Capture(self._model, plan, [trace.spans.opening(_ENOUGH_TOKENS)])
-                .launch()
-                .collect()[0]["topk"]["tokens"][0]
-            )
+    def add_tokens(self, values: np.ndarray) -> None:
+        if self._judged:
+            return
         self._tokens += len(values)
         self._excess += float(-(values[:, CHOSEN_COLUMN] + values[:, ENTROPY_COLUMN]).sum())
-        if self._tokens >= _ENOUGH_TOKENS:
+        if self._tokens >= ENOUGH_TOKENS:
             self._judge_plausibility()
 
     def _judge_plausibility(self) -> None:
@@ -70,6 +61,6 @@ class Checks:
         self._judged = True
         if (excess := self._excess / self._tokens) > _EXCESS_NATS:
             warn(
-                f"{self._model.name} finds the replayed tokens implausible: they surprise it {excess:.1f} nats a "
+                f"{self._model} finds the replayed tokens implausible: they surprise it {excess:.1f} nats a "
                 "token more than its own samples would. Check that this model and prompt produced them."
             )

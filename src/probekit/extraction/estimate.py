@@ -7,10 +7,10 @@ from probekit.models.budget import Estimate
 from probekit.models.model import Model
 from probekit.signals import ig, topk
 from probekit.store.layout import Plan
-from probekit.store.writer import PART_BYTES, PART_TRACES
+from probekit.store.writer import PART_BYTES, part_traces
 from probekit.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE, IG_BINS, MOST_STEPS, TOP_K
 
-_TRACE_BYTES = 150  # in the tables of traces and labels
+_TRACE_BYTES = 170  # in the tables of traces and labels
 _ARRAY_BYTES = 1300  # an array's own description
 _CHUNK_BYTES = 20  # its checksum and index entry
 
@@ -57,7 +57,7 @@ class Tally:
             values, arrays = values + (TOP_K + 1) * totals["response"], arrays + 2
         if "ig" in self.plan:
             values, arrays = values + totals["explained"] + 3 * totals["traces"], arrays + 2
-        parts = -(-totals["traces"] // PART_TRACES)
+        parts = -(-totals["traces"] // part_traces(totals["traces"]))
         overhead = parts * (arrays * _ARRAY_BYTES + chunks * _CHUNK_BYTES) + totals["traces"] * _TRACE_BYTES
         return 4 * values + totals["text"] + overhead
 
@@ -74,12 +74,14 @@ class Tally:
         return head + max(forward, kept, length * (inputs + 2 * model.sizes.block_bytes))
 
 
-def estimate(model: Model, tallies: list[Tally], batch_tokens: int) -> Estimate:
+def estimate(model: Model, tallies: list[Tally], batch_tokens: int | None) -> Estimate:
+    batch_tokens = batch_tokens or model.batch_tokens
     tallies = [tally for tally in tallies if tally.totals]
     disks = [tally.disk(model) for tally in tallies]
+    counts = [tally.totals["traces"] for tally in tallies]
     parts = [
-        min(disk * min(1, PART_TRACES / tally.totals["traces"]), PART_BYTES + disk / tally.totals["traces"])
-        for tally, disk in zip(tallies, disks, strict=True)
+        min(disk * min(1, part_traces(count) / count), PART_BYTES + disk / count)
+        for count, disk in zip(counts, disks, strict=True)
     ]
     return Estimate(
         disk=sum(disks),

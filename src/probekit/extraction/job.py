@@ -1,26 +1,46 @@
 """An extraction job: check every trace, work out what the store lacks, and add it."""
 
-from collections.abc import Callable, Iterator
-from dataclasses import asdict
-from pathlib import Path
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import cache, partial
+from operator import attrgetter
 from typing import Any
 
-from probekit.console import progress, say
+import numpy as np
+
+from probekit.console import progress, say, warn
+from probekit.data.shards import Shard
 from probekit.data.traces import Trace
-from probekit.errors import ProbekitError
-from probekit.extraction.batching import batches
-from probekit.extraction.checks import Checks
+from probekit.extraction.batching import Item, batches, file_changed, gather
+from probekit.extraction.capture import Capture
+from probekit.extraction.checks import ENOUGH_TOKENS, Checks
 from probekit.extraction.encoding import Encoded, Encoder
-from probekit.extraction.estimate import estimate
+from probekit.extraction.estimate import Tally, estimate
 from probekit.extraction.replay import IgSettings, replay
 from probekit.extraction.survey import Survey
 from probekit.models.budget import Estimate
+from probekit.models.model import Model
 from probekit.models.text import decode
-from probekit.store.index import Index
-from probekit.store.labels import Labels
-from probekit.store.layout import Entry, Feature, is_unused, start_store
+from probekit.models.workers import Workers
+from probekit.store.groups import is_unused, start_store
+from probekit.store.health import clear_damage, damaged_parts
+from probekit.store.index import Index, holdings_by_id
+from probekit.store.labels import Labels, refuse_other_texts
+from probekit.store.layout import Entry, Feature, Grid, Plan, Record, plans_for, refuse_differences
+from probekit.store.location import Location
 from probekit.store.writer import Writer
 from probekit.vocabulary import ATTENTION_STRIDE, TOP_K
+
+_Batch = Sequence[tuple[Trace, Entry]]
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One replay of the traces that lack the same features."""
+
+    tally: Tally
+    batches: list[list[Item]]
 
 
 class Job:
@@ -29,76 +49,139 @@ class Job:
     def __init__(
         self,
         read: Callable[[], Iterator[Trace]],
-        root: Path,
-        encoder: Encoder,
+        root: Location,
+        workers: Workers,
+        encoder_for: Callable[[Model], Encoder],
         wanted: set[Feature],
         ig: IgSettings,
+        *,
+        batch_tokens: int | None,
         skip_long: bool,
+        shard: Shard,
     ) -> None:
-        self._read, self._root, self._encoder, self._model, self._ig = read, root, encoder, encoder.model, ig
+        self._read, self._root, self._workers, self._encoder_for, self._ig = read, root, workers, encoder_for, ig
+        self._encoder = encoder_for(workers.model)
+        self._batch_tokens = batch_tokens or workers.ask(attrgetter("batch_tokens"))
         self._index = index = None if is_unused(root) else Index(root)
-        asked_for_ig = any(feature.signal == "ig" for feature in wanted)
         if index:
-            if not asked_for_ig and "ig" in index.settings:
+            if "ig" in index.settings and not any(feature.signal == "ig" for feature in wanted):
                 self._ig = IgSettings(**index.settings["ig"])
-            self._refuse_differences(self._settings() | {"ig": asdict(self._ig)})
+            refuse_differences(root, index.settings, self._settings() | {"ig": asdict(self._ig)})
             wanted = wanted | index.complete  # new traces get all that the others have
-        self._survey = Survey(encoder, index, wanted, self._ig.target)
-        self._survey.read(read(), skip_long)
+        self._ig_settings = {"ig": asdict(self._ig)} if any(feature.signal == "ig" for feature in wanted) else {}
+        self._survey = survey = Survey(self._encoder, any(feature.pool == "steps" for feature in wanted))
+        survey.read(read(), skip_long)
+        if index:
+            refuse_other_texts(root, index.digests, survey.labels)
+        problems = shard.share(label.problem_id for label in survey.labels.values())
+        self._damaged = set(index.unreadable_parts) if index else set()
+        self._plan([item for item in survey.items if survey.labels[item.entry.id].problem_id in problems], wanted)
 
-    def estimate(self, batch_tokens: int) -> Estimate:
-        return estimate(self._model, [each.tally for each in self._survey.passes], batch_tokens)
+    def estimate(self) -> Estimate:
+        tallies = [each.tally for each in self._passes]
+        return self._workers.ask(partial(estimate, tallies=tallies, batch_tokens=self._batch_tokens))
 
-    def run(self, batch_tokens: int) -> None:
-        model, passes = self._model, self._survey.passes
-        if self._survey.first:
-            _show(self._survey.first)
-        settings = self._settings() | {"weights": model.fingerprint}
-        self._refuse_differences(settings)
-        start_store(self._root, {"model": model.name, "revision": model.revision, "layers": model.layers} | settings)
-        Labels(self._root).update(self._survey.labels, self._survey.sampling)
-        if not passes:
-            say(f"{self._root} already holds these {len(self._survey.labels)} traces.")
-            return
-        checks = Checks(model)
-        with progress("extract", sum(len(each.entries) for each in passes), "trace") as bar:
-            for each in passes:
-                plan, traces = each.tally.plan, self._encode(dict(each.entries))
-                with Writer(self._root, plan, settings | ({"ig": asdict(self._ig)} if "ig" in plan else {})) as writer:
-                    for trace, record in replay(model, plan, self._ig, batches(traces, batch_tokens)):
-                        writer.add(record)
-                        checks.add(plan, trace, record)
-                        bar.update()
+    def run(self) -> None:
+        model, index = self._workers.model, self._index
+        opening = self._opening()
+        if opening:
+            _show(self._encoder(opening[0]))
+        settings = self._settings() | {"weights": self._workers.ask(attrgetter("fingerprint"))}
+        refuse_differences(self._root, index.settings if index else {}, settings)
+        recipe = {"model": model.name, "revision": model.revision, "layers": model.layers} | settings
+        lost_root = bool(index and not index.recipe)
+        refuse_differences(self._root, start_store(self._root, recipe, lost_root), settings)
+        labels = Labels(self._root)
+        labels.update(self._survey.labels, self._survey.sampling, self._ig_settings)
+        if labels.damaged:
+            warn("replaced a damaged table of labels. Run `extract` on any other file that went into this store too.")
+        if self._passes:
+            self._replay(settings, opening)
+        else:
+            say(f"{self._root} already holds these traces.")
+        if self._damaged:
+            clear_damage(self._root, self._damaged)
+
+    def _plan(self, items: list[Item], wanted: set[Feature]) -> None:
+        """Batches are cut from all the traces, stored or not, so that a resumed job forms the same ones."""
+        ids = {item.entry.id for item in items}
+        parts = [part for part in (self._index.parts if self._index else ()) if not ids.isdisjoint(part.traces["id"])]
+        self._damaged |= damaged_parts(parts).keys()
+        held = holdings_by_id(part for part in parts if part.name not in self._damaged)
+        lost = holdings_by_id(part for part in parts if part.name in self._damaged)
+        lacking = cache(lambda sound, broken: frozenset(wanted.union(*broken).difference(*sound)))
+        planned: dict[frozenset[Feature], list[list[Item]]] = defaultdict(list)
+        for batch in batches(items, self._batch_tokens):
+            split = defaultdict(list)
+            for item in batch:
+                split[lacking(*(frozenset(each.get(item.entry.id, ())) for each in (held, lost)))].append(item)
+            for features, members in split.items():
+                planned[features].append(members)
+        self._passes = [
+            _Pass(Tally(plan, self._ig.target), own)
+            for features, own in planned.items()
+            for plan in plans_for(features)
+        ]
+        for each in self._passes:
+            for entry, _, text_bytes, steps in (item for batch in each.batches for item in batch):
+                each.tally.add(entry.prompt_tokens, entry.response_tokens, text_bytes, steps)
+
+    def _replay(self, settings: dict[str, Any], opening: list[Trace]) -> None:
+        checks = Checks(self._workers.model.name)
+        if not any("topk" in each.tally.plan for each in self._passes):
+            checks.add_tokens(self._workers.ask(partial(_opening_topk, self._encoder_for, opening)))
+        with progress("extract", sum(each.tally.totals["traces"] for each in self._passes), "trace") as bar:
+            for each in self._passes:
+                plan = each.tally.plan
+                task = partial(_replay_batches, self._encoder_for, plan, self._ig)
+                own_settings = settings | (self._ig_settings if "ig" in plan else {})
+                with Writer(self._root, plan, own_settings, len(self._survey.items)) as writer:
+                    for records in self._workers.map(task, gather(each.batches, self._read())):
+                        writer.add(records)
+                        for record in records:
+                            checks.add(plan, record)
+                        bar.update(len(records))
         checks.finish()
 
+    def _opening(self) -> list[Trace]:
+        """The first few traces that are to be replayed."""
+        missing = {item.entry.id for each in self._passes for batch in each.batches for item in batch}
+        chosen, tokens = [], 0
+        for item in self._survey.items:
+            if item.entry.id in missing and tokens < ENOUGH_TOKENS and len(chosen) < 32:
+                chosen.append(item)
+                tokens += item.entry.response_tokens
+        return [trace for batch in gather([chosen], self._read()) for trace, _ in batch]
+
     def _settings(self) -> dict[str, Any]:
+        model = self._workers.model
         return {
-            "tokenizer": self._model.tokenizer_fingerprint,
-            "dtype": self._model.dtype_name,
+            "tokenizer": model.tokenizer_fingerprint,
+            "dtype": model.dtype_name,
             "first_tokens": self._encoder.first_tokens,
             "top_k": TOP_K,
             "attention_stride": ATTENTION_STRIDE,
         }
 
-    def _refuse_differences(self, settings: dict[str, Any]) -> None:
-        stored = self._index.settings if self._index else {}
-        if changed := [name for name, value in settings.items() if stored.get(name, value) != value]:
-            differences = "; ".join(f"{name} {stored[name]} there, {settings[name]} here" for name in changed)
-            raise ProbekitError(
-                f"{self._root} was made another way, with the model {stored['model']}: {differences}. "
-                "Use the same model and settings, or give a new --out."
-            )
 
-    def _encode(self, entries: dict[str, Entry]) -> Iterator[Encoded]:
-        for trace in self._read():
-            if trace.id in entries:
-                encoded = self._encoder(trace)
-                if encoded.entry != entries[trace.id]:
-                    break
-                del entries[trace.id]
-                yield encoded
-        if entries:
-            raise ProbekitError("The file of traces changed during extraction. Run the command again.")
+def _replay_batches(
+    encoder_for: Callable[[Model], Encoder], plan: Plan, ig: IgSettings, model: Model, given: Iterable[_Batch]
+) -> Iterator[list[Record]]:
+    encoder = encoder_for(model)
+
+    def encode(batch: _Batch) -> list[Encoded]:
+        encoded = [encoder(trace) for trace, _ in batch]
+        if [each.entry for each in encoded] != [entry for _, entry in batch]:
+            raise file_changed()
+        return encoded
+
+    return replay(model, plan, ig, map(encode, given))
+
+
+def _opening_topk(encoder_for: Callable[[Model], Encoder], traces: list[Trace], model: Model) -> np.ndarray:
+    spans = [each.spans.opening(ENOUGH_TOKENS) for each in map(encoder_for(model), traces)]
+    captured = Capture(model, {"topk": Grid(("tokens",), (None,))}, spans).launch().collect()
+    return np.concatenate([values["topk"]["tokens"][0] for values in captured])
 
 
 def _show(trace: Encoded) -> None:

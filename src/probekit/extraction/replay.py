@@ -24,31 +24,32 @@ class IgSettings:
     steps: int
 
 
-def replay(
-    model: Model, plan: Plan, ig: IgSettings, batches: Iterable[Sequence[Encoded]]
-) -> Iterator[tuple[Encoded, Record]]:
+def replay(model: Model, plan: Plan, ig: IgSettings, batches: Iterable[Sequence[Encoded]]) -> Iterator[list[Record]]:
+    """The records of each batch."""
     hooked = {signal: grid for signal, grid in plan.items() if signal != "ig"}
 
     def launch(traces: Sequence[Encoded]) -> _Launched:
         return traces, Capture(model, hooked, [trace.spans for trace in traces]).launch() if hooked else None
 
-    def finish(launched: list[_Launched]) -> Iterator[tuple[Encoded, Record]]:
+    def finish(launched: list[_Launched]) -> list[Record]:
+        pairs = []
         for traces, capture in launched:
             values = capture.collect() if capture else [{}] * len(traces)
-            pairs = ((trace, _record(model, hooked, trace, found)) for trace, found in zip(traces, values, strict=True))
-            if "ig" not in plan:
-                yield from pairs
-                continue
+            pairs += [(trace, _record(model, hooked, trace, each)) for trace, each in zip(traces, values, strict=True)]
+        if "ig" in plan:
             for _, samples in groupby(pairs, key=lambda pair: (pair[0].spans.prompt.tobytes(), pair[0].text[0])):
-                yield from _with_ig(model, ig, list(samples))
+                _add_ig(model, ig, list(samples))
+        return [record for _, record in pairs]
 
     waiting: list[_Launched] = []
     for batch in batches:
         ready, waiting = waiting, split_on_out_of_memory(launch, batch)
         if not model.asynchronous:
             ready, waiting = waiting, []
-        yield from finish(ready)  # a GPU meanwhile works on the next batch
-    yield from finish(waiting)
+        if ready:
+            yield finish(ready)  # a GPU meanwhile works on the next batch
+    if waiting:
+        yield finish(waiting)
 
 
 def _record(model: Model, plan: Plan, trace: Encoded, values: Values) -> Record:
@@ -79,9 +80,7 @@ def _undefined(signal: str, pool: str, trace: Encoded) -> bool:
     return not (positions >= (1 if signal == "topk" else 0)).any()
 
 
-def _with_ig(
-    model: Model, settings: IgSettings, samples: list[tuple[Encoded, Record]]
-) -> Iterator[tuple[Encoded, Record]]:
+def _add_ig(model: Model, settings: IgSettings, samples: list[tuple[Encoded, Record]]) -> None:
     """Add attributions to the records of one prompt's samples."""
     targets = [trace.spans.positions(settings.target) for trace, _ in samples]
     explained = [(trace.spans.response, span) for (trace, _), span in zip(samples, targets, strict=True) if len(span)]
@@ -101,7 +100,6 @@ def _with_ig(
         record.vectors["ig"] = features.astype(np.float32)[None, None]
         record.sequences["ig.tokens"] = tokens.astype(np.float32)
         record.sequences["ig.completeness"] = np.array(completeness, dtype=np.float32)
-        yield trace, record
 
 
 def _not_finite(model: Model, signal: str, trace: Encoded) -> ProbekitError:

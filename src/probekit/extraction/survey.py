@@ -1,52 +1,25 @@
-"""The first pass over a file of traces: check each, and find what the store lacks of it."""
+"""The first pass over a file of traces: check each, and note its size."""
 
-from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
-from functools import cache
 from typing import Any
 
 from probekit.console import warn
 from probekit.data.thinking import CLOSE
 from probekit.data.traces import Trace
 from probekit.errors import ProbekitError
+from probekit.extraction.batching import Item
 from probekit.extraction.encoding import Encoded, Encoder, ids_match_text
-from probekit.extraction.estimate import Tally
-from probekit.store.index import Index
 from probekit.store.labels import Label
-from probekit.store.layout import Entry, Feature, plans_for
-
-
-@dataclass(frozen=True)
-class Pass:
-    """One replay of the traces that lack the same features."""
-
-    tally: Tally
-    entries: dict[str, Entry]
 
 
 class Survey:
     """Keeps a few small facts about each trace, and none of its text or tokens."""
 
-    def __init__(self, encoder: Encoder, index: Index | None, wanted: set[Feature], ig_target: str) -> None:
-        self._encoder, self._index = encoder, index
+    def __init__(self, encoder: Encoder, count_steps: bool) -> None:
+        self._encoder, self._count_steps = encoder, count_steps
+        self.items: list[Item] = []
         self.labels: dict[str, Label] = {}
         self.sampling: list[dict[str, Any]] = []
-        self.passes: list[Pass] = []
-        self.first: Encoded | None = None  # of those to be replayed
-        self._digests = dict(zip(index.traces["id"], index.traces["digest"], strict=True)) if index else {}
-        self._held: dict[str, set[frozenset[Feature]]] = defaultdict(set)
-        for part in index.parts if index else ():
-            for name in part.traces["id"]:
-                self._held[name].add(part.features)
-
-        @cache
-        def passes_for(lacking: frozenset[Feature]) -> list[Pass]:
-            passes = [Pass(Tally(plan, ig_target), {}) for plan in plans_for(lacking)]
-            self.passes += passes
-            return passes
-
-        self._passes_given = cache(lambda held: passes_for(frozenset(wanted.difference(*held))))
 
     def read(self, traces: Iterable[Trace], skip_long: bool) -> None:
         model = self._encoder.model
@@ -91,22 +64,10 @@ class Survey:
 
     def _add(self, trace: Trace, encoded: Encoded) -> None:
         entry = encoded.entry
-        if self._index and self._digests.get(trace.id, entry.digest) != entry.digest:
-            raise ProbekitError(
-                f"Trace {trace.id} has changed since it was stored in {self._index.path}: its text or its prompt "
-                "differs. Give it a new id, or extract into a new store."
-            )
-        self.labels[trace.id] = Label(trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason)
+        self.labels[trace.id] = Label(trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest)
         sampling = trace.extra.get("sampling")
         if isinstance(sampling, dict) and sampling not in self.sampling:
             self.sampling.append(sampling)
-        for each in self._passes_given(frozenset(self._held.get(trace.id, ()))):
-            self.first = self.first or encoded
-            each.entries[trace.id] = entry
-            has_steps = any("steps" in grid.pools for grid in each.tally.plan.values())
-            each.tally.add(
-                entry.prompt_tokens,
-                entry.response_tokens,
-                sum(len(text.encode()) for text in encoded.text),
-                len(encoded.spans.positions("steps")) if has_steps else 0,
-            )
+        steps = len(encoded.spans.positions("steps")) if self._count_steps else 0
+        text_bytes = sum(len(text.encode()) for text in encoded.text)
+        self.items.append(Item(entry, hash(encoded.spans.prompt.tobytes()), text_bytes, steps))

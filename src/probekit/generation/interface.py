@@ -1,8 +1,11 @@
 """What a generator is asked for, and what it gives back."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
+
+from probekit.models.budget import Capacity, Estimate
+from probekit.models.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
@@ -19,19 +22,44 @@ class Sampling:
 class Request:
     prompt_ids: tuple[int, ...]
     seed: int  # its own stream of random numbers, whichever batch it lands in
+    messages: Sequence[Mapping[str, str]] = ()  # the same prompt, for a server that takes no ids
 
 
 @dataclass(frozen=True)
 class Completion:
+    """The fields with defaults come from servers alone."""
+
     token_ids: list[int]  # without the closing end-of-sequence token
     finish_reason: Literal["stop", "length"]
+    text: str | None = None  # if it is not simply what the ids spell
+    reasoning: str | None = None
+    prompt_ids: list[int] | None = None  # if the server rendered the prompt
+    warnings: tuple[str, ...] = ()
 
 
 OnStep = Callable[[int], object]  # told how many tokens were just drawn
 
 
 class Generator(Protocol):
-    def generate(
-        self, requests: Sequence[Request], sampling: Sampling, on_step: OnStep | None = None
-    ) -> Iterator[Completion]:
-        """One completion for each request, in order, as they become ready."""
+    @property
+    def checkpoint(self) -> Checkpoint: ...
+
+    @property
+    def in_order(self) -> bool:
+        """Whether batches finish in the order in which they were given."""
+
+    def settings(self) -> dict[str, Any]:
+        """What, beside the sampling options, decides the samples. No weights are loaded for it."""
+
+    def fingerprint(self) -> str | None:
+        """Of the weights, if they can be seen."""
+
+    def batch_size(self, requests: int) -> int: ...
+
+    def memory(self, lengths: Sequence[int]) -> tuple[Estimate, Capacity]:
+        """What sampling traces of up to these lengths takes, and what there is."""
+
+    def complete(
+        self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
+    ) -> Iterator[dict[str, Completion]]:
+        """Completions under their requests' names, as they become ready."""

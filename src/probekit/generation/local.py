@@ -39,7 +39,6 @@ class LocalGenerator:
     def __init__(self, model: Model) -> None:
         self.model = model
         on_cpu = model.device.type == "cpu"
-        self.batch_size = 128 if on_cpu else 512
         # From total memory, not free memory, so that a rerun forms the same batches.
         spare = sum(map(total_memory, model.devices)) - model.weight_bytes
         self.room = max(1, int((0.25 if on_cpu else 0.6) * spare / model.sizes.cache_bytes))  # in tokens

@@ -11,6 +11,7 @@ from tqdm import tqdm
 from probekit.console import say
 from probekit.errors import ProbekitError
 from probekit.models.devices import free_memory
+from probekit.models.model import Model
 
 
 @dataclass(frozen=True)
@@ -25,11 +26,26 @@ class Estimate:
     disk_is_a_limit: bool = False  # it assumes that every response runs to its token limit
 
 
-def admit(
-    job: str, estimate: Estimate, out: Path, devices: Sequence[torch.device], weights_loaded: bool = False
-) -> dict[str, int]:
-    """Print the estimate, and return it unless the job cannot fit."""
-    on_gpu, cpu = devices[0].type == "cuda", torch.device("cpu")
+@dataclass(frozen=True)
+class Capacity:
+    """The device that a worker computes on."""
+
+    on_gpu: bool
+    free: int
+    weights_loaded: bool = False
+
+    @classmethod
+    def of(cls, devices: Sequence[torch.device], weights_loaded: bool = False) -> "Capacity":
+        return cls(devices[0].type == "cuda", sum(map(free_memory, devices)), weights_loaded)
+
+
+def capacity(model: Model) -> Capacity:
+    return Capacity.of(model.devices, model.is_loaded)
+
+
+def admit(job: str, estimate: Estimate, out: object, device: Capacity, workers: int = 1) -> dict[str, int]:
+    """Print the estimate, and return it unless the job cannot fit. Memory is for each worker."""
+    on_gpu = device.on_gpu
     on_device = estimate.weights + estimate.working
     needs = {
         "disk_bytes": estimate.disk,
@@ -38,21 +54,20 @@ def admit(
     }
     say(
         f"{job} needs {'at most' if estimate.disk_is_a_limit else 'about'} {_size(estimate.disk)} of disk, and about "
-        f"{_size(needs['memory_bytes'])} of memory" + (f" and {_size(on_device)} on the GPU." if on_gpu else ".")
+        f"{_size(needs['memory_bytes'])} of memory"
+        + (f" and {_size(on_device)} on the GPU" if on_gpu else "")
+        + (f" for each of its {workers} workers." if workers > 1 else ".")
     )
-    folder = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
-    least = estimate.least_working + (0 if weights_loaded else estimate.weights)
+    least = estimate.least_working + (0 if device.weights_loaded else estimate.weights)
     smaller = "Use a larger machine, a smaller model or dtype, or shorter or fewer traces."
     limits = [
-        (
-            f"disk in {folder}",
-            0 if estimate.disk_is_a_limit else estimate.disk,
-            shutil.disk_usage(folder).free,
-            "Free some space, choose another --out, or ask for fewer traces, signals, layers or pools.",
-        ),
-        ("memory", estimate.host + (0 if on_gpu else least), free_memory(cpu), smaller),
-        ("GPU memory", least if on_gpu else 0, sum(map(free_memory, devices)), smaller),
+        ("GPU memory" if on_gpu else "memory", least + (0 if on_gpu else estimate.host), device.free, smaller),
+        ("memory", estimate.host, free_memory(torch.device("cpu")), smaller),
     ]
+    if isinstance(out, Path) and not estimate.disk_is_a_limit:  # a bucket has no size to ask for
+        folder = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
+        advice = "Free some space, choose another --out, or ask for fewer traces, signals, layers or pools."
+        limits.append((f"disk in {folder}", estimate.disk, shutil.disk_usage(folder).free, advice))
     for what, needed, free, advice in limits:
         if needed > free:
             raise ProbekitError(f"{job} needs {_size(needed)} of {what}, and only {_size(free)} is free. {advice}")

@@ -27,8 +27,17 @@ class Source:
         return loader.from_pretrained(self.name, revision=self.revision, trust_remote_code=False, **options)
 
 
+def stop_ids_of(tokenizer: Any, config: Any, generation_config: Any) -> frozenset[int]:
+    """All that is taken from a checkpoint's generation config: its sampling options are ignored."""
+    owners = (tokenizer, config, config.get_text_config(), generation_config)
+    listed = [getattr(owner, "eos_token_id", None) for owner in owners]
+    return frozenset(i for ids in listed for i in (ids if isinstance(ids, list) else [ids]) if i is not None)
+
+
 class Checkpoint:
     """Everything but the weights is read at once, so that mistakes show before the slow part."""
+
+    in_memory = False  # whether the weights already are
 
     def __init__(self, name: str, revision: str | None) -> None:
         path = Path(name).expanduser()
@@ -42,12 +51,22 @@ class Checkpoint:
             self._base = self._base_of(named, adapter_file) if adapter_file else named
             self.config = self._base.load(AutoConfig)
             self.tokenizer = (named if named.file("tokenizer_config.json") else self._base).load(AutoTokenizer)
-            self.stop_ids = self._stop_ids()
+            generation = self._base.load(GenerationConfig) if self._base.file("generation_config.json") else None
+            self.stop_ids = stop_ids_of(self.tokenizer, self.config, generation)
             located = adapter_file or named.file("config.json")
         # A Hub file is cached in a folder named after its commit.
         self.revision = None if path.is_dir() or located is None else located.parent.name
         if not self.tokenizer.encode("0 a", add_special_tokens=False):
             raise ProbekitError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
+
+    @property
+    def context(self) -> int:
+        config = self.config.get_text_config()
+        length, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+        if rope.get("rope_type") == "yarn":  # Qwen's long-context recipe leaves max_position_embeddings as it was
+            original = rope.get("original_max_position_embeddings") or length
+            return max(length, int(original * (rope.get("factor") or 1)))
+        return length
 
     def load_weights(self, dtype: torch.dtype, device_map: str | torch.device) -> Any:
         with self._explained():
@@ -87,14 +106,6 @@ class Checkpoint:
         if not settings.get("base_model_name_or_path"):
             raise ProbekitError(f"{adapter_file} names no base model. Set base_model_name_or_path in it.")
         return Source(settings["base_model_name_or_path"], settings.get("revision"))
-
-    def _stop_ids(self) -> frozenset[int]:
-        """All that is taken from the checkpoint's generation config: its sampling options are ignored."""
-        owners = [self.tokenizer, self.config, self.config.get_text_config()]
-        if self._base.file("generation_config.json"):
-            owners.append(self._base.load(GenerationConfig))
-        listed = [getattr(owner, "eos_token_id", None) for owner in owners]
-        return frozenset(i for ids in listed for i in (ids if isinstance(ids, list) else [ids]) if i is not None)
 
     @contextmanager
     def _explained(self) -> Iterator[None]:

@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from probekit.errors import ProbekitError
 from probekit.models.architectures import Sizes, architecture_of
 from probekit.models.attention import IMPLEMENTATION, Attend
+from probekit.models.backends import Hooks, backend_named
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.cpu import use_onednn
 from probekit.models.devices import choose_device, choose_device_map, choose_dtype
@@ -20,31 +21,50 @@ from probekit.models.devices import choose_device, choose_device_map, choose_dty
 class Model:
     """The config and tokenizer load at once. The weights load when they are first needed."""
 
-    def __init__(self, name: str, revision: str | None = None, device: str = "auto", dtype: str = "auto") -> None:
+    def __init__(
+        self,
+        source: str | Checkpoint,
+        revision: str | None = None,
+        device: str = "auto",
+        dtype: str = "auto",
+        backend: str | None = None,
+    ) -> None:
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
-        self._checkpoint = checkpoint = Checkpoint(name, revision)
-        self.name, self.revision = name, checkpoint.revision
+        self._backend = backend_named(backend or "hooks")
+        self.checkpoint = checkpoint = Checkpoint(source, revision) if isinstance(source, str) else source
+        self.name, self.revision = checkpoint.name, checkpoint.revision
         self.tokenizer, self.stop_ids = checkpoint.tokenizer, checkpoint.stop_ids
-        self.architecture = architecture_of(checkpoint.config.model_type, name)
+        self.architecture = architecture_of(checkpoint.config.model_type, self.name)
         self.config = checkpoint.config.get_text_config()
         self.layers: int = self.config.num_hidden_layers
         self.sizes = Sizes.of(self.config, self.dtype.itemsize)
-        self.context: int = _context_length(self.config, name)
+        self.context = checkpoint.context
+        if (getattr(self.config, "rope_parameters", None) or {}).get("rope_type") == "longrope":
+            raise ProbekitError(
+                f"{self.name} uses LongRoPE, under which a token's values depend on the longest trace in its "
+                "batch. Choose a model with another kind of rotary embedding."
+            )
         self.asynchronous = self.device.type == "cuda"  # so the host should queue work, and not wait for it
         self.batch_tokens = 2048 if self.device.type == "cpu" else 16384  # enough to keep the device busy
+        self.batch_rows = 128 if self.device.type == "cpu" else 512  # the same, when sampling
 
     @cached_property
     def network(self) -> Any:
-        network = self._checkpoint.load_weights(self.dtype, choose_device_map(self.device, self.weight_bytes))
+        network = self.checkpoint.load_weights(self.dtype, choose_device_map(self.device, self.weight_bytes))
         network.get_decoder().config._attn_implementation = IMPLEMENTATION
         use_onednn(network)
         return network
 
     @cached_property
+    def backend(self) -> Hooks:
+        _ = self.fingerprint  # before a library adds weights of its own
+        return self._backend(self.network, self.architecture, self.tokenizer)
+
+    @cached_property
     def weight_bytes(self) -> int:
         with torch.device("meta"):
-            skeleton = AutoModelForCausalLM.from_config(self._checkpoint.config)
+            skeleton = AutoModelForCausalLM.from_config(self.checkpoint.config)
         return skeleton.num_parameters() * self.dtype.itemsize
 
     @cached_property
@@ -55,7 +75,7 @@ class Model:
 
     @property
     def is_loaded(self) -> bool:
-        return "network" in vars(self)
+        return "network" in vars(self) or self.checkpoint.in_memory
 
     @cached_property
     def decoder(self) -> Any:
@@ -115,17 +135,3 @@ def _digest(weight: Tensor) -> bytes:
         sums = torch.cat([bits.sum(0, dtype=torch.int32), bits.sum(1, dtype=torch.int32)])
         digest.update(sums.cpu().numpy().tobytes())
     return digest.digest()
-
-
-def _context_length(config: Any, name: str) -> int:
-    length = config.max_position_embeddings
-    rope = getattr(config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        raise ProbekitError(
-            f"{name} uses LongRoPE, under which a token's values depend on the longest trace in its batch. "
-            "Choose a model with another kind of rotary embedding."
-        )
-    if rope.get("rope_type") == "yarn":  # Qwen's long-context recipe leaves max_position_embeddings as it was
-        original = rope.get("original_max_position_embeddings") or length
-        return max(length, int(original * (rope.get("factor") or 1)))
-    return length

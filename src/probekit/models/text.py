@@ -9,13 +9,17 @@ import numpy as np
 from probekit.errors import ProbekitError
 
 
+def chat_messages(message: str, system: str | None) -> list[dict[str, str]]:
+    opening = [] if system is None else [{"role": "system", "content": system}]
+    return [*opening, {"role": "user", "content": message}]
+
+
 def render_prompt(tokenizer: Any, message: str, system: str | None) -> str:
     """The text that the model continues, special tokens included."""
     if not tokenizer.chat_template:
         adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         return (tokenizer.bos_token if adds_bos else "") + (f"{system}\n\n" if system else "") + f"{message}\n"
-    messages = [] if system is None else [{"role": "system", "content": system}]
-    messages.append({"role": "user", "content": message})
+    messages = chat_messages(message, system)
     try:
         return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
     except jinja2.TemplateError as error:

@@ -1,7 +1,8 @@
 """The files that `probe` leaves in its folder. `results.json` is written last, and vouches for the rest."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -9,24 +10,33 @@ import numpy as np
 import pandas as pd
 
 from probekit.errors import ProbekitError
-from probekit.files import check_version, read_json, read_tensors, write_bytes, write_json, write_tensors
+from probekit.files import check_version, exclusive, read_json, read_tensors, write_bytes, write_json, write_tensors
+from probekit.probing.folder import claim, require_free
 from probekit.probing.saved import Probe, save_probe
 
 FORMAT_VERSION = 1
 PROBE, COMPARISON = "probe", "comparison"  # the kinds of results
 _RESULTS, _PREDICTIONS, _ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
+_NAMES = {PROBE: (_PREDICTIONS, _ARRAYS, "probe", "report.html", "figures"), COMPARISON: ("report.html", "figures")}
 
 
 def earlier_results(folder: Path, kind: str) -> dict[str, Any] | None:
     """What an earlier command of this kind left in the folder. Anything else there is not ours to replace."""
-    if folder.exists() and not folder.is_dir():
-        raise ProbekitError(f"{folder} is a file. Give a folder as --out.")
     if not (folder / _RESULTS).exists():
+        require_free(folder, _NAMES[kind])
         return None
     results = read_json(folder / _RESULTS)
     if not isinstance(results, dict) or results.get("kind") != kind:
         raise ProbekitError(f"{folder} already holds a {_RESULTS} from something else. Give a new --out.")
     return read_results(folder)
+
+
+@contextmanager
+def writing_results(folder: Path, kind: str) -> Iterator[None]:
+    with exclusive(folder / _RESULTS):
+        earlier_results(folder, kind)
+        claim(folder, _NAMES[kind])
+        yield
 
 
 def read_results(folder: Path) -> dict[str, Any]:

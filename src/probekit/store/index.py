@@ -1,43 +1,55 @@
 """Which traces a store holds, and where each of their values is."""
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from probekit.errors import ProbekitError
+from probekit.store.groups import FORMAT_VERSION, LABELS, PARTS, Damage, Groups, read_root
 from probekit.store.labels import Label, Labels
-from probekit.store.layout import Entry, Feature, read_root
-from probekit.store.parts import Part, read_parts
+from probekit.store.layout import Entry, Feature, has_layers
+from probekit.store.location import Location
+from probekit.store.parts import Part
+from probekit.vocabulary import SIGNALS, VECTOR_POOLS
 
 _Holding = tuple[Part, np.ndarray, np.ndarray]  # a part, rows in it, and the same traces' rows in the store
 
 
 class Index:
-    def __init__(self, path: Path) -> None:
+    """What can be read of the store's tables. `damage` lists what cannot, and leaves the caller to judge."""
+
+    def __init__(self, path: Location) -> None:
         self.path = path
-        root = read_root(self.path)
-        self.recipe: dict[str, Any] = root["recipe"]
-        self.version: int = root["format_version"]
-        self.parts = read_parts(self.path)  # before the labels, which a writer stores first
-        labels = Labels(self.path)
+        root = read_root(path)
+        self.recipe: dict[str, Any] = root["recipe"] if root else {}
+        self.version: int = root["format_version"] if root else FORMAT_VERSION
+        groups = Groups(path, PARTS)  # before the labels, which a writer stores first
+        self.parts = [Part(path, name, attributes) for name, attributes in groups.sound.items()]
+        self.unreadable_parts, self.unfinished_parts = set(groups.damaged), groups.unfinished
+        self._labels = labels = Labels(path)
         self.sampling = labels.sampling
         self.settings = self._shared_settings()
+        self.damage = [*groups.damaged.values(), *labels.damaged.values()]
+        if root is None:
+            self.damage.append(Damage("zarr.json", "is missing, or fails its checksum"))
 
         entries = pd.DataFrame(
             {name: [value for part in self.parts for value in part.traces[name]] for name in Entry._fields}
         ).drop_duplicates()
-        table = pd.DataFrame(list(labels.by_id.values()), columns=Label._fields).astype({"correct": "boolean"})
-        table.insert(0, "id", list(labels.by_id))
-        self.traces = table.astype({"id": object}).merge(entries.astype({"id": object}), on="id")
         if entries["id"].duplicated().any():
             raise self._mixed(f"different texts under the id {entries['id'][entries['id'].duplicated()].iloc[0]!r}")
-        if len(self.traces) < len(entries):
-            raise ProbekitError(f"Part of {path / 'labels'} is missing. Restore it, or extract into a new store.")
+        table = pd.DataFrame(list(labels.by_id.values()), columns=Label._fields).astype({"correct": "boolean"})
+        table.insert(0, "id", list(labels.by_id))
+        table = table.drop(columns="digest").astype({"id": object})
+        self.traces = table.merge(entries.astype({"id": object}), on="id")
+        self.pending = len(table) - len(self.traces)  # traces that a job has listed, and none has stored yet
+        if lost := len(entries) - len(self.traces):
+            self.damage.append(Damage(LABELS, f"lacks {lost} of the stored traces"))
+            self.traces = table.merge(entries.astype({"id": object}), on="id", how="right")
         index = pd.Index(self.traces["id"])
         self._rows = [index.get_indexer(part.traces["id"]) for part in self.parts]
 
@@ -57,8 +69,79 @@ class Index:
     def complete(self) -> set[Feature]:
         return {feature for feature, held in self.coverage.items() if held.all()}
 
+    @property
+    def digests(self) -> dict[str, str]:
+        """Of the stored traces, and of those that a job has listed."""
+        return self._labels.digests | dict(zip(self.traces["id"], self.traces["digest"], strict=True))
+
+    @property
+    def sequences(self) -> list[str]:
+        return sorted({name for part in self.parts for name in part.offsets})
+
     def width(self, signal: str) -> int:
-        return next(part for part in self.parts if signal in part.shards).read(signal, (0, 0, 0)).size
+        return next(part for part in self.parts if signal in part.files).read(signal, (0, 0, 0)).size
+
+    def all_have(self, array: str) -> bool:
+        return len({name for part in self.parts if array in part.files for name in part.traces["id"]}) == len(
+            self.traces
+        )
+
+    def pooled(
+        self, signals: Sequence[str] | None, layers: Sequence[int] | None, pools: Sequence[str] | None
+    ) -> list[Feature]:
+        """The features with one vector for each trace that match. Whatever is asked for by name must be stored."""
+        found = {feature for feature in self.coverage if feature.pool in (None, *VECTOR_POOLS)}
+        for axis, (flag, asked) in enumerate((("--signals", signals), ("--layers", layers), ("--pool", pools))):
+            stored = sorted({feature[axis] for feature in found} - {None})  # type: ignore[type-var]
+            for value in asked or ():
+                if value not in stored and (stored or not signals):
+                    raise ProbekitError(
+                        f"The {Feature._fields[axis]} {value} is not in {self.path} (stored: "
+                        f"{', '.join(map(str, stored)) or 'none'}). Pick one, or extract again with {flag} {value}."
+                    )
+            if asked:
+                found = {feature for feature in found if feature[axis] in (None, *asked)}
+        if unfinished := sorted(found - self.complete, key=feature_order):
+            raise ProbekitError(
+                f"{self.path} holds {unfinished[0]} for only some of its traces. Run `probekit extract` again "
+                "to finish it, or leave it out with --signals, --layers or --pool."
+            )
+        return sorted(found, key=feature_order)
+
+    def read(self, feature: Feature) -> np.ndarray:
+        """[trace, column]."""
+        signal, layer, pool = feature
+        holdings = self.holdings(feature)
+        if pool not in (None, *VECTOR_POOLS):
+            raise ProbekitError(
+                f"The pool {pool} has several rows for each trace. Read it with store.sequences('{signal}.{pool}')."
+            )
+        result = None
+        for part, rows, places in holdings:
+            grid = part.plan[signal]
+            values = part.read(signal, (grid.vector_pools.index(pool), grid.layers.index(layer)))
+            if result is None:
+                result = np.empty((len(self.traces), values.shape[1]), dtype=np.float32)
+            result[places] = values[rows]
+        assert result is not None
+        return result
+
+    def pieces(
+        self, name: str, layer: int | None, wanted: np.ndarray | None = None
+    ) -> Iterator[tuple[int, np.ndarray]]:
+        """Each trace's row and its part of a sequence array, in the order on disk."""
+        signal, _, pool = name.partition(".")
+        layered = has_layers(name)
+        for part, rows, places in self.holdings(Feature(signal, layer, pool)) if layered else self.holdings_of(name):
+            if wanted is not None:
+                rows, places = rows[wanted[places]], places[wanted[places]]
+            if len(rows):
+                offsets = part.offsets[name]
+                first, last = offsets[rows[0]], offsets[rows[-1] + 1]
+                leading = (part.plan[signal].layers.index(layer),) if layered else ()
+                values = part.read(name, (*leading, slice(first, last)))
+                for row, place in zip(rows, places, strict=True):
+                    yield place, values[offsets[row] - first : offsets[row + 1] - first]
 
     def holdings(self, feature: Feature) -> list[_Holding]:
         if feature not in self.coverage:
@@ -66,7 +149,7 @@ class Index:
         return self._first_copies([feature in part.features for part in self.parts], feature)
 
     def holdings_of(self, array: str) -> list[_Holding]:
-        return self._first_copies([array in part.shards for part in self.parts], array)
+        return self._first_copies([array in part.files for part in self.parts], array)
 
     def _first_copies(self, eligible: list[bool], what: object) -> list[_Holding]:
         """Where a trace was written twice, the part whose name sorts first counts."""
@@ -84,8 +167,8 @@ class Index:
         return holdings
 
     def _shared_settings(self) -> dict[str, Any]:
-        """Two jobs that start a store at the same moment cannot see each other, so readers check as well."""
-        shared = dict(self.recipe)
+        """Writers refuse to mix values, but parts can also be copied in by hand."""
+        shared = self.recipe | self._labels.settings
         for part in self.parts:
             for name, value in part.settings.items():
                 if shared.setdefault(name, value) != value:
@@ -93,7 +176,20 @@ class Index:
         return shared
 
     def _mixed(self, what: str) -> ProbekitError:
-        return ProbekitError(f"{self.path} holds {what}, from jobs that ran at once. Extract into a new store.")
+        return ProbekitError(f"{self.path} holds {what}. Extract into a new store.")
+
+
+def holdings_by_id(parts: Iterable[Part]) -> dict[str, set[frozenset[Feature]]]:
+    """The features of each part that holds a trace."""
+    held = defaultdict(set)
+    for part in parts:
+        for name in part.traces["id"]:
+            held[name].add(part.features)
+    return held
+
+
+def feature_order(feature: Feature) -> tuple[int, int, int]:
+    return SIGNALS.index(feature.signal), (None, *VECTOR_POOLS).index(feature.pool), feature.layer or 0
 
 
 def explain_absence(feature: Feature, stored: Collection[Feature], where: object) -> str:

@@ -1,15 +1,18 @@
-"""The table of labels, which can be replaced without touching the signals.
+"""The table of traces and their labels, which can be corrected without touching the signals.
 
-Each change adds a numbered group under `labels/`, and a later one overrides an earlier one, so writers need no
-lock. The table also fixes the order of the traces: that in which they first appeared.
+Each change adds a numbered group under `labels/`, and a later one overrides an earlier one. A job lists its
+traces here before it writes any value, and only one job can take a number. So jobs need no lock to agree on
+which text an id stands for, and on the settings that the root's recipe leaves open. The table also fixes the
+order of the traces: that in which they first appeared.
 """
 
-import uuid
 from collections.abc import Iterable, Mapping
-from pathlib import Path
 from typing import Any, NamedTuple
 
-from probekit.store.layout import read_group, write_group
+from probekit.errors import ProbekitError
+from probekit.store.groups import LABELS, Groups, commit, discard
+from probekit.store.layout import refuse_differences
+from probekit.store.location import Location
 
 
 class Label(NamedTuple):
@@ -17,30 +20,59 @@ class Label(NamedTuple):
     correct: bool | None
     cut_off: bool
     grade_reason: str | None
+    digest: str
+
+
+def refuse_other_texts(root: Location, digests: Mapping[str, str], labels: Mapping[str, Label]) -> None:
+    for name, label in labels.items():
+        if digests.get(name, label.digest) != label.digest:
+            raise ProbekitError(
+                f"Trace {name} has changed since it went into {root}: its text or its prompt differs. "
+                "Give it a new id, or extract into a new store."
+            )
 
 
 class Labels:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Location) -> None:
         self._root = root
-        self._tables = sorted(path.parent for path in root.glob("labels/*/zarr.json"))
+        self._read()
+
+    @property
+    def digests(self) -> dict[str, str]:
+        return {name: label.digest for name, label in self.by_id.items()}
+
+    def update(
+        self, labels: Mapping[str, Label], sampling: Iterable[dict[str, Any]], settings: Mapping[str, Any]
+    ) -> None:
+        """Record what has changed, and then drop any damaged table."""
+        while True:
+            refuse_differences(self._root, self.settings, settings)
+            refuse_other_texts(self._root, self.digests, labels)
+            changed = {name: label for name, label in labels.items() if self._is_news(name, label)}
+            if not changed and settings.keys() <= self.settings.keys():
+                break
+            columns = {field: [label[i] for label in changed.values()] for i, field in enumerate(Label._fields)}
+            table = {"id": list(changed), **columns, "sampling": list(sampling), "settings": settings}
+            if commit(self._root, LABELS, f"{self._next:06}", table):
+                break
+            self._read()
+        for name in self.damaged:
+            discard(self._root, f"{LABELS}/{name}")
+
+    def _is_news(self, name: str, label: Label) -> bool:
+        """A trace that was never graded does not erase a stored label."""
+        graded = label.correct is not None or label.grade_reason is not None
+        return name not in self.by_id or (graded and label != self.by_id[name])
+
+    def _read(self) -> None:
+        tables = Groups(self._root, LABELS)
+        self.damaged = tables.damaged
+        self._next = max((int(name) for name in (*tables.sound, *tables.damaged) if name.isdigit()), default=-1) + 1
         self.by_id: dict[str, Label] = {}
         self.sampling: list[dict[str, Any]] = []  # each distinct setting that the traces were generated with
-        for folder in self._tables:
-            table = read_group(folder)
+        self.settings: dict[str, Any] = {}
+        for table in tables.sound.values():
             rows = zip(*(table[name] for name in Label._fields), strict=True)
             self.by_id.update(zip(table["id"], map(Label._make, rows), strict=True))
             self.sampling += [settings for settings in table["sampling"] if settings not in self.sampling]
-
-    def update(self, labels: Mapping[str, Label], sampling: Iterable[dict[str, Any]]) -> None:
-        """Record what has changed. A trace that was never graded does not erase a stored label."""
-        changed = {
-            name: label
-            for name, label in labels.items()
-            if name not in self.by_id
-            or (label != self.by_id[name] and (label.correct is not None or label.grade_reason is not None))
-        }
-        if changed:
-            number = int(self._tables[-1].name.partition("-")[0]) + 1 if self._tables else 0
-            columns = dict(zip(Label._fields, zip(*changed.values(), strict=True), strict=True))
-            folder = self._root / "labels" / f"{number:06}-{uuid.uuid4().hex[:8]}"
-            write_group(folder, {"id": list(changed), **columns, "sampling": list(sampling)})
+            self.settings |= table["settings"]

@@ -1,20 +1,15 @@
-"""What a store holds: its recipe, and the values of one trace on their way in."""
+"""What a store holds: its features, and the values of one trace on their way in."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import product
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from probekit.errors import ProbekitError
-from probekit.files import check_version, read_json, write_json
 from probekit.vocabulary import LAYERED_SIGNALS, VECTOR_POOLS
-
-FORMAT_VERSION = 1
-_KIND = "probekit-store"
 
 
 class Feature(NamedTuple):
@@ -94,32 +89,10 @@ def has_layers(array_name: str) -> bool:
     return array_name.partition(".")[0] in LAYERED_SIGNALS
 
 
-def write_group(folder: Path, attributes: Mapping[str, Any]) -> None:
-    write_json(folder / "zarr.json", {"zarr_format": 3, "node_type": "group", "attributes": attributes}, None)
-
-
-def read_group(folder: Path) -> dict[str, Any]:
-    return read_json(folder / "zarr.json").get("attributes", {})
-
-
-def is_unused(root: Path) -> bool:
-    """Whether a store can be started here. A killed start may have left a hidden, partial file."""
-    return not root.exists() or (root.is_dir() and all(p.name.endswith(".partial") for p in root.iterdir()))
-
-
-def start_store(root: Path, recipe: Mapping[str, Any]) -> None:
-    if is_unused(root):
-        write_group(root, {"format": _KIND, "format_version": FORMAT_VERSION, "recipe": recipe})
-    for name in ("parts", "labels"):
-        if not (root / name / "zarr.json").exists():
-            write_group(root / name, {})
-
-
-def read_root(root: Path) -> dict[str, Any]:
-    if not root.exists():
-        raise ProbekitError(f"The store {root} does not exist. Check the path, or make it with `probekit extract`.")
-    attributes = read_group(root) if (root / "zarr.json").is_file() else {}
-    if attributes.get("format") != _KIND:
-        raise ProbekitError(f"{root} is not a probekit store. Give a store's folder, or a new path for a new one.")
-    check_version(attributes, FORMAT_VERSION, root)
-    return attributes
+def refuse_differences(root: object, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
+    if changed := [name for name, value in settings.items() if stored.get(name, value) != value]:
+        differences = "; ".join(f"{name} {stored[name]} there, {settings[name]} here" for name in changed)
+        model = f", with the model {stored['model']}" if "model" in stored else ""
+        raise ProbekitError(
+            f"{root} was made another way{model}: {differences}. Use the same model and settings, or give a new --out."
+        )

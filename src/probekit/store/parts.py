@@ -3,8 +3,8 @@
 import uuid
 import zlib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,21 +12,37 @@ import zarr
 from zarr.codecs import Crc32cCodec
 from zarr.storage import MemoryStore
 
-from probekit.errors import ProbekitError
-from probekit.files import write_bytes
-from probekit.store.layout import Entry, Grid, Plan, Record, features_of, has_layers, read_group, write_group
+from probekit.store.groups import PARTS, Damage, commit, discard
+from probekit.store.layout import Entry, Grid, Plan, Record, features_of, has_layers
+from probekit.store.location import Location, open_array, put
 
 _CHUNK_BYTES = 2**22  # of a sequence array, so that one trace can be read without the rest
+_READ_BYTES = 2**23
 
 
-def write_part(root: Path, plan: Plan, records: Sequence[Record], settings: Mapping[str, Any]) -> None:
-    folder = root / "parts" / uuid.uuid4().hex
+def write_part(root: Location, plan: Plan, records: Sequence[Record], settings: Mapping[str, Any]) -> None:
+    name = uuid.uuid4().hex
+    try:
+        arrays = _write_arrays(root / PARTS / name, records)
+    except OSError:
+        with suppress(OSError):
+            discard(root, f"{PARTS}/{name}")  # a full disk gets its space back
+        raise
+    attributes = {
+        "settings": settings,
+        "signals": {signal: asdict(grid) for signal, grid in plan.items()},
+        "traces": dict(zip(Entry._fields, zip(*(record.entry for record in records), strict=True), strict=True)),
+    }
+    commit(root, PARTS, name, attributes | arrays)
+
+
+def _write_arrays(folder: Location, records: Sequence[Record]) -> dict[str, Any]:
     text = np.array([record.text for record in records], dtype=np.dtypes.StringDType())
-    shards = {"text": _write_array(folder / "text", text, (len(text), 1), ("trace", "field"))}
+    files = {"text": _write_array(folder / "text", text, (len(text), 1), ("trace", "field"))}
     for signal in records[0].vectors:
         values = np.stack([record.vectors[signal] for record in records], axis=2)
         chunks = (1, 1, *values.shape[2:])
-        shards[signal] = _write_array(folder / signal, values, chunks, ("pool", "layer", "trace", "column"))
+        files[signal] = _write_array(folder / signal, values, chunks, ("pool", "layer", "trace", "column"))
     offsets = {}
     for name in records[0].sequences:
         axis = int(has_layers(name))
@@ -36,21 +52,14 @@ def write_part(root: Path, plan: Plan, records: Sequence[Record], settings: Mapp
         rows, columns = values.shape[axis], values.shape[axis + 1 :]
         count = -(-rows * values.itemsize * int(np.prod(columns)) // _CHUNK_BYTES)
         chunks = (*(1,) * axis, -(-rows // count) if rows else 1, *columns)
-        shards[name] = _write_array(folder / name, values, chunks, ("layer", "row", "column")[1 - axis :])
-    attributes = {
-        "settings": settings,
-        "signals": {signal: asdict(grid) for signal, grid in plan.items()},
-        "traces": dict(zip(Entry._fields, zip(*(record.entry for record in records), strict=True), strict=True)),
-        "offsets": offsets,
-        "shards": shards,
-    }
-    write_group(folder, attributes)
+        files[name] = _write_array(folder / name, values, chunks, ("layer", "row", "column")[1 - axis :])
+    return {"offsets": offsets, "files": files}
 
 
 def _write_array(
-    folder: Path, values: np.ndarray, chunks: tuple[int, ...], axes: tuple[str, ...]
-) -> dict[str, Any] | None:
-    """Encode in memory, because zarr's own writes are not synced to disk. Describes the array's one shard."""
+    folder: Location, values: np.ndarray, chunks: tuple[int, ...], axes: tuple[str, ...]
+) -> dict[str, list[int]]:
+    """Encode in memory, because zarr's own writes are not synced to disk. Returns each file's size and CRC-32."""
     encoded: dict[str, Any] = {}
     array = zarr.create_array(
         MemoryStore(encoded),
@@ -65,41 +74,62 @@ def _write_array(
     )
     if values.size:
         array[...] = values
-    shard = None
-    for key, buffer in encoded.items():
-        content = buffer.as_numpy_array().data
-        write_bytes(folder / key, content)
-        if key != "zarr.json":
-            shard = {"key": key, "bytes": content.nbytes, "crc32": zlib.crc32(content)}
-    return shard
+    contents = {key: buffer.as_numpy_array().data for key, buffer in encoded.items()}
+    for key, content in contents.items():
+        put(folder / key, content)
+    return {key: [content.nbytes, zlib.crc32(content)] for key, content in contents.items()}
 
 
 class Part:
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        attributes = read_group(folder)
+    def __init__(self, root: Location, name: str, attributes: Mapping[str, Any]) -> None:
+        self._root, self.name = root, name
         self.settings: dict[str, Any] = attributes["settings"]
         self.traces: dict[str, list[Any]] = attributes["traces"]
         self.offsets: dict[str, list[int]] = attributes["offsets"]
-        self.shards: dict[str, dict[str, Any] | None] = attributes["shards"]
+        self.files: dict[str, dict[str, list[int]]] = attributes["files"]  # by array and file: size and CRC-32
         self.plan = {
             signal: Grid(tuple(grid["pools"]), tuple(grid["layers"])) for signal, grid in attributes["signals"].items()
         }
         self.features = frozenset(features_of(self.plan))
 
-    def read(self, name: str, index: Any) -> np.ndarray:
+    @property
+    def nbytes(self) -> int:
+        return sum(size for files in self.files.values() for size, _ in files.values())
+
+    def read(self, array: str, index: Any) -> np.ndarray:
         """zarr reads a missing shard as zeros, so that is checked here. Each chunk's checksum does the rest."""
-        shard = self.shards[name]
+        folder = self._root / PARTS / self.name / array
+        self._require(array, shards_in_full=False)
         try:
-            if shard and (self.folder / name / shard["key"]).stat().st_size != shard["bytes"]:
-                raise ValueError("its size has changed")
-            return np.asarray(zarr.open_array(self.folder / name, mode="r", zarr_format=3)[index])
-        except (OSError, ValueError) as error:
-            raise ProbekitError(
-                f"{self.folder / name} is missing or damaged ({error}). "
-                f"Delete {self.folder}, and run `probekit extract` again to replace it."
-            ) from error
+            return np.asarray(open_array(folder)[index])
+        except ValueError:
+            self._require(array, shards_in_full=True)
+            raise
+
+    def damage(self) -> list[Damage]:
+        found = (self._check(array, key, True) for array, files in self.files.items() for key in files)
+        return list(filter(None, found))
+
+    def _require(self, array: str, shards_in_full: bool) -> None:
+        for key in self.files[array]:
+            if damage := self._check(array, key, shards_in_full or key == "zarr.json"):
+                raise damage.error(self._root)
+
+    def _check(self, array: str, key: str, in_full: bool) -> Damage | None:
+        (size, expected), name = self.files[array][key], f"{PARTS}/{self.name}/{array}/{key}"
+        try:
+            if (found := (self._root / name).stat().st_size) != size:
+                return Damage(name, f"has {found:,} bytes, not {size:,}")
+            if in_full and _checksum(self._root / name) != expected:
+                return Damage(name, "fails its checksum")
+        except (FileNotFoundError, NotADirectoryError):
+            return Damage(name, "is missing")
+        return None
 
 
-def read_parts(root: Path) -> list[Part]:
-    return [Part(path.parent) for path in sorted(root.glob("parts/*/zarr.json"))]
+def _checksum(path: Location) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_READ_BYTES):
+            checksum = zlib.crc32(block, checksum)
+    return checksum

@@ -1,15 +1,20 @@
 """Reading a store."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
-from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from probekit.errors import ProbekitError
+from probekit.store import frames
 from probekit.store.index import Index
-from probekit.store.layout import Feature, has_layers, plans_for
+from probekit.store.layout import Feature, has_layers, plans_for, resolve_layers
+from probekit.store.location import Location, locate
+
+_Names = str | Sequence[str] | None
+_Layers = int | Sequence[int] | None
 
 
 class Store:
@@ -19,9 +24,11 @@ class Store:
     prompt_tokens and response_tokens. `recipe` says how the values were made.
     """
 
-    def __init__(self, path: str | PathLike[str]) -> None:
-        self.path = Path(path).expanduser()
+    def __init__(self, path: str | PathLike[str] | Location) -> None:
+        self.path = locate(path)
         self._index = Index(self.path)  # for the rest of probekit, but no part of its public interface
+        if self._index.damage:
+            raise self._index.damage[0].error(self.path)
         self.recipe = self._index.recipe
         self.traces = self._index.traces
 
@@ -33,54 +40,39 @@ class Store:
 
         `topk` takes no layer, and `ig` no layer or pool. The pool is `mean` unless another is named.
         """
-        feature = Feature(signal, layer, pool or (None if signal == "ig" else "mean"))
-        result = None
-        for part, rows, places in self._index.holdings(feature):
-            grid = part.plan[signal]
-            if feature.pool not in grid.vector_pools:
-                raise ProbekitError(
-                    f"The pool {pool} has several rows for each trace. Read it with store.sequences('{signal}.{pool}')."
-                )
-            values = part.read(signal, (grid.vector_pools.index(feature.pool), grid.layers.index(layer)))
-            if result is None:
-                result = np.empty((len(self.traces), values.shape[1]), dtype=np.float32)
-            result[places] = values[rows]
-        assert result is not None
-        return result
+        return self._index.read(Feature(signal, layer, pool or (None if signal == "ig" else "mean")))
 
     def sequences(
         self, name: str, layer: int | None = None, ids: Iterable[str] | None = None
     ) -> Iterator[tuple[str, np.ndarray]]:
         """Each trace's id and per-token values, such as `topk.tokens` or `mlp.steps`, in the order on disk."""
-        names = sorted({stored for part in self._index.parts for stored in part.offsets})
-        if name not in names:
+        if name not in (names := self._index.sequences):
             raise ProbekitError(f"{self.path} has no sequence {name!r}. It has: {', '.join(names)}.")
         if layer is not None and not has_layers(name):
             raise ProbekitError(f"{name} has no layers. Leave the layer out.")
-        signal, _, pool = name.partition(".")
-        holdings = (
-            self._index.holdings(Feature(signal, layer, pool)) if has_layers(name) else self._index.holdings_of(name)
-        )
-        wanted = np.ones(len(self.traces), bool) if ids is None else self._mask(list(ids))
-        for part, rows, places in holdings:
-            if not len(rows := rows[wanted[places]]):
-                continue
-            offsets = part.offsets[name]
-            first, last = offsets[rows[0]], offsets[rows[-1] + 1]
-            leading = (part.plan[signal].layers.index(layer),) if has_layers(name) else ()
-            values = part.read(name, (*leading, slice(first, last)))
-            for row in rows:
-                piece = values[offsets[row] - first : offsets[row + 1] - first]
-                if pool == "rows":
-                    length = part.traces["prompt_tokens"][row] + part.traces["response_tokens"][row]
-                    piece = piece.reshape(-1, length, piece.shape[1]).transpose(2, 0, 1)
-                yield part.traces["id"][row], piece
+        traces = self.traces["id"].to_numpy()
+        lengths = (self.traces["prompt_tokens"] + self.traces["response_tokens"]).to_numpy()
+        for row, piece in self._index.pieces(name, layer, None if ids is None else self._mask(list(ids))):
+            if name.endswith(".rows"):
+                piece = piece.reshape(-1, lengths[row], piece.shape[1]).transpose(2, 0, 1)
+            yield traces[row], piece
 
     def texts(self, responses: bool = True) -> Iterator[tuple[str, ...]]:
         """Each trace's id, question and (unless declined) response, in the order on disk."""
         for part, rows, _ in self._index.holdings_of("text"):
             text = part.read("text", np.s_[:, : 1 + responses])
             yield from ((part.traces["id"][row], *text[row]) for row in rows)
+
+    def to_xarray(self, signals: _Names = None, layers: _Layers = None, pool: _Names = None) -> Any:
+        """An `xarray.Dataset` in memory, with a variable for each signal and the labels as coordinates.
+
+        By default it holds every pooled feature. Where a signal lacks a layer or pool that another has, it is NaN.
+        """
+        return frames.to_xarray(self._index, self._chosen(signals, layers, pool))
+
+    def to_pandas(self, signals: _Names = None, layers: _Layers = None, pool: _Names = None) -> pd.DataFrame:
+        """`traces`, with a column such as `mlp.3.mean.0` for each value. By default, of every pooled feature."""
+        return frames.to_pandas(self._index, self._chosen(signals, layers, pool))
 
     def describe(self) -> dict[str, Any]:
         """What `probekit info` shows."""
@@ -91,6 +83,7 @@ class Store:
             "format_version": self._index.version,
             **self.recipe,
             "traces": len(traces),
+            "pending_traces": self._index.pending,
             "problems": traces["problem_id"].nunique(),
             "right": int(finished.sum()),
             "wrong": int((~finished).sum()),
@@ -101,8 +94,15 @@ class Store:
             "unfinished_signals": _grids(partial),
             "ig": self._index.settings.get("ig"),
             "sampling": self._index.sampling,
-            "bytes": sum(shard["bytes"] for part in self._index.parts for shard in part.shards.values() if shard),
+            "bytes": sum(part.nbytes for part in self._index.parts),
         }
+
+    def _chosen(self, signals: _Names, layers: _Layers, pools: _Names) -> list[Feature]:
+        signals, layers, pools = (
+            None if each is None else np.ravel(each).tolist() for each in (signals, layers, pools)
+        )
+        numbers = layers and resolve_layers(layers, self.recipe["layers"], self.recipe["model"])
+        return self._index.pooled(signals, numbers, pools)
 
     def _mask(self, ids: list[str]) -> np.ndarray:
         if unknown := sorted(set(ids) - set(self.traces["id"])):
@@ -110,8 +110,8 @@ class Store:
         return self.traces["id"].isin(ids).to_numpy()
 
 
-def open_store(path: str | PathLike[str]) -> Store:
-    """Open a store that `extract` wrote. This loads no signals and no text."""
+def open_store(path: str | PathLike[str] | Location) -> Store:
+    """Open a store that `extract` wrote, in a folder or at an fsspec URL. This loads no signals and no text."""
     return Store(path)
 
 

@@ -1,23 +1,27 @@
 """Gathering records into parts, and writing them while the model goes on."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any, Self
 
 from probekit.store.layout import Plan, Record
+from probekit.store.location import Location
 from probekit.store.parts import write_part
 
-PART_TRACES = 256
-PART_BYTES = 2**30
+PART_BYTES = 2**31
+
+
+def part_traces(total: int) -> int:
+    """Small parts cost little memory, but a large job must not make too many files."""
+    return min(max(256, total // 200), 2048)
 
 
 class Writer:
     """At most one part is being written while the next one fills. Leaving the block keeps what was added."""
 
-    def __init__(self, root: Path, plan: Plan, settings: Mapping[str, Any]) -> None:
-        self._root, self._plan, self._settings = root, plan, settings
+    def __init__(self, root: Location, plan: Plan, settings: Mapping[str, Any], total: int) -> None:
+        self._root, self._plan, self._settings, self._size = root, plan, settings, part_traces(total)
         self._pending: list[Record] = []
         self._bytes = 0
         self._started = self._flushed = time.monotonic()
@@ -32,20 +36,21 @@ class Writer:
             self._flush()
             self._wait()
 
-    def add(self, record: Record) -> None:
-        self._pending.append(record)
-        self._bytes += record.nbytes
+    def add(self, batch: Sequence[Record]) -> None:
+        """A batch stays in one part, so a resumed job finds it whole or not at all, and rounds the same way."""
+        self._pending += batch
+        self._bytes += sum(record.nbytes for record in batch)
         now = time.monotonic()
         # A kill loses what is pending: at most a fifth of the work so far, yet a long job makes few parts.
-        patience = min(max(20, (now - self._started) / 5), 900)
-        if len(self._pending) >= PART_TRACES or self._bytes >= PART_BYTES or now - self._flushed > patience:
+        patience = min(max(10, (now - self._started) / 5), 900)
+        if len(self._pending) >= self._size or self._bytes >= PART_BYTES or now - self._flushed > patience:
             self._flush()
 
     def _flush(self) -> None:
         self._wait()
-        if self._pending:
-            self._writing = self._thread.submit(write_part, self._root, self._plan, self._pending, self._settings)
-        self._pending, self._bytes, self._flushed = [], 0, time.monotonic()
+        ready, self._pending, self._bytes, self._flushed = self._pending, [], 0, time.monotonic()
+        if ready:
+            self._writing = self._thread.submit(write_part, self._root, self._plan, ready, self._settings)
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None

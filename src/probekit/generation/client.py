@@ -1,0 +1,93 @@
+"""HTTP to a server that speaks the OpenAI protocol: the key, retries and back-off."""
+
+import os
+from collections.abc import Callable
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import httpx2
+import tenacity
+
+from probekit.errors import ProbekitError
+
+Result = TypeVar("Result")
+
+_KEY_NAMES = ("PROBEKIT_API_KEY", "OPENAI_API_KEY")
+_BACK_OFF = tenacity.wait_exponential(multiplier=0.5, max=60) + tenacity.wait_random(0, 0.25)
+
+
+class Refused(ProbekitError):
+    """The server understood the request, and will not take it in this form."""
+
+
+class _Passing(Exception):
+    """A fault that may be gone on the next try."""
+
+    def __init__(self, what: str, retry_after: str = "") -> None:
+        super().__init__(what)
+        self.wait = min(int(retry_after), 300) if retry_after.isdigit() else 0
+
+
+class Client:
+    def __init__(self, url: str, retries: int, timeout: float) -> None:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or "@" in parts.netloc:
+            raise ProbekitError(
+                f"--server takes a plain URL such as http://localhost:8000/v1. Put a key in {_KEY_NAMES[0]}."
+            )
+        path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
+        self.url = f"{parts.scheme}://{parts.netloc}{path if '/v1' in path else f'{path}/v1'}"
+        self._key = next(filter(None, map(os.environ.get, _KEY_NAMES)), "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise ProbekitError(f"The key in {' or '.join(_KEY_NAMES)} has characters that no key has. Set it again.")
+        self._retries, self._timeout = retries, httpx2.Timeout(timeout, connect=min(timeout, 10))
+
+    def call(self, path: str, body: Any, read: Callable[[Any], Result], retries: int | None = None) -> Result:
+        """`read` the JSON reply to a POST, or to a GET if there is no body. A reply of the wrong shape is retried."""
+        tries = 1 + min(self._retries, self._retries if retries is None else retries)
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception_type(_Passing),
+            stop=tenacity.stop_after_attempt(tries),
+            wait=_wait,
+            reraise=True,
+        )
+        try:
+            return retrying(self._once, path, body, read)
+        except _Passing as fault:
+            raise ProbekitError(
+                f"{self.url}/{path} failed {tries} time(s), last with {self._hidden(str(fault))}. Check that the "
+                "server is up, and run the command again: finished traces are kept."
+            ) from None
+
+    def _once(self, path: str, body: Any, read: Callable[[Any], Result]) -> Result:
+        headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
+        method = "GET" if body is None else "POST"
+        try:
+            reply = httpx2.request(method, f"{self.url}/{path}", json=body, headers=headers, timeout=self._timeout)
+        except httpx2.InvalidURL as error:
+            raise ProbekitError(
+                f"--server is not a valid URL ({error}). Give one such as http://localhost:8000."
+            ) from None
+        except httpx2.RequestError as error:
+            raise _Passing(f"{type(error).__name__} ({error})") from None
+        if not reply.is_success:
+            status = f"status {reply.status_code} ({' '.join(self._hidden(reply.text).split())[:300]})"
+            if reply.status_code in (401, 403):
+                raise ProbekitError(f"{self.url} refused the key, with {status}. Set {_KEY_NAMES[0]} to a valid one.")
+            if reply.status_code in (408, 409, 429) or (reply.is_server_error and reply.status_code != 501):
+                raise _Passing(status, reply.headers.get("retry-after", ""))
+            raise Refused(f"{self.url}/{path} refused the request, with {status}.")
+        try:
+            return read(reply.json())
+        except ProbekitError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise _Passing(f"a malformed reply ({type(error).__name__}: {error})") from None
+
+    def _hidden(self, text: str) -> str:
+        return text.replace(self._key, "[key]") if self._key else text
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    fault = state.outcome.exception() if state.outcome else None
+    return max(_BACK_OFF(state), getattr(fault, "wait", 0))

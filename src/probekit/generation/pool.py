@@ -1,0 +1,57 @@
+"""The generator whose models are probekit's own: one in this process, or one in each worker."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+from probekit.generation.interface import Completion, OnStep, Request, Sampling
+from probekit.generation.local import LocalGenerator
+from probekit.models.budget import Capacity, Estimate, capacity
+from probekit.models.model import Model
+from probekit.models.workers import InProcess, Workers
+
+
+class PoolGenerator:
+    def __init__(self, workers: Workers, batch_size: int | None) -> None:
+        self._workers, self._batch_size = workers, batch_size
+        self.checkpoint = workers.model.checkpoint
+        self.in_order = isinstance(workers, InProcess)
+
+    def settings(self) -> dict[str, Any]:
+        return {"dtype": self._workers.model.dtype_name}
+
+    def fingerprint(self) -> str:
+        return self._workers.ask(attrgetter("fingerprint"))
+
+    def batch_size(self, requests: int) -> int:
+        each = max(1, -(-requests // self._workers.count))
+        return self._batch_size or min(self._workers.ask(attrgetter("batch_rows")), each)
+
+    def memory(self, lengths: Sequence[int]) -> tuple[Estimate, Capacity]:
+        rows = min(len(lengths), self.batch_size(len(lengths)))
+        return self._workers.ask(partial(_memory, rows, max(lengths, default=0)))
+
+    def complete(
+        self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
+    ) -> Iterator[dict[str, Completion]]:
+        here = isinstance(self._workers, InProcess)
+        for completions in self._workers.map(partial(_complete, sampling, on_step if here else None), batches):
+            if not here:
+                on_step(sum(len(each.token_ids) for each in completions.values()))
+            yield completions
+
+
+def _complete(
+    sampling: Sampling, on_step: OnStep | None, model: Model, batches: Iterable[Mapping[str, Request]]
+) -> Iterator[dict[str, Completion]]:
+    generator = LocalGenerator(model)
+    for batch in batches:
+        yield dict(zip(batch, generator.generate(list(batch.values()), sampling, on_step), strict=True))
+
+
+def _memory(rows: int, longest: int, model: Model) -> tuple[Estimate, Capacity]:
+    logits = 3 * 4 * model.config.vocab_size
+    cache = int(1.25 * min(rows * longest, LocalGenerator(model).room) * model.sizes.cache_bytes)
+    blocks = min(rows * longest, max(longest, model.batch_tokens)) * model.sizes.block_bytes
+    return Estimate(0, cache + rows * logits + blocks, logits, model.weight_bytes), capacity(model)

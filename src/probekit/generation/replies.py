@@ -1,0 +1,69 @@
+"""From a server's reply to a completion, with a warning for whatever may not be exact."""
+
+from typing import Any
+
+from probekit.data.thinking import full_response
+from probekit.errors import ProbekitError
+from probekit.generation.interface import Completion, Request
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.text import decode, encode
+
+RETOKENISED = "the server gave no token ids, so the text was tokenised again and its ids may differ from those drawn"
+OTHER_PROMPT = "the server rendered the prompt to another length than the model's own chat template does"
+
+
+def read_reply(
+    checkpoint: Checkpoint, request: Request, chat: bool, warnings: tuple[str, ...], reply: Any
+) -> Completion:
+    """A reply of the wrong shape raises one of Python's own errors."""
+    tokenizer, choice = checkpoint.tokenizer, reply["choices"][0]
+    if (finish := choice["finish_reason"]) not in ("stop", "length"):
+        raise ValueError(f"the response ended with {finish!r}")
+    message = choice["message"] if chat else {"content": choice["text"]}
+    text, reasoning = message.get("content") or "", message.get("reasoning") or message.get("reasoning_content")
+    if not isinstance(text, str) or not isinstance(reasoning or "", str):
+        raise TypeError("the response is not text")
+
+    prompt_ids = _ids(checkpoint, reply.get("prompt_token_ids")) if chat else None
+    usage = reply.get("usage") or {}
+    if chat and not prompt_ids and usage.get("prompt_tokens") not in (None, 0, len(request.prompt_ids)):
+        warnings += (OTHER_PROMPT,)
+    ids = _ids(checkpoint, choice.get("token_ids") or (reply.get("__verbose") or {}).get("tokens"))
+    if exact := ids is not None:
+        _require_same_text(checkpoint, ids, text, reasoning or "")
+    else:
+        ids = encode(tokenizer, full_response(decode(tokenizer, prompt_ids or request.prompt_ids), text, reasoning))
+        warnings += (RETOKENISED,)
+    if finish == "stop" and ids and ids[-1] in checkpoint.stop_ids:
+        text, ids = text.removesuffix(decode(tokenizer, ids[-1:])), ids[:-1]
+    return Completion(ids, finish, None if exact and not reasoning else text, reasoning or None, prompt_ids, warnings)
+
+
+def _ids(checkpoint: Checkpoint, ids: Any) -> list[int] | None:
+    if not ids:
+        return None
+    if set(map(type, ids)) != {int}:
+        raise TypeError("the token ids are not whole numbers")
+    if min(ids) < 0 or max(ids) >= checkpoint.config.get_text_config().vocab_size:
+        raise _other_tokenizer(checkpoint)
+    return list(ids)
+
+
+def _require_same_text(checkpoint: Checkpoint, ids: list[int], *texts: str) -> None:
+    """Servers differ in what they do with special tokens, spacing and broken characters, so those are ignored."""
+    tokenizer = checkpoint.tokenizer
+
+    def bare(tokens: list[int]) -> str:
+        text = tokenizer.decode(tokens, skip_special_tokens=True)
+        return "".join(text.replace("\ufffd", "").split())
+
+    spelt = bare(ids)
+    if not all(bare(encode(tokenizer, text)) in spelt for text in texts):
+        raise _other_tokenizer(checkpoint)
+
+
+def _other_tokenizer(checkpoint: Checkpoint) -> ProbekitError:
+    return ProbekitError(
+        f"The server's token ids do not spell its text in the vocabulary of {checkpoint.name}. "
+        "Give the model that the server runs as --model."
+    )

@@ -1,0 +1,126 @@
+"""The generator that asks a server, such as vLLM, SGLang or llama.cpp. Only the tokenizer is loaded here."""
+
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property, partial
+from multiprocessing.pool import ThreadPool
+from typing import Any, NamedTuple
+
+import torch
+
+from probekit.console import say
+from probekit.errors import ProbekitError
+from probekit.generation.client import Client, Refused
+from probekit.generation.interface import Completion, OnStep, Request, Sampling
+from probekit.generation.replies import read_reply
+from probekit.models.budget import Capacity, Estimate
+from probekit.models.checkpoints import Checkpoint
+
+
+class _Dialect(NamedTuple):
+    chat: bool  # messages that the server renders, and not our own token ids
+    extended: bool  # with options that OpenAI's own protocol lacks
+
+
+_DIALECTS = (_Dialect(False, True), _Dialect(True, True), _Dialect(True, False))  # the most exact first
+_DEFAULTS_REMAIN = "the server takes no top_k, min_p or repetition_penalty, so its own defaults applied"
+
+
+class ServerGenerator:
+    in_order = False
+
+    def __init__(self, checkpoint: Checkpoint, client: Client, served: str | None, concurrency: int | None) -> None:
+        self.checkpoint, self._client, self._named, self._concurrency = checkpoint, client, served, concurrency or 32
+        self._dialect: _Dialect | None = None
+
+    def settings(self) -> dict[str, Any]:
+        return {"dtype": None, "server_model": self._served}
+
+    def fingerprint(self) -> None:
+        return None
+
+    def batch_size(self, requests: int) -> int:
+        return 1
+
+    def memory(self, lengths: Sequence[int]) -> tuple[Estimate, Capacity]:
+        return Estimate(0, 0, 0), Capacity.of([torch.device("cpu")])
+
+    def complete(
+        self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
+    ) -> Iterator[dict[str, Completion]]:
+        """After a failure no new request starts, but those under way are still kept."""
+        failures: list[ProbekitError] = []
+        stopped = threading.Event()
+
+        def work(batch: Mapping[str, Request]) -> dict[str, Completion]:
+            try:
+                return {name: self._ask(each, sampling) for name, each in batch.items() if not stopped.is_set()}
+            except ProbekitError as error:
+                failures.append(error)
+                stopped.set()
+                return {}
+
+        with ThreadPool(self._concurrency) as threads:  # its threads are daemons, so Ctrl-C need not wait for them
+            try:
+                for completions in filter(None, threads.imap_unordered(work, batches)):
+                    on_step(sum(len(each.token_ids) for each in completions.values()))
+                    yield completions
+            finally:
+                stopped.set()
+        if failures:
+            raise failures[0]
+
+    @cached_property
+    def _served(self) -> str:
+        name = self._named or self.checkpoint.name
+        try:
+            listed = self._client.call("models", None, lambda reply: [each["id"] for each in reply["data"]], retries=3)
+        except Refused:
+            return name
+        if name in listed or not listed:
+            return name
+        if len(listed) == 1 and not self._named:
+            say(f"The server calls its model {listed[0]}. It is taken to be {name}.")
+            return listed[0]
+        if self._named:  # some servers load a model on demand, and the rest will refuse it
+            return name
+        raise ProbekitError(f"{self._client.url} does not list {name}. Give --server-model: {', '.join(listed[:20])}.")
+
+    def _ask(self, request: Request, sampling: Sampling) -> Completion:
+        refusals = []
+        for dialect in [self._dialect] if self._dialect else _DIALECTS:
+            if not dialect.extended and sampling.top_k:
+                continue
+            warnings = () if dialect.extended or sampling.temperature == 0 else (_DEFAULTS_REMAIN,)
+            read = partial(read_reply, self.checkpoint, request, dialect.chat, warnings)
+            path = "chat/completions" if dialect.chat else "completions"
+            try:
+                completion = self._client.call(path, self._body(dialect, request, sampling), read)
+            except Refused as refusal:
+                refusals.append(str(refusal))
+            else:
+                self._dialect = self._dialect or dialect
+                return completion
+        raise ProbekitError(
+            " ".join(dict.fromkeys(refusals))
+            + " Check --server-model, and that the server's context holds the prompt and --max-new-tokens."
+        )
+
+    def _body(self, dialect: _Dialect, request: Request, sampling: Sampling) -> dict[str, Any]:
+        """Every sampling option is sent, because each server has defaults of its own."""
+        body = {
+            "model": self._served,
+            **({"messages": request.messages} if dialect.chat else {"prompt": request.prompt_ids}),
+            "max_tokens": min(sampling.max_new_tokens, self.checkpoint.context - len(request.prompt_ids)),
+            "temperature": sampling.temperature,
+            "top_p": sampling.top_p,
+            "frequency_penalty": 0,
+            "presence_penalty": 0,
+            "seed": request.seed % 2**31,
+        }
+        if dialect.extended:
+            body |= {"top_k": sampling.top_k or -1, "min_p": 0, "repetition_penalty": 1, "skip_special_tokens": False}
+            body |= {"return_token_ids": True}  # vLLM
+            # llama.cpp gives ids only in its verbose reply, and by default applies temperature last.
+            body |= {"return_tokens": True, "verbose": True, "samplers": ["temperature", "top_k", "top_p"]}
+        return body

@@ -1,0 +1,100 @@
+"""The libraries through which a block's values are read: torch's own hooks, nnsight or TransformerLens.
+
+Each wraps a network that probekit owns, and leaves attention to `attention.py`. So all three pack batches, and
+none builds a [token, token] matrix. The libraries are imported late, because importing nnsight patches torch.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from copy import deepcopy
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from probekit.errors import ProbekitError, missing_extra
+from probekit.models.architectures import Architecture
+
+
+class Tap(NamedTuple):
+    layer: int
+    signal: str
+    read: Callable[[Tensor], None]
+
+
+SITES = ("neurons", "mlp", "residual")  # in the order in which a block reaches them
+
+
+class Hooks:
+    def __init__(self, network: Any, architecture: Architecture, tokenizer: Any) -> None:
+        self._blocks = network.get_decoder().get_submodule(architecture.blocks)
+        self._paths = {"neurons": architecture.down_projection or "", "mlp": architecture.mlp, "residual": ""}
+
+    def run(self, forward: Callable[[], None], taps: Sequence[Tap]) -> None:
+        """Call `forward`, and show each tap its values as they pass. Taps come in the order of the pass."""
+        with ExitStack() as hooks:
+            for tap in taps:
+                hooks.enter_context(self._module(tap).register_forward_hook(partial(self._show, tap)))
+            forward()
+
+    def _module(self, tap: Tap) -> Any:
+        return self._blocks[tap.layer].get_submodule(self._paths[tap.signal])
+
+    @staticmethod
+    def _show(tap: Tap, _: object, inputs: tuple[Tensor, ...], output: Any) -> None:
+        tap.read(_first(inputs if tap.signal == "neurons" else output))
+
+
+class Nnsight(Hooks):
+    def __init__(self, network: Any, architecture: Architecture, tokenizer: Any) -> None:
+        from nnsight import NNsight
+
+        super().__init__(network, architecture, tokenizer)
+        self._wrapped = NNsight(network)
+        self._envoys = {envoy._module: envoy for envoy in self._wrapped.modules()}
+
+    def run(self, forward: Callable[[], None], taps: Sequence[Tap]) -> None:
+        envoys = [self._envoys[self._module(tap)] for tap in taps]
+        with self._wrapped.trace(forward, fn=lambda call: call()):
+            for tap, envoy in zip(taps, envoys, strict=True):
+                tap.read(envoy.input if tap.signal == "neurons" else _first(envoy.output))
+
+
+class TransformerLens(Hooks):
+    _POINTS = (("neurons", "mlp.out.hook_in"), ("mlp", "mlp.hook_out"), ("residual", "hook_out"))
+
+    def __init__(self, network: Any, architecture: Architecture, tokenizer: Any) -> None:
+        from transformer_lens.model_bridge import TransformerBridge
+
+        config = network.get_decoder().config
+        implementation = config._attn_implementation
+        try:  # it would add tokens to our tokenizer
+            self._bridge = TransformerBridge.boot_transformers(
+                network.name_or_path, hf_model=network, tokenizer=deepcopy(tokenizer)
+            )
+        except ValueError as error:
+            raise ProbekitError(f"TransformerLens cannot wrap this model: {error} Use --backend hooks.") from None
+        for block in self._bridge.blocks:  # its own attention is eager, and knows nothing of packing
+            block.attn.forward = block.attn.original_component.forward
+            block.attn.original_component.config._attn_implementation = implementation
+        config._attn_implementation = implementation
+
+    def run(self, forward: Callable[[], None], taps: Sequence[Tap]) -> None:
+        points = dict(self._POINTS)
+        hooks = [
+            (f"blocks.{tap.layer}.{points[tap.signal]}", lambda values, hook, read=tap.read: read(values))
+            for tap in taps
+        ]
+        with self._bridge.hooks(fwd_hooks=hooks):
+            forward()
+
+
+def backend_named(name: str) -> type[Hooks]:
+    if name != "hooks" and not find_spec(name.replace("-", "_")):
+        raise missing_extra(f"--backend {name}", name)
+    return {"hooks": Hooks, "nnsight": Nnsight, "transformer-lens": TransformerLens}[name]
+
+
+def _first(values: Tensor | tuple[Tensor, ...]) -> Tensor:
+    return values[0] if isinstance(values, tuple) else values

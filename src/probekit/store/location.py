@@ -1,0 +1,98 @@
+"""Where a store lives: in a folder, or at an fsspec URL. Either way, a file appears whole or not at all."""
+
+import shutil
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from os import PathLike
+from pathlib import Path
+from typing import TypeVar
+
+import zarr
+from upath import UPath
+
+from probekit.errors import ProbekitError, missing_extra
+from probekit.files import create, write_bytes
+
+Location = Path | UPath
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def locate(address: str | PathLike[str] | UPath) -> Location:
+    if "://" not in str(address):
+        return Path(str(address)).expanduser()
+    try:
+        # Other jobs add to a store, so a remembered listing would be stale.
+        remote = UPath(str(address), **{**getattr(address, "storage_options", {}), "use_listings_cache": False})
+        return Path(remote.path) if remote.protocol in ("file", "local") else _reachable(remote)
+    except ImportError as error:
+        if str(address).startswith("s3"):
+            raise missing_extra("A store on S3", "s3") from None
+        raise ProbekitError(f"fsspec cannot open {address} yet: {error}.") from None
+    except ValueError as error:
+        raise ProbekitError(f"{address} is not a URL that fsspec can open ({error}). Check how it begins.") from None
+
+
+def _reachable(remote: UPath) -> UPath:
+    files = remote.fs
+    try:
+        files.info(remote.path)
+    except FileNotFoundError:
+        pass
+    except Exception as error:  # each file system has errors of its own for credentials and connections
+        raise ProbekitError(f"Cannot reach {remote}: {error}. Check the URL, the endpoint and your keys.") from None
+    return remote
+
+
+def put(path: Location, content: bytes | memoryview) -> None:
+    if isinstance(path, Path):
+        write_bytes(path, content)
+    else:
+        _upload(path, content, "overwrite")
+
+
+def put_new(path: Location, content: bytes) -> bool:
+    """Write unless the file exists. Of several jobs that try at once, one succeeds."""
+    if isinstance(path, Path):
+        return create(path, content)
+    try:
+        _upload(path, content, "create")
+    except OSError:
+        if path.exists():
+            return False
+        raise
+    return True
+
+
+def _upload(path: UPath, content: bytes | memoryview, mode: str) -> None:
+    if not path.fs.async_impl:  # the others are object stores, which have no folders to make
+        path.fs.makedirs(path.parent.path, exist_ok=True)
+    path.fs.pipe_file(path.path, bytes(content), mode=mode)
+
+
+def names_in(folder: Location) -> list[str]:
+    """Sorted, and without the hidden files that a killed write leaves."""
+    try:
+        return sorted(path.name for path in folder.iterdir() if not path.name.endswith(".partial"))
+    except (FileNotFoundError, NotADirectoryError):
+        return []
+
+
+def open_array(folder: Location) -> zarr.Array:
+    options = None if isinstance(folder, Path) else dict(folder.storage_options)
+    return zarr.open_array(str(folder), mode="r", zarr_format=3, storage_options=options)
+
+
+def remove(folder: Location) -> None:
+    if isinstance(folder, Path):
+        shutil.rmtree(folder, ignore_errors=True)
+    elif folder.exists():
+        folder.fs.rm(folder.path, recursive=True)
+
+
+def for_each(where: Location, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+    """The work on each item. Over a network, many at once."""
+    if isinstance(where, Path):
+        return list(map(work, items))
+    with ThreadPoolExecutor(16) as threads:
+        return list(threads.map(work, items))
