@@ -29,14 +29,8 @@ figures: .venv/.core
 		--signals topk mlp attention ig --ig-steps 8
 	cp runs/smollm2/figures/*.png figures/
 
-# The peers get an environment of their own, because transformer-lens needs an older transformers.
-bench: .venv-bench/.installed
-	.venv-bench/bin/python -m benchmarks $(SECTIONS)
-
-.venv-bench/.installed: pyproject.toml benchmarks/requirements.txt
-	$(PYTHON) -m venv .venv-bench
-	.venv-bench/bin/python -m pip install --quiet --requirement benchmarks/requirements.txt --editable .
-	touch $@
+bench: .venv/.bench
+	$(BIN)/python -m benchmarks $(SECTIONS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -48,3 +42,7 @@ $(BIN)/python:
 .venv/.all: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) '.[all]'
 	touch $@ .venv/.core
+
+.venv/.bench: .venv/.all benchmarks/requirements.txt
+	$(INSTALL) . --requirement benchmarks/requirements.txt
+	touch $@

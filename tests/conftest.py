@@ -1,6 +1,7 @@
 from functools import cache
 
 import pytest
+from huggingface_hub import try_to_load_from_cache
 from support.tiny import save_model
 
 
@@ -13,6 +14,15 @@ def model_of(tmp_path_factory):
 @pytest.fixture
 def model(model_of):
     return model_of()
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    weights = try_to_load_from_cache(name, "model.safetensors")
+    if not isinstance(weights, str):
+        pytest.skip(f"{name} is not in the local cache; `make demo` puts it there")
+    return weights.removesuffix("model.safetensors")
 
 
 @pytest.fixture

@@ -84,7 +84,8 @@ def test_an_absent_feature_says_what_is_there(path, feature, message):
 
 
 def test_values_of_two_models_are_never_mixed(path):
-    plant(path, start=60, weights="other")
+    other = plant(path.with_name("other.zarr"), start=60, weights="other")
+    shutil.copytree(first_part(other), path / "parts/copied")
     with pytest.raises(ProbekitError, match="weights w and other"):
         probekit.open_store(path)
 

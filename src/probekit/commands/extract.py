@@ -28,7 +28,8 @@ from probekit.vocabulary import LAYERED_SIGNALS
 def extract(options: ExtractOptions) -> Store | dict[str, int]:
     """Replay traces through a model, add its signals to a Zarr store, and return the store.
 
-    Running it again resumes it, mends damage, or adds traces, signals, layers and pools. A dry run returns its estimate.
+    Running it again resumes it, mends damage, or adds traces, signals, layers and pools. A dry run returns its
+    estimate.
     """
     next(_read(options))  # a missing or unreadable file shows before the model is looked up
     root = locate(options.out or Path("activations", f"{set_names([str(options.traces)])[0]}.zarr"))

@@ -146,7 +146,8 @@ class Job:
     def _opening(self) -> list[Trace]:
         """The first few traces that are to be replayed."""
         missing = {item.entry.id for each in self._passes for batch in each.batches for item in batch}
-        chosen, tokens = [], 0
+        chosen: list[Item] = []
+        tokens = 0
         for item in self._survey.items:
             if item.entry.id in missing and tokens < ENOUGH_TOKENS and len(chosen) < 32:
                 chosen.append(item)

@@ -19,7 +19,7 @@ def to_xarray(index: Index, features: Sequence[Feature]) -> Any:
     except ImportError:
         raise missing_extra("to_xarray", "export") from None
     _require_room(index, features)
-    axes = {
+    axes: dict[str, list[Any]] = {
         "pool": list(dict.fromkeys(feature.pool for feature in features if feature.pool)),
         "layer": sorted({feature.layer for feature in features if feature.layer is not None}),
     }

@@ -1,0 +1,52 @@
+"""`generate --server`, against llama.cpp with a real model."""
+
+import shutil
+
+import pytest
+from support.llama_cpp import serving, write_gguf
+from support.tiny import read_jsonl
+
+import probekit
+from probekit import ProbekitError
+
+
+@pytest.fixture(scope="module")
+def url(real_model, tmp_path_factory):
+    if not (program := shutil.which("llama-server")):
+        pytest.skip("llama-server is not on the PATH; conda-forge has it, as llama.cpp")
+    weights = write_gguf(real_model, tmp_path_factory.mktemp("gguf") / "model.gguf", "smollm")
+    exact = ["--cache-type-k", "f32", "--cache-type-v", "f32"]
+    hidden_defaults = ["--top-k", "1", "--min-p", "0.99", "--repeat-penalty", "2"]
+    with serving(program, weights, "--api-key", "sesame", "--ctx-size", "2048", *exact, *hidden_defaults) as address:
+        yield address
+    weights.unlink()
+
+
+@pytest.fixture
+def generate(real_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PROBEKIT_API_KEY", "sesame")
+
+    def call(name, **options):
+        defaults = {"model": real_model, "limit": 2, "samples": 1, "max_new_tokens": 24, "dtype": "float32"}
+        return read_jsonl(probekit.generate("builtin:easy", out=tmp_path / f"{name}.jsonl", **defaults | options))
+
+    return call
+
+
+def test_greedy_ids_equal_the_local_ones(url, generate):
+    served, local = generate("served", server=url, temperature=0), generate("local", temperature=0)
+    for trace in (*served, *local):
+        del trace["sampling"]
+    assert served == local
+
+
+def test_the_servers_own_sampling_defaults_do_not_apply(url, generate):
+    traces = generate("t", server=url, limit=1, samples=6, max_new_tokens=10)
+    assert len({trace["response"] for trace in traces}) > 3
+    assert not any("warnings" in trace for trace in traces)
+
+
+def test_a_wrong_key_is_named(url, generate, monkeypatch):
+    monkeypatch.setenv("PROBEKIT_API_KEY", "wrong")
+    with pytest.raises(ProbekitError, match="refused the key"):
+        generate("t", server=url)
