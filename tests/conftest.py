@@ -1,8 +1,12 @@
+import os
 from functools import cache
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
 from support.tiny import save_model
+
+
+os.environ["PIP_NO_INDEX"] = "1"  # TransformerLens installs packages unasked
 
 
 @pytest.fixture(scope="session")

@@ -46,7 +46,9 @@ def test_hdf5_holds_everything_in_the_documented_layout(store, tmp_path):
 
 def test_export_streams(tmp_path, monkeypatch):
     monkeypatch.setattr("support.planted.WIDTH", 1024)
-    store = plant(tmp_path / "s.zarr", pools=("first", "last", "mean", "prompt"), topk=False)
+    monkeypatch.setattr("support.planted.LAYERS", 16)
+    store = plant(tmp_path / "s.zarr", topk=False)
+    probekit.export(store, out=tmp_path / "s.h5")  # so that no import counts
     tracemalloc.start()
     size = probekit.export(store, out=tmp_path / "s.h5").stat().st_size
     peak = tracemalloc.get_traced_memory()[1]

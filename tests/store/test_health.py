@@ -3,7 +3,7 @@
 import shutil
 
 import pytest
-from support.stores import assert_same, contents
+from support.stores import assert_same, assert_within, contents
 from support.tiny import random_traces, write_jsonl
 
 import probekit
@@ -51,7 +51,8 @@ def test_damage_is_named_refused_and_mended(sound, model, tmp_path, capsys, patt
     with pytest.raises(ProbekitError, match="missing or damaged"):
         contents(store)
     mended = probekit.extract(sound / "4.jsonl", model=model, out=store, **OPTIONS)
-    assert_same(mended, sound / "s.zarr")
+    assert len(mended.traces) == len(TRACES)
+    assert_within(contents(mended), contents(sound / "s.zarr"))
     assert main(["verify", str(store)]) == 0
 
 

@@ -6,7 +6,6 @@ none builds a [token, token] matrix. The libraries are imported late, because im
 
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from copy import deepcopy
 from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -27,7 +26,7 @@ SITES = ("neurons", "mlp", "residual")  # in the order in which a block reaches 
 
 
 class Hooks:
-    def __init__(self, network: Any, architecture: Architecture, tokenizer: Any) -> None:
+    def __init__(self, network: Any, architecture: Architecture) -> None:
         self._blocks = network.get_decoder().get_submodule(architecture.blocks)
         self._paths = {"neurons": architecture.down_projection or "", "mlp": architecture.mlp, "residual": ""}
 
@@ -47,10 +46,10 @@ class Hooks:
 
 
 class Nnsight(Hooks):
-    def __init__(self, network: Any, architecture: Architecture, tokenizer: Any) -> None:
+    def __init__(self, network: Any, architecture: Architecture) -> None:
         from nnsight import NNsight
 
-        super().__init__(network, architecture, tokenizer)
+        super().__init__(network, architecture)
         self._wrapped = NNsight(network)
         self._envoys = {envoy._module: envoy for envoy in self._wrapped.modules()}
 
@@ -64,19 +63,20 @@ class Nnsight(Hooks):
 class TransformerLens(Hooks):
     _POINTS = (("neurons", "mlp.out.hook_in"), ("mlp", "mlp.hook_out"), ("residual", "hook_out"))
 
-    def __init__(self, network: Any, architecture: Architecture, tokenizer: Any) -> None:
-        from transformer_lens.model_bridge import TransformerBridge
+    def __init__(self, network: Any, architecture: Architecture) -> None:
+        # Its usual loader would run `pip install torchvision` for a multimodal model, and so replace torch.
+        from transformer_lens.model_bridge.sources import build_bridge_from_module
 
         config = network.get_decoder().config
         implementation = config._attn_implementation
-        try:  # it would add tokens to our tokenizer
-            self._bridge = TransformerBridge.boot_transformers(
-                network.name_or_path, hf_model=network, tokenizer=deepcopy(tokenizer)
-            )
+        try:
+            self._bridge = build_bridge_from_module(network, type(network).__name__, hf_config=network.config)
         except ValueError as error:
             raise ProbekitError(f"TransformerLens cannot wrap this model: {error} Use --backend hooks.") from None
         for block in self._bridge.blocks:  # its own attention is eager, and knows nothing of packing
-            block.attn.forward = block.attn.original_component.forward
+            for part in block.attn.modules():
+                if (original := getattr(part, "original_component", None)) is not None:
+                    vars(part)["forward"] = original.forward  # it would pass an assignment on
             block.attn.original_component.config._attn_implementation = implementation
         config._attn_implementation = implementation
 

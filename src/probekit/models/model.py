@@ -59,7 +59,7 @@ class Model:
     @cached_property
     def backend(self) -> Hooks:
         _ = self.fingerprint  # before a library adds weights of its own
-        return self._backend(self.network, self.architecture, self.tokenizer)
+        return self._backend(self.network, self.architecture)
 
     @cached_property
     def weight_bytes(self) -> int:

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from os import PathLike
 from pathlib import Path
 from typing import TypeVar
@@ -38,10 +39,19 @@ def _reachable(remote: UPath) -> UPath:
     try:
         files.info(remote.path)
     except FileNotFoundError:
-        pass
+        _require_bucket(remote)
     except Exception as error:  # each file system has errors of its own for credentials and connections
         raise ProbekitError(f"Cannot reach {remote}: {error}. Check the URL, the endpoint and your keys.") from None
     return remote
+
+
+def _require_bucket(remote: UPath) -> None:
+    try:
+        with suppress(PermissionError):  # a key may be good for one prefix only
+            if remote.drive:
+                remote.fs.info(remote.drive)
+    except FileNotFoundError:
+        raise ProbekitError(f"There is no bucket {remote.drive}. Check the URL, or make the bucket first.") from None
 
 
 def put(path: Location, content: bytes | memoryview) -> None:
