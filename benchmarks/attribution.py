@@ -54,7 +54,19 @@ def ig() -> None:
     captum = partial(plain_captum, peer_model(real_model()), model)
     size = at_best("captum", partial(captum, traces[:2]), (STEPS // 4, STEPS // 2, STEPS)).args[-1]
     (expected, our_error), (found, their_error) = once(mine)[0], once(partial(captum, traces, size))[0]
-    require_equal("captum", found, expected, 10 * TOLERANCE)
+    require_equal("captum", found, expected, 4 * TOLERANCE)
+    if our_error > their_error + TOLERANCE:
+        raise SystemExit("The completeness error is larger than captum's, so their times mean nothing.")
     print(f"  median completeness error at {STEPS} steps: probekit {our_error:.4f}, captum {their_error:.4f}")
-    costs = race({"probekit": mine, "captum": partial(captum, traces, size)})
-    verdict("speed over captum", costs["captum"].seconds / costs["probekit"].seconds, at_least=2)
+    single = HOME / "ig-single.jsonl"
+    single.write_bytes(chosen[0].to_line())
+    mine_all, theirs_all, mine_one, theirs_one = race(
+        {
+            "probekit": mine,
+            "captum": partial(captum, traces, size),
+            "probekit, one trace": partial(ours, model, single, signals=("ig",), ig_steps=STEPS),
+            "captum, one trace": partial(captum, traces[:1], size),
+        }
+    ).values()
+    verdict("speed over captum", theirs_all.seconds / mine_all.seconds, at_least=2)
+    verdict("speed over captum on one trace, which shares nothing", theirs_one.seconds / mine_one.seconds)

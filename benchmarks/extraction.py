@@ -29,7 +29,7 @@ from probekit.models.workers import InProcess
 
 TWO, THREE = ("topk", "mlp"), ("topk", "mlp", "attention")
 OURS_TWO, OURS_THREE, BARE = "probekit, topk + mlp", "probekit, three signals", "bare forward pass"
-STOCK = "transformers hooks, stock kernel"
+SLICED = "hooks with a hand-sliced head"
 
 
 def ours(model: Model, traces: Path, read: Callable[[Any], Any] = bool, **options: Any) -> Any:
@@ -70,6 +70,7 @@ def _versus(costs: dict[str, Any], names: Sequence[str], target: float) -> None:
     verdict(
         f"speed over the fastest peer, {fastest}", costs[fastest].seconds / costs[OURS_TWO].seconds, at_least=target
     )
+    verdict(f"speed over {SLICED}", costs[SLICED].seconds / costs[OURS_TWO].seconds)
 
 
 def short() -> None:
@@ -82,19 +83,18 @@ def short() -> None:
         "transformers hooks": peers.plain_hooks(folder),
         "nnsight": peers.with_nnsight(folder),
         "transformer-lens": peers.with_transformer_lens(folder),
-        STOCK: peers.plain_hooks(folder, stock=True),
     }
-    check_peers(model, traces, others, lmprobe)
-    work = {name: partial(run, pairs) for name, run in ({BARE: peers.bare_forward(folder)} | others).items()}
+    runs = others | {SLICED: peers.plain_hooks(folder, sliced=True)}
+    check_peers(model, traces, runs, lmprobe)
+    runs[BARE] = peers.bare_forward(folder)
+    once(partial(runs[BARE], pairs[:2], 2))  # the check has warmed the others up
+    work = {name: partial(run, pairs) for name, run in runs.items()}
     work["lmprobe"] = partial(lmprobe, _texts(model, pairs))
-    stock = work.pop(STOCK)
     tuned = {name: at_best(name, run, (16, 64, 256) if CUDA else (2, 4, 8)) for name, run in work.items()}
-    tuned[STOCK] = partial(stock, tuned["transformers hooks"].args[-1])
     costs = race(
         {OURS_THREE: partial(ours, model, traces), OURS_TWO: partial(ours, model, traces, signals=TWO)} | tuned
     )
     _versus(costs, [*others, "lmprobe"], 1.5)
-    verdict(f"speed over {STOCK}", costs[STOCK].seconds / costs[OURS_TWO].seconds)
 
 
 def long() -> None:
@@ -106,21 +106,22 @@ def long() -> None:
         "nnsight, three signals": peers.with_nnsight(folder, attention=True),
         "transformer-lens, three signals": peers.with_transformer_lens(folder, attention=True),
     }
-    check_peers(model, random_traces("check", QWEN_VOCABULARY, 128, [1024]), two | three, lmprobe)
-    files = {k: random_traces(f"{k}k", QWEN_VOCABULARY, 128, [k * 1024]) for k in (8, 16, 32)}
+    sliced_three, longer = f"{SLICED}, three signals", "probekit, three signals, 32k tokens"
+    runs = two | three | {SLICED: peers.plain_hooks(folder, sliced=True)}
+    runs[sliced_three] = peers.plain_hooks(folder, attention=True, sliced=True)
+    check_peers(model, random_traces("check", QWEN_VOCABULARY, 128, [1024]), runs, lmprobe)
+    files = {k: random_traces(f"{k}k", QWEN_VOCABULARY, 128, [k * 1024]) for k in (16, 32)}
     pairs = token_pairs(files[16])
     costs = race(
         {OURS_THREE: partial(ours, model, files[16]), OURS_TWO: partial(ours, model, files[16], signals=TWO)}
-        | {name: partial(run, pairs, 1) for name, run in ({BARE: peers.bare_forward(folder)} | two | three).items()}
-        | {"lmprobe": partial(lmprobe, _texts(model, pairs), 1)}
+        | {name: partial(run, pairs, 1) for name, run in ({BARE: peers.bare_forward(folder)} | runs).items()}
+        | {"lmprobe": partial(lmprobe, _texts(model, pairs), 1), longer: partial(ours, model, files[32])}
     )
     _versus(costs, [*two, *three, "lmprobe"], 1)
-    if fitting := [name for name in three if name in costs]:
+    if fitting := [name for name in (*three, sliced_three) if name in costs]:
         leanest = min(fitting, key=lambda name: costs[name].peak_mb)
         verdict(f"peak memory over {leanest}", costs[OURS_THREE].peak_mb / costs[leanest].peak_mb, at_most=0.2)
-    least, most = (once(partial(ours, model, files[k]))[1].peak_mb for k in (8, 32))
-    print(f"  probekit's peak memory, from one run each: {least:,.0f} MB at 8k tokens, {most:,.0f} MB at 32k")
-    verdict("peak memory at 32k tokens over 8k", most / least, at_most=4)
+    verdict("peak memory at 32k tokens over 16k", costs[longer].peak_mb / costs[OURS_THREE].peak_mb, at_most=2)
 
 
 def scale() -> None:

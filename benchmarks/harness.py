@@ -68,9 +68,7 @@ def at_best(name: str, work: Callable[[int], Any], sizes: Iterable[int]) -> part
         with suppress(torch.OutOfMemoryError):
             trials[size] = once(partial(work, size))[1].seconds
     best = min(trials, key=trials.__getitem__)
-    print(
-        f"  {name}: batch size {best}, from", {size: round(seconds, 1) for size, seconds in trials.items()}, flush=True
-    )
+    print(f"  {name}: best at {best}, from", {size: round(seconds, 1) for size, seconds in trials.items()}, flush=True)
     return partial(work, best)
 
 

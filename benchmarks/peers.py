@@ -41,10 +41,12 @@ class Batch:
         ]
         self.found["attention"].append(torch.stack(entropies))
 
-    def finish(self, logits: Tensor) -> Outputs:
-        shift, tops = self.ids.shape[1] - logits.shape[1] + 1, []
-        for row, (a, b) in zip(logits, self.spans, strict=True):
-            pieces = row[a - shift : b - shift].split(16 if row.is_cpu else 1024)
+    def finish(self, last: Tensor, head: Callable[[Tensor], Tensor] = lambda logits: logits) -> Outputs:
+        """From the logits, or from the final states and the output head."""
+        shift, tops = self.ids.shape[1] - last.shape[1] + 1, []
+        for row, (a, b) in zip(last, self.spans, strict=True):
+            blocks = (head(states) for states in row[a - shift : b - shift].split(256 if row.is_cpu else 1024))
+            pieces = (piece for logits in blocks for piece in logits.split(16 if row.is_cpu else 1024))
             tops.append(torch.cat([piece.float().log_softmax(-1).topk(20).values for piece in pieces]).mean(0))
         return {name: torch.stack(layers) for name, layers in self.found.items() if layers} | {
             "topk": torch.stack(tops)
@@ -76,8 +78,9 @@ def bare_forward(folder: str) -> Callable[[Pairs, int], Outputs]:
     return in_batches(step)
 
 
-def plain_hooks(folder: str, attention: bool = False, stock: bool = False) -> Callable[[Pairs, int], Outputs]:
-    model = peer_model(folder, "eager" if attention else "sdpa", stock)
+def plain_hooks(folder: str, attention: bool = False, sliced: bool = False) -> Callable[[Pairs, int], Outputs]:
+    """`sliced` borrows an idea of probekit's: it runs the output head by hand, on a few response tokens at a time."""
+    model = peer_model(folder, "eager" if attention else "sdpa")
 
     def step(batch: Batch) -> Outputs:
         with ExitStack() as hooks:
@@ -86,6 +89,8 @@ def plain_hooks(folder: str, attention: bool = False, stock: bool = False) -> Ca
                 if attention:
                     hook = block.self_attn.register_forward_hook(lambda _, __, output: batch.pool_attention(output[1]))
                     hooks.enter_context(hook)
+            if sliced:
+                return batch.finish(model.model(batch.ids, use_cache=False).last_hidden_state, model.lm_head)
             return batch.finish(model(batch.ids, use_cache=False, logits_to_keep=batch.kept).logits)
 
     return in_batches(step)

@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import product
 
 import numpy as np
+import torch
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
 from sklearn.preprocessing import StandardScaler
+from threadpoolctl import threadpool_limits
 
-from benchmarks.harness import DEVICE, race, verdict
+from benchmarks.harness import DEVICE, at_best, once, race, verdict
 from probekit.probing.solver import fit_logistic
 from probekit.probing.sweep import PENALTIES
 
@@ -33,12 +36,12 @@ def ours(layers: Sequence[np.ndarray], labels: np.ndarray, training: np.ndarray)
 
 
 def scikit_learn(
-    layers: Sequence[np.ndarray], labels: np.ndarray, training: np.ndarray, converge: bool = False
+    layers: Sequence[np.ndarray], labels: np.ndarray, training: np.ndarray, threads: int, converge: bool = False
 ) -> np.ndarray:
     """At its quickest: float32, its default tolerance, one scaling for each fold, and warm starts."""
     margins = np.empty((len(layers), FOLDS, len(PENALTIES), len(labels)))
-    for layer, x in enumerate(layers):
-        for fold, rows in enumerate(training):
+    with threadpool_limits(threads):
+        for (layer, x), (fold, rows) in product(enumerate(layers), enumerate(training)):
             scaled = StandardScaler().fit(x[rows]).transform(x.astype(float) if converge else x)
             model = LogisticRegression(warm_start=True, max_iter=10_000, tol=1e-8 if converge else 1e-4)
             train = scaled[rows]
@@ -52,23 +55,24 @@ def sweep() -> None:
         print(f"  {traces} traces, {width} features")
         layers, labels = make_layers(traces, width)
         training = np.arange(traces) % FOLDS != np.arange(FOLDS)[:, None]
+        # Its BLAS and OpenMP pools can fight over the cores, so that fewer threads are many times faster.
+        trial = partial(scikit_learn, layers[:1], labels, training)
+        threads = at_best("scikit-learn, in threads", trial, sorted({1, torch.get_num_threads()})).args[-1]
         checked = layers[::13]
+        converged = once(partial(scikit_learn, checked, labels, training, threads, converge=True))[0]
         aucs = [
             [
                 roc_auc_score(labels[~training[at[1]]], margins[at][~training[at[1]]])
                 for at in np.ndindex(margins.shape[:3])
             ]
-            for margins in (ours(checked, labels, training), scikit_learn(checked, labels, training, converge=True))
+            for margins in (ours(checked, labels, training), converged)
         ]
-        verdict(
-            f"largest gap in AUC from a converged fit, over {len(aucs[0])} fits",
-            np.abs(np.subtract(*aucs)).max(),
-            at_most=0.002,
-        )
+        gap = np.abs(np.subtract(*aucs)).max()
+        verdict(f"largest gap in AUC from a converged fit, over {len(aucs[0])} fits", gap, at_most=0.002)
         costs = race(
             {
                 "probekit": partial(ours, layers, labels, training),
-                "scikit-learn": partial(scikit_learn, layers, labels, training),
+                "scikit-learn": partial(scikit_learn, layers, labels, training, threads),
             }
         )
         verdict("speed over scikit-learn", costs["scikit-learn"].seconds / costs["probekit"].seconds, at_least=10)

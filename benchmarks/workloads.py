@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
 
 import probekit
-from benchmarks.harness import CUDA, DEVICE, DTYPE
+from benchmarks.harness import CUDA, DEVICE, DTYPE, once
 from probekit.data.traces import Trace, read_traces
 from probekit.models.cpu import use_onednn
 
@@ -53,12 +53,12 @@ def real_model() -> str:
     return random_model("long", QWEN_VOCABULARY, **LONG_SHAPE)
 
 
+@cache
 def real_traces() -> Path:
     """The model's own samples: mixed lengths, several for each prompt."""
     out, problems = HOME / f"{Path(real_model()).name}-{DEVICE.type}.jsonl", 64 if CUDA else 3
-    if not out.exists():
-        probekit.generate("builtin", model=real_model(), out=out, limit=problems, samples=SAMPLES, max_new_tokens=192)
-    return out
+    options = {"limit": problems, "samples": SAMPLES, "max_new_tokens": 192}
+    return once(partial(probekit.generate, "builtin", model=real_model(), out=out, **options))[0]
 
 
 def random_model(name: str, vocabulary: int, **shape: int) -> str:
@@ -104,10 +104,9 @@ def token_pairs(path: Path) -> list[tuple[list[int], list[int]]]:
     return [(trace.prompt_token_ids or [], trace.response_token_ids or []) for trace in traces]
 
 
-def peer_model(folder: str, attention: str = "sdpa", stock: bool = False) -> Any:
-    """Unless `stock`, a peer gets probekit's faster CPU kernel too, so that a ratio measures the design alone."""
+def peer_model(folder: str, attention: str = "sdpa") -> Any:
+    """A peer gets probekit's faster CPU kernel too, so that a ratio measures the design alone."""
     model = AutoModelForCausalLM.from_pretrained(folder, dtype=DTYPE, attn_implementation=attention)
     model = model.to(DEVICE).eval().requires_grad_(False)
-    if not stock:
-        use_onednn(model)
+    use_onednn(model)
     return model

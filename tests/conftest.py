@@ -5,7 +5,6 @@ import pytest
 from huggingface_hub import try_to_load_from_cache
 from support.tiny import save_model
 
-
 os.environ["PIP_NO_INDEX"] = "1"  # TransformerLens installs packages unasked
 
 

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+import h5py
 import numpy as np
 import pytest
 
@@ -63,3 +64,13 @@ def test_version_1_results_can_be_read_reported_and_compared(tmp_path):
 def test_a_version_1_comparison_can_be_reported(tmp_path):
     page = probekit.report(shutil.copytree(FROZEN / "comparison-v1", tmp_path / "both")).read_text()
     assert "Runs compared with before" in page
+
+
+def test_a_version_1_store_is_sound_and_exports_as_it_did(tmp_path):
+    assert probekit.verify(STORE)["ok"]
+    with h5py.File(FROZEN / "export-v1.h5") as old, h5py.File(probekit.export(STORE, out=tmp_path / "s.h5")) as new:
+        names = []
+        old.visititems(lambda name, item: names.append(name) if isinstance(item, h5py.Dataset) else None)
+        assert "sequences/attention.rows/values" in names
+        for name in names:
+            np.testing.assert_array_equal(new[name], old[name])

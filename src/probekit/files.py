@@ -1,6 +1,7 @@
 """Files that appear whole or not at all, and the version check that every stored format shares."""
 
 import errno
+import glob
 import json
 import os
 import uuid
@@ -72,6 +73,9 @@ def exclusive(path: Path, part: str = "") -> Iterator[None]:
     except Timeout:
         raise ProbekitError(f"Another command is writing {path}. Wait for it, or give a new --out.") from None
     with held:
+        if not part:  # no one else is writing, so these are from a command that was killed
+            for partial in path.parent.glob(f".{glob.escape(path.name)}.????????.partial"):
+                partial.unlink(missing_ok=True)
         yield
 
 

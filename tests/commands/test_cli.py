@@ -57,6 +57,7 @@ def test_info_prints_json_or_text(tmp_path, capsys):
         ("grade t.jsonl --out o.jsonl --answer-column gold", "gold"),
         ("grade t.jsonl --out t.jsonl --limit 1", "would lose traces"),
         ("grade t.jsonl --out t.jsonl/o.jsonl", "t.jsonl"),
+        ("grade t.jsonl --out s3://bucket/o.jsonl", "Only stores can be at a URL"),
         ("extract absent.jsonl --model nobody/nothing", "absent.jsonl"),
         ("extract t.jsonl --model ./absent", "./absent does not exist"),
         ("extract t.jsonl --model .", "Cannot load the model"),

@@ -113,3 +113,8 @@ def test_a_model_that_its_weights_do_not_describe_is_refused(extract, model):
         extract(steered.model, "s")
     with pytest.raises(ProbekitError, match="float32 on cpu"):
         extract(steered, "s", dtype="bfloat16")
+
+
+def test_casting_a_loaded_model_does_not_round_its_rotary_frequencies(extract, model):
+    cast = AutoModelForCausalLM.from_pretrained(model).to(torch.bfloat16)
+    assert_same(extract(cast, "cast", signals="mlp"), extract(model, "named", signals="mlp", dtype="bfloat16"))

@@ -6,7 +6,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
-from support.tiny import CHAT, make_tokenizer, random_traces, write_jsonl
+from support.tiny import CHAT, make_tokenizer, random_traces, save_model, write_jsonl
 
 import probekit
 from probekit import ProbekitError
@@ -104,7 +104,7 @@ def test_a_signal_that_some_traces_lack_is_unfinished_not_filled_in(extract):
         ({"question_column": "body"}, "body"),
         ({"dtype": "bfloat16"}, "dtype float32 there, bfloat16 here"),
         ({"first_tokens": 8}, "first_tokens 16 there, 8 here"),
-        ({"signals": "ig", "ig_steps": 3}, "'steps': 2} there"),
+        ({"signals": "ig", "ig_steps": 3}, "in ig, steps 2 there, 3 here"),
         ({"out": "t.jsonl"}, "not a probekit store"),
         ({"out": "."}, "not a probekit store"),
         ({"device": "cuda:99"}, "cuda:99 is not available"),
@@ -201,3 +201,35 @@ def test_a_dump_of_rendered_prompts_is_not_rendered_again(extract):
     prompt = "<|start|>user\nq1<|end|>\n<|start|>assistant\n"
     store = extract([{"prompt": prompt, "response": "It is 4.<|end|>\n"}])
     assert make_tokenizer().decode(next(store.sequences("token_ids"))[1]) == prompt + "It is 4."
+
+
+def test_the_same_weights_under_another_config_are_another_model(extract, no_weights, tmp_path):
+    stretched = save_model(tmp_path / "yarn", rope_parameters={"rope_type": "yarn", "factor": 4.0})
+    store, other = extract(TRACES[:2]), extract(model=stretched, out="other.zarr")
+    assert store.recipe["weights"] == other.recipe["weights"]
+    no_weights()
+    with pytest.raises(ProbekitError, match="in config, in rope_parameters, rope_type default there, yarn here"):
+        extract(model=stretched)
+    with pytest.raises(ProbekitError, match="another config"):
+        probekit.probe(store.path, test=other.path, out=tmp_path / "results")
+
+
+def test_blocks_in_another_order_are_another_model(extract, model, tmp_path):
+    def swap(weights):
+        for name in [name for name in weights if "layers.0." in name]:
+            other = name.replace("layers.0.", "layers.1.")
+            weights[name], weights[other] = weights[other], weights[name]
+
+    extract(TRACES[:2])
+    with pytest.raises(ProbekitError, match=r"weights \w+ there"):
+        extract(model=edited_model(model, tmp_path / "swapped", swap))
+
+
+def test_a_job_stopped_between_two_passes_still_gives_new_traces_everything(extract, monkeypatch):
+    extract(TRACES[:3])
+    extract(TRACES[:3], signals="mlp", pool="tokens", layers=1)
+    writers = [job.Writer]
+    with monkeypatch.context() as patch, pytest.raises(IndexError):
+        patch.setattr(job, "Writer", lambda *arguments: writers.pop()(*arguments))
+        extract()
+    assert len(dict(extract().sequences("mlp.tokens", 1))) == len(TRACES)

@@ -199,3 +199,15 @@ def test_another_model_or_a_second_writer_is_refused(generate, model_of, tmp_pat
         generate(model=model_of(seed=1))
     with exclusive(tmp_path / "t.jsonl"), pytest.raises(ProbekitError, match="Another command is writing"):
         generate(samples=3)
+
+
+def test_another_template_or_config_is_refused(generate, model_of):
+    generate()
+    for options, cause in (({"template": CHAT + "<think>"}, "chat_template"), ({"rms_norm_eps": 0.1}, "config")):
+        with pytest.raises(ProbekitError, match=rf"{cause} \w+ there"):
+            generate(model=model_of(**options), samples=3)
+
+
+def test_a_template_that_prints_the_date_gives_the_same_prompt_every_day(generate, model_of):
+    (trace,) = generate(model=model_of(template="{{ strftime_now('%d %B %Y') }}" + CHAT), limit=1, samples=1)
+    assert trace["prompt"].startswith("01 January 2025<|start|>")

@@ -154,11 +154,13 @@ def test_one_of_several_served_models_must_be_named(server, generate):
     with pytest.raises(ProbekitError, match="--server-model: a, b"):
         generate()
     assert generate(server_model="b")[0]["sampling"]["server_model"] == "b"
-    with pytest.raises(ProbekitError, match="server_model 'b' there, 'a' here"):
+    with pytest.raises(ProbekitError, match="server_model b there, a here"):
         generate(server_model="a", samples=3)
 
 
-@pytest.mark.parametrize("url", ["ftp://localhost/v1", "http://me:key@localhost/v1", "http://localhost/v1?key=k"])
+@pytest.mark.parametrize(
+    "url", ["ftp://localhost", "http://[::1:80", "http://me:key@localhost/v1", "http://localhost/v1?key=k"]
+)
 def test_a_url_that_could_hold_a_key_is_refused(generate, url):
     with pytest.raises(ProbekitError, match="plain URL"):
         generate(server=url)

@@ -74,3 +74,9 @@ def test_pandas_has_a_column_for_each_value(store):
     assert list(store.to_pandas("topk", pool="last").columns[-2:]) == ["topk.last.20", "topk.last.21"]
     with pytest.raises(probekit.ProbekitError, match="layer 1 is not in"):
         store.to_pandas("mlp", 1)
+
+
+def test_a_killed_export_leaves_nothing_once_it_is_run_again(store, tmp_path):
+    (tmp_path / ".s.h5.0123abcd.partial").write_bytes(b"half")
+    probekit.export(store.path, out=tmp_path / "s.h5")
+    assert not list(tmp_path.glob("*.partial"))

@@ -72,3 +72,33 @@ def test_damage_to_traces_of_another_file_stays_an_error(sound, model, tmp_path)
     assert [sorted(damage["traces"]) for damage in probekit.verify(store)["damage"]] == [["t2", "t3"]]
     with pytest.raises(ProbekitError, match="missing or damaged"):
         contents(store)
+
+
+def test_a_part_that_lost_its_attributes_is_replayed_whole_or_kept(sound, model, tmp_path):
+    store = shutil.copytree(sound / "s.zarr", tmp_path / "s.zarr")
+    more = probekit.extract(sound / "4.jsonl", model=model, out=store, **OPTIONS | {"signals": "residual"})
+    expected = contents(more)
+    flip(next(store.glob("parts/*/residual")).with_name("zarr.json"))
+    with pytest.raises(ProbekitError, match="each file that went into the store"):
+        probekit.extract(sound / "2.jsonl", model=model, out=store, **OPTIONS)
+    assert [len(damage["traces"]) for damage in probekit.verify(store)["damage"]] == [4]
+    assert_same(probekit.extract(sound / "4.jsonl", model=model, out=store, **OPTIONS), expected)
+
+
+def test_losing_corrected_labels_never_brings_the_old_ones_back(sound, model, tmp_path):
+    store = shutil.copytree(sound / "s.zarr", tmp_path / "s.zarr")
+    corrected = write_jsonl(tmp_path / "t.jsonl", [*TRACES[:3], TRACES[3] | {"correct": True}])
+    probekit.extract(corrected, model=model, out=store, **OPTIONS)
+    flip(store / "labels/000002/zarr.json")
+    with pytest.raises(ProbekitError, match="labels/000002"):
+        probekit.extract(sound / "2.jsonl", model=model, out=store, **OPTIONS)
+    assert probekit.extract(corrected, model=model, out=store, **OPTIONS).traces["correct"][3]
+
+
+def test_a_large_job_reads_its_store_through_only_once_it_has_no_other_work(sound, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("probekit.extraction.job._QUICK_TO_READ", 0)
+    store = probekit.extract(sound / "2.jsonl", model=model, out=tmp_path / "s.zarr", **OPTIONS).path
+    flip(next(store.glob("parts/*/mlp/c.*")))
+    for sound_after in (False, True):
+        probekit.extract(sound / "4.jsonl", model=model, out=store, **OPTIONS)
+        assert probekit.verify(store)["ok"] == sound_after

@@ -76,4 +76,4 @@ def _settings(item: Field[Any]) -> dict[str, Any]:
         settings |= {"nargs": "+", "action": "extend"}
     if not item.metadata["positional"]:
         settings |= {"required": item.default is MISSING, "metavar": {int: "N", float: "X"}.get(kind)}
-    return settings | {"type": str if issubclass(kind, str) else kind, "help": text}
+    return settings | {"type": kind if kind in (int, float) else str, "help": text}

@@ -6,6 +6,7 @@ file system, and the work of one that dies is simply handed to another.
 
 import logging
 import os
+import signal
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -26,7 +27,7 @@ from probekit.models.workers import Item, Result
 
 _TRIES = 5
 _PATIENCE = 60  # seconds without a worker, before the user is told
-_IDENTITY = attrgetter("fingerprint", "tokenizer_fingerprint", "dtype_name")
+_IDENTITY = attrgetter("fingerprint", "checkpoint.behaviour", "tokenizer_fingerprint", "dtype_name")
 
 
 @contextmanager
@@ -43,7 +44,10 @@ def on_ray(options: WorkerOptions, backend: str | None) -> Iterator["Cluster"]:
     cluster = None
     try:
         if not joined:
+            on_sigterm = signal.getsignal(signal.SIGTERM)
             _start(ray, options)
+            if signal.getsignal(signal.SIGTERM) != on_sigterm:  # Ray puts in a handler of its own
+                signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
         cluster = Cluster(ray, options, checkpoint, backend, alone=not (joined or options.ray_address))
         yield cluster
     finally:
@@ -101,6 +105,8 @@ class Cluster:
         resources = ray.cluster_resources()
         has_gpus = options.device != "cpu" and (resources.get("GPU") or options.device != "auto")
         gpus = float(bool(has_gpus)) if options.gpus_per_worker is None else options.gpus_per_worker
+        if not (alone or gpus) and options.device == "auto" and options.gpus_per_worker is None:
+            warn("the Ray cluster has no GPU now, so its CPUs are used. --device cuda would wait for one.")
         self.count = options.workers or (max(1, int(resources.get("GPU", 0) / gpus)) if gpus else 1)
         if alone and self.count * gpus > resources.get("GPU", 0):
             raise ProbekitError(
@@ -195,7 +201,7 @@ class Cluster:
     def _require_same(self, identity: object) -> None:
         if identity != self._identity:
             raise ProbekitError(
-                f"The workers differ in their weights, tokenizer or dtype: {self._identity} and {identity}. "
+                f"The workers differ in their weights, config, tokenizer or dtype: {self._identity} and {identity}. "
                 "Give every machine the same model, and name the --dtype."
             )
 

@@ -95,6 +95,8 @@ def _notes(train: TraceSet, tests: list[TraceSet]) -> list[str]:
     recipes = [store.recipe for traces in (train, *tests) for store in traces.stores.values()]
     if len({recipe["weights"] for recipe in recipes}) > 1:
         notes.append(f"The stores come from different models: {', '.join(dict.fromkeys(r['model'] for r in recipes))}.")
+    elif any(recipe.get("config") != recipes[0].get("config") for recipe in recipes):
+        notes.append("The stores come from the same weights under different configs.")
     if len(dtypes := sorted({recipe["dtype"] for recipe in recipes})) > 1:
         notes.append(f"The stores were extracted in different dtypes: {', '.join(dtypes)}.")
     return notes

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from probekit.console import progress, say, warn
+from probekit.console import progress, say
 from probekit.data.shards import Shard
 from probekit.data.traces import Trace
 from probekit.extraction.batching import Item, batches, file_changed, gather
@@ -33,6 +33,7 @@ from probekit.store.writer import Writer
 from probekit.vocabulary import ATTENTION_STRIDE, TOP_K
 
 _Batch = Sequence[tuple[Trace, Entry]]
+_QUICK_TO_READ = 10**10  # bytes; a job that has stored more, and has work left, checks only the sizes of its files
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,9 @@ class Job:
             if "ig" in index.settings and not any(feature.signal == "ig" for feature in wanted):
                 self._ig = IgSettings(**index.settings["ig"])
             refuse_differences(root, index.settings, self._settings() | {"ig": asdict(self._ig)})
-            wanted = wanted | index.complete  # new traces get all that the others have
-        self._ig_settings = {"ig": asdict(self._ig)} if any(feature.signal == "ig" for feature in wanted) else {}
+            wanted = wanted | index.standard  # new traces get all that the others have
+        has_ig = any(feature.signal == "ig" for feature in wanted) or (index and "ig" in index.settings)
+        self._ig_settings = {"ig": asdict(self._ig)} if has_ig else {}
         self._survey = survey = Survey(self._encoder, any(feature.pool == "steps" for feature in wanted))
         survey.read(read(), skip_long)
         if index:
@@ -91,10 +93,8 @@ class Job:
         recipe = {"model": model.name, "revision": model.revision, "layers": model.layers} | settings
         lost_root = bool(index and not index.recipe)
         refuse_differences(self._root, start_store(self._root, recipe, lost_root), settings)
-        labels = Labels(self._root)
-        labels.update(self._survey.labels, self._survey.sampling, self._ig_settings)
-        if labels.damaged:
-            warn("replaced a damaged table of labels. Run `extract` on any other file that went into this store too.")
+        standard = index.standard if index else ()
+        Labels(self._root).update(self._survey.labels, self._survey.sampling, self._ig_settings, standard)
         if self._passes:
             self._replay(settings, opening)
         else:
@@ -105,10 +105,15 @@ class Job:
     def _plan(self, items: list[Item], wanted: set[Feature]) -> None:
         """Batches are cut from all the traces, stored or not, so that a resumed job forms the same ones."""
         ids = {item.entry.id for item in items}
-        parts = [part for part in (self._index.parts if self._index else ()) if not ids.isdisjoint(part.traces["id"])]
-        self._damaged |= damaged_parts(parts).keys()
+        index = self._index
+        parts = [part for part in (index.parts if index else ()) if not ids.isdisjoint(part.traces["id"])]
+        held = holdings_by_id(parts)
+        finished = all(wanted <= frozenset().union(*each) for each in {frozenset(held[name]) for name in ids})
+        self._damaged |= damaged_parts(parts, finished or sum(part.nbytes for part in parts) < _QUICK_TO_READ).keys()
         held = holdings_by_id(part for part in parts if part.name not in self._damaged)
-        lost = holdings_by_id(part for part in parts if part.name in self._damaged)
+        lost = holdings_by_id(
+            each for each in (*parts, *(index.lost_parts if index else ())) if each.name in self._damaged
+        )
         lacking = cache(lambda sound, broken: frozenset(wanted.union(*broken).difference(*sound)))
         planned: dict[frozenset[Feature], list[list[Item]]] = defaultdict(list)
         for batch in batches(items, self._batch_tokens):
@@ -157,6 +162,7 @@ class Job:
     def _settings(self) -> dict[str, Any]:
         model = self._workers.model
         return {
+            "config": model.checkpoint.behaviour,
             "tokenizer": model.tokenizer_fingerprint,
             "dtype": model.dtype_name,
             "first_tokens": self._encoder.first_tokens,

@@ -30,7 +30,10 @@ class _Passing(Exception):
 
 class Client:
     def __init__(self, url: str, retries: int, timeout: float) -> None:
-        parts = urlsplit(url if "://" in url else f"http://{url}")
+        try:
+            parts = urlsplit(url if "://" in url else f"http://{url}")
+        except ValueError:
+            parts = urlsplit("")
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or "@" in parts.netloc:
             raise ProbekitError(
                 f"--server takes a plain URL such as http://localhost:8000/v1. Put a key in {_KEY_NAMES[0]}."

@@ -1,5 +1,6 @@
 """A generation job: the traces that a file should hold, and sampling those that it lacks."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
@@ -11,7 +12,7 @@ from probekit.data.problems import Problem, digest
 from probekit.data.prompts import user_message
 from probekit.data.shards import Shard
 from probekit.data.traces import Trace
-from probekit.errors import ProbekitError
+from probekit.errors import ProbekitError, differences
 from probekit.files import exclusive
 from probekit.generation.file import TraceFile
 from probekit.generation.interface import Completion, Generator, Request, Sampling
@@ -53,7 +54,10 @@ class Job:
                 )
             self._prompts[problem.problem_id] = text, Request(ids, 0, chat_messages(message, system))
         self._settings = asdict(sampling) | {"seed": seed, "system": system, "prompt_template": template}
-        self._settings |= generator.settings()
+        self._settings |= generator.settings() | {
+            "config": digest(json.dumps(checkpoint.behaviour, sort_keys=True)),
+            "chat_template": digest(str(checkpoint.tokenizer.chat_template)),
+        }
         self._wanted = {f"{p.problem_id}-{sample}": (p, sample) for p in problems for sample in range(samples)}
         share = shard.share(self._prompts)
         self._own = [name for name, (problem, _) in self._wanted.items() if problem.problem_id in share]
@@ -145,10 +149,9 @@ class Job:
 
     def _check(self, record: dict[str, Any], where: str) -> None:
         stored, settings = record["sampling"], self._settings
-        if changed := [key for key, value in settings.items() if stored.get(key) != value]:
-            differences = "; ".join(f"{key} {stored.get(key)!r} there, {settings[key]!r} here" for key in changed)
+        if changed := differences({key: stored.get(key) for key in settings}, settings):
             raise ProbekitError(
-                f"{where} was sampled another way, from {stored.get('model')}: {differences}. "
+                f"{where} was sampled another way, from {stored.get('model')}: {changed}. "
                 "Use the same model and settings, or give a new --out."
             )
         problem = self._wanted[record["id"]][0] if record["id"] in self._wanted else None

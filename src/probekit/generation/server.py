@@ -34,7 +34,8 @@ class ServerGenerator:
         self._dialect: _Dialect | None = None
 
     def settings(self) -> dict[str, Any]:
-        return {"dtype": None, "server_model": self._served}
+        """With no weights to fingerprint, names are all that tell two models apart."""
+        return {"model": self.checkpoint.name, "dtype": None, "server_model": self._served}
 
     def fingerprint(self) -> None:
         return None

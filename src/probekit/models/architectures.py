@@ -36,6 +36,14 @@ ARCHITECTURES = {
     "smollm3": _DENSE,
 }
 
+# What in these architectures' configs changes their output, and does not show in their weights.
+BEHAVIOUR = (
+    "activation_function", "attn_logit_softcapping", "final_logit_softcapping", "hidden_act", "hidden_activation",
+    "layer_norm_epsilon", "no_rope_layers", "norm_topk_prob", "num_attention_heads", "num_experts_per_tok",
+    "query_pre_attn_scalar", "rms_norm_eps", "rope_parameters", "scale_attn_by_inverse_layer_idx",
+    "scale_attn_weights", "sliding_window",
+)  # fmt: skip
+
 
 @dataclass(frozen=True)
 class Sizes:

@@ -1,5 +1,6 @@
 """Finding a checkpoint (a Hub id, a folder or a LoRA adapter), and loading its pieces."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from transformers.utils import cached_file
 
 from probekit.errors import ProbekitError, missing_extra
 from probekit.files import read_json
+from probekit.models.architectures import BEHAVIOUR
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,16 @@ class Checkpoint:
             original = rope.get("original_max_position_embeddings") or length
             return max(length, int(original * (rope.get("factor") or 1)))
         return length
+
+    @property
+    def behaviour(self) -> dict[str, Any]:
+        """The part of the config that a recipe records."""
+        config = self.config.get_text_config()
+        found = {name: getattr(config, name, None) for name in BEHAVIOUR}
+        if found["sliding_window"] and (kinds := getattr(config, "layer_types", None)):
+            found["sliding_layers"] = [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
+        found = {name: value for name, value in found.items() if value is not None}
+        return json.loads(json.dumps({"model_type": config.model_type} | found))
 
     def load_weights(self, dtype: torch.dtype, device_map: str | torch.device) -> Any:
         with self._explained():

@@ -10,7 +10,7 @@ from functools import reduce
 from typing import Any
 
 import torch
-from accelerate import dispatch_model
+from accelerate import dispatch_model, init_empty_weights
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
@@ -78,8 +78,9 @@ class _Loaded(Checkpoint):
 
     def load_weights(self, dtype: torch.dtype, device_map: str | torch.device) -> Any:
         theirs = self._network
-        with torch.device("meta"):
-            ours = AutoModelForCausalLM.from_config(copy.deepcopy(self.config), attn_implementation="eager")
+        with init_empty_weights(include_buffers=False):
+            config = copy.deepcopy(self.config)
+            ours = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype)
         shared: dict[int, nn.Parameter] = {}  # so that tied weights stay tied
         for name, blank in (
             *ours.named_parameters(remove_duplicate=False),
@@ -90,6 +91,8 @@ class _Loaded(Checkpoint):
                 raise ProbekitError(f"The loaded model's {name} is missing, packed or offloaded. {_ADVICE}")
             if isinstance(blank, nn.Parameter):
                 tensor = shared.setdefault(tensor.data_ptr(), nn.Parameter(tensor.data, requires_grad=False))
+            else:  # made from the config, because `model.to(dtype)` rounds the rotary frequencies too
+                tensor = blank.to(tensor.device)
             owner, _, leaf = name.rpartition(".")
             setattr(ours.get_submodule(owner), leaf, tensor)
         if len(set(getattr(theirs, "hf_device_map", {}).values())) > 1:

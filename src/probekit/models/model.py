@@ -119,7 +119,10 @@ class Model:
     def fingerprint(self) -> str:
         """A digest of every weight, the same whether they were loaded as float32 or bfloat16."""
         weights = [*self.decoder.parameters(), self.network.get_output_embeddings().weight]
-        return hashlib.sha256(b"".join(sorted(map(_digest, weights)))).hexdigest()[:16]
+        layers = {weight: layer for layer, block in enumerate(self.blocks) for weight in block.parameters()}
+        # Sorted, because versions of transformers may list a block's weights in another order.
+        digests = sorted(b"%d" % layers.get(weight, -1) + _digest(weight) for weight in weights)
+        return hashlib.sha256(b"".join(digests)).hexdigest()[:16]
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:

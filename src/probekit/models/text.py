@@ -1,12 +1,15 @@
 """Between text and token ids: chat templates, exact decoding, and where each token lies in the text."""
 
 from collections.abc import Sequence
+from datetime import datetime
 from typing import Any
 
 import jinja2
 import numpy as np
 
 from probekit.errors import ProbekitError
+
+_TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job resumed tomorrow has the same prompts
 
 
 def chat_messages(message: str, system: str | None) -> list[dict[str, str]]:
@@ -21,7 +24,9 @@ def render_prompt(tokenizer: Any, message: str, system: str | None) -> str:
         return (tokenizer.bos_token if adds_bos else "") + (f"{system}\n\n" if system else "") + f"{message}\n"
     messages = chat_messages(message, system)
     try:
-        return tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        return tokenizer.apply_chat_template(
+            messages, tokenize=False, add_generation_prompt=True, strftime_now=_TODAY.strftime
+        )
     except jinja2.TemplateError as error:
         raise ProbekitError(
             f"The model's chat template refused the prompt: {error}. "

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from probekit.errors import ProbekitError
+from probekit.errors import ProbekitError, differences
 from probekit.files import check_version, read_json, read_tensors, write_json, write_tensors
 from probekit.store.reader import Store
 
@@ -53,6 +53,11 @@ def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transf
         raise ProbekitError(
             f"{store.path} comes from another model ({other['model']}, weights {other['weights']}) than {owner} "
             f"({recipe['model']}, weights {recipe['weights']}). Pass --transfer if that is the experiment."
+        )
+    if not transfer and (changed := differences(recipe.get("config", {}), other.get("config", {}))):
+        raise ProbekitError(
+            f"{store.path} comes from a model with another config than {owner} ({changed}). "
+            "Pass --transfer if that is the experiment."
         )
     for key in ("first_tokens", "top_k", "attention_stride", "ig"):
         if key in recipe and key in other and recipe[key] != other[key]:

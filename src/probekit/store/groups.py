@@ -1,7 +1,7 @@
 """The Zarr groups that make up a store: its root, and the immutable ones that writers commit.
 
 A group exists once its `zarr.json` does. A receipt is written after that, so that a committed group which has
-gone missing can be told from one that a killed job never finished.
+gone missing can be told from one that a killed job never finished, and so that what it held is known.
 """
 
 import json
@@ -30,7 +30,7 @@ class Damage:
     def error(self, root: Location) -> ProbekitError:
         return ProbekitError(
             f"Part of {root} is missing or damaged: {self}. `probekit verify` lists all damage, and running "
-            "`probekit extract` again mends it."
+            "`probekit extract` again, on each file that went into the store, mends it."
         )
 
 
@@ -45,7 +45,7 @@ def read_root(root: Location) -> dict[str, Any] | None:
     attributes = _attributes(root) or {}
     if attributes.get("format") == _KIND:
         check_version(attributes, FORMAT_VERSION, root)
-        return attributes if attributes.get("crc32") == _checksum(attributes) else None
+        return attributes if _is_sound(attributes) else None
     if (_attributes(root / _RECEIPTS) or {}).get("format") == _KIND:
         return None
     raise ProbekitError(f"{root} is not a probekit store. Give a store's folder, or a new path for a new one.")
@@ -66,10 +66,10 @@ def start_store(root: Location, recipe: Mapping[str, Any], replace_root: bool = 
     return attributes["recipe"]
 
 
-def commit(root: Location, kind: str, name: str, attributes: Mapping[str, Any]) -> bool:
+def commit(root: Location, kind: str, name: str, attributes: Mapping[str, Any], receipt: Mapping[str, Any]) -> bool:
     """Add a group, unless another job has taken its name."""
     if created := put_new(root / kind / name / "zarr.json", _encode(attributes)):
-        put(root / _RECEIPTS / f"{kind}-{name}" / "zarr.json", _encode({}))
+        put(root / _RECEIPTS / f"{kind}-{name}" / "zarr.json", _encode(receipt))
     return created
 
 
@@ -89,21 +89,28 @@ class Groups:
         names = sorted(receipts.union(name for name in names_in(root / kind) if "." not in name))
         self.sound: dict[str, dict[str, Any]] = {}
         self.damaged: dict[str, Damage] = {}
+        self.receipts: dict[str, dict[str, Any]] = {}  # of the damaged ones, where they can be read
         self.unfinished: list[str] = []
         for name, content in zip(names, for_each(root, _content, [root / kind / name for name in names]), strict=True):
             attributes = _decode(content)
-            if attributes and attributes.get("crc32") == _checksum(attributes):
+            if attributes and _is_sound(attributes):
                 self.sound[name] = attributes
             elif content is None and name not in receipts:
                 self.unfinished.append(name)
             else:
                 problem = "is missing" if content is None else "fails its checksum"
                 self.damaged[name] = Damage(f"{kind}/{name}/zarr.json", problem)
+                if (receipt := _attributes(root / _RECEIPTS / f"{kind}-{name}")) and _is_sound(receipt):
+                    self.receipts[name] = receipt
 
 
 def _encode(attributes: Mapping[str, Any]) -> bytes:
     group = {"zarr_format": 3, "node_type": "group", "attributes": {**attributes, "crc32": _checksum(attributes)}}
     return json.dumps(group, allow_nan=False).encode() + b"\n"
+
+
+def _is_sound(attributes: Mapping[str, Any]) -> bool:
+    return attributes.get("crc32") == _checksum(attributes)
 
 
 def _checksum(attributes: Mapping[str, Any]) -> int:

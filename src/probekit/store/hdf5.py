@@ -9,7 +9,7 @@ import numpy as np
 
 from probekit.console import progress, warn
 from probekit.errors import ProbekitError, missing_extra
-from probekit.files import replacing
+from probekit.files import exclusive, replacing
 from probekit.store.index import Index
 from probekit.store.layout import Feature, has_layers
 from probekit.vocabulary import VECTOR_POOLS
@@ -35,7 +35,7 @@ def export_store(index: Index, out: Path) -> None:
     sequences = {f"{s}.{pool}": held for (s, pool), held in layers.items() if (s, pool) not in pooled}
     sequences |= {name: [None] for name in index.sequences if not has_layers(name) and index.all_have(name)}
 
-    with replacing(out) as raw, h5py.File(raw, "w") as file:
+    with exclusive(out), replacing(out) as raw, h5py.File(raw, "w") as file:
         file.attrs.update(
             format=_KIND,
             format_version=FORMAT_VERSION,

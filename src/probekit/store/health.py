@@ -11,11 +11,10 @@ from probekit.store.location import Location
 from probekit.store.parts import Part
 
 
-def damaged_parts(parts: Sequence[Part]) -> dict[str, list[Damage]]:
-    """By part, from reading every byte."""
+def damaged_parts(parts: Sequence[Part], in_full: bool = True) -> dict[str, list[Damage]]:
     found = {}
     with ThreadPoolExecutor(8) as threads, progress("verify", len(parts), "part", quiet=not parts) as bar:
-        for part, damage in zip(parts, threads.map(Part.damage, parts), strict=True):
+        for part, damage in zip(parts, threads.map(lambda part: part.damage(in_full), parts), strict=True):
             if damage:
                 found[part.name] = damage
             bar.update()
@@ -25,7 +24,8 @@ def damaged_parts(parts: Sequence[Part]) -> dict[str, list[Damage]]:
 def verify_store(root: Location) -> dict[str, Any]:
     index = Index(root)
     by_part = damaged_parts(index.parts)
-    listed: list[tuple[Damage, list[str]]] = [(damage, []) for damage in index.damage]
+    lost = {index.unreadable_parts[part.name]: part.traces["id"] for part in index.lost_parts}
+    listed = [(damage, lost.get(damage, [])) for damage in index.damage]
     listed += [(damage, part.traces["id"]) for part in index.parts for damage in by_part.get(part.name, ())]
     return {
         "store": str(root),
@@ -44,7 +44,7 @@ def clear_damage(root: Location, damaged: set[str]) -> None:
     held = holdings_by_id(part for part in index.parts if part.name not in damaged)
     kept = {
         part.name
-        for part in index.parts
+        for part in (*index.parts, *index.lost_parts)
         if part.name in damaged and any(part.features.difference(*held[name]) for name in part.traces["id"])
     }
     for name in sorted(damaged - kept):

@@ -13,7 +13,7 @@ from probekit.store.groups import FORMAT_VERSION, LABELS, PARTS, Damage, Groups,
 from probekit.store.labels import Label, Labels
 from probekit.store.layout import Entry, Feature, has_layers
 from probekit.store.location import Location
-from probekit.store.parts import Part
+from probekit.store.parts import Contents, Part
 from probekit.vocabulary import SIGNALS, VECTOR_POOLS
 
 _Holding = tuple[Part, np.ndarray, np.ndarray]  # a part, rows in it, and the same traces' rows in the store
@@ -29,7 +29,8 @@ class Index:
         self.version: int = root["format_version"] if root else FORMAT_VERSION
         groups = Groups(path, PARTS)  # before the labels, which a writer stores first
         self.parts = [Part(path, name, attributes) for name, attributes in groups.sound.items()]
-        self.unreadable_parts, self.unfinished_parts = set(groups.damaged), groups.unfinished
+        self.unreadable_parts, self.unfinished_parts = groups.damaged, groups.unfinished
+        self.lost_parts = [Contents(*receipt) for receipt in groups.receipts.items()]
         self._labels = labels = Labels(path)
         self.sampling = labels.sampling
         self.settings = self._shared_settings()
@@ -68,6 +69,11 @@ class Index:
     @cached_property
     def complete(self) -> set[Feature]:
         return {feature for feature, held in self.coverage.items() if held.all()}
+
+    @property
+    def standard(self) -> set[Feature]:
+        """What every trace is meant to have: all that is complete, or was when a job brought new traces."""
+        return self.complete | self._labels.standard
 
     @property
     def digests(self) -> dict[str, str]:
@@ -179,7 +185,7 @@ class Index:
         return ProbekitError(f"{self.path} holds {what}. Extract into a new store.")
 
 
-def holdings_by_id(parts: Iterable[Part]) -> dict[str, set[frozenset[Feature]]]:
+def holdings_by_id(parts: Iterable[Contents]) -> dict[str, set[frozenset[Feature]]]:
     """The features of each part that holds a trace."""
     held = defaultdict(set)
     for part in parts:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from probekit.errors import ProbekitError
 from probekit.store.groups import LABELS, Groups, commit, discard
-from probekit.store.layout import refuse_differences
+from probekit.store.layout import Feature, refuse_differences
 from probekit.store.location import Location
 
 
@@ -27,7 +27,7 @@ def refuse_other_texts(root: Location, digests: Mapping[str, str], labels: Mappi
     for name, label in labels.items():
         if digests.get(name, label.digest) != label.digest:
             raise ProbekitError(
-                f"Trace {name} has changed since it went into {root}: its text or its prompt differs. "
+                f"Trace {name} has changed since a job listed it in {root}: its text or its prompt differs. "
                 "Give it a new id, or extract into a new store."
             )
 
@@ -42,9 +42,16 @@ class Labels:
         return {name: label.digest for name, label in self.by_id.items()}
 
     def update(
-        self, labels: Mapping[str, Label], sampling: Iterable[dict[str, Any]], settings: Mapping[str, Any]
+        self,
+        labels: Mapping[str, Label],
+        sampling: Iterable[dict[str, Any]],
+        settings: Mapping[str, Any],
+        standard: Iterable[Feature] = (),
     ) -> None:
-        """Record what has changed, and then drop any damaged table."""
+        """Record what has changed, and then drop any damaged table whose traces have all been listed again.
+
+        `standard` is what new traces are to get, so that a job which is resumed halfway still knows it.
+        """
         while True:
             refuse_differences(self._root, self.settings, settings)
             refuse_other_texts(self._root, self.digests, labels)
@@ -53,16 +60,19 @@ class Labels:
                 break
             columns = {field: [label[i] for label in changed.values()] for i, field in enumerate(Label._fields)}
             table = {"id": list(changed), **columns, "sampling": list(sampling), "settings": settings}
-            if commit(self._root, LABELS, f"{self._next:06}", table):
+            if commit(
+                self._root, LABELS, f"{self._next:06}", table | {"standard": sorted(standard)}, {"id": table["id"]}
+            ):
                 break
             self._read()
-        for name in self.damaged:
-            discard(self._root, f"{LABELS}/{name}")
+        for table_name in self.damaged:
+            if not any(lost_in == table_name and name not in labels for name, lost_in in self._lost.items()):
+                discard(self._root, f"{LABELS}/{table_name}")
 
     def _is_news(self, name: str, label: Label) -> bool:
         """A trace that was never graded does not erase a stored label."""
         graded = label.correct is not None or label.grade_reason is not None
-        return name not in self.by_id or (graded and label != self.by_id[name])
+        return name not in self.by_id or name in self._lost or (graded and label != self.by_id[name])
 
     def _read(self) -> None:
         tables = Groups(self._root, LABELS)
@@ -71,7 +81,13 @@ class Labels:
         self.by_id: dict[str, Label] = {}
         self.sampling: list[dict[str, Any]] = []  # each distinct setting that the traces were generated with
         self.settings: dict[str, Any] = {}
+        self.standard: set[Feature] = set()
+        self._lost: dict[str, str] = {}  # by trace: the damaged table that had its latest label
+        if tables.receipts:
+            latest = {i: name for name, each in sorted((tables.sound | tables.receipts).items()) for i in each["id"]}
+            self._lost = {name: table for name, table in latest.items() if table in tables.damaged}
         for table in tables.sound.values():
+            self.standard.update(map(Feature._make, table["standard"]))
             rows = zip(*(table[name] for name in Label._fields), strict=True)
             self.by_id.update(zip(table["id"], map(Label._make, rows), strict=True))
             self.sampling += [settings for settings in table["sampling"] if settings not in self.sampling]

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probekit.errors import ProbekitError
+from probekit.errors import ProbekitError, differences
 from probekit.vocabulary import LAYERED_SIGNALS, VECTOR_POOLS
 
 
@@ -90,9 +90,9 @@ def has_layers(array_name: str) -> bool:
 
 
 def refuse_differences(root: object, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    if changed := [name for name, value in settings.items() if stored.get(name, value) != value]:
-        differences = "; ".join(f"{name} {stored[name]} there, {settings[name]} here" for name in changed)
+    shared = [name for name in settings if name in stored]
+    if changed := differences(*({name: each[name] for name in shared} for each in (stored, settings))):
         model = f", with the model {stored['model']}" if "model" in stored else ""
         raise ProbekitError(
-            f"{root} was made another way{model}: {differences}. Use the same model and settings, or give a new --out."
+            f"{root} was made another way{model}: {changed}. Use the same model and settings, or give a new --out."
         )

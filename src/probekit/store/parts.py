@@ -17,7 +17,7 @@ from probekit.store.layout import Entry, Grid, Plan, Record, features_of, has_la
 from probekit.store.location import Location, open_array, put
 
 _CHUNK_BYTES = 2**22  # of a sequence array, so that one trace can be read without the rest
-_READ_BYTES = 2**23
+_READ_BYTES = 2**20
 
 
 def write_part(root: Location, plan: Plan, records: Sequence[Record], settings: Mapping[str, Any]) -> None:
@@ -28,12 +28,10 @@ def write_part(root: Location, plan: Plan, records: Sequence[Record], settings: 
         with suppress(OSError):
             discard(root, f"{PARTS}/{name}")  # a full disk gets its space back
         raise
-    attributes = {
-        "settings": settings,
-        "signals": {signal: asdict(grid) for signal, grid in plan.items()},
-        "traces": dict(zip(Entry._fields, zip(*(record.entry for record in records), strict=True), strict=True)),
-    }
-    commit(root, PARTS, name, attributes | arrays)
+    signals = {signal: asdict(grid) for signal, grid in plan.items()}
+    traces = dict(zip(Entry._fields, zip(*(record.entry for record in records), strict=True), strict=True))
+    attributes = {"settings": settings, "signals": signals, "traces": traces} | arrays
+    commit(root, PARTS, name, attributes, {"signals": signals, "traces": {"id": traces["id"]}})
 
 
 def _write_arrays(folder: Location, records: Sequence[Record]) -> dict[str, Any]:
@@ -80,17 +78,25 @@ def _write_array(
     return {key: [content.nbytes, zlib.crc32(content)] for key, content in contents.items()}
 
 
-class Part:
-    def __init__(self, root: Location, name: str, attributes: Mapping[str, Any]) -> None:
-        self._root, self.name = root, name
-        self.settings: dict[str, Any] = attributes["settings"]
+class Contents:
+    """Which features of which traces a part holds. Its receipt says this much."""
+
+    def __init__(self, name: str, attributes: Mapping[str, Any]) -> None:
+        self.name = name
         self.traces: dict[str, list[Any]] = attributes["traces"]
-        self.offsets: dict[str, list[int]] = attributes["offsets"]
-        self.files: dict[str, dict[str, list[int]]] = attributes["files"]  # by array and file: size and CRC-32
         self.plan = {
             signal: Grid(tuple(grid["pools"]), tuple(grid["layers"])) for signal, grid in attributes["signals"].items()
         }
         self.features = frozenset(features_of(self.plan))
+
+
+class Part(Contents):
+    def __init__(self, root: Location, name: str, attributes: Mapping[str, Any]) -> None:
+        super().__init__(name, attributes)
+        self._root = root
+        self.settings: dict[str, Any] = attributes["settings"]
+        self.offsets: dict[str, list[int]] = attributes["offsets"]
+        self.files: dict[str, dict[str, list[int]]] = attributes["files"]  # by array and file: size and CRC-32
 
     @property
     def nbytes(self) -> int:
@@ -106,8 +112,9 @@ class Part:
             self._require(array, shards_in_full=True)
             raise
 
-    def damage(self) -> list[Damage]:
-        found = (self._check(array, key, True) for array, files in self.files.items() for key in files)
+    def damage(self, in_full: bool) -> list[Damage]:
+        """From the files' sizes, or from every byte."""
+        found = (self._check(array, key, in_full) for array, files in self.files.items() for key in files)
         return list(filter(None, found))
 
     def _require(self, array: str, shards_in_full: bool) -> None:

@@ -1,8 +1,8 @@
 """Gathering records into parts, and writing them while the model goes on."""
 
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from time import monotonic
 from typing import Any, Self
 
 from probekit.store.layout import Plan, Record
@@ -10,6 +10,7 @@ from probekit.store.location import Location
 from probekit.store.parts import write_part
 
 PART_BYTES = 2**31
+_LONGEST_WAIT = 900  # seconds
 
 
 def part_traces(total: int) -> int:
@@ -22,9 +23,10 @@ class Writer:
 
     def __init__(self, root: Location, plan: Plan, settings: Mapping[str, Any], total: int) -> None:
         self._root, self._plan, self._settings, self._size = root, plan, settings, part_traces(total)
+        self._least = total // 400  # `total` counts the traces of every shard
         self._pending: list[Record] = []
         self._bytes = 0
-        self._started = self._flushed = time.monotonic()
+        self._started = self._flushed = monotonic()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
 
@@ -40,15 +42,16 @@ class Writer:
         """A batch stays in one part, so a resumed job finds it whole or not at all, and rounds the same way."""
         self._pending += batch
         self._bytes += sum(record.nbytes for record in batch)
-        now = time.monotonic()
-        # A kill loses what is pending: at most a fifth of the work so far, yet a long job makes few parts.
-        patience = min(max(10, (now - self._started) / 5), 900)
-        if len(self._pending) >= self._size or self._bytes >= PART_BYTES or now - self._flushed > patience:
+        now = monotonic()
+        # A kill loses what is pending: a fifth of the work so far, unless that would make too many parts.
+        waited = now - self._flushed
+        due = waited > max(10, (now - self._started) / 5) and len(self._pending) >= self._least
+        if due or waited > _LONGEST_WAIT or len(self._pending) >= self._size or self._bytes >= PART_BYTES:
             self._flush()
 
     def _flush(self) -> None:
         self._wait()
-        ready, self._pending, self._bytes, self._flushed = self._pending, [], 0, time.monotonic()
+        ready, self._pending, self._bytes, self._flushed = self._pending, [], 0, monotonic()
         if ready:
             self._writing = self._thread.submit(write_part, self._root, self._plan, ready, self._settings)
 
