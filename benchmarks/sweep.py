@@ -50,6 +50,11 @@ def scikit_learn(
     return margins
 
 
+def aucs(margins: np.ndarray, labels: np.ndarray, training: np.ndarray) -> np.ndarray:
+    fits = ((margins[at], ~training[at[1]]) for at in np.ndindex(margins.shape[:3]))
+    return np.array([roc_auc_score(labels[held_out], scores[held_out]) for scores, held_out in fits])
+
+
 def sweep() -> None:
     for traces, width in ((2000, 1024), (500, 5120)):
         print(f"  {traces} traces, {width} features")
@@ -59,16 +64,16 @@ def sweep() -> None:
         trial = partial(scikit_learn, layers[:1], labels, training)
         threads = at_best("scikit-learn, in threads", trial, sorted({1, torch.get_num_threads()})).args[-1]
         checked = layers[::13]
-        converged = once(partial(scikit_learn, checked, labels, training, threads, converge=True))[0]
-        aucs = [
-            [
-                roc_auc_score(labels[~training[at[1]]], margins[at][~training[at[1]]])
-                for at in np.ndindex(margins.shape[:3])
-            ]
-            for margins in (ours(checked, labels, training), converged)
-        ]
-        gap = np.abs(np.subtract(*aucs)).max()
-        verdict(f"largest gap in AUC from a converged fit, over {len(aucs[0])} fits", gap, at_most=0.002)
+        converged, cost = once(partial(scikit_learn, checked, labels, training, threads, converge=True))
+        quick = once(partial(scikit_learn, checked, labels, training, threads))[0]
+        exact, mine, theirs = (
+            aucs(each, labels, training) for each in (converged, ours(checked, labels, training), quick)
+        )
+        verdict(
+            f"largest gap in AUC from a converged fit, over {len(exact)} fits", abs(mine - exact).max(), at_most=0.002
+        )
+        verdict("the same for scikit-learn, as it is timed here", abs(theirs - exact).max())
+        print(f"  scikit-learn took {cost.seconds / len(checked):.1f} s a layer to converge")
         costs = race(
             {
                 "probekit": partial(ours, layers, labels, training),
