@@ -10,7 +10,7 @@ demo: .venv/.core
 install: .venv/.all
 
 test: .venv/.all
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.all
 	$(BIN)/ruff check .

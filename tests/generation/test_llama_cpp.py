@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 from support.llama_cpp import serving, write_gguf
-from support.tiny import read_jsonl
+from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
@@ -26,24 +26,33 @@ def url(real_model, tmp_path_factory):
 def generate(real_model, tmp_path, monkeypatch):
     monkeypatch.setenv("PROBEKIT_API_KEY", "sesame")
 
-    def call(name, **options):
-        defaults = {"model": real_model, "limit": 2, "samples": 1, "max_new_tokens": 24, "dtype": "float32"}
-        return read_jsonl(probekit.generate("builtin:easy", out=tmp_path / f"{name}.jsonl", **defaults | options))
+    def call(name, questions=("Write a long story.",), **options):
+        problems = write_jsonl(tmp_path / "p.jsonl", [{"question": question} for question in questions])
+        defaults = {"model": real_model, "samples": 1, "max_new_tokens": 24, "dtype": "float32"}
+        return read_jsonl(probekit.generate(problems, out=tmp_path / f"{name}.jsonl", **defaults | options))
 
     return call
 
 
 def test_greedy_ids_equal_the_local_ones(url, generate):
-    served, local = generate("served", server=url, temperature=0), generate("local", temperature=0)
+    options = {"temperature": 0, "prompt_template": "{question}", "questions": ["Hi!", "Write a long story."]}
+    served, local = generate("served", server=url, **options), generate("local", **options)
+    assert [trace["finish_reason"] for trace in served] == ["stop", "length"]
     for trace in (*served, *local):
         del trace["sampling"]
     assert served == local
 
 
 def test_the_servers_own_sampling_defaults_do_not_apply(url, generate):
-    traces = generate("t", server=url, limit=1, samples=6, max_new_tokens=10)
+    traces = generate("t", server=url, samples=6, max_new_tokens=10)
     assert len({trace["response"] for trace in traces}) > 3
     assert not any("warnings" in trace for trace in traces)
+
+
+def test_ids_that_it_leaves_out_are_noticed(url, generate):
+    (trace,) = generate("t", ["Repeat this: 龘龘龘龘"], server=url, temperature=0, prompt_template="{question}")
+    assert not trace["response"].isascii()
+    assert "tokenised again" in trace["warnings"][0]
 
 
 def test_a_wrong_key_is_named(url, generate, monkeypatch):

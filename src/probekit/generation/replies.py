@@ -28,7 +28,7 @@ def read_reply(
     usage = reply.get("usage") or {}
     if chat and not prompt_ids and usage.get("prompt_tokens") not in (None, 0, len(request.prompt_ids)):
         warnings += (OTHER_PROMPT,)
-    ids = _ids(checkpoint, choice.get("token_ids") or (reply.get("__verbose") or {}).get("tokens"))
+    ids = _ids(checkpoint, choice.get("token_ids") or _ids_in_logprobs(choice, usage))
     if exact := ids is not None:
         _require_same_text(checkpoint, ids, text, reasoning or "")
     else:
@@ -37,6 +37,12 @@ def read_reply(
     if finish == "stop" and ids and ids[-1] in checkpoint.stop_ids:
         text, ids = text.removesuffix(decode(tokenizer, ids[-1:])), ids[:-1]
     return Completion(ids, finish, None if exact and not reasoning else text, reasoning or None, prompt_ids, warnings)
+
+
+def _ids_in_logprobs(choice: Any, usage: Any) -> list[Any] | None:
+    """llama.cpp leaves out the tokens that hold only the start of a character, which shows in the count."""
+    ids = [entry.get("id") for entry in (choice.get("logprobs") or {}).get("content") or ()]
+    return ids if len(ids) == usage.get("completion_tokens") and None not in ids else None
 
 
 def _ids(checkpoint: Checkpoint, ids: Any) -> list[int] | None:

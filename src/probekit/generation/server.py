@@ -72,12 +72,20 @@ class ServerGenerator:
             raise failures[0]
 
     @cached_property
-    def _served(self) -> str:
-        name = self._named or self.checkpoint.name
+    def _listed(self) -> dict[str, str | None]:
+        """The server's models, each with its owner."""
+
+        def read(reply: Any) -> dict[str, str | None]:
+            return {each["id"]: each.get("owned_by") for each in reply["data"]}
+
         try:
-            listed = self._client.call("models", None, lambda reply: [each["id"] for each in reply["data"]], retries=3)
+            return self._client.call("models", None, read, retries=3)
         except Refused:
-            return name
+            return {}
+
+    @cached_property
+    def _served(self) -> str:
+        name, listed = self._named or self.checkpoint.name, list(self._listed)
         if name in listed or not listed:
             return name
         if len(listed) == 1 and not self._named:
@@ -122,6 +130,7 @@ class ServerGenerator:
         if dialect.extended:
             body |= {"top_k": sampling.top_k or -1, "min_p": 0, "repetition_penalty": 1, "skip_special_tokens": False}
             body |= {"return_token_ids": True}  # vLLM
-            # llama.cpp gives ids only in its verbose reply, and by default applies temperature last.
-            body |= {"return_tokens": True, "verbose": True, "samplers": ["temperature", "top_k", "top_p"]}
+            if "llamacpp" in self._listed.values():
+                body |= {"logprobs": 1, "repeat_penalty": 1}  # it gives ids only with their probabilities
+                body |= {"samplers": ["temperature", "top_k", "top_p"]}  # by default, temperature comes last
         return body

@@ -81,7 +81,7 @@ class Model:
     def decoder(self) -> Any:
         return self.network.get_decoder()
 
-    @cached_property
+    @property
     def blocks(self) -> nn.ModuleList:
         return self.decoder.get_submodule(self.architecture.blocks)
 

@@ -1,5 +1,6 @@
 """Between text and token ids: chat templates, exact decoding, and where each token lies in the text."""
 
+import re
 from collections.abc import Sequence
 from datetime import datetime
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from probekit.errors import ProbekitError
 
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job resumed tomorrow has the same prompts
+_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def chat_messages(message: str, system: str | None) -> list[dict[str, str]]:
@@ -24,8 +26,9 @@ def render_prompt(tokenizer: Any, message: str, system: str | None) -> str:
         return (tokenizer.bos_token if adds_bos else "") + (f"{system}\n\n" if system else "") + f"{message}\n"
     messages = chat_messages(message, system)
     try:
+        template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
         return tokenizer.apply_chat_template(
-            messages, tokenize=False, add_generation_prompt=True, strftime_now=_TODAY.strftime
+            messages, chat_template=template, tokenize=False, add_generation_prompt=True
         )
     except jinja2.TemplateError as error:
         raise ProbekitError(

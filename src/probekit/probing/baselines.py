@@ -1,6 +1,7 @@
 """What a probe has to beat: six predictors, trained on the same splits as the probe."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -73,9 +74,10 @@ def _scalar(sets: Sets, protocol: Protocol, measure: Callable[[TraceSet], Margin
         pooled[context] = -1 if overall < 0.5 else 1
         within[context] = (-1 if by_problem.mean() < 0.5 else 1) if by_problem.size else pooled[context]
     centre = np.median(train.values)  # uses no labels, and matters only where folds disagree on the sign
+    contexts: list[Any] = [protocol.folds, *[FINAL] * len(tests)]
     return [
         Margins((found.values - centre) * pooled[context], found.reason, found.values * within[context])
-        for found, context in ((train, protocol.folds), *((test, FINAL) for test in tests))
+        for found, context in zip((train, *tests), contexts, strict=True)
     ]
 
 

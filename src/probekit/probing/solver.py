@@ -61,7 +61,8 @@ def fit_logistic(
         return values.repeat_interleave(len(penalties), dim=0)
 
     strengths = 1 / torch.tensor(penalties, dtype=torch.float32, device=device).repeat(len(mask))[:, None]
-    models = _Models(*map(each, (mask * learnable, y * mask * learnable, means, scales, scales.sign())), strengths)
+    columns = map(each, (mask * learnable, y * mask * learnable, means, scales, scales.sign()))
+    models = _Models(*[*columns, strengths])
     weights, intercepts = _minimise(data, models, each(prior))
     weights *= models.scales
     margins = data.forward(weights) - _dot(weights, models.means)
@@ -141,9 +142,8 @@ def _minimise(data: _Data, models: _Models, prior: Tensor) -> tuple[Tensor, Tens
             solution[0][active], solution[1][active] = weights, intercepts
             if not len(keep := going.nonzero()[:, 0]):
                 return solution
-            models, active, weights, intercepts, logits = (
-                each[keep] for each in (models, active, weights, intercepts, logits)
-            )
+            models = models[keep]
+            active, weights, intercepts, logits = (each[keep] for each in (active, weights, intercepts, logits))
             direction, shift, last_step, last_shift, last_decrease, slope, curvature = (
                 each[keep] for each in (direction, shift, last_step, last_shift, last_decrease, slope, curvature)
             )

@@ -29,10 +29,11 @@ def to_xarray(index: Index, features: Sequence[Feature]) -> Any:
         used = [axis for axis in axes if getattr(own[0], axis) is not None]
         values = np.full((len(index.traces), *(len(axes[axis]) for axis in used), index.width(signal)), np.nan, "f4")
         for feature in own:
-            values[:, *(axes[axis].index(getattr(feature, axis)) for axis in used)] = index.read(feature)
+            place: list[Any] = [axes[axis].index(getattr(feature, axis)) for axis in used]
+            values[:, *place] = index.read(feature)
         variables[signal] = (("trace", *used, f"{signal}_column"), values)
     table = index.traces.astype({"correct": "Float64"}).astype({"correct": float}).fillna({"grade_reason": ""})
-    coordinates = {name: ("trace", column.to_numpy()) for name, column in table.items() if name != "id"}
+    coordinates: dict[str, Any] = {name: ("trace", column.to_numpy()) for name, column in table.items() if name != "id"}
     coordinates |= {"trace": table["id"].to_numpy()} | {axis: values for axis, values in axes.items() if values}
     return xarray.Dataset(variables, coordinates, {"recipe": json.dumps(index.settings)})
 
