@@ -208,7 +208,7 @@ def test_the_same_weights_under_another_config_are_another_model(extract, no_wei
     store, other = extract(TRACES[:2]), extract(model=stretched, out="other.zarr")
     assert store.recipe["weights"] == other.recipe["weights"]
     no_weights()
-    with pytest.raises(ProbekitError, match="in config, in rope_parameters, .*rope_type default there, yarn here"):
+    with pytest.raises(ProbekitError, match=r"in config, in rope_parameters, .*rope_type default there, yarn here"):
         extract(model=stretched)
     with pytest.raises(ProbekitError, match="another config"):
         probekit.probe(store.path, test=other.path, out=tmp_path / "results")
