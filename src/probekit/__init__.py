@@ -17,9 +17,12 @@ if TYPE_CHECKING:
     from probekit.commands.generate import generate
     from probekit.commands.grade import grade
     from probekit.commands.info import info
+    from probekit.commands.monitor import monitor
     from probekit.commands.probe import probe
     from probekit.commands.report import report
     from probekit.commands.run import run
+    from probekit.commands.score import score
+    from probekit.commands.solve import solve
     from probekit.commands.verify import verify
     from probekit.probing.saved import load_probe
     from probekit.store.reader import open_store
@@ -35,10 +38,13 @@ __all__ = [
     "grade",
     "info",
     "load_probe",
+    "monitor",
     "open_store",
     "probe",
     "report",
     "run",
+    "score",
+    "solve",
     "verify",
 ]
 

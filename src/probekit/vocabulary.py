@@ -1,4 +1,4 @@
-"""The names of the signals and pools, and the constants in their definitions."""
+"""The names of the signals, pools and strategies, and the constants in their definitions."""
 
 LAYERED_SIGNALS = ("mlp", "attention", "residual", "neurons")
 SIGNALS = ("topk", "mlp", "attention", "ig", "residual", "neurons")
@@ -14,3 +14,6 @@ ATTENTION_STATISTICS = ("entropy", "maximum", "first_token", "prompt", "earlier_
 ATTENTION_STRIDE = 32
 MOST_STEPS = 16
 IG_BINS = 16
+
+PROBE_STRATEGIES = ("best-of-n", "probe-weighted")
+STRATEGIES = ("majority", *PROBE_STRATEGIES, "confidence-weighted", "confidence-filtered")

@@ -16,7 +16,8 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
     """`signal` puts each trace's label into layer 2; `difficulty` puts only its problem's odds into layer 1.
 
     Options: `correct` and `cut_off` (arrays by trace), `topk` (False to leave it out), `pools`, `layer`,
-    `length_tells`, `lengths`, `question` and `edit(features)`.
+    `length_tells`, `lengths`, `question`, `ig` (the label's strength in it), `edit(features)` and
+    `edit_tokens(row, tokens)`.
     """
     generator = np.random.default_rng(seed)
     count, pools = problems * samples, options.get("pools", ("mean",))
@@ -29,6 +30,8 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
     plan = {"mlp": Grid(pools, tuple(range(LAYERS)))}
     if options.get("topk", True):
         plan["topk"] = Grid(("mean", "tokens"), (None,))
+    if "ig" in options:
+        plan["ig"] = Grid((None,), (None,))
 
     records, labels = [], {}
     for row in range(count):
@@ -40,8 +43,11 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         vectors, sequences = {"mlp": features[row]}, {"token_ids": np.zeros(4 + length, np.int32)}
         if "topk" in plan:
             tokens = generator.normal(-5, 1, (length, 22)).astype(np.float32)
+            options.get("edit_tokens", lambda *_: None)(row, tokens)
             vectors["topk"] = tokens.mean(0)[None, None]
             sequences |= {"topk.tokens": tokens, "confidence": -tokens[:, :20].mean(1)}
+        if "ig" in plan:
+            vectors["ig"] = generator.normal(options["ig"] * correct[row], 1, (1, 1, 32)).astype(np.float32)
         entry = Entry(name, digest(name, response), 4, length)
         records.append(Record(entry, (question, response), vectors, sequences))
         label = None if correct[row] is None else bool(correct[row])

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import signal
 import sys
 from collections.abc import Sequence
@@ -22,17 +23,26 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     values = vars(_parser().parse_args(argv))
     name, as_json = values.pop("command"), values.pop("json", False)
-    from probekit.cli.summaries import summarise  # after parsing, to keep --help quick
+    from probekit.cli.live import print_events  # after parsing, to keep --help quick
+    from probekit.cli.summaries import summarise
     from probekit.console import say
 
     try:
+        if name == "monitor" and values.get("batch_size", 1) > 1 and not as_json:
+            raise ProbekitError("A batch's responses would be printed through one another. Add --json.")
         result = getattr(probekit, name)(**values)
+        if name == "monitor" and not values.get("dry_run"):
+            print_events(result, as_json)
+            return 0
+    except BrokenPipeError:  # as after `| head`
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
     except (ProbekitError, OSError) as error:
         advice = "" if isinstance(error, ProbekitError) else ". Mend that and run the command again."
         say(f"error: {error}{advice}")
         return 2
     except KeyboardInterrupt:
-        say("Interrupted. Finished work is kept: run the same command to resume.")
+        say("Interrupted." + (" Finished work is kept: run the same command to resume." if name != "monitor" else ""))
         return 130
     if values.get("dry_run"):
         say("Dry run: nothing was written.")
@@ -57,8 +67,10 @@ def _parser() -> argparse.ArgumentParser:
         for item in sorted(fields(options), key=lambda item: item.default is not MISSING):
             if not item.metadata["python_only"]:
                 command.add_argument(flag(item), **_settings(item))
-        if name in ("info", "verify"):
-            command.add_argument("--json", action="store_true", help="print JSON")
+        if name in ("info", "verify", "monitor"):
+            command.add_argument(
+                "--json", action="store_true", help="print JSON lines" if name == "monitor" else "print JSON"
+            )
     return parser
 
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from probekit.console import printable
-from probekit.reporting.wording import comparison_lines, results_lines
+from probekit.reporting.wording import comparison_lines, results_lines, solve_lines
 
 
 def summarise(command: str, result: Any) -> str:
@@ -16,6 +16,8 @@ def summarise(command: str, result: Any) -> str:
         lines = _health_lines(result)
     elif command == "compare":
         lines = comparison_lines(result)
+    elif command == "solve":
+        lines = solve_lines(result)
     elif command in ("probe", "run", "demo"):
         lines = results_lines(result)
     else:

@@ -1,6 +1,6 @@
 """`extract`: traces to a store of signals."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import product
 from pathlib import Path
@@ -31,15 +31,18 @@ def extract(options: ExtractOptions) -> Store | dict[str, int]:
     Running it again resumes it, mends damage, or adds traces, signals, layers and pools. A dry run returns its
     estimate.
     """
-    next(_read(options))  # a missing or unreadable file shows before the model is looked up
+    next(read_given_traces(options))  # a missing or unreadable file shows before the model is looked up
     root = locate(options.out or Path("activations", f"{set_names([str(options.traces)])[0]}.zarr"))
     with open_workers(options, options.backend, options.tokenizer) as workers:
         return extract_with(workers, options, root)
 
 
-def extract_with(workers: Workers, options: ExtractOptions, root: Location) -> Store | dict[str, int]:
+def extract_with(
+    workers: Workers, options: ExtractOptions, root: Location, check: Callable[[], None] | None = None
+) -> Store | dict[str, int]:
+    """`check` runs once the input has passed, so it may load the weights."""
     job = Job(
-        lambda: _read(options),
+        lambda: read_given_traces(options),
         root,
         workers,
         partial(
@@ -54,6 +57,8 @@ def extract_with(workers: Workers, options: ExtractOptions, root: Location) -> S
     needs = admit("extract", job.estimate(), root, workers.ask(capacity), workers.count)
     if options.dry_run:
         return needs
+    if check:
+        check()
     job.run()
     return Store(root)
 
@@ -73,7 +78,7 @@ def wanted_features(model: Model, options: ExtractOptions) -> set[Feature]:
     return wanted
 
 
-def _read(options: ExtractOptions) -> Iterator[Trace]:
+def read_given_traces(options: ExtractOptions) -> Iterator[Trace]:
     return read_traces(
         options.traces,
         limit=options.limit,

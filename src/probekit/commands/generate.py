@@ -13,6 +13,7 @@ from probekit.generation.client import Client
 from probekit.generation.interface import Generator, Sampling
 from probekit.generation.job import Job
 from probekit.generation.pool import PoolGenerator
+from probekit.generation.requests import Asking
 from probekit.generation.server import ServerGenerator
 from probekit.models.budget import admit
 from probekit.models.checkpoints import Checkpoint
@@ -65,14 +66,6 @@ def read_problems(options: GenerateOptions) -> list[Problem]:
 
 
 def generation_job(options: GenerateOptions, problems: list[Problem], generator: Generator) -> Job:
-    return Job(
-        generator,
-        problems,
-        options.out,
-        Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k),
-        samples=options.samples,
-        seed=options.seed,
-        system=options.system,
-        template=options.prompt_template,
-        shard=Shard.parse(options.shard),
-    )
+    sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k)
+    asking = Asking(sampling, options.samples, options.seed, options.system, options.prompt_template)
+    return Job(generator, problems, options.out, asking, Shard.parse(options.shard))

@@ -7,9 +7,20 @@ from probekit.commands.schema import Address, ModelName, Options, option
 from probekit.data.prompts import PLACEHOLDER
 from probekit.data.shards import Shard
 from probekit.errors import ProbekitError
-from probekit.vocabulary import DEFAULT_POOLS, DEFAULT_SIGNALS, SEQUENCE_POOLS, SIGNALS, VECTOR_POOLS
+from probekit.vocabulary import (
+    DEFAULT_POOLS,
+    DEFAULT_SIGNALS,
+    PROBE_STRATEGIES,
+    SEQUENCE_POOLS,
+    SIGNALS,
+    STRATEGIES,
+    VECTOR_POOLS,
+)
 
 _SET = "a file (JSONL, JSON, CSV, TSV, Parquet), a Hub data set, or a name such as gsm8k:train or builtin"
+_PROBE = "a trained probe, such as DIR/probe"
+_AS_TRAINED = "; by default as in the probe's traces, or"
+_FOR_OWN_SAMPLING = ("server", "seed", "max_new_tokens", "temperature", "top_p", "top_k", "system", "prompt_template")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -18,10 +29,19 @@ class _Seeded(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Reading(_Seeded):
+class _Questions(Options):
     limit: int | None = option("use a seeded sample of this many problems from each set", None, least=1)
     question_column: str | None = option("the column of questions, if its name is unusual", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Answers(_Questions):
     answer_column: str | None = option("the column of reference answers, if its name is unusual", None)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Reading(_Answers, _Seeded):
+    pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,7 +102,36 @@ class _Sharded(Options):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Sampling(_Reading, WorkerOptions):
+class _Served(Options):
+    server: str | None = option("sample on this OpenAI-style server; its key comes from PROBEKIT_API_KEY", None)
+    server_model: str | None = option("the model's name on the server, if that is not --model", None)
+    retries: int = option("further tries of a request that fails", 6, least=0)
+    timeout: float = option("seconds to wait for one response from the server", 3600.0, least=0.01)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.server_model and not self.server:
+            raise ProbekitError("--server-model needs --server.")
+
+
+def _require_share(flag: str, value: float | None) -> None:
+    if value is not None and not 0 < value <= 1:
+        raise ProbekitError(f"{flag} must be above 0 and at most 1, not {value}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Loadable(ModelOptions):
+    model: ModelName = option("a Hub id, a folder or a LoRA adapter; in Python, also a loaded model")
+    tokenizer: object | None = option("a loaded model's tokenizer, if not the saved one", None, python_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.revision if not isinstance(self.model, str) else self.tokenizer is not None:
+            raise ProbekitError("revision goes with a model's name, and tokenizer with a loaded model. Leave it out.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Sampling(_Served, _Reading, WorkerOptions):
     samples: int = option("responses for each problem", 8, least=1)
     max_new_tokens: int = option("the longest response; the model's context also limits it", 16384, least=1)
     temperature: float = option("0 is greedy", 1.0, least=0)
@@ -91,21 +140,14 @@ class _Sampling(_Reading, WorkerOptions):
     batch_size: int | None = option(
         "responses sampled at once; by default, as many as fit, or 32 on a server", None, least=1
     )
-    server: str | None = option("sample on this OpenAI-style server; its key comes from PROBEKIT_API_KEY", None)
-    server_model: str | None = option("the model's name on the server, if that is not --model", None)
-    retries: int = option("further tries of a request that fails", 6, least=0)
-    timeout: float = option("seconds to wait for one response from the server", 3600.0, least=0.01)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if not 0 < self.top_p <= 1:
-            raise ProbekitError(f"--top-p must be above 0 and at most 1, not {self.top_p}.")
-        if self.server_model and not self.server:
-            raise ProbekitError("--server-model needs --server.")
+        _require_share("--top-p", self.top_p)
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Grading(_Reading):
+class _Grading(_Answers):
     grader: str = option(
         "auto uses choice for multiple choice, and math otherwise",
         "auto",
@@ -114,7 +156,13 @@ class _Grading(_Reading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Extracting(_Reading, WorkerOptions):
+class _Replaying(_Reading, WorkerOptions):
+    batch_tokens: int | None = option("tokens replayed at once; 2048 on CPU, 16384 on a GPU", None, least=1)
+    skip_long: bool = option("leave out traces that exceed the model's context, instead of stopping", False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Extracting(_Replaying):
     backend: str | None = option(
         "the library that reads the activations; by default hooks",
         None,
@@ -127,8 +175,6 @@ class _Extracting(_Reading, WorkerOptions):
     attention_rows: bool = option("store raw attention rows too", False)
     ig_target: str = option("the span whose log-probability IG explains", "first", choices=("first", "answer"))
     ig_steps: int = option("points on IG's path", 32, least=2)
-    batch_tokens: int | None = option("tokens replayed at once; 2048 on CPU, 16384 on a GPU", None, least=1)
-    skip_long: bool = option("leave out traces that exceed the model's context, instead of stopping", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -166,7 +212,7 @@ class GenerateOptions(_Sharded, _Sampling):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GradeOptions(_Grading):
+class GradeOptions(_Grading, _Seeded):
     """Label each trace right or wrong."""
 
     traces: Path = option("a file of traces with reference answers", positional=True)
@@ -174,18 +220,11 @@ class GradeOptions(_Grading):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtractOptions(_Sharded, _Extracting):
+class ExtractOptions(_Sharded, _Extracting, _Loadable):
     """Replay traces through a model, and store its internal signals."""
 
     traces: Path = option("a file of traces", positional=True)
-    model: ModelName = option("a Hub id, a folder or a LoRA adapter; in Python, also a loaded model")
-    tokenizer: object | None = option("a loaded model's tokenizer, if not the saved one", None, python_only=True)
     out: Address | None = option("the Zarr store, as a path or URL; by default activations/NAME.zarr", None)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.revision if not isinstance(self.model, str) else self.tokenizer is not None:
-            raise ProbekitError("revision goes with a model's name, and tokenizer with a loaded model. Leave it out.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -224,7 +263,7 @@ class ProbeOptions(_Probing):
 class ReportOptions(Options):
     """Draw the figures and the HTML page."""
 
-    folder: Path = option("a folder that `probe`, `run` or `compare` wrote", positional=True)
+    folder: Path = option("a folder that `probe`, `run`, `compare` or `solve` wrote", positional=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -251,6 +290,90 @@ class DemoOptions(Options):
     out: Path = option("the folder for every stage's output", Path("runs/demo"))
 
 
+@dataclass(frozen=True, kw_only=True)
+class WatchOptions(_Questions, _Loadable):
+    seed: int | None = option(f"seed of every random choice{_AS_TRAINED} 0", None, least=0)
+    max_new_tokens: int | None = option(f"the longest response{_AS_TRAINED} 16384", None, least=1)
+    temperature: float | None = option(f"0 is greedy{_AS_TRAINED} 1", None, least=0)
+    top_p: float | None = option(f"sample from the likeliest tokens that reach this probability{_AS_TRAINED} 1", None)
+    top_k: int | None = option(f"sample from this many likeliest tokens{_AS_TRAINED} all", None, least=1)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_share("--top-p", self.top_p)
+
+
+@dataclass(frozen=True, kw_only=True)
+class MonitorOptions(_Served, WatchOptions):
+    """Stream an answer with the running probability that it will be right."""
+
+    probe: Path = option(_PROBE)
+    prompt: str | None = option("the question", None)
+    prompts: str | None = option(f"several questions: a .txt file with one on each line, or {_SET}", None)
+    samples: int = option("responses for each question", 1, least=1)
+    batch_size: int = option("responses sampled at once", 1, least=1)
+    on_event: object | None = option("a function that is given each token and trace", None, python_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.prompt is not None and (self.prompts is not None or not self.prompt.strip()):
+            raise ProbekitError("Give either --prompt with a question, or --prompts with a file.")
+        if self.prompt is None and self.prompts is None:
+            if isinstance(self.model, str):
+                raise ProbekitError("Give --prompt with a question, or --prompts with a file.")
+            if given := [name for name in _FOR_OWN_SAMPLING if getattr(self, name) is not None]:
+                raise ProbekitError(f"Without a prompt, your own model.generate does the sampling. Drop {given[0]}.")
+        if self.server and self.batch_size > 1:
+            raise ProbekitError("With --server, responses are followed one at a time. Leave --batch-size out.")
+        if self.on_event is not None and not callable(self.on_event):
+            raise ProbekitError("on_event must be a function of one event.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreOptions(_Replaying):
+    """Add a probe's probability of being right to each trace."""
+
+    traces: Path = option("a file of traces", positional=True)
+    probe: Path = option(_PROBE)
+    out: Path = option("the JSONL file of scored traces")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SolveOptions(_Grading, WatchOptions):
+    """Answer problems by a vote among samples, perhaps stopping early, and show what each strategy costs."""
+
+    problems: str = option(_SET, positional=True)
+    out: Path = option("the folder for samples, answers and the report")
+    strategy: str = option("how the answer is chosen", "majority", choices=STRATEGIES)
+    probe: Path | None = option(_PROBE, None)
+    samples: int = option("the most responses for each problem", 8, least=1)
+    batch_size: int | None = option("responses sampled at once; by default, as many as fit", None, least=1)
+    stop: str | None = option("a rule that stops early", None, choices=("abandon", "settle", "think", "abstain"))
+    risk: float | None = option("the tolerated risk of stopping; without --stop, the rules are only replayed", None)
+    delta: float = option("the chance that the calibration misleads", 0.1)
+    calibration: str | None = option("a set that fixes the threshold; by default half of the problems", None)
+    confidence_measure: str = option(
+        "a response's confidence, from its windows", "lowest", choices=("lowest", "bottom-tenth", "tail", "mean")
+    )
+    confidence_window: int = option("tokens in such a window", 2048, least=1)
+    keep: float = option("the most confident share of answers that confidence-filtered lets vote", 0.5)
+    view: int = option("traces in the report's viewer; each costs one attribution", 2, least=0)
+    ig_target: str = option("the span whose log-probability IG explains", "answer", choices=("first", "answer"))
+    ig_steps: int = option("points on IG's path", 32, least=2)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        _require_share("--keep", self.keep)
+        for name, value in (("--risk", self.risk), ("--delta", self.delta)):
+            if value is not None and not 0 < value < 1:
+                raise ProbekitError(f"{name} must lie between 0 and 1, such as 0.1, not {value}.")
+        if self.risk is None and (self.stop or self.calibration):
+            raise ProbekitError("--stop and --calibration need the risk that you tolerate, such as --risk 0.05.")
+        if not self.probe and (self.strategy in PROBE_STRATEGIES or self.stop in ("abandon", "think")):
+            needy = self.strategy if self.strategy in PROBE_STRATEGIES else self.stop
+            raise ProbekitError(f"{needy} needs a trained probe. Give --probe DIR/probe.")
+
+
 COMMANDS: dict[str, type[Options]] = {
     "demo": DemoOptions,
     "run": RunOptions,
@@ -263,4 +386,7 @@ COMMANDS: dict[str, type[Options]] = {
     "probe": ProbeOptions,
     "report": ReportOptions,
     "compare": CompareOptions,
+    "monitor": MonitorOptions,
+    "score": ScoreOptions,
+    "solve": SolveOptions,
 }

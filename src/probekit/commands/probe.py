@@ -1,8 +1,11 @@
 """`probe`: stores to results and a trained probe."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
+
+import numpy as np
+import torch
 
 import probekit
 from probekit.analysis.confidence import Thresholds, analyse_confidence
@@ -16,9 +19,10 @@ from probekit.models.budget import Capacity, admit
 from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, require_both_classes
 from probekit.probing.features import choose_features
-from probekit.probing.results import PROBE, earlier_results, is_whole, write_probe_results, writing_results
-from probekit.probing.saved import check_compatible
-from probekit.probing.study import estimate_study, run_study
+from probekit.probing.partial import study_partial
+from probekit.probing.results import LIVE_PROBE, PROBE, earlier_results, is_whole, write_probe_results, writing_results
+from probekit.probing.saved import Probe, check_compatible
+from probekit.probing.study import Study, estimate_study, run_study
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
@@ -27,7 +31,7 @@ from probekit.store.reader import Store
 def probe(options: ProbeOptions) -> dict[str, Any]:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
-    Writes `results.json` and `probe/` in `out`, and returns the results. A dry run returns its estimate.
+    Writes `results.json`, `probe/` and `live-probe/` in `out`, and returns the results. A dry run returns its estimate.
     """
     earlier, device = earlier_results(options.out, PROBE), choose_device(options.device)
     paths = [*options.stores, *options.test]
@@ -36,7 +40,8 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
     first = stores[0][1]
     for _, store in stores[1:]:
         check_compatible(first._index.settings, first.path, store, options.transfer)
-    train, tests = assemble(dict(stores[: len(options.stores)]), dict(stores[len(options.stores) :]), options.cut_off)
+    roles = dict(stores[: len(options.stores)]), dict(stores[len(options.stores) :])
+    train, tests = assemble(*roles, options.cut_off)
     features = choose_features(list(train.stores.values()), options.signals, options.layers, options.pool)
     require_both_classes(train)
 
@@ -47,7 +52,7 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
     }
     contents = [(name, store.traces.to_json(), store.describe()) for name, store in stores]
     inputs = digest(probekit.__version__, len(options.stores), json.dumps([settings, contents]))
-    if earlier and earlier["inputs"] == inputs and is_whole(options.out) and not options.dry_run:
+    if earlier and earlier["inputs"] == inputs and is_whole(options.out, earlier) and not options.dry_run:
         say(f"{options.out} already holds these results.")
         return earlier
 
@@ -61,6 +66,7 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
     thresholds = Thresholds(options.confidence_high, options.confidence_low, options.confidence_change)
     confidence = analyse_confidence([train, *tests], options.confidence_window, thresholds, options.seed)
     study = run_study(train, tests, features, options.select, options.seed, device)
+    probes, live = _for_live_use(study, *assemble(*roles, "wrong"), options.seed, device)
     geometry, points = analyse_geometry(train, features, Feature(**study.figures["selected"]), options.seed)
     figures = {
         "probekit": probekit.__version__,
@@ -70,12 +76,28 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
         "stores": {name: store.describe() for name, store in stores},
         "notes": notes,
         **study.figures,
+        "live": live,
         "confidence": confidence,
         "geometry": geometry,
     }
     with writing_results(options.out, PROBE):
         arrays = {"margins": study.margins} | points
-        return write_probe_results(options.out, figures, study.probe, study.predictions, arrays)
+        return write_probe_results(options.out, figures, probes, study.predictions, arrays)
+
+
+def _for_live_use(
+    study: Study, train: TraceSet, tests: list[TraceSet], seed: int, device: torch.device
+) -> tuple[dict[str, Probe], dict[str, Any] | None]:
+    """The probes to save, by folder, and the figures of the one that can run live."""
+    problems = np.array([int(key, 16) for key in train.table["question"].unique()], dtype=np.uint64)
+    chosen = replace(study.probe, _problems=problems)
+    if (live := study.live_probe) is None:
+        return {"probe": chosen}, None
+    feature = Feature(live.signal, live.layer, live.pool)
+    partial, figures = study_partial(feature, train, tests, seed, device)
+    live = replace(live, _problems=problems, _partial=partial)
+    probes = {"probe": chosen if chosen.signal == "ig" else live, LIVE_PROBE: live}
+    return probes, {"selected": feature._asdict(), "partial": figures}
 
 
 def _notes(train: TraceSet, tests: list[TraceSet]) -> list[str]:

@@ -21,10 +21,50 @@ def grade_traces(traces: Iterable[Trace], *, grader: str = "auto") -> Iterator[T
     return (_grade(trace, grader) for trace in traces)
 
 
+def read_answer(trace: Trace) -> str | None:
+    """The answer that a user would be given. The reference has no say in it."""
+    if trace.cut_off:
+        return None
+    if not trace.choices:
+        return _extract(trace, "", "math")[0] or _short(_extract(trace, "", "exact")[0])
+    answer = _extract(trace, "", "choice")[0]
+    if answer is None or (letter := _letter(answer)):
+        return answer and letter
+    options = zip(ascii_uppercase, trace.choices, strict=False)
+    return next((letter for letter, choice in options if equivalent_answers(choice, answer)), answer)
+
+
+def equivalent_answers(one: str, other: str) -> bool:
+    """Whether two answers mean the same. Those that cannot be compared do not."""
+    try:
+        return one == other or same_answer(one, other)
+    except Undecided:
+        return False
+
+
+def judge_answer(trace: Trace, answer: str, grader: str) -> bool | None:
+    """Whether an answer that `read_answer` gave matches the trace's reference, if that can be told."""
+    reference = final_reference(trace.answer or "")
+    try:
+        return _judge(trace, reference, answer, _grader(trace, reference, grader))
+    except Undecided:
+        return None
+
+
+def _short(sentence: str | None) -> str | None:
+    """A few words may be an answer. A whole sentence without one must not win a vote."""
+    return sentence if sentence and len(sentence.split()) <= 4 else None
+
+
+def _grader(trace: Trace, reference: str, grader: str) -> str:
+    if grader != "auto":
+        return grader
+    return "choice" if trace.choices or re.fullmatch("[A-E]", reference) else "math"
+
+
 def _grade(trace: Trace, grader: str) -> Trace:
     reference = final_reference(trace.answer or "")
-    if grader == "auto":
-        grader = "choice" if trace.choices or re.fullmatch("[A-E]", reference) else "math"
+    grader = _grader(trace, reference, grader)
     answer, rival = (None, None) if trace.cut_off else _extract(trace, reference, grader)
     try:
         correct: bool | None = _judge(trace, reference, answer, grader)

@@ -10,7 +10,7 @@ from probekit.data.builtin import builtin_problems
 from probekit.data.columns import Columns, headings, take_problem
 from probekit.data.hub import NAMED, hub_rows
 from probekit.data.problems import Problem, question_hash, sample_ids
-from probekit.data.tables import SUFFIXES, Row, fold, read_rows
+from probekit.data.tables import SUFFIXES, Row, fold, read_rows, text_rows
 from probekit.data.traces import FIELDS
 from probekit.errors import ProbekitError
 
@@ -35,6 +35,20 @@ def load_problems(
         problems = _distinct(_rows(source, question_column), question_column, answer_column)
     if not problems:
         raise ProbekitError(f"{source} holds no problems. Each needs at least a question.")
+    return _sampled(problems, limit, seed)
+
+
+def load_prompts(source: str, limit: int | None, seed: int, question_column: str | None) -> list[Problem]:
+    """A set, or a text file with a prompt on each line."""
+    path = Path(source).expanduser()
+    if path.suffix.lower() != ".txt" or not path.is_file():
+        return load_problems(source, limit=limit, seed=seed, question_column=question_column)
+    if not (problems := _distinct(text_rows(path), None, None)):
+        raise ProbekitError(f"{source} holds no prompts. Put one on each line.")
+    return _sampled(problems, limit, seed)
+
+
+def _sampled(problems: list[Problem], limit: int | None, seed: int) -> list[Problem]:
     if limit is None:
         return problems
     kept = sample_ids((problem.problem_id for problem in problems), limit, seed)

@@ -4,6 +4,7 @@ import csv
 import json
 import re
 from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import chain, islice
@@ -43,7 +44,7 @@ def read_rows(path: Path, headings: Collection[str]) -> Iterator[Row]:
         raise ProbekitError(f"{path}: file not found. Check the path.")
     if suffix not in SUFFIXES or path.is_dir():
         raise ProbekitError(f"{path} is not a file that probekit reads. Give one of: {', '.join(SUFFIXES)}.")
-    try:
+    with _explained(path):
         if suffix == ".parquet":
             yield from _parquet_rows(path)
             return
@@ -54,6 +55,20 @@ def read_rows(path: Path, headings: Collection[str]) -> Iterator[Row]:
                 yield from _json_rows(path, file)
             else:
                 yield from _jsonl_rows(path, file)
+
+
+def text_rows(path: Path) -> Iterator[Row]:
+    """A question for each line that is not blank."""
+    with _explained(path), path.open(encoding="utf-8-sig") as file:
+        for number, line in enumerate(_lines(path, file), 1):
+            if line.strip():
+                yield Row(f"{path}, line {number}", {"question": line.strip()})
+
+
+@contextmanager
+def _explained(path: Path) -> Iterator[None]:
+    try:
+        yield
     except UnicodeDecodeError:
         raise ProbekitError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from None
     except OSError as error:

@@ -60,13 +60,15 @@ class Trace:
         return text[thinking.after :] if thinking.closed else None
 
     def to_line(self) -> bytes:
+        return json.dumps(self.to_record()).encode() + b"\n"
+
+    def to_record(self) -> dict[str, Any]:
         record: dict[str, Any] = {"format_version": FORMAT_VERSION}
         for name in FIELDS[1:]:
             value = getattr(self, name)
             if value not in (None, ()) or (name == "correct" and self.grade_reason is not None):
                 record[name] = value
-        record |= {f"source_{name}" if name in FIELDS else name: value for name, value in self.extra.items()}
-        return json.dumps(record).encode() + b"\n"
+        return record | {f"source_{name}" if name in FIELDS else name: value for name, value in self.extra.items()}
 
 
 FIELDS = ("format_version", *(item.name for item in fields(Trace) if item.name != "extra"))

@@ -40,6 +40,11 @@ class Cache:
         key, value = stored[:, :, :, columns]
         return masked_attention(call, call.query, key, value, self._mask(key.device)[..., columns])
 
+    def keys(self, layer: int) -> tuple[Tensor, Tensor]:
+        """A layer's keys so far, and their [row, key] positions, which are negative for padding."""
+        positions = torch.arange(self.length, device=self._starts.device) - self._starts[:, None]
+        return self._layers[layer][0, :, :, : self.length], positions
+
     def drop(self, finished: list[int]) -> list[int]:
         """Move the last rows into the places of finished ones. Returns each remaining row's old index."""
         remaining, gone = len(self._starts) - len(finished), set(finished)

@@ -1,7 +1,9 @@
 """HTTP to a server that speaks the OpenAI protocol: the key, retries and back-off."""
 
+import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -13,6 +15,7 @@ from probekit.errors import ProbekitError
 Result = TypeVar("Result")
 
 _KEY_NAMES = ("PROBEKIT_API_KEY", "OPENAI_API_KEY")
+_MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 _BACK_OFF = tenacity.wait_exponential(multiplier=0.5, max=60) + tenacity.wait_random(0, 0.25)
 
 
@@ -47,6 +50,25 @@ class Client:
 
     def call(self, path: str, body: Any, read: Callable[[Any], Result], retries: int | None = None) -> Result:
         """`read` the JSON reply to a POST, or to a GET if there is no body. A reply of the wrong shape is retried."""
+        return self._retried(path, retries, lambda: self._once(path, body, read))
+
+    def events(self, path: str, body: Any, read: Callable[[Any], Result]) -> Iterator[Result]:
+        """`read` each server-sent event of the reply to a POST. Once they have begun, a fault is not retried."""
+        with ExitStack() as open_replies:
+            reply = self._retried(path, None, lambda: self._send(open_replies, path, body, whole=False))
+            try:
+                for line in reply.iter_lines():
+                    if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]":
+                        yield read(json.loads(data))
+            except ProbekitError:
+                raise
+            except (httpx2.RequestError, *_MALFORMED) as error:
+                raise ProbekitError(
+                    f"The stream from {self.url}/{path} broke off ({type(error).__name__}: "
+                    f"{self._hidden(str(error))}). Check the server, and run the command again."
+                ) from None
+
+    def _retried(self, path: str, retries: int | None, attempt: Callable[[], Result]) -> Result:
         tries = 1 + min(self._retries, self._retries if retries is None else retries)
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception_type(_Passing),
@@ -55,7 +77,7 @@ class Client:
             reraise=True,
         )
         try:
-            return retrying(self._once, path, body, read)
+            return retrying(attempt)
         except _Passing as fault:
             raise ProbekitError(
                 f"{self.url}/{path} failed {tries} time(s), last with {self._hidden(str(fault))}. Check that the "
@@ -63,10 +85,24 @@ class Client:
             ) from None
 
     def _once(self, path: str, body: Any, read: Callable[[Any], Result]) -> Result:
+        with ExitStack() as open_replies:
+            reply = self._send(open_replies, path, body, whole=True)
+        try:
+            return read(reply.json())
+        except ProbekitError:
+            raise
+        except _MALFORMED as error:
+            raise _Passing(f"a malformed reply ({type(error).__name__}: {error})") from None
+
+    def _send(self, open_replies: ExitStack, path: str, body: Any, whole: bool) -> httpx2.Response:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         method = "GET" if body is None else "POST"
         try:
-            reply = httpx2.request(method, f"{self.url}/{path}", json=body, headers=headers, timeout=self._timeout)
+            reply = open_replies.enter_context(
+                httpx2.stream(method, f"{self.url}/{path}", json=body, headers=headers, timeout=self._timeout)
+            )
+            if whole or not reply.is_success:
+                reply.read()
         except httpx2.InvalidURL as error:
             raise ProbekitError(
                 f"--server is not a valid URL ({error}). Give one such as http://localhost:8000."
@@ -80,12 +116,7 @@ class Client:
             if reply.status_code in (408, 409, 429) or (reply.is_server_error and reply.status_code != 501):
                 raise _Passing(status, reply.headers.get("retry-after", ""))
             raise Refused(f"{self.url}/{path} refused the request, with {status}.")
-        try:
-            return read(reply.json())
-        except ProbekitError:
-            raise
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise _Passing(f"a malformed reply ({type(error).__name__}: {error})") from None
+        return reply
 
     def _hidden(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text

@@ -1,7 +1,7 @@
 """What a generator is asked for, and what it gives back."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from probekit.models.budget import Capacity, Estimate
@@ -23,11 +23,12 @@ class Request:
     prompt_ids: tuple[int, ...]
     seed: int  # its own stream of random numbers, whichever batch it lands in
     messages: Sequence[Mapping[str, str]] = ()  # the same prompt, for a server that takes no ids
+    opening: tuple[int, ...] = ()  # tokens that the response must begin with; local models only
 
 
 @dataclass(frozen=True)
 class Completion:
-    """The fields with defaults come from servers alone."""
+    """The fields with defaults come from servers, or from watching the response."""
 
     token_ids: list[int]  # without the closing end-of-sequence token
     finish_reason: Literal["stop", "length"]
@@ -35,6 +36,7 @@ class Completion:
     reasoning: str | None = None
     prompt_ids: list[int] | None = None  # if the server rendered the prompt
     warnings: tuple[str, ...] = ()
+    extra: Mapping[str, Any] = field(default_factory=dict)  # further fields of the trace
 
 
 OnStep = Callable[[int], object]  # told how many tokens were just drawn

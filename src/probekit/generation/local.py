@@ -1,9 +1,10 @@
 """Batched sampling on a local model: each prompt is read once, and finished rows leave the batch."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from itertools import groupby
+from typing import Protocol
 
 import numpy as np
 import torch
@@ -13,17 +14,30 @@ from probekit.errors import ProbekitError
 from probekit.generation.cache import Cache
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.sampler import draw
-from probekit.models.attention import AttentionCall
-from probekit.models.devices import Constant, halve_on_out_of_memory, total_memory
+from probekit.models.attention import Attend, AttentionCall
+from probekit.models.devices import Constant, require_divisible, total_memory
 from probekit.models.model import Model
 from probekit.models.packing import Packing
 
 
+class Watcher(Protocol):
+    """Sees the last token of each prompt, and every token after it, go into the model."""
+
+    def step(
+        self, forward: Callable[[Attend], Tensor], cache: Cache, drawn: tuple[Tensor, Tensor], prompt_lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """The result of `forward`, and a [row, column] reading. `drawn` holds the logits and the tokens from them."""
+
+    def take(self, request: int, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
+        """Given a request's next readings, the number of tokens at which to cut it off, if any."""
+
+
 @dataclass
 class _Row:
+    index: int
     request: Request
     limit: int
-    tokens: list[int] = field(default_factory=list)
+    tokens: list[int]
     completion: Completion | None = None
 
     @property
@@ -44,64 +58,113 @@ class LocalGenerator:
         self.room = max(1, int((0.25 if on_cpu else 0.6) * spare / model.sizes.cache_bytes))  # in tokens
 
     def generate(
-        self, requests: Sequence[Request], sampling: Sampling, on_step: OnStep | None = None
+        self,
+        requests: Sequence[Request],
+        sampling: Sampling,
+        on_step: OnStep | None = None,
+        watcher: Watcher | None = None,
     ) -> Iterator[Completion]:
-        context = self.model.context
-        rows = deque(_Row(each, min(sampling.max_new_tokens, context - len(each.prompt_ids))) for each in requests)
+        for event in self.stream(requests, sampling, watcher):
+            if isinstance(event, Completion):
+                yield event
+            elif on_step:
+                on_step(event)
 
-        def wave(size: int) -> int:
-            self._run([row for row in rows if not row.completion][:size], sampling, on_step)
-            return size
-
+    def stream(
+        self, requests: Sequence[Request], sampling: Sampling, watcher: Watcher | None
+    ) -> Iterator[Completion | int]:
+        """The completions in order, and between them the number of tokens just drawn."""
+        context, ceiling = self.model.context, len(requests)
+        rows = deque(
+            _Row(index, each, min(sampling.max_new_tokens, context - len(each.prompt_ids)), list(each.opening))
+            for index, each in enumerate(requests)
+        )
         while rows:
             doubled = 2 * max(row.length for row in rows)  # so that a wave does not step aside at once
-            planned = max(1, min(len(rows), self.room // doubled))
-            if (managed := halve_on_out_of_memory(wave, planned)) < planned:
-                self.room = max(self.room // 2, managed * doubled)  # something else is using the memory
+            size = max(1, min(len(rows), self.room // doubled, ceiling))
+            try:
+                yield from self._run([row for row in rows if not row.completion][:size], sampling, watcher)
+            except torch.OutOfMemoryError as error:
+                require_divisible(size, error)
+                ceiling = size // 2
+            else:
+                if size == ceiling < len(requests):  # something else is using the memory
+                    self.room = max(self.room // 2, size * doubled)
+                ceiling = len(requests)
+            if ceiling < size:
+                torch.cuda.empty_cache()  # past the handler, whose traceback held the failed attempt's tensors
             while rows and (completion := rows[0].completion):
                 rows.popleft()
                 yield completion
 
     @torch.inference_mode()
-    def _run(self, rows: list[_Row], sampling: Sampling, on_step: OnStep | None) -> None:
+    def _run(self, rows: list[_Row], sampling: Sampling, watcher: Watcher | None) -> Iterator[int]:
         """Sample until each row has finished or stepped aside. The first row always finishes."""
-        model = self.model
-        if not rows:
-            return
-        remaining = [row.limit - len(row.tokens) for row in rows]
-        cache = Cache(torch.tensor([row.length for row in rows], device=model.input_device), max(remaining))
+        model, device = self.model, self.model.input_device
+        held = int(watcher is not None)  # a watched row's latest token goes in by a step of its own, to be read
+        remaining = [row.limit - len(row.tokens) + held for row in rows]
+        cache = Cache(torch.tensor([row.length - held for row in rows], device=device), max(remaining))
         prompts = [(*row.request.prompt_ids, *row.tokens) for row in rows]
-        logits = model.logits(self._read_prompts(prompts, cache))
+        logits = model.logits(self._read_prompts([prompt[: len(prompt) - held] for prompt in prompts], cache))
         streams = [
             np.random.default_rng(row.request.seed).random(len(row.tokens) + max(remaining))[len(row.tokens) :]
             for row in rows
         ]
         uniforms = torch.from_numpy(np.stack(streams)).to(logits.device)
+        chosen = torch.tensor([prompt[-1] for prompt in prompts], device=logits.device)
+        prompt_lengths = torch.tensor([len(row.request.prompt_ids) for row in rows], device=device)
         interval = 8 if model.asynchronous else 1  # reading tokens back makes the host wait for the device
+
+        def forward(attend: Attend) -> Tensor:
+            return model.logits(model.hidden(model.embed(chosen[:, None]), cache.advance(), attend)[:, 0])
 
         active, deadlines = list(range(len(rows))), set(remaining)
         unread: list[Tensor] = []
+        readings: list[Tensor] = []
         for step in range(max(remaining)):
+            if watcher:
+                logits, reading = watcher.step(forward, cache, (logits, chosen), prompt_lengths)
+                readings.append(reading)
+            elif step:
+                logits = forward(cache.attend)
             chosen = draw(logits, uniforms[:, step], sampling)
             unread.append(chosen.masked_fill(~logits.amax(-1).isfinite(), -1))
-            if len(unread) == interval or step + 1 in deadlines:
-                for index, new in zip(active, torch.stack(unread, dim=1).tolist(), strict=True):
-                    self._extend(rows[index], new)
-                if on_step:
-                    on_step(len(active) * len(unread))
-                unread.clear()
-                staying = sorted(index for index in active if not rows[index].completion)
-                if len(staying) * cache.length > self.room:
-                    staying = staying[: -(-len(staying) // 2)]
-                if not staying:
-                    return
-                if leaving := set(active) - set(staying):
-                    order = cache.drop([place for place, index in enumerate(active) if index in leaving])
-                    active, chosen, uniforms = [active[place] for place in order], chosen[order], uniforms[order]
-            logits = model.logits(model.hidden(model.embed(chosen[:, None]), cache.advance(), cache.attend)[:, 0])
+            if len(unread) < interval and step + 1 not in deadlines:
+                continue
+            drawn = self._read_back([rows[index] for index in active], unread, readings, watcher)
+            unread, readings = [], []
+            yield drawn
+            staying = sorted(index for index in active if not rows[index].completion)
+            if len(staying) * cache.length > self.room:
+                staying = staying[: -(-len(staying) // 2)]
+            if not staying:
+                return
+            if leaving := set(active) - set(staying):
+                order = cache.drop([place for place, index in enumerate(active) if index in leaving])
+                active, chosen, uniforms = [active[place] for place in order], chosen[order], uniforms[order]
+                if watcher:
+                    logits, prompt_lengths = logits[order], prompt_lengths[order]
+
+    def _read_back(
+        self, rows: list[_Row], unread: list[Tensor], readings: list[Tensor], watcher: Watcher | None
+    ) -> int:
+        seen = torch.stack(readings, dim=1).cpu().numpy() if watcher else np.empty(0)
+        for place, (row, new) in enumerate(zip(rows, torch.stack(unread, dim=1).tolist(), strict=True)):
+            before = len(row.tokens)
+            self._extend(row, new)
+            if watcher:  # each reading is of the token before the one that its step drew
+                count = len(row.tokens) - before + bool(row.completion)
+                if cut := watcher.take(row.index, row.tokens, seen[place, :count], bool(row.completion)):
+                    row.completion = Completion(row.tokens[:cut], "length")
+            elif len(row.tokens) == row.limit:
+                row.completion = Completion(row.tokens, "length")
+        return len(rows) * len(unread)
 
     def _extend(self, row: _Row, new: list[int]) -> None:
         for token in new:
+            if len(row.tokens) == row.limit:
+                row.completion = Completion(row.tokens, "length")
+                return
             if token < 0:
                 raise ProbekitError(
                     f"{self.model.name} gave logits that are not finite in {self.model.dtype_name}. "
@@ -111,8 +174,6 @@ class LocalGenerator:
                 row.completion = Completion(row.tokens, "stop")
                 return
             row.tokens.append(token)
-        if len(row.tokens) == row.limit:
-            row.completion = Completion(row.tokens, "length")
 
     def _read_prompts(self, prompts: list[tuple[int, ...]], cache: Cache) -> Tensor:
         """Fill the cache, and return the [row, hidden] state at each prompt's last token."""

@@ -1,12 +1,13 @@
 """From a server's reply to a completion, with a warning for whatever may not be exact."""
 
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 from probekit.data.thinking import full_response
 from probekit.errors import ProbekitError
 from probekit.generation.interface import Completion, Request
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.text import decode, encode
+from probekit.vocabulary import TOP_K
 
 RETOKENISED = "the server gave no token ids, so the text was tokenised again and its ids may differ from those drawn"
 OTHER_PROMPT = "the server rendered the prompt to another length than the model's own chat template does"
@@ -30,13 +31,47 @@ def read_reply(
         warnings += (OTHER_PROMPT,)
     ids = _ids(checkpoint, choice.get("token_ids") or _ids_in_logprobs(choice, usage))
     if exact := ids is not None:
-        _require_same_text(checkpoint, ids, text, reasoning or "")
+        require_same_text(checkpoint, ids, text, reasoning or "")
     else:
         ids = encode(tokenizer, full_response(decode(tokenizer, prompt_ids or request.prompt_ids), text, reasoning))
         warnings += (RETOKENISED,)
     if finish == "stop" and ids and ids[-1] in checkpoint.stop_ids:
         text, ids = text.removesuffix(decode(tokenizer, ids[-1:])), ids[:-1]
     return Completion(ids, finish, None if exact and not reasoning else text, reasoning or None, prompt_ids, warnings)
+
+
+class Piece(NamedTuple):
+    """Part of a streamed response."""
+
+    token_ids: list[int]  # without an end-of-sequence token
+    confidences: list[float]  # NaN where the server gives too few probabilities
+    text: str
+    exact: bool  # whether the ids are the server's own
+    finish_reason: Literal["stop", "length"] | None
+
+
+def read_piece(checkpoint: Checkpoint, event: Any) -> Piece:
+    if "error" in event:
+        raise ValueError(event["error"])
+    choice = (event["choices"] or [{}])[0]
+    if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
+        raise ValueError(f"the response ended with {finish!r}")
+    text, logprobs = choice.get("text") or "", choice.get("logprobs") or {}
+    listed = logprobs.get("content") or []  # llama.cpp's form
+    ids = _ids(checkpoint, choice.get("token_ids"))
+    if ids is None and (ids := _ids(checkpoint, [entry["id"] for entry in listed if "id" in entry])):
+        whole = ids[-1] in checkpoint.stop_ids or decode(checkpoint.tokenizer, ids).strip() == text.strip()
+        ids = ids if whole else None
+    exact = ids is not None or not text
+    ids = encode(checkpoint.tokenizer, text) if ids is None else ids
+    tops = [[each["logprob"] for each in entry.get("top_logprobs") or ()] for entry in listed]
+    tops = tops or [list((each or {}).values()) for each in logprobs.get("top_logprobs") or ()]
+    confidences = [
+        -sum(sorted(top)[-TOP_K:]) / TOP_K if len(top) >= TOP_K and None not in top else float("nan")
+        for top in (tops if len(tops) == len(ids) else [[]] * len(ids))
+    ]
+    count = len(ids) - bool(ids and ids[-1] in checkpoint.stop_ids)
+    return Piece(ids[:count], confidences[:count], text if count else "", exact, finish)
 
 
 def _ids_in_logprobs(choice: Any, usage: Any) -> list[Any] | None:
@@ -55,7 +90,7 @@ def _ids(checkpoint: Checkpoint, ids: Any) -> list[int] | None:
     return list(ids)
 
 
-def _require_same_text(checkpoint: Checkpoint, ids: list[int], *texts: str) -> None:
+def require_same_text(checkpoint: Checkpoint, ids: list[int], *texts: str) -> None:
     """Servers differ in what they do with special tokens, spacing and broken characters, so those are ignored."""
     tokenizer = checkpoint.tokenizer
 

@@ -12,9 +12,10 @@ from probekit.console import say
 from probekit.errors import ProbekitError
 from probekit.generation.client import Client, Refused
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
-from probekit.generation.replies import read_reply
+from probekit.generation.replies import Piece, read_piece, read_reply
 from probekit.models.budget import Capacity, Estimate
 from probekit.models.checkpoints import Checkpoint
+from probekit.vocabulary import TOP_K
 
 
 class _Dialect(NamedTuple):
@@ -70,6 +71,18 @@ class ServerGenerator:
                 stopped.set()
         if failures:
             raise failures[0]
+
+    def stream(self, request: Request, sampling: Sampling, with_confidence: bool) -> Iterator[Piece]:
+        """One response as it is drawn. Its last piece says why it ended."""
+        body = self._body(_DIALECTS[0], request, sampling) | {"stream": True}
+        finished = False
+        for piece in self._client.events(
+            "completions", body | ({"logprobs": TOP_K} if with_confidence else {}), partial(read_piece, self.checkpoint)
+        ):
+            finished = finished or piece.finish_reason is not None
+            yield piece
+        if not finished:
+            raise ProbekitError(f"{self._client.url} ended its stream before the response. Check that it can stream.")
 
     @cached_property
     def _listed(self) -> dict[str, str | None]:

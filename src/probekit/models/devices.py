@@ -67,14 +67,18 @@ def halve_on_out_of_memory(work: Callable[[int], Result], size: int) -> Result:
         try:
             return work(size)
         except torch.OutOfMemoryError as error:
-            if size == 1:
-                raise ProbekitError(
-                    "One trace alone does not fit in the device's memory. Finished work is kept: "
-                    "run the command again with more GPUs, or with shorter traces."
-                ) from error
+            require_divisible(size, error)
         # Only here, past the handler, has the traceback let go of the failed attempt's tensors.
         torch.cuda.empty_cache()
         size //= 2
+
+
+def require_divisible(size: int, error: torch.OutOfMemoryError) -> None:
+    if size == 1:
+        raise ProbekitError(
+            "One trace alone does not fit in the device's memory. Finished work is kept: "
+            "run the command again with more GPUs, or with shorter traces."
+        ) from error
 
 
 def split_on_out_of_memory(work: Callable[[Sequence[Item]], Result], batch: Sequence[Item]) -> list[Result]:

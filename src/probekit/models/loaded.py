@@ -25,7 +25,7 @@ _ADVICE = (
 
 
 def borrow(loaded: Any, tokenizer: Any, device: str, dtype: str, backend: str | None) -> Model:
-    library, network = _unwrap(loaded)
+    library, network = unwrap(loaded)
     if not isinstance(network, PreTrainedModel) or network.get_output_embeddings() is None:
         raise ProbekitError(
             f"model is a {type(loaded).__name__}. Give a name, a folder, or a causal language model from "
@@ -43,7 +43,7 @@ def borrow(loaded: Any, tokenizer: Any, device: str, dtype: str, backend: str | 
     return Model(_Loaded(network, tokenizer), None, str(home), own, backend or library)
 
 
-def _unwrap(loaded: Any) -> tuple[str, Any]:
+def unwrap(loaded: Any) -> tuple[str, Any]:
     nnsight, lens = sys.modules.get("nnsight"), sys.modules.get("transformer_lens.model_bridge")
     if nnsight and isinstance(loaded, nnsight.Envoy):
         if loaded._edits:

@@ -47,21 +47,35 @@ def decode(tokenizer: Any, ids: Sequence[int]) -> str:
     return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
 
 
+class Speller:
+    """The text that each token adds, as tokens arrive. A token that ends within a character adds none yet."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._decode = tokenizer.backend_tokenizer.decode
+        self._before: list[int] = []  # a token decodes differently at the start of a text, so these come along
+        self._waiting: list[int] = []
+
+    def add(self, token: int, last: bool = False) -> str | None:
+        self._waiting.append(token)
+        text = self._decode(self._before + self._waiting, False)
+        if text.endswith("\ufffd") and len(self._waiting) < 4 and not last:
+            return None
+        known = len(self._decode(self._before, False))
+        self._before, self._waiting = self._waiting, []
+        return text[known:]
+
+
 def locate_tokens(tokenizer: Any, ids: list[int]) -> tuple[str, np.ndarray]:
     """The decoded text and each token's [start, end) in it. Tokens that share a character share its range.
 
     Encoding the text again would give offsets too, but not always for the same ids.
     """
-    piece = tokenizer.backend_tokenizer.decode
+    speller, length = Speller(tokenizer), 0
     pieces: list[str] = []
     ranges: list[tuple[int, int]] = []
-    context = done = length = 0
-    for end in range(1, len(ids) + 1):
-        # A token decodes differently at the start of a text, so the one before it comes along.
-        text = piece(ids[context:end], False)
-        if text.endswith("\ufffd") and end - done < 4 and end < len(ids):
-            continue  # part of a character
-        pieces.append(text[len(piece(ids[context:done], False)) :])
-        ranges += [(length, length + len(pieces[-1]))] * (end - done)
-        context, done, length = done, end, length + len(pieces[-1])
+    for count, token in enumerate(ids, 1):
+        if (piece := speller.add(token, count == len(ids))) is not None:
+            pieces.append(piece)
+            ranges += [(length, length + len(piece))] * (count - len(ranges))
+            length += len(piece)
     return "".join(pieces), np.array(ranges, dtype=np.int64).reshape(-1, 2)

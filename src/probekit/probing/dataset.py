@@ -73,11 +73,13 @@ class TraceSet:
             raise ProbekitError(f"The training stores differ in the width of {feature}. Train on one model's stores.")
         return np.concatenate(blocks)
 
-    def each(self, array: str) -> Iterator[tuple[int, Any]]:
+    def each(self, array: str, layer: int | None = None) -> Iterator[tuple[int, Any]]:
         """Each trace's row in `table` and its value in a sequence array, or its `text`, in the order on disk."""
         rows = {key: row for row, key in enumerate(zip(self.table["store"], self.table["id"], strict=True))}
         for name, store in self.stores.items():
-            values = ((i, (q, r)) for i, q, r in store.texts()) if array == "text" else store.sequences(array)
+            ids = self.table["id"][self.table["store"] == name]
+            texts = ((i, (q, r)) for i, q, r in store.texts())
+            values = texts if array == "text" else store.sequences(array, layer, ids)
             yield from ((rows[name, trace], value) for trace, value in values if (name, trace) in rows)
 
 

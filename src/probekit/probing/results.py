@@ -1,6 +1,7 @@
 """The files that `probe` leaves in its folder. `results.json` is written last, and vouches for the rest."""
 
 import json
+import shutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -15,9 +16,14 @@ from probekit.probing.folder import claim, require_free
 from probekit.probing.saved import Probe, save_probe
 
 FORMAT_VERSION = 1
-PROBE, COMPARISON = "probe", "comparison"  # the kinds of results
+PROBE, COMPARISON, SOLVE = "probe", "comparison", "solve"  # the kinds of results
+LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
 _RESULTS, _PREDICTIONS, _ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
-_NAMES = {PROBE: (_PREDICTIONS, _ARRAYS, "probe", "report.html", "figures"), COMPARISON: ("report.html", "figures")}
+_NAMES = {
+    PROBE: (_PREDICTIONS, _ARRAYS, "probe", LIVE_PROBE, "report.html", "figures"),
+    COMPARISON: ("report.html", "figures"),
+    SOLVE: (SAMPLES, SOLUTIONS, VIEWER, "report.html", "figures"),
+}
 
 
 def earlier_results(folder: Path, kind: str) -> dict[str, Any] | None:
@@ -43,7 +49,7 @@ def read_results(folder: Path) -> dict[str, Any]:
     if not (folder / _RESULTS).is_file():
         raise ProbekitError(f"{folder} holds no {_RESULTS}. Give the --out folder of `probekit probe` or `run`.")
     results = read_json(folder / _RESULTS)
-    if not isinstance(results, dict) or results.get("kind") not in (PROBE, COMPARISON):
+    if not isinstance(results, dict) or results.get("kind") not in _NAMES:
         raise ProbekitError(f"probekit did not write {folder / _RESULTS}. Give the --out folder of `probekit probe`.")
     check_version(results, FORMAT_VERSION, folder / _RESULTS)
     return results
@@ -54,23 +60,31 @@ def write_results(folder: Path, kind: str, figures: Mapping[str, Any]) -> dict[s
     return read_results(folder)
 
 
+def withdraw_results(folder: Path) -> None:
+    """Before the files that they vouch for change."""
+    for outdated in (_RESULTS, "report.html"):
+        (folder / outdated).unlink(missing_ok=True)
+
+
 def write_probe_results(
     folder: Path,
     figures: Mapping[str, Any],
-    probe: Probe,
+    probes: Mapping[str, Probe],
     predictions: pd.DataFrame,
     arrays: Mapping[str, np.ndarray],
 ) -> dict[str, Any]:
-    for outdated in (_RESULTS, "report.html"):
-        (folder / outdated).unlink(missing_ok=True)
-    save_probe(probe, folder / "probe")
+    withdraw_results(folder)
+    shutil.rmtree(folder / LIVE_PROBE, ignore_errors=True)
+    for name, probe in probes.items():
+        save_probe(probe, folder / name)
     write_bytes(folder / _PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
     write_tensors(folder / _ARRAYS, arrays)
     return write_results(folder, PROBE, figures)
 
 
-def is_whole(folder: Path) -> bool:
-    names = (_RESULTS, _PREDICTIONS, _ARRAYS, "probe/probe.json", "probe/probe.safetensors")
+def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:
+    probes = ("probe", LIVE_PROBE) if results.get("live") else ("probe",)
+    names = (_PREDICTIONS, _ARRAYS, *(f"{name}/probe.{kind}" for name in probes for kind in ("json", "safetensors")))
     return all((folder / name).is_file() for name in names)
 
 

@@ -15,6 +15,30 @@ from probekit.store.reader import Store
 FORMAT_VERSION = 1
 
 
+def calibration_terms(margins: np.ndarray, seen: np.ndarray, longest: int) -> np.ndarray:
+    """[point, 5]. What a margin says, and what it says that a response is still going, both change with length."""
+    age = np.log(np.minimum(seen, longest)) / np.log(longest + 1)
+    return np.array([margins, margins * age, age, age * age, np.ones_like(age)]).T
+
+
+@dataclass(frozen=True, eq=False)
+class PartialProbe:
+    """For unfinished responses. It reads each step's end if `pool` is `steps`, or else the mean so far."""
+
+    signal: str
+    layer: int | None
+    pool: str
+    prior: float  # the score until the first step ends
+    longest: int  # tokens, in training
+    centre: np.ndarray
+    weight: np.ndarray
+    sketch: np.ndarray
+    calibration: np.ndarray
+
+    def scores(self, margins: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        return expit(calibration_terms(margins, seen, self.longest) @ self.calibration)
+
+
 @dataclass(frozen=True, eq=False)
 class Probe:
     """The probability of being correct is `sigmoid((x - centre) @ weight + bias)`.
@@ -31,6 +55,9 @@ class Probe:
     bias: float = field(repr=False)
     recipe: dict[str, Any] = field(repr=False)
     sampling: list[dict[str, Any]] = field(repr=False)
+    _sketch: np.ndarray | None = field(default=None, repr=False)  # see `reach.py`
+    _problems: np.ndarray | None = field(default=None, repr=False)  # the training questions' keys, as uint64
+    _partial: PartialProbe | None = field(default=None, repr=False)
 
     def predict_proba(self, features: np.ndarray) -> np.ndarray:
         """[trace, 2] probabilities of wrong and right, as in scikit-learn, from [trace, feature] values."""
@@ -69,8 +96,14 @@ def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transf
 
 def save_probe(probe: Probe, folder: Path) -> None:
     tensors = {"centre": probe.centre, "weight": probe.weight, "bias": np.array([probe.bias])}
-    write_tensors(folder / "probe.safetensors", tensors)
     described = {name: getattr(probe, name) for name in ("signal", "layer", "pool", "recipe", "sampling")}
+    optional = {"sketch": probe._sketch, "problems": probe._problems}
+    tensors |= {name: value for name, value in optional.items() if value is not None}
+    if probe._partial:
+        parts = vars(probe._partial).items()
+        tensors |= {f"partial.{name}": value for name, value in parts if isinstance(value, np.ndarray)}
+        described["partial"] = {name: value for name, value in parts if not isinstance(value, np.ndarray)}
+    write_tensors(folder / "probe.safetensors", tensors)
     write_json(folder / "probe.json", {"format_version": FORMAT_VERSION, **described})
 
 
@@ -83,4 +116,15 @@ def load_probe(path: str | PathLike[str]) -> Probe:
     check_version(described, FORMAT_VERSION, folder)
     del described["format_version"]
     tensors = read_tensors(folder / "probe.safetensors")
-    return Probe(**described, centre=tensors["centre"], weight=tensors["weight"], bias=float(tensors["bias"][0]))
+    if partial := described.pop("partial", None):
+        arrays = {name.partition(".")[2]: value for name, value in tensors.items() if name.startswith("partial.")}
+        partial = PartialProbe(**partial, **arrays)
+    return Probe(
+        **described,
+        centre=tensors["centre"],
+        weight=tensors["weight"],
+        bias=float(tensors["bias"][0]),
+        _sketch=tensors.get("sketch"),
+        _problems=tensors.get("problems"),
+        _partial=partial,
+    )

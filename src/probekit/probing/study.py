@@ -16,6 +16,7 @@ from probekit.probing.crossfit import FINAL, Protocol, assign_folds
 from probekit.probing.dataset import TraceSet, require_both_classes
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.metrics import RESAMPLES
+from probekit.probing.reach import SKETCH_COLUMNS, fit_sketch
 from probekit.probing.saved import Probe
 from probekit.probing.sweep import PENALTIES, Choice, Margins, fit_candidate
 from probekit.store.layout import Feature
@@ -28,6 +29,7 @@ _SWEEP_RESAMPLES = 200
 class Study:
     figures: dict[str, Any]
     probe: Probe
+    live_probe: Probe | None  # the best that needs no backward pass
     predictions: pd.DataFrame  # one row for each trace of the training set, then of each test set
     margins: np.ndarray  # [feature, trace], in the order of figures["features"] and of `predictions`
 
@@ -40,8 +42,9 @@ def estimate_study(train: TraceSet, tests: Sequence[TraceSet], features: Sequenc
     listed = len(features) * (200 + 290 * (1 + len(tests) + len(train.stores)))
     drawn = 4 * min(len(train), 2000) * sum(min(width, 50) for width in (*widths, max(widths)))
     solver = 4 * (3 * len(train) * max(widths) + 80 * 16 * (len(train) + max(widths)))
+    probes = 2 * 4 * (SKETCH_COLUMNS + 2) * max(widths)
     return Estimate(
-        disk=margins + 210 * traces + listed + drawn + 7000 * (1 + len(tests) + len(train.stores)),
+        disk=probes + margins + 210 * traces + listed + drawn + 10_000 * (1 + len(tests) + len(train.stores)),
         working=solver,
         least_working=solver,
         host=2 * margins + 4 * 3 * RESAMPLES * traces,
@@ -60,7 +63,8 @@ def run_study(
     sets = [train, *tests]
     within, why = _criterion(select, int(train.outcomes().mixed.sum()))
     protocol = Protocol(train.labels, train.problems, assign_folds(train.problems, seed), within)
-    overall, by_signal = Choice(protocol), {feature.signal: Choice(protocol) for feature in features}
+    overall, live = Choice(protocol), Choice(protocol)
+    by_signal = {feature.signal: Choice(protocol) for feature in features}
 
     table, margins = [], []
     quick = _evaluators(sets, seed, _SWEEP_RESAMPLES)
@@ -68,6 +72,8 @@ def run_study(
         for feature in features:
             candidate = fit_candidate(feature, train, tests, protocol, device)
             overall.offer(candidate)
+            if feature.signal != "ig":
+                live.offer(candidate)
             by_signal[feature.signal].offer(candidate)
             table.append(
                 {
@@ -118,7 +124,9 @@ def run_study(
             for traces, each, probability in zip(sets, own, probabilities, strict=True)
         ]
     ).rename(columns={"label": "correct"})
-    return Study(figures, _final_probe(train, protocol, overall), predictions, np.stack(margins))
+    probe = _final_probe(train, protocol, overall, seed)
+    live_probe = probe if probe.signal != "ig" else _final_probe(train, protocol, live, seed) if live else None
+    return Study(figures, probe, live_probe, predictions, np.stack(margins))
 
 
 def _criterion(select: str, mixed: int) -> tuple[bool, str]:
@@ -146,7 +154,7 @@ def _by_set(evaluators: Sequence[tuple[int, Evaluator]], margins: Sequence[Margi
     return {evaluator.traces.name: evaluator.figures(margins[index]) for index, evaluator in evaluators}
 
 
-def _final_probe(train: TraceSet, protocol: Protocol, choice: Choice) -> Probe:
+def _final_probe(train: TraceSet, protocol: Protocol, choice: Choice, seed: int) -> Probe:
     chosen, fit = choice.final
     calibration = protocol.calibrate(fit, FINAL)
     indexes = [store._index for store in train.stores.values()]
@@ -160,4 +168,5 @@ def _final_probe(train: TraceSet, protocol: Protocol, choice: Choice) -> Probe:
             key: value for key, value in indexes[0].settings.items() if key != "ig" or chosen.feature.signal == "ig"
         },
         sampling=[settings for place, settings in enumerate(sampling) if settings not in sampling[:place]],
+        _sketch=fit_sketch(train.features(chosen.feature), chosen.centre, seed),
     )

@@ -12,12 +12,13 @@ import numpy as np
 
 from probekit.analysis.embedding import embed
 from probekit.console import progress
-from probekit.files import write_bytes
-from probekit.probing.results import COMPARISON, read_arrays, read_results
+from probekit.files import read_json, write_bytes
+from probekit.probing.results import COMPARISON, SOLVE, VIEWER, read_arrays, read_results
 from probekit.reporting import wording
 from probekit.reporting.confidence_figures import plot_patterns, plot_trajectories
 from probekit.reporting.geometry_figures import View, plot_geometry
 from probekit.reporting.layer_figures import plot_auc_by_layer, plot_differences
+from probekit.reporting.live_figures import plot_accuracy_by_tokens, plot_by_tokens, plot_risk_by_coverage
 from probekit.reporting.probe_figures import (
     plot_baselines,
     plot_calibration,
@@ -25,14 +26,20 @@ from probekit.reporting.probe_figures import (
     table_columns,
 )
 from probekit.reporting.style import RC
+from probekit.reporting.viewer import coloured_tokens
 
 _Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where the results give nothing to draw
 
 
 def write_report(folder: Path) -> Path:
     results = read_results(folder)
+    shown: dict[str, object] = {"table_columns": table_columns}
     if results["kind"] == COMPARISON:
         plots: _Plots = {"difference_by_layer": partial(plot_differences, results)}
+    elif results["kind"] == SOLVE:
+        drawn = {"accuracy_by_tokens": plot_accuracy_by_tokens, "risk_by_coverage": plot_risk_by_coverage}
+        plots = {name: partial(plot, results) if results["comparison"] else None for name, plot in drawn.items()}
+        shown = {"views": read_json(folder / VIEWER)["traces"], "coloured_tokens": coloured_tokens}
     else:
         plots = _probe_plots(folder, results)
     images = {}
@@ -57,13 +64,14 @@ def write_report(folder: Path) -> Path:
         lstrip_blocks=True,
     )
     template = environment.get_template(f"{results['kind']}.html")
-    page = template.render(results=results, images=images, words=wording, table_columns=table_columns)
+    page = template.render(results=results, images=images, words=wording, **shown)
     write_bytes(folder / "report.html", page.encode())
     return folder / "report.html"
 
 
 def _probe_plots(folder: Path, results: wording.Figures) -> _Plots:
     arrays, confidence = read_arrays(folder), results["confidence"]
+    unfinished = (results.get("live") or {}).get("partial")
 
     def geometry(selected: bool) -> np.ndarray:
         views = [
@@ -84,6 +92,7 @@ def _probe_plots(folder: Path, results: wording.Figures) -> _Plots:
         "signal_by_set": partial(plot_signal_table, results),
         "auc_by_layer": partial(plot_auc_by_layer, results),
         "calibration": partial(plot_calibration, results),
+        "by_tokens_seen": partial(plot_by_tokens, unfinished) if unfinished and unfinished["sets"] else None,
         "geometry_selected": partial(geometry, True),
         "geometry_by_signal": partial(geometry, False),
         "confidence_trajectories": partial(plot_trajectories, confidence) if confidence["sets"] else None,

@@ -22,6 +22,7 @@ BASELINE_NAMES = {
     "question_only": "question alone",
     "shuffled": "shuffled labels",
 }
+CERTAINTY_NAMES = {"assurance": "agreement weighted by the probe", "agreement": "agreement alone"}
 _ANSWERS = {"better": "Yes.", "worse": "No.", "can't tell": "Can't tell.", "undefined": "Undefined."}
 
 
@@ -87,6 +88,8 @@ def results_lines(results: Figures) -> list[str]:
             remarks.append(f"{evaluation['name']}: {reason}.")
         if unmeasured := _unmeasured(evaluation["verdict"]):
             remarks.append(f"{evaluation['name']}: {unmeasured}")
+    if results["selected"]["signal"] == "ig" and results["live"]:
+        remarks.append(f"This probe cannot run live. live-probe reads {feature_name(results['live']['selected'])}.")
     return lines + _aligned(rows) + remarks
 
 
@@ -102,6 +105,63 @@ def comparison_lines(results: Figures) -> list[str]:
         for each in results["comparisons"]
     ]
     return _aligned(rows)
+
+
+def strategy_name(name: str) -> str:
+    return "pass@N (oracle)" if name == "pass@N" else name
+
+
+def solve_summary(results: Figures) -> list[str]:
+    options, chosen = results["options"], results["chosen"]
+    how = options["strategy"] + (f" with {options['stop']}" if options["stop"] else "")
+    cost = f"{results['tokens'] / results['problems']:,.0f} tokens a problem"
+    lines = [f"{how} answered {results['answered']} of {results['problems']} problems, at {cost}."]
+    if chosen:
+        lines.append(f"Its accuracy on {results['graded']} is {number(chosen['accuracy'], chosen['accuracy_ci'])}.")
+    return lines
+
+
+def strategy_rows(results: Figures) -> list[list[str]]:
+    rows = [["strategy", "samples", "tokens", "accuracy", f"minus majority of {results['options']['samples']}"]]
+    for each in results["comparison"]["strategies"]:
+        point = each["points"][-1]
+        rows.append([strategy_name(each["name"]), str(point["samples"]), *_trade_cells(point)])
+    return rows
+
+
+def rule_rows(results: Figures) -> list[list[str]]:
+    majority = f"minus majority of {results['options']['samples']}"
+    rows = [["rule", "threshold", "losses in calibration", "losses here", "answered", "tokens", "accuracy", majority]]
+    for rule in results["rules"]:
+        threshold, here = rule["threshold"], rule["measured"]
+        losses = [
+            "-" if not each or each["losses"] is None else f"{each['losses']} of {each['trials']}"
+            for each in (rule["calibration"], here)
+        ]
+        cells = [f"{here['coverage']:.0%}", *_trade_cells(here)] if here else ["-"] * 4
+        rows.append([rule["name"], "none" if threshold is None else f"{threshold:g}", *losses, *cells])
+    return rows
+
+
+def _trade_cells(point: Figures) -> list[str]:
+    gap = "-" if point["difference"] is None else difference(point)
+    return [f"{point['tokens']:,.0f}", number(point["accuracy"], point["accuracy_ci"]), gap]
+
+
+def view_title(trace: Figures) -> str:
+    outcome = {True: "Right", False: "Wrong", None: "Not graded"}[trace["right"]]
+    facts = {"answer": trace["answer"] or "none", "reference": trace["reference"]}
+    facts["score"] = None if trace["score"] is None else number(trace["score"])
+    listed = ", ".join(f"{name} {value[:80]}" for name, value in facts.items() if value)
+    return f"{'Cut off' if trace['cut_off'] else outcome}: {listed}"
+
+
+def solve_lines(results: Figures) -> list[str]:
+    lines = solve_summary(results)
+    if comparison := results["comparison"]:
+        kind = "calibration problems" if comparison["on"] == "calibration" else "problems"
+        lines += [f"\nOn the {comparison['problems']} {kind}:", *_aligned(strategy_rows(results))]
+    return lines + (["", *_aligned(rule_rows(results))] if results["rules"] else [])
 
 
 def _aligned(rows: list[list[str]]) -> list[str]:

@@ -42,18 +42,35 @@ class AttentionReader:
             weights = row_scores.softmax(-1)
             if keep_rows:
                 rows.append(F.pad(weights, (0, length - reach)))
-            statistics.append(_statistics(row_scores, weights, positions[:, part], sides[:, :reach]))
+            first = weights[..., :1].clone()
+            statistics.append(_statistics(row_scores, weights, first, positions[:, part], sides[:, :reach]))
         by_query = torch.cat(statistics, dim=2).transpose(1, 2).reshape(traces * self.width, -1)
         return by_query, torch.cat(rows, dim=2) if keep_rows else None
 
 
-def _statistics(row_scores: Tensor, weights: Tensor, positions: Tensor, sides: Tensor) -> Tensor:
+def read_latest(call: AttentionCall, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
+    """[row * query, head * 6] statistics, where the queries are the last of the keys' tokens, as in generation.
+
+    `positions` is [row, key], and negative for padding.
+    """
+    (rows, keys), count, device = positions.shape, call.query.shape[2], call.query.device
+    positions = positions.to(device)
+    allowed = visible(positions[:, -count:], positions[:, None], call.window) & (positions >= 0)[:, None]
+    row_scores = scores(call, call.query, call.key, allowed[:, None])
+    weights = row_scores.softmax(-1)
+    first = (weights * (positions == 0)[:, None, None]).sum(-1, keepdim=True)
+    in_prompt = positions < prompt_lengths.to(device)[:, None]
+    sides = torch.stack([in_prompt, ~in_prompt], dim=2).float()
+    own = torch.arange(keys - count, keys, device=device).expand(rows, -1)
+    return _statistics(row_scores, weights, first, own, sides).transpose(1, 2).reshape(rows * count, -1)
+
+
+def _statistics(row_scores: Tensor, weights: Tensor, first: Tensor, columns: Tensor, sides: Tensor) -> Tensor:
     """[trace, head, query, 6], in the order of `ATTENTION_STATISTICS`. Overwrites the scores and weights."""
     maximum = weights.amax(-1, keepdim=True)
     below_peak = row_scores.sub_(row_scores.amax(-1, keepdim=True))
     entropy = -below_peak.mul_(weights).sum(-1, keepdim=True) - maximum.log()
-    first = weights[..., :1].clone()
-    own = positions[:, None, :, None].expand(*weights.shape[:3], 1)
+    own = columns[:, None, :, None].expand(*weights.shape[:3], 1)
     itself = weights.gather(3, own)
     others = (weights.scatter_(3, own, 0).flatten(1, 2) @ sides).view(*weights.shape[:3], 2)
     return torch.cat([entropy, maximum, first, others, itself], dim=3)

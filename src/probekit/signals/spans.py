@@ -13,7 +13,7 @@ from probekit.data.thinking import OPEN, Thinking, find_thinking, opens_thinking
 from probekit.models.text import decode, locate_tokens
 from probekit.vocabulary import ATTENTION_STRIDE, MOST_STEPS
 
-_BLANK_LINE = re.compile(r"\S[ \t\r]*\n[ \t\r]*\n")
+BLANK_LINE = re.compile(r"\S[ \t\r]*\n[ \t\r]*\n")
 _TAG_REACH = 16  # tokens that are enough for some white space and a tag spelt letter by letter
 _NONE = np.array([], dtype=np.int64)
 
@@ -104,6 +104,6 @@ class Spans:
 
     def _step_ends(self) -> np.ndarray:
         """The tokens that complete a blank line, thinned evenly if there are too many."""
-        characters = [match.end() - 1 for match in _BLANK_LINE.finditer(self._text)]
+        characters = [match.end() - 1 for match in BLANK_LINE.finditer(self._text)]
         ends = np.unique(np.searchsorted(self._ranges[:, 1], characters, side="right"))
         return ends[np.linspace(0, len(ends) - 1, min(len(ends), MOST_STEPS)).round().astype(int)]

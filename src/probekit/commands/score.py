@@ -1,0 +1,99 @@
+"""`score`: traces to traces with a probe's probability of being right."""
+
+import hashlib
+import math
+import shutil
+from contextlib import ExitStack
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+
+from probekit.commands.extract import extract_with, read_given_traces
+from probekit.commands.model import open_workers
+from probekit.commands.options import ExtractOptions, ScoreOptions
+from probekit.commands.schema import command
+from probekit.console import say, warn
+from probekit.data.problems import digest
+from probekit.data.traces import LINE_START
+from probekit.errors import ProbekitError
+from probekit.files import exclusive, replacing
+from probekit.monitoring.checks import require_same_setup, require_same_weights
+from probekit.probing.reach import is_far
+from probekit.probing.saved import Probe, load_probe
+from probekit.store.reader import Store
+
+
+@command(ScoreOptions)
+def score(options: ScoreOptions) -> Path | dict[str, int]:
+    """Add `score`, the probability of being right, to each trace. Returns the new file's path.
+
+    The probe's one feature goes into a hidden store beside `out`, from which a second call resumes. A dry run
+    returns its estimate.
+    """
+    probe, out = load_probe(options.probe), options.out
+    _require_replaceable(options)
+    extraction = _extraction(options, probe)
+    next(read_given_traces(extraction))
+    with open_workers(options) as workers, ExitStack() as held:
+        require_same_setup(probe, workers.model)
+        with options.traces.open("rb") as file:
+            content = hashlib.file_digest(file, "sha256").hexdigest()
+        scratch = out.with_name(f".{out.name}.{digest(content, extraction)}.zarr")
+
+        def check() -> None:
+            held.enter_context(exclusive(out))
+            require_same_weights(probe, workers.model, workers.ask(attrgetter("fingerprint")))
+
+        store = extract_with(workers, extraction, scratch, check)
+        if isinstance(store, dict):
+            return store
+        _write(extraction, probe, store, out)
+        shutil.rmtree(scratch)
+    return out
+
+
+def _require_replaceable(options: ScoreOptions) -> None:
+    source, out = options.traces, options.out
+    if out.suffix.lower() != ".jsonl":
+        raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
+    if out.resolve() == source.resolve():
+        if options.limit:
+            raise ProbekitError(f"With --limit, scoring {source} in place would lose traces. Give a new --out.")
+    elif out.exists():
+        with out.open("rb") as file:
+            line = file.readline()
+        if line and not (line.startswith(LINE_START) and b'"scored_by": ' in line):
+            raise ProbekitError(f"{out} exists, and `probekit score` did not write it. Give a new --out.")
+
+
+def _extraction(options: ScoreOptions, probe: Probe) -> ExtractOptions:
+    return options.for_stage(
+        ExtractOptions,
+        out=None,
+        signals=probe.signal,
+        layers=probe.layer,
+        pool=probe.pool or "mean",
+        first_tokens=probe.recipe["first_tokens"],
+        **{f"ig_{name}": value for name, value in probe.recipe.get("ig", {}).items()},
+    )
+
+
+def _write(extraction: ExtractOptions, probe: Probe, store: Store, out: Path) -> None:
+    features = store.features(probe.signal, probe.layer, probe.pool)
+    scores = dict(zip(store.traces["id"], probe.predict_proba(features)[:, 1].tolist(), strict=True))
+    scored_by = {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool}
+    missing = 0
+    with replacing(out) as file:
+        for trace in read_given_traces(extraction):
+            extra, value = trace.extra, scores.get(trace.id, math.nan)
+            if "score" in extra and "scored_by" not in extra:
+                extra = {"source_score": extra["score"]} | extra
+            missing += math.isnan(value)
+            added = {"score": None if math.isnan(value) else value, "scored_by": scored_by}
+            file.write(replace(trace, extra=extra | added).to_line())
+    if missing:
+        warn(f"{missing} trace(s) have no score, since the probe's span is empty in them or they were too long.")
+    if probe._sketch is not None and (far := int(is_far((features - probe.centre) @ probe._sketch).sum())):
+        warn(f"in {far} of {len(features)} traces, the model's values lie far from the probe's training data.")
+    if cut_off := int(store.traces["cut_off"].sum()):
+        say(f"{cut_off} trace(s) were cut off. Their scores are those of the text so far.")

@@ -1,0 +1,236 @@
+"""`solve`: problems to answers, with what each strategy costs."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+import probekit
+from probekit.commands.options import SolveOptions
+from probekit.commands.report import report
+from probekit.commands.schema import command
+from probekit.commands.watched import asking_like, watched_model
+from probekit.console import progress, say, warn
+from probekit.data.problems import Problem, digest, question_key
+from probekit.data.sets import load_problems
+from probekit.data.traces import read_traces
+from probekit.files import read_json, write_bytes, write_json
+from probekit.models.budget import admit
+from probekit.monitoring.checks import load_live_probe
+from probekit.monitoring.risk import Threshold, count_losses, require_enough
+from probekit.monitoring.sampling import SampleFile, Setup
+from probekit.monitoring.solving import Answers, Solver
+from probekit.monitoring.trade import Trade, risk_by_coverage
+from probekit.monitoring.viewer import view
+from probekit.monitoring.voting import Decision, Sample, Strategy
+from probekit.probing.results import (
+    FORMAT_VERSION,
+    SAMPLES,
+    SOLUTIONS,
+    SOLVE,
+    VIEWER,
+    earlier_results,
+    withdraw_results,
+    write_results,
+    writing_results,
+)
+from probekit.probing.saved import Probe
+from probekit.vocabulary import PROBE_STRATEGIES, STRATEGIES
+
+
+@command(SolveOptions)
+def solve(options: SolveOptions) -> dict[str, Any]:
+    """Answer each problem from several samples, perhaps stopping early, and return the results.
+
+    `out` gets `solutions.jsonl`, `results.json`, `report.html`, `figures/` and `samples/`. A second call reuses
+    the samples, so other strategies and risks are cheap to try. A dry run returns its estimate.
+    """
+    earlier_results(options.out, SOLVE)
+    job = _Job(options)
+    estimate, capacity = job.file.job.estimate()
+    needs = admit("solve", estimate, options.out, capacity)
+    if options.dry_run:
+        return needs
+    with writing_results(options.out, SOLVE):
+        results = job.run()
+    say(f"Wrote {report(options.out)}")
+    return results
+
+
+class _Job:
+    """Making one checks everything that can be checked without the weights."""
+
+    def __init__(self, options: SolveOptions) -> None:
+        self._options, self._notes = options, list[str]()
+        self._probe = probe = load_live_probe(options.probe) if options.probe else None
+        asking = asking_like(probe, options, options.samples)
+        self._seed = asking.seed
+        self._problems = every = self._read(options.problems)
+        others = self._read(options.calibration) if options.calibration else every
+        self._rules = [options.stop] if options.stop else []
+        self._held_out = self._hold_out(others) if options.risk else []
+        if options.risk and not options.stop:
+            self._rules = ["abandon", "settle", "abstain"][0 if probe else 1 :]
+        if options.risk:
+            require_enough(self._rules[0], len(self._held_out), options.risk, options.delta)
+        if seen := sum(_is_training(problem, probe) for problem in self._problems):
+            self._note(f"The probe was trained on {seen} of these problems, so its figures here are optimistic.")
+        self._setup = setup = Setup(
+            watched_model(options, probe),
+            probe,
+            asking,
+            options.batch_size,
+            options.grader,
+            options.confidence_measure,
+            options.confidence_window,
+        )
+        self.file = self._calibration = SampleFile(setup, every, options.out / SAMPLES / "problems.jsonl")
+        if options.calibration:
+            self._calibration = SampleFile(setup, others, options.out / SAMPLES / "calibration.jsonl")
+        self._solver = Solver(Strategy(options.strategy, options.keep), probe is not None, options.samples)
+
+    def run(self) -> dict[str, Any]:
+        options, thresholds = self._options, dict[str, Threshold]()
+        for rule in self._rules:
+            found = self._solver.calibrate(rule, self._calibration, self._held_out, options.risk or 0, options.delta)
+            thresholds[rule] = found
+            if found.reason:
+                outcome = "every answer is withheld" if rule == "abstain" else "nothing is stopped"
+                self._note(f"No threshold for {rule}, so {outcome}: {found.reason}.")
+        at = thresholds[options.stop].value if options.stop else None
+        answers = self._solver.answer(self.file, self._problems, options.stop, at)
+        if undecided := len(answers.file.undecided | self._calibration.undecided):
+            self._note(f"{undecided} answer(s) could not be compared with their reference, and count as wrong.")
+        figures = self._figures(answers, thresholds)
+        views = self._views(answers)
+        withdraw_results(options.out)
+        write_json(options.out / VIEWER, views, indent=None)
+        write_bytes(
+            options.out / SOLUTIONS, b"".join(map(_solution, self._problems, answers.decisions, answers.samples))
+        )
+        return write_results(options.out, SOLVE, figures)
+
+    def _read(self, source: str) -> list[Problem]:
+        options = self._options
+        columns = {"question_column": options.question_column, "answer_column": options.answer_column}
+        return load_problems(source, limit=options.limit, seed=self._seed, **columns)
+
+    def _hold_out(self, others: list[Problem]) -> list[Problem]:
+        """The calibration problems. Without a set of their own, they are a seeded half of the problems."""
+        usable = [problem for problem in others if problem.answer and not _is_training(problem, self._probe)]
+        if not self._options.calibration:
+            usable = sorted(usable, key=lambda problem: digest("calibration", self._seed, problem.problem_id))
+            taken = {problem.problem_id for problem in usable[: len(usable) // 2]}
+            self._problems = [problem for problem in others if problem.problem_id not in taken]
+            usable = [problem for problem in others if problem.problem_id in taken]
+        asked = {question_key(problem.question) for problem in self._problems}
+        held_out = [problem for problem in usable if question_key(problem.question) not in asked]
+        if not self._options.calibration:
+            say(f"{len(held_out)} problems calibrate the rule, and the other {len(self._problems)} are answered.")
+        elif left_out := len(others) - len(held_out):
+            self._note(f"{left_out} calibration problem(s) lack a reference, trained the probe or are also asked.")
+        return held_out
+
+    def _note(self, note: str) -> None:
+        warn(note)
+        self._notes.append(note)
+
+    def _figures(self, answers: Answers, thresholds: dict[str, Threshold]) -> dict[str, Any]:
+        options, probe = self._options, self._probe
+        graded = [index for index, problem in enumerate(self._problems) if problem.answer]
+        if len(graded) < len(self._problems):
+            self._note(f"{len(self._problems) - len(graded)} problem(s) have no reference, and are in no accuracy.")
+        samples, decisions = [answers.samples[i] for i in graded], [answers.decisions[i] for i in graded]
+        whole = bool(graded) and answers.whole
+        trade = Trade(len(graded), self._seed, list(map(Strategy("majority"), samples)) if whole else None)
+        rehearsals = self._solver.rehearse(samples) if whole else []
+        rules = []
+        for rule, threshold in thresholds.items():
+            under = decisions if options.stop else [each.under(rule, threshold.value) for each in rehearsals]
+            losses = count_losses(rule, under, [each.full for each in rehearsals]) if whole else (None, None)
+            measured = trade.of(under) | {"losses": losses[0], "trials": losses[1]} if graded else None
+            rules.append(
+                {"name": rule, "threshold": threshold.value, "calibration": asdict(threshold), "measured": measured}
+            )
+        compared = samples if whole else self._calibration.draw(self._held_out)
+        given = {name: getattr(options, name) for name in _RECORDED}
+        return {
+            "probekit": probekit.__version__,
+            "model": self._setup.model.name,
+            "probe": probe and {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool},
+            "options": given | {"sampling": asdict(self._setup.asking)},
+            "problems": len(self._problems),
+            "graded": len(graded),
+            "answered": sum(decision.answer is not None for decision in answers.decisions),
+            "tokens": sum(decision.tokens for decision in answers.decisions),
+            "calibration_problems": len(self._held_out),
+            "notes": self._notes,
+            "chosen": trade.of(decisions) if graded else None,
+            "rules": rules,
+            "comparison": self._comparison(compared, "problems" if whole else "calibration") if compared else None,
+        }
+
+    def _comparison(self, samples: list[list[Sample]], on: str) -> dict[str, Any]:
+        names = [name for name in STRATEGIES if self._probe or name not in PROBE_STRATEGIES]
+        trade = Trade(len(samples), self._seed, list(map(Strategy("majority"), samples)))
+        return {
+            "on": on,
+            "problems": len(samples),
+            "strategies": trade.curves(samples, [Strategy(name, self._options.keep) for name in names]),
+            "risk_by_coverage": risk_by_coverage(list(map(self._solver.strategy, samples)), self._probe is not None),
+        }
+
+    def _views(self, answers: Answers) -> dict[str, Any]:
+        """The first right and the first other answers, in turn. Attributions that are on disk are used again."""
+        options, file = self._options, answers.file
+        pairs = zip(self._problems, answers.samples, strict=True)
+        drawn = [name for problem, samples in pairs for name in file.names(problem, len(samples))]
+        ranked = sorted((name for name in drawn if file.samples[name].tokens), key=lambda n: not file.samples[n].answer)
+        kinds = [[name for name in ranked if file.samples[name].right == right] for right in (True, False)]
+        names = [kind[place] for place in range(options.view) for kind in kinds if place < len(kind)][: options.view]
+        traces = [trace for trace in read_traces(file.path) if trace.id in names]
+        settings = options.ig_target, options.ig_steps, options.grader
+        inputs, path = digest(settings, *(trace.to_line() for trace in traces)), options.out / VIEWER
+        if path.is_file() and (earlier := read_json(path)).get("inputs") == inputs:
+            return earlier
+        views = []
+        with progress("viewer", len(traces), "trace", quiet=not traces) as bar:
+            for trace in traces:
+                sample = file.samples[trace.id]
+                verdict = {"answer": sample.answer, "right": sample.right if trace.answer else None}
+                views.append(view(self._setup.model, trace, options.ig_target, options.ig_steps) | verdict)
+                bar.update()
+        return {"format_version": FORMAT_VERSION, "inputs": inputs, "traces": views}
+
+
+_RECORDED = (
+    *("problems", "calibration", "limit", "strategy", "samples", "stop", "risk", "delta", "grader"),
+    *("keep", "confidence_measure", "confidence_window"),
+)
+
+
+def _is_training(problem: Problem, probe: Probe | None) -> bool:
+    keys = probe._problems if probe else None
+    return keys is not None and np.uint64(int(question_key(problem.question), 16)) in keys
+
+
+def _solution(problem: Problem, decision: Decision, samples: list[Sample]) -> bytes:
+    def judged(right: bool) -> bool | None:
+        return right if problem.answer else None
+
+    record = {
+        "format_version": FORMAT_VERSION,
+        "problem_id": problem.problem_id,
+        "question": problem.question,
+        "answer": problem.answer,
+        "prediction": decision.answer,
+        "correct": judged(decision.right),
+        **{name: getattr(decision, name) for name in ("tokens", "agreement", "assurance")},
+        "samples": [
+            {"prediction": each.answer, "correct": judged(each.right)}
+            | {name: getattr(each, name) for name in ("group", "tokens", "score", "confidence")}
+            for each in samples
+        ],
+    }
+    return json.dumps(record).encode() + b"\n"

@@ -1,0 +1,38 @@
+"""What `monitor` and `solve` share: their model, and sampling as the probe's traces were sampled."""
+
+from typing import Any
+
+from probekit.commands.options import GenerateOptions, WatchOptions
+from probekit.console import say, warn
+from probekit.generation.interface import Sampling
+from probekit.generation.requests import Asking
+from probekit.models.loaded import borrow
+from probekit.models.model import Model
+from probekit.monitoring.checks import require_same_setup
+from probekit.probing.saved import Probe
+
+_REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template")
+
+
+def watched_model(options: WatchOptions, probe: Probe | None) -> Model:
+    if isinstance(options.model, str):
+        model = Model(options.model, options.revision, options.device, options.dtype)
+    else:
+        model = borrow(options.model, options.tokenizer, options.device, options.dtype, "hooks")
+    if probe:
+        require_same_setup(probe, model)
+    return model
+
+
+def asking_like(probe: Probe | None, options: WatchOptions, samples: int) -> Asking:
+    """Each setting is the user's, or else that of the probe's traces, or else `generate`'s default."""
+    recorded = [{name: each[name] for name in _REUSED if name in each} for each in (probe.sampling if probe else ())]
+    given = {name: value for name in _REUSED if (value := getattr(options, name)) is not None}
+    reused = {name: value for name, value in next(iter(recorded), {}).items() if name not in given}
+    if any(each.get(name) != value for each in recorded for name, value in reused.items() if name != "seed"):
+        warn("the probe's traces were sampled in several ways. The first is used.")
+    if shown := [f"{name} {value!r}" for name, value in reused.items() if value is not None]:
+        say(f"Sampling as for the probe's traces: {', '.join(shown)}.")
+    settings: dict[str, Any] = {name: getattr(GenerateOptions, name) for name in _REUSED} | reused | given
+    sampling = Sampling(*(settings[name] for name in _REUSED[:4]))
+    return Asking(sampling, samples, settings["seed"], settings["system"], settings["prompt_template"])

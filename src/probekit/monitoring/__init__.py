@@ -1,0 +1,1 @@
+"""A trained probe at work: live scores, votes and stopping rules."""

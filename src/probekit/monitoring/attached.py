@@ -1,0 +1,198 @@
+"""Watching the user's own `model.generate`.
+
+Hooks keep the values of the latest forward pass. A stopping criterion that never stops anything is the clock:
+transformers calls it once after each token is drawn.
+"""
+
+import copy
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial, wraps
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import AttentionInterface, DynamicCache, StoppingCriteria, StoppingCriteriaList
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from probekit.errors import ProbekitError
+from probekit.generation.interface import Completion
+from probekit.models.attention import AttentionCall
+from probekit.models.backends import Hooks
+from probekit.models.model import Model
+from probekit.monitoring.sensor import Sensor
+from probekit.monitoring.tracker import Tracker
+from probekit.signals.attention import read_latest
+from probekit.signals.topk import summarise_logits
+
+Begin = Callable[[list[int]], tuple[Tracker, Callable[[Completion], None]]]  # from a prompt: who follows its response
+_WATCHED = "probekit_watched"
+_UNSUPPORTED = ("inputs_embeds", "assistant_model", "prompt_lookup_num_tokens", "custom_generate", "pixel_values")
+
+
+@contextmanager
+def attached(network: Any, model: Model, sensor: Sensor, begin: Begin) -> Iterator[None]:
+    """`model` is probekit's twin of the user's `network`, which is as it was once the block ends."""
+    own, plain = vars(network).get("generate"), network.generate
+    if hasattr(plain, _WATCHED):
+        raise ProbekitError("This model is already inside a monitor's block. Use one at a time.")
+
+    @wraps(plain)
+    def generate(inputs: Any = None, generation_config: Any = None, *arguments: Any, **options: Any) -> Any:
+        if arguments:
+            raise ProbekitError("Inside a monitor's block, give `generate` its options by name.")
+        call = _Call(network, model, sensor, begin, generation_config, options)
+        criteria = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), call])
+        return call.run(partial(plain, inputs, generation_config, **options | {"stopping_criteria": criteria}))
+
+    setattr(generate, _WATCHED, True)
+    network.generate = generate
+    try:
+        yield
+    finally:
+        del network.generate
+        if own:
+            network.generate = own
+
+
+class _Call(StoppingCriteria):
+    def __init__(
+        self, network: Any, model: Model, sensor: Sensor, begin: Begin, config: Any, options: dict[str, Any]
+    ) -> None:
+        def setting(name: str) -> Any:
+            owners = (options.get(name), getattr(config, name, None), getattr(network.generation_config, name, None))
+            return next((value for value in owners if value is not None), None)
+
+        refused = [name for name in _UNSUPPORTED if setting(name) is not None]
+        refused += [name for name in ("num_beams", "guidance_scale") if setting(name) not in (None, 1)]
+        if refused:
+            raise ProbekitError(f"The monitor follows plain sampling or greedy decoding of ids. Drop {refused[0]}.")
+        self._network, self._model, self._sensor, self._begin = network, model, sensor, begin
+        eos, pad = setting("eos_token_id"), setting("pad_token_id")
+        self._ends = set() if eos is None else set(torch.as_tensor(eos).flatten().tolist())
+        self._limits = setting("max_new_tokens"), setting("max_length")
+        self._may_end_early = bool(options.get("stopping_criteria") or setting("stop_strings"))
+        if self._may_end_early and self._ends and pad is not None:  # a row that one of these ends is then padded
+            self._ends.add(int(pad))
+        self._latest: dict[str, Any] = {}
+        self._rows: list[tuple[Tracker, Callable[[Completion], None], list[int]]] = []
+        self._going: set[int] = set()
+        self._width = 0
+
+    def run(self, generate: Callable[[], Any]) -> Any:
+        network, latest, results = self._network, self._latest, []
+
+        def work() -> None:
+            results.append(generate())
+            if self._going:
+                self._feed_last_tokens()
+
+        with ExitStack() as hooks:
+            hooks.enter_context(network.register_forward_hook(self._keep_pass, with_kwargs=True))
+            hooks.enter_context(network.get_decoder().register_forward_hook(self._keep_states))
+            if self._sensor.reads_attention(self._sensor.layer):
+                block = network.get_decoder().get_submodule(self._model.architecture.blocks)[self._sensor.layer]
+                hooks.enter_context(_showing_attention(block, partial(latest.__setitem__, "attention")))
+            taps = self._sensor.taps(lambda values: latest.update(values=values[:, -1]))
+            Hooks(network, self._model.architecture).run(work, taps)
+        return results[0]
+
+    def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
+        latest = self._latest
+        if not self._rows:
+            self._start(input_ids[:, :-1])
+        elif input_ids.shape[1] != self._width + 1:
+            raise ProbekitError("The monitor needs `generate` to draw one token at a time. Use plain decoding.")
+        self._width, self._drawn = input_ids.shape[1], input_ids[:, -1]
+        self._hand_over(self._drawn.tolist())
+        self._topk = summarise_logits(latest["logits"][:, -1].float(), self._drawn)[0]
+        return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+
+    def _keep_pass(self, _: object, __: object, options: dict[str, Any], output: Any) -> None:
+        self._latest.update(logits=output.logits, cache=output.past_key_values, mask=options.get("attention_mask"))
+
+    def _keep_states(self, _: object, __: object, output: Any) -> None:
+        if not self._rows:
+            self._latest["states"] = output.last_hidden_state[:, -2:][:, 0].clone()
+
+    def _start(self, prompts: Tensor) -> None:
+        latest = self._latest
+        if type(latest["cache"]) is not DynamicCache:
+            raise ProbekitError("The monitor needs the default cache. Drop cache_implementation and use_cache=False.")
+        mask = torch.ones_like(prompts) if latest["mask"] is None else latest["mask"].long()
+        if (mask.diff(dim=1) < 0).any():
+            raise ProbekitError('The prompts must be padded on the left. Set tokenizer.padding_side = "left".')
+        self._lengths, self._prompt_width = mask.sum(1), prompts.shape[1]
+        rows = zip(prompts.tolist(), self._lengths.tolist(), strict=True)
+        self._rows = [(*self._begin(ids[-length:]), []) for ids, length in rows]
+        self._going = set(range(len(prompts)))
+        self._topk = summarise_logits(self._model.logits(latest.pop("states")), prompts[:, -1])[0]
+
+    def _positions(self, fed: int) -> Tensor:
+        return torch.arange(fed, device=self._lengths.device) - (self._prompt_width - self._lengths)[:, None]
+
+    def _hand_over(self, drawn: list[int] | None) -> None:
+        """Give each tracker the reading of the token that has just gone in."""
+        values = self._latest.get("values")
+        if call := self._latest.get("attention"):
+            positions = self._positions(self._width - (drawn is not None))[:, -call.key.shape[2] :]
+            values = read_latest(call, positions, self._lengths)
+        readings = self._sensor.read(values, self._topk).cpu().numpy()
+        for row in sorted(self._going):
+            tracker, end, tokens = self._rows[row]
+            finished = drawn is None or drawn[row] in self._ends
+            if drawn and not finished:
+                tokens.append(drawn[row])
+            tracker.take(tokens, readings[row : row + 1], finished)
+            if finished:
+                self._going.remove(row)
+                end(tracker.annotate(Completion(tokens, "length" if drawn is None and self._at_limit() else "stop")))
+
+    def _at_limit(self) -> bool:
+        new, total = self._limits
+        reached = self._width - self._prompt_width >= new if new else self._width >= (total or 0)
+        return reached or not self._may_end_early
+
+    @torch.no_grad()
+    def _feed_last_tokens(self) -> None:
+        """One more step, on a shallow copy of the cache, which the user may go on with."""
+        cache = copy.copy(self._latest["cache"])
+        cache.layers = list(map(copy.copy, cache.layers))
+        positions = self._positions(self._width)
+        self._network.get_decoder()(
+            input_ids=self._drawn[:, None],
+            attention_mask=(positions >= 0).long(),
+            position_ids=positions[:, -1:],
+            past_key_values=cache,
+            use_cache=True,
+        )
+        self._hand_over(None)
+
+
+@contextmanager
+def _showing_attention(block: Any, show: Callable[[AttentionCall], None]) -> Iterator[None]:
+    """One layer gets a config of its own, whose attention function shows its arguments and then does as before."""
+    module = block.attn if hasattr(block, "attn") else block.self_attn
+    config, eager = module.config, sys.modules[type(module).__module__].eager_attention_forward
+    module.config = copy.deepcopy(config)
+    module.config._attn_implementation = _WATCHED
+    module.config.watching = show, ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager), config
+    try:
+        yield
+    finally:
+        module.config = config
+
+
+def _watched(module: Any, query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Any:
+    own = module.config
+    show, attend, module.config = own.watching  # flash attention reads its own name from the config
+    window, softcap = options.get("sliding_window"), options.get("softcap")
+    show(AttentionCall(module.layer_idx, query[:, :, -1:], key, value, options["scaling"], window, softcap))
+    try:
+        return attend(module, query, key, value, *arguments, **options)
+    finally:
+        module.config = own
+
+
+AttentionInterface.register(_WATCHED, _watched)

@@ -1,0 +1,148 @@
+"""The probe for unfinished responses, and how well it does by the number of tokens seen.
+
+A user who is waiting gets nothing from a response that is cut off, so here those are failures.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from scipy.special import expit
+from sklearn.linear_model import LogisticRegression
+
+from probekit.data.problems import sample_ids
+from probekit.probing.crossfit import CONTEXTS, FINAL, Protocol, assign_folds
+from probekit.probing.dataset import TraceSet
+from probekit.probing.evaluation import Evaluator
+from probekit.probing.metrics import calibration
+from probekit.probing.reach import fit_sketch
+from probekit.probing.saved import PartialProbe, calibration_terms
+from probekit.probing.solver import fit_logistic
+from probekit.probing.sweep import PENALTIES, Margins
+from probekit.store.layout import Feature
+
+_MOST_TRACES = 5000
+_TOPK = Feature("topk", None, "tokens")
+
+
+@dataclass(frozen=True)
+class _Points:
+    """Moments before the ends of a set's responses, ordered by trace and then by time."""
+
+    rows: np.ndarray  # in the set's table
+    seen: np.ndarray  # tokens
+    values: np.ndarray  # [point, column]
+
+
+def study_partial(
+    live: Feature, train: TraceSet, tests: Sequence[TraceSet], seed: int, device: torch.device
+) -> tuple[PartialProbe | None, dict[str, Any]]:
+    """It reads the live probe's signal and layer at step ends if those are stored, and otherwise top-k."""
+    train, steps = _sampled(train, seed), live._replace(pool="steps")
+    for source in (steps, _TOPK) if live.layer is not None else (_TOPK,):
+        if not train.why_missing(source):
+            points = _points(train, source)
+            reached = np.unique(points.rows)
+            if 2 * len(reached) >= len(train) and len(set(train.labels[reached])) == 2:
+                break
+    else:
+        reason = "the training stores hold no topk signal, nor step ends of right and wrong traces at the probe's layer"
+        return None, {"reason": reason, "sets": []}
+
+    folds = assign_folds(train.problems, seed)
+    probe, held_out = _fit(source, points, train, folds, seed, device)
+    priors = np.array([_share(train.labels[folds != fold]) for fold in CONTEXTS])
+    sets = [_by_tokens(train, points, held_out, priors[folds], seed)]
+    for traces in (_sampled(each, seed) for each in tests):
+        reason = traces.why_missing(source) or ""
+        if not reason and (found := _points(traces, source)).values.shape[1] != len(probe.centre):
+            reason = "its columns differ, or no step ends before its response does"
+        if reason:
+            sets.append({"name": traces.name, "reason": reason, "by_tokens": []})
+        else:
+            scores = probe.scores((found.values - probe.centre) @ probe.weight, found.seen)
+            sets.append(_by_tokens(traces, found, scores, np.full(len(traces), probe.prior), seed))
+    return probe, {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool, "reason": None, "sets": sets}
+
+
+def _sampled(traces: TraceSet, seed: int) -> TraceSet:
+    if len(traces) <= _MOST_TRACES:
+        return traces
+    count = max(1, len(set(traces.problems)) * _MOST_TRACES // len(traces))
+    kept = traces.table["problem"].isin(sample_ids(traces.problems, count, seed))
+    return replace(traces, table=traces.table[kept].reset_index(drop=True))
+
+
+def _points(traces: TraceSet, source: Feature) -> _Points:
+    lengths, found = traces.table["response_tokens"].to_numpy(), {}
+    if source == _TOPK:
+        for row, tokens in traces.each("topk.tokens"):
+            seen = 2 ** np.arange(int(lengths[row] - 1).bit_length())
+            found[row] = seen, (tokens.cumsum(0, dtype=np.float64)[seen - 1] / seen[:, None]).astype(np.float32)
+    else:
+        ends = dict(traces.each("steps"))
+        for row, values in traces.each(f"{source.signal}.steps", source.layer):
+            early = ends[row] + 1 < lengths[row]
+            found[row] = ends[row][early] + 1, values[early]
+    if not (rows := sorted(row for row in found if len(found[row][0]))):
+        return _Points(np.empty(0, int), np.empty(0, int), np.empty((0, 0)))
+    seen, values = zip(*map(found.__getitem__, rows), strict=True)
+    return _Points(np.repeat(rows, list(map(len, seen))), np.concatenate(seen), np.concatenate(values))
+
+
+def _fit(
+    source: Feature, points: _Points, train: TraceSet, folds: np.ndarray, seed: int, device: torch.device
+) -> tuple[PartialProbe, np.ndarray]:
+    """The probe, and each point's score from models that never saw its problem."""
+    rows, lengths = points.rows, train.table["response_tokens"].to_numpy()
+    protocol = Protocol(train.labels[rows], train.problems[rows], folds[rows], within=False)
+    fits = fit_logistic(points.values, protocol.labels, protocol.training, PENALTIES, device)
+    fit, longest = protocol.cross_fit(fits.margins), int(points.seen.max())
+    weights = np.ones(len(rows))
+    if source != _TOPK:  # a long trace keeps only some of its steps, so each counts for the stretch that follows it
+        following = np.where(np.diff(rows, append=-1) == 0, np.roll(points.seen, -1), lengths[rows])
+        weights = np.log(following / points.seen)
+
+    def calibrate(context: int) -> np.ndarray:
+        own = protocol.training[context]
+        labels, terms = protocol.labels[own], calibration_terms(fit.inner[context, own], points.seen[own], longest)
+        if labels.all() or not labels.any():
+            return np.array([0, 0, 0, 0, np.log((labels.sum() + 0.5) / ((~labels).sum() + 0.5))])
+        platt = LogisticRegression(C=10, max_iter=1000).fit(terms[:, :-1], labels, weights[own] / weights.mean())
+        return np.append(platt.coef_[0], platt.intercept_)
+
+    calibrations = np.array([calibrate(context) for context in CONTEXTS])
+    held_out = expit((calibration_terms(fit.held_out, points.seen, longest) * calibrations[protocol.folds]).sum(1))
+    probe = PartialProbe(
+        source.signal,
+        source.layer,
+        "mean" if source == _TOPK else "steps",
+        _share(train.labels),
+        longest,
+        fits.centres[FINAL],
+        fits.weights[FINAL, fit.penalties[FINAL]] / np.float32(fit.spreads[FINAL]),
+        fit_sketch(points.values, fits.centres[FINAL], seed),
+        calibrations[FINAL],
+    )
+    return probe, held_out
+
+
+def _share(labels: np.ndarray) -> float:
+    return float((labels.sum() + 0.5) / (len(labels) + 1))
+
+
+def _by_tokens(traces: TraceSet, points: _Points, scores: np.ndarray, priors: np.ndarray, seed: int) -> dict[str, Any]:
+    """At 4, 8, 16... tokens: the latest score of each response that is still going."""
+    lengths = traces.table["response_tokens"].to_numpy()
+    evaluator, table = Evaluator(traces, np.arange(len(traces)), seed), []
+    for tokens in (2**power for power in range(2, int(lengths.max() - 1).bit_length())):
+        reached = np.flatnonzero(points.seen <= tokens)
+        latest = reached[np.diff(points.rows[reached], append=-1) != 0]
+        shown, going = priors.copy(), lengths > tokens
+        shown[points.rows[latest]] = scores[latest]
+        figures = evaluator.figures(Margins(np.where(going, shown, np.nan)))
+        fit = calibration(traces.labels[going], shown[going])
+        table.append({"tokens": tokens, **figures, "right": int(traces.labels[going].sum()), **fit})
+    return {"name": traces.name, "reason": None if table else "no response is over 4 tokens long", "by_tokens": table}

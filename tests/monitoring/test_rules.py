@@ -1,0 +1,123 @@
+"""Votes, stopping rules and their guarantee, on samples that are made up."""
+
+import numpy as np
+import pytest
+from scipy.special import expit
+from scipy.stats import binomtest
+
+from probekit import ProbekitError
+from probekit.data.grading import read_answer
+from probekit.data.traces import Trace
+from probekit.monitoring.risk import choose_threshold, count_losses, require_enough
+from probekit.monitoring.sampling import grouped
+from probekit.monitoring.stopping import THRESHOLDS, Rehearsal, crossing
+from probekit.monitoring.trade import Trade, exact_interval, risk_by_coverage
+from probekit.monitoring.voting import Decision, Sample, Strategy, group_answers, trace_confidence
+
+
+def samples_of(*rows):
+    return grouped([Sample(answer, None, answer == "1", 10, score, confidence) for answer, score, confidence in rows])
+
+
+def test_each_strategy_chooses_by_its_own_weights():
+    rows = [(None, 1.0, 99)] * 5 + [("1", 0.1, 1)] * 4 + [("2", 0.9, 1), ("3", 0.6, 1), ("3", 0.6, 1), ("5", 0.1, 9)]
+    samples = samples_of(*rows, *[("4", 0.1, 4)] * 3)
+    names = ["majority", "best-of-n", "probe-weighted", "confidence-weighted", "confidence-filtered"]
+    assert [Strategy(name, 0.05)(samples).answer for name in names] == ["1", "2", "3", "4", "5"]
+    assert Strategy("majority")(samples) == Decision("1", True, 160, 16, 0.25, pytest.approx(0.025), 1)
+    assert Strategy("majority")(samples[:5]) == Decision(None, False, 50, 5)
+
+
+def test_equivalent_answers_count_together():
+    answers = ["0.5", "7", "\\frac{1}{2}", None, "1/2", "7.0 apples", "x+1", "1+x", "Paris", "paris"]
+    assert group_answers(answers) == [0, 1, 0, None, 0, 1, 2, 2, 3, 3]
+
+
+@pytest.mark.parametrize(
+    ("response", "choices", "expected"),
+    [
+        ("So \\boxed{4}.", (), "4"),
+        ("Yes, it is.", (), "Yes"),
+        ("I have no idea how one might go about this", (), None),
+        ("<think>\\boxed{4}", (), None),
+        ("The answer is (B).", ("3", "4"), "B"),
+        ("\\boxed{4}", ("3", "4"), "B"),
+    ],
+)
+def test_the_reference_has_no_say_in_the_answer(response, choices, expected):
+    traces = [Trace("t", "p", "q", response, reference, choices=choices) for reference in (None, "4", "yes", "B")]
+    assert set(map(read_answer, traces)) == {expected}
+
+
+def test_confidence_measures():
+    values = np.random.default_rng(0).uniform(2, 12, 50).tolist()
+    windows = [np.mean(values[start : start + 8]) for start in range(43)]
+    expected = {"mean": np.mean(values), "lowest": min(windows), "tail": windows[-1]}
+    expected["bottom-tenth"] = np.mean(sorted(windows)[:4])
+    assert {name: trace_confidence(values, name, 8) for name in expected} == pytest.approx(expected)
+    assert trace_confidence(values, "lowest", 2048) == pytest.approx(np.mean(values))
+
+
+def test_rules_act_at_the_first_token_that_allows_it():
+    scores = [0.9, 0.5, 0.1, 0.95, 0.95, 0.95]
+    assert [crossing("abandon", at, scores, (), 99) for at in (0.1, 0.2, 0.6)] == [None, 3, 2]
+    spans = [((2, 5), 99), ((2, 3), 99), ((2, 5), 3), ((), 99)]
+    assert [crossing("think", 0.9, scores, *span) for span in spans] == [4, None, None, None]
+    rehearsal = Rehearsal(samples_of(*((answer, 0.5, 1) for answer in "12111222")), Strategy("majority"), True)
+    assert [rehearsal.under("settle", lead).samples for lead in (1, 2, 3, 4)] == [1, 4, 5, 8]
+
+
+def test_curves_and_their_intervals():
+    samples = [samples_of(*((answer, 0.5, 1) for answer in each)) for each in ["1123", "2213", "2345"] * 4]
+    majority = Strategy("majority")
+    single, voted, oracle = Trade(12, 0, list(map(majority, samples))).curves(samples, [majority])
+    assert single["points"][0]["accuracy"] == pytest.approx(3 / 12)
+    assert [(p["tokens"], p["accuracy"]) for p in voted["points"]] == [(10, 1 / 4), (20, 1 / 3), (40, 1 / 3)]
+    assert [oracle["points"][-1][key] for key in ("accuracy", "difference")] == pytest.approx([2 / 3, 1 / 3])
+    assert voted["points"][-1]["difference_ci"] == [0, 0]
+    assert exact_interval(4, 12) == pytest.approx(binomtest(4, 12).proportion_ci())
+    (curve,) = risk_by_coverage(list(map(majority, samples)), scored=False)
+    assert [(p["coverage"], p["risk"]) for p in curve["points"]] == pytest.approx([(2 / 3, 1 / 2), (1, 2 / 3)])
+
+
+def population(generator, count):
+    """Problems of mixed difficulty, with a noisy probe."""
+    for skill in generator.normal(0.5, 1.5, count):
+        samples = []
+        for right in generator.random(5) < expit(skill):
+            group = 0 if right else int(generator.integers(1, 4))
+            running, final = expit(2 * right - 1 + generator.normal(size=2))
+            crossings = {("abandon", at): 5 for at in THRESHOLDS["abandon"] if running < at}
+            samples.append(Sample(str(group), group, bool(right), 50, final, 1, crossings))
+        yield Rehearsal(samples, Strategy("probe-weighted"), True)
+
+
+@pytest.mark.parametrize("rule", ["abandon", "settle", "abstain"])
+def test_the_guarantee_holds_where_taking_the_observed_risk_does_not(rule):
+    generator, risk, delta, runs = np.random.default_rng(0), 0.04, 0.1, 400
+    everyone = list(population(generator, 1500))
+    table = {
+        at: np.array([count_losses(rule, [each.under(rule, at)], [each.full]) for each in everyone])
+        for at in THRESHOLDS[rule]
+    }
+    true = {at: rows[:, 0].sum() / max(1, rows[:, 1].sum()) for at, rows in table.items()}
+    found = broken = naive = 0
+    for _ in range(runs):
+        drawn = generator.integers(len(everyone), size=300)
+        seen = {at: tuple(rows[drawn].sum(0).tolist()) for at, rows in table.items()}
+        at = choose_threshold(rule, seen.__getitem__, risk, delta).value
+        found += at is not None
+        broken += at is not None and true[at] > risk
+        naive += true[[at for at, (losses, trials) in seen.items() if losses <= risk * trials][-1]] > risk
+    print(rule, found, broken, naive)
+    assert broken <= delta * runs < naive
+    assert found > runs / 2
+
+
+def test_a_risk_that_the_data_cannot_support_is_named():
+    require_enough("settle", 45, 0.05, 0.1)
+    with pytest.raises(ProbekitError, match="needs at least 45"):
+        require_enough("settle", 44, 0.05, 0.1)
+    assert choose_threshold("settle", lambda _: (0, 45), 0.05, 0.1).value is not None
+    threshold = choose_threshold("settle", lambda _: (1, 45), 0.05, 0.1)
+    assert (threshold.value, "1 of 45" in threshold.reason) == (None, True)
