@@ -10,10 +10,11 @@ from benchmarks.attribution import ig
 from benchmarks.extraction import long, scale, short
 from benchmarks.generation import generate
 from benchmarks.harness import CUDA, DTYPE
+from benchmarks.monitoring import monitor
 from benchmarks.sweep import sweep
 from benchmarks.workloads import HOME
 
-SECTIONS = {section.__name__: section for section in (short, long, scale, ig, sweep, generate)}
+SECTIONS = {section.__name__: section for section in (short, long, scale, ig, sweep, generate, monitor)}
 PACKAGES = ("torch", "transformers", "nnsight", "transformer-lens", "lmprobe", "captum", "scikit-learn")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure probekit beside its peers.")

@@ -4,10 +4,13 @@ import shutil
 
 import pytest
 from support.llama_cpp import serving, write_gguf
+from support.probes import random_probe
 from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
+from probekit.models.model import Model
+from probekit.probing.saved import save_probe
 
 
 @pytest.fixture(scope="module")
@@ -59,3 +62,15 @@ def test_a_wrong_key_is_named(url, generate, monkeypatch):
     monkeypatch.setenv("PROBEKIT_API_KEY", "wrong")
     with pytest.raises(ProbekitError, match="refused the key"):
         generate("t", server=url)
+
+
+def test_the_monitor_follows_its_stream(url, real_model, tmp_path, monkeypatch):
+    monkeypatch.setenv("PROBEKIT_API_KEY", "sesame")
+    save_probe(random_probe(Model(real_model, dtype="float32"), layer=12, partial="steps"), tmp_path)
+    options = {"model": real_model, "probe": tmp_path, "temperature": 0, "max_new_tokens": 24, "dtype": "float32"}
+    for question in ("Hi!", "Write a long story."):
+        options |= {"prompt": question, "prompt_template": "{question}"}
+        served, local = (list(probekit.monitor(**options, server=server))[-1] for server in (url, None))
+        assert all(served.get(key) == local.get(key) for key in ("response_token_ids", "finish_reason", "warnings"))
+        assert served["scores"] == pytest.approx(local["scores"], abs=1e-3)
+        assert served["confidences"] == pytest.approx(local["confidences"], abs=0.05)

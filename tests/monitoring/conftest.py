@@ -1,41 +1,24 @@
 from functools import cache
 
-import numpy as np
 import pytest
 import torch
+from support.probes import random_probe
 from support.tiny import make_tokenizer, write_jsonl
 from transformers import AutoModelForCausalLM
 
 import probekit
 from probekit.models.model import Model
-from probekit.probing.saved import PartialProbe, Probe, save_probe
-
-WIDTHS = {"topk": 22, "attention": 24, "neurons": 48, "ig": 32}
+from probekit.probing.saved import save_probe
 
 
 @pytest.fixture(scope="session")
 def probe_for(tmp_path_factory):
-    """The folder of a probe with random weights. `partial` is `steps`, `mean` or None."""
+    """The folder of a probe with random weights."""
 
     @cache
-    def make(folder, signal="mlp", pool="mean", layer=1, partial="mean", reach=0.0):
-        model, generator = Model(folder, dtype="float32"), np.random.default_rng(0)
-
-        def arrays(name):
-            width = WIDTHS.get(name, 32)
-            centre, weight = generator.normal(size=(2, width)).astype(np.float32)
-            sketch = (reach * generator.normal(size=(width, 32))).astype(np.float32)
-            return centre - 4 * (name == "topk"), 0.1 * weight, sketch
-
-        layer, (centre, weight, sketch) = None if signal in ("topk", "ig") else layer, arrays(signal)
-        source = (signal, layer) if partial == "steps" else ("topk", None)
-        head = partial and PartialProbe(*source, partial, 0.3, 30, *arrays(source[0]), np.array([1, 0.5, -1, 0.3, 0.2]))
-        recipe = {
-            "model": folder, "layers": 3, "dtype": "float32", "first_tokens": 16, "config": model.checkpoint.behaviour,
-            "weights": model.fingerprint, "tokenizer": model.tokenizer_fingerprint,
-        } | ({"ig": {"target": "first", "steps": 2}} if signal == "ig" else {})  # fmt: skip
+    def make(folder, *arguments, **options):
         out = tmp_path_factory.mktemp("probe")
-        save_probe(Probe(signal, layer, pool, centre, weight, 0.1, recipe, [], sketch, None, head), out)
+        save_probe(random_probe(Model(folder, dtype="float32"), *arguments, **options), out)
         return out
 
     return make

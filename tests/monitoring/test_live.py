@@ -82,6 +82,8 @@ def test_every_architecture_can_be_watched(model_of, probe_for, tmp_path, kind):
     folder = model_of(kind)
     probe = probe_for(folder, "attention", "mean", layer=2)  # where there are windows, this layer has one
     traces = watched(folder, probe, tmp_path)[-1:] + in_own_generate(folder, probe)[0]
+    traces = [trace for trace in traces if trace["response"]]
+    assert len(traces) >= 3
     for trace in traces:
         assert trace["score"] == pytest.approx(plain_score(folder, probe, trace), abs=1e-4)
 
@@ -109,8 +111,7 @@ def test_running_scores_and_confidence_follow_their_definitions(thinker, probe_f
     for seen in range(1, len(response)):
         if partial == "mean" or TOKENIZER.decode(response[:seen]).endswith("\n\n"):
             margin = ((topk[:seen].mean(0) if partial == "mean" else mlp[seen - 1]) - head.centre) @ head.weight
-            age = np.log(min(seen, 30)) / np.log(31)
-            score = expit(margin + 0.5 * margin * age - age + 0.3 * age**2 + 0.2)
+            score = expit((0.4 * margin - 0.1) * (1 + min(np.log2(seen), 4)))
         expected.append(score)
     assert len(set(expected)) >= 4
     assert trace["scores"][:-1] == pytest.approx(expected, abs=2e-4)

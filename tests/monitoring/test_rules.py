@@ -77,7 +77,7 @@ def test_curves_and_their_intervals():
     assert voted["points"][-1]["difference_ci"] == [0, 0]
     assert exact_interval(4, 12) == pytest.approx(binomtest(4, 12).proportion_ci())
     (curve,) = risk_by_coverage(list(map(majority, samples)), scored=False)
-    assert [(p["coverage"], p["risk"]) for p in curve["points"]] == pytest.approx([(2 / 3, 1 / 2), (1, 2 / 3)])
+    assert [(p["coverage"], p["risk"]) for p in curve["points"]] == [(2 / 3, 1 / 2), (1, 2 / 3)]
 
 
 def population(generator, count):
@@ -94,13 +94,14 @@ def population(generator, count):
 
 @pytest.mark.parametrize("rule", ["abandon", "settle", "abstain"])
 def test_the_guarantee_holds_where_taking_the_observed_risk_does_not(rule):
-    generator, risk, delta, runs = np.random.default_rng(0), 0.04, 0.1, 400
+    generator, delta, runs = np.random.default_rng(0), 0.1, 400
     everyone = list(population(generator, 1500))
     table = {
         at: np.array([count_losses(rule, [each.under(rule, at)], [each.full]) for each in everyone])
         for at in THRESHOLDS[rule]
     }
     true = {at: rows[:, 0].sum() / max(1, rows[:, 1].sum()) for at, rows in table.items()}
+    risk = 0.95 * min(value for value in true.values() if value > 0.05)  # the hard case: one threshold just fails
     found = broken = naive = 0
     for _ in range(runs):
         drawn = generator.integers(len(everyone), size=300)
@@ -109,7 +110,6 @@ def test_the_guarantee_holds_where_taking_the_observed_risk_does_not(rule):
         found += at is not None
         broken += at is not None and true[at] > risk
         naive += true[[at for at, (losses, trials) in seen.items() if losses <= risk * trials][-1]] > risk
-    print(rule, found, broken, naive)
     assert broken <= delta * runs < naive
     assert found > runs / 2
 

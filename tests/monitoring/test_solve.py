@@ -1,6 +1,7 @@
 """`solve`, on a tiny model that thinks before it answers."""
 
 import json
+import re
 from collections import Counter
 
 import pytest
@@ -30,13 +31,14 @@ def test_strategies_are_measured_on_the_samples_in_the_file(solve, tmp_path, cap
     results, solutions = solve()
     traces = read_jsonl(tmp_path / "out/samples/problems.jsonl")
     responses = [[trace["response"] for trace in traces[start : start + 5]] for start in range(0, 300, 5)]
-    answers = [[text[-2] for text in each if text.endswith(("{1}", "{2}"))] for each in responses]
+    answers = [[text[-2] for text in each if re.search(r"</think>.*\\boxed\{\d\}$", text, re.S)] for each in responses]
     majority = [Counter(each).most_common(1)[0][0] for each in answers]
     assert [solution["prediction"] for solution in solutions] == majority
     assert results["tokens"] == sum(len(trace["response_token_ids"]) for trace in traces)
     accuracy = {each["name"]: each["points"][-1]["accuracy"] for each in results["comparison"]["strategies"]}
     assert accuracy["majority"] == results["chosen"]["accuracy"] == pytest.approx(majority.count("1") / 60)
-    assert accuracy["pass@1"] == pytest.approx(sum(each.count("1") for each in answers) / 300)
+    graded = read_jsonl(probekit.grade(tmp_path / "out/samples/problems.jsonl", out=tmp_path / "graded.jsonl"))
+    assert accuracy["pass@1"] == pytest.approx(sum(trace["correct"] is True for trace in graded) / 300)
     assert accuracy["majority"] + 0.1 < accuracy["probe-weighted"] <= accuracy["pass@N"]
 
     capsys.readouterr()

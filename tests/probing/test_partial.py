@@ -29,7 +29,7 @@ def test_scores_are_calibrated_at_every_length_with_cut_off_traces_as_failures(t
         rows = {row["tokens"]: row for row in each["by_tokens"]}
         assert list(rows) == [4, 8, 16, 32]
         assert abs(rows[8]["auc"] - 0.5) < 0.07 < 0.9 < rows[32]["auc"]
-        assert max(row["ece"] for row in rows.values()) < 0.13
+        assert max(row["ece"] for row in rows.values()) < 0.07
     assert (rows[4]["traces"], rows[4]["right"], rows[32]["traces"]) == (900, right.sum(), (lengths > 32).sum())
 
     head = probekit.load_probe(tmp_path / "out/probe")._partial

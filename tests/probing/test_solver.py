@@ -63,3 +63,12 @@ def test_one_class_or_no_rows_gives_margins_of_zero():
     fits = fit_logistic(x, y, np.array([y, y & False, y | True]), PENALTIES, torch.device("cpu"))
     assert not fits.margins[:2].any()
     assert fits.margins[2].all()
+
+
+def test_a_weight_counts_as_so_many_copies_of_its_row():
+    generator = np.random.default_rng(0)
+    x, weights = generator.normal(size=(80, 6)), generator.integers(0, 6, 80)
+    y, rows = x[:, 0] + generator.normal(size=80) > 0, np.repeat(np.arange(80), weights)
+    weighted = fit_logistic(x, y, weights[None], [0.1], torch.device("cpu"))
+    copied = fit_logistic(x[rows], y[rows], np.ones((1, len(rows))), [0.1], torch.device("cpu"))
+    np.testing.assert_allclose(weighted.weights, copied.weights, atol=5e-3)

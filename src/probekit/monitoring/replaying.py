@@ -20,7 +20,7 @@ from probekit.signals.attention import read_latest
 from probekit.signals.topk import topk_signal
 
 _SLICE = 64  # tokens that are read at once
-_CHUNK = 16  # streamed tokens that are worth a pass
+CHUNK = 16  # streamed tokens that are worth a pass
 
 
 class _Enough(Exception):
@@ -113,7 +113,7 @@ def follow_server(
         exact, finish = exact and piece.exact, finish or piece.finish_reason
         if len(request.prompt_ids) + len(tokens) > model.context:
             raise ProbekitError(f"The server's response outgrew the context of {model.name}. Lower --max-new-tokens.")
-        if len(tokens) > len(tracker.scores) + _CHUNK:  # the latest token may prove to be the last
+        if len(tokens) > len(tracker.scores) + CHUNK:  # the latest token may prove to be the last
             tracker.take(tokens, np.concatenate([*waiting, read(len(tokens) - 1)]), False)
             waiting = []
             yield None

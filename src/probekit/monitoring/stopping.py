@@ -17,7 +17,12 @@ THRESHOLDS = {
 
 
 def crossing(
-    rule: str, threshold: float, scores: Sequence[float | None], thinking: Sequence[int], room: int, skipped: int = 0
+    rule: str,
+    threshold: float,
+    scores: Sequence[float | None] | np.ndarray,
+    thinking: Sequence[int],
+    room: int,
+    skipped: int = 0,
 ) -> int | None:
     """The number of tokens after which `abandon` or `think` acts, from the scores of an unfinished response.
 

@@ -85,7 +85,10 @@ class Tracker:
             elif not step_ends:
                 return self._latest
             pooled = self._total / seen if partial.pool == "mean" else reading[PARTIAL]
-            self._latest = round(float(partial.scores(pooled[0], np.asarray(seen))), _DIGITS), bool(is_far(pooled[1:]))
+            self._latest = (
+                round(float(partial.scores(np.asarray(pooled[0]), np.asarray(seen))), _DIGITS),
+                bool(is_far(pooled[1:])),
+            )
         elif probe and (probe.pool != "first" or seen <= probe.recipe["first_tokens"]):  # not calibrated
             self._total += (margin := float(reading[WHOLE][0]))
             margin = {"prompt": self._wholes[0][0, 0], "last": margin}.get(probe.pool or "", self._total / seen)

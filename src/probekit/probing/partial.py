@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import expit
+from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
 from probekit.data.problems import sample_ids
@@ -98,29 +98,28 @@ def _fit(
     """The probe, and each point's score from models that never saw its problem."""
     rows, lengths = points.rows, train.table["response_tokens"].to_numpy()
     protocol = Protocol(train.labels[rows], train.problems[rows], folds[rows], within=False)
-    fits = fit_logistic(points.values, protocol.labels, protocol.training, PENALTIES, device)
-    fit, longest = protocol.cross_fit(fits.margins), int(points.seen.max())
-    weights = np.ones(len(rows))
-    if source != _TOPK:  # a long trace keeps only some of its steps, so each counts for the stretch that follows it
-        following = np.where(np.diff(rows, append=-1) == 0, np.roll(points.seen, -1), lengths[rows])
-        weights = np.log(following / points.seen)
+    following = np.where(np.diff(rows, append=-1) == 0, np.roll(points.seen, -1), lengths[rows])
+    stretch = following - points.seen  # a point counts for these tokens, or the noisy first few would rule the fit
+    fits = fit_logistic(points.values, protocol.labels, protocol.training * stretch / stretch.mean(), PENALTIES, device)
+    fit, doublings = protocol.cross_fit(fits.margins), int(points.seen.max() - 1).bit_length()
+    # In calibration every doubling of the length counts alike, though a long trace keeps only some of its steps.
+    weights = np.ones(len(rows)) if source == _TOPK else np.log(following / points.seen)
 
     def calibrate(context: int) -> np.ndarray:
         own = protocol.training[context]
-        labels, terms = protocol.labels[own], calibration_terms(fit.inner[context, own], points.seen[own], longest)
+        labels, terms = protocol.labels[own], calibration_terms(fit.inner[context, own], points.seen[own], doublings)
         if labels.all() or not labels.any():
-            return np.array([0, 0, 0, 0, np.log((labels.sum() + 0.5) / ((~labels).sum() + 0.5))])
-        platt = LogisticRegression(C=10, max_iter=1000).fit(terms[:, :-1], labels, weights[own] / weights.mean())
-        return np.append(platt.coef_[0], platt.intercept_)
+            return np.eye(terms.shape[1])[doublings + 1] * logit(_share(labels))
+        platt = LogisticRegression(C=10, fit_intercept=False, max_iter=1000)  # the penalty keeps the changes small
+        return platt.fit(terms, labels, weights[own] / weights.mean()).coef_[0]
 
     calibrations = np.array([calibrate(context) for context in CONTEXTS])
-    held_out = expit((calibration_terms(fit.held_out, points.seen, longest) * calibrations[protocol.folds]).sum(1))
+    held_out = expit((calibration_terms(fit.held_out, points.seen, doublings) * calibrations[protocol.folds]).sum(1))
     probe = PartialProbe(
         source.signal,
         source.layer,
         "mean" if source == _TOPK else "steps",
         _share(train.labels),
-        longest,
         fits.centres[FINAL],
         fits.weights[FINAL, fit.penalties[FINAL]] / np.float32(fit.spreads[FINAL]),
         fit_sketch(points.values, fits.centres[FINAL], seed),

@@ -15,10 +15,10 @@ from probekit.store.reader import Store
 FORMAT_VERSION = 1
 
 
-def calibration_terms(margins: np.ndarray, seen: np.ndarray, longest: int) -> np.ndarray:
-    """[point, 5]. What a margin says, and what it says that a response is still going, both change with length."""
-    age = np.log(np.minimum(seen, longest)) / np.log(longest + 1)
-    return np.array([margins, margins * age, age, age * age, np.ones_like(age)]).T
+def calibration_terms(margins: np.ndarray, seen: np.ndarray, doublings: int) -> np.ndarray:
+    """[..., 2 * doublings + 2]. Slope and intercept may both change with each doubling of the tokens seen."""
+    passed = (np.log2(seen)[..., None] - np.arange(-1, doublings)).clip(0, 1)  # the first column is 1
+    return np.concatenate([passed * margins[..., None], passed], axis=-1)
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,14 +29,13 @@ class PartialProbe:
     layer: int | None
     pool: str
     prior: float  # the score until the first step ends
-    longest: int  # tokens, in training
     centre: np.ndarray
     weight: np.ndarray
     sketch: np.ndarray
     calibration: np.ndarray
 
     def scores(self, margins: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        return expit(calibration_terms(margins, seen, self.longest) @ self.calibration)
+        return expit(calibration_terms(margins, seen, len(self.calibration) // 2 - 1) @ self.calibration)
 
 
 @dataclass(frozen=True, eq=False)
@@ -118,7 +117,7 @@ def load_probe(path: str | PathLike[str]) -> Probe:
     tensors = read_tensors(folder / "probe.safetensors")
     if partial := described.pop("partial", None):
         arrays = {name.partition(".")[2]: value for name, value in tensors.items() if name.startswith("partial.")}
-        partial = PartialProbe(**partial, **arrays)
+        partial = PartialProbe(**partial | arrays)
     return Probe(
         **described,
         centre=tensors["centre"],

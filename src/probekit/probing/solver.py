@@ -39,7 +39,7 @@ def fit_logistic(
     penalties: Sequence[float],
     device: torch.device,
 ) -> LinearFits:
-    """Fit [trace, feature] to labels, [trace] or [split, trace], on each row of the [split, trace] mask."""
+    """Fit [trace, feature] to labels, [trace] or [split, trace], on each row of the [split, trace] mask or weights."""
     x = torch.as_tensor(features, dtype=torch.float32, device=device)
     mask = torch.tensor(training, dtype=torch.float32, device=device)
     y = torch.tensor(labels, dtype=torch.float32, device=device).expand_as(mask)
@@ -159,8 +159,9 @@ def _minimise(data: _Data, models: _Models, prior: Tensor) -> tuple[Tensor, Tens
 
 def _derivatives(models: _Models, logits: Tensor) -> tuple[Tensor, Tensor]:
     """[model, trace] first and second derivatives of the loss, 0 for held-out rows."""
-    chance = logits.sigmoid().mul_(models.mask)
-    return chance - models.labels, torch.addcmul(chance, chance, chance, value=-1)
+    chance = logits.sigmoid()
+    weighted = chance * models.mask
+    return weighted - models.labels, torch.addcmul(weighted, weighted, chance, value=-1, out=chance)
 
 
 def _line_search(

@@ -1,5 +1,7 @@
 """Figures of a probe in use: its scores on unfinished responses, and what each strategy buys."""
 
+from typing import Any
+
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import ScalarFormatter
@@ -77,7 +79,7 @@ def plot_risk_by_coverage(results: Figures) -> np.ndarray:
     return axes
 
 
-def _line(panel: Axes, at: list[float], rows: list[Figures], key: str, colour: str, marker: str, **style: str) -> None:
+def _line(panel: Axes, at: list[float], rows: list[Figures], key: str, colour: str, marker: str, **style: Any) -> None:
     for place, row in zip(at, rows, strict=True):
         if interval := row.get(f"{key}_ci"):
             panel.plot([place, place], interval, color=colour, linewidth=0.9, alpha=0.45)

@@ -1,0 +1,90 @@
+"""What the live monitor adds to plain generation."""
+
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import probekit
+from benchmarks.harness import CUDA, DEVICE, TOLERANCE, once, race, require_equal, verdict
+from benchmarks.workloads import HOME, peer_model, real_model, real_traces, token_pairs
+from probekit.generation.interface import Request, Sampling
+from probekit.generation.local import LocalGenerator
+from probekit.models.model import Model
+from probekit.monitoring.replaying import CHUNK, Replay
+from probekit.monitoring.sensor import Sensor
+from probekit.monitoring.tracker import Tracker
+from probekit.monitoring.watching import WatchedGenerator
+from probekit.probing.reach import SKETCH_COLUMNS
+from probekit.probing.saved import PartialProbe, Probe, save_probe
+
+TOKENS, ROWS = (512, 64) if CUDA else (96, 8)
+RUNS = 7  # the differences are small
+
+
+def random_probe(model: Model, steps: bool) -> Probe:
+    """It reads the middle layer's MLP. Its weights do not change what it costs."""
+    generator, layer = np.random.default_rng(0), model.layers // 2
+
+    def arrays(width: int) -> list[np.ndarray]:
+        shapes = (width, width, (width, SKETCH_COLUMNS))
+        return [1e-4 * generator.standard_normal(shape, np.float32) for shape in shapes]
+
+    source, width = (("mlp", layer, "steps"), model.sizes.hidden) if steps else (("topk", None, "mean"), 22)
+    running = PartialProbe(*source, 0.5, *arrays(width), np.full(30, 0.01))
+    recipe = {"model": model.name, "layers": model.layers, "dtype": model.dtype_name, "first_tokens": 16}
+    recipe |= {"weights": model.fingerprint, "tokenizer": model.tokenizer_fingerprint}
+    centre, weight, sketch = arrays(model.sizes.hidden)
+    return Probe("mlp", layer, "mean", centre, weight, 0.0, recipe, [], sketch, None, running)
+
+
+def monitor() -> None:
+    model, network = Model(real_model()), peer_model(real_model())
+    model.stop_ids = frozenset()  # so that every response has the same length
+    prompt, sampling = tuple(token_pairs(real_traces())[0][0]), Sampling(TOKENS)
+    probe = random_probe(model, steps=False)
+    with tempfile.TemporaryDirectory(dir=HOME) as folder:
+        save_probe(probe, Path(folder))
+        watch = probekit.monitor(model=network, tokenizer=model.tokenizer, probe=folder)
+
+    def plain(rows: int) -> list[list[int]]:
+        requests = [Request(prompt, seed) for seed in range(rows)]
+        return [each.token_ids for each in LocalGenerator(model).generate(requests, sampling)]
+
+    def watched(rows: int) -> list[list[int]]:
+        batch = {str(seed): Request(prompt, seed) for seed in range(rows)}
+        events = WatchedGenerator(model, probe, None, dict.fromkeys(batch, ())).stream(batch, sampling, lambda *_: None)
+        return [event[1].token_ids for event in events if not isinstance(event, int)]
+
+    def own(rows: int) -> None:
+        ids = torch.tensor([prompt] * rows, device=DEVICE)
+        torch.manual_seed(0)
+        lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
+        network.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, **lengths)
+
+    def own_watched(rows: int) -> None:
+        with watch:
+            own(rows)
+
+    response = once(partial(plain, 1))[0][0]
+    require_equal("The watched response", once(partial(watched, 1))[0][0][:4], response[:4], TOLERANCE)
+    for rows in (1, ROWS):
+        pairs = {"probekit's sampler": (plain, watched), "model.generate": (own, own_watched)}
+        for name, (without, with_monitor) in pairs.items():
+            work = {f"{name}, {rows} row(s)": without, "the same, watched": with_monitor}
+            before, after = race({key: partial(run, rows) for key, run in work.items()}, RUNS).values()
+            verdict(f"time watched over unwatched, {name}, {rows} row(s)", after.seconds / before.seconds, at_most=1.05)
+
+    def replayed(steps: bool) -> None:
+        sensor = Sensor(random_probe(model, steps))
+        replay, tracker = Replay(model, sensor, sensor.reads_topk), Tracker(sensor.probe, model.tokenizer, prompt, None)
+        tracker.take(response, replay.start(prompt), False)
+        for start in range(0, TOKENS, CHUNK):
+            tracker.take(response, replay.feed(response[start : start + CHUNK]), start + CHUNK >= TOKENS)
+
+    work = {"replay to the middle layer": partial(replayed, True), "replay of every layer": partial(replayed, False)}
+    *replays, sampled = race(work | {"sampling here": partial(plain, 1)}).values()
+    for name, cost in zip(work, replays, strict=True):
+        verdict(f"a server's {name}, over sampling here", cost.seconds / sampled.seconds)

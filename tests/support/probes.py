@@ -1,0 +1,25 @@
+"""Probes with random weights, for a given model."""
+
+import numpy as np
+
+from probekit.probing.saved import PartialProbe, Probe
+
+
+def random_probe(model, signal="mlp", pool="mean", layer=1, partial="mean"):
+    """`partial` is `steps`, `mean` or None."""
+    generator, sizes = np.random.default_rng(0), model.sizes
+    widths = {"topk": 22, "attention": 6 * sizes.heads, "neurons": sizes.neurons, "ig": 32}
+
+    def arrays(name):
+        width = widths.get(name, sizes.hidden)
+        centre, weight = generator.normal(size=(2, width)).astype(np.float32)
+        return centre - 4 * (name == "topk"), 3.2 * weight / width, np.zeros((width, 32), np.float32)
+
+    layer, (centre, weight, sketch) = None if signal in ("topk", "ig") else layer, arrays(signal)
+    source = (signal, layer) if partial == "steps" else ("topk", None)
+    head = partial and PartialProbe(*source, partial, 0.3, *arrays(source[0]), np.repeat([0.4, -0.1], 5))
+    recipe = {
+        "model": model.name, "layers": model.layers, "dtype": "float32", "first_tokens": 16,
+        "config": model.checkpoint.behaviour, "weights": model.fingerprint, "tokenizer": model.tokenizer_fingerprint,
+    } | ({"ig": {"target": "first", "steps": 2}} if signal == "ig" else {})  # fmt: skip
+    return Probe(signal, layer, pool, centre, weight, 0.1, recipe, [], sketch, None, head)
