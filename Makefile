@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint figures bench
+.PHONY: demo install test lint figures monitored bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -28,6 +28,17 @@ figures: .venv/.core
 		--limit 36 --samples 4 --temperature 0.7 --max-new-tokens 192 --prompt-template '{question}' \
 		--signals topk mlp attention ig --ig-steps 8
 	cp runs/smollm2/figures/*.png figures/
+
+# The run behind the results in docs/monitor.md.
+SMALL := --model HuggingFaceTB/SmolLM2-135M-Instruct
+monitored: .venv/.core
+	$(BIN)/probekit run $(SMALL) --out runs/mawps --limit 28 --samples 4 --temperature 0.7 --max-new-tokens 160 \
+		--train $(DATA)/mawps/addsub.jsonl $(DATA)/mawps/multiarith.jsonl $(DATA)/mawps/singleeq.jsonl \
+			$(DATA)/mawps/singleop.jsonl \
+		--prompt-template '{question}' --signals topk mlp --pool last mean steps
+	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 140 \
+		--strategy probe-weighted --risk 0.1 --ig-steps 16
+	cp runs/svamp/figures/accuracy_by_tokens.png runs/mawps/figures/by_tokens_seen.png figures/
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(SECTIONS)
