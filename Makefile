@@ -35,8 +35,8 @@ monitored: .venv/.core
 	$(BIN)/probekit run $(SMALL) --out runs/mawps --limit 28 --samples 4 --temperature 0.7 --max-new-tokens 160 \
 		--train $(DATA)/mawps/addsub.jsonl $(DATA)/mawps/multiarith.jsonl $(DATA)/mawps/singleeq.jsonl \
 			$(DATA)/mawps/singleop.jsonl \
-		--prompt-template '{question}' --signals topk mlp --pool last mean steps
-	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 140 \
+		--prompt-template '{question}' --signals topk mlp --pool last mean
+	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 128 \
 		--strategy probe-weighted --risk 0.1 --ig-steps 16
 	cp runs/svamp/figures/accuracy_by_tokens.png runs/mawps/figures/by_tokens_seen.png figures/
 

@@ -20,8 +20,8 @@ from probekit.monitoring.watching import WatchedGenerator
 from probekit.probing.reach import SKETCH_COLUMNS
 from probekit.probing.saved import PartialProbe, Probe, save_probe
 
-TOKENS, ROWS = (512, 64) if CUDA else (96, 8)
-RUNS = 7  # the differences are small
+TOKENS, ROWS = (512, 64) if CUDA else (80, 8)
+RUNS = 5  # the differences are small
 
 
 def random_probe(model: Model, steps: bool) -> Probe:
@@ -79,7 +79,7 @@ def monitor() -> None:
 
     def replayed(steps: bool) -> None:
         sensor = Sensor(random_probe(model, steps))
-        replay, tracker = Replay(model, sensor, sensor.reads_topk), Tracker(sensor.probe, model.tokenizer, prompt, None)
+        replay, tracker = Replay(model, sensor, sensor.reads_topk), Tracker(sensor.probe, model, prompt, None)
         tracker.take(response, replay.start(prompt), False)
         for start in range(0, TOKENS, CHUNK):
             tracker.take(response, replay.feed(response[start : start + CHUNK]), start + CHUNK >= TOKENS)

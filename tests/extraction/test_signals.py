@@ -163,6 +163,7 @@ def test_at_most_sixteen_steps_are_kept_from_first_to_last(tmp_path, model):
     store = extract(tmp_path, model, [{"question": "q", "response": "a\n\n" * 50}], signals="mlp", pool="steps")
     steps = next(store.sequences("steps"))[1]
     assert (len(steps), steps[0], steps[-1]) == (16, 2, 149)
+    assert {2, 8, 17, 32, 65, 128} <= set(steps.tolist())  # the first after 1, 8, 16, 32, 64 and 128 tokens
 
 
 def test_an_empty_span_is_nan_and_counted(tmp_path, model, capsys):

@@ -243,3 +243,19 @@ def test_the_command_prints_colour_or_json_lines(thinker, trained, model, probe_
     printed = capsys.readouterr().out
     assert "\\x" in printed
     assert not re.search(r"[\x00-\x08\x0b-\x1f]", printed)
+
+
+def test_an_end_token_that_the_user_does_not_stop_at_is_not_pooled(model, probe_for, tmp_path):
+    probe = probe_for(model, pool="last")
+    traces, _ = in_own_generate(model, probe, eos_token_id=399, forced_eos_token_id=2, max_new_tokens=6)
+    assert {trace["response_token_ids"][-1] for trace in traces} == {2}
+    assert [trace["score"] for trace in traces] == pytest.approx(offline(model, probe, traces, tmp_path), abs=1e-4)
+
+
+def test_run_adds_step_ends_at_the_chosen_layer_alone(thinker, picks, tmp_path, monkeypatch):
+    monkeypatch.setattr("probekit.commands.run.report", lambda _: None)
+    options = {"samples": 4, "max_new_tokens": 48, "prompt_template": "{question}", "signals": "mlp", "pool": "mean"}
+    live = probekit.run(model=thinker, train=picks(range(100, 120)), out=tmp_path, **options)["live"]
+    assert (live["partial"]["pool"], live["partial"]["layer"]) == ("steps", live["selected"]["layer"])
+    stored = probekit.open_store(tmp_path / "activations/picks.zarr").describe()["signals"]["mlp"]
+    assert stored["also"] == [{"layers": [live["selected"]["layer"]], "pools": ["steps"]}]

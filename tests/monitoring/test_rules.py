@@ -37,7 +37,7 @@ def test_equivalent_answers_count_together():
     ("response", "choices", "expected"),
     [
         ("So \\boxed{4}.", (), "4"),
-        ("Yes, it is.", (), "Yes"),
+        ("Yes, because 12 is more than 7.", (), "Yes"),
         ("I have no idea how one might go about this", (), None),
         ("<think>\\boxed{4}", (), None),
         ("The answer is (B).", ("3", "4"), "B"),
@@ -45,8 +45,16 @@ def test_equivalent_answers_count_together():
     ],
 )
 def test_the_reference_has_no_say_in_the_answer(response, choices, expected):
-    traces = [Trace("t", "p", "q", response, reference, choices=choices) for reference in (None, "4", "yes", "B")]
+    traces = [
+        Trace("t", "p", "Is 12 more than 7?", response, reference, choices=choices)
+        for reference in (None, "4", "yes", "B")
+    ]
     assert set(map(read_answer, traces)) == {expected}
+
+
+def test_the_question_and_the_grader_say_what_kind_of_answer_to_read():
+    assert read_answer(Trace("t", "p", "How many are left?", "No problem! There are 12 left.")) == "12"
+    assert read_answer(Trace("t", "p", "(A) 3 (B) 4", "So 2 + 2 = 4, which is option B."), "choice") == "B"
 
 
 def test_confidence_measures():

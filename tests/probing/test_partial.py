@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 from support.planted import plant
+from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 
@@ -34,7 +35,7 @@ def test_scores_are_calibrated_at_every_length_with_cut_off_traces_as_failures(t
 
     head = probekit.load_probe(tmp_path / "out/probe")._partial
     means = np.array([tokens[:32].mean(0) for _, tokens in sorted_tokens(test) if len(tokens) > 32])
-    scores = head.scores((means - head.centre) @ head.weight, np.full(len(means), 32))
+    scores = head.log_odds((means - head.centre) @ head.weight, np.full(len(means), 32))
     assert rows[32]["auc"] == pytest.approx(roc_auc_score(right[lengths > 32], scores), abs=1e-4)
 
 
@@ -57,3 +58,26 @@ def test_the_best_probe_that_can_run_live_is_saved_beside_an_ig_one(tmp_path):
     assert (live.signal, live.layer) == ("mlp", 2)
     with pytest.raises(probekit.ProbekitError, match="live-probe, the best that can"):
         probekit.monitor(model="never looked up", probe=tmp_path / "out/probe", prompt="q")
+
+
+def test_the_stored_steps_do_not_tell_how_long_a_response_will_be(model, tmp_path):
+    """Right and wrong responses begin alike, and the wrong ones go on for much longer."""
+    generator, rows = np.random.default_rng(0), []
+    for index in range(160):
+        steps = generator.choice(list("abcdefgh"), 20 if index % 2 else 160)
+        response = "".join(f"{letter}\n\n" for letter in steps)
+        rows.append({"question": f"Question {index // 4}", "response": response, "correct": bool(index % 2)})
+    options = {"signals": "mlp", "layers": 0, "pool": ["last", "steps"], "system": "Be brief."}
+    store = probekit.extract(write_jsonl(tmp_path / "t.jsonl", rows), model=model, out=tmp_path / "s.zarr", **options)
+    partial = probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out")["live"]["partial"]
+    early = [row for row in partial["sets"][0]["by_tokens"] if row["tokens"] <= 32]
+    assert (partial["pool"], [row["traces"] for row in early]) == ("steps", [160] * 3)
+    assert all(abs(row["auc"] - 0.5) < 0.15 and row["ece"] < 0.15 for row in early)
+
+    # The probe remembers how these prompts were rendered.
+    probe = tmp_path / "out/probe"
+    scored = read_jsonl(probekit.score(tmp_path / "t.jsonl", model=model, probe=probe, out=tmp_path / "o.jsonl"))
+    expected = dict(zip(store.traces["id"], probekit.load_probe(probe).probabilities(store), strict=True))
+    assert {trace["id"]: trace["score"] for trace in scored} == pytest.approx(expected, abs=1e-4)
+    trace = list(probekit.monitor(model=model, probe=probe, prompt="Why?", max_new_tokens=2))[-1]
+    assert trace["prompt"].startswith("<|start|>system\nBe brief.<|end|>\n<|start|>user\nWhy?<|end|>")

@@ -122,7 +122,7 @@ class Monitor:
             )
         for name, (problem, _) in requests.wanted.items():
             request = requests[name]
-            tracker = Tracker(self._probe, model.tokenizer, request.prompt_ids, partial(self._on_token, name))
+            tracker = Tracker(self._probe, model, request.prompt_ids, partial(self._on_token, name))
             for completion in follow_server(server, model, sensor, tracker, request, asking.sampling, problem.choices):
                 if completion:
                     self._on_trace(requests.trace(name, completion))
@@ -142,7 +142,7 @@ class Monitor:
                 replace(ended, finish_reason=completion.finish_reason, extra={**completion.extra, **warnings}), place
             )
 
-        return Tracker(self._probe, tokenizer, prompt, partial(self._on_token, name)), end
+        return Tracker(self._probe, self._model, prompt, partial(self._on_token, name)), end
 
     def _on_token(self, name: str, token: Token) -> None:
         if token.far and not self._warned:

@@ -28,7 +28,8 @@ from probekit.models.budget import admit, capacity
 from probekit.models.workers import Workers
 from probekit.probing.folder import claim, require_free
 from probekit.probing.results import PROBE, earlier_results
-from probekit.store.layout import plans_for
+from probekit.store.layout import Feature, plans_for
+from probekit.store.reader import Store
 from probekit.vocabulary import VECTOR_POOLS
 
 _FOLDERS = ("traces", "graded")  # a store protects itself
@@ -58,9 +59,36 @@ def run(options: RunOptions) -> dict[str, Any]:
         stores = stages.fill_stores()
     del stages, workers  # and with them the model, before the probes need the memory
     count = len(options.train)
-    results = probe(**asdict(options.for_stage(ProbeOptions, stores=stores[:count], test=stores[count:], pool=pools)))
+    probing = asdict(options.for_stage(ProbeOptions, stores=stores[:count], test=stores[count:], pool=pools))
+    results = probe(**probing)
+    if results["live"] and _add_steps(options, list(sets), Feature(**results["live"]["selected"])):
+        results = probe(**probing)
     say(f"Wrote {report(options.out)}")
     return results
+
+
+def _add_steps(options: RunOptions, names: list[str], live: Feature) -> bool:
+    """Store step ends for the running score. At every layer they would take 16 times the room of another pool."""
+    steps = live._replace(pool="steps")
+    lacking = [name for name in names if steps not in Store(_store(options, name))._index.complete]
+    if live.layer is None or not lacking:
+        return False
+    say(f"Adding the step ends of {live.signal}, layer {live.layer}, for scores on unfinished responses.")
+    with open_workers(options, options.backend) as workers:
+        for name in lacking:
+            only = {"signals": live.signal, "layers": live.layer, "pool": "steps", "attention_rows": False}
+            extract_with(workers, _extraction(options, name, **only), _store(options, name))
+    return True
+
+
+def _store(options: RunOptions, name: str) -> Path:
+    return options.out / "activations" / f"{name}.zarr"
+
+
+def _extraction(options: RunOptions, name: str, **values: Any) -> ExtractOptions:
+    values |= dict.fromkeys(("limit", "question_column", "answer_column"))  # these were about the problems
+    graded = options.out / "graded" / f"{name}.jsonl"
+    return options.for_stage(ExtractOptions, traces=graded, out=_store(options, name), **values)
 
 
 def _read_sets(options: RunOptions) -> dict[str, tuple[GenerateOptions, list[Problem]]]:
@@ -90,7 +118,7 @@ class _Stages:
     def admit(self) -> dict[str, int]:
         """For the traces still to be sampled. Each extraction is estimated again once its traces exist."""
         options, workers = self._options, self._workers
-        plans = plans_for(wanted_features(workers.model, self._extraction(next(iter(self._jobs)))))
+        plans = plans_for(wanted_features(workers.model, _extraction(options, next(iter(self._jobs)))))
         tallies = [Tally(plan, options.ig_target) for plan in plans]
         for tally, job in product(tallies, self._jobs.values()):
             for lengths in job.longest_traces():
@@ -110,19 +138,11 @@ class _Stages:
         for number, (name, job) in enumerate(self._jobs.items(), 1):
             say(f"Set {number} of {len(self._jobs)}: {self._sources[name]}")
             job.run()
-            extraction = self._extraction(name)
+            extraction = _extraction(self._options, name)
             with exclusive(extraction.traces):
                 _grade_new(self._options.out / "traces" / f"{name}.jsonl", extraction.traces, self._options.grader)
-            extract_with(self._workers, extraction, self._store(name))
-        return list(map(self._store, self._jobs))
-
-    def _store(self, name: str) -> Path:
-        return self._options.out / "activations" / f"{name}.zarr"
-
-    def _extraction(self, name: str) -> ExtractOptions:
-        about_problems = dict.fromkeys(("limit", "question_column", "answer_column"))
-        graded = self._options.out / "graded" / f"{name}.jsonl"
-        return self._options.for_stage(ExtractOptions, traces=graded, out=self._store(name), **about_problems)
+            extract_with(self._workers, extraction, _store(self._options, name))
+        return [_store(self._options, name) for name in self._jobs]
 
 
 def _grade_new(traces: Path, graded: Path, grader: str) -> None:

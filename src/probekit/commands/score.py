@@ -67,8 +67,11 @@ def _require_replaceable(options: ScoreOptions) -> None:
 
 
 def _extraction(options: ScoreOptions, probe: Probe) -> ExtractOptions:
+    """Prompts are rendered as `extract` rendered those of the probe's traces, unless the user says otherwise."""
+    rendering = next((each for each in probe.sampling if each.keys() == {"system", "prompt_template"}), {})
     return options.for_stage(
         ExtractOptions,
+        **{name: value for name, value in rendering.items() if getattr(options, name) is None},
         out=None,
         signals=probe.signal,
         layers=probe.layer,

@@ -1,7 +1,7 @@
 """`solve`: problems to answers, with what each strategy costs."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from probekit.commands.report import report
 from probekit.commands.schema import command
 from probekit.commands.watched import asking_like, watched_model
 from probekit.console import progress, say, warn
-from probekit.data.problems import Problem, digest, question_key
+from probekit.data.problems import Problem, digest, question_key, sample_ids
 from probekit.data.sets import load_problems
 from probekit.data.traces import read_traces
 from probekit.files import read_json, write_bytes, write_json
@@ -44,12 +44,11 @@ def solve(options: SolveOptions) -> dict[str, Any]:
     """Answer each problem from several samples, perhaps stopping early, and return the results.
 
     `out` gets `solutions.jsonl`, `results.json`, `report.html`, `figures/` and `samples/`. A second call reuses
-    the samples, so other strategies and risks are cheap to try. A dry run returns its estimate.
+    the samples, so other strategies are cheap to try. A dry run returns its estimate.
     """
     earlier_results(options.out, SOLVE)
     job = _Job(options)
-    estimate, capacity = job.file.job.estimate()
-    needs = admit("solve", estimate, options.out, capacity)
+    needs = job.admit()
     if options.dry_run:
         return needs
     with writing_results(options.out, SOLVE):
@@ -66,8 +65,8 @@ class _Job:
         self._probe = probe = load_live_probe(options.probe) if options.probe else None
         asking = asking_like(probe, options, options.samples)
         self._seed = asking.seed
-        self._problems = every = self._read(options.problems)
-        others = self._read(options.calibration) if options.calibration else every
+        self._problems = every = self._read(options.problems, options.limit)
+        others = self._read(options.calibration, None) if options.calibration else every
         self._rules = [options.stop] if options.stop else []
         self._held_out = self._hold_out(others) if options.risk else []
         if options.risk and not options.stop:
@@ -85,10 +84,18 @@ class _Job:
             options.confidence_measure,
             options.confidence_window,
         )
-        self.file = self._calibration = SampleFile(setup, every, options.out / SAMPLES / "problems.jsonl")
+        self._file = self._calibration = SampleFile(setup, every, options.out / SAMPLES / "problems.jsonl")
         if options.calibration:
             self._calibration = SampleFile(setup, others, options.out / SAMPLES / "calibration.jsonl")
         self._solver = Solver(Strategy(options.strategy, options.keep), probe is not None, options.samples)
+
+    def admit(self) -> dict[str, int]:
+        (estimate, capacity), (other, _) = (
+            self._file.estimate(self._problems),
+            self._calibration.estimate(self._held_out),
+        )
+        both = replace(estimate, disk=estimate.disk + other.disk, working=max(estimate.working, other.working))
+        return admit("solve", both, self._options.out, capacity)
 
     def run(self) -> dict[str, Any]:
         options, thresholds = self._options, dict[str, Threshold]()
@@ -97,24 +104,22 @@ class _Job:
             thresholds[rule] = found
             if found.reason:
                 outcome = "every answer is withheld" if rule == "abstain" else "nothing is stopped"
-                self._note(f"No threshold for {rule}, so {outcome}: {found.reason}.")
+                self._note(f"No threshold for {rule}{f', so {outcome}' if options.stop else ''}: {found.reason}.")
         at = thresholds[options.stop].value if options.stop else None
-        answers = self._solver.answer(self.file, self._problems, options.stop, at)
+        answers = self._solver.answer(self._file, self._problems, options.stop, at)
         if undecided := len(answers.file.undecided | self._calibration.undecided):
             self._note(f"{undecided} answer(s) could not be compared with their reference, and count as wrong.")
         figures = self._figures(answers, thresholds)
-        views = self._views(answers)
         withdraw_results(options.out)
-        write_json(options.out / VIEWER, views, indent=None)
-        write_bytes(
-            options.out / SOLUTIONS, b"".join(map(_solution, self._problems, answers.decisions, answers.samples))
-        )
+        solutions = map(_solution, self._problems, answers.decisions, answers.samples)
+        write_bytes(options.out / SOLUTIONS, b"".join(solutions))
+        write_json(options.out / VIEWER, self._views(answers), indent=None)  # slow, so the answers go first
         return write_results(options.out, SOLVE, figures)
 
-    def _read(self, source: str) -> list[Problem]:
+    def _read(self, source: str, limit: int | None) -> list[Problem]:
         options = self._options
         columns = {"question_column": options.question_column, "answer_column": options.answer_column}
-        return load_problems(source, limit=options.limit, seed=self._seed, **columns)
+        return load_problems(source, limit=limit, seed=self._seed, **columns)
 
     def _hold_out(self, others: list[Problem]) -> list[Problem]:
         """The calibration problems. Without a set of their own, they are a seeded half of the problems."""
@@ -130,6 +135,9 @@ class _Job:
             say(f"{len(held_out)} problems calibrate the rule, and the other {len(self._problems)} are answered.")
         elif left_out := len(others) - len(held_out):
             self._note(f"{left_out} calibration problem(s) lack a reference, trained the probe or are also asked.")
+        if limit := self._options.limit:
+            kept = sample_ids((problem.problem_id for problem in held_out), limit, self._seed)
+            held_out = [problem for problem in held_out if problem.problem_id in kept]
         return held_out
 
     def _note(self, note: str) -> None:

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from functools import lru_cache
 from string import ascii_uppercase
 
 from probekit.data.answers import final_reference, find_answer, sentences, without_end_tokens
@@ -12,6 +13,9 @@ from probekit.data.verifier import Undecided
 from probekit.errors import ProbekitError
 
 GRADERS = ("auto", "math", "choice", "exact")
+_YES_OR_NO = re.compile(
+    r"(?:^|[.?!:,\n])\s*(?:is|are|was|were|do|does|did|can|could|will|would|should|has|have)\b[^.?!]*\?|yes or no", re.I
+)
 
 
 def grade_traces(traces: Iterable[Trace], *, grader: str = "auto") -> Iterator[Trace]:
@@ -21,12 +25,17 @@ def grade_traces(traces: Iterable[Trace], *, grader: str = "auto") -> Iterator[T
     return (_grade(trace, grader) for trace in traces)
 
 
-def read_answer(trace: Trace) -> str | None:
+def read_answer(trace: Trace, grader: str = "auto") -> str | None:
     """The answer that a user would be given. The reference has no say in it."""
     if trace.cut_off:
         return None
-    if not trace.choices:
-        return _extract(trace, "", "math")[0] or _short(_extract(trace, "", "exact")[0])
+    if not trace.choices and grader != "choice":
+        reply = trace.reply or ""
+        opening = re.match(r"\W*(yes|no)\b", reply, re.I)
+        if opening and "\\boxed" not in reply and _YES_OR_NO.search(trace.question[-300:]):
+            return opening[1]
+        sentence = _extract(trace, "", "exact")[0]
+        return sentence if grader == "exact" else _extract(trace, "", "math")[0] or _short(sentence)
     answer = _extract(trace, "", "choice")[0]
     if answer is None or (letter := _letter(answer)):
         return answer and letter
@@ -34,6 +43,7 @@ def read_answer(trace: Trace) -> str | None:
     return next((letter for letter, choice in options if equivalent_answers(choice, answer)), answer)
 
 
+@lru_cache(2**16)
 def equivalent_answers(one: str, other: str) -> bool:
     """Whether two answers mean the same. Those that cannot be compared do not."""
     try:

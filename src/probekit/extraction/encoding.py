@@ -11,7 +11,7 @@ from probekit.data.thinking import find_thinking, full_response, opens_thinking
 from probekit.data.traces import Trace
 from probekit.errors import ProbekitError
 from probekit.models.model import Model
-from probekit.models.text import decode, encode, render_prompt
+from probekit.models.text import decode, encode, render_prompt, response_end
 from probekit.signals.spans import Spans
 from probekit.store.layout import Entry
 
@@ -43,7 +43,7 @@ class Encoder:
             prompt = encode(tokenizer, rendered)
         text = full_response(rendered, trace.response, trace.reasoning)
         response = trace.response_token_ids or encode(tokenizer, text)
-        end = self._end(response)
+        end = response_end(tokenizer, self.model.stop_ids, response)
         thinking = find_thinking(text, opens_thinking(rendered))
         prompt_ids, response_ids = self._checked(prompt, trace), self._checked(response[:end], trace)
         digest = hashlib.sha256(trace.question.encode() + b"\0" + len(prompt).to_bytes(4, "little"))
@@ -54,15 +54,6 @@ class Encoder:
             Spans(tokenizer, prompt_ids, response_ids, self.first_tokens, trace.choices),
             thinking is not None and not thinking.closed,
         )
-
-    def _end(self, response: list[int]) -> int:
-        """The length without a closing end-of-sequence token, and without the newline that templates add to it."""
-        tokenizer, stops, end = self.model.tokenizer, self.model.stop_ids, len(response)
-        if end > 1 and response[-2] in stops and not decode(tokenizer, response[-1:]).strip():
-            end -= 1
-        while end and response[end - 1] in stops:
-            end -= 1
-        return end
 
     @cached_property
     def _special_tokens(self) -> tuple[str, ...]:

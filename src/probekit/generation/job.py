@@ -35,14 +35,14 @@ class Job:
         done = TraceFile(out, self._check).done
         self._missing = [name for name in self._own if name not in done]
 
-    def longest_traces(self) -> list[tuple[int, int]]:
+    def longest_traces(self, only: Container[str] | None = None) -> list[tuple[int, int]]:
         """The prompt and response tokens of each missing trace, if it were to run to its limit."""
-        prompts = [len(self._requests[name].prompt_ids) for name in self._missing]
+        prompts = [len(self._requests[name].prompt_ids) for name in self._missing if only is None or name in only]
         context = self._generator.checkpoint.context
         return [(prompt, min(self._sampling.max_new_tokens, context - prompt)) for prompt in prompts]
 
-    def estimate(self) -> tuple[Estimate, Capacity]:
-        lengths = list(map(sum, self.longest_traces()))
+    def estimate(self, only: Container[str] | None = None) -> tuple[Estimate, Capacity]:
+        lengths = list(map(sum, self.longest_traces(only)))
         memory, capacity = self._generator.memory(lengths)
         disk = sum(_LINE_BYTES + tokens * _TOKEN_BYTES for tokens in lengths)
         return replace(memory, disk=disk, disk_is_a_limit=True), capacity

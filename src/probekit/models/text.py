@@ -1,7 +1,7 @@
 """Between text and token ids: chat templates, exact decoding, and where each token lies in the text."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from datetime import datetime
 from typing import Any
 
@@ -45,6 +45,16 @@ def encode(tokenizer: Any, text: str) -> list[int]:
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:
     """The text of the ids, verbatim: some tokenizers count thinking tags as special tokens."""
     return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def response_end(tokenizer: Any, stops: Container[int], response: Sequence[int]) -> int:
+    """The length without a closing end-of-sequence token, and without the newline that templates add to it."""
+    end = len(response)
+    if end > 1 and response[-2] in stops and not decode(tokenizer, response[-1:]).strip():
+        end -= 1
+    while end and response[end - 1] in stops:
+        end -= 1
+    return end
 
 
 class Speller:

@@ -19,7 +19,7 @@ from probekit.monitoring.tracker import Tracker
 from probekit.signals.attention import read_latest
 from probekit.signals.topk import topk_signal
 
-_SLICE = 64  # tokens that are read at once
+_QUERIES = 64  # whose attention rows are held at once
 CHUNK = 16  # streamed tokens that are worth a pass
 
 
@@ -42,7 +42,8 @@ class Replay:
         return [self._pass(prompt[start : start + size], 1) for start in range(0, len(prompt), size)][-1]
 
     def feed(self, ids: Sequence[int]) -> np.ndarray:
-        slices = [ids[start : start + _SLICE] for start in range(0, len(ids), _SLICE)]
+        size = _QUERIES if self._sensor.reads_attention(self._sensor.layer) else self._model.batch_tokens
+        slices = [ids[start : start + size] for start in range(0, len(ids), size)]
         return np.concatenate([self._pass(each, len(each)) for each in slices])
 
     @torch.inference_mode()

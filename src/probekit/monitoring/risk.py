@@ -33,8 +33,7 @@ def count_losses(rule: str, decisions: Sequence[Decision], full: Sequence[Decisi
 
 def require_enough(rule: str, problems: int, risk: float, delta: float) -> None:
     """Refuse a risk that even a flawless calibration could not show."""
-    needed = math.ceil(math.log(_level(rule, delta)) / math.log1p(-risk))
-    if problems < needed:
+    if problems < (needed := _fewest(rule, risk, delta)):
         raise ProbekitError(
             f"{problems} calibration problem(s) cannot support --risk {risk:g} at --delta {delta:g}: {rule} needs at "
             f"least {needed}, with reference answers and unseen by the probe. Give more, or tolerate more risk."
@@ -60,7 +59,13 @@ def choose_threshold(rule: str, losses_at: Callable[[float], tuple[int, int]], r
         return passed[-1]
     _, fewer, losses = min(failed)
     reason = f"the calibration problems cannot support a risk of {risk:g}: at best, {losses} of {-fewer} were losses"
+    if not losses:
+        reason += f", and it takes {_fewest(rule, risk, delta)} without any"
     return Threshold(None, losses, -fewer, reason)
+
+
+def _fewest(rule: str, risk: float, delta: float) -> int:
+    return math.ceil(math.log(_level(rule, delta)) / math.log1p(-risk))
 
 
 def _level(rule: str, delta: float) -> float:

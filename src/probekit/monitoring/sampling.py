@@ -12,6 +12,7 @@ from probekit.data.shards import Shard
 from probekit.data.traces import Trace, read_traces
 from probekit.generation.job import Job
 from probekit.generation.requests import Asking, sample_name
+from probekit.models.budget import Capacity, Estimate
 from probekit.models.model import Model
 from probekit.monitoring.stopping import THRESHOLDS, crossing
 from probekit.monitoring.voting import Sample, group_answers, trace_confidence
@@ -37,12 +38,16 @@ class SampleFile:
         self._setup, self._problems, self.path = setup, problems, path
         choices = {name: problem.choices for problem in problems for name in self.names(problem)}
         self._generator = WatchedGenerator(setup.model, setup.probe, setup.batch_size, choices, cut)
-        self.job = Job(self._generator, problems, path, setup.asking, Shard())
+        self._job = Job(self._generator, problems, path, setup.asking, Shard())
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
         self.undecided: set[str] = set()
 
     def names(self, problem: Problem, count: int | None = None) -> list[str]:
         return [sample_name(problem, sample) for sample in range(count or self._setup.asking.samples)]
+
+    def estimate(self, problems: Sequence[Problem]) -> tuple[Estimate, Capacity]:
+        estimate, capacity = self._job.estimate({name for problem in problems for name in self.names(problem)})
+        return replace(estimate, disk=estimate.disk * 7 // 3), capacity  # a token has a score and a confidence too
 
     def with_cut(self, cut: Cut) -> "SampleFile":
         return SampleFile(
@@ -66,12 +71,12 @@ class SampleFile:
 
     def _fill(self, names: Collection[str]) -> None:
         if missing := {name for name in names if name not in self.samples}:
-            self.job.run(missing)
+            self._job.run(missing)
             self.samples |= {trace.id: self._sample(trace) for trace in read_traces(self.path) if trace.id in missing}
 
     def _sample(self, trace: Trace) -> Sample:
         setup, extra = self._setup, trace.extra
-        answer = read_answer(trace)
+        answer = read_answer(trace, setup.grader)
         right = bool(answer and trace.answer) and judge_answer(trace, answer or "", setup.grader)
         if right is None:
             self.undecided.add(trace.id)

@@ -1,8 +1,9 @@
 """One response's running score, from the readings of its tokens."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,10 +11,11 @@ from scipy.special import expit
 
 from probekit.data.thinking import CLOSE, OPEN, opens_thinking
 from probekit.generation.interface import Completion
-from probekit.models.text import Speller, decode
+from probekit.models.model import Model
+from probekit.models.text import Speller, decode, response_end
 from probekit.monitoring.sensor import CONFIDENCE, PARTIAL, WHOLE
 from probekit.probing.reach import is_far
-from probekit.probing.saved import Probe
+from probekit.probing.saved import PartialProbe, Probe
 from probekit.signals.spans import BLANK_LINE, Spans
 
 FAR = "the model's values lay far from the probe's training data, so its scores may mean little"
@@ -34,9 +36,10 @@ class Tracker:
     """Its first reading is that of the prompt's last token."""
 
     def __init__(
-        self, probe: Probe | None, tokenizer: Any, prompt: Sequence[int], on_token: Callable[[Token], None] | None
+        self, probe: Probe | None, model: Model, prompt: Sequence[int], on_token: Callable[[Token], None] | None
     ) -> None:
-        self._probe, self._tokenizer, self._prompt, self._on_token = probe, tokenizer, prompt, on_token
+        self._probe, self._model, self._prompt, self._on_token = probe, model, prompt, on_token
+        tokenizer = model.tokenizer
         self._partial = probe._partial if probe else None
         self._speller, self._text = Speller(tokenizer), _Text(opens_thinking(decode(tokenizer, prompt)))
         self._wholes: list[np.ndarray] = []  # [token, column] for each call of `take`
@@ -53,15 +56,16 @@ class Tracker:
         first = not self._wholes
         self._wholes.append(readings[:, WHOLE].copy())
         final = self._whole(tokens, choices) if finished else None
-        for reading in readings[first:]:
+        readings = readings[first:]
+        for confidence, (margin, far) in zip(readings[:, CONFIDENCE].tolist(), self._margins(readings), strict=True):
             position = len(self.scores)
             last = finished and position + 1 == len(tokens)
             text = self._speller.add(tokens[position], last) or ""
             step_ends = self._text.add(text)
             if self._text.thinking:
                 self.thinking = [(self.thinking or [position + 1])[0], position + 1]
-            score, far = final if final and last else self._running(reading, position + 1, step_ends)
-            confidence = float(reading[CONFIDENCE])
+            self._advance(margin, far, position + 1, step_ends)
+            score, far = final if final and last else self._latest
             self._was_far |= far
             self.scores.append(score)
             self.confidences.append(None if math.isnan(confidence) else round(confidence, _DIGITS))
@@ -77,34 +81,52 @@ class Tracker:
         extra = scores | {"confidences": self.confidences[:count]} | thinking | more
         return replace(completion, extra=extra, warnings=completion.warnings + (FAR,) * self._was_far)
 
-    def _running(self, reading: np.ndarray, seen: int, step_ends: bool) -> tuple[float | None, bool]:
+    def _margins(self, readings: np.ndarray) -> Iterable[tuple[float, bool]]:
+        """For each of the next tokens, the running margin and whether it is far."""
+        probe, partial = self._probe, self._partial
+        if not probe or not len(readings):
+            return [(0.0, False)] * len(readings)
+        values = readings[:, PARTIAL if partial else WHOLE]
+        pool = partial.pool if partial else probe.pool
+        if pool == "prompt":
+            values = self._wholes[0][[0] * len(values)]
+        elif pool not in ("steps", "last"):
+            sums = self._total + values.cumsum(0, dtype=np.float64)
+            self._total, seen = sums[-1], len(self.scores)
+            values = sums / np.arange(seen + 1, seen + 1 + len(sums))[:, None]
+        return zip(values[:, 0].tolist(), is_far(values[:, 1:]).tolist(), strict=True)
+
+    def _advance(self, margin: float, far: bool, seen: int, step_ends: bool) -> None:
         probe, partial = self._probe, self._partial
         if partial:
-            if partial.pool == "mean":
-                self._total = self._total + reading[PARTIAL].astype(np.float64)
-            elif not step_ends:
-                return self._latest
-            pooled = self._total / seen if partial.pool == "mean" else reading[PARTIAL]
-            self._latest = (
-                round(float(partial.scores(np.asarray(pooled[0]), np.asarray(seen))), _DIGITS),
-                bool(is_far(pooled[1:])),
-            )
-        elif probe and (probe.pool != "first" or seen <= probe.recipe["first_tokens"]):  # not calibrated
-            self._total += (margin := float(reading[WHOLE][0]))
-            margin = {"prompt": self._wholes[0][0, 0], "last": margin}.get(probe.pool or "", self._total / seen)
-            self._latest = round(float(expit(margin + probe.bias)), _DIGITS), False
-        return self._latest
+            if step_ends or partial.pool != "steps":
+                slope, intercept = _calibration(partial, seen)
+                self._latest = _probability(slope * margin + intercept), far
+        elif probe and (probe.pool != "first" or seen <= probe.recipe["first_tokens"]):
+            self._latest = _probability(margin + probe.bias), False  # not calibrated
 
     def _whole(self, tokens: Sequence[int], choices: Sequence[str]) -> tuple[float | None, bool]:
         if not (probe := self._probe):
             return None, False
-        prompt, response = (np.array(ids, dtype=np.int64) for ids in (self._prompt, tokens))
-        spans = Spans(self._tokenizer, prompt, response, probe.recipe["first_tokens"], choices)
+        tokenizer = self._model.tokenizer
+        end = response_end(tokenizer, self._model.stop_ids, tokens)
+        prompt, response = (np.array(ids, dtype=np.int64) for ids in (self._prompt, tokens[:end]))
+        spans = Spans(tokenizer, prompt, response, probe.recipe["first_tokens"], choices)
         span = (spans.queries if probe.signal == "attention" else spans.positions)(probe.pool or "")
         if not len(span):
             return None, False
         pooled = np.concatenate(self._wholes)[span - len(prompt) + 1].mean(0, dtype=np.float64)
         return (float(expit(pooled[0] + probe.bias)) if np.isfinite(pooled[0]) else None), bool(is_far(pooled[1:]))
+
+
+@lru_cache(2**16)
+def _calibration(partial: PartialProbe, seen: int) -> tuple[float, float]:
+    at_zero, at_one = partial.log_odds(np.array([0.0, 1.0]), np.array([seen, seen])).tolist()
+    return at_one - at_zero, at_zero
+
+
+def _probability(log_odds: float) -> float | None:
+    return None if math.isnan(log_odds) else round(0.5 + 0.5 * math.tanh(log_odds / 2), _DIGITS)
 
 
 class _Text:

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+import torch
 
 from probekit.data.traces import Trace
 from probekit.errors import ProbekitError
@@ -22,7 +23,7 @@ def view(model: Model, trace: Trace, target: str, steps: int) -> dict[str, Any]:
         try:
             start = spans.question_start(trace.question)
             (found,) = integrated_gradients(model, spans.prompt, start, [(spans.response, targets)], steps)
-        except ProbekitError:
+        except (ProbekitError, torch.OutOfMemoryError):
             ig["reason"] = "it does not fit in memory"
         else:
             ig["reason"] = "its values are not finite"

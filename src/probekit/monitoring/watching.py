@@ -86,7 +86,7 @@ class WatchedGenerator(PoolGenerator):
         """Each name with its completion, and between them the number of tokens just drawn."""
         model, names = self._model, list(batch)
         trackers = [
-            Tracker(self._sensor.probe, model.tokenizer, request.prompt_ids, on_token and partial(on_token, name))
+            Tracker(self._sensor.probe, model, request.prompt_ids, on_token and partial(on_token, name))
             for name, request in batch.items()
         ]
         cut_short = set()
@@ -121,7 +121,7 @@ class WatchedGenerator(PoolGenerator):
 
     def _rescored(self, name: str, request: Request, completion: Completion, closed_at: int) -> Completion:
         """The closing tag was not drawn, so this response is read in a pass of its own."""
-        tracker = Tracker(self._sensor.probe, self._model.tokenizer, request.prompt_ids, None)
+        tracker = Tracker(self._sensor.probe, self._model, request.prompt_ids, None)
         replay = Replay(self._model, self._sensor, whole_depth=True)
         readings = np.concatenate([replay.start(request.prompt_ids), replay.feed(completion.token_ids)])
         tracker.take(completion.token_ids, readings, True, self._choices[name])

@@ -21,7 +21,9 @@ from probekit.probing.reach import fit_sketch
 from probekit.probing.saved import PartialProbe, calibration_terms
 from probekit.probing.solver import fit_logistic
 from probekit.probing.sweep import PENALTIES, Margins
+from probekit.signals.spans import first_in_each_doubling
 from probekit.store.layout import Feature
+from probekit.vocabulary import MOST_STEPS
 
 _MOST_TRACES = 5000
 _TOPK = Feature("topk", None, "tokens")
@@ -53,8 +55,7 @@ def study_partial(
 
     folds = assign_folds(train.problems, seed)
     probe, held_out = _fit(source, points, train, folds, seed, device)
-    priors = np.array([_share(train.labels[folds != fold]) for fold in CONTEXTS])
-    sets = [_by_tokens(train, points, held_out, priors[folds], seed)]
+    sets = [_by_tokens(train, points, held_out, seed)]
     for traces in (_sampled(each, seed) for each in tests):
         reason = traces.why_missing(source) or ""
         if not reason and (found := _points(traces, source)).values.shape[1] != len(probe.centre):
@@ -62,9 +63,14 @@ def study_partial(
         if reason:
             sets.append({"name": traces.name, "reason": reason, "by_tokens": []})
         else:
-            scores = probe.scores((found.values - probe.centre) @ probe.weight, found.seen)
-            sets.append(_by_tokens(traces, found, scores, np.full(len(traces), probe.prior), seed))
+            scores = expit(probe.log_odds((found.values - probe.centre) @ probe.weight, found.seen))
+            sets.append(_by_tokens(traces, found, scores, seed))
     return probe, {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool, "reason": None, "sets": sets}
+
+
+def partial_bytes(traces: int, width: int) -> int:
+    """The memory of the fit: at most 16 points for a trace, in three copies."""
+    return 3 * 4 * MOST_STEPS * min(traces, _MOST_TRACES) * width
 
 
 def _sampled(traces: TraceSet, seed: int) -> TraceSet:
@@ -84,7 +90,7 @@ def _points(traces: TraceSet, source: Feature) -> _Points:
     else:
         ends = dict(traces.each("steps"))
         for row, values in traces.each(f"{source.signal}.steps", source.layer):
-            early = ends[row] + 1 < lengths[row]
+            early = first_in_each_doubling(ends[row] + 1) & (ends[row] + 1 < lengths[row])
             found[row] = ends[row][early] + 1, values[early]
     if not (rows := sorted(row for row in found if len(found[row][0]))):
         return _Points(np.empty(0, int), np.empty(0, int), np.empty((0, 0)))
@@ -96,14 +102,11 @@ def _fit(
     source: Feature, points: _Points, train: TraceSet, folds: np.ndarray, seed: int, device: torch.device
 ) -> tuple[PartialProbe, np.ndarray]:
     """The probe, and each point's score from models that never saw its problem."""
-    rows, lengths = points.rows, train.table["response_tokens"].to_numpy()
+    rows = points.rows
     protocol = Protocol(train.labels[rows], train.problems[rows], folds[rows], within=False)
-    following = np.where(np.diff(rows, append=-1) == 0, np.roll(points.seen, -1), lengths[rows])
-    stretch = following - points.seen  # a point counts for these tokens, or the noisy first few would rule the fit
-    fits = fit_logistic(points.values, protocol.labels, protocol.training * stretch / stretch.mean(), PENALTIES, device)
+    weights = points.seen / points.seen.mean()  # for the tokens in its doubling, or the noisy first few would rule
+    fits = fit_logistic(points.values, protocol.labels, protocol.training * weights, PENALTIES, device)
     fit, doublings = protocol.cross_fit(fits.margins), int(points.seen.max() - 1).bit_length()
-    # In calibration every doubling of the length counts alike, though a long trace keeps only some of its steps.
-    weights = np.ones(len(rows)) if source == _TOPK else np.log(following / points.seen)
 
     def calibrate(context: int) -> np.ndarray:
         own = protocol.training[context]
@@ -111,7 +114,7 @@ def _fit(
         if labels.all() or not labels.any():
             return np.eye(terms.shape[1])[doublings + 1] * logit(_share(labels))
         platt = LogisticRegression(C=10, fit_intercept=False, max_iter=1000)  # the penalty keeps the changes small
-        return platt.fit(terms, labels, weights[own] / weights.mean()).coef_[0]
+        return platt.fit(terms, labels).coef_[0]
 
     calibrations = np.array([calibrate(context) for context in CONTEXTS])
     held_out = expit((calibration_terms(fit.held_out, points.seen, doublings) * calibrations[protocol.folds]).sum(1))
@@ -132,16 +135,13 @@ def _share(labels: np.ndarray) -> float:
     return float((labels.sum() + 0.5) / (len(labels) + 1))
 
 
-def _by_tokens(traces: TraceSet, points: _Points, scores: np.ndarray, priors: np.ndarray, seed: int) -> dict[str, Any]:
-    """At 4, 8, 16... tokens: the latest score of each response that is still going."""
-    lengths = traces.table["response_tokens"].to_numpy()
+def _by_tokens(traces: TraceSet, points: _Points, scores: np.ndarray, seed: int) -> dict[str, Any]:
+    """From 4, 8, 16... tokens on: each unfinished response's first new score in that doubling, if it has one."""
     evaluator, table = Evaluator(traces, np.arange(len(traces)), seed), []
-    for tokens in (2**power for power in range(2, int(lengths.max() - 1).bit_length())):
-        reached = np.flatnonzero(points.seen <= tokens)
-        latest = reached[np.diff(points.rows[reached], append=-1) != 0]
-        shown, going = priors.copy(), lengths > tokens
-        shown[points.rows[latest]] = scores[latest]
-        figures = evaluator.figures(Margins(np.where(going, shown, np.nan)))
-        fit = calibration(traces.labels[going], shown[going])
-        table.append({"tokens": tokens, **figures, "right": int(traces.labels[going].sum()), **fit})
+    for tokens in (2**power for power in range(2, int(points.seen.max()).bit_length())):
+        if (within := (points.seen >= tokens) & (points.seen < 2 * tokens)).any():
+            shown, labels = np.full(len(traces), np.nan), traces.labels[points.rows[within]]
+            shown[points.rows[within]] = scores[within]
+            figures = evaluator.figures(Margins(shown)) | calibration(labels, scores[within])
+            table.append({"tokens": tokens, "right": int(labels.sum()), **figures})
     return {"name": traces.name, "reason": None if table else "no response is over 4 tokens long", "by_tokens": table}

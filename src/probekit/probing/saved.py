@@ -34,8 +34,8 @@ class PartialProbe:
     sketch: np.ndarray
     calibration: np.ndarray
 
-    def scores(self, margins: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        return expit(calibration_terms(margins, seen, len(self.calibration) // 2 - 1) @ self.calibration)
+    def log_odds(self, margins: np.ndarray, seen: np.ndarray) -> np.ndarray:
+        return calibration_terms(margins, seen, len(self.calibration) // 2 - 1) @ self.calibration
 
 
 @dataclass(frozen=True, eq=False)

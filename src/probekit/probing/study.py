@@ -16,6 +16,7 @@ from probekit.probing.crossfit import FINAL, Protocol, assign_folds
 from probekit.probing.dataset import TraceSet, require_both_classes
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.metrics import RESAMPLES
+from probekit.probing.partial import partial_bytes
 from probekit.probing.reach import SKETCH_COLUMNS, fit_sketch
 from probekit.probing.saved import Probe
 from probekit.probing.sweep import PENALTIES, Choice, Margins, fit_candidate
@@ -42,6 +43,8 @@ def estimate_study(train: TraceSet, tests: Sequence[TraceSet], features: Sequenc
     listed = len(features) * (200 + 290 * (1 + len(tests) + len(train.stores)))
     drawn = 4 * min(len(train), 2000) * sum(min(width, 50) for width in (*widths, max(widths)))
     solver = 4 * (3 * len(train) * max(widths) + 80 * 16 * (len(train) + max(widths)))
+    if any(feature.pool == "steps" for feature in index.complete):
+        solver = max(solver, partial_bytes(len(train), max(widths)))
     probes = 2 * 4 * (SKETCH_COLUMNS + 2) * max(widths)
     return Estimate(
         disk=probes + margins + 210 * traces + listed + drawn + 10_000 * (1 + len(tests) + len(train.stores)),

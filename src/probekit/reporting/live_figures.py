@@ -19,6 +19,7 @@ _STYLES = {
     "pass@N": ("black", "."),
     "abandon": (RED, "X"),
     "settle": (GREEN, "P"),
+    "think": (RED, "h"),
 }
 
 
@@ -48,9 +49,11 @@ def plot_by_tokens(partial: Figures) -> np.ndarray:
 def plot_accuracy_by_tokens(results: Figures) -> np.ndarray:
     comparison, axes = results["comparison"], panels(1, 1, 7, 4.2)
     curves = [(strategy_name(each["name"]), each["name"], each["points"]) for each in comparison["strategies"]]
-    if comparison["on"] == "problems":
-        rules = [rule for rule in results["rules"] if rule["name"] in _STYLES and rule["threshold"] is not None]
-        curves += [(f"{results['options']['strategy']} + {r['name']}", r["name"], [r["measured"]]) for r in rules]
+    elsewhere = "" if comparison["on"] == "problems" else " (on the other problems)"
+    for rule in results["rules"]:
+        if rule["name"] in _STYLES and rule["threshold"] is not None and rule["measured"]:
+            label = f"{results['options']['strategy']} + {rule['name']}{elsewhere}"
+            curves.append((label, rule["name"], [rule["measured"]]))
     for place, (label, name, points) in enumerate(curves):
         # Strategies share their token counts, so each is moved a little aside.
         aside = 1.012 ** (place - len(comparison["strategies"]) / 2) if place < len(comparison["strategies"]) else 1
@@ -71,8 +74,8 @@ def plot_risk_by_coverage(results: Figures) -> np.ndarray:
             panel.fill_between(coverage, *np.transpose([p["risk_ci"] for p in points]), color=colour, alpha=0.13, lw=0)
     if not panel.lines:
         explain(panel, "Undefined: no problem has an answer.")
-    elif risk := results["options"]["risk"]:
-        panel.axhline(risk, color=RED, linewidth=0.8, linestyle=":", label="tolerated risk")
+    elif any(rule["name"] == "abstain" for rule in results["rules"]):
+        panel.axhline(results["options"]["risk"], color=RED, linewidth=0.8, linestyle=":", label="tolerated by abstain")
     panel.set(xlim=(0, 1.01), ylim=(-0.02, 1.02), xlabel="coverage: share of problems answered")
     panel.set_ylabel("risk: share of those answered wrong")
     legend_below(axes)

@@ -103,7 +103,19 @@ class Spans:
         return self._overlapping(reply + found.start, reply + found.end) if found else _NONE
 
     def _step_ends(self) -> np.ndarray:
-        """The tokens that complete a blank line, thinned evenly if there are too many."""
+        """The tokens that complete a blank line, thinned if there are too many."""
         characters = [match.end() - 1 for match in BLANK_LINE.finditer(self._text)]
         ends = np.unique(np.searchsorted(self._ranges[:, 1], characters, side="right"))
-        return ends[np.linspace(0, len(ends) - 1, min(len(ends), MOST_STEPS)).round().astype(int)]
+        if len(ends) <= MOST_STEPS:
+            return ends
+        kept = ends[first_in_each_doubling(ends + 1)][-MOST_STEPS:]
+        others = np.setdiff1d(ends, kept)
+        return np.union1d(kept, others[np.linspace(len(others) - 1, 0, MOST_STEPS - len(kept)).round().astype(int)])
+
+
+def first_in_each_doubling(seen: np.ndarray) -> np.ndarray:
+    """Which of these rising token counts are the first in 1-7, 8-15, 16-31 and so on.
+
+    That depends on the past alone. Evenly spread steps would tell a probe how long the response is going to be.
+    """
+    return np.diff(np.log2(np.maximum(seen, 4)).astype(int), prepend=0) > 0
