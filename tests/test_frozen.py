@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import probekit
+from probekit.data.traces import read_traces
 from probekit.probing.results import read_arrays, read_predictions, read_results
 
 FROZEN = Path(__file__).parent / "frozen"
@@ -74,3 +75,19 @@ def test_a_version_1_store_is_sound_and_exports_as_it_did(tmp_path):
         assert "sequences/attention.rows/values" in names
         for name in names:
             np.testing.assert_array_equal(new[name], old[name])
+
+
+def test_a_version_1_live_probe_opens_whole():
+    probe = probekit.load_probe(FROZEN / "live-probe-v1")
+    running = probe._partial
+    assert (running.signal, running.layer, running.pool, len(probe._problems)) == ("mlp", 1, "steps", 40)
+    assert running.log_odds((0.5 - running.centre) @ running.weight, np.array(12)) == pytest.approx(-29.1286, abs=1e-3)
+    assert np.linalg.norm((0.5 - probe.centre) @ probe._sketch) == pytest.approx(2.83647, abs=1e-4)
+
+
+def test_a_version_1_solve_folder_can_be_read_and_reported(tmp_path):
+    page = probekit.report(shutil.copytree(FROZEN / "solve-v1", tmp_path / "solved")).read_text()
+    assert "Its accuracy on 31 is 0.77 [0.59, 0.90]" in page
+    assert "Right: answer 1" in page
+    trace = next(read_traces(FROZEN / "solve-v1/samples/problems.jsonl"))
+    assert len(trace.extra["scores"]) == len(trace.extra["confidences"]) == len(trace.response_token_ids)
