@@ -37,7 +37,7 @@ monitored: .venv/.core
 			$(DATA)/mawps/singleop.jsonl \
 		--prompt-template '{question}' --signals topk mlp --pool last mean
 	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 128 \
-		--strategy probe-weighted --risk 0.1 --ig-steps 16
+		--strategy probe-weighted --risk 0.05 --ig-steps 16
 	cp runs/svamp/figures/accuracy_by_tokens.png runs/mawps/figures/by_tokens_seen.png figures/
 
 bench: .venv/.bench

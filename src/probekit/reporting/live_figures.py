@@ -39,7 +39,9 @@ def plot_by_tokens(partial: Figures) -> np.ndarray:
             panel.xaxis.set_major_formatter(ScalarFormatter())
             if key != "ece":
                 panel.axhline(0.5, color=GREY, linewidth=0.8, linestyle=":")
-                panel.set_ylim(0, 1)
+                panel.set_ylim(-0.04, 1.04)
+                few = [(row["tokens"], row[key]) for row in known if not row[f"{key}_ci"]]
+                panel.plot(*zip(*few, strict=True), "o", color="white", markersize=2.8)
     axes[0, 2].set_ylim(bottom=0)
     for panel in axes[-1]:
         panel.set_xlabel("tokens seen")
