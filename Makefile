@@ -29,7 +29,7 @@ figures: .venv/.core
 		--signals topk mlp attention ig --ig-steps 8
 	cp runs/smollm2/figures/*.png figures/
 
-# The run behind the results in docs/monitor.md.
+# The run behind docs/monitor-results.md.
 SMALL := --model HuggingFaceTB/SmolLM2-135M-Instruct
 monitored: .venv/.core
 	$(BIN)/probekit run $(SMALL) --out runs/mawps --limit 28 --samples 4 --temperature 0.7 --max-new-tokens 160 \
@@ -38,7 +38,7 @@ monitored: .venv/.core
 		--prompt-template '{question}' --signals topk mlp --pool last mean
 	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 128 \
 		--strategy probe-weighted --risk 0.05 --ig-steps 16
-	cp runs/svamp/figures/accuracy_by_tokens.png runs/mawps/figures/by_tokens_seen.png figures/
+	cp runs/svamp/figures/accuracy_by_tokens.png figures/
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(SECTIONS)
