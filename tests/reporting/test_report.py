@@ -12,7 +12,7 @@ from probekit.reporting.probe_figures import plot_signal_table
 
 FIGURES = {
     "auc_by_layer", "baselines", "calibration", "confidence_patterns", "confidence_trajectories",
-    "geometry_by_signal", "geometry_selected", "signal_by_set",
+    "geometry_by_signal", "geometry_selected", "signal_by_set", "by_tokens_seen",
 }  # fmt: skip
 MODEL = "<script>$\\x$</script>"
 

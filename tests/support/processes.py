@@ -90,6 +90,7 @@ def _child(arguments, folder, steps, output, fault, at, file_limit):
                 os.kill(os.getpid(), fault)
 
     torch.set_num_threads(1)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
     probekit.store.writer.part_traces = lambda _: 4  # so that a small job has many parts
     probekit.commands.run.report = str  # it only redraws from finished files, and UMAP takes long to compile
     if file_limit:

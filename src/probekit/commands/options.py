@@ -220,7 +220,7 @@ class GradeOptions(_Grading, _Seeded):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtractOptions(_Sharded, _Extracting, _Loadable):
+class ExtractOptions(_Loadable, _Sharded, _Extracting):
     """Replay traces through a model, and store its internal signals."""
 
     traces: Path = option("a file of traces", positional=True)

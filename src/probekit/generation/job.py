@@ -57,7 +57,8 @@ class Job:
                 self._sample(file, own, missing)
             else:
                 say(f"{self._out} already holds these {len(own)} traces.")
-                file.append({})  # an empty share still leaves a file
+                if not self._out.exists():  # an empty share still leaves a file
+                    file.append({})
             if shard.count > 1 or not self._generator.in_order:
                 file.sort(self._wanted)
 
