@@ -6,6 +6,7 @@ from huggingface_hub import try_to_load_from_cache
 from support.tiny import save_model
 
 os.environ["PIP_NO_INDEX"] = "1"  # TransformerLens installs packages unasked
+os.environ["USE_HUB_KERNELS"] = "0"  # the references are plain, and need no network
 os.environ["NUMBA_OPT"] = "0"  # on these few points, UMAP takes far longer to optimise than to run
 
 

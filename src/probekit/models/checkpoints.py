@@ -87,6 +87,7 @@ class Checkpoint:
                 dtype=dtype,
                 device_map=device_map,
                 use_safetensors=True,
+                use_kernels=False,  # by default, newer transformers fetches code from the Hub to replace layers
                 output_loading_info=True,
             )
         if missing := sorted(loading["missing_keys"]):
