@@ -1,5 +1,6 @@
 """Printing the monitor's events as they come."""
 
+import io
 import json
 import os
 import sys
@@ -13,6 +14,8 @@ _UNSURE = 6  # a token of lower confidence is underlined
 
 def print_events(events: Iterable[dict[str, Any]], as_json: bool) -> None:
     coloured = bool(os.environ.get("FORCE_COLOR")) or (sys.stdout.isatty() and not os.environ.get("NO_COLOR"))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a model may write what the terminal cannot show
     in_line = False
     for event in events:
         if as_json:
