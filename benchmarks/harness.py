@@ -40,10 +40,10 @@ def once(work: Callable[[], Any]) -> tuple[Any, Cost]:
     return result, Cost(seconds, (peak - before) / 1e6)
 
 
-def race(contenders: Mapping[str, Callable[[], Any]], repeats: int = RUNS) -> dict[str, Cost]:
+def race(contenders: Mapping[str, Callable[[], Any]]) -> dict[str, Cost]:
     """Medians over interleaved runs. A contender that runs out of GPU memory is left out, and named."""
     costs: dict[str, list[Cost]] = {name: [] for name in contenders}
-    for _ in range(repeats):
+    for _ in range(RUNS):
         for name in list(costs):
             try:
                 costs[name].append(once(contenders[name])[1])

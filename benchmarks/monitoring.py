@@ -21,7 +21,6 @@ from probekit.probing.reach import SKETCH_COLUMNS
 from probekit.probing.saved import PartialProbe, Probe, save_probe
 
 TOKENS, ROWS = (512, 64) if CUDA else (80, 8)
-RUNS = 5  # the differences are small
 
 
 def random_probe(model: Model, steps: bool) -> Probe:
@@ -74,7 +73,7 @@ def monitor() -> None:
         pairs = {"probekit's sampler": (plain, watched), "model.generate": (own, own_watched)}
         for name, (without, with_monitor) in pairs.items():
             work = {f"{name}, {rows} row(s)": without, "the same, watched": with_monitor}
-            before, after = race({key: partial(run, rows) for key, run in work.items()}, RUNS).values()
+            before, after = race({key: partial(run, rows) for key, run in work.items()}).values()
             verdict(f"time watched over unwatched, {name}, {rows} row(s)", after.seconds / before.seconds, at_most=1.05)
 
     def replayed(steps: bool) -> None:
