@@ -15,8 +15,8 @@ def demo(options: DemoOptions) -> dict[str, Any]:
         train=["builtin:easy"],
         test=["builtin:shifted"],
         out=options.out,
-        limit=48,
-        samples=6,
+        limit=32,
+        samples=4,
         max_new_tokens=112,
         temperature=0.7,
         prompt_template="{question}",  # a model this small is only confused by an instruction to box its answer
