@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import product
 from typing import Self
@@ -23,10 +22,6 @@ from probekit.signals.topk import topk_signal
 from probekit.store.layout import Plan
 
 Values = dict[str, dict[str, np.ndarray]]  # one trace's, by signal and pool: [layer, row, column]
-
-
-class _Enough(Exception):
-    """No later layer is needed."""
 
 
 class Capture:
@@ -91,10 +86,8 @@ class Capture:
 
     def _forward(self) -> None:
         model, packing = self._model, self._packing
-        with ExitStack() as hooks, suppress(_Enough):
-            if "topk" not in self._plan:
-                last = max(layer or 0 for grid in self._plan.values() for layer in grid.layers)
-                hooks.enter_context(model.blocks[last].register_forward_hook(_stop))  # after any tap on it
+        last = max(layer or 0 for grid in self._plan.values() for layer in grid.layers)
+        with model.stopping_after(None if "topk" in self._plan else last):
             attend = partial(packing.attend, observe=self._observe if "attention" in self._plan else None)
             self._read_topk(packing.run(model, attend))
 
@@ -138,7 +131,3 @@ class Capture:
         self._keep("topk", values)
         top_ids = self._to_host(ids.int())
         self._top_ids = [top_ids[response] for response in responses]
-
-
-def _stop(*_: object) -> None:
-    raise _Enough

@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import Protocol
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 from probekit.errors import ProbekitError
 from probekit.generation.cache import Cache
+from probekit.generation.graphs import Recorded, Step, can_record
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.sampler import draw
 from probekit.models.attention import Attend, AttentionCall
@@ -103,7 +105,8 @@ class LocalGenerator:
         model, device = self.model, self.model.input_device
         held = int(watcher is not None)  # a watched row's latest token goes in by a step of its own, to be read
         remaining = [row.limit - len(row.tokens) + held for row in rows]
-        cache = Cache(torch.tensor([row.length - held for row in rows], device=device), max(remaining))
+        steady = can_record(model)
+        cache = Cache(torch.tensor([row.length - held for row in rows], device=device), max(remaining), steady)
         prompts = [(*row.request.prompt_ids, *row.tokens) for row in rows]
         logits = model.logits(self._read_prompts([prompt[: len(prompt) - held] for prompt in prompts], cache))
         streams = [
@@ -115,18 +118,21 @@ class LocalGenerator:
         prompt_lengths = torch.tensor([len(row.request.prompt_ids) for row in rows], device=device)
         interval = 8 if model.asynchronous else 1  # reading tokens back makes the host wait for the device
 
-        def forward(attend: Attend) -> Tensor:
-            return model.logits(model.hidden(model.embed(chosen[:, None]), cache.advance(), attend)[:, 0])
+        feed = self._feeder(cache, watcher)
+        if steady and device.type == "cuda":
+            feed = Recorded(feed, cache.layout)
 
         active, deadlines = list(range(len(rows))), set(remaining)
         unread: list[Tensor] = []
         readings: list[Tensor] = []
         for step in range(max(remaining)):
             if watcher:
-                logits, reading = watcher.step(forward, cache, (logits, chosen), prompt_lengths)
-                readings.append(reading)
+                cache.advance()
+                logits, reading = feed(chosen, logits, prompt_lengths)
+                readings.append(reading.clone())
             elif step:
-                logits = forward(cache.attend)
+                cache.advance()
+                (logits,) = feed(chosen)
             chosen = draw(logits, uniforms[:, step], sampling)
             unread.append(chosen.masked_fill(~logits.amax(-1).isfinite(), -1))
             if len(unread) < interval and step + 1 not in deadlines:
@@ -135,6 +141,8 @@ class LocalGenerator:
             unread, readings = [], []
             yield drawn
             staying = sorted(index for index in active if not rows[index].completion)
+            if steady and 3 * len(staying) > 2 * len(active) and len(active) * cache.length <= self.room:
+                continue  # a few finished rows cost less than a new recording
             if len(staying) * cache.length > self.room:
                 staying = staying[: -(-len(staying) // 2)]
             if not staying:
@@ -145,11 +153,26 @@ class LocalGenerator:
                 if watcher:
                     logits, prompt_lengths = logits[order], prompt_lengths[order]
 
+    def _feeder(self, cache: Cache, watcher: Watcher | None) -> Step:
+        """The step that takes each row's latest token in, and gives the next logits and any reading."""
+        model = self.model
+
+        def forward(chosen: Tensor, attend: Attend) -> Tensor:
+            positions = cache.begin_step().clamp_(max=model.context - 1)  # a finished row may run on
+            return model.logits(model.hidden(model.embed(chosen[:, None]), positions, attend)[:, 0])
+
+        if watcher is None:
+            return lambda chosen: (forward(chosen, cache.attend),)
+        return lambda chosen, logits, lengths: watcher.step(partial(forward, chosen), cache, (logits, chosen), lengths)
+
     def _read_back(
         self, rows: list[_Row], unread: list[Tensor], readings: list[Tensor], watcher: Watcher | None
     ) -> int:
         seen = torch.stack(readings, dim=1).cpu().numpy() if watcher else np.empty(0)
+        drawn = len(unread) * sum(not row.completion for row in rows)
         for place, (row, new) in enumerate(zip(rows, torch.stack(unread, dim=1).tolist(), strict=True)):
+            if row.completion:
+                continue
             before = len(row.tokens)
             self._extend(row, new)
             if watcher:  # each reading is of the token before the one that its step drew
@@ -158,7 +181,7 @@ class LocalGenerator:
                     row.completion = Completion(row.tokens[:cut], "length")
             elif len(row.tokens) == row.limit:
                 row.completion = Completion(row.tokens, "length")
-        return len(rows) * len(unread)
+        return drawn
 
     def _extend(self, row: _Row, new: list[int]) -> None:
         for token in new:

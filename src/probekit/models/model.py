@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
@@ -109,6 +111,15 @@ class Model:
         )
         return output.last_hidden_state
 
+    @contextmanager
+    def stopping_after(self, layer: int | None) -> Iterator[None]:
+        """Leave the `with` block once a pass is through this layer and its taps. None runs every layer."""
+        if layer is None:
+            yield
+            return
+        with self.blocks[layer].register_forward_hook(_stop), suppress(_Enough):
+            yield
+
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., vocab] float32 logits, as the model's own forward pass gives them."""
         logits = self.network.get_output_embeddings()(hidden).float()
@@ -128,6 +139,14 @@ class Model:
     def tokenizer_fingerprint(self) -> str:
         vocabulary = sorted(self.tokenizer.get_vocab().items())
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+
+
+class _Enough(Exception):
+    """No later layer is needed."""
+
+
+def _stop(*_: object) -> None:
+    raise _Enough
 
 
 def _digest(weight: Tensor) -> bytes:

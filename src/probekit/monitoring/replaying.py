@@ -1,7 +1,6 @@
 """Reading one response whose tokens were drawn elsewhere, a few at a time as they arrive."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 import numpy as np
@@ -21,10 +20,6 @@ from probekit.signals.topk import topk_signal
 
 _QUERIES = 64  # whose attention rows are held at once
 CHUNK = 16  # streamed tokens that are worth a pass
-
-
-class _Enough(Exception):
-    """No later layer is needed."""
 
 
 class Replay:
@@ -67,9 +62,7 @@ class Replay:
             return causal_attention(call)
 
         def forward() -> None:
-            with ExitStack() as hooks, suppress(_Enough):
-                if not self._whole_depth:
-                    hooks.enter_context(model.blocks[sensor.layer or 0].register_forward_hook(_stop))
+            with model.stopping_after(None if self._whole_depth else sensor.layer or 0):
                 hidden = model.hidden(model.embed(tokens[None]), positions[:, -len(ids) :], attend)[0]
                 before = torch.cat([hidden[:1] if self._previous is None else self._previous, hidden[:-1]])
                 topk.append(topk_signal(model, before[-read:], tokens[-read:])[0])
@@ -77,10 +70,6 @@ class Replay:
 
         model.backend.run(forward, sensor.taps(lambda value: values.append(value.flatten(0, -2)[-read:])))
         return sensor.read(values[0] if values else None, topk[0] if topk else None).cpu().numpy()
-
-
-def _stop(*_: object) -> None:
-    raise _Enough
 
 
 def follow_server(
