@@ -4,12 +4,18 @@ On x86, torch sends float32 products to MKL, which is slow on AMD processors. on
 torch, picks its kernel by instruction set, and gives the same values up to rounding.
 """
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+# torch and oneDNN each keep a kernel for the last 1,024 shapes, and nearly every packed batch is a new shape. That
+# comes to some 250 MB. Both read their limit at the first product.
+for _cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
+    os.environ.setdefault(_cache, "64")
 
 _AVAILABLE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and all(
     hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
