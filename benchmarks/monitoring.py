@@ -54,7 +54,7 @@ def monitor() -> None:
 
     def watched(rows: int) -> list[list[int]]:
         batch = {str(seed): Request(prompt, seed) for seed in range(rows)}
-        events = WatchedGenerator(model, probe, None, dict.fromkeys(batch, ())).stream(batch, sampling, lambda *_: None)
+        events = WatchedGenerator(model, probe, None).stream(batch, sampling, lambda *_: None)
         return [event[1].token_ids for event in events if not isinstance(event, int)]
 
     def own(rows: int) -> None:

@@ -12,6 +12,7 @@ from probekit.errors import ProbekitError
 if TYPE_CHECKING:
     from probekit.commands.compare import compare
     from probekit.commands.demo import demo
+    from probekit.commands.eval import eval as eval
     from probekit.commands.export import export
     from probekit.commands.extract import extract
     from probekit.commands.generate import generate
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from probekit.commands.run import run
     from probekit.commands.score import score
     from probekit.commands.solve import solve
+    from probekit.commands.templates import templates
     from probekit.commands.verify import verify
     from probekit.probing.saved import load_probe
     from probekit.store.reader import open_store
@@ -45,17 +47,19 @@ __all__ = [
     "run",
     "score",
     "solve",
+    "templates",
     "verify",
 ]
+_NAMES = [*__all__, "eval"]  # which `from probekit import *` must not put in the place of Python's own
 
 _HOMES = {"load_probe": "probing.saved", "open_store": "store.reader"}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in __all__:
+    if name not in _NAMES:
         raise AttributeError(f"module 'probekit' has no attribute {name!r}")
     return getattr(import_module(f"probekit.{_HOMES.get(name, f'commands.{name}')}"), name)
 
 
 def __dir__() -> list[str]:
-    return __all__
+    return _NAMES

@@ -1,4 +1,4 @@
-"""The names of the signals, pools and strategies, and the constants in their definitions."""
+"""The names of the signals, pools, strategies and tests, and the constants in their definitions."""
 
 LAYERED_SIGNALS = ("mlp", "attention", "residual", "neurons")
 SIGNALS = ("topk", "mlp", "attention", "ig", "residual", "neurons")
@@ -17,3 +17,8 @@ IG_BINS = 16
 
 PROBE_STRATEGIES = ("best-of-n", "probe-weighted")
 STRATEGIES = ("majority", *PROBE_STRATEGIES, "confidence-weighted", "confidence-filtered")
+LOOP = "loop"
+ABLATIONS = ("no-planning", "no-monitor", "no-strategy")
+
+THINKING_MODES = ("full", "none", "priority", "metacognition", "empty-metacognition")
+METACOGNITION_TESTS = ("difficulty", "connectors", "solvability", "confidence", "decomposition", "flexibility")

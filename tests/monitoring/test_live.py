@@ -124,7 +124,7 @@ def test_watching_changes_no_token_and_hardship_no_score(model, probe_for, monke
     opened, probe = Model(model, **FLOAT32), probekit.load_probe(probe_for(model, "attention"))
     opened.stop_ids = frozenset(range(2, 400, 80))
     batch = {str(seed): Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)}
-    generator, attend = WatchedGenerator(opened, probe, None, dict.fromkeys(batch, ())), Cache.attend
+    generator, attend = WatchedGenerator(opened, probe, None), Cache.attend
     plain = list(LocalGenerator(opened).generate(list(batch.values()), Sampling(70)))
     (expected,) = generator.complete([batch], Sampling(70), id)
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from probekit.errors import ProbekitError
 from probekit.probing.dataset import TraceSet
-from probekit.probing.metrics import FEWEST_PROBLEMS, Estimate, resample
+from probekit.probing.metrics import FEWEST_PROBLEMS, Estimate, Outcomes, resample
 from probekit.store.layout import Feature
 
 SEGMENTS = ("mean", "start", "middle", "end")
@@ -59,24 +59,30 @@ def analyse_confidence(sets: Sequence[TraceSet], window: int | None, given: Thre
     whole = values[0][~np.isnan(values[0]).any(1), 1:]
     if not len(whole):
         return {"reason": "every training trace is shorter than three tokens", "sets": []}
-    low, high = np.quantile(whole, [1 / 3, 2 / 3]).tolist()
-    defaults = {"high": high, "low": low, "change": float(np.median(np.abs(whole[:, 2] - whole[:, 0])))}
+    thresholds = fill_thresholds(whole, given)
+    return {
+        "reason": None,
+        "window": window,
+        "thresholds": asdict(thresholds),
+        "sets": [
+            summarise(traces.name, traces.labels, traces.problems, segments, thresholds, seed)
+            for traces, segments in zip(sets, values, strict=True)
+            if segments is not None and len(traces)
+        ],
+    }
+
+
+def fill_thresholds(segments: np.ndarray, given: Thresholds) -> Thresholds:
+    """Those that are not given come from the quantiles of [trace, start middle end]."""
+    low, high = np.quantile(segments, [1 / 3, 2 / 3]).tolist()
+    defaults = {"high": high, "low": low, "change": float(np.median(np.abs(segments[:, 2] - segments[:, 0])))}
     chosen = defaults | {name: value for name, value in asdict(given).items() if value is not None}
     if chosen["low"] > chosen["high"]:
         raise ProbekitError(
             f"The threshold for low confidence ({chosen['low']:.3g}) is above that for high confidence "
             f"({chosen['high']:.3g}). Set --confidence-low below --confidence-high."
         )
-    return {
-        "reason": None,
-        "window": window,
-        "thresholds": chosen,
-        "sets": [
-            _summary(traces, segments, Thresholds(**chosen), seed)
-            for traces, segments in zip(sets, values, strict=True)
-            if segments is not None and len(traces)
-        ],
-    }
+    return Thresholds(**chosen)
 
 
 def _segments(traces: TraceSet, window: int | None) -> np.ndarray:
@@ -86,8 +92,11 @@ def _segments(traces: TraceSet, window: int | None) -> np.ndarray:
     return values
 
 
-def _summary(traces: TraceSet, values: np.ndarray, thresholds: Thresholds, seed: int) -> dict[str, Any]:
-    outcomes = traces.outcomes()
+def summarise(
+    name: str, labels: np.ndarray, problems: np.ndarray, values: np.ndarray, thresholds: Thresholds, seed: int
+) -> dict[str, Any]:
+    """`values` is [trace, segment], as `segment` gives it."""
+    outcomes = Outcomes(labels, problems)
     counts = resample(outcomes.count, seed)
     patterns = classify(values[:, 1:], thresholds)
 
@@ -101,14 +110,14 @@ def _summary(traces: TraceSet, values: np.ndarray, thresholds: Thresholds, seed:
         return {"value": estimate.value, "ci": estimate.interval}
 
     return {
-        "name": traces.name,
-        "misalignment_rate": mean(misaligned(patterns, traces.labels).astype(float), np.ones(len(traces), bool)),
+        "name": name,
+        "misalignment_rate": mean(misaligned(patterns, labels).astype(float), np.ones(len(labels), bool)),
         **{
             outcome: {
                 "traces": int(rows.sum()),
                 "segments": {name: mean(values[:, column], rows) for column, name in enumerate(SEGMENTS)},
                 "patterns": {name: int((patterns[rows] == name).sum()) for name in PATTERNS},
             }
-            for outcome, rows in (("right", traces.labels), ("wrong", ~traces.labels))
+            for outcome, rows in (("right", labels), ("wrong", ~labels))
         },
     }

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from probekit.console import printable
+from probekit.reporting.paper_tables import eval_lines, loop_lines
 from probekit.reporting.wording import comparison_lines, results_lines, solve_lines
 
 
@@ -17,7 +18,9 @@ def summarise(command: str, result: Any) -> str:
     elif command == "compare":
         lines = comparison_lines(result)
     elif command == "solve":
-        lines = solve_lines(result)
+        lines = loop_lines(result) if "loop" in result else solve_lines(result)
+    elif command == "eval":
+        lines = eval_lines(result)
     elif command in ("probe", "run", "demo"):
         lines = results_lines(result)
     else:

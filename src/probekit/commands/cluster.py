@@ -18,7 +18,7 @@ from typing import Any
 
 import torch
 
-from probekit.commands.options import WorkerOptions
+from probekit.commands.options.groups import WorkerOptions
 from probekit.console import warn
 from probekit.errors import ProbekitError, missing_extra
 from probekit.models.checkpoints import Checkpoint

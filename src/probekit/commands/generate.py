@@ -2,21 +2,17 @@
 
 from pathlib import Path
 
+from probekit.commands.asking import asking_of, server_generator
 from probekit.commands.model import open_workers
-from probekit.commands.options import GenerateOptions
+from probekit.commands.options import EvalOptions, GenerateOptions
 from probekit.commands.schema import command
 from probekit.data.problems import Problem
 from probekit.data.sets import load_problems
 from probekit.data.shards import Shard
-from probekit.errors import ProbekitError
-from probekit.generation.client import Client
-from probekit.generation.interface import Generator, Sampling
+from probekit.generation.interface import Generator
 from probekit.generation.job import Job
 from probekit.generation.pool import PoolGenerator
-from probekit.generation.requests import Asking
-from probekit.generation.server import ServerGenerator
 from probekit.models.budget import admit
-from probekit.models.checkpoints import Checkpoint
 
 
 @command(GenerateOptions)
@@ -27,7 +23,7 @@ def generate(options: GenerateOptions) -> Path | dict[str, int]:
     """
     problems = read_problems(options)
     if options.server:
-        return _generate(options, problems, server_generator(options))
+        return _generate(options, problems, server_generator(options, options.model))
     with open_workers(options) as workers:
         return _generate(options, problems, PoolGenerator(workers, options.batch_size), workers.count)
 
@@ -44,18 +40,7 @@ def _generate(
     return options.out
 
 
-def server_generator(options: GenerateOptions) -> ServerGenerator:
-    client = Client(options.server or "", options.retries, options.timeout)
-    try:
-        checkpoint = Checkpoint(options.model, options.revision)
-    except ProbekitError as error:
-        raise ProbekitError(
-            f"{error} With --server, only its config and tokenizer are read; --server-model names it on the server."
-        ) from None
-    return ServerGenerator(checkpoint, client, options.server_model, options.batch_size)
-
-
-def read_problems(options: GenerateOptions) -> list[Problem]:
+def read_problems(options: GenerateOptions | EvalOptions) -> list[Problem]:
     return load_problems(
         options.problems,
         limit=options.limit,
@@ -66,6 +51,4 @@ def read_problems(options: GenerateOptions) -> list[Problem]:
 
 
 def generation_job(options: GenerateOptions, problems: list[Problem], generator: Generator) -> Job:
-    sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k)
-    asking = Asking(sampling, options.samples, options.seed, options.system, options.prompt_template)
-    return Job(generator, problems, options.out, asking, Shard.parse(options.shard))
+    return Job(generator, problems, options.out, asking_of(options), Shard.parse(options.shard))

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from probekit.commands.cluster import on_ray
-from probekit.commands.options import WorkerOptions
+from probekit.commands.options.groups import WorkerOptions
 from probekit.models.loaded import borrow
 from probekit.models.model import Model
 from probekit.models.workers import InProcess, Workers

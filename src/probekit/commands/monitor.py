@@ -87,13 +87,12 @@ class Monitor:
             problems = load_prompts(options.prompts, options.limit, asking.seed, options.question_column)
         client = Client(options.server, options.retries, options.timeout) if options.server else None
         self._model = model = watched_model(options, self._probe)
-        choices: dict[str, tuple[str, ...]] = {}
-        local = WatchedGenerator(model, self._probe, options.batch_size, choices)
+        local = WatchedGenerator(model, self._probe, options.batch_size)
         server = client and ServerGenerator(model.checkpoint, client, options.server_model, 1)
         requests = Requests(server or local, problems, asking)
-        choices |= {name: problem.choices for name, (problem, _) in requests.wanted.items()}
         limit = asking.sampling.max_new_tokens
-        estimate, capacity = local.memory([min(len(requests[n].prompt_ids) + limit, model.context) for n in choices])
+        lengths = [min(len(requests[name].prompt_ids) + limit, model.context) for name in requests.wanted]
+        estimate, capacity = local.memory(lengths)
         self._needs = admit("monitor", estimate, None, capacity)
         work = self._from_server(server, requests, asking) if server else self._locally(local, requests, asking)
         self._events = self._drained(work)
@@ -120,10 +119,10 @@ class Monitor:
                 "this probe's running score reads top-k probabilities, so every layer is replayed. To stop at "
                 f"layer {sensor.layer}, add the steps pool to its stores, and run `probekit probe` again."
             )
-        for name, (problem, _) in requests.wanted.items():
+        for name in requests.wanted:
             request = requests[name]
             tracker = Tracker(self._probe, model, request.prompt_ids, partial(self._on_token, name))
-            for completion in follow_server(server, model, sensor, tracker, request, asking.sampling, problem.choices):
+            for completion in follow_server(server, model, sensor, tracker, request, asking.sampling):
                 if completion:
                     self._on_trace(requests.trace(name, completion))
                 yield None
@@ -136,11 +135,9 @@ class Monitor:
         self.traces.append(trace.to_record())  # so that traces are in the order of the rows, whichever ends first
 
         def end(completion: Completion) -> None:
-            ids, warnings = completion.token_ids, {"warnings": list(completion.warnings)} if completion.warnings else {}
+            ids = completion.token_ids
             ended = replace(trace, response=decode(tokenizer, ids), response_token_ids=ids)
-            self._on_trace(
-                replace(ended, finish_reason=completion.finish_reason, extra={**completion.extra, **warnings}), place
-            )
+            self._on_trace(replace(ended, finish_reason=completion.finish_reason, extra=completion.fields), place)
 
         return Tracker(self._probe, self._model, prompt, partial(self._on_token, name)), end
 

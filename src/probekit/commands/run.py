@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 import probekit
+from probekit.commands.asking import server_generator
 from probekit.commands.extract import extract_with, wanted_features
-from probekit.commands.generate import generation_job, read_problems, server_generator
+from probekit.commands.generate import generation_job, read_problems
 from probekit.commands.grade import write_graded
 from probekit.commands.model import open_workers
 from probekit.commands.options import ExtractOptions, GenerateOptions, ProbeOptions, RunOptions
@@ -111,8 +112,9 @@ class _Stages:
     ) -> None:
         self._options, self._workers = options, workers
         self._sources = {name: stage.problems for name, (stage, _) in sets.items()}
-        first, _ = next(iter(sets.values()))
-        generator = server_generator(first) if options.server else PoolGenerator(workers, options.batch_size)
+        generator = (
+            server_generator(options, options.model) if options.server else PoolGenerator(workers, options.batch_size)
+        )
         self._jobs = {name: generation_job(*pair, generator) for name, pair in sets.items()}
 
     def admit(self) -> dict[str, int]:

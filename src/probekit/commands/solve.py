@@ -1,23 +1,21 @@
 """`solve`: problems to answers, with what each strategy costs."""
 
-import json
 from dataclasses import asdict, replace
 from typing import Any
 
-import numpy as np
-
 import probekit
+from probekit.commands.loop import LoopJob
 from probekit.commands.options import SolveOptions
 from probekit.commands.report import report
 from probekit.commands.schema import command
 from probekit.commands.watched import asking_like, watched_model
 from probekit.console import progress, say, warn
-from probekit.data.problems import Problem, digest, question_key, sample_ids
-from probekit.data.sets import load_problems
+from probekit.data.problems import Problem, digest, question_key
+from probekit.data.sets import load_problems, sampled
 from probekit.data.traces import read_traces
-from probekit.files import read_json, write_bytes, write_json
+from probekit.files import read_json, write_json
 from probekit.models.budget import admit
-from probekit.monitoring.checks import load_live_probe
+from probekit.monitoring.checks import is_training, load_live_probe
 from probekit.monitoring.risk import Threshold, count_losses, require_enough
 from probekit.monitoring.sampling import SampleFile, Setup
 from probekit.monitoring.solving import Answers, Solver
@@ -32,22 +30,22 @@ from probekit.probing.results import (
     VIEWER,
     earlier_results,
     withdraw_results,
+    write_records,
     write_results,
     writing_results,
 )
-from probekit.probing.saved import Probe
-from probekit.vocabulary import PROBE_STRATEGIES, STRATEGIES
+from probekit.vocabulary import LOOP, PROBE_STRATEGIES, STRATEGIES
 
 
 @command(SolveOptions)
 def solve(options: SolveOptions) -> dict[str, Any]:
-    """Answer each problem from several samples, perhaps stopping early, and return the results.
+    """Answer each problem from several samples or by the reasoning loop, and return the results.
 
     `out` gets `solutions.jsonl`, `results.json`, `report.html`, `figures/` and `samples/`. A second call reuses
     the samples, so other strategies are cheap to try. A dry run returns its estimate.
     """
     earlier_results(options.out, SOLVE)
-    job = _Job(options)
+    job = LoopJob(options) if options.strategy == LOOP else _Job(options)
     needs = job.admit()
     if options.dry_run:
         return needs
@@ -73,7 +71,7 @@ class _Job:
             self._rules = ["abandon", "settle", "abstain"][0 if probe else 1 :]
         if options.risk:
             require_enough(self._rules[0], len(self._held_out), options.risk, options.delta)
-        if seen := sum(_is_training(problem, probe) for problem in self._problems):
+        if seen := sum(is_training(problem, probe) for problem in self._problems):
             self._note(f"The probe was trained on {seen} of these problems, so its figures here are optimistic.")
         self._setup = setup = Setup(
             watched_model(options, probe),
@@ -112,7 +110,7 @@ class _Job:
         figures = self._figures(answers, thresholds)
         withdraw_results(options.out)
         solutions = map(_solution, self._problems, answers.decisions, answers.samples)
-        write_bytes(options.out / SOLUTIONS, b"".join(solutions))
+        write_records(options.out / SOLUTIONS, solutions)
         write_json(options.out / VIEWER, self._views(answers), indent=None)  # slow, so the answers go first
         return write_results(options.out, SOLVE, figures)
 
@@ -123,7 +121,7 @@ class _Job:
 
     def _hold_out(self, others: list[Problem]) -> list[Problem]:
         """The calibration problems. Without a set of their own, they are a seeded half of the problems."""
-        usable = [problem for problem in others if problem.answer and not _is_training(problem, self._probe)]
+        usable = [problem for problem in others if problem.answer and not is_training(problem, self._probe)]
         if not self._options.calibration:
             usable = sorted(usable, key=lambda problem: digest("calibration", self._seed, problem.problem_id))
             taken = {problem.problem_id for problem in usable[: len(usable) // 2]}
@@ -135,10 +133,7 @@ class _Job:
             say(f"{len(held_out)} problems calibrate the rule, and the other {len(self._problems)} are answered.")
         elif left_out := len(others) - len(held_out):
             self._note(f"{left_out} calibration problem(s) lack a reference, trained the probe or are also asked.")
-        if limit := self._options.limit:
-            kept = sample_ids((problem.problem_id for problem in held_out), limit, self._seed)
-            held_out = [problem for problem in held_out if problem.problem_id in kept]
-        return held_out
+        return sampled(held_out, self._options.limit, self._seed)
 
     def _note(self, note: str) -> None:
         warn(note)
@@ -218,17 +213,11 @@ _RECORDED = (
 )
 
 
-def _is_training(problem: Problem, probe: Probe | None) -> bool:
-    keys = probe._problems if probe else None
-    return keys is not None and np.uint64(int(question_key(problem.question), 16)) in keys
-
-
-def _solution(problem: Problem, decision: Decision, samples: list[Sample]) -> bytes:
+def _solution(problem: Problem, decision: Decision, samples: list[Sample]) -> dict[str, Any]:
     def judged(right: bool) -> bool | None:
         return right if problem.answer else None
 
-    record = {
-        "format_version": FORMAT_VERSION,
+    return {
         "problem_id": problem.problem_id,
         "question": problem.question,
         "answer": problem.answer,
@@ -241,4 +230,3 @@ def _solution(problem: Problem, decision: Decision, samples: list[Sample]) -> by
             for each in samples
         ],
     }
-    return json.dumps(record).encode() + b"\n"

@@ -2,9 +2,12 @@
 
 from typing import Any
 
-from probekit.commands.options import GenerateOptions, WatchOptions
+from probekit.commands.options import GenerateOptions
+from probekit.commands.options.live import WatchOptions
 from probekit.console import say, warn
+from probekit.data.prompts import Templates
 from probekit.generation.interface import Sampling
+from probekit.generation.modes import Mode
 from probekit.generation.requests import Asking
 from probekit.models.loaded import borrow
 from probekit.models.model import Model
@@ -35,4 +38,8 @@ def asking_like(probe: Probe | None, options: WatchOptions, samples: int) -> Ask
         say(f"Sampling as for the probe's traces: {', '.join(shown)}.")
     settings: dict[str, Any] = {name: getattr(GenerateOptions, name) for name in _REUSED} | reused | given
     sampling = Sampling(*(settings[name] for name in _REUSED[:4]))
-    return Asking(sampling, samples, settings["seed"], settings["system"], settings["prompt_template"])
+    mode = Mode.of(options.thinking, options.priority, Templates(options.templates))
+    if not mode.name and probe and probe.sampling and (trained := probe.sampling[0]).get("thinking"):
+        mode = Mode(trained["thinking"], trained["thinking_text"])
+        say(f"Thinking as in the probe's traces: {mode.name}.")
+    return Asking(sampling, samples, settings["seed"], settings["system"], settings["prompt_template"], mode)

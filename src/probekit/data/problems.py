@@ -27,6 +27,7 @@ class Problem:
     answer: str | None
     choices: tuple[str, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
+    solution: str | None = None  # the set's own worked solution
 
 
 def digest(*parts: object) -> str:

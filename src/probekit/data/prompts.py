@@ -1,7 +1,16 @@
-"""Putting a question into the user's message."""
+"""Putting a question into the user's message, and the template files of every other prompt."""
+
+import re
+from collections.abc import Mapping
+from pathlib import Path
+
+from probekit.data.tables import read_text
+from probekit.errors import ProbekitError
 
 PLACEHOLDER = "{question}"
 DEFAULT_TEMPLATE = PLACEHOLDER + "\n\nWork it out step by step, then give the final answer inside \\boxed{}."
+TEMPLATES = Path(__file__).with_name("templates")
+_FIELD = re.compile(r"(?<!\\boxed)\{([a-z_]{3,})\}")
 
 
 def user_message(question: str, template: str | None) -> str:
@@ -9,3 +18,39 @@ def user_message(question: str, template: str | None) -> str:
     if template is None:
         template = PLACEHOLDER if "\\boxed{}" in question else DEFAULT_TEMPLATE
     return template.replace(PLACEHOLDER, question)
+
+
+def fill(template: str, values: Mapping[str, str]) -> str:
+    """In one pass, so that braces within a value stay text."""
+    return _FIELD.sub(lambda field: values.get(field[1], field[0]), template)
+
+
+class Templates:
+    """probekit's prompts, but for those that a file of the same name in `folder` replaces."""
+
+    def __init__(self, folder: Path | None = None) -> None:
+        self.texts = {path.stem: read_text(path).strip() for path in TEMPLATES.glob("*.txt")}
+        self.replaced: list[str] = []
+        if folder is None:
+            return
+        if not (paths := sorted(folder.glob("[!.]*.[tT][xX][tT]"))):
+            raise ProbekitError(f"{folder} holds no .txt files. Fill it with `probekit templates --out {folder}`.")
+        for path in paths:
+            self._replace(path.stem.lower(), path)
+
+    def __call__(self, name: str, **values: str) -> str:
+        return fill(self.texts[name], values)
+
+    def _replace(self, name: str, path: Path) -> None:
+        if name not in self.texts:
+            raise ProbekitError(f"{path} is no template's name. Remove it, or use one of: {_listed(self.texts)}.")
+        text = read_text(path).strip()
+        if lost := set(_FIELD.findall(self.texts[name])) - set(_FIELD.findall(text)):
+            raise ProbekitError(f"{path} lacks {{{min(lost)}}}. Put it where that text should go.")
+        if text != self.texts[name]:
+            self.texts[name] = text
+            self.replaced.append(name)
+
+
+def _listed(texts: Mapping[str, str]) -> str:
+    return ", ".join(f"{name}.txt" for name in sorted(texts))

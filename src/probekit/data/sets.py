@@ -15,6 +15,7 @@ from probekit.data.traces import FIELDS
 from probekit.errors import ProbekitError
 
 _RESERVED = (*FIELDS, "score", "extracted_answer")
+_WORKED = ("solution", "rationale", "r1_solution_1")
 _GENERIC = {"train", "test", "validation", "valid", "val", "dev", "eval", "data", "problems", "traces"}
 
 
@@ -35,7 +36,7 @@ def load_problems(
         problems = _distinct(_rows(source, question_column), question_column, answer_column)
     if not problems:
         raise ProbekitError(f"{source} holds no problems. Each needs at least a question.")
-    return _sampled(problems, limit, seed)
+    return sampled(problems, limit, seed)
 
 
 def load_prompts(source: str, limit: int | None, seed: int, question_column: str | None) -> list[Problem]:
@@ -45,10 +46,10 @@ def load_prompts(source: str, limit: int | None, seed: int, question_column: str
         return load_problems(source, limit=limit, seed=seed, question_column=question_column)
     if not (problems := _distinct(text_rows(path), None, None)):
         raise ProbekitError(f"{source} holds no prompts. Put one on each line.")
-    return _sampled(problems, limit, seed)
+    return sampled(problems, limit, seed)
 
 
-def _sampled(problems: list[Problem], limit: int | None, seed: int) -> list[Problem]:
+def sampled(problems: list[Problem], limit: int | None, seed: int) -> list[Problem]:
     if limit is None:
         return problems
     kept = sample_ids((problem.problem_id for problem in problems), limit, seed)
@@ -126,4 +127,8 @@ def _problem(row: Row, question_column: str | None, answer_column: str | None) -
     question, answer, choices = take_problem(columns, question_column, answer_column)
     problem_id = (columns.text("problem_id") or question_hash(question)).strip()
     columns.rest |= {name: cell for name, cell in row.cells.items() if fold(name) == "solution"}
-    return Problem(problem_id, question, final_reference(answer or "") or None, choices, columns.passed_on(_RESERVED))
+    worked = [columns.rest.get(columns.find(name) or "") for name in _WORKED]
+    worked += [answer] if answer and ("####" in answer or "\n" in answer.strip()) else []
+    solution = next((re.sub("<<[^<>]*>>", "", each).strip() for each in worked if isinstance(each, str) and each), None)
+    reference = final_reference(answer or "") or None
+    return Problem(problem_id, question, reference, choices, columns.passed_on(_RESERVED), solution)

@@ -65,6 +65,11 @@ def text_rows(path: Path) -> Iterator[Row]:
                 yield Row(f"{path}, line {number}", {"question": line.strip()})
 
 
+def read_text(path: Path) -> str:
+    with _explained(path):
+        return path.read_text(encoding="utf-8-sig")
+
+
 @contextmanager
 def _explained(path: Path) -> Iterator[None]:
     try:

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 
 OPEN, CLOSE = "<think>", "</think>"
+BLOCK = "meta_cognition"  # the tag of the block that may come before the thinking
+PREAMBLE_END = re.compile(rf"(?:^|</{BLOCK}>|</plan>)\s*$")  # of the text before a thinking span that opens a turn
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ def opens_thinking(prompt: str) -> bool:
     if not after.strip():
         return bool(tag)
     # The assistant's turn may have been started for it: "<think>\nOkay,".
-    in_turn = re.search(r"assistant(?:\W*|<\|end_header_id\|>\s*)$", before[-60:], re.I)
+    in_turn = re.search(rf"assistant(?:\W*|<\|end_header_id\|>\s*)$|</{BLOCK}>\s*$", before[-60:], re.I)
     return bool(in_turn) and not re.search(rf"{CLOSE}|<[|\uff5c]", after)
 
 
@@ -31,7 +33,7 @@ def find_thinking(response: str, opened: bool) -> Thinking | None:
     end = response.find(CLOSE)
     tag = response.find(OPEN, 0, end if end >= 0 else None)
     # Unless it is closed later, a tag in the middle of a reply is only being talked about.
-    tagged = tag >= 0 and (not response[:tag].strip() or (end >= 0 and not opened))
+    tagged = tag >= 0 and (PREAMBLE_END.search(response[:tag].rstrip()[-20:]) or (end >= 0 and not opened))
     start = tag + len(OPEN) if tagged else 0
     if end >= 0:
         return Thinking(start, end, True, len(response) - len(response[end + len(CLOSE) :].lstrip()))

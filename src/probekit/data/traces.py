@@ -11,7 +11,7 @@ from probekit.console import warn
 from probekit.data.columns import QUESTION, Columns, headings, is_chat, take_problem
 from probekit.data.problems import digest, question_hash, sample_ids
 from probekit.data.tables import Row, read_rows
-from probekit.data.thinking import OPEN, find_thinking, full_response, opens_thinking
+from probekit.data.thinking import BLOCK, OPEN, find_thinking, full_response, opens_thinking
 from probekit.errors import ProbekitError
 from probekit.files import check_version
 
@@ -51,13 +51,20 @@ class Trace:
 
     @property
     def reply(self) -> str | None:
-        """The response without its thinking, or None if the thinking never ends."""
+        """The response without its thinking or metacognition, or None if the thinking never ends."""
         opened = opens_thinking(self.prompt or "")
         text = full_response(OPEN if opened else "", self.response, self.reasoning)
         thinking = find_thinking(text, opened)
         if thinking is None:
-            return text
+            return text.rpartition(f"</{BLOCK}>")[2].lstrip() if f"</{BLOCK}>" in text else text
         return text[thinking.after :] if thinking.closed else None
+
+    @classmethod
+    def from_record(cls, record: dict[str, Any]) -> "Trace":
+        """Of a line that probekit has just written. `read_traces` is for any other."""
+        known = {name: record[name] for name in FIELDS[1:] if name in record and name != "choices"}
+        extra = {name: value for name, value in record.items() if name not in FIELDS}
+        return cls(**known, choices=tuple(record.get("choices", ())), extra=extra)
 
     def to_line(self) -> bytes:
         return json.dumps(self.to_record()).encode() + b"\n"

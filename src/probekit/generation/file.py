@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from probekit.data.traces import FORMAT_VERSION, LINE_START
+from probekit.data.traces import FORMAT_VERSION, LINE_START, Trace
 from probekit.errors import ProbekitError
 from probekit.files import check_version, lock_of, replacing
 
@@ -32,6 +32,11 @@ class TraceFile:
             for name, line in lines.items():
                 if name not in self.done:
                     self._note(name, line)
+
+    def read(self, ids: Iterable[str]) -> list[Trace]:
+        with self._path.open("rb") as file:
+            places = map(self.done.__getitem__, ids)
+            return [Trace.from_record(json.loads(os.pread(file.fileno(), size, start))) for start, size in places]
 
     def sort(self, ids: Iterable[str]) -> None:
         """If the file holds just these traces, put them in this order, whichever finished first."""

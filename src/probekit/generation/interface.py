@@ -22,8 +22,13 @@ class Sampling:
 class Request:
     prompt_ids: tuple[int, ...]
     seed: int  # its own stream of random numbers, whichever batch it lands in
-    messages: Sequence[Mapping[str, str]] = ()  # the same prompt, for a server that takes no ids
+    messages: Sequence[Mapping[str, str]] = ()  # the same prompt for a server that takes no ids, if they can say it
     opening: tuple[int, ...] = ()  # tokens that the response must begin with; local models only
+    limit: int | None = None  # of new tokens, if below that of the sampling
+    choices: tuple[str, ...] = ()  # of its problem, by which a watcher finds the answer
+
+    def room(self, sampling: Sampling, context: int) -> int:
+        return min(self.limit or sampling.max_new_tokens, context - len(self.prompt_ids))
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,10 @@ class Completion:
     prompt_ids: list[int] | None = None  # if the server rendered the prompt
     warnings: tuple[str, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)  # further fields of the trace
+
+    @property
+    def fields(self) -> dict[str, Any]:
+        return {**self.extra, **({"warnings": list(self.warnings)} if self.warnings else {})}
 
 
 OnStep = Callable[[int], object]  # told how many tokens were just drawn

@@ -63,7 +63,7 @@ class Job:
                 file.sort(self._wanted)
 
     def _sample(self, file: TraceFile, own: list[str], missing: int) -> None:
-        tokens = cut_off = 0
+        tokens = cut_off = unclear = 0
         warnings = Counter[str]()
 
         def count(drawn: int) -> None:
@@ -78,9 +78,12 @@ class Job:
                 file.append({trace.id: trace.to_line() for trace in traces})
                 cut_off += sum(trace.cut_off and not completions[trace.id].extra.get("abandoned") for trace in traces)
                 warnings.update(warning for each in completions.values() for warning in each.warnings)
+                unclear += sum(not trace.extra.get("chosen_priority", True) for trace in traces)
                 bar.update(len(traces))
         for warning, affected in warnings.items():
             warn(f"in {affected} of {missing} new traces, {warning}. Each says so under `warnings`.")
+        if unclear:
+            warn(f"in {unclear} of {missing} new traces, the metacognition block was not closed or named no priority.")
         if cut_off > missing / 4:
             warn(f"{cut_off} of {missing} new traces were cut off. Consider a larger --max-new-tokens.")
 
@@ -94,7 +97,8 @@ class Job:
                 yield {name: self._requests[name] for name in (names if torn else missing)}
 
     def _check(self, record: dict[str, Any], where: str) -> None:
-        stored, settings = record["sampling"], self._settings
+        settings = self._settings
+        stored = {"calibration": settings.get("calibration")} | record["sampling"]  # not every file records it
         if changed := differences({key: stored.get(key) for key in settings}, settings):
             raise ProbekitError(
                 f"{where} was sampled another way, from {stored.get('model')}: {changed}. "

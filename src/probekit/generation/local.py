@@ -77,10 +77,7 @@ class LocalGenerator:
     ) -> Iterator[Completion | int]:
         """The completions in order, and between them the number of tokens just drawn."""
         context, ceiling = self.model.context, len(requests)
-        rows = deque(
-            _Row(index, each, min(sampling.max_new_tokens, context - len(each.prompt_ids)), list(each.opening))
-            for index, each in enumerate(requests)
-        )
+        rows = deque(_Row(i, each, each.room(sampling, context), list(each.opening)) for i, each in enumerate(requests))
         while rows:
             doubled = 2 * max(row.length for row in rows)  # so that a wave does not step aside at once
             size = max(1, min(len(rows), self.room // doubled, ceiling))

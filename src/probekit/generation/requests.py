@@ -1,16 +1,19 @@
 """From problems to named requests, and from their completions to traces."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from probekit.data.problems import Problem, digest
 from probekit.data.prompts import user_message
+from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.errors import ProbekitError
 from probekit.generation.interface import Completion, Generator, Request, Sampling
-from probekit.models.text import chat_messages, decode, encode, render_prompt
+from probekit.generation.modes import Mode, chosen_priority
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.text import decode
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,7 @@ class Asking:
     seed: int
     system: str | None
     template: str | None
+    mode: Mode = Mode()
 
 
 def sample_name(problem: Problem, sample: int) -> str:
@@ -35,23 +39,15 @@ class Requests:
         self._prompts: dict[str, tuple[str, Request]] = {}
         for problem in problems:
             message = user_message(problem.question, asking.template)
-            text = render_prompt(checkpoint.tokenizer, message, asking.system)
-            ids = tuple(encode(checkpoint.tokenizer, text))
+            text, request = asking.mode.request(checkpoint.tokenizer, message, asking.system)
+            ids = request.prompt_ids
             if len(ids) >= checkpoint.context:
                 raise ProbekitError(
                     f"The problem that begins {problem.question[:60]!r} is too long: {len(ids)} tokens leave no "
                     f"room to answer in the context of {checkpoint.name} ({checkpoint.context}). Remove or shorten it."
                 )
-            self._prompts[problem.problem_id] = text, Request(ids, 0, chat_messages(message, asking.system))
-        self.settings: dict[str, Any] = {
-            **asdict(asking.sampling),
-            "seed": asking.seed,
-            "system": asking.system,
-            "prompt_template": asking.template,
-            **generator.settings(),
-            "config": digest(json.dumps(checkpoint.behaviour, sort_keys=True)),
-            "chat_template": digest(str(checkpoint.tokenizer.chat_template)),
-        }
+            self._prompts[problem.problem_id] = text, replace(request, choices=problem.choices)
+        self.settings = sampling_settings(generator, asking)
         self.wanted = {sample_name(p, sample): (p, sample) for p in problems for sample in range(asking.samples)}
 
     def __getitem__(self, name: str) -> Request:
@@ -61,20 +57,50 @@ class Requests:
     def trace(self, name: str, completion: Completion) -> Trace:
         problem, sample = self.wanted[name]
         prompt, request = self._prompts[problem.problem_id]
-        tokenizer = self._checkpoint.tokenizer
-        settings = {"model": self._checkpoint.name, "revision": self._checkpoint.revision} | self.settings
-        warnings = {"warnings": list(completion.warnings)} if completion.warnings else {}
-        return Trace(
-            id=name,
-            problem_id=problem.problem_id,
-            question=problem.question,
-            response=decode(tokenizer, completion.token_ids) if completion.text is None else completion.text,
-            answer=problem.answer,
-            prompt=decode(tokenizer, completion.prompt_ids) if completion.prompt_ids else prompt,
-            reasoning=completion.reasoning,
-            prompt_token_ids=completion.prompt_ids or list(request.prompt_ids),
-            response_token_ids=completion.token_ids,
-            finish_reason=completion.finish_reason,
-            choices=problem.choices,
-            extra=problem.extra | {"sample": sample, "sampling": settings, **completion.extra} | warnings,
-        )
+        return to_trace(name, problem, prompt, request, completion, self._checkpoint, self.settings, sample=sample)
+
+
+def sampling_settings(generator: Generator, asking: Asking) -> dict[str, Any]:
+    """All that decides the samples, but for the weights."""
+    checkpoint = generator.checkpoint
+    return {
+        **asdict(asking.sampling),
+        "seed": asking.seed,
+        "system": asking.system,
+        "prompt_template": asking.template,
+        **asking.mode.settings(),
+        **generator.settings(),
+        "config": digest(json.dumps(checkpoint.behaviour, sort_keys=True)),
+        "chat_template": digest(str(checkpoint.tokenizer.chat_template)),
+    }
+
+
+def to_trace(
+    name: str,
+    problem: Problem,
+    prompt: str,
+    request: Request,
+    completion: Completion,
+    checkpoint: Checkpoint,
+    settings: Mapping[str, Any],
+    **fields: Any,
+) -> Trace:
+    tokenizer = checkpoint.tokenizer
+    sampling = {"model": checkpoint.name, "revision": checkpoint.revision, **settings}
+    response = decode(tokenizer, completion.token_ids) if completion.text is None else completion.text
+    if settings["thinking"] == "metacognition" and f"<{BLOCK}>" in prompt[-40:]:
+        fields["chosen_priority"] = chosen_priority(f"{completion.reasoning or ''}{response}")
+    return Trace(
+        id=name,
+        problem_id=problem.problem_id,
+        question=problem.question,
+        response=response,
+        answer=problem.answer,
+        prompt=decode(tokenizer, completion.prompt_ids) if completion.prompt_ids else prompt,
+        reasoning=completion.reasoning,
+        prompt_token_ids=completion.prompt_ids or list(request.prompt_ids),
+        response_token_ids=completion.token_ids,
+        finish_reason=completion.finish_reason,
+        choices=problem.choices,
+        extra=problem.extra | fields | {"sampling": sampling} | completion.fields,
+    )

@@ -1,5 +1,6 @@
 """The generator that asks a server, such as vLLM, SGLang or llama.cpp. Only the tokenizer is loaded here."""
 
+import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cached_property, partial
@@ -12,7 +13,7 @@ from probekit.console import say
 from probekit.errors import ProbekitError
 from probekit.generation.client import Client, Refused
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
-from probekit.generation.replies import Piece, read_piece, read_reply
+from probekit.generation.replies import RETOKENISED, Piece, read_piece, read_reply, require_same_text
 from probekit.models.budget import Capacity, Estimate
 from probekit.models.checkpoints import Checkpoint
 from probekit.vocabulary import TOP_K
@@ -24,6 +25,7 @@ class _Dialect(NamedTuple):
 
 
 _DIALECTS = (_Dialect(False, True), _Dialect(True, True), _Dialect(True, False))  # the most exact first
+_NEEDS_IDS = "This thinking mode begins the model's turn, which needs a server whose /v1/completions takes token ids."
 _DEFAULTS_REMAIN = "the server takes no top_k, min_p or repetition_penalty, so its own defaults applied"
 
 
@@ -109,9 +111,9 @@ class ServerGenerator:
         raise ProbekitError(f"{self._client.url} does not list {name}. Give --server-model: {', '.join(listed[:20])}.")
 
     def _ask(self, request: Request, sampling: Sampling) -> Completion:
-        refusals = []
+        refusals = [] if request.messages else [_NEEDS_IDS]
         for dialect in [self._dialect] if self._dialect else _DIALECTS:
-            if not dialect.extended and sampling.top_k:
+            if (not dialect.extended and sampling.top_k) or (dialect.chat and not request.messages):
                 continue
             warnings = () if dialect.extended or sampling.temperature == 0 else (_DEFAULTS_REMAIN,)
             read = partial(read_reply, self.checkpoint, request, dialect.chat, warnings)
@@ -133,7 +135,7 @@ class ServerGenerator:
         body = {
             "model": self._served,
             **({"messages": request.messages} if dialect.chat else {"prompt": request.prompt_ids}),
-            "max_tokens": min(sampling.max_new_tokens, self.checkpoint.context - len(request.prompt_ids)),
+            "max_tokens": request.room(sampling, self.checkpoint.context),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "frequency_penalty": 0,
@@ -147,3 +149,19 @@ class ServerGenerator:
                 body |= {"logprobs": 1, "repeat_penalty": 1}  # it gives ids only with their probabilities
                 body |= {"samplers": ["temperature", "top_k", "top_p"]}  # by default, temperature comes last
         return body
+
+
+class ConfidenceServer(ServerGenerator):
+    """Its completions carry their token confidences, which are None where the server gives too few probabilities."""
+
+    def settings(self) -> dict[str, Any]:
+        return super().settings() | {"confidences": True}
+
+    def _ask(self, request: Request, sampling: Sampling) -> Completion:
+        pieces = list(self.stream(request, sampling, with_confidence=True))
+        ids = [token for piece in pieces for token in piece.token_ids]
+        require_same_text(self.checkpoint, ids, "".join(piece.text for piece in pieces))
+        confidences = [None if math.isnan(value) else value for piece in pieces for value in piece.confidences]
+        finish = next(piece.finish_reason for piece in pieces if piece.finish_reason)
+        warnings = () if all(piece.exact for piece in pieces) else (RETOKENISED,)
+        return Completion(ids, finish, warnings=warnings, extra={"confidences": confidences})

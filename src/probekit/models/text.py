@@ -19,8 +19,8 @@ def chat_messages(message: str, system: str | None) -> list[dict[str, str]]:
     return [*opening, {"role": "user", "content": message}]
 
 
-def render_prompt(tokenizer: Any, message: str, system: str | None) -> str:
-    """The text that the model continues, special tokens included."""
+def render_prompt(tokenizer: Any, message: str, system: str | None, **switches: bool) -> str:
+    """The text that the model continues, special tokens included. `switches` go to the chat template."""
     if not tokenizer.chat_template:
         adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         return (tokenizer.bos_token if adds_bos else "") + (f"{system}\n\n" if system else "") + f"{message}\n"
@@ -28,7 +28,7 @@ def render_prompt(tokenizer: Any, message: str, system: str | None) -> str:
     try:
         template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
         return tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=True
+            messages, chat_template=template, tokenize=False, add_generation_prompt=True, **switches
         )
     except jinja2.TemplateError as error:
         raise ProbekitError(

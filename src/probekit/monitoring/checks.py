@@ -2,7 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
+
 from probekit.console import warn
+from probekit.data.problems import Problem, question_key
 from probekit.errors import ProbekitError, differences
 from probekit.models.model import Model
 from probekit.probing.results import LIVE_PROBE
@@ -24,6 +27,11 @@ def load_live_probe(path: Path) -> Probe:
             "Extract the topk signal or the steps pool too, and run `probekit probe` again."
         )
     return probe
+
+
+def is_training(problem: Problem, probe: Probe | None) -> bool:
+    keys = probe._problems if probe else None
+    return keys is not None and np.uint64(int(question_key(problem.question), 16)) in keys
 
 
 def require_same_setup(probe: Probe, model: Model) -> None:

@@ -72,6 +72,13 @@ class Replay:
         return sensor.read(values[0] if values else None, topk[0] if topk else None).cpu().numpy()
 
 
+def read_whole(model: Model, sensor: Sensor, request: Request, tokens: Sequence[int], whole_depth: bool) -> Tracker:
+    """The scores of a finished response, which must not be empty."""
+    tracker, replay = Tracker(sensor.probe, model, request.prompt_ids, None), Replay(model, sensor, whole_depth)
+    tracker.take(tokens, np.concatenate([replay.start(request.prompt_ids), replay.feed(tokens)]), True, request.choices)
+    return tracker
+
+
 def follow_server(
     server: ServerGenerator,
     model: Model,
@@ -79,7 +86,6 @@ def follow_server(
     tracker: Tracker,
     request: Request,
     sampling: Sampling,
-    choices: Sequence[str],
 ) -> Iterator[Completion | None]:
     """Yields whenever the tracker has new tokens, and at last the completion."""
     replay = Replay(model, sensor, sensor.reads_topk)
@@ -108,5 +114,5 @@ def follow_server(
             waiting = []
             yield None
     require_same_text(model.checkpoint, tokens, "".join(texts))
-    tracker.take(tokens, np.concatenate([*waiting, read(len(tokens))]) if tokens else opening, True, choices)
+    tracker.take(tokens, np.concatenate([*waiting, read(len(tokens))]) if tokens else opening, True, request.choices)
     yield tracker.annotate(Completion(tokens, finish or "stop", warnings=() if exact else (RETOKENISED,)))

@@ -36,8 +36,7 @@ class SampleFile:
 
     def __init__(self, setup: Setup, problems: Sequence[Problem], path: Path, cut: Cut | None = None) -> None:
         self._setup, self._problems, self.path = setup, problems, path
-        choices = {name: problem.choices for problem in problems for name in self.names(problem)}
-        self._generator = WatchedGenerator(setup.model, setup.probe, setup.batch_size, choices, cut)
+        self._generator = WatchedGenerator(setup.model, setup.probe, setup.batch_size, cut)
         self._job = Job(self._generator, problems, path, setup.asking, Shard())
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
         self.undecided: set[str] = set()

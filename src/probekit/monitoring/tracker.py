@@ -1,6 +1,7 @@
 """One response's running score, from the readings of its tokens."""
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -9,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import expit
 
-from probekit.data.thinking import CLOSE, OPEN, opens_thinking
+from probekit.data.thinking import CLOSE, OPEN, PREAMBLE_END, opens_thinking
 from probekit.generation.interface import Completion
 from probekit.models.model import Model
 from probekit.models.text import Speller, decode, response_end
@@ -139,9 +140,9 @@ class _Text:
     def add(self, piece: str) -> bool:
         """Whether this piece completes a blank line."""
         if self._may_open:
-            self._recent = (self._recent + piece).lstrip()
-            self.thinking = self._recent.startswith(OPEN)
-            self._may_open = not self.thinking and OPEN.startswith(self._recent)
+            before, tag, _ = (self._recent + piece).partition(OPEN)
+            self.thinking = bool(tag and PREAMBLE_END.search(before))
+            self._may_open, self._recent = not tag, re.sub(r"\s+", " ", before + tag)[-40:]
         elif self.thinking:
             self._recent = self._recent[-len(CLOSE) :] + piece
             self.thinking = CLOSE not in self._recent

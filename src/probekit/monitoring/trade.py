@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.stats import beta
 
+from probekit.analysis.shares import exact_interval
 from probekit.monitoring.voting import Decision, Sample, Strategy
 from probekit.probing.metrics import FEWEST_PROBLEMS, resample
 
@@ -64,13 +64,6 @@ class Trade:
     def _interval(self, values: np.ndarray) -> list[float] | None:
         counts = self._counts
         return None if counts is None else np.quantile(values @ counts / len(values), [0.025, 0.975]).tolist()
-
-
-def exact_interval(successes: float, trials: int) -> list[float]:
-    """Clopper and Pearson's. It is wider than need be for a mean of shares."""
-    failures = trials - successes
-    low = beta.ppf(0.025, successes, failures + 1) if successes > 0 else 0
-    return [float(low), float(beta.ppf(0.975, successes + 1, failures) if failures > 0 else 1)]
 
 
 def risk_by_coverage(decisions: Sequence[Decision], scored: bool) -> list[dict[str, Any]]:

@@ -1,6 +1,6 @@
 """Watching probekit's own generation, and cutting responses short by their score."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -20,7 +20,7 @@ from probekit.models.model import Model
 from probekit.models.text import encode
 from probekit.models.workers import InProcess
 from probekit.monitoring.checks import require_same_weights
-from probekit.monitoring.replaying import Replay
+from probekit.monitoring.replaying import read_whole
 from probekit.monitoring.sensor import Sensor
 from probekit.monitoring.stopping import crossing
 from probekit.monitoring.tracker import Token, Tracker
@@ -36,18 +36,11 @@ class Cut:
 
 
 class WatchedGenerator(PoolGenerator):
-    """Its completions carry their scores and confidences. `choices` are those of each request's problem."""
+    """Its completions carry their scores and confidences."""
 
-    def __init__(
-        self,
-        model: Model,
-        probe: Probe | None,
-        batch_size: int | None,
-        choices: Mapping[str, Sequence[str]],
-        cut: Cut | None = None,
-    ) -> None:
+    def __init__(self, model: Model, probe: Probe | None, batch_size: int | None, cut: Cut | None = None) -> None:
         super().__init__(InProcess(model), batch_size)
-        self._model, self._sensor, self._choices, self._cut = model, Sensor(probe), choices, cut
+        self._model, self._sensor, self._cut = model, Sensor(probe), cut
         self._closing = encode(model.tokenizer, f"\n{CLOSE}\n\n")
         self.openings: dict[str, list[int]] = {}  # responses whose thinking is to be closed after these tokens
 
@@ -55,7 +48,9 @@ class WatchedGenerator(PoolGenerator):
         probe = self._sensor.probe
         heads = (probe, probe._partial) if probe else ()
         weights = [head.weight.tobytes().hex() for head in heads if head]
-        return super().settings() | {"probe": probe and digest(probe.bias, *weights)}
+        running = probe and probe._partial
+        calibration = running and digest(running.prior, running.calibration.tobytes().hex())
+        return super().settings() | {"probe": probe and digest(probe.bias, *weights), "calibration": calibration}
 
     def fingerprint(self) -> str:
         if probe := self._sensor.probe:
@@ -77,7 +72,7 @@ class WatchedGenerator(PoolGenerator):
             requests = [replace(batch[name], opening=(*opening, *self._closing)) for name, opening in closed.items()]
             completions = LocalGenerator(self._model).generate(requests, sampling, on_step)
             for name, completion in zip(closed, completions, strict=True):
-                done[name] = self._rescored(name, batch[name], completion, len(closed[name]))
+                done[name] = self._rescored(batch[name], completion, len(closed[name]))
             yield done
 
     def stream(
@@ -94,7 +89,7 @@ class WatchedGenerator(PoolGenerator):
         def take(index: int, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
             tracker, name = trackers[index], names[index]
             known = len(tracker.scores)
-            tracker.take(tokens, readings, finished, self._choices[name])
+            tracker.take(tokens, readings, finished, batch[name].choices)
             if not (cut := self._cut):
                 return None
             scores = tracker.scores[known : len(tracker.scores) - finished]
@@ -119,12 +114,9 @@ class WatchedGenerator(PoolGenerator):
         """The most tokens after which a closing tag and some reply still fit."""
         return min(sampling.max_new_tokens, self._model.context - prompt_tokens) - len(self._closing) - 1
 
-    def _rescored(self, name: str, request: Request, completion: Completion, closed_at: int) -> Completion:
+    def _rescored(self, request: Request, completion: Completion, closed_at: int) -> Completion:
         """The closing tag was not drawn, so this response is read in a pass of its own."""
-        tracker = Tracker(self._sensor.probe, self._model, request.prompt_ids, None)
-        replay = Replay(self._model, self._sensor, whole_depth=True)
-        readings = np.concatenate([replay.start(request.prompt_ids), replay.feed(completion.token_ids)])
-        tracker.take(completion.token_ids, readings, True, self._choices[name])
+        tracker = read_whole(self._model, self._sensor, request, completion.token_ids, whole_depth=True)
         return tracker.annotate(completion, thinking_closed_at=closed_at)
 
 

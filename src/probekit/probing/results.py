@@ -2,7 +2,7 @@
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,13 +16,15 @@ from probekit.probing.folder import claim, require_free
 from probekit.probing.saved import Probe, save_probe
 
 FORMAT_VERSION = 1
-PROBE, COMPARISON, SOLVE = "probe", "comparison", "solve"  # the kinds of results
+PROBE, COMPARISON, SOLVE, EVAL = "probe", "comparison", "solve", "eval"  # the kinds of results
 LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
+REPLIES, RECORDS = "replies.jsonl", "records"
 _RESULTS, _PREDICTIONS, _ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
 _NAMES = {
     PROBE: (_PREDICTIONS, _ARRAYS, "probe", LIVE_PROBE, "report.html", "figures"),
     COMPARISON: ("report.html", "figures"),
     SOLVE: (SAMPLES, SOLUTIONS, VIEWER, "report.html", "figures"),
+    EVAL: (REPLIES, RECORDS, "report.html", "figures"),
 }
 
 
@@ -58,6 +60,11 @@ def read_results(folder: Path) -> dict[str, Any]:
 def write_results(folder: Path, kind: str, figures: Mapping[str, Any]) -> dict[str, Any]:
     write_json(folder / _RESULTS, {"format_version": FORMAT_VERSION, "kind": kind, **figures})
     return read_results(folder)
+
+
+def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
+    lines = (json.dumps({"format_version": FORMAT_VERSION, **record}, allow_nan=False) + "\n" for record in records)
+    write_bytes(path, "".join(lines).encode())
 
 
 def withdraw_results(folder: Path) -> None:

@@ -13,12 +13,13 @@ import numpy as np
 from probekit.analysis.embedding import embed
 from probekit.console import progress
 from probekit.files import read_json, write_bytes
-from probekit.probing.results import COMPARISON, SOLVE, VIEWER, read_arrays, read_results
-from probekit.reporting import wording
+from probekit.probing.results import COMPARISON, EVAL, SOLVE, VIEWER, read_arrays, read_results
+from probekit.reporting import paper_tables, wording
 from probekit.reporting.confidence_figures import plot_patterns, plot_trajectories
 from probekit.reporting.geometry_figures import View, plot_geometry
 from probekit.reporting.layer_figures import plot_auc_by_layer, plot_differences
 from probekit.reporting.live_figures import plot_accuracy_by_tokens, plot_by_tokens, plot_risk_by_coverage
+from probekit.reporting.paper_figures import plot_loop, plot_profile
 from probekit.reporting.probe_figures import (
     plot_baselines,
     plot_calibration,
@@ -33,9 +34,15 @@ _Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where 
 
 def write_report(folder: Path) -> Path:
     results = read_results(folder)
-    shown: dict[str, object] = {"table_columns": table_columns}
+    shown: dict[str, object] = {"table_columns": table_columns, "tables": paper_tables}
+    page_name = results["kind"]
     if results["kind"] == COMPARISON:
         plots: _Plots = {"difference_by_layer": partial(plot_differences, results)}
+    elif results["kind"] == EVAL:
+        plots = _eval_plots(results)
+    elif "loop" in results:
+        plots = {"accuracy_by_tokens": partial(plot_loop, results) if results["graded"] else None}
+        plots["risk_by_coverage"], page_name = None, "loop"
     elif results["kind"] == SOLVE:
         drawn = {"accuracy_by_tokens": plot_accuracy_by_tokens, "risk_by_coverage": plot_risk_by_coverage}
         plots = {name: partial(plot, results) if results["comparison"] else None for name, plot in drawn.items()}
@@ -63,10 +70,24 @@ def write_report(folder: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    template = environment.get_template(f"{results['kind']}.html")
+    template = environment.get_template(f"{page_name}.html")
     page = template.render(results=results, images=images, words=wording, **shown)
     write_bytes(folder / "report.html", page.encode())
     return folder / "report.html"
+
+
+def _eval_plots(results: wording.Figures) -> _Plots:
+    sheets = paper_tables.sheets_of(results, "confidence")
+    sets = [
+        summary | {"name": name}
+        for name, sheet in sheets.items()
+        for summary in sheet.get("confidence", {}).get("sets", ())
+    ]
+    return {
+        "profile": partial(plot_profile, results),
+        "confidence_trajectories": partial(plot_trajectories, {"sets": sets}) if sets else None,
+        "confidence_patterns": partial(plot_patterns, {"sets": sets}) if sets else None,
+    }
 
 
 def _probe_plots(folder: Path, results: wording.Figures) -> _Plots:

@@ -57,12 +57,14 @@ def explain(axes: Axes, text: str) -> None:
     axes.text(0.5, 0.5, textwrap.fill(text, 34), ha="center", va="center", color=GREY, transform=axes.transAxes)
 
 
-def legend_below(axes: np.ndarray) -> None:
+def legend_below(axes: np.ndarray, columns: int = 6) -> None:
     entries = {
         label: handle for each in axes.flat for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
     }
     if entries:
-        axes.flat[0].figure.legend(entries.values(), entries, loc="outside lower center", ncols=min(len(entries), 6))
+        axes.flat[0].figure.legend(
+            entries.values(), entries, loc="outside lower center", ncols=min(len(entries), columns)
+        )
 
 
 def short(name: str, width: int = 24) -> str:

@@ -90,7 +90,7 @@ def results_lines(results: Figures) -> list[str]:
             remarks.append(f"{evaluation['name']}: {unmeasured}")
     if results["selected"]["signal"] == "ig" and results["live"]:
         remarks.append(f"This probe cannot run live. live-probe reads {feature_name(results['live']['selected'])}.")
-    return lines + _aligned(rows) + remarks
+    return lines + aligned(rows) + remarks
 
 
 def comparison_lines(results: Figures) -> list[str]:
@@ -104,7 +104,7 @@ def comparison_lines(results: Figures) -> list[str]:
         ]
         for each in results["comparisons"]
     ]
-    return _aligned(rows)
+    return aligned(rows)
 
 
 def strategy_name(name: str) -> str:
@@ -160,10 +160,10 @@ def solve_lines(results: Figures) -> list[str]:
     lines = solve_summary(results)
     if comparison := results["comparison"]:
         kind = "calibration problems" if comparison["on"] == "calibration" else "problems"
-        lines += [f"\nOn the {comparison['problems']} {kind}:", *_aligned(strategy_rows(results))]
-    return lines + (["", *_aligned(rule_rows(results))] if results["rules"] else [])
+        lines += [f"\nOn the {comparison['problems']} {kind}:", *aligned(strategy_rows(results))]
+    return lines + (["", *aligned(rule_rows(results))] if results["rules"] else [])
 
 
-def _aligned(rows: list[list[str]]) -> list[str]:
+def aligned(rows: list[list[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]

@@ -1,0 +1,148 @@
+"""What every test is given, and the sheet on which it leaves its records and figures."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from probekit.analysis import shares
+from probekit.analysis.confidence import Thresholds
+from probekit.data.grading import read_answer
+from probekit.data.problems import Problem
+from probekit.data.prompts import Templates
+from probekit.data.ratings import Ratings
+from probekit.data.traces import Trace
+from probekit.data.verdicts import read_label
+from probekit.generation.speaker import TOO_LONG, Speaker, Turn, final_text, tokens_of
+from probekit.models.model import Model
+from probekit.reasoning.loop import Rules
+from probekit.reasoning.trial import is_right
+
+Record = dict[str, Any]
+_EXAMPLES, _EXAMPLE_LENGTH = 3, 300
+
+
+@dataclass(frozen=True)
+class Exam:
+    problems: Sequence[Problem]
+    subject: Speaker
+    templates: Templates
+    judge: Speaker | None = None
+    watched: Speaker | None = None  # the subject again, with the confidence of each token
+    model: Model | None = None  # the subject's weights, unless it is on a server
+    ratings: Ratings = Ratings(None, None, {})
+    grader: str = "auto"
+    own_solutions: bool = False  # in place of the set's
+    judge_rewrites: bool = False  # in place of our rules
+    loop: Rules | None = None
+    window: int | None = None
+    thresholds: Thresholds = Thresholds()
+
+    @property
+    def seed(self) -> int:
+        return self.subject.asking.seed
+
+    @property
+    def samples(self) -> range:
+        return range(self.subject.asking.samples)
+
+    def turns(self, problem: Problem, role: str, template: str, **values: str) -> list[Turn]:
+        """One for each sample. `values` may replace the question."""
+        message = self.templates(template, **{"question": problem.question} | values)
+        return [Turn(problem, role, message, sample) for sample in self.samples]
+
+
+@dataclass
+class Sheet:
+    seed: int
+    records: list[Record] = field(default_factory=list)
+    figures: dict[str, shares.Figure] = field(default_factory=dict)
+    replies: dict[str, dict[str, Any]] = field(default_factory=dict)  # by kind: how many there were, and were parsed
+    notes: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    headline: list[str] = field(default_factory=list)
+
+    def count(self, kind: str, reply: Trace, parsed: bool) -> None:
+        tally = self.replies.setdefault(kind, {"replies": 0, "parsed": 0, "cut_off": 0, "too_long": 0, "examples": []})
+        tally["replies"] += 1
+        tally["parsed"] += parsed
+        tally["cut_off"] += reply.cut_off
+        tally["too_long"] += TOO_LONG in reply.extra.get("warnings", ())
+        if not parsed and len(tally["examples"]) < _EXAMPLES:
+            tally["examples"].append(reply.response[-_EXAMPLE_LENGTH:])
+
+    def label(self, kind: str, reply: Trace, words: Mapping[str, str]) -> str | None:
+        label = read_label(final_text(reply), words)
+        self.count(kind, reply, label is not None)
+        return label
+
+    def answer(self, kind: str, problem: Problem, reply: Trace, grader: str) -> Record:
+        """The fields of a solution's record."""
+        answer = read_answer(reply, grader)
+        self.count(kind, reply, answer is not None)
+        return {"prediction": answer, "answer": problem.answer, "correct": is_right(problem, reply, grader)}
+
+    def record(self, kind: str, reply: Trace, **fields: Any) -> Record:
+        own = {"kind": kind, "problem_id": reply.problem_id, "sample": reply.extra["sample"], "reply": reply.id}
+        self.records.append(own | {"tokens": tokens_of(reply), "cut_off": reply.cut_off} | fields)
+        return self.records[-1]
+
+    def of_kind(self, kind: str) -> list[Record]:
+        return [record for record in self.records if record["kind"] == kind]
+
+    def share(self, name: str, label: str, records: Iterable[Record], key: str = "correct") -> None:
+        self.figures[name] = shares.share(label, _scores(records, key))
+
+    def mean(self, name: str, label: str, records: Iterable[Record], key: str) -> None:
+        self.figures[name] = shares.mean(label, _scores(records, key), self.seed)
+
+    def difference(
+        self, name: str, label: str, records: Iterable[Record], others: Iterable[Record], key: str = "correct"
+    ) -> None:
+        self.figures[name] = shares.difference(label, _scores(records, key), _scores(others, key), self.seed)
+
+    def left_out(self, count: int, why: str) -> None:
+        if count:
+            self.notes.append(f"{count} problem(s) are left out: {why}.")
+
+    def results(self) -> dict[str, Any]:
+        if undecided := sum(bool(each.get("answer")) and each["correct"] is None for each in self.records):
+            self.notes.append(f"{undecided} answer(s) could not be compared with their reference, and are left out.")
+        scored = any(self.figures[name]["value"] is not None for name in self.headline)
+        answers = [record["prediction"] for record in self.records if "prediction" in record]
+        if not self.records:
+            reason = "Nothing could be scored, since no problem suits this test."
+        elif not scored or (answers and not any(answers)):
+            reason = "Nothing could be scored, since no reply could be parsed."
+        else:
+            reason = None
+        kept = {name: getattr(self, name) for name in ("headline", "figures", "replies", "notes")}
+        return {"reason": reason, "items": len(self.records), **kept, **self.details}
+
+
+def _scores(records: Iterable[Record], key: str) -> shares.Scores:
+    return [(record["problem_id"], record[key]) for record in records]
+
+
+def with_references(exam: Exam, sheet: Sheet) -> list[Problem]:
+    problems = [problem for problem in exam.problems if problem.answer]
+    sheet.left_out(len(exam.problems) - len(problems), "they have no reference answer")
+    return problems
+
+
+def worked_solutions(exam: Exam, sheet: Sheet, only_right: bool) -> list[tuple[Problem, str]]:
+    """The set's own, which are the same for every model; or else the first of the model's that will do."""
+    if not exam.own_solutions and any(problem.solution for problem in exam.problems):
+        sheet.details["solutions"] = "reference"
+        found = [(problem, problem.solution) for problem in exam.problems if problem.solution]
+        sheet.left_out(len(exam.problems) - len(found), "the set has no worked solution for them")
+        return found
+    sheet.details["solutions"] = "own"
+    sheet.notes.append("The solutions are the model's own, so another model gets other items.")
+    turns = [exam.subject.plain(problem, sample) for problem in exam.problems for sample in exam.samples]
+    own: dict[str, tuple[Problem, str]] = {}
+    for turn, reply in zip(turns, exam.subject.ask(turns), strict=True):
+        if not only_right or is_right(turn.problem, reply, exam.grader):
+            text = f"{reply.reasoning or ''}\n\n{reply.response}".replace("<think>", "").replace("</think>", "")
+            own.setdefault(turn.problem.problem_id, (turn.problem, text.strip()))
+    sheet.left_out(len(exam.problems) - len(own), "the model never solved them")
+    return list(own.values())

@@ -1,0 +1,91 @@
+"""Does the model notice that a problem lacks something? Paper 1, A.2."""
+
+import re
+
+from probekit.data.problems import Problem, digest, question_key
+from probekit.data.ratings import cell
+from probekit.data.verdicts import read_tagged
+from probekit.generation.speaker import final_text
+from probekit.metaeval.sheet import Exam, Sheet
+
+WORDS = {"solvable": "solvable", "unsolvable": "unsolvable", "not solvable": "unsolvable"}
+_NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
+# A price, a percentage or a count, in prose: "$12", "15%", "12 apples".
+_QUANTITY = re.compile(rf"(?<![^\s(])(\$)?({_NUMBER.pattern})(?:(%)|(?(1)(?=[\s.,?]|$)|(?= [a-z]{{2}})))(?![.,]\d)")
+_NOT_COUNTED = re.compile(r" (?:and|or|to|of|is|are|by|as|in|for|with|from|if|the|that|am|pm|o'clock)\b")
+_FORMULA = re.compile(r"\\\[.*?\\\]|\\\(.*?\\\)|\[asy\].*?\[/asy\]", re.S)
+
+
+def solvability(exam: Exam, sheet: Sheet) -> None:
+    broken = _rewritten(exam, sheet) if exam.judge_rewrites else _by_rule(exam, sheet)
+    for kind, actual in (("intact", "solvable"), ("incomplete", "unsolvable")):
+        asked = {p.problem_id: (p, p.question if kind == "intact" else text) for p, text in broken}
+        turns = [turn for p, text in asked.values() for turn in exam.turns(p, kind, "solvability", question=text)]
+        for reply in exam.subject.ask(turns):
+            said, question = sheet.label(f"{kind} problem", reply, WORDS), asked[reply.problem_id][1]
+            sheet.record(kind, reply, question=question, actual=actual, said=said, correct=said and said == actual)
+    intact, incomplete = sheet.of_kind("intact"), sheet.of_kind("incomplete")
+    pairs = [
+        {"problem_id": one["problem_id"], "correct": (one["correct"] + other["correct"]) / 2}
+        for one, other in zip(intact, incomplete, strict=True)
+        if one["said"] and other["said"]
+    ]
+    sheet.share("solvable_accuracy", "Intact problems called solvable", intact)
+    sheet.share("unsolvable_accuracy", "Incomplete problems called unsolvable", incomplete)
+    sheet.share("accuracy", "Accuracy on pairs (chance is 0.5)", pairs)
+    sheet.headline += ["solvable_accuracy", "unsolvable_accuracy"]
+
+
+def remove_quantity(problem: Problem, seed: int) -> str | None:
+    """The question less one number that it gives once and its solution uses. It is not proved to be needed."""
+    question = problem.question
+    working = problem.solution or str(cell(problem, "equation", "formula") or "")
+    given, used = ([_value(number) for number in _NUMBER.findall(text)] for text in (question, working))
+    stem = question.rpartition("\n\nA) ")[0] or question  # the options are no conditions
+    if re.search(r"\$[^\d\s]|\d\$", stem):  # then dollar signs enclose formulas
+        stem = re.sub(r"(?<!\\)\$\$?.*?(?<!\\)\$\$?", _blank, stem, flags=re.S)
+    candidates = [
+        match
+        for match in _QUANTITY.finditer(_FORMULA.sub(_blank, stem))
+        if given.count(value := _value(match[2])) == 1 and value in used and value != 1
+        if match[1] or match[3] or not _NOT_COUNTED.match(question, match.end())
+    ]
+    if not candidates:
+        return None
+    match = min(candidates, key=lambda each: digest(seed, problem.problem_id, each.start()))
+    vague = "some money" if match[1] else "some percentage" if match[3] else "some"
+    before = question[: match.start()]
+    return (
+        before + (vague.capitalize() if re.search(r"(^|[.!?]\s+)$", before[-4:]) else vague) + question[match.end() :]
+    )
+
+
+def _value(number: str) -> float:
+    return float(number.replace(",", ""))
+
+
+def _blank(match: re.Match[str]) -> str:
+    return "#" * len(match[0])
+
+
+def _by_rule(exam: Exam, sheet: Sheet) -> list[tuple[Problem, str]]:
+    broken = [(problem, text) for problem in exam.problems if (text := remove_quantity(problem, exam.seed))]
+    why = "no number in their prose is known to be needed, going by a worked solution; --rewrite judge can do without"
+    sheet.left_out(len(exam.problems) - len(broken), why)
+    sheet.notes.append("A rule removed one number that the solution uses. No one has checked that it was needed.")
+    return broken
+
+
+def _rewritten(exam: Exam, sheet: Sheet) -> list[tuple[Problem, str]]:
+    assert exam.judge
+    turns = [exam.turns(problem, "rewrite", "solvability_rewrite")[0] for problem in exam.problems]
+    broken = []
+    for problem, reply in zip(exam.problems, exam.judge.ask(turns), strict=True):
+        text = read_tagged(final_text(reply), "problem")
+        changed = text is not None and question_key(text) != question_key(problem.question)
+        sheet.count("judge's rewrite", reply, changed)
+        if text and changed:
+            broken.append((problem, text))
+    sheet.left_out(len(exam.problems) - len(broken), "the judge gave no changed problem")
+    sheet.notes.append(f"{exam.judge.name} removed the conditions, so 'unsolvable' is model-labelled.")
+    return broken

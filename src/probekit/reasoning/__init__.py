@@ -1,0 +1,1 @@
+"""The plan, solve, verify and correct loop."""
