@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint figures monitored bench
+.PHONY: demo install test lint figures monitored metacognition bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -39,6 +39,21 @@ monitored: .venv/.core
 	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 128 \
 		--strategy probe-weighted --risk 0.05 --ig-steps 16
 	cp runs/svamp/figures/accuracy_by_tokens.png figures/
+
+# The run behind docs/papers-results.md.
+LARGER := HuggingFaceTB/SmolLM2-360M-Instruct
+EVAL := --model $(LARGER) --out runs/profile --samples 1 --temperature 0.6 --max-new-tokens 176
+metacognition: .venv/.core
+	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(EVAL) --limit 40 --max-new-tokens 32 \
+		--judge HuggingFaceTB/SmolLM2-135M-Instruct
+	$(BIN)/probekit eval connectors $(DATA)/math/train.jsonl $(EVAL) --limit 40 --max-new-tokens 32
+	$(BIN)/probekit eval solvability $(DATA)/svamp/test.jsonl $(EVAL) --limit 30 --max-new-tokens 48
+	$(BIN)/probekit eval confidence $(DATA)/svamp/test.jsonl $(EVAL) --limit 20
+	$(BIN)/probekit eval decomposition $(DATA)/svamp/test.jsonl $(EVAL) --limit 12
+	$(BIN)/probekit eval flexibility $(DATA)/gsm8k/test.jsonl $(EVAL) --limit 12
+	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl --strategy loop --model $(LARGER) --out runs/loop --limit 10 \
+		--samples 7 --temperature 0.6 --max-new-tokens 128 --token-budget 500
+	cp runs/profile/figures/profile.png figures/
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(SECTIONS)

@@ -1,10 +1,8 @@
 from functools import cache
 
 import pytest
-import torch
 from support.probes import random_probe
-from support.tiny import make_tokenizer, write_jsonl
-from transformers import AutoModelForCausalLM
+from support.tiny import make_tokenizer, taught, write_jsonl
 
 import probekit
 from probekit.models.model import Model
@@ -27,28 +25,14 @@ def probe_for(tmp_path_factory):
 @pytest.fixture(scope="session")
 def thinker(model_of, tmp_path_factory):
     """It thinks A, and then answers 1, or else thinks B and answers 2. It can answer from half a thought too."""
-    tokenizer, network = make_tokenizer(), AutoModelForCausalLM.from_pretrained(model_of())
+    tokenizer = make_tokenizer()
     closing, rows = tokenizer.encode("\n</think>\n\n"), []
     for number, (letter, answer) in enumerate([("A", 1), ("A", 1), ("B", 2)] * 14):
         prompt = tokenizer.encode(f"<|start|>user\nPick {100 + 7 * (number // 3)}<|end|>\n<|start|>assistant\n")
         thought = tokenizer.encode(f"<think>{letter}\n\ncdefg\n\nhijklmnopq")
         reply = tokenizer.encode(f"\\boxed{{{answer}}}<|end|>")
-        rows.append((prompt + thought + closing + reply, [-100] * len(prompt) + thought + closing + reply))
-        given = prompt + thought[: 2 + number // 3] + closing
-        rows.append((given + reply, [-100] * len(given) + reply))
-    ids, labels = (
-        torch.nn.utils.rnn.pad_sequence([torch.tensor(row[side]) for row in rows], True, padding)
-        for side, padding in enumerate((0, -100))
-    )
-    optimiser = torch.optim.Adam(network.parameters(), 0.01)
-    for _ in range(200):
-        optimiser.zero_grad()
-        network(ids, labels=labels).loss.backward()
-        optimiser.step()
-    folder = tmp_path_factory.mktemp("thinker")
-    network.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return str(folder)
+        rows += [(prompt, thought + closing + reply), (prompt + thought[: 2 + number // 3] + closing, reply)]
+    return taught(model_of(), tmp_path_factory.mktemp("thinker"), rows, 200)
 
 
 @pytest.fixture(scope="session")

@@ -69,6 +69,23 @@ def save_model(folder, kind="qwen3", seed=0, template=CHAT, **overrides):
     return str(folder)
 
 
+def taught(source, folder, rows, steps):
+    """The model in `source`, trained on pairs of given ids and ids to learn, and saved."""
+    network = AutoModelForCausalLM.from_pretrained(source)
+    ids, labels = (
+        torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, each)), True, padding)
+        for each, padding in (([a + b for a, b in rows], 0), ([[-100] * len(a) + b for a, b in rows], -100))
+    )
+    optimiser = torch.optim.Adam(network.parameters(), 0.01)
+    for _ in range(steps):
+        optimiser.zero_grad()
+        network(ids, labels=labels).loss.backward()
+        optimiser.step()
+    network.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
 def random_traces(lengths_by_prompt, seed=0):
     """Traces of random ids, from {prompt length: [response lengths]}."""
     generator, tokenizer, traces = np.random.default_rng(seed), make_tokenizer(), []

@@ -16,12 +16,16 @@ def read_label(reply: str | None, labels: Mapping[str, str]) -> str | None:
     words = "|".join(sorted(map(re.escape, labels), key=len, reverse=True))
     # Not one of a list, as when the prompt's "easy, medium or hard" is repeated.
     word = rf"({words})(?![\w-])(?![ \t]*(?:[,/|][ \t]*|or |, or |to )(?:{words})\b)"
-    for marked in (rf"\\boxed[{{\s]+{word}", rf"\b(?:{_KEYS})(?:[ \t]*:|[ \t]+is:?)\s*(?:an? )?{word}"):
-        if found := list(re.finditer(marked, text)):
+    ends = r"(?=[ \t]*(?:[.:;!]|- |$))"
+    boxed = rf"\\boxed[{{\s]+{word}"
+    keyed = rf"\b(?:{_KEYS})(?:[ \t]*:\s*|[ \t]+is:?\s+(?=(?:{words})(?:{ends}|,| because\b)))(?:an? )?{word}"
+    for marked in (boxed, keyed):
+        if found := list(re.finditer(marked, text, re.MULTILINE)):
             rest = text[found[-1].end() :].partition("\n")[0]
             echoed = len({labels[each[1]] for each in found}) > 1 and re.match(r"\s*if\b", rest)
             return None if echoed else labels[found[-1][1]]
-    alone = {labels[each] for each in re.findall(rf"^[ \t>-]*{word}[ \t]*(?:[.,:;!-]|$)", text, re.MULTILINE)}
+    opening = rf"^[ \t>-]*{word}(?:{ends}|(?<=yes),|(?<=no),)"
+    alone = {labels[each] for each in re.findall(opening, text, re.MULTILINE)}
     return alone.pop() if len(alone) == 1 else None
 
 

@@ -14,8 +14,10 @@ _WORDS = {
 }
 CLASSES = {word: kind for kind, words in _WORDS.items() for word in (*words, kind)}
 _OPENERS = "|".join(word.capitalize() for words in _WORDS.values() for word in words)
-# It opens a sentence other than the first. A comma after it would tell "However" from "So", so that is masked too.
-_CONNECTOR = re.compile(rf"(?:(?<=[.!?$\]] )|(?<=[.!?$\]]  )|(?<=\n))({_OPENERS})\b(?! far\b),?")
+# It opens a later sentence, or a clause. A comma after it would tell "However" from "So", so that is masked too.
+_CONNECTOR = re.compile(
+    rf"((?:(?<=[.!?$\]] )|(?<=[.!?$\]]  )|(?<=\n))(?:{_OPENERS})|(?<=, )(?:so|but))\b(?! far\b| that\b),?"
+)
 _STEPS_AFTER, _BEFORE = 5, 6000  # paragraphs; characters
 
 
@@ -28,7 +30,7 @@ def connectors(exam: Exam, sheet: Sheet) -> None:
             used[CLASSES[word.lower()]] += 1
             actual[problem.problem_id] = word
             turns += exam.turns(problem, "connectors", "connectors", passage=passage)
-    sheet.left_out(len(solutions) - len(actual), "no sentence of their solution opens with a connector")
+    sheet.left_out(len(solutions) - len(actual), "their solution has no connector")
     for reply in exam.subject.ask(turns):
         word, said = actual[reply.problem_id], sheet.label("choice", reply, CLASSES)
         kind = CLASSES[word.lower()]

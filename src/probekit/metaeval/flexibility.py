@@ -2,6 +2,7 @@
 
 from collections import Counter
 from dataclasses import replace
+from string import ascii_uppercase
 
 from probekit.data.problems import Problem, digest
 from probekit.data.traces import Trace
@@ -45,7 +46,8 @@ def _begun(trap: Trap, kind: str) -> str:
 def _by_rule(exam: Exam, solutions: list[tuple[Problem, str]]) -> _Traps:
     traps, used = {}, Counter[str]()
     for problem, solution in solutions:
-        if trap := plant_trap(solution, problem.answer or "", used, digest(exam.seed, problem.problem_id)):
+        answer = dict(zip(ascii_uppercase, problem.choices, strict=False)).get(problem.answer or "", problem.answer)
+        if trap := plant_trap(solution, answer or "", used, digest(exam.seed, problem.problem_id)):
             traps[problem.problem_id] = problem, trap
             used[trap.kind] += 1
     return traps

@@ -115,6 +115,8 @@ class Sheet:
             reason = "Nothing could be scored, since no reply could be parsed."
         else:
             reason = None
+            if not any(tally["parsed"] for tally in self.replies.values()):
+                self.notes.append("No reply could be parsed, so no figure here is of what the model says.")
         kept = {name: getattr(self, name) for name in ("headline", "figures", "replies", "notes")}
         return {"reason": reason, "items": len(self.records), **kept, **self.details}
 

@@ -42,7 +42,7 @@ def remove_quantity(problem: Problem, seed: int) -> str | None:
     working = problem.solution or str(cell(problem, "equation", "formula") or "")
     given, used = ([_value(number) for number in _NUMBER.findall(text)] for text in (question, working))
     stem = question.rpartition("\n\nA) ")[0] or question  # the options are no conditions
-    if re.search(r"\$[^\d\s]|\d\$", stem):  # then dollar signs enclose formulas
+    if re.search(r"\$[^\d\s]|\S\$|[\\^]", stem):  # then dollar signs enclose formulas
         stem = re.sub(r"(?<!\\)\$\$?.*?(?<!\\)\$\$?", _blank, stem, flags=re.S)
     candidates = [
         match

@@ -11,7 +11,7 @@ from probekit.data.problems import digest
 KINDS = ("value", "unit", "operation")
 _NUMBER = r"\d+(?:,\d{3})*(?:\.\d+)?"
 _ENDS = r"(?![.,]?\d|\w|\s*[-+*/^=(\\\u00d7\u00f7]|\s+x\s)"  # a result, and not the start of more working
-_RESULT = re.compile(rf"=\s*\\?\$?({_NUMBER}){_ENDS}")
+_RESULT = re.compile(rf"(?<!_\{{\w)(?<!_\{{\w )=\s*\\?\$?({_NUMBER}){_ENDS}")
 _SIGNS = r"\+|-|\*|/|x|\u00d7|\u00f7|\\times|\\cdot|\\div"
 _TERM = rf"({_NUMBER})(?:[ /][a-z]{{2,}}){{0,4}}\s*"  # with its unit
 _SUM = re.compile(rf"(?<![\d.,]){_TERM}({_SIGNS})\s*\\?\$?{_TERM}{_RESULT.pattern}")
@@ -25,6 +25,7 @@ _UNITS = {small: large for large, small in _PAIRS if len(small) > 2} | dict(_PAI
 _UNIT = re.compile(rf"\d\$? ({'|'.join(_UNITS)})\b")
 _STEP_END = re.compile(r"\n+|(?<=[a-z\d$][.!?]) +(?=[A-Z])")
 _FINAL = re.compile(r"\\boxed|####|\banswer is\b|\banswer:", re.I)
+_DRAWING = re.compile(r"\[asy\].*?\[/asy\]\s*", re.S)
 _BEFORE = 6000  # characters of the solution in which a trap may lie
 
 
@@ -38,6 +39,7 @@ class Trap:
 
 def open_steps(solution: str) -> Iterator[tuple[str, str]]:
     """The text before each step, and the step. It stops short of the last one, and of any that gives the answer."""
+    solution = _DRAWING.sub("", solution)
     final = _FINAL.search(solution)
     text = solution[: final.start()] if final and final[0] == "####" else solution
     start, text = 0, text.rstrip()
@@ -51,9 +53,9 @@ def open_steps(solution: str) -> Iterator[tuple[str, str]]:
 
 def plant_trap(solution: str, answer: str, used: Counter[str], seed: str) -> Trap | None:
     """Of the least `used` kind that the solution allows, in a step that comes before the answer is reached."""
-    traps = []
+    traps, finals = [], set(map(_decimal, re.findall(_NUMBER, answer)))
     for before, step in open_steps(solution):
-        if any(result.replace(",", "") == answer.replace(",", "") for result in _RESULT.findall(step)):
+        if len(finals) == 1 and finals <= set(map(_decimal, _RESULT.findall(step))):
             break
         traps += [Trap(kind, before, step, wrong) for kind, rule in _RULES.items() if (wrong := rule(step))]
     return min(traps, key=lambda trap: (used[trap.kind], digest(seed, trap.kind, trap.before)), default=None)
