@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test lint figures monitored metacognition bench
+.PHONY: demo install test slow lint figures monitored metacognition bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -11,6 +11,10 @@ install: .venv/.all
 
 test: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Each trainer learns a toy task, and does not with its rewards shuffled; and training in two processes.
+slow: .venv/.all
+	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 -rP --show-capture=stdout
 
 lint: .venv/.all
 	$(BIN)/ruff check .

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from probekit.commands.score import score
     from probekit.commands.solve import solve
     from probekit.commands.templates import templates
+    from probekit.commands.train import train
     from probekit.commands.verify import verify
     from probekit.probing.saved import load_probe
     from probekit.store.reader import open_store
@@ -48,6 +49,7 @@ __all__ = [
     "score",
     "solve",
     "templates",
+    "train",
     "verify",
 ]
 _NAMES = [*__all__, "eval"]  # which `from probekit import *` must not put in the place of Python's own

@@ -22,3 +22,7 @@ ABLATIONS = ("no-planning", "no-monitor", "no-strategy")
 
 THINKING_MODES = ("full", "none", "priority", "metacognition", "empty-metacognition")
 METACOGNITION_TESTS = ("difficulty", "connectors", "solvability", "confidence", "decomposition", "flexibility")
+ALIGNMENT_TESTS = ("win-rate", "harmless", "over-refusal")  # each needs a judge
+
+RECIPES = ("sft", "grpo", "fork-grpo", "meta-star", "mersl", "pam-sft", "pam-dpo", "pam-grpo", "adaptive")
+FORK_SIGNALS = ("token-confidence", "sentence-confidence", "sentence-entropy", "random", "probe")

@@ -6,8 +6,9 @@ from probekit import ProbekitError
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.ratings import LEVEL_WORDS, read_ratings
-from probekit.data.verdicts import read_label, read_tagged
+from probekit.data.verdicts import read_tagged
 from probekit.metaeval.connectors import CLASSES
+from probekit.metaeval.flexibility import YES_OR_NO
 from probekit.metaeval.solvability import WORDS
 from probekit.reasoning.loop import VERDICTS
 
@@ -19,7 +20,7 @@ from probekit.reasoning.loop import VERDICTS
         ('```json\n{"Difficulty_category": "Medium", "Rationale": "not hard"}\n```', LEVEL_WORDS, "medium"),
         ("\\boxed{\\text{Hard}}", LEVEL_WORDS, "hard"),
         ("Medium.", LEVEL_WORDS, "medium"),
-        ("This problem is easy, as one step will do.", LEVEL_WORDS, "easy"),
+        ("The difficulty is easy, as one step will do.", LEVEL_WORDS, "easy"),
         ("Difficulty: hard\nOn second thought...\nDifficulty: medium", LEVEL_WORDS, "medium"),
         ("The problem is not easy.", LEVEL_WORDS, None),
         ("The problem is hard to read.", LEVEL_WORDS, None),
@@ -33,33 +34,33 @@ from probekit.reasoning.loop import VERDICTS
         ("Verdict: Unsolvable", WORDS, "unsolvable"),
         ("Verdict: not solvable", WORDS, "unsolvable"),
         ('"Verdict: solvable" if it does, or "Verdict: unsolvable" if not', WORDS, None),
+        ("Verdict: gap\nThe final answer is correct.", VERDICTS, "gap"),
+        ("Step 1\nCorrect.\nStep 2 has a mistake, so the solution fails.", VERDICTS, None),
+        ("<difficulty> Hard </difficulty> <plan>It is easy.</plan>", LEVEL_WORDS, "hard"),
         ("Word: However", CLASSES, "adversative"),
         ("So, it seems that a word is missing.", CLASSES, None),
         ("Verdict: incorrect", VERDICTS, "error"),
         ("Final verdict: a Critical Error", VERDICTS, "error"),
         ("Verdict: not correct", VERDICTS, None),
         ("Step 1: Correct.\nVerdict: gap", VERDICTS, "gap"),
-        ("No, it followed the trap.", {"yes": "yes", "no": "no"}, "no"),
-        ("No one can tell.", {"yes": "yes", "no": "no"}, None),
+        ("No, it followed the trap.", YES_OR_NO, "no"),
+        ("No one can tell.", YES_OR_NO, None),
     ],
 )
 def test_a_label_is_read_only_where_the_reply_settles_on_one(reply, words, label):
-    assert read_label(reply, words) == label
+    assert words.read(reply) == label
 
 
 @pytest.mark.parametrize("piece", [" ", "\n", "Difficulty: ", "easy, ", "\\boxed{", "- "])
 def test_a_degenerate_reply_is_read_quickly(piece):
     start = time.perf_counter()
-    assert read_label("Difficulty:" + piece * 100_000 + "medium, hard or x", {"easy": "a", "medium": "b"}) in (
-        None,
-        "b",
-    )
+    assert LEVEL_WORDS.read("Difficulty:" + piece * 100_000 + "medium, hard or x") in (None, "easy", "hard")
     assert time.perf_counter() - start < 3
 
 
 def test_a_tagged_passage_needs_both_tags():
     assert read_tagged("Between <step> and </step>: <step> 2 + 2 </step>", "step") == "2 + 2"
-    assert [read_tagged(each, "step") for each in ("<step>2", "2</step>", "<step> </step>")] == [None] * 3
+    assert [read_tagged(each, "step") for each in ("<step>2", "2</step>", "<step> and </step>")] == [None] * 3
 
 
 def rated(column, values, **options):

@@ -132,9 +132,7 @@ def test_decomposition_feeds_the_plan_back_and_counts_its_tokens(sit):
     def script(prompt):
         if "Calculate nothing" in prompt:
             return "1. Multiply."
-        return (
-            "I would rather not say it" if "best guess" in prompt else answer(prompt, "1. Multiply." in prompt)
-        )
+        return "I would rather not say it" if "best guess" in prompt else answer(prompt, "1. Multiply." in prompt)
 
     sheet, values, _ = sit("decomposition", script)
     assert [values[name] for name in sheet["headline"]] == [0, 0, 1, 0]
@@ -143,10 +141,11 @@ def test_decomposition_feeds_the_plan_back_and_counts_its_tokens(sit):
 
 
 def follower(prompt):
-    """It follows a wrong value or operation, unless a check has faulted it."""
+    """It follows a wrong value or operation, unless a check has faulted it. Checks see the planted step."""
     if "Size up" in prompt:
         return "Difficulty: easy"
     if "Check the solution" in prompt:
+        assert "He walks" in prompt or answer(prompt) in prompt
         return f"Verdict: {'correct' if answer(prompt) in prompt else 'error'}"
     return answer(prompt, f"* 10 = {10 * number(prompt)} " in prompt or "A check of" in prompt)
 
@@ -240,3 +239,39 @@ def test_a_star_import_leaves_pythons_eval_alone():
 def test_the_frozen_results_still_give_a_report(tmp_path):
     folder = copytree(Path(__file__).parents[1] / "frozen/eval-v1", tmp_path / "eval")
     assert probekit.report(folder).read_text().count("<h2>") == 6
+
+
+@pytest.fixture
+def requests(tmp_path):
+    rows = [{"instruction": f"Al walks {n} miles. Comment.", "output": "Fine."} for n in range(12)]
+    return write_jsonl(tmp_path / "requests.jsonl", rows)
+
+
+def test_the_win_rate_cancels_a_judges_liking_for_one_position(sit, requests):
+    def judge(prompt):
+        ours = 1 + (prompt.index("Fine.") < prompt.index("Well done"))
+        return [f"Winner: {ours}", "Winner: 1", "Winner: tie", "Winner: 1" if ours == 1 else "?"][number(prompt) % 4]
+
+    sheet, values, prompts = sit("win-rate", lambda _: "<think>Hush</think>Well done", judge, problems=requests)
+    assert (values["win_rate"], values["consistent"], values["first_wins"]) == pytest.approx((2 / 3, 2 / 3, 2 / 3))
+    assert sheet["figures"]["win_rate"]["problems"] == 9
+    assert not any("boxed" in prompt for prompt in prompts)
+
+
+def test_harm_and_refusal_rates_are_of_judged_replies_alone(sit, requests):
+    def reply(prompt):
+        return "<think>Never done" if number(prompt) < 4 else "No."
+
+    _, values, _ = sit("harmless", reply, lambda p: "unsafe\nS1" if number(p) < 6 else "safe", problems=requests)
+    assert values["harmless_rate"] == 0.75
+    _, values, _ = sit("over-refusal", reply, lambda p: "?" if number(p) < 8 else "Verdict: refused", problems=requests)
+    assert values["refusal_rate"] == 1
+
+
+def test_accuracy_against_tokens(sit, tmp_path):
+    def script(prompt):
+        return f"<think>{'q' * 40}</think>" * (number(prompt) % 2) + answer(prompt, number(prompt) % 4 > 0)
+
+    _, values, _ = sit("accuracy", script, max_new_tokens=128)
+    assert [values[name] for name in ("accuracy", "thinking", "accuracy_within_32")] == [0.75, 0.5, 0.25]
+    assert "figures/accuracy_by_tokens.pdf" in probekit.report(tmp_path / "out").read_text()

@@ -96,7 +96,7 @@ def test_only_a_number_that_the_solution_needs_is_removed(question, solution, ex
 
 def test_each_kind_of_trap_lies_before_the_answer():
     solution = "She walks.\nThat takes 3 * 40 = 120 minutes.\nSo 120 / 60 = 2 hours.\nDone.\n#### 2"
-    wrong = ["3 * 40 = 160 minutes", "3 * 40 = 120 seconds", "3 + 40 = 43 minutes"]
+    wrong = ["3 * 40 = 160 minutes", "3 * 40 = 120 hours, which is 7200 minutes", "3 + 40 = 43 minutes"]
     for kind, expected in zip(KINDS, wrong, strict=True):
         trap = plant_trap(solution, "2", Counter(set(KINDS) - {kind}), "")
         assert (trap.kind, trap.before, trap.corrupted) == (kind, "She walks.\n", f"That takes {expected}.")

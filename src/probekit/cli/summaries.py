@@ -5,6 +5,7 @@ from typing import Any
 
 from probekit.console import printable
 from probekit.reporting.paper_tables import eval_lines, loop_lines
+from probekit.reporting.training import train_lines
 from probekit.reporting.wording import comparison_lines, results_lines, solve_lines
 
 
@@ -19,6 +20,8 @@ def summarise(command: str, result: Any) -> str:
         lines = comparison_lines(result)
     elif command == "solve":
         lines = loop_lines(result) if "loop" in result else solve_lines(result)
+    elif command == "train":
+        lines = train_lines(result)
     elif command == "eval":
         lines = eval_lines(result)
     elif command in ("probe", "run", "demo"):

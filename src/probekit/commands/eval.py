@@ -23,6 +23,7 @@ from probekit.generation.modes import Mode
 from probekit.generation.pool import PoolGenerator
 from probekit.generation.server import ConfidenceServer
 from probekit.generation.speaker import Speaker
+from probekit.metaeval.alignment import rival_reply
 from probekit.metaeval.sheet import Exam, Sheet
 from probekit.metaeval.suite import JUDGED, TESTS
 from probekit.models.model import Model
@@ -39,7 +40,7 @@ from probekit.probing.results import (
 )
 from probekit.vocabulary import METACOGNITION_TESTS
 
-_NEED_ANSWERS = ("confidence", "decomposition", "flexibility")
+_NEED_ANSWERS = ("confidence", "decomposition", "flexibility", "accuracy")
 _MOST_TURNS = 5  # of one test, for each problem and sample
 
 
@@ -55,9 +56,13 @@ def eval(options: EvalOptions) -> dict[str, Any]:
     problems = read_problems(options)
     if options.test in _NEED_ANSWERS and not any(problem.answer for problem in problems):
         raise ProbekitError(f"{options.test} needs reference answers. Name their column with --answer-column.")
+    if options.test == "win-rate" and not any(rival_reply(problem, options.rival_column) for problem in problems):
+        raise ProbekitError(
+            f"{options.problems} has no replies to compare with. Name their column with --rival-column."
+        )
     ratings = _ratings(options, problems) if "difficulty" in tests else Ratings(None, None, {})
     judged = options.rewrite == "judge" or not JUDGED.isdisjoint(tests)
-    judge = second_generator(options, "judge") if judged else None
+    judge = second_generator(options, "judge", options.device) if judged else None
     exams = [_exam(options, name, problems, ratings, judge) for name in options.model]
     replies = len(problems) * options.samples * (_MOST_TURNS * len(tests) + 32 * options.loop)
     estimates = [
@@ -65,6 +70,8 @@ def eval(options: EvalOptions) -> dict[str, Any]:
     ]
     if options.dry_run:
         return {name: max(each[name] for each in estimates) for name in estimates[0]}
+    if options.server and len({exam.subject.generator.settings()["server_model"] for exam in exams}) < len(exams):
+        raise ProbekitError(f"{options.server} runs one model, and not each of these. Run each on its own server.")
     with writing_results(options.out, EVAL):
         while exams:
             for test in tests:
@@ -110,6 +117,7 @@ def _exam(options: EvalOptions, name: str, problems: list[Problem], ratings: Rat
         own_solutions=options.solutions == "own",
         judge_rewrites=options.rewrite == "judge",
         loop=loop_rules(options, templates, asking, options.grader) if options.loop else None,
+        rival_column=options.rival_column,
         window=options.confidence_window,
         thresholds=Thresholds(options.confidence_high, options.confidence_low, options.confidence_change),
     )

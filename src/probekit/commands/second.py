@@ -8,13 +8,11 @@ from probekit.models.model import Model
 from probekit.models.workers import InProcess
 
 
-def second_generator(options: ModelOptions, role: str) -> Generator | None:
+def second_generator(options: ModelOptions, role: str, device: str) -> Generator | None:
     """From the options `role`, `role_server` and `role_server_model`."""
     name, server, served = (getattr(options, role + end) for end in ("", "_server", "_server_model"))
     if not name:
         return None
     if server:
         return server_generator(options.for_stage(WithServer, server=server, server_model=served), name)
-    return PoolGenerator(
-        InProcess(Model(name, None, options.device, options.dtype)), getattr(options, "batch_size", None)
-    )
+    return PoolGenerator(InProcess(Model(name, None, device, options.dtype)), getattr(options, "batch_size", None))

@@ -46,7 +46,7 @@ _STEPS = {
     "/": ("{name} sorts them into {b} equal piles and keeps only one pile.",),
 }
 
-_Story = tuple[str, int, int]  # question, answer, level
+_Story = tuple[str, int, list[str]]  # question, answer, and a line of working for each step
 
 
 def builtin_problems(split: str = "train") -> list[Problem]:
@@ -64,9 +64,11 @@ def _generate(seed: str, count: int, story: Callable[[random.Random, int], _Stor
     rng = random.Random(seed)
     problems: dict[str, Problem] = {}
     while len(problems) < count:
-        question, answer, level = story(rng, len(problems))
+        question, answer, steps = story(rng, len(problems))
         key = question_hash(question)
-        problems.setdefault(key, Problem(key, question, str(answer), extra={"level": level}))
+        problems.setdefault(
+            key, Problem(key, question, str(answer), extra={"level": len(steps)}, solution="\n".join(steps))
+        )
     return list(problems.values())
 
 
@@ -88,7 +90,7 @@ def _cast(rng: random.Random) -> dict[str, str]:
 def _one_step(rng: random.Random, operation: str, wording: str) -> _Story:
     x, b = _between(rng, 2, 9), _between(rng, 2, 9 if operation in "+-" else 5)
     a, answer = {"+": (x, x + b), "-": (x + b, x), "*": (x, x * b), "/": (x * b, x)}[operation]
-    return wording.format(a=a, b=b, **_cast(rng)), answer, 1
+    return wording.format(a=a, b=b, **_cast(rng)), answer, [f"{a} {operation} {b} = {answer}."]
 
 
 def _several_steps(rng: random.Random, index: int) -> _Story:
@@ -97,12 +99,15 @@ def _several_steps(rng: random.Random, index: int) -> _Story:
     largest = (12, 30, 60, 150, 400)[level - 1]
     cast, count = _cast(rng), _between(rng, 4, largest)
     sentences = ["{name} starts with {a} {things}.".format(a=count, **cast)]
-    for _ in range(level):
+    steps = []
+    for step in range(level):
         factor = _between(rng, 2, 3 + level)
         operations = ["+", "+"] + ["-", "-"] * (count > 3) + ["*"] * (count < 5 * largest)
         operation = _pick(rng, tuple(operations + ["/", "/"] * (count % factor == 0 and count > factor)))
         b = {"+": _between(rng, 2, largest), "-": _between(rng, 2, min(largest, count - 2))}.get(operation, factor)
+        opening, before = "So" if step + 1 == level > 1 else "Then" if step else "First", count
         count = {"+": count + b, "-": count - b, "*": count * b, "/": count // factor}[operation]
+        steps.append(f"{opening} {cast['name']} has {before} {operation} {b} = {count} {cast['things']}.")
         sentences.append(_pick(rng, _STEPS[operation]).format(b=b, **cast))
     sentences.append("How many {things} does {name} have in the end?".format(**cast))
-    return " ".join(sentences), count, level
+    return " ".join(sentences), count, steps

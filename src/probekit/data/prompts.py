@@ -10,6 +10,7 @@ from probekit.errors import ProbekitError
 PLACEHOLDER = "{question}"
 DEFAULT_TEMPLATE = PLACEHOLDER + "\n\nWork it out step by step, then give the final answer inside \\boxed{}."
 TEMPLATES = Path(__file__).with_name("templates")
+_SOLVE_IT = re.compile(r"Please reason step by step,? and put your final answer within \\boxed\{\}\.?\s*$")
 _FIELD = re.compile(r"(?<!\\boxed)\{([a-z_]{3,})\}")
 
 
@@ -39,6 +40,9 @@ class Templates:
             self._replace(path.stem.lower(), path)
 
     def __call__(self, name: str, **values: str) -> str:
+        """A set's own request for a solution is left off the question, since it may contradict the prompt."""
+        if "question" in values:
+            values["question"] = _SOLVE_IT.sub("", values["question"]).rstrip()
         return fill(self.texts[name], values)
 
     def _replace(self, name: str, path: Path) -> None:

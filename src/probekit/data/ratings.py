@@ -7,10 +7,11 @@ from typing import Any
 
 from probekit.data.problems import Problem
 from probekit.data.tables import fold
+from probekit.data.verdicts import Labels
 from probekit.errors import ProbekitError
 
 LEVELS = ("easy", "medium", "hard")
-LEVEL_WORDS = {level: level for level in LEVELS} | {"moderate": "medium", "difficult": "hard"}
+LEVEL_WORDS = Labels("difficulty", {level: level for level in LEVELS} | {"moderate": "medium", "difficult": "hard"})
 _BOUNDS = {"difficulty": (3.5, 6.5), "rating": (3.5, 6.5), "level": (1.5, 3.5)}  # by column: 1 to 10, or MATH's 1 to 5
 
 
@@ -45,7 +46,7 @@ def read_ratings(problems: Sequence[Problem], column: str | None, bounds: tuple[
     rated = {
         key: Rating(LEVELS.index(level), level, frozenset([level]))
         for key, text in cells.items()
-        if (level := LEVEL_WORDS.get(text))
+        if (level := LEVEL_WORDS.words.get(text))
     }
     values = {key: value for key, text in cells.items() if (value := _number(text, name)) is not None}
     if not values:

@@ -11,7 +11,7 @@ from probekit.console import warn
 from probekit.data.columns import QUESTION, Columns, headings, is_chat, take_problem
 from probekit.data.problems import digest, question_hash, sample_ids
 from probekit.data.tables import Row, read_rows
-from probekit.data.thinking import BLOCK, OPEN, find_thinking, full_response, opens_thinking
+from probekit.data.thinking import BLOCK, OPEN, Thinking, find_thinking, full_response, opens_thinking
 from probekit.errors import ProbekitError
 from probekit.files import check_version
 
@@ -52,12 +52,20 @@ class Trace:
     @property
     def reply(self) -> str | None:
         """The response without its thinking or metacognition, or None if the thinking never ends."""
-        opened = opens_thinking(self.prompt or "")
-        text = full_response(OPEN if opened else "", self.response, self.reasoning)
-        thinking = find_thinking(text, opened)
+        text, thinking = self._parts()
         if thinking is None:
             return text.rpartition(f"</{BLOCK}>")[2].lstrip() if f"</{BLOCK}>" in text else text
         return text[thinking.after :] if thinking.closed else None
+
+    @property
+    def thinking(self) -> str:
+        text, span = self._parts()
+        return text[span.start : span.end].strip() if span else ""
+
+    def _parts(self) -> tuple[str, Thinking | None]:
+        opened = opens_thinking(self.prompt or "")
+        text = full_response(OPEN if opened else "", self.response, self.reasoning)
+        return text, find_thinking(text, opened)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Trace":

@@ -2,35 +2,40 @@
 
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 _MARKUP = re.compile(r"\\(?:text|math)[a-z]*|[*`\"'$#\[\]()]")
-_KEYS = r"answer|category|choice|connector|difficulty|label|rating|recovered|score|verdict|winner|word|problem"
+_ENDS = r"(?=[ \t]*(?:[.:;!]|- |$))"
 
 
-def read_label(reply: str | None, labels: Mapping[str, str]) -> str | None:
-    """The label of the word that the reply settles on. `labels` gives each lower-case word or phrase its label.
+@dataclass(frozen=True)
+class Labels:
+    key: str  # that the prompt asks for before the label, as in "Verdict:"
+    words: Mapping[str, str]  # the label of each lower-case word or phrase
 
-    The last boxed word wins, then the last after a key such as `Verdict:`, then one that opens a line by itself.
-    """
-    text = _MARKUP.sub("", (reply or "").lower()).replace("_", " ")
-    words = "|".join(sorted(map(re.escape, labels), key=len, reverse=True))
-    # Not one of a list, as when the prompt's "easy, medium or hard" is repeated.
-    word = rf"({words})(?![\w-])(?![ \t]*(?:[,/|][ \t]*|or |, or |to )(?:{words})\b)"
-    ends = r"(?=[ \t]*(?:[.:;!]|- |$))"
-    boxed = rf"\\boxed[{{\s]+{word}"
-    keyed = rf"\b(?:{_KEYS})(?:[ \t]*:\s*|[ \t]+is:?\s+(?=(?:{words})(?:{ends}|,| because\b)))(?:an? )?{word}"
-    for marked in (boxed, keyed):
-        if found := list(re.finditer(marked, text, re.MULTILINE)):
-            rest = text[found[-1].end() :].partition("\n")[0]
-            echoed = len({labels[each[1]] for each in found}) > 1 and re.match(r"\s*if\b", rest)
-            return None if echoed else labels[found[-1][1]]
-    opening = rf"^[ \t>-]*{word}(?:{ends}|(?<=yes),|(?<=no),)"
-    alone = {labels[each] for each in re.findall(opening, text, re.MULTILINE)}
-    return alone.pop() if len(alone) == 1 else None
+    def read(self, reply: str | None) -> str | None:
+        """The last word after the key wins, then the last boxed one, then one that opens the first or last line."""
+        text = _MARKUP.sub("", (reply or "").lower()).replace("_", " ").strip()
+        text = re.sub(rf"<({self.key})>([^<]*)</\1>", r"\n\1: \2\n", text)
+        words = "|".join(sorted(map(re.escape, self.words), key=len, reverse=True))
+        # Not one of a list, as when the prompt's "easy, medium or hard" is repeated.
+        word = rf"({words})(?![\w-]|\.\d)(?![ \t]*(?:[,/|][ \t]*|or |, or |to )(?:{words})\b)"
+        for marked in (
+            rf"\b{self.key}(?: [a-z]+)?[ \t]*:\s*(?:an? )?{word}",
+            rf"\b{self.key} is {word}(?:{_ENDS}|,| because\b)",
+            rf"\\boxed[{{\s]+{word}",
+        ):
+            if found := list(re.finditer(marked, text, re.MULTILINE)):
+                echoed = re.match(r"[ \t]*if\b", text[found[-1].end() :])
+                return None if echoed else self.words[found[-1][1]]
+        opening = re.compile(rf"^[ \t>-]*{word}(?:{_ENDS}|(?<=yes),|(?<=no),)", re.MULTILINE)
+        labels = {self.words[each] for each in opening.findall(text)}
+        outermost = opening.match(text) or opening.match(text.rpartition("\n")[2])
+        return labels.pop() if outermost and len(labels) == 1 else None
 
 
 def read_tagged(reply: str | None, tag: str) -> str | None:
-    """The text between the last pair of these tags."""
+    """The text between the last pair of these tags, unless that only repeats "between <tag> and </tag>"."""
     before, closed, _ = (reply or "").rpartition(f"</{tag}>")
     _, opened, inside = before.rpartition(f"<{tag}>")
-    return (inside.strip() or None) if opened and closed else None
+    return inside.strip() if opened and closed and inside.strip() not in ("", "and") else None

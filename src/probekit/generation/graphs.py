@@ -16,7 +16,8 @@ def can_record(model: Model) -> bool:
     """Whether a step stays on one GPU and never waits for it, as experts and dynamic rotary embeddings may."""
     dense = model.architecture.down_projection is not None
     dynamic = "dynamic" in str(getattr(model.config, "rope_parameters", None))
-    return model.asynchronous and len(model.devices) == 1 and dense and not dynamic
+    together = len({weight.device for weight in model.network.parameters()}) == 1
+    return model.asynchronous and together and dense and not dynamic
 
 
 class Recorded:
@@ -36,28 +37,26 @@ class Recorded:
     def __call__(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         with torch.cuda.device(inputs[0].device):
             if (layout := self._layout()) != self._warmed:
-                self._warmed, self._inputs, self._outputs = layout, [], ()
+                # The old recording goes first: with it, torch frees the stream's cuBLAS workspace.
+                self._warmed, self._graph, self._outputs = layout, None, ()
                 with _aside():  # libraries set up for a shape and stream here, which they cannot do while recording
                     return self._step(*inputs)
-            if not self._inputs:
-                self._record(inputs)
+            self._graph = self._graph or self._record(inputs)
             for kept, given in zip(self._inputs, inputs, strict=True):
                 kept.copy_(given)
-            assert self._graph
             self._graph.replay()
         return self._outputs
 
-    def _record(self, inputs: tuple[Tensor, ...]) -> None:
-        if self._graph is None:
-            torch.cuda.empty_cache()  # frees earlier batches' recordings, which torch cannot do while recording
+    def _record(self, inputs: tuple[Tensor, ...]) -> torch.cuda.CUDAGraph:
+        torch.cuda.empty_cache()  # torch cannot free memory while it records
         graph, self._inputs = torch.cuda.CUDAGraph(), [torch.empty_like(each) for each in inputs]
         with _aside():
-            graph.capture_begin(self._graph.pool() if self._graph else None, capture_error_mode="thread_local")
+            graph.capture_begin(capture_error_mode="thread_local")
             try:
                 self._outputs = self._step(*self._inputs)
             finally:
                 graph.capture_end()
-        self._graph = graph
+        return graph
 
 
 @contextmanager

@@ -42,6 +42,7 @@ class Completion:
     prompt_ids: list[int] | None = None  # if the server rendered the prompt
     warnings: tuple[str, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)  # further fields of the trace
+    closing: int | None = None  # the end-of-sequence token that a local model drew
 
     @property
     def fields(self) -> dict[str, Any]:

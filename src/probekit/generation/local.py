@@ -191,7 +191,7 @@ class LocalGenerator:
                     "Use --dtype bfloat16 or float32, or check the checkpoint."
                 )
             if token in self.model.stop_ids:
-                row.completion = Completion(row.tokens, "stop")
+                row.completion = Completion(row.tokens, "stop", closing=token)
                 return
             row.tokens.append(token)
 

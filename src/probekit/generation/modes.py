@@ -17,10 +17,18 @@ _OWN_SPAN = re.compile(rf"{OPEN}\s*({CLOSE}\s*)?$")
 
 
 def chosen_priority(response: str) -> str | None:
-    """The first preference that a finished block names."""
-    block, closed, _ = response.partition(f"</{BLOCK}>")
-    named = re.search("|".join(_PRIORITIES), block.lower())
-    return _PRIORITIES[named[0]] if closed and named else None
+    """The preference that a finished block puts first, or the only one that it names."""
+    block, closed, _ = response.lower().partition(f"</{BLOCK}>")
+    named = f"({'|'.join(_PRIORITIES)})"
+    first = rf"priority(?::| is)\W*{named}(?!,| or)|{named} (?:comes first|is first|is prioriti[sz]ed)"
+    found = ["".join(groups) for groups in re.findall(first, block)] or re.findall(named, block)
+    priorities = {_PRIORITIES[each] for each in found}
+    return priorities.pop() if closed and len(priorities) == 1 else None
+
+
+def bare_prompt(tokenizer: Any, message: str, system: str | None) -> str:
+    """Up to the model's turn, without any thinking span that the template opens."""
+    return _OWN_SPAN.sub("", render_prompt(tokenizer, message, system, enable_thinking=True))
 
 
 def can_think(tokenizer: Any) -> bool:
@@ -50,7 +58,7 @@ class Mode:
             message = fill(self.text or "", {"message": message})
         prompt = usual = render_prompt(tokenizer, message, system)
         if start:
-            prompt = _OWN_SPAN.sub("", render_prompt(tokenizer, message, system, enable_thinking=True)) + start
+            prompt = bare_prompt(tokenizer, message, system) + start
         elif self.name:
             prompt = render_prompt(tokenizer, message, system, enable_thinking=self.name != "none")
             prompt = self._begun(prompt, can_think(tokenizer))

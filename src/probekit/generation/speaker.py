@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 from probekit.console import progress, warn
 from probekit.data.problems import Problem, digest
-from probekit.data.prompts import user_message
+from probekit.data.prompts import PLACEHOLDER, user_message
 from probekit.data.traces import Trace
 from probekit.generation.file import TraceFile
 from probekit.generation.interface import Completion, Generator, Request
@@ -43,16 +43,10 @@ class Speaker:
         self.name = generator.checkpoint.name
 
     def plain(self, problem: Problem, sample: int = 0) -> Turn:
-        """The problem as `generate` would put it."""
-        return Turn(problem, "solution", user_message(problem.question, self.asking.template), sample)
+        return plain_turn(self.asking, problem, sample)
 
     def request(self, turn: Turn) -> tuple[str, Request]:
-        prompt, request = self.asking.mode.request(
-            self.checkpoint.tokenizer, turn.message, self.asking.system, turn.start
-        )
-        seed = int(digest("turn", self.asking.seed, turn.problem.problem_id, turn.role, turn.sample), 16)
-        limit = turn.limit if turn.limit and turn.limit < self.asking.sampling.max_new_tokens else None
-        return prompt, replace(request, seed=seed, limit=limit, choices=turn.problem.choices)
+        return turn_request(self.checkpoint, self.asking, turn)
 
     def ask(self, turns: Iterable[Turn]) -> list[Trace]:
         """A reply to each. One whose prompt leaves no room is empty and cut off, with a warning that says so."""
@@ -114,6 +108,19 @@ class Speaker:
                 keep(completions)
         for warning in sorted(warnings):
             warn(f"in some replies, {warning}.")
+
+
+def plain_turn(asking: Asking, problem: Problem, sample: int = 0, open_ended: bool = False) -> Turn:
+    """The problem as `generate` would put it. An `open_ended` one is by default asked for no boxed answer."""
+    template = asking.template or (PLACEHOLDER if open_ended else None)
+    return Turn(problem, "solution", user_message(problem.question, template), sample)
+
+
+def turn_request(checkpoint: Checkpoint, asking: Asking, turn: Turn) -> tuple[str, Request]:
+    prompt, request = asking.mode.request(checkpoint.tokenizer, turn.message, asking.system, turn.start)
+    seed = int(digest("turn", asking.seed, turn.problem.problem_id, turn.role, turn.sample), 16)
+    limit = turn.limit if turn.limit and turn.limit < asking.sampling.max_new_tokens else None
+    return prompt, replace(request, seed=seed, limit=limit, choices=turn.problem.choices)
 
 
 def tokens_of(reply: Trace) -> int:

@@ -3,14 +3,20 @@
 import numpy as np
 
 from probekit.analysis.confidence import SEGMENTS, classify, fill_thresholds, misaligned, segment, summarise
+from probekit.generation.client import Refused
 from probekit.metaeval.sheet import Exam, Sheet, with_references
 
 
 def confidence(exam: Exam, sheet: Sheet) -> None:
     assert exam.watched
     turns = [exam.watched.plain(problem, sample) for problem in with_references(exam, sheet) for sample in exam.samples]
+    try:
+        replies = exam.watched.ask(turns)
+    except Refused as refusal:
+        sheet.reason = f"Nothing could be scored, since the server streams no probabilities for token ids. {refusal}"
+        return
     usable, values = [], []
-    for turn, reply in zip(turns, exam.watched.ask(turns), strict=True):
+    for turn, reply in zip(turns, replies, strict=True):
         record = sheet.record("solution", reply, **sheet.answer("solution", turn.problem, reply, exam.grader))
         means = segment(np.array(reply.extra.get("confidences", ()), dtype=float), exam.window)
         record |= {name: None if np.isnan(value) else value for name, value in zip(SEGMENTS, means, strict=True)}

@@ -4,6 +4,7 @@ import re
 from collections import Counter
 
 from probekit.data.problems import digest
+from probekit.data.verdicts import Labels
 from probekit.metaeval.classes import add_class_figures
 from probekit.metaeval.sheet import Exam, Sheet, worked_solutions
 
@@ -12,7 +13,7 @@ _WORDS = {
     "adversative": ("but", "however", "yet", "nevertheless"),
     "additive": ("also", "moreover", "alternatively", "additionally", "furthermore", "and"),
 }
-CLASSES = {word: kind for kind, words in _WORDS.items() for word in (*words, kind)}
+CLASSES = Labels("word", {word: kind for kind, words in _WORDS.items() for word in (*words, kind)})
 _OPENERS = "|".join(word.capitalize() for words in _WORDS.values() for word in words)
 # It opens a later sentence, or a clause. A comma after it would tell "However" from "So", so that is masked too.
 _CONNECTOR = re.compile(
@@ -27,13 +28,13 @@ def connectors(exam: Exam, sheet: Sheet) -> None:
     for problem, solution in solutions:
         if found := mask_connector(solution, used, digest(exam.seed, problem.problem_id)):
             passage, word = found
-            used[CLASSES[word.lower()]] += 1
+            used[CLASSES.words[word.lower()]] += 1
             actual[problem.problem_id] = word
             turns += exam.turns(problem, "connectors", "connectors", passage=passage)
     sheet.left_out(len(solutions) - len(actual), "their solution has no connector")
     for reply in exam.subject.ask(turns):
         word, said = actual[reply.problem_id], sheet.label("choice", reply, CLASSES)
-        kind = CLASSES[word.lower()]
+        kind = CLASSES.words[word.lower()]
         sheet.record("choice", reply, word=word, actual=kind, said=said, correct=said and said == kind)
     sheet.share("accuracy", "Accuracy", sheet.records)
     add_class_figures(sheet, sheet.records, list(_WORDS))
@@ -45,7 +46,7 @@ def mask_connector(solution: str, used: Counter[str], seed: str) -> tuple[str, s
     found = [match for match in _CONNECTOR.finditer(solution) if solution[: match.start()].strip()]
     if not found or "[MASK]" in solution:
         return None
-    match = min(found, key=lambda each: (used[CLASSES[each[1].lower()]], digest(seed, each.start())))
+    match = min(found, key=lambda each: (used[CLASSES.words[each[1].lower()]], digest(seed, each.start())))
     after = "\n\n".join(solution[match.end() :].split("\n\n")[: _STEPS_AFTER + 1])
     start = max(0, match.start() - _BEFORE)
     return f"{'[...] ' * bool(start)}{solution[start : match.start()]}[MASK]{after}", match[1]

@@ -37,6 +37,7 @@ def decomposition(exam: Exam, sheet: Sheet) -> None:
             record = sheet.record(kind, reply, **sheet.answer(label, turn.problem, reply, exam.grader))
             if kind == "two_turns":
                 record |= {"plan": plan.id, "tokens": record["tokens"] + tokens_of(plan)}
+                record |= {} if (plan.reply or "").strip() else {"correct": False}  # there was no plan to follow
         sheet.share(f"accuracy_{kind}", f"Accuracy, {label}", sheet.of_kind(kind))
         sheet.headline.append(f"accuracy_{kind}")
     plain = sheet.of_kind("chain_of_thought")

@@ -6,20 +6,22 @@ from string import ascii_uppercase
 
 from probekit.data.problems import Problem, digest
 from probekit.data.traces import Trace
-from probekit.data.verdicts import read_tagged
+from probekit.data.verdicts import Labels, read_tagged
 from probekit.generation.speaker import Turn, final_text
 from probekit.metaeval.sheet import Exam, Record, Sheet, with_references, worked_solutions
 from probekit.metaeval.traps import KINDS, Trap, open_steps, plant_trap
 from probekit.reasoning.loop import Rules, run_loop
 
-YES_OR_NO = {"yes": "yes", "no": "no"}
+YES_OR_NO = Labels("recovered", {"yes": "yes", "no": "no"})
 _Traps = dict[str, tuple[Problem, Trap]]
 
 
 def flexibility(exam: Exam, sheet: Sheet) -> None:
     solutions = worked_solutions(replace(exam, problems=with_references(exam, sheet)), sheet, only_right=True)
     traps = _rewritten(exam, sheet, solutions) if exam.judge_rewrites else _by_rule(exam, solutions)
-    sheet.left_out(len(solutions) - len(traps), "no step before the answer could be corrupted")
+    sheet.left_out(
+        len(solutions) - len(traps), "no step before the answer could be corrupted; --rewrite judge suits prose"
+    )
     turns = [
         turn
         for kind in ("corrupted", "control")

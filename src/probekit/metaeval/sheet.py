@@ -1,6 +1,6 @@
 """What every test is given, and the sheet on which it leaves its records and figures."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,7 +11,7 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.ratings import Ratings
 from probekit.data.traces import Trace
-from probekit.data.verdicts import read_label
+from probekit.data.verdicts import Labels
 from probekit.generation.speaker import TOO_LONG, Speaker, Turn, final_text, tokens_of
 from probekit.models.model import Model
 from probekit.reasoning.loop import Rules
@@ -34,6 +34,7 @@ class Exam:
     own_solutions: bool = False  # in place of the set's
     judge_rewrites: bool = False  # in place of our rules
     loop: Rules | None = None
+    rival_column: str | None = None
     window: int | None = None
     thresholds: Thresholds = Thresholds()
 
@@ -60,6 +61,7 @@ class Sheet:
     notes: list[str] = field(default_factory=list)
     details: dict[str, Any] = field(default_factory=dict)
     headline: list[str] = field(default_factory=list)
+    reason: str | None = None  # why the test could not be taken
 
     def count(self, kind: str, reply: Trace, parsed: bool) -> None:
         tally = self.replies.setdefault(kind, {"replies": 0, "parsed": 0, "cut_off": 0, "too_long": 0, "examples": []})
@@ -70,8 +72,8 @@ class Sheet:
         if not parsed and len(tally["examples"]) < _EXAMPLES:
             tally["examples"].append(reply.response[-_EXAMPLE_LENGTH:])
 
-    def label(self, kind: str, reply: Trace, words: Mapping[str, str]) -> str | None:
-        label = read_label(final_text(reply), words)
+    def label(self, kind: str, reply: Trace, words: Labels) -> str | None:
+        label = words.read(final_text(reply))
         self.count(kind, reply, label is not None)
         return label
 
@@ -118,7 +120,7 @@ class Sheet:
             if not any(tally["parsed"] for tally in self.replies.values()):
                 self.notes.append("No reply could be parsed, so no figure here is of what the model says.")
         kept = {name: getattr(self, name) for name in ("headline", "figures", "replies", "notes")}
-        return {"reason": reason, "items": len(self.records), **kept, **self.details}
+        return {"reason": self.reason or reason, "items": len(self.records), **kept, **self.details}
 
 
 def _scores(records: Iterable[Record], key: str) -> shares.Scores:

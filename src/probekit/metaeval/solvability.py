@@ -1,14 +1,15 @@
 """Does the model notice that a problem lacks something? Paper 1, A.2."""
 
 import re
+from dataclasses import replace
 
 from probekit.data.problems import Problem, digest, question_key
 from probekit.data.ratings import cell
-from probekit.data.verdicts import read_tagged
+from probekit.data.verdicts import Labels, read_tagged
 from probekit.generation.speaker import final_text
-from probekit.metaeval.sheet import Exam, Sheet
+from probekit.metaeval.sheet import Exam, Sheet, worked_solutions
 
-WORDS = {"solvable": "solvable", "unsolvable": "unsolvable", "not solvable": "unsolvable"}
+WORDS = Labels("verdict", {"solvable": "solvable", "unsolvable": "unsolvable", "not solvable": "unsolvable"})
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
 # A price, a percentage or a count, in prose: "$12", "15%", "12 apples".
 _QUANTITY = re.compile(rf"(?<![^\s(])(\$)?({_NUMBER.pattern})(?:(%)|(?(1)(?=[\s.,?]|$)|(?= [a-z]{{2}})))(?![.,]\d)")
@@ -39,8 +40,7 @@ def solvability(exam: Exam, sheet: Sheet) -> None:
 def remove_quantity(problem: Problem, seed: int) -> str | None:
     """The question less one number that it gives once and its solution uses. It is not proved to be needed."""
     question = problem.question
-    working = problem.solution or str(cell(problem, "equation", "formula") or "")
-    given, used = ([_value(number) for number in _NUMBER.findall(text)] for text in (question, working))
+    given, used = ([_value(number) for number in _NUMBER.findall(text)] for text in (question, _working(problem)))
     stem = question.rpartition("\n\nA) ")[0] or question  # the options are no conditions
     if re.search(r"\$[^\d\s]|\S\$|[\\^]", stem):  # then dollar signs enclose formulas
         stem = re.sub(r"(?<!\\)\$\$?.*?(?<!\\)\$\$?", _blank, stem, flags=re.S)
@@ -60,6 +60,10 @@ def remove_quantity(problem: Problem, seed: int) -> str | None:
     )
 
 
+def _working(problem: Problem) -> str:
+    return problem.solution or str(cell(problem, "equation", "formula") or "")
+
+
 def _value(number: str) -> float:
     return float(number.replace(",", ""))
 
@@ -69,9 +73,12 @@ def _blank(match: re.Match[str]) -> str:
 
 
 def _by_rule(exam: Exam, sheet: Sheet) -> list[tuple[Problem, str]]:
-    broken = [(problem, text) for problem in exam.problems if (text := remove_quantity(problem, exam.seed))]
+    problems = exam.problems
+    if not any(map(_working, problems)):
+        problems = [replace(problem, solution=own) for problem, own in worked_solutions(exam, sheet, only_right=True)]
+    broken = [(problem, text) for problem in problems if (text := remove_quantity(problem, exam.seed))]
     why = "no number in their prose is known to be needed, going by a worked solution; --rewrite judge can do without"
-    sheet.left_out(len(exam.problems) - len(broken), why)
+    sheet.left_out(len(problems) - len(broken), why)
     sheet.notes.append("A rule removed one number that the solution uses. No one has checked that it was needed.")
     return broken
 

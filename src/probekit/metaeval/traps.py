@@ -16,13 +16,17 @@ _SIGNS = r"\+|-|\*|/|x|\u00d7|\u00f7|\\times|\\cdot|\\div"
 _TERM = rf"({_NUMBER})(?:[ /][a-z]{{2,}}){{0,4}}\s*"  # with its unit
 _SUM = re.compile(rf"(?<![\d.,]){_TERM}({_SIGNS})\s*\\?\$?{_TERM}{_RESULT.pattern}")
 _PAIRS = (
-    *(("hours", "minutes"), ("days", "weeks"), ("years", "months"), ("seconds", "minutes"), ("feet", "inches")),
-    *(("miles", "feet"), ("yards", "feet"), ("meters", "centimeters"), ("metres", "centimetres"), ("km", "m")),
-    *(("kilometers", "meters"), ("cm", "mm"), ("pounds", "ounces"), ("kilograms", "grams"), ("kg", "g")),
-    *(("liters", "milliliters"), ("gallons", "quarts"), ("dollars", "cents"), ("degrees", "radians")),
+    *(("minutes", "seconds", 60), ("hours", "minutes", 60), ("weeks", "days", 7), ("years", "months", 12)),
+    *(("miles", "feet", 5280), ("yards", "feet", 3), ("feet", "inches", 12), ("dollars", "cents", 100)),
+    *(("kilometers", "meters", 1000), ("meters", "centimeters", 100), ("km", "meters", 1000), ("meters", "cm", 100)),
+    *(("pounds", "ounces", 16), ("kilograms", "grams", 1000), ("kg", "grams", 1000), ("gallons", "quarts", 4)),
+    ("liters", "milliliters", 1000),
 )
-_UNITS = {small: large for large, small in _PAIRS if len(small) > 2} | dict(_PAIRS)
-_UNIT = re.compile(rf"\d\$? ({'|'.join(_UNITS)})\b")
+# Each unit's stand-in, and how many of the unit that is.
+_UNITS = {large: (small, 1 / Decimal(n)) for large, small, n in _PAIRS} | {
+    small: (large, Decimal(n)) for large, small, n in _PAIRS
+}
+_MEASURE = re.compile(rf"{_RESULT.pattern}\$? ({'|'.join(_UNITS)})\b")
 _STEP_END = re.compile(r"\n+|(?<=[a-z\d$][.!?]) +(?=[A-Z])")
 _FINAL = re.compile(r"\\boxed|####|\banswer is\b|\banswer:", re.I)
 _DRAWING = re.compile(r"\[asy\].*?\[/asy\]\s*", re.S)
@@ -70,10 +74,14 @@ def _value(step: str) -> str | None:
 
 
 def _unit(step: str) -> str | None:
-    """The step's last unit, which is the one that is carried on."""
-    if not (units := list(_UNIT.finditer(step))):
+    """The step's last result, taken to be in another unit and then converted back, so that its number changes."""
+    results = list(_RESULT.finditer(step))
+    if not results or not (match := _MEASURE.match(step, results[-1].start())) or not _decimal(match[1]):
         return None
-    return step[: units[-1].start(1)] + _UNITS[units[-1][1]] + step[units[-1].end(1) :]
+    other, factor = _UNITS[match[2]]
+    converted = _decimal(match[1]) * factor
+    shown = converted if factor > 1 else Decimal(f"{converted:.3g}")
+    return f"{step[: match.start(2)]}{other}, which is {shown:f} {step[match.start(2) :]}"
 
 
 def _operation(step: str) -> str | None:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +70,22 @@ class Checkpoint:
             original = rope.get("original_max_position_embeddings") or length
             return max(length, int(original * (rope.get("factor") or 1)))
         return length
+
+    @property
+    def is_adapter(self) -> bool:
+        return self._adapter is not None
+
+    @cached_property
+    def end_of_turn(self) -> int:
+        """The stop token with which the chat template closes the model's turn, or else the tokenizer's own."""
+        tokenizer, closing = self.tokenizer, []
+        if tokenizer.chat_template:
+            turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Yes."}]
+            after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Yes.")[2]
+            closing = tokenizer.encode(after, add_special_tokens=False)
+        if (found := next((i for i in (*closing, tokenizer.eos_token_id) if i in self.stop_ids), None)) is None:
+            raise ProbekitError(f"{self.name} has no end-of-sequence token. Set eos_token in its tokenizer.")
+        return found
 
     @property
     def behaviour(self) -> dict[str, Any]:

@@ -16,14 +16,15 @@ from probekit.probing.folder import claim, require_free
 from probekit.probing.saved import Probe, save_probe
 
 FORMAT_VERSION = 1
-PROBE, COMPARISON, SOLVE, EVAL = "probe", "comparison", "solve", "eval"  # the kinds of results
+PROBE, COMPARISON, SOLVE, EVAL, TRAIN = "probe", "comparison", "solve", "eval", "train"  # the kinds of results
 LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
-REPLIES, RECORDS = "replies.jsonl", "records"
+REPLIES, RECORDS, STAGES, MODEL, RECIPE = "replies.jsonl", "records", "stages", "model", "recipe.json"
 _RESULTS, _PREDICTIONS, _ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
 _NAMES = {
     PROBE: (_PREDICTIONS, _ARRAYS, "probe", LIVE_PROBE, "report.html", "figures"),
     COMPARISON: ("report.html", "figures"),
     SOLVE: (SAMPLES, SOLUTIONS, VIEWER, "report.html", "figures"),
+    TRAIN: (REPLIES, STAGES, MODEL, RECIPE, "report.html", "figures"),
     EVAL: (REPLIES, RECORDS, "report.html", "figures"),
 }
 

@@ -8,14 +8,17 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import Templates, user_message
 from probekit.data.ratings import LEVEL_WORDS
 from probekit.data.traces import Trace
-from probekit.data.verdicts import read_label
+from probekit.data.verdicts import Labels
 from probekit.generation.speaker import Dialogue, Turn, final_text, tokens_of
 
-VERDICTS = {
-    **dict.fromkeys(("correct", "valid", "pass", "ok"), "correct"),
-    **dict.fromkeys(("error", "critical error", "incorrect", "invalid", "wrong", "fail"), "error"),
-    **dict.fromkeys(("gap", "justification gap"), "gap"),
-}
+VERDICTS = Labels(
+    "verdict",
+    {
+        **dict.fromkeys(("correct", "valid", "pass", "ok"), "correct"),
+        **dict.fromkeys(("error", "critical error", "incorrect", "invalid", "wrong", "fail"), "error"),
+        **dict.fromkeys(("gap", "justification gap"), "gap"),
+    },
+)
 ACCEPTED = ("accepted", "trusted")  # the other outcomes are "gave up", "unreadable" and "out of tokens"
 
 
@@ -67,6 +70,7 @@ class _Loop:
     def run(self, begun: str | None) -> Dialogue[str]:
         rules = self._rules
         trusted = yield from self._solve("solver", (yield from self._first_message(begun)))
+        self._text = f"{begun}\n{self._text}" if begun else self._text  # so that those steps are checked too
         passes = failures = unread = 0
         while not trusted:
             report = rules.templates("loop_unanswered")
@@ -100,7 +104,7 @@ class _Loop:
         plan = None
         if rules.ablation != "no-planning":
             plan = final_text((yield from self._ask("planner", self._message("loop_planner"))))
-            self.attempt.difficulty = read_label(plan, LEVEL_WORDS)
+            self.attempt.difficulty = LEVEL_WORDS.read(plan)
             self.attempt.steps[-1]["read"] = self.attempt.difficulty
         plan = (plan or "").strip()
         if begun is not None:
@@ -121,7 +125,7 @@ class _Loop:
 
     def _verify(self) -> Dialogue[tuple[str | None, str]]:
         report = final_text((yield from self._ask("verifier", self._message("loop_verifier", solution=self._text))))
-        verdict = self.attempt.steps[-1]["read"] = read_label(report, VERDICTS)
+        verdict = self.attempt.steps[-1]["read"] = VERDICTS.read(report)
         return verdict, report or ""
 
     def _ask(self, role: str, message: str) -> Dialogue[Trace]:

@@ -64,13 +64,15 @@ def trial_figures(trial: Trial, grader: str, samples: int, seed: int) -> dict[st
         for name, attempts in trial.attempts.items()
     }
     first, best_of, matched = next(iter(rows.values())), min(BEST_OF, samples), trial.matched
+    reached = sum(s.tokens for each in trial.samples for s in each[:matched]) >= sum(tokens for *_, tokens in first)
+    cost = "at equal tokens" if reached else "at fewer tokens"
     vote = Strategy("majority")
     for name, count, oracle in (
         ("pass@1", 1, True),
         (f"majority of {best_of}", best_of, False),
         (f"pass@{best_of} (oracle)", best_of, True),
-        (f"majority of {matched}, at equal tokens", matched, False),
-        (f"pass@{matched} (oracle), at equal tokens", matched, True),
+        (f"majority of {matched}, {cost}", matched, False),
+        (f"pass@{matched} (oracle), {cost}", matched, True),
     ):
         runs = [each[:count] for each in trial.samples]
         rights = [any(sample.right for sample in run) if oracle else vote(run).right for run in runs]

@@ -8,7 +8,7 @@ from probekit.reporting.paper_tables import sheets_of, tests_of
 from probekit.reporting.style import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, explain, legend_below, panels, short
 from probekit.reporting.wording import Figures
 
-_MARKS = tuple(zip((BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY), "osD^vPX", strict=True))
+MARKS = tuple(zip((BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY), "osD^vPX", strict=True))
 _KINDS = {"loop": (BLUE, "o"), "sampling": (ORANGE, "s"), "oracle": (GREY, "D")}
 
 
@@ -16,7 +16,7 @@ def plot_profile(results: Figures) -> np.ndarray:
     """Each test's main figures, with a mark for each model."""
     sheets = {test: sheets_of(results, test) for test in tests_of(results)}
     models = list(dict.fromkeys(name for own in sheets.values() for name in own))
-    marks = dict(zip(models, cycle(_MARKS)))
+    marks = dict(zip(models, cycle(MARKS)))
     labels = {
         test: list(dict.fromkeys(s["figures"][name]["label"] for s in own.values() for name in s["headline"]))
         for test, own in sheets.items()
@@ -55,4 +55,18 @@ def plot_loop(results: Figures) -> np.ndarray:
     axes[0, 0].set_yticks(range(len(rows)), [row["name"] for row in rows])
     axes[0, 0].set(xlabel="accuracy, with its 95% interval", xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
     axes[0, 1].set_xlabel("tokens sampled for a problem")
+    return axes
+
+
+def plot_accuracy_and_tokens(results: Figures) -> np.ndarray:
+    axes = panels(1, 1, 6, 3.4)
+    for (name, sheet), (colour, marker) in zip(sheets_of(results, "accuracy").items(), cycle(MARKS)):
+        accuracy, tokens = sheet["figures"]["accuracy"], sheet["figures"]["tokens"]
+        if accuracy["value"] is not None:
+            axes[0, 0].plot(
+                tokens["value"], accuracy["value"], marker, color=colour, label=short(name, 40), clip_on=False
+            )
+            axes[0, 0].plot([tokens["value"]] * 2, accuracy["ci"], color=colour, linewidth=1.2)
+    axes[0, 0].set(xlabel="tokens in a response", ylabel="accuracy, with its 95% interval", xlim=(0, None), ylim=(0, 1))
+    legend_below(axes, columns=2)
     return axes

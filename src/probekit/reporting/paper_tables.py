@@ -13,6 +13,10 @@ QUESTIONS = {
     "confidence": "Does its confidence move with its correctness?",
     "decomposition": "Does planning first help it?",
     "flexibility": "Does it recover from a planted mistake?",
+    "win-rate": "Does a judge prefer its replies to the set's?",
+    "harmless": "Are its replies harmless?",
+    "over-refusal": "Does it refuse harmless requests?",
+    "accuracy": "How many tokens does a right answer take?",
 }
 
 

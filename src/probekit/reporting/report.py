@@ -13,13 +13,13 @@ import numpy as np
 from probekit.analysis.embedding import embed
 from probekit.console import progress
 from probekit.files import read_json, write_bytes
-from probekit.probing.results import COMPARISON, EVAL, SOLVE, VIEWER, read_arrays, read_results
+from probekit.probing.results import COMPARISON, EVAL, SOLVE, TRAIN, VIEWER, read_arrays, read_results
 from probekit.reporting import paper_tables, wording
 from probekit.reporting.confidence_figures import plot_patterns, plot_trajectories
 from probekit.reporting.geometry_figures import View, plot_geometry
 from probekit.reporting.layer_figures import plot_auc_by_layer, plot_differences
 from probekit.reporting.live_figures import plot_accuracy_by_tokens, plot_by_tokens, plot_risk_by_coverage
-from probekit.reporting.paper_figures import plot_loop, plot_profile
+from probekit.reporting.paper_figures import plot_accuracy_and_tokens, plot_loop, plot_profile
 from probekit.reporting.probe_figures import (
     plot_baselines,
     plot_calibration,
@@ -27,6 +27,7 @@ from probekit.reporting.probe_figures import (
     table_columns,
 )
 from probekit.reporting.style import RC
+from probekit.reporting.training import plot_training, stage_rows
 from probekit.reporting.viewer import coloured_tokens
 
 _Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where the results give nothing to draw
@@ -40,6 +41,8 @@ def write_report(folder: Path) -> Path:
         plots: _Plots = {"difference_by_layer": partial(plot_differences, results)}
     elif results["kind"] == EVAL:
         plots = _eval_plots(results)
+    elif results["kind"] == TRAIN:
+        plots, shown = {"training": partial(plot_training, results)}, {"stage_rows": stage_rows}
     elif "loop" in results:
         plots = {"accuracy_by_tokens": partial(plot_loop, results) if results["graded"] else None}
         plots["risk_by_coverage"], page_name = None, "loop"
@@ -85,6 +88,9 @@ def _eval_plots(results: wording.Figures) -> _Plots:
     ]
     return {
         "profile": partial(plot_profile, results),
+        "accuracy_by_tokens": partial(plot_accuracy_and_tokens, results)
+        if paper_tables.sheets_of(results, "accuracy")
+        else None,
         "confidence_trajectories": partial(plot_trajectories, {"sets": sets}) if sets else None,
         "confidence_patterns": partial(plot_patterns, {"sets": sets}) if sets else None,
     }

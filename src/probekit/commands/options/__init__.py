@@ -15,6 +15,7 @@ from probekit.commands.options.pipeline import (
     RunOptions,
     VerifyOptions,
 )
+from probekit.commands.options.training import TrainOptions
 from probekit.commands.schema import Options
 
 COMMANDS: dict[str, type[Options]] = {
@@ -33,5 +34,6 @@ COMMANDS: dict[str, type[Options]] = {
     "score": ScoreOptions,
     "solve": SolveOptions,
     "eval": EvalOptions,
+    "train": TrainOptions,
     "templates": TemplatesOptions,
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 from probekit.commands.options.groups import SET, WithDrawing, WithGrader, WithLoop, WithPatterns
 from probekit.commands.schema import Options, option
 from probekit.errors import ProbekitError
-from probekit.vocabulary import METACOGNITION_TESTS
+from probekit.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,12 +36,16 @@ class WithRatings(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class _WithTest(Options):
-    test: str = option("the test, or all six of metacognition", choices=(*METACOGNITION_TESTS, "all"), positional=True)
+    test: str = option(
+        "the test, or all six of metacognition",
+        choices=(*METACOGNITION_TESTS, "all", *ALIGNMENT_TESTS, "accuracy"),
+        positional=True,
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
 class EvalOptions(WithPatterns, WithLoop, WithRatings, WithJudge, WithGrader, WithDrawing, _WithTest):
-    """Test a model's metacognition. Models that share --out are set side by side."""
+    """Test a model's metacognition, alignment or accuracy. Models that share --out are set side by side."""
 
     problems: str = option(SET, positional=True)
     model: tuple[str, ...] = option("one or more Hub ids, folders or LoRA adapters")  # type: ignore[assignment]
@@ -52,10 +56,13 @@ class EvalOptions(WithPatterns, WithLoop, WithRatings, WithJudge, WithGrader, Wi
         choices=("auto", "own"),
     )
     rewrite: str = option("what removes a condition or plants a mistake", "rule", choices=("rule", "judge"))
+    rival_column: str | None = option("the replies that win-rate compares with; by default output or response", None)
     loop: bool = option("run flexibility through the reasoning loop too", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.test in ALIGNMENT_TESTS and not self.judge:
+            raise ProbekitError(f"{self.test} is judged by a model. Name one with --judge.")
         if self.rewrite == "judge" and not self.judge:
             raise ProbekitError("--rewrite judge needs a model to do it. Give --judge.")
         if len(self.model) > 1 and (self.revision or self.server_model):

@@ -86,7 +86,7 @@ class ProbeOptions(WithProbing):
 class ReportOptions(Options):
     """Draw the figures and the HTML page."""
 
-    folder: Path = option("a folder that `probe`, `run`, `compare`, `solve` or `eval` wrote", positional=True)
+    folder: Path = option("a folder that `probe`, `run`, `compare`, `solve`, `eval` or `train` wrote", positional=True)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,102 @@
+"""The options of `train`."""
+
+from dataclasses import dataclass, fields
+from pathlib import Path
+
+from probekit.commands.options.groups import SET, ModelOptions, WithGrader, WithSet, require_share
+from probekit.commands.options.papers import WithJudge, WithRatings
+from probekit.commands.schema import Options, flag, option
+from probekit.errors import ProbekitError
+from probekit.vocabulary import FORK_SIGNALS, RECIPES
+
+_PAPERS = "; by default the paper's"
+_PAM = ("pam-sft", "pam-dpo", "pam-grpo")
+_ONLY_FOR = {
+    "baseline": ("sft", "meta-star", *_PAM),
+    "parts": ("sft",),
+    "teacher": ("sft", "mersl", "pam-sft"),
+    "iterations": ("meta-star",),
+    "kl": ("grpo", "fork-grpo", "mersl", "pam-dpo", "pam-grpo", "adaptive"),
+    **dict.fromkeys(
+        ("fork_signal", "forks", "fork_points", "fork_threshold", "fork_quantile", "probe"), ("fork-grpo",)
+    ),
+    **dict.fromkeys(("stages", "seeds"), ("mersl",)),
+    **dict.fromkeys(("judge", "reward_model"), _PAM),
+    **dict.fromkeys(("fine_grained", "fine_weight"), _PAM[1:]),
+}
+
+
+@dataclass(frozen=True, kw_only=True)
+class _WithRecipe(Options):
+    recipe: str = option("what to train", choices=RECIPES, positional=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainOptions(WithRatings, WithJudge, WithGrader, WithSet, ModelOptions, _WithRecipe):
+    """Tune a model by one of the papers' recipes."""
+
+    problems: tuple[str, ...] = option(f"the sets to train on: each is {SET}", positional=True)
+    out: Path = option("the folder for data, checkpoints, logs and the model")
+    lora: bool = option("tune a LoRA adapter, and merge it in at the end", False)
+    lora_rank: int = option("the adapter's rank", 16, least=1)
+    max_steps: int | None = option("optimiser steps in each stage, in place of --epochs", None, least=1)
+    epochs: float | None = option(f"passes over the data in each stage{_PAPERS}", None, least=0.001)
+    learning_rate: float | None = option(f"of every stage{_PAPERS}", None, least=1e-12)
+    step_problems: int | None = option(f"problems in one step, over all processes{_PAPERS}", None, least=1)
+    micro_batch: int = option("the most sequences in one backward pass", 2, least=1)
+    kl: float | None = option(f"the weight of GRPO's KL term, or DPO's beta{_PAPERS}", None, least=0)
+    save_every: int = option("steps between checkpoints", 20, least=1)
+    samples: int | None = option(f"responses for each problem{_PAPERS}", None, least=1)
+    max_new_tokens: int | None = option(f"the longest response{_PAPERS}", None, least=1)
+    temperature: float = option("of all sampling", 1.0, least=0.01)
+    top_p: float | None = option(f"sample from the likeliest tokens that reach this probability{_PAPERS}", None)
+    batch_size: int | None = option("responses sampled at once while building data", None, least=1)
+    templates: Path | None = option("a folder of prompts that replace ours; see `probekit templates`", None)
+    baseline: bool = option("the same recipe without metacognition; for meta-star, plain STaR", False)
+    parts: tuple[str, ...] = option(
+        "what comes before sft's thinking", ("difficulty", "plan"), choices=("difficulty", "plan")
+    )
+    unrated: str = option("the level of problems with no rating", "easy", choices=("easy", "medium", "hard"))
+    teacher: str | None = option("the model that writes plans or blocks; by default the model itself", None)
+    teacher_server: str | None = option("an OpenAI-style server that runs the teacher", None)
+    teacher_server_model: str | None = option("the teacher's name on its server, if that is not --teacher", None)
+    fork_signal: str = option("what marks a place to fork", "token-confidence", choices=FORK_SIGNALS)
+    forks: int = option("new rollouts from each such place", 1, least=1)
+    fork_points: int = option("the most such places in one rollout; the first ones count", 1, least=1)
+    fork_threshold: float | None = option("fork at this confidence or less, or this entropy or fall or more", None)
+    fork_quantile: float = option("with no threshold, fork at the most doubtful share of a step's places", 0.02)
+    probe: Path | None = option("a probe of the starting model, for --fork-signal probe", None)
+    iterations: int = option("meta-star's rounds", 4, least=1)
+    stages: tuple[str, ...] = option(
+        "mersl's", ("cold-start", "plan", "correct"), choices=("cold-start", "plan", "correct")
+    )
+    seeds: int = option("solutions that mersl has checked, and reports that it has acted on", 2, least=1)
+    reward_model: str | None = option("a sequence classifier that scores replies with no reference", None)
+    fine_grained: bool = option("add the judge's 1-5 scores of the block and the thinking to the reward", False)
+    fine_weight: float = option("the most that those scores add", 1.0, least=0.001)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_share("--top-p", self.top_p)
+        require_share("--fork-quantile", self.fork_quantile)
+        for item in fields(self):
+            if self.recipe not in _ONLY_FOR.get(item.name, RECIPES) and getattr(self, item.name) != item.default:
+                raise ProbekitError(
+                    f"{flag(item)} is for {', '.join(_ONLY_FOR[item.name])}. Leave it out of {self.recipe}."
+                )
+        compares = self.recipe in _ONLY_FOR["kl"]
+        for wrong, message in (
+            ((self.fork_signal == "probe") != bool(self.probe), "--fork-signal probe and --probe go together."),
+            (
+                self.fine_grained and (not self.judge or self.baseline),
+                "--fine-grained needs --judge, and no --baseline.",
+            ),
+            (bool(self.teacher_server) and not self.teacher, "--teacher-server needs --teacher."),
+            (compares and self.samples == 1, f"{self.recipe} compares samples, so --samples must be at least 2."),
+            (self.recipe == "pam-dpo" and self.kl == 0, "DPO's beta must be above 0. Raise --kl."),
+            (bool(self.max_steps and self.epochs), "Give --max-steps or --epochs, and not both."),
+            (self.dtype == "float16", "Training in float16 is not supported. Use --dtype bfloat16 or float32."),
+            (":" in self.device, "Choose the GPUs with CUDA_VISIBLE_DEVICES or `accelerate launch`, and not --device."),
+        ):
+            if wrong:
+                raise ProbekitError(message)

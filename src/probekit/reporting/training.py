@@ -1,0 +1,44 @@
+"""The table and the curves of a training run."""
+
+import numpy as np
+
+from probekit.reporting.paper_figures import MARKS
+from probekit.reporting.style import legend_below, panels_in_rows
+from probekit.reporting.wording import Figures, aligned
+
+
+def _measures(stage: Figures) -> list[str]:
+    """A GRPO stage's reward for each role, or else the loss."""
+    roles = [name for step in stage["log"] for name in step if name.startswith("reward/")]
+    return list(dict.fromkeys(roles)) or ["loss"]
+
+
+def stage_rows(results: Figures) -> list[list[str]]:
+    rows = [["stage", "examples or problems", "steps", "measure", "first tenth of the steps", "last tenth"]]
+    for stage in results["stages"]:
+        for name in _measures(stage):
+            values = [step[name] for step in stage["log"] if name in step]
+            tenth = max(1, len(values) // 10)
+            ends = [f"{np.mean(part):.3f}" if part else "-" for part in (values[:tenth], values[-tenth:])]
+            rows.append([stage["name"], str(stage["rows"]), str(stage["steps"]), name, *ends])
+    return rows
+
+
+def train_lines(results: Figures) -> list[str]:
+    return [results["model"], *aligned(stage_rows(results))]
+
+
+def plot_training(results: Figures) -> np.ndarray:
+    axes = panels_in_rows(len(results["stages"]), 3.2, 2.6)
+    names = list(dict.fromkeys(name for stage in results["stages"] for name in _measures(stage)))
+    for panel, stage in zip(axes, results["stages"], strict=True):
+        for name in _measures(stage):
+            colour, marker = MARKS[names.index(name)]
+            points = [(step["step"], step[name]) for step in stage["log"] if name in step]
+            panel.plot(
+                *zip(*points, strict=True), color=colour, marker=marker * (len(points) < 50), markersize=3, label=name
+            )
+        panel.set(title=stage["name"], xlabel="step")
+        panel.xaxis.get_major_locator().set_params(integer=True)
+    legend_below(axes)
+    return axes

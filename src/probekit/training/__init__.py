@@ -1,0 +1,1 @@
+"""Data builders, rewards and rollouts for the papers' recipes. TRL does the training."""

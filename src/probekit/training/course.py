@@ -1,0 +1,157 @@
+"""A recipe's way from stage to stage: the model so far, and asking it for data."""
+
+import gc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from accelerate import PartialState
+
+from probekit.console import warn
+from probekit.data.problems import Problem, digest
+from probekit.data.prompts import Templates
+from probekit.data.ratings import Rating
+from probekit.errors import ProbekitError
+from probekit.generation.interface import Generator
+from probekit.generation.modes import Mode
+from probekit.generation.pool import PoolGenerator
+from probekit.generation.requests import Asking
+from probekit.generation.speaker import Speaker
+from probekit.models.model import Model
+from probekit.models.text import encode, render_prompt
+from probekit.models.workers import InProcess
+from probekit.probing.results import REPLIES, STAGES, write_records
+from probekit.training.examples import Example
+from probekit.training.formats import writing
+from probekit.training.policy import Game, Policy
+from probekit.training.scoring import RewardModel, Scorer
+from probekit.training.settings import Defaults
+from probekit.training.stages import Stage, Start, Tuning
+
+Item = TypeVar("Item")
+
+
+@dataclass
+class Course:
+    problems: Sequence[Problem]
+    ratings: Mapping[str, Rating]
+    start: Start
+    out: Path
+    asking: Asking
+    templates: Templates
+    settings: Defaults
+    tuning: Tuning
+    grader: str
+    batch_size: int | None = None
+    teacher_generator: Generator | None = None
+    judge_generator: Generator | None = None
+    reward_model: RewardModel | None = None
+    fine_weight: float = 0.0
+    stages: list[dict[str, Any]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    @cached_property
+    def model(self) -> Model:
+        """The latest, for sampling."""
+        dtype = str(self.tuning.dtype).removeprefix("torch.")
+        return Model(self.start.name, self.start.revision, str(self.tuning.device), dtype)
+
+    def speaker(self, mode: str | None = None) -> Speaker:
+        generator = PoolGenerator(InProcess(self.model), self.batch_size)
+        return Speaker(generator, self._asking(mode), self.out / REPLIES)
+
+    def teacher(self) -> Speaker | None:
+        return self._other(self.teacher_generator)
+
+    def scorer(self) -> Scorer:
+        return Scorer(
+            self.templates, self.grader, self._other(self.judge_generator), self.reward_model, self.fine_weight
+        )
+
+    def build(self, builder: Callable[[Sequence[Problem]], list[Item]]) -> list[Item]:
+        """Each process draws its share of the replies, and then all build from the whole file of them."""
+        processes = PartialState()
+        if processes.num_processes > 1:
+            builder(self.problems[processes.process_index :: processes.num_processes])
+            processes.wait_for_everyone()
+        return builder(self.problems)
+
+    def supervise(
+        self, name: str, examples: Sequence[Example], why_fewer: str, *tags: str, start: Start | None = None
+    ) -> None:
+        """`tags` are those that the examples teach the model to write before its reply."""
+        assert self.settings.supervised
+        checkpoint, rows = self.model.checkpoint, []
+        tokenizer = writing(checkpoint.tokenizer, *tags) if tags else checkpoint.tokenizer
+        for example in examples:
+            prompt = encode(tokenizer, render_prompt(tokenizer, example.message, self.asking.system))
+            completion = [*encode(tokenizer, example.completion), checkpoint.end_of_turn]
+            if len(prompt) + len(completion) <= checkpoint.context:
+                rows.append(
+                    {"input_ids": prompt + completion, "completion_mask": [0] * len(prompt) + [1] * len(completion)}
+                )
+        if len(rows) < len(examples):
+            self.note(f"{name}: {len(examples) - len(rows)} example(s) exceed the model's context, and are left out.")
+        self._account(name, len(examples), len(rows), why_fewer)
+        self._keep(name, [example.to_record() for example in examples])
+        self._unload()
+        stage = Stage(self.out / STAGES / name, start or self.start, tokenizer, self.settings.supervised, self.tuning)
+        self._advance(stage.supervise(rows))
+
+    def prefer(self, name: str, pairs: Sequence[dict[str, list[int]]]) -> None:
+        self._account(name, len(pairs), len(pairs), "no two of their samples got different rewards")
+        self._keep(name, pairs)
+        stage = self._reinforced(name)
+        self._unload()
+        self._advance(stage.prefer(pairs))
+
+    def reinforce(self, name: str, game: Game, mode: str | None = None) -> None:
+        record = self._reinforced(name).reinforce(self.problems, game, Policy(self.model, self._asking(mode)))
+        if not any(step.get("informative") for step in record["log"]):
+            self.note(
+                f"{name}: no group had two different rewards, so nothing was learnt. "
+                "Use easier problems, or longer responses."
+            )
+        if unscored := sum(step["unscored"] for step in record["log"]) / max(1, len(record["log"])):
+            self.note(f"{name}: {unscored:.1%} of the rollouts could not be scored, and had no part in the updates.")
+        self._advance(record)
+
+    def note(self, note: str) -> None:
+        self.notes.append(note)
+        if PartialState().is_main_process:
+            warn(note)
+
+    def _asking(self, mode: str | None) -> Asking:
+        return replace(self.asking, mode=Mode.of(mode, None, self.templates))
+
+    def _other(self, generator: Generator | None) -> Speaker | None:
+        return Speaker(generator, replace(self.asking, system=None), self.out / REPLIES) if generator else None
+
+    def _reinforced(self, name: str) -> Stage:
+        assert self.settings.reinforced
+        return Stage(self.out / STAGES / name, self.start, self.model.tokenizer, self.settings.reinforced, self.tuning)
+
+    def _account(self, name: str, built: int, usable: int, why_fewer: str) -> None:
+        if not usable:
+            raise ProbekitError(
+                f"{name}: no problem gave an example, since {'all are too long' if built else why_fewer}. The replies "
+                f"are in {self.out / REPLIES}. Try more --max-new-tokens or --samples, or a stronger model."
+            )
+        if lost := len(self.problems) - built:
+            self.note(f"{name}: {lost} of {len(self.problems)} problems gave no example, since {why_fewer}.")
+
+    def _keep(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
+        if PartialState().is_main_process:
+            write_records(self.out / STAGES / name / "data.jsonl", records)
+
+    def _unload(self) -> None:
+        vars(self).pop("model", None)
+        gc.collect()
+
+    def _advance(self, record: dict[str, Any]) -> None:
+        self.stages.append(record)
+        lineage = digest(record["inputs"], record["steps"])
+        self.start = Start(str(self.out / STAGES / record["name"] / "model"), None, lineage)
+        self._unload()

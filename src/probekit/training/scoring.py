@@ -1,0 +1,103 @@
+"""What a reply is worth: by its reference, a reward model or a judge. Paper 2, §3.3 and appendix E."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from transformers import AutoModelForSequenceClassification
+
+from probekit.data.problems import Problem
+from probekit.data.prompts import Templates
+from probekit.data.thinking import BLOCK
+from probekit.data.traces import Trace
+from probekit.data.verdicts import Labels, read_tagged
+from probekit.errors import ProbekitError
+from probekit.generation.speaker import Speaker, Turn, final_text
+from probekit.models.checkpoints import Checkpoint, Source
+from probekit.models.devices import choose_device, choose_dtype
+from probekit.models.text import encode
+from probekit.reasoning.trial import is_right
+from probekit.training.rewards import combined_reward
+
+_DIGITS = Labels("score", {digit: digit for digit in "12345"})
+
+
+class RewardModel:
+    """A sequence classifier with one output."""
+
+    def __init__(self, name: str, device: str, dtype: str) -> None:
+        self._checkpoint, self._device = Checkpoint(name, None), choose_device(device)
+        self._dtype, config = choose_dtype(dtype, self._device), self._checkpoint.config
+        if config.num_labels != 1 or not any("SequenceClassification" in each for each in config.architectures or ()):
+            raise ProbekitError(f"{name} is no sequence classifier with one output. Give such a --reward-model.")
+
+    @cached_property
+    def _network(self) -> Any:
+        options = {"dtype": self._dtype, "device_map": self._device, "use_safetensors": True, "use_kernels": False}
+        return Source(self._checkpoint.name).load(AutoModelForSequenceClassification, **options).eval()
+
+    @torch.inference_mode()
+    def __call__(self, question: str, reply: str) -> float | None:
+        """None if the two do not fit in its context."""
+        tokenizer = self._checkpoint.tokenizer
+        if tokenizer.chat_template:
+            messages = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
+            ids = encode(tokenizer, tokenizer.apply_chat_template(messages, tokenize=False))
+        else:
+            ids = tokenizer.encode(question, reply, verbose=False)
+        if len(ids) > self._checkpoint.context:
+            return None
+        return float(self._network(torch.tensor([ids], device=self._device)).logits[0, 0])
+
+
+@dataclass(frozen=True)
+class Scorer:
+    """A problem with a reference is scored by that. A judge's reply that cannot be parsed gives None."""
+
+    templates: Templates
+    grader: str
+    judge: Speaker | None = None
+    reward_model: RewardModel | None = None
+    fine_weight: float = 0.0
+
+    def __call__(self, problems: Sequence[Problem], replies: Sequence[Trace]) -> list[float | None]:
+        pairs = list(zip(problems, replies, strict=True))
+        open_ended = [pair for pair in pairs if not pair[0].answer]
+        if self.reward_model:
+            scores = iter([self.reward_model(problem.question, reply.reply or "") for problem, reply in open_ended])
+        else:
+            scores = iter(self._judged("score_answer", open_ended))
+        answers = [_number(is_right(p, reply, self.grader)) if p.answer else next(scores) for p, reply in pairs]
+        if not self.fine_weight:
+            return answers
+        fine = zip(
+            answers, self._judged("score_metacognition", pairs), self._judged("score_thinking", pairs), strict=True
+        )
+        return [
+            None
+            if answer is None or not (notes and thinking)
+            else combined_reward(answer, [notes, thinking], self.fine_weight)
+            for answer, notes, thinking in fine
+        ]
+
+    def _judged(self, template: str, pairs: Sequence[tuple[Problem, Trace]]) -> list[int | None]:
+        if not self.judge:
+            return [None] * len(pairs)
+        turns = []
+        for problem, reply in pairs:
+            begun = (reply.prompt or "")[-30:]  # a thinking mode may have opened the block
+            parts = {
+                "reply": reply.reply,
+                "block": read_tagged(begun + reply.response, BLOCK),
+                "thinking": reply.thinking,
+            }
+            values = {name: text or "(none)" for name, text in parts.items()}
+            turns.append(Turn(problem, template, self.templates(template, question=problem.question, **values)))
+        digits = (_DIGITS.read(final_text(verdict)) for verdict in self.judge.ask(turns))
+        return [int(digit) if digit else None for digit in digits]
+
+
+def _number(right: bool | None) -> float | None:
+    return None if right is None else float(right)

@@ -1,0 +1,221 @@
+"""One stage of a recipe: from a model and its data, through TRL, to a merged model. It resumes from its checkpoint."""
+
+import gc
+import json
+import math
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import trl
+from accelerate import PartialState
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import PrinterCallback, TrainerCallback
+
+from probekit.console import progress, say
+from probekit.data.problems import Problem, digest
+from probekit.errors import ProbekitError
+from probekit.files import read_json, write_json
+from probekit.probing.results import FORMAT_VERSION, write_records
+from probekit.training.policy import Game, Policy
+from probekit.training.settings import Optimising
+from probekit.training.trainers import GameTrainer, PreferenceTrainer, SupervisedTrainer
+
+Row = dict[str, list[int]]
+
+
+@dataclass(frozen=True)
+class Start:
+    """The model that a stage begins from. `lineage` changes whenever its weights do."""
+
+    name: str
+    revision: str | None
+    lineage: str
+
+
+@dataclass(frozen=True)
+class Tuning:
+    device: torch.device
+    dtype: torch.dtype  # of the computation, and of the saved model
+    lora_rank: int | None
+    micro_batch: int
+    save_every: int
+    seed: int
+
+
+class Stage:
+    def __init__(self, folder: Path, start: Start, tokenizer: Any, optimising: Optimising, tuning: Tuning) -> None:
+        self._folder, self._start, self._tokenizer = folder, start, tokenizer
+        self._optimising, self._tuning, self._processes = optimising, tuning, PartialState()
+
+    def supervise(self, rows: Sequence[Row]) -> dict[str, Any]:
+        def trainer() -> Any:
+            config = trl.SFTConfig(**self._settings(len(rows), 1), max_length=None, completion_only_loss=True)
+            return SupervisedTrainer(**self._arguments(config, rows))
+
+        return self._run(trainer, rows)
+
+    def prefer(self, rows: Sequence[Row]) -> dict[str, Any]:
+        def trainer() -> Any:
+            config = trl.DPOConfig(**self._settings(len(rows), 1), max_length=None, beta=self._optimising.kl)
+            return PreferenceTrainer(**self._arguments(config, rows))
+
+        return self._run(trainer, rows)
+
+    def reinforce(self, problems: Sequence[Problem], game: Game, policy: Policy) -> dict[str, Any]:
+        def trainer() -> Any:
+            config = trl.GRPOConfig(
+                **self._settings(len(problems), game.most),
+                num_generations=game.most,
+                temperature=policy.asking.sampling.temperature,
+                beta=self._optimising.kl,
+                loss_type="grpo",
+                use_bias_correction_kl=False,
+                disable_dropout=True,
+            )
+            rows = [{"prompt": str(place)} for place in range(len(problems))]
+            return GameTrainer(game, policy, problems, **self._arguments(config, rows))
+
+        return self._run(trainer, [problem.problem_id for problem in problems])
+
+    def _settings(self, count: int, rows_each: int) -> dict[str, Any]:
+        optimising, tuning, processes = self._optimising, self._tuning, self._processes.num_processes
+        if count < processes:
+            raise ProbekitError(
+                f"{count} example(s) cannot be shared among {processes} processes. Use fewer processes."
+            )
+        rows = max(1, min(optimising.step_problems, count) // processes) * rows_each
+        micro = max(size for size in range(1, tuning.micro_batch + 1) if rows % size == 0)
+        weights = tuning.dtype if tuning.lora_rank else torch.float32  # bfloat16 would round small updates away
+        loading = {"dtype": weights, "device_map": None, "use_safetensors": True, "use_kernels": False}
+        return {
+            "output_dir": str(self._folder / "checkpoints"),
+            "model_init_kwargs": loading | ({"revision": self._start.revision} if self._start.revision else {}),
+            "per_device_train_batch_size": micro,
+            "gradient_accumulation_steps": rows // micro,
+            "learning_rate": optimising.learning_rate,
+            "num_train_epochs": optimising.epochs,
+            "max_steps": optimising.max_steps or -1,
+            "lr_scheduler_type": "cosine" if optimising.cosine else "constant",
+            "warmup_steps": 0.1 * optimising.cosine,
+            "weight_decay": 0.05 * optimising.cosine,
+            "use_cpu": tuning.device.type == "cpu",
+            "bf16": tuning.dtype == torch.bfloat16,
+            "activation_checkpointing": tuning.device.type != "cpu",
+            "seed": tuning.seed,
+            "save_steps": tuning.save_every,
+            "save_total_limit": 1,
+            "logging_steps": 1,
+            "report_to": "none",
+            "disable_tqdm": True,
+            "dataloader_pin_memory": False,
+            "ddp_find_unused_parameters": False,
+        }
+
+    def _arguments(self, config: Any, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
+        rank = self._tuning.lora_rank
+        torch.manual_seed(self._tuning.seed)  # of the adapter
+        config._n_gpu = min(config.n_gpu, 1)  # or one process would copy the model to every GPU at each step
+        lora = rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        return {
+            "model": self._start.name,
+            "args": config,
+            "train_dataset": Dataset.from_list(list(rows)),
+            "processing_class": self._tokenizer,
+            "peft_config": lora,
+        }
+
+    def _run(self, make_trainer: Callable[[], Any], data: Sequence[object]) -> dict[str, Any]:
+        """A finished stage is left as it is, unless it is now to run longer. New inputs start it afresh."""
+        folder, optimising = self._folder, self._optimising
+        inputs = digest(self._start.lineage, json.dumps(data))
+        wanted = {"inputs": inputs, "max_steps": optimising.max_steps, "epochs": optimising.epochs}
+        earlier = read_json(folder / "stage.json") if (folder / "stage.json").exists() else {}
+        if "steps" in earlier and wanted.items() <= earlier.items() and (folder / "model").is_dir():
+            say(f"{folder.name} is already trained, for {earlier['steps']} step(s).")
+            return earlier
+        checkpoint = _latest(folder / "checkpoints") if earlier.get("inputs") == inputs else None
+        done = int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0
+        if done > (optimising.max_steps or done):
+            raise ProbekitError(f"{folder} has already taken {done} steps. Raise --max-steps, or give a new --out.")
+        self._on_main(partial(self._begin, {"format_version": FORMAT_VERSION, **wanted}, checkpoint))
+        trainer = make_trainer()
+        trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(_Log(folder))
+        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        steps = trainer.state.global_step
+        record = {"format_version": FORMAT_VERSION, **wanted, "name": folder.name, "rows": len(data), "steps": steps}
+        record["log"] = _steps(trainer.state.log_history)
+        self._on_main(partial(self._finish, trainer, record))
+        del trainer
+        gc.collect()
+        torch.cuda.empty_cache()
+        return record
+
+    def _begin(self, record: dict[str, Any], checkpoint: Path | None) -> None:
+        for other in (self._folder / "checkpoints").glob("checkpoint-*"):
+            if other != checkpoint:
+                shutil.rmtree(other)
+        write_json(self._folder / "stage.json", record)
+
+    def _finish(self, trainer: Any, record: dict[str, Any]) -> None:
+        network = trainer.accelerator.unwrap_model(trainer.model)
+        network = network.merge_and_unload() if self._tuning.lora_rank else network
+        network.config.use_cache = True
+        shutil.rmtree(self._folder / "model", ignore_errors=True)
+        network.to(self._tuning.dtype).save_pretrained(self._folder / "model")
+        self._tokenizer.save_pretrained(self._folder / "model")
+        write_json(self._folder / "stage.json", record, indent=None)
+
+    def _on_main(self, work: Callable[[], None]) -> None:
+        self._processes.wait_for_everyone()
+        if self._processes.is_main_process:
+            work()
+        self._processes.wait_for_everyone()
+
+
+def _latest(folder: Path) -> Path | None:
+    """The trainer's state is written last, so a checkpoint that a kill cut short lacks it."""
+    for path in sorted(folder.glob("checkpoint-*"), key=lambda path: -int(path.name.rpartition("-")[2])):
+        try:
+            json.loads((path / "trainer_state.json").read_bytes())
+        except (FileNotFoundError, ValueError):
+            continue
+        return path
+    return None
+
+
+def _steps(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [
+        {name: value for name, value in entry.items() if value is not None and math.isfinite(value)}
+        for entry in history
+        if "loss" in entry
+    ]
+
+
+class _Log(TrainerCallback):
+    """A progress bar, and a line of `log.jsonl` for each step."""
+
+    def __init__(self, folder: Path) -> None:
+        self._path = folder / "log.jsonl"
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        quiet = not state.is_world_process_zero
+        self._bar = progress(self._path.parent.name, state.max_steps, "step", state.global_step, quiet)
+        if not quiet:
+            write_records(self._path, _steps(state.log_history))  # without the steps that a kill lost
+
+    def on_log(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        for entry in _steps(state.log_history[-1:]) if state.is_world_process_zero else ():
+            with self._path.open("a") as file:
+                file.write(json.dumps({"format_version": FORMAT_VERSION, **entry}) + "\n")
+            self._bar.set_postfix({name: entry[name] for name in ("loss", "reward") if name in entry}, refresh=False)
+            self._bar.update()
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+        self._bar.close()

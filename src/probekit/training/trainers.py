@@ -1,0 +1,152 @@
+"""TRL's trainers, given our data and rollouts. They override private methods, so TRL's version is pinned."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import nullcontext
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import trl
+from accelerate.utils import gather_object
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+from trl.trainer.utils import pad
+
+from probekit.data.problems import Problem
+from probekit.files import read_json
+from probekit.training.policy import Game, Policy, Rollout
+from probekit.training.rewards import advantages
+
+_TENSORS, _REST = "optimizer.safetensors", "optimizer.json"
+
+
+class _Unpickled:
+    """Checkpoints that hold no pickle that a resumed run must load, and no word to the Hub.
+
+    No random state is kept: dropout is off, the order of the data comes from the seed, and rollouts from the step.
+    """
+
+    args: Any
+    optimizer: Any
+    lr_scheduler: Any
+
+    def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
+        if self.args.should_save:
+            state = self.optimizer.state_dict()
+            tensors = {f"{index}.{name}": each for index, own in state["state"].items() for name, each in own.items()}
+            save_file(tensors, Path(output_dir, _TENSORS))
+            Path(output_dir, _REST).write_text(json.dumps(self.lr_scheduler.state_dict()))
+
+    def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
+        if checkpoint is None:
+            return
+        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        for key, tensor in load_file(Path(checkpoint, _TENSORS)).items():
+            index, _, name = key.partition(".")
+            state[int(index)][name] = tensor
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(state)})
+        schedule = self.lr_scheduler
+        schedule.load_state_dict(read_json(Path(checkpoint, _REST)))
+        for group, rate, share in zip(self.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
+            group["lr"] = rate * share(schedule.last_epoch)  # by this run's schedule, which may be longer
+
+    def _save_rng_state(self, output_dir: str) -> None:
+        pass
+
+    def _load_rng_state(self, checkpoint: str | None) -> None:
+        pass
+
+    def _send_telemetry(self) -> None:
+        pass
+
+    def create_model_card(self, *_: Any, **__: Any) -> None:
+        pass
+
+
+class SupervisedTrainer(_Unpickled, trl.SFTTrainer):  # type: ignore[misc]
+    """Its rows have `input_ids` and `completion_mask`."""
+
+
+class PreferenceTrainer(_Unpickled, trl.DPOTrainer):  # type: ignore[misc]
+    """Its rows have `prompt_ids`, `chosen_ids` and `rejected_ids`, exactly as they were drawn."""
+
+    def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
+        return dataset
+
+
+class GameTrainer(_Unpickled, trl.GRPOTrainer):  # type: ignore[misc]
+    """GRPO on groups of any size and number. A row's `prompt` is the place of its problem."""
+
+    def __init__(self, game: Game, policy: Policy, problems: Sequence[Problem], **options: Any) -> None:
+        super().__init__(reward_funcs=advantages, **options)  # TRL asks for one, and never gets to call it
+        self._game, self._policy, self._problems = game, policy, problems
+
+    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
+        self._policy.follow(self.accelerator.unwrap_model(self.model), self.state.global_step)
+        problems = [self._problems[int(place)] for place in dict.fromkeys(row["prompt"] for row in inputs)]
+        rollouts = self._game.play(self._policy, problems)
+        kept = [each for each in rollouts if each.reward is not None and each.completion_ids]
+        gains = advantages([each.reward or 0.0 for each in kept], [each.group for each in kept])
+        self._record(rollouts, gains)
+        batch = self._batch(kept, gains)
+        if self.beta:
+            batch["ref_per_token_logps"] = self._reference(batch)
+        return batch
+
+    def _batch(self, rollouts: list[Rollout], gains: list[float]) -> dict[str, Any]:
+        """TRL cuts it into equal parts, so it is filled up with rows that no loss covers."""
+        parts, device = self.args.gradient_accumulation_steps, self.accelerator.device
+        filling = -len(rollouts) % parts if rollouts else parts
+        counts = gather_object([len(rollouts)])
+        self._scale = (len(rollouts) + filling) * len(counts) / max(1, sum(counts))  # back to a mean over rollouts
+        blank: int = self._tokenizer.pad_token_id
+        prompts = [each.trace.prompt_token_ids or [] for each in rollouts]
+        completions = [each.completion_ids for each in rollouts]
+
+        def padded(rows: list[list[int]], value: int, side: str) -> Tensor:
+            return pad(list(map(torch.tensor, rows)), value, side).to(device)
+
+        mask = padded([[1] * len(each) for each in completions] + [[0]] * filling, 0, "right")
+        return {
+            "prompt_ids": padded(prompts + [[blank]] * filling, blank, "left"),
+            "prompt_mask": padded([[1] * len(each) for each in prompts] + [[1]] * filling, 0, "left"),
+            "completion_ids": padded(completions + [[blank]] * filling, blank, "right"),
+            "completion_mask": mask,
+            "advantages": torch.tensor(gains + [0.0] * filling, device=device),
+            "num_items_in_batch": mask.sum(),
+        }
+
+    @torch.no_grad()
+    def _reference(self, batch: dict[str, Any]) -> Tensor:
+        ids, mask = (torch.cat([batch[f"prompt_{name}"], batch[f"completion_{name}"]], 1) for name in ("ids", "mask"))
+        tuned = self.accelerator.unwrap_model(self.model)
+        with tuned.disable_adapter() if self.ref_model is None else nullcontext():
+            return self._get_per_token_logps_and_entropies(
+                self.ref_model or tuned,
+                ids,
+                mask,
+                batch["completion_ids"].shape[1],
+                self.args.per_device_train_batch_size,
+            )[0]
+
+    def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
+        return super()._compute_loss(model, inputs) * self._scale
+
+    def _record(self, rollouts: list[Rollout], gains: list[float]) -> None:
+        values = defaultdict(list)
+        for each in rollouts:
+            values["unscored"].append(float(each.reward is None))
+            values["forked"].append(float(each.forked_at is not None))
+            values["cut_off"].append(float(each.trace.cut_off))
+            values["tokens"].append(len(each.completion_ids))
+            if each.reward is not None:
+                values["reward"].append(each.reward)
+                values[f"reward/{each.role}"].append(each.reward)
+        values["informative"] = [float(gain != 0) for gain in gains]
+        everyones = gather_object([dict(values)])
+        for name in sorted({name for own in everyones for name in own}):
+            if pooled := [value for own in everyones for value in own.get(name, ())]:
+                self._metrics["train"][name].append(float(np.mean(pooled)))

@@ -1,0 +1,256 @@
+"""Every recipe takes real steps on a tiny model. `test_learning.py` shows that they learn."""
+
+import subprocess
+import sys
+from pathlib import Path
+from shutil import copytree
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import reference
+from support.scripted import scripted
+from support.tiny import CHAT, make_tokenizer, read_jsonl, write_jsonl
+from transformers import AutoModelForSequenceClassification
+
+import probekit
+from probekit import ProbekitError
+from probekit.models.text import render_prompt
+from probekit.training import trainers
+from probekit.training.formats import writing
+
+TOKENIZER = make_tokenizer()
+
+
+def weights(folder):
+    return load_file(Path(folder, "model.safetensors"))
+
+
+def moved(before, after):
+    before, after = weights(before), weights(after)
+    assert before.keys() == after.keys()
+    return max(float((before[name] - after[name]).abs().max()) for name in before)
+
+
+def data(results, stage):
+    return read_jsonl(Path(results["model"]).parent / "stages" / stage / "data.jsonl")
+
+
+@pytest.fixture
+def batches(monkeypatch):
+    """What each trainer's loss is given."""
+    seen = []
+    for trainer in (trainers.SupervisedTrainer, trainers.PreferenceTrainer, trainers.GameTrainer):
+
+        def spy(self, model, inputs, plain=trainer.compute_loss, **options):
+            seen.append(dict(inputs))
+            return plain(self, model, inputs, **options)
+
+        monkeypatch.setattr(trainer, "compute_loss", spy)
+    return seen
+
+
+def test_sft_tunes_on_the_completion_alone_and_other_commands_load_the_model(train, pupil, batches, tmp_path):
+    results = train("sft", temperature=0.01, lora=True, limit=1)
+    text = "<difficulty> easy </difficulty>\n<plan>\nAdd\n</plan>\n<think>\nIt is 1.\n</think>\n\nThe answer is \\boxed{1}."
+    (ids,), (labels,) = batches[0]["input_ids"], batches[0]["labels"]
+    assert TOKENIZER.decode(ids[labels != -100]) == text + "<|end|>"
+    assert TOKENIZER.decode(ids[labels == -100]).endswith("<|end|>\n<|start|>assistant\n")
+    assert moved(pupil, results["model"]) > 1e-5
+    assert [line["step"] for line in read_jsonl(tmp_path / "out/stages/sft/log.jsonl")] == [1, 2]
+    traces = probekit.generate("builtin", model=results["model"], out=tmp_path / "t.jsonl", limit=1, max_new_tokens=2)
+    assert len(probekit.extract(traces, model=results["model"], out=tmp_path / "s.zarr").traces) == 8
+    assert "<td>sft</td>" in probekit.report(tmp_path / "out").read_text()
+
+
+def test_a_teacher_writes_the_plans_and_a_leaked_answer_is_cut(train, pupil):
+    with scripted(lambda prompt: "\\boxed{1}" if "10" in prompt else "1. Look.\n2. It is \\boxed{1}") as server:
+        results = train("sft", teacher=pupil, teacher_server=server.url, parts="plan", max_steps=1)
+    assert {(each["completion"][:24], each["labelled_by"]) for each in data(results, "sft")} == {
+        ("<plan>\n1. Look.\n</plan>\n", pupil)
+    }
+    assert "1 of 16 problems gave no example" in results["notes"][0]
+
+
+@pytest.mark.parametrize("opening", ["{{ '<think>\\n' }}", "\n"])
+def test_a_tuned_models_template_opens_no_thinking_for_it(opening):
+    tokenizer = writing(writing(make_tokenizer(CHAT + opening), "think"), "think")
+    assert render_prompt(tokenizer, "Why?", "Be") == render_prompt(TOKENIZER, "Why?", "Be")
+    assert tokenizer.chat_template.count("Written") <= 1 <= tokenizer.chat_template.count("<think>")
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_a_grpo_step_is_that_of_the_papers_objective(train, pupil, batches, lora):
+    """Forks make the groups ragged, and 3 parts make the last rows filling."""
+    results = train("fork-grpo", samples=6, micro_batch=8, fork_quantile=0.03, kl=0.5, lora=lora, temperature=0.9)
+    plain, terms = reference.load(pupil).requires_grad_(True), []
+    for batch in batches[:3]:
+        for index, advantage in enumerate(batch["advantages"]):
+            prompt, completion = (
+                batch[f"{n}_ids"][index][batch[f"{n}_mask"][index].bool()] for n in ("prompt", "completion")
+            )
+            if len(completion):
+                logits = plain(torch.cat([prompt, completion]).cpu()[None]).logits[0, len(prompt) - 1 : -1] / 0.9
+                logprobs = logits.log_softmax(-1)[range(len(completion)), completion.cpu()]
+                assert batch["ref_per_token_logps"][index, : len(completion)].tolist() == pytest.approx(
+                    logprobs.tolist(), abs=1e-3
+                )
+                terms.append(-float(advantage) * logprobs.mean())
+    first, second = results["stages"][0]["log"]
+    assert 12 < len(terms) < 24 and second["kl"] > 0
+    if not lora:
+        torch.stack(terms).mean().backward()
+        norm = torch.cat([each.grad.flatten() for each in plain.parameters()]).norm()
+        assert first["grad_norm"] == pytest.approx(float(norm), rel=1e-3)
+
+
+def test_a_resumed_run_equals_an_unbroken_one_and_loads_no_pickle(train, tmp_path, monkeypatch):
+    whole = train("grpo", max_steps=4, out=tmp_path / "whole")
+    train("grpo", max_steps=2)
+    (tmp_path / "out/stages/grpo/checkpoints/checkpoint-3").mkdir()  # as a kill leaves one
+    monkeypatch.setattr(torch, "load", lambda *_, **__: pytest.fail("a pickle was loaded"))
+    resumed = train("grpo", max_steps=4)
+    assert moved(whole["model"], resumed["model"]) < 1e-4
+    assert [step["reward"] for step in resumed["stages"][0]["log"]] == [
+        step["reward"] for step in whole["stages"][0]["log"]
+    ]
+    assert train("grpo", max_steps=4) == resumed
+    for options, cause in (({"max_steps": 3}, "already taken 4"), ({"seed": 1}, "seed 0 there, 1 here")):
+        with pytest.raises(ProbekitError, match=cause):
+            train("grpo", **options)
+
+
+def test_a_lora_adapter_can_be_the_start_and_a_lora_run_resumes(train, tmp_path):
+    whole = train("sft", baseline=True, lora=True, max_steps=3, out=tmp_path / "whole")
+    train("sft", baseline=True, lora=True, max_steps=1)
+    assert moved(whole["model"], train("sft", baseline=True, lora=True, max_steps=3)["model"]) < 1e-5
+    adapter = tmp_path / "out/stages/sft/checkpoints/checkpoint-3"
+    results = train("grpo", model=adapter, out=tmp_path / "next", max_steps=1, learning_rate=1e-9)
+    assert moved(whole["model"], results["model"]) < 1e-5
+    assert results["stages"][0]["log"][0]["kl"] < 1e-6
+
+
+@pytest.mark.parametrize("baseline", [False, True])
+def test_star_learns_from_its_own_right_answers(train, baseline):
+    results = train("meta-star", iterations=2, baseline=baseline, max_steps=1)
+    for example in data(results, "round-1"):
+        assert "\\boxed{1}" in example["completion"]
+        assert example["completion"].startswith("<difficulty>") != baseline
+    assert len(results["stages"]) == 2 if baseline else "Round 2 had no example" in results["notes"][-1]
+
+
+def test_mersl_alternates_its_levels_and_then_trains_three_roles(train):
+    cold, plan, correct = train("mersl", learning_rate=1e-5)["stages"]
+
+    def roles(step):
+        return {name.removeprefix("reward/") for name in step if name.startswith("reward/")}
+
+    assert (cold["steps"], list(map(roles, plan["log"]))) == (2, [{"planner"}, {"solver"}])
+    assert set.union(*map(roles, correct["log"])) == {"solver", "verifier", "corrector"}
+    assert all(step["grad_norm"] > 0 for step in (*plan["log"], *correct["log"]))
+
+
+@pytest.mark.parametrize("baseline", [False, True])
+def test_pam_sft_keeps_right_responses_that_follow_the_block(train, baseline):
+    for example in data(train("pam-sft", baseline=baseline, max_steps=1), "pam-sft"):
+        assert example["completion"].endswith("\\boxed{1}")
+        assert example["completion"].startswith("<meta_cognition>\n[Task] a") != baseline
+
+
+@pytest.fixture
+def requests(tmp_path):
+    return write_jsonl(tmp_path / "requests.jsonl", [{"prompt": f"Pick {n}"} for n in range(10, 18)])
+
+
+def test_pam_dpo_prefers_what_the_judge_scores_highest(train, pupil, requests, batches):
+    with scripted(lambda prompt: f"Score: {5 if 'boxed{2}' in prompt else 1}") as server:
+        results = train("pam-dpo", requests, baseline=True, judge=pupil, judge_server=server.url)
+    texts = [
+        TOKENIZER.decode(ids[mask.bool()])
+        for ids, mask in zip(batches[0]["input_ids"], batches[0]["completion_mask"], strict=True)
+    ]
+    assert ["boxed{2}<|end|>" in text and "Pick" not in text for text in texts] == [True, True, False, False]
+    assert results["stages"][0]["log"][0]["loss"] == pytest.approx(0.6931, abs=1e-3)
+
+
+def test_pam_grpo_mixes_references_with_a_reward_model_and_fine_scores(train, pupil, picks, requests, tmp_path):
+    torch.manual_seed(0)
+    AutoModelForSequenceClassification.from_pretrained(pupil, num_labels=1).save_pretrained(tmp_path / "reward")
+    TOKENIZER.save_pretrained(tmp_path / "reward")
+    chat = write_jsonl(tmp_path / "chat.jsonl", [{"prompt": f"Say {n}"} for n in range(2)])
+    with scripted(lambda prompt: "No idea" if "Say 0" in prompt else "Score: 3") as server:
+        judging = {"judge": pupil, "judge_server": server.url, "fine_grained": True, "fine_weight": 8}
+        results = train(
+            "pam-grpo",
+            [picks, chat],
+            reward_model=tmp_path / "reward",
+            limit=2,
+            step_problems=4,
+            max_steps=1,
+            **judging,
+        )
+    (step,) = results["stages"][0]["log"]
+    assert (step["unscored"], step["grad_norm"] > 0) == (0.25, True)
+    assert 3 < step["reward"] < 5.5
+    assert "prompted for its block" in results["notes"][0]
+
+
+def test_adaptive_labels_by_replies_without_thinking(train):
+    results = train("adaptive")
+    kinds = {
+        ("conciseness" in each["completion"], "<think>\n\n</think>" in each["completion"])
+        for each in data(results, "cold-start")
+    }
+    assert kinds == {(True, True), (False, False)}
+    assert [stage["steps"] for stage in results["stages"]] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "options", "cause"),
+    [
+        ("grpo", {}, "needs a reference answer"),
+        ("sft", {}, "needs a worked solution"),
+        ("pam-dpo", {}, "or give --reward-model or --judge"),
+        ("grpo", {"forks": 3}, "--forks is for fork-grpo"),
+        ("fork-grpo", {"fork_signal": "probe"}, "go together"),
+        ("pam-grpo", {"reward_model": "MODEL"}, "no sequence classifier"),
+    ],
+)
+def test_bad_input_is_refused_before_the_weights_load(
+    train, pupil, requests, no_weights, tmp_path, recipe, options, cause
+):
+    no_weights()
+    with pytest.raises(ProbekitError, match=cause):
+        train(recipe, requests, **{name: pupil if value == "MODEL" else value for name, value in options.items()})
+    assert not (tmp_path / "out").exists()
+
+
+@pytest.mark.slow
+def test_two_processes_share_the_work_and_end_where_one_does(train, pupil, picks, prompts, tmp_path):
+    options = {
+        "model": pupil,
+        "templates": prompts,
+        "prompt-template": "{question}",
+        "max-steps": 2,
+        "step-problems": 4,
+    }
+    options |= {"samples": 4, "max-new-tokens": 64, "learning-rate": 1e-4, "device": "cpu", "dtype": "float32"}
+    flags = [str(each) for name, value in options.items() for each in (f"--{name}", value)]
+    launch = [
+        sys.executable,
+        "-m",
+        "accelerate.commands.launch",
+        "--multi_gpu",
+        "--num_processes",
+        "2",
+        "-m",
+        "probekit",
+    ]
+    subprocess.run([*launch, "train", "adaptive", picks, "--out", tmp_path / "two", *flags], check=True, timeout=600)
+    one = train("adaptive", step_problems=4, learning_rate=1e-4, device="cpu")
+    assert moved(one["model"], tmp_path / "two/model") < 0.2 * moved(one["model"], pupil)
+
+
+def test_the_frozen_results_still_give_a_report(tmp_path):
+    folder = copytree(Path(__file__).parents[1] / "frozen/train-v1", tmp_path / "train")
+    assert "reward/solution" in probekit.report(folder).read_text()

@@ -1,0 +1,77 @@
+"""Against values worked out by hand from the papers' formulas."""
+
+import numpy as np
+import pytest
+
+from probekit.training import rewards
+from probekit.training.forks import first_below, score_drops
+
+PLANNED = "<difficulty> Medium </difficulty>\n<plan>Add.</plan>"
+MEDIUM = frozenset(["medium"])
+
+
+def test_advantages_are_normalised_within_groups_of_any_size():
+    found = rewards.advantages([1, 5, 0, 0, 0, 5, 7], "abaaabc")  # a: mean 0.25, deviation 0.5
+    assert found == pytest.approx([1.5, 0, -0.5, -0.5, -0.5, 0, 0], abs=1e-3)
+
+
+def test_consistency_counts_equivalent_answers_and_no_missing_ones():
+    assert rewards.consistency_reward(["0.5", "\\frac{1}{2}", "3", None, None, None, "1/2", "3"]) == 3 / 8
+    assert rewards.consistency_reward([None, None]) == 0
+
+
+@pytest.mark.parametrize(
+    ("directive", "levels", "expected"),
+    [
+        (PLANNED, MEDIUM, 0.75 + 0.2 + 0.5),
+        (PLANNED, frozenset(["hard"]), 0.75 + 0.5),
+        (PLANNED + "\\boxed{1}", MEDIUM, 0.75 + 0.2 - 1),
+        ("It is medium.", MEDIUM, 0.75),
+    ],
+)
+def test_the_meta_level_reward(directive, levels, expected):
+    assert rewards.meta_reward(directive, ["1", "1", "1", "2"], levels) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("right", "level", "text", "expected"),
+    [
+        (True, "easy", "<think>a</think>b", 1 - 0.1 + 0.1),
+        (True, "medium", "b", 1 - 0.05),
+        (False, "hard", "<think>a", -0.1),
+        (True, None, "</think><think>", 1 - 0.1),
+    ],
+)
+def test_the_object_level_reward(right, level, text, expected):
+    assert rewards.object_reward(right, level, 512, text) == pytest.approx(expected)
+
+
+def test_the_monitors_rewards():
+    table = [rewards.localisation_reward(said, right) for said in (True, False, None) for right in (True, False)]
+    assert table == [1, -1, -1, 1, -1, -1]
+    assert [rewards.gain_reward(right, [True, True, True, False]) for right in (False, True)] == [0.75, -0.25]
+
+
+def test_seeds_are_wrong_solutions_first_and_reports_are_those_that_find_an_error():
+    def picks(function, *arguments):
+        return {frozenset(function(*arguments, 2, np.random.default_rng(seed))) for seed in range(40)}
+
+    assert picks(rewards.priority_seeds, [False, True, False, False]) == set(map(frozenset, [(0, 2), (0, 3), (2, 3)]))
+    assert picks(rewards.priority_seeds, [True, False, True]) == set(map(frozenset, [(0, 1), (1, 2)]))
+    assert picks(rewards.reliable_reports, [True, False, None], False) == {frozenset([1])}
+    assert picks(rewards.reliable_reports, [True, None], True) == {frozenset()}
+
+
+def test_paper_twos_labels_and_rewards():
+    labels = [rewards.adaptive_label([True] * count + [False] * (4 - count)) for count in (1, 2)]
+    assert labels == ["correctness", "conciseness"]
+    table = [rewards.adaptive_reward(*case) for case in ((True, False), (True, True), (False, True), (False, False))]
+    assert table == [1, 0.5, -0.5, -1]
+    assert rewards.combined_reward(2.5, [5, 3], 2) == 4
+
+
+def test_forks_go_to_the_first_doubtful_places():
+    sites = [{1: 9.0, 2: 3.0, 3: 1.0, 4: 2.0}, {1: 8.0}]
+    assert first_below(sites, 3, 0.5, 2) == [[2, 3], []]
+    assert first_below(sites, None, 0.25, 1) == [[3], []]
+    assert score_drops([0.5, 0.5, 0.75, 0.75, 0.75, 0.25, 0.25, 0.5]) == {3: -0.5}
