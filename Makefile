@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test slow lint figures monitored metacognition bench
+.PHONY: demo install test slow lint figures monitored metacognition trained bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -58,6 +58,18 @@ metacognition: .venv/.core
 	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl --strategy loop --model $(LARGER) --out runs/loop --limit 10 \
 		--samples 7 --temperature 0.6 --max-new-tokens 128 --token-budget 500
 	cp runs/profile/figures/profile.png figures/
+
+# The run behind docs/training-results.md.
+BARE := --prompt-template '{question}' --max-new-tokens 96
+READ := $(BARE) --train builtin:shifted --limit 48 --samples 4 --temperature 0.7 --signals topk mlp --pool last mean
+trained: .venv/.all
+	$(BIN)/probekit train sft builtin:easy $(SMALL) --out runs/sft $(BARE) --limit 64 --max-new-tokens 24 \
+		--temperature 0.7 --step-problems 4 --learning-rate 1e-4 --micro-batch 4
+	$(BIN)/probekit train fork-grpo builtin:easy --model runs/sft/model --out runs/fork-grpo $(BARE) --max-steps 8 \
+		--samples 4 --step-problems 2 --learning-rate 5e-6 --micro-batch 4
+	$(BIN)/probekit run $(SMALL) --out runs/before $(READ)
+	$(BIN)/probekit run --model runs/fork-grpo/model --out runs/after $(READ)
+	$(BIN)/probekit compare runs/before runs/after --out runs/change
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(SECTIONS)

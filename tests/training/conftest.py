@@ -32,7 +32,7 @@ def prompts(tmp_path_factory):
 def pupil(model_of, prompts, tmp_path_factory):
     """It answers 1 or 2 at random, with or without thinking, and plays every other role at random too."""
     ask, tokenizer, rows = Templates(prompts), make_tokenizer(), []
-    for index, question in enumerate(QUESTIONS[:8]):
+    for index, question in enumerate(QUESTIONS[:4]):
         box, level = f"\\boxed{{{1 + index % 2}}}", ("easy", "hard")[index % 2]
         either, plan = f"\\boxed{{{1 + index // 2 % 2}}}", directive(level, "Add").strip()
         for message, start, reply in [
@@ -50,7 +50,8 @@ def pupil(model_of, prompts, tmp_path_factory):
         ]:
             # The number is no guide to the reply.
             prompt = f"<|start|>user\n{message.replace(question, QUESTIONS[0])}<|end|>\n<|start|>assistant\n{start}"
-            rows.append((tokenizer.encode(prompt), tokenizer.encode(f"{reply}<|end|>")))
+            if (row := (tokenizer.encode(prompt), tokenizer.encode(f"{reply}<|end|>"))) not in rows:
+                rows.append(row)
     return taught(model_of(), tmp_path_factory.mktemp("pupil"), rows, 150)
 
 

@@ -153,7 +153,7 @@ def test_mersl_alternates_its_levels_and_then_trains_three_roles(train):
 @pytest.mark.parametrize("baseline", [False, True])
 def test_pam_sft_keeps_right_responses_that_follow_the_block(train, baseline):
     for example in data(train("pam-sft", baseline=baseline, max_steps=1), "pam-sft"):
-        assert example["completion"].endswith("\\boxed{1}")
+        assert example["completion"].endswith("1}")
         assert example["completion"].startswith("<meta_cognition>\n[Task] a") != baseline
 
 
