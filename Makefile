@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo install test slow lint figures monitored metacognition trained bench
+.PHONY: demo install test slow lint figures monitored metacognition trained notebooks bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -70,6 +70,10 @@ trained: .venv/.all
 	$(BIN)/probekit run $(SMALL) --out runs/before $(READ)
 	$(BIN)/probekit run --model runs/fork-grpo/model --out runs/after $(READ)
 	$(BIN)/probekit compare runs/before runs/after --out runs/change
+
+notebooks: .venv/.all
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter-nbconvert --execute --inplace --coalesce-streams \
+		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(SECTIONS)

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from probekit.commands.grade import grade
     from probekit.commands.info import info
     from probekit.commands.monitor import monitor
+    from probekit.commands.plot import plot
     from probekit.commands.probe import probe
     from probekit.commands.report import report
     from probekit.commands.run import run
@@ -27,11 +28,14 @@ if TYPE_CHECKING:
     from probekit.commands.templates import templates
     from probekit.commands.train import train
     from probekit.commands.verify import verify
+    from probekit.models.extensions import register_architecture, register_signal
+    from probekit.probing.estimator import LinearProbe
     from probekit.probing.saved import load_probe
     from probekit.store.reader import open_store
 
 __version__ = "0.1.0"
 __all__ = [
+    "LinearProbe",
     "ProbekitError",
     "compare",
     "demo",
@@ -43,7 +47,10 @@ __all__ = [
     "load_probe",
     "monitor",
     "open_store",
+    "plot",
     "probe",
+    "register_architecture",
+    "register_signal",
     "report",
     "run",
     "score",
@@ -54,7 +61,13 @@ __all__ = [
 ]
 _NAMES = [*__all__, "eval"]  # which `from probekit import *` must not put in the place of Python's own
 
-_HOMES = {"load_probe": "probing.saved", "open_store": "store.reader"}
+_HOMES = {
+    "LinearProbe": "probing.estimator",
+    "register_architecture": "models.extensions",
+    "register_signal": "models.extensions",
+    "load_probe": "probing.saved",
+    "open_store": "store.reader",
+}
 
 
 def __getattr__(name: str) -> Any:

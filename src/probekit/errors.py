@@ -1,6 +1,9 @@
 """The one exception that means "the input needs changing", as opposed to a fault in probekit."""
 
+import shlex
+import sys
 from collections.abc import Mapping
+from importlib.metadata import requires
 from typing import Any
 
 
@@ -9,9 +12,11 @@ class ProbekitError(ValueError):
 
 
 def missing_extra(purpose: str, extra: str) -> ProbekitError:
-    return ProbekitError(
-        f"{purpose} needs probekit's '{extra}' extra. In your clone of probekit, run: pip install '.[{extra}]'"
-    )
+    """It names the extra's own packages, since the probekit that pip would find by name is another project."""
+    listed = (line.partition(";") for line in requires("probekit") or ())
+    needs = [need.strip() for need, _, marker in listed if marker.replace('"', "'").strip() == f"extra == '{extra}'"]
+    command = shlex.join([sys.executable, "-m", "pip", "install", *needs])
+    return ProbekitError(f"{purpose} needs the packages of the extra probekit[{extra}]. Install them with: {command}")
 
 
 def differences(there: Mapping[str, Any], here: Mapping[str, Any]) -> str:

@@ -1,7 +1,7 @@
 """The names of the signals, pools, strategies and tests, and the constants in their definitions."""
 
-LAYERED_SIGNALS = ("mlp", "attention", "residual", "neurons")
 SIGNALS = ("topk", "mlp", "attention", "ig", "residual", "neurons")
+UNLAYERED = ("topk", "ig", "confidence", "steps", "text", "token_ids")  # signals and other arrays of a store
 DEFAULT_SIGNALS = ("topk", "mlp", "attention")
 
 VECTOR_POOLS = ("first", "last", "mean", "prompt", "answer", "think")  # one vector for each trace

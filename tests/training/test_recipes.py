@@ -52,7 +52,8 @@ def batches(monkeypatch):
 
 def test_sft_tunes_on_the_completion_alone_and_other_commands_load_the_model(train, pupil, batches, tmp_path):
     results = train("sft", temperature=0.01, lora=True, limit=1)
-    text = "<difficulty> easy </difficulty>\n<plan>\nAdd\n</plan>\n<think>\nIt is 1.\n</think>\n\nThe answer is \\boxed{1}."
+    text = "<difficulty> easy </difficulty>\n<plan>\nAdd\n</plan>\n"
+    text += "<think>\nIt is 1.\n</think>\n\nThe answer is \\boxed{1}."
     (ids,), (labels,) = batches[0]["input_ids"], batches[0]["labels"]
     assert TOKENIZER.decode(ids[labels != -100]) == text + "<|end|>"
     assert TOKENIZER.decode(ids[labels == -100]).endswith("<|end|>\n<|start|>assistant\n")

@@ -27,6 +27,8 @@ def compare_runs(folders: Mapping[str, Path], seed: int) -> dict[str, Any]:
     """Each later run minus the first. The runs' traces may differ: what is paired is the problems."""
     runs = {name: _read(folder) for name, folder in folders.items()}
     reference, *others = runs
+    if len({str(run.results.get("label")) for run in runs.values()}) > 1:
+        raise ProbekitError("These runs probed different labels, so their figures do not compare. Give runs of one.")
     comparisons = [
         {
             "run": name,
@@ -40,13 +42,15 @@ def compare_runs(folders: Mapping[str, Path], seed: int) -> dict[str, Any]:
     described = [
         {"name": name, "model": run.results["model"], "selected": run.results["selected"]} for name, run in runs.items()
     ]
-    return {"runs": described, "comparisons": comparisons}
+    return {"runs": described, "comparisons": comparisons, "label": runs[reference].results.get("label")}
 
 
 def _read(folder: Path) -> _Run:
     results = read_results(folder)
     if results["kind"] != PROBE:
-        raise ProbekitError(f"{folder} holds a comparison. Give folders that `probekit probe` or `run` wrote.")
+        raise ProbekitError(
+            f"{folder} holds a comparison or a test. Give folders that `probekit probe` or `run` wrote."
+        )
     features = [Feature(row["signal"], row["layer"], row["pool"]) for row in results["features"]]
     return _Run(results, read_predictions(folder), dict(zip(features, read_arrays(folder)["margins"], strict=True)))
 

@@ -44,6 +44,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         say("Interrupted." + (" Finished work is kept: run the same command to resume." if name != "monitor" else ""))
         return 130
+    if name == "train" and os.environ.get("RANK", "0") != "0":  # one of several processes prints for all
+        return 0
     if values.get("dry_run"):
         say("Dry run: nothing was written.")
         as_json = True

@@ -1,12 +1,10 @@
 """What each command prints when it ends."""
 
-from collections.abc import Sequence
 from typing import Any
 
 from probekit.console import printable
-from probekit.reporting.paper_tables import eval_lines, loop_lines
-from probekit.reporting.training import train_lines
-from probekit.reporting.wording import comparison_lines, results_lines, solve_lines
+from probekit.reporting.summary import Results
+from probekit.store.summary import store_facts
 
 
 def summarise(command: str, result: Any) -> str:
@@ -16,44 +14,15 @@ def summarise(command: str, result: Any) -> str:
         lines = _store_lines(result)
     elif command == "verify":
         lines = _health_lines(result)
-    elif command == "compare":
-        lines = comparison_lines(result)
-    elif command == "solve":
-        lines = loop_lines(result) if "loop" in result else solve_lines(result)
-    elif command == "train":
-        lines = train_lines(result)
-    elif command == "eval":
-        lines = eval_lines(result)
-    elif command in ("probe", "run", "demo"):
-        lines = results_lines(result)
+    elif isinstance(result, Results):
+        lines = result._lines()
     else:
         lines = [str(result)]
     return printable("\n".join(lines))
 
 
 def _store_lines(store: dict[str, Any]) -> list[str]:
-    rows = {
-        "model": f"{store['model']} ({store['dtype']}, weights {store['weights']})",
-        "traces": f"{store['traces']:,} of {store['problems']:,} problems, {store['response_tokens']:,} tokens",
-        "labels": ", ".join(
-            f"{store[key]:,} {key.replace('_', ' ')}" for key in ("right", "wrong", "cut_off", "unlabelled")
-        ),
-        "size": f"{store['bytes'] / 1e6:,.1f} MB, format version {store['format_version']}",
-    }
-    if store["pending_traces"]:
-        rows["traces"] += f" ({store['pending_traces']:,} more are not extracted yet)"
-    lines = [f"{name:<10} {text}" for name, text in rows.items()]
-    for key, remark in (("signals", ""), ("unfinished_signals", " (unfinished: run extract again)")):
-        grids = [(signal, grid) for signal, first in store[key].items() for grid in (first, *first.get("also", ()))]
-        for signal, grid in grids:
-            layers = f"layers {_ranges(grid['layers'])}; " if grid["layers"] else ""
-            held = (
-                f"pools {' '.join(grid['pools'])}"
-                if grid["pools"]
-                else "{target} span, {steps} steps".format(**store["ig"])
-            )
-            lines.append(f"{signal:<10} {layers}{held}{remark}")
-    return lines
+    return [f"{name:<10} {text}" for name, text in store_facts(store)]
 
 
 def _health_lines(health: dict[str, Any]) -> list[str]:
@@ -72,8 +41,3 @@ def _health_lines(health: dict[str, Any]) -> list[str]:
     if unfinished := health["unfinished_parts"]:
         lines.append(f"Unfinished, and safe to delete if no job is running: {' '.join(unfinished)}")
     return lines
-
-
-def _ranges(layers: Sequence[int]) -> str:
-    contiguous = len(layers) > 2 and layers[-1] - layers[0] == len(layers) - 1
-    return f"{layers[0]}-{layers[-1]}" if contiguous else " ".join(map(str, layers))

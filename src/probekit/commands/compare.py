@@ -9,6 +9,7 @@ from probekit.commands.schema import command
 from probekit.data.sets import set_names
 from probekit.errors import ProbekitError
 from probekit.probing.results import COMPARISON, earlier_results, write_results, writing_results
+from probekit.reporting.summary import Results
 
 
 @command(CompareOptions)
@@ -25,4 +26,4 @@ def compare(options: CompareOptions) -> dict[str, Any]:
     with writing_results(options.out, COMPARISON):
         results = write_results(options.out, COMPARISON, figures)
     report(options.out)
-    return results
+    return Results(results, options.out)

@@ -38,6 +38,7 @@ from probekit.probing.results import (
     write_results,
     writing_results,
 )
+from probekit.reporting.summary import Results
 from probekit.vocabulary import METACOGNITION_TESTS
 
 _NEED_ANSWERS = ("confidence", "decomposition", "flexibility", "accuracy")
@@ -79,7 +80,7 @@ def eval(options: EvalOptions) -> dict[str, Any]:
             del exams[0]
             gc.collect()  # its weights make room for the next model's
     say(f"Wrote {report(options.out)}")
-    return results
+    return Results(results, options.out)
 
 
 def _ratings(options: EvalOptions, problems: list[Problem]) -> Ratings:

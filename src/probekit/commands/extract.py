@@ -1,27 +1,28 @@
 """`extract`: traces to a store of signals."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 from itertools import product
 from pathlib import Path
 
+from probekit.commands.given import read_given_traces
 from probekit.commands.model import open_workers
 from probekit.commands.options import ExtractOptions
 from probekit.commands.schema import command
 from probekit.data.sets import set_names
 from probekit.data.shards import Shard
-from probekit.data.traces import Trace, read_traces
 from probekit.errors import ProbekitError
 from probekit.extraction.encoding import Encoder
 from probekit.extraction.job import Job
 from probekit.extraction.replay import IgSettings
 from probekit.models.budget import admit, capacity
+from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.models.workers import Workers
 from probekit.store.layout import Feature, resolve_layers
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
-from probekit.vocabulary import LAYERED_SIGNALS
+from probekit.vocabulary import UNLAYERED
 
 
 @command(ExtractOptions)
@@ -67,8 +68,9 @@ def wanted_features(model: Model, options: ExtractOptions) -> set[Feature]:
     signals = set(options.signals)
     if "neurons" in signals and model.architecture.down_projection is None:
         raise ProbekitError(f"{model.name} is a mixture of experts, with no one set of neurons. Use --signals mlp.")
+    definitions(signals)
     layers = resolve_layers(options.layers or range(model.layers), model.layers, model.name)
-    wanted = {Feature(*cell) for cell in product(signals.intersection(LAYERED_SIGNALS), layers, options.pool)}
+    wanted = {Feature(*cell) for cell in product(signals.difference(UNLAYERED), layers, options.pool)}
     if "topk" in signals:
         wanted |= {Feature("topk", None, pool) for pool in (*options.pool, "tokens")}
     if "ig" in signals:
@@ -76,13 +78,3 @@ def wanted_features(model: Model, options: ExtractOptions) -> set[Feature]:
     if options.attention_rows:
         wanted |= {Feature("attention", layer, "rows") for layer in layers}
     return wanted
-
-
-def read_given_traces(options: ExtractOptions) -> Iterator[Trace]:
-    return read_traces(
-        options.traces,
-        limit=options.limit,
-        seed=options.seed,
-        question_column=options.question_column,
-        answer_column=options.answer_column,
-    )

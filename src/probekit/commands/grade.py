@@ -4,12 +4,13 @@ from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
 
+from probekit.commands.given import read_given_traces, require_replaceable
 from probekit.commands.options import GradeOptions
 from probekit.commands.schema import command
 from probekit.console import progress, say, warn
 from probekit.data.grading import grade_traces
 from probekit.data.thinking import CLOSE, OPEN
-from probekit.data.traces import LINE_START, Trace, read_traces
+from probekit.data.traces import Trace
 from probekit.errors import ProbekitError
 from probekit.files import replacing
 
@@ -17,28 +18,9 @@ from probekit.files import replacing
 @command(GradeOptions)
 def grade(options: GradeOptions) -> Path:
     """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
-    source, out = options.traces, options.out
-    if out.suffix.lower() != ".jsonl":
-        raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
-    if options.limit and out.resolve() == source.resolve():
-        raise ProbekitError(f"With --limit, grading {source} in place would lose traces. Give a new --out.")
-    if out.exists() and out.resolve() != source.resolve() and not _is_graded(out):
-        raise ProbekitError(f"{out} exists, and `probekit grade` did not write it. Give a new --out.")
-    traces = read_traces(
-        source,
-        limit=options.limit,
-        seed=options.seed,
-        question_column=options.question_column,
-        answer_column=options.answer_column,
-    )
-    write_graded(grade_traces(traces, grader=options.grader), source, out)
-    return out
-
-
-def _is_graded(path: Path) -> bool:
-    with path.open("rb") as file:
-        line = file.readline()
-    return not line or (line.startswith(LINE_START) and b'"correct": ' in line)
+    require_replaceable(options, options.out, "grade", "correct")
+    write_graded(grade_traces(read_given_traces(options), grader=options.grader), options.traces, options.out)
+    return options.out
 
 
 def write_graded(traces: Iterable[Trace], source: Path, out: Path) -> None:

@@ -49,7 +49,7 @@ def monitor(options: MonitorOptions) -> "Monitor | dict[str, int]":
 class Monitor:
     def __init__(self, options: MonitorOptions) -> None:
         self.traces: list[Event] = []
-        self._options, self._probe = options, load_live_probe(options.probe)
+        self._options, self._probe = options, load_live_probe(options.probe, of_correctness=False)
         self._sensor, self._warned = Sensor(self._probe), False
         self._unread: deque[Event] = deque()
         self._events: Iterator[Event] | None = None

@@ -8,14 +8,13 @@ from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
 
-from probekit.commands.extract import extract_with, read_given_traces
+from probekit.commands.extract import extract_with
+from probekit.commands.given import read_given_traces, require_replaceable
 from probekit.commands.model import open_workers
 from probekit.commands.options import ExtractOptions, ScoreOptions
 from probekit.commands.schema import command
 from probekit.console import say, warn
 from probekit.data.problems import digest
-from probekit.data.traces import LINE_START
-from probekit.errors import ProbekitError
 from probekit.files import exclusive, replacing
 from probekit.monitoring.checks import require_same_setup, require_same_weights
 from probekit.probing.reach import is_far
@@ -31,7 +30,7 @@ def score(options: ScoreOptions) -> Path | dict[str, int]:
     returns its estimate.
     """
     probe, out = load_probe(options.probe), options.out
-    _require_replaceable(options)
+    require_replaceable(options, out, "score", "scored_by")
     extraction = _extraction(options, probe)
     next(read_given_traces(extraction))
     with open_workers(options) as workers, ExitStack() as held:
@@ -50,20 +49,6 @@ def score(options: ScoreOptions) -> Path | dict[str, int]:
         _write(extraction, probe, store, out)
         shutil.rmtree(scratch)
     return out
-
-
-def _require_replaceable(options: ScoreOptions) -> None:
-    source, out = options.traces, options.out
-    if out.suffix.lower() != ".jsonl":
-        raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
-    if out.resolve() == source.resolve():
-        if options.limit:
-            raise ProbekitError(f"With --limit, scoring {source} in place would lose traces. Give a new --out.")
-    elif out.exists():
-        with out.open("rb") as file:
-            line = file.readline()
-        if line and not (line.startswith(LINE_START) and b'"scored_by": ' in line):
-            raise ProbekitError(f"{out} exists, and `probekit score` did not write it. Give a new --out.")
 
 
 def _extraction(options: ScoreOptions, probe: Probe) -> ExtractOptions:
@@ -85,6 +70,7 @@ def _write(extraction: ExtractOptions, probe: Probe, store: Store, out: Path) ->
     features = store.features(probe.signal, probe.layer, probe.pool)
     scores = dict(zip(store.traces["id"], probe.predict_proba(features)[:, 1].tolist(), strict=True))
     scored_by = {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool}
+    scored_by |= {"label": probe.label} if probe.label else {}
     missing = 0
     with replacing(out) as file:
         for trace in read_given_traces(extraction):

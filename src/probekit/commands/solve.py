@@ -34,6 +34,7 @@ from probekit.probing.results import (
     write_results,
     writing_results,
 )
+from probekit.reporting.summary import Results
 from probekit.vocabulary import LOOP, PROBE_STRATEGIES, STRATEGIES
 
 
@@ -52,7 +53,7 @@ def solve(options: SolveOptions) -> dict[str, Any]:
     with writing_results(options.out, SOLVE):
         results = job.run()
     say(f"Wrote {report(options.out)}")
-    return results
+    return Results(results, options.out)
 
 
 class _Job:

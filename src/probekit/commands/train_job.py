@@ -41,6 +41,7 @@ from probekit.probing.results import (
     write_results,
     writing_results,
 )
+from probekit.reporting.summary import Results
 from probekit.training.course import Course
 from probekit.training.forks import Forking
 from probekit.training.recipes import RECIPES, Choices
@@ -130,7 +131,12 @@ class TrainJob:
             for note in self._notes:
                 course.note(note)
             RECIPES[options.recipe](course, self._choices())
-            figures = {"probekit": probekit.__version__, "recipe": options.recipe, "started_from": options.model}
+            figures: dict[str, Any] = {
+                "kind": TRAIN,
+                "probekit": probekit.__version__,
+                "recipe": options.recipe,
+                "started_from": options.model,
+            }
             figures |= {"model": str(options.out / MODEL), "problems": len(course.problems), "notes": course.notes}
             figures |= {"settings": asdict(course.settings), "options": recipe, "stages": course.stages}
             if main:
@@ -139,7 +145,7 @@ class TrainJob:
                 figures = write_results(options.out, TRAIN, figures)
                 say(f"Wrote {report(options.out)}")
         self._processes.wait_for_everyone()
-        return figures
+        return Results(figures, options.out)
 
     def _read(self) -> tuple[list[Problem], dict[str, Rating]]:
         """The problems that the recipe can use, each once."""

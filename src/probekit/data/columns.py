@@ -1,6 +1,7 @@
 """What the columns of a row mean: their usual names, and the forms that their values take."""
 
 import ast
+import json
 import re
 from collections.abc import Iterable
 from string import ascii_uppercase
@@ -64,7 +65,7 @@ class Columns:
         """A list, which a CSV file holds as text."""
         if isinstance(value, str):
             try:
-                value = ast.literal_eval(value.strip()) if value.strip() else None
+                value = _literal(value.strip()) if value.strip() else None
             except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 raise self.row.error(f"{name} must be a list in brackets, not {value!r:.40}.") from None
         if value is not None and not isinstance(value, list):
@@ -80,9 +81,17 @@ class Columns:
         return {f"source_{name}" if name in clashes else name: cell for name, cell in self.rest.items()}
 
 
+def _literal(text: str) -> Any:
+    """As `json.dumps` or as pandas writes it."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return ast.literal_eval(text)
+
+
 def headings(question_column: str | None) -> tuple[str, ...]:
     """The names by which a header line is told from a title."""
-    return (*QUESTION, *ANSWER, question_column or "question")
+    return (*QUESTION, *ANSWER, "messages", question_column or "question")
 
 
 def is_chat(value: Any) -> bool:

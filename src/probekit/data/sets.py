@@ -7,6 +7,7 @@ from pathlib import Path
 from probekit.console import warn
 from probekit.data.answers import final_reference
 from probekit.data.builtin import builtin_problems
+from probekit.data.chats import plain_rows
 from probekit.data.columns import Columns, headings, take_problem
 from probekit.data.hub import NAMED, hub_rows
 from probekit.data.problems import Problem, question_hash, sample_ids
@@ -33,7 +34,7 @@ def load_problems(
     if name.lower() == "builtin":
         problems = builtin_problems(split or "train")
     else:
-        problems = _distinct(_rows(source, question_column), question_column, answer_column)
+        problems = _distinct(plain_rows(_rows(source, question_column), "solution"), question_column, answer_column)
     if not problems:
         raise ProbekitError(f"{source} holds no problems. Each needs at least a question.")
     return sampled(problems, limit, seed)

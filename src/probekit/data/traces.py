@@ -8,7 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from probekit.console import warn
+from probekit.data.chats import plain_rows
 from probekit.data.columns import QUESTION, Columns, headings, is_chat, take_problem
+from probekit.data.labels import TRUTH
 from probekit.data.problems import digest, question_hash, sample_ids
 from probekit.data.tables import Row, read_rows
 from probekit.data.thinking import BLOCK, OPEN, Thinking, find_thinking, full_response, opens_thinking
@@ -22,7 +24,6 @@ _RESPONSE = (
     *("model_output", "generated_text", "output", "outputs", "solution"),
 )
 _LABEL = ("correct", "is_correct", "correctness")
-_LABELS = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,11 @@ class Trace:
 FIELDS = ("format_version", *(item.name for item in fields(Trace) if item.name != "extra"))
 
 
+def require_jsonl(out: Path) -> None:
+    if out.suffix.lower() != ".jsonl":
+        raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
+
+
 def read_traces(
     path: Path,
     *,
@@ -96,11 +102,12 @@ def read_traces(
     seed: int = 0,
     question_column: str | None = None,
     answer_column: str | None = None,
+    requests: Path | None = None,
 ) -> Iterator[Trace]:
     """Stream a file's traces in order. `limit` samples problems, with all their traces, in a first pass."""
 
     def read() -> Iterator[tuple[Row, Trace]]:
-        for row in read_rows(Path(path), headings(question_column)):
+        for row in plain_rows(read_rows(Path(path), headings(question_column)), "response", requests):
             for columns in _samples(row, answer_column):
                 yield row, _trace(columns, question_column, answer_column)
 
@@ -196,11 +203,11 @@ def _trace(columns: Columns, question_column: str | None, answer_column: str | N
 def _label(columns: Columns) -> bool | None:
     value = columns.take(*_LABEL)
     word = "" if value is None else str(value).strip().lower()
-    if word and word not in _LABELS:
+    if word and word not in TRUTH:
         raise columns.row.error(
             f"the label {value!r:.40} is not true/false, 1/0 or yes/no. Correct it, or leave it empty."
         )
-    return _LABELS.get(word)
+    return TRUTH.get(word)
 
 
 def _token_ids(columns: Columns, name: str) -> list[int] | None:

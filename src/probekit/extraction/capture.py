@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from probekit.models.attention import AttentionCall
-from probekit.models.backends import SITES, Tap
+from probekit.models.backends import Tap, sites
 from probekit.models.devices import Constant
 from probekit.models.model import Model
 from probekit.models.packing import Packing
@@ -33,7 +33,7 @@ class Capture:
         self._rows: list[Tensor] = []
         self._top_ids: list[Tensor] = []
         self._gpus: set[torch.device] = set()
-        for signal in plan.keys() & SITES:
+        for signal in plan.keys() & sites():
             self._poolers[signal] = Pooler(
                 [
                     {pool: slots[trace.positions(pool)] for pool in self._pools(signal)}
@@ -48,7 +48,7 @@ class Capture:
         """Queue the pass and the copies of its results. The host never waits for a GPU in here."""
         taps = [
             Tap(layer, signal, partial(self._keep, signal))
-            for layer, signal in product(range(self._model.layers), SITES)
+            for layer, signal in product(range(self._model.layers), sites())
             if signal in self._plan and layer in self._plan[signal].layers
         ]
         self._model.backend.run(self._forward, taps)

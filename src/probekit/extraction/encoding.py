@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from probekit.data.columns import is_chat
 from probekit.data.prompts import user_message
 from probekit.data.thinking import find_thinking, full_response, opens_thinking
 from probekit.data.traces import Trace
@@ -64,7 +65,8 @@ class Encoder:
             return trace.extra.get("source_prompt") or trace.question
         system = self.system if self.system is not None else trace.extra.get("system")
         message = user_message(trace.question, self.prompt_template or "{question}")
-        return render_prompt(self.model.tokenizer, message, system if isinstance(system, str) and system else None)
+        system, history = system if isinstance(system, str) and system else None, trace.extra.get("history")
+        return render_prompt(self.model.tokenizer, message, system, history if history and is_chat(history) else ())
 
     def _checked(self, ids: list[int], trace: Trace) -> np.ndarray:
         if ids and max(ids) >= self.model.config.vocab_size:

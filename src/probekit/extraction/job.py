@@ -12,6 +12,7 @@ import numpy as np
 from probekit.console import progress, say
 from probekit.data.shards import Shard
 from probekit.data.traces import Trace
+from probekit.errors import ProbekitError
 from probekit.extraction.batching import Item, batches, file_changed, gather
 from probekit.extraction.capture import Capture
 from probekit.extraction.checks import ENOUGH_TOKENS, Checks
@@ -20,6 +21,7 @@ from probekit.extraction.estimate import Tally, estimate
 from probekit.extraction.replay import IgSettings, replay
 from probekit.extraction.survey import Survey
 from probekit.models.budget import Estimate
+from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.models.text import decode
 from probekit.models.workers import Workers
@@ -71,6 +73,11 @@ class Job:
             wanted = wanted | index.standard  # new traces get all that the others have
         has_ig = any(feature.signal == "ig" for feature in wanted) or (index and "ig" in index.settings)
         self._ig_settings = {"ig": asdict(self._ig)} if has_ig else {}
+        self._definitions = definitions(feature.signal for feature in wanted)
+        if index:
+            refuse_differences(root, index.settings, self._definitions)
+        if self._definitions and workers.model.backend_name != "hooks":
+            raise ProbekitError("Your own signals are read by torch's hooks. Leave --backend out.")
         self._survey = survey = Survey(self._encoder, any(feature.pool == "steps" for feature in wanted))
         survey.read(read(), skip_long)
         if index:
@@ -94,7 +101,9 @@ class Job:
         lost_root = bool(index and not index.recipe)
         refuse_differences(self._root, start_store(self._root, recipe, lost_root), settings)
         standard = index.standard if index else ()
-        Labels(self._root).update(self._survey.labels, self._survey.sampling, self._ig_settings, standard)
+        Labels(self._root).update(
+            self._survey.labels, self._survey.sampling, self._ig_settings | self._definitions, standard
+        )
         if self._passes:
             self._replay(settings, opening)
         else:
@@ -139,7 +148,7 @@ class Job:
             for each in self._passes:
                 plan = each.tally.plan
                 task = partial(_replay_batches, self._encoder_for, plan, self._ig)
-                own_settings = settings | (self._ig_settings if "ig" in plan else {})
+                own_settings = settings | (self._ig_settings if "ig" in plan else {}) | definitions(plan)
                 with Writer(self._root, plan, own_settings, len(self._survey.items)) as writer:
                     for records in self._workers.map(task, gather(each.batches, self._read())):
                         writer.add(records)

@@ -9,6 +9,7 @@ from typing import Any
 from probekit.console import progress, say, warn
 from probekit.data.problems import Problem
 from probekit.data.shards import Shard
+from probekit.data.traces import require_jsonl
 from probekit.errors import ProbekitError, differences
 from probekit.files import exclusive
 from probekit.generation.file import TraceFile
@@ -25,8 +26,7 @@ class Job:
     def __init__(
         self, generator: Generator, problems: Sequence[Problem], out: Path, asking: Asking, shard: Shard
     ) -> None:
-        if out.suffix.lower() != ".jsonl":
-            raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
+        require_jsonl(out)
         self._generator, self._out, self._sampling, self._shard = generator, out, asking.sampling, shard
         self._requests = Requests(generator, problems, asking)
         self._settings, self._wanted = self._requests.settings, self._requests.wanted

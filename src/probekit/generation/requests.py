@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
+from probekit.console import warn
+from probekit.data.columns import is_chat
 from probekit.data.problems import Problem, digest
 from probekit.data.prompts import user_message
 from probekit.data.thinking import BLOCK
@@ -38,6 +40,11 @@ class Requests:
         self._checkpoint = checkpoint = generator.checkpoint
         self._prompts: dict[str, tuple[str, Request]] = {}
         for problem in problems:
+            if is_chat(problem.extra.get("history")):
+                raise ProbekitError(
+                    f"The problem that begins {problem.question[:60]!r} ends a longer chat, and probekit samples "
+                    "replies to single messages. Put what it needs into one message, or sample elsewhere and `extract`."
+                )
             message = user_message(problem.question, asking.template)
             text, request = asking.mode.request(checkpoint.tokenizer, message, asking.system)
             ids = request.prompt_ids
@@ -47,6 +54,8 @@ class Requests:
                     f"room to answer in the context of {checkpoint.name} ({checkpoint.context}). Remove or shorten it."
                 )
             self._prompts[problem.problem_id] = text, replace(request, choices=problem.choices)
+        if asking.system is None and any(problem.extra.get("system") for problem in problems):
+            warn("the set's own system messages are not used. Give one for all problems with --system.")
         self.settings = sampling_settings(generator, asking)
         self.wanted = {sample_name(p, sample): (p, sample) for p in problems for sample in range(asking.samples)}
 

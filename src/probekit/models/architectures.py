@@ -8,8 +8,6 @@ without complaint and give wrong values, so an architecture is listed only with 
 from dataclasses import dataclass
 from typing import Any
 
-from probekit.errors import ProbekitError
-
 
 @dataclass(frozen=True)
 class Architecture:
@@ -64,12 +62,3 @@ class Sizes:
         neurons = getattr(config, "moe_intermediate_size", dense) * getattr(config, "num_experts_per_tok", 1)
         block = 5 * hidden + max(3 * neurons, 6 * (heads * dim + keys))
         return cls(hidden, neurons, heads, 2 * config.num_hidden_layers * keys * itemsize, block * itemsize)
-
-
-def architecture_of(model_type: str, name: str) -> Architecture:
-    if model_type not in ARCHITECTURES:
-        raise ProbekitError(
-            f"{name} is a '{model_type}' model, whose signals probekit cannot read. "
-            f"Choose a model of one of these types: {', '.join(ARCHITECTURES)}."
-        )
-    return ARCHITECTURES[model_type]

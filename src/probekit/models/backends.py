@@ -14,6 +14,7 @@ from torch import Tensor
 
 from probekit.errors import ProbekitError, missing_extra
 from probekit.models.architectures import Architecture
+from probekit.models.extensions import OwnSignal, own_signals
 
 
 class Tap(NamedTuple):
@@ -22,7 +23,9 @@ class Tap(NamedTuple):
     read: Callable[[Tensor], None]
 
 
-SITES = ("neurons", "mlp", "residual")  # in the order in which a block reaches them
+def sites() -> list[str]:
+    """The signals that a tap can read. Ours are in the order in which a block reaches them."""
+    return ["neurons", "mlp", "residual", *own_signals()]
 
 
 class Hooks:
@@ -38,11 +41,21 @@ class Hooks:
             forward()
 
     def _module(self, tap: Tap) -> Any:
-        return self._blocks[tap.layer].get_submodule(self._paths[tap.signal])
+        block = self._blocks[tap.layer]
+        if tap.signal in self._paths:
+            return block.get_submodule(self._paths[tap.signal])
+        try:
+            return block.get_submodule(own_signals()[tap.signal].module)
+        except AttributeError as error:
+            names = ", ".join(name for name, _ in block.named_modules() if name)
+            raise ProbekitError(f"The signal {tap.signal} cannot be read: {error}. A block has: {names}.") from None
 
     @staticmethod
     def _show(tap: Tap, _: object, inputs: tuple[Tensor, ...], output: Any) -> None:
-        tap.read(_first(inputs if tap.signal == "neurons" else output))
+        values = _first(inputs if tap.signal == "neurons" else output)
+        if own := own_signals().get(tap.signal):
+            values = _transformed(tap.signal, own, values)
+        tap.read(values)
 
 
 class Nnsight(Hooks):
@@ -94,6 +107,18 @@ def backend_named(name: str) -> type[Hooks]:
     if name != "hooks" and not find_spec(name.replace("-", "_")):
         raise missing_extra(f"--backend {name}", name)
     return {"hooks": Hooks, "nnsight": Nnsight, "transformer-lens": TransformerLens}[name]
+
+
+def _transformed(name: str, signal: OwnSignal, values: Tensor) -> Tensor:
+    """[batch, token, feature]. The transform gets a copy, so it cannot change what the model computes."""
+    rows = values.flatten(0, 1).float().clone() if values.ndim == 3 else None
+    found = signal.transform(rows) if signal.transform and rows is not None else rows
+    if rows is None or not isinstance(found, Tensor) or found.shape[:1] != rows.shape[:1]:
+        raise ProbekitError(
+            f"The signal {name} needs a module whose output is [batch, token, width], and a transform that gives a "
+            "tensor with a row for each of its rows."
+        )
+    return found.reshape(*values.shape[:2], -1)
 
 
 def _first(values: Tensor | tuple[Tensor, ...]) -> Tensor:

@@ -1,5 +1,6 @@
 """A causal language model, as the rest of probekit sees it."""
 
+import copy
 import hashlib
 import json
 from collections.abc import Iterator
@@ -12,12 +13,14 @@ from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
 from probekit.errors import ProbekitError
-from probekit.models.architectures import Sizes, architecture_of
+from probekit.models.architectures import ARCHITECTURES, Sizes
 from probekit.models.attention import IMPLEMENTATION, Attend
 from probekit.models.backends import Hooks, backend_named
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.cpu import use_onednn
 from probekit.models.devices import choose_device, choose_device_map, choose_dtype
+from probekit.models.extensions import architecture_of
+from probekit.models.vetting import vet
 
 
 class Model:
@@ -33,7 +36,8 @@ class Model:
     ) -> None:
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
-        self._backend = backend_named(backend or "hooks")
+        self.backend_name = backend or "hooks"
+        self._backend = backend_named(self.backend_name)
         self.checkpoint = checkpoint = Checkpoint(source, revision) if isinstance(source, str) else source
         self.name, self.revision = checkpoint.name, checkpoint.revision
         self.tokenizer, self.stop_ids = checkpoint.tokenizer, checkpoint.stop_ids
@@ -56,6 +60,10 @@ class Model:
         network = self.checkpoint.load_weights(self.dtype, choose_device_map(self.device, self.weight_bytes))
         network.get_decoder().config._attn_implementation = IMPLEMENTATION
         use_onednn(network)
+        if self.checkpoint.config.model_type not in ARCHITECTURES:
+            trial = copy.copy(self)  # so that a network that fails is never this model's
+            trial.network = network
+            vet(trial)
         return network
 
     @cached_property

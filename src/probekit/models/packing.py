@@ -6,13 +6,16 @@ keys are spread into one right-padded row per trace, where causality hides the p
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
 from probekit.models.attention import Attend, AttentionCall, causal_attention
 from probekit.models.devices import Constant
-from probekit.models.model import Model
+
+if TYPE_CHECKING:
+    from probekit.models.model import Model
 
 
 class Packing:
@@ -38,7 +41,7 @@ class Packing:
         self._spread = Constant(spread.ravel())
         self._collect = Constant(owners * longest + positions)
 
-    def run(self, model: Model, attend: Attend) -> Tensor:
+    def run(self, model: "Model", attend: Attend) -> Tensor:
         """[token, hidden] final states of the packed row. `attend` must end in this packing's own."""
         ids, positions = self._tokens.on(model.input_device)
         return model.hidden(model.embed(ids), positions, attend)[0]

@@ -14,17 +14,20 @@ _TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a jo
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
-def chat_messages(message: str, system: str | None) -> list[dict[str, str]]:
+def chat_messages(message: str, system: str | None, history: Sequence[dict[str, str]] = ()) -> list[dict[str, str]]:
     opening = [] if system is None else [{"role": "system", "content": system}]
-    return [*opening, {"role": "user", "content": message}]
+    return [*opening, *history, {"role": "user", "content": message}]
 
 
-def render_prompt(tokenizer: Any, message: str, system: str | None, **switches: bool) -> str:
+def render_prompt(
+    tokenizer: Any, message: str, system: str | None, history: Sequence[dict[str, str]] = (), **switches: bool
+) -> str:
     """The text that the model continues, special tokens included. `switches` go to the chat template."""
     if not tokenizer.chat_template:
         adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
-        return (tokenizer.bos_token if adds_bos else "") + (f"{system}\n\n" if system else "") + f"{message}\n"
-    messages = chat_messages(message, system)
+        texts = filter(None, [system, *(turn["content"] for turn in history)])
+        return (tokenizer.bos_token if adds_bos else "") + "\n\n".join([*texts, message]) + "\n"
+    messages = chat_messages(message, system, history)
     try:
         template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
         return tokenizer.apply_chat_template(

@@ -7,13 +7,16 @@ import numpy as np
 from probekit.console import warn
 from probekit.data.problems import Problem, question_key
 from probekit.errors import ProbekitError, differences
+from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.probing.results import LIVE_PROBE
 from probekit.probing.saved import Probe, load_probe
 
 
-def load_live_probe(path: Path) -> Probe:
+def load_live_probe(path: Path, of_correctness: bool = True) -> Probe:
     probe = load_probe(path)
+    if probe.label and of_correctness:
+        raise ProbekitError(f"{path} predicts {probe.label['column']}, and this needs a probe of correctness.")
     if probe.signal == "ig":
         other = path.parent / LIVE_PROBE
         remedy = f"Use --probe {other}, the best that can" if other.is_dir() else "Train one on another signal"
@@ -41,6 +44,8 @@ def require_same_setup(probe: Probe, model: Model) -> None:
         raise _another_model(probe, model, "its tokenizer or its number of layers differs")
     if "config" in recipe and (changed := differences(recipe["config"], model.checkpoint.behaviour)):
         raise _another_model(probe, model, f"its config differs: {changed}")
+    if any(recipe.get(name) != definition for name, definition in definitions([probe.signal]).items()):
+        raise ProbekitError(f"The probe was trained on another definition of {probe.signal}. Register that one.")
     if recipe["dtype"] != model.dtype_name:
         warn(f"the probe was trained on {recipe['dtype']} values, and {model.name} runs in {model.dtype_name}.")
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probekit.models.backends import SITES, Tap
+from probekit.models.backends import Tap, sites
 from probekit.models.devices import Constant
 from probekit.probing.reach import SKETCH_COLUMNS
 from probekit.probing.saved import Probe
@@ -39,7 +39,7 @@ class Sensor:
 
     def taps(self, read: Callable[[Tensor], None]) -> list[Tap]:
         probe = self.probe
-        return [Tap(self.layer or 0, probe.signal, read)] if probe and probe.signal in SITES else []
+        return [Tap(self.layer or 0, probe.signal, read)] if probe and probe.signal in sites() else []
 
     def reads_attention(self, layer: int | None) -> bool:
         return self.probe is not None and self.probe.signal == "attention" and layer == self.layer

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
-import torch
 from scipy import sparse
 from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
@@ -12,8 +11,8 @@ from sklearn.preprocessing import StandardScaler
 
 from probekit.probing.crossfit import CONTEXTS, FINAL, Protocol
 from probekit.probing.dataset import TraceSet
-from probekit.probing.solver import fit_logistic
-from probekit.probing.sweep import PENALTIES, Choice, Margins, linear_margins, tie_within_problems
+from probekit.probing.learners import Learner
+from probekit.probing.sweep import PENALTIES, Choice, Margins, applied, tie_within_problems
 from probekit.store.layout import Feature
 from probekit.vocabulary import CHOSEN_COLUMN
 
@@ -25,7 +24,7 @@ Sets = Sequence[TraceSet]  # the training set, then the test sets
 
 
 def fit_baselines(
-    sets: Sets, protocol: Protocol, choice: Choice, seed: int, device: torch.device
+    sets: Sets, protocol: Protocol, choice: Choice, seed: int, learner: Learner
 ) -> dict[str, list[Margins]]:
     questions, responses = zip(*map(_word_counts, sets), strict=True)
     question_only = _text(questions, protocol, question_only=True)
@@ -40,7 +39,7 @@ def fit_baselines(
             Margins(tie_within_problems(margins.values, traces.problems))
             for margins, traces in zip(question_only, sets, strict=True)
         ],
-        "shuffled": _shuffled(sets, protocol, choice, seed, device),
+        "shuffled": _shuffled(sets, protocol, choice, seed, learner),
     }
 
 
@@ -139,7 +138,7 @@ def _text(counts: Sequence[sparse.csr_matrix], protocol: Protocol, question_only
     return [Margins(fit.held_out), *(Margins(found[fit.penalties[FINAL]]) for found in on_tests)]
 
 
-def _shuffled(sets: Sets, protocol: Protocol, choice: Choice, seed: int, device: torch.device) -> list[Margins]:
+def _shuffled(sets: Sets, protocol: Protocol, choice: Choice, seed: int, learner: Learner) -> list[Margins]:
     """The chosen probe, trained on permuted labels and scored on the true ones, as [shuffle, trace] margins.
 
     One shuffle can land far from chance when a few directions dominate the features, so there are many.
@@ -150,12 +149,14 @@ def _shuffled(sets: Sets, protocol: Protocol, choice: Choice, seed: int, device:
     labels = np.tile(protocol.labels, (len(training), 1))
     for shuffled, rows in zip(labels, training, strict=True):
         shuffled[rows] = generator.permutation(shuffled[rows])
-    fits = fit_logistic(
-        sets[0].features(candidate.feature), labels, training, [PENALTIES[fit.penalties[FINAL]]], device
-    )
+    values = sets[0].features(candidate.feature)
+    fits = learner.fit(values, labels, training, [PENALTIES[fit.penalties[FINAL]]])
     by_context = fits.margins.reshape(_SHUFFLES, len(CONTEXTS), -1)
     held_out = by_context[:, protocol.folds, np.arange(len(sets[0]))]
     if candidate.constant_within_problems:
         held_out = tie_within_problems(held_out, protocol.problems)
-    final = fits.centres[FINAL], fits.weights[FINAL :: len(CONTEXTS), 0]
-    return [Margins(held_out), *(linear_margins(candidate.feature, traces, *final) for traces in sets[1:])]
+
+    def finals(rows: np.ndarray) -> np.ndarray:
+        return np.stack([fits.apply(split, 0, rows) for split in range(FINAL, len(training), len(CONTEXTS))])
+
+    return [Margins(held_out), *(applied(candidate.feature, traces, values.shape[1], finals) for traces in sets[1:])]

@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from probekit.data.labels import OwnLabels
 from probekit.data.problems import question_key
 from probekit.errors import ProbekitError
 from probekit.probing.metrics import Outcomes
@@ -28,6 +29,7 @@ class TraceSet:
     stores: dict[str, Store]
     table: pd.DataFrame
     excluded: pd.DataFrame  # the same columns, and `exclusion`
+    label: dict[str, Any] | None = None  # its column and positive classes, unless it is correctness
 
     def __len__(self) -> int:
         return len(self.table)
@@ -83,7 +85,9 @@ class TraceSet:
             yield from ((rows[name, trace], value) for trace, value in values if (name, trace) in rows)
 
 
-def assemble(train: dict[str, Store], test: dict[str, Store], cut_off: str) -> tuple[TraceSet, list[TraceSet]]:
+def assemble(
+    train: dict[str, Store], test: dict[str, Store], cut_off: str, own: OwnLabels | None = None
+) -> tuple[TraceSet, list[TraceSet]]:
     """The training set, of all training stores together, and one set for each test store."""
     for store in (*train.values(), *test.values()):
         if not len(store.traces):
@@ -95,6 +99,8 @@ def assemble(train: dict[str, Store], test: dict[str, Store], cut_off: str) -> t
     questions = {name: dict(_question_keys(store)) for name, store in (train | test).items()}
     table["question"] = [questions[name][trace] for name, trace in zip(table["store"], table["id"], strict=True)]
     table["problem"] = _problems(table)
+    if own:
+        table["correct"], table["cut_off"] = _joined(table, own), False
     cut, training = table["cut_off"].astype(bool), table["store"].isin(list(train))
     table["label"] = table["correct"].fillna(False).astype(bool) & ~cut
     causes = [
@@ -105,13 +111,30 @@ def assemble(train: dict[str, Store], test: dict[str, Store], cut_off: str) -> t
         training & table.duplicated(["id", "digest"]),
     ]
     table["exclusion"] = np.select(causes, EXCLUSIONS, "")
+    label = {"column": own.column, "positive": list(own.positive)} if own else None
 
     def gather(name: str, stores: dict[str, Store]) -> TraceSet:
         rows = table[table["store"].isin(list(stores))]
         kept = rows["exclusion"] == ""
-        return TraceSet(name, stores, rows[kept].reset_index(drop=True), rows[~kept])
+        return TraceSet(name, stores, rows[kept].reset_index(drop=True), rows[~kept], label)
 
     return gather(IN_DISTRIBUTION, train), [gather(name, {name: store}) for name, store in test.items()]
+
+
+def _joined(table: pd.DataFrame, own: OwnLabels) -> pd.Series:
+    labels = table[own.key].map(own.values).astype("boolean")
+    if labels.isna().all():
+        raise ProbekitError(
+            f"No {own.key} in --labels is one of the stores'. Theirs look like {table[own.key].iloc[0]!r}, and yours "
+            f"like {next(iter(own.values))!r}. Take them from store.traces."
+        )
+    content = table[labels.notna()].groupby(own.key)[["digest" if own.key == "id" else "problem", "store"]].nunique()
+    if len(shared := content.index[(content > 1).all(axis=1)]):
+        raise ProbekitError(
+            f"The {own.key} {shared[0]!r} means one thing in one store and another in the next, so its label is "
+            "ambiguous. Make the ids unique across the files of traces, and extract again."
+        )
+    return labels
 
 
 def require_both_classes(train: TraceSet, fewest: int = 2) -> None:
@@ -119,6 +142,11 @@ def require_both_classes(train: TraceSet, fewest: int = 2) -> None:
     right, wrong = np.count_nonzero(outcomes.right), np.count_nonzero(outcomes.wrong)
     if min(right, wrong) >= fewest:
         return
+    if train.label:
+        raise ProbekitError(
+            f"Cannot train a probe on {train.label['column']}: {right} problem(s) have a positive trace and {wrong} a "
+            f"negative one, where each needs {fewest}. Label more traces, or check --positive."
+        )
     excluded = {cause: count for cause, count in train.counts()["excluded"].items() if count}
     remedies = {
         "cut_off": "raise --max-new-tokens, or pass --cut-off wrong",

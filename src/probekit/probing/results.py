@@ -82,7 +82,8 @@ def write_probe_results(
     arrays: Mapping[str, np.ndarray],
 ) -> dict[str, Any]:
     withdraw_results(folder)
-    shutil.rmtree(folder / LIVE_PROBE, ignore_errors=True)
+    for outdated in {"probe", LIVE_PROBE} - probes.keys():
+        shutil.rmtree(folder / outdated, ignore_errors=True)
     for name, probe in probes.items():
         save_probe(probe, folder / name)
     write_bytes(folder / _PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())

@@ -3,13 +3,15 @@
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
-from scipy.special import expit
 
+from probekit.display import as_html
 from probekit.errors import ProbekitError, differences
 from probekit.files import check_version, read_json, read_tensors, write_json, write_tensors
+from probekit.probing.estimator import BinaryClassifier, LinearProbe
+from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
 FORMAT_VERSION = 1
@@ -39,7 +41,7 @@ class PartialProbe:
 
 
 @dataclass(frozen=True, eq=False)
-class Probe:
+class Probe(BinaryClassifier):
     """The probability of being correct is `sigmoid((x - centre) @ weight + bias)`.
 
     Standardisation and calibration are folded into these three. `recipe` is that of the training stores, and
@@ -58,13 +60,41 @@ class Probe:
     _problems: np.ndarray | None = field(default=None, repr=False)  # the training questions' keys, as uint64
     _partial: PartialProbe | None = field(default=None, repr=False)
 
-    def predict_proba(self, features: np.ndarray) -> np.ndarray:
-        """[trace, 2] probabilities of wrong and right, as in scikit-learn, from [trace, feature] values."""
+    classes_ = np.array([False, True])
+
+    @property
+    def label(self) -> dict[str, Any] | None:
+        """The `column` and `positive` classes that it predicts, if that is not correctness."""
+        return self.recipe.get("label")
+
+    def decision_function(self, features: np.ndarray) -> np.ndarray:
+        """The log-odds of being right, from [trace, feature] values."""
         features = np.asarray(features)
         if features.ndim != 2 or features.shape[1] != len(self.weight):
             raise ProbekitError(f"This probe takes an array [trace, {len(self.weight)}], not {list(features.shape)}.")
-        right = expit(((features - self.centre) @ self.weight).astype(np.float64) + self.bias)
-        return np.stack([1 - right, right], axis=1)
+        return ((features - self.centre) @ self.weight).astype(np.float64) + self.bias
+
+    def fit(self, *_: Any) -> NoReturn:
+        raise ProbekitError("A saved probe is fixed. sklearn.clone(probe) gives a LinearProbe to fit afresh.")
+
+    def __sklearn_clone__(self) -> LinearProbe:
+        return LinearProbe()
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return True
+
+    def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
+        return {"text/plain": repr(self), "text/html": self._repr_html_()}
+
+    def _repr_html_(self) -> str:
+        label = self.label and f"{self.label['column']} is {' or '.join(self.label['positive'])}"
+        shown = {
+            "predicts": label or "the answer is right",
+            "reads": f"{Feature(self.signal, self.layer, self.pool)} ({len(self.weight):,} values)",
+            "model": self.recipe["model"],
+            "running score": "calibrated" if self._partial else "not calibrated",
+        }
+        return as_html([[["Probe", ""], *shown.items()]])
 
     def probabilities(self, store: Store, transfer: bool = False) -> np.ndarray:
         """The probability that each trace of a store is right, with rows as in `store.traces`."""
@@ -85,7 +115,13 @@ def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transf
             f"{store.path} comes from a model with another config than {owner} ({changed}). "
             "Pass --transfer if that is the experiment."
         )
-    for key in ("first_tokens", "top_k", "attention_stride", "ig"):
+    for key in (
+        "first_tokens",
+        "top_k",
+        "attention_stride",
+        "ig",
+        *(key for key in recipe if key.startswith("signal ")),
+    ):
         if key in recipe and key in other and recipe[key] != other[key]:
             raise ProbekitError(
                 f"{store.path} was extracted with {key} {other[key]}, and {owner} with {recipe[key]}. "

@@ -30,6 +30,10 @@ class LinearFits:
     intercepts: np.ndarray  # [split, penalty]
     margins: np.ndarray  # [split, penalty, trace], for held-out rows too
 
+    def apply(self, split: int, penalty: int, values: np.ndarray) -> np.ndarray:
+        """One model's margins for other [trace, feature] values."""
+        return (values - self.centres[split]) @ self.weights[split, penalty]
+
 
 @torch.inference_mode()
 def fit_logistic(

@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import pandas as pd
-import torch
 
 from probekit.console import progress
 from probekit.errors import ProbekitError
@@ -15,6 +14,7 @@ from probekit.probing.baselines import fit_baselines
 from probekit.probing.crossfit import FINAL, Protocol, assign_folds
 from probekit.probing.dataset import TraceSet, require_both_classes
 from probekit.probing.evaluation import Evaluator
+from probekit.probing.learners import Learner
 from probekit.probing.metrics import RESAMPLES
 from probekit.probing.partial import partial_bytes
 from probekit.probing.reach import SKETCH_COLUMNS, fit_sketch
@@ -29,7 +29,7 @@ _SWEEP_RESAMPLES = 200
 @dataclass(frozen=True)
 class Study:
     figures: dict[str, Any]
-    probe: Probe
+    probe: Probe | None  # only ours can be saved without a pickle
     live_probe: Probe | None  # the best that needs no backward pass
     predictions: pd.DataFrame  # one row for each trace of the training set, then of each test set
     margins: np.ndarray  # [feature, trace], in the order of figures["features"] and of `predictions`
@@ -60,7 +60,7 @@ def run_study(
     features: Sequence[Feature],
     select: str,
     seed: int,
-    device: torch.device,
+    learner: Learner,
 ) -> Study:
     require_both_classes(train)
     sets = [train, *tests]
@@ -73,7 +73,7 @@ def run_study(
     quick = _evaluators(sets, seed, _SWEEP_RESAMPLES)
     with progress("probe", len(features), "feature") as bar:
         for feature in features:
-            candidate = fit_candidate(feature, train, tests, protocol, device)
+            candidate = fit_candidate(feature, train, tests, protocol, learner)
             overall.offer(candidate)
             if feature.signal != "ig":
                 live.offer(candidate)
@@ -92,18 +92,19 @@ def run_study(
 
     chosen, fit = overall.final
     own, probabilities = overall.margins(), overall.probabilities()
-    baselines = fit_baselines(sets, protocol, overall, seed, device)
+    baselines = fit_baselines(sets, protocol, overall, seed, learner)
     evaluators = _evaluators(sets, seed, RESAMPLES)
     evaluations = [
         evaluator.evaluate(own[index], probabilities[index], {name: each[index] for name, each in baselines.items()})
         for index, evaluator in evaluators
     ]
     figures = {
+        "label": train.label,
         "selected": chosen.feature._asdict(),
         "selection": {
             "criterion": "within-problem" if within else "pooled",
             "reason": why,
-            "C": PENALTIES[fit.penalties[FINAL]],
+            "C": PENALTIES[fit.penalties[FINAL]] if learner.classifier is None else None,
             "constant_within_problems": chosen.constant_within_problems,
             "by_fold": [feature._asdict() for feature in overall.by_fold()],
         },
@@ -127,6 +128,8 @@ def run_study(
             for traces, each, probability in zip(sets, own, probabilities, strict=True)
         ]
     ).rename(columns={"label": "correct"})
+    if learner.classifier is not None:
+        return Study(figures, None, None, predictions, np.stack(margins))
     probe = _final_probe(train, protocol, overall, seed)
     live_probe = probe if probe.signal != "ig" else _final_probe(train, protocol, live, seed) if live else None
     return Study(figures, probe, live_probe, predictions, np.stack(margins))
@@ -162,14 +165,14 @@ def _final_probe(train: TraceSet, protocol: Protocol, choice: Choice, seed: int)
     calibration = protocol.calibrate(fit, FINAL)
     indexes = [store._index for store in train.stores.values()]
     sampling = [settings for index in indexes for settings in index.sampling]
+    own = (chosen.feature.signal, f"signal {chosen.feature.signal}")
+    recipe = {k: v for k, v in indexes[0].settings.items() if k in own or not (k == "ig" or k.startswith("signal "))}
     return Probe(
         *chosen.feature,
         centre=chosen.centre,
         weight=chosen.weight * np.float32(calibration.slope),
         bias=calibration.intercept,
-        recipe={
-            key: value for key, value in indexes[0].settings.items() if key != "ig" or chosen.feature.signal == "ig"
-        },
+        recipe=recipe | ({"label": train.label} if train.label else {}),
         sampling=[settings for place, settings in enumerate(sampling) if settings not in sampling[:place]],
         _sketch=fit_sketch(train.features(chosen.feature), chosen.centre, seed),
     )

@@ -1,16 +1,16 @@
 """A probe for every feature, one feature in memory at a time, and the choice among them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
-import torch
 
 from probekit.errors import ProbekitError
 from probekit.probing.crossfit import CONTEXTS, FINAL, FOLDS, CrossFit, Protocol
 from probekit.probing.dataset import TraceSet
-from probekit.probing.solver import fit_logistic
+from probekit.probing.learners import Learner
+from probekit.probing.solver import LinearFits
 from probekit.store.layout import Feature
 
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # scikit-learn's C
@@ -41,7 +41,7 @@ class Candidate:
 
 
 def fit_candidate(
-    feature: Feature, train: TraceSet, tests: Sequence[TraceSet], protocol: Protocol, device: torch.device
+    feature: Feature, train: TraceSet, tests: Sequence[TraceSet], protocol: Protocol, learner: Learner
 ) -> Candidate:
     values = train.features(feature)
     defined = ~np.isnan(values[:, 0])
@@ -52,27 +52,29 @@ def fit_candidate(
         reason = f"the span is empty in {undefined} of {len(train)} training traces, which leaves no two classes"
         return Candidate(feature, [Margins.undefined(traces, reason) for traces in (train, *tests)], undefined)
 
-    fits = fit_logistic(values, protocol.labels, protocol.training, PENALTIES, device)
+    fits = learner.fit(values, protocol.labels, protocol.training, PENALTIES)
     constant = _constant_within_problems(feature, values, protocol.problems)
     fit = protocol.cross_fit(fits.margins, constant)
-    centre, weight = (
-        fits.centres[FINAL],
-        fits.weights[FINAL, fit.penalties[FINAL]] / np.float32(fit.spreads[FINAL]),
-    )
+    final, spread = int(fit.penalties[FINAL]), np.float32(fit.spreads[FINAL])
     held_out = np.full(len(train), np.nan)
     held_out[defined] = tie_within_problems(fit.held_out, protocol.problems) if constant else fit.held_out
-    margins = [Margins(held_out), *(linear_margins(feature, traces, centre, weight) for traces in tests)]
-    return Candidate(feature, margins, undefined, constant, None if undefined else fit, centre, weight)
+    on_tests = [
+        applied(feature, each, values.shape[1], lambda x: fits.apply(FINAL, final, x) / spread) for each in tests
+    ]
+    found = Candidate(feature, [Margins(held_out), *on_tests], undefined, constant, None if undefined else fit)
+    if isinstance(fits, LinearFits):
+        return replace(found, centre=fits.centres[FINAL], weight=fits.weights[FINAL, final] / spread)
+    return found
 
 
-def linear_margins(feature: Feature, traces: TraceSet, centre: np.ndarray, weight: np.ndarray) -> Margins:
-    """Apply one [column] weight, or each of [repeat, column] weights, to a test set."""
+def applied(feature: Feature, traces: TraceSet, width: int, model: Callable[[np.ndarray], np.ndarray]) -> Margins:
+    """A test set's [..., trace] margins, from a model of `width` columns."""
     if reason := traces.why_missing(feature):
         return Margins.undefined(traces, reason)
     values = traces.features(feature)
-    if values.shape[1] != len(centre):
-        return Margins.undefined(traces, f"{feature} has {values.shape[1]} columns there, not {len(centre)}")
-    margins = weight @ (values - centre).T
+    if values.shape[1] != width:
+        return Margins.undefined(traces, f"{feature} has {values.shape[1]} columns there, not {width}")
+    margins = model(values)
     if _constant_within_problems(feature, values, traces.problems):
         margins = tie_within_problems(margins, traces.problems)
     return Margins(margins)

@@ -8,7 +8,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from probekit.reporting.style import GREY, POOLS, explain, legend_below, panels, short
-from probekit.reporting.wording import KINDS, SIGNAL_NAMES, Figures
+from probekit.reporting.wording import KINDS, Figures, signal_name
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ def _plot_rows(rows: Sequence[_Row], neutral: float, neutral_name: str) -> np.nd
         low, high = line[0].get_ylim()
         line[0].set_ylim(min(low, neutral - 0.05), max(high, neutral + 0.05))
     for (signal, has_layers), top, bottom in zip(layered.items(), axes[0], axes[-1], strict=True):
-        top.set_title(SIGNAL_NAMES[signal])
+        top.set_title(signal_name(signal))
         bottom.set_xlabel("layer" if has_layers else "")
     legend_below(axes)
     return axes

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from probekit.reporting.wording import Figures, aligned, number
+from probekit.reporting.wording import Figures, Parts, number
 
 Rows = list[list[str]]  # the first is the header
 
@@ -102,13 +102,13 @@ def length_rows(lengths: list[Figures]) -> Rows:
     return [["rating", "problems", "mean words", "standard deviation"], *rows]
 
 
-def eval_lines(results: Figures) -> list[str]:
-    lines = []
+def eval_summary(results: Figures) -> Parts:
+    parts: Parts = []
     for test in tests_of(results):
         sheets = sheets_of(results, test)
         rows = figure_rows(sheets, only_headline=True)
-        lines += ["", f"{test}: {QUESTIONS[test]}", *cautions(sheets), *(aligned(rows) if rows[1:] else notes(sheets))]
-    return lines[1:]
+        parts += ["", f"{test}: {QUESTIONS[test]}", *cautions(sheets), *([rows] if rows[1:] else notes(sheets))]
+    return parts[1:]
 
 
 def loop_summary(results: Figures) -> list[str]:
@@ -148,6 +148,6 @@ def conduct_rows(results: Figures) -> Rows:
     ]
 
 
-def loop_lines(results: Figures) -> list[str]:
-    compared = ["", *aligned(loop_rows(results))] if results["graded"] else []
-    return [*loop_summary(results), *compared, "", *aligned(conduct_rows(results))]
+def loop_brief(results: Figures) -> Parts:
+    compared: Parts = ["", loop_rows(results)] if results["graded"] else []
+    return [*loop_summary(results), *compared, "", conduct_rows(results)]

@@ -3,7 +3,7 @@
 import numpy as np
 
 from probekit.reporting.style import BLUE, GREY, explain, panels, panels_in_rows, short
-from probekit.reporting.wording import BASELINE_NAMES, KINDS, SIGNAL_NAMES, Figures, number, placement
+from probekit.reporting.wording import BASELINE_NAMES, KINDS, Figures, number, placement, relabelled, signal_name
 
 
 def table_columns(results: Figures) -> list[tuple[str, str]]:
@@ -34,7 +34,7 @@ def plot_signal_table(results: Figures) -> np.ndarray:
                 color=GREY if value is None else "black",
             )
         panel.set_xticks(range(len(columns)), [f"{short(name, 15)}\n({role})" for name, role in columns], fontsize=8)
-        panel.set_yticks(range(len(signals)), [f"{SIGNAL_NAMES[s['signal']]}\n{placement(s)}".strip() for s in signals])
+        panel.set_yticks(range(len(signals)), [f"{signal_name(s['signal'])}\n{placement(s)}".strip() for s in signals])
         panel.tick_params(length=0)
         panel.spines[:].set_visible(False)
         panel.set_title(kind, loc="left", fontweight="bold")
@@ -80,7 +80,7 @@ def plot_calibration(results: Figures) -> np.ndarray:
         panel.set(
             xlim=(0, 1),
             ylim=(0, 1),
-            xlabel="predicted chance of being right",
+            xlabel=relabelled(results, "predicted chance of being right"),
             title=short(evaluation["name"]) + error,
         )
         if not bins:
@@ -106,5 +106,5 @@ def plot_calibration(results: Figures) -> np.ndarray:
                 fontsize=7,
                 color=GREY,
             )
-    axes[0].set_ylabel("share that were right")
+    axes[0].set_ylabel(relabelled(results, "share that were right"))
     return axes

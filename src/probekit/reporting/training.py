@@ -4,7 +4,7 @@ import numpy as np
 
 from probekit.reporting.paper_figures import MARKS
 from probekit.reporting.style import legend_below, panels_in_rows
-from probekit.reporting.wording import Figures, aligned
+from probekit.reporting.wording import Figures, Parts
 
 
 def _measures(stage: Figures) -> list[str]:
@@ -24,8 +24,8 @@ def stage_rows(results: Figures) -> list[list[str]]:
     return rows
 
 
-def train_lines(results: Figures) -> list[str]:
-    return [results["model"], *aligned(stage_rows(results))]
+def train_summary(results: Figures) -> Parts:
+    return [results["model"], stage_rows(results)]
 
 
 def plot_training(results: Figures) -> np.ndarray:

@@ -1,12 +1,16 @@
 """Results in plain words, for the page and the terminal alike."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from probekit.display import Table
+
 Figures = Mapping[str, Any]
+Parts = list[str | Table]
 
 KINDS = {"": "Pooled AUC", "within_problem_": "Within-problem AUC"}  # by the prefix of their keys
-SIGNAL_NAMES = {
+_SIGNAL_NAMES = {
     "topk": "Top-k probabilities",
     "mlp": "MLP activations",
     "attention": "Attention scores",
@@ -23,6 +27,8 @@ BASELINE_NAMES = {
     "shuffled": "shuffled labels",
 }
 CERTAINTY_NAMES = {"assurance": "agreement weighted by the probe", "agreement": "agreement alone"}
+_LABEL_TERMS = {"right": "positive", "wrong": "negative", "Right": "Positive", "Wrong": "Negative"}
+_LABEL_TERMS |= {"answer": "trace", "answers": "traces"}
 _ANSWERS = {"better": "Yes.", "worse": "No.", "can't tell": "Can't tell.", "undefined": "Undefined."}
 
 
@@ -40,6 +46,10 @@ def difference(figures: Figures, prefix: str = "") -> str:
     return number(figures[f"{prefix}difference"], figures[f"{prefix}difference_ci"], "+")
 
 
+def signal_name(signal: str) -> str:
+    return _SIGNAL_NAMES.get(signal, signal)
+
+
 def placement(feature: Figures) -> str:
     parts = [
         None if feature["layer"] is None else f"layer {feature['layer']}",
@@ -49,7 +59,23 @@ def placement(feature: Figures) -> str:
 
 
 def feature_name(feature: Figures) -> str:
-    return ", ".join(filter(None, [SIGNAL_NAMES[feature["signal"]], placement(feature)]))
+    return ", ".join(filter(None, [signal_name(feature["signal"]), placement(feature)]))
+
+
+def label_sentences(results: Figures) -> list[str]:
+    label = results.get("label")
+    return (
+        [f"The label is {label['column']}: a trace is positive if that is {' or '.join(label['positive'])}."]
+        if label
+        else []
+    )
+
+
+def relabelled(results: Figures, text: str) -> str:
+    """One of our own sentences, in the terms of the user's label if there is one."""
+    if not results.get("label"):
+        return text
+    return re.sub(r"\b([Rr]ight|[Ww]rong|answers?)\b", lambda word: _LABEL_TERMS[word[0]], text)
 
 
 def verdict(evaluation: Figures, prefix: str) -> tuple[str, str]:
@@ -73,8 +99,11 @@ def _unmeasured(found: Figures) -> str:
     return names and f"Not measured, for want of the topk signal: {names}."
 
 
-def results_lines(results: Figures) -> list[str]:
-    lines = [f"Selected: {feature_name(results['selected'])} (by {results['selection']['criterion']} AUC)"]
+def probe_summary(results: Figures) -> Parts:
+    lines = [
+        *label_sentences(results),
+        f"Selected: {feature_name(results['selected'])} (by {results['selection']['criterion']} AUC)",
+    ]
     rows = [["set", "traces", "AUC", "probe", "best baseline", "beats it?"]]
     remarks = []
     for evaluation in results["evaluations"]:
@@ -90,10 +119,10 @@ def results_lines(results: Figures) -> list[str]:
             remarks.append(f"{evaluation['name']}: {unmeasured}")
     if results["selected"]["signal"] == "ig" and results["live"]:
         remarks.append(f"This probe cannot run live. live-probe reads {feature_name(results['live']['selected'])}.")
-    return lines + aligned(rows) + remarks
+    return [*lines, rows, *(relabelled(results, remark) for remark in remarks)]
 
 
-def comparison_lines(results: Figures) -> list[str]:
+def comparison_summary(results: Figures) -> Parts:
     rows = [["run", "set", "problems", f"pooled AUC minus {results['runs'][0]['name']}'s", "within-problem"]]
     rows += [
         [
@@ -104,7 +133,7 @@ def comparison_lines(results: Figures) -> list[str]:
         ]
         for each in results["comparisons"]
     ]
-    return aligned(rows)
+    return [rows]
 
 
 def strategy_name(name: str) -> str:
@@ -156,14 +185,9 @@ def view_title(trace: Figures) -> str:
     return f"{'Cut off' if trace['cut_off'] else outcome}: {listed}"
 
 
-def solve_lines(results: Figures) -> list[str]:
-    lines = solve_summary(results)
+def solve_brief(results: Figures) -> Parts:
+    parts: Parts = [*solve_summary(results)]
     if comparison := results["comparison"]:
         kind = "calibration problems" if comparison["on"] == "calibration" else "problems"
-        lines += [f"\nOn the {comparison['problems']} {kind}:", *aligned(strategy_rows(results))]
-    return lines + (["", *aligned(rule_rows(results))] if results["rules"] else [])
-
-
-def aligned(rows: list[list[str]]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+        parts += ["", f"On the {comparison['problems']} {kind}:", strategy_rows(results)]
+    return parts + (["", rule_rows(results)] if results["rules"] else [])

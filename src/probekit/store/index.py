@@ -194,8 +194,9 @@ def holdings_by_id(parts: Iterable[Contents]) -> dict[str, set[frozenset[Feature
     return held
 
 
-def feature_order(feature: Feature) -> tuple[int, int, int]:
-    return SIGNALS.index(feature.signal), (None, *VECTOR_POOLS).index(feature.pool), feature.layer or 0
+def feature_order(feature: Feature) -> tuple[int, str, int, int]:
+    place = SIGNALS.index(feature.signal) if feature.signal in SIGNALS else len(SIGNALS)
+    return place, feature.signal, (None, *VECTOR_POOLS).index(feature.pool), feature.layer or 0
 
 
 def explain_absence(feature: Feature, stored: Collection[Feature], where: object) -> str:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probekit.errors import ProbekitError, differences
-from probekit.vocabulary import LAYERED_SIGNALS, VECTOR_POOLS
+from probekit.vocabulary import UNLAYERED, VECTOR_POOLS
 
 
 class Feature(NamedTuple):
@@ -86,7 +86,7 @@ class Record:
 
 
 def has_layers(array_name: str) -> bool:
-    return array_name.partition(".")[0] in LAYERED_SIGNALS
+    return array_name.partition(".")[0] not in UNLAYERED
 
 
 def refuse_differences(root: object, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:

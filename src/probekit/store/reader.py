@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probekit.display import as_html
 from probekit.errors import ProbekitError
 from probekit.store import frames
 from probekit.store.index import Index
 from probekit.store.layout import Feature, has_layers, plans_for, resolve_layers
 from probekit.store.location import Location, locate
+from probekit.store.summary import store_facts
 
 _Names = str | Sequence[str] | None
 _Layers = int | Sequence[int] | None
@@ -34,6 +36,9 @@ class Store:
 
     def __repr__(self) -> str:
         return f"<Store {self.path}: {len(self.traces)} traces of {self.recipe['model']}>"
+
+    def _repr_html_(self) -> str:
+        return as_html([[["Store", self.path], *store_facts(self.describe())]])
 
     def features(self, signal: str, layer: int | None = None, pool: str | None = None) -> np.ndarray:
         """A float32 array [trace, feature], with rows as in `traces`. A trace whose span is empty is NaN.

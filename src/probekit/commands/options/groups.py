@@ -42,6 +42,12 @@ class WithSet(WithAnswers, WithSeed):
 
 
 @dataclass(frozen=True, kw_only=True)
+class WithTraces(WithSet):
+    traces: Path = option("a file of traces", positional=True)
+    requests: Path | None = option("for an OpenAI batch's output: its input, or a table of its questions", None)
+
+
+@dataclass(frozen=True, kw_only=True)
 class WithDevice(Options):
     dry_run: bool = option("check the input, print the disk and memory that the job needs, and stop", False)
     device: str = option("auto, cpu, cuda or cuda:N; auto takes CUDA if it is there", "auto")
@@ -193,7 +199,7 @@ class WithExtraction(WithReplay):
         None,
         choices=("hooks", "nnsight", "transformer-lens"),
     )
-    signals: tuple[str, ...] = option("signals to store", DEFAULT_SIGNALS, choices=SIGNALS)
+    signals: tuple[str, ...] = option(f"signals to store: {', '.join(SIGNALS)}, or your own", DEFAULT_SIGNALS)
     layers: tuple[int, ...] | None = option("blocks, from 0, or from -1 backwards; by default all", None)
     pool: tuple[str, ...] = option("spans of tokens to pool over", DEFAULT_POOLS, choices=VECTOR_POOLS + SEQUENCE_POOLS)
     first_tokens: int = option("tokens in the `first` span", 16, least=1)

@@ -13,6 +13,7 @@ from probekit.commands.options.groups import (
     WithReplay,
     WithServer,
     WithThinking,
+    WithTraces,
     require_share,
 )
 from probekit.commands.schema import option
@@ -78,10 +79,9 @@ class MonitorOptions(WithServer, WatchOptions):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScoreOptions(WithReplay):
+class ScoreOptions(WithReplay, WithTraces):
     """Add a probe's probability of being right to each trace."""
 
-    traces: Path = option("a file of traces", positional=True)
     probe: Path = option(PROBE)
     out: Path = option("the JSONL file of scored traces")
 

@@ -12,11 +12,11 @@ from probekit.commands.options.groups import (
     WithSampling,
     WithSeed,
     WithShard,
+    WithTraces,
 )
 from probekit.commands.schema import Address, Options, option
 from probekit.errors import ProbekitError
 from probekit.vocabulary import (
-    SIGNALS,
     VECTOR_POOLS,
 )
 
@@ -35,18 +35,16 @@ class GenerateOptions(WithShard, WithSampling):
 
 
 @dataclass(frozen=True, kw_only=True)
-class GradeOptions(WithGrader, WithSeed):
+class GradeOptions(WithGrader, WithTraces):
     """Label each trace right or wrong."""
 
-    traces: Path = option("a file of traces with reference answers", positional=True)
     out: Path = option("the JSONL file of labelled traces")
 
 
 @dataclass(frozen=True, kw_only=True)
-class ExtractOptions(WithLoadedModel, WithShard, WithExtraction):
+class ExtractOptions(WithLoadedModel, WithShard, WithExtraction, WithTraces):
     """Replay traces through a model, and store its internal signals."""
 
-    traces: Path = option("a file of traces", positional=True)
     out: Address | None = option("the Zarr store, as a path or URL; by default activations/NAME.zarr", None)
 
 
@@ -76,10 +74,23 @@ class ProbeOptions(WithProbing):
     stores: tuple[Address, ...] = option("the stores to train on", positional=True)
     out: Path = option("the folder for results and the probe")
     test: tuple[Address, ...] = option("stores to test on, out of distribution", ())
-    signals: tuple[str, ...] | None = option("signals to probe; by default all stored", None, choices=SIGNALS)
+    signals: tuple[str, ...] | None = option("signals to probe; by default all stored", None)
     layers: tuple[int, ...] | None = option("layers to probe; by default all stored", None)
     pool: tuple[str, ...] | None = option("pools to probe; by default all stored", None, choices=VECTOR_POOLS)
     transfer: bool = option("allow stores of different models", False)
+    labels: Path | None = option("a file of your own labels by trace id, to probe in place of correctness", None)
+    label_column: str | None = option("its column of labels; by default label", None)
+    positive: tuple[str, ...] | None = option(
+        "the classes that count as positive, unless they are true and false", None
+    )
+    classifier: object | None = option("a scikit-learn classifier to fit in place of ours", None, python_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.labels and (self.label_column or self.positive):
+            raise ProbekitError("--label-column and --positive need --labels, the file that holds them.")
+        if self.labels and self.cut_off == "wrong":
+            raise ProbekitError("With --labels, a trace that was cut off keeps its own label. Drop --cut-off.")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,0 +1,93 @@
+"""Signals and architectures that a user adds."""
+
+import inspect
+import os
+import re
+import runpy
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from probekit.data.problems import digest
+from probekit.errors import ProbekitError
+from probekit.models.architectures import ARCHITECTURES, Architecture
+from probekit.vocabulary import SIGNALS, UNLAYERED
+
+PLUGIN = "PROBEKIT_PLUGIN"
+
+
+@dataclass(frozen=True)
+class OwnSignal:
+    module: str
+    transform: Callable[[Any], Any] | None
+
+    @property
+    def definition(self) -> str:
+        """A store keeps this, so that values from two definitions are never mixed."""
+        try:
+            code = inspect.getsource(self.transform).strip() if self.transform else None
+        except (OSError, TypeError):  # typed at a prompt, or not written in Python
+            code = getattr(self.transform, "__name__", type(self.transform).__name__)
+        return f"{self.module or 'block'} {digest(code)}"
+
+
+_SIGNALS: dict[str, OwnSignal] = {}
+_ARCHITECTURES: dict[str, Architecture] = {}
+
+
+def register_signal(name: str, *, module: str = "", transform: Callable[[Any], Any] | None = None) -> None:
+    """Add a signal: the output of `module`, a path within each block such as `self_attn`, or else of the block.
+
+    `transform` takes a [token, width] tensor to a [token, feature] one. It must treat each row by itself, since the
+    rows come from several traces.
+    """
+    if not re.fullmatch("[a-z][a-z0-9_]*", name) or name in (*SIGNALS, *UNLAYERED):
+        raise ProbekitError(f"{name!r} cannot name a signal. Use a new name of lower-case letters, digits and _.")
+    _SIGNALS[name] = OwnSignal(module, transform)
+
+
+def register_architecture(
+    model_type: str, *, blocks: str = "layers", mlp: str = "mlp", down_projection: str | None = "mlp.down_proj"
+) -> None:
+    """Add a transformers `model_type`, by where it keeps its parts. It is checked against plain attention on loading.
+
+    `blocks` is a path from the decoder, and the others are paths from a block. With experts, `down_projection` is None.
+    """
+    if model_type in ARCHITECTURES:
+        raise ProbekitError(f"probekit already knows {model_type!r}. Leave the registration out.")
+    _ARCHITECTURES[model_type] = Architecture(blocks, mlp, down_projection)
+
+
+def own_signals() -> dict[str, OwnSignal]:
+    _run_plugin(os.environ.get(PLUGIN, ""))
+    return _SIGNALS
+
+
+def definitions(signals: Iterable[str]) -> dict[str, str]:
+    """Those of the user's own among these signals, as settings of a store or a probe."""
+    if unknown := sorted((own := set(signals).difference(SIGNALS)) - own_signals().keys()):
+        raise ProbekitError(
+            f"There is no signal {unknown[0]!r}. Pick from: {', '.join([*SIGNALS, *own_signals()])}; or register it, "
+            f"in Python or in the file that {PLUGIN} names."
+        )
+    return {f"signal {name}": own_signals()[name].definition for name in sorted(own)}
+
+
+def architecture_of(model_type: str, name: str) -> Architecture:
+    _run_plugin(os.environ.get(PLUGIN, ""))
+    if model_type not in (known := ARCHITECTURES | _ARCHITECTURES):
+        raise ProbekitError(
+            f"{name} is a '{model_type}' model, whose signals probekit cannot read. Choose a model of one of these "
+            f"types: {', '.join(known)}; or add this one with probekit.register_architecture."
+        )
+    return known[model_type]
+
+
+@cache
+def _run_plugin(path: str) -> None:
+    if path and not Path(path).expanduser().is_file():
+        raise ProbekitError(f"{PLUGIN} names {path}, which is no file. Correct it, or unset it.")
+    if path:
+        runpy.run_path(str(Path(path).expanduser()))

@@ -1,0 +1,31 @@
+"""Results in brief, for a terminal or a notebook."""
+
+from pathlib import Path
+from typing import Any
+
+from probekit.display import Table, as_html, as_lines
+from probekit.probing.results import COMPARISON, EVAL, PROBE, TRAIN
+from probekit.reporting.paper_tables import eval_summary, loop_brief
+from probekit.reporting.training import train_summary
+from probekit.reporting.wording import comparison_summary, probe_summary, solve_brief
+
+
+class Results(dict[str, Any]):
+    """The content of `results.json`. `folder` is where that lies."""
+
+    def __init__(self, figures: Any = (), folder: Path | None = None) -> None:
+        super().__init__(figures)
+        self.folder = folder
+
+    def _parts(self) -> list[str | Table]:
+        briefs = {PROBE: probe_summary, COMPARISON: comparison_summary, EVAL: eval_summary, TRAIN: train_summary}
+        return briefs.get(self["kind"], loop_brief if "loop" in self else solve_brief)(self)
+
+    def _lines(self) -> list[str]:
+        return as_lines(self._parts())
+
+    def _repr_html_(self) -> str:
+        return as_html(self._parts())
+
+    def _repr_pretty_(self, printer: Any, _: bool) -> None:
+        printer.text("\n".join(self._lines()))

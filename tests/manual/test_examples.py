@@ -1,0 +1,93 @@
+"""The manual's examples and the notebooks, as they are written. A tiny model stands in under the real ones' names."""
+
+import random
+import re
+import shlex
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+from support.tiny import make_tokenizer, taught, write_jsonl
+
+from probekit.cli.main import _parser, main
+from probekit.commands.options import COMMANDS
+from probekit.data.builtin import builtin_problems
+from probekit.data.prompts import user_message
+
+ROOT = Path(__file__).parents[2]
+FIRST = [ROOT / "docs/python.md", ROOT / "README.md", ROOT / "docs/backends.md"]  # they make the others' files
+PAGES = FIRST + sorted(set(ROOT.glob("docs/*.md")) - set(FIRST))
+_EXAMPLE = re.compile(r"^```python\n(.*?)^```|^    (?:\.venv/bin/)?probekit ((?:[^\n]*\\\n)*[^\n]*)", re.M | re.S)
+_NEEDS_MORE = re.compile(r"Qwen|\b(SET|M|DIR)\b|\[--|\.\./shared")  # a large model, the reader's own names, public data
+
+
+@pytest.fixture(scope="module")
+def home(model_of, tmp_path_factory):
+    """A working folder. Its model answers sums with a guess that is sometimes right."""
+    folder, tokenizer, generator = tmp_path_factory.mktemp("home"), make_tokenizer(), random.Random(0)
+    messages = [problem.question for problem in builtin_problems("easy")[:12] + builtin_problems("shifted")[:8]]
+    messages += [user_message(f"Take {n} from {n + 6}.", None) for n in range(8)]
+    rows = [
+        (
+            tokenizer.encode(f"<|start|>user\n{message}<|end|>\n<|start|>assistant\n"),
+            tokenizer.encode(f"It is {generator.choice('4668')}.<|end|>"),
+        )
+        for message in messages
+    ]
+    model = taught(model_of(), folder / "HuggingFaceTB/SmolLM2-135M-Instruct", rows, 60)
+    (folder / "HuggingFaceTB/SmolLM2-360M-Instruct").symlink_to(model)
+    (folder / "problems.csv").write_text(
+        "question,answer\n" + "".join(f"Take {n} from {n + 6}.,6\n" for n in range(20))
+    )
+    write_jsonl(folder / "other.jsonl", [{"question": f"Halve {n}.", "answer": n // 2} for n in (8, 12, 16)])
+    return folder
+
+
+def test_every_example_runs(home, monkeypatch):
+    monkeypatch.chdir(home)
+    monkeypatch.setattr(
+        "probekit.reporting.plots.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
+    )
+    monkeypatch.setattr("probekit.models.extensions._SIGNALS", {})
+    monkeypatch.setattr("probekit.models.extensions._ARCHITECTURES", {})
+    names, ran = {}, 0
+    for page in PAGES:
+        for code, line in _EXAMPLE.findall(page.read_text()):
+            arguments = shlex.split(line.replace("\\\n", " "), comments=True)
+            if code:
+                exec(compile(code, page.name, "exec"), names)
+            elif not _NEEDS_MORE.search(line):
+                assert main(arguments) == 0, f"{page.name}: {line}"
+            elif "[--" not in line:
+                values = vars(_parser().parse_args(arguments))
+                COMMANDS[values.pop("command")](**values)
+            ran += 1
+        if page == FIRST[0]:
+            names["store"].traces.assign(faithful=lambda frame: frame.index % 2).to_csv("labels.csv")
+            assert main(["demo"]) == 0
+    assert ran > 20
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / path if path else page
+            assert target.exists(), f"{page.name}: {path}"
+            titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else ()
+            assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_every_notebook_runs_and_keeps_its_real_outputs(home):
+    """In one kernel, emptied between them, since imports take longer than the work."""
+    cells = []
+    for path in sorted(ROOT.glob("notebooks/*.ipynb")):
+        own = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
+        assert all(cell.execution_count for cell in own) and any(cell.outputs for cell in own), path.name
+        cells += [nbformat.v4.new_code_cell(source) for source in ("%reset -f", *(cell.source for cell in own))]
+    notebook = nbformat.v4.new_notebook(cells=cells)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": home}}).execute()
+    for cell in notebook.cells:
+        kinds = {kind for output in cell.outputs for kind in output.get("data", ())}
+        assert ("image/png" in kinds) == (".plot(" in cell.source), cell.source
+    assert sum("text/html" in output.get("data", ()) for cell in notebook.cells for output in cell.outputs) >= 6

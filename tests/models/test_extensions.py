@@ -1,0 +1,97 @@
+import numpy as np
+import pytest
+import torch
+from support import reference
+from support.tiny import CONFIGS, random_traces, read_jsonl, save_model, write_jsonl
+
+import probekit
+from probekit import ProbekitError
+from probekit.cli.main import main
+
+SIZES = CONFIGS["llama"]
+
+
+@pytest.fixture(autouse=True)
+def registry(monkeypatch):
+    monkeypatch.setattr("probekit.models.extensions._SIGNALS", {})
+    monkeypatch.setattr("probekit.models.extensions._ARCHITECTURES", {})
+
+
+@pytest.fixture
+def traces(tmp_path):
+    return write_jsonl(tmp_path / "t.jsonl", random_traces({length: [12, 17] for length in range(4, 14)}))
+
+
+def plain_mean(model, trace, path, transform=lambda rows: rows):
+    network, seen = reference.load(model), []
+    network.get_submodule(path).register_forward_hook(
+        lambda _, __, out: seen.append(out[0] if isinstance(out, tuple) else out)
+    )
+    with torch.no_grad():
+        network(torch.tensor([trace["prompt_token_ids"] + trace["response_token_ids"]]))
+    return transform(seen[0][0, len(trace["prompt_token_ids"]) :]).mean(0).numpy()
+
+
+def test_a_signal_is_stored_probed_and_monitored(model, traces, tmp_path, monkeypatch):
+    probekit.register_signal("size", module="self_attn", transform=lambda rows: rows.abs_()[:, :5])
+    options = {"model": model, "dtype": "float32"}
+    store = probekit.extract(
+        traces, out=tmp_path / "s.zarr", signals=["size", "mlp"], pool=["mean", "steps"], **options
+    )
+    row, trace = list(store.traces["id"]).index("t3"), read_jsonl(traces)[3]
+    expected = plain_mean(model, trace, "model.layers.1.self_attn", lambda rows: rows.abs()[:, :5])
+    assert store.features("size", 1)[row] == pytest.approx(expected, abs=1e-4)
+    assert store.features("mlp", 2)[row] == pytest.approx(plain_mean(model, trace, "model.layers.2.mlp"), abs=1e-3)
+    with monkeypatch.context() as unregistered:
+        unregistered.setattr("probekit.models.extensions._SIGNALS", {})
+        results = probekit.probe(store.path, out=tmp_path, signals="size")
+        assert "size" in probekit.plot(results, "auc_by_layer")[0].get_title()
+    *_, live = probekit.monitor(probe=tmp_path / "probe", prompt="Why?", max_new_tokens=9, **options)
+    path = write_jsonl(tmp_path / "live.jsonl", [live])
+    (offline,) = read_jsonl(probekit.score(path, probe=tmp_path / "probe", out=path, **options))
+    assert live["score"] == pytest.approx(offline["score"], abs=1e-4)
+    probekit.register_signal("size", module="self_attn", transform=lambda rows: rows[:, :5])
+    with pytest.raises(ProbekitError, match="signal size"):
+        probekit.extract(traces, out=store.path, signals="size", **options)
+    with pytest.raises(ProbekitError, match="another definition"):
+        probekit.monitor(probe=tmp_path / "probe", prompt="Why?", **options)
+
+
+@pytest.mark.parametrize(
+    ("definition", "cause"),
+    [({"module": "attn"}, "A block has: self_attn"), ({"transform": lambda rows: rows.mean(0)}, "a row for each")],
+)
+def test_a_faulty_signal_says_why(model, traces, tmp_path, definition, cause):
+    probekit.register_signal("mine", **definition)
+    with pytest.raises(ProbekitError, match=cause):
+        probekit.extract(traces, model=model, out=tmp_path / "s.zarr", signals="mine")
+
+
+def test_the_manuals_architecture_works_from_a_plugin(traces, tmp_path, monkeypatch):
+    monkeypatch.setitem(CONFIGS, "gpt_neox", {name: size for name, size in SIZES.items() if "key_value" not in name})
+    model, plugin = save_model(tmp_path / "neox", "gpt_neox"), tmp_path / "mine.py"
+    arguments = ["extract", str(traces), "--model", model, "--out", str(tmp_path / "s.zarr"), "--dtype", "float32"]
+    assert main(arguments) == 2
+    plugin.write_text(
+        'import probekit\nprobekit.register_architecture("gpt_neox", down_projection="mlp.dense_4h_to_h")'
+    )
+    monkeypatch.setenv("PROBEKIT_PLUGIN", str(plugin))
+    assert main(arguments) == 0
+    store = probekit.open_store(tmp_path / "s.zarr")
+    found = store.features("mlp", 2)[list(store.traces["id"]).index("t3")]
+    assert np.allclose(found, plain_mean(model, read_jsonl(traces)[3], "gpt_neox.layers.2.mlp"), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings", "cause"),
+    [
+        ("cohere", {}, "logits then differ"),
+        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "conv layers"),
+    ],
+)
+def test_an_architecture_that_would_give_wrong_values_is_refused(traces, tmp_path, monkeypatch, kind, settings, cause):
+    """Cohere scales its logits after the head, and LFM2 mixes tokens by convolution."""
+    monkeypatch.setitem(CONFIGS, kind, SIZES | settings)
+    probekit.register_architecture(kind)
+    with pytest.raises(ProbekitError, match=cause):
+        probekit.extract(traces, model=save_model(tmp_path / kind, kind), out=tmp_path / "s.zarr")
