@@ -9,7 +9,8 @@ import pytest
 
 import probekit
 from probekit.data.traces import read_traces
-from probekit.probing.results import read_arrays, read_predictions, read_results
+from probekit.probing.outputs import read_arrays, read_predictions
+from probekit.results import read_results
 
 FROZEN = Path(__file__).parent / "frozen"
 STORE = FROZEN / "store-v1.zarr"

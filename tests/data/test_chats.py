@@ -95,3 +95,32 @@ def test_a_batchs_output_is_joined_with_its_questions(tmp_path, capsys):
 def test_a_chat_that_cannot_be_replayed_names_its_line(tmp_path, turns):
     with pytest.raises(ProbekitError, match=r"t\.jsonl, line 1"):
         list(read_traces(write_jsonl(tmp_path / "t.jsonl", [{"messages": turns}])))
+
+
+@pytest.mark.parametrize(
+    ("row", "expected"),
+    [
+        ({"problem": "Mine?", "completion": "5", "messages": [*CHAT, REPLY]}, [("Mine?", "5")]),
+        ({"problem": "Mine?", "generations": ["5", "6"], "messages": [*CHAT, REPLY]}, [("Mine?", "5"), ("Mine?", "6")]),
+        ({"question": "Mine?", "response": "5", "conversation": "Bob: hi", "custom_id": "a"}, [("Mine?", "5")]),
+        ({"question": "Mine?", "response": None, "messages": 3, "custom_id": "a"}, [("Mine?", "")]),
+        ({"response": None, "messages": [*CHAT, REPLY]}, [("1+1?", REPLY["content"])]),
+        ({"prompt": CHAT, "completion": [REPLY]}, [("1+1?", REPLY["content"])]),
+        (
+            {"question": "Mine?", "responses": "['5', '6']", "correct": "[True, False]"},
+            [("Mine?", "5"), ("Mine?", "6")],
+        ),
+    ],
+)
+def test_a_rows_own_columns_come_before_its_chat(tmp_path, row, expected):
+    assert [
+        (each.question, each.response) for each in read_traces(write_jsonl(tmp_path / "t.jsonl", [row]))
+    ] == expected
+
+
+def test_chats_that_end_alike_are_different_problems(tmp_path):
+    ending = [REPLY, {"role": "user", "content": "Sure?"}, REPLY]
+    path = write_jsonl(
+        tmp_path / "t.jsonl", [{"messages": [{"role": "user", "content": each}, *ending]} for each in "ab"]
+    )
+    assert len({trace.problem_id for trace in read_traces(path)}) == len(load_problems(path)) == 2

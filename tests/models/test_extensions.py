@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ from support.tiny import CONFIGS, random_traces, read_jsonl, save_model, write_j
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
+from probekit.models.extensions import OwnSignal
 
 SIZES = CONFIGS["llama"]
 
@@ -95,3 +98,14 @@ def test_an_architecture_that_would_give_wrong_values_is_refused(traces, tmp_pat
     probekit.register_architecture(kind)
     with pytest.raises(ProbekitError, match=cause):
         probekit.extract(traces, model=save_model(tmp_path / kind, kind), out=tmp_path / "s.zarr")
+
+
+def test_what_a_transform_holds_on_to_is_part_of_its_definition():
+    def first(count):
+        return lambda rows: rows[:, :count]
+
+    def along(direction):
+        return lambda rows: rows @ direction
+
+    transforms = [*map(first, (1, 2, 1)), *(partial(torch.mul, other=n) for n in (1, 2)), *map(along, torch.eye(2))]
+    assert len({OwnSignal("", each).definition for each in transforms}) == 6

@@ -12,6 +12,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import get_scorer, roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
+from sklearn.tree import DecisionTreeClassifier
 from sklearn.utils.estimator_checks import check_estimator
 from support.planted import plant
 
@@ -19,6 +20,8 @@ import probekit
 from probekit import ProbekitError
 from probekit.data.labels import read_labels
 from probekit.monitoring.checks import load_live_probe
+from probekit.probing.crossfit import Protocol, assign_folds
+from probekit.probing.learners import Learner
 
 
 @pytest.fixture(scope="module")
@@ -61,7 +64,10 @@ def test_labels_in_any_spelling_and_their_mistakes(store, tmp_path):
     own = read_labels(path, "label", None)
     assert (own.key, own.values) == ("problem_id", {"0": True, "1": False, "2": True, "3": False, "4": True})
     assert read_labels(path, "label", ["false"]).values == {name: not value for name, value in own.values.items()}
+    mixed = labels_file(tmp_path, enumerate(["yes", "NA", "TRUE", "2.0"]))
+    assert list(read_labels(mixed, "tone", ["1", "2"]).values.values()) == [True, False, True, True]
     for rows, options, cause in (
+        ([("0-0", "yes")], {"positive": ["yes", "typo"]}, "no class 'typo'"),
         ([("0-0", "yes"), ("0-0", "no")], {}, "line 3: '0-0' is labelled both"),
         ([("x", "yes")], {}, "Theirs look like '0-0'"),
         ([("0-0", "a")], {"positive": "b"}, "no class 'b'"),
@@ -95,6 +101,18 @@ def test_a_classifier_finds_what_no_linear_probe_can(tmp_path):
     assert not (tmp_path / "out/probe").exists()
     with pytest.raises(ProbekitError, match="an instance of"):
         probekit.probe(train, classifier=LogisticRegression, **options)
+
+
+@pytest.mark.parametrize("classifier", [DecisionTreeClassifier(), LogisticRegression(C=1e-3)], ids=str)
+def test_a_classifier_is_at_chance_on_noise(classifier):
+    problems, aucs = np.repeat(np.arange(40), 4).astype(str), []
+    for seed in range(24):
+        generator = np.random.default_rng(seed)
+        labels, values = np.repeat(generator.random(40) < 0.5, 4), generator.normal(size=(160, 3))
+        protocol = Protocol(labels, problems, assign_folds(problems, seed), False)
+        fits = Learner(None, classifier).fit(values, labels, protocol.training[:5], ())
+        aucs.append(roc_auc_score(labels, fits.margins[protocol.folds, 0, np.arange(160)]))
+    assert np.mean(aucs) == pytest.approx(0.5, abs=0.035)
 
 
 def test_the_linear_probe_is_an_estimator_and_equals_scikit_learns(store):

@@ -10,7 +10,7 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.probing.results import read_predictions
+from probekit.probing.outputs import read_predictions
 from probekit.probing.sweep import PENALTIES
 
 BASELINES = {"length", "logprob", "confidence", "text", "question_only", "shuffled"}

@@ -43,7 +43,7 @@ def test_forks_share_exactly_their_prefix_and_their_parents_group(policy, signal
         assert (each.completion_ids[-1] in policy.model.stop_ids) == (each.trace.finish_reason == "stop")
 
 
-def test_a_fork_keeps_the_first_token_whose_confidence_is_at_most_the_threshold(policy, model):
+def test_a_fork_keeps_the_least_confident_token_if_that_is_at_most_the_threshold(policy, model):
     parents, _ = play(policy, None)
     confidences = []
     for trace in (each.trace for each in parents):
@@ -53,7 +53,7 @@ def test_a_fork_keeps_the_first_token_whose_confidence_is_at_most_the_threshold(
             -logits[len(trace.prompt_token_ids) - 1 : -2].log_softmax(-1).topk(20).values.mean(1).numpy()
         )
     threshold = float(np.quantile(np.concatenate(confidences), 0.03)) + 1e-4
-    expected = [int((each <= threshold).argmax()) + 1 for each in confidences if (each <= threshold).any()]
+    expected = [int(each.argmin()) + 1 for each in confidences if (each <= threshold).any()]
     _, forks = play(policy, Forking("token-confidence", 1, 1, threshold, 0.5))
     assert [fork.forked_at for fork in forks] == expected != []
 
@@ -64,7 +64,7 @@ def test_sentences_end_at_stops_and_not_within_numbers():
     assert sentence_means(tokenizer, ids, np.arange(15.0)) == {8: 3.5, 12: 9.5, 13: 12}
 
 
-@pytest.mark.parametrize("kind", ["qwen3", "gpt2"])
+@pytest.mark.parametrize("kind", ["qwen3", "gpt2", "qwen3_moe"])
 def test_the_sampler_follows_an_adapter(model_of, kind):
     torch.manual_seed(0)
     tuned = get_peft_model(

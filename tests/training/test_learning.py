@@ -36,7 +36,7 @@ def likelihood(model, question, start, text):
     [
         ("grpo", {}, 1, ["solution"]),
         ("grpo", {"lora": True, "learning_rate": 1e-3}, 1, ["solution"]),
-        ("fork-grpo", {"fork_quantile": 0.2}, 1, ["solution"]),
+        ("fork-grpo", {}, 1, ["solution"]),
         ("pam-grpo", {"baseline": True}, 1, ["solution"]),
         ("adaptive", {}, 1, ["solution"]),
         ("mersl", {"stages": "plan", "step_problems": 4, "max_steps": 50}, 1, ["planner", "solver"]),

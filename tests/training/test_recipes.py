@@ -3,7 +3,7 @@
 import subprocess
 import sys
 from pathlib import Path
-from shutil import copytree
+from shutil import copytree, rmtree
 
 import pytest
 import torch
@@ -83,7 +83,7 @@ def test_a_tuned_models_template_opens_no_thinking_for_it(opening):
 @pytest.mark.parametrize("lora", [False, True])
 def test_a_grpo_step_is_that_of_the_papers_objective(train, pupil, batches, lora):
     """Forks make the groups ragged, and 3 parts make the last rows filling."""
-    results = train("fork-grpo", samples=6, micro_batch=8, fork_quantile=0.03, kl=0.5, lora=lora, temperature=0.9)
+    results = train("fork-grpo", samples=6, micro_batch=8, fork_share=0.4, kl=0.5, lora=lora, temperature=0.9)
     plain, terms = reference.load(pupil).requires_grad_(True), []
     for batch in batches[:3]:
         for index, advantage in enumerate(batch["advantages"]):
@@ -116,6 +116,8 @@ def test_a_resumed_run_equals_an_unbroken_one_and_loads_no_pickle(train, tmp_pat
         step["reward"] for step in whole["stages"][0]["log"]
     ]
     assert train("grpo", max_steps=4) == resumed
+    rmtree(tmp_path / "out/stages/grpo/model")  # as a kill after the last checkpoint leaves it
+    assert train("grpo", max_steps=4) == resumed and moved(whole["model"], resumed["model"]) < 1e-4
     for options, cause in (({"max_steps": 3}, "already taken 4"), ({"seed": 1}, "seed 0 there, 1 here")):
         with pytest.raises(ProbekitError, match=cause):
             train("grpo", **options)
@@ -152,8 +154,10 @@ def test_mersl_alternates_its_levels_and_then_trains_three_roles(train):
 
 
 @pytest.mark.parametrize("baseline", [False, True])
-def test_pam_sft_keeps_right_responses_that_follow_the_block(train, baseline):
-    for example in data(train("pam-sft", baseline=baseline, max_steps=1), "pam-sft"):
+def test_pam_sft_keeps_right_responses_that_follow_the_block(train, pupil, baseline):
+    results = train("pam-sft", baseline=baseline, max_steps=1)
+    assert moved(pupil, results["model"]) > 1e-4  # a warm-up must not take the only step
+    for example in data(results, "pam-sft"):
         assert example["completion"].endswith("1}")
         assert example["completion"].startswith("<meta_cognition>\n[Task] a") != baseline
 

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 from probekit.training import rewards
-from probekit.training.forks import first_below, score_drops
+from probekit.training.forks import most_doubtful, score_drops
+from probekit.training.trainers import batch_at
 
 PLANNED = "<difficulty> Medium </difficulty>\n<plan>Add.</plan>"
 MEDIUM = frozenset(["medium"])
@@ -70,8 +71,16 @@ def test_paper_twos_labels_and_rewards():
     assert rewards.combined_reward(2.5, [5, 3], 2) == 4
 
 
-def test_forks_go_to_the_first_doubtful_places():
+def test_forks_go_to_the_most_doubtful_places():
     sites = [{1: 9.0, 2: 3.0, 3: 1.0, 4: 2.0}, {1: 8.0}]
-    assert first_below(sites, 3, 0.5, 2) == [[2, 3], []]
-    assert first_below(sites, None, 0.25, 1) == [[3], []]
+    assert most_doubtful(sites, 3, 0.5, 2) == [[3, 4], []]
+    assert most_doubtful(sites, None, 0.25, 1) == [[3], []]
     assert score_drops([0.5, 0.5, 0.75, 0.75, 0.75, 0.25, 0.25, 0.5]) == {3: -0.5}
+
+
+def test_an_epoch_takes_every_problem_and_the_next_has_another_order():
+    first, second = (
+        [place for step in steps for place in batch_at(step, 10, 4, 0)] for steps in (range(3), range(3, 6))
+    )
+    assert sorted(first[:10]) == sorted(second[:10]) == list(range(10))
+    assert first != second and first[10:] == first[:2]

@@ -12,7 +12,8 @@ from probekit.console import progress
 from probekit.errors import ProbekitError
 from probekit.probing.evaluation import as_figures
 from probekit.probing.metrics import Bootstrap, Estimate, Outcomes, resample
-from probekit.probing.results import PROBE, read_arrays, read_predictions, read_results
+from probekit.probing.outputs import read_arrays, read_predictions
+from probekit.results import PROBE, read_results
 from probekit.store.layout import Feature
 
 

@@ -31,7 +31,11 @@ def print_events(events: Iterable[dict[str, Any]], as_json: bool) -> None:
 def _token(token: dict[str, Any], coloured: bool, in_line: bool) -> str:
     """Colour runs from orange, for surely wrong, to blue. The figures follow each line."""
     line, newline, rest = printable(token["text"]).partition("\n")
-    figures = f"  [{_figures(token['score'], token['confidence'])}]" if newline and (line or in_line) else ""
+    figures = (
+        f"  [{_figures(token['score'], token['confidence'], _positive(token))}]"
+        if newline and (line or in_line)
+        else ""
+    )
     if coloured:
         share = 0.5 if token["score"] is None else token["score"]
         colour = ";".join(str(round(low + share * (high - low))) for low, high in ((230, 40), (110, 150), (0, 255)))
@@ -43,11 +47,15 @@ def _token(token: dict[str, Any], coloured: bool, in_line: bool) -> str:
 
 def _ending(trace: dict[str, Any]) -> str:
     known = [value for value in trace["confidences"] if value is not None]
-    figures = _figures(trace["score"], sum(known) / len(known) if known else None)
+    figures = _figures(trace["score"], sum(known) / len(known) if known else None, _positive(trace))
     cut_off = "; cut off, which counts as a failure whatever the score" if trace["cut_off"] else ""
     return f"\n== {figures}, {len(trace['confidences'])} tokens{cut_off}\n"
 
 
-def _figures(score: float | None, confidence: float | None) -> str:
-    text = "no score" if score is None else f"P(right) {score:.2f}"
+def _positive(event: dict[str, Any]) -> str:
+    return "positive" if "probe_label" in event else "right"
+
+
+def _figures(score: float | None, confidence: float | None, positive: str) -> str:
+    text = "no score" if score is None else f"P({positive}) {score:.2f}"
     return text if confidence is None else f"{text}, confidence {confidence:.1f}"

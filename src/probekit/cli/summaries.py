@@ -15,7 +15,7 @@ def summarise(command: str, result: Any) -> str:
     elif command == "verify":
         lines = _health_lines(result)
     elif isinstance(result, Results):
-        lines = result._lines()
+        lines = [result.summary()]
     else:
         lines = [str(result)]
     return printable("\n".join(lines))

@@ -8,8 +8,8 @@ from probekit.commands.report import report
 from probekit.commands.schema import command
 from probekit.data.sets import set_names
 from probekit.errors import ProbekitError
-from probekit.probing.results import COMPARISON, earlier_results, write_results, writing_results
 from probekit.reporting.summary import Results
+from probekit.results import COMPARISON, earlier_results, write_results, writing_results
 
 
 @command(CompareOptions)

@@ -29,16 +29,8 @@ from probekit.metaeval.suite import JUDGED, TESTS
 from probekit.models.model import Model
 from probekit.models.workers import InProcess
 from probekit.monitoring.watching import WatchedGenerator
-from probekit.probing.results import (
-    EVAL,
-    RECORDS,
-    REPLIES,
-    earlier_results,
-    write_records,
-    write_results,
-    writing_results,
-)
 from probekit.reporting.summary import Results
+from probekit.results import EVAL, RECORDS, REPLIES, earlier_results, write_records, write_results, writing_results
 from probekit.vocabulary import METACOGNITION_TESTS
 
 _NEED_ANSWERS = ("confidence", "decomposition", "flexibility", "accuracy")

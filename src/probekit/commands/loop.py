@@ -15,19 +15,10 @@ from probekit.generation.pool import PoolGenerator
 from probekit.generation.speaker import Speaker
 from probekit.models.workers import InProcess
 from probekit.monitoring.checks import is_training, load_live_probe, require_same_weights
-from probekit.probing.results import (
-    REPLIES,
-    SAMPLES,
-    SOLUTIONS,
-    SOLVE,
-    VIEWER,
-    withdraw_results,
-    write_records,
-    write_results,
-)
 from probekit.reasoning.loop import Attempt
 from probekit.reasoning.trial import is_right, run_trial, trial_figures
 from probekit.reasoning.trust import Trust
+from probekit.results import REPLIES, SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records, write_results
 
 
 class LoopJob:

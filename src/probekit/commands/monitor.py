@@ -11,7 +11,7 @@ from typing import Any, Self
 from probekit.commands.options import MonitorOptions
 from probekit.commands.schema import command
 from probekit.commands.watched import asking_like, watched_model
-from probekit.console import warn
+from probekit.console import say, warn
 from probekit.data.problems import Problem, question_hash
 from probekit.data.sets import load_prompts
 from probekit.data.traces import Trace
@@ -50,6 +50,8 @@ class Monitor:
     def __init__(self, options: MonitorOptions) -> None:
         self.traces: list[Event] = []
         self._options, self._probe = options, load_live_probe(options.probe, of_correctness=False)
+        if label := self._probe.label:
+            say(f"Scores are the probability that {label['column']} is {' or '.join(label['positive'])}.")
         self._sensor, self._warned = Sensor(self._probe), False
         self._unread: deque[Event] = deque()
         self._events: Iterator[Event] | None = None
@@ -156,6 +158,7 @@ class Monitor:
         self._emit(record)
 
     def _emit(self, event: Event) -> None:
+        event |= {"probe_label": self._probe.label} if self._probe.label else {}
         if callable(self._options.on_event):
             self._options.on_event(event)
         if self._events is not None:

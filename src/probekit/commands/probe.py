@@ -24,11 +24,12 @@ from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, require_both_classes
 from probekit.probing.features import choose_features
 from probekit.probing.learners import Learner
+from probekit.probing.outputs import is_whole, write_probe_results
 from probekit.probing.partial import study_partial
-from probekit.probing.results import LIVE_PROBE, PROBE, earlier_results, is_whole, write_probe_results, writing_results
 from probekit.probing.saved import Probe, check_compatible
 from probekit.probing.study import Study, estimate_study, run_study
 from probekit.reporting.summary import Results
+from probekit.results import LIVE_PROBE, PROBE, earlier_results, writing_results
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 

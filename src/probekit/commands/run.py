@@ -24,11 +24,11 @@ from probekit.data.traces import Trace, read_traces
 from probekit.errors import ProbekitError
 from probekit.extraction.estimate import Tally, estimate
 from probekit.files import exclusive, read_json, write_json
+from probekit.folders import claim, require_free
 from probekit.generation.pool import PoolGenerator
 from probekit.models.budget import admit, capacity
 from probekit.models.workers import Workers
-from probekit.probing.folder import claim, require_free
-from probekit.probing.results import PROBE, earlier_results
+from probekit.results import PROBE, earlier_results
 from probekit.store.layout import Feature, plans_for
 from probekit.store.reader import Store
 from probekit.vocabulary import VECTOR_POOLS

@@ -69,7 +69,7 @@ def _extraction(options: ScoreOptions, probe: Probe) -> ExtractOptions:
 def _write(extraction: ExtractOptions, probe: Probe, store: Store, out: Path) -> None:
     features = store.features(probe.signal, probe.layer, probe.pool)
     scores = dict(zip(store.traces["id"], probe.predict_proba(features)[:, 1].tolist(), strict=True))
-    scored_by = {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool}
+    scored_by: dict[str, object] = {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool}
     scored_by |= {"label": probe.label} if probe.label else {}
     missing = 0
     with replacing(out) as file:

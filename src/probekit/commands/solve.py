@@ -22,7 +22,8 @@ from probekit.monitoring.solving import Answers, Solver
 from probekit.monitoring.trade import Trade, risk_by_coverage
 from probekit.monitoring.viewer import view
 from probekit.monitoring.voting import Decision, Sample, Strategy
-from probekit.probing.results import (
+from probekit.reporting.summary import Results
+from probekit.results import (
     FORMAT_VERSION,
     SAMPLES,
     SOLUTIONS,
@@ -34,7 +35,6 @@ from probekit.probing.results import (
     write_results,
     writing_results,
 )
-from probekit.reporting.summary import Results
 from probekit.vocabulary import LOOP, PROBE_STRATEGIES, STRATEGIES
 
 

@@ -30,7 +30,8 @@ from probekit.models.budget import Estimate, admit, capacity
 from probekit.models.model import Model
 from probekit.models.workers import InProcess
 from probekit.monitoring.checks import load_live_probe, require_same_setup, require_same_weights
-from probekit.probing.results import (
+from probekit.reporting.summary import Results
+from probekit.results import (
     FORMAT_VERSION,
     MODEL,
     RECIPE,
@@ -41,7 +42,6 @@ from probekit.probing.results import (
     write_results,
     writing_results,
 )
-from probekit.reporting.summary import Results
 from probekit.training.course import Course
 from probekit.training.forks import Forking
 from probekit.training.recipes import RECIPES, Choices
@@ -104,9 +104,14 @@ class TrainJob:
         weights, exact = model.weight_bytes, model.weight_bytes * 4 // model.dtype.itemsize
         reference = exact * bool(settings.reinforced and settings.reinforced.kl)
         held = (weights if self._options.lora else 4 * exact + reference) + weights * bool(settings.reinforced)
+        teacher, judge = (
+            each.memory([])[0].weights if each else 0
+            for each in (self._course.teacher_generator, self._course.judge_generator)
+        )
+        held = max(held + judge * (self._options.recipe == "pam-grpo"), weights + teacher + judge)
         stages = {"meta-star": self._options.iterations, "mersl": len(self._options.stages), "adaptive": 2}
         checkpoint, count = 3 * exact * (not self._options.lora), stages.get(self._options.recipe, 1)
-        disk = count * (weights + checkpoint) + checkpoint
+        disk = count * (exact + checkpoint) + max(exact, checkpoint)
         estimate = Estimate(disk, 0, 0, held, disk_is_a_limit=(self._options.out / STAGES).exists())
         try:
             return admit(
@@ -127,7 +132,7 @@ class TrainJob:
             if main:
                 held.enter_context(writing_results(options.out, TRAIN))
                 write_json(options.out / RECIPE, {"format_version": FORMAT_VERSION, **recipe})
-            course.start = self._start()
+            course.start = self._start(digest(recipe))
             for note in self._notes:
                 course.note(note)
             RECIPES[options.recipe](course, self._choices())
@@ -193,11 +198,11 @@ class TrainJob:
         if (path := self._options.out / RECIPE).exists():
             check_version(stored := read_json(path), FORMAT_VERSION, path)
             listed = {name: list(value) if isinstance(value, tuple) else value for name, value in recipe.items()}
-            trained = any((self._options.out / STAGES).glob("*/checkpoints/checkpoint-*"))
+            trained = any(any((self._options.out / STAGES).glob(f"*/{each}")) for each in ("checkpoints/*", "model"))
             if trained and (changed := differences({name: stored.get(name) for name in listed}, listed)):
                 raise ProbekitError(f"{self._options.out} was trained another way: {changed}. Give a new --out.")
 
-    def _start(self) -> Start:
+    def _start(self, lineage: str) -> Start:
         """TRL loads by name, so an adapter is first merged into a folder."""
         model, merged = self._course.model, self._options.out / STAGES / "start"
         if model.checkpoint.is_adapter and self._processes.is_main_process:
@@ -205,8 +210,8 @@ class TrainJob:
             model.tokenizer.save_pretrained(merged)
         self._processes.wait_for_everyone()
         if model.checkpoint.is_adapter:
-            return Start(str(merged), None, model.fingerprint)
-        return Start(str(Path(model.name).expanduser()), model.revision, model.fingerprint)
+            return Start(str(merged), None, lineage)
+        return Start(str(Path(model.name).expanduser()), model.revision, lineage)
 
     def _choices(self) -> Choices:
         options = self._options
@@ -215,7 +220,7 @@ class TrainJob:
             options.forks,
             options.fork_points,
             options.fork_threshold,
-            options.fork_quantile,
+            options.fork_share,
             self._probe,
         )
         return Choices(options.baseline, options.parts, forking, options.iterations, options.seeds, options.stages)
@@ -235,11 +240,11 @@ def _settings(options: TrainOptions) -> Defaults:
 
     def changed(stage: Optimising | None) -> Optimising | None:
         values = given("learning_rate", "step_problems", "epochs", "max_steps", "kl")
-        return stage and replace(stage, **({"max_steps": None} if options.epochs else {}) | values)
+        values = {"max_steps": None, **values} if options.epochs else values
+        return stage and replace(stage, **values)
 
-    usual = DEFAULTS[options.recipe]
-    stages = {"supervised": changed(usual.supervised), "reinforced": changed(usual.reinforced)}
-    return replace(usual, **stages | given("samples", "max_new_tokens", "top_p"))
+    usual = replace(DEFAULTS[options.recipe], **given("samples", "max_new_tokens", "top_p"))
+    return replace(usual, supervised=changed(usual.supervised), reinforced=changed(usual.reinforced))
 
 
 def _publish(source: Path, model: Path) -> None:

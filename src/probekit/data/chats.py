@@ -1,60 +1,80 @@
 """Rows that hold a chat, or a line of an OpenAI batch, as rows with plain columns."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from probekit.console import warn
-from probekit.data.columns import QUESTION, Columns, headings
+from probekit.data.columns import QUESTION, Columns, headings, is_chat
 from probekit.data.tables import Row, read_rows
 from probekit.errors import ProbekitError
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
+WORKED = ("solution",)
 _CHATS = ("messages", "conversations", "conversation")
 
 
-def plain_rows(rows: Iterable[Row], reply: str, requests: Path | None = None) -> Iterator[Row]:
-    """A chat's last reply goes into the column `reply`. `requests` has the questions of a batch's output."""
+def plain_rows(
+    rows: Iterable[Row], replies: Sequence[str], question: str | None = None, requests: Path | None = None
+) -> Iterator[Row]:
+    """`replies` names the columns that may hold a reply, and a chat's goes into the first if they are empty.
+
+    `question` is the column that the user named, and `requests` has the questions of a batch's output.
+    """
     asked, failed = _by_id(requests) if requests else None, []
     for row in rows:
-        if "format_version" in row.cells:
+        cells = row.cells
+        if "format_version" in cells:
             yield row
-        elif "custom_id" not in row.cells or not isinstance(row.cells.get("response", ""), dict | None):
-            yield _unchat(row, reply)
+        elif "custom_id" not in cells or not (isinstance(cells.get("response"), dict) or cells.get("error")):
+            yield _unchat(row, replies, question)
         elif answers := _batch_answers(row):
-            yield from (_with_question(replace(row, cells=cells), asked, requests) for cells in answers)
+            yield from (_with_question(replace(row, cells=each), asked, requests, question) for each in answers)
         else:
             failed.append(row.where)
     if failed:
         warn(f"left out {len(failed)} request(s) of the batch that failed, the first at {failed[0]}.")
 
 
-def _unchat(row: Row, reply: str) -> Row:
+def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
+    """A row's own columns come before what its chat says."""
     cells = row.cells
     if isinstance(body := cells.get("body"), dict) and "custom_id" in cells:  # a line of a batch's input
-        kept = {name: cell for name, cell in cells.items() if name not in ("body", "method", "url")}
-        cells = kept | {"messages": body.get("messages") or body.get("input") or body.get("prompt")}
-        if isinstance(cells["messages"], str):
-            cells["messages"] = [{"role": "user", "content": cells["messages"]}]
-    columns = Columns(replace(row, cells=cells))
-    if (name := columns.find(*_CHATS)) is None or cells[name] in (None, ""):
+        turns = body.get("messages") or body.get("input") or body.get("prompt")
+        cells = {name: cell for name, cell in cells.items() if name not in ("body", "method", "url")}
+        cells["messages"] = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+    filled = Columns(replace(row, cells={name: cell for name, cell in cells.items() if cell not in (None, "")}))
+    asking, replied = filled.find(*([question] if question else QUESTION)), filled.find(*replies)
+    chat = asking if asking and is_chat(cells[asking]) else filled.find(*_CHATS)
+    if chat is None or (asking not in (None, chat) and (replied or replies == WORKED or not is_chat(cells[chat]))):
         return row
-    turns = [_turn(row, turn) for turn in columns.as_list(columns.rest.pop(name), name) or ()]
-    found: dict[str, Any] = {}
+    found = _parts(row, filled.as_list(cells[chat], chat) or [], chat)
+    if (reply := found.pop("reply", None)) is not None and not replied:
+        found[replies[0]] = reply
+    else:
+        found.pop("reasoning", None)
+    last = found.pop("question")
+    kept = {name: cell for name, cell in cells.items() if name != chat and (name in filled.rest or name not in found)}
+    return replace(row, cells=found | kept | ({} if asking not in (None, chat) else {asking or "question": last}))
+
+
+def _parts(row: Row, chat: list[Any], name: str) -> dict[str, Any]:
+    turns, found = [_turn(row, turn) for turn in chat], dict[str, Any]()
     if turns and turns[0]["role"] == "system":
         found["system"] = turns.pop(0)["content"]
     if turns and turns[-1]["role"] == "assistant":
         last = turns.pop()
-        found |= {reply: last["content"]} | ({"reasoning": last["reasoning"]} if last["reasoning"] else {})
+        found |= {"reply": last["content"]} | ({"reasoning": last["reasoning"]} if last["reasoning"] else {})
     if not turns or turns[-1]["role"] != "user":
         raise row.error(f"{name} must end with a user's turn, or with one and the reply to it.")
-    question = turns.pop()["content"]
-    if turns:
-        found["history"] = [{"role": turn["role"], "content": turn["content"]} for turn in turns]
-    # The chat is what the model saw, so it takes the place of a column that holds the bare problem.
-    rest = {f"source_{key}" if key == columns.find("question") else key: cell for key, cell in columns.rest.items()}
-    return replace(row, cells={"question": question} | {k: v for k, v in found.items() if not columns.find(k)} | rest)
+    found["question"] = turns.pop()["content"]
+    return found | ({"history": [{key: turn[key] for key in ("role", "content")} for turn in turns]} if turns else {})
+
+
+def whole_question(question: str, history: Any) -> str:
+    """What tells problems apart: two chats may well end with the same words."""
+    return "\n\n".join([*(turn["content"] for turn in history), question]) if is_chat(history) else question
 
 
 def _turn(row: Row, turn: Any) -> dict[str, str]:
@@ -68,18 +88,22 @@ def _turn(row: Row, turn: Any) -> dict[str, str]:
     return {
         "role": _ROLES.get(role.lower(), role.lower()),
         "content": "".join(part["text"] for part in parts),
-        "reasoning": turn.get("reasoning_content") or turn.get("reasoning") or "",
+        "reasoning": turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking") or "",
     }
 
 
 def _batch_answers(row: Row) -> list[dict[str, Any]]:
     """The cells of each choice. There are none if the request failed."""
-    response = row.cells["response"] or {}
+    response = row.cells.get("response") or {}
     if row.cells.get("error") or not response or response.get("status_code", 200) != 200:
         return []
-    choices = (response.get("body") or response).get("choices")
+    body = response.get("body") or response
+    choices = body.get("choices")
+    if isinstance(output := body.get("output"), list):  # of the Responses API
+        parts = [part for item in output if item.get("type") == "message" for part in item["content"] if "text" in part]
+        choices = [{"text": parts, "finish_reason": "length" if body.get("status") == "incomplete" else "stop"}]
     if not isinstance(choices, list) or not all(isinstance(choice, dict) for choice in choices):
-        raise row.error("the response has no choices. probekit reads batches of chat completions and of completions.")
+        raise row.error("the response has no choices. probekit reads batches of chats, completions and responses.")
     shared = {name: cell for name, cell in row.cells.items() if name not in ("id", "response", "error")}
     answers = []
     for index, choice in enumerate(choices):
@@ -89,14 +113,14 @@ def _batch_answers(row: Row) -> list[dict[str, Any]]:
     return answers
 
 
-def _with_question(row: Row, asked: dict[str, Row] | None, requests: Path | None) -> Row:
+def _with_question(row: Row, asked: dict[str, Row] | None, requests: Path | None, question: str | None) -> Row:
     name = str(row.cells["custom_id"])
     if asked is not None:
         if name not in asked:
             raise row.error(f"{requests} has no request {name!r}. Give the file that this batch was made from.")
         return replace(row, cells=asked[name].cells | row.cells)
-    row = _unchat(row, "solution")
-    if Columns(row).find(*QUESTION) is None:
+    row = _unchat(row, ("response",), question)
+    if Columns(row).find(*QUESTION, question or "") is None:
         raise row.error(
             "a batch's output holds no questions. Give its input file, or a table with custom_id, question and "
             "answer, as --requests."
@@ -106,7 +130,7 @@ def _with_question(row: Row, asked: dict[str, Row] | None, requests: Path | None
 
 def _by_id(path: Path) -> dict[str, Row]:
     asked: dict[str, Row] = {}
-    for row in plain_rows(read_rows(path, headings(None)), "solution"):
+    for row in plain_rows(read_rows(path, headings(None)), WORKED):
         if (name := Columns(row).text("custom_id", "id", "problem_id")) is None or name in asked:
             raise ProbekitError(f"{row.where}: each request needs a custom_id of its own.")
         asked[name] = row

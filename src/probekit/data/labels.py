@@ -1,5 +1,6 @@
 """A user's own labels of traces, such as whether each is faithful or refuses."""
 
+import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from probekit.data.tables import read_rows
 from probekit.errors import ProbekitError
 
 TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
-_KEYS = ("id", "trace_id", "problem_id")
+_KEYS = ("id", "trace_id", "custom_id", "problem_id")
 
 
 @dataclass(frozen=True)
@@ -24,42 +25,35 @@ class OwnLabels:
 def read_labels(path: Path, column: str, positive: Sequence[str] | None) -> OwnLabels:
     """Classes match in any letter case. A row whose label is empty is left out."""
     classes: dict[str, str] = {}
-    keys = set()
+    keys, seen = set(), None
     for row in read_rows(path, (*_KEYS, column)):
         columns = Columns(row)
-        if columns.find(column) is None and not classes and not keys:
-            raise columns.missing(f"column {column!r}", "Give one of them to --label-column.")
+        seen = seen if seen and seen.find(column) else Columns(row)
         keys.add(next((key for key in _KEYS if columns.find(key)), None))
-        label, name = (columns.text(column) or "").strip().casefold(), (columns.text(*_KEYS) or "").strip()
+        label, name = _class(columns.text(column) or ""), (columns.text(*_KEYS) or "").strip()
         if not name:
             raise columns.missing("id", "Give each row the id of a trace, or a problem_id.")
-        if label and TRUTH.get(earlier := classes.setdefault(name, label), earlier) != TRUTH.get(label, label):
+        if label and (earlier := classes.setdefault(name, label)) != label:
             raise row.error(f"{name!r} is labelled both {earlier!r} and {label!r}. Keep one.")
-    counts = Counter(classes.values())
-    listed = ", ".join(f"{name[:40]} ({count})" for name, count in counts.most_common(8)) + ", ..." * (len(counts) > 8)
-    if not counts or len(keys) > 1:
+    if seen and seen.find(column) is None:
+        raise seen.missing(f"column {column!r}", "Give one of them to --label-column.")
+    if not classes or len(keys) > 1:
         raise ProbekitError(f"{path} needs labels in {column!r}, and the same id column in every row.")
-    if positive:
-        chosen = {name.strip().casefold() for name in positive}
-        chosen |= {
-            word
-            for word in TRUTH
-            for name in chosen
-            if TRUTH[word] is TRUTH.get(name) and counts.keys() <= TRUTH.keys()
-        }
-        if unknown := [
-            name
-            for name in positive
-            if name.strip().casefold() not in counts and not chosen & counts.keys() & TRUTH.keys()
-        ]:
-            raise ProbekitError(f"{column} has no class {unknown[0]!r} for --positive. Its classes are: {listed}.")
-    elif counts.keys() <= TRUTH.keys():
-        chosen = {word for word, true in TRUTH.items() if true}
-    else:
+    counts, chosen = Counter(classes.values()), list(map(_class, positive or ["true"]))
+    listed = ", ".join(f"{name[:40]} ({count})" for name, count in counts.most_common(8)) + ", ..." * (len(counts) > 8)
+    if not positive and not counts.keys() <= {"true", "false"}:
         raise ProbekitError(
             f"{column} in {path} has {len(counts)} class(es) that are not all true/false, 1/0 or yes/no: {listed}. "
             "A probe tells two apart, so name those that count as positive with --positive. The others are then "
             "negative; for each class against the rest, run once for each."
         )
+    if unknown := [name for name in positive or () if _class(name) not in counts]:
+        raise ProbekitError(f"{column} has no class {unknown[0]!r} for --positive. Its classes are: {listed}.")
     key = "problem_id" if keys == {"problem_id"} else "id"
-    return OwnLabels(column, tuple(positive or ["true"]), key, {name: each in chosen for name, each in classes.items()})
+    return OwnLabels(column, tuple(positive or chosen), key, {name: each in chosen for name, each in classes.items()})
+
+
+def _class(text: str) -> str:
+    """One name for each class, however it is spelt: Yes, 1 and TRUE are one, as are 2 and 2.0."""
+    name = re.sub(r"^(\d+)\.0+$", r"\1", text.strip().casefold())
+    return str(TRUTH.get(name, name)).lower()

@@ -7,7 +7,7 @@ from pathlib import Path
 from probekit.console import warn
 from probekit.data.answers import final_reference
 from probekit.data.builtin import builtin_problems
-from probekit.data.chats import plain_rows
+from probekit.data.chats import WORKED, plain_rows, whole_question
 from probekit.data.columns import Columns, headings, take_problem
 from probekit.data.hub import NAMED, hub_rows
 from probekit.data.problems import Problem, question_hash, sample_ids
@@ -16,7 +16,7 @@ from probekit.data.traces import FIELDS
 from probekit.errors import ProbekitError
 
 _RESERVED = (*FIELDS, "score", "extracted_answer")
-_WORKED = ("solution", "rationale", "r1_solution_1")
+_SOLUTIONS = ("solution", "rationale", "r1_solution_1")
 _GENERIC = {"train", "test", "validation", "valid", "val", "dev", "eval", "data", "problems", "traces"}
 
 
@@ -34,7 +34,9 @@ def load_problems(
     if name.lower() == "builtin":
         problems = builtin_problems(split or "train")
     else:
-        problems = _distinct(plain_rows(_rows(source, question_column), "solution"), question_column, answer_column)
+        problems = _distinct(
+            plain_rows(_rows(source, question_column), WORKED, question_column), question_column, answer_column
+        )
     if not problems:
         raise ProbekitError(f"{source} holds no problems. Each needs at least a question.")
     return sampled(problems, limit, seed)
@@ -100,10 +102,10 @@ def _rows(source: str, question_column: str | None) -> Iterator[Row]:
 def _distinct(rows: Iterator[Row], question_column: str | None, answer_column: str | None) -> list[Problem]:
     by_text: dict[str, Problem] = {}
     ids: set[str] = set()
-    repeats = []
+    repeats, unanswered = [], []
     for row in rows:
         problem = _problem(row, question_column, answer_column)
-        key = question_hash(problem.question)
+        key = question_hash(whole_question(problem.question, problem.extra.get("history")))
         if key in by_text:
             repeats.append((row.where, by_text[key].answer != problem.answer))
             continue
@@ -113,6 +115,7 @@ def _distinct(rows: Iterator[Row], question_column: str | None, answer_column: s
                 "Make it unique, or remove the column."
             )
         by_text[key] = problem
+        unanswered += [] if problem.answer else [row.where]
         ids.add(problem.problem_id)
     if repeats:
         conflicts = sum(differs for _, differs in repeats)
@@ -120,15 +123,19 @@ def _distinct(rows: Iterator[Row], question_column: str | None, answer_column: s
             f"left out {len(repeats)} repeated problem(s), the first at {repeats[0][0]}."
             + (f" {conflicts} had another answer than the one kept." if conflicts else "")
         )
+    if 0 < len(unanswered) < len(by_text):
+        warn(f"{len(unanswered)} of {len(by_text)} problems have no reference answer, the first at {unanswered[0]}.")
     return list(by_text.values())
 
 
 def _problem(row: Row, question_column: str | None, answer_column: str | None) -> Problem:
     columns = Columns(row, exact=row.cells.get("format_version") == 1)
     question, answer, choices = take_problem(columns, question_column, answer_column)
-    problem_id = (columns.text("problem_id") or question_hash(question)).strip()
+    problem_id = (
+        columns.text("problem_id") or question_hash(whole_question(question, columns.rest.get("history")))
+    ).strip()
     columns.rest |= {name: cell for name, cell in row.cells.items() if fold(name) == "solution"}
-    worked = [columns.rest.get(columns.find(name) or "") for name in _WORKED]
+    worked = [columns.rest.get(columns.find(name) or "") for name in _SOLUTIONS]
     worked += [answer] if answer and ("####" in answer or "\n" in answer.strip()) else []
     solution = next((re.sub("<<[^<>]*>>", "", each).strip() for each in worked if isinstance(each, str) and each), None)
     reference = final_reference(answer or "") or None

@@ -151,7 +151,7 @@ def _unwrap(path: Path, document: dict[str, Any]) -> list[Any]:
         return [{name: cell.get(index) for name, cell in document.items()} for index in cells[0]]
     if cells and all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells) and not lists:
         return [dict(zip(document, values, strict=True)) for values in zip(*cells, strict=True)]
-    if not lists or any(fold(name) in ("question", "problem") for name in document):
+    if not lists or any(fold(name) in ("question", "problem", "messages") for name in document):
         return [document]
     if len(lists) > 1:
         raise ProbekitError(f"{path} holds several lists ({', '.join(lists)}). Save each as its own file.")
@@ -194,7 +194,7 @@ def _csv_rows(path: Path, lines: Iterator[str], headings: set[str]) -> Iterator[
                     f"{where}: {len(cells)} cells under {len(header)} column names. "
                     f"Put double quotes around a cell that holds {delimiter!r}."
                 )
-            if "".join(cells).strip() and [cell.strip("\ufeff ") for cell in cells] != header:
+            if "".join(cells).strip(" \t\n`") and [cell.strip("\ufeff ") for cell in cells] != header:
                 named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
                 yield Row(where, named, semicolons=delimiter == ";")
     except csv.Error as error:

@@ -8,11 +8,11 @@ from pathlib import Path
 from typing import Any
 
 from probekit.console import warn
-from probekit.data.chats import plain_rows
+from probekit.data.chats import plain_rows, whole_question
 from probekit.data.columns import QUESTION, Columns, headings, is_chat, take_problem
 from probekit.data.labels import TRUTH
 from probekit.data.problems import digest, question_hash, sample_ids
-from probekit.data.tables import Row, read_rows
+from probekit.data.tables import Row, fold, read_rows
 from probekit.data.thinking import BLOCK, OPEN, Thinking, find_thinking, full_response, opens_thinking
 from probekit.errors import ProbekitError
 from probekit.files import check_version
@@ -106,8 +106,11 @@ def read_traces(
 ) -> Iterator[Trace]:
     """Stream a file's traces in order. `limit` samples problems, with all their traces, in a first pass."""
 
+    replies = [name for name in _RESPONSE if name != answer_column]
+
     def read() -> Iterator[tuple[Row, Trace]]:
-        for row in plain_rows(read_rows(Path(path), headings(question_column)), "response", requests):
+        rows = read_rows(Path(path), headings(question_column))
+        for row in plain_rows(rows, replies, question_column, requests):
             for columns in _samples(row, answer_column):
                 yield row, _trace(columns, question_column, answer_column)
 
@@ -133,6 +136,13 @@ def _samples(row: Row, answer_column: str | None) -> Iterator[Columns]:
         yield from _nested_samples(columns)
         return
     responses = columns.rest.pop(name)
+    if fold(name).endswith("s") and _is_listing(responses):  # as a CSV cell holds a list
+        responses = columns.as_list(responses, name)
+        for label in filter(
+            None, [columns.find(*_LABEL), columns.find("score", "scores"), columns.find("finish_reason")]
+        ):
+            if _is_listing(columns.rest[label]):
+                columns.rest[label] = columns.as_list(columns.rest[label], label)
     if not isinstance(responses, list) or is_chat(responses):
         columns.rest["response"] = responses
         yield columns
@@ -150,6 +160,10 @@ def _samples(row: Row, answer_column: str | None) -> Iterator[Columns]:
     for index, response in enumerate(responses):
         sample = {name: cell[index] for name, cell in parallel.items()} | {"response": response}
         yield _sample(columns, sample, None if columns.find("id") in parallel else index)
+
+
+def _is_listing(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith("[") and cell.rstrip().endswith("]")
 
 
 def _nested_samples(columns: Columns) -> Iterator[Columns]:
@@ -183,7 +197,9 @@ def _trace(columns: Columns, question_column: str | None, answer_column: str | N
     prompt = None if is_chat(columns.rest.get("prompt")) else columns.text("prompt")
     return Trace(
         id=(columns.text("id", "trace_id") or "").strip(),
-        problem_id=(columns.text("problem_id") or question_hash(question)).strip(),
+        problem_id=(
+            columns.text("problem_id") or question_hash(whole_question(question, columns.rest.get("history")))
+        ).strip(),
         question=question,
         response=response,
         answer=answer,

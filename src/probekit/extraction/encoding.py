@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from probekit.data.chats import whole_question
 from probekit.data.columns import is_chat
 from probekit.data.prompts import user_message
 from probekit.data.thinking import find_thinking, full_response, opens_thinking
@@ -51,7 +52,7 @@ class Encoder:
         digest.update(np.concatenate([prompt_ids, response_ids]).astype("<i4").tobytes())
         return Encoded(
             Entry(trace.id, digest.hexdigest()[:16], len(prompt), end),
-            (trace.question, text),
+            (whole_question(trace.question, trace.extra.get("history")), text),
             Spans(tokenizer, prompt_ids, response_ids, self.first_tokens, trace.choices),
             thinking is not None and not thinking.closed,
         )

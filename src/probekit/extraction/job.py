@@ -184,6 +184,7 @@ def _replay_batches(
     encoder_for: Callable[[Model], Encoder], plan: Plan, ig: IgSettings, model: Model, given: Iterable[_Batch]
 ) -> Iterator[list[Record]]:
     encoder = encoder_for(model)
+    definitions(plan)  # a worker knows only those of the plugin
 
     def encode(batch: _Batch) -> list[Encoded]:
         encoded = [encoder(trace) for trace, _ in batch]

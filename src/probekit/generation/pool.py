@@ -24,6 +24,9 @@ class PoolGenerator:
     def fingerprint(self) -> str:
         return self._workers.ask(attrgetter("fingerprint"))
 
+    def unload(self) -> None:
+        self._workers.model.unload()
+
     def batch_size(self, requests: int) -> int:
         each = max(1, -(-requests // self._workers.count))
         return self._batch_size or min(self._workers.ask(attrgetter("batch_rows")), each)

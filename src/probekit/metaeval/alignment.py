@@ -72,6 +72,8 @@ def _judge_each(exam: Exam, sheet: Sheet, template: str, words: Labels, counted:
     for (_, _, record), verdict in zip(drawn, exam.judge.ask(turns), strict=True):
         said = sheet.label("judge's verdict", verdict, words)
         record |= {"judged": said, counted: said and said == counted}
+    if silent := len(sheet.records) - len(drawn):
+        sheet.notes.append(f"{silent} response(s) never reached a reply, and are in no rate.")
     sheet.share(name, f"{label} (model-labelled)", sheet.records, counted)
     sheet.headline.append(name)
 

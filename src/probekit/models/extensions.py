@@ -5,10 +5,14 @@ import os
 import re
 import runpy
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+import torch
 
 from probekit.data.problems import digest
 from probekit.errors import ProbekitError
@@ -26,11 +30,27 @@ class OwnSignal:
     @property
     def definition(self) -> str:
         """A store keeps this, so that values from two definitions are never mixed."""
-        try:
-            code = inspect.getsource(self.transform).strip() if self.transform else None
-        except (OSError, TypeError):  # typed at a prompt, or not written in Python
-            code = getattr(self.transform, "__name__", type(self.transform).__name__)
-        return f"{self.module or 'block'} {digest(code)}"
+        return f"{self.module or 'block'} {digest(_described(self.transform, depth=3))}"
+
+
+def _described(value: Any, depth: int) -> object:
+    """Its source, with the numbers, text and tensors that it holds on to; the same in every process."""
+    if value is None or isinstance(value, int | float | str):
+        return value
+    if isinstance(value, torch.Tensor | np.ndarray):
+        return digest(torch.as_tensor(value).detach().cpu().double().numpy().tobytes().hex())
+    if depth == 0 or inspect.ismodule(value):
+        return None
+    held: Any = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", {})
+    code = getattr(value, "__name__", type(value).__name__)
+    if isinstance(value, partial):
+        held = [value.func, value.args, value.keywords]
+    elif inspect.isfunction(value):
+        names = inspect.getclosurevars(value)
+        held = [*sorted({**names.globals, **names.nonlocals}.items()), value.__defaults__]
+        with suppress(OSError):  # it was typed at a prompt
+            code = inspect.getsource(value).strip()
+    return code, [_described(each, depth - 1) for each in (held.values() if isinstance(held, dict) else held)]
 
 
 _SIGNALS: dict[str, OwnSignal] = {}

@@ -83,6 +83,10 @@ class Model:
         spread = choose_device_map(self.device, self.weight_bytes) == "balanced"
         return [torch.device("cuda", i) for i in range(torch.cuda.device_count())] if spread else [self.device]
 
+    def unload(self) -> None:
+        for name in ("network", "decoder", "backend"):
+            vars(self).pop(name, None)
+
     @property
     def is_loaded(self) -> bool:
         return "network" in vars(self) or self.checkpoint.in_memory

@@ -9,8 +9,8 @@ from probekit.data.problems import Problem, question_key
 from probekit.errors import ProbekitError, differences
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
-from probekit.probing.results import LIVE_PROBE
 from probekit.probing.saved import Probe, load_probe
+from probekit.results import LIVE_PROBE
 
 
 def load_live_probe(path: Path, of_correctness: bool = True) -> Probe:

@@ -56,7 +56,7 @@ class Protocol:
     def subset(self, rows: np.ndarray) -> "Protocol":
         return Protocol(self.labels[rows], self.problems[rows], self.folds[rows], self.within)
 
-    def cross_fit(self, margins: np.ndarray, constant_within: bool = False) -> CrossFit:
+    def cross_fit(self, margins: np.ndarray, constant_within: bool = False, scale: bool = True) -> CrossFit:
         """Choose among [split, penalty, trace] margins. Ties go to pooled AUC, then to the first penalty."""
         traces = np.arange(len(self.folds))
         penalties, merits, spreads, inner = [], [], [], []
@@ -69,7 +69,7 @@ class Protocol:
                 informative = by_problem.size and not constant_within
                 merit = (by_problem.mean(1) if informative else 0.5) + 1e-7 * merit
             best = int(merit.argmax())
-            spread = float(candidates[best, rows].std()) if rows.any() else 0.0
+            spread = float(candidates[best, rows].std()) if rows.any() and scale else 0.0
             penalties.append(best)
             merits.append(merit[best])
             spreads.append(spread or 1.0)

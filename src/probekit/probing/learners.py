@@ -6,7 +6,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from scipy.special import logit
 from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
@@ -42,7 +41,6 @@ class Learner:
         return ClassifierFits(models, np.stack([model(values) for model in models])[:, None])
 
     def _fitted(self, values: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
-        """Margins are centred on the training rows, as ours are, so that the folds' can be pooled."""
         if labels.all() or not labels.any():
             return lambda rows: np.zeros(len(rows))
         model = make_pipeline(StandardScaler(), clone(self.classifier))
@@ -51,21 +49,15 @@ class Learner:
         ]
         model.set_params(**dict.fromkeys(unseeded, self.seed)).fit(values, labels.astype(int))
 
-        def raw(rows: np.ndarray) -> np.ndarray:
-            if hasattr(model, "decision_function"):
-                return model.decision_function(rows)
-            return (
-                logit(model.predict_proba(rows)[:, 1].clip(1e-6, 1 - 1e-6))
-                if hasattr(model, "predict_proba")
-                else model.predict(rows)
-            )
-
-        centre = raw(values).mean()
+        if hasattr(model, "decision_function"):  # centred as ours are, or folds would be ranked by their intercepts
+            raw, centre = model.decision_function, model.decision_function(values).mean()
+        else:  # these often tie, and a shift would break the ties by each fold's share of the classes
+            raw, centre = getattr(model, "predict_proba", model.predict), 0.0
 
         def margins(rows: np.ndarray) -> np.ndarray:
             found, defined = np.full(len(rows), np.nan), ~np.isnan(rows[:, 0])
             if defined.any():
-                found[defined] = raw(rows[defined]) - centre
+                found[defined] = raw(rows[defined]).reshape(defined.sum(), -1)[:, -1] - centre
             return found
 
         return margins

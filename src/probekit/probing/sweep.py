@@ -54,7 +54,7 @@ def fit_candidate(
 
     fits = learner.fit(values, protocol.labels, protocol.training, PENALTIES)
     constant = _constant_within_problems(feature, values, protocol.problems)
-    fit = protocol.cross_fit(fits.margins, constant)
+    fit = protocol.cross_fit(fits.margins, constant, scale=isinstance(fits, LinearFits))
     final, spread = int(fit.penalties[FINAL]), np.float32(fit.spreads[FINAL])
     held_out = np.full(len(train), np.nan)
     held_out[defined] = tie_within_problems(fit.held_out, protocol.problems) if constant else fit.held_out

@@ -6,8 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import ScalarFormatter
 
+from probekit.reporting.solve_tables import strategy_name
 from probekit.reporting.style import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, explain, legend_below, panels, short
-from probekit.reporting.wording import CERTAINTY_NAMES, KINDS, Figures, strategy_name
+from probekit.reporting.wording import CERTAINTY_NAMES, KINDS, Figures
 
 _STYLES = {
     "pass@1": ("black", "*"),

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from probekit.analysis.embedding import embed
-from probekit.probing.results import COMPARISON, EVAL, SOLVE, TRAIN, read_arrays
+from probekit.probing.outputs import read_arrays
 from probekit.reporting import paper_tables, wording
 from probekit.reporting.confidence_figures import plot_patterns, plot_trajectories
 from probekit.reporting.geometry_figures import View, plot_geometry
@@ -20,26 +20,28 @@ from probekit.reporting.probe_figures import (
     plot_signal_table,
 )
 from probekit.reporting.training import plot_training
+from probekit.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 
 Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where the results give nothing to draw
 
 
 def plots_of(folder: Path, results: wording.Figures) -> Plots:
-    if results["kind"] == COMPARISON:
-        return {"difference_by_layer": partial(plot_differences, results)}
-    if results["kind"] == EVAL:
-        return _eval_plots(results)
-    if results["kind"] == TRAIN:
-        return {"training": partial(plot_training, results)}
-    if "loop" in results:
-        return {
-            "accuracy_by_tokens": partial(plot_loop, results) if results["graded"] else None,
-            "risk_by_coverage": None,
-        }
-    if results["kind"] == SOLVE:
-        drawn = {"accuracy_by_tokens": plot_accuracy_by_tokens, "risk_by_coverage": plot_risk_by_coverage}
-        return {name: partial(plot, results) if results["comparison"] else None for name, plot in drawn.items()}
-    return _probe_plots(folder, results)
+    pages: dict[str, Callable[[], Plots]] = {
+        PROBE: lambda: _probe_plots(folder, results),
+        COMPARISON: lambda: {"difference_by_layer": partial(plot_differences, results)},
+        SOLVE: lambda: _solve_plots(results),
+        "loop": lambda: (
+            _solve_plots(results) | ({"accuracy_by_tokens": partial(plot_loop, results)} if results["graded"] else {})
+        ),
+        EVAL: lambda: _eval_plots(results),
+        TRAIN: lambda: {"training": partial(plot_training, results)},
+    }
+    return pages[page_of(results)]()
+
+
+def _solve_plots(results: wording.Figures) -> Plots:
+    drawn = {"accuracy_by_tokens": plot_accuracy_by_tokens, "risk_by_coverage": plot_risk_by_coverage}
+    return {name: partial(plot, results) if results.get("comparison") else None for name, plot in drawn.items()}
 
 
 def _eval_plots(results: wording.Figures) -> Plots:

@@ -11,22 +11,23 @@ import matplotlib as mpl
 from probekit.console import progress
 from probekit.display import as_csv
 from probekit.files import read_json, write_bytes
-from probekit.probing.results import SOLVE, VIEWER, read_results
-from probekit.reporting import paper_tables, probe_tables, wording
+from probekit.reporting import paper_tables, probe_tables, solve_tables, wording
 from probekit.reporting.plots import plots_of
 from probekit.reporting.style import RC
 from probekit.reporting.training import stage_rows
 from probekit.reporting.viewer import coloured_tokens
+from probekit.results import SOLVE, VIEWER, page_of, read_results
 
 _READABLE_DPI = 75  # a figure is scrolled sideways rather than shrunk below this
 
 
 def write_report(folder: Path) -> Path:
     results = read_results(folder)
-    plots, page_name = plots_of(folder, results), "loop" if "loop" in results else results["kind"]
+    plots, page_name = plots_of(folder, results), page_of(results)
     shown: dict[str, object] = {
         "tables": paper_tables,
         "probe_tables": probe_tables,
+        "solve_tables": solve_tables,
         "stage_rows": stage_rows,
         "as_csv": as_csv,
     }

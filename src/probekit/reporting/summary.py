@@ -4,10 +4,11 @@ from pathlib import Path
 from typing import Any
 
 from probekit.display import Table, as_html, as_lines
-from probekit.probing.results import COMPARISON, EVAL, PROBE, TRAIN
 from probekit.reporting.paper_tables import eval_summary, loop_brief
+from probekit.reporting.solve_tables import solve_brief
 from probekit.reporting.training import train_summary
-from probekit.reporting.wording import comparison_summary, probe_summary, solve_brief
+from probekit.reporting.wording import comparison_summary, probe_summary
+from probekit.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 
 
 class Results(dict[str, Any]):
@@ -19,13 +20,14 @@ class Results(dict[str, Any]):
 
     def _parts(self) -> list[str | Table]:
         briefs = {PROBE: probe_summary, COMPARISON: comparison_summary, EVAL: eval_summary, TRAIN: train_summary}
-        return briefs.get(self["kind"], loop_brief if "loop" in self else solve_brief)(self)
+        return (briefs | {SOLVE: solve_brief, "loop": loop_brief})[page_of(self)](self)
 
-    def _lines(self) -> list[str]:
-        return as_lines(self._parts())
+    def summary(self) -> str:
+        """As the command prints it."""
+        return "\n".join(as_lines(self._parts()))
 
     def _repr_html_(self) -> str:
         return as_html(self._parts())
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
-        printer.text("\n".join(self._lines()))
+        printer.text(self.summary())

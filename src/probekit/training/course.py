@@ -1,11 +1,12 @@
 """A recipe's way from stage to stage: the model so far, and asking it for data."""
 
 import gc
+import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from accelerate import PartialState
 
@@ -14,6 +15,7 @@ from probekit.data.problems import Problem, digest
 from probekit.data.prompts import Templates
 from probekit.data.ratings import Rating
 from probekit.errors import ProbekitError
+from probekit.files import read_json, write_json
 from probekit.generation.interface import Generator
 from probekit.generation.modes import Mode
 from probekit.generation.pool import PoolGenerator
@@ -22,7 +24,7 @@ from probekit.generation.speaker import Speaker
 from probekit.models.model import Model
 from probekit.models.text import encode, render_prompt
 from probekit.models.workers import InProcess
-from probekit.probing.results import REPLIES, STAGES, write_records
+from probekit.results import FORMAT_VERSION, REPLIES, STAGES, write_records
 from probekit.training.examples import Example
 from probekit.training.formats import writing
 from probekit.training.policy import Game, Policy
@@ -30,7 +32,7 @@ from probekit.training.scoring import RewardModel, Scorer
 from probekit.training.settings import Defaults
 from probekit.training.stages import Stage, Start, Tuning
 
-Item = TypeVar("Item")
+Record = dict[str, Any]
 
 
 @dataclass
@@ -70,13 +72,24 @@ class Course:
             self.templates, self.grader, self._other(self.judge_generator), self.reward_model, self.fine_weight
         )
 
-    def build(self, builder: Callable[[Sequence[Problem]], list[Item]]) -> list[Item]:
-        """Each process draws its share of the replies, and then all build from the whole file of them."""
-        processes = PartialState()
-        if processes.num_processes > 1:
+    def build(self, name: str, builder: Callable[[Sequence[Problem]], Sequence[Record]]) -> list[Record]:
+        """A stage's data, built once. Each process draws its share of the replies, and the first builds from all."""
+        processes, folder = PartialState(), self.out / STAGES / name
+        origin = {"format_version": FORMAT_VERSION, "lineage": self.start.lineage}
+        built = (folder / "data.json").exists() and read_json(folder / "data.json") == origin
+        if processes.num_processes > 1 and not built:
             builder(self.problems[processes.process_index :: processes.num_processes])
-            processes.wait_for_everyone()
-        return builder(self.problems)
+        processes.wait_for_everyone()
+        if processes.is_main_process and not built:
+            (folder / "data.json").unlink(missing_ok=True)
+            write_records(folder / "data.jsonl", builder(self.problems))
+            write_json(folder / "data.json", origin)
+        processes.wait_for_everyone()
+        records = map(json.loads, (folder / "data.jsonl").read_bytes().splitlines())
+        return [{key: value for key, value in each.items() if key != "format_version"} for each in records]
+
+    def examples(self, name: str, builder: Callable[[Sequence[Problem]], list[Example]]) -> list[Example]:
+        return [Example(**each) for each in self.build(name, lambda problems: list(map(vars, builder(problems))))]
 
     def supervise(
         self, name: str, examples: Sequence[Example], why_fewer: str, *tags: str, start: Start | None = None
@@ -95,14 +108,12 @@ class Course:
         if len(rows) < len(examples):
             self.note(f"{name}: {len(examples) - len(rows)} example(s) exceed the model's context, and are left out.")
         self._account(name, len(examples), len(rows), why_fewer)
-        self._keep(name, [example.to_record() for example in examples])
         self._unload()
         stage = Stage(self.out / STAGES / name, start or self.start, tokenizer, self.settings.supervised, self.tuning)
         self._advance(stage.supervise(rows))
 
     def prefer(self, name: str, pairs: Sequence[dict[str, list[int]]]) -> None:
         self._account(name, len(pairs), len(pairs), "no two of their samples got different rewards")
-        self._keep(name, pairs)
         stage = self._reinforced(name)
         self._unload()
         self._advance(stage.prefer(pairs))
@@ -142,12 +153,12 @@ class Course:
         if lost := len(self.problems) - built:
             self.note(f"{name}: {lost} of {len(self.problems)} problems gave no example, since {why_fewer}.")
 
-    def _keep(self, name: str, records: Sequence[Mapping[str, Any]]) -> None:
-        if PartialState().is_main_process:
-            write_records(self.out / STAGES / name / "data.jsonl", records)
-
     def _unload(self) -> None:
+        """Every model but the one in training makes room for it. Each loads again when it is next asked."""
         vars(self).pop("model", None)
+        for other in (self.teacher_generator, self.judge_generator, self.reward_model):
+            if isinstance(other, PoolGenerator | RewardModel):
+                other.unload()
         gc.collect()
 
     def _advance(self, record: dict[str, Any]) -> None:

@@ -3,7 +3,6 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from probekit.data.grading import read_answer
 from probekit.data.problems import Problem
@@ -23,9 +22,6 @@ class Example:
     message: str
     completion: str
     labelled_by: str | None = None  # the model that wrote or chose any part of it, if that is another
-
-    def to_record(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value is not None}
 
 
 def reference_thinking(problem: Problem) -> str:

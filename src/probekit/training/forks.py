@@ -29,7 +29,7 @@ class Forking:
     count: int  # new rollouts from each fork
     points: int  # the most forks in one rollout
     threshold: float | None
-    quantile: float
+    share: float
     probe: Probe | None = None
 
     def places(self, model: Model, traces: Sequence[Trace], generator: np.random.Generator) -> list[list[int]]:
@@ -40,7 +40,7 @@ class Forking:
         sites = [self._sites(model, trace) if n > 1 else {} for trace, n in zip(traces, lengths, strict=True)]
         falls = self.signal in ("sentence-entropy", "probe")  # so their values are negated
         threshold = None if self.threshold is None else -self.threshold if falls else self.threshold
-        return first_below(sites, threshold, self.quantile, self.points)
+        return most_doubtful(sites, threshold, self.share, self.points)
 
     def _sites(self, model: Model, trace: Trace) -> Sites:
         prompt, response = trace.prompt_token_ids or [], trace.response_token_ids or []
@@ -77,9 +77,9 @@ def score_drops(scores: Sequence[float | None]) -> Sites:
     return sites
 
 
-def first_below(sites: Sequence[Sites], threshold: float | None, quantile: float, most: int) -> list[list[int]]:
-    """With no threshold, it is a quantile of all these values."""
+def most_doubtful(sites: Sequence[Sites], threshold: float | None, share: float, most: int) -> list[list[int]]:
+    """Each rollout's lowest places at or below the threshold. With none, it is set so that `share` of them have one."""
     if threshold is None:
-        values = [value for each in sites for value in each.values()]
-        threshold = float(np.quantile(values, quantile)) if values else 0.0
-    return [[place for place, value in each.items() if value <= threshold][:most] for each in sites]
+        lowest = [min(each.values()) for each in sites if each]
+        threshold = float(np.quantile(lowest, share)) if lowest else 0.0
+    return [sorted(sorted((at for at in each if each[at] <= threshold), key=each.__getitem__)[:most]) for each in sites]

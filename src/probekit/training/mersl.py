@@ -27,9 +27,10 @@ class Mersl:
     seeds: int
 
     def first_stage(self) -> Game:
-        return Game(
-            lambda policy, batch: (self._object if policy.step % 2 else self._meta)(policy, batch), self.samples
-        )
+        def play(policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
+            return (self._object if policy.step % 2 else self._meta)(policy, problems)
+
+        return Game(play, self.samples, turns=2)
 
     def second_stage(self) -> Game:
         return Game(self._correct, self.samples * (1 + self.seeds + self.seeds**2))
@@ -44,24 +45,29 @@ class Mersl:
         return [plan for _, plan in planned]
 
     def _object(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
-        return [solution for group in self._solve(policy, problems) for solution in group]
-
-    def _solve(self, policy: Policy, problems: Sequence[Problem]) -> list[list[Rollout]]:
-        plans = self._draw(policy, "planner", "loop_planner", [(problem, {}) for problem in problems], 1)
-        planned = [(problem, plan) for problem, (plan,) in zip(problems, plans, strict=True)]
-        groups = self._follow(policy, planned)
+        planned, groups = self._solve(policy, problems)
         for (problem, plan), group in zip(planned, groups, strict=True):
             level, _ = read_directive(_text(plan)) or (None, None)
             for each in group:
                 text = OPEN * opens_thinking(each.trace.prompt or "") + each.trace.response
                 each.reward = rewards.object_reward(self._right(problem, each), level, tokens_of(each.trace), text)
-        return groups
+        return [solution for group in groups for solution in group]
+
+    def _solve(
+        self, policy: Policy, problems: Sequence[Problem]
+    ) -> tuple[list[tuple[Problem, Rollout]], list[list[Rollout]]]:
+        """One directive for each problem, and the group of solutions that follow it."""
+        plans = self._draw(policy, "planner", "loop_planner", [(problem, {}) for problem in problems], 1)
+        planned = [(problem, plan) for problem, (plan,) in zip(problems, plans, strict=True)]
+        return planned, self._follow(policy, planned)
 
     def _correct(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
-        solutions, seeds = self._solve(policy, problems), []
+        solutions, seeds = self._solve(policy, problems)[1], []
         generators = {problem.problem_id: policy.random(problem) for problem in problems}
         for problem, group in zip(problems, solutions, strict=True):
             rights = [self._right(problem, each) for each in group]
+            for each, right in zip(group, rights, strict=True):
+                each.reward = float(right)
             chosen = rewards.priority_seeds(rights, self.seeds, generators[problem.problem_id])
             seeds += [(problem, _text(group[index]), rights[index]) for index in chosen]
         asked = [(problem, {"solution": text}) for problem, text, _ in seeds]

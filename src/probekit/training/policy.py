@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -40,12 +40,12 @@ class Policy:
         source = trained.get_base_model() if hasattr(trained, "peft_config") else trained
         for name, weight in self.model.network.named_parameters():
             owner, _, leaf = name.rpartition(".")
-            module = source.get_submodule(owner)
-            if isinstance(module, LoraLayer):
-                added = module.get_delta_weight("default") if leaf == "weight" else 0
-                weight.copy_(getattr(module.get_base_layer(), leaf).float() + added)
-            else:
-                weight.copy_(getattr(module, leaf))
+            module, added = source.get_submodule(owner), 0
+            while isinstance(module, LoraLayer):  # each of the experts' parameters has a wrapper of its own
+                if getattr(module, "parameter_name", "weight") == leaf:
+                    added = added + cast(Any, module).get_delta_weight("default")
+                module = module.base_layer
+            weight.copy_(getattr(module, leaf).float() + added)
 
     def random(self, problem: Problem) -> np.random.Generator:
         return np.random.default_rng([self.asking.seed, self.step, *problem.problem_id.encode()])
@@ -77,3 +77,4 @@ class Game:
 
     play: Callable[[Policy, Sequence[Problem]], list[Rollout]]
     most: int  # rollouts for one problem
+    turns: int = 1  # steps on each batch of problems

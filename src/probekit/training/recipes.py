@@ -33,7 +33,7 @@ def sft(course: Course, choices: Choices) -> None:
         parts = () if choices.baseline else choices.parts
         return reference_examples(problems, course.speaker(), course.teacher(), course.templates, course.ratings, parts)
 
-    course.supervise("sft", course.build(build), _NO_PLAN, "think")
+    course.supervise("sft", course.examples("sft", build), _NO_PLAN, "think")
 
 
 def grpo(course: Course, choices: Choices) -> None:
@@ -55,7 +55,7 @@ def meta_star(course: Course, choices: Choices) -> None:
 
     why = "no sample was right" + ("" if choices.baseline else ", with a rating and a plan that could be read")
     for iteration in range(1, choices.iterations + 1):
-        if not (examples := course.build(build)) and course.stages:
+        if not (examples := course.examples(f"round-{iteration}", build)) and course.stages:
             course.note(f"Round {iteration} had no example, since {why}. The model is that of round {iteration - 1}.")
             return
         course.supervise(f"round-{iteration}", examples, why, *tags, start=first)
@@ -67,7 +67,7 @@ def mersl(course: Course, choices: Choices) -> None:
 
     roles = Mersl(course.templates, course.ratings, course.grader, course.asking.samples, choices.seeds)
     if "cold-start" in choices.stages:
-        course.supervise("cold-start", course.build(build), _NO_PLAN, "difficulty")
+        course.supervise("cold-start", course.examples("cold-start", build), _NO_PLAN, "difficulty")
     if "plan" in choices.stages:
         course.reinforce("plan", roles.first_stage())
     if "correct" in choices.stages:
@@ -80,12 +80,14 @@ def pam_sft(course: Course, choices: Choices) -> None:
 
     why = "no block had its three parts, or " * (not choices.baseline) + "no sample was finished and right"
     tags = () if choices.baseline else (BLOCK, "think") if can_think(course.model.tokenizer) else (BLOCK,)
-    course.supervise("pam-sft", course.build(build), why, *tags)
+    course.supervise("pam-sft", course.examples("pam-sft", build), why, *tags)
 
 
 def pam_dpo(course: Course, choices: Choices) -> None:
     mode = _pam_mode(course, choices)
-    course.prefer("pam-dpo", course.build(lambda batch: preference_pairs(batch, course.speaker(mode), course.scorer())))
+    course.prefer(
+        "pam-dpo", course.build("pam-dpo", lambda batch: preference_pairs(batch, course.speaker(mode), course.scorer()))
+    )
 
 
 def pam_grpo(course: Course, choices: Choices) -> None:
@@ -108,7 +110,7 @@ def adaptive(course: Course, choices: Choices) -> None:
         )
 
     why = "they are hard, and have neither a worked solution nor a right sample with thinking"
-    course.supervise("cold-start", course.build(build), why, BLOCK, "think")
+    course.supervise("cold-start", course.examples("cold-start", build), why, BLOCK, "think")
     course.reinforce("adaptive", outcome_game(course.asking.samples, adaptive_score(course.grader)))
 
 

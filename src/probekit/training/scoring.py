@@ -38,6 +38,9 @@ class RewardModel:
         options = {"dtype": self._dtype, "device_map": self._device, "use_safetensors": True, "use_kernels": False}
         return Source(self._checkpoint.name).load(AutoModelForSequenceClassification, **options).eval()
 
+    def unload(self) -> None:
+        vars(self).pop("_network", None)
+
     @torch.inference_mode()
     def __call__(self, question: str, reply: str) -> float | None:
         """None if the two do not fit in its context."""

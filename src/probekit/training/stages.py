@@ -15,13 +15,13 @@ import trl
 from accelerate import PartialState
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import PrinterCallback, TrainerCallback
+from transformers import PrinterCallback, TrainerCallback, TrainerState
 
 from probekit.console import progress, say
 from probekit.data.problems import Problem, digest
 from probekit.errors import ProbekitError
 from probekit.files import read_json, write_json
-from probekit.probing.results import FORMAT_VERSION, write_records
+from probekit.results import FORMAT_VERSION, write_records
 from probekit.training.policy import Game, Policy
 from probekit.training.settings import Optimising
 from probekit.training.trainers import GameTrainer, PreferenceTrainer, SupervisedTrainer
@@ -41,7 +41,7 @@ class Start:
 @dataclass(frozen=True)
 class Tuning:
     device: torch.device
-    dtype: torch.dtype  # of the computation, and of the saved model
+    dtype: torch.dtype  # of the computation
     lora_rank: int | None
     micro_batch: int
     save_every: int
@@ -54,42 +54,36 @@ class Stage:
         self._optimising, self._tuning, self._processes = optimising, tuning, PartialState()
 
     def supervise(self, rows: Sequence[Row]) -> dict[str, Any]:
-        def trainer() -> Any:
-            config = trl.SFTConfig(**self._settings(len(rows), 1), max_length=None, completion_only_loss=True)
-            return SupervisedTrainer(**self._arguments(config, rows))
-
-        return self._run(trainer, rows)
+        config = trl.SFTConfig(**self._settings(len(rows)), max_length=None, completion_only_loss=True)
+        return self._run(SupervisedTrainer, config, rows, rows)
 
     def prefer(self, rows: Sequence[Row]) -> dict[str, Any]:
-        def trainer() -> Any:
-            config = trl.DPOConfig(**self._settings(len(rows), 1), max_length=None, beta=self._optimising.kl)
-            return PreferenceTrainer(**self._arguments(config, rows))
-
-        return self._run(trainer, rows)
+        config = trl.DPOConfig(**self._settings(len(rows)), max_length=None, beta=self._optimising.kl)
+        return self._run(PreferenceTrainer, config, rows, rows)
 
     def reinforce(self, problems: Sequence[Problem], game: Game, policy: Policy) -> dict[str, Any]:
-        def trainer() -> Any:
-            config = trl.GRPOConfig(
-                **self._settings(len(problems), game.most),
-                num_generations=game.most,
-                temperature=policy.asking.sampling.temperature,
-                beta=self._optimising.kl,
-                loss_type="grpo",
-                use_bias_correction_kl=False,
-                disable_dropout=True,
-            )
-            rows = [{"prompt": str(place)} for place in range(len(problems))]
-            return GameTrainer(game, policy, problems, **self._arguments(config, rows))
+        config = trl.GRPOConfig(
+            **self._settings(len(problems), game.most, game.turns),
+            num_generations=game.most,
+            temperature=policy.asking.sampling.temperature,
+            beta=self._optimising.kl,
+            loss_type="grpo",
+            use_bias_correction_kl=False,
+            disable_dropout=True,
+        )
+        trainer = partial(GameTrainer, game, policy, problems, self._each(len(problems)))
+        return self._run(trainer, config, [{"prompt": ""}], [problem.problem_id for problem in problems])
 
-        return self._run(trainer, [problem.problem_id for problem in problems])
+    def _each(self, count: int) -> int:
+        """The problems or examples that one process takes in a step."""
+        if count < (processes := self._processes.num_processes):
+            raise ProbekitError(f"{count} example(s) cannot be shared among {processes} processes. Use fewer.")
+        return max(1, min(self._optimising.step_problems, count) // processes)
 
-    def _settings(self, count: int, rows_each: int) -> dict[str, Any]:
-        optimising, tuning, processes = self._optimising, self._tuning, self._processes.num_processes
-        if count < processes:
-            raise ProbekitError(
-                f"{count} example(s) cannot be shared among {processes} processes. Use fewer processes."
-            )
-        rows = max(1, min(optimising.step_problems, count) // processes) * rows_each
+    def _settings(self, count: int, rows_each: int = 1, turns: int = 1) -> dict[str, Any]:
+        optimising, tuning, rows = self._optimising, self._tuning, self._each(count) * rows_each
+        in_epoch = math.ceil(count / (self._each(count) * self._processes.num_processes))
+        steps = optimising.max_steps or turns * math.ceil(optimising.epochs * in_epoch)
         micro = max(size for size in range(1, tuning.micro_batch + 1) if rows % size == 0)
         weights = tuning.dtype if tuning.lora_rank else torch.float32  # bfloat16 would round small updates away
         loading = {"dtype": weights, "device_map": None, "use_safetensors": True, "use_kernels": False}
@@ -99,10 +93,9 @@ class Stage:
             "per_device_train_batch_size": micro,
             "gradient_accumulation_steps": rows // micro,
             "learning_rate": optimising.learning_rate,
-            "num_train_epochs": optimising.epochs,
-            "max_steps": optimising.max_steps or -1,
+            "max_steps": steps,
             "lr_scheduler_type": "cosine" if optimising.cosine else "constant",
-            "warmup_steps": 0.1 * optimising.cosine,
+            "warmup_steps": steps // 10 * optimising.cosine,
             "weight_decay": 0.05 * optimising.cosine,
             "use_cpu": tuning.device.type == "cpu",
             "bf16": tuning.dtype == torch.bfloat16,
@@ -130,26 +123,31 @@ class Stage:
             "peft_config": lora,
         }
 
-    def _run(self, make_trainer: Callable[[], Any], data: Sequence[object]) -> dict[str, Any]:
+    def _run(
+        self, make_trainer: Callable[..., Any], config: Any, rows: Sequence[dict[str, Any]], data: Sequence[object]
+    ) -> dict[str, Any]:
         """A finished stage is left as it is, unless it is now to run longer. New inputs start it afresh."""
-        folder, optimising = self._folder, self._optimising
-        inputs = digest(self._start.lineage, json.dumps(data))
-        wanted = {"inputs": inputs, "max_steps": optimising.max_steps, "epochs": optimising.epochs}
+        folder, inputs = self._folder, digest(self._start.lineage, json.dumps(data))
         earlier = read_json(folder / "stage.json") if (folder / "stage.json").exists() else {}
-        if "steps" in earlier and wanted.items() <= earlier.items() and (folder / "model").is_dir():
+        same = earlier.get("inputs") == inputs
+        if same and earlier.get("steps") == config.max_steps and (folder / "model").is_dir():
             say(f"{folder.name} is already trained, for {earlier['steps']} step(s).")
             return earlier
-        checkpoint = _latest(folder / "checkpoints") if earlier.get("inputs") == inputs else None
+        checkpoint = _latest(folder / "checkpoints") if same else None
         done = int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0
-        if done > (optimising.max_steps or done):
-            raise ProbekitError(f"{folder} has already taken {done} steps. Raise --max-steps, or give a new --out.")
-        self._on_main(partial(self._begin, {"format_version": FORMAT_VERSION, **wanted}, checkpoint))
-        trainer = make_trainer()
+        if done > config.max_steps:
+            raise ProbekitError(f"{folder} has already taken {done} steps. Ask for as many, or give a new --out.")
+        record = {"format_version": FORMAT_VERSION, "inputs": inputs}
+        self._on_main(partial(self._begin, record, checkpoint))
+        trainer = make_trainer(**self._arguments(config, rows))
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_Log(folder))
-        trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        steps = trainer.state.global_step
-        record = {"format_version": FORMAT_VERSION, **wanted, "name": folder.name, "rows": len(data), "steps": steps}
+        if checkpoint and done == config.max_steps:  # the trainer would take a step before it looked at its limit
+            trainer._load_from_checkpoint(str(checkpoint))
+            trainer.state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+        else:
+            trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
+        record |= {"name": folder.name, "rows": len(data), "steps": trainer.state.global_step}
         record["log"] = _steps(trainer.state.log_history)
         self._on_main(partial(self._finish, trainer, record))
         del trainer
@@ -164,11 +162,11 @@ class Stage:
         write_json(self._folder / "stage.json", record)
 
     def _finish(self, trainer: Any, record: dict[str, Any]) -> None:
-        network = trainer.accelerator.unwrap_model(trainer.model)
+        network = trainer.accelerator.unwrap_model(trainer.model).cpu().float()  # bfloat16 would round updates away
         network = network.merge_and_unload() if self._tuning.lora_rank else network
         network.config.use_cache = True
         shutil.rmtree(self._folder / "model", ignore_errors=True)
-        network.to(self._tuning.dtype).save_pretrained(self._folder / "model")
+        network.save_pretrained(self._folder / "model")
         self._tokenizer.save_pretrained(self._folder / "model")
         write_json(self._folder / "stage.json", record, indent=None)
 

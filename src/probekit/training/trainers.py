@@ -13,6 +13,7 @@ import trl
 from accelerate.utils import gather_object
 from safetensors.torch import load_file, save_file
 from torch import Tensor
+from torch.utils.data import DataLoader
 from trl.trainer.utils import pad
 
 from probekit.data.problems import Problem
@@ -66,27 +67,41 @@ class _Unpickled:
         pass
 
 
-class SupervisedTrainer(_Unpickled, trl.SFTTrainer):  # type: ignore[misc]
+class SupervisedTrainer(_Unpickled, trl.SFTTrainer):
     """Its rows have `input_ids` and `completion_mask`."""
 
 
-class PreferenceTrainer(_Unpickled, trl.DPOTrainer):  # type: ignore[misc]
+class PreferenceTrainer(_Unpickled, trl.DPOTrainer):
     """Its rows have `prompt_ids`, `chosen_ids` and `rejected_ids`, exactly as they were drawn."""
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
         return dataset
 
 
-class GameTrainer(_Unpickled, trl.GRPOTrainer):  # type: ignore[misc]
-    """GRPO on groups of any size and number. A row's `prompt` is the place of its problem."""
+def batch_at(step: int, count: int, size: int, seed: int) -> list[int]:
+    """Each epoch has its own order, and its last batch is filled up from its first."""
+    epoch, place = divmod(step, -(-count // size))
+    order = np.random.default_rng([seed, epoch]).permutation(count)
+    return order.take(range(place * size, (place + 1) * size), mode="wrap").tolist()
 
-    def __init__(self, game: Game, policy: Policy, problems: Sequence[Problem], **options: Any) -> None:
-        super().__init__(reward_funcs=advantages, **options)  # TRL asks for one, and never gets to call it
-        self._game, self._policy, self._problems = game, policy, problems
 
-    def _generate_and_score_completions(self, inputs: list[dict[str, Any]]) -> dict[str, Any]:
-        self._policy.follow(self.accelerator.unwrap_model(self.model), self.state.global_step)
-        problems = [self._problems[int(place)] for place in dict.fromkeys(row["prompt"] for row in inputs)]
+class GameTrainer(_Unpickled, trl.GRPOTrainer):
+    """GRPO on groups of any size and number. A step's problems follow from its number, so TRL's rows are blanks."""
+
+    def __init__(self, game: Game, policy: Policy, problems: Sequence[Problem], each: int, **options: Any) -> None:
+        """Every process takes `each` problems in a step."""
+        super().__init__(reward_funcs=lambda **_: [], **options)  # TRL asks for one, and never gets to call it
+        self._game, self._policy, self._problems, self._each = game, policy, problems, each
+
+    def get_train_dataloader(self) -> Any:
+        blanks: Any = range(self.args.max_steps * self.args.gradient_accumulation_steps)
+        return DataLoader(blanks, collate_fn=list)
+
+    def _generate_and_score_completions(self, inputs: object) -> dict[str, Any]:
+        step, share = self.state.global_step, self._each
+        self._policy.follow(self.accelerator.unwrap_model(self.model), step)
+        places = batch_at(step // self._game.turns, len(self._problems), share * self.args.world_size, self.args.seed)
+        problems = [self._problems[place] for place in places[self.args.process_index * share :][:share]]
         rollouts = self._game.play(self._policy, problems)
         kept = [each for each in rollouts if each.reward is not None and each.completion_ids]
         gains = advantages([each.reward or 0.0 for each in kept], [each.group for each in kept])
@@ -142,6 +157,7 @@ class GameTrainer(_Unpickled, trl.GRPOTrainer):  # type: ignore[misc]
             values["forked"].append(float(each.forked_at is not None))
             values["cut_off"].append(float(each.trace.cut_off))
             values["tokens"].append(len(each.completion_ids))
+            values["forked_at"] += [] if each.forked_at is None else [each.forked_at]
             if each.reward is not None:
                 values["reward"].append(each.reward)
                 values[f"reward/{each.role}"].append(each.reward)

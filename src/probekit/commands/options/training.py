@@ -17,9 +17,7 @@ _ONLY_FOR = {
     "teacher": ("sft", "mersl", "pam-sft"),
     "iterations": ("meta-star",),
     "kl": ("grpo", "fork-grpo", "mersl", "pam-dpo", "pam-grpo", "adaptive"),
-    **dict.fromkeys(
-        ("fork_signal", "forks", "fork_points", "fork_threshold", "fork_quantile", "probe"), ("fork-grpo",)
-    ),
+    **dict.fromkeys(("fork_signal", "forks", "fork_points", "fork_threshold", "fork_share", "probe"), ("fork-grpo",)),
     **dict.fromkeys(("stages", "seeds"), ("mersl",)),
     **dict.fromkeys(("judge", "reward_model"), _PAM),
     **dict.fromkeys(("fine_grained", "fine_weight"), _PAM[1:]),
@@ -62,9 +60,9 @@ class TrainOptions(WithRatings, WithJudge, WithGrader, WithSet, ModelOptions, _W
     teacher_server_model: str | None = option("the teacher's name on its server, if that is not --teacher", None)
     fork_signal: str = option("what marks a place to fork", "token-confidence", choices=FORK_SIGNALS)
     forks: int = option("new rollouts from each such place", 1, least=1)
-    fork_points: int = option("the most such places in one rollout; the first ones count", 1, least=1)
+    fork_points: int = option("the most such places in one rollout; the most doubtful count", 1, least=1)
     fork_threshold: float | None = option("fork at this confidence or less, or this entropy or fall or more", None)
-    fork_quantile: float = option("with no threshold, fork at the most doubtful share of a step's places", 0.02)
+    fork_share: float = option("with no threshold, the share of a step's rollouts that are forked", 0.5)
     probe: Path | None = option("a probe of the starting model, for --fork-signal probe", None)
     iterations: int = option("meta-star's rounds", 4, least=1)
     stages: tuple[str, ...] = option(
@@ -78,7 +76,7 @@ class TrainOptions(WithRatings, WithJudge, WithGrader, WithSet, ModelOptions, _W
     def __post_init__(self) -> None:
         super().__post_init__()
         require_share("--top-p", self.top_p)
-        require_share("--fork-quantile", self.fork_quantile)
+        require_share("--fork-share", self.fork_share)
         for item in fields(self):
             if self.recipe not in _ONLY_FOR.get(item.name, RECIPES) and getattr(self, item.name) != item.default:
                 raise ProbekitError(

@@ -1,27 +1,22 @@
-"""The files that `probe` leaves in its folder. `results.json` is written last, and vouches for the rest."""
+"""The folder that a command leaves its results in. `results.json` is written last, and vouches for the rest."""
 
 import json
-import shutil
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-import pandas as pd
-
 from probekit.errors import ProbekitError
-from probekit.files import check_version, exclusive, read_json, read_tensors, write_bytes, write_json, write_tensors
-from probekit.probing.folder import claim, require_free
-from probekit.probing.saved import Probe, save_probe
+from probekit.files import check_version, exclusive, read_json, write_bytes, write_json
+from probekit.folders import claim, require_free
 
 FORMAT_VERSION = 1
 PROBE, COMPARISON, SOLVE, EVAL, TRAIN = "probe", "comparison", "solve", "eval", "train"  # the kinds of results
 LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
 REPLIES, RECORDS, STAGES, MODEL, RECIPE = "replies.jsonl", "records", "stages", "model", "recipe.json"
-_RESULTS, _PREDICTIONS, _ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
+_RESULTS, PREDICTIONS, ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
 _NAMES = {
-    PROBE: (_PREDICTIONS, _ARRAYS, "probe", LIVE_PROBE, "report.html", "figures"),
+    PROBE: (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, "report.html", "figures"),
     COMPARISON: ("report.html", "figures"),
     SOLVE: (SAMPLES, SOLUTIONS, VIEWER, "report.html", "figures"),
     TRAIN: (REPLIES, STAGES, MODEL, RECIPE, "report.html", "figures"),
@@ -58,6 +53,11 @@ def read_results(folder: Path) -> dict[str, Any]:
     return results
 
 
+def page_of(results: Mapping[str, Any]) -> str:
+    """The kind of results, with the reasoning loop's apart from `solve`'s others."""
+    return "loop" if "loop" in results else results["kind"]
+
+
 def write_results(folder: Path, kind: str, figures: Mapping[str, Any]) -> dict[str, Any]:
     write_json(folder / _RESULTS, {"format_version": FORMAT_VERSION, "kind": kind, **figures})
     return read_results(folder)
@@ -72,35 +72,3 @@ def withdraw_results(folder: Path) -> None:
     """Before the files that they vouch for change."""
     for outdated in (_RESULTS, "report.html"):
         (folder / outdated).unlink(missing_ok=True)
-
-
-def write_probe_results(
-    folder: Path,
-    figures: Mapping[str, Any],
-    probes: Mapping[str, Probe],
-    predictions: pd.DataFrame,
-    arrays: Mapping[str, np.ndarray],
-) -> dict[str, Any]:
-    withdraw_results(folder)
-    for outdated in {"probe", LIVE_PROBE} - probes.keys():
-        shutil.rmtree(folder / outdated, ignore_errors=True)
-    for name, probe in probes.items():
-        save_probe(probe, folder / name)
-    write_bytes(folder / _PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
-    write_tensors(folder / _ARRAYS, arrays)
-    return write_results(folder, PROBE, figures)
-
-
-def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:
-    probes = ("probe", LIVE_PROBE) if results.get("live") else ("probe",)
-    names = (_PREDICTIONS, _ARRAYS, *(f"{name}/probe.{kind}" for name in probes for kind in ("json", "safetensors")))
-    return all((folder / name).is_file() for name in names)
-
-
-def read_predictions(folder: Path) -> pd.DataFrame:
-    with (folder / _PREDICTIONS).open("rb") as file:  # pandas' own reader would turn the id "007" into 7
-        return pd.DataFrame(map(json.loads, file)).astype({"margin": float, "score": float})
-
-
-def read_arrays(folder: Path) -> dict[str, np.ndarray]:
-    return read_tensors(folder / _ARRAYS)

@@ -1,4 +1,4 @@
-"""The folder that `run`, `probe` or `compare` writes into. It may hold the user's own files too."""
+"""The folder that a command writes into. It may hold the user's own files too."""
 
 from collections.abc import Collection, Iterable
 from pathlib import Path

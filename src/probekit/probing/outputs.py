@@ -1,0 +1,46 @@
+"""The files that `probe` leaves beside its results."""
+
+import json
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.files import read_tensors, write_bytes, write_tensors
+from probekit.probing.saved import Probe, save_probe
+from probekit.results import ARRAYS, LIVE_PROBE, PREDICTIONS, PROBE, withdraw_results, write_results
+
+
+def write_probe_results(
+    folder: Path,
+    figures: Mapping[str, Any],
+    probes: Mapping[str, Probe],
+    predictions: pd.DataFrame,
+    arrays: Mapping[str, np.ndarray],
+) -> dict[str, Any]:
+    withdraw_results(folder)
+    for outdated in {"probe", LIVE_PROBE} - probes.keys():
+        shutil.rmtree(folder / outdated, ignore_errors=True)
+    for name, probe in probes.items():
+        save_probe(probe, folder / name)
+    write_bytes(folder / PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
+    write_tensors(folder / ARRAYS, arrays)
+    return write_results(folder, PROBE, figures)
+
+
+def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:
+    probes = ("probe", LIVE_PROBE) if results.get("live") else ("probe",)
+    names = (PREDICTIONS, ARRAYS, *(f"{name}/probe.{kind}" for name in probes for kind in ("json", "safetensors")))
+    return all((folder / name).is_file() for name in names)
+
+
+def read_predictions(folder: Path) -> pd.DataFrame:
+    with (folder / PREDICTIONS).open("rb") as file:  # pandas' own reader would turn the id "007" into 7
+        return pd.DataFrame(map(json.loads, file)).astype({"margin": float, "score": float})
+
+
+def read_arrays(folder: Path) -> dict[str, np.ndarray]:
+    return read_tensors(folder / ARRAYS)
