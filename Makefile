@@ -61,12 +61,12 @@ metacognition: .venv/.core
 
 # The run behind docs/training-results.md.
 BARE := --prompt-template '{question}' --max-new-tokens 96
-READ := $(BARE) --train builtin:shifted --limit 48 --samples 4 --temperature 0.7 --signals topk mlp --pool last mean
+READ := $(BARE) --train builtin:shifted --limit 40 --samples 4 --temperature 0.7 --signals topk mlp --pool mean
 trained: .venv/.all
 	$(BIN)/probekit train sft builtin:easy $(SMALL) --out runs/sft $(BARE) --limit 64 --max-new-tokens 24 \
 		--temperature 0.7 --step-problems 4 --learning-rate 1e-4 --micro-batch 4
-	$(BIN)/probekit train fork-grpo builtin:easy --model runs/sft/model --out runs/fork-grpo $(BARE) --max-steps 8 \
-		--samples 4 --step-problems 2 --learning-rate 5e-6 --micro-batch 4
+	$(BIN)/probekit train fork-grpo builtin:easy --model runs/sft/model --out runs/fork-grpo $(BARE) --max-steps 6 \
+		--temperature 0.7 --samples 4 --step-problems 2 --learning-rate 2e-6 --micro-batch 4
 	$(BIN)/probekit run $(SMALL) --out runs/before $(READ)
 	$(BIN)/probekit run --model runs/fork-grpo/model --out runs/after $(READ)
 	$(BIN)/probekit compare runs/before runs/after --out runs/change

@@ -8,12 +8,11 @@ from pathlib import Path
 import nbformat
 import pytest
 from nbclient import NotebookClient
-from support.tiny import make_tokenizer, taught, write_jsonl
+from support.tiny import make_tokenizer, taught
 
 from probekit.cli.main import _parser, main
 from probekit.commands.options import COMMANDS
 from probekit.data.builtin import builtin_problems
-from probekit.data.prompts import user_message
 
 ROOT = Path(__file__).parents[2]
 FIRST = [ROOT / "docs/python.md", ROOT / "README.md", ROOT / "docs/backends.md"]  # they make the others' files
@@ -27,7 +26,7 @@ def home(model_of, tmp_path_factory):
     """A working folder. Its model answers sums with a guess that is sometimes right."""
     folder, tokenizer, generator = tmp_path_factory.mktemp("home"), make_tokenizer(), random.Random(0)
     messages = [problem.question for problem in builtin_problems("easy")[:12] + builtin_problems("shifted")[:8]]
-    messages += [user_message(f"Take {n} from {n + 6}.", None) for n in range(8)]
+    messages += [f"Take {n} from {n + 6}." for n in range(8)]
     rows = [
         (
             tokenizer.encode(f"<|start|>user\n{message}<|end|>\n<|start|>assistant\n"),
@@ -35,12 +34,10 @@ def home(model_of, tmp_path_factory):
         )
         for message in messages
     ]
-    model = taught(model_of(), folder / "HuggingFaceTB/SmolLM2-135M-Instruct", rows, 60)
-    (folder / "HuggingFaceTB/SmolLM2-360M-Instruct").symlink_to(model)
+    taught(model_of(), folder / "HuggingFaceTB/SmolLM2-135M-Instruct", rows, 40)
     (folder / "problems.csv").write_text(
         "question,answer\n" + "".join(f"Take {n} from {n + 6}.,6\n" for n in range(20))
     )
-    write_jsonl(folder / "other.jsonl", [{"question": f"Halve {n}.", "answer": n // 2} for n in (8, 12, 16)])
     return folder
 
 

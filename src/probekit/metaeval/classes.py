@@ -26,18 +26,24 @@ def add_class_figures(sheet: Sheet, records: Sequence[Record], classes: Sequence
     matrices = np.einsum("pr,pas->ras", weights, counts / counts.sum((1, 2), keepdims=True))
     hits, actual, said = np.diagonal(matrices, axis1=1, axis2=2), matrices.sum(2), matrices.sum(1)
 
-    def add(name: str, label: str, values: np.ndarray) -> None:
+    def add(name: str, label: str, values: np.ndarray, basis: float) -> None:
+        """`basis` is the number of problems in the smallest group that the figure rests on."""
         value, draws = values[0], values[1:][~np.isnan(values[1:])]
-        sure = len(names) >= FEWEST_PROBLEMS and len(draws) and np.ptp(draws) > 0  # resamples of 0 say nothing
+        sure = basis >= FEWEST_PROBLEMS and len(draws) and np.ptp(draws) > 0  # resamples of 0 say nothing
         interval = np.quantile(draws, [0.025, 0.975]).tolist() if sure else None
         sheet.figures[name] = figure(label, "share", None if np.isnan(value) else float(value), interval, len(names))
 
     with np.errstate(invalid="ignore"):
         recalls = hits / actual
         present = actual[0] > 0
-        add("balanced_accuracy", "Mean recall of the classes", recalls[:, present].sum(1) / present.sum())
-        add("majority", "Always the commonest class", actual.max(1) / actual.sum(1))
+        add(
+            "balanced_accuracy",
+            "Mean recall of the classes",
+            recalls[:, present].sum(1) / present.sum(),
+            min(actual[0, present], default=0),
+        )
+        add("majority", "Always the commonest class", actual.max(1) / actual.sum(1), len(names))
         for index, name in enumerate(classes):
-            add(f"precision_{name}", f"Precision, {name}", (hits / said)[:, index])
-            add(f"recall_{name}", f"Recall, {name}", recalls[:, index])
-            add(f"f1_{name}", f"F1, {name}", (2 * hits / (actual + said))[:, index])
+            add(f"precision_{name}", f"Precision, {name}", (hits / said)[:, index], said[0, index])
+            add(f"recall_{name}", f"Recall, {name}", recalls[:, index], actual[0, index])
+            add(f"f1_{name}", f"F1, {name}", (2 * hits / (actual + said))[:, index], actual[0, index])

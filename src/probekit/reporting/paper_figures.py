@@ -22,7 +22,7 @@ def plot_profile(results: Figures) -> np.ndarray:
         for test, own in sheets.items()
     }
     heights = [max(len(each), 1) + 1 for each in labels.values()]
-    row = 0.24 + 0.07 * len(models)
+    row = 0.29 + 0.07 * len(models)
     axes = panels(len(sheets), 1, 7, row * np.mean(heights) + 0.3 / len(sheets), sharex=True, height_ratios=heights)
     for panel, (test, own) in zip(axes[:, 0], sheets.items(), strict=True):
         for name, sheet in own.items():
@@ -35,7 +35,7 @@ def plot_profile(results: Figures) -> np.ndarray:
                     panel.plot(figure["ci"] or [], [place] * 2 * bool(figure["ci"]), color=colour, linewidth=1.2)
         if not panel.lines:
             explain(panel, "nothing could be scored")
-        panel.set_yticks(range(len(labels[test])), [short(label, 44) for label in labels[test]])
+        panel.set_yticks(range(len(labels[test])), [short(label, 28) for label in labels[test]])
         panel.set(xlim=(-0.01, 1.01), ylim=(max(len(labels[test]), 1) - 0.5, -0.5))
         panel.set_title(test, loc="left", fontweight="bold")
         panel.grid(axis="x", color="#e5e5e5")
