@@ -72,8 +72,7 @@ trained: .venv/.all
 	$(BIN)/probekit compare runs/before runs/after --out runs/change
 
 notebooks: .venv/.all
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/jupyter-nbconvert --execute --inplace --coalesce-streams \
-		--ExecutePreprocessor.record_timing=False notebooks/*.ipynb
+	$(BIN)/python notebooks/execute.py notebooks/*.ipynb
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(SECTIONS)
