@@ -20,7 +20,7 @@ from probekit.monitoring.watching import WatchedGenerator
 from probekit.probing.reach import SKETCH_COLUMNS
 from probekit.probing.saved import PartialProbe, Probe, save_probe
 
-TOKENS, ROWS = (128, 64) if CUDA else (80, 8)
+TOKENS, ROWS = (512, 64) if CUDA else (80, 8)
 
 
 def random_probe(model: Model, steps: bool) -> Probe:

@@ -33,11 +33,9 @@ def with_generation_config(model, folder, **settings):
     return folder
 
 
-@pytest.mark.parametrize("as_on_a_gpu", [False, True])
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_sampling_equals_one_uncached_forward_pass_for_each_token(model_of, kind, as_on_a_gpu):
+def test_sampling_equals_one_uncached_forward_pass_for_each_token(model_of, kind):
     model, plain = Model(model_of(kind), dtype="float32"), reference.load(model_of(kind))
-    model.asynchronous = as_on_a_gpu
     model.stop_ids, model.batch_tokens = frozenset(range(2, 400, 40)), 40  # rows end at different times
     prompts = [tuple(range(10, 10 + length)) for length in (30, 30, 3, 11, 11, 11)]
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
@@ -87,17 +85,6 @@ def test_waves_and_late_reads_change_no_token(model, monkeypatch, hardship):
     generator.model.asynchronous = hardship == "late reads"
     assert list(generator.generate(requests, Sampling(70))) == expected
     assert (max(sizes) < 165) if hardship == "little room" else (max(sizes) > 150)
-
-
-def test_a_recorded_step_survives_a_growing_cache_and_rows_that_reach_the_context(model_of):
-    model = Model(model_of("gpt2", n_positions=330), dtype="float32")
-    model.stop_ids = frozenset()
-    requests = [Request(tuple(range(10, 10 + length)), length) for length in (40, 3, 4, 5)]
-    found = []
-    for model.asynchronous in (False, True):
-        found.append(list(LocalGenerator(model).generate(requests, Sampling(400))))
-    assert found[0] == found[1]
-    assert [len(each.token_ids) for each in found[1]] == [290, 327, 326, 325]
 
 
 def test_greedy_equals_transformers(generate, model):

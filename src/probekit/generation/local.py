@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import groupby
 from typing import Protocol
 
@@ -13,7 +12,6 @@ from torch import Tensor
 
 from probekit.errors import ProbekitError
 from probekit.generation.cache import Cache
-from probekit.generation.graphs import Recorded, Step, can_record
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.sampler import draw
 from probekit.models.attention import Attend, AttentionCall
@@ -102,8 +100,7 @@ class LocalGenerator:
         model, device = self.model, self.model.input_device
         held = int(watcher is not None)  # a watched row's latest token goes in by a step of its own, to be read
         remaining = [row.limit - len(row.tokens) + held for row in rows]
-        steady = can_record(model)
-        cache = Cache(torch.tensor([row.length - held for row in rows], device=device), max(remaining), steady)
+        cache = Cache(torch.tensor([row.length - held for row in rows], device=device), max(remaining))
         prompts = [(*row.request.prompt_ids, *row.tokens) for row in rows]
         logits = model.logits(self._read_prompts([prompt[: len(prompt) - held] for prompt in prompts], cache))
         streams = [
@@ -115,21 +112,18 @@ class LocalGenerator:
         prompt_lengths = torch.tensor([len(row.request.prompt_ids) for row in rows], device=device)
         interval = 8 if model.asynchronous else 1  # reading tokens back makes the host wait for the device
 
-        feed = self._feeder(cache, watcher)
-        if steady and device.type == "cuda":
-            feed = Recorded(feed, cache.layout)
+        def forward(attend: Attend) -> Tensor:
+            return model.logits(model.hidden(model.embed(chosen[:, None]), cache.advance(), attend)[:, 0])
 
         active, deadlines = list(range(len(rows))), set(remaining)
         unread: list[Tensor] = []
         readings: list[Tensor] = []
         for step in range(max(remaining)):
             if watcher:
-                cache.advance()
-                logits, reading = feed(chosen, logits, prompt_lengths)
-                readings.append(reading.clone())
+                logits, reading = watcher.step(forward, cache, (logits, chosen), prompt_lengths)
+                readings.append(reading)
             elif step:
-                cache.advance()
-                (logits,) = feed(chosen)
+                logits = forward(cache.attend)
             chosen = draw(logits, uniforms[:, step], sampling)
             unread.append(chosen.masked_fill(~logits.amax(-1).isfinite(), -1))
             if len(unread) < interval and step + 1 not in deadlines:
@@ -138,8 +132,6 @@ class LocalGenerator:
             unread, readings = [], []
             yield drawn
             staying = sorted(index for index in active if not rows[index].completion)
-            if steady and 3 * len(staying) > 2 * len(active) and len(active) * cache.length <= self.room:
-                continue  # a few finished rows cost less than a new recording
             if len(staying) * cache.length > self.room:
                 staying = staying[: -(-len(staying) // 2)]
             if not staying:
@@ -150,26 +142,11 @@ class LocalGenerator:
                 if watcher:
                     logits, prompt_lengths = logits[order], prompt_lengths[order]
 
-    def _feeder(self, cache: Cache, watcher: Watcher | None) -> Step:
-        """The step that takes each row's latest token in, and gives the next logits and any reading."""
-        model = self.model
-
-        def forward(chosen: Tensor, attend: Attend) -> Tensor:
-            positions = cache.begin_step().clamp_(max=model.context - 1)  # a finished row may run on
-            return model.logits(model.hidden(model.embed(chosen[:, None]), positions, attend)[:, 0])
-
-        if watcher is None:
-            return lambda chosen: (forward(chosen, cache.attend),)
-        return lambda chosen, logits, lengths: watcher.step(partial(forward, chosen), cache, (logits, chosen), lengths)
-
     def _read_back(
         self, rows: list[_Row], unread: list[Tensor], readings: list[Tensor], watcher: Watcher | None
     ) -> int:
         seen = torch.stack(readings, dim=1).cpu().numpy() if watcher else np.empty(0)
-        drawn = len(unread) * sum(not row.completion for row in rows)
         for place, (row, new) in enumerate(zip(rows, torch.stack(unread, dim=1).tolist(), strict=True)):
-            if row.completion:
-                continue
             before = len(row.tokens)
             self._extend(row, new)
             if watcher:  # each reading is of the token before the one that its step drew
@@ -178,7 +155,7 @@ class LocalGenerator:
                     row.completion = Completion(row.tokens[:cut], "length")
             elif len(row.tokens) == row.limit:
                 row.completion = Completion(row.tokens, "length")
-        return drawn
+        return len(rows) * len(unread)
 
     def _extend(self, row: _Row, new: list[int]) -> None:
         for token in new:

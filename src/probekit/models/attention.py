@@ -7,21 +7,17 @@ no mask, and the `Attend` applies causality and windows.
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 IMPLEMENTATION = "probekit"
 MASKED = -1e30  # finite, so that p * log p is 0 where p is 0
 _QUERY_BLOCK = 512
-# Not cuDNN's, which torch prefers on Hopper: it builds a plan for each new shape, and nearly every batch is one.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @dataclass(frozen=True)
@@ -66,7 +62,7 @@ def masked_attention(call: AttentionCall, query: Tensor, key: Tensor, value: Ten
         # Folding each group of heads into the query axis keeps the fused kernel without copying the keys.
         mask = allowed if queries == 1 else allowed.tile(groups, 1)
         grouped = query.reshape(batch, key.shape[1], groups * queries, dim)
-        output = _fused(grouped, key, value, attn_mask=mask, scale=call.scaling)
+        output = F.scaled_dot_product_attention(grouped, key, value, attn_mask=mask, scale=call.scaling)
     return output.reshape(batch, heads, queries, -1)
 
 
@@ -78,7 +74,9 @@ def causal_attention(call: AttentionCall) -> Tensor:
         groups = query.shape[1] // key.shape[1]
         if query.is_cuda and query.dtype == torch.float32:  # its only fused kernel has no grouped heads
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
-        return _fused(query, key, value, is_causal=True, scale=call.scaling, enable_gqa=key.shape[1] != query.shape[1])
+        return F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=call.scaling, enable_gqa=key.shape[1] != query.shape[1]
+        )
     positions = torch.arange(length, device=query.device)
     blocks = []
     for start in range(past, length, _QUERY_BLOCK):
@@ -88,11 +86,6 @@ def causal_attention(call: AttentionCall) -> Tensor:
         block = query[:, :, start - past : end - past]
         blocks.append(masked_attention(call, block, key[:, :, keys], value[:, :, keys], allowed))
     return torch.cat(blocks, dim=2)
-
-
-def _fused(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
-    with sdpa_kernel(_KERNELS) if query.is_cuda else nullcontext():
-        return F.scaled_dot_product_attention(query, key, value, **options)
 
 
 def _dispatch(

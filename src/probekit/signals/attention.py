@@ -49,19 +49,19 @@ class AttentionReader:
 
 
 def read_latest(call: AttentionCall, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
-    """[row * query, head * 6] statistics, where the queries are the latest of the keys' tokens, as in generation.
+    """[row * query, head * 6] statistics, where the queries are the last of the keys' tokens, as in generation.
 
-    `positions` is [row, key], and negative where a key is no token.
+    `positions` is [row, key], and negative for padding.
     """
-    rows, count, device = len(positions), call.query.shape[2], call.query.device
+    (rows, keys), count, device = positions.shape, call.query.shape[2], call.query.device
     positions = positions.to(device)
-    own = positions.argmax(1, keepdim=True) + torch.arange(1 - count, 1, device=device)
-    allowed = visible(positions.gather(1, own), positions[:, None], call.window) & (positions >= 0)[:, None]
+    allowed = visible(positions[:, -count:], positions[:, None], call.window) & (positions >= 0)[:, None]
     row_scores = scores(call, call.query, call.key, allowed[:, None])
     weights = row_scores.softmax(-1)
     first = (weights * (positions == 0)[:, None, None]).sum(-1, keepdim=True)
     in_prompt = positions < prompt_lengths.to(device)[:, None]
     sides = torch.stack([in_prompt, ~in_prompt], dim=2).float()
+    own = torch.arange(keys - count, keys, device=device).expand(rows, -1)
     return _statistics(row_scores, weights, first, own, sides).transpose(1, 2).reshape(rows * count, -1)
 
 
