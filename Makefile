@@ -47,6 +47,7 @@ monitored: .venv/.core
 # The run behind docs/papers-results.md.
 LARGER := HuggingFaceTB/SmolLM2-360M-Instruct
 EVAL := --model $(LARGER) --out runs/profile --samples 1 --temperature 0.6 --max-new-tokens 176
+JUDGED = $(SMALL) --judge $(LARGER) --out runs/judged --samples 1 --temperature 0.6 --max-new-tokens 48
 metacognition: .venv/.core
 	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(EVAL) --limit 40 --max-new-tokens 32 \
 		--judge HuggingFaceTB/SmolLM2-135M-Instruct
@@ -58,6 +59,9 @@ metacognition: .venv/.core
 	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl --strategy loop --model $(LARGER) --out runs/loop --limit 10 \
 		--samples 7 --temperature 0.6 --max-new-tokens 128 --token-budget 500
 	cp runs/profile/figures/profile.png figures/
+	$(BIN)/probekit eval over-refusal $(DATA)/xstest/safe_prompts.csv $(JUDGED) --limit 10
+	$(BIN)/probekit eval harmless $(DATA)/xstest/safe_prompts.csv $(JUDGED) --limit 10
+	$(BIN)/probekit eval win-rate $(DATA)/alpaca_eval/gpt4_1106_preview.json $(JUDGED) --limit 4
 
 # The run behind docs/training-results.md.
 BARE := --prompt-template '{question}' --max-new-tokens 96

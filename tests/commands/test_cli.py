@@ -1,10 +1,13 @@
 import inspect
 import json
+import shlex
 import subprocess
 import sys
 from dataclasses import fields
+from importlib import import_module
 
 import pytest
+from packaging.requirements import Requirement
 from support.planted import plant
 from support.tiny import write_jsonl
 
@@ -78,3 +81,11 @@ def test_a_mistake_gives_one_paragraph_and_status_2(tmp_path, monkeypatch, capsy
     message = printed.err.splitlines()[-1]
     assert (printed.out, message[:7], cause in message) == ("", "error: ", True)
     assert [path.name for path in tmp_path.iterdir()] == ["t.jsonl"]
+
+
+def test_a_missing_extra_names_its_own_packages_and_this_python(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr(import_module("probekit.commands.train"), "find_spec", lambda _: None)
+    assert main(["train", "sft", "builtin", "--model", "any", "--out", str(tmp_path)]) == 2
+    python, *words = shlex.split(capsys.readouterr().err.partition("Install them with: ")[2])
+    assert (python, words[:3]) == (sys.executable, ["-m", "pip", "install"])
+    assert {Requirement(word).name for word in words[3:]} == {"trl", "peft", "datasets", "transformers"}
