@@ -74,6 +74,7 @@ trained: .venv/.all
 	$(BIN)/probekit run $(SMALL) --out runs/before $(READ)
 	$(BIN)/probekit run --model runs/fork-grpo/model --out runs/after $(READ)
 	$(BIN)/probekit compare runs/before runs/after --out runs/change
+	cp runs/change/figures/difference_by_layer.png figures/training_change.png
 
 notebooks: .venv/.all
 	$(BIN)/python notebooks/execute.py notebooks/*.ipynb
