@@ -12,7 +12,7 @@ install: .venv/.all
 test: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
-# Each trainer learns a toy task, and does not with its rewards shuffled; and training in two processes.
+# Each trainer learns a toy task, and does not with its rewards shuffled; training in two processes; a killed job on Ray.
 slow: .venv/.all
 	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 -rP --show-capture=stdout
 

@@ -40,3 +40,11 @@ def no_weights(monkeypatch):
         pytest.fail("the weights were loaded")
 
     return lambda: monkeypatch.setattr("probekit.models.checkpoints.Checkpoint.load_weights", refuse)
+
+
+@pytest.fixture
+def no_umap(monkeypatch):
+    """UMAP takes over a minute to compile in each process, so only the tests of the figures use the real one."""
+    monkeypatch.setattr(
+        "probekit.reporting.plots.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
+    )

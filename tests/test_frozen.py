@@ -55,7 +55,7 @@ def test_a_version_1_probe_gives_the_same_probabilities():
     assert probabilities[:2] == pytest.approx(PROBABILITIES, abs=1e-5)
 
 
-def test_version_1_results_can_be_read_reported_and_compared(tmp_path):
+def test_version_1_results_can_be_read_reported_and_compared(tmp_path, no_umap):
     run = shutil.copytree(FROZEN / "results-v1", tmp_path / "run")
     results = read_results(run)
     assert read_arrays(run)["margins"].shape == (len(results["features"]), len(read_predictions(run))) == (2, 12)

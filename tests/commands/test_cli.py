@@ -31,7 +31,7 @@ def test_each_command_is_a_function_with_the_same_options(name):
 
 
 def test_run_takes_every_stages_options():
-    own = {item.name for item in fields(COMMANDS["run"])} | {"problems", "traces", "stores", "transfer"}
+    own = {item.name for item in fields(COMMANDS["run"])} | {"problems", "traces", "requests", "stores", "transfer"}
     own |= {"shard", "tokenizer"}  # its probe needs every shard, and it loads the model itself
     assert all(
         item.name in own for name in ("generate", "grade", "extract", "probe") for item in fields(COMMANDS[name])

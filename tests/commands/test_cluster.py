@@ -23,6 +23,7 @@ def actors():
     return [each for each in found if each.status() != "zombie" and "ray::_Actor" in " ".join(each.cmdline())]
 
 
+@pytest.mark.slow
 def test_workers_on_a_local_ray_survive_a_kill_and_give_the_store_of_one_process(model, tmp_path, monkeypatch, capsys):
     traces = write_jsonl(tmp_path / "t.jsonl", TRACES)
     alone = probekit.extract(traces, model=model, out=tmp_path / "alone", device="cpu", **OPTIONS)

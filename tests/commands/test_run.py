@@ -18,7 +18,7 @@ def options(guesser, tmp_path):
     }  # fmt: skip
 
 
-def test_one_command_goes_from_problems_to_a_report_and_resumes(options, tmp_path, capsys):
+def test_one_command_goes_from_problems_to_a_report_and_resumes(options, tmp_path, capsys, no_umap):
     test, out = problems(tmp_path / "impossible.jsonl", range(40, 45), "3"), options["out"]
     arguments = [
         "run",

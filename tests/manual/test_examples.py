@@ -41,11 +41,8 @@ def home(model_of, tmp_path_factory):
     return folder
 
 
-def test_every_example_runs(home, monkeypatch):
+def test_every_example_runs(home, monkeypatch, no_umap):
     monkeypatch.chdir(home)
-    monkeypatch.setattr(
-        "probekit.reporting.plots.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
-    )
     monkeypatch.setattr("probekit.models.extensions._SIGNALS", {})
     monkeypatch.setattr("probekit.models.extensions._ARCHITECTURES", {})
     names, ran = {}, 0
@@ -77,7 +74,8 @@ def test_every_link_leads_somewhere():
 
 def test_every_notebook_runs_and_keeps_its_real_outputs(home):
     """In one kernel, emptied between them, since imports take longer than the work."""
-    cells = []
+    embed = "lambda points, _: dict.fromkeys(['t-SNE', 'UMAP'], points[:, :2])"  # as `no_umap`
+    cells = [nbformat.v4.new_code_cell(f"import probekit.reporting.plots\nprobekit.reporting.plots.embed = {embed}")]
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
         own = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in own) and any(cell.outputs for cell in own), path.name

@@ -34,10 +34,7 @@ def labels_file(folder, rows, header="ID;Tone"):
     return folder / "labels.csv"
 
 
-def test_another_label_is_joined_by_id_and_named_in_the_report(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "probekit.reporting.plots.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
-    )
+def test_another_label_is_joined_by_id_and_named_in_the_report(store, tmp_path, no_umap):
     values = store.features("mlp", 0)[:, 7]
     tones = np.select([values > 0.4, values < -0.4], ["Warm", "cold"], "flat")
     rows = [*zip(store.traces["id"][:-5], tones, strict=False), ("stray", "cold")][::-1]

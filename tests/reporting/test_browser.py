@@ -34,10 +34,7 @@ def browser():
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_page_is_quiet_readable_and_keeps_text_as_text(browser, kind, tmp_path, monkeypatch):
-    monkeypatch.setattr(
-        "probekit.reporting.plots.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
-    )
+def test_a_page_is_quiet_readable_and_keeps_text_as_text(browser, kind, tmp_path, no_umap):
     folder = shutil.copytree(FROZEN / f"{kind}-v1", tmp_path / kind)
     for path in folder.glob("*.json"):
         path.write_text(json.dumps(poisoned(json.loads(path.read_text()))))

@@ -48,7 +48,8 @@ def test_the_page_opens_with_the_verdict_and_says_what_is_undefined(run):
 def test_the_page_is_self_contained_and_keeps_names_as_text(run):
     page = run[2]
     links = re.findall(r'(?:src|href)="([^"]{0,22})', page)
-    assert links.count("data:image/png;base64,") == len(FIGURES) == len(links) - 1
+    assert links.count("data:image/png;base64,") == len(FIGURES)
+    assert all(link.startswith("data:") for link in links)
     assert "<script" not in page
     assert MODEL in words(page)
 

@@ -13,6 +13,7 @@ import probekit
 from probekit.analysis.confidence import Thresholds, analyse_confidence
 from probekit.analysis.separability import analyse_geometry
 from probekit.commands.options import ProbeOptions
+from probekit.commands.options.groups import WithProbing
 from probekit.commands.schema import command
 from probekit.console import say, warn
 from probekit.data.labels import OwnLabels, read_labels
@@ -54,7 +55,7 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
     for _, store in stores[1:]:
         check_compatible(first._index.settings, first.path, store, options.transfer)
     roles = dict(stores[: len(options.stores)]), dict(stores[len(options.stores) :])
-    own = read_labels(options.labels, options.label_column or "label", options.positive) if options.labels else None
+    own = own_labels(options)
     train, tests = assemble(*roles, options.cut_off, own)
     features = choose_features(list(train.stores.values()), options.signals, options.layers, options.pool)
     require_both_classes(train)
@@ -100,6 +101,10 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
     with writing_results(options.out, PROBE):
         arrays = {"margins": study.margins} | points
         return Results(write_probe_results(options.out, figures, probes, study.predictions, arrays), options.out)
+
+
+def own_labels(options: WithProbing) -> OwnLabels | None:
+    return read_labels(options.labels, options.label_column or "label", options.positive) if options.labels else None
 
 
 def _for_live_use(

@@ -13,7 +13,7 @@ from probekit.commands.generate import generation_job, read_problems
 from probekit.commands.grade import write_graded
 from probekit.commands.model import open_workers
 from probekit.commands.options import ExtractOptions, GenerateOptions, ProbeOptions, RunOptions
-from probekit.commands.probe import probe
+from probekit.commands.probe import own_labels, probe
 from probekit.commands.report import report
 from probekit.commands.schema import command
 from probekit.console import say, warn
@@ -51,6 +51,7 @@ def run(options: RunOptions) -> dict[str, Any]:
     if both := set(options.train) & set(options.test):
         raise ProbekitError(f"{both.pop()} is in both --train and --test. Test on other problems.")
     sets = _read_sets(options)
+    own_labels(options)  # so that a mistake in them shows before the sampling
     with open_workers(options, options.backend) as workers:
         stages = _Stages(options, sets, workers)
         needs = stages.admit()

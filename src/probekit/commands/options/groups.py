@@ -229,3 +229,16 @@ class WithProbing(WithPatterns, WithSeed, WithDevice):
         choices=("auto", "pooled", "within-problem"),
     )
     cut_off: str = option("what to do with traces that were cut off", "exclude", choices=("exclude", "wrong"))
+    labels: Path | None = option("a file of your own labels by trace id, to probe in place of correctness", None)
+    label_column: str | None = option("its column of labels; by default label", None)
+    positive: tuple[str, ...] | None = option(
+        "the classes that count as positive, unless they are true and false", None
+    )
+    classifier: object | None = option("a scikit-learn classifier to fit in place of ours", None, python_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not self.labels and (self.label_column or self.positive):
+            raise ProbekitError("--label-column and --positive need --labels, the file that holds them.")
+        if self.labels and self.cut_off == "wrong":
+            raise ProbekitError("With --labels, a trace that was cut off keeps its own label. Drop --cut-off.")
