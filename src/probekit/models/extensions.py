@@ -89,8 +89,8 @@ def definitions(signals: Iterable[str]) -> dict[str, str]:
     """Those of the user's own among these signals, as settings of a store or a probe."""
     if unknown := sorted((own := set(signals).difference(SIGNALS)) - own_signals().keys()):
         raise ProbekitError(
-            f"The signals have no choice {unknown[0]!r}. Pick from: {', '.join([*SIGNALS, *own_signals()])}; or register it, "
-            f"in Python or in the file that {PLUGIN} names."
+            f"The signals have no choice {unknown[0]!r}. Pick from: {', '.join([*SIGNALS, *own_signals()])}; "
+            f"or register it, in Python or in the file that {PLUGIN} names."
         )
     return {f"signal {name}": own_signals()[name].definition for name in sorted(own)}
 
