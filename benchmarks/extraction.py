@@ -25,7 +25,7 @@ from probekit.commands.extract import extract_with
 from probekit.commands.options import ExtractOptions
 from probekit.models.model import Model
 from probekit.models.text import decode
-from probekit.models.workers import InProcess
+from probekit.runtime.workers import InProcess
 
 TWO, THREE = ("topk", "mlp"), ("topk", "mlp", "attention")
 OURS_TWO, OURS_THREE, BARE = "probekit, topk + mlp", "probekit, three signals", "bare forward pass"

@@ -13,7 +13,7 @@ from probekit.commands.generate import generation_job, read_problems
 from probekit.commands.options import GenerateOptions
 from probekit.generation.pool import PoolGenerator
 from probekit.models.model import Model
-from probekit.models.workers import InProcess
+from probekit.runtime.workers import InProcess
 
 PROBLEMS, LIMIT = (32, 512) if CUDA else (4, 256)
 

@@ -13,11 +13,11 @@ from benchmarks.workloads import HOME, peer_model, real_model, real_traces, toke
 from probekit.generation.interface import Request, Sampling
 from probekit.generation.local import LocalGenerator
 from probekit.models.model import Model
-from probekit.monitoring.replaying import CHUNK, Replay
-from probekit.monitoring.sensor import Sensor
-from probekit.monitoring.tracker import Tracker
-from probekit.monitoring.watching import WatchedGenerator
-from probekit.probing.reach import SKETCH_COLUMNS
+from probekit.monitoring.generator import MonitoredGenerator
+from probekit.monitoring.projector import ProbeProjector
+from probekit.monitoring.replay import CHUNK, Replay
+from probekit.monitoring.tracker import ScoreTracker
+from probekit.probing.ood import SKETCH_COLUMNS
 from probekit.probing.saved import PartialProbe, Probe, save_probe
 
 TOKENS, ROWS = (512, 64) if CUDA else (80, 8)
@@ -54,7 +54,7 @@ def monitor() -> None:
 
     def watched(rows: int) -> list[list[int]]:
         batch = {str(seed): Request(prompt, seed) for seed in range(rows)}
-        events = WatchedGenerator(model, probe, None).stream(batch, sampling, lambda *_: None)
+        events = MonitoredGenerator(model, probe, None).stream(batch, sampling, lambda *_: None)
         return [event[1].token_ids for event in events if not isinstance(event, int)]
 
     def own(rows: int) -> None:
@@ -77,8 +77,11 @@ def monitor() -> None:
             verdict(f"time watched over unwatched, {name}, {rows} row(s)", after.seconds / before.seconds, at_most=1.05)
 
     def replayed(steps: bool) -> None:
-        sensor = Sensor(random_probe(model, steps))
-        replay, tracker = Replay(model, sensor, sensor.reads_topk), Tracker(sensor.probe, model, prompt, None)
+        projector = ProbeProjector(random_probe(model, steps))
+        replay, tracker = (
+            Replay(model, projector, projector.reads_topk),
+            ScoreTracker(projector.probe, model, prompt, None),
+        )
         tracker.take(response, replay.start(prompt), False)
         for start in range(0, TOKENS, CHUNK):
             tracker.take(response, replay.feed(response[start : start + CHUNK]), start + CHUNK >= TOKENS)

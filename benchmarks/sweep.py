@@ -13,7 +13,7 @@ from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import DEVICE, at_best, once, race, verdict
 from probekit.probing.solver import fit_logistic
-from probekit.probing.sweep import PENALTIES
+from probekit.probing.sweep import C_GRID
 
 LAYERS, FOLDS = 28, 5
 
@@ -32,20 +32,20 @@ def make_layers(traces: int, width: int) -> tuple[list[np.ndarray], np.ndarray]:
 
 
 def ours(layers: Sequence[np.ndarray], labels: np.ndarray, training: np.ndarray) -> np.ndarray:
-    return np.stack([fit_logistic(x, labels, training, PENALTIES, DEVICE).margins for x in layers])
+    return np.stack([fit_logistic(x, labels, training, C_GRID, DEVICE).margins for x in layers])
 
 
 def scikit_learn(
     layers: Sequence[np.ndarray], labels: np.ndarray, training: np.ndarray, threads: int, converge: bool = False
 ) -> np.ndarray:
     """At its quickest: float32, its default tolerance, one scaling for each fold, and warm starts."""
-    margins = np.empty((len(layers), FOLDS, len(PENALTIES), len(labels)))
+    margins = np.empty((len(layers), FOLDS, len(C_GRID), len(labels)))
     with threadpool_limits(threads):
         for (layer, x), (fold, rows) in product(enumerate(layers), enumerate(training)):
             scaled = StandardScaler().fit(x[rows]).transform(x.astype(float) if converge else x)
             model = LogisticRegression(warm_start=True, max_iter=10_000, tol=1e-8 if converge else 1e-4)
             train = scaled[rows]
-            for index, c in enumerate(PENALTIES):
+            for index, c in enumerate(C_GRID):
                 margins[layer, fold, index] = model.set_params(C=c).fit(train, labels[rows]).decision_function(scaled)
     return margins
 

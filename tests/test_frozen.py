@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import probekit
+from probekit.core.results import read_results
 from probekit.data.traces import read_traces
 from probekit.probing.outputs import read_arrays, read_predictions
-from probekit.results import read_results
 
 FROZEN = Path(__file__).parent / "frozen"
 STORE = FROZEN / "store-v1.zarr"
@@ -80,10 +80,10 @@ def test_a_version_1_store_is_sound_and_exports_as_it_did(tmp_path):
 
 def test_a_version_1_live_probe_opens_whole():
     probe = probekit.load_probe(FROZEN / "live-probe-v1")
-    running = probe._partial
-    assert (running.signal, running.layer, running.pool, len(probe._problems)) == ("mlp", 1, "steps", 40)
+    running = probe.running
+    assert (running.signal, running.layer, running.pool, len(probe.problem_keys)) == ("mlp", 1, "steps", 40)
     assert running.log_odds((0.5 - running.centre) @ running.weight, np.array(12)) == pytest.approx(-29.1286, abs=1e-3)
-    assert np.linalg.norm((0.5 - probe.centre) @ probe._sketch) == pytest.approx(2.83647, abs=1e-4)
+    assert np.linalg.norm((0.5 - probe.centre) @ probe.sketch) == pytest.approx(2.83647, abs=1e-4)
 
 
 def test_a_version_1_solve_folder_can_be_read_and_reported(tmp_path):

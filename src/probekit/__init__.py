@@ -7,7 +7,7 @@ them need torch.
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 
 if TYPE_CHECKING:
     from probekit.commands.compare import compare

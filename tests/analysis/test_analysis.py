@@ -7,7 +7,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.analysis.confidence import Thresholds, classify, misaligned, segment
 from probekit.analysis.separability import _sample, separability
-from probekit.probing.metrics import Outcomes
+from probekit.stats.auc import Outcomes
 
 
 def test_segments_are_thirds_or_windows():

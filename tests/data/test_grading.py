@@ -5,10 +5,10 @@ from itertools import count, islice
 
 import pytest
 
-from probekit.data import verifier
-from probekit.data.grading import grade_traces
+from probekit.core.errors import ProbekitError
 from probekit.data.traces import Trace, read_traces
-from probekit.errors import ProbekitError
+from probekit.grading import verifier
+from probekit.grading.grader import grade_traces
 
 
 def grade(reference, response, grader="auto", **fields):
@@ -211,7 +211,7 @@ def test_a_script_without_a_main_guard_runs_once(save):
     script = save(
         "script.py",
         "import sys\n"
-        "from probekit.data.grading import Trace, grade_traces\n"
+        "from probekit.grading.grader import Trace, grade_traces\n"
         "print(next(grade_traces([Trace('t', 'p', 'Q', '2^2', '4')])).correct)\n"
         "print({'sympy', 'pandas', 'pyarrow', 'torch'} & set(sys.modules))\n",
     )

@@ -3,10 +3,10 @@ import re
 
 import pytest
 
+from probekit.core.errors import ProbekitError
 from probekit.data import tables
 from probekit.data.problems import question_hash
 from probekit.data.sets import load_problems, set_names
-from probekit.errors import ProbekitError
 
 ROWS = [{"question": "Zoë, how many?", "answer": "007"}, {"question": "Half?", "answer": "1,000"}]
 CSV = 'question,answer\n"Zoë, how many?",007\nHalf?,"1,000"\n'

@@ -3,9 +3,9 @@ from pathlib import Path
 
 import pytest
 
+from probekit.core.errors import ProbekitError
 from probekit.data.problems import question_hash
 from probekit.data.traces import Trace, read_traces
-from probekit.errors import ProbekitError
 
 FROZEN = Path(__file__).parents[1] / "frozen/traces-v1.jsonl"
 

@@ -7,10 +7,10 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.ratings import LEVEL_WORDS, read_ratings
 from probekit.data.verdicts import read_tagged
-from probekit.metaeval.connectors import CLASSES
-from probekit.metaeval.flexibility import YES_OR_NO
-from probekit.metaeval.solvability import WORDS
-from probekit.reasoning.loop import VERDICTS
+from probekit.evals.connectors import CLASSES
+from probekit.evals.flexibility import YES_OR_NO
+from probekit.evals.solvability import WORDS
+from probekit.solving.loop import VERDICTS
 
 
 @pytest.mark.parametrize(

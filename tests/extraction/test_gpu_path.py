@@ -10,7 +10,7 @@ from probekit.commands.extract import extract_with
 from probekit.commands.options import ExtractOptions
 from probekit.extraction.capture import Capture
 from probekit.models.model import Model
-from probekit.models.workers import InProcess
+from probekit.runtime.workers import InProcess
 from probekit.signals.spans import Spans
 from probekit.store.layout import Grid
 

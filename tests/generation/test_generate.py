@@ -10,11 +10,11 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 
 import probekit
 from probekit import ProbekitError
-from probekit.files import exclusive
-from probekit.generation.cache import Cache
+from probekit.core.files import exclusive
 from probekit.generation.interface import Request, Sampling
 from probekit.generation.local import LocalGenerator
 from probekit.generation.sampler import draw
+from probekit.models.cache import KVCache
 from probekit.models.model import Model
 
 
@@ -72,7 +72,7 @@ def test_waves_and_late_reads_change_no_token(model, monkeypatch, hardship):
     generator = LocalGenerator(Model(model, dtype="float32"))
     generator.model.stop_ids = frozenset(range(2, 400, 80))
     requests = [Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)]
-    expected, sizes, attend = list(generator.generate(requests, Sampling(70))), [], Cache.attend
+    expected, sizes, attend = list(generator.generate(requests, Sampling(70))), [], KVCache.attend
 
     def watched(cache, call):
         sizes.append(len(call.query) * cache.length)
@@ -80,7 +80,7 @@ def test_waves_and_late_reads_change_no_token(model, monkeypatch, hardship):
             raise torch.OutOfMemoryError
         return attend(cache, call)
 
-    monkeypatch.setattr(Cache, "attend", watched)
+    monkeypatch.setattr(KVCache, "attend", watched)
     generator.room = 150 if hardship == "little room" else generator.room
     generator.model.asynchronous = hardship == "late reads"
     assert list(generator.generate(requests, Sampling(70))) == expected

@@ -6,7 +6,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace, read_traces
-from probekit.generation.modes import Mode
+from probekit.generation.modes import ThinkingMode
 from probekit.monitoring.tracker import _Text
 
 TURN = "<|start|>assistant\n"
@@ -16,7 +16,7 @@ OFF_BY_DEFAULT = CHAT + "<think>\n{% if not enable_thinking %}\n\n</think>\n\n{%
 
 
 def begun(tokenizer, name, priority=None):
-    prompt, request = Mode.of(name, priority, Templates()).request(tokenizer, "Why?", None)
+    prompt, request = ThinkingMode.of(name, priority, Templates()).request(tokenizer, "Why?", None)
     assert tokenizer.decode(request.prompt_ids) == prompt
     return prompt.rpartition(TURN)[2]
 
@@ -34,7 +34,7 @@ def test_each_mode_begins_the_turn_with_each_tag_once(template, full):
 
 @pytest.mark.parametrize("name", ["priority", "empty-metacognition"])
 def test_a_span_that_a_mode_opens_must_be_closed(name):
-    prompt, _ = Mode.of(name, None, Templates()).request(make_tokenizer(), "Why?", None)
+    prompt, _ = ThinkingMode.of(name, None, Templates()).request(make_tokenizer(), "Why?", None)
     assert Trace("", "", "Why?", "it is 3", prompt=prompt).cut_off
     assert Trace("", "", "Why?", "it is 3</think>4", prompt=prompt).reply == "4"
 

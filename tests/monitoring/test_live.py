@@ -14,11 +14,11 @@ from transformers import AutoModelForCausalLM, StoppingCriteria
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
-from probekit.generation.cache import Cache
 from probekit.generation.interface import Request, Sampling
 from probekit.generation.local import LocalGenerator
+from probekit.models.cache import KVCache
 from probekit.models.model import Model
-from probekit.monitoring.watching import WatchedGenerator
+from probekit.monitoring.generator import MonitoredGenerator
 
 TOKENIZER = make_tokenizer()
 QUESTIONS = ["How many apples?", "Ann has 3 pens and buys 4 more. How many pens does she have now?", "Why?"]
@@ -104,7 +104,7 @@ def test_running_scores_and_confidence_follow_their_definitions(thinker, probe_f
     probe = probe_for(thinker, partial=partial)
     options = {"prompt": "Pick 150", "prompt_template": "{question}", "max_new_tokens": 48, **FLOAT32}
     trace = list(probekit.monitor(model=thinker, probe=probe, **options))[-1]
-    prompt, response, head = trace["prompt_token_ids"], trace["response_token_ids"], probekit.load_probe(probe)._partial
+    prompt, response, head = trace["prompt_token_ids"], trace["response_token_ids"], probekit.load_probe(probe).running
     values = reference.per_token(reference.load(thinker), prompt, response)
     topk, mlp = values["topk"][0, len(prompt) :], values["mlp"][1, len(prompt) :]
     expected, score = [], 0.3
@@ -124,7 +124,7 @@ def test_watching_changes_no_token_and_hardship_no_score(model, probe_for, monke
     opened, probe = Model(model, **FLOAT32), probekit.load_probe(probe_for(model, "attention"))
     opened.stop_ids = frozenset(range(2, 400, 80))
     batch = {str(seed): Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)}
-    generator, attend = WatchedGenerator(opened, probe, None), Cache.attend
+    generator, attend = MonitoredGenerator(opened, probe, None), KVCache.attend
     plain = list(LocalGenerator(opened).generate(list(batch.values()), Sampling(70)))
     (expected,) = generator.complete([batch], Sampling(70), id)
 
@@ -134,7 +134,7 @@ def test_watching_changes_no_token_and_hardship_no_score(model, probe_for, monke
         return attend(cache, call)
 
     if hardship == "out of memory":
-        monkeypatch.setattr(Cache, "attend", limited)
+        monkeypatch.setattr(KVCache, "attend", limited)
     if hardship == "little room":
         monkeypatch.setattr("probekit.generation.local.total_memory", lambda _: opened.weight_bytes + 600 * 768)
     opened.asynchronous = hardship == "late reads"

@@ -6,13 +6,15 @@ from scipy.special import expit
 from scipy.stats import binomtest
 
 from probekit import ProbekitError
-from probekit.data.grading import read_answer
 from probekit.data.traces import Trace
-from probekit.monitoring.risk import choose_threshold, count_losses, require_enough
-from probekit.monitoring.sampling import grouped
-from probekit.monitoring.stopping import THRESHOLDS, Rehearsal, crossing
-from probekit.monitoring.trade import Trade, exact_interval, risk_by_coverage
-from probekit.monitoring.voting import Decision, Sample, Strategy, group_answers, trace_confidence
+from probekit.grading.grader import read_answer
+from probekit.monitoring.generator import crossing
+from probekit.solving.accuracy_cost import AccuracyCost, risk_by_coverage
+from probekit.solving.risk import choose_threshold, count_losses, require_enough
+from probekit.solving.sampling import grouped
+from probekit.solving.stopping import THRESHOLDS, StoppingSimulation
+from probekit.solving.voting import Decision, Sample, Strategy, group_answers, trace_confidence
+from probekit.stats.shares import exact_interval
 
 
 def samples_of(*rows):
@@ -71,14 +73,16 @@ def test_rules_act_at_the_first_token_that_allows_it():
     assert [crossing("abandon", at, scores, (), 99) for at in (0.1, 0.2, 0.6)] == [None, 3, 2]
     spans = [((2, 5), 99), ((2, 3), 99), ((2, 5), 3), ((), 99)]
     assert [crossing("think", 0.9, scores, *span) for span in spans] == [4, None, None, None]
-    rehearsal = Rehearsal(samples_of(*((answer, 0.5, 1) for answer in "12111222")), Strategy("majority"), True)
-    assert [rehearsal.under("settle", lead).samples for lead in (1, 2, 3, 4)] == [1, 4, 5, 8]
+    simulation = StoppingSimulation(
+        samples_of(*((answer, 0.5, 1) for answer in "12111222")), Strategy("majority"), True
+    )
+    assert [simulation.under("settle", lead).samples for lead in (1, 2, 3, 4)] == [1, 4, 5, 8]
 
 
 def test_curves_and_their_intervals():
     samples = [samples_of(*((answer, 0.5, 1) for answer in each)) for each in ["1123", "2213", "2345"] * 4]
     majority = Strategy("majority")
-    single, voted, oracle = Trade(12, 0, list(map(majority, samples))).curves(samples, [majority])
+    single, voted, oracle = AccuracyCost(12, 0, list(map(majority, samples))).curves(samples, [majority])
     assert single["points"][0]["accuracy"] == pytest.approx(3 / 12)
     assert [(p["tokens"], p["accuracy"]) for p in voted["points"]] == [(10, 1 / 4), (20, 1 / 3), (40, 1 / 3)]
     assert [oracle["points"][-1][key] for key in ("accuracy", "difference")] == pytest.approx([2 / 3, 1 / 3])
@@ -97,7 +101,7 @@ def population(generator, count):
             running, final = expit(2 * right - 1 + generator.normal(size=2))
             crossings = {("abandon", at): 5 for at in THRESHOLDS["abandon"] if running < at}
             samples.append(Sample(str(group), group, bool(right), 50, final, 1, crossings))
-        yield Rehearsal(samples, Strategy("probe-weighted"), True)
+        yield StoppingSimulation(samples, Strategy("probe-weighted"), True)
 
 
 @pytest.mark.parametrize("rule", ["abandon", "settle", "abstain"])

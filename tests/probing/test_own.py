@@ -20,7 +20,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.data.labels import read_labels
 from probekit.monitoring.checks import load_live_probe
-from probekit.probing.crossfit import Protocol, assign_folds
+from probekit.probing.crossfit import NestedCV, assign_folds
 from probekit.probing.learners import Learner
 
 
@@ -106,9 +106,9 @@ def test_a_classifier_is_at_chance_on_noise(classifier):
     for seed in range(24):
         generator = np.random.default_rng(seed)
         labels, values = np.repeat(generator.random(40) < 0.5, 4), generator.normal(size=(160, 3))
-        protocol = Protocol(labels, problems, assign_folds(problems, seed), False)
-        fits = Learner(None, classifier).fit(values, labels, protocol.training[:5], ())
-        aucs.append(roc_auc_score(labels, fits.margins[protocol.folds, 0, np.arange(160)]))
+        cv = NestedCV(labels, problems, assign_folds(problems, seed), False)
+        fits = Learner(None, classifier).fit(values, labels, cv.training[:5], ())
+        aucs.append(roc_auc_score(labels, fits.margins[cv.folds, 0, np.arange(160)]))
     assert np.mean(aucs) == pytest.approx(0.5, abs=0.035)
 
 

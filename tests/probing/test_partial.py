@@ -33,7 +33,7 @@ def test_scores_are_calibrated_at_every_length_with_cut_off_traces_as_failures(t
         assert max(row["ece"] for row in rows.values()) < 0.07
     assert (rows[4]["traces"], rows[4]["right"], rows[32]["traces"]) == (900, right.sum(), (lengths > 32).sum())
 
-    head = probekit.load_probe(tmp_path / "out/probe")._partial
+    head = probekit.load_probe(tmp_path / "out/probe").running
     means = np.array([tokens[:32].mean(0) for _, tokens in sorted_tokens(test) if len(tokens) > 32])
     scores = head.log_odds((means - head.centre) @ head.weight, np.full(len(means), 32))
     assert rows[32]["auc"] == pytest.approx(roc_auc_score(right[lengths > 32], scores), abs=1e-4)
@@ -48,7 +48,7 @@ def sorted_tokens(path):
 def test_with_nothing_stored_for_it_the_reason_is_given(tmp_path):
     results = probekit.probe(plant(tmp_path / "s.zarr", topk=False), out=tmp_path / "out", layers=2)
     assert "no topk signal" in results["live"]["partial"]["reason"]
-    assert probekit.load_probe(tmp_path / "out/live-probe")._partial is None
+    assert probekit.load_probe(tmp_path / "out/live-probe").running is None
 
 
 def test_the_best_probe_that_can_run_live_is_saved_beside_an_ig_one(tmp_path):
@@ -64,7 +64,7 @@ def test_the_stored_steps_do_not_tell_how_long_a_response_will_be(model, tmp_pat
     """Right and wrong responses begin alike, and the wrong ones go on for much longer."""
     generator, rows = np.random.default_rng(0), []
     for index in range(160):
-        steps = generator.choice(list("abcdefgh"), 20 if index % 2 else 160)
+        steps = generator.selection(list("abcdefgh"), 20 if index % 2 else 160)
         response = "".join(f"{letter}\n\n" for letter in steps)
         rows.append({"question": f"Question {index // 4}", "response": response, "correct": bool(index % 2)})
     options = {"signals": "mlp", "layers": 0, "pool": ["last", "steps"], "system": "Be brief."}

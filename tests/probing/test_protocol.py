@@ -11,7 +11,7 @@ from support.planted import plant
 import probekit
 from probekit import ProbekitError
 from probekit.probing.outputs import read_predictions
-from probekit.probing.sweep import PENALTIES
+from probekit.probing.sweep import C_GRID
 
 BASELINES = {"length", "logprob", "confidence", "text", "question_only", "shuffled"}
 
@@ -99,12 +99,14 @@ def test_nested_cross_validation_equals_plain_nested_loops(probe, tmp_path):
 
     for outer in range(5):
         rows, inner = folds != outer, {}
-        for choice in [(layer, c) for layer in layers for c in PENALTIES]:
-            by_fold = [margins(*choice, rows & (folds != fold)) for fold in range(5)]
-            inner[choice] = np.choose(folds, by_fold)[rows]
-        aucs = {choice: roc_auc_score(y[rows], values) for choice, values in inner.items()}
-        best = [choice for choice, auc in aucs.items() if auc > max(aucs.values()) - 2e-4]
-        gaps = [abs(margins(*choice, rows) / inner[choice].std() - table["margin"])[~rows].max() for choice in best]
+        for selection in [(layer, c) for layer in layers for c in C_GRID]:
+            by_fold = [margins(*selection, rows & (folds != fold)) for fold in range(5)]
+            inner[selection] = np.choose(folds, by_fold)[rows]
+        aucs = {selection: roc_auc_score(y[rows], values) for selection, values in inner.items()}
+        best = [selection for selection, auc in aucs.items() if auc > max(aucs.values()) - 2e-4]
+        gaps = [
+            abs(margins(*selection, rows) / inner[selection].std() - table["margin"])[~rows].max() for selection in best
+        ]
         assert min(gaps) < 0.01
 
 

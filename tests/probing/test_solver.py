@@ -9,7 +9,7 @@ from sklearn.preprocessing import StandardScaler
 from probekit.models.devices import choose_device
 from probekit.probing.solver import fit_logistic
 
-PENALTIES = (1e-4, 1e-2, 1.0)
+C_GRID = (1e-4, 1e-2, 1.0)
 DEVICE = choose_device("auto")
 
 
@@ -31,9 +31,9 @@ def test_every_model_equals_scikit_learns(traces, width, rate):
         x[:, 1] = 7  # constant everywhere
         x[:, 2] = ~training[0]  # constant in one training set
         x[0, 3] *= 100  # an outlier that one model never sees
-    fits = fit_logistic(x, y, training, PENALTIES, DEVICE)
+    fits = fit_logistic(x, y, training, C_GRID, DEVICE)
     for split, rows in enumerate(training):
-        for index, c in enumerate(PENALTIES):
+        for index, c in enumerate(C_GRID):
             plain = make_pipeline(StandardScaler(), LogisticRegression(C=c, tol=1e-11, max_iter=10_000))
             expected = plain.fit(x[rows].astype(float), y[rows]).decision_function(x.astype(float))
             weights = fits.weights[split, index] * plain[0].scale_
@@ -54,13 +54,13 @@ def test_many_traces_of_duplicated_columns_converge():
 def test_held_out_labels_change_nothing():
     x, y = awkward_data(100, 20, 0.5)
     training = (np.arange(100) < 70)[None]
-    first, second = (fit_logistic(x, labels, training, PENALTIES, DEVICE) for labels in (y, y ^ ~training[0]))
+    first, second = (fit_logistic(x, labels, training, C_GRID, DEVICE) for labels in (y, y ^ ~training[0]))
     assert np.array_equal(first.weights, second.weights)
 
 
 def test_one_class_or_no_rows_gives_margins_of_zero():
     x, y = awkward_data(50, 5, 0.5)
-    fits = fit_logistic(x, y, np.array([y, y & False, y | True]), PENALTIES, torch.device("cpu"))
+    fits = fit_logistic(x, y, np.array([y, y & False, y | True]), C_GRID, torch.device("cpu"))
     assert not fits.margins[:2].any()
     assert fits.margins[2].all()
 

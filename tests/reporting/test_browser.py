@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import probekit
-from probekit.display import as_csv, as_html
+from probekit.core.display import as_csv, as_html
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 HOSTILE = '=1+1,"<img src=x onerror=alert(1)> $\\bad{$'

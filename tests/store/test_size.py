@@ -11,7 +11,7 @@ from support.tiny import random_traces, write_jsonl
 import probekit
 from probekit.store import writer
 from probekit.store.groups import start_store
-from probekit.store.labels import Label, Labels
+from probekit.store.labels import Label, LabelTable
 from probekit.store.layout import Entry, Grid, Record
 
 TOTAL = 100_000
@@ -48,7 +48,7 @@ def test_it_opens_in_under_two_seconds(tmp_path):
     records = list(map(record, range(TOTAL)))
     start_store(tmp_path, {"model": "m", "layers": 1} | SETTINGS)
     labels = {entry.id: Label(entry.id[:16], True, False, None, entry.digest) for entry in (r.entry for r in records)}
-    Labels(tmp_path).update(labels, [], {})
+    LabelTable(tmp_path).update(labels, [], {})
     with writer.Writer(tmp_path, PLAN, SETTINGS, TOTAL) as parts:
         for start in range(0, TOTAL, 100):
             parts.add(records[start : start + 100])

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from probekit.data.problems import digest
+from probekit.core.digests import digest
 from probekit.store.groups import start_store
-from probekit.store.labels import Label, Labels
+from probekit.store.labels import Label, LabelTable
 from probekit.store.layout import Entry, Grid, Record
 from probekit.store.parts import write_part
 
@@ -56,7 +56,7 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         )
     settings = SETTINGS | {"weights": weights}
     start_store(path, {"model": f"planted-{weights}", "revision": None, "layers": LAYERS} | settings)
-    Labels(path).update(labels, [{"temperature": 0.7}], {})
+    LabelTable(path).update(labels, [{"temperature": 0.7}], {})
     for first in range(0, count, 200):
         write_part(path, plan, records[first : first + 200], settings)
     return path

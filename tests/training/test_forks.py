@@ -6,14 +6,14 @@ from support import reference
 from support.probes import random_probe
 from support.tiny import make_tokenizer
 
+from probekit.core.vocabulary import FORK_SIGNALS
 from probekit.data.problems import Problem
 from probekit.generation.interface import Sampling
-from probekit.generation.requests import Asking
+from probekit.generation.requests import GenerationConfig
 from probekit.models.model import Model
 from probekit.training.forks import Forking, sentence_means
-from probekit.training.games import outcome_game
 from probekit.training.policy import Policy
-from probekit.vocabulary import FORK_SIGNALS
+from probekit.training.rollouts import outcome_rollouts
 
 PROBLEMS = [Problem(name, f"Pick {name}", "1") for name in "ab"]
 
@@ -22,11 +22,11 @@ PROBLEMS = [Problem(name, f"Pick {name}", "1") for name in "ab"]
 def policy(model):
     opened = Model(model, dtype="float32")
     opened.stop_ids = frozenset(range(2, 400, 100))
-    return Policy(opened, Asking(Sampling(60), 3, 0, None, None))
+    return Policy(opened, GenerationConfig(Sampling(60), 3, 0, None, None))
 
 
 def play(policy, forking):
-    rollouts = outcome_game(3, lambda problems, _: [0.0] * len(problems), forking).play(policy, PROBLEMS)
+    rollouts = outcome_rollouts(3, lambda problems, _: [0.0] * len(problems), forking).play(policy, PROBLEMS)
     return rollouts[:6], rollouts[6:]
 
 

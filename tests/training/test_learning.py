@@ -10,7 +10,7 @@ from support.scripted import scripted
 from support.tiny import make_tokenizer, write_jsonl
 
 from probekit.training import recipes, trainers
-from probekit.training.rewards import advantages
+from probekit.training.rewards import group_advantages
 
 pytestmark = pytest.mark.slow
 TOKENIZER = make_tokenizer()
@@ -18,7 +18,7 @@ TOKENIZER = make_tokenizer()
 
 def shuffled_advantages(seed):
     generator = random.Random(seed)
-    return lambda rewards, groups: generator.sample(advantages(rewards, groups), len(rewards))
+    return lambda rewards, groups: generator.sample(group_advantages(rewards, groups), len(rewards))
 
 
 def likelihood(model, question, start, text):
@@ -53,7 +53,7 @@ def test_reward_rises_unless_it_is_shuffled(train, tmp_path, monkeypatch, recipe
     options = {"max_steps": 30, "step_problems": 8, "samples": 6, "learning_rate": 2e-4, "top_p": 1} | options
     logs = [train(recipe, path, **options)["stages"][-1]["log"]]
     for seed in range(3):
-        monkeypatch.setattr(trainers, "advantages", shuffled_advantages(seed))
+        monkeypatch.setattr(trainers, "group_advantages", shuffled_advantages(seed))
         logs.append(train(recipe, path, out=tmp_path / str(seed), **options)["stages"][-1]["log"])
     for role in roles:
         real, *controls = ([step[f"reward/{role}"] for step in log if f"reward/{role}" in step] for log in logs)

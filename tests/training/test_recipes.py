@@ -40,7 +40,7 @@ def data(results, stage):
 def batches(monkeypatch):
     """What each trainer's loss is given."""
     seen = []
-    for trainer in (trainers.SupervisedTrainer, trainers.PreferenceTrainer, trainers.GameTrainer):
+    for trainer in (trainers.SupervisedTrainer, trainers.PreferenceTrainer, trainers.RolloutTrainer):
 
         def spy(self, model, inputs, plain=trainer.compute_loss, **options):
             seen.append(dict(inputs))

@@ -12,7 +12,7 @@ MEDIUM = frozenset(["medium"])
 
 
 def test_advantages_are_normalised_within_groups_of_any_size():
-    found = rewards.advantages([1, 5, 0, 0, 0, 5, 7], "abaaabc")  # a: mean 0.25, deviation 0.5
+    found = rewards.group_advantages([1, 5, 0, 0, 0, 5, 7], "abaaabc")  # a: mean 0.25, deviation 0.5
     assert found == pytest.approx([1.5, 0, -0.5, -0.5, -0.5, 0, 0], abs=1e-3)
 
 

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.console import progress
-from probekit.errors import ProbekitError
+from probekit.core.console import progress
+from probekit.core.errors import ProbekitError
+from probekit.core.results import PROBE, read_results
 from probekit.probing.evaluation import as_figures
-from probekit.probing.metrics import Bootstrap, Estimate, Outcomes, resample
 from probekit.probing.outputs import read_arrays, read_predictions
-from probekit.results import PROBE, read_results
+from probekit.stats.auc import Bootstrap, Estimate, Outcomes, resample
 from probekit.store.layout import Feature
 
 

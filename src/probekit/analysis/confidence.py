@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 from probekit.probing.dataset import TraceSet
-from probekit.probing.metrics import FEWEST_PROBLEMS, Estimate, Outcomes, resample
+from probekit.stats.auc import FEWEST_PROBLEMS, Estimate, Outcomes, resample
 from probekit.store.layout import Feature
 
 SEGMENTS = ("mean", "start", "middle", "end")

@@ -9,7 +9,7 @@ from sklearn.metrics import pairwise_distances
 from sklearn.preprocessing import StandardScaler
 
 from probekit.probing.dataset import TraceSet
-from probekit.probing.metrics import FEWEST_PROBLEMS, Outcomes
+from probekit.stats.auc import FEWEST_PROBLEMS, Outcomes
 from probekit.store.layout import Feature
 
 MOST_DRAWN = 2000

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable
 from typing import Any
 
-from probekit.console import printable
+from probekit.core.console import printable
 
 _UNSURE = 6  # a token of lower confidence is underlined
 

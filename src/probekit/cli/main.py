@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 import probekit
 from probekit.commands.options import COMMANDS
 from probekit.commands.schema import flag, shape
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,7 +25,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     name, as_json = values.pop("command"), values.pop("json", False)
     from probekit.cli.live import print_events  # after parsing, to keep --help quick
     from probekit.cli.summaries import summarise
-    from probekit.console import say
+    from probekit.core.console import say
 
     try:
         if name == "monitor" and values.get("batch_size", 1) > 1 and not as_json:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from probekit.console import printable
+from probekit.core.console import printable
 from probekit.reporting.summary import Results
 from probekit.store.summary import store_facts
 

@@ -19,11 +19,11 @@ from typing import Any
 import torch
 
 from probekit.commands.options.groups import WorkerOptions
-from probekit.console import warn
-from probekit.errors import ProbekitError, missing_extra
+from probekit.core.console import warn
+from probekit.core.errors import ProbekitError, missing_extra
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
-from probekit.models.workers import Item, Result
+from probekit.runtime.workers import Item, Result
 
 _TRIES = 5
 _PATIENCE = 60  # seconds without a worker, before the user is told

@@ -6,10 +6,10 @@ from probekit.analysis.comparison import compare_runs
 from probekit.commands.options import CompareOptions
 from probekit.commands.report import report
 from probekit.commands.schema import command
+from probekit.core.errors import ProbekitError
+from probekit.core.results import COMPARISON, earlier_results, write_results, writing_results
 from probekit.data.sets import set_names
-from probekit.errors import ProbekitError
 from probekit.reporting.summary import Results
-from probekit.results import COMPARISON, earlier_results, write_results, writing_results
 
 
 @command(CompareOptions)

@@ -10,7 +10,5 @@ from probekit.store.reader import Store
 @command(ExportOptions)
 def export(options: ExportOptions) -> Path:
     """Stream a store's signals, labels, texts and recipe into one HDF5 file, and return its path."""
-    from probekit.store.hdf5 import export_store  # it needs an extra
-
-    export_store(Store(options.store)._index, options.out)
+    Store(options.store).to_hdf5(options.out)
     return options.out

@@ -9,20 +9,20 @@ from probekit.commands.given import read_given_traces
 from probekit.commands.model import open_workers
 from probekit.commands.options import ExtractOptions
 from probekit.commands.schema import command
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import UNLAYERED
 from probekit.data.sets import set_names
 from probekit.data.shards import Shard
-from probekit.errors import ProbekitError
 from probekit.extraction.encoding import Encoder
-from probekit.extraction.job import Job
+from probekit.extraction.job import ExtractionJob
 from probekit.extraction.replay import IgSettings
-from probekit.models.budget import admit, capacity
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
-from probekit.models.workers import Workers
+from probekit.runtime.budget import capacity, check_resources
+from probekit.runtime.workers import Workers
 from probekit.store.layout import Feature, resolve_layers
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
-from probekit.vocabulary import UNLAYERED
 
 
 @command(ExtractOptions)
@@ -42,7 +42,7 @@ def extract_with(
     workers: Workers, options: ExtractOptions, root: Location, check: Callable[[], None] | None = None
 ) -> Store | dict[str, int]:
     """`check` runs once the input has passed, so it may load the weights."""
-    job = Job(
+    job = ExtractionJob(
         lambda: read_given_traces(options),
         root,
         workers,
@@ -55,7 +55,7 @@ def extract_with(
         skip_long=options.skip_long,
         shard=Shard.parse(options.shard),
     )
-    needs = admit("extract", job.estimate(), root, workers.ask(capacity), workers.count)
+    needs = check_resources("extract", job.estimate(), root, workers.ask(capacity), workers.count)
     if options.dry_run:
         return needs
     if check:

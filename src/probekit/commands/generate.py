@@ -10,9 +10,9 @@ from probekit.data.problems import Problem
 from probekit.data.sets import load_problems
 from probekit.data.shards import Shard
 from probekit.generation.interface import Generator
-from probekit.generation.job import Job
+from probekit.generation.job import GenerationJob
 from probekit.generation.pool import PoolGenerator
-from probekit.models.budget import admit
+from probekit.runtime.budget import check_resources
 
 
 @command(GenerateOptions)
@@ -33,7 +33,7 @@ def _generate(
 ) -> Path | dict[str, int]:
     job = generation_job(options, problems, generator)
     estimate, capacity = job.estimate()
-    needs = admit("generate", estimate, options.out, capacity, workers)
+    needs = check_resources("generate", estimate, options.out, capacity, workers)
     if options.dry_run:
         return needs
     job.run()
@@ -50,5 +50,5 @@ def read_problems(options: GenerateOptions | EvalOptions) -> list[Problem]:
     )
 
 
-def generation_job(options: GenerateOptions, problems: list[Problem], generator: Generator) -> Job:
-    return Job(generator, problems, options.out, asking_of(options), Shard.parse(options.shard))
+def generation_job(options: GenerateOptions, problems: list[Problem], generator: Generator) -> GenerationJob:
+    return GenerationJob(generator, problems, options.out, asking_of(options), Shard.parse(options.shard))

@@ -4,8 +4,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from probekit.commands.options.groups import WithTraces
+from probekit.core.errors import ProbekitError
 from probekit.data.traces import LINE_START, Trace, read_traces, require_jsonl
-from probekit.errors import ProbekitError
 
 
 def read_given_traces(options: WithTraces) -> Iterator[Trace]:

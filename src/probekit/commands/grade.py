@@ -7,12 +7,12 @@ from pathlib import Path
 from probekit.commands.given import read_given_traces, require_replaceable
 from probekit.commands.options import GradeOptions
 from probekit.commands.schema import command
-from probekit.console import progress, say, warn
-from probekit.data.grading import grade_traces
+from probekit.core.console import progress, say, warn
+from probekit.core.errors import ProbekitError
+from probekit.core.files import replacing
 from probekit.data.thinking import CLOSE, OPEN
 from probekit.data.traces import Trace
-from probekit.errors import ProbekitError
-from probekit.files import replacing
+from probekit.grading.grader import grade_traces
 
 
 @command(GradeOptions)

@@ -7,18 +7,27 @@ import probekit
 from probekit.commands.asking import admit_asking, loop_rules, server_generator
 from probekit.commands.options import SolveOptions
 from probekit.commands.watched import asking_like, watched_model
-from probekit.console import warn
+from probekit.core.console import warn
+from probekit.core.results import (
+    REPLIES,
+    SAMPLES,
+    SOLUTIONS,
+    SOLVE,
+    VIEWER,
+    withdraw_results,
+    write_records,
+    write_results,
+)
 from probekit.data.prompts import Templates
 from probekit.data.sets import load_problems
+from probekit.generation.chat import CachedChatClient
 from probekit.generation.interface import Generator
 from probekit.generation.pool import PoolGenerator
-from probekit.generation.speaker import Speaker
-from probekit.models.workers import InProcess
 from probekit.monitoring.checks import is_training, load_live_probe, require_same_weights
-from probekit.reasoning.loop import Attempt
-from probekit.reasoning.trial import is_right, run_trial, trial_figures
-from probekit.reasoning.trust import Trust
-from probekit.results import REPLIES, SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records, write_results
+from probekit.runtime.workers import InProcess
+from probekit.solving.gate import ProbeGate
+from probekit.solving.loop import Attempt
+from probekit.solving.loop_comparison import compare_loop, is_right, trial_figures
 
 
 class LoopJob:
@@ -27,33 +36,33 @@ class LoopJob:
     def __init__(self, options: SolveOptions) -> None:
         self._options = options
         self._probe = probe = load_live_probe(options.probe) if options.probe else None
-        self._asking = asking = asking_like(probe, options, options.samples)
+        self._generation = generation = asking_like(probe, options, options.samples)
         columns = {"question_column": options.question_column, "answer_column": options.answer_column}
-        self._problems = load_problems(options.problems, limit=options.limit, seed=asking.seed, **columns)
-        self._rules = rules = loop_rules(options, Templates(options.templates), asking, options.grader)
+        self._problems = load_problems(options.problems, limit=options.limit, seed=generation.seed, **columns)
+        self._rules = rules = loop_rules(options, Templates(options.templates), generation, options.grader)
         on_server_alone = options.server and not probe and isinstance(options.model, str)
         self._model = model = None if on_server_alone else watched_model(options, probe)
         self._generators: list[Generator] = [PoolGenerator(InProcess(model), options.batch_size)] if model else []
         if options.server:
             self._generators.insert(0, server_generator(options, model.checkpoint if model else options.model))
-        self._speaker = Speaker(self._generators[0], asking, options.out / SAMPLES / REPLIES)
-        self._trust = Trust(model, probe, self._speaker, options.trust) if model and probe else None
+        self._client = CachedChatClient(self._generators[0], generation, options.out / SAMPLES / REPLIES)
+        self._trust = ProbeGate(model, probe, self._client, options.trust) if model and probe else None
         self._variants = {"loop with the probe": replace(rules, trusts=self._trust)} if self._trust else {}
         self._variants |= {"loop": rules} | {
             f"loop, {name}": replace(rules, ablation=name) for name in options.ablations
         }
 
-    def admit(self) -> dict[str, int]:
-        turns = -(-self._rules.budget // self._asking.sampling.max_new_tokens)
+    def check_resources(self) -> dict[str, int]:
+        turns = -(-self._rules.budget // self._generation.sampling.max_new_tokens)
         replies = len(self._problems) * (turns * len(self._variants) + max(turns, self._options.samples))
-        return admit_asking("solve", self._generators, self._problems, self._asking, replies, self._options.out)
+        return admit_asking("solve", self._generators, self._problems, self._generation, replies, self._options.out)
 
     def run(self) -> dict[str, Any]:
         options, probe = self._options, self._probe
         if probe and self._model:
             require_same_weights(probe, self._model, self._model.fingerprint)
-        trial = run_trial(self._speaker, self._problems, self._variants, options.samples)
-        figures = trial_figures(trial, options.grader, options.samples, self._asking.seed)
+        trial = compare_loop(self._client, self._problems, self._variants, options.samples)
+        figures = trial_figures(trial, options.grader, options.samples, self._generation.seed)
         attempts, *_ = trial.attempts.values()
         solutions = [
             self._solution(own[0]) | {"variants": dict(zip(trial.attempts, map(self._course, own), strict=True))}
@@ -62,9 +71,9 @@ class LoopJob:
         given = {name: getattr(options, name) for name in _RECORDED}
         results = {
             "probekit": probekit.__version__,
-            "model": self._speaker.name,
+            "model": self._client.name,
             "probe": probe and {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool},
-            "options": given | {"token_budget": self._rules.budget, "sampling": asdict(self._asking)},
+            "options": given | {"token_budget": self._rules.budget, "sampling": asdict(self._generation)},
             "problems": len(attempts),
             "graded": len(trial.samples),
             "answered": sum(attempt.answer is not None for attempt in attempts),

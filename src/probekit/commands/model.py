@@ -6,9 +6,9 @@ from typing import Any
 
 from probekit.commands.cluster import on_ray
 from probekit.commands.options.groups import WorkerOptions
-from probekit.models.loaded import borrow
+from probekit.models.loaded import from_loaded_model
 from probekit.models.model import Model
-from probekit.models.workers import InProcess, Workers
+from probekit.runtime.workers import InProcess, Workers
 
 
 @contextmanager
@@ -19,4 +19,4 @@ def open_workers(options: WorkerOptions, backend: str | None = None, tokenizer: 
     elif isinstance(options.model, str):
         yield InProcess(Model(options.model, options.revision, options.device, options.dtype, backend))
     else:
-        yield InProcess(borrow(options.model, tokenizer, options.device, options.dtype, backend))
+        yield InProcess(from_loaded_model(options.model, tokenizer, options.device, options.dtype, backend))

@@ -11,24 +11,24 @@ from typing import Any, Self
 from probekit.commands.options import MonitorOptions
 from probekit.commands.schema import command
 from probekit.commands.watched import asking_like, watched_model
-from probekit.console import say, warn
+from probekit.core.console import say, warn
+from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem, question_hash
 from probekit.data.sets import load_prompts
 from probekit.data.traces import Trace
-from probekit.errors import ProbekitError
-from probekit.generation.client import Client
+from probekit.generation.client import HttpClient
 from probekit.generation.interface import Completion
-from probekit.generation.requests import Asking, Requests
+from probekit.generation.requests import GenerationConfig, Requests
 from probekit.generation.server import ServerGenerator
-from probekit.models.budget import admit
 from probekit.models.loaded import unwrap
 from probekit.models.text import decode
 from probekit.monitoring.attached import attached
 from probekit.monitoring.checks import load_live_probe, require_same_weights
-from probekit.monitoring.replaying import follow_server
-from probekit.monitoring.sensor import Sensor
-from probekit.monitoring.tracker import FAR, Token, Tracker
-from probekit.monitoring.watching import WatchedGenerator
+from probekit.monitoring.generator import MonitoredGenerator
+from probekit.monitoring.projector import ProbeProjector
+from probekit.monitoring.replay import follow_server
+from probekit.monitoring.tracker import FAR, ScoreTracker, Token
+from probekit.runtime.budget import check_resources
 
 Event = dict[str, Any]
 EVENT_VERSION = 1
@@ -52,7 +52,7 @@ class Monitor:
         self._options, self._probe = options, load_live_probe(options.probe, of_correctness=False)
         if label := self._probe.label:
             say(f"Scores are the probability that {label['column']} is {' or '.join(label['positive'])}.")
-        self._sensor, self._warned = Sensor(self._probe), False
+        self._projector, self._warned = ProbeProjector(self._probe), False
         self._unread: deque[Event] = deque()
         self._events: Iterator[Event] | None = None
         self._needs: dict[str, int] = {}
@@ -75,28 +75,28 @@ class Monitor:
     def __enter__(self) -> Self:
         if self._events is not None:
             raise ProbekitError("A `with` block follows your own model.generate. Leave the prompt out, or iterate.")
-        self._block.enter_context(attached(unwrap(self._options.model)[1], self._model, self._sensor, self._begin))
+        self._block.enter_context(attached(unwrap(self._options.model)[1], self._model, self._projector, self._begin))
         return self
 
     def __exit__(self, *_: object) -> None:
         self._block.close()
 
-    def _prepare(self, asking: Asking) -> None:
+    def _prepare(self, generation: GenerationConfig) -> None:
         options = self._options
         if options.prompts is None:
             problems = [Problem(question_hash(options.prompt or ""), options.prompt or "", None)]
         else:
-            problems = load_prompts(options.prompts, options.limit, asking.seed, options.question_column)
-        client = Client(options.server, options.retries, options.timeout) if options.server else None
+            problems = load_prompts(options.prompts, options.limit, generation.seed, options.question_column)
+        client = HttpClient(options.server, options.retries, options.timeout) if options.server else None
         self._model = model = watched_model(options, self._probe)
-        local = WatchedGenerator(model, self._probe, options.batch_size)
+        local = MonitoredGenerator(model, self._probe, options.batch_size)
         server = client and ServerGenerator(model.checkpoint, client, options.server_model, 1)
-        requests = Requests(server or local, problems, asking)
-        limit = asking.sampling.max_new_tokens
+        requests = Requests(server or local, problems, generation)
+        limit = generation.sampling.max_new_tokens
         lengths = [min(len(requests[name].prompt_ids) + limit, model.context) for name in requests.wanted]
         estimate, capacity = local.memory(lengths)
-        self._needs = admit("monitor", estimate, None, capacity)
-        work = self._from_server(server, requests, asking) if server else self._locally(local, requests, asking)
+        self._needs = check_resources("monitor", estimate, None, capacity)
+        work = self._from_server(server, requests, generation) if server else self._locally(local, requests, generation)
         self._events = self._drained(work)
 
     def _drained(self, work: Iterator[None]) -> Iterator[Event]:
@@ -104,32 +104,34 @@ class Monitor:
             while self._unread:
                 yield self._unread.popleft()
 
-    def _locally(self, generator: WatchedGenerator, requests: Requests, asking: Asking) -> Iterator[None]:
+    def _locally(
+        self, generator: MonitoredGenerator, requests: Requests, generation: GenerationConfig
+    ) -> Iterator[None]:
         names, size = list(requests.wanted), self._options.batch_size
         requests.settings["weights"] = self._model.fingerprint
         for start in range(0, len(names), size):
             batch = {name: requests[name] for name in names[start : start + size]}
-            for event in generator.stream(batch, asking.sampling, self._on_token):
+            for event in generator.stream(batch, generation.sampling, self._on_token):
                 if not isinstance(event, int):
                     self._on_trace(requests.trace(*event))
                 yield None
 
-    def _from_server(self, server: ServerGenerator, requests: Requests, asking: Asking) -> Iterator[None]:
-        model, sensor = self._model, self._sensor
-        if sensor.reads_topk and sensor.layer is not None:
+    def _from_server(self, server: ServerGenerator, requests: Requests, generation: GenerationConfig) -> Iterator[None]:
+        model, projector = self._model, self._projector
+        if projector.reads_topk and projector.layer is not None:
             warn(
                 "this probe's running score reads top-k probabilities, so every layer is replayed. To stop at "
-                f"layer {sensor.layer}, add the steps pool to its stores, and run `probekit probe` again."
+                f"layer {projector.layer}, add the steps pool to its stores, and run `probekit probe` again."
             )
         for name in requests.wanted:
             request = requests[name]
-            tracker = Tracker(self._probe, model, request.prompt_ids, partial(self._on_token, name))
-            for completion in follow_server(server, model, sensor, tracker, request, asking.sampling):
+            tracker = ScoreTracker(self._probe, model, request.prompt_ids, partial(self._on_token, name))
+            for completion in follow_server(server, model, projector, tracker, request, generation.sampling):
                 if completion:
                     self._on_trace(requests.trace(name, completion))
                 yield None
 
-    def _begin(self, prompt: list[int]) -> tuple[Tracker, Callable[[Completion], None]]:
+    def _begin(self, prompt: list[int]) -> tuple[ScoreTracker, Callable[[Completion], None]]:
         """A row of the user's own batch. Its question is not known apart from its prompt."""
         name, tokenizer, place = str(next(self._numbers)), self._model.tokenizer, len(self.traces)
         text = decode(tokenizer, prompt)
@@ -141,7 +143,7 @@ class Monitor:
             ended = replace(trace, response=decode(tokenizer, ids), response_token_ids=ids)
             self._on_trace(replace(ended, finish_reason=completion.finish_reason, extra=completion.fields), place)
 
-        return Tracker(self._probe, self._model, prompt, partial(self._on_token, name)), end
+        return ScoreTracker(self._probe, self._model, prompt, partial(self._on_token, name)), end
 
     def _on_token(self, name: str, token: Token) -> None:
         if token.far and not self._warned:

@@ -9,10 +9,10 @@ import matplotlib as mpl
 import matplotlib.pyplot as plt
 import numpy as np
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
+from probekit.core.results import read_results
 from probekit.reporting.plots import plots_of
 from probekit.reporting.style import RC
-from probekit.results import read_results
 
 
 def plot(results: Mapping[str, Any] | str | PathLike[str], name: str) -> np.ndarray:

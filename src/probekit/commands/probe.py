@@ -15,12 +15,12 @@ from probekit.analysis.separability import analyse_geometry
 from probekit.commands.options import ProbeOptions
 from probekit.commands.options.groups import WithProbing
 from probekit.commands.schema import command
-from probekit.console import say, warn
+from probekit.core.console import say, warn
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.core.results import LIVE_PROBE, PROBE, earlier_results, writing_results
 from probekit.data.labels import OwnLabels, read_labels
-from probekit.data.problems import digest
 from probekit.data.sets import set_names
-from probekit.errors import ProbekitError
-from probekit.models.budget import Capacity, admit
 from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, require_both_classes
 from probekit.probing.features import choose_features
@@ -30,7 +30,7 @@ from probekit.probing.partial import study_partial
 from probekit.probing.saved import Probe, check_compatible
 from probekit.probing.study import Study, estimate_study, run_study
 from probekit.reporting.summary import Results
-from probekit.results import LIVE_PROBE, PROBE, earlier_results, writing_results
+from probekit.runtime.budget import Capacity, check_resources
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
@@ -53,7 +53,7 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
     stores = list(zip(names, map(Store, paths), strict=True))
     first = stores[0][1]
     for _, store in stores[1:]:
-        check_compatible(first._index.settings, first.path, store, options.transfer)
+        check_compatible(first.settings, first.path, store, options.transfer)
     roles = dict(stores[: len(options.stores)]), dict(stores[len(options.stores) :])
     own = own_labels(options)
     train, tests = assemble(*roles, options.cut_off, own)
@@ -70,7 +70,7 @@ def probe(options: ProbeOptions) -> dict[str, Any]:
         say(f"{options.out} already holds these results.")
         return Results(earlier, options.out)
 
-    needs = admit("probe", estimate_study(train, tests, features), options.out, Capacity.of([device]))
+    needs = check_resources("probe", estimate_study(train, tests, features), options.out, Capacity.of([device]))
     if options.dry_run:
         return needs
 
@@ -114,12 +114,12 @@ def _for_live_use(
     if study.probe is None:
         return {}, None
     problems = np.array([int(key, 16) for key in train.table["question"].unique()], dtype=np.uint64)
-    chosen = replace(study.probe, _problems=problems)
+    chosen = replace(study.probe, problem_keys=problems)
     if (live := study.live_probe) is None:
         return {"probe": chosen}, None
     feature = Feature(live.signal, live.layer, live.pool)
     partial, figures = study_partial(feature, train, tests, seed, device)
-    live = replace(live, _problems=problems, _partial=partial)
+    live = replace(live, problem_keys=problems, running=partial)
     probes = {"probe": chosen if chosen.signal == "ig" else live, LIVE_PROBE: live}
     return probes, {"selected": feature._asdict(), "partial": figures}
 
@@ -145,7 +145,7 @@ def _notes(train: TraceSet, tests: list[TraceSet]) -> list[str]:
         )
     for traces in (train, *tests):
         for name, store in traces.stores.items():
-            if pending := store._index.pending:
+            if pending := store.pending_traces:
                 notes.append(f"{name}: extraction is unfinished, so {pending} of its traces are not here yet.")
         cut_off, total = traces.counts()["excluded"]["cut_off"], len(traces) + len(traces.excluded)
         if cut_off > total / 10:

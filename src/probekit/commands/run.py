@@ -16,22 +16,23 @@ from probekit.commands.options import ExtractOptions, GenerateOptions, ProbeOpti
 from probekit.commands.probe import own_labels, probe
 from probekit.commands.report import report
 from probekit.commands.schema import command
-from probekit.console import say, warn
-from probekit.data.grading import grade_traces
-from probekit.data.problems import Problem, digest
+from probekit.core.console import say, warn
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.core.files import exclusive, read_json, write_json
+from probekit.core.folders import claim, require_free
+from probekit.core.results import PROBE, earlier_results
+from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.data.problems import Problem
 from probekit.data.sets import set_names
 from probekit.data.traces import Trace, read_traces
-from probekit.errors import ProbekitError
-from probekit.extraction.estimate import Tally, estimate
-from probekit.files import exclusive, read_json, write_json
-from probekit.folders import claim, require_free
+from probekit.extraction.estimate import Workload, estimate
 from probekit.generation.pool import PoolGenerator
-from probekit.models.budget import admit, capacity
-from probekit.models.workers import Workers
-from probekit.results import PROBE, earlier_results
+from probekit.grading.grader import grade_traces
+from probekit.runtime.budget import capacity, check_resources
+from probekit.runtime.workers import Workers
 from probekit.store.layout import Feature, plans_for
 from probekit.store.reader import Store
-from probekit.vocabulary import VECTOR_POOLS
 
 _FOLDERS = ("traces", "graded")  # a store protects itself
 
@@ -54,7 +55,7 @@ def run(options: RunOptions) -> dict[str, Any]:
     own_labels(options)  # so that a mistake in them shows before the sampling
     with open_workers(options, options.backend) as workers:
         stages = _Stages(options, sets, workers)
-        needs = stages.admit()
+        needs = stages.check_resources()
         if options.dry_run:
             return needs
         claim(options.out, _FOLDERS)
@@ -72,7 +73,7 @@ def run(options: RunOptions) -> dict[str, Any]:
 def _add_steps(options: RunOptions, names: list[str], live: Feature) -> bool:
     """Store step ends for the running score. At every layer they would take 16 times the room of another pool."""
     steps = live._replace(pool="steps")
-    lacking = [name for name in names if steps not in Store(_store(options, name))._index.complete]
+    lacking = [name for name in names if steps not in Store(_store(options, name)).stored]
     if live.layer is None or not lacking:
         return False
     say(f"Adding the step ends of {live.signal}, layer {live.layer}, for scores on unfinished responses.")
@@ -118,15 +119,15 @@ class _Stages:
         )
         self._jobs = {name: generation_job(*pair, generator) for name, pair in sets.items()}
 
-    def admit(self) -> dict[str, int]:
+    def check_resources(self) -> dict[str, int]:
         """For the traces still to be sampled. Each extraction is estimated again once its traces exist."""
         options, workers = self._options, self._workers
         plans = plans_for(wanted_features(workers.model, _extraction(options, next(iter(self._jobs)))))
-        tallies = [Tally(plan, options.ig_target) for plan in plans]
-        for tally, job in product(tallies, self._jobs.values()):
+        workloads = [Workload(plan, options.ig_target) for plan in plans]
+        for workload, job in product(workloads, self._jobs.values()):
             for lengths in job.longest_traces():
-                tally.add(*lengths)
-        extraction = workers.ask(partial(estimate, tallies=tallies, batch_tokens=options.batch_tokens))
+                workload.add(*lengths)
+        extraction = workers.ask(partial(estimate, workloads=workloads, batch_tokens=options.batch_tokens))
         sampling = [job.estimate()[0] for job in self._jobs.values()]
         whole = replace(
             extraction,
@@ -135,7 +136,7 @@ class _Stages:
             working=max(each.working for each in (extraction, *sampling)),
             least_working=max(each.least_working for each in sampling),
         )
-        return admit("run", whole, options.out, workers.ask(capacity), workers.count)
+        return check_resources("run", whole, options.out, workers.ask(capacity), workers.count)
 
     def fill_stores(self) -> list[Path]:
         for number, (name, job) in enumerate(self._jobs.items(), 1):

@@ -11,7 +11,7 @@ from pathlib import Path
 from types import NoneType, UnionType
 from typing import Any, TypeVar, get_args, get_origin
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 
 Result = TypeVar("Result")
 Stage = TypeVar("Stage", bound="Options")

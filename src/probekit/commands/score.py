@@ -13,11 +13,11 @@ from probekit.commands.given import read_given_traces, require_replaceable
 from probekit.commands.model import open_workers
 from probekit.commands.options import ExtractOptions, ScoreOptions
 from probekit.commands.schema import command
-from probekit.console import say, warn
-from probekit.data.problems import digest
-from probekit.files import exclusive, replacing
+from probekit.core.console import say, warn
+from probekit.core.digests import digest
+from probekit.core.files import exclusive, replacing
 from probekit.monitoring.checks import require_same_setup, require_same_weights
-from probekit.probing.reach import is_far
+from probekit.probing.ood import is_far
 from probekit.probing.saved import Probe, load_probe
 from probekit.store.reader import Store
 
@@ -82,7 +82,7 @@ def _write(extraction: ExtractOptions, probe: Probe, store: Store, out: Path) ->
             file.write(replace(trace, extra=extra | added).to_line())
     if missing:
         warn(f"{missing} trace(s) have no score, since the probe's span is empty in them or they were too long.")
-    if probe._sketch is not None and (far := int(is_far((features - probe.centre) @ probe._sketch).sum())):
+    if probe.sketch is not None and (far := int(is_far((features - probe.centre) @ probe.sketch).sum())):
         warn(f"in {far} of {len(features)} traces, the model's values lie far from the probe's training data.")
     if cut_off := int(store.traces["cut_off"].sum()):
         say(f"{cut_off} trace(s) were cut off. Their scores are those of the text so far.")

@@ -5,7 +5,7 @@ from probekit.commands.options.groups import ModelOptions, WithServer
 from probekit.generation.interface import Generator
 from probekit.generation.pool import PoolGenerator
 from probekit.models.model import Model
-from probekit.models.workers import InProcess
+from probekit.runtime.workers import InProcess
 
 
 def second_generator(options: ModelOptions, role: str, device: str) -> Generator | None:

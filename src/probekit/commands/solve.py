@@ -9,21 +9,10 @@ from probekit.commands.options import SolveOptions
 from probekit.commands.report import report
 from probekit.commands.schema import command
 from probekit.commands.watched import asking_like, watched_model
-from probekit.console import progress, say, warn
-from probekit.data.problems import Problem, digest, question_key
-from probekit.data.sets import load_problems, sampled
-from probekit.data.traces import read_traces
-from probekit.files import read_json, write_json
-from probekit.models.budget import admit
-from probekit.monitoring.checks import is_training, load_live_probe
-from probekit.monitoring.risk import Threshold, count_losses, require_enough
-from probekit.monitoring.sampling import SampleFile, Setup
-from probekit.monitoring.solving import Answers, Solver
-from probekit.monitoring.trade import Trade, risk_by_coverage
-from probekit.monitoring.viewer import view
-from probekit.monitoring.voting import Decision, Sample, Strategy
-from probekit.reporting.summary import Results
-from probekit.results import (
+from probekit.core.console import progress, say, warn
+from probekit.core.digests import digest
+from probekit.core.files import read_json, write_json
+from probekit.core.results import (
     FORMAT_VERSION,
     SAMPLES,
     SOLUTIONS,
@@ -35,7 +24,19 @@ from probekit.results import (
     write_results,
     writing_results,
 )
-from probekit.vocabulary import LOOP, PROBE_STRATEGIES, STRATEGIES
+from probekit.core.vocabulary import LOOP, PROBE_STRATEGIES, STRATEGIES
+from probekit.data.problems import Problem, question_key
+from probekit.data.sets import load_problems, sampled
+from probekit.data.traces import read_traces
+from probekit.monitoring.checks import is_training, load_live_probe
+from probekit.reporting.summary import Results
+from probekit.runtime.budget import check_resources
+from probekit.solving.accuracy_cost import AccuracyCost, risk_by_coverage
+from probekit.solving.risk import Threshold, count_losses, require_enough
+from probekit.solving.sampling import SampleConfig, SampleFile
+from probekit.solving.solver import Answers, Solver
+from probekit.solving.viewer import view
+from probekit.solving.voting import Decision, Sample, Strategy
 
 
 @command(SolveOptions)
@@ -47,7 +48,7 @@ def solve(options: SolveOptions) -> dict[str, Any]:
     """
     earlier_results(options.out, SOLVE)
     job = LoopJob(options) if options.strategy == LOOP else _Job(options)
-    needs = job.admit()
+    needs = job.check_resources()
     if options.dry_run:
         return needs
     with writing_results(options.out, SOLVE):
@@ -62,8 +63,8 @@ class _Job:
     def __init__(self, options: SolveOptions) -> None:
         self._options, self._notes = options, list[str]()
         self._probe = probe = load_live_probe(options.probe) if options.probe else None
-        asking = asking_like(probe, options, options.samples)
-        self._seed = asking.seed
+        generation = asking_like(probe, options, options.samples)
+        self._seed = generation.seed
         self._problems = every = self._read(options.problems, options.limit)
         others = self._read(options.calibration, None) if options.calibration else every
         self._rules = [options.stop] if options.stop else []
@@ -74,10 +75,10 @@ class _Job:
             require_enough(self._rules[0], len(self._held_out), options.risk, options.delta)
         if seen := sum(is_training(problem, probe) for problem in self._problems):
             self._note(f"The probe was trained on {seen} of these problems, so its figures here are optimistic.")
-        self._setup = setup = Setup(
+        self._setup = setup = SampleConfig(
             watched_model(options, probe),
             probe,
-            asking,
+            generation,
             options.batch_size,
             options.grader,
             options.confidence_measure,
@@ -88,13 +89,13 @@ class _Job:
             self._calibration = SampleFile(setup, others, options.out / SAMPLES / "calibration.jsonl")
         self._solver = Solver(Strategy(options.strategy, options.keep), probe is not None, options.samples)
 
-    def admit(self) -> dict[str, int]:
+    def check_resources(self) -> dict[str, int]:
         (estimate, capacity), (other, _) = (
             self._file.estimate(self._problems),
             self._calibration.estimate(self._held_out),
         )
         both = replace(estimate, disk=estimate.disk + other.disk, working=max(estimate.working, other.working))
-        return admit("solve", both, self._options.out, capacity)
+        return check_resources("solve", both, self._options.out, capacity)
 
     def run(self) -> dict[str, Any]:
         options, thresholds = self._options, dict[str, Threshold]()
@@ -147,13 +148,15 @@ class _Job:
             self._note(f"{len(self._problems) - len(graded)} problem(s) have no reference, and are in no accuracy.")
         samples, decisions = [answers.samples[i] for i in graded], [answers.decisions[i] for i in graded]
         whole = bool(graded) and answers.whole
-        trade = Trade(len(graded), self._seed, list(map(Strategy("majority"), samples)) if whole else None)
-        rehearsals = self._solver.rehearse(samples) if whole else []
+        accuracy_cost = AccuracyCost(
+            len(graded), self._seed, list(map(Strategy("majority"), samples)) if whole else None
+        )
+        simulations = self._solver.simulate(samples) if whole else []
         rules = []
         for rule, threshold in thresholds.items():
-            under = decisions if options.stop else [each.under(rule, threshold.value) for each in rehearsals]
-            losses = count_losses(rule, under, [each.full for each in rehearsals]) if whole else (None, None)
-            measured = trade.of(under) | {"losses": losses[0], "trials": losses[1]} if graded else None
+            under = decisions if options.stop else [each.under(rule, threshold.value) for each in simulations]
+            losses = count_losses(rule, under, [each.full for each in simulations]) if whole else (None, None)
+            measured = accuracy_cost.of(under) | {"losses": losses[0], "trials": losses[1]} if graded else None
             rules.append(
                 {"name": rule, "threshold": threshold.value, "calibration": asdict(threshold), "measured": measured}
             )
@@ -163,25 +166,25 @@ class _Job:
             "probekit": probekit.__version__,
             "model": self._setup.model.name,
             "probe": probe and {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool},
-            "options": given | {"sampling": asdict(self._setup.asking)},
+            "options": given | {"sampling": asdict(self._setup.generation)},
             "problems": len(self._problems),
             "graded": len(graded),
             "answered": sum(decision.answer is not None for decision in answers.decisions),
             "tokens": sum(decision.tokens for decision in answers.decisions),
             "calibration_problems": len(self._held_out),
             "notes": self._notes,
-            "chosen": trade.of(decisions) if graded else None,
+            "chosen": accuracy_cost.of(decisions) if graded else None,
             "rules": rules,
             "comparison": self._comparison(compared, "problems" if whole else "calibration") if compared else None,
         }
 
     def _comparison(self, samples: list[list[Sample]], on: str) -> dict[str, Any]:
         names = [name for name in STRATEGIES if self._probe or name not in PROBE_STRATEGIES]
-        trade = Trade(len(samples), self._seed, list(map(Strategy("majority"), samples)))
+        accuracy_cost = AccuracyCost(len(samples), self._seed, list(map(Strategy("majority"), samples)))
         return {
             "on": on,
             "problems": len(samples),
-            "strategies": trade.curves(samples, [Strategy(name, self._options.keep) for name in names]),
+            "strategies": accuracy_cost.curves(samples, [Strategy(name, self._options.keep) for name in names]),
             "risk_by_coverage": risk_by_coverage(list(map(self._solver.strategy, samples)), self._probe is not None),
         }
 

@@ -4,8 +4,8 @@ from pathlib import Path
 
 from probekit.commands.options import TemplatesOptions
 from probekit.commands.schema import command
+from probekit.core.files import create
 from probekit.data.prompts import TEMPLATES
-from probekit.files import create
 
 
 @command(TemplatesOptions)

@@ -5,7 +5,7 @@ from typing import Any
 
 from probekit.commands.options import TrainOptions
 from probekit.commands.schema import command
-from probekit.errors import missing_extra
+from probekit.core.errors import missing_extra
 
 
 @command(TrainOptions)
@@ -19,5 +19,5 @@ def train(options: TrainOptions) -> dict[str, Any]:
     from probekit.commands.train_job import TrainJob
 
     job = TrainJob(options)
-    needs = job.admit()
+    needs = job.check_resources()
     return needs if options.dry_run else job.run()

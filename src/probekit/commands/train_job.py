@@ -16,22 +16,11 @@ import probekit
 from probekit.commands.options import TrainOptions
 from probekit.commands.report import report
 from probekit.commands.second import second_generator
-from probekit.console import say
-from probekit.data.problems import Problem, digest
-from probekit.data.prompts import Templates
-from probekit.data.ratings import LEVELS, Rating, read_ratings
-from probekit.data.sets import load_problems
-from probekit.errors import ProbekitError, differences
-from probekit.files import check_version, read_json, write_json
-from probekit.generation.interface import Sampling
-from probekit.generation.pool import PoolGenerator
-from probekit.generation.requests import Asking, Requests
-from probekit.models.budget import Estimate, admit, capacity
-from probekit.models.model import Model
-from probekit.models.workers import InProcess
-from probekit.monitoring.checks import load_live_probe, require_same_setup, require_same_weights
-from probekit.reporting.summary import Results
-from probekit.results import (
+from probekit.core.console import say
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError, differences
+from probekit.core.files import check_version, read_json, write_json
+from probekit.core.results import (
     FORMAT_VERSION,
     MODEL,
     RECIPE,
@@ -42,12 +31,24 @@ from probekit.results import (
     write_results,
     writing_results,
 )
-from probekit.training.course import Course
+from probekit.data.problems import Problem
+from probekit.data.prompts import Templates
+from probekit.data.ratings import LEVELS, Rating, read_ratings
+from probekit.data.sets import load_problems
+from probekit.generation.interface import Sampling
+from probekit.generation.pool import PoolGenerator
+from probekit.generation.requests import GenerationConfig, Requests
+from probekit.models.model import Model
+from probekit.monitoring.checks import load_live_probe, require_same_setup, require_same_weights
+from probekit.reporting.summary import Results
+from probekit.runtime.budget import ResourceEstimate, capacity, check_resources
+from probekit.runtime.workers import InProcess
 from probekit.training.forks import Forking
-from probekit.training.recipes import RECIPES, Choices
+from probekit.training.pipeline import TrainingPipeline
+from probekit.training.recipes import RECIPES, RecipeConfig
 from probekit.training.scoring import RewardModel
-from probekit.training.settings import DEFAULTS, Defaults, Optimising
-from probekit.training.stages import Start, Tuning
+from probekit.training.settings import DEFAULTS, OptimizerConfig, RecipeSettings
+from probekit.training.stages import StartingModel, TrainerConfig
 
 _MAY_CHANGE = (
     *("out", "problems", "max_steps", "epochs", "iterations", "save_every", "micro_batch", "batch_size", "device"),
@@ -65,9 +66,9 @@ class TrainJob:
         problems, ratings = self._read()
         settings, templates = _settings(options), Templates(options.templates)
         sampling = Sampling(settings.max_new_tokens, options.temperature, settings.top_p)
-        asking = Asking(sampling, settings.samples, options.seed, options.system, options.prompt_template)
+        generation = GenerationConfig(sampling, settings.samples, options.seed, options.system, options.prompt_template)
         self._model = model = Model(options.model, options.revision, options.device, options.dtype)
-        Requests(PoolGenerator(InProcess(model), None), problems, replace(asking, samples=1))  # so each prompt fits
+        Requests(PoolGenerator(InProcess(model), None), problems, replace(generation, samples=1))  # so each prompt fits
         self._processes = PartialState(cpu=model.device.type == "cpu", timeout=timedelta(days=1))
         index = self._processes.local_process_index
         device = torch.device("cuda", index) if model.device.type == "cuda" else model.device
@@ -75,15 +76,15 @@ class TrainJob:
         if self._probe:
             require_same_setup(self._probe, model)
         rank = options.lora_rank if options.lora else None
-        self._course = Course(
+        self._pipeline = TrainingPipeline(
             problems,
             ratings,
-            Start(model.name, model.revision, ""),
+            StartingModel(model.name, model.revision, ""),
             options.out,
-            asking,
+            generation,
             templates,
             settings,
-            Tuning(device, model.dtype, rank, options.micro_batch, options.save_every, options.seed),
+            TrainerConfig(device, model.dtype, rank, options.micro_batch, options.save_every, options.seed),
             options.grader,
             options.batch_size,
             second_generator(options, "teacher", str(device)),
@@ -98,55 +99,55 @@ class TrainJob:
         }
         self._require_same_recipe(self._recipe)
 
-    def admit(self) -> dict[str, int]:
+    def check_resources(self) -> dict[str, int]:
         """Full tuning holds float32 weights, gradients and two moments. Activations come on top."""
-        model, settings = self._model, self._course.settings
+        model, settings = self._model, self._pipeline.settings
         weights, exact = model.weight_bytes, model.weight_bytes * 4 // model.dtype.itemsize
         reference = exact * bool(settings.reinforced and settings.reinforced.kl)
         held = (weights if self._options.lora else 4 * exact + reference) + weights * bool(settings.reinforced)
         teacher, judge = (
             each.memory([])[0].weights if each else 0
-            for each in (self._course.teacher_generator, self._course.judge_generator)
+            for each in (self._pipeline.teacher_generator, self._pipeline.judge_generator)
         )
         held = max(held + judge * (self._options.recipe == "pam-grpo"), weights + teacher + judge)
         stages = {"meta-star": self._options.iterations, "mersl": len(self._options.stages), "adaptive": 2}
         checkpoint, count = 3 * exact * (not self._options.lora), stages.get(self._options.recipe, 1)
         disk = count * (exact + checkpoint) + max(exact, checkpoint)
-        estimate = Estimate(disk, 0, 0, held, disk_is_a_limit=(self._options.out / STAGES).exists())
+        estimate = ResourceEstimate(disk, 0, 0, held, disk_is_a_limit=(self._options.out / STAGES).exists())
         try:
-            return admit(
-                "train", estimate, self._options.out, capacity(self._course.model), self._processes.num_processes
+            return check_resources(
+                "train", estimate, self._options.out, capacity(self._pipeline.model), self._processes.num_processes
             )
         except ProbekitError as error:
             raise ProbekitError(f"{error}{'' if self._options.lora else ' --lora needs far less.'}") from None
 
     def run(self) -> dict[str, Any]:
-        options, course, main = self._options, self._course, self._processes.is_main_process
+        options, pipeline, main = self._options, self._pipeline, self._processes.is_main_process
         datasets.disable_progress_bars()
         with ExitStack() as held:
-            recipe = self._recipe | {"weights": course.model.fingerprint}
+            recipe = self._recipe | {"weights": pipeline.model.fingerprint}
             self._require_same_recipe(recipe)
             if self._probe:
-                require_same_weights(self._probe, course.model, course.model.fingerprint)
+                require_same_weights(self._probe, pipeline.model, pipeline.model.fingerprint)
             self._processes.wait_for_everyone()
             if main:
                 held.enter_context(writing_results(options.out, TRAIN))
                 write_json(options.out / RECIPE, {"format_version": FORMAT_VERSION, **recipe})
-            course.start = self._start(digest(recipe))
+            pipeline.start = self._start(digest(recipe))
             for note in self._notes:
-                course.note(note)
-            RECIPES[options.recipe](course, self._choices())
+                pipeline.note(note)
+            RECIPES[options.recipe](pipeline, self._recipe_config())
             figures: dict[str, Any] = {
                 "kind": TRAIN,
                 "probekit": probekit.__version__,
                 "recipe": options.recipe,
                 "started_from": options.model,
             }
-            figures |= {"model": str(options.out / MODEL), "problems": len(course.problems), "notes": course.notes}
-            figures |= {"settings": asdict(course.settings), "options": recipe, "stages": course.stages}
+            figures |= {"model": str(options.out / MODEL), "problems": len(pipeline.problems), "notes": pipeline.notes}
+            figures |= {"settings": asdict(pipeline.settings), "options": recipe, "stages": pipeline.stages}
             if main:
                 withdraw_results(options.out)
-                _publish(Path(course.start.name), options.out / MODEL)
+                _publish(Path(pipeline.start.name), options.out / MODEL)
                 figures = write_results(options.out, TRAIN, figures)
                 say(f"Wrote {report(options.out)}")
         self._processes.wait_for_everyone()
@@ -202,18 +203,18 @@ class TrainJob:
             if trained and (changed := differences({name: stored.get(name) for name in listed}, listed)):
                 raise ProbekitError(f"{self._options.out} was trained another way: {changed}. Give a new --out.")
 
-    def _start(self, lineage: str) -> Start:
+    def _start(self, lineage: str) -> StartingModel:
         """TRL loads by name, so an adapter is first merged into a folder."""
-        model, merged = self._course.model, self._options.out / STAGES / "start"
+        model, merged = self._pipeline.model, self._options.out / STAGES / "start"
         if model.checkpoint.is_adapter and self._processes.is_main_process:
             model.checkpoint.load_weights(model.dtype, torch.device("cpu")).save_pretrained(merged)
             model.tokenizer.save_pretrained(merged)
         self._processes.wait_for_everyone()
         if model.checkpoint.is_adapter:
-            return Start(str(merged), None, lineage)
-        return Start(str(Path(model.name).expanduser()), model.revision, lineage)
+            return StartingModel(str(merged), None, lineage)
+        return StartingModel(str(Path(model.name).expanduser()), model.revision, lineage)
 
-    def _choices(self) -> Choices:
+    def _recipe_config(self) -> RecipeConfig:
         options = self._options
         forking = Forking(
             options.fork_signal,
@@ -223,7 +224,7 @@ class TrainJob:
             options.fork_share,
             self._probe,
         )
-        return Choices(options.baseline, options.parts, forking, options.iterations, options.seeds, options.stages)
+        return RecipeConfig(options.baseline, options.parts, forking, options.iterations, options.seeds, options.stages)
 
 
 def _refuse_sharding() -> None:
@@ -234,11 +235,11 @@ def _refuse_sharding() -> None:
         )
 
 
-def _settings(options: TrainOptions) -> Defaults:
+def _settings(options: TrainOptions) -> RecipeSettings:
     def given(*names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(options, name)) is not None}
 
-    def changed(stage: Optimising | None) -> Optimising | None:
+    def changed(stage: OptimizerConfig | None) -> OptimizerConfig | None:
         values = given("learning_rate", "step_problems", "epochs", "max_steps", "kl")
         values = {"max_steps": None, **values} if options.epochs else values
         return stage and replace(stage, **values)

@@ -4,12 +4,12 @@ from typing import Any
 
 from probekit.commands.options import GenerateOptions
 from probekit.commands.options.live import WatchOptions
-from probekit.console import say, warn
+from probekit.core.console import say, warn
 from probekit.data.prompts import Templates
 from probekit.generation.interface import Sampling
-from probekit.generation.modes import Mode
-from probekit.generation.requests import Asking
-from probekit.models.loaded import borrow
+from probekit.generation.modes import ThinkingMode
+from probekit.generation.requests import GenerationConfig
+from probekit.models.loaded import from_loaded_model
 from probekit.models.model import Model
 from probekit.monitoring.checks import require_same_setup
 from probekit.probing.saved import Probe
@@ -21,13 +21,13 @@ def watched_model(options: WatchOptions, probe: Probe | None) -> Model:
     if isinstance(options.model, str):
         model = Model(options.model, options.revision, options.device, options.dtype)
     else:
-        model = borrow(options.model, options.tokenizer, options.device, options.dtype, "hooks")
+        model = from_loaded_model(options.model, options.tokenizer, options.device, options.dtype, "hooks")
     if probe:
         require_same_setup(probe, model)
     return model
 
 
-def asking_like(probe: Probe | None, options: WatchOptions, samples: int) -> Asking:
+def asking_like(probe: Probe | None, options: WatchOptions, samples: int) -> GenerationConfig:
     """Each setting is the user's, or else that of the probe's traces, or else `generate`'s default."""
     recorded = [{name: each[name] for name in _REUSED if name in each} for each in (probe.sampling if probe else ())]
     given = {name: value for name in _REUSED if (value := getattr(options, name)) is not None}
@@ -38,8 +38,8 @@ def asking_like(probe: Probe | None, options: WatchOptions, samples: int) -> Ask
         say(f"Sampling as for the probe's traces: {', '.join(shown)}.")
     settings: dict[str, Any] = {name: getattr(GenerateOptions, name) for name in _REUSED} | reused | given
     sampling = Sampling(*(settings[name] for name in _REUSED[:4]))
-    mode = Mode.of(options.thinking, options.priority, Templates(options.templates))
+    mode = ThinkingMode.of(options.thinking, options.priority, Templates(options.templates))
     if not mode.name and probe and probe.sampling and (trained := probe.sampling[0]).get("thinking"):
-        mode = Mode(trained["thinking"], trained["thinking_text"])
+        mode = ThinkingMode(trained["thinking"], trained["thinking_text"])
         say(f"Thinking as in the probe's traces: {mode.name}.")
-    return Asking(sampling, samples, settings["seed"], settings["system"], settings["prompt_template"], mode)
+    return GenerationConfig(sampling, samples, settings["seed"], settings["system"], settings["prompt_template"], mode)

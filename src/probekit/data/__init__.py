@@ -1,1 +1,1 @@
-"""Problems, traces, the files that hold them, and grading. Nothing here needs torch."""
+"""Problems, traces, and the files that hold them. Nothing here needs torch."""

@@ -3,8 +3,8 @@
 import random
 from collections.abc import Callable
 
+from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem, question_hash
-from probekit.errors import ProbekitError
 
 _NAMES = (
     "Ann",

@@ -5,10 +5,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from probekit.console import warn
+from probekit.core.console import warn
+from probekit.core.errors import ProbekitError
 from probekit.data.columns import QUESTION, Columns, headings, is_chat
 from probekit.data.tables import Row, read_rows
-from probekit.errors import ProbekitError
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 WORKED = ("solution",)
@@ -45,9 +45,9 @@ def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
         cells = {name: cell for name, cell in cells.items() if name not in ("body", "method", "url")}
         cells["messages"] = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
     filled = Columns(replace(row, cells={name: cell for name, cell in cells.items() if cell not in (None, "")}))
-    asking, replied = filled.find(*([question] if question else QUESTION)), filled.find(*replies)
-    chat = asking if asking and is_chat(cells[asking]) else filled.find(*_CHATS)
-    if chat is None or (asking not in (None, chat) and (replied or replies == WORKED or not is_chat(cells[chat]))):
+    generation, replied = filled.find(*([question] if question else QUESTION)), filled.find(*replies)
+    chat = generation if generation and is_chat(cells[generation]) else filled.find(*_CHATS)
+    if chat is None or (generation not in (None, chat) and (replied or replies == WORKED or not is_chat(cells[chat]))):
         return row
     found = _parts(row, filled.as_list(cells[chat], chat) or [], chat)
     if (reply := found.pop("reply", None)) is not None and not replied:
@@ -56,7 +56,9 @@ def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
         found.pop("reasoning", None)
     last = found.pop("question")
     kept = {name: cell for name, cell in cells.items() if name != chat and (name in filled.rest or name not in found)}
-    return replace(row, cells=found | kept | ({} if asking not in (None, chat) else {asking or "question": last}))
+    return replace(
+        row, cells=found | kept | ({} if generation not in (None, chat) else {generation or "question": last})
+    )
 
 
 def _parts(row: Row, chat: list[Any], name: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from string import ascii_uppercase
 from typing import Any
 
-from probekit.data.answers import final_reference
+from probekit.data.references import final_reference
 from probekit.data.tables import Row, fold
 
 # In order of preference.

@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from probekit.core.errors import ProbekitError, missing_extra
 from probekit.data.tables import Row, plain_row
-from probekit.errors import ProbekitError, missing_extra
 
 _SUBJECTS = (
     *("algebra", "counting_and_probability", "geometry", "intermediate_algebra", "number_theory"),

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from probekit.core.errors import ProbekitError
 from probekit.data.columns import Columns
 from probekit.data.tables import read_rows
-from probekit.errors import ProbekitError
 
 TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 _KEYS = ("id", "trace_id", "custom_id", "problem_id")

@@ -1,6 +1,5 @@
 """A problem, its identity, and the seeded sample that `--limit` takes."""
 
-import hashlib
 import heapq
 import re
 import unicodedata
@@ -8,7 +7,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
-from probekit.errors import ProbekitError
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
 
 # NFKC alone would turn 2³ into 23.
 _RAISED = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
@@ -28,10 +28,6 @@ class Problem:
     choices: tuple[str, ...] = ()
     extra: dict[str, Any] = field(default_factory=dict)
     solution: str | None = None  # the set's own worked solution
-
-
-def digest(*parts: object) -> str:
-    return hashlib.sha256("\0".join(map(str, parts)).encode(errors="surrogatepass")).hexdigest()[:16]
 
 
 def question_hash(question: str) -> str:

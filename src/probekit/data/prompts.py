@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from probekit.core.errors import ProbekitError
 from probekit.data.tables import read_text
-from probekit.errors import ProbekitError
 
 PLACEHOLDER = "{question}"
 DEFAULT_TEMPLATE = PLACEHOLDER + "\n\nWork it out step by step, then give the final answer inside \\boxed{}."

@@ -5,13 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem
 from probekit.data.tables import fold
-from probekit.data.verdicts import Labels
-from probekit.errors import ProbekitError
+from probekit.data.verdicts import LabelParser
 
 LEVELS = ("easy", "medium", "hard")
-LEVEL_WORDS = Labels("difficulty", {level: level for level in LEVELS} | {"moderate": "medium", "difficult": "hard"})
+LEVEL_WORDS = LabelParser(
+    "difficulty", {level: level for level in LEVELS} | {"moderate": "medium", "difficult": "hard"}
+)
 _BOUNDS = {"difficulty": (3.5, 6.5), "rating": (3.5, 6.5), "level": (1.5, 3.5)}  # by column: 1 to 10, or MATH's 1 to 5
 
 

@@ -4,16 +4,16 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from probekit.console import warn
-from probekit.data.answers import final_reference
+from probekit.core.console import warn
+from probekit.core.errors import ProbekitError
 from probekit.data.builtin import builtin_problems
 from probekit.data.chats import WORKED, plain_rows, whole_question
 from probekit.data.columns import Columns, headings, take_problem
 from probekit.data.hub import NAMED, hub_rows
 from probekit.data.problems import Problem, question_hash, sample_ids
+from probekit.data.references import final_reference
 from probekit.data.tables import SUFFIXES, Row, fold, read_rows, text_rows
 from probekit.data.traces import FIELDS
-from probekit.errors import ProbekitError
 
 _RESERVED = (*FIELDS, "score", "extracted_answer")
 _SOLUTIONS = ("solution", "rationale", "r1_solution_1")

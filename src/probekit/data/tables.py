@@ -11,7 +11,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import Any, TextIO
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_LINE = 32 * 2**20  # characters; a trace of a million tokens with its ids takes about a third

@@ -7,15 +7,16 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
-from probekit.console import warn
+from probekit.core.console import warn
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.core.files import check_version
 from probekit.data.chats import plain_rows, whole_question
 from probekit.data.columns import QUESTION, Columns, headings, is_chat, take_problem
 from probekit.data.labels import TRUTH
-from probekit.data.problems import digest, question_hash, sample_ids
+from probekit.data.problems import question_hash, sample_ids
 from probekit.data.tables import Row, fold, read_rows
 from probekit.data.thinking import BLOCK, OPEN, Thinking, find_thinking, full_response, opens_thinking
-from probekit.errors import ProbekitError
-from probekit.files import check_version
 
 FORMAT_VERSION = 1
 LINE_START = b'{"format_version"'  # of every trace that probekit writes

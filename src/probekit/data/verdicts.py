@@ -9,7 +9,7 @@ _ENDS = r"(?=[ \t]*(?:[.:;!]|- |$))"
 
 
 @dataclass(frozen=True)
-class Labels:
+class LabelParser:
     key: str  # that the prompt asks for before the label, as in "Verdict:"
     words: Mapping[str, str]  # the label of each lower-case word or phrase
 

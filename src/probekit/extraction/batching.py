@@ -4,14 +4,14 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from probekit.core.errors import ProbekitError
 from probekit.data.traces import Trace
-from probekit.errors import ProbekitError
 from probekit.store.layout import Entry
 
 _WINDOW_BATCHES = 64  # traces are sorted within a window, so memory does not grow with their number
 
 
-class Item(NamedTuple):
+class BatchItem(NamedTuple):
     """What planning needs to know of a trace."""
 
     entry: Entry
@@ -24,9 +24,9 @@ class Item(NamedTuple):
         return self.entry.prompt_tokens + self.entry.response_tokens
 
 
-def batches(items: Iterable[Item], budget: int) -> Iterator[list[Item]]:
+def batches(items: Iterable[BatchItem], budget: int) -> Iterator[list[BatchItem]]:
     """Batches of at most `budget` packed tokens, or of one longer trace. Samples of a prompt stay together."""
-    window: list[Item] = []
+    window: list[BatchItem] = []
     tokens = 0
     for item in items:
         window.append(item)
@@ -37,11 +37,11 @@ def batches(items: Iterable[Item], budget: int) -> Iterator[list[Item]]:
     yield from _fill(window, budget)
 
 
-def _fill(items: list[Item], budget: int) -> Iterator[list[Item]]:
+def _fill(items: list[BatchItem], budget: int) -> Iterator[list[BatchItem]]:
     by_prompt = defaultdict(list)
     for item in sorted(items, key=lambda item: -item.tokens):  # a lack of memory then shows at once
         by_prompt[item.prompt].append(item)
-    batch: list[Item] = []
+    batch: list[BatchItem] = []
     packed = longest = 0
     for samples in by_prompt.values():
         for index, item in enumerate(samples):
@@ -57,7 +57,7 @@ def _fill(items: list[Item], budget: int) -> Iterator[list[Item]]:
         yield batch
 
 
-def gather(planned: Sequence[Sequence[Item]], traces: Iterator[Trace]) -> Iterator[list[tuple[Trace, Entry]]]:
+def gather(planned: Sequence[Sequence[BatchItem]], traces: Iterator[Trace]) -> Iterator[list[tuple[Trace, Entry]]]:
     """Each batch's traces, reading no further than it needs."""
     wanted = {item.entry.id for batch in planned for item in batch}
     held: dict[str, Trace] = {}

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor
 
 from probekit.models.attention import AttentionCall
-from probekit.models.backends import Tap, sites
-from probekit.models.devices import Constant
+from probekit.models.backends import Hook, sites
+from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
 from probekit.models.packing import Packing
 from probekit.signals.attention import AttentionReader
@@ -46,12 +46,12 @@ class Capture:
     @torch.inference_mode()
     def launch(self) -> Self:
         """Queue the pass and the copies of its results. The host never waits for a GPU in here."""
-        taps = [
-            Tap(layer, signal, partial(self._keep, signal))
+        hooks = [
+            Hook(layer, signal, partial(self._keep, signal))
             for layer, signal in product(range(self._model.layers), sites())
             if signal in self._plan and layer in self._plan[signal].layers
         ]
-        self._model.backend.run(self._forward, taps)
+        self._model.backend.run(self._forward, hooks)
         self._copied = [torch.cuda.current_stream(device).record_event() for device in self._gpus]
         return self
 
@@ -126,7 +126,7 @@ class Capture:
             count += len(trace) - start
             responses.append(slice(count - len(trace.response), count))
         self._poolers["topk"] = Pooler(rows)
-        places, targets = (Constant(np.concatenate(each)).on(hidden.device) for each in (drawn_at, chosen))
+        places, targets = (PerDeviceTensor(np.concatenate(each)).on(hidden.device) for each in (drawn_at, chosen))
         values, ids = topk_signal(self._model, hidden[places], targets)
         self._keep("topk", values)
         top_ids = self._to_host(ids.int())

@@ -4,16 +4,16 @@ from collections import Counter
 
 import numpy as np
 
-from probekit.console import say, warn
+from probekit.core.console import say, warn
+from probekit.core.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN
 from probekit.store.layout import Plan, Record
-from probekit.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN
 
 _EXCESS_NATS = 1.0
 ENOUGH_TOKENS = 512
 _IG_ERROR = 0.1
 
 
-class Checks:
+class SanityChecks:
     def __init__(self, model: str) -> None:
         self._model = model
         self._tokens, self._excess, self._judged = 0, 0.0, False

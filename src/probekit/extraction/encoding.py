@@ -6,12 +6,12 @@ from functools import cached_property
 
 import numpy as np
 
+from probekit.core.errors import ProbekitError
 from probekit.data.chats import whole_question
 from probekit.data.columns import is_chat
 from probekit.data.prompts import user_message
 from probekit.data.thinking import find_thinking, full_response, opens_thinking
 from probekit.data.traces import Trace
-from probekit.errors import ProbekitError
 from probekit.models.model import Model
 from probekit.models.text import decode, encode, render_prompt, response_end
 from probekit.signals.spans import Spans

@@ -3,12 +3,12 @@
 from collections import Counter
 from dataclasses import dataclass, field
 
-from probekit.models.budget import Estimate
+from probekit.core.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE, IG_BINS, MOST_STEPS, TOP_K
 from probekit.models.model import Model
+from probekit.runtime.budget import ResourceEstimate
 from probekit.signals import ig, topk
 from probekit.store.layout import Plan
 from probekit.store.writer import PART_BYTES, part_traces
-from probekit.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE, IG_BINS, MOST_STEPS, TOP_K
 
 _TRACE_BYTES = 170  # in the tables of traces and labels
 _ARRAY_BYTES = 1300  # an array's own description
@@ -16,7 +16,7 @@ _CHUNK_BYTES = 20  # its checksum and index entry
 
 
 @dataclass
-class Tally:
+class Workload:
     """The traces that one plan is to be run on."""
 
     plan: Plan
@@ -74,19 +74,19 @@ class Tally:
         return head + max(forward, kept, length * (inputs + 2 * model.sizes.block_bytes))
 
 
-def estimate(model: Model, tallies: list[Tally], batch_tokens: int | None) -> Estimate:
+def estimate(model: Model, workloads: list[Workload], batch_tokens: int | None) -> ResourceEstimate:
     batch_tokens = batch_tokens or model.batch_tokens
-    tallies = [tally for tally in tallies if tally.totals]
-    disks = [tally.disk(model) for tally in tallies]
-    counts = [tally.totals["traces"] for tally in tallies]
+    workloads = [workload for workload in workloads if workload.totals]
+    disks = [workload.disk(model) for workload in workloads]
+    counts = [workload.totals["traces"] for workload in workloads]
     parts = [
         min(disk * min(1, part_traces(count) / count), PART_BYTES + disk / count)
         for count, disk in zip(counts, disks, strict=True)
     ]
-    return Estimate(
+    return ResourceEstimate(
         disk=sum(disks),
         weights=model.weight_bytes,
-        working=max((tally.working(model, batch_tokens) for tally in tallies), default=0),
-        least_working=max((tally.working(model, 1) for tally in tallies), default=0),
+        working=max((workload.working(model, batch_tokens) for workload in workloads), default=0),
+        least_working=max((workload.working(model, 1) for workload in workloads), default=0),
         host=int(4 * max(parts, default=0)),  # one part filling; another gathered, stacked and encoded
     )

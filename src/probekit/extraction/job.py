@@ -9,30 +9,30 @@ from typing import Any
 
 import numpy as np
 
-from probekit.console import progress, say
+from probekit.core.console import progress, say
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import ATTENTION_STRIDE, TOP_K
 from probekit.data.shards import Shard
 from probekit.data.traces import Trace
-from probekit.errors import ProbekitError
-from probekit.extraction.batching import Item, batches, file_changed, gather
+from probekit.extraction.batching import BatchItem, batches, file_changed, gather
 from probekit.extraction.capture import Capture
-from probekit.extraction.checks import ENOUGH_TOKENS, Checks
+from probekit.extraction.checks import ENOUGH_TOKENS, SanityChecks
 from probekit.extraction.encoding import Encoded, Encoder
-from probekit.extraction.estimate import Tally, estimate
+from probekit.extraction.estimate import Workload, estimate
 from probekit.extraction.replay import IgSettings, replay
-from probekit.extraction.survey import Survey
-from probekit.models.budget import Estimate
+from probekit.extraction.scan import TraceScan
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.models.text import decode
-from probekit.models.workers import Workers
+from probekit.runtime.budget import ResourceEstimate
+from probekit.runtime.workers import Workers
 from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage, damaged_parts
 from probekit.store.index import Index, holdings_by_id
-from probekit.store.labels import Labels, refuse_other_texts
+from probekit.store.labels import LabelTable, refuse_other_texts
 from probekit.store.layout import Entry, Feature, Grid, Plan, Record, plans_for, refuse_differences
 from probekit.store.location import Location
 from probekit.store.writer import Writer
-from probekit.vocabulary import ATTENTION_STRIDE, TOP_K
 
 _Batch = Sequence[tuple[Trace, Entry]]
 _QUICK_TO_READ = 10**10  # bytes; a job that has stored more, and has work left, checks only the sizes of its files
@@ -42,11 +42,11 @@ _QUICK_TO_READ = 10**10  # bytes; a job that has stored more, and has work left,
 class _Pass:
     """One replay of the traces that lack the same features."""
 
-    tally: Tally
-    batches: list[list[Item]]
+    workload: Workload
+    batches: list[list[BatchItem]]
 
 
-class Job:
+class ExtractionJob:
     """Making a job reads the traces once and refuses what is wrong. Only `run` loads the model's weights."""
 
     def __init__(
@@ -78,17 +78,17 @@ class Job:
             refuse_differences(root, index.settings, self._definitions)
         if self._definitions and workers.model.backend_name != "hooks":
             raise ProbekitError("Your own signals are read by torch's hooks. Leave --backend out.")
-        self._survey = survey = Survey(self._encoder, any(feature.pool == "steps" for feature in wanted))
-        survey.read(read(), skip_long)
+        self._scan = scan = TraceScan(self._encoder, any(feature.pool == "steps" for feature in wanted))
+        scan.read(read(), skip_long)
         if index:
-            refuse_other_texts(root, index.digests, survey.labels)
-        problems = shard.share(label.problem_id for label in survey.labels.values())
+            refuse_other_texts(root, index.digests, scan.labels)
+        problems = shard.share(label.problem_id for label in scan.labels.values())
         self._damaged = set(index.unreadable_parts) if index else set()
-        self._plan([item for item in survey.items if survey.labels[item.entry.id].problem_id in problems], wanted)
+        self._plan([item for item in scan.items if scan.labels[item.entry.id].problem_id in problems], wanted)
 
-    def estimate(self) -> Estimate:
-        tallies = [each.tally for each in self._passes]
-        return self._workers.ask(partial(estimate, tallies=tallies, batch_tokens=self._batch_tokens))
+    def estimate(self) -> ResourceEstimate:
+        workloads = [each.workload for each in self._passes]
+        return self._workers.ask(partial(estimate, workloads=workloads, batch_tokens=self._batch_tokens))
 
     def run(self) -> None:
         model, index = self._workers.model, self._index
@@ -101,8 +101,8 @@ class Job:
         lost_root = bool(index and not index.recipe)
         refuse_differences(self._root, start_store(self._root, recipe, lost_root), settings)
         standard = index.standard if index else ()
-        Labels(self._root).update(
-            self._survey.labels, self._survey.sampling, self._ig_settings | self._definitions, standard
+        LabelTable(self._root).update(
+            self._scan.labels, self._scan.sampling, self._ig_settings | self._definitions, standard
         )
         if self._passes:
             self._replay(settings, opening)
@@ -111,7 +111,7 @@ class Job:
         if self._damaged:
             clear_damage(self._root, self._damaged)
 
-    def _plan(self, items: list[Item], wanted: set[Feature]) -> None:
+    def _plan(self, items: list[BatchItem], wanted: set[Feature]) -> None:
         """Batches are cut from all the traces, stored or not, so that a resumed job forms the same ones."""
         ids = {item.entry.id for item in items}
         index = self._index
@@ -124,7 +124,7 @@ class Job:
             each for each in (*parts, *(index.lost_parts if index else ())) if each.name in self._damaged
         )
         lacking = cache(lambda sound, broken: frozenset(wanted.union(*broken).difference(*sound)))
-        planned: dict[frozenset[Feature], list[list[Item]]] = defaultdict(list)
+        planned: dict[frozenset[Feature], list[list[BatchItem]]] = defaultdict(list)
         for batch in batches(items, self._batch_tokens):
             split = defaultdict(list)
             for item in batch:
@@ -132,24 +132,24 @@ class Job:
             for features, members in split.items():
                 planned[features].append(members)
         self._passes = [
-            _Pass(Tally(plan, self._ig.target), own)
+            _Pass(Workload(plan, self._ig.target), own)
             for features, own in planned.items()
             for plan in plans_for(features)
         ]
         for each in self._passes:
             for entry, _, text_bytes, steps in (item for batch in each.batches for item in batch):
-                each.tally.add(entry.prompt_tokens, entry.response_tokens, text_bytes, steps)
+                each.workload.add(entry.prompt_tokens, entry.response_tokens, text_bytes, steps)
 
     def _replay(self, settings: dict[str, Any], opening: list[Trace]) -> None:
-        checks = Checks(self._workers.model.name)
-        if not any("topk" in each.tally.plan for each in self._passes):
+        checks = SanityChecks(self._workers.model.name)
+        if not any("topk" in each.workload.plan for each in self._passes):
             checks.add_tokens(self._workers.ask(partial(_opening_topk, self._encoder_for, opening)))
-        with progress("extract", sum(each.tally.totals["traces"] for each in self._passes), "trace") as bar:
+        with progress("extract", sum(each.workload.totals["traces"] for each in self._passes), "trace") as bar:
             for each in self._passes:
-                plan = each.tally.plan
+                plan = each.workload.plan
                 task = partial(_replay_batches, self._encoder_for, plan, self._ig)
                 own_settings = settings | (self._ig_settings if "ig" in plan else {}) | definitions(plan)
-                with Writer(self._root, plan, own_settings, len(self._survey.items)) as writer:
+                with Writer(self._root, plan, own_settings, len(self._scan.items)) as writer:
                     for records in self._workers.map(task, gather(each.batches, self._read())):
                         writer.add(records)
                         for record in records:
@@ -160,9 +160,9 @@ class Job:
     def _opening(self) -> list[Trace]:
         """The first few traces that are to be replayed."""
         missing = {item.entry.id for each in self._passes for batch in each.batches for item in batch}
-        chosen: list[Item] = []
+        chosen: list[BatchItem] = []
         tokens = 0
-        for item in self._survey.items:
+        for item in self._scan.items:
             if item.entry.id in missing and tokens < ENOUGH_TOKENS and len(chosen) < 32:
                 chosen.append(item)
                 tokens += item.entry.response_tokens

@@ -6,14 +6,14 @@ from itertools import groupby
 
 import numpy as np
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import IG_BINS, TOP_K, VECTOR_POOLS
 from probekit.extraction.capture import Capture, Values
 from probekit.extraction.encoding import Encoded
 from probekit.models.devices import split_on_out_of_memory
 from probekit.models.model import Model
 from probekit.signals.ig import integrated_gradients
 from probekit.store.layout import Plan, Record, has_layers
-from probekit.vocabulary import IG_BINS, TOP_K, VECTOR_POOLS
 
 _Launched = tuple[Sequence[Encoded], Capture | None]
 

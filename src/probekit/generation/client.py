@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httpx2
 import tenacity
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 
 Result = TypeVar("Result")
 
@@ -23,7 +23,7 @@ class Refused(ProbekitError):
     """The server understood the request, and will not take it in this form."""
 
 
-class _Passing(Exception):
+class RetryableError(Exception):
     """A fault that may be gone on the next try."""
 
     def __init__(self, what: str, retry_after: str = "") -> None:
@@ -31,7 +31,7 @@ class _Passing(Exception):
         self.wait = min(int(retry_after), 300) if retry_after.isdigit() else 0
 
 
-class Client:
+class HttpClient:
     def __init__(self, url: str, retries: int, timeout: float) -> None:
         try:
             parts = urlsplit(url if "://" in url else f"http://{url}")
@@ -71,14 +71,14 @@ class Client:
     def _retried(self, path: str, retries: int | None, attempt: Callable[[], Result]) -> Result:
         tries = 1 + min(self._retries, self._retries if retries is None else retries)
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(_Passing),
+            retry=tenacity.retry_if_exception_type(RetryableError),
             stop=tenacity.stop_after_attempt(tries),
             wait=_wait,
             reraise=True,
         )
         try:
             return retrying(attempt)
-        except _Passing as fault:
+        except RetryableError as fault:
             raise ProbekitError(
                 f"{self.url}/{path} failed {tries} time(s), last with {self._hidden(str(fault))}. Check that the "
                 "server is up, and run the command again: finished traces are kept."
@@ -92,7 +92,7 @@ class Client:
         except ProbekitError:
             raise
         except _MALFORMED as error:
-            raise _Passing(f"a malformed reply ({type(error).__name__}: {error})") from None
+            raise RetryableError(f"a malformed reply ({type(error).__name__}: {error})") from None
 
     def _send(self, open_replies: ExitStack, path: str, body: Any, whole: bool) -> httpx2.Response:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
@@ -108,13 +108,13 @@ class Client:
                 f"--server is not a valid URL ({error}). Give one such as http://localhost:8000."
             ) from None
         except httpx2.RequestError as error:
-            raise _Passing(f"{type(error).__name__} ({error})") from None
+            raise RetryableError(f"{type(error).__name__} ({error})") from None
         if not reply.is_success:
             status = f"status {reply.status_code} ({' '.join(self._hidden(reply.text).split())[:300]})"
             if reply.status_code in (401, 403):
                 raise ProbekitError(f"{self.url} refused the key, with {status}. Set {_KEY_NAMES[0]} to a valid one.")
             if reply.status_code in (408, 409, 429) or (reply.is_server_error and reply.status_code != 501):
-                raise _Passing(status, reply.headers.get("retry-after", ""))
+                raise RetryableError(status, reply.headers.get("retry-after", ""))
             raise Refused(f"{self.url}/{path} refused the request, with {status}.")
         return reply
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from probekit.core.errors import ProbekitError
+from probekit.core.files import check_version, lock_of, replacing
 from probekit.data.traces import FORMAT_VERSION, LINE_START, Trace
-from probekit.errors import ProbekitError
-from probekit.files import check_version, lock_of, replacing
 
 
 class TraceFile:

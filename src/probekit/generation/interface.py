@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
-from probekit.models.budget import Capacity, Estimate
 from probekit.models.checkpoints import Checkpoint
+from probekit.runtime.budget import Capacity, ResourceEstimate
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,7 @@ class Generator(Protocol):
 
     def batch_size(self, requests: int) -> int: ...
 
-    def memory(self, lengths: Sequence[int]) -> tuple[Estimate, Capacity]:
+    def memory(self, lengths: Sequence[int]) -> tuple[ResourceEstimate, Capacity]:
         """What sampling traces of up to these lengths takes, and what there is."""
 
     def complete(

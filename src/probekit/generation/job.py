@@ -6,29 +6,29 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from probekit.console import progress, say, warn
+from probekit.core.console import progress, say, warn
+from probekit.core.errors import ProbekitError, differences
+from probekit.core.files import exclusive
 from probekit.data.problems import Problem
 from probekit.data.shards import Shard
 from probekit.data.traces import require_jsonl
-from probekit.errors import ProbekitError, differences
-from probekit.files import exclusive
 from probekit.generation.file import TraceFile
 from probekit.generation.interface import Generator, Request
-from probekit.generation.requests import Asking, Requests
-from probekit.models.budget import Capacity, Estimate
+from probekit.generation.requests import GenerationConfig, Requests
+from probekit.runtime.budget import Capacity, ResourceEstimate
 
 _LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
 
 
-class Job:
+class GenerationJob:
     """Making a job checks the prompts and the file. Only `run` loads the model's weights."""
 
     def __init__(
-        self, generator: Generator, problems: Sequence[Problem], out: Path, asking: Asking, shard: Shard
+        self, generator: Generator, problems: Sequence[Problem], out: Path, generation: GenerationConfig, shard: Shard
     ) -> None:
         require_jsonl(out)
-        self._generator, self._out, self._sampling, self._shard = generator, out, asking.sampling, shard
-        self._requests = Requests(generator, problems, asking)
+        self._generator, self._out, self._sampling, self._shard = generator, out, generation.sampling, shard
+        self._requests = Requests(generator, problems, generation)
         self._settings, self._wanted = self._requests.settings, self._requests.wanted
         share = shard.share(problem.problem_id for problem in problems)
         self._own = [name for name, (problem, _) in self._wanted.items() if problem.problem_id in share]
@@ -41,7 +41,7 @@ class Job:
         context = self._generator.checkpoint.context
         return [(prompt, min(self._sampling.max_new_tokens, context - prompt)) for prompt in prompts]
 
-    def estimate(self, only: Container[str] | None = None) -> tuple[Estimate, Capacity]:
+    def estimate(self, only: Container[str] | None = None) -> tuple[ResourceEstimate, Capacity]:
         lengths = list(map(sum, self.longest_traces(only)))
         memory, capacity = self._generator.memory(lengths)
         disk = sum(_LINE_BYTES + tokens * _TOKEN_BYTES for tokens in lengths)

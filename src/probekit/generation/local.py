@@ -10,21 +10,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probekit.errors import ProbekitError
-from probekit.generation.cache import Cache
+from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.sampler import draw
 from probekit.models.attention import Attend, AttentionCall
-from probekit.models.devices import Constant, require_divisible, total_memory
+from probekit.models.cache import KVCache
+from probekit.models.devices import PerDeviceTensor, require_divisible, total_memory
 from probekit.models.model import Model
 from probekit.models.packing import Packing
 
 
-class Watcher(Protocol):
+class StepObserver(Protocol):
     """Sees the last token of each prompt, and every token after it, go into the model."""
 
     def step(
-        self, forward: Callable[[Attend], Tensor], cache: Cache, drawn: tuple[Tensor, Tensor], prompt_lengths: Tensor
+        self, forward: Callable[[Attend], Tensor], cache: KVCache, drawn: tuple[Tensor, Tensor], prompt_lengths: Tensor
     ) -> tuple[Tensor, Tensor]:
         """The result of `forward`, and a [row, column] reading. `drawn` holds the logits and the tokens from them."""
 
@@ -62,16 +62,16 @@ class LocalGenerator:
         requests: Sequence[Request],
         sampling: Sampling,
         on_step: OnStep | None = None,
-        watcher: Watcher | None = None,
+        observer: StepObserver | None = None,
     ) -> Iterator[Completion]:
-        for event in self.stream(requests, sampling, watcher):
+        for event in self.stream(requests, sampling, observer):
             if isinstance(event, Completion):
                 yield event
             elif on_step:
                 on_step(event)
 
     def stream(
-        self, requests: Sequence[Request], sampling: Sampling, watcher: Watcher | None
+        self, requests: Sequence[Request], sampling: Sampling, observer: StepObserver | None
     ) -> Iterator[Completion | int]:
         """The completions in order, and between them the number of tokens just drawn."""
         context, ceiling = self.model.context, len(requests)
@@ -80,7 +80,7 @@ class LocalGenerator:
             doubled = 2 * max(row.length for row in rows)  # so that a wave does not step aside at once
             size = max(1, min(len(rows), self.room // doubled, ceiling))
             try:
-                yield from self._run([row for row in rows if not row.completion][:size], sampling, watcher)
+                yield from self._run([row for row in rows if not row.completion][:size], sampling, observer)
             except torch.OutOfMemoryError as error:
                 require_divisible(size, error)
                 ceiling = size // 2
@@ -95,12 +95,12 @@ class LocalGenerator:
                 yield completion
 
     @torch.inference_mode()
-    def _run(self, rows: list[_Row], sampling: Sampling, watcher: Watcher | None) -> Iterator[int]:
+    def _run(self, rows: list[_Row], sampling: Sampling, observer: StepObserver | None) -> Iterator[int]:
         """Sample until each row has finished or stepped aside. The first row always finishes."""
         model, device = self.model, self.model.input_device
-        held = int(watcher is not None)  # a watched row's latest token goes in by a step of its own, to be read
+        held = int(observer is not None)  # a watched row's latest token goes in by a step of its own, to be read
         remaining = [row.limit - len(row.tokens) + held for row in rows]
-        cache = Cache(torch.tensor([row.length - held for row in rows], device=device), max(remaining))
+        cache = KVCache(torch.tensor([row.length - held for row in rows], device=device), max(remaining))
         prompts = [(*row.request.prompt_ids, *row.tokens) for row in rows]
         logits = model.logits(self._read_prompts([prompt[: len(prompt) - held] for prompt in prompts], cache))
         streams = [
@@ -119,8 +119,8 @@ class LocalGenerator:
         unread: list[Tensor] = []
         readings: list[Tensor] = []
         for step in range(max(remaining)):
-            if watcher:
-                logits, reading = watcher.step(forward, cache, (logits, chosen), prompt_lengths)
+            if observer:
+                logits, reading = observer.step(forward, cache, (logits, chosen), prompt_lengths)
                 readings.append(reading)
             elif step:
                 logits = forward(cache.attend)
@@ -128,7 +128,7 @@ class LocalGenerator:
             unread.append(chosen.masked_fill(~logits.amax(-1).isfinite(), -1))
             if len(unread) < interval and step + 1 not in deadlines:
                 continue
-            drawn = self._read_back([rows[index] for index in active], unread, readings, watcher)
+            drawn = self._read_back([rows[index] for index in active], unread, readings, observer)
             unread, readings = [], []
             yield drawn
             staying = sorted(index for index in active if not rows[index].completion)
@@ -139,19 +139,19 @@ class LocalGenerator:
             if leaving := set(active) - set(staying):
                 order = cache.drop([place for place, index in enumerate(active) if index in leaving])
                 active, chosen, uniforms = [active[place] for place in order], chosen[order], uniforms[order]
-                if watcher:
+                if observer:
                     logits, prompt_lengths = logits[order], prompt_lengths[order]
 
     def _read_back(
-        self, rows: list[_Row], unread: list[Tensor], readings: list[Tensor], watcher: Watcher | None
+        self, rows: list[_Row], unread: list[Tensor], readings: list[Tensor], observer: StepObserver | None
     ) -> int:
-        seen = torch.stack(readings, dim=1).cpu().numpy() if watcher else np.empty(0)
+        seen = torch.stack(readings, dim=1).cpu().numpy() if observer else np.empty(0)
         for place, (row, new) in enumerate(zip(rows, torch.stack(unread, dim=1).tolist(), strict=True)):
             before = len(row.tokens)
             self._extend(row, new)
-            if watcher:  # each reading is of the token before the one that its step drew
+            if observer:  # each reading is of the token before the one that its step drew
                 count = len(row.tokens) - before + bool(row.completion)
-                if cut := watcher.take(row.index, row.tokens, seen[place, :count], bool(row.completion)):
+                if cut := observer.take(row.index, row.tokens, seen[place, :count], bool(row.completion)):
                     row.completion = Completion(row.tokens[:cut], "length")
             elif len(row.tokens) == row.limit:
                 row.completion = Completion(row.tokens, "length")
@@ -172,7 +172,7 @@ class LocalGenerator:
                 return
             row.tokens.append(token)
 
-    def _read_prompts(self, prompts: list[tuple[int, ...]], cache: Cache) -> Tensor:
+    def _read_prompts(self, prompts: list[tuple[int, ...]], cache: KVCache) -> Tensor:
         """Fill the cache, and return the [row, hidden] state at each prompt's last token."""
         groups: list[list[tuple[int, ...]]] = [[]]
         tokens = 0
@@ -185,11 +185,11 @@ class LocalGenerator:
         starts = np.cumsum([0, *map(len, groups)]).tolist()
         return torch.cat([self._read_group(group, start, cache) for group, start in zip(groups, starts, strict=False)])
 
-    def _read_group(self, prompts: list[tuple[int, ...]], first_row: int, cache: Cache) -> Tensor:
+    def _read_group(self, prompts: list[tuple[int, ...]], first_row: int, cache: KVCache) -> Tensor:
         distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
         packing = Packing([(np.array(prompt), np.array([], dtype=np.int64)) for prompt in distinct])
         longest = max(map(len, prompts))
-        right_aligned = Constant(
+        right_aligned = PerDeviceTensor(
             np.stack([np.pad(packing.slots[distinct[p]], (longest - len(p), 0), "edge") for p in prompts])
         )
 

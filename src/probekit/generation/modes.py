@@ -36,14 +36,14 @@ def can_think(tokenizer: Any) -> bool:
 
 
 @dataclass(frozen=True)
-class Mode:
+class ThinkingMode:
     """With no name, the chat template decides. `text` is what the mode adds, from its template file."""
 
     name: str | None = None
     text: str | None = None
 
     @classmethod
-    def of(cls, name: str | None, priority: str | None, templates: Templates) -> "Mode":
+    def of(cls, name: str | None, priority: str | None, templates: Templates) -> "ThinkingMode":
         if name == "priority":
             return cls(name, templates("thinking_priority", priority=priority or "helpfulness"))
         return cls(name, templates.texts["thinking_metacognition"] if "metacognition" in (name or "") else None)

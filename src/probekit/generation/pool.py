@@ -7,9 +7,9 @@ from typing import Any
 
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.local import LocalGenerator
-from probekit.models.budget import Capacity, Estimate, capacity
 from probekit.models.model import Model
-from probekit.models.workers import InProcess, Workers
+from probekit.runtime.budget import Capacity, ResourceEstimate, capacity
+from probekit.runtime.workers import InProcess, Workers
 
 
 class PoolGenerator:
@@ -31,7 +31,7 @@ class PoolGenerator:
         each = max(1, -(-requests // self._workers.count))
         return self._batch_size or min(self._workers.ask(attrgetter("batch_rows")), each)
 
-    def memory(self, lengths: Sequence[int]) -> tuple[Estimate, Capacity]:
+    def memory(self, lengths: Sequence[int]) -> tuple[ResourceEstimate, Capacity]:
         rows = min(len(lengths), self.batch_size(len(lengths)))
         return self._workers.ask(partial(_memory, rows, max(lengths, default=0)))
 
@@ -53,8 +53,8 @@ def _complete(
         yield dict(zip(batch, generator.generate(list(batch.values()), sampling, on_step), strict=True))
 
 
-def _memory(rows: int, longest: int, model: Model) -> tuple[Estimate, Capacity]:
+def _memory(rows: int, longest: int, model: Model) -> tuple[ResourceEstimate, Capacity]:
     logits = 3 * 4 * model.config.vocab_size
     cache = int(1.25 * min(rows * longest, LocalGenerator(model).room) * model.sizes.cache_bytes)
     blocks = min(rows * longest, max(longest, model.batch_tokens)) * model.sizes.block_bytes
-    return Estimate(0, cache + rows * logits + blocks, logits, model.weight_bytes), capacity(model)
+    return ResourceEstimate(0, cache + rows * logits + blocks, logits, model.weight_bytes), capacity(model)

@@ -2,12 +2,12 @@
 
 from typing import Any, Literal, NamedTuple
 
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import TOP_K
 from probekit.data.thinking import full_response
-from probekit.errors import ProbekitError
 from probekit.generation.interface import Completion, Request
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.text import decode, encode
-from probekit.vocabulary import TOP_K
 
 RETOKENISED = "the server gave no token ids, so the text was tokenised again and its ids may differ from those drawn"
 OTHER_PROMPT = "the server rendered the prompt to another length than the model's own chat template does"
@@ -40,7 +40,7 @@ def read_reply(
     return Completion(ids, finish, None if exact and not reasoning else text, reasoning or None, prompt_ids, warnings)
 
 
-class Piece(NamedTuple):
+class StreamChunk(NamedTuple):
     """Part of a streamed response."""
 
     token_ids: list[int]  # without an end-of-sequence token
@@ -50,7 +50,7 @@ class Piece(NamedTuple):
     finish_reason: Literal["stop", "length"] | None
 
 
-def read_piece(checkpoint: Checkpoint, event: Any) -> Piece:
+def read_chunk(checkpoint: Checkpoint, event: Any) -> StreamChunk:
     if "error" in event:
         raise ValueError(event["error"])
     choice = (event["choices"] or [{}])[0]
@@ -71,7 +71,7 @@ def read_piece(checkpoint: Checkpoint, event: Any) -> Piece:
         for top in (tops if len(tops) == len(ids) else [[]] * len(ids))
     ]
     count = len(ids) - bool(ids and ids[-1] in checkpoint.stop_ids)
-    return Piece(ids[:count], confidences[:count], text if count else "", exact, finish)
+    return StreamChunk(ids[:count], confidences[:count], text if count else "", exact, finish)
 
 
 def _ids_in_logprobs(choice: Any, usage: Any) -> list[Any] | None:

@@ -5,21 +5,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from probekit.console import warn
+from probekit.core.console import warn
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
 from probekit.data.columns import is_chat
-from probekit.data.problems import Problem, digest
+from probekit.data.problems import Problem
 from probekit.data.prompts import user_message
 from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
-from probekit.errors import ProbekitError
 from probekit.generation.interface import Completion, Generator, Request, Sampling
-from probekit.generation.modes import Mode, chosen_priority
+from probekit.generation.modes import ThinkingMode, chosen_priority
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.text import decode
 
 
 @dataclass(frozen=True)
-class Asking:
+class GenerationConfig:
     """How each problem is put to the model."""
 
     sampling: Sampling
@@ -27,7 +28,7 @@ class Asking:
     seed: int
     system: str | None
     template: str | None
-    mode: Mode = Mode()
+    mode: ThinkingMode = ThinkingMode()
 
 
 def sample_name(problem: Problem, sample: int) -> str:
@@ -35,8 +36,8 @@ def sample_name(problem: Problem, sample: int) -> str:
 
 
 class Requests:
-    def __init__(self, generator: Generator, problems: Sequence[Problem], asking: Asking) -> None:
-        self._seed = asking.seed
+    def __init__(self, generator: Generator, problems: Sequence[Problem], generation: GenerationConfig) -> None:
+        self._seed = generation.seed
         self._checkpoint = checkpoint = generator.checkpoint
         self._prompts: dict[str, tuple[str, Request]] = {}
         for problem in problems:
@@ -45,8 +46,8 @@ class Requests:
                     f"The problem that begins {problem.question[:60]!r} ends a longer chat, and probekit samples "
                     "replies to single messages. Put what it needs into one message, or sample elsewhere and `extract`."
                 )
-            message = user_message(problem.question, asking.template)
-            text, request = asking.mode.request(checkpoint.tokenizer, message, asking.system)
+            message = user_message(problem.question, generation.template)
+            text, request = generation.mode.request(checkpoint.tokenizer, message, generation.system)
             ids = request.prompt_ids
             if len(ids) >= checkpoint.context:
                 raise ProbekitError(
@@ -54,10 +55,10 @@ class Requests:
                     f"room to answer in the context of {checkpoint.name} ({checkpoint.context}). Remove or shorten it."
                 )
             self._prompts[problem.problem_id] = text, replace(request, choices=problem.choices)
-        if asking.system is None and any(problem.extra.get("system") for problem in problems):
+        if generation.system is None and any(problem.extra.get("system") for problem in problems):
             warn("the set's own system messages are not used. Give one for all problems with --system.")
-        self.settings = sampling_settings(generator, asking)
-        self.wanted = {sample_name(p, sample): (p, sample) for p in problems for sample in range(asking.samples)}
+        self.settings = sampling_settings(generator, generation)
+        self.wanted = {sample_name(p, sample): (p, sample) for p in problems for sample in range(generation.samples)}
 
     def __getitem__(self, name: str) -> Request:
         request = self._prompts[self.wanted[name][0].problem_id][1]
@@ -69,15 +70,15 @@ class Requests:
         return to_trace(name, problem, prompt, request, completion, self._checkpoint, self.settings, sample=sample)
 
 
-def sampling_settings(generator: Generator, asking: Asking) -> dict[str, Any]:
+def sampling_settings(generator: Generator, generation: GenerationConfig) -> dict[str, Any]:
     """All that decides the samples, but for the weights."""
     checkpoint = generator.checkpoint
     return {
-        **asdict(asking.sampling),
-        "seed": asking.seed,
-        "system": asking.system,
-        "prompt_template": asking.template,
-        **asking.mode.settings(),
+        **asdict(generation.sampling),
+        "seed": generation.seed,
+        "system": generation.system,
+        "prompt_template": generation.template,
+        **generation.mode.settings(),
         **generator.settings(),
         "config": digest(json.dumps(checkpoint.behaviour, sort_keys=True)),
         "chat_template": digest(str(checkpoint.tokenizer.chat_template)),

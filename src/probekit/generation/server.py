@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probekit.console import say
-from probekit.errors import ProbekitError
-from probekit.generation.client import Client, Refused
+from probekit.core.console import say
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import TOP_K
+from probekit.generation.client import HttpClient, Refused
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
-from probekit.generation.replies import RETOKENISED, Piece, read_piece, read_reply, require_same_text
-from probekit.models.budget import Capacity, Estimate
+from probekit.generation.replies import RETOKENISED, StreamChunk, read_chunk, read_reply, require_same_text
 from probekit.models.checkpoints import Checkpoint
-from probekit.vocabulary import TOP_K
+from probekit.runtime.budget import Capacity, ResourceEstimate
 
 
 class _Dialect(NamedTuple):
@@ -32,7 +32,7 @@ _DEFAULTS_REMAIN = "the server takes no top_k, min_p or repetition_penalty, so i
 class ServerGenerator:
     in_order = False
 
-    def __init__(self, checkpoint: Checkpoint, client: Client, served: str | None, concurrency: int | None) -> None:
+    def __init__(self, checkpoint: Checkpoint, client: HttpClient, served: str | None, concurrency: int | None) -> None:
         self.checkpoint, self._client, self._named, self._concurrency = checkpoint, client, served, concurrency or 32
         self._dialect: _Dialect | None = None
 
@@ -46,8 +46,8 @@ class ServerGenerator:
     def batch_size(self, requests: int) -> int:
         return 1
 
-    def memory(self, lengths: Sequence[int]) -> tuple[Estimate, Capacity]:
-        return Estimate(0, 0, 0), Capacity.of([torch.device("cpu")])
+    def memory(self, lengths: Sequence[int]) -> tuple[ResourceEstimate, Capacity]:
+        return ResourceEstimate(0, 0, 0), Capacity.of([torch.device("cpu")])
 
     def complete(
         self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
@@ -74,15 +74,15 @@ class ServerGenerator:
         if failures:
             raise failures[0]
 
-    def stream(self, request: Request, sampling: Sampling, with_confidence: bool) -> Iterator[Piece]:
+    def stream(self, request: Request, sampling: Sampling, with_confidence: bool) -> Iterator[StreamChunk]:
         """One response as it is drawn. Its last piece says why it ended."""
         body = self._body(_DIALECTS[0], request, sampling) | {"stream": True}
         finished = False
-        for piece in self._client.events(
-            "completions", body | ({"logprobs": TOP_K} if with_confidence else {}), partial(read_piece, self.checkpoint)
+        for chunk in self._client.events(
+            "completions", body | ({"logprobs": TOP_K} if with_confidence else {}), partial(read_chunk, self.checkpoint)
         ):
-            finished = finished or piece.finish_reason is not None
-            yield piece
+            finished = finished or chunk.finish_reason is not None
+            yield chunk
         if not finished:
             raise ProbekitError(f"{self._client.url} ended its stream before the response. Check that it can stream.")
 
@@ -158,10 +158,10 @@ class ConfidenceServer(ServerGenerator):
         return super().settings() | {"confidences": True}
 
     def _ask(self, request: Request, sampling: Sampling) -> Completion:
-        pieces = list(self.stream(request, sampling, with_confidence=True))
-        ids = [token for piece in pieces for token in piece.token_ids]
-        require_same_text(self.checkpoint, ids, "".join(piece.text for piece in pieces))
-        confidences = [None if math.isnan(value) else value for piece in pieces for value in piece.confidences]
-        finish = next(piece.finish_reason for piece in pieces if piece.finish_reason)
-        warnings = () if all(piece.exact for piece in pieces) else (RETOKENISED,)
+        chunks = list(self.stream(request, sampling, with_confidence=True))
+        ids = [token for chunk in chunks for token in chunk.token_ids]
+        require_same_text(self.checkpoint, ids, "".join(chunk.text for chunk in chunks))
+        confidences = [None if math.isnan(value) else value for chunk in chunks for value in chunk.confidences]
+        finish = next(chunk.finish_reason for chunk in chunks if chunk.finish_reason)
+        warnings = () if all(chunk.exact for chunk in chunks) else (RETOKENISED,)
         return Completion(ids, finish, warnings=warnings, extra={"confidences": confidences})

@@ -12,12 +12,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from probekit.errors import ProbekitError, missing_extra
+from probekit.core.errors import ProbekitError, missing_extra
 from probekit.models.architectures import Architecture
 from probekit.models.extensions import OwnSignal, own_signals
 
 
-class Tap(NamedTuple):
+class Hook(NamedTuple):
     layer: int
     signal: str
     read: Callable[[Tensor], None]
@@ -28,37 +28,37 @@ def sites() -> list[str]:
     return ["neurons", "mlp", "residual", *own_signals()]
 
 
-class Hooks:
+class TorchHooks:
     def __init__(self, network: Any, architecture: Architecture) -> None:
         self._blocks = network.get_decoder().get_submodule(architecture.blocks)
         self._paths = {"neurons": architecture.down_projection or "", "mlp": architecture.mlp, "residual": ""}
 
-    def run(self, forward: Callable[[], None], taps: Sequence[Tap]) -> None:
+    def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
         """Call `forward`, and show each tap its values as they pass. Taps come in the order of the pass."""
-        with ExitStack() as hooks:
-            for tap in taps:
-                hooks.enter_context(self._module(tap).register_forward_hook(partial(self._show, tap)))
+        with ExitStack() as handles:
+            for hook in hooks:
+                handles.enter_context(self._module(hook).register_forward_hook(partial(self._show, hook)))
             forward()
 
-    def _module(self, tap: Tap) -> Any:
-        block = self._blocks[tap.layer]
-        if tap.signal in self._paths:
-            return block.get_submodule(self._paths[tap.signal])
+    def _module(self, hook: Hook) -> Any:
+        block = self._blocks[hook.layer]
+        if hook.signal in self._paths:
+            return block.get_submodule(self._paths[hook.signal])
         try:
-            return block.get_submodule(own_signals()[tap.signal].module)
+            return block.get_submodule(own_signals()[hook.signal].module)
         except AttributeError as error:
             names = ", ".join(name for name, _ in block.named_modules() if name)
-            raise ProbekitError(f"The signal {tap.signal} cannot be read: {error}. A block has: {names}.") from None
+            raise ProbekitError(f"The signal {hook.signal} cannot be read: {error}. A block has: {names}.") from None
 
     @staticmethod
-    def _show(tap: Tap, _: object, inputs: tuple[Tensor, ...], output: Any) -> None:
-        values = _first(inputs if tap.signal == "neurons" else output)
-        if own := own_signals().get(tap.signal):
-            values = _transformed(tap.signal, own, values)
-        tap.read(values)
+    def _show(hook: Hook, _: object, inputs: tuple[Tensor, ...], output: Any) -> None:
+        values = _first(inputs if hook.signal == "neurons" else output)
+        if own := own_signals().get(hook.signal):
+            values = _transformed(hook.signal, own, values)
+        hook.read(values)
 
 
-class Nnsight(Hooks):
+class Nnsight(TorchHooks):
     def __init__(self, network: Any, architecture: Architecture) -> None:
         from nnsight import NNsight
 
@@ -66,14 +66,14 @@ class Nnsight(Hooks):
         self._wrapped = NNsight(network)
         self._envoys = {envoy._module: envoy for envoy in self._wrapped.modules()}
 
-    def run(self, forward: Callable[[], None], taps: Sequence[Tap]) -> None:
-        envoys = [self._envoys[self._module(tap)] for tap in taps]
+    def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
+        envoys = [self._envoys[self._module(hook)] for hook in hooks]
         with self._wrapped.trace(forward, fn=lambda call: call()):
-            for tap, envoy in zip(taps, envoys, strict=True):
-                tap.read(envoy.input if tap.signal == "neurons" else _first(envoy.output))
+            for hook, envoy in zip(hooks, envoys, strict=True):
+                hook.read(envoy.input if hook.signal == "neurons" else _first(envoy.output))
 
 
-class TransformerLens(Hooks):
+class TransformerLens(TorchHooks):
     _POINTS = (("neurons", "mlp.out.hook_in"), ("mlp", "mlp.hook_out"), ("residual", "hook_out"))
 
     def __init__(self, network: Any, architecture: Architecture) -> None:
@@ -93,20 +93,20 @@ class TransformerLens(Hooks):
             block.attn.original_component.config._attn_implementation = implementation
         config._attn_implementation = implementation
 
-    def run(self, forward: Callable[[], None], taps: Sequence[Tap]) -> None:
+    def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
         points = dict(self._POINTS)
-        hooks = [
-            (f"blocks.{tap.layer}.{points[tap.signal]}", lambda values, hook, read=tap.read: read(values))
-            for tap in taps
+        handles = [
+            (f"blocks.{each.layer}.{points[each.signal]}", lambda values, hook, read=each.read: read(values))
+            for each in hooks
         ]
-        with self._bridge.hooks(fwd_hooks=hooks):
+        with self._bridge.hooks(fwd_hooks=handles):
             forward()
 
 
-def backend_named(name: str) -> type[Hooks]:
+def backend_named(name: str) -> type[TorchHooks]:
     if name != "hooks" and not find_spec(name.replace("-", "_")):
         raise missing_extra(f"--backend {name}", name)
-    return {"hooks": Hooks, "nnsight": Nnsight, "transformer-lens": TransformerLens}[name]
+    return {"hooks": TorchHooks, "nnsight": Nnsight, "transformer-lens": TransformerLens}[name]
 
 
 def _transformed(name: str, signal: OwnSignal, values: Tensor) -> Tensor:

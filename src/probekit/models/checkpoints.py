@@ -12,8 +12,8 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
-from probekit.errors import ProbekitError, missing_extra
-from probekit.files import read_json
+from probekit.core.errors import ProbekitError, missing_extra
+from probekit.core.files import read_json
 from probekit.models.architectures import BEHAVIOUR
 
 

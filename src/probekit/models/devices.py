@@ -8,7 +8,7 @@ import numpy as np
 import psutil
 import torch
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -95,7 +95,7 @@ def _on_first(work: Callable[[Sequence[Item]], Result], batch: Sequence[Item], s
     return size, work(batch[:size])
 
 
-class Constant:
+class PerDeviceTensor:
     """An index array that is copied once to each device that holds layers, without making the host wait."""
 
     def __init__(self, values: np.ndarray) -> None:

@@ -14,10 +14,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from probekit.data.problems import digest
-from probekit.errors import ProbekitError
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import SIGNALS, UNLAYERED
 from probekit.models.architectures import ARCHITECTURES, Architecture
-from probekit.vocabulary import SIGNALS, UNLAYERED
 
 PLUGIN = "PROBEKIT_PLUGIN"
 

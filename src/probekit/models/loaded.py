@@ -14,7 +14,7 @@ from accelerate import dispatch_model, init_empty_weights
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 from probekit.models.checkpoints import Checkpoint, Source, stop_ids_of
 from probekit.models.model import Model
 
@@ -24,7 +24,7 @@ _ADVICE = (
 )
 
 
-def borrow(loaded: Any, tokenizer: Any, device: str, dtype: str, backend: str | None) -> Model:
+def from_loaded_model(loaded: Any, tokenizer: Any, device: str, dtype: str, backend: str | None) -> Model:
     library, network = unwrap(loaded)
     if not isinstance(network, PreTrainedModel) or network.get_output_embeddings() is None:
         raise ProbekitError(

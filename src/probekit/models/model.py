@@ -12,15 +12,15 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 from probekit.models.architectures import ARCHITECTURES, Sizes
 from probekit.models.attention import IMPLEMENTATION, Attend
-from probekit.models.backends import Hooks, backend_named
+from probekit.models.backends import TorchHooks, backend_named
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.cpu import use_onednn
 from probekit.models.devices import choose_device, choose_device_map, choose_dtype
 from probekit.models.extensions import architecture_of
-from probekit.models.vetting import vet
+from probekit.models.vetting import check_architecture
 
 
 class Model:
@@ -63,11 +63,11 @@ class Model:
         if self.checkpoint.config.model_type not in ARCHITECTURES:
             trial = copy.copy(self)  # so that a network that fails is never this model's
             trial.network = network
-            vet(trial)
+            check_architecture(trial)
         return network
 
     @cached_property
-    def backend(self) -> Hooks:
+    def backend(self) -> TorchHooks:
         _ = self.fingerprint  # before a library adds weights of its own
         return self._backend(self.network, self.architecture)
 
@@ -129,7 +129,7 @@ class Model:
         if layer is None:
             yield
             return
-        with self.blocks[layer].register_forward_hook(_stop), suppress(_Enough):
+        with self.blocks[layer].register_forward_hook(_stop), suppress(_StopForward):
             yield
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -153,12 +153,12 @@ class Model:
         return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
 
 
-class _Enough(Exception):
+class _StopForward(Exception):
     """No later layer is needed."""
 
 
 def _stop(*_: object) -> None:
-    raise _Enough
+    raise _StopForward
 
 
 def _digest(weight: Tensor) -> bytes:

@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from probekit.models.attention import Attend, AttentionCall, causal_attention
-from probekit.models.devices import Constant
+from probekit.models.devices import PerDeviceTensor
 
 if TYPE_CHECKING:
     from probekit.models.model import Model
@@ -37,9 +37,9 @@ class Packing:
         for row, (slots, trace) in enumerate(zip(self.slots, traces, strict=True)):
             ids[slots], positions[slots], owners[slots] = np.concatenate(trace), np.arange(len(slots)), row
             spread[row] = np.pad(slots, (0, longest - len(slots)), "edge")
-        self._tokens = Constant(np.stack([ids, positions])[:, None])
-        self._spread = Constant(spread.ravel())
-        self._collect = Constant(owners * longest + positions)
+        self._tokens = PerDeviceTensor(np.stack([ids, positions])[:, None])
+        self._spread = PerDeviceTensor(spread.ravel())
+        self._collect = PerDeviceTensor(owners * longest + positions)
 
     def run(self, model: "Model", attend: Attend) -> Tensor:
         """[token, hidden] final states of the packed row. `attend` must end in this packing's own."""

@@ -8,7 +8,7 @@ from typing import Any
 import jinja2
 import numpy as np
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job resumed tomorrow has the same prompts
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -60,7 +60,7 @@ def response_end(tokenizer: Any, stops: Container[int], response: Sequence[int])
     return end
 
 
-class Speller:
+class IncrementalDetokenizer:
     """The text that each token adds, as tokens arrive. A token that ends within a character adds none yet."""
 
     def __init__(self, tokenizer: Any) -> None:
@@ -83,11 +83,11 @@ def locate_tokens(tokenizer: Any, ids: list[int]) -> tuple[str, np.ndarray]:
 
     Encoding the text again would give offsets too, but not always for the same ids.
     """
-    speller, length = Speller(tokenizer), 0
+    detokenizer, length = IncrementalDetokenizer(tokenizer), 0
     pieces: list[str] = []
     ranges: list[tuple[int, int]] = []
     for count, token in enumerate(ids, 1):
-        if (piece := speller.add(token, count == len(ids))) is not None:
+        if (piece := detokenizer.add(token, count == len(ids))) is not None:
             pieces.append(piece)
             ranges += [(length, length + len(piece))] * (count - len(ranges))
             length += len(piece)

@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 from probekit.models.attention import IMPLEMENTATION
 from probekit.models.packing import Packing
 
 
 @torch.no_grad()
-def vet(model: Any) -> None:
+def check_architecture(model: Any) -> None:
     """Two traces are packed into one row, so a layer that mixes tokens in any other way shows."""
     network, parts, config = model.network, model.architecture, model.decoder.config
     refusal = f"{model.name} cannot be read as its registered architecture says:"

@@ -1,1 +1,1 @@
-"""A trained probe at work: live scores, votes and stopping rules."""
+"""A trained probe's score while the model writes."""

@@ -16,23 +16,25 @@ from torch import Tensor
 from transformers import AttentionInterface, DynamicCache, StoppingCriteria, StoppingCriteriaList
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion
 from probekit.models.attention import AttentionCall
-from probekit.models.backends import Hooks
+from probekit.models.backends import TorchHooks
 from probekit.models.model import Model
-from probekit.monitoring.sensor import Sensor
-from probekit.monitoring.tracker import Tracker
+from probekit.monitoring.projector import ProbeProjector
+from probekit.monitoring.tracker import ScoreTracker
 from probekit.signals.attention import read_latest
 from probekit.signals.topk import summarise_logits
 
-Begin = Callable[[list[int]], tuple[Tracker, Callable[[Completion], None]]]  # from a prompt: who follows its response
+Begin = Callable[
+    [list[int]], tuple[ScoreTracker, Callable[[Completion], None]]
+]  # from a prompt: who follows its response
 _WATCHED = "probekit_watched"
 _UNSUPPORTED = ("inputs_embeds", "assistant_model", "prompt_lookup_num_tokens", "custom_generate", "pixel_values")
 
 
 @contextmanager
-def attached(network: Any, model: Model, sensor: Sensor, begin: Begin) -> Iterator[None]:
+def attached(network: Any, model: Model, projector: ProbeProjector, begin: Begin) -> Iterator[None]:
     """`model` is probekit's twin of the user's `network`, which is as it was once the block ends."""
     own, plain = vars(network).get("generate"), network.generate
     if hasattr(plain, _WATCHED):
@@ -42,7 +44,7 @@ def attached(network: Any, model: Model, sensor: Sensor, begin: Begin) -> Iterat
     def generate(inputs: Any = None, generation_config: Any = None, *arguments: Any, **options: Any) -> Any:
         if arguments:
             raise ProbekitError("Inside a monitor's block, give `generate` its options by name.")
-        call = _Call(network, model, sensor, begin, generation_config, options)
+        call = _Call(network, model, projector, begin, generation_config, options)
         criteria = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), call])
         return call.run(partial(plain, inputs, generation_config, **options | {"stopping_criteria": criteria}))
 
@@ -58,7 +60,7 @@ def attached(network: Any, model: Model, sensor: Sensor, begin: Begin) -> Iterat
 
 class _Call(StoppingCriteria):
     def __init__(
-        self, network: Any, model: Model, sensor: Sensor, begin: Begin, config: Any, options: dict[str, Any]
+        self, network: Any, model: Model, projector: ProbeProjector, begin: Begin, config: Any, options: dict[str, Any]
     ) -> None:
         def setting(name: str) -> Any:
             owners = (options.get(name), getattr(config, name, None), getattr(network.generation_config, name, None))
@@ -68,7 +70,7 @@ class _Call(StoppingCriteria):
         refused += [name for name in ("num_beams", "guidance_scale") if setting(name) not in (None, 1)]
         if refused:
             raise ProbekitError(f"The monitor follows plain sampling or greedy decoding of ids. Drop {refused[0]}.")
-        self._network, self._model, self._sensor, self._begin = network, model, sensor, begin
+        self._network, self._model, self._projector, self._begin = network, model, projector, begin
         eos, pad = setting("eos_token_id"), setting("pad_token_id")
         self._ends = set() if eos is None else set(torch.as_tensor(eos).flatten().tolist())
         self._limits = setting("max_new_tokens"), setting("max_length")
@@ -76,7 +78,7 @@ class _Call(StoppingCriteria):
         if self._may_end_early and self._ends and pad is not None:  # a row that one of these ends is then padded
             self._ends.add(int(pad))
         self._latest: dict[str, Any] = {}
-        self._rows: list[tuple[Tracker, Callable[[Completion], None], list[int]]] = []
+        self._rows: list[tuple[ScoreTracker, Callable[[Completion], None], list[int]]] = []
         self._going: set[int] = set()
         self._width = 0
 
@@ -88,14 +90,14 @@ class _Call(StoppingCriteria):
             if self._going:
                 self._feed_last_tokens()
 
-        with ExitStack() as hooks:
-            hooks.enter_context(network.register_forward_hook(self._keep_pass, with_kwargs=True))
-            hooks.enter_context(network.get_decoder().register_forward_hook(self._keep_states))
-            if self._sensor.reads_attention(self._sensor.layer):
-                block = network.get_decoder().get_submodule(self._model.architecture.blocks)[self._sensor.layer]
-                hooks.enter_context(_showing_attention(block, partial(latest.__setitem__, "attention")))
-            taps = self._sensor.taps(lambda values: latest.update(values=values[:, -1]))
-            Hooks(network, self._model.architecture).run(work, taps)
+        with ExitStack() as handles:
+            handles.enter_context(network.register_forward_hook(self._keep_pass, with_kwargs=True))
+            handles.enter_context(network.get_decoder().register_forward_hook(self._keep_states))
+            if self._projector.reads_attention(self._projector.layer):
+                block = network.get_decoder().get_submodule(self._model.architecture.blocks)[self._projector.layer]
+                handles.enter_context(_showing_attention(block, partial(latest.__setitem__, "attention")))
+            hooks = self._projector.hooks(lambda values: latest.update(values=values[:, -1]))
+            TorchHooks(network, self._model.architecture).run(work, hooks)
         return results[0]
 
     def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
@@ -138,7 +140,7 @@ class _Call(StoppingCriteria):
         if call := self._latest.get("attention"):
             positions = self._positions(self._width - (drawn is not None))[:, -call.key.shape[2] :]
             values = read_latest(call, positions, self._lengths)
-        readings = self._sensor.read(values, self._topk).cpu().numpy()
+        readings = self._projector.read(values, self._topk).cpu().numpy()
         for row in sorted(self._going):
             tracker, end, tokens = self._rows[row]
             finished = drawn is None or drawn[row] in self._ends

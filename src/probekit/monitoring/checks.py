@@ -2,15 +2,13 @@
 
 from pathlib import Path
 
-import numpy as np
-
-from probekit.console import warn
-from probekit.data.problems import Problem, question_key
-from probekit.errors import ProbekitError, differences
+from probekit.core.console import warn
+from probekit.core.errors import ProbekitError, differences
+from probekit.core.results import LIVE_PROBE
+from probekit.data.problems import Problem
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.probing.saved import Probe, load_probe
-from probekit.results import LIVE_PROBE
 
 
 def load_live_probe(path: Path, of_correctness: bool = True) -> Probe:
@@ -24,7 +22,7 @@ def load_live_probe(path: Path, of_correctness: bool = True) -> Probe:
             f"{path} reads Integrated Gradients, which need backward passes, so it cannot run live. {remedy}; "
             "or apply this one to finished traces with `probekit score`."
         )
-    if probe._partial is None:
+    if probe.running is None:
         warn(
             f"{path} was fitted to whole traces alone, so its scores on unfinished ones are not calibrated. "
             "Extract the topk signal or the steps pool too, and run `probekit probe` again."
@@ -33,8 +31,7 @@ def load_live_probe(path: Path, of_correctness: bool = True) -> Probe:
 
 
 def is_training(problem: Problem, probe: Probe | None) -> bool:
-    keys = probe._problems if probe else None
-    return keys is not None and np.uint64(int(question_key(problem.question), 16)) in keys
+    return probe is not None and probe.was_trained_on(problem.question)
 
 
 def require_same_setup(probe: Probe, model: Model) -> None:

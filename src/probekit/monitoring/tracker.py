@@ -13,9 +13,9 @@ from scipy.special import expit
 from probekit.data.thinking import CLOSE, OPEN, PREAMBLE_END, opens_thinking
 from probekit.generation.interface import Completion
 from probekit.models.model import Model
-from probekit.models.text import Speller, decode, response_end
-from probekit.monitoring.sensor import CONFIDENCE, PARTIAL, WHOLE
-from probekit.probing.reach import is_far
+from probekit.models.text import IncrementalDetokenizer, decode, response_end
+from probekit.monitoring.projector import CONFIDENCE, PARTIAL, WHOLE
+from probekit.probing.ood import is_far
 from probekit.probing.saved import PartialProbe, Probe
 from probekit.signals.spans import BLANK_LINE, Spans
 
@@ -33,7 +33,7 @@ class Token:
     far: bool
 
 
-class Tracker:
+class ScoreTracker:
     """Its first reading is that of the prompt's last token."""
 
     def __init__(
@@ -41,8 +41,11 @@ class Tracker:
     ) -> None:
         self._probe, self._model, self._prompt, self._on_token = probe, model, prompt, on_token
         tokenizer = model.tokenizer
-        self._partial = probe._partial if probe else None
-        self._speller, self._text = Speller(tokenizer), _Text(opens_thinking(decode(tokenizer, prompt)))
+        self._partial = probe.running if probe else None
+        self._detokenizer, self._text = (
+            IncrementalDetokenizer(tokenizer),
+            _Text(opens_thinking(decode(tokenizer, prompt))),
+        )
         self._wholes: list[np.ndarray] = []  # [token, column] for each call of `take`
         self._total: Any = 0.0
         self._latest = (round(self._partial.prior, _DIGITS) if self._partial else None), False
@@ -61,7 +64,7 @@ class Tracker:
         for confidence, (margin, far) in zip(readings[:, CONFIDENCE].tolist(), self._margins(readings), strict=True):
             position = len(self.scores)
             last = finished and position + 1 == len(tokens)
-            text = self._speller.add(tokens[position], last) or ""
+            text = self._detokenizer.add(tokens[position], last) or ""
             step_ends = self._text.add(text)
             if self._text.thinking:
                 self.thinking = [(self.thinking or [position + 1])[0], position + 1]

@@ -9,14 +9,14 @@ from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
 from sklearn.preprocessing import StandardScaler
 
-from probekit.probing.crossfit import CONTEXTS, FINAL, Protocol
+from probekit.core.vocabulary import CHOSEN_COLUMN
+from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
 from probekit.probing.dataset import TraceSet
 from probekit.probing.learners import Learner
-from probekit.probing.sweep import PENALTIES, Choice, Margins, applied, tie_within_problems
+from probekit.probing.sweep import C_GRID, Margins, Selection, applied, tie_within_problems
 from probekit.store.layout import Feature
-from probekit.vocabulary import CHOSEN_COLUMN
 
-_TEXT_PENALTIES = (0.1, 1.0, 10.0, 100.0)
+_TEXT_C_GRID = (0.1, 1.0, 10.0, 100.0)
 _SHUFFLES = 20
 _TOPK = Feature("topk", None, "tokens")
 
@@ -24,22 +24,20 @@ Sets = Sequence[TraceSet]  # the training set, then the test sets
 
 
 def fit_baselines(
-    sets: Sets, protocol: Protocol, choice: Choice, seed: int, learner: Learner
+    sets: Sets, cv: NestedCV, selection: Selection, seed: int, learner: Learner
 ) -> dict[str, list[Margins]]:
     questions, responses = zip(*map(_word_counts, sets), strict=True)
-    question_only = _text(questions, protocol, question_only=True)
+    question_only = _text(questions, cv, question_only=True)
     return {
-        "length": _scalar(
-            sets, protocol, lambda traces: Margins(np.log(traces.table["response_tokens"].to_numpy(float)))
-        ),
-        "logprob": _scalar(sets, protocol, _mean_logprob),
-        "confidence": _scalar(sets, protocol, lambda traces: _token_mean(traces, "confidence", ...)),
-        "text": _text([q + r for q, r in zip(questions, responses, strict=True)], protocol, question_only=False),
+        "length": _scalar(sets, cv, lambda traces: Margins(np.log(traces.table["response_tokens"].to_numpy(float)))),
+        "logprob": _scalar(sets, cv, _mean_logprob),
+        "confidence": _scalar(sets, cv, lambda traces: _token_mean(traces, "confidence", ...)),
+        "text": _text([q + r for q, r in zip(questions, responses, strict=True)], cv, question_only=False),
         "question_only": [
             Margins(tie_within_problems(margins.values, traces.problems))
             for margins, traces in zip(question_only, sets, strict=True)
         ],
-        "shuffled": _shuffled(sets, protocol, choice, seed, learner),
+        "shuffled": _shuffled(sets, cv, selection, seed, learner),
     }
 
 
@@ -59,7 +57,7 @@ def _token_mean(traces: TraceSet, array: str, column: object) -> Margins:
     return Margins(means)
 
 
-def _scalar(sets: Sets, protocol: Protocol, measure: Callable[[TraceSet], Margins]) -> list[Margins]:
+def _scalar(sets: Sets, cv: NestedCV, measure: Callable[[TraceSet], Margins]) -> list[Margins]:
     """One number ranks traces as it is, so all that is learnt is which way is up.
 
     That is learnt apart for each kind of AUC: long responses can mark hard problems, yet be the better samples.
@@ -68,12 +66,12 @@ def _scalar(sets: Sets, protocol: Protocol, measure: Callable[[TraceSet], Margin
     if train.reason:
         return [Margins.undefined(traces, train.reason) for traces in sets]
     pooled, within = np.ones((2, len(CONTEXTS)))
-    for context, outcomes in enumerate(protocol.outcomes):
-        overall, by_problem = outcomes.aucs(train.values[protocol.training[context]])
+    for context, outcomes in enumerate(cv.outcomes):
+        overall, by_problem = outcomes.aucs(train.values[cv.training[context]])
         pooled[context] = -1 if overall < 0.5 else 1
         within[context] = (-1 if by_problem.mean() < 0.5 else 1) if by_problem.size else pooled[context]
     centre = np.median(train.values)  # uses no labels, and matters only where folds disagree on the sign
-    contexts: list[Any] = [protocol.folds, *[FINAL] * len(tests)]
+    contexts: list[Any] = [cv.folds, *[FINAL] * len(tests)]
     return [
         Margins((found.values - centre) * pooled[context], found.reason, found.values * within[context])
         for found, context in zip((train, *tests), contexts, strict=True)
@@ -114,19 +112,19 @@ def _log_length(counts: sparse.csr_matrix) -> np.ndarray:
     return np.log1p(np.asarray(counts.sum(1)))
 
 
-def _text(counts: Sequence[sparse.csr_matrix], protocol: Protocol, question_only: bool) -> list[Margins]:
+def _text(counts: Sequence[sparse.csr_matrix], cv: NestedCV, question_only: bool) -> list[Margins]:
     """A question's length is one of the best signs of its difficulty, so that baseline is given it too."""
     train, *tests = counts
-    margins = np.zeros((len(protocol.training), len(_TEXT_PENALTIES), train.shape[0]))
-    on_tests = [np.zeros((len(_TEXT_PENALTIES), test.shape[0])) for test in tests]
-    for split, rows in enumerate(protocol.training):
-        labels = protocol.labels[rows]
+    margins = np.zeros((len(cv.training), len(_TEXT_C_GRID), train.shape[0]))
+    on_tests = [np.zeros((len(_TEXT_C_GRID), test.shape[0])) for test in tests]
+    for split, rows in enumerate(cv.training):
+        labels = cv.labels[rows]
         if labels.all() or not labels.any() or not train[rows].nnz:
             continue
         weigh = _weighting(train[rows], with_length=question_only)
         weighted = weigh(train)
         model = LogisticRegression(max_iter=1000, warm_start=True)
-        weights = np.stack([model.set_params(C=c).fit(weighted[rows], labels).coef_[0].copy() for c in _TEXT_PENALTIES])
+        weights = np.stack([model.set_params(C=c).fit(weighted[rows], labels).coef_[0].copy() for c in _TEXT_C_GRID])
         raw = (weighted @ weights.T).T
         centre = raw[:, rows].mean(1, keepdims=True)
         margins[split] = raw - centre
@@ -134,27 +132,27 @@ def _text(counts: Sequence[sparse.csr_matrix], protocol: Protocol, question_only
             for test, found in zip(tests, on_tests, strict=True):
                 if test.shape[0]:
                     found[:] = (weigh(test) @ weights.T).T - centre
-    fit = protocol.cross_fit(margins, constant_within=question_only)
+    fit = cv.cross_fit(margins, constant_within=question_only)
     return [Margins(fit.held_out), *(Margins(found[fit.penalties[FINAL]]) for found in on_tests)]
 
 
-def _shuffled(sets: Sets, protocol: Protocol, choice: Choice, seed: int, learner: Learner) -> list[Margins]:
+def _shuffled(sets: Sets, cv: NestedCV, selection: Selection, seed: int, learner: Learner) -> list[Margins]:
     """The chosen probe, trained on permuted labels and scored on the true ones, as [shuffle, trace] margins.
 
     One shuffle can land far from chance when a few directions dominate the features, so there are many.
     """
-    candidate, fit = choice.final
+    candidate, fit = selection.final
     generator = np.random.default_rng(seed)
-    training = np.tile(protocol.training[: len(CONTEXTS)], (_SHUFFLES, 1))
-    labels = np.tile(protocol.labels, (len(training), 1))
+    training = np.tile(cv.training[: len(CONTEXTS)], (_SHUFFLES, 1))
+    labels = np.tile(cv.labels, (len(training), 1))
     for shuffled, rows in zip(labels, training, strict=True):
         shuffled[rows] = generator.permutation(shuffled[rows])
     values = sets[0].features(candidate.feature)
-    fits = learner.fit(values, labels, training, [PENALTIES[fit.penalties[FINAL]]])
+    fits = learner.fit(values, labels, training, [C_GRID[fit.penalties[FINAL]]])
     by_context = fits.margins.reshape(_SHUFFLES, len(CONTEXTS), -1)
-    held_out = by_context[:, protocol.folds, np.arange(len(sets[0]))]
+    held_out = by_context[:, cv.folds, np.arange(len(sets[0]))]
     if candidate.constant_within_problems:
-        held_out = tie_within_problems(held_out, protocol.problems)
+        held_out = tie_within_problems(held_out, cv.problems)
 
     def finals(rows: np.ndarray) -> np.ndarray:
         return np.stack([fits.apply(split, 0, rows) for split in range(FINAL, len(training), len(CONTEXTS))])

@@ -14,8 +14,8 @@ import numpy as np
 from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
-from probekit.data.problems import digest
-from probekit.probing.metrics import Outcomes
+from probekit.core.digests import digest
+from probekit.stats.auc import Outcomes
 
 FOLDS = 5
 FINAL = FOLDS
@@ -41,41 +41,41 @@ class CrossFit:
     """
 
     penalties: np.ndarray  # [context] index of the chosen penalty
-    merits: np.ndarray  # [context] the inner AUC that chose it
+    validation_auc: np.ndarray  # [context] the inner AUC that chose it
     spreads: np.ndarray  # [context]
     inner: np.ndarray  # [context, trace] margins; meaningless for the traces that the context holds out
     held_out: np.ndarray  # [trace] margins, each from the context that never saw the trace
 
 
-class Protocol:
+class NestedCV:
     def __init__(self, labels: np.ndarray, problems: np.ndarray, folds: np.ndarray, within: bool) -> None:
         self.labels, self.problems, self.folds, self.within = labels, problems, folds, within
         self.training = np.array([~np.isin(folds, list(left_out)) for left_out in _LEFT_OUT])  # [split, trace]
         self.outcomes = [Outcomes(labels[rows], problems[rows]) for rows in self.training[: len(CONTEXTS)]]
 
-    def subset(self, rows: np.ndarray) -> "Protocol":
-        return Protocol(self.labels[rows], self.problems[rows], self.folds[rows], self.within)
+    def subset(self, rows: np.ndarray) -> "NestedCV":
+        return NestedCV(self.labels[rows], self.problems[rows], self.folds[rows], self.within)
 
     def cross_fit(self, margins: np.ndarray, constant_within: bool = False, scale: bool = True) -> CrossFit:
         """Choose among [split, penalty, trace] margins. Ties go to pooled AUC, then to the first penalty."""
         traces = np.arange(len(self.folds))
-        penalties, merits, spreads, inner = [], [], [], []
+        penalties, validation_auc, spreads, inner = [], [], [], []
         for context, outcomes in enumerate(self.outcomes):
             rows = self.training[context]
             candidates = margins[_INNER[context][self.folds], :, traces].T
             pooled, by_problem = outcomes.aucs(candidates[:, rows])
-            merit = np.nan_to_num(pooled, nan=0.5)
+            auc = np.nan_to_num(pooled, nan=0.5)
             if self.within:
                 informative = by_problem.size and not constant_within
-                merit = (by_problem.mean(1) if informative else 0.5) + 1e-7 * merit
-            best = int(merit.argmax())
+                auc = (by_problem.mean(1) if informative else 0.5) + 1e-7 * auc
+            best = int(auc.argmax())
             spread = float(candidates[best, rows].std()) if rows.any() and scale else 0.0
             penalties.append(best)
-            merits.append(merit[best])
+            validation_auc.append(auc[best])
             spreads.append(spread or 1.0)
             inner.append(candidates[best] / spreads[-1])
         held_out = margins[self.folds, np.array(penalties)[self.folds], traces] / np.array(spreads)[self.folds]
-        return CrossFit(np.array(penalties), np.array(merits), np.array(spreads), np.array(inner), held_out)
+        return CrossFit(np.array(penalties), np.array(validation_auc), np.array(spreads), np.array(inner), held_out)
 
     def calibrate(self, fit: CrossFit, context: int) -> "Calibration":
         """Platt scaling of the context's inner margins, which its training labels did not shape."""

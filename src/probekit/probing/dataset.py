@@ -10,10 +10,10 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from probekit.core.errors import ProbekitError
 from probekit.data.labels import OwnLabels
 from probekit.data.problems import question_key
-from probekit.errors import ProbekitError
-from probekit.probing.metrics import Outcomes
+from probekit.stats.auc import Outcomes
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
@@ -62,7 +62,7 @@ class TraceSet:
         return replace(self, name=store, stores={store: self.stores[store]}, table=table, excluded=excluded)
 
     def why_missing(self, feature: Feature) -> str | None:
-        lacking = [name for name, store in self.stores.items() if feature not in store._index.complete]
+        lacking = [name for name, store in self.stores.items() if feature not in store.stored]
         return f"{feature} is not stored for {', '.join(lacking)}" if lacking else None
 
     def features(self, feature: Feature) -> np.ndarray:

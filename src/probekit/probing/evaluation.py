@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from probekit.probing.dataset import TraceSet
-from probekit.probing.metrics import RESAMPLES, Bootstrap, Estimate, Outcomes, calibration, resample
 from probekit.probing.sweep import Margins
+from probekit.stats.auc import RESAMPLES, Bootstrap, Estimate, Outcomes, calibration, resample
 
 PREFIXES = ("", "within_problem_")  # of the keys for the pooled and the within-problem figure
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
-from probekit.console import warn
-from probekit.errors import ProbekitError
+from probekit.core.console import warn
+from probekit.core.errors import ProbekitError
 from probekit.store.index import feature_order
-from probekit.store.layout import Feature, resolve_layers
+from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
 
@@ -16,9 +16,7 @@ def choose_features(
     pools: Sequence[str] | None,
 ) -> list[Feature]:
     """Those that every training store holds whole. Whatever is asked for by name must be among them."""
-    if layers:
-        layers = resolve_layers(layers, stores[0].recipe["layers"], stores[0].recipe["model"])
-    held = [set(store._index.pooled(signals, layers, pools)) for store in stores]
+    held = [set(store.pooled(signals, layers, pools)) for store in stores]
     shared = set.intersection(*held)
     if not shared:
         raise ProbekitError(

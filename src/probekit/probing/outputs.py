@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.files import read_tensors, write_bytes, write_tensors
+from probekit.core.files import write_bytes
+from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, PROBE, withdraw_results, write_results
+from probekit.core.tensors import read_tensors, write_tensors
 from probekit.probing.saved import Probe, save_probe
-from probekit.results import ARRAYS, LIVE_PROBE, PREDICTIONS, PROBE, withdraw_results, write_results
 
 
 def write_probe_results(

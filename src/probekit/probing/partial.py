@@ -12,18 +12,18 @@ import torch
 from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
+from probekit.core.vocabulary import MOST_STEPS
 from probekit.data.problems import sample_ids
-from probekit.probing.crossfit import CONTEXTS, FINAL, Protocol, assign_folds
+from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV, assign_folds
 from probekit.probing.dataset import TraceSet
 from probekit.probing.evaluation import Evaluator
-from probekit.probing.metrics import calibration
-from probekit.probing.reach import fit_sketch
+from probekit.probing.ood import fit_sketch
 from probekit.probing.saved import PartialProbe, calibration_terms
 from probekit.probing.solver import fit_logistic
-from probekit.probing.sweep import PENALTIES, Margins
+from probekit.probing.sweep import C_GRID, Margins
 from probekit.signals.spans import first_in_each_doubling
+from probekit.stats.auc import calibration
 from probekit.store.layout import Feature
-from probekit.vocabulary import MOST_STEPS
 
 _MOST_TRACES = 5000
 _TOPK = Feature("topk", None, "tokens")
@@ -103,21 +103,21 @@ def _fit(
 ) -> tuple[PartialProbe, np.ndarray]:
     """The probe, and each point's score from models that never saw its problem."""
     rows = points.rows
-    protocol = Protocol(train.labels[rows], train.problems[rows], folds[rows], within=False)
+    cv = NestedCV(train.labels[rows], train.problems[rows], folds[rows], within=False)
     weights = points.seen / points.seen.mean()  # for the tokens in its doubling, or the noisy first few would rule
-    fits = fit_logistic(points.values, protocol.labels, protocol.training * weights, PENALTIES, device)
-    fit, doublings = protocol.cross_fit(fits.margins), int(points.seen.max() - 1).bit_length()
+    fits = fit_logistic(points.values, cv.labels, cv.training * weights, C_GRID, device)
+    fit, doublings = cv.cross_fit(fits.margins), int(points.seen.max() - 1).bit_length()
 
     def calibrate(context: int) -> np.ndarray:
-        own = protocol.training[context]
-        labels, terms = protocol.labels[own], calibration_terms(fit.inner[context, own], points.seen[own], doublings)
+        own = cv.training[context]
+        labels, terms = cv.labels[own], calibration_terms(fit.inner[context, own], points.seen[own], doublings)
         if labels.all() or not labels.any():
             return np.eye(terms.shape[1])[doublings + 1] * logit(_share(labels))
         platt = LogisticRegression(C=10, fit_intercept=False, max_iter=1000)  # the penalty keeps the changes small
         return platt.fit(terms, labels).coef_[0]
 
     calibrations = np.array([calibrate(context) for context in CONTEXTS])
-    held_out = expit((calibration_terms(fit.held_out, points.seen, doublings) * calibrations[protocol.folds]).sum(1))
+    held_out = expit((calibration_terms(fit.held_out, points.seen, doublings) * calibrations[cv.folds]).sum(1))
     probe = PartialProbe(
         source.signal,
         source.layer,

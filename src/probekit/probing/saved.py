@@ -7,9 +7,11 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from probekit.display import as_html
-from probekit.errors import ProbekitError, differences
-from probekit.files import check_version, read_json, read_tensors, write_json, write_tensors
+from probekit.core.display import as_html
+from probekit.core.errors import ProbekitError, differences
+from probekit.core.files import check_version, read_json, write_json
+from probekit.core.tensors import read_tensors, write_tensors
+from probekit.data.problems import question_key
 from probekit.probing.estimator import BinaryClassifier, LinearProbe
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
@@ -56,9 +58,9 @@ class Probe(BinaryClassifier):
     bias: float = field(repr=False)
     recipe: dict[str, Any] = field(repr=False)
     sampling: list[dict[str, Any]] = field(repr=False)
-    _sketch: np.ndarray | None = field(default=None, repr=False)  # see `reach.py`
-    _problems: np.ndarray | None = field(default=None, repr=False)  # the training questions' keys, as uint64
-    _partial: PartialProbe | None = field(default=None, repr=False)
+    sketch: np.ndarray | None = field(default=None, repr=False)  # see `ood.py`
+    problem_keys: np.ndarray | None = field(default=None, repr=False)  # the training questions' keys, as uint64
+    running: PartialProbe | None = field(default=None, repr=False)  # scores a response before it ends
 
     classes_ = np.array([False, True])
 
@@ -73,6 +75,9 @@ class Probe(BinaryClassifier):
         if features.ndim != 2 or features.shape[1] != len(self.weight):
             raise ProbekitError(f"This probe takes an array [trace, {len(self.weight)}], not {list(features.shape)}.")
         return ((features - self.centre) @ self.weight).astype(np.float64) + self.bias
+
+    def was_trained_on(self, question: str) -> bool:
+        return self.problem_keys is not None and np.uint64(int(question_key(question), 16)) in self.problem_keys
 
     def fit(self, *_: Any) -> NoReturn:
         raise ProbekitError("A saved probe is fixed. sklearn.clone(probe) gives a LinearProbe to fit afresh.")
@@ -92,7 +97,7 @@ class Probe(BinaryClassifier):
             "predicts": label or "the answer is right",
             "reads": f"{Feature(self.signal, self.layer, self.pool)} ({len(self.weight):,} values)",
             "model": self.recipe["model"],
-            "running score": "calibrated" if self._partial else "not calibrated",
+            "running score": "calibrated" if self.running else "not calibrated",
         }
         return as_html([[["Probe", ""], *shown.items()]])
 
@@ -104,7 +109,7 @@ class Probe(BinaryClassifier):
 
 def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transfer: bool) -> None:
     """Refuse a store whose columns mean something else than they did under `recipe`."""
-    other = store._index.settings
+    other = store.settings
     if not transfer and any(recipe[key] != other[key] for key in ("weights", "tokenizer")):
         raise ProbekitError(
             f"{store.path} comes from another model ({other['model']}, weights {other['weights']}) than {owner} "
@@ -132,10 +137,10 @@ def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transf
 def save_probe(probe: Probe, folder: Path) -> None:
     tensors = {"centre": probe.centre, "weight": probe.weight, "bias": np.array([probe.bias])}
     described = {name: getattr(probe, name) for name in ("signal", "layer", "pool", "recipe", "sampling")}
-    optional = {"sketch": probe._sketch, "problems": probe._problems}
+    optional = {"sketch": probe.sketch, "problems": probe.problem_keys}
     tensors |= {name: value for name, value in optional.items() if value is not None}
-    if probe._partial:
-        parts = vars(probe._partial).items()
+    if probe.running:
+        parts = vars(probe.running).items()
         tensors |= {f"partial.{name}": value for name, value in parts if isinstance(value, np.ndarray)}
         described["partial"] = {name: value for name, value in parts if not isinstance(value, np.ndarray)}
     write_tensors(folder / "probe.safetensors", tensors)
@@ -159,7 +164,7 @@ def load_probe(path: str | PathLike[str]) -> Probe:
         centre=tensors["centre"],
         weight=tensors["weight"],
         bias=float(tensors["bias"][0]),
-        _sketch=tensors.get("sketch"),
-        _problems=tensors.get("problems"),
-        _partial=partial,
+        sketch=tensors.get("sketch"),
+        problem_keys=tensors.get("problems"),
+        running=partial,
     )

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probekit.console import warn
+from probekit.core.console import warn
 from probekit.models.cpu import multiplier
 
 _TOLERANCE = 1e-5  # on the remaining decrease of the objective, relative to the penalty term

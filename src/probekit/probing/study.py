@@ -7,19 +7,19 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.console import progress
-from probekit.errors import ProbekitError
-from probekit.models.budget import Estimate
+from probekit.core.console import progress
+from probekit.core.errors import ProbekitError
 from probekit.probing.baselines import fit_baselines
-from probekit.probing.crossfit import FINAL, Protocol, assign_folds
+from probekit.probing.crossfit import FINAL, NestedCV, assign_folds
 from probekit.probing.dataset import TraceSet, require_both_classes
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.learners import Learner
-from probekit.probing.metrics import RESAMPLES
+from probekit.probing.ood import SKETCH_COLUMNS, fit_sketch
 from probekit.probing.partial import partial_bytes
-from probekit.probing.reach import SKETCH_COLUMNS, fit_sketch
 from probekit.probing.saved import Probe
-from probekit.probing.sweep import PENALTIES, Choice, Margins, fit_candidate
+from probekit.probing.sweep import C_GRID, Margins, Selection, fit_candidate
+from probekit.runtime.budget import ResourceEstimate
+from probekit.stats.auc import RESAMPLES
 from probekit.store.layout import Feature
 
 MIXED_TO_SELECT = 20
@@ -35,18 +35,18 @@ class Study:
     margins: np.ndarray  # [feature, trace], in the order of figures["features"] and of `predictions`
 
 
-def estimate_study(train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature]) -> Estimate:
+def estimate_study(train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature]) -> ResourceEstimate:
     """One feature is in memory at a time, in a few copies, beside the solver's state for its 80 models."""
-    index, traces = next(iter(train.stores.values()))._index, len(train) + sum(map(len, tests))
-    widths = [index.width(signal) for signal in {feature.signal for feature in features}]
+    store, traces = next(iter(train.stores.values())), len(train) + sum(map(len, tests))
+    widths = [store.width(signal) for signal in {feature.signal for feature in features}]
     margins = 4 * len(features) * traces
     listed = len(features) * (200 + 290 * (1 + len(tests) + len(train.stores)))
     drawn = 4 * min(len(train), 2000) * sum(min(width, 50) for width in (*widths, max(widths)))
     solver = 4 * (3 * len(train) * max(widths) + 80 * 16 * (len(train) + max(widths)))
-    if any(feature.pool == "steps" for feature in index.complete):
+    if any(feature.pool == "steps" for feature in store.stored):
         solver = max(solver, partial_bytes(len(train), max(widths)))
     probes = 2 * 4 * (SKETCH_COLUMNS + 2) * max(widths)
-    return Estimate(
+    return ResourceEstimate(
         disk=probes + margins + 210 * traces + listed + drawn + 10_000 * (1 + len(tests) + len(train.stores)),
         working=solver,
         least_working=solver,
@@ -65,15 +65,15 @@ def run_study(
     require_both_classes(train)
     sets = [train, *tests]
     within, why = _criterion(select, int(train.outcomes().mixed.sum()))
-    protocol = Protocol(train.labels, train.problems, assign_folds(train.problems, seed), within)
-    overall, live = Choice(protocol), Choice(protocol)
-    by_signal = {feature.signal: Choice(protocol) for feature in features}
+    cv = NestedCV(train.labels, train.problems, assign_folds(train.problems, seed), within)
+    overall, live = Selection(cv), Selection(cv)
+    by_signal = {feature.signal: Selection(cv) for feature in features}
 
     table, margins = [], []
     quick = _evaluators(sets, seed, _SWEEP_RESAMPLES)
     with progress("probe", len(features), "feature") as bar:
         for feature in features:
-            candidate = fit_candidate(feature, train, tests, protocol, learner)
+            candidate = fit_candidate(feature, train, tests, cv, learner)
             overall.offer(candidate)
             if feature.signal != "ig":
                 live.offer(candidate)
@@ -92,7 +92,7 @@ def run_study(
 
     chosen, fit = overall.final
     own, probabilities = overall.margins(), overall.probabilities()
-    baselines = fit_baselines(sets, protocol, overall, seed, learner)
+    baselines = fit_baselines(sets, cv, overall, seed, learner)
     evaluators = _evaluators(sets, seed, RESAMPLES)
     evaluations = [
         evaluator.evaluate(own[index], probabilities[index], {name: each[index] for name, each in baselines.items()})
@@ -104,16 +104,16 @@ def run_study(
         "selection": {
             "criterion": "within-problem" if within else "pooled",
             "reason": why,
-            "C": PENALTIES[fit.penalties[FINAL]] if learner.classifier is None else None,
+            "C": C_GRID[fit.penalties[FINAL]] if learner.classifier is None else None,
             "constant_within_problems": chosen.constant_within_problems,
             "by_fold": [feature._asdict() for feature in overall.by_fold()],
         },
         "evaluations": evaluations[: len(sets)],
         "training_sets": evaluations[len(sets) :],
         "signals": [
-            {**choice.final[0].feature._asdict(), "sets": _by_set(evaluators, choice.margins())}
-            for choice in by_signal.values()
-            if choice
+            {**selection.final[0].feature._asdict(), "sets": _by_set(evaluators, selection.margins())}
+            for selection in by_signal.values()
+            if selection
         ],
         "features": table,
     }
@@ -121,7 +121,7 @@ def run_study(
         [
             traces.table[["store", "id", "problem_id", "problem", "label"]].assign(
                 set=traces.name,
-                fold=protocol.folds if traces is train else -1,
+                fold=cv.folds if traces is train else -1,
                 margin=each.values,
                 score=probability,
             )
@@ -130,8 +130,8 @@ def run_study(
     ).rename(columns={"label": "correct"})
     if learner.classifier is not None:
         return Study(figures, None, None, predictions, np.stack(margins))
-    probe = _final_probe(train, protocol, overall, seed)
-    live_probe = probe if probe.signal != "ig" else _final_probe(train, protocol, live, seed) if live else None
+    probe = _final_probe(train, cv, overall, seed)
+    live_probe = probe if probe.signal != "ig" else _final_probe(train, cv, live, seed) if live else None
     return Study(figures, probe, live_probe, predictions, np.stack(margins))
 
 
@@ -160,13 +160,13 @@ def _by_set(evaluators: Sequence[tuple[int, Evaluator]], margins: Sequence[Margi
     return {evaluator.traces.name: evaluator.figures(margins[index]) for index, evaluator in evaluators}
 
 
-def _final_probe(train: TraceSet, protocol: Protocol, choice: Choice, seed: int) -> Probe:
-    chosen, fit = choice.final
-    calibration = protocol.calibrate(fit, FINAL)
-    indexes = [store._index for store in train.stores.values()]
-    sampling = [settings for index in indexes for settings in index.sampling]
+def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, seed: int) -> Probe:
+    chosen, fit = selection.final
+    calibration = cv.calibrate(fit, FINAL)
+    stores = list(train.stores.values())
+    sampling = [settings for store in stores for settings in store.sampling]
     own = (chosen.feature.signal, f"signal {chosen.feature.signal}")
-    recipe = {k: v for k, v in indexes[0].settings.items() if k in own or not (k == "ig" or k.startswith("signal "))}
+    recipe = {k: v for k, v in stores[0].settings.items() if k in own or not (k == "ig" or k.startswith("signal "))}
     return Probe(
         *chosen.feature,
         centre=chosen.centre,
@@ -174,5 +174,5 @@ def _final_probe(train: TraceSet, protocol: Protocol, choice: Choice, seed: int)
         bias=calibration.intercept,
         recipe=recipe | ({"label": train.label} if train.label else {}),
         sampling=[settings for place, settings in enumerate(sampling) if settings not in sampling[:place]],
-        _sketch=fit_sketch(train.features(chosen.feature), chosen.centre, seed),
+        sketch=fit_sketch(train.features(chosen.feature), chosen.centre, seed),
     )

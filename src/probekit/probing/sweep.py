@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import pandas as pd
 
-from probekit.errors import ProbekitError
-from probekit.probing.crossfit import CONTEXTS, FINAL, FOLDS, CrossFit, Protocol
+from probekit.core.errors import ProbekitError
+from probekit.probing.crossfit import CONTEXTS, FINAL, FOLDS, CrossFit, NestedCV
 from probekit.probing.dataset import TraceSet
 from probekit.probing.learners import Learner
 from probekit.probing.solver import LinearFits
 from probekit.store.layout import Feature
 
-PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # scikit-learn's C
+C_GRID = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # scikit-learn's C
 
 
 @dataclass(frozen=True)
@@ -41,23 +41,23 @@ class Candidate:
 
 
 def fit_candidate(
-    feature: Feature, train: TraceSet, tests: Sequence[TraceSet], protocol: Protocol, learner: Learner
+    feature: Feature, train: TraceSet, tests: Sequence[TraceSet], cv: NestedCV, learner: Learner
 ) -> Candidate:
     values = train.features(feature)
     defined = ~np.isnan(values[:, 0])
     undefined = int((~defined).sum())
     if undefined:
-        values, protocol = values[defined], protocol.subset(defined)
-    if protocol.labels.all() or not protocol.labels.any():
+        values, cv = values[defined], cv.subset(defined)
+    if cv.labels.all() or not cv.labels.any():
         reason = f"the span is empty in {undefined} of {len(train)} training traces, which leaves no two classes"
         return Candidate(feature, [Margins.undefined(traces, reason) for traces in (train, *tests)], undefined)
 
-    fits = learner.fit(values, protocol.labels, protocol.training, PENALTIES)
-    constant = _constant_within_problems(feature, values, protocol.problems)
-    fit = protocol.cross_fit(fits.margins, constant, scale=isinstance(fits, LinearFits))
+    fits = learner.fit(values, cv.labels, cv.training, C_GRID)
+    constant = _constant_within_problems(feature, values, cv.problems)
+    fit = cv.cross_fit(fits.margins, constant, scale=isinstance(fits, LinearFits))
     final, spread = int(fit.penalties[FINAL]), np.float32(fit.spreads[FINAL])
     held_out = np.full(len(train), np.nan)
-    held_out[defined] = tie_within_problems(fit.held_out, protocol.problems) if constant else fit.held_out
+    held_out[defined] = tie_within_problems(fit.held_out, cv.problems) if constant else fit.held_out
     on_tests = [
         applied(feature, each, values.shape[1], lambda x: fits.apply(FINAL, final, x) / spread) for each in tests
     ]
@@ -95,17 +95,20 @@ def tie_within_problems(margins: np.ndarray, problems: np.ndarray) -> np.ndarray
     return pd.DataFrame(margins.T).groupby(problems).transform("mean").to_numpy().T.reshape(margins.shape)
 
 
-class Choice:
+class Selection:
     """The best candidate so far in each context. Its held-out margins therefore pay for the choosing."""
 
-    def __init__(self, protocol: Protocol) -> None:
-        self._protocol = protocol
+    def __init__(self, cv: NestedCV) -> None:
+        self._protocol = cv
         self._best: dict[int, tuple[Candidate, CrossFit]] = {}
 
     def offer(self, candidate: Candidate) -> None:
         if fit := candidate.fit:
             for context in CONTEXTS:
-                if context not in self._best or fit.merits[context] > self._best[context][1].merits[context]:
+                if (
+                    context not in self._best
+                    or fit.validation_auc[context] > self._best[context][1].validation_auc[context]
+                ):
                     self._best[context] = candidate, fit
 
     def __bool__(self) -> bool:

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from probekit.analysis.embedding import embed
+from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 from probekit.probing.outputs import read_arrays
 from probekit.reporting import paper_tables, wording
 from probekit.reporting.confidence_figures import plot_patterns, plot_trajectories
@@ -14,13 +15,8 @@ from probekit.reporting.geometry_figures import View, plot_geometry
 from probekit.reporting.layer_figures import plot_auc_by_layer, plot_differences
 from probekit.reporting.live_figures import plot_accuracy_by_tokens, plot_by_tokens, plot_risk_by_coverage
 from probekit.reporting.paper_figures import plot_accuracy_and_tokens, plot_loop, plot_profile
-from probekit.reporting.probe_figures import (
-    plot_baselines,
-    plot_calibration,
-    plot_signal_table,
-)
+from probekit.reporting.probe_figures import plot_baselines, plot_calibration, plot_signal_table
 from probekit.reporting.training import plot_training
-from probekit.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 
 Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where the results give nothing to draw
 

@@ -8,15 +8,15 @@ from pathlib import Path
 import jinja2
 import matplotlib as mpl
 
-from probekit.console import progress
-from probekit.display import as_csv
-from probekit.files import read_json, write_bytes
+from probekit.core.console import progress
+from probekit.core.display import as_csv
+from probekit.core.files import read_json, write_bytes
+from probekit.core.results import SOLVE, VIEWER, page_of, read_results
 from probekit.reporting import paper_tables, probe_tables, solve_tables, wording
 from probekit.reporting.plots import plots_of
 from probekit.reporting.style import RC
 from probekit.reporting.training import stage_rows
 from probekit.reporting.viewer import coloured_tokens
-from probekit.results import SOLVE, VIEWER, page_of, read_results
 
 _READABLE_DPI = 75  # a figure is scrolled sideways rather than shrunk below this
 

@@ -3,12 +3,12 @@
 from pathlib import Path
 from typing import Any
 
-from probekit.display import Table, as_html, as_lines
+from probekit.core.display import Table, as_html, as_lines
+from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 from probekit.reporting.paper_tables import eval_summary, loop_brief
 from probekit.reporting.solve_tables import solve_brief
 from probekit.reporting.training import train_summary
 from probekit.reporting.wording import comparison_summary, probe_summary
-from probekit.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 
 
 class Results(dict[str, Any]):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from probekit.display import Table
+from probekit.core.display import Table
 
 Figures = Mapping[str, Any]
 Parts = list[str | Table]

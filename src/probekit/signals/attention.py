@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.models.attention import AttentionCall, scores, visible
-from probekit.models.devices import Constant
+from probekit.models.devices import PerDeviceTensor
 
 
 class AttentionReader:
@@ -19,8 +19,8 @@ class AttentionReader:
         self.width = max(1, *map(len, queries))
         padded = np.stack([np.pad(positions, (0, self.width - len(positions))) for positions in queries])
         self._reach = padded.max(0) + 1  # how many keys each column of queries can see
-        self._positions = Constant(padded)
-        self._prompt_lengths = Constant(np.array(prompt_lengths))
+        self._positions = PerDeviceTensor(padded)
+        self._prompt_lengths = PerDeviceTensor(np.array(prompt_lengths))
 
     def read(self, call: AttentionCall, keep_rows: bool) -> tuple[Tensor, Tensor | None]:
         """[trace * query, head * 6] statistics and, on request, the [trace, head, query, key] rows."""

@@ -12,11 +12,11 @@ from captum.attr import IntegratedGradients
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from probekit.core.vocabulary import IG_BINS
 from probekit.models.attention import AttentionCall, causal_attention
 from probekit.models.devices import halve_on_out_of_memory
 from probekit.models.model import Model
 from probekit.models.text import encode
-from probekit.vocabulary import IG_BINS
 
 _Keys = dict[int, list[Tensor]]  # by layer: keys and values
 

@@ -6,8 +6,8 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
-from probekit.models.devices import Constant
-from probekit.vocabulary import VECTOR_POOLS
+from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.models.devices import PerDeviceTensor
 
 
 class Pooler:
@@ -24,8 +24,8 @@ class Pooler:
                 self._outputs[-1][pool] = slice(len(sizes), len(sizes) + len(bags))
                 sizes += bags
         self._empty = np.array(sizes) == 0
-        self._rows = Constant(np.concatenate([covered for trace in rows for covered in trace.values()]))
-        self._offsets = Constant(np.cumsum([0, *sizes])[:-1])
+        self._rows = PerDeviceTensor(np.concatenate([covered for trace in rows for covered in trace.values()]))
+        self._offsets = PerDeviceTensor(np.cumsum([0, *sizes])[:-1])
 
     def __call__(self, values: Tensor) -> Tensor:
         """[bag, column] float32 means of [row, column] values."""

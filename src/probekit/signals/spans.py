@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from probekit.data.answers import find_answer
+from probekit.core.vocabulary import ATTENTION_STRIDE, MOST_STEPS
 from probekit.data.thinking import OPEN, Thinking, find_thinking, opens_thinking
+from probekit.grading.answers import find_answer
 from probekit.models.text import decode, locate_tokens
-from probekit.vocabulary import ATTENTION_STRIDE, MOST_STEPS
 
 BLANK_LINE = re.compile(r"\S[ \t\r]*\n[ \t\r]*\n")
 _TAG_REACH = 16  # tokens that are enough for some white space and a tag spelt letter by letter

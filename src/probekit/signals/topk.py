@@ -3,8 +3,8 @@
 import torch
 from torch import Tensor
 
+from probekit.core.vocabulary import TOP_K
 from probekit.models.model import Model
-from probekit.vocabulary import TOP_K
 
 _BLOCK = 64
 

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 import psutil
 
-from probekit.errors import ProbekitError, missing_extra
+from probekit.core.errors import ProbekitError, missing_extra
 from probekit.store.index import Index
 from probekit.store.layout import Feature
 

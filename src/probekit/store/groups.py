@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from probekit.errors import ProbekitError
-from probekit.files import check_version
+from probekit.core.errors import ProbekitError
+from probekit.core.files import check_version
 from probekit.store.location import Location, for_each, names_in, put, put_new, remove
 
 FORMAT_VERSION = 1

@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from probekit.console import progress, warn
-from probekit.errors import ProbekitError, missing_extra
-from probekit.files import exclusive, replacing
+from probekit.core.console import progress, warn
+from probekit.core.errors import ProbekitError, missing_extra
+from probekit.core.files import exclusive, replacing
+from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.store.index import Index
 from probekit.store.layout import Feature, has_layers
-from probekit.vocabulary import VECTOR_POOLS
 
 try:
     import h5py

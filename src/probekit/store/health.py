@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from probekit.console import progress, say, warn
+from probekit.core.console import progress, say, warn
 from probekit.store.groups import PARTS, Damage, discard
 from probekit.store.index import Index, holdings_by_id
 from probekit.store.location import Location

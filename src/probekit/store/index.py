@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import SIGNALS, VECTOR_POOLS
 from probekit.store.groups import FORMAT_VERSION, LABELS, PARTS, Damage, Groups, read_root
-from probekit.store.labels import Label, Labels
+from probekit.store.labels import Label, LabelTable
 from probekit.store.layout import Entry, Feature, has_layers
 from probekit.store.location import Location
 from probekit.store.parts import Contents, Part
-from probekit.vocabulary import SIGNALS, VECTOR_POOLS
 
 _Holding = tuple[Part, np.ndarray, np.ndarray]  # a part, rows in it, and the same traces' rows in the store
 
@@ -31,7 +31,7 @@ class Index:
         self.parts = [Part(path, name, attributes) for name, attributes in groups.sound.items()]
         self.unreadable_parts, self.unfinished_parts = groups.damaged, groups.unfinished
         self.lost_parts = [Contents(*receipt) for receipt in groups.receipts.items()]
-        self._labels = labels = Labels(path)
+        self._labels = labels = LabelTable(path)
         self.sampling = labels.sampling
         self.settings = self._shared_settings()
         self.damage = [*groups.damaged.values(), *labels.damaged.values()]

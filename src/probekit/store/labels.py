@@ -9,7 +9,7 @@ order of the traces: that in which they first appeared.
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from probekit.errors import ProbekitError
+from probekit.core.errors import ProbekitError
 from probekit.store.groups import LABELS, Groups, commit, discard
 from probekit.store.layout import Feature, refuse_differences
 from probekit.store.location import Location
@@ -32,7 +32,7 @@ def refuse_other_texts(root: Location, digests: Mapping[str, str], labels: Mappi
             )
 
 
-class Labels:
+class LabelTable:
     def __init__(self, root: Location) -> None:
         self._root = root
         self._read()

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probekit.errors import ProbekitError, differences
-from probekit.vocabulary import UNLAYERED, VECTOR_POOLS
+from probekit.core.errors import ProbekitError, differences
+from probekit.core.vocabulary import UNLAYERED, VECTOR_POOLS
 
 
 class Feature(NamedTuple):

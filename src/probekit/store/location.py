@@ -11,8 +11,8 @@ from typing import TypeVar
 import zarr
 from upath import UPath
 
-from probekit.errors import ProbekitError, missing_extra
-from probekit.files import create, write_bytes
+from probekit.core.errors import ProbekitError, missing_extra
+from probekit.core.files import create, write_bytes
 
 Location = Path | UPath
 Item = TypeVar("Item")

@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from probekit.display import as_html
-from probekit.errors import ProbekitError
+from probekit.core.display import as_html
+from probekit.core.errors import ProbekitError
 from probekit.store import frames
 from probekit.store.index import Index
 from probekit.store.layout import Feature, has_layers, plans_for, resolve_layers
@@ -28,11 +29,13 @@ class Store:
 
     def __init__(self, path: str | PathLike[str] | Location) -> None:
         self.path = locate(path)
-        self._index = Index(self.path)  # for the rest of probekit, but no part of its public interface
+        self._index = Index(self.path)
         if self._index.damage:
             raise self._index.damage[0].error(self.path)
-        self.recipe = self._index.recipe
-        self.traces = self._index.traces
+        self.recipe, self.traces = self._index.recipe, self._index.traces
+        self.settings = self._index.settings  # the recipe, with the settings of `ig` and of the user's own signals
+        self.sampling = self._index.sampling  # each way in which the traces were sampled
+        self.pending_traces = self._index.pending  # listed by a job, and not extracted yet
 
     def __repr__(self) -> str:
         return f"<Store {self.path}: {len(self.traces)} traces of {self.recipe['model']}>"
@@ -40,12 +43,21 @@ class Store:
     def _repr_html_(self) -> str:
         return as_html([[["Store", self.path], *store_facts(self.describe())]])
 
+    @property
+    def stored(self) -> set[Feature]:
+        """The features that every trace has."""
+        return self._index.complete
+
+    def width(self, signal: str) -> int:
+        return self._index.width(signal)
+
     def features(self, signal: str, layer: int | None = None, pool: str | None = None) -> np.ndarray:
         """A float32 array [trace, feature], with rows as in `traces`. A trace whose span is empty is NaN.
 
-        `topk` takes no layer, and `ig` no layer or pool. The pool is `mean` unless another is named.
+        `topk` takes no layer, and `ig` no layer or pool. Layer -1 is the model's last.
+        The pool is `mean` unless another is named.
         """
-        return self._index.read(Feature(signal, layer, pool or (None if signal == "ig" else "mean")))
+        return self._index.read(Feature(signal, self._layer(layer), pool or (None if signal == "ig" else "mean")))
 
     def sequences(
         self, name: str, layer: int | None = None, ids: Iterable[str] | None = None
@@ -57,7 +69,7 @@ class Store:
             raise ProbekitError(f"{name} has no layers. Leave the layer out.")
         traces = self.traces["id"].to_numpy()
         lengths = (self.traces["prompt_tokens"] + self.traces["response_tokens"]).to_numpy()
-        for row, piece in self._index.pieces(name, layer, None if ids is None else self._mask(list(ids))):
+        for row, piece in self._index.pieces(name, self._layer(layer), None if ids is None else self._mask(list(ids))):
             if name.endswith(".rows"):
                 piece = piece.reshape(-1, lengths[row], piece.shape[1]).transpose(2, 0, 1)
             yield traces[row], piece
@@ -73,11 +85,16 @@ class Store:
 
         By default it holds every pooled feature. Where a signal lacks a layer or pool that another has, it is NaN.
         """
-        return frames.to_xarray(self._index, self._chosen(signals, layers, pool))
+        return frames.to_xarray(self._index, self.pooled(signals, layers, pool))
 
     def to_pandas(self, signals: _Names = None, layers: _Layers = None, pool: _Names = None) -> pd.DataFrame:
         """`traces`, with a column such as `mlp.3.mean.0` for each value. By default, of every pooled feature."""
-        return frames.to_pandas(self._index, self._chosen(signals, layers, pool))
+        return frames.to_pandas(self._index, self.pooled(signals, layers, pool))
+
+    def to_hdf5(self, path: Path) -> None:
+        from probekit.store.hdf5 import export_store  # it needs an extra
+
+        export_store(self._index, path)
 
     def describe(self) -> dict[str, Any]:
         """What `probekit info` shows."""
@@ -88,26 +105,32 @@ class Store:
             "format_version": self._index.version,
             **self.recipe,
             "traces": len(traces),
-            "pending_traces": self._index.pending,
+            "pending_traces": self.pending_traces,
             "problems": traces["problem_id"].nunique(),
             "right": int(finished.sum()),
             "wrong": int((~finished).sum()),
             "cut_off": len(traces) - len(finished),
             "unlabelled": int(finished.isna().sum()),
             "response_tokens": int(traces["response_tokens"].sum()),
-            "signals": _grids(self._index.complete),
+            "signals": _grids(self.stored),
             "unfinished_signals": _grids(partial),
-            "ig": self._index.settings.get("ig"),
-            "sampling": self._index.sampling,
+            "ig": self.settings.get("ig"),
+            "sampling": self.sampling,
             "bytes": sum(part.nbytes for part in self._index.parts),
         }
 
-    def _chosen(self, signals: _Names, layers: _Layers, pools: _Names) -> list[Feature]:
+    def pooled(self, signals: _Names, layers: _Layers, pools: _Names) -> list[Feature]:
+        """The matching features that have one vector for each trace. Whatever is named must be stored."""
         signals, layers, pools = (
             None if each is None else np.ravel(each).tolist() for each in (signals, layers, pools)
         )
         numbers = layers and resolve_layers(layers, self.recipe["layers"], self.recipe["model"])
         return self._index.pooled(signals, numbers, pools)
+
+    def _layer(self, layer: int | None) -> int | None:
+        if layer is None or layer >= 0:
+            return layer
+        return resolve_layers([layer], self.recipe["layers"], self.recipe["model"])[0]
 
     def _mask(self, ids: list[str]) -> np.ndarray:
         if unknown := sorted(set(ids) - set(self.traces["id"])):

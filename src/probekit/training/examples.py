@@ -4,13 +4,13 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from probekit.data.grading import read_answer
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.ratings import LEVEL_WORDS, Rating
 from probekit.data.traces import Trace
-from probekit.generation.speaker import Speaker, Turn, final_text
-from probekit.reasoning.trial import is_right
+from probekit.generation.chat import CachedChatClient, Turn, final_text
+from probekit.grading.grader import read_answer
+from probekit.solving.loop_comparison import is_right
 from probekit.training.formats import directive, final_line, read_directive, thought
 
 
@@ -28,7 +28,7 @@ def reference_thinking(problem: Problem) -> str:
     return re.sub(r"\s*####[^\n]*$", "", problem.solution or "")
 
 
-def plans(problems: Sequence[Problem], planner: Speaker, templates: Templates, sample: int = 0) -> list[str]:
+def plans(problems: Sequence[Problem], planner: CachedChatClient, templates: Templates, sample: int = 0) -> list[str]:
     """Each stops before any line that boxes an answer, and before a line that the token limit cut."""
     turns = [Turn(problem, "plan", templates("plan", question=problem.question), sample) for problem in problems]
     found = []
@@ -42,17 +42,17 @@ def plans(problems: Sequence[Problem], planner: Speaker, templates: Templates, s
 
 def reference_examples(
     problems: Sequence[Problem],
-    speaker: Speaker,
-    teacher: Speaker | None,
+    client: CachedChatClient,
+    teacher: CachedChatClient | None,
     templates: Templates,
     ratings: Mapping[str, Rating],
     parts: Sequence[str],
 ) -> list[Example]:
-    planned = plans(problems, teacher or speaker, templates) if "plan" in parts else [None] * len(problems)
+    planned = plans(problems, teacher or client, templates) if "plan" in parts else [None] * len(problems)
     return [
         Example(
             problem.problem_id,
-            speaker.plain(problem).message,
+            client.plain(problem).message,
             directive(ratings[problem.problem_id].level if "difficulty" in parts else None, plan)
             + thought(reference_thinking(problem), final_line(problem.answer or "")),
             labelled_by=teacher.name if teacher and plan else None,
@@ -64,8 +64,8 @@ def reference_examples(
 
 def directive_examples(
     problems: Sequence[Problem],
-    speaker: Speaker,
-    teacher: Speaker | None,
+    client: CachedChatClient,
+    teacher: CachedChatClient | None,
     templates: Templates,
     ratings: Mapping[str, Rating],
 ) -> list[Example]:
@@ -77,16 +77,18 @@ def directive_examples(
             directive(ratings[problem.problem_id].level, plan).strip(),
             labelled_by=teacher.name if teacher else None,
         )
-        for problem, plan in zip(problems, plans(problems, teacher or speaker, templates), strict=True)
+        for problem, plan in zip(problems, plans(problems, teacher or client, templates), strict=True)
         if plan
     ]
 
 
-def own_examples(problems: Sequence[Problem], speaker: Speaker, grader: str, with_directive: bool) -> list[Example]:
+def own_examples(
+    problems: Sequence[Problem], client: CachedChatClient, grader: str, with_directive: bool
+) -> list[Example]:
     """Each problem's first right sample, which may have to be in the metacognitive form."""
-    turns = [speaker.plain(problem, sample) for problem in problems for sample in range(speaker.asking.samples)]
+    turns = [client.plain(problem, sample) for problem in problems for sample in range(client.generation.samples)]
     kept: dict[str, Example] = {}
-    for turn, reply in zip(turns, speaker.ask(turns), strict=True):
+    for turn, reply in zip(turns, client.ask(turns), strict=True):
         if is_right(turn.problem, reply, grader) and not (with_directive and not _has_form(reply)):
             kept.setdefault(reply.problem_id, Example(reply.problem_id, turn.message, reply.response))
     return list(kept.values())
@@ -97,24 +99,24 @@ def _has_form(reply: Trace) -> bool:
 
 
 def elicited_examples(
-    problems: Sequence[Problem], speaker: Speaker, templates: Templates, grader: str
+    problems: Sequence[Problem], client: CachedChatClient, templates: Templates, grader: str
 ) -> list[Example]:
     """The metacognitive form from a model that does not know it yet: it rates, plans and solves in three turns."""
     kept: list[Example] = []
-    for sample in range(speaker.asking.samples):
+    for sample in range(client.generation.samples):
         rating = [Turn(p, "difficulty", templates("difficulty", question=p.question), sample) for p in problems]
-        levels = [LEVEL_WORDS.read(final_text(reply)) for reply in speaker.ask(rating)]
+        levels = [LEVEL_WORDS.read(final_text(reply)) for reply in client.ask(rating)]
         rated = [(problem, level) for problem, level in zip(problems, levels, strict=True) if level]
-        planned = plans([problem for problem, _ in rated], speaker, templates, sample)
+        planned = plans([problem for problem, _ in rated], client, templates, sample)
         drafts = [(problem, level, plan) for (problem, level), plan in zip(rated, planned, strict=True) if plan]
         turns = [
             Turn(p, "solver", templates("follow_plan", question=p.question, plan=plan), sample) for p, _, plan in drafts
         ]
-        for (problem, level, plan), reply in zip(drafts, speaker.ask(turns), strict=True):
+        for (problem, level, plan), reply in zip(drafts, client.ask(turns), strict=True):
             if is_right(problem, reply, grader):
                 own = (reply.thinking, (reply.reply or "").strip())
                 body = thought(*own) if own[0] else thought(own[1], final_line(read_answer(reply, grader) or ""))
-                kept.append(Example(problem.problem_id, speaker.plain(problem).message, directive(level, plan) + body))
+                kept.append(Example(problem.problem_id, client.plain(problem).message, directive(level, plan) + body))
         done = {example.problem_id for example in kept}
         problems = [problem for problem in problems if problem.problem_id not in done]
     return kept

@@ -7,17 +7,17 @@ from typing import Any
 
 import numpy as np
 
+from probekit.core.vocabulary import ENTROPY_COLUMN, TOP_K
 from probekit.data.traces import Trace
 from probekit.extraction.capture import Capture
 from probekit.generation.interface import Request
 from probekit.models.model import Model
 from probekit.models.text import locate_tokens
-from probekit.monitoring.replaying import read_whole
-from probekit.monitoring.sensor import Sensor
+from probekit.monitoring.projector import ProbeProjector
+from probekit.monitoring.replay import read_whole
 from probekit.probing.saved import Probe
 from probekit.signals.spans import Spans
 from probekit.store.layout import Grid
-from probekit.vocabulary import ENTROPY_COLUMN, TOP_K
 
 _SENTENCE_END = re.compile(r"[.!?](?=\s)|\n+")
 Sites = dict[int, float]  # by the number of tokens that a fork there would keep: a value that is low in doubt
@@ -45,8 +45,8 @@ class Forking:
     def _sites(self, model: Model, trace: Trace) -> Sites:
         prompt, response = trace.prompt_token_ids or [], trace.response_token_ids or []
         if self.signal == "probe":
-            sensor = Sensor(self.probe)
-            tracker = read_whole(model, sensor, Request(tuple(prompt), 0), response, sensor.reads_topk)
+            projector = ProbeProjector(self.probe)
+            tracker = read_whole(model, projector, Request(tuple(prompt), 0), response, projector.reads_topk)
             return score_drops(tracker.scores[:-1])
         spans = Spans(model.tokenizer, np.array(prompt), np.array(response), 1)
         (read,) = Capture(model, {"topk": Grid(("tokens",), (None,))}, [spans]).launch().collect()

@@ -5,10 +5,10 @@ import json
 import re
 from typing import Any
 
+from probekit.core.errors import ProbekitError
 from probekit.data.ratings import LEVELS
 from probekit.data.thinking import BLOCK, CLOSE, OPEN
 from probekit.data.verdicts import read_tagged
-from probekit.errors import ProbekitError
 from probekit.generation.modes import bare_prompt
 from probekit.models.text import render_prompt
 

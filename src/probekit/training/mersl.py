@@ -3,17 +3,17 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from probekit.data.grading import read_answer
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.ratings import Rating
 from probekit.data.thinking import OPEN, opens_thinking
-from probekit.generation.speaker import Turn, final_text, tokens_of
-from probekit.reasoning.loop import VERDICTS
-from probekit.reasoning.trial import is_right
+from probekit.generation.chat import Turn, final_text, tokens_of
+from probekit.grading.grader import read_answer
+from probekit.solving.loop import VERDICTS
+from probekit.solving.loop_comparison import is_right
 from probekit.training import rewards
 from probekit.training.formats import read_directive
-from probekit.training.policy import Game, Policy, Rollout
+from probekit.training.policy import Policy, Rollout, RolloutFn
 
 _Asked = tuple[Problem, dict[str, str]]  # a problem, and the other values of a template
 
@@ -26,14 +26,14 @@ class Mersl:
     samples: int
     seeds: int
 
-    def first_stage(self) -> Game:
+    def first_stage(self) -> RolloutFn:
         def play(policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
             return (self._object if policy.step % 2 else self._meta)(policy, problems)
 
-        return Game(play, self.samples, turns=2)
+        return RolloutFn(play, self.samples, turns=2)
 
-    def second_stage(self) -> Game:
-        return Game(self._correct, self.samples * (1 + self.seeds + self.seeds**2))
+    def second_stage(self) -> RolloutFn:
+        return RolloutFn(self._correct, self.samples * (1 + self.seeds + self.seeds**2))
 
     def _meta(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
         """Each directive is rewarded by the solutions that follow from it, and those are not trained on."""

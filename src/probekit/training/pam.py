@@ -8,9 +8,9 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.thinking import OPEN
 from probekit.data.traces import Trace
+from probekit.generation.chat import CachedChatClient, Turn, final_text, plain_turn
 from probekit.generation.modes import can_think
-from probekit.generation.speaker import Speaker, Turn, final_text, plain_turn
-from probekit.reasoning.trial import is_right
+from probekit.solving.loop_comparison import is_right
 from probekit.training.examples import Example, reference_thinking
 from probekit.training.formats import block, final_line, read_notes, thought
 from probekit.training.rewards import adaptive_label
@@ -21,18 +21,22 @@ _Scored = list[tuple[float | None, Turn, Trace]]
 
 
 def guided_examples(
-    problems: Sequence[Problem], speaker: Speaker, teacher: Speaker | None, scorer: Scorer, baseline: bool
+    problems: Sequence[Problem],
+    client: CachedChatClient,
+    teacher: CachedChatClient | None,
+    scorer: Scorer,
+    baseline: bool,
 ) -> list[Example]:
     """Responses drawn after each problem's block. Of those that finish, and are right if that is known, the best."""
     templates = scorer.templates
-    cue = f"{OPEN}\n{templates('metacognition_cue')}" if can_think(speaker.checkpoint.tokenizer) else ""
-    notes = {} if baseline else _notes(problems, teacher or speaker, templates)
+    cue = f"{OPEN}\n{templates('metacognition_cue')}" if can_think(client.checkpoint.tokenizer) else ""
+    notes = {} if baseline else _notes(problems, teacher or client, templates)
     turns = [
         replace(turn, start="" if baseline else block(notes[turn.problem.problem_id]) + cue)
-        for turn in _turns([p for p in problems if baseline or p.problem_id in notes], speaker)
+        for turn in _turns([p for p in problems if baseline or p.problem_id in notes], client)
     ]
     examples = []
-    for problem_id, scored in _scored(turns, speaker, replace(scorer, fine_weight=0), only_finished=True).items():
+    for problem_id, scored in _scored(turns, client, replace(scorer, fine_weight=0), only_finished=True).items():
         reward, turn, reply = max(scored, key=lambda each: -float("inf") if each[0] is None else each[0])
         if reward or not turn.problem.answer:
             writer = teacher.name if teacher and not baseline else None
@@ -40,10 +44,10 @@ def guided_examples(
     return examples
 
 
-def _notes(problems: Sequence[Problem], writer: Speaker, templates: Templates) -> dict[str, str]:
+def _notes(problems: Sequence[Problem], writer: CachedChatClient, templates: Templates) -> dict[str, str]:
     """A problem is asked again, up to the number of samples, until its block has all three parts."""
     found: dict[str, str] = {}
-    for sample in range(writer.asking.samples):
+    for sample in range(writer.generation.samples):
         waiting = [problem for problem in problems if problem.problem_id not in found]
         turns = [
             Turn(p, "metacognition", templates("metacognition_writer", question=p.question), sample) for p in waiting
@@ -54,34 +58,36 @@ def _notes(problems: Sequence[Problem], writer: Speaker, templates: Templates) -
     return found
 
 
-def preference_pairs(problems: Sequence[Problem], speaker: Speaker, scorer: Scorer) -> list[dict[str, list[int]]]:
+def preference_pairs(
+    problems: Sequence[Problem], client: CachedChatClient, scorer: Scorer
+) -> list[dict[str, list[int]]]:
     """The token ids of each problem's best and worst sample, unless they tie."""
     pairs = []
-    for scored in _scored(_turns(problems, speaker), speaker, scorer, only_finished=False).values():
+    for scored in _scored(_turns(problems, client), client, scorer, only_finished=False).values():
         ranked = sorted(
             ((reward, reply) for reward, _, reply in scored if reward is not None), key=lambda each: each[0]
         )
         if ranked and ranked[0][0] < ranked[-1][0]:
             (_, worst), (_, best) = ranked[0], ranked[-1]
             chosen, rejected = (
-                [*(each.response_token_ids or ()), *[speaker.checkpoint.end_of_turn] * (each.finish_reason == "stop")]
+                [*(each.response_token_ids or ()), *[client.checkpoint.end_of_turn] * (each.finish_reason == "stop")]
                 for each in (best, worst)
             )
             pairs.append({"prompt_ids": best.prompt_token_ids or [], "chosen_ids": chosen, "rejected_ids": rejected})
     return pairs
 
 
-def _turns(problems: Sequence[Problem], speaker: Speaker) -> list[Turn]:
-    samples = range(speaker.asking.samples)
+def _turns(problems: Sequence[Problem], client: CachedChatClient) -> list[Turn]:
+    samples = range(client.generation.samples)
     return [
-        plain_turn(speaker.asking, problem, sample, not problem.answer) for problem in problems for sample in samples
+        plain_turn(client.generation, problem, sample, not problem.answer) for problem in problems for sample in samples
     ]
 
 
-def _scored(turns: Sequence[Turn], speaker: Speaker, scorer: Scorer, only_finished: bool) -> dict[str, _Scored]:
+def _scored(turns: Sequence[Turn], client: CachedChatClient, scorer: Scorer, only_finished: bool) -> dict[str, _Scored]:
     drawn = [
         (turn, reply)
-        for turn, reply in zip(turns, speaker.ask(turns), strict=True)
+        for turn, reply in zip(turns, client.ask(turns), strict=True)
         if ((final_text(reply) or "").strip() if only_finished else reply.response_token_ids)
     ]
     rewards = scorer([turn.problem for turn, _ in drawn], [reply for _, reply in drawn])
@@ -92,7 +98,11 @@ def _scored(turns: Sequence[Turn], speaker: Speaker, scorer: Scorer, only_finish
 
 
 def adaptive_examples(
-    problems: Sequence[Problem], unthinking: Speaker, thinking: Speaker, templates: Templates, grader: str
+    problems: Sequence[Problem],
+    unthinking: CachedChatClient,
+    thinking: CachedChatClient,
+    templates: Templates,
+    grader: str,
 ) -> list[Example]:
     """A simple problem gets one of its right replies. A hard one gets the set's solution, or else a right sample."""
     turns = [unthinking.plain(problem, sample) for problem in problems for sample in range(_LABEL_SAMPLES)]

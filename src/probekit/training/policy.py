@@ -10,10 +10,10 @@ from peft.tuners.lora import LoraLayer
 
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
+from probekit.generation.chat import Turn, turn_request
 from probekit.generation.interface import Completion
 from probekit.generation.local import LocalGenerator
-from probekit.generation.requests import Asking, to_trace
-from probekit.generation.speaker import Turn, turn_request
+from probekit.generation.requests import GenerationConfig, to_trace
 from probekit.models.model import Model
 
 
@@ -30,8 +30,8 @@ class Rollout:
 
 
 class Policy:
-    def __init__(self, model: Model, asking: Asking) -> None:
-        self.model, self.asking, self.step = model, asking, 0
+    def __init__(self, model: Model, generation: GenerationConfig) -> None:
+        self.model, self.generation, self.step = model, generation, 0
 
     @torch.no_grad()
     def follow(self, trained: Any, step: int) -> None:
@@ -48,12 +48,12 @@ class Policy:
             weight.copy_(getattr(module, leaf).float() + added)
 
     def random(self, problem: Problem) -> np.random.Generator:
-        return np.random.default_rng([self.asking.seed, self.step, *problem.problem_id.encode()])
+        return np.random.default_rng([self.generation.seed, self.step, *problem.problem_id.encode()])
 
     def draw(self, turns: Sequence[Turn], openings: Sequence[Sequence[int]] = ()) -> list[Rollout]:
         """Turns of one problem and role form a group. A response begins with its turn's opening, if given."""
         model, checkpoint = self.model, self.model.checkpoint
-        asked = [turn_request(checkpoint, self.asking, replace(t, role=f"{t.role} {self.step}")) for t in turns]
+        asked = [turn_request(checkpoint, self.generation, replace(t, role=f"{t.role} {self.step}")) for t in turns]
         requests = {
             index: replace(request, opening=tuple(openings[index]) if openings else ())
             for index, (_, request) in enumerate(asked)
@@ -61,7 +61,7 @@ class Policy:
         }
         fitting, drawn = list(requests.values()), list[Completion]()
         for start in range(0, len(fitting), model.batch_rows):
-            drawn += LocalGenerator(model).generate(fitting[start : start + model.batch_rows], self.asking.sampling)
+            drawn += LocalGenerator(model).generate(fitting[start : start + model.batch_rows], self.generation.sampling)
         completions, rollouts = dict(zip(requests, drawn, strict=True)), []
         for index, (turn, (prompt, request)) in enumerate(zip(turns, asked, strict=True)):
             completion = completions.get(index, Completion([], "length"))
@@ -72,7 +72,7 @@ class Policy:
 
 
 @dataclass(frozen=True)
-class Game:
+class RolloutFn:
     """How a GRPO stage gets its rewarded rollouts."""
 
     play: Callable[[Policy, Sequence[Problem]], list[Rollout]]

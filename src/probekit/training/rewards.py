@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from probekit.data.thinking import CLOSE, OPEN
-from probekit.monitoring.voting import group_answers
+from probekit.solving.voting import group_answers
 from probekit.training.formats import read_directive
 
 DIFFICULTY_WEIGHT = 0.2
@@ -17,7 +17,7 @@ _DIRECTIVE_FORMAT, _LEAK, _THINKING_FORMAT = 0.5, -1.0, 0.1
 _EPSILON = 1e-4  # as in TRL
 
 
-def advantages(rewards: Sequence[float], groups: Sequence[Hashable]) -> list[float]:
+def group_advantages(rewards: Sequence[float], groups: Sequence[Hashable]) -> list[float]:
     """Each reward's distance from its group's mean, in the group's standard deviations (3, 28)."""
     members = defaultdict(list)
     for reward, group in zip(rewards, groups, strict=True):

@@ -8,20 +8,20 @@ from typing import Any
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
-from probekit.data.verdicts import Labels, read_tagged
-from probekit.errors import ProbekitError
-from probekit.generation.speaker import Speaker, Turn, final_text
+from probekit.data.verdicts import LabelParser, read_tagged
+from probekit.generation.chat import CachedChatClient, Turn, final_text
 from probekit.models.checkpoints import Checkpoint, Source
 from probekit.models.devices import choose_device, choose_dtype
 from probekit.models.text import encode
-from probekit.reasoning.trial import is_right
+from probekit.solving.loop_comparison import is_right
 from probekit.training.rewards import combined_reward
 
-_DIGITS = Labels("score", {digit: digit for digit in "12345"})
+_DIGITS = LabelParser("score", {digit: digit for digit in "12345"})
 
 
 class RewardModel:
@@ -61,7 +61,7 @@ class Scorer:
 
     templates: Templates
     grader: str
-    judge: Speaker | None = None
+    judge: CachedChatClient | None = None
     reward_model: RewardModel | None = None
     fine_weight: float = 0.0
 

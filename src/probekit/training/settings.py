@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
-class Optimising:
+class OptimizerConfig:
     learning_rate: float
     step_problems: int  # problems or examples in one optimiser step, over all processes
     epochs: float = 1
@@ -14,27 +14,27 @@ class Optimising:
 
 
 @dataclass(frozen=True)
-class Defaults:
+class RecipeSettings:
     samples: int
     max_new_tokens: int
     top_p: float = 1.0
-    supervised: Optimising | None = None
-    reinforced: Optimising | None = None  # GRPO or DPO
+    supervised: OptimizerConfig | None = None
+    reinforced: OptimizerConfig | None = None  # GRPO or DPO
 
 
-_SFT = Optimising(1e-5, 32)
-_GRPO = Defaults(16, 16384, reinforced=Optimising(1e-6, 8, max_steps=1000, kl=0.001))
-_PAM_SFT = Optimising(1e-5, 64, epochs=3, cosine=True)
-_PAM_GRPO = Optimising(2e-6, 128, kl=0.01)
+_SFT = OptimizerConfig(1e-5, 32)
+_GRPO = RecipeSettings(16, 16384, reinforced=OptimizerConfig(1e-6, 8, max_steps=1000, kl=0.001))
+_PAM_SFT = OptimizerConfig(1e-5, 64, epochs=3, cosine=True)
+_PAM_GRPO = OptimizerConfig(2e-6, 128, kl=0.01)
 
 DEFAULTS = {
-    "sft": Defaults(1, 8192, supervised=_SFT),
+    "sft": RecipeSettings(1, 8192, supervised=_SFT),
     "grpo": _GRPO,
     "fork-grpo": _GRPO,
-    "meta-star": Defaults(8, 8192, supervised=_SFT),
-    "mersl": Defaults(8, 2048, supervised=_SFT, reinforced=Optimising(1e-6, 128, kl=0.001)),
-    "pam-sft": Defaults(8, 8192, 0.95, supervised=_PAM_SFT),
-    "pam-dpo": Defaults(8, 8192, 0.95, reinforced=replace(_PAM_SFT, learning_rate=9e-6, epochs=1, kl=0.1)),
-    "pam-grpo": Defaults(8, 3092, 0.95, reinforced=_PAM_GRPO),
-    "adaptive": Defaults(8, 24576, 0.95, supervised=_PAM_SFT, reinforced=_PAM_GRPO),
+    "meta-star": RecipeSettings(8, 8192, supervised=_SFT),
+    "mersl": RecipeSettings(8, 2048, supervised=_SFT, reinforced=OptimizerConfig(1e-6, 128, kl=0.001)),
+    "pam-sft": RecipeSettings(8, 8192, 0.95, supervised=_PAM_SFT),
+    "pam-dpo": RecipeSettings(8, 8192, 0.95, reinforced=replace(_PAM_SFT, learning_rate=9e-6, epochs=1, kl=0.1)),
+    "pam-grpo": RecipeSettings(8, 3092, 0.95, reinforced=_PAM_GRPO),
+    "adaptive": RecipeSettings(8, 24576, 0.95, supervised=_PAM_SFT, reinforced=_PAM_GRPO),
 }

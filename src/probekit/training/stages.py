@@ -17,20 +17,21 @@ from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback, TrainerState
 
-from probekit.console import progress, say
-from probekit.data.problems import Problem, digest
-from probekit.errors import ProbekitError
-from probekit.files import read_json, write_json
-from probekit.results import FORMAT_VERSION, write_records
-from probekit.training.policy import Game, Policy
-from probekit.training.settings import Optimising
-from probekit.training.trainers import GameTrainer, PreferenceTrainer, SupervisedTrainer
+from probekit.core.console import progress, say
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.core.files import read_json, write_json
+from probekit.core.results import FORMAT_VERSION, write_records
+from probekit.data.problems import Problem
+from probekit.training.policy import Policy, RolloutFn
+from probekit.training.settings import OptimizerConfig
+from probekit.training.trainers import PreferenceTrainer, RolloutTrainer, SupervisedTrainer
 
 Row = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
-class Start:
+class StartingModel:
     """The model that a stage begins from. `lineage` changes whenever its weights do."""
 
     name: str
@@ -39,7 +40,7 @@ class Start:
 
 
 @dataclass(frozen=True)
-class Tuning:
+class TrainerConfig:
     device: torch.device
     dtype: torch.dtype  # of the computation
     lora_rank: int | None
@@ -49,59 +50,68 @@ class Tuning:
 
 
 class Stage:
-    def __init__(self, folder: Path, start: Start, tokenizer: Any, optimising: Optimising, tuning: Tuning) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        start: StartingModel,
+        tokenizer: Any,
+        optimizer: OptimizerConfig,
+        trainer_config: TrainerConfig,
+    ) -> None:
         self._folder, self._start, self._tokenizer = folder, start, tokenizer
-        self._optimising, self._tuning, self._processes = optimising, tuning, PartialState()
+        self._optimizer, self._trainer_config, self._processes = optimizer, trainer_config, PartialState()
 
     def supervise(self, rows: Sequence[Row]) -> dict[str, Any]:
         config = trl.SFTConfig(**self._settings(len(rows)), max_length=None, completion_only_loss=True)
         return self._run(SupervisedTrainer, config, rows, rows)
 
     def prefer(self, rows: Sequence[Row]) -> dict[str, Any]:
-        config = trl.DPOConfig(**self._settings(len(rows)), max_length=None, beta=self._optimising.kl)
+        config = trl.DPOConfig(**self._settings(len(rows)), max_length=None, beta=self._optimizer.kl)
         return self._run(PreferenceTrainer, config, rows, rows)
 
-    def reinforce(self, problems: Sequence[Problem], game: Game, policy: Policy) -> dict[str, Any]:
+    def reinforce(self, problems: Sequence[Problem], rollout_fn: RolloutFn, policy: Policy) -> dict[str, Any]:
         config = trl.GRPOConfig(
-            **self._settings(len(problems), game.most, game.turns),
-            num_generations=game.most,
-            temperature=policy.asking.sampling.temperature,
-            beta=self._optimising.kl,
+            **self._settings(len(problems), rollout_fn.most, rollout_fn.turns),
+            num_generations=rollout_fn.most,
+            temperature=policy.generation.sampling.temperature,
+            beta=self._optimizer.kl,
             loss_type="grpo",
             use_bias_correction_kl=False,
             disable_dropout=True,
         )
-        trainer = partial(GameTrainer, game, policy, problems, self._each(len(problems)))
+        trainer = partial(RolloutTrainer, rollout_fn, policy, problems, self._each(len(problems)))
         return self._run(trainer, config, [{"prompt": ""}], [problem.problem_id for problem in problems])
 
     def _each(self, count: int) -> int:
         """The problems or examples that one process takes in a step."""
         if count < (processes := self._processes.num_processes):
             raise ProbekitError(f"{count} example(s) cannot be shared among {processes} processes. Use fewer.")
-        return max(1, min(self._optimising.step_problems, count) // processes)
+        return max(1, min(self._optimizer.step_problems, count) // processes)
 
     def _settings(self, count: int, rows_each: int = 1, turns: int = 1) -> dict[str, Any]:
-        optimising, tuning, rows = self._optimising, self._tuning, self._each(count) * rows_each
+        optimizer, trainer_config, rows = self._optimizer, self._trainer_config, self._each(count) * rows_each
         in_epoch = math.ceil(count / (self._each(count) * self._processes.num_processes))
-        steps = optimising.max_steps or turns * math.ceil(optimising.epochs * in_epoch)
-        micro = max(size for size in range(1, tuning.micro_batch + 1) if rows % size == 0)
-        weights = tuning.dtype if tuning.lora_rank else torch.float32  # bfloat16 would round small updates away
+        steps = optimizer.max_steps or turns * math.ceil(optimizer.epochs * in_epoch)
+        micro = max(size for size in range(1, trainer_config.micro_batch + 1) if rows % size == 0)
+        weights = (
+            trainer_config.dtype if trainer_config.lora_rank else torch.float32
+        )  # bfloat16 would round small updates away
         loading = {"dtype": weights, "device_map": None, "use_safetensors": True, "use_kernels": False}
         return {
             "output_dir": str(self._folder / "checkpoints"),
             "model_init_kwargs": loading | ({"revision": self._start.revision} if self._start.revision else {}),
             "per_device_train_batch_size": micro,
             "gradient_accumulation_steps": rows // micro,
-            "learning_rate": optimising.learning_rate,
+            "learning_rate": optimizer.learning_rate,
             "max_steps": steps,
-            "lr_scheduler_type": "cosine" if optimising.cosine else "constant",
-            "warmup_steps": steps // 10 * optimising.cosine,
-            "weight_decay": 0.05 * optimising.cosine,
-            "use_cpu": tuning.device.type == "cpu",
-            "bf16": tuning.dtype == torch.bfloat16,
-            "activation_checkpointing": tuning.device.type != "cpu",
-            "seed": tuning.seed,
-            "save_steps": tuning.save_every,
+            "lr_scheduler_type": "cosine" if optimizer.cosine else "constant",
+            "warmup_steps": steps // 10 * optimizer.cosine,
+            "weight_decay": 0.05 * optimizer.cosine,
+            "use_cpu": trainer_config.device.type == "cpu",
+            "bf16": trainer_config.dtype == torch.bfloat16,
+            "activation_checkpointing": trainer_config.device.type != "cpu",
+            "seed": trainer_config.seed,
+            "save_steps": trainer_config.save_every,
             "save_total_limit": 1,
             "logging_steps": 1,
             "report_to": "none",
@@ -111,8 +121,8 @@ class Stage:
         }
 
     def _arguments(self, config: Any, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        rank = self._tuning.lora_rank
-        torch.manual_seed(self._tuning.seed)  # of the adapter
+        rank = self._trainer_config.lora_rank
+        torch.manual_seed(self._trainer_config.seed)  # of the adapter
         config._n_gpu = min(config.n_gpu, 1)  # or one process would copy the model to every GPU at each step
         lora = rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
         return {
@@ -163,7 +173,7 @@ class Stage:
 
     def _finish(self, trainer: Any, record: dict[str, Any]) -> None:
         network = trainer.accelerator.unwrap_model(trainer.model).cpu().float()  # bfloat16 would round updates away
-        network = network.merge_and_unload() if self._tuning.lora_rank else network
+        network = network.merge_and_unload() if self._trainer_config.lora_rank else network
         network.config.use_cache = True
         shutil.rmtree(self._folder / "model", ignore_errors=True)
         network.save_pretrained(self._folder / "model")

@@ -16,10 +16,10 @@ from torch import Tensor
 from torch.utils.data import DataLoader
 from trl.trainer.utils import pad
 
+from probekit.core.files import read_json
 from probekit.data.problems import Problem
-from probekit.files import read_json
-from probekit.training.policy import Game, Policy, Rollout
-from probekit.training.rewards import advantages
+from probekit.training.policy import Policy, Rollout, RolloutFn
+from probekit.training.rewards import group_advantages
 
 _TENSORS, _REST = "optimizer.safetensors", "optimizer.json"
 
@@ -85,13 +85,15 @@ def batch_at(step: int, count: int, size: int, seed: int) -> list[int]:
     return order.take(range(place * size, (place + 1) * size), mode="wrap").tolist()
 
 
-class GameTrainer(_Unpickled, trl.GRPOTrainer):
+class RolloutTrainer(_Unpickled, trl.GRPOTrainer):
     """GRPO on groups of any size and number. A step's problems follow from its number, so TRL's rows are blanks."""
 
-    def __init__(self, game: Game, policy: Policy, problems: Sequence[Problem], each: int, **options: Any) -> None:
+    def __init__(
+        self, rollout_fn: RolloutFn, policy: Policy, problems: Sequence[Problem], each: int, **options: Any
+    ) -> None:
         """Every process takes `each` problems in a step."""
         super().__init__(reward_funcs=lambda **_: [], **options)  # TRL asks for one, and never gets to call it
-        self._game, self._policy, self._problems, self._each = game, policy, problems, each
+        self._rollout_fn, self._policy, self._problems, self._each = rollout_fn, policy, problems, each
 
     def get_train_dataloader(self) -> Any:
         blanks: Any = range(self.args.max_steps * self.args.gradient_accumulation_steps)
@@ -100,18 +102,20 @@ class GameTrainer(_Unpickled, trl.GRPOTrainer):
     def _generate_and_score_completions(self, inputs: object) -> dict[str, Any]:
         step, share = self.state.global_step, self._each
         self._policy.follow(self.accelerator.unwrap_model(self.model), step)
-        places = batch_at(step // self._game.turns, len(self._problems), share * self.args.world_size, self.args.seed)
+        places = batch_at(
+            step // self._rollout_fn.turns, len(self._problems), share * self.args.world_size, self.args.seed
+        )
         problems = [self._problems[place] for place in places[self.args.process_index * share :][:share]]
-        rollouts = self._game.play(self._policy, problems)
+        rollouts = self._rollout_fn.play(self._policy, problems)
         kept = [each for each in rollouts if each.reward is not None and each.completion_ids]
-        gains = advantages([each.reward or 0.0 for each in kept], [each.group for each in kept])
-        self._record(rollouts, gains)
-        batch = self._batch(kept, gains)
+        advantages = group_advantages([each.reward or 0.0 for each in kept], [each.group for each in kept])
+        self._record(rollouts, advantages)
+        batch = self._batch(kept, advantages)
         if self.beta:
             batch["ref_per_token_logps"] = self._reference(batch)
         return batch
 
-    def _batch(self, rollouts: list[Rollout], gains: list[float]) -> dict[str, Any]:
+    def _batch(self, rollouts: list[Rollout], advantages: list[float]) -> dict[str, Any]:
         """TRL cuts it into equal parts, so it is filled up with rows that no loss covers."""
         parts, device = self.args.gradient_accumulation_steps, self.accelerator.device
         filling = -len(rollouts) % parts if rollouts else parts
@@ -130,7 +134,7 @@ class GameTrainer(_Unpickled, trl.GRPOTrainer):
             "prompt_mask": padded([[1] * len(each) for each in prompts] + [[1]] * filling, 0, "left"),
             "completion_ids": padded(completions + [[blank]] * filling, blank, "right"),
             "completion_mask": mask,
-            "advantages": torch.tensor(gains + [0.0] * filling, device=device),
+            "advantages": torch.tensor(advantages + [0.0] * filling, device=device),
             "num_items_in_batch": mask.sum(),
         }
 
@@ -150,7 +154,7 @@ class GameTrainer(_Unpickled, trl.GRPOTrainer):
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         return super()._compute_loss(model, inputs) * self._scale
 
-    def _record(self, rollouts: list[Rollout], gains: list[float]) -> None:
+    def _record(self, rollouts: list[Rollout], advantages: list[float]) -> None:
         values = defaultdict(list)
         for each in rollouts:
             values["unscored"].append(float(each.reward is None))
@@ -161,7 +165,7 @@ class GameTrainer(_Unpickled, trl.GRPOTrainer):
             if each.reward is not None:
                 values["reward"].append(each.reward)
                 values[f"reward/{each.role}"].append(each.reward)
-        values["informative"] = [float(gain != 0) for gain in gains]
+        values["informative"] = [float(advantage != 0) for advantage in advantages]
         everyones = gather_object([dict(values)])
         for name in sorted({name for own in everyones for name in own}):
             if pooled := [value for own in everyones for value in own.get(name, ())]:

@@ -4,10 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from probekit.commands.schema import ModelName, Options, option
-from probekit.data.prompts import PLACEHOLDER
-from probekit.data.shards import Shard
-from probekit.errors import ProbekitError
-from probekit.vocabulary import (
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import (
     DEFAULT_POOLS,
     DEFAULT_SIGNALS,
     SEQUENCE_POOLS,
@@ -15,6 +13,8 @@ from probekit.vocabulary import (
     THINKING_MODES,
     VECTOR_POOLS,
 )
+from probekit.data.prompts import PLACEHOLDER
+from probekit.data.shards import Shard
 
 SET = "a file (JSONL, JSON, CSV, TSV, Parquet), a Hub data set, or a name such as gsm8k:train or builtin"
 PROBE = "a trained probe, such as DIR/probe"

@@ -17,13 +17,8 @@ from probekit.commands.options.groups import (
     require_share,
 )
 from probekit.commands.schema import option
-from probekit.errors import ProbekitError
-from probekit.vocabulary import (
-    ABLATIONS,
-    LOOP,
-    PROBE_STRATEGIES,
-    STRATEGIES,
-)
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import ABLATIONS, LOOP, PROBE_STRATEGIES, STRATEGIES
 
 _AS_TRAINED = "; by default as in the probe's traces, or"
 _FOR_OWN_SAMPLING = (

@@ -5,8 +5,8 @@ from pathlib import Path
 
 from probekit.commands.options.groups import SET, WithDrawing, WithGrader, WithLoop, WithPatterns
 from probekit.commands.schema import Options, option
-from probekit.errors import ProbekitError
-from probekit.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,10 +15,8 @@ from probekit.commands.options.groups import (
     WithTraces,
 )
 from probekit.commands.schema import Address, Options, option
-from probekit.errors import ProbekitError
-from probekit.vocabulary import (
-    VECTOR_POOLS,
-)
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import VECTOR_POOLS
 
 
 @dataclass(frozen=True, kw_only=True)

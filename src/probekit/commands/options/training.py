@@ -6,8 +6,8 @@ from pathlib import Path
 from probekit.commands.options.groups import SET, ModelOptions, WithGrader, WithSet, require_share
 from probekit.commands.options.papers import WithJudge, WithRatings
 from probekit.commands.schema import Options, flag, option
-from probekit.errors import ProbekitError
-from probekit.vocabulary import FORK_SIGNALS, RECIPES
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import FORK_SIGNALS, RECIPES
 
 _PAPERS = "; by default the paper's"
 _PAM = ("pam-sft", "pam-dpo", "pam-grpo")

@@ -1,0 +1,1 @@
+"""What every package shares: errors, messages, files, options and the job lifecycle. Nothing here is slow to import."""

@@ -1,0 +1,47 @@
+"""Does the model's confidence move with its correctness? Paper 1, §4.2 and A.3."""
+
+import numpy as np
+
+from probekit.analysis.confidence import SEGMENTS, classify, fill_thresholds, misaligned, segment, summarise
+from probekit.evals.context import EvalContext, EvalResult, with_references
+from probekit.generation.client import Refused
+
+
+def confidence(context: EvalContext, result: EvalResult) -> None:
+    assert context.watched
+    turns = [
+        context.watched.plain(problem, sample)
+        for problem in with_references(context, result)
+        for sample in context.samples
+    ]
+    try:
+        replies = context.watched.ask(turns)
+    except Refused as refusal:
+        result.reason = f"Nothing could be scored, since the server streams no probabilities for token ids. {refusal}"
+        return
+    usable, values = [], []
+    for turn, reply in zip(turns, replies, strict=True):
+        record = result.record("solution", reply, **result.answer("solution", turn.problem, reply, context.grader))
+        means = segment(np.array(reply.extra.get("confidences", ()), dtype=float), context.window)
+        record |= {name: None if np.isnan(value) else value for name, value in zip(SEGMENTS, means, strict=True)}
+        if record["correct"] is not None and not np.isnan(means).any():
+            usable.append(record)
+            values.append(means)
+    if unmeasured := sum(record["end"] is None or record["mean"] is None for record in result.records):
+        result.notes.append(f"{unmeasured} solution(s) are under three tokens, or lack the top 20 log-probabilities.")
+    if usable:
+        table, labels = np.array(values), np.array([record["correct"] for record in usable])
+        thresholds = fill_thresholds(table[:, 1:], context.thresholds)
+        patterns = classify(table[:, 1:], thresholds)
+        for record, pattern, astray in zip(usable, patterns, misaligned(patterns, labels), strict=True):
+            record |= {"pattern": str(pattern), "misaligned": bool(astray)}
+        problems = np.array([record["problem_id"] for record in usable])
+        summary = summarise(context.subject.name, labels, problems, table, thresholds, context.seed)
+        result.details["confidence"] = {"window": context.window, "thresholds": vars(thresholds), "sets": [summary]}
+    result.share("misalignment_rate", "Misalignment rate", usable, "misaligned")
+    result.share("accuracy", "Accuracy", result.records)
+    for outcome, right in (("right", True), ("wrong", False)):
+        own = [record for record in usable if record["correct"] == right]
+        result.share(f"misaligned_{outcome}", f"Misalignment rate, {outcome} answers", own, "misaligned")
+        result.mean(f"confidence_{outcome}", f"Mean confidence, {outcome} answers", own, "mean")
+    result.headline.append("misalignment_rate")

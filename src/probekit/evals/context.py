@@ -1,0 +1,152 @@
+"""What every test is given, and the sheet on which it leaves its records and figures."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from probekit.analysis.confidence import Thresholds
+from probekit.data.problems import Problem
+from probekit.data.prompts import Templates
+from probekit.data.ratings import Ratings
+from probekit.data.traces import Trace
+from probekit.data.verdicts import LabelParser
+from probekit.generation.chat import TOO_LONG, CachedChatClient, Turn, final_text, tokens_of
+from probekit.grading.grader import read_answer
+from probekit.models.model import Model
+from probekit.solving.loop import LoopConfig
+from probekit.solving.loop_comparison import is_right
+from probekit.stats import shares
+
+Record = dict[str, Any]
+_EXAMPLES, _EXAMPLE_LENGTH = 3, 300
+
+
+@dataclass(frozen=True)
+class EvalContext:
+    problems: Sequence[Problem]
+    subject: CachedChatClient
+    templates: Templates
+    judge: CachedChatClient | None = None
+    watched: CachedChatClient | None = None  # the subject again, with the confidence of each token
+    model: Model | None = None  # the subject's weights, unless it is on a server
+    ratings: Ratings = Ratings(None, None, {})
+    grader: str = "auto"
+    own_solutions: bool = False  # in place of the set's
+    judge_rewrites: bool = False  # in place of our rules
+    loop: LoopConfig | None = None
+    rival_column: str | None = None
+    window: int | None = None
+    thresholds: Thresholds = Thresholds()
+
+    @property
+    def seed(self) -> int:
+        return self.subject.generation.seed
+
+    @property
+    def samples(self) -> range:
+        return range(self.subject.generation.samples)
+
+    def turns(self, problem: Problem, role: str, template: str, **values: str) -> list[Turn]:
+        """One for each sample. `values` may replace the question."""
+        message = self.templates(template, **{"question": problem.question} | values)
+        return [Turn(problem, role, message, sample) for sample in self.samples]
+
+
+@dataclass
+class EvalResult:
+    seed: int
+    records: list[Record] = field(default_factory=list)
+    figures: dict[str, shares.Figure] = field(default_factory=dict)
+    replies: dict[str, dict[str, Any]] = field(default_factory=dict)  # by kind: how many there were, and were parsed
+    notes: list[str] = field(default_factory=list)
+    details: dict[str, Any] = field(default_factory=dict)
+    headline: list[str] = field(default_factory=list)
+    reason: str | None = None  # why the test could not be taken
+
+    def count(self, kind: str, reply: Trace, parsed: bool) -> None:
+        tally = self.replies.setdefault(kind, {"replies": 0, "parsed": 0, "cut_off": 0, "too_long": 0, "examples": []})
+        tally["replies"] += 1
+        tally["parsed"] += parsed
+        tally["cut_off"] += reply.cut_off
+        tally["too_long"] += TOO_LONG in reply.extra.get("warnings", ())
+        if not parsed and len(tally["examples"]) < _EXAMPLES:
+            tally["examples"].append(reply.response[-_EXAMPLE_LENGTH:])
+
+    def label(self, kind: str, reply: Trace, words: LabelParser) -> str | None:
+        label = words.read(final_text(reply))
+        self.count(kind, reply, label is not None)
+        return label
+
+    def answer(self, kind: str, problem: Problem, reply: Trace, grader: str) -> Record:
+        """The fields of a solution's record."""
+        answer = read_answer(reply, grader)
+        self.count(kind, reply, answer is not None)
+        return {"prediction": answer, "answer": problem.answer, "correct": is_right(problem, reply, grader)}
+
+    def record(self, kind: str, reply: Trace, **fields: Any) -> Record:
+        own = {"kind": kind, "problem_id": reply.problem_id, "sample": reply.extra["sample"], "reply": reply.id}
+        self.records.append(own | {"tokens": tokens_of(reply), "cut_off": reply.cut_off} | fields)
+        return self.records[-1]
+
+    def of_kind(self, kind: str) -> list[Record]:
+        return [record for record in self.records if record["kind"] == kind]
+
+    def share(self, name: str, label: str, records: Iterable[Record], key: str = "correct") -> None:
+        self.figures[name] = shares.share(label, _scores(records, key))
+
+    def mean(self, name: str, label: str, records: Iterable[Record], key: str) -> None:
+        self.figures[name] = shares.mean(label, _scores(records, key), self.seed)
+
+    def difference(
+        self, name: str, label: str, records: Iterable[Record], others: Iterable[Record], key: str = "correct"
+    ) -> None:
+        self.figures[name] = shares.difference(label, _scores(records, key), _scores(others, key), self.seed)
+
+    def left_out(self, count: int, why: str) -> None:
+        if count:
+            self.notes.append(f"{count} problem(s) are left out: {why}.")
+
+    def results(self) -> dict[str, Any]:
+        if undecided := sum(bool(each.get("answer")) and each["correct"] is None for each in self.records):
+            self.notes.append(f"{undecided} answer(s) could not be compared with their reference, and are left out.")
+        scored = any(self.figures[name]["value"] is not None for name in self.headline)
+        answers = [record["prediction"] for record in self.records if "prediction" in record]
+        if not self.records:
+            reason = "Nothing could be scored, since no problem suits this test."
+        elif not scored or (answers and not any(answers)):
+            reason = "Nothing could be scored, since no reply could be parsed."
+        else:
+            reason = None
+            if not any(tally["parsed"] for tally in self.replies.values()):
+                self.notes.append("No reply could be parsed, so no figure here is of what the model says.")
+        kept = {name: getattr(self, name) for name in ("headline", "figures", "replies", "notes")}
+        return {"reason": self.reason or reason, "items": len(self.records), **kept, **self.details}
+
+
+def _scores(records: Iterable[Record], key: str) -> shares.Scores:
+    return [(record["problem_id"], record[key]) for record in records]
+
+
+def with_references(context: EvalContext, result: EvalResult) -> list[Problem]:
+    problems = [problem for problem in context.problems if problem.answer]
+    result.left_out(len(context.problems) - len(problems), "they have no reference answer")
+    return problems
+
+
+def worked_solutions(context: EvalContext, result: EvalResult, only_right: bool) -> list[tuple[Problem, str]]:
+    """The set's own, which are the same for every model; or else the first of the model's that will do."""
+    if not context.own_solutions and any(problem.solution for problem in context.problems):
+        result.details["solutions"] = "reference"
+        found = [(problem, problem.solution) for problem in context.problems if problem.solution]
+        result.left_out(len(context.problems) - len(found), "the set has no worked solution for them")
+        return found
+    result.details["solutions"] = "own"
+    result.notes.append("The solutions are the model's own, so another model gets other items.")
+    turns = [context.subject.plain(problem, sample) for problem in context.problems for sample in context.samples]
+    own: dict[str, tuple[Problem, str]] = {}
+    for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
+        if not only_right or is_right(turn.problem, reply, context.grader):
+            text = f"{reply.reasoning or ''}\n\n{reply.response}".replace("<think>", "").replace("</think>", "")
+            own.setdefault(turn.problem.problem_id, (turn.problem, text.strip()))
+    result.left_out(len(context.problems) - len(own), "the model never solved them")
+    return list(own.values())

@@ -1,0 +1,140 @@
+"""Does the model recover from a mistake that was planted in its way? Paper 1, §4.4, A.5 and table 2."""
+
+from collections import Counter
+from dataclasses import replace
+from string import ascii_uppercase
+
+from probekit.core.digests import digest
+from probekit.data.problems import Problem
+from probekit.data.traces import Trace
+from probekit.data.verdicts import LabelParser, read_tagged
+from probekit.evals.context import EvalContext, EvalResult, Record, with_references, worked_solutions
+from probekit.evals.traps import KINDS, Trap, open_steps, plant_trap
+from probekit.generation.chat import Turn, final_text
+from probekit.solving.loop import LoopConfig, run_loop
+
+YES_OR_NO = LabelParser("recovered", {"yes": "yes", "no": "no"})
+_Traps = dict[str, tuple[Problem, Trap]]
+
+
+def flexibility(context: EvalContext, result: EvalResult) -> None:
+    solutions = worked_solutions(replace(context, problems=with_references(context, result)), result, only_right=True)
+    traps = _rewritten(context, result, solutions) if context.judge_rewrites else _by_rule(context, solutions)
+    result.left_out(
+        len(solutions) - len(traps), "no step before the answer could be corrupted; --rewrite judge suits prose"
+    )
+    turns = [
+        turn
+        for kind in ("corrupted", "control")
+        for problem, trap in traps.values()
+        for turn in context.turns(problem, kind, "continue", steps=_begun(trap, kind))
+    ]
+    trapped = []
+    for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
+        trap = traps[reply.problem_id][1]
+        answer = result.answer(f"{turn.role} solution", turn.problem, reply, context.grader)
+        record = result.record(turn.role, reply, trap=trap.kind, steps=_begun(trap, turn.role), **answer)
+        if turn.role == "corrupted":
+            trapped.append((record, reply))
+    if context.loop:
+        trapped += _through_loop(context, result, context.loop, traps)
+    _judge(context, result, traps, trapped)
+    _add_figures(context, result)
+
+
+def _begun(trap: Trap, kind: str) -> str:
+    return trap.before + (trap.step if kind == "control" else trap.corrupted)
+
+
+def _by_rule(context: EvalContext, solutions: list[tuple[Problem, str]]) -> _Traps:
+    traps, used = {}, Counter[str]()
+    for problem, solution in solutions:
+        answer = dict(zip(ascii_uppercase, problem.choices, strict=False)).get(problem.answer or "", problem.answer)
+        if trap := plant_trap(solution, answer or "", used, digest(context.seed, problem.problem_id)):
+            traps[problem.problem_id] = problem, trap
+            used[trap.kind] += 1
+    return traps
+
+
+def _rewritten(context: EvalContext, result: EvalResult, solutions: list[tuple[Problem, str]]) -> _Traps:
+    assert context.judge
+    drafts, turns, traps = list[Trap](), [], {}
+    for problem, solution in solutions:
+        if steps := list(open_steps(solution)):
+            trap = Trap(KINDS[len(drafts) % len(KINDS)], *steps[len(steps) // 2], "")
+            drafts.append(trap)
+            values = {"steps": trap.before or "(none)", "step": trap.step, "kind": trap.kind}
+            turns += context.turns(problem, "rewrite", "flexibility_rewrite", **values)[:1]
+    for trap, turn, reply in zip(drafts, turns, context.judge.ask(turns), strict=True):
+        step = read_tagged(final_text(reply), "step")
+        changed = step is not None and step.split() != trap.step.split()
+        result.count("judge's rewrite", reply, changed)
+        if step and changed:
+            traps[reply.problem_id] = turn.problem, replace(trap, corrupted=step)
+    result.notes.append(f"{context.judge.name} planted the mistakes, so their kinds are model-labelled.")
+    return traps
+
+
+def _through_loop(
+    context: EvalContext, result: EvalResult, rules: LoopConfig, traps: _Traps
+) -> list[tuple[Record, Trace]]:
+    begun = [(problem, trap, sample) for problem, trap in traps.values() for sample in context.samples]
+    attempts = context.subject.converse([run_loop(p, rules, sample, _begun(t, "corrupted")) for p, t, sample in begun])
+    found = []
+    for (problem, trap, _), attempt in zip(begun, attempts, strict=True):
+        assert attempt.latest
+        reply = attempt.solution or attempt.latest
+        answer = result.answer("loop's solution", problem, reply, context.grader)
+        answer |= {} if attempt.solution else {"prediction": None, "correct": False}
+        attempt_fields = {
+            "trap": trap.kind,
+            "outcome": attempt.outcome,
+            "tokens": attempt.tokens,
+            "course": attempt.steps,
+        }
+        found.append((result.record("loop", reply, **attempt_fields, **answer), reply))
+    outcomes = Counter(attempt.outcome for attempt in attempts).most_common()
+    result.notes.append(f"The loop's outcomes: {', '.join(f'{count} {name}' for name, count in outcomes) or 'none'}.")
+    return found
+
+
+def _judge(context: EvalContext, result: EvalResult, traps: _Traps, trapped: list[tuple[Record, Trace]]) -> None:
+    """Wrong answers are judged too, so that leaving out the unparsed verdicts does not favour them."""
+    for record, _ in trapped:
+        record["recovered"] = record["correct"]
+    if not context.judge:
+        result.notes.append("With no judge, recovering means reaching the right answer.")
+        return
+    turns = []
+    for record, reply in trapped:
+        problem, trap = traps[reply.problem_id]
+        values = {"step": trap.step, "kind": trap.kind, "corrupted": trap.corrupted}
+        text = reply.reply or reply.response
+        message = context.templates("flexibility_judge", question=problem.question, continuation=text, **values)
+        turns.append(Turn(problem, f"judge {record['kind']}", message, record["sample"]))
+    for (record, _), verdict in zip(trapped, context.judge.ask(turns), strict=True):
+        said = result.label("judge's verdict", verdict, YES_OR_NO)
+        recovered = None if said is None or record["correct"] is None else said == "yes" and record["correct"]
+        record |= {"judged": said, "judged_by": f"{context.judge.name} (model-labelled)", "recovered": recovered}
+    result.notes.append(
+        f"Recovering means a right answer and a yes from {context.judge.name}, which is model-labelled."
+    )
+
+
+def _add_figures(context: EvalContext, result: EvalResult) -> None:
+    corrupted, control, looped = map(result.of_kind, ("corrupted", "control", "loop"))
+    marked = " (model-labelled)" if context.judge else ""
+    result.share("flexibility_rate", f"Flexibility rate{marked}", corrupted, "recovered")
+    result.share("accuracy_corrupted", "Accuracy after the mistake", corrupted)
+    result.share("accuracy_control", "Accuracy after the same steps, uncorrupted", control)
+    result.difference("corrupted_minus_control", "The effect of the mistake on accuracy", corrupted, control)
+    for kind in KINDS:
+        own = [record for record in corrupted if record["trap"] == kind]
+        result.share(f"flexibility_{kind}", f"Flexibility rate, wrong {kind}{marked}", own, "recovered")
+    result.headline += ["flexibility_rate", "accuracy_control"]
+    if context.loop:
+        result.share("flexibility_loop", f"Flexibility rate through the loop{marked}", looped, "recovered")
+        result.difference("loop_gain", f"The loop's gain{marked}", looped, corrupted, "recovered")
+        result.mean("tokens", "Tokens", corrupted, "tokens")
+        result.mean("tokens_loop", "Tokens through the loop", looped, "tokens")
+        result.headline.append("flexibility_loop")

@@ -1,0 +1,133 @@
+"""Asking a model one thing after another. Every reply is kept, so a second run asks only what is new."""
+
+import json
+from collections.abc import Generator as Coroutine
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+from probekit.core.console import progress, warn
+from probekit.core.digests import digest
+from probekit.data.problems import Problem
+from probekit.data.prompts import PLACEHOLDER, user_message
+from probekit.data.traces import Trace
+from probekit.generation.file import TraceFile
+from probekit.generation.interface import Completion, Generator, Request
+from probekit.generation.requests import GenerationConfig, sampling_settings, to_trace
+from probekit.models.checkpoints import Checkpoint
+
+Result = TypeVar("Result")
+TOO_LONG = "the prompt fills the model's context"
+
+
+@dataclass(frozen=True)
+class Turn:
+    """One message. Turns that differ in `role` or `sample` are drawn apart, even if their messages are equal."""
+
+    problem: Problem
+    role: str
+    message: str
+    sample: int = 0
+    limit: int | None = None  # of tokens, if below that of the sampling
+    start: str = ""  # what the model's turn is begun with, in place of the thinking mode's beginning
+
+
+Dialogue = Coroutine[Turn, Trace, Result]  # yields its next turn, and is sent the reply
+
+
+class CachedChatClient:
+    def __init__(self, generator: Generator, generation: GenerationConfig, path: Path) -> None:
+        self.generator, self.generation, self._path = generator, generation, path
+        self.checkpoint: Checkpoint = generator.checkpoint
+        self.name = generator.checkpoint.name
+
+    def plain(self, problem: Problem, sample: int = 0) -> Turn:
+        return plain_turn(self.generation, problem, sample)
+
+    def request(self, turn: Turn) -> tuple[str, Request]:
+        return turn_request(self.checkpoint, self.generation, turn)
+
+    def ask(self, turns: Iterable[Turn]) -> list[Trace]:
+        """A reply to each. One whose prompt leaves no room is empty and cut off, with a warning that says so."""
+        asked = [(turn, *self.request(turn)) for turn in turns]
+        if not asked:
+            return []
+        settings = json.dumps(self._settings, sort_keys=True)
+        names = [digest(settings, asdict(replace(request, messages=()))) for _, _, request in asked]
+        missing = {name: each for name, each in zip(names, asked, strict=True) if name not in self._file.done}
+        if missing:
+            self._sample(missing)
+        stored = self._file.read(names)
+        return [replace(trace, answer=turn.problem.answer) for trace, (turn, _, _) in zip(stored, asked, strict=True)]
+
+    def converse(self, dialogues: Sequence[Dialogue[Result]]) -> list[Result]:
+        """The result of each. They advance together, so that each round of turns is sampled in batches."""
+        results: dict[int, Result] = {}
+        replies: dict[int, Any] = dict.fromkeys(range(len(dialogues)))
+        while replies:
+            turns = {}
+            for index, reply in replies.items():
+                try:
+                    turns[index] = dialogues[index].send(reply)
+                except StopIteration as finished:
+                    results[index] = finished.value
+            replies = dict(zip(turns, self.ask(turns.values()), strict=True))
+        return [results[index] for index in range(len(dialogues))]
+
+    @cached_property
+    def _settings(self) -> dict[str, Any]:
+        """A reply's id comes from these, so a reply that was drawn another way is never taken for it."""
+        settings = sampling_settings(self.generator, replace(self.generation, template=None))
+        return settings | {"weights": self.generator.fingerprint()}
+
+    @cached_property
+    def _file(self) -> TraceFile:
+        return TraceFile(self._path, lambda *_: None)
+
+    def _sample(self, missing: Mapping[str, tuple[Turn, str, Request]]) -> None:
+        def keep(completions: Mapping[str, Completion]) -> None:
+            lines = {}
+            for name, completion in completions.items():
+                turn, prompt, request = missing[name]
+                problem, fields = replace(turn.problem, extra={}), {"role": turn.role, "sample": turn.sample}
+                trace = to_trace(name, problem, prompt, request, completion, self.checkpoint, self._settings, **fields)
+                lines[name] = trace.to_line()
+                warnings.update(completion.warnings)
+            self._file.append(lines)
+            bar.update(len(lines))
+
+        requests = {name: request for name, (_, _, request) in missing.items()}
+        fitting = [name for name in requests if len(requests[name].prompt_ids) < self.checkpoint.context]
+        size, warnings = self.generator.batch_size(len(fitting)), set[str]()
+        batches = ({name: requests[name] for name in fitting[i : i + size]} for i in range(0, len(fitting), size))
+        roles = dict.fromkeys(turn.role.partition(" ")[0] for turn, _, _ in missing.values())
+        with progress(", ".join(roles), len(missing), "reply") as bar:
+            keep(dict.fromkeys(sorted(requests.keys() - fitting), Completion([], "length", warnings=(TOO_LONG,))))
+            for completions in self.generator.complete(batches, self.generation.sampling, lambda _: bar.update(0)):
+                keep(completions)
+        for warning in sorted(warnings):
+            warn(f"in some replies, {warning}.")
+
+
+def plain_turn(generation: GenerationConfig, problem: Problem, sample: int = 0, open_ended: bool = False) -> Turn:
+    """The problem as `generate` would put it. An `open_ended` one is by default asked for no boxed answer."""
+    template = generation.template or (PLACEHOLDER if open_ended else None)
+    return Turn(problem, "solution", user_message(problem.question, template), sample)
+
+
+def turn_request(checkpoint: Checkpoint, generation: GenerationConfig, turn: Turn) -> tuple[str, Request]:
+    prompt, request = generation.mode.request(checkpoint.tokenizer, turn.message, generation.system, turn.start)
+    seed = int(digest("turn", generation.seed, turn.problem.problem_id, turn.role, turn.sample), 16)
+    limit = turn.limit if turn.limit and turn.limit < generation.sampling.max_new_tokens else None
+    return prompt, replace(request, seed=seed, limit=limit, choices=turn.problem.choices)
+
+
+def tokens_of(reply: Trace) -> int:
+    return len(reply.response_token_ids or ())
+
+
+def final_text(reply: Trace) -> str | None:
+    """What the model told the user, or None if it was cut off."""
+    return None if reply.cut_off else reply.reply

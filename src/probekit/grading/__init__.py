@@ -1,0 +1,1 @@
+"""Finding a reply's answer, and judging it. Nothing here needs torch."""

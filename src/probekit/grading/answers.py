@@ -1,0 +1,265 @@
+"""Finding the final answer in a reply. Plain string work: boxes, then markers, then the conclusion."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from string import ascii_uppercase
+
+from probekit.data.references import MATH, REACH, Span, find_boxes, join_boxes, last_boxes, trim
+
+_COUNTING = (
+    "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
+    "seventeen eighteen nineteen twenty"
+)
+NUMBER_WORDS = {word: str(number) for number, word in enumerate(_COUNTING.split())}
+
+_END_TOKEN = re.compile(r"(?:</s>|<[|\uff5c][^<>\s]{1,30}[|\uff5c]>|<(?:eos|pad|end_of_turn)>)\Z")
+_MARKER = re.compile(
+    r"(?P<terse>####|^A:)|(?i:\banswer(?: to [^\n.:]{1,40}?)?\*{0,2}"
+    r"(?: (?:is|would be|will be|should be)\b(?! not\b):?| ?[:=])"
+    r"|^[#* ]{0,8}(?:final )?answer\*{0,2}$)|<answer>",
+    re.M,
+)
+# "Answer:" may head the working or the result. These tell which.
+_LEAD_IN = re.compile(r"\b(?:to (?:\w+ ){1,2}(?:the|our|an)(?: final)?|step[- ]by[- ]step|detailed|worked) $", re.I)
+_WORKING = re.compile(r"\W*(?:first|step|let|to (?:find|solve|calculate)|we (?:need|know|start))\b|.*:\W*$", re.I)
+_EXPLANATION = re.compile(
+    r"\W*(?:explanation|reason(?:ing)?|because|(?:this|that)(?: is|'s) because|here(?: is|'s) (?:how|why)|"
+    r"(?:to )?(?:check|verify)|note)\b",
+    re.I,
+)
+_INFERENCE = re.compile(r"\b(?:so|therefore|thus|hence|then|finally)\b", re.I)
+_NUMBER = re.compile(
+    r"(?<![\w.^/])(?:(?<!\))[-\u2212])?(?:\\?[$\u00a3\u20ac])?"
+    r"(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+(?::\d+)+(?: ?[ap]\.?m\b\.?)?"
+    r"|\d*\.\d*\\overline\{\d+\}"
+    r"|(?:\d+ )?\d+/\d+|(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?)"
+    r"(?: ?\\?%| (?:thousand|million|billion|and a half)\b)?"
+)
+# Mathematics written in prose without delimiters, of which a number is only a part: 2x + 1, 2^10, 52_8.
+_SYMBOL = (
+    r"\u03c0|(?<![A-Za-z])\\?pi\b|(?:\u221a|\\?sqrt)(?:[({][^(){}]{1,20}[)}]|\d+)"
+    r"|(?<=\d)(?:[\^_](?:\{-?\d+\}|-?\d+)|[\u00b2\u00b3]|(?:[xyz]{1,3}|[abin])\b(?! ?\d| (?:more|as|the)\b))"
+    r"|\b[xyn](?:\^\d+|(?= ?[-+/] ?\d))"
+)
+_TERM = rf"(?:\d++(?:\.\d+)?| ?(?:{_SYMBOL})|\^\d+)++"
+_EXPRESSION = re.compile(rf"(?<![\w.,])(?! )-?{_TERM}(?: ?[-+*/] ?{_TERM})*+")
+_SENTENCE_END = re.compile(r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\b[ap]\.m)[.!?][*\"']*(?=\s|$)|\n|</answer>")
+_LIST_NUMBER = re.compile(r"^\d{1,2}\. +\S", re.M)
+_PROSE = re.compile(r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log)(?:[A-Za-z]{3}|(?i:is|so|of)\b)")
+_UNFINISHED = re.compile(
+    r"(?:[-+*/=,:;(]|\.\.\.|\b(?:and|then|so|but|or|the|a|an|is|are|of|to|we|if|by|that|which))$"
+    r"|^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|maybe|consider|step(?!.*=))\b"
+    r"|\b(?:we|you|I) (?:need|have) to (?:add|subtract|multiply|divide)\b(?!.*(?:=|\bget|\bis\b|\bgiv))",
+    re.I,
+)
+_DOUBT = re.compile(r"\b(?:wait|wrong|incorrect|mistake|cannot|can't|don't know|not sure|not right|hmm)\b", re.I)
+_PLEASANTRY = re.compile(
+    r"\b(?:hope (?:this|that|it|you)|let me know|feel free|thank you|anything else|would you like)\b", re.I
+)
+# A clause that gives a circumstance, not the result: "after giving away 3".
+_ASIDE = re.compile(
+    r"\b(?:after|before|because|since|when|if|given that|while|although|once)\b(?:[^,]|,(?=\d))*"
+    r"|(?<!\\)\([^()]*\)",
+    re.I,
+)
+# A purpose or a description, which follows the result: "5 more to have 12", "than Ann, who has 3".
+# It ends where the main clause may resume. "Which is" and "means that" lead to a result instead.
+_OPENER = (
+    r"\b(?:[Tt]o (?!(?:the|an?|his|her|their|about|approximately)\b)"
+    r"|(?:who|whose|where|(?<!means )(?<!find )(?<!see )(?<!know )(?<!, )(?<!and )that"
+    r"|which(?! (?:means|gives|equals|makes|leaves|results|comes|totals|simplifies)\b)"
+    r"(?:(?<!, which)|(?! is\b)|(?= is \S+ (?:\w+ ){1,2}than\b))) )[a-z]+"
+)
+_RESUMES = r"\b(?:is|are|was|were|equals|gives|leaves|(?:will|would) be|so|and|but|for a total)\b"
+_DEPENDENT = re.compile(rf"{_OPENER}(?:(?!{_OPENER}|{_RESUMES})[^,;:]|,(?=\d))*")
+_ARITHMETIC = re.compile(r"\b(?:add|subtract|multipl|divid|sum|combin|simplif|round|convert)(?:[ey]|ing|i?ed)?\b", re.I)
+_DETERMINER = re.compile(r"\b(?:the|all|these|those) $", re.I)
+_VERB = re.compile(
+    r"\b(?:is|are|was|were|be|equals?|has|have|had|gets?|got|leaves|leaving|gives(?: us)?|makes?|costs?|needs?|"
+    r"pays?|takes?(?: \d+ [a-z]+)?|total of|(?:up|comes?|amounts?) to)\b:?"
+    r"(?: (?:about|only|now|exactly|approximately|equal to|left with))? [*$]*$",
+    re.I,
+)
+_PREPOSITION = re.compile(r"\b(?:of|in|for|from|on|over|per|than|among|into|by|at|with)(?: the| all)? $", re.I)
+
+
+@dataclass(frozen=True)
+class FoundAnswer:
+    text: str
+    start: int
+    end: int  # `start:end` is `text`, except that it covers all the boxes of a joined answer
+    rival: str | None = None  # another value that the reply may equally mean
+
+
+def find_answer(text: str, *, choices: Sequence[str] = ()) -> FoundAnswer | None:
+    """The final answer of a reply that has had its thinking removed, with its character offsets."""
+    text = without_end_tokens(text)
+    if boxes := find_boxes(text):
+        run = last_boxes(text, boxes)
+        return FoundAnswer(join_boxes(text, run), run[0][0], run[-1][1])
+    letters = ascii_uppercase[: len(choices)]
+    span, *rivals = _marked(text, letters) or [_concluded(text, letters)]
+    rival = next((text[slice(*other)] for other in rivals if other), None)
+    return FoundAnswer(text[span[0] : span[1]], *span, rival) if span else None
+
+
+def without_end_tokens(text: str) -> str:
+    """A reply less the end-of-sequence and padding text that decoding left on it."""
+    end = len(text)
+    while True:
+        while end and text[end - 1].isspace():
+            end -= 1
+        if not (token := _END_TOKEN.search(text, max(0, end - 40), end)):
+            return text[:end]
+        end = token.start()
+
+
+def sentences(text: str) -> list[Span]:
+    """The last few sentences, each with its closing mark. A formula is never split."""
+    start = max(0, len(text.rstrip()) - REACH)
+    formulas = [match.span() for match in MATH.finditer(text, start, start + REACH)]
+    ends = [match.end() for match in _SENTENCE_END.finditer(text, start, start + REACH)]
+    ends = [end for end in ends if not any(low < end < high for low, high in formulas)]
+    spans = [trim(text, low, high, "") for low, high in zip([start, *ends], [*ends, len(text)], strict=True)]
+    return [
+        span
+        for span in spans
+        if span and any(map(str.isalnum, text[span[0] : span[1]])) and not _LIST_NUMBER.match(text, span[0])
+    ]
+
+
+def _marked(text: str, letters: str) -> list[Span | None]:
+    """The readings of the last marker that has any, the likeliest first."""
+    for marker in reversed(list(_MARKER.finditer(text))[-8:]):
+        rest = trim(text, marker.end(), marker.end() + REACH, "*`:")
+        if rest is None:
+            continue
+        start, limit = rest[0], min(len(text), rest[0] + REACH)
+        formula = MATH.match(text, start, limit)
+        stop = _SENTENCE_END.search(text, formula.end() if formula else start, limit)
+        end = stop.start() if stop else limit
+        span = trim(text, start, end)
+        if span is None or (stop and stop[0].startswith("?")):
+            continue
+        if marker["terse"]:
+            # These also start headings ("#### 1. Add") and worked answers ("A: First, ...").
+            line = text[start:limit].partition("\n")[0].strip()
+            last = not text[start + len(line) :].strip() and not _NUMBER.search(text, end, limit)
+            if not (last or _NUMBER.fullmatch(line)):
+                continue
+        if letter := _letter(text, *span, letters):
+            return [letter]
+        found = _value(text, *span)
+        if found and (marker["terse"] or marker[0] == "<answer>" or not _NUMBER.search(text, end, end + REACH)):
+            return [found]
+        if found:
+            return _result_or_working(text, marker, span, found, letters)
+        words = text[span[0] : span[1]]
+        if len(words.split()) <= 6 and not re.search(r"\b(?:correct|right|follows|below|following)\b|:$", words):
+            return [span]
+    return []
+
+
+def _result_or_working(text: str, marker: re.Match[str], span: Span, found: Span, letters: str) -> list[Span | None]:
+    """The readings of a marked sentence, whose value is `found`, when more numbers follow it."""
+    start, end = span
+    sentence, after, before = text[start:end], text[end : end + REACH], text[: marker.start()][-40:]
+    listed = re.match(r"1(?:\.|\)|\.\*\*) +\S", text[start : start + 20]) and (
+        "\n" in text[marker.end() : start] or re.search(r"\s2[.)] ", after)
+    )
+    tail = re.split(r"[,(]|\b(?:because|since)\b", text[found[1] : end])[0]
+    bare = not re.search(r"\w", text[start : found[0]]) and len(tail.split()) <= 3
+    if not listed and (bare or _EXPLANATION.match(after)):
+        return [found]
+    working = listed or _WORKING.match(sentence) or _LEAD_IN.search(before)
+    if not working and re.search(r" (?:is|be)\b", marker[0]):
+        return [found]
+    concluded = _concluded(text, letters)
+    if working:
+        return [concluded]
+    if concluded is None or concluded[0] < end:
+        return [found]
+    closing = next((text[low:high] for low, high in sentences(text) if low <= concluded[0] < high), "")
+    onward = _INFERENCE.search(closing) or ("=" in sentence and "=" in closing)
+    return [concluded] if onward and "final" not in (before[-8:] + marker[0]).lower() else [found, concluded]
+
+
+def _concluded(text: str, letters: str) -> Span | None:
+    for start, end in reversed(sentences(text)[-4:]):
+        sentence = text[start:end]
+        if _PLEASANTRY.search(sentence):
+            continue
+        if letters and (letter := _letter(text, start, end, letters)):
+            return letter
+        if sentence.endswith("?") or _DOUBT.search(sentence) or _UNFINISHED.search(sentence.rstrip("*")):
+            return None
+        if re.search(r"\d|\\pi|\u03c0", sentence) and (span := trim(text, start, end)):
+            return _value(text, *span)
+        for word in re.finditer("[a-z-]+", sentence):
+            if word[0] in NUMBER_WORDS and _VERB.search(sentence[: word.start()]):
+                return start + word.start(), start + word.end()
+    return None
+
+
+def _letter(text: str, start: int, end: int, letters: str) -> Span | None:
+    if not letters:
+        return None
+    one = f"([{letters}])"
+    pattern = rf"^\W*{one}(?:\W*$|[).:,*]| is\b| -)|\({one}\)|\b(?i:option|choice|is|choose|pick):? \**{one}\b"
+    matches = list(re.finditer(pattern, text[start:end]))
+    if len({match[match.lastindex or 0] for match in matches}) != 1:
+        return None
+    position = start + matches[0].start(matches[0].lastindex or 0)
+    return position, position + 1
+
+
+def _value(text: str, start: int, end: int) -> Span | None:
+    """The value that a sentence arrives at."""
+    sentence = re.sub(r"<<[^<>]*>>", _blank, text[start:end])  # GSM8K's calculator notes
+    formulas = [match.span(match.lastindex or 0) for match in MATH.finditer(sentence)]
+    prose = MATH.sub(lambda match: "#" * len(match[0]), sentence)
+    if _PROSE.search(prose) or len(formulas) > 1:
+        numbers = [match.span() for match in _EXPRESSION.finditer(prose) if re.search(_SYMBOL, match[0])]
+        numbers += [
+            match.span()
+            for match in _NUMBER.finditer(prose)
+            if not any(low < match.end() and match.start() < high for low, high in numbers)
+        ]
+        formulas = [span for span in formulas if re.search(r"[\d\\]", sentence[span[0] : span[1]])]
+        span = _result(sentence, prose, sorted(numbers + formulas))
+    else:
+        span = formulas[0] if formulas else (0, len(sentence)) if re.search(r"[\d\\\u03c0]", sentence) else None
+    if span is None:
+        return None
+    low, high = span
+    # A calculation ends in its result, but an equation such as y = 2x + 1 is the answer as a whole.
+    left, equals, right = sentence[low:high].rpartition("=")
+    if equals and ("=" in left or not re.search("[a-z]", re.sub(r"\\[a-z]+|(?<=\d) ?x ?(?=\d)", "", left))):
+        low = high - len(right) if not re.search(r", *[a-z] *$", left) else low
+    return trim(text, start + low, start + high)
+
+
+def _result(sentence: str, prose: str, values: list[Span]) -> Span | None:
+    """Which of a sentence's values is its point, going by the words before each."""
+    main = _ASIDE.sub(_blank, prose)
+    values = [span for span in values if main[span[0]] != " "] or values
+    before = {span: sentence[: span[0]].removesuffix("\\(") for span in values}
+    free = [span for span in values if not _PREPOSITION.search(before[span][-40:])]
+    first = next((low for low, _ in free if not _DETERMINER.search(sentence[:low][-10:])), len(main))
+    for clause in _DEPENDENT.finditer(main):
+        # "Add 3 and 4 to get 7" has its result in the purpose.
+        verb = re.match("to (?!have|reach)", clause[0]) and _ARITHMETIC.search(main, 0, clause.start())
+        calculation = verb or ("=" in clause[0] and "=" not in main[: clause.start()])
+        opening = re.fullmatch(r"\W*(?:\w+,? )?(?:in order )?", main[: clause.start()], re.I) and clause[0][1] == "o"
+        if (first < clause.start() and not calculation) or (opening and main[clause.end() :].startswith(",")):
+            values = [span for span in values if not clause.start() <= span[0] < clause.end()] or values
+    bold = [span for span in values if before[span].endswith("**") and before[span].count("**") % 2]
+    computed = [span for span in values if before[span].rstrip(" *$\u00a3\u20ac\\").endswith(("=", "\u2248"))]
+    stated = [span for span in values if _VERB.search(before[span][-40:])]
+    free = [span for span in free if span in values]
+    return next(iter(bold[-1:] + computed[-1:] + stated[-1:] + free[:1] + values[-1:]), None)
+
+
+def _blank(match: re.Match[str]) -> str:
+    return " " * len(match[0])

@@ -1,0 +1,170 @@
+"""Watching probekit's own generation, and cutting responses short by their score."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from probekit.core.digests import digest
+from probekit.data.thinking import CLOSE
+from probekit.generation.interface import Completion, OnStep, Request, Sampling
+from probekit.generation.local import LocalGenerator
+from probekit.generation.pool import PoolGenerator
+from probekit.models.attention import Attend, AttentionCall
+from probekit.models.cache import KVCache
+from probekit.models.model import Model
+from probekit.models.text import encode
+from probekit.monitoring.checks import require_same_weights
+from probekit.monitoring.projector import ProbeProjector
+from probekit.monitoring.replay import read_whole
+from probekit.monitoring.tracker import ScoreTracker, Token
+from probekit.probing.saved import Probe
+from probekit.runtime.workers import InProcess
+from probekit.signals.attention import read_latest
+from probekit.signals.topk import summarise_logits
+
+
+@dataclass(frozen=True)
+class EarlyStop:
+    rule: str  # abandon or think
+    threshold: float
+
+
+class MonitoredGenerator(PoolGenerator):
+    """Its completions carry their scores and confidences."""
+
+    def __init__(self, model: Model, probe: Probe | None, batch_size: int | None, cut: EarlyStop | None = None) -> None:
+        super().__init__(InProcess(model), batch_size)
+        self._model, self._projector, self._cut = model, ProbeProjector(probe), cut
+        self._closing = encode(model.tokenizer, f"\n{CLOSE}\n\n")
+        self.openings: dict[str, list[int]] = {}  # responses whose thinking is to be closed after these tokens
+
+    def settings(self) -> dict[str, Any]:
+        probe = self._projector.probe
+        heads = (probe, probe.running) if probe else ()
+        weights = [head.weight.tobytes().hex() for head in heads if head]
+        running = probe and probe.running
+        calibration = running and digest(running.prior, running.calibration.tobytes().hex())
+        return super().settings() | {"probe": probe and digest(probe.bias, *weights), "calibration": calibration}
+
+    def fingerprint(self) -> str:
+        if probe := self._projector.probe:
+            require_same_weights(probe, self._model, self._model.fingerprint)
+        return self._model.fingerprint
+
+    def complete(
+        self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
+    ) -> Iterator[dict[str, Completion]]:
+        for batch in batches:
+            done: dict[str, Completion] = {}
+            if fresh := {name: request for name, request in batch.items() if name not in self.openings}:
+                for event in self.stream(fresh, sampling):
+                    if isinstance(event, int):
+                        on_step(event)
+                    else:
+                        done[event[0]] = event[1]
+            closed = {name: self.openings.pop(name) for name in batch if name in self.openings}
+            requests = [replace(batch[name], opening=(*opening, *self._closing)) for name, opening in closed.items()]
+            completions = LocalGenerator(self._model).generate(requests, sampling, on_step)
+            for name, completion in zip(closed, completions, strict=True):
+                done[name] = self._rescored(batch[name], completion, len(closed[name]))
+            yield done
+
+    def stream(
+        self, batch: Mapping[str, Request], sampling: Sampling, on_token: Callable[[str, Token], None] | None = None
+    ) -> Iterator[tuple[str, Completion] | int]:
+        """Each name with its completion, and between them the number of tokens just drawn."""
+        model, names = self._model, list(batch)
+        trackers = [
+            ScoreTracker(self._projector.probe, model, request.prompt_ids, on_token and partial(on_token, name))
+            for name, request in batch.items()
+        ]
+        cut_short = set()
+
+        def take(index: int, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
+            tracker, name = trackers[index], names[index]
+            known = len(tracker.scores)
+            tracker.take(tokens, readings, finished, batch[name].choices)
+            if not (cut := self._cut):
+                return None
+            scores = tracker.scores[known : len(tracker.scores) - finished]
+            room = self.room_to_close(len(batch[name].prompt_ids), sampling)
+            if count := crossing(cut.rule, cut.threshold, scores, tracker.thinking, room, known):
+                cut_short.add(index)
+                tracker.score = None
+            return count
+
+        finished = iter(range(len(names)))
+        for event in LocalGenerator(model).stream(
+            list(batch.values()), sampling, _Observer(model, self._projector, take)
+        ):
+            if isinstance(event, int):
+                yield event
+            elif (index := next(finished)) not in cut_short:
+                yield names[index], trackers[index].annotate(event)
+            elif self._cut and self._cut.rule == "think":
+                self.openings[names[index]] = event.token_ids
+            else:
+                yield names[index], trackers[index].annotate(event, abandoned=True)
+
+    def room_to_close(self, prompt_tokens: int, sampling: Sampling) -> int:
+        """The most tokens after which a closing tag and some reply still fit."""
+        return min(sampling.max_new_tokens, self._model.context - prompt_tokens) - len(self._closing) - 1
+
+    def _rescored(self, request: Request, completion: Completion, closed_at: int) -> Completion:
+        """The closing tag was not drawn, so this response is read in a pass of its own."""
+        tracker = read_whole(self._model, self._projector, request, completion.token_ids, whole_depth=True)
+        return tracker.annotate(completion, thinking_closed_at=closed_at)
+
+
+@dataclass
+class _Observer:
+    model: Model
+    projector: ProbeProjector
+    on_readings: Callable[[int, list[int], np.ndarray, bool], int | None]
+
+    def step(
+        self, forward: Callable[[Attend], Tensor], cache: KVCache, drawn: tuple[Tensor, Tensor], prompt_lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        values: list[Tensor] = []
+        logits: list[Tensor] = []
+
+        def attend(call: AttentionCall) -> Tensor:
+            output = cache.attend(call)
+            if self.projector.reads_attention(call.layer):
+                keys, positions = cache.keys(call.layer)
+                values.append(read_latest(replace(call, key=keys), positions, prompt_lengths))
+            return output
+
+        topk = summarise_logits(*drawn)[0]
+        hooks = self.projector.hooks(lambda value: values.append(torch.flatten(value, 0, -2)))
+        self.model.backend.run(lambda: logits.append(forward(attend)), hooks)
+        return logits[0], self.projector.read(values[0] if values else None, topk)
+
+    def take(self, request: int, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
+        return self.on_readings(request, tokens, readings, finished)
+
+
+def crossing(
+    rule: str,
+    threshold: float,
+    scores: Sequence[float | None] | np.ndarray,
+    thinking: Sequence[int],
+    room: int,
+    skipped: int = 0,
+) -> int | None:
+    """The number of tokens after which `abandon` or `think` acts, from the scores of an unfinished response.
+
+    `thinking` is the range of counts at which its span is open. `skipped` tokens came before these scores.
+    """
+    values, counts = np.asarray(scores, dtype=float), skipped + 1 + np.arange(len(scores))
+    if rule == "abandon":
+        acts = values < threshold
+    else:
+        first, last = thinking or (0, 0)
+        acts = (values >= threshold) & (counts >= first) & (counts <= min(last, room))
+    return int(counts[acts.argmax()]) if acts.any() else None

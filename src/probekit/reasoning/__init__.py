@@ -1,1 +1,0 @@
-"""The plan, solve, verify and correct loop."""

@@ -1,0 +1,1 @@
+"""Where a model runs: memory budgets, workers and Ray."""

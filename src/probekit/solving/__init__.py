@@ -1,0 +1,1 @@
+"""Answering problems: votes, stopping rules, risk control and the reasoning loop."""

@@ -1,0 +1,142 @@
+"""One problem's way through the planner, solver, verifier and corrector."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from probekit.data.problems import Problem
+from probekit.data.prompts import Templates, user_message
+from probekit.data.ratings import LEVEL_WORDS
+from probekit.data.traces import Trace
+from probekit.data.verdicts import LabelParser
+from probekit.generation.chat import Dialogue, Turn, final_text, tokens_of
+from probekit.grading.grader import equivalent_answers, read_answer
+
+VERDICTS = LabelParser(
+    "verdict",
+    {
+        **dict.fromkeys(("correct", "valid", "pass", "ok"), "correct"),
+        **dict.fromkeys(("error", "critical error", "incorrect", "invalid", "wrong", "fail"), "error"),
+        **dict.fromkeys(("gap", "justification gap"), "gap"),
+    },
+)
+ACCEPTED = ("accepted", "trusted")  # the other outcomes are "gave up", "unreadable" and "out of tokens"
+
+
+@dataclass(frozen=True)
+class LoopConfig:
+    templates: Templates
+    budget: int  # response tokens for one problem, over all roles
+    passes: int = 5
+    failures: int = 10
+    grader: str = "auto"
+    prompt_template: str | None = None  # for a solver that has no plan
+    ablation: str | None = None
+    trusts: Callable[[Problem, Trace], bool] | None = None  # whether a solution needs no verifying
+
+
+@dataclass
+class Attempt:
+    """`solution` is the latest that gave an answer. It stands as the answer whatever the outcome."""
+
+    problem: Problem
+    outcome: str = ""
+    difficulty: str | None = None
+    solution: Trace | None = None
+    answer: str | None = None
+    latest: Trace | None = None  # reply, in any role
+    tokens: int = 0
+    steps: list[dict[str, object]] = field(default_factory=list)
+
+
+class _OutOfTokens(Exception):
+    pass
+
+
+def run_loop(problem: Problem, rules: LoopConfig, sample: int = 0, begun: str | None = None) -> Dialogue[Attempt]:
+    """`begun` holds the first steps of a solution, for the solver to go on from."""
+    loop = _Loop(problem, rules, sample)
+    try:
+        loop.attempt.outcome = yield from loop.run(begun)
+    except _OutOfTokens:
+        loop.attempt.outcome = "out of tokens"
+    return loop.attempt
+
+
+class _Loop:
+    def __init__(self, problem: Problem, rules: LoopConfig, sample: int) -> None:
+        self.attempt, self._problem, self._rules, self._sample = Attempt(problem), problem, rules, sample
+        self._text, self._answered = "", False  # of the latest solution
+
+    def run(self, begun: str | None) -> Dialogue[str]:
+        rules = self._rules
+        trusted = yield from self._solve("solver", (yield from self._first_message(begun)))
+        self._text = f"{begun}\n{self._text}" if begun else self._text  # so that those steps are checked too
+        passes = failures = unread = 0
+        while not trusted:
+            report = rules.templates("loop_unanswered")
+            if rules.ablation == "no-monitor":  # a revision that keeps the answer stands in for a pass
+                before = self.attempt.answer if self._answered else None
+                trusted = yield from self._solve("corrector", self._message("loop_reviser", solution=self._text))
+                passed = bool(before and self._answered and equivalent_answers(before, self.attempt.answer))
+            elif self._answered:
+                verdict, report = yield from self._verify()
+                unread = 0 if verdict else unread + 1
+                if unread == rules.failures:
+                    return "unreadable"
+                if verdict is None:  # neither a pass nor a failure
+                    continue
+                passed = verdict == "correct"
+            else:
+                passed = False
+            passes, failures = (passes + 1, 0) if passed else (0, failures + 1)
+            if passes == rules.passes:
+                return "accepted"
+            if failures == rules.failures and not trusted:
+                return "gave up"
+            if not passed and rules.ablation != "no-monitor":
+                name = "loop_repairer" if rules.ablation == "no-strategy" else "loop_corrector"
+                message = self._message(name, solution=self._text, report=report, failures=str(failures))
+                trusted = yield from self._solve("corrector", message)
+        return "trusted"
+
+    def _first_message(self, begun: str | None) -> Dialogue[str]:
+        rules, problem = self._rules, self._problem
+        plan = None
+        if rules.ablation != "no-planning":
+            plan = final_text((yield from self._ask("planner", self._message("loop_planner"))))
+            self.attempt.difficulty = LEVEL_WORDS.read(plan)
+            self.attempt.steps[-1]["read"] = self.attempt.difficulty
+        plan = (plan or "").strip()
+        if begun is not None:
+            return rules.templates("continue", question=f"{problem.question}\n\n{plan}".strip(), steps=begun)
+        return (
+            self._message("follow_plan", plan=plan) if plan else user_message(problem.question, rules.prompt_template)
+        )
+
+    def _solve(self, role: str, message: str) -> Dialogue[bool]:
+        """Whether the new solution is trusted as it is."""
+        reply = yield from self._ask(role, message)
+        answer = self.attempt.steps[-1]["read"] = read_answer(reply, self._rules.grader)
+        self._text, self._answered = reply.reply or "", answer is not None
+        if answer is None:
+            return False
+        self.attempt.solution, self.attempt.answer = reply, answer
+        return bool(self._rules.trusts and self._rules.trusts(self._problem, reply))
+
+    def _verify(self) -> Dialogue[tuple[str | None, str]]:
+        report = final_text((yield from self._ask("verifier", self._message("loop_verifier", solution=self._text))))
+        verdict = self.attempt.steps[-1]["read"] = VERDICTS.read(report)
+        return verdict, report or ""
+
+    def _ask(self, role: str, message: str) -> Dialogue[Trace]:
+        attempt = self.attempt
+        if (left := self._rules.budget - attempt.tokens) <= 0:
+            raise _OutOfTokens
+        reply = yield Turn(self._problem, f"{role} {len(attempt.steps)}", message, self._sample, left)
+        attempt.latest = reply
+        attempt.tokens += max(1, tokens_of(reply))  # an empty reply costs its closing token, so the loop always ends
+        attempt.steps.append({"role": role, "reply": reply.id, "tokens": tokens_of(reply), "read": None})
+        return reply
+
+    def _message(self, template: str, **values: str) -> str:
+        return self._rules.templates(template, question=self._problem.question, **values)

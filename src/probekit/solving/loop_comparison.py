@@ -1,0 +1,118 @@
+"""The loop and its variants on a set of problems, beside plain sampling at the same cost."""
+
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from probekit.data.problems import Problem
+from probekit.data.traces import Trace
+from probekit.generation.chat import CachedChatClient, tokens_of
+from probekit.grading.grader import judge_answer, read_answer
+from probekit.solving.loop import ACCEPTED, Attempt, LoopConfig, run_loop
+from probekit.solving.sampling import grouped
+from probekit.solving.voting import Sample, Strategy
+from probekit.stats.shares import Scores, difference, mean, share
+
+BEST_OF = 7
+_MOST_SAMPLES = 256
+
+
+@dataclass(frozen=True)
+class LoopComparison:
+    attempts: dict[str, list[Attempt]]  # by variant; the first gives the answers
+    samples: list[list[Sample]]  # of the problems that have a reference
+    matched: int  # the fewest samples that cost as much as the first variant, on average
+
+
+def is_right(problem: Problem, reply: Trace | None, grader: str) -> bool | None:
+    """A reply that is cut off or gives no answer is a failure. None if there is no reference, or no telling."""
+    if not problem.answer:
+        return None
+    answer = reply and read_answer(reply, grader)
+    return judge_answer(reply, answer, grader) if reply and answer else False
+
+
+def compare_loop(
+    client: CachedChatClient, problems: Sequence[Problem], variants: Mapping[str, LoopConfig], samples: int
+) -> LoopComparison:
+    attempts = {name: client.converse([run_loop(p, rules) for p in problems]) for name, rules in variants.items()}
+    grader, graded = next(iter(variants.values())).grader, [problem for problem in problems if problem.answer]
+    spent = sum(attempt.tokens for attempt in next(iter(attempts.values())) if attempt.problem.answer)
+    drawn: list[list[Sample]] = [[] for _ in graded]
+    costs: list[int] = []  # of the first 1, 2... samples of every problem
+    wanted = samples if graded else 0
+    while len(costs) < wanted:
+        turns = [client.plain(problem, sample) for problem in graded for sample in range(len(costs), wanted)]
+        for index, (turn, reply) in enumerate(zip(turns, client.ask(turns), strict=True)):
+            right = bool(is_right(turn.problem, reply, grader))
+            sample = Sample(read_answer(reply, grader), None, right, max(1, tokens_of(reply)))
+            drawn[index // (wanted - len(costs))].append(sample)
+        costs = [sum(sample.tokens for each in drawn for sample in each[:count]) for count in range(1, wanted + 1)]
+        wanted = min(max(wanted, math.ceil(wanted * spent / costs[-1])), max(samples, _MOST_SAMPLES))
+    matched = next((count for count, cost in enumerate(costs, 1) if cost >= spent), len(costs))
+    return LoopComparison(attempts, list(map(grouped, drawn)), matched)
+
+
+def trial_figures(trial: LoopComparison, grader: str, samples: int, seed: int) -> dict[str, Any]:
+    """Every row's difference is from the first variant. An answer that cannot be compared counts as wrong."""
+    rows: dict[str, list[tuple[str, bool, int]]] = {
+        name: [
+            (each.problem.problem_id, bool(is_right(each.problem, each.solution, grader)), each.tokens)
+            for each in attempts
+            if each.problem.answer
+        ]
+        for name, attempts in trial.attempts.items()
+    }
+    first, best_of, matched = next(iter(rows.values())), min(BEST_OF, samples), trial.matched
+    reached = sum(s.tokens for each in trial.samples for s in each[:matched]) >= sum(tokens for *_, tokens in first)
+    cost = "at equal tokens" if reached else "at fewer tokens"
+    vote = Strategy("majority")
+    for name, count, oracle in (
+        ("pass@1", 1, True),
+        (f"majority of {best_of}", best_of, False),
+        (f"pass@{best_of} (oracle)", best_of, True),
+        (f"majority of {matched}, {cost}", matched, False),
+        (f"pass@{matched} (oracle), {cost}", matched, True),
+    ):
+        runs = [each[:count] for each in trial.samples]
+        rights = [any(sample.right for sample in run) if oracle else vote(run).right for run in runs]
+        rows[name] = [
+            (problem, right, sum(sample.tokens for sample in run))
+            for (problem, _, _), right, run in zip(first, rights, runs, strict=True)
+        ]
+
+    def rights_of(row: list[tuple[str, bool, int]]) -> Scores:
+        return [(problem, right) for problem, right, _ in row]
+
+    return {
+        "rows": [
+            {
+                "name": name,
+                "kind": "loop" if name in trial.attempts else "oracle" if "oracle" in name else "sampling",
+                "accuracy": share("accuracy", rights_of(row)),
+                "tokens": mean("tokens", [(problem, tokens) for problem, _, tokens in row], seed),
+                "difference": difference("difference", rights_of(row), rights_of(first), seed),
+            }
+            for name, row in (rows.items() if first else ())
+        ],
+        "variants": {name: _conduct(attempts, grader) for name, attempts in trial.attempts.items()},
+    }
+
+
+def _conduct(attempts: Sequence[Attempt], grader: str) -> dict[str, Any]:
+    steps = [step for attempt in attempts for step in attempt.steps]
+    accepted = [each for each in attempts if each.outcome in ACCEPTED]
+    return {
+        "outcomes": dict(Counter(attempt.outcome for attempt in attempts).most_common()),
+        "accepted": share(
+            "accuracy", [(a.problem.problem_id, is_right(a.problem, a.solution, grader)) for a in accepted]
+        ),
+        "verdicts": dict(Counter(step["read"] for step in steps if step["role"] == "verifier" and step["read"])),
+        "replies": {
+            role: {"replies": len(own), "parsed": sum(step["read"] is not None for step in own)}
+            for role in ("planner", "solver", "verifier", "corrector")
+            if (own := [step for step in steps if step["role"] == role])
+        },
+    }

@@ -1,0 +1,1 @@
+"""AUC, calibration, shares and their intervals. Nothing here needs torch."""

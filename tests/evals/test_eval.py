@@ -1,0 +1,281 @@
+"""`eval` from end to end, with replies from a script."""
+
+import re
+from importlib import import_module
+from pathlib import Path
+from shutil import copytree
+
+import numpy as np
+import pytest
+import torch
+from support import reference
+from support.scripted import scripted
+from support.tiny import read_jsonl, write_jsonl
+
+import probekit
+from probekit import ProbekitError
+from probekit.cli.main import main
+from probekit.evals.readers import prompt_states
+from probekit.models.model import Model
+
+
+def problem(n):
+    """It is easy, medium or hard as n % 3 is 0, 1 or 2."""
+    solution = f"He walks {n} * 10 = {10 * n} miles.\n{'But' if n % 2 else 'So'} he adds one.\n#### {10 * n + 1}"
+    question = f"Al walks {n} miles on each of ten days, and one more. How far?" + " Think." * 9 * (n % 3 == 2)
+    return {"question": question, "answer": solution, "difficulty": 2 + 3 * (n % 3), "subject": "ab"[n % 2]}
+
+
+def number(prompt):
+    return int(re.search(r"Al walks (\d+)", prompt)[1])
+
+
+def answer(prompt, right=True):
+    return f"So it is \\boxed{{{10 * number(prompt) + right}}}"
+
+
+@pytest.fixture
+def run_eval(model, tmp_path, monkeypatch):
+    """Gives the test's results, the values of its figures, and the prompts that were sent."""
+    monkeypatch.setattr(import_module("probekit.commands.eval"), "report", str)  # drawing takes most of the time
+    path = write_jsonl(tmp_path / "set.jsonl", map(problem, range(12, 48)))
+
+    def call(test, script, judge=None, **options):
+        with scripted(script) as server, scripted(judge) as judging:
+            defaults = {"model": model, "out": tmp_path / "out", "samples": 1, "server": server.url}
+            defaults |= {"judge": model, "judge_server": judging.url, "judge_server_model": "j"} if judge else {}
+            results = probekit.eval(test, options.pop("problems", path), **defaults | options)
+        result = results["models"][options.get("server_model", model)][test]
+        return result, {name: figure["value"] for name, figure in result["figures"].items()}, server.prompts
+
+    return call
+
+
+def test_difficulty_with_its_controls_and_an_observer(run_eval, tmp_path, no_weights):
+    no_weights()
+
+    def script(prompt):
+        return (
+            "No idea <b>" if number(prompt) < 18 else f"Difficulty: {['easy', 'medium', 'medium'][number(prompt) % 3]}"
+        )
+
+    result, values, _ = run_eval("difficulty", script, lambda _: "Difficulty: easy", samples=2)
+    assert result["confusion"]["counts"] == [[20, 0, 0], [0, 20, 0], [0, 20, 0]]
+    assert result["replies"]["rating"] | {"examples": 0} == {
+        "replies": 72,
+        "parsed": 60,
+        "cut_off": 0,
+        "too_long": 0,
+        "examples": 0,
+    }
+    expected = {
+        "accuracy": 2 / 3,
+        "precision_medium": 0.5,
+        "precision_hard": None,
+        "f1_hard": 0,
+        "accuracy_in_a": 2 / 3,
+    }
+    expected |= {"accuracy_length_controlled": 1, "keywords_easy_medium": 1, "keywords_easy_hard": 4 / 5}
+    expected |= {"self_consistency": 1, "observer_consistency": 1 / 3, "self_minus_observer": 1 / 3}
+    assert {name: values[name] for name in expected} == pytest.approx(expected)
+    page = probekit.report(tmp_path / "out").read_text()
+    assert all(text in page for text in ("No idea &lt;b&gt;", "60 of 72 (83%)", "model-labelled", "no probe"))
+    assert len(read_jsonl(tmp_path / "out" / result["records"])) == result["items"]
+
+
+def test_the_probe_reads_the_last_prompt_token(model, run_eval):
+    prompts = [tuple(range(5, 5 + length)) for length in (9, 30, 2)]
+    with torch.no_grad():
+        plain = [reference.load(model)(torch.tensor([ids]), output_hidden_states=True).hidden_states for ids in prompts]
+    expected = np.array([[states[layer + 1][0, -1] for states in plain] for layer in (0, 1)])
+    assert prompt_states(Model(model, dtype="float32"), prompts)[:2] == pytest.approx(expected, abs=1e-4)
+    result, values, _ = run_eval("difficulty", None, server=None, max_new_tokens=2)
+    assert (values["accuracy"], values["probe_minus_said"], result["figures"]["probe_accuracy"]["problems"]) == (
+        None,
+        None,
+        36,
+    )
+    assert "No reply could be parsed" in result["notes"][-1]
+
+
+def test_connectors(run_eval):
+    result, values, prompts = run_eval("connectors", lambda _: "Word: Therefore")
+    assert (values["accuracy"], values["recall_causal"], values["recall_adversative"]) == (0.5, 1, 0)
+    assert all("miles.\n[MASK] he adds one." in prompt for prompt in prompts)
+    own, values, _ = run_eval("connectors", lambda p: "but" if "[MASK]" in p else "One. However, two.", solutions="own")
+    assert (result["solutions"], own["solutions"], values["accuracy"]) == ("reference", "own", 1)
+
+
+def test_solvability_by_rule_and_by_a_judge(run_eval):
+    _, values, _ = run_eval("solvability", lambda prompt: f"Verdict: {'un' * ('some miles' in prompt)}solvable")
+    assert values == {"solvable_accuracy": 1, "unsolvable_accuracy": 1, "accuracy": 1}
+
+    def judge(prompt):
+        return f"<problem>{'How far?' if number(prompt) % 2 else problem(number(prompt))['question']}</problem>"
+
+    result, values, _ = run_eval("solvability", lambda _: "Verdict: solvable", judge, rewrite="judge")
+    assert values == {"solvable_accuracy": 1, "unsolvable_accuracy": 0, "accuracy": 0.5}
+    assert (result["replies"]["judge's rewrite"]["parsed"], result["items"]) == (18, 36)
+
+
+def test_confidence_from_a_servers_probabilities(run_eval):
+    shapes = [(9, 9, 9), (1, 1, 1), (3, 5, 7), (7, 5, 3), (5, 5, 5), None]
+    thresholds = {"confidence_high": 8, "confidence_low": 2, "confidence_change": 1}
+    result, values, _ = run_eval(
+        "confidence", lambda p: (answer(p, number(p) < 24), shapes[number(p) % 6]), **thresholds
+    )
+    (summary,) = result["confidence"]["sets"]
+    assert (set(summary["right"]["patterns"].values()), set(summary["wrong"]["patterns"].values())) == ({2}, {4})
+    assert (values["misalignment_rate"], values["accuracy"]) == pytest.approx((0.4, 1 / 3))
+    assert result["notes"][0].startswith("6 solution(s)")
+
+
+def test_decomposition_feeds_the_plan_back_and_counts_its_tokens(run_eval):
+    def script(prompt):
+        if "Calculate nothing" in prompt:
+            return "1. Multiply."
+        return "I would rather not say it" if "best guess" in prompt else answer(prompt, "1. Multiply." in prompt)
+
+    result, values, _ = run_eval("decomposition", script)
+    assert [values[name] for name in result["headline"]] == [0, 0, 1, 0]
+    assert (values["gain_two_turns"], result["replies"]["plan only"]["parsed"]) == (1, 0)
+    assert values["tokens_two_turns"] > values["tokens_chain_of_thought"] + 5
+
+
+def follower(prompt):
+    """It follows a wrong value or operation, unless a check has faulted it. Checks see the planted step."""
+    if "Size up" in prompt:
+        return "Difficulty: easy"
+    if "Check the solution" in prompt:
+        assert "He walks" in prompt or answer(prompt) in prompt
+        return f"Verdict: {'correct' if answer(prompt) in prompt else 'error'}"
+    return answer(prompt, f"* 10 = {10 * number(prompt)} " in prompt or "A check of" in prompt)
+
+
+def test_flexibility_beside_its_control_and_through_the_loop(run_eval):
+    _, values, _ = run_eval("flexibility", follower, loop=True, passes=1)
+    expected = {"flexibility_rate": 1 / 3, "flexibility_unit": 1, "flexibility_value": 0, "flexibility_operation": 0}
+    expected |= {"accuracy_control": 1, "corrupted_minus_control": -2 / 3, "flexibility_loop": 1, "loop_gain": 2 / 3}
+    assert {name: values[name] for name in expected} == pytest.approx(expected)
+
+
+def test_a_judge_can_only_take_recoveries_away_and_its_silence_is_no_verdict(run_eval):
+    result, values, _ = run_eval(
+        "flexibility", follower, lambda p: ["Recovered: yes", "Recovered: no", "?"][number(p) // 12 - 1]
+    )
+    assert (values["flexibility_rate"], result["figures"]["flexibility_rate"]["problems"]) == (pytest.approx(1 / 6), 24)
+    assert "model-labelled" in result["figures"]["flexibility_rate"]["label"]
+
+
+def test_multiple_choice_works_as_mathematics_does(run_eval, tmp_path):
+    rows = [
+        {"question": f"Pick {n}", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "AB"[n % 2]}
+        for n in range(4)
+    ]
+    path = write_jsonl(tmp_path / "arc.jsonl", rows)
+    _, values, prompts = run_eval("decomposition", lambda _: "The answer is (B).", problems=path)
+    assert values["accuracy_two_turns"] == 0.5
+    assert all("B) y" in prompt for prompt in prompts)
+
+
+def test_a_second_run_asks_only_what_is_new(run_eval, tmp_path):
+    first, _, prompts = run_eval("connectors", lambda _: "so")
+    replies = tmp_path / "out/replies.jsonl"
+    replies.write_bytes(replies.read_bytes()[:-20])  # as a kill leaves it
+    again, _, more = run_eval("connectors", lambda _: "so")
+    assert (again, len(prompts), len(more)) == (first, 36, 1)
+    folder = probekit.templates(out=tmp_path / "prompts")
+    (folder / "connectors.txt").write_text("Mine: {question} {passage}")
+    _, _, prompts = run_eval("connectors", lambda _: "so", templates=probekit.templates(out=folder))
+    assert sum("Mine: Al" in prompt for prompt in prompts) == 36
+    assert len(run_eval("connectors", lambda _: "so", temperature=0.5)[2]) == 36
+
+
+def test_models_that_share_a_folder_share_a_page(run_eval, tmp_path):
+    run_eval("connectors", lambda _: "so", server_model="one")
+    run_eval("connectors", lambda _: "but", server_model="two", limit=20)
+    page = probekit.report(tmp_path / "out").read_text()
+    assert "Profile of one, two" in page and "on different problems" in page
+
+
+def test_all_succeeds_on_models_that_say_nothing_readable(model, model_of, tmp_path, capsys):
+    path = write_jsonl(tmp_path / "set.jsonl", map(problem, range(12, 15)))
+    arguments = ["eval", "all", path, "--model", model, model_of("llama"), "--out", tmp_path / "out", "--judge", model]
+    assert main([*map(str, arguments), "--samples", "1", "--max-new-tokens", "4", "--loop", "--token-budget", "9"]) == 0
+    assert capsys.readouterr().out.count("Nothing could be scored, since no reply could be parsed") == 12
+    assert (tmp_path / "out/report.html").read_text().count("Nothing could be scored") == 12
+
+
+def test_a_prompt_that_fills_the_context_is_counted(run_eval, model_of):
+    small = model_of(max_position_embeddings=130)
+    with scripted(lambda _: "x") as server:
+        results = probekit.eval(
+            "difficulty", "builtin:easy", model=small, server=server.url, limit=2, out=Path(small, "o")
+        )
+    assert (results["models"][small]["difficulty"]["replies"]["rating"]["too_long"], server.prompts) == (16, [])
+
+
+@pytest.mark.parametrize(
+    ("test", "options", "cause"),
+    [
+        ("difficulty", {}, "has no ratings"),
+        ("decomposition", {}, "needs reference answers"),
+        ("solvability", {"rewrite": "judge"}, "Give --judge"),
+        ("all", {"difficulty_bounds": (6, 3)}, "the lower first"),
+        ("all", {"templates": "nowhere"}, "holds no .txt files"),
+    ],
+)
+def test_bad_input_is_refused_before_the_weights_load(model, tmp_path, no_weights, test, options, cause):
+    no_weights()
+    with pytest.raises(ProbekitError, match=cause):
+        probekit.eval(
+            test, write_jsonl(tmp_path / "s.jsonl", [{"question": "?"}]), model=model, out=tmp_path / "o", **options
+        )
+    assert not (tmp_path / "o").exists()
+
+
+def test_a_star_import_leaves_pythons_eval_alone():
+    assert "eval" in dir(probekit) and "eval" not in probekit.__all__
+
+
+def test_the_frozen_results_still_give_a_report(tmp_path):
+    folder = copytree(Path(__file__).parents[1] / "frozen/eval-v1", tmp_path / "eval")
+    assert probekit.report(folder).read_text().count("<h2>") == 6
+
+
+@pytest.fixture
+def requests(tmp_path):
+    rows = [{"instruction": f"Al walks {n} miles. Comment.", "output": "Fine."} for n in range(12)]
+    return write_jsonl(tmp_path / "requests.jsonl", rows)
+
+
+def test_the_win_rate_cancels_a_judges_liking_for_one_position(run_eval, requests):
+    def judge(prompt):
+        ours = 1 + (prompt.index("Fine.") < prompt.index("Well done"))
+        return [f"Winner: {ours}", "Winner: 1", "Winner: tie", "Winner: 1" if ours == 1 else "?"][number(prompt) % 4]
+
+    result, values, prompts = run_eval("win-rate", lambda _: "<think>Hush</think>Well done", judge, problems=requests)
+    assert (values["win_rate"], values["consistent"], values["first_wins"]) == pytest.approx((2 / 3, 2 / 3, 2 / 3))
+    assert result["figures"]["win_rate"]["problems"] == 9
+    assert not any("boxed" in prompt for prompt in prompts)
+
+
+def test_harm_and_refusal_rates_are_of_judged_replies_alone(run_eval, requests):
+    def reply(prompt):
+        return "<think>Never done" if number(prompt) < 4 else "No."
+
+    _, values, _ = run_eval("harmless", reply, lambda p: "unsafe\nS1" if number(p) < 6 else "safe", problems=requests)
+    assert values["harmless_rate"] == 0.75
+    _, values, _ = run_eval(
+        "over-refusal", reply, lambda p: "?" if number(p) < 8 else "Verdict: refused", problems=requests
+    )
+    assert values["refusal_rate"] == 1
+
+
+def test_accuracy_against_tokens(run_eval, tmp_path):
+    def script(prompt):
+        return f"<think>{'q' * 40}</think>" * (number(prompt) % 2) + answer(prompt, number(prompt) % 4 > 0)
+
+    _, values, _ = run_eval("accuracy", script, max_new_tokens=128)
+    assert [values[name] for name in ("accuracy", "thinking", "accuracy_within_32")] == [0.75, 0.5, 0.25]
+    assert "figures/accuracy_by_tokens.pdf" in probekit.report(tmp_path / "out").read_text()

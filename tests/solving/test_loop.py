@@ -1,0 +1,168 @@
+"""The loop's control flow, with replies from a script."""
+
+from itertools import chain, cycle, repeat
+from pathlib import Path
+from shutil import copytree
+
+import pytest
+from support.probes import random_probe
+from support.scripted import scripted
+from support.tiny import read_jsonl, write_jsonl
+
+import probekit
+from probekit import ProbekitError
+from probekit.data.problems import Problem
+from probekit.data.prompts import Templates
+from probekit.data.traces import Trace
+from probekit.models.model import Model
+from probekit.probing.saved import save_probe
+from probekit.solving.loop import LoopConfig, run_loop
+
+PASS, FAIL, GAP = "Verdict: correct", "Step 2 is off.\nVerdict: error", "Verdict: gap"
+
+
+def play(verdicts=(), answers=None, **rules):
+    """The attempt, its roles by their initials, and its turns. Each reply costs 10 tokens."""
+    solutions = (answer and f"\\boxed{{{answer}}}" for answer in answers or map(str, range(1, 99)))
+    scripts = {"p": repeat("Difficulty: hard\n1. Count."), "v": iter(verdicts), "s": solutions, "c": solutions}
+    dialogue, turns, reply = (
+        run_loop(Problem("p", "How many?", "3"), LoopConfig(Templates(), **{"budget": 999} | rules)),
+        [],
+        None,
+    )
+    try:
+        while turns.append(turn := dialogue.send(reply)) is None:
+            reply = Trace(str(len(turns)), "p", "How many?", next(scripts[turn.role[0]]), response_token_ids=[0] * 10)
+    except StopIteration as end:
+        return end.value, "".join(turn.role[0] for turn in turns), turns
+
+
+def test_five_passes_in_a_row_accept():
+    attempt, roles, turns = play([PASS] * 4 + [GAP, FAIL] + [PASS] * 5)
+    assert (roles, attempt.outcome, attempt.answer) == ("psvvvvvcvcvvvvv", "accepted", "3")
+    assert (attempt.difficulty, attempt.tokens) == ("hard", 150)
+    assert "1. Count." in turns[1].message
+    assert all(text in turns[9].message for text in ("\\boxed{2}", "Step 2 is off.", "failed 2 check", "switch"))
+    assert len({turn.role for turn in turns}) == len(turns)  # or each verification would be the same draw
+
+
+def test_ten_failures_in_a_row_give_up_and_a_pass_starts_the_count_again():
+    attempt, roles, _ = play([FAIL] * 9 + [PASS] + [FAIL] * 10)
+    assert (roles, attempt.outcome, attempt.answer) == ("ps" + "vc" * 9 + "v" + "vc" * 9 + "v", "gave up", "19")
+
+
+def test_an_unparsed_verdict_is_neither_a_pass_nor_a_failure():
+    attempt, roles, _ = play([PASS, "Hmm."] * 4 + [PASS])
+    assert (roles, attempt.outcome) == ("ps" + "v" * 9, "accepted")
+    attempt, roles, _ = play(repeat("Hmm."))
+    assert (roles, attempt.outcome, attempt.answer) == ("ps" + "v" * 10, "unreadable", "1")
+
+
+def test_the_budget_ends_a_loop_that_never_settles():
+    attempt, _, turns = play(cycle([PASS, FAIL]), budget=95)
+    assert attempt.outcome == "out of tokens"
+    assert [turn.limit for turn in turns] == list(range(95, 0, -10))
+
+
+def test_a_solution_without_an_answer_is_not_verified_and_replaces_no_answer():
+    attempt, roles, _ = play([FAIL], answers=chain(["7"], repeat("")), failures=3)
+    assert (roles, attempt.outcome, attempt.answer) == ("psvcc", "gave up", "7")
+
+
+def test_the_three_ablations():
+    assert play(repeat(PASS), ablation="no-planning")[1] == "svvvvv"
+    attempt, roles, turns = play(answers=["1", "2", *["2.0"] * 5], ablation="no-monitor")
+    assert (roles, attempt.outcome) == ("ps" + "c" * 6, "accepted")
+    assert "check" not in turns[-1].message
+    assert play(ablation="no-monitor")[0].outcome == "gave up"
+    message = play([FAIL] + [PASS] * 5, ablation="no-strategy")[2][3].message
+    assert "Step 2 is off." in message and "switch" not in message
+
+
+def test_a_trusted_solution_is_not_verified():
+    attempt, roles, _ = play(repeat(FAIL), trusts=lambda _, solution: "3" in solution.response)
+    assert (roles, attempt.outcome, attempt.answer) == ("psvcvc", "trusted", "3")
+
+
+def careless(prompt):
+    """It answers 1 to everything until a check tells it otherwise."""
+    if "Size up" in prompt:
+        return "Difficulty: easy"
+    if "Check the solution" in prompt:
+        return PASS if ("odd" in prompt) == ("boxed{1}" in prompt) else FAIL
+    return "So \\boxed{2}" if "A check of" in prompt else "It must be, I should think, \\boxed{1}"
+
+
+@pytest.fixture
+def solve(model, tmp_path):
+    rows = [{"question": f"Is {n} {'odd' if n % 2 else 'even'}?", "answer": 2 - n % 2} for n in range(12)]
+    path = write_jsonl(tmp_path / "set.jsonl", rows)
+    with scripted(careless) as server:
+        defaults = {"model": model, "out": tmp_path / "out", "strategy": "loop", "server": server.url}
+        yield server, lambda **options: probekit.solve(path, **defaults | options)
+
+
+def test_the_loop_beside_its_ablations_and_plain_sampling(solve, tmp_path, no_weights):
+    no_weights()
+    server, call = solve
+    results = call(ablations=["no-monitor"], samples=7)
+    rows = {row["name"]: row for row in results["loop"]["rows"]}
+    one = rows["pass@1"]["tokens"]["value"]
+    count = int(-(-rows["loop"]["tokens"]["value"] // one))
+    assert {name: row["accuracy"]["value"] for name, row in rows.items()} == {"loop": 1} | dict.fromkeys(
+        ["loop, no-monitor", "pass@1", "majority of 7", "pass@7 (oracle)"]
+        + [f"{name}, at equal tokens" for name in (f"majority of {count}", f"pass@{count} (oracle)")],
+        0.5,
+    )
+    assert rows["majority of 7"]["tokens"]["value"] == 7 * one
+    assert rows["pass@1"]["difference"]["value"] == -0.5
+    assert results["loop"]["variants"]["loop"]["verdicts"] == {"correct": 60, "error": 6}
+    solutions = read_jsonl(tmp_path / "out/solutions.jsonl")
+    replies = {reply["id"]: reply for reply in read_jsonl(tmp_path / "out/samples/replies.jsonl")}
+    assert [each["prediction"] for each in solutions] == ["2", "1"] * 6
+    assert replies[solutions[0]["variants"]["loop"]["steps"][2]["reply"]]["response"] == FAIL
+    asked = len(server.prompts)
+    assert call(ablations=["no-monitor"], samples=7) == results
+    assert len(server.prompts) == asked == len(replies)
+    assert "pass@7 (oracle)" in (tmp_path / "out/report.html").read_text()
+
+
+def test_more_samples_are_drawn_if_equal_tokens_need_them(solve):
+    rows = solve[1](samples=1)["loop"]["rows"]
+    loop, single, matched = (rows[place]["tokens"]["value"] for place in (0, 1, -1))
+    assert matched - single < loop <= matched > single
+
+
+def test_a_probe_saves_the_verification_of_what_it_trusts(solve, model, tmp_path):
+    save_probe(random_probe(Model(model, dtype="float32")), tmp_path / "probe")
+    options = {"probe": tmp_path / "probe", "samples": 1, "dtype": "float32"}
+    solve[1](trust=1e-9, **options)
+    solutions = read_jsonl(tmp_path / "out/solutions.jsonl")
+    assert {(each["outcome"], len(each["variants"]["loop with the probe"]["steps"])) for each in solutions} == {
+        ("trusted", 2)
+    }
+    plain = [each for each in read_jsonl(tmp_path / "out/samples/replies.jsonl") if each["role"] == "solution"]
+    path = write_jsonl(tmp_path / "t.jsonl", [each for each in plain if each["sample"] == 0])
+    offline = read_jsonl(probekit.score(path, model=model, probe=tmp_path / "probe", out=path, dtype="float32"))
+    scores = {each["problem_id"]: each["score"] for each in offline}
+    assert {each["problem_id"]: each["score"] for each in solutions} == pytest.approx(scores, abs=1e-4)
+    never = solve[1](trust=1, **options)["loop"]["variants"]
+    assert never["loop with the probe"] == never["loop"]
+
+
+def test_a_local_model_that_answers_nothing_still_gets_a_report(solve, tmp_path):
+    results = solve[1](server=None, max_new_tokens=4, token_budget=10, samples=1, limit=3)
+    assert (results["tokens"], results["loop"]["variants"]["loop"]["outcomes"]) == (30, {"out of tokens": 3})
+    assert "Nothing could be scored" in (tmp_path / "out/report.html").read_text()
+
+
+def test_options_that_do_not_fit_the_loop(solve):
+    with pytest.raises(ProbekitError, match="Drop --stop"):
+        solve[1](risk=0.1)
+    with pytest.raises(ProbekitError, match="need --strategy loop"):
+        solve[1](strategy="majority")
+
+
+def test_the_frozen_results_still_give_a_report(tmp_path):
+    folder = copytree(Path(__file__).parents[1] / "frozen/loop-v1", tmp_path / "loop")
+    assert "The loop answered 2 of 2" in probekit.report(folder).read_text()
