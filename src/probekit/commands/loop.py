@@ -23,11 +23,12 @@ from probekit.data.sets import load_problems
 from probekit.generation.chat import CachedChatClient
 from probekit.generation.interface import Generator
 from probekit.generation.pool import PoolGenerator
+from probekit.grading.grader import is_right
 from probekit.monitoring.checks import is_training, load_live_probe, require_same_weights
 from probekit.runtime.workers import InProcess
 from probekit.solving.gate import ProbeGate
 from probekit.solving.loop import Attempt
-from probekit.solving.loop_comparison import compare_loop, is_right, trial_figures
+from probekit.solving.loop_comparison import compare_loop, trial_figures
 
 
 class LoopJob:

@@ -23,12 +23,13 @@ from probekit.data.labels import OwnLabels, read_labels
 from probekit.data.sets import set_names
 from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, require_both_classes
+from probekit.probing.estimate import estimate_study
 from probekit.probing.features import choose_features
 from probekit.probing.learners import Learner
 from probekit.probing.outputs import is_whole, write_probe_results
 from probekit.probing.partial import study_partial
 from probekit.probing.saved import Probe, check_compatible
-from probekit.probing.study import Study, estimate_study, run_study
+from probekit.probing.study import Study, run_study
 from probekit.reporting.summary import Results
 from probekit.runtime.budget import Capacity, check_resources
 from probekit.store.layout import Feature

@@ -11,10 +11,9 @@ from probekit.data.ratings import Ratings
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.generation.chat import TOO_LONG, CachedChatClient, Turn, final_text, tokens_of
-from probekit.grading.grader import read_answer
+from probekit.grading.grader import is_right, read_answer
 from probekit.models.model import Model
 from probekit.solving.loop import LoopConfig
-from probekit.solving.loop_comparison import is_right
 from probekit.stats import shares
 
 Record = dict[str, Any]

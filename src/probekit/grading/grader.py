@@ -7,6 +7,7 @@ from functools import lru_cache
 from string import ascii_uppercase
 
 from probekit.core.errors import ProbekitError
+from probekit.data.problems import Problem
 from probekit.data.references import final_reference
 from probekit.data.traces import Trace
 from probekit.grading.answers import find_answer, sentences, without_end_tokens
@@ -128,3 +129,11 @@ def _letter(text: str) -> str | None:
     bare = re.sub(r"\\(?:text|math)[a-z]*|[{}$*]", "", text).strip()
     match = re.match(r"(?:option |choice )?\(?([A-Z])(?:$|\)|[.:](?:\s|$))", bare, re.I)
     return match[1].upper() if match else None
+
+
+def is_right(problem: Problem, reply: Trace | None, grader: str) -> bool | None:
+    """A reply that is cut off or gives no answer is a failure. None if there is no reference, or no telling."""
+    if not problem.answer:
+        return None
+    answer = reply and read_answer(reply, grader)
+    return judge_answer(reply, answer, grader) if reply and answer else False

@@ -14,11 +14,9 @@ from probekit.probing.crossfit import FINAL, NestedCV, assign_folds
 from probekit.probing.dataset import TraceSet, require_both_classes
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.learners import Learner
-from probekit.probing.ood import SKETCH_COLUMNS, fit_sketch
-from probekit.probing.partial import partial_bytes
+from probekit.probing.ood import fit_sketch
 from probekit.probing.saved import Probe
 from probekit.probing.sweep import C_GRID, Margins, Selection, fit_candidate
-from probekit.runtime.budget import ResourceEstimate
 from probekit.stats.auc import RESAMPLES
 from probekit.store.layout import Feature
 
@@ -33,25 +31,6 @@ class Study:
     live_probe: Probe | None  # the best that needs no backward pass
     predictions: pd.DataFrame  # one row for each trace of the training set, then of each test set
     margins: np.ndarray  # [feature, trace], in the order of figures["features"] and of `predictions`
-
-
-def estimate_study(train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature]) -> ResourceEstimate:
-    """One feature is in memory at a time, in a few copies, beside the solver's state for its 80 models."""
-    store, traces = next(iter(train.stores.values())), len(train) + sum(map(len, tests))
-    widths = [store.width(signal) for signal in {feature.signal for feature in features}]
-    margins = 4 * len(features) * traces
-    listed = len(features) * (200 + 290 * (1 + len(tests) + len(train.stores)))
-    drawn = 4 * min(len(train), 2000) * sum(min(width, 50) for width in (*widths, max(widths)))
-    solver = 4 * (3 * len(train) * max(widths) + 80 * 16 * (len(train) + max(widths)))
-    if any(feature.pool == "steps" for feature in store.stored):
-        solver = max(solver, partial_bytes(len(train), max(widths)))
-    probes = 2 * 4 * (SKETCH_COLUMNS + 2) * max(widths)
-    return ResourceEstimate(
-        disk=probes + margins + 210 * traces + listed + drawn + 10_000 * (1 + len(tests) + len(train.stores)),
-        working=solver,
-        least_working=solver,
-        host=2 * margins + 4 * 3 * RESAMPLES * traces,
-    )
 
 
 def run_study(

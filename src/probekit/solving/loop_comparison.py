@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from probekit.data.problems import Problem
-from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, tokens_of
-from probekit.grading.grader import judge_answer, read_answer
+from probekit.grading.grader import is_right, read_answer
 from probekit.solving.loop import ACCEPTED, Attempt, LoopConfig, run_loop
 from probekit.solving.sampling import grouped
 from probekit.solving.voting import Sample, Strategy
@@ -24,14 +23,6 @@ class LoopComparison:
     attempts: dict[str, list[Attempt]]  # by variant; the first gives the answers
     samples: list[list[Sample]]  # of the problems that have a reference
     matched: int  # the fewest samples that cost as much as the first variant, on average
-
-
-def is_right(problem: Problem, reply: Trace | None, grader: str) -> bool | None:
-    """A reply that is cut off or gives no answer is a failure. None if there is no reference, or no telling."""
-    if not problem.answer:
-        return None
-    answer = reply and read_answer(reply, grader)
-    return judge_answer(reply, answer, grader) if reply and answer else False
 
 
 def compare_loop(

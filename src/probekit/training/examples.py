@@ -9,8 +9,7 @@ from probekit.data.prompts import Templates
 from probekit.data.ratings import LEVEL_WORDS, Rating
 from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, Turn, final_text
-from probekit.grading.grader import read_answer
-from probekit.solving.loop_comparison import is_right
+from probekit.grading.grader import is_right, read_answer
 from probekit.training.formats import directive, final_line, read_directive, thought
 
 

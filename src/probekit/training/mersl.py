@@ -8,9 +8,8 @@ from probekit.data.prompts import Templates
 from probekit.data.ratings import Rating
 from probekit.data.thinking import OPEN, opens_thinking
 from probekit.generation.chat import Turn, final_text, tokens_of
-from probekit.grading.grader import read_answer
+from probekit.grading.grader import is_right, read_answer
 from probekit.solving.loop import VERDICTS
-from probekit.solving.loop_comparison import is_right
 from probekit.training import rewards
 from probekit.training.formats import read_directive
 from probekit.training.policy import Policy, Rollout, RolloutFn

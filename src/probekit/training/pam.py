@@ -10,7 +10,7 @@ from probekit.data.thinking import OPEN
 from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, Turn, final_text, plain_turn
 from probekit.generation.modes import can_think
-from probekit.solving.loop_comparison import is_right
+from probekit.grading.grader import is_right
 from probekit.training.examples import Example, reference_thinking
 from probekit.training.formats import block, final_line, read_notes, thought
 from probekit.training.rewards import adaptive_label

@@ -6,7 +6,7 @@ from dataclasses import replace
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 from probekit.generation.chat import Turn, plain_turn
-from probekit.solving.loop_comparison import is_right
+from probekit.grading.grader import is_right
 from probekit.training.forks import Forking
 from probekit.training.policy import Policy, Rollout, RolloutFn
 from probekit.training.rewards import adaptive_reward

@@ -15,10 +15,10 @@ from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.generation.chat import CachedChatClient, Turn, final_text
+from probekit.grading.grader import is_right
 from probekit.models.checkpoints import Checkpoint, Source
 from probekit.models.devices import choose_device, choose_dtype
 from probekit.models.text import encode
-from probekit.solving.loop_comparison import is_right
 from probekit.training.rewards import combined_reward
 
 _DIGITS = LabelParser("score", {digit: digit for digit in "12345"})
