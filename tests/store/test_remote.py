@@ -1,7 +1,9 @@
 """Stores at `s3://`, on a real S3 server."""
 
+import os
 import uuid
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import fsspec.config
 import pytest
@@ -10,6 +12,7 @@ import zarr
 from moto.server import ThreadedMotoServer
 from support.stores import assert_same, contents
 from support.tiny import random_traces, write_jsonl
+from upath import UPath
 
 import probekit
 from probekit import ProbekitError
@@ -54,6 +57,13 @@ def test_every_command_takes_a_url(url, files, model, tmp_path):
         contents(url)
     assert_same(probekit.extract(traces, model=model, out=url, **OPTIONS), local, 1e-4)
     assert probekit.verify(url)["ok"]
+
+
+def test_a_store_stands_for_its_url_and_keeps_its_storage_options(url, files):
+    files.put(f"{Path(__file__).parents[1]}/frozen/store-v1.zarr/", url, recursive=True)
+    again = probekit.open_store(probekit.open_store(UPath(url, max_concurrency=3)))
+    assert os.fspath(again) == url
+    assert again.path.storage_options["max_concurrency"] == 3
 
 
 def test_an_object_that_exists_is_never_replaced(url):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.display import Table, as_html, as_lines
+from probekit.core.errors import ProbekitError
 from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 from probekit.reporting.paper_tables import eval_summary, loop_brief
 from probekit.reporting.solve_tables import solve_brief
@@ -14,9 +15,14 @@ from probekit.reporting.wording import comparison_summary, probe_summary
 class Results(dict[str, Any]):
     """The content of `results.json`. `folder` is where that lies."""
 
-    def __init__(self, figures: Any = (), folder: Path | None = None) -> None:
-        super().__init__(figures)
+    def __init__(self, record: Any = (), folder: Path | None = None) -> None:
+        super().__init__(record)
         self.folder = folder
+
+    def __fspath__(self) -> str:
+        if self.folder is None:
+            raise ProbekitError("These results have no folder. Give them as a command returned them, or their folder.")
+        return str(self.folder)
 
     def _parts(self) -> list[str | Table]:
         briefs = {PROBE: probe_summary, COMPARISON: comparison_summary, EVAL: eval_summary, TRAIN: train_summary}

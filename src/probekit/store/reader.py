@@ -28,7 +28,7 @@ class Store:
     """
 
     def __init__(self, path: str | PathLike[str] | Location) -> None:
-        self.path = locate(path)
+        self.path: Location = locate(path.path if isinstance(path, Store) else path)  # a URL keeps its storage options
         self._index = Index(self.path)
         if self._index.damage:
             raise self._index.damage[0].error(self.path)
@@ -36,6 +36,9 @@ class Store:
         self.settings = self._index.settings  # the recipe, with the settings of `ig` and of the user's own signals
         self.sampling = self._index.sampling  # each way in which the traces were sampled
         self.pending_traces = self._index.pending  # listed by a job, and not extracted yet
+
+    def __fspath__(self) -> str:
+        return str(self.path)
 
     def __repr__(self) -> str:
         return f"<Store {self.path}: {len(self.traces)} traces of {self.recipe['model']}>"
