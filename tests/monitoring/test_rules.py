@@ -36,21 +36,18 @@ def test_equivalent_answers_count_together():
 
 
 @pytest.mark.parametrize(
-    ("response", "choices", "expected"),
+    ("response", "choices", "references", "expected"),
     [
-        ("So \\boxed{4}.", (), "4"),
-        ("Yes, because 12 is more than 7.", (), "Yes"),
-        ("I have no idea how one might go about this", (), None),
-        ("<think>\\boxed{4}", (), None),
-        ("The answer is (B).", ("3", "4"), "B"),
-        ("\\boxed{4}", ("3", "4"), "B"),
+        ("So \\boxed{4}.", (), ("4", "5", "B"), "4"),
+        ("Yes, because 12 is more than 7.", (), ("yes", "no"), "Yes"),
+        ("I have no idea how one might go about this", (), ("4", "B"), None),
+        ("<think>\\boxed{4}", (), ("4", "yes", "B"), None),
+        ("The answer is (B).", ("3", "4"), ("4", "yes", "A", "B"), "B"),
+        ("\\boxed{4}", ("3", "4"), ("4", "A", "B"), "B"),
     ],
 )
-def test_the_reference_has_no_say_in_the_answer(response, choices, expected):
-    traces = [
-        Trace("t", "p", "Is 12 more than 7?", response, reference, choices=choices)
-        for reference in (None, "4", "yes", "B")
-    ]
+def test_the_value_of_the_reference_has_no_say_in_the_answer(response, choices, references, expected):
+    traces = [Trace("t", "p", "Is 12 more than 7?", response, each, choices=choices) for each in (None, *references)]
     assert set(map(read_answer, traces)) == {expected}
 
 

@@ -1,10 +1,11 @@
-"""Labelling traces right, wrong, or neither."""
+"""Labelling traces right, wrong, or neither. `grade`, votes, evals and rewards share one extraction and judgement."""
 
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import lru_cache
 from string import ascii_uppercase
+from typing import NamedTuple
 
 from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem
@@ -15,9 +16,17 @@ from probekit.grading.equality import is_words, same_answer
 from probekit.grading.verifier import Undecided
 
 GRADERS = ("auto", "math", "choice", "exact")
-_YES_OR_NO = re.compile(
+_YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.I)
+_YES_OR_NO_QUESTION = re.compile(
     r"(?:^|[.?!:,\n])\s*(?:is|are|was|were|do|does|did|can|could|will|would|should|has|have)\b[^.?!]*\?|yes or no", re.I
 )
+
+
+class _Form(NamedTuple):
+    """All that extraction learns of the reference, so that its value cannot sway a vote."""
+
+    grader: str
+    words: bool  # a name or a phrase, and not mathematics
 
 
 def grade_traces(traces: Iterable[Trace], *, grader: str = "auto") -> Iterator[Trace]:
@@ -27,22 +36,29 @@ def grade_traces(traces: Iterable[Trace], *, grader: str = "auto") -> Iterator[T
     return (_grade(trace, grader) for trace in traces)
 
 
+def is_right(problem: Problem | Trace, reply: Trace | None, grader: str) -> bool | None:
+    """The reply's label, except that a reply that is cut off or gives no answer is a failure."""
+    if not problem.answer:
+        return None
+    graded = reply and _grade(reply, grader)
+    return graded.correct if graded and graded.extra["extracted_answer"] is not None else False
+
+
 def read_answer(trace: Trace, grader: str = "auto") -> str | None:
-    """The answer that a user would be given. The reference has no say in it."""
+    """The answer that is graded, as it is shown and voted on: a choice is named by its letter."""
     if trace.cut_off:
         return None
-    if not trace.choices and grader != "choice":
-        reply = trace.reply or ""
-        opening = re.match(r"\W*(yes|no)\b", reply, re.I)
-        if opening and "\\boxed" not in reply and _YES_OR_NO.search(trace.question[-300:]):
-            return opening[1]
-        sentence = _extract(trace, "", "exact")[0]
-        return sentence if grader == "exact" else _extract(trace, "", "math")[0] or _short(sentence)
-    answer = _extract(trace, "", "choice")[0]
-    if answer is None or (letter := _letter(answer)):
-        return answer and letter
-    options = zip(ascii_uppercase, trace.choices, strict=False)
-    return next((letter for letter, choice in options if equivalent_answers(choice, answer)), answer)
+    form, reply = _form(trace, grader), trace.reply or ""
+    answer = _extract(trace, form)[0]
+    if form.grader == "choice":
+        return answer and (_letter(answer) or _option(trace, answer) or answer)
+    # With no reference to give the answer's form, the question may.
+    yes_or_no = not trace.answer and "\\boxed" not in reply and _YES_OR_NO_QUESTION.search(trace.question[-300:])
+    if yes_or_no and (opening := _YES_OR_NO.match(reply)):
+        return opening[1]
+    # A few words may stand where a number was expected. A whole sentence must not win a vote.
+    words = answer or _extract(trace, form._replace(words=True))[0]
+    return words if answer or (words and len(words.split()) <= 4) else None
 
 
 @lru_cache(2**16)
@@ -54,33 +70,12 @@ def equivalent_answers(one: str, other: str) -> bool:
         return False
 
 
-def judge_answer(trace: Trace, answer: str, grader: str) -> bool | None:
-    """Whether an answer that `read_answer` gave matches the trace's reference, if that can be told."""
-    reference = final_reference(trace.answer or "")
-    try:
-        return _judge(trace, reference, answer, _grader(trace, reference, grader))
-    except Undecided:
-        return None
-
-
-def _short(sentence: str | None) -> str | None:
-    """A few words may be an answer. A whole sentence without one must not win a vote."""
-    return sentence if sentence and len(sentence.split()) <= 4 else None
-
-
-def _grader(trace: Trace, reference: str, grader: str) -> str:
-    if grader != "auto":
-        return grader
-    return "choice" if trace.choices or re.fullmatch("[A-E]", reference) else "math"
-
-
 def _grade(trace: Trace, grader: str) -> Trace:
-    reference = final_reference(trace.answer or "")
-    grader = _grader(trace, reference, grader)
-    answer, rival = (None, None) if trace.cut_off else _extract(trace, reference, grader)
+    form = _form(trace, grader)
+    answer, rival = (None, None) if trace.cut_off else _extract(trace, form)
     try:
-        correct: bool | None = _judge(trace, reference, answer, grader)
-        if rival and _judge(trace, reference, rival, grader) != correct:
+        correct: bool | None = _judge(trace, answer, form.grader)
+        if rival and _judge(trace, rival, form.grader) != correct:
             raise Undecided(f"ambiguous final answer: {answer} or {rival}")
         reason = "no final answer" if answer is None else f"{'matches' if correct else 'differs from'} the reference"
     except Undecided as undecided:
@@ -88,24 +83,31 @@ def _grade(trace: Trace, grader: str) -> Trace:
     return replace(trace, correct=correct, grade_reason=reason, extra=trace.extra | {"extracted_answer": answer})
 
 
-def _extract(trace: Trace, reference: str, grader: str) -> tuple[str | None, str | None]:
+def _form(trace: Trace, grader: str) -> _Form:
+    reference = final_reference(trace.answer or "")
+    if grader == "auto":
+        grader = "choice" if trace.choices or re.fullmatch("[A-E]", reference) else "math"
+    return _Form(grader, is_words(reference))
+
+
+def _extract(trace: Trace, form: _Form) -> tuple[str | None, str | None]:
     """The answer, and its rival if the reply can be read in two ways."""
     reply = without_end_tokens(trace.reply or "")
-    choices = (trace.choices or tuple(ascii_uppercase[:10])) if grader == "choice" else ()
+    choices = (trace.choices or tuple(ascii_uppercase[:10])) if form.grader == "choice" else ()
     found = find_answer(reply, choices=choices)
-    wordy = grader != "math" or is_words(reference)
-    if wordy and (found is None or (is_words(reference) and found.text[0].isdigit())):
-        # An answer in words has no number to find it by.
-        if opening := re.match(r"\W*(yes|no)\b", reply, re.I):
+    # An answer in words has no number to find it by.
+    if (form.words or form.grader != "math") and (found is None or (form.words and found.text[0].isdigit())):
+        if opening := _YES_OR_NO.match(reply):
             return opening[1], None
         for start, end in sentences(reply)[-1:]:
             sentence = reply[start:end].strip("*.! ")
-            if grader != "choice" or sentence.casefold() in map(str.casefold, trace.choices):
+            if form.grader != "choice" or sentence.casefold() in map(str.casefold, trace.choices):
                 return sentence, None
     return (found.text, found.rival) if found else (None, None)
 
 
-def _judge(trace: Trace, reference: str, answer: str | None, grader: str) -> bool:
+def _judge(trace: Trace, answer: str | None, grader: str) -> bool:
+    reference = final_reference(trace.answer or "")
     if trace.cut_off:
         raise Undecided("cut off while thinking" if trace.reply is None else "cut off at the token limit")
     if not reference:
@@ -125,15 +127,12 @@ def _judge(trace: Trace, reference: str, answer: str | None, grader: str) -> boo
     return (right := options.get(_letter(reference) or "")) is not None and same_answer(right, answer)
 
 
+def _option(trace: Trace, answer: str) -> str | None:
+    options = zip(ascii_uppercase, trace.choices, strict=False)
+    return next((letter for letter, choice in options if equivalent_answers(choice, answer)), None)
+
+
 def _letter(text: str) -> str | None:
     bare = re.sub(r"\\(?:text|math)[a-z]*|[{}$*]", "", text).strip()
     match = re.match(r"(?:option |choice )?\(?([A-Z])(?:$|\)|[.:](?:\s|$))", bare, re.I)
     return match[1].upper() if match else None
-
-
-def is_right(problem: Problem, reply: Trace | None, grader: str) -> bool | None:
-    """A reply that is cut off or gives no answer is a failure. None if there is no reference, or no telling."""
-    if not problem.answer:
-        return None
-    answer = reply and read_answer(reply, grader)
-    return judge_answer(reply, answer, grader) if reply and answer else False

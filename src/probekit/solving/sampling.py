@@ -11,7 +11,7 @@ from probekit.data.shards import Shard
 from probekit.data.traces import Trace, read_traces
 from probekit.generation.job import GenerationJob
 from probekit.generation.requests import GenerationConfig, sample_name
-from probekit.grading.grader import judge_answer, read_answer
+from probekit.grading.grader import is_right, read_answer
 from probekit.models.model import Model
 from probekit.monitoring.generator import EarlyStop, MonitoredGenerator, crossing
 from probekit.probing.saved import Probe
@@ -78,7 +78,7 @@ class SampleFile:
     def _sample(self, trace: Trace) -> Sample:
         setup, extra = self._setup, trace.extra
         answer = read_answer(trace, setup.grader)
-        right = bool(answer and trace.answer) and judge_answer(trace, answer or "", setup.grader)
+        right = bool(trace.answer) and is_right(trace, trace, setup.grader)
         if right is None:
             self.undecided.add(trace.id)
         scores = np.array(extra.get("scores", [])[:-1], dtype=float)
