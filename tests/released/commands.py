@@ -14,7 +14,7 @@ OUTPUTS = "outputs.tar.xz"  # an archive, since the stores alone are hundreds of
 
 _MODEL = "--model model --device cpu"
 _SAMPLING = f"{_MODEL} --max-new-tokens 40 --seed 3"
-_TRAINING = f"train.jsonl {_SAMPLING} --limit 8 --max-steps 2 --step-problems 2 --learning-rate 1e-4 --micro-batch 8 --samples 4"
+_TRAINING = f"{_SAMPLING} --limit 8 --max-steps 2 --step-problems 2 --learning-rate 1e-4 --micro-batch 8 --samples 4"
 
 # Each writes the folder of its name, and may read those of the commands above it.
 COMMANDS = {
