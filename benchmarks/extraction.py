@@ -21,8 +21,9 @@ from benchmarks.workloads import (
     real_traces,
     token_pairs,
 )
-from probekit.commands.extract import extract_with
-from probekit.commands.options import ExtractOptions
+from probekit.core.job import execute
+from probekit.extraction.job import ExtractionJob
+from probekit.extraction.options import ExtractOptions
 from probekit.models.model import Model
 from probekit.models.text import decode
 from probekit.runtime.workers import InProcess
@@ -35,9 +36,8 @@ SLICED = "hooks with a hand-sliced head"
 def ours(model: Model, traces: Path, read: Callable[[Any], Any] = bool, **options: Any) -> Any:
     """The whole command but for loading weights: checking the file, replaying it, and syncing the store to disk."""
     with tempfile.TemporaryDirectory(dir=HOME) as folder:
-        return read(
-            extract_with(InProcess(model), ExtractOptions(traces=traces, model=model.name, **options), Path(folder))
-        )
+        checked = ExtractOptions.of({"traces": traces, "model": model.name} | options)
+        return read(execute(ExtractionJob(checked, InProcess(model), Path(folder))))
 
 
 def check_peers(model: Model, traces: Path, contenders: dict[str, Any], lmprobe: peers.Lmprobe) -> None:
@@ -139,8 +139,8 @@ def scale() -> None:
     wide = Model(random_model("wide", 2048, num_hidden_layers=28, **shape | {"hidden_size": 1024}))
     traces = random_traces("probe", 2048, 4, [8] * 2000)
     with tempfile.TemporaryDirectory(dir=HOME) as folder:
-        options = ExtractOptions(traces=traces, model=wide.name, signals=("mlp",), pool=("mean",))
-        once(partial(extract_with, InProcess(wide), options, Path(folder)))
+        options = ExtractOptions.of({"traces": traces, "model": wide.name, "signals": "mlp", "pool": "mean"})
+        once(lambda: execute(ExtractionJob(options, InProcess(wide), Path(folder))))
 
         def probe(layers: int) -> None:
             with tempfile.TemporaryDirectory(dir=HOME) as out:

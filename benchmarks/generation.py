@@ -9,22 +9,24 @@ import torch
 
 from benchmarks.harness import CUDA, DEVICE, at_best, once, race, verdict
 from benchmarks.workloads import HOME, SAMPLES, peer_model, real_model, token_pairs
-from probekit.commands.generate import generation_job, read_problems
-from probekit.commands.options import GenerateOptions
-from probekit.generation.pool import PoolGenerator
+from probekit.core.job import complete
+from probekit.data.options import SetOptions
+from probekit.data.sets import load_problems
+from probekit.generation.generators import local_generator
+from probekit.generation.job import GenerationJob
+from probekit.generation.options import SamplingOptions
+from probekit.generation.requests import GenerationConfig
 from probekit.models.model import Model
-from probekit.runtime.workers import InProcess
 
 PROBLEMS, LIMIT = (32, 512) if CUDA else (4, 256)
 
 
 def ours(model: Model, **options: Any) -> list[tuple[list[int], list[int]]]:
     with tempfile.TemporaryDirectory(dir=HOME) as folder:
-        stage = GenerateOptions(
-            problems="builtin", model=model.name, out=Path(folder, "t.jsonl"), limit=PROBLEMS, **options
-        )
-        generation_job(stage, read_problems(stage), PoolGenerator(InProcess(model), None)).run()
-        return token_pairs(stage.out)
+        generation = GenerationConfig.of(SamplingOptions.of(options))
+        problems = load_problems("builtin", SetOptions(limit=PROBLEMS), generation.seed)
+        job = GenerationJob(local_generator(model, None), problems, Path(folder, "t.jsonl"), generation)
+        return token_pairs(complete(job))
 
 
 def transformers_generate(

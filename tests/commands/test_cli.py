@@ -3,8 +3,7 @@ import json
 import shlex
 import subprocess
 import sys
-from dataclasses import fields
-from importlib import import_module
+from dataclasses import MISSING
 
 import pytest
 from packaging.requirements import Requirement
@@ -12,8 +11,8 @@ from support.planted import plant
 from support.tiny import write_jsonl
 
 import probekit
+from probekit.api.command import COMMANDS
 from probekit.cli.main import main
-from probekit.commands.options import COMMANDS
 
 
 def test_help_imports_nothing_slow():
@@ -26,16 +25,22 @@ def test_help_imports_nothing_slow():
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_each_command_is_a_function_with_the_same_options(name):
-    assert set(inspect.signature(getattr(probekit, name)).parameters) == {item.name for item in fields(COMMANDS[name])}
+def test_each_signature_agrees_with_the_options_that_check_it(name):
+    """The two are written apart. A keyword with no option would be ignored, and the option's default is used."""
+    parameters = inspect.signature(getattr(probekit, name)).parameters
+    options = COMMANDS[name].options.flat_fields()
+    unused = {"monitor": {"answer_column"}, "train": {"tokenizer"}}.get(name, set())
+    assert parameters.keys() - {"dry_run"} == options.keys() - unused
+    for key in options.keys() - unused:
+        default, positional = options[key].default, options[key].metadata["positional"]
+        assert parameters[key].default == (inspect.Parameter.empty if default is MISSING else default), key
+        assert (parameters[key].kind != inspect.Parameter.KEYWORD_ONLY) == positional, key
 
 
 def test_run_takes_every_stages_options():
-    own = {item.name for item in fields(COMMANDS["run"])} | {"problems", "traces", "requests", "stores", "transfer"}
-    own |= {"shard", "tokenizer"}  # its probe needs every shard, and it loads the model itself
-    assert all(
-        item.name in own for name in ("generate", "grade", "extract", "probe") for item in fields(COMMANDS[name])
-    )
+    own = {*COMMANDS["run"].fields, "problems", "traces", "requests", "stores", "transfer"}
+    own |= {"shard"}  # its probe needs every shard
+    assert all(COMMANDS[name].fields.keys() <= own for name in ("generate", "grade", "extract", "probe"))
 
 
 def test_an_unknown_keyword_is_an_error():
@@ -84,7 +89,7 @@ def test_a_mistake_gives_one_paragraph_and_status_2(tmp_path, monkeypatch, capsy
 
 
 def test_a_missing_extra_names_its_own_packages_and_this_python(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr(import_module("probekit.commands.train"), "find_spec", lambda _: None)
+    monkeypatch.setattr("probekit.training.options.find_spec", lambda _: None)
     assert main(["train", "sft", "builtin", "--model", "any", "--out", str(tmp_path)]) == 2
     python, *words = shlex.split(capsys.readouterr().err.partition("Install them with: ")[2])
     assert (python, words[:3]) == (sys.executable, ["-m", "pip", "install"])

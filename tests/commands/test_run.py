@@ -57,7 +57,7 @@ def test_one_command_goes_from_problems_to_a_report_and_resumes(options, tmp_pat
 
 
 def test_a_corrected_label_survives_more_samples(options, monkeypatch):
-    monkeypatch.setattr("probekit.commands.run.report", str)
+    monkeypatch.setattr("probekit.reporting.report.write_report", str)
     probekit.run(**options)
     path = options["out"] / "graded/ones.jsonl"
     graded = read_jsonl(path)

@@ -6,6 +6,7 @@ from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
+from probekit.data.options import TraceOptions
 from probekit.data.sets import load_problems
 from probekit.data.traces import read_traces
 
@@ -80,15 +81,16 @@ def test_a_batchs_output_is_joined_with_its_questions(tmp_path, capsys):
     ]  # fmt: skip
     assert "left out 2 request(s)" in capsys.readouterr().err
     asked = [{"custom_id": name, "method": "POST", "url": "/v1", "body": {"messages": CHAT}} for name in ("007", "b")]
-    assert {each.question for each in read_traces(output, requests=write_jsonl(tmp_path / "in.jsonl", asked))} == {
-        "1+1?"
-    }
+    assert {
+        each.question
+        for each in read_traces(TraceOptions(traces=output, requests=write_jsonl(tmp_path / "in.jsonl", asked)))
+    } == {"1+1?"}
     for requests, cause in (
         (None, "line 1: a batch's output holds no"),
         (write_jsonl(tmp_path / "in.jsonl", asked[:1]), "no request 'b'"),
     ):
         with pytest.raises(ProbekitError, match=cause):
-            list(read_traces(output, requests=requests))
+            list(read_traces(TraceOptions(traces=output, requests=requests)))
 
 
 @pytest.mark.parametrize("turns", [[REPLY], ["hello"], [{"role": "user", "content": [{"type": "image_url"}]}, REPLY]])

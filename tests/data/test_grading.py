@@ -6,6 +6,7 @@ from itertools import count, islice
 import pytest
 
 from probekit.core.errors import ProbekitError
+from probekit.data.options import TraceOptions
 from probekit.data.traces import Trace, read_traces
 from probekit.grading import verifier
 from probekit.grading.grader import grade_traces
@@ -220,7 +221,7 @@ def test_a_script_without_a_main_guard_runs_once(save):
 
 
 def disagreements(path, total, **options):
-    traces = list(read_traces(path, **options))
+    traces = list(read_traces(TraceOptions.of({"traces": path, **options})))
     assert len(traces) == total
     return [new for old, new in zip(traces, grade_traces(traces), strict=True) if new.correct is not old.correct]
 

@@ -5,6 +5,7 @@ import pytest
 
 from probekit.core.errors import ProbekitError
 from probekit.data import tables
+from probekit.data.options import SetOptions
 from probekit.data.problems import question_hash
 from probekit.data.sets import load_problems, set_names
 
@@ -14,7 +15,7 @@ JSONL = "\n".join(map(json.dumps, ROWS))
 
 
 def pairs(source, **options):
-    return [{"question": p.question, "answer": p.answer} for p in load_problems(str(source), **options)]
+    return [{"question": p.question, "answer": p.answer} for p in load_problems(str(source), SetOptions(**options))]
 
 
 @pytest.mark.parametrize(
@@ -118,12 +119,12 @@ def test_question_hash():
 
 
 def test_limit_is_seeded_nested_and_in_order():
-    whole, few, more = (load_problems("builtin:easy", limit=limit) for limit in (None, 5, 20))
+    whole, few, more = (load_problems("builtin:easy", SetOptions(limit=limit)) for limit in (None, 5, 20))
     assert len(few) == 5
     assert few == [problem for problem in whole if problem in few and problem in more]
-    assert few != load_problems("builtin:easy", limit=5, seed=1)
+    assert few != load_problems("builtin:easy", SetOptions(limit=5), seed=1)
     with pytest.raises(ProbekitError, match="at least 1"):
-        load_problems("builtin:easy", limit=0)
+        load_problems("builtin:easy", SetOptions(limit=0))
 
 
 def test_builtin_splits():

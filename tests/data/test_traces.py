@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from probekit.core.errors import ProbekitError
+from probekit.data.options import TraceOptions
 from probekit.data.problems import question_hash
 from probekit.data.traces import Trace, read_traces
 
@@ -14,7 +15,7 @@ FROZEN = Path(__file__).parents[1] / "frozen/traces-v1.jsonl"
 def read(save):
     def traces(*rows, **options):
         lines = (json.dumps({"question": "Q?", "response": "R"} | row) for row in rows)
-        return list(read_traces(save("t.jsonl", "\n".join(lines)), **options))
+        return list(read_traces(TraceOptions.of({"traces": save("t.jsonl", "\n".join(lines)), **options})))
 
     return traces
 

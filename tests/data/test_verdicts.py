@@ -3,6 +3,7 @@ import time
 import pytest
 
 from probekit import ProbekitError
+from probekit.data.options import RatingOptions
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.ratings import LEVEL_WORDS, read_ratings
@@ -65,7 +66,9 @@ def test_a_tagged_passage_needs_both_tags():
 
 def rated(column, values, **options):
     problems = [Problem(str(index), "?", None, extra={column: value}) for index, value in enumerate(values)]
-    found = read_ratings(problems, options.get("name"), options.get("bounds")).by_problem
+    found = read_ratings(
+        problems, RatingOptions(difficulty_column=options.get("name"), difficulty_bounds=options.get("bounds"))
+    ).by_problem
     return ["/".join(sorted(found[p.problem_id].accepted)) if p.problem_id in found else None for p in problems]
 
 

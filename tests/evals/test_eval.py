@@ -1,7 +1,6 @@
 """`eval` from end to end, with replies from a script."""
 
 import re
-from importlib import import_module
 from pathlib import Path
 from shutil import copytree
 
@@ -37,7 +36,7 @@ def answer(prompt, right=True):
 @pytest.fixture
 def run_eval(model, tmp_path, monkeypatch):
     """Gives the test's results, the values of its figures, and the prompts that were sent."""
-    monkeypatch.setattr(import_module("probekit.commands.eval"), "report", str)  # drawing takes most of the time
+    monkeypatch.setattr("probekit.reporting.report.write_report", str)  # drawing takes most of the time
     path = write_jsonl(tmp_path / "set.jsonl", map(problem, range(12, 48)))
 
     def call(test, script, judge=None, **options):

@@ -6,9 +6,10 @@ import torch
 from support.tiny import random_traces, write_jsonl
 
 import probekit
-from probekit.commands.extract import extract_with
-from probekit.commands.options import ExtractOptions
+from probekit.core.job import execute
 from probekit.extraction.capture import Capture
+from probekit.extraction.job import ExtractionJob
+from probekit.extraction.options import ExtractOptions
 from probekit.models.model import Model
 from probekit.runtime.workers import InProcess
 from probekit.signals.spans import Spans
@@ -37,7 +38,8 @@ def test_collecting_one_batch_behind_changes_nothing(model, tmp_path):
         opened = Model(model)
         opened.asynchronous = asynchronous
         out = tmp_path / f"{asynchronous}.zarr"
-        stores.append(extract_with(InProcess(opened), ExtractOptions(traces=path, model=model, batch_tokens=40), out))
+        options = ExtractOptions.of({"traces": path, "model": model, "batch_tokens": 40})
+        stores.append(execute(ExtractionJob(options, InProcess(opened), out)))
     assert np.array_equal(stores[0].features("mlp", 2), stores[1].features("mlp", 2))
 
 

@@ -10,8 +10,8 @@ import pytest
 from nbclient import NotebookClient
 from support.tiny import make_tokenizer, taught
 
+from probekit.api.command import COMMANDS
 from probekit.cli.main import _parser, main
-from probekit.commands.options import COMMANDS
 from probekit.data.builtin import builtin_problems
 
 ROOT = Path(__file__).parents[2]
@@ -55,7 +55,7 @@ def test_every_example_runs(home, monkeypatch, no_umap):
                 assert main(arguments) == 0, f"{page.name}: {line}"
             elif "[--" not in line:
                 values = vars(_parser().parse_args(arguments))
-                COMMANDS[values.pop("command")](**values)
+                COMMANDS[values.pop("command")].options.of(values)
             ran += 1
         if page == FIRST[0]:
             names["store"].traces.assign(faithful=lambda frame: frame.index % 2).to_csv("labels.csv")

@@ -12,7 +12,13 @@ from pathlib import Path
 
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
-    ["probekit.commands.run", "probekit.cli.summaries", "transformers.models.qwen3.modeling_qwen3", "pytest"]
+    [
+        "probekit.pipeline.run",
+        "probekit.reporting.report",
+        "probekit.cli.summaries",
+        "transformers.models.qwen3.modeling_qwen3",
+        "pytest",
+    ]
 )
 _CHANGES = ("os.mkdir", "os.rename", "os.link", "os.remove", "os.truncate")
 
@@ -75,7 +81,7 @@ class _Tail:
 def _child(arguments, folder, steps, output, fault, at, file_limit):
     import torch
 
-    import probekit.commands.run
+    import probekit.reporting.report
     import probekit.store.writer
     from probekit.cli.main import program
 
@@ -92,7 +98,7 @@ def _child(arguments, folder, steps, output, fault, at, file_limit):
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
     probekit.store.writer.part_traces = lambda _: 4  # so that a small job has many parts
-    probekit.commands.run.report = str  # it only redraws from finished files, and UMAP takes long to compile
+    probekit.reporting.report.write_report = str  # it only redraws finished files, and UMAP is slow to compile
     if file_limit:
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,8 +1,7 @@
-from importlib import import_module
-
 import pytest
 from support.tiny import make_tokenizer, taught, write_jsonl
 
+import probekit
 from probekit.data.prompts import Templates
 from probekit.training.formats import block, directive, thought
 
@@ -63,9 +62,8 @@ def picks(tmp_path):
 
 @pytest.fixture
 def train(pupil, picks, prompts, tmp_path, monkeypatch):
-    job = import_module("probekit.commands.train_job")
-    monkeypatch.setattr(job, "report", str)  # drawing takes longer than training
+    monkeypatch.setattr("probekit.reporting.report.write_report", str)  # drawing takes longer than training
     defaults = {"model": pupil, "out": tmp_path / "out", "templates": prompts, "prompt_template": "{question}"}
     defaults |= {"max_steps": 2, "step_problems": 2, "samples": 4, "max_new_tokens": 64, "learning_rate": 1e-3}
     defaults |= {"micro_batch": 64, "dtype": "float32"}
-    return lambda recipe, problems=picks, **options: job.probekit.train(recipe, problems, **defaults | options)
+    return lambda recipe, problems=picks, **options: probekit.train(recipe, problems, **defaults | options)

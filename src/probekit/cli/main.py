@@ -6,13 +6,18 @@ import os
 import signal
 import sys
 from collections.abc import Sequence
-from dataclasses import MISSING, Field, fields
+from dataclasses import MISSING, Field
 from typing import Any, NoReturn
 
 import probekit
-from probekit.commands.options import COMMANDS
-from probekit.commands.schema import flag, shape
+from probekit.api.command import COMMANDS
 from probekit.core.errors import ProbekitError
+from probekit.core.options import flag, value_types
+
+_ORDER = (
+    *("demo", "run", "generate", "grade", "extract", "info", "verify", "export", "probe", "report", "compare"),
+    *("monitor", "score", "solve", "eval", "train", "templates"),
+)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -63,11 +68,12 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="probekit", description="Find out what a reasoning model knows about its own correctness.")
     parser.add_argument("--version", action="version", version=f"probekit {probekit.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, options in COMMANDS.items():
+    for name in _ORDER:
         # An abbreviation that works today would break when a later option shares its prefix.
-        command = commands.add_parser(name, help=options.__doc__, description=options.__doc__, allow_abbrev=False)
-        for item in sorted(fields(options), key=lambda item: item.default is not MISSING):
-            if not item.metadata["python_only"]:
+        text = COMMANDS[name].options.__doc__
+        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
+        for item in COMMANDS[name].fields.values():
+            if value_types(item)[0] != [Any]:
                 command.add_argument(flag(item), **_settings(item))
         if name in ("info", "verify", "monitor"):
             command.add_argument(
@@ -77,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _settings(item: Field[Any]) -> dict[str, Any]:
-    kind, several = shape(item)
+    (kind, *_), several = value_types(item)
     text, choices = item.metadata["help"], item.metadata["choices"]
     settings: dict[str, Any] = {"default": argparse.SUPPRESS}
     if kind is bool:

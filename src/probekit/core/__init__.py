@@ -1,1 +1,3 @@
 """What every package shares: errors, messages, files, options and the job lifecycle. Nothing here is slow to import."""
+
+VERSION = "0.1.0"

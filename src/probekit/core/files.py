@@ -93,6 +93,12 @@ def read_json(path: Path) -> Any:
         raise ProbekitError(f"{path} is damaged ({error}). Make it again, or restore it from a copy.") from None
 
 
+def read_if_current(path: Path, **inputs: Any) -> dict[str, Any] | None:
+    """The record that earlier work left at `path`, if that work had these inputs."""
+    record = read_json(path) if path.is_file() else {}
+    return record if all(record.get(name) == value for name, value in inputs.items()) else None
+
+
 def check_version(record: Mapping[str, Any], newest: int, source: object) -> None:
     """Refuse a record that a later probekit wrote, rather than misread it."""
     version = record.get("format_version")

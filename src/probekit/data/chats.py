@@ -8,6 +8,7 @@ from typing import Any
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import QUESTION, Columns, headings, is_chat
+from probekit.data.memory import MemoryTable
 from probekit.data.tables import Row, read_rows
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
@@ -16,7 +17,7 @@ _CHATS = ("messages", "conversations", "conversation")
 
 
 def plain_rows(
-    rows: Iterable[Row], replies: Sequence[str], question: str | None = None, requests: Path | None = None
+    rows: Iterable[Row], replies: Sequence[str], question: str | None = None, requests: Path | MemoryTable | None = None
 ) -> Iterator[Row]:
     """`replies` names the columns that may hold a reply, and a chat's goes into the first if they are empty.
 
@@ -115,7 +116,9 @@ def _batch_answers(row: Row) -> list[dict[str, Any]]:
     return answers
 
 
-def _with_question(row: Row, asked: dict[str, Row] | None, requests: Path | None, question: str | None) -> Row:
+def _with_question(
+    row: Row, asked: dict[str, Row] | None, requests: Path | MemoryTable | None, question: str | None
+) -> Row:
     name = str(row.cells["custom_id"])
     if asked is not None:
         if name not in asked:
@@ -130,7 +133,7 @@ def _with_question(row: Row, asked: dict[str, Row] | None, requests: Path | None
     return row
 
 
-def _by_id(path: Path) -> dict[str, Row]:
+def _by_id(path: Path | MemoryTable) -> dict[str, Row]:
     asked: dict[str, Row] = {}
     for row in plain_rows(read_rows(path, headings(None)), WORKED):
         if (name := Columns(row).text("custom_id", "id", "problem_id")) is None or name in asked:

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import Columns
+from probekit.data.memory import MemoryTable
 from probekit.data.tables import read_rows
 
 TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
@@ -22,7 +23,7 @@ class OwnLabels:
     values: dict[str, bool]
 
 
-def read_labels(path: Path, column: str, positive: Sequence[str] | None) -> OwnLabels:
+def read_labels(path: Path | MemoryTable, column: str, positive: Sequence[str] | None) -> OwnLabels:
     """Classes match in any letter case. A row whose label is empty is left out."""
     classes: dict[str, str] = {}
     keys, seen = set(), None

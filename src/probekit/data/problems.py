@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from probekit.core.digests import digest
-from probekit.core.errors import ProbekitError
 
 # NFKC alone would turn 2³ into 23.
 _RAISED = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
@@ -44,6 +43,4 @@ def question_key(question: str) -> str:
 
 def sample_ids(problem_ids: Iterable[str], limit: int, seed: int) -> set[str]:
     """The ids of lowest hash, so that a larger limit holds a smaller one whatever the file's order."""
-    if limit < 1:
-        raise ProbekitError(f"--limit must be at least 1, not {limit}. Leave it out to use every problem.")
     return set(heapq.nsmallest(limit, set(problem_ids), key=lambda name: digest("limit", seed, name)))

@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from probekit.core.errors import ProbekitError
+from probekit.core.files import create
 from probekit.data.tables import read_text
 
 PLACEHOLDER = "{question}"
@@ -58,3 +59,9 @@ class Templates:
 
 def _listed(texts: Mapping[str, str]) -> str:
     return ", ".join(f"{name}.txt" for name in sorted(texts))
+
+
+def copy_templates(out: Path) -> Path:
+    for path in TEMPLATES.glob("*.txt"):
+        create(out / path.name, path.read_bytes())
+    return out

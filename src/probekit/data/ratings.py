@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from probekit.core.errors import ProbekitError
+from probekit.data.options import RatingOptions
 from probekit.data.problems import Problem
 from probekit.data.tables import fold
 from probekit.data.verdicts import LabelParser
@@ -37,8 +38,9 @@ def cell(problem: Problem, *names: str) -> Any:
     return next((cells[fold(name)] for name in names if fold(name) in cells), None)
 
 
-def read_ratings(problems: Sequence[Problem], column: str | None, bounds: tuple[float, ...] | None) -> Ratings:
+def read_ratings(problems: Sequence[Problem], options: RatingOptions) -> Ratings:
     """A problem whose cell is empty or holds no rating, such as "Level ?", is left out."""
+    column, bounds = options.difficulty_column, options.difficulty_bounds
     present = (name for name in ([column] if column else _BOUNDS) if any(cell(p, name) is not None for p in problems))
     if (name := next(present, None)) is None:
         if column:

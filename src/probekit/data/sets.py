@@ -10,6 +10,8 @@ from probekit.data.builtin import builtin_problems
 from probekit.data.chats import WORKED, plain_rows, whole_question
 from probekit.data.columns import Columns, headings, take_problem
 from probekit.data.hub import NAMED, hub_rows
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SetOptions
 from probekit.data.problems import Problem, question_hash, sample_ids
 from probekit.data.references import final_reference
 from probekit.data.tables import SUFFIXES, Row, fold, read_rows, text_rows
@@ -20,36 +22,28 @@ _SOLUTIONS = ("solution", "rationale", "r1_solution_1")
 _GENERIC = {"train", "test", "validation", "valid", "val", "dev", "eval", "data", "problems", "traces"}
 
 
-def load_problems(
-    source: str,
-    *,
-    limit: int | None = None,
-    seed: int = 0,
-    question_column: str | None = None,
-    answer_column: str | None = None,
-) -> list[Problem]:
-    """The problems of a file, a Hub data set or a named set, each once. `limit` takes a seeded sample."""
-    source = str(source)
-    name, _, split = source.partition(":")
+def load_problems(source: str | MemoryTable, options: SetOptions = SetOptions(), seed: int = 0) -> list[Problem]:
+    """The problems of a file, a Hub data set, a named set or a table, each once."""
+    name, _, split = str(source).partition(":")
     if name.lower() == "builtin":
         problems = builtin_problems(split or "train")
     else:
         problems = _distinct(
-            plain_rows(_rows(source, question_column), WORKED, question_column), question_column, answer_column
+            plain_rows(_rows(source, options.question_column), WORKED, options.question_column), options
         )
     if not problems:
         raise ProbekitError(f"{source} holds no problems. Each needs at least a question.")
-    return sampled(problems, limit, seed)
+    return sampled(problems, options.limit, seed)
 
 
-def load_prompts(source: str, limit: int | None, seed: int, question_column: str | None) -> list[Problem]:
+def load_prompts(source: str | MemoryTable, options: SetOptions, seed: int) -> list[Problem]:
     """A set, or a text file with a prompt on each line."""
-    path = Path(source).expanduser()
+    path = Path(str(source)).expanduser()
     if path.suffix.lower() != ".txt" or not path.is_file():
-        return load_problems(source, limit=limit, seed=seed, question_column=question_column)
-    if not (problems := _distinct(text_rows(path), None, None)):
+        return load_problems(source, options, seed)
+    if not (problems := _distinct(text_rows(path), SetOptions())):
         raise ProbekitError(f"{source} holds no prompts. Put one on each line.")
-    return sampled(problems, limit, seed)
+    return sampled(problems, options.limit, seed)
 
 
 def sampled(problems: list[Problem], limit: int | None, seed: int) -> list[Problem]:
@@ -59,7 +53,7 @@ def sampled(problems: list[Problem], limit: int | None, seed: int) -> list[Probl
     return [problem for problem in problems if problem.problem_id in kept]
 
 
-def set_names(sources: Sequence[str]) -> list[str]:
+def set_names(sources: Sequence[object]) -> list[str]:
     """A short name for each source, distinct from the others and safe in a file name."""
     options = [_short_and_long_name(str(source)) for source in sources]
     shorts = [short.lower() for short, _ in options]
@@ -83,8 +77,10 @@ def _short_and_long_name(source: str) -> tuple[str, str]:
     return short, long
 
 
-def _rows(source: str, question_column: str | None) -> Iterator[Row]:
-    path, name = Path(source).expanduser(), source.partition(":")[0]
+def _rows(source: str | MemoryTable, question_column: str | None) -> Iterator[Row]:
+    if isinstance(source, MemoryTable):
+        return read_rows(source, ())
+    path, name = Path(source).expanduser(), str(source).partition(":")[0]
     if not path.is_file():
         folder = Path(name).expanduser()
         if name.lower() in NAMED or (name and folder.is_dir()):
@@ -99,12 +95,12 @@ def _rows(source: str, question_column: str | None) -> Iterator[Row]:
     return read_rows(path, headings(question_column))
 
 
-def _distinct(rows: Iterator[Row], question_column: str | None, answer_column: str | None) -> list[Problem]:
+def _distinct(rows: Iterator[Row], options: SetOptions) -> list[Problem]:
     by_text: dict[str, Problem] = {}
     ids: set[str] = set()
     repeats, unanswered = [], []
     for row in rows:
-        problem = _problem(row, question_column, answer_column)
+        problem = _problem(row, options.question_column, options.answer_column)
         key = question_hash(whole_question(problem.question, problem.extra.get("history")))
         if key in by_text:
             repeats.append((row.where, by_text[key].answer != problem.answer))

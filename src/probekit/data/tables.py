@@ -3,7 +3,7 @@
 import csv
 import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import lru_cache
@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from probekit.core.errors import ProbekitError
+from probekit.data.memory import MemoryTable
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_LINE = 32 * 2**20  # characters; a trace of a million tokens with its ids takes about a third
@@ -37,8 +38,11 @@ def fold(name: str) -> str:
     return re.sub(r"[\s_-]", "", name).casefold()
 
 
-def read_rows(path: Path, headings: Collection[str]) -> Iterator[Row]:
+def read_rows(path: Path | MemoryTable, headings: Collection[str]) -> Iterator[Row]:
     """The rows of a file, less the empty ones. A CSV header is the first line with one of `headings`."""
+    if isinstance(path, MemoryTable):
+        yield from _memory_rows(path)
+        return
     suffix = path.suffix.lower()
     if not path.exists():
         raise ProbekitError(f"{path}: file not found. Check the path.")
@@ -81,9 +85,24 @@ def _explained(path: Path) -> Iterator[None]:
 
 
 def plain_row(where: str, cells: dict[str, Any]) -> Row:
-    """A row from Arrow with JSON's types alone. Dates and decimals become text, and bytes null."""
-    text = json.dumps(cells, default=lambda value: None if isinstance(value, bytes) else str(value))
-    return Row(where, _JSON.decode(text))
+    """A row from Arrow or from memory, with JSON's types alone."""
+    return Row(where, _JSON.decode(json.dumps(cells, default=_plain)))
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's values become Python's, bytes and pandas' missing values null, and dates and decimals text."""
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    return None if isinstance(value, bytes) or str(value) in ("<NA>", "NaT") else str(value)
+
+
+def _memory_rows(table: MemoryTable) -> Iterator[Row]:
+    for number, cells in enumerate(table.rows):
+        if not isinstance(cells, Mapping):
+            raise ProbekitError(f"{table}[{number}] is {cells!r:.40}. Give each row as a dict of its columns.")
+        row = plain_row(f"{table}[{number}]", dict(cells))
+        if any(cell not in (None, "") for cell in row.cells.values()):
+            yield row
 
 
 def _peek(file: TextIO) -> str:

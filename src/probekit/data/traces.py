@@ -14,6 +14,7 @@ from probekit.core.files import check_version
 from probekit.data.chats import plain_rows, whole_question
 from probekit.data.columns import QUESTION, Columns, headings, is_chat, take_problem
 from probekit.data.labels import TRUTH
+from probekit.data.options import TraceOptions
 from probekit.data.problems import question_hash, sample_ids
 from probekit.data.tables import Row, fold, read_rows
 from probekit.data.thinking import BLOCK, OPEN, Thinking, find_thinking, full_response, opens_thinking
@@ -96,33 +97,39 @@ def require_jsonl(out: Path) -> None:
         raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
 
 
-def read_traces(
-    path: Path,
-    *,
-    limit: int | None = None,
-    seed: int = 0,
-    question_column: str | None = None,
-    answer_column: str | None = None,
-    requests: Path | None = None,
-) -> Iterator[Trace]:
-    """Stream a file's traces in order. `limit` samples problems, with all their traces, in a first pass."""
+def require_replaceable(given: TraceOptions, out: Path, command: str, field: str) -> None:
+    """`out` must be new, or the input itself, or from an earlier call, which `field` shows."""
+    require_jsonl(out)
+    if isinstance(given.traces, Path) and out.resolve() == given.traces.resolve():
+        if given.sets.limit:
+            raise ProbekitError(f"With --limit, writing {out} in place would lose traces. Give a new --out.")
+    elif out.exists():
+        with out.open("rb") as file:
+            line = file.readline()
+        if line and not (line.startswith(LINE_START) and f'"{field}": '.encode() in line):
+            raise ProbekitError(f"{out} exists, and `probekit {command}` did not write it. Give a new --out.")
 
+
+def read_traces(source: Path | TraceOptions) -> Iterator[Trace]:
+    """Stream a file's traces in order. `limit` samples problems, with all their traces, in a first pass."""
+    given = source if isinstance(source, TraceOptions) else TraceOptions(traces=source)
+    limit, question_column, answer_column = given.sets.limit, given.sets.question_column, given.sets.answer_column
     replies = [name for name in _RESPONSE if name != answer_column]
 
     def read() -> Iterator[tuple[Row, Trace]]:
-        rows = read_rows(Path(path), headings(question_column))
-        for row in plain_rows(rows, replies, question_column, requests):
+        rows = read_rows(given.traces, headings(question_column))
+        for row in plain_rows(rows, replies, question_column, given.requests):
             for columns in _samples(row, answer_column):
                 yield row, _trace(columns, question_column, answer_column)
 
-    kept = None if limit is None else sample_ids((trace.problem_id for _, trace in read()), limit, seed)
+    kept = None if limit is None else sample_ids((trace.problem_id for _, trace in read()), limit, given.seed)
     empty = True
     for trace in _with_unique_ids(read()):
         empty = False
         if kept is None or trace.problem_id in kept:
             yield trace
     if empty:
-        raise ProbekitError(f"{path} holds no traces. Each needs a question and a response.")
+        raise ProbekitError(f"{given.traces} holds no traces. Each needs a question and a response.")
 
 
 def _samples(row: Row, answer_column: str | None) -> Iterator[Columns]:

@@ -9,6 +9,7 @@ import numpy as np
 from probekit.core.errors import ProbekitError
 from probekit.data.chats import whole_question
 from probekit.data.columns import is_chat
+from probekit.data.options import PromptOptions
 from probekit.data.prompts import user_message
 from probekit.data.thinking import find_thinking, full_response, opens_thinking
 from probekit.data.traces import Trace
@@ -28,12 +29,11 @@ class Encoded:
 
 @dataclass(frozen=True)
 class Encoder:
-    """`system` and `prompt_template` apply to traces that do not say what their prompt was."""
+    """`prompting` applies to traces that do not say what their prompt was."""
 
     model: Model
     first_tokens: int
-    system: str | None = None
-    prompt_template: str | None = None
+    prompting: PromptOptions = PromptOptions()
 
     def __call__(self, trace: Trace) -> Encoded:
         tokenizer = self.model.tokenizer
@@ -64,8 +64,8 @@ class Encoder:
     def _render(self, trace: Trace) -> str:
         if trace.question.startswith(self._special_tokens):  # a dump whose only prompt column is already rendered
             return trace.extra.get("source_prompt") or trace.question
-        system = self.system if self.system is not None else trace.extra.get("system")
-        message = user_message(trace.question, self.prompt_template or "{question}")
+        system = self.prompting.system if self.prompting.system is not None else trace.extra.get("system")
+        message = user_message(trace.question, self.prompting.prompt_template or "{question}")
         system, history = system if isinstance(system, str) and system else None, trace.extra.get("history")
         return render_prompt(self.model.tokenizer, message, system, history if history and is_chat(history) else ())
 

@@ -1,11 +1,14 @@
 """What extracting some traces will cost, from their lengths and the model's config."""
 
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 
+from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE, IG_BINS, MOST_STEPS, TOP_K
 from probekit.models.model import Model
-from probekit.runtime.budget import ResourceEstimate
+from probekit.runtime.budget import capacity
+from probekit.runtime.workers import Workers
 from probekit.signals import ig, topk
 from probekit.store.layout import Plan
 from probekit.store.writer import PART_BYTES, part_traces
@@ -74,7 +77,11 @@ class Workload:
         return head + max(forward, kept, length * (inputs + 2 * model.sizes.block_bytes))
 
 
-def estimate(model: Model, workloads: list[Workload], batch_tokens: int | None) -> ResourceEstimate:
+def estimate_extraction(workers: Workers, workloads: list[Workload], batch_tokens: int | None) -> ResourceEstimate:
+    return replace(workers.ask(partial(_estimate, workloads, batch_tokens)), workers=workers.count)
+
+
+def _estimate(workloads: list[Workload], batch_tokens: int | None, model: Model) -> ResourceEstimate:
     batch_tokens = batch_tokens or model.batch_tokens
     workloads = [workload for workload in workloads if workload.totals]
     disks = [workload.disk(model) for workload in workloads]
@@ -84,6 +91,7 @@ def estimate(model: Model, workloads: list[Workload], batch_tokens: int | None) 
         for count, disk in zip(counts, disks, strict=True)
     ]
     return ResourceEstimate(
+        capacity(model),
         disk=sum(disks),
         weights=model.weight_bytes,
         working=max((workload.working(model, batch_tokens) for workload in workloads), default=0),

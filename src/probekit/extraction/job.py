@@ -1,37 +1,44 @@
-"""An extraction job: check every trace, work out what the store lacks, and add it."""
+"""`extract`: check every trace, work out what the store lacks, and add it."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
-from functools import cache, partial
+from functools import cache, cached_property, partial
+from itertools import product
 from operator import attrgetter
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import numpy as np
 
 from probekit.core.console import progress, say
 from probekit.core.errors import ProbekitError
-from probekit.core.vocabulary import ATTENTION_STRIDE, TOP_K
+from probekit.core.job import Job
+from probekit.core.resources import ResourceEstimate
+from probekit.core.vocabulary import ATTENTION_STRIDE, TOP_K, UNLAYERED
+from probekit.data.sets import set_names
 from probekit.data.shards import Shard
-from probekit.data.traces import Trace
+from probekit.data.traces import Trace, read_traces
 from probekit.extraction.batching import BatchItem, batches, file_changed, gather
 from probekit.extraction.capture import Capture
 from probekit.extraction.checks import ENOUGH_TOKENS, SanityChecks
 from probekit.extraction.encoding import Encoded, Encoder
-from probekit.extraction.estimate import Workload, estimate
+from probekit.extraction.estimate import Workload, estimate_extraction
+from probekit.extraction.options import ExtractOptions, SignalOptions
 from probekit.extraction.replay import IgSettings, replay
 from probekit.extraction.scan import TraceScan
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.models.text import decode
-from probekit.runtime.budget import ResourceEstimate
-from probekit.runtime.workers import Workers
+from probekit.runtime.workers import Workers, open_workers
 from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage, damaged_parts
 from probekit.store.index import Index, holdings_by_id
 from probekit.store.labels import LabelTable, refuse_other_texts
-from probekit.store.layout import Entry, Feature, Grid, Plan, Record, plans_for, refuse_differences
-from probekit.store.location import Location
+from probekit.store.layout import Entry, Feature, Grid, Plan, Record, plans_for, refuse_differences, resolve_layers
+from probekit.store.location import Location, locate
+from probekit.store.reader import Store
 from probekit.store.writer import Writer
 
 _Batch = Sequence[tuple[Trace, Entry]]
@@ -46,25 +53,18 @@ class _Pass:
     batches: list[list[BatchItem]]
 
 
-class ExtractionJob:
-    """Making a job reads the traces once and refuses what is wrong. Only `run` loads the model's weights."""
+class ExtractionJob(Job[Any]):
+    """It takes no lock: any number of jobs may add to one store."""
 
-    def __init__(
-        self,
-        read: Callable[[], Iterator[Trace]],
-        root: Location,
-        workers: Workers,
-        encoder_for: Callable[[Model], Encoder],
-        wanted: set[Feature],
-        ig: IgSettings,
-        *,
-        batch_tokens: int | None,
-        skip_long: bool,
-        shard: Shard,
-    ) -> None:
-        self._read, self._root, self._workers, self._encoder_for, self._ig = read, root, workers, encoder_for, ig
-        self._encoder = encoder_for(workers.model)
-        self._batch_tokens = batch_tokens or workers.ask(attrgetter("batch_tokens"))
+    name = "extract"
+
+    def __init__(self, options: ExtractOptions, workers: Workers, root: Location) -> None:
+        capture, wanted = options.capture, wanted_features(workers.model, options.capture)
+        self._read, self.out, self._workers = partial(read_traces, options.source), root, workers
+        self._ig = IgSettings(capture.ig_target, capture.ig_steps)
+        self._encoder_for = partial(Encoder, first_tokens=capture.first_tokens, prompting=options.prompting)
+        self._encoder = self._encoder_for(workers.model)
+        self._batch_tokens = options.replay.batch_tokens or workers.ask(attrgetter("batch_tokens"))
         self._index = index = None if is_unused(root) else Index(root)
         if index:
             if "ig" in index.settings and not any(feature.signal == "ig" for feature in wanted):
@@ -79,37 +79,64 @@ class ExtractionJob:
         if self._definitions and workers.model.backend_name != "hooks":
             raise ProbekitError("Your own signals are read by torch's hooks. Leave --backend out.")
         self._scan = scan = TraceScan(self._encoder, any(feature.pool == "steps" for feature in wanted))
-        scan.read(read(), skip_long)
+        scan.read(self._read(), options.replay.skip_long)
         if index:
             refuse_other_texts(root, index.digests, scan.labels)
-        problems = shard.share(label.problem_id for label in scan.labels.values())
+        problems = Shard.parse(options.array.shard).share(label.problem_id for label in scan.labels.values())
         self._damaged = set(index.unreadable_parts) if index else set()
         self._plan([item for item in scan.items if scan.labels[item.entry.id].problem_id in problems], wanted)
 
+    @classmethod
+    @contextmanager
+    def open(cls, options: ExtractOptions) -> Iterator[Self]:
+        next(read_traces(options.source))  # a missing or unreadable file shows before the model is looked up
+        root = locate(options.out or Path("activations", f"{set_names([options.source.traces])[0]}.zarr"))
+        with open_workers(options.loading, options.ray, options.capture.backend) as workers:
+            yield cls(options, workers, root)
+
     def estimate(self) -> ResourceEstimate:
         workloads = [each.workload for each in self._passes]
-        return self._workers.ask(partial(estimate, workloads=workloads, batch_tokens=self._batch_tokens))
+        return estimate_extraction(self._workers, workloads, self._batch_tokens)
 
-    def run(self) -> None:
+    def prepare(self) -> None:
+        """Labels are brought up to date even if no trace is left to replay."""
         model, index = self._workers.model, self._index
-        opening = self._opening()
-        if opening:
-            _show(self._encoder(opening[0]))
-        settings = self._settings() | {"weights": self._workers.ask(attrgetter("fingerprint"))}
-        refuse_differences(self._root, index.settings if index else {}, settings)
+        if self._opening:
+            _show(self._encoder(self._opening[0]))
+        self._checked = settings = self._settings() | {"weights": self._workers.ask(attrgetter("fingerprint"))}
+        refuse_differences(self.out, index.settings if index else {}, settings)
         recipe = {"model": model.name, "revision": model.revision, "layers": model.layers} | settings
         lost_root = bool(index and not index.recipe)
-        refuse_differences(self._root, start_store(self._root, recipe, lost_root), settings)
+        refuse_differences(self.out, start_store(self.out, recipe, lost_root), settings)
         standard = index.standard if index else ()
-        LabelTable(self._root).update(
+        LabelTable(self.out).update(
             self._scan.labels, self._scan.sampling, self._ig_settings | self._definitions, standard
         )
-        if self._passes:
-            self._replay(settings, opening)
-        else:
-            say(f"{self._root} already holds these traces.")
+
+    def finished(self) -> str | None:
+        return None if self._passes else "these traces"
+
+    def run(self) -> None:
+        checks = SanityChecks(self._workers.model.name)
+        if not any("topk" in each.workload.plan for each in self._passes):
+            checks.add_tokens(self._workers.ask(partial(_opening_topk, self._encoder_for, self._opening)))
+        with progress("extract", sum(each.workload.totals["traces"] for each in self._passes), "trace") as bar:
+            for each in self._passes:
+                plan = each.workload.plan
+                task = partial(_replay_batches, self._encoder_for, plan, self._ig)
+                own_settings = self._checked | (self._ig_settings if "ig" in plan else {}) | definitions(plan)
+                with Writer(self.out, plan, own_settings, len(self._scan.items)) as writer:
+                    for records in self._workers.map(task, gather(each.batches, self._read())):
+                        writer.add(records)
+                        for record in records:
+                            checks.add(plan, record)
+                        bar.update(len(records))
+        checks.finish()
+
+    def finish(self) -> Any:
         if self._damaged:
-            clear_damage(self._root, self._damaged)
+            clear_damage(self.out, self._damaged)
+        return Store(self.out)
 
     def _plan(self, items: list[BatchItem], wanted: set[Feature]) -> None:
         """Batches are cut from all the traces, stored or not, so that a resumed job forms the same ones."""
@@ -140,23 +167,7 @@ class ExtractionJob:
             for entry, _, text_bytes, steps in (item for batch in each.batches for item in batch):
                 each.workload.add(entry.prompt_tokens, entry.response_tokens, text_bytes, steps)
 
-    def _replay(self, settings: dict[str, Any], opening: list[Trace]) -> None:
-        checks = SanityChecks(self._workers.model.name)
-        if not any("topk" in each.workload.plan for each in self._passes):
-            checks.add_tokens(self._workers.ask(partial(_opening_topk, self._encoder_for, opening)))
-        with progress("extract", sum(each.workload.totals["traces"] for each in self._passes), "trace") as bar:
-            for each in self._passes:
-                plan = each.workload.plan
-                task = partial(_replay_batches, self._encoder_for, plan, self._ig)
-                own_settings = settings | (self._ig_settings if "ig" in plan else {}) | definitions(plan)
-                with Writer(self._root, plan, own_settings, len(self._scan.items)) as writer:
-                    for records in self._workers.map(task, gather(each.batches, self._read())):
-                        writer.add(records)
-                        for record in records:
-                            checks.add(plan, record)
-                        bar.update(len(records))
-        checks.finish()
-
+    @cached_property
     def _opening(self) -> list[Trace]:
         """The first few traces that are to be replayed."""
         missing = {item.entry.id for each in self._passes for batch in each.batches for item in batch}
@@ -178,6 +189,22 @@ class ExtractionJob:
             "top_k": TOP_K,
             "attention_stride": ATTENTION_STRIDE,
         }
+
+
+def wanted_features(model: Model, options: SignalOptions) -> set[Feature]:
+    signals = set(options.signals)
+    if "neurons" in signals and model.architecture.down_projection is None:
+        raise ProbekitError(f"{model.name} is a mixture of experts, with no one set of neurons. Use --signals mlp.")
+    definitions(signals)
+    layers = resolve_layers(options.layers or range(model.layers), model.layers, model.name)
+    wanted = {Feature(*cell) for cell in product(signals.difference(UNLAYERED), layers, options.pool)}
+    if "topk" in signals:
+        wanted |= {Feature("topk", None, pool) for pool in (*options.pool, "tokens")}
+    if "ig" in signals:
+        wanted.add(Feature("ig", None, None))
+    if options.attention_rows:
+        wanted |= {Feature("attention", layer, "rows") for layer in layers}
+    return wanted
 
 
 def _replay_batches(

@@ -68,7 +68,8 @@ class TraceScan:
         self.labels[trace.id] = Label(trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest)
         sampling = trace.extra.get("sampling")
         if not (isinstance(sampling, dict) or trace.prompt or trace.prompt_token_ids):  # so we rendered its prompt
-            sampling = {"system": self._encoder.system, "prompt_template": self._encoder.prompt_template or PLACEHOLDER}
+            prompting = self._encoder.prompting
+            sampling = {"system": prompting.system, "prompt_template": prompting.prompt_template or PLACEHOLDER}
         if isinstance(sampling, dict) and sampling not in self.sampling:
             self.sampling.append(sampling)
         steps = len(encoded.spans.positions("steps")) if self._count_steps else 0

@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from probekit.core.resources import ResourceEstimate
 from probekit.models.checkpoints import Checkpoint
-from probekit.runtime.budget import Capacity, ResourceEstimate
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,8 @@ class Generator(Protocol):
 
     def batch_size(self, requests: int) -> int: ...
 
-    def memory(self, lengths: Sequence[int]) -> tuple[ResourceEstimate, Capacity]:
-        """What sampling traces of up to these lengths takes, and what there is."""
+    def memory(self, lengths: Sequence[int]) -> ResourceEstimate:
+        """What sampling traces of up to these lengths takes."""
 
     def complete(
         self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep

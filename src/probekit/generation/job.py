@@ -1,68 +1,95 @@
-"""A generation job: the traces that a file should hold, and sampling those that it lacks."""
+"""`generate`: the traces that a file should hold, and sampling those that it lacks."""
 
+import copy
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-from probekit.core.console import progress, say, warn
+from probekit.core.console import progress, warn
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.files import exclusive
+from probekit.core.job import Job
+from probekit.core.resources import ResourceEstimate
 from probekit.data.problems import Problem
+from probekit.data.sets import load_problems
 from probekit.data.shards import Shard
 from probekit.data.traces import require_jsonl
 from probekit.generation.file import TraceFile
+from probekit.generation.generators import server_generator
 from probekit.generation.interface import Generator, Request
+from probekit.generation.options import GenerateOptions
+from probekit.generation.pool import PoolGenerator
 from probekit.generation.requests import GenerationConfig, Requests
-from probekit.runtime.budget import Capacity, ResourceEstimate
+from probekit.runtime.workers import open_workers
 
 _LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
 
 
-class GenerationJob:
-    """Making a job checks the prompts and the file. Only `run` loads the model's weights."""
+class GenerationJob(Job[Path]):
+    name = "generate"
 
     def __init__(
-        self, generator: Generator, problems: Sequence[Problem], out: Path, generation: GenerationConfig, shard: Shard
+        self,
+        generator: Generator,
+        problems: Sequence[Problem],
+        out: Path,
+        generation: GenerationConfig,
+        shard: Shard = Shard(),
     ) -> None:
         require_jsonl(out)
-        self._generator, self._out, self._sampling, self._shard = generator, out, generation.sampling, shard
+        self._generator, self.out, self._sampling, self._shard = generator, out, generation.sampling, shard
         self._requests = Requests(generator, problems, generation)
         self._settings, self._wanted = self._requests.settings, self._requests.wanted
         share = shard.share(problem.problem_id for problem in problems)
         self._own = [name for name, (problem, _) in self._wanted.items() if problem.problem_id in share]
-        done = TraceFile(out, self._check).done
-        self._missing = [name for name in self._own if name not in done]
+        self._file = TraceFile(out, self._check)
 
-    def longest_traces(self, only: Container[str] | None = None) -> list[tuple[int, int]]:
+    @classmethod
+    @contextmanager
+    def open(cls, options: GenerateOptions) -> Iterator[Self]:
+        problems, size = (
+            load_problems(options.problems, options.sets, options.sampling.seed),
+            options.sampling.batch_size,
+        )
+        generation, shard = GenerationConfig.of(options.sampling), Shard.parse(options.array.shard)
+        if options.remote.server:
+            yield cls(server_generator(options.remote, options.loading, size), problems, options.out, generation, shard)
+        else:
+            with open_workers(options.loading, options.ray) as workers:
+                yield cls(PoolGenerator(workers, size), problems, options.out, generation, shard)
+
+    def only(self, names: Container[str]) -> Self:
+        """The same job for some of its traces."""
+        part = copy.copy(self)
+        part._own = [name for name in self._own if name in names]
+        return part
+
+    def longest_traces(self) -> list[tuple[int, int]]:
         """The prompt and response tokens of each missing trace, if it were to run to its limit."""
-        prompts = [len(self._requests[name].prompt_ids) for name in self._missing if only is None or name in only]
-        context = self._generator.checkpoint.context
+        prompts, context = map(self._requests.prompt_tokens, self._missing), self._generator.checkpoint.context
         return [(prompt, min(self._sampling.max_new_tokens, context - prompt)) for prompt in prompts]
 
-    def estimate(self, only: Container[str] | None = None) -> tuple[ResourceEstimate, Capacity]:
-        lengths = list(map(sum, self.longest_traces(only)))
-        memory, capacity = self._generator.memory(lengths)
+    def estimate(self) -> ResourceEstimate:
+        lengths = list(map(sum, self.longest_traces()))
         disk = sum(_LINE_BYTES + tokens * _TOKEN_BYTES for tokens in lengths)
-        return replace(memory, disk=disk, disk_is_a_limit=True), capacity
+        return replace(self._generator.memory(lengths), disk=disk, disk_is_a_limit=True)
 
-    def run(self, only: Container[str] | None = None) -> None:
-        """Sample the missing traces, or those of them whose names are given."""
-        shard, own = self._shard, [name for name in self._own if only is None or name in only]
-        with exclusive(self._out, f".{shard.index}-of-{shard.count}" if shard.count > 1 else ""):
-            self._settings["weights"] = self._generator.fingerprint()
-            file = TraceFile(self._out, self._check)
-            if missing := sum(name not in file.done for name in own):
-                self._sample(file, own, missing)
-            else:
-                say(f"{self._out} already holds these {len(own)} traces.")
-                if not self._out.exists():  # an empty share still leaves a file
-                    file.append({})
-            if shard.count > 1 or not self._generator.in_order:
-                file.sort(self._wanted)
+    def lock(self) -> AbstractContextManager[object]:
+        shard = self._shard
+        return exclusive(self.out, f".{shard.index}-of-{shard.count}" if shard.count > 1 else "")
 
-    def _sample(self, file: TraceFile, own: list[str], missing: int) -> None:
+    def prepare(self) -> None:
+        self._settings["weights"] = self._generator.fingerprint()
+        self._file = TraceFile(self.out, self._check)
+
+    def finished(self) -> str | None:
+        return None if self._missing else f"these {len(self._own)} traces"
+
+    def run(self) -> None:
+        file, own, missing = self._file, self._own, len(self._missing)
         tokens = cut_off = unclear = 0
         warnings = Counter[str]()
 
@@ -86,6 +113,17 @@ class GenerationJob:
             warn(f"in {unclear} of {missing} new traces, the metacognition block was not closed or named no priority.")
         if cut_off > missing / 4:
             warn(f"{cut_off} of {missing} new traces were cut off. Consider a larger --max-new-tokens.")
+
+    def finish(self) -> Path:
+        if not self.out.exists():  # an empty share still leaves a file
+            self._file.append({})
+        if self._shard.count > 1 or not self._generator.in_order:
+            self._file.sort(self._wanted)
+        return self.out
+
+    @property
+    def _missing(self) -> list[str]:
+        return [name for name in self._own if name not in self._file.done]
 
     def _batches(self, own: list[str], done: set[str]) -> Iterator[dict[str, Request]]:
         """Rounding depends on the batch, so a resumed job forms the same batches as an unbroken one."""

@@ -1,14 +1,16 @@
 """The generator whose models are probekit's own: one in this process, or one in each worker."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from probekit.core.resources import ResourceEstimate
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.local import LocalGenerator
 from probekit.models.model import Model
-from probekit.runtime.budget import Capacity, ResourceEstimate, capacity
+from probekit.runtime.budget import capacity
 from probekit.runtime.workers import InProcess, Workers
 
 
@@ -31,9 +33,10 @@ class PoolGenerator:
         each = max(1, -(-requests // self._workers.count))
         return self._batch_size or min(self._workers.ask(attrgetter("batch_rows")), each)
 
-    def memory(self, lengths: Sequence[int]) -> tuple[ResourceEstimate, Capacity]:
+    def memory(self, lengths: Sequence[int]) -> ResourceEstimate:
         rows = min(len(lengths), self.batch_size(len(lengths)))
-        return self._workers.ask(partial(_memory, rows, max(lengths, default=0)))
+        estimate = self._workers.ask(partial(_memory, rows, max(lengths, default=0)))
+        return replace(estimate, workers=self._workers.count)
 
     def complete(
         self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
@@ -53,8 +56,8 @@ def _complete(
         yield dict(zip(batch, generator.generate(list(batch.values()), sampling, on_step), strict=True))
 
 
-def _memory(rows: int, longest: int, model: Model) -> tuple[ResourceEstimate, Capacity]:
+def _memory(rows: int, longest: int, model: Model) -> ResourceEstimate:
     logits = 3 * 4 * model.config.vocab_size
     cache = int(1.25 * min(rows * longest, LocalGenerator(model).room) * model.sizes.cache_bytes)
     blocks = min(rows * longest, max(longest, model.batch_tokens)) * model.sizes.block_bytes
-    return ResourceEstimate(0, cache + rows * logits + blocks, logits, model.weight_bytes), capacity(model)
+    return ResourceEstimate(capacity(model), 0, cache + rows * logits + blocks, logits, model.weight_bytes)

@@ -3,18 +3,19 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import is_chat
 from probekit.data.problems import Problem
-from probekit.data.prompts import user_message
+from probekit.data.prompts import Templates, user_message
 from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.generation.interface import Completion, Generator, Request, Sampling
 from probekit.generation.modes import ThinkingMode, chosen_priority
+from probekit.generation.options import SamplingOptions
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.text import decode
 
@@ -29,6 +30,13 @@ class GenerationConfig:
     system: str | None
     template: str | None
     mode: ThinkingMode = ThinkingMode()
+
+    @classmethod
+    def of(cls, options: SamplingOptions) -> Self:
+        sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k)
+        mode = ThinkingMode.of(options.mode.thinking, options.mode.priority, Templates(options.mode.templates))
+        prompting = options.prompting
+        return cls(sampling, options.samples, options.seed, prompting.system, prompting.prompt_template, mode)
 
 
 def sample_name(problem: Problem, sample: int) -> str:
@@ -63,6 +71,9 @@ class Requests:
     def __getitem__(self, name: str) -> Request:
         request = self._prompts[self.wanted[name][0].problem_id][1]
         return replace(request, seed=int(digest("sample", self._seed, name), 16))
+
+    def prompt_tokens(self, name: str) -> int:
+        return len(self._prompts[self.wanted[name][0].problem_id][1].prompt_ids)
 
     def trace(self, name: str, completion: Completion) -> Trace:
         problem, sample = self.wanted[name]

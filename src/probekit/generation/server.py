@@ -11,12 +11,13 @@ import torch
 
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
+from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import TOP_K
 from probekit.generation.client import HttpClient, Refused
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.replies import RETOKENISED, StreamChunk, read_chunk, read_reply, require_same_text
 from probekit.models.checkpoints import Checkpoint
-from probekit.runtime.budget import Capacity, ResourceEstimate
+from probekit.runtime.budget import device_capacity
 
 
 class _Dialect(NamedTuple):
@@ -46,8 +47,8 @@ class ServerGenerator:
     def batch_size(self, requests: int) -> int:
         return 1
 
-    def memory(self, lengths: Sequence[int]) -> tuple[ResourceEstimate, Capacity]:
-        return ResourceEstimate(0, 0, 0), Capacity.of([torch.device("cpu")])
+    def memory(self, lengths: Sequence[int]) -> ResourceEstimate:
+        return ResourceEstimate(device_capacity(torch.device("cpu")))
 
     def complete(
         self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep

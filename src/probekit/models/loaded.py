@@ -17,11 +17,19 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from probekit.core.errors import ProbekitError
 from probekit.models.checkpoints import Checkpoint, Source, stop_ids_of
 from probekit.models.model import Model
+from probekit.models.options import ModelOptions
 
 _ADVICE = (
     "A store's recipe vouches for the weights alone. Remove any hooks or edits, merge any adapter, and leave "
     "quantisation and TransformerLens's compatibility mode off; or give the model's name or folder."
 )
+
+
+def open_model(options: ModelOptions, backend: str | None = "hooks") -> Model:
+    """With no `backend`, a loaded model is read through the library that it came in."""
+    if options.is_loaded:
+        return from_loaded_model(options.model, options.tokenizer, options.device, options.dtype, backend)
+    return Model(options.model, options.revision, options.device, options.dtype, backend)
 
 
 def from_loaded_model(loaded: Any, tokenizer: Any, device: str, dtype: str, backend: str | None) -> Model:

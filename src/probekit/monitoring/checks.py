@@ -1,18 +1,28 @@
-"""Whether a probe may be used on a model."""
+"""Whether a probe may be used on a model, and sampling as its traces were sampled."""
 
+from dataclasses import replace
 from pathlib import Path
 
-from probekit.core.console import warn
+from probekit.core.console import say, warn
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.results import LIVE_PROBE
 from probekit.data.problems import Problem
+from probekit.generation.modes import ThinkingMode
+from probekit.generation.options import SamplingOptions
+from probekit.generation.requests import GenerationConfig
 from probekit.models.extensions import definitions
+from probekit.models.loaded import open_model
 from probekit.models.model import Model
+from probekit.models.options import ModelOptions
+from probekit.monitoring.options import ProbeSamplingOptions
 from probekit.probing.saved import Probe, load_probe
 
+_REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template")
 
-def load_live_probe(path: Path, of_correctness: bool = True) -> Probe:
-    probe = load_probe(path)
+
+def load_live_probe(source: Path | Probe, of_correctness: bool = True) -> Probe:
+    probe = load_probe(source)
+    path = probe.folder
     if probe.label and of_correctness:
         raise ProbekitError(f"{path} predicts {probe.label['column']}, and this needs a probe of correctness.")
     if probe.signal == "ig":
@@ -28,6 +38,30 @@ def load_live_probe(path: Path, of_correctness: bool = True) -> Probe:
             "Extract the topk signal or the steps pool too, and run `probekit probe` again."
         )
     return probe
+
+
+def open_probed_model(options: ModelOptions, probe: Probe | None) -> Model:
+    model = open_model(options)
+    if probe:
+        require_same_setup(probe, model)
+    return model
+
+
+def generation_like(probe: Probe | None, options: ProbeSamplingOptions, samples: int) -> GenerationConfig:
+    """Each setting is the user's, or else that of the probe's traces, or else `generate`'s default."""
+    recorded = [{name: each[name] for name in _REUSED if name in each} for each in (probe.sampling if probe else ())]
+    given = {name: value for name, value in options.keywords().items() if value is not None}
+    reused = {name: value for name, value in next(iter(recorded), {}).items() if name not in given}
+    if any(each.get(name) != value for each in recorded for name, value in reused.items() if name != "seed"):
+        warn("the probe's traces were sampled in several ways. The first is used.")
+    reused = {name: value for name, value in reused.items() if value is not None}
+    if reused:
+        say(f"Sampling as for the probe's traces: {', '.join(f'{name} {value!r}' for name, value in reused.items())}.")
+    generation = GenerationConfig.of(SamplingOptions.of(reused | given | {"samples": samples}))
+    if not generation.mode.name and probe and probe.sampling and (trained := probe.sampling[0]).get("thinking"):
+        say(f"Thinking as in the probe's traces: {trained['thinking']}.")
+        return replace(generation, mode=ThinkingMode(trained["thinking"], trained["thinking_text"]))
+    return generation
 
 
 def is_training(problem: Problem, probe: Probe | None) -> bool:

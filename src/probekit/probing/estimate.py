@@ -2,15 +2,20 @@
 
 from collections.abc import Sequence
 
+import torch
+
+from probekit.core.resources import ResourceEstimate
 from probekit.probing.dataset import TraceSet
 from probekit.probing.ood import SKETCH_COLUMNS
 from probekit.probing.partial import partial_bytes
-from probekit.runtime.budget import ResourceEstimate
+from probekit.runtime.budget import device_capacity
 from probekit.stats.auc import RESAMPLES
 from probekit.store.layout import Feature
 
 
-def estimate_study(train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature]) -> ResourceEstimate:
+def estimate_study(
+    train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature], device: torch.device
+) -> ResourceEstimate:
     """One feature is in memory at a time, in a few copies, beside the solver's state for its 80 models."""
     store, traces = next(iter(train.stores.values())), len(train) + sum(map(len, tests))
     widths = [store.width(signal) for signal in {feature.signal for feature in features}]
@@ -22,6 +27,7 @@ def estimate_study(train: TraceSet, tests: Sequence[TraceSet], features: Sequenc
         solver = max(solver, partial_bytes(len(train), max(widths)))
     probes = 2 * 4 * (SKETCH_COLUMNS + 2) * max(widths)
     return ResourceEstimate(
+        device_capacity(device),
         disk=probes + margins + 210 * traces + listed + drawn + 10_000 * (1 + len(tests) + len(train.stores)),
         working=solver,
         least_working=solver,

@@ -10,18 +10,14 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.files import write_bytes
-from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, PROBE, withdraw_results, write_results
+from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, withdraw_results
 from probekit.core.tensors import read_tensors, write_tensors
 from probekit.probing.saved import Probe, save_probe
 
 
-def write_probe_results(
-    folder: Path,
-    figures: Mapping[str, Any],
-    probes: Mapping[str, Probe],
-    predictions: pd.DataFrame,
-    arrays: Mapping[str, np.ndarray],
-) -> dict[str, Any]:
+def write_probe_files(
+    folder: Path, probes: Mapping[str, Probe], predictions: pd.DataFrame, arrays: Mapping[str, np.ndarray]
+) -> None:
     withdraw_results(folder)
     for outdated in {"probe", LIVE_PROBE} - probes.keys():
         shutil.rmtree(folder / outdated, ignore_errors=True)
@@ -29,7 +25,6 @@ def write_probe_results(
         save_probe(probe, folder / name)
     write_bytes(folder / PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
     write_tensors(folder / ARRAYS, arrays)
-    return write_results(folder, PROBE, figures)
 
 
 def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:

@@ -61,6 +61,7 @@ class Probe(BinaryClassifier):
     sketch: np.ndarray | None = field(default=None, repr=False)  # see `ood.py`
     problem_keys: np.ndarray | None = field(default=None, repr=False)  # the training questions' keys, as uint64
     running: PartialProbe | None = field(default=None, repr=False)  # scores a response before it ends
+    folder: Path = field(default=Path("probe"), repr=False)  # that it was loaded from
 
     classes_ = np.array([False, True])
 
@@ -147,8 +148,12 @@ def save_probe(probe: Probe, folder: Path) -> None:
     write_json(folder / "probe.json", {"format_version": FORMAT_VERSION, **described})
 
 
-def load_probe(path: str | PathLike[str]) -> Probe:
+def load_probe(path: str | PathLike[str] | Probe) -> Probe:
     """Load the probe that `probe` or `run` saved in `DIR/probe`."""
+    if isinstance(path, Probe):
+        return path
+    if not isinstance(path, str | PathLike):
+        raise ProbekitError(f"probe takes a folder, or what load_probe gave, and not {path!r:.60}.")
     folder = Path(path).expanduser()
     if not (folder / "probe.json").is_file():
         raise ProbekitError(f"{folder} holds no probe. Give the `probe` folder inside a run's output.")
@@ -167,4 +172,5 @@ def load_probe(path: str | PathLike[str]) -> Probe:
         sketch=tensors.get("sketch"),
         problem_keys=tensors.get("problems"),
         running=partial,
+        folder=folder,
     )

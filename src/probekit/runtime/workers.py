@@ -1,13 +1,16 @@
-"""Where a job's model runs: in this process, or on Ray (see `commands/cluster.py`)."""
+"""Where a job's model runs: in this process, or on Ray (see `cluster.py`)."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol, TypeVar
+from typing import Protocol
 
+from probekit.models.devices import Item, Result
+from probekit.models.loaded import open_model
 from probekit.models.model import Model
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from probekit.models.options import ModelOptions
+from probekit.runtime.cluster import on_ray
+from probekit.runtime.options import RayOptions
 
 
 class Workers(Protocol):
@@ -37,3 +40,9 @@ class InProcess:
 
     def map(self, task: Callable[[Model, Iterable[Item]], Iterator[Result]], items: Iterable[Item]) -> Iterator[Result]:
         return task(self.model, items)
+
+
+def open_workers(
+    loading: ModelOptions, ray: RayOptions, backend: str | None = "hooks"
+) -> AbstractContextManager[Workers]:
+    return on_ray(loading, ray, backend) if ray.enabled else nullcontext(InProcess(open_model(loading, backend)))

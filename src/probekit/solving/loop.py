@@ -9,7 +9,9 @@ from probekit.data.ratings import LEVEL_WORDS
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.generation.chat import Dialogue, Turn, final_text, tokens_of
+from probekit.generation.requests import GenerationConfig
 from probekit.grading.grader import equivalent_answers, read_answer
+from probekit.solving.options import LOOP_RESPONSES, LoopOptions
 
 VERDICTS = LabelParser(
     "verdict",
@@ -140,3 +142,8 @@ class _Loop:
 
     def _message(self, template: str, **values: str) -> str:
         return self._rules.templates(template, question=self._problem.question, **values)
+
+
+def loop_config(options: LoopOptions, templates: Templates, generation: GenerationConfig, grader: str) -> LoopConfig:
+    budget = options.token_budget or LOOP_RESPONSES * generation.sampling.max_new_tokens
+    return LoopConfig(templates, budget, options.passes, options.failures, grader, generation.template)

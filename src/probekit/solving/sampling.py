@@ -6,8 +6,9 @@ from pathlib import Path
 
 import numpy as np
 
+from probekit.core.job import complete
+from probekit.core.resources import ResourceEstimate
 from probekit.data.problems import Problem
-from probekit.data.shards import Shard
 from probekit.data.traces import Trace, read_traces
 from probekit.generation.job import GenerationJob
 from probekit.generation.requests import GenerationConfig, sample_name
@@ -15,7 +16,6 @@ from probekit.grading.grader import is_right, read_answer
 from probekit.models.model import Model
 from probekit.monitoring.generator import EarlyStop, MonitoredGenerator, crossing
 from probekit.probing.saved import Probe
-from probekit.runtime.budget import Capacity, ResourceEstimate
 from probekit.solving.stopping import THRESHOLDS
 from probekit.solving.voting import Sample, group_answers, trace_confidence
 
@@ -39,16 +39,16 @@ class SampleFile:
     ) -> None:
         self._setup, self._problems, self.path = setup, problems, path
         self._generator = MonitoredGenerator(setup.model, setup.probe, setup.batch_size, cut)
-        self._job = GenerationJob(self._generator, problems, path, setup.generation, Shard())
+        self._job = GenerationJob(self._generator, problems, path, setup.generation)
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
         self.undecided: set[str] = set()
 
     def names(self, problem: Problem, count: int | None = None) -> list[str]:
         return [sample_name(problem, sample) for sample in range(count or self._setup.generation.samples)]
 
-    def estimate(self, problems: Sequence[Problem]) -> tuple[ResourceEstimate, Capacity]:
-        estimate, capacity = self._job.estimate({name for problem in problems for name in self.names(problem)})
-        return replace(estimate, disk=estimate.disk * 7 // 3), capacity  # a token has a score and a confidence too
+    def estimate(self, problems: Sequence[Problem]) -> ResourceEstimate:
+        estimate = self._job.only({name for problem in problems for name in self.names(problem)}).estimate()
+        return replace(estimate, disk=estimate.disk * 7 // 3)  # a token has a score and a confidence too
 
     def with_cut(self, cut: EarlyStop) -> "SampleFile":
         return SampleFile(
@@ -72,7 +72,7 @@ class SampleFile:
 
     def _fill(self, names: Collection[str]) -> None:
         if missing := {name for name in names if name not in self.samples}:
-            self._job.run(missing)
+            complete(self._job.only(missing))
             self.samples |= {trace.id: self._sample(trace) for trace in read_traces(self.path) if trace.id in missing}
 
     def _sample(self, trace: Trace) -> Sample:

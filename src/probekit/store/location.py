@@ -1,5 +1,6 @@
 """Where a store lives: in a folder, or at an fsspec URL. Either way, a file appears whole or not at all."""
 
+import os
 import shutil
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -20,14 +21,16 @@ Result = TypeVar("Result")
 
 
 def locate(address: str | PathLike[str] | UPath) -> Location:
-    if "://" not in str(address):
-        return Path(str(address)).expanduser()
+    options = getattr(address, "storage_options", {})
+    address = os.fspath(address) if isinstance(address, PathLike) else str(address)
+    if "://" not in address:
+        return Path(address).expanduser()
     try:
         # Other jobs add to a store, so a remembered listing would be stale.
-        remote = UPath(str(address), **{**getattr(address, "storage_options", {}), "use_listings_cache": False})
+        remote = UPath(address, **{**options, "use_listings_cache": False})
         return Path(remote.path) if remote.protocol in ("file", "local") else _reachable(remote)
     except ImportError as error:
-        if str(address).startswith("s3"):
+        if address.startswith("s3"):
             raise missing_extra("A store on S3", "s3") from None
         raise ProbekitError(f"fsspec cannot open {address} yet: {error}.") from None
     except ValueError as error:

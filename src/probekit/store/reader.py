@@ -28,7 +28,8 @@ class Store:
     """
 
     def __init__(self, path: str | PathLike[str] | Location) -> None:
-        self.path: Location = locate(path.path if isinstance(path, Store) else path)  # a URL keeps its storage options
+        self.path = locate(path)
+        self.storage_options = getattr(self.path, "storage_options", {})  # fsspec's, such as the keys to a bucket
         self._index = Index(self.path)
         if self._index.damage:
             raise self._index.damage[0].error(self.path)

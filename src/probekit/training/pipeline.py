@@ -13,7 +13,7 @@ from accelerate import PartialState
 from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
-from probekit.core.files import read_json, write_json
+from probekit.core.files import read_if_current, write_json
 from probekit.core.results import FORMAT_VERSION, REPLIES, STAGES, write_records
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
@@ -77,7 +77,7 @@ class TrainingPipeline:
         """A stage's data, built once. Each process draws its share of the replies, and the first builds from all."""
         processes, folder = PartialState(), self.out / STAGES / name
         origin = {"format_version": FORMAT_VERSION, "lineage": self.start.lineage}
-        built = (folder / "data.json").exists() and read_json(folder / "data.json") == origin
+        built = read_if_current(folder / "data.json", **origin)
         if processes.num_processes > 1 and not built:
             builder(self.problems[processes.process_index :: processes.num_processes])
         processes.wait_for_everyone()

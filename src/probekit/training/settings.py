@@ -1,6 +1,9 @@
 """Each recipe's settings. The defaults are the papers'; docs/training.md says which ones they leave open."""
 
 from dataclasses import dataclass, replace
+from typing import Any
+
+from probekit.training.options import TrainOptions
 
 
 @dataclass(frozen=True)
@@ -38,3 +41,16 @@ DEFAULTS = {
     "pam-grpo": RecipeSettings(8, 3092, 0.95, reinforced=_PAM_GRPO),
     "adaptive": RecipeSettings(8, 24576, 0.95, supervised=_PAM_SFT, reinforced=_PAM_GRPO),
 }
+
+
+def recipe_settings(options: TrainOptions) -> RecipeSettings:
+    def given(*names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(options, name)) is not None}
+
+    def changed(stage: OptimizerConfig | None) -> OptimizerConfig | None:
+        values = given("learning_rate", "step_problems", "epochs", "max_steps", "kl")
+        values = {"max_steps": None, **values} if options.epochs else values
+        return stage and replace(stage, **values)
+
+    usual = replace(DEFAULTS[options.recipe], **given("samples", "max_new_tokens", "top_p"))
+    return replace(usual, supervised=changed(usual.supervised), reinforced=changed(usual.reinforced))

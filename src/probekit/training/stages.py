@@ -20,7 +20,7 @@ from transformers import PrinterCallback, TrainerCallback, TrainerState
 from probekit.core.console import progress, say
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
-from probekit.core.files import read_json, write_json
+from probekit.core.files import read_if_current, write_json
 from probekit.core.results import FORMAT_VERSION, write_records
 from probekit.data.problems import Problem
 from probekit.training.policy import Policy, RolloutFn
@@ -138,12 +138,11 @@ class Stage:
     ) -> dict[str, Any]:
         """A finished stage is left as it is, unless it is now to run longer. New inputs start it afresh."""
         folder, inputs = self._folder, digest(self._start.lineage, json.dumps(data))
-        earlier = read_json(folder / "stage.json") if (folder / "stage.json").exists() else {}
-        same = earlier.get("inputs") == inputs
-        if same and earlier.get("steps") == config.max_steps and (folder / "model").is_dir():
+        earlier = read_if_current(folder / "stage.json", inputs=inputs)
+        if earlier and earlier.get("steps") == config.max_steps and (folder / "model").is_dir():
             say(f"{folder.name} is already trained, for {earlier['steps']} step(s).")
             return earlier
-        checkpoint = _latest(folder / "checkpoints") if same else None
+        checkpoint = _latest(folder / "checkpoints") if earlier else None
         done = int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0
         if done > config.max_steps:
             raise ProbekitError(f"{folder} has already taken {done} steps. Ask for as many, or give a new --out.")

@@ -1,1 +1,0 @@
-"""The public functions. Each takes the options of the command of the same name."""

@@ -1,0 +1,53 @@
+"""The options for reading problems and traces."""
+
+from pathlib import Path
+
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Options, option, seed_option
+from probekit.data.memory import MemoryTable
+from probekit.data.prompts import PLACEHOLDER
+
+SET = "a file (JSONL, JSON, CSV, TSV, Parquet), a Hub data set, or a name such as gsm8k:train or builtin"
+
+
+class SetOptions(Options):
+    limit: int | None = option("use a seeded sample of this many problems from each set", None, least=1)
+    question_column: str | None = option("the column of questions, if its name is unusual", None)
+    answer_column: str | None = option("the column of reference answers, if its name is unusual", None)
+
+
+class TraceOptions(Options):
+    traces: Path | MemoryTable = option("a file of traces", positional=True)
+    requests: Path | MemoryTable | None = option(
+        "for an OpenAI batch's output: its input, or a table of its questions", None
+    )
+    sets: SetOptions = SetOptions()
+    seed: int = seed_option()
+
+
+class PromptOptions(Options):
+    system: str | None = option("a system message", None)
+    prompt_template: str | None = option(
+        f"the user's message, with {PLACEHOLDER} in it; when sampling, the default asks for a boxed answer", None
+    )
+
+    def check(self) -> None:
+        if self.prompt_template is not None and PLACEHOLDER not in self.prompt_template:
+            raise ProbekitError(f"--prompt-template must hold {PLACEHOLDER}, where the question goes.")
+
+
+class RatingOptions(Options):
+    difficulty_column: str | None = option("the column of ratings; by default difficulty, rating or level", None)
+    difficulty_bounds: tuple[float, ...] | None = option(
+        "where medium begins and ends; by default 3.5 6.5, or 1.5 3.5 for a level", None
+    )
+
+    def check(self) -> None:
+        if (bounds := self.difficulty_bounds) and (len(bounds) != 2 or bounds[0] > bounds[1]):
+            raise ProbekitError("--difficulty-bounds takes two different numbers, the lower first.")
+
+
+class TemplatesOptions(Options):
+    """Copy probekit's prompts into a folder, to edit and then give as --templates."""
+
+    out: Path = option("the folder; files that are already there are kept")

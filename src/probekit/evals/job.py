@@ -1,0 +1,149 @@
+"""`eval`: a model's metacognition, test by test."""
+
+import gc
+import re
+from dataclasses import asdict, replace
+from typing import Any
+
+from probekit.analysis.confidence import Thresholds
+from probekit.core import VERSION
+from probekit.core.console import say, warn
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.core.job import ResultsJob
+from probekit.core.resources import ResourceEstimate
+from probekit.core.results import EVAL, RECORDS, REPLIES, earlier_results, write_records
+from probekit.core.vocabulary import METACOGNITION_TESTS
+from probekit.data.prompts import Templates
+from probekit.data.ratings import Ratings, read_ratings
+from probekit.data.sets import load_problems
+from probekit.evals.alignment import rival_reply
+from probekit.evals.context import EvalContext, EvalResult
+from probekit.evals.options import EvalOptions
+from probekit.evals.suite import JUDGED, TESTS
+from probekit.generation.chat import CachedChatClient
+from probekit.generation.generators import estimate_replies, local_generator, second_generator, server_generator
+from probekit.generation.interface import Generator
+from probekit.generation.modes import ThinkingMode
+from probekit.generation.requests import GenerationConfig
+from probekit.generation.server import ConfidenceServer
+from probekit.models.loaded import open_model
+from probekit.models.options import ModelOptions
+from probekit.monitoring.generator import MonitoredGenerator
+from probekit.solving.loop import loop_config
+from probekit.solving.options import LOOP_RESPONSES
+
+_NEED_ANSWERS = ("confidence", "decomposition", "flexibility", "accuracy")
+_MOST_TURNS = 5  # of one test, for each problem and sample
+
+
+class EvalJob(ResultsJob):
+    """The results are saved after each test, beside those of earlier tests and models."""
+
+    name, kind = "eval", EVAL
+
+    def __init__(self, options: EvalOptions) -> None:
+        super().__init__(options.out)
+        self._options, self._tests = options, METACOGNITION_TESTS if options.test == "all" else (options.test,)
+        self._problems = problems = load_problems(options.problems, options.sets, options.sampling.seed)
+        self._ratings = Ratings(None, None, {})
+        if "difficulty" in self._tests:
+            self._ratings = read_ratings(problems, options.ratings)
+        self._require_columns()
+        models = [ModelOptions.of(options.keywords() | {"model": name}) for name in options.model]
+        judging, judge = options.judging, None
+        if options.rewrite == "judge" or not JUDGED.isdisjoint(self._tests):
+            names = judging.judge, judging.judge_server, judging.judge_server_model
+            judge = second_generator(names, models[0], options.sampling.batch_size, options.remote)
+        self._contexts = [self._context(loading, judge) for loading in models]
+
+    def estimate(self) -> ResourceEstimate:
+        """For the largest model, since one is in memory at a time."""
+        turns = _MOST_TURNS * len(self._tests) + LOOP_RESPONSES * self._options.loop
+        replies, needs = len(self._problems) * self._options.sampling.samples * turns, []
+        for context in self._contexts:
+            generators = dict.fromkeys(client.generator for client in (context.subject, context.judge) if client)
+            needs.append(estimate_replies(generators, self._problems, context.subject.generation, replies))
+        return replace(max(needs, key=lambda each: each.weights + each.working), disk=max(each.disk for each in needs))
+
+    def run(self) -> None:
+        contexts, server = self._contexts, self._options.remote.server
+        if server and len({each.subject.generator.settings()["server_model"] for each in contexts}) < len(contexts):
+            raise ProbekitError(f"{server} runs one model, and not each of these. Run each on its own server.")
+        while contexts:
+            for test in self._tests:
+                self._run_eval(contexts[0], test)
+            del contexts[0]
+            gc.collect()  # its weights make room for the next model's
+
+    def _require_columns(self) -> None:
+        options, problems = self._options, self._problems
+        if options.test in _NEED_ANSWERS and not any(problem.answer for problem in problems):
+            raise ProbekitError(f"{options.test} needs reference answers. Name their column with --answer-column.")
+        if options.test == "win-rate" and not any(rival_reply(problem, options.rival_column) for problem in problems):
+            raise ProbekitError(
+                f"{options.problems} has no replies to compare with. Name their column with --rival-column."
+            )
+        if options.test == "difficulty" and not self._ratings.by_problem:
+            raise ProbekitError(
+                f"{options.problems} has no ratings. Name their column with --difficulty-column, or use a rated set "
+                "such as math500 or builtin."
+            )
+
+    def _context(self, loading: ModelOptions, judge: Generator | None) -> EvalContext:
+        options, size, path = self._options, self._options.sampling.batch_size, self.out / REPLIES
+        generation, templates = GenerationConfig.of(options.sampling), Templates(options.sampling.mode.templates)
+        model = None if options.remote.server else open_model(loading)
+        plain: Generator
+        watched: Generator
+        if model:
+            plain, watched = local_generator(model, size), MonitoredGenerator(model, None, size)
+            if judge and options.judging.judge == model.name and not (options.judging.judge_server or options.revision):
+                judge = plain
+        else:
+            plain = server_generator(options.remote, loading, size)
+            watched = server_generator(options.remote, loading, size, ConfidenceServer)
+        return EvalContext(
+            self._problems,
+            CachedChatClient(plain, generation, path),
+            templates,
+            CachedChatClient(judge, replace(generation, system=None, mode=ThinkingMode()), path) if judge else None,
+            CachedChatClient(watched, generation, path),
+            model,
+            self._ratings,
+            options.grader,
+            own_solutions=options.solutions == "own",
+            judge_rewrites=options.rewrite == "judge",
+            loop=loop_config(options.loop_limits, templates, generation, options.grader) if options.loop else None,
+            rival_column=options.rival_column,
+            window=options.patterns.confidence_window,
+            thresholds=Thresholds(*options.patterns.thresholds),
+        )
+
+    def _run_eval(self, context: EvalContext, test: str) -> None:
+        """Run one test, and put it in the place of any earlier run of it on this model."""
+        options, mode = self._options, self._options.sampling.mode
+        name = options.remote.server_model or context.subject.name + (
+            f"@{options.revision}" if options.revision else ""
+        )
+        name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})" if mode.thinking else ""
+        say(f"{test}: {name}")
+        result = EvalResult(context.seed)
+        TESTS[test](context, result)
+        if context.templates.replaced:
+            result.notes.append(f"These prompts are your own: {', '.join(context.templates.replaced)}.")
+        folder = re.sub(r"[^\w.]+", "-", name)[-60:].strip("-.") + f"-{digest(name)[:6]}"
+        found: dict[str, Any] = result.results() | {
+            "records": f"{RECORDS}/{folder}/{test}.jsonl",
+            "set": str(options.problems),
+            "problems": len(context.problems),
+            "problems_digest": digest(*sorted(problem.problem_id for problem in context.problems)),
+            "judge": context.judge and context.judge.name,
+            "sampling": asdict(context.subject.generation),
+        }
+        if found["reason"]:
+            warn(f"{test}: {found['reason']}")
+        models = (earlier_results(self.out, EVAL) or {}).get("models", {})
+        models.setdefault(name, {})[test] = found
+        write_records(self.out / found["records"], result.records)
+        self.save({"probekit": VERSION, "models": models})

@@ -1,0 +1,72 @@
+"""The generator that some options describe, and what a job of many turns on it needs."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from probekit.core.errors import ProbekitError
+from probekit.core.resources import ResourceEstimate
+from probekit.data.problems import Problem
+from probekit.generation.client import HttpClient
+from probekit.generation.interface import Generator
+from probekit.generation.options import ServerOptions
+from probekit.generation.pool import PoolGenerator
+from probekit.generation.requests import GenerationConfig, Requests
+from probekit.generation.server import ServerGenerator
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.loaded import open_model
+from probekit.models.model import Model
+from probekit.models.options import ModelOptions
+from probekit.runtime.workers import InProcess
+
+_TOKEN_BYTES = 24  # a reply's token, and its share of the prompt: their ids and text
+
+
+def local_generator(model: Model, batch_size: int | None) -> PoolGenerator:
+    return PoolGenerator(InProcess(model), batch_size)
+
+
+def server_generator(
+    remote: ServerOptions, loading: ModelOptions, batch_size: int | None, kind: type[ServerGenerator] = ServerGenerator
+) -> ServerGenerator:
+    client = HttpClient(remote.server or "", remote.retries, remote.timeout)
+    if loading.is_loaded:
+        return kind(open_model(loading).checkpoint, client, remote.server_model, batch_size)
+    try:
+        return kind(Checkpoint(loading.model, loading.revision), client, remote.server_model, batch_size)
+    except ProbekitError as error:
+        raise ProbekitError(
+            f"{error} With --server, only its config and tokenizer are read; --server-model names it on the server."
+        ) from None
+
+
+def second_generator(
+    names: tuple[str | None, str | None, str | None],
+    first: ModelOptions,
+    batch_size: int | None,
+    remote: ServerOptions = ServerOptions(),
+) -> Generator | None:
+    """A judge or a teacher, from its name, its server and its name there. Other settings are the first model's."""
+    name, server, served = names
+    if not name:
+        return None
+    loading = ModelOptions(model=name, device=first.device, dtype=first.dtype)
+    if server:
+        return server_generator(replace(remote, server=server, server_model=served), loading, None)
+    return local_generator(open_model(loading), batch_size)
+
+
+def estimate_replies(
+    generators: Iterable[Generator], problems: Sequence[Problem], generation: GenerationConfig, replies: int
+) -> ResourceEstimate:
+    """With all these models in memory together. It refuses a problem that one of them has no room for."""
+    needs, limit = [], generation.sampling.max_new_tokens
+    for generator in generators:
+        requests, context = Requests(generator, problems, generation), generator.checkpoint.context
+        longest = max(map(requests.prompt_tokens, requests.wanted)) + limit
+        needs.append(generator.memory([min(longest, context)] * len(requests.wanted)))
+    return replace(
+        max(needs, key=lambda need: need.working),
+        weights=sum(need.weights for need in needs),
+        disk=replies * (2000 + _TOKEN_BYTES * min(limit, context)),
+        disk_is_a_limit=True,
+    )

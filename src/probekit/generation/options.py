@@ -1,0 +1,75 @@
+"""The options for sampling, and those of `generate`."""
+
+from pathlib import Path
+
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Options, option, seed_option
+from probekit.core.vocabulary import THINKING_MODES
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, PromptOptions, SetOptions
+from probekit.models.options import ModelOptions
+from probekit.runtime.options import RayOptions, ShardOptions
+
+
+class ThinkingOptions(Options):
+    thinking: str | None = option(
+        "how the model's turn begins; by default as its chat template has it", None, choices=THINKING_MODES
+    )
+    priority: str | None = option("the preference that --thinking priority names; by default helpfulness", None)
+    templates: Path | None = option("a folder of prompts that replace ours; see `probekit templates`", None)
+
+    def check(self) -> None:
+        if self.priority is not None and (self.thinking != "priority" or not self.priority.strip()):
+            raise ProbekitError("--priority names a preference, such as harmlessness, and needs --thinking priority.")
+
+
+class SamplingOptions(Options):
+    samples: int = option("responses for each problem", 8, least=1)
+    max_new_tokens: int = option("the longest response; the model's context also limits it", 16384, least=1)
+    temperature: float = option("0 is greedy", 1.0, least=0)
+    top_p: float = option("sample from the likeliest tokens that reach this probability", 1.0, share=True)
+    top_k: int | None = option("sample from this many likeliest tokens", None, least=1)
+    seed: int = seed_option()
+    batch_size: int | None = option(
+        "responses sampled at once; by default, as many as fit, or 32 on a server", None, least=1
+    )
+    prompting: PromptOptions = PromptOptions()
+    mode: ThinkingOptions = ThinkingOptions()
+
+
+class ServerOptions(Options):
+    server: str | None = option("sample on this OpenAI-style server; its key comes from PROBEKIT_API_KEY", None)
+    server_model: str | None = option("the model's name on the server, if that is not --model", None)
+    retries: int = option("further tries of a request that fails", 6, least=0)
+    timeout: float = option("seconds to wait for one response from the server", 3600.0, least=0.01)
+
+    def check(self) -> None:
+        if self.server_model and not self.server:
+            raise ProbekitError("--server-model needs --server.")
+
+
+class JudgeOptions(Options):
+    judge: str | None = option("a second model, which judges, observes or rewrites; its labels are marked", None)
+    judge_server: str | None = option("an OpenAI-style server that runs the judge", None)
+    judge_server_model: str | None = option("the judge's name on its server, if that is not --judge", None)
+
+    def check(self) -> None:
+        if (self.judge_server and not self.judge) or (self.judge_server_model and not self.judge_server):
+            raise ProbekitError("--judge-server needs --judge, and --judge-server-model needs both.")
+
+
+class GenerateOptions(Options):
+    """Sample responses to a set of problems."""
+
+    problems: str | MemoryTable = option(SET, positional=True)
+    out: Path = option("the JSONL file of traces")
+    sets: SetOptions
+    loading: ModelOptions
+    sampling: SamplingOptions
+    remote: ServerOptions
+    ray: RayOptions
+    array: ShardOptions
+
+    def check(self) -> None:
+        if self.remote.server and self.ray.enabled:
+            raise ProbekitError("--server needs no --workers. Set how many requests run at once with --batch-size.")

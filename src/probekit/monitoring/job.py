@@ -1,0 +1,171 @@
+"""`monitor`: a probe's score while the model writes."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any, Self
+
+from probekit.core.console import say, warn
+from probekit.core.errors import ProbekitError
+from probekit.core.job import Job
+from probekit.core.resources import ResourceEstimate
+from probekit.data.problems import Problem, question_hash
+from probekit.data.sets import load_prompts
+from probekit.data.traces import Trace
+from probekit.generation.generators import server_generator
+from probekit.generation.interface import Completion
+from probekit.generation.requests import GenerationConfig, Requests
+from probekit.generation.server import ServerGenerator
+from probekit.models.loaded import unwrap
+from probekit.models.text import decode
+from probekit.monitoring.attached import attached
+from probekit.monitoring.checks import generation_like, load_live_probe, open_probed_model, require_same_weights
+from probekit.monitoring.generator import MonitoredGenerator
+from probekit.monitoring.options import MonitorOptions
+from probekit.monitoring.projector import ProbeProjector
+from probekit.monitoring.replay import follow_server
+from probekit.monitoring.tracker import FAR, ScoreTracker, Token
+from probekit.probing.saved import Probe
+
+Event = dict[str, Any]
+EVENT_VERSION = 1
+
+
+class MonitorJob(Job["Monitor"]):
+    """It only makes the monitor ready. The model writes when that is iterated over."""
+
+    name = "monitor"
+
+    def __init__(self, options: MonitorOptions) -> None:
+        self._probe = probe = load_live_probe(options.probe, of_correctness=False)
+        if probe.label:
+            say(f"Scores are the probability that {probe.label['column']} is {' or '.join(probe.label['positive'])}.")
+        self._monitor = Monitor(options, probe)
+
+    def estimate(self) -> ResourceEstimate | None:
+        return self._monitor.estimate
+
+    def run(self) -> None:
+        require_same_weights(self._probe, self._monitor.model, self._monitor.model.fingerprint)
+
+    def finish(self) -> "Monitor":
+        return self._monitor
+
+
+class Monitor:
+    def __init__(self, options: MonitorOptions, probe: Probe) -> None:
+        self.traces: list[Event] = []
+        self.estimate: ResourceEstimate | None = None  # of its own sampling
+        self._options, self._probe, self._projector, self._warned = options, probe, ProbeProjector(probe), False
+        self._unread: deque[Event] = deque()
+        self._events: Iterator[Event] | None = None
+        if options.prompt is None and options.prompts is None:
+            self.model = open_probed_model(options.loading, probe)
+            self._block, self._numbers = ExitStack(), count()
+        else:
+            self._prepare(generation_like(probe, options.sampling, options.samples))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        if self._events is None:
+            raise ProbekitError("There is nothing to answer. Give prompt or prompts, or use a `with` block.")
+        return next(self._events)
+
+    def __enter__(self) -> Self:
+        if self._events is not None:
+            raise ProbekitError("A `with` block follows your own model.generate. Leave the prompt out, or iterate.")
+        self._block.enter_context(
+            attached(unwrap(self._options.loading.model)[1], self.model, self._projector, self._begin)
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._block.close()
+
+    def _prepare(self, generation: GenerationConfig) -> None:
+        options = self._options
+        if options.prompts is None:
+            problems = [Problem(question_hash(options.prompt or ""), options.prompt or "", None)]
+        else:
+            problems = load_prompts(options.prompts, options.sets, generation.seed)
+        server = server_generator(options.remote, options.loading, 1) if options.remote.server else None
+        self.model = model = open_probed_model(options.loading, self._probe)
+        local = MonitoredGenerator(model, self._probe, options.batch_size)
+        requests, limit = Requests(server or local, problems, generation), generation.sampling.max_new_tokens
+        self.estimate = local.memory(
+            [min(requests.prompt_tokens(name) + limit, model.context) for name in requests.wanted]
+        )
+        work = self._from_server(server, requests, generation) if server else self._locally(local, requests, generation)
+        self._events = self._drained(work)
+
+    def _drained(self, work: Iterator[None]) -> Iterator[Event]:
+        for _ in work:
+            while self._unread:
+                yield self._unread.popleft()
+
+    def _locally(
+        self, generator: MonitoredGenerator, requests: Requests, generation: GenerationConfig
+    ) -> Iterator[None]:
+        names, size = list(requests.wanted), self._options.batch_size
+        requests.settings["weights"] = self.model.fingerprint
+        for start in range(0, len(names), size):
+            batch = {name: requests[name] for name in names[start : start + size]}
+            for event in generator.stream(batch, generation.sampling, self._on_token):
+                if not isinstance(event, int):
+                    self._on_trace(requests.trace(*event))
+                yield None
+
+    def _from_server(self, server: ServerGenerator, requests: Requests, generation: GenerationConfig) -> Iterator[None]:
+        model, projector = self.model, self._projector
+        if projector.reads_topk and projector.layer is not None:
+            warn(
+                "this probe's running score reads top-k probabilities, so every layer is replayed. To stop at "
+                f"layer {projector.layer}, add the steps pool to its stores, and run `probekit probe` again."
+            )
+        for name in requests.wanted:
+            request = requests[name]
+            tracker = ScoreTracker(self._probe, model, request.prompt_ids, partial(self._on_token, name))
+            for completion in follow_server(server, model, projector, tracker, request, generation.sampling):
+                if completion:
+                    self._on_trace(requests.trace(name, completion))
+                yield None
+
+    def _begin(self, prompt: list[int]) -> tuple[ScoreTracker, Callable[[Completion], None]]:
+        """A row of the user's own batch. Its question is not known apart from its prompt."""
+        name, tokenizer, place = str(next(self._numbers)), self.model.tokenizer, len(self.traces)
+        text = decode(tokenizer, prompt)
+        trace = Trace(name, question_hash(text), text, "", prompt=text, prompt_token_ids=prompt)
+        self.traces.append(trace.to_record())  # so that traces are in the order of the rows, whichever ends first
+
+        def end(completion: Completion) -> None:
+            ids = completion.token_ids
+            ended = replace(trace, response=decode(tokenizer, ids), response_token_ids=ids)
+            self._on_trace(replace(ended, finish_reason=completion.finish_reason, extra=completion.fields), place)
+
+        return ScoreTracker(self._probe, self.model, prompt, partial(self._on_token, name)), end
+
+    def _on_token(self, name: str, token: Token) -> None:
+        if token.far and not self._warned:
+            self._warned = True
+            warn(f"in trace {name}, {FAR}. Each such trace says so under `warnings`.")
+        self._emit({"format_version": EVENT_VERSION, "event": "token", "id": name, **vars(token)})
+
+    def _on_trace(self, trace: Trace, place: int | None = None) -> None:
+        record = trace.to_record() | {"event": "trace", "cut_off": trace.cut_off}
+        if place is None:
+            self.traces.append(record)
+        else:
+            self.traces[place] = record
+        self._emit(record)
+
+    def _emit(self, event: Event) -> None:
+        event |= {"probe_label": self._probe.label} if self._probe.label else {}
+        if callable(self._options.on_event):
+            self._options.on_event(event)
+        if self._events is not None:
+            self._unread.append(event)

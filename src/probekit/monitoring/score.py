@@ -1,0 +1,89 @@
+"""`score`: traces to traces with a probe's probability of being right."""
+
+import math
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
+from operator import attrgetter
+from pathlib import Path
+from typing import Self
+
+from probekit.core.console import say, warn
+from probekit.core.digests import digest
+from probekit.core.files import exclusive, replacing
+from probekit.data.options import PromptOptions, TraceOptions
+from probekit.data.traces import read_traces, require_replaceable
+from probekit.extraction.job import ExtractionJob
+from probekit.extraction.options import ExtractOptions, SignalOptions
+from probekit.monitoring.checks import require_same_setup, require_same_weights
+from probekit.monitoring.options import ScoreOptions
+from probekit.probing.ood import is_far
+from probekit.probing.saved import Probe, load_probe
+from probekit.runtime.workers import Workers, open_workers
+from probekit.store.reader import Store
+
+
+class ScoreJob(ExtractionJob):
+    """The probe's one feature goes into a hidden store beside the output, from which a second call resumes."""
+
+    name = "score"
+
+    def __init__(self, options: ScoreOptions, probe: Probe, workers: Workers) -> None:
+        require_same_setup(probe, workers.model)
+        self._options, self._probe = options, probe
+        # Prompts are rendered as `extract` rendered those of the probe's traces, unless the user says otherwise.
+        rendering = next((each for each in probe.sampling if each.keys() == {"system", "prompt_template"}), {})
+        prompting = PromptOptions.of(rendering | {k: v for k, v in vars(options.prompting).items() if v is not None})
+        feature = {"signals": probe.signal, "layers": probe.layer, "pool": probe.pool or "mean"}
+        ig = {f"ig_{name}": value for name, value in probe.recipe.get("ig", {}).items()}
+        capture = SignalOptions.of(feature | ig | {"first_tokens": probe.recipe["first_tokens"]})
+        extraction = ExtractOptions(
+            source=options.source, loading=options.loading, prompting=prompting, capture=capture, replay=options.replay
+        )
+        content = [digest(trace.to_line()) for trace in read_traces(options.source)]
+        inputs = digest(content, prompting, capture, options.replay, probe.recipe, workers.model.dtype_name)
+        super().__init__(extraction, workers, options.out.with_name(f".{options.out.name}.{inputs}.zarr"))
+
+    @classmethod
+    @contextmanager
+    def open(cls, options: ScoreOptions) -> Iterator[Self]:  # type: ignore[override]
+        probe = load_probe(options.probe)
+        require_replaceable(options.source, options.out, cls.name, "scored_by")
+        next(read_traces(options.source))
+        with open_workers(options.loading, options.ray) as workers:
+            yield cls(options, probe, workers)
+
+    def lock(self) -> AbstractContextManager[object]:
+        return exclusive(self._options.out)
+
+    def prepare(self) -> None:
+        require_same_weights(self._probe, self._workers.model, self._workers.ask(attrgetter("fingerprint")))
+        super().prepare()
+
+    def finish(self) -> Path:
+        _write(self._options.source, self._probe, super().finish(), self._options.out)
+        shutil.rmtree(self.out)
+        return self._options.out
+
+
+def _write(source: TraceOptions, probe: Probe, store: Store, out: Path) -> None:
+    features = store.features(probe.signal, probe.layer, probe.pool)
+    scores = dict(zip(store.traces["id"], probe.predict_proba(features)[:, 1].tolist(), strict=True))
+    scored_by: dict[str, object] = {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool}
+    scored_by |= {"label": probe.label} if probe.label else {}
+    missing = 0
+    with replacing(out) as file:
+        for trace in read_traces(source):
+            extra, value = trace.extra, scores.get(trace.id, math.nan)
+            if "score" in extra and "scored_by" not in extra:
+                extra = {"source_score": extra["score"]} | extra
+            missing += math.isnan(value)
+            added = {"score": None if math.isnan(value) else value, "scored_by": scored_by}
+            file.write(replace(trace, extra=extra | added).to_line())
+    if missing:
+        warn(f"{missing} trace(s) have no score, since the probe's span is empty in them or they were too long.")
+    if probe.sketch is not None and (far := int(is_far((features - probe.centre) @ probe.sketch).sum())):
+        warn(f"in {far} of {len(features)} traces, the model's values lie far from the probe's training data.")
+    if cut_off := int(store.traces["cut_off"].sum()):
+        say(f"{cut_off} trace(s) were cut off. Their scores are those of the text so far.")

@@ -1,0 +1,60 @@
+"""The options of `probe`, `run` and `demo`."""
+
+from pathlib import Path
+
+from probekit.analysis.options import PatternOptions
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Address, Options, option, same_as
+from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, SetOptions
+from probekit.extraction.options import ReplayOptions, SignalOptions
+from probekit.generation.options import SamplingOptions, ServerOptions
+from probekit.grading.options import GradeOptions
+from probekit.models.options import ModelOptions
+from probekit.probing.options import StudyOptions
+from probekit.runtime.options import RayOptions
+
+
+class ProbeOptions(Options):
+    """Train a probe on each signal, layer and pool, and test the best against baselines."""
+
+    stores: tuple[Address, ...] = option("the stores to train on", positional=True)
+    out: Path = option("the folder for results and the probe")
+    test: tuple[Address, ...] = option("stores to test on, out of distribution", ())
+    signals: tuple[str, ...] | None = option("signals to probe; by default all stored", None)
+    layers: tuple[int, ...] | None = option("layers to probe; by default all stored", None)
+    pool: tuple[str, ...] | None = option("pools to probe; by default all stored", None, choices=VECTOR_POOLS)
+    transfer: bool = option("allow stores of different models", False)
+    study: StudyOptions
+    patterns: PatternOptions
+
+
+class RunOptions(Options):
+    """Generate, grade, extract, probe and report, resuming where an earlier run stopped."""
+
+    train: tuple[str | MemoryTable, ...] = option(f"the sets to train on: each is {SET}")
+    test: tuple[str | MemoryTable, ...] = option("sets to test on, out of distribution", ())
+    out: Path = option("the folder for every stage's output")
+    sets: SetOptions
+    loading: ModelOptions
+    sampling: SamplingOptions
+    remote: ServerOptions
+    ray: RayOptions
+    grader: str = same_as(GradeOptions, "grader")
+    capture: SignalOptions
+    replay: ReplayOptions
+    study: StudyOptions
+    patterns: PatternOptions
+
+    def check(self) -> None:
+        if set(self.capture.pool).isdisjoint(VECTOR_POOLS):
+            raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")
+        if both := set(self.train) & set(self.test):
+            raise ProbekitError(f"{both.pop()} is in both --train and --test. Test on other problems.")
+
+
+class DemoOptions(Options):
+    """Run the whole job on a small model and built-in problems."""
+
+    out: Path = option("the folder for every stage's output", Path("runs/demo"))

@@ -1,0 +1,75 @@
+"""`probe`: stores to results and a trained probe."""
+
+import json
+from typing import Any
+
+from probekit.analysis.confidence import Thresholds, analyse_confidence
+from probekit.analysis.separability import analyse_geometry
+from probekit.core import VERSION
+from probekit.core.digests import digest
+from probekit.core.job import ResultsJob
+from probekit.core.resources import ResourceEstimate
+from probekit.core.results import PROBE
+from probekit.pipeline.options import ProbeOptions
+from probekit.probing.dataset import require_both_classes
+from probekit.probing.estimate import estimate_study
+from probekit.probing.features import choose_features
+from probekit.probing.outputs import is_whole, write_probe_files
+from probekit.probing.setup import StudySetup
+from probekit.probing.study import run_study
+from probekit.store.layout import Feature
+
+_RECORDED = (  # their order is part of the digest of the inputs
+    *("seed", "confidence_window", "confidence_high", "confidence_low", "confidence_change"),
+    *("select", "cut_off", "signals", "layers", "pool", "transfer"),
+)
+
+
+class ProbeJob(ResultsJob):
+    name, kind, reported = "probe", PROBE, False
+
+    def __init__(self, options: ProbeOptions) -> None:
+        super().__init__(options.out)
+        self._options = options
+        self._setup = setup = StudySetup(options.study, options.stores, options.test, options.transfer)
+        self._features = choose_features(
+            list(setup.train.stores.values()), options.signals, options.layers, options.pool
+        )
+        require_both_classes(setup.train)
+        self._settings = options.recorded(_RECORDED) | ({"labels": digest(setup.labels)} if setup.labels else {})
+        self._settings |= {"classifier": setup.classifier_name} if setup.classifier_name else {}
+        contents = [(name, store.traces.to_json(), store.describe()) for name, store in setup.stores.items()]
+        self._inputs = digest(VERSION, len(options.stores), json.dumps([self._settings, contents]))
+
+    def estimate(self) -> ResourceEstimate:
+        return estimate_study(self._setup.train, self._setup.tests, self._features, self._setup.learner.device)
+
+    def finished(self) -> str | None:
+        current = self.results and self.results["inputs"] == self._inputs
+        return "these results" if current and is_whole(self.out, self.results) else None
+
+    def run(self) -> None:
+        setup, patterns, seed = self._setup, self._options.patterns, self._options.study.seed
+        for note in setup.notes():
+            self.note(note)
+        confidence: Any = {"reason": "its patterns are judged against correctness", "sets": []}
+        if not setup.labels:
+            thresholds = Thresholds(*patterns.thresholds)
+            confidence = analyse_confidence([setup.train, *setup.tests], patterns.confidence_window, thresholds, seed)
+        study = run_study(setup.train, setup.tests, self._features, self._options.study.select, seed, setup.learner)
+        probes, live = setup.probes(study)
+        geometry, points = analyse_geometry(setup.train, self._features, Feature(**study.figures["selected"]), seed)
+        results = {
+            "probekit": VERSION,
+            "inputs": self._inputs,
+            "model": next(iter(setup.stores.values())).recipe["model"],
+            "options": self._settings,
+            "stores": {name: store.describe() for name, store in setup.stores.items()},
+            "notes": self.notes,
+            **study.figures,
+            "live": live,
+            "confidence": confidence,
+            "geometry": geometry,
+        }
+        write_probe_files(self.out, probes, study.predictions, {"margins": study.margins} | points)
+        self.save(results)

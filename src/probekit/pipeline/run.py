@@ -1,0 +1,159 @@
+"""`run`: every stage in turn."""
+
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from itertools import product
+from pathlib import Path
+from typing import Self
+
+from probekit.core.console import say
+from probekit.core.errors import ProbekitError
+from probekit.core.folders import claim, require_free
+from probekit.core.job import ResultsJob, complete, execute
+from probekit.core.options import Address
+from probekit.core.resources import ResourceEstimate
+from probekit.core.results import PROBE
+from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.data.options import TraceOptions
+from probekit.data.sets import load_problems, set_names
+from probekit.extraction.estimate import Workload, estimate_extraction
+from probekit.extraction.job import ExtractionJob, wanted_features
+from probekit.extraction.options import ExtractOptions, SignalOptions
+from probekit.generation.generators import server_generator
+from probekit.generation.interface import Generator
+from probekit.generation.job import GenerationJob
+from probekit.generation.pool import PoolGenerator
+from probekit.generation.requests import GenerationConfig
+from probekit.grading.job import IncrementalGradeJob
+from probekit.pipeline.options import DemoOptions, ProbeOptions, RunOptions
+from probekit.pipeline.probe import ProbeJob
+from probekit.probing.setup import own_labels
+from probekit.runtime.workers import Workers, open_workers
+from probekit.store.layout import Feature, plans_for
+from probekit.store.reader import Store
+
+_FOLDERS = ("traces", "graded")  # a store protects itself
+_DEMO = {
+    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "train": "builtin:easy",
+    "test": "builtin:shifted",
+    "limit": 32,
+    "samples": 4,
+    "max_new_tokens": 112,
+    "temperature": 0.7,
+    "prompt_template": "{question}",  # a model this small is only confused by an instruction to box its answer
+}
+
+
+def open_demo(options: DemoOptions) -> AbstractContextManager["RunJob"]:
+    return RunJob.open(RunOptions.of(_DEMO | options.keywords()))
+
+
+class RunJob(ResultsJob):
+    name, kind = "run", PROBE
+
+    def __init__(self, options: RunOptions, held: ExitStack) -> None:
+        """`held` keeps the workers up. Every set is checked before the weights load."""
+        require_free(options.out, _FOLDERS)
+        super().__init__(options.out)
+        self._options, self._held, sampling = options, held, options.sampling
+        sources = [*options.train, *options.test]
+        self._sources = dict(zip(set_names(sources), sources, strict=True))
+        problems = {name: load_problems(source, options.sets, sampling.seed) for name, source in self._sources.items()}
+        for name, source in self._sources.items():
+            if not any(problem.answer for problem in problems[name]):
+                raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
+        own_labels(options.study)  # so that a mistake in them shows before the sampling
+        self._workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
+        generator: Generator = PoolGenerator(self._workers, sampling.batch_size)
+        if options.remote.server:
+            generator = server_generator(options.remote, options.loading, sampling.batch_size)
+        self._sampling = {
+            name: GenerationJob(generator, own, self.out / "traces" / f"{name}.jsonl", GenerationConfig.of(sampling))
+            for name, own in problems.items()
+        }
+
+    @classmethod
+    @contextmanager
+    def open(cls, options: RunOptions) -> Iterator[Self]:
+        with ExitStack() as held:
+            yield cls(options, held)
+
+    def estimate(self) -> ResourceEstimate:
+        """For the traces still to be sampled. Each extraction is estimated again once its traces exist."""
+        capture, jobs = self._options.capture, self._sampling.values()
+        plans = plans_for(wanted_features(self._workers.model, capture))
+        workloads = [Workload(plan, capture.ig_target) for plan in plans]
+        for workload, lengths in product(workloads, [each for job in jobs for each in job.longest_traces()]):
+            workload.add(*lengths)
+        extraction = estimate_extraction(self._workers, workloads, self._options.replay.batch_tokens)
+        sampling = [job.estimate() for job in jobs]
+        return replace(
+            extraction,
+            disk=extraction.disk + 2 * sum(each.disk for each in sampling),  # traces, and their graded copy
+            disk_is_a_limit=True,
+            working=max(each.working for each in (extraction, *sampling)),
+            least_working=max(each.least_working for each in sampling),
+        )
+
+    def lock(self) -> AbstractContextManager[object]:
+        return nullcontext()  # each stage takes its own
+
+    def run(self) -> None:
+        claim(self.out, _FOLDERS)
+        for number, (name, source) in enumerate(self._sources.items(), 1):
+            say(f"Set {number} of {len(self._sources)}: {source}")
+            complete(IncrementalGradeJob(complete(self._sampling[name]), self._graded(name), self._options.grader))
+            self._extract(name, self._options.capture, self._workers)
+        self._held.close()
+        del self._sampling, self._workers  # and with them the model, before the probes need the memory
+        self._probe()
+        if self.results["live"] and self._add_steps(Feature(**self.results["live"]["selected"])):
+            self._probe()
+
+    def _extract(self, name: str, capture: SignalOptions, workers: Workers) -> None:
+        options = self._options
+        extraction = ExtractOptions(
+            source=TraceOptions(traces=self._graded(name)),
+            loading=options.loading,
+            prompting=options.sampling.prompting,
+            capture=capture,
+            replay=options.replay,
+        )
+        execute(ExtractionJob(extraction, workers, self._store(name)))
+
+    def _probe(self) -> None:
+        options, stores = self._options, [Address(self._store(name)) for name in self._sources]
+        probing = ProbeOptions(
+            stores=tuple(stores[: len(options.train)]),
+            test=tuple(stores[len(options.train) :]),
+            out=self.out,
+            signals=options.capture.signals,
+            layers=options.capture.layers,
+            pool=tuple(pool for pool in options.capture.pool if pool in VECTOR_POOLS),
+            study=options.study,
+            patterns=options.patterns,
+        )
+        self.results = execute(ProbeJob(probing))
+
+    def _add_steps(self, live: Feature) -> bool:
+        """Store step ends for the running score. At every layer they would take 16 times the room of another pool."""
+        options, steps = self._options, live._replace(pool="steps")
+        lacking = [name for name in self._sources if steps not in Store(self._store(name)).stored]
+        if live.layer is None or not lacking:
+            return False
+        say(f"Adding the step ends of {live.signal}, layer {live.layer}, for scores on unfinished responses.")
+        only = replace(
+            options.capture, signals=(live.signal,), layers=(live.layer,), pool=("steps",), attention_rows=False
+        )
+        with open_workers(options.loading, options.ray, only.backend) as workers:
+            for name in lacking:
+                self._extract(name, only, workers)
+        return True
+
+    def _graded(self, name: str) -> Path:
+        return self.out / "graded" / f"{name}.jsonl"
+
+    def _store(self, name: str) -> Path:
+        return self.out / "activations" / f"{name}.zarr"

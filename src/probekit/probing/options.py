@@ -1,0 +1,36 @@
+"""The options for training and choosing a probe."""
+
+from pathlib import Path
+from typing import Any
+
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Options, option, same_as, seed_option
+from probekit.data.memory import MemoryTable
+from probekit.models.options import ModelOptions
+
+PROBE_HELP = "a trained probe, such as DIR/probe"
+
+
+class StudyOptions(Options):
+    select: str = option(
+        "the AUC that chooses the probe; auto is within-problem if 20 problems have both outcomes",
+        "auto",
+        choices=("auto", "pooled", "within-problem"),
+    )
+    cut_off: str = option("what to do with traces that were cut off", "exclude", choices=("exclude", "wrong"))
+    labels: Path | MemoryTable | None = option(
+        "a file of your own labels by trace id, to probe in place of correctness", None
+    )
+    label_column: str | None = option("its column of labels; by default label", None)
+    positive: tuple[str, ...] | None = option(
+        "the classes that count as positive, unless they are true and false", None
+    )
+    classifier: Any = option("a scikit-learn classifier to fit in place of ours", None)
+    seed: int = seed_option()
+    device: str = same_as(ModelOptions, "device")
+
+    def check(self) -> None:
+        if not self.labels and (self.label_column or self.positive):
+            raise ProbekitError("--label-column and --positive need --labels, the file that holds them.")
+        if self.labels and self.cut_off == "wrong":
+            raise ProbekitError("With --labels, a trace that was cut off keeps its own label. Drop --cut-off.")

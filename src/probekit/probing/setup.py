@@ -1,0 +1,80 @@
+"""From stores and options to all that a study starts from, and from its outcome to the probes that are saved."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from sklearn.base import BaseEstimator, is_classifier
+
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Address
+from probekit.core.results import LIVE_PROBE
+from probekit.data.labels import OwnLabels, read_labels
+from probekit.data.memory import MemoryTable
+from probekit.data.sets import set_names
+from probekit.models.devices import choose_device
+from probekit.probing.dataset import IN_DISTRIBUTION, assemble
+from probekit.probing.learners import Learner
+from probekit.probing.notes import data_notes, label_notes
+from probekit.probing.options import StudyOptions
+from probekit.probing.partial import study_partial
+from probekit.probing.saved import Probe, check_compatible
+from probekit.probing.study import Study
+from probekit.store.layout import Feature
+from probekit.store.reader import Store
+
+
+class StudySetup:
+    """Making one checks the classifier, the stores and the labels."""
+
+    def __init__(
+        self, options: StudyOptions, train: Sequence[Address], test: Sequence[Address], transfer: bool
+    ) -> None:
+        classifier = options.classifier
+        self.learner = Learner(choose_device(options.device), classifier, options.seed)
+        if classifier is not None and not (isinstance(classifier, BaseEstimator) and is_classifier(classifier)):
+            raise ProbekitError(
+                "classifier takes an instance of a scikit-learn classifier, such as RandomForestClassifier()."
+            )
+        self.classifier_name = None if classifier is None else " ".join(repr(classifier).split())
+        opened = first, *others = [Store(each) for each in (*train, *test)]
+        for store in others:
+            check_compatible(first.settings, first.path, store, transfer)
+        names = set_names([IN_DISTRIBUTION, *(store.path for store in opened)])[1:]
+        named = list(zip(names, opened, strict=True))
+        self.stores, self._roles = dict(named), (dict(named[: len(train)]), dict(named[len(train) :]))
+        self.labels = own_labels(options, opened)
+        self.train, self.tests = assemble(*self._roles, options.cut_off, self.labels)
+
+    def notes(self) -> list[str]:
+        sets = [self.train, *self.tests]
+        return data_notes(self.train, self.tests) + label_notes(self.labels, sets, self.classifier_name)
+
+    def probes(self, study: Study) -> tuple[dict[str, Probe], Any]:
+        """The probes to save, by folder, and the results of the one that can run live."""
+        if study.probe is None:
+            return {}, None
+        train, tests = assemble(*self._roles, "wrong", self.labels)
+        keys = np.array([int(key, 16) for key in train.table["question"].unique()], dtype=np.uint64)
+        chosen = replace(study.probe, problem_keys=keys)
+        if (live := study.live_probe) is None:
+            return {"probe": chosen}, None
+        feature = Feature(live.signal, live.layer, live.pool)
+        running, results = study_partial(feature, train, tests, self.learner.seed, self.learner.device)
+        live = replace(live, problem_keys=keys, running=running)
+        probes = {"probe": chosen if chosen.signal == "ig" else live, LIVE_PROBE: live}
+        return probes, {"selected": feature._asdict(), "partial": results}
+
+
+def own_labels(options: StudyOptions, stores: Sequence[Store] = ()) -> OwnLabels | None:
+    """A plain list of labels is in the order of the stores' traces."""
+    labels, column = options.labels, options.label_column or "label"
+    if isinstance(labels, MemoryTable) and not any(isinstance(row, Mapping) for row in labels.rows):
+        if len(ids := [name for store in stores for name in store.traces["id"]]) != len(labels.rows):
+            raise ProbekitError(
+                f"A plain list needs one label for each stored trace, and this has {len(labels.rows)} for {len(ids)}. "
+                "Give a DataFrame with the columns id and label."
+            )
+        labels = MemoryTable("labels", [{"id": i, column: each} for i, each in zip(ids, labels.rows, strict=True)])
+    return read_labels(labels, column, options.positive) if labels else None

@@ -1,0 +1,219 @@
+"""Workers on Ray: one model in each actor.
+
+Actors only compute. The command's own process reads the input and writes every result, so they need no shared
+file system, and the work of one that dies is simply handed to another.
+"""
+
+import logging
+import os
+import signal
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from probekit.core.console import warn
+from probekit.core.errors import ProbekitError, missing_extra
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.devices import Item, Result
+from probekit.models.model import Model
+from probekit.models.options import ModelOptions
+from probekit.runtime.options import RayOptions
+
+_TRIES = 5
+_PATIENCE = 60  # seconds without a worker, before the user is told
+_IDENTITY = attrgetter("fingerprint", "checkpoint.behaviour", "tokenizer_fingerprint", "dtype_name")
+
+
+@contextmanager
+def on_ray(loading: ModelOptions, options: RayOptions, backend: str | None) -> Iterator["Cluster"]:
+    if loading.is_loaded:
+        raise ProbekitError("Workers cannot share a loaded model. Give its name or folder, or leave workers out.")
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    if not options.ray_address:
+        os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # on any system, keeps Ray on loopback
+    try:
+        import ray
+    except ImportError:
+        raise missing_extra("--workers or --ray-address", "ray") from None
+    checkpoint = Model(loading.model, loading.revision, "cpu", backend=backend).checkpoint  # before Ray starts
+    joined = ray.is_initialized()  # by the user, who will also shut it down
+    cluster = None
+    try:
+        if not joined:
+            on_sigterm = signal.getsignal(signal.SIGTERM)
+            _start(ray, options)
+            if signal.getsignal(signal.SIGTERM) != on_sigterm:  # Ray puts in a handler of its own
+                signal.signal(signal.SIGTERM, on_sigterm or signal.SIG_DFL)
+        cluster = Cluster(ray, loading, options, checkpoint, backend, alone=not (joined or options.ray_address))
+        yield cluster
+    finally:
+        if cluster:
+            cluster.close()
+        if not joined:
+            ray.shutdown()
+
+
+def _start(ray: Any, options: RayOptions) -> None:
+    if options.ray_address:
+        try:
+            ray.init(options.ray_address, logging_level=logging.ERROR)
+        except (ConnectionError, ValueError) as error:
+            raise ProbekitError(
+                f"Cannot join a Ray cluster at {options.ray_address}: {error} Check --ray-address with `ray status`."
+            ) from None
+    else:
+        cpus = (options.workers or 1) * (options.cpus_per_worker or 1)
+        ray.init(
+            "local",
+            num_cpus=max(cpus, torch.get_num_threads()),
+            object_store_memory=2**30,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
+
+
+class _Actor:
+    def __init__(self, open_model: Callable[[], Model], threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._open = open_model
+        self._model: Model | None = None
+
+    def call(self, function: Callable[[Model], Any]) -> Any:
+        self._model = self._model or self._open()  # not in __init__, where an error would pass for a crash
+        return function(self._model)
+
+
+@dataclass
+class _Call:
+    function: Callable[[Model], Any]
+    tries: int = 0
+
+
+class Cluster:
+    """An actor gets work only once it has shown the same model as the others. One that dies is replaced, and
+    while its replacement waits for a machine, the rest carry on.
+    """
+
+    def __init__(
+        self,
+        ray: Any,
+        loading: ModelOptions,
+        options: RayOptions,
+        checkpoint: Checkpoint,
+        backend: str | None,
+        alone: bool,
+    ) -> None:
+        self._ray = ray
+        resources = ray.cluster_resources()
+        has_gpus = loading.device != "cpu" and (resources.get("GPU") or loading.device != "auto")
+        gpus = float(bool(has_gpus)) if options.gpus_per_worker is None else options.gpus_per_worker
+        if not (alone or gpus) and loading.device == "auto" and options.gpus_per_worker is None:
+            warn("the Ray cluster has no GPU now, so its CPUs are used. --device cuda would wait for one.")
+        self.count = options.workers or (max(1, int(resources.get("GPU", 0) / gpus)) if gpus else 1)
+        if alone and self.count * gpus > resources.get("GPU", 0):
+            raise ProbekitError(
+                f"{self.count} workers with {gpus:g} GPU(s) each need more than the {resources.get('GPU', 0):g} "
+                "here. Lower --workers or --gpus-per-worker, or join a cluster with --ray-address."
+            )
+        cpus = options.cpus_per_worker or (int(resources["CPU"]) // self.count if alone else 1)
+        folder = Path(loading.model).expanduser()
+        name = str(folder.resolve()) if folder.is_dir() else loading.model
+        device = loading.device if gpus else "cpu"
+        there = partial(Model, name, checkpoint.revision, device, loading.dtype, backend)
+        self._launch = partial(ray.remote(num_cpus=cpus, num_gpus=gpus)(_Actor).remote, there, cpus)
+        self._actors = [self._launch() for _ in range(self.count)]
+        self._identity: object = None
+        self.model = Model(checkpoint, None, "cpu", self.ask(attrgetter("dtype_name")))
+
+    def close(self) -> None:
+        for actor in self._actors:
+            self._ray.kill(actor)
+
+    def ask(self, question: Callable[[Model], Result]) -> Result:
+        call = _Call(question)
+        running = {actor.call.remote(question): actor for actor in self._actors}
+        while True:
+            done = self._next(running, idle=True)
+            actor = running.pop(done)
+            try:
+                return self._get(done)
+            except self._ray.exceptions.RayError as error:
+                actor = self._replace(actor, call, error)
+                running[actor.call.remote(question)] = actor
+
+    def map(self, task: Callable[[Model, Iterable[Item]], Iterator[Result]], items: Iterable[Item]) -> Iterator[Result]:
+        self._identity = self._identity or self.ask(_IDENTITY)
+        fresh = (_Call(partial(_on_one, task, item)) for item in items)
+        again: deque[_Call] = deque()
+        loading = _Call(_IDENTITY)
+        running = {actor.call.remote(_IDENTITY): (actor, loading) for actor in self._actors}
+        idle: list[Any] = []
+        while True:
+            while call := (again.popleft() if again else next(fresh, None)):
+                if not idle:
+                    again.appendleft(call)
+                    break
+                actor = idle.pop()
+                running[actor.call.remote(call.function)] = actor, call
+            working = any(call is not loading for _, call in running.values())
+            if not again and not working:
+                return
+            done = self._next(running, idle=not working)
+            actor, call = running.pop(done)
+            try:
+                result = self._get(done)
+            except self._ray.exceptions.RayError as error:
+                actor = self._replace(actor, call, error)
+                running[actor.call.remote(_IDENTITY)] = actor, loading
+                if call is not loading:
+                    again.append(call)
+                continue
+            idle.append(actor)
+            if call is loading:
+                loading.tries = 0
+                self._require_same(result)
+            else:
+                yield from result
+
+    def _next(self, running: Iterable[Any], idle: bool) -> Any:
+        if not (done := self._ray.wait(list(running), timeout=_PATIENCE)[0]) and idle:
+            warn("no Ray worker is ready yet. They may be loading; `ray status` shows if they lack resources.")
+        return (done or self._ray.wait(list(running))[0])[0]
+
+    def _get(self, done: Any) -> Any:
+        try:
+            return self._ray.get(done)
+        except self._ray.exceptions.RayTaskError as error:
+            if isinstance(error.cause, ProbekitError):
+                raise error.cause from None
+            raise RuntimeError("A task failed on a Ray worker.") from error
+
+    def _replace(self, actor: Any, call: _Call, error: Exception) -> Any:
+        call.tries += 1
+        if call.tries >= _TRIES + self.count:
+            raise ProbekitError(
+                f"Ray workers died {call.tries} times on the same work ({type(error).__name__}). They may lack "
+                "memory: use fewer --workers or smaller batches. Finished work is kept."
+            ) from error
+        warn("a Ray worker died. Another takes over its work.")
+        self._ray.kill(actor)
+        self._actors[self._actors.index(actor)] = replacement = self._launch()
+        return replacement
+
+    def _require_same(self, identity: object) -> None:
+        if identity != self._identity:
+            raise ProbekitError(
+                f"The workers differ in their weights, config, tokenizer or dtype: {self._identity} and {identity}. "
+                "Give every machine the same model, and name the --dtype."
+            )
+
+
+def _on_one(task: Callable[[Model, Iterable[Item]], Iterator[Result]], item: Item, model: Model) -> list[Result]:
+    return list(task(model, [item]))
