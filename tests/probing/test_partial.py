@@ -64,7 +64,7 @@ def test_the_stored_steps_do_not_tell_how_long_a_response_will_be(model, tmp_pat
     """Right and wrong responses begin alike, and the wrong ones go on for much longer."""
     generator, rows = np.random.default_rng(0), []
     for index in range(160):
-        steps = generator.selection(list("abcdefgh"), 20 if index % 2 else 160)
+        steps = generator.choice(list("abcdefgh"), 20 if index % 2 else 160)
         response = "".join(f"{letter}\n\n" for letter in steps)
         rows.append({"question": f"Question {index // 4}", "response": response, "correct": bool(index % 2)})
     options = {"signals": "mlp", "layers": 0, "pool": ["last", "steps"], "system": "Be brief."}
