@@ -68,7 +68,7 @@ def test_tokens_follow_the_distribution_that_transformers_defines(sampling):
 
 
 @pytest.mark.parametrize("hardship", ["little room", "out of memory", "late reads"])
-def test_waves_and_late_reads_change_no_token(model, monkeypatch, hardship):
+def test_preemption_and_late_reads_change_no_token(model, monkeypatch, hardship):
     generator = LocalGenerator(Model(model, dtype="float32"))
     generator.model.stop_ids = frozenset(range(2, 400, 80))
     requests = [Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)]

@@ -85,11 +85,10 @@ class Capture:
         return values.to("cpu", non_blocking=values.is_cuda)
 
     def _forward(self) -> None:
-        model, packing = self._model, self._packing
+        model = self._model
         last = max(layer or 0 for grid in self._plan.values() for layer in grid.layers)
         with model.stopping_after(None if "topk" in self._plan else last):
-            attend = partial(packing.attend, observe=self._observe if "attention" in self._plan else None)
-            self._read_topk(packing.run(model, attend))
+            self._read_topk(model.run_packed(self._packing, self._observe if "attention" in self._plan else None))
 
     def _prepare_attention(self) -> None:
         pools = [pool for pool in self._plan["attention"].pools if pool]

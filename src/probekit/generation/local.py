@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -13,23 +13,20 @@ from torch import Tensor
 from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.sampler import draw
-from probekit.models.attention import Attend, AttentionCall
+from probekit.models.attention import AttentionCall
 from probekit.models.cache import KVCache
 from probekit.models.devices import PerDeviceTensor, require_divisible, total_memory
 from probekit.models.model import Model
 from probekit.models.packing import Packing
 
 
-class StepObserver(Protocol):
-    """Sees the last token of each prompt, and every token after it, go into the model."""
+class StepObserver(NamedTuple):
+    """Runs the last token of each prompt through the model, and every token after it."""
 
-    def step(
-        self, forward: Callable[[Attend], Tensor], cache: KVCache, drawn: tuple[Tensor, Tensor], prompt_lengths: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """The result of `forward`, and a [row, column] reading. `drawn` holds the logits and the tokens from them."""
-
-    def take(self, request: int, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
-        """Given a request's next readings, the number of tokens at which to cut it off, if any."""
+    # From the cache, the logits, the tokens drawn from them and the prompts' lengths: the next logits, and readings.
+    step: Callable[[KVCache, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    # From a request's index, its tokens, their new readings and whether it has finished: where to cut it off.
+    take: Callable[[int, list[int], np.ndarray, bool], int | None]
 
 
 @dataclass
@@ -46,8 +43,8 @@ class _Row:
 
 
 class LocalGenerator:
-    """A batch starts wide, since most responses are far shorter than their limit. When its cache outgrows the
-    memory, the later rows step aside with the tokens that they have, and carry on in a later wave.
+    """A batch starts large, since most responses are far shorter than their limit. When the KV cache is full, the
+    last rows are preempted, and resumed in a later batch from the tokens that they have.
     """
 
     def __init__(self, model: Model) -> None:
@@ -77,7 +74,7 @@ class LocalGenerator:
         context, ceiling = self.model.context, len(requests)
         rows = deque(_Row(i, each, each.room(sampling, context), list(each.opening)) for i, each in enumerate(requests))
         while rows:
-            doubled = 2 * max(row.length for row in rows)  # so that a wave does not step aside at once
+            doubled = 2 * max(row.length for row in rows)  # so that no row is preempted at once
             size = max(1, min(len(rows), self.room // doubled, ceiling))
             try:
                 yield from self._run([row for row in rows if not row.completion][:size], sampling, observer)
@@ -96,13 +93,13 @@ class LocalGenerator:
 
     @torch.inference_mode()
     def _run(self, rows: list[_Row], sampling: Sampling, observer: StepObserver | None) -> Iterator[int]:
-        """Sample until each row has finished or stepped aside. The first row always finishes."""
+        """Sample until each row has finished or been preempted. The first row always finishes."""
         model, device = self.model, self.model.input_device
-        held = int(observer is not None)  # a watched row's latest token goes in by a step of its own, to be read
+        held = int(observer is not None)  # an observed row's latest token goes in by a step of its own, to be read
         remaining = [row.limit - len(row.tokens) + held for row in rows]
         cache = KVCache(torch.tensor([row.length - held for row in rows], device=device), max(remaining))
         prompts = [(*row.request.prompt_ids, *row.tokens) for row in rows]
-        logits = model.logits(self._read_prompts([prompt[: len(prompt) - held] for prompt in prompts], cache))
+        logits = model.logits(self._prefill([prompt[: len(prompt) - held] for prompt in prompts], cache))
         streams = [
             np.random.default_rng(row.request.seed).random(len(row.tokens) + max(remaining))[len(row.tokens) :]
             for row in rows
@@ -112,18 +109,15 @@ class LocalGenerator:
         prompt_lengths = torch.tensor([len(row.request.prompt_ids) for row in rows], device=device)
         interval = 8 if model.asynchronous else 1  # reading tokens back makes the host wait for the device
 
-        def forward(attend: Attend) -> Tensor:
-            return model.logits(model.hidden(model.embed(chosen[:, None]), cache.advance(), attend)[:, 0])
-
         active, deadlines = list(range(len(rows))), set(remaining)
         unread: list[Tensor] = []
         readings: list[Tensor] = []
         for step in range(max(remaining)):
             if observer:
-                logits, reading = observer.step(forward, cache, (logits, chosen), prompt_lengths)
+                logits, reading = observer.step(cache, logits, chosen, prompt_lengths)
                 readings.append(reading)
             elif step:
-                logits = forward(cache.attend)
+                logits = model.logits(model.run_cached(cache, model.embed(chosen[:, None]))[:, 0])
             chosen = draw(logits, uniforms[:, step], sampling)
             unread.append(chosen.masked_fill(~logits.amax(-1).isfinite(), -1))
             if len(unread) < interval and step + 1 not in deadlines:
@@ -172,32 +166,25 @@ class LocalGenerator:
                 return
             row.tokens.append(token)
 
-    def _read_prompts(self, prompts: list[tuple[int, ...]], cache: KVCache) -> Tensor:
+    def _prefill(self, prompts: list[tuple[int, ...]], cache: KVCache) -> Tensor:
         """Fill the cache, and return the [row, hidden] state at each prompt's last token."""
-        groups: list[list[tuple[int, ...]]] = [[]]
-        tokens = 0
+        states, start, end, tokens = [], 0, 0, 0
         for prompt, repeats in groupby(prompts):
             if tokens and tokens + len(prompt) > self.model.batch_tokens:
-                groups.append([])
-                tokens = 0
-            groups[-1] += [prompt for _ in repeats]
-            tokens += len(prompt)
-        starts = np.cumsum([0, *map(len, groups)]).tolist()
-        return torch.cat([self._read_group(group, start, cache) for group, start in zip(groups, starts, strict=False)])
+                states.append(self._prefill_rows(prompts[start:end], slice(start, end), cache))
+                start, tokens = end, 0
+            end, tokens = end + len(list(repeats)), tokens + len(prompt)
+        return torch.cat([*states, self._prefill_rows(prompts[start:], slice(start, end), cache)])
 
-    def _read_group(self, prompts: list[tuple[int, ...]], first_row: int, cache: KVCache) -> Tensor:
+    def _prefill_rows(self, prompts: list[tuple[int, ...]], rows: slice, cache: KVCache) -> Tensor:
         distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
         packing = Packing([(np.array(prompt), np.array([], dtype=np.int64)) for prompt in distinct])
+        traces = PerDeviceTensor(np.array([[distinct[prompt]] for prompt in prompts]))
         longest = max(map(len, prompts))
-        right_aligned = PerDeviceTensor(
-            np.stack([np.pad(packing.slots[distinct[p]], (longest - len(p), 0), "edge") for p in prompts])
-        )
+        left_padded = PerDeviceTensor(np.stack([np.arange(len(p) - longest, len(p)).clip(0) for p in prompts]))
 
-        def attend(call: AttentionCall) -> Tensor:
-            slots = right_aligned.on(call.key.device)
-            key, value = (states[0][:, slots].transpose(0, 1) for states in (call.key, call.value))
-            cache.fill(call.layer, slice(first_row, first_row + len(prompts)), key, value)
-            return packing.attend(call)
+        def store(call: AttentionCall) -> None:
+            places = traces.on(call.key.device), slice(None), left_padded.on(call.key.device)
+            cache.store(call.layer, rows, call.key[places].transpose(1, 2), call.value[places].transpose(1, 2))
 
-        hidden = packing.run(self.model, attend)
-        return hidden[right_aligned.on(hidden.device)[:, -1]]
+        return self.model.run_packed(packing, store)[[packing.slots[distinct[prompt]][-1] for prompt in prompts]]

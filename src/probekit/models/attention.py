@@ -1,9 +1,9 @@
-"""The seam where probekit takes over attention, and causal attention with no [token, token] tensor.
+"""probekit's attention function for transformers, and causal attention with no [token, token] tensor.
 
 transformers hands its attention function the queries and keys after norms and rotary embedding. Ours passes
-them to an `Attend` that came with the forward call, which alone knows the layout of the tokens: packed traces
+them to an `attend` that came with the forward call, which alone knows the layout of the tokens: packed traces
 in extraction, cached rows in generation. No mask function is registered, on purpose: transformers then builds
-no mask, and the `Attend` applies causality and windows.
+no mask, and `attend` applies causality and windows.
 """
 
 from collections.abc import Callable
@@ -30,8 +30,13 @@ class AttentionCall:
     window: int | None
     softcap: float | None
 
+    @classmethod
+    def of(cls, module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> "AttentionCall":
+        window, softcap = options.get("sliding_window"), options.get("softcap")
+        return cls(module.layer_idx, query, key, value, options["scaling"], window, softcap)
 
-Attend = Callable[[AttentionCall], Tensor]  # returns [batch, head, query, dim]
+
+Observe = Callable[[AttentionCall], object]  # sees each layer's call, with one row for each trace and all its keys
 
 
 def visible(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
@@ -91,15 +96,7 @@ def causal_attention(call: AttentionCall) -> Tensor:
 def _dispatch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
-    call = AttentionCall(
-        module.layer_idx,
-        query,
-        key,
-        value,
-        options["scaling"],
-        options.get("sliding_window"),
-        options.get("softcap"),
-    )
+    call = AttentionCall.of(module, query, key, value, options)
     return options["attend"](call).transpose(1, 2).contiguous(), None
 
 

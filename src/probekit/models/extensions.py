@@ -18,6 +18,8 @@ from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import SIGNALS, UNLAYERED
 from probekit.models.architectures import ARCHITECTURES, Architecture
+from probekit.models.attention import IMPLEMENTATION
+from probekit.models.packing import Packing
 
 PLUGIN = "PROBEKIT_PLUGIN"
 
@@ -103,6 +105,28 @@ def architecture_of(model_type: str, name: str) -> Architecture:
             f"types: {', '.join(known)}; or add this one with probekit.register_architecture."
         )
     return known[model_type]
+
+
+@torch.no_grad()
+def check_architecture(name: str, network: Any, parts: Architecture, logits: Callable[[Packing], torch.Tensor]) -> None:
+    """Compare probekit's `logits` with the network's own. A layer that mixes two packed traces shows in them."""
+    decoder, refusal = network.get_decoder(), f"{name} cannot be read as its registered architecture says:"
+    if odd := set(getattr(decoder.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise ProbekitError(f"{refusal} it has {min(odd)} layers. Only plain causal attention works.")
+    traces = [np.arange(5, 45), np.arange(50, 20, -1)]
+    try:
+        for block in decoder.get_submodule(parts.blocks):
+            block.get_submodule(parts.mlp), block.get_submodule(parts.down_projection or "")
+        decoder.config._attn_implementation = "eager"
+        device = decoder.get_input_embeddings().weight.device
+        expected = torch.cat([network(torch.tensor(ids, device=device)[None]).logits[0] for ids in traces])
+        decoder.config._attn_implementation = IMPLEMENTATION
+        found = logits(Packing([(ids, ids[:0]) for ids in traces]))
+    except (AttributeError, KeyError, TypeError, RuntimeError) as error:
+        raise ProbekitError(f"{refusal} {error!r:.200}. Check the paths against print(model).") from error
+    tolerance = 1e-3 if network.dtype == torch.float32 else 5e-2
+    if not (found - expected).norm() <= tolerance * expected.float().norm():
+        raise ProbekitError(f"{refusal} its logits then differ from its own. Only plain causal attention works.")
 
 
 @cache

@@ -14,13 +14,14 @@ from transformers import AutoModelForCausalLM
 
 from probekit.core.errors import ProbekitError
 from probekit.models.architectures import ARCHITECTURES, Sizes
-from probekit.models.attention import IMPLEMENTATION, Attend
+from probekit.models.attention import IMPLEMENTATION, AttentionCall, Observe
 from probekit.models.backends import TorchHooks, backend_named
+from probekit.models.cache import KVCache
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.cpu import use_onednn
 from probekit.models.devices import choose_device, choose_device_map, choose_dtype
-from probekit.models.extensions import architecture_of
-from probekit.models.vetting import check_architecture
+from probekit.models.extensions import architecture_of, check_architecture
+from probekit.models.packing import Packing
 
 
 class Model:
@@ -63,7 +64,7 @@ class Model:
         if self.checkpoint.config.model_type not in ARCHITECTURES:
             trial = copy.copy(self)  # so that a network that fails is never this model's
             trial.network = network
-            check_architecture(trial)
+            check_architecture(self.name, network, self.architecture, lambda row: trial.logits(trial.run_packed(row)))
         return network
 
     @cached_property
@@ -111,8 +112,22 @@ class Model:
         """[..., hidden]: what the decoder receives for these ids, Gemma's scaling included."""
         return self.decoder.get_input_embeddings()(ids.to(self.input_device))
 
-    def hidden(self, embeddings: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-        """[batch, token, hidden] after the final norm, from embeddings and [batch, token] positions."""
+    def run_packed(self, packing: Packing, observe: Observe | None = None) -> Tensor:
+        """[token, hidden] states of the packed row, after the final norm."""
+        ids, positions = packing.inputs.on(self.input_device)
+        return self._run(packing, self.embed(ids), positions, observe)[0]
+
+    def run_cached(self, cache: KVCache, embeddings: Tensor, observe: Observe | None = None) -> Tensor:
+        """[row, token, hidden] states, after the final norm, of tokens that follow those in the cache and join it."""
+        return self._run(cache, embeddings, cache.advance(embeddings.shape[1]), observe)
+
+    def _run(self, layout: Packing | KVCache, embeddings: Tensor, positions: Tensor, observe: Observe | None) -> Tensor:
+        def attend(call: AttentionCall) -> Tensor:
+            call = layout.unpack(call) if isinstance(layout, Packing) else layout.update(call)
+            if observe:
+                observe(call)
+            return layout.attend(call)
+
         output = self.decoder(
             inputs_embeds=embeddings,
             position_ids=positions.to(embeddings.device),
@@ -125,7 +140,7 @@ class Model:
 
     @contextmanager
     def stopping_after(self, layer: int | None) -> Iterator[None]:
-        """Leave the `with` block once a pass is through this layer and its taps. None runs every layer."""
+        """Leave the `with` block once a pass is through this layer and its hooks. None runs every layer."""
         if layer is None:
             yield
             return

@@ -4,18 +4,14 @@ All of a model but attention treats tokens one by one, so it runs on the packed 
 keys are spread into one right-padded row per trace, where causality hides the padding.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 from torch import Tensor
 
-from probekit.models.attention import Attend, AttentionCall, causal_attention
+from probekit.models.attention import AttentionCall, causal_attention
 from probekit.models.devices import PerDeviceTensor
-
-if TYPE_CHECKING:
-    from probekit.models.model import Model
 
 
 class Packing:
@@ -37,28 +33,24 @@ class Packing:
         for row, (slots, trace) in enumerate(zip(self.slots, traces, strict=True)):
             ids[slots], positions[slots], owners[slots] = np.concatenate(trace), np.arange(len(slots)), row
             spread[row] = np.pad(slots, (0, longest - len(slots)), "edge")
-        self._tokens = PerDeviceTensor(np.stack([ids, positions])[:, None])
+        self.inputs = PerDeviceTensor(np.stack([ids, positions])[:, None])  # [id or position, 1, token]
         self._spread = PerDeviceTensor(spread.ravel())
         self._collect = PerDeviceTensor(owners * longest + positions)
 
-    def run(self, model: "Model", attend: Attend) -> Tensor:
-        """[token, hidden] final states of the packed row. `attend` must end in this packing's own."""
-        ids, positions = self._tokens.on(model.input_device)
-        return model.hidden(model.embed(ids), positions, attend)[0]
+    def unpack(self, call: AttentionCall) -> AttentionCall:
+        """The call with one row per trace."""
+        if len(self.slots) == 1:
+            return call
+        query, key, value = map(self._by_trace, (call.query, call.key, call.value))
+        return replace(call, query=query, key=key, value=value)
 
-    def attend(self, call: AttentionCall, observe: Callable[[AttentionCall], None] | None = None) -> Tensor:
-        """Attention within each trace. `observe` sees the call with one row per trace."""
-        several = len(self.slots) > 1
-        if several:
-            query, key, value = map(self._by_trace, (call.query, call.key, call.value))
-            call = replace(call, query=query, key=key, value=value)
-        if observe:
-            observe(call)
+    def attend(self, call: AttentionCall) -> Tensor:
+        """Attention within each trace of an unpacked call, as one packed row again."""
         output = causal_attention(call)
-        if several:
-            tokens = output.transpose(1, 2).flatten(0, 1)
-            output = tokens.index_select(0, self._collect.on(output.device)).transpose(0, 1)[None]
-        return output
+        if len(self.slots) == 1:
+            return output
+        tokens = output.transpose(1, 2).flatten(0, 1)
+        return tokens.index_select(0, self._collect.on(output.device)).transpose(0, 1)[None]
 
     def _by_trace(self, states: Tensor) -> Tensor:
         """[1, head, token, dim] to [trace, head, position, dim]."""

@@ -1,6 +1,6 @@
-"""Watching the user's own `model.generate`.
+"""Monitoring the user's own `model.generate`, which keeps its own key/value cache.
 
-Hooks keep the values of the latest forward pass. A stopping criterion that never stops anything is the clock:
+Hooks keep the values of the latest forward pass. A stopping criterion that never stops anything reads them:
 transformers calls it once after each token is drawn.
 """
 
@@ -18,37 +18,36 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion
-from probekit.models.attention import AttentionCall
+from probekit.models.attention import AttentionCall, Observe
 from probekit.models.backends import TorchHooks
+from probekit.models.cache import left_padded_positions
 from probekit.models.model import Model
 from probekit.monitoring.projector import ProbeProjector
 from probekit.monitoring.tracker import ScoreTracker
 from probekit.signals.attention import read_latest
 from probekit.signals.topk import summarise_logits
 
-Begin = Callable[
-    [list[int]], tuple[ScoreTracker, Callable[[Completion], None]]
-]  # from a prompt: who follows its response
-_WATCHED = "probekit_watched"
+OnPrompt = Callable[[list[int]], tuple[ScoreTracker, Callable[[Completion], None]]]  # its tracker, and a callback
+_MONITORED = "probekit_monitored"
 _UNSUPPORTED = ("inputs_embeds", "assistant_model", "prompt_lookup_num_tokens", "custom_generate", "pixel_values")
 
 
 @contextmanager
-def attached(network: Any, model: Model, projector: ProbeProjector, begin: Begin) -> Iterator[None]:
-    """`model` is probekit's twin of the user's `network`, which is as it was once the block ends."""
+def attached(network: Any, model: Model, projector: ProbeProjector, begin: OnPrompt) -> Iterator[None]:
+    """`model` shares its weights with the user's `network`, which is restored when the block ends."""
     own, plain = vars(network).get("generate"), network.generate
-    if hasattr(plain, _WATCHED):
+    if hasattr(plain, _MONITORED):
         raise ProbekitError("This model is already inside a monitor's block. Use one at a time.")
 
     @wraps(plain)
     def generate(inputs: Any = None, generation_config: Any = None, *arguments: Any, **options: Any) -> Any:
         if arguments:
             raise ProbekitError("Inside a monitor's block, give `generate` its options by name.")
-        call = _Call(network, model, projector, begin, generation_config, options)
+        call = _GenerateCall(network, model, projector, begin, generation_config, options)
         criteria = StoppingCriteriaList([*(options.get("stopping_criteria") or ()), call])
         return call.run(partial(plain, inputs, generation_config, **options | {"stopping_criteria": criteria}))
 
-    setattr(generate, _WATCHED, True)
+    setattr(generate, _MONITORED, True)
     network.generate = generate
     try:
         yield
@@ -58,9 +57,15 @@ def attached(network: Any, model: Model, projector: ProbeProjector, begin: Begin
             network.generate = own
 
 
-class _Call(StoppingCriteria):
+class _GenerateCall(StoppingCriteria):
     def __init__(
-        self, network: Any, model: Model, projector: ProbeProjector, begin: Begin, config: Any, options: dict[str, Any]
+        self,
+        network: Any,
+        model: Model,
+        projector: ProbeProjector,
+        begin: OnPrompt,
+        config: Any,
+        options: dict[str, Any],
     ) -> None:
         def setting(name: str) -> Any:
             owners = (options.get(name), getattr(config, name, None), getattr(network.generation_config, name, None))
@@ -93,9 +98,9 @@ class _Call(StoppingCriteria):
         with ExitStack() as handles:
             handles.enter_context(network.register_forward_hook(self._keep_pass, with_kwargs=True))
             handles.enter_context(network.get_decoder().register_forward_hook(self._keep_states))
-            if self._projector.reads_attention(self._projector.layer):
+            if self._projector.reads_attention:
                 block = network.get_decoder().get_submodule(self._model.architecture.blocks)[self._projector.layer]
-                handles.enter_context(_showing_attention(block, partial(latest.__setitem__, "attention")))
+                handles.enter_context(_observing_attention(block, partial(latest.__setitem__, "attention")))
             hooks = self._projector.hooks(lambda values: latest.update(values=values[:, -1]))
             TorchHooks(network, self._model.architecture).run(work, hooks)
         return results[0]
@@ -107,7 +112,7 @@ class _Call(StoppingCriteria):
         elif input_ids.shape[1] != self._width + 1:
             raise ProbekitError("The monitor needs `generate` to draw one token at a time. Use plain decoding.")
         self._width, self._drawn = input_ids.shape[1], input_ids[:, -1]
-        self._hand_over(self._drawn.tolist())
+        self._update_trackers(self._drawn.tolist())
         self._topk = summarise_logits(latest["logits"][:, -1].float(), self._drawn)[0]
         return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
@@ -125,20 +130,17 @@ class _Call(StoppingCriteria):
         mask = torch.ones_like(prompts) if latest["mask"] is None else latest["mask"].long()
         if (mask.diff(dim=1) < 0).any():
             raise ProbekitError('The prompts must be padded on the left. Set tokenizer.padding_side = "left".')
-        self._lengths, self._prompt_width = mask.sum(1), prompts.shape[1]
+        self._lengths, self._padding, self._prompt_width = mask.sum(1), (1 - mask).sum(1), prompts.shape[1]
         rows = zip(prompts.tolist(), self._lengths.tolist(), strict=True)
         self._rows = [(*self._begin(ids[-length:]), []) for ids, length in rows]
         self._going = set(range(len(prompts)))
         self._topk = summarise_logits(self._model.logits(latest.pop("states")), prompts[:, -1])[0]
 
-    def _positions(self, fed: int) -> Tensor:
-        return torch.arange(fed, device=self._lengths.device) - (self._prompt_width - self._lengths)[:, None]
-
-    def _hand_over(self, drawn: list[int] | None) -> None:
+    def _update_trackers(self, drawn: list[int] | None) -> None:
         """Give each tracker the reading of the token that has just gone in."""
         values = self._latest.get("values")
         if call := self._latest.get("attention"):
-            positions = self._positions(self._width - (drawn is not None))[:, -call.key.shape[2] :]
+            positions = left_padded_positions(self._width - (drawn is not None), self._padding)[:, -call.key.shape[2] :]
             values = read_latest(call, positions, self._lengths)
         readings = self._projector.read(values, self._topk).cpu().numpy()
         for row in sorted(self._going):
@@ -161,7 +163,7 @@ class _Call(StoppingCriteria):
         """One more step, on a shallow copy of the cache, which the user may go on with."""
         cache = copy.copy(self._latest["cache"])
         cache.layers = list(map(copy.copy, cache.layers))
-        positions = self._positions(self._width)
+        positions = left_padded_positions(self._width, self._padding)
         self._network.get_decoder()(
             input_ids=self._drawn[:, None],
             attention_mask=(positions >= 0).long(),
@@ -169,32 +171,31 @@ class _Call(StoppingCriteria):
             past_key_values=cache,
             use_cache=True,
         )
-        self._hand_over(None)
+        self._update_trackers(None)
 
 
 @contextmanager
-def _showing_attention(block: Any, show: Callable[[AttentionCall], None]) -> Iterator[None]:
-    """One layer gets a config of its own, whose attention function shows its arguments and then does as before."""
+def _observing_attention(block: Any, observe: Observe) -> Iterator[None]:
+    """One layer gets a config of its own, whose attention function calls `observe` and then the usual one."""
     module = block.attn if hasattr(block, "attn") else block.self_attn
     config, eager = module.config, sys.modules[type(module).__module__].eager_attention_forward
     module.config = copy.deepcopy(config)
-    module.config._attn_implementation = _WATCHED
-    module.config.watching = show, ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager), config
+    module.config._attn_implementation = _MONITORED
+    module.config.observing = observe, ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager), config
     try:
         yield
     finally:
         module.config = config
 
 
-def _watched(module: Any, query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Any:
+def _observed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Any:
     own = module.config
-    show, attend, module.config = own.watching  # flash attention reads its own name from the config
-    window, softcap = options.get("sliding_window"), options.get("softcap")
-    show(AttentionCall(module.layer_idx, query[:, :, -1:], key, value, options["scaling"], window, softcap))
+    observe, attend, module.config = own.observing  # flash attention reads its own name from the config
+    observe(AttentionCall.of(module, query[:, :, -1:], key, value, options))
     try:
         return attend(module, query, key, value, *arguments, **options)
     finally:
         module.config = own
 
 
-AttentionInterface.register(_WATCHED, _watched)
+AttentionInterface.register(_MONITORED, _observed_attention)

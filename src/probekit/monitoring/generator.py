@@ -1,4 +1,4 @@
-"""Watching probekit's own generation, and cutting responses short by their score."""
+"""Monitoring probekit's own generation, and cutting responses short by their score."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -6,15 +6,13 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from probekit.core.digests import digest
 from probekit.data.thinking import CLOSE
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
-from probekit.generation.local import LocalGenerator
+from probekit.generation.local import LocalGenerator, StepObserver
 from probekit.generation.pool import PoolGenerator
-from probekit.models.attention import Attend, AttentionCall
 from probekit.models.cache import KVCache
 from probekit.models.model import Model
 from probekit.models.text import encode
@@ -24,7 +22,6 @@ from probekit.monitoring.replay import read_whole
 from probekit.monitoring.tracker import ScoreTracker, Token
 from probekit.probing.saved import Probe
 from probekit.runtime.workers import InProcess
-from probekit.signals.attention import read_latest
 from probekit.signals.topk import summarise_logits
 
 
@@ -99,9 +96,7 @@ class MonitoredGenerator(PoolGenerator):
             return count
 
         finished = iter(range(len(names)))
-        for event in LocalGenerator(model).stream(
-            list(batch.values()), sampling, _Observer(model, self._projector, take)
-        ):
+        for event in LocalGenerator(model).stream(list(batch.values()), sampling, StepObserver(self._step, take)):
             if isinstance(event, int):
                 yield event
             elif (index := next(finished)) not in cut_short:
@@ -117,36 +112,14 @@ class MonitoredGenerator(PoolGenerator):
 
     def _rescored(self, request: Request, completion: Completion, closed_at: int) -> Completion:
         """The closing tag was not drawn, so this response is read in a pass of its own."""
-        tracker = read_whole(self._model, self._projector, request, completion.token_ids, whole_depth=True)
+        tracker = read_whole(self._model, self._projector, request, completion.token_ids, all_layers=True)
         return tracker.annotate(completion, thinking_closed_at=closed_at)
 
-
-@dataclass
-class _Observer:
-    model: Model
-    projector: ProbeProjector
-    on_readings: Callable[[int, list[int], np.ndarray, bool], int | None]
-
-    def step(
-        self, forward: Callable[[Attend], Tensor], cache: KVCache, drawn: tuple[Tensor, Tensor], prompt_lengths: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        values: list[Tensor] = []
-        logits: list[Tensor] = []
-
-        def attend(call: AttentionCall) -> Tensor:
-            output = cache.attend(call)
-            if self.projector.reads_attention(call.layer):
-                keys, positions = cache.keys(call.layer)
-                values.append(read_latest(replace(call, key=keys), positions, prompt_lengths))
-            return output
-
-        topk = summarise_logits(*drawn)[0]
-        hooks = self.projector.hooks(lambda value: values.append(torch.flatten(value, 0, -2)))
-        self.model.backend.run(lambda: logits.append(forward(attend)), hooks)
-        return logits[0], self.projector.read(values[0] if values else None, topk)
-
-    def take(self, request: int, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
-        return self.on_readings(request, tokens, readings, finished)
+    def _step(self, cache: KVCache, logits: Tensor, tokens: Tensor, prompt_lengths: Tensor) -> tuple[Tensor, Tensor]:
+        topk, _ = summarise_logits(logits, tokens)
+        states, values = self._projector.run(self._model, cache, tokens[:, None], prompt_lengths)
+        assert states is not None
+        return self._model.logits(states[:, 0]), self._projector.read(values, topk)
 
 
 def crossing(

@@ -1,7 +1,6 @@
 """Reading one response whose tokens were drawn elsewhere, a few at a time as they arrive."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 
 import numpy as np
 import torch
@@ -11,11 +10,10 @@ from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion, Request, Sampling
 from probekit.generation.replies import RETOKENISED, require_same_text
 from probekit.generation.server import ServerGenerator
-from probekit.models.attention import AttentionCall, causal_attention
+from probekit.models.cache import KVCache
 from probekit.models.model import Model
 from probekit.monitoring.projector import CONFIDENCE, ProbeProjector
 from probekit.monitoring.tracker import ScoreTracker
-from probekit.signals.attention import read_latest
 from probekit.signals.topk import topk_signal
 
 _QUERIES = 64  # whose attention rows are held at once
@@ -23,12 +21,11 @@ CHUNK = 16  # streamed tokens that are worth a pass
 
 
 class Replay:
-    """Short of its `whole_depth` it stops at the probe's layer, and knows no confidence."""
+    """Unless it runs `all_layers`, it stops at the probe's layer, and knows no confidence."""
 
-    def __init__(self, model: Model, projector: ProbeProjector, whole_depth: bool) -> None:
-        self._model, self._projector, self._whole_depth = model, projector, whole_depth
-        self._cache: dict[int, Tensor] = {}  # by layer: [key or value, 1, key_head, token, dim]
-        self._length = self._prompt_length = 0
+    def __init__(self, model: Model, projector: ProbeProjector, all_layers: bool) -> None:
+        self._model, self._projector, self._all_layers = model, projector, all_layers
+        self._cache, self._prompt_length = KVCache(max_new_tokens=model.context), 0
         self._previous: Tensor | None = None  # the state that the next token was drawn from
 
     def start(self, prompt: Sequence[int]) -> np.ndarray:
@@ -37,49 +34,29 @@ class Replay:
         return [self._pass(prompt[start : start + size], 1) for start in range(0, len(prompt), size)][-1]
 
     def feed(self, ids: Sequence[int]) -> np.ndarray:
-        size = _QUERIES if self._projector.reads_attention(self._projector.layer) else self._model.batch_tokens
+        size = _QUERIES if self._projector.reads_attention else self._model.batch_tokens
         slices = [ids[start : start + size] for start in range(0, len(ids), size)]
         return np.concatenate([self._pass(each, len(each)) for each in slices])
 
     @torch.inference_mode()
-    def _pass(self, ids: Sequence[int], read: int) -> np.ndarray:
-        model, projector = self._model, self._projector
-        tokens = torch.tensor(ids, device=model.input_device)
-        self._length += len(ids)
-        positions = torch.arange(self._length, device=tokens.device)[None]
-        values: list[Tensor] = []
-        topk: list[Tensor] = []
-
-        def attend(call: AttentionCall) -> Tensor:
-            states = torch.stack([call.key, call.value])
-            if call.layer in self._cache:
-                states = torch.cat([self._cache[call.layer], states], dim=3)
-            self._cache[call.layer] = states
-            call = replace(call, key=states[0], value=states[1])
-            if projector.reads_attention(call.layer):
-                latest = replace(call, query=call.query[:, :, -read:])
-                values.append(read_latest(latest, positions, torch.tensor([self._prompt_length])))
-            return causal_attention(call)
-
-        def forward() -> None:
-            with model.stopping_after(None if self._whole_depth else projector.layer or 0):
-                hidden = model.hidden(model.embed(tokens[None]), positions[:, -len(ids) :], attend)[0]
-                before = torch.cat([hidden[:1] if self._previous is None else self._previous, hidden[:-1]])
-                topk.append(topk_signal(model, before[-read:], tokens[-read:])[0])
-                self._previous = hidden[-1:]
-
-        model.backend.run(forward, projector.hooks(lambda value: values.append(value.flatten(0, -2)[-read:])))
-        return projector.read(values[0] if values else None, topk[0] if topk else None).cpu().numpy()
+    def _pass(self, ids: Sequence[int], count: int) -> np.ndarray:
+        """The readings of the last `count` of these tokens."""
+        tokens, lengths = torch.tensor([ids], device=self._model.input_device), torch.tensor([self._prompt_length])
+        states, values = self._projector.run(self._model, self._cache, tokens, lengths, count, self._all_layers)
+        topk = None
+        if states is not None:
+            before = torch.cat([states[0, :1] if self._previous is None else self._previous, states[0, :-1]])
+            topk, _ = topk_signal(self._model, before[-count:], tokens[0, -count:])
+            self._previous = states[0, -1:]
+        return self._projector.read(values, topk).cpu().numpy()
 
 
 def read_whole(
-    model: Model, projector: ProbeProjector, request: Request, tokens: Sequence[int], whole_depth: bool
+    model: Model, projector: ProbeProjector, request: Request, tokens: Sequence[int], all_layers: bool
 ) -> ScoreTracker:
     """The scores of a finished response, which must not be empty."""
-    tracker, replay = (
-        ScoreTracker(projector.probe, model, request.prompt_ids, None),
-        Replay(model, projector, whole_depth),
-    )
+    tracker = ScoreTracker(projector.probe, model, request.prompt_ids, None)
+    replay = Replay(model, projector, all_layers)
     tracker.take(tokens, np.concatenate([replay.start(request.prompt_ids), replay.feed(tokens)]), True, request.choices)
     return tracker
 

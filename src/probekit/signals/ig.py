@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -13,12 +13,10 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from probekit.core.vocabulary import IG_BINS
-from probekit.models.attention import AttentionCall, causal_attention
+from probekit.models.cache import KVCache
 from probekit.models.devices import halve_on_out_of_memory
 from probekit.models.model import Model
 from probekit.models.text import encode
-
-_Keys = dict[int, list[Tensor]]  # by layer: keys and values
 
 
 @dataclass(frozen=True)
@@ -47,8 +45,8 @@ def token_budget(model: Model) -> int:
 def baseline_ids(model: Model, ids: np.ndarray, start: int) -> np.ndarray:
     """The ids with each ordinary token from `start` on blanked to a newline.
 
-    The template before the question, the first token and all special tokens stay as they are. Models park
-    attention on those, and a path that moves them is too rough to integrate.
+    The template before the question, the first token and all special tokens stay as they are. They are
+    attention sinks, and a path that moves them is too rough to integrate.
     """
     baseline = np.where(np.isin(ids, list(model.tokenizer.added_tokens_decoder)), ids, _blank(model))
     baseline[: max(start, 1)] = ids[: max(start, 1)]
@@ -70,8 +68,8 @@ def integrated_gradients(
 
     def attribute(budget: int) -> Tensor:
         length = path.inputs.shape[1]
-        with _recomputing(model, length > budget):
-            return IntegratedGradients(partial(_Scored.apply, path)).attribute(
+        with _gradient_checkpointing(model, length > budget):
+            return IntegratedGradients(partial(_PathFunction.apply, path)).attribute(
                 path.inputs, path.baselines, n_steps=steps, internal_batch_size=len(samples) * max(1, budget // length)
             )
 
@@ -105,7 +103,7 @@ class _Path:
         self.inputs, self.baselines = (
             model.embed(torch.from_numpy(each[:, self.fixed :])).float() for each in (ids, blanked)
         )
-        self._prefix = self._read(model.embed(torch.from_numpy(ids[:1, : self.fixed])), 0, {})[1]
+        self._prefix = self._read(model.embed(torch.from_numpy(ids[:1, : self.fixed])), KVCache())[1]
 
     def score(self, embeddings: Tensor, gradients: Tensor | None) -> Tensor:
         """The targets' log-probability at [point * sample] rows. Fills in `gradients`, if given."""
@@ -114,11 +112,11 @@ class _Path:
         values = []
         with torch.set_grad_enabled(gradients is not None):
             shared = points[:, 0, :split].requires_grad_(gradients is not None)
-            _, before = self._read(shared, self.fixed, self._prefix)
+            _, before = self._read(shared, self._prefix)
             for index, (targets, chosen) in enumerate(self._samples):
                 end = int(targets.max()) - self.fixed
                 own = points[:, index, split:end].requires_grad_(gradients is not None)
-                hidden, _ = self._read(own, self._own, before)
+                hidden, _ = self._read(own, before)
                 logprobs = self._model.logits(hidden[:, torch.from_numpy(targets - 1 - self._own)]).log_softmax(-1)
                 value = logprobs[:, torch.arange(len(chosen)), chosen].sum(1)
                 if gradients is not None:
@@ -128,24 +126,15 @@ class _Path:
                 del hidden, logprobs, value, _  # they hold this sample's part of the graph
         return torch.stack(values, dim=1).flatten().to(embeddings.device)
 
-    def _read(self, embeddings: Tensor, start: int, before: _Keys) -> tuple[Tensor, _Keys]:
-        """The final states of tokens that follow those in `before`, and the keys and values of them all."""
+    def _read(self, embeddings: Tensor, before: KVCache) -> tuple[Tensor, KVCache]:
+        """The final states of tokens that follow those in `before`, and a cache of them all."""
         if not embeddings.shape[1]:
             return embeddings, before
-        seen: _Keys = {}
-
-        def attend(call: AttentionCall) -> Tensor:
-            states = [call.key, call.value]
-            for index, earlier in enumerate(before.get(call.layer, ())):
-                states[index] = torch.cat([earlier.expand(len(call.key), -1, -1, -1), states[index]], dim=2)
-            seen.setdefault(call.layer, states)  # a block that is recomputed must not replace them
-            return causal_attention(replace(call, key=states[0], value=states[1]))
-
-        positions = torch.arange(start, start + embeddings.shape[1])[None]
-        return self._model.hidden(embeddings.to(self._model.dtype), positions, attend), seen
+        cache = before.fork()
+        return self._model.run_cached(cache, embeddings.to(self._model.dtype)), cache
 
 
-class _Scored(torch.autograd.Function):
+class _PathFunction(torch.autograd.Function):
     """Shows a path to captum as an ordinary function of independent rows."""
 
     @staticmethod
@@ -159,7 +148,7 @@ class _Scored(torch.autograd.Function):
 
 
 @contextmanager
-def _recomputing(model: Model, enabled: bool) -> Iterator[None]:
+def _gradient_checkpointing(model: Model, enabled: bool) -> Iterator[None]:
     """Keep only each block's input for the backward pass, so that a long trace fits in memory."""
     originals = [(block, block.forward) for block in model.blocks if enabled]
     try:
