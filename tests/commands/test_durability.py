@@ -96,11 +96,11 @@ def test_a_job_killed_twice_at_seeded_steps_ends_as_an_unbroken_one(jobs, tmp_pa
 @cases(generate=2, extract=3, run=2)
 def test_so_does_one_killed_at_a_seeded_moment(jobs, tmp_path, name, seed):
     job = jobs[name]
-    started = job.start(tmp_path)
+    started = job.start(tmp_path, fault=signal.SIGSTOP, at=job.steps - 2)  # so that it cannot end before the kill
     started.reach(1)
     time.sleep(random.Random(seed).uniform(0, 0.7) * job.seconds)
     started.process.kill()
-    started.wait()
+    assert started.wait() == -signal.SIGKILL
     job.resume(tmp_path)
 
 

@@ -184,16 +184,21 @@ def test_generation_that_cannot_be_followed_is_refused(model, probe_for, options
     assert not any(module._forward_hooks for module in network.modules())
 
 
-def test_another_model_is_refused(model, model_of, probe_for, tmp_path, no_weights):
-    probe, traces = probe_for(model), write_jsonl(tmp_path / "t.jsonl", [{"question": "q", "response": "r"}])
-    for cause, other in (("weights differ", model_of(seed=1)), ("config differs", model_of("llama"))):
-        with pytest.raises(ProbekitError, match=cause):
-            probekit.monitor(model=other, probe=probe, prompt="q")
-        with pytest.raises(ProbekitError, match=cause):
-            probekit.score(traces, model=other, probe=probe, out=tmp_path / "o.jsonl")
-        with pytest.raises(ProbekitError, match=cause):
-            probekit.solve("builtin", model=other, probe=probe, out=tmp_path / "solved", limit=1)
+@pytest.mark.parametrize("command", ["monitor", "score", "solve"])
+@pytest.mark.parametrize("cause", ["weights differ", "config differs"])
+def test_another_model_is_refused(model, model_of, probe_for, tmp_path, no_weights, command, cause):
+    """Another config is refused before any weights load."""
+    probe, other = probe_for(model), model_of("llama") if cause == "config differs" else model_of(seed=1)
+    traces = write_jsonl(tmp_path / "t.jsonl", [{"question": "q", "response": "r"}])
+    options = {
+        "monitor": {"prompt": "q"},
+        "score": {"traces": traces, "out": tmp_path / "o.jsonl"},
+        "solve": {"problems": "builtin", "out": tmp_path / "solved", "limit": 1},
+    }
+    if cause == "config differs":
         no_weights()
+    with pytest.raises(ProbekitError, match=cause):
+        getattr(probekit, command)(model=other, probe=probe, **options[command])
     assert not list(tmp_path.glob("*.zarr"))
 
 

@@ -1,5 +1,7 @@
 """Against values worked out by hand from the papers' formulas."""
 
+from itertools import permutations
+
 import numpy as np
 import pytest
 
@@ -53,14 +55,22 @@ def test_the_monitors_rewards():
     assert [rewards.gain_reward(right, [True, True, True, False]) for right in (False, True)] == [0.75, -0.25]
 
 
-def test_seeds_are_wrong_solutions_first_and_reports_are_those_that_find_an_error():
-    def picks(function, *arguments):
-        return {frozenset(function(*arguments, 2, np.random.default_rng(seed))) for seed in range(40)}
+def picks(function, *arguments):
+    """Every ordered choice of up to two that some seed gives."""
+    return {tuple(function(*arguments, 2, np.random.default_rng(seed))) for seed in range(80)}
 
-    assert picks(rewards.priority_seeds, [False, True, False, False]) == set(map(frozenset, [(0, 2), (0, 3), (2, 3)]))
-    assert picks(rewards.priority_seeds, [True, False, True]) == set(map(frozenset, [(0, 1), (1, 2)]))
-    assert picks(rewards.reliable_reports, [True, False, None], False) == {frozenset([1])}
-    assert picks(rewards.reliable_reports, [True, None], True) == {frozenset()}
+
+def test_seeds_are_wrong_solutions_first():
+    assert picks(rewards.priority_seeds, [False, True, False, False]) == set(permutations([0, 2, 3], 2))
+    assert picks(rewards.priority_seeds, [True, False, True]) == {(1, 0), (1, 2)}
+
+
+@pytest.mark.parametrize("right", [False, True])
+def test_reports_are_drawn_evenly_from_those_that_find_an_error(right):
+    """The paper ranks them by reward. Those on one solution all earn the same, so none of them comes first."""
+    assert picks(rewards.reliable_reports, [False, True, False, None, False], right) == set(permutations([0, 2, 4], 2))
+    assert picks(rewards.reliable_reports, [True, False, None], right) == {(1,)}
+    assert picks(rewards.reliable_reports, [True, None], right) == {()}
 
 
 def test_paper_twos_labels_and_rewards():
