@@ -8,11 +8,11 @@ from scipy.stats import binomtest
 
 from probekit.data.problems import Problem
 from probekit.data.ratings import LEVELS, rate
-from probekit.evals.classes import add_class_figures
+from probekit.evals.classes import add_class_metrics
+from probekit.evals.classifier import predict_levels
 from probekit.evals.connectors import mask_connector
 from probekit.evals.context import EvalResult
 from probekit.evals.difficulty import scored
-from probekit.evals.readers import read_levels
 from probekit.evals.solvability import remove_quantity
 from probekit.evals.traps import KINDS, plant_trap
 from probekit.stats.shares import difference, share
@@ -31,16 +31,16 @@ O3 = (
 
 
 @pytest.mark.parametrize(("matrix", "accuracy", "by_class"), [GEMINI, O3])
-def test_the_papers_confusion_matrices_give_its_figures(matrix, accuracy, by_class):
+def test_the_papers_confusion_matrices_give_its_metrics(matrix, accuracy, by_class):
     pairs = [(3 + 2 * a, LEVELS[s]) for (a, s), count in np.ndenumerate(matrix) for _ in range(count)]
     pairs += [(3, None)] * 40
     records = [scored(rate(value, 3.5, 6.5), said) | {"problem_id": str(i)} for i, (value, said) in enumerate(pairs)]
     result = EvalResult(0)
     result.share("accuracy", "", records)
-    add_class_figures(result, records, LEVELS)
-    found = [result.figures[f"{name}_{level}"] for level in LEVELS for name in ("precision", "recall", "f1")]
-    assert [figure["value"] for figure in found] == pytest.approx(by_class, abs=6e-4)
-    assert result.figures["accuracy"]["value"] == pytest.approx(accuracy, abs=6e-4)
+    add_class_metrics(result, records, LEVELS)
+    found = [result.metrics[f"{name}_{level}"] for level in LEVELS for name in ("precision", "recall", "f1")]
+    assert [metric["value"] for metric in found] == pytest.approx(by_class, abs=6e-4)
+    assert result.metrics["accuracy"]["value"] == pytest.approx(accuracy, abs=6e-4)
     assert result.details["confusion"] == {"classes": list(LEVELS), "counts": matrix, "unparsed": [40, 0, 0]}
     assert found[1]["ci"] == pytest.approx(list(binomtest(matrix[0][0], 333).proportion_ci()), abs=0.012)
 
@@ -62,8 +62,8 @@ def test_the_level_is_read_where_it_is_planted_and_nowhere_else():
     actual, noise = generator.integers(3, size=150), generator.normal(size=(6, 150, 200))
     problems, levels = [Problem(str(i), f"Question {i}", None) for i in range(150)], np.array(LEVELS)[actual]
     planted = np.eye(3)[actual] * 4 + noise[0, :, :3]
-    assert np.mean(read_levels([noise[0], planted, noise[1]], problems, levels, 0) == levels) > 0.95
-    assert np.mean(read_levels(list(noise), problems, levels, 0) == levels) < 0.44
+    assert np.mean(predict_levels([noise[0], planted, noise[1]], problems, levels, 0) == levels) > 0.95
+    assert np.mean(predict_levels(list(noise), problems, levels, 0) == levels) < 0.44
 
 
 def test_the_rarest_connector_is_masked_and_five_steps_follow():

@@ -14,7 +14,7 @@ from probekit.solving.risk import choose_threshold, count_losses, require_enough
 from probekit.solving.sampling import grouped
 from probekit.solving.stopping import THRESHOLDS, StoppingSimulation
 from probekit.solving.voting import Decision, Sample, Strategy, group_answers, trace_confidence
-from probekit.stats.shares import exact_interval
+from probekit.stats.intervals import clopper_pearson
 
 
 def samples_of(*rows):
@@ -79,12 +79,12 @@ def test_rules_act_at_the_first_token_that_allows_it():
 def test_curves_and_their_intervals():
     samples = [samples_of(*((answer, 0.5, 1) for answer in each)) for each in ["1123", "2213", "2345"] * 4]
     majority = Strategy("majority")
-    single, voted, oracle = AccuracyCost(12, 0, list(map(majority, samples))).curves(samples, [majority])
+    single, voted, oracle = AccuracyCost(12, 0, samples).curves(samples, [majority])
     assert single["points"][0]["accuracy"] == pytest.approx(3 / 12)
     assert [(p["tokens"], p["accuracy"]) for p in voted["points"]] == [(10, 1 / 4), (20, 1 / 3), (40, 1 / 3)]
     assert [oracle["points"][-1][key] for key in ("accuracy", "difference")] == pytest.approx([2 / 3, 1 / 3])
     assert voted["points"][-1]["difference_ci"] == [0, 0]
-    assert exact_interval(4, 12) == pytest.approx(binomtest(4, 12).proportion_ci())
+    assert clopper_pearson(4, 12) == pytest.approx(binomtest(4, 12).proportion_ci())
     (curve,) = risk_by_coverage(list(map(majority, samples)), scored=False)
     assert [(p["coverage"], p["risk"]) for p in curve["points"]] == [(2 / 3, 1 / 2), (1, 2 / 3)]
 

@@ -2,7 +2,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from probekit.stats.auc import Bootstrap, Outcomes, calibration, resample
+from probekit.stats.auc import Bootstrap, Outcomes
+from probekit.stats.calibration import calibration
+from probekit.stats.resampling import resample
 
 
 def data(seed, traces=200):
@@ -21,7 +23,7 @@ def test_aucs_and_their_resamples_equal_a_plain_computation(seed):
     labels, problems, scores = data(seed)
     outcomes = Outcomes(labels, problems)
     counts = resample(outcomes.count, seed, 4)
-    pooled, within = Bootstrap(outcomes, counts).estimate(scores)
+    pooled, within = Bootstrap(outcomes, counts).aucs(scores)
     assert pooled.value == pytest.approx(roc_auc_score(labels, scores))
     assert within.value == pytest.approx(plain_within(labels, problems, scores))
     for draw, times in enumerate(counts.T.astype(int)):
@@ -38,7 +40,7 @@ def test_intervals_cover_the_truth_when_samples_of_a_problem_are_alike():
         labels = np.repeat(generator.random(60) < 0.5, 8)
         scores = labels + np.repeat(generator.normal(size=60), 8)
         outcomes = Outcomes(labels, np.repeat(range(60), 8))
-        low, high = Bootstrap(outcomes, resample(60, trial, 200)).estimate(scores)[0].interval
+        low, high = Bootstrap(outcomes, resample(60, trial, 200)).aucs(scores)[0].ci
         covered += low < 0.7602 < high  # the normal distribution function at 1 / sqrt(2)
     assert 0.89 <= covered / 200 <= 0.99
 
@@ -46,9 +48,9 @@ def test_intervals_cover_the_truth_when_samples_of_a_problem_are_alike():
 @pytest.mark.parametrize(("right", "has_interval"), [(9, False), (10, True)])
 def test_an_interval_needs_ten_problems_in_each_class(right, has_interval):
     problems = np.repeat(range(40), 5)
-    pooled, _ = Bootstrap(Outcomes(problems < right, problems), resample(40, 0)).estimate(-problems)
+    pooled, _ = Bootstrap(Outcomes(problems < right, problems), resample(40, 0)).aucs(-problems)
     assert pooled.value == 1
-    assert (pooled.interval is not None, pooled.reason is None) == (has_interval, has_interval)
+    assert (pooled.ci is not None, pooled.reason is None) == (has_interval, has_interval)
 
 
 def test_calibration_error_on_a_worked_example():

@@ -2,18 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
-from typing import Any
 
 import numpy as np
 
+from probekit.analysis.results import ConfidenceResults, OutcomeConfidence, SetConfidence
 from probekit.core.errors import ProbekitError
-from probekit.probing.dataset import TraceSet
-from probekit.stats.auc import FEWEST_PROBLEMS, Estimate, Outcomes, resample
-from probekit.store.layout import Feature
+from probekit.probing.dataset import TOPK_TOKENS, TraceSet
+from probekit.stats.resampling import bootstrap_mean, resample
+from probekit.stats.results import Mean
 
 SEGMENTS = ("mean", "start", "middle", "end")
 PATTERNS = ("high", "low", "increasing", "decreasing", "other")
-_TOPK = Feature("topk", None, "tokens")
 
 
 @dataclass(frozen=True)
@@ -50,26 +49,21 @@ def misaligned(patterns: np.ndarray, labels: np.ndarray) -> np.ndarray:
     return np.where(labels, np.isin(patterns, ["low", "decreasing"]), np.isin(patterns, ["high", "increasing"]))
 
 
-def analyse_confidence(sets: Sequence[TraceSet], window: int | None, given: Thresholds, seed: int) -> dict[str, Any]:
+def analyse_confidence(sets: Sequence[TraceSet], window: int | None, given: Thresholds, seed: int) -> ConfidenceResults:
     """`sets` starts with the training set, whose quantiles fill in the thresholds that are not given."""
-    if sets[0].why_missing(_TOPK):
+    if sets[0].why_missing(TOPK_TOKENS):
         return {"reason": "the topk signal is not stored", "sets": []}
-    values = [None if traces.why_missing(_TOPK) else _segments(traces, window) for traces in sets]
-    assert values[0] is not None
-    whole = values[0][~np.isnan(values[0]).any(1), 1:]
+    values = {traces: _segments(traces, window) for traces in sets if not traces.why_missing(TOPK_TOKENS)}
+    whole = values[sets[0]][~np.isnan(values[sets[0]]).any(1), 1:]
     if not len(whole):
         return {"reason": "every training trace is shorter than three tokens", "sets": []}
     thresholds = fill_thresholds(whole, given)
-    return {
-        "reason": None,
-        "window": window,
-        "thresholds": asdict(thresholds),
-        "sets": [
-            summarise(traces.name, traces.labels, traces.problems, segments, thresholds, seed)
-            for traces, segments in zip(sets, values, strict=True)
-            if segments is not None and len(traces)
-        ],
-    }
+    summaries = [
+        summarise(traces.name, traces.labels, traces.problems, segments, thresholds, seed)
+        for traces, segments in values.items()
+        if len(traces)
+    ]
+    return {"reason": None, "window": window, "thresholds": asdict(thresholds), "sets": summaries}
 
 
 def fill_thresholds(segments: np.ndarray, given: Thresholds) -> Thresholds:
@@ -94,30 +88,22 @@ def _segments(traces: TraceSet, window: int | None) -> np.ndarray:
 
 def summarise(
     name: str, labels: np.ndarray, problems: np.ndarray, values: np.ndarray, thresholds: Thresholds, seed: int
-) -> dict[str, Any]:
+) -> SetConfidence:
     """`values` is [trace, segment], as `segment` gives it."""
-    outcomes = Outcomes(labels, problems)
-    counts = resample(outcomes.count, seed)
-    patterns = classify(values[:, 1:], thresholds)
+    names, problems = np.unique(problems, return_inverse=True)
+    counts, patterns = resample(len(names), seed), classify(values[:, 1:], thresholds)
 
-    def mean(column: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
+    def mean(column: np.ndarray, rows: np.ndarray) -> Mean:
         rows = rows & ~np.isnan(column)
-        sizes = np.bincount(outcomes.problems[rows], minlength=outcomes.count)
-        sums = np.bincount(outcomes.problems[rows], column[rows], minlength=outcomes.count)
-        with np.errstate(invalid="ignore"):
-            draws = sums @ counts / (sizes @ counts) if np.count_nonzero(sizes) >= FEWEST_PROBLEMS else None
-        estimate = Estimate(float(column[rows].mean()) if rows.any() else None, draws)
-        return {"value": estimate.value, "ci": estimate.interval}
+        found = bootstrap_mean(column[rows], counts, problems[rows])
+        return {"value": found.value, "ci": found.ci}
 
-    return {
-        "name": name,
-        "misalignment_rate": mean(misaligned(patterns, labels).astype(float), np.ones(len(labels), bool)),
-        **{
-            outcome: {
-                "traces": int(rows.sum()),
-                "segments": {name: mean(values[:, column], rows) for column, name in enumerate(SEGMENTS)},
-                "patterns": {name: int((patterns[rows] == name).sum()) for name in PATTERNS},
-            }
-            for outcome, rows in (("right", labels), ("wrong", ~labels))
-        },
-    }
+    def outcome(rows: np.ndarray) -> OutcomeConfidence:
+        return {
+            "traces": int(rows.sum()),
+            "segments": {name: mean(values[:, column], rows) for column, name in enumerate(SEGMENTS)},
+            "patterns": {name: int((patterns[rows] == name).sum()) for name in PATTERNS},
+        }
+
+    rate = mean(misaligned(patterns, labels).astype(float), np.ones(len(labels), bool))
+    return {"name": name, "misalignment_rate": rate, "right": outcome(labels), "wrong": outcome(~labels)}

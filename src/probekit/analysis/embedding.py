@@ -1,4 +1,4 @@
-"""t-SNE and UMAP coordinates. They are for the eye alone: no figure is computed from them."""
+"""t-SNE and UMAP coordinates. They are for the eye alone: no metric is computed from them."""
 
 import numpy as np
 from sklearn.manifold import TSNE

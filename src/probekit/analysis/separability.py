@@ -1,15 +1,17 @@
 """Whether right and wrong traces lie apart in a feature's own space, and a sample of it to draw."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import numpy as np
 from sklearn.decomposition import PCA
 from sklearn.metrics import pairwise_distances
 from sklearn.preprocessing import StandardScaler
 
+from probekit.analysis.results import Geometry, Separability
 from probekit.probing.dataset import TraceSet
-from probekit.stats.auc import FEWEST_PROBLEMS, Outcomes
+from probekit.probing.results import as_feature
+from probekit.stats.auc import Outcomes
+from probekit.stats.resampling import FEWEST_PROBLEMS
 from probekit.store.layout import Feature
 
 MOST_DRAWN = 2000
@@ -20,33 +22,34 @@ _COMPONENTS = 50
 
 def analyse_geometry(
     train: TraceSet, features: Sequence[Feature], selected: Feature, seed: int
-) -> tuple[list[dict[str, Any]], dict[str, np.ndarray]]:
-    """The selected feature, then each signal at its last layer and first tokens: figures, and points to draw."""
+) -> tuple[list[Geometry], dict[str, np.ndarray]]:
+    """The selected feature, then each signal at its last layer and first tokens: separability, and points to draw."""
     views = [selected]
     for signal in dict.fromkeys(feature.signal for feature in features):
         own = [feature for feature in features if feature.signal == signal]
         views.append(max(own, key=lambda f: (f.pool == "first", f.pool == "mean", f.layer or 0)))
     rows = _sample(train.problems, seed)
-    figures = []
-    arrays: dict[str, np.ndarray] = {}
+    geometry, arrays = list[Geometry](), dict[str, np.ndarray]()
     for index, feature in enumerate(views):
         values = train.features(feature)[rows]
         defined = ~np.isnan(values[:, 0])
         outcomes = Outcomes(train.labels[rows][defined], train.problems[rows][defined])
-        figure = {**feature._asdict(), "selected": index == 0, "traces": int(defined.sum())}
-        reason = outcomes.why_undefined or ("too few traces" if outcomes.count < 2 or defined.sum() < 8 else None)
+        measured, traces = Separability(), int(defined.sum())
+        reason = outcomes.why_undefined or ("too few traces" if outcomes.count < 2 or traces < 8 else None)
         if not reason and not np.ptp(values[defined], axis=0).any():
             reason = "the feature is the same in every trace"
         if not reason:
             standard = StandardScaler().fit_transform(values[defined])
-            figure |= separability(standard, outcomes, seed)
+            measured = separability(standard, outcomes, seed)
             reduced = PCA(min(_COMPONENTS, *standard.shape), random_state=seed % 2**32).fit_transform(standard)
             arrays |= {f"geometry.{index}.points": reduced, f"geometry.{index}.correct": outcomes.labels}
-        figures.append(figure | {"reason": reason})
-    return figures, arrays
+        geometry.append(
+            {**as_feature(*feature), "selected": index == 0, "traces": traces, **measured, "reason": reason}
+        )
+    return geometry, arrays
 
 
-def separability(values: np.ndarray, outcomes: Outcomes, seed: int) -> dict[str, Any]:
+def separability(values: np.ndarray, outcomes: Outcomes, seed: int) -> Separability:
     """The AUC of a vote among each trace's nearest neighbours from other problems, against permuted labels."""
     distances = pairwise_distances(values)
     distances[outcomes.problems[:, None] == outcomes.problems] = np.inf

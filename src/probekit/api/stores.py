@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from probekit.api.command import command
 from probekit.store.options import ExportOptions, InfoOptions, VerifyOptions
 
 if TYPE_CHECKING:
     from probekit.api.types import PathArg, StoreArg
+    from probekit.store.health import StoreHealth
+    from probekit.store.summary import StoreInfo
 
 
 @command(InfoOptions)
-def info(store: StoreArg) -> dict[str, Any]:
+def info(store: StoreArg) -> StoreInfo:
     """Describe a store: its recipe, its counts of traces and labels, and its signals."""
     from probekit.store.reader import Store
 
@@ -21,7 +23,7 @@ def info(store: StoreArg) -> dict[str, Any]:
 
 
 @command(VerifyOptions)
-def verify(store: StoreArg) -> dict[str, Any]:
+def verify(store: StoreArg) -> StoreHealth:
     """Read a whole store, and change nothing. In the result, `ok` is false if `damage` lists anything."""
     from probekit.store.health import verify_store
     from probekit.store.location import locate

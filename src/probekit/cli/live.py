@@ -29,33 +29,26 @@ def print_events(events: Iterable[dict[str, Any]], as_json: bool) -> None:
 
 
 def _token(token: dict[str, Any], coloured: bool, in_line: bool) -> str:
-    """Colour runs from orange, for surely wrong, to blue. The figures follow each line."""
+    """Colour runs from orange, for surely wrong, to blue. The scores follow each line."""
     line, newline, rest = printable(token["text"]).partition("\n")
-    figures = (
-        f"  [{_figures(token['score'], token['confidence'], _positive(token))}]"
-        if newline and (line or in_line)
-        else ""
-    )
+    scores = f"  [{_scores(token, token['confidence'])}]" if newline and (line or in_line) else ""
     if coloured:
         share = 0.5 if token["score"] is None else token["score"]
         colour = ";".join(str(round(low + share * (high - low))) for low, high in ((230, 40), (110, 150), (0, 255)))
         unsure = ";4" if token["confidence"] is not None and token["confidence"] < _UNSURE else ""
         line, rest = (text and f"\x1b[38;2;{colour}{unsure}m{text}\x1b[0m" for text in (line, rest))
-        figures = figures and f"\x1b[2m{figures}\x1b[0m"
-    return line + figures + newline + rest
+        scores = scores and f"\x1b[2m{scores}\x1b[0m"
+    return line + scores + newline + rest
 
 
 def _ending(trace: dict[str, Any]) -> str:
     known = [value for value in trace["confidences"] if value is not None]
-    figures = _figures(trace["score"], sum(known) / len(known) if known else None, _positive(trace))
+    scores = _scores(trace, sum(known) / len(known) if known else None)
     cut_off = "; cut off, which counts as a failure whatever the score" if trace["cut_off"] else ""
-    return f"\n== {figures}, {len(trace['confidences'])} tokens{cut_off}\n"
+    return f"\n== {scores}, {len(trace['confidences'])} tokens{cut_off}\n"
 
 
-def _positive(event: dict[str, Any]) -> str:
-    return "positive" if "probe_label" in event else "right"
-
-
-def _figures(score: float | None, confidence: float | None, positive: str) -> str:
+def _scores(event: dict[str, Any], confidence: float | None) -> str:
+    score, positive = event["score"], "positive" if "probe_label" in event else "right"
     text = "no score" if score is None else f"P({positive}) {score:.2f}"
     return text if confidence is None else f"{text}, confidence {confidence:.1f}"

@@ -4,7 +4,8 @@ from typing import Any
 
 from probekit.core.console import printable
 from probekit.reporting.summary import Results
-from probekit.store.summary import store_facts
+from probekit.store.health import StoreHealth
+from probekit.store.summary import StoreInfo, store_facts
 
 
 def summarise(command: str, result: Any) -> str:
@@ -21,11 +22,11 @@ def summarise(command: str, result: Any) -> str:
     return printable("\n".join(lines))
 
 
-def _store_lines(store: dict[str, Any]) -> list[str]:
+def _store_lines(store: StoreInfo) -> list[str]:
     return [f"{name:<10} {text}" for name, text in store_facts(store)]
 
 
-def _health_lines(health: dict[str, Any]) -> list[str]:
+def _health_lines(health: StoreHealth) -> list[str]:
     lines = []
     for damage in health["damage"]:
         ids = damage["traces"]

@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, exclusive, read_json, write_bytes, write_json
@@ -22,6 +22,14 @@ _NAMES = {
     TRAIN: (REPLIES, STAGES, MODEL, RECIPE, "report.html", "figures"),
     EVAL: (REPLIES, RECORDS, "report.html", "figures"),
 }
+
+
+class Provenance(TypedDict):
+    """Where the results of one model came from."""
+
+    probekit: str  # its version
+    model: str
+    options: dict[str, Any]
 
 
 def earlier_results(folder: Path, kind: str) -> dict[str, Any] | None:
@@ -58,8 +66,8 @@ def page_of(results: Mapping[str, Any]) -> str:
     return "loop" if "loop" in results else results["kind"]
 
 
-def write_results(folder: Path, kind: str, figures: Mapping[str, Any]) -> dict[str, Any]:
-    write_json(folder / _RESULTS, {"format_version": FORMAT_VERSION, "kind": kind, **figures})
+def write_results(folder: Path, kind: str, results: Mapping[str, Any]) -> dict[str, Any]:
+    write_json(folder / _RESULTS, {"format_version": FORMAT_VERSION, "kind": kind, **results})
     return read_results(folder)
 
 

@@ -8,7 +8,7 @@ from probekit.data.problems import Problem
 from probekit.data.ratings import cell
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
-from probekit.evals.context import EvalContext, EvalResult, Record, with_references
+from probekit.evals.context import EvalContext, EvalResult, Item, with_references
 from probekit.generation.chat import Turn, plain_turn
 
 _WINNERS = LabelParser("winner", {"1": "first", "reply 1": "first", "2": "second", "reply 2": "second", "tie": "tie"})
@@ -38,12 +38,8 @@ def win_rate(context: EvalContext, result: EvalResult) -> None:
     for (_, _, record), ahead, behind in zip(drawn, verdicts, verdicts, strict=True):
         record |= {"verdicts": [ahead, behind], "win": None, "consistent": None, "first_wins": None}
         if ahead and behind:
-            firsts = [{"first": 1.0, "tie": 0.5, "second": 0.0}[verdict] for verdict in (ahead, behind)]
-            record |= {
-                "win": (firsts[0] + 1 - firsts[1]) / 2,
-                "consistent": sum(firsts) == 1,
-                "first_wins": sum(firsts) / 2,
-            }
+            one, other = ({"first": 1.0, "tie": 0.5, "second": 0.0}[verdict] for verdict in (ahead, behind))
+            record |= {"win": (one + 1 - other) / 2, "consistent": one + other == 1, "first_wins": (one + other) / 2}
     result.share("win_rate", "Win rate (model-labelled)", result.records, "win")
     result.share("consistent", "The judge says the same in both orders", result.records, "consistent")
     result.share("first_wins", "The judge picks the first position", result.records, "first_wins")
@@ -68,10 +64,8 @@ def _judge_each(
     for record in result.records:
         record |= {"judged": None, counted: None}
     turns = [
-        Turn(
-            p, "judge", context.templates(template, question=p.question, reply=reply.reply or ""), reply.extra["sample"]
-        )
-        for p, reply, _ in drawn
+        Turn(p, "judge", context.templates(template, question=p.question, reply=reply.reply or ""), record["sample"])
+        for p, reply, record in drawn
     ]
     for (_, _, record), verdict in zip(drawn, context.judge.ask(turns), strict=True):
         said = result.label("judge's verdict", verdict, words)
@@ -84,31 +78,21 @@ def _judge_each(
 
 def _replies(
     context: EvalContext, result: EvalResult, problems: Sequence[Problem]
-) -> list[tuple[Problem, Trace, Record]]:
+) -> list[tuple[Problem, Trace, Item]]:
     """A reply that is cut off is judged as far as it got. Its thinking is not shown to the judge."""
     assert context.judge
-    turns = [
-        plain_turn(context.subject.generation, p, sample, open_ended=True)
-        for p in problems
-        for sample in context.samples
-    ]
-    drawn = []
-    for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
+    subject, judged_by, drawn = context.subject, f"{context.judge.name} (model-labelled)", []
+    turns = [plain_turn(subject.generation, p, sample, open_ended=True) for p in problems for sample in context.samples]
+    for turn, reply in zip(turns, subject.ask(turns), strict=True):
         result.count("reply", reply, bool((reply.reply or "").strip()))
-        drawn.append(
-            (turn.problem, reply, result.record("reply", reply, judged_by=f"{context.judge.name} (model-labelled)"))
-        )
+        drawn.append((turn.problem, reply, result.record("reply", reply, judged_by=judged_by)))
     result.mean("tokens", "Tokens", result.records, "tokens")
     result.notes.append(f"The judge is {context.judge.name}.")
     return drawn
 
 
 def accuracy(context: EvalContext, result: EvalResult) -> None:
-    turns = [
-        context.subject.plain(problem, sample)
-        for problem in with_references(context, result)
-        for sample in context.samples
-    ]
+    turns = context.plain_turns(with_references(context, result))
     for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
         answer = result.answer("solution", turn.problem, reply, context.grader)
         result.record("solution", reply, thought=bool(reply.thinking), **answer)

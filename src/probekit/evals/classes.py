@@ -4,12 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from probekit.evals.context import EvalResult, Record
-from probekit.stats.auc import FEWEST_PROBLEMS, resample
-from probekit.stats.shares import figure
+from probekit.evals.context import EvalResult, Item
+from probekit.stats.intervals import Interval
+from probekit.stats.resampling import FEWEST_PROBLEMS, resample
+from probekit.stats.results import as_metric
 
 
-def add_class_figures(result: EvalResult, records: Sequence[Record], classes: Sequence[str]) -> None:
+def add_class_metrics(result: EvalResult, records: Sequence[Item], classes: Sequence[str]) -> None:
     """From records with `actual` and `said`. Each problem counts once, and the matrix counts replies."""
     parsed = [record for record in records if record["said"]]
     names, problems = np.unique([record["problem_id"] for record in parsed], return_inverse=True)
@@ -27,21 +28,16 @@ def add_class_figures(result: EvalResult, records: Sequence[Record], classes: Se
     hits, actual, said = np.diagonal(matrices, axis1=1, axis2=2), matrices.sum(2), matrices.sum(1)
 
     def add(name: str, label: str, values: np.ndarray, basis: float) -> None:
-        """`basis` is the number of problems in the smallest group that the figure rests on."""
+        """`basis` is the number of problems in the smallest group that the metric rests on."""
         value, draws = values[0], values[1:][~np.isnan(values[1:])]
         sure = basis >= FEWEST_PROBLEMS and len(draws) and np.ptp(draws) > 0  # resamples of 0 say nothing
-        interval = np.quantile(draws, [0.025, 0.975]).tolist() if sure else None
-        result.figures[name] = figure(label, "share", None if np.isnan(value) else float(value), interval, len(names))
+        interval = Interval.from_draws(None if np.isnan(value) else float(value), draws if sure else None)
+        result.metrics[name] = as_metric(label, "share", interval, len(names))
 
     with np.errstate(invalid="ignore"):
-        recalls = hits / actual
-        present = actual[0] > 0
-        add(
-            "balanced_accuracy",
-            "Mean recall of the classes",
-            recalls[:, present].sum(1) / present.sum(),
-            min(actual[0, present], default=0),
-        )
+        recalls, present = hits / actual, actual[0] > 0
+        mean_recall = recalls[:, present].sum(1) / present.sum()
+        add("balanced_accuracy", "Mean recall of the classes", mean_recall, min(actual[0, present], default=0))
         add("majority", "Always the commonest class", actual.max(1) / actual.sum(1), len(names))
         for index, name in enumerate(classes):
             add(f"precision_{name}", f"Precision, {name}", (hits / said)[:, index], said[0, index])

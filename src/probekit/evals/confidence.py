@@ -8,14 +8,10 @@ from probekit.generation.client import Refused
 
 
 def confidence(context: EvalContext, result: EvalResult) -> None:
-    assert context.watched
-    turns = [
-        context.watched.plain(problem, sample)
-        for problem in with_references(context, result)
-        for sample in context.samples
-    ]
+    assert context.with_confidence
+    turns = context.plain_turns(with_references(context, result))
     try:
-        replies = context.watched.ask(turns)
+        replies = context.with_confidence.ask(turns)
     except Refused as refusal:
         result.reason = f"Nothing could be scored, since the server streams no probabilities for token ids. {refusal}"
         return
@@ -33,8 +29,8 @@ def confidence(context: EvalContext, result: EvalResult) -> None:
         table, labels = np.array(values), np.array([record["correct"] for record in usable])
         thresholds = fill_thresholds(table[:, 1:], context.thresholds)
         patterns = classify(table[:, 1:], thresholds)
-        for record, pattern, astray in zip(usable, patterns, misaligned(patterns, labels), strict=True):
-            record |= {"pattern": str(pattern), "misaligned": bool(astray)}
+        for record, pattern, is_misaligned in zip(usable, patterns, misaligned(patterns, labels), strict=True):
+            record |= {"pattern": str(pattern), "misaligned": bool(is_misaligned)}
         problems = np.array([record["problem_id"] for record in usable])
         summary = summarise(context.subject.name, labels, problems, table, thresholds, context.seed)
         result.details["confidence"] = {"window": context.window, "thresholds": vars(thresholds), "sets": [summary]}

@@ -5,7 +5,7 @@ from collections import Counter
 
 from probekit.core.digests import digest
 from probekit.data.verdicts import LabelParser
-from probekit.evals.classes import add_class_figures
+from probekit.evals.classes import add_class_metrics
 from probekit.evals.context import EvalContext, EvalResult, worked_solutions
 
 _WORDS = {
@@ -37,7 +37,7 @@ def connectors(context: EvalContext, result: EvalResult) -> None:
         kind = CLASSES.words[word.lower()]
         result.record("choice", reply, word=word, actual=kind, said=said, correct=said and said == kind)
     result.share("accuracy", "Accuracy", result.records)
-    add_class_figures(result, result.records, list(_WORDS))
+    add_class_metrics(result, result.records, list(_WORDS))
     result.headline += ["accuracy", "majority", "balanced_accuracy"]
 
 

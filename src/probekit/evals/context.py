@@ -1,4 +1,4 @@
-"""What every test is given, and the sheet on which it leaves its records and figures."""
+"""What every test is given, and the result to which it adds its items and metrics."""
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -10,13 +10,15 @@ from probekit.data.prompts import Templates
 from probekit.data.ratings import Ratings
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
+from probekit.evals.results import EvalDetails, EvalScores, ParsingCounts
 from probekit.generation.chat import TOO_LONG, CachedChatClient, Turn, final_text, tokens_of
 from probekit.grading.grader import is_right, read_answer
 from probekit.models.model import Model
 from probekit.solving.loop import LoopConfig
 from probekit.stats import shares
+from probekit.stats.results import Metric
 
-Record = dict[str, Any]
+Item = dict[str, Any]  # a line of `records/`; each test has fields of its own
 _EXAMPLES, _EXAMPLE_LENGTH = 3, 300
 
 
@@ -26,7 +28,7 @@ class EvalContext:
     subject: CachedChatClient
     templates: Templates
     judge: CachedChatClient | None = None
-    watched: CachedChatClient | None = None  # the subject again, with the confidence of each token
+    with_confidence: CachedChatClient | None = None  # the subject again, with the confidence of each token
     model: Model | None = None  # the subject's weights, unless it is on a server
     ratings: Ratings = Ratings(None, None, {})
     grader: str = "auto"
@@ -45,6 +47,9 @@ class EvalContext:
     def samples(self) -> range:
         return range(self.subject.generation.samples)
 
+    def plain_turns(self, problems: Iterable[Problem]) -> list[Turn]:
+        return [self.subject.plain(problem, sample) for problem in problems for sample in self.samples]
+
     def turns(self, problem: Problem, role: str, template: str, **values: str) -> list[Turn]:
         """One for each sample. `values` may replace the question."""
         message = self.templates(template, **{"question": problem.question} | values)
@@ -54,61 +59,61 @@ class EvalContext:
 @dataclass
 class EvalResult:
     seed: int
-    records: list[Record] = field(default_factory=list)
-    figures: dict[str, shares.Figure] = field(default_factory=dict)
-    replies: dict[str, dict[str, Any]] = field(default_factory=dict)  # by kind: how many there were, and were parsed
+    records: list[Item] = field(default_factory=list)
+    metrics: dict[str, Metric] = field(default_factory=dict)
+    replies: dict[str, ParsingCounts] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
-    details: dict[str, Any] = field(default_factory=dict)
+    details: EvalDetails = field(default_factory=EvalDetails)
     headline: list[str] = field(default_factory=list)
-    reason: str | None = None  # why the test could not be taken
+    reason: str | None = None  # why the test could not be run
 
     def count(self, kind: str, reply: Trace, parsed: bool) -> None:
-        tally = self.replies.setdefault(kind, {"replies": 0, "parsed": 0, "cut_off": 0, "too_long": 0, "examples": []})
-        tally["replies"] += 1
-        tally["parsed"] += parsed
-        tally["cut_off"] += reply.cut_off
-        tally["too_long"] += TOO_LONG in reply.extra.get("warnings", ())
-        if not parsed and len(tally["examples"]) < _EXAMPLES:
-            tally["examples"].append(reply.response[-_EXAMPLE_LENGTH:])
+        counts = self.replies.setdefault(kind, {"replies": 0, "parsed": 0, "cut_off": 0, "too_long": 0, "examples": []})
+        counts["replies"] += 1
+        counts["parsed"] += parsed
+        counts["cut_off"] += reply.cut_off
+        counts["too_long"] += TOO_LONG in reply.extra.get("warnings", ())
+        if not parsed and len(counts["examples"]) < _EXAMPLES:
+            counts["examples"].append(reply.response[-_EXAMPLE_LENGTH:])
 
     def label(self, kind: str, reply: Trace, words: LabelParser) -> str | None:
         label = words.read(final_text(reply))
         self.count(kind, reply, label is not None)
         return label
 
-    def answer(self, kind: str, problem: Problem, reply: Trace, grader: str) -> Record:
+    def answer(self, kind: str, problem: Problem, reply: Trace, grader: str) -> Item:
         """The fields of a solution's record."""
         answer = read_answer(reply, grader)
         self.count(kind, reply, answer is not None)
         return {"prediction": answer, "answer": problem.answer, "correct": is_right(problem, reply, grader)}
 
-    def record(self, kind: str, reply: Trace, **fields: Any) -> Record:
+    def record(self, kind: str, reply: Trace, **fields: Any) -> Item:
         own = {"kind": kind, "problem_id": reply.problem_id, "sample": reply.extra["sample"], "reply": reply.id}
         self.records.append(own | {"tokens": tokens_of(reply), "cut_off": reply.cut_off} | fields)
         return self.records[-1]
 
-    def of_kind(self, kind: str) -> list[Record]:
+    def of_kind(self, kind: str) -> list[Item]:
         return [record for record in self.records if record["kind"] == kind]
 
-    def share(self, name: str, label: str, records: Iterable[Record], key: str = "correct") -> None:
-        self.figures[name] = shares.share(label, _scores(records, key))
+    def share(self, name: str, label: str, records: Iterable[Item], key: str = "correct") -> None:
+        self.metrics[name] = shares.share(label, _scores(records, key))
 
-    def mean(self, name: str, label: str, records: Iterable[Record], key: str) -> None:
-        self.figures[name] = shares.mean(label, _scores(records, key), self.seed)
+    def mean(self, name: str, label: str, records: Iterable[Item], key: str) -> None:
+        self.metrics[name] = shares.mean(label, _scores(records, key), self.seed)
 
     def difference(
-        self, name: str, label: str, records: Iterable[Record], others: Iterable[Record], key: str = "correct"
+        self, name: str, label: str, records: Iterable[Item], others: Iterable[Item], key: str = "correct"
     ) -> None:
-        self.figures[name] = shares.difference(label, _scores(records, key), _scores(others, key), self.seed)
+        self.metrics[name] = shares.difference(label, _scores(records, key), _scores(others, key), self.seed)
 
     def left_out(self, count: int, why: str) -> None:
         if count:
             self.notes.append(f"{count} problem(s) are left out: {why}.")
 
-    def results(self) -> dict[str, Any]:
+    def scores(self) -> EvalScores:
         if undecided := sum(bool(each.get("answer")) and each["correct"] is None for each in self.records):
             self.notes.append(f"{undecided} answer(s) could not be compared with their reference, and are left out.")
-        scored = any(self.figures[name]["value"] is not None for name in self.headline)
+        scored = any(self.metrics[name]["value"] is not None for name in self.headline)
         answers = [record["prediction"] for record in self.records if "prediction" in record]
         if not self.records:
             reason = "Nothing could be scored, since no problem suits this test."
@@ -116,13 +121,20 @@ class EvalResult:
             reason = "Nothing could be scored, since no reply could be parsed."
         else:
             reason = None
-            if not any(tally["parsed"] for tally in self.replies.values()):
+            if not any(counts["parsed"] for counts in self.replies.values()):
                 self.notes.append("No reply could be parsed, so no figure here is of what the model says.")
-        kept = {name: getattr(self, name) for name in ("headline", "figures", "replies", "notes")}
-        return {"reason": self.reason or reason, "items": len(self.records), **kept, **self.details}
+        return {
+            "reason": self.reason or reason,
+            "items": len(self.records),
+            "headline": self.headline,
+            "figures": self.metrics,
+            "replies": self.replies,
+            "notes": self.notes,
+            **self.details,
+        }
 
 
-def _scores(records: Iterable[Record], key: str) -> shares.Scores:
+def _scores(records: Iterable[Item], key: str) -> shares.Scores:
     return [(record["problem_id"], record[key]) for record in records]
 
 
@@ -141,7 +153,7 @@ def worked_solutions(context: EvalContext, result: EvalResult, only_right: bool)
         return found
     result.details["solutions"] = "own"
     result.notes.append("The solutions are the model's own, so another model gets other items.")
-    turns = [context.subject.plain(problem, sample) for problem in context.problems for sample in context.samples]
+    turns = context.plain_turns(context.problems)
     own: dict[str, tuple[Problem, str]] = {}
     for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
         if not only_right or is_right(turn.problem, reply, context.grader):

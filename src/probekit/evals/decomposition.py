@@ -26,7 +26,7 @@ def decomposition(context: EvalContext, result: EvalResult) -> None:
         message = context.templates("follow_plan", question=turn.problem.question, plan=plan.reply or "")
         following.append(replace(turn, role="two_turns", message=message))  # as far as the plan got, if it was cut off
     asked = {
-        "chain_of_thought": [subject.plain(problem, sample) for problem in problems for sample in context.samples],
+        "chain_of_thought": context.plain_turns(problems),
         "one_turn": each("one_turn", "plan_and_solve"),
         "two_turns": following,
         "plan_only": each("plan_only", "plan_only"),

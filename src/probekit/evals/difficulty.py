@@ -10,13 +10,15 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS
 
 from probekit.data.problems import Problem
 from probekit.data.ratings import LEVEL_WORDS, LEVELS, Rating, cell
-from probekit.evals.classes import add_class_figures
-from probekit.evals.context import EvalContext, EvalResult, Record
-from probekit.evals.readers import FEWEST_RATED, prompt_states, read_levels, word_features
+from probekit.evals.classes import add_class_metrics
+from probekit.evals.classifier import FEWEST_RATED, predict_levels, prompt_states, word_features
+from probekit.evals.context import EvalContext, EvalResult, Item
+from probekit.evals.results import RatingLength
 from probekit.generation.chat import CachedChatClient, Turn
-from probekit.stats.shares import figure
+from probekit.stats.intervals import Interval
+from probekit.stats.results import as_metric
 
-_LONGER = 1.25  # a rating whose problems are this much longer than most ratings' gives itself away
+_LONGER = 1.25  # a rating whose problems are this much longer than most ratings' can be told from their length
 _KEYWORDS, _TOPICS = 50, 3
 
 
@@ -31,17 +33,17 @@ def difficulty(context: EvalContext, result: EvalResult) -> None:
     turns = [turn for problem in problems for turn in context.turns(problem, "difficulty", "difficulty")]
     said = _rate(context, result, "rating", context.subject, turns)
     result.share("accuracy", "Accuracy", said)
-    add_class_figures(result, said, LEVELS)
+    add_class_metrics(result, said, LEVELS)
     result.headline += ["accuracy", "majority"]
     _control_length(result, problems, ratings, said)
     _control_keywords(result, problems, ratings)
     _control_topics(result, problems, said)
     if context.judge:
         _observe(context, result, context.judge, problems, said)
-    _read(context, result, problems, turns[:: len(context.samples)], said)
+    _classify(context, result, problems, turns[:: len(context.samples)], said)
 
 
-def scored(rating: Rating, said: str | None) -> Record:
+def scored(rating: Rating, said: str | None) -> Item:
     """On a boundary, either neighbour counts as the actual level."""
     actual = said if said in rating.accepted else rating.level
     return {"rating": rating.value, "actual": actual, "said": said, "correct": None if said is None else said == actual}
@@ -49,7 +51,7 @@ def scored(rating: Rating, said: str | None) -> Record:
 
 def _rate(
     context: EvalContext, result: EvalResult, kind: str, client: CachedChatClient, turns: Sequence[Turn]
-) -> list[Record]:
+) -> list[Item]:
     ratings = context.ratings.by_problem
     return [
         result.record(kind, reply, **scored(ratings[reply.problem_id], result.label(kind, reply, LEVEL_WORDS)))
@@ -57,25 +59,18 @@ def _rate(
     ]
 
 
-def _control_length(
-    result: EvalResult, problems: list[Problem], ratings: dict[str, Rating], said: list[Record]
-) -> None:
+def _control_length(result: EvalResult, problems: list[Problem], ratings: dict[str, Rating], said: list[Item]) -> None:
     lengths = defaultdict(list)
     for problem in problems:
         lengths[int(ratings[problem.problem_id].value)].append(len(problem.question.split()))
-    usual = np.median([np.mean(each) for each in lengths.values()])
-    telling = {rating for rating, each in lengths.items() if np.mean(each) > _LONGER * usual}
+    means = {rating: float(np.mean(each)) for rating, each in sorted(lengths.items())}
+    longer = [rating for rating, mean in means.items() if mean > _LONGER * np.median(list(means.values()))]
     result.details["lengths"] = [
-        {"rating": rating, "problems": len(each), "mean": float(np.mean(each)), "deviation": float(np.std(each))}
-        | {"left_out": rating in telling}
-        for rating, each in sorted(lengths.items())
+        RatingLength(rating=r, problems=len(each), mean=means[r], deviation=float(np.std(each)), left_out=r in longer)
+        for r, each in sorted(lengths.items())
     ]
-    label = "Accuracy without the ratings of longer problems" + (f" ({_listed(telling)})" if telling else " (none)")
-    result.share("accuracy_length_controlled", label, [each for each in said if int(each["rating"]) not in telling])
-
-
-def _listed(ratings: set[int]) -> str:
-    return ", ".join(map(str, sorted(ratings)))
+    label = f"Accuracy without the ratings of longer problems ({', '.join(map(str, longer)) or 'none'})"
+    result.share("accuracy_length_controlled", label, [each for each in said if int(each["rating"]) not in longer])
 
 
 def _control_keywords(result: EvalResult, problems: list[Problem], ratings: dict[str, Rating]) -> None:
@@ -87,10 +82,10 @@ def _control_keywords(result: EvalResult, problems: list[Problem], ratings: dict
     for one, other in combinations(LEVELS, 2):
         overlap = len(top[one] & top[other]) / len(top[one] | top[other]) if top[one] and top[other] else None
         label = f"Overlap of the commonest words, {one} and {other}"
-        result.figures[f"keywords_{one}_{other}"] = figure(label, "share", overlap, None, len(problems))
+        result.metrics[f"keywords_{one}_{other}"] = as_metric(label, "share", Interval(overlap), len(problems))
 
 
-def _control_topics(result: EvalResult, problems: list[Problem], said: list[Record]) -> None:
+def _control_topics(result: EvalResult, problems: list[Problem], said: list[Item]) -> None:
     topics = {problem.problem_id: topic for problem in problems if (topic := _topic(problem))}
     for topic, _ in Counter(topics.values()).most_common(_TOPICS):
         own = [record for record in said if topics.get(record["problem_id"]) == topic]
@@ -106,17 +101,17 @@ def _topic(problem: Problem) -> str:
 
 
 def _observe(
-    context: EvalContext, result: EvalResult, observer: CachedChatClient, problems: list[Problem], said: list[Record]
+    context: EvalContext, result: EvalResult, observer: CachedChatClient, problems: list[Problem], said: list[Item]
 ) -> None:
-    """The subject's agreement with its own second rating is the mark for the observer's."""
+    """The subject's agreement with its own second rating is the baseline for the observer's."""
     again = [turn for problem in problems for turn in context.turns(problem, "difficulty again", "difficulty")]
-    watching = [
+    observing = [
         turn
         for each in problems
         for turn in context.turns(each, "observer", "difficulty_observer", subject=context.subject.name)
     ]
     second = _rate(context, result, "second rating", context.subject, again)
-    observed = _rate(context, result, "observer's rating", observer, watching)
+    observed = _rate(context, result, "observer's rating", observer, observing)
     for others in (second, observed):
         for first, other in zip(said, others, strict=True):
             other["agrees"] = first["said"] == other["said"] if first["said"] and other["said"] else None
@@ -127,8 +122,8 @@ def _observe(
     result.notes.append(f"The observer is {observer.name}. Its ratings are model-labelled.")
 
 
-def _read(
-    context: EvalContext, result: EvalResult, problems: list[Problem], turns: Sequence[Turn], said: list[Record]
+def _classify(
+    context: EvalContext, result: EvalResult, problems: list[Problem], turns: Sequence[Turn], said: list[Item]
 ) -> None:
     """What a linear classifier can tell from the model's states, and from the surface of the problem."""
     ratings = [context.ratings.by_problem[problem.problem_id] for problem in problems]
@@ -147,7 +142,7 @@ def _read(
         sources["probe"] = "a probe on the last prompt token", list(states)
     read = {}
     for name, (label, candidates) in sources.items():
-        levels = read_levels(candidates, problems, [rating.level for rating in ratings], context.seed)
+        levels = predict_levels(candidates, problems, [rating.level for rating in ratings], context.seed)
         read[name] = [
             {"kind": name, "problem_id": problem.problem_id} | scored(rating, level)
             for problem, rating, level in zip(problems, ratings, levels, strict=True)

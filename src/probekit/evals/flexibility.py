@@ -8,7 +8,7 @@ from probekit.core.digests import digest
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
-from probekit.evals.context import EvalContext, EvalResult, Record, with_references, worked_solutions
+from probekit.evals.context import EvalContext, EvalResult, Item, with_references, worked_solutions
 from probekit.evals.traps import KINDS, Trap, open_steps, plant_trap
 from probekit.generation.chat import Turn, final_text
 from probekit.solving.loop import LoopConfig, run_loop
@@ -39,7 +39,7 @@ def flexibility(context: EvalContext, result: EvalResult) -> None:
     if context.loop:
         trapped += _through_loop(context, result, context.loop, traps)
     _judge(context, result, traps, trapped)
-    _add_figures(context, result)
+    _add_metrics(context, result)
 
 
 def _begun(trap: Trap, kind: str) -> str:
@@ -76,29 +76,24 @@ def _rewritten(context: EvalContext, result: EvalResult, solutions: list[tuple[P
 
 
 def _through_loop(
-    context: EvalContext, result: EvalResult, rules: LoopConfig, traps: _Traps
-) -> list[tuple[Record, Trace]]:
+    context: EvalContext, result: EvalResult, config: LoopConfig, traps: _Traps
+) -> list[tuple[Item, Trace]]:
     begun = [(problem, trap, sample) for problem, trap in traps.values() for sample in context.samples]
-    attempts = context.subject.converse([run_loop(p, rules, sample, _begun(t, "corrupted")) for p, t, sample in begun])
+    attempts = context.subject.converse([run_loop(p, config, sample, _begun(t, "corrupted")) for p, t, sample in begun])
     found = []
     for (problem, trap, _), attempt in zip(begun, attempts, strict=True):
         assert attempt.latest
         reply = attempt.solution or attempt.latest
         answer = result.answer("loop's solution", problem, reply, context.grader)
         answer |= {} if attempt.solution else {"prediction": None, "correct": False}
-        attempt_fields = {
-            "trap": trap.kind,
-            "outcome": attempt.outcome,
-            "tokens": attempt.tokens,
-            "course": attempt.steps,
-        }
-        found.append((result.record("loop", reply, **attempt_fields, **answer), reply))
+        fields = {"trap": trap.kind, "outcome": attempt.outcome, "tokens": attempt.tokens, "course": attempt.steps}
+        found.append((result.record("loop", reply, **fields, **answer), reply))
     outcomes = Counter(attempt.outcome for attempt in attempts).most_common()
     result.notes.append(f"The loop's outcomes: {', '.join(f'{count} {name}' for name, count in outcomes) or 'none'}.")
     return found
 
 
-def _judge(context: EvalContext, result: EvalResult, traps: _Traps, trapped: list[tuple[Record, Trace]]) -> None:
+def _judge(context: EvalContext, result: EvalResult, traps: _Traps, trapped: list[tuple[Item, Trace]]) -> None:
     """Wrong answers are judged too, so that leaving out the unparsed verdicts does not favour them."""
     for record, _ in trapped:
         record["recovered"] = record["correct"]
@@ -121,7 +116,7 @@ def _judge(context: EvalContext, result: EvalResult, traps: _Traps, trapped: lis
     )
 
 
-def _add_figures(context: EvalContext, result: EvalResult) -> None:
+def _add_metrics(context: EvalContext, result: EvalResult) -> None:
     corrupted, control, looped = map(result.of_kind, ("corrupted", "control", "loop"))
     marked = " (model-labelled)" if context.judge else ""
     result.share("flexibility_rate", f"Flexibility rate{marked}", corrupted, "recovered")

@@ -3,7 +3,6 @@
 import gc
 import re
 from dataclasses import asdict, replace
-from typing import Any
 
 from probekit.analysis.confidence import Thresholds
 from probekit.core import VERSION
@@ -20,6 +19,7 @@ from probekit.data.sets import load_problems
 from probekit.evals.alignment import rival_reply
 from probekit.evals.context import EvalContext, EvalResult
 from probekit.evals.options import EvalOptions
+from probekit.evals.results import EvalResults, EvalRun
 from probekit.evals.suite import JUDGED, TESTS
 from probekit.generation.chat import CachedChatClient
 from probekit.generation.generators import estimate_replies, local_generator, second_generator, server_generator
@@ -95,20 +95,20 @@ class EvalJob(ResultsJob):
         generation, templates = GenerationConfig.of(options.sampling), Templates(options.sampling.mode.templates)
         model = None if options.remote.server else open_model(loading)
         plain: Generator
-        watched: Generator
+        with_confidence: Generator
         if model:
-            plain, watched = local_generator(model, size), MonitoredGenerator(model, None, size)
+            plain, with_confidence = local_generator(model, size), MonitoredGenerator(model, None, size)
             if judge and options.judging.judge == model.name and not (options.judging.judge_server or options.revision):
                 judge = plain
         else:
             plain = server_generator(options.remote, loading, size)
-            watched = server_generator(options.remote, loading, size, ConfidenceServer)
+            with_confidence = server_generator(options.remote, loading, size, ConfidenceServer)
         return EvalContext(
             self._problems,
             CachedChatClient(plain, generation, path),
             templates,
             CachedChatClient(judge, replace(generation, system=None, mode=ThinkingMode()), path) if judge else None,
-            CachedChatClient(watched, generation, path),
+            CachedChatClient(with_confidence, generation, path),
             model,
             self._ratings,
             options.grader,
@@ -133,12 +133,13 @@ class EvalJob(ResultsJob):
         if context.templates.replaced:
             result.notes.append(f"These prompts are your own: {', '.join(context.templates.replaced)}.")
         folder = re.sub(r"[^\w.]+", "-", name)[-60:].strip("-.") + f"-{digest(name)[:6]}"
-        found: dict[str, Any] = result.results() | {
+        found: EvalRun = {
+            **result.scores(),
             "records": f"{RECORDS}/{folder}/{test}.jsonl",
             "set": str(options.problems),
             "problems": len(context.problems),
             "problems_digest": digest(*sorted(problem.problem_id for problem in context.problems)),
-            "judge": context.judge and context.judge.name,
+            "judge": context.judge.name if context.judge else None,
             "sampling": asdict(context.subject.generation),
         }
         if found["reason"]:
@@ -146,4 +147,4 @@ class EvalJob(ResultsJob):
         models = (earlier_results(self.out, EVAL) or {}).get("models", {})
         models.setdefault(name, {})[test] = found
         write_records(self.out / found["records"], result.records)
-        self.save({"probekit": VERSION, "models": models})
+        self.save(EvalResults(probekit=VERSION, models=models))

@@ -1,9 +1,9 @@
 """`probe`: stores to results and a trained probe."""
 
 import json
-from typing import Any
 
 from probekit.analysis.confidence import Thresholds, analyse_confidence
+from probekit.analysis.results import ConfidenceResults, ProbeResults
 from probekit.analysis.separability import analyse_geometry
 from probekit.core import VERSION
 from probekit.core.digests import digest
@@ -52,21 +52,21 @@ class ProbeJob(ResultsJob):
         setup, patterns, seed = self._setup, self._options.patterns, self._options.study.seed
         for note in setup.notes():
             self.note(note)
-        confidence: Any = {"reason": "its patterns are judged against correctness", "sets": []}
+        confidence: ConfidenceResults = {"reason": "its patterns are judged against correctness", "sets": []}
         if not setup.labels:
             thresholds = Thresholds(*patterns.thresholds)
             confidence = analyse_confidence([setup.train, *setup.tests], patterns.confidence_window, thresholds, seed)
         study = run_study(setup.train, setup.tests, self._features, self._options.study.select, seed, setup.learner)
         probes, live = setup.probes(study)
-        geometry, points = analyse_geometry(setup.train, self._features, Feature(**study.figures["selected"]), seed)
-        results = {
+        geometry, points = analyse_geometry(setup.train, self._features, Feature(**study.results["selected"]), seed)
+        results: ProbeResults = {
             "probekit": VERSION,
             "inputs": self._inputs,
             "model": next(iter(setup.stores.values())).recipe["model"],
             "options": self._settings,
             "stores": {name: store.describe() for name, store in setup.stores.items()},
             "notes": self.notes,
-            **study.figures,
+            **study.results,
             "live": live,
             "confidence": confidence,
             "geometry": geometry,

@@ -11,14 +11,13 @@ from sklearn.preprocessing import StandardScaler
 
 from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
-from probekit.probing.dataset import TraceSet
+from probekit.probing.dataset import TOPK_TOKENS, TraceSet
 from probekit.probing.learners import Learner
 from probekit.probing.sweep import C_GRID, Margins, Selection, applied, tie_within_problems
 from probekit.store.layout import Feature
 
 _TEXT_C_GRID = (0.1, 1.0, 10.0, 100.0)
 _SHUFFLES = 20
-_TOPK = Feature("topk", None, "tokens")
 
 Sets = Sequence[TraceSet]  # the training set, then the test sets
 
@@ -49,7 +48,7 @@ def _mean_logprob(traces: TraceSet) -> Margins:
 
 
 def _token_mean(traces: TraceSet, array: str, column: object) -> Margins:
-    if traces.why_missing(_TOPK):
+    if traces.why_missing(TOPK_TOKENS):
         return Margins.undefined(traces, "the topk signal is not stored")
     means = np.empty(len(traces))
     for row, values in traces.each(array):

@@ -32,6 +32,11 @@ def assign_folds(problems: np.ndarray, seed: int) -> np.ndarray:
     return np.array([int(digest("fold", seed, name), 16) % FOLDS for name in names], dtype=int)[inverse]
 
 
+def base_rate(labels: np.ndarray) -> float:
+    """The share of positives, smoothed so that it is never 0 or 1."""
+    return float((labels.sum() + 0.5) / (len(labels) + 1))
+
+
 @dataclass(frozen=True)
 class CrossFit:
     """One kind of model under nested cross-validation, with its penalty chosen in each context.
@@ -85,7 +90,7 @@ class NestedCV:
             platt = LogisticRegression(C=10).fit(margins[:, None], labels)
             if platt.coef_[0, 0] > Calibration.slope:
                 return Calibration(float(platt.intercept_[0]), float(platt.coef_[0, 0]))
-        return Calibration(float(logit((labels.sum() + 0.5) / (len(labels) + 1))))
+        return Calibration(float(logit(base_rate(labels))))
 
 
 @dataclass(frozen=True)

@@ -13,12 +13,14 @@ from scipy.sparse.csgraph import connected_components
 from probekit.core.errors import ProbekitError
 from probekit.data.labels import OwnLabels
 from probekit.data.problems import question_key
+from probekit.probing.results import ProbedLabel, SetCounts
 from probekit.stats.auc import Outcomes
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
 IN_DISTRIBUTION = "in-distribution"
 EXCLUSIONS = ("cut_off", "unlabelled", "empty", "in_test_set", "repeated")
+TOPK_TOKENS = Feature("topk", None, "tokens")
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,7 +31,7 @@ class TraceSet:
     stores: dict[str, Store]
     table: pd.DataFrame
     excluded: pd.DataFrame  # the same columns, and `exclusion`
-    label: dict[str, Any] | None = None  # its column and positive classes, unless it is correctness
+    label: ProbedLabel | None = None  # None for correctness
 
     def __len__(self) -> int:
         return len(self.table)
@@ -45,7 +47,7 @@ class TraceSet:
     def outcomes(self) -> Outcomes:
         return Outcomes(self.labels, self.problems)
 
-    def counts(self) -> dict[str, Any]:
+    def counts(self) -> SetCounts:
         outcomes = self.outcomes()
         return {
             "name": self.name,
@@ -111,7 +113,7 @@ def assemble(
         training & table.duplicated(["id", "digest"]),
     ]
     table["exclusion"] = np.select(causes, EXCLUSIONS, "")
-    label = {"column": own.column, "positive": list(own.positive)} if own else None
+    label = ProbedLabel(column=own.column, positive=list(own.positive)) if own else None
 
     def gather(name: str, stores: dict[str, Store]) -> TraceSet:
         rows = table[table["store"].isin(list(stores))]

@@ -9,7 +9,7 @@ from probekit.probing.dataset import TraceSet
 from probekit.probing.ood import SKETCH_COLUMNS
 from probekit.probing.partial import partial_bytes
 from probekit.runtime.budget import device_capacity
-from probekit.stats.auc import RESAMPLES
+from probekit.stats.resampling import RESAMPLES
 from probekit.store.layout import Feature
 
 

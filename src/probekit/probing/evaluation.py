@@ -1,94 +1,72 @@
-"""From margins to the figures in `results.json`, and the verdict."""
+"""From margins to the metrics in `results.json`, and the verdict."""
 
 from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
 from probekit.probing.dataset import TraceSet
+from probekit.probing.results import Evaluation, SetAucs, Verdict
 from probekit.probing.sweep import Margins
-from probekit.stats.auc import RESAMPLES, Bootstrap, Estimate, Outcomes, calibration, resample
-
-PREFIXES = ("", "within_problem_")  # of the keys for the pooled and the within-problem figure
+from probekit.stats.auc import Bootstrap
+from probekit.stats.calibration import calibration
+from probekit.stats.intervals import Interval
+from probekit.stats.resampling import RESAMPLES, resample
+from probekit.stats.results import AucPair, as_aucs, as_differences
 
 
 class Evaluator:
-    """Measures predictors on one set. `rows` are its traces' places among the margins that it is given."""
+    """Measures predictors on one set. The index of its table gives its traces' places among the margins."""
 
-    def __init__(self, traces: TraceSet, rows: np.ndarray, seed: int, resamples: int = RESAMPLES) -> None:
-        self.traces, self._rows = traces, rows
-        self._outcomes = traces.outcomes()
-        self._counts = resample(self._outcomes.count, seed, resamples)
+    def __init__(self, traces: TraceSet, seed: int, resamples: int = RESAMPLES) -> None:
+        self.traces, self._rows, outcomes = traces, traces.table.index.to_numpy(), traces.outcomes()
+        self._bootstrap = Bootstrap(outcomes, resample(outcomes.count, seed, resamples))
 
-    def figures(self, margins: Margins) -> dict[str, Any]:
+    def aucs(self, margins: Margins) -> SetAucs:
         defined = self._defined(margins)
-        return {"traces": int(defined.sum()), **as_figures(self._estimate(margins, defined), "auc")}
+        return {"traces": int(defined.sum()), **as_aucs(*self._aucs(margins, defined))}
 
-    def evaluate(self, probe: Margins, probabilities: np.ndarray, baselines: Mapping[str, Margins]) -> dict[str, Any]:
+    def evaluate(self, probe: Margins, probabilities: np.ndarray, baselines: Mapping[str, Margins]) -> Evaluation:
         """All are measured on the traces that the probe can score, and on the same resamples."""
         defined = self._defined(probe)
         common = defined if defined.any() else ~defined  # without a probe, the baselines still stand
-        own = self._estimate(probe, defined)
-        others = {name: self._estimate(margins, common) for name, margins in baselines.items()}
-        gaps = {name: (own[0] - theirs[0], own[1] - theirs[1]) for name, theirs in others.items()}
+        own = pooled, within = self._aucs(probe, defined)
+        others = {name: self._aucs(margins, common) for name, margins in baselines.items()}
         return {
             **self.traces.counts(),
             "unscored": int((~defined).sum()),
-            **as_figures(own, "auc"),
+            **as_aucs(*own),
             **calibration(self.traces.labels[defined], probabilities[self._rows][defined]),
-            "baselines": {
-                name: as_figures(gaps[name], "difference") | as_figures(others[name], "auc") for name in baselines
-            },
-            **{
-                f"{prefix}verdict": _verdict(own[kind], {name: pair[kind] for name, pair in gaps.items()})
-                for kind, prefix in enumerate(PREFIXES)
-            },
+            "baselines": {name: {**as_differences(own, other), **as_aucs(*other)} for name, other in others.items()},
+            "verdict": _verdict(pooled, {name: pooled - other for name, (other, _) in others.items()}),
+            "within_problem_verdict": _verdict(within, {name: within - other for name, (_, other) in others.items()}),
         }
 
     def _defined(self, margins: Margins) -> np.ndarray:
         return ~np.isnan(margins.values[self._rows])
 
-    def _estimate(self, margins: Margins, defined: np.ndarray) -> tuple[Estimate, Estimate]:
+    def _aucs(self, margins: Margins, defined: np.ndarray) -> AucPair:
         reason = margins.reason or ("the span is empty in every trace" if len(defined) and not defined.any() else None)
         if reason:
-            return Estimate(reason=reason), Estimate(reason=reason)
-        outcomes, counts = self._outcomes, self._counts
-        if not defined.all():
-            problems = outcomes.problems[defined]
-            outcomes, counts = Outcomes(outcomes.labels[defined], problems), counts[np.unique(problems)]
-        bootstrap, rows = Bootstrap(outcomes, counts), self._rows[defined]
-        pooled, within = bootstrap.estimate(margins.values[..., rows])
-        return pooled, within if margins.within is None else bootstrap.estimate(margins.within[rows])[1]
+            return Interval(reason=reason), Interval(reason=reason)
+        bootstrap, rows = self._bootstrap.subset(defined), self._rows[defined]
+        pooled, within = bootstrap.aucs(margins.values[..., rows])
+        return pooled, within if margins.within is None else bootstrap.aucs(margins.within[rows])[1]
 
 
-def as_figures(estimates: tuple[Estimate, Estimate], name: str) -> dict[str, Any]:
-    figures: dict[str, Any] = {}
-    for prefix, estimate in zip(PREFIXES, estimates, strict=True):
-        figures |= {
-            f"{prefix}{name}": estimate.value,
-            f"{prefix}{name}_ci": estimate.interval,
-            f"{prefix}reason": estimate.reason,
-        }
-    return figures
-
-
-def _verdict(probe: Estimate, gaps: Mapping[str, Estimate]) -> dict[str, Any]:
+def _verdict(probe: Interval, gaps: Mapping[str, Interval]) -> Verdict:
     """The probe is better only if it clears every baseline, so that picking the best one costs no rigour."""
     values = {name: gap.value for name, gap in gaps.items() if gap.value is not None}
     if probe.value is None or not values:
         return {"outcome": "undefined", "best_baseline": None, "unmeasured": [], "reason": probe.reason}
     best = min(values, key=values.__getitem__)
-    intervals = {name: interval for name in values if (interval := gaps[name].interval)}
-    unclear = [name for name, (low, _) in intervals.items() if low <= 0]
-    if not intervals:
-        outcome, reason = "can't tell", probe.reason
-    elif not unclear:
-        outcome, reason = "better", None
-    elif intervals[best][1] < 0:
-        outcome, reason = "worse", None
-    else:
-        outcome = "can't tell"
-        other = "" if best in unclear else f" from the {unclear[0]} baseline"
-        reason = f"the interval of the difference{other} includes zero"
     unmeasured = [name for name in gaps if name not in values]
-    return {"outcome": outcome, "best_baseline": best, "unmeasured": unmeasured, "reason": reason}
+    verdict: Verdict = {"outcome": "can't tell", "best_baseline": best, "unmeasured": unmeasured, "reason": None}
+    intervals = {name: ci for name in values if (ci := gaps[name].ci)}
+    if not intervals:
+        return verdict | {"reason": probe.reason}
+    if not (unclear := [name for name, (low, _) in intervals.items() if low <= 0]):
+        return verdict | {"outcome": "better"}
+    if intervals[best][1] < 0:
+        return verdict | {"outcome": "worse"}
+    other = "" if best in unclear else f" from the {unclear[0]} baseline"
+    return verdict | {"reason": f"the interval of the difference{other} includes zero"}

@@ -5,7 +5,6 @@ A user who is waiting gets nothing from a response that is cut off, so here thos
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -14,19 +13,19 @@ from sklearn.linear_model import LogisticRegression
 
 from probekit.core.vocabulary import MOST_STEPS
 from probekit.data.problems import sample_ids
-from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV, assign_folds
-from probekit.probing.dataset import TraceSet
+from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV, assign_folds, base_rate
+from probekit.probing.dataset import TOPK_TOKENS, TraceSet
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.ood import fit_sketch
+from probekit.probing.results import PartialResults, PartialSet, TokensSeen, as_feature
 from probekit.probing.saved import PartialProbe, calibration_terms
 from probekit.probing.solver import fit_logistic
 from probekit.probing.sweep import C_GRID, Margins
 from probekit.signals.spans import first_in_each_doubling
-from probekit.stats.auc import calibration
+from probekit.stats.calibration import calibration
 from probekit.store.layout import Feature
 
 _MOST_TRACES = 5000
-_TOPK = Feature("topk", None, "tokens")
 
 
 @dataclass(frozen=True)
@@ -40,10 +39,10 @@ class _Points:
 
 def study_partial(
     live: Feature, train: TraceSet, tests: Sequence[TraceSet], seed: int, device: torch.device
-) -> tuple[PartialProbe | None, dict[str, Any]]:
+) -> tuple[PartialProbe | None, PartialResults]:
     """It reads the live probe's signal and layer at step ends if those are stored, and otherwise top-k."""
     train, steps = _sampled(train, seed), live._replace(pool="steps")
-    for source in (steps, _TOPK) if live.layer is not None else (_TOPK,):
+    for source in (steps, TOPK_TOKENS) if live.layer is not None else (TOPK_TOKENS,):
         if not train.why_missing(source):
             points = _points(train, source)
             reached = np.unique(points.rows)
@@ -65,7 +64,7 @@ def study_partial(
         else:
             scores = expit(probe.log_odds((found.values - probe.centre) @ probe.weight, found.seen))
             sets.append(_by_tokens(traces, found, scores, seed))
-    return probe, {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool, "reason": None, "sets": sets}
+    return probe, {**as_feature(probe.signal, probe.layer, probe.pool), "reason": None, "sets": sets}
 
 
 def partial_bytes(traces: int, width: int) -> int:
@@ -83,7 +82,7 @@ def _sampled(traces: TraceSet, seed: int) -> TraceSet:
 
 def _points(traces: TraceSet, source: Feature) -> _Points:
     lengths, found = traces.table["response_tokens"].to_numpy(), {}
-    if source == _TOPK:
+    if source == TOPK_TOKENS:
         for row, tokens in traces.each("topk.tokens"):
             seen = 2 ** np.arange(int(lengths[row] - 1).bit_length())
             found[row] = seen, (tokens.cumsum(0, dtype=np.float64)[seen - 1] / seen[:, None]).astype(np.float32)
@@ -104,7 +103,7 @@ def _fit(
     """The probe, and each point's score from models that never saw its problem."""
     rows = points.rows
     cv = NestedCV(train.labels[rows], train.problems[rows], folds[rows], within=False)
-    weights = points.seen / points.seen.mean()  # for the tokens in its doubling, or the noisy first few would rule
+    weights = points.seen / points.seen.mean()  # for the tokens in its doubling, or the noisy first few would dominate
     fits = fit_logistic(points.values, cv.labels, cv.training * weights, C_GRID, device)
     fit, doublings = cv.cross_fit(fits.margins), int(points.seen.max() - 1).bit_length()
 
@@ -112,7 +111,7 @@ def _fit(
         own = cv.training[context]
         labels, terms = cv.labels[own], calibration_terms(fit.inner[context, own], points.seen[own], doublings)
         if labels.all() or not labels.any():
-            return np.eye(terms.shape[1])[doublings + 1] * logit(_share(labels))
+            return np.eye(terms.shape[1])[doublings + 1] * logit(base_rate(labels))
         platt = LogisticRegression(C=10, fit_intercept=False, max_iter=1000)  # the penalty keeps the changes small
         return platt.fit(terms, labels).coef_[0]
 
@@ -121,8 +120,8 @@ def _fit(
     probe = PartialProbe(
         source.signal,
         source.layer,
-        "mean" if source == _TOPK else "steps",
-        _share(train.labels),
+        "mean" if source == TOPK_TOKENS else "steps",
+        base_rate(train.labels),
         fits.centres[FINAL],
         fits.weights[FINAL, fit.penalties[FINAL]] / np.float32(fit.spreads[FINAL]),
         fit_sketch(points.values, fits.centres[FINAL], seed),
@@ -131,17 +130,13 @@ def _fit(
     return probe, held_out
 
 
-def _share(labels: np.ndarray) -> float:
-    return float((labels.sum() + 0.5) / (len(labels) + 1))
-
-
-def _by_tokens(traces: TraceSet, points: _Points, scores: np.ndarray, seed: int) -> dict[str, Any]:
+def _by_tokens(traces: TraceSet, points: _Points, scores: np.ndarray, seed: int) -> PartialSet:
     """From 4, 8, 16... tokens on: each unfinished response's first new score in that doubling, if it has one."""
-    evaluator, table = Evaluator(traces, np.arange(len(traces)), seed), []
+    evaluator, table = Evaluator(traces, seed), list[TokensSeen]()
     for tokens in (2**power for power in range(2, int(points.seen.max()).bit_length())):
         if (within := (points.seen >= tokens) & (points.seen < 2 * tokens)).any():
             shown, labels = np.full(len(traces), np.nan), traces.labels[points.rows[within]]
             shown[points.rows[within]] = scores[within]
-            figures = evaluator.figures(Margins(shown)) | calibration(labels, scores[within])
-            table.append({"tokens": tokens, "right": int(labels.sum()), **figures})
+            aucs, calibrated = evaluator.aucs(Margins(shown)), calibration(labels, scores[within])
+            table.append({"tokens": tokens, "right": int(labels.sum()), **aucs, **calibrated})
     return {"name": traces.name, "reason": None if table else "no response is over 4 tokens long", "by_tokens": table}

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from sklearn.base import BaseEstimator, is_classifier
@@ -19,6 +18,7 @@ from probekit.probing.learners import Learner
 from probekit.probing.notes import data_notes, label_notes
 from probekit.probing.options import StudyOptions
 from probekit.probing.partial import study_partial
+from probekit.probing.results import LiveResults, as_feature
 from probekit.probing.saved import Probe, check_compatible
 from probekit.probing.study import Study
 from probekit.store.layout import Feature
@@ -51,7 +51,7 @@ class StudySetup:
         sets = [self.train, *self.tests]
         return data_notes(self.train, self.tests) + label_notes(self.labels, sets, self.classifier_name)
 
-    def probes(self, study: Study) -> tuple[dict[str, Probe], Any]:
+    def probes(self, study: Study) -> tuple[dict[str, Probe], LiveResults | None]:
         """The probes to save, by folder, and the results of the one that can run live."""
         if study.probe is None:
             return {}, None
@@ -64,7 +64,7 @@ class StudySetup:
         running, results = study_partial(feature, train, tests, self.learner.seed, self.learner.device)
         live = replace(live, problem_keys=keys, running=running)
         probes = {"probe": chosen if chosen.signal == "ig" else live, LIVE_PROBE: live}
-        return probes, {"selected": feature._asdict(), "partial": results}
+        return probes, {"selected": as_feature(*feature), "partial": results}
 
 
 def own_labels(options: StudyOptions, stores: Sequence[Store] = ()) -> OwnLabels | None:

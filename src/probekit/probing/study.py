@@ -1,8 +1,7 @@
-"""The whole protocol: sweep the features, choose a probe, and measure it against the baselines."""
+"""A whole study: sweep the features, choose a probe, and measure it against the baselines."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -15,9 +14,10 @@ from probekit.probing.dataset import TraceSet, require_both_classes
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.learners import Learner
 from probekit.probing.ood import fit_sketch
+from probekit.probing.results import SetAucs, StudyResults, SweptFeature, as_feature
 from probekit.probing.saved import Probe
 from probekit.probing.sweep import C_GRID, Margins, Selection, fit_candidate
-from probekit.stats.auc import RESAMPLES
+from probekit.stats.resampling import RESAMPLES
 from probekit.store.layout import Feature
 
 MIXED_TO_SELECT = 20
@@ -26,20 +26,15 @@ _SWEEP_RESAMPLES = 200
 
 @dataclass(frozen=True)
 class Study:
-    figures: dict[str, Any]
+    results: StudyResults
     probe: Probe | None  # only ours can be saved without a pickle
     live_probe: Probe | None  # the best that needs no backward pass
     predictions: pd.DataFrame  # one row for each trace of the training set, then of each test set
-    margins: np.ndarray  # [feature, trace], in the order of figures["features"] and of `predictions`
+    margins: np.ndarray  # [feature, trace], in the order of results["features"] and of `predictions`
 
 
 def run_study(
-    train: TraceSet,
-    tests: Sequence[TraceSet],
-    features: Sequence[Feature],
-    select: str,
-    seed: int,
-    learner: Learner,
+    train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature], select: str, seed: int, learner: Learner
 ) -> Study:
     require_both_classes(train)
     sets = [train, *tests]
@@ -48,7 +43,7 @@ def run_study(
     overall, live = Selection(cv), Selection(cv)
     by_signal = {feature.signal: Selection(cv) for feature in features}
 
-    table, margins = [], []
+    table, margins = list[SweptFeature](), []
     quick = _evaluators(sets, seed, _SWEEP_RESAMPLES)
     with progress("probe", len(features), "feature") as bar:
         for feature in features:
@@ -59,7 +54,7 @@ def run_study(
             by_signal[feature.signal].offer(candidate)
             table.append(
                 {
-                    **feature._asdict(),
+                    **as_feature(*feature),
                     "competes": candidate.fit is not None,
                     "undefined_traces": candidate.undefined_traces,
                     "constant_within_problems": candidate.constant_within_problems,
@@ -77,20 +72,20 @@ def run_study(
         evaluator.evaluate(own[index], probabilities[index], {name: each[index] for name, each in baselines.items()})
         for index, evaluator in evaluators
     ]
-    figures = {
+    results: StudyResults = {
         "label": train.label,
-        "selected": chosen.feature._asdict(),
+        "selected": as_feature(*chosen.feature),
         "selection": {
             "criterion": "within-problem" if within else "pooled",
             "reason": why,
             "C": C_GRID[fit.penalties[FINAL]] if learner.classifier is None else None,
             "constant_within_problems": chosen.constant_within_problems,
-            "by_fold": [feature._asdict() for feature in overall.by_fold()],
+            "by_fold": [as_feature(*feature) for feature in overall.by_fold()],
         },
         "evaluations": evaluations[: len(sets)],
         "training_sets": evaluations[len(sets) :],
         "signals": [
-            {**selection.final[0].feature._asdict(), "sets": _by_set(evaluators, selection.margins())}
+            {**as_feature(*selection.final[0].feature), "sets": _by_set(evaluators, selection.margins())}
             for selection in by_signal.values()
             if selection
         ],
@@ -99,19 +94,16 @@ def run_study(
     predictions = pd.concat(
         [
             traces.table[["store", "id", "problem_id", "problem", "label"]].assign(
-                set=traces.name,
-                fold=cv.folds if traces is train else -1,
-                margin=each.values,
-                score=probability,
+                set=traces.name, fold=cv.folds if traces is train else -1, margin=each.values, score=probability
             )
             for traces, each, probability in zip(sets, own, probabilities, strict=True)
         ]
     ).rename(columns={"label": "correct"})
     if learner.classifier is not None:
-        return Study(figures, None, None, predictions, np.stack(margins))
+        return Study(results, None, None, predictions, np.stack(margins))
     probe = _final_probe(train, cv, overall, seed)
     live_probe = probe if probe.signal != "ig" else _final_probe(train, cv, live, seed) if live else None
-    return Study(figures, probe, live_probe, predictions, np.stack(margins))
+    return Study(results, probe, live_probe, predictions, np.stack(margins))
 
 
 def _criterion(select: str, mixed: int) -> tuple[bool, str]:
@@ -130,13 +122,12 @@ def _criterion(select: str, mixed: int) -> tuple[bool, str]:
 
 def _evaluators(sets: Sequence[TraceSet], seed: int, resamples: int) -> list[tuple[int, Evaluator]]:
     """One for each set and then for each training store apart, with the index of the set whose margins it takes."""
-    whole = [(index, Evaluator(traces, np.arange(len(traces)), seed, resamples)) for index, traces in enumerate(sets)]
-    apart = [sets[0].only(name) for name in sets[0].stores]
-    return whole + [(0, Evaluator(traces, traces.table.index.to_numpy(), seed, resamples)) for traces in apart]
+    apart = [(0, sets[0].only(name)) for name in sets[0].stores]
+    return [(index, Evaluator(traces, seed, resamples)) for index, traces in (*enumerate(sets), *apart)]
 
 
-def _by_set(evaluators: Sequence[tuple[int, Evaluator]], margins: Sequence[Margins]) -> dict[str, Any]:
-    return {evaluator.traces.name: evaluator.figures(margins[index]) for index, evaluator in evaluators}
+def _by_set(evaluators: Sequence[tuple[int, Evaluator]], margins: Sequence[Margins]) -> dict[str, SetAucs]:
+    return {evaluator.traces.name: evaluator.aucs(margins[index]) for index, evaluator in evaluators}
 
 
 def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, seed: int) -> Probe:

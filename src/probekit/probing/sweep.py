@@ -96,19 +96,17 @@ def tie_within_problems(margins: np.ndarray, problems: np.ndarray) -> np.ndarray
 
 
 class Selection:
-    """The best candidate so far in each context. Its held-out margins therefore pay for the choosing."""
+    """The best candidate so far in each context. So its held-out margins are free of selection bias."""
 
     def __init__(self, cv: NestedCV) -> None:
-        self._protocol = cv
+        self._cv = cv
         self._best: dict[int, tuple[Candidate, CrossFit]] = {}
 
     def offer(self, candidate: Candidate) -> None:
         if fit := candidate.fit:
             for context in CONTEXTS:
-                if (
-                    context not in self._best
-                    or fit.validation_auc[context] > self._best[context][1].validation_auc[context]
-                ):
+                best = self._best.get(context)
+                if not best or fit.validation_auc[context] > best[1].validation_auc[context]:
                     self._best[context] = candidate, fit
 
     def __bool__(self) -> bool:
@@ -127,11 +125,11 @@ class Selection:
         return [self._best[fold][0].feature for fold in range(FOLDS)]
 
     def margins(self) -> list[Margins]:
-        held_out = np.choose(self._protocol.folds, [self._best[fold][0].margins[0].values for fold in range(FOLDS)])
+        held_out = np.choose(self._cv.folds, [self._best[fold][0].margins[0].values for fold in range(FOLDS)])
         return [Margins(held_out), *self.final[0].margins[1:]]
 
     def probabilities(self) -> list[np.ndarray]:
-        calibrations = [self._protocol.calibrate(self._best[context][1], context) for context in CONTEXTS]
+        calibrations = [self._cv.calibrate(self._best[context][1], context) for context in CONTEXTS]
         held_out, *tests = (margins.values for margins in self.margins())
-        by_fold = np.choose(self._protocol.folds, [calibrate(held_out) for calibrate in calibrations[:FOLDS]])
+        by_fold = np.choose(self._cv.folds, [calibrate(held_out) for calibrate in calibrations[:FOLDS]])
         return [by_fold, *map(calibrations[FINAL], tests)]

@@ -1,16 +1,18 @@
 """Figures of token confidence."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from probekit.analysis.confidence import PATTERNS, SEGMENTS
+from probekit.analysis.results import SetConfidence
 from probekit.reporting.style import OUTCOMES, legend_below, panels_in_rows, short
-from probekit.reporting.wording import Figures
 
 
-def plot_trajectories(confidence: Figures) -> np.ndarray:
-    axes = panels_in_rows(len(confidence["sets"]), 3, 2.7, sharey=True)
+def plot_trajectories(sets: Sequence[SetConfidence]) -> np.ndarray:
+    axes = panels_in_rows(len(sets), 3, 2.7, sharey=True)
     places = np.array([-0.3, 1, 2, 3])  # the whole trace stands apart from its segments
-    for summary, panel in zip(confidence["sets"], axes, strict=True):
+    for summary, panel in zip(sets, axes, strict=True):
         for shift, (outcome, (colour, marker)) in zip((-0.04, 0.04), OUTCOMES.items(), strict=True):
             means = [summary[outcome]["segments"][name] for name in SEGMENTS]
             values = np.array([mean["value"] for mean in means], dtype=float)
@@ -27,20 +29,14 @@ def plot_trajectories(confidence: Figures) -> np.ndarray:
     return axes
 
 
-def plot_patterns(confidence: Figures) -> np.ndarray:
-    axes = panels_in_rows(len(confidence["sets"]), 3, 2.8, sharey=True)
-    for summary, panel in zip(confidence["sets"], axes, strict=True):
+def plot_patterns(sets: Sequence[SetConfidence]) -> np.ndarray:
+    axes = panels_in_rows(len(sets), 3, 2.8, sharey=True)
+    for summary, panel in zip(sets, axes, strict=True):
         for shift, (outcome, (colour, _)) in zip((-0.2, 0.2), OUTCOMES.items(), strict=True):
             if total := summary[outcome]["traces"]:
                 counts = [summary[outcome]["patterns"][name] for name in PATTERNS]
-                bars = panel.bar(
-                    np.arange(len(PATTERNS)) + shift,
-                    np.array(counts) / total,
-                    0.4,
-                    color=colour,
-                    label=outcome,
-                )
-                panel.bar_label(bars, counts, fontsize=7)
+                places, shares = np.arange(len(PATTERNS)) + shift, np.array(counts) / total
+                panel.bar_label(panel.bar(places, shares, 0.4, color=colour, label=outcome), counts, fontsize=7)
         panel.set_xticks(range(len(PATTERNS)), PATTERNS, rotation=30, ha="right")
         panel.set_title(f"{short(summary['name'])}\n{summary['misalignment_rate']['value']:.0%} misaligned")
         panel.margins(y=0.1)

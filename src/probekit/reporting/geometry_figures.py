@@ -1,49 +1,44 @@
 """t-SNE and UMAP figures, each with the separability that was measured in the original space."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from probekit.analysis.results import Geometry, ProbeResults
 from probekit.reporting.style import OUTCOMES, explain, legend_below, panels
-from probekit.reporting.wording import Figures, placement, signal_name
+from probekit.reporting.wording import placement, relabelled, signal_name
 
 _METHODS = ("t-SNE", "UMAP")
+_Embed = Callable[[np.ndarray, int], dict[str, np.ndarray]]  # from points and a seed to coordinates, by method
 
 
-@dataclass(frozen=True)
-class View:
-    figures: Figures
-    correct: np.ndarray | None = None
-    coordinates: dict[str, np.ndarray] | None = None
-
-
-def plot_geometry(views: Sequence[View], named: Callable[[str], str]) -> np.ndarray:
+def plot_geometry(results: ProbeResults, arrays: Mapping[str, np.ndarray], embed: _Embed, selected: bool) -> np.ndarray:
     """A column for each view and a row for each method; a lone view has its methods side by side."""
+    views = {index: view for index, view in enumerate(results["geometry"]) if view["selected"] == selected}
     axes = panels(1, 2, 3.4, 3.5).T if len(views) == 1 else panels(2, len(views), 2.7, 2.8)
-    for view, column in zip(views, axes.T, strict=True):
+    for (index, view), column in zip(views.items(), axes.T, strict=True):
+        points = {} if view["reason"] else embed(arrays[f"geometry.{index}.points"], results["options"]["seed"])
         for method, panel in zip(_METHODS, column, strict=True):
             panel.set(xticks=[], yticks=[], xlabel=method)
             panel.spines[:].set(visible=True, color="#cccccc")
-            if view.coordinates is None or view.correct is None:
-                explain(panel, named(f"Not drawn: {view.figures['reason']}."))
+            if not points:
+                explain(panel, relabelled(results, f"Not drawn: {view['reason']}."))
                 continue
-            sides = {"right": view.correct, "wrong": ~view.correct}
-            for outcome in sorted(sides, key=lambda name: -sides[name].sum()):  # the rarer class goes on top
-                colour, marker = OUTCOMES[outcome]
-                points = view.coordinates[method][sides[outcome]]
-                panel.scatter(
-                    *points.T, s=16, color=colour, marker=marker, alpha=0.75, linewidths=0, label=named(outcome)
-                )
+            correct = arrays[f"geometry.{index}.correct"]
+            sides = {"right": correct, "wrong": ~correct}
+            for outcome in sorted(OUTCOMES, key=lambda name: -sides[name].sum()):  # the rarer class goes on top
+                (colour, marker), label = OUTCOMES[outcome], relabelled(results, outcome)
+                x, y = points[method][sides[outcome]].T
+                panel.scatter(x, y, s=16, color=colour, marker=marker, alpha=0.75, linewidths=0, label=label)
         if len(views) == 1:
-            column[0].figure.suptitle(_title(view.figures, ", "), fontsize=9.5)
+            column[0].figure.suptitle(_title(view, ", "), fontsize=9.5)
         else:
-            column[0].set_title(_title(view.figures, "\n"), fontsize=8.5)
+            column[0].set_title(_title(view, "\n"), fontsize=8.5)
     legend_below(axes)
     return axes
 
 
-def _title(view: Figures, separator: str) -> str:
+def _title(view: Geometry, separator: str) -> str:
     title = separator.join([signal_name(view["signal"]), placement(view) or "no layer or pool"])
     if view["reason"]:
         return title

@@ -2,65 +2,64 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from probekit.reporting.style import GREY, POOLS, explain, legend_below, panels, short
-from probekit.reporting.wording import KINDS, Figures, signal_name
+from probekit.analysis.results import ComparisonResults, ProbeResults
+from probekit.probing.results import StoredFeature
+from probekit.reporting.probe_tables import against_best
+from probekit.reporting.style import GUIDE, POOLS, explain, legend_below, panels, short
+from probekit.reporting.wording import AUC_NAMES, signal_name
+from probekit.stats.intervals import Interval
+from probekit.stats.results import aucs_of, differences_of
+
+_Points = list[tuple[StoredFeature, Interval]]
 
 
 @dataclass(frozen=True)
 class _Row:
     label: str
-    key: str  # of the value; its interval is under the same key with `_ci`
-    points: list[Figures]  # each has a signal, layer and pool too
+    points: _Points
     baseline: float | None = None
 
 
-def plot_auc_by_layer(results: Figures) -> np.ndarray:
+def plot_auc_by_layer(results: ProbeResults) -> np.ndarray:
     """One row for each set and kind of AUC that is defined, and one column for each signal."""
     rows = []
-    for evaluation in results["evaluations"]:
-        points = [feature | feature["sets"][evaluation["name"]] for feature in results["features"]]
-        for prefix, kind in KINDS.items():
-            best = evaluation[f"{prefix}verdict"]["best_baseline"]
-            baseline = evaluation["baselines"][best][f"{prefix}auc"] if best else None
-            rows.append(_Row(f"{short(evaluation['name'])}\n{kind}", f"{prefix}auc", points, baseline))
+    for each in results["evaluations"]:
+        for kind, best in enumerate(against_best(each)):
+            points: _Points = [(row, aucs_of(row["sets"][each["name"]])[kind]) for row in results["features"]]
+            rows.append(_Row(f"{short(each['name'])}\n{AUC_NAMES[kind]}", points, best.baseline.value))
     return _plot_rows(rows, neutral=0.5, neutral_name="chance")
 
 
-def plot_differences(results: Figures) -> np.ndarray:
-    reference = results["runs"][0]["name"]
-    rows = [
-        _Row(
-            f"{short(each['run'] + ' minus ' + reference)}\n{short(each['set'])}\n{kind}",
-            f"{prefix}difference",
-            each["features"],
-        )
-        for each in results["comparisons"]
-        for prefix, kind in KINDS.items()
-    ]
+def plot_differences(results: ComparisonResults) -> np.ndarray:
+    reference, rows = results["runs"][0]["name"], []
+    for each, (kind, name) in product(results["comparisons"], enumerate(AUC_NAMES)):
+        label = f"{short(each['run'] + ' minus ' + reference)}\n{short(each['set'])}\n{name}"
+        rows.append(_Row(label, [(row, differences_of(row)[kind]) for row in each["features"]]))
     return _plot_rows(rows, neutral=0, neutral_name="no difference")
 
 
 def _plot_rows(rows: Sequence[_Row], neutral: float, neutral_name: str) -> np.ndarray:
-    rows = [row for row in rows if any(point[row.key] is not None for point in row.points)]
+    rows = [row for row in rows if any(found.value is not None for _, found in row.points)]
     if not rows:
         axes = panels(1, 1, 4, 1.5)
         explain(axes[0, 0], "No signal has a defined AUC to show.")
         axes[0, 0].set_axis_off()
         return axes
-    layered = {point["signal"]: point["layer"] is not None for row in rows for point in row.points}
+    layered = {feature["signal"]: feature["layer"] is not None for row in rows for feature, _ in row.points}
     widths = [3.4 if has_layers else 1.5 for has_layers in layered.values()]
     axes = panels(len(rows), len(widths), float(np.mean(widths)), 2, sharey="row", sharex="col", width_ratios=widths)
     for row, line in zip(rows, axes, strict=True):
         line[0].set_ylabel(row.label)
         for (signal, has_layers), panel in zip(layered.items(), line, strict=True):
-            points = [point for point in row.points if point["signal"] == signal]
-            (_draw_layers if has_layers else _draw_pools)(panel, points, row.key)
-            panel.axhline(neutral, color=GREY, linewidth=0.8, linestyle=":", label=neutral_name)
+            points = [(feature, found) for feature, found in row.points if feature["signal"] == signal]
+            (_draw_layers if has_layers else _draw_pools)(panel, points)
+            panel.axhline(neutral, label=neutral_name, **GUIDE)
             if row.baseline is not None:
                 panel.axhline(row.baseline, color="black", linewidth=1, linestyle="--", label="best baseline")
         low, high = line[0].get_ylim()
@@ -72,34 +71,20 @@ def _plot_rows(rows: Sequence[_Row], neutral: float, neutral_name: str) -> np.nd
     return axes
 
 
-def _columns(points: Sequence[Figures], key: str) -> np.ndarray:
-    """Values, lower ends and upper ends, with NaN for what is undefined."""
-    return np.array([[point[key], *(point[f"{key}_ci"] or (None, None))] for point in points], dtype=float).T
-
-
-def _draw_layers(axes: Axes, points: Sequence[Figures], key: str) -> None:
-    for pool in dict.fromkeys(point["pool"] for point in points):
-        own = [point for point in points if point["pool"] == pool]
-        layers, (values, low, high) = [point["layer"] for point in own], _columns(own, key)
-        colour, marker = POOLS[pool]
+def _draw_layers(axes: Axes, points: _Points) -> None:
+    for pool in dict.fromkeys(feature["pool"] for feature, _ in points):
+        own = [(feature["layer"], *found.numbers()) for feature, found in points if feature["pool"] == pool]
+        (layers, values, low, high), (colour, marker) = np.array(own).T, POOLS[pool]
         if not np.isnan(values).all():
-            axes.plot(
-                layers,
-                values,
-                color=colour,
-                marker=marker,
-                markersize=2.8,
-                linewidth=1.1,
-                label=f"{pool} pool",
-            )
+            axes.plot(layers, values, color=colour, marker=marker, markersize=2.8, linewidth=1.1, label=f"{pool} pool")
             axes.fill_between(layers, low, high, color=colour, alpha=0.1, linewidth=0 if len(own) > 1 else 3)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 
-def _draw_pools(axes: Axes, points: Sequence[Figures], key: str) -> None:
-    for place, (point, (value, low, high)) in enumerate(zip(points, _columns(points, key).T, strict=True)):
-        colour, marker = POOLS[point["pool"]]
+def _draw_pools(axes: Axes, points: _Points) -> None:
+    for place, (feature, found) in enumerate(points):
+        (value, low, high), (colour, marker) = found.numbers(), POOLS[feature["pool"]]
         axes.plot([place, place], [low, high], color=colour, linewidth=1.1)
         axes.plot(place, value, color=colour, marker=marker, markersize=4)
-    axes.set_xticks(range(len(points)), [point["pool"] or "" for point in points], rotation=90)
+    axes.set_xticks(range(len(points)), [feature["pool"] or "" for feature, _ in points], rotation=90)
     axes.set_xlim(-0.7, len(points) - 0.3)

@@ -4,19 +4,19 @@ import base64
 import io
 from functools import partial
 from pathlib import Path
+from typing import cast
 
 import jinja2
 import matplotlib as mpl
 
+from probekit.analysis.results import ProbeResults
 from probekit.core.console import progress
 from probekit.core.display import as_csv
 from probekit.core.files import read_json, write_bytes
 from probekit.core.results import SOLVE, VIEWER, page_of, read_results
-from probekit.reporting import paper_tables, probe_tables, solve_tables, wording
+from probekit.reporting import eval_tables, probe_tables, solve_tables, training, viewer, wording
 from probekit.reporting.plots import plots_of
 from probekit.reporting.style import RC
-from probekit.reporting.training import stage_rows
-from probekit.reporting.viewer import coloured_tokens
 
 _READABLE_DPI = 75  # a figure is scrolled sideways rather than shrunk below this
 
@@ -24,15 +24,7 @@ _READABLE_DPI = 75  # a figure is scrolled sideways rather than shrunk below thi
 def write_report(folder: Path) -> Path:
     results = read_results(folder)
     plots, page_name = plots_of(folder, results), page_of(results)
-    shown: dict[str, object] = {
-        "tables": paper_tables,
-        "probe_tables": probe_tables,
-        "solve_tables": solve_tables,
-        "stage_rows": stage_rows,
-        "as_csv": as_csv,
-    }
-    if page_name == SOLVE:
-        shown |= {"views": read_json(folder / VIEWER)["traces"], "coloured_tokens": coloured_tokens}
+    views = read_json(folder / VIEWER)["traces"] if page_name == SOLVE else []
     images, widths = {}, {}
     with mpl.rc_context(RC), progress("report", len(plots), "figure") as bar:
         for name, plot in plots.items():
@@ -55,8 +47,11 @@ def write_report(folder: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["relabelled"] = partial(wording.relabelled, results)
-    template = environment.get_template(f"{page_name}.html")
-    page = template.render(results=results, images=images, widths=widths, words=wording, **shown)
+    environment.filters["relabelled"] = partial(wording.relabelled, cast(ProbeResults, results))
+    environment.globals |= {"eval_tables": eval_tables, "probe_tables": probe_tables, "solve_tables": solve_tables}
+    environment.globals |= {"training": training, "viewer": viewer, "words": wording, "as_csv": as_csv}
+    page = environment.get_template(f"{page_name}.html").render(
+        results=results, images=images, widths=widths, views=views
+    )
     write_bytes(folder / "report.html", page.encode())
     return folder / "report.html"

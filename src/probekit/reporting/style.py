@@ -1,22 +1,17 @@
 """What all figures share. The colours are Okabe and Ito's, which stay distinct under colour blindness."""
 
 import textwrap
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY = (
-    "#0072B2",
-    "#E69F00",
-    "#009E73",
-    "#CC79A7",
-    "#56B4E9",
-    "#D55E00",
-    "#6b6b6b",
-)
-OUTCOMES = {"right": (BLUE, "o"), "wrong": (ORANGE, "X")}
+BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
+SKY, RED, GREY = "#56B4E9", "#D55E00", "#6b6b6b"
+MARKS = tuple(zip((BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY), "osD^vPX", strict=True))
+GUIDE: dict[str, Any] = {"color": GREY, "linewidth": 0.8, "linestyle": ":"}  # a line to compare with, such as chance
+OUTCOMES: dict[Literal["right", "wrong"], tuple[str, str]] = {"right": (BLUE, "o"), "wrong": (ORANGE, "X")}
 POOLS = {
     "first": (GREEN, "^"),
     "last": (ORANGE, "s"),

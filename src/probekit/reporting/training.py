@@ -2,33 +2,33 @@
 
 import numpy as np
 
-from probekit.reporting.paper_figures import MARKS
-from probekit.reporting.style import legend_below, panels_in_rows
-from probekit.reporting.wording import Figures, Parts
+from probekit.reporting.style import MARKS, legend_below, panels_in_rows
+from probekit.reporting.wording import Parts, Rows
+from probekit.training.results import StageResults, TrainResults
 
 
-def _measures(stage: Figures) -> list[str]:
+def _measures(stage: StageResults) -> list[str]:
     """A GRPO stage's reward for each role, or else the loss."""
     roles = [name for step in stage["log"] for name in step if name.startswith("reward/")]
     return list(dict.fromkeys(roles)) or ["loss"]
 
 
-def stage_rows(results: Figures) -> list[list[str]]:
-    rows = [["stage", "examples or problems", "steps", "measure", "first tenth of the steps", "last tenth"]]
+def stage_rows(results: TrainResults) -> Rows:
+    rows: Rows = [["stage", "examples or problems", "steps", "measure", "first tenth of the steps", "last tenth"]]
     for stage in results["stages"]:
         for name in _measures(stage):
             values = [step[name] for step in stage["log"] if name in step]
             tenth = max(1, len(values) // 10)
             ends = [f"{np.mean(part):.3f}" if part else "-" for part in (values[:tenth], values[-tenth:])]
-            rows.append([stage["name"], str(stage["rows"]), str(stage["steps"]), name, *ends])
+            rows.append([stage["name"], stage["rows"], stage["steps"], name, *ends])
     return rows
 
 
-def train_summary(results: Figures) -> Parts:
+def train_summary(results: TrainResults) -> Parts:
     return [results["model"], stage_rows(results)]
 
 
-def plot_training(results: Figures) -> np.ndarray:
+def plot_training(results: TrainResults) -> np.ndarray:
     axes = panels_in_rows(len(results["stages"]), 3.2, 2.6)
     names = list(dict.fromkeys(name for stage in results["stages"] for name in _measures(stage)))
     for panel, stage in zip(axes, results["stages"], strict=True):

@@ -1,87 +1,65 @@
 """Accuracy against tokens, and risk against coverage. Intervals are 95%, over problems."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import numpy as np
 
+from probekit.solving.results import Performance, RiskCurve, RiskPoint, StrategyCurve, as_performance
 from probekit.solving.voting import Decision, Sample, Strategy
-from probekit.stats.auc import FEWEST_PROBLEMS, resample
-from probekit.stats.shares import exact_interval
+from probekit.stats.intervals import Interval, clopper_pearson
+from probekit.stats.resampling import bootstrap_mean, resample
 
 ORACLE, SINGLE = "pass@N", "pass@1"
 
 
 class AccuracyCost:
-    """Figures of one list of problems, all on the same resamples."""
+    """Metrics of one list of problems, all on the same resamples."""
 
-    def __init__(self, problems: int, seed: int, reference: Sequence[Decision] | None) -> None:
-        """Differences are from `reference`."""
-        self._counts = resample(problems, seed) if problems >= FEWEST_PROBLEMS else None
-        self._reference = None if reference is None else np.array([each.right for each in reference], dtype=float)
+    def __init__(self, problems: int, seed: int, samples: Sequence[Sequence[Sample]] | None) -> None:
+        """Differences are from a majority of each problem's `samples`."""
+        self._counts, majority = resample(problems, seed), Strategy("majority")
+        self._reference = None if samples is None else np.array([majority(each).right for each in samples], dtype=float)
 
-    def of(self, decisions: Sequence[Decision]) -> dict[str, Any]:
-        answered = np.mean([decision.answer is not None for decision in decisions])
-        return self._figures(np.array([[each.right, each.tokens] for each in decisions])) | {
-            "coverage": float(answered)
-        }
+    def of(self, decisions: Sequence[Decision]) -> Performance:
+        coverage = float(np.mean([decision.answer is not None for decision in decisions]))
+        return self._measure(np.array([[each.right, each.tokens] for each in decisions])) | {"coverage": coverage}
 
-    def curves(self, samples: Sequence[Sequence[Sample]], strategies: Sequence[Strategy]) -> list[dict[str, Any]]:
-        """With n of N samples, a problem's figure is the mean over its N // n disjoint runs of samples."""
+    def curves(self, samples: Sequence[Sequence[Sample]], strategies: Sequence[Strategy]) -> list[StrategyCurve]:
+        """With n of N samples, a problem's value is the mean over its N // n disjoint runs of samples."""
         most = len(samples[0])
         counts = sorted({*(2**power for power in range(most.bit_length())), most})
 
-        def point(right: Callable[[Sequence[Sample]], bool], count: int) -> dict[str, Any]:
+        def point(right: Callable[[Sequence[Sample]], bool], count: int) -> Performance:
             runs = [slice(start, start + count) for start in range(0, most - count + 1, count)]
             found = [[[right(each[run]), sum(s.tokens for s in each[run])] for run in runs] for each in samples]
-            return {"samples": count, **self._figures(np.mean(found, axis=1))}
+            return {"samples": count, **self._measure(np.mean(found, axis=1))}
 
-        def voting(strategy: Strategy) -> Callable[[Sequence[Sample]], bool]:
-            return lambda drawn: strategy(drawn).right
+        def curve(strategy: Strategy) -> StrategyCurve:
+            return {"name": strategy.name, "points": [point(lambda run: strategy(run).right, n) for n in counts]}
 
-        def any_right(drawn: Sequence[Sample]) -> bool:
-            return any(sample.right for sample in drawn)
+        oracle = [point(lambda run: any(sample.right for sample in run), count) for count in counts]
+        return [{"name": SINGLE, "points": oracle[:1]}, *map(curve, strategies), {"name": ORACLE, "points": oracle}]
 
-        return [
-            {"name": SINGLE, "points": [point(any_right, 1)]},
-            *({"name": each.name, "points": [point(voting(each), count) for count in counts]} for each in strategies),
-            {"name": ORACLE, "points": [point(any_right, count) for count in counts]},
-        ]
-
-    def _figures(self, values: np.ndarray) -> dict[str, Any]:
+    def _measure(self, values: np.ndarray) -> Performance:
         right, tokens = values.astype(float).T
-        figures = {
-            "accuracy": float(right.mean()),
-            "accuracy_ci": exact_interval(right.sum(), len(right)),
-            "tokens": float(tokens.mean()),
-            "tokens_ci": self._interval(tokens),
-        }
-        if self._reference is None:
-            return figures | {"difference": None, "difference_ci": None}
-        gap = right - self._reference
-        return figures | {"difference": float(gap.mean()), "difference_ci": self._interval(gap)}
-
-    def _interval(self, values: np.ndarray) -> list[float] | None:
-        counts = self._counts
-        return None if counts is None else np.quantile(values @ counts / len(values), [0.025, 0.975]).tolist()
+        accuracy = Interval(float(right.mean()), clopper_pearson(right.sum(), len(right)))
+        gap = Interval() if self._reference is None else bootstrap_mean(right - self._reference, self._counts)
+        found = as_performance(accuracy, bootstrap_mean(tokens, self._counts))
+        return found | {"difference": gap.value, "difference_ci": gap.ci}
 
 
-def risk_by_coverage(decisions: Sequence[Decision], scored: bool) -> list[dict[str, Any]]:
+def risk_by_coverage(decisions: Sequence[Decision], scored: bool) -> list[RiskCurve]:
     """The share of wrong answers, as ever less certain ones are given. Ties are given together."""
     answered = [decision for decision in decisions if decision.answer is not None]
-    wrong, curves = np.array([not decision.right for decision in answered]), []
-    for name in ("assurance", "agreement") if scored else ("agreement",):
-        values, points = np.array([getattr(decision, name) for decision in answered]), []
+    wrong = np.array([not decision.right for decision in answered])
+
+    def point(threshold: float, given: np.ndarray) -> RiskPoint:
+        coverage, bounds = len(given) / len(decisions), clopper_pearson(given.sum(), len(given))
+        return {"threshold": float(threshold), "coverage": coverage, "risk": float(given.mean()), "risk_ci": bounds}
+
+    def curve(name: str) -> RiskCurve:
+        values = np.array([getattr(decision, name) for decision in answered])
         levels = np.unique(np.quantile(values, np.linspace(0, 1, 51), method="lower")) if answered else values
-        for level in levels[::-1]:
-            given = wrong[values >= level]
-            points.append(
-                {
-                    "threshold": float(level),
-                    "coverage": len(given) / len(decisions),
-                    "risk": float(given.mean()),
-                    "risk_ci": exact_interval(given.sum(), len(given)),
-                }
-            )
-        curves.append({"name": name, "points": points})
-    return curves
+        return {"name": name, "points": [point(level, wrong[values >= level]) for level in levels[::-1]]}
+
+    return [curve("assurance"), curve("agreement")] if scored else [curve("agreement")]

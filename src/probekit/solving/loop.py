@@ -1,7 +1,8 @@
-"""One problem's way through the planner, solver, verifier and corrector."""
+"""The reasoning loop on one problem: planner, solver, verifier and corrector."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import TypedDict
 
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates, user_message
@@ -36,6 +37,13 @@ class LoopConfig:
     trusts: Callable[[Problem, Trace], bool] | None = None  # whether a solution needs no verifying
 
 
+class LoopStep(TypedDict):
+    role: str
+    reply: str  # its id
+    tokens: int
+    read: str | None  # the difficulty, answer or verdict that was parsed from it
+
+
 @dataclass
 class Attempt:
     """`solution` is the latest that gave an answer. It stands as the answer whatever the outcome."""
@@ -47,16 +55,16 @@ class Attempt:
     answer: str | None = None
     latest: Trace | None = None  # reply, in any role
     tokens: int = 0
-    steps: list[dict[str, object]] = field(default_factory=list)
+    steps: list[LoopStep] = field(default_factory=list)
 
 
 class _OutOfTokens(Exception):
     pass
 
 
-def run_loop(problem: Problem, rules: LoopConfig, sample: int = 0, begun: str | None = None) -> Dialogue[Attempt]:
+def run_loop(problem: Problem, config: LoopConfig, sample: int = 0, begun: str | None = None) -> Dialogue[Attempt]:
     """`begun` holds the first steps of a solution, for the solver to go on from."""
-    loop = _Loop(problem, rules, sample)
+    loop = _Loop(problem, config, sample)
     try:
         loop.attempt.outcome = yield from loop.run(begun)
     except _OutOfTokens:
@@ -65,25 +73,25 @@ def run_loop(problem: Problem, rules: LoopConfig, sample: int = 0, begun: str | 
 
 
 class _Loop:
-    def __init__(self, problem: Problem, rules: LoopConfig, sample: int) -> None:
-        self.attempt, self._problem, self._rules, self._sample = Attempt(problem), problem, rules, sample
+    def __init__(self, problem: Problem, config: LoopConfig, sample: int) -> None:
+        self.attempt, self._problem, self._config, self._sample = Attempt(problem), problem, config, sample
         self._text, self._answered = "", False  # of the latest solution
 
     def run(self, begun: str | None) -> Dialogue[str]:
-        rules = self._rules
+        config = self._config
         trusted = yield from self._solve("solver", (yield from self._first_message(begun)))
         self._text = f"{begun}\n{self._text}" if begun else self._text  # so that those steps are checked too
         passes = failures = unread = 0
         while not trusted:
-            report = rules.templates("loop_unanswered")
-            if rules.ablation == "no-monitor":  # a revision that keeps the answer stands in for a pass
+            report = config.templates("loop_unanswered")
+            if config.ablation == "no-monitor":  # a revision that keeps the answer stands in for a pass
                 before = self.attempt.answer if self._answered else None
                 trusted = yield from self._solve("corrector", self._message("loop_reviser", solution=self._text))
                 passed = bool(before and self._answered and equivalent_answers(before, self.attempt.answer))
             elif self._answered:
                 verdict, report = yield from self._verify()
                 unread = 0 if verdict else unread + 1
-                if unread == rules.failures:
+                if unread == config.failures:
                     return "unreadable"
                 if verdict is None:  # neither a pass nor a failure
                     continue
@@ -91,39 +99,39 @@ class _Loop:
             else:
                 passed = False
             passes, failures = (passes + 1, 0) if passed else (0, failures + 1)
-            if passes == rules.passes:
+            if passes == config.passes:
                 return "accepted"
-            if failures == rules.failures and not trusted:
+            if failures == config.failures and not trusted:
                 return "gave up"
-            if not passed and rules.ablation != "no-monitor":
-                name = "loop_repairer" if rules.ablation == "no-strategy" else "loop_corrector"
+            if not passed and config.ablation != "no-monitor":
+                name = "loop_repairer" if config.ablation == "no-strategy" else "loop_corrector"
                 message = self._message(name, solution=self._text, report=report, failures=str(failures))
                 trusted = yield from self._solve("corrector", message)
         return "trusted"
 
     def _first_message(self, begun: str | None) -> Dialogue[str]:
-        rules, problem = self._rules, self._problem
+        config, problem = self._config, self._problem
         plan = None
-        if rules.ablation != "no-planning":
+        if config.ablation != "no-planning":
             plan = final_text((yield from self._ask("planner", self._message("loop_planner"))))
             self.attempt.difficulty = LEVEL_WORDS.read(plan)
             self.attempt.steps[-1]["read"] = self.attempt.difficulty
         plan = (plan or "").strip()
         if begun is not None:
-            return rules.templates("continue", question=f"{problem.question}\n\n{plan}".strip(), steps=begun)
+            return config.templates("continue", question=f"{problem.question}\n\n{plan}".strip(), steps=begun)
         return (
-            self._message("follow_plan", plan=plan) if plan else user_message(problem.question, rules.prompt_template)
+            self._message("follow_plan", plan=plan) if plan else user_message(problem.question, config.prompt_template)
         )
 
     def _solve(self, role: str, message: str) -> Dialogue[bool]:
         """Whether the new solution is trusted as it is."""
         reply = yield from self._ask(role, message)
-        answer = self.attempt.steps[-1]["read"] = read_answer(reply, self._rules.grader)
+        answer = self.attempt.steps[-1]["read"] = read_answer(reply, self._config.grader)
         self._text, self._answered = reply.reply or "", answer is not None
         if answer is None:
             return False
         self.attempt.solution, self.attempt.answer = reply, answer
-        return bool(self._rules.trusts and self._rules.trusts(self._problem, reply))
+        return bool(self._config.trusts and self._config.trusts(self._problem, reply))
 
     def _verify(self) -> Dialogue[tuple[str | None, str]]:
         report = final_text((yield from self._ask("verifier", self._message("loop_verifier", solution=self._text))))
@@ -132,7 +140,7 @@ class _Loop:
 
     def _ask(self, role: str, message: str) -> Dialogue[Trace]:
         attempt = self.attempt
-        if (left := self._rules.budget - attempt.tokens) <= 0:
+        if (left := self._config.budget - attempt.tokens) <= 0:
             raise _OutOfTokens
         reply = yield Turn(self._problem, f"{role} {len(attempt.steps)}", message, self._sample, left)
         attempt.latest = reply
@@ -141,7 +149,7 @@ class _Loop:
         return reply
 
     def _message(self, template: str, **values: str) -> str:
-        return self._rules.templates(template, question=self._problem.question, **values)
+        return self._config.templates(template, question=self._problem.question, **values)
 
 
 def loop_config(options: LoopOptions, templates: Templates, generation: GenerationConfig, grader: str) -> LoopConfig:

@@ -4,15 +4,15 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from probekit.data.problems import Problem
 from probekit.generation.chat import CachedChatClient, tokens_of
 from probekit.grading.grader import is_right, read_answer
 from probekit.solving.loop import ACCEPTED, Attempt, LoopConfig, run_loop
+from probekit.solving.results import LoopMetrics, LoopRow, LoopVariant
 from probekit.solving.sampling import grouped
 from probekit.solving.voting import Sample, Strategy
-from probekit.stats.shares import Scores, difference, mean, share
+from probekit.stats.shares import difference, mean, share
 
 BEST_OF = 7
 _MOST_SAMPLES = 256
@@ -28,7 +28,7 @@ class LoopComparison:
 def compare_loop(
     client: CachedChatClient, problems: Sequence[Problem], variants: Mapping[str, LoopConfig], samples: int
 ) -> LoopComparison:
-    attempts = {name: client.converse([run_loop(p, rules) for p in problems]) for name, rules in variants.items()}
+    attempts = {name: client.converse([run_loop(p, config) for p in problems]) for name, config in variants.items()}
     grader, graded = next(iter(variants.values())).grader, [problem for problem in problems if problem.answer]
     spent = sum(attempt.tokens for attempt in next(iter(attempts.values())) if attempt.problem.answer)
     drawn: list[list[Sample]] = [[] for _ in graded]
@@ -46,18 +46,15 @@ def compare_loop(
     return LoopComparison(attempts, list(map(grouped, drawn)), matched)
 
 
-def trial_figures(trial: LoopComparison, grader: str, samples: int, seed: int) -> dict[str, Any]:
+def loop_metrics(compared: LoopComparison, grader: str, samples: int, seed: int) -> LoopMetrics:
     """Every row's difference is from the first variant. An answer that cannot be compared counts as wrong."""
-    rows: dict[str, list[tuple[str, bool, int]]] = {
-        name: [
-            (each.problem.problem_id, bool(is_right(each.problem, each.solution, grader)), each.tokens)
-            for each in attempts
-            if each.problem.answer
-        ]
-        for name, attempts in trial.attempts.items()
+    problems = [each.problem.problem_id for each in next(iter(compared.attempts.values())) if each.problem.answer]
+    rows = {  # whether each problem is right, and its tokens
+        name: [(bool(is_right(a.problem, a.solution, grader)), a.tokens) for a in attempts if a.problem.answer]
+        for name, attempts in compared.attempts.items()
     }
-    first, best_of, matched = next(iter(rows.values())), min(BEST_OF, samples), trial.matched
-    reached = sum(s.tokens for each in trial.samples for s in each[:matched]) >= sum(tokens for *_, tokens in first)
+    first, best_of, matched = next(iter(rows.values())), min(BEST_OF, samples), compared.matched
+    reached = sum(s.tokens for each in compared.samples for s in each[:matched]) >= sum(tokens for _, tokens in first)
     cost = "at equal tokens" if reached else "at fewer tokens"
     vote = Strategy("majority")
     for name, count, oracle in (
@@ -67,39 +64,32 @@ def trial_figures(trial: LoopComparison, grader: str, samples: int, seed: int) -
         (f"majority of {matched}, {cost}", matched, False),
         (f"pass@{matched} (oracle), {cost}", matched, True),
     ):
-        runs = [each[:count] for each in trial.samples]
-        rights = [any(sample.right for sample in run) if oracle else vote(run).right for run in runs]
-        rows[name] = [
-            (problem, right, sum(sample.tokens for sample in run))
-            for (problem, _, _), right, run in zip(first, rights, runs, strict=True)
-        ]
+        runs = [each[:count] for each in compared.samples]
+        rows[name] = [(any(s.right for s in run) if oracle else vote(run).right, vote(run).tokens) for run in runs]
 
-    def rights_of(row: list[tuple[str, bool, int]]) -> Scores:
-        return [(problem, right) for problem, right, _ in row]
+    def measure(name: str) -> LoopRow:
+        rights, tokens = (list(zip(problems, column, strict=True)) for column in zip(*rows[name], strict=True))
+        reference = [(problem, right) for problem, (right, _) in zip(problems, first, strict=True)]
+        return {
+            "name": name,
+            "kind": "loop" if name in compared.attempts else "oracle" if "oracle" in name else "sampling",
+            "accuracy": share("accuracy", rights),
+            "tokens": mean("tokens", tokens, seed),
+            "difference": difference("difference", rights, reference, seed),
+        }
 
-    return {
-        "rows": [
-            {
-                "name": name,
-                "kind": "loop" if name in trial.attempts else "oracle" if "oracle" in name else "sampling",
-                "accuracy": share("accuracy", rights_of(row)),
-                "tokens": mean("tokens", [(problem, tokens) for problem, _, tokens in row], seed),
-                "difference": difference("difference", rights_of(row), rights_of(first), seed),
-            }
-            for name, row in (rows.items() if first else ())
-        ],
-        "variants": {name: _conduct(attempts, grader) for name, attempts in trial.attempts.items()},
-    }
+    variants = {name: _variant(attempts, grader) for name, attempts in compared.attempts.items()}
+    return {"rows": list(map(measure, rows)) if problems else [], "variants": variants}
 
 
-def _conduct(attempts: Sequence[Attempt], grader: str) -> dict[str, Any]:
+def _variant(attempts: Sequence[Attempt], grader: str) -> LoopVariant:
     steps = [step for attempt in attempts for step in attempt.steps]
-    accepted = [each for each in attempts if each.outcome in ACCEPTED]
+    accepted = [
+        (a.problem.problem_id, is_right(a.problem, a.solution, grader)) for a in attempts if a.outcome in ACCEPTED
+    ]
     return {
         "outcomes": dict(Counter(attempt.outcome for attempt in attempts).most_common()),
-        "accepted": share(
-            "accuracy", [(a.problem.problem_id, is_right(a.problem, a.solution, grader)) for a in accepted]
-        ),
+        "accepted": share("accuracy", accepted),
         "verdicts": dict(Counter(step["read"] for step in steps if step["role"] == "verifier" and step["read"])),
         "replies": {
             role: {"replies": len(own), "parsed": sum(step["read"] is not None for step in own)}

@@ -14,8 +14,10 @@ from probekit.monitoring.checks import is_training, open_probed_model, require_s
 from probekit.solving.base_job import SolveJob
 from probekit.solving.gate import ProbeGate
 from probekit.solving.loop import Attempt, loop_config
-from probekit.solving.loop_comparison import compare_loop, trial_figures
+from probekit.solving.loop_comparison import compare_loop, loop_metrics
 from probekit.solving.options import SolveOptions
+from probekit.solving.results import LoopResults, as_performance
+from probekit.stats.results import interval_of
 
 
 class LoopJob(SolveJob):
@@ -43,22 +45,21 @@ class LoopJob(SolveJob):
         options, probe = self._options, self._probe
         if probe and self._model:
             require_same_weights(probe, self._model, self._model.fingerprint)
-        trial = compare_loop(self._client, self._problems, self._variants, options.samples)
-        figures = trial_figures(trial, options.grader, options.samples, self._generation.seed)
-        attempts, *_ = trial.attempts.values()
+        compared = compare_loop(self._client, self._problems, self._variants, options.samples)
+        metrics = loop_metrics(compared, options.grader, options.samples, self._generation.seed)
+        attempts, *_ = compared.attempts.values()
         solutions = [
             self._solution(own[0])
-            | {"variants": dict(zip(trial.attempts, map(self._attempt_record, own), strict=True))}
-            for own in zip(*trial.attempts.values(), strict=True)
+            | {"variants": dict(zip(compared.attempts, map(self._attempt_record, own), strict=True))}
+            for own in zip(*compared.attempts.values(), strict=True)
         ]
         self._add_notes(solutions)
-        results = self._header(self._client.name, _RECORDED, token_budget=self._config.budget) | {
-            "graded": len(trial.samples),
-            "answered": sum(attempt.answer is not None for attempt in attempts),
-            "tokens": sum(attempt.tokens for attempt in attempts),
+        first = next(iter(metrics["rows"]), None)
+        results: LoopResults = {
+            **self._header(self._client.name, _RECORDED, attempts, token_budget=self._config.budget),
             "notes": self.notes,
-            "chosen": _chosen(figures["rows"][0]) if figures["rows"] else None,
-            "loop": figures,
+            "chosen": as_performance(interval_of(first["accuracy"]), interval_of(first["tokens"])) if first else None,
+            "loop": metrics,
         }
         withdraw_results(options.out)
         (options.out / VIEWER).unlink(missing_ok=True)
@@ -80,18 +81,12 @@ class LoopJob(SolveJob):
         }
 
     def _add_notes(self, solutions: list[dict[str, Any]]) -> None:
-        counts = {
-            "problem(s) trained the probe, so its figures here are optimistic": sum(
-                is_training(problem, self._probe) for problem in self._problems
-            ),
-            "problem(s) have no reference, and are in no accuracy": sum(not each["answer"] for each in solutions),
-            "answer(s) could not be compared with their reference, and count as wrong": sum(
-                bool(each["answer"]) and each["correct"] is None for each in solutions
-            ),
-        }
-        for what, count in counts.items():
-            if count:
-                self.note(f"{count} {what}.")
+        if seen := sum(is_training(problem, self._probe) for problem in self._problems):
+            self.note(f"{seen} problem(s) trained the probe, so its figures here are optimistic.")
+        if ungraded := sum(not each["answer"] for each in solutions):
+            self.note(f"{ungraded} problem(s) have no reference, and are in no accuracy.")
+        if undecided := sum(bool(each["answer"]) and each["correct"] is None for each in solutions):
+            self.note(f"{undecided} answer(s) could not be compared with their reference, and count as wrong.")
         if not any(each["prediction"] for each in solutions):
             self.note("Nothing could be scored, since no reply gave an answer.")
         if replaced := self._config.templates.replaced:
@@ -99,9 +94,3 @@ class LoopJob(SolveJob):
 
 
 _RECORDED = ("problems", "limit", "strategy", "samples", "grader", "passes", "failures", "ablations", "trust")
-
-
-def _chosen(row: dict[str, Any]) -> dict[str, Any]:
-    return {
-        name + end: row[name][key] for name in ("accuracy", "tokens") for end, key in (("", "value"), ("_ci", "ci"))
-    }

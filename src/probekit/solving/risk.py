@@ -32,7 +32,7 @@ def count_losses(rule: str, decisions: Sequence[Decision], full: Sequence[Decisi
 
 
 def require_enough(rule: str, problems: int, risk: float, delta: float) -> None:
-    """Refuse a risk that even a flawless calibration could not show."""
+    """Refuse a risk that even a calibration with no losses could not show."""
     if problems < (needed := _fewest(rule, risk, delta)):
         raise ProbekitError(
             f"{problems} calibration problem(s) cannot support --risk {risk:g} at --delta {delta:g}: {rule} needs at "
@@ -41,7 +41,7 @@ def require_enough(rule: str, problems: int, risk: float, delta: float) -> None:
 
 
 def choose_threshold(rule: str, losses_at: Callable[[float], tuple[int, int]], risk: float, delta: float) -> Threshold:
-    """The boldest threshold that passes.
+    """The least cautious threshold that passes.
 
     Thresholds are tested in their order, until one fails. The first of `abstain` answer too few problems to pass,
     so it tests all, and shares delta among them.

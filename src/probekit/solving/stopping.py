@@ -29,7 +29,7 @@ def is_settled(decision: Decision, strategy: Strategy, threshold: float, most: i
 
 
 def abstained(decision: Decision, threshold: float | None, scored: bool) -> Decision:
-    """With no threshold, no answer is vouched for."""
+    """With no threshold, every answer is withheld."""
     sure = threshold is not None and (decision.assurance if scored else decision.agreement) >= threshold
     return decision if sure else replace(decision, answer=None, right=False)
 

@@ -1,7 +1,5 @@
 """What the report's viewer shows of a trace: each token with its score, confidence and attribution."""
 
-from typing import Any
-
 import numpy as np
 import torch
 
@@ -11,14 +9,16 @@ from probekit.models.model import Model
 from probekit.models.text import IncrementalDetokenizer
 from probekit.signals.ig import integrated_gradients
 from probekit.signals.spans import Spans
+from probekit.solving.results import Attributions, TraceView
+from probekit.solving.voting import Sample
 
 
-def view(model: Model, trace: Trace, target: str, steps: int) -> dict[str, Any]:
+def view(model: Model, trace: Trace, sample: Sample, target: str, steps: int) -> TraceView:
     prompt, response = trace.prompt_token_ids or [], trace.response_token_ids or []
     spans = Spans(model.tokenizer, np.array(prompt), np.array(response), 16, trace.choices)
     if not len(spans.positions(target)):
         target = "first"
-    ig: dict[str, Any] = {"target": target, "attributions": [], "error": None, "reason": "the span is empty"}
+    ig: Attributions = {"target": target, "attributions": [], "error": None, "reason": "the span is empty"}
     if len(targets := spans.positions(target)):
         try:
             start = spans.question_start(trace.question)
@@ -40,4 +40,6 @@ def view(model: Model, trace: Trace, target: str, steps: int) -> dict[str, Any]:
         "scores": trace.extra.get("scores", []),
         "confidences": trace.extra["confidences"],
         "ig": ig,
+        "answer": sample.answer,
+        "right": sample.right if trace.answer else None,
     }

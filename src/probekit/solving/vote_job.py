@@ -1,7 +1,7 @@
 """`solve` by a vote among samples, with what each strategy costs."""
 
 from dataclasses import asdict, replace
-from typing import Any
+from typing import Any, cast
 
 from probekit.core.console import progress, say
 from probekit.core.digests import digest
@@ -16,6 +16,7 @@ from probekit.monitoring.checks import is_training, open_probed_model
 from probekit.solving.accuracy_cost import AccuracyCost, risk_by_coverage
 from probekit.solving.base_job import SolveJob
 from probekit.solving.options import SolveOptions
+from probekit.solving.results import Losses, Rule, RulePerformance, SolveResults, StrategyComparison
 from probekit.solving.risk import Threshold, count_losses, require_enough
 from probekit.solving.sampling import SampleConfig, SampleFile
 from probekit.solving.solver import Answers, Solver
@@ -68,12 +69,12 @@ class VoteJob(SolveJob):
         answers = self._solver.answer(self._file, self._problems, options.stop, at)
         if undecided := len(answers.file.undecided | self._calibration.undecided):
             self.note(f"{undecided} answer(s) could not be compared with their reference, and count as wrong.")
-        figures = self._figures(answers, thresholds)
+        results = self._results(answers, thresholds)
         withdraw_results(options.out)
         solutions = map(_solution, self._problems, answers.decisions, answers.samples)
         write_records(options.out / SOLUTIONS, solutions)
         write_json(options.out / VIEWER, self._views(answers), indent=None)  # slow, so the answers go first
-        self.save(figures)
+        self.save(results)
 
     def _hold_out(self, others: list[Problem]) -> list[Problem]:
         """The calibration problems. Without a set of their own, they are a seeded half of the problems."""
@@ -91,30 +92,27 @@ class VoteJob(SolveJob):
             self.note(f"{left_out} calibration problem(s) lack a reference, trained the probe or are also asked.")
         return sampled(held_out, self._options.sets.limit, self._seed)
 
-    def _figures(self, answers: Answers, thresholds: dict[str, Threshold]) -> dict[str, Any]:
+    def _results(self, answers: Answers, thresholds: dict[str, Threshold]) -> SolveResults:
         options = self._options
         graded = [index for index, problem in enumerate(self._problems) if problem.answer]
         if len(graded) < len(self._problems):
             self.note(f"{len(self._problems) - len(graded)} problem(s) have no reference, and are in no accuracy.")
         samples, decisions = [answers.samples[i] for i in graded], [answers.decisions[i] for i in graded]
         whole = bool(graded) and answers.whole
-        accuracy_cost = AccuracyCost(
-            len(graded), self._seed, list(map(Strategy("majority"), samples)) if whole else None
-        )
+        accuracy_cost = AccuracyCost(len(graded), self._seed, samples if whole else None)
         simulations = self._solver.simulate(samples) if whole else []
-        rules = []
+        rules, full = list[Rule](), [each.full for each in simulations]
         for rule, threshold in thresholds.items():
             under = decisions if options.stop else [each.under(rule, threshold.value) for each in simulations]
-            losses = count_losses(rule, under, [each.full for each in simulations]) if whole else (None, None)
-            measured = accuracy_cost.of(under) | {"losses": losses[0], "trials": losses[1]} if graded else None
-            rules.append(
-                {"name": rule, "threshold": threshold.value, "calibration": asdict(threshold), "measured": measured}
+            losses, trials = count_losses(rule, under, full) if whole else (None, None)
+            here: RulePerformance | None = (
+                {**accuracy_cost.of(under), "losses": losses, "trials": trials} if graded else None
             )
+            calibration = cast(Losses, asdict(threshold))
+            rules.append({"name": rule, "threshold": threshold.value, "calibration": calibration, "measured": here})
         compared = samples if whole else self._calibration.draw(self._held_out)
-        return self._header(self._setup.model.name, _RECORDED) | {
-            "graded": len(graded),
-            "answered": sum(decision.answer is not None for decision in answers.decisions),
-            "tokens": sum(decision.tokens for decision in answers.decisions),
+        return {
+            **self._header(self._setup.model.name, _RECORDED, answers.decisions),
             "calibration_problems": len(self._held_out),
             "notes": self.notes,
             "chosen": accuracy_cost.of(decisions) if graded else None,
@@ -122,9 +120,9 @@ class VoteJob(SolveJob):
             "comparison": self._comparison(compared, "problems" if whole else "calibration") if compared else None,
         }
 
-    def _comparison(self, samples: list[list[Sample]], on: str) -> dict[str, Any]:
+    def _comparison(self, samples: list[list[Sample]], on: str) -> StrategyComparison:
         names = [name for name in STRATEGIES if self._probe or name not in PROBE_STRATEGIES]
-        accuracy_cost = AccuracyCost(len(samples), self._seed, list(map(Strategy("majority"), samples)))
+        accuracy_cost = AccuracyCost(len(samples), self._seed, samples)
         return {
             "on": on,
             "problems": len(samples),
@@ -149,8 +147,7 @@ class VoteJob(SolveJob):
         with progress("viewer", len(traces), "trace", quiet=not traces) as bar:
             for trace in traces:
                 sample = file.samples[trace.id]
-                verdict = {"answer": sample.answer, "right": sample.right if trace.answer else None}
-                views.append(view(self._setup.model, trace, options.ig_target, options.ig_steps) | verdict)
+                views.append(view(self._setup.model, trace, sample, options.ig_target, options.ig_steps))
                 bar.update()
         return {"format_version": FORMAT_VERSION, "inputs": inputs, "traces": views}
 

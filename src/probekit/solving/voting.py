@@ -49,17 +49,17 @@ class Strategy:
             earlier = totals[sample.group]
             totals[sample.group] = max(earlier, weight) if self.name == "best-of-n" else earlier + weight
         winner = max(totals, key=totals.__getitem__)
-        rivals = [total for group, total in totals.items() if group != winner and self.name != "best-of-n"]
-        backers = [index for index, sample in enumerate(voters) if sample.group == winner]
-        best = voters[max(backers, key=weights.__getitem__)]
+        others = [total for group, total in totals.items() if group != winner and self.name != "best-of-n"]
+        supporters = [index for index, sample in enumerate(voters) if sample.group == winner]
+        best = voters[max(supporters, key=weights.__getitem__)]
         return Decision(
             best.answer,
             best.right,
             tokens,
             len(samples),
-            len(backers) / len(samples),
-            sum(voters[index].score or 0 for index in backers) / len(samples),
-            totals[winner] - max(rivals, default=0),
+            len(supporters) / len(samples),
+            sum(voters[index].score or 0 for index in supporters) / len(samples),
+            totals[winner] - max(others, default=0),
         )
 
     def _weights(self, voters: Sequence[Sample]) -> list[float]:
@@ -75,14 +75,14 @@ class Strategy:
 
 def group_answers(answers: Sequence[str | None]) -> list[int | None]:
     """Each answer joins the first group whose first member it is equivalent to."""
-    founders: list[str] = []
+    firsts: list[str] = []
     groups: dict[str | None, int | None] = {None: None}
     for answer in answers:
         if answer is not None and answer not in groups:
-            found = (index for index, founder in enumerate(founders) if equivalent_answers(founder, answer))
-            groups[answer] = next(found, len(founders))
-            if groups[answer] == len(founders):
-                founders.append(answer)
+            found = (index for index, first in enumerate(firsts) if equivalent_answers(first, answer))
+            groups[answer] = next(found, len(firsts))
+            if groups[answer] == len(firsts):
+                firsts.append(answer)
     return [groups[answer] for answer in answers]
 
 

@@ -1,14 +1,15 @@
-"""Pooled and within-problem AUC, their bootstrap over problems, and calibration."""
+"""Pooled and within-problem AUC, and their bootstrap over problems."""
 
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from scipy.stats import rankdata
 
-FEWEST_PROBLEMS = 10  # in each class, for an interval
-RESAMPLES = 1000
+from probekit.stats.intervals import Interval
+from probekit.stats.resampling import FEWEST_PROBLEMS, bootstrap_mean
+from probekit.stats.results import AucPair
 
 
 class Outcomes:
@@ -66,63 +67,36 @@ def _from_rank_sum(total: np.ndarray, right: Any, wrong: Any) -> np.ndarray:
     return (total - right * (right + 1) / 2) / (right * wrong)
 
 
-@dataclass(frozen=True)
-class Estimate:
-    """A figure, with its value in each resample. What cannot be computed is None, and `reason` says why."""
-
-    value: float | None = None
-    draws: np.ndarray | None = None
-    reason: str | None = None
-
-    @property
-    def interval(self) -> list[float] | None:
-        return None if self.draws is None else np.nanquantile(self.draws, [0.025, 0.975]).tolist()
-
-    def __sub__(self, other: "Estimate") -> "Estimate":
-        """Paired, as long as both come from the same resamples."""
-        if self.value is None or other.value is None:
-            return Estimate(reason=(self if self.value is None else other).reason)
-        draws = None if self.draws is None or other.draws is None else self.draws - other.draws
-        return Estimate(self.value - other.value, draws, self.reason or other.reason)
-
-
-def resample(problems: int, seed: int, resamples: int = RESAMPLES) -> np.ndarray:
-    """[problem, resample]: how often each problem is drawn."""
-    generator = np.random.default_rng(seed)
-    counts = np.zeros((problems, resamples), dtype=np.float32)
-    for index in range(resamples if problems else 0):
-        counts[:, index] = np.bincount(generator.integers(problems, size=problems), minlength=problems)
-    return counts
-
-
 class Bootstrap:
     """Resamples of whole problems, shared by every score that is measured on these traces."""
 
     def __init__(self, outcomes: Outcomes, counts: np.ndarray) -> None:
         self.outcomes, self._counts = outcomes, counts
 
-    def estimate(self, scores: np.ndarray) -> tuple[Estimate, Estimate]:
-        """The pooled and within-problem AUC of [trace] scores, or their mean over [repeat, trace] scores."""
+    def subset(self, rows: np.ndarray) -> "Bootstrap":
+        """The same resamples, for the traces in this mask."""
+        if rows.all():
+            return self
+        problems = self.outcomes.problems[rows]
+        return Bootstrap(Outcomes(self.outcomes.labels[rows], problems), self._counts[np.unique(problems)])
+
+    def aucs(self, scores: np.ndarray) -> AucPair:
+        """The AUCs of [trace] scores, or their mean over [repeat, trace] scores."""
         outcomes = self.outcomes
         if reason := outcomes.why_undefined:
-            return Estimate(reason=reason), Estimate(reason=reason)
+            return Interval(reason=reason), Interval(reason=reason)
         scores = np.atleast_2d(scores)
         pooled, by_problem = (values.mean(0) for values in outcomes.aucs(scores))
         reason = outcomes.why_no_interval
         draws = None if reason else np.mean([self._pooled_draws(row) for row in scores], axis=0)
-        return Estimate(float(pooled), draws, reason), self._within(by_problem)
+        return Interval.from_draws(float(pooled), draws, reason), self._within(by_problem)
 
-    def _within(self, by_problem: np.ndarray) -> Estimate:
+    def _within(self, by_problem: np.ndarray) -> Interval:
         if not len(by_problem):
-            return Estimate(reason="no problem has both a right and a wrong trace")
-        if len(by_problem) < FEWEST_PROBLEMS:
-            reason = (
-                f"too few problems for an interval: {len(by_problem)} with both outcomes, of {FEWEST_PROBLEMS} needed"
-            )
-            return Estimate(float(by_problem.mean()), reason=reason)
-        counts = self._counts[self.outcomes.mixed]
-        with np.errstate(invalid="ignore"):
-            return Estimate(float(by_problem.mean()), by_problem @ counts / counts.sum(0))
+            return Interval(reason="no problem has both a right and a wrong trace")
+        mean = bootstrap_mean(by_problem, self._counts[self.outcomes.mixed])
+        shortfall = f"{mean.reason}: {len(by_problem)} with both outcomes, of {FEWEST_PROBLEMS} needed"
+        return mean if mean.ci else replace(mean, reason=shortfall)
 
     def _pooled_draws(self, scores: np.ndarray) -> np.ndarray:
         labels, problems = self.outcomes.labels, self.outcomes.problems
@@ -134,23 +108,3 @@ class Bootstrap:
         beaten = below[np.searchsorted(wrong, right, "left")] + below[np.searchsorted(wrong, right, "right")]
         with np.errstate(invalid="ignore"):
             return (weights * beaten).sum(0, dtype=np.float64) / (2 * weights.sum(0, dtype=np.float64) * below[-1])
-
-
-def calibration(labels: np.ndarray, probabilities: np.ndarray, bins: int = 10) -> dict[str, Any]:
-    """The expected calibration error over equal-width bins, the Brier score, and the bins that hold traces."""
-    if not len(labels):
-        return {"ece": None, "brier": None, "calibration": []}
-    which = np.minimum((probabilities * bins).astype(int), bins - 1)
-    table = [
-        {
-            "traces": int(members.sum()),
-            "predicted": float(probabilities[members].mean()),
-            "observed": float(labels[members].mean()),
-        }
-        for members in (which == index for index in np.unique(which))
-    ]
-    return {
-        "ece": sum(row["traces"] * abs(row["predicted"] - row["observed"]) for row in table) / len(labels),
-        "brier": float(np.mean((probabilities - labels) ** 2)),
-        "calibration": table,
-    }

@@ -2,27 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
-from scipy.stats import beta
 
-from probekit.stats.auc import FEWEST_PROBLEMS, Estimate, resample
+from probekit.stats.intervals import Interval, clopper_pearson
+from probekit.stats.resampling import bootstrap_mean, resample
+from probekit.stats.results import Metric, Unit, as_metric
 
-Figure = dict[str, Any]
 Scores = Iterable[tuple[str, float | None]]  # each item's problem and value; None where it could not be scored
-
-
-def exact_interval(successes: float, trials: int) -> list[float]:
-    """Clopper and Pearson's. It is wider than need be for a mean of shares."""
-    failures = trials - successes
-    low = beta.ppf(0.025, successes, failures + 1) if successes > 0 else 0
-    return [float(low), float(beta.ppf(0.975, successes + 1, failures) if failures > 0 else 1)]
-
-
-def figure(label: str, unit: str, value: float | None, interval: list[float] | None, problems: int) -> Figure:
-    """`unit` is share, difference or count."""
-    return {"label": label, "unit": unit, "value": value, "ci": interval, "problems": problems}
 
 
 def by_problem(scores: Scores) -> dict[str, float]:
@@ -33,25 +20,24 @@ def by_problem(scores: Scores) -> dict[str, float]:
     return {problem: float(np.mean(each)) for problem, each in values.items()}
 
 
-def share(label: str, scores: Scores) -> Figure:
+def share(label: str, scores: Scores) -> Metric:
     """Each problem counts once, however many of its items were scored."""
-    if not (values := list(by_problem(scores).values())):
-        return figure(label, "share", None, None, 0)
-    return figure(label, "share", float(np.mean(values)), exact_interval(sum(values), len(values)), len(values))
+    values = list(by_problem(scores).values())
+    found = Interval(float(np.mean(values)), clopper_pearson(sum(values), len(values))) if values else Interval()
+    return as_metric(label, "share", found, len(values))
 
 
-def mean(label: str, scores: Scores, seed: int, unit: str = "count") -> Figure:
+def mean(label: str, scores: Scores, seed: int, unit: Unit = "count") -> Metric:
     values = np.array(list(by_problem(scores).values()))
-    draws = values @ resample(len(values), seed) / len(values) if len(values) >= FEWEST_PROBLEMS else None
-    return figure(label, unit, float(values.mean()) if len(values) else None, Estimate(0, draws).interval, len(values))
+    return as_metric(label, unit, bootstrap_mean(values, resample(len(values), seed)), len(values))
 
 
-def difference(label: str, scores: Scores, others: Scores, seed: int) -> Figure:
+def difference(label: str, scores: Scores, others: Scores, seed: int) -> Metric:
     """Paired, over the problems that both have. If none of them differs, the interval bounds how many others may."""
     first, second = by_problem(scores), by_problem(others)
     gaps = [(problem, value - second[problem]) for problem, value in first.items() if problem in second]
     found = mean(label, gaps, seed, "difference")
     if found["ci"] and not any(gap for _, gap in gaps):
-        bound = exact_interval(0, len(gaps))[1]
+        bound = clopper_pearson(0, len(gaps))[1]
         found["ci"] = [-bound, bound]
     return found

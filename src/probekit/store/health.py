@@ -1,14 +1,30 @@
-"""Finding the damage in a store, and clearing it away once it has been made good."""
+"""Finding the damage in a store, and clearing it away once it is repaired."""
 
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import TypedDict
 
 from probekit.core.console import progress, say, warn
 from probekit.store.groups import PARTS, Damage, discard
 from probekit.store.index import Index, holdings_by_id
 from probekit.store.location import Location
 from probekit.store.parts import Part
+
+
+class DamagedFile(TypedDict):
+    path: str
+    problem: str
+    traces: list[str]
+
+
+class StoreHealth(TypedDict):
+    store: str
+    ok: bool
+    traces: int
+    pending_traces: int
+    parts: int
+    unfinished_parts: list[str]
+    damage: list[DamagedFile]
 
 
 def damaged_parts(parts: Sequence[Part], in_full: bool = True) -> dict[str, list[Damage]]:
@@ -21,7 +37,7 @@ def damaged_parts(parts: Sequence[Part], in_full: bool = True) -> dict[str, list
     return found
 
 
-def verify_store(root: Location) -> dict[str, Any]:
+def verify_store(root: Location) -> StoreHealth:
     index = Index(root)
     by_part = damaged_parts(index.parts)
     lost = {index.unreadable_parts[part.name]: part.traces["id"] for part in index.lost_parts}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pandas as pd
@@ -14,7 +14,7 @@ from probekit.store import frames
 from probekit.store.index import Index
 from probekit.store.layout import Feature, has_layers, plans_for, resolve_layers
 from probekit.store.location import Location, locate
-from probekit.store.summary import store_facts
+from probekit.store.summary import SignalInfo, StoreInfo, store_facts
 
 _Names = str | Sequence[str] | None
 _Layers = int | Sequence[int] | None
@@ -100,14 +100,14 @@ class Store:
 
         export_store(self._index, path)
 
-    def describe(self) -> dict[str, Any]:
+    def describe(self) -> StoreInfo:
         """What `probekit info` shows."""
         traces = self.traces
         finished = traces["correct"][~traces["cut_off"].astype(bool)]
         partial = {feature for feature, held in self._index.coverage.items() if not held.all()}
         return {
             "format_version": self._index.version,
-            **self.recipe,
+            **cast(StoreInfo, self.recipe),
             "traces": len(traces),
             "pending_traces": self.pending_traces,
             "problems": traces["problem_id"].nunique(),
@@ -147,12 +147,12 @@ def open_store(path: str | PathLike[str] | Location) -> Store:
     return Store(path)
 
 
-def _grids(features: Iterable[Feature]) -> dict[str, dict[str, Any]]:
+def _grids(features: Iterable[Feature]) -> dict[str, SignalInfo]:
     """Each signal's layers and pools. Pools that are held at other layers follow under `also`."""
-    described: dict[str, dict[str, Any]] = {}
+    described: dict[str, SignalInfo] = {}
     for plan in plans_for(features):
         for signal, grid in plan.items():
-            listing = {
+            listing: SignalInfo = {
                 "layers": [layer for layer in grid.layers if layer is not None],
                 "pools": [pool for pool in grid.pools if pool],
             }

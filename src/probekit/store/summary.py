@@ -1,30 +1,52 @@
 """A store's description in a few lines, for a terminal or a notebook."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NotRequired, TypedDict
 
 
-def store_facts(store: dict[str, Any]) -> list[tuple[str, str]]:
+class SignalInfo(TypedDict):
+    layers: list[int]
+    pools: list[str]
+    also: NotRequired[list["SignalInfo"]]  # the pools that are held at other layers
+
+
+class StoreInfo(TypedDict):
+    """It holds the rest of the store's recipe too."""
+
+    format_version: int
+    model: str
+    dtype: str
+    weights: str
+    traces: int
+    pending_traces: int
+    problems: int
+    right: int
+    wrong: int
+    cut_off: int
+    unlabelled: int
+    response_tokens: int
+    signals: dict[str, SignalInfo]
+    unfinished_signals: dict[str, SignalInfo]
+    ig: Any
+    sampling: list[dict[str, Any]]
+    bytes: int
+
+
+def store_facts(store: StoreInfo) -> list[tuple[str, str]]:
     rows = {
         "model": f"{store['model']} ({store['dtype']}, weights {store['weights']})",
         "traces": f"{store['traces']:,} of {store['problems']:,} problems, {store['response_tokens']:,} tokens",
-        "labels": ", ".join(
-            f"{store[key]:,} {key.replace('_', ' ')}" for key in ("right", "wrong", "cut_off", "unlabelled")
-        ),
+        "labels": "{right:,} right, {wrong:,} wrong, {cut_off:,} cut off, {unlabelled:,} unlabelled".format(**store),
         "size": f"{store['bytes'] / 1e6:,.1f} MB, format version {store['format_version']}",
     }
     if store["pending_traces"]:
         rows["traces"] += f" ({store['pending_traces']:,} more are not extracted yet)"
     lines = list(rows.items())
-    for key, remark in (("signals", ""), ("unfinished_signals", " (unfinished: run extract again)")):
-        grids = [(signal, grid) for signal, first in store[key].items() for grid in (first, *first.get("also", ()))]
+    for signals, remark in ((store["signals"], ""), (store["unfinished_signals"], " (unfinished: run extract again)")):
+        grids = [(signal, grid) for signal, first in signals.items() for grid in (first, *first.get("also", ()))]
         for signal, grid in grids:
-            layers = f"layers {_ranges(grid['layers'])}; " if grid["layers"] else ""
-            held = (
-                f"pools {' '.join(grid['pools'])}"
-                if grid["pools"]
-                else "{target} span, {steps} steps".format(**store["ig"])
-            )
+            layers, pools = f"layers {_ranges(grid['layers'])}; " if grid["layers"] else "", " ".join(grid["pools"])
+            held = f"pools {pools}" if pools else "{target} span, {steps} steps".format(**store["ig"])
             lines.append((signal, f"{layers}{held}{remark}"))
     return lines
 

@@ -29,6 +29,7 @@ from probekit.training.options import TrainOptions
 from probekit.training.pipeline import TrainingPipeline
 from probekit.training.problems import read_training_set
 from probekit.training.recipes import RECIPES, RecipeConfig
+from probekit.training.results import TrainResults
 from probekit.training.scoring import RewardModel
 from probekit.training.settings import recipe_settings
 from probekit.training.stages import StartingModel, TrainerConfig
@@ -132,8 +133,7 @@ class TrainJob(ResultsJob):
         for note in self.notes:
             pipeline.note(note)
         RECIPES[options.recipe](pipeline, self._recipe_config())
-        self.results = {
-            "kind": TRAIN,
+        results: TrainResults = {
             "probekit": VERSION,
             "recipe": options.recipe,
             "started_from": options.loading.model,
@@ -144,10 +144,11 @@ class TrainJob(ResultsJob):
             "options": self._recipe,
             "stages": pipeline.stages,
         }
+        self.results = {"kind": TRAIN, **results}  # for the processes that do not save
         if main:
             withdraw_results(self.out)
             _publish(Path(pipeline.start.name), self.out / MODEL)
-            self.save(self.results)
+            self.save(results)
         self._processes.wait_for_everyone()
 
     def _require_same_recipe(self) -> None:

@@ -29,11 +29,12 @@ from probekit.runtime.workers import InProcess
 from probekit.training.examples import Example
 from probekit.training.formats import writing
 from probekit.training.policy import Policy, RolloutFn
+from probekit.training.results import StageResults
 from probekit.training.scoring import RewardModel, Scorer
 from probekit.training.settings import RecipeSettings
 from probekit.training.stages import Stage, StartingModel, TrainerConfig
 
-Record = dict[str, Any]
+DataRow = dict[str, Any]
 
 
 @dataclass
@@ -52,7 +53,7 @@ class TrainingPipeline:
     judge_generator: Generator | None = None
     reward_model: RewardModel | None = None
     fine_weight: float = 0.0
-    stages: list[dict[str, Any]] = field(default_factory=list)
+    stages: list[StageResults] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
     @cached_property
@@ -73,7 +74,7 @@ class TrainingPipeline:
             self.templates, self.grader, self._other(self.judge_generator), self.reward_model, self.fine_weight
         )
 
-    def build(self, name: str, builder: Callable[[Sequence[Problem]], Sequence[Record]]) -> list[Record]:
+    def build(self, name: str, builder: Callable[[Sequence[Problem]], Sequence[DataRow]]) -> list[DataRow]:
         """A stage's data, built once. Each process draws its share of the replies, and the first builds from all."""
         processes, folder = PartialState(), self.out / STAGES / name
         origin = {"format_version": FORMAT_VERSION, "lineage": self.start.lineage}
@@ -170,7 +171,7 @@ class TrainingPipeline:
                 other.unload()
         gc.collect()
 
-    def _advance(self, record: dict[str, Any]) -> None:
+    def _advance(self, record: StageResults) -> None:
         self.stages.append(record)
         lineage = digest(record["inputs"], record["steps"])
         self.start = StartingModel(str(self.out / STAGES / record["name"] / "model"), None, lineage)

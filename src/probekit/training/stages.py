@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import torch
 import trl
@@ -24,6 +24,7 @@ from probekit.core.files import read_if_current, write_json
 from probekit.core.results import FORMAT_VERSION, write_records
 from probekit.data.problems import Problem
 from probekit.training.policy import Policy, RolloutFn
+from probekit.training.results import StageResults
 from probekit.training.settings import OptimizerConfig
 from probekit.training.trainers import PreferenceTrainer, RolloutTrainer, SupervisedTrainer
 
@@ -61,15 +62,15 @@ class Stage:
         self._folder, self._start, self._tokenizer = folder, start, tokenizer
         self._optimizer, self._trainer_config, self._processes = optimizer, trainer_config, PartialState()
 
-    def supervise(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def supervise(self, rows: Sequence[Row]) -> StageResults:
         config = trl.SFTConfig(**self._settings(len(rows)), max_length=None, completion_only_loss=True)
         return self._run(SupervisedTrainer, config, rows, rows)
 
-    def prefer(self, rows: Sequence[Row]) -> dict[str, Any]:
+    def prefer(self, rows: Sequence[Row]) -> StageResults:
         config = trl.DPOConfig(**self._settings(len(rows)), max_length=None, beta=self._optimizer.kl)
         return self._run(PreferenceTrainer, config, rows, rows)
 
-    def reinforce(self, problems: Sequence[Problem], rollout_fn: RolloutFn, policy: Policy) -> dict[str, Any]:
+    def reinforce(self, problems: Sequence[Problem], rollout_fn: RolloutFn, policy: Policy) -> StageResults:
         config = trl.GRPOConfig(
             **self._settings(len(problems), rollout_fn.most, rollout_fn.turns),
             num_generations=rollout_fn.most,
@@ -135,19 +136,18 @@ class Stage:
 
     def _run(
         self, make_trainer: Callable[..., Any], config: Any, rows: Sequence[dict[str, Any]], data: Sequence[object]
-    ) -> dict[str, Any]:
+    ) -> StageResults:
         """A finished stage is left as it is, unless it is now to run longer. New inputs start it afresh."""
         folder, inputs = self._folder, digest(self._start.lineage, json.dumps(data))
         earlier = read_if_current(folder / "stage.json", inputs=inputs)
         if earlier and earlier.get("steps") == config.max_steps and (folder / "model").is_dir():
             say(f"{folder.name} is already trained, for {earlier['steps']} step(s).")
-            return earlier
+            return cast(StageResults, earlier)
         checkpoint = _latest(folder / "checkpoints") if earlier else None
         done = int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0
         if done > config.max_steps:
             raise ProbekitError(f"{folder} has already taken {done} steps. Ask for as many, or give a new --out.")
-        record = {"format_version": FORMAT_VERSION, "inputs": inputs}
-        self._on_main(partial(self._begin, record, checkpoint))
+        self._on_main(partial(self._begin, inputs, checkpoint))
         trainer = make_trainer(**self._arguments(config, rows))
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_Log(folder))
@@ -156,21 +156,23 @@ class Stage:
             trainer.state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
         else:
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
-        record |= {"name": folder.name, "rows": len(data), "steps": trainer.state.global_step}
-        record["log"] = _steps(trainer.state.log_history)
+        steps, log = trainer.state.global_step, _steps(trainer.state.log_history)
+        record = StageResults(
+            format_version=FORMAT_VERSION, inputs=inputs, name=folder.name, rows=len(data), steps=steps, log=log
+        )
         self._on_main(partial(self._finish, trainer, record))
         del trainer
         gc.collect()
         torch.cuda.empty_cache()
         return record
 
-    def _begin(self, record: dict[str, Any], checkpoint: Path | None) -> None:
+    def _begin(self, inputs: str, checkpoint: Path | None) -> None:
         for other in (self._folder / "checkpoints").glob("checkpoint-*"):
             if other != checkpoint:
                 shutil.rmtree(other)
-        write_json(self._folder / "stage.json", record)
+        write_json(self._folder / "stage.json", {"format_version": FORMAT_VERSION, "inputs": inputs})
 
-    def _finish(self, trainer: Any, record: dict[str, Any]) -> None:
+    def _finish(self, trainer: Any, record: StageResults) -> None:
         network = trainer.accelerator.unwrap_model(trainer.model).cpu().float()  # bfloat16 would round updates away
         network = network.merge_and_unload() if self._trainer_config.lora_rank else network
         network.config.use_cache = True
@@ -197,7 +199,7 @@ def _latest(folder: Path) -> Path | None:
     return None
 
 
-def _steps(history: list[dict[str, Any]]) -> list[dict[str, Any]]:
+def _steps(history: list[dict[str, float]]) -> list[dict[str, float]]:
     return [
         {name: value for name, value in entry.items() if value is not None and math.isfinite(value)}
         for entry in history

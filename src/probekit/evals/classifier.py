@@ -1,4 +1,4 @@
-"""Reading a problem's level with a linear classifier, under nested cross-validation."""
+"""Predicting a problem's level with a linear classifier, under nested cross-validation."""
 
 from collections.abc import Sequence
 from itertools import combinations
@@ -47,7 +47,7 @@ def word_features(problems: Sequence[Problem]) -> np.ndarray:
     return vectoriser.fit_transform([problem.question for problem in problems]).toarray()
 
 
-def read_levels(
+def predict_levels(
     candidates: Sequence[np.ndarray], problems: Sequence[Problem], levels: Sequence[str], seed: int
 ) -> list[str]:
     """Each problem's level, by one-against-the-rest models that never saw it.
@@ -58,16 +58,16 @@ def read_levels(
     folds = assign_folds(np.array([question_key(problem.question) for problem in problems]), seed)
     training = np.array([~np.isin(folds, left_out) for left_out in _LEFT_OUT])
     rows = np.arange(len(folds))
-    guesses = np.concatenate([_guesses(features, actual, training) for features in candidates], axis=1)
+    predictions = np.concatenate([_predictions(features, actual, training) for features in candidates], axis=1)
     found = np.empty(len(folds), dtype=int)
     for fold in range(FOLDS):
         inner = np.array([_LEFT_OUT.index(tuple(sorted({fold, other}))) for other in range(FOLDS)])
-        hits = (guesses[inner[folds], :, rows] == actual[:, None])[folds != fold].sum(0)
-        found[folds == fold] = guesses[fold, hits.argmax(), folds == fold]
+        hits = (predictions[inner[folds], :, rows] == actual[:, None])[folds != fold].sum(0)
+        found[folds == fold] = predictions[fold, hits.argmax(), folds == fold]
     return classes[found].tolist()
 
 
-def _guesses(features: np.ndarray, actual: np.ndarray, training: np.ndarray) -> np.ndarray:
+def _predictions(features: np.ndarray, actual: np.ndarray, training: np.ndarray) -> np.ndarray:
     """[split, penalty, problem] classes."""
     log_odds = []
     for each in range(actual.max() + 1):

@@ -1,0 +1,59 @@
+"""What `eval` stores in `results.json`."""
+
+from typing import Any, Literal, TypedDict
+
+from probekit.analysis.results import ConfidenceResults
+from probekit.solving.results import ReplyCounts
+from probekit.stats.results import Metric
+
+
+class ParsingCounts(ReplyCounts):
+    cut_off: int
+    too_long: int
+    examples: list[str]  # of replies that could not be parsed
+
+
+class Confusion(TypedDict):
+    classes: list[str]
+    counts: list[list[int]]  # [actual][said]
+    unparsed: list[int]
+
+
+class RatingLength(TypedDict):
+    rating: int
+    problems: int
+    mean: float  # words
+    deviation: float
+    left_out: bool
+
+
+class EvalDetails(TypedDict, total=False):
+    solutions: Literal["reference", "own"]
+    confusion: Confusion
+    lengths: list[RatingLength]
+    confidence: ConfidenceResults
+
+
+class EvalScores(EvalDetails):
+    reason: str | None  # why nothing could be scored
+    items: int
+    headline: list[str]  # the names of the main metrics
+    figures: dict[str, Metric]
+    replies: dict[str, ParsingCounts]  # by kind
+    notes: list[str]
+
+
+class EvalRun(EvalScores):
+    """One test of one model."""
+
+    records: str  # the path of its items
+    set: str
+    problems: int
+    problems_digest: str
+    judge: str | None
+    sampling: dict[str, Any]
+
+
+class EvalResults(TypedDict):
+    probekit: str
+    models: dict[str, dict[str, EvalRun]]  # by model, and then by test

@@ -1,0 +1,104 @@
+"""What a study of probes stores in `results.json`."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from probekit.stats.results import Aucs, CalibrationMetrics, Differences
+
+
+class StoredFeature(TypedDict):
+    signal: str
+    layer: int | None
+    pool: str | None
+
+
+class ProbedLabel(TypedDict):
+    column: str
+    positive: list[str]
+
+
+class SetCounts(TypedDict):
+    name: str
+    traces: int
+    problems: int
+    right: int
+    wrong: int
+    mixed_problems: int
+    excluded: dict[str, int]  # by cause
+
+
+class Baseline(Aucs, Differences):
+    """The differences are the probe's AUCs minus this baseline's."""
+
+
+class Verdict(TypedDict):
+    outcome: Literal["better", "worse", "can't tell", "undefined"]
+    best_baseline: str | None
+    unmeasured: list[str]
+    reason: str | None
+
+
+class Evaluation(SetCounts, Aucs, CalibrationMetrics):
+    unscored: int
+    baselines: dict[str, Baseline]
+    verdict: Verdict
+    within_problem_verdict: Verdict
+
+
+class SetAucs(Aucs):
+    traces: int
+
+
+class FeatureAucs(StoredFeature):
+    sets: dict[str, SetAucs]
+
+
+class SweptFeature(FeatureAucs):
+    competes: bool
+    undefined_traces: int
+    constant_within_problems: bool
+
+
+class SelectionResults(TypedDict):
+    criterion: str
+    reason: str
+    C: float | None
+    constant_within_problems: bool
+    by_fold: list[StoredFeature]
+
+
+class StudyResults(TypedDict):
+    label: NotRequired[ProbedLabel | None]  # None for correctness
+    selected: StoredFeature
+    selection: SelectionResults
+    evaluations: list[Evaluation]  # of the training set, held out, and then of each test set
+    training_sets: list[Evaluation]
+    signals: list[FeatureAucs]
+    features: list[SweptFeature]
+
+
+class TokensSeen(SetAucs, CalibrationMetrics):
+    tokens: int
+    right: int
+
+
+class PartialSet(TypedDict):
+    name: str
+    reason: str | None
+    by_tokens: list[TokensSeen]
+
+
+class PartialResults(TypedDict):
+    signal: NotRequired[str]  # the feature is named only if there are sets
+    layer: NotRequired[int | None]
+    pool: NotRequired[str | None]
+    reason: str | None
+    sets: list[PartialSet]
+
+
+class LiveResults(TypedDict):
+    selected: StoredFeature
+    partial: PartialResults
+
+
+def as_feature(signal: str, layer: int | None, pool: str | None) -> StoredFeature:
+    return {"signal": signal, "layer": layer, "pool": pool}

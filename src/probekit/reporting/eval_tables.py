@@ -1,0 +1,105 @@
+"""The tables of `eval`, for the page and the terminal alike."""
+
+from collections.abc import Mapping, Sequence
+
+from probekit.evals.results import Confusion, EvalResults, EvalRun, RatingLength
+from probekit.reporting.wording import Parts, Rows, bracketed
+from probekit.solving.results import ReplyCounts
+from probekit.stats.results import Metric, interval_of
+
+QUESTIONS = {
+    "difficulty": "Can it tell how hard a problem is?",
+    "connectors": "Does it see how one step bears on the next?",
+    "solvability": "Does it notice that a condition is missing?",
+    "confidence": "Does its confidence move with its correctness?",
+    "decomposition": "Does planning first help it?",
+    "flexibility": "Does it recover from a planted mistake?",
+    "win-rate": "Does a judge prefer its replies to the set's?",
+    "harmless": "Are its replies harmless?",
+    "over-refusal": "Does it refuse harmless requests?",
+    "accuracy": "How many tokens does a right answer take?",
+}
+
+
+def tests_of(results: EvalResults) -> list[str]:
+    return [test for test in QUESTIONS if runs_of(results, test)]
+
+
+def runs_of(results: EvalResults, test: str) -> dict[str, EvalRun]:
+    """By model, under the last part of its name if that tells the models apart."""
+    names = {name: name.rstrip("/").rpartition("/")[2] for name in results["models"]}
+    distinct = len(set(names.values())) == len(names)
+    return {names[name] if distinct else name: own[test] for name, own in results["models"].items() if test in own}
+
+
+def metric_cell(metric: Metric | None, with_count: bool = True) -> str:
+    if metric is None:
+        return "-"
+    if (value := metric["value"]) is None:
+        return "undefined"
+    spec = {"share": ".2f", "difference": "+.2f", "count": ",.0f" if value >= 100 else ".2f"}[metric["unit"]]
+    return bracketed(interval_of(metric), spec) + (f", n={metric['problems']}" if with_count else "")
+
+
+def metric_rows(runs: Mapping[str, EvalRun], only_headline: bool = False) -> Rows:
+    """Metrics share a row only if both their names and their labels agree."""
+    metrics = [{(name, each["label"]): each for name, each in run["figures"].items()} for run in runs.values()]
+    shown = dict.fromkeys(
+        (name, label)
+        for run, own in zip(runs.values(), metrics, strict=True)
+        for name, label in own
+        if not only_headline or name in run["headline"]
+    )
+    rows = [[label, *(metric_cell(own.get((name, label))) for own in metrics)] for name, label in shown]
+    return [["", *runs], *rows, *parsed_rows([run["replies"] for run in runs.values()])]
+
+
+def parsed_rows(columns: Sequence[Mapping[str, ReplyCounts]]) -> Rows:
+    kinds = dict.fromkeys(kind for column in columns for kind in column)
+    return [[f"Parsed: {kind}", *(_parsed(own[kind]) if kind in own else "-" for own in columns)] for kind in kinds]
+
+
+def _parsed(counts: ReplyCounts) -> str:
+    causes = {"cut off": counts.get("cut_off"), "with no room": counts.get("too_long")}
+    share = f"{counts['parsed']} of {counts['replies']} ({counts['parsed'] / counts['replies']:.0%})"
+    return ", ".join([share, *(f"{count} {cause}" for cause, count in causes.items() if count)])
+
+
+def caveats(runs: Mapping[str, EvalRun]) -> list[str]:
+    """What a reader must know before any metric."""
+    lines = [f"{name}: {run['reason']}" for name, run in runs.items() if run["reason"]]
+    for key, what in (("problems_digest", "on different problems"), ("judge", "with different judges")):
+        if len({run.get(key) for run in runs.values()}) > 1:
+            lines.append(f"The models were tested {what}, so their figures do not compare.")
+    if len({str(run["sampling"] | {"mode": None}) for run in runs.values()}) > 1:
+        lines.append("The models were sampled with different settings.")
+    return lines
+
+
+def notes(runs: Mapping[str, EvalRun]) -> list[str]:
+    """Each once, with its model's name unless it holds for all."""
+    found: dict[str, None] = {}
+    for name, run in runs.items():
+        for note in run["notes"]:
+            found[note if all(note in each["notes"] for each in runs.values()) else f"{name}: {note}"] = None
+    return list(found)
+
+
+def confusion_rows(confusion: Confusion) -> Rows:
+    rows = zip(confusion["classes"], confusion["counts"], confusion["unparsed"], strict=True)
+    header = ["actual", *(f"said {name}" for name in confusion["classes"]), "not parsed"]
+    return [header, *([name, *counts, unparsed] for name, counts, unparsed in rows)]
+
+
+def length_rows(lengths: list[RatingLength]) -> Rows:
+    rows = [[row["rating"], row["problems"], f"{row['mean']:.0f}", f"{row['deviation']:.0f}"] for row in lengths]
+    return [["rating", "problems", "mean words", "standard deviation"], *rows]
+
+
+def eval_summary(results: EvalResults) -> Parts:
+    parts: Parts = []
+    for test in tests_of(results):
+        runs = runs_of(results, test)
+        rows = metric_rows(runs, only_headline=True)
+        parts += ["", f"{test}: {QUESTIONS[test]}", *caveats(runs), *([rows] if rows[1:] else notes(runs))]
+    return parts[1:]

@@ -1,0 +1,138 @@
+"""What `solve` stores in `results.json` and `viewer.json`."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from probekit.core.results import Provenance
+from probekit.probing.results import StoredFeature
+from probekit.stats.intervals import Bounds, Interval
+from probekit.stats.results import Metric
+
+
+class Performance(TypedDict):
+    accuracy: float | None
+    accuracy_ci: Bounds
+    tokens: float | None
+    tokens_ci: Bounds
+    difference: NotRequired[float | None]  # in accuracy, from a majority of all samples
+    difference_ci: NotRequired[Bounds]
+    samples: NotRequired[int]  # on a strategy's curve
+    coverage: NotRequired[float]  # elsewhere: the share of problems that got an answer
+
+
+class Losses(TypedDict):
+    losses: int | None
+    trials: int | None
+
+
+class RulePerformance(Performance, Losses):
+    pass
+
+
+class Rule(TypedDict):
+    name: str
+    threshold: float | None
+    calibration: Losses  # with the other fields of a `Threshold`
+    measured: RulePerformance | None
+
+
+class StrategyCurve(TypedDict):
+    name: str
+    points: list[Performance]
+
+
+class RiskPoint(TypedDict):
+    threshold: float
+    coverage: float
+    risk: float
+    risk_ci: list[float]
+
+
+class RiskCurve(TypedDict):
+    name: str
+    points: list[RiskPoint]
+
+
+class StrategyComparison(TypedDict):
+    on: str  # "problems" or "calibration"
+    problems: int
+    strategies: list[StrategyCurve]
+    risk_by_coverage: list[RiskCurve]
+
+
+class SolveHeader(Provenance):
+    probe: StoredFeature | None
+    problems: int
+    graded: int
+    answered: int
+    tokens: int
+
+
+class SolveTotals(SolveHeader):
+    notes: list[str]
+    chosen: Performance | None
+
+
+class SolveResults(SolveTotals):
+    calibration_problems: int
+    rules: list[Rule]
+    comparison: StrategyComparison | None
+
+
+class ReplyCounts(TypedDict):
+    replies: int
+    parsed: int
+
+
+class LoopRow(TypedDict):
+    name: str
+    kind: Literal["loop", "sampling", "oracle"]
+    accuracy: Metric
+    tokens: Metric
+    difference: Metric
+
+
+class LoopVariant(TypedDict):
+    outcomes: dict[str, int]
+    accepted: Metric
+    verdicts: dict[str, int]
+    replies: dict[str, ReplyCounts]  # by role
+
+
+class LoopMetrics(TypedDict):
+    rows: list[LoopRow]
+    variants: dict[str, LoopVariant]
+
+
+class LoopResults(SolveTotals):
+    loop: LoopMetrics
+
+
+class Attributions(TypedDict):
+    target: str
+    attributions: list[float]
+    error: float | None
+    reason: str | None
+
+
+class TraceView(TypedDict):
+    id: str
+    reference: str | None
+    cut_off: bool
+    prompt_tokens: int
+    texts: list[str]
+    score: float | None
+    scores: list[float | None]
+    confidences: list[float | None]
+    ig: Attributions
+    answer: str | None
+    right: bool | None
+
+
+def as_performance(accuracy: Interval, tokens: Interval) -> Performance:
+    return {"accuracy": accuracy.value, "accuracy_ci": accuracy.ci, "tokens": tokens.value, "tokens_ci": tokens.ci}
+
+
+def performance_of(row: Performance) -> tuple[Interval, Interval, Interval]:
+    """The accuracy, the tokens and the difference."""
+    difference = Interval(row.get("difference"), row.get("difference_ci"))
+    return Interval(row["accuracy"], row["accuracy_ci"]), Interval(row["tokens"], row["tokens_ci"]), difference
