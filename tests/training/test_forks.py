@@ -26,7 +26,7 @@ def policy(model):
 
 
 def play(policy, forking):
-    rollouts = outcome_rollouts(3, lambda problems, _: [0.0] * len(problems), forking).play(policy, PROBLEMS)
+    rollouts = outcome_rollouts(3, lambda problems, _: [0.0] * len(problems), forking).collect(policy, PROBLEMS)
     return rollouts[:6], rollouts[6:]
 
 
@@ -71,5 +71,5 @@ def test_the_sampler_follows_an_adapter(model_of, kind):
         reference.load(model_of(kind)), LoraConfig(target_modules="all-linear", init_lora_weights=False)
     )
     policy = Policy(Model(model_of(kind), dtype="float32", device="cpu"), None)
-    policy.follow(tuned, 1)
+    policy.sync_weights(tuned, 1)
     torch.testing.assert_close(policy.model.network.state_dict(), tuned.merge_and_unload().state_dict())

@@ -17,7 +17,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.models.text import render_prompt
 from probekit.training import trainers
-from probekit.training.formats import writing
+from probekit.training.formats import tokenizer_for_tags
 
 TOKENIZER = make_tokenizer()
 
@@ -75,7 +75,7 @@ def test_a_teacher_writes_the_plans_and_a_leaked_answer_is_cut(train, pupil):
 
 @pytest.mark.parametrize("opening", ["{{ '<think>\\n' }}", "\n"])
 def test_a_tuned_models_template_opens_no_thinking_for_it(opening):
-    tokenizer = writing(writing(make_tokenizer(CHAT + opening), "think"), "think")
+    tokenizer = tokenizer_for_tags(tokenizer_for_tags(make_tokenizer(CHAT + opening), "think"), "think")
     assert render_prompt(tokenizer, "Why?", "Be") == render_prompt(TOKENIZER, "Why?", "Be")
     assert tokenizer.chat_template.count("Written") <= 1 <= tokenizer.chat_template.count("<think>")
 

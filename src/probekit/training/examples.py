@@ -1,30 +1,20 @@
 """Paper 1's supervised examples: from reference solutions, or from the model's own correct ones (A.7)."""
 
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
-from probekit.data.ratings import LEVEL_WORDS, Rating
-from probekit.data.traces import Trace
+from probekit.data.ratings import LEVEL_WORDS
 from probekit.generation.chat import CachedChatClient, Turn, final_text
 from probekit.grading.grader import is_right, read_answer
-from probekit.training.formats import directive, final_line, read_directive, thought
+from probekit.training.formats import Example, directive, final_line, read_directive, thought
+from probekit.training.pipeline import TrainingPipeline
 
 
-@dataclass(frozen=True)
-class Example:
-    """`completion` is the whole of the model's turn."""
-
-    problem_id: str
-    message: str
-    completion: str
-    labelled_by: str | None = None  # the model that wrote or chose any part of it, if that is another
-
-
-def reference_thinking(problem: Problem) -> str:
-    return re.sub(r"\s*####[^\n]*$", "", problem.solution or "")
+def reference_solution(problem: Problem) -> str:
+    """The set's worked solution as the thinking, and its answer as the reply."""
+    return thought(re.sub(r"\s*####[^\n]*$", "", problem.solution or ""), final_line(problem.answer or ""))
 
 
 def plans(problems: Sequence[Problem], planner: CachedChatClient, templates: Templates, sample: int = 0) -> list[str]:
@@ -39,21 +29,15 @@ def plans(problems: Sequence[Problem], planner: CachedChatClient, templates: Tem
     return found
 
 
-def reference_examples(
-    problems: Sequence[Problem],
-    client: CachedChatClient,
-    teacher: CachedChatClient | None,
-    templates: Templates,
-    ratings: Mapping[str, Rating],
-    parts: Sequence[str],
-) -> list[Example]:
-    planned = plans(problems, teacher or client, templates) if "plan" in parts else [None] * len(problems)
+def reference_examples(pipeline: TrainingPipeline, parts: Sequence[str], problems: Sequence[Problem]) -> list[Example]:
+    client, teacher, ratings = pipeline.client(), pipeline.teacher(), pipeline.ratings
+    planned = plans(problems, teacher or client, pipeline.templates) if "plan" in parts else [None] * len(problems)
     return [
         Example(
             problem.problem_id,
             client.plain(problem).message,
             directive(ratings[problem.problem_id].level if "difficulty" in parts else None, plan)
-            + thought(reference_thinking(problem), final_line(problem.answer or "")),
+            + reference_solution(problem),
             labelled_by=teacher.name if teacher and plan else None,
         )
         for problem, plan in zip(problems, planned, strict=True)
@@ -61,46 +45,36 @@ def reference_examples(
     ]
 
 
-def directive_examples(
-    problems: Sequence[Problem],
-    client: CachedChatClient,
-    teacher: CachedChatClient | None,
-    templates: Templates,
-    ratings: Mapping[str, Rating],
-) -> list[Example]:
+def directive_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
     """The planner's turn alone, as MeRSL's cold start."""
+    teacher, templates = pipeline.teacher(), pipeline.templates
     return [
         Example(
             problem.problem_id,
             templates("loop_planner", question=problem.question),
-            directive(ratings[problem.problem_id].level, plan).strip(),
+            directive(pipeline.ratings[problem.problem_id].level, plan).strip(),
             labelled_by=teacher.name if teacher else None,
         )
-        for problem, plan in zip(problems, plans(problems, teacher or client, templates), strict=True)
+        for problem, plan in zip(problems, plans(problems, teacher or pipeline.client(), templates), strict=True)
         if plan
     ]
 
 
-def own_examples(
-    problems: Sequence[Problem], client: CachedChatClient, grader: str, with_directive: bool
-) -> list[Example]:
+def own_examples(pipeline: TrainingPipeline, with_directive: bool, problems: Sequence[Problem]) -> list[Example]:
     """Each problem's first right sample, which may have to be in the metacognitive form."""
+    client = pipeline.client()
     turns = [client.plain(problem, sample) for problem in problems for sample in range(client.generation.samples)]
     kept: dict[str, Example] = {}
     for turn, reply in zip(turns, client.ask(turns), strict=True):
-        if is_right(turn.problem, reply, grader) and not (with_directive and not _has_form(reply)):
+        in_form = not with_directive or (read_directive(reply.response) and reply.thinking)
+        if in_form and is_right(turn.problem, reply, pipeline.grader):
             kept.setdefault(reply.problem_id, Example(reply.problem_id, turn.message, reply.response))
     return list(kept.values())
 
 
-def _has_form(reply: Trace) -> bool:
-    return bool(read_directive(reply.response) and reply.thinking)
-
-
-def elicited_examples(
-    problems: Sequence[Problem], client: CachedChatClient, templates: Templates, grader: str
-) -> list[Example]:
+def elicited_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
     """The metacognitive form from a model that does not know it yet: it rates, plans and solves in three turns."""
+    client, templates, grader = pipeline.client(), pipeline.templates, pipeline.grader
     kept: list[Example] = []
     for sample in range(client.generation.samples):
         rating = [Turn(p, "difficulty", templates("difficulty", question=p.question), sample) for p in problems]

@@ -20,7 +20,9 @@ from probekit.signals.spans import Spans
 from probekit.store.layout import Grid
 
 _SENTENCE_END = re.compile(r"[.!?](?=\s)|\n+")
-Sites = dict[int, float]  # by the number of tokens that a fork there would keep: a value that is low in doubt
+Sites = dict[
+    int, float
+]  # by the number of tokens that a fork there would keep: a value that is low where the model is unsure
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,7 @@ class Forking:
     share: float
     probe: Probe | None = None
 
-    def places(self, model: Model, traces: Sequence[Trace], generator: np.random.Generator) -> list[list[int]]:
+    def positions(self, model: Model, traces: Sequence[Trace], generator: np.random.Generator) -> list[list[int]]:
         """For each trace, the lengths of the prefixes to fork from."""
         lengths = [len(trace.response_token_ids or ()) for trace in traces]
         if self.signal == "random":
@@ -78,7 +80,7 @@ def score_drops(scores: Sequence[float | None]) -> Sites:
 
 
 def most_doubtful(sites: Sequence[Sites], threshold: float | None, share: float, most: int) -> list[list[int]]:
-    """Each rollout's lowest places at or below the threshold. With none, it is set so that `share` of them have one."""
+    """Each rollout's lowest positions at or below the threshold. By default, `share` of the rollouts have one."""
     if threshold is None:
         lowest = [min(each.values()) for each in sites if each]
         threshold = float(np.quantile(lowest, share)) if lowest else 0.0

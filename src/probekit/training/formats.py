@@ -3,6 +3,7 @@
 import copy
 import json
 import re
+from dataclasses import dataclass
 from typing import Any
 
 from probekit.core.errors import ProbekitError
@@ -14,6 +15,16 @@ from probekit.models.text import render_prompt
 
 _DIRECTIVE = re.compile(r"\s*<difficulty>([^<]*)</difficulty>\s*<plan>(.*?)</plan>", re.S)
 _NOTES = re.compile(r"\[Task\](.*?)\[(?:Self|Person)\](.*?)\[Strategy\](.*)", re.S | re.I)
+
+
+@dataclass(frozen=True)
+class Example:
+    """`completion` is the whole of the model's turn."""
+
+    problem_id: str
+    message: str
+    completion: str
+    labelled_by: str | None = None  # the model that wrote or chose any part of it, if that is another
 
 
 def directive(level: str | None, plan: str | None) -> str:
@@ -46,7 +57,7 @@ def final_line(answer: str) -> str:
     return f"The answer is \\boxed{{{answer}}}."
 
 
-def writing(tokenizer: Any, *tags: str) -> Any:
+def tokenizer_for_tags(tokenizer: Any, *tags: str) -> Any:
     """A copy for a model that writes these tags itself, so that its template must open no thinking span for it.
 
     The template names the tags in a comment, by which the thinking modes know of them.

@@ -15,6 +15,7 @@ from probekit.training.formats import read_directive
 from probekit.training.policy import Policy, Rollout, RolloutFn
 
 _Asked = tuple[Problem, dict[str, str]]  # a problem, and the other values of a template
+_Solved = tuple[Problem, Rollout, list[Rollout]]  # a directive, and the group of solutions that follow it
 
 
 @dataclass(frozen=True)
@@ -26,42 +27,40 @@ class Mersl:
     seeds: int
 
     def first_stage(self) -> RolloutFn:
-        def play(policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
+        def collect(policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
             return (self._object if policy.step % 2 else self._meta)(policy, problems)
 
-        return RolloutFn(play, self.samples, turns=2)
+        return RolloutFn(collect, self.samples, steps_per_batch=2)
 
     def second_stage(self) -> RolloutFn:
         return RolloutFn(self._correct, self.samples * (1 + self.seeds + self.seeds**2))
 
     def _meta(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
         """Each directive is rewarded by the solutions that follow from it, and those are not trained on."""
-        groups = self._draw(policy, "planner", "loop_planner", [(problem, {}) for problem in problems], self.samples)
-        planned = [(problem, each) for problem, group in zip(problems, groups, strict=True) for each in group]
-        for (problem, plan), solutions in zip(planned, self._follow(policy, planned), strict=True):
+        solved = self._solve(policy, problems, self.samples)
+        for problem, plan, solutions in solved:
             answers = [read_answer(each.trace, self.grader) for each in solutions]
             plan.reward = rewards.meta_reward(_text(plan), answers, self.ratings[problem.problem_id].accepted)
-        return [plan for _, plan in planned]
+        return [plan for _, plan, _ in solved]
 
     def _object(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
-        planned, groups = self._solve(policy, problems)
-        for (problem, plan), group in zip(planned, groups, strict=True):
+        solved = self._solve(policy, problems)
+        for problem, plan, group in solved:
             level, _ = read_directive(_text(plan)) or (None, None)
             for each in group:
                 text = OPEN * opens_thinking(each.trace.prompt or "") + each.trace.response
                 each.reward = rewards.object_reward(self._right(problem, each), level, tokens_of(each.trace), text)
-        return [solution for group in groups for solution in group]
+        return [solution for *_, group in solved for solution in group]
 
-    def _solve(
-        self, policy: Policy, problems: Sequence[Problem]
-    ) -> tuple[list[tuple[Problem, Rollout]], list[list[Rollout]]]:
-        """One directive for each problem, and the group of solutions that follow it."""
-        plans = self._draw(policy, "planner", "loop_planner", [(problem, {}) for problem in problems], 1)
-        planned = [(problem, plan) for problem, (plan,) in zip(problems, plans, strict=True)]
-        return planned, self._follow(policy, planned)
+    def _solve(self, policy: Policy, problems: Sequence[Problem], directives: int = 1) -> list[_Solved]:
+        plans = self._draw(policy, "planner", "loop_planner", [(problem, {}) for problem in problems], directives)
+        planned = [(problem, plan) for problem, group in zip(problems, plans, strict=True) for plan in group]
+        asked = [(problem, {"plan": _text(plan)}) for problem, plan in planned]
+        groups = self._draw(policy, "solver", "follow_plan", asked, self.samples)
+        return [(*each, group) for each, group in zip(planned, groups, strict=True)]
 
     def _correct(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
-        solutions, seeds = self._solve(policy, problems)[1], []
+        solutions, seeds = [group for *_, group in self._solve(policy, problems)], []
         generators = {problem.problem_id: policy.random(problem) for problem in problems}
         for problem, group in zip(problems, solutions, strict=True):
             rights = [self._right(problem, each) for each in group]
@@ -85,10 +84,6 @@ class Mersl:
                 each.reward = float(self._right(problem, each))
             report.reward = (report.reward or 0) + rewards.gain_reward(right, [bool(each.reward) for each in group])
         return [rollout for group in (*solutions, *reports, *corrections) for rollout in group]
-
-    def _follow(self, policy: Policy, planned: Sequence[tuple[Problem, Rollout]]) -> list[list[Rollout]]:
-        asked = [(problem, {"plan": _text(plan)}) for problem, plan in planned]
-        return self._draw(policy, "solver", "follow_plan", asked, self.samples)
 
     def _draw(
         self, policy: Policy, role: str, template: str, asked: Sequence[_Asked], count: int

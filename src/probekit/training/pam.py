@@ -11,8 +11,9 @@ from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, Turn, final_text, plain_turn
 from probekit.generation.modes import can_think
 from probekit.grading.grader import is_right
-from probekit.training.examples import Example, reference_thinking
-from probekit.training.formats import block, final_line, read_notes, thought
+from probekit.training.examples import reference_solution
+from probekit.training.formats import Example, block, read_notes, thought
+from probekit.training.pipeline import TrainingPipeline
 from probekit.training.rewards import adaptive_label
 from probekit.training.scoring import Scorer
 
@@ -20,15 +21,9 @@ _LABEL_SAMPLES = 4
 _Scored = list[tuple[float | None, Turn, Trace]]
 
 
-def guided_examples(
-    problems: Sequence[Problem],
-    client: CachedChatClient,
-    teacher: CachedChatClient | None,
-    scorer: Scorer,
-    baseline: bool,
-) -> list[Example]:
+def guided_examples(pipeline: TrainingPipeline, baseline: bool, problems: Sequence[Problem]) -> list[Example]:
     """Responses drawn after each problem's block. Of those that finish, and are right if that is known, the best."""
-    templates = scorer.templates
+    client, teacher, scorer, templates = pipeline.client(), pipeline.teacher(), pipeline.scorer(), pipeline.templates
     cue = f"{OPEN}\n{templates('metacognition_cue')}" if can_think(client.checkpoint.tokenizer) else ""
     notes = {} if baseline else _notes(problems, teacher or client, templates)
     turns = [
@@ -59,11 +54,11 @@ def _notes(problems: Sequence[Problem], writer: CachedChatClient, templates: Tem
 
 
 def preference_pairs(
-    problems: Sequence[Problem], client: CachedChatClient, scorer: Scorer
+    pipeline: TrainingPipeline, mode: str | None, problems: Sequence[Problem]
 ) -> list[dict[str, list[int]]]:
     """The token ids of each problem's best and worst sample, unless they tie."""
-    pairs = []
-    for scored in _scored(_turns(problems, client), client, scorer, only_finished=False).values():
+    client, pairs = pipeline.client(mode), []
+    for scored in _scored(_turns(problems, client), client, pipeline.scorer(), only_finished=False).values():
         ranked = sorted(
             ((reward, reply) for reward, _, reply in scored if reward is not None), key=lambda each: each[0]
         )
@@ -97,14 +92,9 @@ def _scored(turns: Sequence[Turn], client: CachedChatClient, scorer: Scorer, onl
     return by_problem
 
 
-def adaptive_examples(
-    problems: Sequence[Problem],
-    unthinking: CachedChatClient,
-    thinking: CachedChatClient,
-    templates: Templates,
-    grader: str,
-) -> list[Example]:
+def adaptive_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
     """A simple problem gets one of its right replies. A hard one gets the set's solution, or else a right sample."""
+    unthinking, thinking, grader = pipeline.client("none"), pipeline.client("full"), pipeline.grader
     turns = [unthinking.plain(problem, sample) for problem in problems for sample in range(_LABEL_SAMPLES)]
     replies, bodies, unsolved = iter(unthinking.ask(turns)), {}, []
     for problem in problems:
@@ -113,18 +103,16 @@ def adaptive_examples(
         if adaptive_label(rights) == "conciseness":
             bodies[problem.problem_id] = "conciseness", thought("", (own[rights.index(True)].reply or "").strip())
         elif problem.solution:
-            bodies[problem.problem_id] = (
-                "correctness",
-                thought(reference_thinking(problem), final_line(problem.answer or "")),
-            )
+            bodies[problem.problem_id] = "correctness", reference_solution(problem)
         else:
             unsolved.append(problem)
     turns = _turns(unsolved, thinking)
     for turn, reply in zip(turns, thinking.ask(turns), strict=True):
         if is_right(turn.problem, reply, grader) and reply.thinking:
             bodies.setdefault(reply.problem_id, ("correctness", thought(reply.thinking, (reply.reply or "").strip())))
+    notes = {label: pipeline.templates(f"adaptive_{label}") for label in ("conciseness", "correctness")}
     return [
-        Example(problem.problem_id, thinking.plain(problem).message, block(templates(f"adaptive_{label}")) + body)
+        Example(problem.problem_id, thinking.plain(problem).message, block(notes[label]) + body)
         for problem in problems
         if problem.problem_id in bodies
         for label, body in [bodies[problem.problem_id]]

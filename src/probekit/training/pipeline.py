@@ -26,8 +26,7 @@ from probekit.generation.requests import GenerationConfig
 from probekit.models.model import Model
 from probekit.models.text import encode, render_prompt
 from probekit.runtime.workers import InProcess
-from probekit.training.examples import Example
-from probekit.training.formats import writing
+from probekit.training.formats import Example, tokenizer_for_tags
 from probekit.training.policy import Policy, RolloutFn
 from probekit.training.results import StageResults
 from probekit.training.scoring import RewardModel, Scorer
@@ -99,7 +98,7 @@ class TrainingPipeline:
         """`tags` are those that the examples teach the model to write before its reply."""
         assert self.settings.supervised
         checkpoint, rows = self.model.checkpoint, []
-        tokenizer = writing(checkpoint.tokenizer, *tags) if tags else checkpoint.tokenizer
+        tokenizer = tokenizer_for_tags(checkpoint.tokenizer, *tags) if tags else checkpoint.tokenizer
         for example in examples:
             prompt = encode(tokenizer, render_prompt(tokenizer, example.message, self.generation.system))
             completion = [*encode(tokenizer, example.completion), checkpoint.end_of_turn]

@@ -34,7 +34,7 @@ class Policy:
         self.model, self.generation, self.step = model, generation, 0
 
     @torch.no_grad()
-    def follow(self, trained: Any, step: int) -> None:
+    def sync_weights(self, trained: Any, step: int) -> None:
         """Take the weights of the network in training, with any adapter added in."""
         self.step = step
         source = trained.get_base_model() if hasattr(trained, "peft_config") else trained
@@ -75,6 +75,6 @@ class Policy:
 class RolloutFn:
     """How a GRPO stage gets its rewarded rollouts."""
 
-    play: Callable[[Policy, Sequence[Problem]], list[Rollout]]
-    most: int  # rollouts for one problem
-    turns: int = 1  # steps on each batch of problems
+    collect: Callable[[Policy, Sequence[Problem]], list[Rollout]]
+    max_rollouts: int  # for one problem
+    steps_per_batch: int = 1  # of problems

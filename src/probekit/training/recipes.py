@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 
-from probekit.data.problems import Problem
 from probekit.data.thinking import BLOCK
 from probekit.generation.modes import can_think
-from probekit.training.examples import Example, directive_examples, elicited_examples, own_examples, reference_examples
+from probekit.training.examples import directive_examples, elicited_examples, own_examples, reference_examples
 from probekit.training.forks import Forking
 from probekit.training.mersl import Mersl
 from probekit.training.pam import adaptive_examples, guided_examples, preference_pairs
@@ -29,12 +29,7 @@ class RecipeConfig:
 
 
 def sft(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
-    def build(problems: Sequence[Problem]) -> list[Example]:
-        parts = () if config.baseline else config.parts
-        return reference_examples(
-            problems, pipeline.client(), pipeline.teacher(), pipeline.templates, pipeline.ratings, parts
-        )
-
+    build = partial(reference_examples, pipeline, () if config.baseline else config.parts)
     pipeline.supervise("sft", pipeline.examples("sft", build), _NO_PLAN, "think")
 
 
@@ -49,14 +44,10 @@ def fork_grpo(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
 def meta_star(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
     """As in STaR, each round samples from the last one's model, and tunes the first model afresh."""
     first, tags = pipeline.start, () if config.baseline else ("think",)
-
-    def build(problems: Sequence[Problem]) -> list[Example]:
-        if config.baseline or pipeline.stages:
-            return own_examples(problems, pipeline.client(), pipeline.grader, with_directive=not config.baseline)
-        return elicited_examples(problems, pipeline.client(), pipeline.templates, pipeline.grader)
-
+    own, elicited = partial(own_examples, pipeline, not config.baseline), partial(elicited_examples, pipeline)
     why = "no sample was right" + ("" if config.baseline else ", with a rating and a plan that could be read")
     for iteration in range(1, config.iterations + 1):
+        build = own if config.baseline or pipeline.stages else elicited
         if not (examples := pipeline.examples(f"round-{iteration}", build)) and pipeline.stages:
             pipeline.note(f"Round {iteration} had no example, since {why}. The model is that of round {iteration - 1}.")
             return
@@ -64,9 +55,7 @@ def meta_star(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
 
 
 def mersl(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
-    def build(problems: Sequence[Problem]) -> list[Example]:
-        return directive_examples(problems, pipeline.client(), pipeline.teacher(), pipeline.templates, pipeline.ratings)
-
+    build = partial(directive_examples, pipeline)
     roles = Mersl(pipeline.templates, pipeline.ratings, pipeline.grader, pipeline.generation.samples, config.seeds)
     if "cold-start" in config.stages:
         pipeline.supervise("cold-start", pipeline.examples("cold-start", build), _NO_PLAN, "difficulty")
@@ -77,26 +66,20 @@ def mersl(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
 
 
 def pam_sft(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
-    def build(problems: Sequence[Problem]) -> list[Example]:
-        return guided_examples(problems, pipeline.client(), pipeline.teacher(), pipeline.scorer(), config.baseline)
-
+    build = partial(guided_examples, pipeline, config.baseline)
     why = "no block had its three parts, or " * (not config.baseline) + "no sample was finished and right"
     tags = () if config.baseline else (BLOCK, "think") if can_think(pipeline.model.tokenizer) else (BLOCK,)
     pipeline.supervise("pam-sft", pipeline.examples("pam-sft", build), why, *tags)
 
 
 def pam_dpo(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
-    mode = _pam_mode(pipeline, config)
-    pipeline.prefer(
-        "pam-dpo",
-        pipeline.build("pam-dpo", lambda batch: preference_pairs(batch, pipeline.client(mode), pipeline.scorer())),
-    )
+    build = partial(preference_pairs, pipeline, _pam_mode(pipeline, config))
+    pipeline.prefer("pam-dpo", pipeline.build("pam-dpo", build))
 
 
 def pam_grpo(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
-    pipeline.reinforce(
-        "pam-grpo", outcome_rollouts(pipeline.generation.samples, pipeline.scorer()), _pam_mode(pipeline, config)
-    )
+    rollouts = outcome_rollouts(pipeline.generation.samples, pipeline.scorer())
+    pipeline.reinforce("pam-grpo", rollouts, _pam_mode(pipeline, config))
 
 
 def _pam_mode(pipeline: TrainingPipeline, config: RecipeConfig) -> str | None:
@@ -109,11 +92,7 @@ def _pam_mode(pipeline: TrainingPipeline, config: RecipeConfig) -> str | None:
 
 
 def adaptive(pipeline: TrainingPipeline, config: RecipeConfig) -> None:
-    def build(problems: Sequence[Problem]) -> list[Example]:
-        return adaptive_examples(
-            problems, pipeline.client("none"), pipeline.client("full"), pipeline.templates, pipeline.grader
-        )
-
+    build = partial(adaptive_examples, pipeline)
     why = "they are hard, and have neither a worked solution nor a right sample with thinking"
     pipeline.supervise("cold-start", pipeline.examples("cold-start", build), why, BLOCK, "think")
     pipeline.reinforce("adaptive", outcome_rollouts(pipeline.generation.samples, adaptive_score(pipeline.grader)))

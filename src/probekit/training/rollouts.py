@@ -17,7 +17,7 @@ Score = Callable[[Sequence[Problem], Sequence[Trace]], list[float | None]]
 def outcome_rollouts(samples: int, score: Score, forking: Forking | None = None) -> RolloutFn:
     """A problem's samples and their forks are one group."""
 
-    def play(policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
+    def collect(policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
         turns = [plain_turn(policy.generation, p, sample, not p.answer) for p in problems for sample in range(samples)]
         rollouts = policy.draw(turns)
         if forking:
@@ -26,19 +26,21 @@ def outcome_rollouts(samples: int, score: Score, forking: Forking | None = None)
         rewards = score([turn.problem for turn in turns], [rollout.trace for rollout in rollouts])
         return [replace(rollout, reward=reward) for rollout, reward in zip(rollouts, rewards, strict=True)]
 
-    return RolloutFn(play, samples * (1 + (forking.points * forking.count if forking else 0)))
+    return RolloutFn(collect, samples * (1 + (forking.points * forking.count if forking else 0)))
 
 
 def _forks(
     policy: Policy, forking: Forking, turns: list[Turn], rollouts: list[Rollout]
 ) -> tuple[list[Turn], list[Rollout]]:
-    places = forking.places(policy.model, [rollout.trace for rollout in rollouts], policy.random(turns[0].problem))
+    positions = forking.positions(
+        policy.model, [rollout.trace for rollout in rollouts], policy.random(turns[0].problem)
+    )
     forked: list[Turn] = []
     openings = []
-    for turn, rollout, own in zip(turns, rollouts, places, strict=True):
-        for place in own * forking.count:
+    for turn, rollout, own in zip(turns, rollouts, positions, strict=True):
+        for position in own * forking.count:
             forked.append(replace(turn, sample=len(turns) + len(forked)))
-            openings.append(rollout.completion_ids[:place])
+            openings.append(rollout.completion_ids[:position])
     drawn = policy.draw(forked, openings)
     return forked, [replace(each, forked_at=len(opening)) for each, opening in zip(drawn, openings, strict=True)]
 

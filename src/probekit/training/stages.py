@@ -72,8 +72,8 @@ class Stage:
 
     def reinforce(self, problems: Sequence[Problem], rollout_fn: RolloutFn, policy: Policy) -> StageResults:
         config = trl.GRPOConfig(
-            **self._settings(len(problems), rollout_fn.most, rollout_fn.turns),
-            num_generations=rollout_fn.most,
+            **self._settings(len(problems), rollout_fn.max_rollouts, rollout_fn.steps_per_batch),
+            num_generations=rollout_fn.max_rollouts,
             temperature=policy.generation.sampling.temperature,
             beta=self._optimizer.kl,
             loss_type="grpo",

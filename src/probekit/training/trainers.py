@@ -24,8 +24,8 @@ from probekit.training.rewards import group_advantages
 _TENSORS, _REST = "optimizer.safetensors", "optimizer.json"
 
 
-class _Unpickled:
-    """Checkpoints that hold no pickle that a resumed run must load, and no word to the Hub.
+class _SafetensorsCheckpoints:
+    """A resumed run loads no pickle, and nothing is sent to the Hub.
 
     No random state is kept: dropout is off, the order of the data comes from the seed, and rollouts from the step.
     """
@@ -54,24 +54,17 @@ class _Unpickled:
         for group, rate, share in zip(self.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
             group["lr"] = rate * share(schedule.last_epoch)  # by this run's schedule, which may be longer
 
-    def _save_rng_state(self, output_dir: str) -> None:
+    def _skip(self, *_: Any, **__: Any) -> None:
         pass
 
-    def _load_rng_state(self, checkpoint: str | None) -> None:
-        pass
-
-    def _send_telemetry(self) -> None:
-        pass
-
-    def create_model_card(self, *_: Any, **__: Any) -> None:
-        pass
+    _save_rng_state = _load_rng_state = _send_telemetry = create_model_card = _skip
 
 
-class SupervisedTrainer(_Unpickled, trl.SFTTrainer):
+class SupervisedTrainer(_SafetensorsCheckpoints, trl.SFTTrainer):
     """Its rows have `input_ids` and `completion_mask`."""
 
 
-class PreferenceTrainer(_Unpickled, trl.DPOTrainer):
+class PreferenceTrainer(_SafetensorsCheckpoints, trl.DPOTrainer):
     """Its rows have `prompt_ids`, `chosen_ids` and `rejected_ids`, exactly as they were drawn."""
 
     def _prepare_dataset(self, dataset: Any, *_: Any, **__: Any) -> Any:
@@ -85,8 +78,8 @@ def batch_at(step: int, count: int, size: int, seed: int) -> list[int]:
     return order.take(range(place * size, (place + 1) * size), mode="wrap").tolist()
 
 
-class RolloutTrainer(_Unpickled, trl.GRPOTrainer):
-    """GRPO on groups of any size and number. A step's problems follow from its number, so TRL's rows are blanks."""
+class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
+    """GRPO on groups of any size and number. The step's number picks its problems; TRL's rows are placeholders."""
 
     def __init__(
         self, rollout_fn: RolloutFn, policy: Policy, problems: Sequence[Problem], each: int, **options: Any
@@ -101,12 +94,11 @@ class RolloutTrainer(_Unpickled, trl.GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: object) -> dict[str, Any]:
         step, share = self.state.global_step, self._each
-        self._policy.follow(self.accelerator.unwrap_model(self.model), step)
-        places = batch_at(
-            step // self._rollout_fn.turns, len(self._problems), share * self.args.world_size, self.args.seed
-        )
-        problems = [self._problems[place] for place in places[self.args.process_index * share :][:share]]
-        rollouts = self._rollout_fn.play(self._policy, problems)
+        self._policy.sync_weights(self.accelerator.unwrap_model(self.model), step)
+        number = step // self._rollout_fn.steps_per_batch
+        indices = batch_at(number, len(self._problems), share * self.args.world_size, self.args.seed)
+        problems = [self._problems[index] for index in indices[self.args.process_index * share :][:share]]
+        rollouts = self._rollout_fn.collect(self._policy, problems)
         kept = [each for each in rollouts if each.reward is not None and each.completion_ids]
         advantages = group_advantages([each.reward or 0.0 for each in kept], [each.group for each in kept])
         self._record(rollouts, advantages)
