@@ -7,7 +7,7 @@ from probekit import ProbekitError
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace, read_traces
 from probekit.generation.modes import ThinkingMode
-from probekit.monitoring.tracker import _Text
+from probekit.monitoring.tracker import _TextState
 
 TURN = "<|start|>assistant\n"
 OPENS = CHAT + "{{ '<think>\\n' }}"  # as R1 does
@@ -44,7 +44,7 @@ def test_the_block_is_no_part_of_the_reply_and_thinking_may_follow_it():
     replies = [Trace("", "", "?", block + rest).reply for rest in ("4", "<think>5</think>4", "<think>5")]
     assert replies == ["4", "4", None]
     for text, expected in ((block + "<think>", True), ("I may say <think>", False), ("\n<think>", True)):
-        live = _Text(opened=False)
+        live = _TextState(opened=False)
         for character in text:
             live.add(character)
         assert live.thinking == expected

@@ -11,8 +11,8 @@ from support.tiny import random_traces, write_jsonl
 import probekit
 from probekit.store import writer
 from probekit.store.groups import start_store
-from probekit.store.labels import Label, LabelTable
-from probekit.store.layout import Entry, Grid, Record
+from probekit.store.labels import LabelRow, LabelTable
+from probekit.store.layout import Entry, Grid, TraceValues
 
 TOTAL = 100_000
 PLAN = {"mlp": Grid(("mean",), (0,))}
@@ -20,7 +20,7 @@ PLAN = {"mlp": Grid(("mean",), (0,))}
 
 def record(row):
     entry = Entry(f"{row // 8:016x}-{row % 8}", f"{row:016x}", 100, 16_000)
-    return Record(entry, ("q", "r"), {"mlp": np.full((1, 1, 2), row, "f4")}, {})
+    return TraceValues(entry, ("q", "r"), {"mlp": np.full((1, 1, 2), row, "f4")}, {})
 
 
 @pytest.fixture(scope="module")
@@ -47,7 +47,9 @@ def test_it_has_under_10_000_files_at_any_pace(monkeypatch, files_in_a_part, sha
 def test_it_opens_in_under_two_seconds(tmp_path):
     records = list(map(record, range(TOTAL)))
     start_store(tmp_path, {"model": "m", "layers": 1} | SETTINGS)
-    labels = {entry.id: Label(entry.id[:16], True, False, None, entry.digest) for entry in (r.entry for r in records)}
+    labels = {
+        entry.id: LabelRow(entry.id[:16], True, False, None, entry.digest) for entry in (r.entry for r in records)
+    }
     LabelTable(tmp_path).update(labels, [], {})
     with writer.Writer(tmp_path, PLAN, SETTINGS, TOTAL) as parts:
         for start in range(0, TOTAL, 100):

@@ -4,8 +4,8 @@ import numpy as np
 
 from probekit.core.digests import digest
 from probekit.store.groups import start_store
-from probekit.store.labels import Label, LabelTable
-from probekit.store.layout import Entry, Grid, Record
+from probekit.store.labels import LabelRow, LabelTable
+from probekit.store.layout import Entry, Grid, TraceValues
 from probekit.store.parts import write_part
 
 LAYERS, WIDTH = 4, 12
@@ -49,9 +49,9 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         if "ig" in plan:
             vectors["ig"] = generator.normal(options["ig"] * correct[row], 1, (1, 1, 32)).astype(np.float32)
         entry = Entry(name, digest(name, response), 4, length)
-        records.append(Record(entry, (question, response), vectors, sequences))
+        records.append(TraceValues(entry, (question, response), vectors, sequences))
         label = None if correct[row] is None else bool(correct[row])
-        labels[name] = Label(
+        labels[name] = LabelRow(
             str(problem - start), label, bool(options.get("cut_off", [False] * count)[row]), None, entry.digest
         )
     settings = SETTINGS | {"weights": weights}

@@ -6,7 +6,7 @@ import numpy as np
 
 from probekit.core.console import say, warn
 from probekit.core.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN
-from probekit.store.layout import Plan, Record
+from probekit.store.layout import Plan, TraceValues
 
 _EXCESS_NATS = 1.0
 ENOUGH_TOKENS = 512
@@ -20,7 +20,7 @@ class SanityChecks:
         self._empty = Counter[str]()
         self._ig_errors: list[float] = []
 
-    def add(self, plan: Plan, record: Record) -> None:
+    def add(self, plan: Plan, record: TraceValues) -> None:
         if "topk.tokens" in record.sequences:
             self.add_tokens(record.sequences["topk.tokens"])
         self._empty.update(

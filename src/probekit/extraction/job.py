@@ -36,7 +36,7 @@ from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage, damaged_parts
 from probekit.store.index import Index, holdings_by_id
 from probekit.store.labels import LabelTable, refuse_other_texts
-from probekit.store.layout import Entry, Feature, Grid, Plan, Record, plans_for, refuse_differences, resolve_layers
+from probekit.store.layout import Entry, Feature, Grid, Plan, TraceValues, plans_for, refuse_differences, resolve_layers
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
 from probekit.store.writer import Writer
@@ -209,7 +209,7 @@ def wanted_features(model: Model, options: SignalOptions) -> set[Feature]:
 
 def _replay_batches(
     encoder_for: Callable[[Model], Encoder], plan: Plan, ig: IgSettings, model: Model, given: Iterable[_Batch]
-) -> Iterator[list[Record]]:
+) -> Iterator[list[TraceValues]]:
     encoder = encoder_for(model)
     definitions(plan)  # a worker knows only those of the plugin
 

@@ -13,7 +13,7 @@ from probekit.extraction.encoding import Encoded
 from probekit.models.devices import split_on_out_of_memory
 from probekit.models.model import Model
 from probekit.signals.ig import integrated_gradients
-from probekit.store.layout import Plan, Record, has_layers
+from probekit.store.layout import Plan, TraceValues, has_layers
 
 _Launched = tuple[Sequence[Encoded], Capture | None]
 
@@ -24,14 +24,16 @@ class IgSettings:
     steps: int
 
 
-def replay(model: Model, plan: Plan, ig: IgSettings, batches: Iterable[Sequence[Encoded]]) -> Iterator[list[Record]]:
+def replay(
+    model: Model, plan: Plan, ig: IgSettings, batches: Iterable[Sequence[Encoded]]
+) -> Iterator[list[TraceValues]]:
     """The records of each batch."""
     hooked = {signal: grid for signal, grid in plan.items() if signal != "ig"}
 
     def launch(traces: Sequence[Encoded]) -> _Launched:
         return traces, Capture(model, hooked, [trace.spans for trace in traces]).launch() if hooked else None
 
-    def finish(launched: list[_Launched]) -> list[Record]:
+    def finish(launched: list[_Launched]) -> list[TraceValues]:
         pairs = []
         for traces, capture in launched:
             values = capture.collect() if capture else [{}] * len(traces)
@@ -52,7 +54,7 @@ def replay(model: Model, plan: Plan, ig: IgSettings, batches: Iterable[Sequence[
         yield finish(waiting)
 
 
-def _record(model: Model, plan: Plan, trace: Encoded, values: Values) -> Record:
+def _record(model: Model, plan: Plan, trace: Encoded, values: Values) -> TraceValues:
     spans = trace.spans
     vectors = {}
     sequences = {"token_ids": np.concatenate([spans.prompt, spans.response]).astype(np.int32)}
@@ -70,7 +72,7 @@ def _record(model: Model, plan: Plan, trace: Encoded, values: Values) -> Record:
         sequences["confidence"] = -sequences["topk.tokens"][:, :TOP_K].mean(1)
     else:
         sequences.pop("topk.ids", None)
-    return Record(trace.entry, trace.text, vectors, sequences)
+    return TraceValues(trace.entry, trace.text, vectors, sequences)
 
 
 def _undefined(signal: str, pool: str, trace: Encoded) -> bool:
@@ -80,7 +82,7 @@ def _undefined(signal: str, pool: str, trace: Encoded) -> bool:
     return not (positions >= (1 if signal == "topk" else 0)).any()
 
 
-def _add_ig(model: Model, settings: IgSettings, samples: list[tuple[Encoded, Record]]) -> None:
+def _add_ig(model: Model, settings: IgSettings, samples: list[tuple[Encoded, TraceValues]]) -> None:
     """Add attributions to the records of one prompt's samples."""
     targets = [trace.spans.positions(settings.target) for trace, _ in samples]
     explained = [(trace.spans.response, span) for (trace, _), span in zip(samples, targets, strict=True) if len(span)]

@@ -10,7 +10,7 @@ from probekit.data.thinking import CLOSE
 from probekit.data.traces import Trace
 from probekit.extraction.batching import BatchItem
 from probekit.extraction.encoding import Encoded, Encoder, ids_match_text
-from probekit.store.labels import Label
+from probekit.store.labels import LabelRow
 
 
 class TraceScan:
@@ -19,7 +19,7 @@ class TraceScan:
     def __init__(self, encoder: Encoder, count_steps: bool) -> None:
         self._encoder, self._count_steps = encoder, count_steps
         self.items: list[BatchItem] = []
-        self.labels: dict[str, Label] = {}
+        self.labels: dict[str, LabelRow] = {}
         self.sampling: list[dict[str, Any]] = []
 
     def read(self, traces: Iterable[Trace], skip_long: bool) -> None:
@@ -65,7 +65,9 @@ class TraceScan:
 
     def _add(self, trace: Trace, encoded: Encoded) -> None:
         entry = encoded.entry
-        self.labels[trace.id] = Label(trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest)
+        self.labels[trace.id] = LabelRow(
+            trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest
+        )
         sampling = trace.extra.get("sampling")
         if not (isinstance(sampling, dict) or trace.prompt or trace.prompt_token_ids):  # so we rendered its prompt
             prompting = self._encoder.prompting

@@ -1,4 +1,8 @@
-"""HTTP to a server that speaks the OpenAI protocol: the key, retries and back-off."""
+"""HTTP to a server that speaks the OpenAI protocol: the key, retries and back-off.
+
+The `openai` client would still need all of this around it: it does not retry a malformed reply, it retries status 501,
+and it waits at most 8 seconds between tries, which a server that is restarting outlasts.
+"""
 
 import json
 import os
@@ -50,7 +54,18 @@ class HttpClient:
 
     def call(self, path: str, body: Any, read: Callable[[Any], Result], retries: int | None = None) -> Result:
         """`read` the JSON reply to a POST, or to a GET if there is no body. A reply of the wrong shape is retried."""
-        return self._retried(path, retries, lambda: self._once(path, body, read))
+
+        def attempt() -> Result:
+            with ExitStack() as open_replies:
+                reply = self._send(open_replies, path, body, whole=True)
+            try:
+                return read(reply.json())
+            except ProbekitError:
+                raise
+            except _MALFORMED as error:
+                raise RetryableError(f"a malformed reply ({type(error).__name__}: {error})") from None
+
+        return self._retried(path, retries, attempt)
 
     def events(self, path: str, body: Any, read: Callable[[Any], Result]) -> Iterator[Result]:
         """`read` each server-sent event of the reply to a POST. Once they have begun, a fault is not retried."""
@@ -83,16 +98,6 @@ class HttpClient:
                 f"{self.url}/{path} failed {tries} time(s), last with {self._hidden(str(fault))}. Check that the "
                 "server is up, and run the command again: finished traces are kept."
             ) from None
-
-    def _once(self, path: str, body: Any, read: Callable[[Any], Result]) -> Result:
-        with ExitStack() as open_replies:
-            reply = self._send(open_replies, path, body, whole=True)
-        try:
-            return read(reply.json())
-        except ProbekitError:
-            raise
-        except _MALFORMED as error:
-            raise RetryableError(f"a malformed reply ({type(error).__name__}: {error})") from None
 
     def _send(self, open_replies: ExitStack, path: str, body: Any, whole: bool) -> httpx2.Response:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}

@@ -55,13 +55,9 @@ class LocalGenerator:
         self.room = max(1, int((0.25 if on_cpu else 0.6) * spare / model.sizes.cache_bytes))  # in tokens
 
     def generate(
-        self,
-        requests: Sequence[Request],
-        sampling: Sampling,
-        on_step: OnStep | None = None,
-        observer: StepObserver | None = None,
+        self, requests: Sequence[Request], sampling: Sampling, on_step: OnStep | None = None
     ) -> Iterator[Completion]:
-        for event in self.stream(requests, sampling, observer):
+        for event in self.stream(requests, sampling, None):
             if isinstance(event, Completion):
                 yield event
             elif on_step:

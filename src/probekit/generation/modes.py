@@ -61,11 +61,11 @@ class ThinkingMode:
             prompt = bare_prompt(tokenizer, message, system) + start
         elif self.name:
             prompt = render_prompt(tokenizer, message, system, enable_thinking=self.name != "none")
-            prompt = self._begun(prompt, can_think(tokenizer))
+            prompt = self._prefilled(prompt, can_think(tokenizer))
         messages = chat_messages(message, system) if prompt == usual else ()
         return prompt, Request(tuple(encode(tokenizer, prompt)), 0, messages)
 
-    def _begun(self, prompt: str, thinks: bool) -> str:
+    def _prefilled(self, prompt: str, thinks: bool) -> str:
         """A model that knows no thinking tags gets none, since it would never close the span."""
         span = _OWN_SPAN.search(prompt)
         bare, opening = prompt[: span.start()] if span else prompt, f"{OPEN}\n" if thinks else ""

@@ -31,7 +31,7 @@ def read_reply(
         warnings += (OTHER_PROMPT,)
     ids = _ids(checkpoint, choice.get("token_ids") or _ids_in_logprobs(choice, usage))
     if exact := ids is not None:
-        require_same_text(checkpoint, ids, text, reasoning or "")
+        _require_same_text(checkpoint, ids, text, reasoning or "")
     else:
         ids = encode(tokenizer, full_response(decode(tokenizer, prompt_ids or request.prompt_ids), text, reasoning))
         warnings += (RETOKENISED,)
@@ -74,6 +74,13 @@ def read_chunk(checkpoint: Checkpoint, event: Any) -> StreamChunk:
     return StreamChunk(ids[:count], confidences[:count], text if count else "", exact, finish)
 
 
+def join_chunks(checkpoint: Checkpoint, chunks: list[StreamChunk]) -> Completion:
+    ids = [token for chunk in chunks for token in chunk.token_ids]
+    _require_same_text(checkpoint, ids, "".join(chunk.text for chunk in chunks))
+    finish = next(chunk.finish_reason for chunk in chunks if chunk.finish_reason)
+    return Completion(ids, finish, warnings=() if all(chunk.exact for chunk in chunks) else (RETOKENISED,))
+
+
 def _ids_in_logprobs(choice: Any, usage: Any) -> list[Any] | None:
     """llama.cpp leaves out the tokens that hold only the start of a character, which shows in the count."""
     ids = [entry.get("id") for entry in (choice.get("logprobs") or {}).get("content") or ()]
@@ -90,7 +97,7 @@ def _ids(checkpoint: Checkpoint, ids: Any) -> list[int] | None:
     return list(ids)
 
 
-def require_same_text(checkpoint: Checkpoint, ids: list[int], *texts: str) -> None:
+def _require_same_text(checkpoint: Checkpoint, ids: list[int], *texts: str) -> None:
     """Servers differ in what they do with special tokens, spacing and broken characters, so those are ignored."""
     tokenizer = checkpoint.tokenizer
 

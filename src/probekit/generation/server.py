@@ -3,6 +3,7 @@
 import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import TOP_K
 from probekit.generation.client import HttpClient, Refused
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
-from probekit.generation.replies import RETOKENISED, StreamChunk, read_chunk, read_reply, require_same_text
+from probekit.generation.replies import StreamChunk, join_chunks, read_chunk, read_reply
 from probekit.models.checkpoints import Checkpoint
 from probekit.runtime.budget import device_capacity
 
@@ -160,9 +161,5 @@ class ConfidenceServer(ServerGenerator):
 
     def _ask(self, request: Request, sampling: Sampling) -> Completion:
         chunks = list(self.stream(request, sampling, with_confidence=True))
-        ids = [token for chunk in chunks for token in chunk.token_ids]
-        require_same_text(self.checkpoint, ids, "".join(chunk.text for chunk in chunks))
         confidences = [None if math.isnan(value) else value for chunk in chunks for value in chunk.confidences]
-        finish = next(chunk.finish_reason for chunk in chunks if chunk.finish_reason)
-        warnings = () if all(chunk.exact for chunk in chunks) else (RETOKENISED,)
-        return Completion(ids, finish, warnings=warnings, extra={"confidences": confidences})
+        return replace(join_chunks(self.checkpoint, chunks), extra={"confidences": confidences})

@@ -24,7 +24,7 @@ class Hook(NamedTuple):
 
 
 def sites() -> list[str]:
-    """The signals that a tap can read. Ours are in the order in which a block reaches them."""
+    """The signals that a hook can read. Ours are in the order in which a block reaches them."""
     return ["neurons", "mlp", "residual", *own_signals()]
 
 
@@ -34,10 +34,10 @@ class TorchHooks:
         self._paths = {"neurons": architecture.down_projection or "", "mlp": architecture.mlp, "residual": ""}
 
     def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
-        """Call `forward`, and show each tap its values as they pass. Taps come in the order of the pass."""
+        """Call `forward`, and give each hook its values. Hooks come in the order of the pass."""
         with ExitStack() as handles:
             for hook in hooks:
-                handles.enter_context(self._module(hook).register_forward_hook(partial(self._show, hook)))
+                handles.enter_context(self._module(hook).register_forward_hook(partial(self._on_forward, hook)))
             forward()
 
     def _module(self, hook: Hook) -> Any:
@@ -51,7 +51,7 @@ class TorchHooks:
             raise ProbekitError(f"The signal {hook.signal} cannot be read: {error}. A block has: {names}.") from None
 
     @staticmethod
-    def _show(hook: Hook, _: object, inputs: tuple[Tensor, ...], output: Any) -> None:
+    def _on_forward(hook: Hook, _: object, inputs: tuple[Tensor, ...], output: Any) -> None:
         values = _first(inputs if hook.signal == "neurons" else output)
         if own := own_signals().get(hook.signal):
             values = _transformed(hook.signal, own, values)
@@ -74,8 +74,6 @@ class Nnsight(TorchHooks):
 
 
 class TransformerLens(TorchHooks):
-    _POINTS = (("neurons", "mlp.out.hook_in"), ("mlp", "mlp.hook_out"), ("residual", "hook_out"))
-
     def __init__(self, network: Any, architecture: Architecture) -> None:
         # Its usual loader would run `pip install torchvision` for a multimodal model, and so replace torch.
         from transformer_lens.model_bridge.sources import build_bridge_from_module
@@ -94,7 +92,7 @@ class TransformerLens(TorchHooks):
         config._attn_implementation = implementation
 
     def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
-        points = dict(self._POINTS)
+        points = {"neurons": "mlp.out.hook_in", "mlp": "mlp.hook_out", "residual": "hook_out"}
         handles = [
             (f"blocks.{each.layer}.{points[each.signal]}", lambda values, hook, read=each.read: read(values))
             for each in hooks

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -123,10 +124,8 @@ class Checkpoint:
         return network.eval().requires_grad_(False)
 
     def _base_of(self, adapter: Source, adapter_file: Path) -> Source:
-        try:
-            import peft  # noqa: F401
-        except ImportError:
-            raise missing_extra("A LoRA adapter", "lora") from None
+        if not find_spec("peft"):
+            raise missing_extra("A LoRA adapter", "lora")
         if not adapter.file("adapter_model.safetensors"):
             raise ProbekitError(
                 f"{self.name} has no adapter_model.safetensors, and probekit loads no pickles. "

@@ -1,7 +1,6 @@
 """Which device and dtype a model gets, and living within that device's memory."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -83,16 +82,16 @@ def require_divisible(size: int, error: torch.OutOfMemoryError) -> None:
 
 def split_on_out_of_memory(work: Callable[[Sequence[Item]], Result], batch: Sequence[Item]) -> list[Result]:
     """The results of the work on as few pieces of the batch as memory allows."""
+
+    def on_first(size: int) -> tuple[int, Result]:
+        return size, work(batch[:size])
+
     results, size = [], len(batch)
     while batch:
-        size, result = halve_on_out_of_memory(partial(_on_first, work, batch), min(size, len(batch)))
+        size, result = halve_on_out_of_memory(on_first, min(size, len(batch)))
         results.append(result)
         batch = batch[size:]
     return results
-
-
-def _on_first(work: Callable[[Sequence[Item]], Result], batch: Sequence[Item], size: int) -> tuple[int, Result]:
-    return size, work(batch[:size])
 
 
 class PerDeviceTensor:

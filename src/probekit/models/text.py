@@ -61,7 +61,10 @@ def response_end(tokenizer: Any, stops: Container[int], response: Sequence[int])
 
 
 class IncrementalDetokenizer:
-    """The text that each token adds, as tokens arrive. A token that ends within a character adds none yet."""
+    """The text that each token adds, as tokens arrive. A token that ends within a character adds none yet.
+
+    tokenizers' `DecodeStream` cannot be flushed at the last token, and holds invalid bytes back without limit.
+    """
 
     def __init__(self, tokenizer: Any) -> None:
         self._decode = tokenizer.backend_tokenizer.decode

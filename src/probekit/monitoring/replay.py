@@ -8,7 +8,7 @@ from torch import Tensor
 
 from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion, Request, Sampling
-from probekit.generation.replies import RETOKENISED, require_same_text
+from probekit.generation.replies import join_chunks
 from probekit.generation.server import ServerGenerator
 from probekit.models.cache import KVCache
 from probekit.models.model import Model
@@ -73,7 +73,7 @@ def follow_server(
     replay = Replay(model, projector, projector.reads_topk)
     tokens: list[int] = []
     confidences: list[float] = []
-    texts, exact, finish = [], True, None
+    chunks = []
 
     def read(end: int) -> np.ndarray:
         start = len(tracker.scores)
@@ -87,14 +87,13 @@ def follow_server(
     for chunk in server.stream(request, sampling, with_confidence=not projector.reads_topk):
         tokens += chunk.token_ids
         confidences += chunk.confidences
-        texts.append(chunk.text)
-        exact, finish = exact and chunk.exact, finish or chunk.finish_reason
+        chunks.append(chunk)
         if len(request.prompt_ids) + len(tokens) > model.context:
             raise ProbekitError(f"The server's response outgrew the context of {model.name}. Lower --max-new-tokens.")
         if len(tokens) > len(tracker.scores) + CHUNK:  # the latest token may prove to be the last
             tracker.take(tokens, np.concatenate([*waiting, read(len(tokens) - 1)]), False)
             waiting = []
             yield None
-    require_same_text(model.checkpoint, tokens, "".join(texts))
+    completion = join_chunks(model.checkpoint, chunks)
     tracker.take(tokens, np.concatenate([*waiting, read(len(tokens))]) if tokens else opening, True, request.choices)
-    yield tracker.annotate(Completion(tokens, finish or "stop", warnings=() if exact else (RETOKENISED,)))
+    yield tracker.annotate(completion)

@@ -40,12 +40,9 @@ class ScoreTracker:
         self, probe: Probe | None, model: Model, prompt: Sequence[int], on_token: Callable[[Token], None] | None
     ) -> None:
         self._probe, self._model, self._prompt, self._on_token = probe, model, prompt, on_token
-        tokenizer = model.tokenizer
         self._partial = probe.running if probe else None
-        self._detokenizer, self._text = (
-            IncrementalDetokenizer(tokenizer),
-            _Text(opens_thinking(decode(tokenizer, prompt))),
-        )
+        self._detokenizer = IncrementalDetokenizer(model.tokenizer)
+        self._text = _TextState(opens_thinking(decode(model.tokenizer, prompt)))
         self._wholes: list[np.ndarray] = []  # [token, column] for each call of `take`
         self._total: Any = 0.0
         self._latest = (round(self._partial.prior, _DIGITS) if self._partial else None), False
@@ -133,7 +130,7 @@ def _probability(log_odds: float) -> float | None:
     return None if math.isnan(log_odds) else round(0.5 + 0.5 * math.tanh(log_odds / 2), _DIGITS)
 
 
-class _Text:
+class _TextState:
     """What matters of a growing text: where its steps end, and whether it is inside the thinking span."""
 
     def __init__(self, opened: bool) -> None:

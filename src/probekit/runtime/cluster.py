@@ -1,7 +1,8 @@
 """Workers on Ray: one model in each actor.
 
 Actors only compute. The command's own process reads the input and writes every result, so they need no shared
-file system, and the work of one that dies is simply handed to another.
+file system, and the work of one that dies is simply handed to another. Ray's own `max_task_retries` and `ActorPool`
+keep a task with its actor, so it would wait for a lost machine while the other workers stood idle.
 """
 
 import logging
@@ -26,6 +27,7 @@ from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.runtime.options import RayOptions
 
+_Function = Callable[[Model], Any]
 _TRIES = 5
 _PATIENCE = 60  # seconds without a worker, before the user is told
 _IDENTITY = attrgetter("fingerprint", "checkpoint.behaviour", "tokenizer_fingerprint", "dtype_name")
@@ -85,14 +87,14 @@ class _Actor:
         self._open = open_model
         self._model: Model | None = None
 
-    def call(self, function: Callable[[Model], Any]) -> Any:
+    def call(self, function: _Function) -> Any:
         self._model = self._model or self._open()  # not in __init__, where an error would pass for a crash
         return function(self._model)
 
 
 @dataclass
 class _Call:
-    function: Callable[[Model], Any]
+    function: _Function
     tries: int = 0
 
 
@@ -137,33 +139,33 @@ class Cluster:
             self._ray.kill(actor)
 
     def ask(self, question: Callable[[Model], Result]) -> Result:
-        call = _Call(question)
-        running = {actor.call.remote(question): actor for actor in self._actors}
-        while True:
-            done = self._next(running, idle=True)
-            actor = running.pop(done)
-            try:
-                return self._get(done)
-            except self._ray.exceptions.RayError as error:
-                actor = self._replace(actor, call, error)
-                running[actor.call.remote(question)] = actor
+        return next(self._schedule(question, ()))[1]
 
     def map(self, task: Callable[[Model, Iterable[Item]], Iterator[Result]], items: Iterable[Item]) -> Iterator[Result]:
         self._identity = self._identity or self.ask(_IDENTITY)
-        fresh = (_Call(partial(_on_one, task, item)) for item in items)
-        again: deque[_Call] = deque()
-        loading = _Call(_IDENTITY)
-        running = {actor.call.remote(_IDENTITY): (actor, loading) for actor in self._actors}
+        for function, result in self._schedule(_IDENTITY, (partial(_on_one, task, item) for item in items)):
+            if function is not _IDENTITY:
+                yield from result
+            elif result != self._identity:
+                raise ProbekitError(
+                    f"The workers differ in their weights, config, tokenizer or dtype: {self._identity} and {result}. "
+                    "Give every machine the same model, and name the --dtype."
+                )
+
+    def _schedule(self, first: _Function, tasks: Iterable[_Function]) -> Iterator[tuple[_Function, Any]]:
+        """Each function with its result. Every actor runs `first` before any task, and a task runs on one actor."""
+        setup, fresh, again = _Call(first), map(_Call, tasks), deque[_Call]()
+        running = {actor.call.remote(first): (actor, setup) for actor in self._actors}
         idle: list[Any] = []
         while True:
             while call := (again.popleft() if again else next(fresh, None)):
                 if not idle:
-                    again.appendleft(call)
+                    again.appendleft(call)  # so the next task is ready before an actor is
                     break
                 actor = idle.pop()
                 running[actor.call.remote(call.function)] = actor, call
-            working = any(call is not loading for _, call in running.values())
-            if not again and not working:
+            working = any(call is not setup for _, call in running.values())
+            if idle and not working:
                 return
             done = self._next(running, idle=not working)
             actor, call = running.pop(done)
@@ -171,16 +173,13 @@ class Cluster:
                 result = self._get(done)
             except self._ray.exceptions.RayError as error:
                 actor = self._replace(actor, call, error)
-                running[actor.call.remote(_IDENTITY)] = actor, loading
-                if call is not loading:
+                running[actor.call.remote(first)] = actor, setup
+                if call is not setup:
                     again.append(call)
-                continue
-            idle.append(actor)
-            if call is loading:
-                loading.tries = 0
-                self._require_same(result)
             else:
-                yield from result
+                idle.append(actor)
+                call.tries = 0
+                yield call.function, result
 
     def _next(self, running: Iterable[Any], idle: bool) -> Any:
         if not (done := self._ray.wait(list(running), timeout=_PATIENCE)[0]) and idle:
@@ -206,13 +205,6 @@ class Cluster:
         self._ray.kill(actor)
         self._actors[self._actors.index(actor)] = replacement = self._launch()
         return replacement
-
-    def _require_same(self, identity: object) -> None:
-        if identity != self._identity:
-            raise ProbekitError(
-                f"The workers differ in their weights, config, tokenizer or dtype: {self._identity} and {identity}. "
-                "Give every machine the same model, and name the --dtype."
-            )
 
 
 def _on_one(task: Callable[[Model, Iterable[Item]], Iterator[Result]], item: Item, model: Model) -> list[Result]:

@@ -74,38 +74,30 @@ class Spans:
             return 0
         return int(np.searchsorted(ranges[:, 1], text.index(OPEN) + len(OPEN), side="right"))
 
-    @property
-    def _text(self) -> str:
-        return self._located[0]
-
-    @property
-    def _ranges(self) -> np.ndarray:
-        return self._located[1]
-
     @cached_property
     def _located(self) -> tuple[str, np.ndarray]:
         return locate_tokens(self.tokenizer, self.response.tolist())
 
     @cached_property
     def _thinking(self) -> Thinking | None:
-        return find_thinking(self._text, opens_thinking(decode(self.tokenizer, self.prompt.tolist())))
+        return find_thinking(self._located[0], opens_thinking(decode(self.tokenizer, self.prompt.tolist())))
 
     def _overlapping(self, start: int, end: int) -> np.ndarray:
-        if not self._text[start:end].strip():
-            return _NONE
-        return np.flatnonzero((self._ranges[:, 1] > start) & (self._ranges[:, 0] < end))
+        text, ranges = self._located
+        return np.flatnonzero((ranges[:, 1] > start) & (ranges[:, 0] < end)) if text[start:end].strip() else _NONE
 
     def _answer(self) -> np.ndarray:
         if self._thinking and not self._thinking.closed:
             return _NONE
         reply = self._thinking.after if self._thinking else 0
-        found = find_answer(self._text[reply:], choices=self.choices)
+        found = find_answer(self._located[0][reply:], choices=self.choices)
         return self._overlapping(reply + found.start, reply + found.end) if found else _NONE
 
     def _step_ends(self) -> np.ndarray:
         """The tokens that complete a blank line, thinned if there are too many."""
-        characters = [match.end() - 1 for match in BLANK_LINE.finditer(self._text)]
-        ends = np.unique(np.searchsorted(self._ranges[:, 1], characters, side="right"))
+        text, ranges = self._located
+        characters = [match.end() - 1 for match in BLANK_LINE.finditer(text)]
+        ends = np.unique(np.searchsorted(ranges[:, 1], characters, side="right"))
         if len(ends) <= MOST_STEPS:
             return ends
         kept = ends[first_in_each_doubling(ends + 1)][-MOST_STEPS:]

@@ -1,4 +1,4 @@
-"""The resumable files of watched samples behind `solve`, and the little that a vote needs of each."""
+"""The resumable files of monitored samples behind `solve`, and the little that a vote needs of each."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace

@@ -81,11 +81,8 @@ def _strings(texts: Any) -> np.ndarray:
 
 
 def _write_pooled(file: Any, index: Index, signal: str, pool: str | None, layers: list[Any]) -> None:
-    name, shape = (
-        f"features/{signal}/{pool}" if pool else f"features/{signal}",
-        (len(index.traces), index.width(signal)),
-    )
-    dataset = _layered(file, name, layers, shape, np.dtype("f4"))
+    name = f"features/{signal}/{pool}" if pool else f"features/{signal}"
+    dataset = _layered(file, name, layers, (len(index.traces), index.width(signal)), np.dtype("f4"))
     for place, layer in enumerate(layers):
         dataset[... if layer is None else place] = index.read(Feature(signal, layer, pool))
 

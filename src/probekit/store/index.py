@@ -11,7 +11,7 @@ import pandas as pd
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import SIGNALS, VECTOR_POOLS
 from probekit.store.groups import FORMAT_VERSION, LABELS, PARTS, Damage, Groups, read_root
-from probekit.store.labels import Label, LabelTable
+from probekit.store.labels import LabelRow, LabelTable
 from probekit.store.layout import Entry, Feature, has_layers
 from probekit.store.location import Location
 from probekit.store.parts import Contents, Part
@@ -43,7 +43,7 @@ class Index:
         ).drop_duplicates()
         if entries["id"].duplicated().any():
             raise self._mixed(f"different texts under the id {entries['id'][entries['id'].duplicated()].iloc[0]!r}")
-        table = pd.DataFrame(list(labels.by_id.values()), columns=Label._fields).astype({"correct": "boolean"})
+        table = pd.DataFrame(list(labels.by_id.values()), columns=LabelRow._fields).astype({"correct": "boolean"})
         table.insert(0, "id", list(labels.by_id))
         table = table.drop(columns="digest").astype({"id": object})
         self.traces = table.merge(entries.astype({"id": object}), on="id")
@@ -88,9 +88,8 @@ class Index:
         return next(part for part in self.parts if signal in part.files).read(signal, (0, 0, 0)).size
 
     def all_have(self, array: str) -> bool:
-        return len({name for part in self.parts if array in part.files for name in part.traces["id"]}) == len(
-            self.traces
-        )
+        held = {name for part in self.parts if array in part.files for name in part.traces["id"]}
+        return len(held) == len(self.traces)
 
     def pooled(
         self, signals: Sequence[str] | None, layers: Sequence[int] | None, pools: Sequence[str] | None

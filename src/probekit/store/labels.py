@@ -15,7 +15,7 @@ from probekit.store.layout import Feature, refuse_differences
 from probekit.store.location import Location
 
 
-class Label(NamedTuple):
+class LabelRow(NamedTuple):
     problem_id: str
     correct: bool | None
     cut_off: bool
@@ -23,7 +23,7 @@ class Label(NamedTuple):
     digest: str
 
 
-def refuse_other_texts(root: Location, digests: Mapping[str, str], labels: Mapping[str, Label]) -> None:
+def refuse_other_texts(root: Location, digests: Mapping[str, str], labels: Mapping[str, LabelRow]) -> None:
     for name, label in labels.items():
         if digests.get(name, label.digest) != label.digest:
             raise ProbekitError(
@@ -43,7 +43,7 @@ class LabelTable:
 
     def update(
         self,
-        labels: Mapping[str, Label],
+        labels: Mapping[str, LabelRow],
         sampling: Iterable[dict[str, Any]],
         settings: Mapping[str, Any],
         standard: Iterable[Feature] = (),
@@ -55,10 +55,10 @@ class LabelTable:
         while True:
             refuse_differences(self._root, self.settings, settings)
             refuse_other_texts(self._root, self.digests, labels)
-            changed = {name: label for name, label in labels.items() if self._is_news(name, label)}
+            changed = {name: label for name, label in labels.items() if self._has_changed(name, label)}
             if not changed and settings.keys() <= self.settings.keys():
                 break
-            columns = {field: [label[i] for label in changed.values()] for i, field in enumerate(Label._fields)}
+            columns = {field: [label[i] for label in changed.values()] for i, field in enumerate(LabelRow._fields)}
             table = {"id": list(changed), **columns, "sampling": list(sampling), "settings": settings}
             if commit(
                 self._root, LABELS, f"{self._next:06}", table | {"standard": sorted(standard)}, {"id": table["id"]}
@@ -69,7 +69,7 @@ class LabelTable:
             if not any(lost_in == table_name and name not in labels for name, lost_in in self._lost.items()):
                 discard(self._root, f"{LABELS}/{table_name}")
 
-    def _is_news(self, name: str, label: Label) -> bool:
+    def _has_changed(self, name: str, label: LabelRow) -> bool:
         """A trace that was never graded does not erase a stored label."""
         graded = label.correct is not None or label.grade_reason is not None
         return name not in self.by_id or name in self._lost or (graded and label != self.by_id[name])
@@ -78,7 +78,7 @@ class LabelTable:
         tables = Groups(self._root, LABELS)
         self.damaged = tables.damaged
         self._next = max((int(name) for name in (*tables.sound, *tables.damaged) if name.isdigit()), default=-1) + 1
-        self.by_id: dict[str, Label] = {}
+        self.by_id: dict[str, LabelRow] = {}
         self.sampling: list[dict[str, Any]] = []  # each distinct setting that the traces were generated with
         self.settings: dict[str, Any] = {}
         self.standard: set[Feature] = set()
@@ -88,7 +88,7 @@ class LabelTable:
             self._lost = {name: table for name, table in latest.items() if table in tables.damaged}
         for table in tables.sound.values():
             self.standard.update(map(Feature._make, table["standard"]))
-            rows = zip(*(table[name] for name in Label._fields), strict=True)
-            self.by_id.update(zip(table["id"], map(Label._make, rows), strict=True))
+            rows = zip(*(table[name] for name in LabelRow._fields), strict=True)
+            self.by_id.update(zip(table["id"], map(LabelRow._make, rows), strict=True))
             self.sampling += [settings for settings in table["sampling"] if settings not in self.sampling]
             self.settings |= table["settings"]

@@ -20,12 +20,8 @@ class Feature(NamedTuple):
     pool: str | None
 
     def __str__(self) -> str:
-        parts = [
-            self.signal,
-            None if self.layer is None else f"layer {self.layer}",
-            self.pool and f"pool {self.pool}",
-        ]
-        return ", ".join(part for part in parts if part)
+        named = (f"{axis} {value}" for axis, value in (("layer", self.layer), ("pool", self.pool)) if value is not None)
+        return ", ".join([self.signal, *named])
 
 
 @dataclass(frozen=True)
@@ -74,7 +70,7 @@ class Entry(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Record:
+class TraceValues:
     entry: Entry
     text: tuple[str, str]  # question, response
     vectors: dict[str, np.ndarray]  # by signal: [pool, layer, column]

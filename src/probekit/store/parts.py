@@ -13,14 +13,14 @@ from zarr.codecs import Crc32cCodec
 from zarr.storage import MemoryStore
 
 from probekit.store.groups import PARTS, Damage, commit, discard
-from probekit.store.layout import Entry, Grid, Plan, Record, features_of, has_layers
+from probekit.store.layout import Entry, Grid, Plan, TraceValues, features_of, has_layers
 from probekit.store.location import Location, open_array, put
 
 _CHUNK_BYTES = 2**22  # of a sequence array, so that one trace can be read without the rest
 _READ_BYTES = 2**20
 
 
-def write_part(root: Location, plan: Plan, records: Sequence[Record], settings: Mapping[str, Any]) -> None:
+def write_part(root: Location, plan: Plan, records: Sequence[TraceValues], settings: Mapping[str, Any]) -> None:
     name = uuid.uuid4().hex
     try:
         arrays = _write_arrays(root / PARTS / name, records)
@@ -34,7 +34,7 @@ def write_part(root: Location, plan: Plan, records: Sequence[Record], settings: 
     commit(root, PARTS, name, attributes, {"signals": signals, "traces": {"id": traces["id"]}})
 
 
-def _write_arrays(folder: Location, records: Sequence[Record]) -> dict[str, Any]:
+def _write_arrays(folder: Location, records: Sequence[TraceValues]) -> dict[str, Any]:
     text = np.array([record.text for record in records], dtype=np.dtypes.StringDType())
     files = {"text": _write_array(folder / "text", text, (len(text), 1), ("trace", "field"))}
     for signal in records[0].vectors:

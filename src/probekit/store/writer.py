@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
 from typing import Any, Self
 
-from probekit.store.layout import Plan, Record
+from probekit.store.layout import Plan, TraceValues
 from probekit.store.location import Location
 from probekit.store.parts import write_part
 
@@ -24,7 +24,7 @@ class Writer:
     def __init__(self, root: Location, plan: Plan, settings: Mapping[str, Any], total: int) -> None:
         self._root, self._plan, self._settings, self._size = root, plan, settings, part_traces(total)
         self._least = total // 400  # `total` counts the traces of every shard
-        self._pending: list[Record] = []
+        self._pending: list[TraceValues] = []
         self._bytes = 0
         self._started = self._flushed = monotonic()
         self._thread = ThreadPoolExecutor(1)
@@ -38,7 +38,7 @@ class Writer:
             self._flush()
             self._wait()
 
-    def add(self, batch: Sequence[Record]) -> None:
+    def add(self, batch: Sequence[TraceValues]) -> None:
         """A batch stays in one part, so a resumed job finds it whole or not at all, and rounds the same way."""
         self._pending += batch
         self._bytes += sum(record.nbytes for record in batch)
