@@ -1,20 +1,28 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
+# With worksteal, neighbouring tests share a process and its fixtures, and neither process waits for the other.
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo install test slow lint figures monitored metacognition trained notebooks bench
+.PHONY: demo install quick test slow lint figures monitored metacognition trained notebooks bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
 
 install: .venv/.all
 
-test: .venv/.all
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
+# Every test with no mark, in under 2 minutes on two cores. It lists its longest: mark a new one `heavy` if it is there.
+quick: .venv/.all
+	$(PYTEST) -m 'not heavy and not slow' --durations 5
 
-# Each trainer learns a toy task, and does not with its rewards shuffled; training in two processes; a killed job on Ray.
+# The quick tests and the `heavy` ones, in under 12 minutes.
+test: .venv/.all
+	$(PYTEST)
+
+# Each trainer learns a toy task, and does not with its rewards shuffled; training in two processes; a killed job on Ray;
+# the report with the real UMAP.
 slow: .venv/.all
-	OMP_NUM_THREADS=1 $(BIN)/pytest -m slow --numprocesses 2 -rP --show-capture=stdout
+	$(PYTEST) -m slow -rP --show-capture=stdout
 
 lint: .venv/.all
 	$(BIN)/ruff check .

@@ -1,15 +1,22 @@
+import gc
 import os
 from functools import cache
 from pathlib import Path
 
 import pytest
 from huggingface_hub import try_to_load_from_cache
+from support.drawing import NO_UMAP
 from support.tiny import save_model
 
 os.environ["PIP_NO_INDEX"] = "1"  # TransformerLens installs packages unasked
 os.environ["USE_HUB_KERNELS"] = "0"  # the references are plain, and need no network
 os.environ["NUMBA_OPT"] = "0"  # on these few points, UMAP takes far longer to optimise than to run
 os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parent / "__pycache__/numba")  # so real runs never get that code
+
+
+def pytest_collection_finish():
+    """The libraries are imported by now. Scanning their objects would be most of the work of each `gc.collect()`."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
@@ -44,7 +51,5 @@ def no_weights(monkeypatch):
 
 @pytest.fixture
 def no_umap(monkeypatch):
-    """UMAP takes over a minute to compile in each process, so only the tests of the figures use the real one."""
-    monkeypatch.setattr(
-        "probekit.reporting.plots.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
-    )
+    """UMAP takes over a minute to compile in each process, so only `make slow` uses the real one."""
+    monkeypatch.setattr(*NO_UMAP)

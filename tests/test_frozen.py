@@ -55,6 +55,7 @@ def test_a_version_1_probe_gives_the_same_probabilities():
     assert probabilities[:2] == pytest.approx(PROBABILITIES, abs=1e-5)
 
 
+@pytest.mark.heavy
 def test_version_1_results_can_be_read_reported_and_compared(tmp_path, no_umap):
     run = shutil.copytree(FROZEN / "results-v1", tmp_path / "run")
     results = read_results(run)
@@ -86,6 +87,7 @@ def test_a_version_1_live_probe_opens_whole():
     assert np.linalg.norm((0.5 - probe.centre) @ probe.sketch) == pytest.approx(2.83647, abs=1e-4)
 
 
+@pytest.mark.heavy
 def test_a_version_1_solve_folder_can_be_read_and_reported(tmp_path):
     page = probekit.report(shutil.copytree(FROZEN / "solve-v1", tmp_path / "solved")).read_text()
     assert "Its accuracy on 31 is 0.77 [0.59, 0.90]" in page

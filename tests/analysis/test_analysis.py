@@ -81,6 +81,7 @@ def test_at_most_2000_traces_are_drawn_as_whole_problems():
     assert (len(rows), len(set(problems[rows]))) == (2000, 250)
 
 
+@pytest.mark.heavy
 def test_compare_finds_the_layer_that_changed(tmp_path):
     for name, options in {
         "before": {},

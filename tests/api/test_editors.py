@@ -9,6 +9,7 @@ from mypy import api
 
 from probekit.api.command import COMMANDS
 
+pytestmark = pytest.mark.heavy
 PROGRAM = """\
 from pathlib import Path
 from typing import assert_type

@@ -16,6 +16,7 @@ from probekit import ProbekitError
 from probekit.models.model import Model
 from probekit.probing.saved import save_probe
 
+pytestmark = pytest.mark.heavy
 TRACES = random_traces({9: [12, 17], 20: [33, 5]})
 PROBLEMS = [{"question": f"Pick {number}", "answer": 1} for number in range(10, 34)]
 SHORT = {"samples": 2, "max_new_tokens": 6, "limit": 3}

@@ -14,6 +14,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.store.writer import Writer
 
+pytestmark = pytest.mark.heavy
 TRACES = random_traces({n: [12, 17, 30] for n in range(4, 12)})
 OPTIONS = {"batch_tokens": 50, "layers": [1], "signals": ["topk", "mlp", "attention", "ig"], "ig_steps": 2}
 

@@ -15,6 +15,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
 
+pytestmark = pytest.mark.heavy
 TRACES = random_traces({9: [12, 17, 30, 8], 20: [33, 5, 9, 21], 4: [40, 3, 11, 19], 13: [7, 25, 14, 2]})
 
 

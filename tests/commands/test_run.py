@@ -5,6 +5,8 @@ import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
 
+pytestmark = pytest.mark.heavy
+
 
 def problems(path, numbers, answer):
     return write_jsonl(path, [{"text": f"Pick {number}", "gold": answer} for number in numbers])

@@ -17,6 +17,8 @@ from probekit.cli.main import main
 from probekit.evals.classifier import prompt_states
 from probekit.models.model import Model
 
+pytestmark = pytest.mark.heavy
+
 
 def problem(n):
     """It is easy, medium or hard as n % 3 is 0, 1 or 2."""

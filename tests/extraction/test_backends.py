@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 import probekit
 from probekit import ProbekitError
 
+pytestmark = pytest.mark.heavy
 TRACES = random_traces({9: [1, 17, 40], 30: [33]})
 BACKENDS = ("nnsight", "transformer-lens")
 

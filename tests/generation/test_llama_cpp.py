@@ -12,6 +12,8 @@ from probekit import ProbekitError
 from probekit.models.model import Model
 from probekit.probing.saved import save_probe
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(scope="module")
 def url(real_model, tmp_path_factory):

@@ -1,8 +1,11 @@
+import pytest
 from numpy.testing import assert_allclose
 from support import reference
 from support.tiny import read_jsonl, write_jsonl
 
 import probekit
+
+pytestmark = pytest.mark.heavy
 
 
 def test_a_real_model_answers_and_its_signals_equal_the_reference(tmp_path, real_model):

@@ -20,6 +20,7 @@ from probekit.models.cache import KVCache
 from probekit.models.model import Model
 from probekit.monitoring.generator import MonitoredGenerator
 
+pytestmark = pytest.mark.heavy
 TOKENIZER = make_tokenizer()
 QUESTIONS = ["How many apples?", "Ann has 3 pens and buys 4 more. How many pens does she have now?", "Why?"]
 FLOAT32 = {"dtype": "float32"}

@@ -11,6 +11,8 @@ import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture
 def solve(thinker, trained, picks, tmp_path, monkeypatch):

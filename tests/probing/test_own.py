@@ -23,6 +23,8 @@ from probekit.monitoring.checks import load_live_probe
 from probekit.probing.crossfit import NestedCV, assign_folds
 from probekit.probing.learners import Learner
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(scope="module")
 def store(tmp_path_factory):

@@ -8,6 +8,8 @@ from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 
+pytestmark = pytest.mark.heavy
+
 
 def store(path, seed, start=0):
     """A third is cut off at 64 tokens. From token 17 on, top-k tells the failures from the rest."""

@@ -13,6 +13,7 @@ from probekit import ProbekitError
 from probekit.probing.outputs import read_predictions
 from probekit.probing.sweep import C_GRID
 
+pytestmark = pytest.mark.heavy
 BASELINES = {"length", "logprob", "confidence", "text", "question_only", "shuffled"}
 
 

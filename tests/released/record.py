@@ -13,6 +13,8 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from unittest import mock
 
+from support.drawing import NO_UMAP
+
 import probekit
 from probekit.cli.main import _parser
 from released.commands import COMMANDS, OUTPUTS, frozen_files, printed_by, unpack
@@ -69,9 +71,7 @@ def as_json(value, depth=3, indent="\n"):
 
 def main(out):
     out.mkdir(parents=True, exist_ok=True)
-    # No drawing is recorded, and UMAP takes a minute to compile.
-    no_umap = mock.patch("probekit.reporting.plots.embed", lambda xy, _: dict.fromkeys(["t-SNE", "UMAP"], xy[:, :2]))
-    with TemporaryDirectory() as folder, chdir(unpack(folder, outputs=False)), no_umap:
+    with TemporaryDirectory() as folder, chdir(unpack(folder, outputs=False)), mock.patch(*NO_UMAP):
         record_outputs(out / OUTPUTS)
         (out / "interface.json").write_text(as_json(describe_interface()) + "\n")
 

@@ -109,6 +109,7 @@ def test_a_dry_run_gives_the_same_estimate(workspace, name):
     assert not Path(name).exists()
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize(
     ("name", "kept"),
     [

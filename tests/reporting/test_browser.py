@@ -11,6 +11,7 @@ from playwright.sync_api import sync_playwright
 import probekit
 from probekit.core.display import as_csv, as_html
 
+pytestmark = pytest.mark.heavy
 FROZEN = Path(__file__).parents[1] / "frozen"
 HOSTILE = '=1+1,"<img src=x onerror=alert(1)> $\\bad{$'
 KINDS = ("results", "comparison", "solve", "loop", "eval", "train")

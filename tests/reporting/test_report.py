@@ -1,15 +1,19 @@
 import re
 import shutil
+from contextlib import nullcontext
 from html import unescape
+from unittest import mock
 
 import numpy as np
 import pytest
+from support.drawing import NO_UMAP
 from support.planted import plant
 
 import probekit
 from probekit.reporting.layer_figures import plot_auc_by_layer
 from probekit.reporting.probe_figures import plot_signal_table
 
+pytestmark = pytest.mark.heavy
 FIGURES = {
     "auc_by_layer", "baselines", "calibration", "confidence_patterns", "confidence_trajectories",
     "geometry_by_signal", "geometry_selected", "signal_by_set", "by_tokens_seen",
@@ -17,8 +21,8 @@ FIGURES = {
 MODEL = "<script>$\\x$</script>"
 
 
-@pytest.fixture(scope="module")
-def run(tmp_path_factory):
+@pytest.fixture(scope="module", params=["without UMAP", pytest.param("with UMAP", marks=pytest.mark.slow)])
+def run(request, tmp_path_factory):
     folder = tmp_path_factory.mktemp("report")
     options = {"problems": 30, "samples": 4, "signal": 3, "weights": MODEL}
     stores = [
@@ -28,7 +32,8 @@ def run(tmp_path_factory):
     ]
     results = probekit.probe(stores[0], test=stores[1:], out=folder)
     shutil.rmtree(folder / "stores")  # the report needs the result files alone
-    return folder, results, probekit.report(folder).read_text()
+    with nullcontext() if request.param == "with UMAP" else mock.patch(*NO_UMAP):
+        return folder, results, probekit.report(folder).read_text()
 
 
 def words(page):

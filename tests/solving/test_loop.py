@@ -18,6 +18,7 @@ from probekit.models.model import Model
 from probekit.probing.saved import save_probe
 from probekit.solving.loop import LoopConfig, run_loop
 
+pytestmark = pytest.mark.heavy
 PASS, FAIL, GAP = "Verdict: correct", "Step 2 is off.\nVerdict: error", "Verdict: gap"
 
 

@@ -10,6 +10,8 @@ from support.tiny import random_traces, write_jsonl
 
 import probekit
 
+pytestmark = pytest.mark.heavy
+
 
 @pytest.fixture(scope="module")
 def store(model_of, tmp_path_factory):

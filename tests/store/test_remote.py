@@ -18,6 +18,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.store.location import locate, put_new
 
+pytestmark = pytest.mark.heavy
 TRACES = random_traces({n: [12, 17, 5, 8] for n in range(4, 10)})
 OPTIONS = {"signals": "mlp", "layers": 1, "pool": "mean"}
 

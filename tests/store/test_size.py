@@ -14,6 +14,7 @@ from probekit.store.groups import start_store
 from probekit.store.labels import LabelRow, LabelTable
 from probekit.store.layout import Entry, Grid, TraceValues
 
+pytestmark = pytest.mark.heavy
 TOTAL = 100_000
 PLAN = {"mlp": Grid(("mean",), (0,))}
 

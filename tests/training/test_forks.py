@@ -15,6 +15,7 @@ from probekit.training.forks import Forking, sentence_means
 from probekit.training.policy import Policy
 from probekit.training.rollouts import outcome_rollouts
 
+pytestmark = pytest.mark.heavy
 PROBLEMS = [Problem(name, f"Pick {name}", "1") for name in "ab"]
 
 

@@ -19,6 +19,7 @@ from probekit.models.text import render_prompt
 from probekit.training import trainers
 from probekit.training.formats import tokenizer_for_tags
 
+pytestmark = pytest.mark.heavy
 TOKENIZER = make_tokenizer()
 
 
