@@ -1,4 +1,4 @@
-"""Paired differences between runs, over the problems that they share."""
+"""`compare`: paired differences between runs, over the problems that they share."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -6,10 +6,13 @@ from typing import cast
 
 import numpy as np
 
+from probekit.analysis.options import CompareOptions
 from probekit.analysis.results import Comparison, ComparisonResults, PairedAucs, PairedFeature, ProbeResults, Run
 from probekit.core.console import progress
 from probekit.core.errors import ProbekitError
-from probekit.core.results import PROBE, read_results
+from probekit.core.job import ResultsJob
+from probekit.core.results import COMPARISON, PROBE, read_results
+from probekit.data.sets import set_names
 from probekit.probing.outputs import read_arrays, read_predictions
 from probekit.probing.results import as_feature
 from probekit.stats.auc import Bootstrap, Outcomes
@@ -87,3 +90,16 @@ def _compare(
         "selected": paired(*(run.predictions["margin"].to_numpy() for run in (first, second))),
         "features": rows,
     }
+
+
+class CompareJob(ResultsJob):
+    name, kind = "compare", COMPARISON
+
+    def __init__(self, options: CompareOptions) -> None:
+        super().__init__(options.out)
+        names = set_names([folder.resolve() for folder in options.folders])
+        # Here, because only comparing the runs shows whether they can be compared.
+        self._comparison = compare_runs(dict(zip(names, options.folders, strict=True)), options.seed)
+
+    def run(self) -> None:
+        self.save(self._comparison)

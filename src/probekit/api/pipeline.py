@@ -250,7 +250,7 @@ def report(folder: PathArg) -> Path:
     return write_report(Path(folder))
 
 
-@command(CompareOptions, "analysis.job:CompareJob.open")
+@command(CompareOptions, "analysis.comparison:CompareJob.open")
 def compare(folders: PathArg | Iterable[PathArg], *, out: PathArg, seed: int = 0) -> Results:
     """Give paired differences in AUC, by layer, between the first run and each of the others.
 

@@ -15,17 +15,10 @@ from filelock import FileLock, Timeout
 from probekit.core.errors import ProbekitError
 
 
-@contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """Write beside `path`, and move the file into place once it is on disk."""
-    with _placing(path, os.replace) as file:
-        yield file
-
-
 def create(path: Path, content: bytes) -> bool:
     """Write `path` unless it exists. Of several processes that try at once, one succeeds."""
     try:
-        with _placing(path, _link) as file:
+        with replacing(path, _link) as file:
             file.write(content)
     except FileExistsError:
         return False
@@ -33,7 +26,8 @@ def create(path: Path, content: bytes) -> bool:
 
 
 @contextmanager
-def _placing(path: Path, place: Callable[[Path, Path], None]) -> Iterator[BinaryIO]:
+def replacing(path: Path, place: Callable[[Path, Path], None] = os.replace) -> Iterator[BinaryIO]:
+    """Write beside `path`, and move the file into place once it is on disk."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{uuid.uuid4().hex[:8]}.partial")
     try:

@@ -1,20 +1,23 @@
-"""The folder that a command leaves its results in. `results.json` is written last, and vouches for the rest."""
+"""The folder that a command leaves its results in. It may hold the user's own files too.
+
+`results.json` is written last, and vouches for the rest.
+"""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, TypedDict
 
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, exclusive, read_json, write_bytes, write_json
-from probekit.core.folders import claim, require_free
 
 FORMAT_VERSION = 1
 PROBE, COMPARISON, SOLVE, EVAL, TRAIN = "probe", "comparison", "solve", "eval", "train"  # the kinds of results
 LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
 REPLIES, RECORDS, STAGES, MODEL, RECIPE = "replies.jsonl", "records", "stages", "model", "recipe.json"
 _RESULTS, PREDICTIONS, ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
+_CLAIMS = ".probekit.json"
 _NAMES = {
     PROBE: (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, "report.html", "figures"),
     COMPARISON: ("report.html", "figures"),
@@ -80,3 +83,23 @@ def withdraw_results(folder: Path) -> None:
     """Before the files that they vouch for change."""
     for outdated in (_RESULTS, "report.html"):
         (folder / outdated).unlink(missing_ok=True)
+
+
+def require_free(folder: Path, names: Iterable[str]) -> None:
+    """Refuse if any of these names is taken by something that probekit did not make."""
+    if folder.exists() and not folder.is_dir():
+        raise ProbekitError(f"{folder} is a file. Give a folder as --out.")
+    own = _claims(folder)
+    for path in (folder / name for name in names if name not in own):
+        if path.is_file() or (path.is_dir() and any(path.iterdir())):
+            raise ProbekitError(f"{path} exists, and probekit did not make it. Move it, or give a new --out.")
+
+
+def claim(folder: Path, names: Collection[str]) -> None:
+    """Note the names before writing under them, so that a killed command can still be run again."""
+    if not (own := _claims(folder)).issuperset(names):
+        write_json(folder / _CLAIMS, {"format_version": 1, "names": sorted(own.union(names))})
+
+
+def _claims(folder: Path) -> set[str]:
+    return set(read_json(folder / _CLAIMS)["names"]) if (folder / _CLAIMS).exists() else set()

@@ -13,9 +13,8 @@ from probekit.core.results import PROBE
 from probekit.pipeline.options import ProbeOptions
 from probekit.probing.dataset import require_both_classes
 from probekit.probing.estimate import estimate_study
-from probekit.probing.features import choose_features
 from probekit.probing.outputs import is_whole, write_probe_files
-from probekit.probing.setup import StudySetup
+from probekit.probing.setup import StudySetup, choose_features
 from probekit.probing.study import run_study
 from probekit.store.layout import Feature
 
@@ -32,9 +31,7 @@ class ProbeJob(ResultsJob):
         super().__init__(options.out)
         self._options = options
         self._setup = setup = StudySetup(options.study, options.stores, options.test, options.transfer)
-        self._features = choose_features(
-            list(setup.train.stores.values()), options.signals, options.layers, options.pool
-        )
+        self._features = choose_features(setup.train.stores.values(), options.signals, options.layers, options.pool)
         require_both_classes(setup.train)
         self._settings = options.recorded(_RECORDED) | ({"labels": digest(setup.labels)} if setup.labels else {})
         self._settings |= {"classifier": setup.classifier_name} if setup.classifier_name else {}

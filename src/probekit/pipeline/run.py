@@ -9,11 +9,10 @@ from typing import Self
 
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
-from probekit.core.folders import claim, require_free
 from probekit.core.job import ResultsJob, complete, execute
 from probekit.core.options import Address
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import PROBE
+from probekit.core.results import PROBE, claim, require_free
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.options import TraceOptions
 from probekit.data.sets import load_problems, set_names

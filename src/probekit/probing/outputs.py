@@ -11,8 +11,7 @@ import pandas as pd
 
 from probekit.core.files import write_bytes
 from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, withdraw_results
-from probekit.core.tensors import read_tensors, write_tensors
-from probekit.probing.saved import Probe, save_probe
+from probekit.probing.saved import Probe, read_tensors, save_probe, write_tensors
 
 
 def write_probe_files(

@@ -1,16 +1,17 @@
 """The trained probe, as `probe.safetensors` and `probe.json`."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
+import safetensors.numpy
 
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError, differences
-from probekit.core.files import check_version, read_json, write_json
-from probekit.core.tensors import read_tensors, write_tensors
+from probekit.core.files import check_version, read_json, write_bytes, write_json
 from probekit.data.problems import question_key
 from probekit.probing.estimator import BinaryClassifier, LinearProbe
 from probekit.store.layout import Feature
@@ -174,3 +175,14 @@ def load_probe(path: str | PathLike[str] | Probe) -> Probe:
         running=partial,
         folder=folder,
     )
+
+
+def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
+    write_bytes(path, safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    try:
+        return safetensors.numpy.load(path.read_bytes())
+    except (FileNotFoundError, safetensors.SafetensorError) as error:
+        raise ProbekitError(f"{path} is missing or damaged ({error}). Run `probekit probe` again.") from None

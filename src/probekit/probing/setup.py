@@ -1,11 +1,13 @@
 """From stores and options to all that a study starts from, and from its outcome to the probes that are saved."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 from sklearn.base import BaseEstimator, is_classifier
 
+from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Address
 from probekit.core.results import LIVE_PROBE
@@ -15,12 +17,12 @@ from probekit.data.sets import set_names
 from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, assemble
 from probekit.probing.learners import Learner
-from probekit.probing.notes import data_notes, label_notes
 from probekit.probing.options import StudyOptions
 from probekit.probing.partial import study_partial
 from probekit.probing.results import LiveResults, as_feature
 from probekit.probing.saved import Probe, check_compatible
 from probekit.probing.study import Study
+from probekit.store.index import feature_order
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
@@ -47,9 +49,33 @@ class StudySetup:
         self.labels = own_labels(options, opened)
         self.train, self.tests = assemble(*self._roles, options.cut_off, self.labels)
 
-    def notes(self) -> list[str]:
-        sets = [self.train, *self.tests]
-        return data_notes(self.train, self.tests) + label_notes(self.labels, sets, self.classifier_name)
+    def notes(self) -> Iterator[str]:
+        """What a reader of the study's numbers should know about its data."""
+        sets, own = [self.train, *self.tests], self.labels
+        if shared := self.train.excluded["problem"][self.train.excluded["exclusion"] == "in_test_set"].nunique():
+            yield f"{shared} problem(s) occur in both the training and the test sets, and were left out of training."
+        for traces in sets:
+            for name, store in traces.stores.items():
+                if pending := store.pending_traces:
+                    yield f"{name}: extraction is unfinished, so {pending} of its traces are not here yet."
+            cut_off, total = traces.counts()["excluded"]["cut_off"], len(traces) + len(traces.excluded)
+            if cut_off > total / 10:
+                yield f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out."
+        recipes = [store.recipe for store in self.stores.values()]
+        if len({recipe["weights"] for recipe in recipes}) > 1:
+            yield f"The stores come from different models: {', '.join(dict.fromkeys(r['model'] for r in recipes))}."
+        elif any(recipe.get("config") != recipes[0].get("config") for recipe in recipes):
+            yield "The stores come from the same weights under different configs."
+        if len(dtypes := sorted({recipe["dtype"] for recipe in recipes})) > 1:
+            yield f"The stores were extracted in different dtypes: {', '.join(dtypes)}."
+        if stand_in := self.classifier_name:
+            yield f"{stand_in} stands in for the probe. It cannot be saved without a pickle, so there is no probe folder."
+        if own:
+            every = pd.concat([frame for traces in sets for frame in (traces.table, traces.excluded)])
+            if unlabelled := int(every["correct"].isna().sum()):
+                yield f"{unlabelled} of {len(every)} traces have no {own.column}, and are left out."
+            if strays := len(own.values.keys() - set(every[own.key])):
+                yield f"{strays} label(s) match no trace in the stores."
 
     def probes(self, study: Study) -> tuple[dict[str, Probe], LiveResults | None]:
         """The probes to save, by folder, and the results of the one that can run live."""
@@ -78,3 +104,19 @@ def own_labels(options: StudyOptions, stores: Sequence[Store] = ()) -> OwnLabels
             )
         labels = MemoryTable("labels", [{"id": i, column: each} for i, each in zip(ids, labels.rows, strict=True)])
     return read_labels(labels, column, options.positive) if labels else None
+
+
+def choose_features(
+    stores: Iterable[Store], signals: Sequence[str] | None, layers: Sequence[int] | None, pools: Sequence[str] | None
+) -> list[Feature]:
+    """Those that every training store holds whole. Whatever is asked for by name must be among them."""
+    held = [set(store.pooled(signals, layers, pools)) for store in stores]
+    shared = set.intersection(*held)
+    if not shared:
+        raise ProbekitError(
+            "The training stores share no signal, layer and pool with one vector for each trace. "
+            "Extract them with the same --signals and --layers, and a pool such as mean."
+        )
+    if skipped := sorted(set.union(*held) - shared, key=feature_order):
+        warn(f"left out {len(skipped)} feature(s) that only some training stores hold, such as {skipped[0]}.")
+    return sorted(shared, key=feature_order)
