@@ -6,22 +6,7 @@ from collections.abc import Callable
 from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem, question_hash
 
-_NAMES = (
-    "Ann",
-    "Ben",
-    "Carl",
-    "Dana",
-    "Eva",
-    "Finn",
-    "Gus",
-    "Ivy",
-    "Jack",
-    "Kim",
-    "Leo",
-    "Mia",
-    "Omar",
-    "Rosa",
-)
+_NAMES = ("Ann", "Ben", "Carl", "Dana", "Eva", "Finn", "Gus", "Ivy", "Jack", "Kim", "Leo", "Mia", "Omar", "Rosa")
 _THINGS = ("apples", "books", "coins", "cards", "pens", "shells", "stamps", "eggs", "cups", "beads", "hats")
 
 # (operation, wording). The answer is `a <operation> b`.
@@ -65,10 +50,8 @@ def _generate(seed: str, count: int, story: Callable[[random.Random, int], _Stor
     problems: dict[str, Problem] = {}
     while len(problems) < count:
         question, answer, steps = story(rng, len(problems))
-        key = question_hash(question)
-        problems.setdefault(
-            key, Problem(key, question, str(answer), extra={"level": len(steps)}, solution="\n".join(steps))
-        )
+        key, extra = question_hash(question), {"level": len(steps)}
+        problems.setdefault(key, Problem(key, question, str(answer), extra=extra, solution="\n".join(steps)))
     return list(problems.values())
 
 
@@ -81,7 +64,7 @@ def _pick(rng: random.Random, options: tuple[str, ...]) -> str:
     return options[_between(rng, 0, len(options) - 1)]
 
 
-def _cast(rng: random.Random) -> dict[str, str]:
+def _names(rng: random.Random) -> dict[str, str]:
     name = _pick(rng, _NAMES)
     other = _pick(rng, tuple(other for other in _NAMES if other != name))
     return {"name": name, "other": other, "things": _pick(rng, _THINGS)}
@@ -90,15 +73,15 @@ def _cast(rng: random.Random) -> dict[str, str]:
 def _one_step(rng: random.Random, operation: str, wording: str) -> _Story:
     x, b = _between(rng, 2, 9), _between(rng, 2, 9 if operation in "+-" else 5)
     a, answer = {"+": (x, x + b), "-": (x + b, x), "*": (x, x * b), "/": (x * b, x)}[operation]
-    return wording.format(a=a, b=b, **_cast(rng)), answer, [f"{a} {operation} {b} = {answer}."]
+    return wording.format(a=a, b=b, **_names(rng)), answer, [f"{a} {operation} {b} = {answer}."]
 
 
 def _several_steps(rng: random.Random, index: int) -> _Story:
     """A problem of level n takes n steps, on numbers that grow with n."""
     level = index % 5 + 1
     largest = (12, 30, 60, 150, 400)[level - 1]
-    cast, count = _cast(rng), _between(rng, 4, largest)
-    sentences = ["{name} starts with {a} {things}.".format(a=count, **cast)]
+    names, count = _names(rng), _between(rng, 4, largest)
+    sentences = ["{name} starts with {a} {things}.".format(a=count, **names)]
     steps = []
     for step in range(level):
         factor = _between(rng, 2, 3 + level)
@@ -107,7 +90,7 @@ def _several_steps(rng: random.Random, index: int) -> _Story:
         b = {"+": _between(rng, 2, largest), "-": _between(rng, 2, min(largest, count - 2))}.get(operation, factor)
         opening, before = "So" if step + 1 == level > 1 else "Then" if step else "First", count
         count = {"+": count + b, "-": count - b, "*": count * b, "/": count // factor}[operation]
-        steps.append(f"{opening} {cast['name']} has {before} {operation} {b} = {count} {cast['things']}.")
-        sentences.append(_pick(rng, _STEPS[operation]).format(b=b, **cast))
-    sentences.append("How many {things} does {name} have in the end?".format(**cast))
+        steps.append(f"{opening} {names['name']} has {before} {operation} {b} = {count} {names['things']}.")
+        sentences.append(_pick(rng, _STEPS[operation]).format(b=b, **names))
+    sentences.append("How many {things} does {name} have in the end?".format(**names))
     return " ".join(sentences), count, steps

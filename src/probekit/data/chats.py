@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.console import warn
-from probekit.core.errors import ProbekitError
 from probekit.data.columns import QUESTION, Columns, headings, is_chat
 from probekit.data.memory import MemoryTable
+from probekit.data.problems import question_hash
 from probekit.data.tables import Row, read_rows
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
@@ -23,7 +23,22 @@ def plain_rows(
 
     `question` is the column that the user named, and `requests` has the questions of a batch's output.
     """
-    asked, failed = _by_id(requests) if requests else None, []
+    asked = _by_id(requests) if requests else {}
+
+    def with_question(row: Row) -> Row:
+        if requests:
+            if (name := str(row.cells["custom_id"])) not in asked:
+                raise row.error(f"{requests} has no request {name!r}. Give the file that this batch was made from.")
+            return replace(row, cells=asked[name].cells | row.cells)
+        row = _unchat(row, ("response",), question)
+        if Columns(row).find(*QUESTION, question or "") is None:
+            raise row.error(
+                "a batch's output holds no questions. Give its input file, or a table with custom_id, question and "
+                "answer, as --requests."
+            )
+        return row
+
+    failed = []
     for row in rows:
         cells = row.cells
         if "format_version" in cells:
@@ -31,7 +46,7 @@ def plain_rows(
         elif "custom_id" not in cells or not (isinstance(cells.get("response"), dict) or cells.get("error")):
             yield _unchat(row, replies, question)
         elif answers := _batch_answers(row):
-            yield from (_with_question(replace(row, cells=each), asked, requests, question) for each in answers)
+            yield from (with_question(replace(row, cells=each)) for each in answers)
         else:
             failed.append(row.where)
     if failed:
@@ -46,20 +61,20 @@ def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
         cells = {name: cell for name, cell in cells.items() if name not in ("body", "method", "url")}
         cells["messages"] = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
     filled = Columns(replace(row, cells={name: cell for name, cell in cells.items() if cell not in (None, "")}))
-    generation, replied = filled.find(*([question] if question else QUESTION)), filled.find(*replies)
-    chat = generation if generation and is_chat(cells[generation]) else filled.find(*_CHATS)
-    if chat is None or (generation not in (None, chat) and (replied or replies == WORKED or not is_chat(cells[chat]))):
+    prompt, replied = filled.find(*([question] if question else QUESTION)), filled.find(*replies)
+    chat = prompt if prompt and is_chat(cells[prompt]) else filled.find(*_CHATS)
+    if chat is None or (prompt not in (None, chat) and (replied or replies == WORKED or not is_chat(cells[chat]))):
         return row
     found = _parts(row, filled.as_list(cells[chat], chat) or [], chat)
     if (reply := found.pop("reply", None)) is not None and not replied:
         found[replies[0]] = reply
     else:
         found.pop("reasoning", None)
-    last = found.pop("question")
+    last_turn = found.pop("question")
     kept = {name: cell for name, cell in cells.items() if name != chat and (name in filled.rest or name not in found)}
-    return replace(
-        row, cells=found | kept | ({} if generation not in (None, chat) else {generation or "question": last})
-    )
+    if prompt in (None, chat):
+        kept[prompt or "question"] = last_turn
+    return replace(row, cells=found | kept)
 
 
 def _parts(row: Row, chat: list[Any], name: str) -> dict[str, Any]:
@@ -78,6 +93,10 @@ def _parts(row: Row, chat: list[Any], name: str) -> dict[str, Any]:
 def whole_question(question: str, history: Any) -> str:
     """What tells problems apart: two chats may well end with the same words."""
     return "\n\n".join([*(turn["content"] for turn in history), question]) if is_chat(history) else question
+
+
+def take_problem_id(columns: Columns, question: str) -> str:
+    return (columns.text("problem_id") or question_hash(whole_question(question, columns.rest.get("history")))).strip()
 
 
 def _turn(row: Row, turn: Any) -> dict[str, str]:
@@ -116,27 +135,10 @@ def _batch_answers(row: Row) -> list[dict[str, Any]]:
     return answers
 
 
-def _with_question(
-    row: Row, asked: dict[str, Row] | None, requests: Path | MemoryTable | None, question: str | None
-) -> Row:
-    name = str(row.cells["custom_id"])
-    if asked is not None:
-        if name not in asked:
-            raise row.error(f"{requests} has no request {name!r}. Give the file that this batch was made from.")
-        return replace(row, cells=asked[name].cells | row.cells)
-    row = _unchat(row, ("response",), question)
-    if Columns(row).find(*QUESTION, question or "") is None:
-        raise row.error(
-            "a batch's output holds no questions. Give its input file, or a table with custom_id, question and "
-            "answer, as --requests."
-        )
-    return row
-
-
 def _by_id(path: Path | MemoryTable) -> dict[str, Row]:
     asked: dict[str, Row] = {}
     for row in plain_rows(read_rows(path, headings(None)), WORKED):
         if (name := Columns(row).text("custom_id", "id", "problem_id")) is None or name in asked:
-            raise ProbekitError(f"{row.where}: each request needs a custom_id of its own.")
+            raise row.error("each request needs a custom_id of its own.")
         asked[name] = row
     return asked

@@ -4,9 +4,11 @@ import ast
 import json
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from string import ascii_uppercase
 from typing import Any
 
+from probekit.data.options import SetOptions
 from probekit.data.references import final_reference
 from probekit.data.tables import Row, fold
 
@@ -42,6 +44,10 @@ class Columns:
                 return matches[0]
         return None
 
+    def peek(self, *names: str) -> Any:
+        column = self.find(*names)
+        return None if column is None else self.rest[column]
+
     def take(self, *names: str) -> Any:
         column = self.find(*names)
         return None if column is None else self.rest.pop(column)
@@ -64,10 +70,8 @@ class Columns:
     def as_list(self, value: Any, name: str) -> list[Any] | None:
         """A list, which a CSV file holds as text."""
         if isinstance(value, str):
-            try:
+            with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):  # it is refused below
                 value = _literal(value.strip()) if value.strip() else None
-            except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                raise self.row.error(f"{name} must be a list in brackets, not {value!r:.40}.") from None
         if value is not None and not isinstance(value, list):
             raise self.row.error(f"{name} must be a list in brackets, not {value!r:.40}.")
         return value
@@ -99,20 +103,17 @@ def is_chat(value: Any) -> bool:
     return bool(turns) and all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns)
 
 
-def take_problem(
-    columns: Columns, question_column: str | None, answer_column: str | None
-) -> tuple[str, str | None, tuple[str, ...]]:
+def take_problem(columns: Columns, options: SetOptions) -> tuple[str, str | None, tuple[str, ...]]:
     """The whole question, the reference as the file gives it (or a choice's letter), and the choices."""
-    for option, name in (("--question-column", question_column), ("--answer-column", answer_column)):
+    for option, name in (("--question-column", options.question_column), ("--answer-column", options.answer_column)):
         if name and columns.find(name) is None:
             raise columns.missing(f"column {name!r}", f"Give one of them to {option}.")
     # The answer goes first, so that a column named for it is never read as part of the question.
-    name = columns.find(answer_column) if answer_column else None
-    name = name or columns.find(*ANSWER)
+    name = columns.find(options.answer_column) if options.answer_column else columns.find(*ANSWER)
     answer = None if name is None else columns.rest.pop(name)
-    question = _take_question(columns, question_column)
+    question = _take_question(columns, options.question_column)
     choices = _take_choices(columns)
-    if choices and name is None and re.fullmatch("[A-Z]", str(columns.rest.get(columns.find("correct") or ""))):
+    if choices and name is None and re.fullmatch("[A-Z]", str(columns.peek("correct"))):
         answer = columns.take("correct")  # AQuA
     if isinstance(answer, list) and not is_chat(answer):
         answer = ", ".join(columns.as_text(part, "answer") or "" for part in answer)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from probekit.core.errors import ProbekitError, missing_extra
-from probekit.data.tables import Row, plain_row
+from probekit.data.tables import Row, json_cells
 
 _SUBJECTS = (
     *("algebra", "counting_and_probability", "geometry", "intermediate_algebra", "number_theory"),
@@ -60,4 +60,4 @@ def _load(source: str, repository: str, config: str | None, split: str) -> Itera
     classes = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
     for number, record in enumerate(table, 1):
         named = {name: names[record[name]] for name, names in classes.items() if record[name] not in (None, -1)}
-        yield plain_row(f"{source}, row {number}", record | named)
+        yield Row(f"{source}, row {number}", json_cells(record | named))

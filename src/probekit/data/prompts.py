@@ -38,27 +38,21 @@ class Templates:
         if not (paths := sorted(folder.glob("[!.]*.[tT][xX][tT]"))):
             raise ProbekitError(f"{folder} holds no .txt files. Fill it with `probekit templates --out {folder}`.")
         for path in paths:
-            self._replace(path.stem.lower(), path)
+            if (name := path.stem.lower()) not in self.texts:
+                listed = ", ".join(f"{name}.txt" for name in sorted(self.texts))
+                raise ProbekitError(f"{path} is no template's name. Remove it, or use one of: {listed}.")
+            text = read_text(path).strip()
+            if lost := set(_FIELD.findall(self.texts[name])) - set(_FIELD.findall(text)):
+                raise ProbekitError(f"{path} lacks {{{min(lost)}}}. Put it where that text should go.")
+            if text != self.texts[name]:
+                self.texts[name] = text
+                self.replaced.append(name)
 
     def __call__(self, name: str, **values: str) -> str:
         """A set's own request for a solution is left off the question, since it may contradict the prompt."""
         if "question" in values:
             values["question"] = _SOLVE_IT.sub("", values["question"]).rstrip()
         return fill(self.texts[name], values)
-
-    def _replace(self, name: str, path: Path) -> None:
-        if name not in self.texts:
-            raise ProbekitError(f"{path} is no template's name. Remove it, or use one of: {_listed(self.texts)}.")
-        text = read_text(path).strip()
-        if lost := set(_FIELD.findall(self.texts[name])) - set(_FIELD.findall(text)):
-            raise ProbekitError(f"{path} lacks {{{min(lost)}}}. Put it where that text should go.")
-        if text != self.texts[name]:
-            self.texts[name] = text
-            self.replaced.append(name)
-
-
-def _listed(texts: Mapping[str, str]) -> str:
-    return ", ".join(f"{name}.txt" for name in sorted(texts))
 
 
 def copy_templates(out: Path) -> Path:

@@ -4,7 +4,7 @@ import re
 from itertools import pairwise
 
 Span = tuple[int, int]
-REACH = 600  # characters of prose examined, which keeps the patterns below cheap on any input
+MAX_PROSE = 600  # characters of prose examined, which keeps the patterns below cheap on any input
 _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\boxed (-?[\w.]*\w)|\\.|[{}]", re.S)
 # What may stand between the boxes of one answer, once formula delimiters are gone: ", and", "or x =".
 _BOX_GAP = re.compile(r"(?:[,;]|[,;]?(?:and|or))(?:([a-z])(?:_\d)?=)?")
@@ -23,7 +23,7 @@ def final_reference(text: str) -> str:
         parts = all(_NEXT_PART.search(text, end, start) for (_, end), (start, _) in pairwise(boxes))
         text = join_boxes(text, boxes if parts else last_boxes(text, boxes))
     text = text.strip()
-    if len(text) > REACH:
+    if len(text) > MAX_PROSE:
         return text
     if (math := MATH.match(text)) and math.end() == len(text):
         text = math[math.lastindex or 0].strip()

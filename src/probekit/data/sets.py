@@ -7,7 +7,7 @@ from pathlib import Path
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.data.builtin import builtin_problems
-from probekit.data.chats import WORKED, plain_rows, whole_question
+from probekit.data.chats import WORKED, plain_rows, take_problem_id, whole_question
 from probekit.data.columns import Columns, headings, take_problem
 from probekit.data.hub import NAMED, hub_rows
 from probekit.data.memory import MemoryTable
@@ -28,9 +28,8 @@ def load_problems(source: str | MemoryTable, options: SetOptions = SetOptions(),
     if name.lower() == "builtin":
         problems = builtin_problems(split or "train")
     else:
-        problems = _distinct(
-            plain_rows(_rows(source, options.question_column), WORKED, options.question_column), options
-        )
+        rows = _rows(source, options.question_column)
+        problems = _distinct(plain_rows(rows, WORKED, options.question_column), options)
     if not problems:
         raise ProbekitError(f"{source} holds no problems. Each needs at least a question.")
     return sampled(problems, options.limit, seed)
@@ -80,19 +79,18 @@ def _short_and_long_name(source: str) -> tuple[str, str]:
 def _rows(source: str | MemoryTable, question_column: str | None) -> Iterator[Row]:
     if isinstance(source, MemoryTable):
         return read_rows(source, ())
-    path, name = Path(source).expanduser(), str(source).partition(":")[0]
-    if not path.is_file():
-        folder = Path(name).expanduser()
-        if name.lower() in NAMED or (name and folder.is_dir()):
-            return hub_rows(source)
-        like_a_file = re.fullmatch(r"\.[A-Za-z]{2,7}", folder.suffix) or folder.parent.is_dir()
-        if re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not like_a_file:
-            return hub_rows(source)
-        raise ProbekitError(
-            f"{source}: file not found. Give the path of a file, a Hub data set (owner/name), "
-            f"or one of: builtin, {', '.join(NAMED)}."
-        )
-    return read_rows(path, headings(question_column))
+    if (path := Path(source).expanduser()).is_file():
+        return read_rows(path, headings(question_column))
+    name = source.partition(":")[0]
+    folder = Path(name).expanduser()
+    like_a_file = re.fullmatch(r"\.[A-Za-z]{2,7}", folder.suffix) or folder.parent.is_dir()
+    on_the_hub = re.fullmatch(r"\w[\w.-]*/[\w.-]+", name) and not like_a_file
+    if name.lower() in NAMED or (name and folder.is_dir()) or on_the_hub:
+        return hub_rows(source)
+    raise ProbekitError(
+        f"{source}: file not found. Give the path of a file, a Hub data set (owner/name), "
+        f"or one of: builtin, {', '.join(NAMED)}."
+    )
 
 
 def _distinct(rows: Iterator[Row], options: SetOptions) -> list[Problem]:
@@ -100,7 +98,7 @@ def _distinct(rows: Iterator[Row], options: SetOptions) -> list[Problem]:
     ids: set[str] = set()
     repeats, unanswered = [], []
     for row in rows:
-        problem = _problem(row, options.question_column, options.answer_column)
+        problem = _problem(row, options)
         key = question_hash(whole_question(problem.question, problem.extra.get("history")))
         if key in by_text:
             repeats.append((row.where, by_text[key].answer != problem.answer))
@@ -124,14 +122,12 @@ def _distinct(rows: Iterator[Row], options: SetOptions) -> list[Problem]:
     return list(by_text.values())
 
 
-def _problem(row: Row, question_column: str | None, answer_column: str | None) -> Problem:
+def _problem(row: Row, options: SetOptions) -> Problem:
     columns = Columns(row, exact=row.cells.get("format_version") == 1)
-    question, answer, choices = take_problem(columns, question_column, answer_column)
-    problem_id = (
-        columns.text("problem_id") or question_hash(whole_question(question, columns.rest.get("history")))
-    ).strip()
+    question, answer, choices = take_problem(columns, options)
+    problem_id = take_problem_id(columns, question)
     columns.rest |= {name: cell for name, cell in row.cells.items() if fold(name) == "solution"}
-    worked = [columns.rest.get(columns.find(name) or "") for name in _SOLUTIONS]
+    worked = [columns.peek(name) for name in _SOLUTIONS]
     worked += [answer] if answer and ("####" in answer or "\n" in answer.strip()) else []
     solution = next((re.sub("<<[^<>]*>>", "", each).strip() for each in worked if isinstance(each, str) and each), None)
     reference = final_reference(answer or "") or None

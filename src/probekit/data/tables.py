@@ -55,7 +55,7 @@ def read_rows(path: Path | MemoryTable, headings: Collection[str]) -> Iterator[R
         with path.open(encoding="utf-8-sig") as file:
             if suffix in (".csv", ".tsv"):
                 yield from _csv_rows(path, _lines(path, file), {fold(name) for name in headings})
-            elif suffix == ".json" or re.match(r"\s*(\[|\{\s*\n)", _peek(file)):
+            elif _is_one_document(suffix, file):
                 yield from _json_rows(path, file)
             else:
                 yield from _jsonl_rows(path, file)
@@ -84,9 +84,9 @@ def _explained(path: Path) -> Iterator[None]:
         raise ProbekitError(f"{path} cannot be read ({error.strerror or error}). Check the file.") from None
 
 
-def plain_row(where: str, cells: dict[str, Any]) -> Row:
+def json_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
     """A row from Arrow or from memory, with JSON's types alone."""
-    return Row(where, _JSON.decode(json.dumps(cells, default=_plain)))
+    return _JSON.decode(json.dumps(dict(cells), default=_plain))
 
 
 def _plain(value: Any) -> Any:
@@ -100,15 +100,16 @@ def _memory_rows(table: MemoryTable) -> Iterator[Row]:
     for number, cells in enumerate(table.rows):
         if not isinstance(cells, Mapping):
             raise ProbekitError(f"{table}[{number}] is {cells!r:.40}. Give each row as a dict of its columns.")
-        row = plain_row(f"{table}[{number}]", dict(cells))
-        if any(cell not in (None, "") for cell in row.cells.values()):
-            yield row
+        yield from _record(f"{table}[{number}]", json_cells(cells))
 
 
-def _peek(file: TextIO) -> str:
-    start = file.read(200)
+def _is_one_document(suffix: str, file: TextIO) -> bool:
+    """Or else JSON lines. Either suffix may hold either: `datasets` saves lines as .json."""
+    start = file.read(2**22)
     file.seek(0)
-    return start
+    if suffix != ".json" and not re.match(r"\s*(\[|\{\s*\n)", start[:200]):
+        return False
+    return not re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", start)
 
 
 def _lines(path: Path, file: TextIO) -> Iterator[str]:
@@ -147,13 +148,8 @@ def _jsonl_rows(path: Path, file: TextIO) -> Iterator[Row]:
 
 
 def _json_rows(path: Path, file: TextIO) -> Iterator[Row]:
-    if re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", file.read(2**22)):  # JSON lines, as `datasets` saves .json
-        file.seek(0)
-        yield from _jsonl_rows(path, file)
-        return
     if path.stat().st_size > MAX_JSON:
         raise ProbekitError(f"{path} is over the limit of 1 GiB for one JSON document. Save it as JSONL.")
-    file.seek(0)
     text = file.read()
     records = _decode(path, text) if text.strip() else []
     if isinstance(records, dict):
@@ -223,14 +219,12 @@ def _csv_rows(path: Path, lines: Iterator[str], headings: set[str]) -> Iterator[
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:
-    import pyarrow
     import pyarrow.parquet
 
     try:
         with pyarrow.parquet.ParquetFile(path) as file:
             records = (record for batch in file.iter_batches(256) for record in batch.to_pylist())
             for number, record in enumerate(records, 1):
-                row = plain_row(f"{path}, row {number}", record)
-                yield from _record(row.where, row.cells)
+                yield from _record(f"{path}, row {number}", json_cells(record))
     except pyarrow.ArrowException as error:
         raise ProbekitError(f"{path} is not a whole Parquet file ({error}). Save it again.") from None

@@ -11,11 +11,11 @@ from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version
-from probekit.data.chats import plain_rows, whole_question
+from probekit.data.chats import plain_rows, take_problem_id
 from probekit.data.columns import QUESTION, Columns, headings, is_chat, take_problem
 from probekit.data.labels import TRUTH
-from probekit.data.options import TraceOptions
-from probekit.data.problems import question_hash, sample_ids
+from probekit.data.options import SetOptions, TraceOptions
+from probekit.data.problems import sample_ids
 from probekit.data.tables import Row, fold, read_rows
 from probekit.data.thinking import BLOCK, OPEN, Thinking, find_thinking, full_response, opens_thinking
 
@@ -113,16 +113,16 @@ def require_replaceable(given: TraceOptions, out: Path, command: str, field: str
 def read_traces(source: Path | TraceOptions) -> Iterator[Trace]:
     """Stream a file's traces in order. `limit` samples problems, with all their traces, in a first pass."""
     given = source if isinstance(source, TraceOptions) else TraceOptions(traces=source)
-    limit, question_column, answer_column = given.sets.limit, given.sets.question_column, given.sets.answer_column
-    replies = [name for name in _RESPONSE if name != answer_column]
+    sets = given.sets
+    replies = [name for name in _RESPONSE if name != sets.answer_column]
 
     def read() -> Iterator[tuple[Row, Trace]]:
-        rows = read_rows(given.traces, headings(question_column))
-        for row in plain_rows(rows, replies, question_column, given.requests):
-            for columns in _samples(row, answer_column):
-                yield row, _trace(columns, question_column, answer_column)
+        rows = read_rows(given.traces, headings(sets.question_column))
+        for row in plain_rows(rows, replies, sets.question_column, given.requests):
+            for columns in _samples(row, replies):
+                yield row, _trace(columns, sets)
 
-    kept = None if limit is None else sample_ids((trace.problem_id for _, trace in read()), limit, given.seed)
+    kept = sample_ids((trace.problem_id for _, trace in read()), sets.limit, given.seed) if sets.limit else None
     empty = True
     for trace in _with_unique_ids(read()):
         empty = False
@@ -132,24 +132,22 @@ def read_traces(source: Path | TraceOptions) -> Iterator[Trace]:
         raise ProbekitError(f"{given.traces} holds no traces. Each needs a question and a response.")
 
 
-def _samples(row: Row, answer_column: str | None) -> Iterator[Columns]:
+def _samples(row: Row, replies: list[str]) -> Iterator[Columns]:
     """One set of columns for each response in the row, which is then named `response`."""
-    if own := row.cells.get("format_version") not in (None, ""):
-        version = row.cells["format_version"]
+    version = row.cells.get("format_version")
+    columns = Columns(row, exact=version not in (None, ""))
+    if columns.exact:
         check_version({"format_version": 1 if version == "1" else version}, FORMAT_VERSION, row.where)
-    columns = Columns(row, exact=own)
     columns.rest.pop("format_version", None)
-    name = columns.find(*(name for name in _RESPONSE if name != answer_column))
+    name = columns.find(*replies)
     if name is None:
         yield from _nested_samples(columns)
         return
     responses = columns.rest.pop(name)
     if fold(name).endswith("s") and _is_listing(responses):  # as a CSV cell holds a list
         responses = columns.as_list(responses, name)
-        for label in filter(
-            None, [columns.find(*_LABEL), columns.find("score", "scores"), columns.find("finish_reason")]
-        ):
-            if _is_listing(columns.rest[label]):
+        for label in (columns.find(*_LABEL), columns.find("score", "scores"), columns.find("finish_reason")):
+            if label and _is_listing(columns.rest[label]):
                 columns.rest[label] = columns.as_list(columns.rest[label], label)
     if not isinstance(responses, list) or is_chat(responses):
         columns.rest["response"] = responses
@@ -196,18 +194,16 @@ def _sample(shared: Columns, cells: dict[str, Any], suffix: int | str | None) ->
     return columns
 
 
-def _trace(columns: Columns, question_column: str | None, answer_column: str | None) -> Trace:
+def _trace(columns: Columns, options: SetOptions) -> Trace:
     response = columns.as_text(columns.take("response"), "response") or ""
-    given = columns.rest.get(columns.find("prompt") or "")
-    question, answer, choices = take_problem(columns, question_column, answer_column)
+    given = columns.peek("prompt")
+    question, answer, choices = take_problem(columns, options)
     if isinstance(given, str) and given != question == given.strip() and question.startswith(("<", "[")):
         columns.rest["source_prompt"] = given  # it may be a rendered prompt, whose closing newline counts
     prompt = None if is_chat(columns.rest.get("prompt")) else columns.text("prompt")
     return Trace(
         id=(columns.text("id", "trace_id") or "").strip(),
-        problem_id=(
-            columns.text("problem_id") or question_hash(whole_question(question, columns.rest.get("history")))
-        ).strip(),
+        problem_id=take_problem_id(columns, question),
         question=question,
         response=response,
         answer=answer,

@@ -3,9 +3,10 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from string import ascii_uppercase
 
-from probekit.data.references import MATH, REACH, Span, find_boxes, join_boxes, last_boxes, trim
+from probekit.data.references import MATH, MAX_PROSE, Span, find_boxes, join_boxes, last_boxes, trim
 
 _COUNTING = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
@@ -89,7 +90,7 @@ class FoundAnswer:
     text: str
     start: int
     end: int  # `start:end` is `text`, except that it covers all the boxes of a joined answer
-    rival: str | None = None  # another value that the reply may equally mean
+    alternative: str | None = None  # another value that the reply may equally mean
 
 
 def find_answer(text: str, *, choices: Sequence[str] = ()) -> FoundAnswer | None:
@@ -99,9 +100,9 @@ def find_answer(text: str, *, choices: Sequence[str] = ()) -> FoundAnswer | None
         run = last_boxes(text, boxes)
         return FoundAnswer(join_boxes(text, run), run[0][0], run[-1][1])
     letters = ascii_uppercase[: len(choices)]
-    span, *rivals = _marked(text, letters) or [_concluded(text, letters)]
-    rival = next((text[slice(*other)] for other in rivals if other), None)
-    return FoundAnswer(text[span[0] : span[1]], *span, rival) if span else None
+    span, *alternatives = _marked(text, letters) or [_concluded(text, letters)]
+    alternative = next((text[slice(*other)] for other in alternatives if other), None)
+    return FoundAnswer(text[span[0] : span[1]], *span, alternative) if span else None
 
 
 def without_end_tokens(text: str) -> str:
@@ -117,25 +118,25 @@ def without_end_tokens(text: str) -> str:
 
 def sentences(text: str) -> list[Span]:
     """The last few sentences, each with its closing mark. A formula is never split."""
-    start = max(0, len(text.rstrip()) - REACH)
-    formulas = [match.span() for match in MATH.finditer(text, start, start + REACH)]
-    ends = [match.end() for match in _SENTENCE_END.finditer(text, start, start + REACH)]
+    start = max(0, len(text.rstrip()) - MAX_PROSE)
+    formulas = [match.span() for match in MATH.finditer(text, start, start + MAX_PROSE)]
+    ends = [match.end() for match in _SENTENCE_END.finditer(text, start, start + MAX_PROSE)]
     ends = [end for end in ends if not any(low < end < high for low, high in formulas)]
-    spans = [trim(text, low, high, "") for low, high in zip([start, *ends], [*ends, len(text)], strict=True)]
+    spans = filter(None, (trim(text, low, high, "") for low, high in pairwise([start, *ends, len(text)])))
     return [
-        span
-        for span in spans
-        if span and any(map(str.isalnum, text[span[0] : span[1]])) and not _LIST_NUMBER.match(text, span[0])
+        (low, high)
+        for low, high in spans
+        if any(map(str.isalnum, text[low:high])) and not _LIST_NUMBER.match(text, low)
     ]
 
 
 def _marked(text: str, letters: str) -> list[Span | None]:
     """The readings of the last marker that has any, the likeliest first."""
     for marker in reversed(list(_MARKER.finditer(text))[-8:]):
-        rest = trim(text, marker.end(), marker.end() + REACH, "*`:")
+        rest = trim(text, marker.end(), marker.end() + MAX_PROSE, "*`:")
         if rest is None:
             continue
-        start, limit = rest[0], min(len(text), rest[0] + REACH)
+        start, limit = rest[0], min(len(text), rest[0] + MAX_PROSE)
         formula = MATH.match(text, start, limit)
         stop = _SENTENCE_END.search(text, formula.end() if formula else start, limit)
         end = stop.start() if stop else limit
@@ -151,7 +152,7 @@ def _marked(text: str, letters: str) -> list[Span | None]:
         if letter := _letter(text, *span, letters):
             return [letter]
         found = _value(text, *span)
-        if found and (marker["terse"] or marker[0] == "<answer>" or not _NUMBER.search(text, end, end + REACH)):
+        if found and (marker["terse"] or marker[0] == "<answer>" or not _NUMBER.search(text, end, end + MAX_PROSE)):
             return [found]
         if found:
             return _result_or_working(text, marker, span, found, letters)
@@ -164,7 +165,7 @@ def _marked(text: str, letters: str) -> list[Span | None]:
 def _result_or_working(text: str, marker: re.Match[str], span: Span, found: Span, letters: str) -> list[Span | None]:
     """The readings of a marked sentence, whose value is `found`, when more numbers follow it."""
     start, end = span
-    sentence, after, before = text[start:end], text[end : end + REACH], text[: marker.start()][-40:]
+    sentence, after, before = text[start:end], text[end : end + MAX_PROSE], text[: marker.start()][-40:]
     listed = re.match(r"1(?:\.|\)|\.\*\*) +\S", text[start : start + 20]) and (
         "\n" in text[marker.end() : start] or re.search(r"\s2[.)] ", after)
     )

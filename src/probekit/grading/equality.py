@@ -60,10 +60,8 @@ def same_answer(reference: str, answer: str) -> bool:
         return True
     if (a := _quantity(reference)) and (b := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", answer))):
         return _same_quantity(a, b)
-    if (
-        a and "," not in gold and len(parts := answer.split(", ")) > 1 and all(map(_quantity, parts))
-    ):  # one value, written two ways?
-        return all(same_answer(reference, part) for part in parts)
+    if a and "," not in gold and len(parts := answer.split(", ")) > 1 and all(map(_quantity, parts)):
+        return all(same_answer(reference, part) for part in parts)  # one value, written two ways?
     if (ours := _BASE.fullmatch(gold)) and (theirs := _BASE.fullmatch(found)):
         return len({(side[1].lstrip("0"), NUMBER_WORDS.get(side[2], side[2])) for side in (ours, theirs)}) == 1
     if re.fullmatch(r"-?\d+(?:\.\d{3})*,\d+", gold) and not a and re.fullmatch(r"-?\d+\.\d+", found):

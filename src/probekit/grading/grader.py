@@ -13,9 +13,9 @@ from probekit.data.references import final_reference
 from probekit.data.traces import Trace
 from probekit.grading.answers import find_answer, sentences, without_end_tokens
 from probekit.grading.equality import is_words, same_answer
+from probekit.grading.options import GRADERS
 from probekit.grading.verifier import Undecided
 
-GRADERS = ("auto", "math", "choice", "exact")
 _YES_OR_NO = re.compile(r"\W*(yes|no)\b", re.I)
 _YES_OR_NO_QUESTION = re.compile(
     r"(?:^|[.?!:,\n])\s*(?:is|are|was|were|do|does|did|can|could|will|would|should|has|have)\b[^.?!]*\?|yes or no", re.I
@@ -72,11 +72,11 @@ def equivalent_answers(one: str, other: str) -> bool:
 
 def _grade(trace: Trace, grader: str) -> Trace:
     form = _form(trace, grader)
-    answer, rival = (None, None) if trace.cut_off else _extract(trace, form)
+    answer, alternative = (None, None) if trace.cut_off else _extract(trace, form)
     try:
         correct: bool | None = _judge(trace, answer, form.grader)
-        if rival and _judge(trace, rival, form.grader) != correct:
-            raise Undecided(f"ambiguous final answer: {answer} or {rival}")
+        if alternative and _judge(trace, alternative, form.grader) != correct:
+            raise Undecided(f"ambiguous final answer: {answer} or {alternative}")
         reason = "no final answer" if answer is None else f"{'matches' if correct else 'differs from'} the reference"
     except Undecided as undecided:
         correct, reason = None, str(undecided)
@@ -91,7 +91,7 @@ def _form(trace: Trace, grader: str) -> _Form:
 
 
 def _extract(trace: Trace, form: _Form) -> tuple[str | None, str | None]:
-    """The answer, and its rival if the reply can be read in two ways."""
+    """The answer, and another if the reply can be read in two ways."""
     reply = without_end_tokens(trace.reply or "")
     choices = (trace.choices or tuple(ascii_uppercase[:10])) if form.grader == "choice" else ()
     found = find_answer(reply, choices=choices)
@@ -103,7 +103,7 @@ def _extract(trace: Trace, form: _Form) -> tuple[str | None, str | None]:
             sentence = reply[start:end].strip("*.! ")
             if form.grader != "choice" or sentence.casefold() in map(str.casefold, trace.choices):
                 return sentence, None
-    return (found.text, found.rival) if found else (None, None)
+    return (found.text, found.alternative) if found else (None, None)
 
 
 def _judge(trace: Trace, answer: str | None, grader: str) -> bool:

@@ -7,12 +7,14 @@ gone missing can be told from one that a killed job never finished, and so that 
 import json
 import zlib
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version
-from probekit.store.location import Location, for_each, names_in, put, put_new, remove
+from probekit.store.location import Location, names_in, put, put_new, remove
 
 FORMAT_VERSION = 1
 PARTS, LABELS, _RECEIPTS = "parts", "labels", "receipts"
@@ -91,7 +93,10 @@ class Groups:
         self.damaged: dict[str, Damage] = {}
         self.receipts: dict[str, dict[str, Any]] = {}  # of the damaged ones, where they can be read
         self.unfinished: list[str] = []
-        for name, content in zip(names, for_each(root, _content, [root / kind / name for name in names]), strict=True):
+        folders = [root / kind / name for name in names]
+        with ThreadPoolExecutor(16) as threads:  # over a network, many at once
+            contents = map(_content, folders) if isinstance(root, Path) else threads.map(_content, folders)
+        for name, content in zip(names, contents, strict=True):
             attributes = _decode(content)
             if attributes and _is_sound(attributes):
                 self.sound[name] = attributes

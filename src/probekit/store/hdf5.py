@@ -69,7 +69,7 @@ def _write_traces(group: Any, index: Index) -> None:
     for name in ("prompt_tokens", "response_tokens"):
         group[name] = traces[name].to_numpy(np.int64)
     columns = [group.create_dataset(name, (len(traces),), h5py.string_dtype()) for name in ("question", "response")]
-    for part, rows, places in index.holdings_of("text"):
+    for part, rows, places in index.holdings("text"):
         order = places.argsort()
         for column, texts in zip(columns, part.read("text", ...)[rows[order]].T, strict=True):
             column[places[order]] = _strings(texts)
@@ -89,7 +89,7 @@ def _write_pooled(file: Any, index: Index, signal: str, pool: str | None, layers
 
 def _write_sequence(group: Any, index: Index, name: str, layers: list[Any]) -> None:
     lengths = np.zeros(len(index.traces), np.int64)
-    for part, rows, places in index.holdings_of(name):
+    for part, rows, places in index.holdings(name):
         lengths[places] = np.diff(part.offsets[name])[rows]
     group["offsets"] = offsets = np.concatenate([[0], lengths.cumsum()])
     dataset = None

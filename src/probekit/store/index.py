@@ -16,8 +16,6 @@ from probekit.store.layout import Entry, Feature, has_layers
 from probekit.store.location import Location
 from probekit.store.parts import Contents, Part
 
-_Holding = tuple[Part, np.ndarray, np.ndarray]  # a part, rows in it, and the same traces' rows in the store
-
 
 class Index:
     """What can be read of the store's tables. `damage` lists what cannot, and leaves the caller to judge."""
@@ -43,9 +41,8 @@ class Index:
         ).drop_duplicates()
         if entries["id"].duplicated().any():
             raise self._mixed(f"different texts under the id {entries['id'][entries['id'].duplicated()].iloc[0]!r}")
-        table = pd.DataFrame(list(labels.by_id.values()), columns=LabelRow._fields).astype({"correct": "boolean"})
-        table.insert(0, "id", list(labels.by_id))
-        table = table.drop(columns="digest").astype({"id": object})
+        table = pd.DataFrame([(name, *row) for name, row in labels.by_id.items()], columns=["id", *LabelRow._fields])
+        table = table.drop(columns="digest").astype({"id": object, "correct": "boolean"})
         self.traces = table.merge(entries.astype({"id": object}), on="id")
         self.pending = len(table) - len(self.traces)  # traces that a job has listed, and none has stored yet
         if lost := len(entries) - len(self.traces):
@@ -137,7 +134,7 @@ class Index:
         """Each trace's row and its part of a sequence array, in the order on disk."""
         signal, _, pool = name.partition(".")
         layered = has_layers(name)
-        for part, rows, places in self.holdings(Feature(signal, layer, pool)) if layered else self.holdings_of(name):
+        for part, rows, places in self.holdings(Feature(signal, layer, pool) if layered else name):
             if wanted is not None:
                 rows, places = rows[wanted[places]], places[wanted[places]]
             if len(rows):
@@ -148,20 +145,17 @@ class Index:
                 for row, place in zip(rows, places, strict=True):
                     yield place, values[offsets[row] - first : offsets[row + 1] - first]
 
-    def holdings(self, feature: Feature) -> list[_Holding]:
-        if feature not in self.coverage:
-            raise ProbekitError(explain_absence(feature, self.coverage, self.path))
-        return self._first_copies([feature in part.features for part in self.parts], feature)
+    def holdings(self, what: Feature | str) -> list[tuple[Part, np.ndarray, np.ndarray]]:
+        """Where a feature or an array is: each part, the rows in it, and the same traces' rows in the store.
 
-    def holdings_of(self, array: str) -> list[_Holding]:
-        return self._first_copies([array in part.files for part in self.parts], array)
-
-    def _first_copies(self, eligible: list[bool], what: object) -> list[_Holding]:
-        """Where a trace was written twice, the part whose name sorts first counts."""
+        Where a trace was written twice, the part whose name sorts first counts.
+        """
+        if isinstance(what, Feature) and what not in self.coverage:
+            raise ProbekitError(_explain_absence(what, self.coverage, self.path))
         needed = np.ones(len(self.traces), bool)
         holdings = []
-        for part, places, has_it in zip(self.parts, self._rows, eligible, strict=True):
-            if has_it and len(rows := np.flatnonzero(needed[places])):
+        for part, places in zip(self.parts, self._rows, strict=True):
+            if (what in part.features or what in part.files) and len(rows := np.flatnonzero(needed[places])):
                 holdings.append((part, rows, places[rows]))
                 needed[places] = False
         if needed.any():
@@ -198,7 +192,7 @@ def feature_order(feature: Feature) -> tuple[int, str, int, int]:
     return place, feature.signal, (None, *VECTOR_POOLS).index(feature.pool), feature.layer or 0
 
 
-def explain_absence(feature: Feature, stored: Collection[Feature], where: object) -> str:
+def _explain_absence(feature: Feature, stored: Collection[Feature], where: object) -> str:
     signal, layer, pool = feature
     own = [other for other in stored if other.signal == signal]
     if not own:

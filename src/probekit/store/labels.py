@@ -60,9 +60,8 @@ class LabelTable:
                 break
             columns = {field: [label[i] for label in changed.values()] for i, field in enumerate(LabelRow._fields)}
             table = {"id": list(changed), **columns, "sampling": list(sampling), "settings": settings}
-            if commit(
-                self._root, LABELS, f"{self._next:06}", table | {"standard": sorted(standard)}, {"id": table["id"]}
-            ):
+            table["standard"] = sorted(standard)
+            if commit(self._root, LABELS, f"{self._next:06}", table, {"id": table["id"]}):
                 break
             self._read()
         for table_name in self.damaged:

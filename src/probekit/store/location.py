@@ -2,12 +2,9 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from os import PathLike
 from pathlib import Path
-from typing import TypeVar
 
 import zarr
 from upath import UPath
@@ -16,8 +13,6 @@ from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.files import create, write_bytes
 
 Location = Path | UPath
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 def locate(address: str | PathLike[str] | UPath) -> Location:
@@ -101,11 +96,3 @@ def remove(folder: Location) -> None:
         shutil.rmtree(folder, ignore_errors=True)
     elif folder.exists():
         folder.fs.rm(folder.path, recursive=True)
-
-
-def for_each(where: Location, work: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-    """The work on each item. Over a network, many at once."""
-    if isinstance(where, Path):
-        return list(map(work, items))
-    with ThreadPoolExecutor(16) as threads:
-        return list(threads.map(work, items))

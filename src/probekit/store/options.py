@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from probekit.core.options import Address, Options, option, same_as
+from probekit.core.options import Address, Options, option
 
 
 class InfoOptions(Options):
@@ -11,14 +11,11 @@ class InfoOptions(Options):
     store: Address = option("a Zarr store", positional=True)
 
 
-class VerifyOptions(Options):
+class VerifyOptions(InfoOptions):
     """Check every byte of a store, and name any damage."""
 
-    store: Address = same_as(InfoOptions, "store")
 
-
-class ExportOptions(Options):
+class ExportOptions(InfoOptions):
     """Write a store as one HDF5 file."""
 
-    store: Address = same_as(InfoOptions, "store")
     out: Path = option("the HDF5 file")

@@ -1,5 +1,6 @@
 """A part: an immutable group of arrays for some traces, committed by writing its `zarr.json` last."""
 
+import math
 import uuid
 import zlib
 from collections.abc import Mapping, Sequence
@@ -48,8 +49,8 @@ def _write_arrays(folder: Location, records: Sequence[TraceValues]) -> dict[str,
         offsets[name] = np.cumsum([0, *(piece.shape[axis] for piece in pieces)]).tolist()
         values = np.concatenate(pieces, axis)
         rows, columns = values.shape[axis], values.shape[axis + 1 :]
-        count = -(-rows * values.itemsize * int(np.prod(columns)) // _CHUNK_BYTES)
-        chunks = (*(1,) * axis, -(-rows // count) if rows else 1, *columns)
+        count = math.ceil(rows * values.itemsize * math.prod(columns) / _CHUNK_BYTES)
+        chunks = (*(1,) * axis, math.ceil(rows / count) if rows else 1, *columns)
         files[name] = _write_array(folder / name, values, chunks, ("layer", "row", "column")[1 - axis :])
     return {"offsets": offsets, "files": files}
 
@@ -64,7 +65,7 @@ def _write_array(
         shape=values.shape,
         dtype=values.dtype,
         chunks=chunks,
-        shards=tuple(max(1, -(-size // chunk)) * chunk for size, chunk in zip(values.shape, chunks, strict=True)),
+        shards=tuple(max(1, math.ceil(size / chunk)) * chunk for size, chunk in zip(values.shape, chunks, strict=True)),
         compressors=Crc32cCodec(),
         chunk_key_encoding={"name": "default", "separator": "."},
         dimension_names=axes[: values.ndim],

@@ -1,5 +1,6 @@
 """Reading a store."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from os import PathLike
 from pathlib import Path
@@ -7,10 +8,10 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
+import psutil
 
 from probekit.core.display import as_html
-from probekit.core.errors import ProbekitError
-from probekit.store import frames
+from probekit.core.errors import ProbekitError, missing_extra
 from probekit.store.index import Index
 from probekit.store.layout import Feature, has_layers, plans_for, resolve_layers
 from probekit.store.location import Location, locate
@@ -80,7 +81,7 @@ class Store:
 
     def texts(self, responses: bool = True) -> Iterator[tuple[str, ...]]:
         """Each trace's id, question and (unless declined) response, in the order on disk."""
-        for part, rows, _ in self._index.holdings_of("text"):
+        for part, rows, _ in self._index.holdings("text"):
             text = part.read("text", np.s_[:, : 1 + responses])
             yield from ((part.traces["id"][row], *text[row]) for row in rows)
 
@@ -89,11 +90,40 @@ class Store:
 
         By default it holds every pooled feature. Where a signal lacks a layer or pool that another has, it is NaN.
         """
-        return frames.to_xarray(self._index, self.pooled(signals, layers, pool))
+        try:
+            import xarray
+        except ImportError:
+            raise missing_extra("to_xarray", "export") from None
+        features = self._pooled_if_room(signals, layers, pool)
+        axes: dict[str, list[Any]] = {
+            "pool": list(dict.fromkeys(feature.pool for feature in features if feature.pool)),
+            "layer": sorted({feature.layer for feature in features if feature.layer is not None}),
+        }
+        variables = {}
+        for signal in dict.fromkeys(feature.signal for feature in features):
+            own = [feature for feature in features if feature.signal == signal]
+            used = [axis for axis in axes if getattr(own[0], axis) is not None]
+            values = np.full((len(self.traces), *(len(axes[axis]) for axis in used), self.width(signal)), np.nan, "f4")
+            for feature in own:
+                place: list[Any] = [axes[axis].index(getattr(feature, axis)) for axis in used]
+                values[:, *place] = self._index.read(feature)
+            variables[signal] = (("trace", *used, f"{signal}_column"), values)
+        table = self.traces.astype({"correct": "Float64"}).astype({"correct": float}).fillna({"grade_reason": ""})
+        coordinates: dict[str, Any] = {
+            name: ("trace", column.to_numpy()) for name, column in table.items() if name != "id"
+        }
+        coordinates |= {"trace": table["id"].to_numpy()} | {axis: values for axis, values in axes.items() if values}
+        return xarray.Dataset(variables, coordinates, {"recipe": json.dumps(self.settings)})
 
     def to_pandas(self, signals: _Names = None, layers: _Layers = None, pool: _Names = None) -> pd.DataFrame:
         """`traces`, with a column such as `mlp.3.mean.0` for each value. By default, of every pooled feature."""
-        return frames.to_pandas(self._index, self.pooled(signals, layers, pool))
+        blocks = [self.traces]
+        for feature in self._pooled_if_room(signals, layers, pool):
+            prefix = "".join(f"{part}." for part in feature if part is not None)
+            blocks.append(pd.DataFrame(self._index.read(feature), copy=False).add_prefix(prefix))
+        table = pd.concat(blocks, axis=1)
+        table.attrs["recipe"] = self.settings
+        return table
 
     def to_hdf5(self, path: Path) -> None:
         from probekit.store.hdf5 import export_store  # it needs an extra
@@ -104,7 +134,6 @@ class Store:
         """What `probekit info` shows."""
         traces = self.traces
         finished = traces["correct"][~traces["cut_off"].astype(bool)]
-        partial = {feature for feature, held in self._index.coverage.items() if not held.all()}
         return {
             "format_version": self._index.version,
             **cast(StoreInfo, self.recipe),
@@ -117,7 +146,7 @@ class Store:
             "unlabelled": int(finished.isna().sum()),
             "response_tokens": int(traces["response_tokens"].sum()),
             "signals": _grids(self.stored),
-            "unfinished_signals": _grids(partial),
+            "unfinished_signals": _grids(self._index.coverage.keys() - self.stored),
             "ig": self.settings.get("ig"),
             "sampling": self.sampling,
             "bytes": sum(part.nbytes for part in self._index.parts),
@@ -130,6 +159,17 @@ class Store:
         )
         numbers = layers and resolve_layers(layers, self.recipe["layers"], self.recipe["model"])
         return self._index.pooled(signals, numbers, pools)
+
+    def _pooled_if_room(self, signals: _Names, layers: _Layers, pools: _Names) -> list[Feature]:
+        features = self.pooled(signals, layers, pools)
+        widths = {signal: self.width(signal) for signal in {feature.signal for feature in features}}
+        needed = 4 * len(self.traces) * sum(widths[feature.signal] for feature in features)
+        if needed > (free := psutil.virtual_memory().available):
+            raise ProbekitError(
+                f"These features take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. "
+                "Choose fewer signals, layers or pools, or stream them to a file with `probekit export`."
+            )
+        return features
 
     def _layer(self, layer: int | None) -> int | None:
         if layer is None or layer >= 0:
