@@ -39,7 +39,7 @@ def offline(folder, probe, traces, tmp_path):
     return [each["score"] for each in read_jsonl(probekit.score(path, model=folder, probe=probe, out=path, **FLOAT32))]
 
 
-def watched(folder, probe, tmp_path, **options):
+def monitor_events(folder, probe, tmp_path, **options):
     prompts = tmp_path / "prompts.txt"
     prompts.write_text("\n\n".join(QUESTIONS))
     defaults = {"max_new_tokens": 40, "batch_size": 3, **FLOAT32}
@@ -52,19 +52,19 @@ def in_own_generate(folder, probe, attention="eager", **options):
     options = {"do_sample": True, "max_new_tokens": 40, **batch} | options
     torch.manual_seed(0)
     expected = network.generate(**options)
-    with probekit.monitor(model=network, probe=probe) as watch:
+    with probekit.monitor(model=network, probe=probe) as monitor:
         torch.manual_seed(0)
         assert network.generate(**options).tolist() == expected.tolist()
     assert "generate" not in vars(network)
     assert not any(module._forward_hooks for module in network.modules())
-    return watch.traces, expected[:, batch["input_ids"].shape[1] :].tolist()
+    return monitor.traces, expected[:, batch["input_ids"].shape[1] :].tolist()
 
 
 @pytest.mark.parametrize("pool", ["first", "last", "mean", "prompt"])
 @pytest.mark.parametrize("signal", ["topk", "mlp", "attention", "residual", "neurons"])
 def test_the_last_live_score_is_the_offline_one(model, probe_for, tmp_path, signal, pool):
     probe = probe_for(model, signal, pool)
-    events = watched(model, probe, tmp_path)
+    events = monitor_events(model, probe, tmp_path)
     traces = [event for event in events if event["event"] == "trace"]
     for trace in traces:
         tokens = [event for event in events if event["event"] == "token" and event["id"] == trace["id"]]
@@ -79,10 +79,10 @@ def test_the_last_live_score_is_the_offline_one(model, probe_for, tmp_path, sign
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_every_architecture_can_be_watched(model_of, probe_for, tmp_path, kind):
+def test_every_architecture_can_be_monitored(model_of, probe_for, tmp_path, kind):
     folder = model_of(kind)
     probe = probe_for(folder, "attention", "mean", layer=2)  # where there are windows, this layer has one
-    traces = watched(folder, probe, tmp_path)[-1:] + in_own_generate(folder, probe)[0]
+    traces = monitor_events(folder, probe, tmp_path)[-1:] + in_own_generate(folder, probe)[0]
     traces = [trace for trace in traces if trace["response"]]
     assert len(traces) >= 3
     for trace in traces:
@@ -120,8 +120,8 @@ def test_running_scores_and_confidence_follow_their_definitions(thinker, probe_f
     assert trace["thinking_tokens"] == [1, response.index(TOKENIZER.convert_tokens_to_ids("</think>"))]
 
 
-@pytest.mark.parametrize("hardship", ["none", "little room", "out of memory", "late reads"])
-def test_watching_changes_no_token_and_hardship_no_score(model, probe_for, monkeypatch, hardship):
+@pytest.mark.parametrize("constraint", ["none", "little room", "out of memory", "late reads"])
+def test_monitoring_changes_no_token_and_a_constraint_no_score(model, probe_for, monkeypatch, constraint):
     opened, probe = Model(model, **FLOAT32), probekit.load_probe(probe_for(model, "attention"))
     opened.stop_ids = frozenset(range(2, 400, 80))
     batch = {str(seed): Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)}
@@ -134,15 +134,15 @@ def test_watching_changes_no_token_and_hardship_no_score(model, probe_for, monke
             raise torch.OutOfMemoryError
         return attend(cache, call)
 
-    if hardship == "out of memory":
+    if constraint == "out of memory":
         monkeypatch.setattr(KVCache, "attend", limited)
-    if hardship == "little room":
+    if constraint == "little room":
         monkeypatch.setattr("probekit.generation.local.total_memory", lambda _: opened.weight_bytes + 600 * 768)
-    opened.asynchronous = hardship == "late reads"
+    opened.asynchronous = constraint == "late reads"
     (found,) = generator.complete([batch], Sampling(70), id)
     assert {each.finish_reason for each in plain} == {"stop", "length"}
-    for one, other, unwatched in zip(found.values(), expected.values(), plain, strict=True):
-        assert (one.token_ids, one.finish_reason) == (unwatched.token_ids, unwatched.finish_reason)
+    for one, other, unmonitored in zip(found.values(), expected.values(), plain, strict=True):
+        assert (one.token_ids, one.finish_reason) == (unmonitored.token_ids, unmonitored.finish_reason)
         assert one.extra["scores"] == pytest.approx(other.extra["scores"], abs=2e-4)
 
 
@@ -215,7 +215,7 @@ def test_an_ig_probe_scores_offline_and_says_that_it_cannot_run_live(model, prob
 
 
 def test_a_probe_of_whole_traces_alone_says_so(model, probe_for, tmp_path, capsys):
-    trace = watched(model, probe_for(model, partial=None), tmp_path)[-1]
+    trace = monitor_events(model, probe_for(model, partial=None), tmp_path)[-1]
     assert "not calibrated" in capsys.readouterr().err
     shorter = trace | {"response_token_ids": trace["response_token_ids"][:5]}
     assert trace["scores"][4] == pytest.approx(plain_score(model, probe_for(model, partial=None), shorter), abs=2e-4)

@@ -10,10 +10,8 @@ from probekit.data.traces import Trace
 from probekit.grading.grader import read_answer
 from probekit.monitoring.generator import crossing
 from probekit.solving.accuracy_cost import AccuracyCost, risk_by_coverage
-from probekit.solving.risk import choose_threshold, count_losses, require_enough
-from probekit.solving.sampling import grouped
-from probekit.solving.stopping import THRESHOLDS, StoppingSimulation
-from probekit.solving.voting import Decision, Sample, Strategy, group_answers, trace_confidence
+from probekit.solving.stopping import THRESHOLDS, StoppingSimulation, choose_threshold, count_losses, require_enough
+from probekit.solving.voting import Decision, Sample, Strategy, group_answers, grouped, trace_confidence
 from probekit.stats.intervals import clopper_pearson
 
 
@@ -70,9 +68,7 @@ def test_rules_act_at_the_first_token_that_allows_it():
     assert [crossing("abandon", at, scores, (), 99) for at in (0.1, 0.2, 0.6)] == [None, 3, 2]
     spans = [((2, 5), 99), ((2, 3), 99), ((2, 5), 3), ((), 99)]
     assert [crossing("think", 0.9, scores, *span) for span in spans] == [4, None, None, None]
-    simulation = StoppingSimulation(
-        samples_of(*((answer, 0.5, 1) for answer in "12111222")), Strategy("majority"), True
-    )
+    simulation = StoppingSimulation(samples_of(*((answer, 0.5, 1) for answer in "12111222")), Strategy("majority"))
     assert [simulation.under("settle", lead).samples for lead in (1, 2, 3, 4)] == [1, 4, 5, 8]
 
 
@@ -98,7 +94,7 @@ def population(generator, count):
             running, final = expit(2 * right - 1 + generator.normal(size=2))
             crossings = {("abandon", at): 5 for at in THRESHOLDS["abandon"] if running < at}
             samples.append(Sample(str(group), group, bool(right), 50, final, 1, crossings))
-        yield StoppingSimulation(samples, Strategy("probe-weighted"), True)
+        yield StoppingSimulation(samples, Strategy("probe-weighted", scored=True))
 
 
 @pytest.mark.parametrize("rule", ["abandon", "settle", "abstain"])
@@ -115,7 +111,7 @@ def test_the_guarantee_holds_where_taking_the_observed_risk_does_not(rule):
     for _ in range(runs):
         drawn = generator.integers(len(everyone), size=300)
         seen = {at: tuple(rows[drawn].sum(0).tolist()) for at, rows in table.items()}
-        at = choose_threshold(rule, seen.__getitem__, risk, delta).value
+        at = choose_threshold(rule, seen.__getitem__, risk, delta)["value"]
         found += at is not None
         broken += at is not None and true[at] > risk
         naive += true[[at for at, (losses, trials) in seen.items() if losses <= risk * trials][-1]] > risk
@@ -127,6 +123,6 @@ def test_a_risk_that_the_data_cannot_support_is_named():
     require_enough("settle", 45, 0.05, 0.1)
     with pytest.raises(ProbekitError, match="needs at least 45"):
         require_enough("settle", 44, 0.05, 0.1)
-    assert choose_threshold("settle", lambda _: (0, 45), 0.05, 0.1).value is not None
+    assert choose_threshold("settle", lambda _: (0, 45), 0.05, 0.1)["value"] is not None
     threshold = choose_threshold("settle", lambda _: (1, 45), 0.05, 0.1)
-    assert (threshold.value, "1 of 45" in threshold.reason) == (None, True)
+    assert (threshold["value"], "1 of 45" in threshold["reason"]) == (None, True)

@@ -6,7 +6,6 @@ from pathlib import Path
 from probekit.core.console import say, warn
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.results import LIVE_PROBE
-from probekit.data.problems import Problem
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.options import SamplingOptions
 from probekit.generation.requests import GenerationConfig
@@ -62,10 +61,6 @@ def generation_like(probe: Probe | None, options: ProbeSamplingOptions, samples:
         say(f"Thinking as in the probe's traces: {trained['thinking']}.")
         return replace(generation, mode=ThinkingMode(trained["thinking"], trained["thinking_text"]))
     return generation
-
-
-def is_training(problem: Problem, probe: Probe | None) -> bool:
-    return probe is not None and probe.was_trained_on(problem.question)
 
 
 def require_same_setup(probe: Probe, model: Model) -> None:

@@ -68,7 +68,9 @@ class MonitoredGenerator(PoolGenerator):
             requests = [replace(batch[name], opening=(*opening, *self._closing)) for name, opening in closed.items()]
             completions = LocalGenerator(self._model).generate(requests, sampling, on_step)
             for name, completion in zip(closed, completions, strict=True):
-                done[name] = self._rescored(batch[name], completion, len(closed[name]))
+                # The closing tag was not drawn, so this response is read in a pass of its own.
+                tracker = read_whole(self._model, self._projector, batch[name], completion.token_ids, all_layers=True)
+                done[name] = tracker.annotate(completion, thinking_closed_at=len(closed[name]))
             yield done
 
     def stream(
@@ -109,11 +111,6 @@ class MonitoredGenerator(PoolGenerator):
     def room_to_close(self, prompt_tokens: int, sampling: Sampling) -> int:
         """The most tokens after which a closing tag and some reply still fit."""
         return min(sampling.max_new_tokens, self._model.context - prompt_tokens) - len(self._closing) - 1
-
-    def _rescored(self, request: Request, completion: Completion, closed_at: int) -> Completion:
-        """The closing tag was not drawn, so this response is read in a pass of its own."""
-        tracker = read_whole(self._model, self._projector, request, completion.token_ids, all_layers=True)
-        return tracker.annotate(completion, thinking_closed_at=closed_at)
 
     def _step(self, cache: KVCache, logits: Tensor, tokens: Tensor, prompt_lengths: Tensor) -> tuple[Tensor, Tensor]:
         topk, _ = summarise_logits(logits, tokens)

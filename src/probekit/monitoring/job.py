@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
 from itertools import count
-from typing import Any, Self
+from typing import Any, Literal, NotRequired, Self, TypedDict, cast
 
 from probekit.core.console import say, warn
 from probekit.core.errors import ProbekitError
@@ -16,7 +16,7 @@ from probekit.data.problems import Problem, question_hash
 from probekit.data.sets import load_prompts
 from probekit.data.traces import Trace
 from probekit.generation.generators import server_generator
-from probekit.generation.interface import Completion
+from probekit.generation.interface import Completion, Sampling
 from probekit.generation.requests import GenerationConfig, Requests
 from probekit.generation.server import ServerGenerator
 from probekit.models.loaded import unwrap
@@ -30,8 +30,32 @@ from probekit.monitoring.replay import follow_server
 from probekit.monitoring.tracker import FAR, ScoreTracker, Token
 from probekit.probing.saved import Probe
 
-Event = dict[str, Any]
 EVENT_VERSION = 1
+
+
+class _EventHeader(TypedDict):
+    format_version: int
+    id: str  # of the trace
+    probe_label: NotRequired[dict[str, Any]]
+
+
+class TokenEvent(_EventHeader, Token):
+    event: Literal["token"]
+
+
+class TraceEvent(_EventHeader):
+    """It also has the trace's other fields, and any further columns of its problem."""
+
+    event: Literal["trace"]
+    response: str
+    response_token_ids: list[int]
+    cut_off: bool
+    score: float | None
+    scores: list[float | None]
+    confidences: list[float | None]
+
+
+Event = TokenEvent | TraceEvent
 
 
 class MonitorJob(Job["Monitor"]):
@@ -57,7 +81,7 @@ class MonitorJob(Job["Monitor"]):
 
 class Monitor:
     def __init__(self, options: MonitorOptions, probe: Probe) -> None:
-        self.traces: list[Event] = []
+        self.traces: list[TraceEvent] = []
         self.estimate: ResourceEstimate | None = None  # of its own sampling
         self._options, self._probe, self._projector, self._warned = options, probe, ProbeProjector(probe), False
         self._unread: deque[Event] = deque()
@@ -100,27 +124,22 @@ class Monitor:
         self.estimate = local.memory(
             [min(requests.prompt_tokens(name) + limit, model.context) for name in requests.wanted]
         )
-        work = self._from_server(server, requests, generation) if server else self._locally(local, requests, generation)
-        self._events = self._drained(work)
+        if server:
+            self._events = self._from_server(server, requests, generation.sampling)
+        else:
+            self._events = self._locally(local, requests, generation.sampling)
 
-    def _drained(self, work: Iterator[None]) -> Iterator[Event]:
-        for _ in work:
-            while self._unread:
-                yield self._unread.popleft()
-
-    def _locally(
-        self, generator: MonitoredGenerator, requests: Requests, generation: GenerationConfig
-    ) -> Iterator[None]:
+    def _locally(self, generator: MonitoredGenerator, requests: Requests, sampling: Sampling) -> Iterator[Event]:
         names, size = list(requests.wanted), self._options.batch_size
         requests.settings["weights"] = self.model.fingerprint
         for start in range(0, len(names), size):
             batch = {name: requests[name] for name in names[start : start + size]}
-            for event in generator.stream(batch, generation.sampling, self._on_token):
+            for event in generator.stream(batch, sampling, self._on_token):
                 if not isinstance(event, int):
                     self._on_trace(requests.trace(*event))
-                yield None
+                yield from self._drain()
 
-    def _from_server(self, server: ServerGenerator, requests: Requests, generation: GenerationConfig) -> Iterator[None]:
+    def _from_server(self, server: ServerGenerator, requests: Requests, sampling: Sampling) -> Iterator[Event]:
         model, projector = self.model, self._projector
         if projector.reads_topk and projector.layer is not None:
             warn(
@@ -130,17 +149,21 @@ class Monitor:
         for name in requests.wanted:
             request = requests[name]
             tracker = ScoreTracker(self._probe, model, request.prompt_ids, partial(self._on_token, name))
-            for completion in follow_server(server, model, projector, tracker, request, generation.sampling):
+            for completion in follow_server(server, model, projector, tracker, request, sampling):
                 if completion:
                     self._on_trace(requests.trace(name, completion))
-                yield None
+                yield from self._drain()
+
+    def _drain(self) -> Iterator[Event]:
+        while self._unread:
+            yield self._unread.popleft()
 
     def _begin(self, prompt: list[int]) -> tuple[ScoreTracker, Callable[[Completion], None]]:
         """A row of the user's own batch. Its question is not known apart from its prompt."""
         name, tokenizer, place = str(next(self._numbers)), self.model.tokenizer, len(self.traces)
         text = decode(tokenizer, prompt)
         trace = Trace(name, question_hash(text), text, "", prompt=text, prompt_token_ids=prompt)
-        self.traces.append(trace.to_record())  # so that traces are in the order of the rows, whichever ends first
+        self.traces.append(cast(TraceEvent, trace.to_record()))  # to keep the order of the rows, whichever ends first
 
         def end(completion: Completion) -> None:
             ids = completion.token_ids
@@ -150,13 +173,13 @@ class Monitor:
         return ScoreTracker(self._probe, self.model, prompt, partial(self._on_token, name)), end
 
     def _on_token(self, name: str, token: Token) -> None:
-        if token.far and not self._warned:
+        if token["far"] and not self._warned:
             self._warned = True
             warn(f"in trace {name}, {FAR}. Each such trace says so under `warnings`.")
-        self._emit({"format_version": EVENT_VERSION, "event": "token", "id": name, **vars(token)})
+        self._emit({"format_version": EVENT_VERSION, "event": "token", "id": name, **token})
 
     def _on_trace(self, trace: Trace, place: int | None = None) -> None:
-        record = trace.to_record() | {"event": "trace", "cut_off": trace.cut_off}
+        record = cast(TraceEvent, trace.to_record() | {"event": "trace", "cut_off": trace.cut_off})
         if place is None:
             self.traces.append(record)
         else:
@@ -164,7 +187,8 @@ class Monitor:
         self._emit(record)
 
     def _emit(self, event: Event) -> None:
-        event |= {"probe_label": self._probe.label} if self._probe.label else {}
+        if self._probe.label:
+            event["probe_label"] = self._probe.label
         if callable(self._options.on_event):
             self._options.on_event(event)
         if self._events is not None:

@@ -83,7 +83,7 @@ def follow_server(
         return readings
 
     opening = replay.start(request.prompt_ids)
-    waiting = [opening]
+    tracker.take(tokens, opening, False)
     for chunk in server.stream(request, sampling, with_confidence=not projector.reads_topk):
         tokens += chunk.token_ids
         confidences += chunk.confidences
@@ -91,9 +91,8 @@ def follow_server(
         if len(request.prompt_ids) + len(tokens) > model.context:
             raise ProbekitError(f"The server's response outgrew the context of {model.name}. Lower --max-new-tokens.")
         if len(tokens) > len(tracker.scores) + CHUNK:  # the latest token may prove to be the last
-            tracker.take(tokens, np.concatenate([*waiting, read(len(tokens) - 1)]), False)
-            waiting = []
+            tracker.take(tokens, read(len(tokens) - 1), False)
             yield None
     completion = join_chunks(model.checkpoint, chunks)
-    tracker.take(tokens, np.concatenate([*waiting, read(len(tokens))]) if tokens else opening, True, request.choices)
+    tracker.take(tokens, read(len(tokens)) if tokens else opening[:0], True, request.choices)
     yield tracker.annotate(completion)

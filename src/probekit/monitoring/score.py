@@ -12,7 +12,7 @@ from typing import Self
 from probekit.core.console import say, warn
 from probekit.core.digests import digest
 from probekit.core.files import exclusive, replacing
-from probekit.data.options import PromptOptions, TraceOptions
+from probekit.data.options import PromptOptions
 from probekit.data.traces import read_traces, require_replaceable
 from probekit.extraction.job import ExtractionJob
 from probekit.extraction.options import ExtractOptions, SignalOptions
@@ -21,7 +21,6 @@ from probekit.monitoring.options import ScoreOptions
 from probekit.probing.ood import is_far
 from probekit.probing.saved import Probe, load_probe
 from probekit.runtime.workers import Workers, open_workers
-from probekit.store.reader import Store
 
 
 class ScoreJob(ExtractionJob):
@@ -62,28 +61,25 @@ class ScoreJob(ExtractionJob):
         super().prepare()
 
     def finish(self) -> Path:
-        _write(self._options.source, self._probe, super().finish(), self._options.out)
+        store, probe, out = super().finish(), self._probe, self._options.out
+        features = store.features(probe.signal, probe.layer, probe.pool)
+        scores = dict(zip(store.traces["id"], probe.predict_proba(features)[:, 1].tolist(), strict=True))
+        scored_by: dict[str, object] = {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool}
+        scored_by |= {"label": probe.label} if probe.label else {}
+        missing = 0
+        with replacing(out) as file:
+            for trace in read_traces(self._options.source):
+                extra, value = trace.extra, scores.get(trace.id, math.nan)
+                if "score" in extra and "scored_by" not in extra:
+                    extra = {"source_score": extra["score"]} | extra
+                missing += math.isnan(value)
+                added = {"score": None if math.isnan(value) else value, "scored_by": scored_by}
+                file.write(replace(trace, extra=extra | added).to_line())
+        if missing:
+            warn(f"{missing} trace(s) have no score, since the probe's span is empty in them or they were too long.")
+        if probe.sketch is not None and (far := int(is_far((features - probe.centre) @ probe.sketch).sum())):
+            warn(f"in {far} of {len(features)} traces, the model's values lie far from the probe's training data.")
+        if cut_off := int(store.traces["cut_off"].sum()):
+            say(f"{cut_off} trace(s) were cut off. Their scores are those of the text so far.")
         shutil.rmtree(self.out)
-        return self._options.out
-
-
-def _write(source: TraceOptions, probe: Probe, store: Store, out: Path) -> None:
-    features = store.features(probe.signal, probe.layer, probe.pool)
-    scores = dict(zip(store.traces["id"], probe.predict_proba(features)[:, 1].tolist(), strict=True))
-    scored_by: dict[str, object] = {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool}
-    scored_by |= {"label": probe.label} if probe.label else {}
-    missing = 0
-    with replacing(out) as file:
-        for trace in read_traces(source):
-            extra, value = trace.extra, scores.get(trace.id, math.nan)
-            if "score" in extra and "scored_by" not in extra:
-                extra = {"source_score": extra["score"]} | extra
-            missing += math.isnan(value)
-            added = {"score": None if math.isnan(value) else value, "scored_by": scored_by}
-            file.write(replace(trace, extra=extra | added).to_line())
-    if missing:
-        warn(f"{missing} trace(s) have no score, since the probe's span is empty in them or they were too long.")
-    if probe.sketch is not None and (far := int(is_far((features - probe.centre) @ probe.sketch).sum())):
-        warn(f"in {far} of {len(features)} traces, the model's values lie far from the probe's training data.")
-    if cut_off := int(store.traces["cut_off"].sum()):
-        say(f"{cut_off} trace(s) were cut off. Their scores are those of the text so far.")
+        return out

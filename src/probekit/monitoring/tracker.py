@@ -3,9 +3,9 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import Any, TypedDict
 
 import numpy as np
 from scipy.special import expit
@@ -23,8 +23,7 @@ FAR = "the model's values lay far from the probe's training data, so its scores 
 _DIGITS = 4
 
 
-@dataclass(frozen=True)
-class Token:
+class Token(TypedDict):
     position: int
     token_id: int
     text: str
@@ -60,18 +59,21 @@ class ScoreTracker:
         readings = readings[first:]
         for confidence, (margin, far) in zip(readings[:, CONFIDENCE].tolist(), self._margins(readings), strict=True):
             position = len(self.scores)
-            last = finished and position + 1 == len(tokens)
-            text = self._detokenizer.add(tokens[position], last) or ""
+            token, last = tokens[position], finished and position + 1 == len(tokens)
+            text = self._detokenizer.add(token, last) or ""
             step_ends = self._text.add(text)
             if self._text.thinking:
                 self.thinking = [(self.thinking or [position + 1])[0], position + 1]
             self._advance(margin, far, position + 1, step_ends)
             score, far = final if final and last else self._latest
             self._was_far |= far
+            confidence = None if math.isnan(confidence) else round(confidence, _DIGITS)
             self.scores.append(score)
-            self.confidences.append(None if math.isnan(confidence) else round(confidence, _DIGITS))
+            self.confidences.append(confidence)
             if self._on_token:
-                self._on_token(Token(position, tokens[position], text, score, self.confidences[-1], far))
+                self._on_token(
+                    Token(position=position, token_id=token, text=text, score=score, confidence=confidence, far=far)
+                )
         if final:
             self.score = final[0]
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from probekit.solving.results import Performance, RiskCurve, RiskPoint, StrategyCurve, as_performance
+from probekit.core.vocabulary import PROBE_STRATEGIES, STRATEGIES
+from probekit.solving.results import Performance, RiskCurve, RiskPoint, StrategyComparison, StrategyCurve
 from probekit.solving.voting import Decision, Sample, Strategy
 from probekit.stats.intervals import Interval, clopper_pearson
 from probekit.stats.resampling import bootstrap_mean, resample
@@ -42,10 +43,26 @@ class AccuracyCost:
 
     def _measure(self, values: np.ndarray) -> Performance:
         right, tokens = values.astype(float).T
-        accuracy = Interval(float(right.mean()), clopper_pearson(right.sum(), len(right)))
+        cost = bootstrap_mean(tokens, self._counts)
         gap = Interval() if self._reference is None else bootstrap_mean(right - self._reference, self._counts)
-        found = as_performance(accuracy, bootstrap_mean(tokens, self._counts))
-        return found | {"difference": gap.value, "difference_ci": gap.ci}
+        return {
+            "accuracy": float(right.mean()),
+            "accuracy_ci": clopper_pearson(right.sum(), len(right)),
+            "tokens": cost.value,
+            "tokens_ci": cost.ci,
+            "difference": gap.value,
+            "difference_ci": gap.ci,
+        }
+
+
+def compare_strategies(samples: list[list[Sample]], chosen: Strategy, on: str, seed: int) -> StrategyComparison:
+    strategies = [Strategy(name, chosen.keep) for name in STRATEGIES if chosen.scored or name not in PROBE_STRATEGIES]
+    return {
+        "on": on,
+        "problems": len(samples),
+        "strategies": AccuracyCost(len(samples), seed, samples).curves(samples, strategies),
+        "risk_by_coverage": risk_by_coverage(list(map(chosen, samples)), chosen.scored),
+    }
 
 
 def risk_by_coverage(decisions: Sequence[Decision], scored: bool) -> list[RiskCurve]:

@@ -3,37 +3,58 @@
 import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from probekit.data.problems import Problem
+from probekit.data.thinking import full_response
+from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, tokens_of
 from probekit.grading.grader import is_right, read_answer
-from probekit.solving.loop import ACCEPTED, Attempt, LoopConfig, run_loop
-from probekit.solving.results import LoopMetrics, LoopRow, LoopVariant
-from probekit.solving.sampling import grouped
-from probekit.solving.voting import Sample, Strategy
+from probekit.models.model import Model
+from probekit.models.text import encode
+from probekit.monitoring.projector import ProbeProjector
+from probekit.monitoring.replay import read_whole
+from probekit.probing.saved import Probe
+from probekit.solving.loop import ACCEPTED, Attempt
+from probekit.solving.results import LoopRow, LoopVariant, Performance
+from probekit.solving.voting import Sample, Strategy, grouped
 from probekit.stats.shares import difference, mean, share
 
 BEST_OF = 7
 _MOST_SAMPLES = 256
 
 
-@dataclass(frozen=True)
-class LoopComparison:
-    attempts: dict[str, list[Attempt]]  # by variant; the first gives the answers
-    samples: list[list[Sample]]  # of the problems that have a reference
-    matched: int  # the fewest samples that cost as much as the first variant, on average
+class ProbeGate:
+    """A solution is scored as a reply to the plain problem, since that is the kind of trace the probe learnt from."""
+
+    def __init__(self, model: Model, probe: Probe, client: CachedChatClient, threshold: float) -> None:
+        self._model, self._client, self._threshold = model, client, threshold
+        self._projector = ProbeProjector(replace(probe, running=None))
+        self.scores: dict[str, float | None] = {}  # by the solution's id
+
+    def __call__(self, problem: Problem, solution: Trace) -> bool:
+        if solution.id not in self.scores:
+            self.scores[solution.id] = self._score(problem, solution)
+        score = self.scores[solution.id]
+        return score is not None and score >= self._threshold
+
+    def _score(self, problem: Problem, solution: Trace) -> float | None:
+        model = self._model
+        prompt, request = self._client.request(self._client.plain(problem))
+        text = full_response(prompt, solution.response, solution.reasoning)
+        tokens = solution.response_token_ids or encode(model.tokenizer, text)
+        if len(request.prompt_ids) + len(tokens) > model.context:
+            return None
+        return read_whole(model, self._projector, request, tokens, self._projector.reads_topk).score
 
 
-def compare_loop(
-    client: CachedChatClient, problems: Sequence[Problem], variants: Mapping[str, LoopConfig], samples: int
-) -> LoopComparison:
-    attempts = {name: client.converse([run_loop(p, config) for p in problems]) for name, config in variants.items()}
-    grader, graded = next(iter(variants.values())).grader, [problem for problem in problems if problem.answer]
-    spent = sum(attempt.tokens for attempt in next(iter(attempts.values())) if attempt.problem.answer)
+def _plain_samples(
+    client: CachedChatClient, graded: Sequence[Problem], grader: str, samples: int, spent: int
+) -> tuple[list[list[Sample]], int]:
+    """Each problem's samples, and the fewest of them that cost `spent` tokens over all problems."""
     drawn: list[list[Sample]] = [[] for _ in graded]
     costs: list[int] = []  # of the first 1, 2... samples of every problem
-    wanted = samples if graded else 0
+    wanted = samples
     while len(costs) < wanted:
         turns = [client.plain(problem, sample) for problem in graded for sample in range(len(costs), wanted)]
         for index, (turn, reply) in enumerate(zip(turns, client.ask(turns), strict=True)):
@@ -43,19 +64,23 @@ def compare_loop(
         costs = [sum(sample.tokens for each in drawn for sample in each[:count]) for count in range(1, wanted + 1)]
         wanted = min(max(wanted, math.ceil(wanted * spent / costs[-1])), max(samples, _MOST_SAMPLES))
     matched = next((count for count, cost in enumerate(costs, 1) if cost >= spent), len(costs))
-    return LoopComparison(attempts, list(map(grouped, drawn)), matched)
+    return list(map(grouped, drawn)), matched
 
 
-def loop_metrics(compared: LoopComparison, grader: str, samples: int, seed: int) -> LoopMetrics:
+def compared_rows(
+    client: CachedChatClient, variants: Mapping[str, Sequence[Attempt]], grader: str, samples: int, seed: int
+) -> list[LoopRow]:
     """Every row's difference is from the first variant. An answer that cannot be compared counts as wrong."""
-    problems = [each.problem.problem_id for each in next(iter(compared.attempts.values())) if each.problem.answer]
+    if not (graded := [each.problem for each in next(iter(variants.values())) if each.problem.answer]):
+        return []
     rows = {  # whether each problem is right, and its tokens
         name: [(bool(is_right(a.problem, a.solution, grader)), a.tokens) for a in attempts if a.problem.answer]
-        for name, attempts in compared.attempts.items()
+        for name, attempts in variants.items()
     }
-    first, best_of, matched = next(iter(rows.values())), min(BEST_OF, samples), compared.matched
-    reached = sum(s.tokens for each in compared.samples for s in each[:matched]) >= sum(tokens for _, tokens in first)
-    cost = "at equal tokens" if reached else "at fewer tokens"
+    first, best_of, problems = next(iter(rows.values())), min(BEST_OF, samples), [each.problem_id for each in graded]
+    spent = sum(tokens for _, tokens in first)
+    drawn, matched = _plain_samples(client, graded, grader, samples, spent)
+    cost = "at equal tokens" if sum(s.tokens for each in drawn for s in each[:matched]) >= spent else "at fewer tokens"
     vote = Strategy("majority")
     for name, count, oracle in (
         ("pass@1", 1, True),
@@ -64,7 +89,7 @@ def loop_metrics(compared: LoopComparison, grader: str, samples: int, seed: int)
         (f"majority of {matched}, {cost}", matched, False),
         (f"pass@{matched} (oracle), {cost}", matched, True),
     ):
-        runs = [each[:count] for each in compared.samples]
+        runs = [each[:count] for each in drawn]
         rows[name] = [(any(s.right for s in run) if oracle else vote(run).right, vote(run).tokens) for run in runs]
 
     def measure(name: str) -> LoopRow:
@@ -72,17 +97,21 @@ def loop_metrics(compared: LoopComparison, grader: str, samples: int, seed: int)
         reference = [(problem, right) for problem, (right, _) in zip(problems, first, strict=True)]
         return {
             "name": name,
-            "kind": "loop" if name in compared.attempts else "oracle" if "oracle" in name else "sampling",
+            "kind": "loop" if name in variants else "oracle" if "oracle" in name else "sampling",
             "accuracy": share("accuracy", rights),
             "tokens": mean("tokens", tokens, seed),
             "difference": difference("difference", rights, reference, seed),
         }
 
-    variants = {name: _variant(attempts, grader) for name, attempts in compared.attempts.items()}
-    return {"rows": list(map(measure, rows)) if problems else [], "variants": variants}
+    return list(map(measure, rows))
 
 
-def _variant(attempts: Sequence[Attempt], grader: str) -> LoopVariant:
+def row_performance(row: LoopRow) -> Performance:
+    right, cost = row["accuracy"], row["tokens"]
+    return {"accuracy": right["value"], "accuracy_ci": right["ci"], "tokens": cost["value"], "tokens_ci": cost["ci"]}
+
+
+def variant_counts(attempts: Sequence[Attempt], grader: str) -> LoopVariant:
     steps = [step for attempt in attempts for step in attempt.steps]
     accepted = [
         (a.problem.problem_id, is_right(a.problem, a.solution, grader)) for a in attempts if a.outcome in ACCEPTED

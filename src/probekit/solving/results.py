@@ -19,19 +19,22 @@ class Performance(TypedDict):
     coverage: NotRequired[float]  # elsewhere: the share of problems that got an answer
 
 
-class Losses(TypedDict):
+class Threshold(TypedDict):
+    value: float | None
+    losses: int  # among the calibration problems, at this threshold or else at the most promising
+    trials: int
+    reason: str | None  # why there is none
+
+
+class RulePerformance(Performance):
     losses: int | None
     trials: int | None
-
-
-class RulePerformance(Performance, Losses):
-    pass
 
 
 class Rule(TypedDict):
     name: str
     threshold: float | None
-    calibration: Losses  # with the other fields of a `Threshold`
+    calibration: Threshold
     measured: RulePerformance | None
 
 
@@ -126,10 +129,6 @@ class TraceView(TypedDict):
     ig: Attributions
     answer: str | None
     right: bool | None
-
-
-def as_performance(accuracy: Interval, tokens: Interval) -> Performance:
-    return {"accuracy": accuracy.value, "accuracy_ci": accuracy.ci, "tokens": tokens.value, "tokens_ci": tokens.ci}
 
 
 def performance_of(row: Performance) -> tuple[Interval, Interval, Interval]:

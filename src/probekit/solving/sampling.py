@@ -1,4 +1,4 @@
-"""The resumable files of monitored samples behind `solve`, and the little that a vote needs of each."""
+"""The resumable files of monitored samples behind a vote, and the stopping rules at work on them."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -16,44 +16,40 @@ from probekit.grading.grader import is_right, read_answer
 from probekit.models.model import Model
 from probekit.monitoring.generator import EarlyStop, MonitoredGenerator, crossing
 from probekit.probing.saved import Probe
-from probekit.solving.stopping import THRESHOLDS
-from probekit.solving.voting import Sample, group_answers, trace_confidence
+from probekit.solving.options import SolveOptions
+from probekit.solving.results import Threshold
+from probekit.solving.stopping import THRESHOLDS, StoppingSimulation, choose_threshold, count_losses, is_settled
+from probekit.solving.voting import Sample, Strategy, grouped, trace_confidence
 
 
-@dataclass(frozen=True)
-class SampleConfig:
-    model: Model
-    probe: Probe | None
-    generation: GenerationConfig
-    batch_size: int | None
-    grader: str
-    confidence_measure: str
-    confidence_window: int
-
-
+@dataclass
 class SampleFile:
     """Making one checks the prompts and the file, and loads no weights."""
 
-    def __init__(
-        self, setup: SampleConfig, problems: Sequence[Problem], path: Path, cut: EarlyStop | None = None
-    ) -> None:
-        self._setup, self._problems, self.path = setup, problems, path
-        self._generator = MonitoredGenerator(setup.model, setup.probe, setup.batch_size, cut)
-        self._job = GenerationJob(self._generator, problems, path, setup.generation)
+    options: SolveOptions
+    model: Model
+    probe: Probe | None
+    generation: GenerationConfig
+    problems: Sequence[Problem]
+    path: Path
+    cut: EarlyStop | None = None
+
+    def __post_init__(self) -> None:
+        self._generator = MonitoredGenerator(self.model, self.probe, self.options.batch_size, self.cut)
+        self._job = GenerationJob(self._generator, self.problems, self.path, self.generation)
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
         self.undecided: set[str] = set()
 
     def names(self, problem: Problem, count: int | None = None) -> list[str]:
-        return [sample_name(problem, sample) for sample in range(count or self._setup.generation.samples)]
+        return [sample_name(problem, sample) for sample in range(count or self.generation.samples)]
 
     def estimate(self, problems: Sequence[Problem]) -> ResourceEstimate:
         estimate = self._job.only({name for problem in problems for name in self.names(problem)}).estimate()
         return replace(estimate, disk=estimate.disk * 7 // 3)  # a token has a score and a confidence too
 
-    def with_cut(self, cut: EarlyStop) -> "SampleFile":
-        return SampleFile(
-            self._setup, self._problems, self.path.with_stem(f"{self.path.stem}-{cut.rule}-{cut.threshold:g}"), cut
-        )
+    def with_cut(self, rule: str, threshold: float) -> "SampleFile":
+        path = self.path.with_stem(f"{self.path.stem}-{rule}-{threshold:g}")
+        return replace(self, path=path, cut=EarlyStop(rule, threshold))
 
     def draw(self, problems: Sequence[Problem], count: int | None = None) -> list[list[Sample]]:
         """The first samples of each problem, or all of them."""
@@ -61,9 +57,19 @@ class SampleFile:
         self._fill({name for each in names for name in each})
         return [grouped([self.samples[name] for name in each]) for each in names]
 
+    def draw_until_settled(self, problems: Sequence[Problem], strategy: Strategy, lead: float) -> list[list[Sample]]:
+        """In rounds of one sample for each open problem, so that batches stay wide."""
+        samples: dict[int, list[Sample]] = {}
+        going, count = list(range(len(problems))), 0
+        while going:
+            count += 1
+            samples |= zip(going, self.draw([problems[index] for index in going], count), strict=True)
+            going = [i for i in going if not is_settled(strategy(samples[i]), strategy, lead, self.options.samples)]
+        return list(samples.values())
+
     def closed_early(self, threshold: float, counts: dict[str, int]) -> dict[str, Sample]:
         """These samples, had their thinking been closed after so many tokens. That has to be tried to be known."""
-        other = self.with_cut(EarlyStop("think", threshold))
+        other = self.with_cut("think", threshold)
         for trace in read_traces(self.path):
             if trace.id in counts:
                 other._generator.openings[trace.id] = (trace.response_token_ids or [])[: counts[trace.id]]
@@ -76,24 +82,46 @@ class SampleFile:
             self.samples |= {trace.id: self._sample(trace) for trace in read_traces(self.path) if trace.id in missing}
 
     def _sample(self, trace: Trace) -> Sample:
-        setup, extra = self._setup, trace.extra
-        answer = read_answer(trace, setup.grader)
-        right = bool(trace.answer) and is_right(trace, trace, setup.grader)
+        options, extra = self.options, trace.extra
+        answer = read_answer(trace, options.grader)
+        right = bool(trace.answer) and is_right(trace, trace, options.grader)
         if right is None:
             self.undecided.add(trace.id)
         scores = np.array(extra.get("scores", [])[:-1], dtype=float)
         thinking = extra.get("thinking_tokens", ())
-        room = self._generator.room_to_close(len(trace.prompt_token_ids or ()), setup.generation.sampling)
+        room = self._generator.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
         crossings = {
             (rule, threshold): count
             for rule in ("abandon", "think")
             for threshold in THRESHOLDS[rule]
             if (count := crossing(rule, threshold, scores, thinking, room))
         }
-        confidence = trace_confidence(extra["confidences"], setup.confidence_measure, setup.confidence_window)
+        confidence = trace_confidence(extra["confidences"], options.confidence_measure, options.confidence_window)
         return Sample(answer, None, bool(right), len(extra["confidences"]), extra.get("score"), confidence, crossings)
 
 
-def grouped(samples: Sequence[Sample]) -> list[Sample]:
-    groups = group_answers([sample.answer for sample in samples])
-    return [replace(sample, group=group) for sample, group in zip(samples, groups, strict=True)]
+def calibrate(file: SampleFile, problems: Sequence[Problem], strategy: Strategy, rule: str) -> Threshold:
+    """The rule's threshold, from held-out problems."""
+    drawn = file.draw(problems)
+    simulations = [StoppingSimulation(samples, strategy) for samples in drawn]
+    full = [each.full for each in simulations]
+    tried: dict[tuple[str, int], Sample] = {}  # by name, and the tokens after which its thinking was closed
+
+    def simulated(threshold: float) -> tuple[int, int]:
+        return count_losses(rule, [each.under(rule, threshold) for each in simulations], full)
+
+    def with_thinking_closed(threshold: float) -> tuple[int, int]:
+        """Only a problem that was solved can be lost, so the others are not tried."""
+        solved = [file.names(problem) for problem, decision in zip(problems, full, strict=True) if decision.right]
+        crossed = ((name, file.samples[name].crossings.get((rule, threshold))) for each in solved for name in each)
+        counts = {name: count for name, count in crossed if count}
+        new = {name: count for name, count in counts.items() if (name, count) not in tried}
+        tried.update({(name, new[name]): sample for name, sample in file.closed_early(threshold, new).items()})
+        closed = file.samples | {name: tried[name, count] for name, count in counts.items()}
+        return sum(not strategy(grouped([closed[name] for name in each])).right for each in solved), len(full)
+
+    if rule == "think" and not any(key[0] == rule for each in drawn for sample in each for key in sample.crossings):
+        reason = "no calibration sample has a thinking span in which its score reaches any threshold"
+        return Threshold(value=None, losses=0, trials=len(full), reason=reason)
+    losses_at = with_thinking_closed if rule == "think" else simulated
+    return choose_threshold(rule, losses_at, file.options.risk or 0, file.options.delta)

@@ -1,10 +1,18 @@
-"""The rules that stop early, and what each would have done with samples that ran to their end."""
+"""The rules that stop early, and the choice of their thresholds by Learn-then-Test (Angelopoulos et al. 2021).
 
-from collections.abc import Sequence
+With probability 1 - delta over the calibration problems, the threshold's risk on problems like them is at most
+the tolerated one. The tests are exact binomial ones.
+"""
+
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.stats import binom
 
+from probekit.core.errors import ProbekitError
+from probekit.solving.results import Threshold
 from probekit.solving.voting import Decision, Sample, Strategy
 
 # Fixed before any data is seen, each from the most cautious on.
@@ -14,13 +22,6 @@ THRESHOLDS = {
     "think": (0.99, 0.975, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3),
     "abstain": (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0.0),
 }
-
-
-def abandoned(samples: Sequence[Sample], threshold: float) -> list[Sample]:
-    return [
-        Sample(None, None, False, count) if (count := sample.crossings.get(("abandon", threshold))) else sample
-        for sample in samples
-    ]
 
 
 def is_settled(decision: Decision, strategy: Strategy, threshold: float, most: int) -> bool:
@@ -37,16 +38,66 @@ def abstained(decision: Decision, threshold: float | None, scored: bool) -> Deci
 class StoppingSimulation:
     """One problem's full samples, under `abandon`, `settle` or `abstain` at any threshold."""
 
-    def __init__(self, samples: Sequence[Sample], strategy: Strategy, scored: bool) -> None:
-        self.samples, self._strategy, self._scored = samples, strategy, scored
+    def __init__(self, samples: Sequence[Sample], strategy: Strategy) -> None:
+        self._samples, self._strategy = samples, strategy
         self._so_far = [strategy(samples[:count]) for count in range(1, len(samples) + 1)]
         self.full = self._so_far[-1]
 
     def under(self, rule: str, threshold: float | None) -> Decision:
         if rule == "abstain":
-            return abstained(self.full, threshold, self._scored)
+            return abstained(self.full, threshold, self._strategy.scored)
         if threshold is None:
             return self.full
         if rule == "abandon":
-            return self._strategy(abandoned(self.samples, threshold))
-        return next(each for each in self._so_far if is_settled(each, self._strategy, threshold, len(self.samples)))
+            cuts = ((sample, sample.crossings.get((rule, threshold))) for sample in self._samples)
+            return self._strategy([Sample(None, None, False, count) if count else sample for sample, count in cuts])
+        return next(each for each in self._so_far if is_settled(each, self._strategy, threshold, len(self._samples)))
+
+
+def count_losses(rule: str, decisions: Sequence[Decision], full: Sequence[Decision]) -> tuple[int, int]:
+    """For `abstain`, wrong answers of those given. Otherwise, problems whose right answer was lost, of all."""
+    if rule == "abstain":
+        answered = [decision for decision in decisions if decision.answer is not None]
+        return sum(not decision.right for decision in answered), len(answered)
+    return sum(whole.right and not decision.right for decision, whole in zip(decisions, full, strict=True)), len(full)
+
+
+def require_enough(rule: str, problems: int, risk: float, delta: float) -> None:
+    """Refuse a risk that even a calibration with no losses could not show."""
+    if problems < (needed := _fewest(rule, risk, delta)):
+        raise ProbekitError(
+            f"{problems} calibration problem(s) cannot support --risk {risk:g} at --delta {delta:g}: {rule} needs at "
+            f"least {needed}, with reference answers and unseen by the probe. Give more, or tolerate more risk."
+        )
+
+
+def choose_threshold(rule: str, losses_at: Callable[[float], tuple[int, int]], risk: float, delta: float) -> Threshold:
+    """The least cautious threshold that passes.
+
+    Thresholds are tested in their order, until one fails. The first of `abstain` answer too few problems to pass,
+    so it tests all, and shares delta among them.
+    """
+    passed, failed = [], []
+    for value in THRESHOLDS[rule]:
+        losses, trials = losses_at(value)
+        if (chance := binom.cdf(losses, trials, risk)) <= _level(rule, delta):
+            passed.append(Threshold(value=value, losses=losses, trials=trials, reason=None))
+        else:
+            failed.append((chance, -trials, losses))
+            if rule != "abstain":
+                break
+    if passed:
+        return passed[-1]
+    _, fewer, losses = min(failed)
+    reason = f"the calibration problems cannot support a risk of {risk:g}: at best, {losses} of {-fewer} were losses"
+    if not losses:
+        reason += f", and it takes {_fewest(rule, risk, delta)} without any"
+    return Threshold(value=None, losses=losses, trials=-fewer, reason=reason)
+
+
+def _fewest(rule: str, risk: float, delta: float) -> int:
+    return math.ceil(math.log(_level(rule, delta)) / math.log1p(-risk))
+
+
+def _level(rule: str, delta: float) -> float:
+    return delta / len(THRESHOLDS[rule]) if rule == "abstain" else delta

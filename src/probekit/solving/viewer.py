@@ -3,17 +3,40 @@
 import numpy as np
 import torch
 
+from probekit.core.console import progress
+from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
-from probekit.data.traces import Trace
-from probekit.models.model import Model
+from probekit.core.files import read_if_current, write_json
+from probekit.core.results import FORMAT_VERSION, VIEWER
+from probekit.data.traces import Trace, read_traces
 from probekit.models.text import IncrementalDetokenizer
 from probekit.signals.ig import integrated_gradients
 from probekit.signals.spans import Spans
 from probekit.solving.results import Attributions, TraceView
-from probekit.solving.voting import Sample
+from probekit.solving.sampling import SampleFile
 
 
-def view(model: Model, trace: Trace, sample: Sample, target: str, steps: int) -> TraceView:
+def write_views(file: SampleFile, drawn: list[str]) -> None:
+    """Of the named samples, the first right and the first other answers, in turn. Views that are on disk are kept."""
+    options = file.options
+    ranked = sorted((name for name in drawn if file.samples[name].tokens), key=lambda n: not file.samples[n].answer)
+    kinds = [[name for name in ranked if file.samples[name].right == right] for right in (True, False)]
+    names = [kind[place] for place in range(options.view) for kind in kinds if place < len(kind)][: options.view]
+    traces = [trace for trace in read_traces(file.path) if trace.id in names]
+    settings = options.ig_target, options.ig_steps, options.grader
+    inputs, path = digest(settings, *(trace.to_line() for trace in traces)), options.out / VIEWER
+    if read_if_current(path, inputs=inputs):
+        return
+    views = []
+    with progress("viewer", len(traces), "trace", quiet=not traces) as bar:
+        for trace in traces:
+            views.append(_view(file, trace))
+            bar.update()
+    write_json(path, {"format_version": FORMAT_VERSION, "inputs": inputs, "traces": views}, indent=None)
+
+
+def _view(file: SampleFile, trace: Trace) -> TraceView:
+    model, sample, target, steps = file.model, file.samples[trace.id], file.options.ig_target, file.options.ig_steps
     prompt, response = trace.prompt_token_ids or [], trace.response_token_ids or []
     spans = Spans(model.tokenizer, np.array(prompt), np.array(response), 16, trace.choices)
     if not len(spans.positions(target)):

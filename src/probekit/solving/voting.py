@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -36,6 +36,7 @@ class Decision:
 class Strategy:
     name: str
     keep: float = 1.0  # the share of answers that `confidence-filtered` lets vote
+    scored: bool = False  # whether the samples have a probe's scores
 
     def __call__(self, samples: Sequence[Sample]) -> Decision:
         """A tie goes to the answer that was drawn first."""
@@ -84,6 +85,11 @@ def group_answers(answers: Sequence[str | None]) -> list[int | None]:
             if groups[answer] == len(firsts):
                 firsts.append(answer)
     return [groups[answer] for answer in answers]
+
+
+def grouped(samples: Sequence[Sample]) -> list[Sample]:
+    groups = group_answers([sample.answer for sample in samples])
+    return [replace(sample, group=group) for sample, group in zip(samples, groups, strict=True)]
 
 
 def trace_confidence(confidences: Sequence[float], measure: str, window: int) -> float:
