@@ -10,9 +10,9 @@ from matplotlib.ticker import MaxNLocator
 
 from probekit.analysis.results import ComparisonResults, ProbeResults
 from probekit.probing.results import StoredFeature
-from probekit.reporting.probe_tables import against_best
+from probekit.reporting.probe_tables import AUC_NAMES, against_best
 from probekit.reporting.style import GUIDE, POOLS, explain, legend_below, panels, short
-from probekit.reporting.wording import AUC_NAMES, signal_name
+from probekit.reporting.wording import signal_name
 from probekit.stats.intervals import Interval
 from probekit.stats.results import aucs_of, differences_of
 

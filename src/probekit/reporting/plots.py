@@ -13,14 +13,7 @@ from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 from probekit.core.vocabulary import LOOP
 from probekit.evals.results import EvalResults
 from probekit.probing.outputs import read_arrays
-from probekit.reporting.confidence_figures import plot_patterns, plot_trajectories
-from probekit.reporting.eval_figures import plot_accuracy_and_tokens, plot_profile
-from probekit.reporting.eval_tables import runs_of
-from probekit.reporting.geometry_figures import plot_geometry
-from probekit.reporting.layer_figures import plot_auc_by_layer, plot_differences
-from probekit.reporting.live_figures import plot_accuracy_by_tokens, plot_by_tokens, plot_loop, plot_risk_by_coverage
-from probekit.reporting.probe_figures import plot_baselines, plot_calibration, plot_signal_table
-from probekit.reporting.training import plot_training
+from probekit.reporting import evals, layer_figures, probe_figures, solving, training
 from probekit.solving.results import LoopResults, SolveResults
 
 Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where the results give nothing to draw
@@ -29,35 +22,40 @@ Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where t
 def plots_of(folder: Path, results: Mapping[str, Any]) -> Plots:
     pages: dict[str, Callable[[Any], Plots]] = {
         PROBE: partial(_probe_plots, folder),
-        COMPARISON: lambda results: {"difference_by_layer": partial(plot_differences, results)},
+        COMPARISON: lambda results: {"difference_by_layer": partial(layer_figures.plot_differences, results)},
         SOLVE: _solve_plots,
         LOOP: _loop_plots,
         EVAL: _eval_plots,
-        TRAIN: lambda results: {"training": partial(plot_training, results)},
+        TRAIN: lambda results: {"training": partial(training.plot_training, results)},
     }
     return pages[page_of(results)](results)
 
 
 def _solve_plots(results: SolveResults) -> Plots:
     comparison = results["comparison"]
-    drawn = {"accuracy_by_tokens": plot_accuracy_by_tokens, "risk_by_coverage": plot_risk_by_coverage}
+    drawn = {"accuracy_by_tokens": solving.plot_accuracy_by_tokens, "risk_by_coverage": solving.plot_risk_by_coverage}
     return {name: partial(plot, results, comparison) if comparison else None for name, plot in drawn.items()}
 
 
 def _loop_plots(results: LoopResults) -> Plots:
-    return {"accuracy_by_tokens": partial(plot_loop, results) if results["graded"] else None, "risk_by_coverage": None}
+    plot = partial(solving.plot_loop, results) if results["graded"] else None
+    return {"accuracy_by_tokens": plot, "risk_by_coverage": None}
 
 
 def _confidence_plots(sets: list[SetConfidence]) -> Plots:
-    drawn = {"confidence_trajectories": plot_trajectories, "confidence_patterns": plot_patterns}
+    drawn = {
+        "confidence_trajectories": probe_figures.plot_trajectories,
+        "confidence_patterns": probe_figures.plot_patterns,
+    }
     return {name: partial(plot, sets) if sets else None for name, plot in drawn.items()}
 
 
 def _eval_plots(results: EvalResults) -> Plots:
-    runs = {name: run["confidence"] for name, run in runs_of(results, "confidence").items() if "confidence" in run}
+    confidence, accuracy = evals.runs_of(results, "confidence"), evals.runs_of(results, "accuracy")
+    runs = {name: run["confidence"] for name, run in confidence.items() if "confidence" in run}
     return {
-        "profile": partial(plot_profile, results),
-        "accuracy_by_tokens": partial(plot_accuracy_and_tokens, results) if runs_of(results, "accuracy") else None,
+        "profile": partial(evals.plot_profile, results),
+        "accuracy_by_tokens": partial(evals.plot_accuracy_and_tokens, results) if accuracy else None,
         **_confidence_plots([each | {"name": name} for name, run in runs.items() for each in run["sets"]]),
     }
 
@@ -65,12 +63,12 @@ def _eval_plots(results: EvalResults) -> Plots:
 def _probe_plots(folder: Path, results: ProbeResults) -> Plots:
     arrays, unfinished = read_arrays(folder), live["partial"]["sets"] if (live := results.get("live")) else []
     return {
-        "baselines": partial(plot_baselines, results),
-        "signal_by_set": partial(plot_signal_table, results),
-        "auc_by_layer": partial(plot_auc_by_layer, results),
-        "calibration": partial(plot_calibration, results),
-        "by_tokens_seen": partial(plot_by_tokens, unfinished) if unfinished else None,
-        "geometry_selected": partial(plot_geometry, results, arrays, embed, selected=True),
-        "geometry_by_signal": partial(plot_geometry, results, arrays, embed, selected=False),
+        "baselines": partial(probe_figures.plot_baselines, results),
+        "signal_by_set": partial(probe_figures.plot_signal_table, results),
+        "auc_by_layer": partial(layer_figures.plot_auc_by_layer, results),
+        "calibration": partial(probe_figures.plot_calibration, results),
+        "by_tokens_seen": partial(probe_figures.plot_by_tokens, unfinished) if unfinished else None,
+        "geometry_selected": partial(probe_figures.plot_geometry, results, arrays, embed, selected=True),
+        "geometry_by_signal": partial(probe_figures.plot_geometry, results, arrays, embed, selected=False),
         **_confidence_plots(results["confidence"]["sets"]),
     }

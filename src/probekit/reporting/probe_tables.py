@@ -1,25 +1,27 @@
 """The sentences and tables of `probe` and `compare`. Each row stands by itself, so that it reads as CSV too."""
 
+import re
 from collections.abc import Iterator
 from itertools import product
 from typing import NamedTuple
 
 from probekit.analysis.results import ComparisonResults, ProbeResults
 from probekit.probing.results import Evaluation, PartialResults, Verdict
-from probekit.reporting.wording import (
-    AUC_NAMES,
-    BASELINE_NAMES,
-    Parts,
-    Rows,
-    bracketed,
-    feature_name,
-    number,
-    relabelled,
-    signed,
-)
+from probekit.reporting.wording import Parts, Rows, bracketed, feature_name, number, signed
 from probekit.stats.intervals import Interval
 from probekit.stats.results import Aucs, aucs_of, differences_of
 
+AUC_NAMES = ("Pooled AUC", "Within-problem AUC")  # in the order of an `AucPair`
+BASELINE_NAMES = {
+    "length": "length",
+    "logprob": "mean log-probability",
+    "confidence": "token confidence",
+    "text": "TF-IDF of the text",
+    "question_only": "question alone",
+    "shuffled": "shuffled labels",
+}
+_LABEL_TERMS = {"right": "positive", "wrong": "negative", "Right": "Positive", "Wrong": "Negative"}
+_LABEL_TERMS |= {"answer": "trace", "answers": "traces"}
 _ANSWERS = {"better": "Yes", "worse": "No", "can't tell": "Can't tell", "undefined": "Undefined"}
 
 
@@ -30,6 +32,13 @@ class BestBaseline(NamedTuple):
     probe: Interval
     baseline: Interval
     difference: Interval
+
+
+def relabelled(results: ProbeResults | ComparisonResults, text: str) -> str:
+    """One of our own sentences, in the terms of the user's label if there is one."""
+    if not results.get("label"):
+        return text
+    return re.sub(r"\b([Rr]ight|[Ww]rong|answers?)\b", lambda word: _LABEL_TERMS[word[0]], text)
 
 
 def against_best(evaluation: Evaluation) -> list[BestBaseline]:

@@ -14,7 +14,7 @@ from probekit.core.console import progress
 from probekit.core.display import as_csv
 from probekit.core.files import read_json, write_bytes
 from probekit.core.results import SOLVE, VIEWER, page_of, read_results
-from probekit.reporting import eval_tables, probe_tables, solve_tables, training, viewer, wording
+from probekit.reporting import evals, probe_tables, solving, training, wording
 from probekit.reporting.plots import plots_of
 from probekit.reporting.style import RC
 
@@ -47,11 +47,9 @@ def write_report(folder: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["relabelled"] = partial(wording.relabelled, cast(ProbeResults, results))
-    environment.globals |= {"eval_tables": eval_tables, "probe_tables": probe_tables, "solve_tables": solve_tables}
-    environment.globals |= {"training": training, "viewer": viewer, "words": wording, "as_csv": as_csv}
-    page = environment.get_template(f"{page_name}.html").render(
-        results=results, images=images, widths=widths, views=views
-    )
+    environment.filters["relabelled"] = partial(probe_tables.relabelled, cast(ProbeResults, results))
+    environment.globals |= {"probe_tables": probe_tables, "solving": solving, "evals": evals, "training": training}
+    template = environment.get_template(f"{page_name}.html", globals={"words": wording, "as_csv": as_csv})
+    page = template.render(results=results, images=images, widths=widths, views=views)
     write_bytes(folder / "report.html", page.encode())
     return folder / "report.html"

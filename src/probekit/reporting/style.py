@@ -1,11 +1,14 @@
 """What all figures share. The colours are Okabe and Ito's, which stay distinct under colour blindness."""
 
 import textwrap
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+
+from probekit.stats.intervals import Interval
 
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
 SKY, RED, GREY = "#56B4E9", "#D55E00", "#6b6b6b"
@@ -21,6 +24,19 @@ POOLS = {
     "think": (SKY, "P"),
     None: (GREY, "o"),
 }
+STRATEGIES = {
+    "pass@1": ("black", "*"),
+    "majority": (GREY, "o"),
+    "best-of-n": (SKY, "^"),
+    "probe-weighted": (BLUE, "s"),
+    "confidence-weighted": (ORANGE, "v"),
+    "confidence-filtered": (PINK, "D"),
+    "pass@N": ("black", "."),
+    "abandon": (RED, "X"),
+    "settle": (GREEN, "P"),
+    "think": (RED, "h"),
+}
+LOOP_ROWS = {"loop": (BLUE, "o"), "sampling": (ORANGE, "s"), "oracle": (GREY, "D")}
 RC: dict[Any, Any] = {
     "text.parse_math": False,  # a `$` in the name of a set is text
     "text.usetex": False,
@@ -45,6 +61,15 @@ def panels_in_rows(count: int, width: float, height: float, **options: Any) -> n
     for spare in axes[count:]:
         spare.remove()
     return axes[:count]
+
+
+def error_line(axes: Axes, points: Sequence[tuple[float, Interval]], colour: str, marker: str, **style: Any) -> None:
+    for place, found in points:
+        if found.ci:
+            axes.plot([place, place], found.ci, color=colour, linewidth=0.9, alpha=0.45)
+    places, values = np.transpose([(place, found.numbers()[0]) for place, found in points])
+    size = 8 if style.get("linestyle") == "" else 4.5
+    axes.plot(places, values, color=colour, marker=marker, markersize=size, linewidth=1.2, **style)
 
 
 def explain(axes: Axes, text: str) -> None:

@@ -1,29 +1,116 @@
 """What commands return: their results, with views for a terminal, a notebook and pandas."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from probekit.analysis.results import ComparisonResults, ProbeResults
 from probekit.core.display import as_html, as_lines
 from probekit.core.errors import ProbekitError
 from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 from probekit.core.vocabulary import LOOP
-from probekit.reporting.eval_tables import eval_summary
-from probekit.reporting.frames import to_frame
-from probekit.reporting.probe_tables import comparison_summary, probe_summary
-from probekit.reporting.solve_tables import loop_summary, solve_summary
-from probekit.reporting.training import train_summary
+from probekit.evals.results import EvalResults
+from probekit.probing.results import as_feature
+from probekit.reporting import evals, probe_tables, solving, training
 from probekit.reporting.wording import Parts
+from probekit.solving.results import LoopResults, Performance, SolveResults, performance_of
+from probekit.stats.intervals import Interval
+from probekit.stats.results import Aucs, Differences, aucs_of, differences_of, interval_of
+from probekit.training.results import TrainResults
 
+_NUMBERS = ("value", "low", "high")
+_Groups = Iterator[tuple[dict[str, object], dict[str, Interval]]]  # the columns that say what was measured; the metrics
+
+
+def _aucs(row: Aucs) -> dict[str, Interval]:
+    return dict(zip(("auc", "within_problem_auc"), aucs_of(row), strict=True))
+
+
+def _differences(row: Differences) -> dict[str, Interval]:
+    return dict(zip(("difference", "within_problem_difference"), differences_of(row), strict=True))
+
+
+def _performance(row: Performance) -> dict[str, Interval]:
+    return dict(zip(("accuracy", "tokens", "difference"), performance_of(row), strict=True))
+
+
+def _evaluations(results: ProbeResults) -> _Groups:
+    for each in results["evaluations"]:
+        yield {"set": each["name"]}, _aucs(each) | {"ece": Interval(each["ece"]), "brier": Interval(each["brier"])}
+
+
+def _baselines(results: ProbeResults) -> _Groups:
+    for each in results["evaluations"]:
+        for name, baseline in each["baselines"].items():
+            yield {"set": each["name"], "baseline": name}, _aucs(baseline) | _differences(baseline)
+
+
+def _features(results: ProbeResults) -> _Groups:
+    for each in results["features"]:
+        for name, aucs in each["sets"].items():
+            yield {"set": name, "signal": each["signal"], "layer": each["layer"], "pool": each["pool"]}, _aucs(aucs)
+
+
+def _comparisons(results: ComparisonResults) -> _Groups:
+    for each in results["comparisons"]:
+        yield {"run": each["run"], "set": each["set"]}, _differences(each["selected"])
+
+
+def _compared_features(results: ComparisonResults) -> _Groups:
+    for each in results["comparisons"]:
+        for row in each["features"]:
+            feature = as_feature(row["signal"], row["layer"], row["pool"])
+            yield {"run": each["run"], "set": each["set"], **feature}, _differences(row)
+
+
+def _strategies(results: SolveResults) -> _Groups:
+    for each in results["comparison"]["strategies"] if results["comparison"] else ():
+        for point in each["points"]:
+            yield {"strategy": each["name"], "samples": point["samples"]}, _performance(point)
+
+
+def _rules(results: SolveResults) -> _Groups:
+    for rule in results["rules"]:
+        if measured := rule["measured"]:
+            metrics = _performance(measured) | {"coverage": Interval(measured["coverage"])}
+            yield {"rule": rule["name"], "threshold": rule["threshold"]}, metrics
+
+
+def _loop(results: LoopResults) -> _Groups:
+    for row in results["loop"]["rows"]:
+        yield {"strategy": row["name"]}, {name: interval_of(row[name]) for name in ("accuracy", "tokens", "difference")}
+
+
+def _tests(results: EvalResults) -> _Groups:
+    for model, runs in results["models"].items():
+        for test, run in runs.items():
+            yield {"model": model, "test": test}, {name: interval_of(each) for name, each in run["figures"].items()}
+
+
+def _log(results: TrainResults) -> _Groups:
+    for stage in results["stages"]:
+        for step in stage["log"]:
+            metrics = {name: Interval(value) for name, value in step.items() if name != "step"}
+            yield {"stage": stage["name"], "step": step["step"]}, metrics
+
+
+_TABLES: dict[str, dict[str, Callable[[Any], _Groups]]] = {  # the first of each kind is its default
+    PROBE: {"evaluations": _evaluations, "baselines": _baselines, "features": _features},
+    COMPARISON: {"selected": _comparisons, "features": _compared_features},
+    SOLVE: {"strategies": _strategies, "rules": _rules},
+    LOOP: {"strategies": _loop},
+    EVAL: {"metrics": _tests},
+    TRAIN: {"log": _log},
+}
 _SUMMARIES: dict[str, Callable[[Any], Parts]] = {
-    PROBE: probe_summary,
-    COMPARISON: comparison_summary,
-    SOLVE: solve_summary,
-    LOOP: loop_summary,
-    EVAL: eval_summary,
-    TRAIN: train_summary,
+    PROBE: probe_tables.probe_summary,
+    COMPARISON: probe_tables.comparison_summary,
+    SOLVE: solving.solve_summary,
+    LOOP: solving.loop_summary,
+    EVAL: evals.eval_summary,
+    TRAIN: training.train_summary,
 }
 
 
@@ -48,7 +135,15 @@ class Results(dict[str, Any]):
         The tables are these, with the default first. `probe`: evaluations, baselines, features. `compare`: selected,
         features. `solve`: strategies, and (but for the loop) rules. `eval`: metrics. `train`: log.
         """
-        return to_frame(self, table)
+        tables = _TABLES[page_of(self)]
+        if (table := table or next(iter(tables))) not in tables:
+            raise ProbekitError(f"These results have no table {table!r}. They have: {', '.join(tables)}.")
+        rows = [
+            {**keys, "metric": name, **dict(zip(_NUMBERS, interval.numbers(), strict=True))}
+            for keys, metrics in tables[table](self)
+            for name, interval in metrics.items()
+        ]
+        return pd.DataFrame(rows, columns=None if rows else ["metric", *_NUMBERS])
 
     def summary(self) -> str:
         """As the command prints it."""
