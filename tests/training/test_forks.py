@@ -12,8 +12,7 @@ from probekit.generation.interface import Sampling
 from probekit.generation.requests import GenerationConfig
 from probekit.models.model import Model
 from probekit.training.forks import Forking, sentence_means
-from probekit.training.policy import Policy
-from probekit.training.rollouts import outcome_rollouts
+from probekit.training.rollouts import Policy, outcome_rollouts
 
 pytestmark = pytest.mark.heavy
 PROBLEMS = [Problem(name, f"Pick {name}", "1") for name in "ab"]
@@ -27,7 +26,7 @@ def policy(model):
 
 
 def play(policy, forking):
-    rollouts = outcome_rollouts(3, lambda problems, _: [0.0] * len(problems), forking).collect(policy, PROBLEMS)
+    rollouts = outcome_rollouts(lambda problems, _: [0.0] * len(problems), forking).collect(policy, PROBLEMS)
     return rollouts[:6], rollouts[6:]
 
 
@@ -38,7 +37,8 @@ def test_forks_share_exactly_their_prefix_and_their_parents_group(policy, signal
     for fork in forks:
         prefix = fork.completion_ids[: fork.forked_at]
         (parent,) = [each for each in parents if each.completion_ids[: fork.forked_at] == prefix]
-        assert (fork.group, fork.trace.prompt_token_ids) == (parent.group, parent.trace.prompt_token_ids)
+        assert (fork.problem, fork.turn.role) == (parent.problem, parent.turn.role)
+        assert fork.trace.prompt_token_ids == parent.trace.prompt_token_ids
         assert 0 < fork.forked_at < len(parent.trace.response_token_ids) and len(fork.completion_ids) <= 60
     for each in parents + forks:
         assert (each.completion_ids[-1] in policy.model.stop_ids) == (each.trace.finish_reason == "stop")

@@ -87,8 +87,8 @@ def test_dpo_raises_the_preferred_reply_unless_its_pairs_are_shuffled(train, pup
     path = write_jsonl(tmp_path / "requests.jsonl", [{"prompt": f"Pick {n}"} for n in range(10, 90)])
     generator, plain = random.Random(0), recipes.preference_pairs
 
-    def swapped(*arguments):
-        pairs = plain(*arguments)
+    def swapped(*arguments, **options):
+        pairs = plain(*arguments, **options)
         for pair in generator.sample(pairs, len(pairs) // 2):
             pair["chosen_ids"], pair["rejected_ids"] = pair["rejected_ids"], pair["chosen_ids"]
         return pairs

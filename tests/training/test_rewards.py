@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from probekit.training import rewards
-from probekit.training.forks import most_doubtful, score_drops
+from probekit.training.forks import least_confident, score_drops
 from probekit.training.trainers import batch_at
 
 PLANNED = "<difficulty> Medium </difficulty>\n<plan>Add.</plan>"
@@ -65,12 +65,11 @@ def test_seeds_are_wrong_solutions_first():
     assert picks(rewards.priority_seeds, [True, False, True]) == {(1, 0), (1, 2)}
 
 
-@pytest.mark.parametrize("right", [False, True])
-def test_reports_are_drawn_evenly_from_those_that_find_an_error(right):
+def test_reports_are_drawn_evenly_from_those_that_find_an_error():
     """The paper ranks them by reward. Those on one solution all earn the same, so none of them comes first."""
-    assert picks(rewards.reliable_reports, [False, True, False, None, False], right) == set(permutations([0, 2, 4], 2))
-    assert picks(rewards.reliable_reports, [True, False, None], right) == {(1,)}
-    assert picks(rewards.reliable_reports, [True, None], right) == {()}
+    assert picks(rewards.reliable_reports, [False, True, False, None, False]) == set(permutations([0, 2, 4], 2))
+    assert picks(rewards.reliable_reports, [True, False, None]) == {(1,)}
+    assert picks(rewards.reliable_reports, [True, None]) == {()}
 
 
 def test_paper_twos_labels_and_rewards():
@@ -83,8 +82,8 @@ def test_paper_twos_labels_and_rewards():
 
 def test_forks_go_to_the_most_doubtful_places():
     sites = [{1: 9.0, 2: 3.0, 3: 1.0, 4: 2.0}, {1: 8.0}]
-    assert most_doubtful(sites, 3, 0.5, 2) == [[3, 4], []]
-    assert most_doubtful(sites, None, 0.25, 1) == [[3], []]
+    assert least_confident(sites, 3, 0.5, 2) == [[3, 4], []]
+    assert least_confident(sites, None, 0.25, 1) == [[3], []]
     assert score_drops([0.5, 0.5, 0.75, 0.75, 0.75, 0.25, 0.25, 0.5]) == {3: -0.5}
 
 

@@ -20,9 +20,8 @@ from probekit.signals.spans import Spans
 from probekit.store.layout import Grid
 
 _SENTENCE_END = re.compile(r"[.!?](?=\s)|\n+")
-Sites = dict[
-    int, float
-]  # by the number of tokens that a fork there would keep: a value that is low where the model is unsure
+# By the number of tokens that a fork there would keep: a value that is low where the model is unsure.
+Sites = dict[int, float]
 
 
 @dataclass(frozen=True)
@@ -42,7 +41,7 @@ class Forking:
         sites = [self._sites(model, trace) if n > 1 else {} for trace, n in zip(traces, lengths, strict=True)]
         falls = self.signal in ("sentence-entropy", "probe")  # so their values are negated
         threshold = None if self.threshold is None else -self.threshold if falls else self.threshold
-        return most_doubtful(sites, threshold, self.share, self.points)
+        return least_confident(sites, threshold, self.share, self.points)
 
     def _sites(self, model: Model, trace: Trace) -> Sites:
         prompt, response = trace.prompt_token_ids or [], trace.response_token_ids or []
@@ -79,7 +78,7 @@ def score_drops(scores: Sequence[float | None]) -> Sites:
     return sites
 
 
-def most_doubtful(sites: Sequence[Sites], threshold: float | None, share: float, most: int) -> list[list[int]]:
+def least_confident(sites: Sequence[Sites], threshold: float | None, share: float, most: int) -> list[list[int]]:
     """Each rollout's lowest positions at or below the threshold. By default, `share` of the rollouts have one."""
     if threshold is None:
         lowest = [min(each.values()) for each in sites if each]

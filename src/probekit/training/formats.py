@@ -3,28 +3,30 @@
 import copy
 import json
 import re
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypedDict
 
 from probekit.core.errors import ProbekitError
 from probekit.data.ratings import LEVELS
 from probekit.data.thinking import BLOCK, CLOSE, OPEN
+from probekit.data.traces import Trace
 from probekit.data.verdicts import read_tagged
 from probekit.generation.modes import bare_prompt
 from probekit.models.text import render_prompt
 
 _DIRECTIVE = re.compile(r"\s*<difficulty>([^<]*)</difficulty>\s*<plan>(.*?)</plan>", re.S)
 _NOTES = re.compile(r"\[Task\](.*?)\[(?:Self|Person)\](.*?)\[Strategy\](.*)", re.S | re.I)
+Row = dict[str, list[int]]  # of a trainer: token ids and masks
 
 
-@dataclass(frozen=True)
-class Example:
-    """`completion` is the whole of the model's turn."""
-
+class Example(TypedDict):
     problem_id: str
     message: str
-    completion: str
-    labelled_by: str | None = None  # the model that wrote or chose any part of it, if that is another
+    completion: str  # the whole of the model's turn
+    labelled_by: str | None  # the model that wrote or chose any part of it, if that is another
+
+
+def reply_of(trace: Trace) -> str:
+    return (trace.reply or "").strip()
 
 
 def directive(level: str | None, plan: str | None) -> str:

@@ -3,36 +3,27 @@
 import os
 import shutil
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, replace
-from datetime import timedelta
+from dataclasses import asdict
 from pathlib import Path
 
 import datasets
 import torch
-from accelerate import PartialState
 
 from probekit.core import VERSION
+from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.files import check_version, read_json, write_json
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN, withdraw_results
-from probekit.data.prompts import Templates
-from probekit.generation.generators import local_generator, second_generator
-from probekit.generation.interface import Sampling
-from probekit.generation.requests import GenerationConfig, Requests
-from probekit.monitoring.checks import load_live_probe, open_probed_model, require_same_weights
+from probekit.monitoring.checks import require_same_weights
 from probekit.runtime.budget import capacity
-from probekit.training.forks import Forking
 from probekit.training.options import TrainOptions
 from probekit.training.pipeline import TrainingPipeline
-from probekit.training.problems import read_training_set
-from probekit.training.recipes import RECIPES, RecipeConfig
+from probekit.training.recipes import RECIPES
 from probekit.training.results import TrainResults
-from probekit.training.scoring import RewardModel
-from probekit.training.settings import recipe_settings
-from probekit.training.stages import StartingModel, TrainerConfig
+from probekit.training.stages import StartingModel, on_main
 
 _MAY_CHANGE = (
     *("out", "problems", "max_steps", "epochs", "iterations", "save_every", "micro_batch", "batch_size", "device"),
@@ -47,92 +38,56 @@ class TrainJob(ResultsJob):
 
     def __init__(self, options: TrainOptions) -> None:
         super().__init__(options.out)
-        self._options, judging, prompting = options, options.judging, options.prompting
         _refuse_sharding()
-        problems, ratings = read_training_set(options, self.notes)
-        settings, templates = recipe_settings(options), Templates(options.templates)
-        sampling = Sampling(settings.max_new_tokens, options.temperature, settings.top_p)
-        generation = GenerationConfig(
-            sampling, settings.samples, options.seed, prompting.system, prompting.prompt_template
-        )
-        self._probe = load_live_probe(options.probe) if options.probe else None
-        self._model = model = open_probed_model(options.loading, self._probe)
-        Requests(local_generator(model, None), problems, replace(generation, samples=1))  # so that each prompt fits
-        self._processes = PartialState(cpu=model.device.type == "cpu", timeout=timedelta(days=1))
-        index = self._processes.local_process_index
-        device = torch.device("cuda", index) if model.device.type == "cuda" else model.device
-        self.reported, here = self._processes.is_main_process, replace(options.loading, device=str(device))
-        rank = options.lora_rank if options.lora else None
-        self._pipeline = TrainingPipeline(
-            problems,
-            ratings,
-            StartingModel(model.name, model.revision, ""),
-            options.out,
-            generation,
-            templates,
-            settings,
-            TrainerConfig(device, model.dtype, rank, options.micro_batch, options.save_every, options.seed),
-            options.grader,
-            options.batch_size,
-            second_generator(
-                (options.teacher, options.teacher_server, options.teacher_server_model), here, options.batch_size
-            ),
-            second_generator(
-                (judging.judge, judging.judge_server, judging.judge_server_model), here, options.batch_size
-            ),
-            RewardModel(options.reward_model, here.device, here.dtype) if options.reward_model else None,
-            options.fine_weight * options.fine_grained,
-        )
+        self._options = options
+        self._pipeline = pipeline = TrainingPipeline(options)
+        self.reported, templates = pipeline.processes.is_main_process, pipeline.templates
         self._recipe = options.recorded(name for name in options.flat_fields() if name not in _MAY_CHANGE) | {
-            "probe": self._probe and str(self._probe.folder),
-            "problems": digest(*((each.question, each.answer, each.solution) for each in problems)),
+            "probe": pipeline.probe and str(pipeline.probe.folder),
+            "problems": digest(*((each.question, each.answer, each.solution) for each in pipeline.problems)),
             "templates": {name: digest(templates.texts[name]) for name in templates.replaced},
         }
         self._require_same_recipe()
 
     def estimate(self) -> ResourceEstimate:
         """Full tuning holds float32 weights, gradients and two moments. Activations come on top."""
-        model, settings = self._model, self._pipeline.settings
+        options, pipeline = self._options, self._pipeline
+        model, reinforced = pipeline.model, pipeline.settings.reinforced
         weights, exact = model.weight_bytes, model.weight_bytes * 4 // model.dtype.itemsize
-        reference = exact * bool(settings.reinforced and settings.reinforced.kl)
-        held = (weights if self._options.lora else 4 * exact + reference) + weights * bool(settings.reinforced)
-        teacher, judge = (
-            each.memory([]).weights if each else 0
-            for each in (self._pipeline.teacher_generator, self._pipeline.judge_generator)
-        )
-        held = max(held + judge * (self._options.recipe == "pam-grpo"), weights + teacher + judge)
-        stages = {"meta-star": self._options.iterations, "mersl": len(self._options.stages), "adaptive": 2}
-        checkpoint, count = 3 * exact * (not self._options.lora), stages.get(self._options.recipe, 1)
-        disk = count * (exact + checkpoint) + max(exact, checkpoint)
+        reference = exact * bool(reinforced and reinforced.kl)
+        held = (weights if options.lora else 4 * exact + reference) + weights * bool(reinforced)
+        teacher, judge = (each.memory([]).weights if each else 0 for each in (pipeline.teacher, pipeline.judge))
+        count = {"meta-star": options.iterations, "mersl": len(options.stages), "adaptive": 2}.get(options.recipe, 1)
+        checkpoint = 0 if options.lora else 3 * exact
         return ResourceEstimate(
-            capacity(self._pipeline.model),
-            disk,
-            weights=held,
+            capacity(model),
+            disk=count * (exact + checkpoint) + max(exact, checkpoint),
+            weights=max(held + judge * (options.recipe == "pam-grpo"), weights + teacher + judge),
             disk_is_a_limit=(self.out / STAGES).exists(),
-            workers=self._processes.num_processes,
-            advice="" if self._options.lora else "--lora needs far less.",
+            workers=pipeline.processes.num_processes,
+            advice="" if options.lora else "--lora needs far less.",
         )
 
     def lock(self) -> AbstractContextManager[object]:
-        return super().lock() if self._processes.is_main_process else nullcontext()
+        return super().lock() if self._pipeline.processes.is_main_process else nullcontext()
 
     def prepare(self) -> None:
-        model = self._pipeline.model
+        model, probe = self._pipeline.model, self._pipeline.probe
         self._recipe["weights"] = model.fingerprint
         self._require_same_recipe()
-        if self._probe:
-            require_same_weights(self._probe, model, model.fingerprint)
-        self._processes.wait_for_everyone()
+        if probe:
+            require_same_weights(probe, model, model.fingerprint)
 
     def run(self) -> None:
-        options, pipeline, main = self._options, self._pipeline, self._processes.is_main_process
+        options, pipeline = self._options, self._pipeline
         datasets.disable_progress_bars()
-        if main:
-            write_json(self.out / RECIPE, {"format_version": FORMAT_VERSION, **self._recipe})
-        pipeline.start = self._start(digest(self._recipe))
-        for note in self.notes:
-            pipeline.note(note)
-        RECIPES[options.recipe](pipeline, self._recipe_config())
+        on_main(self._begin)
+        if pipeline.model.checkpoint.is_adapter:
+            pipeline.start = StartingModel(str(self.out / STAGES / "start"), None, digest(self._recipe))
+        else:
+            name = str(Path(pipeline.model.name).expanduser())
+            pipeline.start = StartingModel(name, pipeline.model.revision, digest(self._recipe))
+        RECIPES[options.recipe](pipeline)
         results: TrainResults = {
             "probekit": VERSION,
             "recipe": options.recipe,
@@ -145,11 +100,7 @@ class TrainJob(ResultsJob):
             "stages": pipeline.stages,
         }
         self.results = {"kind": TRAIN, **results}  # for the processes that do not save
-        if main:
-            withdraw_results(self.out)
-            _publish(Path(pipeline.start.name), self.out / MODEL)
-            self.save(results)
-        self._processes.wait_for_everyone()
+        on_main(lambda: self._publish(results))
 
     def _require_same_recipe(self) -> None:
         if (path := self.out / RECIPE).exists():
@@ -159,28 +110,24 @@ class TrainJob(ResultsJob):
             if trained and (changed := differences({name: stored.get(name) for name in listed}, listed)):
                 raise ProbekitError(f"{self.out} was trained another way: {changed}. Give a new --out.")
 
-    def _start(self, lineage: str) -> StartingModel:
-        """TRL loads by name, so an adapter is first merged into a folder."""
+    def _begin(self) -> None:
+        write_json(self.out / RECIPE, {"format_version": FORMAT_VERSION, **self._recipe})
         model, merged = self._pipeline.model, self.out / STAGES / "start"
-        if model.checkpoint.is_adapter and self._processes.is_main_process:
+        if model.checkpoint.is_adapter:  # TRL loads by name, so it is first merged into a folder
             model.checkpoint.load_weights(model.dtype, torch.device("cpu")).save_pretrained(merged)
             model.tokenizer.save_pretrained(merged)
-        self._processes.wait_for_everyone()
-        if model.checkpoint.is_adapter:
-            return StartingModel(str(merged), None, lineage)
-        return StartingModel(str(Path(model.name).expanduser()), model.revision, lineage)
+        for note in self._pipeline.notes:
+            warn(note)
 
-    def _recipe_config(self) -> RecipeConfig:
-        options = self._options
-        forking = Forking(
-            options.fork_signal,
-            options.forks,
-            options.fork_points,
-            options.fork_threshold,
-            options.fork_share,
-            self._probe,
-        )
-        return RecipeConfig(options.baseline, options.parts, forking, options.iterations, options.seeds, options.stages)
+    def _publish(self, results: TrainResults) -> None:
+        """The model appears whole or not at all."""
+        withdraw_results(self.out)
+        partial = self.out / f".{MODEL}.partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        shutil.copytree(self._pipeline.start.name, partial)
+        shutil.rmtree(self.out / MODEL, ignore_errors=True)
+        partial.rename(self.out / MODEL)
+        self.save(results)
 
 
 def _refuse_sharding() -> None:
@@ -189,12 +136,3 @@ def _refuse_sharding() -> None:
             "Each process must hold the whole model, so FSDP and DeepSpeed are not supported. "
             "Use `accelerate launch --multi_gpu`, with --lora if the model is large."
         )
-
-
-def _publish(source: Path, model: Path) -> None:
-    """Whole or not at all."""
-    partial = model.with_name(f".{model.name}.partial")
-    shutil.rmtree(partial, ignore_errors=True)
-    shutil.copytree(source, partial)
-    shutil.rmtree(model, ignore_errors=True)
-    partial.rename(model)

@@ -15,6 +15,7 @@ from probekit.models.options import ModelOptions
 
 _PAPERS = "; by default the paper's"
 _PAM = ("pam-sft", "pam-dpo", "pam-grpo")
+_PARTS, _STAGES = ("difficulty", "plan"), ("cold-start", "plan", "correct")
 _ONLY_FOR = {
     "baseline": ("sft", "meta-star", *_PAM),
     "parts": ("sft",),
@@ -60,9 +61,7 @@ class TrainOptions(Options):
     batch_size: int | None = option("responses sampled at once while building data", None, least=1)
     templates: Path | None = same_as(ThinkingOptions, "templates")
     baseline: bool = option("the same recipe without metacognition; for meta-star, plain STaR", False)
-    parts: tuple[str, ...] = option(
-        "what comes before sft's thinking", ("difficulty", "plan"), choices=("difficulty", "plan")
-    )
+    parts: tuple[str, ...] = option("what comes before sft's thinking", _PARTS, choices=_PARTS)
     unrated: str = option("the level of problems with no rating", "easy", choices=("easy", "medium", "hard"))
     teacher: str | None = option("the model that writes plans or blocks; by default the model itself", None)
     teacher_server: str | None = option("an OpenAI-style server that runs the teacher", None)
@@ -74,9 +73,7 @@ class TrainOptions(Options):
     fork_share: float = option("with no threshold, the share of a step's rollouts that are forked", 0.5, share=True)
     probe: Path | Any | None = option("a probe of the starting model, for --fork-signal probe", None)
     iterations: int = option("meta-star's rounds", 4, least=1)
-    stages: tuple[str, ...] = option(
-        "mersl's", ("cold-start", "plan", "correct"), choices=("cold-start", "plan", "correct")
-    )
+    stages: tuple[str, ...] = option("mersl's", _STAGES, choices=_STAGES)
     seeds: int = option("solutions that mersl has checked, and reports that it has acted on", 2, least=1)
     reward_model: str | None = option("a sequence classifier that scores replies with no reference", None)
     fine_grained: bool = option("add the judge's 1-5 scores of the block and the thinking to the reward", False)
@@ -87,25 +84,23 @@ class TrainOptions(Options):
         for name, recipes in _ONLY_FOR.items():
             if self.recipe not in recipes and given[name] != known[name].default:
                 raise ProbekitError(f"{flag(known[name])} is for {', '.join(recipes)}. Leave it out of {self.recipe}.")
-        compares = self.recipe in _ONLY_FOR["kl"]
-        for wrong, message in (
-            ((self.fork_signal == "probe") != bool(self.probe), "--fork-signal probe and --probe go together."),
-            (
-                self.fine_grained and (not self.judging.judge or self.baseline),
-                "--fine-grained needs --judge, and no --baseline.",
-            ),
-            (bool(self.teacher_server) and not self.teacher, "--teacher-server needs --teacher."),
-            (compares and self.samples == 1, f"{self.recipe} compares samples, so --samples must be at least 2."),
-            (self.recipe == "pam-dpo" and self.kl == 0, "DPO's beta must be above 0. Raise --kl."),
-            (bool(self.max_steps and self.epochs), "Give --max-steps or --epochs, and not both."),
-            (self.loading.is_loaded, "Training loads the model itself. Save it, and give its folder."),
-            (self.loading.dtype == "float16", "Training in float16 is not supported. Use --dtype bfloat16 or float32."),
-            (
-                ":" in self.loading.device,
-                "Choose the GPUs with CUDA_VISIBLE_DEVICES or `accelerate launch`, and not --device.",
-            ),
-        ):
-            if wrong:
-                raise ProbekitError(message)
+        if (self.fork_signal == "probe") != bool(self.probe):
+            raise ProbekitError("--fork-signal probe and --probe go together.")
+        if self.fine_grained and (not self.judging.judge or self.baseline):
+            raise ProbekitError("--fine-grained needs --judge, and no --baseline.")
+        if self.teacher_server and not self.teacher:
+            raise ProbekitError("--teacher-server needs --teacher.")
+        if self.recipe in _ONLY_FOR["kl"] and self.samples == 1:
+            raise ProbekitError(f"{self.recipe} compares samples, so --samples must be at least 2.")
+        if self.recipe == "pam-dpo" and self.kl == 0:
+            raise ProbekitError("DPO's beta must be above 0. Raise --kl.")
+        if self.max_steps and self.epochs:
+            raise ProbekitError("Give --max-steps or --epochs, and not both.")
+        if self.loading.is_loaded:
+            raise ProbekitError("Training loads the model itself. Save it, and give its folder.")
+        if self.loading.dtype == "float16":
+            raise ProbekitError("Training in float16 is not supported. Use --dtype bfloat16 or float32.")
+        if ":" in self.loading.device:
+            raise ProbekitError("Choose the GPUs with CUDA_VISIBLE_DEVICES or `accelerate launch`, and not --device.")
         if not all(map(find_spec, ("trl", "peft", "datasets"))):
             raise missing_extra("Training", "train")

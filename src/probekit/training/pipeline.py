@@ -2,11 +2,11 @@
 
 import gc
 import json
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from datetime import timedelta
 from functools import cached_property
-from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from accelerate import PartialState
 
@@ -17,112 +17,135 @@ from probekit.core.files import read_if_current, write_json
 from probekit.core.results import FORMAT_VERSION, REPLIES, STAGES, write_records
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
-from probekit.data.ratings import Rating
-from probekit.generation.chat import CachedChatClient
-from probekit.generation.interface import Generator
+from probekit.data.traces import Trace
+from probekit.generation.chat import CachedChatClient, Turn
+from probekit.generation.generators import local_generator, second_generator
+from probekit.generation.interface import Generator, Sampling
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.pool import PoolGenerator
-from probekit.generation.requests import GenerationConfig
+from probekit.generation.requests import GenerationConfig, Requests
+from probekit.grading.grader import is_right
 from probekit.models.model import Model
 from probekit.models.text import encode, render_prompt
-from probekit.runtime.workers import InProcess
-from probekit.training.formats import Example, tokenizer_for_tags
-from probekit.training.policy import Policy, RolloutFn
+from probekit.monitoring.checks import load_live_probe, open_probed_model
+from probekit.training.formats import Example, Row, tokenizer_for_tags
+from probekit.training.options import TrainOptions
+from probekit.training.problems import read_training_set
 from probekit.training.results import StageResults
+from probekit.training.rollouts import Policy, RolloutFn, plain_turns
 from probekit.training.scoring import RewardModel, Scorer
-from probekit.training.settings import RecipeSettings
-from probekit.training.stages import Stage, StartingModel, TrainerConfig
+from probekit.training.settings import OptimizerConfig, recipe_settings
+from probekit.training.stages import Stage, StartingModel
 
-DataRow = dict[str, Any]
+Data = TypeVar("Data", Example, Row)
+Builder = Callable[["TrainingPipeline", Sequence[Problem]], list[Data]]
 
 
-@dataclass
 class TrainingPipeline:
-    problems: Sequence[Problem]
-    ratings: Mapping[str, Rating]
-    start: StartingModel
-    out: Path
-    generation: GenerationConfig
-    templates: Templates
-    settings: RecipeSettings
-    trainer_config: TrainerConfig
-    grader: str
-    batch_size: int | None = None
-    teacher_generator: Generator | None = None
-    judge_generator: Generator | None = None
-    reward_model: RewardModel | None = None
-    fine_weight: float = 0.0
-    stages: list[StageResults] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
+    """Making one checks the problems and the models, and loads no weights."""
+
+    def __init__(self, options: TrainOptions) -> None:
+        self.options, self.stages, self.notes = options, list[StageResults](), list[str]()
+        self.problems, self.ratings = read_training_set(options, self.notes)
+        self.settings, self.templates = recipe_settings(options), Templates(options.templates)
+        sampling = Sampling(self.settings.max_new_tokens, options.temperature, self.settings.top_p)
+        system, template = options.prompting.system, options.prompting.prompt_template
+        self.generation = GenerationConfig(sampling, self.settings.samples, options.seed, system, template)
+        self.probe = load_live_probe(options.probe) if options.probe else None
+        model = open_probed_model(options.loading, self.probe)
+        Requests(local_generator(model, None), self.problems, replace(self.generation, samples=1))  # each prompt fits
+        self.start = StartingModel(model.name, model.revision, "")
+        self.processes = PartialState(cpu=model.device.type == "cpu", timeout=timedelta(days=1))
+        device = f"cuda:{self.processes.local_process_index}" if model.device.type == "cuda" else str(model.device)
+        self._loading = loading = replace(options.loading, device=device, dtype=model.dtype_name)
+        teacher = options.teacher, options.teacher_server, options.teacher_server_model
+        judge = options.judging.judge, options.judging.judge_server, options.judging.judge_server_model
+        self.teacher, self.judge = (second_generator(each, loading, options.batch_size) for each in (teacher, judge))
+        self._reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
 
     @cached_property
     def model(self) -> Model:
         """The latest, for sampling."""
-        dtype = str(self.trainer_config.dtype).removeprefix("torch.")
-        return Model(self.start.name, self.start.revision, str(self.trainer_config.device), dtype)
+        return Model(self.start.name, self.start.revision, self._loading.device, self._loading.dtype)
 
     def client(self, mode: str | None = None) -> CachedChatClient:
-        generator = PoolGenerator(InProcess(self.model), self.batch_size)
-        return CachedChatClient(generator, self._generation(mode), self.out / REPLIES)
+        generator = local_generator(self.model, self.options.batch_size)
+        return CachedChatClient(generator, self._generation(mode), self.options.out / REPLIES)
 
-    def teacher(self) -> CachedChatClient | None:
-        return self._other(self.teacher_generator)
+    def writer(self) -> CachedChatClient:
+        """Of plans and blocks: the teacher, or else the model itself."""
+        return self._second_client(self.teacher) if self.teacher else self.client()
 
     def scorer(self) -> Scorer:
-        return Scorer(
-            self.templates, self.grader, self._other(self.judge_generator), self.reward_model, self.fine_weight
-        )
+        options, judge = self.options, self._second_client(self.judge) if self.judge else None
+        weight = options.fine_weight if options.fine_grained else 0
+        return Scorer(self.templates, options.grader, judge, self._reward_model, weight)
 
-    def build(self, name: str, builder: Callable[[Sequence[Problem]], Sequence[DataRow]]) -> list[DataRow]:
+    def turn(self, problem: Problem, role: str, template: str, sample: int = 0, **values: str) -> Turn:
+        return Turn(problem, role, self.templates(template, question=problem.question, **values), sample)
+
+    def sample(
+        self, problems: Sequence[Problem], mode: str | None = None, samples: int | None = None
+    ) -> list[tuple[Problem, Trace]]:
+        turns = plain_turns(self.generation, problems, samples)
+        return [(turn.problem, reply) for turn, reply in zip(turns, self.client(mode).ask(turns), strict=True)]
+
+    def is_right(self, problem: Problem, reply: Trace) -> bool:
+        return bool(is_right(problem, reply, self.options.grader))
+
+    def example(self, problem: Problem, completion: str, by_writer: bool = False) -> Example:
+        """A reply to the plain problem. `by_writer` says that it holds a plan or a block from `writer`."""
+        message = plain_turns(self.generation, [problem], 1)[0].message
+        teacher = self.teacher.checkpoint.name if self.teacher and by_writer else None
+        return Example(problem_id=problem.problem_id, message=message, completion=completion, labelled_by=teacher)
+
+    def build(self, name: str, builder: Builder[Data]) -> list[Data]:
         """A stage's data, built once. Each process draws its share of the replies, and the first builds from all."""
-        processes, folder = PartialState(), self.out / STAGES / name
+        processes, folder = self.processes, self.options.out / STAGES / name
         origin = {"format_version": FORMAT_VERSION, "lineage": self.start.lineage}
         built = read_if_current(folder / "data.json", **origin)
         if processes.num_processes > 1 and not built:
-            builder(self.problems[processes.process_index :: processes.num_processes])
+            builder(self, self.problems[processes.process_index :: processes.num_processes])
         processes.wait_for_everyone()
         if processes.is_main_process and not built:
             (folder / "data.json").unlink(missing_ok=True)
-            write_records(folder / "data.jsonl", builder(self.problems))
+            write_records(folder / "data.jsonl", builder(self, self.problems))
             write_json(folder / "data.json", origin)
         processes.wait_for_everyone()
-        records = map(json.loads, (folder / "data.jsonl").read_bytes().splitlines())
-        return [{key: value for key, value in each.items() if key != "format_version"} for each in records]
-
-    def examples(self, name: str, builder: Callable[[Sequence[Problem]], list[Example]]) -> list[Example]:
-        return [Example(**each) for each in self.build(name, lambda problems: list(map(vars, builder(problems))))]
+        records = list(map(json.loads, (folder / "data.jsonl").read_bytes().splitlines()))
+        for record in records:
+            del record["format_version"]
+        return records
 
     def supervise(
-        self, name: str, examples: Sequence[Example], why_fewer: str, *tags: str, start: StartingModel | None = None
+        self, name: str, builder: Builder[Example], why_fewer: str, *tags: str, start: StartingModel | None = None
     ) -> None:
         """`tags` are those that the examples teach the model to write before its reply."""
-        assert self.settings.supervised
-        checkpoint, rows = self.model.checkpoint, []
+        examples, checkpoint, rows = self.build(name, builder), self.model.checkpoint, []
         tokenizer = tokenizer_for_tags(checkpoint.tokenizer, *tags) if tags else checkpoint.tokenizer
         for example in examples:
-            prompt = encode(tokenizer, render_prompt(tokenizer, example.message, self.generation.system))
-            completion = [*encode(tokenizer, example.completion), checkpoint.end_of_turn]
-            if len(prompt) + len(completion) <= checkpoint.context:
-                rows.append(
-                    {"input_ids": prompt + completion, "completion_mask": [0] * len(prompt) + [1] * len(completion)}
-                )
+            prompt = encode(tokenizer, render_prompt(tokenizer, example["message"], self.generation.system))
+            completion = [*encode(tokenizer, example["completion"]), checkpoint.end_of_turn]
+            mask = [0] * len(prompt) + [1] * len(completion)
+            if len(mask) <= checkpoint.context:
+                rows.append({"input_ids": prompt + completion, "completion_mask": mask})
         if len(rows) < len(examples):
             self.note(f"{name}: {len(examples) - len(rows)} example(s) exceed the model's context, and are left out.")
-        self._account(name, len(examples), len(rows), why_fewer)
+        self._require_examples(name, len(examples), len(rows), why_fewer)
+        stage = replace(self._stage(name, self.settings.supervised), start=start or self.start, tokenizer=tokenizer)
         self._unload()
-        stage = Stage(
-            self.out / STAGES / name, start or self.start, tokenizer, self.settings.supervised, self.trainer_config
-        )
         self._advance(stage.supervise(rows))
 
-    def prefer(self, name: str, pairs: Sequence[dict[str, list[int]]]) -> None:
-        self._account(name, len(pairs), len(pairs), "no two of their samples got different rewards")
-        stage = self._reinforced(name)
+    def prefer(self, name: str, builder: Builder[Row]) -> None:
+        pairs = self.build(name, builder)
+        self._require_examples(name, len(pairs), len(pairs), "no two of their samples got different rewards")
+        stage = self._stage(name, self.settings.reinforced)
         self._unload()
         self._advance(stage.prefer(pairs))
 
     def reinforce(self, name: str, rollout_fn: RolloutFn, mode: str | None = None) -> None:
-        record = self._reinforced(name).reinforce(self.problems, rollout_fn, Policy(self.model, self._generation(mode)))
+        stage = self._stage(name, self.settings.reinforced)
+        record = stage.reinforce(self.problems, rollout_fn, Policy(self.model, self._generation(mode)))
         if not any(step.get("informative") for step in record["log"]):
             self.note(
                 f"{name}: no group had two different rewards, so nothing was learnt. "
@@ -134,30 +157,25 @@ class TrainingPipeline:
 
     def note(self, note: str) -> None:
         self.notes.append(note)
-        if PartialState().is_main_process:
+        if self.processes.is_main_process:
             warn(note)
 
     def _generation(self, mode: str | None) -> GenerationConfig:
         return replace(self.generation, mode=ThinkingMode.of(mode, None, self.templates))
 
-    def _other(self, generator: Generator | None) -> CachedChatClient | None:
-        return (
-            CachedChatClient(generator, replace(self.generation, system=None), self.out / REPLIES)
-            if generator
-            else None
-        )
+    def _second_client(self, generator: Generator) -> CachedChatClient:
+        return CachedChatClient(generator, replace(self.generation, system=None), self.options.out / REPLIES)
 
-    def _reinforced(self, name: str) -> Stage:
-        assert self.settings.reinforced
-        return Stage(
-            self.out / STAGES / name, self.start, self.model.tokenizer, self.settings.reinforced, self.trainer_config
-        )
+    def _stage(self, name: str, optimizer: OptimizerConfig | None) -> Stage:
+        assert optimizer
+        folder, model = self.options.out / STAGES / name, self.model
+        return Stage(folder, self.start, model.tokenizer, model.device, model.dtype, optimizer, self.options)
 
-    def _account(self, name: str, built: int, usable: int, why_fewer: str) -> None:
+    def _require_examples(self, name: str, built: int, usable: int, why_fewer: str) -> None:
         if not usable:
             raise ProbekitError(
                 f"{name}: no problem gave an example, since {'all are too long' if built else why_fewer}. The replies "
-                f"are in {self.out / REPLIES}. Try more --max-new-tokens or --samples, or a stronger model."
+                f"are in {self.options.out / REPLIES}. Try more --max-new-tokens or --samples, or a stronger model."
             )
         if lost := len(self.problems) - built:
             self.note(f"{name}: {lost} of {len(self.problems)} problems gave no example, since {why_fewer}.")
@@ -165,7 +183,7 @@ class TrainingPipeline:
     def _unload(self) -> None:
         """Every model but the one in training makes room for it. Each loads again when it is next asked."""
         vars(self).pop("model", None)
-        for other in (self.teacher_generator, self.judge_generator, self.reward_model):
+        for other in (self.teacher, self.judge, self._reward_model):
             if isinstance(other, PoolGenerator | RewardModel):
                 other.unload()
         gc.collect()
@@ -173,5 +191,5 @@ class TrainingPipeline:
     def _advance(self, record: StageResults) -> None:
         self.stages.append(record)
         lineage = digest(record["inputs"], record["steps"])
-        self.start = StartingModel(str(self.out / STAGES / record["name"] / "model"), None, lineage)
+        self.start = StartingModel(str(self.options.out / STAGES / record["name"] / "model"), None, lineage)
         self._unload()

@@ -61,12 +61,9 @@ def priority_seeds(rights: Sequence[bool], count: int, generator: np.random.Gene
     return sorted(generator.permutation(len(rights)).tolist(), key=rights.__getitem__)[:count]
 
 
-def reliable_reports(
-    says_right: Sequence[bool | None], right: bool, count: int, generator: np.random.Generator
-) -> list[int]:
-    """RGRS: of the reports that find an error, those whose verdict is true first."""
-    errors = [index for index in generator.permutation(len(says_right)).tolist() if says_right[index] is False]
-    return sorted(errors, key=lambda index: -localisation_reward(says_right[index], right))[:count]
+def reliable_reports(says_right: Sequence[bool | None], count: int, generator: np.random.Generator) -> list[int]:
+    """RGRS: reports that find an error. The paper ranks them by reward, but on one solution they all earn the same."""
+    return [index for index in generator.permutation(len(says_right)).tolist() if says_right[index] is False][:count]
 
 
 def adaptive_label(rights: Sequence[bool]) -> str:

@@ -18,6 +18,7 @@ from probekit.generation.chat import CachedChatClient, Turn, final_text
 from probekit.grading.grader import is_right
 from probekit.models.checkpoints import Checkpoint, Source
 from probekit.models.devices import choose_device, choose_dtype
+from probekit.models.options import ModelOptions
 from probekit.models.text import encode
 from probekit.training.rewards import combined_reward
 
@@ -27,9 +28,9 @@ _DIGITS = LabelParser("score", {digit: digit for digit in "12345"})
 class RewardModel:
     """A sequence classifier with one output."""
 
-    def __init__(self, name: str, device: str, dtype: str) -> None:
-        self._checkpoint, self._device = Checkpoint(name, None), choose_device(device)
-        self._dtype, config = choose_dtype(dtype, self._device), self._checkpoint.config
+    def __init__(self, name: str, loading: ModelOptions) -> None:
+        self._checkpoint, self._device = Checkpoint(name, None), choose_device(loading.device)
+        self._dtype, config = choose_dtype(loading.dtype, self._device), self._checkpoint.config
         if config.num_labels != 1 or not any("SequenceClassification" in each for each in config.architectures or ()):
             raise ProbekitError(f"{name} is no sequence classifier with one output. Give such a --reward-model.")
 
@@ -72,17 +73,16 @@ class Scorer:
             scores = iter([self.reward_model(problem.question, reply.reply or "") for problem, reply in open_ended])
         else:
             scores = iter(self._judged("score_answer", open_ended))
-        answers = [_number(is_right(p, reply, self.grader)) if p.answer else next(scores) for p, reply in pairs]
+        found = [is_right(problem, reply, self.grader) if problem.answer else next(scores) for problem, reply in pairs]
+        answers = [None if each is None else float(each) for each in found]
         if not self.fine_weight:
             return answers
-        fine = zip(
-            answers, self._judged("score_metacognition", pairs), self._judged("score_thinking", pairs), strict=True
-        )
+        blocks, thoughts = self._judged("score_metacognition", pairs), self._judged("score_thinking", pairs)
         return [
-            None
-            if answer is None or not (notes and thinking)
-            else combined_reward(answer, [notes, thinking], self.fine_weight)
-            for answer, notes, thinking in fine
+            combined_reward(answer, [notes, thinking], self.fine_weight)
+            if answer is not None and notes and thinking
+            else None
+            for answer, notes, thinking in zip(answers, blocks, thoughts, strict=True)
         ]
 
     def _judged(self, template: str, pairs: Sequence[tuple[Problem, Trace]]) -> list[int | None]:
@@ -91,16 +91,9 @@ class Scorer:
         turns = []
         for problem, reply in pairs:
             begun = (reply.prompt or "")[-30:]  # a thinking mode may have opened the block
-            parts = {
-                "reply": reply.reply,
-                "block": read_tagged(begun + reply.response, BLOCK),
-                "thinking": reply.thinking,
-            }
+            notes = read_tagged(begun + reply.response, BLOCK)
+            parts = {"reply": reply.reply, "block": notes, "thinking": reply.thinking}
             values = {name: text or "(none)" for name, text in parts.items()}
             turns.append(Turn(problem, template, self.templates(template, question=problem.question, **values)))
         digits = (_DIGITS.read(final_text(verdict)) for verdict in self.judge.ask(turns))
         return [int(digit) if digit else None for digit in digits]
-
-
-def _number(right: bool | None) -> float | None:
-    return None if right is None else float(right)

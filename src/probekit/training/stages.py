@@ -23,12 +23,12 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import read_if_current, write_json
 from probekit.core.results import FORMAT_VERSION, write_records
 from probekit.data.problems import Problem
-from probekit.training.policy import Policy, RolloutFn
+from probekit.training.formats import Row
+from probekit.training.options import TrainOptions
 from probekit.training.results import StageResults
+from probekit.training.rollouts import Policy, RolloutFn
 from probekit.training.settings import OptimizerConfig
 from probekit.training.trainers import PreferenceTrainer, RolloutTrainer, SupervisedTrainer
-
-Row = dict[str, list[int]]
 
 
 @dataclass(frozen=True)
@@ -41,41 +41,30 @@ class StartingModel:
 
 
 @dataclass(frozen=True)
-class TrainerConfig:
+class Stage:
+    folder: Path
+    start: StartingModel
+    tokenizer: Any
     device: torch.device
     dtype: torch.dtype  # of the computation
-    lora_rank: int | None
-    micro_batch: int
-    save_every: int
-    seed: int
-
-
-class Stage:
-    def __init__(
-        self,
-        folder: Path,
-        start: StartingModel,
-        tokenizer: Any,
-        optimizer: OptimizerConfig,
-        trainer_config: TrainerConfig,
-    ) -> None:
-        self._folder, self._start, self._tokenizer = folder, start, tokenizer
-        self._optimizer, self._trainer_config, self._processes = optimizer, trainer_config, PartialState()
+    optimizer: OptimizerConfig
+    options: TrainOptions
 
     def supervise(self, rows: Sequence[Row]) -> StageResults:
         config = trl.SFTConfig(**self._settings(len(rows)), max_length=None, completion_only_loss=True)
         return self._run(SupervisedTrainer, config, rows, rows)
 
     def prefer(self, rows: Sequence[Row]) -> StageResults:
-        config = trl.DPOConfig(**self._settings(len(rows)), max_length=None, beta=self._optimizer.kl)
+        config = trl.DPOConfig(**self._settings(len(rows)), max_length=None, beta=self.optimizer.kl)
         return self._run(PreferenceTrainer, config, rows, rows)
 
     def reinforce(self, problems: Sequence[Problem], rollout_fn: RolloutFn, policy: Policy) -> StageResults:
+        most = policy.generation.samples * rollout_fn.per_sample
         config = trl.GRPOConfig(
-            **self._settings(len(problems), rollout_fn.max_rollouts, rollout_fn.steps_per_batch),
-            num_generations=rollout_fn.max_rollouts,
+            **self._settings(len(problems), most, rollout_fn.steps_per_batch),
+            num_generations=most,
             temperature=policy.generation.sampling.temperature,
-            beta=self._optimizer.kl,
+            beta=self.optimizer.kl,
             loss_type="grpo",
             use_bias_correction_kl=False,
             disable_dropout=True,
@@ -85,22 +74,20 @@ class Stage:
 
     def _each(self, count: int) -> int:
         """The problems or examples that one process takes in a step."""
-        if count < (processes := self._processes.num_processes):
+        if count < (processes := PartialState().num_processes):
             raise ProbekitError(f"{count} example(s) cannot be shared among {processes} processes. Use fewer.")
-        return max(1, min(self._optimizer.step_problems, count) // processes)
+        return max(1, min(self.optimizer.step_problems, count) // processes)
 
-    def _settings(self, count: int, rows_each: int = 1, turns: int = 1) -> dict[str, Any]:
-        optimizer, trainer_config, rows = self._optimizer, self._trainer_config, self._each(count) * rows_each
-        in_epoch = math.ceil(count / (self._each(count) * self._processes.num_processes))
-        steps = optimizer.max_steps or turns * math.ceil(optimizer.epochs * in_epoch)
-        micro = max(size for size in range(1, trainer_config.micro_batch + 1) if rows % size == 0)
-        weights = (
-            trainer_config.dtype if trainer_config.lora_rank else torch.float32
-        )  # bfloat16 would round small updates away
+    def _settings(self, count: int, rows_each: int = 1, steps_per_batch: int = 1) -> dict[str, Any]:
+        optimizer, options, each = self.optimizer, self.options, self._each(count)
+        in_epoch, rows = math.ceil(count / (each * PartialState().num_processes)), each * rows_each
+        steps = optimizer.max_steps or steps_per_batch * math.ceil(optimizer.epochs * in_epoch)
+        micro = max(size for size in range(1, options.micro_batch + 1) if rows % size == 0)
+        weights = self.dtype if options.lora else torch.float32  # bfloat16 would round small updates away
         loading = {"dtype": weights, "device_map": None, "use_safetensors": True, "use_kernels": False}
         return {
-            "output_dir": str(self._folder / "checkpoints"),
-            "model_init_kwargs": loading | ({"revision": self._start.revision} if self._start.revision else {}),
+            "output_dir": str(self.folder / "checkpoints"),
+            "model_init_kwargs": loading | ({"revision": self.start.revision} if self.start.revision else {}),
             "per_device_train_batch_size": micro,
             "gradient_accumulation_steps": rows // micro,
             "learning_rate": optimizer.learning_rate,
@@ -108,11 +95,11 @@ class Stage:
             "lr_scheduler_type": "cosine" if optimizer.cosine else "constant",
             "warmup_steps": steps // 10 * optimizer.cosine,
             "weight_decay": 0.05 * optimizer.cosine,
-            "use_cpu": trainer_config.device.type == "cpu",
-            "bf16": trainer_config.dtype == torch.bfloat16,
-            "activation_checkpointing": trainer_config.device.type != "cpu",
-            "seed": trainer_config.seed,
-            "save_steps": trainer_config.save_every,
+            "use_cpu": self.device.type == "cpu",
+            "bf16": self.dtype == torch.bfloat16,
+            "activation_checkpointing": self.device.type != "cpu",
+            "seed": options.seed,
+            "save_steps": options.save_every,
             "save_total_limit": 1,
             "logging_steps": 1,
             "report_to": "none",
@@ -121,24 +108,11 @@ class Stage:
             "ddp_find_unused_parameters": False,
         }
 
-    def _arguments(self, config: Any, rows: Sequence[dict[str, Any]]) -> dict[str, Any]:
-        rank = self._trainer_config.lora_rank
-        torch.manual_seed(self._trainer_config.seed)  # of the adapter
-        config._n_gpu = min(config.n_gpu, 1)  # or one process would copy the model to every GPU at each step
-        lora = rank and LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
-        return {
-            "model": self._start.name,
-            "args": config,
-            "train_dataset": Dataset.from_list(list(rows)),
-            "processing_class": self._tokenizer,
-            "peft_config": lora,
-        }
-
     def _run(
         self, make_trainer: Callable[..., Any], config: Any, rows: Sequence[dict[str, Any]], data: Sequence[object]
     ) -> StageResults:
         """A finished stage is left as it is, unless it is now to run longer. New inputs start it afresh."""
-        folder, inputs = self._folder, digest(self._start.lineage, json.dumps(data))
+        folder, inputs = self.folder, digest(self.start.lineage, json.dumps(data))
         earlier = read_if_current(folder / "stage.json", inputs=inputs)
         if earlier and earlier.get("steps") == config.max_steps and (folder / "model").is_dir():
             say(f"{folder.name} is already trained, for {earlier['steps']} step(s).")
@@ -147,8 +121,18 @@ class Stage:
         done = int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0
         if done > config.max_steps:
             raise ProbekitError(f"{folder} has already taken {done} steps. Ask for as many, or give a new --out.")
-        self._on_main(partial(self._begin, inputs, checkpoint))
-        trainer = make_trainer(**self._arguments(config, rows))
+        on_main(partial(self._begin, inputs, checkpoint))
+        torch.manual_seed(self.options.seed)  # of the adapter
+        config._n_gpu = min(config.n_gpu, 1)  # or one process would copy the model to every GPU at each step
+        rank = self.options.lora_rank
+        lora = LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+        trainer = make_trainer(
+            model=self.start.name,
+            args=config,
+            train_dataset=Dataset.from_list(list(rows)),
+            processing_class=self.tokenizer,
+            peft_config=lora if self.options.lora else None,
+        )
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_Log(folder))
         if checkpoint and done == config.max_steps:  # the trainer would take a step before it looked at its limit
@@ -160,32 +144,35 @@ class Stage:
         record = StageResults(
             format_version=FORMAT_VERSION, inputs=inputs, name=folder.name, rows=len(data), steps=steps, log=log
         )
-        self._on_main(partial(self._finish, trainer, record))
+        on_main(partial(self._finish, trainer, record))
         del trainer
         gc.collect()
         torch.cuda.empty_cache()
         return record
 
     def _begin(self, inputs: str, checkpoint: Path | None) -> None:
-        for other in (self._folder / "checkpoints").glob("checkpoint-*"):
+        for other in (self.folder / "checkpoints").glob("checkpoint-*"):
             if other != checkpoint:
                 shutil.rmtree(other)
-        write_json(self._folder / "stage.json", {"format_version": FORMAT_VERSION, "inputs": inputs})
+        write_json(self.folder / "stage.json", {"format_version": FORMAT_VERSION, "inputs": inputs})
 
     def _finish(self, trainer: Any, record: StageResults) -> None:
         network = trainer.accelerator.unwrap_model(trainer.model).cpu().float()  # bfloat16 would round updates away
-        network = network.merge_and_unload() if self._trainer_config.lora_rank else network
+        network = network.merge_and_unload() if self.options.lora else network
         network.config.use_cache = True
-        shutil.rmtree(self._folder / "model", ignore_errors=True)
-        network.save_pretrained(self._folder / "model")
-        self._tokenizer.save_pretrained(self._folder / "model")
-        write_json(self._folder / "stage.json", record, indent=None)
+        shutil.rmtree(self.folder / "model", ignore_errors=True)
+        network.save_pretrained(self.folder / "model")
+        self.tokenizer.save_pretrained(self.folder / "model")
+        write_json(self.folder / "stage.json", record, indent=None)
 
-    def _on_main(self, work: Callable[[], None]) -> None:
-        self._processes.wait_for_everyone()
-        if self._processes.is_main_process:
-            work()
-        self._processes.wait_for_everyone()
+
+def on_main(work: Callable[[], None]) -> None:
+    """The first process does it, while the others wait."""
+    processes = PartialState()
+    processes.wait_for_everyone()
+    if processes.is_main_process:
+        work()
+    processes.wait_for_everyone()
 
 
 def _latest(folder: Path) -> Path | None:

@@ -18,8 +18,8 @@ from trl.trainer.utils import pad
 
 from probekit.core.files import read_json
 from probekit.data.problems import Problem
-from probekit.training.policy import Policy, Rollout, RolloutFn
 from probekit.training.rewards import group_advantages
+from probekit.training.rollouts import Policy, Rollout, RolloutFn
 
 _TENSORS, _REST = "optimizer.safetensors", "optimizer.json"
 
@@ -100,7 +100,8 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
         problems = [self._problems[index] for index in indices[self.args.process_index * share :][:share]]
         rollouts = self._rollout_fn.collect(self._policy, problems)
         kept = [each for each in rollouts if each.reward is not None and each.completion_ids]
-        advantages = group_advantages([each.reward or 0.0 for each in kept], [each.group for each in kept])
+        groups = [(each.problem.problem_id, each.turn.role) for each in kept]
+        advantages = group_advantages([each.reward or 0.0 for each in kept], groups)
         self._record(rollouts, advantages)
         batch = self._batch(kept, advantages)
         if self.beta:
@@ -133,15 +134,10 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
     @torch.no_grad()
     def _reference(self, batch: dict[str, Any]) -> Tensor:
         ids, mask = (torch.cat([batch[f"prompt_{name}"], batch[f"completion_{name}"]], 1) for name in ("ids", "mask"))
+        length, rows = batch["completion_ids"].shape[1], self.args.per_device_train_batch_size
         tuned = self.accelerator.unwrap_model(self.model)
         with tuned.disable_adapter() if self.ref_model is None else nullcontext():
-            return self._get_per_token_logps_and_entropies(
-                self.ref_model or tuned,
-                ids,
-                mask,
-                batch["completion_ids"].shape[1],
-                self.args.per_device_train_batch_size,
-            )[0]
+            return self._get_per_token_logps_and_entropies(self.ref_model or tuned, ids, mask, length, rows)[0]
 
     def _compute_loss(self, model: Any, inputs: dict[str, Any]) -> Tensor:
         return super()._compute_loss(model, inputs) * self._scale
@@ -156,7 +152,7 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
             values["forked_at"] += [] if each.forked_at is None else [each.forked_at]
             if each.reward is not None:
                 values["reward"].append(each.reward)
-                values[f"reward/{each.role}"].append(each.reward)
+                values[f"reward/{each.turn.role.split()[0]}"].append(each.reward)
         values["informative"] = [float(advantage != 0) for advantage in advantages]
         everyones = gather_object([dict(values)])
         for name in sorted({name for own in everyones for name in own}):
