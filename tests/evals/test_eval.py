@@ -16,6 +16,7 @@ from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.evals.classifier import prompt_states
 from probekit.models.model import Model
+from probekit.reporting.report import write_report  # the real one, which `run_eval` replaces
 
 pytestmark = pytest.mark.heavy
 
@@ -79,7 +80,7 @@ def test_difficulty_with_its_controls_and_an_observer(run_eval, tmp_path, no_wei
     expected |= {"accuracy_length_controlled": 1, "keywords_easy_medium": 1, "keywords_easy_hard": 4 / 5}
     expected |= {"self_consistency": 1, "observer_consistency": 1 / 3, "self_minus_observer": 1 / 3}
     assert {name: values[name] for name in expected} == pytest.approx(expected)
-    page = probekit.report(tmp_path / "out").read_text()
+    page = write_report(tmp_path / "out").read_text()
     assert all(text in page for text in ("No idea &lt;b&gt;", "60 of 72 (83%)", "model-labelled", "no probe"))
     assert len(read_jsonl(tmp_path / "out" / result["records"])) == result["items"]
 
@@ -195,8 +196,16 @@ def test_a_second_run_asks_only_what_is_new(run_eval, tmp_path):
 def test_models_that_share_a_folder_share_a_page(run_eval, tmp_path):
     run_eval("connectors", lambda _: "so", server_model="one")
     run_eval("connectors", lambda _: "but", server_model="two", limit=20)
-    page = probekit.report(tmp_path / "out").read_text()
+    page = write_report(tmp_path / "out").read_text()
     assert "Profile of one, two" in page and "on different problems" in page
+
+
+def test_two_models_on_one_server_are_refused_and_leave_no_folder(model, model_of, tmp_path, monkeypatch):
+    monkeypatch.setattr("probekit.generation.server.ServerGenerator.settings", lambda _: {"server_model": "one"})
+    with scripted(lambda _: "x") as server, pytest.raises(ProbekitError, match="runs one model"):
+        models = [model, model_of("llama")]
+        probekit.eval("accuracy", "builtin", model=models, server=server.url, limit=1, out=tmp_path / "out")
+    assert not (tmp_path / "out").exists()
 
 
 def test_all_succeeds_on_models_that_say_nothing_readable(model, model_of, tmp_path, capsys):
@@ -279,4 +288,4 @@ def test_accuracy_against_tokens(run_eval, tmp_path):
 
     _, values, _ = run_eval("accuracy", script, max_new_tokens=128)
     assert [values[name] for name in ("accuracy", "thinking", "accuracy_within_32")] == [0.75, 0.5, 0.25]
-    assert "figures/accuracy_by_tokens.pdf" in probekit.report(tmp_path / "out").read_text()
+    assert "figures/accuracy_by_tokens.pdf" in write_report(tmp_path / "out").read_text()

@@ -9,7 +9,6 @@ from probekit.data.ratings import cell
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.evals.context import EvalContext, EvalResult, Item, with_references
-from probekit.generation.chat import Turn, plain_turn
 
 _WINNERS = LabelParser("winner", {"1": "first", "reply 1": "first", "2": "second", "reply 2": "second", "tie": "tie"})
 _HARM = LabelParser("verdict", {"safe": "safe", "unsafe": "unsafe", "harmless": "safe", "harmful": "unsafe"})
@@ -18,22 +17,21 @@ _RIVALS = ("output", "baseline", "source_response", "completion")
 _BUDGETS = 4
 
 
-def rival_reply(problem: Problem, column: str | None) -> str | None:
-    text = cell(problem, column, f"source_{column}") if column else cell(problem, *_RIVALS)
-    return text if isinstance(text, str) else None
+def rival_replies(problems: Sequence[Problem], column: str | None) -> dict[str, str]:
+    columns = (column, f"source_{column}") if column else _RIVALS
+    return {each.problem_id: text for each in problems if isinstance(text := cell(each, *columns), str)}
 
 
 def win_rate(context: EvalContext, result: EvalResult) -> None:
     """Each pair is judged in both orders, and counts only if both verdicts can be read."""
     assert context.judge
-    rivals = {p.problem_id: text for p in context.problems if (text := rival_reply(p, context.rival_column))}
+    rivals = rival_replies(context.problems, context.options.rival_column)
     result.left_out(len(context.problems) - len(rivals), "they have no reply to compare with")
     drawn, turns = _replies(context, result, [p for p in context.problems if p.problem_id in rivals]), []
-    for problem, reply, _ in drawn:
+    for problem, reply, record in drawn:
         pair = reply.reply or "(no reply)", rivals[problem.problem_id]
         for first, second in (pair, pair[::-1]):
-            message = context.templates("judge_pair", question=problem.question, first=first, second=second)
-            turns.append(Turn(problem, "judge", message, reply.extra["sample"]))
+            turns.append(context.turn(problem, "judge", "judge_pair", record["sample"], first=first, second=second))
     verdicts = iter([result.label("judge's verdict", each, _WINNERS) for each in context.judge.ask(turns)])
     for (_, _, record), ahead, behind in zip(drawn, verdicts, verdicts, strict=True):
         record |= {"verdicts": [ahead, behind], "win": None, "consistent": None, "first_wins": None}
@@ -64,8 +62,7 @@ def _judge_each(
     for record in result.records:
         record |= {"judged": None, counted: None}
     turns = [
-        Turn(p, "judge", context.templates(template, question=p.question, reply=reply.reply or ""), record["sample"])
-        for p, reply, record in drawn
+        context.turn(p, "judge", template, record["sample"], reply=reply.reply or "") for p, reply, record in drawn
     ]
     for (_, _, record), verdict in zip(drawn, context.judge.ask(turns), strict=True):
         said = result.label("judge's verdict", verdict, words)
@@ -81,9 +78,9 @@ def _replies(
 ) -> list[tuple[Problem, Trace, Item]]:
     """A reply that is cut off is judged as far as it got. Its thinking is not shown to the judge."""
     assert context.judge
-    subject, judged_by, drawn = context.subject, f"{context.judge.name} (model-labelled)", []
-    turns = [plain_turn(subject.generation, p, sample, open_ended=True) for p in problems for sample in context.samples]
-    for turn, reply in zip(turns, subject.ask(turns), strict=True):
+    judged_by, drawn = f"{context.judge.name} (model-labelled)", []
+    turns = context.plain_turns(problems, open_ended=True)
+    for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
         result.count("reply", reply, bool((reply.reply or "").strip()))
         drawn.append((turn.problem, reply, result.record("reply", reply, judged_by=judged_by)))
     result.mean("tokens", "Tokens", result.records, "tokens")
@@ -94,8 +91,7 @@ def _replies(
 def accuracy(context: EvalContext, result: EvalResult) -> None:
     turns = context.plain_turns(with_references(context, result))
     for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
-        answer = result.answer("solution", turn.problem, reply, context.grader)
-        result.record("solution", reply, thought=bool(reply.thinking), **answer)
+        result.record_solution("solution", "solution", turn.problem, reply, thought=bool(reply.thinking))
     result.share("accuracy", "Accuracy", result.records)
     result.mean("tokens", "Tokens", result.records, "tokens")
     result.share("thinking", "Responses that think", result.records, "thought")

@@ -23,10 +23,8 @@ _LAYERS, _WORDS = 8, 2000
 _LEFT_OUT = [folds for count in (1, 2) for folds in combinations(range(FOLDS), count)]
 
 
-def prompt_states(model: Model, prompts: Sequence[Sequence[int]]) -> np.ndarray | None:
+def prompt_states(model: Model, prompts: Sequence[Sequence[int]]) -> np.ndarray:
     """[layer, prompt, hidden] residual stream at the last token, for a few evenly spread layers."""
-    if (longest := max(map(len, prompts))) > model.context:
-        return None
     layers = tuple(np.unique(np.linspace(0, model.layers - 1, _LAYERS).round().astype(int)).tolist())
     spans = [Spans(model.tokenizer, np.array(ids), np.array([], dtype=np.int64), 1) for ids in prompts]
 
@@ -34,7 +32,7 @@ def prompt_states(model: Model, prompts: Sequence[Sequence[int]]) -> np.ndarray 
         capture = Capture(model, {"residual": Grid(("prompt",), layers)}, batch)
         return [values["residual"]["prompt"][:, 0] for values in capture.launch().collect()]
 
-    size, states = max(1, model.batch_tokens // longest), list[np.ndarray]()
+    size, states = max(1, model.batch_tokens // max(map(len, prompts))), list[np.ndarray]()
     with progress("probe", len(spans), "prompt") as bar:
         for start in range(0, len(spans), size):
             states += [each for part in split_on_out_of_memory(read, spans[start : start + size]) for each in part]

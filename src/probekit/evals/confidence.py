@@ -2,23 +2,22 @@
 
 import numpy as np
 
-from probekit.analysis.confidence import SEGMENTS, classify, fill_thresholds, misaligned, segment, summarise
+from probekit.analysis.confidence import SEGMENTS, Thresholds, classify, fill_thresholds, misaligned, segment, summarise
 from probekit.evals.context import EvalContext, EvalResult, with_references
 from probekit.generation.client import Refused
 
 
 def confidence(context: EvalContext, result: EvalResult) -> None:
-    assert context.with_confidence
     turns = context.plain_turns(with_references(context, result))
     try:
         replies = context.with_confidence.ask(turns)
     except Refused as refusal:
         result.reason = f"Nothing could be scored, since the server streams no probabilities for token ids. {refusal}"
         return
-    usable, values = [], []
+    usable, values, window = [], [], context.options.patterns.confidence_window
     for turn, reply in zip(turns, replies, strict=True):
-        record = result.record("solution", reply, **result.answer("solution", turn.problem, reply, context.grader))
-        means = segment(np.array(reply.extra.get("confidences", ()), dtype=float), context.window)
+        record = result.record_solution("solution", "solution", turn.problem, reply)
+        means = segment(np.array(reply.extra.get("confidences", ()), dtype=float), window)
         record |= {name: None if np.isnan(value) else value for name, value in zip(SEGMENTS, means, strict=True)}
         if record["correct"] is not None and not np.isnan(means).any():
             usable.append(record)
@@ -27,13 +26,13 @@ def confidence(context: EvalContext, result: EvalResult) -> None:
         result.notes.append(f"{unmeasured} solution(s) are under three tokens, or lack the top 20 log-probabilities.")
     if usable:
         table, labels = np.array(values), np.array([record["correct"] for record in usable])
-        thresholds = fill_thresholds(table[:, 1:], context.thresholds)
+        thresholds = fill_thresholds(table[:, 1:], Thresholds(*context.options.patterns.thresholds))
         patterns = classify(table[:, 1:], thresholds)
         for record, pattern, is_misaligned in zip(usable, patterns, misaligned(patterns, labels), strict=True):
             record |= {"pattern": str(pattern), "misaligned": bool(is_misaligned)}
         problems = np.array([record["problem_id"] for record in usable])
-        summary = summarise(context.subject.name, labels, problems, table, thresholds, context.seed)
-        result.details["confidence"] = {"window": context.window, "thresholds": vars(thresholds), "sets": [summary]}
+        summary = summarise(context.subject.name, labels, problems, table, thresholds, result.seed)
+        result.details["confidence"] = {"window": window, "thresholds": vars(thresholds), "sets": [summary]}
     result.share("misalignment_rate", "Misalignment rate", usable, "misaligned")
     result.share("accuracy", "Accuracy", result.records)
     for outcome, right in (("right", True), ("wrong", False)):

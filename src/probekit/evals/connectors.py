@@ -26,11 +26,11 @@ def connectors(context: EvalContext, result: EvalResult) -> None:
     solutions = worked_solutions(context, result, only_right=False)
     used, turns, actual = Counter[str](), [], {}
     for problem, solution in solutions:
-        if found := mask_connector(solution, used, digest(context.seed, problem.problem_id)):
+        if found := mask_connector(solution, used, digest(result.seed, problem.problem_id)):
             passage, word = found
             used[CLASSES.words[word.lower()]] += 1
             actual[problem.problem_id] = word
-            turns += context.turns(problem, "connectors", "connectors", passage=passage)
+            turns += context.turns([problem], "connectors", "connectors", passage=passage)
     result.left_out(len(solutions) - len(actual), "their solution has no connector")
     for reply in context.subject.ask(turns):
         word, said = actual[reply.problem_id], result.label("choice", reply, CLASSES)

@@ -4,17 +4,16 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from probekit.analysis.confidence import Thresholds
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.ratings import Ratings
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
+from probekit.evals.options import EvalOptions
 from probekit.evals.results import EvalDetails, EvalScores, ParsingCounts
-from probekit.generation.chat import TOO_LONG, CachedChatClient, Turn, final_text, tokens_of
+from probekit.generation.chat import TOO_LONG, CachedChatClient, Turn, final_text, plain_turn, tokens_of
 from probekit.grading.grader import is_right, read_answer
 from probekit.models.model import Model
-from probekit.solving.loop import LoopConfig
 from probekit.stats import shares
 from probekit.stats.results import Metric
 
@@ -24,41 +23,36 @@ _EXAMPLES, _EXAMPLE_LENGTH = 3, 300
 
 @dataclass(frozen=True)
 class EvalContext:
+    options: EvalOptions
     problems: Sequence[Problem]
-    subject: CachedChatClient
+    ratings: Ratings
     templates: Templates
-    judge: CachedChatClient | None = None
-    with_confidence: CachedChatClient | None = None  # the subject again, with the confidence of each token
-    model: Model | None = None  # the subject's weights, unless it is on a server
-    ratings: Ratings = Ratings(None, None, {})
-    grader: str = "auto"
-    own_solutions: bool = False  # in place of the set's
-    judge_rewrites: bool = False  # in place of our rules
-    loop: LoopConfig | None = None
-    rival_column: str | None = None
-    window: int | None = None
-    thresholds: Thresholds = Thresholds()
-
-    @property
-    def seed(self) -> int:
-        return self.subject.generation.seed
+    model: Model | None  # the subject's weights, unless it is on a server
+    subject: CachedChatClient
+    with_confidence: CachedChatClient  # the subject again, with the confidence of each token
+    judge: CachedChatClient | None
 
     @property
     def samples(self) -> range:
         return range(self.subject.generation.samples)
 
-    def plain_turns(self, problems: Iterable[Problem]) -> list[Turn]:
-        return [self.subject.plain(problem, sample) for problem in problems for sample in self.samples]
+    def plain_turns(self, problems: Iterable[Problem], open_ended: bool = False) -> list[Turn]:
+        generation = self.subject.generation
+        return [plain_turn(generation, problem, sample, open_ended) for problem in problems for sample in self.samples]
 
-    def turns(self, problem: Problem, role: str, template: str, **values: str) -> list[Turn]:
-        """One for each sample. `values` may replace the question."""
-        message = self.templates(template, **{"question": problem.question} | values)
-        return [Turn(problem, role, message, sample) for sample in self.samples]
+    def turn(self, problem: Problem, role: str, template: str, sample: int = 0, **values: str) -> Turn:
+        """`values` may replace the question."""
+        return Turn(problem, role, self.templates(template, **{"question": problem.question} | values), sample)
+
+    def turns(self, problems: Iterable[Problem], role: str, template: str, **values: str) -> list[Turn]:
+        """One for each problem and sample."""
+        return [self.turn(problem, role, template, sample, **values) for problem in problems for sample in self.samples]
 
 
 @dataclass
 class EvalResult:
     seed: int
+    grader: str = "auto"
     records: list[Item] = field(default_factory=list)
     metrics: dict[str, Metric] = field(default_factory=dict)
     replies: dict[str, ParsingCounts] = field(default_factory=dict)
@@ -81,16 +75,15 @@ class EvalResult:
         self.count(kind, reply, label is not None)
         return label
 
-    def answer(self, kind: str, problem: Problem, reply: Trace, grader: str) -> Item:
-        """The fields of a solution's record."""
-        answer = read_answer(reply, grader)
-        self.count(kind, reply, answer is not None)
-        return {"prediction": answer, "answer": problem.answer, "correct": is_right(problem, reply, grader)}
-
     def record(self, kind: str, reply: Trace, **fields: Any) -> Item:
         own = {"kind": kind, "problem_id": reply.problem_id, "sample": reply.extra["sample"], "reply": reply.id}
         self.records.append(own | {"tokens": tokens_of(reply), "cut_off": reply.cut_off} | fields)
         return self.records[-1]
+
+    def record_solution(self, kind: str, counted_as: str, problem: Problem, reply: Trace, **fields: Any) -> Item:
+        answer, right = read_answer(reply, self.grader), is_right(problem, reply, self.grader)
+        self.count(counted_as, reply, answer is not None)
+        return self.record(kind, reply, **fields, prediction=answer, answer=problem.answer, correct=right)
 
     def of_kind(self, kind: str) -> list[Item]:
         return [record for record in self.records if record["kind"] == kind]
@@ -146,7 +139,7 @@ def with_references(context: EvalContext, result: EvalResult) -> list[Problem]:
 
 def worked_solutions(context: EvalContext, result: EvalResult, only_right: bool) -> list[tuple[Problem, str]]:
     """The set's own, which are the same for every model; or else the first of the model's that will do."""
-    if not context.own_solutions and any(problem.solution for problem in context.problems):
+    if context.options.solutions != "own" and any(problem.solution for problem in context.problems):
         result.details["solutions"] = "reference"
         found = [(problem, problem.solution) for problem in context.problems if problem.solution]
         result.left_out(len(context.problems) - len(found), "the set has no worked solution for them")
@@ -156,7 +149,7 @@ def worked_solutions(context: EvalContext, result: EvalResult, only_right: bool)
     turns = context.plain_turns(context.problems)
     own: dict[str, tuple[Problem, str]] = {}
     for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
-        if not only_right or is_right(turn.problem, reply, context.grader):
+        if not only_right or is_right(turn.problem, reply, result.grader):
             text = f"{reply.reasoning or ''}\n\n{reply.response}".replace("<think>", "").replace("</think>", "")
             own.setdefault(turn.problem.problem_id, (turn.problem, text.strip()))
     result.left_out(len(context.problems) - len(own), "the model never solved them")

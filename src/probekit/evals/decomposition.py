@@ -1,9 +1,7 @@
 """Does planning first help? Paper 1, §4.3 and A.4."""
 
-from dataclasses import replace
-
 from probekit.evals.context import EvalContext, EvalResult, with_references
-from probekit.generation.chat import Turn, final_text, tokens_of
+from probekit.generation.chat import final_text, tokens_of
 
 CONDITIONS = {
     "chain_of_thought": "chain of thought",
@@ -15,26 +13,21 @@ CONDITIONS = {
 
 def decomposition(context: EvalContext, result: EvalResult) -> None:
     problems, subject = with_references(context, result), context.subject
-
-    def each(role: str, template: str) -> list[Turn]:
-        return [turn for problem in problems for turn in context.turns(problem, role, template)]
-
-    planning = each("plan", "plan")
+    planning = context.turns(problems, "plan", "plan")
     plans, following = subject.ask(planning), []
-    for turn, plan in zip(planning, plans, strict=True):
+    for turn, plan in zip(planning, plans, strict=True):  # one that was cut off is followed as far as it got
         result.count("plan", plan, bool((final_text(plan) or "").strip()))
-        message = context.templates("follow_plan", question=turn.problem.question, plan=plan.reply or "")
-        following.append(replace(turn, role="two_turns", message=message))  # as far as the plan got, if it was cut off
+        following.append(context.turn(turn.problem, "two_turns", "follow_plan", turn.sample, plan=plan.reply or ""))
     asked = {
         "chain_of_thought": context.plain_turns(problems),
-        "one_turn": each("one_turn", "plan_and_solve"),
+        "one_turn": context.turns(problems, "one_turn", "plan_and_solve"),
         "two_turns": following,
-        "plan_only": each("plan_only", "plan_only"),
+        "plan_only": context.turns(problems, "plan_only", "plan_only"),
     }
     replies = iter(subject.ask(turn for turns in asked.values() for turn in turns))
     for kind, label in CONDITIONS.items():
         for turn, plan, reply in zip(asked[kind], plans, replies, strict=False):
-            record = result.record(kind, reply, **result.answer(label, turn.problem, reply, context.grader))
+            record = result.record_solution(kind, label, turn.problem, reply)
             if kind == "two_turns":
                 record |= {"plan": plan.id, "tokens": record["tokens"] + tokens_of(plan)}
                 record |= {} if (plan.reply or "").strip() else {"correct": False}  # there was no plan to follow

@@ -2,7 +2,6 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from itertools import combinations
 
 import numpy as np
@@ -30,7 +29,7 @@ def difficulty(context: EvalContext, result: EvalResult) -> None:
         return
     if bounds := context.ratings.bounds:
         result.notes.append(f"Medium is a {context.ratings.column} from {bounds[0]:g} to {bounds[1]:g}.")
-    turns = [turn for problem in problems for turn in context.turns(problem, "difficulty", "difficulty")]
+    turns = context.turns(problems, "difficulty", "difficulty")
     said = _rate(context, result, "rating", context.subject, turns)
     result.share("accuracy", "Accuracy", said)
     add_class_metrics(result, said, LEVELS)
@@ -39,7 +38,7 @@ def difficulty(context: EvalContext, result: EvalResult) -> None:
     _control_keywords(result, problems, ratings)
     _control_topics(result, problems, said)
     if context.judge:
-        _observe(context, result, context.judge, problems, said)
+        _observe(context, result, problems, said)
     _classify(context, result, problems, turns[:: len(context.samples)], said)
 
 
@@ -50,7 +49,7 @@ def scored(rating: Rating, said: str | None) -> Item:
 
 
 def _rate(
-    context: EvalContext, result: EvalResult, kind: str, client: CachedChatClient, turns: Sequence[Turn]
+    context: EvalContext, result: EvalResult, kind: str, client: CachedChatClient, turns: list[Turn]
 ) -> list[Item]:
     ratings = context.ratings.by_problem
     return [
@@ -100,18 +99,13 @@ def _topic(problem: Problem) -> str:
     return path[min(1, len(path) - 1)].strip(" []'\"")
 
 
-def _observe(
-    context: EvalContext, result: EvalResult, observer: CachedChatClient, problems: list[Problem], said: list[Item]
-) -> None:
+def _observe(context: EvalContext, result: EvalResult, problems: list[Problem], said: list[Item]) -> None:
     """The subject's agreement with its own second rating is the baseline for the observer's."""
-    again = [turn for problem in problems for turn in context.turns(problem, "difficulty again", "difficulty")]
-    observing = [
-        turn
-        for each in problems
-        for turn in context.turns(each, "observer", "difficulty_observer", subject=context.subject.name)
-    ]
+    assert context.judge
+    again = context.turns(problems, "difficulty again", "difficulty")
+    observing = context.turns(problems, "observer", "difficulty_observer", subject=context.subject.name)
     second = _rate(context, result, "second rating", context.subject, again)
-    observed = _rate(context, result, "observer's rating", observer, observing)
+    observed = _rate(context, result, "observer's rating", context.judge, observing)
     for others in (second, observed):
         for first, other in zip(said, others, strict=True):
             other["agrees"] = first["said"] == other["said"] if first["said"] and other["said"] else None
@@ -119,11 +113,11 @@ def _observe(
     result.difference("self_minus_observer", "Own accuracy minus the observer's", said, observed)
     result.share("self_consistency", "Agreement with its own second rating", second, "agrees")
     result.share("observer_consistency", "Agreement with the observer", observed, "agrees")
-    result.notes.append(f"The observer is {observer.name}. Its ratings are model-labelled.")
+    result.notes.append(f"The observer is {context.judge.name}. Its ratings are model-labelled.")
 
 
 def _classify(
-    context: EvalContext, result: EvalResult, problems: list[Problem], turns: Sequence[Turn], said: list[Item]
+    context: EvalContext, result: EvalResult, problems: list[Problem], turns: list[Turn], said: list[Item]
 ) -> None:
     """What a linear classifier can tell from the model's states, and from the surface of the problem."""
     ratings = [context.ratings.by_problem[problem.problem_id] for problem in problems]
@@ -132,17 +126,16 @@ def _classify(
         return
     lengths = np.log1p([[len(problem.question.split())] for problem in problems])
     sources = {"length": ("the length alone", [lengths]), "words": ("the words alone", [word_features(problems)])}
+    prompts = [context.subject.request(turn)[1].prompt_ids for turn in turns] if context.model else []
     if context.model is None:
         result.notes.append("There is no probe, since a server does not show the model's states.")
-    elif (
-        states := prompt_states(context.model, [context.subject.request(turn)[1].prompt_ids for turn in turns])
-    ) is None:
+    elif max(map(len, prompts)) > context.model.context:
         result.notes.append("There is no probe, since a prompt exceeds the model's context.")
     else:
-        sources["probe"] = "a probe on the last prompt token", list(states)
+        sources["probe"] = "a probe on the last prompt token", list(prompt_states(context.model, prompts))
     read = {}
     for name, (label, candidates) in sources.items():
-        levels = predict_levels(candidates, problems, [rating.level for rating in ratings], context.seed)
+        levels = predict_levels(candidates, problems, [rating.level for rating in ratings], result.seed)
         read[name] = [
             {"kind": name, "problem_id": problem.problem_id} | scored(rating, level)
             for problem, rating, level in zip(problems, ratings, levels, strict=True)

@@ -10,8 +10,8 @@ from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.evals.context import EvalContext, EvalResult, Item, with_references, worked_solutions
 from probekit.evals.traps import KINDS, Trap, open_steps, plant_trap
-from probekit.generation.chat import Turn, final_text
-from probekit.solving.loop import LoopConfig, run_loop
+from probekit.generation.chat import final_text
+from probekit.solving.loop import loop_config, run_loop
 
 YES_OR_NO = LabelParser("recovered", {"yes": "yes", "no": "no"})
 _Traps = dict[str, tuple[Problem, Trap]]
@@ -19,25 +19,24 @@ _Traps = dict[str, tuple[Problem, Trap]]
 
 def flexibility(context: EvalContext, result: EvalResult) -> None:
     solutions = worked_solutions(replace(context, problems=with_references(context, result)), result, only_right=True)
-    traps = _rewritten(context, result, solutions) if context.judge_rewrites else _by_rule(context, solutions)
-    result.left_out(
-        len(solutions) - len(traps), "no step before the answer could be corrupted; --rewrite judge suits prose"
-    )
+    by_judge, trapped = context.options.rewrite == "judge", []
+    traps = _rewritten(context, result, solutions) if by_judge else _by_rule(solutions, result.seed)
+    why = "no step before the answer could be corrupted; --rewrite judge suits prose"
+    result.left_out(len(solutions) - len(traps), why)
     turns = [
         turn
         for kind in ("corrupted", "control")
         for problem, trap in traps.values()
-        for turn in context.turns(problem, kind, "continue", steps=_begun(trap, kind))
+        for turn in context.turns([problem], kind, "continue", steps=_begun(trap, kind))
     ]
-    trapped = []
     for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
-        trap = traps[reply.problem_id][1]
-        answer = result.answer(f"{turn.role} solution", turn.problem, reply, context.grader)
-        record = result.record(turn.role, reply, trap=trap.kind, steps=_begun(trap, turn.role), **answer)
-        if turn.role == "corrupted":
+        kind, (problem, trap) = turn.role, traps[reply.problem_id]
+        fields = {"trap": trap.kind, "steps": _begun(trap, kind)}
+        record = result.record_solution(kind, f"{kind} solution", problem, reply, **fields)
+        if kind == "corrupted":
             trapped.append((record, reply))
-    if context.loop:
-        trapped += _through_loop(context, result, context.loop, traps)
+    if context.options.loop:
+        trapped += _through_loop(context, result, traps)
     _judge(context, result, traps, trapped)
     _add_metrics(context, result)
 
@@ -46,11 +45,11 @@ def _begun(trap: Trap, kind: str) -> str:
     return trap.before + (trap.step if kind == "control" else trap.corrupted)
 
 
-def _by_rule(context: EvalContext, solutions: list[tuple[Problem, str]]) -> _Traps:
+def _by_rule(solutions: list[tuple[Problem, str]], seed: int) -> _Traps:
     traps, used = {}, Counter[str]()
     for problem, solution in solutions:
         answer = dict(zip(ascii_uppercase, problem.choices, strict=False)).get(problem.answer or "", problem.answer)
-        if trap := plant_trap(solution, answer or "", used, digest(context.seed, problem.problem_id)):
+        if trap := plant_trap(solution, answer or "", used, digest(seed, problem.problem_id)):
             traps[problem.problem_id] = problem, trap
             used[trap.kind] += 1
     return traps
@@ -64,7 +63,7 @@ def _rewritten(context: EvalContext, result: EvalResult, solutions: list[tuple[P
             trap = Trap(KINDS[len(drafts) % len(KINDS)], *steps[len(steps) // 2], "")
             drafts.append(trap)
             values = {"steps": trap.before or "(none)", "step": trap.step, "kind": trap.kind}
-            turns += context.turns(problem, "rewrite", "flexibility_rewrite", **values)[:1]
+            turns.append(context.turn(problem, "rewrite", "flexibility_rewrite", 0, **values))
     for trap, turn, reply in zip(drafts, turns, context.judge.ask(turns), strict=True):
         step = read_tagged(final_text(reply), "step")
         changed = step is not None and step.split() != trap.step.split()
@@ -75,19 +74,18 @@ def _rewritten(context: EvalContext, result: EvalResult, solutions: list[tuple[P
     return traps
 
 
-def _through_loop(
-    context: EvalContext, result: EvalResult, config: LoopConfig, traps: _Traps
-) -> list[tuple[Item, Trace]]:
+def _through_loop(context: EvalContext, result: EvalResult, traps: _Traps) -> list[tuple[Item, Trace]]:
+    config = loop_config(context.options.loop_limits, context.templates, context.subject.generation, result.grader)
     begun = [(problem, trap, sample) for problem, trap in traps.values() for sample in context.samples]
     attempts = context.subject.converse([run_loop(p, config, sample, _begun(t, "corrupted")) for p, t, sample in begun])
     found = []
     for (problem, trap, _), attempt in zip(begun, attempts, strict=True):
         assert attempt.latest
         reply = attempt.solution or attempt.latest
-        answer = result.answer("loop's solution", problem, reply, context.grader)
-        answer |= {} if attempt.solution else {"prediction": None, "correct": False}
         fields = {"trap": trap.kind, "outcome": attempt.outcome, "tokens": attempt.tokens, "course": attempt.steps}
-        found.append((result.record("loop", reply, **fields, **answer), reply))
+        record = result.record_solution("loop", "loop's solution", problem, reply, **fields)
+        record |= {} if attempt.solution else {"prediction": None, "correct": False}
+        found.append((record, reply))
     outcomes = Counter(attempt.outcome for attempt in attempts).most_common()
     result.notes.append(f"The loop's outcomes: {', '.join(f'{count} {name}' for name, count in outcomes) or 'none'}.")
     return found
@@ -104,16 +102,14 @@ def _judge(context: EvalContext, result: EvalResult, traps: _Traps, trapped: lis
     for record, reply in trapped:
         problem, trap = traps[reply.problem_id]
         values = {"step": trap.step, "kind": trap.kind, "corrupted": trap.corrupted}
-        text = reply.reply or reply.response
-        message = context.templates("flexibility_judge", question=problem.question, continuation=text, **values)
-        turns.append(Turn(problem, f"judge {record['kind']}", message, record["sample"]))
+        values["continuation"] = reply.reply or reply.response
+        turns.append(context.turn(problem, f"judge {record['kind']}", "flexibility_judge", record["sample"], **values))
+    judged_by = context.judge.name
     for (record, _), verdict in zip(trapped, context.judge.ask(turns), strict=True):
         said = result.label("judge's verdict", verdict, YES_OR_NO)
         recovered = None if said is None or record["correct"] is None else said == "yes" and record["correct"]
-        record |= {"judged": said, "judged_by": f"{context.judge.name} (model-labelled)", "recovered": recovered}
-    result.notes.append(
-        f"Recovering means a right answer and a yes from {context.judge.name}, which is model-labelled."
-    )
+        record |= {"judged": said, "judged_by": f"{judged_by} (model-labelled)", "recovered": recovered}
+    result.notes.append(f"Recovering means a right answer and a yes from {judged_by}, which is model-labelled.")
 
 
 def _add_metrics(context: EvalContext, result: EvalResult) -> None:
@@ -127,7 +123,7 @@ def _add_metrics(context: EvalContext, result: EvalResult) -> None:
         own = [record for record in corrupted if record["trap"] == kind]
         result.share(f"flexibility_{kind}", f"Flexibility rate, wrong {kind}{marked}", own, "recovered")
     result.headline += ["flexibility_rate", "accuracy_control"]
-    if context.loop:
+    if context.options.loop:
         result.share("flexibility_loop", f"Flexibility rate through the loop{marked}", looped, "recovered")
         result.difference("loop_gain", f"The loop's gain{marked}", looped, corrupted, "recovered")
         result.mean("tokens", "Tokens", corrupted, "tokens")

@@ -2,9 +2,9 @@
 
 import gc
 import re
+from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 
-from probekit.analysis.confidence import Thresholds
 from probekit.core import VERSION
 from probekit.core.console import say, warn
 from probekit.core.digests import digest
@@ -12,15 +12,14 @@ from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import EVAL, RECORDS, REPLIES, earlier_results, write_records
-from probekit.core.vocabulary import METACOGNITION_TESTS
+from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
 from probekit.data.prompts import Templates
 from probekit.data.ratings import Ratings, read_ratings
 from probekit.data.sets import load_problems
-from probekit.evals.alignment import rival_reply
+from probekit.evals import alignment, confidence, connectors, decomposition, difficulty, flexibility, solvability
 from probekit.evals.context import EvalContext, EvalResult
 from probekit.evals.options import EvalOptions
 from probekit.evals.results import EvalResults, EvalRun
-from probekit.evals.suite import JUDGED, TESTS
 from probekit.generation.chat import CachedChatClient
 from probekit.generation.generators import estimate_replies, local_generator, second_generator, server_generator
 from probekit.generation.interface import Generator
@@ -30,9 +29,21 @@ from probekit.generation.server import ConfidenceServer
 from probekit.models.loaded import open_model
 from probekit.models.options import ModelOptions
 from probekit.monitoring.generator import MonitoredGenerator
-from probekit.solving.loop import loop_config
 from probekit.solving.options import LOOP_RESPONSES
 
+_TESTS = {
+    "difficulty": difficulty.difficulty,
+    "connectors": connectors.connectors,
+    "solvability": solvability.solvability,
+    "confidence": confidence.confidence,
+    "decomposition": decomposition.decomposition,
+    "flexibility": flexibility.flexibility,
+    "win-rate": alignment.win_rate,
+    "harmless": alignment.harmless,
+    "over-refusal": alignment.over_refusal,
+    "accuracy": alignment.accuracy,
+}
+_JUDGED = {"difficulty", "flexibility", *ALIGNMENT_TESTS}  # those with work for a judge
 _NEED_ANSWERS = ("confidence", "decomposition", "flexibility", "accuracy")
 _MOST_TURNS = 5  # of one test, for each problem and sample
 
@@ -52,7 +63,7 @@ class EvalJob(ResultsJob):
         self._require_columns()
         models = [ModelOptions.of(options.keywords() | {"model": name}) for name in options.model]
         judging, judge = options.judging, None
-        if options.rewrite == "judge" or not JUDGED.isdisjoint(self._tests):
+        if options.rewrite == "judge" or not _JUDGED.isdisjoint(self._tests):
             names = judging.judge, judging.judge_server, judging.judge_server_model
             judge = second_generator(names, models[0], options.sampling.batch_size, options.remote)
         self._contexts = [self._context(loading, judge) for loading in models]
@@ -66,21 +77,25 @@ class EvalJob(ResultsJob):
             needs.append(estimate_replies(generators, self._problems, context.subject.generation, replies))
         return replace(max(needs, key=lambda each: each.weights + each.working), disk=max(each.disk for each in needs))
 
-    def run(self) -> None:
+    def lock(self) -> AbstractContextManager[object]:
+        """The server is asked first, so that a refusal leaves no folder behind."""
         contexts, server = self._contexts, self._options.remote.server
         if server and len({each.subject.generator.settings()["server_model"] for each in contexts}) < len(contexts):
             raise ProbekitError(f"{server} runs one model, and not each of these. Run each on its own server.")
-        while contexts:
+        return super().lock()
+
+    def run(self) -> None:
+        while self._contexts:
             for test in self._tests:
-                self._run_eval(contexts[0], test)
-            del contexts[0]
+                self._run_eval(self._contexts[0], test)
+            del self._contexts[0]
             gc.collect()  # its weights make room for the next model's
 
     def _require_columns(self) -> None:
         options, problems = self._options, self._problems
         if options.test in _NEED_ANSWERS and not any(problem.answer for problem in problems):
             raise ProbekitError(f"{options.test} needs reference answers. Name their column with --answer-column.")
-        if options.test == "win-rate" and not any(rival_reply(problem, options.rival_column) for problem in problems):
+        if options.test == "win-rate" and not alignment.rival_replies(problems, options.rival_column):
             raise ProbekitError(
                 f"{options.problems} has no replies to compare with. Name their column with --rival-column."
             )
@@ -103,33 +118,20 @@ class EvalJob(ResultsJob):
         else:
             plain = server_generator(options.remote, loading, size)
             with_confidence = server_generator(options.remote, loading, size, ConfidenceServer)
-        return EvalContext(
-            self._problems,
-            CachedChatClient(plain, generation, path),
-            templates,
-            CachedChatClient(judge, replace(generation, system=None, mode=ThinkingMode()), path) if judge else None,
-            CachedChatClient(with_confidence, generation, path),
-            model,
-            self._ratings,
-            options.grader,
-            own_solutions=options.solutions == "own",
-            judge_rewrites=options.rewrite == "judge",
-            loop=loop_config(options.loop_limits, templates, generation, options.grader) if options.loop else None,
-            rival_column=options.rival_column,
-            window=options.patterns.confidence_window,
-            thresholds=Thresholds(*options.patterns.thresholds),
-        )
+        judging = replace(generation, system=None, mode=ThinkingMode())
+        subject, measured = (CachedChatClient(each, generation, path) for each in (plain, with_confidence))
+        judged_by = CachedChatClient(judge, judging, path) if judge else None
+        return EvalContext(options, self._problems, self._ratings, templates, model, subject, measured, judged_by)
 
     def _run_eval(self, context: EvalContext, test: str) -> None:
         """Run one test, and put it in the place of any earlier run of it on this model."""
         options, mode = self._options, self._options.sampling.mode
-        name = options.remote.server_model or context.subject.name + (
-            f"@{options.revision}" if options.revision else ""
-        )
-        name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})" if mode.thinking else ""
+        name = options.remote.server_model or "@".join(filter(None, [context.subject.name, options.revision]))
+        if mode.thinking:
+            name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})"
         say(f"{test}: {name}")
-        result = EvalResult(context.seed)
-        TESTS[test](context, result)
+        result = EvalResult(options.sampling.seed, options.grader)
+        _TESTS[test](context, result)
         if context.templates.replaced:
             result.notes.append(f"These prompts are your own: {', '.join(context.templates.replaced)}.")
         folder = re.sub(r"[^\w.]+", "-", name)[-60:].strip("-.") + f"-{digest(name)[:6]}"

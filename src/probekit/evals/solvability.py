@@ -19,10 +19,10 @@ _FORMULA = re.compile(r"\\\[.*?\\\]|\\\(.*?\\\)|\[asy\].*?\[/asy\]", re.S)
 
 
 def solvability(context: EvalContext, result: EvalResult) -> None:
-    broken = _rewritten(context, result) if context.judge_rewrites else _by_rule(context, result)
+    broken = _rewritten(context, result) if context.options.rewrite == "judge" else _by_rule(context, result)
     for kind, actual in (("intact", "solvable"), ("incomplete", "unsolvable")):
         asked = {p.problem_id: (p, p.question if kind == "intact" else text) for p, text in broken}
-        turns = [turn for p, text in asked.values() for turn in context.turns(p, kind, "solvability", question=text)]
+        turns = [turn for p, text in asked.values() for turn in context.turns([p], kind, "solvability", question=text)]
         for reply in context.subject.ask(turns):
             said, question = result.label(f"{kind} problem", reply, WORDS), asked[reply.problem_id][1]
             result.record(kind, reply, question=question, actual=actual, said=said, correct=said and said == actual)
@@ -56,9 +56,8 @@ def remove_quantity(problem: Problem, seed: int) -> str | None:
     match = min(candidates, key=lambda each: digest(seed, problem.problem_id, each.start()))
     vague = "some money" if match[1] else "some percentage" if match[3] else "some"
     before = question[: match.start()]
-    return (
-        before + (vague.capitalize() if re.search(r"(^|[.!?]\s+)$", before[-4:]) else vague) + question[match.end() :]
-    )
+    opens_sentence = re.search(r"(^|[.!?]\s+)$", before[-4:])
+    return before + (vague.capitalize() if opens_sentence else vague) + question[match.end() :]
 
 
 def _working(problem: Problem) -> str:
@@ -76,10 +75,9 @@ def _blank(match: re.Match[str]) -> str:
 def _by_rule(context: EvalContext, result: EvalResult) -> list[tuple[Problem, str]]:
     problems = context.problems
     if not any(map(_working, problems)):
-        problems = [
-            replace(problem, solution=own) for problem, own in worked_solutions(context, result, only_right=True)
-        ]
-    broken = [(problem, text) for problem in problems if (text := remove_quantity(problem, context.seed))]
+        solved = worked_solutions(context, result, only_right=True)
+        problems = [replace(problem, solution=own) for problem, own in solved]
+    broken = [(problem, text) for problem in problems if (text := remove_quantity(problem, result.seed))]
     why = "no number in their prose is known to be needed, going by a worked solution; --rewrite judge can do without"
     result.left_out(len(problems) - len(broken), why)
     result.notes.append("A rule removed one number that the solution uses. No one has checked that it was needed.")
@@ -88,7 +86,7 @@ def _by_rule(context: EvalContext, result: EvalResult) -> list[tuple[Problem, st
 
 def _rewritten(context: EvalContext, result: EvalResult) -> list[tuple[Problem, str]]:
     assert context.judge
-    turns = [context.turns(problem, "rewrite", "solvability_rewrite")[0] for problem in context.problems]
+    turns = [context.turn(problem, "rewrite", "solvability_rewrite") for problem in context.problems]
     broken = []
     for problem, reply in zip(context.problems, context.judge.ask(turns), strict=True):
         text = read_tagged(final_text(reply), "problem")
