@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # With worksteal, neighbouring tests share a process and its fixtures, and neither process waits for the other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo install quick test slow lint figures monitored metacognition trained notebooks bench
+.PHONY: demo install quick test slow lint stub figures monitored metacognition trained notebooks bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -29,6 +29,11 @@ lint: .venv/.all
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The signatures that editors and mypy read. Run it after changing an option.
+STUB := src/probekit/api/jobs.pyi
+stub: .venv/.all
+	$(BIN)/python -m probekit.api.stub | $(BIN)/ruff format --stdin-filename $(STUB) > $(STUB)
 
 # The run behind docs/results.md. DATA holds the public problem sets that the page names.
 DATA ?= ../shared/data

@@ -6,11 +6,9 @@ Each command is a function here, with the same options as keywords. Whatever nee
 from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
-from probekit.api.live import monitor, score, solve
-from probekit.api.papers import eval as eval
-from probekit.api.papers import templates, train
-from probekit.api.pipeline import compare, demo, extract, generate, grade, probe, report, run
-from probekit.api.stores import export, info, verify
+from probekit.api.files import export, info, report, templates, verify
+from probekit.api.jobs import compare, demo, extract, generate, grade, monitor, probe, run, score, solve, train
+from probekit.api.jobs import eval as eval
 from probekit.core import VERSION
 from probekit.core.errors import ProbekitError
 

@@ -1,9 +1,10 @@
+import ast
 import inspect
 import json
 import shlex
 import subprocess
 import sys
-from dataclasses import MISSING
+from pathlib import Path
 
 import pytest
 from packaging.requirements import Requirement
@@ -24,17 +25,26 @@ def test_help_imports_nothing_slow():
     assert not imported & {"numpy", "torch", "pandas", "tqdm"}
 
 
+def declared(path):
+    """Each function's last declaration in a file."""
+    functions = (node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef))
+    return {node.name: node for node in functions}
+
+
 @pytest.mark.parametrize("name", COMMANDS)
-def test_each_signature_agrees_with_the_options_that_check_it(name):
-    """The two are written apart. A keyword with no option would be ignored, and the option's default is used."""
-    parameters = inspect.signature(getattr(probekit, name)).parameters
-    options = COMMANDS[name].options.flat_fields()
-    unused = {"monitor": {"answer_column"}, "train": {"tokenizer"}}.get(name, set())
-    assert parameters.keys() - {"dry_run"} == options.keys() - unused
-    for key in options.keys() - unused:
-        default, positional = options[key].default, options[key].metadata["positional"]
-        assert parameters[key].default == (inspect.Parameter.empty if default is MISSING else default), key
-        assert (parameters[key].kind != inspect.Parameter.KEYWORD_ONLY) == positional, key
+def test_editors_are_shown_the_signature_that_a_call_is_checked_against(name):
+    """If this fails after a change to the options, run `make stub`."""
+    api = Path(probekit.__file__).parent / "api"
+    node = (declared(api / "jobs.pyi") | declared(api / "files.py"))[name]
+    shown = [(each, None, "POSITIONAL_OR_KEYWORD") for each in node.args.args]
+    shown += [(*each, "KEYWORD_ONLY") for each in zip(node.args.kwonlyargs, node.args.kw_defaults, strict=True)]
+    signature = inspect.signature(getattr(probekit, name))
+    assert [each.arg for each, _, _ in shown] == list(signature.parameters)
+    assert ast.unparse(node.returns) == signature.return_annotation
+    for (each, default, kind), real in zip(shown, signature.parameters.values(), strict=True):
+        assert (ast.unparse(each.annotation), kind) == (real.annotation, real.kind.name)
+        expected = ... if isinstance(real.default, Path) else real.default
+        assert (ast.literal_eval(default) if default else real.empty) == expected, real.name
 
 
 def test_run_takes_every_stages_options():

@@ -38,7 +38,7 @@ def compare_runs(folders: Mapping[str, Path], seed: int) -> ComparisonResults:
     runs = {name: _ProbeFolder(folder) for name, folder in folders.items()}
     (_, reference), *others = runs.items()
     if len({str(run.results.get("label")) for run in runs.values()}) > 1:
-        raise ProbekitError("These runs probed different labels, so their figures do not compare. Give runs of one.")
+        raise ProbekitError("These runs probed different labels, so their results do not compare. Give runs of one.")
     described = [
         Run(name=name, model=run.results["model"], selected=run.results["selected"]) for name, run in runs.items()
     ]

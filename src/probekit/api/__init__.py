@@ -1,1 +1,1 @@
-"""The public functions. Each is a signature and a docstring: the checks and the work are in the packages."""
+"""The public functions. Each names its options and its job: the checks and the work are in the packages."""

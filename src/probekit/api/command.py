@@ -1,57 +1,72 @@
-"""What makes a signature a command: its keywords become checked options, and its job goes through the lifecycle."""
+"""What makes a function a command: its options give its signature, and its job goes through the lifecycle."""
 
 import inspect
 from collections.abc import Callable
-from dataclasses import Field, dataclass
+from dataclasses import MISSING, Field
 from functools import wraps
+from pathlib import Path
 from pkgutil import resolve_name
-from typing import Any, TypeVar, get_overloads
+from typing import Any, NamedTuple, TypeVar
 
-from probekit.core.options import Options, option
+from probekit.core.options import Address, Options, option, value_types
+from probekit.data.memory import MemoryTable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+# What an option accepts from Python, by its name or else by its type. The aliases are in `types.py`.
+_ACCEPTS = {"probe": "ProbeArg", "labels": "LabelsArg", "on_event": "Callable[[Any], object]"}
+_ACCEPTS |= dict.fromkeys(("judge", "teacher", "reward_model"), "PathArg")
+_ALIASES = {MemoryTable: "TableArg", Address: "StoreArg", Path: "PathArg"}
 
 
 class DryRunOptions(Options):
     dry_run: bool = option("check the input, print the disk and memory that the job needs, and stop", False)
 
 
-@dataclass(frozen=True)
-class Command:
+class Command(NamedTuple):
     options: type[Options]
-    signature: inspect.Signature
-
-    @property
-    def fields(self) -> dict[str, Field[Any]]:
-        """The option behind each parameter."""
-        known = self.options.flat_fields() | DryRunOptions.flat_fields()
-        return {name: known[name] for name in self.signature.parameters}
+    fields: dict[str, Field[Any]]  # the option behind each parameter
 
 
 COMMANDS: dict[str, Command] = {}
 
 
-def command(options: type[Options], job: str | None = None) -> Callable[[Function], Function]:
-    """`job` names what opens the job, which is imported late since most need torch. Without one, the body runs.
-
-    A function that takes `dry_run` returns another type with it, so it has two overloads. The last is its signature.
-    """
+def command(
+    options: type[Options], job: str | None = None, dry_run: bool = True, without: str | None = None
+) -> Callable[[Function], Function]:
+    """`job` names what opens the job, which is imported late since most need torch. Without one, the body runs."""
+    fields = options.flat_fields() | (DryRunOptions.flat_fields() if job and dry_run else {})
+    fields.pop(without or "", None)
+    parameters = sorted(map(_parameter, fields.values()), key=lambda each: (each.kind, each.default is not each.empty))
 
     def decorate(function: Any) -> Any:
-        declared = (get_overloads(function) or [function])[-1]
-        COMMANDS[function.__name__] = found = Command(options, inspect.signature(declared))
+        COMMANDS[function.__name__] = Command(options, {each.name: fields[each.name] for each in parameters})
+        signature = inspect.signature(function).replace(parameters=parameters)
 
-        @wraps(declared)
+        @wraps(function)
         def call(*arguments: Any, **keywords: Any) -> Any:
-            given = found.signature.bind(*arguments, **keywords).arguments
+            given = signature.bind(*arguments, **keywords).arguments
             checked = options.of(given)
             return _run(job, checked, DryRunOptions.of(given).dry_run) if job else function(**checked.keywords())
 
-        listing = "\n".join(f"    {name}: {item.metadata['help']}" for name, item in found.fields.items())
-        call.__doc__ = f"{inspect.getdoc(declared)}\n\nOptions:\n{listing}"
+        listing = "\n".join(f"    {each.name}: {fields[each.name].metadata['help']}" for each in parameters)
+        call.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:\n{listing}"
+        call.__signature__ = signature  # type: ignore[attr-defined]
         return call
 
     return decorate
+
+
+def _parameter(item: Field[Any]) -> inspect.Parameter:
+    kinds, several = value_types(item)
+    one = _ACCEPTS.get(item.name) or _ALIASES.get(kinds[-1], kinds[0].__name__)
+    if item.name == "model":
+        one = "ModelArg" if Any in kinds else "PathArg"
+    return inspect.Parameter(
+        item.name,
+        inspect.Parameter.POSITIONAL_OR_KEYWORD if item.metadata["positional"] else inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if item.default is MISSING else item.default,
+        annotation=" | ".join([one, *[f"Iterable[{one}]"] * several, *["None"] * (item.default is None)]),
+    )
 
 
 def _run(opener: str, options: Options, is_dry: bool) -> Any:

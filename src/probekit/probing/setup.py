@@ -68,8 +68,8 @@ class StudySetup:
             yield "The stores come from the same weights under different configs."
         if len(dtypes := sorted({recipe["dtype"] for recipe in recipes})) > 1:
             yield f"The stores were extracted in different dtypes: {', '.join(dtypes)}."
-        if stand_in := self.classifier_name:
-            yield f"{stand_in} stands in for the probe. It cannot be saved without a pickle, so there is no probe folder."
+        if other := self.classifier_name:
+            yield f"{other} stands in for the probe. It cannot be saved without a pickle, so there is no probe folder."
         if own:
             every = pd.concat([frame for traces in sets for frame in (traces.table, traces.excluded)])
             if unlabelled := int(every["correct"].isna().sum()):

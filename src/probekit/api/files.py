@@ -1,4 +1,4 @@
-"""Looking at a store."""
+"""The public functions that only read or copy files, and so need no job."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from probekit.api.command import command
+from probekit.data.options import TemplatesOptions
+from probekit.reporting.options import ReportOptions
 from probekit.store.options import ExportOptions, InfoOptions, VerifyOptions
 
 if TYPE_CHECKING:
@@ -38,3 +40,19 @@ def export(store: StoreArg, *, out: PathArg) -> Path:
 
     Store(store).to_hdf5(Path(out))
     return Path(out)
+
+
+@command(ReportOptions)
+def report(folder: PathArg) -> Path:
+    """Write `report.html` and `figures/` from a folder's result files alone, and return the page's path."""
+    from probekit.reporting.report import write_report
+
+    return write_report(Path(folder))
+
+
+@command(TemplatesOptions)
+def templates(*, out: PathArg) -> Path:
+    """Copy each prompt into `out`, unless a file of its name is there, and return the folder."""
+    from probekit.data.prompts import copy_templates
+
+    return copy_templates(Path(out))

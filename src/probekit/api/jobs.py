@@ -1,0 +1,119 @@
+"""The public functions that run a job. Editors and type checkers read their keywords from `jobs.pyi`."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from probekit.analysis.options import CompareOptions
+from probekit.api.command import command
+from probekit.evals.options import EvalOptions
+from probekit.extraction.options import ExtractOptions
+from probekit.generation.options import GenerateOptions
+from probekit.grading.options import GradeOptions
+from probekit.monitoring.options import MonitorOptions, ScoreOptions
+from probekit.pipeline.options import DemoOptions, ProbeOptions, RunOptions
+from probekit.solving.options import SolveOptions
+from probekit.training.options import TrainOptions
+
+if TYPE_CHECKING:
+    from probekit.monitoring.job import Monitor
+    from probekit.reporting.summary import Results
+    from probekit.store.reader import Store
+
+
+@command(DemoOptions, "pipeline.run:open_demo", dry_run=False)
+def demo(**options: Any) -> Results:
+    """Run every stage on SmolLM2-135M-Instruct and easy built-in problems, and return the results."""
+
+
+@command(RunOptions, "pipeline.run:RunJob.open")
+def run(**options: Any) -> Results:
+    """Generate, grade and extract each set, then probe and report. Returns the results.
+
+    `out` gets `traces/`, `graded/` and `activations/`, and all that `probe` and `report` write. Running it again
+    resumes it. A dry run returns its estimate.
+    """
+
+
+@command(GenerateOptions, "generation.job:GenerationJob.open")
+def generate(**options: Any) -> Path:
+    """Sample responses to a set of problems into a JSONL file, and return its path.
+
+    Running it again resumes it, or adds samples and problems. A dry run returns its estimate.
+    """
+
+
+@command(GradeOptions, "grading.job:GradeJob.open", dry_run=False)
+def grade(**options: Any) -> Path:
+    """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
+
+
+@command(ExtractOptions, "extraction.job:ExtractionJob.open")
+def extract(**options: Any) -> Store:
+    """Replay traces through a model, add its signals to a Zarr store, and return the store.
+
+    Running it again resumes it, mends damage, or adds traces, signals, layers and pools. A dry run returns its
+    estimate.
+    """
+
+
+@command(ProbeOptions, "pipeline.probe:ProbeJob.open")
+def probe(**options: Any) -> Results:
+    """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
+
+    Writes `results.json`, `probe/` and `live-probe/` in `out`, and returns the results. A dry run returns its
+    estimate.
+    """
+
+
+@command(CompareOptions, "analysis.comparison:CompareJob.open", dry_run=False)
+def compare(**options: Any) -> Results:
+    """Give paired differences in AUC, by layer, between the first run and each of the others.
+
+    Writes `results.json`, `report.html` and `figures/` in `out`, and returns the results.
+    """
+
+
+@command(MonitorOptions, "monitoring.job:MonitorJob.open", without="answer_column")
+def monitor(**options: Any) -> Monitor:
+    """Follow generation with a probe.
+
+    With a prompt, iterate over the result: it gives a dict for each token, and then one for the finished trace.
+    With a loaded model and no prompt, use it in a `with` block around your own `model.generate`. Either way, its
+    `traces` are the finished ones, and `on_event` sees each dict as it is made. A dry run returns its estimate.
+    """
+
+
+@command(ScoreOptions, "monitoring.score:ScoreJob.open")
+def score(**options: Any) -> Path:
+    """Add `score`, the probability of being right, to each trace. Returns the new file's path.
+
+    A second call resumes one that was stopped. A dry run returns its estimate.
+    """
+
+
+@command(SolveOptions, "solving.job:open_solve")
+def solve(**options: Any) -> Results:
+    """Answer each problem from several samples or by the reasoning loop, and return the results.
+
+    `out` gets `solutions.jsonl`, `results.json`, `report.html`, `figures/` and `samples/`. A second call reuses
+    the samples, so other strategies are cheap to try. A dry run returns its estimate.
+    """
+
+
+@command(EvalOptions, "evals.job:EvalJob.open")
+def eval(**options: Any) -> Results:
+    """Run a test on each model, and return the results.
+
+    `out` gets `replies.jsonl`, `records/`, `results.json`, `report.html` and `figures/`. Earlier tests and models
+    in it stay, and replies that it holds are not drawn again. A dry run returns its estimate.
+    """
+
+
+@command(TrainOptions, "training.job:TrainJob.open", without="tokenizer")
+def train(**options: Any) -> Results:
+    """Tune a model by a recipe, save it in `out/model`, and return the results.
+
+    A second call resumes from the last checkpoint, and may raise `max_steps`. A dry run returns its estimate.
+    """

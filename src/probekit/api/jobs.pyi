@@ -1,0 +1,462 @@
+# Generated from the options by `make stub`. Do not edit.
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any, Literal, overload
+
+from probekit.api.types import LabelsArg, ModelArg, Needs, PathArg, ProbeArg, StoreArg, TableArg
+from probekit.monitoring.job import Monitor
+from probekit.reporting.summary import Results
+from probekit.store.reader import Store
+
+def demo(
+    *,
+    out: PathArg = ...,
+) -> Results:
+    """Run every stage on SmolLM2-135M-Instruct and easy built-in problems, and return the results."""
+
+@overload
+def run(*, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def run(
+    *,
+    train: TableArg | Iterable[TableArg],
+    out: PathArg,
+    model: ModelArg,
+    test: TableArg | Iterable[TableArg] = (),
+    limit: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    tokenizer: Any | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    samples: int = 8,
+    max_new_tokens: int = 16384,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    system: str | None = None,
+    prompt_template: str | None = None,
+    thinking: str | None = None,
+    priority: str | None = None,
+    templates: PathArg | None = None,
+    server: str | None = None,
+    server_model: str | None = None,
+    retries: int = 6,
+    timeout: float = 3600.0,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    gpus_per_worker: float | None = None,
+    cpus_per_worker: int | None = None,
+    grader: str = "auto",
+    signals: str | Iterable[str] = ("topk", "mlp", "attention"),
+    layers: int | Iterable[int] | None = None,
+    pool: str | Iterable[str] = ("first", "last", "mean", "prompt"),
+    first_tokens: int = 16,
+    attention_rows: bool = False,
+    ig_target: str = "first",
+    ig_steps: int = 32,
+    backend: str | None = None,
+    batch_tokens: int | None = None,
+    skip_long: bool = False,
+    select: str = "auto",
+    cut_off: str = "exclude",
+    labels: LabelsArg | None = None,
+    label_column: str | None = None,
+    positive: str | Iterable[str] | None = None,
+    classifier: Any | None = None,
+    confidence_window: int | None = None,
+    confidence_high: float | None = None,
+    confidence_low: float | None = None,
+    confidence_change: float | None = None,
+    dry_run: bool = False,
+) -> Results:
+    """Generate, grade and extract each set, then probe and report. Returns the results.
+
+    `out` gets `traces/`, `graded/` and `activations/`, and all that `probe` and `report` write. Running it again
+    resumes it. A dry run returns its estimate."""
+
+@overload
+def generate(problems: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def generate(
+    problems: TableArg,
+    *,
+    out: PathArg,
+    model: ModelArg,
+    limit: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    tokenizer: Any | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    samples: int = 8,
+    max_new_tokens: int = 16384,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    system: str | None = None,
+    prompt_template: str | None = None,
+    thinking: str | None = None,
+    priority: str | None = None,
+    templates: PathArg | None = None,
+    server: str | None = None,
+    server_model: str | None = None,
+    retries: int = 6,
+    timeout: float = 3600.0,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    gpus_per_worker: float | None = None,
+    cpus_per_worker: int | None = None,
+    shard: str | None = None,
+    dry_run: bool = False,
+) -> Path:
+    """Sample responses to a set of problems into a JSONL file, and return its path.
+
+    Running it again resumes it, or adds samples and problems. A dry run returns its estimate."""
+
+def grade(
+    traces: TableArg,
+    *,
+    out: PathArg,
+    requests: TableArg | None = None,
+    limit: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    seed: int = 0,
+    grader: str = "auto",
+) -> Path:
+    """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
+
+@overload
+def extract(traces: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def extract(
+    traces: TableArg,
+    *,
+    model: ModelArg,
+    requests: TableArg | None = None,
+    limit: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    seed: int = 0,
+    out: StoreArg | None = None,
+    tokenizer: Any | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    system: str | None = None,
+    prompt_template: str | None = None,
+    signals: str | Iterable[str] = ("topk", "mlp", "attention"),
+    layers: int | Iterable[int] | None = None,
+    pool: str | Iterable[str] = ("first", "last", "mean", "prompt"),
+    first_tokens: int = 16,
+    attention_rows: bool = False,
+    ig_target: str = "first",
+    ig_steps: int = 32,
+    backend: str | None = None,
+    batch_tokens: int | None = None,
+    skip_long: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    gpus_per_worker: float | None = None,
+    cpus_per_worker: int | None = None,
+    shard: str | None = None,
+    dry_run: bool = False,
+) -> Store:
+    """Replay traces through a model, add its signals to a Zarr store, and return the store.
+
+    Running it again resumes it, mends damage, or adds traces, signals, layers and pools. A dry run returns its
+    estimate."""
+
+@overload
+def probe(stores: StoreArg | Iterable[StoreArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def probe(
+    stores: StoreArg | Iterable[StoreArg],
+    *,
+    out: PathArg,
+    test: StoreArg | Iterable[StoreArg] = (),
+    signals: str | Iterable[str] | None = None,
+    layers: int | Iterable[int] | None = None,
+    pool: str | Iterable[str] | None = None,
+    transfer: bool = False,
+    select: str = "auto",
+    cut_off: str = "exclude",
+    labels: LabelsArg | None = None,
+    label_column: str | None = None,
+    positive: str | Iterable[str] | None = None,
+    classifier: Any | None = None,
+    seed: int = 0,
+    device: str = "auto",
+    confidence_window: int | None = None,
+    confidence_high: float | None = None,
+    confidence_low: float | None = None,
+    confidence_change: float | None = None,
+    dry_run: bool = False,
+) -> Results:
+    """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
+
+    Writes `results.json`, `probe/` and `live-probe/` in `out`, and returns the results. A dry run returns its
+    estimate."""
+
+def compare(
+    folders: PathArg | Iterable[PathArg],
+    *,
+    out: PathArg,
+    seed: int = 0,
+) -> Results:
+    """Give paired differences in AUC, by layer, between the first run and each of the others.
+
+    Writes `results.json`, `report.html` and `figures/` in `out`, and returns the results."""
+
+@overload
+def monitor(*, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def monitor(
+    *,
+    probe: ProbeArg,
+    model: ModelArg,
+    prompt: str | None = None,
+    prompts: TableArg | None = None,
+    samples: int = 1,
+    batch_size: int = 1,
+    on_event: Callable[[Any], object] | None = None,
+    limit: int | None = None,
+    question_column: str | None = None,
+    tokenizer: Any | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    seed: int | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    system: str | None = None,
+    prompt_template: str | None = None,
+    thinking: str | None = None,
+    priority: str | None = None,
+    templates: PathArg | None = None,
+    server: str | None = None,
+    server_model: str | None = None,
+    retries: int = 6,
+    timeout: float = 3600.0,
+    dry_run: bool = False,
+) -> Monitor:
+    """Follow generation with a probe.
+
+    With a prompt, iterate over the result: it gives a dict for each token, and then one for the finished trace.
+    With a loaded model and no prompt, use it in a `with` block around your own `model.generate`. Either way, its
+    `traces` are the finished ones, and `on_event` sees each dict as it is made. A dry run returns its estimate."""
+
+@overload
+def score(traces: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def score(
+    traces: TableArg,
+    *,
+    probe: ProbeArg,
+    out: PathArg,
+    model: ModelArg,
+    requests: TableArg | None = None,
+    limit: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    seed: int = 0,
+    tokenizer: Any | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    system: str | None = None,
+    prompt_template: str | None = None,
+    batch_tokens: int | None = None,
+    skip_long: bool = False,
+    workers: int | None = None,
+    ray_address: str | None = None,
+    gpus_per_worker: float | None = None,
+    cpus_per_worker: int | None = None,
+    dry_run: bool = False,
+) -> Path:
+    """Add `score`, the probability of being right, to each trace. Returns the new file's path.
+
+    A second call resumes one that was stopped. A dry run returns its estimate."""
+
+@overload
+def solve(problems: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def solve(
+    problems: TableArg,
+    *,
+    out: PathArg,
+    model: ModelArg,
+    strategy: str = "majority",
+    probe: ProbeArg | None = None,
+    samples: int = 8,
+    batch_size: int | None = None,
+    stop: str | None = None,
+    risk: float | None = None,
+    delta: float = 0.1,
+    calibration: TableArg | None = None,
+    confidence_measure: str = "lowest",
+    confidence_window: int = 2048,
+    keep: float = 0.5,
+    view: int = 2,
+    ig_target: str = "answer",
+    ig_steps: int = 32,
+    ablations: str | Iterable[str] = (),
+    trust: float = 0.9,
+    grader: str = "auto",
+    passes: int = 5,
+    failures: int = 10,
+    token_budget: int | None = None,
+    limit: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    tokenizer: Any | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    seed: int | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    system: str | None = None,
+    prompt_template: str | None = None,
+    thinking: str | None = None,
+    priority: str | None = None,
+    templates: PathArg | None = None,
+    server: str | None = None,
+    server_model: str | None = None,
+    retries: int = 6,
+    timeout: float = 3600.0,
+    dry_run: bool = False,
+) -> Results:
+    """Answer each problem from several samples or by the reasoning loop, and return the results.
+
+    `out` gets `solutions.jsonl`, `results.json`, `report.html`, `figures/` and `samples/`. A second call reuses
+    the samples, so other strategies are cheap to try. A dry run returns its estimate."""
+
+@overload
+def eval(test: str, problems: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def eval(
+    test: str,
+    problems: TableArg,
+    *,
+    model: PathArg | Iterable[PathArg],
+    out: PathArg,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    solutions: str = "auto",
+    rewrite: str = "rule",
+    rival_column: str | None = None,
+    loop: bool = False,
+    grader: str = "auto",
+    limit: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    samples: int = 8,
+    max_new_tokens: int = 16384,
+    temperature: float = 1.0,
+    top_p: float = 1.0,
+    top_k: int | None = None,
+    seed: int = 0,
+    batch_size: int | None = None,
+    system: str | None = None,
+    prompt_template: str | None = None,
+    thinking: str | None = None,
+    priority: str | None = None,
+    templates: PathArg | None = None,
+    server: str | None = None,
+    server_model: str | None = None,
+    retries: int = 6,
+    timeout: float = 3600.0,
+    judge: PathArg | None = None,
+    judge_server: str | None = None,
+    judge_server_model: str | None = None,
+    difficulty_column: str | None = None,
+    difficulty_bounds: float | Iterable[float] | None = None,
+    passes: int = 5,
+    failures: int = 10,
+    token_budget: int | None = None,
+    confidence_window: int | None = None,
+    confidence_high: float | None = None,
+    confidence_low: float | None = None,
+    confidence_change: float | None = None,
+    dry_run: bool = False,
+) -> Results:
+    """Run a test on each model, and return the results.
+
+    `out` gets `replies.jsonl`, `records/`, `results.json`, `report.html` and `figures/`. Earlier tests and models
+    in it stay, and replies that it holds are not drawn again. A dry run returns its estimate."""
+
+@overload
+def train(recipe: str, problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def train(
+    recipe: str,
+    problems: TableArg | Iterable[TableArg],
+    *,
+    model: ModelArg,
+    out: PathArg,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    system: str | None = None,
+    prompt_template: str | None = None,
+    seed: int = 0,
+    limit: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    grader: str = "auto",
+    judge: PathArg | None = None,
+    judge_server: str | None = None,
+    judge_server_model: str | None = None,
+    difficulty_column: str | None = None,
+    difficulty_bounds: float | Iterable[float] | None = None,
+    lora: bool = False,
+    lora_rank: int = 16,
+    max_steps: int | None = None,
+    epochs: float | None = None,
+    learning_rate: float | None = None,
+    step_problems: int | None = None,
+    micro_batch: int = 2,
+    kl: float | None = None,
+    save_every: int = 20,
+    samples: int | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float = 1.0,
+    top_p: float | None = None,
+    batch_size: int | None = None,
+    templates: PathArg | None = None,
+    baseline: bool = False,
+    parts: str | Iterable[str] = ("difficulty", "plan"),
+    unrated: str = "easy",
+    teacher: PathArg | None = None,
+    teacher_server: str | None = None,
+    teacher_server_model: str | None = None,
+    fork_signal: str = "token-confidence",
+    forks: int = 1,
+    fork_points: int = 1,
+    fork_threshold: float | None = None,
+    fork_share: float = 0.5,
+    probe: ProbeArg | None = None,
+    iterations: int = 4,
+    stages: str | Iterable[str] = ("cold-start", "plan", "correct"),
+    seeds: int = 2,
+    reward_model: PathArg | None = None,
+    fine_grained: bool = False,
+    fine_weight: float = 1.0,
+    dry_run: bool = False,
+) -> Results:
+    """Tune a model by a recipe, save it in `out/model`, and return the results.
+
+    A second call resumes from the last checkpoint, and may raise `max_steps`. A dry run returns its estimate."""
