@@ -9,7 +9,7 @@ from support.tiny import CONFIGS, random_traces, read_jsonl, save_model, write_j
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
-from probekit.models.extensions import OwnSignal
+from probekit.models.extensions import CustomSignal
 
 SIZES = CONFIGS["llama"]
 
@@ -108,4 +108,4 @@ def test_what_a_transform_holds_on_to_is_part_of_its_definition():
         return lambda rows: rows @ direction
 
     transforms = [*map(first, (1, 2, 1)), *(partial(torch.mul, other=n) for n in (1, 2)), *map(along, torch.eye(2))]
-    assert len({OwnSignal("", each).definition for each in transforms}) == 6
+    assert len({CustomSignal("", each).definition for each in transforms}) == 6

@@ -1,27 +1,57 @@
 """One forward pass over a batch, with hooks that pool each layer's values before the next layer runs."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from itertools import product
 from typing import Self
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from probekit.models.attention import AttentionCall
+from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.models.attention import AttentionCall, Packing
 from probekit.models.backends import Hook, sites
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
-from probekit.models.packing import Packing
 from probekit.signals.attention import AttentionReader
-from probekit.signals.pooling import Pooler
 from probekit.signals.spans import Spans
 from probekit.signals.topk import topk_signal
 from probekit.store.layout import Plan
 
 Values = dict[str, dict[str, np.ndarray]]  # one trace's, by signal and pool: [layer, row, column]
+
+
+class Pooler:
+    """Each output row is the mean of a bag of input rows. A sequence pool has one bag for each token."""
+
+    def __init__(self, rows: Sequence[Mapping[str, np.ndarray]]) -> None:
+        """`rows` gives, for each trace and pool, the input rows that the pool covers."""
+        self._outputs: list[dict[str, slice]] = []
+        sizes: list[int] = []
+        for trace in rows:
+            self._outputs.append({})
+            for pool, covered in trace.items():
+                bags = [len(covered)] if pool in VECTOR_POOLS else [1] * len(covered)
+                self._outputs[-1][pool] = slice(len(sizes), len(sizes) + len(bags))
+                sizes += bags
+        self._empty = np.array(sizes) == 0
+        self._rows = PerDeviceTensor(np.concatenate([covered for trace in rows for covered in trace.values()]))
+        self._offsets = PerDeviceTensor(np.cumsum([0, *sizes])[:-1])
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """[bag, column] float32 means of [row, column] values."""
+        if self._empty.all():
+            return values.new_zeros(len(self._empty), values.shape[1]).float()
+        device = values.device
+        return F.embedding_bag(self._rows.on(device), values.float(), self._offsets.on(device), mode="mean")
+
+    def split(self, pooled: np.ndarray) -> list[dict[str, np.ndarray]]:
+        """From [layer, bag, column] to each trace's pools, as [layer, row, column]. An empty span is NaN."""
+        pooled[:, self._empty] = np.nan
+        return [{pool: pooled[:, bags] for pool, bags in trace.items()} for trace in self._outputs]
 
 
 class Capture:
@@ -34,12 +64,9 @@ class Capture:
         self._top_ids: list[Tensor] = []
         self._gpus: set[torch.device] = set()
         for signal in plan.keys() & sites():
-            self._poolers[signal] = Pooler(
-                [
-                    {pool: slots[trace.positions(pool)] for pool in self._pools(signal)}
-                    for trace, slots in zip(traces, self._packing.slots, strict=True)
-                ]
-            )
+            pools, packed = self._pools(signal), zip(traces, self._packing.slots, strict=True)
+            rows = [{pool: slots[trace.positions(pool)] for pool in pools} for trace, slots in packed]
+            self._poolers[signal] = Pooler(rows)
         if "attention" in plan:
             self._prepare_attention()
 
@@ -96,12 +123,11 @@ class Capture:
         self._queries = [np.unique(np.concatenate(list(queries.values()))) for queries in by_pool]
         self._reader = AttentionReader(self._queries, [len(trace.prompt) for trace in self._traces])
         if pooled := self._pools("attention"):
-            self._poolers["attention"] = Pooler(
-                [
-                    {pool: index * self._reader.width + np.searchsorted(union, wanted[pool]) for pool in pooled}
-                    for index, (union, wanted) in enumerate(zip(self._queries, by_pool, strict=True))
-                ]
-            )
+            rows = [
+                {pool: index * self._reader.width + np.searchsorted(union, wanted[pool]) for pool in pooled}
+                for index, (union, wanted) in enumerate(zip(self._queries, by_pool, strict=True))
+            ]
+            self._poolers["attention"] = Pooler(rows)
 
     def _observe(self, call: AttentionCall) -> None:
         grid = self._plan["attention"]

@@ -1,6 +1,7 @@
 """Signs, gathered as traces go by, that the stored values need a second look."""
 
 from collections import Counter
+from itertools import compress
 
 import numpy as np
 
@@ -16,27 +17,23 @@ _IG_ERROR = 0.1
 class SanityChecks:
     def __init__(self, model: str) -> None:
         self._model = model
-        self._tokens, self._excess, self._judged = 0, 0.0, False
+        self._tokens, self._excess = 0, 0.0
         self._empty = Counter[str]()
         self._ig_errors: list[float] = []
 
     def add(self, plan: Plan, record: TraceValues) -> None:
         if "topk.tokens" in record.sequences:
             self.add_tokens(record.sequences["topk.tokens"])
-        self._empty.update(
-            {
-                pool or signal
-                for signal, values in record.vectors.items()
-                for pool, value in zip(plan[signal].vector_pools, values[:, 0, 0], strict=True)
-                if np.isnan(value)
-            }
-        )
+        empty = set()
+        for signal, values in record.vectors.items():
+            empty |= {pool or signal for pool in compress(plan[signal].vector_pools, np.isnan(values[:, 0, 0]))}
+        self._empty.update(empty)
         if "ig" in plan and len(record.sequences["ig.tokens"]):
             self._ig_errors.append(record.sequences["ig.completeness"][0])
 
     def finish(self) -> None:
-        if not self._judged and self._tokens:
-            self._judge_plausibility()
+        if 0 < self._tokens < ENOUGH_TOKENS:
+            self._check_plausibility()
         if self._empty:
             counts = ", ".join(f"{pool} in {count}" for pool, count in sorted(self._empty.items()))
             warn(f"some traces have an empty span, stored as NaN: {counts}.")
@@ -49,16 +46,15 @@ class SanityChecks:
                 say(summary)
 
     def add_tokens(self, values: np.ndarray) -> None:
-        if self._judged:
+        if self._tokens >= ENOUGH_TOKENS:
             return
         self._tokens += len(values)
         self._excess += float(-(values[:, CHOSEN_COLUMN] + values[:, ENTROPY_COLUMN]).sum())
         if self._tokens >= ENOUGH_TOKENS:
-            self._judge_plausibility()
+            self._check_plausibility()
 
-    def _judge_plausibility(self) -> None:
+    def _check_plausibility(self) -> None:
         """A model's own samples surprise it, on average, by no more than its entropy."""
-        self._judged = True
         if (excess := self._excess / self._tokens) > _EXCESS_NATS:
             warn(
                 f"{self._model} finds the replayed tokens implausible: they surprise it {excess:.1f} nats a "

@@ -1,21 +1,26 @@
-"""From a trace to the exact token ids that are replayed."""
+"""From traces to the exact token ids that are replayed, and the first pass over a file, which checks each."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
+from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.data.chats import whole_question
 from probekit.data.columns import is_chat
 from probekit.data.options import PromptOptions
-from probekit.data.prompts import user_message
-from probekit.data.thinking import find_thinking, full_response, opens_thinking
+from probekit.data.prompts import PLACEHOLDER, user_message
+from probekit.data.thinking import CLOSE, find_thinking, full_response, opens_thinking
 from probekit.data.traces import Trace
+from probekit.extraction.batching import BatchItem
 from probekit.models.model import Model
 from probekit.models.text import decode, encode, render_prompt, response_end
 from probekit.signals.spans import Spans
+from probekit.store.labels import LabelRow
 from probekit.store.layout import Entry
 
 
@@ -65,7 +70,7 @@ class Encoder:
         if trace.question.startswith(self._special_tokens):  # a dump whose only prompt column is already rendered
             return trace.extra.get("source_prompt") or trace.question
         system = self.prompting.system if self.prompting.system is not None else trace.extra.get("system")
-        message = user_message(trace.question, self.prompting.prompt_template or "{question}")
+        message = user_message(trace.question, self.prompting.prompt_template or PLACEHOLDER)
         system, history = system if isinstance(system, str) and system else None, trace.extra.get("history")
         return render_prompt(self.model.tokenizer, message, system, history if history and is_chat(history) else ())
 
@@ -78,14 +83,67 @@ class Encoder:
         return np.array(ids, dtype=np.int64)
 
 
-def ids_match_text(encoded: Encoded) -> bool:
+class TraceScan:
+    """Keeps a few small facts about each trace, and none of its text or tokens."""
+
+    def __init__(self, encoder: Encoder, traces: Iterable[Trace], skip_long: bool, count_steps: bool) -> None:
+        self.items: list[BatchItem] = []
+        self.labels: dict[str, LabelRow] = {}
+        self.sampling: list[dict[str, Any]] = []
+        model = encoder.model
+        too_long, misspelt, unclosed = [], [], []
+        any_closed = False
+        for trace in traces:
+            encoded = encoder(trace)
+            if len(encoded.spans) > model.context:
+                too_long.append(
+                    f"Trace {trace.id} is too long: {len(encoded.spans)} tokens, where the context of "
+                    f"{model.name} holds {model.context}."
+                )
+                if not skip_long:
+                    raise ProbekitError(f"{too_long[0]} Remove it, or pass --skip-long to leave such traces out.")
+                continue
+            if trace.response_token_ids and not _ids_match_text(encoded):
+                misspelt.append(trace.id)
+            if encoded.still_thinking and not trace.cut_off:
+                unclosed.append(trace.id)
+            any_closed = any_closed or CLOSE in encoded.text[1]
+            self._add(trace, encoded, encoder.prompting, count_steps)
+        if too_long:
+            warn(f"left out {len(too_long)} trace(s). {too_long[0]}")
+        if not self.labels:
+            raise ProbekitError(f"Every trace is too long for {model.name}. Use a model with a longer context.")
+        if misspelt:
+            warn(
+                f"in {len(misspelt)} trace(s), such as {misspelt[0]}, the token ids do not spell the response. The "
+                "ids are replayed. If the text was edited, or another tokenizer made them, remove the ids."
+            )
+        opening = f"the model's template opens a thinking span, which {len(unclosed)} trace(s) never close"
+        if unclosed and any_closed:
+            self.labels |= {name: self.labels[name]._replace(cut_off=True) for name in unclosed}
+            warn(f"{opening}, such as {unclosed[0]}. They count as cut off.")
+        elif unclosed:
+            warn(f"{opening}. No trace does, so they count as finished. If their thinking was removed, restore it.")
+
+    def _add(self, trace: Trace, encoded: Encoded, prompting: PromptOptions, count_steps: bool) -> None:
+        entry = encoded.entry
+        self.labels[trace.id] = LabelRow(
+            trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest
+        )
+        sampling = trace.extra.get("sampling")
+        if not (isinstance(sampling, dict) or trace.prompt or trace.prompt_token_ids):  # so we rendered its prompt
+            sampling = {"system": prompting.system, "prompt_template": prompting.prompt_template or PLACEHOLDER}
+        if isinstance(sampling, dict) and sampling not in self.sampling:
+            self.sampling.append(sampling)
+        steps = len(encoded.spans.positions("steps")) if count_steps else 0
+        text_bytes = sum(len(text.encode()) for text in encoded.text)
+        self.items.append(BatchItem(entry, hash(encoded.spans.prompt.tobytes()), text_bytes, steps))
+
+
+def _ids_match_text(encoded: Encoded) -> bool:
     """Whether the ids spell the response, apart from spacing and special tokens."""
-    tokenizer = encoded.spans.tokenizer
-    spelt = decode(tokenizer, encoded.spans.response.tolist())
-    if spelt == encoded.text[1]:
+    tokenizer, ids, text = encoded.spans.tokenizer, encoded.spans.response.tolist(), encoded.text[1]
+    if decode(tokenizer, ids) == text:
         return True
-    kept, written = (
-        tokenizer.decode(ids, skip_special_tokens=True)
-        for ids in (encoded.spans.response.tolist(), encode(tokenizer, encoded.text[1]))
-    )
+    kept, written = (tokenizer.decode(each, skip_special_tokens=True) for each in (ids, encode(tokenizer, text)))
     return "".join(kept.split()) == "".join(written.split())

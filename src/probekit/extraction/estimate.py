@@ -9,7 +9,6 @@ from probekit.core.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE, IG_
 from probekit.models.model import Model
 from probekit.runtime.budget import capacity
 from probekit.runtime.workers import Workers
-from probekit.signals import ig, topk
 from probekit.store.layout import Plan
 from probekit.store.writer import PART_BYTES, part_traces
 
@@ -49,11 +48,8 @@ class Workload:
         for signal, grid in self.plan.items():
             rows = {"steps": totals["steps"], "tokens": totals["queries" if signal == "attention" else "response"]}
             for pool in grid.pools:
-                width = widths.get(signal, sizes.hidden)
-                count = (
-                    sizes.heads * totals["rows"] if pool == "rows" else width * rows.get(pool or "", totals["traces"])
-                )
-                values += len(grid.layers) * count
+                count = widths.get(signal, sizes.hidden) * rows.get(pool or "", totals["traces"])
+                values += len(grid.layers) * (sizes.heads * totals["rows"] if pool == "rows" else count)
             arrays += len(grid.pools) - len(grid.vector_pools) + bool(grid.vector_pools)
             chunks += len(grid.pools) * len(grid.layers)
         if "topk" in self.plan and "tokens" in self.plan["topk"].pools:
@@ -67,11 +63,11 @@ class Workload:
     def working(self, model: Model, batch_tokens: int) -> int:
         tokens = min(self.totals["prompt"] + self.totals["response"], max(self.longest, batch_tokens))
         forward = tokens * model.sizes.block_bytes
-        head = min(tokens, topk.slice_tokens(model)) * model.config.vocab_size * 4 * (3 if model.asynchronous else 1)
+        head = min(tokens, model.head_tokens) * model.config.vocab_size * 4 * (3 if model.asynchronous else 1)
         if "ig" not in self.plan:
             return forward + head
         # The backward pass keeps all of every block for a few tokens, or only each block's input for many.
-        kept = min(batch_tokens, ig.token_budget(model)) * model.layers * model.sizes.block_bytes
+        kept = min(batch_tokens, model.backward_tokens) * model.layers * model.sizes.block_bytes
         length = self.longest if self.ig_target == "answer" else self.totals["explained"] // self.totals["traces"]
         inputs = model.layers * model.sizes.hidden * model.dtype.itemsize
         return head + max(forward, kept, length * (inputs + 2 * model.sizes.block_bytes))
@@ -84,15 +80,11 @@ def estimate_extraction(workers: Workers, workloads: list[Workload], batch_token
 def _estimate(workloads: list[Workload], batch_tokens: int | None, model: Model) -> ResourceEstimate:
     batch_tokens = batch_tokens or model.batch_tokens
     workloads = [workload for workload in workloads if workload.totals]
-    disks = [workload.disk(model) for workload in workloads]
-    counts = [workload.totals["traces"] for workload in workloads]
-    parts = [
-        min(disk * min(1, part_traces(count) / count), PART_BYTES + disk / count)
-        for count, disk in zip(counts, disks, strict=True)
-    ]
+    sizes = [(workload.totals["traces"], workload.disk(model)) for workload in workloads]
+    parts = [min(disk * min(1, part_traces(count) / count), PART_BYTES + disk / count) for count, disk in sizes]
     return ResourceEstimate(
         capacity(model),
-        disk=sum(disks),
+        disk=sum(disk for _, disk in sizes),
         weights=model.weight_bytes,
         working=max((workload.working(model, batch_tokens) for workload in workloads), default=0),
         least_working=max((workload.working(model, 1) for workload in workloads), default=0),

@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, replace
 from functools import cache, cached_property, partial
-from itertools import product
+from itertools import chain, product
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
@@ -23,15 +23,15 @@ from probekit.data.traces import Trace, read_traces
 from probekit.extraction.batching import BatchItem, batches, file_changed, gather
 from probekit.extraction.capture import Capture
 from probekit.extraction.checks import ENOUGH_TOKENS, SanityChecks
-from probekit.extraction.encoding import Encoded, Encoder
+from probekit.extraction.encoding import Encoded, Encoder, TraceScan
 from probekit.extraction.estimate import Workload, estimate_extraction
 from probekit.extraction.options import ExtractOptions, SignalOptions
 from probekit.extraction.replay import IgSettings, replay
-from probekit.extraction.scan import TraceScan
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.models.text import decode
 from probekit.runtime.workers import Workers, open_workers
+from probekit.signals.spans import Spans
 from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage, damaged_parts
 from probekit.store.index import Index, holdings_by_id
@@ -43,14 +43,6 @@ from probekit.store.writer import Writer
 
 _Batch = Sequence[tuple[Trace, Entry]]
 _QUICK_TO_READ = 10**10  # bytes; a job that has stored more, and has work left, checks only the sizes of its files
-
-
-@dataclass(frozen=True)
-class _Pass:
-    """One replay of the traces that lack the same features."""
-
-    workload: Workload
-    batches: list[list[BatchItem]]
 
 
 class ExtractionJob(Job[Any]):
@@ -66,20 +58,20 @@ class ExtractionJob(Job[Any]):
         self._encoder = self._encoder_for(workers.model)
         self._batch_tokens = options.replay.batch_tokens or workers.ask(attrgetter("batch_tokens"))
         self._index = index = None if is_unused(root) else Index(root)
-        if index:
-            if "ig" in index.settings and not any(feature.signal == "ig" for feature in wanted):
-                self._ig = IgSettings(**index.settings["ig"])
-            refuse_differences(root, index.settings, self._settings() | {"ig": asdict(self._ig)})
-            wanted = wanted | index.standard  # new traces get all that the others have
-        has_ig = any(feature.signal == "ig" for feature in wanted) or (index and "ig" in index.settings)
-        self._ig_settings = {"ig": asdict(self._ig)} if has_ig else {}
-        self._definitions = definitions(feature.signal for feature in wanted)
-        if index:
-            refuse_differences(root, index.settings, self._definitions)
+        self._stored = stored = index.settings if index else {}
+        self._standard = index.standard if index else set()
+        if "ig" in stored and "ig" not in capture.signals:
+            self._ig = IgSettings(**stored["ig"])
+        refuse_differences(root, stored, self._settings() | {"ig": asdict(self._ig)})
+        wanted |= self._standard  # new traces get all that the others have
+        signals = {feature.signal for feature in wanted}
+        self._ig_settings = {"ig": asdict(self._ig)} if "ig" in signals or "ig" in stored else {}
+        self._definitions = definitions(signals)
+        refuse_differences(root, stored, self._definitions)
         if self._definitions and workers.model.backend_name != "hooks":
             raise ProbekitError("Your own signals are read by torch's hooks. Leave --backend out.")
-        self._scan = scan = TraceScan(self._encoder, any(feature.pool == "steps" for feature in wanted))
-        scan.read(self._read(), options.replay.skip_long)
+        count_steps = any(feature.pool == "steps" for feature in wanted)
+        self._scan = scan = TraceScan(self._encoder, self._read(), options.replay.skip_long, count_steps)
         if index:
             refuse_other_texts(root, index.digests, scan.labels)
         problems = Shard.parse(options.array.shard).share(label.problem_id for label in scan.labels.values())
@@ -95,38 +87,38 @@ class ExtractionJob(Job[Any]):
             yield cls(options, workers, root)
 
     def estimate(self) -> ResourceEstimate:
-        workloads = [each.workload for each in self._passes]
+        workloads = [Workload(plan, self._ig.target) for plan, _ in self._passes]
+        for workload, (_, planned) in zip(workloads, self._passes, strict=True):
+            for entry, _, text_bytes, steps in chain(*planned):
+                workload.add(entry.prompt_tokens, entry.response_tokens, text_bytes, steps)
         return estimate_extraction(self._workers, workloads, self._batch_tokens)
 
     def prepare(self) -> None:
         """Labels are brought up to date even if no trace is left to replay."""
         model, index = self._workers.model, self._index
-        if self._opening:
-            _show(self._encoder(self._opening[0]))
+        if self._first_traces:
+            _show(self._encoder(self._first_traces[0]).spans)
         self._checked = settings = self._settings() | {"weights": self._workers.ask(attrgetter("fingerprint"))}
-        refuse_differences(self.out, index.settings if index else {}, settings)
+        refuse_differences(self.out, self._stored, settings)
         recipe = {"model": model.name, "revision": model.revision, "layers": model.layers} | settings
         lost_root = bool(index and not index.recipe)
         refuse_differences(self.out, start_store(self.out, recipe, lost_root), settings)
-        standard = index.standard if index else ()
-        LabelTable(self.out).update(
-            self._scan.labels, self._scan.sampling, self._ig_settings | self._definitions, standard
-        )
+        signal_settings = self._ig_settings | self._definitions
+        LabelTable(self.out).update(self._scan.labels, self._scan.sampling, signal_settings, self._standard)
 
     def finished(self) -> str | None:
         return None if self._passes else "these traces"
 
     def run(self) -> None:
         checks = SanityChecks(self._workers.model.name)
-        if not any("topk" in each.workload.plan for each in self._passes):
-            checks.add_tokens(self._workers.ask(partial(_opening_topk, self._encoder_for, self._opening)))
-        with progress("extract", sum(each.workload.totals["traces"] for each in self._passes), "trace") as bar:
-            for each in self._passes:
-                plan = each.workload.plan
+        if not any("topk" in plan for plan, _ in self._passes):
+            checks.add_tokens(self._workers.ask(partial(_first_topk, self._encoder_for, self._first_traces)))
+        with progress("extract", sum(len(batch) for _, planned in self._passes for batch in planned), "trace") as bar:
+            for plan, planned in self._passes:
                 task = partial(_replay_batches, self._encoder_for, plan, self._ig)
                 own_settings = self._checked | (self._ig_settings if "ig" in plan else {}) | definitions(plan)
                 with Writer(self.out, plan, own_settings, len(self._scan.items)) as writer:
-                    for records in self._workers.map(task, gather(each.batches, self._read())):
+                    for records in self._workers.map(task, gather(planned, self._read())):
                         writer.add(records)
                         for record in records:
                             checks.add(plan, record)
@@ -147,9 +139,8 @@ class ExtractionJob(Job[Any]):
         finished = all(wanted <= frozenset().union(*each) for each in {frozenset(held[name]) for name in ids})
         self._damaged |= damaged_parts(parts, finished or sum(part.nbytes for part in parts) < _QUICK_TO_READ).keys()
         held = holdings_by_id(part for part in parts if part.name not in self._damaged)
-        lost = holdings_by_id(
-            each for each in (*parts, *(index.lost_parts if index else ())) if each.name in self._damaged
-        )
+        known = [*parts, *(index.lost_parts if index else ())]
+        lost = holdings_by_id(part for part in known if part.name in self._damaged)
         lacking = cache(lambda sound, broken: frozenset(wanted.union(*broken).difference(*sound)))
         planned: dict[frozenset[Feature], list[list[BatchItem]]] = defaultdict(list)
         for batch in batches(items, self._batch_tokens):
@@ -158,19 +149,13 @@ class ExtractionJob(Job[Any]):
                 split[lacking(*(frozenset(each.get(item.entry.id, ())) for each in (held, lost)))].append(item)
             for features, members in split.items():
                 planned[features].append(members)
-        self._passes = [
-            _Pass(Workload(plan, self._ig.target), own)
-            for features, own in planned.items()
-            for plan in plans_for(features)
-        ]
-        for each in self._passes:
-            for entry, _, text_bytes, steps in (item for batch in each.batches for item in batch):
-                each.workload.add(entry.prompt_tokens, entry.response_tokens, text_bytes, steps)
+        # Each pass is one replay of the traces that lack the same features.
+        self._passes = [(plan, own) for features, own in planned.items() for plan in plans_for(features)]
 
     @cached_property
-    def _opening(self) -> list[Trace]:
+    def _first_traces(self) -> list[Trace]:
         """The first few traces that are to be replayed."""
-        missing = {item.entry.id for each in self._passes for batch in each.batches for item in batch}
+        missing = {item.entry.id for _, planned in self._passes for item in chain(*planned)}
         chosen: list[BatchItem] = []
         tokens = 0
         for item in self._scan.items:
@@ -222,15 +207,14 @@ def _replay_batches(
     return replay(model, plan, ig, map(encode, given))
 
 
-def _opening_topk(encoder_for: Callable[[Model], Encoder], traces: list[Trace], model: Model) -> np.ndarray:
-    spans = [each.spans.opening(ENOUGH_TOKENS) for each in map(encoder_for(model), traces)]
+def _first_topk(encoder_for: Callable[[Model], Encoder], traces: list[Trace], model: Model) -> np.ndarray:
+    spans = [each.spans for each in map(encoder_for(model), traces)]
+    spans = [replace(each, response=each.response[:ENOUGH_TOKENS]) for each in spans]
     captured = Capture(model, {"topk": Grid(("tokens",), (None,))}, spans).launch().collect()
     return np.concatenate([values["topk"]["tokens"][0] for values in captured])
 
 
-def _show(trace: Encoded) -> None:
-    prompt, response = (
-        decode(trace.spans.tokenizer, ids.tolist()) for ids in (trace.spans.prompt, trace.spans.response)
-    )
-    prompt, response = (text if len(text) < 700 else f"{text[:400]} [...] {text[-250:]}" for text in (prompt, response))
+def _show(spans: Spans) -> None:
+    texts = (decode(spans.tokenizer, ids.tolist()) for ids in (spans.prompt, spans.response))
+    prompt, response = (text if len(text) < 700 else f"{text[:400]} [...] {text[-250:]}" for text in texts)
     say(f"The first trace, as the model reads it:\n{'-' * 40}\n{prompt}{response}\n{'-' * 40}")

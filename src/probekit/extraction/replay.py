@@ -76,10 +76,8 @@ def _record(model: Model, plan: Plan, trace: Encoded, values: Values) -> TraceVa
 
 
 def _undefined(signal: str, pool: str, trace: Encoded) -> bool:
-    if pool not in VECTOR_POOLS:
-        return False
-    positions = trace.spans.positions(pool)
-    return not (positions >= (1 if signal == "topk" else 0)).any()
+    """Whether the pool is empty. The very first token has no `topk`."""
+    return pool in VECTOR_POOLS and not (trace.spans.positions(pool) >= (1 if signal == "topk" else 0)).any()
 
 
 def _add_ig(model: Model, settings: IgSettings, samples: list[tuple[Encoded, TraceValues]]) -> None:
@@ -88,13 +86,11 @@ def _add_ig(model: Model, settings: IgSettings, samples: list[tuple[Encoded, Tra
     explained = [(trace.spans.response, span) for (trace, _), span in zip(samples, targets, strict=True) if len(span)]
     first, question = samples[0][0].spans, samples[0][0].text[0]
     start = first.question_start(question)
-    attributions = iter(
-        integrated_gradients(model, first.prompt, start, explained, settings.steps) if explained else ()
-    )
+    attributions = integrated_gradients(model, first.prompt, start, explained, settings.steps) if explained else []
     for (trace, record), span in zip(samples, targets, strict=True):
         features, tokens, completeness = np.full(2 * IG_BINS, np.nan), np.empty(0), [np.nan] * 3
         if len(span):
-            found = next(attributions)
+            found = attributions.pop(0)
             features, tokens = found.features(), found.tokens
             completeness = [found.error, found.at_input, found.at_baseline]
             if not np.isfinite([*features, *completeness]).all():

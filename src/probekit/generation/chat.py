@@ -40,8 +40,7 @@ Dialogue = Coroutine[Turn, Trace, Result]  # yields its next turn, and is sent t
 class CachedChatClient:
     def __init__(self, generator: Generator, generation: GenerationConfig, path: Path) -> None:
         self.generator, self.generation, self._path = generator, generation, path
-        self.checkpoint: Checkpoint = generator.checkpoint
-        self.name = generator.checkpoint.name
+        self.checkpoint, self.name = generator.checkpoint, generator.checkpoint.name
 
     def plain(self, problem: Problem, sample: int = 0) -> Turn:
         return plain_turn(self.generation, problem, sample)
@@ -56,8 +55,7 @@ class CachedChatClient:
             return []
         settings = json.dumps(self._settings, sort_keys=True)
         names = [digest(settings, asdict(replace(request, messages=()))) for _, _, request in asked]
-        missing = {name: each for name, each in zip(names, asked, strict=True) if name not in self._file.done}
-        if missing:
+        if missing := {name: each for name, each in zip(names, asked, strict=True) if name not in self._file.done}:
             self._sample(missing)
         stored = self._file.read(names)
         return [replace(trace, answer=turn.problem.answer) for trace, (turn, _, _) in zip(stored, asked, strict=True)]

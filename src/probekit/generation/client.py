@@ -6,13 +6,14 @@ and it waits at most 8 seconds between tries, which a server that is restarting 
 
 import json
 import os
+import random
+import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx2
-import tenacity
 
 from probekit.core.errors import ProbekitError
 
@@ -20,7 +21,7 @@ Result = TypeVar("Result")
 
 _KEY_NAMES = ("PROBEKIT_API_KEY", "OPENAI_API_KEY")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
-_BACK_OFF = tenacity.wait_exponential(multiplier=0.5, max=60) + tenacity.wait_random(0, 0.25)
+_FIRST_WAIT, _LONGEST_WAIT = 0.5, 60  # seconds
 
 
 class Refused(ProbekitError):
@@ -56,8 +57,8 @@ class HttpClient:
         """`read` the JSON reply to a POST, or to a GET if there is no body. A reply of the wrong shape is retried."""
 
         def attempt() -> Result:
-            with ExitStack() as open_replies:
-                reply = self._send(open_replies, path, body, whole=True)
+            with self._send(path, body) as reply:
+                reply.read()
             try:
                 return read(reply.json())
             except ProbekitError:
@@ -70,7 +71,7 @@ class HttpClient:
     def events(self, path: str, body: Any, read: Callable[[Any], Result]) -> Iterator[Result]:
         """`read` each server-sent event of the reply to a POST. Once they have begun, a fault is not retried."""
         with ExitStack() as open_replies:
-            reply = self._retried(path, None, lambda: self._send(open_replies, path, body, whole=False))
+            reply = self._retried(path, None, lambda: open_replies.enter_context(self._send(path, body)))
             try:
                 for line in reply.iter_lines():
                     if line.startswith("data:") and (data := line.removeprefix("data:").strip()) != "[DONE]":
@@ -84,49 +85,44 @@ class HttpClient:
                 ) from None
 
     def _retried(self, path: str, retries: int | None, attempt: Callable[[], Result]) -> Result:
-        tries = 1 + min(self._retries, self._retries if retries is None else retries)
-        retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception_type(RetryableError),
-            stop=tenacity.stop_after_attempt(tries),
-            wait=_wait,
-            reraise=True,
-        )
-        try:
-            return retrying(attempt)
-        except RetryableError as fault:
-            raise ProbekitError(
-                f"{self.url}/{path} failed {tries} time(s), last with {self._hidden(str(fault))}. Check that the "
-                "server is up, and run the command again: finished traces are kept."
-            ) from None
+        tries, wait = 0, _FIRST_WAIT
+        while True:
+            try:
+                return attempt()
+            except RetryableError as fault:
+                tries += 1
+                if tries > min(self._retries, retries or self._retries):
+                    raise ProbekitError(
+                        f"{self.url}/{path} failed {tries} time(s), last with {self._hidden(str(fault))}. Check that "
+                        "the server is up, and run the command again: finished traces are kept."
+                    ) from None
+                time.sleep(max(wait + random.uniform(0, _FIRST_WAIT / 2), fault.wait))
+                wait = min(2 * wait, _LONGEST_WAIT)
 
-    def _send(self, open_replies: ExitStack, path: str, body: Any, whole: bool) -> httpx2.Response:
+    @contextmanager
+    def _send(self, path: str, body: Any) -> Iterator[httpx2.Response]:
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
-        method = "GET" if body is None else "POST"
+        method, url = "GET" if body is None else "POST", f"{self.url}/{path}"
         try:
-            reply = open_replies.enter_context(
-                httpx2.stream(method, f"{self.url}/{path}", json=body, headers=headers, timeout=self._timeout)
-            )
-            if whole or not reply.is_success:
-                reply.read()
+            with httpx2.stream(method, url, json=body, headers=headers, timeout=self._timeout) as reply:
+                if not reply.is_success:
+                    raise self._error(path, reply)
+                yield reply
         except httpx2.InvalidURL as error:
             raise ProbekitError(
                 f"--server is not a valid URL ({error}). Give one such as http://localhost:8000."
             ) from None
         except httpx2.RequestError as error:
             raise RetryableError(f"{type(error).__name__} ({error})") from None
-        if not reply.is_success:
-            status = f"status {reply.status_code} ({' '.join(self._hidden(reply.text).split())[:300]})"
-            if reply.status_code in (401, 403):
-                raise ProbekitError(f"{self.url} refused the key, with {status}. Set {_KEY_NAMES[0]} to a valid one.")
-            if reply.status_code in (408, 409, 429) or (reply.is_server_error and reply.status_code != 501):
-                raise RetryableError(status, reply.headers.get("retry-after", ""))
-            raise Refused(f"{self.url}/{path} refused the request, with {status}.")
-        return reply
+
+    def _error(self, path: str, reply: httpx2.Response) -> Exception:
+        reply.read()
+        status = f"status {reply.status_code} ({' '.join(self._hidden(reply.text).split())[:300]})"
+        if reply.status_code in (401, 403):
+            return ProbekitError(f"{self.url} refused the key, with {status}. Set {_KEY_NAMES[0]} to a valid one.")
+        if reply.status_code in (408, 409, 429) or (reply.is_server_error and reply.status_code != 501):
+            return RetryableError(status, reply.headers.get("retry-after", ""))
+        return Refused(f"{self.url}/{path} refused the request, with {status}.")
 
     def _hidden(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
-
-
-def _wait(state: tenacity.RetryCallState) -> float:
-    fault = state.outcome.exception() if state.outcome else None
-    return max(_BACK_OFF(state), getattr(fault, "wait", 0))

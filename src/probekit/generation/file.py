@@ -26,12 +26,12 @@ class TraceFile:
         with lock_of(self._path, ".append"), self._path.open("a+b") as file:
             self._catch_up(file)
             file.truncate(self._size)
-            file.write(b"".join(line for name, line in lines.items() if name not in self.done))
+            new = {name: line for name, line in lines.items() if name not in self.done}
+            file.write(b"".join(new.values()))
             file.flush()
             os.fsync(file.fileno())
-            for name, line in lines.items():
-                if name not in self.done:
-                    self._note(name, line)
+            for name, line in new.items():
+                self._note(name, line)
 
     def read(self, ids: Iterable[str]) -> list[Trace]:
         with self._path.open("rb") as file:
@@ -46,8 +46,7 @@ class TraceFile:
             if len(order) == len(self.done) and order != list(self.done):
                 with replacing(self._path) as ordered:
                     for start, length in map(self.done.__getitem__, order):
-                        file.seek(start)
-                        ordered.write(file.read(length))
+                        ordered.write(os.pread(file.fileno(), length, start))
 
     def _catch_up(self, file: BinaryIO) -> None:
         status = os.fstat(file.fileno())

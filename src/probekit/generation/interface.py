@@ -53,12 +53,8 @@ OnStep = Callable[[int], object]  # told how many tokens were just drawn
 
 
 class Generator(Protocol):
-    @property
-    def checkpoint(self) -> Checkpoint: ...
-
-    @property
-    def in_order(self) -> bool:
-        """Whether batches finish in the order in which they were given."""
+    checkpoint: Checkpoint
+    in_order: bool  # whether batches finish in the order in which they were given
 
     def settings(self) -> dict[str, Any]:
         """What, beside the sampling options, decides the samples. No weights are loaded for it."""

@@ -50,11 +50,9 @@ class GenerationJob(Job[Path]):
     @classmethod
     @contextmanager
     def open(cls, options: GenerateOptions) -> Iterator[Self]:
-        problems, size = (
-            load_problems(options.problems, options.sets, options.sampling.seed),
-            options.sampling.batch_size,
-        )
+        problems = load_problems(options.problems, options.sets, options.sampling.seed)
         generation, shard = GenerationConfig.of(options.sampling), Shard.parse(options.array.shard)
+        size = options.sampling.batch_size
         if options.remote.server:
             yield cls(server_generator(options.remote, options.loading, size), problems, options.out, generation, shard)
         else:
@@ -100,7 +98,7 @@ class GenerationJob(Job[Path]):
             bar.update(0)
 
         with progress("generate", len(own), "trace", len(own) - missing) as bar:
-            for completions in self._generator.complete(self._batches(own, set(file.done)), self._sampling, count):
+            for completions in self._generator.complete(self._batches(set(file.done)), self._sampling, count):
                 traces = [self._requests.trace(*pair) for pair in completions.items() if pair[0] not in file.done]
                 file.append({trace.id: trace.to_line() for trace in traces})
                 cut_off += sum(trace.cut_off and not completions[trace.id].extra.get("abandoned") for trace in traces)
@@ -125,11 +123,11 @@ class GenerationJob(Job[Path]):
     def _missing(self) -> list[str]:
         return [name for name in self._own if name not in self._file.done]
 
-    def _batches(self, own: list[str], done: set[str]) -> Iterator[dict[str, Request]]:
+    def _batches(self, done: set[str]) -> Iterator[dict[str, Request]]:
         """Rounding depends on the batch, so a resumed job forms the same batches as an unbroken one."""
-        size = self._generator.batch_size(len(own))
-        for start in range(0, len(own), size):
-            names = own[start : start + size]
+        size = self._generator.batch_size(len(self._own))
+        for start in range(0, len(self._own), size):
+            names = self._own[start : start + size]
             if missing := [name for name in names if name not in done]:
                 torn = missing == names[-len(missing) :]  # as a kill in the middle of a write leaves it
                 yield {name: self._requests[name] for name in (names if torn else missing)}

@@ -13,11 +13,10 @@ from torch import Tensor
 from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.sampler import draw
-from probekit.models.attention import AttentionCall
+from probekit.models.attention import AttentionCall, Packing
 from probekit.models.cache import KVCache
 from probekit.models.devices import PerDeviceTensor, require_divisible, total_memory
 from probekit.models.model import Model
-from probekit.models.packing import Packing
 
 
 class StepObserver(NamedTuple):
@@ -96,10 +95,8 @@ class LocalGenerator:
         cache = KVCache(torch.tensor([row.length - held for row in rows], device=device), max(remaining))
         prompts = [(*row.request.prompt_ids, *row.tokens) for row in rows]
         logits = model.logits(self._prefill([prompt[: len(prompt) - held] for prompt in prompts], cache))
-        streams = [
-            np.random.default_rng(row.request.seed).random(len(row.tokens) + max(remaining))[len(row.tokens) :]
-            for row in rows
-        ]
+        generators = [(np.random.default_rng(row.request.seed), len(row.tokens)) for row in rows]
+        streams = [generator.random(used + max(remaining))[used:] for generator, used in generators]
         uniforms = torch.from_numpy(np.stack(streams)).to(logits.device)
         chosen = torch.tensor([prompt[-1] for prompt in prompts], device=logits.device)
         prompt_lengths = torch.tensor([len(row.request.prompt_ids) for row in rows], device=device)

@@ -48,9 +48,6 @@ class ThinkingMode:
             return cls(name, templates("thinking_priority", priority=priority or "helpfulness"))
         return cls(name, templates.texts["thinking_metacognition"] if "metacognition" in (name or "") else None)
 
-    def settings(self) -> dict[str, Any]:
-        return {"thinking": self.name, "thinking_text": self.text}
-
     def request(self, tokenizer: Any, message: str, system: str | None, start: str = "") -> tuple[str, Request]:
         """The rendered prompt, with the beginning of the turn in it. A response holds only what was drawn."""
         template = str(tokenizer.chat_template)

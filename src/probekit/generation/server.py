@@ -79,10 +79,9 @@ class ServerGenerator:
     def stream(self, request: Request, sampling: Sampling, with_confidence: bool) -> Iterator[StreamChunk]:
         """One response as it is drawn. Its last piece says why it ended."""
         body = self._body(_DIALECTS[0], request, sampling) | {"stream": True}
+        body |= {"logprobs": TOP_K} if with_confidence else {}
         finished = False
-        for chunk in self._client.events(
-            "completions", body | ({"logprobs": TOP_K} if with_confidence else {}), partial(read_chunk, self.checkpoint)
-        ):
+        for chunk in self._client.events("completions", body, partial(read_chunk, self.checkpoint)):
             finished = finished or chunk.finish_reason is not None
             yield chunk
         if not finished:
@@ -103,13 +102,12 @@ class ServerGenerator:
     @cached_property
     def _served(self) -> str:
         name, listed = self._named or self.checkpoint.name, list(self._listed)
-        if name in listed or not listed:
+        # Some servers load a model that the user named on demand, and the rest will refuse it.
+        if self._named or name in listed or not listed:
             return name
-        if len(listed) == 1 and not self._named:
+        if len(listed) == 1:
             say(f"The server calls its model {listed[0]}. It is taken to be {name}.")
             return listed[0]
-        if self._named:  # some servers load a model on demand, and the rest will refuse it
-            return name
         raise ProbekitError(f"{self._client.url} does not list {name}. Give --server-model: {', '.join(listed[:20])}.")
 
     def _ask(self, request: Request, sampling: Sampling) -> Completion:

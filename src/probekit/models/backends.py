@@ -14,7 +14,7 @@ from torch import Tensor
 
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.models.architectures import Architecture
-from probekit.models.extensions import OwnSignal, own_signals
+from probekit.models.extensions import custom_signals
 
 
 class Hook(NamedTuple):
@@ -25,7 +25,7 @@ class Hook(NamedTuple):
 
 def sites() -> list[str]:
     """The signals that a hook can read. Ours are in the order in which a block reaches them."""
-    return ["neurons", "mlp", "residual", *own_signals()]
+    return ["neurons", "mlp", "residual", *custom_signals()]
 
 
 class TorchHooks:
@@ -37,7 +37,7 @@ class TorchHooks:
         """Call `forward`, and give each hook its values. Hooks come in the order of the pass."""
         with ExitStack() as handles:
             for hook in hooks:
-                handles.enter_context(self._module(hook).register_forward_hook(partial(self._on_forward, hook)))
+                handles.enter_context(self._module(hook).register_forward_hook(partial(_on_forward, hook)))
             forward()
 
     def _module(self, hook: Hook) -> Any:
@@ -45,17 +45,10 @@ class TorchHooks:
         if hook.signal in self._paths:
             return block.get_submodule(self._paths[hook.signal])
         try:
-            return block.get_submodule(own_signals()[hook.signal].module)
+            return block.get_submodule(custom_signals()[hook.signal].module)
         except AttributeError as error:
             names = ", ".join(name for name, _ in block.named_modules() if name)
             raise ProbekitError(f"The signal {hook.signal} cannot be read: {error}. A block has: {names}.") from None
-
-    @staticmethod
-    def _on_forward(hook: Hook, _: object, inputs: tuple[Tensor, ...], output: Any) -> None:
-        values = _first(inputs if hook.signal == "neurons" else output)
-        if own := own_signals().get(hook.signal):
-            values = _transformed(hook.signal, own, values)
-        hook.read(values)
 
 
 class Nnsight(TorchHooks):
@@ -107,10 +100,16 @@ def backend_named(name: str) -> type[TorchHooks]:
     return {"hooks": TorchHooks, "nnsight": Nnsight, "transformer-lens": TransformerLens}[name]
 
 
-def _transformed(name: str, signal: OwnSignal, values: Tensor) -> Tensor:
+def _on_forward(hook: Hook, _: object, inputs: tuple[Tensor, ...], output: Any) -> None:
+    values = _first(inputs if hook.signal == "neurons" else output)
+    hook.read(_transformed(hook.signal, values) if hook.signal in custom_signals() else values)
+
+
+def _transformed(name: str, values: Tensor) -> Tensor:
     """[batch, token, feature]. The transform gets a copy, so it cannot change what the model computes."""
+    transform = custom_signals()[name].transform
     rows = values.flatten(0, 1).float().clone() if values.ndim == 3 else None
-    found = signal.transform(rows) if signal.transform and rows is not None else rows
+    found = transform(rows) if transform and rows is not None else rows
     if rows is None or not isinstance(found, Tensor) or found.shape[:1] != rows.shape[:1]:
         raise ProbekitError(
             f"The signal {name} needs a module whose output is [batch, token, width], and a transform that gives a "

@@ -42,16 +42,17 @@ class Checkpoint:
     """Everything but the weights is read at once, so that mistakes show before the slow part."""
 
     in_memory = False  # whether the weights already are
+    is_adapter = False
 
     def __init__(self, name: str, revision: str | None) -> None:
         path = Path(name).expanduser()
         if not path.is_dir() and (name.startswith((".", "/", "~")) or name.count("/") > 1):
             raise ProbekitError(f"The model folder {name} does not exist. Give a folder or a Hub id.")
         self.name = name
-        named = Source(str(path) if path.is_dir() else name, revision)
+        self._named = named = Source(str(path) if path.is_dir() else name, revision)
         with self._explained():
             adapter_file = named.file("adapter_config.json")
-            self._adapter = named if adapter_file else None
+            self.is_adapter = adapter_file is not None
             self._base = self._base_of(named, adapter_file) if adapter_file else named
             self.config = self._base.load(AutoConfig)
             self.tokenizer = (named if named.file("tokenizer_config.json") else self._base).load(AutoTokenizer)
@@ -63,7 +64,7 @@ class Checkpoint:
         if not self.tokenizer.encode("0 a", add_special_tokens=False):
             raise ProbekitError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
 
-    @property
+    @cached_property
     def context(self) -> int:
         config = self.config.get_text_config()
         length, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
@@ -71,10 +72,6 @@ class Checkpoint:
             original = rope.get("original_max_position_embeddings") or length
             return max(length, int(original * (rope.get("factor") or 1)))
         return length
-
-    @property
-    def is_adapter(self) -> bool:
-        return self._adapter is not None
 
     @cached_property
     def end_of_turn(self) -> int:
@@ -116,10 +113,10 @@ class Checkpoint:
         placements = set(getattr(network, "hf_device_map", {}).values())
         if device_map == "balanced" and placements & {"cpu", "disk"}:
             raise ProbekitError(f"{self.name} does not fit on these GPUs in {dtype}. Give the job more GPUs.")
-        if self._adapter:
+        if self.is_adapter:
             from peft import PeftModel
 
-            adapted = PeftModel.from_pretrained(network, self._adapter.name, revision=self._adapter.revision)
+            adapted = PeftModel.from_pretrained(network, self._named.name, revision=self._named.revision)
             network = adapted.merge_and_unload()
         return network.eval().requires_grad_(False)
 

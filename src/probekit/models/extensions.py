@@ -18,14 +18,12 @@ from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import SIGNALS, UNLAYERED
 from probekit.models.architectures import ARCHITECTURES, Architecture
-from probekit.models.attention import IMPLEMENTATION
-from probekit.models.packing import Packing
 
 PLUGIN = "PROBEKIT_PLUGIN"
 
 
 @dataclass(frozen=True)
-class OwnSignal:
+class CustomSignal:
     module: str
     transform: Callable[[Any], Any] | None
 
@@ -55,7 +53,7 @@ def _described(value: Any, depth: int) -> object:
     return code, [_described(each, depth - 1) for each in (held.values() if isinstance(held, dict) else held)]
 
 
-_SIGNALS: dict[str, OwnSignal] = {}
+_SIGNALS: dict[str, CustomSignal] = {}
 _ARCHITECTURES: dict[str, Architecture] = {}
 
 
@@ -67,7 +65,7 @@ def register_signal(name: str, *, module: str = "", transform: Callable[[Any], A
     """
     if not re.fullmatch("[a-z][a-z0-9_]*", name) or name in (*SIGNALS, *UNLAYERED):
         raise ProbekitError(f"{name!r} cannot name a signal. Use a new name of lower-case letters, digits and _.")
-    _SIGNALS[name] = OwnSignal(module, transform)
+    _SIGNALS[name] = CustomSignal(module, transform)
 
 
 def register_architecture(
@@ -82,19 +80,19 @@ def register_architecture(
     _ARCHITECTURES[model_type] = Architecture(blocks, mlp, down_projection)
 
 
-def own_signals() -> dict[str, OwnSignal]:
+def custom_signals() -> dict[str, CustomSignal]:
     _run_plugin(os.environ.get(PLUGIN, ""))
     return _SIGNALS
 
 
 def definitions(signals: Iterable[str]) -> dict[str, str]:
     """Those of the user's own among these signals, as settings of a store or a probe."""
-    if unknown := sorted((own := set(signals).difference(SIGNALS)) - own_signals().keys()):
+    if unknown := sorted((own := set(signals).difference(SIGNALS)) - custom_signals().keys()):
         raise ProbekitError(
-            f"The signals have no choice {unknown[0]!r}. Pick from: {', '.join([*SIGNALS, *own_signals()])}; "
+            f"The signals have no choice {unknown[0]!r}. Pick from: {', '.join([*SIGNALS, *custom_signals()])}; "
             f"or register it, in Python or in the file that {PLUGIN} names."
         )
-    return {f"signal {name}": own_signals()[name].definition for name in sorted(own)}
+    return {f"signal {name}": custom_signals()[name].definition for name in sorted(own)}
 
 
 def architecture_of(model_type: str, name: str) -> Architecture:
@@ -105,28 +103,6 @@ def architecture_of(model_type: str, name: str) -> Architecture:
             f"types: {', '.join(known)}; or add this one with probekit.register_architecture."
         )
     return known[model_type]
-
-
-@torch.no_grad()
-def check_architecture(name: str, network: Any, parts: Architecture, logits: Callable[[Packing], torch.Tensor]) -> None:
-    """Compare probekit's `logits` with the network's own. A layer that mixes two packed traces shows in them."""
-    decoder, refusal = network.get_decoder(), f"{name} cannot be read as its registered architecture says:"
-    if odd := set(getattr(decoder.config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
-        raise ProbekitError(f"{refusal} it has {min(odd)} layers. Only plain causal attention works.")
-    traces = [np.arange(5, 45), np.arange(50, 20, -1)]
-    try:
-        for block in decoder.get_submodule(parts.blocks):
-            block.get_submodule(parts.mlp), block.get_submodule(parts.down_projection or "")
-        decoder.config._attn_implementation = "eager"
-        device = decoder.get_input_embeddings().weight.device
-        expected = torch.cat([network(torch.tensor(ids, device=device)[None]).logits[0] for ids in traces])
-        decoder.config._attn_implementation = IMPLEMENTATION
-        found = logits(Packing([(ids, ids[:0]) for ids in traces]))
-    except (AttributeError, KeyError, TypeError, RuntimeError) as error:
-        raise ProbekitError(f"{refusal} {error!r:.200}. Check the paths against print(model).") from error
-    tolerance = 1e-3 if network.dtype == torch.float32 else 5e-2
-    if not (found - expected).norm() <= tolerance * expected.float().norm():
-        raise ProbekitError(f"{refusal} its logits then differ from its own. Only plain causal attention works.")
 
 
 @cache

@@ -7,6 +7,7 @@ probekit or a back end does to it can reach the user's object.
 import copy
 import sys
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import torch
@@ -16,7 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from probekit.core.errors import ProbekitError
 from probekit.models.checkpoints import Checkpoint, Source, stop_ids_of
-from probekit.models.model import Model
+from probekit.models.model import Model, logits_agree
 from probekit.models.options import ModelOptions
 
 _ADVICE = (
@@ -28,11 +29,12 @@ _ADVICE = (
 def open_model(options: ModelOptions, backend: str | None = "hooks") -> Model:
     """With no `backend`, a loaded model is read through the library that it came in."""
     if options.is_loaded:
-        return from_loaded_model(options.model, options.tokenizer, options.device, options.dtype, backend)
+        return from_loaded_model(options, backend)
     return Model(options.model, options.revision, options.device, options.dtype, backend)
 
 
-def from_loaded_model(loaded: Any, tokenizer: Any, device: str, dtype: str, backend: str | None) -> Model:
+def from_loaded_model(options: ModelOptions, backend: str | None) -> Model:
+    loaded, tokenizer = options.model, options.tokenizer
     library, network = unwrap(loaded)
     if not isinstance(network, PreTrainedModel) or network.get_output_embeddings() is None:
         raise ProbekitError(
@@ -40,7 +42,7 @@ def from_loaded_model(loaded: Any, tokenizer: Any, device: str, dtype: str, back
             "transformers, nnsight or TransformerLens. Merge a PEFT model first, with merge_and_unload()."
         )
     home, own = network.device, str(network.dtype).removeprefix("torch.")
-    if dtype not in ("auto", own) or device not in ("auto", home.type, str(home)):
+    if options.dtype not in ("auto", own) or options.device not in ("auto", home.type, str(home)):
         raise ProbekitError(f"The loaded model is {own} on {home}. Leave dtype and device out, or convert it first.")
     if tokenizer is None and library == "nnsight":
         tokenizer = getattr(loaded, "tokenizer", None)
@@ -90,10 +92,8 @@ class _Loaded(Checkpoint):
             config = copy.deepcopy(self.config)
             ours = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype)
         shared: dict[int, nn.Parameter] = {}  # so that tied weights stay tied
-        for name, blank in (
-            *ours.named_parameters(remove_duplicate=False),
-            *ours.named_buffers(remove_duplicate=False),
-        ):
+        blanks = chain(ours.named_parameters(remove_duplicate=False), ours.named_buffers(remove_duplicate=False))
+        for name, blank in blanks:
             tensor = reduce(lambda owner, step: getattr(owner, step, None), name.split("."), theirs)
             if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.shape != blank.shape:
                 raise ProbekitError(f"The loaded model's {name} is missing, packed or offloaded. {_ADVICE}")
@@ -115,11 +115,9 @@ class _Loaded(Checkpoint):
         modes = {module: module.training for module in theirs.modules()}
         try:
             theirs.eval()
-            expected = theirs(ids, use_cache=False).logits.float()
+            expected = theirs(ids, use_cache=False).logits
         finally:
             for module, training in modes.items():
                 module.training = training
-        found = ours(ids, use_cache=False).logits.float()
-        tolerance = 1e-3 if ours.dtype == torch.float32 else 5e-2  # the two may use different attention kernels
-        if not (found - expected).norm() <= tolerance * expected.norm():
+        if not logits_agree(ours(ids, use_cache=False).logits, expected, ours.dtype):
             raise ProbekitError(f"The loaded model computes something else than its weights alone do. {_ADVICE}")

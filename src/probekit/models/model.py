@@ -8,20 +8,21 @@ from contextlib import contextmanager, suppress
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 
+from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.models.architectures import ARCHITECTURES, Sizes
-from probekit.models.attention import IMPLEMENTATION, AttentionCall, Observe
+from probekit.models.attention import IMPLEMENTATION, AttentionCall, Observe, Packing
 from probekit.models.backends import TorchHooks, backend_named
 from probekit.models.cache import KVCache
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.cpu import use_onednn
 from probekit.models.devices import choose_device, choose_device_map, choose_dtype
-from probekit.models.extensions import architecture_of, check_architecture
-from probekit.models.packing import Packing
+from probekit.models.extensions import architecture_of
 
 
 class Model:
@@ -37,6 +38,7 @@ class Model:
     ) -> None:
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
+        self.dtype_name = str(self.dtype).removeprefix("torch.")
         self.backend_name = backend or "hooks"
         self._backend = backend_named(self.backend_name)
         self.checkpoint = checkpoint = Checkpoint(source, revision) if isinstance(source, str) else source
@@ -55,6 +57,8 @@ class Model:
         self.asynchronous = self.device.type == "cuda"  # so the host should queue work, and not wait for it
         self.batch_tokens = 2048 if self.device.type == "cpu" else 16384  # enough to keep the device busy
         self.batch_rows = 128 if self.device.type == "cpu" else 512  # the same, when sampling
+        self.head_tokens = 256 if self.device.type == "cpu" else 1024  # in one slice for the output head
+        self.backward_tokens = self.batch_tokens // 4  # a backward pass keeps the activations of every layer
 
     @cached_property
     def network(self) -> Any:
@@ -64,7 +68,7 @@ class Model:
         if self.checkpoint.config.model_type not in ARCHITECTURES:
             trial = copy.copy(self)  # so that a network that fails is never this model's
             trial.network = network
-            check_architecture(self.name, network, self.architecture, lambda row: trial.logits(trial.run_packed(row)))
+            _check_architecture(trial)
         return network
 
     @cached_property
@@ -103,10 +107,6 @@ class Model:
     @property
     def input_device(self) -> torch.device:
         return self.decoder.get_input_embeddings().weight.device
-
-    @property
-    def dtype_name(self) -> str:
-        return str(self.dtype).removeprefix("torch.")
 
     def embed(self, ids: Tensor) -> Tensor:
         """[..., hidden]: what the decoder receives for these ids, Gemma's scaling included."""
@@ -164,8 +164,32 @@ class Model:
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
-        vocabulary = sorted(self.tokenizer.get_vocab().items())
-        return hashlib.sha256(json.dumps(vocabulary).encode()).hexdigest()[:16]
+        return digest(json.dumps(sorted(self.tokenizer.get_vocab().items())))
+
+
+@torch.no_grad()
+def _check_architecture(model: Model) -> None:
+    """Compare probekit's logits with the network's own. A layer that mixes two packed traces shows in them."""
+    config, refusal = model.decoder.config, f"{model.name} cannot be read as its registered architecture says:"
+    if odd := set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}:
+        raise ProbekitError(f"{refusal} it has {min(odd)} layers. Only plain causal attention works.")
+    traces, parts = [np.arange(5, 45), np.arange(50, 20, -1)], model.architecture
+    try:
+        for block in model.blocks:
+            block.get_submodule(parts.mlp), block.get_submodule(parts.down_projection or "")
+        config._attn_implementation = "eager"
+        expected = [model.network(torch.tensor(ids, device=model.input_device)[None]).logits[0] for ids in traces]
+        config._attn_implementation = IMPLEMENTATION
+        found = model.logits(model.run_packed(Packing([(ids, ids[:0]) for ids in traces])))
+    except (AttributeError, KeyError, TypeError, RuntimeError) as error:
+        raise ProbekitError(f"{refusal} {error!r:.200}. Check the paths against print(model).") from error
+    if not logits_agree(found, torch.cat(expected), model.dtype):
+        raise ProbekitError(f"{refusal} its logits then differ from its own. Only plain causal attention works.")
+
+
+def logits_agree(found: Tensor, expected: Tensor, dtype: torch.dtype) -> bool:
+    tolerance = 1e-3 if dtype == torch.float32 else 5e-2  # the two may use different attention kernels
+    return bool((found.float() - expected).norm() <= tolerance * expected.float().norm())
 
 
 class _StopForward(Exception):
@@ -178,9 +202,9 @@ def _stop(*_: object) -> None:
 
 def _digest(weight: Tensor) -> bytes:
     """Sums of the bits along rows and columns: they notice any one changed value, and stay on the device."""
-    digest = hashlib.sha256()
+    hashed = hashlib.sha256()
     for block in weight.reshape(-1, weight.shape[-1]).split(1024):
         bits = block.bfloat16().view(torch.int16).int()
         sums = torch.cat([bits.sum(0, dtype=torch.int32), bits.sum(1, dtype=torch.int32)])
-        digest.update(sums.cpu().numpy().tobytes())
-    return digest.digest()
+        hashed.update(sums.cpu().numpy().tobytes())
+    return hashed.digest()

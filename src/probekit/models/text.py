@@ -86,12 +86,10 @@ def locate_tokens(tokenizer: Any, ids: list[int]) -> tuple[str, np.ndarray]:
 
     Encoding the text again would give offsets too, but not always for the same ids.
     """
-    detokenizer, length = IncrementalDetokenizer(tokenizer), 0
-    pieces: list[str] = []
+    detokenizer, text = IncrementalDetokenizer(tokenizer), ""
     ranges: list[tuple[int, int]] = []
     for count, token in enumerate(ids, 1):
         if (piece := detokenizer.add(token, count == len(ids))) is not None:
-            pieces.append(piece)
-            ranges += [(length, length + len(piece))] * (count - len(ranges))
-            length += len(piece)
-    return "".join(pieces), np.array(ranges, dtype=np.int64).reshape(-1, 2)
+            ranges += [(len(text), len(text) + len(piece))] * (count - len(ranges))
+            text += piece
+    return text, np.array(ranges, dtype=np.int64).reshape(-1, 2)

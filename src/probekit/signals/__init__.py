@@ -1,1 +1,1 @@
-"""The four signals, and the spans of tokens that they are pooled over."""
+"""The signals, and the spans of tokens that they are pooled over."""

@@ -19,7 +19,7 @@ class AttentionReader:
         """`queries` holds each trace's sorted positions."""
         self.width = max(1, *map(len, queries))
         padded = np.stack([np.pad(positions, (0, self.width - len(positions))) for positions in queries])
-        self._reach = padded.max(0) + 1  # how many keys each column of queries can see
+        self._key_counts = padded.max(0) + 1  # how many keys each column of queries can see
         self._positions = PerDeviceTensor(padded)
         self._prompt_lengths = PerDeviceTensor(np.array(prompt_lengths))
 
@@ -35,12 +35,12 @@ class AttentionReader:
         statistics, rows = [], []
         for start in range(0, self.width, step):
             part = slice(start, start + step)
-            reach = int(self._reach[part].max())
-            block = replace(call, query=query[:, :, part], key=key[:, :, :reach])
-            values, weights = _statistics(block, columns[:, part], positions[:, :reach], prompt_lengths)
+            keys = int(self._key_counts[part].max())
+            block = replace(call, query=query[:, :, part], key=key[:, :, :keys])
+            values, weights = _statistics(block, columns[:, part], positions[:, :keys], prompt_lengths)
             statistics.append(values)
             if keep_rows:
-                rows.append(F.pad(weights, (0, length - reach)))
+                rows.append(F.pad(weights, (0, length - keys)))
         return torch.cat(statistics, dim=1).flatten(0, 1), torch.cat(rows, dim=2) if keep_rows else None
 
 

@@ -37,24 +37,16 @@ class Attribution:
         return np.concatenate([np.bincount(bins, values, IG_BINS) for values in (self.tokens, abs(self.tokens))])
 
 
-def token_budget(model: Model) -> int:
-    """Tokens in one backward pass, which keeps the activations of every layer."""
-    return model.batch_tokens // 4
-
-
 def baseline_ids(model: Model, ids: np.ndarray, start: int) -> np.ndarray:
     """The ids with each ordinary token from `start` on blanked to a newline.
 
     The template before the question, the first token and all special tokens stay as they are. They are
     attention sinks, and a path that moves them is too rough to integrate.
     """
-    baseline = np.where(np.isin(ids, list(model.tokenizer.added_tokens_decoder)), ids, _blank(model))
+    blank = (encode(model.tokenizer, "\n") or [min(model.stop_ids, default=0)])[-1]
+    baseline = np.where(np.isin(ids, list(model.tokenizer.added_tokens_decoder)), ids, blank)
     baseline[: max(start, 1)] = ids[: max(start, 1)]
     return baseline
-
-
-def _blank(model: Model) -> int:
-    return (encode(model.tokenizer, "\n") or [min(model.stop_ids, default=0)])[-1]
 
 
 def integrated_gradients(
@@ -73,7 +65,7 @@ def integrated_gradients(
                 path.inputs, path.baselines, n_steps=steps, internal_batch_size=len(samples) * max(1, budget // length)
             )
 
-    attributions = halve_on_out_of_memory(attribute, token_budget(model)).detach().sum(-1).cpu().numpy()
+    attributions = halve_on_out_of_memory(attribute, model.backward_tokens).detach().sum(-1).cpu().numpy()
     ends = path.score(torch.cat([path.inputs, path.baselines]), None).view(2, -1).T.tolist()
     return [
         Attribution(np.pad(tokens, (path.fixed, 0))[: targets.max()], *values)

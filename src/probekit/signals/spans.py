@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
@@ -14,7 +14,7 @@ from probekit.grading.answers import find_answer
 from probekit.models.text import decode, locate_tokens
 
 BLANK_LINE = re.compile(r"\S[ \t\r]*\n[ \t\r]*\n")
-_TAG_REACH = 16  # tokens that are enough for some white space and a tag spelt letter by letter
+_TAG_TOKENS = 16  # tokens that are enough for some white space and a tag spelt letter by letter
 _NONE = np.array([], dtype=np.int64)
 
 
@@ -30,9 +30,6 @@ class Spans:
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)
-
-    def opening(self, tokens: int) -> "Spans":
-        return replace(self, response=self.response[:tokens])
 
     def positions(self, pool: str) -> np.ndarray:
         everything = np.arange(len(self.response))
@@ -69,7 +66,7 @@ class Spans:
 
     @cached_property
     def _opening_tag_tokens(self) -> int:
-        text, ranges = locate_tokens(self.tokenizer, self.response[:_TAG_REACH].tolist())
+        text, ranges = locate_tokens(self.tokenizer, self.response[:_TAG_TOKENS].tolist())
         if not text.lstrip().startswith(OPEN):
             return 0
         return int(np.searchsorted(ranges[:, 1], text.index(OPEN) + len(OPEN), side="right"))

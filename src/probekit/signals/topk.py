@@ -9,21 +9,14 @@ from probekit.models.model import Model
 _BLOCK = 64
 
 
-def slice_tokens(model: Model) -> int:
-    return 256 if model.device.type == "cpu" else 1024
-
-
 def topk_signal(model: Model, hidden: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
     """[token, 22] values and [token, 20] ids, from the [token, hidden] states that `chosen` were drawn from.
 
     The output head runs on a slice of tokens at a time, so no [token, vocab] tensor exists.
     """
-    size = slice_tokens(model)
-    slices = [
-        summarise_logits(model.logits(states), ids)
-        for states, ids in zip(hidden.split(size), chosen.split(size), strict=True)
-    ]
-    return torch.cat([values for values, _ in slices]), torch.cat([ids for _, ids in slices])
+    slices = zip(hidden.split(model.head_tokens), chosen.split(model.head_tokens), strict=True)
+    values, top_ids = zip(*(summarise_logits(model.logits(states), ids) for states, ids in slices), strict=True)
+    return torch.cat(values), torch.cat(top_ids)
 
 
 def summarise_logits(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
