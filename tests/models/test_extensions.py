@@ -109,3 +109,14 @@ def test_what_a_transform_holds_on_to_is_part_of_its_definition():
 
     transforms = [*map(first, (1, 2, 1)), *(partial(torch.mul, other=n) for n in (1, 2)), *map(along, torch.eye(2))]
     assert len({CustomSignal("", each).definition for each in transforms}) == 6
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("workers", [None, 1])
+def test_a_signal_is_refused_with_another_backend(model, traces, tmp_path, workers):
+    """nnsight would read the module, and leave out the transform."""
+    pytest.importorskip("ray")
+    pytest.importorskip("nnsight")
+    probekit.register_signal("mine", transform=lambda rows: rows.abs())
+    with pytest.raises(ProbekitError, match="Leave --backend out"):
+        probekit.extract(traces, model=model, out=tmp_path / "s", signals="mine", backend="nnsight", workers=workers)
