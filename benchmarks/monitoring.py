@@ -52,7 +52,7 @@ def monitor() -> None:
         requests = [Request(prompt, seed) for seed in range(rows)]
         return [each.token_ids for each in LocalGenerator(model).generate(requests, sampling)]
 
-    def watched(rows: int) -> list[list[int]]:
+    def monitored(rows: int) -> list[list[int]]:
         batch = {str(seed): Request(prompt, seed) for seed in range(rows)}
         events = MonitoredGenerator(model, probe, None).stream(batch, sampling, lambda *_: None)
         return [event[1].token_ids for event in events if not isinstance(event, int)]
@@ -63,18 +63,20 @@ def monitor() -> None:
         lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
         network.generate(ids, attention_mask=torch.ones_like(ids), do_sample=True, **lengths)
 
-    def own_watched(rows: int) -> None:
+    def own_monitored(rows: int) -> None:
         with watch:
             own(rows)
 
     response = once(partial(plain, 1))[0][0]
-    require_equal("The watched response", once(partial(watched, 1))[0][0][:4], response[:4], TOLERANCE)
+    require_equal("The monitored response", once(partial(monitored, 1))[0][0][:4], response[:4], TOLERANCE)
     for rows in (1, ROWS):
-        pairs = {"probekit's sampler": (plain, watched), "model.generate": (own, own_watched)}
+        pairs = {"probekit's sampler": (plain, monitored), "model.generate": (own, own_monitored)}
         for name, (without, with_monitor) in pairs.items():
-            work = {f"{name}, {rows} row(s)": without, "the same, watched": with_monitor}
+            work = {f"{name}, {rows} row(s)": without, "the same, monitored": with_monitor}
             before, after = race({key: partial(run, rows) for key, run in work.items()}).values()
-            verdict(f"time watched over unwatched, {name}, {rows} row(s)", after.seconds / before.seconds, at_most=1.05)
+            verdict(
+                f"time monitored over unmonitored, {name}, {rows} row(s)", after.seconds / before.seconds, at_most=1.05
+            )
 
     def replayed(steps: bool) -> None:
         projector = ProbeProjector(random_probe(model, steps))

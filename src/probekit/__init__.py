@@ -23,7 +23,7 @@ _LAZY = {
     "LinearProbe": "probing.estimator",
     "load_probe": "probing.saved",
     "open_store": "store.reader",
-    "plot": "reporting.pyplot",
+    "plot": "reporting.report",
     "register_architecture": "models.extensions",
     "register_signal": "models.extensions",
 }
@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from probekit.models.extensions import register_architecture, register_signal
     from probekit.probing.estimator import LinearProbe
     from probekit.probing.saved import load_probe
-    from probekit.reporting.pyplot import plot
+    from probekit.reporting.report import plot
     from probekit.store.reader import open_store
 else:
 

@@ -6,7 +6,7 @@ from support.planted import plant
 import probekit
 from probekit import ProbekitError
 from probekit.analysis.confidence import Thresholds, classify, misaligned, segment
-from probekit.analysis.separability import _sample, separability
+from probekit.analysis.geometry import _sample, separability
 from probekit.stats.auc import Outcomes
 
 

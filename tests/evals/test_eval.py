@@ -14,7 +14,7 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
-from probekit.evals.classifier import prompt_states
+from probekit.evals.difficulty import prompt_states
 from probekit.models.model import Model
 from probekit.reporting.report import write_report  # the real one, which `run_eval` replaces
 

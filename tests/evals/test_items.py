@@ -9,10 +9,9 @@ from scipy.stats import binomtest
 from probekit.data.problems import Problem
 from probekit.data.ratings import LEVELS, rate
 from probekit.evals.classes import add_class_metrics
-from probekit.evals.classifier import predict_levels
 from probekit.evals.connectors import mask_connector
 from probekit.evals.context import EvalResult
-from probekit.evals.difficulty import scored
+from probekit.evals.difficulty import predict_levels, scored
 from probekit.evals.solvability import remove_quantity
 from probekit.evals.traps import KINDS, plant_trap
 from probekit.stats.shares import difference, share

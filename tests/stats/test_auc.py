@@ -4,7 +4,7 @@ from sklearn.metrics import roc_auc_score
 
 from probekit.stats.auc import Bootstrap, Outcomes
 from probekit.stats.calibration import calibration
-from probekit.stats.resampling import resample
+from probekit.stats.intervals import resample
 
 
 def data(seed, traces=200):

@@ -15,7 +15,7 @@ _CONTEXT.set_forkserver_preload(
     [
         "probekit.pipeline.run",
         "probekit.reporting.report",
-        "probekit.cli.summaries",
+        "probekit.cli.output",
         "transformers.models.qwen3.modeling_qwen3",
         "pytest",
     ]

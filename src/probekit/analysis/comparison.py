@@ -16,7 +16,7 @@ from probekit.data.sets import set_names
 from probekit.probing.outputs import read_arrays, read_predictions
 from probekit.probing.results import as_feature
 from probekit.stats.auc import Bootstrap, Outcomes
-from probekit.stats.resampling import resample
+from probekit.stats.intervals import resample
 from probekit.stats.results import AucPair, as_aucs, as_differences
 from probekit.store.layout import Feature
 

@@ -8,7 +8,7 @@ import numpy as np
 from probekit.analysis.results import ConfidenceResults, OutcomeConfidence, SetConfidence
 from probekit.core.errors import ProbekitError
 from probekit.probing.dataset import TOPK_TOKENS, TraceSet
-from probekit.stats.resampling import bootstrap_mean, resample
+from probekit.stats.intervals import bootstrap_mean, resample
 from probekit.stats.results import Mean
 
 SEGMENTS = ("mean", "start", "middle", "end")

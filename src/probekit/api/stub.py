@@ -21,7 +21,8 @@ from probekit.store.reader import Store
 
 def declarations(function: Callable[..., Any]) -> Iterator[str]:
     """A dry run returns another type, so it has an overload of its own."""
-    name, signature, positional, keywords = function.__name__, inspect.signature(function), [], []
+    name, signature = function.__name__, inspect.signature(function)
+    positional, keywords = list[str](), list[str]()
     for each in signature.parameters.values():
         shown = repr(each.default) if isinstance(each.default, int | float | str | tuple | None) else "..."
         text = f"{each.name}: {each.annotation}" + ("" if each.default is each.empty else f" = {shown}")

@@ -28,8 +28,10 @@ class _Parser(argparse.ArgumentParser):
 def main(argv: Sequence[str] | None = None) -> int:
     values = vars(_parser().parse_args(argv))
     name, as_json = values.pop("command"), values.pop("json", False)
-    from probekit.cli.live import print_events  # after parsing, to keep --help quick
-    from probekit.cli.summaries import summarise
+    from probekit.cli.output import (
+        print_events,  # after parsing, to keep --help quick
+        summarise,
+    )
     from probekit.core.console import say
 
     try:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from probekit.evals.context import EvalResult, Item
-from probekit.stats.intervals import Interval
-from probekit.stats.resampling import FEWEST_PROBLEMS, resample
+from probekit.stats.intervals import FEWEST_PROBLEMS, Interval, resample
 from probekit.stats.results import as_metric
 
 

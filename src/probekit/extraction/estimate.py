@@ -7,8 +7,7 @@ from functools import partial
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE, IG_BINS, MOST_STEPS, TOP_K
 from probekit.models.model import Model
-from probekit.runtime.budget import capacity
-from probekit.runtime.workers import Workers
+from probekit.runtime.workers import Workers, capacity
 from probekit.store.layout import Plan
 from probekit.store.writer import PART_BYTES, part_traces
 

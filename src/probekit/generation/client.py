@@ -6,14 +6,13 @@ and it waits at most 8 seconds between tries, which a server that is restarting 
 
 import json
 import os
-import random
-import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
 import httpx2
+import tenacity
 
 from probekit.core.errors import ProbekitError
 
@@ -21,7 +20,7 @@ Result = TypeVar("Result")
 
 _KEY_NAMES = ("PROBEKIT_API_KEY", "OPENAI_API_KEY")
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
-_FIRST_WAIT, _LONGEST_WAIT = 0.5, 60  # seconds
+_BACK_OFF = tenacity.wait_exponential(multiplier=0.5, max=60) + tenacity.wait_random(0, 0.25)
 
 
 class Refused(ProbekitError):
@@ -85,19 +84,15 @@ class HttpClient:
                 ) from None
 
     def _retried(self, path: str, retries: int | None, attempt: Callable[[], Result]) -> Result:
-        tries, wait = 0, _FIRST_WAIT
-        while True:
-            try:
-                return attempt()
-            except RetryableError as fault:
-                tries += 1
-                if tries > min(self._retries, retries or self._retries):
-                    raise ProbekitError(
-                        f"{self.url}/{path} failed {tries} time(s), last with {self._hidden(str(fault))}. Check that "
-                        "the server is up, and run the command again: finished traces are kept."
-                    ) from None
-                time.sleep(max(wait + random.uniform(0, _FIRST_WAIT / 2), fault.wait))
-                wait = min(2 * wait, _LONGEST_WAIT)
+        tries = 1 + min(self._retries, retries or self._retries)
+        retry, stop = tenacity.retry_if_exception_type(RetryableError), tenacity.stop_after_attempt(tries)
+        try:
+            return tenacity.Retrying(retry=retry, stop=stop, wait=_wait, reraise=True)(attempt)
+        except RetryableError as fault:
+            raise ProbekitError(
+                f"{self.url}/{path} failed {tries} time(s), last with {self._hidden(str(fault))}. Check that the "
+                "server is up, and run the command again: finished traces are kept."
+            ) from None
 
     @contextmanager
     def _send(self, path: str, body: Any) -> Iterator[httpx2.Response]:
@@ -126,3 +121,8 @@ class HttpClient:
 
     def _hidden(self, text: str) -> str:
         return text.replace(self._key, "[key]") if self._key else text
+
+
+def _wait(state: tenacity.RetryCallState) -> float:
+    fault = state.outcome.exception() if state.outcome else None
+    return max(_BACK_OFF(state), getattr(fault, "wait", 0))

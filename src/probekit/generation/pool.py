@@ -10,8 +10,7 @@ from probekit.core.resources import ResourceEstimate
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.local import LocalGenerator
 from probekit.models.model import Model
-from probekit.runtime.budget import capacity
-from probekit.runtime.workers import InProcess, Workers
+from probekit.runtime.workers import InProcess, Workers, capacity
 
 
 class PoolGenerator:

@@ -18,7 +18,7 @@ from probekit.generation.client import HttpClient, Refused
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.replies import StreamChunk, join_chunks, read_chunk, read_reply
 from probekit.models.checkpoints import Checkpoint
-from probekit.runtime.budget import device_capacity
+from probekit.runtime.workers import device_capacity
 
 
 class _Dialect(NamedTuple):

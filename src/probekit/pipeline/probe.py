@@ -3,8 +3,8 @@
 import json
 
 from probekit.analysis.confidence import Thresholds, analyse_confidence
+from probekit.analysis.geometry import analyse_geometry
 from probekit.analysis.results import ConfidenceResults, ProbeResults
-from probekit.analysis.separability import analyse_geometry
 from probekit.core import VERSION
 from probekit.core.digests import digest
 from probekit.core.job import ResultsJob
@@ -12,10 +12,9 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.results import PROBE
 from probekit.pipeline.options import ProbeOptions
 from probekit.probing.dataset import require_both_classes
-from probekit.probing.estimate import estimate_study
 from probekit.probing.outputs import is_whole, write_probe_files
 from probekit.probing.setup import StudySetup, choose_features
-from probekit.probing.study import run_study
+from probekit.probing.study import estimate_study, run_study
 from probekit.store.layout import Feature
 
 _RECORDED = (  # their order is part of the digest of the inputs

@@ -9,8 +9,7 @@ from probekit.probing.results import Evaluation, SetAucs, Verdict
 from probekit.probing.sweep import Margins
 from probekit.stats.auc import Bootstrap
 from probekit.stats.calibration import calibration
-from probekit.stats.intervals import Interval
-from probekit.stats.resampling import RESAMPLES, resample
+from probekit.stats.intervals import RESAMPLES, Interval, resample
 from probekit.stats.results import AucPair, as_aucs, as_differences
 
 

@@ -5,19 +5,23 @@ from dataclasses import dataclass
 
 import numpy as np
 import pandas as pd
+import torch
 
 from probekit.core.console import progress
 from probekit.core.errors import ProbekitError
+from probekit.core.resources import ResourceEstimate
 from probekit.probing.baselines import fit_baselines
 from probekit.probing.crossfit import FINAL, NestedCV, assign_folds
 from probekit.probing.dataset import TraceSet, require_both_classes
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.learners import Learner
-from probekit.probing.ood import fit_sketch
+from probekit.probing.ood import SKETCH_COLUMNS, fit_sketch
+from probekit.probing.partial import partial_bytes
 from probekit.probing.results import SetAucs, StudyResults, SweptFeature, as_feature
 from probekit.probing.saved import Probe
 from probekit.probing.sweep import C_GRID, Margins, Selection, fit_candidate
-from probekit.stats.resampling import RESAMPLES
+from probekit.runtime.workers import device_capacity
+from probekit.stats.intervals import RESAMPLES
 from probekit.store.layout import Feature
 
 MIXED_TO_SELECT = 20
@@ -145,4 +149,26 @@ def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, seed: int)
         recipe=recipe | ({"label": train.label} if train.label else {}),
         sampling=[settings for place, settings in enumerate(sampling) if settings not in sampling[:place]],
         sketch=fit_sketch(train.features(chosen.feature), chosen.centre, seed),
+    )
+
+
+def estimate_study(
+    train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature], device: torch.device
+) -> ResourceEstimate:
+    """One feature is in memory at a time, in a few copies, beside the solver's state for its 80 models."""
+    store, traces = next(iter(train.stores.values())), len(train) + sum(map(len, tests))
+    widths = [store.width(signal) for signal in {feature.signal for feature in features}]
+    margins = 4 * len(features) * traces
+    listed = len(features) * (200 + 290 * (1 + len(tests) + len(train.stores)))
+    drawn = 4 * min(len(train), 2000) * sum(min(width, 50) for width in (*widths, max(widths)))
+    solver = 4 * (3 * len(train) * max(widths) + 80 * 16 * (len(train) + max(widths)))
+    if any(feature.pool == "steps" for feature in store.stored):
+        solver = max(solver, partial_bytes(len(train), max(widths)))
+    probes = 2 * 4 * (SKETCH_COLUMNS + 2) * max(widths)
+    return ResourceEstimate(
+        device_capacity(device),
+        disk=probes + margins + 210 * traces + listed + drawn + 10_000 * (1 + len(tests) + len(train.stores)),
+        working=solver,
+        least_working=solver,
+        host=2 * margins + 4 * 3 * RESAMPLES * traces,
     )

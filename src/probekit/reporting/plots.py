@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from probekit.analysis.embedding import embed
+from probekit.analysis.geometry import embed
 from probekit.analysis.results import ProbeResults, SetConfidence
 from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 from probekit.core.vocabulary import LOOP

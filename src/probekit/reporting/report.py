@@ -1,17 +1,22 @@
-"""Saving the figures, and the page that holds them."""
+"""Drawing a folder's figures: for the page that holds them, or as matplotlib axes."""
 
 import base64
 import io
+from collections.abc import Mapping
 from functools import partial
+from os import PathLike
 from pathlib import Path
-from typing import cast
+from typing import Any, cast
 
 import jinja2
 import matplotlib as mpl
+import matplotlib.pyplot as plt
+import numpy as np
 
 from probekit.analysis.results import ProbeResults
 from probekit.core.console import progress
 from probekit.core.display import as_csv
+from probekit.core.errors import ProbekitError
 from probekit.core.files import read_json, write_bytes
 from probekit.core.results import SOLVE, VIEWER, page_of, read_results
 from probekit.reporting import evals, probe_tables, solving, training, wording
@@ -53,3 +58,21 @@ def write_report(folder: Path) -> Path:
     page = template.render(results=results, images=images, widths=widths, views=views)
     write_bytes(folder / "report.html", page.encode())
     return folder / "report.html"
+
+
+def plot(results: Mapping[str, Any] | str | PathLike[str], name: str) -> np.ndarray:
+    """Draw the figure that a report saves as `figures/NAME.png`, and return its axes as a flat array.
+
+    `results` is what a command returned, or its `out` folder. The figure is pyplot's, so a notebook shows it.
+    """
+    folder = getattr(results, "folder", None) if isinstance(results, Mapping) else Path(results).expanduser()
+    if folder is None:
+        raise ProbekitError("plot takes the results as a command returned them, or their folder.")
+    plots = plots_of(folder, results if isinstance(results, Mapping) else read_results(folder))
+    if (draw := plots.get(name)) is None:
+        drawable = ", ".join(each for each, draw in plots.items() if draw)
+        raise ProbekitError(f"These results have no figure {name!r}. They have: {drawable or 'none'}.")
+    with mpl.rc_context(RC):
+        axes = draw().ravel()
+    plt.figure(axes[0].figure)
+    return axes

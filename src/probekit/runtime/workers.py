@@ -21,7 +21,8 @@ import torch
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError, missing_extra
-from probekit.models.devices import Item, Result
+from probekit.core.resources import Capacity
+from probekit.models.devices import Item, Result, free_memory
 from probekit.models.loaded import open_model
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
@@ -206,3 +207,11 @@ Workers = InProcess | Cluster
 
 def _on_one(task: Callable[[Model, Iterable[Item]], Iterator[Result]], item: Item, model: Model) -> list[Result]:
     return list(task(model, [item]))
+
+
+def device_capacity(*devices: torch.device, weights_loaded: bool = False) -> Capacity:
+    return Capacity(devices[0].type == "cuda", sum(map(free_memory, devices)), weights_loaded)
+
+
+def capacity(model: Model) -> Capacity:
+    return device_capacity(*model.devices, weights_loaded=model.is_loaded)

@@ -7,8 +7,7 @@ import numpy as np
 from probekit.core.vocabulary import PROBE_STRATEGIES, STRATEGIES
 from probekit.solving.results import Performance, RiskCurve, RiskPoint, StrategyComparison, StrategyCurve
 from probekit.solving.voting import Decision, Sample, Strategy
-from probekit.stats.intervals import Interval, clopper_pearson
-from probekit.stats.resampling import bootstrap_mean, resample
+from probekit.stats.intervals import Interval, bootstrap_mean, clopper_pearson, resample
 
 ORACLE, SINGLE = "pass@N", "pass@1"
 

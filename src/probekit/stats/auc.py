@@ -7,8 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from probekit.stats.intervals import Interval
-from probekit.stats.resampling import FEWEST_PROBLEMS, bootstrap_mean
+from probekit.stats.intervals import FEWEST_PROBLEMS, Interval, bootstrap_mean
 from probekit.stats.results import AucPair
 
 

@@ -5,8 +5,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from probekit.stats.intervals import Interval, clopper_pearson
-from probekit.stats.resampling import bootstrap_mean, resample
+from probekit.stats.intervals import Interval, bootstrap_mean, clopper_pearson, resample
 from probekit.stats.results import Metric, Unit, as_metric
 
 Scores = Iterable[tuple[str, float | None]]  # each item's problem and value; None where it could not be scored

@@ -1,9 +1,10 @@
-"""Whether right and wrong traces lie apart in a feature's own space, and a sample of it to draw."""
+"""Whether right and wrong traces lie apart in a feature's own space, and a picture of a sample of them."""
 
 from collections.abc import Iterator, Sequence
 
 import numpy as np
 from sklearn.decomposition import PCA
+from sklearn.manifold import TSNE
 from sklearn.metrics import pairwise_distances
 from sklearn.preprocessing import StandardScaler
 
@@ -11,7 +12,7 @@ from probekit.analysis.results import Geometry, Separability
 from probekit.probing.dataset import TraceSet
 from probekit.probing.results import as_feature
 from probekit.stats.auc import Outcomes
-from probekit.stats.resampling import FEWEST_PROBLEMS
+from probekit.stats.intervals import FEWEST_PROBLEMS
 from probekit.store.layout import Feature
 
 MOST_DRAWN = 2000
@@ -95,3 +96,17 @@ def _sample(problems: np.ndarray, seed: int) -> np.ndarray:
     first = np.unique(inverse[order], return_index=True)[1]
     rank = np.arange(len(order)) - first[inverse[order]]
     return np.sort(order[rank < MOST_DRAWN // 20][:MOST_DRAWN])
+
+
+def embed(points: np.ndarray, seed: int) -> dict[str, np.ndarray]:
+    """[trace, 2] t-SNE and UMAP coordinates, for the eye alone. Identical points, which upset both, share a place."""
+    distinct, place = np.unique(points.round(3), axis=0, return_inverse=True)
+    distinct = np.pad(distinct, ((0, 0), (0, max(0, 2 - distinct.shape[1]))))
+    if len(distinct) < 5:
+        return dict.fromkeys(("t-SNE", "UMAP"), distinct[place, :2])
+    from umap import UMAP  # its import alone takes seconds
+
+    seed %= 2**32
+    tsne = TSNE(perplexity=min(30, (len(distinct) - 1) / 3), random_state=seed)
+    umap = UMAP(n_neighbors=min(15, len(distinct) - 1), random_state=seed, n_jobs=1, compatibility_layout=True)
+    return {"t-SNE": tsne.fit_transform(distinct)[place], "UMAP": umap.fit_transform(distinct)[place]}
