@@ -33,7 +33,7 @@ lint: .venv/.all
 # The signatures that editors and mypy read. Run it after changing an option.
 STUB := src/probekit/api/jobs.pyi
 stub: .venv/.all
-	$(BIN)/python -m probekit.api.stub | $(BIN)/ruff format --stdin-filename $(STUB) > $(STUB)
+	$(BIN)/python tools/stub.py | $(BIN)/ruff format --stdin-filename $(STUB) > $(STUB)
 
 # The run behind docs/results.md. DATA holds the public problem sets that the page names.
 DATA ?= ../shared/data

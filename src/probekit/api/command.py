@@ -9,7 +9,7 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple, TypeVar
 
 from probekit.core.options import Address, Options, option, value_types
-from probekit.data.options import MemoryTable
+from probekit.data.memory import MemoryTable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # What an option accepts from Python, by its name or else by its type. The aliases are in `types.py`.

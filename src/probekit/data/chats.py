@@ -7,7 +7,7 @@ from typing import Any
 
 from probekit.core.console import warn
 from probekit.data.columns import QUESTION, Columns, headings, is_chat
-from probekit.data.options import MemoryTable
+from probekit.data.memory import MemoryTable
 from probekit.data.problems import question_hash
 from probekit.data.tables import Row, read_rows
 

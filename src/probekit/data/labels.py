@@ -8,7 +8,7 @@ from pathlib import Path
 
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import Columns
-from probekit.data.options import MemoryTable
+from probekit.data.memory import MemoryTable
 from probekit.data.tables import read_rows
 
 TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)

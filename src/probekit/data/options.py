@@ -1,28 +1,13 @@
-"""The options for reading problems and traces, and the rows that may be given in place of a file."""
+"""The options for reading problems and traces."""
 
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, seed_option
+from probekit.data.memory import MemoryTable
 from probekit.data.prompts import PLACEHOLDER
 
 SET = "a file (JSONL, JSON, CSV, TSV, Parquet), a Hub data set, or a name such as gsm8k:train or builtin"
-
-
-class MemoryTable:
-    def __init__(self, name: str, rows: Any) -> None:
-        if hasattr(rows, "reset_index"):  # pandas; an index with a name, such as `id`, is a column
-            frame = rows.to_frame(rows.name or "label") if rows.ndim == 1 else rows
-            named = [each for each in frame.index.names if each is not None and each not in frame.columns]
-            rows = (frame.reset_index(named) if named else frame).to_dict("records")
-        elif isinstance(rows, Mapping | bytes) or not isinstance(rows, Iterable):
-            raise ProbekitError(f"{name} takes a path, a DataFrame or a list of dicts, not {rows!r:.60}.")
-        self.name, self.rows = name, list(rows)
-
-    def __str__(self) -> str:
-        return self.name
 
 
 class SetOptions(Options):

@@ -10,7 +10,8 @@ from probekit.data.builtin import builtin_problems
 from probekit.data.chats import WORKED, plain_rows, take_problem_id, whole_question
 from probekit.data.columns import Columns, headings, take_problem
 from probekit.data.hub import NAMED, hub_rows
-from probekit.data.options import MemoryTable, SetOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SetOptions
 from probekit.data.problems import Problem, question_hash, sample_ids
 from probekit.data.references import final_reference
 from probekit.data.tables import SUFFIXES, Row, fold, read_rows, text_rows

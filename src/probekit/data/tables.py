@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from probekit.core.errors import ProbekitError
-from probekit.data.options import MemoryTable
+from probekit.data.memory import MemoryTable
 
 SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
 MAX_LINE = 32 * 2**20  # characters; a trace of a million tokens with its ids takes about a third

@@ -6,7 +6,8 @@ from probekit.analysis.options import PatternOptions
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, same_as
 from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
-from probekit.data.options import SET, MemoryTable, RatingOptions, SetOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, RatingOptions, SetOptions
 from probekit.generation.options import JudgeOptions, SamplingOptions, ServerOptions
 from probekit.grading.options import GradeOptions
 from probekit.models.options import ModelOptions

@@ -5,7 +5,8 @@ from pathlib import Path
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, seed_option
 from probekit.core.vocabulary import THINKING_MODES
-from probekit.data.options import SET, MemoryTable, PromptOptions, SetOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, PromptOptions, SetOptions
 from probekit.models.options import ModelOptions
 from probekit.runtime.options import RayOptions, ShardOptions
 

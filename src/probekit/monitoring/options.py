@@ -5,7 +5,8 @@ from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option
-from probekit.data.options import SET, MemoryTable, PromptOptions, SetOptions, TraceOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, PromptOptions, SetOptions, TraceOptions
 from probekit.extraction.options import ReplayOptions
 from probekit.generation.options import ServerOptions, ThinkingOptions
 from probekit.models.options import ModelOptions

@@ -6,7 +6,8 @@ from probekit.analysis.options import PatternOptions
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Address, Options, option, same_as
 from probekit.core.vocabulary import VECTOR_POOLS
-from probekit.data.options import SET, MemoryTable, SetOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, SetOptions
 from probekit.extraction.options import ReplayOptions, SignalOptions
 from probekit.generation.options import SamplingOptions, ServerOptions
 from probekit.grading.options import GradeOptions

@@ -5,7 +5,7 @@ from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, same_as, seed_option
-from probekit.data.options import MemoryTable
+from probekit.data.memory import MemoryTable
 from probekit.models.options import ModelOptions
 
 PROBE_HELP = "a trained probe, such as DIR/probe"

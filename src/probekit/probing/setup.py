@@ -12,7 +12,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.options import Address
 from probekit.core.results import LIVE_PROBE
 from probekit.data.labels import OwnLabels, read_labels
-from probekit.data.options import MemoryTable
+from probekit.data.memory import MemoryTable
 from probekit.data.sets import set_names
 from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, assemble

@@ -6,7 +6,8 @@ from typing import Any
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, same_as
 from probekit.core.vocabulary import ABLATIONS, LOOP, PROBE_STRATEGIES, STRATEGIES
-from probekit.data.options import SET, MemoryTable, SetOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, SetOptions
 from probekit.extraction.options import SignalOptions
 from probekit.generation.options import ServerOptions
 from probekit.grading.options import GradeOptions

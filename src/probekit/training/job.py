@@ -17,12 +17,8 @@ from probekit.core.files import check_version, read_json, write_json
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN, withdraw_results
-from probekit.data.options import MemoryTable
-from probekit.data.problems import Problem
-from probekit.data.ratings import LEVELS, Rating, read_ratings
-from probekit.data.sets import load_problems
 from probekit.monitoring.checks import require_same_weights
-from probekit.runtime.workers import capacity
+from probekit.runtime.budget import capacity
 from probekit.training.options import TrainOptions
 from probekit.training.pipeline import TrainingPipeline
 from probekit.training.recipes import RECIPES
@@ -140,41 +136,3 @@ def _refuse_sharding() -> None:
             "Each process must hold the whole model, so FSDP and DeepSpeed are not supported. "
             "Use `accelerate launch --multi_gpu`, with --lora if the model is large."
         )
-
-
-def read_training_set(options: TrainOptions, notes: list[str]) -> tuple[list[Problem], dict[str, Rating]]:
-    """The problems that the recipe can use, each once, and their ratings. What is left out goes into `notes`."""
-    problems, ratings = dict[str, Problem](), dict[str, Rating]()
-    rated_sft = options.recipe == "sft" and "difficulty" in options.parts and not options.baseline
-    default = Rating(LEVELS.index(options.unrated), options.unrated, frozenset([options.unrated]))
-    for source in options.problems:
-        own = _usable(options, source, notes)
-        if clash := next((p for p in own if problems.get(p.problem_id, p).answer != p.answer), None):
-            raise ProbekitError(
-                f"The problem {clash.problem_id} of {source} has another answer in an earlier set. Remove one."
-            )
-        problems |= {problem.problem_id: problem for problem in own}
-        if rated_sft or options.recipe == "mersl":
-            found = read_ratings(own, options.ratings).by_problem
-            ratings |= {problem.problem_id: found.get(problem.problem_id, default) for problem in own}
-            if unrated := len(own) - len(found):
-                notes.append(f"{unrated} problem(s) of {source} are unrated, and count as {options.unrated}.")
-    return list(problems.values()), ratings
-
-
-def _usable(options: TrainOptions, source: str | MemoryTable, notes: list[str]) -> list[Problem]:
-    problems = load_problems(source, options.sets, options.seed)
-    if options.recipe == "pam-sft" or options.judging.judge or options.reward_model:
-        return problems
-    usable = [problem for problem in problems if problem.answer]
-    needed, remedy = "reference answer", "Name the column with --answer-column"
-    if options.recipe == "sft":
-        usable = [problem for problem in usable if problem.solution]
-        needed, remedy = "worked solution", "Put them in a column named solution, or use meta-star"
-    elif "pam" in options.recipe:
-        remedy += ", or give --reward-model or --judge"
-    if not usable:
-        raise ProbekitError(f"{options.recipe} needs a {needed} for each problem, and {source} has none. {remedy}.")
-    if len(usable) < len(problems):
-        notes.append(f"{len(problems) - len(usable)} problem(s) of {source} have no {needed}, and are left out.")
-    return usable

@@ -7,7 +7,8 @@ from typing import Any
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.options import Options, flag, option, same_as, seed_option
 from probekit.core.vocabulary import FORK_SIGNALS, RECIPES
-from probekit.data.options import SET, MemoryTable, PromptOptions, RatingOptions, SetOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, PromptOptions, RatingOptions, SetOptions
 from probekit.generation.options import JudgeOptions, ThinkingOptions
 from probekit.grading.options import GradeOptions
 from probekit.models.options import ModelOptions

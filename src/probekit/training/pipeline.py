@@ -29,8 +29,8 @@ from probekit.models.model import Model
 from probekit.models.text import encode, render_prompt
 from probekit.monitoring.checks import load_live_probe, open_probed_model
 from probekit.training.formats import Example, Row, tokenizer_for_tags
-from probekit.training.job import read_training_set
 from probekit.training.options import TrainOptions
+from probekit.training.problems import read_training_set
 from probekit.training.results import StageResults
 from probekit.training.rollouts import Policy, RolloutFn, plain_turns
 from probekit.training.scoring import RewardModel, Scorer
