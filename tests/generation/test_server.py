@@ -6,6 +6,7 @@ import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+import tenacity
 from support.tiny import make_tokenizer, read_jsonl
 
 import probekit
@@ -48,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("probekit.generation.client._FIRST_WAIT", 0.002)
+    monkeypatch.setattr("probekit.generation.client._BACK_OFF", tenacity.wait_exponential(0.002))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.seen, running.models, running.answer = [], ["served"], exact
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()

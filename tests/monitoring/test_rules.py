@@ -98,6 +98,7 @@ def population(generator, count):
 
 
 @pytest.mark.parametrize("rule", ["abandon", "settle", "abstain"])
+@pytest.mark.heavy
 def test_the_guarantee_holds_where_taking_the_observed_risk_does_not(rule):
     generator, delta, runs = np.random.default_rng(0), 0.1, 400
     everyone = list(population(generator, 1500))

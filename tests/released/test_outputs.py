@@ -89,7 +89,9 @@ def read_folder(folder):
     return content
 
 
-@pytest.mark.parametrize("name", [name for name in COMMANDS if name != "monitor"])
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (name == "run")) for name in COMMANDS if name != "monitor"]
+)
 def test_a_command_writes_and_prints_what_it_did(workspace, no_umap, name):
     released = read_folder(Path(name))
     shutil.rmtree(name)

@@ -18,7 +18,7 @@ from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN, withdraw_results
 from probekit.monitoring.checks import require_same_weights
-from probekit.runtime.budget import capacity
+from probekit.runtime.workers import capacity
 from probekit.training.options import TrainOptions
 from probekit.training.pipeline import TrainingPipeline
 from probekit.training.recipes import RECIPES
