@@ -60,7 +60,7 @@ def test_version_1_results_can_be_read_reported_and_compared(tmp_path, no_umap):
     run = shutil.copytree(FROZEN / "results-v1", tmp_path / "run")
     results = read_results(run)
     assert read_arrays(run)["margins"].shape == (len(results["features"]), len(read_predictions(run))) == (2, 12)
-    assert f"The probe scores {results['evaluations'][0]['auc']:.2f}" in probekit.report(run).read_text()
+    assert f"It scores {results['evaluations'][0]['auc']:.2f}" in probekit.report(run).read_text()
     assert probekit.compare([run, FROZEN / "results-v1"], out=tmp_path / "both")["comparisons"][0]["problems"] == 6
 
 
@@ -94,3 +94,8 @@ def test_a_version_1_solve_folder_can_be_read_and_reported(tmp_path):
     assert "Right: answer 1" in page
     trace = next(read_traces(FROZEN / "solve-v1/samples/problems.jsonl"))
     assert len(trace.extra["scores"]) == len(trace.extra["confidences"]) == len(trace.response_token_ids)
+
+
+def test_a_version_2_stacked_probe_gives_the_same_probabilities():
+    probabilities = probekit.load_probe(FROZEN / "stacked-probe-v2").probabilities(probekit.open_store(STORE))
+    assert probabilities[:2] == pytest.approx([0.766084, 0.766972], abs=1e-5)

@@ -83,6 +83,13 @@ def test_requests_run_at_once_carry_every_option_and_keep_exact_ids(server, gene
     assert all(sent.items() <= body.items() for body in bodies)
 
 
+def test_the_prefill_goes_as_token_ids_and_the_stop_strings_are_to_be_kept(server, generate):
+    trace = generate(prefill="So", stop_at=".")[0]
+    path, body, *_ = server.seen[0]
+    assert (path, body["stop"], body["include_stop_str_in_output"]) == ("/v1/completions", ["."], True)
+    assert TOKENIZER.decode(body["prompt"]).endswith("assistant\nSo") and trace["prompt"].endswith("So")
+
+
 @pytest.mark.parametrize("field", ["reasoning", "reasoning_content"])
 def test_a_plain_chat_server_gives_reasoning_apart_and_recorded_warnings(server, generate, capsys, field):
     def plain(path, body):

@@ -13,6 +13,7 @@ from support.tiny import make_tokenizer, taught
 from probekit.api.command import COMMANDS
 from probekit.cli.main import _parser, main
 from probekit.data.builtin import builtin_problems
+from probekit.pipeline import demo
 
 ROOT = Path(__file__).parents[2]
 FIRST = [ROOT / "docs/python.md", ROOT / "README.md", ROOT / "docs/backends.md"]  # they make the others' files
@@ -34,6 +35,11 @@ def home(model_of, tmp_path_factory):
         )
         for message in messages
     ]
+    direct = "<|start|>system\n<|end|>\n<|start|>user\n{}<|end|>\n<|start|>assistant\nAnswer: "  # as the demo asks
+    rows += [
+        (tokenizer.encode(direct.format(each)), tokenizer.encode(f"{generator.choice('4668')}."))
+        for each in messages[:12]
+    ]
     taught(model_of(), folder / "HuggingFaceTB/SmolLM2-135M-Instruct", rows, 40)
     (folder / "problems.csv").write_text(
         "question,answer\n" + "".join(f"Take {n} from {n + 6}.,6\n" for n in range(20))
@@ -46,6 +52,7 @@ def test_every_example_runs(home, monkeypatch, no_umap):
     monkeypatch.chdir(home)
     monkeypatch.setattr("probekit.models.extensions._SIGNALS", {})
     monkeypatch.setattr("probekit.models.extensions._ARCHITECTURES", {})
+    monkeypatch.setattr(demo, "_SHORT_ANSWERS", demo._SHORT_ANSWERS | {"limit": 40, "samples": 4})
     names, ran = {}, 0
     for page in PAGES:
         for code, line in _EXAMPLE.findall(page.read_text()):
@@ -60,6 +67,7 @@ def test_every_example_runs(home, monkeypatch, no_umap):
             ran += 1
         if page == FIRST[0]:
             names["store"].traces.assign(faithful=lambda frame: frame.index % 2).to_csv("labels.csv")
+            names["store"].traces.assign(reward=lambda frame: frame.index % 5).to_csv("rewards.csv")
             assert main(["demo"]) == 0
     assert ran > 20
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from scipy.special import expit
 from support import reference
+from support.probes import MEMBERS
 from support.tiny import CONFIGS, make_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM, StoppingCriteria
 
@@ -76,6 +77,20 @@ def test_the_last_live_score_is_the_offline_one(model, probe_for, tmp_path, sign
     assert np.ptp(live) > 0.004
     assert live == pytest.approx(offline(model, probe, traces, tmp_path), abs=1e-4)
     assert live[0] == pytest.approx(plain_score(model, probe, traces[0]), abs=1e-4)
+
+
+@pytest.mark.parametrize("partial", ["mean", "steps", None])
+def test_a_stacked_probe_scores_live_as_offline(model, probe_for, tmp_path, partial):
+    probe, single = probe_for(model, partial=partial, members=MEMBERS), probe_for(model, partial=partial)
+    traces, others = ([e for e in monitor_events(model, p, tmp_path) if e["event"] == "trace"] for p in (probe, single))
+    for trace, other in zip(traces, others, strict=True):
+        assert trace["scores"][:-1] == other["scores"][:-1] and trace["scores"][-1] == trace["score"] != other["score"]
+    stopped = monitor_events(model, probe, tmp_path, prefill="So {question}", stop_at=["e", "a"])[-1]
+    assert stopped["finish_reason"] == "stop" and len(stopped["scores"]) == len(stopped["response_token_ids"]) < 30
+    traces += [stopped | {"id": "stopped"}, *in_own_generate(model, probe)[0]]
+    live = [trace["score"] for trace in traces]
+    assert np.ptp(live) > 0.02
+    assert live == pytest.approx(offline(model, probe, traces, tmp_path), abs=1e-4)
 
 
 @pytest.mark.parametrize("kind", CONFIGS)

@@ -5,6 +5,7 @@ import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
+from support.probes import MEMBERS
 from support.tiny import make_tokenizer, read_jsonl, write_jsonl
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
@@ -54,10 +55,16 @@ def follow(server, model):
 
 @pytest.mark.parametrize(
     "kind",
-    [("mlp", "mean", "steps"), ("attention", "mean", "steps"), ("mlp", "prompt", "mean"), ("topk", "first", "mean")],
+    [
+        ("mlp", "mean", "steps"),
+        ("attention", "mean", "steps"),
+        ("mlp", "prompt", "mean"),
+        ("topk", "first", "mean"),
+        ("mlp", "mean", "steps", MEMBERS),
+    ],
 )
 def test_a_replayed_stream_gets_the_offline_score(follow, model, probe_for, tmp_path, kind):
-    probe = probe_for(model, *kind[:2], partial=kind[2])
+    probe = probe_for(model, *kind[:2], 1, *kind[2:])
     *tokens, trace = follow(probe)
     assert [token["token_id"] for token in tokens] == trace["response_token_ids"] == IDS
     path = write_jsonl(tmp_path / "t.jsonl", [trace])

@@ -15,6 +15,7 @@ from probekit.probing.sweep import C_GRID
 
 pytestmark = pytest.mark.heavy
 BASELINES = {"length", "logprob", "confidence", "text", "question_only", "shuffled"}
+BASELINES |= {"entropy", "min_logprob", "combined", "self_consistency"}
 
 
 @pytest.fixture
@@ -137,6 +138,8 @@ def test_baselines_equal_their_plain_definitions(probe, tmp_path):
         "length": len,
         "logprob": lambda rows: rows[:, 20].mean(),
         "confidence": lambda rows: -rows[:, :20].mean(),
+        "entropy": lambda rows: rows[:, 21].mean(),
+        "min_logprob": lambda rows: rows[:, 20].min(),
     }
     stores = [probekit.open_store(tmp_path / f"out-{name}.zarr") for name in ("train", "test")]
     for name, measure in measures.items():
@@ -169,7 +172,7 @@ def test_text_baselines_see_the_text(tmp_path, model):
     assert evaluation["baselines"]["question_only"]["auc"] == pytest.approx(0.75, abs=0.01)
     assert evaluation["baselines"]["logprob"]["auc"] is None
     assert evaluation["baselines"]["logprob"]["reason"] == "the topk signal is not stored"
-    assert evaluation["verdict"]["unmeasured"] == ["logprob", "confidence"]
+    assert evaluation["verdict"]["unmeasured"] == ["logprob", "confidence", "entropy", "min_logprob", "combined"]
     assert evaluation["within_problem_auc"] == 0.5
     assert results["selection"]["constant_within_problems"]
 

@@ -16,7 +16,7 @@ from probekit.reporting.probe_figures import plot_signal_table
 pytestmark = pytest.mark.heavy
 FIGURES = {
     "auc_by_layer", "baselines", "calibration", "confidence_patterns", "confidence_trajectories",
-    "geometry_by_signal", "geometry_selected", "signal_by_set", "by_tokens_seen",
+    "geometry_by_signal", "geometry_selected", "signal_by_set", "by_tokens_seen", "learning_curve",
 }  # fmt: skip
 MODEL = "<script>$\\x$</script>"
 
@@ -43,9 +43,11 @@ def words(page):
 def test_the_page_opens_with_the_verdict_and_says_what_is_undefined(run):
     _, results, page = run
     assert words(page).startswith(
-        "Verdict: does the probe beat the best baseline? in-distribution Pooled AUC: Yes. "
-        f"The probe scores {results['evaluations'][0]['auc']:.2f} ["
+        "Verdict: does the probe beat the baselines? in-distribution The stacked probe Pooled AUC: Yes. "
+        f"It scores {results['evaluations'][0]['stacked']['auc']:.2f} ["
     )
+    assert f"The single probe Pooled AUC: Yes. It scores {results['evaluations'][0]['auc']:.2f} [" in words(page)
+    assert "three in-distribution AUCs" in words(page)
     assert "The AUC is undefined here: one class only: all 120 traces are wrong." in words(page)
     assert "The AUC is undefined here: no finished, labelled traces." in words(page)
 

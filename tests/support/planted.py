@@ -16,8 +16,8 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
     """`signal` puts each trace's label into layer 2; `difficulty` puts only its problem's odds into layer 1.
 
     Options: `correct` and `cut_off` (arrays by trace), `topk` (False to leave it out), `pools`, `layer`,
-    `length_tells`, `lengths`, `question`, `ig` (the label's strength in it), `edit(features)` and
-    `edit_tokens(row, tokens)`.
+    `length_tells`, `lengths`, `question`, `answers`, `ig` (the label's strength in it),
+    `edit(features)` and `edit_tokens(row, tokens)`.
     """
     generator = np.random.default_rng(seed)
     count, pools = problems * samples, options.get("pools", ("mean",))
@@ -51,8 +51,9 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         entry = Entry(name, digest(name, response), 4, length)
         records.append(TraceValues(entry, (question, response), vectors, sequences))
         label = None if correct[row] is None else bool(correct[row])
+        answer = str(options["answers"][row]) if "answers" in options else response
         labels[name] = LabelRow(
-            str(problem - start), label, bool(options.get("cut_off", [False] * count)[row]), None, entry.digest
+            str(problem - start), label, bool(options.get("cut_off", [False] * count)[row]), None, entry.digest, answer
         )
     settings = SETTINGS | {"weights": weights}
     start_store(path, {"model": f"planted-{weights}", "revision": None, "layers": LAYERS} | settings)

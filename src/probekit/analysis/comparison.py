@@ -1,6 +1,6 @@
 """`compare`: paired differences between runs, over the problems that they share."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import cast
 
@@ -8,15 +8,15 @@ import numpy as np
 
 from probekit.analysis.options import CompareOptions
 from probekit.analysis.results import Comparison, ComparisonResults, PairedAucs, PairedFeature, ProbeResults, Run
-from probekit.core.console import progress
+from probekit.core.console import progress, warn
 from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.results import COMPARISON, PROBE, read_results
 from probekit.data.sets import set_names
 from probekit.probing.outputs import read_arrays, read_predictions
-from probekit.probing.results import as_feature
-from probekit.stats.auc import Bootstrap, Outcomes
-from probekit.stats.intervals import resample
+from probekit.probing.results import TrainingSpread, as_feature
+from probekit.stats.auc import CROSS_VALIDATED, Bootstrap, Outcomes
+from probekit.stats.intervals import RESAMPLES, Interval, resample
 from probekit.stats.results import AucPair, as_aucs, as_differences
 from probekit.store.layout import Feature
 
@@ -31,6 +31,18 @@ class _ProbeFolder:
         features = [Feature(row["signal"], row["layer"], row["pool"]) for row in self.results["features"]]
         self.margins = dict(zip(features, read_arrays(folder)["margins"], strict=True))
         self.sets = dict(list(self.predictions.groupby("set", sort=False)))
+        self._swept = dict(zip(features, self.results["features"], strict=True))
+        if len(self.sets) > 1 and "stack" not in self.results:
+            warn(
+                f"{folder} does not record the luck of training, so the intervals on its test sets are too narrow. "
+                "Run its `probekit probe` or `run` again."
+            )
+
+    def training_sd(self, name: str, feature: Feature | None) -> Sequence[float | None]:
+        """A difference between runs is about their models, and not about which probe each happened to get."""
+        evaluation = next(each for each in self.results["evaluations"] if each["name"] == name)
+        spread: TrainingSpread = self._swept[feature]["sets"][name] if feature else evaluation
+        return spread.get("training_sd", [None, None])
 
 
 def compare_runs(folders: Mapping[str, Path], seed: int) -> ComparisonResults:
@@ -68,18 +80,31 @@ def _compare(
     counts = resample(len(shared), seed)
     sides = [Bootstrap(Outcomes(each["correct"].to_numpy(), each["problem"].to_numpy(str)), counts) for each in tables]
 
-    def aucs(side: int, margins: np.ndarray) -> AucPair:
-        values = margins[tables[side].index]
-        return sides[side].subset(~np.isnan(values)).aucs(values[~np.isnan(values)])
+    widenings = [CROSS_VALIDATED if (table["fold"] >= 0).all() else 1 for table in tables]
+    luck = np.random.default_rng([seed, 1]).standard_normal((2, RESAMPLES))
 
-    def paired(*margins: np.ndarray) -> PairedAucs:
-        before, after = (aucs(side, each) for side, each in enumerate(margins))
+    def aucs(side: int, feature: Feature | None) -> AucPair:
+        run, name = (first, first_set) if side == 0 else (second, second_set)
+        margins = run.margins[feature] if feature else run.predictions["margin"].to_numpy()
+        values = margins[tables[side].index]
+        found = sides[side].subset(~np.isnan(values)).aucs(values[~np.isnan(values)], widenings[side])
+        pooled, within = (
+            each
+            if each.draws is None or not sd
+            else Interval.from_draws(each.value, (each.draws + sd * luck[side]).clip(0, 1))
+            for each, sd in zip(found, run.training_sd(name, feature), strict=True)
+        )
+        return pooled, within
+
+    def paired(feature: Feature | None) -> PairedAucs:
+        """Of one feature, or of each run's selected probe."""
+        before, after = aucs(0, feature), aucs(1, feature)
         return {"reference": as_aucs(*before), "other": as_aucs(*after), **as_differences(after, before)}
 
     features, rows = [feature for feature in first.margins if feature in second.margins], list[PairedFeature]()
     with progress(f"compare {second_set}", len(features), "feature") as bar:
         for feature in features:
-            rows.append({**as_feature(*feature), **paired(first.margins[feature], second.margins[feature])})
+            rows.append({**as_feature(*feature), **paired(feature)})
             bar.update()
     return {
         "run": name,
@@ -87,7 +112,7 @@ def _compare(
         "reference_set": first_set,
         "problems": len(shared),
         "accuracy": {"reference": float(tables[0]["correct"].mean()), "other": float(tables[1]["correct"].mean())},
-        "selected": paired(*(run.predictions["margin"].to_numpy() for run in (first, second))),
+        "selected": paired(None),
         "features": rows,
     }
 

@@ -7,7 +7,8 @@ import numpy as np
 
 from probekit.analysis.results import ConfidenceResults, OutcomeConfidence, SetConfidence
 from probekit.core.errors import ProbekitError
-from probekit.probing.dataset import TOPK_TOKENS, TraceSet
+from probekit.probing.dataset import TraceSet
+from probekit.probing.stack import TOPK_TOKENS
 from probekit.stats.intervals import bootstrap_mean, resample
 from probekit.stats.results import Mean
 

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from probekit.store.reader import Store
 
 
-@command(DemoOptions, "pipeline.run:open_demo", dry_run=False)
+@command(DemoOptions, "pipeline.demo:open_demo", dry_run=False)
 def demo(**options: Any) -> Results:
     """Run every stage on SmolLM2-135M-Instruct and easy built-in problems, and return the results."""
 
@@ -62,8 +62,8 @@ def extract(**options: Any) -> Store:
 def probe(**options: Any) -> Results:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
-    Writes `results.json`, `probe/` and `live-probe/` in `out`, and returns the results. A dry run returns its
-    estimate.
+    Writes `results.json`, `probe/`, `live-probe/` and `stacked-probe/` in `out`, and returns the results. A dry run
+    returns its estimate.
     """
 
 

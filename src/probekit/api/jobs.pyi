@@ -11,6 +11,7 @@ from probekit.store.reader import Store
 def demo(
     *,
     out: PathArg = ...,
+    seed: int = 0,
 ) -> Results:
     """Run every stage on SmolLM2-135M-Instruct and easy built-in problems, and return the results."""
 
@@ -42,6 +43,8 @@ def run(
     thinking: str | None = None,
     priority: str | None = None,
     templates: PathArg | None = None,
+    prefill: str | None = None,
+    stop_at: str | Iterable[str] | None = None,
     server: str | None = None,
     server_model: str | None = None,
     retries: int = 6,
@@ -66,6 +69,8 @@ def run(
     labels: LabelsArg | None = None,
     label_column: str | None = None,
     positive: str | Iterable[str] | None = None,
+    scores: TableArg | Iterable[TableArg] = (),
+    score_column: str | Iterable[str] | None = None,
     classifier: Any | None = None,
     confidence_window: int | None = None,
     confidence_high: float | None = None,
@@ -105,6 +110,8 @@ def generate(
     thinking: str | None = None,
     priority: str | None = None,
     templates: PathArg | None = None,
+    prefill: str | None = None,
+    stop_at: str | Iterable[str] | None = None,
     server: str | None = None,
     server_model: str | None = None,
     retries: int = 6,
@@ -191,6 +198,8 @@ def probe(
     labels: LabelsArg | None = None,
     label_column: str | None = None,
     positive: str | Iterable[str] | None = None,
+    scores: TableArg | Iterable[TableArg] = (),
+    score_column: str | Iterable[str] | None = None,
     classifier: Any | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -202,8 +211,8 @@ def probe(
 ) -> Results:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
-    Writes `results.json`, `probe/` and `live-probe/` in `out`, and returns the results. A dry run returns its
-    estimate."""
+    Writes `results.json`, `probe/`, `live-probe/` and `stacked-probe/` in `out`, and returns the results. A dry run
+    returns its estimate."""
 
 def compare(
     folders: PathArg | Iterable[PathArg],
@@ -243,6 +252,8 @@ def monitor(
     thinking: str | None = None,
     priority: str | None = None,
     templates: PathArg | None = None,
+    prefill: str | None = None,
+    stop_at: str | Iterable[str] | None = None,
     server: str | None = None,
     server_model: str | None = None,
     retries: int = 6,
@@ -332,6 +343,8 @@ def solve(
     thinking: str | None = None,
     priority: str | None = None,
     templates: PathArg | None = None,
+    prefill: str | None = None,
+    stop_at: str | Iterable[str] | None = None,
     server: str | None = None,
     server_model: str | None = None,
     retries: int = 6,

@@ -15,11 +15,12 @@ from probekit.core.files import check_version, exclusive, read_json, write_bytes
 FORMAT_VERSION = 1
 PROBE, COMPARISON, SOLVE, EVAL, TRAIN = "probe", "comparison", "solve", "eval", "train"  # the kinds of results
 LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
+STACKED_PROBE = "stacked-probe"
 REPLIES, RECORDS, STAGES, MODEL, RECIPE = "replies.jsonl", "records", "stages", "model", "recipe.json"
 _RESULTS, PREDICTIONS, ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
 _CLAIMS = ".probekit.json"
 _NAMES = {
-    PROBE: (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, "report.html", "figures"),
+    PROBE: (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, STACKED_PROBE, "report.html", "figures"),
     COMPARISON: ("report.html", "figures"),
     SOLVE: (SAMPLES, SOLUTIONS, VIEWER, "report.html", "figures"),
     TRAIN: (REPLIES, STAGES, MODEL, RECIPE, "report.html", "figures"),

@@ -1,4 +1,4 @@
-"""A user's own labels of traces, such as whether each is faithful or refuses."""
+"""A user's own labels of traces, such as whether each is faithful or refuses, and their own scores."""
 
 import re
 from collections import Counter
@@ -12,7 +12,9 @@ from probekit.data.memory import MemoryTable
 from probekit.data.tables import read_rows
 
 TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
-_KEYS = ("id", "trace_id", "custom_id", "problem_id")
+_TRACE_KEYS = ("id", "trace_id", "custom_id")
+_KEYS = (*_TRACE_KEYS, "problem_id")
+_NO_SCORE = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 
 
 @dataclass(frozen=True)
@@ -58,3 +60,29 @@ def _class(text: str) -> str:
     """One name for each class, however it is spelt: Yes, 1 and TRUE are one, as are 2 and 2.0."""
     name = re.sub(r"^(\d+)\.0+$", r"\1", text.strip().casefold())
     return str(TRUTH.get(name, name)).lower()
+
+
+def read_scores(paths: Sequence[Path | MemoryTable], column: str) -> dict[str, float]:
+    """A user's own score of each trace, by its id. A row whose score is empty is left out."""
+    scores: dict[str, float] = {}
+    for path in paths:
+        seen = None
+        for row in read_rows(path, (*_TRACE_KEYS, column)):
+            columns = Columns(row)
+            seen = seen if seen and seen.find(column) else Columns(row)
+            text, name = (columns.text(column) or "").strip(), (columns.text(*_TRACE_KEYS) or "").strip()
+            if not name:
+                raise columns.missing("id", "Give each row the id of a trace.")
+            if text.casefold() in _NO_SCORE:
+                continue
+            try:
+                score = float(TRUTH.get(text.casefold(), text))
+            except ValueError:
+                raise row.error(f"{column} is {text[:40]!r}. Give a number such as 0.25, or leave it empty.") from None
+            if (earlier := scores.setdefault(name, score)) != score:
+                raise row.error(f"{name!r} has the {column} {earlier} and also {score}. Keep one.")
+        if seen and seen.find(column) is None:
+            raise seen.missing(f"column {column!r}", "Give one of them to --score-column.")
+    if not scores:
+        raise ProbekitError(f"--scores holds no numbers in {column!r}. Name another column with --score-column.")
+    return scores

@@ -48,6 +48,12 @@ class Trace:
     extra: dict[str, Any] = field(default_factory=dict)
 
     @property
+    def prefill(self) -> str:
+        """The text that `--prefill` began the reply with. It is in the prompt, and not in the response."""
+        sampling = self.extra.get("sampling")
+        return str(sampling.get("prefill") or "") if isinstance(sampling, dict) else ""
+
+    @property
     def cut_off(self) -> bool:
         """Whether it stopped at the token limit, or while still thinking."""
         return (self.finish_reason or "").strip().lower() in ("length", "max_tokens") or self.reply is None

@@ -17,6 +17,8 @@ from probekit.data.prompts import PLACEHOLDER, user_message
 from probekit.data.thinking import CLOSE, find_thinking, full_response, opens_thinking
 from probekit.data.traces import Trace
 from probekit.extraction.batching import BatchItem
+from probekit.grading.answers import answer_lead
+from probekit.grading.grader import answer_key
 from probekit.models.model import Model
 from probekit.models.text import decode, encode, render_prompt, response_end
 from probekit.signals.spans import Spans
@@ -58,7 +60,7 @@ class Encoder:
         return Encoded(
             Entry(trace.id, digest.hexdigest()[:16], len(prompt), end),
             (whole_question(trace.question, trace.extra.get("history")), text),
-            Spans(tokenizer, prompt_ids, response_ids, self.first_tokens, trace.choices),
+            Spans(tokenizer, prompt_ids, response_ids, self.first_tokens, trace.choices, answer_lead(trace.prefill)),
             thinking is not None and not thinking.closed,
         )
 
@@ -128,7 +130,7 @@ class TraceScan:
     def _add(self, trace: Trace, encoded: Encoded, prompting: PromptOptions, count_steps: bool) -> None:
         entry = encoded.entry
         self.labels[trace.id] = LabelRow(
-            trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest
+            trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest, answer_key(trace)
         )
         sampling = trace.extra.get("sampling")
         if not (isinstance(sampling, dict) or trace.prompt or trace.prompt_token_ids):  # so we rendered its prompt

@@ -16,6 +16,7 @@ class Sampling:
     temperature: float = 1.0
     top_p: float = 1.0
     top_k: int | None = None
+    stop_at: tuple[str, ...] = ()  # a response keeps the token that completes one of these, and ends there
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Request:
     opening: tuple[int, ...] = ()  # tokens that the response must begin with; local models only
     limit: int | None = None  # of new tokens, if below that of the sampling
     choices: tuple[str, ...] = ()  # of its problem, by which a watcher finds the answer
+    lead: str = field(default="", repr=False)  # of its prefill, likewise; stored reply ids come from the repr
 
     def room(self, sampling: Sampling, context: int) -> int:
         return min(self.limit or sampling.max_new_tokens, context - len(self.prompt_ids))

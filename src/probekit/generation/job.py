@@ -22,7 +22,7 @@ from probekit.generation.generators import server_generator
 from probekit.generation.interface import Generator, Request
 from probekit.generation.options import GenerateOptions
 from probekit.generation.pool import PoolGenerator
-from probekit.generation.requests import GenerationConfig, Requests
+from probekit.generation.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests
 from probekit.runtime.workers import open_workers
 
 _LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
@@ -51,7 +51,7 @@ class GenerationJob(Job[Path]):
     @contextmanager
     def open(cls, options: GenerateOptions) -> Iterator[Self]:
         problems = load_problems(options.problems, options.sets, options.sampling.seed)
-        generation, shard = GenerationConfig.of(options.sampling), Shard.parse(options.array.shard)
+        generation, shard = GenerationConfig.of(options.sampling, options.reply), Shard.parse(options.array.shard)
         size = options.sampling.batch_size
         if options.remote.server:
             yield cls(server_generator(options.remote, options.loading, size), problems, options.out, generation, shard)
@@ -135,7 +135,7 @@ class GenerationJob(Job[Path]):
     def _check(self, record: dict[str, Any], where: str) -> None:
         settings = self._settings
         stored = {"calibration": settings.get("calibration")} | record["sampling"]  # not every file records it
-        if changed := differences({key: stored.get(key) for key in settings}, settings):
+        if changed := differences({key: stored.get(key) for key in (*settings, *OPTIONAL_SETTINGS)}, settings):
             raise ProbekitError(
                 f"{where} was sampled another way, from {stored.get('model')}: {changed}. "
                 "Use the same model and settings, or give a new --out."

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from probekit.models.attention import AttentionCall, Packing
 from probekit.models.cache import KVCache
 from probekit.models.devices import PerDeviceTensor, require_divisible, total_memory
 from probekit.models.model import Model
+from probekit.models.text import decode
 
 
 class StepObserver(NamedTuple):
@@ -35,6 +36,7 @@ class _Row:
     limit: int
     tokens: list[int]
     completion: Completion | None = None
+    ending: Literal["stop", "length"] = "length"  # why it ends at its limit, which a stop string brings forward
 
     @property
     def length(self) -> int:
@@ -115,7 +117,7 @@ class LocalGenerator:
             unread.append(chosen.masked_fill(~logits.amax(-1).isfinite(), -1))
             if len(unread) < interval and step + 1 not in deadlines:
                 continue
-            drawn = self._read_back([rows[index] for index in active], unread, readings, observer)
+            drawn = self._read_back([rows[index] for index in active], unread, readings, sampling, observer)
             unread, readings = [], []
             yield drawn
             staying = sorted(index for index in active if not rows[index].completion)
@@ -130,24 +132,30 @@ class LocalGenerator:
                     logits, prompt_lengths = logits[order], prompt_lengths[order]
 
     def _read_back(
-        self, rows: list[_Row], unread: list[Tensor], readings: list[Tensor], observer: StepObserver | None
+        self,
+        rows: list[_Row],
+        unread: list[Tensor],
+        readings: list[Tensor],
+        sampling: Sampling,
+        observer: StepObserver | None,
     ) -> int:
         seen = torch.stack(readings, dim=1).cpu().numpy() if observer else np.empty(0)
         for place, (row, new) in enumerate(zip(rows, torch.stack(unread, dim=1).tolist(), strict=True)):
             before = len(row.tokens)
-            self._extend(row, new)
+            self._extend(row, new, sampling.stop_at)
             if observer:  # each reading is of the token before the one that its step drew
                 count = len(row.tokens) - before + bool(row.completion)
                 if cut := observer.take(row.index, row.tokens, seen[place, :count], bool(row.completion)):
                     row.completion = Completion(row.tokens[:cut], "length")
             elif len(row.tokens) == row.limit:
-                row.completion = Completion(row.tokens, "length")
+                row.completion = Completion(row.tokens, row.ending)
         return len(rows) * len(unread)
 
-    def _extend(self, row: _Row, new: list[int]) -> None:
+    def _extend(self, row: _Row, new: list[int], stop_at: Sequence[str]) -> None:
+        reach = 1 + max((len(text.encode()) for text in stop_at), default=0)  # a token is at least a byte
         for token in new:
             if len(row.tokens) == row.limit:
-                row.completion = Completion(row.tokens, "length")
+                row.completion = Completion(row.tokens, row.ending)
                 return
             if token < 0:
                 raise ProbekitError(
@@ -158,6 +166,8 @@ class LocalGenerator:
                 row.completion = Completion(row.tokens, "stop", closing=token)
                 return
             row.tokens.append(token)
+            if stop_at and any(map(decode(self.model.tokenizer, row.tokens[-reach:]).__contains__, stop_at)):
+                row.limit, row.ending = len(row.tokens), "stop"
 
     def _prefill(self, prompts: list[tuple[int, ...]], cache: KVCache) -> Tensor:
         """Fill the cache, and return the [row, hidden] state at each prompt's last token."""

@@ -7,6 +7,7 @@ from probekit.core.options import Options, option, seed_option
 from probekit.core.vocabulary import THINKING_MODES
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, PromptOptions, SetOptions
+from probekit.data.prompts import PLACEHOLDER
 from probekit.models.options import ModelOptions
 from probekit.runtime.options import RayOptions, ShardOptions
 
@@ -21,6 +22,15 @@ class ThinkingOptions(Options):
     def check(self) -> None:
         if self.priority is not None and (self.thinking != "priority" or not self.priority.strip()):
             raise ProbekitError("--priority names a preference, such as harmlessness, and needs --thinking priority.")
+
+
+class ReplyOptions(Options):
+    prefill: str | None = option(f"begin each reply with this text, which may hold {PLACEHOLDER}", None)
+    stop_at: tuple[str, ...] | None = option(r"end a response once it holds one of these; \n is a line break", None)
+
+    def check(self) -> None:
+        if "" in (self.stop_at or ()):
+            raise ProbekitError("--stop-at has an empty string, which would end every response at once. Leave it out.")
 
 
 class SamplingOptions(Options):
@@ -66,6 +76,7 @@ class GenerateOptions(Options):
     sets: SetOptions
     loading: ModelOptions
     sampling: SamplingOptions
+    reply: ReplyOptions
     remote: ServerOptions
     ray: RayOptions
     array: ShardOptions

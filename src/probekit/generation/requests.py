@@ -10,14 +10,17 @@ from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import is_chat
 from probekit.data.problems import Problem
-from probekit.data.prompts import Templates, user_message
+from probekit.data.prompts import PLACEHOLDER, Templates, user_message
 from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.generation.interface import Completion, Generator, Request, Sampling
 from probekit.generation.modes import ThinkingMode, chosen_priority
-from probekit.generation.options import SamplingOptions
+from probekit.generation.options import ReplyOptions, SamplingOptions
+from probekit.grading.answers import answer_lead
 from probekit.models.checkpoints import Checkpoint
-from probekit.models.text import decode
+from probekit.models.text import decode, encode
+
+OPTIONAL_SETTINGS = ("prefill", "stop_at")  # recorded only if given, so that files from before them still resume
 
 
 @dataclass(frozen=True)
@@ -30,13 +33,17 @@ class GenerationConfig:
     system: str | None
     template: str | None
     mode: ThinkingMode = ThinkingMode()
+    prefill: str = ""
 
     @classmethod
-    def of(cls, options: SamplingOptions) -> Self:
-        sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k)
+    def of(cls, options: SamplingOptions, reply: ReplyOptions = ReplyOptions()) -> Self:
+        stops = tuple(
+            text.replace(r"\n", "\n") for text in reply.stop_at or ()
+        )  # a shell makes the real one hard to type
+        sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k, stops)
         mode = ThinkingMode.of(options.mode.thinking, options.mode.priority, Templates(options.mode.templates))
-        prompting = options.prompting
-        return cls(sampling, options.samples, options.seed, prompting.system, prompting.prompt_template, mode)
+        system, template = options.prompting.system, options.prompting.prompt_template
+        return cls(sampling, options.samples, options.seed, system, template, mode, reply.prefill or "")
 
 
 def sample_name(problem: Problem, sample: int) -> str:
@@ -56,6 +63,9 @@ class Requests:
                 )
             message = user_message(problem.question, generation.template)
             text, request = generation.mode.request(checkpoint.tokenizer, message, generation.system)
+            if generation.prefill:  # it is part of the prompt, since a response holds only what was drawn
+                text += generation.prefill.replace(PLACEHOLDER, problem.question)
+                request = Request(tuple(encode(checkpoint.tokenizer, text)), 0, lead=answer_lead(generation.prefill))
             ids = request.prompt_ids
             if len(ids) >= checkpoint.context:
                 raise ProbekitError(
@@ -83,9 +93,10 @@ class Requests:
 
 def sampling_settings(generator: Generator, generation: GenerationConfig) -> dict[str, Any]:
     """All that decides the samples, but for the weights."""
-    checkpoint = generator.checkpoint
+    checkpoint, optional = generator.checkpoint, (generation.prefill, list(generation.sampling.stop_at))
     return {
-        **asdict(generation.sampling),
+        **{name: value for name, value in asdict(generation.sampling).items() if name != "stop_at"},
+        **{name: value for name, value in zip(OPTIONAL_SETTINGS, optional, strict=True) if value},
         "seed": generation.seed,
         "system": generation.system,
         "prompt_template": generation.template,

@@ -27,7 +27,7 @@ class _Dialect(NamedTuple):
 
 
 _DIALECTS = (_Dialect(False, True), _Dialect(True, True), _Dialect(True, False))  # the most exact first
-_NEEDS_IDS = "This thinking mode begins the model's turn, which needs a server whose /v1/completions takes token ids."
+_NEEDS_IDS = "--prefill or the thinking mode begins the model's turn. That needs /v1/completions to take token ids."
 _DEFAULTS_REMAIN = "the server takes no top_k, min_p or repetition_penalty, so its own defaults applied"
 
 
@@ -142,6 +142,9 @@ class ServerGenerator:
             "presence_penalty": 0,
             "seed": request.seed % 2**31,
         }
+        if sampling.stop_at:  # vLLM and SGLang can keep the string, as our own sampler does
+            kept = {"include_stop_str_in_output": True, "no_stop_trim": True}
+            body |= {"stop": list(sampling.stop_at), **(kept if dialect.extended else {})}
         if dialect.extended:
             body |= {"top_k": sampling.top_k or -1, "min_p": 0, "repetition_penalty": 1, "skip_special_tokens": False}
             body |= {"return_token_ids": True}  # vLLM

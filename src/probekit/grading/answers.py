@@ -14,6 +14,7 @@ _COUNTING = (
 )
 NUMBER_WORDS = {word: str(number) for number, word in enumerate(_COUNTING.split())}
 
+_LEAD = re.compile(r"(?:\\boxed\{|<answer>|####|(?i:\banswer\b(?: is)?)[*:]*)[\s(*$]*\Z")
 _END_TOKEN = re.compile(r"(?:</s>|<[|\uff5c][^<>\s]{1,30}[|\uff5c]>|<(?:eos|pad|end_of_turn)>)\Z")
 _MARKER = re.compile(
     r"(?P<terse>####|^A:)|(?i:\banswer(?: to [^\n.:]{1,40}?)?\*{0,2}"
@@ -103,6 +104,12 @@ def find_answer(text: str, *, choices: Sequence[str] = ()) -> FoundAnswer | None
     span, *alternatives = _marked(text, letters) or [_concluded(text, letters)]
     alternative = next((text[slice(*other)] for other in alternatives if other), None)
     return FoundAnswer(text[span[0] : span[1]], *span, alternative) if span else None
+
+
+def answer_lead(prefill: str) -> str:
+    """The end of a prefill, if that announces the answer. The response is read as going on from it."""
+    found = _LEAD.search(prefill)
+    return found[0] if found else ""
 
 
 def without_end_tokens(text: str) -> str:

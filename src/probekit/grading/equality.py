@@ -79,6 +79,17 @@ def same_answer(reference: str, answer: str) -> bool:
     return equivalent(_latex(reference, listed), _latex(answer, listed))
 
 
+def canonical(answer: str) -> str:
+    """One spelling for equal numbers, and for text that differs only in case or typography.
+
+    Unlike `same_answer` it does no algebra, which would take far too long for every pair of samples in a store.
+    """
+    tidy = _tidy(answer[:_LONGEST])
+    if quantity := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", tidy)):
+        return str(quantity.value)
+    return "".join(re.sub(r"\bthe\b", "", _plain(tidy).casefold()).split())
+
+
 def is_words(reference: str) -> bool:
     """Whether a reference is a name or a phrase, as opposed to mathematics."""
     reference = _tidy(reference[:_LONGEST])

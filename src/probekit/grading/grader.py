@@ -7,12 +7,13 @@ from functools import lru_cache
 from string import ascii_uppercase
 from typing import NamedTuple
 
+from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem
 from probekit.data.references import final_reference
 from probekit.data.traces import Trace
-from probekit.grading.answers import find_answer, sentences, without_end_tokens
-from probekit.grading.equality import is_words, same_answer
+from probekit.grading.answers import answer_lead, find_answer, sentences, without_end_tokens
+from probekit.grading.equality import canonical, is_words, same_answer
 from probekit.grading.options import GRADERS
 from probekit.grading.verifier import Undecided
 
@@ -70,6 +71,12 @@ def equivalent_answers(one: str, other: str) -> bool:
         return False
 
 
+def answer_key(trace: Trace) -> str:
+    """The same for samples that give the same answer, and empty for one that gives none."""
+    answer = read_answer(trace) or trace.extra.get("extracted_answer")
+    return digest(canonical(answer)) if isinstance(answer, str) and answer else ""
+
+
 def _grade(trace: Trace, grader: str) -> Trace:
     form = _form(trace, grader)
     answer, alternative = (None, None) if trace.cut_off else _extract(trace, form)
@@ -94,7 +101,7 @@ def _extract(trace: Trace, form: _Form) -> tuple[str | None, str | None]:
     """The answer, and another if the reply can be read in two ways."""
     reply = without_end_tokens(trace.reply or "")
     choices = (trace.choices or tuple(ascii_uppercase[:10])) if form.grader == "choice" else ()
-    found = find_answer(reply, choices=choices)
+    found = find_answer(answer_lead(trace.prefill) + reply, choices=choices)
     # An answer in words has no number to find it by.
     if (form.words or form.grader != "math") and (found is None or (form.words and found.text[0].isdigit())):
         if opening := _YES_OR_NO.match(reply):

@@ -22,7 +22,7 @@ from probekit.models.attention import AttentionCall, Observe
 from probekit.models.backends import TorchHooks
 from probekit.models.cache import left_padded_positions
 from probekit.models.model import Model
-from probekit.monitoring.projector import ProbeProjector
+from probekit.monitoring.projector import ProbeProjector, Site
 from probekit.monitoring.tracker import ScoreTracker
 from probekit.signals.attention import read_latest
 from probekit.signals.topk import summarise_logits
@@ -83,12 +83,13 @@ class _GenerateCall(StoppingCriteria):
         if self._may_end_early and self._ends and pad is not None:  # a row that one of these ends is then padded
             self._ends.add(int(pad))
         self._latest: dict[str, Any] = {}
+        self._values, self._attention = dict[Site, Tensor](), dict[int | None, AttentionCall]()
         self._rows: list[tuple[ScoreTracker, Callable[[Completion], None], list[int]]] = []
         self._going: set[int] = set()
         self._width = 0
 
     def run(self, generate: Callable[[], Any]) -> Any:
-        network, latest, results = self._network, self._latest, []
+        network, results = self._network, []
 
         def work() -> None:
             results.append(generate())
@@ -98,10 +99,10 @@ class _GenerateCall(StoppingCriteria):
         with ExitStack() as handles:
             handles.enter_context(network.register_forward_hook(self._keep_pass, with_kwargs=True))
             handles.enter_context(network.get_decoder().register_forward_hook(self._keep_states))
-            if self._projector.reads_attention:
-                block = network.get_decoder().get_submodule(self._model.architecture.blocks)[self._projector.layer]
-                handles.enter_context(_observing_attention(block, partial(latest.__setitem__, "attention")))
-            hooks = self._projector.hooks(lambda values: latest.update(values=values[:, -1]))
+            blocks = network.get_decoder().get_submodule(self._model.architecture.blocks)
+            for layer in self._projector.attention_layers:
+                handles.enter_context(_observing_attention(blocks[layer], partial(self._attention.__setitem__, layer)))
+            hooks = self._projector.hooks(lambda site, values: self._values.update({site: values[:, -1]}))
             TorchHooks(network, self._model.architecture).run(work, hooks)
         return results[0]
 
@@ -138,11 +139,10 @@ class _GenerateCall(StoppingCriteria):
 
     def _update_trackers(self, drawn: list[int] | None) -> None:
         """Give each tracker the reading of the token that has just gone in."""
-        values = self._latest.get("values")
-        if call := self._latest.get("attention"):
+        for layer, call in self._attention.items():
             positions = left_padded_positions(self._width - (drawn is not None), self._padding)[:, -call.key.shape[2] :]
-            values = read_latest(call, positions, self._lengths)
-        readings = self._projector.read(values, self._topk).cpu().numpy()
+            self._values["attention", layer] = read_latest(call, positions, self._lengths)
+        readings = self._projector.read(self._values, self._topk).cpu().numpy()
         for row in sorted(self._going):
             tracker, end, tokens = self._rows[row]
             finished = drawn is None or drawn[row] in self._ends

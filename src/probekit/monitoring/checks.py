@@ -7,16 +7,16 @@ from probekit.core.console import say, warn
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.results import LIVE_PROBE
 from probekit.generation.modes import ThinkingMode
-from probekit.generation.options import SamplingOptions
+from probekit.generation.options import ReplyOptions, SamplingOptions
 from probekit.generation.requests import GenerationConfig
 from probekit.models.extensions import definitions
 from probekit.models.loaded import open_model
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.monitoring.options import ProbeSamplingOptions
-from probekit.probing.saved import Probe, load_probe
+from probekit.probing.saved import Probe, features_of, load_probe
 
-_REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template")
+_REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template", "prefill", "stop_at")
 
 
 def load_live_probe(source: Path | Probe, of_correctness: bool = True) -> Probe:
@@ -56,7 +56,8 @@ def generation_like(probe: Probe | None, options: ProbeSamplingOptions, samples:
     reused = {name: value for name, value in reused.items() if value is not None}
     if reused:
         say(f"Sampling as for the probe's traces: {', '.join(f'{name} {value!r}' for name, value in reused.items())}.")
-    generation = GenerationConfig.of(SamplingOptions.of(reused | given | {"samples": samples}))
+    chosen = reused | given | {"samples": samples}
+    generation = GenerationConfig.of(SamplingOptions.of(chosen), ReplyOptions.of(chosen))
     if not generation.mode.name and probe and probe.sampling and (trained := probe.sampling[0]).get("thinking"):
         say(f"Thinking as in the probe's traces: {trained['thinking']}.")
         return replace(generation, mode=ThinkingMode(trained["thinking"], trained["thinking_text"]))
@@ -70,8 +71,9 @@ def require_same_setup(probe: Probe, model: Model) -> None:
         raise _another_model(probe, model, "its tokenizer or its number of layers differs")
     if "config" in recipe and (changed := differences(recipe["config"], model.checkpoint.behaviour)):
         raise _another_model(probe, model, f"its config differs: {changed}")
-    if any(recipe.get(name) != definition for name, definition in definitions([probe.signal]).items()):
-        raise ProbekitError(f"The probe was trained on another definition of {probe.signal}. Register that one.")
+    for signal in {feature.signal for feature in features_of(probe)}:
+        if any(recipe.get(name) != definition for name, definition in definitions([signal]).items()):
+            raise ProbekitError(f"The probe was trained on another definition of {signal}. Register that one.")
     if recipe["dtype"] != model.dtype_name:
         warn(f"the probe was trained on {recipe['dtype']} values, and {model.name} runs in {model.dtype_name}.")
 

@@ -44,6 +44,8 @@ class MonitoredGenerator(PoolGenerator):
         probe = self._projector.probe
         heads = (probe, probe.running) if probe else ()
         weights = [head.weight.tobytes().hex() for head in heads if head]
+        if stack := probe and probe.stack:
+            weights += [each.tobytes().hex() for each in (stack.coefficients, *(m.weight for m in stack.members))]
         running = probe and probe.running
         calibration = running and digest(running.prior, running.calibration.tobytes().hex())
         return super().settings() | {"probe": probe and digest(probe.bias, *weights), "calibration": calibration}
@@ -87,7 +89,7 @@ class MonitoredGenerator(PoolGenerator):
         def take(index: int, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
             tracker, name = trackers[index], names[index]
             known = len(tracker.scores)
-            tracker.take(tokens, readings, finished, batch[name].choices)
+            tracker.take(tokens, readings, finished, batch[name])
             if not (cut := self._cut):
                 return None
             scores = tracker.scores[known : len(tracker.scores) - finished]

@@ -141,7 +141,7 @@ class Monitor:
 
     def _from_server(self, server: ServerGenerator, requests: Requests, sampling: Sampling) -> Iterator[Event]:
         model, projector = self.model, self._projector
-        if projector.reads_topk and projector.layer is not None:
+        if projector.reads_topk and projector.layer is not None and not self._probe.stack:
             warn(
                 "this probe's running score reads top-k probabilities, so every layer is replayed. To stop at "
                 f"layer {projector.layer}, add the steps pool to its stores, and run `probekit probe` again."

@@ -8,7 +8,7 @@ from probekit.core.options import Options, option
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, PromptOptions, SetOptions, TraceOptions
 from probekit.extraction.options import ReplayOptions
-from probekit.generation.options import ServerOptions, ThinkingOptions
+from probekit.generation.options import ReplyOptions, ServerOptions, ThinkingOptions
 from probekit.models.options import ModelOptions
 from probekit.probing.options import PROBE_HELP
 from probekit.runtime.options import RayOptions
@@ -28,6 +28,7 @@ class ProbeSamplingOptions(Options):
     top_k: int | None = option(f"sample from this many likeliest tokens{_AS_TRAINED} all", None, least=1)
     prompting: PromptOptions
     mode: ThinkingOptions
+    reply: ReplyOptions
 
 
 class MonitorOptions(Options):

@@ -3,14 +3,15 @@
 A probe is linear and a pool is a mean, so the pool of the readings is the reading of the pool.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from probekit.core.vocabulary import TOP_K
+from probekit.core.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN, TOP_K
 from probekit.models.attention import AttentionCall
 from probekit.models.backends import Hook, sites
 from probekit.models.cache import KVCache
@@ -18,64 +19,82 @@ from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
 from probekit.probing.ood import SKETCH_COLUMNS
 from probekit.probing.saved import Probe
+from probekit.probing.stack import Stack
 from probekit.signals.attention import read_latest
 
-# A reading holds the confidence, and then each probe's margin followed by its sketch.
+# A reading holds the confidence, and then each probe's margin followed by its sketch. A stack adds the token's
+# log-probability and entropy, and its members' margins.
 CONFIDENCE = 0
 WHOLE = slice(1, 2 + SKETCH_COLUMNS)
-PARTIAL = slice(WHOLE.stop, None)
+PARTIAL = slice(WHOLE.stop, WHOLE.stop + 1 + SKETCH_COLUMNS)
+Site = tuple[str, int | None]  # a signal and its layer
+_TOPK: Site = ("topk", None)
 
 
 class ProbeProjector:
     def __init__(self, probe: Probe | None) -> None:
         self.probe = probe
-        self.layer = probe.layer if probe else None
-        heads = []
+        heads: list[tuple[Site, np.ndarray, np.ndarray]] = []  # what each reads, its centre, and its matrix
         if probe:
             sketch = np.zeros((len(probe.weight), SKETCH_COLUMNS)) if probe.sketch is None else probe.sketch
-            heads.append((probe.signal, probe.centre, np.column_stack([probe.weight, sketch])))
-            if partial := probe.running:
-                heads.append((partial.signal, partial.centre, np.column_stack([partial.weight, partial.sketch])))
+            heads.append(((probe.signal, probe.layer), probe.centre, np.column_stack([probe.weight, sketch])))
+        if probe and (running := probe.running):
+            heads.append(
+                ((running.signal, running.layer), running.centre, np.column_stack([running.weight, running.sketch]))
+            )
+        if stack := probe and probe.stack:
+            if stack.reads_tokens:
+                heads.append((_TOPK, np.zeros(TOP_K + 2), np.eye(TOP_K + 2)[:, [CHOSEN_COLUMN, ENTROPY_COLUMN]]))
+            heads += [(member.feature[:2], member.centre, member.weight[:, None]) for member in stack.members]
         self._heads = [
-            (signal, PerDeviceTensor(centre.astype(np.float32)), PerDeviceTensor(matrix.astype(np.float32)))
-            for signal, centre, matrix in heads
+            (site, PerDeviceTensor(centre.astype(np.float32)), PerDeviceTensor(matrix.astype(np.float32)))
+            for site, centre, matrix in heads
         ]
-        self.reads_attention = probe is not None and probe.signal == "attention"
-        self.reads_topk = any(signal == "topk" for signal, _, _ in heads)
+        self._sites = dict.fromkeys(site for site, _, _ in heads)
+        self.layer = max((layer for _, layer in self._sites if layer is not None), default=None)  # the deepest
+        self.attention_layers = [layer for signal, layer in self._sites if signal == "attention"]
+        self.reads_topk = _TOPK in self._sites
 
-    def hooks(self, read: Callable[[Tensor], None]) -> list[Hook]:
-        probe = self.probe
-        return [Hook(self.layer or 0, probe.signal, read)] if probe and probe.signal in sites() else []
+    def hooks(self, read: Callable[[Site, Tensor], None]) -> list[Hook]:
+        return [Hook(site[1] or 0, site[0], partial(read, site)) for site in self._sites if site[0] in sites()]
 
     def run(
         self, model: Model, cache: KVCache, ids: Tensor, prompt_lengths: Tensor, count: int = 1, all_layers: bool = True
-    ) -> tuple[Tensor | None, Tensor | None]:
-        """Run [row, token] ids after those in the cache, through all layers or up to the probe's.
+    ) -> tuple[Tensor | None, dict[Site, Tensor]]:
+        """Run [row, token] ids after those in the cache, through all layers or up to the probe's deepest.
 
-        Returns any final states, and the values at the probe's layer of each row's last `count` tokens.
+        Returns any final states, and the values that the probe reads of each row's last `count` tokens.
         """
-        found: dict[str, Tensor] = {}
+        states, found = list[Tensor](), dict[Site, Tensor]()
+
+        def keep(site: Site, values: Tensor) -> None:
+            found[site] = values.flatten(0, -2)[-count * len(ids) :]
 
         def observe(call: AttentionCall) -> None:
-            if self.reads_attention and call.layer == self.layer:
+            if call.layer in self.attention_layers:
                 latest = replace(call, query=call.query[:, :, -count:])
-                found["values"] = read_latest(latest, cache.positions, prompt_lengths)
+                found["attention", call.layer] = read_latest(latest, cache.positions, prompt_lengths)
 
         def forward() -> None:
             with model.stopping_after(None if all_layers else self.layer or 0):
-                found["states"] = model.run_cached(cache, model.embed(ids), observe)
+                states.append(model.run_cached(cache, model.embed(ids), observe))
 
-        hooks = self.hooks(lambda values: found.update(values=values.flatten(0, -2)[-count * len(ids) :]))
-        model.backend.run(forward, hooks)
-        return found.get("states"), found.get("values")
+        model.backend.run(forward, self.hooks(keep))
+        return states[0] if states else None, found
 
-    def read(self, values: Tensor | None, topk: Tensor | None) -> Tensor:
-        """[token, column], from [token, feature] values at the probe's layer and [token, 22] top-k values."""
+    def read(self, values: Mapping[Site, Tensor], topk: Tensor | None) -> Tensor:
+        """[token, column], from [token, feature] values at each site and [token, 22] top-k values."""
         columns = [] if topk is None else [-topk[:, :TOP_K].mean(1, keepdim=True)]
-        for signal, centre, matrix in self._heads:
-            source = topk if signal == "topk" else values
+        for site, centre, matrix in self._heads:
+            source = topk if site == _TOPK else values[site]
             assert source is not None
             columns.append((source.float() - centre.on(source.device)) @ matrix.on(source.device))
         if topk is None:
             columns.insert(0, torch.full_like(columns[0][:, :1], torch.nan))
         return torch.cat([column.to(columns[0].device) for column in columns], dim=1)
+
+
+def stack_readings(readings: np.ndarray, stack: Stack) -> tuple[np.ndarray, np.ndarray]:
+    """The [token, 3] `token_values`, which mean nothing unless it reads them, and the [token, member] margins."""
+    start = readings.shape[1] - len(stack.members)
+    return readings[:, [CONFIDENCE, start - 2, start - 1]], readings[:, start:]

@@ -34,7 +34,7 @@ class Replay:
         return [self._pass(prompt[start : start + size], 1) for start in range(0, len(prompt), size)][-1]
 
     def feed(self, ids: Sequence[int]) -> np.ndarray:
-        size = _QUERIES if self._projector.reads_attention else self._model.batch_tokens
+        size = _QUERIES if self._projector.attention_layers else self._model.batch_tokens
         slices = [ids[start : start + size] for start in range(0, len(ids), size)]
         return np.concatenate([self._pass(each, len(each)) for each in slices])
 
@@ -57,7 +57,7 @@ def read_whole(
     """The scores of a finished response, which must not be empty."""
     tracker = ScoreTracker(projector.probe, model, request.prompt_ids, None)
     replay = Replay(model, projector, all_layers)
-    tracker.take(tokens, np.concatenate([replay.start(request.prompt_ids), replay.feed(tokens)]), True, request.choices)
+    tracker.take(tokens, np.concatenate([replay.start(request.prompt_ids), replay.feed(tokens)]), True, request)
     return tracker
 
 
@@ -94,5 +94,5 @@ def follow_server(
             tracker.take(tokens, read(len(tokens) - 1), False)
             yield None
     completion = join_chunks(model.checkpoint, chunks)
-    tracker.take(tokens, read(len(tokens)) if tokens else opening[:0], True, request.choices)
+    tracker.take(tokens, read(len(tokens)) if tokens else opening[:0], True, request)
     yield tracker.annotate(completion)

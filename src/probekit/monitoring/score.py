@@ -19,12 +19,12 @@ from probekit.extraction.options import ExtractOptions, SignalOptions
 from probekit.monitoring.checks import require_same_setup, require_same_weights
 from probekit.monitoring.options import ScoreOptions
 from probekit.probing.ood import is_far
-from probekit.probing.saved import Probe, load_probe
+from probekit.probing.saved import Probe, features_of, load_probe
 from probekit.runtime.workers import Workers, open_workers
 
 
 class ScoreJob(ExtractionJob):
-    """The probe's one feature goes into a hidden store beside the output, from which a second call resumes."""
+    """The probe's features go into a hidden store beside the output, from which a second call resumes."""
 
     name = "score"
 
@@ -34,7 +34,9 @@ class ScoreJob(ExtractionJob):
         # Prompts are rendered as `extract` rendered those of the probe's traces, unless the user says otherwise.
         rendering = next((each for each in probe.sampling if each.keys() == {"system", "prompt_template"}), {})
         prompting = PromptOptions.of(rendering | {k: v for k, v in vars(options.prompting).items() if v is not None})
-        feature = {"signals": probe.signal, "layers": probe.layer, "pool": probe.pool or "mean"}
+        signals, layers, pools = zip(*features_of(probe), strict=True)
+        feature = {"signals": signals, "layers": [each for each in layers if each is not None] or None}
+        feature["pool"] = [pool or "mean" for pool in pools if pool != "tokens"]  # topk always has its tokens
         ig = {f"ig_{name}": value for name, value in probe.recipe.get("ig", {}).items()}
         capture = SignalOptions.of(feature | ig | {"first_tokens": probe.recipe["first_tokens"]})
         extraction = ExtractOptions(
@@ -63,8 +65,10 @@ class ScoreJob(ExtractionJob):
     def finish(self) -> Path:
         store, probe, out = super().finish(), self._probe, self._options.out
         features = store.features(probe.signal, probe.layer, probe.pool)
-        scores = dict(zip(store.traces["id"], probe.predict_proba(features)[:, 1].tolist(), strict=True))
+        scores = dict(zip(store.traces["id"], probe.probabilities(store, transfer=True).tolist(), strict=True))
         scored_by: dict[str, object] = {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool}
+        if probe.stack:
+            scored_by = {"stacked": [member.feature._asdict() for member in probe.stack.members]}
         scored_by |= {"label": probe.label} if probe.label else {}
         missing = 0
         with replacing(out) as file:

@@ -11,12 +11,13 @@ import numpy as np
 from scipy.special import expit
 
 from probekit.data.thinking import CLOSE, OPEN, PREAMBLE_END, opens_thinking
-from probekit.generation.interface import Completion
+from probekit.generation.interface import Completion, Request
 from probekit.models.model import Model
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
-from probekit.monitoring.projector import CONFIDENCE, PARTIAL, WHOLE
+from probekit.monitoring.projector import CONFIDENCE, PARTIAL, WHOLE, stack_readings
 from probekit.probing.ood import is_far
 from probekit.probing.saved import PartialProbe, Probe
+from probekit.probing.stack import token_statistics
 from probekit.signals.spans import BLANK_LINE, Spans
 
 FAR = "the model's values lay far from the probe's training data, so its scores may mean little"
@@ -43,6 +44,7 @@ class ScoreTracker:
         self._detokenizer = IncrementalDetokenizer(model.tokenizer)
         self._text = _TextState(opens_thinking(decode(model.tokenizer, prompt)))
         self._wholes: list[np.ndarray] = []  # [token, column] for each call of `take`
+        self._stacked: list[tuple[np.ndarray, np.ndarray]] = []  # likewise, its `stack_readings`
         self._total: Any = 0.0
         self._latest = (round(self._partial.prior, _DIGITS) if self._partial else None), False
         self._was_far = False
@@ -51,11 +53,16 @@ class ScoreTracker:
         self.score: float | None = None
         self.thinking: list[int] = []  # the first and last count of tokens after which the span was open
 
-    def take(self, tokens: Sequence[int], readings: np.ndarray, finished: bool, choices: Sequence[str] = ()) -> None:
+    def take(
+        self, tokens: Sequence[int], readings: np.ndarray, finished: bool, request: Request = Request((), 0)
+    ) -> None:
         """`tokens` is the response so far, and `finished` says that these readings are its last."""
         first = not self._wholes
         self._wholes.append(readings[:, WHOLE].copy())
-        final = self._whole(tokens, choices) if finished else None
+        if stack := self._probe and self._probe.stack:
+            values, margins = stack_readings(readings, stack)
+            self._stacked.append((values, margins.copy()))
+        final = self._whole(tokens, request) if finished else None
         readings = readings[first:]
         for confidence, (margin, far) in zip(readings[:, CONFIDENCE].tolist(), self._margins(readings), strict=True):
             position = len(self.scores)
@@ -108,18 +115,29 @@ class ScoreTracker:
         elif probe and (probe.pool != "first" or seen <= probe.recipe["first_tokens"]):
             self._latest = _probability(margin + probe.bias), False  # not calibrated
 
-    def _whole(self, tokens: Sequence[int], choices: Sequence[str]) -> tuple[float | None, bool]:
+    def _whole(self, tokens: Sequence[int], request: Request) -> tuple[float | None, bool]:
         if not (probe := self._probe):
             return None, False
         tokenizer = self._model.tokenizer
         end = response_end(tokenizer, self._model.stop_ids, tokens)
         prompt, response = (np.array(ids, dtype=np.int64) for ids in (self._prompt, tokens[:end]))
-        spans = Spans(tokenizer, prompt, response, probe.recipe["first_tokens"], choices)
-        span = (spans.queries if probe.signal == "attention" else spans.positions)(probe.pool or "")
-        if not len(span):
-            return None, False
-        pooled = np.concatenate(self._wholes)[span - len(prompt) + 1].mean(0, dtype=np.float64)
-        return (float(expit(pooled[0] + probe.bias)) if np.isfinite(pooled[0]) else None), bool(is_far(pooled[1:]))
+        spans = Spans(tokenizer, prompt, response, probe.recipe["first_tokens"], request.choices, request.lead)
+
+        def pooled(readings: np.ndarray, signal: str, pool: str | None) -> np.ndarray:
+            span = (spans.queries if signal == "attention" else spans.positions)(pool or "")
+            return readings[span - len(prompt) + 1].mean(0, dtype=np.float64) if len(span) else readings[0] * np.nan
+
+        whole = pooled(np.concatenate(self._wholes), probe.signal, probe.pool)
+        log_odds = whole[0] + probe.bias
+        if stack := probe.stack:
+            if not end:
+                return None, False
+            values, margins = map(np.concatenate, zip(*self._stacked, strict=True))
+            own = [
+                pooled(margins[:, i], each.feature.signal, each.feature.pool) for i, each in enumerate(stack.members)
+            ]
+            (log_odds,) = stack.log_odds(token_statistics(values[1 : end + 1])[None], np.array([end]), np.array([own]))
+        return (float(expit(log_odds)) if np.isfinite(log_odds) else None), bool(is_far(whole[1:]))
 
 
 @lru_cache(2**16)

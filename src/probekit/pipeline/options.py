@@ -4,12 +4,12 @@ from pathlib import Path
 
 from probekit.analysis.options import PatternOptions
 from probekit.core.errors import ProbekitError
-from probekit.core.options import Address, Options, option, same_as
+from probekit.core.options import Address, Options, option, same_as, seed_option
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, SetOptions
 from probekit.extraction.options import ReplayOptions, SignalOptions
-from probekit.generation.options import SamplingOptions, ServerOptions
+from probekit.generation.options import ReplyOptions, SamplingOptions, ServerOptions
 from probekit.grading.options import GradeOptions
 from probekit.models.options import ModelOptions
 from probekit.probing.options import StudyOptions
@@ -39,6 +39,7 @@ class RunOptions(Options):
     sets: SetOptions
     loading: ModelOptions
     sampling: SamplingOptions
+    reply: ReplyOptions
     remote: ServerOptions
     ray: RayOptions
     grader: str = same_as(GradeOptions, "grader")
@@ -58,3 +59,4 @@ class DemoOptions(Options):
     """Run the whole job on a small model and built-in problems."""
 
     out: Path = option("the folder for every stage's output", Path("runs/demo"))
+    seed: int = seed_option()

@@ -25,28 +25,15 @@ from probekit.generation.job import GenerationJob
 from probekit.generation.pool import PoolGenerator
 from probekit.generation.requests import GenerationConfig
 from probekit.grading.job import IncrementalGradeJob
-from probekit.pipeline.options import DemoOptions, ProbeOptions, RunOptions
+from probekit.pipeline.options import ProbeOptions, RunOptions
 from probekit.pipeline.probe import ProbeJob
-from probekit.probing.setup import own_labels
+from probekit.probing.setup import own_labels, own_scores
 from probekit.runtime.workers import Workers, open_workers
+from probekit.signals.spans import BLANK_LINE
 from probekit.store.layout import Feature, plans_for
 from probekit.store.reader import Store
 
 _FOLDERS = ("traces", "graded")  # a store protects itself
-_DEMO = {
-    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
-    "train": "builtin:easy",
-    "test": "builtin:shifted",
-    "limit": 32,
-    "samples": 4,
-    "max_new_tokens": 112,
-    "temperature": 0.7,
-    "prompt_template": "{question}",  # a model this small is only confused by an instruction to box its answer
-}
-
-
-def open_demo(options: DemoOptions) -> AbstractContextManager["RunJob"]:
-    return RunJob.open(RunOptions.of(_DEMO | options.keywords()))
 
 
 class RunJob(ResultsJob):
@@ -63,13 +50,15 @@ class RunJob(ResultsJob):
         for name, source in self._sources.items():
             if not any(problem.answer for problem in problems[name]):
                 raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
-        own_labels(options.study)  # so that a mistake in them shows before the sampling
+        own_labels(options.study)  # so that a mistake in these shows before the sampling
+        own_scores(options.study)
         self._workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
         generator: Generator = PoolGenerator(self._workers, sampling.batch_size)
         if options.remote.server:
             generator = server_generator(options.remote, options.loading, sampling.batch_size)
+        generation = GenerationConfig.of(sampling, options.reply)
         self._sampling = {
-            name: GenerationJob(generator, own, self.out / "traces" / f"{name}.jsonl", GenerationConfig.of(sampling))
+            name: GenerationJob(generator, own, self.out / "traces" / f"{name}.jsonl", generation)
             for name, own in problems.items()
         }
 
@@ -141,6 +130,10 @@ class RunJob(ResultsJob):
         options, steps = self._options, live._replace(pool="steps")
         lacking = [name for name in self._sources if steps not in Store(self._store(name)).stored]
         if live.layer is None or not lacking:
+            return False
+        training = (Store(self._store(name)) for name in list(self._sources)[: len(options.train)])
+        stepped = [bool(BLANK_LINE.search(text.rstrip())) for store in training for _, _, text in store.texts()]
+        if 2 * sum(stepped) < len(stepped):  # too few for the running score to use
             return False
         say(f"Adding the step ends of {live.signal}, layer {live.layer}, for scores on unfinished responses.")
         only = replace(

@@ -1,6 +1,7 @@
-"""What a probe has to beat: six predictors, trained on the same splits as the probe."""
+"""What a probe has to beat: cheaper predictors, trained on the same splits as the probe."""
 
 from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -11,57 +12,57 @@ from sklearn.preprocessing import StandardScaler
 
 from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
-from probekit.probing.dataset import TOPK_TOKENS, TraceSet
-from probekit.probing.learners import Learner
+from probekit.probing.dataset import TraceSet
+from probekit.probing.learners import Learner, apply_splits
+from probekit.probing.stack import STATISTICS, TOPK_TOKENS, length_knots, length_pieces
+from probekit.probing.stacking import NO_TOPK
 from probekit.probing.sweep import C_GRID, Margins, Selection, applied, tie_within_problems
 from probekit.store.layout import Feature
 
 _TEXT_C_GRID = (0.1, 1.0, 10.0, 100.0)
 _SHUFFLES = 20
+_LENGTH_PIECES, _LENGTH_PENALTIES = 24, (30.0, 3.0, 0.1)
 
 Sets = Sequence[TraceSet]  # the training set, then the test sets
 
 
-def fit_baselines(
-    sets: Sets, cv: NestedCV, selection: Selection, seed: int, learner: Learner
-) -> dict[str, list[Margins]]:
+def fit_baselines(sets: Sets, cv: NestedCV, selection: Selection, learner: Learner) -> dict[str, list[Margins]]:
     questions, responses = zip(*map(_word_counts, sets), strict=True)
     question_only = _text(questions, cv, question_only=True)
     return {
-        "length": _scalar(sets, cv, lambda traces: Margins(np.log(traces.table["response_tokens"].to_numpy(float)))),
-        "logprob": _scalar(sets, cv, _mean_logprob),
-        "confidence": _scalar(sets, cv, lambda traces: _token_mean(traces, "confidence", ...)),
+        "length": _length(sets, cv),
+        "logprob": oriented(sets, cv, list(map(_mean_logprob, sets))),
+        "confidence": oriented(sets, cv, [_statistic(traces, "confidence") for traces in sets]),
         "text": _text([q + r for q, r in zip(questions, responses, strict=True)], cv, question_only=False),
         "question_only": [
             Margins(tie_within_problems(margins.values, traces.problems))
             for margins, traces in zip(question_only, sets, strict=True)
         ],
-        "shuffled": _shuffled(sets, cv, selection, seed, learner),
+        "shuffled": _shuffled(sets, cv, selection, learner),
+        "entropy": oriented(sets, cv, [_statistic(traces, "entropy") for traces in sets]),
+        "min_logprob": oriented(sets, cv, [_statistic(traces, "min_logprob") for traces in sets]),
     }
 
 
 def _mean_logprob(traces: TraceSet) -> Margins:
     pooled = Feature("topk", None, "mean")
     if traces.why_missing(pooled):
-        return _token_mean(traces, "topk.tokens", np.s_[:, CHOSEN_COLUMN])
+        return _statistic(traces, "logprob")
     return Margins(traces.features(pooled)[:, CHOSEN_COLUMN].astype(float))
 
 
-def _token_mean(traces: TraceSet, array: str, column: object) -> Margins:
+def _statistic(traces: TraceSet, name: str) -> Margins:
     if traces.why_missing(TOPK_TOKENS):
-        return Margins.undefined(traces, "the topk signal is not stored")
-    means = np.empty(len(traces))
-    for row, values in traces.each(array):
-        means[row] = values[column].mean()
-    return Margins(means)
+        return Margins.undefined(traces, NO_TOPK)
+    return Margins(traces.statistics[:, STATISTICS.index(name)])
 
 
-def _scalar(sets: Sets, cv: NestedCV, measure: Callable[[TraceSet], Margins]) -> list[Margins]:
+def oriented(sets: Sets, cv: NestedCV, measures: Sequence[Margins]) -> list[Margins]:
     """One number ranks traces as it is, so all that is learnt is which way is up.
 
     That is learnt apart for each kind of AUC: long responses can mark hard problems, yet be the better samples.
     """
-    train, *tests = map(measure, sets)
+    train, *tests = measures
     if train.reason:
         return [Margins.undefined(traces, train.reason) for traces in sets]
     pooled, within = np.ones((2, len(CONTEXTS)))
@@ -71,10 +72,48 @@ def _scalar(sets: Sets, cv: NestedCV, measure: Callable[[TraceSet], Margins]) ->
         within[context] = (-1 if by_problem.mean() < 0.5 else 1) if by_problem.size else pooled[context]
     centre = np.median(train.values)  # uses no labels, and matters only where folds disagree on the sign
     contexts: list[Any] = [cv.folds, *[FINAL] * len(tests)]
+    wavering = bool(np.ptp(pooled) or np.ptp(within))
     return [
-        Margins((found.values - centre) * pooled[context], found.reason, found.values * within[context])
-        for found, context in zip((train, *tests), contexts, strict=True)
+        Margins((found.values - centre) * pooled[context], found.reason, found.values * within[context], wavering)
+        for found, context in zip(measures, contexts, strict=True)
     ]
+
+
+def _length(sets: Sets, cv: NestedCV) -> list[Margins]:
+    """The length as it is, or a curve through it in each context where that validates better."""
+    logs = np.log(sets[0].lengths)
+    straight = oriented(sets, cv, [Margins(np.log(traces.lengths) / (logs.std() or 1)) for traces in sets])
+    knots = length_knots(sets[0].lengths, _LENGTH_PIECES)
+    if len(knots) < 3:
+        return straight
+    train, *tests = (length_pieces(traces.lengths, knots) for traces in sets)
+    to_beat = [outcomes.mean_aucs(logs[rows]) for outcomes, rows in zip(cv.outcomes, cv.training, strict=False)]
+    kinds, any_bend = [], False
+    for within in (0, 1):
+        plain: list[Any] = [each.within if within else each.values for each in straight]
+        weights = np.stack(
+            [_smoothed(train[rows], cv.labels[rows], cv.problems[rows] if within else None) for rows in cv.training]
+        )
+        margins = np.stack(
+            [
+                own @ (train - train[rows].sum(0) / max(rows.sum(), 1)).T
+                for own, rows in zip(weights, cv.training, strict=True)
+            ]
+        )
+        fit = NestedCV(cv.labels, cv.problems, cv.folds, bool(within)).cross_fit(margins)
+        bends = fit.validation_auc > 0.51 + np.abs(np.array(to_beat)[:, within] - 0.5)
+        bent = [each @ weights[FINAL, fit.penalties[FINAL]] for each in tests]
+        kinds.append([np.where(bends[cv.folds], fit.held_out, plain[0]), *(bent if bends[FINAL] else plain[1:])])
+        any_bend |= bends.any()
+    return [Margins(pooled, None, within) for pooled, within in zip(*kinds, strict=True)] if any_bend else straight
+
+
+def _smoothed(pieces: np.ndarray, labels: np.ndarray, problems: np.ndarray | None) -> np.ndarray:
+    """[penalty, piece] weights by ridge regression. With `problems`, only differences within those count."""
+    both = np.column_stack([pieces, labels])
+    both -= tie_within_problems(both.T, np.zeros(len(both)) if problems is None else problems).T
+    x, y = both[:, :-1], both[:, -1]
+    return np.stack([np.linalg.solve(x.T @ x + each * np.eye(x.shape[1]), x.T @ y) for each in _LENGTH_PENALTIES])
 
 
 def _word_counts(traces: TraceSet) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
@@ -135,13 +174,13 @@ def _text(counts: Sequence[sparse.csr_matrix], cv: NestedCV, question_only: bool
     return [Margins(fit.held_out), *(Margins(found[fit.penalties[FINAL]]) for found in on_tests)]
 
 
-def _shuffled(sets: Sets, cv: NestedCV, selection: Selection, seed: int, learner: Learner) -> list[Margins]:
+def _shuffled(sets: Sets, cv: NestedCV, selection: Selection, learner: Learner) -> list[Margins]:
     """The chosen probe, trained on permuted labels and scored on the true ones, as [shuffle, trace] margins.
 
     One shuffle can land far from chance when a few directions dominate the features, so there are many.
     """
     candidate, fit = selection.final
-    generator = np.random.default_rng(seed)
+    generator = np.random.default_rng(learner.seed)
     training = np.tile(cv.training[: len(CONTEXTS)], (_SHUFFLES, 1))
     labels = np.tile(cv.labels, (len(training), 1))
     for shuffled, rows in zip(labels, training, strict=True):
@@ -152,8 +191,6 @@ def _shuffled(sets: Sets, cv: NestedCV, selection: Selection, seed: int, learner
     held_out = by_context[:, cv.folds, np.arange(len(sets[0]))]
     if candidate.constant_within_problems:
         held_out = tie_within_problems(held_out, cv.problems)
-
-    def finals(rows: np.ndarray) -> np.ndarray:
-        return np.stack([fits.apply(split, 0, rows) for split in range(FINAL, len(training), len(CONTEXTS))])
-
-    return [Margins(held_out), *(applied(candidate.feature, traces, values.shape[1], finals) for traces in sets[1:])]
+    finals = partial(apply_splits, fits, range(FINAL, len(training), len(CONTEXTS)))
+    tests = (applied(candidate.feature, traces, values.shape[1], finals) for traces in sets[1:])
+    return [Margins(held_out, trained=False), *tests]

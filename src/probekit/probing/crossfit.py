@@ -15,11 +15,13 @@ from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
 from probekit.core.digests import digest
+from probekit.probing.outliers import without_outliers
+from probekit.probing.results import FOLDS
 from probekit.stats.auc import Outcomes
 
-FOLDS = 5
 FINAL = FOLDS
 CONTEXTS = range(FOLDS + 1)
+_FOLD_LUCK = 0.2  # over the root of the problems: about how far new folds move one penalty's AUC against another's
 _LEFT_OUT = [frozenset(folds) for size in (1, 0, 2) for folds in combinations(range(FOLDS), size)]
 # Splits 0 to 5 are the contexts' own. This gives the split that scores each fold in each context's inner loop.
 _INNER = np.array(
@@ -50,6 +52,7 @@ class CrossFit:
     spreads: np.ndarray  # [context]
     inner: np.ndarray  # [context, trace] margins; meaningless for the traces that the context holds out
     held_out: np.ndarray  # [trace] margins, each from the context that never saw the trace
+    plausible: np.ndarray  # [context, penalty]: whether other folds might as well have chosen it
 
 
 class NestedCV:
@@ -64,7 +67,7 @@ class NestedCV:
     def cross_fit(self, margins: np.ndarray, constant_within: bool = False, scale: bool = True) -> CrossFit:
         """Choose among [split, penalty, trace] margins. Ties go to pooled AUC, then to the first penalty."""
         traces = np.arange(len(self.folds))
-        penalties, validation_auc, spreads, inner = [], [], [], []
+        penalties, validation_auc, spreads, inner, plausible = [], [], [], [], []
         for context, outcomes in enumerate(self.outcomes):
             rows = self.training[context]
             candidates = margins[_INNER[context][self.folds], :, traces].T
@@ -74,18 +77,21 @@ class NestedCV:
                 informative = by_problem.size and not constant_within
                 auc = (by_problem.mean(1) if informative else 0.5) + 1e-7 * auc
             best = int(auc.argmax())
-            spread = float(candidates[best, rows].std()) if rows.any() and scale else 0.0
+            chosen = candidates[best].copy()
+            chosen[rows] = without_outliers(chosen[rows, None])[:, 0]
+            spread = float(chosen[rows].std()) if rows.any() and scale else 0.0
+            plausible.append(auc >= auc[best] - _FOLD_LUCK / np.sqrt(max(outcomes.count, 1)))
             penalties.append(best)
             validation_auc.append(auc[best])
             spreads.append(spread or 1.0)
-            inner.append(candidates[best] / spreads[-1])
+            inner.append(chosen / spreads[-1])
         held_out = margins[self.folds, np.array(penalties)[self.folds], traces] / np.array(spreads)[self.folds]
-        return CrossFit(np.array(penalties), np.array(validation_auc), np.array(spreads), np.array(inner), held_out)
+        return CrossFit(*map(np.array, (penalties, validation_auc, spreads, inner, held_out, plausible)))
 
-    def calibrate(self, fit: CrossFit, context: int) -> "Calibration":
-        """Platt scaling of the context's inner margins, which its training labels did not shape."""
+    def calibrate(self, margins: np.ndarray, context: int) -> "Calibration":
+        """Platt scaling of the context's [trace] inner margins, which its training labels did not shape."""
         rows = self.training[context]
-        labels, margins = self.labels[rows], fit.inner[context, rows]
+        labels, margins = self.labels[rows], margins[rows]
         if labels.any() and not labels.all():
             platt = LogisticRegression(C=10).fit(margins[:, None], labels)
             if platt.coef_[0, 0] > Calibration.slope:

@@ -1,8 +1,8 @@
 """The traces that a probe is trained and tested on, and why others are left out."""
 
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
-from functools import lru_cache
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,15 @@ from scipy.sparse.csgraph import connected_components
 from probekit.core.errors import ProbekitError
 from probekit.data.labels import OwnLabels
 from probekit.data.problems import question_key
+from probekit.probing.outliers import fill_non_finite
 from probekit.probing.results import ProbedLabel, SetCounts
+from probekit.probing.stack import STATISTICS, TOPK_TOKENS, token_statistics, token_values
 from probekit.stats.auc import Outcomes
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
 IN_DISTRIBUTION = "in-distribution"
 EXCLUSIONS = ("cut_off", "unlabelled", "empty", "in_test_set", "repeated")
-TOPK_TOKENS = Feature("topk", None, "tokens")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,6 +33,8 @@ class TraceSet:
     table: pd.DataFrame
     excluded: pd.DataFrame  # the same columns, and `exclusion`
     label: ProbedLabel | None = None  # None for correctness
+    cross_validated: bool = False  # whether it also trains the models that score it
+    non_finite: dict[str, Feature] = field(default_factory=dict)  # by trace id, as such values are met
 
     def __len__(self) -> int:
         return len(self.table)
@@ -75,7 +78,26 @@ class TraceSet:
         ]
         if len({block.shape[1] for block in blocks}) > 1:
             raise ProbekitError(f"The training stores differ in the width of {feature}. Train on one model's stores.")
-        return np.concatenate(blocks)
+        return self.finite(np.concatenate(blocks), feature)
+
+    def finite(self, values: np.ndarray, feature: Feature, rows: np.ndarray | None = None) -> np.ndarray:
+        """Mend and note any values that are not finite. `rows` gives each one's trace, unless there is one for each."""
+        broken = fill_non_finite(values, feature.pool in (None, "first", "answer", "think"))
+        for trace in self.table["id"].iloc[broken if rows is None else rows[broken]]:
+            self.non_finite.setdefault(trace, feature)
+        return values
+
+    @cached_property
+    def statistics(self) -> np.ndarray:
+        """[trace, statistic] of the tokens' probabilities. They need the topk signal."""
+        values = np.empty((len(self), len(STATISTICS)))
+        for row, tokens in self.each("topk.tokens"):
+            values[row] = token_statistics(token_values(tokens))
+        return self.finite(values, TOPK_TOKENS)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        return self.table["response_tokens"].to_numpy(float)
 
     def each(self, array: str, layer: int | None = None) -> Iterator[tuple[int, Any]]:
         """Each trace's row in `table` and its value in a sequence array, or its `text`, in the order on disk."""
@@ -102,7 +124,7 @@ def assemble(
     table["question"] = [questions[name][trace] for name, trace in zip(table["store"], table["id"], strict=True)]
     table["problem"] = _problems(table)
     if own:
-        table["correct"], table["cut_off"] = _joined(table, own), False
+        table["correct"], table["cut_off"] = joined(table, own.key, own.values, "--labels").astype("boolean"), False
     cut, training = table["cut_off"].astype(bool), table["store"].isin(list(train))
     table["label"] = table["correct"].fillna(False).astype(bool) & ~cut
     causes = [
@@ -118,25 +140,26 @@ def assemble(
     def gather(name: str, stores: dict[str, Store]) -> TraceSet:
         rows = table[table["store"].isin(list(stores))]
         kept = rows["exclusion"] == ""
-        return TraceSet(name, stores, rows[kept].reset_index(drop=True), rows[~kept], label)
+        return TraceSet(name, stores, rows[kept].reset_index(drop=True), rows[~kept], label, stores is train)
 
     return gather(IN_DISTRIBUTION, train), [gather(name, {name: store}) for name, store in test.items()]
 
 
-def _joined(table: pd.DataFrame, own: OwnLabels) -> pd.Series:
-    labels = table[own.key].map(own.values).astype("boolean")
-    if labels.isna().all():
+def joined(table: pd.DataFrame, key: str, values: Mapping[str, object], flag: str) -> pd.Series:
+    """The user's value for each row of a table of traces, where they gave one."""
+    found = table[key].map(values)
+    if found.isna().all():
         raise ProbekitError(
-            f"No {own.key} in --labels is one of the stores'. Theirs look like {table[own.key].iloc[0]!r}, and yours "
-            f"like {next(iter(own.values))!r}. Take them from store.traces."
+            f"No {key} in {flag} is one of the stores'. Theirs look like {table[key].iloc[0]!r}, and yours "
+            f"like {next(iter(values))!r}. Take them from store.traces."
         )
-    content = table[labels.notna()].groupby(own.key)[["digest" if own.key == "id" else "problem", "store"]].nunique()
+    content = table[found.notna()].groupby(key)[["digest" if key == "id" else "problem", "store"]].nunique()
     if len(shared := content.index[(content > 1).all(axis=1)]):
         raise ProbekitError(
-            f"The {own.key} {shared[0]!r} means one thing in one store and another in the next, so its label is "
+            f"The {key} {shared[0]!r} means one thing in one store and another in the next, so its {flag[2:-1]} is "
             "ambiguous. Make the ids unique across the files of traces, and extract again."
         )
-    return labels
+    return found
 
 
 def require_both_classes(train: TraceSet, fewest: int = 2) -> None:

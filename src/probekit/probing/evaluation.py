@@ -3,11 +3,19 @@
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.stats import norm
 
 from probekit.probing.dataset import TraceSet
-from probekit.probing.results import Evaluation, SetAucs, Verdict
+from probekit.probing.results import (
+    SELF_CONSISTENCY,
+    Assessment,
+    Baseline,
+    SetAucs,
+    TrainingSpread,
+    Verdict,
+)
 from probekit.probing.sweep import Margins
-from probekit.stats.auc import Bootstrap
+from probekit.stats.auc import CROSS_VALIDATED, Bootstrap
 from probekit.stats.calibration import calibration
 from probekit.stats.intervals import RESAMPLES, Interval, resample
 from probekit.stats.results import AucPair, as_aucs, as_differences
@@ -19,26 +27,37 @@ class Evaluator:
     def __init__(self, traces: TraceSet, seed: int, resamples: int = RESAMPLES) -> None:
         self.traces, self._rows, outcomes = traces, traces.table.index.to_numpy(), traces.outcomes()
         self._bootstrap = Bootstrap(outcomes, resample(outcomes.count, seed, resamples))
+        self._baselines: dict[bytes, dict[str, AucPair]] = {}
 
     def aucs(self, margins: Margins) -> SetAucs:
         defined = self._defined(margins)
-        return {"traces": int(defined.sum()), **as_aucs(*self._aucs(margins, defined))}
+        return {"traces": int(defined.sum()), **as_aucs(*self._aucs(margins, defined)), **self._spread(margins)}
 
-    def evaluate(self, probe: Margins, probabilities: np.ndarray, baselines: Mapping[str, Margins]) -> Evaluation:
+    def assess(self, probe: Margins, probabilities: np.ndarray, baselines: Mapping[str, Margins]) -> Assessment:
         """All are measured on the traces that the probe can score, and on the same resamples."""
         defined = self._defined(probe)
         common = defined if defined.any() else ~defined  # without a probe, the baselines still stand
         own = pooled, within = self._aucs(probe, defined)
-        others = {name: self._aucs(margins, common) for name, margins in baselines.items()}
+        others = self._baselines.setdefault(common.tobytes(), {})  # the two probes usually score the same traces
+        others |= {name: self._aucs(margins, common) for name, margins in baselines.items() if name not in others}
+        rivals = {name: aucs for name, aucs in others.items() if name != SELF_CONSISTENCY}  # it costs more samples
+        count = self._bootstrap.outcomes.count
         return {
-            **self.traces.counts(),
             "unscored": int((~defined).sum()),
             **as_aucs(*own),
             **calibration(self.traces.labels[defined], probabilities[self._rows][defined]),
             "baselines": {name: {**as_differences(own, other), **as_aucs(*other)} for name, other in others.items()},
-            "verdict": _verdict(pooled, {name: pooled - other for name, (other, _) in others.items()}),
-            "within_problem_verdict": _verdict(within, {name: within - other for name, (_, other) in others.items()}),
+            "verdict": _verdict(pooled, {name: pooled - other for name, (other, _) in rivals.items()}, count),
+            "within_problem_verdict": _verdict(
+                within, {name: within - each[1] for name, each in rivals.items()}, count
+            ),
+            **self._spread(probe),
         }
+
+    def lead(self, margins: Margins, other: Margins) -> Baseline:
+        """The first one's AUCs, and their lead over the other's."""
+        own, theirs = (self._aucs(each, self._defined(margins)) for each in (margins, other))
+        return {**as_differences(own, theirs), **as_aucs(*own)}
 
     def _defined(self, margins: Margins) -> np.ndarray:
         return ~np.isnan(margins.values[self._rows])
@@ -48,11 +67,22 @@ class Evaluator:
         if reason:
             return Interval(reason=reason), Interval(reason=reason)
         bootstrap, rows = self._bootstrap.subset(defined), self._rows[defined]
-        pooled, within = bootstrap.aucs(margins.values[..., rows])
-        return pooled, within if margins.within is None else bootstrap.aucs(margins.within[rows])[1]
+        widening = CROSS_VALIDATED if self.traces.cross_validated and margins.trained else 1
+        pooled, within = bootstrap.aucs(margins.values[..., rows], widening)
+        return pooled, within if margins.within is None else bootstrap.aucs(margins.within[rows], widening)[1]
+
+    def _spread(self, margins: Margins) -> TrainingSpread:
+        """The root mean square distance from the probe's AUC to those of the models that might have been chosen."""
+        if margins.alternatives is None:
+            return {}
+        scores = np.vstack([margins.values, margins.alternatives])[:, self._rows]
+        defined = ~np.isnan(scores).any(0)
+        aucs = self._bootstrap.subset(defined).outcomes.mean_aucs(scores[:, defined])
+        spreads = np.sqrt(np.mean((aucs[:, 1:] - aucs[:, :1]) ** 2, axis=1))
+        return {"training_sd": [None if np.isnan(each) else each for each in spreads.tolist()]}
 
 
-def _verdict(probe: Interval, gaps: Mapping[str, Interval]) -> Verdict:
+def _verdict(probe: Interval, gaps: Mapping[str, Interval], problems: int) -> Verdict:
     """The probe is better only if it clears every baseline, so that picking the best one costs no rigour."""
     values = {name: gap.value for name, gap in gaps.items() if gap.value is not None}
     if probe.value is None or not values:
@@ -62,10 +92,21 @@ def _verdict(probe: Interval, gaps: Mapping[str, Interval]) -> Verdict:
     verdict: Verdict = {"outcome": "can't tell", "best_baseline": best, "unmeasured": unmeasured, "reason": None}
     intervals = {name: ci for name in values if (ci := gaps[name].ci)}
     if not intervals:
-        return verdict | {"reason": probe.reason}
+        return verdict | {"reason": probe.reason, "more_problems": None}
     if not (unclear := [name for name, (low, _) in intervals.items() if low <= 0]):
         return verdict | {"outcome": "better"}
-    if intervals[best][1] < 0:
+    stretch = norm.isf(0.025 / len(intervals)) / norm.isf(0.025)  # Bonferroni, since any of the others could be it
+    if intervals[best][1] < 0 or any(values[n] + stretch * (ci[1] - values[n]) < 0 for n, ci in intervals.items()):
         return verdict | {"outcome": "worse"}
     other = "" if best in unclear else f" from the {unclear[0]} baseline"
-    return verdict | {"reason": f"the interval of the difference{other} includes zero"}
+    # One clear loss would tell. A win has to be clear against each.
+    losses = [name for name in unclear if values[name] < 0]
+    growth = (min if losses else max)(_growth(values[name], intervals[name]) for name in losses or unclear)
+    more = int(float(f"{max(problems * (growth - 1), 1):.2g}")) if np.isfinite(growth) else None
+    return verdict | {"reason": f"the interval of the difference{other} includes zero", "more_problems": more}
+
+
+def _growth(gap: float, bounds: list[float]) -> float:
+    """How many times as many problems would show a true difference of this size, four times in five."""
+    error = (bounds[1] - bounds[0]) / 2 / norm.ppf(0.975)
+    return ((norm.ppf(0.975) + norm.ppf(0.8)) * error / gap) ** 2 if abs(gap) > 1e-9 else np.inf

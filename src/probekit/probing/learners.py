@@ -10,6 +10,7 @@ from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from probekit.probing.outliers import without_outliers
 from probekit.probing.solver import LinearFits, fit_logistic
 
 
@@ -34,11 +35,19 @@ class Learner:
         self, values: np.ndarray, labels: np.ndarray, training: np.ndarray, penalties: Sequence[float]
     ) -> LinearFits | ClassifierFits:
         """`labels` is [trace] or [split, trace], and `training` [split, trace]."""
+        tamed = without_outliers(values)
+        fits: LinearFits | ClassifierFits
         if self.classifier is None:
-            return fit_logistic(values, labels, training, penalties, self.device)
-        labels = np.broadcast_to(labels, training.shape)
-        models = [self._fitted(values[rows], own[rows]) for own, rows in zip(labels, training, strict=True)]
-        return ClassifierFits(models, np.stack([model(values) for model in models])[:, None])
+            fits = fit_logistic(tamed, labels, training, penalties, self.device)
+        else:
+            labels = np.broadcast_to(labels, training.shape)
+            models = [self._fitted(tamed[rows], own[rows]) for own, rows in zip(labels, training, strict=True)]
+            fits = ClassifierFits(models, np.stack([model(tamed) for model in models])[:, None])
+        if tamed is not values:  # they do not train the model, but it is judged on them as it will meet them
+            wild = (tamed != values).any(1)
+            for split, penalty in np.ndindex(fits.margins.shape[:2]):
+                fits.margins[split, penalty, wild] = fits.apply(split, penalty, values[wild])
+        return fits
 
     def _fitted(self, values: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
         if labels.all() or not labels.any():
@@ -61,3 +70,8 @@ class Learner:
             return found
 
         return margins
+
+
+def apply_splits(fits: LinearFits | ClassifierFits, splits: Sequence[int], values: np.ndarray) -> np.ndarray:
+    """[split, trace] margins for other values, from fits with one penalty."""
+    return np.stack([fits.apply(split, 0, values) for split in splits])

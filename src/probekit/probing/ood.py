@@ -2,6 +2,8 @@
 
 import numpy as np
 
+from probekit.probing.outliers import without_outliers
+
 SKETCH_COLUMNS = 32
 
 
@@ -11,6 +13,7 @@ def fit_sketch(values: np.ndarray, centre: np.ndarray, seed: int) -> np.ndarray:
     It is a random projection of the standardised value, which roughly keeps its length. Being linear, it can be
     taken token by token on the device, so that the monitor keeps 32 numbers for a token and not its activations.
     """
+    values = without_outliers(values)
     spread = values.std(0)
     spread = spread + 0.1 * spread.mean() + 1e-4 * np.abs(centre) + 1e-12  # constant columns still round
     sketch = np.random.default_rng(seed).standard_normal((len(spread), SKETCH_COLUMNS), np.float32) / spread[:, None]

@@ -8,7 +8,7 @@ from probekit.core.options import Options, option, same_as, seed_option
 from probekit.data.memory import MemoryTable
 from probekit.models.options import ModelOptions
 
-PROBE_HELP = "a trained probe, such as DIR/probe"
+PROBE_HELP = "a trained probe, such as DIR/probe or DIR/stacked-probe"
 
 
 class StudyOptions(Options):
@@ -25,6 +25,8 @@ class StudyOptions(Options):
     positive: tuple[str, ...] | None = option(
         "the classes that count as positive, unless they are true and false", None
     )
+    scores: tuple[Path | MemoryTable, ...] = option("files of your own scores by trace id, as further baselines", ())
+    score_column: tuple[str, ...] | None = option("their columns of scores; by default score", None)
     classifier: Any = option("a scikit-learn classifier to fit in place of ours", None)
     seed: int = seed_option()
     device: str = same_as(ModelOptions, "device")
@@ -32,5 +34,7 @@ class StudyOptions(Options):
     def check(self) -> None:
         if not self.labels and (self.label_column or self.positive):
             raise ProbekitError("--label-column and --positive need --labels, the file that holds them.")
+        if self.score_column and not self.scores:
+            raise ProbekitError("--score-column needs --scores, the file that holds it. That may be your traces.")
         if self.labels and self.cut_off == "wrong":
             raise ProbekitError("With --labels, a trace that was cut off keeps its own label. Drop --cut-off.")

@@ -14,12 +14,14 @@ from sklearn.linear_model import LogisticRegression
 from probekit.core.vocabulary import MOST_STEPS
 from probekit.data.problems import sample_ids
 from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV, assign_folds, base_rate
-from probekit.probing.dataset import TOPK_TOKENS, TraceSet
+from probekit.probing.dataset import TraceSet
 from probekit.probing.evaluation import Evaluator
+from probekit.probing.learners import Learner
 from probekit.probing.ood import fit_sketch
 from probekit.probing.results import PartialResults, PartialSet, TokensSeen, as_feature
 from probekit.probing.saved import PartialProbe, calibration_terms
-from probekit.probing.solver import fit_logistic
+from probekit.probing.solver import LinearFits
+from probekit.probing.stack import TOPK_TOKENS
 from probekit.probing.sweep import C_GRID, Margins
 from probekit.signals.spans import first_in_each_doubling
 from probekit.stats.calibration import calibration
@@ -94,7 +96,8 @@ def _points(traces: TraceSet, source: Feature) -> _Points:
     if not (rows := sorted(row for row in found if len(found[row][0]))):
         return _Points(np.empty(0, int), np.empty(0, int), np.empty((0, 0)))
     seen, values = zip(*map(found.__getitem__, rows), strict=True)
-    return _Points(np.repeat(rows, list(map(len, seen))), np.concatenate(seen), np.concatenate(values))
+    owners = np.repeat(rows, list(map(len, seen)))
+    return _Points(owners, np.concatenate(seen), traces.finite(np.concatenate(values), source, owners))
 
 
 def _fit(
@@ -104,7 +107,8 @@ def _fit(
     rows = points.rows
     cv = NestedCV(train.labels[rows], train.problems[rows], folds[rows], within=False)
     weights = points.seen / points.seen.mean()  # for the tokens in its doubling, or the noisy first few would dominate
-    fits = fit_logistic(points.values, cv.labels, cv.training * weights, C_GRID, device)
+    fits = Learner(device).fit(points.values, cv.labels, cv.training * weights, C_GRID)
+    assert isinstance(fits, LinearFits)
     fit, doublings = cv.cross_fit(fits.margins), int(points.seen.max() - 1).bit_length()
 
     def calibrate(context: int) -> np.ndarray:

@@ -4,6 +4,9 @@ from typing import Literal, NotRequired, TypedDict
 
 from probekit.stats.results import Aucs, CalibrationMetrics, Differences
 
+FOLDS = 5
+COMBINED, SELF_CONSISTENCY, OWN = "combined", "self_consistency", "own:"  # baselines; the last begins a user's
+
 
 class StoredFeature(TypedDict):
     signal: str
@@ -35,16 +38,45 @@ class Verdict(TypedDict):
     best_baseline: str | None
     unmeasured: list[str]
     reason: str | None
+    more_problems: NotRequired[int | None]  # that would probably tell, if the differences are as they seem
 
 
-class Evaluation(SetCounts, Aucs, CalibrationMetrics):
+class TrainingSpread(TypedDict, total=False):
+    training_sd: list[float | None]  # on a test set: how far the luck of training moves each kind of AUC
+
+
+class CurvePoint(Aucs):
+    problems: int  # that trained it
+
+
+class Assessment(Aucs, CalibrationMetrics, TrainingSpread):
     unscored: int
     baselines: dict[str, Baseline]
     verdict: Verdict
     within_problem_verdict: Verdict
 
 
-class SetAucs(Aucs):
+class StackedAssessment(Assessment):
+    with_self_consistency: Baseline  # the AUCs of one model over both, and their lead over self-consistency alone
+
+
+class Evaluation(SetCounts, Assessment):
+    stacked: NotRequired[StackedAssessment]
+    learning_curve: NotRequired[list[CurvePoint]]
+
+
+class StackMember(StoredFeature):
+    coefficient: float
+
+
+class StackResults(TypedDict):
+    uses_activations: bool
+    folds_with_activations: int
+    untested: str | None  # why activations had no chance to get in
+    members: list[StackMember]
+
+
+class SetAucs(Aucs, TrainingSpread):
     traces: int
 
 
@@ -74,6 +106,7 @@ class StudyResults(TypedDict):
     training_sets: list[Evaluation]
     signals: list[FeatureAucs]
     features: list[SweptFeature]
+    stack: NotRequired[StackResults]
 
 
 class TokensSeen(SetAucs, CalibrationMetrics):

@@ -8,16 +8,18 @@ from typing import Any, NoReturn
 
 import numpy as np
 import safetensors.numpy
+from scipy.special import expit
 
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.files import check_version, read_json, write_bytes, write_json
 from probekit.data.problems import question_key
 from probekit.probing.estimator import BinaryClassifier, LinearProbe
+from probekit.probing.stack import TOPK_TOKENS, Member, Stack
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a probe with no stack is saved as version 1, which earlier releases can read
 
 
 def calibration_terms(margins: np.ndarray, seen: np.ndarray, doublings: int) -> np.ndarray:
@@ -49,6 +51,8 @@ class Probe(BinaryClassifier):
 
     Standardisation and calibration are folded into these three. `recipe` is that of the training stores, and
     `sampling` lists the settings that their traces were generated with.
+
+    A stacked probe scores by its `stack` instead. The rest is then the best single probe, which tells far values.
     """
 
     signal: str
@@ -62,6 +66,7 @@ class Probe(BinaryClassifier):
     sketch: np.ndarray | None = field(default=None, repr=False)  # see `ood.py`
     problem_keys: np.ndarray | None = field(default=None, repr=False)  # the training questions' keys, as uint64
     running: PartialProbe | None = field(default=None, repr=False)  # scores a response before it ends
+    stack: Stack | None = field(default=None, repr=False)
     folder: Path = field(default=Path("probe"), repr=False)  # that it was loaded from
 
     classes_ = np.array([False, True])
@@ -73,6 +78,10 @@ class Probe(BinaryClassifier):
 
     def decision_function(self, features: np.ndarray) -> np.ndarray:
         """The log-odds of being right, from [trace, feature] values."""
+        if self.stack:
+            raise ProbekitError(
+                "A stacked probe reads several features, so give it a store: probe.probabilities(store)."
+            )
         features = np.asarray(features)
         if features.ndim != 2 or features.shape[1] != len(self.weight):
             raise ProbekitError(f"This probe takes an array [trace, {len(self.weight)}], not {list(features.shape)}.")
@@ -98,6 +107,7 @@ class Probe(BinaryClassifier):
         shown = {
             "predicts": label or "the answer is right",
             "reads": f"{Feature(self.signal, self.layer, self.pool)} ({len(self.weight):,} values)",
+            **({"reads": _stack_inputs(self.stack)} if self.stack else {}),
             "model": self.recipe["model"],
             "running score": "calibrated" if self.running else "not calibrated",
         }
@@ -106,7 +116,20 @@ class Probe(BinaryClassifier):
     def probabilities(self, store: Store, transfer: bool = False) -> np.ndarray:
         """The probability that each trace of a store is right, with rows as in `store.traces`."""
         check_compatible(self.recipe, "the probe", store, transfer)
+        if self.stack:
+            return expit(self.stack.on_store(store))
         return self.predict_proba(store.features(self.signal, self.layer, self.pool))[:, 1]
+
+
+def features_of(probe: Probe) -> list[Feature]:
+    """All that it reads of a finished response."""
+    own, stack = Feature(probe.signal, probe.layer, probe.pool), probe.stack
+    return [own, *(member.feature for member in stack.members), *[TOPK_TOKENS] * stack.reads_tokens] if stack else [own]
+
+
+def _stack_inputs(stack: Stack) -> str:
+    cheap = ["token probabilities"] * stack.reads_tokens + ["length"]
+    return "; ".join([*(str(member.feature) for member in stack.members), *cheap])
 
 
 def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transfer: bool) -> None:
@@ -145,12 +168,18 @@ def save_probe(probe: Probe, folder: Path) -> None:
         parts = vars(probe.running).items()
         tensors |= {f"partial.{name}": value for name, value in parts if isinstance(value, np.ndarray)}
         described["partial"] = {name: value for name, value in parts if not isinstance(value, np.ndarray)}
+    if stack := probe.stack:
+        tensors |= {"stack.knots": stack.knots, "stack.coefficients": stack.coefficients}
+        for index, member in enumerate(stack.members):
+            tensors |= {f"stack.{index}.centre": member.centre, f"stack.{index}.weight": member.weight}
+        members = [member.feature._asdict() for member in stack.members]
+        described["stack"] = {"members": members, "reads_tokens": stack.reads_tokens, "intercept": stack.intercept}
     write_tensors(folder / "probe.safetensors", tensors)
-    write_json(folder / "probe.json", {"format_version": FORMAT_VERSION, **described})
+    write_json(folder / "probe.json", {"format_version": FORMAT_VERSION if stack else 1, **described})
 
 
 def load_probe(path: str | PathLike[str] | Probe) -> Probe:
-    """Load the probe that `probe` or `run` saved in `DIR/probe`."""
+    """Load the probe that `probe` or `run` saved in `DIR/probe` or `DIR/stacked-probe`."""
     if isinstance(path, Probe):
         return path
     if not isinstance(path, str | PathLike):
@@ -165,6 +194,12 @@ def load_probe(path: str | PathLike[str] | Probe) -> Probe:
     if partial := described.pop("partial", None):
         arrays = {name.partition(".")[2]: value for name, value in tensors.items() if name.startswith("partial.")}
         partial = PartialProbe(**partial | arrays)
+    if stack := described.pop("stack", None):
+        members = tuple(
+            Member(Feature(**feature), tensors[f"stack.{index}.centre"], tensors[f"stack.{index}.weight"])
+            for index, feature in enumerate(stack.pop("members"))
+        )
+        stack = Stack(members, knots=tensors["stack.knots"], coefficients=tensors["stack.coefficients"], **stack)
     return Probe(
         **described,
         centre=tensors["centre"],
@@ -173,6 +208,7 @@ def load_probe(path: str | PathLike[str] | Probe) -> Probe:
         sketch=tensors.get("sketch"),
         problem_keys=tensors.get("problems"),
         running=partial,
+        stack=stack,
         folder=folder,
     )
 

@@ -2,26 +2,29 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from itertools import islice
 
 import numpy as np
 import pandas as pd
+from scipy.stats import rankdata
 from sklearn.base import BaseEstimator, is_classifier
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Address
-from probekit.core.results import LIVE_PROBE
-from probekit.data.labels import OwnLabels, read_labels
+from probekit.core.results import LIVE_PROBE, STACKED_PROBE
+from probekit.data.labels import OwnLabels, read_labels, read_scores
 from probekit.data.memory import MemoryTable
 from probekit.data.sets import set_names
 from probekit.models.devices import choose_device
-from probekit.probing.dataset import IN_DISTRIBUTION, assemble
+from probekit.probing.dataset import IN_DISTRIBUTION, assemble, joined
 from probekit.probing.learners import Learner
 from probekit.probing.options import StudyOptions
 from probekit.probing.partial import study_partial
 from probekit.probing.results import LiveResults, as_feature
 from probekit.probing.saved import Probe, check_compatible
 from probekit.probing.study import Study
+from probekit.probing.sweep import Margins
 from probekit.store.index import feature_order
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
@@ -48,6 +51,26 @@ class StudySetup:
         self.stores, self._roles = dict(named), (dict(named[: len(train)]), dict(named[len(train) :]))
         self.labels = own_labels(options, opened)
         self.train, self.tests = assemble(*self._roles, options.cut_off, self.labels)
+        self.scores = own_scores(options)
+        every = pd.concat([traces.table for traces in (self.train, *self.tests)], ignore_index=True)
+        ends = np.cumsum([len(traces) for traces in (self.train, *self.tests)])[:-1]
+        self._scores = {
+            name: np.split(joined(every, "id", values, "--scores").to_numpy(float), ends)
+            for name, values in self.scores.items()
+        }
+        for name, (values, *_) in self._scores.items():
+            if np.isnan(values).all():
+                raise ProbekitError(f"No training trace has a {name}, so which way is up cannot be learnt. Add theirs.")
+
+    def baselines(self) -> dict[str, list[Margins]]:
+        """The user's scores on each set. Only their order counts, and a missing one is given the middle of that."""
+
+        def ranked(name: str, values: np.ndarray) -> Margins:
+            if (missing := np.isnan(values)).all():
+                return Margins(values, f"--scores has no {name} for these traces")
+            return Margins(np.where(missing, 0.5, (rankdata(values, nan_policy="omit") - 0.5) / (~missing).sum()))
+
+        return {name: [ranked(name, values) for values in sets] for name, sets in self._scores.items()}
 
     def notes(self) -> Iterator[str]:
         """What a reader of the study's numbers should know about its data."""
@@ -70,12 +93,25 @@ class StudySetup:
             yield f"The stores were extracted in different dtypes: {', '.join(dtypes)}."
         if other := self.classifier_name:
             yield f"{other} stands in for the probe. It cannot be saved without a pickle, so there is no probe folder."
+        for name, by_set in self._scores.items():
+            for traces, missing in zip(sets, map(np.isnan, by_set), strict=True):
+                if missing.any() and not missing.all():
+                    yield f"{traces.name}: {missing.sum()} of {len(traces)} traces have no {name}, and get the median."
         if own:
             every = pd.concat([frame for traces in sets for frame in (traces.table, traces.excluded)])
             if unlabelled := int(every["correct"].isna().sum()):
                 yield f"{unlabelled} of {len(every)} traces have no {own.column}, and are left out."
             if strays := len(own.values.keys() - set(every[own.key])):
                 yield f"{strays} label(s) match no trace in the stores."
+
+    def later_notes(self) -> Iterator[str]:
+        """What came to light as the values were read."""
+        for traces in (self.train, *self.tests):
+            for trace, feature in islice(traces.non_finite.items(), 1):
+                yield (
+                    f"{traces.name}: {len(traces.non_finite)} trace(s) hold NaN or infinite values, such as {trace} in "
+                    f"{feature}. Their columns' medians stand in. To be rid of them, extract with --dtype float32."
+                )
 
     def probes(self, study: Study) -> tuple[dict[str, Probe], LiveResults | None]:
         """The probes to save, by folder, and the results of the one that can run live."""
@@ -90,6 +126,10 @@ class StudySetup:
         running, results = study_partial(feature, train, tests, self.learner.seed, self.learner.device)
         live = replace(live, problem_keys=keys, running=running)
         probes = {"probe": chosen if chosen.signal == "ig" else live, LIVE_PROBE: live}
+        if stack := study.stack:
+            settings, signals = next(iter(self.stores.values())).settings, {m.feature.signal for m in stack.members}
+            definitions = {key: value for key, value in settings.items() if key.removeprefix("signal ") in signals}
+            probes[STACKED_PROBE] = replace(live, stack=stack, recipe=live.recipe | definitions)
         return probes, {"selected": as_feature(*feature), "partial": results}
 
 
@@ -104,6 +144,10 @@ def own_labels(options: StudyOptions, stores: Sequence[Store] = ()) -> OwnLabels
             )
         labels = MemoryTable("labels", [{"id": i, column: each} for i, each in zip(ids, labels.rows, strict=True)])
     return read_labels(labels, column, options.positive) if labels else None
+
+
+def own_scores(options: StudyOptions) -> dict[str, dict[str, float]]:
+    return {name: read_scores(options.scores, name) for name in options.score_column or ["score"] if options.scores}
 
 
 def choose_features(

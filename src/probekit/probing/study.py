@@ -1,27 +1,38 @@
 """A whole study: sweep the features, choose a probe, and measure it against the baselines."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
-import torch
 
 from probekit.core.console import progress
 from probekit.core.errors import ProbekitError
-from probekit.core.resources import ResourceEstimate
-from probekit.probing.baselines import fit_baselines
+from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.probing.baselines import fit_baselines, oriented
+from probekit.probing.consistency import agreement, with_agreement
 from probekit.probing.crossfit import FINAL, NestedCV, assign_folds
+from probekit.probing.curve import learning_curve
 from probekit.probing.dataset import TraceSet, require_both_classes
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.learners import Learner
-from probekit.probing.ood import SKETCH_COLUMNS, fit_sketch
-from probekit.probing.partial import partial_bytes
-from probekit.probing.results import SetAucs, StudyResults, SweptFeature, as_feature
+from probekit.probing.ood import fit_sketch
+from probekit.probing.results import (
+    COMBINED,
+    OWN,
+    SELF_CONSISTENCY,
+    Evaluation,
+    SetAucs,
+    StudyResults,
+    SweptFeature,
+    as_feature,
+)
 from probekit.probing.saved import Probe
+from probekit.probing.stack import Stack
+from probekit.probing.stacking import NO_TOPK, Stacker, Stacking
 from probekit.probing.sweep import C_GRID, Margins, Selection, fit_candidate
-from probekit.runtime.workers import device_capacity
 from probekit.stats.intervals import RESAMPLES
+from probekit.stats.results import as_aucs, aucs_of
 from probekit.store.layout import Feature
 
 MIXED_TO_SELECT = 20
@@ -31,20 +42,26 @@ _SWEEP_RESAMPLES = 200
 @dataclass(frozen=True)
 class Study:
     results: StudyResults
-    probe: Probe | None  # only ours can be saved without a pickle
-    live_probe: Probe | None  # the best that needs no backward pass
     predictions: pd.DataFrame  # one row for each trace of the training set, then of each test set
     margins: np.ndarray  # [feature, trace], in the order of results["features"] and of `predictions`
+    probe: Probe | None = None  # only ours can be saved without a pickle
+    live_probe: Probe | None = None  # the best that needs no backward pass
+    stack: Stack | None = None
 
 
 def run_study(
-    train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature], select: str, seed: int, learner: Learner
+    sets: Sequence[TraceSet],
+    features: Sequence[Feature],
+    select: str,
+    learner: Learner,
+    own_scores: Mapping[str, list[Margins]],
 ) -> Study:
+    """`sets` is the training set, then the test sets. `own_scores` are the user's baselines, with values for each."""
+    (train, *tests), seed = sets, learner.seed
     require_both_classes(train)
-    sets = [train, *tests]
     within, why = _criterion(select, int(train.outcomes().mixed.sum()))
     cv = NestedCV(train.labels, train.problems, assign_folds(train.problems, seed), within)
-    overall, live = Selection(cv), Selection(cv)
+    overall, live, stacker = Selection(cv), Selection(cv), Stacker(sets, cv)
     by_signal = {feature.signal: Selection(cv) for feature in features}
 
     table, margins = list[SweptFeature](), []
@@ -53,13 +70,15 @@ def run_study(
         for feature in features:
             candidate = fit_candidate(feature, train, tests, cv, learner)
             overall.offer(candidate)
+            if feature.signal != "topk" or learner.classifier is None:
+                stacker.offer(candidate)
             if feature.signal != "ig":
                 live.offer(candidate)
             by_signal[feature.signal].offer(candidate)
             table.append(
                 {
                     **as_feature(*feature),
-                    "competes": candidate.fit is not None,
+                    "competes": candidate.fit is not None and not candidate.undefined_traces,
                     "undefined_traces": candidate.undefined_traces,
                     "constant_within_problems": candidate.constant_within_problems,
                     "sets": _by_set(quick, candidate.margins),
@@ -67,15 +86,14 @@ def run_study(
             )
             margins.append(np.concatenate([each.values for each in candidate.margins], dtype=np.float32))
             bar.update()
+    for feature in (Feature("topk", None, pool) for pool in VECTOR_POOLS):  # `combined` is the same in every sweep
+        if (feature not in features or learner.classifier is not None) and not train.why_missing(feature):
+            stacker.offer(fit_candidate(feature, train, tests, cv, Learner(learner.device)))
 
     chosen, fit = overall.final
-    own, probabilities = overall.margins(), overall.probabilities()
-    baselines = fit_baselines(sets, cv, overall, seed, learner)
+    stacking = stacker.fit()
     evaluators = _evaluators(sets, seed, RESAMPLES)
-    evaluations = [
-        evaluator.evaluate(own[index], probabilities[index], {name: each[index] for name, each in baselines.items()})
-        for index, evaluator in evaluators
-    ]
+    evaluations = _evaluate(sets, evaluators, cv, overall, stacking, learner, own_scores)
     results: StudyResults = {
         "label": train.label,
         "selected": as_feature(*chosen.feature),
@@ -84,7 +102,7 @@ def run_study(
             "reason": why,
             "C": C_GRID[fit.penalties[FINAL]] if learner.classifier is None else None,
             "constant_within_problems": chosen.constant_within_problems,
-            "by_fold": [as_feature(*feature) for feature in overall.by_fold()],
+            "by_fold": [as_feature(*feature) for feature, _ in overall.chosen()[:FINAL]],
         },
         "evaluations": evaluations[: len(sets)],
         "training_sets": evaluations[len(sets) :],
@@ -94,20 +112,69 @@ def run_study(
             if selection
         ],
         "features": table,
+        "stack": stacking.results(),
     }
-    predictions = pd.concat(
-        [
-            traces.table[["store", "id", "problem_id", "problem", "label"]].assign(
-                set=traces.name, fold=cv.folds if traces is train else -1, margin=each.values, score=probability
-            )
-            for traces, each, probability in zip(sets, own, probabilities, strict=True)
-        ]
-    ).rename(columns={"label": "correct"})
+    study = Study(results, _predictions(sets, cv, overall, stacking), np.stack(margins))
     if learner.classifier is not None:
-        return Study(results, None, None, predictions, np.stack(margins))
+        return study
     probe = _final_probe(train, cv, overall, seed)
     live_probe = probe if probe.signal != "ig" else _final_probe(train, cv, live, seed) if live else None
-    return Study(results, probe, live_probe, predictions, np.stack(margins))
+    return replace(study, probe=probe, live_probe=live_probe, stack=stacking.stack)
+
+
+def _evaluate(
+    sets: Sequence[TraceSet],
+    evaluators: Sequence[tuple[int, Evaluator]],
+    cv: NestedCV,
+    selection: Selection,
+    stacking: Stacking,
+    learner: Learner,
+    own_scores: Mapping[str, list[Margins]],
+) -> list[Evaluation]:
+    """The selected probe and the stacked one, each against the baselines."""
+    shares, stacked = list(map(agreement, sets)), stacking.stacked
+    unmeasured = [Margins.undefined(traces, NO_TOPK) for traces in sets]
+    baselines = fit_baselines(sets, cv, selection, learner) | {
+        COMBINED: stacking.combined.margins(cv) if stacking.stack.reads_tokens else unmeasured,
+        SELF_CONSISTENCY: oriented(sets, cv, shares),
+        **{OWN + name: oriented(sets, cv, values) for name, values in own_scores.items()},
+    }
+    both = baselines[SELF_CONSISTENCY] if shares[0].reason else with_agreement(stacked, shares, cv).margins(cv)
+    single = list(zip(selection.margins(), selection.probabilities(), strict=True))
+    several = list(zip(stacked.margins(cv), stacked.probabilities(cv), strict=True))
+    curve = list(learning_curve(sets, cv, selection, learner))
+    evaluations = list[Evaluation]()
+    for index, evaluator in evaluators:
+        rivals = {name: each[index] for name, each in baselines.items()}
+        added = evaluator.lead(both[index], rivals[SELF_CONSISTENCY])
+        points = [(count, aucs_of(evaluator.aucs(margins[index]))) for count, margins in curve]
+        evaluations.append(
+            {
+                **evaluator.traces.counts(),
+                **evaluator.assess(*single[index], rivals),
+                "stacked": {**evaluator.assess(*several[index], rivals), "with_self_consistency": added},
+                "learning_curve": [{"problems": count, **as_aucs(*aucs)} for count, aucs in points],
+            }
+        )
+    return evaluations
+
+
+def _predictions(sets: Sequence[TraceSet], cv: NestedCV, selection: Selection, stacking: Stacking) -> pd.DataFrame:
+    columns: dict[str, Sequence[object]] = {
+        "fold": [cv.folds, *[-1] * len(sets[1:])],
+        "margin": [each.values for each in selection.margins()],
+        "score": selection.probabilities(),
+        "stacked_margin": [each.values for each in stacking.stacked.margins(cv)],
+        "stacked_score": stacking.stacked.probabilities(cv),
+        "combined_score": stacking.combined.probabilities(cv),
+    }
+    tables = [
+        traces.table[["store", "id", "problem_id", "problem", "label"]].assign(
+            set=traces.name, **{name: values[index] for name, values in columns.items()}
+        )
+        for index, traces in enumerate(sets)
+    ]
+    return pd.concat(tables).rename(columns={"label": "correct"})
 
 
 def _criterion(select: str, mixed: int) -> tuple[bool, str]:
@@ -136,7 +203,7 @@ def _by_set(evaluators: Sequence[tuple[int, Evaluator]], margins: Sequence[Margi
 
 def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, seed: int) -> Probe:
     chosen, fit = selection.final
-    calibration = cv.calibrate(fit, FINAL)
+    calibration = cv.calibrate(fit.inner[FINAL], FINAL)
     stores = list(train.stores.values())
     sampling = [settings for store in stores for settings in store.sampling]
     own = (chosen.feature.signal, f"signal {chosen.feature.signal}")
@@ -149,26 +216,4 @@ def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, seed: int)
         recipe=recipe | ({"label": train.label} if train.label else {}),
         sampling=[settings for place, settings in enumerate(sampling) if settings not in sampling[:place]],
         sketch=fit_sketch(train.features(chosen.feature), chosen.centre, seed),
-    )
-
-
-def estimate_study(
-    train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature], device: torch.device
-) -> ResourceEstimate:
-    """One feature is in memory at a time, in a few copies, beside the solver's state for its 80 models."""
-    store, traces = next(iter(train.stores.values())), len(train) + sum(map(len, tests))
-    widths = [store.width(signal) for signal in {feature.signal for feature in features}]
-    margins = 4 * len(features) * traces
-    listed = len(features) * (200 + 290 * (1 + len(tests) + len(train.stores)))
-    drawn = 4 * min(len(train), 2000) * sum(min(width, 50) for width in (*widths, max(widths)))
-    solver = 4 * (3 * len(train) * max(widths) + 80 * 16 * (len(train) + max(widths)))
-    if any(feature.pool == "steps" for feature in store.stored):
-        solver = max(solver, partial_bytes(len(train), max(widths)))
-    probes = 2 * 4 * (SKETCH_COLUMNS + 2) * max(widths)
-    return ResourceEstimate(
-        device_capacity(device),
-        disk=probes + margins + 210 * traces + listed + drawn + 10_000 * (1 + len(tests) + len(train.stores)),
-        working=solver,
-        least_working=solver,
-        host=2 * margins + 4 * 3 * RESAMPLES * traces,
     )

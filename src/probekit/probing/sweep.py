@@ -23,6 +23,8 @@ class Margins:
     values: np.ndarray
     reason: str | None = None
     within: np.ndarray | None = None  # what ranks a problem's samples, if that is not `values`
+    trained: bool = True  # false if the labels had next to no say in it
+    alternatives: np.ndarray | None = None  # on a test set, [model, trace] from models that might as well have won
 
     @classmethod
     def undefined(cls, traces: TraceSet, reason: str) -> "Margins":
@@ -35,7 +37,7 @@ class Candidate:
     margins: list[Margins]  # for the training set, held out, and then for each test set
     undefined_traces: int  # in training; a candidate with any does not compete
     constant_within_problems: bool = False
-    fit: CrossFit | None = None
+    fit: CrossFit | None = None  # on the traces that it is defined for
     centre: np.ndarray = field(default_factory=lambda: np.empty(0))  # of the final model, whose margin is
     weight: np.ndarray = field(default_factory=lambda: np.empty(0))  # (x - centre) @ weight
 
@@ -53,15 +55,18 @@ def fit_candidate(
         return Candidate(feature, [Margins.undefined(traces, reason) for traces in (train, *tests)], undefined)
 
     fits = learner.fit(values, cv.labels, cv.training, C_GRID)
-    constant = _constant_within_problems(feature, values, cv.problems)
+    constant = constant_within_problems(feature, values, cv.problems)
     fit = cv.cross_fit(fits.margins, constant, scale=isinstance(fits, LinearFits))
     final, spread = int(fit.penalties[FINAL]), np.float32(fit.spreads[FINAL])
     held_out = np.full(len(train), np.nan)
     held_out[defined] = tie_within_problems(fit.held_out, cv.problems) if constant else fit.held_out
-    on_tests = [
-        applied(feature, each, values.shape[1], lambda x: fits.apply(FINAL, final, x) / spread) for each in tests
-    ]
-    found = Candidate(feature, [Margins(held_out), *on_tests], undefined, constant, None if undefined else fit)
+    models = [(FINAL, final), *np.argwhere(fit.plausible)]
+
+    def on_test(traces: TraceSet) -> Margins:
+        found = applied(feature, traces, values.shape[1], lambda x: np.stack([fits.apply(s, p, x) for s, p in models]))
+        return found if found.reason else Margins(found.values[0] / spread, alternatives=found.values[1:])
+
+    found = Candidate(feature, [Margins(held_out), *map(on_test, tests)], undefined, constant, fit)
     if isinstance(fits, LinearFits):
         return replace(found, centre=fits.centres[FINAL], weight=fits.weights[FINAL, final] / spread)
     return found
@@ -75,12 +80,12 @@ def applied(feature: Feature, traces: TraceSet, width: int, model: Callable[[np.
     if values.shape[1] != width:
         return Margins.undefined(traces, f"{feature} has {values.shape[1]} columns there, not {width}")
     margins = model(values)
-    if _constant_within_problems(feature, values, traces.problems):
+    if constant_within_problems(feature, values, traces.problems):
         margins = tie_within_problems(margins, traces.problems)
     return Margins(margins)
 
 
-def _constant_within_problems(feature: Feature, values: np.ndarray, problems: np.ndarray) -> bool:
+def constant_within_problems(feature: Feature, values: np.ndarray, problems: np.ndarray) -> bool:
     if feature.pool == "prompt":  # known to be, however coarsely the model's dtype rounds
         return True
     _, first, problem = np.unique(problems, return_index=True, return_inverse=True)
@@ -103,7 +108,7 @@ class Selection:
         self._best: dict[int, tuple[Candidate, CrossFit]] = {}
 
     def offer(self, candidate: Candidate) -> None:
-        if fit := candidate.fit:
+        if (fit := candidate.fit) and not candidate.undefined_traces:
             for context in CONTEXTS:
                 best = self._best.get(context)
                 if not best or fit.validation_auc[context] > best[1].validation_auc[context]:
@@ -121,15 +126,24 @@ class Selection:
             )
         return self._best[FINAL]
 
-    def by_fold(self) -> list[Feature]:
-        return [self._best[fold][0].feature for fold in range(FOLDS)]
+    def chosen(self) -> list[tuple[Feature, int]]:
+        """Each context's feature, and the index of its penalty."""
+        return [(self._best[c][0].feature, int(self._best[c][1].penalties[c])) for c in CONTEXTS]
 
     def margins(self) -> list[Margins]:
         held_out = np.choose(self._cv.folds, [self._best[fold][0].margins[0].values for fold in range(FOLDS)])
-        return [Margins(held_out), *self.final[0].margins[1:]]
+        tests = []
+        for index, own in enumerate(self.final[0].margins[1:], 1):
+            rivals = [
+                found[np.nonzero(fit.plausible)[0] == context]
+                for context, (candidate, fit) in self._best.items()
+                if (found := candidate.margins[index].alternatives) is not None
+            ]
+            tests.append(own if own.reason else replace(own, alternatives=np.concatenate(rivals)))
+        return [Margins(held_out), *tests]
 
     def probabilities(self) -> list[np.ndarray]:
-        calibrations = [self._cv.calibrate(self._best[context][1], context) for context in CONTEXTS]
+        calibrations = [self._cv.calibrate(self._best[context][1].inner[context], context) for context in CONTEXTS]
         held_out, *tests = (margins.values for margins in self.margins())
         by_fold = np.choose(self._cv.folds, [calibrate(held_out) for calibrate in calibrations[:FOLDS]])
         return [by_fold, *map(calibrations[FINAL], tests)]

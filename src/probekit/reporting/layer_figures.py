@@ -10,8 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from probekit.analysis.results import ComparisonResults, ProbeResults
 from probekit.probing.results import StoredFeature
-from probekit.reporting.probe_tables import AUC_NAMES, against_best
 from probekit.reporting.style import GUIDE, POOLS, explain, legend_below, panels, short
+from probekit.reporting.verdicts import AUC_NAMES, against_best
 from probekit.reporting.wording import signal_name
 from probekit.stats.intervals import Interval
 from probekit.stats.results import aucs_of, differences_of

@@ -64,6 +64,7 @@ def _probe_plots(folder: Path, results: ProbeResults) -> Plots:
     arrays, unfinished = read_arrays(folder), live["partial"]["sets"] if (live := results.get("live")) else []
     return {
         "baselines": partial(probe_figures.plot_baselines, results),
+        "learning_curve": partial(probe_figures.plot_learning_curve, results) if "stack" in results else None,
         "signal_by_set": partial(probe_figures.plot_signal_table, results),
         "auc_by_layer": partial(layer_figures.plot_auc_by_layer, results),
         "calibration": partial(probe_figures.plot_calibration, results),

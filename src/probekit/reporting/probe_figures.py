@@ -9,12 +9,14 @@ from probekit.analysis.confidence import PATTERNS, SEGMENTS
 from probekit.analysis.results import Geometry, ProbeResults, SetConfidence
 from probekit.probing.results import PartialSet
 from probekit.reporting import style
-from probekit.reporting.probe_tables import AUC_NAMES, BASELINE_NAMES, relabelled, table_columns
+from probekit.reporting.probe_tables import table_columns
 from probekit.reporting.style import BLUE, GREY, GUIDE, OUTCOMES, explain, legend_below, panels, panels_in_rows, short
+from probekit.reporting.verdicts import AUC_NAMES, SINGLE, STACKED, against_best, baseline_name, probes_of, relabelled
 from probekit.reporting.wording import bracketed, number, placement, signal_name
 from probekit.stats.intervals import Interval
 from probekit.stats.results import aucs_of
 
+_PROBE_COLOURS = {SINGLE: BLUE, STACKED: style.RED}
 _METHODS = ("t-SNE", "UMAP")
 _Embed = Callable[[np.ndarray, int], dict[str, np.ndarray]]  # from points and a seed to coordinates, by method
 
@@ -40,47 +42,73 @@ def plot_signal_table(results: ProbeResults) -> np.ndarray:
 
 def plot_baselines(results: ProbeResults) -> np.ndarray:
     evaluations = results["evaluations"]
-    axes = panels(len(evaluations), len(AUC_NAMES), 3.9, 1.85, sharex=True, sharey=True)
+    probes, baselines = list(probes_of(evaluations[0]))[::-1], list(evaluations[0]["baselines"])
+    names = [*probes, *map(baseline_name, baselines)]
+    axes = panels(len(evaluations), len(AUC_NAMES), 4.2, 0.45 + 0.2 * len(names), sharex=True, sharey=True)
     for evaluation, line in zip(evaluations, axes, strict=True):
-        predictors = [aucs_of(evaluation), *(aucs_of(evaluation["baselines"][name]) for name in BASELINE_NAMES)]
-        for kind, panel, *aucs in zip(AUC_NAMES, line, *predictors, strict=True):
+        rows = [*map(probes_of(evaluation).__getitem__, probes), *map(evaluation["baselines"].__getitem__, baselines)]
+        for kind, panel, *aucs in zip(AUC_NAMES, line, *map(aucs_of, rows), strict=True):
             panel.set_title(f"{evaluation['name']}: {kind[0].lower()}{kind[1:]}", loc="left")
             if all(auc.value is None for auc in aucs):
                 explain(panel, f"Undefined: {aucs[0].reason}.")
                 continue
             panel.axvline(0.5, **GUIDE)
             for place, auc in enumerate(aucs):
-                colour = GREY if place else BLUE
+                colour = _PROBE_COLOURS[probes[place]] if place < len(probes) else GREY
                 if auc.ci:
                     panel.plot(auc.ci, [place, place], color=colour)
                 if auc.value is not None:
                     panel.plot(auc.value, place, "o", color=colour, clip_on=False)
                 panel.text(1.03, place, number(auc.value), va="center", fontsize=8, color=colour)
-    axes[0, 0].set(xlim=(0, 1), ylim=(len(BASELINE_NAMES) + 0.5, -0.5))
-    axes[0, 0].set_yticks(range(len(BASELINE_NAMES) + 1), ["probe", *BASELINE_NAMES.values()])
+    axes[0, 0].set(xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
+    axes[0, 0].set_yticks(range(len(names)), [name[:40] for name in names])
     for panel in axes[-1]:
         panel.set_xlabel("AUC, with its 95% interval")
     return axes
 
 
+def plot_learning_curve(results: ProbeResults) -> np.ndarray:
+    evaluations = results["evaluations"]
+    axes = panels(len(evaluations), len(AUC_NAMES), 3.6, 2.1, sharex=True, sharey=True)
+    for evaluation, line in zip(evaluations, axes, strict=True):
+        curve = {point["problems"]: aucs_of(point) for point in evaluation["learning_curve"]}
+        for kind, (panel, best) in enumerate(zip(line, against_best(evaluation), strict=True)):
+            panel.set_title(f"{short(evaluation['name'])}: {AUC_NAMES[kind]}", loc="left")
+            if best.probe.value is None:
+                explain(panel, relabelled(results, f"Undefined: {best.probe.reason}."))
+                continue
+            style.error_line(panel, [(count, aucs[kind]) for count, aucs in curve.items()], BLUE, "o", label=SINGLE)
+            panel.axhline(best.baseline.value, color=GREY, linewidth=1, linestyle="--", label="best baseline")
+            panel.axhline(0.5, **GUIDE)
+            panel.set_xscale("log", base=2)
+            panel.set_xticks(list(curve), list(map(str, curve)))
+    for panel in axes[-1]:
+        panel.set_xlabel("training problems")
+    legend_below(axes)
+    return axes
+
+
 def plot_calibration(results: ProbeResults) -> np.ndarray:
-    axes = panels_in_rows(len(results["evaluations"]), 2.9, 2.7, sharey=True)
+    axes = panels_in_rows(len(results["evaluations"]), 3.3, 3.2, sharey=True)
     for evaluation, panel in zip(results["evaluations"], axes, strict=True):
-        bins, name = evaluation["calibration"], short(evaluation["name"])
-        panel.set(xlim=(0, 1), ylim=(0, 1), xlabel=relabelled(results, "predicted chance of being right"), title=name)
-        if not bins:
+        title = [short(evaluation["name"])]
+        panel.set(xlim=(0, 1), ylim=(0, 1), xlabel=relabelled(results, "predicted chance of being right"))
+        for name, probe in probes_of(evaluation).items():
+            if not (bins := probe["calibration"]):
+                continue
+            title.append(f"{name.split()[0]}: ECE {probe['ece']:.3f}, Brier {probe['brier']:.3f}")
+            points, colour = [(row["predicted"], row["observed"]) for row in bins], _PROBE_COLOURS[name]
+            panel.plot(*np.transpose(points), "o-", color=colour, markersize=4, clip_on=False, label=name)
+            for row, point in zip(bins, points, strict=True):
+                offset = (-7, 4) if name == SINGLE else (8, -9 if row["observed"] > 0.06 else 2)
+                panel.annotate(row["traces"], point, offset, textcoords="offset points", ha="center", size=7, c=colour)
+        panel.set_title("\n".join(title))
+        if len(title) > 1:
+            panel.plot([0, 1], [0, 1], **GUIDE)
+        else:
             explain(panel, f"Undefined: {evaluation['reason']}.")
-            continue
-        panel.set_title(f"{name}\nECE {evaluation['ece']:.3f}, Brier score {evaluation['brier']:.3f}")
-        panel.plot([0, 1], [0, 1], **GUIDE)
-        points = [(row["predicted"], row["observed"]) for row in bins]
-        panel.plot(*np.transpose(points), "o-", color=BLUE, markersize=4, clip_on=False)
-        for row, point in zip(bins, points, strict=True):
-            offset = (-6, -11 if row["observed"] > 0.9 else 5)
-            panel.annotate(
-                row["traces"], point, offset, textcoords="offset points", ha="center", fontsize=7, color=GREY
-            )
     axes[0].set_ylabel(relabelled(results, "share that were right"))
+    legend_below(axes)
     return axes
 
 

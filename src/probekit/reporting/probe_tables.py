@@ -1,101 +1,32 @@
-"""The sentences and tables of `probe` and `compare`. Each row stands by itself, so that it reads as CSV too."""
+"""The tables of `probe` and `compare`. Each row stands by itself, so that it reads as CSV too."""
 
-import re
-from collections.abc import Iterator
 from itertools import product
-from typing import NamedTuple
 
 from probekit.analysis.results import ComparisonResults, ProbeResults
-from probekit.probing.results import Evaluation, PartialResults, Verdict
+from probekit.probing.results import (
+    PartialResults,
+)
+from probekit.reporting.verdicts import AUC_NAMES, baseline_name, probes_of, relabelled
 from probekit.reporting.wording import Parts, Rows, bracketed, feature_name, number, signed
-from probekit.stats.intervals import Interval
 from probekit.stats.results import Aucs, aucs_of, differences_of
 
-AUC_NAMES = ("Pooled AUC", "Within-problem AUC")  # in the order of an `AucPair`
-BASELINE_NAMES = {
-    "length": "length",
-    "logprob": "mean log-probability",
-    "confidence": "token confidence",
-    "text": "TF-IDF of the text",
-    "question_only": "question alone",
-    "shuffled": "shuffled labels",
-}
-_LABEL_TERMS = {"right": "positive", "wrong": "negative", "Right": "Positive", "Wrong": "Negative"}
-_LABEL_TERMS |= {"answer": "trace", "answers": "traces"}
-_ANSWERS = {"better": "Yes", "worse": "No", "can't tell": "Can't tell", "undefined": "Undefined"}
+
+def members_rows(results: ProbeResults) -> Rows:
+    members = ([feature_name(each), number(each["coefficient"])] for each in results["stack"]["members"])
+    return [["Feature", "Log-odds for one standard deviation of its probe"], *members]
 
 
-class BestBaseline(NamedTuple):
-    """The probe against the best baseline, by one kind of AUC."""
-
-    verdict: Verdict
-    probe: Interval
-    baseline: Interval
-    difference: Interval
-
-
-def relabelled(results: ProbeResults | ComparisonResults, text: str) -> str:
-    """One of our own sentences, in the terms of the user's label if there is one."""
-    if not results.get("label"):
-        return text
-    return re.sub(r"\b([Rr]ight|[Ww]rong|answers?)\b", lambda word: _LABEL_TERMS[word[0]], text)
-
-
-def against_best(evaluation: Evaluation) -> list[BestBaseline]:
-    """Pooled, and within problems."""
-    found = []
-    for kind, verdict in enumerate((evaluation["verdict"], evaluation["within_problem_verdict"])):
-        best = evaluation["baselines"].get(verdict["best_baseline"] or "")
-        baseline = (aucs_of(best)[kind], differences_of(best)[kind]) if best else (Interval(), Interval())
-        found.append(BestBaseline(verdict, aucs_of(evaluation)[kind], *baseline))
-    return found
-
-
-def verdicts(evaluation: Evaluation) -> Iterator[tuple[str, str, str]]:
-    """Each kind of AUC, and whether the probe beats the best baseline: in a word, and then in a sentence."""
-    for kind, (verdict, probe, baseline, difference) in zip(AUC_NAMES, against_best(evaluation), strict=True):
-        outcome, best = verdict["outcome"], verdict["best_baseline"]
-        why = f"The AUC is undefined here: {verdict['reason']}."
-        if best:
-            endings = {"better": "the probe beats every baseline that was measured", "worse": "the baseline is better"}
-            ending = endings.get(outcome) or str(verdict["reason"])
-            why = (
-                f"The probe scores {bracketed(probe)}, and the best baseline, {BASELINE_NAMES[best]}, "
-                f"{number(baseline.value)}: a difference of {signed(difference)}. "
-                f"{ending[0].upper()}{ending[1:]}. {_unmeasured(verdict)}"
-            )
-        yield kind, _ANSWERS[outcome], why.strip()
-        if evaluation["auc"] is None:  # the same reason holds within problems
-            return
-
-
-def _unmeasured(verdict: Verdict) -> str:
-    names = " and ".join(BASELINE_NAMES[name] for name in verdict["unmeasured"])
-    return names and f"Not measured, for want of the topk signal: {names}."
-
-
-def label_sentences(results: ProbeResults) -> list[str]:
-    if not (label := results.get("label")):
-        return []
-    return [f"The label is {label['column']}: a trace is positive if that is {' or '.join(label['positive'])}."]
-
-
-def probe_summary(results: ProbeResults) -> Parts:
-    selected = f"Selected: {feature_name(results['selected'])} (by {results['selection']['criterion']} AUC)"
-    rows: Rows = [["set", "traces", "AUC", "probe", "best baseline", "beats it?"]]
-    remarks = []
-    for each in results["evaluations"]:
-        leads = [each["name"], str(each["traces"]), "pooled"], ["", "", "within-problem"]
-        for lead, (verdict, probe, baseline, _) in zip(leads, against_best(each), strict=True):
-            best = verdict["best_baseline"] and f"{number(baseline.value)} {verdict['best_baseline']}"
-            rows.append([*lead, bracketed(probe), best or "-", _ANSWERS[verdict["outcome"]].lower()])
-        if reason := each["reason"] or each["within_problem_reason"]:
-            remarks.append(f"{each['name']}: {reason}.")
-        if unmeasured := _unmeasured(each["verdict"]):
-            remarks.append(f"{each['name']}: {unmeasured}")
-    if results["selected"]["signal"] == "ig" and (live := results.get("live")):
-        remarks.append(f"This probe cannot run live. live-probe reads {feature_name(live['selected'])}.")
-    return [*label_sentences(results), selected, rows, *(relabelled(results, remark) for remark in remarks)]
+def three_aucs_rows(results: ProbeResults) -> Rows:
+    """The selected feature's name stands beside three in-distribution AUCs, which answer different questions."""
+    selected, name = results["selected"], results["evaluations"][0]["name"]
+    signal = next(each for each in results["signals"] if each["signal"] == selected["signal"])
+    fixed = next(each for each in results["features"] if feature_name(each) == feature_name(selected))
+    return [
+        ["Shown in", "Each fold chooses", *AUC_NAMES],
+        ["The verdict", "its signal, layer, pool and penalty", *_aucs(results["evaluations"][0])],
+        ["Each signal on each set", "its layer, pool and penalty", *_aucs(signal["sets"][name])],
+        ["AUC by layer", "its penalty alone", *_aucs(fixed["sets"][name])],
+    ]
 
 
 def _aucs(row: Aucs) -> list[str]:
@@ -107,15 +38,19 @@ def _remark(results: ProbeResults, row: Aucs) -> str:
 
 
 def baselines_rows(results: ProbeResults) -> Rows:
-    rows: Rows = [["Set", "Predictor", AUC_NAMES[0], "Probe minus it", AUC_NAMES[1], "Probe minus it", "Remark"]]
+    leads = [f"{name.capitalize()} minus it" for name in probes_of(results["evaluations"][0])]
+    rows: Rows = [["Set", "Predictor", AUC_NAMES[0], *leads, AUC_NAMES[1], *leads, "Remark"]]
     for each in results["evaluations"]:
-        pooled, within = _aucs(each)
-        rows.append([each["name"], "probe", pooled, "", within, "", _remark(results, each)])
+        probes, blank = probes_of(each), [""] * len(leads)
+        for name, probe in probes.items():
+            pooled, within = _aucs(probe)
+            rows.append([each["name"], name, pooled, *blank, within, *blank, _remark(results, probe)])
         for name, baseline in each["baselines"].items():
             if baseline["auc"] is not None or baseline["reason"] != each["reason"]:
-                (pooled, within), gaps = _aucs(baseline), list(map(signed, differences_of(baseline)))
+                gaps = [list(map(signed, differences_of(probe["baselines"][name]))) for probe in probes.values()]
+                cells = [cell for auc, *own in zip(_aucs(baseline), *gaps, strict=True) for cell in (auc, *own)]
                 remark = _remark(results, baseline) if baseline["auc"] is None else ""
-                rows.append([each["name"], BASELINE_NAMES[name], pooled, gaps[0], within, gaps[1], remark])
+                rows.append([each["name"], baseline_name(name), *cells, remark])
     return rows
 
 

@@ -19,7 +19,7 @@ from probekit.core.display import as_csv
 from probekit.core.errors import ProbekitError
 from probekit.core.files import read_json, write_bytes
 from probekit.core.results import SOLVE, VIEWER, page_of, read_results
-from probekit.reporting import evals, probe_tables, solving, training, wording
+from probekit.reporting import evals, probe_tables, solving, training, verdicts, wording
 from probekit.reporting.plots import plots_of
 from probekit.reporting.style import RC
 
@@ -52,9 +52,11 @@ def write_report(folder: Path) -> Path:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    environment.filters["relabelled"] = partial(probe_tables.relabelled, cast(ProbeResults, results))
+    environment.filters["relabelled"] = partial(verdicts.relabelled, cast(ProbeResults, results))
     environment.globals |= {"probe_tables": probe_tables, "solving": solving, "evals": evals, "training": training}
-    template = environment.get_template(f"{page_name}.html", globals={"words": wording, "as_csv": as_csv})
+    template = environment.get_template(
+        f"{page_name}.html", globals={"words": wording, "verdicts": verdicts, "as_csv": as_csv}
+    )
     page = template.render(results=results, images=images, widths=widths, views=views)
     write_bytes(folder / "report.html", page.encode())
     return folder / "report.html"

@@ -13,7 +13,7 @@ from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
 from probekit.core.vocabulary import LOOP
 from probekit.evals.results import EvalResults
 from probekit.probing.results import as_feature
-from probekit.reporting import evals, probe_tables, solving, training
+from probekit.reporting import evals, probe_tables, solving, training, verdicts
 from probekit.reporting.wording import Parts
 from probekit.solving.results import LoopResults, Performance, SolveResults, performance_of
 from probekit.stats.intervals import Interval
@@ -39,6 +39,15 @@ def _performance(row: Performance) -> dict[str, Interval]:
 def _evaluations(results: ProbeResults) -> _Groups:
     for each in results["evaluations"]:
         yield {"set": each["name"]}, _aucs(each) | {"ece": Interval(each["ece"]), "brier": Interval(each["brier"])}
+
+
+def _stacked(results: ProbeResults) -> _Groups:
+    for each in results["evaluations"]:
+        if stacked := each.get("stacked"):
+            calibration = {"ece": Interval(stacked["ece"]), "brier": Interval(stacked["brier"])}
+            yield {"set": each["name"], "baseline": None}, _aucs(stacked) | calibration
+            for name, baseline in stacked["baselines"].items():
+                yield {"set": each["name"], "baseline": name}, _differences(baseline)
 
 
 def _baselines(results: ProbeResults) -> _Groups:
@@ -97,7 +106,7 @@ def _log(results: TrainResults) -> _Groups:
 
 
 _TABLES: dict[str, dict[str, Callable[[Any], _Groups]]] = {  # the first of each kind is its default
-    PROBE: {"evaluations": _evaluations, "baselines": _baselines, "features": _features},
+    PROBE: {"evaluations": _evaluations, "baselines": _baselines, "features": _features, "stacked": _stacked},
     COMPARISON: {"selected": _comparisons, "features": _compared_features},
     SOLVE: {"strategies": _strategies, "rules": _rules},
     LOOP: {"strategies": _loop},
@@ -105,7 +114,7 @@ _TABLES: dict[str, dict[str, Callable[[Any], _Groups]]] = {  # the first of each
     TRAIN: {"log": _log},
 }
 _SUMMARIES: dict[str, Callable[[Any], Parts]] = {
-    PROBE: probe_tables.probe_summary,
+    PROBE: verdicts.probe_summary,
     COMPARISON: probe_tables.comparison_summary,
     SOLVE: solving.solve_summary,
     LOOP: solving.loop_summary,
@@ -132,8 +141,8 @@ class Results(dict[str, Any]):
     def to_pandas(self, table: str | None = None) -> pd.DataFrame:
         """A row for each `metric`, with its `value` and the `low` and `high` of its 95% interval. NaN is undefined.
 
-        The tables are these, with the default first. `probe`: evaluations, baselines, features. `compare`: selected,
-        features. `solve`: strategies, and (but for the loop) rules. `eval`: metrics. `train`: log.
+        The tables are these, with the default first. `probe`: evaluations, baselines, features, stacked. `compare`:
+        selected, features. `solve`: strategies, and (but for the loop) rules. `eval`: metrics. `train`: log.
         """
         tables = _TABLES[page_of(self)]
         if (table := table or next(iter(tables))) not in tables:

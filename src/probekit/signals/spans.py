@@ -27,6 +27,7 @@ class Spans:
     response: np.ndarray
     first_tokens: int
     choices: Sequence[str] = ()
+    lead: str = ""  # see `answer_lead`
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)
@@ -87,8 +88,9 @@ class Spans:
         if self._thinking and not self._thinking.closed:
             return _NONE
         reply = self._thinking.after if self._thinking else 0
-        found = find_answer(self._located[0][reply:], choices=self.choices)
-        return self._overlapping(reply + found.start, reply + found.end) if found else _NONE
+        found = find_answer(self.lead + self._located[0][reply:], choices=self.choices)
+        start = reply - len(self.lead)
+        return self._overlapping(max(reply, start + found.start), start + found.end) if found else _NONE
 
     def _step_ends(self) -> np.ndarray:
         """The tokens that complete a blank line, thinned if there are too many."""

@@ -63,6 +63,7 @@ class SolveJob(ResultsJob):
             "probekit": VERSION,
             "model": model,
             "probe": as_feature(probe.signal, probe.layer, probe.pool) if probe else None,
+            "stacked_probe": bool(probe and probe.stack),
             "options": self._options.recorded(self.recorded) | more | {"sampling": asdict(self._generation)},
             "problems": len(self._problems),
             "graded": sum(bool(problem.answer) for problem in self._problems),
@@ -183,6 +184,10 @@ class LoopJob(SolveJob):
 
     def __init__(self, options: SolveOptions) -> None:
         super().__init__(options)
+        if self._generation.prefill or self._generation.sampling.stop_at:
+            self.note("The loop cannot use the probe's prefill or stop strings, so its scores here may mean little.")
+        sampling = replace(self._generation.sampling, stop_at=())
+        self._generation = replace(self._generation, sampling=sampling, prefill="")
         probe, templates = self._probe, Templates(options.sampling.mode.templates)
         self._config = config = loop_config(options.loop, templates, self._generation, options.grader)
         self._model = model = open_probed_model(options.loading, probe) if probe or not options.remote.server else None

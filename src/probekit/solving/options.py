@@ -63,6 +63,8 @@ class SolveOptions(Options):
             raise ProbekitError(
                 "The loop stops by its own verifier, or by --probe and --trust. Drop --stop and --risk."
             )
+        if self.strategy == LOOP and any(self.sampling.reply.keywords().values()):
+            raise ProbekitError("The loop's turns have forms of their own. Drop --prefill and --stop-at.")
         if self.strategy != LOOP and (self.ablations or self.loop.token_budget or self.remote.server):
             raise ProbekitError(
                 "--ablations, --token-budget and --server need --strategy loop. "

@@ -64,6 +64,7 @@ class StrategyComparison(TypedDict):
 
 class SolveHeader(Provenance):
     probe: StoredFeature | None
+    stacked_probe: NotRequired[bool]  # if so, `probe` is what its running score goes with
     problems: int
     graded: int
     answered: int

@@ -9,6 +9,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import read_if_current, write_json
 from probekit.core.results import FORMAT_VERSION, VIEWER
 from probekit.data.traces import Trace, read_traces
+from probekit.grading.answers import answer_lead
 from probekit.models.text import IncrementalDetokenizer
 from probekit.signals.ig import integrated_gradients
 from probekit.signals.spans import Spans
@@ -38,7 +39,7 @@ def write_views(file: SampleFile, drawn: list[str]) -> None:
 def _view(file: SampleFile, trace: Trace) -> TraceView:
     model, sample, target, steps = file.model, file.samples[trace.id], file.options.ig_target, file.options.ig_steps
     prompt, response = trace.prompt_token_ids or [], trace.response_token_ids or []
-    spans = Spans(model.tokenizer, np.array(prompt), np.array(response), 16, trace.choices)
+    spans = Spans(model.tokenizer, np.array(prompt), np.array(response), 16, trace.choices, answer_lead(trace.prefill))
     if not len(spans.positions(target)):
         target = "first"
     ig: Attributions = {"target": target, "attributions": [], "error": None, "reason": "the span is empty"}

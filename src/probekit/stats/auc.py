@@ -10,6 +10,10 @@ from scipy.stats import rankdata
 from probekit.stats.intervals import FEWEST_PROBLEMS, Interval, bootstrap_mean
 from probekit.stats.results import AucPair
 
+# Under cross-validation, each pair of problems counts twice: either one trains the model that scores the other. A
+# bootstrap of the scores sees one of the two. So near chance, where verdicts are decided, the variance is double its.
+CROSS_VALIDATED = 2**0.5
+
 
 class Outcomes:
     """The labels of some traces, and the problem of each. Scores may have any leading axes."""
@@ -53,6 +57,11 @@ class Outcomes:
         sums = np.add.reduceat(local * self.labels[rows], starts, axis=-1)
         return pooled, _from_rank_sum(sums, self.right[self.mixed], self.wrong[self.mixed])
 
+    def mean_aucs(self, scores: np.ndarray) -> np.ndarray:
+        """[2, ...]: the pooled and the within-problem AUC, each NaN where it is undefined."""
+        pooled, by_problem = self.aucs(scores)
+        return np.stack([pooled, by_problem.mean(-1) if by_problem.shape[-1] else np.full_like(pooled, np.nan)])
+
     @cached_property
     def _mixed_rows(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The rows of problems with both outcomes, by problem; where each problem starts; each row's problem."""
@@ -79,7 +88,7 @@ class Bootstrap:
         problems = self.outcomes.problems[rows]
         return Bootstrap(Outcomes(self.outcomes.labels[rows], problems), self._counts[np.unique(problems)])
 
-    def aucs(self, scores: np.ndarray) -> AucPair:
+    def aucs(self, scores: np.ndarray, widening: float = 1.0) -> AucPair:
         """The AUCs of [trace] scores, or their mean over [repeat, trace] scores."""
         outcomes = self.outcomes
         if reason := outcomes.why_undefined:
@@ -88,7 +97,8 @@ class Bootstrap:
         pooled, by_problem = (values.mean(0) for values in outcomes.aucs(scores))
         reason = outcomes.why_no_interval
         draws = None if reason else np.mean([self._pooled_draws(row) for row in scores], axis=0)
-        return Interval.from_draws(float(pooled), draws, reason), self._within(by_problem)
+        overall = Interval.from_draws(float(pooled), draws, reason)
+        return overall.widened(widening), self._within(by_problem).widened(widening)
 
     def _within(self, by_problem: np.ndarray) -> Interval:
         if not len(by_problem):

@@ -1,6 +1,6 @@
 """A value with its 95% interval. The bootstrap draws whole problems, because the samples of one problem are alike."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
@@ -19,10 +19,18 @@ class Interval:
     ci: Bounds = None
     reason: str | None = None
     draws: np.ndarray | None = field(default=None, compare=False, repr=False)
+    widening: float = field(default=1.0, compare=False, repr=False)  # of `ci`, beyond what `draws` give
 
     @classmethod
     def from_draws(cls, value: float | None, draws: np.ndarray | None, reason: str | None = None) -> Self:
         return cls(value, None if draws is None else np.nanquantile(draws, [0.025, 0.975]).tolist(), reason, draws)
+
+    def widened(self, factor: float, lowest: float = 0.0) -> Self:
+        """For an AUC, or with a `lowest` of -1 for a difference of two."""
+        if factor == 1 or self.value is None or self.ci is None:
+            return self
+        bounds = (self.value + factor * (np.array(self.ci) - self.value)).clip(lowest, 1)
+        return replace(self, ci=bounds.tolist(), widening=factor)
 
     def numbers(self) -> np.ndarray:
         """The value, the lower bound and the upper, with NaN for what is undefined."""
@@ -33,7 +41,8 @@ class Interval:
         if self.value is None or other.value is None:
             return Interval(reason=(self if self.value is None else other).reason)
         draws = None if self.draws is None or other.draws is None else self.draws - other.draws
-        return Interval.from_draws(self.value - other.value, draws, self.reason or other.reason)
+        difference = Interval.from_draws(self.value - other.value, draws, self.reason or other.reason)
+        return difference.widened(max(self.widening, other.widening), lowest=-1)
 
 
 def clopper_pearson(successes: float, trials: int) -> list[float]:

@@ -7,6 +7,7 @@ order of the traces: that in which they first appeared.
 """
 
 from collections.abc import Iterable, Mapping
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from probekit.core.errors import ProbekitError
@@ -21,6 +22,7 @@ class LabelRow(NamedTuple):
     cut_off: bool
     grade_reason: str | None
     digest: str
+    answer: str | None = None  # a digest of the final answer, "" if it gave none; not every table has these
 
 
 def refuse_other_texts(root: Location, digests: Mapping[str, str], labels: Mapping[str, LabelRow]) -> None:
@@ -87,7 +89,7 @@ class LabelTable:
             self._lost = {name: table for name, table in latest.items() if table in tables.damaged}
         for table in tables.sound.values():
             self.standard.update(map(Feature._make, table["standard"]))
-            rows = zip(*(table[name] for name in LabelRow._fields), strict=True)
-            self.by_id.update(zip(table["id"], map(LabelRow._make, rows), strict=True))
+            rows = zip(*(table[name] for name in LabelRow._fields if name in table), strict=True)
+            self.by_id.update(zip(table["id"], starmap(LabelRow, rows), strict=True))
             self.sampling += [settings for settings in table["sampling"] if settings not in self.sampling]
             self.settings |= table["settings"]

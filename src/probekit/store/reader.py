@@ -37,6 +37,7 @@ class Store:
         self.recipe, self.traces = self._index.recipe, self._index.traces
         self.settings = self._index.settings  # the recipe, with the settings of `ig` and of the user's own signals
         self.sampling = self._index.sampling  # each way in which the traces were sampled
+        self.answers = self._index.answers  # by id, as `LabelRow` has them
         self.pending_traces = self._index.pending  # listed by a job, and not extracted yet
 
     def __fspath__(self) -> str:

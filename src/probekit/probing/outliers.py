@@ -1,0 +1,39 @@
+"""Keeping one wild value from deciding a whole fit. Real models have activations in the tens of thousands."""
+
+import numpy as np
+
+_REACH = 20  # times the range of the other values; about 90 standard deviations of a normal one
+
+
+def without_outliers(values: np.ndarray) -> np.ndarray:
+    """[row, column] values, with massive ones set to the edge of their column's others. The same array if it has none.
+
+    Only the highest and lowest 1% of a column can count as massive, so a sparse or heavy-tailed one is left alone.
+    """
+    if (rows := len(values)) < 20:
+        return values
+    most, mean = -(-rows // 100), values.mean(0)
+    furthest = np.maximum(values.max(0) - mean, mean - values.min(0))
+    columns = np.flatnonzero(furthest > 0.6 * np.sqrt(rows / (2 * most)) * values.std(0))  # only these need sorting
+    suspect = values[:, columns]
+    low, high = np.sort(suspect, axis=0)[[most, -1 - most]]
+    inside = suspect.clip(low, high)
+    if not (massive := (np.abs(suspect - inside) > _REACH * (high - low)) & (high > low)).any():
+        return values
+    values = values.copy()
+    values[:, columns] = np.where(massive, inside, suspect)
+    return values
+
+
+def fill_non_finite(values: np.ndarray, may_be_empty: bool) -> np.ndarray:
+    """Put the column's median in place of each NaN or infinity, in place, and return the rows that had any.
+
+    If the span `may_be_empty`, a row that is NaN throughout stands for that, and stays.
+    """
+    if (finite := np.isfinite(values)).all():
+        return np.empty(0, int)
+    broken = ~finite & ~(may_be_empty & np.isnan(values).all(1, keepdims=True))
+    for column in np.flatnonzero(broken.any(0)):
+        sound = values[finite[:, column], column]
+        values[broken[:, column], column] = np.median(sound) if len(sound) else 0
+    return np.flatnonzero(broken.any(1))

@@ -1,0 +1,194 @@
+"""Whether a probe beats its baselines, in words."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from probekit.analysis.results import ComparisonResults, ProbeResults
+from probekit.probing.results import (
+    COMBINED,
+    FOLDS,
+    OWN,
+    SELF_CONSISTENCY,
+    Assessment,
+    Evaluation,
+    Verdict,
+)
+from probekit.reporting.wording import Parts, Rows, bracketed, feature_name, number, signed
+from probekit.stats.intervals import Interval
+from probekit.stats.results import aucs_of, differences_of
+
+AUC_NAMES = ("Pooled AUC", "Within-problem AUC")  # in the order of an `AucPair`
+BASELINE_NAMES = {
+    "length": "length",
+    "logprob": "mean log-probability",
+    "confidence": "token confidence",
+    "text": "TF-IDF of the text",
+    "question_only": "question alone",
+    "shuffled": "shuffled labels",
+    "entropy": "mean entropy",
+    "min_logprob": "lowest log-probability",
+    COMBINED: "probabilities and length combined",
+    SELF_CONSISTENCY: "self-consistency",
+}
+SINGLE, STACKED = "single probe", "stacked probe"
+_LABEL_TERMS = {"right": "positive", "wrong": "negative", "Right": "Positive", "Wrong": "Negative"}
+_LABEL_TERMS |= {"answer": "trace", "answers": "traces"}
+_KINDS = ("pooled", "within-problem")
+_TOO_MANY = 100_000
+_ANSWERS = {"better": "Yes", "worse": "No", "can't tell": "Can't tell", "undefined": "Undefined"}
+
+
+class BestBaseline(NamedTuple):
+    """The probe against the best baseline, by one kind of AUC."""
+
+    verdict: Verdict
+    probe: Interval
+    baseline: Interval
+    difference: Interval
+    losses: dict[str, Interval]  # the difference from each baseline that is clearly better
+
+
+def relabelled(results: ProbeResults | ComparisonResults, text: str) -> str:
+    """One of our own sentences, in the terms of the user's label if there is one."""
+    if not results.get("label"):
+        return text
+    return re.sub(r"\b([Rr]ight|[Ww]rong|answers?)\b", lambda word: _LABEL_TERMS[word[0]], text)
+
+
+def baseline_name(key: str) -> str:
+    return BASELINE_NAMES.get(key) or f"your {key.removeprefix(OWN)}"
+
+
+def probes_of(evaluation: Evaluation) -> dict[str, Assessment]:
+    """Results from before the stacked probe have only the single one."""
+    return {SINGLE: evaluation} | ({STACKED: evaluation["stacked"]} if "stacked" in evaluation else {})
+
+
+def against_best(probe: Assessment) -> list[BestBaseline]:
+    """Pooled, and within problems."""
+    found = []
+    for kind, verdict in enumerate((probe["verdict"], probe["within_problem_verdict"])):
+        best = probe["baselines"].get(verdict["best_baseline"] or "")
+        baseline = (aucs_of(best)[kind], differences_of(best)[kind]) if best else (Interval(), Interval())
+        gaps = {name: differences_of(row)[kind] for name, row in probe["baselines"].items() if name != SELF_CONSISTENCY}
+        losses = {name: gap for name, gap in gaps.items() if gap.ci and gap.ci[1] < 0}
+        found.append(BestBaseline(verdict, aucs_of(probe)[kind], *baseline, losses))
+    return found
+
+
+def sentences(assessment: Assessment) -> Iterator[tuple[str, str, str]]:
+    """Each kind of AUC, and whether the probe beats the baselines: in a word, and then in a few sentences."""
+    for kind, (verdict, probe, baseline, gap, losses) in zip(AUC_NAMES, against_best(assessment), strict=True):
+        outcome, best = verdict["outcome"], verdict["best_baseline"]
+        why = f"The AUC is undefined here: {verdict['reason']}."
+        if best:
+            lost = "; ".join(f"{baseline_name(name)}, by {signed(each)}" for name, each in losses.items())
+            ending = verdict["reason"] or "it beats every measured baseline"
+            if lost and outcome == "worse":
+                ending = f"it clearly loses to {lost}"
+            elif lost:
+                ending = f"it loses to {lost}, though among so many baselines that may be chance"
+            why = (
+                f"It scores {bracketed(probe)}, and the best baseline, {baseline_name(best)}, "
+                f"{number(baseline.value)}: a difference of {signed(gap)}. "
+                f"{ending[0].upper()}{ending[1:]}. {_more_problems(verdict)} {_unmeasured(assessment, verdict)}"
+            )
+        yield kind, _ANSWERS[outcome], " ".join(why.split())
+        if assessment["auc"] is None:  # the same reason holds within problems
+            return
+
+
+def _more_problems(verdict: Verdict) -> str:
+    if not (more := verdict.get("more_problems")):
+        return ""
+    if more > _TOO_MANY:
+        return f"A difference this small would take over {_TOO_MANY:,} more problems to tell."
+    return f"About {more:,} more problems would tell, if the difference is as it seems."
+
+
+def _unmeasured(probe: Assessment, verdict: Verdict) -> str:
+    by_reason = defaultdict(list)
+    for name in verdict["unmeasured"]:
+        by_reason[probe["baselines"][name]["reason"]].append(baseline_name(name))
+    return " ".join(f"Not measured, since {reason}: {'; '.join(names)}." for reason, names in by_reason.items())
+
+
+def _answer(gap: Interval) -> str:
+    low, high = gap.ci or (0, 0)
+    return _ANSWERS[
+        "undefined" if gap.value is None else "better" if low > 0 else "worse" if high < 0 else "can't tell"
+    ]
+
+
+def stack_sentence(results: ProbeResults) -> str:
+    stack = results["stack"]
+    measured = results["evaluations"][0]["baselines"][COMBINED]["auc"] is not None
+    cheap, folds = "token probabilities and length" if measured else "length", stack["folds_with_activations"]
+    if count := sum(member["signal"] != "topk" for member in stack["members"]):
+        sentence = f"The stacked probe adds {count} feature(s) of activations to {cheap}."
+    elif stack["untested"]:
+        sentence = f"Activations were not tried, since {stack['untested']}. The stacked probe reads {cheap}."
+    else:
+        sentence = f"Activations add nothing that this study can detect, so the stacked probe falls back to {cheap}."
+    return sentence + ("" if folds == (FOLDS if count else 0) else f" {folds} of the {FOLDS} folds used activations.")
+
+
+def leads_rows(results: ProbeResults) -> Rows:
+    """What activations add to the cheap features, and what the stacked probe adds to self-consistency."""
+    rows: Rows = [
+        ["set", "AUC", "stacked minus combined", "beats it?", "self-consistency", "gain from stacked", "adds?"]
+    ]
+    for each in results["evaluations"]:
+        stacked = each["stacked"]
+        gaps, gains = differences_of(stacked["baselines"][COMBINED]), differences_of(stacked["with_self_consistency"])
+        alone = aucs_of(stacked["baselines"][SELF_CONSISTENCY])
+        for kind, gap, own, gain in zip(_KINDS, gaps, alone, gains, strict=True):
+            rows.append(
+                [
+                    each["name"],
+                    kind,
+                    signed(gap),
+                    _answer(gap).lower(),
+                    number(own.value),
+                    signed(gain),
+                    _answer(gain).lower(),
+                ]
+            )
+    return rows
+
+
+def label_sentences(results: ProbeResults) -> list[str]:
+    if not (label := results.get("label")):
+        return []
+    return [f"The label is {label['column']}: a trace is positive if that is {' or '.join(label['positive'])}."]
+
+
+def probe_summary(results: ProbeResults) -> Parts:
+    selected = f"Selected: {feature_name(results['selected'])} (by {results['selection']['criterion']} AUC)"
+    parts: Parts = [*label_sentences(results), selected, _verdict_rows(results, SINGLE)]
+    if "stack" in results:
+        parts += ["", stack_sentence(results), _verdict_rows(results, STACKED), "", leads_rows(results)]
+    remarks = []
+    for each in results["evaluations"]:
+        if reason := each["reason"] or each["within_problem_reason"]:
+            remarks.append(f"{each['name']}: {reason}.")
+        if unmeasured := _unmeasured(each, each["verdict"]):
+            remarks.append(f"{each['name']}: {unmeasured}")
+    if results["selected"]["signal"] == "ig" and (live := results.get("live")):
+        remarks.append(f"This probe cannot run live. live-probe reads {feature_name(live['selected'])}.")
+    return [*parts, *(relabelled(results, remark) for remark in remarks)]
+
+
+def _verdict_rows(results: ProbeResults, probe: str) -> Rows:
+    rows: Rows = [["set", "traces", "AUC", probe, "best baseline", "beats them all?"]]
+    for each in results["evaluations"]:
+        leads = [each["name"], str(each["traces"]), _KINDS[0]], ["", "", _KINDS[1]]
+        for lead, (verdict, own, baseline, _, losses) in zip(leads, against_best(probes_of(each)[probe]), strict=True):
+            best = verdict["best_baseline"] and f"{number(baseline.value)} {verdict['best_baseline']}"
+            answer, more = _ANSWERS[verdict["outcome"]].lower(), verdict.get("more_problems") or 0
+            answer += f": loses to {', '.join(losses)}" if losses else ""
+            answer += f": needs about {more:,} more problems" if 0 < more <= _TOO_MANY else ""
+            rows.append([*lead, bracketed(own), best or "-", answer])
+    return rows

@@ -1,0 +1,186 @@
+"""The rivals, and what must not fool a verdict."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import roc_auc_score
+from support.planted import plant
+
+import probekit
+from probekit import ProbekitError
+from probekit.probing.evaluation import _verdict
+from probekit.probing.outliers import without_outliers
+from probekit.reporting.verdicts import sentences
+from probekit.stats.intervals import Interval
+
+heavy = pytest.mark.heavy
+
+
+@heavy
+def test_a_probe_that_knows_only_the_length_is_not_called_better(tmp_path):
+    stores = []
+    for seed in (0, 1):
+        generator = np.random.default_rng(seed)
+        lengths = generator.integers(5, 100, 600)
+        middling = (lengths > 35) & (lengths < 65)
+
+        def edit(features, lengths=lengths):
+            features[:, 0, 2, 0] = np.abs(lengths - 50)
+
+        correct = generator.random(600) < np.where(middling, 0.9, 0.1)
+        options = {"problems": 100, "lengths": lengths, "correct": correct, "edit": edit, "topk": False}
+        stores.append(plant(tmp_path / f"{seed}.zarr", seed=seed, start=1000 * seed, **options))
+    results = probekit.probe(stores[0], test=stores[1], out=tmp_path / "out")
+    for evaluation in results["evaluations"]:
+        length = evaluation["baselines"]["length"]
+        assert min(evaluation["auc"], length["auc"], length["within_problem_auc"]) > 0.82
+        assert "better" not in (evaluation[key]["outcome"] for key in ("verdict", "within_problem_verdict"))
+
+
+@heavy
+@pytest.mark.parametrize("column", [3, 7], ids=["where the signal is", "elsewhere"])
+def test_one_massive_activation_moves_the_auc_by_no_more_than_its_trace(tmp_path, column):
+    def edit(features):
+        features[17, 0, 2, column] = 60_000
+
+    test = plant(tmp_path / "test.zarr", signal=2, start=100, seed=1)
+    clean, spiked = (
+        probekit.probe(plant(tmp_path / f"{name}.zarr", signal=2, **options), test=test, out=tmp_path / name)
+        for name, options in (("clean", {}), ("spiked", {"edit": edit}))
+    )
+    for before, after in zip(clean["evaluations"], spiked["evaluations"], strict=True):
+        assert after["auc"] == pytest.approx(before["auc"], abs=0.015)
+        assert after["stacked"]["auc"] == pytest.approx(before["stacked"]["auc"], abs=0.015)
+        assert after["brier"] == pytest.approx(before["brier"], abs=0.01)
+
+
+def test_ordinary_sparse_and_heavy_tailed_columns_are_left_as_they_are():
+    generator = np.random.default_rng(0)
+    values = np.column_stack(
+        [generator.normal(6e4, 1, 1000), generator.lognormal(0, 1, 1000), 5.0 * (np.arange(1000) < 3), np.ones(1000)]
+    )
+    assert without_outliers(values) is values
+    spiked = values.copy()
+    spiked[[4, 9], 1] = 6e4, -6e4
+    assert np.argwhere(without_outliers(spiked) != spiked).tolist() == [[4, 1], [9, 1]]
+
+
+@heavy
+@pytest.mark.parametrize("value", [np.nan, np.inf])
+def test_a_value_that_is_not_finite_is_named_and_does_no_harm(tmp_path, value):
+    def edit(features):
+        features[17, 0, 2, 4] = features[18, 0, 2] = value
+
+    def edit_tokens(row, tokens):
+        tokens[0, 20] = value if row == 19 else tokens[0, 20]
+
+    options = {"signal": 2, "edit": edit, "edit_tokens": edit_tokens}
+    train, test = plant(tmp_path / "a.zarr", **options), plant(tmp_path / "b.zarr", start=100, seed=1, **options)
+    results = probekit.probe(train, test=test, out=tmp_path / "out")
+    assert min(min(each["auc"], each["stacked"]["auc"]) for each in results["evaluations"]) > 0.85
+    assert [note.partition(", such as")[0] for note in results["notes"]] == [
+        f"{name}: 3 trace(s) hold NaN or infinite values" for name in ("in-distribution", "b")
+    ]
+
+
+@heavy
+def test_self_consistency_is_the_share_of_other_samples_that_agree_and_is_judged_apart(tmp_path):
+    generator = np.random.default_rng(0)
+    correct = generator.random(1200) < 0.6
+    answers = np.where(correct, 1000, generator.integers(2, 6, 1200))
+    store = plant(tmp_path / "s.zarr", problems=200, signal=1.6, correct=correct, answers=answers)
+    evaluation = probekit.probe(store, out=tmp_path / "out")["evaluations"][0]
+    agreeing = (answers.reshape(-1, 6, 1) == answers.reshape(-1, 1, 6)).sum(2).ravel()
+    consistency, both = evaluation["baselines"]["self_consistency"], evaluation["stacked"]["with_self_consistency"]
+    assert consistency["auc"] == pytest.approx(roc_auc_score(correct, agreeing))
+    assert consistency["difference_ci"][1] < 0 and evaluation["verdict"]["outcome"] != "worse"
+    assert both["difference"] == pytest.approx(both["auc"] - consistency["auc"]) and both["difference_ci"][0] > 0
+
+
+@heavy
+def test_your_own_scores_are_rivals_too(tmp_path):
+    store = probekit.open_store(plant(tmp_path / "s.zarr", signal=1))
+    labels = store.traces["correct"].to_numpy(bool)
+    table = store.traces[["id"]].assign(Doubt=np.random.default_rng(0).normal(size=360) - 3 * labels)
+    table.assign(partly=table["Doubt"].mask(np.arange(360) < 5))[::-1].to_csv(
+        tmp_path / "own.csv", sep=";", index=False
+    )
+    options = {"scores": tmp_path / "own.csv", "score_column": ["doubt", "partly"]}
+    results = probekit.probe(store, out=tmp_path / "out", **options)
+    evaluation = results["evaluations"][0]
+    assert evaluation["baselines"]["own:doubt"]["auc"] == pytest.approx(roc_auc_score(labels, -table["Doubt"]))
+    assert (evaluation["verdict"]["outcome"], evaluation["verdict"]["best_baseline"]) == ("worse", "own:doubt")
+    assert results["notes"] == ["in-distribution: 5 of 360 traces have no partly, and get the median."]
+    assert "own:doubt" not in probekit.probe(store, out=tmp_path / "out")["evaluations"][0]["baselines"]
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"score_column": "judge"}, "needs --scores"),
+        ({"scores": [{"id": "0-0", "judge": 1}]}, "no column 'score'.*--score-column"),
+        ({"scores": [{"id": "0-0", "score": "high"}]}, "score is 'high'"),
+        ({"scores": [{"id": "0-0", "score": ""}]}, "holds no numbers"),
+        ({"scores": [{"id": "0-0", "score": 1}, {"id": "0-0", "score": 2}]}, "Keep one"),
+        ({"scores": pd.DataFrame({"id": ["x"], "score": [1]})}, "No id in --scores is one of the stores'"),
+    ],
+)
+def test_a_mistake_in_your_scores_is_named(tmp_path, options, message):
+    with pytest.raises(ProbekitError, match=message):
+        probekit.probe(plant(tmp_path / "s.zarr", problems=10), out=tmp_path / "out", **options)
+
+
+def test_a_clear_loss_to_any_baseline_is_a_no_and_is_named():
+    gaps = {"text": Interval(-0.1, [-0.25, 0.05]), "logprob": Interval(-0.05, [-0.08, -0.02])}
+    verdict = _verdict(own := Interval(0.7, [0.6, 0.8]), gaps, 100)
+    assert (verdict["outcome"], verdict["best_baseline"]) == ("worse", "text")
+
+    def row(prefix, interval):
+        return {
+            f"{kind}{key}": value
+            for kind in ("", "within_problem_")
+            for key, value in ((prefix, interval.value), (f"{prefix}_ci", interval.ci), ("reason", None))
+        }
+
+    baselines = {name: row("auc", Interval(0.7 - gap.value)) | row("difference", gap) for name, gap in gaps.items()}
+    assessment = row("auc", own) | {"baselines": baselines, "verdict": verdict, "within_problem_verdict": verdict}
+    _, answer, why = next(sentences(assessment))
+    assert answer == "No" and "clearly loses to mean log-probability, by -0.05 [-0.08, -0.02]" in why
+
+
+def test_a_narrow_loss_to_one_of_many_baselines_is_not_a_no():
+    gaps = {name: Interval(-0.1, [-0.25, 0.05]) for name in "abcdefg"} | {"logprob": Interval(-0.05, [-0.095, -0.005])}
+    assert _verdict(Interval(0.7), gaps, 100)["outcome"] == "can't tell"
+
+
+def test_samples_agree_on_the_answer_that_the_grader_reads(tmp_path, model):
+    choices, year = {"choices": ["red", "green", "blue"], "answer": "B"}, {"answer": "1000"}
+    replies = [(choices, "Since it has 3 parts, option B is correct."), (choices, "The answer is (B).")]
+    replies += [
+        (choices, "Since it has 3 parts, option A is correct."),
+        (year, "So it is 1,000."),
+        (year, "\\boxed{1000.0}"),
+    ]
+    rows = [
+        {"id": str(i), "question": "Which?", "response": text, **problem} for i, (problem, text) in enumerate(replies)
+    ]
+    answers = probekit.extract(rows, model=model, out=tmp_path / "s.zarr", signals="topk").answers
+    assert [list(answers.values()).index(answers[str(i)]) for i in range(5)] == [0, 0, 2, 3, 3]
+
+
+def test_cant_tell_says_how_many_more_problems_would():
+    """A lead of one standard error needs 2.8 of them to show four times in five, so 7.85 times the problems."""
+    gaps = {"text": Interval(0.05, [-0.048, 0.148]), "length": Interval(0.2, [0.1, 0.3])}
+    assert _verdict(Interval(0.7), gaps, 100)["more_problems"] == 680
+    assert _verdict(Interval(0.7), {"combined": Interval(0.0, [0.0, 0.0])}, 100)["more_problems"] is None
+
+
+@heavy
+def test_the_learning_curve_rises_to_the_reported_auc(tmp_path):
+    train, test = (
+        plant(tmp_path / f"{seed}.zarr", signal=0.9, problems=48, seed=seed, start=100 * seed) for seed in (0, 1)
+    )
+    for evaluation in probekit.probe(train, test=test, out=tmp_path / "out")["evaluations"]:
+        curve = evaluation["learning_curve"]
+        assert [point["problems"] for point in curve] == [6, 12, 24, 48]
+        assert curve[0]["auc"] + 0.03 < curve[-1]["auc"] == evaluation["auc"]
