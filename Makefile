@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # With worksteal, neighbouring tests share a process and its fixtures, and neither process waits for the other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo install quick test slow lint stub figures monitored metacognition trained notebooks bench
+.PHONY: demo install quick test slow lint stub study figures monitored metacognition trained notebooks bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -20,7 +20,7 @@ test: .venv/.all
 	$(PYTEST)
 
 # Each trainer learns a toy task, and does not with its rewards shuffled; training in two processes; a killed job on Ray;
-# the report with the real UMAP.
+# how often intervals mislead; the report with the real UMAP.
 slow: .venv/.all
 	$(PYTEST) -m slow -rP --show-capture=stdout
 
@@ -45,6 +45,21 @@ figures: .venv/.core
 		--limit 36 --samples 4 --temperature 0.7 --max-new-tokens 192 --prompt-template '{question}' \
 		--signals topk mlp attention ig --ig-steps 8
 	cp runs/smollm2/figures/*.png figures/
+
+# The protocol of docs/study.md. Each set is FILE:PROBLEMS, and the last is kept for the shift.
+STUDY_SETS ?= mawps/addsub:160 mawps/multiarith:80 mawps/singleeq:160 mawps/singleop:160 asdiv/test:320 gsm8k/train:80 svamp/test:320
+STUDY_MODEL := --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32
+STUDY_STORES = $(foreach set,$(STUDY_SETS),runs/study/activations/$(subst /,-,$(firstword $(subst :, ,$(set)))).zarr)
+study: .venv/.core
+	set -e; for set in $(STUDY_SETS); do file=$${set%:*}; name=$$(echo $$file | tr / -); \
+		$(BIN)/probekit generate $(DATA)/$$file.jsonl $(STUDY_MODEL) --out runs/study/traces/$$name.jsonl --limit $${set#*:} \
+			--samples 8 --temperature 0.7 --max-new-tokens 256 --prompt-template '{question}'; \
+		$(BIN)/probekit grade runs/study/traces/$$name.jsonl --out runs/study/graded/$$name.jsonl; \
+		$(BIN)/probekit extract runs/study/graded/$$name.jsonl $(STUDY_MODEL) --out runs/study/activations/$$name.zarr \
+			--signals topk mlp --layers $$(seq 1 2 31) --pool last mean answer; \
+	done
+	$(BIN)/probekit probe $(filter-out $(lastword $(STUDY_STORES)),$(STUDY_STORES)) --test $(lastword $(STUDY_STORES)) --out runs/study
+	$(BIN)/probekit report runs/study
 
 # The run behind docs/monitor-results.md.
 SMALL := --model HuggingFaceTB/SmolLM2-135M-Instruct
