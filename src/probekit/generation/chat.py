@@ -3,7 +3,7 @@
 import json
 from collections.abc import Generator as Coroutine
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypeVar
@@ -54,7 +54,7 @@ class CachedChatClient:
         if not asked:
             return []
         settings = json.dumps(self._settings, sort_keys=True)
-        names = [digest(settings, asdict(replace(request, messages=()))) for _, _, request in asked]
+        names = [digest(settings, _identity(request)) for _, _, request in asked]
         if missing := {name: each for name, each in zip(names, asked, strict=True) if name not in self._file.done}:
             self._sample(missing)
         stored = self._file.read(names)
@@ -129,3 +129,9 @@ def tokens_of(reply: Trace) -> int:
 def final_text(reply: Trace) -> str | None:
     """What the model told the user, or None if it was cut off."""
     return None if reply.cut_off else reply.reply
+
+
+def _identity(request: Request) -> dict[str, object]:
+    """Stored replies are named by this, so it must not change when a request gains a field."""
+    names = ("prompt_ids", "seed", "messages", "opening", "limit", "choices")
+    return {name: getattr(request, name) for name in names} | {"messages": ()}

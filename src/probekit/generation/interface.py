@@ -27,7 +27,7 @@ class Request:
     opening: tuple[int, ...] = ()  # tokens that the response must begin with; local models only
     limit: int | None = None  # of new tokens, if below that of the sampling
     choices: tuple[str, ...] = ()  # of its problem, by which a watcher finds the answer
-    lead: str = field(default="", repr=False)  # of its prefill, likewise; stored reply ids come from the repr
+    lead: str = ""  # of its prefill, likewise
 
     def room(self, sampling: Sampling, context: int) -> int:
         return min(self.limit or sampling.max_new_tokens, context - len(self.prompt_ids))

@@ -9,7 +9,7 @@ from probekit.core import VERSION
 from probekit.core.digests import digest
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import PROBE
+from probekit.core.results import PROBE, STACKED_PROBE, require_free
 from probekit.pipeline.options import ProbeOptions
 from probekit.probing.dataset import require_both_classes
 from probekit.probing.estimate import estimate_study
@@ -29,6 +29,7 @@ class ProbeJob(ResultsJob):
 
     def __init__(self, options: ProbeOptions) -> None:
         super().__init__(options.out)
+        require_free(options.out, [STACKED_PROBE])  # results from before it never claimed that name
         self._options = options
         self._setup = setup = StudySetup(options.study, options.stores, options.test, options.transfer)
         self._features = choose_features(setup.train.stores.values(), options.signals, options.layers, options.pool)

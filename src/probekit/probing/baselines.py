@@ -22,6 +22,7 @@ from probekit.store.layout import Feature
 _TEXT_C_GRID = (0.1, 1.0, 10.0, 100.0)
 _SHUFFLES = 20
 _LENGTH_PIECES, _LENGTH_PENALTIES = 24, (30.0, 3.0, 0.1)
+_BEND_GAIN = 0.01  # in validation AUC, for a curve to be worth its noise
 
 Sets = Sequence[TraceSet]  # the training set, then the test sets
 
@@ -83,37 +84,36 @@ def _length(sets: Sets, cv: NestedCV) -> list[Margins]:
     """The length as it is, or a curve through it in each context where that validates better."""
     logs = np.log(sets[0].lengths)
     straight = oriented(sets, cv, [Margins(np.log(traces.lengths) / (logs.std() or 1)) for traces in sets])
-    knots = length_knots(sets[0].lengths, _LENGTH_PIECES)
-    if len(knots) < 3:
+    if len(knots := length_knots(sets[0].lengths, _LENGTH_PIECES)) < 3:
         return straight
-    train, *tests = (length_pieces(traces.lengths, knots) for traces in sets)
-    to_beat = [outcomes.mean_aucs(logs[rows]) for outcomes, rows in zip(cv.outcomes, cv.training, strict=False)]
-    kinds, any_bend = [], False
-    for within in (0, 1):
-        plain: list[Any] = [each.within if within else each.values for each in straight]
-        weights = np.stack(
-            [_smoothed(train[rows], cv.labels[rows], cv.problems[rows] if within else None) for rows in cv.training]
-        )
-        margins = np.stack(
-            [
-                own @ (train - train[rows].sum(0) / max(rows.sum(), 1)).T
-                for own, rows in zip(weights, cv.training, strict=True)
-            ]
-        )
-        fit = NestedCV(cv.labels, cv.problems, cv.folds, bool(within)).cross_fit(margins)
-        bends = fit.validation_auc > 0.51 + np.abs(np.array(to_beat)[:, within] - 0.5)
-        bent = [each @ weights[FINAL, fit.penalties[FINAL]] for each in tests]
-        kinds.append([np.where(bends[cv.folds], fit.held_out, plain[0]), *(bent if bends[FINAL] else plain[1:])])
-        any_bend |= bends.any()
-    return [Margins(pooled, None, within) for pooled, within in zip(*kinds, strict=True)] if any_bend else straight
+    pieces = [length_pieces(traces.lengths, knots) for traces in sets]
+    aucs = np.array([cv.outcomes[context].mean_aucs(logs[cv.training[context]]) for context in CONTEXTS])
+    to_beat = np.maximum(aucs, 1 - aucs) + _BEND_GAIN  # [context, kind of AUC]
+    (pooled_auc, pooled), (within_auc, within) = (_curve(pieces, cv, within) for within in (False, True))
+    bends = np.column_stack([pooled_auc, within_auc]) > to_beat
+    if not bends.any():
+        return straight
+    by_trace = [bends[cv.folds].T, *[bends[FINAL]] * len(sets[1:])]
+    return [
+        Margins(np.where(bent[0], curve, line.values), within=np.where(bent[1], inside, np.asarray(line.within)))
+        for bent, curve, inside, line in zip(by_trace, pooled, within, straight, strict=True)
+    ]
 
 
-def _smoothed(pieces: np.ndarray, labels: np.ndarray, problems: np.ndarray | None) -> np.ndarray:
-    """[penalty, piece] weights by ridge regression. With `problems`, only differences within those count."""
-    both = np.column_stack([pieces, labels])
-    both -= tie_within_problems(both.T, np.zeros(len(both)) if problems is None else problems).T
-    x, y = both[:, :-1], both[:, -1]
-    return np.stack([np.linalg.solve(x.T @ x + each * np.eye(x.shape[1]), x.T @ y) for each in _LENGTH_PENALTIES])
+def _curve(pieces: Sequence[np.ndarray], cv: NestedCV, within: bool) -> tuple[np.ndarray, list[np.ndarray]]:
+    """Ridge regression on each set's [trace, piece] lengths: each context's validation AUC, and each set's margins."""
+    (train, *tests), weights, margins = pieces, [], []
+    groups = cv.problems if within else np.zeros(len(train))  # only differences within a group count
+    for rows in cv.training:
+        both = np.vstack([train[rows].T, cv.labels[rows]])
+        both -= tie_within_problems(both, groups[rows])
+        x, y = both[:-1], both[-1]
+        weights.append(
+            np.stack([np.linalg.solve(x @ x.T + each * np.eye(len(x)), x @ y) for each in _LENGTH_PENALTIES])
+        )
+        margins.append(weights[-1] @ (train - train[rows].sum(0) / max(rows.sum(), 1)).T)
+    fit = NestedCV(cv.labels, cv.problems, cv.folds, within).cross_fit(np.stack(margins))
+    return fit.validation_auc, [fit.held_out, *(each @ weights[FINAL][fit.penalties[FINAL]] for each in tests)]
 
 
 def _word_counts(traces: TraceSet) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:

@@ -166,7 +166,7 @@ def _predictions(sets: Sequence[TraceSet], cv: NestedCV, selection: Selection, s
         "score": selection.probabilities(),
         "stacked_margin": [each.values for each in stacking.stacked.margins(cv)],
         "stacked_score": stacking.stacked.probabilities(cv),
-        "combined_score": stacking.combined.probabilities(cv),
+        "combined_score": stacking.combined.probabilities(cv) if stacking.stack.reads_tokens else [np.nan] * len(sets),
     }
     tables = [
         traces.table[["store", "id", "problem_id", "problem", "label"]].assign(

@@ -6,15 +6,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from probekit.analysis.results import ComparisonResults, ProbeResults
-from probekit.probing.results import (
-    COMBINED,
-    FOLDS,
-    OWN,
-    SELF_CONSISTENCY,
-    Assessment,
-    Evaluation,
-    Verdict,
-)
+from probekit.probing.results import COMBINED, FOLDS, OWN, SELF_CONSISTENCY, Assessment, Evaluation, Verdict
 from probekit.reporting.wording import Parts, Rows, bracketed, feature_name, number, signed
 from probekit.stats.intervals import Interval
 from probekit.stats.results import aucs_of, differences_of
@@ -115,11 +107,9 @@ def _unmeasured(probe: Assessment, verdict: Verdict) -> str:
     return " ".join(f"Not measured, since {reason}: {'; '.join(names)}." for reason, names in by_reason.items())
 
 
-def _answer(gap: Interval) -> str:
+def _with_answer(gap: Interval) -> tuple[str, str]:
     low, high = gap.ci or (0, 0)
-    return _ANSWERS[
-        "undefined" if gap.value is None else "better" if low > 0 else "worse" if high < 0 else "can't tell"
-    ]
+    return signed(gap), "-" if gap.value is None else "yes" if low > 0 else "no" if high < 0 else "can't tell"
 
 
 def stack_sentence(results: ProbeResults) -> str:
@@ -145,17 +135,7 @@ def leads_rows(results: ProbeResults) -> Rows:
         gaps, gains = differences_of(stacked["baselines"][COMBINED]), differences_of(stacked["with_self_consistency"])
         alone = aucs_of(stacked["baselines"][SELF_CONSISTENCY])
         for kind, gap, own, gain in zip(_KINDS, gaps, alone, gains, strict=True):
-            rows.append(
-                [
-                    each["name"],
-                    kind,
-                    signed(gap),
-                    _answer(gap).lower(),
-                    number(own.value),
-                    signed(gain),
-                    _answer(gain).lower(),
-                ]
-            )
+            rows.append([each["name"], kind, *_with_answer(gap), number(own.value), *_with_answer(gain)])
     return rows
 
 
