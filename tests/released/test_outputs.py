@@ -143,4 +143,4 @@ def test_a_released_folder_is_taken_up_and_not_made_again(workspace, no_umap, na
     released, before = read_folder(Path(name)), stamps()
     assert printed_by(name) == Path(f"printed/{name}.txt").read_text() or name in STUDIES
     assert before and before.items() <= stamps().items()  # a store gains a table of labels, with the answers
-    assert_same(read_folder(Path(name)), released)
+    assert_same(read_folder(Path(name)), released, UNSTABLE.get(name, ""))
