@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # With worksteal, neighbouring tests share a process and its fixtures, and neither process waits for the other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo install quick test slow lint stub study figures monitored metacognition trained notebooks bench
+.PHONY: demo install quick test slow lint stub study trivia figures monitored metacognition trained notebooks bench
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -46,20 +46,32 @@ figures: .venv/.core
 		--signals topk mlp attention ig --ig-steps 8
 	cp runs/smollm2/figures/*.png figures/
 
-# The protocol of docs/study.md. Each set is FILE:PROBLEMS, and the last is kept for the shift.
-STUDY_SETS ?= mawps/addsub:160 mawps/multiarith:80 mawps/singleeq:160 mawps/singleop:160 asdiv/test:320 gsm8k/train:80 svamp/test:320
-STUDY_MODEL := --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32
+# The runs behind docs/study.md. Each set is FILE:PROBLEMS, and the last is kept for the shift.
+STUDY_SETS ?= mawps/addsub:100 mawps/multiarith:50 mawps/singleeq:150 mawps/singleop:100 asdiv/test:250 gsm8k/train:50 svamp/test:250
+STUDY_MODEL := --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16
+STUDY_SAMPLING := --samples 8 --temperature 0.7 --batch-size 400
+STUDY_SIGNALS := --signals topk mlp --layers $(shell seq 1 2 31)
 STUDY_STORES = $(foreach set,$(STUDY_SETS),runs/study/activations/$(subst /,-,$(firstword $(subst :, ,$(set)))).zarr)
 study: .venv/.core
 	set -e; for set in $(STUDY_SETS); do file=$${set%:*}; name=$$(echo $$file | tr / -); \
 		$(BIN)/probekit generate $(DATA)/$$file.jsonl $(STUDY_MODEL) --out runs/study/traces/$$name.jsonl --limit $${set#*:} \
-			--samples 8 --temperature 0.7 --max-new-tokens 256 --prompt-template '{question}'; \
+			$(STUDY_SAMPLING) --max-new-tokens 256 --prompt-template '{question}'; \
 		$(BIN)/probekit grade runs/study/traces/$$name.jsonl --out runs/study/graded/$$name.jsonl; \
 		$(BIN)/probekit extract runs/study/graded/$$name.jsonl $(STUDY_MODEL) --out runs/study/activations/$$name.zarr \
-			--signals topk mlp --layers $$(seq 1 2 31) --pool last mean answer; \
+			$(STUDY_SIGNALS) --pool last mean answer steps; \
 	done
 	$(BIN)/probekit probe $(filter-out $(lastword $(STUDY_STORES)),$(STUDY_STORES)) --test $(lastword $(STUDY_STORES)) --out runs/study
-	$(BIN)/probekit report runs/study
+	$(BIN)/python -m study.votes runs/study
+	cp runs/study/votes.png figures/study_votes.png
+
+trivia: .venv/.core
+	$(BIN)/python -m study.trivia problems $(DATA)/triviaqa/sample.jsonl runs/trivia/problems.jsonl
+	$(BIN)/probekit generate runs/trivia/problems.jsonl $(STUDY_MODEL) --out runs/trivia/traces.jsonl $(STUDY_SAMPLING) \
+		--system '' --prompt-template 'Answer in a few words. {question}' --prefill 'Answer:' --stop-at '\n' --max-new-tokens 24
+	$(BIN)/python -m study.trivia label runs/trivia/traces.jsonl runs/trivia/graded/trivia.jsonl
+	$(BIN)/probekit extract runs/trivia/graded/trivia.jsonl $(STUDY_MODEL) --out runs/trivia/trivia.zarr $(STUDY_SIGNALS) --pool last mean
+	$(BIN)/probekit probe runs/trivia/trivia.zarr --out runs/trivia
+	$(BIN)/python -m study.votes runs/trivia
 
 # The run behind docs/monitor-results.md.
 SMALL := --model HuggingFaceTB/SmolLM2-135M-Instruct
