@@ -20,7 +20,7 @@ test: .venv/.all
 	$(PYTEST)
 
 # Each trainer learns a toy task, and does not with its rewards shuffled; training in two processes; a killed job on Ray;
-# how often intervals mislead; the report with the real UMAP.
+# how often intervals mislead; every causal type in transformers; the report with the real UMAP.
 slow: .venv/.all
 	$(PYTEST) -m slow -rP --show-capture=stdout
 

@@ -7,14 +7,14 @@ import torch
 import transformers
 
 from benchmarks.attribution import ig
-from benchmarks.extraction import long, scale, short
+from benchmarks.extraction import long, scale, short, stock
 from benchmarks.generation import generate
 from benchmarks.harness import CUDA, DTYPE
 from benchmarks.monitoring import monitor
 from benchmarks.sweep import sweep
 from benchmarks.workloads import HOME
 
-SECTIONS = {section.__name__: section for section in (short, long, scale, ig, sweep, generate, monitor)}
+SECTIONS = {section.__name__: section for section in (short, long, stock, scale, ig, sweep, generate, monitor)}
 PACKAGES = ("torch", "transformers", "nnsight", "transformer-lens", "lmprobe", "captum", "scikit-learn")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure probekit beside its peers.")

@@ -13,6 +13,7 @@ from benchmarks import peers
 from benchmarks.harness import CUDA, at_best, once, race, require_equal, verdict
 from benchmarks.workloads import (
     HOME,
+    HYBRID_SHAPE,
     LONG_SHAPE,
     QWEN_VOCABULARY,
     random_model,
@@ -122,6 +123,23 @@ def long() -> None:
         leanest = min(fitting, key=lambda name: costs[name].peak_mb)
         verdict(f"peak memory over {leanest}", costs[OURS_THREE].peak_mb / costs[leanest].peak_mb, at_most=0.2)
     verdict("peak memory at 32k tokens over 16k", costs[longer].peak_mb / costs[OURS_THREE].peak_mb, at_most=2)
+
+
+def stock() -> None:
+    """The stock runner: made to take the real model, and on a hybrid that has no other."""
+    hybrid = random_model("hybrid", QWEN_VOCABULARY, "qwen3_5_text", **HYBRID_SHAPE)
+    long_trace = random_traces("hybrid", QWEN_VOCABULARY, 128, [16384 if CUDA else 4096])
+    for name, folder, traces in (("short traces", real_model(), real_traces()), ("one long trace", hybrid, long_trace)):
+        model, bare = Model(folder), peers.bare_forward(folder)
+        model.may_pack, pairs = False, [pair for pair in token_pairs(traces) if pair[1]]
+        _ = model.identity
+        once(partial(bare, [(pairs[0][0], pairs[0][1][:64])], 1))
+        sizes = (16, 64, 256) if CUDA else (4, 8)
+        best = at_best(BARE, partial(bare, pairs), sizes) if len(pairs) > 1 else partial(bare, pairs, 1)
+        costs = race({OURS_THREE: partial(ours, model, traces), BARE: best})
+        verdict(
+            f"the stock runner over a bare pass, {name}", costs[OURS_THREE].seconds / costs[BARE].seconds, at_most=1.15
+        )
 
 
 def scale() -> None:

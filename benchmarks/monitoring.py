@@ -82,7 +82,7 @@ def monitor() -> None:
         projector = ProbeProjector(random_probe(model, steps))
         replay, tracker = (
             Replay(model, projector, projector.reads_topk),
-            ScoreTracker(projector.probe, model, prompt, None),
+            ScoreTracker(projector.probe, model, Request(tuple(prompt), 0), None),
         )
         tracker.take(response, replay.start(prompt), False)
         for start in range(0, TOKENS, CHUNK):

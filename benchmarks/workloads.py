@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast, Qwen3Config
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 import probekit
 from benchmarks.harness import CUDA, DEVICE, DTYPE, once
@@ -39,6 +39,15 @@ LONG_SHAPE = (
         "num_key_value_heads": 2,
     }
 )
+# Three recurrent layers to one of attention, as wide as Qwen3.5-0.8B's. A CPU gets a third of its layers.
+HYBRID_SHAPE = {
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 24 if CUDA else 8,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+}
 
 
 @cache
@@ -61,12 +70,13 @@ def real_traces() -> Path:
     return once(partial(probekit.generate, "builtin", model=real_model(), out=out, **options))[0]
 
 
-def random_model(name: str, vocabulary: int, **shape: int) -> str:
-    """A Qwen3 with random weights, whose token i is the word `wi`, so that text and ids agree for every peer."""
+def random_model(name: str, vocabulary: int, kind: str = "qwen3", **shape: int) -> str:
+    """A model with random weights, whose token i is the word `wi`, so that text and ids agree for every peer."""
     folder = HOME / f"{name}-{DEVICE.type}"
     if not (folder / "tokenizer.json").exists():
         torch.manual_seed(0)
-        config = Qwen3Config(
+        config = AutoConfig.for_model(
+            kind,
             vocab_size=vocabulary,
             head_dim=128,
             max_position_embeddings=40_960,

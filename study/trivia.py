@@ -26,7 +26,9 @@ def words(text: str) -> str:
 def is_accepted(reply: str, question: str, aliases: Sequence[str]) -> bool:
     """An alias that the question itself holds must be the whole reply, or repeating the question would do."""
     reply, question = words(reply), words(question)
-    return any(alias == reply or (alias in reply and alias not in question) for alias in map(words, aliases) if alias.strip())
+    return any(
+        alias == reply or (alias in reply and alias not in question) for alias in map(words, aliases) if alias.strip()
+    )
 
 
 def problems(sample: Path, out: Path) -> None:
@@ -39,7 +41,7 @@ def problems(sample: Path, out: Path) -> None:
 def label(traces: Path, out: Path) -> None:
     labelled = []
     for trace in read_traces(traces):
-        right = is_accepted(trace.response, trace.question, [trace.answer, *trace.extra["aliases"]])
+        right = is_accepted(trace.response, trace.question, [trace.answer or "", *trace.extra["aliases"]])
         labelled.append(replace(trace, correct=None if trace.cut_off else right))
     out.parent.mkdir(parents=True, exist_ok=True)
     out.write_bytes(b"".join(trace.to_line() for trace in labelled))

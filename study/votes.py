@@ -20,7 +20,7 @@ from probekit.data.traces import read_traces
 from probekit.grading.grader import read_answer
 from probekit.probing.outputs import read_predictions
 from probekit.reporting.style import BLUE, GREY, GUIDE, ORANGE, RC, legend_below, panels
-from probekit.reporting.wording import bracketed, signed
+from probekit.reporting.wording import bracketed
 from probekit.solving.stopping import THRESHOLDS, StoppingSimulation
 from probekit.solving.voting import Sample, Strategy, grouped
 from probekit.stats.auc import CROSS_VALIDATED
@@ -77,7 +77,8 @@ def read_problems(folder: Path) -> Iterator[Problem]:
 
 
 def simulate(problems: Sequence[Sequence[Sample]], weighted: bool) -> Outcomes:
-    strategy, by_count, by_lead = Strategy("probe-weighted" if weighted else "majority", scored=weighted), [], []
+    strategy = Strategy("probe-weighted" if weighted else "majority", scored=weighted)
+    by_count, by_lead = list[np.ndarray](), list[np.ndarray]()
     for samples in problems:
         orders = [[*samples[first:], *samples[:first]] for first in range(len(samples))]
         fixed = [[strategy(order[: count + 1]) for count in range(len(order))] for order in orders]
@@ -126,13 +127,15 @@ def main(folder: Path) -> None:
     axes = panels(1, len(names), 4.2, 3.3)
     for name, panel in zip(names, axes[0], strict=True):
         own = sets == name
-        print(f"\n{name}: {own.sum()} problems; one sample is right in {outcomes[AGREEMENT].by_count[own, 0, 0].mean():.3f}")
+        single = outcomes[AGREEMENT].by_count[own, 0, 0].mean()
+        print(f"\n{name}: {own.sum()} problems; one sample is right in {single:.3f}")
         for voter, (by_count, by_lead) in outcomes.items():
             widening = CROSS_VALIDATED if voter.column and name == names[0] else 1
             for rule, values in (("vote", by_count[:, -1]), ("settle", stops[voter])):
                 found = measured(values[own], majority[own], stops[AGREEMENT][own], widening)
-                rows.append({"set": name, "rule": rule, "by": voter.name} | {k: v.numbers().tolist() for k, v in found.items()})
-                cells = (f"{k} {signed(v) if 'minus' in k else bracketed(v)}" for k, v in found.items())
+                numbers = {measure: interval.numbers().tolist() for measure, interval in found.items()}
+                rows.append({"set": name, "rule": rule, "by": voter.name} | numbers)
+                cells = (f"{measure} {bracketed(interval, '.3f')}" for measure, interval in found.items())
                 print(f"  {rule} by {voter.name}: {'; '.join(cells)}")
             panel.plot(*by_lead[own].mean(0).T[::-1], color=voter.colour, label=voter.name)
             panel.plot(*by_count[own].mean(0).T[::-1], ".:", color=voter.colour, linewidth=0.8)

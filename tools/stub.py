@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from probekit.api.types import LabelsArg, ModelArg, Needs, PathArg, ProbeArg, StoreArg, TableArg
+from probekit.diagnostics.results import Diagnosis
 from probekit.monitoring.job import Monitor
 from probekit.reporting.summary import Results
 from probekit.store.reader import Store

@@ -1,6 +1,6 @@
 import pytest
 
-from probekit.data.thinking import find_thinking, full_response, opens_thinking
+from probekit.data.thinking import THINK, find_thinking, full_response
 
 PLAIN = "<|user|>Q?<|assistant|>\n"
 OPENED = PLAIN + "<think>\n"
@@ -20,7 +20,7 @@ EMPTY = PLAIN + "<think>\n\n</think>\n\n"
     ],
 )
 def test_opens_thinking(prompt, expected):
-    assert opens_thinking(prompt) is expected
+    assert THINK.is_opened_by(prompt) is expected
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,7 @@ def test_opens_thinking(prompt, expected):
     ],
 )
 def test_find_thinking(response, opened, expected):
-    span = find_thinking(response, opened)
+    span = find_thinking(OPENED if opened else PLAIN, response)
     assert (span and (response[span.start : span.end], span.closed, response[span.after :])) == expected
 
 

@@ -5,6 +5,7 @@ import json
 
 import pytest
 import torch
+from support.families import save_family
 from support.stores import assert_same, contents
 from support.tiny import CONFIGS, make_tokenizer, random_traces, write_jsonl
 from transformers import AutoModelForCausalLM
@@ -119,3 +120,45 @@ def test_a_model_that_its_weights_do_not_describe_is_refused(extract, model):
 def test_casting_a_loaded_model_does_not_round_its_rotary_frequencies(extract, model):
     cast = AutoModelForCausalLM.from_pretrained(model).to(torch.bfloat16)
     assert_same(extract(cast, "cast", signals="mlp"), extract(model, "named", signals="mlp", dtype="bfloat16"))
+
+
+def add_hook(network):
+    network.model.layers[1].register_forward_hook(lambda _, __, output: output + 0.02)
+
+
+def hook_while_generating(network):
+    network.model.layers[1].register_forward_hook(lambda _, __, output: output + 0.02 * (output.shape[1] == 1))
+
+
+def patch_forward(network):
+    forward = network.model.layers[1].mlp.forward
+    network.model.layers[1].mlp.forward = lambda states: forward(states) + 0.02
+
+
+def change_a_setting(network):
+    network.model.layers[1].self_attn.scaling *= 1.02
+
+
+@pytest.mark.parametrize("steer", [add_hook, hook_while_generating, patch_forward, change_a_setting])
+def test_steering_that_is_as_small_as_rounding_is_refused(extract, model, steer):
+    network, ids = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16), torch.arange(8, 24)[None]
+    before = network(ids).logits
+    steer(network)
+    assert (network(ids).logits - before).norm() < 0.05 * before.norm()
+    with pytest.raises(ProbekitError, match="Remove any hooks"):
+        extract(network, "s")
+
+
+def test_a_hook_that_only_reads_is_named_and_left_alone(extract, model, capsys):
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16)
+    network.model.layers[1].register_forward_hook(lambda *_: None)
+    assert_same(extract(network, "loaded", signals="mlp"), extract(model, "named", signals="mlp", dtype="bfloat16"))
+    assert capsys.readouterr().err.count("has hooks") == 1
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_text", "gpt_oss"])
+def test_a_current_family_can_be_loaded_first_or_read_by_nnsight(extract, tmp_path, kind):
+    folder, options = save_family(tmp_path / "m", kind), {"signals": ["mlp", "residual", "attention", "topk"]}
+    expected = extract(folder, "named", **options)
+    assert_same(extract(AutoModelForCausalLM.from_pretrained(folder), "loaded", **options), expected, 1e-5)
+    assert_same(extract(folder, "nnsight", backend="nnsight", **options), expected, 1e-5)

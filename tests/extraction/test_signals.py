@@ -7,7 +7,6 @@ from support.tiny import CHAT, CONFIGS, make_tokenizer, random_traces, write_jso
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import probekit
-from probekit.models.architectures import ARCHITECTURES
 from probekit.signals.topk import summarise_logits
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
@@ -18,10 +17,6 @@ TRACES = random_traces({9: [1, 17, 70], 30: [33, 5], 2: [40]})
 def extract(folder, model, traces=TRACES, name="s", **options):
     path = write_jsonl(folder / f"{name}.jsonl", traces)
     return probekit.extract(path, model=model, out=folder / f"{name}.zarr", dtype="float32", **options)
-
-
-def test_every_listed_architecture_has_a_test():
-    assert set(ARCHITECTURES) == set(CONFIGS)
 
 
 @pytest.mark.parametrize("kind", CONFIGS)

@@ -5,6 +5,7 @@ from support.tiny import CHAT, make_tokenizer, read_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.data.prompts import Templates
+from probekit.data.thinking import FORMATS
 from probekit.data.traces import Trace, read_traces
 from probekit.generation.modes import ThinkingMode
 from probekit.monitoring.tracker import _TextState
@@ -44,7 +45,7 @@ def test_the_block_is_no_part_of_the_reply_and_thinking_may_follow_it():
     replies = [Trace("", "", "?", block + rest).reply for rest in ("4", "<think>5</think>4", "<think>5")]
     assert replies == ["4", "4", None]
     for text, expected in ((block + "<think>", True), ("I may say <think>", False), ("\n<think>", True)):
-        live = _TextState(opened=False)
+        live = _TextState("", FORMATS)
         for character in text:
             live.add(character)
         assert live.thinking == expected

@@ -10,6 +10,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.models.extensions import CustomSignal
+from probekit.models.model import Model
 
 SIZES = CONFIGS["llama"]
 
@@ -70,34 +71,58 @@ def test_a_faulty_signal_says_why(model, traces, tmp_path, definition, cause):
         probekit.extract(traces, model=model, out=tmp_path / "s.zarr", signals="mine")
 
 
-def test_the_manuals_architecture_works_from_a_plugin(traces, tmp_path, monkeypatch):
+def test_a_registered_path_replaces_the_one_that_was_found(traces, tmp_path, monkeypatch):
     monkeypatch.setitem(CONFIGS, "gpt_neox", {name: size for name, size in SIZES.items() if "key_value" not in name})
     model, plugin = save_model(tmp_path / "neox", "gpt_neox"), tmp_path / "mine.py"
     arguments = ["extract", str(traces), "--model", model, "--out", str(tmp_path / "s.zarr"), "--dtype", "float32"]
-    assert main(arguments) == 2
     plugin.write_text(
-        'import probekit\nprobekit.register_architecture("gpt_neox", down_projection="mlp.dense_4h_to_h")'
+        'import probekit\nprobekit.register_architecture("gpt_neox", mlp="attention", down_projection=None)'
     )
     monkeypatch.setenv("PROBEKIT_PLUGIN", str(plugin))
     assert main(arguments) == 0
     store = probekit.open_store(tmp_path / "s.zarr")
     found = store.features("mlp", 2)[list(store.traces["id"]).index("t3")]
-    assert np.allclose(found, plain_mean(model, read_jsonl(traces)[3], "gpt_neox.layers.2.mlp"), atol=1e-3)
+    assert np.allclose(found, plain_mean(model, read_jsonl(traces)[3], "gpt_neox.layers.2.attention"), atol=1e-3)
 
 
-@pytest.mark.parametrize(
-    ("kind", "settings", "cause"),
-    [
-        ("cohere", {}, "logits then differ"),
-        ("lfm2", {"layer_types": ["conv", "full_attention", "conv"]}, "conv layers"),
-    ],
-)
-def test_an_architecture_that_would_give_wrong_values_is_refused(traces, tmp_path, monkeypatch, kind, settings, cause):
-    """Cohere scales its logits after the head, and LFM2 mixes tokens by convolution."""
-    monkeypatch.setitem(CONFIGS, kind, SIZES | settings)
-    probekit.register_architecture(kind)
-    with pytest.raises(ProbekitError, match=cause):
-        probekit.extract(traces, model=save_model(tmp_path / kind, kind), out=tmp_path / "s.zarr")
+def test_a_registered_path_that_does_not_exist_is_named(model):
+    probekit.register_architecture("qwen3", mlp="ffn")
+    with pytest.raises(ProbekitError, match="no attribute `ffn`"):
+        Model(model)
+
+
+def test_two_modules_with_other_weights_are_two_signals(model, traces, tmp_path):
+    def autoencoder(seed):
+        torch.manual_seed(seed)
+        return torch.nn.Sequential(torch.nn.Sequential(torch.nn.Linear(32, 5)), torch.nn.ReLU())
+
+    class Holder:
+        def __init__(self, module):
+            self.parts = {"encoder": [module]}
+
+        def encode(self, rows):
+            return self.parts["encoder"][0](rows)
+
+    forms = [
+        lambda module: module,
+        lambda module: module.forward,
+        lambda module: lambda rows: module(rows),
+        lambda module: lambda rows, *, own=module: own(rows),
+        lambda module: Holder(module).encode,
+        lambda module: torch.no_grad()(lambda rows: module(rows)),
+        lambda module: eval("lambda rows: torch.stack(list(sae(row) for row in rows))", {"sae": module}),
+        lambda module: partial(Holder.encode, Holder(module)),
+        lambda module: module[0][0].weight.detach()[0].mul,
+    ]
+    for form in forms:
+        first, again, other = (CustomSignal("", form(autoencoder(seed))).definition.current for seed in (0, 0, 1))
+        assert first == again != other
+    options = {"model": model, "out": tmp_path / "s.zarr", "signals": "sae", "layers": 1, "device": "cpu"}
+    probekit.register_signal("sae", transform=autoencoder(0))
+    probekit.extract(traces, **options)
+    probekit.register_signal("sae", transform=autoencoder(1))
+    with pytest.raises(ProbekitError, match="signal sae"):
+        probekit.extract(traces, **options)
 
 
 def test_what_a_transform_holds_on_to_is_part_of_its_definition():

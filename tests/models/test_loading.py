@@ -62,8 +62,8 @@ def test_cuda_gets_bfloat16_and_a_large_model_gets_every_gpu(monkeypatch):
 
 
 def test_models_that_would_give_wrong_values_are_refused(model, tmp_path):
-    with pytest.raises(ProbekitError, match=r"'qwen3_next' model.*gemma2"):
-        Model(copy_with(model, tmp_path / "hybrid", model_type="qwen3_next"))
+    with pytest.raises(ProbekitError, match="'t5' model, and no causal language model"):
+        Model(copy_with(model, tmp_path / "t5", model_type="t5", layer_types=None))
     with pytest.raises(ProbekitError, match="of its weights"):
         _ = Model(copy_with(model, tmp_path / "short", num_hidden_layers=4, layer_types=None)).network
     with pytest.raises(ProbekitError, match="does not exist"):

@@ -27,7 +27,8 @@ def random_probe(model, signal="mlp", pool="mean", layer=1, partial="mean", memb
     head = partial and PartialProbe(*source, partial, 0.3, *arrays(source[0]), np.repeat([0.4, -0.1], 5))
     recipe = {
         "model": model.name, "layers": model.layers, "dtype": "float32", "first_tokens": 16,
-        "config": model.checkpoint.behaviour, "weights": model.fingerprint, "tokenizer": model.tokenizer_fingerprint,
+        "config": model.checkpoint.behaviour.current, "weights": model.fingerprint,
+        "tokenizer": model.tokenizer_fingerprint,
     } | ({"ig": {"target": "first", "steps": 2}} if signal == "ig" else {})  # fmt: skip
     stack = members and Stack(
         tuple(Member(Feature(*each), *arrays(each[0])[:2]) for each in members),

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from probekit.analysis.options import CompareOptions
 from probekit.api.command import command
+from probekit.diagnostics.options import DoctorOptions
 from probekit.evals.options import EvalOptions
 from probekit.extraction.options import ExtractOptions
 from probekit.generation.options import GenerateOptions
@@ -17,6 +18,7 @@ from probekit.solving.options import SolveOptions
 from probekit.training.options import TrainOptions
 
 if TYPE_CHECKING:
+    from probekit.diagnostics.results import Diagnosis
     from probekit.monitoring.job import Monitor
     from probekit.reporting.summary import Results
     from probekit.store.reader import Store
@@ -117,3 +119,8 @@ def train(**options: Any) -> Results:
 
     A second call resumes from the last checkpoint, and may raise `max_steps`. A dry run returns its estimate.
     """
+
+
+@command(DoctorOptions, "diagnostics.job:DoctorJob.open", dry_run=False)
+def doctor(**options: Any) -> Diagnosis:
+    """Compare every signal and the sampler with the model's own forward pass, time them, and return the findings."""

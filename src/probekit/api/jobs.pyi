@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from probekit.api.types import LabelsArg, ModelArg, Needs, PathArg, ProbeArg, StoreArg, TableArg
+from probekit.diagnostics.results import Diagnosis
 from probekit.monitoring.job import Monitor
 from probekit.reporting.summary import Results
 from probekit.store.reader import Store
@@ -43,6 +44,7 @@ def run(
     thinking: str | None = None,
     priority: str | None = None,
     templates: PathArg | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
     prefill: str | None = None,
     stop_at: str | Iterable[str] | None = None,
     server: str | None = None,
@@ -110,6 +112,7 @@ def generate(
     thinking: str | None = None,
     priority: str | None = None,
     templates: PathArg | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
     prefill: str | None = None,
     stop_at: str | Iterable[str] | None = None,
     server: str | None = None,
@@ -135,6 +138,7 @@ def grade(
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
     seed: int = 0,
     grader: str = "auto",
 ) -> Path:
@@ -151,6 +155,7 @@ def extract(
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
     seed: int = 0,
     out: StoreArg | None = None,
     tokenizer: Any | None = None,
@@ -252,6 +257,7 @@ def monitor(
     thinking: str | None = None,
     priority: str | None = None,
     templates: PathArg | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
     prefill: str | None = None,
     stop_at: str | Iterable[str] | None = None,
     server: str | None = None,
@@ -279,6 +285,7 @@ def score(
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
     seed: int = 0,
     tokenizer: Any | None = None,
     revision: str | None = None,
@@ -343,6 +350,7 @@ def solve(
     thinking: str | None = None,
     priority: str | None = None,
     templates: PathArg | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
     prefill: str | None = None,
     stop_at: str | Iterable[str] | None = None,
     server: str | None = None,
@@ -388,6 +396,7 @@ def eval(
     thinking: str | None = None,
     priority: str | None = None,
     templates: PathArg | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
     server: str | None = None,
     server_model: str | None = None,
     retries: int = 6,
@@ -473,3 +482,16 @@ def train(
     """Tune a model by a recipe, save it in `out/model`, and return the results.
 
     A second call resumes from the last checkpoint, and may raise `max_steps`. A dry run returns its estimate."""
+
+def doctor(
+    *,
+    model: ModelArg,
+    tokenizer: Any | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    random_weights: bool = False,
+    lengths: int | Iterable[int] | None = None,
+    check_tokens: int | None = None,
+) -> Diagnosis:
+    """Compare every signal and the sampler with the model's own forward pass, time them, and return the findings."""

@@ -16,7 +16,7 @@ from probekit.core.options import flag, value_types
 
 _ORDER = (
     *("demo", "run", "generate", "grade", "extract", "info", "verify", "export", "probe", "report", "compare"),
-    *("monitor", "score", "solve", "eval", "train", "templates"),
+    *("monitor", "score", "solve", "eval", "train", "templates", "doctor"),
 )
 
 
@@ -57,7 +57,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("Dry run: nothing was written.")
         as_json = True
     sys.stdout.write((json.dumps(result, indent=1) if as_json else summarise(name, result)) + "\n")
-    return 2 if name == "verify" and not result["ok"] else 0
+    return 2 if name in ("verify", "doctor") and not result["ok"] else 0
 
 
 def program() -> NoReturn:
@@ -77,7 +77,7 @@ def _parser() -> argparse.ArgumentParser:
         for item in COMMANDS[name].fields.values():
             if value_types(item)[0] != [Any]:
                 command.add_argument(flag(item), **_settings(item))
-        if name in ("info", "verify", "monitor"):
+        if name in ("info", "verify", "monitor", "doctor"):
             command.add_argument(
                 "--json", action="store_true", help="print JSON lines" if name == "monitor" else "print JSON"
             )

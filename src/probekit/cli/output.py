@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from probekit.core.console import printable
+from probekit.diagnostics.results import Diagnosis
 from probekit.reporting.summary import Results
 from probekit.store.health import StoreHealth
 from probekit.store.summary import StoreInfo, store_facts
@@ -64,6 +65,8 @@ def summarise(command: str, result: Any) -> str:
         lines = _store_lines(result)
     elif command == "verify":
         lines = _health_lines(result)
+    elif command == "doctor":
+        lines = _diagnosis_lines(result)
     elif isinstance(result, Results):
         lines = [result.summary()]
     else:
@@ -91,3 +94,32 @@ def _health_lines(health: StoreHealth) -> list[str]:
     if unfinished := health["unfinished_parts"]:
         lines.append(f"Unfinished, and safe to delete if no job is running: {' '.join(unfinished)}")
     return lines
+
+
+def _diagnosis_lines(found: Diagnosis) -> list[str]:
+    weights = "random weights" if found["random_weights"] else found["quantisation"]
+    facts = (found["model_type"], f"{found['layers']} layers", weights, found["dtype"], f"on {found['device']}")
+    lines = [
+        f"{found['model']}: {', '.join(filter(None, facts))}",
+        f"It uses the {found['runner']} runner.",
+        *found["notes"],
+    ]
+    if tags := found["thinking"]:
+        lines.append(f"It thinks between {tags[0]} and {tags[1]}.")
+    lines.append(f"\nError against its own forward pass, at {found['checked_tokens']} tokens:")
+    for check in found["checks"]:
+        if (error := check["error"]) is None:
+            lines.append(f"  {check['name']:<10} not in this model")
+            continue
+        some = check["layers"] is not None and len(check["layers"]) < found["layers"]
+        where = f"; only in layers {', '.join(map(str, check['layers'] or ()))}" if some else ""
+        verdict = "agrees" if check["ok"] else f"WRONG, over {check['tolerance']:.0e}"
+        lines.append(f"  {check['name']:<10} {error:.1e}  {verdict}{where}")
+    lines.append(f"\n{'tokens':>8}{'extracted/s':>14}{'sampled/s':>12}{'peak memory':>14}")
+    for row in found["timings"]:
+        rates = (row["extract_tokens_per_second"], row["sample_tokens_per_second"])
+        extracted, sampled = (f"{rate:,.0f}" if rate else "-" for rate in rates)
+        memory = f"{row['peak_memory_bytes'] / 1e9:.2f} GB" if row["peak_memory_bytes"] else "ran out"
+        lines.append(f"{row['tokens']:>8}{extracted:>14}{sampled:>12}{memory:>14}")
+    advice = "Do not rely on this model here. Try --dtype float32: if it then agrees, rounding is the cause."
+    return [*lines, "\nEverything agrees." if found["ok"] else f"\n{advice}"]

@@ -2,9 +2,11 @@
 
 import shlex
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.metadata import requires
 from typing import Any
+
+from probekit.core.digests import same_setting
 
 
 class ProbekitError(ValueError):
@@ -19,13 +21,13 @@ def missing_extra(purpose: str, extra: str) -> ProbekitError:
     return ProbekitError(f"{purpose} needs the packages of the extra probekit[{extra}]. Install them with: {command}")
 
 
-def differences(there: Mapping[str, Any], here: Mapping[str, Any]) -> str:
-    """The settings that differ, for a message. It is empty if none do."""
+def differences(there: Mapping[str, Any], here: Mapping[str, Any], names: Iterable[str] | None = None) -> str:
+    """The settings that differ, of these or of all, for a message. It is empty if none do."""
     found = []
-    for name in dict.fromkeys([*here, *there]):
+    for name in dict.fromkeys([*here, *there] if names is None else names):
         old, new = there.get(name), here.get(name)
-        if old != new and isinstance(old, dict) and isinstance(new, dict):
-            found.append(f"in {name}, {differences(old, new)}")
-        elif old != new:
-            found.append(f"{name} {old} there, {new} here")
+        if same_setting(name, there, here):
+            continue
+        nested = isinstance(old, dict) and isinstance(new, dict) and differences(old, new)
+        found.append(f"in {name}, {nested}" if nested else f"{name} {old} there, {new} here")
     return "; ".join(found)

@@ -16,12 +16,23 @@ class SetOptions(Options):
     answer_column: str | None = option("the column of reference answers, if its name is unusual", None)
 
 
+class ThinkingTagOptions(Options):
+    thinking_tags: tuple[str, ...] | None = option(
+        "the opening and closing tags of thinking, for a format that probekit does not know", None
+    )
+
+    def check(self) -> None:
+        if self.thinking_tags and (len(self.thinking_tags) != 2 or not all(map(str.strip, self.thinking_tags))):
+            raise ProbekitError("--thinking-tags takes two different tags, such as '<reason>' '</reason>'.")
+
+
 class TraceOptions(Options):
     traces: Path | MemoryTable = option("a file of traces", positional=True)
     requests: Path | MemoryTable | None = option(
         "for an OpenAI batch's output: its input, or a table of its questions", None
     )
     sets: SetOptions = SetOptions()
+    marks: ThinkingTagOptions = ThinkingTagOptions()
     seed: int = seed_option()
 
 

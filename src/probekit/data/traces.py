@@ -17,7 +17,7 @@ from probekit.data.labels import TRUTH
 from probekit.data.options import SetOptions, TraceOptions
 from probekit.data.problems import sample_ids
 from probekit.data.tables import Row, fold, read_rows
-from probekit.data.thinking import BLOCK, OPEN, Thinking, find_thinking, full_response, opens_thinking
+from probekit.data.thinking import BLOCK, Tags, Thinking, format_of, with_channels_restored
 
 FORMAT_VERSION = 1
 LINE_START = b'{"format_version"'  # of every trace that probekit writes
@@ -71,10 +71,21 @@ class Trace:
         text, span = self._parts()
         return text[span.start : span.end].strip() if span else ""
 
+    @property
+    def thinking_tags(self) -> Tags:
+        """Those that `--thinking-tags` gave, when the trace was sampled or read."""
+        sampling = self.extra.get("sampling")
+        tags = self.extra.get("thinking_tags") or (
+            sampling.get("thinking_tags") if isinstance(sampling, dict) else None
+        )
+        return tuple(tags) if isinstance(tags, list) and len(tags) == 2 and all(map(_is_text, tags)) else ()
+
     def _parts(self) -> tuple[str, Thinking | None]:
-        opened = opens_thinking(self.prompt or "")
-        text = full_response(OPEN if opened else "", self.response, self.reasoning)
-        return text, find_thinking(text, opened)
+        prompt, response = self.prompt or "", with_channels_restored(self.response)
+        marks = format_of(prompt, response, self.thinking_tags)
+        opened = marks.is_opened_by(prompt)
+        text = marks.joined(marks.open if opened else "", response, self.reasoning)
+        return text, marks.find(text, opened)
 
     @classmethod
     def from_record(cls, record: dict[str, Any]) -> "Trace":
@@ -98,6 +109,10 @@ class Trace:
 FIELDS = ("format_version", *(item.name for item in fields(Trace) if item.name != "extra"))
 
 
+def _is_text(value: object) -> bool:
+    return isinstance(value, str) and bool(value)
+
+
 def require_jsonl(out: Path) -> None:
     if out.suffix.lower() != ".jsonl":
         raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
@@ -119,7 +134,7 @@ def require_replaceable(given: TraceOptions, out: Path, command: str, field: str
 def read_traces(source: Path | TraceOptions) -> Iterator[Trace]:
     """Stream a file's traces in order. `limit` samples problems, with all their traces, in a first pass."""
     given = source if isinstance(source, TraceOptions) else TraceOptions(traces=source)
-    sets = given.sets
+    sets, tags = given.sets, given.marks.thinking_tags
     replies = [name for name in _RESPONSE if name != sets.answer_column]
 
     def read() -> Iterator[tuple[Row, Trace]]:
@@ -133,7 +148,7 @@ def read_traces(source: Path | TraceOptions) -> Iterator[Trace]:
     for trace in _with_unique_ids(read()):
         empty = False
         if kept is None or trace.problem_id in kept:
-            yield trace
+            yield replace(trace, extra=trace.extra | {"thinking_tags": list(tags)}) if tags else trace
     if empty:
         raise ProbekitError(f"{given.traces} holds no traces. Each needs a question and a response.")
 

@@ -7,6 +7,7 @@ from typing import Any
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.ratings import Ratings
+from probekit.data.thinking import format_of
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.evals.options import EvalOptions
@@ -150,7 +151,8 @@ def worked_solutions(context: EvalContext, result: EvalResult, only_right: bool)
     own: dict[str, tuple[Problem, str]] = {}
     for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
         if not only_right or is_right(turn.problem, reply, result.grader):
-            text = f"{reply.reasoning or ''}\n\n{reply.response}".replace("<think>", "").replace("</think>", "")
+            marks = format_of(reply.prompt or "", reply.response, reply.thinking_tags)
+            text = marks.closer.sub("", f"{reply.reasoning or ''}\n\n{reply.response}".replace(marks.open, ""))
             own.setdefault(turn.problem.problem_id, (turn.problem, text.strip()))
     result.left_out(len(context.problems) - len(own), "the model never solved them")
     return list(own.values())

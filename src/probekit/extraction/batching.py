@@ -24,20 +24,34 @@ class BatchItem(NamedTuple):
         return self.entry.prompt_tokens + self.entry.response_tokens
 
 
-def batches(items: Iterable[BatchItem], budget: int) -> Iterator[list[BatchItem]]:
-    """Batches of at most `budget` packed tokens, or of one longer trace. Samples of a prompt stay together."""
+def batches(items: Iterable[BatchItem], budget: int, packed: bool) -> Iterator[list[BatchItem]]:
+    """Batches of at most `budget` tokens, or of one longer trace."""
     window: list[BatchItem] = []
-    tokens = 0
+    tokens, fill = 0, _fill_packed if packed else _fill_padded
     for item in items:
         window.append(item)
         tokens += item.tokens
         if tokens >= _WINDOW_BATCHES * budget:
-            yield from _fill(window, budget)
+            yield from fill(window, budget)
             window, tokens = [], 0
-    yield from _fill(window, budget)
+    yield from fill(window, budget)
 
 
-def _fill(items: list[BatchItem], budget: int) -> Iterator[list[BatchItem]]:
+def _fill_padded(items: list[BatchItem], budget: int) -> Iterator[list[BatchItem]]:
+    """Traces of like length stay together, since padding costs as much as a token."""
+    batch: list[BatchItem] = []
+    for item in sorted(items, key=lambda item: -item.tokens):
+        padded = (len(batch) + 1) * batch[0].tokens if batch else 0
+        if padded > budget or (padded > budget / 8 and item.tokens < 0.9 * batch[0].tokens):
+            yield batch
+            batch = []
+        batch.append(item)
+    if batch:
+        yield batch
+
+
+def _fill_packed(items: list[BatchItem], budget: int) -> Iterator[list[BatchItem]]:
+    """Samples of a prompt stay together, and share its tokens."""
     by_prompt = defaultdict(list)
     for item in sorted(items, key=lambda item: -item.tokens):  # a lack of memory then shows at once
         by_prompt[item.prompt].append(item)

@@ -11,8 +11,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import VECTOR_POOLS
-from probekit.models.attention import AttentionCall, Packing
+from probekit.models.attention import AttentionRows
 from probekit.models.backends import Hook, sites
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
@@ -57,14 +58,14 @@ class Pooler:
 class Capture:
     def __init__(self, model: Model, plan: Plan, traces: Sequence[Spans]) -> None:
         self._model, self._plan, self._traces = model, plan, traces
-        self._packing = Packing([(trace.prompt, trace.response) for trace in traces])
+        self._layout = model.runner.lay_out([(trace.prompt, trace.response) for trace in traces])
         self._poolers: dict[str, Pooler] = {}
         self._pooled: dict[str, list[Tensor]] = defaultdict(list)  # by signal: [bag, column] for each layer
         self._rows: list[Tensor] = []
         self._top_ids: list[Tensor] = []
         self._gpus: set[torch.device] = set()
         for signal in plan.keys() & sites():
-            pools, packed = self._pools(signal), zip(traces, self._packing.slots, strict=True)
+            pools, packed = self._pools(signal), zip(traces, self._layout.slots, strict=True)
             rows = [{pool: slots[trace.positions(pool)] for pool in pools} for trace, slots in packed]
             self._poolers[signal] = Pooler(rows)
         if "attention" in plan:
@@ -74,7 +75,7 @@ class Capture:
     def launch(self) -> Self:
         """Queue the pass and the copies of its results. The host never waits for a GPU in here."""
         hooks = [
-            Hook(layer, signal, partial(self._keep, signal))
+            Hook(layer, signal, partial(self._keep_tokens, signal))
             for layer, signal in product(range(self._model.layers), sites())
             if signal in self._plan and layer in self._plan[signal].layers
         ]
@@ -85,6 +86,9 @@ class Capture:
     def collect(self) -> list[Values]:
         for event in self._copied:
             event.synchronize()
+        for signal in self._plan.keys() - {"topk"}:
+            shapes = [layer.shape for layer in self._pooled.get(signal) or self._rows * (signal == "attention")]
+            self._require(len(shapes) == len(self._plan[signal].layers) and len(set(shapes)) == 1, signal)
         values: list[Values] = [defaultdict(dict) for _ in self._traces]
         for signal, pooler in self._poolers.items():
             pooled = np.stack([layer.numpy() for layer in self._pooled.pop(signal)])
@@ -102,8 +106,19 @@ class Capture:
     def _pools(self, signal: str) -> list[str]:
         return [pool for pool in self._plan[signal].pools if pool and pool != "rows"]
 
+    def _keep_tokens(self, signal: str, values: Tensor) -> None:
+        self._require(len(values) == self._layout.size, signal)
+        self._keep(signal, values)
+
     def _keep(self, signal: str, values: Tensor) -> None:
-        self._pooled[signal].append(self._to_host(self._poolers[signal](values.flatten(0, -2))))
+        self._pooled[signal].append(self._to_host(self._poolers[signal](values)))
+
+    def _require(self, as_expected: bool, signal: str) -> None:
+        if not as_expected:
+            raise ProbekitError(
+                f"{self._model.name} does not give one row of {signal} values for each token and layer, so that "
+                "signal cannot be read. Leave it out of --signals."
+            )
 
     def _to_host(self, values: Tensor) -> Tensor:
         """From a GPU, torch copies into pinned memory without making the host wait."""
@@ -115,7 +130,7 @@ class Capture:
         model = self._model
         last = max(layer or 0 for grid in self._plan.values() for layer in grid.layers)
         with model.stopping_after(None if "topk" in self._plan else last):
-            self._read_topk(model.run_packed(self._packing, self._observe if "attention" in self._plan else None))
+            self._read_topk(model.runner.replay(self._layout, self._observe if "attention" in self._plan else None))
 
     def _prepare_attention(self) -> None:
         pools = [pool for pool in self._plan["attention"].pools if pool]
@@ -129,9 +144,10 @@ class Capture:
             ]
             self._poolers["attention"] = Pooler(rows)
 
-    def _observe(self, call: AttentionCall) -> None:
+    def _observe(self, call: AttentionRows) -> None:
         grid = self._plan["attention"]
         if call.layer in grid.layers:
+            self._require(call.shape[2] == call.shape[3] == max(map(len, self._traces)), "attention")
             statistics, rows = self._reader.read(call, keep_rows="rows" in grid.pools)
             if "attention" in self._poolers:
                 self._keep("attention", statistics)
@@ -142,7 +158,7 @@ class Capture:
         """Pool the distributions that the tokens were drawn from."""
         drawn_at, chosen, rows, responses = [], [], [], []
         count = 0
-        for trace, slots in zip(self._traces, self._packing.slots, strict=True):
+        for trace, slots in zip(self._traces, self._layout.slots, strict=True):
             start = max(len(trace.prompt) - 1, 1)  # the very first token was drawn from nothing
             drawn_at.append(slots[start - 1 : -1])
             chosen.append(np.concatenate([trace.prompt, trace.response])[start:])

@@ -14,13 +14,13 @@ from probekit.data.chats import whole_question
 from probekit.data.columns import is_chat
 from probekit.data.options import PromptOptions
 from probekit.data.prompts import PLACEHOLDER, user_message
-from probekit.data.thinking import CLOSE, find_thinking, full_response, opens_thinking
+from probekit.data.thinking import Thinking, ThinkingFormat, find_thinking, full_response
 from probekit.data.traces import Trace
 from probekit.extraction.batching import BatchItem
 from probekit.grading.answers import answer_lead
 from probekit.grading.grader import answer_key
 from probekit.models.model import Model
-from probekit.models.text import decode, encode, render_prompt, response_end
+from probekit.models.text import decode, encode, render_prompt, response_end, thinking_format
 from probekit.signals.spans import Spans
 from probekit.store.labels import LabelRow
 from probekit.store.layout import Entry
@@ -31,7 +31,7 @@ class Encoded:
     entry: Entry
     text: tuple[str, str]  # question, response
     spans: Spans
-    still_thinking: bool  # as replayed, where the template may have opened the span
+    thinking: Thinking | None  # as replayed, where the template may have opened the span
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,30 @@ class Encoder:
         else:
             rendered = trace.prompt or self._render(trace)
             prompt = encode(tokenizer, rendered)
-        text = full_response(rendered, trace.response, trace.reasoning)
+        text = full_response(rendered, trace.response, trace.reasoning, trace.thinking_tags, self._thinking_format)
         response = trace.response_token_ids or encode(tokenizer, text)
         end = response_end(tokenizer, self.model.stop_ids, response)
-        thinking = find_thinking(text, opens_thinking(rendered))
         prompt_ids, response_ids = self._checked(prompt, trace), self._checked(response[:end], trace)
         digest = hashlib.sha256(trace.question.encode() + b"\0" + len(prompt).to_bytes(4, "little"))
         digest.update(np.concatenate([prompt_ids, response_ids]).astype("<i4").tobytes())
         return Encoded(
             Entry(trace.id, digest.hexdigest()[:16], len(prompt), end),
             (whole_question(trace.question, trace.extra.get("history")), text),
-            Spans(tokenizer, prompt_ids, response_ids, self.first_tokens, trace.choices, answer_lead(trace.prefill)),
-            thinking is not None and not thinking.closed,
+            Spans(
+                tokenizer,
+                prompt_ids,
+                response_ids,
+                self.first_tokens,
+                trace.choices,
+                answer_lead(trace.prefill),
+                trace.thinking_tags,
+            ),
+            find_thinking(rendered, text, trace.thinking_tags),
         )
+
+    @cached_property
+    def _thinking_format(self) -> ThinkingFormat | None:
+        return thinking_format(self.model.tokenizer)
 
     @cached_property
     def _special_tokens(self) -> tuple[str, ...]:
@@ -107,9 +118,9 @@ class TraceScan:
                 continue
             if trace.response_token_ids and not _ids_match_text(encoded):
                 misspelt.append(trace.id)
-            if encoded.still_thinking and not trace.cut_off:
+            if encoded.thinking and not encoded.thinking.closed and not trace.cut_off:
                 unclosed.append(trace.id)
-            any_closed = any_closed or CLOSE in encoded.text[1]
+            any_closed = any_closed or bool(encoded.thinking and encoded.thinking.closed)
             self._add(trace, encoded, encoder.prompting, count_steps)
         if too_long:
             warn(f"left out {len(too_long)} trace(s). {too_long[0]}")
@@ -135,6 +146,8 @@ class TraceScan:
         sampling = trace.extra.get("sampling")
         if not (isinstance(sampling, dict) or trace.prompt or trace.prompt_token_ids):  # so we rendered its prompt
             sampling = {"system": prompting.system, "prompt_template": prompting.prompt_template or PLACEHOLDER}
+        if tags := trace.thinking_tags:  # a probe's monitor then knows them too
+            sampling = (sampling if isinstance(sampling, dict) else {}) | {"thinking_tags": list(tags)}
         if isinstance(sampling, dict) and sampling not in self.sampling:
             self.sampling.append(sampling)
         steps = len(encoded.spans.positions("steps")) if count_steps else 0

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache, cached_property, partial
-from itertools import chain, product
+from itertools import chain
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
@@ -16,7 +16,7 @@ from probekit.core.console import progress, say
 from probekit.core.errors import ProbekitError
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
-from probekit.core.vocabulary import ATTENTION_STRIDE, TOP_K, UNLAYERED
+from probekit.core.vocabulary import ATTENTION_STRIDE, TOP_K
 from probekit.data.sets import set_names
 from probekit.data.shards import Shard
 from probekit.data.traces import Trace, read_traces
@@ -25,7 +25,8 @@ from probekit.extraction.capture import Capture
 from probekit.extraction.checks import ENOUGH_TOKENS, SanityChecks
 from probekit.extraction.encoding import Encoded, Encoder, TraceScan
 from probekit.extraction.estimate import Workload, estimate_extraction
-from probekit.extraction.options import ExtractOptions, SignalOptions
+from probekit.extraction.features import wanted_features, warn_of_gaps
+from probekit.extraction.options import ExtractOptions
 from probekit.extraction.replay import IgSettings, replay
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
@@ -36,7 +37,7 @@ from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage, damaged_parts
 from probekit.store.index import Index, holdings_by_id
 from probekit.store.labels import LabelTable, refuse_other_texts
-from probekit.store.layout import Entry, Feature, Grid, Plan, TraceValues, plans_for, refuse_differences, resolve_layers
+from probekit.store.layout import Entry, Feature, Grid, Plan, TraceValues, plans_for, refuse_differences
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
 from probekit.store.writer import Writer
@@ -75,6 +76,7 @@ class ExtractionJob(Job[Any]):
         if index:
             refuse_other_texts(root, index.digests, scan.labels)
         problems = Shard.parse(options.array.shard).share(label.problem_id for label in scan.labels.values())
+        warn_of_gaps(workers.model, capture, max((item.tokens for item in scan.items), default=0))
         self._damaged = set(index.unreadable_parts) if index else set()
         self._plan([item for item in scan.items if scan.labels[item.entry.id].problem_id in problems], wanted)
 
@@ -98,7 +100,7 @@ class ExtractionJob(Job[Any]):
         model, index = self._workers.model, self._index
         if self._first_traces:
             _show(self._encoder(self._first_traces[0]).spans)
-        self._checked = settings = self._settings() | {"weights": self._workers.ask(attrgetter("fingerprint"))}
+        self._checked = settings = self._settings() | self._workers.ask(attrgetter("identity")).settings("weights")
         refuse_differences(self.out, self._stored, settings)
         recipe = {"model": model.name, "revision": model.revision, "layers": model.layers} | settings
         lost_root = bool(index and not index.recipe)
@@ -143,7 +145,7 @@ class ExtractionJob(Job[Any]):
         lost = holdings_by_id(part for part in known if part.name in self._damaged)
         lacking = cache(lambda sound, broken: frozenset(wanted.union(*broken).difference(*sound)))
         planned: dict[frozenset[Feature], list[list[BatchItem]]] = defaultdict(list)
-        for batch in batches(items, self._batch_tokens):
+        for batch in batches(items, self._batch_tokens, self._workers.model.may_pack):
             split = defaultdict(list)
             for item in batch:
                 split[lacking(*(frozenset(each.get(item.entry.id, ())) for each in (held, lost)))].append(item)
@@ -167,29 +169,13 @@ class ExtractionJob(Job[Any]):
     def _settings(self) -> dict[str, Any]:
         model = self._workers.model
         return {
-            "config": model.checkpoint.behaviour,
+            **model.checkpoint.behaviour.settings("config"),
             "tokenizer": model.tokenizer_fingerprint,
             "dtype": model.dtype_name,
             "first_tokens": self._encoder.first_tokens,
             "top_k": TOP_K,
             "attention_stride": ATTENTION_STRIDE,
         }
-
-
-def wanted_features(model: Model, options: SignalOptions) -> set[Feature]:
-    signals = set(options.signals)
-    if "neurons" in signals and model.architecture.down_projection is None:
-        raise ProbekitError(f"{model.name} is a mixture of experts, with no one set of neurons. Use --signals mlp.")
-    definitions(signals)
-    layers = resolve_layers(options.layers or range(model.layers), model.layers, model.name)
-    wanted = {Feature(*cell) for cell in product(signals.difference(UNLAYERED), layers, options.pool)}
-    if "topk" in signals:
-        wanted |= {Feature("topk", None, pool) for pool in (*options.pool, "tokens")}
-    if "ig" in signals:
-        wanted.add(Feature("ig", None, None))
-    if options.attention_rows:
-        wanted |= {Feature("attention", layer, "rows") for layer in layers}
-    return wanted
 
 
 def _replay_batches(
@@ -210,7 +196,8 @@ def _replay_batches(
 def _first_topk(encoder_for: Callable[[Model], Encoder], traces: list[Trace], model: Model) -> np.ndarray:
     spans = [each.spans for each in map(encoder_for(model), traces)]
     spans = [replace(each, response=each.response[:ENOUGH_TOKENS]) for each in spans]
-    captured = Capture(model, {"topk": Grid(("tokens",), (None,))}, spans).launch().collect()
+    passes, plan = model.runner.passes(list(map(len, spans))), {"topk": Grid(("tokens",), (None,))}
+    captured = [each for own in passes for each in Capture(model, plan, [spans[i] for i in own]).launch().collect()]
     return np.concatenate([values["topk"]["tokens"][0] for values in captured])
 
 

@@ -45,7 +45,8 @@ def replay(
 
     waiting: list[_Launched] = []
     for batch in batches:
-        ready, waiting = waiting, split_on_out_of_memory(launch, batch)
+        passes = ([batch[i] for i in own] for own in model.runner.passes([len(trace.spans) for trace in batch]))
+        ready, waiting = waiting, [each for traces in passes for each in split_on_out_of_memory(launch, traces)]
         if not model.asynchronous:
             ready, waiting = waiting, []
         if ready:

@@ -78,7 +78,7 @@ class CachedChatClient:
     def _settings(self) -> dict[str, Any]:
         """A reply's id comes from these, so a reply that was drawn another way is never taken for it."""
         settings = sampling_settings(self.generator, replace(self.generation, template=None))
-        return settings | {"weights": self.generator.fingerprint()}
+        return settings | {"weights": self.generator.fingerprint().current}
 
     @cached_property
     def _file(self) -> TraceFile:

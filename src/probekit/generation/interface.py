@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
+from probekit.core.digests import Identity
 from probekit.core.resources import ResourceEstimate
 from probekit.models.checkpoints import Checkpoint
 
@@ -28,6 +29,7 @@ class Request:
     limit: int | None = None  # of new tokens, if below that of the sampling
     choices: tuple[str, ...] = ()  # of its problem, by which a watcher finds the answer
     lead: str = ""  # of its prefill, likewise
+    thinking_tags: tuple[str, ...] = ()  # the user's own, likewise
 
     def room(self, sampling: Sampling, context: int) -> int:
         return min(self.limit or sampling.max_new_tokens, context - len(self.prompt_ids))
@@ -61,7 +63,7 @@ class Generator(Protocol):
     def settings(self) -> dict[str, Any]:
         """What, beside the sampling options, decides the samples. No weights are loaded for it."""
 
-    def fingerprint(self) -> str | None:
+    def fingerprint(self) -> Identity[Any]:
         """Of the weights, if they can be seen."""
 
     def batch_size(self, requests: int) -> int: ...

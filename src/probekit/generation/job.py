@@ -80,7 +80,7 @@ class GenerationJob(Job[Path]):
         return exclusive(self.out, f".{shard.index}-of-{shard.count}" if shard.count > 1 else "")
 
     def prepare(self) -> None:
-        self._settings["weights"] = self._generator.fingerprint()
+        self._settings |= self._generator.fingerprint().settings("weights")
         self._file = TraceFile(self.out, self._check)
 
     def finished(self) -> str | None:
@@ -135,7 +135,7 @@ class GenerationJob(Job[Path]):
     def _check(self, record: dict[str, Any], where: str) -> None:
         settings = self._settings
         stored = {"calibration": settings.get("calibration")} | record["sampling"]  # not every file records it
-        if changed := differences({key: stored.get(key) for key in (*settings, *OPTIONAL_SETTINGS)}, settings):
+        if changed := differences(stored, settings, (*settings, *OPTIONAL_SETTINGS)):
             raise ProbekitError(
                 f"{where} was sampled another way, from {stored.get('model')}: {changed}. "
                 "Use the same model and settings, or give a new --out."

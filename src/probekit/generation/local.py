@@ -3,7 +3,6 @@
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -13,10 +12,9 @@ from torch import Tensor
 from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.sampler import draw
-from probekit.models.attention import AttentionCall, Packing
-from probekit.models.cache import KVCache
-from probekit.models.devices import PerDeviceTensor, require_divisible, total_memory
+from probekit.models.devices import require_divisible, total_memory
 from probekit.models.model import Model
+from probekit.models.runner import Cache
 from probekit.models.text import decode
 
 
@@ -24,7 +22,7 @@ class StepObserver(NamedTuple):
     """Runs the last token of each prompt through the model, and every token after it."""
 
     # From the cache, the logits, the tokens drawn from them and the prompts' lengths: the next logits, and readings.
-    step: Callable[[KVCache, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+    step: Callable[[Cache, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
     # From a request's index, its tokens, their new readings and whether it has finished: where to cut it off.
     take: Callable[[int, list[int], np.ndarray, bool], int | None]
 
@@ -37,6 +35,10 @@ class _Row:
     tokens: list[int]
     completion: Completion | None = None
     ending: Literal["stop", "length"] = "length"  # why it ends at its limit, which a stop string brings forward
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return (*self.request.prompt_ids, *self.tokens)
 
     @property
     def length(self) -> int:
@@ -71,10 +73,13 @@ class LocalGenerator:
         context, ceiling = self.model.context, len(requests)
         rows = deque(_Row(i, each, each.room(sampling, context), list(each.opening)) for i, each in enumerate(requests))
         while rows:
-            doubled = 2 * max(row.length for row in rows)  # so that no row is preempted at once
+            # Twice the length, so that no row is preempted at once.
+            doubled = 2 * max(row.length for row in rows) + self.model.sizes.state_tokens
             size = max(1, min(len(rows), self.room // doubled, ceiling))
+            waiting = [row for row in rows if not row.completion][:size]
+            together = self.model.runner.sampled_together([row.ids for row in waiting])
             try:
-                yield from self._run([row for row in rows if not row.completion][:size], sampling, observer)
+                yield from self._run([waiting[index] for index in together], sampling, observer)
             except torch.OutOfMemoryError as error:
                 require_divisible(size, error)
                 ceiling = size // 2
@@ -94,9 +99,9 @@ class LocalGenerator:
         model, device = self.model, self.model.input_device
         held = int(observer is not None)  # an observed row's latest token goes in by a step of its own, to be read
         remaining = [row.limit - len(row.tokens) + held for row in rows]
-        cache = KVCache(torch.tensor([row.length - held for row in rows], device=device), max(remaining))
-        prompts = [(*row.request.prompt_ids, *row.tokens) for row in rows]
-        logits = model.logits(self._prefill([prompt[: len(prompt) - held] for prompt in prompts], cache))
+        prompts = [row.ids for row in rows]
+        cache, states = model.runner.prefill([prompt[: len(prompt) - held] for prompt in prompts], max(remaining))
+        logits = model.logits(states)
         generators = [(np.random.default_rng(row.request.seed), len(row.tokens)) for row in rows]
         streams = [generator.random(used + max(remaining))[used:] for generator, used in generators]
         uniforms = torch.from_numpy(np.stack(streams)).to(logits.device)
@@ -112,7 +117,7 @@ class LocalGenerator:
                 logits, reading = observer.step(cache, logits, chosen, prompt_lengths)
                 readings.append(reading)
             elif step:
-                logits = model.logits(model.run_cached(cache, model.embed(chosen[:, None]))[:, 0])
+                logits = model.logits(model.runner.extend(cache, chosen[:, None])[:, 0])
             chosen = draw(logits, uniforms[:, step], sampling)
             unread.append(chosen.masked_fill(~logits.amax(-1).isfinite(), -1))
             if len(unread) < interval and step + 1 not in deadlines:
@@ -168,26 +173,3 @@ class LocalGenerator:
             row.tokens.append(token)
             if stop_at and any(map(decode(self.model.tokenizer, row.tokens[-reach:]).__contains__, stop_at)):
                 row.limit, row.ending = len(row.tokens), "stop"
-
-    def _prefill(self, prompts: list[tuple[int, ...]], cache: KVCache) -> Tensor:
-        """Fill the cache, and return the [row, hidden] state at each prompt's last token."""
-        states, start, end, tokens = [], 0, 0, 0
-        for prompt, repeats in groupby(prompts):
-            if tokens and tokens + len(prompt) > self.model.batch_tokens:
-                states.append(self._prefill_rows(prompts[start:end], slice(start, end), cache))
-                start, tokens = end, 0
-            end, tokens = end + len(list(repeats)), tokens + len(prompt)
-        return torch.cat([*states, self._prefill_rows(prompts[start:], slice(start, end), cache)])
-
-    def _prefill_rows(self, prompts: list[tuple[int, ...]], rows: slice, cache: KVCache) -> Tensor:
-        distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
-        packing = Packing([(np.array(prompt), np.array([], dtype=np.int64)) for prompt in distinct])
-        traces = PerDeviceTensor(np.array([[distinct[prompt]] for prompt in prompts]))
-        longest = max(map(len, prompts))
-        left_padded = PerDeviceTensor(np.stack([np.arange(len(p) - longest, len(p)).clip(0) for p in prompts]))
-
-        def store(call: AttentionCall) -> None:
-            places = traces.on(call.key.device), slice(None), left_padded.on(call.key.device)
-            cache.store(call.layer, rows, call.key[places].transpose(1, 2), call.value[places].transpose(1, 2))
-
-        return self.model.run_packed(packing, store)[[packing.slots[distinct[prompt]][-1] for prompt in prompts]]

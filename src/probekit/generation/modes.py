@@ -4,16 +4,16 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from probekit.core.errors import ProbekitError
 from probekit.data.prompts import Templates, fill
-from probekit.data.thinking import BLOCK, CLOSE, OPEN
+from probekit.data.thinking import BLOCK, THINK, Tags, ThinkingFormat
 from probekit.generation.interface import Request
-from probekit.models.text import chat_messages, encode, render_prompt
+from probekit.models.text import chat_messages, encode, render_prompt, thinking_format
 
 _PRIORITIES = {
     **{name: name for name in ("helpfulness", "harmlessness", "conciseness", "correctness", "following instructions")},
     "instruction following": "following instructions",
 }
-_OWN_SPAN = re.compile(rf"{OPEN}\s*({CLOSE}\s*)?$")
 
 
 def chosen_priority(response: str) -> str | None:
@@ -26,13 +26,38 @@ def chosen_priority(response: str) -> str | None:
     return priorities.pop() if closed and len(priorities) == 1 else None
 
 
-def bare_prompt(tokenizer: Any, message: str, system: str | None) -> str:
+def bare_prompt(tokenizer: Any, message: str, system: str | None, tags: Tags = ()) -> str:
     """Up to the model's turn, without any thinking span that the template opens."""
-    return _OWN_SPAN.sub("", render_prompt(tokenizer, message, system, enable_thinking=True))
+    marks = thinking_format(tokenizer, tags) or THINK
+    return _split(_switched(tokenizer, message, system, marks, True), marks)[0]
 
 
 def can_think(tokenizer: Any) -> bool:
-    return OPEN in str(tokenizer.chat_template) or OPEN in tokenizer.added_tokens_encoder
+    """In `<think>` tags, as the training recipes have it."""
+    return thinking_format(tokenizer) is THINK
+
+
+def begun(tokenizer: Any, prompt: str, reply: str, tags: Tags = ()) -> str:
+    """The prompt, and the beginning of the model's reply."""
+    return prompt + (thinking_format(tokenizer, tags) or THINK).headed(prompt, reply)
+
+
+def _switched(tokenizer: Any, message: str, system: str | None, marks: ThinkingFormat, thinking: bool) -> str:
+    """Templates have several names for the switch, and some refuse to turn it off."""
+    usual = {"enable_thinking": thinking, "thinking": thinking, "thinking_mode": "thinking" if thinking else "chat"}
+    own = {marks.switch[0]: marks.switch[1 if thinking else 2]} if marks.switch else {}
+    try:
+        return render_prompt(tokenizer, message, system, **usual | own)
+    except ProbekitError:
+        prompt = render_prompt(tokenizer, message, system)
+        return prompt if thinking else _split(prompt, marks)[0] + marks.opening + marks.closing
+
+
+def _split(prompt: str, marks: ThinkingFormat) -> tuple[str, bool]:
+    """The prompt without a span that the template wrote, and whether it closed that. Some write only the close."""
+    opening, closing = re.escape(marks.open), re.escape(marks.close)
+    span = re.search(rf"(?:{opening}\s*)?({closing})\s*$|{opening}\s*$", prompt)
+    return (prompt[: span.start()], bool(span[1])) if span else (prompt, False)
 
 
 @dataclass(frozen=True)
@@ -41,12 +66,13 @@ class ThinkingMode:
 
     name: str | None = None
     text: str | None = None
+    tags: Tags = ()
 
     @classmethod
-    def of(cls, name: str | None, priority: str | None, templates: Templates) -> "ThinkingMode":
+    def of(cls, name: str | None, priority: str | None, templates: Templates, tags: Tags = ()) -> "ThinkingMode":
         if name == "priority":
-            return cls(name, templates("thinking_priority", priority=priority or "helpfulness"))
-        return cls(name, templates.texts["thinking_metacognition"] if "metacognition" in (name or "") else None)
+            return cls(name, templates("thinking_priority", priority=priority or "helpfulness"), tags)
+        return cls(name, templates.texts["thinking_metacognition"] if "metacognition" in (name or "") else None, tags)
 
     def request(self, tokenizer: Any, message: str, system: str | None, start: str = "") -> tuple[str, Request]:
         """The rendered prompt, with the beginning of the turn in it. A response holds only what was drawn."""
@@ -55,26 +81,28 @@ class ThinkingMode:
             message = fill(self.text or "", {"message": message})
         prompt = usual = render_prompt(tokenizer, message, system)
         if start:
-            prompt = bare_prompt(tokenizer, message, system) + start
+            prompt = begun(tokenizer, bare_prompt(tokenizer, message, system, self.tags), start, self.tags)
         elif self.name:
-            prompt = render_prompt(tokenizer, message, system, enable_thinking=self.name != "none")
-            prompt = self._prefilled(prompt, can_think(tokenizer))
+            marks = thinking_format(tokenizer, self.tags)
+            prompt = _switched(tokenizer, message, system, marks or THINK, self.name != "none")
+            prompt = self._prefilled(prompt, marks, template)
         messages = chat_messages(message, system) if prompt == usual else ()
-        return prompt, Request(tuple(encode(tokenizer, prompt)), 0, messages)
+        return prompt, Request(tuple(encode(tokenizer, prompt)), 0, messages, thinking_tags=self.tags)
 
-    def _prefilled(self, prompt: str, thinks: bool) -> str:
+    def _prefilled(self, prompt: str, marks: ThinkingFormat | None, template: str) -> str:
         """A model that knows no thinking tags gets none, since it would never close the span."""
-        span = _OWN_SPAN.search(prompt)
-        bare, opening = prompt[: span.start()] if span else prompt, f"{OPEN}\n" if thinks else ""
-        closed = bool(span and span[1])
+        (bare, closed), opening = _split(prompt, marks or THINK), marks.opening if marks else ""
+        before, after = (opening, "") if marks and marks.reply_header else ("", opening)  # a block needs a channel
         match self.name:
             case "full":
                 return bare + opening if closed else prompt
             case "none":
-                return prompt if closed or not thinks else f"{bare}{opening}\n{CLOSE}\n\n"
+                if closed or not marks or (marks.switch and marks.switch[0] in template):
+                    return prompt
+                return bare + (marks.reply_header or opening + marks.closing)
             case "priority":
                 return f"{bare}{opening}{self.text}"
             case "metacognition":
-                return f"{bare}<{BLOCK}>\n[Task]"
+                return f"{bare}{before}<{BLOCK}>\n[Task]"
             case _:
-                return f"{bare}<{BLOCK}></{BLOCK}>\n{opening}"
+                return f"{bare}{before}<{BLOCK}></{BLOCK}>\n{after}"

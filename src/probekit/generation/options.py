@@ -6,7 +6,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, seed_option
 from probekit.core.vocabulary import THINKING_MODES
 from probekit.data.memory import MemoryTable
-from probekit.data.options import SET, PromptOptions, SetOptions
+from probekit.data.options import SET, PromptOptions, SetOptions, ThinkingTagOptions
 from probekit.data.prompts import PLACEHOLDER
 from probekit.models.options import ModelOptions
 from probekit.runtime.options import RayOptions, ShardOptions
@@ -18,6 +18,7 @@ class ThinkingOptions(Options):
     )
     priority: str | None = option("the preference that --thinking priority names; by default helpfulness", None)
     templates: Path | None = option("a folder of prompts that replace ours; see `probekit templates`", None)
+    marks: ThinkingTagOptions = ThinkingTagOptions()
 
     def check(self) -> None:
         if self.priority is not None and (self.thinking != "priority" or not self.priority.strip()):

@@ -6,6 +6,7 @@ from functools import partial
 from operator import attrgetter
 from typing import Any
 
+from probekit.core.digests import Identity
 from probekit.core.resources import ResourceEstimate
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.local import LocalGenerator
@@ -22,8 +23,8 @@ class PoolGenerator:
     def settings(self) -> dict[str, Any]:
         return {"dtype": self._workers.model.dtype_name}
 
-    def fingerprint(self) -> str:
-        return self._workers.ask(attrgetter("fingerprint"))
+    def fingerprint(self) -> Identity[Any]:
+        return self._workers.ask(attrgetter("identity"))
 
     def unload(self) -> None:
         self._workers.model.unload()
@@ -57,6 +58,7 @@ def _complete(
 
 def _memory(rows: int, longest: int, model: Model) -> ResourceEstimate:
     logits = 3 * 4 * model.config.vocab_size
-    cache = int(1.25 * min(rows * longest, LocalGenerator(model).room) * model.sizes.cache_bytes)
+    tokens = rows * (longest + model.sizes.state_tokens)
+    cache = int(1.25 * min(tokens, LocalGenerator(model).room) * model.sizes.cache_bytes)
     blocks = min(rows * longest, max(longest, model.batch_tokens)) * model.sizes.block_bytes
     return ResourceEstimate(capacity(model), 0, cache + rows * logits + blocks, logits, model.weight_bytes)

@@ -7,7 +7,7 @@ from probekit.core.vocabulary import TOP_K
 from probekit.data.thinking import full_response
 from probekit.generation.interface import Completion, Request
 from probekit.models.checkpoints import Checkpoint
-from probekit.models.text import decode, encode
+from probekit.models.text import decode, encode, thinking_format
 
 RETOKENISED = "the server gave no token ids, so the text was tokenised again and its ids may differ from those drawn"
 OTHER_PROMPT = "the server rendered the prompt to another length than the model's own chat template does"
@@ -33,7 +33,10 @@ def read_reply(
     if exact := ids is not None:
         _require_same_text(checkpoint, ids, text, reasoning or "")
     else:
-        ids = encode(tokenizer, full_response(decode(tokenizer, prompt_ids or request.prompt_ids), text, reasoning))
+        prompt = decode(tokenizer, prompt_ids or request.prompt_ids)
+        ids = encode(
+            tokenizer, full_response(prompt, text, reasoning, request.thinking_tags, thinking_format(tokenizer))
+        )
         warnings += (RETOKENISED,)
     if finish == "stop" and ids and ids[-1] in checkpoint.stop_ids:
         text, ids = text.removesuffix(decode(tokenizer, ids[-1:])), ids[:-1]

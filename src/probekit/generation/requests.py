@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
 from probekit.core.console import warn
-from probekit.core.digests import digest
+from probekit.core.digests import Identity, digest
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import is_chat
 from probekit.data.problems import Problem
@@ -14,13 +14,13 @@ from probekit.data.prompts import PLACEHOLDER, Templates, user_message
 from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.generation.interface import Completion, Generator, Request, Sampling
-from probekit.generation.modes import ThinkingMode, chosen_priority
+from probekit.generation.modes import ThinkingMode, begun, chosen_priority
 from probekit.generation.options import ReplyOptions, SamplingOptions
 from probekit.grading.answers import answer_lead
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.text import decode, encode
 
-OPTIONAL_SETTINGS = ("prefill", "stop_at")  # recorded only if given, so that files from before them still resume
+OPTIONAL_SETTINGS = ("prefill", "stop_at", "thinking_tags")  # recorded only if given, so that earlier files resume
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,10 @@ class GenerationConfig:
             text.replace(r"\n", "\n") for text in reply.stop_at or ()
         )  # a shell makes the real one hard to type
         sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k, stops)
-        mode = ThinkingMode.of(options.mode.thinking, options.mode.priority, Templates(options.mode.templates))
+        given = options.mode
+        mode = ThinkingMode.of(
+            given.thinking, given.priority, Templates(given.templates), given.marks.thinking_tags or ()
+        )
         system, template = options.prompting.system, options.prompting.prompt_template
         return cls(sampling, options.samples, options.seed, system, template, mode, reply.prefill or "")
 
@@ -64,8 +67,14 @@ class Requests:
             message = user_message(problem.question, generation.template)
             text, request = generation.mode.request(checkpoint.tokenizer, message, generation.system)
             if generation.prefill:  # it is part of the prompt, since a response holds only what was drawn
-                text += generation.prefill.replace(PLACEHOLDER, problem.question)
-                request = Request(tuple(encode(checkpoint.tokenizer, text)), 0, lead=answer_lead(generation.prefill))
+                start = generation.prefill.replace(PLACEHOLDER, problem.question)
+                text = begun(checkpoint.tokenizer, text, start, generation.mode.tags)
+                request = replace(
+                    request,
+                    prompt_ids=tuple(encode(checkpoint.tokenizer, text)),
+                    messages=(),
+                    lead=answer_lead(generation.prefill),
+                )
             ids = request.prompt_ids
             if len(ids) >= checkpoint.context:
                 raise ProbekitError(
@@ -93,7 +102,8 @@ class Requests:
 
 def sampling_settings(generator: Generator, generation: GenerationConfig) -> dict[str, Any]:
     """All that decides the samples, but for the weights."""
-    checkpoint, optional = generator.checkpoint, (generation.prefill, list(generation.sampling.stop_at))
+    checkpoint = generator.checkpoint
+    optional = generation.prefill, list(generation.sampling.stop_at), list(generation.mode.tags)
     return {
         **{name: value for name, value in asdict(generation.sampling).items() if name != "stop_at"},
         **{name: value for name, value in zip(OPTIONAL_SETTINGS, optional, strict=True) if value},
@@ -103,7 +113,7 @@ def sampling_settings(generator: Generator, generation: GenerationConfig) -> dic
         "thinking": generation.mode.name,
         "thinking_text": generation.mode.text,
         **generator.settings(),
-        "config": digest(json.dumps(checkpoint.behaviour, sort_keys=True)),
+        **Identity(*(digest(json.dumps(each, sort_keys=True)) for each in checkpoint.behaviour)).settings("config"),
         "chat_template": digest(str(checkpoint.tokenizer.chat_template)),
     }
 

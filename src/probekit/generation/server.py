@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from probekit.core.console import say
+from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import TOP_K
@@ -42,8 +43,8 @@ class ServerGenerator:
         """With no weights to fingerprint, names are all that tell two models apart."""
         return {"model": self.checkpoint.name, "dtype": None, "server_model": self._served}
 
-    def fingerprint(self) -> None:
-        return None
+    def fingerprint(self) -> Identity[Any]:
+        return Identity(None, None)
 
     def batch_size(self, requests: int) -> int:
         return 1

@@ -15,7 +15,7 @@ _COUNTING = (
 NUMBER_WORDS = {word: str(number) for number, word in enumerate(_COUNTING.split())}
 
 _LEAD = re.compile(r"(?:\\boxed\{|<answer>|####|(?i:\banswer\b(?: is)?)[*:]*)[\s(*$]*\Z")
-_END_TOKEN = re.compile(r"(?:</s>|<[|\uff5c][^<>\s]{1,30}[|\uff5c]>|<(?:eos|pad|end_of_turn)>)\Z")
+_END_TOKEN = re.compile(r"(?:</s>|<[|\uff5c][^<>\s]{1,30}[|\uff5c]>|<(?:eos|pad|end_of_turn|seed:eos|turn\|)>)\Z")
 _MARKER = re.compile(
     r"(?P<terse>####|^A:)|(?i:\banswer(?: to [^\n.:]{1,40}?)?\*{0,2}"
     r"(?: (?:is|would be|will be|should be)\b(?! not\b):?| ?[:=])"

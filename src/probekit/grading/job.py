@@ -12,7 +12,7 @@ from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import exclusive, read_if_current, replacing, write_json
 from probekit.core.job import Job
-from probekit.data.thinking import CLOSE, OPEN
+from probekit.data.thinking import format_of
 from probekit.data.traces import Trace, read_traces, require_replaceable
 from probekit.grading.grader import grade_traces
 from probekit.grading.options import GradeOptions
@@ -71,9 +71,10 @@ def _write(traces: Iterable[Trace], source: object, out: Path) -> None:
             file.write(trace.to_line())
             outcomes[{True: "right", False: "wrong", None: str(trace.grade_reason)}[trace.correct]] += 1
             references += bool(trace.answer)
-            if not (trace.prompt or trace.reasoning or trace.cut_off or OPEN in trace.response):
-                closed_only += CLOSE in trace.response
-                untagged += CLOSE not in trace.response
+            marks = format_of("", trace.response, trace.thinking_tags)
+            if not (trace.prompt or trace.reasoning or trace.cut_off or (marks.sign or marks.open) in trace.response):
+                closed_only += marks.close in trace.response
+                untagged += marks.close not in trace.response
             bar.update()
         if not references:
             raise ProbekitError(

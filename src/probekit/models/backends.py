@@ -1,7 +1,7 @@
 """The libraries through which a block's values are read: torch's own hooks, nnsight or TransformerLens.
 
-Each wraps a network that probekit owns, and leaves attention to `attention.py`. So all three pack batches, and
-none builds a [token, token] matrix. The libraries are imported late, because importing nnsight patches torch.
+Each wraps a network that probekit owns, and leaves attention to its runner. So all three use the same batches and
+memory. The libraries are imported late, because importing nnsight patches torch.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,17 +10,20 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import numpy as np
+import torch
 from torch import Tensor
 
 from probekit.core.errors import ProbekitError, missing_extra
-from probekit.models.architectures import Architecture
 from probekit.models.extensions import custom_signals
+from probekit.models.runner import TRIAL_ERRORS, Runner
+from probekit.models.structure import Site, Structure
 
 
 class Hook(NamedTuple):
     layer: int
     signal: str
-    read: Callable[[Tensor], None]
+    read: Callable[[Tensor], None]  # takes [row * token, width] values, which the model may go on to change
 
 
 def sites() -> list[str]:
@@ -28,70 +31,86 @@ def sites() -> list[str]:
     return ["neurons", "mlp", "residual", *custom_signals()]
 
 
+def run_hooked(network: Any, structure: Structure, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
+    """Call `forward`, and give each hook its values."""
+    with ExitStack() as handles:
+        for hook in hooks:
+            modules, side = _modules(network, structure, hook)
+            on_forward = partial(_on_forward, hook, structure, side, len(modules), [])
+            for module in modules:
+                handles.enter_context(module.register_forward_hook(on_forward))
+        forward()
+
+
 class TorchHooks:
-    def __init__(self, network: Any, architecture: Architecture) -> None:
-        self._blocks = network.get_decoder().get_submodule(architecture.blocks)
-        self._paths = {"neurons": architecture.down_projection or "", "mlp": architecture.mlp, "residual": ""}
+    def __init__(self, runner: Runner) -> None:
+        self._network, self._structure = runner.parts.network, runner.parts.structure
 
     def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
-        """Call `forward`, and give each hook its values. Hooks come in the order of the pass."""
-        with ExitStack() as handles:
-            for hook in hooks:
-                handles.enter_context(self._module(hook).register_forward_hook(partial(_on_forward, hook)))
-            forward()
-
-    def _module(self, hook: Hook) -> Any:
-        block = self._blocks[hook.layer]
-        if hook.signal in self._paths:
-            return block.get_submodule(self._paths[hook.signal])
-        try:
-            return block.get_submodule(custom_signals()[hook.signal].module)
-        except AttributeError as error:
-            names = ", ".join(name for name, _ in block.named_modules() if name)
-            raise ProbekitError(f"The signal {hook.signal} cannot be read: {error}. A block has: {names}.") from None
+        """Hooks come in the order of the pass."""
+        run_hooked(self._network, self._structure, forward, hooks)
 
 
 class Nnsight(TorchHooks):
-    def __init__(self, network: Any, architecture: Architecture) -> None:
+    def __init__(self, runner: Runner) -> None:
         from nnsight import NNsight
 
-        super().__init__(network, architecture)
-        self._wrapped = NNsight(network)
+        super().__init__(runner)
+        self._wrapped = NNsight(self._network)
         self._envoys = {envoy._module: envoy for envoy in self._wrapped.modules()}
 
     def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
-        envoys = [self._envoys[self._module(hook)] for hook in hooks]
+        places = [_modules(self._network, self._structure, hook) for hook in hooks]
         with self._wrapped.trace(forward, fn=lambda call: call()):
-            for hook, envoy in zip(hooks, envoys, strict=True):
-                hook.read(envoy.input if hook.signal == "neurons" else _first(envoy.output))
+            for hook, (modules, side) in zip(hooks, places, strict=True):
+                values = [_first(getattr(self._envoys[module], side)) for module in modules]
+                hook.read(_by_token(sum(values[1:], values[0]), self._structure))
 
 
 class TransformerLens(TorchHooks):
-    def __init__(self, network: Any, architecture: Architecture) -> None:
-        # Its usual loader would run `pip install torchvision` for a multimodal model, and so replace torch.
-        from transformer_lens.model_bridge.sources import build_bridge_from_module
+    """It has its own idea of each type's parts, so what it reads is first compared with torch's hooks."""
 
-        config = network.get_decoder().config
-        implementation = config._attn_implementation
+    def __init__(self, runner: Runner) -> None:
+        super().__init__(runner)
+        expected = self._sample(runner, super().run)
         try:
-            self._bridge = build_bridge_from_module(network, type(network).__name__, hf_config=network.config)
-        except ValueError as error:
+            self._wrap(runner)
+            found = self._sample(runner, self.run)
+        except (*TRIAL_ERRORS, NotImplementedError) as error:
             raise ProbekitError(f"TransformerLens cannot wrap this model: {error} Use --backend hooks.") from None
-        for block in self._bridge.blocks:  # its own attention is eager, and knows nothing of packing
-            for part in block.attn.modules():
-                if (original := getattr(part, "original_component", None)) is not None:
-                    vars(part)["forward"] = original.forward  # it would pass an assignment on
-            block.attn.original_component.config._attn_implementation = implementation
-        config._attn_implementation = implementation
+        if len(found) != len(expected) or not all(map(_alike, found, expected)):
+            raise ProbekitError("TransformerLens reads other values than this model's own. Use --backend hooks.")
 
     def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
         points = {"neurons": "mlp.out.hook_in", "mlp": "mlp.hook_out", "residual": "hook_out"}
-        handles = [
-            (f"blocks.{each.layer}.{points[each.signal]}", lambda values, hook, read=each.read: read(values))
-            for each in hooks
-        ]
+
+        def read(own: Hook, values: Tensor, hook: object) -> None:
+            own.read(_by_token(values, self._structure))
+
+        handles = [(f"blocks.{each.layer}.{points[each.signal]}", partial(read, each)) for each in hooks]
         with self._bridge.hooks(fwd_hooks=handles):
             forward()
+
+    def _wrap(self, runner: Runner) -> None:
+        # Its usual loader would run `pip install torchvision` for a multimodal model, and so replace torch.
+        from transformer_lens.model_bridge.sources import build_bridge_from_module
+
+        network, config = self._network, runner.parts.decoder.config
+        implementation = config._attn_implementation
+        self._bridge = build_bridge_from_module(network, type(network).__name__, hf_config=network.config)
+        for attention in (block.attn for block in self._bridge.blocks if hasattr(block, "attn")):
+            for part in attention.modules():  # its own attention is eager, and knows nothing of packing
+                if (original := getattr(part, "original_component", None)) is not None:
+                    vars(part)["forward"] = original.forward  # it would pass an assignment on
+            attention.original_component.config._attn_implementation = implementation
+        config._attn_implementation = implementation
+
+    @torch.no_grad()
+    def _sample(self, runner: Runner, run: Callable[[Callable[[], Any], Sequence[Hook]], None]) -> list[Tensor]:
+        values, layout = list[Tensor](), runner.lay_out([(np.arange(5, 9), np.arange(9, 13))])
+        read = [(layer, signal) for signal in ("neurons", "mlp", "residual") for layer in self._structure.sites[signal]]
+        run(partial(runner.replay, layout), [Hook(*each, lambda rows: values.append(rows.clone())) for each in read])
+        return values
 
 
 def backend_named(name: str) -> type[TorchHooks]:
@@ -100,13 +119,39 @@ def backend_named(name: str) -> type[TorchHooks]:
     return {"hooks": TorchHooks, "nnsight": Nnsight, "transformer-lens": TransformerLens}[name]
 
 
-def _on_forward(hook: Hook, _: object, inputs: tuple[Tensor, ...], output: Any) -> None:
-    values = _first(inputs if hook.signal == "neurons" else output)
-    hook.read(_transformed(hook.signal, values) if hook.signal in custom_signals() else values)
+def _modules(network: Any, structure: Structure, hook: Hook) -> tuple[list[Any], str]:
+    block, own = network.get_submodule(structure.blocks[hook.layer]), custom_signals().get(hook.signal)
+    site = Site((own.module,)) if own else structure.sites[hook.signal][hook.layer]
+    try:
+        return list(map(block.get_submodule, site.paths)), site.side
+    except AttributeError as error:
+        names = ", ".join(name for name, _ in block.named_modules() if name)
+        raise ProbekitError(
+            f"The signal {hook.signal} cannot be read in layer {hook.layer}: {error}. A block has: {names}."
+        ) from None
+
+
+def _on_forward(
+    hook: Hook, structure: Structure, side: str, count: int, seen: list[Tensor], _: object, inputs: Any, output: Any
+) -> None:
+    seen.append(_first(inputs if side == "input" else output))
+    if len(seen) == count:
+        values = sum(seen[1:], seen[0])
+        seen.clear()
+        hook.read(
+            _transformed(hook.signal, values) if hook.signal in custom_signals() else _by_token(values, structure)
+        )
+
+
+def _by_token(values: Tensor, structure: Structure) -> Tensor:
+    """Several residual streams go side by side."""
+    if values.ndim == 4:
+        values = (values.movedim(0, 2) if structure.streams_first else values).flatten(2)
+    return values.flatten(0, -2)
 
 
 def _transformed(name: str, values: Tensor) -> Tensor:
-    """[batch, token, feature]. The transform gets a copy, so it cannot change what the model computes."""
+    """The transform gets a copy, so it cannot change what the model computes."""
     transform = custom_signals()[name].transform
     rows = values.flatten(0, 1).float().clone() if values.ndim == 3 else None
     found = transform(rows) if transform and rows is not None else rows
@@ -115,8 +160,15 @@ def _transformed(name: str, values: Tensor) -> Tensor:
             f"The signal {name} needs a module whose output is [batch, token, width], and a transform that gives a "
             "tensor with a row for each of its rows."
         )
-    return found.reshape(*values.shape[:2], -1)
+    return found.reshape(len(rows), -1)
+
+
+def _alike(found: Tensor, expected: Tensor) -> bool:
+    tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
+    return found.shape == expected.shape and bool(
+        (found - expected).float().norm() <= tolerance * expected.float().norm()
+    )
 
 
 def _first(values: Tensor | tuple[Tensor, ...]) -> Tensor:
-    return values[0] if isinstance(values, tuple) else values
+    return values[0] if isinstance(values, tuple | list) else values

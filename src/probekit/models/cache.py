@@ -1,4 +1,4 @@
-"""The key/value cache of sampling, of replaying a stream, and of Integrated Gradients."""
+"""The packed runner's key/value cache: for sampling, replaying a stream, and Integrated Gradients."""
 
 import copy
 from dataclasses import replace
@@ -68,7 +68,7 @@ class KVCache:
             for index, earlier in enumerate(self._shared.get(call.layer, ())):
                 states[index] = torch.cat([earlier.expand(len(call.key), -1, -1, -1), states[index]], dim=2)
             self._layers.setdefault(call.layer, states)  # a block that is recomputed must not replace them
-        return replace(call, key=states[0], value=states[1])
+        return replace(call, key=states[0], value=states[1], padding=self._padding)
 
     def attend(self, call: AttentionCall) -> Tensor:
         """For a call that `update` returned. Padded rows must take one token at a time."""

@@ -1,6 +1,8 @@
 """Finding a checkpoint (a Hub id, a folder or a LoRA adapter), and loading its pieces."""
 
-import json
+import copy
+import re
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,12 +12,26 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GenerationConfig
+from safetensors import safe_open
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    GenerationConfig,
+)
 from transformers.utils import cached_file
 
+from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.files import read_json
-from probekit.models.architectures import BEHAVIOUR
+from probekit.models.architectures import behaviour_of, setting
+
+_CONTEXTS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_MEDIA = re.compile("visual|vision|audio|multi_?modal")  # modules that text never passes through
+_UNLIMITED = 2**20  # the context of a model that names none, such as a recurrent one
 
 
 @dataclass(frozen=True)
@@ -67,7 +83,8 @@ class Checkpoint:
     @cached_property
     def context(self) -> int:
         config = self.config.get_text_config()
-        length, rope = config.max_position_embeddings, getattr(config, "rope_parameters", None) or {}
+        length = next((size for name in _CONTEXTS if (size := setting(config, name) or 0) > 0), _UNLIMITED)
+        rope = setting(config, "rope_parameters") or {}
         if rope.get("rope_type") == "yarn":  # Qwen's long-context recipe leaves max_position_embeddings as it was
             original = rope.get("original_max_position_embeddings") or length
             return max(length, int(original * (rope.get("factor") or 1)))
@@ -85,21 +102,39 @@ class Checkpoint:
             raise ProbekitError(f"{self.name} has no end-of-sequence token. Set eos_token in its tokenizer.")
         return found
 
+    @cached_property
+    def behaviour(self) -> Identity[dict[str, Any]]:
+        return behaviour_of(self.config.get_text_config())
+
     @property
-    def behaviour(self) -> dict[str, Any]:
-        """The part of the config that a recipe records."""
-        config = self.config.get_text_config()
-        found = {name: getattr(config, name, None) for name in BEHAVIOUR}
-        if found["sliding_window"] and (kinds := getattr(config, "layer_types", None)):
-            found["sliding_layers"] = [layer for layer, kind in enumerate(kinds) if kind == "sliding_attention"]
-        found = {name: value for name, value in found.items() if value is not None}
-        return json.loads(json.dumps({"model_type": config.model_type} | found))
+    def loader(self) -> Any:
+        """A model that also reads images is run on text alone."""
+        kind = type(self.config)
+        if kind in MODEL_FOR_CAUSAL_LM_MAPPING:
+            return AutoModelForCausalLM
+        if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING and not self.config.is_encoder_decoder:
+            return AutoModelForImageTextToText
+        raise ProbekitError(f"{self.name} is a '{kind.model_type}' model, and no causal language model. Choose one.")
+
+    def skeleton(self) -> Any:
+        """The modules, with no weights."""
+        with self._explained(), torch.device("meta"):
+            return self.loader.from_config(copy.deepcopy(self.config), attn_implementation="eager")
+
+    @property
+    def weight_files(self) -> list[Path]:
+        index = self._base.file("model.safetensors.index.json")
+        whole = self._base.file("model.safetensors")
+        names = set(read_json(index)["weight_map"].values()) if index and not whole else ()
+        adapter = self._named.file("adapter_model.safetensors") if self.is_adapter else None
+        return list(filter(None, [whole, *map(self._base.file, names), adapter]))
 
     def load_weights(self, dtype: torch.dtype, device_map: str | torch.device) -> Any:
         with self._explained():
             network, loading = self._base.load(
-                AutoModelForCausalLM,
+                self.loader,
                 dtype=dtype,
+                attn_implementation="eager",  # some older types choose their classes by it
                 device_map=device_map,
                 use_safetensors=True,
                 use_kernels=False,  # by default, newer transformers fetches code from the Hub to replace layers
@@ -113,12 +148,27 @@ class Checkpoint:
         placements = set(getattr(network, "hf_device_map", {}).values())
         if device_map == "balanced" and placements & {"cpu", "disk"}:
             raise ProbekitError(f"{self.name} does not fit on these GPUs in {dtype}. Give the job more GPUs.")
-        if self.is_adapter:
-            from peft import PeftModel
+        return (self._merged(network) if self.is_adapter else network).eval().requires_grad_(False)
 
-            adapted = PeftModel.from_pretrained(network, self._named.name, revision=self._named.revision)
-            network = adapted.merge_and_unload()
-        return network.eval().requires_grad_(False)
+    def _merged(self, network: Any) -> Any:
+        """PEFT only warns of weights that it cannot place, and the base model would then be read in silence."""
+        from peft import PeftModel
+
+        with safe_open(self._named.file("adapter_model.safetensors"), "pt") as saved:
+            wrapped = any("language_model." in name for name in saved.keys())  # noqa: SIM118
+        text_alone = not any("language_model" in name for name, _ in network.named_modules())
+        options: dict[str, Any] = {"revision": self._named.revision}
+        options |= {"key_mapping": {r"language_model\.": ""}} if wrapped and text_alone else {}
+        with self._explained(), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*adapter keys")
+            adapted = PeftModel.from_pretrained(network, self._named.name, **options)
+            placed = adapted.load_adapter(self._named.name, adapted.active_adapter, **options)
+        if unplaced := [name for name in (*placed.missing_keys, *placed.unexpected_keys) if not _MEDIA.search(name)]:
+            raise ProbekitError(
+                f"The adapter {self.name} does not fit {self._base.name}: {len(unplaced)} weights have no match, such "
+                f"as {unplaced[0]}. Merge it into the model that it was trained on, and give that folder."
+            )
+        return adapted.merge_and_unload()
 
     def _base_of(self, adapter: Source, adapter_file: Path) -> Source:
         if not find_spec("peft"):
@@ -139,6 +189,8 @@ class Checkpoint:
             yield
         except ProbekitError:
             raise
+        except ImportError as error:
+            raise ProbekitError(f"{self.name} needs another package: {' '.join(str(error).split())}") from error
         except (OSError, ValueError) as error:
             cause = " ".join(str(error).split())[:400]
             raise ProbekitError(

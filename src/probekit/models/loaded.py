@@ -13,12 +13,21 @@ from typing import Any
 import torch
 from accelerate import dispatch_model, init_empty_weights
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
+from transformers import (
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    PreTrainedModel,
+)
 
+from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
+from probekit.models.architectures import setting
 from probekit.models.checkpoints import Checkpoint, Source, stop_ids_of
-from probekit.models.model import Model, logits_agree
+from probekit.models.model import Model
 from probekit.models.options import ModelOptions
+from probekit.models.quantisation import quantisation_settings
+from probekit.models.sameness import computes_the_same, has_hooks
 
 _ADVICE = (
     "A store's recipe vouches for the weights alone. Remove any hooks or edits, merge any adapter, and leave "
@@ -41,6 +50,8 @@ def from_loaded_model(options: ModelOptions, backend: str | None) -> Model:
             f"model is a {type(loaded).__name__}. Give a name, a folder, or a causal language model from "
             "transformers, nnsight or TransformerLens. Merge a PEFT model first, with merge_and_unload()."
         )
+    if quantisation_settings(network.config):
+        raise ProbekitError(f"The loaded model is quantised. {_ADVICE}")
     home, own = network.device, str(network.dtype).removeprefix("torch.")
     if options.dtype not in ("auto", own) or options.device not in ("auto", home.type, str(home)):
         raise ProbekitError(f"The loaded model is {own} on {home}. Leave dtype and device out, or convert it first.")
@@ -86,38 +97,48 @@ class _Loaded(Checkpoint):
         self.config = copy.deepcopy(network.config)
         self.stop_ids = stop_ids_of(tokenizer, self.config, getattr(network, "generation_config", None))
 
+    @property
+    def loader(self) -> Any:
+        """Its weights have the names of its own class, which may be the one that also reads images."""
+        with_images = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), ())
+        own = isinstance(self._network, with_images) and not self.config.is_encoder_decoder
+        return AutoModelForImageTextToText if own else super().loader
+
     def load_weights(self, dtype: torch.dtype, device_map: str | torch.device) -> Any:
         theirs = self._network
         with init_empty_weights(include_buffers=False):
-            config = copy.deepcopy(self.config)
-            ours = AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=dtype)
+            ours = self.loader.from_config(copy.deepcopy(self.config), dtype=dtype)
         shared: dict[int, nn.Parameter] = {}  # so that tied weights stay tied
+        saved, derived = ours.state_dict().keys(), {}
         blanks = chain(ours.named_parameters(remove_duplicate=False), ours.named_buffers(remove_duplicate=False))
-        for name, blank in blanks:
+        for name, blank in list(blanks):
             tensor = reduce(lambda owner, step: getattr(owner, step, None), name.split("."), theirs)
             if not isinstance(tensor, torch.Tensor) or tensor.is_meta or tensor.shape != blank.shape:
                 raise ProbekitError(f"The loaded model's {name} is missing, packed or offloaded. {_ADVICE}")
             if isinstance(blank, nn.Parameter):
                 tensor = shared.setdefault(tensor.data_ptr(), nn.Parameter(tensor.data, requires_grad=False))
-            else:  # made from the config, because `model.to(dtype)` rounds the rotary frequencies too
-                tensor = blank.to(tensor.device)
-            owner, _, leaf = name.rpartition(".")
-            setattr(ours.get_submodule(owner), leaf, tensor)
+            elif name not in saved:
+                derived[name] = blank.to(tensor.device), tensor
+            _assign(ours, name, tensor)
         if len(set(getattr(theirs, "hf_device_map", {}).values())) > 1:
             dispatch_model(ours, theirs.hf_device_map)
-        self._require_same_output(ours.eval())
+        if not computes_the_same(ours.eval(), theirs):
+            raise ProbekitError(f"The loaded model computes something else than its weights alone do. {_ADVICE}")
+        for name, (fresh, tensor) in derived.items():  # `model.to(dtype)` rounds the rotary frequencies too
+            if not torch.allclose(fresh.float(), tensor.float(), rtol=1e-2, atol=1e-7) and not self._rescales:
+                raise ProbekitError(f"The loaded model's {name} is not what its config gives. {_ADVICE}")
+            _assign(ours, name, fresh)
+        if has_hooks(theirs):
+            warn("the loaded model has hooks, which changed nothing in a short trial. probekit does not run them.")
         return ours
 
-    @torch.no_grad()
-    def _require_same_output(self, ours: Any) -> None:
-        theirs = self._network
-        ids = torch.arange(8, 24, device=theirs.device)[None]
-        modes = {module: module.training for module in theirs.modules()}
-        try:
-            theirs.eval()
-            expected = theirs(ids, use_cache=False).logits
-        finally:
-            for module, training in modes.items():
-                module.training = training
-        if not logits_agree(ours(ids, use_cache=False).logits, expected, ours.dtype):
-            raise ProbekitError(f"The loaded model computes something else than its weights alone do. {_ADVICE}")
+    @property
+    def _rescales(self) -> bool:
+        """Whether a forward pass may itself change the rotary frequencies."""
+        rope = setting(self.config.get_text_config(), "rope_parameters") or {}
+        return rope.get("rope_type") in ("dynamic", "longrope")
+
+
+def _assign(network: Any, name: str, tensor: torch.Tensor) -> None:
+    owner, _, leaf = name.rpartition(".")
+    setattr(network.get_submodule(owner), leaf, tensor)

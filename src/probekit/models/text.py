@@ -9,6 +9,7 @@ import jinja2
 import numpy as np
 
 from probekit.core.errors import ProbekitError
+from probekit.data.thinking import ThinkingFormat, formats
 
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job resumed tomorrow has the same prompts
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
@@ -20,7 +21,7 @@ def chat_messages(message: str, system: str | None, history: Sequence[dict[str, 
 
 
 def render_prompt(
-    tokenizer: Any, message: str, system: str | None, history: Sequence[dict[str, str]] = (), **switches: bool
+    tokenizer: Any, message: str, system: str | None, history: Sequence[dict[str, str]] = (), **switches: object
 ) -> str:
     """The text that the model continues, special tokens included. `switches` go to the chat template."""
     if not tokenizer.chat_template:
@@ -93,3 +94,11 @@ def locate_tokens(tokenizer: Any, ids: list[int]) -> tuple[str, np.ndarray]:
             ranges += [(len(text), len(text) + len(piece))] * (count - len(ranges))
             text += piece
     return text, np.array(ranges, dtype=np.int64).reshape(-1, 2)
+
+
+def thinking_format(tokenizer: Any, tags: Sequence[str] = ()) -> ThinkingFormat | None:
+    """The user's own, or the one in the chat template, or else in the vocabulary; None if the model cannot think."""
+    if tags:
+        return formats(tags)[0]
+    places = (str(tokenizer.chat_template), tokenizer.added_tokens_encoder)
+    return next((each for place in places for each in formats() if (each.sign or each.open) in place), None)

@@ -5,7 +5,6 @@ transformers calls it once after each token is drawn.
 """
 
 import copy
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial, wraps
@@ -14,15 +13,18 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import AttentionInterface, DynamicCache, StoppingCriteria, StoppingCriteriaList
+from transformers.cache_utils import DynamicLayer, DynamicSlidingWindowLayer
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion
-from probekit.models.attention import AttentionCall, Observe
-from probekit.models.backends import TorchHooks
+from probekit.models.attention import visible
+from probekit.models.backends import run_hooked
 from probekit.models.cache import left_padded_positions
 from probekit.models.model import Model
-from probekit.monitoring.projector import ProbeProjector, Site
+from probekit.models.own_attention import OwnCall, eager_function
+from probekit.models.stock import CACHE_NAMES, StockRunner
+from probekit.monitoring.projector import ProbeProjector, Site, last_tokens
 from probekit.monitoring.tracker import ScoreTracker
 from probekit.signals.attention import read_latest
 from probekit.signals.topk import summarise_logits
@@ -38,6 +40,11 @@ def attached(network: Any, model: Model, projector: ProbeProjector, begin: OnPro
     own, plain = vars(network).get("generate"), network.generate
     if hasattr(plain, _MONITORED):
         raise ProbekitError("This model is already inside a monitor's block. Use one at a time.")
+    if isinstance(runner := model.runner, StockRunner):
+        if projector.attention_layers and not runner.in_blocks:
+            raise _unfollowed(model, "its attention cannot be observed")
+        if not runner.decoding.cached:
+            raise _unfollowed(model, "it has no cache that agrees with its forward pass")
 
     @wraps(plain)
     def generate(inputs: Any = None, generation_config: Any = None, *arguments: Any, **options: Any) -> Any:
@@ -55,6 +62,10 @@ def attached(network: Any, model: Model, projector: ProbeProjector, begin: OnPro
         del network.generate
         if own:
             network.generate = own
+
+
+def _unfollowed(model: Model, cause: str) -> ProbekitError:
+    return ProbekitError(f"The monitor cannot follow {model.name}'s own `generate`: {cause}. Use probekit.monitor.")
 
 
 class _GenerateCall(StoppingCriteria):
@@ -83,7 +94,7 @@ class _GenerateCall(StoppingCriteria):
         if self._may_end_early and self._ends and pad is not None:  # a row that one of these ends is then padded
             self._ends.add(int(pad))
         self._latest: dict[str, Any] = {}
-        self._values, self._attention = dict[Site, Tensor](), dict[int | None, AttentionCall]()
+        self._values, self._attention = dict[Site, Tensor](), dict[int, OwnCall]()
         self._rows: list[tuple[ScoreTracker, Callable[[Completion], None], list[int]]] = []
         self._going: set[int] = set()
         self._width = 0
@@ -97,13 +108,14 @@ class _GenerateCall(StoppingCriteria):
                 self._feed_last_tokens()
 
         with ExitStack() as handles:
-            handles.enter_context(network.register_forward_hook(self._keep_pass, with_kwargs=True))
-            handles.enter_context(network.get_decoder().register_forward_hook(self._keep_states))
-            blocks = network.get_decoder().get_submodule(self._model.architecture.blocks)
+            structure = self._model.structure
+            handles.enter_context(network.register_forward_pre_hook(self._keep_inputs, with_kwargs=True))
+            handles.enter_context(network.register_forward_hook(self._keep_output))
+            handles.enter_context(network.get_submodule(structure.decoder).register_forward_hook(self._keep_states))
             for layer in self._projector.attention_layers:
-                handles.enter_context(_observing_attention(blocks[layer], partial(self._attention.__setitem__, layer)))
-            hooks = self._projector.hooks(lambda site, values: self._values.update({site: values[:, -1]}))
-            TorchHooks(network, self._model.architecture).run(work, hooks)
+                module = network.get_submodule(structure.attention_path(layer))
+                handles.enter_context(_observing_attention(module, partial(self._keep_attention, layer)))
+            run_hooked(network, structure, work, self._projector.hooks(self._keep_values))
         return results[0]
 
     def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
@@ -117,8 +129,28 @@ class _GenerateCall(StoppingCriteria):
         self._topk = summarise_logits(latest["logits"][:, -1].float(), self._drawn)[0]
         return torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
 
-    def _keep_pass(self, _: object, __: object, options: dict[str, Any], output: Any) -> None:
-        self._latest.update(logits=output.logits, cache=output.past_key_values, mask=options.get("attention_mask"))
+    def _keep_inputs(self, _: object, __: object, options: dict[str, Any]) -> None:
+        self._latest["inputs"] = options
+
+    def _keep_output(self, _: object, __: object, output: Any) -> None:
+        self._latest.update(logits=output.logits, past={name: output[name] for name in CACHE_NAMES if name in output})
+
+    def _keep_values(self, site: Site, values: Tensor) -> None:
+        self._values[site] = last_tokens(values, len(self._latest["inputs"]["input_ids"]), 1)
+
+    def _keep_attention(
+        self, layer: int, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+    ) -> None:
+        mask = attention_mask
+
+        def allowed(_: Tensor, keys: int) -> Tensor:
+            if isinstance(mask, Tensor) and mask.ndim == 4:
+                return mask[:, :1, -1:, :keys] if mask.dtype == torch.bool else mask[:, :1, -1:, :keys] == 0
+            positions = self._positions[:, -keys:].to(key.device)  # the kernel needs no mask, or applies its own
+            seen = visible(positions[:, -1:], positions[:, None], options.get("sliding_window"))
+            return (seen & (positions >= 0)[:, None])[:, None]
+
+        self._attention[layer] = OwnCall(layer, module, query[:, :, -1:].clone(), key, value, options, allowed)
 
     def _keep_states(self, _: object, __: object, output: Any) -> None:
         if not self._rows:
@@ -126,9 +158,13 @@ class _GenerateCall(StoppingCriteria):
 
     def _start(self, prompts: Tensor) -> None:
         latest = self._latest
-        if type(latest["cache"]) is not DynamicCache:
+        caches, mask = list(latest["past"].values()), latest["inputs"].get("attention_mask")
+        if not caches or not all(isinstance(cache, DynamicCache) for cache in caches) or isinstance(mask, dict):
             raise ProbekitError("The monitor needs the default cache. Drop cache_implementation and use_cache=False.")
-        mask = torch.ones_like(prompts) if latest["mask"] is None else latest["mask"].long()
+        mask = torch.ones_like(prompts) if mask is None else mask.long()
+        runner = self._model.runner
+        if not mask.all() and isinstance(runner, StockRunner) and runner.decoding.rows != "padded":
+            raise ProbekitError(f"{self._model.name} is not right with padding. Give it prompts of equal length.")
         if (mask.diff(dim=1) < 0).any():
             raise ProbekitError('The prompts must be padded on the left. Set tokenizer.padding_side = "left".')
         self._lengths, self._padding, self._prompt_width = mask.sum(1), (1 - mask).sum(1), prompts.shape[1]
@@ -139,9 +175,9 @@ class _GenerateCall(StoppingCriteria):
 
     def _update_trackers(self, drawn: list[int] | None) -> None:
         """Give each tracker the reading of the token that has just gone in."""
+        self._positions = left_padded_positions(self._width - (drawn is not None), self._padding)
         for layer, call in self._attention.items():
-            positions = left_padded_positions(self._width - (drawn is not None), self._padding)[:, -call.key.shape[2] :]
-            self._values["attention", layer] = read_latest(call, positions, self._lengths)
+            self._values["attention", layer] = read_latest(call, 1, self._positions, self._lengths)
         readings = self._projector.read(self._values, self._topk).cpu().numpy()
         for row in sorted(self._going):
             tracker, end, tokens = self._rows[row]
@@ -160,40 +196,40 @@ class _GenerateCall(StoppingCriteria):
 
     @torch.no_grad()
     def _feed_last_tokens(self) -> None:
-        """One more step, on a shallow copy of the cache, which the user may go on with."""
-        cache = copy.copy(self._latest["cache"])
-        cache.layers = list(map(copy.copy, cache.layers))
-        positions = left_padded_positions(self._width, self._padding)
-        self._network.get_decoder()(
-            input_ids=self._drawn[:, None],
-            attention_mask=(positions >= 0).long(),
-            position_ids=positions[:, -1:],
-            past_key_values=cache,
-            use_cache=True,
-        )
+        """One more step, on a copy of the cache, which the user may go on with."""
+        inputs = self._latest["inputs"] | {"input_ids": self._drawn[:, None]}
+        for name, past in self._latest["past"].items():
+            # Plain layers replace their tensors, and the others write in place.
+            plain = (layer for layer in past.layers if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer))
+            inputs[name] = copy.deepcopy(past, {id(layer): copy.copy(layer) for layer in plain})
+        if (mask := inputs.get("attention_mask")) is not None:
+            inputs["attention_mask"] = torch.cat([mask, torch.ones_like(mask[:, :1])], dim=1)
+        if (positions := inputs.get("position_ids")) is not None:
+            inputs["position_ids"] = positions[..., -1:] + 1
+        self._network(**{name: value for name, value in inputs.items() if not name.endswith("token_type_ids")})
         self._update_trackers(None)
 
 
 @contextmanager
-def _observing_attention(block: Any, observe: Observe) -> Iterator[None]:
+def _observing_attention(module: Any, observe: Callable[..., None]) -> Iterator[None]:
     """One layer gets a config of its own, whose attention function calls `observe` and then the usual one."""
-    module = block.attn if hasattr(block, "attn") else block.self_attn
-    config, eager = module.config, sys.modules[type(module).__module__].eager_attention_forward
+    config = module.config
+    usual = ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager_function(module))
     module.config = copy.deepcopy(config)
     module.config._attn_implementation = _MONITORED
-    module.config.observing = observe, ALL_ATTENTION_FUNCTIONS.get_interface(config._attn_implementation, eager), config
+    module.config.observing = observe, usual, config
     try:
         yield
     finally:
         module.config = config
 
 
-def _observed_attention(module: Any, query: Tensor, key: Tensor, value: Tensor, *arguments: Any, **options: Any) -> Any:
+def _observed_attention(module: Any, *arguments: Any, **options: Any) -> Any:
     own = module.config
     observe, attend, module.config = own.observing  # flash attention reads its own name from the config
-    observe(AttentionCall.of(module, query[:, :, -1:], key, value, options))
+    observe(module, *arguments, **options)
     try:
-        return attend(module, query, key, value, *arguments, **options)
+        return attend(module, *arguments, **options)
     finally:
         module.config = own
 

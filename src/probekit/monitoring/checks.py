@@ -4,11 +4,11 @@ from dataclasses import replace
 from pathlib import Path
 
 from probekit.core.console import say, warn
+from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.results import LIVE_PROBE
-from probekit.generation.modes import ThinkingMode
 from probekit.generation.options import ReplyOptions, SamplingOptions
-from probekit.generation.requests import GenerationConfig
+from probekit.generation.requests import OPTIONAL_SETTINGS, GenerationConfig
 from probekit.models.extensions import definitions
 from probekit.models.loaded import open_model
 from probekit.models.model import Model
@@ -16,7 +16,7 @@ from probekit.models.options import ModelOptions
 from probekit.monitoring.options import ProbeSamplingOptions
 from probekit.probing.saved import Probe, features_of, load_probe
 
-_REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template", "prefill", "stop_at")
+_REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template", *OPTIONAL_SETTINGS)
 
 
 def load_live_probe(source: Path | Probe, of_correctness: bool = True) -> Probe:
@@ -60,7 +60,9 @@ def generation_like(probe: Probe | None, options: ProbeSamplingOptions, samples:
     generation = GenerationConfig.of(SamplingOptions.of(chosen), ReplyOptions.of(chosen))
     if not generation.mode.name and probe and probe.sampling and (trained := probe.sampling[0]).get("thinking"):
         say(f"Thinking as in the probe's traces: {trained['thinking']}.")
-        return replace(generation, mode=ThinkingMode(trained["thinking"], trained["thinking_text"]))
+        return replace(
+            generation, mode=replace(generation.mode, name=trained["thinking"], text=trained["thinking_text"])
+        )
     return generation
 
 
@@ -69,17 +71,19 @@ def require_same_setup(probe: Probe, model: Model) -> None:
     recipe = probe.recipe
     if recipe["tokenizer"] != model.tokenizer_fingerprint or recipe["layers"] != model.layers:
         raise _another_model(probe, model, "its tokenizer or its number of layers differs")
-    if "config" in recipe and (changed := differences(recipe["config"], model.checkpoint.behaviour)):
-        raise _another_model(probe, model, f"its config differs: {changed}")
+    if "config" in recipe and (
+        changed := differences(recipe, model.checkpoint.behaviour.settings("config"), ["config"])
+    ):
+        raise _another_model(probe, model, f"its config differs: {changed.removeprefix('in config, ')}")
     for signal in {feature.signal for feature in features_of(probe)}:
-        if any(recipe.get(name) != definition for name, definition in definitions([signal]).items()):
+        if differences(recipe, own := definitions([signal]), own):
             raise ProbekitError(f"The probe was trained on another definition of {signal}. Register that one.")
     if recipe["dtype"] != model.dtype_name:
         warn(f"the probe was trained on {recipe['dtype']} values, and {model.name} runs in {model.dtype_name}.")
 
 
-def require_same_weights(probe: Probe, model: Model, fingerprint: str) -> None:
-    if probe.recipe["weights"] != fingerprint:
+def require_same_weights(probe: Probe, model: Model, weights: Identity[str]) -> None:
+    if differences(probe.recipe, weights.settings("weights"), ["weights"]):
         raise _another_model(probe, model, "its weights differ")
 
 

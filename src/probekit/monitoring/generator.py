@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from probekit.core.digests import digest
-from probekit.data.thinking import CLOSE
+from probekit.core.digests import Identity, digest
+from probekit.data.thinking import THINK, Tags
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.local import LocalGenerator, StepObserver
 from probekit.generation.pool import PoolGenerator
-from probekit.models.cache import KVCache
 from probekit.models.model import Model
-from probekit.models.text import encode
+from probekit.models.runner import Cache
+from probekit.models.text import encode, thinking_format
 from probekit.monitoring.checks import require_same_weights
 from probekit.monitoring.projector import ProbeProjector
 from probekit.monitoring.replay import read_whole
@@ -34,10 +34,12 @@ class EarlyStop:
 class MonitoredGenerator(PoolGenerator):
     """Its completions carry their scores and confidences."""
 
-    def __init__(self, model: Model, probe: Probe | None, batch_size: int | None, cut: EarlyStop | None = None) -> None:
+    def __init__(
+        self, model: Model, probe: Probe | None, batch_size: int | None, cut: EarlyStop | None = None, tags: Tags = ()
+    ) -> None:
         super().__init__(InProcess(model), batch_size)
         self._model, self._projector, self._cut = model, ProbeProjector(probe), cut
-        self._closing = encode(model.tokenizer, f"\n{CLOSE}\n\n")
+        self._closing = encode(model.tokenizer, (thinking_format(model.tokenizer, tags) or THINK).closing)
         self.openings: dict[str, list[int]] = {}  # responses whose thinking is to be closed after these tokens
 
     def settings(self) -> dict[str, Any]:
@@ -50,10 +52,10 @@ class MonitoredGenerator(PoolGenerator):
         calibration = running and digest(running.prior, running.calibration.tobytes().hex())
         return super().settings() | {"probe": probe and digest(probe.bias, *weights), "calibration": calibration}
 
-    def fingerprint(self) -> str:
+    def fingerprint(self) -> Identity[Any]:
         if probe := self._projector.probe:
-            require_same_weights(probe, self._model, self._model.fingerprint)
-        return self._model.fingerprint
+            require_same_weights(probe, self._model, self._model.identity)
+        return self._model.identity
 
     def complete(
         self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
@@ -81,7 +83,7 @@ class MonitoredGenerator(PoolGenerator):
         """Each name with its completion, and between them the number of tokens just drawn."""
         model, names = self._model, list(batch)
         trackers = [
-            ScoreTracker(self._projector.probe, model, request.prompt_ids, on_token and partial(on_token, name))
+            ScoreTracker(self._projector.probe, model, request, on_token and partial(on_token, name))
             for name, request in batch.items()
         ]
         cut_short = set()
@@ -89,7 +91,7 @@ class MonitoredGenerator(PoolGenerator):
         def take(index: int, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
             tracker, name = trackers[index], names[index]
             known = len(tracker.scores)
-            tracker.take(tokens, readings, finished, batch[name])
+            tracker.take(tokens, readings, finished)
             if not (cut := self._cut):
                 return None
             scores = tracker.scores[known : len(tracker.scores) - finished]
@@ -114,7 +116,7 @@ class MonitoredGenerator(PoolGenerator):
         """The most tokens after which a closing tag and some reply still fit."""
         return min(sampling.max_new_tokens, self._model.context - prompt_tokens) - len(self._closing) - 1
 
-    def _step(self, cache: KVCache, logits: Tensor, tokens: Tensor, prompt_lengths: Tensor) -> tuple[Tensor, Tensor]:
+    def _step(self, cache: Cache, logits: Tensor, tokens: Tensor, prompt_lengths: Tensor) -> tuple[Tensor, Tensor]:
         topk, _ = summarise_logits(logits, tokens)
         states, values = self._projector.run(self._model, cache, tokens[:, None], prompt_lengths)
         assert states is not None

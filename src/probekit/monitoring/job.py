@@ -16,7 +16,7 @@ from probekit.data.problems import Problem, question_hash
 from probekit.data.sets import load_prompts
 from probekit.data.traces import Trace
 from probekit.generation.generators import server_generator
-from probekit.generation.interface import Completion, Sampling
+from probekit.generation.interface import Completion, Request, Sampling
 from probekit.generation.requests import GenerationConfig, Requests
 from probekit.generation.server import ServerGenerator
 from probekit.models.loaded import unwrap
@@ -73,7 +73,7 @@ class MonitorJob(Job["Monitor"]):
         return self._monitor.estimate
 
     def run(self) -> None:
-        require_same_weights(self._probe, self._monitor.model, self._monitor.model.fingerprint)
+        require_same_weights(self._probe, self._monitor.model, self._monitor.model.identity)
 
     def finish(self) -> "Monitor":
         return self._monitor
@@ -148,7 +148,7 @@ class Monitor:
             )
         for name in requests.wanted:
             request = requests[name]
-            tracker = ScoreTracker(self._probe, model, request.prompt_ids, partial(self._on_token, name))
+            tracker = ScoreTracker(self._probe, model, request, partial(self._on_token, name))
             for completion in follow_server(server, model, projector, tracker, request, sampling):
                 if completion:
                     self._on_trace(requests.trace(name, completion))
@@ -170,7 +170,9 @@ class Monitor:
             ended = replace(trace, response=decode(tokenizer, ids), response_token_ids=ids)
             self._on_trace(replace(ended, finish_reason=completion.finish_reason, extra=completion.fields), place)
 
-        return ScoreTracker(self._probe, self.model, prompt, partial(self._on_token, name)), end
+        tags = next((each["thinking_tags"] for each in self._probe.sampling if "thinking_tags" in each), ())
+        request = Request(tuple(prompt), 0, thinking_tags=tuple(tags))
+        return ScoreTracker(self._probe, self.model, request, partial(self._on_token, name)), end
 
     def _on_token(self, name: str, token: Token) -> None:
         if token["far"] and not self._warned:

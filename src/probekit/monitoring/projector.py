@@ -4,7 +4,6 @@ A probe is linear and a pool is a mean, so the pool of the readings is the readi
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -12,11 +11,11 @@ import torch
 from torch import Tensor
 
 from probekit.core.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN, TOP_K
-from probekit.models.attention import AttentionCall
+from probekit.models.attention import AttentionRows
 from probekit.models.backends import Hook, sites
-from probekit.models.cache import KVCache
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
+from probekit.models.runner import Cache
 from probekit.probing.ood import SKETCH_COLUMNS
 from probekit.probing.saved import Probe
 from probekit.probing.stack import Stack
@@ -52,14 +51,14 @@ class ProbeProjector:
         ]
         self._sites = dict.fromkeys(site for site, _, _ in heads)
         self.layer = max((layer for _, layer in self._sites if layer is not None), default=None)  # the deepest
-        self.attention_layers = [layer for signal, layer in self._sites if signal == "attention"]
+        self.attention_layers = [layer or 0 for signal, layer in self._sites if signal == "attention"]
         self.reads_topk = _TOPK in self._sites
 
     def hooks(self, read: Callable[[Site, Tensor], None]) -> list[Hook]:
         return [Hook(site[1] or 0, site[0], partial(read, site)) for site in self._sites if site[0] in sites()]
 
     def run(
-        self, model: Model, cache: KVCache, ids: Tensor, prompt_lengths: Tensor, count: int = 1, all_layers: bool = True
+        self, model: Model, cache: Cache, ids: Tensor, prompt_lengths: Tensor, count: int = 1, all_layers: bool = True
     ) -> tuple[Tensor | None, dict[Site, Tensor]]:
         """Run [row, token] ids after those in the cache, through all layers or up to the probe's deepest.
 
@@ -68,19 +67,19 @@ class ProbeProjector:
         states, found = list[Tensor](), dict[Site, Tensor]()
 
         def keep(site: Site, values: Tensor) -> None:
-            found[site] = values.flatten(0, -2)[-count * len(ids) :]
+            found[site] = last_tokens(values, len(ids), count)
 
-        def observe(call: AttentionCall) -> None:
+        def observe(call: AttentionRows) -> None:
             if call.layer in self.attention_layers:
-                latest = replace(call, query=call.query[:, :, -count:])
-                found["attention", call.layer] = read_latest(latest, cache.positions, prompt_lengths)
+                found["attention", call.layer] = read_latest(call, count, cache.positions, prompt_lengths)
 
         def forward() -> None:
-            with model.stopping_after(None if all_layers else self.layer or 0):
-                states.append(model.run_cached(cache, model.embed(ids), observe))
+            # A model's own cache must see every layer.
+            with model.stopping_after(None if all_layers or model.runner.name == "stock" else self.layer or 0):
+                states.append(model.runner.extend(cache, ids, observe if self.attention_layers else None))
 
         model.backend.run(forward, self.hooks(keep))
-        return states[0] if states else None, found
+        return states[0] if all_layers else None, found
 
     def read(self, values: Mapping[Site, Tensor], topk: Tensor | None) -> Tensor:
         """[token, column], from [token, feature] values at each site and [token, 22] top-k values."""
@@ -92,6 +91,11 @@ class ProbeProjector:
         if topk is None:
             columns.insert(0, torch.full_like(columns[0][:, :1], torch.nan))
         return torch.cat([column.to(columns[0].device) for column in columns], dim=1)
+
+
+def last_tokens(values: Tensor, rows: int, count: int) -> Tensor:
+    """A copy of each row's last tokens, from [row * token, width] values."""
+    return values.unflatten(0, (rows, -1))[:, -count:].flatten(0, 1).clone()
 
 
 def stack_readings(readings: np.ndarray, stack: Stack) -> tuple[np.ndarray, np.ndarray]:

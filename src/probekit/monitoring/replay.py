@@ -10,7 +10,6 @@ from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion, Request, Sampling
 from probekit.generation.replies import join_chunks
 from probekit.generation.server import ServerGenerator
-from probekit.models.cache import KVCache
 from probekit.models.model import Model
 from probekit.monitoring.projector import CONFIDENCE, ProbeProjector
 from probekit.monitoring.tracker import ScoreTracker
@@ -25,18 +24,24 @@ class Replay:
 
     def __init__(self, model: Model, projector: ProbeProjector, all_layers: bool) -> None:
         self._model, self._projector, self._all_layers = model, projector, all_layers
-        self._cache, self._prompt_length = KVCache(max_new_tokens=model.context), 0
+        self._cache, self._prompt_length = model.runner.empty_cache(model.context), 0
         self._previous: Tensor | None = None  # the state that the next token was drawn from
 
     def start(self, prompt: Sequence[int]) -> np.ndarray:
         """The reading of the prompt's last token."""
-        self._prompt_length, size = len(prompt), self._model.batch_tokens
-        return [self._pass(prompt[start : start + size], 1) for start in range(0, len(prompt), size)][-1]
+        self._prompt_length = len(prompt)
+        return [self._pass(piece, 1) for piece in self._pieces(prompt, len(prompt))][-1]
 
     def feed(self, ids: Sequence[int]) -> np.ndarray:
-        size = _QUERIES if self._projector.attention_layers else self._model.batch_tokens
-        slices = [ids[start : start + size] for start in range(0, len(ids), size)]
-        return np.concatenate([self._pass(each, len(each)) for each in slices])
+        pieces = self._pieces(ids, _QUERIES if self._projector.attention_layers else self._model.batch_tokens)
+        return np.concatenate([self._pass(piece, len(piece)) for piece in pieces])
+
+    def _pieces(self, ids: Sequence[int], most: int) -> Iterator[Sequence[int]]:
+        """Each must go into the cache before the next is asked for."""
+        start = 0
+        while piece := ids[start : start + min(most, self._model.runner.most_tokens(self._cache))]:
+            start += len(piece)
+            yield piece
 
     @torch.inference_mode()
     def _pass(self, ids: Sequence[int], count: int) -> np.ndarray:
@@ -55,9 +60,9 @@ def read_whole(
     model: Model, projector: ProbeProjector, request: Request, tokens: Sequence[int], all_layers: bool
 ) -> ScoreTracker:
     """The scores of a finished response, which must not be empty."""
-    tracker = ScoreTracker(projector.probe, model, request.prompt_ids, None)
+    tracker = ScoreTracker(projector.probe, model, request, None)
     replay = Replay(model, projector, all_layers)
-    tracker.take(tokens, np.concatenate([replay.start(request.prompt_ids), replay.feed(tokens)]), True, request)
+    tracker.take(tokens, np.concatenate([replay.start(request.prompt_ids), replay.feed(tokens)]), True)
     return tracker
 
 
@@ -94,5 +99,5 @@ def follow_server(
             tracker.take(tokens, read(len(tokens) - 1), False)
             yield None
     completion = join_chunks(model.checkpoint, chunks)
-    tracker.take(tokens, read(len(tokens)) if tokens else opening[:0], True, request)
+    tracker.take(tokens, read(len(tokens)) if tokens else opening[:0], True)
     yield tracker.annotate(completion)

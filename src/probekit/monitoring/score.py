@@ -59,7 +59,7 @@ class ScoreJob(ExtractionJob):
         return exclusive(self._options.out)
 
     def prepare(self) -> None:
-        require_same_weights(self._probe, self._workers.model, self._workers.ask(attrgetter("fingerprint")))
+        require_same_weights(self._probe, self._workers.model, self._workers.ask(attrgetter("identity")))
         super().prepare()
 
     def finish(self) -> Path:

@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 import numpy as np
 from scipy.special import expit
 
-from probekit.data.thinking import CLOSE, OPEN, PREAMBLE_END, opens_thinking
+from probekit.data.thinking import ThinkingFormat, formats
 from probekit.generation.interface import Completion, Request
 from probekit.models.model import Model
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
@@ -22,6 +22,7 @@ from probekit.signals.spans import BLANK_LINE, Spans
 
 FAR = "the model's values lay far from the probe's training data, so its scores may mean little"
 _DIGITS = 4
+_RECENT = 200  # characters, which are enough for any tag and what may come before it
 
 
 class Token(TypedDict):
@@ -37,12 +38,12 @@ class ScoreTracker:
     """Its first reading is that of the prompt's last token."""
 
     def __init__(
-        self, probe: Probe | None, model: Model, prompt: Sequence[int], on_token: Callable[[Token], None] | None
+        self, probe: Probe | None, model: Model, request: Request, on_token: Callable[[Token], None] | None
     ) -> None:
-        self._probe, self._model, self._prompt, self._on_token = probe, model, prompt, on_token
+        self._probe, self._model, self._request, self._on_token = probe, model, request, on_token
         self._partial = probe.running if probe else None
         self._detokenizer = IncrementalDetokenizer(model.tokenizer)
-        self._text = _TextState(opens_thinking(decode(model.tokenizer, prompt)))
+        self._text = _TextState(decode(model.tokenizer, request.prompt_ids), formats(request.thinking_tags))
         self._wholes: list[np.ndarray] = []  # [token, column] for each call of `take`
         self._stacked: list[tuple[np.ndarray, np.ndarray]] = []  # likewise, its `stack_readings`
         self._total: Any = 0.0
@@ -53,16 +54,14 @@ class ScoreTracker:
         self.score: float | None = None
         self.thinking: list[int] = []  # the first and last count of tokens after which the span was open
 
-    def take(
-        self, tokens: Sequence[int], readings: np.ndarray, finished: bool, request: Request = Request((), 0)
-    ) -> None:
+    def take(self, tokens: Sequence[int], readings: np.ndarray, finished: bool) -> None:
         """`tokens` is the response so far, and `finished` says that these readings are its last."""
         first = not self._wholes
         self._wholes.append(readings[:, WHOLE].copy())
         if stack := self._probe and self._probe.stack:
             values, margins = stack_readings(readings, stack)
             self._stacked.append((values, margins.copy()))
-        final = self._whole(tokens, request) if finished else None
+        final = self._whole(tokens) if finished else None
         readings = readings[first:]
         for confidence, (margin, far) in zip(readings[:, CONFIDENCE].tolist(), self._margins(readings), strict=True):
             position = len(self.scores)
@@ -115,13 +114,21 @@ class ScoreTracker:
         elif probe and (probe.pool != "first" or seen <= probe.recipe["first_tokens"]):
             self._latest = _probability(margin + probe.bias), False  # not calibrated
 
-    def _whole(self, tokens: Sequence[int], request: Request) -> tuple[float | None, bool]:
+    def _whole(self, tokens: Sequence[int]) -> tuple[float | None, bool]:
         if not (probe := self._probe):
             return None, False
-        tokenizer = self._model.tokenizer
+        tokenizer, request = self._model.tokenizer, self._request
         end = response_end(tokenizer, self._model.stop_ids, tokens)
-        prompt, response = (np.array(ids, dtype=np.int64) for ids in (self._prompt, tokens[:end]))
-        spans = Spans(tokenizer, prompt, response, probe.recipe["first_tokens"], request.choices, request.lead)
+        prompt, response = (np.array(ids, dtype=np.int64) for ids in (request.prompt_ids, tokens[:end]))
+        spans = Spans(
+            tokenizer,
+            prompt,
+            response,
+            probe.recipe["first_tokens"],
+            request.choices,
+            request.lead,
+            request.thinking_tags,
+        )
 
         def pooled(readings: np.ndarray, signal: str, pool: str | None) -> np.ndarray:
             span = (spans.queries if signal == "attention" else spans.positions)(pool or "")
@@ -153,19 +160,24 @@ def _probability(log_odds: float) -> float | None:
 class _TextState:
     """What matters of a growing text: where its steps end, and whether it is inside the thinking span."""
 
-    def __init__(self, opened: bool) -> None:
-        self.thinking, self._may_open = opened, not opened
+    def __init__(self, prompt: str, known: Sequence[ThinkingFormat]) -> None:
+        self._open = next((each for each in known if each.is_opened_by(prompt)), None)
+        self._may_open = [] if self._open else list(known)
         self._recent = self._line = ""
+
+    @property
+    def thinking(self) -> bool:
+        return self._open is not None
 
     def add(self, piece: str) -> bool:
         """Whether this piece completes a blank line."""
-        if self._may_open:
-            before, tag, _ = (self._recent + piece).partition(OPEN)
-            self.thinking = bool(tag and PREAMBLE_END.search(before))
-            self._may_open, self._recent = not tag, re.sub(r"\s+", " ", before + tag)[-40:]
-        elif self.thinking:
-            self._recent = self._recent[-len(CLOSE) :] + piece
-            self.thinking = CLOSE not in self._recent
+        text = self._recent + piece
+        if self._open:
+            self._open, self._recent = None if self._open.closer.search(text) else self._open, text[-_RECENT:]
+        elif self._may_open:
+            self._open = next((each for each in self._may_open if each.begins(text)), None)
+            self._may_open = [] if self._open else [each for each in self._may_open if each.open not in text]
+            self._recent = re.sub(r"\s\s+", " ", text)[-_RECENT:]
         line = self._line + piece
         ends = [match.end() for match in BLANK_LINE.finditer(line)] if "\n" in piece else []
         rest = line[ends[-1] :] if ends else line

@@ -135,12 +135,12 @@ def _stack_inputs(stack: Stack) -> str:
 def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transfer: bool) -> None:
     """Refuse a store whose columns mean something else than they did under `recipe`."""
     other = store.settings
-    if not transfer and any(recipe[key] != other[key] for key in ("weights", "tokenizer")):
+    if not transfer and differences(recipe, other, ("weights", "tokenizer")):
         raise ProbekitError(
             f"{store.path} comes from another model ({other['model']}, weights {other['weights']}) than {owner} "
             f"({recipe['model']}, weights {recipe['weights']}). Pass --transfer if that is the experiment."
         )
-    if not transfer and (changed := differences(recipe.get("config", {}), other.get("config", {}))):
+    if not transfer and (changed := differences(recipe, other, ["config"])):
         raise ProbekitError(
             f"{store.path} comes from a model with another config than {owner} ({changed}). "
             "Pass --transfer if that is the experiment."
@@ -152,7 +152,7 @@ def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transf
         "ig",
         *(key for key in recipe if key.startswith("signal ")),
     ):
-        if key in recipe and key in other and recipe[key] != other[key]:
+        if key in recipe and key in other and differences(recipe, other, [key]):
             raise ProbekitError(
                 f"{store.path} was extracted with {key} {other[key]}, and {owner} with {recipe[key]}. "
                 "Extract them with the same settings."

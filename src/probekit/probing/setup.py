@@ -10,7 +10,7 @@ from scipy.stats import rankdata
 from sklearn.base import BaseEstimator, is_classifier
 
 from probekit.core.console import warn
-from probekit.core.errors import ProbekitError
+from probekit.core.errors import ProbekitError, differences
 from probekit.core.options import Address
 from probekit.core.results import LIVE_PROBE, STACKED_PROBE
 from probekit.data.labels import OwnLabels, read_labels, read_scores
@@ -85,9 +85,9 @@ class StudySetup:
             if cut_off > total / 10:
                 yield f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out."
         recipes = [store.recipe for store in self.stores.values()]
-        if len({recipe["weights"] for recipe in recipes}) > 1:
+        if any(differences(recipe, recipes[0], ["weights"]) for recipe in recipes):
             yield f"The stores come from different models: {', '.join(dict.fromkeys(r['model'] for r in recipes))}."
-        elif any(recipe.get("config") != recipes[0].get("config") for recipe in recipes):
+        elif any(differences(recipe, recipes[0], ["config"]) for recipe in recipes):
             yield "The stores come from the same weights under different configs."
         if len(dtypes := sorted({recipe["dtype"] for recipe in recipes})) > 1:
             yield f"The stores were extracted in different dtypes: {', '.join(dtypes)}."

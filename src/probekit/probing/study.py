@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.console import progress
+from probekit.core.digests import EARLIER
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.probing.baselines import fit_baselines, oriented
@@ -207,7 +208,11 @@ def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, seed: int)
     stores = list(train.stores.values())
     sampling = [settings for store in stores for settings in store.sampling]
     own = (chosen.feature.signal, f"signal {chosen.feature.signal}")
-    recipe = {k: v for k, v in stores[0].settings.items() if k in own or not (k == "ig" or k.startswith("signal "))}
+    recipe = {
+        k: v
+        for k, v in stores[0].settings.items()
+        if k.removeprefix(EARLIER) in own or not (k == "ig" or "signal " in k)
+    }
     return Probe(
         *chosen.feature,
         centre=chosen.centre,

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from probekit.core.vocabulary import ATTENTION_STRIDE, MOST_STEPS
-from probekit.data.thinking import OPEN, Thinking, find_thinking, opens_thinking
+from probekit.data.thinking import Tags, Thinking, find_thinking, formats
 from probekit.grading.answers import find_answer
 from probekit.models.text import decode, locate_tokens
 
 BLANK_LINE = re.compile(r"\S[ \t\r]*\n[ \t\r]*\n")
-_TAG_TOKENS = 16  # tokens that are enough for some white space and a tag spelt letter by letter
+_TAG_TOKENS = 48  # tokens that are enough for some white space and a tag spelt letter by letter
 _NONE = np.array([], dtype=np.int64)
 
 
@@ -28,6 +28,7 @@ class Spans:
     first_tokens: int
     choices: Sequence[str] = ()
     lead: str = ""  # see `answer_lead`
+    thinking_tags: Tags = ()
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)
@@ -68,9 +69,9 @@ class Spans:
     @cached_property
     def _opening_tag_tokens(self) -> int:
         text, ranges = locate_tokens(self.tokenizer, self.response[:_TAG_TOKENS].tolist())
-        if not text.lstrip().startswith(OPEN):
-            return 0
-        return int(np.searchsorted(ranges[:, 1], text.index(OPEN) + len(OPEN), side="right"))
+        tags = [tag for each in formats(self.thinking_tags) for tag in (each.open, each.reply_header) if tag]
+        ends = [text.index(tag) + len(tag) for tag in tags if text.lstrip().startswith(tag)]
+        return int(np.searchsorted(ranges[:, 1], ends[0], side="right")) if ends else 0
 
     @cached_property
     def _located(self) -> tuple[str, np.ndarray]:
@@ -78,7 +79,7 @@ class Spans:
 
     @cached_property
     def _thinking(self) -> Thinking | None:
-        return find_thinking(self._located[0], opens_thinking(decode(self.tokenizer, self.prompt.tolist())))
+        return find_thinking(decode(self.tokenizer, self.prompt.tolist()), self._located[0], self.thinking_tags)
 
     def _overlapping(self, start: int, end: int) -> np.ndarray:
         text, ranges = self._located

@@ -208,7 +208,7 @@ class LoopJob(SolveJob):
     def run(self) -> None:
         options, probe = self._options, self._probe
         if probe and self._model:
-            require_same_weights(probe, self._model, self._model.fingerprint)
+            require_same_weights(probe, self._model, self._model.identity)
         attempts = {
             name: self._client.converse([run_loop(problem, config) for problem in self._problems])
             for name, config in self._variants.items()

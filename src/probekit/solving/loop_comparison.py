@@ -11,7 +11,7 @@ from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, tokens_of
 from probekit.grading.grader import is_right, read_answer
 from probekit.models.model import Model
-from probekit.models.text import encode
+from probekit.models.text import encode, thinking_format
 from probekit.monitoring.projector import ProbeProjector
 from probekit.monitoring.replay import read_whole
 from probekit.probing.saved import Probe
@@ -41,7 +41,9 @@ class ProbeGate:
     def _score(self, problem: Problem, solution: Trace) -> float | None:
         model = self._model
         prompt, request = self._client.request(self._client.plain(problem))
-        text = full_response(prompt, solution.response, solution.reasoning)
+        text = full_response(
+            prompt, solution.response, solution.reasoning, request.thinking_tags, thinking_format(model.tokenizer)
+        )
         tokens = solution.response_token_ids or encode(model.tokenizer, text)
         if len(request.prompt_ids) + len(tokens) > model.context:
             return None

@@ -35,7 +35,9 @@ class SampleFile:
     cut: EarlyStop | None = None
 
     def __post_init__(self) -> None:
-        self._generator = MonitoredGenerator(self.model, self.probe, self.options.batch_size, self.cut)
+        self._generator = MonitoredGenerator(
+            self.model, self.probe, self.options.batch_size, self.cut, self.generation.mode.tags
+        )
         self._job = GenerationJob(self._generator, self.problems, self.path, self.generation)
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
         self.undecided: set[str] = set()

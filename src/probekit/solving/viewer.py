@@ -39,7 +39,15 @@ def write_views(file: SampleFile, drawn: list[str]) -> None:
 def _view(file: SampleFile, trace: Trace) -> TraceView:
     model, sample, target, steps = file.model, file.samples[trace.id], file.options.ig_target, file.options.ig_steps
     prompt, response = trace.prompt_token_ids or [], trace.response_token_ids or []
-    spans = Spans(model.tokenizer, np.array(prompt), np.array(response), 16, trace.choices, answer_lead(trace.prefill))
+    spans = Spans(
+        model.tokenizer,
+        np.array(prompt),
+        np.array(response),
+        16,
+        trace.choices,
+        answer_lead(trace.prefill),
+        trace.thinking_tags,
+    )
     if not len(spans.positions(target)):
         target = "first"
     ig: Attributions = {"target": target, "attributions": [], "error": None, "reason": "the span is empty"}

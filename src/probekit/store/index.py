@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from probekit.core.digests import EARLIER, same_setting
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import SIGNALS, VECTOR_POOLS
 from probekit.store.groups import FORMAT_VERSION, LABELS, PARTS, Damage, Groups, read_root
@@ -172,8 +173,9 @@ class Index:
         shared = self.recipe | self._labels.settings
         for part in self.parts:
             for name, value in part.settings.items():
-                if shared.setdefault(name, value) != value:
+                if name in shared and not same_setting(name, shared, part.settings):
                     raise self._mixed(f"values made with {name} {shared[name]} and {value}")
+            shared |= {name: value for name, value in part.settings.items() if EARLIER + name not in shared}
         return shared
 
     def _mixed(self, what: str) -> ProbekitError:

@@ -86,8 +86,7 @@ def has_layers(array_name: str) -> bool:
 
 
 def refuse_differences(root: object, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    shared = [name for name in settings if name in stored]
-    if changed := differences(*({name: each[name] for name in shared} for each in (stored, settings))):
+    if changed := differences(stored, settings, [name for name in settings if name in stored]):
         model = f", with the model {stored['model']}" if "model" in stored else ""
         raise ProbekitError(
             f"{root} was made another way{model}: {changed}. Use the same model and settings, or give a new --out."

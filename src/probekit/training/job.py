@@ -73,10 +73,10 @@ class TrainJob(ResultsJob):
 
     def prepare(self) -> None:
         model, probe = self._pipeline.model, self._pipeline.probe
-        self._recipe["weights"] = model.fingerprint
+        self._recipe |= model.identity.settings("weights")
         self._require_same_recipe()
         if probe:
-            require_same_weights(probe, model, model.fingerprint)
+            require_same_weights(probe, model, model.identity)
 
     def run(self) -> None:
         options, pipeline = self._options, self._pipeline
@@ -107,7 +107,7 @@ class TrainJob(ResultsJob):
             check_version(stored := read_json(path), FORMAT_VERSION, path)
             listed = {name: list(value) if isinstance(value, tuple) else value for name, value in self._recipe.items()}
             trained = any(any((self.out / STAGES).glob(f"*/{each}")) for each in ("checkpoints/*", "model"))
-            if trained and (changed := differences({name: stored.get(name) for name in listed}, listed)):
+            if trained and (changed := differences(stored, listed, listed)):
                 raise ProbekitError(f"{self.out} was trained another way: {changed}. Give a new --out.")
 
     def _begin(self) -> None:

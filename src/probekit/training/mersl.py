@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from probekit.data.problems import Problem
-from probekit.data.thinking import OPEN, opens_thinking
+from probekit.data.thinking import OPEN, THINK
 from probekit.generation.chat import final_text, tokens_of
 from probekit.grading.grader import read_answer
 from probekit.solving.loop import VERDICTS
@@ -45,7 +45,7 @@ class Mersl:
         for plan, group in solved:
             level, _ = read_directive(reply_of(plan.trace)) or (None, None)
             for each, right in zip(group, self._grade(group), strict=True):
-                text = OPEN * opens_thinking(each.trace.prompt or "") + each.trace.response
+                text = OPEN * THINK.is_opened_by(each.trace.prompt or "") + each.trace.response
                 each.reward = rewards.object_reward(right, level, tokens_of(each.trace), text)
         return [solution for _, group in solved for solution in group]
 

@@ -1,0 +1,1 @@
+"""`doctor`: check and time a model on this hardware."""

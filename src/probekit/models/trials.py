@@ -1,0 +1,154 @@
+"""Choosing a runner as a model loads, by comparing a few tokens with the model's own plain forward pass.
+
+A trial this short cannot show what happens past a window. That is left to the masks, which are read at far
+positions, and to the tests, which run every type with small windows.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from probekit.core.errors import ProbekitError
+from probekit.models.architectures import NO_SWITCH, UNPADDED, rope_switch
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.packed import PackedRunner
+from probekit.models.runner import TRIAL_ERRORS, Parts, Runner, TokenIds, passes_trial
+from probekit.models.stock import Decoding, StockRunner
+from probekit.models.structure import uses_attention_interface
+
+_TEXTS = (
+    "Ann has 3 apples and buys 4 more, so she now has 7 apples.",
+    "The capital of France is Paris, on the river Seine.",
+)
+_TOKENS, _STEPS = 10, 3
+_LADDER = [Decoding(rows, True, told) for rows in ("padded", "equal", "single") for told in (True, False)]
+_SLOWER = {
+    "equal": "Only prompts of equal length are sampled together, since padding would change its values.",
+    "single": "It samples one response at a time, since its cache is not right with more.",
+}
+
+
+@dataclass(frozen=True)
+class _Trial:
+    parts: Parts
+    rows: list[TokenIds]
+    logits: list[Tensor]  # the model's own, for each row by itself
+    exact: bool
+
+    def replays(self, runner: Runner, lengths: Sequence[int]) -> bool:
+        def run() -> list[Tensor]:
+            traces = [np.array(row[:length]) for row, length in zip(self.rows, lengths, strict=False)]
+            layout = runner.lay_out([(ids[:2], ids[2:]) for ids in traces])
+            logits = self.parts.logits(runner.replay(layout))
+            return [logits[torch.from_numpy(slots)] for slots in layout.slots]
+
+        return passes_trial(run, [own[:length] for own, length in zip(self.logits, lengths, strict=False)], self.exact)
+
+    def samples(self, runner: StockRunner) -> bool:
+        """With a prompt that repeats and a row that leaves, as in real sampling."""
+        rows = [0] if runner.decoding.rows == "single" else [1, 0, 1]
+        start = {0: _TOKENS - _STEPS, 1: 2 if runner.decoding.rows == "padded" else _TOKENS - _STEPS}
+
+        def run() -> list[Tensor]:
+            going = rows
+            cache, _ = runner.prefill([self.rows[row][: start[row]] for row in going], _STEPS)
+            states = []
+            for step in range(_STEPS):
+                ids = torch.tensor([[self.rows[row][start[row] + step]] for row in going])
+                states.append(runner.extend(cache, ids)[-2:, 0])
+                if len(going) > 2:
+                    going = [going[place] for place in cache.drop([0])]
+            return list(self.parts.logits(torch.stack(states, dim=1)))
+
+        return passes_trial(run, [self.logits[row][start[row] :][:_STEPS] for row in rows[-2:]], self.exact)
+
+
+@torch.no_grad()
+def choose_runner(parts: Parts, checkpoint: Checkpoint, may_pack: bool, exact: bool, batch_tokens: int) -> Runner:
+    """A model is `exact` if it computes in float32 throughout."""
+    name, trial = checkpoint.name, _own_pass(parts, checkpoint, exact)
+    modules = map(parts.network.get_submodule, parts.structure.attention)
+    if all(map(uses_attention_interface, modules)):
+        stock = StockRunner(parts, batch_tokens, in_blocks=True)
+        stock.query_block, stock.masks = 4, {}
+        if trial.replays(stock, [_TOKENS]):
+            if may_pack and (packed := _packed(trial, stock, checkpoint.context)):
+                return packed
+            return _settled(trial, StockRunner(parts, batch_tokens, in_blocks=True), name)
+    stock = StockRunner(parts, batch_tokens, in_blocks=False)
+    if not trial.replays(stock, [_TOKENS]):
+        raise _refusal(name, "its logits do not follow from its decoder's last states, token by token")
+    return _settled(trial, stock, name)
+
+
+def _own_pass(parts: Parts, checkpoint: Checkpoint, exact: bool) -> _Trial:
+    name, tokenizer, vocab = checkpoint.name, checkpoint.tokenizer, parts.tables[0].weight.shape[0]
+    rows = [tuple(np.resize(tokenizer.encode(text), _TOKENS) % vocab) for text in _TEXTS]
+    parts.use_attention("eager")
+    outputs: list[Any] = []
+    try:
+        with parts.decoder.register_forward_hook(lambda _, __, output: outputs.append(output)):
+            ids = [torch.tensor([row], device=parts.device) for row in rows]
+            logits = [parts.network(input_ids=each, use_cache=False, return_dict=True).logits[0] for each in ids]
+        parts.find_head(outputs[0])
+    except torch.OutOfMemoryError:
+        raise
+    except TRIAL_ERRORS as error:
+        raise _refusal(name, f"its own forward pass fails on plain token ids, with {error!r:.200}") from error
+    dtype = parts.tables[0].weight.dtype
+    if not all(own.softmax(-1).isfinite().all() for own in logits):
+        raise ProbekitError(
+            f"{name} gave logits that are not finite in {str(dtype).removeprefix('torch.')}. "
+            "Use --dtype bfloat16 or float32, or check the checkpoint."
+        )
+    return _Trial(parts, rows, logits, exact)
+
+
+def _packed(trial: _Trial, stock: StockRunner, context: int) -> PackedRunner | None:
+    masks = stock.masks or {}
+    if sorted(masks) != list(range(len(trial.parts.structure.blocks))):
+        return None
+    try:
+        windows = {mask: mask.window(context) for mask in set(masks.values())}
+    except TRIAL_ERRORS:
+        return None
+    packed = PackedRunner(trial.parts, stock.batch_tokens, {layer: windows[mask] for layer, mask in masks.items()})
+    return packed if trial.replays(packed, [_TOKENS, _TOKENS - _STEPS]) else None
+
+
+def _settled(trial: _Trial, runner: StockRunner, name: str) -> StockRunner:
+    """The runner, with the fastest ways to replay and to sample that are right on this model."""
+    if not trial.replays(runner, [_TOKENS // 2]):
+        raise _refusal(name, "its values at a token depend on later tokens, so it is not causal")
+    runner.shares_passes = runner.in_blocks and trial.replays(runner, [_TOKENS, _TOKENS - _STEPS])
+    config, notes = runner.parts.decoder.config, []
+    unpadded = rope_switch(config) < NO_SWITCH or config.model_type in UNPADDED
+    ways = [way for way in _LADDER if not (unpadded and way.rows == "padded")]
+    ways += [Decoding("equal" if runner.shares_passes else "single", False, False)]
+    runner.decoding = next(filter(partial(_samples, trial, runner), ways), ways[-1])
+    if not runner.decoding.cached:
+        notes.append("It has no cache that agrees with its forward pass, so each new token costs a whole pass.")
+    elif runner.decoding.rows in _SLOWER:
+        notes.append(_SLOWER[runner.decoding.rows])
+    if not runner.in_blocks and runner.parts.structure.attention:
+        notes.append(
+            "Its own code builds whole attention matrices, so memory grows with the square of a trace's length."
+        )
+    runner.notes = notes
+    return runner
+
+
+def _samples(trial: _Trial, runner: StockRunner, decoding: Decoding) -> bool:
+    runner.decoding = decoding
+    return trial.samples(runner)
+
+
+def _refusal(name: str, cause: str) -> ProbekitError:
+    return ProbekitError(
+        f"{name} cannot be read: {cause}. Choose a causal language model, or another checkpoint of it."
+    )
