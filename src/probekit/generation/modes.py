@@ -47,7 +47,7 @@ def _switched(tokenizer: Any, message: str, system: str | None, marks: ThinkingF
     usual = {"enable_thinking": thinking, "thinking": thinking, "thinking_mode": "thinking" if thinking else "chat"}
     own = {marks.switch[0]: marks.switch[1 if thinking else 2]} if marks.switch else {}
     try:
-        return render_prompt(tokenizer, message, system, **usual | own)
+        return render_prompt(tokenizer, message, system, (), **usual | own)
     except ProbekitError:
         prompt = render_prompt(tokenizer, message, system)
         return prompt if thinking else _split(prompt, marks)[0] + marks.opening + marks.closing

@@ -100,7 +100,7 @@ class _Loaded(Checkpoint):
     @property
     def loader(self) -> Any:
         """Its weights have the names of its own class, which may be the one that also reads images."""
-        with_images = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), ())
+        with_images: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(self.config), ())
         own = isinstance(self._network, with_images) and not self.config.is_encoder_decoder
         return AutoModelForImageTextToText if own else super().loader
 
