@@ -4,10 +4,11 @@ from collections import Counter
 
 import numpy as np
 import pytest
+from support.tiny import write_jsonl
 
 from probekit.solving.voting import Sample
 from study.trivia import is_accepted
-from study.votes import LEADS, simulate, stopped
+from study.votes import FEWER_LEADS, LEADS, read_problems, simulate, stopped
 
 
 def plain_vote(samples, weighted, lead):
@@ -35,8 +36,24 @@ def test_votes_and_stopping_are_those_of_a_plain_loop(weighted):
         orders = [samples[first:] + samples[:first] for first in range(6)]
         settled = [[plain_vote(order, weighted, lead) for lead in LEADS] for order in orders]
         assert found.by_lead[index] == pytest.approx(np.mean(settled, axis=0))
+        rules = [(most, lead) for most in range(1, 7) for lead in FEWER_LEADS]
+        capped = [[plain_vote(order[:most], weighted, lead) for most, lead in rules] for order in orders]
+        assert found.by_both[index] == pytest.approx(np.mean(capped, axis=0))
         whole = np.mean([plain_vote(order, weighted, np.inf)[0] for order in orders])
         assert found.by_count[index, -1] == pytest.approx([whole, sum(sample.tokens for sample in samples)])
+
+
+def test_a_question_in_two_sets_counts_once(tmp_path):
+    (tmp_path / "graded").mkdir()
+    scores = dict.fromkeys(["margin", "score", "stacked_score", "combined_score"], 0.5)
+    scores, predictions = scores | {"set": "in-distribution", "fold": 0}, []
+    for store, names in {"first": "ab", "second": "bc"}.items():
+        rows = [{"id": f"{name}-0", "problem_id": name, "question": name, "response": "1"} for name in names]
+        write_jsonl(tmp_path / f"graded/{store}.jsonl", rows)
+        kept = rows[store == "second" :]  # `probe` leaves a repeated trace out
+        predictions += [row | scores | {"store": store, "problem": row["question"] * 2} for row in kept]
+    write_jsonl(tmp_path / "predictions.jsonl", predictions)
+    assert len(list(read_problems(tmp_path))) == 3
 
 
 def test_a_threshold_is_chosen_on_other_training_problems():
