@@ -24,11 +24,10 @@ def words(text: str) -> str:
 
 
 def is_accepted(reply: str, question: str, aliases: Sequence[str]) -> bool:
-    """An alias that the question itself holds must be the whole reply, or repeating the question would do."""
+    """The first alias is the answer. Repeating a name from the question counts only if that name is the answer."""
     reply, question = words(reply), words(question)
-    return any(
-        alias == reply or (alias in reply and alias not in question) for alias in map(words, aliases) if alias.strip()
-    )
+    new = (alias for alias in map(words, aliases) if alias.strip() and alias not in question)
+    return reply == words(aliases[0]) != "  " or any(alias in reply for alias in new)
 
 
 def problems(sample: Path, out: Path) -> None:

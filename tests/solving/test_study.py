@@ -65,7 +65,16 @@ def test_a_threshold_is_chosen_on_other_training_problems():
 
 @pytest.mark.parametrize(
     ("reply", "right"),
-    [("It is the RHÔNE.", True), ("Rhonenberg", False), ("Lyon", True), ("The river in Lyon is the Seine", False)],
+    [("It is the RHÔNE.", True), ("Rhonenberg", False), ("Lyon", False), ("The river in Lyon is the Seine", False)],
 )
 def test_a_trivia_answer_is_a_whole_alias_that_the_question_does_not_give_away(reply, right):
     assert is_accepted(reply, "Which river is in Lyon?", ["The Rhone", "Lyon", ""]) is right
+
+
+def test_a_trivia_answer_may_be_one_of_the_choices_in_the_question():
+    question = "Which is longer, the Rhone or the Seine?"
+    assert [is_accepted(reply, question, ["Rhone"]) for reply in ("The Rhone.", "Seine", question)] == [
+        True,
+        False,
+        False,
+    ]
