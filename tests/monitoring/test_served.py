@@ -81,7 +81,11 @@ def test_scores_come_while_the_server_writes_and_no_later_layer_runs(follow, ser
         "forward",
         lambda self, *a, **k: layers.add(self.self_attn.layer_idx) or forward(self, *a, **k),
     )
-    *tokens, _ = (seen.set() or event for event in follow(probe_for(model, partial="steps")))
+    events = iter(follow(probe_for(model, partial="steps")))
+    first = next(events)
+    layers.clear()  # of the trials on loading, which run every layer
+    seen.set()
+    *tokens, _ = first, *events
     assert (waited, layers, server.body["logprobs"]) == ([True], {0, 1}, 20)
     assert {token["confidence"] for token in tokens} == {10.5}
 
