@@ -44,6 +44,7 @@ UNPADDED = frozenset(("inkling_text", "inkling2_text", "llama4_text"))
 
 UNREADABLE = {
     "hrm_text": "it runs its blocks in cycles, so a layer has no one value at a token",
+    "moshi": "its cache has a window that its forward pass lacks, so the two disagree on a long trace",
     "prophetnet": "it predicts several tokens at once, in streams of their own",
     "reformer": "it pads and sorts tokens in chunks, so a token's values depend on the trace's length",
 }

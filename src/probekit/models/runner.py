@@ -53,7 +53,8 @@ class Parts:
         # That check makes the host wait for the GPU, and no padding that goes without a mask is ever attended to.
         self.decoder.warn_if_padding_and_no_attention_mask = lambda *_: None
         self.head = network.get_output_embeddings()
-        self._dtype = self.tables[0].weight.dtype
+        in_float32 = self.head.weight.dtype == torch.float32  # some half-precision models keep their head so
+        self._dtype = torch.float32 if in_float32 else self.tables[0].weight.dtype
         self._template: Any = None  # an output of the decoder, if the head does more than project and cap
         self._cap = setting(self.decoder.config, "final_logit_softcapping")
 
