@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 # With worksteal, neighbouring tests share a process and its fixtures, and neither process waits for the other.
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
-.PHONY: demo install quick test slow lint stub study trivia figures monitored metacognition trained notebooks bench
+.PHONY: demo install quick test slow lint stub study trivia figures monitored metacognition trained notebooks bench gpu-check
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -20,7 +20,7 @@ test: .venv/.all
 	$(PYTEST)
 
 # Each trainer learns a toy task, and does not with its rewards shuffled; training in two processes; a killed job on Ray;
-# how often intervals mislead; every causal type in transformers; the report with the real UMAP.
+# how often intervals mislead; every causal type in transformers; the report with the real UMAP; gpu-check's rehearsal.
 slow: .venv/.all
 	$(PYTEST) -m slow -rP --show-capture=stdout
 
@@ -121,6 +121,10 @@ notebooks: .venv/.all
 
 bench: .venv/.bench
 	$(BIN)/python -m benchmarks $(SECTIONS)
+
+# After `make install`, it needs no network. REHEARSE=1 runs it at a size that a CPU can manage.
+gpu-check: .venv/.all
+	HF_HUB_OFFLINE=1 $(BIN)/python -m benchmarks.gpu_check $(if $(REHEARSE),--rehearse)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

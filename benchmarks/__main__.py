@@ -7,14 +7,16 @@ import torch
 import transformers
 
 from benchmarks.attribution import ig
+from benchmarks.costs import busy, groups, prefix, store
 from benchmarks.extraction import long, scale, short, stock
 from benchmarks.generation import generate
 from benchmarks.harness import CUDA, DTYPE
 from benchmarks.monitoring import monitor
-from benchmarks.sweep import sweep
+from benchmarks.sweep import large, sweep
 from benchmarks.workloads import HOME
 
-SECTIONS = {section.__name__: section for section in (short, long, stock, scale, ig, sweep, generate, monitor)}
+EVERY = (short, long, stock, prefix, scale, store, ig, sweep, large, busy, generate, monitor, groups)
+SECTIONS = {section.__name__: section for section in EVERY}
 PACKAGES = ("torch", "transformers", "nnsight", "transformer-lens", "lmprobe", "captum", "scikit-learn")
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks", description="Measure probekit beside its peers.")

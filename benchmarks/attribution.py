@@ -69,4 +69,4 @@ def ig() -> None:
         }
     ).values()
     verdict("speed over captum", theirs_all.seconds / mine_all.seconds, at_least=2)
-    verdict("speed over captum on one trace, which shares nothing", theirs_one.seconds / mine_one.seconds)
+    verdict("speed over captum on one trace, which shares nothing", theirs_one.seconds / mine_one.seconds, at_least=1)

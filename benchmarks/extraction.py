@@ -16,6 +16,7 @@ from benchmarks.workloads import (
     HYBRID_SHAPE,
     LONG_SHAPE,
     QWEN_VOCABULARY,
+    peer_model,
     random_model,
     random_traces,
     real_model,
@@ -87,7 +88,7 @@ def short() -> None:
     }
     runs = others | {SLICED: peers.plain_hooks(folder, sliced=True)}
     check_peers(model, traces, runs, lmprobe)
-    runs[BARE] = peers.bare_forward(folder)
+    runs[BARE] = peers.bare_forward(peer_model(folder))
     once(partial(runs[BARE], pairs[:2], 2))  # the check has warmed the others up
     work = {name: partial(run, pairs) for name, run in runs.items()}
     work["lmprobe"] = partial(lmprobe, _texts(model, pairs))
@@ -115,7 +116,10 @@ def long() -> None:
     pairs = token_pairs(files[16])
     costs = race(
         {OURS_THREE: partial(ours, model, files[16]), OURS_TWO: partial(ours, model, files[16], signals=TWO)}
-        | {name: partial(run, pairs, 1) for name, run in ({BARE: peers.bare_forward(folder)} | runs).items()}
+        | {
+            name: partial(run, pairs, 1)
+            for name, run in ({BARE: peers.bare_forward(peer_model(folder))} | runs).items()
+        }
         | {"lmprobe": partial(lmprobe, _texts(model, pairs), 1), longer: partial(ours, model, files[32])}
     )
     _versus(costs, [*two, *three, "lmprobe"], 1)
@@ -130,7 +134,7 @@ def stock() -> None:
     hybrid = random_model("hybrid", QWEN_VOCABULARY, "qwen3_5_text", **HYBRID_SHAPE)
     long_trace = random_traces("hybrid", QWEN_VOCABULARY, 128, [16384 if CUDA else 4096])
     for name, folder, traces in (("short traces", real_model(), real_traces()), ("one long trace", hybrid, long_trace)):
-        model, bare = Model(folder), peers.bare_forward(folder)
+        model, bare = Model(folder), peers.bare_forward(peer_model(folder))
         model.may_pack, pairs = False, [pair for pair in token_pairs(traces) if pair[1]]
         _ = model.identity
         once(partial(bare, [(pairs[0][0], pairs[0][1][:64])], 1))

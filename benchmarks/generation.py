@@ -1,10 +1,15 @@
-"""Local generation against batched `model.generate`, with 8 samples for each problem."""
+"""Local generation against batched `model.generate` and llama.cpp, with 8 samples for each problem."""
 
+import shutil
 import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+import httpx2
 import torch
 
 from benchmarks.harness import CUDA, DEVICE, at_best, once, race, verdict
@@ -17,6 +22,7 @@ from probekit.generation.job import GenerationJob
 from probekit.generation.options import SamplingOptions
 from probekit.generation.requests import GenerationConfig
 from probekit.models.model import Model
+from tests.support.llama_cpp import serving, write_gguf
 
 PROBLEMS, LIMIT = (32, 512) if CUDA else (4, 256)
 
@@ -44,6 +50,25 @@ def transformers_generate(
     return responses
 
 
+@contextmanager
+def llama_cpp(prompts: list[list[int]]) -> Iterator[Callable[[], int] | None]:
+    """A server with float32 weights and a slot for every row, and a call that samples them and counts the tokens."""
+    if CUDA or not (program := shutil.which("llama-server")):
+        print("  llama.cpp is left out: it is timed on a CPU, if llama-server is on the PATH")
+        yield None
+        return
+    rows, threads = [prompt for prompt in prompts for _ in range(SAMPLES)], str(torch.get_num_threads())
+    options = ["--parallel", str(len(rows)), "--ctx-size", str(512 * len(rows)), "--threads", threads]
+    with serving(program, write_gguf(real_model(), HOME / "model.gguf", "smollm"), *options) as url:
+
+        def sample(seed: int) -> int:
+            body = {"prompt": rows[seed], "n_predict": LIMIT, "seed": seed, "temperature": 1, "samplers": []}
+            return httpx2.post(f"{url}/completion", json=body, timeout=None).json()["tokens_predicted"]
+
+        with ThreadPoolExecutor(len(rows)) as pool:
+            yield lambda: sum(pool.map(sample, range(len(rows))))
+
+
 def generate() -> None:
     model, network = Model(real_model()), peer_model(real_model())
     length, share = (4, 0.8) if CUDA else (32, 1)  # bfloat16 tips ties
@@ -64,7 +89,11 @@ def generate() -> None:
         tokens["probekit"] = sum(len(response) for _, response in ours(model, samples=SAMPLES, max_new_tokens=LIMIT))
 
     tuned = at_best("model.generate, in problems", theirs, (PROBLEMS // 2, PROBLEMS))
-    costs = race({"probekit": mine, "model.generate": tuned})
+    with llama_cpp(prompts) as served:
+        llama = {"llama.cpp": lambda: tokens.update({"llama.cpp": served()})} if served else {}
+        costs = race({"probekit": mine, "model.generate": tuned} | llama)
     rates = {name: tokens[name] / cost.seconds for name, cost in costs.items()}  # the samples differ in length
     print("  response tokens a second:", {name: round(rate) for name, rate in rates.items()})
-    verdict("speed over model.generate", rates["probekit"] / rates["model.generate"], at_least=2)
+    verdict("speed over model.generate", rates["probekit"] / rates["model.generate"], at_least=3)
+    if llama:
+        verdict("speed over llama.cpp", rates["probekit"] / rates["llama.cpp"], at_least=1)

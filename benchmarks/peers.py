@@ -64,9 +64,8 @@ def in_batches(step: Callable[[Batch], Outputs]) -> Callable[[Pairs, int], Outpu
     return run
 
 
-def bare_forward(folder: str) -> Callable[[Pairs, int], Outputs]:
+def bare_forward(model: Any) -> Callable[[Pairs, int], Outputs]:
     """Logits for the response tokens alone, in slices that are thrown away: the least that any tool must do."""
-    model = peer_model(folder)
 
     def step(batch: Batch) -> Outputs:
         hidden = model.model(batch.ids, use_cache=False).last_hidden_state

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 from itertools import product
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,23 +13,28 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import DEVICE, at_best, once, race, verdict
+from probekit.probing.crossfit import NestedCV, assign_folds
+from probekit.probing.learners import Learner
+from probekit.probing.parallel import single_threaded
 from probekit.probing.solver import fit_logistic
 from probekit.probing.sweep import C_GRID
 
 LAYERS, FOLDS = 28, 5
 
 
-def make_layers(traces: int, width: int) -> tuple[list[np.ndarray], np.ndarray]:
+def make_layer(labels: np.ndarray, width: int, depth: float, generator: np.random.Generator) -> np.ndarray:
     """Like activations: variance falls as 1/rank, scales differ by column, and the signal grows with depth."""
+    rank = min(len(labels), width)
+    hidden = generator.standard_normal((len(labels), rank), dtype=np.float32)
+    hidden[:, :64] += np.outer(labels, generator.normal(0, 0.25 * depth, min(rank, 64)))
+    mixing = generator.standard_normal((rank, width), dtype=np.float32) / np.sqrt(np.arange(1, rank + 1))[:, None]
+    return (hidden @ mixing.astype(np.float32) + 1) * generator.lognormal(0, 1, width).astype(np.float32)
+
+
+def make_layers(traces: int, width: int) -> tuple[list[np.ndarray], np.ndarray]:
     generator = np.random.default_rng(0)
-    labels, rank = generator.random(traces) < 0.4, min(traces, width)
-    layers = []
-    for layer in range(LAYERS):
-        hidden = generator.standard_normal((traces, rank), dtype=np.float32)
-        hidden[:, :64] += np.outer(labels, generator.normal(0, 0.25 * layer / LAYERS, 64))
-        mixing = generator.standard_normal((rank, width), dtype=np.float32) / np.sqrt(np.arange(1, rank + 1))[:, None]
-        layers.append(((hidden @ mixing.astype(np.float32) + 1) * generator.lognormal(0, 1, width)).astype(np.float32))
-    return layers, labels
+    labels = generator.random(traces) < 0.4
+    return [make_layer(labels, width, layer / LAYERS, generator) for layer in range(LAYERS)], labels
 
 
 def ours(layers: Sequence[np.ndarray], labels: np.ndarray, training: np.ndarray) -> np.ndarray:
@@ -81,3 +87,40 @@ def sweep() -> None:
             }
         )
         verdict("speed over scikit-learn", costs["scikit-learn"].seconds / costs["probekit"].seconds, at_least=10)
+
+
+class LargeSweep(NamedTuple):
+    """Summed over the layers. The gap is the largest in any one's held-out AUC."""
+
+    seconds: float
+    seconds_for_every_penalty: float
+    auc_gap: float
+
+
+def large_sweep(traces: int, width: int, layers: int) -> LargeSweep:
+    """One layer's whole nested cross-validation, as a large sweep does it and as a small one does."""
+    generator, problems, learner = np.random.default_rng(0), np.arange(traces) // 8, Learner(DEVICE)
+    labels = generator.random(traces) < 0.4
+    cv, seconds, gaps = NestedCV(labels, problems, assign_folds(problems, 0), within=False), np.zeros(2), []
+
+    def auc(values: np.ndarray, is_large: bool) -> float:
+        fits = learner.fit(values, labels, cv.training, C_GRID, partial(cv.is_past_peak, False) if is_large else None)
+        return roc_auc_score(labels, cv.cross_fit(fits.margins, first_peak=is_large).held_out)
+
+    for layer in range(layers):
+        values = make_layer(labels, width, (layer + 0.5) / layers, generator)
+        (quick, cost), (whole, whole_cost) = (once(partial(auc, values, each)) for each in (True, False))
+        print(
+            f"  AUC {quick:.4f} in {cost.seconds:.1f} s; with every penalty, {whole:.4f} in {whole_cost.seconds:.1f} s"
+        )
+        seconds += cost.seconds, whole_cost.seconds
+        gaps.append(abs(quick - whole))
+    return LargeSweep(*seconds.tolist(), float(max(gaps)))
+
+
+def large() -> None:
+    with single_threaded():
+        found = large_sweep(50_000, 5120, layers := 3)
+    print(f"  64 such layers would take {64 * found.seconds / layers / 3600:.2f} CPU-hours")
+    verdict("speed over fitting every penalty in full", found.seconds_for_every_penalty / found.seconds, at_least=5)
+    verdict("largest gap in AUC", found.auc_gap, at_most=0.005)

@@ -4,6 +4,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import try_to_load_from_cache
 from support.drawing import NO_UMAP
 from support.tiny import save_model
@@ -54,3 +55,16 @@ def no_weights(monkeypatch):
 def no_umap(monkeypatch):
     """UMAP takes over a minute to compile in each process, so only `make slow` uses the real one."""
     monkeypatch.setattr(*NO_UMAP)
+
+
+@pytest.fixture
+def cudnn_allowed(monkeypatch):
+    """For each call of torch's attention, whether it might have chosen cuDNN's kernel."""
+    calls, attend = [], torch.nn.functional.scaled_dot_product_attention
+
+    def watched(*arguments, **options):
+        calls.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*arguments, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
+    return calls

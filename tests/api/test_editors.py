@@ -37,7 +37,7 @@ probekit.prove  # wrong
 def test_mypy_knows_the_keywords_and_what_is_returned(tmp_path):
     (tmp_path / "user.py").write_text(PROGRAM)
     libraries = "torch.*,transformers.*,pandas.*,numpy.*,sklearn.*,scipy.*,matplotlib.*,zarr.*,peft.*,ray.*,nnsight.*"
-    libraries += ",datasets.*,accelerate.*,transformer_lens.*,xarray.*,captum.*,trl.*"  # they take minutes to read
+    libraries += ",datasets.*,accelerate.*,transformer_lens.*,xarray.*,trl.*"  # they take minutes to read
     (tmp_path / "mypy.ini").write_text(
         f"[mypy]\nmypy_path = {Path(__file__).parents[2] / 'src'}\nfollow_imports = silent\n"
         f"ignore_missing_imports = True\n[mypy-{libraries}]\nfollow_imports = skip\nfollow_imports_for_stubs = True\n"

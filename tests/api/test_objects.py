@@ -30,7 +30,7 @@ def probe(model, tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", str)
+    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
 
 
 @pytest.mark.parametrize("kind", [list, iter, pd.DataFrame, lambda rows: pd.DataFrame(rows).convert_dtypes()])

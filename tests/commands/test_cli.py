@@ -95,7 +95,7 @@ def test_a_mistake_gives_one_paragraph_and_status_2(tmp_path, monkeypatch, capsy
     printed = capsys.readouterr()
     message = printed.err.splitlines()[-1]
     assert (printed.out, message[:7], cause in message) == ("", "error: ", True)
-    assert [path.name for path in tmp_path.iterdir()] == ["t.jsonl"]
+    assert [path.name for path in tmp_path.iterdir() if path.suffix != ".lock"] == ["t.jsonl"]
 
 
 def test_a_missing_extra_names_its_own_packages_and_this_python(monkeypatch, capsys, tmp_path):

@@ -33,8 +33,11 @@ def read_padding(patch):
 
 
 def lose_a_gradient(patch):
-    backward = ig._PathFunction.backward
-    patch.setattr(ig._PathFunction, "backward", lambda context, weights: backward(context, weights / 2))
+    def halved(*arguments, value=ig._Path._value):
+        found, gradients = value(*arguments)
+        return found, [each / 2 for each in gradients]
+
+    patch.setattr(ig._Path, "_value", halved)
 
 
 @pytest.mark.parametrize(

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from support.tiny import read_jsonl, write_jsonl
 
@@ -6,6 +8,7 @@ from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.pipeline import demo
 from probekit.pipeline.options import DemoOptions
+from probekit.probing import parallel
 
 pytestmark = pytest.mark.heavy
 
@@ -60,8 +63,18 @@ def test_one_command_goes_from_problems_to_a_report_and_resumes(options, tmp_pat
     assert written() == before
 
 
+def test_run_fits_each_feature_once_though_it_then_stores_step_ends(options, monkeypatch):
+    fitted, fit = [], parallel.fit_candidate
+    monkeypatch.setattr(parallel, "fit_candidate", lambda *given: fitted.append(given[0]) or fit(*given))
+    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.pipeline.run.BLANK_LINE", re.compile("boxed"))  # these replies have only one step
+    results = probekit.run(**options, signals="mlp", pool=["last", "mean"])
+    assert len(fitted) == len(results["features"]) == 2
+    assert "steps" in probekit.info(options["out"] / "activations/ones.zarr")["signals"]["mlp"]["pools"]
+
+
 def test_a_corrected_label_survives_more_samples(options, monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", str)
+    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
     probekit.run(**options)
     path = options["out"] / "graded/ones.jsonl"
     graded = read_jsonl(path)

@@ -39,7 +39,7 @@ def answer(prompt, right=True):
 @pytest.fixture
 def run_eval(model, tmp_path, monkeypatch):
     """Gives the test's results, the values of its figures, and the prompts that were sent."""
-    monkeypatch.setattr("probekit.reporting.report.write_report", str)  # drawing takes most of the time
+    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)  # drawing takes most of the time
     path = write_jsonl(tmp_path / "set.jsonl", map(problem, range(12, 48)))
 
     def call(test, script, judge=None, **options):

@@ -10,8 +10,11 @@ from probekit.core.job import execute
 from probekit.extraction.capture import Capture
 from probekit.extraction.job import ExtractionJob
 from probekit.extraction.options import ExtractOptions
+from probekit.generation.interface import Request, Sampling
+from probekit.generation.local import LocalGenerator
 from probekit.models.model import Model
 from probekit.runtime.workers import InProcess
+from probekit.signals.ig import integrated_gradients
 from probekit.signals.spans import Spans
 from probekit.store.layout import Grid
 
@@ -50,3 +53,14 @@ def test_cuda_agrees_with_the_cpu(model, tmp_path):
     for feature in (("mlp", 1), ("attention", 1), ("topk",)):
         expected = cpu.features(*feature)
         assert np.linalg.norm(gpu.features(*feature) - expected) < 0.05 * np.linalg.norm(expected)
+
+
+@pytest.mark.parametrize(("kind", "packed"), [("qwen3", True), ("mistral", True), ("qwen3", False)])
+def test_no_attention_runs_with_cudnn_allowed(model_of, cudnn_allowed, kind, packed):
+    model = Model(model_of(kind))
+    model.may_pack, model.backward_tokens, prompt, response = packed, 100, np.arange(5, 45), np.arange(600) % 300 + 5
+    Capture(model, {"mlp": Grid(("mean",), (2,))}, [Spans(model.tokenizer, prompt, response, 16)]).launch().collect()
+    list(LocalGenerator(model).generate([Request((5, 6, 7), 0), Request((5, 6), 1)], Sampling(3)))
+    integrated_gradients(model, prompt, 3, [(response, np.array([630]))], 1)
+    assert set(cudnn_allowed) == {False}
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -57,6 +57,7 @@ def test_cuda_gets_bfloat16_and_a_large_model_gets_every_gpu(monkeypatch):
     device = devices.choose_device("auto")
     assert devices.choose_dtype("auto", device) == torch.bfloat16
     assert devices.choose_device_map(device, 16 * 10**9) == torch.device("cuda")
+    assert devices.choose_device_map(device, 16 * 10**9, spread=True) == "balanced"
     assert devices.choose_device_map(device, 65 * 10**9) == "balanced"
     assert devices.choose_device_map(torch.device("cuda:1"), 65 * 10**9) == torch.device("cuda:1")
 

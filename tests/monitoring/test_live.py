@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections import ChainMap
 
 import numpy as np
 import pytest
@@ -142,7 +143,7 @@ def test_monitoring_changes_no_token_and_a_constraint_no_score(model, probe_for,
     batch = {str(seed): Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)}
     generator, attend = MonitoredGenerator(opened, probe, None), KVCache.attend
     plain = list(LocalGenerator(opened).generate(list(batch.values()), Sampling(70)))
-    (expected,) = generator.complete([batch], Sampling(70), id)
+    expected = ChainMap(*generator.complete([batch], Sampling(70), id))
 
     def limited(cache, call):
         if len(call.query) * cache.length > 150:
@@ -152,11 +153,11 @@ def test_monitoring_changes_no_token_and_a_constraint_no_score(model, probe_for,
     if constraint == "out of memory":
         monkeypatch.setattr(KVCache, "attend", limited)
     if constraint == "little room":
-        monkeypatch.setattr("probekit.generation.local.total_memory", lambda _: opened.weight_bytes + 600 * 768)
+        monkeypatch.setattr("probekit.models.model.total_memory", lambda _: opened.weight_bytes + 600 * 768)
     opened.asynchronous = constraint == "late reads"
-    (found,) = generator.complete([batch], Sampling(70), id)
+    found = ChainMap(*generator.complete([batch], Sampling(70), id))
     assert {each.finish_reason for each in plain} == {"stop", "length"}
-    for one, other, unmonitored in zip(found.values(), expected.values(), plain, strict=True):
+    for one, other, unmonitored in zip(map(found.get, batch), map(expected.get, batch), plain, strict=True):
         assert (one.token_ids, one.finish_reason) == (unmonitored.token_ids, unmonitored.finish_reason)
         assert one.extra["scores"] == pytest.approx(other.extra["scores"], abs=2e-4)
 
@@ -274,7 +275,7 @@ def test_an_end_token_that_the_user_does_not_stop_at_is_not_pooled(model, probe_
 
 
 def test_run_adds_step_ends_at_the_chosen_layer_alone(thinker, picks, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda _: None)
+    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
     options = {"samples": 4, "max_new_tokens": 48, "prompt_template": "{question}", "signals": "mlp", "pool": "mean"}
     live = probekit.run(model=thinker, train=picks(range(100, 120)), out=tmp_path, **options)["live"]
     assert (live["partial"]["pool"], live["partial"]["layer"]) == ("steps", live["selected"]["layer"])

@@ -8,10 +8,11 @@ from scipy.stats import binomtest
 from probekit import ProbekitError
 from probekit.data.traces import Trace
 from probekit.grading.grader import read_answer
+from probekit.grading.groups import group_answers
 from probekit.monitoring.generator import crossing
 from probekit.solving.accuracy_cost import AccuracyCost, risk_by_coverage
 from probekit.solving.stopping import THRESHOLDS, StoppingSimulation, choose_threshold, count_losses, require_enough
-from probekit.solving.voting import Decision, Sample, Strategy, group_answers, grouped, trace_confidence
+from probekit.solving.voting import Decision, Sample, Strategy, grouped, trace_confidence
 from probekit.stats.intervals import clopper_pearson
 
 

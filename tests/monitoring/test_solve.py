@@ -21,7 +21,7 @@ def solve(thinker, trained, picks, tmp_path, monkeypatch):
     def call(out="out", problems=problems, draw=False, **options):
         with monkeypatch.context() as patch:
             if not draw:
-                patch.setattr("probekit.reporting.report.write_report", lambda _: None)
+                patch.setattr("probekit.reporting.report.write_report", lambda *_: None)
             defaults = {"model": thinker, "probe": trained / "probe", "samples": 5, "view": 0, "dtype": "float32"}
             results = probekit.solve(problems, out=tmp_path / out, **defaults | options)
         return results, read_jsonl(tmp_path / out / "solutions.jsonl")

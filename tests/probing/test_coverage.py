@@ -51,7 +51,7 @@ def test_a_real_effect_is_still_found():
 
 def test_the_seed_alone_is_not_a_difference_between_runs(tmp_path, monkeypatch):
     """Several penalties tie in training, and part on a test set where three like columns have lost their signal."""
-    monkeypatch.setattr("probekit.reporting.report.write_report", str)
+    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
     stores = []
     for shifted, name in enumerate(("home", "away")):
         generator = np.random.default_rng([shifted, 1])

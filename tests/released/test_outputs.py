@@ -95,6 +95,8 @@ def read_folder(folder):
     for name in (name for name in frozen_files(folder) if ".zarr/" not in str(name)):
         if name.suffix == ".safetensors":
             content[str(name)] = dict(sorted(load_file(folder / name).items()))
+        elif name.name == "replies.jsonl":  # a cache by id, which gains each reply as it ends
+            content[str(name)] = sorted(json_lines((folder / name).read_text()), key=lambda reply: reply["id"])
         else:
             content[str(name)] = (json_lines if name.suffix == ".jsonl" else json.loads)((folder / name).read_text())
     return content

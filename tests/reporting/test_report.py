@@ -82,3 +82,25 @@ def test_a_tiny_run_without_topk_still_gets_a_report(tmp_path):
     text = words(probekit.report(tmp_path).read_text())
     assert "Pooled AUC: Can't tell." in text
     assert "Undefined: the topk signal is not stored." in text
+
+
+def test_the_verdict_and_the_page_come_before_the_embeddings_which_can_be_skipped(tmp_path, monkeypatch, capsys):
+    store = plant(tmp_path / "s.zarr", problems=12, samples=4, signal=3, topk=False)
+    probekit.probe(store, out=tmp_path)
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(NO_UMAP[0], interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        probekit.report(tmp_path)
+    assert "beat every baseline? " in capsys.readouterr().err
+    page = (tmp_path / "report.html").read_text()
+    assert "pictures have not been drawn" in words(page)
+    assert probekit.report(tmp_path, skip_embeddings=True).read_text() == page
+
+
+def test_skipping_the_embeddings_keeps_the_files_of_earlier_ones(run, tmp_path):
+    folder = shutil.copytree(run[0], tmp_path / "copy")
+    probekit.report(folder, skip_embeddings=True)
+    assert {path.stem for path in folder.glob("figures/*.pdf")} == FIGURES

@@ -98,7 +98,7 @@ def _child(arguments, folder, steps, output, fault, at, file_limit):
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
     probekit.store.writer.part_traces = lambda _: 4  # so that a small job has many parts
-    probekit.reporting.report.write_report = str  # it only redraws finished files, and UMAP is slow to compile
+    probekit.reporting.report.write_report = lambda *_: None  # it only redraws finished files, and slowly
     if file_limit:
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -1,5 +1,6 @@
 """Every recipe takes real steps on a tiny model. `test_learning.py` shows that they learn."""
 
+import resource
 import subprocess
 import sys
 from pathlib import Path
@@ -261,3 +262,20 @@ def test_two_processes_share_the_work_and_end_where_one_does(train, pupil, picks
 def test_the_frozen_results_still_give_a_report(tmp_path):
     folder = copytree(Path(__file__).parents[1] / "frozen/train-v1", tmp_path / "train")
     assert "reward/solution" in probekit.report(folder).read_text()
+
+
+@pytest.mark.parametrize("recipe", ["sft", "grpo"])
+def test_training_never_allows_cudnn_attention(train, cudnn_allowed, recipe):
+    train(recipe, max_steps=1)
+    assert set(cudnn_allowed) == {False}
+
+
+def test_a_write_that_fails_is_named_and_the_job_resumes(train):
+    soft, hard = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (60_000, hard))  # less than the weights take
+    try:
+        with pytest.raises(ProbekitError, match="File too large"):
+            train("sft")
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
+    assert weights(train("sft")["model"])

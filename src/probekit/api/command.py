@@ -82,5 +82,5 @@ def _run(opener: str, options: Options, is_dry: bool) -> Any:
     if job.reported:
         from probekit.reporting.report import write_report
 
-        say(f"Wrote {write_report(job.out)}")
+        say(f"Wrote {write_report(job.out, getattr(options, 'skip_embeddings', False))}")
     return Results(result, job.out)

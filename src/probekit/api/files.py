@@ -43,11 +43,11 @@ def export(store: StoreArg, *, out: PathArg) -> Path:
 
 
 @command(ReportOptions)
-def report(folder: PathArg) -> Path:
+def report(folder: PathArg, *, skip_embeddings: bool = False) -> Path:
     """Write `report.html` and `figures/` from a folder's result files alone, and return the page's path."""
     from probekit.reporting.report import write_report
 
-    return write_report(Path(folder))
+    return write_report(Path(folder), skip_embeddings)
 
 
 @command(TemplatesOptions)

@@ -13,6 +13,7 @@ def demo(
     *,
     out: PathArg = ...,
     seed: int = 0,
+    skip_embeddings: bool = False,
 ) -> Results:
     """Run every stage on SmolLM2-135M-Instruct and easy built-in problems, and return the results."""
 
@@ -78,6 +79,7 @@ def run(
     confidence_high: float | None = None,
     confidence_low: float | None = None,
     confidence_change: float | None = None,
+    skip_embeddings: bool = False,
     dry_run: bool = False,
 ) -> Results:
     """Generate, grade and extract each set, then probe and report. Returns the results.

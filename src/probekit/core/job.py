@@ -1,13 +1,13 @@
 """The life of every job: estimate it, lock its output, see whether it is finished, run it, and give its result."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
 from probekit.core.console import say, warn
 from probekit.core.resources import ResourceEstimate, check_resources
-from probekit.core.results import earlier_results, write_results, writing_results
+from probekit.core.results import earlier_results, staged_results, write_results, writing_results
 
 Result = TypeVar("Result")
 
@@ -88,6 +88,12 @@ class ResultsJob(Job[Any]):
 
     def save(self, results: Mapping[str, Any]) -> None:
         self.results = write_results(self.out, self.kind, results)
+
+    def save_with(self, files: Callable[[Path], object], results: Mapping[str, Any], outdated: Iterable[str]) -> None:
+        """`files` writes into the folder that it is given. A full disk leaves the earlier results whole."""
+        with staged_results(self.out, outdated) as staging:
+            files(staging)
+            self.results = write_results(staging, self.kind, results)
 
     def finish(self) -> Any:
         return self.results

@@ -4,11 +4,11 @@ import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 from tqdm import tqdm
 
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
+from probekit.core.memory import host_memory
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,7 @@ class ResourceEstimate:
     weights: int = 0
     host: int = 0
     disk_is_a_limit: bool = False  # it assumes that every response runs to its token limit
+    scratch: int = 0  # on disk until the job ends
     workers: int = 1  # the memory is for each
     advice: str = ""  # on how to need less
 
@@ -54,12 +55,12 @@ def check_resources(job: str, estimate: ResourceEstimate, out: object) -> dict[s
     smaller = "Use a larger machine, a smaller model or dtype, or shorter or fewer traces."
     limits = [
         ("GPU memory" if on_gpu else "memory", least + (0 if on_gpu else estimate.host), device.free, smaller),
-        ("memory", estimate.host, psutil.virtual_memory().available, smaller),
+        ("memory", estimate.host, host_memory().free, smaller),
     ]
     if isinstance(out, Path) and not estimate.disk_is_a_limit:  # a bucket has no size to ask for
         folder = next(path for path in (out.absolute(), *out.absolute().parents) if path.exists())
         advice = "Free some space, choose another --out, or ask for fewer traces, signals, layers or pools."
-        limits.append((f"disk in {folder}", estimate.disk, shutil.disk_usage(folder).free, advice))
+        limits.append((f"disk in {folder}", estimate.disk + estimate.scratch, shutil.disk_usage(folder).free, advice))
     for what, needed, free, advice in limits:
         if needed > free:
             cause = f"{job} needs {_size(needed)} of {what}, and only {_size(free)} is free."

@@ -4,6 +4,7 @@
 """
 
 import json
+import shutil
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
@@ -65,6 +66,10 @@ def read_results(folder: Path) -> dict[str, Any]:
     return results
 
 
+def is_newer_than_results(path: Path, folder: Path) -> bool:
+    return path.exists() and path.stat().st_mtime_ns > (folder / _RESULTS).stat().st_mtime_ns
+
+
 def page_of(results: Mapping[str, Any]) -> str:
     """The kind of results, with the reasoning loop's apart from `solve`'s others."""
     return "loop" if "loop" in results else results["kind"]
@@ -84,6 +89,25 @@ def withdraw_results(folder: Path) -> None:
     """Before the files that they vouch for change."""
     for outdated in (_RESULTS, "report.html"):
         (folder / outdated).unlink(missing_ok=True)
+
+
+@contextmanager
+def staged_results(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
+    """A folder to write results and their files in. The earlier ones stay until all is on disk, then these move up."""
+    staging = folder / ".staged"
+    shutil.rmtree(staging, ignore_errors=True)
+    try:
+        yield staging
+        withdraw_results(folder)
+        for name in outdated:
+            shutil.rmtree(folder / name, ignore_errors=True)
+        for new in [each for each in staging.iterdir() if each.is_dir() and not (folder / each.name).exists()]:
+            new.rename(folder / new.name)  # so that it appears whole
+        for file in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda file: file == staging / _RESULTS):
+            (target := folder / file.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
+            shutil.move(file, target)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def require_free(folder: Path, names: Iterable[str]) -> None:

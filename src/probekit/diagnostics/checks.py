@@ -7,8 +7,9 @@ from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.diagnostics.plain import plain_attributions, plain_logprobs, plain_values
 from probekit.diagnostics.results import Check
 from probekit.extraction.capture import Capture
+from probekit.generation.batch import StepObserver
 from probekit.generation.interface import Request, Sampling
-from probekit.generation.local import LocalGenerator, StepObserver
+from probekit.generation.local import LocalGenerator
 from probekit.models.model import Model
 from probekit.models.runner import Cache
 from probekit.signals.ig import baseline_ids, integrated_gradients
@@ -74,9 +75,9 @@ def _sampler_error(model: Model, ids: np.ndarray) -> float:
         seen.setdefault(index, []).extend(readings)
 
     requests = [Request(tuple(prompt.tolist()), seed) for seed, prompt in enumerate(prompts)]
-    events = LocalGenerator(model).stream(requests, Sampling(_DRAWN), StepObserver(step, take))
+    events = LocalGenerator(model).stream(requests, len(requests), Sampling(_DRAWN), StepObserver(step, take))
     errors = []
-    for index, completion in enumerate([each for each in events if not isinstance(each, int)]):
+    for index, completion in [pair for each in events if not isinstance(each, int) for pair in each.items()]:
         whole = np.array([*prompts[index], *completion.token_ids])
         drawn_at = np.arange(len(prompts[index]) - 1, len(whole))
         expected = plain_logprobs(model.runner.parts, whole, drawn_at).cpu().numpy()

@@ -48,7 +48,7 @@ def _sampling_rate(model: Model, ids: np.ndarray) -> float | None:
     """From the first tokens drawn, so that reading the prompt does not count."""
     count, steps = min(len(ids) - 1, 32 if model.asynchronous else 8), list[tuple[float, int]]()
     requests = [Request(tuple(ids[:-count].tolist()), seed) for seed in range(ROWS)]
-    for event in LocalGenerator(model).stream(requests, Sampling(count), None):
+    for event in LocalGenerator(model).stream(requests, len(requests), Sampling(count)):
         if isinstance(event, int):
             steps.append((time.perf_counter(), event))
     return sum(drawn for _, drawn in steps[1:]) / (steps[-1][0] - steps[0][0]) if len(steps) > 1 else None

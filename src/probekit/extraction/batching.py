@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from probekit.core.errors import ProbekitError
 from probekit.data.traces import Trace
+from probekit.models.prefixes import Prefix
 from probekit.store.layout import Entry
 
 _WINDOW_BATCHES = 64  # traces are sorted within a window, so memory does not grow with their number
@@ -18,6 +19,7 @@ class BatchItem(NamedTuple):
     prompt: int  # equal for traces with the same prompt
     text_bytes: int
     steps: int
+    prefix: Prefix = Prefix()  # what its prompt shares with many others
 
     @property
     def tokens(self) -> int:
@@ -51,27 +53,28 @@ def _fill_padded(items: list[BatchItem], budget: int) -> Iterator[list[BatchItem
 
 
 def _fill_packed(items: list[BatchItem], budget: int) -> Iterator[list[BatchItem]]:
-    """Samples of a prompt stay together, and share its tokens."""
-    by_prompt = defaultdict(list)
+    """Samples of a prompt stay together, and share its tokens. A batch has one prefix, which is read beforehand."""
+    groups: dict[Prefix, dict[int, list[BatchItem]]] = defaultdict(lambda: defaultdict(list))
     for item in sorted(items, key=lambda item: -item.tokens):  # a lack of memory then shows at once
-        by_prompt[item.prompt].append(item)
-    batch: list[BatchItem] = []
-    packed = longest = 0
-    for samples in by_prompt.values():
-        for index, item in enumerate(samples):
-            added = item.entry.response_tokens if index else item.tokens
-            # Attention alone sees padded rows, which are held to a budget of their own.
-            padded = (len(batch) + 1) * max(longest, item.tokens)
-            if batch and (packed + added > budget or padded > 2 * budget):
-                yield batch
-                batch, packed, longest, added = [], 0, 0, item.tokens
-            batch.append(item)
-            packed, longest = packed + added, max(longest, item.tokens)
-    if batch:
+        groups[item.prefix][item.prompt].append(item)
+    for (shared, _), by_prompt in groups.items():
+        batch: list[BatchItem] = []
+        packed = longest = 0
+        for samples in by_prompt.values():
+            for index, item in enumerate(samples):
+                own = item.tokens - shared
+                added = item.entry.response_tokens if index else own
+                # Attention alone sees padded rows, each with the prefix's keys. They are held to a budget of their own.
+                padded = (len(batch) + 1) * (max(longest, own) + shared // 8)
+                if batch and (packed + added > budget or padded > 2 * budget):
+                    yield batch
+                    batch, packed, longest, added = [], 0, 0, own
+                batch.append(item)
+                packed, longest = packed + added, max(longest, own)
         yield batch
 
 
-def gather(planned: Sequence[Sequence[BatchItem]], traces: Iterator[Trace]) -> Iterator[list[tuple[Trace, Entry]]]:
+def gather(planned: Sequence[Sequence[BatchItem]], traces: Iterator[Trace]) -> Iterator[list[tuple[Trace, BatchItem]]]:
     """Each batch's traces, reading no further than it needs."""
     wanted = {item.entry.id for batch in planned for item in batch}
     held: dict[str, Trace] = {}
@@ -82,7 +85,7 @@ def gather(planned: Sequence[Sequence[BatchItem]], traces: Iterator[Trace]) -> I
                     raise file_changed()
                 if trace.id in wanted:
                     held[trace.id] = trace
-        yield [(held.pop(item.entry.id), item.entry) for item in batch]
+        yield [(held.pop(item.entry.id), item) for item in batch]
 
 
 def file_changed() -> ProbekitError:

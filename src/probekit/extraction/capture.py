@@ -17,6 +17,7 @@ from probekit.models.attention import AttentionRows
 from probekit.models.backends import Hook, sites
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
+from probekit.models.runner import Cache
 from probekit.signals.attention import AttentionReader
 from probekit.signals.spans import Spans
 from probekit.signals.topk import topk_signal
@@ -56,9 +57,10 @@ class Pooler:
 
 
 class Capture:
-    def __init__(self, model: Model, plan: Plan, traces: Sequence[Spans]) -> None:
+    def __init__(self, model: Model, plan: Plan, traces: Sequence[Spans], prefix: Cache | None = None) -> None:
         self._model, self._plan, self._traces = model, plan, traces
-        self._layout = model.runner.lay_out([(trace.prompt, trace.response) for trace in traces])
+        self._layout = model.runner.lay_out([(trace.prompt, trace.response) for trace in traces], prefix)
+        self._read_before = prefix.length if prefix else 0
         self._poolers: dict[str, Pooler] = {}
         self._pooled: dict[str, list[Tensor]] = defaultdict(list)  # by signal: [bag, column] for each layer
         self._rows: list[Tensor] = []
@@ -147,7 +149,9 @@ class Capture:
     def _observe(self, call: AttentionRows) -> None:
         grid = self._plan["attention"]
         if call.layer in grid.layers:
-            self._require(call.shape[2] == call.shape[3] == max(map(len, self._traces)), "attention")
+            self._require(
+                call.shape[2] + self._read_before == call.shape[3] == max(map(len, self._traces)), "attention"
+            )
             statistics, rows = self._reader.read(call, keep_rows="rows" in grid.pools)
             if "attention" in self._poolers:
                 self._keep("attention", statistics)

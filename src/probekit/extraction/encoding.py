@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,7 @@ from probekit.extraction.batching import BatchItem
 from probekit.grading.answers import answer_lead
 from probekit.grading.grader import answer_key
 from probekit.models.model import Model
+from probekit.models.prefixes import PrefixFinder
 from probekit.models.text import decode, encode, render_prompt, response_end, thinking_format
 from probekit.signals.spans import Spans
 from probekit.store.labels import LabelRow
@@ -32,6 +33,7 @@ class Encoded:
     text: tuple[str, str]  # question, response
     spans: Spans
     thinking: Thinking | None  # as replayed, where the template may have opened the span
+    shared: int = 0  # tokens that begin every prompt of its batch
 
 
 @dataclass(frozen=True)
@@ -103,7 +105,7 @@ class TraceScan:
         self.items: list[BatchItem] = []
         self.labels: dict[str, LabelRow] = {}
         self.sampling: list[dict[str, Any]] = []
-        model = encoder.model
+        self._prompts, model = PrefixFinder(), encoder.model
         too_long, misspelt, unclosed = [], [], []
         any_closed = False
         for trace in traces:
@@ -126,6 +128,10 @@ class TraceScan:
             warn(f"left out {len(too_long)} trace(s). {too_long[0]}")
         if not self.labels:
             raise ProbekitError(f"Every trace is too long for {model.name}. Use a model with a longer context.")
+        if model.may_pack:
+            prefix = cache(self._prompts.prefix)
+            self.items = [item._replace(prefix=prefix(item.prompt)) for item in self.items]
+        del self._prompts
         if misspelt:
             warn(
                 f"in {len(misspelt)} trace(s), such as {misspelt[0]}, the token ids do not spell the response. The "
@@ -152,7 +158,7 @@ class TraceScan:
             self.sampling.append(sampling)
         steps = len(encoded.spans.positions("steps")) if count_steps else 0
         text_bytes = sum(len(text.encode()) for text in encoded.text)
-        self.items.append(BatchItem(entry, hash(encoded.spans.prompt.tobytes()), text_bytes, steps))
+        self.items.append(BatchItem(entry, self._prompts.add(encoded.spans.prompt), text_bytes, steps))
 
 
 def _ids_match_text(encoded: Encoded) -> bool:

@@ -37,12 +37,12 @@ from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage, damaged_parts
 from probekit.store.index import Index, holdings_by_id
 from probekit.store.labels import LabelTable, refuse_other_texts
-from probekit.store.layout import Entry, Feature, Grid, Plan, TraceValues, plans_for, refuse_differences
+from probekit.store.layout import Feature, Grid, Plan, TraceValues, plans_for, refuse_differences
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
 from probekit.store.writer import Writer
 
-_Batch = Sequence[tuple[Trace, Entry]]
+_Batch = Sequence[tuple[Trace, BatchItem]]
 _QUICK_TO_READ = 10**10  # bytes; a job that has stored more, and has work left, checks only the sizes of its files
 
 
@@ -91,8 +91,9 @@ class ExtractionJob(Job[Any]):
     def estimate(self) -> ResourceEstimate:
         workloads = [Workload(plan, self._ig.target) for plan, _ in self._passes]
         for workload, (_, planned) in zip(workloads, self._passes, strict=True):
-            for entry, _, text_bytes, steps in chain(*planned):
+            for entry, _, text_bytes, steps, prefix in chain(*planned):
                 workload.add(entry.prompt_tokens, entry.response_tokens, text_bytes, steps)
+                workload.prefix = max(workload.prefix, prefix.length)
         return estimate_extraction(self._workers, workloads, self._batch_tokens)
 
     def prepare(self) -> None:
@@ -120,7 +121,11 @@ class ExtractionJob(Job[Any]):
                 task = partial(_replay_batches, self._encoder_for, plan, self._ig)
                 own_settings = self._checked | (self._ig_settings if "ig" in plan else {}) | definitions(plan)
                 with Writer(self.out, plan, own_settings, len(self._scan.items)) as writer:
+                    seen = set[str]()
                     for records in self._workers.map(task, gather(planned, self._read())):
+                        if (first := records[0].entry.id) in seen:  # its worker died just after it had answered
+                            continue
+                        seen.add(first)
                         writer.add(records)
                         for record in records:
                             checks.add(plan, record)
@@ -185,8 +190,8 @@ def _replay_batches(
     definitions(plan)  # a worker knows only those of the plugin
 
     def encode(batch: _Batch) -> list[Encoded]:
-        encoded = [encoder(trace) for trace, _ in batch]
-        if [each.entry for each in encoded] != [entry for _, entry in batch]:
+        encoded = [replace(encoder(trace), shared=item.prefix.length) for trace, item in batch]
+        if [each.entry for each in encoded] != [item.entry for _, item in batch]:
             raise file_changed()
         return encoded
 

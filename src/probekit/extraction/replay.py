@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -12,8 +13,10 @@ from probekit.extraction.capture import Capture, Values
 from probekit.extraction.encoding import Encoded
 from probekit.models.devices import split_on_out_of_memory
 from probekit.models.model import Model
+from probekit.models.runner import Cache
 from probekit.signals.ig import integrated_gradients
 from probekit.store.layout import Plan, TraceValues, has_layers
+from probekit.store.precision import is_rounded, rounded
 
 _Launched = tuple[Sequence[Encoded], Capture | None]
 
@@ -30,8 +33,15 @@ def replay(
     """The records of each batch."""
     hooked = {signal: grid for signal, grid in plan.items() if signal != "ig"}
 
+    @lru_cache(1)
+    def prefix(ids: tuple[int, ...]) -> Cache | None:
+        return model.runner.read_prefix(np.array(ids))
+
     def launch(traces: Sequence[Encoded]) -> _Launched:
-        return traces, Capture(model, hooked, [trace.spans for trace in traces]).launch() if hooked else None
+        if not hooked:
+            return traces, None
+        shared = prefix(tuple(traces[0].spans.prompt[: traces[0].shared].tolist()))
+        return traces, Capture(model, hooked, [trace.spans for trace in traces], shared).launch()
 
     def finish(launched: list[_Launched]) -> list[TraceValues]:
         pairs = []
@@ -60,6 +70,8 @@ def _record(model: Model, plan: Plan, trace: Encoded, values: Values) -> TraceVa
     vectors = {}
     sequences = {"token_ids": np.concatenate([spans.prompt, spans.response]).astype(np.int32)}
     for signal, grid in plan.items():
+        if is_rounded(signal, model.dtype_name):
+            values[signal] = {pool: rounded(pooled) for pool, pooled in values[signal].items()}
         if grid.vector_pools:
             vectors[signal] = np.stack([values[signal][str(pool)][:, 0] for pool in grid.vector_pools])
         for pool, pooled in values[signal].items():

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from probekit.core.errors import ProbekitError
-from probekit.core.files import check_version, lock_of, replacing
+from probekit.core.files import check_version, lock_of, read_json, replacing, write_json
 from probekit.data.traces import FORMAT_VERSION, LINE_START, Trace
 
 
@@ -17,6 +17,7 @@ class TraceFile:
         self._path, self._check = path, check
         self.done: dict[str, tuple[int, int]] = {}  # by id: where its line starts, and its length
         self._size = self._lines = self._inode = 0
+        self._marker = path.with_name(f".{path.name}.unsorted")
         if path.exists():
             with path.open("rb") as file:
                 self._catch_up(file)
@@ -38,15 +39,31 @@ class TraceFile:
             places = map(self.done.__getitem__, ids)
             return [Trace.from_record(json.loads(os.pread(file.fileno(), size, start))) for start, size in places]
 
+    def mark(self) -> None:
+        """Traces are added as they finish. Note where those start, unless a job that was killed already has."""
+        if not (self._marker.exists() and self._size):
+            write_json(self._marker, self._lines)
+
+    def sort_latest(self, ids: Iterable[str]) -> None:
+        """Put the traces since the mark in this order. Earlier ones stay where they are."""
+        if self._marker.exists():
+            earlier = list(self.done)[: read_json(self._marker)]
+            self.sort(dict.fromkeys([*earlier, *filter(self.done.__contains__, ids)]))
+            self._marker.unlink()
+
     def sort(self, ids: Iterable[str]) -> None:
         """If the file holds just these traces, put them in this order, whichever finished first."""
         with lock_of(self._path, ".append"), self._path.open("rb") as file:
             self._catch_up(file)
             order = list(ids)
             if len(order) == len(self.done) and order != list(self.done):
-                with replacing(self._path) as ordered:
-                    for start, length in map(self.done.__getitem__, order):
-                        ordered.write(os.pread(file.fileno(), length, start))
+                places = list(map(self.done.__getitem__, order))
+                with replacing(self._path.resolve()) as ordered:
+                    self.done, self._size, self._lines = {}, 0, 0
+                    for name, (start, length) in zip(order, places, strict=True):
+                        ordered.write(line := os.pread(file.fileno(), length, start))
+                        self._note(name, line)
+                self._inode = self._path.stat().st_ino
 
     def _catch_up(self, file: BinaryIO) -> None:
         status = os.fstat(file.fileno())

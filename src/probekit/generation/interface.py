@@ -58,7 +58,7 @@ OnStep = Callable[[int], object]  # told how many tokens were just drawn
 
 class Generator(Protocol):
     checkpoint: Checkpoint
-    in_order: bool  # whether batches finish in the order in which they were given
+    is_here: bool  # whether it samples in this process
 
     def settings(self) -> dict[str, Any]:
         """What, beside the sampling options, decides the samples. No weights are loaded for it."""

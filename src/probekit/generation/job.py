@@ -97,6 +97,8 @@ class GenerationJob(Job[Path]):
             bar.set_postfix(tokens=tokens, refresh=False)
             bar.update(0)
 
+        if self._is_alone:
+            file.mark()
         with progress("generate", len(own), "trace", len(own) - missing) as bar:
             for completions in self._generator.complete(self._batches(set(file.done)), self._sampling, count):
                 traces = [self._requests.trace(*pair) for pair in completions.items() if pair[0] not in file.done]
@@ -115,22 +117,25 @@ class GenerationJob(Job[Path]):
     def finish(self) -> Path:
         if not self.out.exists():  # an empty share still leaves a file
             self._file.append({})
-        if self._shard.count > 1 or not self._generator.in_order:
+        if self._is_alone:
+            self._file.sort_latest(self._wanted)
+        else:
             self._file.sort(self._wanted)
         return self.out
+
+    @property
+    def _is_alone(self) -> bool:
+        return self._shard.count == 1 and self._generator.is_here
 
     @property
     def _missing(self) -> list[str]:
         return [name for name in self._own if name not in self._file.done]
 
     def _batches(self, done: set[str]) -> Iterator[dict[str, Request]]:
-        """Rounding depends on the batch, so a resumed job forms the same batches as an unbroken one."""
-        size = self._generator.batch_size(len(self._own))
-        for start in range(0, len(self._own), size):
-            names = self._own[start : start + size]
-            if missing := [name for name in names if name not in done]:
-                torn = missing == names[-len(missing) :]  # as a kill in the middle of a write leaves it
-                yield {name: self._requests[name] for name in (names if torn else missing)}
+        missing = [name for name in self._own if name not in done]
+        size = self._generator.batch_size(len(missing))
+        for start in range(0, len(missing), size):
+            yield {name: self._requests[name] for name in missing[start : start + size]}
 
     def _check(self, record: dict[str, Any], where: str) -> None:
         settings = self._settings

@@ -18,7 +18,7 @@ class PoolGenerator:
     def __init__(self, workers: Workers, batch_size: int | None) -> None:
         self._workers, self._batch_size = workers, batch_size
         self.checkpoint = workers.model.checkpoint
-        self.in_order = isinstance(workers, InProcess)
+        self.is_here = isinstance(workers, InProcess)
 
     def settings(self) -> dict[str, Any]:
         return {"dtype": self._workers.model.dtype_name}
@@ -41,19 +41,34 @@ class PoolGenerator:
     def complete(
         self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
     ) -> Iterator[dict[str, Completion]]:
-        here = isinstance(self._workers, InProcess)
-        for completions in self._workers.map(partial(_complete, sampling, on_step if here else None), batches):
-            if not here:
+        task, seen = partial(_complete, sampling, self._batch_size, on_step if self.is_here else None), set[str]()
+        for completions in self._workers.map(task, batches):
+            if not self.is_here:  # the batch of a worker that died is sampled again
+                completions = {name: each for name, each in completions.items() if name not in seen}
+                seen.update(completions)
                 on_step(sum(len(each.token_ids) for each in completions.values()))
             yield completions
 
 
 def _complete(
-    sampling: Sampling, on_step: OnStep | None, model: Model, batches: Iterable[Mapping[str, Request]]
+    sampling: Sampling,
+    width: int | None,
+    on_step: OnStep | None,
+    model: Model,
+    batches: Iterable[Mapping[str, Request]],
 ) -> Iterator[dict[str, Completion]]:
-    generator = LocalGenerator(model)
-    for batch in batches:
-        yield dict(zip(batch, generator.generate(list(batch.values()), sampling, on_step), strict=True))
+    names: list[str] = []
+
+    def requests() -> Iterator[Request]:
+        for batch in batches:
+            names.extend(batch)
+            yield from batch.values()
+
+    for event in LocalGenerator(model).stream(requests(), width or model.batch_rows, sampling):
+        if not isinstance(event, int):
+            yield {names[index]: completion for index, completion in event.items()}
+        elif on_step:
+            on_step(event)
 
 
 def _memory(rows: int, longest: int, model: Model) -> ResourceEstimate:

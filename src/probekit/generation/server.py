@@ -33,7 +33,7 @@ _DEFAULTS_REMAIN = "the server takes no top_k, min_p or repetition_penalty, so i
 
 
 class ServerGenerator:
-    in_order = False
+    is_here = False
 
     def __init__(self, checkpoint: Checkpoint, client: HttpClient, served: str | None, concurrency: int | None) -> None:
         self.checkpoint, self._client, self._named, self._concurrency = checkpoint, client, served, concurrency or 32

@@ -7,7 +7,7 @@ from fractions import Fraction
 from string import ascii_lowercase
 
 from probekit.grading.answers import NUMBER_WORDS
-from probekit.grading.verifier import Undecided, equivalent
+from probekit.grading.verifier import Undecided, equivalent, size_of
 
 _LONGEST = 1000  # characters of an answer or a reference
 _TEXT = r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}"
@@ -88,6 +88,30 @@ def canonical(answer: str) -> str:
     if quantity := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", tidy)):
         return str(quantity.value)
     return "".join(re.sub(r"\bthe\b", "", _plain(tidy).casefold()).split())
+
+
+def comparison_keys(answer: str) -> list[float | str | None]:
+    """Two answers can be the same only if they share a text or nearly share a size. None stands for any key."""
+    if len(answer) > _LONGEST:
+        return [answer]
+    tidy = _tidy(answer)
+    plain = _plain(tidy)
+    if _BASE.fullmatch(plain) or _CLOCK.fullmatch(plain) or re.fullmatch(r"\(?[A-Z]\)?", plain):
+        return [None]
+    keys: list[float | str | None] = [plain]
+    if re.search(r"[^\W\d]{2}", re.sub(r"\\[a-z]+", "", plain)):  # words, or a product of letters, in any order
+        words = [word for word in re.findall(r"\w+", plain.casefold()) if word != "the"]
+        keys += [*words[:1], "".join(sorted("".join(words)))]
+    whole, first = (_quantity(re.sub(r"^[A-Za-z] ?= ?", "", each)) for each in (tidy, tidy.partition(", ")[0]))
+    if quantity := whole or first:
+        size = min(abs(quantity.value), Fraction(10**290))
+        keys += [float(size), float(size * _SCALES.get(quantity.unit.partition(" ")[0], 1))]
+    if (whole and not whole.unit and "," not in tidy) or is_words(tidy):
+        return keys
+    try:
+        return keys + [size_of(latex) for latex in {_latex(tidy, listed) for listed in (False, True)}]
+    except Undecided:
+        return keys if whole else [None]
 
 
 def is_words(reference: str) -> bool:

@@ -14,7 +14,7 @@ from probekit.core.files import exclusive, read_if_current, replacing, write_jso
 from probekit.core.job import Job
 from probekit.data.thinking import format_of
 from probekit.data.traces import Trace, read_traces, require_replaceable
-from probekit.grading.grader import grade_traces
+from probekit.grading.journal import GradeJournal
 from probekit.grading.options import GradeOptions
 
 
@@ -22,12 +22,16 @@ class GradeJob(Job[Path]):
     name = "grade"
 
     def __init__(self, options: GradeOptions) -> None:
-        require_replaceable(options.source, options.out, self.name, "correct")
+        require_replaceable(options.source, options.out, self.name, "extracted_answer")
+        _require_no_lost_scores(options)
         self._options, self.out = options, options.out
+
+    def lock(self) -> AbstractContextManager[object]:
+        return exclusive(self.out)
 
     def run(self) -> None:
         source = self._options.source
-        _write(grade_traces(read_traces(source), grader=self._options.grader), source.traces, self.out)
+        _grade_into(self.out, (), read_traces(source), self._options.grader, source.traces)
 
 
 class IncrementalGradeJob(Job[Path]):
@@ -55,12 +59,27 @@ class IncrementalGradeJob(Job[Path]):
     def run(self) -> None:
         kept = (trace for trace in (read_traces(self.out) if self._known else ()) if _content(trace) in self._wanted)
         new = (trace for trace in read_traces(self._traces) if _content(trace) not in self._known)
-        _write(chain(kept, grade_traces(new, grader=self._grader)), self._traces, self.out)
+        _grade_into(self.out, kept, new, self._grader, self._traces)
         write_json(self._marker, self._inputs)
 
 
 def _content(trace: Trace) -> str:
     return digest(trace.id, trace.response, trace.answer)
+
+
+def _require_no_lost_scores(options: GradeOptions) -> None:
+    replaces = options.out.is_file() and options.out.stat().st_size and options.out != options.source.traces
+    if replaces and (scores := _scores(read_traces(options.out))) and scores - _scores(read_traces(options.source)):
+        raise ProbekitError(f"{options.out} holds scored traces, whose scores would be lost. Give a new --out.")
+
+
+def _scores(traces: Iterable[Trace]) -> set[tuple[str, str]]:
+    return {(_content(each), str(each.extra["score"])) for each in traces if each.extra.get("score") is not None}
+
+
+def _grade_into(out: Path, kept: Iterable[Trace], new: Iterable[Trace], grader: str, source: object) -> None:
+    with GradeJournal(out, grader) as journal:
+        _write(chain(kept, journal.graded(new)), source, out)
 
 
 def _write(traces: Iterable[Trace], source: object, out: Path) -> None:

@@ -13,6 +13,8 @@ import signal
 import subprocess
 import sys
 import threading
+import zlib
+from collections.abc import Sequence
 from typing import Any
 
 TIMEOUT = 10  # seconds for one comparison
@@ -45,9 +47,9 @@ class _Worker:
                 self.replies.put(line)
         self.replies.put(b"")
 
-    def ask(self, reference: str, answer: str, timeout: float) -> bool | str:
+    def ask(self, expressions: Sequence[str], timeout: float) -> Any:
         assert self.process.stdin
-        self.process.stdin.write(json.dumps([reference, answer]).encode() + b"\n")
+        self.process.stdin.write(json.dumps(expressions).encode() + b"\n")
         self.process.stdin.flush()
         if not (reply := self.replies.get(timeout=timeout)):
             raise BrokenPipeError
@@ -60,14 +62,23 @@ _worker: _Worker | None = None
 
 def equivalent(reference: str, answer: str) -> bool:
     """Whether two LaTeX expressions mean the same. Raises `Undecided` rather than guess."""
+    return _ask(reference, answer)
+
+
+def size_of(latex: str) -> float | None:
+    """A number that equivalent expressions share, up to rounding. None if there is no such number."""
+    return _ask(latex)
+
+
+def _ask(*expressions: str) -> Any:
     global _worker
     with _lock:
         try:
             if _worker is None or _worker.owner != os.getpid() or _worker.process.poll() is not None:
                 _stop()
                 _worker = _Worker()
-                _worker.ask("x", "x", _START_TIMEOUT)
-            verdict = _worker.ask(reference, answer, TIMEOUT)
+                _worker.ask(["x", "x"], _START_TIMEOUT)
+            verdict = _worker.ask(expressions, TIMEOUT)
         except BaseException as error:  # Ctrl-C too, or the late reply would answer the next question
             _stop()
             if isinstance(error, queue.Empty):
@@ -115,6 +126,29 @@ def _sizes(value: Any) -> list[Any]:
     return sorted(size for part in parts for size in _sizes(part))
 
 
+def _size(value: Any) -> float | None:
+    """Each variable takes a value from its name. A set, a tuple or an interval has the size of its largest part."""
+    from sympy import UnevaluatedExpr
+
+    if value is None:
+        return 0.0
+    if getattr(value, "is_Equality", False):
+        return _size(value.rhs) if value.lhs.is_Symbol and value.rhs.is_number else None
+    if getattr(value, "is_Matrix", False) or type(value).__name__ in ("Tuple", "FiniteSet", "Interval", "Union"):
+        parts = (
+            list(value)
+            if getattr(value, "is_Matrix", False)
+            else value.args[: 2 if type(value).__name__ == "Interval" else None]
+        )
+        sizes: list[Any] = [_size(part) for part in parts]
+        return None if None in sizes else max(sizes, default=0.0)
+    if not hasattr(value, "as_coeff_Mul") or value.has(UnevaluatedExpr):  # a relation, or a percentage
+        return None
+    point = {each: 1 + zlib.crc32(each.name.lower().encode()) / 2**32 for each in value.free_symbols}
+    number = value.doit().evalf(30, subs=point, chop=True)
+    return (float(abs(number)) if number.is_finite else 0.0) if number.is_number else None
+
+
 def _compare(reference: str, answer: str) -> bool | str:
     from math_verify import verify
 
@@ -142,7 +176,8 @@ def _serve() -> None:
     for line in sys.stdin:
         alarm(_START_TIMEOUT)  # ends a runaway comparison even if the parent has been killed
         try:
-            verdict = _compare(*json.loads(line))
+            asked = json.loads(line)
+            verdict = _compare(*asked) if len(asked) == 2 else _size(_parse(*asked))
         except Exception as error:
             verdict = f"grader error: {type(error).__name__}"
         alarm(0)

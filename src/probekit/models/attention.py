@@ -6,18 +6,18 @@ in extraction, cached rows in generation. No mask function is registered, on pur
 no mask, and `attend` applies causality and windows.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from probekit.models.devices import PerDeviceTensor
+from probekit.models.devices import without_cudnn_attention
 
 IMPLEMENTATION = "probekit"
 _MASKED = -1e30  # finite, so that a row of padding gives no NaN
@@ -130,74 +130,31 @@ def causal_attention(call: AttentionCall) -> Tensor:
     length, past = key.shape[2], key.shape[2] - query.shape[2]
     if call.is_fused and (narrower := key.shape[3] - value.shape[3]) > 0:  # latent attention; it has no fused kernel
         return causal_attention(replace(call, value=F.pad(value, (0, narrower))))[..., :-narrower]
-    if past == 0 and call.is_fused and (call.window is None or length <= call.window):
+    if past <= query.shape[2] and call.is_fused and (call.window is None or length <= call.window):
         groups = query.shape[1] // key.shape[1]
         if query.is_cuda and query.dtype == torch.float32:  # its only fused kernel has no grouped heads
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
+        query = F.pad(query, (0, 0, past, 0)) if past else query  # blank queries cost less than a mask
         return F.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=call.scaling, enable_gqa=key.shape[1] != query.shape[1]
-        )
-    positions = torch.arange(length, device=query.device)
-    blocks, size = [], _QUERY_BLOCK if call.is_fused else _UNFUSED_BLOCK
-    for start in range(past, length, size):
-        end = min(start + size, length)
-        keys = slice(0 if call.window is None else max(0, start - call.window + 1), end)
-        allowed = visible(positions[start:end], positions[keys], call.window)
+        )[:, :, past:]
+    size = _QUERY_BLOCK if call.is_fused else _UNFUSED_BLOCK
+    rules = replace(call, query=query.new_empty(0), key=key.new_empty(0), value=value.new_empty(0))
+
+    @without_cudnn_attention()
+    def attend(start: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        positions, end = torch.arange(length, device=query.device), min(start + size, length)
+        keys = slice(0 if rules.window is None else max(0, start - rules.window + 1), end)
+        allowed = visible(positions[start:end], positions[keys], rules.window)
         block = query[:, :, start - past : end - past]
-        blocks.append(masked_attention(call, block, key[:, :, keys], value[:, :, keys], allowed))
-    return torch.cat(blocks, dim=2)
+        return masked_attention(rules, block, key[:, :, keys], value[:, :, keys], allowed)
+
+    # A backward pass would otherwise keep the mask of every block, and those add up to the square of the length.
+    run = partial(checkpoint, attend, use_reentrant=False) if query.requires_grad and length - past > size else attend
+    return torch.cat([run(start, query, key, value) for start in range(past, length, size)], dim=2)
 
 
-class Packing:
-    """Several traces as one row of tokens, with no padding and each shared prompt once.
-
-    All of a model but attention treats tokens one by one, so it runs on the packed row. For attention, queries and
-    keys are spread into one right-padded row per trace, where causality hides the padding.
-    """
-
-    def __init__(self, traces: Sequence[tuple[np.ndarray, np.ndarray]]) -> None:
-        """`traces` holds the prompt ids and response ids of each."""
-        self.slots: list[np.ndarray] = []  # for each trace, where each of its positions is in the packed row
-        prompts: dict[bytes, np.ndarray] = {}
-        size = 0
-        for prompt, response in traces:
-            if (key := prompt.tobytes()) not in prompts:
-                prompts[key] = size + np.arange(len(prompt))
-                size += len(prompt)
-            self.slots.append(np.concatenate([prompts[key], size + np.arange(len(response))]))
-            size += len(response)
-
-        self.size, longest = size, max(map(len, self.slots))
-        ids, positions, owners = np.empty((3, size), dtype=np.int64)
-        spread = np.zeros((len(traces), longest), dtype=np.int64)
-        for row, (slots, trace) in enumerate(zip(self.slots, traces, strict=True)):
-            ids[slots], positions[slots], owners[slots] = np.concatenate(trace), np.arange(len(slots)), row
-            spread[row] = np.pad(slots, (0, longest - len(slots)), "edge")
-        self.inputs = PerDeviceTensor(np.stack([ids, positions])[:, None])  # [id or position, 1, token]
-        self._spread = PerDeviceTensor(spread.ravel())
-        self._collect = PerDeviceTensor(owners * longest + positions)
-
-    def unpack(self, call: AttentionCall) -> AttentionCall:
-        """The call with one row per trace."""
-        if len(self.slots) == 1:
-            return call
-        query, key, value = map(self._by_trace, (call.query, call.key, call.value))
-        return replace(call, query=query, key=key, value=value)
-
-    def attend(self, call: AttentionCall) -> Tensor:
-        """Attention within each trace of an unpacked call, as one packed row again."""
-        output = causal_attention(call)
-        if len(self.slots) == 1:
-            return output
-        tokens = output.transpose(1, 2).flatten(0, 1)
-        return tokens.index_select(0, self._collect.on(output.device)).transpose(0, 1)[None]
-
-    def _by_trace(self, states: Tensor) -> Tensor:
-        """[1, head, token, dim] to [trace, head, position, dim]."""
-        tokens = states[0].transpose(0, 1).index_select(0, self._spread.on(states.device))
-        return tokens.unflatten(0, (len(self.slots), -1)).transpose(1, 2)
-
-
+@without_cudnn_attention()
 def _dispatch(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:

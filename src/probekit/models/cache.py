@@ -1,10 +1,11 @@
 """The packed runner's key/value cache: for sampling, replaying a stream, and Integrated Gradients."""
 
-import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
-from typing import Self
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.models.attention import AttentionCall, causal_attention, masked_attention
@@ -27,18 +28,16 @@ class KVCache:
         self._limit = self.length + max_new_tokens
         self._padding = self.length - lengths
         self._layers: dict[int, list[Tensor]] = {}  # keys and values: [row, key_head, column, dim]
-        self._shared: dict[int, list[Tensor]] | None = None  # those of the cache that this is a fork of
+        self.rows = self._allocated = len(lengths)
         self._masks: dict[torch.device, Tensor] = {}
 
     @property
     def positions(self) -> Tensor:
         return left_padded_positions(self.length, self._padding)
 
-    def fork(self) -> Self:
-        """A differentiable continuation, for one pass. It writes nothing in place, and may have more rows."""
-        fork = copy.copy(self)
-        fork._shared, fork._layers, fork._masks = {layer: self._stored(layer) for layer in self._layers}, {}, {}
-        return fork
+    @property
+    def tokens(self) -> int:
+        return self._allocated * self.length
 
     def store(self, layer: int, rows: slice, key: Tensor, value: Tensor) -> None:
         """Store the [row, key_head, token, dim] keys and values of these rows' last columns."""
@@ -47,7 +46,7 @@ class KVCache:
         for index, new in enumerate((key, value)):
             if (old := stored[index]).shape[2] < self.length:
                 columns = min(self.length + max(_GROWTH, old.shape[2] // 4), max(self.length, self._limit))
-                stored[index] = new.new_zeros(len(self._padding), new.shape[1], columns, new.shape[3])
+                stored[index] = new.new_zeros(self.rows, new.shape[1], columns, new.shape[3])
                 stored[index][:, :, : old.shape[2]] = old
             stored[index][rows, :, self.length - new.shape[2] : self.length] = new
 
@@ -60,15 +59,15 @@ class KVCache:
 
     def update(self, call: AttentionCall) -> AttentionCall:
         """Store the call's keys and values, and return it with the earlier ones too."""
-        if self._shared is None:
-            self.store(call.layer, slice(None), call.key, call.value)
-            states = self._stored(call.layer)
-        else:
-            states = [call.key, call.value]
-            for index, earlier in enumerate(self._shared.get(call.layer, ())):
-                states[index] = torch.cat([earlier.expand(len(call.key), -1, -1, -1), states[index]], dim=2)
-            self._layers.setdefault(call.layer, states)  # a block that is recomputed must not replace them
-        return replace(call, key=states[0], value=states[1], padding=self._padding)
+        self.store(call.layer, slice(None), call.key, call.value)
+        return self._with(call, *self._stored(call.layer))
+
+    def before(self, call: AttentionCall) -> AttentionCall:
+        """The call with these keys and values in front of its own. One row serves for any number of the call's."""
+        if call.layer not in self._layers:
+            return call
+        pairs = zip(self._stored(call.layer), (call.key, call.value), strict=True)
+        return self._with(call, *(torch.cat([old.expand(len(new), -1, -1, -1), new], dim=2) for old, new in pairs))
 
     def attend(self, call: AttentionCall) -> Tensor:
         """For a call that `update` returned. Padded rows must take one token at a time."""
@@ -83,18 +82,89 @@ class KVCache:
 
     def drop(self, finished: list[int]) -> list[int]:
         """Move the last rows into the places of finished ones. Returns each remaining row's old index."""
-        order = list(range(len(self._padding) - len(finished)))
+        order = list(range(self.rows - len(finished)))
         holes = [row for row in finished if row < len(order)]
-        movers = sorted(set(range(len(order), len(self._padding))).difference(finished))
+        movers = sorted(set(range(len(order), self.rows)).difference(finished))
         for hole, mover in zip(holes, movers, strict=True):
             order[hole] = mover
+        self.rows, self._padding = len(order), self._padding[order]
+        if shrinks := 4 * self.rows <= 3 * self._allocated:
+            self._allocated = self.rows
         for layer, stored in self._layers.items():
             for states in self._stored(layer):
                 for hole in holes:
                     states[hole] = states[order[hole]]
-            self._layers[layer] = [states[: len(order)] for states in stored]
-        self._padding = self._padding[order]
+            self._layers[layer] = [states[: self.rows].clone() if shrinks else states[: self.rows] for states in stored]
         return order
 
     def _stored(self, layer: int) -> list[Tensor]:
         return [states[:, :, : self.length] for states in self._layers[layer]]
+
+    def _with(self, call: AttentionCall, key: Tensor, value: Tensor) -> AttentionCall:
+        return replace(call, key=key, value=value, padding=self._padding)
+
+
+class Continuation(KVCache):
+    """One differentiable pass after the tokens of another cache. It writes nothing in place, and may have more rows."""
+
+    def __init__(self, earlier: KVCache) -> None:
+        super().__init__(torch.tensor([earlier.length]))
+        self._earlier, self._keeps = earlier, False
+
+    @contextmanager
+    def kept(self) -> Iterator[None]:
+        """Within the block, it keeps its keys and values, so that it can be continued in turn.
+
+        They hold the graph, whose recomputed blocks hold this cache. Python's collector cannot see that cycle.
+        """
+        self._keeps = True
+        try:
+            yield
+        finally:
+            self._keeps, self._layers = False, {}
+
+    def update(self, call: AttentionCall) -> AttentionCall:
+        call = self._earlier.before(call)
+        if self._keeps:
+            self._layers.setdefault(call.layer, [call.key, call.value])  # a recomputed block must not replace them
+        return call
+
+
+class JoinedCaches:
+    """Rows that began at different times. Each group keeps its own cache, so none is padded to another's length."""
+
+    def __init__(self, caches: Sequence[KVCache]) -> None:
+        self.caches = list(caches)
+
+    @property
+    def length(self) -> int:
+        return max(cache.length for cache in self.caches)
+
+    @property
+    def tokens(self) -> int:
+        return sum(cache.tokens for cache in self.caches)
+
+    @property
+    def positions(self) -> Tensor:
+        return torch.cat([F.pad(each.positions, (self.length - each.length, 0), value=-1) for each in self.caches])
+
+    def advance(self, tokens: int) -> Tensor:
+        return torch.cat([cache.advance(tokens) for cache in self.caches])
+
+    def attend(self, call: AttentionCall) -> Tensor:
+        """Store the call's keys and values too."""
+        sizes, outputs = [cache.rows for cache in self.caches], []
+        parts = (states.split(sizes) for states in (call.query, call.key, call.value))
+        for cache, query, key, value in zip(self.caches, *parts, strict=True):
+            outputs.append(cache.attend(cache.update(replace(call, query=query, key=key, value=value))))
+        return torch.cat(outputs)
+
+    def drop(self, finished: list[int]) -> list[int]:
+        order, start = list[int](), 0
+        for cache in self.caches:
+            rows = cache.rows
+            own = [row - start for row in finished if start <= row < start + rows]
+            order += [start + row for row in (cache.drop(own) if own else range(rows))]
+            start += rows
+        self.caches = [cache for cache in self.caches if cache.rows]
+        return order

@@ -1,13 +1,14 @@
 """Which device and dtype a model gets, and living within that device's memory."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TypeVar
 
 import numpy as np
-import psutil
 import torch
 
 from probekit.core.errors import ProbekitError
+from probekit.core.memory import host_memory
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -40,24 +41,38 @@ def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def choose_device_map(device: torch.device, weight_bytes: int) -> str | torch.device:
-    """One device if the model fits well, or else all GPUs. `cuda:N` always means that GPU alone."""
+def choose_device_map(device: torch.device, weight_bytes: int, spread: bool = False) -> str | torch.device:
+    """One device if the model fits well and is not to be spread, or else all GPUs. `cuda:N` is that GPU alone."""
     may_spread = device.type == "cuda" and device.index is None and torch.cuda.device_count() > 1
-    return "balanced" if may_spread and weight_bytes > _WEIGHT_SHARE * total_memory(device) else device
+    return "balanced" if may_spread and (spread or weight_bytes > _WEIGHT_SHARE * total_memory(device)) else device
 
 
 def total_memory(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.get_device_properties(device).total_memory
-    return psutil.virtual_memory().total
+    return host_memory().total
 
 
 def free_memory(device: torch.device) -> int:
     """What a new tensor could have, including what torch has cached."""
     if device.type != "cuda":
-        return psutil.virtual_memory().available
+        return host_memory().free
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     return torch.cuda.mem_get_info(device)[0] + cached
+
+
+@contextmanager
+def without_cudnn_attention() -> Iterator[None]:
+    """Recent GPUs prefer that kernel. It builds a plan for each new length, and its masked backward can give NaN.
+
+    Unlike `sdpa_kernel`, this leaves the user's choice of the other kernels alone.
+    """
+    enabled = torch.backends.cuda.cudnn_sdp_enabled()
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    try:
+        yield
+    finally:
+        torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
 def halve_on_out_of_memory(work: Callable[[int], Result], size: int) -> Result:

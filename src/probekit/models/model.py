@@ -16,7 +16,7 @@ from probekit.models.architectures import UNREADABLE, may_pack
 from probekit.models.backends import TorchHooks, backend_named
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.cpu import use_onednn
-from probekit.models.devices import choose_device, choose_device_map, choose_dtype
+from probekit.models.devices import choose_device, choose_device_map, choose_dtype, total_memory
 from probekit.models.extensions import registered_architecture
 from probekit.models.fingerprints import files_digest, loaded_identity
 from probekit.models.quantisation import keep_differentiable, quantisation_of, weight_bytes
@@ -36,7 +36,9 @@ class Model:
         device: str = "auto",
         dtype: str = "auto",
         backend: str | None = None,
+        spread: bool = False,
     ) -> None:
+        """With `spread`, it uses every visible GPU even if it fits one."""
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
         self.dtype_name = str(self.dtype).removeprefix("torch.")
@@ -55,6 +57,7 @@ class Model:
         self.layers = len(self.structure.blocks)
         self.sizes = Sizes.of(self.config, self.structure, self.dtype.itemsize)
         self.weight_bytes = weight_bytes(skeleton, self.structure, self.dtype, self.quantisation)
+        self._device_map = choose_device_map(self.device, self.weight_bytes, spread)
         self.may_pack = may_pack(self.config)
         self.asynchronous = self.device.type == "cuda"  # so the host should queue work, and not wait for it
         self.batch_tokens = 2048 if self.device.type == "cpu" else 16384  # enough to keep the device busy
@@ -64,7 +67,7 @@ class Model:
 
     @cached_property
     def runner(self) -> Runner:
-        network = self.checkpoint.load_weights(self.dtype, choose_device_map(self.device, self.weight_bytes))
+        network = self.checkpoint.load_weights(self.dtype, self._device_map)
         parts = Parts(network, self.structure)
         if self.quantisation:  # its first pass may rewrite the weights
             keep_differentiable(network)
@@ -88,8 +91,13 @@ class Model:
     @cached_property
     def devices(self) -> list[torch.device]:
         """Those that hold the weights, or will."""
-        spread = choose_device_map(self.device, self.weight_bytes) == "balanced"
+        spread = self._device_map == "balanced"
         return [torch.device("cuda", i) for i in range(torch.cuda.device_count())] if spread else [self.device]
+
+    @property
+    def spare_bytes(self) -> int:
+        """Beside the weights. It is from total memory, not free memory, so that a rerun plans the same way."""
+        return sum(map(total_memory, self.devices)) - self.weight_bytes
 
     def unload(self) -> None:
         for name in ("runner", "backend"):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
+from probekit.models.devices import without_cudnn_attention
 from probekit.models.masks import LazyMask
 
 IMPLEMENTATION = "probekit_stock"
@@ -82,6 +83,7 @@ def attend_in_blocks(call: OwnCall, mask: LazyMask, supports_sdpa: bool, block: 
     block = block or (512 if lean else min(512, max(16, (2**24 if query.is_cpu else 2**28) // (rows * heads * keys))))
     kernel = sdpa_attention_forward if fused else _eager
 
+    @without_cudnn_attention()
     def attend(start: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
         own = slice(start, min(start + block, queries))
         seen = slice(mask.first_key(keys - queries + start), keys - queries + own.stop)
@@ -98,6 +100,7 @@ def _eager(module: Any, query: Tensor, key: Tensor, value: Tensor, allowed: Tens
     return eager_function(module)(module, query, key, value, mask, **options)
 
 
+@without_cudnn_attention()
 def _dispatch(module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any) -> Any:
     return getattr(module, HANDLER)(module, query, key, value, attention_mask, options), None
 

@@ -1,6 +1,6 @@
 """The packed runner: probekit lays out attention itself, with no padding and each shared prompt once."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -8,11 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probekit.models.attention import IMPLEMENTATION, AttentionCall, Observe, Packing
-from probekit.models.cache import KVCache
+from probekit.models.attention import IMPLEMENTATION, AttentionCall, Observe
+from probekit.models.cache import JoinedCaches, KVCache
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.own_attention import HANDLER
+from probekit.models.packing import Packing
+from probekit.models.prefixes import PrefixFinder
 from probekit.models.runner import Parts, Runner, TokenIds
+
+_MOST_JOINED = 6  # each cache adds a call of attention to every layer
 
 
 class PackedRunner(Runner):
@@ -25,8 +29,15 @@ class PackedRunner(Runner):
         for layer, window in windows.items():
             setattr(parts.network.get_submodule(parts.structure.attention_path(layer)), HANDLER, (layer, window))
 
-    def lay_out(self, traces: Sequence[tuple[np.ndarray, np.ndarray]]) -> Packing:
-        return Packing(traces)
+    @torch.inference_mode()
+    def read_prefix(self, ids: np.ndarray) -> KVCache | None:
+        cache = self.empty_cache(len(ids))
+        for start in range(0, len(ids), self.batch_tokens):
+            self.extend(cache, torch.tensor(ids[None, start : start + self.batch_tokens]))
+        return cache if len(ids) else None
+
+    def lay_out(self, traces: Sequence[tuple[np.ndarray, np.ndarray]], prefix: KVCache | None = None) -> Packing:
+        return Packing(traces, prefix)
 
     def replay(self, layout: Packing, observe: Any = None) -> Tensor:
         ids, positions = layout.inputs.on(self.parts.device)
@@ -34,13 +45,20 @@ class PackedRunner(Runner):
 
     def prefill(self, prompts: list[TokenIds], max_new_tokens: int) -> tuple[KVCache, Tensor]:
         cache = KVCache(torch.tensor(list(map(len, prompts)), device=self.parts.device), max_new_tokens)
-        states, start, end, tokens = [], 0, 0, 0
-        for prompt, repeats in groupby(prompts):
-            if tokens and tokens + len(prompt) > self.batch_tokens:
-                states.append(self._prefill_rows(prompts[start:end], slice(start, end), cache))
-                start, tokens = end, 0
-            end, tokens = end + len(list(repeats)), tokens + len(prompt)
-        return cache, torch.cat([*states, self._prefill_rows(prompts[start:], slice(start, end), cache)])
+        finder, states, start = PrefixFinder(), [], 0
+        keys = {prompt: finder.add(np.array(prompt)) for prompt in dict.fromkeys(prompts)}
+        for (shared, _), run in groupby(prompts, lambda prompt: finder.prefix(keys[prompt])):
+            prefix = self.read_prefix(np.array(prompts[start][:shared]))
+            for rows in _passes(run, shared, self.batch_tokens):
+                states.append(self._prefill_rows(rows, slice(start, start + len(rows)), cache, prefix))
+                start += len(rows)
+        return cache, torch.cat(states)
+
+    def can_join(self, cache: KVCache | JoinedCaches) -> bool:
+        return isinstance(cache, KVCache) or len(cache.caches) < _MOST_JOINED
+
+    def join(self, cache: KVCache | JoinedCaches, new: KVCache) -> JoinedCaches:
+        return JoinedCaches([cache, new] if isinstance(cache, KVCache) else [*cache.caches, new])
 
     def empty_cache(self, max_new_tokens: int) -> KVCache:
         return KVCache(max_new_tokens=max_new_tokens)
@@ -48,16 +66,20 @@ class PackedRunner(Runner):
     def most_tokens(self, cache: KVCache) -> int:
         return self.batch_tokens
 
-    def extend(self, cache: KVCache, ids: Tensor, observe: Observe | None = None) -> Tensor:
+    def extend(self, cache: KVCache | JoinedCaches, ids: Tensor, observe: Observe | None = None) -> Tensor:
         return self._run(cache, ids.to(self.parts.device), cache.advance(ids.shape[1]), observe)
 
-    def _run(self, layout: Packing | KVCache, ids: Tensor, positions: Tensor, observe: Observe | None) -> Tensor:
+    def _run(
+        self, layout: Packing | KVCache | JoinedCaches, ids: Tensor, positions: Tensor, observe: Observe | None
+    ) -> Tensor:
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
             layer, window = getattr(module, HANDLER)
             scaling = options.get("scaling") or query.shape[3] ** -0.5
             call = AttentionCall(
                 layer, query, key, value, scaling, window, options.get("softcap"), options.get("s_aux")
             )
+            if isinstance(layout, JoinedCaches):  # they are never observed
+                return layout.attend(call)
             call = layout.unpack(call) if isinstance(layout, Packing) else layout.update(call)
             if observe:
                 observe(call)
@@ -73,9 +95,9 @@ class PackedRunner(Runner):
         )
         return output.last_hidden_state
 
-    def _prefill_rows(self, prompts: list[TokenIds], rows: slice, cache: KVCache) -> Tensor:
+    def _prefill_rows(self, prompts: list[TokenIds], rows: slice, cache: KVCache, prefix: KVCache | None) -> Tensor:
         distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
-        packing = Packing([(np.array(prompt), np.array([], dtype=np.int64)) for prompt in distinct])
+        packing = Packing([(np.array(prompt), np.array([], dtype=np.int64)) for prompt in distinct], prefix)
         traces = PerDeviceTensor(np.array([[distinct[prompt]] for prompt in prompts]))
         longest = max(map(len, prompts))
         left_padded = PerDeviceTensor(np.stack([np.arange(len(p) - longest, len(p)).clip(0) for p in prompts]))
@@ -85,3 +107,15 @@ class PackedRunner(Runner):
             cache.store(call.layer, rows, call.key[places].transpose(1, 2), call.value[places].transpose(1, 2))
 
         return self.replay(packing, store)[[packing.slots[distinct[prompt]][-1] for prompt in prompts]]
+
+
+def _passes(prompts: Iterable[TokenIds], shared: int, budget: int) -> Iterator[list[TokenIds]]:
+    """Runs of prompts whose distinct ones have at most this many tokens after the shared ones, or are only one."""
+    rows, tokens = list[TokenIds](), 0
+    for prompt, repeats in groupby(prompts):
+        if rows and tokens + len(prompt) - shared > budget:
+            yield rows
+            rows, tokens = [], 0
+        rows += repeats
+        tokens += len(prompt) - shared
+    yield rows

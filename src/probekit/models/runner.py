@@ -33,6 +33,10 @@ class Cache(Protocol):
     def length(self) -> int: ...
 
     @property
+    def tokens(self) -> int:
+        """That it has memory for, over all rows and with their padding."""
+
+    @property
     def positions(self) -> Tensor:
         """[row, column], and negative in each row's padding."""
 
@@ -151,9 +155,13 @@ class Runner(ABC):
         """The traces of these lengths, by index, in groups that may share a pass."""
         return [list(range(len(lengths)))]
 
+    def read_prefix(self, ids: np.ndarray) -> Cache | None:
+        """A cache of the tokens that many traces begin with, if this runner can lay them out after one."""
+        return None
+
     @abstractmethod
-    def lay_out(self, traces: Sequence[tuple[np.ndarray, np.ndarray]]) -> Layout:
-        """`traces` holds the prompt ids and response ids of each."""
+    def lay_out(self, traces: Sequence[tuple[np.ndarray, np.ndarray]], prefix: Any = None) -> Layout:
+        """`traces` holds the whole prompt ids and response ids of each. `prefix` is from `read_prefix`."""
 
     @abstractmethod
     def replay(self, layout: Any, observe: Observe | None = None) -> Tensor:
@@ -166,6 +174,13 @@ class Runner(ABC):
     @abstractmethod
     def prefill(self, prompts: list[TokenIds], max_new_tokens: int) -> tuple[Cache, Tensor]:
         """A cache of the prompts, and the [row, hidden] state at each one's last token."""
+
+    def can_join(self, cache: Any) -> bool:
+        """Whether new rows may join those in this cache."""
+        return False
+
+    def join(self, cache: Any, new: Any) -> Cache:
+        raise NotImplementedError
 
     @abstractmethod
     def empty_cache(self, max_new_tokens: int) -> Cache:

@@ -58,6 +58,10 @@ class StockCache:
         return self.ids.shape[1]
 
     @property
+    def tokens(self) -> int:
+        return self.ids.numel()
+
+    @property
     def positions(self) -> Tensor:
         return left_padded_positions(
             self.length, self.ids.new_zeros(len(self.ids)) if self.padding is None else self.padding
@@ -101,7 +105,7 @@ class StockRunner(Runner):
             groups[length > self._switch if self.shares_passes else index].append(index)
         return list(groups.values())
 
-    def lay_out(self, traces: Sequence[tuple[np.ndarray, np.ndarray]]) -> RightPadded:
+    def lay_out(self, traces: Sequence[tuple[np.ndarray, np.ndarray]], prefix: None = None) -> RightPadded:
         return RightPadded(traces)
 
     def replay(self, layout: RightPadded, observe: Observe | None = None) -> Tensor:

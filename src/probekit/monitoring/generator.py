@@ -10,8 +10,9 @@ from torch import Tensor
 
 from probekit.core.digests import Identity, digest
 from probekit.data.thinking import THINK, Tags
+from probekit.generation.batch import StepObserver
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
-from probekit.generation.local import LocalGenerator, StepObserver
+from probekit.generation.local import LocalGenerator, in_order
 from probekit.generation.pool import PoolGenerator
 from probekit.models.model import Model
 from probekit.models.runner import Cache
@@ -61,24 +62,26 @@ class MonitoredGenerator(PoolGenerator):
         self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
     ) -> Iterator[dict[str, Completion]]:
         for batch in batches:
-            done: dict[str, Completion] = {}
             if fresh := {name: request for name, request in batch.items() if name not in self.openings}:
-                for event in self.stream(fresh, sampling):
+                for event in self.stream(fresh, sampling, ordered=False):
                     if isinstance(event, int):
                         on_step(event)
                     else:
-                        done[event[0]] = event[1]
+                        yield dict([event])
             closed = {name: self.openings.pop(name) for name in batch if name in self.openings}
             requests = [replace(batch[name], opening=(*opening, *self._closing)) for name, opening in closed.items()]
             completions = LocalGenerator(self._model).generate(requests, sampling, on_step)
             for name, completion in zip(closed, completions, strict=True):
                 # The closing tag was not drawn, so this response is read in a pass of its own.
                 tracker = read_whole(self._model, self._projector, batch[name], completion.token_ids, all_layers=True)
-                done[name] = tracker.annotate(completion, thinking_closed_at=len(closed[name]))
-            yield done
+                yield {name: tracker.annotate(completion, thinking_closed_at=len(closed[name]))}
 
     def stream(
-        self, batch: Mapping[str, Request], sampling: Sampling, on_token: Callable[[str, Token], None] | None = None
+        self,
+        batch: Mapping[str, Request],
+        sampling: Sampling,
+        on_token: Callable[[str, Token], None] | None = None,
+        ordered: bool = True,
     ) -> Iterator[tuple[str, Completion] | int]:
         """Each name with its completion, and between them the number of tokens just drawn."""
         model, names = self._model, list(batch)
@@ -101,16 +104,18 @@ class MonitoredGenerator(PoolGenerator):
                 tracker.score = None
             return count
 
-        finished = iter(range(len(names)))
-        for event in LocalGenerator(model).stream(list(batch.values()), sampling, StepObserver(self._step, take)):
+        events = LocalGenerator(model).stream(batch.values(), len(batch), sampling, StepObserver(self._step, take))
+        for event in in_order(events) if ordered else events:
             if isinstance(event, int):
                 yield event
-            elif (index := next(finished)) not in cut_short:
-                yield names[index], trackers[index].annotate(event)
-            elif self._cut and self._cut.rule == "think":
-                self.openings[names[index]] = event.token_ids
-            else:
-                yield names[index], trackers[index].annotate(event, abandoned=True)
+                continue
+            for index, completion in event.items():
+                if index not in cut_short:
+                    yield names[index], trackers[index].annotate(completion)
+                elif self._cut and self._cut.rule == "think":
+                    self.openings[names[index]] = completion.token_ids
+                else:
+                    yield names[index], trackers[index].annotate(completion, abandoned=True)
 
     def room_to_close(self, prompt_tokens: int, sampling: Sampling) -> int:
         """The most tokens after which a closing tag and some reply still fit."""

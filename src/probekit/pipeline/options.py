@@ -47,6 +47,7 @@ class RunOptions(Options):
     replay: ReplayOptions
     study: StudyOptions
     patterns: PatternOptions
+    skip_embeddings: bool = option("leave out the t-SNE and UMAP pictures, which can take two minutes", False)
 
     def check(self) -> None:
         if set(self.capture.pool).isdisjoint(VECTOR_POOLS):
@@ -60,3 +61,4 @@ class DemoOptions(Options):
 
     out: Path = option("the folder for every stage's output", Path("runs/demo"))
     seed: int = seed_option()
+    skip_embeddings: bool = same_as(RunOptions, "skip_embeddings")

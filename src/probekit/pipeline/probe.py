@@ -1,6 +1,8 @@
 """`probe`: stores to results and a trained probe."""
 
 import json
+from collections.abc import Callable
+from functools import partial
 
 from probekit.analysis.confidence import Thresholds, analyse_confidence
 from probekit.analysis.geometry import analyse_geometry
@@ -12,10 +14,12 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.results import PROBE, STACKED_PROBE, require_free
 from probekit.pipeline.options import ProbeOptions
 from probekit.probing.dataset import require_both_classes
-from probekit.probing.estimate import estimate_study
-from probekit.probing.outputs import is_whole, write_probe_files
+from probekit.probing.estimate import estimate_study, sweep_threads
+from probekit.probing.journal import SweepJournal
+from probekit.probing.outputs import PROBES, is_whole, write_probe_files
+from probekit.probing.parallel import Sweep, single_threaded
 from probekit.probing.setup import StudySetup, choose_features
-from probekit.probing.study import run_study
+from probekit.probing.study import Study, run_study
 from probekit.store.layout import Feature
 
 _RECORDED = (  # their order is part of the digest of the inputs
@@ -27,13 +31,20 @@ _RECORDED = (  # their order is part of the digest of the inputs
 class ProbeJob(ResultsJob):
     name, kind, reported = "probe", PROBE, False
 
-    def __init__(self, options: ProbeOptions) -> None:
+    def __init__(self, options: ProbeOptions, add_steps: Callable[[Feature], bool] | None = None) -> None:
+        """`add_steps` may store more for the feature that will run live, and says whether it did."""
         super().__init__(options.out)
         require_free(options.out, [STACKED_PROBE])  # results from before it never claimed that name
-        self._options = options
-        self._setup = setup = StudySetup(options.study, options.stores, options.test, options.transfer)
+        self._options, self._add_steps = options, add_steps
+        self._open_stores()
+        setup = self._setup
         self._features = choose_features(setup.train.stores.values(), options.signals, options.layers, options.pool)
         require_both_classes(setup.train)
+        self._threads = sweep_threads(setup.train, self._features, setup.learner)
+
+    def _open_stores(self) -> None:
+        options = self._options
+        self._setup = setup = StudySetup(options.study, options.stores, options.test, options.transfer)
         self._settings = options.recorded(_RECORDED) | ({"labels": digest(setup.labels)} if setup.labels else {})
         self._settings |= {"classifier": setup.classifier_name} if setup.classifier_name else {}
         self._settings |= {"scores": digest(setup.scores)} if setup.scores else {}
@@ -41,14 +52,35 @@ class ProbeJob(ResultsJob):
         answers = [store.answers for store in setup.stores.values() if any(store.answers.values())]
         self._inputs = digest(VERSION, len(options.stores), json.dumps([self._settings, contents]), *answers)
 
+    @property
+    def _sweep_inputs(self) -> str:
+        """Unlike the results' inputs, these stay the same when step ends are added to a store."""
+        stores = [
+            (name, store.traces.to_json(), store.settings, [each in store.stored for each in self._features])
+            for name, store in self._setup.stores.items()
+        ]
+        return digest(VERSION, len(self._options.stores), json.dumps([self._settings, stores]))
+
     def estimate(self) -> ResourceEstimate:
-        return estimate_study(self._setup.train, self._setup.tests, self._features, self._setup.learner.device)
+        setup = self._setup
+        return estimate_study(setup.train, setup.tests, self._features, setup.learner.device, self._threads)
 
     def finished(self) -> str | None:
         current = self.results and self.results["inputs"] == self._inputs and "stack" in self.results
         return "these results" if current and is_whole(self.out, self.results) else None
 
     def run(self) -> None:
+        journal = SweepJournal(self.out, self._sweep_inputs)
+        with single_threaded():
+            study, confidence = self._study(Sweep(self._features, self._threads, journal))
+        swept, live = self._setup, study.live_probe
+        if live and self._add_steps and self._add_steps(Feature(live.signal, live.layer, live.pool)):
+            self._open_stores()
+        with single_threaded():
+            self._save(study, confidence, swept)
+        journal.discard()
+
+    def _study(self, sweep: Sweep) -> tuple[Study, ConfidenceResults]:
         setup, patterns, seed = self._setup, self._options.patterns, self._options.study.seed
         sets = [setup.train, *setup.tests]
         for note in setup.notes():
@@ -57,10 +89,13 @@ class ProbeJob(ResultsJob):
         if not setup.labels:
             thresholds = Thresholds(*patterns.thresholds)
             confidence = analyse_confidence(sets, patterns.confidence_window, thresholds, seed)
-        study = run_study(sets, self._features, self._options.study.select, setup.learner, setup.baselines())
+        return run_study(sets, sweep, self._options.study.select, setup.learner, setup.baselines()), confidence
+
+    def _save(self, study: Study, confidence: ConfidenceResults, swept: StudySetup) -> None:
+        setup, selected = self._setup, Feature(**study.results["selected"])
         probes, live = setup.probes(study)
-        geometry, points = analyse_geometry(setup.train, self._features, Feature(**study.results["selected"]), seed)
-        for note in setup.later_notes():
+        geometry, points = analyse_geometry(swept.train, self._features, selected, self._options.study.seed)
+        for note in swept.later_notes():
             self.note(note)
         results: ProbeResults = {
             "probekit": VERSION,
@@ -74,5 +109,5 @@ class ProbeJob(ResultsJob):
             "confidence": confidence,
             "geometry": geometry,
         }
-        write_probe_files(self.out, probes, study.predictions, {"margins": study.margins} | points)
-        self.save(results)
+        files = partial(write_probe_files, probes, study.predictions, {"margins": study.margins} | points)
+        self.save_with(files, results, set(PROBES) - probes.keys())

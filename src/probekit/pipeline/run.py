@@ -98,7 +98,7 @@ class RunJob(ResultsJob):
         del self._sampling, self._workers  # and with them the model, before the probes need the memory
         self._probe()
         if self.results["live"] and self._add_steps(Feature(**self.results["live"]["selected"])):
-            self._probe()
+            self._probe()  # these results were there before, from `probe` alone
 
     def _extract(self, name: str, capture: SignalOptions, workers: Workers) -> None:
         options = self._options
@@ -123,7 +123,7 @@ class RunJob(ResultsJob):
             study=options.study,
             patterns=options.patterns,
         )
-        self.results = execute(ProbeJob(probing))
+        self.results = execute(ProbeJob(probing, self._add_steps))
 
     def _add_steps(self, live: Feature) -> bool:
         """Store step ends for the running score. At every layer they would take 16 times the room of another pool."""

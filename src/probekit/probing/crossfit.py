@@ -22,6 +22,7 @@ from probekit.stats.auc import Outcomes
 FINAL = FOLDS
 CONTEXTS = range(FOLDS + 1)
 _FOLD_LUCK = 0.2  # over the root of the problems: about how far new folds move one penalty's AUC against another's
+_FALL = 0.002  # in AUC, at which a large sweep tries no weaker penalty. A level stretch may yet be followed by a rise
 _LEFT_OUT = [frozenset(folds) for size in (1, 0, 2) for folds in combinations(range(FOLDS), size)]
 # Splits 0 to 5 are the contexts' own. This gives the split that scores each fold in each context's inner loop.
 _INNER = np.array(
@@ -64,18 +65,35 @@ class NestedCV:
     def subset(self, rows: np.ndarray) -> "NestedCV":
         return NestedCV(self.labels[rows], self.problems[rows], self.folds[rows], self.within)
 
-    def cross_fit(self, margins: np.ndarray, constant_within: bool = False, scale: bool = True) -> CrossFit:
-        """Choose among [split, penalty, trace] margins. Ties go to pooled AUC, then to the first penalty."""
+    def validation_aucs(self, margins: np.ndarray, context: int, constant_within: bool) -> np.ndarray:
+        """[penalty], from [split, penalty, trace] margins. Ties go to pooled AUC."""
+        pooled, by_problem = self.outcomes[context].aucs(self._inner(margins, context)[:, self.training[context]])
+        auc = np.nan_to_num(pooled, nan=0.5)
+        if self.within:
+            return (by_problem.mean(1) if by_problem.size and not constant_within else 0.5) + 1e-7 * auc
+        return auc
+
+    def is_past_peak(self, constant_within: bool, margins: np.ndarray) -> bool:
+        """Whether every context's AUC has fallen from its peak over these penalties."""
+        return all(_fallen(self.validation_aucs(margins, context, constant_within)).any() for context in CONTEXTS)
+
+    def _inner(self, margins: np.ndarray, context: int) -> np.ndarray:
+        return margins[_INNER[context][self.folds], :, np.arange(len(self.folds))].T
+
+    def cross_fit(
+        self, margins: np.ndarray, constant_within: bool = False, scale: bool = True, first_peak: bool = False
+    ) -> CrossFit:
+        """Choose among [split, penalty, trace] margins. A tie goes to the first penalty.
+
+        With `first_peak`, a context looks no further than its own peak, so no other context's labels sway its choice.
+        """
         traces = np.arange(len(self.folds))
         penalties, validation_auc, spreads, inner, plausible = [], [], [], [], []
         for context, outcomes in enumerate(self.outcomes):
-            rows = self.training[context]
-            candidates = margins[_INNER[context][self.folds], :, traces].T
-            pooled, by_problem = outcomes.aucs(candidates[:, rows])
-            auc = np.nan_to_num(pooled, nan=0.5)
-            if self.within:
-                informative = by_problem.size and not constant_within
-                auc = (by_problem.mean(1) if informative else 0.5) + 1e-7 * auc
+            rows, candidates = self.training[context], self._inner(margins, context)
+            auc = self.validation_aucs(margins, context, constant_within)
+            if first_peak and (fallen := _fallen(auc)).any():
+                auc[fallen.argmax() + 1 :] = -1
             best = int(auc.argmax())
             chosen = candidates[best].copy()
             chosen[rows] = without_outliers(chosen[rows, None])[:, 0]
@@ -97,6 +115,10 @@ class NestedCV:
             if platt.coef_[0, 0] > Calibration.slope:
                 return Calibration(float(platt.intercept_[0]), float(platt.coef_[0, 0]))
         return Calibration(float(logit(base_rate(labels))))
+
+
+def _fallen(aucs: np.ndarray) -> np.ndarray:
+    return aucs < np.maximum.accumulate(aucs) - _FALL
 
 
 @dataclass(frozen=True)

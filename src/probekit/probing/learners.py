@@ -32,13 +32,18 @@ class Learner:
     seed: int = 0
 
     def fit(
-        self, values: np.ndarray, labels: np.ndarray, training: np.ndarray, penalties: Sequence[float]
+        self,
+        values: np.ndarray,
+        labels: np.ndarray,
+        training: np.ndarray,
+        penalties: Sequence[float],
+        enough: Callable[[np.ndarray], bool] | None = None,
     ) -> LinearFits | ClassifierFits:
         """`labels` is [trace] or [split, trace], and `training` [split, trace]."""
         tamed = without_outliers(values)
         fits: LinearFits | ClassifierFits
         if self.classifier is None:
-            fits = fit_logistic(tamed, labels, training, penalties, self.device)
+            fits = fit_logistic(tamed, labels, training, penalties, self.device, enough)
         else:
             labels = np.broadcast_to(labels, training.shape)
             models = [self._fitted(tamed[rows], own[rows]) for own, rows in zip(labels, training, strict=True)]

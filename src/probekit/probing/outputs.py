@@ -1,7 +1,6 @@
 """The files that `probe` leaves beside its results."""
 
 import json
-import shutil
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -10,16 +9,15 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.files import write_bytes
-from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, STACKED_PROBE, withdraw_results
+from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, STACKED_PROBE
 from probekit.probing.saved import Probe, read_tensors, save_probe, write_tensors
+
+PROBES = ("probe", LIVE_PROBE, STACKED_PROBE)
 
 
 def write_probe_files(
-    folder: Path, probes: Mapping[str, Probe], predictions: pd.DataFrame, arrays: Mapping[str, np.ndarray]
+    probes: Mapping[str, Probe], predictions: pd.DataFrame, arrays: Mapping[str, np.ndarray], folder: Path
 ) -> None:
-    withdraw_results(folder)
-    for outdated in {"probe", LIVE_PROBE, STACKED_PROBE} - probes.keys():
-        shutil.rmtree(folder / outdated, ignore_errors=True)
     for name, probe in probes.items():
         save_probe(probe, folder / name)
     write_bytes(folder / PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
@@ -27,7 +25,7 @@ def write_probe_files(
 
 
 def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:
-    probes = ("probe", LIVE_PROBE, STACKED_PROBE) if results.get("live") else ("probe",)
+    probes = PROBES if results.get("live") else ("probe",)
     names = (PREDICTIONS, ARRAYS, *(f"{name}/probe.{kind}" for name in probes for kind in ("json", "safetensors")))
     return all((folder / name).is_file() for name in names)
 

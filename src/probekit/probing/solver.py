@@ -6,8 +6,10 @@ conjugate gradients, so that an iteration is two matrix products. The preconditi
 matrix: it changes how fast each model gets to its optimum, never where that optimum is.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from probekit.core.console import warn
 from probekit.models.cpu import multiplier
 
 _TOLERANCE = 1e-5  # on the remaining decrease of the objective, relative to the penalty term
+_LOOSE = 3e-3
 _MOST_ITERATIONS = 1000
 _ROUNDING = 1e-6  # a column that varies less than this share of its mean is constant
 
@@ -42,8 +45,12 @@ def fit_logistic(
     training: np.ndarray,
     penalties: Sequence[float],
     device: torch.device,
+    enough: Callable[[np.ndarray], bool] | None = None,
 ) -> LinearFits:
-    """Fit [trace, feature] to labels, [trace] or [split, trace], on each row of the [split, trace] mask or weights."""
+    """Fit [trace, feature] to labels, [trace] or [split, trace], on each row of the [split, trace] mask or weights.
+
+    With `enough`, the penalties are fitted in turn and less exactly, until it accepts the margins so far.
+    """
     x = torch.as_tensor(features, dtype=torch.float32, device=device)
     mask = torch.tensor(training, dtype=torch.float32, device=device)
     y = torch.tensor(labels, dtype=torch.float32, device=device).expand_as(mask)
@@ -61,22 +68,29 @@ def fit_logistic(
     scales = torch.where(learnable & (variances > 1e-5 * means.square() + 1e-12), variances.rsqrt(), 0)
     prior = torch.where(learnable, (right / rows).logit(), 0)
 
-    def each(values: Tensor) -> Tensor:
-        return values.repeat_interleave(len(penalties), dim=0)
+    columns = (mask * learnable, y * mask * learnable, means, scales, scales.sign())
+    strengths = 1 / torch.tensor(penalties, dtype=torch.float32, device=device)
+    found: list[tuple[Tensor, Tensor, Tensor]] = []
+    start = _Solution(torch.zeros_like(means), prior, prior.expand_as(mask))
+    for group in strengths.split(1 if enough else len(penalties)):
+        each = partial(torch.repeat_interleave, repeats=len(group), dim=0)
+        models = _Models(*[*map(each, columns), group.repeat(len(mask))[:, None]])
+        weights, intercepts = _minimise(data, models, _Solution(*map(each, start)), _LOOSE if enough else _TOLERANCE)
+        scaled = weights * models.scales
+        margins = data.forward(scaled) - _dot(scaled, models.means)
+        start = _Solution(weights, intercepts, margins + intercepts)
+        shape = (len(mask), len(group), -1)
+        found.append(((scaled * unit).view(shape), intercepts.view(shape[:2]), margins.view(shape)))
+        fitted = [torch.cat(parts, dim=1).cpu().numpy() for parts in zip(*found, strict=True)]
+        if enough and enough(fitted[-1]):
+            break
+    return LinearFits((centre + means * spread).cpu().numpy(), *fitted)
 
-    strengths = 1 / torch.tensor(penalties, dtype=torch.float32, device=device).repeat(len(mask))[:, None]
-    columns = map(each, (mask * learnable, y * mask * learnable, means, scales, scales.sign()))
-    models = _Models(*[*columns, strengths])
-    weights, intercepts = _minimise(data, models, each(prior))
-    weights *= models.scales
-    margins = data.forward(weights) - _dot(weights, models.means)
-    shape = (len(mask), len(penalties), -1)
-    return LinearFits(
-        (centre + means * spread).cpu().numpy(),
-        (weights * unit).view(shape).cpu().numpy(),
-        intercepts.view(shape[:2]).cpu().numpy(),
-        margins.view(shape).cpu().numpy(),
-    )
+
+class _Solution(NamedTuple):
+    weights: Tensor  # [model, feature], standardised
+    intercepts: Tensor  # [model, 1]
+    logits: Tensor  # [model, trace]
 
 
 class _Data:
@@ -117,10 +131,10 @@ class _Models:
         return _Models(*(values[keep] for values in vars(self).values()))
 
 
-def _minimise(data: _Data, models: _Models, prior: Tensor) -> tuple[Tensor, Tensor]:
+def _minimise(data: _Data, models: _Models, start: _Solution, tolerance: float) -> tuple[Tensor, Tensor]:
     """[model, feature] standardised weights and [model, 1] intercepts."""
-    solution = torch.zeros_like(models.means), prior.clone()
-    weights, intercepts, logits = solution[0].clone(), prior.clone(), prior.expand_as(models.mask).clone()
+    solution = start.weights.clone(), start.intercepts.clone()
+    (weights, intercepts, logits), prior = (each.clone() for each in start), start.intercepts
     direction, last_step = torch.zeros_like(weights), torch.zeros_like(weights)
     shift, last_shift, last_decrease = torch.zeros_like(prior), torch.zeros_like(prior), torch.ones_like(prior)
     active = torch.arange(len(weights), device=weights.device)
@@ -141,7 +155,7 @@ def _minimise(data: _Data, models: _Models, prior: Tensor) -> tuple[Tensor, Tens
         last_step, last_shift, last_decrease = step, step_shift, decrease
         slope = _dot(gradient, direction).addcmul_(total, shift)
 
-        going = (decrease > _TOLERANCE * models.strengths * _dot(weights, weights) + 1e-9)[:, 0]
+        going = (decrease > tolerance * models.strengths * _dot(weights, weights) + 1e-9)[:, 0]
         if not going.all():
             solution[0][active], solution[1][active] = weights, intercepts
             if not len(keep := going.nonzero()[:, 0]):

@@ -1,6 +1,7 @@
 """A whole study: sweep the features, choose a probe, and measure it against the baselines."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,6 +19,7 @@ from probekit.probing.dataset import TraceSet, require_both_classes
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.learners import Learner
 from probekit.probing.ood import fit_sketch
+from probekit.probing.parallel import Sweep
 from probekit.probing.results import (
     COMBINED,
     OWN,
@@ -52,13 +54,13 @@ class Study:
 
 def run_study(
     sets: Sequence[TraceSet],
-    features: Sequence[Feature],
+    sweep: Sweep,
     select: str,
     learner: Learner,
     own_scores: Mapping[str, list[Margins]],
 ) -> Study:
     """`sets` is the training set, then the test sets. `own_scores` are the user's baselines, with values for each."""
-    (train, *tests), seed = sets, learner.seed
+    (train, *tests), features, seed = sets, sweep.features, learner.seed
     require_both_classes(train)
     within, why = _criterion(select, int(train.outcomes().mixed.sum()))
     cv = NestedCV(train.labels, train.problems, assign_folds(train.problems, seed), within)
@@ -67,9 +69,8 @@ def run_study(
 
     table, margins = list[SweptFeature](), []
     quick = _evaluators(sets, seed, _SWEEP_RESAMPLES)
-    with progress("probe", len(features), "feature") as bar:
-        for feature in features:
-            candidate = fit_candidate(feature, train, tests, cv, learner)
+    with progress("probe", len(features), "feature") as bar, closing(sweep.candidates(sets, cv, learner)) as fitted:
+        for feature, candidate in zip(features, fitted, strict=True):
             overall.offer(candidate)
             if feature.signal != "topk" or learner.classifier is None:
                 stacker.offer(candidate)

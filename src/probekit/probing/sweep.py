@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -14,6 +15,7 @@ from probekit.probing.solver import LinearFits
 from probekit.store.layout import Feature
 
 C_GRID = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # scikit-learn's C
+LARGE = 2**25  # values of one feature, from which weaker penalties are fitted only for as long as they help
 
 
 @dataclass(frozen=True)
@@ -54,9 +56,9 @@ def fit_candidate(
         reason = f"the span is empty in {undefined} of {len(train)} training traces, which leaves no two classes"
         return Candidate(feature, [Margins.undefined(traces, reason) for traces in (train, *tests)], undefined)
 
-    fits = learner.fit(values, cv.labels, cv.training, C_GRID)
-    constant = constant_within_problems(feature, values, cv.problems)
-    fit = cv.cross_fit(fits.margins, constant, scale=isinstance(fits, LinearFits))
+    constant, large = constant_within_problems(feature, values, cv.problems), values.size >= LARGE
+    fits = learner.fit(values, cv.labels, cv.training, C_GRID, partial(cv.is_past_peak, constant) if large else None)
+    fit = cv.cross_fit(fits.margins, constant, scale=isinstance(fits, LinearFits), first_peak=large)
     final, spread = int(fit.penalties[FINAL]), np.float32(fit.spreads[FINAL])
     held_out = np.full(len(train), np.nan)
     held_out[defined] = tie_within_problems(fit.held_out, cv.problems) if constant else fit.held_out

@@ -16,6 +16,7 @@ from probekit.probing.outputs import read_arrays
 from probekit.reporting import evals, layer_figures, probe_figures, solving, training
 from probekit.solving.results import LoopResults, SolveResults
 
+EMBEDDINGS = ("geometry_selected", "geometry_by_signal")
 Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where the results give nothing to draw
 
 

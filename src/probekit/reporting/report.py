@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from functools import partial
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import jinja2
 import matplotlib as mpl
@@ -14,23 +14,40 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 from probekit.analysis.results import ProbeResults
-from probekit.core.console import progress
+from probekit.core.console import progress, say
 from probekit.core.display import as_csv
 from probekit.core.errors import ProbekitError
 from probekit.core.files import read_json, write_bytes
-from probekit.core.results import SOLVE, VIEWER, page_of, read_results
+from probekit.core.results import SOLVE, VIEWER, is_newer_than_results, page_of, read_results
 from probekit.reporting import evals, probe_tables, solving, training, verdicts, wording
-from probekit.reporting.plots import plots_of
+from probekit.reporting.plots import EMBEDDINGS, Plots, plots_of
 from probekit.reporting.style import RC
 
 _READABLE_DPI = 75  # a figure is scrolled sideways rather than shrunk below this
 
 
-def write_report(folder: Path) -> Path:
+class _Image(NamedTuple):
+    png: str  # in base64
+    least_width: int
+
+
+def write_report(folder: Path, skip_embeddings: bool = False) -> Path:
+    """The page is written once without the embeddings, since UMAP takes up to two minutes to compile."""
     results = read_results(folder)
-    plots, page_name = plots_of(folder, results), page_of(results)
-    views = read_json(folder / VIEWER)["traces"] if page_name == SOLVE else []
-    images, widths = {}, {}
+    plots = plots_of(folder, results)
+    late = {name: plots[name] for name in EMBEDDINGS if name in plots}
+    kept = {name for name in late if is_newer_than_results(folder / "figures" / f"{name}.pdf", folder)}
+    drawn = _draw(folder, {name: None if name in late else plot for name, plot in plots.items() if name not in kept})
+    page = _write_page(folder, results, drawn)
+    if late and not skip_embeddings:
+        say("\n".join(verdicts.headlines(cast(ProbeResults, results))))
+        say(f"{page} is ready, and its t-SNE and UMAP pictures follow. --skip-embeddings leaves them out.")
+        _write_page(folder, results, drawn | _draw(folder, late))
+    return page
+
+
+def _draw(folder: Path, plots: Plots) -> dict[str, _Image]:
+    images = {}
     with mpl.rc_context(RC), progress("report", len(plots), "figure") as bar:
         for name, plot in plots.items():
             paths = {kind: folder / "figures" / f"{name}.{kind}" for kind in ("png", "pdf")}
@@ -42,9 +59,15 @@ def write_report(folder: Path) -> Path:
                 for kind, path in paths.items():
                     figure.savefig(content := io.BytesIO(), format=kind, dpi=140)
                     write_bytes(path, content.getvalue())
-                images[name] = base64.b64encode(paths["png"].read_bytes()).decode()
-                widths[name] = round(figure.get_figwidth() * _READABLE_DPI)
+                encoded = base64.b64encode(paths["png"].read_bytes()).decode()
+                images[name] = _Image(encoded, round(figure.get_figwidth() * _READABLE_DPI))
             bar.update()
+    return images
+
+
+def _write_page(folder: Path, results: Mapping[str, Any], images: Mapping[str, _Image]) -> Path:
+    page_name = page_of(results)
+    views = read_json(folder / VIEWER)["traces"] if page_name == SOLVE else []
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("probekit.reporting"),
         autoescape=True,
@@ -57,7 +80,7 @@ def write_report(folder: Path) -> Path:
     template = environment.get_template(
         f"{page_name}.html", globals={"words": wording, "verdicts": verdicts, "as_csv": as_csv}
     )
-    page = template.render(results=results, images=images, widths=widths, views=views)
+    page = template.render(results=results, images=images, views=views)
     write_bytes(folder / "report.html", page.encode())
     return folder / "report.html"
 

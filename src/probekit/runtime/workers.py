@@ -28,7 +28,7 @@ from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.runtime.options import RayOptions
 
-_Function = Callable[[Model], Any]
+_Function = Callable[[Model], Iterable[Any]]
 _TRIES = 5
 _WARN_AFTER = 60  # seconds without a worker, before the user is told
 _IDENTITY = attrgetter("fingerprint", "checkpoint.behaviour", "tokenizer_fingerprint", "dtype_name")
@@ -101,8 +101,9 @@ class _Actor:
         torch.set_num_threads(threads)
         self._model = cache(load)  # not called here, where an error would pass for a crash
 
-    def call(self, function: _Function) -> Any:
-        return function(self._model())
+    def call(self, function: _Function) -> Iterator[Any]:
+        """As a generator, so that Ray hands over each result as it comes."""
+        yield from (result for result in function(self._model()))  # Ray drives it with `send`
 
 
 class Cluster:
@@ -127,7 +128,7 @@ class Cluster:
         folder = Path(loading.model).expanduser()
         name = str(folder.resolve()) if folder.is_dir() else loading.model
         device = loading.device if gpus else "cpu"
-        there = partial(Model, name, here.revision, device, loading.dtype, here.backend_name)
+        there = partial(Model, name, here.revision, device, loading.dtype, here.backend_name, spread=gpus > 1)
         self._launch = partial(ray.remote(num_cpus=cpus, num_gpus=gpus)(_Actor).remote, there, cpus)
         self._actors = [self._launch() for _ in range(self.count)]
         self._identity: object = None
@@ -138,13 +139,14 @@ class Cluster:
             self._ray.kill(actor)
 
     def ask(self, question: Callable[[Model], Result]) -> Result:
-        return next(self._schedule(question, ()))[1]
+        return next(self._schedule(partial(_answer, question), ()))[1]
 
     def map(self, task: Callable[[Model, Iterable[Item]], Iterator[Result]], items: Iterable[Item]) -> Iterator[Result]:
         self._identity = self._identity or self.ask(_IDENTITY)
-        for function, result in self._schedule(_IDENTITY, (partial(_on_one, task, item) for item in items)):
-            if function is not _IDENTITY:
-                yield from result
+        identify = partial(_answer, _IDENTITY)
+        for function, result in self._schedule(identify, (partial(_on_one, task, item) for item in items)):
+            if function is not identify:
+                yield result
             elif result != self._identity:
                 raise ProbekitError(
                     f"The workers differ in their weights, config, tokenizer or dtype: {self._identity} and {result}. "
@@ -152,7 +154,7 @@ class Cluster:
                 )
 
     def _schedule(self, first: _Function, tasks: Iterable[_Function]) -> Iterator[tuple[_Function, Any]]:
-        """Each function with its result. Every actor runs `first` before any task, and a task runs on one actor."""
+        """Each result, with its function. Every actor runs `first` before any task, and a task runs on one actor."""
         fresh, again, deaths = iter(tasks), deque[_Function](), Counter[_Function]()
         running = {actor.call.remote(first): (actor, first) for actor in self._actors}
         idle: list[Any] = []
@@ -169,7 +171,10 @@ class Cluster:
             done = self._next(running, idle=not working)
             actor, call = running.pop(done)
             try:
-                result = self._ray.get(done)
+                result = self._ray.get(next(done))
+            except StopIteration:
+                idle.append(actor)
+                deaths.pop(call, None)
             except self._ray.exceptions.RayTaskError as error:
                 if isinstance(error.cause, ProbekitError):
                     raise error.cause from None
@@ -181,8 +186,7 @@ class Cluster:
                 if call is not first:
                     again.append(call)
             else:
-                idle.append(actor)
-                deaths.pop(call, None)
+                running[done] = actor, call
                 yield call, result
 
     def _next(self, running: Iterable[Any], idle: bool) -> Any:
@@ -205,8 +209,12 @@ class Cluster:
 Workers = InProcess | Cluster
 
 
-def _on_one(task: Callable[[Model, Iterable[Item]], Iterator[Result]], item: Item, model: Model) -> list[Result]:
-    return list(task(model, [item]))
+def _on_one(task: Callable[[Model, Iterable[Item]], Iterator[Result]], item: Item, model: Model) -> Iterator[Result]:
+    return task(model, [item])
+
+
+def _answer(question: Callable[[Model], Result], model: Model) -> list[Result]:
+    return [question(model)]
 
 
 def device_capacity(*devices: torch.device, weights_loaded: bool = False) -> Capacity:

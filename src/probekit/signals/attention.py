@@ -24,7 +24,7 @@ class AttentionReader:
 
     def read(self, call: AttentionRows, keep_rows: bool) -> tuple[Tensor, Tensor | None]:
         """[trace * query, head * 6] statistics and, on request, the [trace, head, query, key] rows."""
-        (traces, heads, length, _), device = call.shape, call.device
+        (traces, heads, queries, length), device = call.shape, call.device
         columns, prompt_lengths = self._positions.on(device), self._prompt_lengths.on(device)
         positions = torch.arange(length, device=device).expand(traces, -1)
         step = max(call.least_queries, (2**22 if device.type == "cpu" else 2**26) // (traces * heads * length))
@@ -32,7 +32,7 @@ class AttentionReader:
         for start in range(0, self.width, step):
             part = slice(start, start + step)
             keys = int(self._key_counts[part].max())
-            weights = call.weights(columns[:, part], keys)
+            weights = call.weights((columns[:, part] + queries - length).clamp(min=0), keys)  # a prefix has no queries
             statistics.append(_statistics(weights, columns[:, part], positions[:, :keys], prompt_lengths))
             if keep_rows:
                 rows.append(F.pad(weights, (0, length - keys)))

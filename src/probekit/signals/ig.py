@@ -1,24 +1,25 @@
 """The `ig` signal: Integrated Gradients from input embeddings to the log-probability of chosen tokens."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
 import numpy as np
 import torch
-from captum.attr import IntegratedGradients
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from probekit.core.vocabulary import IG_BINS
-from probekit.models.cache import KVCache
+from probekit.models.cache import Continuation, KVCache
 from probekit.models.devices import halve_on_out_of_memory
 from probekit.models.model import Model
 from probekit.models.packed import PackedRunner
 from probekit.models.stock import StockRunner
 from probekit.models.text import encode
+
+_Sample = tuple[np.ndarray, np.ndarray]  # a response, and the positions of its targets
 
 
 @dataclass(frozen=True)
@@ -52,70 +53,98 @@ def baseline_ids(model: Model, ids: np.ndarray, start: int) -> np.ndarray:
 
 
 def integrated_gradients(
-    model: Model, prompt: np.ndarray, start: int, samples: Sequence[tuple[np.ndarray, np.ndarray]], steps: int
+    model: Model, prompt: np.ndarray, start: int, samples: Sequence[_Sample], steps: int
 ) -> list[Attribution]:
-    """For each response to one prompt, and its target positions: attributions up to the last target.
+    """For each response to one prompt: attributions up to its last target, by the Gauss-Legendre rule.
 
     Tokens from `start` on are blanked in the baseline.
     """
     path = (_SharedPath if isinstance(model.runner, PackedRunner) else _Path)(model, prompt, start, samples)
+    nodes, weights = (torch.tensor(each).float() for each in np.polynomial.legendre.leggauss(steps))
+    ends = torch.tensor([1.0, 0.0])
 
-    def attribute(budget: int) -> Tensor:
-        length = path.tokens_read
-        with _gradient_checkpointing(model, length > budget):
-            return IntegratedGradients(partial(_PathFunction.apply, path)).attribute(
-                path.inputs, path.baselines, n_steps=steps, internal_batch_size=len(samples) * max(1, budget // length)
-            )
+    def attribute(budget: int) -> tuple[Tensor, Tensor]:
+        points = max(1, budget // path.tokens_read)
+        with _recomputing(model, path.tokens_read if path.tokens_read > budget else 0):
+            slopes = torch.cat([path.score((part + 1) / 2, True)[1] for part in nodes.split(points)])
+        values = torch.cat([path.score(part, False)[0] for part in ends.split(points)])
+        model.backward_tokens = budget  # or every prompt would run out of memory again
+        return slopes, values
 
-    attributions = halve_on_out_of_memory(attribute, model.backward_tokens).detach().sum(-1).cpu().numpy()
-    ends = path.score(torch.cat([path.inputs, path.baselines]), None).view(2, -1).T.tolist()
+    slopes, values = halve_on_out_of_memory(attribute, model.backward_tokens)
+    attributions = torch.tensordot(weights / 2, slopes.cpu(), dims=1).numpy()
     return [
-        Attribution(np.pad(tokens, (path.fixed, 0))[: targets.max()], *values)
-        for tokens, (_, targets), values in zip(attributions, samples, ends, strict=True)
+        Attribution(np.pad(tokens, (path.fixed, 0))[: targets.max()], *both)
+        for tokens, (_, targets), both in zip(attributions, samples, values.T.tolist(), strict=True)
     ]
 
 
-class _Path:
-    """The samples of one prompt, as a function of their [sample, token, width] embeddings from the first blank on."""
+def input_bytes(model: Model, tokens: int) -> int:
+    """What a pass keeps if its blocks are recomputed: the input of each."""
+    return tokens * model.layers * model.sizes.hidden * model.dtype.itemsize
 
-    def __init__(
-        self, model: Model, prompt: np.ndarray, start: int, samples: Sequence[tuple[np.ndarray, np.ndarray]]
-    ) -> None:
+
+def offloads(model: Model, tokens: int) -> bool:
+    """Whether those inputs wait on the host, since they would take much of what the weights leave of a GPU."""
+    return model.asynchronous and input_bytes(model, tokens) > model.spare_bytes / 4
+
+
+class _Path:
+    """The straight line from the baseline to the input, for the samples of one prompt and from the first blank on."""
+
+    def __init__(self, model: Model, prompt: np.ndarray, start: int, samples: Sequence[_Sample]) -> None:
         self._model, self._own = model, len(prompt) - 1  # a sample's own part starts where its first token is drawn
         self._samples = [(targets, torch.from_numpy(response[targets - len(prompt)])) for response, targets in samples]
         rows = [np.concatenate([prompt, response])[: targets.max()] for response, targets in samples]
-        longest = max(map(len, rows))
+        self.tokens_read = longest = max(map(len, rows))  # at each point
         ids = np.stack([np.pad(row, (0, longest - len(row))) for row in rows])
         blanked = np.stack([baseline_ids(model, row, start) for row in ids])
         self.fixed = min([*np.flatnonzero(ids[0] != blanked[0])[:1].tolist(), self._own])
-        # The path is built in float32 whatever the model's dtype, and rounded only as it goes in.
-        self._ids, embed = torch.from_numpy(ids).to(model.input_device), model.runner.parts.embed
-        self.inputs, self.baselines = (
-            embed(torch.from_numpy(each[:, self.fixed :])).float() for each in (ids, blanked)
-        )
-        self.tokens_read = longest  # at each point
+        self._ids, self._blanked = (torch.from_numpy(each).to(model.input_device) for each in (ids, blanked))
 
-    def score(self, embeddings: Tensor, gradients: Tensor | None) -> Tensor:
-        """The targets' log-probability at [point * sample] rows. Fills in `gradients`, if given."""
-        count, runner = len(self._samples), cast(StockRunner, self._model.runner)
-        points, values = embeddings.detach().unflatten(0, (-1, count)), []
-        prefix = runner.parts.embed(self._ids[:1, : self.fixed]).expand(len(points), -1, -1)
-        with torch.set_grad_enabled(gradients is not None):
-            for index, (targets, _) in enumerate(self._samples):
-                end = int(targets.max())
-                own = points[:, index, : end - self.fixed].requires_grad_(gradients is not None)
-                whole = torch.cat([prefix, own.to(prefix.dtype)], dim=1)
-                value = self._value(index, runner.run_embedded(self._ids[index, :end].expand(len(own), -1), whole), 0)
-                if gradients is not None:
-                    gradients[index::count, : own.shape[1]] = torch.autograd.grad(value.sum(), own)[0]
-                values.append(value.detach())
-        return torch.stack(values, dim=1).flatten().to(embeddings.device)
+    def score(self, points: Tensor, differentiate: bool) -> tuple[Tensor, Tensor]:
+        """The targets' [point, sample] log-probability, and each token's [point, sample, token] share of its slope."""
+        points, device = points.to(self._ids.device), self._ids.device
+        values = torch.empty(len(points), len(self._samples), device=device)
+        slopes = torch.zeros(*values.shape, self._ids.shape[1] - self.fixed, device=device)
+        with torch.set_grad_enabled(differentiate), ExitStack() as held:
+            shared = self._begin(points, held)
+            for sample, (targets, _) in enumerate(self._samples):
+                values[:, sample], gradients = self._differentiate(sample, points, shared)
+                if differentiate:
+                    start, end = self._ends(sample, slice(self.fixed, int(targets.max())))
+                    slopes[:, sample, : len(end)] = (torch.cat([*gradients], dim=1) * (end - start)).sum(-1)
+        return values, slopes
 
-    def _value(self, sample: int, hidden: Tensor, first: int) -> Tensor:
-        """From [point, token, hidden] states that begin at this position."""
+    def _begin(self, points: Tensor, held: ExitStack) -> Any:
+        """The work that the samples share."""
+        return self._model.runner.parts.embed(self._ids[:1, : self.fixed]).expand(len(points), -1, -1)
+
+    def _differentiate(self, sample: int, points: Tensor, shared: Any) -> tuple[Tensor, Sequence[Tensor]]:
+        end, runner = int(self._samples[sample][0].max()), cast(StockRunner, self._model.runner)
+        own = self._embedded(sample, points, slice(self.fixed, end))
+        hidden = runner.run_embedded(self._ids[sample, :end].expand(len(own), -1), torch.cat([shared, own], dim=1))
+        return self._value(sample, hidden, 0, [own])
+
+    def _ends(self, sample: int, span: slice) -> Iterator[Tensor]:
+        """[token, width] embeddings of the baseline and the input."""
+        return (self._model.runner.parts.embed(ids[sample, span]).float() for ids in (self._blanked, self._ids))
+
+    def _embedded(self, sample: int, points: Tensor, span: slice) -> Tensor:
+        """[point, token, width]. The path is built in float32 whatever the model's dtype, and rounded as it goes in."""
+        start, end = self._ends(sample, span)
+        along = start + points[:, None, None] * (end - start)
+        return along.to(self._model.dtype).requires_grad_(torch.is_grad_enabled())
+
+    def _value(self, sample: int, hidden: Tensor, first: int, inputs: list[Tensor]) -> tuple[Tensor, Sequence[Tensor]]:
+        """With its gradients, from [point, token, hidden] states that begin at the position `first`."""
         targets, chosen = self._samples[sample]
         logprobs = self._model.logits(hidden[:, torch.from_numpy(targets - 1 - first)]).log_softmax(-1)
-        return logprobs[:, torch.arange(len(chosen)), chosen].sum(1)
+        value = logprobs[:, torch.arange(len(chosen)), chosen].sum(1)
+        if not torch.is_grad_enabled():
+            return value, ()
+        again = len(inputs) > 1 and sample + 1 < len(self._samples)  # the shared part of the graph
+        return value.detach(), torch.autograd.grad(value.sum(), inputs, retain_graph=again)
 
 
 class _SharedPath(_Path):
@@ -126,60 +155,40 @@ class _SharedPath(_Path):
     it has to be repeated for each sample.
     """
 
-    def __init__(self, model: Model, *arguments: Any) -> None:
-        super().__init__(model, *arguments)
-        self.tokens_read = self.inputs.shape[1]
-        self._prefix = self._read(0, model.runner.parts.embed(self._ids[:1, : self.fixed]), KVCache())[1]
+    def __init__(self, model: Model, prompt: np.ndarray, start: int, samples: Sequence[_Sample]) -> None:
+        super().__init__(model, prompt, start, samples)
+        self.tokens_read -= self.fixed
+        self._prefix = KVCache(max_new_tokens=self.fixed)
+        for ids in self._ids[:1, : self.fixed].split(model.batch_tokens, dim=1) if self.fixed else ():
+            model.runner.extend(self._prefix, ids)
+        if len(samples) == 1 or 8 * (self._own - self.fixed) < self.tokens_read:  # too little to be worth sharing
+            self._own = self.fixed
 
-    def score(self, embeddings: Tensor, gradients: Tensor | None) -> Tensor:
-        count, split = len(self._samples), self._own - self.fixed
-        points = embeddings.detach().unflatten(0, (-1, count))
-        values = []
-        with torch.set_grad_enabled(gradients is not None):
-            shared = points[:, 0, :split].requires_grad_(gradients is not None)
-            _, before = self._read(0, shared, self._prefix)
-            for index, (targets, _) in enumerate(self._samples):
-                end = int(targets.max()) - self.fixed
-                own = points[:, index, split:end].requires_grad_(gradients is not None)
-                value = self._value(index, self._read(index, own, before)[0], self._own)
-                if gradients is not None:
-                    found = torch.autograd.grad(value.sum(), [shared, own], retain_graph=True, materialize_grads=True)
-                    gradients[index::count, :end] = torch.cat(found, dim=1)
-                values.append(value.detach())
-                del value  # it holds this sample's part of the graph
-        return torch.stack(values, dim=1).flatten().to(embeddings.device)
+    def _begin(self, points: Tensor, held: ExitStack) -> tuple[KVCache, list[Tensor]]:
+        if self._own == self.fixed:
+            return self._prefix, []
+        cache, span = Continuation(self._prefix), slice(self.fixed, self._own)
+        held.enter_context(cache.kept())
+        self._read(0, span, prompt := self._embedded(0, points, span), cache)
+        return cache, [prompt]
 
-    def _read(self, sample: int, embeddings: Tensor, before: KVCache) -> tuple[Tensor, KVCache]:
-        """The final states of tokens that follow those in `before`, and a cache of them all."""
-        if not embeddings.shape[1]:
-            return embeddings, before
-        cache, runner = before.fork(), self._model.runner
-        ids = self._ids[sample, before.length :][: embeddings.shape[1]].expand(len(embeddings), -1)
-        with runner.parts.embedded_as(embeddings):
-            return runner.extend(cache, ids), cache
+    def _differentiate(self, sample: int, points: Tensor, shared: Any) -> tuple[Tensor, Sequence[Tensor]]:
+        (before, inputs), span = shared, slice(self._own, int(self._samples[sample][0].max()))
+        own = self._embedded(sample, points, span)
+        return self._value(sample, self._read(sample, span, own, Continuation(before)), self._own, [*inputs, own])
 
-
-class _PathFunction(torch.autograd.Function):
-    """Shows a path to captum as an ordinary function of independent rows."""
-
-    @staticmethod
-    def forward(ctx: Any, path: _Path, embeddings: Tensor) -> Tensor:
-        ctx.gradients = torch.zeros_like(embeddings)
-        return path.score(embeddings, ctx.gradients)
-
-    @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> tuple[None, Tensor]:
-        return None, ctx.gradients * weights[:, None, None]
+    def _read(self, sample: int, span: slice, embeddings: Tensor, cache: KVCache) -> Tensor:
+        with self._model.runner.parts.embedded_as(embeddings):
+            return self._model.runner.extend(cache, self._ids[sample, span].expand(len(embeddings), -1))
 
 
 @contextmanager
-def _gradient_checkpointing(model: Model, enabled: bool) -> Iterator[None]:
-    """Keep only each block's input for the backward pass, so that a long trace fits in memory."""
-    originals = [(block, block.forward) for block in model.runner.parts.blocks if enabled]
-    try:
-        for block, forward in originals:
-            block.forward = partial(checkpoint, forward, use_reentrant=False)
+def _recomputing(model: Model, tokens: int) -> Iterator[None]:
+    """Keep only each block's input for the backward pass, so that this many tokens fit in memory. 0 keeps all."""
+    with ExitStack() as undo:
+        for block in model.runner.parts.blocks if tokens else ():
+            undo.callback(setattr, block, "forward", block.forward)
+            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        if offloads(model, tokens):
+            undo.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=True))
         yield
-    finally:
-        for block, forward in originals:
-            block.forward = forward

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from probekit.grading.grader import equivalent_answers
+from probekit.grading.groups import group_answers
 
 
 @dataclass(frozen=True)
@@ -72,19 +72,6 @@ class Strategy:
         kept = math.ceil(self.keep * len(voters) - 1e-9) if self.name == "confidence-filtered" else len(voters)
         least, mean = sorted(confidences)[-kept], sum(confidences) / len(voters)
         return [confidence / mean if confidence >= least else 0.0 for confidence in confidences]
-
-
-def group_answers(answers: Sequence[str | None]) -> list[int | None]:
-    """Each answer joins the first group whose first member it is equivalent to."""
-    firsts: list[str] = []
-    groups: dict[str | None, int | None] = {None: None}
-    for answer in answers:
-        if answer is not None and answer not in groups:
-            found = (index for index, first in enumerate(firsts) if equivalent_answers(first, answer))
-            groups[answer] = next(found, len(firsts))
-            if groups[answer] == len(firsts):
-                firsts.append(answer)
-    return [groups[answer] for answer in answers]
 
 
 def grouped(samples: Sequence[Sample]) -> list[Sample]:

@@ -17,6 +17,8 @@ from probekit.store.layout import Entry, Feature, has_layers
 from probekit.store.location import Location
 from probekit.store.parts import Contents, Part
 
+SLICE_BYTES = 2**23  # of a sequence array, read at a time
+
 
 class Index:
     """What can be read of the store's tables. `damage` lists what cannot, and leaves the caller to judge."""
@@ -140,13 +142,17 @@ class Index:
         for part, rows, places in self.holdings(Feature(signal, layer, pool) if layered else name):
             if wanted is not None:
                 rows, places = rows[wanted[places]], places[wanted[places]]
-            if len(rows):
-                offsets = part.offsets[name]
-                first, last = offsets[rows[0]], offsets[rows[-1] + 1]
-                leading = (part.plan[signal].layers.index(layer),) if layered else ()
+            if not len(rows):
+                continue
+            offsets, layers = np.array(part.offsets[name]), part.plan[signal].layers if layered else ()
+            leading = (layers.index(layer),) if layered else ()
+            row_bytes = part.array_bytes(name) / max(1, len(layers) * offsets[-1] or offsets[-1])
+            slices = offsets[rows] * row_bytes // SLICE_BYTES
+            for own in (slices == each for each in np.unique(slices)):
+                first, last = int(offsets[rows[own][0]]), int(offsets[rows[own][-1] + 1])
                 values = part.read(name, (*leading, slice(first, last)))
-                for row, place in zip(rows, places, strict=True):
-                    yield place, values[offsets[row] - first : offsets[row + 1] - first]
+                for row, place in zip(rows[own], places[own], strict=True):  # a view would keep the whole slice alive
+                    yield place, values[offsets[row] - first : offsets[row + 1] - first].copy()
 
     def holdings(self, what: Feature | str) -> list[tuple[Part, np.ndarray, np.ndarray]]:
         """Where a feature or an array is: each part, the rows in it, and the same traces' rows in the store.

@@ -16,6 +16,7 @@ from zarr.storage import MemoryStore
 from probekit.store.groups import PARTS, Damage, commit, discard
 from probekit.store.layout import Entry, Grid, Plan, TraceValues, features_of, has_layers
 from probekit.store.location import Location, open_array, put
+from probekit.store.precision import COMPRESSOR, is_rounded
 
 _CHUNK_BYTES = 2**22  # of a sequence array, so that one trace can be read without the rest
 _READ_BYTES = 2**20
@@ -24,7 +25,7 @@ _READ_BYTES = 2**20
 def write_part(root: Location, plan: Plan, records: Sequence[TraceValues], settings: Mapping[str, Any]) -> None:
     name = uuid.uuid4().hex
     try:
-        arrays = _write_arrays(root / PARTS / name, records)
+        arrays = _write_arrays(root / PARTS / name, records, settings.get("dtype", "float32"))
     except OSError:
         with suppress(OSError):
             discard(root, f"{PARTS}/{name}")  # a full disk gets its space back
@@ -35,13 +36,14 @@ def write_part(root: Location, plan: Plan, records: Sequence[TraceValues], setti
     commit(root, PARTS, name, attributes, {"signals": signals, "traces": {"id": traces["id"]}})
 
 
-def _write_arrays(folder: Location, records: Sequence[TraceValues]) -> dict[str, Any]:
+def _write_arrays(folder: Location, records: Sequence[TraceValues], dtype: str) -> dict[str, Any]:
     text = np.array([record.text for record in records], dtype=np.dtypes.StringDType())
     files = {"text": _write_array(folder / "text", text, (len(text), 1), ("trace", "field"))}
     for signal in records[0].vectors:
         values = np.stack([record.vectors[signal] for record in records], axis=2)
         chunks = (1, 1, *values.shape[2:])
-        files[signal] = _write_array(folder / signal, values, chunks, ("pool", "layer", "trace", "column"))
+        axes = ("pool", "layer", "trace", "column")
+        files[signal] = _write_array(folder / signal, values, chunks, axes, is_rounded(signal, dtype))
     offsets = {}
     for name in records[0].sequences:
         axis = int(has_layers(name))
@@ -51,12 +53,13 @@ def _write_arrays(folder: Location, records: Sequence[TraceValues]) -> dict[str,
         rows, columns = values.shape[axis], values.shape[axis + 1 :]
         count = math.ceil(rows * values.itemsize * math.prod(columns) / _CHUNK_BYTES)
         chunks = (*(1,) * axis, math.ceil(rows / count) if rows else 1, *columns)
-        files[name] = _write_array(folder / name, values, chunks, ("layer", "row", "column")[1 - axis :])
+        compressed = is_rounded(name.partition(".")[0], dtype)
+        files[name] = _write_array(folder / name, values, chunks, ("layer", "row", "column")[1 - axis :], compressed)
     return {"offsets": offsets, "files": files}
 
 
 def _write_array(
-    folder: Location, values: np.ndarray, chunks: tuple[int, ...], axes: tuple[str, ...]
+    folder: Location, values: np.ndarray, chunks: tuple[int, ...], axes: tuple[str, ...], compressed: bool = False
 ) -> dict[str, list[int]]:
     """Encode in memory, because zarr's own writes are not synced to disk. Returns each file's size and CRC-32."""
     encoded: dict[str, Any] = {}
@@ -66,7 +69,7 @@ def _write_array(
         dtype=values.dtype,
         chunks=chunks,
         shards=tuple(max(1, math.ceil(size / chunk)) * chunk for size, chunk in zip(values.shape, chunks, strict=True)),
-        compressors=Crc32cCodec(),
+        compressors=[COMPRESSOR] * compressed + [Crc32cCodec()],
         chunk_key_encoding={"name": "default", "separator": "."},
         dimension_names=axes[: values.ndim],
         config={"write_empty_chunks": True},
@@ -101,7 +104,10 @@ class Part(Contents):
 
     @property
     def nbytes(self) -> int:
-        return sum(size for files in self.files.values() for size, _ in files.values())
+        return sum(map(self.array_bytes, self.files))
+
+    def array_bytes(self, array: str) -> int:
+        return sum(size for size, _ in self.files[array].values())
 
     def read(self, array: str, index: Any) -> np.ndarray:
         """zarr reads a missing shard as zeros, so that is checked here. Each chunk's checksum does the rest."""

@@ -8,10 +8,10 @@ from typing import Any, cast
 
 import numpy as np
 import pandas as pd
-import psutil
 
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError, missing_extra
+from probekit.core.memory import host_memory
 from probekit.store.index import Index
 from probekit.store.layout import Feature, has_layers, plans_for, resolve_layers
 from probekit.store.location import Location, locate
@@ -165,7 +165,7 @@ class Store:
         features = self.pooled(signals, layers, pools)
         widths = {signal: self.width(signal) for signal in {feature.signal for feature in features}}
         needed = 4 * len(self.traces) * sum(widths[feature.signal] for feature in features)
-        if needed > (free := psutil.virtual_memory().available):
+        if needed > (free := host_memory().free):
             raise ProbekitError(
                 f"These features take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. "
                 "Choose fewer signals, layers or pools, or stream them to a file with `probekit export`."

@@ -16,14 +16,15 @@ from probekit.core.errors import ProbekitError, differences
 from probekit.core.files import check_version, read_json, write_json
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN, withdraw_results
+from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN
+from probekit.models.devices import without_cudnn_attention
 from probekit.monitoring.checks import require_same_weights
 from probekit.runtime.workers import capacity
 from probekit.training.options import TrainOptions
 from probekit.training.pipeline import TrainingPipeline
 from probekit.training.recipes import RECIPES
 from probekit.training.results import TrainResults
-from probekit.training.stages import StartingModel, on_main
+from probekit.training.stages import StartingModel, failed_writes_explained, on_main
 
 _MAY_CHANGE = (
     *("out", "problems", "max_steps", "epochs", "iterations", "save_every", "micro_batch", "batch_size", "device"),
@@ -78,6 +79,8 @@ class TrainJob(ResultsJob):
         if probe:
             require_same_weights(probe, model, model.identity)
 
+    @without_cudnn_attention()
+    @failed_writes_explained()
     def run(self) -> None:
         options, pipeline = self._options, self._pipeline
         datasets.disable_progress_bars()
@@ -121,13 +124,8 @@ class TrainJob(ResultsJob):
 
     def _publish(self, results: TrainResults) -> None:
         """The model appears whole or not at all."""
-        withdraw_results(self.out)
-        partial = self.out / f".{MODEL}.partial"
-        shutil.rmtree(partial, ignore_errors=True)
-        shutil.copytree(self._pipeline.start.name, partial)
-        shutil.rmtree(self.out / MODEL, ignore_errors=True)
-        partial.rename(self.out / MODEL)
-        self.save(results)
+        trained = self._pipeline.start.name
+        self.save_with(lambda folder: shutil.copytree(trained, folder / MODEL), results, [MODEL])
 
 
 def _refuse_sharding() -> None:

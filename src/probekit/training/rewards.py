@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 import numpy as np
 
 from probekit.data.thinking import CLOSE, OPEN
-from probekit.solving.voting import group_answers
+from probekit.grading.groups import group_answers
 from probekit.training.formats import read_directive
 
 DIFFICULTY_WEIGHT = 0.2

@@ -17,7 +17,7 @@ from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.generation.chat import CachedChatClient, Turn, final_text
 from probekit.grading.grader import is_right
 from probekit.models.checkpoints import Checkpoint, Source
-from probekit.models.devices import choose_device, choose_dtype
+from probekit.models.devices import choose_device, choose_dtype, without_cudnn_attention
 from probekit.models.options import ModelOptions
 from probekit.models.text import encode
 from probekit.training.rewards import combined_reward
@@ -53,7 +53,8 @@ class RewardModel:
             ids = tokenizer.encode(question, reply, verbose=False)
         if len(ids) > self._checkpoint.context:
             return None
-        return float(self._network(torch.tensor([ids], device=self._device)).logits[0, 0])
+        with without_cudnn_attention():
+            return float(self._network(torch.tensor([ids], device=self._device)).logits[0, 0])
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 import gc
 import json
 import math
+import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -164,6 +166,20 @@ class Stage:
         network.save_pretrained(self.folder / "model")
         self.tokenizer.save_pretrained(self.folder / "model")
         write_json(self.folder / "stage.json", record, indent=None)
+
+
+@contextmanager
+def failed_writes_explained() -> Iterator[None]:
+    """On a full disk, safetensors, tokenizers and torch each raise something other than an `OSError`."""
+    try:
+        yield
+    except Exception as error:
+        if not re.search(r"No space left|quota exceeded|File too large|file write failed|unexpected pos", str(error)):
+            raise
+        raise ProbekitError(
+            f"The weights could not be saved, most likely because the disk is full ({error!s:.200}). "
+            "Free some space, and run the command again to resume from the last checkpoint."
+        ) from error
 
 
 def on_main(work: Callable[[], None]) -> None:

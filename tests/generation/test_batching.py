@@ -1,0 +1,88 @@
+"""Continuous batching, and prompts that begin alike."""
+
+import numpy as np
+import pytest
+from support.tiny import read_jsonl, save_model
+
+import probekit
+from probekit.generation.batch import Batch
+from probekit.generation.interface import Request, Sampling
+from probekit.generation.local import LocalGenerator
+from probekit.models.model import Model
+
+STOPS = frozenset(range(2, 400, 25))  # so that rows end at very different times
+
+
+def generator_of(folder, packed=True):
+    model = Model(folder, dtype="float32")
+    model.stop_ids, model.may_pack = STOPS, packed
+    return LocalGenerator(model)
+
+
+def one_by_one(generator, requests, sampling):
+    return [next(generator.generate([request], sampling)) for request in requests]
+
+
+@pytest.mark.parametrize(("kind", "packed"), [("qwen3", True), ("gemma2", True), ("gpt2", True), ("qwen3", False)])
+@pytest.mark.parametrize("asynchronous", [False, True])
+def test_rows_that_join_late_get_the_tokens_that_they_get_alone(model_of, kind, packed, asynchronous):
+    generator, sampling = generator_of(model_of(kind), packed), Sampling(50)
+    requests = [Request(tuple(range(10, 14 + 3 * (seed // 2))), seed) for seed in range(14)]
+    expected, found = one_by_one(generator, requests, sampling), {}
+    generator.model.asynchronous = asynchronous
+    for event in generator.stream(requests, 4, sampling):
+        found |= {} if isinstance(event, int) else event
+    assert [found[index] for index in range(14)] == expected
+
+
+def test_a_finished_row_is_given_at_once_and_its_place_is_taken(model):
+    generator = generator_of(model)
+    generator.model.asynchronous = False
+    events = list(generator.stream([Request((10, 11, 12), seed) for seed in range(60)], 8, Sampling(200)))
+    rows = [event for event in events if isinstance(event, int)]
+    ends, step = {}, 0
+    for event in events:
+        step += isinstance(event, int)
+        ends |= {} if isinstance(event, int) else {index: (step, len(each.token_ids)) for index, each in event.items()}
+    assert all(ends[index][0] == ends[index][1] + 1 for index in range(8))
+    in_fixed_batches = sum(max(ends[i][1] + 1 for i in range(start, min(start + 8, 60))) for start in range(0, 60, 8))
+    assert max(rows) == 8
+    assert len(rows) < 0.65 * in_fixed_batches
+
+
+def test_a_job_that_never_sees_its_batch_end_still_advances(tmp_path, monkeypatch):
+    folder = save_model(tmp_path / "model", eos_token_id=sorted(STOPS))
+    options = {"model": folder, "limit": 4, "samples": 4, "max_new_tokens": 300, "dtype": "float32"}
+    whole = read_jsonl(probekit.generate("builtin", out=tmp_path / "whole.jsonl", **options))
+    lengths, steps, advance = [len(trace["response_token_ids"]) for trace in whole], iter(range(16)), Batch.advance
+
+    def limited(batch):
+        if next(steps, None) is None:
+            raise KeyboardInterrupt
+        return advance(batch)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Batch, "advance", limited)
+        probekit.generate("builtin", out=tmp_path / "t.jsonl", device="cpu", **options)
+    assert 0 < len(read_jsonl(tmp_path / "t.jsonl")) == sum(length < 16 for length in lengths) < len(whole)
+    assert read_jsonl(probekit.generate("builtin", out=tmp_path / "t.jsonl", **options)) == whole
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2", "gpt2"])
+def test_a_shared_start_is_read_once_and_changes_no_token(model_of, kind):
+    generator, sampling, draw = generator_of(model_of(kind)), Sampling(6), np.random.default_rng(0)
+    shots = draw.integers(5, 400, 200).tolist()
+    requests = [Request((*shots, *draw.integers(5, 400, 3 + seed).tolist()), seed) for seed in range(8)]
+    requests.insert(3, Request((7, 8, 9), 99))
+    expected, read = one_by_one(generator, requests, sampling), []
+    with generator.model.runner.parts.tables[0].register_forward_hook(lambda _, ids, __: read.append(ids[0].numel())):
+        assert list(generator.generate(requests, sampling)) == expected
+    assert sum(read) < 3 * len(shots)
+
+
+def test_an_out_that_is_a_link_stays_one(tmp_path):
+    folder, link = save_model(tmp_path / "model", eos_token_id=sorted(STOPS)), tmp_path / "t.jsonl"
+    link.symlink_to(tmp_path / "elsewhere.jsonl")
+    probekit.generate("builtin", model=folder, out=link, limit=1, samples=8, max_new_tokens=30)
+    assert link.is_symlink()
+    assert [trace["id"][-1] for trace in read_jsonl(link)] == list("01234567")
