@@ -7,7 +7,7 @@ import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
 from support.drawing import NO_UMAP
-from support.tiny import save_model
+from support.tiny import make_tokenizer, save_model, taught
 
 os.environ["PIP_NO_INDEX"] = "1"  # TransformerLens installs packages unasked
 os.environ["USE_HUB_KERNELS"] = "0"  # the references are plain, and need no network
@@ -68,3 +68,15 @@ def cudnn_allowed(monkeypatch):
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
     return calls
+
+
+@pytest.fixture(scope="session")
+def guesser(model_of, tmp_path_factory):
+    """A model trained to answer 1 or 2 at random, and then stop."""
+    texts = [
+        f"<|start|>user\nPick {n}<|end|>\n<|start|>assistant\n\\boxed{{{k}}}<|end|>"
+        for n in range(10, 90, 9)
+        for k in (1, 2)
+    ]
+    rows = [([], ids) for ids in make_tokenizer()(texts)["input_ids"]]
+    return Path(taught(model_of(), tmp_path_factory.mktemp("guesser"), rows, 120))

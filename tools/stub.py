@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from probekit.api.types import LabelsArg, ModelArg, Needs, PathArg, ProbeArg, StoreArg, TableArg
+from probekit.api.types import GraderArg, LabelsArg, ModelArg, Needs, PathArg, ProbeArg, StoreArg, TableArg
 from probekit.diagnostics.results import Diagnosis
 from probekit.monitoring.job import Monitor
 from probekit.reporting.summary import Results

@@ -64,7 +64,8 @@ def test_parquet(tmp_path):
         ("a.json", json.dumps({"train": ROWS, "test": ROWS}), "several lists"),
         ("a.json", '{"question": "Q", "options": ["1", "2"], "answer": "F"}', "none of the choices"),
         ("a.parquet", CSV, "not a whole Parquet file"),
-        ("a.xlsx", CSV, "not a file that probekit reads"),
+        ("a.xlsx", CSV, "not a whole Excel workbook"),
+        ("a.xls", CSV, "not a file that probekit reads"),
     ],
 )
 def test_mistakes_name_their_cause(save, name, content, message):

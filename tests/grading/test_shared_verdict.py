@@ -19,7 +19,7 @@ CASES = [  # question, reference, reply, verdict
     ("What is 1 + 2? (A) 3 (B) 4", "A", "So 1 + 2 = 4, which is option B.", False),
     ("What does she make?", "18", "Answer: She makes $18. She sells 9 eggs.", None),
     ("What is the capital of France?", "Paris", "Paris is the capital of France.", True),
-    ("Which city is France's capital?", "Paris", "The capital of France is Paris.", None),
+    ("Which city is France's capital?", "Paris", "The capital of France is Paris.", True),
     ("Who won?", "Ann", "Ann, with 12 points.", True),
     ("Say whether 12 is more than 7.", "yes", "Yes, since 12 - 7 = 5.", True),
     ("Are all gone? If not, how many are left?", "7", "No, there are 7 left.", True),
@@ -63,7 +63,7 @@ def test_solve_gives_the_same_verdicts(problems, model, tmp_path):
     assert [solution["prediction"] for solution in solutions[:2]] == ["B", "B"]
 
 
-_FORMS = [("4", "7", "18"), ("A", "B", "C"), ("yes", "no", "Paris")]  # references of one form each
+_FORMS = [("4", "7", "18"), ("A", "B", "C"), ("yes", "no"), ("Paris", "Rome")]  # references of one form each
 _PIECES = ["Yes,", "No.", "Paris.", "Answer:", "The answer is", "4", "7.", "\\boxed{18}", "(B)", "option A.", "She has"]
 
 

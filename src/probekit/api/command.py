@@ -13,7 +13,7 @@ from probekit.data.memory import MemoryTable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 # What an option accepts from Python, by its name or else by its type. The aliases are in `types.py`.
-_ACCEPTS = {"probe": "ProbeArg", "labels": "LabelsArg", "on_event": "Callable[[Any], object]"}
+_ACCEPTS = {"probe": "ProbeArg", "labels": "LabelsArg", "grader": "GraderArg", "on_event": "Callable[[Any], object]"}
 _ACCEPTS |= dict.fromkeys(("judge", "teacher", "reward_model"), "PathArg")
 _ALIASES = {MemoryTable: "TableArg", Address: "StoreArg", Path: "PathArg"}
 
@@ -31,11 +31,11 @@ COMMANDS: dict[str, Command] = {}
 
 
 def command(
-    options: type[Options], job: str | None = None, dry_run: bool = True, without: str | None = None
+    options: type[Options], job: str | None = None, dry_run: bool = True, without: tuple[str, ...] = ()
 ) -> Callable[[Function], Function]:
     """`job` names what opens the job, which is imported late since most need torch. Without one, the body runs."""
     fields = options.flat_fields() | (DryRunOptions.flat_fields() if job and dry_run else {})
-    fields.pop(without or "", None)
+    fields = {name: item for name, item in fields.items() if name not in without}
     parameters = sorted(map(_parameter, fields.values()), key=lambda each: (each.kind, each.default is not each.empty))
 
     def decorate(function: Any) -> Any:

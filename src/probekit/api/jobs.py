@@ -11,9 +11,8 @@ from probekit.diagnostics.options import DoctorOptions
 from probekit.evals.options import EvalOptions
 from probekit.extraction.options import ExtractOptions
 from probekit.generation.options import GenerateOptions
-from probekit.grading.options import GradeOptions
 from probekit.monitoring.options import MonitorOptions, ScoreOptions
-from probekit.pipeline.options import DemoOptions, ProbeOptions, RunOptions
+from probekit.pipeline.options import DemoOptions, GradeOptions, ProbeOptions, RunOptions
 from probekit.solving.options import SolveOptions
 from probekit.training.options import TrainOptions
 
@@ -46,7 +45,7 @@ def generate(**options: Any) -> Path:
     """
 
 
-@command(GradeOptions, "grading.job:GradeJob.open", dry_run=False)
+@command(GradeOptions, "pipeline.grade:open_grade", dry_run=False)
 def grade(**options: Any) -> Path:
     """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
 
@@ -77,7 +76,7 @@ def compare(**options: Any) -> Results:
     """
 
 
-@command(MonitorOptions, "monitoring.job:MonitorJob.open", without="answer_column")
+@command(MonitorOptions, "monitoring.job:MonitorJob.open", without=("answer_column", "answer_lists"))
 def monitor(**options: Any) -> Monitor:
     """Follow generation with a probe.
 
@@ -113,7 +112,7 @@ def eval(**options: Any) -> Results:
     """
 
 
-@command(TrainOptions, "training.job:TrainJob.open", without="tokenizer")
+@command(TrainOptions, "training.job:TrainJob.open", without=("tokenizer",))
 def train(**options: Any) -> Results:
     """Tune a model by a recipe, save it in `out/model`, and return the results.
 

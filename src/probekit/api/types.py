@@ -17,4 +17,5 @@ ProbeArg: TypeAlias = PathArg | Probe
 ModelArg: TypeAlias = PathArg | Module | Callable[..., Any]  # the last for nnsight's wrapper
 TableArg: TypeAlias = PathArg | DataFrame | Sequence[Mapping[str, Any]]
 LabelsArg: TypeAlias = TableArg | Series | Iterable[bool | int | str | None]
+GraderArg: TypeAlias = str | Callable[[dict[str, Any]], bool | None]
 Needs: TypeAlias = dict[str, int]  # a dry run's disk_bytes, memory_bytes and gpu_memory_bytes

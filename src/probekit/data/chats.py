@@ -8,8 +8,8 @@ from typing import Any
 from probekit.core.console import warn
 from probekit.data.columns import QUESTION, Columns, headings, is_chat
 from probekit.data.memory import MemoryTable
-from probekit.data.problems import question_hash
-from probekit.data.tables import Row, read_rows
+from probekit.data.rows import Row
+from probekit.data.tables import read_rows
 
 _ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 WORKED = ("solution",)
@@ -41,7 +41,7 @@ def plain_rows(
     failed = []
     for row in rows:
         cells = row.cells
-        if "format_version" in cells:
+        if "format_version" in cells or not cells:
             yield row
         elif "custom_id" not in cells or not (isinstance(cells.get("response"), dict) or cells.get("error")):
             yield _unchat(row, replies, question)
@@ -65,7 +65,7 @@ def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
     chat = prompt if prompt and is_chat(cells[prompt]) else filled.find(*_CHATS)
     if chat is None or (prompt not in (None, chat) and (replied or replies == WORKED or not is_chat(cells[chat]))):
         return row
-    found = _parts(row, filled.as_list(cells[chat], chat) or [], chat)
+    found = chat_parts(row, filled.as_list(cells[chat], chat) or [], chat)
     if (reply := found.pop("reply", None)) is not None and not replied:
         found[replies[0]] = reply
     else:
@@ -74,10 +74,12 @@ def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
     kept = {name: cell for name, cell in cells.items() if name != chat and (name in filled.rest or name not in found)}
     if prompt in (None, chat):
         kept[prompt or "question"] = last_turn
-    return replace(row, cells=found | kept)
+    origins = dict.fromkeys([*found, *([prompt or "question"] if prompt in (None, chat) else [])], chat)
+    return replace(row, cells=found | kept, origins=origins | dict(row.origins))
 
 
-def _parts(row: Row, chat: list[Any], name: str) -> dict[str, Any]:
+def chat_parts(row: Row, chat: list[Any], name: str) -> dict[str, Any]:
+    """Its `question`, and any `system`, `history`, `reply` and `reasoning`."""
     turns, found = [_turn(row, turn) for turn in chat], dict[str, Any]()
     if turns and turns[0]["role"] == "system":
         found["system"] = turns.pop(0)["content"]
@@ -95,22 +97,21 @@ def whole_question(question: str, history: Any) -> str:
     return "\n\n".join([*(turn["content"] for turn in history), question]) if is_chat(history) else question
 
 
-def take_problem_id(columns: Columns, question: str) -> str:
-    return (columns.text("problem_id") or question_hash(whole_question(question, columns.rest.get("history")))).strip()
-
-
 def _turn(row: Row, turn: Any) -> dict[str, str]:
     role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
     if not isinstance(role, str):
         raise row.error(f"each turn of a chat needs a role and content, unlike {turn!r:.40}.")
     content = turn.get("content", turn.get("value")) or ""
     parts = content if isinstance(content, list) else [{"text": content}]
+    thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") in ("reasoning", "thinking")]
+    thinking = "".join(str(part.get(part["type"]) or "") for part in thoughts if not part.get("redacted"))
+    parts = [part for part in parts if part not in thoughts]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise row.error("a turn of the chat holds something other than text, which probekit cannot replay. Remove it.")
     return {
         "role": _ROLES.get(role.lower(), role.lower()),
         "content": "".join(part["text"] for part in parts),
-        "reasoning": turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking") or "",
+        "reasoning": turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking") or thinking,
     }
 
 

@@ -1,25 +1,28 @@
-"""What the columns of a row mean: their usual names, and the forms that their values take."""
+"""The cells of a row by name, and the forms that their values take."""
 
 import ast
 import json
 import re
 from collections.abc import Iterable
 from contextlib import suppress
-from string import ascii_uppercase
 from typing import Any
 
-from probekit.data.options import SetOptions
-from probekit.data.references import final_reference
-from probekit.data.tables import Row, fold
+from probekit.data.rows import Row, fold
 
 # In order of preference.
-QUESTION = ("question", "problem", "question_text", "problem_text", "query", "instruction", "input", "prompt")
+QUESTION = (
+    *("question", "problem", "question_text", "problem_text", "query", "instruction", "input", "prompt"),
+    *("question_stem", "context"),
+)
 ANSWER = (
     *("answer", "final_answer", "reference_answer", "correct_answer", "expected_answer", "gold_answer"),
-    *("ground_truth", "gt", "gold", "reference", "target", "answer_key", "solution"),
+    *("ground_truth", "gt", "gold", "reference", "target", "answer_key", "reward_model.ground_truth"),
+    *("answers", "golden_answers", "gold_answers", "correct_answers", "possible_answers", "accepted_answers"),
+    *("targets", "references", "solution"),
 )
-# 2,5 or 1.250, but not 1,250.
-_CONTINENTAL = re.compile(r"-?(?:(?![1-9]\d{0,2},\d{3}$)[\d.\s]+,\d+|[1-9]\d{0,2}(?:\.\d{3})+)")
+_STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
+_NUMPY_LIST = re.compile(rf"\[(?:{_STRING}\s+)++{_STRING}\]")  # Python would join its strings into one
+_LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_STRING},?\s*)*+\]")
 
 
 class Columns:
@@ -28,16 +31,20 @@ class Columns:
     def __init__(self, row: Row, exact: bool = False) -> None:
         self.row = row
         self.rest = dict(row.cells)
+        self.read_as: dict[str, str] = {}  # the column of the question, the reference and so on
+        self.warnings = list(row.warnings)
         self.exact = exact  # in probekit's own files, a column that passes through is never a synonym
 
     def find(self, *names: str) -> str | None:
         if self.exact:
             return names[0] if names[0] in self.rest else None
-        folded = [(fold(column), column) for column in self.rest]
+        folded: dict[str, list[str]] = {}
+        for column in self.rest:
+            folded.setdefault(fold(column), []).append(column)
         for name in names:
             if name in self.rest:
                 return name
-            matches = [column for key, column in folded if key == fold(name)]
+            matches = folded.get(fold(name), [])
             if len(matches) > 1:
                 raise self.row.error(f"the columns {matches} could each be the {names[0]}. Rename one.")
             if matches:
@@ -51,6 +58,14 @@ class Columns:
     def take(self, *names: str) -> Any:
         column = self.find(*names)
         return None if column is None else self.rest.pop(column)
+
+    def take_as(self, meaning: str, column: str) -> Any:
+        self.read_as[meaning] = self.row.origins.get(column, column)
+        return self.rest.pop(column)
+
+    def require(self, option: str, name: str | None) -> None:
+        if name and self.find(name) is None:
+            raise self.missing(f"column {name!r}", f"Give one of them to {option}.")
 
     def text(self, *names: str) -> str | None:
         """The cell as text, or None if it is missing or blank."""
@@ -90,7 +105,12 @@ def _literal(text: str) -> Any:
     try:
         return json.loads(text)
     except ValueError:
-        return ast.literal_eval(text)
+        return ast.literal_eval(f"[{','.join(re.findall(_STRING, text))}]" if _NUMPY_LIST.fullmatch(text) else text)
+
+
+def is_list_of_texts(cell: Any) -> bool:
+    """As a CSV cell holds one. [1, 2] is no such list, since it may be an interval."""
+    return isinstance(cell, str) and bool(_LIST_OF_TEXTS.fullmatch(cell.strip()))
 
 
 def headings(question_column: str | None) -> tuple[str, ...]:
@@ -103,39 +123,11 @@ def is_chat(value: Any) -> bool:
     return bool(turns) and all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns)
 
 
-def take_problem(columns: Columns, options: SetOptions) -> tuple[str, str | None, tuple[str, ...]]:
-    """The whole question, the reference as the file gives it (or a choice's letter), and the choices."""
-    for option, name in (("--question-column", options.question_column), ("--answer-column", options.answer_column)):
-        if name and columns.find(name) is None:
-            raise columns.missing(f"column {name!r}", f"Give one of them to {option}.")
-    # The answer goes first, so that a column named for it is never read as part of the question.
-    name = columns.find(options.answer_column) if options.answer_column else columns.find(*ANSWER)
-    answer = None if name is None else columns.rest.pop(name)
-    question = _take_question(columns, options.question_column)
-    choices = _take_choices(columns)
-    if choices and name is None and re.fullmatch("[A-Z]", str(columns.peek("correct"))):
-        answer = columns.take("correct")  # AQuA
-    if isinstance(answer, list) and not is_chat(answer):
-        answer = ", ".join(columns.as_text(part, "answer") or "" for part in answer)
-    text = columns.as_text(answer, "answer")
-    text = text if text and text.strip() else None
-    if columns.row.semicolons and text and _CONTINENTAL.fullmatch(text.strip()):
-        raise columns.row.error(
-            f"the answer {text!r} has two readings in a file with semicolons. Write numbers as 1234.5 and "
-            "lists as '1, 2', or save the file with commas between the cells."
-        )
-    if choices and not columns.exact:
-        text = text and _letter(columns, final_reference(text), choices, isinstance(answer, int))
-        if not all(re.search(rf"\b{letter}[).:]", question) for letter in ascii_uppercase[: len(choices)]):
-            question += "\n" + "".join(f"\n{ascii_uppercase[i]}) {choice}" for i, choice in enumerate(choices))
-    return question, text, choices
-
-
-def _take_question(columns: Columns, question_column: str | None) -> str:
+def take_question(columns: Columns, question_column: str | None) -> str:
     name = columns.find(*([question_column] if question_column else QUESTION))
     if name is None:
         raise columns.missing("question column", "Name it with --question-column.")
-    question = columns.as_text(columns.rest.pop(name), "question")
+    question = columns.as_text(columns.take_as("question", name), "question")
     if not question or not question.strip():
         raise columns.row.error(f"the question ({name!r}) is empty. Fill it in, or remove the row.")
     if columns.exact:
@@ -147,30 +139,11 @@ def _take_question(columns: Columns, question_column: str | None) -> str:
         return f"{body}{'.' if body[-1].isalnum() and question[0].isupper() else ''} {question}"
     if fold(name) == "instruction" and (details := columns.text("input")):
         return f"{question}\n\n{details.strip()}"
+    if not question_column and (
+        wrapped := fold(name) == "context" and re.fullmatch("Question: (.+)\nAnswer:", question)
+    ):
+        return wrapped[1]
+    passage = columns.find("context", "passage", "article")
+    if passage and isinstance(text := columns.rest[passage], str) and text.strip() not in question:
+        columns.warnings.append(f"the column {passage!r} is not part of the question. Name it 'body' if it should be.")
     return question
-
-
-def _take_choices(columns: Columns) -> tuple[str, ...]:
-    value = columns.take("choices", "options")
-    if isinstance(value, dict):  # ARC's {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
-        value = value.get("text", [value[key] for key in sorted(value)])
-    choices = [(columns.as_text(item, "choice") or "").strip() for item in columns.as_list(value, "choices") or []]
-    if len(choices) > len(ascii_uppercase):
-        raise columns.row.error(f"{len(choices)} choices are more than there are letters. Keep at most 26.")
-    labels = [re.match(rf"\(?{ascii_uppercase[i]}\s?[).:]\s*", text, re.I) for i, text in enumerate(choices)]
-    if all(labels) and not columns.exact:
-        return tuple(text[label.end() :] for text, label in zip(choices, labels, strict=True) if label)
-    return tuple(choices)
-
-
-def _letter(columns: Columns, answer: str, choices: tuple[str, ...], integer: bool) -> str:
-    letters = ascii_uppercase[: len(choices)]
-    if integer and answer.isdigit() and int(answer) < len(choices):
-        if answer in choices and choices.index(answer) != int(answer):
-            raise columns.row.error(f"the answer {answer} may be a choice or its index. Give the letter.")
-        return letters[int(answer)]
-    if answer in choices and answer not in set(letters):
-        return letters[choices.index(answer)]
-    if (match := re.fullmatch(r"\(?([A-Za-z])(?:[).:].*)?", answer)) and match[1].upper() in letters:
-        return match[1].upper()
-    raise columns.row.error(f"the answer {answer!r:.40} is none of the choices. Give a letter, A to {letters[-1]}.")

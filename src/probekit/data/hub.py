@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from probekit.core.errors import ProbekitError, missing_extra
-from probekit.data.tables import Row, json_cells
+from probekit.data.rows import Row
+from probekit.data.tables import json_cells
 
 _SUBJECTS = (
     *("algebra", "counting_and_probability", "geometry", "intermediate_algebra", "number_theory"),
@@ -20,8 +21,23 @@ NAMED: dict[str, tuple[str, tuple[str | None, ...], str]] = {
     "aime25": ("math-ai/aime25", (None,), "test"),
     "svamp": ("ChilleD/SVAMP", (None,), "train+test"),
     "asdiv": ("EleutherAI/asdiv", (None,), "validation"),
+    "gpqa": ("Idavidrein/gpqa", ("gpqa_main",), "train"),
+    "gpqa-diamond": ("Idavidrein/gpqa", ("gpqa_diamond",), "train"),
+    "arc": ("allenai/ai2_arc", ("ARC-Easy", "ARC-Challenge"), "test"),
+    "arc-easy": ("allenai/ai2_arc", ("ARC-Easy",), "test"),
+    "arc-challenge": ("allenai/ai2_arc", ("ARC-Challenge",), "test"),
+    "commonsenseqa": ("tau/commonsense_qa", (None,), "validation"),  # the test splits of these have no answers
+    "triviaqa": ("mandarjoshi/trivia_qa", ("rc.nocontext",), "validation"),
+    "nq": ("google-research-datasets/nq_open", (None,), "validation"),
+    "mmlu": ("cais/mmlu", ("all",), "test"),
 }
 _SPLIT = re.compile(r"(train|test|validation|valid|val|dev|eval)(\+\w+)*")
+
+
+def is_laid_out_for_the_hub(folder: Path) -> bool:
+    """With a card, or with splits in its names, which must not be read as the shards of one set."""
+    names = (str(path.relative_to(folder)).lower() for path in folder.rglob("*"))
+    return any(name == "readme.md" or any(map(_SPLIT.fullmatch, re.split("[^a-z]", name))) for name in names)
 
 
 def hub_rows(source: str) -> Iterator[Row]:

@@ -1,5 +1,6 @@
 """The options for reading problems and traces."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 from probekit.core.errors import ProbekitError
@@ -7,13 +8,23 @@ from probekit.core.options import Options, option, seed_option
 from probekit.data.memory import MemoryTable
 from probekit.data.prompts import PLACEHOLDER
 
-SET = "a file (JSONL, JSON, CSV, TSV, Parquet), a Hub data set, or a name such as gsm8k:train or builtin"
+SET = "a file (JSONL, JSON, CSV, TSV, Parquet, Excel), a folder or a glob, a Hub data set, or a name such as gsm8k:train or builtin"
+SETS = f"{SET}; several make one set"
+
+
+def joined_names(sources: Iterable[object]) -> str:
+    return " ".join(map(str, sources))
 
 
 class SetOptions(Options):
     limit: int | None = option("use a seeded sample of this many problems from each set", None, least=1)
-    question_column: str | None = option("the column of questions, if its name is unusual", None)
-    answer_column: str | None = option("the column of reference answers, if its name is unusual", None)
+    question_column: str | None = option("the column of questions, or a dotted path such as doc.text", None)
+    answer_column: str | None = option("the column of reference answers, or a dotted path", None)
+    answer_lists: str | None = option(
+        "whether a list in that column is of accepted answers (the default), or of the parts of one answer",
+        None,
+        choices=("any", "all"),
+    )
 
 
 class ThinkingTagOptions(Options):
@@ -27,13 +38,18 @@ class ThinkingTagOptions(Options):
 
 
 class TraceOptions(Options):
-    traces: Path | MemoryTable = option("a file of traces", positional=True)
+    traces: tuple[Path | MemoryTable, ...] = option("one or more files of traces, folders or globs", positional=True)
+    response_column: str | None = option("the column of responses, or a dotted path", None)
     requests: Path | MemoryTable | None = option(
         "for an OpenAI batch's output: its input, or a table of its questions", None
     )
     sets: SetOptions = SetOptions()
     marks: ThinkingTagOptions = ThinkingTagOptions()
     seed: int = seed_option()
+
+    @property
+    def name(self) -> str:
+        return joined_names(self.traces)
 
 
 class PromptOptions(Options):

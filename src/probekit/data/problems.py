@@ -9,6 +9,7 @@ from typing import Any
 
 from probekit.core.digests import digest
 
+ALIASES = "aliases"  # the key in `extra` of the other accepted answers
 # NFKC alone would turn 2³ into 23.
 _RAISED = re.compile("[\u00b2\u00b3\u00b9\u2070\u2074-\u207b]+")
 _TYPOGRAPHY = str.maketrans("\u2018\u2019\u201c\u201d\u2013\u2014\u2212", "''\"\"---")

@@ -14,6 +14,11 @@ _NEXT_PART = re.compile(
 MATH = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?! )([^$\n]+?)(?<![ \\])\$(?!\d)", re.S)
 
 
+def is_missing(reference: str | None) -> bool:
+    """Whether it is what a program writes for no value, and no one would give as an answer."""
+    return (reference or "").strip() in ("", "n/a", "N/A", "#N/A", "NaN", "nan", "<NA>", "<unk>")
+
+
 def final_reference(text: str) -> str:
     """The answer within a reference, which may be a worked solution or carry its unit in brackets."""
     if marked := re.search(r"(?:####|\nA:)([^\n#]{1,200})$", text.rstrip()[-300:]):
@@ -34,7 +39,7 @@ def final_reference(text: str) -> str:
 def trim(text: str, start: int, end: int, marks: str = "*`") -> Span | None:
     piece = text[start:end]
     start += len(piece) - len(piece.lstrip(marks + " \t\r\n"))
-    end = start + len(text[start:end].rstrip(marks + (".!" if marks else "") + " \t\r\n"))
+    end = start + len(text[start:end].rstrip(marks + (".!\u3002\u0964\u06d4" if marks else "") + " \t\r\n"))
     return (start, end) if start < end else None
 
 

@@ -2,37 +2,48 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from itertools import chain
 from pathlib import Path
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.data.builtin import builtin_problems
-from probekit.data.chats import WORKED, plain_rows, take_problem_id, whole_question
-from probekit.data.columns import Columns, headings, take_problem
-from probekit.data.hub import NAMED, hub_rows
+from probekit.data.chats import WORKED, plain_rows, whole_question
+from probekit.data.columns import Columns, headings
+from probekit.data.hub import NAMED, hub_rows, is_laid_out_for_the_hub
+from probekit.data.layouts import Announcer, flattened, take_problem
 from probekit.data.memory import MemoryTable
-from probekit.data.options import SetOptions
+from probekit.data.options import SetOptions, joined_names
+from probekit.data.paths import SUFFIXES, is_glob, uncompressed
 from probekit.data.problems import Problem, question_hash, sample_ids
-from probekit.data.references import final_reference
-from probekit.data.tables import SUFFIXES, Row, fold, read_rows, text_rows
+from probekit.data.references import final_reference, is_missing
+from probekit.data.rows import Row, fold
+from probekit.data.tables import read_rows, text_rows
 from probekit.data.traces import FIELDS
 
+Set = str | MemoryTable
 _RESERVED = (*FIELDS, "score", "extracted_answer")
 _SOLUTIONS = ("solution", "rationale", "r1_solution_1")
 _GENERIC = {"train", "test", "validation", "valid", "val", "dev", "eval", "data", "problems", "traces"}
 
 
-def load_problems(source: str | MemoryTable, options: SetOptions = SetOptions(), seed: int = 0) -> list[Problem]:
-    """The problems of a file, a Hub data set, a named set or a table, each once."""
-    name, _, split = str(source).partition(":")
-    if name.lower() == "builtin":
-        problems = builtin_problems(split or "train")
+def load_problems(source: Set | tuple[Set, ...], options: SetOptions = SetOptions(), seed: int = 0) -> list[Problem]:
+    """The problems of files, Hub data sets, named sets or tables, each once."""
+    sources = source if isinstance(source, tuple) else (source,)
+    if (split := _builtin_split(sources[0])) and not sources[1:]:
+        problems = builtin_problems(split)
     else:
-        rows = _rows(source, options.question_column)
-        problems = _distinct(plain_rows(rows, WORKED, options.question_column), options)
+        rows = chain.from_iterable(_rows(each, options.question_column) for each in sources)
+        rows = flattened(rows, (options.question_column, options.answer_column), as_problems=True)
+        problems = _distinct(plain_rows(rows, WORKED, options.question_column), options, seed)
     if not problems:
-        raise ProbekitError(f"{source} holds no problems. Each needs at least a question.")
+        raise ProbekitError(f"{joined_names(sources)} holds no problems. Each needs at least a question.")
     return sampled(problems, options.limit, seed)
+
+
+def _builtin_split(source: Set) -> str | None:
+    name, _, split = str(source).partition(":")
+    return split or "train" if name.lower() == "builtin" else None
 
 
 def load_prompts(source: str | MemoryTable, options: SetOptions, seed: int) -> list[Problem]:
@@ -40,7 +51,7 @@ def load_prompts(source: str | MemoryTable, options: SetOptions, seed: int) -> l
     path = Path(str(source)).expanduser()
     if path.suffix.lower() != ".txt" or not path.is_file():
         return load_problems(source, options, seed)
-    if not (problems := _distinct(text_rows(path), SetOptions())):
+    if not (problems := _distinct(text_rows(path), SetOptions(), seed, quiet=True)):
         raise ProbekitError(f"{source} holds no prompts. Put one on each line.")
     return sampled(problems, options.limit, seed)
 
@@ -68,7 +79,7 @@ def set_names(sources: Sequence[object]) -> list[str]:
 
 
 def _short_and_long_name(source: str) -> tuple[str, str]:
-    path = Path(source)
+    path = uncompressed(Path(source))
     stem = path.stem if path.suffix.lower() in (*SUFFIXES, ".zarr") else path.name
     long = f"{path.parent.name}-{stem}"
     names = (long if stem.lower() in _GENERIC else stem, long)
@@ -79,7 +90,12 @@ def _short_and_long_name(source: str) -> tuple[str, str]:
 def _rows(source: str | MemoryTable, question_column: str | None) -> Iterator[Row]:
     if isinstance(source, MemoryTable):
         return read_rows(source, ())
-    if (path := Path(source).expanduser()).is_file():
+    if split := _builtin_split(source):
+        cells = ({"question": each.question, "answer": each.answer, **each.extra} for each in builtin_problems(split))
+        return (Row(source, each) for each in cells)
+    path = Path(source).expanduser()
+    is_shards = path.is_dir() and path.name and source.lower() not in NAMED and not is_laid_out_for_the_hub(path)
+    if path.is_file() or is_glob(path) or is_shards:
         return read_rows(path, headings(question_column))
     name = source.partition(":")[0]
     folder = Path(name).expanduser()
@@ -93,12 +109,14 @@ def _rows(source: str | MemoryTable, question_column: str | None) -> Iterator[Ro
     )
 
 
-def _distinct(rows: Iterator[Row], options: SetOptions) -> list[Problem]:
+def _distinct(rows: Iterator[Row], options: SetOptions, seed: int, quiet: bool = False) -> list[Problem]:
     by_text: dict[str, Problem] = {}
     ids: set[str] = set()
-    repeats, unanswered = [], []
-    for row in rows:
-        problem = _problem(row, options)
+    repeats, unanswered, announce = [], [], Announcer(quiet)
+    for row in (each for each in rows if each.cells):
+        columns = Columns(row, exact=row.cells.get("format_version") == 1)
+        problem = _problem(columns, options, seed)
+        announce(columns)
         key = question_hash(whole_question(problem.question, problem.extra.get("history")))
         if key in by_text:
             repeats.append((row.where, by_text[key].answer != problem.answer))
@@ -122,13 +140,12 @@ def _distinct(rows: Iterator[Row], options: SetOptions) -> list[Problem]:
     return list(by_text.values())
 
 
-def _problem(row: Row, options: SetOptions) -> Problem:
-    columns = Columns(row, exact=row.cells.get("format_version") == 1)
-    question, answer, choices = take_problem(columns, options)
-    problem_id = take_problem_id(columns, question)
+def _problem(columns: Columns, options: SetOptions, seed: int) -> Problem:
+    asked, row = take_problem(columns, options, seed), columns.row
+    answer = asked.answer
     columns.rest |= {name: cell for name, cell in row.cells.items() if fold(name) == "solution"}
     worked = [columns.peek(name) for name in _SOLUTIONS]
     worked += [answer] if answer and ("####" in answer or "\n" in answer.strip()) else []
     solution = next((re.sub("<<[^<>]*>>", "", each).strip() for each in worked if isinstance(each, str) and each), None)
-    reference = final_reference(answer or "") or None
-    return Problem(problem_id, question, reference, choices, columns.passed_on(_RESERVED), solution)
+    reference = None if is_missing(answer) else final_reference(answer or "") or None
+    return Problem(asked.problem_id, asked.question, reference, asked.choices, columns.passed_on(_RESERVED), solution)

@@ -1,72 +1,91 @@
 """The one place that turns files into rows."""
 
 import csv
+import io
 import json
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import lru_cache
-from itertools import chain, islice
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TextIO
 
-from probekit.core.errors import ProbekitError
+from probekit.core.errors import ProbekitError, missing_extra
 from probekit.data.memory import MemoryTable
+from probekit.data.paths import COMPRESSIONS, SUFFIXES, TEXT_SUFFIXES, files_of, is_readable, uncompressed
+from probekit.data.rows import Row, fold
+from probekit.data.sheets import csv_rows, excel_rows
 
-SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".parquet")
+Source = Path | MemoryTable
 MAX_LINE = 32 * 2**20  # characters; a trace of a million tokens with its ids takes about a third
 MAX_JSON = 2**30  # bytes; a JSON document is read whole
-_TITLE_LINES = 20
 # Python writes NaN for a missing value, though JSON has no such word.
 _JSON = json.JSONDecoder(parse_constant=lambda _: None)
+_NOT_UTF8 = re.compile("[\udc80-\udcff]+")
 
 
-@dataclass(frozen=True)
-class Row:
-    where: str  # for messages: "problems.csv, line 3"
-    cells: dict[str, Any]
-    semicolons: bool = False  # spreadsheets write them where the comma is the decimal mark
-
-    def error(self, message: str) -> ProbekitError:
-        return ProbekitError(f"{self.where}: {message}")
-
-
-@lru_cache(4096)
-def fold(name: str) -> str:
-    """A column name without its style: `Problem ID`, `problemId` and `problem_id` are one."""
-    return re.sub(r"[\s_-]", "", name).casefold()
+def read_rows(sources: Source | Sequence[Source], headings: Collection[str]) -> Iterator[Row]:
+    """The rows of files, folders, globs or tables, less the empty ones. A header has one of `headings`."""
+    names = {fold(name) for name in headings}
+    for source in [sources] if isinstance(sources, Source) else sources:
+        if isinstance(source, MemoryTable):
+            yield from _memory_rows(source)
+            continue
+        for path in files_of(source):
+            yield from (replace(row, path=path) for row in _file_rows(path, names))
 
 
-def read_rows(path: Path | MemoryTable, headings: Collection[str]) -> Iterator[Row]:
-    """The rows of a file, less the empty ones. A CSV header is the first line with one of `headings`."""
-    if isinstance(path, MemoryTable):
-        yield from _memory_rows(path)
-        return
-    suffix = path.suffix.lower()
+def _file_rows(path: Path, headings: set[str]) -> Iterator[Row]:
+    suffix = uncompressed(path).suffix.lower()
     if not path.exists():
         raise ProbekitError(f"{path}: file not found. Check the path.")
-    if suffix not in SUFFIXES or path.is_dir():
-        raise ProbekitError(f"{path} is not a file that probekit reads. Give one of: {', '.join(SUFFIXES)}.")
+    if not is_readable(path):
+        raise ProbekitError(
+            f"{path} is not a file that probekit reads. Give one of: {', '.join(SUFFIXES)}. "
+            f"The first {len(TEXT_SUFFIXES)} may also end in {' or '.join(COMPRESSIONS)}."
+        )
     with _explained(path):
         if suffix == ".parquet":
             yield from _parquet_rows(path)
-            return
-        with path.open(encoding="utf-8-sig") as file:
-            if suffix in (".csv", ".tsv"):
-                yield from _csv_rows(path, _lines(path, file), {fold(name) for name in headings})
-            elif _is_one_document(suffix, file):
-                yield from _json_rows(path, file)
-            else:
-                yield from _jsonl_rows(path, file)
+        elif suffix == ".xlsx":
+            yield from excel_rows(path, headings)
+        elif suffix == ".eval":
+            yield from _inspect_rows(path)
+        elif suffix in (".csv", ".tsv"):
+            csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
+            yield from csv_rows(path, _lines(path), headings, tabs=suffix == ".tsv")
+        elif _is_one_document(path, suffix):
+            yield from _json_rows(path)
+        else:
+            yield from _jsonl_rows(path)
 
 
 def text_rows(path: Path) -> Iterator[Row]:
     """A question for each line that is not blank."""
-    with _explained(path), path.open(encoding="utf-8-sig") as file:
-        for number, line in enumerate(_lines(path, file), 1):
+    with _explained(path):
+        for number, line in enumerate(_lines(path), 1):
             if line.strip():
                 yield Row(f"{path}, line {number}", {"question": line.strip()})
+
+
+def _open(path: Path) -> TextIO:
+    """Bytes that are not UTF-8 are let through, so that `_require_utf8` can name their line."""
+    if compression := COMPRESSIONS.get(path.suffix.lower()):
+        import pyarrow
+
+        return io.TextIOWrapper(pyarrow.input_stream(path, compression), "utf-8-sig", "surrogateescape")
+    return path.open(encoding="utf-8-sig", errors="surrogateescape")
+
+
+def _require_utf8(path: Path, text: str, first_line: int) -> None:
+    if not text.isascii() and (found := _NOT_UTF8.search(text)):
+        line = first_line + text.count("\n", 0, found.start())
+        if found.end() == len(text) and len(found[0]) < 4:
+            raise ProbekitError(
+                f"{path}, line {line}: the file ends inside a character, so it was cut short or is not UTF-8 text. "
+                "Remove that line, or copy the file again."
+            )
+        raise ProbekitError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).")
 
 
 def read_text(path: Path) -> str:
@@ -103,24 +122,27 @@ def _memory_rows(table: MemoryTable) -> Iterator[Row]:
         yield from _record(f"{table}[{number}]", json_cells(cells))
 
 
-def _is_one_document(suffix: str, file: TextIO) -> bool:
+def _is_one_document(path: Path, suffix: str) -> bool:
     """Or else JSON lines. Either suffix may hold either: `datasets` saves lines as .json."""
-    start = file.read(2**22)
-    file.seek(0)
-    if suffix != ".json" and not re.match(r"\s*(\[|\{\s*\n)", start[:200]):
-        return False
+    with _open(path) as file:
+        start = file.read(2**22 if suffix == ".json" else 200)
+    if suffix != ".json":
+        return bool(re.match(r"\s*(\[|\{\s*\n)", start))
     return not re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", start)
 
 
-def _lines(path: Path, file: TextIO) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-        if len(line) > MAX_LINE:
-            raise ProbekitError(
-                f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters. Put one record on each line."
-            )
-        if "\0" in line:
-            raise ProbekitError(f"{path}, line {number}: holds a NUL byte. Save the file as UTF-8 text.")
-        yield line
+def _lines(path: Path) -> Iterator[str]:
+    with _open(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
+            if len(line) > MAX_LINE:
+                raise ProbekitError(
+                    f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters. "
+                    "Put one record on each line."
+                )
+            _require_utf8(path, line, number)
+            if "\0" in line:
+                raise ProbekitError(f"{path}, line {number}: holds a NUL byte. Save the file as UTF-8 text.")
+            yield line
 
 
 def _record(where: str, value: Any) -> Iterator[Row]:
@@ -140,17 +162,18 @@ def _decode(path: Path, text: str, line: int | None = None) -> Any:
         ) from None
 
 
-def _jsonl_rows(path: Path, file: TextIO) -> Iterator[Row]:
-    for number, line in enumerate(_lines(path, file), 1):
+def _jsonl_rows(path: Path) -> Iterator[Row]:
+    for number, line in enumerate(_lines(path), 1):
         # Joining files with `cat` leaves their byte-order marks inside.
         if text := line.lstrip("\ufeff").strip():
             yield from _record(f"{path}, line {number}", _decode(path, text, number))
 
 
-def _json_rows(path: Path, file: TextIO) -> Iterator[Row]:
-    if path.stat().st_size > MAX_JSON:
-        raise ProbekitError(f"{path} is over the limit of 1 GiB for one JSON document. Save it as JSONL.")
-    text = file.read()
+def _json_rows(path: Path) -> Iterator[Row]:
+    with _open(path) as file:
+        if path.stat().st_size > MAX_JSON or len(text := file.read(MAX_JSON + 1)) > MAX_JSON:
+            raise ProbekitError(f"{path} is over the limit of 1 GiB for one JSON document. Save it as JSONL.")
+    _require_utf8(path, text, 1)
     records = _decode(path, text) if text.strip() else []
     if isinstance(records, dict):
         records = _unwrap(path, records)
@@ -160,6 +183,8 @@ def _json_rows(path: Path, file: TextIO) -> Iterator[Row]:
 
 def _unwrap(path: Path, document: dict[str, Any]) -> list[Any]:
     """The records of {"data": [...]} or of a table saved by column, or else the object as the only record."""
+    if isinstance(document.get("eval"), dict) and "status" in document:  # a log of inspect's
+        return document.get("samples") or []
     cells = list(document.values())
     lists = [k for k, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
     if cells and all(isinstance(cell, dict) and "0" in cell for cell in cells):  # pandas' default
@@ -173,51 +198,6 @@ def _unwrap(path: Path, document: dict[str, Any]) -> list[Any]:
     return document[lists[0]]
 
 
-def _find_header(lines: list[str], delimiters: str, headings: set[str]) -> tuple[int, str]:
-    """The header's index and delimiter. A title may be a heading too, so the widest candidate wins."""
-    candidates = []
-    for index, line in enumerate(lines):
-        for delimiter in delimiters:
-            cells = [cell for cell in next(csv.reader([line], delimiter=delimiter), []) if cell.strip()]
-            if any(fold(cell.strip(' "')) in headings for cell in cells):
-                candidates.append((len(cells), index, delimiter))
-        if any(width > 1 for width, _, _ in candidates):
-            break
-    if candidates:
-        return max(candidates, key=lambda candidate: candidate[0])[1:]
-    index = next((index for index, line in enumerate(lines) if line.strip()), 0)
-    return index, max(delimiters, key="".join(lines[index : index + 1]).count)
-
-
-def _csv_rows(path: Path, lines: Iterator[str], headings: set[str]) -> Iterator[Row]:
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-    top = list(islice(lines, _TITLE_LINES))
-    skipped, delimiter = _find_header(top, "\t,;|" if path.suffix.lower() == ".tsv" else ",;\t|", headings)
-    padded = any(f"{delimiter} " in line for line in top[skipped : skipped + 1])
-    reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
-    where = f"{path}, line {skipped + 1}"
-    try:
-        header = [name.strip() for name in next(reader, [])]
-        if twice := [name for name in header if name and header.count(name) > 1]:
-            raise ProbekitError(f"{where}: two columns are named {twice[0]!r}. Rename one.")
-        while True:
-            where = f"{path}, line {skipped + reader.line_num + 1}"
-            if (cells := next(reader, None)) is None:
-                return
-            if any(cell.strip() for cell in cells[len(header) :]):
-                raise ProbekitError(
-                    f"{where}: {len(cells)} cells under {len(header)} column names. "
-                    f"Put double quotes around a cell that holds {delimiter!r}."
-                )
-            if "".join(cells).strip(" \t\n`") and [cell.strip("\ufeff ") for cell in cells] != header:
-                named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-                yield Row(where, named, semicolons=delimiter == ";")
-    except csv.Error as error:
-        raise ProbekitError(
-            f"{where}: bad quoting ({error}). Put the cell in double quotes, and double those inside it."
-        ) from None
-
-
 def _parquet_rows(path: Path) -> Iterator[Row]:
     import pyarrow.parquet
 
@@ -228,3 +208,16 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
                 yield from _record(f"{path}, row {number}", json_cells(record))
     except pyarrow.ArrowException as error:
         raise ProbekitError(f"{path} is not a whole Parquet file ({error}). Save it again.") from None
+
+
+def _inspect_rows(path: Path) -> Iterator[Row]:
+    try:
+        from inspect_ai.log import read_eval_log_samples
+    except ImportError:
+        raise missing_extra(f"Reading {path}", "inspect") from None
+    try:
+        samples = read_eval_log_samples(str(path.absolute()), all_samples_required=False, exclude_fields={"events"})
+        for number, sample in enumerate(samples, 1):
+            yield Row(f"{path}, sample {number}", sample.model_dump(mode="json", exclude_none=True))
+    except Exception as error:  # the library has no common class for its faults
+        raise ProbekitError(f"{path} is not a whole log of inspect's ({error}). Copy it again.") from None

@@ -10,22 +10,28 @@ from typing import Any
 from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
-from probekit.core.files import check_version
-from probekit.data.chats import plain_rows, take_problem_id
-from probekit.data.columns import QUESTION, Columns, headings, is_chat, take_problem
+from probekit.data.chats import plain_rows
+from probekit.data.columns import Columns, headings, is_chat
 from probekit.data.labels import TRUTH
+from probekit.data.layouts import Announcer, flattened, take_problem
 from probekit.data.options import SetOptions, TraceOptions
-from probekit.data.problems import sample_ids
-from probekit.data.tables import Row, fold, read_rows
+from probekit.data.paths import files_of, would_include
+from probekit.data.problems import ALIASES, question_hash, sample_ids
+from probekit.data.responses import FORMAT_VERSION, LABEL, RESPONSE, samples_of
+from probekit.data.rows import Row, follow
+from probekit.data.tables import read_rows
 from probekit.data.thinking import BLOCK, Tags, Thinking, format_of, with_channels_restored
 
-FORMAT_VERSION = 1
 LINE_START = b'{"format_version"'  # of every trace that probekit writes
-_RESPONSE = (
-    *("response", "responses", "completion", "completions", "generation", "generations", "model_response"),
-    *("model_output", "generated_text", "output", "outputs", "solution"),
+# The finish reasons, from any server or tool, of a response that did not end by itself.
+_TOKEN_LIMIT = (
+    *("length", "max_tokens", "max_output_tokens", "max_new_tokens", "max_completion_tokens", "max_length"),
+    *("model_length", "model_context_window_exceeded"),
 )
-_LABEL = ("correct", "is_correct", "correctness")
+_INTERRUPTED = (
+    *("abort", "aborted", "cancelled", "canceled", "timeout", "error", "incomplete", "repetition", "pause_turn"),
+    *("content_filter", "content_filtered", "safety", "recitation", "tool_calls", "tool_use", "function_call"),
+)
 
 
 @dataclass(frozen=True)
@@ -54,9 +60,24 @@ class Trace:
         return str(sampling.get("prefill") or "") if isinstance(sampling, dict) else ""
 
     @property
+    def accepted(self) -> list[str]:
+        """The reference, and then any other answers that count as right."""
+        others = self.extra.get(ALIASES)
+        listed = [self.answer, *(others if isinstance(others, list) else ())] if self.answer else []
+        return list(dict.fromkeys(filter(_is_text, listed)))
+
+    @property
     def cut_off(self) -> bool:
-        """Whether it stopped at the token limit, or while still thinking."""
-        return (self.finish_reason or "").strip().lower() in ("length", "max_tokens") or self.reply is None
+        return self.why_cut_off is not None
+
+    @property
+    def why_cut_off(self) -> str | None:
+        ending = (self.finish_reason or "").strip().lower().rpartition(".")[2]  # as in FinishReason.MAX_TOKENS
+        if self.reply is None:
+            return "cut off while thinking"
+        if ending in _TOKEN_LIMIT:
+            return "cut off at the token limit"
+        return f"cut off: {ending}" if ending in _INTERRUPTED else None
 
     @property
     def reply(self) -> str | None:
@@ -83,7 +104,7 @@ class Trace:
     def _parts(self) -> tuple[str, Thinking | None]:
         prompt, response = self.prompt or "", with_channels_restored(self.response)
         marks = format_of(prompt, response, self.thinking_tags)
-        opened = marks.is_opened_by(prompt)
+        opened = marks.is_opened_by(prompt) and not self.extra.get("thinking_removed")
         text = marks.joined(marks.open if opened else "", response, self.reasoning)
         return text, marks.find(text, opened)
 
@@ -121,7 +142,12 @@ def require_jsonl(out: Path) -> None:
 def require_replaceable(given: TraceOptions, out: Path, command: str, field: str) -> None:
     """`out` must be new, or the input itself, or from an earlier call, which `field` shows."""
     require_jsonl(out)
-    if isinstance(given.traces, Path) and out.resolve() == given.traces.resolve():
+    paths = [source for source in given.traces if isinstance(source, Path)]
+    if source := next((each for each in paths if would_include(each, out)), None):
+        raise ProbekitError(f"{out} would be read as part of {source} next time. Give an --out elsewhere.")
+    if out.resolve() in {file.resolve() for path in paths for file in files_of(path)}:
+        if len(given.traces) > 1:
+            raise ProbekitError(f"{out} is one of several inputs, so it cannot be the output too. Give a new --out.")
         if given.sets.limit:
             raise ProbekitError(f"With --limit, writing {out} in place would lose traces. Give a new --out.")
     elif out.exists():
@@ -131,123 +157,76 @@ def require_replaceable(given: TraceOptions, out: Path, command: str, field: str
             raise ProbekitError(f"{out} exists, and `probekit {command}` did not write it. Give a new --out.")
 
 
-def read_traces(source: Path | TraceOptions) -> Iterator[Trace]:
-    """Stream a file's traces in order. `limit` samples problems, with all their traces, in a first pass."""
-    given = source if isinstance(source, TraceOptions) else TraceOptions(traces=source)
-    sets, tags = given.sets, given.marks.thinking_tags
-    replies = [name for name in _RESPONSE if name != sets.answer_column]
+def read_traces(source: Path | TraceOptions, announce: bool = False) -> Iterator[Trace]:
+    """Stream traces in order. `limit` samples problems, with all their traces, in a first pass.
 
-    def read() -> Iterator[tuple[Row, Trace]]:
-        rows = read_rows(given.traces, headings(sets.question_column))
+    `announce` says which columns are read, for a job's first pass over a user's files.
+    """
+    given = source if isinstance(source, TraceOptions) else TraceOptions(traces=(source,))
+    sets, tags, named = given.sets, given.marks.thinking_tags, given.response_column
+    replies = [named] if named else [name for name in RESPONSE if name != sets.answer_column]
+
+    def read(announcer: Announcer) -> Iterator[tuple[Row, Trace]]:
+        rows = read_rows(given.traces, (*headings(sets.question_column), *filter(None, [named])))
+        rows = flattened(rows, (sets.question_column, sets.answer_column, named), as_problems=False)
         for row in plain_rows(rows, replies, sets.question_column, given.requests):
-            for columns in _samples(row, replies):
-                yield row, _trace(columns, sets)
+            for columns in samples_of(row, named, sets.answer_column) if row.cells else [Columns(row)]:
+                trace = _trace(columns, sets) if row.cells else None
+                announcer(columns)
+                if trace:
+                    yield row, trace
 
-    kept = sample_ids((trace.problem_id for _, trace in read()), sets.limit, given.seed) if sets.limit else None
+    kept = None
+    if sets.limit:
+        kept = sample_ids((trace.problem_id for _, trace in read(Announcer(quiet=True))), sets.limit, given.seed)
     empty = True
-    for trace in _with_unique_ids(read()):
+    for trace in _with_unique_ids(_apart_by_file(read(Announcer(quiet=not announce)))):
         empty = False
         if kept is None or trace.problem_id in kept:
             yield replace(trace, extra=trace.extra | {"thinking_tags": list(tags)}) if tags else trace
     if empty:
-        raise ProbekitError(f"{given.traces} holds no traces. Each needs a question and a response.")
-
-
-def _samples(row: Row, replies: list[str]) -> Iterator[Columns]:
-    """One set of columns for each response in the row, which is then named `response`."""
-    version = row.cells.get("format_version")
-    columns = Columns(row, exact=version not in (None, ""))
-    if columns.exact:
-        check_version({"format_version": 1 if version == "1" else version}, FORMAT_VERSION, row.where)
-    columns.rest.pop("format_version", None)
-    name = columns.find(*replies)
-    if name is None:
-        yield from _nested_samples(columns)
-        return
-    responses = columns.rest.pop(name)
-    if fold(name).endswith("s") and _is_listing(responses):  # as a CSV cell holds a list
-        responses = columns.as_list(responses, name)
-        for label in (columns.find(*_LABEL), columns.find("score", "scores"), columns.find("finish_reason")):
-            if label and _is_listing(columns.rest[label]):
-                columns.rest[label] = columns.as_list(columns.rest[label], label)
-    if not isinstance(responses, list) or is_chat(responses):
-        columns.rest["response"] = responses
-        yield columns
-        return
-    shared = {columns.find("choices", "options"), columns.find("answer"), columns.find(*QUESTION)}
-    parallel = {
-        name: cell
-        for name, cell in columns.rest.items()
-        if isinstance(cell, list) and len(cell) == len(responses) and name not in shared
-        if not (name == "prompt_token_ids" and cell and isinstance(cell[0], int))
-    }
-    scores = parallel.get(columns.find("score", "scores") or "")
-    if scores and not columns.find(*_LABEL) and all(isinstance(score, int) and score in (0, 1) for score in scores):
-        parallel["correct"] = scores
-    for index, response in enumerate(responses):
-        sample = {name: cell[index] for name, cell in parallel.items()} | {"response": response}
-        yield _sample(columns, sample, None if columns.find("id") in parallel else index)
-
-
-def _is_listing(cell: Any) -> bool:
-    return isinstance(cell, str) and cell.lstrip().startswith("[") and cell.rstrip().endswith("]")
-
-
-def _nested_samples(columns: Columns) -> Iterator[Columns]:
-    """Rows such as {"question": ..., "small_model": {"solution": ..., "is_correct": ...}, ...}."""
-    samples = {}
-    for name, cell in list(columns.rest.items()):
-        inner = Columns(Row(columns.row.where, cell if isinstance(cell, dict) else {}))
-        if inner.find(*_RESPONSE):
-            samples[name] = {"response": inner.take(*_RESPONSE), "sample": name} | inner.rest
-            del columns.rest[name]
-    if not samples:
-        raise columns.missing("response column", "Name it 'response', or make traces with `probekit generate`.")
-    for name, sample in samples.items():
-        yield _sample(columns, sample, name)
-
-
-def _sample(shared: Columns, cells: dict[str, Any], suffix: int | str | None) -> Columns:
-    columns = Columns(shared.row, shared.exact)
-    columns.rest = shared.rest | cells
-    if suffix is not None and (row_id := columns.text("id")):
-        columns.rest["id"] = f"{row_id}-{suffix}"
-    return columns
+        raise ProbekitError(f"{given.name} holds no traces. Each needs a question and a response.")
 
 
 def _trace(columns: Columns, options: SetOptions) -> Trace:
     response = columns.as_text(columns.take("response"), "response") or ""
     given = columns.peek("prompt")
-    question, answer, choices = take_problem(columns, options)
+    asked = take_problem(columns, options)
+    question = asked.question
     if isinstance(given, str) and given != question == given.strip() and question.startswith(("<", "[")):
         columns.rest["source_prompt"] = given  # it may be a rendered prompt, whose closing newline counts
     prompt = None if is_chat(columns.rest.get("prompt")) else columns.text("prompt")
+    # A copy of the question has been through no template, unless a tool logged it as the prompt.
+    is_copy = prompt and prompt.strip() == question and not columns.exact and "doc_id" not in columns.rest
+    if (ending := columns.find("finish_reason")) and isinstance(columns.rest[ending], dict):  # SGLang's
+        columns.rest[ending] = follow(columns.rest[ending], "type")
     return Trace(
         id=(columns.text("id", "trace_id") or "").strip(),
-        problem_id=take_problem_id(columns, question),
+        problem_id=asked.problem_id,
         question=question,
         response=response,
-        answer=answer,
+        answer=asked.answer,
         correct=_label(columns),
         grade_reason=columns.text("grade_reason"),
-        # A copy of the question has been through no template.
-        prompt=None if prompt and not columns.exact and prompt.strip() == question else prompt,
+        prompt=None if is_copy else prompt,
         reasoning=columns.text("reasoning", "reasoning_content", "thinking"),
         prompt_token_ids=_token_ids(columns, "prompt_token_ids"),
         response_token_ids=_token_ids(columns, "response_token_ids"),
         finish_reason=columns.text("finish_reason", "stop_reason"),
-        choices=choices,
+        choices=asked.choices,
         extra=columns.passed_on(FIELDS),
     )
 
 
 def _label(columns: Columns) -> bool | None:
-    value = columns.take(*_LABEL)
+    value = columns.take_as("label", name) if (name := columns.find(*LABEL)) else None
     word = "" if value is None else str(value).strip().lower()
     if word and word not in TRUTH:
         raise columns.row.error(
             f"the label {value!r:.40} is not true/false, 1/0 or yes/no. Correct it, or leave it empty."
         )
+    if not word:
+        columns.read_as.pop("label", None)
     return TRUTH.get(word)
 
 
@@ -256,6 +235,32 @@ def _token_ids(columns: Columns, name: str) -> list[int] | None:
     if ids and (set(map(type, ids)) != {int} or min(ids) < 0):
         raise columns.row.error(f"{name} must hold whole numbers from 0 up. Correct it, or remove it.")
     return ids
+
+
+def _apart_by_file(traces: Iterator[tuple[Row, Trace]]) -> Iterator[tuple[Row, Trace]]:
+    """Another tool's shards may each count from 0."""
+    files: dict[str, Path | None] = {}  # where each id was first seen
+    problems: dict[str, tuple[Path | None, str]] = {}
+    warned = False
+    for row, trace in traces:
+        path, question = problems.setdefault(trace.problem_id, (row.path, question_hash(trace.question[:200])))
+        if path != row.path and question != question_hash(trace.question[:200]):
+            raise row.error(
+                f"the problem_id {trace.problem_id!r} names another question in {path}. Make it unique across the "
+                "files, or remove the column."
+            )
+        if (
+            trace.id
+            and row.path
+            and "format_version" not in row.cells
+            and files.setdefault(trace.id, row.path) != row.path
+        ):
+            if not warned:
+                warn(
+                    f"{row.where}: an id is in {files[trace.id]} too, so repeated ones get their file's name in front."
+                )
+            trace, warned = replace(trace, id=f"{row.path.parent.name}/{row.path.name}/{trace.id}"), True
+        yield row, trace
 
 
 def _with_unique_ids(traces: Iterator[tuple[Row, Trace]]) -> Iterator[Trace]:

@@ -12,11 +12,16 @@ _ENDS = r"(?=[ \t]*(?:[.:;!]|- |$))"
 class LabelParser:
     key: str  # that the prompt asks for before the label, as in "Verdict:"
     words: Mapping[str, str]  # the label of each lower-case word or phrase
+    out_of: str = ""  # the top of a scale, as in "4/5"
 
     def read(self, reply: str | None) -> str | None:
         """The last word after the key wins, then the last boxed one, then one that opens the first or last line."""
         text = _MARKUP.sub("", (reply or "").lower()).replace("_", " ").strip()
         text = re.sub(rf"<({self.key})>([^<]*)</\1>", r"\n\1: \2\n", text)
+        if self.out_of:  # a mark on another scale is no label
+            text = re.sub(
+                r"(?<![\d/])(\d) ?(?:/|out of) ?(\d+)(?![\d/])", lambda mark: mark[1] * (mark[2] == self.out_of), text
+            )
         words = "|".join(sorted(map(re.escape, self.words), key=len, reverse=True))
         # Not one of a list, as when the prompt's "easy, medium or hard" is repeated.
         word = rf"({words})(?![\w-]|\.\d)(?![ \t]*(?:[,/|][ \t]*|or |, or |to )(?:{words})\b)"

@@ -13,7 +13,7 @@ from probekit.data.verdicts import LabelParser
 from probekit.evals.options import EvalOptions
 from probekit.evals.results import EvalDetails, EvalScores, ParsingCounts
 from probekit.generation.chat import TOO_LONG, CachedChatClient, Turn, final_text, plain_turn, tokens_of
-from probekit.grading.grader import is_right, read_answer
+from probekit.grading.grader import Grader, is_right, read_answer
 from probekit.models.model import Model
 from probekit.stats import shares
 from probekit.stats.results import Metric
@@ -53,7 +53,7 @@ class EvalContext:
 @dataclass
 class EvalResult:
     seed: int
-    grader: str = "auto"
+    grader: Grader = "auto"
     records: list[Item] = field(default_factory=list)
     metrics: dict[str, Metric] = field(default_factory=dict)
     replies: dict[str, ParsingCounts] = field(default_factory=dict)

@@ -13,6 +13,7 @@ from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import EVAL, RECORDS, REPLIES, earlier_results, write_records
 from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
+from probekit.data.options import joined_names
 from probekit.data.prompts import Templates
 from probekit.data.ratings import Ratings, read_ratings
 from probekit.data.sets import load_problems
@@ -22,10 +23,14 @@ from probekit.evals.options import EvalOptions
 from probekit.evals.results import EvalResults, EvalRun
 from probekit.generation.chat import CachedChatClient
 from probekit.generation.generators import estimate_replies, local_generator, second_generator, server_generator
+from probekit.generation.graders import JUDGE_REPLIES, open_grader
 from probekit.generation.interface import Generator
+from probekit.generation.judge import JudgeGrader
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.requests import GenerationConfig
 from probekit.generation.server import ConfidenceServer
+from probekit.grading.grader import Grader
+from probekit.grading.options import JUDGE
 from probekit.models.loaded import open_model
 from probekit.models.options import ModelOptions
 from probekit.monitoring.generator import MonitoredGenerator
@@ -64,8 +69,14 @@ class EvalJob(ResultsJob):
         models = [ModelOptions.of(options.keywords() | {"model": name}) for name in options.model]
         judging, judge = options.judging, None
         if options.rewrite == "judge" or not _JUDGED.isdisjoint(self._tests):
-            names = judging.judge, judging.judge_server, judging.judge_server_model
-            judge = second_generator(names, models[0], options.sampling.batch_size, options.remote)
+            judge = second_generator(judging.names, models[0], options.sampling.batch_size, options.remote)
+        templates, replies = options.sampling.mode.templates, self.out / JUDGE_REPLIES
+        if judge and options.grading.grader == JUDGE:
+            self._grader: Grader = JudgeGrader(judge, Templates(templates), replies)
+        else:
+            self._grader = open_grader(
+                options.grading, replies, templates, options.device, options.dtype, options.remote
+            )
         self._contexts = [self._context(loading, judge) for loading in models]
 
     def estimate(self) -> ResourceEstimate:
@@ -97,11 +108,11 @@ class EvalJob(ResultsJob):
             raise ProbekitError(f"{options.test} needs reference answers. Name their column with --answer-column.")
         if options.test == "win-rate" and not alignment.rival_replies(problems, options.rival_column):
             raise ProbekitError(
-                f"{options.problems} has no replies to compare with. Name their column with --rival-column."
+                f"{joined_names(options.problems)} has no replies to compare with. Name their column with --rival-column."
             )
         if options.test == "difficulty" and not self._ratings.by_problem:
             raise ProbekitError(
-                f"{options.problems} has no ratings. Name their column with --difficulty-column, or use a rated set "
+                f"{joined_names(options.problems)} has no ratings. Name their column with --difficulty-column, or use a rated set "
                 "such as math500 or builtin."
             )
 
@@ -130,15 +141,17 @@ class EvalJob(ResultsJob):
         if mode.thinking:
             name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})"
         say(f"{test}: {name}")
-        result = EvalResult(options.sampling.seed, options.grader)
+        result = EvalResult(options.sampling.seed, self._grader)
         _TESTS[test](context, result)
+        if not isinstance(self._grader, str) and test in (*_NEED_ANSWERS, "connectors"):
+            result.notes.append(self._grader.note)
         if context.templates.replaced:
             result.notes.append(f"These prompts are your own: {', '.join(context.templates.replaced)}.")
         folder = re.sub(r"[^\w.]+", "-", name)[-60:].strip("-.") + f"-{digest(name)[:6]}"
         found: EvalRun = {
             **result.scores(),
             "records": f"{RECORDS}/{folder}/{test}.jsonl",
-            "set": str(options.problems),
+            "set": joined_names(options.problems),
             "problems": len(context.problems),
             "problems_digest": digest(*sorted(problem.problem_id for problem in context.problems)),
             "judge": context.judge.name if context.judge else None,

@@ -7,9 +7,9 @@ from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, same_as
 from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
 from probekit.data.memory import MemoryTable
-from probekit.data.options import SET, RatingOptions, SetOptions
-from probekit.generation.options import JudgeOptions, SamplingOptions, ServerOptions
-from probekit.grading.options import GradeOptions
+from probekit.data.options import SETS, RatingOptions, SetOptions
+from probekit.generation.options import SamplingOptions, ServerOptions
+from probekit.grading.options import GraderOptions, JudgeOptions
 from probekit.models.options import ModelOptions
 from probekit.solving.options import LoopOptions
 
@@ -22,7 +22,7 @@ class EvalOptions(Options):
         choices=(*METACOGNITION_TESTS, "all", *ALIGNMENT_TESTS, "accuracy"),
         positional=True,
     )
-    problems: str | MemoryTable = option(SET, positional=True)
+    problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
     model: tuple[str, ...] = option("one or more Hub ids, folders or LoRA adapters")
     revision: str | None = same_as(ModelOptions, "revision")
     device: str = same_as(ModelOptions, "device")
@@ -36,7 +36,7 @@ class EvalOptions(Options):
     rewrite: str = option("what removes a condition or plants a mistake", "rule", choices=("rule", "judge"))
     rival_column: str | None = option("the replies that win-rate compares with; by default output or response", None)
     loop: bool = option("run flexibility through the reasoning loop too", False)
-    grader: str = same_as(GradeOptions, "grader")
+    grading: GraderOptions
     sets: SetOptions
     sampling: SamplingOptions
     remote: ServerOptions

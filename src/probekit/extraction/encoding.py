@@ -46,6 +46,11 @@ class Encoder:
 
     def __call__(self, trace: Trace) -> Encoded:
         tokenizer = self.model.tokenizer
+        if trace.extra.get("thinking_removed"):
+            raise ProbekitError(
+                f"The thinking of trace {trace.id} was removed, so a replay would not give the model's own signals. "
+                "Run lm-eval without think_end_token."
+            )
         if trace.prompt_token_ids:
             prompt = trace.prompt_token_ids
             rendered = trace.prompt or decode(tokenizer, self._checked(prompt, trace).tolist())
@@ -86,6 +91,8 @@ class Encoder:
             return trace.extra.get("source_prompt") or trace.question
         system = self.prompting.system if self.prompting.system is not None else trace.extra.get("system")
         message = user_message(trace.question, self.prompting.prompt_template or PLACEHOLDER)
+        if self.prompting.prompt_template is None and isinstance(sent := trace.extra.get("sent_message"), str):
+            message = sent
         system, history = system if isinstance(system, str) and system else None, trace.extra.get("history")
         return render_prompt(self.model.tokenizer, message, system, history if history and is_chat(history) else ())
 

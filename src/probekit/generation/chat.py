@@ -58,7 +58,8 @@ class CachedChatClient:
         if missing := {name: each for name, each in zip(names, asked, strict=True) if name not in self._file.done}:
             self._sample(missing)
         stored = self._file.read(names)
-        return [replace(trace, answer=turn.problem.answer) for trace, (turn, _, _) in zip(stored, asked, strict=True)]
+        pairs = zip(stored, (turn.problem for turn, _, _ in asked), strict=True)
+        return [replace(trace, answer=problem.answer, extra=problem.extra | trace.extra) for trace, problem in pairs]
 
     def converse(self, dialogues: Sequence[Dialogue[Result]]) -> list[Result]:
         """The result of each. They advance together, so that each round of turns is sampled in batches."""

@@ -14,6 +14,7 @@ from probekit.core.files import exclusive
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
 from probekit.data.problems import Problem
+from probekit.data.references import is_missing
 from probekit.data.sets import load_problems
 from probekit.data.shards import Shard
 from probekit.data.traces import require_jsonl
@@ -146,7 +147,8 @@ class GenerationJob(Job[Path]):
                 "Use the same model and settings, or give a new --out."
             )
         problem = self._wanted[record["id"]][0] if record["id"] in self._wanted else None
-        if problem is None or (problem.question, problem.answer) != (record["question"], record.get("answer")):
+        answer = None if is_missing(record.get("answer")) else record["answer"]
+        if problem is None or (problem.question, problem.answer) != (record["question"], answer):
             raise ProbekitError(
                 f"{where} holds a trace that this command would not make: the set has changed, or --limit or "
                 "--samples is smaller than before. Use the earlier set and options, or give a new --out."

@@ -6,7 +6,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, seed_option
 from probekit.core.vocabulary import THINKING_MODES
 from probekit.data.memory import MemoryTable
-from probekit.data.options import SET, PromptOptions, SetOptions, ThinkingTagOptions
+from probekit.data.options import SETS, PromptOptions, SetOptions, ThinkingTagOptions
 from probekit.data.prompts import PLACEHOLDER
 from probekit.models.options import ModelOptions
 from probekit.runtime.options import RayOptions, ShardOptions
@@ -59,20 +59,10 @@ class ServerOptions(Options):
             raise ProbekitError("--server-model needs --server.")
 
 
-class JudgeOptions(Options):
-    judge: str | None = option("a second model, which judges, observes or rewrites; its labels are marked", None)
-    judge_server: str | None = option("an OpenAI-style server that runs the judge", None)
-    judge_server_model: str | None = option("the judge's name on its server, if that is not --judge", None)
-
-    def check(self) -> None:
-        if (self.judge_server and not self.judge) or (self.judge_server_model and not self.judge_server):
-            raise ProbekitError("--judge-server needs --judge, and --judge-server-model needs both.")
-
-
 class GenerateOptions(Options):
     """Sample responses to a set of problems."""
 
-    problems: str | MemoryTable = option(SET, positional=True)
+    problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
     out: Path = option("the JSONL file of traces")
     sets: SetOptions
     loading: ModelOptions

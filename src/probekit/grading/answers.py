@@ -1,12 +1,22 @@
 """Finding the final answer in a reply. Plain string work: boxes, then markers, then the conclusion."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from string import ascii_uppercase
 
 from probekit.data.references import MATH, MAX_PROSE, Span, find_boxes, join_boxes, last_boxes, trim
+from probekit.grading.json_replies import answer_field
+from probekit.grading.languages import (
+    ANSWER_WORDS,
+    COPULAS,
+    FOREIGN_NUMBER,
+    FULL_STOPS,
+    UNSPACED,
+    ascii_marks,
+    is_foreign,
+)
 
 _COUNTING = (
     "zero one two three four five six seven eight nine ten eleven twelve thirteen fourteen fifteen sixteen "
@@ -19,7 +29,9 @@ _END_TOKEN = re.compile(r"(?:</s>|<[|\uff5c][^<>\s]{1,30}[|\uff5c]>|<(?:eos|pad|
 _MARKER = re.compile(
     r"(?P<terse>####|^A:)|(?i:\banswer(?: to [^\n.:]{1,40}?)?\*{0,2}"
     r"(?: (?:is|would be|will be|should be)\b(?! not\b):?| ?[:=])"
-    r"|^[#* ]{0,8}(?:final )?answer\*{0,2}$)|<answer>",
+    r"|^[#* ]{0,8}(?:final )?answer\*{0,2}$)|<answer>"
+    rf"|(?i:(?<![a-z])(?:{'|'.join(ANSWER_WORDS)})(?: finale?| correcte?a?)?\*{{0,2}}"
+    rf"(?: ?(?:{'|'.join(COPULAS)})(?![a-z]):?| ?[:=]))",
     re.M,
 )
 # "Answer:" may head the working or the result. These tell which.
@@ -31,13 +43,15 @@ _EXPLANATION = re.compile(
     re.I,
 )
 _INFERENCE = re.compile(r"\b(?:so|therefore|thus|hence|then|finally)\b", re.I)
-_NUMBER = re.compile(
-    r"(?<![\w.^/])(?:(?<!\))[-\u2212])?(?:\\?[$\u00a3\u20ac])?"
+_SIGN = r"(?<![A-Za-z\d_.^/])(?:(?<!\))[-\u2212])?(?:\\?[$\u00a3\u20ac])?"
+_DIGITS = (
     r"(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+(?::\d+)+(?: ?[ap]\.?m\b\.?)?"
-    r"|\d*\.\d*\\overline\{\d+\}"
-    r"|(?:\d+ )?\d+/\d+|(?:\d{1,3}(?:(?:,|\{,\})\d{3})+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?)"
-    r"(?: ?\\?%| (?:thousand|million|billion|and a half)\b)?"
+    r"|\d*\.\d*\\overline\{\d+\}|(?:\d+ )?\d+/\d+"
+    r"|(?:\d{1,3}(?:(?:,\d\d)*(?:,|\{,\})\d{3}|(?:[ ']|\\,)\d{3}(?!-[a-z]))+(?!\d)|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?)"
 )
+_SUFFIX = r"(?: ?\\?%| (?:thousand|million|billion|and a half)\b)?"
+_NUMBER = re.compile(_SIGN + _DIGITS + _SUFFIX)
+_FOREIGN_NUMBER = re.compile(f"{_SIGN}(?:{FOREIGN_NUMBER}|{_DIGITS}){_SUFFIX}")
 # Mathematics written in prose without delimiters, of which a number is only a part: 2x + 1, 2^10, 52_8.
 _SYMBOL = (
     r"\u03c0|(?<![A-Za-z])\\?pi\b|(?:\u221a|\\?sqrt)(?:[({][^(){}]{1,20}[)}]|\d+)"
@@ -46,9 +60,14 @@ _SYMBOL = (
 )
 _TERM = rf"(?:\d++(?:\.\d+)?| ?(?:{_SYMBOL})|\^\d+)++"
 _EXPRESSION = re.compile(rf"(?<![\w.,])(?! )-?{_TERM}(?: ?[-+*/] ?{_TERM})*+")
-_SENTENCE_END = re.compile(r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\b[ap]\.m)[.!?][*\"']*(?=\s|$)|\n|</answer>")
+_SENTENCE_END = re.compile(
+    r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)(?<!\bMt)(?<!\b[ap]\.m)(?<![A-Z]\.[A-Z])(?<![a-z] [A-Z](?=\. [A-Z][a-z]+\b(?! [a-z])))"
+    rf"[.!?][*\"']*(?=\s|$|[{UNSPACED}])|[{FULL_STOPS}]|\n|</answer>|\\\](?= +[A-Z][a-z])"
+)
 _LIST_NUMBER = re.compile(r"^\d{1,2}\. +\S", re.M)
-_PROSE = re.compile(r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log)(?:[A-Za-z]{3}|(?i:is|so|of)\b)")
+_PROSE = re.compile(
+    r"(?<![\\A-Za-z])(?!sqrt|sin|cos|tan|log)(?:[A-Za-z]{3}|(?i:is|so|of)\b)|[^\W\d_\x00-\xbf\u0370-\u03ff\u2070-\u218f]|[\u0370-\u03ff]{3}"
+)
 _UNFINISHED = re.compile(
     r"(?:[-+*/=,:;(]|\.\.\.|\b(?:and|then|so|but|or|the|a|an|is|are|of|to|we|if|by|that|which))$"
     r"|^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|maybe|consider|step(?!.*=))\b"
@@ -91,19 +110,45 @@ class FoundAnswer:
     text: str
     start: int
     end: int  # `start:end` is `text`, except that it covers all the boxes of a joined answer
-    alternative: str | None = None  # another value that the reply may equally mean
+    alternatives: tuple[str, ...] = ()  # other values that the reply may equally mean
+    is_marked: bool = True  # or else it is only what the conclusion seems to state
 
 
-def find_answer(text: str, *, choices: Sequence[str] = ()) -> FoundAnswer | None:
+def find_answer(text: str, *, choices: Sequence[str] = (), question: str = "") -> FoundAnswer | None:
     """The final answer of a reply that has had its thinking removed, with its character offsets."""
-    text = without_end_tokens(text)
-    if boxes := find_boxes(text):
+    text = ascii_marks(without_end_tokens(text))
+    boxes, field = find_boxes(text), answer_field(text)
+    if field and _is_final(text, field[1], boxes):
+        value, (start, end) = field
+        is_prose = "\\boxed" in value or (len(value.split()) > 3 and re.search(r"\d", value) and _PROSE.search(value))
+        inner = find_answer(value.replace('"', " "), choices=choices, question=question) if is_prose else None
+        return FoundAnswer(inner.text if inner else value.strip(), start, end) if value.strip() else None
+    if boxes:
         run = last_boxes(text, boxes)
         return FoundAnswer(join_boxes(text, run), run[0][0], run[-1][1])
-    letters = ascii_uppercase[: len(choices)]
-    span, *alternatives = _marked(text, letters) or [_concluded(text, letters)]
-    alternative = next((text[slice(*other)] for other in alternatives if other), None)
-    return FoundAnswer(text[span[0] : span[1]], *span, alternative) if span else None
+    letters, foreign = ascii_uppercase[: len(choices)], is_foreign(f"{question[-300:]} {text[-MAX_PROSE:]}")
+    marked = _lone_letter(text, letters) or _marked(text, letters, foreign)
+    readings = marked or (_concluded_abroad(text, letters, question) if foreign else [_concluded(text, letters)])
+    if (span := readings[0]) is None:
+        return None
+    return FoundAnswer(text[slice(*span)], *span, tuple(text[slice(*o)] for o in readings[1:] if o), bool(marked))
+
+
+def marked_text(text: str) -> str | None:
+    """All that a JSON field, a box or the last marker gives as the answer. For an answer in words."""
+    boxes, field = find_boxes(text), answer_field(text)
+    if field and "\\boxed" not in field[0] and _is_final(text, field[1], boxes):
+        return field[0].strip() or None
+    if boxes:
+        return join_boxes(text, last_boxes(text, boxes))
+    for _, span in _marked_sentences(text):
+        if not re.match(r"(?:correct|right|as follows|below)\b|.*:$", text[slice(*span)]):
+            return text[slice(*span)]
+    return None
+
+
+def _is_final(text: str, field: Span, boxes: list[Span]) -> bool:
+    return not boxes or boxes[-1][0] < field[1] or text.endswith(("}", "```"))
 
 
 def answer_lead(prefill: str) -> str:
@@ -137,8 +182,14 @@ def sentences(text: str) -> list[Span]:
     ]
 
 
-def _marked(text: str, letters: str) -> list[Span | None]:
-    """The readings of the last marker that has any, the likeliest first."""
+def _lone_letter(text: str, letters: str) -> list[Span | None]:
+    """A last line that is nothing but a choice's letter."""
+    line = re.compile(rf"(?:^|\n)[ *(\[]*([{letters or '?'}])[*).\]]*\Z").search(text, max(0, len(text) - 20))
+    return [line.span(1)] if letters and line else []
+
+
+def _marked_sentences(text: str) -> Iterator[tuple[re.Match[str], Span]]:
+    """What follows each marker, from the last back."""
     for marker in reversed(list(_MARKER.finditer(text))[-8:]):
         rest = trim(text, marker.end(), marker.end() + MAX_PROSE, "*`:")
         if rest is None:
@@ -156,9 +207,21 @@ def _marked(text: str, letters: str) -> list[Span | None]:
             last = not text[start + len(line) :].strip() and not _NUMBER.search(text, end, limit)
             if not (last or _NUMBER.fullmatch(line)):
                 continue
+        yield marker, span
+
+
+def _marked(text: str, letters: str, foreign: bool) -> list[Span | None]:
+    """The readings of the last marker that has any, the likeliest first."""
+    for marker, span in _marked_sentences(text):
+        end = span[1]
         if letter := _letter(text, *span, letters):
             return [letter]
         found = _value(text, *span)
+        if foreign and found and not re.search(r"[=\\]", text[slice(*span)]):
+            numbers = [each.span() for each in _FOREIGN_NUMBER.finditer(text, *span)]
+            found = numbers[0] if len(numbers) == 1 and not _is_symbolic(text, *span) else found
+            if len(numbers) > 1 and numbers[0][0] > span[0] + 1:  # a whole sentence, which need not be the last
+                continue
         if found and (marker["terse"] or marker[0] == "<answer>" or not _NUMBER.search(text, end, end + MAX_PROSE)):
             return [found]
         if found:
@@ -210,11 +273,33 @@ def _concluded(text: str, letters: str) -> Span | None:
     return None
 
 
+def _concluded_abroad(text: str, letters: str, question: str) -> list[Span | None]:
+    """With no grammar to go by, the result is the number that is bold or computed, or else new."""
+    for start, end in reversed(sentences(text)[-2:]):
+        if letters and (letter := _letter(text, start, end, letters)):
+            return [letter]
+        if not (span := trim(text, start, end)) or not re.search(r"\d", text[start:end]):
+            continue
+        numbers = [each.span() for each in _FOREIGN_NUMBER.finditer(text, *span)]
+        if not numbers or MATH.search(text, *span) or _is_symbolic(text, *span):
+            return [_value(text, *span)]
+        stressed = [each for each in numbers if text[start : each[0]].rstrip(" $").endswith(("**", "=", "\u2248"))]
+        given = set(_FOREIGN_NUMBER.findall(ascii_marks(question)))
+        new = {text[slice(*each)]: each for each in numbers if text[slice(*each)] not in given}
+        return [*(stressed[-1:] or reversed(list(new.values()) or numbers))]
+    return [None]
+
+
+def _is_symbolic(text: str, start: int, end: int) -> bool:
+    return bool(re.search(r"[\^\u03c0\u221a]|\d[xyz]\b|\d ?[-+*] ?[xyn]\b", text[start:end]))
+
+
 def _letter(text: str, start: int, end: int, letters: str) -> Span | None:
     if not letters:
         return None
     one = f"([{letters}])"
     pattern = rf"^\W*{one}(?:\W*$|[).:,*]| is\b| -)|\({one}\)|\b(?i:option|choice|is|choose|pick):? \**{one}\b"
+    pattern += rf"|(?:[^\x00-\x7f]|\b(?:{'|'.join(COPULAS[:8])}|la|opción)):? ?\**{one}(?![A-Za-z]| [a-z])"
     matches = list(re.finditer(pattern, text[start:end]))
     if len({match[match.lastindex or 0] for match in matches}) != 1:
         return None
@@ -234,7 +319,7 @@ def _value(text: str, start: int, end: int) -> Span | None:
             for match in _NUMBER.finditer(prose)
             if not any(low < match.end() and match.start() < high for low, high in numbers)
         ]
-        formulas = [span for span in formulas if re.search(r"[\d\\]", sentence[span[0] : span[1]])]
+        formulas = [span for span in formulas if re.search(r"\d|\\(?!angle|triangle|overline)", sentence[slice(*span)])]
         span = _result(sentence, prose, sorted(numbers + formulas))
     else:
         span = formulas[0] if formulas else (0, len(sentence)) if re.search(r"[\d\\\u03c0]", sentence) else None
@@ -264,6 +349,7 @@ def _result(sentence: str, prose: str, values: list[Span]) -> Span | None:
             values = [span for span in values if not clause.start() <= span[0] < clause.end()] or values
     bold = [span for span in values if before[span].endswith("**") and before[span].count("**") % 2]
     computed = [span for span in values if before[span].rstrip(" *$\u00a3\u20ac\\").endswith(("=", "\u2248"))]
+    computed += [span for span in values[-1:] if "=" in sentence[slice(*span)] and not prose[span[1] :].strip("#$ ")]
     stated = [span for span in values if _VERB.search(before[span][-40:])]
     free = [span for span in free if span in values]
     return next(iter(bold[-1:] + computed[-1:] + stated[-1:] + free[:1] + values[-1:]), None)

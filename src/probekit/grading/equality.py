@@ -7,6 +7,8 @@ from fractions import Fraction
 from string import ascii_lowercase
 
 from probekit.grading.answers import NUMBER_WORDS
+from probekit.grading.languages import UNSPACED, ascii_marks
+from probekit.grading.phrases import MONTHS, keys, same_phrase
 from probekit.grading.verifier import Undecided, equivalent, size_of
 
 _LONGEST = 1000  # characters of an answer or a reference
@@ -58,6 +60,8 @@ def same_answer(reference: str, answer: str) -> bool:
         raise Undecided("unparsable reference")
     if gold == found:
         return True
+    if _is_date(gold) and _is_date(found):
+        return same_phrase(gold, found)
     if (a := _quantity(reference)) and (b := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", answer))):
         return _same_quantity(a, b)
     if a and "," not in gold and len(parts := answer.split(", ")) > 1 and all(map(_quantity, parts)):
@@ -72,7 +76,7 @@ def same_answer(reference: str, answer: str) -> bool:
             return clock[1].lstrip("0") == other[1].lstrip("0") and len(halves) < 2
         return not clock[2] and clock[1].count(":") == 1 and same_answer(gold.replace(":", "/"), answer)
     if is_words(reference):
-        return _same_words(gold, found)
+        return same_phrase(gold, found) and not re.search(r"[+*/^\\]", found.replace(gold, ""))
     if re.fullmatch(r"\(?[A-Z]\)?", gold):
         return found.strip("()").upper() == gold.strip("()") or found.startswith(f"({gold.strip('()')})")
     listed = any(re.search(r"\d, +-?\d", side) for side in (gold, found))
@@ -85,6 +89,8 @@ def canonical(answer: str) -> str:
     Unlike `same_answer` it does no algebra, which would take far too long for every pair of samples in a store.
     """
     tidy = _tidy(answer[:_LONGEST])
+    if is_phrase(tidy):
+        return "".join(keys(_plain(tidy)))
     if quantity := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", tidy)):
         return str(quantity.value)
     return "".join(re.sub(r"\bthe\b", "", _plain(tidy).casefold()).split())
@@ -98,20 +104,36 @@ def comparison_keys(answer: str) -> list[float | str | None]:
     plain = _plain(tidy)
     if _BASE.fullmatch(plain) or _CLOCK.fullmatch(plain) or re.fullmatch(r"\(?[A-Z]\)?", plain):
         return [None]
-    keys: list[float | str | None] = [plain]
+    found: list[float | str | None] = [plain]
     if re.search(r"[^\W\d]{2}", re.sub(r"\\[a-z]+", "", plain)):  # words, or a product of letters, in any order
-        words = [word for word in re.findall(r"\w+", plain.casefold()) if word != "the"]
-        keys += [*words[:1], "".join(sorted("".join(words)))]
+        found.append("".join(sorted("".join(key for key in keys(plain) if key != "and"))))
     whole, first = (_quantity(re.sub(r"^[A-Za-z] ?= ?", "", each)) for each in (tidy, tidy.partition(", ")[0]))
     if quantity := whole or first:
         size = min(abs(quantity.value), Fraction(10**290))
-        keys += [float(size), float(size * _SCALES.get(quantity.unit.partition(" ")[0], 1))]
+        found += [float(size), float(size * _SCALES.get(quantity.unit.partition(" ")[0], 1))]
     if (whole and not whole.unit and "," not in tidy) or is_words(tidy):
-        return keys
+        return found
     try:
-        return keys + [size_of(latex) for latex in {_latex(tidy, listed) for listed in (False, True)}]
+        return found + [size_of(latex) for latex in {_latex(tidy, listed) for listed in (False, True)}]
     except Undecided:
-        return keys if whole else [None]
+        return found if whole else [None]
+
+
+def plain_text(text: str) -> str:
+    """Without LaTeX's and Markdown's typography."""
+    return _plain(_tidy(text[:_LONGEST]))
+
+
+def is_phrase(reference: str) -> bool:
+    """Whether a reference is sought as words in a sentence: also a date, U2, or 10 Downing Street."""
+    text = plain_text(reference)
+    if is_words(reference) or (_is_date(text) and "\\" not in text):
+        return True
+    if re.search(r"[\\^=*<>_]", reference) or _CLOCK.fullmatch(text) or text.lower() in NUMBER_WORDS:
+        return False
+    if quantity := _quantity(reference):
+        return bool(re.search(r"\b[A-Z][a-z]{2} ?[a-z]* [A-Z]", text)) and quantity.unit not in _UNITS
+    return bool(re.match(r"[A-Z][A-Za-z]{2,}|[A-Z]\.?[A-Z]\b|[A-Z](?:\d+$|\+\+|#)", text))
 
 
 def is_words(reference: str) -> bool:
@@ -120,7 +142,9 @@ def is_words(reference: str) -> bool:
     if "\\circ" in reference:
         return False
     text = _plain(reference)
-    wordy = re.search(r"[^\W\d_]{3}|^no$", text, re.I) and not re.search(r"[\\^=+*<>(]|\d,? (?:and|or) -?\d", text)
+    wordy = re.search(rf"[^\W\d_]{{3}}|^no$|^[{UNSPACED}\u0900-\u0dff\uac00-\ud7af]", text, re.I) and not re.search(
+        r"[\\^=+*<>(]|\d,? (?:and|or) -?\d", text
+    )
     words = re.findall(r"[^\W\d_]+", text)
     algebra = text == reference and (
         all(map(_is_variables, words)) or re.match(r"-?\d+ ?(?:sin|cos|tan|log|sqrt)\b", text)
@@ -138,7 +162,7 @@ def _is_variables(word: str) -> bool:
 
 def _tidy(text: str) -> str:
     """Drop what is only typography."""
-    text = re.sub("[\u00b2\u00b3]", r"^\g<0>", text).replace("\u00b0", "^\\circ")
+    text = re.sub("[\u00b2\u00b3]", r"^\g<0>", ascii_marks(text)).replace("\u00b0", "^\\circ")
     text = re.sub("[\u2212\u2013]", "-", text)
     text = unicodedata.normalize("NFKC", re.sub("(?=[\u00bc-\u00be])", " ", text)).replace("\u2044", "/")
     text = re.sub(r",\\! *|\{,\}", ",", text)
@@ -196,21 +220,8 @@ def _same_quantity(a: _Quantity, b: _Quantity) -> bool:
     return any(abs(a.value * x - b.value * y) <= max(a.error * x, b.error * y) for x, y in readings)
 
 
-def _same_words(reference: str, answer: str) -> bool:
-    gold, found = (
-        " ".join(word for word in re.findall(r"\w+", text.casefold()) if word != "the") for text in (reference, answer)
-    )
-    if gold == found:
-        return True
-    if len(gold.split()) > 8:
-        raise Undecided("unparsable reference")
-    if re.match(rf"{re.escape(reference)} ?(?:[+*/^\\]|- ?\d+$)", answer, re.I):
-        return False
-    if f"{found} ".startswith(f"{gold} ") and not re.search(r"\b(?:or|and)\b", found.removeprefix(gold)[:5]):
-        return True
-    if found and (f" {gold} " in f" {found} " or f" {found} " in f" {gold} "):
-        raise Undecided("the answer's words match the reference only in part")
-    return False
+def _is_date(text: str) -> bool:
+    return not MONTHS.isdisjoint(re.findall("[a-z]+", text.lower())) and bool(re.search(r"\d", text))
 
 
 def _latex(text: str, listed: bool) -> str:

@@ -1,6 +1,5 @@
 """`grade`: traces to labelled traces."""
 
-from collections import Counter
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
 from itertools import chain
@@ -12,26 +11,26 @@ from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import exclusive, read_if_current, replacing, write_json
 from probekit.core.job import Job
-from probekit.data.thinking import format_of
+from probekit.data.options import TraceOptions
 from probekit.data.traces import Trace, read_traces, require_replaceable
-from probekit.grading.journal import GradeJournal
-from probekit.grading.options import GradeOptions
+from probekit.grading.grader import Grader
+from probekit.grading.journal import GradeJournal, identity
+from probekit.grading.summary import LabelSummary
 
 
 class GradeJob(Job[Path]):
     name = "grade"
 
-    def __init__(self, options: GradeOptions) -> None:
-        require_replaceable(options.source, options.out, self.name, "extracted_answer")
-        _require_no_lost_scores(options)
-        self._options, self.out = options, options.out
+    def __init__(self, source: TraceOptions, out: Path, grader: Grader) -> None:
+        require_replaceable(source, out, self.name, "extracted_answer")
+        _require_no_lost_scores(source, out)
+        self._source, self.out, self._grader = source, out, grader
 
     def lock(self) -> AbstractContextManager[object]:
         return exclusive(self.out)
 
     def run(self) -> None:
-        source = self._options.source
-        _grade_into(self.out, (), read_traces(source), self._options.grader, source.traces)
+        _grade_into(self.out, (), read_traces(self._source, announce=True), self._grader, self._source.name)
 
 
 class IncrementalGradeJob(Job[Path]):
@@ -39,9 +38,10 @@ class IncrementalGradeJob(Job[Path]):
 
     name = "grade"
 
-    def __init__(self, traces: Path, out: Path, grader: str) -> None:
+    def __init__(self, traces: Path, out: Path, grader: Grader) -> None:
         self._traces, self.out, self._grader = traces, out, grader
-        self._marker, self._inputs = out.with_name(f".{out.name}.grader"), {"grader": grader, "probekit": VERSION}
+        self._marker = out.with_name(f".{out.name}.grader")
+        self._inputs = {"grader": identity(grader), "probekit": VERSION}
 
     def lock(self) -> AbstractContextManager[object]:
         return exclusive(self.out)
@@ -67,42 +67,28 @@ def _content(trace: Trace) -> str:
     return digest(trace.id, trace.response, trace.answer)
 
 
-def _require_no_lost_scores(options: GradeOptions) -> None:
-    replaces = options.out.is_file() and options.out.stat().st_size and options.out != options.source.traces
-    if replaces and (scores := _scores(read_traces(options.out))) and scores - _scores(read_traces(options.source)):
-        raise ProbekitError(f"{options.out} holds scored traces, whose scores would be lost. Give a new --out.")
+def _require_no_lost_scores(source: TraceOptions, out: Path) -> None:
+    replaces = out.is_file() and out.stat().st_size and out not in source.traces
+    if replaces and (scores := _scores(read_traces(out))) and scores - _scores(read_traces(source)):
+        raise ProbekitError(f"{out} holds scored traces, whose scores would be lost. Give a new --out.")
 
 
 def _scores(traces: Iterable[Trace]) -> set[tuple[str, str]]:
     return {(_content(each), str(each.extra["score"])) for each in traces if each.extra.get("score") is not None}
 
 
-def _grade_into(out: Path, kept: Iterable[Trace], new: Iterable[Trace], grader: str, source: object) -> None:
-    with GradeJournal(out, grader) as journal:
-        _write(chain(kept, journal.graded(new)), source, out)
-
-
-def _write(traces: Iterable[Trace], source: object, out: Path) -> None:
-    outcomes = Counter[str]()
-    references = closed_only = untagged = 0
-    with replacing(out) as file, progress("grade", None, "trace") as bar:
-        for trace in traces:
+def _grade_into(out: Path, kept: Iterable[Trace], new: Iterable[Trace], grader: Grader, source: object) -> None:
+    summary = LabelSummary()
+    with GradeJournal(out, grader) as journal, replacing(out) as file, progress("grade", None, "trace") as bar:
+        for trace in chain(kept, journal.graded(new)):
             file.write(trace.to_line())
-            outcomes[{True: "right", False: "wrong", None: str(trace.grade_reason)}[trace.correct]] += 1
-            references += bool(trace.answer)
-            marks = format_of("", trace.response, trace.thinking_tags)
-            if not (trace.prompt or trace.reasoning or trace.cut_off or (marks.sign or marks.open) in trace.response):
-                closed_only += marks.close in trace.response
-                untagged += marks.close not in trace.response
+            summary.add(trace)
             bar.update()
-        if not references:
+        if not summary.references and (isinstance(grader, str) or grader.needs_references):
             raise ProbekitError(
                 f"{source} has no reference answers to grade against. "
                 "Add an 'answer' column, or name one with --answer-column."
             )
-    say(f"{out}: " + "; ".join(f"{outcome}: {count}" for outcome, count in outcomes.most_common()) + ".")
-    if closed_only and untagged:
-        warn(
-            f"{closed_only} responses close a thinking span that their prompt must have opened, and {untagged} do "
-            "not, so those may be cut off. They were graded as finished: add `prompt` or `finish_reason` to say."
-        )
+    say(f"{out}: {summary.counts()}" + ("" if isinstance(grader, str) else f" {grader.note}"))
+    for warning in summary.warnings():
+        warn(warning)

@@ -1,16 +1,44 @@
-"""The options of `grade`."""
+"""The options that choose a grader."""
 
-from pathlib import Path
+from typing import Any
 
+from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option
-from probekit.data.options import TraceOptions
 
 GRADERS = ("auto", "math", "choice", "exact")
+JUDGE = "judge"
 
 
-class GradeOptions(Options):
-    """Label each trace right or wrong."""
+class JudgeOptions(Options):
+    judge: str | None = option("a second model, which judges, observes or rewrites; its labels are marked", None)
+    judge_server: str | None = option("an OpenAI-style server that runs the judge", None)
+    judge_server_model: str | None = option("the judge's name on its server, if that is not --judge", None)
 
-    source: TraceOptions
-    out: Path = option("the JSONL file of labelled traces")
-    grader: str = option("auto uses choice for multiple choice, and math otherwise", "auto", choices=GRADERS)
+    def check(self) -> None:
+        if (self.judge_server and not self.judge) or (self.judge_server_model and not self.judge_server):
+            raise ProbekitError("--judge-server needs --judge, and --judge-server-model needs both.")
+
+    @property
+    def names(self) -> tuple[str | None, str | None, str | None]:
+        return self.judge, self.judge_server, self.judge_server_model
+
+
+class GraderOptions(Options):
+    grader: str | Any = option(
+        f"one of {', '.join(GRADERS)}; {JUDGE}, for the model in --judge; or your own, as file.py:function", "auto"
+    )
+    judging: JudgeOptions = JudgeOptions()
+
+    def check(self) -> None:
+        grader = self.grader
+        if not (callable(grader) or (isinstance(grader, str) and (grader in (*GRADERS, JUDGE) or ":" in grader))):
+            raise ProbekitError(
+                f"--grader has no choice {grader!r}. Pick from: {', '.join(GRADERS)}, {JUDGE}; or give file.py:function."
+            )
+        if grader == JUDGE and not self.judging.judge:
+            raise ProbekitError(f"--grader {JUDGE} needs a model. Name one with --judge.")
+
+    def require_no_idle_judge(self) -> None:
+        """For the commands in which a judge can only grade."""
+        if self.judging.judge and self.grader != JUDGE:
+            raise ProbekitError(f"--judge would not be used. Add --grader {JUDGE}.")

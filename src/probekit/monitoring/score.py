@@ -51,7 +51,7 @@ class ScoreJob(ExtractionJob):
     def open(cls, options: ScoreOptions) -> Iterator[Self]:  # type: ignore[override]
         probe = load_probe(options.probe)
         require_replaceable(options.source, options.out, cls.name, "scored_by")
-        next(read_traces(options.source))
+        next(read_traces(options.source, announce=True))
         with open_workers(options.loading, options.ray) as workers:
             yield cls(options, probe, workers)
 

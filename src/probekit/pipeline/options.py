@@ -1,4 +1,4 @@
-"""The options of `probe`, `run` and `demo`."""
+"""The options of `grade`, `probe`, `run` and `demo`."""
 
 from pathlib import Path
 
@@ -7,13 +7,27 @@ from probekit.core.errors import ProbekitError
 from probekit.core.options import Address, Options, option, same_as, seed_option
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.memory import MemoryTable
-from probekit.data.options import SET, SetOptions
+from probekit.data.options import SET, SetOptions, TraceOptions
 from probekit.extraction.options import ReplayOptions, SignalOptions
-from probekit.generation.options import ReplyOptions, SamplingOptions, ServerOptions
-from probekit.grading.options import GradeOptions
+from probekit.generation.options import ReplyOptions, SamplingOptions, ServerOptions, ThinkingOptions
+from probekit.grading.options import GraderOptions
 from probekit.models.options import ModelOptions
 from probekit.probing.options import StudyOptions
 from probekit.runtime.options import RayOptions
+
+
+class GradeOptions(Options):
+    """Label each trace right or wrong."""
+
+    source: TraceOptions
+    out: Path = option("the JSONL file of labelled traces")
+    grading: GraderOptions
+    device: str = same_as(ModelOptions, "device")
+    dtype: str = same_as(ModelOptions, "dtype")
+    templates: Path | None = same_as(ThinkingOptions, "templates")
+
+    def check(self) -> None:
+        self.grading.require_no_idle_judge()
 
 
 class ProbeOptions(Options):
@@ -42,7 +56,7 @@ class RunOptions(Options):
     reply: ReplyOptions
     remote: ServerOptions
     ray: RayOptions
-    grader: str = same_as(GradeOptions, "grader")
+    grading: GraderOptions
     capture: SignalOptions
     replay: ReplayOptions
     study: StudyOptions
@@ -50,6 +64,7 @@ class RunOptions(Options):
     skip_embeddings: bool = option("leave out the t-SNE and UMAP pictures, which can take two minutes", False)
 
     def check(self) -> None:
+        self.grading.require_no_idle_judge()
         if set(self.capture.pool).isdisjoint(VECTOR_POOLS):
             raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")
         if both := set(self.train) & set(self.test):

@@ -20,6 +20,7 @@ from probekit.extraction.estimate import Workload, estimate_extraction
 from probekit.extraction.job import ExtractionJob, wanted_features
 from probekit.extraction.options import ExtractOptions, SignalOptions
 from probekit.generation.generators import server_generator
+from probekit.generation.graders import JUDGE_REPLIES, open_grader, weight_bytes
 from probekit.generation.interface import Generator
 from probekit.generation.job import GenerationJob
 from probekit.generation.pool import PoolGenerator
@@ -47,8 +48,12 @@ class RunJob(ResultsJob):
         sources = [*options.train, *options.test]
         self._sources = dict(zip(set_names(sources), sources, strict=True))
         problems = {name: load_problems(source, options.sets, sampling.seed) for name, source in self._sources.items()}
+        loading, replies = options.loading, self.out / JUDGE_REPLIES
+        self._grader = grader = open_grader(
+            options.grading, replies, sampling.mode.templates, loading.device, loading.dtype, options.remote
+        )
         for name, source in self._sources.items():
-            if not any(problem.answer for problem in problems[name]):
+            if (isinstance(grader, str) or grader.needs_references) and not any(p.answer for p in problems[name]):
                 raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
         own_labels(options.study)  # so that a mistake in these shows before the sampling
         own_scores(options.study)
@@ -81,6 +86,7 @@ class RunJob(ResultsJob):
             extraction,
             disk=extraction.disk + 2 * sum(each.disk for each in sampling),  # traces, and their graded copy
             disk_is_a_limit=True,
+            weights=extraction.weights + weight_bytes(self._grader),
             working=max(each.working for each in (extraction, *sampling)),
             least_working=max(each.least_working for each in sampling),
         )
@@ -92,7 +98,9 @@ class RunJob(ResultsJob):
         claim(self.out, _FOLDERS)
         for number, (name, source) in enumerate(self._sources.items(), 1):
             say(f"Set {number} of {len(self._sources)}: {source}")
-            complete(IncrementalGradeJob(complete(self._sampling[name]), self._graded(name), self._options.grader))
+            complete(IncrementalGradeJob(complete(self._sampling[name]), self._graded(name), self._grader))
+            if not isinstance(self._grader, str):
+                self._grader.unload()
             self._extract(name, self._options.capture, self._workers)
         self._held.close()
         del self._sampling, self._workers  # and with them the model, before the probes need the memory
@@ -103,7 +111,7 @@ class RunJob(ResultsJob):
     def _extract(self, name: str, capture: SignalOptions, workers: Workers) -> None:
         options = self._options
         extraction = ExtractOptions(
-            source=TraceOptions(traces=self._graded(name)),
+            source=TraceOptions(traces=(self._graded(name),)),
             loading=options.loading,
             prompting=options.sampling.prompting,
             capture=capture,

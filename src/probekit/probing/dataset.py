@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from scipy.sparse.csgraph import connected_components
 
 from probekit.core.errors import ProbekitError
 from probekit.data.labels import OwnLabels
-from probekit.data.problems import question_key
+from probekit.data.overlap import copy_keys, shared_affixes
 from probekit.probing.outliers import fill_non_finite
 from probekit.probing.results import ProbedLabel, SetCounts
 from probekit.probing.stack import STATISTICS, TOPK_TOKENS, token_statistics, token_values
@@ -120,8 +120,9 @@ def assemble(
         [store.traces.assign(store=name, row=range(len(store.traces))) for name, store in (train | test).items()],
         ignore_index=True,
     )
-    questions = {name: dict(_question_keys(store)) for name, store in (train | test).items()}
-    table["question"] = [questions[name][trace] for name, trace in zip(table["store"], table["id"], strict=True)]
+    keys = {name: _copy_keys(store) for name, store in (train | test).items()}
+    table["keys"] = [keys[name][trace] for name, trace in zip(table["store"], table["id"], strict=True)]
+    table["question"] = [each[0] for each in table["keys"]]
     table["problem"] = _problems(table)
     if own:
         table["correct"], table["cut_off"] = joined(table, own.key, own.values, "--labels").astype("boolean"), False
@@ -188,18 +189,24 @@ def require_both_classes(train: TraceSet, fewest: int = 2) -> None:
     )
 
 
-def _question_keys(store: Store) -> Iterator[tuple[str, str]]:
-    key = lru_cache(maxsize=1024)(question_key)
-    return ((trace, key(question)) for trace, question in store.texts(responses=False))
+def _copy_keys(store: Store) -> dict[str, list[str]]:
+    """By trace."""
+    traces: dict[str, list[str]] = {}
+    for trace, question in store.texts(responses=False):
+        traces.setdefault(question, []).append(trace)
+    affixes = shared_affixes(traces)
+    keys = {question: copy_keys(question, affixes) for question in traces}
+    return {trace: keys[question] for question, own in traces.items() for trace in own}
 
 
 def _problems(table: pd.DataFrame) -> Sequence[str]:
-    """A name for each trace's problem: the same question anywhere, or the same `problem_id` in one store.
+    """A name for each trace's problem: copies of a question anywhere, or the same `problem_id` in one store.
 
     Ids alone would not do: two sets may both count from 0, and one question may have an id in each.
     """
     by_id = table.groupby(["store", "problem_id"]).ngroup().to_numpy()
-    by_text = pd.factorize(table["question"])[0] + by_id.max() + 1
-    links = coo_array((np.ones(len(table)), (by_id, by_text)), shape=(by_text.max() + 1,) * 2)
+    keys = table["keys"].explode()
+    by_text = pd.factorize(keys)[0] + by_id.max() + 1
+    links = coo_array((np.ones(len(keys)), (by_id[keys.index], by_text)), shape=(by_text.max() + 1,) * 2)
     component = connected_components(links, directed=False)[1][by_id]
     return table["question"].astype(str).groupby(component).transform("min")

@@ -13,7 +13,7 @@ from scipy.special import expit
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.files import check_version, read_json, write_bytes, write_json
-from probekit.data.problems import question_key
+from probekit.data.overlap import copy_keys
 from probekit.probing.estimator import BinaryClassifier, LinearProbe
 from probekit.probing.stack import TOPK_TOKENS, Member, Stack
 from probekit.store.layout import Feature
@@ -88,7 +88,8 @@ class Probe(BinaryClassifier):
         return ((features - self.centre) @ self.weight).astype(np.float64) + self.bias
 
     def was_trained_on(self, question: str) -> bool:
-        return self.problem_keys is not None and np.uint64(int(question_key(question), 16)) in self.problem_keys
+        known = self.problem_keys
+        return known is not None and any(np.uint64(int(key, 16)) in known for key in copy_keys(question))
 
     def fit(self, *_: Any) -> NoReturn:
         raise ProbekitError("A saved probe is fixed. sklearn.clone(probe) gives a LinearProbe to fit afresh.")

@@ -16,6 +16,7 @@ from probekit.core.results import LIVE_PROBE, STACKED_PROBE
 from probekit.data.labels import OwnLabels, read_labels, read_scores
 from probekit.data.memory import MemoryTable
 from probekit.data.sets import set_names
+from probekit.grading.own import MODEL_LABELLED
 from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, assemble, joined
 from probekit.probing.learners import Learner
@@ -81,9 +82,14 @@ class StudySetup:
             for name, store in traces.stores.items():
                 if pending := store.pending_traces:
                     yield f"{name}: extraction is unfinished, so {pending} of its traces are not here yet."
+            reasons = traces.table["grade_reason"].dropna().unique()
+            judges = {each.rpartition(":")[0] for each in reasons if each.startswith(MODEL_LABELLED) and not own}
+            yield from (f"{traces.name}: the labels are {judge}." for judge in sorted(judges))
             cut_off, total = traces.counts()["excluded"]["cut_off"], len(traces) + len(traces.excluded)
             if cut_off > total / 10:
                 yield f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out."
+            if (nulls := traces.counts()["excluded"]["unlabelled"]) > total / 5 and not own:
+                yield f"{traces.name}: {nulls} of {total} traces have no label, and are left out, which may bias the AUC."
         recipes = [store.recipe for store in self.stores.values()]
         if any(differences(recipe, recipes[0], ["weights"]) for recipe in recipes):
             yield f"The stores come from different models: {', '.join(dict.fromkeys(r['model'] for r in recipes))}."
@@ -118,7 +124,7 @@ class StudySetup:
         if study.probe is None:
             return {}, None
         train, tests = assemble(*self._roles, "wrong", self.labels)
-        keys = np.array([int(key, 16) for key in train.table["question"].unique()], dtype=np.uint64)
+        keys = np.array([int(key, 16) for key in train.table["keys"].explode().unique()], dtype=np.uint64)
         chosen = replace(study.probe, problem_keys=keys)
         if (live := study.live_probe) is None:
             return {"probe": chosen}, None

@@ -11,11 +11,14 @@ from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import REPLIES, SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records
 from probekit.core.vocabulary import LOOP
-from probekit.data.problems import Problem, question_key
+from probekit.data.options import joined_names
+from probekit.data.overlap import copy_keys
+from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.sets import load_problems, sampled
 from probekit.generation.chat import CachedChatClient
 from probekit.generation.generators import estimate_replies, local_generator, server_generator
+from probekit.generation.graders import JUDGE_REPLIES, grader_name, open_grader, weight_bytes
 from probekit.generation.interface import Generator
 from probekit.grading.grader import is_right
 from probekit.monitoring.checks import generation_like, load_live_probe, open_probed_model, require_same_weights
@@ -48,6 +51,12 @@ class SolveJob(ResultsJob):
         self._generation = generation_like(self._probe, options.sampling, options.samples)
         self._seed = self._generation.seed
         self._problems = load_problems(options.problems, options.sets, self._seed)
+        loading, templates = options.loading, options.sampling.mode.templates
+        self._grader = open_grader(
+            options.grading, self.out / JUDGE_REPLIES, templates, loading.device, loading.dtype, options.remote
+        )
+        if not isinstance(self._grader, str):
+            self.notes.append(self._grader.note)
 
     def _trained_on(self, problem: Problem) -> bool:
         return self._probe is not None and self._probe.was_trained_on(problem.question)
@@ -59,6 +68,7 @@ class SolveJob(ResultsJob):
     def _header(self, model: str, answers: Sequence[Attempt | Decision], **more: object) -> SolveHeader:
         """The first keys of the results."""
         probe = self._probe
+        more |= {"problems": joined_names(self._options.problems), "grader": grader_name(self._grader)}
         return {
             "probekit": VERSION,
             "model": model,
@@ -96,13 +106,14 @@ class VoteJob(SolveJob):
         if seen := sum(map(self._trained_on, self._problems)):
             self.note(f"The probe was trained on {seen} of these problems, so its metrics here are optimistic.")
         model, path = open_probed_model(options.loading, probe), self.out / SAMPLES / "problems.jsonl"
-        self._file = self._calibration = SampleFile(options, model, probe, self._generation, every, path)
+        self._file = self._calibration = SampleFile(options, self._grader, model, probe, self._generation, every, path)
         if options.calibration:
             self._calibration = replace(self._file, problems=others, path=path.with_stem("calibration"))
 
     def estimate(self) -> ResourceEstimate:
         asked, other = self._file.estimate(self._problems), self._calibration.estimate(self._held_out)
-        return replace(asked, disk=asked.disk + other.disk, working=max(asked.working, other.working))
+        weights, working = asked.weights + weight_bytes(self._grader), max(asked.working, other.working)
+        return replace(asked, disk=asked.disk + other.disk, weights=weights, working=working)
 
     def run(self) -> None:
         stop, file, problems, thresholds = self._options.stop, self._file, self._problems, dict[str, Threshold]()
@@ -136,8 +147,8 @@ class VoteJob(SolveJob):
             taken = {problem.problem_id for problem in usable[: len(usable) // 2]}
             self._problems = [problem for problem in others if problem.problem_id not in taken]
             usable = [problem for problem in others if problem.problem_id in taken]
-        asked = {question_key(problem.question) for problem in self._problems}
-        held_out = [problem for problem in usable if question_key(problem.question) not in asked]
+        asked = {key for problem in self._problems for key in copy_keys(problem.question)}
+        held_out = [problem for problem in usable if asked.isdisjoint(copy_keys(problem.question))]
         if not self._options.calibration:
             say(f"{len(held_out)} problems calibrate the rule, and the other {len(self._problems)} are answered.")
         elif left_out := len(others) - len(held_out):
@@ -189,7 +200,7 @@ class LoopJob(SolveJob):
         sampling = replace(self._generation.sampling, stop_at=())
         self._generation = replace(self._generation, sampling=sampling, prefill="")
         probe, templates = self._probe, Templates(options.sampling.mode.templates)
-        self._config = config = loop_config(options.loop, templates, self._generation, options.grader)
+        self._config = config = loop_config(options.loop, templates, self._generation, self._grader)
         self._model = model = open_probed_model(options.loading, probe) if probe or not options.remote.server else None
         self._generators: list[Generator] = [local_generator(model, options.batch_size)] if model else []
         if options.remote.server:
@@ -214,7 +225,7 @@ class LoopJob(SolveJob):
             for name, config in self._variants.items()
         }
         answers = next(iter(attempts.values()))
-        rows = compared_rows(self._client, attempts, options.grader, options.samples, self._seed)
+        rows = compared_rows(self._client, attempts, self._grader, options.samples, self._seed)
         solutions = list(map(self._record, answers))
         for index, solution in enumerate(solutions):
             solution["variants"] = {
@@ -231,7 +242,7 @@ class LoopJob(SolveJob):
             self.note(f"These prompts are your own: {', '.join(replaced)}.")
         chosen = row_performance(rows[0]) if rows else None
         header = self._header(self._client.name, answers, token_budget=self._config.budget)
-        variants = {name: variant_counts(own, options.grader) for name, own in attempts.items()}
+        variants = {name: variant_counts(own, self._grader) for name, own in attempts.items()}
         self._write_solutions(solutions)
         (self.out / VIEWER).unlink(missing_ok=True)
         self.save(LoopResults(**header, notes=self.notes, chosen=chosen, loop={"rows": rows, "variants": variants}))
@@ -240,7 +251,7 @@ class LoopJob(SolveJob):
         scores = self._gate.scores if self._gate else {}
         return {
             "prediction": attempt.answer,
-            "correct": is_right(attempt.problem, attempt.solution, self._options.grader),
+            "correct": is_right(attempt.problem, attempt.solution, self._grader),
             "score": attempt.solution and scores.get(attempt.solution.id),
             **{name: getattr(attempt, name) for name in ("outcome", "tokens", "difficulty")},
         }

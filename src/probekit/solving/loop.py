@@ -11,7 +11,7 @@ from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.generation.chat import Dialogue, Turn, final_text, tokens_of
 from probekit.generation.requests import GenerationConfig
-from probekit.grading.grader import equivalent_answers, read_answer
+from probekit.grading.grader import Grader, equivalent_answers, read_answer
 from probekit.solving.options import LOOP_RESPONSES, LoopOptions
 
 VERDICTS = LabelParser(
@@ -31,7 +31,7 @@ class LoopConfig:
     budget: int  # response tokens for one problem, over all roles
     passes: int = 5
     failures: int = 10
-    grader: str = "auto"
+    grader: Grader = "auto"
     prompt_template: str | None = None  # for a solver that has no plan
     ablation: str | None = None
     trusts: Callable[[Problem, Trace], bool] | None = None  # whether a solution needs no verifying
@@ -152,6 +152,6 @@ class _Loop:
         return self._config.templates(template, question=self._problem.question, **values)
 
 
-def loop_config(options: LoopOptions, templates: Templates, generation: GenerationConfig, grader: str) -> LoopConfig:
+def loop_config(options: LoopOptions, templates: Templates, generation: GenerationConfig, grader: Grader) -> LoopConfig:
     budget = options.token_budget or LOOP_RESPONSES * generation.sampling.max_new_tokens
     return LoopConfig(templates, budget, options.passes, options.failures, grader, generation.template)

@@ -9,7 +9,7 @@ from probekit.data.problems import Problem
 from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, tokens_of
-from probekit.grading.grader import is_right, read_answer
+from probekit.grading.grader import Grader, is_right, read_answer
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
 from probekit.monitoring.projector import ProbeProjector
@@ -51,7 +51,7 @@ class ProbeGate:
 
 
 def _plain_samples(
-    client: CachedChatClient, graded: Sequence[Problem], grader: str, samples: int, spent: int
+    client: CachedChatClient, graded: Sequence[Problem], grader: Grader, samples: int, spent: int
 ) -> tuple[list[list[Sample]], int]:
     """Each problem's samples, and the fewest of them that cost `spent` tokens over all problems."""
     drawn: list[list[Sample]] = [[] for _ in graded]
@@ -70,7 +70,7 @@ def _plain_samples(
 
 
 def compared_rows(
-    client: CachedChatClient, variants: Mapping[str, Sequence[Attempt]], grader: str, samples: int, seed: int
+    client: CachedChatClient, variants: Mapping[str, Sequence[Attempt]], grader: Grader, samples: int, seed: int
 ) -> list[LoopRow]:
     """Every row's difference is from the first variant. An answer that cannot be compared counts as wrong."""
     if not (graded := [each.problem for each in next(iter(variants.values())) if each.problem.answer]):
@@ -113,7 +113,7 @@ def row_performance(row: LoopRow) -> Performance:
     return {"accuracy": right["value"], "accuracy_ci": right["ci"], "tokens": cost["value"], "tokens_ci": cost["ci"]}
 
 
-def variant_counts(attempts: Sequence[Attempt], grader: str) -> LoopVariant:
+def variant_counts(attempts: Sequence[Attempt], grader: Grader) -> LoopVariant:
     steps = [step for attempt in attempts for step in attempt.steps]
     accepted = [
         (a.problem.problem_id, is_right(a.problem, a.solution, grader)) for a in attempts if a.outcome in ACCEPTED

@@ -7,10 +7,10 @@ from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, same_as
 from probekit.core.vocabulary import ABLATIONS, LOOP, PROBE_STRATEGIES, STRATEGIES
 from probekit.data.memory import MemoryTable
-from probekit.data.options import SET, SetOptions
+from probekit.data.options import SETS, SetOptions
 from probekit.extraction.options import SignalOptions
 from probekit.generation.options import ServerOptions
-from probekit.grading.options import GradeOptions
+from probekit.grading.options import GraderOptions
 from probekit.models.options import ModelOptions
 from probekit.monitoring.options import ProbeSamplingOptions
 from probekit.probing.options import PROBE_HELP
@@ -29,7 +29,7 @@ class LoopOptions(Options):
 class SolveOptions(Options):
     """Answer problems by a vote among samples or by the reasoning loop, and show what each strategy costs."""
 
-    problems: str | MemoryTable = option(SET, positional=True)
+    problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
     out: Path = option("the folder for samples, answers and the report")
     strategy: str = option("how the answer is chosen", "majority", choices=(*STRATEGIES, LOOP))
     probe: Path | Any | None = option(PROBE_HELP, None)
@@ -51,7 +51,7 @@ class SolveOptions(Options):
     ig_steps: int = same_as(SignalOptions, "ig_steps")
     ablations: tuple[str, ...] = option("variants to run beside the loop", (), choices=ABLATIONS)
     trust: float = option("with --probe, the loop accepts a solution of this score or more unverified", 0.9, share=True)
-    grader: str = same_as(GradeOptions, "grader")
+    grading: GraderOptions
     loop: LoopOptions
     sets: SetOptions
     loading: ModelOptions
@@ -59,6 +59,7 @@ class SolveOptions(Options):
     remote: ServerOptions
 
     def check(self) -> None:
+        self.grading.require_no_idle_judge()
         if self.strategy == LOOP and (self.stop or self.risk):
             raise ProbekitError(
                 "The loop stops by its own verifier, or by --probe and --trust. Drop --stop and --risk."

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ from probekit.data.problems import Problem
 from probekit.data.traces import Trace, read_traces
 from probekit.generation.job import GenerationJob
 from probekit.generation.requests import GenerationConfig, sample_name
-from probekit.grading.grader import is_right, read_answer
+from probekit.grading.grader import Grader, are_right, read_answer
 from probekit.models.model import Model
 from probekit.monitoring.generator import EarlyStop, MonitoredGenerator, crossing
 from probekit.probing.saved import Probe
@@ -21,12 +22,15 @@ from probekit.solving.results import Threshold
 from probekit.solving.stopping import THRESHOLDS, StoppingSimulation, choose_threshold, count_losses, is_settled
 from probekit.solving.voting import Sample, Strategy, grouped, trace_confidence
 
+_GRADED_AT_ONCE = 64
+
 
 @dataclass
 class SampleFile:
     """Making one checks the prompts and the file, and loads no weights."""
 
     options: SolveOptions
+    grader: Grader
     model: Model
     probe: Probe | None
     generation: GenerationConfig
@@ -81,13 +85,17 @@ class SampleFile:
     def _fill(self, names: Collection[str]) -> None:
         if missing := {name for name in names if name not in self.samples}:
             complete(self._job.only(missing))
-            self.samples |= {trace.id: self._sample(trace) for trace in read_traces(self.path) if trace.id in missing}
+            traces = (trace for trace in read_traces(self.path) if trace.id in missing)
+            while batch := list(islice(traces, _GRADED_AT_ONCE)):
+                rights = are_right([(trace, trace) for trace in batch], self.grader)
+                self.samples |= {
+                    trace.id: self._sample(trace, right) for trace, right in zip(batch, rights, strict=True)
+                }
 
-    def _sample(self, trace: Trace) -> Sample:
+    def _sample(self, trace: Trace, right: bool | None) -> Sample:
         options, extra = self.options, trace.extra
-        answer = read_answer(trace, options.grader)
-        right = bool(trace.answer) and is_right(trace, trace, options.grader)
-        if right is None:
+        answer = read_answer(trace, self.grader)
+        if right is None and trace.answer:
             self.undecided.add(trace.id)
         scores = np.array(extra.get("scores", [])[:-1], dtype=float)
         thinking = extra.get("thinking_tokens", ())

@@ -74,6 +74,6 @@ def elicited_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -
             if reply.thinking:
                 body = thought(reply.thinking, reply_of(reply))
             else:
-                body = thought(reply_of(reply), final_line(read_answer(reply, pipeline.options.grader) or ""))
+                body = thought(reply_of(reply), final_line(read_answer(reply, pipeline.grader) or ""))
             kept[problem.problem_id] = pipeline.example(problem, directive(levels[problem.problem_id], plan) + body)
     return list(kept.values())

@@ -17,6 +17,8 @@ from probekit.core.files import check_version, read_json, write_json
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN
+from probekit.generation.graders import grader_name
+from probekit.grading.options import JUDGE
 from probekit.models.devices import without_cudnn_attention
 from probekit.monitoring.checks import require_same_weights
 from probekit.runtime.workers import capacity
@@ -28,7 +30,7 @@ from probekit.training.stages import StartingModel, failed_writes_explained, on_
 
 _MAY_CHANGE = (
     *("out", "problems", "max_steps", "epochs", "iterations", "save_every", "micro_batch", "batch_size", "device"),
-    *("tokenizer", "templates", "judge_server", "teacher_server"),
+    *("tokenizer", "templates", "judge_server", "teacher_server", "answer_lists"),
 )
 
 
@@ -44,6 +46,7 @@ class TrainJob(ResultsJob):
         self._pipeline = pipeline = TrainingPipeline(options)
         self.reported, templates = pipeline.processes.is_main_process, pipeline.templates
         self._recipe = options.recorded(name for name in options.flat_fields() if name not in _MAY_CHANGE) | {
+            "grader": JUDGE if options.grading.grader == JUDGE else grader_name(pipeline.grader),
             "probe": pipeline.probe and str(pipeline.probe.folder),
             "problems": digest(*((each.question, each.answer, each.solution) for each in pipeline.problems)),
             "templates": {name: digest(templates.texts[name]) for name in templates.replaced},
@@ -63,7 +66,10 @@ class TrainJob(ResultsJob):
         return ResourceEstimate(
             capacity(model),
             disk=count * (exact + checkpoint) + max(exact, checkpoint),
-            weights=max(held + judge * (options.recipe == "pam-grpo"), weights + teacher + judge),
+            weights=max(
+                held + judge * (options.recipe == "pam-grpo" or options.grading.grader == JUDGE),
+                weights + teacher + judge,
+            ),
             disk_is_a_limit=(self.out / STAGES).exists(),
             workers=pipeline.processes.num_processes,
             advice="" if options.lora else "--lora needs far less.",

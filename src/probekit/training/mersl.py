@@ -35,7 +35,7 @@ class Mersl:
         """Each directive is rewarded by the solutions that follow from it, and those are not trained on."""
         solved = self._solve(policy, problems, policy.generation.samples)
         for plan, solutions in solved:
-            answers = [read_answer(each.trace, self.pipeline.options.grader) for each in solutions]
+            answers = [read_answer(each.trace, self.pipeline.grader) for each in solutions]
             levels = self.pipeline.ratings[plan.problem.problem_id].accepted
             plan.reward = rewards.meta_reward(reply_of(plan.trace), answers, levels)
         return [plan for plan, _ in solved]

@@ -9,8 +9,8 @@ from probekit.core.options import Options, flag, option, same_as, seed_option
 from probekit.core.vocabulary import FORK_SIGNALS, RECIPES
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, PromptOptions, RatingOptions, SetOptions
-from probekit.generation.options import JudgeOptions, ThinkingOptions
-from probekit.grading.options import GradeOptions
+from probekit.generation.options import ThinkingOptions
+from probekit.grading.options import JUDGE, GraderOptions, JudgeOptions
 from probekit.models.options import ModelOptions
 
 _PAPERS = "; by default the paper's"
@@ -39,7 +39,7 @@ class TrainOptions(Options):
     prompting: PromptOptions
     seed: int = seed_option()
     sets: SetOptions
-    grader: str = same_as(GradeOptions, "grader")
+    grading: GraderOptions
     judging: JudgeOptions
     ratings: RatingOptions
     out: Path = option("the folder for data, checkpoints, logs and the model")
@@ -82,7 +82,8 @@ class TrainOptions(Options):
     def check(self) -> None:
         given, known = self.keywords(), self.flat_fields()
         for name, recipes in _ONLY_FOR.items():
-            if self.recipe not in recipes and given[name] != known[name].default:
+            grades = name == "judge" and self.grading.grader == JUDGE
+            if self.recipe not in recipes and given[name] != known[name].default and not grades:
                 raise ProbekitError(f"{flag(known[name])} is for {', '.join(recipes)}. Leave it out of {self.recipe}.")
         if (self.fork_signal == "probe") != bool(self.probe):
             raise ProbekitError("--fork-signal probe and --probe go together.")

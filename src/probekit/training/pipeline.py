@@ -20,11 +20,14 @@ from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, Turn
 from probekit.generation.generators import local_generator, second_generator
+from probekit.generation.graders import open_grader
 from probekit.generation.interface import Generator, Sampling
+from probekit.generation.judge import JudgeGrader
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.pool import PoolGenerator
 from probekit.generation.requests import GenerationConfig, Requests
-from probekit.grading.grader import is_right
+from probekit.grading.grader import Grader, is_right
+from probekit.grading.options import JUDGE
 from probekit.models.model import Model
 from probekit.models.text import encode, render_prompt
 from probekit.monitoring.checks import load_live_probe, open_probed_model
@@ -59,8 +62,14 @@ class TrainingPipeline:
         device = f"cuda:{self.processes.local_process_index}" if model.device.type == "cuda" else str(model.device)
         self._loading = loading = replace(options.loading, device=device, dtype=model.dtype_name)
         teacher = options.teacher, options.teacher_server, options.teacher_server_model
-        judge = options.judging.judge, options.judging.judge_server, options.judging.judge_server_model
+        judge = options.judging.names
         self.teacher, self.judge = (second_generator(each, loading, options.batch_size) for each in (teacher, judge))
+        if self.judge and options.grading.grader == JUDGE:
+            self.grader: Grader = JudgeGrader(self.judge, self.templates, options.out / REPLIES)
+        else:
+            self.grader = open_grader(options.grading, options.out / REPLIES)
+        if not isinstance(self.grader, str):
+            self.notes.append(self.grader.note)
         self._reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
 
     @cached_property
@@ -79,7 +88,7 @@ class TrainingPipeline:
     def scorer(self) -> Scorer:
         options, judge = self.options, self._second_client(self.judge) if self.judge else None
         weight = options.fine_weight if options.fine_grained else 0
-        return Scorer(self.templates, options.grader, judge, self._reward_model, weight)
+        return Scorer(self.templates, self.grader, judge, self._reward_model, weight)
 
     def turn(self, problem: Problem, role: str, template: str, sample: int = 0, **values: str) -> Turn:
         return Turn(problem, role, self.templates(template, question=problem.question, **values), sample)
@@ -91,7 +100,7 @@ class TrainingPipeline:
         return [(turn.problem, reply) for turn, reply in zip(turns, self.client(mode).ask(turns), strict=True)]
 
     def is_right(self, problem: Problem, reply: Trace) -> bool:
-        return bool(is_right(problem, reply, self.options.grader))
+        return bool(is_right(problem, reply, self.grader))
 
     def example(self, problem: Problem, completion: str, by_writer: bool = False) -> Example:
         """A reply to the plain problem. `by_writer` says that it holds a plan or a block from `writer`."""

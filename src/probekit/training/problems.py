@@ -30,7 +30,7 @@ def read_training_set(options: TrainOptions, notes: list[str]) -> tuple[list[Pro
 
 def _usable(options: TrainOptions, source: str | MemoryTable, notes: list[str]) -> list[Problem]:
     problems = load_problems(source, options.sets, options.seed)
-    if options.recipe == "pam-sft" or options.judging.judge or options.reward_model:
+    if options.recipe == "pam-sft" or (options.judging.judge and "pam" in options.recipe) or options.reward_model:
         return problems
     usable = [problem for problem in problems if problem.answer]
     needed, remedy = "reference answer", "Name the column with --answer-column"

@@ -79,7 +79,7 @@ def _pam_mode(pipeline: TrainingPipeline) -> str | None:
 def adaptive(pipeline: TrainingPipeline) -> None:
     why = "they are hard, and have neither a worked solution nor a right sample with thinking"
     pipeline.supervise("cold-start", adaptive_examples, why, BLOCK, "think")
-    pipeline.reinforce("adaptive", outcome_rollouts(adaptive_score(pipeline.options.grader)))
+    pipeline.reinforce("adaptive", outcome_rollouts(adaptive_score(pipeline.grader)))
 
 
 RECIPES = {

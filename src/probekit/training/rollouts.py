@@ -14,7 +14,7 @@ from probekit.generation.chat import Turn, plain_turn, turn_request
 from probekit.generation.interface import Completion
 from probekit.generation.local import LocalGenerator
 from probekit.generation.requests import GenerationConfig, to_trace
-from probekit.grading.grader import is_right
+from probekit.grading.grader import Grader, are_right
 from probekit.models.model import Model
 from probekit.training.forks import Forking
 from probekit.training.rewards import adaptive_reward
@@ -114,9 +114,9 @@ def _forks(policy: Policy, forking: Forking, parents: list[Rollout]) -> list[Rol
     return policy.draw(turns, [parent.completion_ids[:at] for parent, at in sites])
 
 
-def adaptive_score(grader: str) -> Score:
+def adaptive_score(grader: Grader) -> Score:
     def score(problems: Sequence[Problem], replies: Sequence[Trace]) -> list[float | None]:
-        rights = [is_right(problem, reply, grader) for problem, reply in zip(problems, replies, strict=True)]
+        rights = are_right(list(zip(problems, replies, strict=True)), grader)
         return [
             None if right is None else adaptive_reward(right, bool(reply.thinking))
             for right, reply in zip(rights, replies, strict=True)

@@ -15,14 +15,14 @@ from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.generation.chat import CachedChatClient, Turn, final_text
-from probekit.grading.grader import is_right
+from probekit.grading.grader import Grader, are_right
 from probekit.models.checkpoints import Checkpoint, Source
 from probekit.models.devices import choose_device, choose_dtype, without_cudnn_attention
 from probekit.models.options import ModelOptions
 from probekit.models.text import encode
 from probekit.training.rewards import combined_reward
 
-_DIGITS = LabelParser("score", {digit: digit for digit in "12345"})
+_DIGITS = LabelParser("score", {digit: digit for digit in "12345"}, out_of="5")
 
 
 class RewardModel:
@@ -62,7 +62,7 @@ class Scorer:
     """A problem with a reference is scored by that. A judge's reply that cannot be parsed gives None."""
 
     templates: Templates
-    grader: str
+    grader: Grader
     judge: CachedChatClient | None = None
     reward_model: RewardModel | None = None
     fine_weight: float = 0.0
@@ -74,7 +74,8 @@ class Scorer:
             scores = iter([self.reward_model(problem.question, reply.reply or "") for problem, reply in open_ended])
         else:
             scores = iter(self._judged("score_answer", open_ended))
-        found = [is_right(problem, reply, self.grader) if problem.answer else next(scores) for problem, reply in pairs]
+        rights = are_right(pairs, self.grader)
+        found = [right if problem.answer else next(scores) for problem, right in zip(problems, rights, strict=True)]
         answers = [None if each is None else float(each) for each in found]
         if not self.fine_weight:
             return answers

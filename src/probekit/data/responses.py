@@ -1,0 +1,137 @@
+"""Finding the model's responses in a row, which may hold several."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from probekit.core.files import check_version
+from probekit.data.columns import ANSWER, QUESTION, Columns, is_chat
+from probekit.data.problems import ALIASES
+from probekit.data.rows import Row, fold
+
+FORMAT_VERSION = 1
+RESPONSE = (
+    *("response", "responses", "completion", "completions", "generation", "generations", "model_response"),
+    *("model_output", "generated_text", "output", "outputs"),
+)
+# These come after a chat's reply, since they may hold the final answer alone.
+_PREDICTION = (
+    *("raw_response", "raw_output", "llm_response", "llm_output", "reply", "prediction", "predictions"),
+    *("model_prediction", "model_answer", "generated_answer", "generated_solution", "model_solution"),
+)
+LABEL = ("correct", "is_correct", "correctness")
+_KNOWN = {
+    fold(name)
+    for names in (QUESTION, ANSWER, LABEL, ("id", "trace_id", "problem_id", "model", "body", "system", "reasoning"))
+    for name in (*names, "finish_reason", "stop_reason", "choices", "options", "prompt_token_ids", "response_token_ids")
+}
+_ABOUT_THE_PROBLEM = {"doc", "meta", "metadata", "extrainfo", "info", "rewardmodel", "source", "original"}
+
+
+def _response_column(columns: Columns, named: str | None, reference: str | None) -> str | None:
+    """`solution` counts only if nothing else could be the response: in most files it is the set's own."""
+    if named:
+        columns.require("--response-column", named)
+        return columns.find(named)
+    if name := columns.find(*(each for each in (*RESPONSE, *_PREDICTION) if fold(each) != fold(reference or ""))):
+        return name
+    if not (name := columns.find("solution")) or fold(reference or "") == "solution" or _nested(columns):
+        return None
+    others = (column for column, cell in columns.rest.items() if fold(column) not in _KNOWN and _holds_text(cell))
+    if other := next(others, None):
+        raise columns.missing(
+            "response column",
+            f"{name!r} is usually a data set's own worked solution, and {other!r} holds text too. Name the model's "
+            "replies with --response-column, or make some with `probekit generate`.",
+        )
+    if not columns.find(*LABEL):
+        columns.warnings.append(
+            f"{name!r} is read as the model's response. If it is the data set's own worked solution, these labels "
+            "say nothing of any model: make traces with `probekit generate`."
+        )
+    return name
+
+
+def _holds_text(cell: Any) -> bool:
+    if isinstance(cell, list | dict):
+        return any(map(_holds_text, cell.values() if isinstance(cell, dict) else cell))
+    return isinstance(cell, str) and bool(cell.strip())
+
+
+def samples_of(row: Row, named: str | None, reference: str | None) -> Iterator[Columns]:
+    """One set of columns for each response in the row, which is then named `response`.
+
+    `named` and `reference` are the user's --response-column and --answer-column.
+    """
+    version = row.cells.get("format_version")
+    columns = Columns(row, exact=version not in (None, ""))
+    if columns.exact:
+        check_version({"format_version": 1 if version == "1" else version}, FORMAT_VERSION, row.where)
+    columns.rest.pop("format_version", None)
+    name = _response_column(columns, named, reference)
+    if name is None:
+        yield from _nested_samples(columns)
+        return
+    responses = columns.take_as("response", name)
+    if other := columns.find("response"):  # the user named another
+        columns.rest["source_response"] = columns.rest.pop(other)
+        columns.take("response_token_ids")
+    if fold(name).endswith("s") and _is_listing(responses):  # as a CSV cell holds a list
+        responses = columns.as_list(responses, name)
+        for label in (columns.find(*LABEL), columns.find("score", "scores"), columns.find("finish_reason")):
+            if label and _is_listing(columns.rest[label]):
+                columns.rest[label] = columns.as_list(columns.rest[label], label)
+    if not isinstance(responses, list) or is_chat(responses):
+        columns.rest["response"] = responses
+        yield columns
+        return
+    shared = {columns.find("choices", "options"), columns.find(*QUESTION), columns.find(ALIASES)}
+    shared.add(columns.find(*([reference] if reference else ANSWER)))
+    parallel = {
+        name: cell
+        for name, cell in columns.rest.items()
+        if isinstance(cell, list) and len(cell) == len(responses) and name not in shared
+        if not (name == "prompt_token_ids" and cell and isinstance(cell[0], int))
+    }
+    scores = parallel.get(columns.find("score", "scores") or "")
+    if scores and not columns.find(*LABEL) and all(isinstance(score, int) and score in (0, 1) for score in scores):
+        parallel["correct"] = scores
+    for index, response in enumerate(responses):
+        sample = {name: cell[index] for name, cell in parallel.items()} | {"response": response}
+        yield _sample(columns, sample, None if columns.find("id") in parallel else index)
+
+
+def _is_listing(cell: Any) -> bool:
+    return isinstance(cell, str) and cell.lstrip().startswith("[") and cell.rstrip().endswith("]")
+
+
+def _nested(columns: Columns) -> dict[str, Columns]:
+    cells = {name: cell for name, cell in columns.rest.items() if isinstance(cell, dict)}
+    inner = {name: Columns(Row(columns.row.where, cell)) for name, cell in cells.items()}
+    return {
+        name: each
+        for name, each in inner.items()
+        if fold(name) not in _KNOWN
+        if each.find(*RESPONSE) or (each.find("solution") and fold(name) not in _ABOUT_THE_PROBLEM)
+    }
+
+
+def _nested_samples(columns: Columns) -> Iterator[Columns]:
+    """Rows such as {"question": ..., "small_model": {"solution": ..., "is_correct": ...}, ...}."""
+    if not (nested := _nested(columns)):
+        raise columns.missing(
+            "response column", "Name it with --response-column, or make traces with `probekit generate`."
+        )
+    for name in nested:
+        del columns.rest[name]
+    for name, inner in nested.items():
+        key = inner.find(*RESPONSE, "solution") or ""
+        columns.read_as["response"] = f"{name}.{key}"
+        yield _sample(columns, {"response": inner.take(key), "sample": name} | inner.rest, name)
+
+
+def _sample(shared: Columns, cells: dict[str, Any], suffix: int | str | None) -> Columns:
+    columns = Columns(shared.row, shared.exact)
+    columns.rest, columns.read_as, columns.warnings = shared.rest | cells, dict(shared.read_as), [*shared.warnings]
+    if suffix is not None and (row_id := columns.text("id")):
+        columns.rest["id"] = f"{row_id}-{suffix}"
+    return columns

@@ -1,0 +1,40 @@
+"""The grader that some options describe. Only a judge needs torch."""
+
+from pathlib import Path
+
+from probekit.data.prompts import Templates
+from probekit.generation.options import ServerOptions
+from probekit.grading.grader import Grader
+from probekit.grading.options import GRADERS, JUDGE, GraderOptions
+from probekit.grading.own import FunctionGrader
+from probekit.models.options import ModelOptions
+
+JUDGE_REPLIES = ".judge.jsonl"
+
+
+def open_grader(
+    options: GraderOptions,
+    replies: Path,
+    templates: Path | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    remote: ServerOptions = ServerOptions(),
+) -> Grader:
+    """It loads no weights. The other arguments are for a judge, whose replies are kept in `replies`."""
+    if options.grader != JUDGE:
+        return options.grader if options.grader in GRADERS else FunctionGrader(options.grader)
+    from probekit.generation.generators import second_generator
+    from probekit.generation.judge import JudgeGrader
+
+    loading = ModelOptions(model=options.judging.judge, device=device, dtype=dtype)
+    generator = second_generator(options.judging.names, loading, None, remote)
+    assert generator
+    return JudgeGrader(generator, Templates(templates), replies)
+
+
+def grader_name(grader: Grader) -> str:
+    return grader if isinstance(grader, str) else grader.name
+
+
+def weight_bytes(grader: Grader) -> int:
+    return 0 if isinstance(grader, str) else grader.weight_bytes()

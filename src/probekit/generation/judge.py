@@ -1,0 +1,63 @@
+"""A model as the grader."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+from probekit.core.digests import digest
+from probekit.data.problems import Problem
+from probekit.data.prompts import Templates
+from probekit.data.references import final_reference, is_missing
+from probekit.data.traces import Trace
+from probekit.data.verdicts import LabelParser
+from probekit.generation.chat import CachedChatClient, Turn, final_text
+from probekit.generation.interface import Generator, Sampling
+from probekit.generation.pool import PoolGenerator
+from probekit.generation.requests import GenerationConfig
+from probekit.grading.own import MODEL_LABELLED, Label, OwnGrader
+
+_VERDICT = LabelParser("verdict", {"yes": "yes", "correct": "yes", "no": "no", "incorrect": "no"})
+_GREEDY = GenerationConfig(Sampling(2048, 0.0, 1.0), 1, 0, None, None)
+_MOST_ACCEPTED = 20
+
+
+class JudgeGrader(OwnGrader):
+    """It sees the reply without its thinking. Its own replies are kept in `path`, so none is asked for twice."""
+
+    batch_size = 256
+
+    def __init__(self, generator: Generator, templates: Templates, path: Path) -> None:
+        self.generator, self._templates, self.name = generator, templates, generator.checkpoint.name
+        self._client = CachedChatClient(generator, _GREEDY, path)
+
+    @cached_property
+    def identity(self) -> str:  # type: ignore[override]
+        return digest(self.name, self.generator.fingerprint().current, self._templates.texts["judge_answer"])
+
+    @property
+    def note(self) -> str:
+        return f"The labels are {MODEL_LABELLED}{self.name}."
+
+    def labels(self, finished: Sequence[tuple[Trace, str | None]]) -> list[Label]:
+        replies = iter(self._client.ask(self._turn(trace) for trace, _ in finished if not is_missing(trace.answer)))
+        unjudged = Label(None, "no reference answer")
+        return [unjudged if is_missing(trace.answer) else self._label(next(replies)) for trace, _ in finished]
+
+    def weight_bytes(self) -> int:
+        return self.generator.memory([]).weights
+
+    def unload(self) -> None:
+        if isinstance(self.generator, PoolGenerator):
+            self.generator.unload()
+
+    def _turn(self, trace: Trace) -> Turn:
+        accepted = "\n".join(map(final_reference, trace.accepted[:_MOST_ACCEPTED]))
+        reply = (trace.prefill.replace("{question}", trace.question) + (trace.reply or "")).strip() or "(none)"
+        message = self._templates("judge_answer", question=trace.question, accepted=accepted, reply=reply)
+        return Turn(Problem(trace.problem_id, trace.question, None), "judge", message)
+
+    def _label(self, reply: Trace) -> Label:
+        verdict = _VERDICT.read(final_text(reply))
+        outcome = {"yes": "right", "no": "wrong", None: "no verdict could be read"}[verdict]
+        fields = {"labelled_by": self.name, "judge_reply": reply.response}
+        return Label(verdict == "yes" if verdict else None, f"{MODEL_LABELLED}{self.name}: {outcome}", fields)

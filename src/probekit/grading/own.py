@@ -1,0 +1,100 @@
+"""Graders that the user brings: what every one has, and a Python function."""
+
+import inspect
+import pkgutil
+import runpy
+import sys
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.data.tables import read_text
+from probekit.data.traces import Trace
+
+MODEL_LABELLED = "model-labelled by "  # begins the `grade_reason` of a judge's label
+
+
+class Label(NamedTuple):
+    correct: bool | None
+    reason: str
+    fields: Mapping[str, str] = MappingProxyType({})  # for the trace
+
+
+class OwnGrader:
+    name: str  # for messages and results
+    identity: str  # labels are reused only while this stays the same
+    batch_size = 1
+    needs_references = True
+
+    def labels(self, finished: Sequence[tuple[Trace, str | None]]) -> list[Label]:
+        """Of traces that were not cut off, each with the answer that probekit finds in it."""
+        raise NotImplementedError
+
+    @property
+    def note(self) -> str:
+        """What a reader of any result should know."""
+        return f"Answers were graded by your own function, {self.name}."
+
+    def weight_bytes(self) -> int:
+        return 0
+
+    def unload(self) -> None:
+        """Free any memory, until it is next asked."""
+
+
+class FunctionGrader(OwnGrader):
+    needs_references = False
+
+    def __init__(self, given: str | Callable[..., Any]) -> None:
+        """`given` is the function, `file.py:name` or `module:name`."""
+        if isinstance(given, str):
+            self._function, self.name = _imported(given), given
+            source = getattr(inspect.unwrap(self._function), "__code__", None)
+            path = Path(source.co_filename if source else "")
+            self.identity = digest(given, read_text(path)) if path.is_file() else uuid.uuid4().hex
+        else:  # what it closes over cannot be known, so its labels are never reused
+            self._function, self.identity = given, uuid.uuid4().hex
+            self.name = getattr(given, "__qualname__", type(given).__name__)
+        try:
+            inspect.signature(self._function).bind({})
+        except (TypeError, ValueError):
+            raise ProbekitError(f"The grader {self.name} must be a function of one argument, the trace.") from None
+
+    def labels(self, finished: Sequence[tuple[Trace, str | None]]) -> list[Label]:
+        return [self._label(*pair) for pair in finished]
+
+    def _label(self, trace: Trace, answer: str | None) -> Label:
+        shown = {"answer": trace.answer, "accepted": trace.accepted, "reply": trace.reply, "extracted_answer": answer}
+        where = f"the reply {trace.response[-60:]!r} to {trace.question[:60]!r}"
+        try:
+            verdict = self._function(trace.to_record() | shown)
+        except Exception as error:
+            raise ProbekitError(
+                f"The grader {self.name} raised {error!r} on {where}. Mend it, or have it return None there."
+            ) from error
+        if verdict is None:
+            return Label(None, f"{self.name} gave no label")
+        if getattr(verdict, "shape", ()) != () or verdict not in (0, 1):
+            raise ProbekitError(f"The grader {self.name} gave {verdict!r:.60} for {where}. Return True, False or None.")
+        return Label(bool(verdict), f"{'right' if verdict else 'wrong'} by {self.name}")
+
+
+def _imported(given: str) -> Any:
+    place, _, name = given.rpartition(":")
+    path = Path(place).expanduser()
+    folder = str(path.parent.absolute() if place.endswith(".py") else Path.cwd())
+    sys.path.append(folder)  # so that it finds the modules beside it
+    try:
+        return (
+            runpy.run_path(str(path), run_name=path.stem)[name]
+            if place.endswith(".py")
+            else pkgutil.resolve_name(given)
+        )
+    except Exception as error:
+        raise ProbekitError(
+            f"The grader {given} cannot be loaded ({error!r}). Give file.py:function or module:function."
+        ) from error

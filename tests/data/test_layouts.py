@@ -1,0 +1,247 @@
+"""Sets and traces as their makers lay them out, in the containers that they come in."""
+
+import gzip
+import json
+from datetime import date
+from pathlib import Path
+
+import openpyxl
+import pyarrow
+import pytest
+from support.tiny import read_jsonl, write_jsonl
+
+import probekit
+from probekit import ProbekitError
+from probekit.cli.main import main
+from probekit.data.hub import NAMED
+from probekit.data.options import SetOptions, TraceOptions
+from probekit.data.sets import load_problems
+from probekit.data.traces import read_traces
+
+OPTIONS = ["iron", "neon", "salt", "sand"]
+ROWS = [{"question": f"Zoë has {n}?", "answer": str(n), "response": f"It is {n}."} for n in range(4)]
+
+
+def problem(row, seed=0, **options):
+    (found,) = load_problems(TraceOptions(traces=[row]).traces, SetOptions(**options), seed)
+    return found
+
+
+def traces(source, **options):
+    return list(read_traces(TraceOptions.of({"traces": source, **options})))
+
+
+def plain(source):
+    return [{"question": each.question, "answer": each.answer, "response": each.response} for each in traces(source)]
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {
+            "question": {"stem": "Q", "choices": [{"text": t, "label": "ABCD"[i]} for i, t in enumerate(OPTIONS)]},
+            "answerKey": "B",
+        },
+        {"question": "Q", "choices": {"text": OPTIONS, "label": list("1234")}, "answerKey": "2"},
+        {"question_stem": "Q", "choices": {"text": OPTIONS, "label": list("ABCD")}, "answerKey": "B"},
+        {"question": "Q", "subject": "gases", "choices": OPTIONS, "answer": 1},
+        {"query": "Q", "choices": OPTIONS, "gold": 1},
+        {"Question": "Q", **dict(zip("ABCD", OPTIONS, strict=True)), "Answer": "B"},
+        {"question": "Q", **{f"option_{k}": v for k, v in zip("abcd", OPTIONS, strict=True)}, "answer": "neon"},
+        {"question": "Q", "choices": "['iron' 'neon'\n 'salt' 'sand']", "answer": "B"},
+    ],
+)
+def test_multiple_choice_layouts(row):
+    found = problem(row)
+    assert (found.question, found.answer) == ("Q\n\nA) iron\nB) neon\nC) salt\nD) sand", "B")
+
+
+def test_mmlu_counts_from_zero_among_numbers_and_may_have_no_header(save):
+    assert problem({"question": "Q", "subject": "s", "choices": ["1", "2", "3", "4"], "answer": 1}).answer == "B"
+    found = load_problems(str(save("algebra_test.csv", "Which is even?,1,2,3,5,B\nWhich is odd?,2,4,6,7,D\n")))
+    assert [(each.choices[-1], each.answer) for each in found] == [("5", "B"), ("7", "D")]
+
+
+def test_gpqa_is_shuffled_by_the_seed_and_keeps_its_id():
+    row = {"Question": "Q", "Correct Answer": "neon\n"} | {
+        f"Incorrect Answer {n}": OPTIONS[n % 3 * 2 - (n == 2)] for n in (1, 2, 3)
+    }
+    found = [problem(row, seed) for seed in range(30)]
+    assert all(sorted(each.choices) == OPTIONS and f"{each.answer}) neon" in each.question for each in found)
+    assert ({each.answer for each in found}, len({each.problem_id for each in found})) == (set("ABCD"), 1)
+    assert found[3] == problem(row, 3)
+    assert traces([row | {"response": "B"}])[0].choices == ()  # the order that the model saw is not known
+
+
+@pytest.mark.parametrize(
+    "row",
+    [
+        {"question": "Q", "answer": ["Tungsten", "Wolfram"]},
+        {"question": "Q", "answer": "['Tungsten', 'Wolfram']"},
+        {"Question": "Q", "Answer": {"Value": "Tungsten", "Aliases": ["Wolfram", "Tungsten"]}},
+        {"context": "Question: Q\nAnswer:", "answer": "Tungsten", "aliases": ["Wolfram"]},
+        {"question": "Q", "answers": {"text": ["Tungsten", "Wolfram"], "answer_start": [1, 2]}},
+        {
+            "prompt": [{"role": "user", "content": "Q"}],
+            "reward_model": {"ground_truth": {"target": ["Tungsten", "Wolfram"]}},
+        },
+    ],
+)
+def test_accepted_answers(row):
+    found, (trace,) = problem(row), traces([row | {"response": "R"}])
+    assert (found.question, found.answer, found.extra["aliases"]) == ("Q", "Tungsten", ["Wolfram"])
+    assert trace.accepted == ["Tungsten", "Wolfram"]
+
+
+def test_a_list_may_be_the_parts_of_one_answer(tmp_path, capsys):
+    rows = [{"question": "Roots?", "answer": [2, 3], "response": each} for each in (r"\boxed{2}", r"\boxed{3, 2}")]
+    assert [row["correct"] for row in read_jsonl(probekit.grade(rows, out=tmp_path / "a.jsonl"))] == [True, True]
+    assert "pass --answer-lists all" in capsys.readouterr().err
+    out = probekit.grade(rows, out=tmp_path / "b.jsonl", answer_lists="all")
+    assert [row["correct"] for row in read_jsonl(out)] == [False, True]
+    assert problem({"question": "Q", "answer": "[1, 2]"}).answer == "[1, 2]"
+
+
+def test_as_many_accepted_answers_as_responses_are_not_dealt_out():
+    found = traces([{"question": "Q", "gold": ["a", "b"], "aliases": ["c", "d"], "responses": ["x", "y"]}])
+    assert [each.accepted for each in found] == [list("abcd")] * 2
+
+
+def test_a_worked_solution_is_not_the_response():
+    row = {"problem": "Q", "solution": r"\boxed{81}", "answer": "81"}
+    chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "18"}]
+    for other in ({"prediction": "18"}, {"messages": chat}, {"small": {"output": "18"}}):
+        assert traces([row | other])[0].response == "18"
+    for unknown in (row | {"llama": "18"}, {"question": "Q", "answer": "81", "meta": {"solution": "81"}}):
+        with pytest.raises(ProbekitError, match="--response-column"):
+            traces([unknown])
+    assert traces([row | {"llama": "18"}], response_column="llama")[0].response == "18"
+    assert traces([row | {"llama": "18"}], response_column="solution")[0].response == row["solution"]
+
+
+def test_dotted_paths():
+    row = {"in": {"Text": "Q"}, "gold": {"all": [{"v": 7}]}, "out": {"choices": [{"text": "R"}]}, "response": "old"}
+    columns = {"question_column": "in.text", "answer_column": "gold.all.0.v"}
+    (trace,) = traces([row], response_column="out.choices.-1.text", **columns)
+    assert (trace.question, trace.answer, trace.response, trace.extra["source_response"]) == ("Q", "7", "R", "old")
+    assert problem(row, **columns).answer == "7"
+    with pytest.raises(ProbekitError, match=r"no column 'out\.txt'.*--response-column"):
+        traces([row], response_column="out.txt", **columns)
+
+
+def test_the_common_sets_have_names():
+    assert {"gpqa", "gpqa-diamond", "arc-easy", "arc-challenge", "commonsenseqa", "mmlu", "triviaqa", "nq"} <= {*NAMED}
+
+
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()
+CSV = ("question,answer,response\n" + "".join(",".join(row.values()) + "\n" for row in ROWS)).encode()
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("a.jsonl", LINES), ("a.csv", CSV), ("a.json", json.dumps(ROWS).encode())]
+)
+def test_compressed_files(save, name, content):
+    assert plain(save(f"{name}.GZ", gzip.compress(content[:40]) + gzip.compress(content[40:]))) == ROWS
+    assert plain(save(f"{name}.zst", pyarrow.compress(content, "zstd", asbytes=True))) == ROWS
+    with pytest.raises(ProbekitError, match="cannot be read"):
+        plain(save(f"{name}.gz", gzip.compress(content)[:-20]))
+
+
+def test_a_cut_or_foreign_character_is_reported_by_its_line(save):
+    with pytest.raises(ProbekitError, match="line 4: the file ends inside a character"):
+        plain(save("a.jsonl", LINES[: LINES.rindex("ë".encode()) + 1]))
+    with pytest.raises(ProbekitError, match="line 2: not UTF-8"):
+        plain(save("a.csv", CSV.decode().encode("cp1252")))
+
+
+def test_a_table_with_no_header_is_told_to_get_one(save):
+    with pytest.raises(ProbekitError, match="Add a header line"):
+        load_problems(str(save("a.tsv", "What is 4 times 5?\t20\nWhat is 9 less 2?\t7\n")))
+
+
+def test_excel(tmp_path):
+    book, path = openpyxl.Workbook(), tmp_path / "a.xlsx"
+    book.active.append(["Read me"])
+    sheet = book.create_sheet("Traces")
+    for cells in (
+        ["Question"],
+        [],
+        ["Question", "Answer", "Response"],
+        *([r["question"], int(r["answer"]), r["response"]] for r in ROWS),
+    ):
+        sheet.append(cells)
+    book.save(path)
+    assert plain(path) == ROWS
+    sheet.append(["Half?", date(2026, 1, 2), "1/2"])
+    book.save(path)
+    with pytest.raises(ProbekitError, match="row 8: Excel holds this answer as a date"):
+        plain(path)
+    book.copy_worksheet(sheet)
+    book.save(path)
+    with pytest.raises(ProbekitError, match="several such sheets"):
+        plain(path)
+
+
+@pytest.fixture
+def shards(tmp_path):
+    (folder := tmp_path / "shards").mkdir()
+    (folder / "notes.txt").write_text("Not a shard")
+    return [
+        write_jsonl(folder / f"part-{n}.jsonl", [row | {"id": 0}]) for n, row in zip((1, 2, 10, 11), ROWS, strict=True)
+    ]
+
+
+def test_several_files_a_folder_or_a_glob(shards, tmp_path):
+    folder = Path(shards[0]).parent
+    for source in (shards, folder, folder / "part-*.jsonl", tmp_path / "**/part-*"):
+        assert plain(source) == ROWS
+        assert len({trace.id for trace in traces(source)}) == 4
+        sources = tuple(map(str, source)) if isinstance(source, list) else str(source)
+        assert [each.answer for each in load_problems(sources)] == list("0123")
+    assert main(["grade", *map(str, shards), "--out", str(tmp_path / "g.jsonl")]) == 0
+    assert len(read_jsonl(tmp_path / "g.jsonl")) == 4
+    with pytest.raises(ProbekitError, match="file not found"):
+        plain(folder / "*.csv")
+
+
+def test_the_output_may_not_join_the_shards(shards):
+    folder = Path(shards[0]).parent
+    for source, out in ((folder, folder / "g.jsonl"), (folder / "*.jsonl", folder / "g.jsonl"), (shards, shards[0])):
+        with pytest.raises(ProbekitError, match="--out"):
+            probekit.grade(source, out=out)
+    assert plain(folder) == ROWS
+
+
+def test_shards_may_not_give_two_questions_one_problem_id(tmp_path):
+    paths = [write_jsonl(tmp_path / f"{n}.jsonl", [row | {"problem_id": 0}]) for n, row in enumerate(ROWS)]
+    with pytest.raises(ProbekitError, match="names another question"):
+        traces(paths)
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "first"), [("arc/easy.jsonl", 1000, "A"), ("triviaqa/sample.jsonl", 600, "Onion")]
+)
+def test_public_sets(public, name, count, first):
+    found = load_problems(str(public / name))
+    assert (len(found) > 0.99 * count, found[0].answer) == (True, first)
+
+
+T, F = True, False
+CASES = {1: [F], 2: [F], 3: [T, T], 4: [T] * 3, 5: [T, F, T], 6: [T, T, None], 7: [T, F], 8: [T], 9: [T, T]}
+
+
+@pytest.mark.parametrize(("number", "labels"), (CASES | {12: [T], 13: [T], 16: [T]}).items())
+def test_the_reported_files(public, tmp_path, number, labels):
+    (path,) = public.with_name("cases").glob(f"{number:02}-*")
+    assert [row["correct"] for row in read_jsonl(probekit.grade(path, out=tmp_path / "g.jsonl"))] == labels
+
+
+@pytest.mark.parametrize(
+    ("number", "answer", "options"), [(10, "neon", 4), (11, "19", 0), (14, "neon", 4), (15, "Tungsten", 0)]
+)
+def test_the_reported_sets(public, number, answer, options):
+    (found,) = load_problems(str(*public.with_name("cases").glob(f"{number}-*")))
+    assert (dict(zip("ABCD", found.choices, strict=False)).get(found.answer, found.answer), len(found.choices)) == (
+        answer,
+        options,
+    )

@@ -1,0 +1,170 @@
+"""Answers in words: accepted ones are found within a sentence, and look-alikes are never called right."""
+
+import json
+import time
+from pathlib import Path
+
+import pytest
+
+from probekit.data.traces import Trace, read_traces
+from probekit.grading.grader import grade_traces, read_answer
+from probekit.grading.groups import group_answers
+
+CAPITAL = "What is the capital of France?"
+
+
+def trace(accepted, reply, question=CAPITAL, **fields):
+    first, *others = [accepted] if isinstance(accepted, str) else accepted
+    return Trace("t", "p", question, reply, first, extra={"aliases": others}, **fields)
+
+
+def label(*arguments, **fields):
+    return next(grade_traces([trace(*arguments, **fields)])).correct
+
+
+@pytest.mark.parametrize(
+    ("accepted", "reply", "question"),
+    [
+        ("Paris", "paris", CAPITAL),
+        ("Paris", "The capital of France is Paris.", CAPITAL),
+        ("Paris", "It's **Paris**!", CAPITAL),
+        ("Paris", "Paris, France", CAPITAL),
+        ("Paris", "Paris is the capital and largest city of France.", CAPITAL),
+        ("Paris", "The capital is Paris, not Lyon.", CAPITAL),
+        ("Paris", "It is not Lyon but Paris.", CAPITAL),
+        ("Paris", "Sure! The capital is Paris. It has 2 million people, and is larger than Lyon.", CAPITAL),
+        ("Paris", "Let me think. Lyon is big. So it must be Paris.", CAPITAL),
+        ("Paris", "Lyon. Wait, it is Paris.", CAPITAL),
+        ("Paris", '{"why": "Lyon is not.", "answer": "Paris"}', CAPITAL),
+        ("Paris", "Die Hauptstadt ist Paris.", "Was ist die Hauptstadt von Frankreich?"),
+        ("巴黎", "法国的首都是巴黎。", "法国的首都是哪里？"),
+        ("Москва", "Столица России — Москва.", "Какая столица России?"),
+        (["Tungsten", "Wolfram"], "That metal is wolfram.", "Which metal has the symbol W?"),
+        (["1921", "1923"], "It opened on 4 May 1923.", "In which year did the bridge open?"),
+        ("8 November 1968", "It came out on November 8th, 1968.", "When did it come out?"),
+        (["4", "four", "a quartet"], "They are a quartet.", "How many are there?"),
+        ("Onion", "They are types of onions.", "Red and spring are types of which vegetable?"),
+        ("antelope", "A dik-dik is a small antelope found in Africa.", "What is a dik-dik?"),
+        ("Zoë Saldaña", "Zoe Saldana", "Who played her?"),
+        ("Shakespeare", "It was written by William Shakespeare.", "Who wrote Hamlet?"),
+        ("Richard Nixon", "Nixon", "Who resigned in 1974?"),
+        ("John F. Kennedy", "It was John F. Kennedy.", "Who was shot in Dallas?"),
+        ("Everest", "Mount Everest", "What is the highest peak?"),
+        ("The Beatles", "Beatles", "Which band was it?"),
+        ("U2", "The band is U2.", "Which band was it?"),
+        ("U.S.A.", "the USA", "Which country is it?"),
+        ("Vitamin A", "It lacks vitamin A.", "What does the diet lack?"),
+        (["Ann Lee", "Bo Chen"], "Ann Lee and Bo Chen", "Who wrote it?"),
+        ("Paris", "Paris is larger than Lyon.", "Which is larger, Paris or Lyon?"),
+        ("yes", "True.", "Is it so?"),
+    ],
+)
+def test_an_accepted_answer_is_right(accepted, reply, question):
+    assert label(accepted, reply, question) is True
+
+
+@pytest.mark.parametrize(
+    ("accepted", "reply", "question"),
+    [
+        ("Paris", "Paris Hilton", CAPITAL),
+        ("Paris", "paris hilton", CAPITAL),
+        ("Paris", "The answer is Paris Hilton.", CAPITAL),
+        ("Paris", "Paris is not the capital; Lyon is.", CAPITAL),
+        ("Paris", "Paris isn't the capital.", CAPITAL),
+        ("Paris", "Not Paris.", CAPITAL),
+        ("Paris", "I don't think it is Paris.", CAPITAL),
+        ("Paris", "It is Lyon rather than Paris.", CAPITAL),
+        ("Paris", "Paris or Lyon", CAPITAL),
+        ("Paris", "Paris, Lyon, Nice, Lille", CAPITAL),
+        ("Paris", "Paris? No.", CAPITAL),
+        ("Paris", "It is Lyon, which is south of Paris.", CAPITAL),
+        ("Paris", "Paris is big, but the capital is Lyon.", CAPITAL),
+        ("Paris", "The capital is Lyon. Paris is larger.", CAPITAL),
+        ("Paris", "Paris. Actually, it is Lyon.", CAPITAL),
+        ("Paris", "Paris ist nicht die Hauptstadt.", "Was ist die Hauptstadt von Frankreich?"),
+        ("巴黎", "首都不是巴黎。", "法国的首都是哪里？"),
+        ("Paris", "Lyon is larger than Paris.", "Which is larger, Paris or Lyon?"),
+        ("Paris", "Of Paris and Lyon, the larger is Lyon.", "Which is larger, Paris or Lyon?"),
+        ("north", r"\boxed{north east}", "Which way?"),
+        ("east", "It points north-east.", "Which way?"),
+        ("Virginia", "It is in West Virginia.", "Where is it?"),
+        ("York", "New York", "Where is it?"),
+        ("horse", "sea horse", "What is it?"),
+        ("Henry", "Henry VIII", "Who was king?"),
+        ("Apollo", "Apollo 11", "What is it called?"),
+        ("Vitamin A", "Vitamin C", "What does the diet lack?"),
+        ("5 December", "5 March", "When is it?"),
+        ("1923", "Either 1921 or 1923.", "When did it open?"),
+        ("no", "There is no doubt that she can.", "Can she?"),
+        (["Antelope", "Dik-dik"], "A dik-dik is a bird.", "What is a dik-dik?"),
+    ],
+)
+def test_a_look_alike_is_never_right(accepted, reply, question):
+    assert label(accepted, reply, question) is not True
+
+
+@pytest.mark.parametrize("reply", ["Lyon", "The capital of France is Lyon.", "I do not know.", "Parisian", ""])
+def test_another_answer_is_wrong_and_not_null(reply):
+    assert label("Paris", reply) is False
+
+
+def test_votes_group_the_ways_of_saying_one_answer():
+    paris = ["Paris", "paris.", "The capital of France is Paris.", "It's Paris, of course.", "Paris is the capital."]
+    others = ["Paris Hilton", "The capital is not Paris.", "The capital of France is Lyon.", "Lyon", "Nice", "Lille"]
+    for reference in ("Paris", "Rome"):  # its value has no say
+        groups = group_answers([read_answer(trace(reference, reply)) for reply in paris + others])
+        assert groups == [0] * 5 + [1, 2, 3, 3, 4, 5]
+
+
+GASES = ("iron", "neon", "rock salt", "salt")
+
+
+@pytest.mark.parametrize(
+    ("reply", "expected"),
+    [
+        ("The answer is the noble one.\n\nB", True),
+        ("B) neon\n\nIt glows at 27 degrees, unlike iron.", True),
+        ("Antwort: B", True),
+        ("答案是B。", True),
+        ('{"answer": "B"}', True),
+        ("Only neon is a gas.", True),
+        ("The answer is neon.", True),
+        ("It is rock salt.", False),
+        ("I cannot say.", False),
+        ("Iron and neon are both elements.", None),
+    ],
+)
+def test_a_choice_by_its_letter_or_its_text(reply, expected):
+    assert label("B", reply, "Which is a gas?", choices=GASES) is expected
+
+
+def test_options_within_the_question_link_letters_and_texts():
+    question = "Which is a gas?\nA. iron\nB. neon"
+    assert [label("B", "It is neon.", question), label("neon", "Answer: B", question)] == [True, True]
+    assert [label("B", "It is iron.", question), label("neon", "Answer: A", question)] == [False, False]
+    assert label("neon", "Answer: B", "Which is a gas?") is None
+
+
+@pytest.mark.parametrize(
+    "piece", ["Paris ", "not ", "A. ", "是", '{"answer": "', "1 000 ", "Antwort: ", "十", "Paris, "]
+)
+@pytest.mark.parametrize("accepted", ["Paris", "12", "B"])
+def test_a_model_stuck_in_a_loop_costs_little(piece, accepted):
+    label("12", "x")  # starts the verifier
+    start = time.process_time()
+    label(accepted, piece * 50_000)
+    assert time.process_time() - start < 1.5
+
+
+def test_agrees_with_the_annotators_of_natural_questions():
+    path = Path(__file__).resolve().parents[3] / "shared/data/nq/judged.jsonl"
+    if not path.is_file():
+        pytest.skip("the public data sets are not in ../shared/data")
+    graded = list(grade_traces(read_traces(path)))
+    assert len(graded) == 727
+    called_right = [each.extra["acceptable"] for each in graded if each.correct]
+    assert len(called_right) >= 200
+    assert sum(called_right) >= 0.95 * len(called_right)
+    assert sum(each.correct is None for each in graded) <= 0.12 * 727
+    rows = map(json.loads, path.read_text().splitlines())
+    assert all(each.correct for each, row in zip(graded, rows, strict=True) if row["response"] in row["answer"])
