@@ -34,7 +34,7 @@ def traces(source, **options):
 
 
 def replayed_prompts(model, found):
-    return [TOKENIZER.decode(Encoder(Model(model), 16)(trace).spans.prompt) for trace in found]
+    return [TOKENIZER.decode(Encoder(Model(str(model)), 16)(trace).spans.prompt) for trace in found]
 
 
 def test_lm_eval_gives_each_response_once(tmp_path, capsys):
@@ -120,7 +120,8 @@ from inspect_ai.scorer import includes
 
 samples = [Sample(input=row["question"], target=row["answer"]) for row in map(json.loads, open("set.jsonl"))]
 for kind in ("eval", "json"):
-    eval(Task(dataset=samples, scorer=includes()), model="hf/local", model_args={"model_path": sys.argv[1], "device": "cpu"},
+    eval(Task(dataset=samples, scorer=includes()), model="hf/local",
+         model_args={"model_path": sys.argv[1], "device": "cpu"},
          epochs=2, max_tokens=16, log_dir=kind, log_format=kind, display="none")
 """
 

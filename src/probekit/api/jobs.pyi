@@ -3,7 +3,7 @@ from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, Literal, overload
 
-from probekit.api.types import LabelsArg, ModelArg, Needs, PathArg, ProbeArg, StoreArg, TableArg
+from probekit.api.types import GraderArg, LabelsArg, ModelArg, Needs, PathArg, ProbeArg, StoreArg, TableArg
 from probekit.diagnostics.results import Diagnosis
 from probekit.monitoring.job import Monitor
 from probekit.reporting.summary import Results
@@ -29,6 +29,7 @@ def run(
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    answer_lists: str | None = None,
     tokenizer: Any | None = None,
     revision: str | None = None,
     device: str = "auto",
@@ -56,7 +57,10 @@ def run(
     ray_address: str | None = None,
     gpus_per_worker: float | None = None,
     cpus_per_worker: int | None = None,
-    grader: str = "auto",
+    grader: GraderArg = "auto",
+    judge: PathArg | None = None,
+    judge_server: str | None = None,
+    judge_server_model: str | None = None,
     signals: str | Iterable[str] = ("topk", "mlp", "attention"),
     layers: int | Iterable[int] | None = None,
     pool: str | Iterable[str] = ("first", "last", "mean", "prompt"),
@@ -88,16 +92,17 @@ def run(
     resumes it. A dry run returns its estimate."""
 
 @overload
-def generate(problems: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+def generate(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
 def generate(
-    problems: TableArg,
+    problems: TableArg | Iterable[TableArg],
     *,
     out: PathArg,
     model: ModelArg,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    answer_lists: str | None = None,
     tokenizer: Any | None = None,
     revision: str | None = None,
     device: str = "auto",
@@ -133,30 +138,40 @@ def generate(
     Running it again resumes it, or adds samples and problems. A dry run returns its estimate."""
 
 def grade(
-    traces: TableArg,
+    traces: TableArg | Iterable[TableArg],
     *,
     out: PathArg,
+    response_column: str | None = None,
     requests: TableArg | None = None,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    answer_lists: str | None = None,
     thinking_tags: str | Iterable[str] | None = None,
     seed: int = 0,
-    grader: str = "auto",
+    grader: GraderArg = "auto",
+    judge: PathArg | None = None,
+    judge_server: str | None = None,
+    judge_server_model: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    templates: PathArg | None = None,
 ) -> Path:
     """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
 
 @overload
-def extract(traces: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+def extract(traces: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
 def extract(
-    traces: TableArg,
+    traces: TableArg | Iterable[TableArg],
     *,
     model: ModelArg,
+    response_column: str | None = None,
     requests: TableArg | None = None,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    answer_lists: str | None = None,
     thinking_tags: str | Iterable[str] | None = None,
     seed: int = 0,
     out: StoreArg | None = None,
@@ -275,18 +290,20 @@ def monitor(
     `traces` are the finished ones, and `on_event` sees each dict as it is made. A dry run returns its estimate."""
 
 @overload
-def score(traces: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+def score(traces: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
 def score(
-    traces: TableArg,
+    traces: TableArg | Iterable[TableArg],
     *,
     probe: ProbeArg,
     out: PathArg,
     model: ModelArg,
+    response_column: str | None = None,
     requests: TableArg | None = None,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    answer_lists: str | None = None,
     thinking_tags: str | Iterable[str] | None = None,
     seed: int = 0,
     tokenizer: Any | None = None,
@@ -308,10 +325,10 @@ def score(
     A second call resumes one that was stopped. A dry run returns its estimate."""
 
 @overload
-def solve(problems: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+def solve(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
 def solve(
-    problems: TableArg,
+    problems: TableArg | Iterable[TableArg],
     *,
     out: PathArg,
     model: ModelArg,
@@ -331,13 +348,17 @@ def solve(
     ig_steps: int = 32,
     ablations: str | Iterable[str] = (),
     trust: float = 0.9,
-    grader: str = "auto",
+    grader: GraderArg = "auto",
+    judge: PathArg | None = None,
+    judge_server: str | None = None,
+    judge_server_model: str | None = None,
     passes: int = 5,
     failures: int = 10,
     token_budget: int | None = None,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    answer_lists: str | None = None,
     tokenizer: Any | None = None,
     revision: str | None = None,
     device: str = "auto",
@@ -367,11 +388,11 @@ def solve(
     the samples, so other strategies are cheap to try. A dry run returns its estimate."""
 
 @overload
-def eval(test: str, problems: TableArg, *, dry_run: Literal[True], **options: Any) -> Needs: ...
+def eval(test: str, problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
 def eval(
     test: str,
-    problems: TableArg,
+    problems: TableArg | Iterable[TableArg],
     *,
     model: PathArg | Iterable[PathArg],
     out: PathArg,
@@ -382,10 +403,14 @@ def eval(
     rewrite: str = "rule",
     rival_column: str | None = None,
     loop: bool = False,
-    grader: str = "auto",
+    grader: GraderArg = "auto",
+    judge: PathArg | None = None,
+    judge_server: str | None = None,
+    judge_server_model: str | None = None,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
+    answer_lists: str | None = None,
     samples: int = 8,
     max_new_tokens: int = 16384,
     temperature: float = 1.0,
@@ -403,9 +428,6 @@ def eval(
     server_model: str | None = None,
     retries: int = 6,
     timeout: float = 3600.0,
-    judge: PathArg | None = None,
-    judge_server: str | None = None,
-    judge_server_model: str | None = None,
     difficulty_column: str | None = None,
     difficulty_bounds: float | Iterable[float] | None = None,
     passes: int = 5,
@@ -440,7 +462,8 @@ def train(
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
-    grader: str = "auto",
+    answer_lists: str | None = None,
+    grader: GraderArg = "auto",
     judge: PathArg | None = None,
     judge_server: str | None = None,
     judge_server_model: str | None = None,

@@ -38,7 +38,7 @@ class Choices(NamedTuple):
 
 
 def take_choices(columns: Columns) -> Choices:
-    value, labels = columns.take("choices", "options"), []
+    value, labels = columns.take("choices", "options"), list[Any]()
     if value is None and not columns.exact:
         value = _separate(columns)
     if isinstance(value, str) and value.lstrip().startswith("{"):
@@ -61,8 +61,9 @@ def listed_choices(columns: Columns) -> list[str]:
     """Of a record that need not be a problem of ours, whose `choices` may be anything."""
     value = columns.peek("choices", "options")
     value = value.get("text") if isinstance(value, dict) else value
-    is_listing = isinstance(value, list) and len(value) <= 26 and all(isinstance(each, str) for each in value)
-    return value if is_listing else []
+    if isinstance(value, list) and len(value) <= 26 and all(isinstance(each, str) for each in value):
+        return value
+    return []
 
 
 def wrong_options(columns: Columns) -> list[str]:

@@ -74,7 +74,8 @@ def take_problem(columns: Columns, options: SetOptions, seed: int | None = None)
     choices = take_choices(columns)
     if choices.texts and name is None and re.fullmatch("[A-Z]", str(columns.peek("correct"))):
         value = columns.take_as("reference", columns.find("correct") or "")  # AQuA
-    answer, *others = _references(columns, value, options.answer_lists or ("all" if choices.texts else None)) or [None]
+    accepted = _references(columns, value, options.answer_lists or ("all" if choices.texts else None))
+    answer, others = next(iter(accepted), None), accepted[1:]
     if others and columns.find(ALIASES):
         others += _references(columns, columns.take(ALIASES), "any")
     if others or (options.answer_column and columns.exact and ALIASES in columns.rest):

@@ -147,11 +147,11 @@ def _inspect(row: Row) -> _Record:
         return record
     turns = messages[: max((i + 1 for i, turn in enumerate(messages) if turn["role"] == "user"), default=0)]
     shared = (_as_sent(row, turns) if turns else {}) | {"epoch": cells["epoch"]}
-    scorer, score = next(iter((cells.get("scores") or {}).items()), ("", {}))
-    value = score.get("value")
-    label = {"correct": _INSPECT_LABELS.get(value) if isinstance(value, str) else _label(value)}
+    scorer = next(iter(cells.get("scores") or ()), "")
+    value = cells["scores"][scorer].get("value") if scorer else None
+    label: dict[str, Any] = {"correct": _INSPECT_LABELS.get(value) if isinstance(value, str) else _label(value)}
     if scorer.startswith("model_graded"):
-        label["labelled_by"] = f"inspect's {scorer}"  # type: ignore[assignment]
+        label["labelled_by"] = f"inspect's {scorer}"
     for index, choice in enumerate(cells["output"].get("choices") or ()):
         reply = chat_parts(row, [{"role": "user", "content": question}, choice["message"]], "output")
         sample = {"response": reply["reply"], "reasoning": reply.get("reasoning")}
@@ -180,7 +180,8 @@ def _lighteval(row: Row) -> _Record:
     if not (texts := output.get("text")) and output.get("logprobs"):
         record.refusal = _LIKELIHOODS
     sent = output.get("input")
-    shared = _as_sent(row, sent) if is_chat(sent) else {"prompt": sent if isinstance(sent, str) else None}
+    shared: dict[str, Any] = {"prompt": sent if isinstance(sent, str) else None}
+    shared |= _as_sent(row, sent) if is_chat(sent) else {}
     shared["prompt_token_ids"] = (output.get("input_tokens") or [])[output.get("padded_tokens_count") or 0 :] or None
     scores = list((row.cells.get("metric") or {}).values())
     for index, text in enumerate(texts or ()):

@@ -8,7 +8,7 @@ from probekit.core.options import Options, option, seed_option
 from probekit.data.memory import MemoryTable
 from probekit.data.prompts import PLACEHOLDER
 
-SET = "a file (JSONL, JSON, CSV, TSV, Parquet, Excel), a folder or a glob, a Hub data set, or a name such as gsm8k:train or builtin"
+SET = "a file (JSONL, JSON, CSV, TSV, Parquet, Excel), a folder, a glob, a Hub data set, or a name such as gsm8k:train"
 SETS = f"{SET}; several make one set"
 
 

@@ -15,9 +15,10 @@ _LABEL = re.compile(
 _CUE = re.compile(r"(?:^|\s)[#*]*(?:(?:final )?answer|solution|a|response|assistant)\**[:\uff1a]\**\Z", re.I)
 _BREAK = re.compile(r"(?<=[.?!:])\s+|(?<=[\u3002\uff1f\uff1a])|\n\s*")
 _INSTRUCTION = re.compile(
-    r"\\boxed ?\{|####|<answer>|</?think>|step.by.step|\b(?:your|the final) (?:final )?(?:answer|response|reasoning|work)\b"
-    r"|\b(?:following|this|below|given) (?:[\w-]+ ){0,3}(?:problem|question)\b|^(?:answer|reply|respond|think|remember)\b"
-    r"|^you are an?\b|^solve\W*$",
+    r"\\boxed ?\{|####|<answer>|</?think>|step.by.step"
+    r"|\b(?:your|the final) (?:final )?(?:answer|response|reasoning|work)\b"
+    r"|\b(?:following|this|below|given) (?:[\w-]+ ){0,3}(?:problem|question)\b"
+    r"|^(?:answer|reply|respond|think|remember|you are an?)\b|^solve\W*$",
     re.I,
 )
 _OPTION = re.compile(r"^\(?[A-J][).:] +(.*)$", re.M)
@@ -31,11 +32,12 @@ def copy_keys(question: str, affixes: tuple[str, str] = ("", "")) -> list[str]:
 
 
 def shared_affixes(questions: Collection[str]) -> tuple[str, str]:
-    """The whole sentences with which all of a set's distinct questions begin, and end: its examples and instructions."""
+    """The whole sentences with which all of a set's questions begin, and end: its examples and instructions."""
     if len(questions) < 2:
         return "", ""
-    start = os.path.commonprefix(list(questions))
-    end = os.path.commonprefix([question[::-1] for question in questions])[::-1]
+    start = os.path.commonprefix(list(questions))  # noqa: RUF071 (by character)
+    end = os.path.commonprefix([question[::-1] for question in questions])[::-1]  # noqa: RUF071
+    end = end[max(0, end.rfind("?")) :]  # a question is part of the problem, however many share it
     before = max((each.end() for each in _BREAK.finditer(start)), default=0)
     return start[:before], end[each.start() :] if (each := _BREAK.search(end)) else ""
 

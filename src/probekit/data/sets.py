@@ -33,8 +33,8 @@ def load_problems(source: Set | tuple[Set, ...], options: SetOptions = SetOption
     if (split := _builtin_split(sources[0])) and not sources[1:]:
         problems = builtin_problems(split)
     else:
-        rows = chain.from_iterable(_rows(each, options.question_column) for each in sources)
-        rows = flattened(rows, (options.question_column, options.answer_column), as_problems=True)
+        given = chain.from_iterable(_rows(each, options.question_column) for each in sources)
+        rows = flattened(given, (options.question_column, options.answer_column), as_problems=True)
         problems = _distinct(plain_rows(rows, WORKED, options.question_column), options, seed)
     if not problems:
         raise ProbekitError(f"{joined_names(sources)} holds no problems. Each needs at least a question.")

@@ -103,16 +103,14 @@ class EvalJob(ResultsJob):
             gc.collect()  # its weights make room for the next model's
 
     def _require_columns(self) -> None:
-        options, problems = self._options, self._problems
+        options, problems, name = self._options, self._problems, joined_names(self._options.problems)
         if options.test in _NEED_ANSWERS and not any(problem.answer for problem in problems):
             raise ProbekitError(f"{options.test} needs reference answers. Name their column with --answer-column.")
         if options.test == "win-rate" and not alignment.rival_replies(problems, options.rival_column):
-            raise ProbekitError(
-                f"{joined_names(options.problems)} has no replies to compare with. Name their column with --rival-column."
-            )
+            raise ProbekitError(f"{name} has no replies to compare with. Name their column with --rival-column.")
         if options.test == "difficulty" and not self._ratings.by_problem:
             raise ProbekitError(
-                f"{joined_names(options.problems)} has no ratings. Name their column with --difficulty-column, or use a rated set "
+                f"{name} has no ratings. Name their column with --difficulty-column, or use a rated set "
                 "such as math500 or builtin."
             )
 

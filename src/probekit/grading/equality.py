@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fractions import Fraction
 from string import ascii_lowercase
 
-from probekit.grading.answers import NUMBER_WORDS
 from probekit.grading.languages import UNSPACED, ascii_marks
 from probekit.grading.phrases import MONTHS, keys, same_phrase
+from probekit.grading.values import NUMBER_WORDS
 from probekit.grading.verifier import Undecided, equivalent, size_of
 
 _LONGEST = 1000  # characters of an answer or a reference
@@ -133,6 +133,8 @@ def is_phrase(reference: str) -> bool:
         return False
     if quantity := _quantity(reference):
         return bool(re.search(r"\b[A-Z][a-z]{2} ?[a-z]* [A-Z]", text)) and quantity.unit not in _UNITS
+    if re.match(r"(?!sqrt|arc|[a-z]{3}h\b)[a-z]{4,} ", text) and not re.search(r"[+/]|\d ?-", text):
+        return True
     return bool(re.match(r"[A-Z][A-Za-z]{2,}|[A-Z]\.?[A-Z]\b|[A-Z](?:\d+$|\+\+|#)", text))
 
 

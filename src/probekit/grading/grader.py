@@ -21,7 +21,7 @@ from probekit.grading.languages import ascii_marks, is_foreign, number_readings
 from probekit.grading.letters import letter_of, mentions_options, opening_letter, options_named
 from probekit.grading.options import GRADERS
 from probekit.grading.own import OwnGrader
-from probekit.grading.phrases import claim, gives, name_in
+from probekit.grading.phrases import claim, gives, name_in, without_initials
 from probekit.grading.verifier import Undecided
 
 Grader = str | OwnGrader
@@ -188,13 +188,14 @@ def _extract(trace: Trace, form: _Form) -> _Reading:
             if len(named := _options(trace, sentence) if sentence else []) == 1:
                 return _Reading(named[0])
     elif form.words or (form.grader == "exact" and found is None):
+        if form.words:
+            text, reply = without_initials(text), without_initials(reply)
         marked = marked_text(text)
         if form.yes_or_no and (opening := _YES_OR_NO.match(marked or reply)):
             return _Reading(opening[1], opening[1])
         sentence = marked or claim(reply, question)
-        return _Reading(
-            sentence if form.grader == "exact" else name_in(plain_text(sentence), question) or None, sentence
-        )
+        name = sentence if form.grader == "exact" else name_in(plain_text(sentence), question)
+        return _Reading(name or None, sentence)
     if found is None:
         return _Reading(None)
     context = f"{question[-300:]} {reply[-MAX_PROSE:]}"
@@ -211,9 +212,8 @@ def _judge(trace: Trace, reading: _Reading, form: _Form) -> bool:
         raise Undecided(why)
     if not any(references):
         raise Undecided("no reference answer")
-    if references[0].casefold() in ("none", "null", "na") and (answer or "").casefold() != references[0].casefold():
-        if not re.search(r"[^\W\d]", answer or ""):
-            raise Undecided(f"the reference {references[0]!r} may stand for a missing one")
+    if references[0].casefold() in ("none", "null", "na") and not re.search(r"[^\W\d]", answer or ""):
+        raise Undecided(f"the reference {references[0]!r} may stand for a missing one")
     if form.grader == "choice":
         return _judge_choice(trace, answer, references[0], reply)
     if form.grader == "exact":
@@ -237,6 +237,8 @@ def _judge(trace: Trace, reading: _Reading, form: _Form) -> bool:
 
 
 def _judge_value(trace: Trace, answer: str | None, references: list[str], reply: str) -> bool:
+    if answer and plain_text(marked_text(reply) or reply) in map(plain_text, references):
+        return True  # word for word, as in "2 and 3"
     phrases = [plain_text(each) for each in references[1:] if is_phrase(each)]
     values, doubts = [references[0], *(each for each in references[1:] if not is_phrase(each))], list[Undecided]()
     together = [", ".join(values)] if values[1:] and ", " in (answer or "") else []

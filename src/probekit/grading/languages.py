@@ -40,7 +40,7 @@ _HAN_SCALES = {
 _HAN_DIGITS = dict(zip("零〇一二两兩三四五六七八九", "0012223456789", strict=True))
 _HAN_PART = rf"(\d+(?:\.\d+)?|[{''.join(_HAN_DIGITS)}]+)?([{''.join(_HAN_SCALES)}](?![克米瓦])|$)"
 # A number as a language other than English may write it.
-FOREIGN_NUMBER = (
+FOREIGN_DIGITS = (
     rf"(?:\d+(?:\.\d+)? ?[{''.join(_HAN_SCALES)}]+(?![克米瓦]))+\d*"
     rf"|(?:[1-9]\d{{0,2}}(?:[. ]\d{{3}})+(?!\d)(?:,\d+)?|\d+,\d+(?![,.]?\d)|\d+(?= (?i:{'|'.join(_SCALE)})\b))"
     rf"(?: (?i:{'|'.join(_SCALE)})\b)?"

@@ -33,7 +33,7 @@ class GraderOptions(Options):
         grader = self.grader
         if not (callable(grader) or (isinstance(grader, str) and (grader in (*GRADERS, JUDGE) or ":" in grader))):
             raise ProbekitError(
-                f"--grader has no choice {grader!r}. Pick from: {', '.join(GRADERS)}, {JUDGE}; or give file.py:function."
+                f"--grader has no choice {grader!r}. Pick from: {', '.join(GRADERS)}, {JUDGE}, or file.py:function."
             )
         if grader == JUDGE and not self.judging.judge:
             raise ProbekitError(f"--grader {JUDGE} needs a model. Name one with --judge.")

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import groupby
 
-from probekit.grading.answers import NUMBER_WORDS, sentences
+from probekit.grading.answers import sentences
 from probekit.grading.languages import UNSPACED
+from probekit.grading.values import NUMBER_WORDS
 from probekit.grading.verifier import Undecided
 
 
@@ -15,12 +16,13 @@ def _set(words: str) -> frozenset[str]:
     return frozenset(words.split())
 
 
+_FEW = 6  # accepted answers; of a longer list, any word is part of one
 MONTHS = _set("january february march april may june july august september october november december")
 _ARTICLES = _set("a an the")
 _COPULAS = _set("is are was were be been s ist est es é è это")
 _FUNCTION_WORDS = _COPULAS | _set(
     "of in on at by to from for with as and or but than that which who whose where when it its this these those he she "
-    "they his her their i we you has have had do does did will would can could should must also only both during since "
+    "they his her their we you has have had do does did will would can could should must also only both during since "
     "between about around approximately probably likely certainly definitely actually indeed clearly simply just so "
     "therefore thus hence answer correct think believe say m ve d called named known found located made played written "
     "sung won born built held set native yes sure well course because then first originally currently"
@@ -37,6 +39,8 @@ _TITLES = _set(
 _TOKEN = re.compile(
     rf"[{UNSPACED}]|\d+(?:[.,]\d+)+|(?:(?![{UNSPACED}])[^\W_]|[\u0300-\u036f\u0900-\u0dff])+(?:\+\+|#)?"
 )
+_PRONOUN = re.compile(r"[Ii](?:'| (?:think|believe|am|would|do|don|was|have|can|cannot|guess|know|mean|say)\b)")
+_INITIALS = re.compile(r"\b(?:[A-Za-z]\. ?)+[A-Za-z](?:\.|$)")  # U.S.
 _UNSPACED_NEGATION = re.compile("不是|并非|並非|而非|ではな|ではあり|じゃな|ไม่ใช่")
 _ASKS_WHO = re.compile(
     r"^\W*(?:\w+: )?who\b|\bwho (?:is|was)\b|\bwhom?\W*$|\b(?:which|what) (?:\w+ ){0,2}"
@@ -67,15 +71,26 @@ def _key(word: str) -> str:
     return word if word in _FUNCTION_WORDS else re.sub(r"(?<=[a-z]{2}[a-hj-rtv-z])s$", "", word)
 
 
+def without_initials(text: str) -> str:
+    """The dots of A. A. Milne and of the U.S. Army end no sentence."""
+
+    def joined(dots: re.Match[str]) -> str:
+        goes_on = dots[2].casefold() not in _FUNCTION_WORDS | _ARTICLES | {"i", "no", "wait"} or dots[2].islower()
+        return f"{re.sub('[. ]', '', dots[1])} " if goes_on else dots[0]
+
+    return re.sub(r"\b((?:[A-Z]\. ?){1,5}+)(?=([A-Za-z]+))", joined, text)
+
+
 def _words(text: str) -> list[_Word]:
     words, end = list[_Word](), 0
-    text = re.sub(r"\b(?:[A-Za-z]\. ?)+[A-Za-z](?:\.|$)", lambda dots: re.sub("[. ]", "", dots[0]).ljust(len(dots[0])), text)  # U.S.
+    text = _INITIALS.sub(lambda dots: re.sub("[. ]", "", dots[0]).ljust(len(dots[0])), text)
     text = re.sub(r"(?<=\w)&(?=\w)|(?<= )&(?= )", " ", text)
     for match in _TOKEN.finditer(text):
         is_letter = match[0] == "A" and words and not text[end : match.start()].strip()  # vitamin A
         if match[0].casefold() not in _ARTICLES or is_letter:
             gap = re.sub(r'[\s*_`"]', "", text[end : match.start()])
-            words.append(_Word(_key(match[0]), *match.span(), match[0][0].isupper(), gap))
+            key = "we" if _PRONOUN.match(text, match.start()) else _key(match[0])  # not the I of Edward I
+            words.append(_Word(key, *match.span(), match[0][0].isupper(), gap))
             end = match.end()
     return words
 
@@ -125,10 +140,11 @@ def name_in(sentence: str, question: str) -> str:
         is_new = [each and (not is_last or index > ends[-1]) for index, each in enumerate(is_name)]
     names = [run for run in _runs(words, is_name) if any(is_new[index] for index in run)]
     # Any word has a capital at the start of a sentence.
-    sure = [run for run in names if run != [0] or len(words) < 2 or words[1].gap or spoken[1] in _FUNCTION_WORDS]
+    stands_alone = len(words) < 2 or words[1].gap not in ("", "-") or words[1].key in _FUNCTION_WORDS
+    sure = [run for run in names if run != [0] or stands_alone]
     if re.match(r"\W*when\b|.*\b(?:what|which) year", question, re.I | re.S):
         sure = [run for run in sure if any(spoken[index].isdigit() for index in run)] or sure
-    run = next(iter(sure or names or _runs(words, is_new)), None)
+    run = next(iter(sure or _runs(words, is_new) or names), None)
     return sentence[words[run[0]].start : words[run[-1]].end] if run else sentence
 
 
@@ -157,10 +173,12 @@ def _main_clause(sentence: str, words: list[_Word], asked: set[str]) -> list[_Wo
 
 
 def gives(sentence: str, reply: str, question: str, accepted: Sequence[str]) -> bool:
-    """Whether the sentence gives an accepted answer. Raises `Undecided` if it, or the reply, names one in another way."""
+    """Whether the sentence gives an accepted answer. Raises `Undecided` if one is named in some other way."""
     words, asked = _words(sentence), keys(question)
     # Long lists of aliases take in words of the question itself.
     accepted = [*accepted[:1], *(each for each in accepted[1:] if not _places(keys(each), asked))]
+    accepted += [each.partition(" (")[0] for each in accepted[:1] if each.endswith(")")]
+    accepted = list(map(without_initials, accepted))
     name = name_in(sentence, question)
     if any(same_phrase(sentence, each) for each in accepted):
         return True
@@ -184,7 +202,8 @@ def gives(sentence: str, reply: str, question: str, accepted: Sequence[str]) -> 
         return True
     if about_a_person and new and any(own == form[-1:] and len(form) <= 3 and form[0] != "and" for form in forms):
         return True  # a surname
-    if new and any(set(own) <= set(form) or (form[1:] and set(form) <= set(spoken)) for form in forms):
+    main = forms if len(accepted) <= _FEW else forms[:1]
+    if new and any(set(own) <= set(form) or (form[1:] and set(form) <= set(spoken)) for form in main):
         raise Undecided("the answer's words match the reference only in part")
     everything = [word.key for word in _words(reply[:2000] + " " + reply[2000:][-2000:])]
     if any(_places(form, everything) and not _places(form, asked) for form in forms):

@@ -47,7 +47,7 @@ class LabelSummary:
         kinds, total = self._kinds, self._total
         patterns = {
             "cut off": f"were cut off, and have no label. {_BIAS} Sample with more tokens",
-            "null": f"could not be judged, and have no label. {_BIAS} Check the reference column, or use another --grader",
+            "null": f"could not be judged, and have no label. {_BIAS} Check the references, or try another --grader",
             NO_ANSWER: "have no final answer that could be found, and count as wrong. Check the response column",
         }
         for kind, what in patterns.items():

@@ -89,7 +89,7 @@ class StudySetup:
             if cut_off > total / 10:
                 yield f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out."
             if (nulls := traces.counts()["excluded"]["unlabelled"]) > total / 5 and not own:
-                yield f"{traces.name}: {nulls} of {total} traces have no label, and are left out, which may bias the AUC."
+                yield f"{traces.name}: {nulls} of {total} traces have no label. Leaving them out may bias the AUC."
         recipes = [store.recipe for store in self.stores.values()]
         if any(differences(recipe, recipes[0], ["weights"]) for recipe in recipes):
             yield f"The stores come from different models: {', '.join(dict.fromkeys(r['model'] for r in recipes))}."
