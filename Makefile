@@ -20,7 +20,8 @@ test: .venv/.all
 	$(PYTEST)
 
 # Each trainer learns a toy task, and does not with its rewards shuffled; training in two processes; a killed job on Ray;
-# how often intervals mislead; every causal type in transformers; the report with the real UMAP; gpu-check's rehearsal.
+# how often intervals mislead; every causal type in transformers; the report with the real UMAP; gpu-check's rehearsal;
+# resumed training; the manual's examples and the notebooks; logs that the real lm-eval and inspect write.
 slow: .venv/.all
 	$(PYTEST) -m slow -rP --show-capture=stdout
 

@@ -24,6 +24,7 @@ def test_the_four_patterns_and_their_misalignment():
     assert misaligned(patterns, np.zeros(6, bool)).tolist() == [True, False, True, False, False, False]
 
 
+@pytest.mark.heavy
 def test_confidence_figures_follow_from_the_stored_tokens_and_training_thresholds(tmp_path):
     train, test = plant(tmp_path / "a.zarr"), plant(tmp_path / "b.zarr", start=100, seed=1)
     found = probekit.probe(train, test=test, out=tmp_path / "out", layers=0, confidence_change=0.1)["confidence"]

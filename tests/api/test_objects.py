@@ -122,9 +122,9 @@ def test_tables_and_a_loaded_model_to_run_and_eval(model, tmp_path):
     [
         (7, "traces takes a path, a DataFrame or a list of dicts, not 7"),
         (TRACES[0], "traces takes a path, a DataFrame or a list of dicts"),
-        (["text"], r"traces\[0\] is 'text'. Give each row as a dict"),
+        ([TRACES[0], "text"], r"traces\[1\] is 'text'. Give each row as a dict"),
         ([TRACES[0], {"question": "Q?"}], r"traces\[1\].*response"),
-        ([], "traces holds no traces"),
+        ([], "traces needs at least one value"),
     ],
 )
 def test_what_is_no_table_is_refused_by_name(tmp_path, traces, message):

@@ -46,6 +46,7 @@ def test_workers_on_a_local_ray_survive_a_kill_and_give_the_store_of_one_process
     assert not ray.is_initialized()
 
 
+@pytest.mark.slow
 def test_generate_joins_a_cluster_and_takes_its_gpus(model, tmp_path):
     options = {"model": model, "limit": 5, "samples": 2, "max_new_tokens": 12, "batch_size": 2, "device": "cpu"}
     expected = probekit.generate("builtin", out=tmp_path / "alone.jsonl", **options).read_bytes()

@@ -82,6 +82,7 @@ def test_each_mode_begins_the_turn_in_the_models_own_format(family):
     assert asked(model, "none")[0] != asked(model, "full")[0]
 
 
+@pytest.mark.heavy
 def test_every_mode_is_right_on_every_template_that_can_think():
     if not (spec := find_spec("trl")):
         pytest.skip("the real chat templates come with TRL, which is not installed")

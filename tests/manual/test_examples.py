@@ -47,7 +47,7 @@ def home(model_of, tmp_path_factory):
     return folder
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_every_example_runs(home, monkeypatch, no_umap):
     monkeypatch.chdir(home)
     monkeypatch.setattr("probekit.models.extensions._SIGNALS", {})
@@ -81,7 +81,7 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
-@pytest.mark.heavy
+@pytest.mark.slow
 def test_every_notebook_runs_and_keeps_its_real_outputs(home):
     """In one kernel, emptied between them, since imports take longer than the work."""
     embed = "lambda points, _: dict.fromkeys(['t-SNE', 'UMAP'], points[:, :2])"  # as `no_umap`

@@ -79,7 +79,7 @@ def test_each_flag_is_parsed_to_its_keyword_and_type(command):
         words, values = (flag["choices"], flag["choices"]) if "choices" in flag else TYPED[flag["type"]]
         count = len(words) if flag["several"] else 1
         parsed = getattr(parser.parse_args(command_line(command, flags, name, words[:count])), keyword(name))
-        assert (name, repr(list(parsed) if flag["several"] else [parsed])) == (name, repr(values[:count]))
+        assert (name, repr(list(parsed) if isinstance(parsed, list) else [parsed])) == (name, repr(values[:count]))
         if flag["several"] and name.startswith("--"):  # given twice, it keeps both
             twice = parser.parse_args([*command_line(command, flags, name, words[:1]), name, words[1]])
             assert list(getattr(twice, keyword(name))) == values[:2]

@@ -103,7 +103,12 @@ def read_folder(folder):
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[pytest.mark.heavy] * (name == "run")) for name in COMMANDS if name != "monitor"]
+    "name",
+    [
+        pytest.param(name, marks=[pytest.mark.heavy] * (name in ("run", "eval", "probe")))
+        for name in COMMANDS
+        if name != "monitor"
+    ],
 )
 def test_a_command_writes_and_prints_what_it_did(workspace, no_umap, name):
     released = read_folder(Path(name))

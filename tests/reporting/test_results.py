@@ -42,6 +42,7 @@ def stored(row, value="value", ci="ci"):
     return [row[value], *(row[ci] or [None, None])]
 
 
+@pytest.mark.heavy
 def test_the_tables_of_probe_and_compare_hold_the_stored_numbers(tmp_path):
     test = plant(tmp_path / "hard.zarr", problems=30, start=100, correct=np.zeros(180, bool))
     results = probekit.probe(plant(tmp_path / "s.zarr", problems=30, signal=1), test=test, out=tmp_path / "out")

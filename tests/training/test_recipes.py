@@ -108,6 +108,7 @@ def test_a_grpo_step_is_that_of_the_papers_objective(train, pupil, batches, lora
         assert first["grad_norm"] == pytest.approx(float(norm), rel=1e-3)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one_and_loads_no_pickle(train, tmp_path, monkeypatch):
     whole = train("grpo", max_steps=4, out=tmp_path / "whole")
     train("grpo", max_steps=2)
@@ -126,6 +127,7 @@ def test_a_resumed_run_equals_an_unbroken_one_and_loads_no_pickle(train, tmp_pat
             train("grpo", **options)
 
 
+@pytest.mark.slow
 def test_a_lora_adapter_can_be_the_start_and_a_lora_run_resumes(train, tmp_path):
     whole = train("sft", baseline=True, lora=True, max_steps=3, out=tmp_path / "whole")
     train("sft", baseline=True, lora=True, max_steps=1)

@@ -112,6 +112,8 @@ def _checked(item: Field[Any], value: Any) -> Any:
     if not several:
         return _converted(item, value, *kinds)
     listed = list(value) if isinstance(value, Iterable) and not _is_one(value) else [value]
+    if isinstance(value, dict) and len(kinds) > 1:  # a row in place of a table, which its type refuses
+        return (_converted(item, value, *kinds),)
     if listed and isinstance(listed[0], Mapping) and not _is_one(listed[0]):  # the rows of one table
         listed = [listed]
     if not listed and item.default != ():

@@ -130,7 +130,7 @@ def name_in(sentence: str, question: str) -> str:
     if len(words) == 1:
         return sentence[words[0].start : words[0].end]
     words = _main_clause(sentence, words, asked)
-    if not _NEGATIONS.isdisjoint(word.key for word in words):
+    if not _NEGATIONS.isdisjoint(word.key for word in words) or re.search(r"\bno \w", sentence):
         return sentence
     is_new = [word.key not in asked and word.key not in _FUNCTION_WORDS for word in words]
     is_name = [(word.capital or word.key.isdigit()) and word.key not in _FUNCTION_WORDS for word in words]
