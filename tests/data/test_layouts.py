@@ -129,6 +129,15 @@ def test_dotted_paths():
         traces([row], response_column="out.txt", **columns)
 
 
+def test_a_dotted_response_brings_its_finish_reason():
+    row = {"question": "Q", "r": {"choices": [{"message": {"content": "R"}, "finish_reason": "length"}]}}
+    assert traces([row], response_column="r.choices.0.message.content")[0].cut_off
+
+
+def test_an_answer_object_may_be_empty_or_zero():
+    assert [problem({"question": "Q", "answer": each}).answer for each in ({"text": []}, {"value": 0})] == [None, "0"]
+
+
 def test_the_common_sets_have_names():
     assert {"gpqa", "gpqa-diamond", "arc-easy", "arc-challenge", "commonsenseqa", "mmlu", "triviaqa", "nq"} <= {*NAMED}
 

@@ -46,6 +46,12 @@ def test_lm_eval_gives_each_response_once(tmp_path, capsys):
     assert traces(path, answer_column="doc.solution")[0].answer == r"\boxed{42}"
 
 
+def test_lm_evals_target_may_be_an_index_or_a_stand_in():
+    assert traces([LM_EVAL | {"doc": {"question": "Q", "choices": ["x", "y"]}, "target": "1"}])[0].answer == "B"
+    assert traces([LM_EVAL | {"doc": {"prompt": "Write a poem."}, "target": "0"}])[0].answer is None
+    assert traces([LM_EVAL | {"doc": {"question": "Q", "answer": 0}, "target": "0"}])[0].answer == "0"
+
+
 def test_lm_evals_label_of_a_vote_is_no_samples_label():
     assert [each.correct for each in traces([LM_EVAL | {"resps": [["1", "2"]]}])] == [None, None]
 

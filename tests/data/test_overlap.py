@@ -13,6 +13,9 @@ QUESTION = "Ann has 3 pens, and buys 4. How many has she now?"
         "Problem: {}",
         "**Question 12:** {}\nAnswer:",
         "Q: {}\nA:",
+        "Please solve: {} Give only the number.",
+        "{}\nA: Let's think step by step.",
+        'End your response with "ANSWER: $X" on its own line.\n\n{}\n\nReasoning:',
         r"{} Put your answer in \boxed{{}}.",
         "Solve the following math problem step by step.\n\n{}\n\nRemember to put your answer on its own line.",
         "You are a careful student. Problem: {}\nLet's think step by step.",
@@ -20,6 +23,10 @@ QUESTION = "Ann has 3 pens, and buys 4. How many has she now?"
 )
 def test_a_copy_is_found_under_labels_and_instructions(wrapped):
     assert question_key(QUESTION) in copy_keys(wrapped.format(QUESTION))
+
+
+def test_a_question_needs_no_mark_before_the_instruction():
+    assert question_key("who wrote the iliad") in copy_keys(r"who wrote the iliad Put your answer in \boxed{}.")
 
 
 def test_the_order_of_options_does_not_count():
@@ -32,6 +39,7 @@ def test_the_order_of_options_does_not_count():
         (QUESTION, QUESTION.replace("4", "5")),
         (QUESTION, f"{QUESTION} Then she loses 2. Put your answer in a box."),
         ("Which is a gas?\nA) iron\nB) neon", "Which is a gas?\nA) salt\nB) argon"),
+        ("Think of a red fruit. What is its name?", "Think of a large animal. What is its name?"),
         ("Name a large mammal. Explain your answer.", "Name a small bird. Explain your answer."),
     ],
 )

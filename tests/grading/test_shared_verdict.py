@@ -23,7 +23,7 @@ CASES = [  # question, reference, reply, verdict
     ("Who won?", "Ann", "Ann, with 12 points.", True),
     ("Say whether 12 is more than 7.", "yes", "Yes, since 12 - 7 = 5.", True),
     ("Are all gone? If not, how many are left?", "7", "No, there are 7 left.", True),
-    ("How many legs has a dog?", "4", "Four.", False),
+    ("How many legs has a dog?", "4", "Four.", True),
 ]
 QUESTIONS, _, REPLIES, VERDICTS = map(list, zip(*CASES, strict=True))
 

@@ -52,6 +52,9 @@ def _followed(row: Row, paths: Iterable[str | None]) -> dict[str, Any]:
             found[path] = row.cells[path]
         elif parent and (value := follow(row.cells, path)) is not None:
             found[path] = value
+            holders = (path.rsplit(".", steps)[0] for steps in (1, 2))  # as of choices.0.message.content
+            if ending := next(filter(None, (follow(row.cells, f"{each}.finish_reason") for each in holders)), None):
+                found["finish_reason"] = ending
         elif parent and isinstance(holder := follow(row.cells, parent), dict) and fold(last) in map(fold, holder):
             found[path] = None
     return found
@@ -106,7 +109,8 @@ def _references(columns: Columns, value: Any, lists: str | None) -> list[str]:
             f"Excel holds this answer as a date or a time ({value}), which it makes of 1/2 too. "
             "Format the column as text, and type the answer again."
         )
-    if isinstance(value, dict) and (parts := [follow(value, key) for key in _ANSWER_OBJECT if follow(value, key)]):
+    if isinstance(value, dict) and not set(map(fold, value)).isdisjoint(map(fold, _ANSWER_OBJECT)):
+        parts = (follow(value, key) for key in _ANSWER_OBJECT)
         return list(dict.fromkeys(each for part in parts for each in _references(columns, part, "any")))
     if is_list_of_texts(value) and not columns.exact:
         value = columns.as_list(value, "answer")

@@ -102,14 +102,17 @@ def _lm_eval(row: Row) -> _Record:
     named = isinstance(doc.peek(*QUESTION), str)
     question = take_question(doc, None) if named else asked.get("sent_message", prompt)
     target, choices = cells["target"], listed_choices(doc)
+    is_likelihood = not isinstance(settings, dict)
+    if str(target).isdigit() and int(target) < len(choices) and (is_likelihood or str(target) not in choices):
+        target = ascii_uppercase[int(target)]
+    elif str(target) == "0" and not re.search(r"\b0\b", json.dumps(list(cells["doc"].values()))):
+        target = None  # as IFEval has, whose replies are checked by a program
     problem = {"question": question, "answer": target, "doc_id": cells.get("doc_id")}
     origins = {"question": f"doc.{name}" if named else "arguments", "answer": "target", "response": "resps"}
-    if not isinstance(settings, dict):
-        if choices and str(target).isdigit():
-            problem |= {"choices": choices, "answer": ascii_uppercase[int(target)]}
-        return _Record(problem, [], origins, refusal=_LIKELIHOODS)
     if (letter := re.fullmatch(r"\(?([A-Z])\)?", str(target).strip())) and letter[1] in ascii_uppercase[: len(choices)]:
         problem["choices"] = choices
+    if is_likelihood:
+        return _Record(problem, [], origins, refusal=_LIKELIHOODS)
     responses, metric = cells["resps"][0], next(iter(cells.get("metrics") or ()), "exact_match")
     shared = asked | {"correct": _label(cells.get(metric)) if len(responses) == 1 else None}  # or it is of a vote
     record = _Record(problem, [], origins | {"correct": metric})

@@ -12,13 +12,16 @@ _LABEL = re.compile(
     r"(?:[:\uff1a]|(?<=\d)[.)]|\n)[*\s]*|\d{1,4}[.)]\s+)+",
     re.I,
 )
-_CUE = re.compile(r"(?:^|\s)[#*]*(?:(?:final )?answer|solution|a|response|assistant)\**[:\uff1a]\**\Z", re.I)
-_BREAK = re.compile(r"(?<=[.?!:])\s+|(?<=[\u3002\uff1f\uff1a])|\n\s*")
+_CUE = re.compile(r"(?:^|\s)[#*]*(?:(?:final )?answer|solution|reasoning|a|response|assistant)\**[:\uff1a]\**\Z", re.I)
+_BREAK = re.compile(
+    r"(?<=[.?!:])(?<![A-Z]{3}:)\s+|(?<=[\u3002\uff1f\uff1a])|\n\s*|(?<=\w) (?=(?:Put|Please|Give|Let's|Answer) [a-z])"
+)
 _INSTRUCTION = re.compile(
     r"\\boxed ?\{|####|<answer>|</?think>|step.by.step"
     r"|\b(?:your|the final) (?:final )?(?:answer|response|reasoning|work)\b"
     r"|\b(?:following|this|below|given) (?:[\w-]+ ){0,3}(?:problem|question)\b"
-    r"|^(?:answer|reply|respond|think|remember|you are an?)\b|^solve\W*$",
+    r"|^(?:answer|reply|respond|think carefully|remember to|you are an?)\b|^(?:please )?solve\W*$"
+    r"|^(?:please )?(?:give|output|return|write|provide) (?:only|just)\b",
     re.I,
 )
 _OPTION = re.compile(r"^\(?[A-J][).:] +(.*)$", re.M)
@@ -50,7 +53,7 @@ def _bare(question: str) -> str:
     start, end = 0, len(parts)
     while end - start > 1 and (_is_instruction(parts[start]) or _LABEL.fullmatch(parts[start])):
         start += 1
-    while end - start > 1 and _is_instruction(parts[end - 1]):
+    while end - start > 1 and (_is_instruction(parts[end - 1]) or _CUE.fullmatch(parts[end - 1])):
         end -= 1
     bare = " ".join([*parts[start:end], *(options if options[1:] else ())])
     return bare if len(bare) >= min(_SHORTEST, len(text) // 2) else question

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import islice, pairwise
 from string import ascii_uppercase
 
 from probekit.data.references import MATH, MAX_PROSE, Span, find_boxes, join_boxes, last_boxes, trim
@@ -12,6 +12,7 @@ from probekit.grading.languages import (
     ANSWER_WORDS,
     COPULAS,
     FULL_STOPS,
+    HAN_NUMBER,
     UNSPACED,
     ascii_marks,
     is_foreign,
@@ -97,7 +98,18 @@ def marked_text(text: str) -> str | None:
 
 
 def _is_final(text: str, field: Span, boxes: list[Span]) -> bool:
-    return not boxes or boxes[-1][0] < field[1] or text.endswith(("}", "```"))
+    """Whether no box or marker follows the field, unless within another of the object's fields."""
+    later = [start for start, _ in boxes[-1:]] + [marker.end() for marker, _ in islice(_marked_sentences(text), 1)]
+    last = max(later, default=0)
+    return last <= field[1] or bool(re.search(r"""["']\s*:""", text[field[1] : last]) and text.endswith(("}", "```")))
+
+
+def own_turn(reply: str, question: str, in_words: bool) -> str:
+    """Without the next question and answer that a base model goes on to invent."""
+    invented = re.search(r"\n(?:Q|Question|Problem): *(.{1,2000}+)\n+(?:A|Answer|Solution):", reply)
+    if not invented or invented[1].strip() in question or not (own := reply[: invented.start()]).strip():
+        return reply
+    return own if in_words or marked_text(own.rstrip()) else reply
 
 
 def answer_lead(prefill: str) -> str:
@@ -228,7 +240,11 @@ def _concluded_abroad(text: str, letters: str, question: str) -> list[Span | Non
         if letters and (letter := _letter(text, start, end, letters)):
             return [letter]
         if not (span := trim(text, start, end)) or not re.search(r"\d", text[start:end]):
+            if len(spelt := [each.span() for each in HAN_NUMBER.finditer(text, start, end)]) == 1:
+                return [*spelt]
             continue
+        if re.search(r"(?:\b(?:\u043d\u0435|nicht|pas|no es|não é) |不是)\d", text[start:end]):
+            return [None]
         numbers = [each.span() for each in FOREIGN_NUMBER.finditer(text, *span)]
         if not numbers or MATH.search(text, *span) or is_symbolic(text, *span):
             return [stated_value(text, *span)]
@@ -243,9 +259,12 @@ def _letter(text: str, start: int, end: int, letters: str) -> Span | None:
     if not letters:
         return None
     one = f"([{letters}])"
-    pattern = rf"^\W*{one}(?:\W*$|[).:,*]| is\b| -)|\({one}\)|\b(?i:option|choice|is|choose|pick):? \**{one}\b"
+    pattern = (
+        rf"^\W*{one}(?:\W*$|[).:,*]| is\b| -)|\({one}\)|\b(?i:option|choice|is|choose|pick|go with|so):? \**{one}\b"
+    )
     pattern += rf"|(?:[^\x00-\x7f]|\b(?:{'|'.join(COPULAS[:8])}|la|opción)):? ?\**{one}(?![A-Za-z]| [a-z])"
-    matches = list(re.finditer(pattern, text[start:end]))
+    denied = rf"\bnot (?:option )?\(?{one}\b|\b{one}\)? is (?:not|wrong|incorrect)"
+    matches = list(re.finditer(pattern, re.sub(denied, lambda match: "#" * len(match[0]), text[start:end])))
     if len({match[match.lastindex or 0] for match in matches}) != 1:
         return None
     position = start + matches[0].start(matches[0].lastindex or 0)

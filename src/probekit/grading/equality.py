@@ -37,6 +37,7 @@ _OPERATION = re.compile(
     r"and (?:an?|one|two|three))\b|^\W*(?:squared|cubed|halves|thirds?|fourths|fifths|tenths)\W*$|(?: - ?| -)[a-z]\b",
     re.I,
 )
+_SYMBOLS = r"[A-Z][a-z]\b|[K-Z]$|(?:[A-Z][a-z]?\d*){2,}+$"  # Fe, K, H2O
 _BASE = re.compile(r"([\dA-F.]+)_[{( ]*(\w+)[}) ]*")
 _CLOCK = re.compile(r"(\d+(?::\d+)+) ?(?:([ap])\.? ?m\b\.?)?", re.I)
 
@@ -135,7 +136,7 @@ def is_phrase(reference: str) -> bool:
         return bool(re.search(r"\b[A-Z][a-z]{2} ?[a-z]* [A-Z]", text)) and quantity.unit not in _UNITS
     if re.match(r"(?!sqrt|arc|[a-z]{3}h\b)[a-z]{4,} ", text) and not re.search(r"[+/]|\d ?-", text):
         return True
-    return bool(re.match(r"[A-Z][A-Za-z]{2,}|[A-Z]\.?[A-Z]\b|[A-Z](?:\d+$|\+\+|#)", text))
+    return bool(re.match(rf"[A-Z][A-Za-z]{{2,}}|[A-Z]\.?[A-Z]\b|[A-Z](?:\d+$|\+\+|#)|{_SYMBOLS}", text))
 
 
 def is_words(reference: str) -> bool:
@@ -223,7 +224,7 @@ def _same_quantity(a: _Quantity, b: _Quantity) -> bool:
 
 
 def _is_date(text: str) -> bool:
-    return not MONTHS.isdisjoint(re.findall("[a-z]+", text.lower())) and bool(re.search(r"\d", text))
+    return not MONTHS.isdisjoint(keys(text)) and bool(re.search(r"\d", text))
 
 
 def _latex(text: str, listed: bool) -> str:

@@ -15,13 +15,13 @@ from probekit.data.problems import Problem
 from probekit.data.references import MAX_PROSE, final_reference, is_missing
 from probekit.data.rows import fold
 from probekit.data.traces import Trace
-from probekit.grading.answers import answer_lead, find_answer, marked_text, without_end_tokens
+from probekit.grading.answers import answer_lead, find_answer, marked_text, own_turn, without_end_tokens
 from probekit.grading.equality import canonical, is_phrase, plain_text, same_answer
 from probekit.grading.languages import ascii_marks, is_foreign, number_readings
-from probekit.grading.letters import letter_of, mentions_options, opening_letter, options_named
+from probekit.grading.letters import letter_of, mentions_options, opening_letter, options_named, stated_letter
 from probekit.grading.options import GRADERS
 from probekit.grading.own import OwnGrader
-from probekit.grading.phrases import claim, gives, name_in, without_initials
+from probekit.grading.phrases import asks_a_fact, claim, counted, gives, name_in, without_initials
 from probekit.grading.verifier import Undecided
 
 Grader = str | OwnGrader
@@ -31,9 +31,8 @@ _YES_OR_NO = re.compile(r"\W*(yes|no|(?:true|false)(?=\s*(?:[^\w\s]|$)))\b", re.
 _YES_OR_NO_QUESTION = re.compile(
     r"(?:^|[.?!:,\n])\s*(?:is|are|was|were|do|does|did|can|could|will|would|should|has|have)\b[^.?!]*\?|yes or no", re.I
 )
-_ASKS_FOR_A_YEAR = re.compile(
-    r"^\W*(?:question: |q: )?when (?:did|was|were|is|does|do|will)\b|\b(?:what|which) year", re.I
-)
+_ASKS_HOW_MANY = re.compile(r"\bhow (?:many|much|long|far|high|tall)\b", re.I)
+_ASKS_WHEN = re.compile(r"^\W*(?:\w+: )?when (?:did|was|were|is|does|do|will)\b|\b(?:what|which) year", re.I)
 
 
 class _Form(NamedTuple):
@@ -161,8 +160,11 @@ def _form(trace: Trace, grader: str) -> _Form:
             reference
         )
         grader = "choice" if trace.choices or is_letter or lettered else "math"
-    is_year = re.fullmatch(r"1\d{3}|20\d\d", reference) and _ASKS_FOR_A_YEAR.search(trace.question[:400])
-    is_named = not re.match(r"[-$\d\\(]", reference) and any(map(is_phrase, others[:20]))
+    asks_when = _ASKS_WHEN.search(question := trace.question[:400]) or (
+        asks_a_fact(question) and not _ASKS_HOW_MANY.search(question)
+    )
+    is_year = re.fullmatch(r"1\d{3}|20\d\d", reference) and asks_when and "\\boxed" not in (trace.reply or "")
+    is_named = not re.match(r"[-$\d\\(]", plain_text(reference)) and any(map(is_phrase, others[:20]))
     return _Form(grader, bool(is_year or is_named or is_phrase(reference)), reference.lower().rstrip(".") in _TRUTH)
 
 
@@ -174,13 +176,20 @@ def _options(trace: Trace, answer: str) -> list[str]:
     return options_named(answer, _choices(trace), trace.question)
 
 
+def _reply(trace: Trace, form: _Form) -> str:
+    reply = own_turn(trace.reply or "", trace.question, form.words or form.grader == "choice")
+    return ascii_marks(without_end_tokens(reply))
+
+
 def _extract(trace: Trace, form: _Form) -> _Reading:
-    reply = ascii_marks(without_end_tokens(trace.reply or ""))
+    reply = _reply(trace, form)
     text, question = answer_lead(trace.prefill) + reply, ascii_marks(trace.question[-2000:])
     choices = (_choices(trace) or tuple(ascii_uppercase[:10])) if form.grader == "choice" else ()
     found = find_answer(text, choices=choices, question=question)
     if choices and not (found and letter_of(found.text) and found.is_marked):
         marked = marked_text(text)
+        if not marked and (letter := stated_letter(reply, len(choices))):
+            return _Reading(letter)
         if not marked and (letter := opening_letter(reply, len(choices))):
             return _Reading(letter, alternatives=(found.text,) if found and letter_of(found.text) else ())
         if not (found and letter_of(found.text)):
@@ -196,6 +205,9 @@ def _extract(trace: Trace, form: _Form) -> _Reading:
         sentence = marked or claim(reply, question)
         name = sentence if form.grader == "exact" else name_in(plain_text(sentence), question)
         return _Reading(name or None, sentence)
+    is_recalled = form.grader == "math" and not (found and found.is_marked) and asks_a_fact(question)
+    if is_recalled and not is_foreign(reply[-MAX_PROSE:]) and (number := counted(reply, question)):
+        return _Reading(number_readings(number, reply)[0])
     if found is None:
         return _Reading(None)
     context = f"{question[-300:]} {reply[-MAX_PROSE:]}"
@@ -207,7 +219,7 @@ def _extract(trace: Trace, form: _Form) -> _Reading:
 
 def _judge(trace: Trace, reading: _Reading, form: _Form) -> bool:
     references = [final_reference(each) for each in trace.accepted if not is_missing(each)]
-    answer, reply = reading.answer, ascii_marks(without_end_tokens(trace.reply or ""))
+    answer, reply = reading.answer, _reply(trace, form)
     if why := trace.why_cut_off:
         raise Undecided(why)
     if not any(references):
@@ -264,6 +276,8 @@ def _judge_choice(trace: Trace, answer: str | None, reference: str, reply: str) 
         return right in named
     if answer and not _choices(trace):
         raise Undecided("the answer is no letter, and the options are not known")
+    if answer and re.fullmatch("[1-9]", answer) and all(map(is_phrase, _choices(trace))):
+        raise Undecided("the answer is a number, where the options have letters")
     if "\\boxed" not in reply and mentions_options(reply, _choices(trace) or "ABCDE"):
         raise Undecided("the reply names options, but no clear choice")
     return False

@@ -17,7 +17,12 @@ _ESCAPE = re.compile(r"""\\(?:u([0-9a-fA-F]{4})|([\\"'/])|n(?![a-z]))""")
 
 def answer_field(text: str) -> tuple[str, Span] | None:
     """Its value and where that stands. The value is empty if the field is null."""
-    fields = list(_FIELD.finditer(text))
+    is_json = text.lstrip().startswith(("{", "```"))
+    # A result may be a tool's, or that of one step in a list.
+    first, last = text.find("["), text.rfind("]")
+    fields = [
+        each for each in _FIELD.finditer(text) if not each[4] or (is_json and not 0 <= first < each.start() < last)
+    ]
     if not fields:
         return None
     field = min(reversed(fields), key=lambda each: next(i for i, name in enumerate(each.groups()) if name))

@@ -45,10 +45,13 @@ FOREIGN_DIGITS = (
     rf"|(?:[1-9]\d{{0,2}}(?:[. ]\d{{3}})+(?!\d)(?:,\d+)?|\d+,\d+(?![,.]?\d)|\d+(?= (?i:{'|'.join(_SCALE)})\b))"
     rf"(?: (?i:{'|'.join(_SCALE)})\b)?"
 )
+# Chinese numerals, but not the 一 of words such as 一共, "in all".
+HAN_NUMBER = re.compile(rf"(?!一[共起定样些直般])[{''.join(_HAN_DIGITS)}十][{''.join([*_HAN_DIGITS, *_HAN_SCALES])}]*")
 _ENGLISH = re.compile(r"\b(?:the|is|are|of|has|have|and|she|they|with|each|there|that|how|what|it|we|answer)\b", re.I)
 _FOREIGN = re.compile(
     r"\b(?:der|das|und|ist|wie|viele?|sind|hat|le|la|les|des|est|et|combien|el|los|las|es|que|por|il|di|che|het|een|"
-    rf"van|de|um|uma|yang|ya|na|ni|kwa|{'|'.join(ANSWER_WORDS)})\b|[^\W\d_a-z\u0370-\u03ff]+|[\u0370-\u03ff]{{3,}}",
+    rf"van|de|um|uma|yang|ya|na|ni|kwa|{'|'.join(ANSWER_WORDS)})\b|[^\W\d_a-z\xaa-\xbf\u0370-\u03ff\u2070-\u218f]+"
+    r"|[\u0370-\u03ff]{{3,}}",
     re.I,
 )
 _POINT_SCRIPTS = re.compile("[\u0590-\u05ff\u0900-\u0eff\u3040-\u9fff\uac00-\ud7af]")  # of languages that write 2.5
@@ -58,6 +61,8 @@ _POINT_SCRIPTS = re.compile("[\u0590-\u05ff\u0900-\u0eff\u3040-\u9fff\uac00-\ud7
 def _plain(character: str) -> str:
     if (digit := unicodedata.decimal(character, None)) is not None:
         return str(digit)
+    if character in "✅✓✔🎉👍\ufe0f":
+        return " "
     return chr(ord(character) - 0xFEE0) if "\uff01" <= character <= "\uff5e" else _PUNCTUATION.get(character, character)
 
 
@@ -79,7 +84,7 @@ def number_readings(answer: str, context: str) -> tuple[str, str | None]:
     bare = (
         re.sub(r"\\(?:text|mathrm|mbox)\s*\{([^{}]*)\}", r" \1", answer[:200]).replace("{,}", ",").replace("\\,", " ")
     )
-    foreign = is_foreign(context)
+    bare, foreign = re.sub("^[负負]", "-", bare), is_foreign(context)
     if foreign and (value := _han_value(bare)) is not None:
         return _written(value), None
     match = re.fullmatch(r"\\?[$£€¥₽₹]? ?(-?\d(?:[\d,.']| (?=\d{3}))*+)\s*+(\\?%|\D*)", bare.strip())
@@ -102,7 +107,7 @@ def number_readings(answer: str, context: str) -> tuple[str, str | None]:
     if foreign and not words.isascii() and not re.search(r"[\u03c0\u221a\u00b0-\u00be\u2070-\u209f]", words):
         return digits, other  # a unit that we do not know
     is_as_written = digits == re.sub(r",(?=\d{3}\b)", "", match[1].rstrip(".,"))
-    return answer if is_as_written else f"{digits} {words}".strip(), other
+    return answer if is_as_written and answer[0] not in "负負" else f"{digits} {words}".strip(), other
 
 
 def _han_value(text: str) -> Fraction | None:

@@ -9,12 +9,22 @@ from probekit.grading.phrases import gives, keys
 from probekit.grading.verifier import Undecided
 
 _OPENING = re.compile(r"[\s*]*\(?([A-Z])(?:\)|[.:](?=\s|$)|\*\*|[ \t]*(?=\n|$))")
+_STATED = re.compile(
+    r"\b(?:correct|right|best) (?:option|choice) is:? [*(]*([A-Z])\b"
+    r"|\b([A-Z])[*)]* is (?:the )?(?:correct|right|best)\b(?! (?:that|in|about)\b)"
+)
 
 
 def letter_of(text: str) -> str | None:
     bare = re.sub(r"\\(?:text|math)[a-z]*|[{}$*]", "", text).strip()
     match = re.match(r"(?:option |choice )?\(?([A-Z])(?:$|\)|[.:](?:\s|$))", bare, re.I)
     return match[1].upper() if match else None
+
+
+def stated_letter(reply: str, count: int) -> str | None:
+    """The last that is called correct, or a lone one in lower case."""
+    stated = [first or second for first, second in _STATED.findall(reply)] or re.findall(r"\A\W*([a-z])\W*\Z", reply)
+    return next((each.upper() for each in reversed(stated) if each.upper() in ascii_uppercase[:count]), None)
 
 
 def opening_letter(reply: str, count: int) -> str | None:

@@ -8,7 +8,7 @@ from itertools import groupby
 
 from probekit.grading.answers import sentences
 from probekit.grading.languages import UNSPACED
-from probekit.grading.values import NUMBER_WORDS
+from probekit.grading.values import NUMBER, NUMBER_WORDS
 from probekit.grading.verifier import Undecided
 
 
@@ -17,7 +17,9 @@ def _set(words: str) -> frozenset[str]:
 
 
 _FEW = 6  # accepted answers; of a longer list, any word is part of one
-MONTHS = _set("january february march april may june july august september october november december")
+_MONTHS = "january february march april may june july august september october november december".split()  # noqa: SIM905
+MONTHS = frozenset(_MONTHS)
+_SHORT_MONTHS = {month[:3]: month for month in _MONTHS} | {"sept": "september"}
 _ARTICLES = _set("a an the")
 _COPULAS = _set("is are was were be been s ist est es é è это")
 _FUNCTION_WORDS = _COPULAS | _set(
@@ -33,20 +35,25 @@ _COMPARISONS = _set("than near beside outside versus vs like unless if whether")
 _LEAD_INS = _set("in on at by about around approximately")  # of an accepted date or number
 _DIRECTIONS = _set("north south east west northern southern eastern western non anti ex half great")
 _TITLES = _set(
-    "president sir dame dr mr mrs ms king queen prince princess lord lady pope saint st general captain emperor "
-    "mount mt lake river ocean sea island islands desert mountains"
+    "president sir dame dr mr mrs ms king queen prince princess lord lady pope saint st general emperor mount mt"
 )
+_FEATURES = _set("lake river ocean sea island desert mountain")  # before or after a name
 _TOKEN = re.compile(
     rf"[{UNSPACED}]|\d+(?:[.,]\d+)+|(?:(?![{UNSPACED}])[^\W_]|[\u0300-\u036f\u0900-\u0dff])+(?:\+\+|#)?"
 )
 _PRONOUN = re.compile(r"[Ii](?:'| (?:think|believe|am|would|do|don|was|have|can|cannot|guess|know|mean|say)\b)")
+_ISO_DATE = re.compile(r"\b(\d{4})-(0[1-9]|1[0-2])-([0-3]\d)\b")
 _INITIALS = re.compile(r"\b(?:[A-Za-z]\. ?)+[A-Za-z](?:\.|$)")  # U.S.
 _UNSPACED_NEGATION = re.compile("不是|并非|並非|而非|ではな|ではあり|じゃな|ไม่ใช่")
+_SMALL_TALK = _set("more less great good question thank asking easy happy help hope")
+_ASKS_WHEN = re.compile(r"^\W*(?:\w+: )?when\b|\b(?:what|which) year", re.I)
 _ASKS_WHO = re.compile(
     r"^\W*(?:\w+: )?who\b|\bwho (?:is|was)\b|\bwhom?\W*$|\b(?:which|what) (?:\w+ ){0,2}"
     r"(?:president|author|writer|novelist|poet|artist|painter|composer|singer|actor|actress|scientist|player)\b",
     re.I,
 )
+_DOUBTED = re.compile(r"\b(?:doubt|unlikely|no longer|no (?:evidence|proof|record)|used to be|formerly|mistaken)", re.I)
+_YEAR = re.compile(r"1\d{3}|20\d\d")
 _ASIDE = re.compile(r", (?:which|who|whose|where|an?|but|while|though|although|not)\b|;| but | because | whereas ")
 _SECOND_THOUGHTS = re.compile(r"\b(?:wait|actually|correction|I mean|on second thought|scratch that)\b", re.I)
 _CONCLUDES = re.compile(r"\W*(?:so|therefore|thus|hence|in (?:conclusion|short|summary)|that (?:is|would be))\b", re.I)
@@ -68,16 +75,20 @@ def _key(word: str) -> str:
     """Without letter case, Latin accents or a plural's s. Numbers and ordinals become digits."""
     word = re.sub("[\u0300-\u036f]", "", unicodedata.normalize("NFKD", word.casefold()))
     word = re.sub(r"(?<=\d)(?:st|nd|rd|th)$|(?<=\d),(?=\d{3})", "", NUMBER_WORDS.get(word, word))
+    word = _SHORT_MONTHS.get(word) or unicodedata.normalize("NFC", word)
+    word = re.sub("(?<=..)(?:입니다|이다|이에요|예요|은|는)$", "", word)  # Korean joins these to a name
     return word if word in _FUNCTION_WORDS else re.sub(r"(?<=[a-z]{2}[a-hj-rtv-z])s$", "", word)
 
 
 def without_initials(text: str) -> str:
-    """The dots of A. A. Milne and of the U.S. Army end no sentence."""
+    """Without the dots of A. A. Milne and Dec. 14, which end no sentence, and with 1776-07-04 in words."""
 
     def joined(dots: re.Match[str]) -> str:
         goes_on = dots[2].casefold() not in _FUNCTION_WORDS | _ARTICLES | {"i", "no", "wait"} or dots[2].islower()
         return f"{re.sub('[. ]', '', dots[1])} " if goes_on else dots[0]
 
+    text = re.sub(rf"(?i)\b({'|'.join(_SHORT_MONTHS)})\. (?=\d)", r"\1 ", text)
+    text = _ISO_DATE.sub(lambda date: f"{int(date[3])} {_MONTHS[int(date[2]) - 1].title()} {date[1]}", text)
     return re.sub(r"\b((?:[A-Z]\. ?){1,5}+)(?=([A-Za-z]+))", joined, text)
 
 
@@ -107,18 +118,48 @@ def same_phrase(one: str, other: str) -> bool:
     return ours == theirs or ("".join(ours) == "".join(theirs) and "".join(ours).isalpha())
 
 
+def asks_a_fact(question: str) -> bool:
+    """As opposed to setting a problem: it is one sentence, and has no formula, and no number but a year."""
+    text = re.sub(r"(?i)^\W*(?:question|q):", "", _YEAR.sub("", without_initials(question[:400])))
+    return len(text.split()) > 2 and not re.search(r"[\d$\\=]|[.?!]\s+\w", text)
+
+
 def claim(reply: str, question: str) -> str:
     """The sentence that answers: the first that says something new, unless the reply works towards its last."""
-    ending = [reply[start:end] for start, end in sentences(reply)]
-    opening = [reply[start:end] for start, end in sentences(reply[:600])]
-    known = {*keys(question), *_FUNCTION_WORDS, "more", "less", "great", "good", "question"}
-    first = next((each for each in opening if any(key not in known and not key.isdigit() for key in keys(each))), None)
+    ending, opening = ([text[start:end] for start, end in sentences(text)] for text in (reply, reply[:600]))
     if not ending:
         return ""
-    if first is None:
-        first = ending[-1] if len(ending) < 2 or not re.search(r"\d", opening[0]) else opening[0]
-    is_worked = _PREAMBLE.match(first) or _CONCLUDES.match(ending[-1]) or _SECOND_THOUGHTS.search(reply, len(first))
-    return (ending[-1] if is_worked else first).strip("*.!。 ")
+    known = {*keys(question), *_FUNCTION_WORDS, *_SMALL_TALK}
+    new = [each for each in opening if any(key not in known and not key.isdigit() for key in keys(each))]
+    if _ASKS_WHEN.search(question[:400]):
+        new = [each for each in opening if set(_YEAR.findall(each)) - known] or new
+    first = next(iter(new or [each for each in opening if re.search(r"\d", each)]), ending[-1])
+    is_problem = re.search(r"\d.*[.!]\s+\w", question, re.S) and re.search(r"\d", reply[:600])
+    is_name = len(ending[-1].split()) <= 2 and not known.issuperset(keys(ending[-1])) and len(first.split()) > 3
+    return (ending[-1] if is_problem or is_name or _is_worked(reply, first, ending[-1]) else first).strip("*.!。 ")
+
+
+def _is_worked(reply: str, first: str, last: str) -> bool:
+    return bool(_PREAMBLE.match(first) or _CONCLUDES.match(last) or _SECOND_THOUGHTS.search(reply, len(first)))
+
+
+def counted(reply: str, question: str) -> str | None:
+    """The number that a reply to a question of fact opens with, where more facts and numbers may follow."""
+    parts = [reply[start:end] for start, end in sentences(reply)] if len(reply) <= 600 and "=" not in reply else []
+    asked = keys(question)
+    for part in parts if parts and not _is_worked(reply, parts[0], parts[-1]) else ():
+        words = _words(part)
+        numbers = [index for index, word in enumerate(words) if word.key[0].isdigit() and word.key not in asked]
+        of_what = [index for index in numbers if any(word.key in asked for word in words[index + 1 : index + 2])]
+        if not _NEGATIONS.isdisjoint(word.key for word in words) or re.search(r"\bno \w", part):
+            return None
+        for word in (words[index] for index in (of_what or numbers)[:1]):
+            if part[word.start].isdigit():
+                found = next((each for each in NUMBER.finditer(part) if each.end() > word.start), None)
+                return found[0] if found else None
+            is_whole = not re.search(r"(?i)\b(?:hundred|thousand|[mb]illion|\w+ty)\b", part)
+            return word.key if is_whole and (of_what or len(words) == 1) else None
+    return None
 
 
 def name_in(sentence: str, question: str) -> str:
@@ -142,7 +183,7 @@ def name_in(sentence: str, question: str) -> str:
     # Any word has a capital at the start of a sentence.
     stands_alone = len(words) < 2 or words[1].gap not in ("", "-") or words[1].key in _FUNCTION_WORDS
     sure = [run for run in names if run != [0] or stands_alone]
-    if re.match(r"\W*when\b|.*\b(?:what|which) year", question, re.I | re.S):
+    if _ASKS_WHEN.search(question[:400]):
         sure = [run for run in sure if any(spoken[index].isdigit() for index in run)] or sure
     run = next(iter(sure or _runs(words, is_new) or names), None)
     return sentence[words[run[0]].start : words[run[-1]].end] if run else sentence
@@ -185,9 +226,10 @@ def gives(sentence: str, reply: str, question: str, accepted: Sequence[str]) -> 
     spoken, forms = [word.key for word in words], [[word.key for word in _words(each)] for each in accepted]
     forms += [form[1:] for form in forms if form[1:] and form[0] in _LEAD_INS and any(key[0].isdigit() for key in form)]
     places = [place for form in forms for place in _places(form, spoken)]
-    places += [(i, i + len(form)) for form in forms for i in _dates(form, spoken)]
+    places += [place for form in forms for place in _dates(form, spoken)]
     about_a_person = bool(_ASKS_WHO.search(question[:400]))
-    reading = _Sentence(sentence, words, asked, {index for place in places for index in range(*place)}, about_a_person)
+    any_first_name = about_a_person and all(len(form) == 1 for form in forms)
+    reading = _Sentence(sentence, words, asked, {index for place in places for index in range(*place)}, any_first_name)
     verdicts = [reading.affirms(*place) for place in places]
     if True in verdicts:
         return True
@@ -216,10 +258,16 @@ def _places(form: list[str], spoken: list[str]) -> list[tuple[int, int]]:
     return [(start, start + len(form)) for start in starts if spoken[start : start + len(form)] == form]
 
 
-def _dates(form: list[str], spoken: list[str]) -> list[int]:
+def _dates(form: list[str], spoken: list[str]) -> list[tuple[int, int]]:
+    """In any order, and with a day where the accepted answer has none."""
     if MONTHS.isdisjoint(form) or not any(map(str.isdigit, form)):
         return []
-    return [index for index in range(len(spoken)) if sorted(spoken[index : index + len(form)]) == sorted(form)]
+    spans = [(start, start + size) for start in range(len(spoken)) for size in {len(form), max(3, len(form))}]
+    return [
+        (start, end)
+        for start, end in spans
+        if end <= len(spoken) and {spoken[start], spoken[end - 1]} <= set(form) <= set(spoken[start:end])
+    ]
 
 
 @dataclass(frozen=True)
@@ -228,18 +276,22 @@ class _Sentence:
     words: list[_Word]
     asked: list[str]
     accepted: set[int]  # the places of the words of accepted answers
-    about_a_person: bool
+    any_first_name: bool  # may stand before them, since the references give a person's surname alone
 
     def affirms(self, start: int, end: int) -> bool | None:
         """Of the accepted answer that these words spell: False if it is denied, and None if that is unclear."""
         words = self.words
         if re.match(f"[{UNSPACED}]", words[start].key):
             near = self.text[max(0, words[start].start - 4) : words[end - 1].end + 4]
-            return False if _UNSPACED_NEGATION.search(near) else None if re.search("或|还是|または", near) else True
+            joined = start > 0 and not words[start].gap and self._is_new(start - 1)  # 京都 within 東京都
+            joined = joined and bool(re.match("(?![是为為在于於的叫即做了个])[\u3400-\u9fff]", words[start - 1].key))
+            if _UNSPACED_NEGATION.search(near):
+                return False
+            return None if joined or re.search("或|还是|または", near) else True
         opening = max(i for i in range(start + 1) if not i or words[i].gap[:1] in (*",;:(",) or words[i].key == "but")
         before = [word.key for word in words[opening:start]]
         after = [word.key for word in words[end : end + 3]] if end < len(words) and words[end].gap[:1] != "," else []
-        denied = _NEGATIONS.intersection(before[-6:]) - set(self.asked) and "only" not in before
+        denied = _NEGATIONS.intersection(before) - set(self.asked) and "only" not in before
         if denied or (
             after[:1] and re.match("(?:is|was|are|were|does|did|has|can)n?$|ist$", after[0]) and _DENIALS & {*after}
         ):
@@ -247,13 +299,25 @@ class _Sentence:
         beyond = start >= len(_main_clause(self.text, words, set(self.asked)))
         relative = not _COMPARISONS.isdisjoint(before[-2:]) or (before[-1:] == ["of"] and _DIRECTIONS & {*before[-2:]})
         turns = re.search(r"\b(?:but|however|whereas)\b.*\b(?:is|was)\b", self.text[words[end - 1].end :])
-        if beyond or relative or turns or self._is_listed(start, end) or self._is_echo(start, end):
+        doubted = _DOUBTED.search(self.text, words[opening].start, words[start].start)
+        if beyond or relative or turns or doubted or self._has_rival(start, end):
+            return None
+        if self._is_listed(start, end) or self._is_echo(start, end):
             return None
         return None if self._extends(start - 1, start, start) or self._extends(end, end - 1, end) else True
 
     def _is_new(self, index: int) -> bool:
         key = self.words[index].key if 0 <= index < len(self.words) else "of"
         return key not in _FUNCTION_WORDS and key not in self.asked and index not in self.accepted
+
+    def _has_rival(self, start: int, end: int) -> bool:
+        """Whether another answer comes first: a new name as the subject, or an earlier year."""
+        words = self.words
+        if any(_YEAR.fullmatch(word.key) for word in words[start:end]):
+            return any(self._is_new(index) and _YEAR.fullmatch(words[index].key) for index in range(start))
+        subject = next((index for index, word in enumerate(words) if not word.capital), 0)
+        is_verb = words[subject].key in _COPULAS or words[subject].key.endswith("ed")
+        return 0 < subject < start and is_verb and words[start].capital and all(map(self._is_new, range(subject)))
 
     def _is_listed(self, start: int, end: int) -> bool:
         """Whether it is one of several, as in "Paris or Lyon", and the others are not accepted."""
@@ -284,10 +348,10 @@ class _Sentence:
         word, own = self.words[outer], self.words[inner]
         if word.key in _DIRECTIONS and outer not in self.accepted:
             return True
-        is_title = word.key in _TITLES and (word.capital or word.key not in ("sea", "river", "island", "desert"))
+        is_title = (word.key in _TITLES and outer < inner) or (word.key in _FEATURES and word.capital)
         if not self._is_new(outer) or is_title or (own.key.isdigit() and not word.key.isdigit()):
             return False
-        if self.about_a_person and outer < inner:  # a first name, or a trade
+        if self.any_first_name and outer < inner:
             return False
         if self.words[later].gap == "-" or (word.capital and (outer > 0 or own.capital)) or word.key.isdigit():
             return not (word.key.isdigit() and own.key in MONTHS)

@@ -10,10 +10,10 @@ _COUNTING = (
     "seventeen eighteen nineteen twenty"
 )
 NUMBER_WORDS = {word: str(number) for number, word in enumerate(_COUNTING.split())}
-_SIGN = r"(?<![A-Za-z\d_.^/])(?:(?<!\))[-\u2212])?(?:\\?[$\u00a3\u20ac])?"
+_SIGN = r"(?<![A-Za-z\d_.^/])(?:(?<!\))[-\u2212\u8d1f\u8ca0])?(?:\\?[$\u00a3\u20ac])?"
 _DIGITS = (
     r"(?:\\[dt]?frac\{\d+\}\{\d+\}|\d+(?::\d+)+(?: ?[ap]\.?m\b\.?)?"
-    r"|\d*\.\d*\\overline\{\d+\}|(?:\d+ )?\d+/\d+"
+    r"|\d*\.\d*\\overline\{\d+\}|(?:\d+ )?\d+/\d+|[1-9]\d{0,2}(?:\.\d{3}){2,}(?!\.?\d)"
     r"|(?:\d{1,3}(?:(?:,\d\d)*(?:,|\{,\})\d{3}|(?:[ ']|\\,)\d{3}(?!-[a-z]))+(?!\d)"
     r"|\d+|(?=\.\d))(?:\.\d+)?(?:e[-+]?\d+)?)"
 )
