@@ -7,9 +7,9 @@ from fractions import Fraction
 from string import ascii_lowercase
 
 from probekit.grading.languages import UNSPACED, ascii_marks
-from probekit.grading.phrases import MONTHS, keys, same_phrase
 from probekit.grading.values import NUMBER_WORDS
 from probekit.grading.verifier import Undecided, equivalent, size_of
+from probekit.grading.words import MONTHS, keys, same_phrase
 
 _LONGEST = 1000  # characters of an answer or a reference
 _TEXT = r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}"

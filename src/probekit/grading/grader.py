@@ -16,13 +16,15 @@ from probekit.data.references import MAX_PROSE, final_reference, is_missing
 from probekit.data.rows import fold
 from probekit.data.traces import Trace
 from probekit.grading.answers import answer_lead, find_answer, marked_text, own_turn, without_end_tokens
+from probekit.grading.claims import asks_a_fact, claim, counted, name_in
 from probekit.grading.equality import canonical, is_phrase, plain_text, same_answer
 from probekit.grading.languages import ascii_marks, is_foreign, number_readings
 from probekit.grading.letters import letter_of, mentions_options, opening_letter, options_named, stated_letter
 from probekit.grading.options import GRADERS
 from probekit.grading.own import OwnGrader
-from probekit.grading.phrases import asks_a_fact, claim, counted, gives, name_in, without_initials
+from probekit.grading.phrases import gives
 from probekit.grading.verifier import Undecided
+from probekit.grading.words import without_initials
 
 Grader = str | OwnGrader
 NO_ANSWER = "no final answer"

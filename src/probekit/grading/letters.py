@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from string import ascii_uppercase
 
 from probekit.grading.equality import is_phrase, plain_text, same_answer
-from probekit.grading.phrases import gives, keys
+from probekit.grading.phrases import gives
 from probekit.grading.verifier import Undecided
+from probekit.grading.words import keys
 
 _OPENING = re.compile(r"[\s*]*\(?([A-Z])(?:\)|[.:](?=\s|$)|\*\*|[ \t]*(?=\n|$))")
 _STATED = re.compile(
