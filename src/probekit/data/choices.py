@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from probekit.core.digests import digest
 from probekit.data.columns import Columns
+from probekit.data.problems import question_hash
 from probekit.data.rows import follow
 
 _WRONG = ("incorrect_answer_{}", "distractor{}")  # GPQA and SciQ, which always give the right option first
@@ -73,7 +74,7 @@ def wrong_options(columns: Columns) -> list[str]:
 
 def shuffled(options: list[str], question: str, seed: int) -> tuple[Choices, str]:
     """And the new letter of the first option."""
-    order = sorted(range(len(options)), key=lambda index: digest("options", seed, question, index))
+    order = sorted(range(len(options)), key=lambda index: digest("options", seed, question_hash(question), index))
     return Choices(tuple(options[index].strip() for index in order)), ascii_uppercase[order.index(0)]
 
 
