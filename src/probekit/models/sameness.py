@@ -15,7 +15,7 @@ from probekit.models.runner import logits_agree
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
 _OWN_HOOKS = ("transformers", "accelerate", "nnsight")  # packages whose hooks only carry values
-_OTHER_KERNELS = ("transformer_lens", "liger_kernel")  # packages that compute the same, with other rounding
+_OTHER_KERNELS = ("transformer_lens", "liger_kernel", "probekit")  # they compute the same, with other rounding
 
 
 @torch.no_grad()
