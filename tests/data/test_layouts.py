@@ -138,6 +138,11 @@ def test_an_answer_object_may_be_empty_or_zero():
     assert [problem({"question": "Q", "answer": each}).answer for each in ({"text": []}, {"value": 0})] == [None, "0"]
 
 
+def test_other_columns_are_not_taken_for_the_question_or_its_options():
+    assert problem({"messages": [{"role": "user", "content": "Q"}], "context": "A passage."}).question == "Q"
+    assert problem({"question": "Q", "option_a": "One reply.", "option_b": "Another."}).question == "Q"
+
+
 def test_the_common_sets_have_names():
     assert {"gpqa", "gpqa-diamond", "arc-easy", "arc-challenge", "commonsenseqa", "mmlu", "triviaqa", "nq"} <= {*NAMED}
 

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.console import warn
-from probekit.data.columns import QUESTION, Columns, headings, is_chat
+from probekit.data.columns import BESIDE_A_CHAT, QUESTION, Columns, headings, is_chat
 from probekit.data.memory import MemoryTable
 from probekit.data.rows import Row
 from probekit.data.tables import read_rows
@@ -61,7 +61,7 @@ def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
         cells = {name: cell for name, cell in cells.items() if name not in ("body", "method", "url")}
         cells["messages"] = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
     filled = Columns(replace(row, cells={name: cell for name, cell in cells.items() if cell not in (None, "")}))
-    prompt, replied = filled.find(*([question] if question else QUESTION)), filled.find(*replies)
+    prompt, replied = filled.find(*([question] if question else BESIDE_A_CHAT)), filled.find(*replies)
     chat = prompt if prompt and is_chat(cells[prompt]) else filled.find(*_CHATS)
     if chat is None or (prompt not in (None, chat) and (replied or replies == WORKED or not is_chat(cells[chat]))):
         return row

@@ -10,7 +10,7 @@ from probekit.data.problems import question_hash
 from probekit.data.rows import follow
 
 _WRONG = ("incorrect_answer_{}", "distractor{}")  # GPQA and SciQ, which always give the right option first
-_SEPARATE = ("{}", "option_{}", "choice_{}", "answer_{}", "op{}")
+_SEPARATE = ("{}", "option_{}", "choice_{}", "op{}")
 
 
 class Choices(NamedTuple):
@@ -38,9 +38,9 @@ class Choices(NamedTuple):
         return question + "\n" + "".join(f"\n{ascii_uppercase[i]}) {text}" for i, text in enumerate(self.texts))
 
 
-def take_choices(columns: Columns) -> Choices:
+def take_choices(columns: Columns, has_answer: bool) -> Choices:
     value, labels = columns.take("choices", "options"), list[Any]()
-    if value is None and not columns.exact:
+    if value is None and has_answer and not columns.exact:
         value = _separate(columns)
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = columns.as_list(f"[{value}]", "choices")[0]  # type: ignore[index]

@@ -10,15 +10,13 @@ from typing import Any
 from probekit.data.rows import Row, fold
 
 # In order of preference.
-QUESTION = (
-    *("question", "problem", "question_text", "problem_text", "query", "instruction", "input", "prompt"),
-    *("question_stem", "context"),
-)
+BESIDE_A_CHAT = ("question", "problem", "question_text", "problem_text", "query", "instruction", "input", "prompt")
+QUESTION = (*BESIDE_A_CHAT, "question_stem", "context")
 ANSWER = (
     *("answer", "final_answer", "reference_answer", "correct_answer", "expected_answer", "gold_answer"),
     *("ground_truth", "gt", "gold", "reference", "target", "answer_key", "reward_model.ground_truth"),
-    *("answers", "golden_answers", "gold_answers", "correct_answers", "possible_answers", "accepted_answers"),
-    *("targets", "references", "solution"),
+    *("solution", "answers", "golden_answers", "gold_answers", "correct_answers", "possible_answers"),
+    *("accepted_answers", "targets", "references"),
 )
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _NUMPY_LIST = re.compile(rf"\[(?:{_STRING}\s+)++{_STRING}\]")  # Python would join its strings into one

@@ -74,7 +74,7 @@ def take_problem(columns: Columns, options: SetOptions, seed: int | None = None)
     name = columns.find(options.answer_column) if options.answer_column else columns.find(*ANSWER)
     value = None if name is None else columns.take_as("reference", name)
     stem = question = take_question(columns, options.question_column)
-    choices = take_choices(columns)
+    choices = take_choices(columns, name is not None)
     if choices.texts and name is None and re.fullmatch("[A-Z]", str(columns.peek("correct"))):
         value = columns.take_as("reference", columns.find("correct") or "")  # AQuA
     accepted = _references(columns, value, options.answer_lists or ("all" if choices.texts else None))
