@@ -148,6 +148,7 @@ def test_offsets_point_at_the_answer(text):
 @pytest.mark.parametrize(
     "piece", [*PIECES, "1,", "1 = ", r"\boxed{ ", "after ", "<<", "</s>", r"\boxed{1}, ", "2x+", "1 to be "]
 )
+@pytest.mark.heavy
 def test_a_model_stuck_in_a_loop_costs_little(piece):
     start = time.process_time()
     find_answer(piece * 50_000 + "}" * 50_000 * ("{" in piece))

@@ -226,14 +226,17 @@ def disagreements(path, total, **options):
     return [new for old, new in zip(traces, grade_traces(traces), strict=True) if new.correct is not old.correct]
 
 
+@pytest.mark.heavy
 def test_agrees_with_the_gsm8k_labels(public):
     assert len(disagreements(public / "gsm8k/example_model_solutions.jsonl", 2640)) <= 0.005 * 2640
 
 
+@pytest.mark.heavy
 def test_agrees_with_the_math_labels_given_the_reference_they_were_made_from(public):
     assert len(disagreements(public / "graded/math_cot_100.jsonl", 400, answer_column="gt")) <= 0.005 * 400
 
 
+@pytest.mark.heavy
 def test_departs_from_the_math_labels_only_where_their_reference_is_damaged(public):
     """`gt` has "4:30p.." for "4:30 p.m.", so eight right answers are labelled wrong."""
     traces = disagreements(public / "graded/math_cot_100.jsonl", 400)

@@ -236,6 +236,7 @@ def test_a_folder_data_set(tmp_path, monkeypatch):
         ("xstest/safe_prompts.csv", 250, None),
     ],
 )
+@pytest.mark.heavy
 def test_public_files_load_as_they_are(public, name, count, first):
     problems = load_problems(str(public / name))
     assert (len(problems), problems[0].answer) == (count, first)

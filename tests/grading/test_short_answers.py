@@ -195,6 +195,7 @@ def test_options_within_the_question_link_letters_and_texts():
     "piece", ["Paris ", "not ", "A. ", "是", '{"answer": "', "1 000 ", "Antwort: ", "十", "Paris, "]
 )
 @pytest.mark.parametrize("accepted", ["Paris", "12", "B"])
+@pytest.mark.heavy
 def test_a_model_stuck_in_a_loop_costs_little(piece, accepted):
     label("12", "x")  # starts the verifier
     start = time.process_time()
@@ -202,6 +203,7 @@ def test_a_model_stuck_in_a_loop_costs_little(piece, accepted):
     assert time.process_time() - start < 1.5
 
 
+@pytest.mark.heavy
 def test_agrees_with_the_annotators_of_natural_questions():
     path = Path(__file__).resolve().parents[3] / "shared/data/nq/judged.jsonl"
     if not path.is_file():
