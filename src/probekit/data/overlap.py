@@ -30,8 +30,10 @@ _OPTION = re.compile(r"^\(?[A-J][).:] +(.*)$", re.M)
 def copy_keys(question: str, affixes: tuple[str, str] = ("", "")) -> list[str]:
     """Copies share one of these. The first is `question_key`. `affixes` are those of the question's set."""
     own = question.removeprefix(affixes[0]).removesuffix(affixes[1])
-    forms = dict.fromkeys([question, _bare(question), *([_bare(own)] if len(own) >= _SHORTEST else [])])
-    return list(map(question_key, forms))
+    forms = [question, _bare(question)]
+    if own != question and len(own) >= _SHORTEST:
+        forms.append(_bare(own))
+    return list(map(question_key, dict.fromkeys(forms)))
 
 
 def shared_affixes(questions: Collection[str]) -> tuple[str, str]:

@@ -243,7 +243,9 @@ def _apart_by_file(traces: Iterator[tuple[Row, Trace]]) -> Iterator[tuple[Row, T
     problems: dict[str, tuple[Path | None, str]] = {}
     warned = False
     for row, trace in traces:
-        path, question = problems.setdefault(trace.problem_id, (row.path, question_hash(trace.question[:200])))
+        if trace.problem_id not in problems:
+            problems[trace.problem_id] = row.path, question_hash(trace.question[:200])
+        path, question = problems[trace.problem_id]
         if path != row.path and question != question_hash(trace.question[:200]):
             raise row.error(
                 f"the problem_id {trace.problem_id!r} names another question in {path}. Make it unique across the "

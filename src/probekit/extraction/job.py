@@ -83,9 +83,8 @@ class ExtractionJob(Job[Any]):
     @classmethod
     @contextmanager
     def open(cls, options: ExtractOptions) -> Iterator[Self]:
-        next(
-            read_traces(options.source, announce=True)
-        )  # a missing or unreadable file shows before the model is looked up
+        # A missing or unreadable file shows before the model is looked up.
+        next(read_traces(options.source, announce=True))
         root = locate(options.out or Path("activations", f"{set_names(options.source.traces)[0]}.zarr"))
         with open_workers(options.loading, options.ray, options.capture.backend) as workers:
             yield cls(options, workers, root)

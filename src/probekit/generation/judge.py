@@ -6,7 +6,7 @@ from pathlib import Path
 
 from probekit.core.digests import digest
 from probekit.data.problems import Problem
-from probekit.data.prompts import Templates
+from probekit.data.prompts import PLACEHOLDER, Templates
 from probekit.data.references import final_reference, is_missing
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
@@ -52,7 +52,7 @@ class JudgeGrader(OwnGrader):
 
     def _turn(self, trace: Trace) -> Turn:
         accepted = "\n".join(map(final_reference, trace.accepted[:_MOST_ACCEPTED]))
-        reply = (trace.prefill.replace("{question}", trace.question) + (trace.reply or "")).strip() or "(none)"
+        reply = (trace.prefill.replace(PLACEHOLDER, trace.question) + (trace.reply or "")).strip() or "(none)"
         message = self._templates("judge_answer", question=trace.question, accepted=accepted, reply=reply)
         return Turn(Problem(trace.problem_id, trace.question, None), "judge", message)
 

@@ -24,7 +24,7 @@ from probekit.grading.options import GRADERS
 from probekit.grading.own import OwnGrader
 from probekit.grading.phrases import gives
 from probekit.grading.verifier import Undecided
-from probekit.grading.words import without_initials
+from probekit.grading.words import YEAR, without_initials
 
 Grader = str | OwnGrader
 NO_ANSWER = "no final answer"
@@ -162,12 +162,13 @@ def _form(trace: Trace, grader: str) -> _Form:
             reference
         )
         grader = "choice" if trace.choices or is_letter or lettered else "math"
-    asks_when = _ASKS_WHEN.search(question := trace.question[:400]) or (
-        asks_a_fact(question) and not _ASKS_HOW_MANY.search(question)
-    )
-    is_year = re.fullmatch(r"1\d{3}|20\d\d", reference) and asks_when and "\\boxed" not in (trace.reply or "")
+    is_year = YEAR.fullmatch(reference) and _asks_when(trace.question[:400]) and "\\boxed" not in (trace.reply or "")
     is_named = not re.match(r"[-$\d\\(]", plain_text(reference)) and any(map(is_phrase, others[:20]))
     return _Form(grader, bool(is_year or is_named or is_phrase(reference)), reference.lower().rstrip(".") in _TRUTH)
+
+
+def _asks_when(question: str) -> bool:
+    return bool(_ASKS_WHEN.search(question)) or (asks_a_fact(question) and not _ASKS_HOW_MANY.search(question))
 
 
 def _choices(trace: Trace) -> tuple[str, ...]:

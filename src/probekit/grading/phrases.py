@@ -3,7 +3,6 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 
 from probekit.grading.claims import main_clause, name_in
 from probekit.grading.languages import UNSPACED
@@ -47,7 +46,6 @@ def gives(sentence: str, reply: str, question: str, accepted: Sequence[str]) -> 
     accepted = [*accepted[:1], *(each for each in accepted[1:] if not _places(keys(each), asked))]
     accepted += [each.partition(" (")[0] for each in accepted[:1] if each.endswith(")")]
     accepted = list(map(without_initials, accepted))
-    name = name_in(sentence, question)
     if any(same_phrase(sentence, each) for each in accepted):
         return True
     spoken, forms = [word.key for word in words], [[word.key for word in words_of(each)] for each in accepted]
@@ -66,7 +64,9 @@ def gives(sentence: str, reply: str, question: str, accepted: Sequence[str]) -> 
         return False
     if all(len(form) > 8 for form in forms):
         raise Undecided("unparsable reference")
-    own, new = keys(name), [key for key in keys(name) if key not in asked and key not in FUNCTION_WORDS]
+    name = name_in(sentence, question)
+    own = keys(name)
+    new = [key for key in own if key not in asked and key not in FUNCTION_WORDS]
     if any(same_phrase(name, each) for each in accepted) and "," not in sentence:
         return True
     if about_a_person and new and any(own == form[-1:] and len(form) <= 3 and form[0] != "and" for form in forms):
@@ -154,8 +154,7 @@ class _Sentence:
                 alike = words[other].capital == words[start].capital and (words[start].capital or len(words) < 6)
                 if words[link].key == "or" or (words[link].key == "and" and alike):
                     return True
-        items = [list(run) for is_new, run in groupby(range(len(words)), self._is_new) if is_new]
-        commas = sum(words[index].gap in (",", "/") for run in items for index in run)
+        commas = sum(word.gap in (",", "/") and self._is_new(index) for index, word in enumerate(words))
         return "/" in {word.gap for word in words[start : end + 1]} - {word.gap for word in words[start + 1 : end]} or (
             commas > 1 and not any(word.key in FUNCTION_WORDS - {"and"} or word.key.isdigit() for word in words)
         )

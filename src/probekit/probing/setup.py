@@ -85,10 +85,10 @@ class StudySetup:
             reasons = traces.table["grade_reason"].dropna().unique()
             judges = {each.rpartition(":")[0] for each in reasons if each.startswith(MODEL_LABELLED) and not own}
             yield from (f"{traces.name}: the labels are {judge}." for judge in sorted(judges))
-            cut_off, total = traces.counts()["excluded"]["cut_off"], len(traces) + len(traces.excluded)
-            if cut_off > total / 10:
+            excluded, total = traces.counts()["excluded"], len(traces) + len(traces.excluded)
+            if (cut_off := excluded["cut_off"]) > total / 10:
                 yield f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out."
-            if (nulls := traces.counts()["excluded"]["unlabelled"]) > total / 5 and not own:
+            if (nulls := excluded["unlabelled"]) > total / 5 and not own:
                 yield f"{traces.name}: {nulls} of {total} traces have no label. Leaving them out may bias the AUC."
         recipes = [store.recipe for store in self.stores.values()]
         if any(differences(recipe, recipes[0], ["weights"]) for recipe in recipes):
