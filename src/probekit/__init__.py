@@ -7,7 +7,21 @@ from pkgutil import resolve_name
 from typing import TYPE_CHECKING
 
 from probekit.api.files import export, info, report, templates, verify
-from probekit.api.jobs import compare, demo, doctor, extract, generate, grade, monitor, probe, run, score, solve, train
+from probekit.api.jobs import (
+    compare,
+    demo,
+    doctor,
+    extract,
+    generate,
+    grade,
+    monitor,
+    probe,
+    run,
+    score,
+    serve,
+    solve,
+    train,
+)
 from probekit.api.jobs import eval as eval
 from probekit.core import VERSION
 from probekit.core.errors import ProbekitError
@@ -17,7 +31,7 @@ __version__ = VERSION
 __all__ = [
     "LinearProbe", "ProbekitError", "compare", "demo", "doctor", "export", "extract", "generate", "grade", "info",
     "load_probe", "monitor", "open_store", "plot", "probe", "register_architecture", "register_signal", "report", "run",
-    "score", "solve", "templates", "train", "verify",
+    "score", "serve", "solve", "templates", "train", "verify",
 ]  # fmt: skip
 _LAZY = {
     "LinearProbe": "probing.estimator",

@@ -7,7 +7,7 @@ from support.tiny import CHAT, CONFIGS, make_tokenizer, random_traces, write_jso
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import probekit
-from probekit.signals.topk import summarise_logits
+from probekit.models.logits import summarise_logits
 
 CLOSE = {"atol": 2e-4, "rtol": 2e-4}
 POOLS = ["first", "last", "mean", "prompt"]

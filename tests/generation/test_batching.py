@@ -2,13 +2,17 @@
 
 import numpy as np
 import pytest
+from support.probes import random_probe
 from support.tiny import read_jsonl, save_model
 
 import probekit
 from probekit.generation.batch import Batch
 from probekit.generation.interface import Request, Sampling
 from probekit.generation.local import LocalGenerator
+from probekit.generation.rows import Row
 from probekit.models.model import Model
+from probekit.monitoring.generator import MonitoredGenerator
+from probekit.monitoring.tracker import ScoreTracker
 
 STOPS = frozenset(range(2, 400, 25))  # so that rows end at very different times
 
@@ -86,3 +90,26 @@ def test_an_out_that_is_a_link_stays_one(tmp_path):
     probekit.generate("builtin", model=folder, out=link, limit=1, samples=8, max_new_tokens=30)
     assert link.is_symlink()
     assert [trace["id"][-1] for trace in read_jsonl(link)] == list("01234567")
+
+
+@pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+def test_rows_that_come_one_by_one_with_their_own_sampling_get_their_own_tokens_and_scores(model_of, kind):
+    """More of them join than there are caches, and one is aborted."""
+    model = Model(model_of(kind), dtype="float32")
+    generator = MonitoredGenerator(model, probe := random_probe(model, "attention", partial="steps"), None)
+    asked = [(Request(tuple(range(10, 15 + 7 * (i % 4))), i), Sampling(40, [1, 0, 0.6][i % 3])) for i in range(12)]
+    scheduler, found = generator.scheduler(12, interactive=True), {}
+    trackers = [ScoreTracker(probe, model, request, None) for request, _ in asked]
+    rows = [Row.of(i, *each, model.context, trackers[i].take) for i, each in enumerate(asked)]
+    for row in rows:
+        scheduler.add(row)
+        found |= scheduler.step().finished | scheduler.step().finished
+        assert row.tokens
+    scheduler.abort(rows[9])
+    while not scheduler.is_idle:
+        found |= scheduler.step().finished
+    assert found.keys() == set(range(12)) - {9}
+    for index, completion in found.items():
+        (alone,) = generator.complete([{"a": asked[index][0]}], asked[index][1], id)
+        assert completion.token_ids == alone["a"].token_ids
+        assert trackers[index].score == pytest.approx(alone["a"].extra["score"], abs=1e-4)

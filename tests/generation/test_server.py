@@ -1,16 +1,22 @@
 """`generate --server`, against a server of our own that can be told to misbehave."""
 
 import json
+import shutil
+import ssl
 import threading
 import time
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import tenacity
-from support.tiny import make_tokenizer, read_jsonl
+from support.tiny import make_tokenizer, read_jsonl, write_jsonl
+from tokenizers import normalizers
+from transformers import AutoTokenizer
 
 import probekit
 from probekit import ProbekitError
+from probekit.generation.client import HttpClient
 
 TOKENIZER = make_tokenizer()
 TEXT = "She has 7 apples."
@@ -27,12 +33,17 @@ def exact(path, body):
 
 class Handler(BaseHTTPRequestHandler):
     def do_GET(self):
-        self.send(200, {"data": [{"id": name} for name in self.server.models]})
+        self.send(200, {"data": [{"id": name, **self.server.listing} for name in self.server.models]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.server.seen.append((self.path, body, self.headers["authorization"], time.monotonic()))
-        if answer := self.server.answer(self.path, body):  # otherwise the connection just closes
+        if callable(answer := self.server.answer(self.path, body)):
+            self.send_response(200)
+            self.end_headers()
+            with suppress(ConnectionError):
+                answer(self.wfile)
+        elif answer:  # otherwise the connection just closes
             self.send(*answer)
 
     def send(self, status, content, headers=()):
@@ -51,7 +62,7 @@ class Handler(BaseHTTPRequestHandler):
 def server(monkeypatch):
     monkeypatch.setattr("probekit.generation.client._BACK_OFF", tenacity.wait_exponential(0.002))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
-        running.seen, running.models, running.answer = [], ["served"], exact
+        running.seen, running.models, running.answer, running.listing = [], ["served"], exact, {}
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
         yield running
         running.shutdown()
@@ -171,3 +182,175 @@ def test_one_of_several_served_models_must_be_named(server, generate):
 def test_a_url_that_could_hold_a_key_is_refused(generate, url):
     with pytest.raises(ProbekitError, match="plain URL"):
         generate(server=url)
+
+
+@pytest.fixture
+def ask(server, model, tmp_path, no_weights, monkeypatch):
+    """A command on three problems, of which the second is the one that tests single out."""
+    no_weights()
+    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    rows = [{"question": text, "answer": "7"} for text in ("First?", "Forbidden? " * 9, "Third?")]
+    problems, url = write_jsonl(tmp_path / "set.jsonl", rows), f"http://127.0.0.1:{server.server_port}"
+    defaults = {"model": model, "server": url, "samples": 2, "prompt_template": "{question}", "out": tmp_path / "out"}
+    return lambda command, *test, **options: command(*test, problems, **defaults | options)
+
+
+def streamed(tops=None, tokens=IDS, finish="stop"):
+    """`tops` gives the top log-probabilities at each position."""
+
+    def write(file):
+        for position, token in enumerate(tokens):
+            choice = {"text": TOKENIZER.decode([token]), "token_ids": [token]}
+            choice |= {"logprobs": {"top_logprobs": [tops(position)]}} if tops else {}
+            file.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+        if finish:
+            file.write(f"data: {json.dumps({'choices': [{'finish_reason': finish}]})}\n\n".encode())
+
+    return write
+
+
+def ranks(scale=1.0, count=20):
+    return {str(rank): -scale * rank for rank in range(1, count + 1)}
+
+
+def refusing(refusal):
+    def answer(path, body):
+        if "Forbidden" in TOKENIZER.decode(body["prompt"]):
+            return refusal
+        return streamed(lambda _: ranks()) if body.get("stream") else exact(path, body)
+
+    return answer
+
+
+@pytest.mark.parametrize("refusal", [(400, {"error": "flagged"}), reply(text="", finish_reason="content_filter")])
+def test_a_refused_prompt_is_named_and_the_rest_are_finished(server, ask, tmp_path, refusal):
+    server.answer, out = refusing(refusal), tmp_path / "t.jsonl"
+    with pytest.raises(ProbekitError, match=r"(?s)2 request.*'Forbidden.*(flagged|filter).*the other 4 traces"):
+        ask(probekit.generate, out=out, batch_size=1)
+    assert [(each["question"], each["response_token_ids"]) for each in read_jsonl(out)] == [
+        (question, IDS) for question in ("First?", "First?", "Third?", "Third?")
+    ]
+    server.seen, server.answer = [], exact
+    assert (len(read_jsonl(ask(probekit.generate, out=out))), len(server.seen)) == (6, 2)
+
+
+@pytest.mark.parametrize("command", [[probekit.solve], [probekit.eval, "accuracy"]])
+def test_other_commands_go_on_and_say_what_was_refused(server, ask, capsys, command):
+    server.answer = refusing((400, {}))
+    assert "2 request(s) were refused" in json.dumps(dict(ask(*command)))
+    assert "'Forbidden" in capsys.readouterr().err
+    server.answer = lambda path, body: streamed() if body.get("stream") else exact(path, body)
+    assert "were refused" not in json.dumps(dict(ask(*command)))
+
+
+def test_an_early_refusal_moves_nothing_to_the_chat_endpoint(server, generate):
+    server.answer = lambda *request: exact(*request) if len(server.seen) > 1 else (400, {})
+    assert [trace["response_token_ids"] for trace in generate(batch_size=1)] == [IDS] * 4
+    assert {path for path, *_ in server.seen} == {"/v1/completions"}
+
+
+def test_the_servers_context_bounds_each_request(server, ask, tmp_path):
+    def answer(_, body):
+        assert len(body["prompt"]) + body["max_tokens"] == 40
+        return reply(
+            text="7" * body["max_tokens"], token_ids=TOKENIZER.encode("7") * body["max_tokens"], finish_reason="length"
+        )
+
+    server.listing, server.answer = {"max_model_len": 40}, answer
+    with pytest.raises(ProbekitError, match="no room in a context of 40"):
+        ask(probekit.generate, out=tmp_path / "t.jsonl")
+    warnings = [trace["warnings"] for trace in read_jsonl(tmp_path / "t.jsonl")]
+    assert warnings == [["the response was cut off by a context of 40 tokens"]] * 4
+
+
+@pytest.mark.parametrize("text", ["The mean y\u0304 is 7 \u2126.", "\u0301e\u0301"])
+def test_text_that_the_tokenizer_would_normalise_is_kept(server, generate, model, tmp_path, text):
+    folder, ids = shutil.copytree(model, tmp_path / "nfc"), TOKENIZER.encode(text)
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.backend_tokenizer.normalizer = normalizers.NFC()
+    tokenizer.save_pretrained(folder)
+    assert AutoTokenizer.from_pretrained(folder).encode(text) != ids
+    server.answer = lambda *_: reply(text=text, token_ids=ids)
+    assert generate(model=str(folder))[0]["response"] == text
+
+
+def confidence_of(ask, **options):
+    (tests,) = ask(probekit.eval, "confidence", **options)["models"].values()
+    return tests["confidence"]["figures"].get("confidence_right", {}).get("value"), tests["confidence"]
+
+
+def test_a_token_whose_top_strings_repeat_is_left_out_of_the_confidence(server, ask):
+    server.answer = lambda *_: streamed(lambda position: ranks(count=19 if position == 4 else 20))
+    value, results = confidence_of(ask)
+    assert value == 10.5 and "6 token(s) lack" in results["notes"][0]
+    assert server.seen[0][1]["return_tokens_as_token_ids"]
+
+
+@pytest.mark.parametrize(
+    ("is_raw", "temperature", "expected"), [(False, 0.7, None), (False, 1, 10.5), (True, 0.7, 10.5)]
+)
+def test_probabilities_after_the_temperature_are_not_taken_as_raw(server, ask, is_raw, temperature, expected):
+    server.listing = {"owned_by": "sglang"}
+    server.answer = lambda _, body: streamed(lambda _: ranks(1 if is_raw else 1 / body["temperature"]))
+    value, results = confidence_of(ask, temperature=temperature)
+    assert value == expected and (expected or "SGLANG_RETURN_ORIGINAL_LOGPROB" in results["reason"])
+
+
+def test_a_dropped_stream_is_tried_again(server, ask):
+    whole, dropped = streamed(lambda _: ranks()), streamed(lambda _: ranks(3), IDS[:5], None)
+    server.answer = lambda *_: whole if len(server.seen) % 2 == 0 else dropped
+    assert confidence_of(ask, batch_size=1, retries=1)[0] == 10.5
+
+
+@pytest.mark.parametrize("command", [[probekit.generate], [probekit.eval, "confidence"]])
+def test_the_timeout_bounds_a_reply_that_trickles(server, ask, tmp_path, command):
+    def trickle(file):
+        for _ in range(500):
+            file.write(b" ")
+            time.sleep(0.02)
+
+    server.answer, start = lambda *_: trickle, time.monotonic()
+    with pytest.raises(ProbekitError, match=r"took over --timeout 0\.2"):
+        ask(*command, out=tmp_path / "t.jsonl", timeout=0.2, retries=0)
+    assert time.monotonic() - start < 5
+
+
+def test_certificates_are_not_read_for_every_request(generate, monkeypatch):
+    contexts, make = [], ssl.SSLContext.__new__
+    monkeypatch.setattr(ssl.SSLContext, "__new__", lambda *a, **k: contexts.append(0) or make(*a, **k))
+    generate(samples=10)
+    assert 0 < len(contexts) < 10
+
+
+@pytest.mark.parametrize(
+    ("variable", "url", "warning"),
+    [
+        ("OPENAI_API_KEY", "http://gpu.invalid:8000", "sent to http://gpu.invalid, unencrypted"),
+        ("OPENAI_API_KEY", "https://notopenai.com.invalid", "sent to https://notopenai.com.invalid."),
+        ("OPENAI_API_KEY", "https://api.openai.com/v1", None),
+        ("OPENAI_API_KEY", "localhost:8000", None),
+        ("OPENAI_API_KEY", "http://[::1]:8000", None),
+        ("PROBEKIT_API_KEY", "http://other.invalid", None),
+    ],
+)
+def test_openais_key_leaving_for_another_host_gets_a_warning(monkeypatch, capsys, variable, url, warning):
+    monkeypatch.delenv("PROBEKIT_API_KEY", raising=False)
+    monkeypatch.setenv(variable, "sk-secret")
+    HttpClient(url, 0, 1)  # it sends nothing yet
+    said = capsys.readouterr().err
+    assert (warning in said if warning else not said) and "secret" not in said
+
+
+@pytest.mark.parametrize("gives_probabilities", [True, False])
+def test_a_vote_is_sampled_on_a_server_with_no_weights_here(server, ask, gives_probabilities):
+    if gives_probabilities:
+        server.answer = lambda *_: streamed(lambda _: ranks())
+    else:
+        server.answer = lambda path, body: (400, {}) if "logprobs" in body else exact(path, body)
+    results = ask(probekit.solve)
+    names = [each["name"] for each in results["comparison"]["strategies"]]
+    assert results["chosen"]["accuracy"] == 1 and ("confidence-weighted" in names) == gives_probabilities
+    assert results["tokens"] == 6 * len(IDS)
+    if not gives_probabilities:
+        with pytest.raises(ProbekitError, match="needs each token's top 20"):
+            ask(probekit.solve, strategy="confidence-weighted")

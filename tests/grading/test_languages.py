@@ -115,3 +115,8 @@ def test_offsets_hold_in_other_scripts():
 )
 def test_a_judge_may_name_its_scale(reply, score):
     assert LabelParser("score", {digit: digit for digit in "12345"}, out_of="5").read(reply) == score
+
+
+def test_greek_words_make_a_comma_ambiguous_and_a_greek_variable_does_not():
+    assert grade("3.142", "Η απάντηση είναι 3,142.").correct is None
+    assert grade("3.142", "α = 3,142").correct is False

@@ -6,6 +6,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 from support.probes import MEMBERS
+from support.scripted import scripted
 from support.tiny import make_tokenizer, read_jsonl, write_jsonl
 from transformers.models.qwen3.modeling_qwen3 import Qwen3DecoderLayer
 
@@ -27,7 +28,8 @@ class Handler(BaseHTTPRequestHandler):
         self.server.body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         self.send_response(200)
         self.end_headers()
-        for choice in self.server.choices:
+        choices = self.server.choices
+        for choice in choices(self.server.body) if callable(choices) else choices:
             if callable(choice):
                 choice()
             else:
@@ -50,7 +52,8 @@ def server():
 @pytest.fixture
 def follow(server, model):
     url = f"http://127.0.0.1:{server.server_port}"
-    return lambda probe: probekit.monitor(model=model, probe=probe, prompt="How many?", server=url, dtype="float32")
+    options = {"model": model, "prompt": "How many?", "server": url, "dtype": "float32", "retries": 1}
+    return lambda probe: probekit.monitor(probe=probe, **options)
 
 
 @pytest.mark.parametrize(
@@ -101,3 +104,22 @@ def test_a_stream_that_stops_short_is_an_error(follow, server, model, probe_for)
     server.choices.pop()
     with pytest.raises(ProbekitError, match="ended its stream before the response"):
         list(follow(probe_for(model)))
+
+
+def test_a_dropped_stream_goes_on_from_its_last_token(follow, server, model, probe_for):
+    whole, probe = server.choices, probe_for(model)
+    *_, expected = follow(probe)
+    first = server.body
+    rest = {"prompt": first["prompt"] + IDS[:30], "max_tokens": first["max_tokens"] - 30}
+    server.choices = lambda body: whole[30:] if rest.items() <= body.items() else whole[:30]
+    assert list(follow(probe))[-1] == expected
+
+
+def test_a_vote_on_a_server_is_scored_here(model, probe_for, tmp_path):
+    probe, options = probe_for(model, "mlp", "mean", 1, "steps", MEMBERS), {"model": model, "dtype": "float32"}
+    with scripted(lambda prompt: f"{TEXT} {len(prompt)}") as running:
+        voting = {"strategy": "best-of-n", "samples": 2, "limit": 2, "server": running.url, "view": 1, "ig_steps": 2}
+        probekit.solve("builtin", probe=probe, out=tmp_path / "out", **voting, **options)
+    path = tmp_path / "out/samples/problems.jsonl"
+    offline = read_jsonl(probekit.score(path, probe=probe, out=tmp_path / "s.jsonl", **options))
+    assert [each["score"] for each in read_jsonl(path)] == pytest.approx([each["score"] for each in offline], abs=1e-4)

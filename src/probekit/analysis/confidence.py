@@ -30,7 +30,17 @@ def segment(confidence: np.ndarray, window: int | None) -> list[float]:
     else:
         middle = max(0, (len(confidence) - window) // 2)
         parts = [confidence[:window], confidence[middle : middle + window], confidence[-window:]]
-    return [float(part.mean()) if len(part) else np.nan for part in (confidence, *parts)]
+    return [_known_mean(part) for part in (confidence, *parts)]
+
+
+def is_enough(known: int, tokens: int) -> bool:
+    """A server may leave a token's confidence unknown. A mean skips one such token, or up to a tenth of them."""
+    return known > 0 and tokens - known <= max(1, tokens / 10)
+
+
+def _known_mean(confidence: np.ndarray) -> float:
+    known = confidence[~np.isnan(confidence)]
+    return float(known.mean()) if is_enough(len(known), len(confidence)) else np.nan
 
 
 def classify(segments: np.ndarray, thresholds: Thresholds) -> np.ndarray:

@@ -13,6 +13,7 @@ from probekit.extraction.options import ExtractOptions
 from probekit.generation.options import GenerateOptions
 from probekit.monitoring.options import MonitorOptions, ScoreOptions
 from probekit.pipeline.options import DemoOptions, GradeOptions, ProbeOptions, RunOptions
+from probekit.serving.options import ServeOptions
 from probekit.solving.options import SolveOptions
 from probekit.training.options import TrainOptions
 
@@ -100,6 +101,14 @@ def solve(**options: Any) -> Results:
 
     `out` gets `solutions.jsonl`, `results.json`, `report.html`, `figures/` and `samples/`. A second call reuses
     the samples, so other strategies are cheap to try. A dry run returns its estimate.
+    """
+
+
+@command(ServeOptions, "serving.job:ServeJob.open", without=("seed",))
+def serve(**options: Any) -> None:
+    """Run an OpenAI-style chat server whose every choice carries the probe's score.
+
+    It returns after SIGTERM or Ctrl-C, once the running requests have ended. A dry run returns its estimate.
     """
 
 

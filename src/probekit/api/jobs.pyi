@@ -53,6 +53,9 @@ def run(
     server_model: str | None = None,
     retries: int = 6,
     timeout: float = 3600.0,
+    engine: str = "local",
+    vllm_python: PathArg | None = None,
+    vllm_options: str | Iterable[str] = (),
     workers: int | None = None,
     ray_address: str | None = None,
     gpus_per_worker: float | None = None,
@@ -126,6 +129,9 @@ def generate(
     server_model: str | None = None,
     retries: int = 6,
     timeout: float = 3600.0,
+    engine: str = "local",
+    vllm_python: PathArg | None = None,
+    vllm_options: str | Iterable[str] = (),
     workers: int | None = None,
     ray_address: str | None = None,
     gpus_per_worker: float | None = None,
@@ -380,12 +386,55 @@ def solve(
     server_model: str | None = None,
     retries: int = 6,
     timeout: float = 3600.0,
+    engine: str = "local",
+    vllm_python: PathArg | None = None,
+    vllm_options: str | Iterable[str] = (),
     dry_run: bool = False,
 ) -> Results:
     """Answer each problem from several samples or by the reasoning loop, and return the results.
 
     `out` gets `solutions.jsonl`, `results.json`, `report.html`, `figures/` and `samples/`. A second call reuses
     the samples, so other strategies are cheap to try. A dry run returns its estimate."""
+
+@overload
+def serve(*, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def serve(
+    *,
+    probe: ProbeArg,
+    model: ModelArg,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    thresholds: PathArg | Iterable[PathArg] = (),
+    batch_size: int | None = None,
+    max_queue: int = 256,
+    max_request_bytes: int = 2097152,
+    drain_timeout: int = 600,
+    tokenizer: Any | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    system: str | None = None,
+    prompt_template: str | None = None,
+    thinking: str | None = None,
+    priority: str | None = None,
+    templates: PathArg | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
+    prefill: str | None = None,
+    stop_at: str | Iterable[str] | None = None,
+    engine: str = "local",
+    vllm_python: PathArg | None = None,
+    vllm_options: str | Iterable[str] = (),
+    dry_run: bool = False,
+) -> None:
+    """Run an OpenAI-style chat server whose every choice carries the probe's score.
+
+    It returns after SIGTERM or Ctrl-C, once the running requests have ended. A dry run returns its estimate."""
 
 @overload
 def eval(test: str, problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
@@ -428,6 +477,9 @@ def eval(
     server_model: str | None = None,
     retries: int = 6,
     timeout: float = 3600.0,
+    engine: str = "local",
+    vllm_python: PathArg | None = None,
+    vllm_options: str | Iterable[str] = (),
     difficulty_column: str | None = None,
     difficulty_bounds: float | Iterable[float] | None = None,
     passes: int = 5,

@@ -16,7 +16,7 @@ from probekit.core.options import flag, value_types
 
 _ORDER = (
     *("demo", "run", "generate", "grade", "extract", "info", "verify", "export", "probe", "report", "compare"),
-    *("monitor", "score", "solve", "eval", "train", "templates", "doctor"),
+    *("monitor", "score", "solve", "serve", "eval", "train", "templates", "doctor"),
 )
 
 
@@ -49,8 +49,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         say(f"error: {error}{advice}")
         return 2
     except KeyboardInterrupt:
-        say("Interrupted." + (" Finished work is kept: run the same command to resume." if name != "monitor" else ""))
+        resumes = name not in ("monitor", "serve")
+        say("Interrupted." + " Finished work is kept: run the same command to resume." * resumes)
         return 130
+    if result is None:  # `serve`
+        return 0
     if name == "train" and os.environ.get("RANK", "0") != "0":  # one of several processes prints for all
         return 0
     if values.get("dry_run"):

@@ -1,7 +1,7 @@
 """The life of every job: estimate it, lock its output, see whether it is finished, run it, and give its result."""
 
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
@@ -21,7 +21,7 @@ class Job(Generic[Result]):
     @classmethod
     def open(cls, options: Any) -> AbstractContextManager[Self]:
         """The job that a command's options describe, for as long as any workers that it needs are up."""
-        return nullcontext(cls(options))  # type: ignore[call-arg]
+        return closing(cls(options))  # type: ignore[call-arg]
 
     def estimate(self) -> ResourceEstimate | None:
         """What it will need. None for a job that is small at any size."""
@@ -43,6 +43,9 @@ class Job(Generic[Result]):
     def finish(self) -> Result:
         """Tidy up and give the result, whether or not there was anything to do."""
         return self.out
+
+    def close(self) -> None:
+        """Stop any process that it started, however it ended."""
 
 
 def complete(job: Job[Result]) -> Result:

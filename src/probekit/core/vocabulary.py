@@ -16,7 +16,8 @@ MOST_STEPS = 16
 IG_BINS = 16
 
 PROBE_STRATEGIES = ("best-of-n", "probe-weighted")
-STRATEGIES = ("majority", *PROBE_STRATEGIES, "confidence-weighted", "confidence-filtered")
+CONFIDENCE_STRATEGIES = ("confidence-weighted", "confidence-filtered")
+STRATEGIES = ("majority", *PROBE_STRATEGIES, *CONFIDENCE_STRATEGIES)
 LOOP = "loop"
 ABLATIONS = ("no-planning", "no-monitor", "no-strategy")
 

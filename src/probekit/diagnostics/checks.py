@@ -1,5 +1,7 @@
 """Each signal and the sampler, beside the model's own plain forward pass."""
 
+from functools import partial
+
 import numpy as np
 import torch
 
@@ -7,9 +9,9 @@ from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.diagnostics.plain import plain_attributions, plain_logprobs, plain_values
 from probekit.diagnostics.results import Check
 from probekit.extraction.capture import Capture
-from probekit.generation.batch import StepObserver
 from probekit.generation.interface import Request, Sampling
-from probekit.generation.local import LocalGenerator
+from probekit.generation.local import LocalGenerator, LocalScheduler
+from probekit.generation.rows import Row, stream
 from probekit.models.model import Model
 from probekit.models.runner import Cache
 from probekit.signals.ig import baseline_ids, integrated_gradients
@@ -75,7 +77,8 @@ def _sampler_error(model: Model, ids: np.ndarray) -> float:
         seen.setdefault(index, []).extend(readings)
 
     requests = [Request(tuple(prompt.tolist()), seed) for seed, prompt in enumerate(prompts)]
-    events = LocalGenerator(model).stream(requests, len(requests), Sampling(_DRAWN), StepObserver(step, take))
+    rows = [Row.of(i, each, Sampling(_DRAWN), model.context, partial(take, i)) for i, each in enumerate(requests)]
+    events = stream(LocalScheduler(LocalGenerator(model), len(rows), step), rows)
     errors = []
     for index, completion in [pair for each in events if not isinstance(each, int) for pair in each.items()]:
         whole = np.array([*prompts[index], *completion.token_ids])

@@ -12,7 +12,9 @@ def confidence(context: EvalContext, result: EvalResult) -> None:
     try:
         replies = context.with_confidence.ask(turns)
     except Refused as refusal:
-        result.reason = f"Nothing could be scored, since the server streams no probabilities for token ids. {refusal}"
+        result.reason = (
+            f"Nothing could be scored, since the server streams no raw probabilities for token ids. {refusal}"
+        )
         return
     usable, values, window = [], [], context.options.patterns.confidence_window
     for turn, reply in zip(turns, replies, strict=True):
@@ -24,6 +26,8 @@ def confidence(context: EvalContext, result: EvalResult) -> None:
             values.append(means)
     if unmeasured := sum(record["end"] is None or record["mean"] is None for record in result.records):
         result.notes.append(f"{unmeasured} solution(s) are under three tokens, or lack the top 20 log-probabilities.")
+    if unknown := sum(reply.extra.get("confidences", []).count(None) for reply in replies):
+        result.notes.append(f"{unknown} token(s) lack the top 20 log-probabilities, and are in no mean.")
     if usable:
         table, labels = np.array(values), np.array([record["correct"] for record in usable])
         thresholds = fill_thresholds(table[:, 1:], Thresholds(*context.options.patterns.thresholds))

@@ -1,6 +1,7 @@
 """What every test is given, and the result to which it adds its items and metrics."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -36,6 +37,15 @@ class EvalContext:
     @property
     def samples(self) -> range:
         return range(self.subject.generation.samples)
+
+    @contextmanager
+    def model_in_memory(self) -> Iterator[None]:
+        """vLLM makes way for it, and starts again when it is next asked."""
+        if self.options.vllm.enabled:
+            self.subject.generator.unload()
+        yield
+        if self.options.vllm.enabled and self.model:
+            self.model.unload()
 
     def plain_turns(self, problems: Iterable[Problem], open_ended: bool = False) -> list[Turn]:
         generation = self.subject.generation

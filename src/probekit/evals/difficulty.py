@@ -142,7 +142,8 @@ def _classify(
     elif max(map(len, prompts)) > context.model.context:
         result.notes.append("There is no probe, since a prompt exceeds the model's context.")
     else:
-        sources["probe"] = "a probe on the last prompt token", list(prompt_states(context.model, prompts))
+        with context.model_in_memory():
+            sources["probe"] = "a probe on the last prompt token", list(prompt_states(context.model, prompts))
     read = {}
     for name, (label, candidates) in sources.items():
         levels = predict_levels(candidates, problems, [rating.level for rating in ratings], result.seed)

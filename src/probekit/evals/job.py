@@ -21,9 +21,9 @@ from probekit.evals import alignment, confidence, connectors, decomposition, dif
 from probekit.evals.context import EvalContext, EvalResult
 from probekit.evals.options import EvalOptions
 from probekit.evals.results import EvalResults, EvalRun
-from probekit.generation.chat import CachedChatClient
+from probekit.generation.chat import REFUSED, CachedChatClient
 from probekit.generation.generators import estimate_replies, local_generator, second_generator, server_generator
-from probekit.generation.graders import JUDGE_REPLIES, open_grader
+from probekit.generation.graders import JUDGE_REPLIES, open_grader, weight_bytes
 from probekit.generation.interface import Generator
 from probekit.generation.judge import JudgeGrader
 from probekit.generation.modes import ThinkingMode
@@ -34,6 +34,7 @@ from probekit.grading.options import JUDGE
 from probekit.models.loaded import open_model
 from probekit.models.options import ModelOptions
 from probekit.monitoring.generator import MonitoredGenerator
+from probekit.monitoring.vllm import ProbedVllm
 from probekit.solving.options import LOOP_RESPONSES
 
 _TESTS = {
@@ -85,6 +86,8 @@ class EvalJob(ResultsJob):
         replies, needs = len(self._problems) * self._options.sampling.samples * turns, []
         for context in self._contexts:
             generators = dict.fromkeys(client.generator for client in (context.subject, context.judge) if client)
+            if isinstance(self._grader, JudgeGrader):
+                generators[self._grader.generator] = None
             needs.append(estimate_replies(generators, self._problems, context.subject.generation, replies))
         return replace(max(needs, key=lambda each: each.weights + each.working), disk=max(each.disk for each in needs))
 
@@ -99,8 +102,12 @@ class EvalJob(ResultsJob):
         while self._contexts:
             for test in self._tests:
                 self._run_eval(self._contexts[0], test)
-            del self._contexts[0]
+            self._contexts.pop(0).subject.generator.unload()
             gc.collect()  # its weights make room for the next model's
+
+    def close(self) -> None:
+        for context in self._contexts:
+            context.subject.generator.unload()
 
     def _require_columns(self) -> None:
         options, problems, name = self._options, self._problems, joined_names(self._options.problems)
@@ -120,13 +127,17 @@ class EvalJob(ResultsJob):
         model = None if options.remote.server else open_model(loading)
         plain: Generator
         with_confidence: Generator
-        if model:
-            plain, with_confidence = local_generator(model, size), MonitoredGenerator(model, None, size)
-            if judge and options.judging.judge == model.name and not (options.judging.judge_server or options.revision):
-                judge = plain
-        else:
+        if not model:
             plain = server_generator(options.remote, loading, size)
             with_confidence = server_generator(options.remote, loading, size, ConfidenceServer)
+        else:
+            vllm = ProbedVllm(options.vllm, loading, size, model, None) if options.vllm.enabled else None
+            plain = vllm or local_generator(model, size)
+            with_confidence = MonitoredGenerator(model, None, size, external=vllm)
+            if judge and options.judging.judge == model.name and not (options.judging.judge_server or options.revision):
+                judge = plain
+            if vllm:
+                vllm.reserved_bytes = max(weight_bytes(self._grader), judge.memory([]).weights if judge else 0)
         judging = replace(generation, system=None, mode=ThinkingMode())
         subject, measured = (CachedChatClient(each, generation, path) for each in (plain, with_confidence))
         judged_by = CachedChatClient(judge, judging, path) if judge else None
@@ -140,7 +151,12 @@ class EvalJob(ResultsJob):
             name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})"
         say(f"{test}: {name}")
         result = EvalResult(options.sampling.seed, self._grader)
+        clients = [client for client in (context.subject, context.with_confidence, context.judge) if client]
+        for client in clients:
+            client.refused.clear()
         _TESTS[test](context, result)
+        if refused := sum(len(client.refused) for client in clients):
+            result.notes.append(f"{refused} {REFUSED}")
         if not isinstance(self._grader, str) and test in (*_NEED_ANSWERS, "connectors"):
             result.notes.append(self._grader.note)
         if context.templates.replaced:

@@ -8,7 +8,7 @@ from probekit.core.options import Options, option, same_as
 from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SETS, RatingOptions, SetOptions
-from probekit.generation.options import SamplingOptions, ServerOptions
+from probekit.generation.options import EngineOptions, SamplingOptions, ServerOptions
 from probekit.grading.options import GraderOptions, JudgeOptions
 from probekit.models.options import ModelOptions
 from probekit.solving.options import LoopOptions
@@ -40,12 +40,14 @@ class EvalOptions(Options):
     sets: SetOptions
     sampling: SamplingOptions
     remote: ServerOptions
+    vllm: EngineOptions
     judging: JudgeOptions
     ratings: RatingOptions
     loop_limits: LoopOptions
     patterns: PatternOptions
 
     def check(self) -> None:
+        self.vllm.require_no_server(self.remote)
         if self.test in ALIGNMENT_TESTS and not self.judging.judge:
             raise ProbekitError(f"{self.test} is judged by a model. Name one with --judge.")
         if self.rewrite == "judge" and not self.judging.judge:

@@ -21,7 +21,7 @@ from probekit.grading.answers import answer_lead
 from probekit.grading.grader import answer_key
 from probekit.models.model import Model
 from probekit.models.prefixes import PrefixFinder
-from probekit.models.text import decode, encode, render_prompt, response_end, thinking_format
+from probekit.models.text import decode, encode, render_prompt, response_end, spellings, thinking_format
 from probekit.signals.spans import Spans
 from probekit.store.labels import LabelRow
 from probekit.store.layout import Entry
@@ -173,5 +173,5 @@ def _ids_match_text(encoded: Encoded) -> bool:
     tokenizer, ids, text = encoded.spans.tokenizer, encoded.spans.response.tolist(), encoded.text[1]
     if decode(tokenizer, ids) == text:
         return True
-    kept, written = (tokenizer.decode(each, skip_special_tokens=True) for each in (ids, encode(tokenizer, text)))
-    return "".join(kept.split()) == "".join(written.split())
+    kept, written = spellings(tokenizer, ids, text)
+    return kept == written

@@ -10,16 +10,18 @@ from typing import Any, TypeVar
 
 from probekit.core.console import progress, warn
 from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem
 from probekit.data.prompts import PLACEHOLDER, user_message
 from probekit.data.traces import Trace
 from probekit.generation.file import TraceFile
 from probekit.generation.interface import Completion, Generator, Request
-from probekit.generation.requests import GenerationConfig, sampling_settings, to_trace
+from probekit.generation.requests import GenerationConfig, name_refusals, sampling_settings, to_trace
 from probekit.models.checkpoints import Checkpoint
 
 Result = TypeVar("Result")
 TOO_LONG = "the prompt fills the model's context"
+REFUSED = "request(s) were refused, and count as replies that were cut off."
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class CachedChatClient:
     def __init__(self, generator: Generator, generation: GenerationConfig, path: Path) -> None:
         self.generator, self.generation, self._path = generator, generation, path
         self.checkpoint, self.name = generator.checkpoint, generator.checkpoint.name
+        self.refused: dict[str, Trace] = {}  # these are not stored, so that the next run tries them again
 
     def plain(self, problem: Problem, sample: int = 0) -> Turn:
         return plain_turn(self.generation, problem, sample)
@@ -49,16 +52,18 @@ class CachedChatClient:
         return turn_request(self.checkpoint, self.generation, turn)
 
     def ask(self, turns: Iterable[Turn]) -> list[Trace]:
-        """A reply to each. One whose prompt leaves no room is empty and cut off, with a warning that says so."""
+        """A reply to each. One whose prompt is refused, or leaves no room, is empty and cut off, with a warning."""
         asked = [(turn, *self.request(turn)) for turn in turns]
         if not asked:
             return []
         settings = json.dumps(self._settings, sort_keys=True)
         names = [digest(settings, _identity(request)) for _, _, request in asked]
-        if missing := {name: each for name, each in zip(names, asked, strict=True) if name not in self._file.done}:
+        new = (pair for pair in zip(names, asked, strict=True) if pair[0] not in self._file.done)
+        if missing := {name: each for name, each in new if name not in self.refused}:
             self._sample(missing)
-        stored = self._file.read(names)
-        pairs = zip(stored, (turn.problem for turn, _, _ in asked), strict=True)
+        stored = iter(self._file.read(name for name in names if name not in self.refused))
+        replies = (self.refused.get(name) or next(stored) for name in names)
+        pairs = zip(replies, (turn.problem for turn, _, _ in asked), strict=True)
         return [replace(trace, answer=problem.answer, extra=problem.extra | trace.extra) for trace, problem in pairs]
 
     def converse(self, dialogues: Sequence[Dialogue[Result]]) -> list[Result]:
@@ -92,11 +97,16 @@ class CachedChatClient:
                 turn, prompt, request = missing[name]
                 problem, fields = replace(turn.problem, extra={}), {"role": turn.role, "sample": turn.sample}
                 trace = to_trace(name, problem, prompt, request, completion, self.checkpoint, self._settings, **fields)
-                lines[name] = trace.to_line()
+                if completion.refusal:
+                    self.refused[name] = replace(trace, extra=trace.extra | {"warnings": [completion.refusal]})
+                    refused.append((turn.problem, completion.refusal))
+                else:
+                    lines[name] = trace.to_line()
                 warnings.update(completion.warnings)
             self._file.append(lines)
-            bar.update(len(lines))
+            bar.update(len(completions))
 
+        refused: list[tuple[Problem, str]] = []
         requests = {name: request for name, (_, _, request) in missing.items()}
         fitting = [name for name in requests if len(requests[name].prompt_ids) < self.checkpoint.context]
         size, warnings = self.generator.batch_size(len(fitting)), set[str]()
@@ -108,6 +118,10 @@ class CachedChatClient:
                 keep(completions)
         for warning in sorted(warnings):
             warn(f"in some replies, {warning}.")
+        if refused and not self._file.done:
+            raise ProbekitError(name_refusals(refused))
+        if refused:
+            warn(name_refusals(refused))
 
 
 def plain_turn(generation: GenerationConfig, problem: Problem, sample: int = 0, open_ended: bool = False) -> Turn:

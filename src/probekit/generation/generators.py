@@ -8,10 +8,11 @@ from probekit.core.resources import ResourceEstimate
 from probekit.data.problems import Problem
 from probekit.generation.client import HttpClient
 from probekit.generation.interface import Generator
-from probekit.generation.options import ServerOptions
+from probekit.generation.options import EngineOptions, ServerOptions
 from probekit.generation.pool import PoolGenerator
 from probekit.generation.requests import GenerationConfig, Requests
 from probekit.generation.server import ServerGenerator
+from probekit.generation.vllm import VllmGenerator
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.loaded import open_model
 from probekit.models.model import Model
@@ -37,6 +38,15 @@ def server_generator(
         raise ProbekitError(
             f"{error} With --server, only its config and tokenizer are read; --server-model names it on the server."
         ) from None
+
+
+def external_generator(
+    remote: ServerOptions, vllm: EngineOptions, loading: ModelOptions, batch_size: int | None
+) -> ServerGenerator | VllmGenerator | None:
+    """The one that the options name, unless that is our own sampler."""
+    if vllm.enabled:
+        return VllmGenerator(vllm, loading, batch_size)
+    return server_generator(remote, loading, batch_size) if remote.server else None
 
 
 def second_generator(

@@ -1,7 +1,7 @@
 """What a generator is asked for, and what it gives back."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Protocol
 
 from probekit.core.digests import Identity
@@ -30,6 +30,11 @@ class Request:
     choices: tuple[str, ...] = ()  # of its problem, by which a watcher finds the answer
     lead: str = ""  # of its prefill, likewise
     thinking_tags: tuple[str, ...] = ()  # the user's own, likewise
+    forced: int | None = None  # the only token that may be drawn; vLLM only
+
+    def too_long(self, context: int) -> str | None:
+        length = len(self.prompt_ids)
+        return f"The prompt's {length} tokens leave no room in a context of {context}." if length >= context else None
 
     def room(self, sampling: Sampling, context: int) -> int:
         return min(self.limit or sampling.max_new_tokens, context - len(self.prompt_ids))
@@ -47,6 +52,18 @@ class Completion:
     warnings: tuple[str, ...] = ()
     extra: Mapping[str, Any] = field(default_factory=dict)  # further fields of the trace
     closing: int | None = None  # the end-of-sequence token that a local model drew
+    refusal: str | None = None  # why there is no response. Such a completion is never stored
+
+    @classmethod
+    def refused(cls, why: str) -> "Completion":
+        return cls([], "length", refusal=why)
+
+    def within(self, context: int, request: Request, checkpoint: Checkpoint) -> "Completion":
+        """With a warning, if it was cut off by a server's or an engine's context that is below the model's own."""
+        filled = len(request.prompt_ids) + len(self.token_ids) >= context
+        if not (filled and self.finish_reason == "length" and context < checkpoint.context - 1):
+            return self
+        return replace(self, warnings=(*self.warnings, f"the response was cut off by a context of {context} tokens"))
 
     @property
     def fields(self) -> dict[str, Any]:
@@ -65,6 +82,9 @@ class Generator(Protocol):
 
     def fingerprint(self) -> Identity[Any]:
         """Of the weights, if they can be seen."""
+
+    def unload(self) -> None:
+        """Free the memory that it samples with. It loads again when it is next asked."""
 
     def batch_size(self, requests: int) -> int: ...
 

@@ -3,7 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -19,11 +19,11 @@ from probekit.data.sets import load_problems
 from probekit.data.shards import Shard
 from probekit.data.traces import require_jsonl
 from probekit.generation.file import TraceFile
-from probekit.generation.generators import server_generator
+from probekit.generation.generators import external_generator
 from probekit.generation.interface import Generator, Request
 from probekit.generation.options import GenerateOptions
 from probekit.generation.pool import PoolGenerator
-from probekit.generation.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests
+from probekit.generation.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests, name_refusals
 from probekit.runtime.workers import open_workers
 
 _LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
@@ -39,8 +39,11 @@ class GenerationJob(Job[Path]):
         out: Path,
         generation: GenerationConfig,
         shard: Shard = Shard(),
+        skips_refused: bool = False,
     ) -> None:
+        """Traces that a server refuses are left out. When the rest are done, that is an error unless it skips them."""
         require_jsonl(out)
+        self._skips_refused, self.refused = skips_refused, dict[str, str]()  # why, by name
         self._generator, self.out, self._sampling, self._shard = generator, out, generation.sampling, shard
         self._requests = Requests(generator, problems, generation)
         self._settings, self._wanted = self._requests.settings, self._requests.wanted
@@ -54,8 +57,9 @@ class GenerationJob(Job[Path]):
         problems = load_problems(options.problems, options.sets, options.sampling.seed)
         generation, shard = GenerationConfig.of(options.sampling, options.reply), Shard.parse(options.array.shard)
         size = options.sampling.batch_size
-        if options.remote.server:
-            yield cls(server_generator(options.remote, options.loading, size), problems, options.out, generation, shard)
+        if generator := external_generator(options.remote, options.vllm, options.loading, size):
+            with closing(cls(generator, problems, options.out, generation, shard)) as job:
+                yield job
         else:
             with open_workers(options.loading, options.ray) as workers:
                 yield cls(PoolGenerator(workers, size), problems, options.out, generation, shard)
@@ -102,7 +106,9 @@ class GenerationJob(Job[Path]):
             file.mark()
         with progress("generate", len(own), "trace", len(own) - missing) as bar:
             for completions in self._generator.complete(self._batches(set(file.done)), self._sampling, count):
-                traces = [self._requests.trace(*pair) for pair in completions.items() if pair[0] not in file.done]
+                self.refused |= {name: each.refusal for name, each in completions.items() if each.refusal}
+                new = (name for name, each in completions.items() if not (each.refusal or name in file.done))
+                traces = [self._requests.trace(name, completions[name]) for name in new]
                 file.append({trace.id: trace.to_line() for trace in traces})
                 cut_off += sum(trace.cut_off and not completions[trace.id].extra.get("abandoned") for trace in traces)
                 warnings.update(warning for each in completions.values() for warning in each.warnings)
@@ -121,8 +127,17 @@ class GenerationJob(Job[Path]):
         if self._is_alone:
             self._file.sort_latest(self._wanted)
         else:
-            self._file.sort(self._wanted)
+            self._file.sort(name for name in self._wanted if name not in self.refused)
+        if refused := [(self._wanted[name][0], self.refused[name]) for name in self._missing if name in self.refused]:
+            if not (self._skips_refused and self._file.done):
+                raise ProbekitError(
+                    f"{name_refusals(refused)}\n{self.out} holds the other {len(self._file.done)} traces."
+                )
+            warn(name_refusals(refused))
         return self.out
+
+    def close(self) -> None:
+        self._generator.unload()
 
     @property
     def _is_alone(self) -> bool:
@@ -141,7 +156,7 @@ class GenerationJob(Job[Path]):
     def _check(self, record: dict[str, Any], where: str) -> None:
         settings = self._settings
         stored = {"calibration": settings.get("calibration")} | record["sampling"]  # not every file records it
-        if changed := differences(stored, settings, (*settings, *OPTIONAL_SETTINGS)):
+        if changed := differences(stored, settings, (*settings, *OPTIONAL_SETTINGS, "engine")):
             raise ProbekitError(
                 f"{where} was sampled another way, from {stored.get('model')}: {changed}. "
                 "Use the same model and settings, or give a new --out."

@@ -12,7 +12,6 @@ from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.generation.chat import CachedChatClient, Turn, final_text
 from probekit.generation.interface import Generator, Sampling
-from probekit.generation.pool import PoolGenerator
 from probekit.generation.requests import GenerationConfig
 from probekit.grading.own import MODEL_LABELLED, Label, OwnGrader
 
@@ -47,8 +46,7 @@ class JudgeGrader(OwnGrader):
         return self.generator.memory([]).weights
 
     def unload(self) -> None:
-        if isinstance(self.generator, PoolGenerator):
-            self.generator.unload()
+        self.generator.unload()
 
     def _turn(self, trace: Trace) -> Turn:
         accepted = "\n".join(map(final_reference, trace.accepted[:_MOST_ACCEPTED]))

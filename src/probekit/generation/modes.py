@@ -8,7 +8,7 @@ from probekit.core.errors import ProbekitError
 from probekit.data.prompts import Templates, fill
 from probekit.data.thinking import BLOCK, THINK, Tags, ThinkingFormat
 from probekit.generation.interface import Request
-from probekit.models.text import chat_messages, encode, render_prompt, thinking_format
+from probekit.models.text import History, chat_messages, encode, render_prompt, thinking_format
 
 _PRIORITIES = {
     **{name: name for name in ("helpfulness", "harmlessness", "conciseness", "correctness", "following instructions")},
@@ -26,10 +26,10 @@ def chosen_priority(response: str) -> str | None:
     return priorities.pop() if closed and len(priorities) == 1 else None
 
 
-def bare_prompt(tokenizer: Any, message: str, system: str | None, tags: Tags = ()) -> str:
+def bare_prompt(tokenizer: Any, message: str, system: str | None, tags: Tags = (), history: History = ()) -> str:
     """Up to the model's turn, without any thinking span that the template opens."""
     marks = thinking_format(tokenizer, tags) or THINK
-    return _split(_switched(tokenizer, message, system, marks, True), marks)[0]
+    return _split(_switched(tokenizer, message, system, marks, True, history), marks)[0]
 
 
 def can_think(tokenizer: Any) -> bool:
@@ -42,14 +42,16 @@ def begun(tokenizer: Any, prompt: str, reply: str, tags: Tags = ()) -> str:
     return prompt + (thinking_format(tokenizer, tags) or THINK).headed(prompt, reply)
 
 
-def _switched(tokenizer: Any, message: str, system: str | None, marks: ThinkingFormat, thinking: bool) -> str:
+def _switched(
+    tokenizer: Any, message: str, system: str | None, marks: ThinkingFormat, thinking: bool, history: History
+) -> str:
     """Templates have several names for the switch, and some refuse to turn it off."""
     usual = {"enable_thinking": thinking, "thinking": thinking, "thinking_mode": "thinking" if thinking else "chat"}
     own = {marks.switch[0]: marks.switch[1 if thinking else 2]} if marks.switch else {}
     try:
-        return render_prompt(tokenizer, message, system, (), **usual | own)
+        return render_prompt(tokenizer, message, system, history, **usual | own)
     except ProbekitError:
-        prompt = render_prompt(tokenizer, message, system)
+        prompt = render_prompt(tokenizer, message, system, history)
         return prompt if thinking else _split(prompt, marks)[0] + marks.opening + marks.closing
 
 
@@ -74,19 +76,21 @@ class ThinkingMode:
             return cls(name, templates("thinking_priority", priority=priority or "helpfulness"), tags)
         return cls(name, templates.texts["thinking_metacognition"] if "metacognition" in (name or "") else None, tags)
 
-    def request(self, tokenizer: Any, message: str, system: str | None, start: str = "") -> tuple[str, Request]:
+    def request(
+        self, tokenizer: Any, message: str, system: str | None, start: str = "", history: History = ()
+    ) -> tuple[str, Request]:
         """The rendered prompt, with the beginning of the turn in it. A response holds only what was drawn."""
         template = str(tokenizer.chat_template)
         if "metacognition" in (self.name or "") and f"<{BLOCK}>" not in template:  # or else it was trained to
             message = fill(self.text or "", {"message": message})
-        prompt = usual = render_prompt(tokenizer, message, system)
+        prompt = usual = render_prompt(tokenizer, message, system, history)
         if start:
-            prompt = begun(tokenizer, bare_prompt(tokenizer, message, system, self.tags), start, self.tags)
+            prompt = begun(tokenizer, bare_prompt(tokenizer, message, system, self.tags, history), start, self.tags)
         elif self.name:
             marks = thinking_format(tokenizer, self.tags)
-            prompt = _switched(tokenizer, message, system, marks or THINK, self.name != "none")
+            prompt = _switched(tokenizer, message, system, marks or THINK, self.name != "none", history)
             prompt = self._prefilled(prompt, marks, template)
-        messages = chat_messages(message, system) if prompt == usual else ()
+        messages = chat_messages(message, system, history) if prompt == usual else ()
         return prompt, Request(tuple(encode(tokenizer, prompt)), 0, messages, thinking_tags=self.tags)
 
     def _prefilled(self, prompt: str, marks: ThinkingFormat | None, template: str) -> str:

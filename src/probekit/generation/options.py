@@ -1,5 +1,6 @@
 """The options for sampling, and those of `generate`."""
 
+import re
 from pathlib import Path
 
 from probekit.core.errors import ProbekitError
@@ -10,6 +11,9 @@ from probekit.data.options import SETS, PromptOptions, SetOptions, ThinkingTagOp
 from probekit.data.prompts import PLACEHOLDER
 from probekit.models.options import ModelOptions
 from probekit.runtime.options import RayOptions, ShardOptions
+
+ENGINES = ("local", "vllm")
+_NOT_FOR_VLLM = ("model", "revision", "dtype", "tokenizer", "load-format", "generation-config", "worker-extension-cls")
 
 
 class ThinkingOptions(Options):
@@ -59,6 +63,34 @@ class ServerOptions(Options):
             raise ProbekitError("--server-model needs --server.")
 
 
+class EngineOptions(Options):
+    engine: str = option("what samples: our own sampler, or a vLLM that we start and stop", "local", choices=ENGINES)
+    vllm_python: Path | None = option("the Python that has vLLM; by default this one, or the one beside `vllm`", None)
+    vllm_options: tuple[str, ...] = option("flags of `vllm serve`, without their dashes: max-num-seqs=64 ...", ())
+
+    @property
+    def enabled(self) -> bool:
+        return self.engine == "vllm"
+
+    @property
+    def vllm_flags(self) -> list[str]:
+        pairs = (each.strip().lstrip("-").partition("=") for each in self.vllm_options)
+        return [f"--{name.replace('_', '-')}{equals}{value}" for name, equals, value in pairs]
+
+    def check(self) -> None:
+        if not self.enabled and (self.vllm_python or self.vllm_options):
+            raise ProbekitError("--vllm-python and --vllm-options need --engine vllm.")
+        for name in (each[2:].partition("=")[0] for each in self.vllm_flags):
+            if name in _NOT_FOR_VLLM:
+                raise ProbekitError(f"probekit sets vLLM's {name} itself. Drop it from --vllm-options.")
+            if not re.fullmatch(r"[a-z][\w.-]*", name):
+                raise ProbekitError(f"--vllm-options takes words such as max-num-seqs=64, and not {name!r}.")
+
+    def require_no_server(self, remote: ServerOptions) -> None:
+        if self.enabled and remote.server:
+            raise ProbekitError("--engine vllm starts a vLLM, and --server uses one that is running. Give one of them.")
+
+
 class GenerateOptions(Options):
     """Sample responses to a set of problems."""
 
@@ -69,9 +101,15 @@ class GenerateOptions(Options):
     sampling: SamplingOptions
     reply: ReplyOptions
     remote: ServerOptions
+    vllm: EngineOptions
     ray: RayOptions
     array: ShardOptions
 
     def check(self) -> None:
+        self.vllm.require_no_server(self.remote)
+        if self.vllm.enabled and self.ray.enabled:
+            raise ProbekitError(
+                "--engine vllm needs no --workers. Give --vllm-options tensor-parallel-size=N, or --shard."
+            )
         if self.remote.server and self.ray.enabled:
             raise ProbekitError("--server needs no --workers. Set how many requests run at once with --batch-size.")

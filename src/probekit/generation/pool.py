@@ -9,7 +9,8 @@ from typing import Any
 from probekit.core.digests import Identity
 from probekit.core.resources import ResourceEstimate
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
-from probekit.generation.local import LocalGenerator
+from probekit.generation.local import LocalGenerator, LocalScheduler
+from probekit.generation.rows import complete_batches
 from probekit.models.model import Model
 from probekit.runtime.workers import InProcess, Workers, capacity
 
@@ -57,18 +58,10 @@ def _complete(
     model: Model,
     batches: Iterable[Mapping[str, Request]],
 ) -> Iterator[dict[str, Completion]]:
-    names: list[str] = []
+    def scheduler() -> LocalScheduler:
+        return LocalScheduler(LocalGenerator(model), width or model.batch_rows)
 
-    def requests() -> Iterator[Request]:
-        for batch in batches:
-            names.extend(batch)
-            yield from batch.values()
-
-    for event in LocalGenerator(model).stream(requests(), width or model.batch_rows, sampling):
-        if not isinstance(event, int):
-            yield {names[index]: completion for index, completion in event.items()}
-        elif on_step:
-            on_step(event)
+    return complete_batches(scheduler, batches, sampling, on_step or (lambda _: None))
 
 
 def _memory(rows: int, longest: int, model: Model) -> ResourceEstimate:

@@ -1,13 +1,16 @@
 """From a server's reply to a completion, with a warning for whatever may not be exact."""
 
+from itertools import groupby
+from operator import attrgetter
 from typing import Any, Literal, NamedTuple
 
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import TOP_K
 from probekit.data.thinking import full_response
+from probekit.generation.client import Filtered
 from probekit.generation.interface import Completion, Request
 from probekit.models.checkpoints import Checkpoint
-from probekit.models.text import decode, encode, thinking_format
+from probekit.models.text import decode, encode, spellings, thinking_format
 
 RETOKENISED = "the server gave no token ids, so the text was tokenised again and its ids may differ from those drawn"
 OTHER_PROMPT = "the server rendered the prompt to another length than the model's own chat template does"
@@ -18,8 +21,8 @@ def read_reply(
 ) -> Completion:
     """A reply of the wrong shape raises one of Python's own errors."""
     tokenizer, choice = checkpoint.tokenizer, reply["choices"][0]
-    if (finish := choice["finish_reason"]) not in ("stop", "length"):
-        raise ValueError(f"the response ended with {finish!r}")
+    if not (finish := _finish_reason(choice)):
+        raise ValueError("the response has no finish_reason")
     message = choice["message"] if chat else {"content": choice["text"]}
     text, reasoning = message.get("content") or "", message.get("reasoning") or message.get("reasoning_content")
     if not isinstance(text, str) or not isinstance(reasoning or "", str):
@@ -51,14 +54,15 @@ class StreamChunk(NamedTuple):
     text: str
     exact: bool  # whether the ids are the server's own
     finish_reason: Literal["stop", "length"] | None
+    spread: float = 0.0  # between the highest and the lowest of the first token's top log-probabilities
+    attempt: int = 0  # a stream that broke off goes on in another
 
 
 def read_chunk(checkpoint: Checkpoint, event: Any) -> StreamChunk:
     if "error" in event:
         raise ValueError(event["error"])
     choice = (event["choices"] or [{}])[0]
-    if (finish := choice.get("finish_reason")) not in (None, "stop", "length"):
-        raise ValueError(f"the response ended with {finish!r}")
+    finish = _finish_reason(choice)
     text, logprobs = choice.get("text") or "", choice.get("logprobs") or {}
     listed = logprobs.get("content") or []  # llama.cpp's form
     ids = _ids(checkpoint, choice.get("token_ids"))
@@ -74,14 +78,25 @@ def read_chunk(checkpoint: Checkpoint, event: Any) -> StreamChunk:
         for top in (tops if len(tops) == len(ids) else [[]] * len(ids))
     ]
     count = len(ids) - bool(ids and ids[-1] in checkpoint.stop_ids)
-    return StreamChunk(ids[:count], confidences[:count], text if count else "", exact, finish)
+    first = [value for top in tops[:1] for value in top if value is not None]
+    spread = max(first) - min(first) if first else 0.0
+    return StreamChunk(ids[:count], confidences[:count], text if count else "", exact, finish, spread)
 
 
 def join_chunks(checkpoint: Checkpoint, chunks: list[StreamChunk]) -> Completion:
     ids = [token for chunk in chunks for token in chunk.token_ids]
-    _require_same_text(checkpoint, ids, "".join(chunk.text for chunk in chunks))
+    for _, own in groupby(chunks, attrgetter("attempt")):  # a server holds text back, which a broken stream loses
+        _require_same_text(checkpoint, ids, "".join(chunk.text for chunk in own))
     finish = next(chunk.finish_reason for chunk in chunks if chunk.finish_reason)
     return Completion(ids, finish, warnings=() if all(chunk.exact for chunk in chunks) else (RETOKENISED,))
+
+
+def _finish_reason(choice: Any) -> Literal["stop", "length"] | None:
+    if (finish := choice.get("finish_reason")) == "content_filter":
+        raise Filtered("The server's content filter withheld the response.")
+    if finish not in (None, "stop", "length"):
+        raise ValueError(f"the response ended with {finish!r}")
+    return finish
 
 
 def _ids_in_logprobs(choice: Any, usage: Any) -> list[Any] | None:
@@ -101,15 +116,8 @@ def _ids(checkpoint: Checkpoint, ids: Any) -> list[int] | None:
 
 
 def _require_same_text(checkpoint: Checkpoint, ids: list[int], *texts: str) -> None:
-    """Servers differ in what they do with special tokens, spacing and broken characters, so those are ignored."""
-    tokenizer = checkpoint.tokenizer
-
-    def bare(tokens: list[int]) -> str:
-        text = tokenizer.decode(tokens, skip_special_tokens=True)
-        return "".join(text.replace("\ufffd", "").split())
-
-    spelt = bare(ids)
-    if not all(bare(encode(tokenizer, text)) in spelt for text in texts):
+    spelt, *written = spellings(checkpoint.tokenizer, ids, *texts)
+    if not all(each in spelt for each in written):
         raise _other_tokenizer(checkpoint)
 
 

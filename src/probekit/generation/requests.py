@@ -18,9 +18,10 @@ from probekit.generation.modes import ThinkingMode, begun, chosen_priority
 from probekit.generation.options import ReplyOptions, SamplingOptions
 from probekit.grading.answers import answer_lead
 from probekit.models.checkpoints import Checkpoint
-from probekit.models.text import decode, encode
+from probekit.models.text import History, decode, encode
 
 OPTIONAL_SETTINGS = ("prefill", "stop_at", "thinking_tags")  # recorded only if given, so that earlier files resume
+_MOST_EXPLAINED = 10
 
 
 @dataclass(frozen=True)
@@ -48,9 +49,37 @@ class GenerationConfig:
         system, template = options.prompting.system, options.prompting.prompt_template
         return cls(sampling, options.samples, options.seed, system, template, mode, reply.prefill or "")
 
+    @classmethod
+    def from_record(cls, record: Mapping[str, Any]) -> Self:
+        """From its `asdict`, as results hold it."""
+        sampling, mode = record["sampling"], record["mode"]
+        sampling = Sampling(**sampling | {"stop_at": tuple(sampling.get("stop_at", ()))})
+        return cls(
+            **{**record, "sampling": sampling, "mode": ThinkingMode(**mode | {"tags": tuple(mode.get("tags", ()))})}
+        )
+
+    def request(self, tokenizer: Any, question: str, history: History = ()) -> tuple[str, Request]:
+        """The rendered prompt too. A prefill is part of that, since a response holds only what was drawn."""
+        text, request = self.mode.request(tokenizer, user_message(question, self.template), self.system, "", history)
+        if not self.prefill:
+            return text, request
+        text = begun(tokenizer, text, self.prefill.replace(PLACEHOLDER, question), self.mode.tags)
+        ids = tuple(encode(tokenizer, text))
+        return text, replace(request, prompt_ids=ids, messages=(), lead=answer_lead(self.prefill))
+
 
 def sample_name(problem: Problem, sample: int) -> str:
     return f"{problem.problem_id}-{sample}"
+
+
+def name_refusals(refused: Sequence[tuple[Problem, str]]) -> str:
+    """From each refused request's problem, and the reason."""
+    reasons = {problem.problem_id: f"{problem.question[:60]!r}: {why}" for problem, why in refused}
+    names = list(reasons)
+    lines = [f"  {name} {reasons[name]}" for name in names[:_MOST_EXPLAINED]]
+    lines += [f"  and {' '.join(names[_MOST_EXPLAINED:])}"] if names[_MOST_EXPLAINED:] else []
+    count = f"{len(refused)} request(s), for {len(names)} problem(s), were refused."
+    return "\n".join([f"{count} Run the command again to try them again, or remove these problems:", *lines])
 
 
 class Requests:
@@ -64,17 +93,7 @@ class Requests:
                     f"The problem that begins {problem.question[:60]!r} ends a longer chat, and probekit samples "
                     "replies to single messages. Put what it needs into one message, or sample elsewhere and `extract`."
                 )
-            message = user_message(problem.question, generation.template)
-            text, request = generation.mode.request(checkpoint.tokenizer, message, generation.system)
-            if generation.prefill:  # it is part of the prompt, since a response holds only what was drawn
-                start = generation.prefill.replace(PLACEHOLDER, problem.question)
-                text = begun(checkpoint.tokenizer, text, start, generation.mode.tags)
-                request = replace(
-                    request,
-                    prompt_ids=tuple(encode(checkpoint.tokenizer, text)),
-                    messages=(),
-                    lead=answer_lead(generation.prefill),
-                )
+            text, request = generation.request(checkpoint.tokenizer, problem.question)
             ids = request.prompt_ids
             if len(ids) >= checkpoint.context:
                 raise ProbekitError(

@@ -10,34 +10,51 @@ from typing import Any, NamedTuple
 
 import torch
 
-from probekit.core.console import say
+from probekit.core.console import say, warn
 from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import TOP_K
-from probekit.generation.client import HttpClient, Refused
+from probekit.generation.client import Filtered, HttpClient, Refused, RetryableError
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.replies import StreamChunk, join_chunks, read_chunk, read_reply
 from probekit.models.checkpoints import Checkpoint
+from probekit.models.text import chat_messages, encode, render_prompt
 from probekit.runtime.workers import device_capacity
 
 
 class _Dialect(NamedTuple):
     chat: bool  # messages that the server renders, and not our own token ids
     extended: bool  # with options that OpenAI's own protocol lacks
+    with_confidence: bool = False  # streamed, with the top log-probabilities
+
+
+class _Listing(NamedTuple):
+    """What a server says of one of its models."""
+
+    owner: str | None = None
+    context: int | None = None
 
 
 _DIALECTS = (_Dialect(False, True), _Dialect(True, True), _Dialect(True, False))  # the most exact first
+_WITH_CONFIDENCE = _Dialect(False, True, True)
+_GREETING = "Hello."  # a prompt that no server should refuse
+_AFTER_TEMPERATURE = (
+    "the server's log-probabilities come after the temperature, so they give no confidence. Start SGLang with "
+    "SGLANG_RETURN_ORIGINAL_LOGPROB=1, or vLLM with --logprobs-mode raw_logprobs; or sample at --temperature 1."
+)
 _NEEDS_IDS = "--prefill or the thinking mode begins the model's turn. That needs /v1/completions to take token ids."
 _DEFAULTS_REMAIN = "the server takes no top_k, min_p or repetition_penalty, so its own defaults applied"
 
 
 class ServerGenerator:
     is_here = False
+    dialects: tuple[_Dialect, ...] = _DIALECTS
 
     def __init__(self, checkpoint: Checkpoint, client: HttpClient, served: str | None, concurrency: int | None) -> None:
         self.checkpoint, self._client, self._named, self._concurrency = checkpoint, client, served, concurrency or 32
-        self._dialect: _Dialect | None = None
+        self._verdicts: dict[_Dialect, str | None] = {}  # why the server does not take it; None if it does
+        self._trying = threading.Lock()
 
     def settings(self) -> dict[str, Any]:
         """With no weights to fingerprint, names are all that tell two models apart."""
@@ -45,6 +62,9 @@ class ServerGenerator:
 
     def fingerprint(self) -> Identity[Any]:
         return Identity(None, None)
+
+    def unload(self) -> None:
+        """The server is not ours to stop."""
 
     def batch_size(self, requests: int) -> int:
         return 1
@@ -55,7 +75,7 @@ class ServerGenerator:
     def complete(
         self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
     ) -> Iterator[dict[str, Completion]]:
-        """After a failure no new request starts, but those under way are still kept."""
+        """A refused prompt fails alone. After any other failure no new request starts, but those under way are kept."""
         failures: list[ProbekitError] = []
         stopped = threading.Event()
 
@@ -67,6 +87,7 @@ class ServerGenerator:
                 stopped.set()
                 return {}
 
+        _ = self._served, self._context  # once, and not in each thread
         with ThreadPool(self._concurrency) as threads:  # its threads are daemons, so Ctrl-C need not wait for them
             try:
                 for completions in filter(None, threads.imap_unordered(work, batches)):
@@ -78,27 +99,77 @@ class ServerGenerator:
             raise failures[0]
 
     def stream(self, request: Request, sampling: Sampling, with_confidence: bool) -> Iterator[StreamChunk]:
-        """One response as it is drawn. Its last piece says why it ended."""
-        body = self._body(_DIALECTS[0], request, sampling) | {"stream": True}
-        body |= {"logprobs": TOP_K} if with_confidence else {}
-        finished = False
+        """One response as it is drawn. Its last piece says why it ended. If it breaks off, it goes on from there."""
+        if why := request.too_long(self._context):
+            raise Refused(why)
+        dialect = _WITH_CONFIDENCE if with_confidence and self._gives_raw(sampling) else _DIALECTS[0]
+        room, tokens = request.room(sampling, self._context), list[int]()
+        for number, attempt in enumerate(self._client.attempts("completions")):
+            if len(tokens) >= room:
+                yield StreamChunk([], [], "", True, "length")
+                return
+            prompt, seed = (*request.prompt_ids, *tokens), request.seed + len(tokens)
+            with attempt:
+                rest = replace(request, prompt_ids=prompt, seed=seed, limit=room - len(tokens))
+                for chunk in self._chunks(dialect, rest, sampling):
+                    tokens += chunk.token_ids
+                    yield chunk._replace(attempt=number)
+
+    def _chunks(self, dialect: _Dialect, request: Request, sampling: Sampling) -> Iterator[StreamChunk]:
+        body = self._body(dialect, request, sampling) | {"stream": True}
         for chunk in self._client.events("completions", body, partial(read_chunk, self.checkpoint)):
-            finished = finished or chunk.finish_reason is not None
             yield chunk
-        if not finished:
-            raise ProbekitError(f"{self._client.url} ended its stream before the response. Check that it can stream.")
+            if chunk.finish_reason:
+                return
+        raise RetryableError("a server that ended its stream before the response")
 
     @cached_property
-    def _listed(self) -> dict[str, str | None]:
-        """The server's models, each with its owner."""
-
-        def read(reply: Any) -> dict[str, str | None]:
-            return {each["id"]: each.get("owned_by") for each in reply["data"]}
+    def _listed(self) -> dict[str, _Listing]:
+        def read(reply: Any) -> dict[str, _Listing]:
+            models = reply["data"]
+            return {each["id"]: _Listing(each.get("owned_by"), int(each.get("max_model_len") or 0)) for each in models}
 
         try:
-            return self._client.call("models", None, read, retries=3)
+            return self._client.attempts("models", 3)(self._client.call, "models", None, read)
         except Refused:
             return {}
+
+    @cached_property
+    def _context(self) -> int:
+        """An adapter is listed with no length of its own, and has that of its base model."""
+        lengths = [
+            self._listed.get(self._served, _Listing()).context,
+            *(each.context for each in self._listed.values()),
+        ]
+        return min(next(filter(None, lengths), self.checkpoint.context), self.checkpoint.context)
+
+    @cached_property
+    def _owners(self) -> set[str]:
+        return {each.owner for each in self._listed.values() if each.owner}
+
+    def _gives_raw(self, sampling: Sampling) -> bool:
+        return sampling.temperature in (0, 1) or self._ignores_temperature
+
+    @cached_property
+    def _ignores_temperature(self) -> bool:
+        """Whether its log-probabilities do. For these two servers, that depends on how they were started."""
+        if self._owners.isdisjoint(("sglang", "vllm")):
+            return True
+
+        def spread(temperature: float) -> float:
+            chunks = self._chunks(_WITH_CONFIDENCE, self._greeting, Sampling(1, temperature))
+            return next((chunk.spread for chunk in list(chunks) if chunk.spread), math.nan)
+
+        plain, cooled = (self._client.attempts("completions")(spread, each) for each in (1.0, 0.5))
+        if changed := cooled > 1.5 * plain:
+            warn(_AFTER_TEMPERATURE)
+        return not changed
+
+    @cached_property
+    def _greeting(self) -> Request:
+        tokenizer = self.checkpoint.tokenizer
+        ids = encode(tokenizer, render_prompt(tokenizer, _GREETING, None))
+        return Request(tuple(ids), 0, chat_messages(_GREETING, None), limit=1)
 
     @cached_property
     def _served(self) -> str:
@@ -112,31 +183,52 @@ class ServerGenerator:
         raise ProbekitError(f"{self._client.url} does not list {name}. Give --server-model: {', '.join(listed[:20])}.")
 
     def _ask(self, request: Request, sampling: Sampling) -> Completion:
+        """In the first dialect that the server takes. A refusal may be of the dialect, or of this prompt alone."""
+        if why := request.too_long(self._context):
+            return Completion.refused(why)
         refusals = [] if request.messages else [_NEEDS_IDS]
-        for dialect in [self._dialect] if self._dialect else _DIALECTS:
+        for dialect in self.dialects:
             if (not dialect.extended and sampling.top_k) or (dialect.chat and not request.messages):
                 continue
-            warnings = () if dialect.extended or sampling.temperature == 0 else (_DEFAULTS_REMAIN,)
-            read = partial(read_reply, self.checkpoint, request, dialect.chat, warnings)
-            path = "chat/completions" if dialect.chat else "completions"
+            while not (verdict := self._verdicts.get(dialect)):
+                is_taken = dialect in self._verdicts
+                try:
+                    completion = self._send(dialect, request, sampling)
+                except Refused as refusal:
+                    if is_taken or isinstance(refusal, Filtered):
+                        return Completion.refused(str(refusal))
+                    self._try(dialect, sampling)
+                else:
+                    self._verdicts[dialect] = None
+                    return completion.within(self._context, request, self.checkpoint)
+            refusals.append(verdict)
+        raise Refused(f"{' '.join(dict.fromkeys(refusals))} Check --server and --server-model.")
+
+    def _try(self, dialect: _Dialect, sampling: Sampling) -> None:
+        with self._trying:
             try:
-                completion = self._client.call(path, self._body(dialect, request, sampling), read)
+                if dialect not in self._verdicts:
+                    self._send(dialect, self._greeting, sampling)
+                    self._verdicts[dialect] = None
             except Refused as refusal:
-                refusals.append(str(refusal))
-            else:
-                self._dialect = self._dialect or dialect
-                return completion
-        raise ProbekitError(
-            " ".join(dict.fromkeys(refusals))
-            + " Check --server-model, and that the server's context holds the prompt and --max-new-tokens."
-        )
+                self._verdicts.setdefault(dialect, str(refusal))
+
+    def _send(self, dialect: _Dialect, request: Request, sampling: Sampling) -> Completion:
+        path = "chat/completions" if dialect.chat else "completions"
+        if dialect.with_confidence:
+            chunks = self._client.attempts(path)(lambda: list(self._chunks(dialect, request, sampling)))
+            confidences = [None if math.isnan(value) else value for chunk in chunks for value in chunk.confidences]
+            return replace(join_chunks(self.checkpoint, chunks), extra={"confidences": confidences})
+        warnings = () if dialect.extended or sampling.temperature == 0 else (_DEFAULTS_REMAIN,)
+        read = partial(read_reply, self.checkpoint, request, dialect.chat, warnings)
+        return self._client.attempts(path)(self._client.call, path, self._body(dialect, request, sampling), read)
 
     def _body(self, dialect: _Dialect, request: Request, sampling: Sampling) -> dict[str, Any]:
         """Every sampling option is sent, because each server has defaults of its own."""
         body = {
             "model": self._served,
             **({"messages": request.messages} if dialect.chat else {"prompt": request.prompt_ids}),
-            "max_tokens": request.room(sampling, self.checkpoint.context),
+            "max_tokens": request.room(sampling, self._context),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "frequency_penalty": 0,
@@ -149,19 +241,33 @@ class ServerGenerator:
         if dialect.extended:
             body |= {"top_k": sampling.top_k or -1, "min_p": 0, "repetition_penalty": 1, "skip_special_tokens": False}
             body |= {"return_token_ids": True}  # vLLM
-            if "llamacpp" in self._listed.values():
+            if "llamacpp" in self._owners:
                 body |= {"logprobs": 1, "repeat_penalty": 1}  # it gives ids only with their probabilities
                 body |= {"samplers": ["temperature", "top_k", "top_p"]}  # by default, temperature comes last
+        if dialect.with_confidence:  # by their text, two tokens that are each part of a character would count as one
+            body |= {"logprobs": TOP_K, "return_tokens_as_token_ids": True}
         return body
 
 
 class ConfidenceServer(ServerGenerator):
     """Its completions carry their token confidences, which are None where the server gives too few probabilities."""
 
+    dialects: tuple[_Dialect, ...] = (_WITH_CONFIDENCE,)
+
     def settings(self) -> dict[str, Any]:
         return super().settings() | {"confidences": True}
 
-    def _ask(self, request: Request, sampling: Sampling) -> Completion:
-        chunks = list(self.stream(request, sampling, with_confidence=True))
-        confidences = [None if math.isnan(value) else value for chunk in chunks for value in chunk.confidences]
-        return replace(join_chunks(self.checkpoint, chunks), extra={"confidences": confidences})
+    def complete(
+        self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
+    ) -> Iterator[dict[str, Completion]]:
+        if not self._gives_raw(sampling):
+            self.dialects = tuple(each for each in self.dialects if not each.with_confidence)
+        if not self.dialects:
+            raise Refused(f"At this temperature, {_AFTER_TEMPERATURE}")
+        return super().complete(batches, sampling, on_step)
+
+
+class VotingServer(ConfidenceServer):
+    """It does without confidences if the server gives none."""
+
+    dialects = (_WITH_CONFIDENCE, *_DIALECTS)

@@ -51,7 +51,7 @@ _ENGLISH = re.compile(r"\b(?:the|is|are|of|has|have|and|she|they|with|each|there
 _FOREIGN = re.compile(
     r"\b(?:der|das|und|ist|wie|viele?|sind|hat|le|la|les|des|est|et|combien|el|los|las|es|que|por|il|di|che|het|een|"
     rf"van|de|um|uma|yang|ya|na|ni|kwa|{'|'.join(ANSWER_WORDS)})\b|[^\W\d_a-z\xaa-\xbf\u0370-\u03ff\u2070-\u218f]+"
-    r"|[\u0370-\u03ff]{{3,}}",
+    r"|[\u0370-\u03ff]{3,}",
     re.I,
 )
 _POINT_SCRIPTS = re.compile("[\u0590-\u05ff\u0900-\u0eff\u3040-\u9fff\uac00-\ud7af]")  # of languages that write 2.5

@@ -1,8 +1,9 @@
 """The packed runner's key/value cache: for sampling, replaying a stream, and Integrated Gradients."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -11,6 +12,7 @@ from torch import Tensor
 from probekit.models.attention import AttentionCall, causal_attention, masked_attention
 
 _GROWTH = 64  # tokens, at least
+_MOST_JOINED = 6  # each cache adds a call of attention to every layer
 
 
 def left_padded_positions(columns: int, padding: Tensor) -> Tensor:
@@ -97,6 +99,22 @@ class KVCache:
             self._layers[layer] = [states[: self.rows].clone() if shrinks else states[: self.rows] for states in stored]
         return order
 
+    def merged(self, other: "KVCache") -> "KVCache":
+        """One cache with the rows of both. They give up their keys and values to it, a layer at a time."""
+        parts = (self, other)
+        whole = KVCache(
+            torch.cat([each.length - each._padding for each in parts]), max(each._limit - each.length for each in parts)
+        )
+
+        def aligned(states: Tensor) -> Tensor:
+            return F.pad(states, (0, 0, whole.length - states.shape[2], 0))  # it crops columns that are all padding
+
+        for layer in list(self._layers):
+            pairs = zip(self._stored(layer), other._stored(layer), strict=True)
+            whole._layers[layer] = [torch.cat(list(map(aligned, pair))) for pair in pairs]
+            del self._layers[layer], other._layers[layer]
+        return whole
+
     def _stored(self, layer: int) -> list[Tensor]:
         return [states[:, :, : self.length] for states in self._layers[layer]]
 
@@ -134,7 +152,11 @@ class JoinedCaches:
     """Rows that began at different times. Each group keeps its own cache, so none is padded to another's length."""
 
     def __init__(self, caches: Sequence[KVCache]) -> None:
-        self.caches = list(caches)
+        self.caches = groups = list(caches)
+        if len(groups) > _MOST_JOINED:  # the two neighbours that are cheapest to copy become one
+            sizes = [(a.rows + b.rows) * max(a.length, b.length) for a, b in pairwise(groups)]
+            first = sizes.index(min(sizes))
+            groups[first : first + 2] = [groups[first].merged(groups[first + 1])]
 
     @property
     def length(self) -> int:
@@ -151,12 +173,15 @@ class JoinedCaches:
     def advance(self, tokens: int) -> Tensor:
         return torch.cat([cache.advance(tokens) for cache in self.caches])
 
-    def attend(self, call: AttentionCall) -> Tensor:
-        """Store the call's keys and values too."""
+    def attend(self, call: AttentionCall, observe: Callable[[AttentionCall], object] | None) -> Tensor:
+        """Store the call's keys and values too. `observe` sees each group's part of the call, in the rows' order."""
         sizes, outputs = [cache.rows for cache in self.caches], []
         parts = (states.split(sizes) for states in (call.query, call.key, call.value))
         for cache, query, key, value in zip(self.caches, *parts, strict=True):
-            outputs.append(cache.attend(cache.update(replace(call, query=query, key=key, value=value))))
+            part = cache.update(replace(call, query=query, key=key, value=value))
+            if observe:
+                observe(part)
+            outputs.append(cache.attend(part))
         return torch.cat(outputs)
 
     def drop(self, finished: list[int]) -> list[int]:

@@ -66,6 +66,7 @@ class Checkpoint:
             raise ProbekitError(f"The model folder {name} does not exist. Give a folder or a Hub id.")
         self.name = name
         self._named = named = Source(str(path) if path.is_dir() else name, revision)
+        self.location = named.name
         with self._explained():
             adapter_file = named.file("adapter_config.json")
             self.is_adapter = adapter_file is not None

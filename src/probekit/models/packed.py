@@ -16,11 +16,9 @@ from probekit.models.packing import Packing
 from probekit.models.prefixes import PrefixFinder
 from probekit.models.runner import Parts, Runner, TokenIds
 
-_MOST_JOINED = 6  # each cache adds a call of attention to every layer
-
 
 class PackedRunner(Runner):
-    name = "packed"
+    name, can_join = "packed", True
 
     def __init__(self, parts: Parts, batch_tokens: int, windows: Mapping[int, int | None]) -> None:
         """`windows` are those of each layer's own mask. Some models do not tell their attention function."""
@@ -54,9 +52,6 @@ class PackedRunner(Runner):
                 start += len(rows)
         return cache, torch.cat(states)
 
-    def can_join(self, cache: KVCache | JoinedCaches) -> bool:
-        return isinstance(cache, KVCache) or len(cache.caches) < _MOST_JOINED
-
     def join(self, cache: KVCache | JoinedCaches, new: KVCache) -> JoinedCaches:
         return JoinedCaches([cache, new] if isinstance(cache, KVCache) else [*cache.caches, new])
 
@@ -78,8 +73,8 @@ class PackedRunner(Runner):
             call = AttentionCall(
                 layer, query, key, value, scaling, window, options.get("softcap"), options.get("s_aux")
             )
-            if isinstance(layout, JoinedCaches):  # they are never observed
-                return layout.attend(call)
+            if isinstance(layout, JoinedCaches):
+                return layout.attend(call, observe)
             call = layout.unpack(call) if isinstance(layout, Packing) else layout.update(call)
             if observe:
                 observe(call)

@@ -146,6 +146,7 @@ class Runner(ABC):
     """A way to run tokens through a network. States are those that the decoder gives to the head."""
 
     name: str
+    can_join = False  # whether new rows may join those in a cache
     notes: Sequence[str] = ()  # what the user should know of its limits on this model
 
     def __init__(self, parts: Parts, batch_tokens: int) -> None:
@@ -174,10 +175,6 @@ class Runner(ABC):
     @abstractmethod
     def prefill(self, prompts: list[TokenIds], max_new_tokens: int) -> tuple[Cache, Tensor]:
         """A cache of the prompts, and the [row, hidden] state at each one's last token."""
-
-    def can_join(self, cache: Any) -> bool:
-        """Whether new rows may join those in this cache."""
-        return False
 
     def join(self, cache: Any, new: Any) -> Cache:
         raise NotImplementedError

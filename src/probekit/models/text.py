@@ -1,6 +1,7 @@
 """Between text and token ids: chat templates, exact decoding, and where each token lies in the text."""
 
 import re
+import unicodedata
 from collections.abc import Container, Sequence
 from datetime import datetime
 from typing import Any
@@ -11,18 +12,17 @@ import numpy as np
 from probekit.core.errors import ProbekitError
 from probekit.data.thinking import ThinkingFormat, formats
 
+History = Sequence[dict[str, str]]  # the turns of a chat before its last message, each with a role and content
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job resumed tomorrow has the same prompts
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
-def chat_messages(message: str, system: str | None, history: Sequence[dict[str, str]] = ()) -> list[dict[str, str]]:
+def chat_messages(message: str, system: str | None, history: History = ()) -> list[dict[str, str]]:
     opening = [] if system is None else [{"role": "system", "content": system}]
     return [*opening, *history, {"role": "user", "content": message}]
 
 
-def render_prompt(
-    tokenizer: Any, message: str, system: str | None, history: Sequence[dict[str, str]] = (), **switches: object
-) -> str:
+def render_prompt(tokenizer: Any, message: str, system: str | None, history: History = (), **switches: object) -> str:
     """The text that the model continues, special tokens included. `switches` go to the chat template."""
     if not tokenizer.chat_template:
         adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
@@ -49,6 +49,19 @@ def encode(tokenizer: Any, text: str) -> list[int]:
 def decode(tokenizer: Any, ids: Sequence[int]) -> str:
     """The text of the ids, verbatim: some tokenizers count thinking tags as special tokens."""
     return tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+
+
+def spellings(tokenizer: Any, ids: Sequence[int], *texts: str) -> list[str]:
+    """The ids and the texts, in a form that is equal if the ids spell the text.
+
+    Tools differ in what they do with special tokens, spacing and broken characters, so those are left out. Every one
+    is encoded, since that may normalise it, as Qwen's tokenizer does to NFC. An accent then stands apart from its
+    letter, so that a piece of the text is still a piece of the whole.
+    """
+    plain = (
+        tokenizer.decode(encode(tokenizer, text), skip_special_tokens=True) for text in (decode(tokenizer, ids), *texts)
+    )
+    return ["".join(unicodedata.normalize("NFD", text).replace("\ufffd", "").split()) for text in plain]
 
 
 def response_end(tokenizer: Any, stops: Container[int], response: Sequence[int]) -> int:

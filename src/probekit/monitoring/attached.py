@@ -21,13 +21,13 @@ from probekit.generation.interface import Completion
 from probekit.models.attention import visible
 from probekit.models.backends import run_hooked
 from probekit.models.cache import left_padded_positions
+from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
 from probekit.models.own_attention import OwnCall, eager_function
 from probekit.models.stock import CACHE_NAMES, StockRunner
 from probekit.monitoring.projector import ProbeProjector, Site, last_tokens
 from probekit.monitoring.tracker import ScoreTracker
 from probekit.signals.attention import read_latest
-from probekit.signals.topk import summarise_logits
 
 OnPrompt = Callable[[list[int]], tuple[ScoreTracker, Callable[[Completion], None]]]  # its tracker, and a callback
 _MONITORED = "probekit_monitored"

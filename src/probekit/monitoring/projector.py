@@ -5,6 +5,7 @@ A probe is linear and a pool is a mean, so the pool of the readings is the readi
 
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from probekit.core.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN, TOP_K
 from probekit.models.attention import AttentionRows
 from probekit.models.backends import Hook, sites
 from probekit.models.devices import PerDeviceTensor
+from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
 from probekit.models.runner import Cache
 from probekit.probing.ood import SKETCH_COLUMNS
@@ -28,6 +30,14 @@ WHOLE = slice(1, 2 + SKETCH_COLUMNS)
 PARTIAL = slice(WHOLE.stop, WHOLE.stop + 1 + SKETCH_COLUMNS)
 Site = tuple[str, int | None]  # a signal and its layer
 _TOPK: Site = ("topk", None)
+
+
+class Head(NamedTuple):
+    """Its columns of a reading are `(values - centre) @ matrix`."""
+
+    site: Site
+    centre: np.ndarray
+    matrix: np.ndarray
 
 
 class ProbeProjector:
@@ -45,10 +55,8 @@ class ProbeProjector:
             if stack.reads_tokens:
                 heads.append((_TOPK, np.zeros(TOP_K + 2), np.eye(TOP_K + 2)[:, [CHOSEN_COLUMN, ENTROPY_COLUMN]]))
             heads += [(member.feature[:2], member.centre, member.weight[:, None]) for member in stack.members]
-        self._heads = [
-            (site, PerDeviceTensor(centre.astype(np.float32)), PerDeviceTensor(matrix.astype(np.float32)))
-            for site, centre, matrix in heads
-        ]
+        self.heads = [Head(site, _single(centre), _single(matrix)) for site, centre, matrix in heads]
+        self._heads = [(site, PerDeviceTensor(centre), PerDeviceTensor(matrix)) for site, centre, matrix in self.heads]
         self._sites = dict.fromkeys(site for site, _, _ in heads)
         self.layer = max((layer for _, layer in self._sites if layer is not None), default=None)  # the deepest
         self.attention_layers = [layer or 0 for signal, layer in self._sites if signal == "attention"]
@@ -70,8 +78,13 @@ class ProbeProjector:
             found[site] = last_tokens(values, len(ids), count)
 
         def observe(call: AttentionRows) -> None:
-            if call.layer in self.attention_layers:
-                found["attention", call.layer] = read_latest(call, count, cache.positions, prompt_lengths)
+            if call.layer in self.attention_layers:  # rows that joined late come in a call of their own
+                earlier = [found[site]] if (site := ("attention", call.layer)) in found else []
+                start = sum(map(len, earlier)) // count
+                rows = slice(start, start + call.shape[0])
+                found[site] = torch.cat(
+                    [*earlier, read_latest(call, count, cache.positions[rows], prompt_lengths[rows])]
+                )
 
         def forward() -> None:
             # A model's own cache must see every layer.
@@ -80,6 +93,27 @@ class ProbeProjector:
 
         model.backend.run(forward, self.hooks(keep))
         return states[0] if all_layers else None, found
+
+    def step(
+        self, model: Model, cache: Cache, logits: Tensor, tokens: Tensor, prompt_lengths: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        """Given the model, it is a batch's `Observer`."""
+        topk, _ = summarise_logits(logits, tokens)
+        states, values = self.run(model, cache, tokens[:, None], prompt_lengths)
+        assert states is not None
+        return model.logits(states[:, 0]), self.read(values, topk)
+
+    def assemble(self, projected: np.ndarray, topk: np.ndarray | None) -> np.ndarray:
+        """The same as `read`, where the heads that have a layer were applied elsewhere and gave `projected`."""
+        unknown = np.full((len(projected), 1), np.nan, np.float32)
+        columns, start = [unknown if topk is None else -topk[:, :TOP_K].mean(1, keepdims=True)], 0
+        for site, centre, matrix in self.heads:
+            if site == _TOPK:
+                columns.append((topk - centre) @ matrix)
+            else:
+                columns.append(projected[:, start : start + matrix.shape[1]])
+                start += matrix.shape[1]
+        return np.concatenate(columns, axis=1)
 
     def read(self, values: Mapping[Site, Tensor], topk: Tensor | None) -> Tensor:
         """[token, column], from [token, feature] values at each site and [token, 22] top-k values."""
@@ -91,6 +125,10 @@ class ProbeProjector:
         if topk is None:
             columns.insert(0, torch.full_like(columns[0][:, :1], torch.nan))
         return torch.cat([column.to(columns[0].device) for column in columns], dim=1)
+
+
+def _single(values: np.ndarray) -> np.ndarray:
+    return np.ascontiguousarray(values, np.float32)
 
 
 def last_tokens(values: Tensor, rows: int, count: int) -> Tensor:

@@ -59,10 +59,12 @@ class Replay:
 def read_whole(
     model: Model, projector: ProbeProjector, request: Request, tokens: Sequence[int], all_layers: bool
 ) -> ScoreTracker:
-    """The scores of a finished response, which must not be empty."""
+    """The scores of a finished response."""
     tracker = ScoreTracker(projector.probe, model, request, None)
     replay = Replay(model, projector, all_layers)
-    tracker.take(tokens, np.concatenate([replay.start(request.prompt_ids), replay.feed(tokens)]), True)
+    tracker.take(
+        tokens, np.concatenate([replay.start(request.prompt_ids), *([replay.feed(tokens)] if tokens else [])]), True
+    )
     return tracker
 
 

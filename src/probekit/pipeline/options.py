@@ -9,7 +9,7 @@ from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, SetOptions, TraceOptions
 from probekit.extraction.options import ReplayOptions, SignalOptions
-from probekit.generation.options import ReplyOptions, SamplingOptions, ServerOptions, ThinkingOptions
+from probekit.generation.options import EngineOptions, ReplyOptions, SamplingOptions, ServerOptions, ThinkingOptions
 from probekit.grading.options import GraderOptions
 from probekit.models.options import ModelOptions
 from probekit.probing.options import StudyOptions
@@ -55,6 +55,7 @@ class RunOptions(Options):
     sampling: SamplingOptions
     reply: ReplyOptions
     remote: ServerOptions
+    vllm: EngineOptions
     ray: RayOptions
     grading: GraderOptions
     capture: SignalOptions
@@ -65,6 +66,7 @@ class RunOptions(Options):
 
     def check(self) -> None:
         self.grading.require_no_idle_judge()
+        self.vllm.require_no_server(self.remote)
         if set(self.capture.pool).isdisjoint(VECTOR_POOLS):
             raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")
         if both := set(self.train) & set(self.test):

@@ -19,9 +19,8 @@ from probekit.data.sets import load_problems, set_names
 from probekit.extraction.estimate import Workload, estimate_extraction
 from probekit.extraction.job import ExtractionJob, wanted_features
 from probekit.extraction.options import ExtractOptions, SignalOptions
-from probekit.generation.generators import server_generator
+from probekit.generation.generators import external_generator
 from probekit.generation.graders import JUDGE_REPLIES, open_grader, weight_bytes
-from probekit.generation.interface import Generator
 from probekit.generation.job import GenerationJob
 from probekit.generation.pool import PoolGenerator
 from probekit.generation.requests import GenerationConfig
@@ -58,12 +57,11 @@ class RunJob(ResultsJob):
         own_labels(options.study)  # so that a mistake in these shows before the sampling
         own_scores(options.study)
         self._workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
-        generator: Generator = PoolGenerator(self._workers, sampling.batch_size)
-        if options.remote.server:
-            generator = server_generator(options.remote, options.loading, sampling.batch_size)
+        self._external = external_generator(options.remote, options.vllm, loading, sampling.batch_size)
+        generator = self._external or PoolGenerator(self._workers, sampling.batch_size)
         generation = GenerationConfig.of(sampling, options.reply)
         self._sampling = {
-            name: GenerationJob(generator, own, self.out / "traces" / f"{name}.jsonl", generation)
+            name: GenerationJob(generator, own, self.out / "traces" / f"{name}.jsonl", generation, skips_refused=True)
             for name, own in problems.items()
         }
 
@@ -96,9 +94,11 @@ class RunJob(ResultsJob):
 
     def run(self) -> None:
         claim(self.out, _FOLDERS)
+        sampled = self._sample_all() if self._options.vllm.enabled else {}
         for number, (name, source) in enumerate(self._sources.items(), 1):
             say(f"Set {number} of {len(self._sources)}: {source}")
-            complete(IncrementalGradeJob(complete(self._sampling[name]), self._graded(name), self._grader))
+            traces = sampled.get(name) or complete(self._sampling[name])
+            complete(IncrementalGradeJob(traces, self._graded(name), self._grader))
             if not isinstance(self._grader, str):
                 self._grader.unload()
             self._extract(name, self._options.capture, self._workers)
@@ -107,6 +107,14 @@ class RunJob(ResultsJob):
         self._probe()
         if self.results["live"] and self._add_steps(Feature(**self.results["live"]["selected"])):
             self._probe()  # these results were there before, from `probe` alone
+
+    def _sample_all(self) -> dict[str, Path]:
+        """vLLM starts once for every set, and has gone before a judge or the extraction needs the memory."""
+        assert self._external
+        try:
+            return {name: complete(job) for name, job in self._sampling.items()}
+        finally:
+            self._external.unload()
 
     def _extract(self, name: str, capture: SignalOptions, workers: Workers) -> None:
         options = self._options

@@ -3,10 +3,8 @@
 import torch
 from torch import Tensor
 
-from probekit.core.vocabulary import TOP_K
+from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
-
-_BLOCK = 64
 
 
 def topk_signal(model: Model, hidden: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
@@ -17,33 +15,3 @@ def topk_signal(model: Model, hidden: Tensor, chosen: Tensor) -> tuple[Tensor, T
     slices = zip(hidden.split(model.head_tokens), chosen.split(model.head_tokens), strict=True)
     values, top_ids = zip(*(summarise_logits(model.logits(states), ids) for states, ids in slices), strict=True)
     return torch.cat(values), torch.cat(top_ids)
-
-
-def summarise_logits(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
-    """The sorted top log-probabilities, the chosen token's and the entropy; and the top ids."""
-    vocab = logits.shape[1]
-    blocks = vocab // _BLOCK
-    rows = max(2, 2**19 // vocab) if logits.is_cpu else max(1, len(logits))  # a few rows stay in a CPU's cache
-    found = []
-    for part in logits.split(rows):
-        # A block is a strided set of ids, so that its maximum comes from whole-row comparisons.
-        maxima = part[:, : blocks * _BLOCK].unflatten(1, (_BLOCK, blocks)).amax(1)
-        weights = part.softmax(1)
-        total = weights.sum(1, keepdim=True)  # 1 only roughly, and large logits would magnify the difference
-        found.append((maxima, total, weights.amax(1, keepdim=True), weights.mul_(part).sum(1, keepdim=True)))
-    maxima, total, likeliest, weighted = (torch.cat(each) for each in zip(*found, strict=True))
-    top, ids = _largest(logits, maxima)
-    normaliser = top[:, :1] - (likeliest / total).log()
-    own = logits.gather(1, chosen.to(logits.device)[:, None])
-    return torch.cat([top - normaliser, own - normaliser, (normaliser - weighted / total).clamp_(min=0)], dim=1), ids
-
-
-def _largest(logits: Tensor, maxima: Tensor) -> tuple[Tensor, Tensor]:
-    """An exact top-k that sorts little: the k largest values lie in the k blocks with the largest maxima."""
-    (tokens, vocab), blocks = logits.shape, maxima.shape[1]
-    best = maxima.topk(min(TOP_K, blocks), sorted=False).indices
-    members = best[:, :, None] + blocks * torch.arange(_BLOCK, device=logits.device)
-    remainder = torch.arange(blocks * _BLOCK, vocab, device=logits.device).expand(tokens, -1)
-    candidates = torch.cat([members.flatten(1), remainder], dim=1)
-    top, order = logits.gather(1, candidates).topk(TOP_K)
-    return top, candidates.gather(1, order)

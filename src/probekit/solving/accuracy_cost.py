@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from probekit.core.vocabulary import PROBE_STRATEGIES, STRATEGIES
+from probekit.core.vocabulary import CONFIDENCE_STRATEGIES, PROBE_STRATEGIES, STRATEGIES
 from probekit.solving.results import Performance, RiskCurve, RiskPoint, StrategyComparison, StrategyCurve
 from probekit.solving.voting import Decision, Sample, Strategy
 from probekit.stats.intervals import Interval, bootstrap_mean, clopper_pearson, resample
@@ -55,7 +55,10 @@ class AccuracyCost:
 
 
 def compare_strategies(samples: list[list[Sample]], chosen: Strategy, on: str, seed: int) -> StrategyComparison:
-    strategies = [Strategy(name, chosen.keep) for name in STRATEGIES if chosen.scored or name not in PROBE_STRATEGIES]
+    lacking: tuple[str, ...] = () if chosen.scored else PROBE_STRATEGIES
+    if any(sample.answer and sample.confidence is None for each in samples for sample in each):
+        lacking += CONFIDENCE_STRATEGIES
+    strategies = [Strategy(name, chosen.keep) for name in STRATEGIES if name not in lacking]
     return {
         "on": on,
         "problems": len(samples),

@@ -16,12 +16,15 @@ from probekit.data.overlap import copy_keys
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.sets import load_problems, sampled
-from probekit.generation.chat import CachedChatClient
-from probekit.generation.generators import estimate_replies, local_generator, server_generator
+from probekit.generation.chat import REFUSED, CachedChatClient
+from probekit.generation.generators import estimate_replies, external_generator, local_generator, server_generator
 from probekit.generation.graders import JUDGE_REPLIES, grader_name, open_grader, weight_bytes
 from probekit.generation.interface import Generator
+from probekit.generation.server import ServerGenerator, VotingServer
+from probekit.generation.vllm import VllmGenerator
 from probekit.grading.grader import is_right
 from probekit.monitoring.checks import generation_like, load_live_probe, open_probed_model, require_same_weights
+from probekit.monitoring.vllm import ProbedVllm
 from probekit.probing.results import as_feature
 from probekit.solving.accuracy_cost import AccuracyCost, compare_strategies
 from probekit.solving.loop import Attempt, loop_config, run_loop
@@ -44,6 +47,7 @@ def open_solve(options: SolveOptions) -> AbstractContextManager["SolveJob"]:
 class SolveJob(ResultsJob):
     name, kind = "solve", SOLVE
     recorded: Sequence[str]  # the options that go into the results
+    _external: Generator | None = None  # the vLLM or the server that samples
 
     def __init__(self, options: SolveOptions) -> None:
         super().__init__(options.out)
@@ -57,6 +61,10 @@ class SolveJob(ResultsJob):
         )
         if not isinstance(self._grader, str):
             self.notes.append(self._grader.note)
+
+    def close(self) -> None:
+        if self._external:
+            self._external.unload()
 
     def _trained_on(self, problem: Problem) -> bool:
         return self._probe is not None and self._probe.was_trained_on(problem.question)
@@ -106,7 +114,16 @@ class VoteJob(SolveJob):
         if seen := sum(map(self._trained_on, self._problems)):
             self.note(f"The probe was trained on {seen} of these problems, so its metrics here are optimistic.")
         model, path = open_probed_model(options.loading, probe), self.out / SAMPLES / "problems.jsonl"
-        self._file = self._calibration = SampleFile(options, self._grader, model, probe, self._generation, every, path)
+        external: ProbedVllm | ServerGenerator | None = None
+        if options.vllm.enabled:
+            external = ProbedVllm(options.vllm, options.loading, options.batch_size, model, probe)
+            external.reserved_bytes = weight_bytes(self._grader)
+        elif options.remote.server:  # with a probe, the confidences are read here
+            kind = ServerGenerator if probe else VotingServer
+            external = server_generator(options.remote, options.loading, options.batch_size, kind)
+        self._external = external
+        self._file = SampleFile(options, self._grader, model, probe, self._generation, every, path, external)
+        self._calibration = self._file
         if options.calibration:
             self._calibration = replace(self._file, problems=others, path=path.with_stem("calibration"))
 
@@ -134,8 +151,10 @@ class VoteJob(SolveJob):
             decisions = [abstained(each, at, self._strategy.scored) for each in decisions]
         self._note_any(len(file.undecided | self._calibration.undecided), _UNDECIDED)
         self._note_any(sum(not problem.answer for problem in problems), _UNGRADED)
+        self._note_any(len({*file.refused, *self._calibration.refused}), REFUSED)
         results = self._results(samples, decisions, thresholds, whole=at is None or stop == "abstain")
         self._write_solutions(map(_vote_record, problems, decisions, samples))  # first, since the views are slow
+        self.close()  # the views need the model here
         write_views(file, [name for p, own in zip(problems, samples, strict=True) for name in file.names(p, len(own))])
         self.save(results)
 
@@ -201,10 +220,14 @@ class LoopJob(SolveJob):
         self._generation = replace(self._generation, sampling=sampling, prefill="")
         probe, templates = self._probe, Templates(options.sampling.mode.templates)
         self._config = config = loop_config(options.loop, templates, self._generation, self._grader)
-        self._model = model = open_probed_model(options.loading, probe) if probe or not options.remote.server else None
-        self._generators: list[Generator] = [local_generator(model, options.batch_size)] if model else []
-        if options.remote.server:
-            self._generators.insert(0, server_generator(options.remote, options.loading, options.batch_size))
+        self._external = external = external_generator(
+            options.remote, options.vllm, options.loading, options.batch_size
+        )
+        self._model = model = open_probed_model(options.loading, probe) if probe or not external else None
+        self._generators: list[Generator] = [external] if external else []
+        self._generators += [local_generator(model, options.batch_size)] if model else []
+        if isinstance(external, VllmGenerator):
+            external.reserved_bytes = weight_bytes(self._grader) + (model.weight_bytes if model else 0)
         self._client = CachedChatClient(self._generators[0], self._generation, options.out / SAMPLES / REPLIES)
         self._gate = ProbeGate(model, probe, self._client, options.trust) if model and probe else None
         self._variants = {"loop with the probe": replace(config, trusts=self._gate)} if self._gate else {}
@@ -214,7 +237,8 @@ class LoopJob(SolveJob):
     def estimate(self) -> ResourceEstimate:
         turns = -(-self._config.budget // self._generation.sampling.max_new_tokens)
         replies = len(self._problems) * (turns * len(self._variants) + max(turns, self._options.samples))
-        return estimate_replies(self._generators, self._problems, self._generation, replies)
+        estimate = estimate_replies(self._generators, self._problems, self._generation, replies)
+        return replace(estimate, weights=estimate.weights + weight_bytes(self._grader))
 
     def run(self) -> None:
         options, probe = self._options, self._probe
@@ -236,6 +260,7 @@ class LoopJob(SolveJob):
         self._note_any(sum(not problem.answer for problem in self._problems), _UNGRADED)
         graded = (each for problem, each in zip(self._problems, solutions, strict=True) if problem.answer)
         self._note_any(sum(each["correct"] is None for each in graded), _UNDECIDED)
+        self._note_any(len(self._client.refused), REFUSED)
         if not any(each.answer for each in answers):
             self.note("Nothing could be scored, since no reply gave an answer.")
         if replaced := self._config.templates.replaced:

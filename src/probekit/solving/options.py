@@ -9,7 +9,7 @@ from probekit.core.vocabulary import ABLATIONS, LOOP, PROBE_STRATEGIES, STRATEGI
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SETS, SetOptions
 from probekit.extraction.options import SignalOptions
-from probekit.generation.options import ServerOptions
+from probekit.generation.options import EngineOptions, ServerOptions
 from probekit.grading.options import GraderOptions
 from probekit.models.options import ModelOptions
 from probekit.monitoring.options import ProbeSamplingOptions
@@ -57,6 +57,7 @@ class SolveOptions(Options):
     loading: ModelOptions
     sampling: ProbeSamplingOptions
     remote: ServerOptions
+    vllm: EngineOptions
 
     def check(self) -> None:
         self.grading.require_no_idle_judge()
@@ -66,11 +67,15 @@ class SolveOptions(Options):
             )
         if self.strategy == LOOP and any(self.sampling.reply.keywords().values()):
             raise ProbekitError("The loop's turns have forms of their own. Drop --prefill and --stop-at.")
-        if self.strategy != LOOP and (self.ablations or self.loop.token_budget or self.remote.server):
+        if self.strategy != LOOP and (self.ablations or self.loop.token_budget):
+            raise ProbekitError("--ablations and --token-budget need --strategy loop.")
+        self.vllm.require_no_server(self.remote)
+        if self.stop == "think" and (self.remote.server or self.vllm.enabled):
             raise ProbekitError(
-                "--ablations, --token-budget and --server need --strategy loop. "
-                "For plain samples from a server, use `probekit generate`."
+                "--stop think needs our own sampler. Drop --server or --engine, or choose another rule."
             )
+        if self.stop == "abandon" and self.remote.server:
+            raise ProbekitError("--stop abandon needs live scores. Use --engine vllm in place of --server.")
         for name, value in (("--risk", self.risk), ("--delta", self.delta)):
             if value is not None and not 0 < value < 1:
                 raise ProbekitError(f"{name} must lie between 0 and 1, such as 0.1, not {value}.")

@@ -7,15 +7,20 @@ from pathlib import Path
 
 import numpy as np
 
+from probekit.analysis.confidence import is_enough
+from probekit.core.errors import ProbekitError
 from probekit.core.job import complete
 from probekit.core.resources import ResourceEstimate
+from probekit.core.vocabulary import CONFIDENCE_STRATEGIES
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace, read_traces
 from probekit.generation.job import GenerationJob
 from probekit.generation.requests import GenerationConfig, sample_name
+from probekit.generation.server import ServerGenerator
 from probekit.grading.grader import Grader, are_right, read_answer
 from probekit.models.model import Model
 from probekit.monitoring.generator import EarlyStop, MonitoredGenerator, crossing
+from probekit.monitoring.vllm import ProbedVllm
 from probekit.probing.saved import Probe
 from probekit.solving.options import SolveOptions
 from probekit.solving.results import Threshold
@@ -36,15 +41,20 @@ class SampleFile:
     generation: GenerationConfig
     problems: Sequence[Problem]
     path: Path
+    external: ProbedVllm | ServerGenerator | None
     cut: EarlyStop | None = None
 
     def __post_init__(self) -> None:
         self._generator = MonitoredGenerator(
-            self.model, self.probe, self.options.batch_size, self.cut, self.generation.mode.tags
+            self.model, self.probe, self.options.batch_size, self.cut, self.generation.mode.tags, self.external
         )
-        self._job = GenerationJob(self._generator, self.problems, self.path, self.generation)
+        self._job = GenerationJob(self._generator, self.problems, self.path, self.generation, skips_refused=True)
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
         self.undecided: set[str] = set()
+
+    @property
+    def refused(self) -> Collection[str]:
+        return self._job.refused
 
     def names(self, problem: Problem, count: int | None = None) -> list[str]:
         return [sample_name(problem, sample) for sample in range(count or self.generation.samples)]
@@ -85,6 +95,7 @@ class SampleFile:
     def _fill(self, names: Collection[str]) -> None:
         if missing := {name for name in names if name not in self.samples}:
             complete(self._job.only(missing))
+            self.samples |= dict.fromkeys(missing.intersection(self.refused), Sample(None, None, False, 0))
             traces = (trace for trace in read_traces(self.path) if trace.id in missing)
             while batch := list(islice(traces, _GRADED_AT_ONCE)):
                 rights = are_right([(trace, trace) for trace in batch], self.grader)
@@ -106,8 +117,17 @@ class SampleFile:
             for threshold in THRESHOLDS[rule]
             if (count := crossing(rule, threshold, scores, thinking, room))
         }
-        confidence = trace_confidence(extra["confidences"], options.confidence_measure, options.confidence_window)
-        return Sample(answer, None, bool(right), len(extra["confidences"]), extra.get("score"), confidence, crossings)
+        tokens, known = len(trace.response_token_ids or ()), [c for c in extra.get("confidences", ()) if c is not None]
+        is_known = not tokens or is_enough(len(known), tokens)
+        confidence = (
+            trace_confidence(known, options.confidence_measure, options.confidence_window) if is_known else None
+        )
+        if answer and confidence is None and options.strategy in CONFIDENCE_STRATEGIES:
+            raise ProbekitError(
+                f"{options.strategy} needs each token's top 20 raw log-probabilities, and the server did not give "
+                f"them for {trace.id}. Choose another --strategy, or give --probe, which reads them here."
+            )
+        return Sample(answer, None, bool(right), tokens, extra.get("score"), confidence, crossings)
 
 
 def calibrate(file: SampleFile, problems: Sequence[Problem], strategy: Strategy, rule: str) -> Threshold:

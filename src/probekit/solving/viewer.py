@@ -52,7 +52,9 @@ def _view(file: SampleFile, trace: Trace) -> TraceView:
     if not len(spans.positions(target)):
         target = "first"
     ig: Attributions = {"target": target, "attributions": [], "error": None, "reason": "the span is empty"}
-    if len(targets := spans.positions(target)):
+    if file.options.remote.server and not file.probe:
+        ig["reason"] = "the model is on a server"
+    elif len(targets := spans.positions(target)):
         try:
             start = spans.question_start(trace.question)
             (found,) = integrated_gradients(model, spans.prompt, start, [(spans.response, targets)], steps)
@@ -71,7 +73,7 @@ def _view(file: SampleFile, trace: Trace) -> TraceView:
         "texts": [detokenizer.add(token, count == len(ids)) or "" for count, token in enumerate(ids, 1)],
         "score": trace.extra.get("score"),
         "scores": trace.extra.get("scores", []),
-        "confidences": trace.extra["confidences"],
+        "confidences": trace.extra.get("confidences") or [None] * len(response),
         "ig": ig,
         "answer": sample.answer,
         "right": sample.right if trace.answer else None,

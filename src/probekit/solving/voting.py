@@ -17,7 +17,7 @@ class Sample:
     right: bool
     tokens: int
     score: float | None = None
-    confidence: float = 0.0
+    confidence: float | None = 0.0  # None if a server did not give it
     crossings: dict[tuple[str, float], int] = field(default_factory=dict)  # by rule and threshold: tokens until it acts
 
 
@@ -30,6 +30,7 @@ class Decision:
     agreement: float = 0.0  # the share of those that give this answer
     assurance: float = 0.0  # the same, with each counted by its score
     lead: float = 0.0  # over the next answer, in the strategy's weights
+    chosen: Sample | None = field(default=None, compare=False)  # the weightiest of those that give this answer
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ class Strategy:
             len(supporters) / len(samples),
             sum(voters[index].score or 0 for index in supporters) / len(samples),
             totals[winner] - max(others, default=0),
+            best,
         )
 
     def _weights(self, voters: Sequence[Sample]) -> list[float]:
@@ -68,7 +70,7 @@ class Strategy:
             return [1.0] * len(voters)
         if self.name in ("best-of-n", "probe-weighted"):
             return [sample.score or 0 for sample in voters]
-        confidences = [sample.confidence for sample in voters]
+        confidences = [sample.confidence or 0 for sample in voters]
         kept = math.ceil(self.keep * len(voters) - 1e-9) if self.name == "confidence-filtered" else len(voters)
         least, mean = sorted(confidences)[-kept], sum(confidences) / len(voters)
         return [confidence / mean if confidence >= least else 0.0 for confidence in confidences]

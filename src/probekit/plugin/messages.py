@@ -1,0 +1,67 @@
+"""What probekit and its vLLM process tell each other: JSON, and float32 arrays beside it."""
+
+import json
+from multiprocessing.connection import Connection
+from typing import Any, NamedTuple
+
+import numpy as np
+
+FOLDER = "PROBEKIT_PLUGIN_FOLDER"  # this environment variable names the folder of the two files
+SETUP, HEADS = "setup.json", "heads.safetensors"
+
+
+class HeadSite(NamedTuple):
+    """Head `i` reads the sum of these modules' values, and has the tensors `i.centre` and `i.matrix`."""
+
+    layer: int
+    paths: list[str]  # from the block; an empty one is the block itself
+    side: str  # input or output
+
+
+class Setup(NamedTuple):
+    arguments: list[str]  # as for `vllm serve`
+    reserved_bytes: int  # of the GPU, for other models
+    watched: bool  # whether every token comes with a reading
+    summarises: bool = False  # whether a reading ends with the top-k values of the distribution that was drawn from
+    layers: int = 0
+    heads: tuple[HeadSite, ...] = ()
+
+
+class Addition(NamedTuple):
+    row: int
+    prompt_ids: list[int]
+    steps: int
+    temperature: float
+    top_p: float
+    top_k: int | None
+    seed: int
+    stop_ids: list[int]
+    with_logprobs: bool
+    forced: int | None  # the only token that may be drawn
+
+
+class Progress(NamedTuple):
+    """Of one row, in one step. The step's array has a line for each token of each row, in order."""
+
+    row: int
+    tokens: list[int]
+    logprobs: list[float]
+    finished: bool
+    cached_tokens: int
+    preemptions: int
+
+
+def send(connection: Connection, content: dict[str, Any], array: np.ndarray | None = None) -> None:
+    data = b"" if array is None else array.astype(np.float32, copy=False).tobytes()
+    connection.send_bytes(json.dumps(content).encode() + b"\n" + data)
+
+
+def receive(connection: Connection) -> tuple[dict[str, Any], np.ndarray]:
+    """The array is flat."""
+    content, _, data = connection.recv_bytes().partition(b"\n")
+    return json.loads(content), np.frombuffer(data, np.float32)
+
+
+def parse_setup(text: str) -> Setup:
+    setup = Setup(*json.loads(text))
+    return setup._replace(heads=tuple(HeadSite(*each) for each in setup.heads))

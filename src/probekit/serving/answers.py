@@ -1,0 +1,140 @@
+"""A request's responses as pieces of its choices: as they are drawn, or after a vote."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import Any
+
+from probekit.data.traces import Trace
+from probekit.generation.interface import Completion
+from probekit.grading.grader import read_answer
+from probekit.monitoring.tracker import FAR
+from probekit.serving.plans import Plan, Prompt
+from probekit.serving.sampler import Sampler, Update
+from probekit.solving.stopping import abstained, is_settled
+from probekit.solving.voting import Decision, Sample, Strategy, grouped
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What is new of one choice. Its last piece has a `finish_reason`."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    findings: dict[str, Any]  # the choice's `probekit` field
+    finish_reason: str | None = None
+    refusal: str | None = None
+    spent: int = 0  # tokens, with those of any samples that were not chosen
+
+
+@dataclass
+class _Trimmer:
+    """A reply's text up to the first stop string. What may turn out to begin one is held back."""
+
+    stops: Sequence[str]
+    keeps: bool  # the stop string itself
+    _held: str = ""
+    _stopped: bool = False
+
+    def add(self, text: str, last: bool) -> str:
+        text, self._held = "" if self._stopped else self._held + text, ""
+        if found := [(start, start + len(stop)) for stop in self.stops if (start := text.find(stop)) >= 0]:
+            self._stopped = True
+            return text[: min(found)[self.keeps]]
+        sizes = (size for stop in self.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        end = len(text) - (0 if last else max(sizes, default=0))
+        self._held = text[end:]
+        return text[:end]
+
+
+class Answer:
+    def __init__(self, sampler: Sampler, plan: Plan, prompt: Prompt, keeps_stop: bool) -> None:
+        self._sampler, self._plan, self._prompt, self._keeps_stop = sampler, plan, prompt, keeps_stop
+
+    async def pieces(self, streamed: bool) -> AsyncGenerator[Piece, None]:
+        if self._plan.strategy:
+            yield await self._chosen(Strategy(self._plan.strategy, scored=True))
+            return
+        trimmers = [self._trimmer() for _ in range(self._plan.generation.samples)]
+        async with aclosing(self._draw(range(len(trimmers)), streamed)) as updates:
+            async for update in updates:
+                yield _piece(update, trimmers[update.sample])
+
+    def _draw(self, samples: Iterable[int], streamed: bool = False) -> AsyncGenerator[Update, None]:
+        generation = self._plan.generation
+        requests = [self._prompt.sample(generation.seed, index) for index in samples]
+        return self._sampler.sample(requests, generation.sampling, self._plan.cut, streamed)
+
+    def _trimmer(self) -> _Trimmer:
+        return _Trimmer(self._plan.generation.sampling.stop_at, self._keeps_stop)
+
+    async def _chosen(self, strategy: Strategy) -> Piece:
+        """As `solve` does it: all samples at once, or under `settle` one after another."""
+        rule, most, drawn = self._plan.rule, self._plan.generation.samples, list[Update]()
+        while True:
+            wanted = range(len(drawn), len(drawn) + 1 if rule and rule.name == "settle" else most)
+            async with aclosing(self._draw(wanted)) as updates:
+                drawn += sorted([each async for each in updates], key=lambda update: update.sample)
+            samples = await asyncio.to_thread(self._samples, drawn)  # comparing answers may take seconds
+            decision = strategy(samples)
+            if len(drawn) == most or (rule and is_settled(decision, strategy, rule.threshold, most)):
+                return self._decided(drawn, samples, decision)
+
+    def _samples(self, drawn: Sequence[Update]) -> list[Sample]:
+        prompt, generation, rule = self._prompt, self._plan.generation, self._plan.rule
+        extra = {"sampling": {"prefill": generation.prefill, "thinking_tags": list(generation.mode.tags)}}
+
+        def sample(update: Update) -> Sample:
+            ended, text = _ending(update), "".join(token["text"] for token in update.tokens)
+            trace = Trace(
+                "", "", prompt.question, text, prompt=prompt.text, finish_reason=ended.finish_reason, extra=extra
+            )
+            answer = read_answer(trace, rule.grader if rule else "auto")
+            return Sample(answer, None, False, len(ended.token_ids), ended.extra["score"])
+
+        return grouped(list(map(sample, drawn)))
+
+    def _decided(self, drawn: Sequence[Update], samples: Sequence[Sample], decision: Decision) -> Piece:
+        """Where there is no answer to vote on, the best score is given. Outside a rule, `best-of-n` needs no answer."""
+        rule, pieces = self._plan.rule, [_piece(update, self._trimmer()) for update in drawn]
+        place = next((index for index, sample in enumerate(samples) if sample is decision.chosen), None)
+        if place is None or (self._plan.strategy == "best-of-n" and not rule):
+            place = max(range(len(pieces)), key=lambda i: (pieces[i].finish_reason == "stop", samples[i].score or 0))
+        group = samples[place].group
+        backers = [sample for sample in samples if group is not None and sample.group == group]
+        findings = {
+            "answer": samples[place].answer,
+            "agreement": len(backers) / len(samples),
+            "assurance": sum(sample.score or 0 for sample in backers) / len(samples),
+            "samples": [
+                {"answer": sample.answer, **piece.findings} for sample, piece in zip(samples, pieces, strict=True)
+            ],
+            "abstained": False,
+        } | ({"rule": {"name": rule.name, "threshold": rule.threshold, "risk": rule.risk}} if rule else {})
+        spent = sum(piece.spent for piece in pieces)
+        piece = replace(pieces[place], index=0, findings=pieces[place].findings | findings, spent=spent)
+        if rule and rule.name == "abstain" and abstained(decision, rule.threshold, True).answer is None:
+            why = f"No answer reached the calibrated threshold of {rule.threshold:g}."
+            withheld = piece.findings | {"answer": None, "abstained": True}
+            return replace(piece, text="", token_ids=[], findings=withheld, finish_reason="stop", refusal=why)
+        return piece
+
+
+def _ending(update: Update) -> Completion:
+    assert update.completion
+    return update.completion
+
+
+def _piece(update: Update, trimmer: _Trimmer) -> Piece:
+    tokens, ended = update.tokens, update.completion
+    if ended:  # a response that was cut short may have been read a little further
+        tokens = [token for token in tokens if token["position"] < len(ended.token_ids)]
+    text, ids = trimmer.add("".join(token["text"] for token in tokens), bool(ended)), [t["token_id"] for t in tokens]
+    if not ended:
+        return Piece(update.sample, text, ids, {"score": tokens[-1]["score"], "far": tokens[-1]["far"]}, spent=len(ids))
+    ids += [] if ended.closing is None else [ended.closing]  # as in vLLM
+    findings = {"score": ended.extra["score"], "far": FAR in ended.warnings}
+    findings |= {"abandoned": True} if ended.extra.get("abandoned") else {}
+    return Piece(update.sample, text, ids, findings, ended.finish_reason, spent=len(ids))

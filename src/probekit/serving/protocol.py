@@ -1,0 +1,115 @@
+"""OpenAI's chat request with our additions, and its errors."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+MOST_SAMPLES = 128
+_KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+# Options that some clients always send. Each is taken only at a value that asks for nothing.
+_NEUTRAL: dict[str, tuple[object, ...]] = {
+    "frequency_penalty": (0,),
+    "presence_penalty": (0,),
+    "repetition_penalty": (1,),
+    "min_p": (0,),
+    "logit_bias": ({},),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "tools": ([],),
+    "tool_choice": ("none", "auto"),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+    "skip_special_tokens": (False,),
+}
+_IGNORED = {
+    *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "no_stop_trim"),
+    *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        kind = _KINDS.get(status, "invalid_request_error")
+        self.body = {"error": {"message": message, "type": kind, "param": param, "code": code}}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class _TextPart(BaseModel):
+    type: Literal["text"]
+    text: str
+
+
+class Message(BaseModel):
+    role: Literal["system", "developer", "user", "assistant"]
+    content: list[_TextPart]
+
+    @field_validator("content", mode="before")
+    @classmethod
+    def _as_parts(cls, content: Any) -> Any:
+        return [{"type": "text", "text": content}] if isinstance(content, str) else content
+
+    def turn(self) -> dict[str, str]:
+        role = "system" if self.role == "developer" else self.role
+        return {"role": role, "content": "\n".join(part.text for part in self.content)}
+
+
+class StreamOptions(BaseModel):
+    include_usage: bool | None = None
+
+
+class TemplateSwitches(_Strict):
+    enable_thinking: bool | None = None
+
+
+class Choosing(_Strict):
+    """How one answer is chosen from the `n` responses."""
+
+    strategy: Literal["best-of-n", "probe-weighted", "majority"] | None = None
+    stop: Literal["abandon", "settle", "abstain"] | None = None
+
+
+class ChatRequest(_Strict):
+    model_config = ConfigDict(extra="allow")
+
+    model: str | None = None
+    messages: list[Message] = Field(min_length=1)
+    n: int | None = Field(None, ge=1, le=MOST_SAMPLES)
+    max_tokens: int | None = Field(None, ge=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**31)
+    seed: int | None = None
+    stop: list[Annotated[str, Field(min_length=1, max_length=256)]] | None = Field(None, max_length=16)
+    include_stop_str_in_output: bool | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+    return_token_ids: bool | None = None
+    chat_template_kwargs: TemplateSwitches | None = None
+    probekit: Choosing | None = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _as_list(cls, stop: Any) -> Any:
+        return [stop] if isinstance(stop, str) else stop
+
+    @classmethod
+    def parse(cls, body: bytes) -> Self:
+        try:
+            request = cls.model_validate_json(body)
+        except ValidationError as error:
+            first = error.errors()[0]
+            param = ".".join(map(str, first["loc"]))[:200]
+            raise ApiError(400, f"{param or 'The request'}: {first['msg']}.", param or None) from None
+        for name, value in (request.model_extra or {}).items():
+            if value is not None and name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
+                message = f"This server does not support {name[:200]}. Leave it out."
+                raise ApiError(400, message, name[:200], "unsupported_parameter")
+        if request.messages[-1].role != "user":
+            raise ApiError(400, "The last message must be the user's.", "messages")
+        return request

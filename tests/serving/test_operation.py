@@ -1,0 +1,136 @@
+"""Leaving the server running: its queue, clients that go away, its metrics and its end."""
+
+import random
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import httpx2
+import numpy as np
+import openai
+import psutil
+import pytest
+from support.probes import random_probe
+from support.serving import served
+from support.tiny import make_tokenizer
+from transformers import AutoModelForCausalLM
+
+import probekit
+from probekit import ProbekitError
+from probekit.models.model import Model
+from probekit.probing.saved import save_probe
+
+ENDLESS = {"temperature": 0, "max_tokens": 2000}
+
+
+@pytest.fixture(scope="module")
+def model(model_of, tmp_path_factory):
+    """Its likeliest token is never the one that ends a response."""
+    folder, network = tmp_path_factory.mktemp("endless"), AutoModelForCausalLM.from_pretrained(model_of())
+    network.lm_head.weight.data[2] = 0
+    network.save_pretrained(folder)
+    make_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+@pytest.fixture
+def serve(model, probe_for, tmp_path):
+    return lambda **options: served(tmp_path, **{"model": model, "probe": probe_for(model)} | options)
+
+
+@pytest.mark.heavy
+def test_a_full_queue_refuses_at_once_and_a_client_that_leaves_frees_its_place(serve):
+    with serve(batch_size=1, max_queue=1) as server:
+        running, waiting = server.chat(stream=True, **ENDLESS), server.chat(stream=True, **ENDLESS)
+        server.until(running_responses=1, waiting_responses=1)
+        with pytest.raises(openai.RateLimitError) as refusal:
+            server.chat()
+        assert refusal.value.response.headers["retry-after"]
+        waiting.close()
+        running.close()
+        server.until(running_responses=0, waiting_responses=0)
+        with pytest.raises(openai.APITimeoutError):
+            server.chat(timeout=0.2, **ENDLESS)
+        server.until(**{"responses_total disconnected": 3, "requests_total 499": 3, "running_responses": 0})
+        assert server.metrics()["generated_tokens_total"] < 2000
+        assert len(server.chat(n=2, max_tokens=3).choices) == 2
+
+
+@pytest.mark.heavy
+def test_sigterm_lets_running_requests_end_and_takes_no_more(serve):
+    with serve() as server:
+        stream = server.chat(stream=True, temperature=0, max_tokens=200)
+        chunks = [next(stream)]
+        server.command.process.terminate()
+        chunks += stream
+        assert sum(len(chunk.choices[0].token_ids) for chunk in chunks) == 200
+        with pytest.raises(httpx2.ConnectError):
+            httpx2.get(f"{server.url}/health")
+        assert server.command.wait() == 0, server.command.output
+
+
+@pytest.mark.heavy
+def test_the_drain_has_a_limit(serve):
+    with serve(drain_timeout=0) as server:
+        stream = server.chat(stream=True, **ENDLESS)
+        server.command.process.terminate()
+        with pytest.raises((httpx2.HTTPError, openai.APIError)):
+            list(stream)
+        assert server.command.wait() == 0
+
+
+@pytest.mark.heavy
+def test_the_share_of_far_responses_is_that_of_the_replies(serve, model, tmp_path):
+    probe = random_probe(Model(model), "mlp", "mean", partial=None)
+    with serve() as server:
+        assert not server.chat(max_tokens=4).choices[0].probekit["far"] and server.metrics()["far_share"] == 0
+    save_probe(replace(probe, sketch=np.ones_like(probe.sketch)), tmp_path / "far")
+    with serve(probe=tmp_path / "far") as server:
+        far = [choice.probekit["far"] for choice in server.chat(n=5, max_tokens=4, seed=0).choices]
+        metrics = server.metrics()
+    assert any(far) and (metrics["far_responses_total"], metrics["far_share"]) == (sum(far), sum(far) / 5)
+
+
+def test_mistakes_show_before_the_weights_load(model, model_of, probe_for, no_weights, tmp_path):
+    probe = probe_for(model)
+    no_weights()
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        for options, words in [
+            ({"port": taken.getsockname()[1]}, "another --host or --port"),
+            ({"thresholds": tmp_path}, "no calibrated rule"),
+            ({"api_key": " "}, "empty"),
+            ({"model": model_of("llama")}, "another model"),
+        ]:
+            with pytest.raises(ProbekitError, match=words):
+                probekit.serve(**{"model": model, "probe": probe, "port": 0} | options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engine", ["local", "vllm"])
+def test_32_clients_of_which_some_leave_lose_no_request_and_memory_does_not_grow(
+    engine, request, model_of, probe_for, tmp_path
+):
+    model, options = model_of(head_dim=32), request.getfixturevalue("vllm") if engine == "vllm" else {}
+
+    def ask(seed):
+        draw = random.Random(seed)
+        leaves_at, length, tokens = draw.choice([None, None, 0, 3]), draw.randint(8, 40), 0
+        with server.chat("How many? " * draw.randint(1, 20), stream=True, seed=seed, max_tokens=length) as stream:
+            for index, chunk in enumerate(stream):
+                (choice,), tokens = chunk.choices, tokens + len(chunk.choices[0].token_ids)
+                if index == leaves_at:
+                    return False
+        assert choice.finish_reason == "stop" or (choice.finish_reason, tokens) == ("length", length)
+        return True
+
+    with served(tmp_path, model=model, probe=probe_for(model), **options) as server, ThreadPoolExecutor(32) as clients:
+        process, memory, stayed = psutil.Process(server.command.process.pid), [], 0
+        for wave in range(5):
+            stayed += sum(clients.map(ask, range(300 * wave, 300 * wave + 300)))
+            server.until(running_responses=0, waiting_responses=0)
+            memory.append(sum(each.memory_info().rss for each in (process, *process.children(True))) / 1e6)
+        metrics = server.metrics()
+    print(f"{engine}: {stayed} of 1500 stayed; MB after each 300: {[round(each) for each in memory]}")
+    assert metrics["requests_total 200"] + metrics["requests_total 499"] == 1500
+    assert metrics["requests_total 200"] >= stayed and metrics["responses_total disconnected"] > 100
+    assert memory[-1] - memory[1] < 10
