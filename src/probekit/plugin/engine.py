@@ -143,7 +143,7 @@ def _config(setup: Setup) -> tuple[Any, bool]:
     if config.parallel_config.data_parallel_size > 1:
         sys.exit("error: probekit runs one copy of the model in vLLM. Drop data-parallel-size, and use --shard.")
     if setup.watched:
-        _require_readable(config)
+        _require_readable(config, setup)
         module = "worker" if _is_v2(config) else "v1_runner"
         config.model_config.logits_processors = [f"probekit.plugin.{module}:ReadingProcessor"]
     return config, arguments.disable_log_stats
@@ -153,9 +153,11 @@ def _is_v2(config: Any) -> bool:
     return getattr(config, "use_v2_model_runner", True)
 
 
-def _require_readable(config: Any) -> None:
+def _require_readable(config: Any, setup: Setup) -> None:
     parallel = config.parallel_config
+    reads_shards = parallel.tensor_parallel_size > 1 and any(head.side == "input" for head in setup.heads)
     obstacles = {
+        "tensor parallelism, which splits the neurons that this probe reads": reads_shards,
         "speculative decoding": config.speculative_config,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "context parallelism for prompts": parallel.prefill_context_parallel_size > 1,
