@@ -99,27 +99,20 @@ def serve() -> None:
         model.unload()
         ours = [sys.executable, "-m", "probekit", "serve", "--model", model.name, "--probe", folder]
         flags = [*FLAGS, f"gpu-memory-utilization={SHARE}"]
-        theirs = [
-            python.with_name("vllm"),
-            "serve",
-            model.name,
-            "--dtype",
-            model.dtype_name,
-            "--generation-config",
-            "vllm",
-        ]
+        theirs = [python, "-m", "vllm.entrypoints.openai.api_server", "--model", model.name]
+        theirs += ["--dtype", model.dtype_name, "--generation-config", "vllm"]
         commands = {
             "vllm serve, with no probe": [*theirs, "--host", "127.0.0.1", *(f"--{flag}" for flag in flags)],
             "serve --engine vllm": [*ours, "--engine", "vllm", "--vllm-options", *flags],
             "serve": [*ours, "--batch-size", str(CLIENTS)],
         }
         clients = {name: running.enter_context(_server(command)) for name, command in commands.items()}
+        for client in clients.values():
+            _load(client, model.name, 2)  # to warm up
         for count in (1, CLIENTS):
-            runs = [
-                {name: _load(client, model.name, count) for name, client in clients.items()} for _ in range(1 + RUNS)
-            ]
+            runs = [{name: _load(client, model.name, count) for name, client in clients.items()} for _ in range(RUNS)]
             for name in clients:
-                rate, first, slowest, gap = np.median([run[name] for run in runs[1:]], axis=0)
+                rate, first, slowest, gap = np.median([run[name] for run in runs], axis=0)
                 print(
                     f"  {count:>3} client(s), {name:<26} {rate:7.1f} tokens/s; first token {first:.2f} s "
                     f"(95%: {slowest:.2f} s); then {1000 * gap:.0f} ms a token",
@@ -139,6 +132,8 @@ def _server(command: list[object]) -> Iterator[openai.OpenAI]:
                     httpx2.get(f"http://127.0.0.1:{port}/health")
                     break
                 time.sleep(1)
+            if process.poll() is not None:
+                raise SystemExit(f"This did not start: {process.args}")
             yield openai.OpenAI(base_url=f"http://127.0.0.1:{port}/v1", api_key="none", max_retries=0)
         finally:
             process.terminate()
@@ -149,7 +144,7 @@ def _load(client: openai.OpenAI, model: str, clients: int) -> tuple[float, float
 
     def ask(question: str) -> tuple[int, float, float]:
         start, times, messages = time.perf_counter(), [], [{"role": "user", "content": question}]
-        options = {"max_tokens": TOKENS, "temperature": 0.7, "extra_body": {"return_token_ids": True}}
+        options = {"max_tokens": TOKENS // 2, "temperature": 0.7, "extra_body": {"return_token_ids": True}}
         for chunk in client.chat.completions.create(model=model, messages=messages, stream=True, **options):
             times += [time.perf_counter()] * len(getattr(chunk.choices[0], "token_ids", None) or ())
         return len(times), times[0] - start, (times[-1] - times[0]) / max(1, len(times) - 1)

@@ -347,10 +347,19 @@ def test_a_vote_is_sampled_on_a_server_with_no_weights_here(server, ask, gives_p
         server.answer = lambda *_: streamed(lambda _: ranks())
     else:
         server.answer = lambda path, body: (400, {}) if "logprobs" in body else exact(path, body)
-    results = ask(probekit.solve)
+    server.listing = {"owned_by": "vllm"}
+    results = ask(probekit.solve, temperature=0.7)
     names = [each["name"] for each in results["comparison"]["strategies"]]
     assert results["chosen"]["accuracy"] == 1 and ("confidence-weighted" in names) == gives_probabilities
     assert results["tokens"] == 6 * len(IDS)
     if not gives_probabilities:
         with pytest.raises(ProbekitError, match="needs each token's top 20"):
-            ask(probekit.solve, strategy="confidence-weighted")
+            ask(probekit.solve, strategy="confidence-weighted", temperature=0.7)
+
+
+def test_a_server_that_comes_to_refuse_everything_stops_the_job(server, ask):
+    server.answer = lambda *_: (
+        streamed(lambda _: ranks()) if len(server.seen) == 1 else (404, {"error": "no such model"})
+    )
+    with pytest.raises(ProbekitError, match=r"no such model.*now refuses every prompt"):
+        ask(probekit.solve, batch_size=1)

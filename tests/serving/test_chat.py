@@ -105,6 +105,7 @@ def test_best_of_n_gives_the_highest_score_and_counts_every_token(server):
         ({"messages": [*HELLO, {"role": "assistant", "content": "Hi"}]}, 400, "last message"),
         ({"messages": [{"role": "user", "content": "z " * 3000}]}, 400, "no room in a context of 2048"),
         ({"messages": [{"role": "user", "content": "z" * 30_000}]}, 413, "limit of 20000"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}, *HELLO]}, 400, "tool_calls"),
         ({"n": 33}, 400, "at most 32"),
         ({"temperature": -1}, 400, "temperature"),
         ({"max_tokens": "5"}, 400, "max_tokens"),
@@ -144,3 +145,8 @@ def test_our_own_client_samples_on_it_with_exact_ids(server, monkeypatch, tmp_pa
     options = {"model": server.model, "server": server.url, "limit": 2, "samples": 2, "max_new_tokens": 9}
     traces = read_jsonl(probekit.generate("builtin", out=tmp_path / "t.jsonl", **options))
     assert [trace.get("warnings") for trace in traces] == [None] * 4
+
+
+@pytest.mark.parametrize("tiny", [{"top_p": 1e-50}, {"temperature": 1e-50}])
+def test_a_tiny_top_p_or_temperature_is_greedy(server, tiny):
+    assert server.chat(**tiny).choices[0].token_ids == server.chat(temperature=0).choices[0].token_ids

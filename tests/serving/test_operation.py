@@ -3,6 +3,7 @@
 import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 
 import httpx2
@@ -74,9 +75,26 @@ def test_the_drain_has_a_limit(serve):
     with serve(drain_timeout=0) as server:
         stream = server.chat(stream=True, **ENDLESS)
         server.command.process.terminate()
-        with pytest.raises((httpx2.HTTPError, openai.APIError)):
+        with pytest.raises(openai.APIError, match="stopped before"):
             list(stream)
-        assert server.command.wait() == 0
+        assert server.command.wait() == 0 and "Traceback" not in server.command.output
+
+
+@pytest.mark.heavy
+def test_a_token_with_no_embedding_is_refused_and_a_sampler_that_keeps_failing_ends_the_server(serve, model, tmp_path):
+    network, tokenizer = AutoModelForCausalLM.from_pretrained(model), make_tokenizer()
+    tokenizer.add_tokens(["<image>"])
+    network.model.embed_tokens.weight.data[tokenizer.encode("~")[0]] = np.nan
+    for part in (network, tokenizer):
+        part.save_pretrained(tmp_path / "odd")
+    save_probe(random_probe(Model(str(tmp_path / "odd"))), tmp_path / "probe")
+    with serve(model=tmp_path / "odd", probe=tmp_path / "probe") as server:
+        with pytest.raises(openai.BadRequestError, match="no embedding for the token <image>"):
+            server.chat("What is <image>?")
+        for question in "~~a~~~":
+            with pytest.raises(openai.InternalServerError) if question == "~" else nullcontext():
+                server.chat(question, max_tokens=2)
+        assert server.command.wait() == 2 and "cannot go on" in server.command.output
 
 
 @pytest.mark.heavy

@@ -3,7 +3,6 @@
 import sys
 from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import openai
@@ -21,7 +20,6 @@ from probekit.generation.options import EngineOptions
 from probekit.generation.vllm_process import VllmProcess
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
-from probekit.models.structure import Site
 from probekit.monitoring.generator import MonitoredGenerator
 from probekit.monitoring.vllm import ProbedVllm
 
@@ -89,12 +87,11 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
 
 
 @pytest.mark.slow
-def test_a_plugin_that_reads_other_values_is_refused(vllm, model, started):
+def test_a_plugin_that_misreads_the_prompt_alone_is_refused(vllm, model, started):
     opened = Model(model)
     engine = probed(vllm, opened, random_probe(opened), vllm["vllm_options"])
-    engine.fingerprint()
-    sites = {"mlp": {1: Site(("post_attention_layernorm",), "input")}}
-    opened.structure = replace(opened.structure, sites=sites)
+    for readings in engine._reference[1].values():
+        readings[0] = readings[1]
     with pytest.raises(ProbekitError, match="reads other values inside vLLM"):
         engine.watching(1)
     assert not started[0].is_running()

@@ -6,6 +6,7 @@ from torch import Tensor
 from probekit.generation.interface import Sampling
 
 _BLOCK = 256
+_LEAST_TOP_P = 1e-30  # a smaller one is 0 in float32, which would not even keep the likeliest token
 
 
 def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
@@ -21,7 +22,7 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
         kept, ids = probabilities.topk(min(sampling.top_k, logits.shape[-1]))
         kept = kept / kept.sum(-1, keepdim=True)
     if sampling.top_p < 1:
-        kept = kept * (kept.cumsum(-1) - kept < sampling.top_p)
+        kept = kept * (kept.cumsum(-1) - kept < max(sampling.top_p, _LEAST_TOP_P))
     return ids.gather(1, _invert(kept, uniforms)[0])[:, 0]
 
 

@@ -160,7 +160,10 @@ class ServerGenerator:
             chunks = self._chunks(_WITH_CONFIDENCE, self._greeting, Sampling(1, temperature))
             return next((chunk.spread for chunk in list(chunks) if chunk.spread), math.nan)
 
-        plain, cooled = (self._client.attempts("completions")(spread, each) for each in (1.0, 0.5))
+        try:
+            plain, cooled = (self._client.attempts("completions")(spread, each) for each in (1.0, 0.5))
+        except Refused:  # it gives none, as the next request will find
+            return True
         if changed := cooled > 1.5 * plain:
             warn(_AFTER_TEMPERATURE)
         return not changed
@@ -195,6 +198,8 @@ class ServerGenerator:
                 try:
                     completion = self._send(dialect, request, sampling)
                 except Refused as refusal:
+                    if is_taken and not isinstance(refusal, Filtered):
+                        self._require_still_taken(dialect, sampling)
                     if is_taken or isinstance(refusal, Filtered):
                         return Completion.refused(str(refusal))
                     self._try(dialect, sampling)
@@ -203,6 +208,15 @@ class ServerGenerator:
                     return completion.within(self._context, request, self.checkpoint)
             refusals.append(verdict)
         raise Refused(f"{' '.join(dict.fromkeys(refusals))} Check --server and --server-model.")
+
+    def _require_still_taken(self, dialect: _Dialect, sampling: Sampling) -> None:
+        try:
+            self._send(dialect, self._greeting, sampling)
+        except Refused as refusal:
+            raise ProbekitError(
+                f"{refusal} It now refuses every prompt. Check that it still runs the model, and run the command "
+                "again: finished traces are kept."
+            ) from None
 
     def _try(self, dialect: _Dialect, sampling: Sampling) -> None:
         with self._trying:

@@ -36,10 +36,6 @@ _DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENAB
 _CAUSE = re.compile(r"\w*(?i:error): .*")
 
 
-class VllmStopped(ProbekitError):
-    """Its process has ended, and nothing more can be sampled on it."""
-
-
 def find_vllm(given: Path | None) -> tuple[Path, str]:
     """The Python that has vLLM, and vLLM's version."""
     program = shutil.which("vllm")
@@ -116,9 +112,9 @@ class VllmProcess:
         if self._process.poll() is not None:
             raise self._failure()
 
-    def _failure(self) -> VllmStopped:
+    def _failure(self) -> ProbekitError:
         if not self.stop.alive:
-            return VllmStopped("vLLM has been stopped.")
+            return ProbekitError("vLLM has been stopped.")
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(10)
         text = self._log.read_text(errors="replace")
@@ -127,7 +123,7 @@ class VllmProcess:
         causes = dict.fromkeys(each[:600] for each in _CAUSE.findall(text))
         cause = " ".join(list(causes)[-2:]) or f"Its exit status was {self._process.returncode}."
         self.stop()
-        return VllmStopped(f"vLLM stopped. {cause} -- Check --vllm-options. Its whole output is in {kept.name}.")
+        return ProbekitError(f"vLLM stopped. {cause} -- Check --vllm-options. Its whole output is in {kept.name}.")
 
 
 def _environment(python: Path, folder: Path, setup: Setup, device: torch.device) -> dict[str, str]:

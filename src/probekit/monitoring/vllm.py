@@ -2,7 +2,8 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,7 +13,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import CHOSEN_COLUMN, TOP_K
 from probekit.generation.interface import Request, Sampling
 from probekit.generation.options import EngineOptions
-from probekit.generation.rows import Row, Step, stream
+from probekit.generation.rows import Row, Scheduler, Step
 from probekit.generation.vllm import VllmGenerator, VllmScheduler
 from probekit.generation.vllm_process import VllmProcess
 from probekit.models.checkpoints import Checkpoint
@@ -20,7 +21,7 @@ from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.models.text import encode, render_prompt
 from probekit.monitoring.checks import require_same_weights
-from probekit.monitoring.projector import ProbeProjector
+from probekit.monitoring.projector import CONFIDENCE, ProbeProjector
 from probekit.monitoring.replay import Replay
 from probekit.plugin.messages import HeadSite, Progress, Setup
 from probekit.probing.saved import Probe, features_of
@@ -55,6 +56,7 @@ class ProbedVllm(VllmGenerator):
                 "`probekit probe STORES --signals topk mlp --out DIR`, or leave --engine out."
             )
         super().__init__(options, loading, batch_size)
+        self.trial_error: float | None = None  # the largest, as a share of its column's spread
         self._summarises = confidences or self._projector.reads_topk
 
     def fingerprint(self) -> Identity[Any]:
@@ -95,29 +97,29 @@ class ProbedVllm(VllmGenerator):
                 Request((*start, *words[:count]), 0, forced=words[count]),
                 Replay(model, self._projector, True),
             )
-            replay.start(request.prompt_ids)
-            trials[request] = replay.feed([words[count]] * _TRIAL_TOKENS)
+            trials[request] = np.concatenate(
+                [replay.start(request.prompt_ids), replay.feed([words[count]] * _TRIAL_TOKENS)]
+            )
         del replay
         model.unload()
         return model.identity, trials
 
     def _require_agreement(self, process: VllmProcess, expected: Mapping[Request, np.ndarray]) -> None:
-        seen: list[list[np.ndarray]] = [[] for _ in expected]
-
-        def row(index: int, request: Request) -> Row:
-            return Row(
-                index, request, Sampling(_TRIAL_TOKENS), _TRIAL_TOKENS, [], lambda _, new, __: seen[index].extend(new)
+        """A GPU runs prompts, later tokens and a mixture in different ways, so each must agree by itself."""
+        wanted, scheduler = np.stack(list(expected.values())), self.watching(len(expected), process)
+        if scheduler.context < max(len(each.prompt_ids) for each in expected) + _TRIAL_TOKENS:
+            raise ProbekitError(
+                f"vLLM's context is only {process.context} tokens. Raise max-model-len in --vllm-options."
             )
-
-        events = list(stream(self.watching(len(expected), process), map(row, range(len(expected)), expected)))
-        if why := next(
-            (c.refusal for each in events if isinstance(each, dict) for c in each.values() if c.refusal), None
-        ):
-            raise ProbekitError(f"vLLM cannot run the probe's trial. {why} Raise max-model-len in --vllm-options.")
-        skipped = int(not self._summarises)  # the confidence
-        found = np.concatenate([readings[1:] for readings in seen])[:, skipped:]
-        wanted = np.concatenate(list(expected.values()))[:, skipped:]
-        errors, spreads = np.median(abs(found - wanted), 0), abs(wanted - np.median(wanted, 0)).mean(0)
+        found = np.stack([_trial_readings(scheduler, list(expected), at_once) for at_once in (len(expected), 1)])
+        from_topk = np.isnan(
+            self._projector.assemble(np.zeros_like(wanted[0]), np.full((wanted.shape[1], _SUMMARY), np.nan))[0]
+        )
+        errors = np.median(abs(found - wanted), 1)  # [round, step, column]; rounding may send a token to another expert
+        errors[:, 0, from_topk] = 0  # a prompt's last token was not drawn
+        if not self._summarises:
+            errors[..., CONFIDENCE] = 0
+        spreads = abs(wanted - np.median(wanted, (0, 1))).mean((0, 1))
         self.trial_error = float(np.max(errors / spreads.clip(min=1e-12)))
         if not self.trial_error <= _MOST_ERROR:
             raise ProbekitError(
@@ -125,6 +127,23 @@ class ProbedVllm(VllmGenerator):
                 f"differ by {self.trial_error:.0%} of their spread. Try --vllm-options enforce-eager, with no "
                 "quantisation or parallelism; or leave --engine out."
             )
+
+
+def _trial_readings(scheduler: Scheduler, requests: list[Request], at_once: int) -> np.ndarray:
+    """[trial, step, column], where `at_once` trials begin at each step."""
+    seen: list[list[np.ndarray]] = [[] for _ in requests]
+
+    def take(index: int, _: object, readings: np.ndarray, __: object) -> None:
+        seen[index].extend(readings)
+
+    rows = (
+        Row.of(i, each, Sampling(_TRIAL_TOKENS), scheduler.context, partial(take, i)) for i, each in enumerate(requests)
+    )
+    while (joining := list(islice(rows, at_once))) or not scheduler.is_idle:
+        for row in joining:
+            scheduler.add(row)
+        scheduler.step()
+    return np.array(seen)
 
 
 class WatchingScheduler(VllmScheduler):

@@ -2,7 +2,8 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
-from contextlib import aclosing
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,6 +15,9 @@ from probekit.serving.plans import Plan, Prompt
 from probekit.serving.sampler import Sampler, Update
 from probekit.solving.stopping import abstained, is_settled
 from probekit.solving.voting import Decision, Sample, Strategy, grouped
+
+_COMPARING = ThreadPoolExecutor(4)  # apart from the threads that plain requests need
+_COMPARE_SECONDS = 20
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Answer:
             wanted = range(len(drawn), len(drawn) + 1 if rule and rule.name == "settle" else most)
             async with aclosing(self._draw(wanted)) as updates:
                 drawn += sorted([each async for each in updates], key=lambda update: update.sample)
-            samples = await asyncio.to_thread(self._samples, drawn)  # comparing answers may take seconds
+            samples = await self._grouped(await asyncio.to_thread(self._samples, drawn))
             decision = strategy(samples)
             if len(drawn) == most or (rule and is_settled(decision, strategy, rule.threshold, most)):
                 return self._decided(drawn, samples, decision)
@@ -94,7 +98,17 @@ class Answer:
             answer = read_answer(trace, rule.grader if rule else "auto")
             return Sample(answer, None, False, len(ended.token_ids), ended.extra["score"])
 
-        return grouped(list(map(sample, drawn)))
+        return list(map(sample, drawn))
+
+    async def _grouped(self, samples: list[Sample]) -> list[Sample]:
+        """An answer such as 9^9^9 takes many seconds to compare. In the end, only equal texts count together."""
+        if self._plan.rule or self._plan.strategy != "best-of-n":
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(
+                    asyncio.wrap_future(_COMPARING.submit(grouped, samples)), _COMPARE_SECONDS
+                )
+        answers = [sample.answer for sample in samples]
+        return [replace(each, group=answers.index(each.answer) if each.answer else None) for each in samples]
 
     def _decided(self, drawn: Sequence[Update], samples: Sequence[Sample], decision: Decision) -> Piece:
         """Where there is no answer to vote on, the best score is given. Outside a rule, `best-of-n` needs no answer."""

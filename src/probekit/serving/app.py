@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -14,7 +14,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
-from starlette.types import Receive, Scope, Send
+from starlette.types import Message, Receive, Scope, Send
 
 from probekit.generation.requests import GenerationConfig
 from probekit.models.checkpoints import Checkpoint
@@ -25,7 +25,7 @@ from probekit.serving.replies import Reply, event
 from probekit.serving.rules import CalibratedRule
 from probekit.serving.sampler import Sampler
 
-_BODY_SECONDS = 30  # for a request to arrive
+_BODY_SECONDS = 30  # for a request's body to arrive
 _SEND_SECONDS = 120  # for a client to take any of a reply that is waiting for it
 _DISCONNECTED = 499
 _STREAM_HEADERS = [
@@ -106,13 +106,31 @@ class _Chats:
 
     async def handle(self, request: Request, send: Send) -> None:
         metrics, start, status = self._sampler.metrics, time.monotonic(), _DISCONNECTED
+        begun = False
+
+        async def tracked(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        async def refuse(error: ApiError) -> int:
+            """A stream has already said 200, and ends with the error."""
+            if begun:
+                await send({"type": "http.response.body", "body": event(error.body)})
+            else:
+                await _error_response(error)(request.scope, request.receive, send)
+            return error.status
+
         try:
             _require_key(request, self._service.key)
             chat = ChatRequest.parse(await _body(request, self._service.max_request_bytes))
-            status = await _while_connected(request, self._answer(chat, request, send))
+            status = await _while_connected(request, self._answer(chat, request, tracked))
         except ApiError as error:
-            status = error.status
-            await _error_response(error)(request.scope, request.receive, send)
+            status = await refuse(error)
+        except asyncio.CancelledError:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    status = await refuse(ApiError(503, "The server stopped before this request had ended."))
         except (ClientDisconnect, TimeoutError):
             pass
         except Exception:
@@ -123,8 +141,7 @@ class _Chats:
         if status == 200:
             metrics.duration.observe(time.monotonic() - start)
 
-    async def _answer(self, chat: ChatRequest, request: Request, send: Send) -> int:
-        """The request's status. A stream that fails has already said 200, and ends with the error."""
+    async def _answer(self, chat: ChatRequest, request: Request, send: Send) -> None:
         service, sampler, checkpoint = self._service, self._sampler, self._service.checkpoint
         _require_model(chat.model, checkpoint.name)
         plan = plan_for(chat, service.defaults, service.rules)
@@ -136,7 +153,7 @@ class _Chats:
                 await send({"type": "http.response.body", "body": data, "more_body": more})
 
         with self._places(plan.generation.samples):
-            prompt = await asyncio.to_thread(prompt_for, chat, plan, checkpoint.tokenizer, sampler.context)
+            prompt = await asyncio.to_thread(prompt_for, chat, plan, checkpoint, sampler.context)
             reply = Reply(chat, checkpoint.name, prompt.request.prompt_ids, service.label)
             answer = Answer(sampler, plan, prompt, bool(chat.include_stop_str_in_output))
             async with aclosing(answer.pieces(bool(chat.stream))) as pieces:
@@ -144,16 +161,11 @@ class _Chats:
                     await JSONResponse(reply.whole([each async for each in pieces]))(
                         request.scope, request.receive, send
                     )
-                    return 200
+                    return
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-                try:
-                    async for piece in pieces:
-                        await write(reply.chunk(piece))
-                except ApiError as error:
-                    await write(event(error.body), more=False)
-                    return error.status
+                async for piece in pieces:
+                    await write(reply.chunk(piece))
                 await write(reply.ending(), more=False)
-                return 200
 
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
@@ -168,12 +180,15 @@ class _Chats:
             self._taken -= count
 
 
-async def _while_connected(request: Request, work: Awaitable[int]) -> int:
-    """The body has been read, so all that can still be received is that the client has gone, or the reply has ended."""
+async def _while_connected(request: Request, work: Awaitable[None]) -> int:
+    """The request's status. Its body has been read, so all that can still be received is that the client has gone."""
     working, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
     try:
         await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
-        return working.result() if working.done() else _DISCONNECTED
+        if not working.done():
+            return _DISCONNECTED
+        working.result()
+        return 200
     finally:
         working.cancel()
         gone.cancel()

@@ -10,6 +10,8 @@ from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Request
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.requests import GenerationConfig
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.text import decode
 from probekit.monitoring.generator import EarlyStop
 from probekit.serving.protocol import ApiError, ChatRequest, Choosing
 from probekit.serving.rules import CalibratedRule
@@ -60,19 +62,22 @@ def plan_for(chat: ChatRequest, defaults: GenerationConfig, rules: Mapping[str, 
     return Plan(replace(held, seed=seed), rule.strategy, rule)
 
 
-def prompt_for(chat: ChatRequest, plan: Plan, tokenizer: Any, context: int) -> Prompt:
+def prompt_for(chat: ChatRequest, plan: Plan, checkpoint: Checkpoint, context: int) -> Prompt:
     *history, last = (message.turn() for message in chat.messages)
     generation = plan.generation
     if history and history[0]["role"] == "system":
         generation = replace(generation, system=None)
     try:
-        text, request = generation.request(tokenizer, last["content"], history)
+        text, request = generation.request(checkpoint.tokenizer, last["content"], history)
     except ProbekitError as error:
         raise ApiError(
             400, f"The model's chat template refused the messages: {error.__context__}", "messages"
         ) from None
     if why := request.too_long(context):
         raise ApiError(400, f"{why} Shorten the messages.", "messages", "context_length_exceeded")
+    if (highest := max(request.prompt_ids, default=0)) >= checkpoint.config.get_text_config().vocab_size:
+        token = decode(checkpoint.tokenizer, [highest])  # such as Gemma's for images. It would fail the whole batch
+        raise ApiError(400, f"The model has no embedding for the token {token}. Leave it out.", "messages")
     if len(request.prompt_ids) < 3:
         raise ApiError(400, "The prompt is under three tokens, which is too short to score.", "messages")
     return Prompt(last["content"], text, request)
@@ -83,7 +88,7 @@ def _as_asked(chat: ChatRequest, defaults: GenerationConfig) -> GenerationConfig
         "max_new_tokens": chat.max_completion_tokens or chat.max_tokens,
         "temperature": chat.temperature and (chat.temperature if chat.temperature >= _COLDEST else 0.0),
         "top_p": chat.top_p,
-        "stop_at": None if chat.stop is None else tuple(chat.stop),
+        "stop_at": tuple(dict.fromkeys([*defaults.sampling.stop_at, *(chat.stop or ())])),
     }
     sampling = replace(defaults.sampling, **{name: value for name, value in given.items() if value is not None})
     if chat.top_k is not None:

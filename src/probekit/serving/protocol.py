@@ -47,6 +47,7 @@ class _TextPart(BaseModel):
 class Message(BaseModel):
     role: Literal["system", "developer", "user", "assistant"]
     content: list[_TextPart]
+    tool_calls: list[Any] | None = Field(None, max_length=0)
 
     @field_validator("content", mode="before")
     @classmethod

@@ -17,13 +17,14 @@ from probekit.core.errors import ProbekitError
 from probekit.generation.interface import Completion, Request, Sampling
 from probekit.generation.rows import Row, Scheduler
 from probekit.generation.vllm import VllmScheduler
-from probekit.generation.vllm_process import VllmStopped
 from probekit.models.model import Model
 from probekit.monitoring.generator import EarlyStop, WatchedResponse
 from probekit.monitoring.tracker import FAR, ScoreTracker, Token
 from probekit.probing.saved import Probe
 from probekit.serving.metrics import Metrics
 from probekit.serving.protocol import ApiError
+
+_MOST_FAILURES = 3  # in a row, as after a fault that leaves a GPU unusable
 
 
 class Update(NamedTuple):
@@ -57,7 +58,8 @@ class Sampler:
         self._running: dict[int, _Response] = {}
         self._indices, self._is_stopping = count(), False
         self._loop: asyncio.AbstractEventLoop | None = None
-        self.failure: VllmStopped | None = None
+        self.failure: ProbekitError | None = None  # after which nothing can be sampled
+        self._failures = 0  # since a step last worked
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
@@ -132,6 +134,7 @@ class Sampler:
         if not self._running:
             return
         (drawn, finished), ready = self._scheduler.step(), []
+        self._failures = 0
         self.metrics.tokens.inc(drawn)
         for index, response in list(self._running.items()):
             if response.asked_at is not None and response.unsent:
@@ -147,10 +150,11 @@ class Sampler:
         self._deliver(ready)
 
     def _fail(self, error: Exception) -> None:
-        """The running responses are lost. Our own sampler then starts afresh, but vLLM's end is the server's too."""
+        """The running responses are lost. Our own sampler then starts afresh, unless it keeps failing."""
         lost, self._running = list(self._running.values()), {}
-        if isinstance(self._scheduler, VllmScheduler):
-            self.failure = self.failure or VllmStopped(str(error))
+        self._failures += 1
+        if isinstance(self._scheduler, VllmScheduler) or self._failures >= _MOST_FAILURES:
+            self.failure = self.failure or ProbekitError(f"Sampling cannot go on. {error}")
             lost, self._waiting = [*lost, *self._waiting.values()], {}
         else:
             say(f"error: {error}" if isinstance(error, ProbekitError) else traceback.format_exc())
