@@ -93,6 +93,7 @@ def test_an_out_that_is_a_link_stays_one(tmp_path):
 
 
 @pytest.mark.parametrize("kind", ["qwen3", "gemma2"])
+@pytest.mark.heavy
 def test_rows_that_come_one_by_one_with_their_own_sampling_get_their_own_tokens_and_scores(model_of, kind):
     """More of them join than there are caches, and one is aborted."""
     model = Model(model_of(kind), dtype="float32")

@@ -235,6 +235,7 @@ def test_a_refused_prompt_is_named_and_the_rest_are_finished(server, ask, tmp_pa
 
 
 @pytest.mark.parametrize("command", [[probekit.solve], [probekit.eval, "accuracy"]])
+@pytest.mark.heavy
 def test_other_commands_go_on_and_say_what_was_refused(server, ask, capsys, command):
     server.answer = refusing((400, {}))
     assert "2 request(s) were refused" in json.dumps(dict(ask(*command)))
@@ -289,6 +290,7 @@ def test_a_token_whose_top_strings_repeat_is_left_out_of_the_confidence(server, 
 @pytest.mark.parametrize(
     ("is_raw", "temperature", "expected"), [(False, 0.7, None), (False, 1, 10.5), (True, 0.7, 10.5)]
 )
+@pytest.mark.heavy
 def test_probabilities_after_the_temperature_are_not_taken_as_raw(server, ask, is_raw, temperature, expected):
     server.listing = {"owned_by": "sglang"}
     server.answer = lambda _, body: streamed(lambda _: ranks(1 if is_raw else 1 / body["temperature"]))
@@ -303,6 +305,7 @@ def test_a_dropped_stream_is_tried_again(server, ask):
 
 
 @pytest.mark.parametrize("command", [[probekit.generate], [probekit.eval, "confidence"]])
+@pytest.mark.heavy
 def test_the_timeout_bounds_a_reply_that_trickles(server, ask, tmp_path, command):
     def trickle(file):
         for _ in range(500):
@@ -342,6 +345,7 @@ def test_openais_key_leaving_for_another_host_gets_a_warning(monkeypatch, capsys
 
 
 @pytest.mark.parametrize("gives_probabilities", [True, False])
+@pytest.mark.heavy
 def test_a_vote_is_sampled_on_a_server_with_no_weights_here(server, ask, gives_probabilities):
     if gives_probabilities:
         server.answer = lambda *_: streamed(lambda _: ranks())
@@ -357,6 +361,7 @@ def test_a_vote_is_sampled_on_a_server_with_no_weights_here(server, ask, gives_p
             ask(probekit.solve, strategy="confidence-weighted", temperature=0.7)
 
 
+@pytest.mark.heavy
 def test_a_server_that_comes_to_refuse_everything_stops_the_job(server, ask):
     server.answer = lambda *_: (
         streamed(lambda _: ranks()) if len(server.seen) == 1 else (404, {"error": "no such model"})

@@ -115,6 +115,7 @@ def test_a_dropped_stream_goes_on_from_its_last_token(follow, server, model, pro
     assert list(follow(probe))[-1] == expected
 
 
+@pytest.mark.heavy
 def test_a_vote_on_a_server_is_scored_here(model, probe_for, tmp_path):
     probe, options = probe_for(model, "mlp", "mean", 1, "steps", MEMBERS), {"model": model, "dtype": "float32"}
     with scripted(lambda prompt: f"{TEXT} {len(prompt)}") as running:

@@ -11,7 +11,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.core.files import read_json, write_json
 
-pytestmark = pytest.mark.heavy
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")

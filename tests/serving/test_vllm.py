@@ -181,6 +181,7 @@ def test_its_own_error_is_shown(vllm, model, tmp_path):
         ("0.36.0", {"signal": "attention"}, "reads attention, which vLLM does not show"),
     ],
 )
+@pytest.mark.heavy
 def test_mistakes_show_before_anything_loads(
     model, probe_for, no_weights, tmp_path, monkeypatch, version, options, words
 ):
