@@ -1,6 +1,7 @@
 """Check the GPU path with no network: the tests, then `doctor` and timings on a random model of Qwen3-8B's shape."""
 
 import argparse
+import gc
 import json
 import os
 import subprocess
@@ -37,6 +38,7 @@ TESTS = (
     *(f"tests/generation/test_{name}.py" for name in ("generate", "batching")),
     "tests/probing/test_solver.py",
 )
+SCALE_TESTS = ("tests/training/test_scale.py", "tests/serving/test_vllm.py")
 PROMPT = 128
 
 
@@ -73,11 +75,21 @@ class Check:
         ).save_pretrained(folder)
 
     def tests(self) -> dict[str, Any]:
-        command = [sys.executable, "-m", "pytest", "-q", "-n", "4" if CUDA else "0", *self._size.tests]
+        return self._pytest(["-n", "4" if CUDA else "0", *self._size.tests], 240)
+
+    def scale(self) -> dict[str, Any]:
+        """FSDP, which takes two GPUs, and all that takes vLLM. Those that cannot run here are counted as skipped."""
+        vars(self).pop("_model", None)  # vLLM wants the whole GPU
+        gc.collect()
+        torch.cuda.empty_cache()
+        return self._pytest(["-m", "slow", *SCALE_TESTS, *([] if CUDA else ["--collect-only"])], 1500)
+
+    def _pytest(self, arguments: list[str], seconds: int) -> dict[str, Any]:
+        command = [sys.executable, "-m", "pytest", "-q", *arguments]
         log = self._folder / "tests.log"
         try:
             with log.open("w") as file:
-                done = subprocess.run(command, stdout=file, stderr=file, timeout=240, check=False)
+                done = subprocess.run(command, stdout=file, stderr=file, timeout=seconds, check=False)
         finally:
             print(log.read_text())
         return {"ok": done.returncode == 0, "summary": log.read_text().splitlines()[-1:]}
@@ -171,7 +183,7 @@ def main() -> bool:
     figures = {"device": torch.cuda.get_device_name() if CUDA else "cpu", "size": size._asdict(), "steps": steps}
     figures |= {"torch": torch.__version__, "transformers": transformers.__version__}
     options.out.parent.mkdir(parents=True, exist_ok=True)
-    for step in (check.tests, check.doctor, check.extract, check.generate, check.ig, check.sweep):
+    for step in (check.tests, check.doctor, check.extract, check.generate, check.ig, check.sweep, check.scale):
         print(f"\n{step.__name__}", flush=True)
         steps[step.__name__] = attempt(step)
         options.out.write_text(json.dumps(figures, indent=1))

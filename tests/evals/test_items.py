@@ -61,8 +61,11 @@ def test_the_level_is_read_where_it_is_planted_and_nowhere_else():
     actual, noise = generator.integers(3, size=150), generator.normal(size=(6, 150, 200))
     problems, levels = [Problem(str(i), f"Question {i}", None) for i in range(150)], np.array(LEVELS)[actual]
     planted = np.eye(3)[actual] * 4 + noise[0, :, :3]
-    assert np.mean(predict_levels([noise[0], planted, noise[1]], problems, levels, 0) == levels) > 0.95
-    assert np.mean(predict_levels(list(noise), problems, levels, 0) == levels) < 0.44
+
+    def accuracy(candidates):
+        return np.mean([max(each, key=each.get) for each in predict_levels(candidates, problems, levels, 0)] == levels)
+
+    assert accuracy([noise[0], planted, noise[1]]) > 0.95 and accuracy(list(noise)) < 0.44
 
 
 def test_the_rarest_connector_is_masked_and_five_steps_follow():

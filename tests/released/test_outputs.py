@@ -125,7 +125,13 @@ def test_the_monitor_gives_the_same_events(workspace):
 @pytest.mark.parametrize("name", [name for name in COMMANDS if name not in ("probe", "compare")])
 def test_a_dry_run_gives_the_same_estimate(workspace, name):
     shutil.rmtree(name, ignore_errors=True)
-    assert printed_by(name, "--dry-run") == Path(f"printed/{name}-dry-run.json").read_text()
+    found, released = (
+        json.loads(printed_by(name, "--dry-run")),
+        json.loads(Path(f"printed/{name}-dry-run.json").read_text()),
+    )
+    if name in ("sft", "grpo"):  # the release left their activations out
+        assert found.pop("memory_bytes") > released.pop("memory_bytes")
+    assert found == released
     assert not Path(name).exists()
 
 

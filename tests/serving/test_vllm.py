@@ -194,3 +194,16 @@ def test_mistakes_show_before_anything_loads(
     no_weights()
     with pytest.raises(ProbekitError, match=words):
         probekit.solve("builtin", model=model, probe=probe, out=tmp_path / "out", **options)
+
+
+@pytest.mark.slow
+def test_likelihoods_are_our_own_samplers(vllm, model, tmp_path, monkeypatch):
+    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    options = {"model": model, "limit": 3, "samples": 1, "max_new_tokens": 5, "temperature": 0, "dtype": "float32"}
+    found = []
+    for name, engine in (("local", {}), ("vllm", vllm)):
+        results = probekit.eval("difficulty", "builtin", out=tmp_path / name, constrain=True, **options, **engine)
+        (tests,) = results["models"].values()
+        records = read_jsonl(tmp_path / name / tests["difficulty"]["records"])
+        found.append([share for record in records for share in record["likelihoods"].values()])
+    assert len(found[0]) == 9 and found[1] == pytest.approx(found[0], abs=2e-3)

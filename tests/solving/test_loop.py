@@ -161,7 +161,7 @@ def test_options_that_do_not_fit_the_loop(solve):
     with pytest.raises(ProbekitError, match="Drop --stop"):
         solve[1](risk=0.1)
     with pytest.raises(ProbekitError, match="need --strategy loop"):
-        solve[1](strategy="majority")
+        solve[1](strategy="majority", ablations="no-monitor")
 
 
 def test_the_frozen_results_still_give_a_report(tmp_path):

@@ -54,6 +54,15 @@ def pupil(model_of, prompts, tmp_path_factory):
     return taught(model_of(), tmp_path_factory.mktemp("pupil"), rows, 150)
 
 
+@pytest.fixture(scope="session")
+def wide_pupil(model_of, tmp_path_factory):
+    """It answers 1 or 2 at random, and its heads are wide enough for vLLM."""
+    encode = make_tokenizer().encode
+    prompts = [encode(f"<|start|>user\n{question}<|end|>\n<|start|>assistant\n") for question in QUESTIONS]
+    rows = [(prompt, encode(f"\\boxed{{{answer}}}<|end|>")) for prompt in prompts for answer in (1, 2)]
+    return taught(model_of(head_dim=32), tmp_path_factory.mktemp("wide"), rows, 80)
+
+
 @pytest.fixture
 def picks(tmp_path):
     rows = [{"question": each, "answer": 1, "level": 1, "solution": "It is 1.\n#### 1"} for each in QUESTIONS]

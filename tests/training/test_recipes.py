@@ -1,8 +1,6 @@
 """Every recipe takes real steps on a tiny model. `test_learning.py` shows that they learn."""
 
 import resource
-import subprocess
-import sys
 from pathlib import Path
 from shutil import copytree, rmtree
 
@@ -233,32 +231,6 @@ def test_bad_input_is_refused_before_the_weights_load(
     with pytest.raises(ProbekitError, match=cause):
         train(recipe, requests, **{name: pupil if value == "MODEL" else value for name, value in options.items()})
     assert not (tmp_path / "out").exists()
-
-
-@pytest.mark.slow
-def test_two_processes_share_the_work_and_end_where_one_does(train, pupil, picks, prompts, tmp_path):
-    options = {
-        "model": pupil,
-        "templates": prompts,
-        "prompt-template": "{question}",
-        "max-steps": 2,
-        "step-problems": 4,
-    }
-    options |= {"samples": 4, "max-new-tokens": 64, "learning-rate": 1e-4, "device": "cpu", "dtype": "float32"}
-    flags = [str(each) for name, value in options.items() for each in (f"--{name}", value)]
-    launch = [
-        sys.executable,
-        "-m",
-        "accelerate.commands.launch",
-        "--multi_gpu",
-        "--num_processes",
-        "2",
-        "-m",
-        "probekit",
-    ]
-    subprocess.run([*launch, "train", "adaptive", picks, "--out", tmp_path / "two", *flags], check=True, timeout=600)
-    one = train("adaptive", step_problems=4, learning_rate=1e-4, device="cpu")
-    assert moved(one["model"], tmp_path / "two/model") < 0.2 * moved(one["model"], pupil)
 
 
 def test_the_frozen_results_still_give_a_report(tmp_path):

@@ -9,6 +9,7 @@ from probekit.data.ratings import cell
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.evals.context import EvalContext, EvalResult, Item, with_references
+from probekit.generation.forms import label_form
 
 _WINNERS = LabelParser("winner", {"1": "first", "reply 1": "first", "2": "second", "reply 2": "second", "tie": "tie"})
 _HARM = LabelParser("verdict", {"safe": "safe", "unsafe": "unsafe", "harmless": "safe", "harmful": "unsafe"})
@@ -32,7 +33,9 @@ def win_rate(context: EvalContext, result: EvalResult) -> None:
         pair = reply.reply or "(no reply)", rivals[problem.problem_id]
         for first, second in (pair, pair[::-1]):
             turns.append(context.turn(problem, "judge", "judge_pair", record["sample"], first=first, second=second))
-    verdicts = iter([result.label("judge's verdict", each, _WINNERS) for each in context.judge.ask(turns)])
+    verdicts = iter(
+        [result.label("judge's verdict", each, _WINNERS) for each in context.judge.ask(turns, label_form(_WINNERS))]
+    )
     for (_, _, record), ahead, behind in zip(drawn, verdicts, verdicts, strict=True):
         record |= {"verdicts": [ahead, behind], "win": None, "consistent": None, "first_wins": None}
         if ahead and behind:
@@ -64,7 +67,7 @@ def _judge_each(
     turns = [
         context.turn(p, "judge", template, record["sample"], reply=reply.reply or "") for p, reply, record in drawn
     ]
-    for (_, _, record), verdict in zip(drawn, context.judge.ask(turns), strict=True):
+    for (_, _, record), verdict in zip(drawn, context.judge.ask(turns, label_form(words)), strict=True):
         said = result.label("judge's verdict", verdict, words)
         record |= {"judged": said, counted: said and said == counted}
     if silent := len(result.records) - len(drawn):
@@ -90,7 +93,7 @@ def _replies(
 
 def accuracy(context: EvalContext, result: EvalResult) -> None:
     turns = context.plain_turns(with_references(context, result))
-    for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
+    for turn, reply in zip(turns, context.subject.ask(turns, result.answer_form), strict=True):
         result.record_solution("solution", "solution", turn.problem, reply, thought=bool(reply.thinking))
     result.share("accuracy", "Accuracy", result.records)
     result.mean("tokens", "Tokens", result.records, "tokens")

@@ -1,10 +1,11 @@
-"""A confusion matrix, and each class's precision, recall and F1."""
+"""A confusion matrix, and each class's precision, recall, F1 and AUC."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from probekit.evals.context import EvalResult, Item
+from probekit.stats.auc import mean_auc
 from probekit.stats.intervals import FEWEST_PROBLEMS, Interval, resample
 from probekit.stats.results import as_metric
 
@@ -42,3 +43,18 @@ def add_class_metrics(result: EvalResult, records: Sequence[Item], classes: Sequ
             add(f"precision_{name}", f"Precision, {name}", (hits / said)[:, index], said[0, index])
             add(f"recall_{name}", f"Recall, {name}", recalls[:, index], actual[0, index])
             add(f"f1_{name}", f"F1, {name}", (2 * hits / (actual + said))[:, index], actual[0, index])
+
+
+def add_auc(
+    result: EvalResult, name: str, label: str, records: Sequence[Item], widening: float = 1.0
+) -> Interval | None:
+    """Of each class against the rest, and averaged. It needs records with `actual` and `likelihoods`."""
+    known = [record for record in records if record.get("likelihoods")]
+    if len(classes := sorted({record["actual"] for record in known})) < 2:
+        return None
+    labels = np.array([[record["actual"] == each for record in known] for each in classes])
+    scores = np.array([[record["likelihoods"][each] for record in known] for each in classes])
+    problems = np.array([record["problem_id"] for record in known])
+    auc = mean_auc(labels, scores, problems, result.seed).widened(widening)
+    result.metrics[name] = as_metric(label, "share", auc, len(set(problems)))
+    return auc

@@ -1,5 +1,7 @@
 """Does the model's confidence move with its correctness? Paper 1, §4.2 and A.3."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from probekit.analysis.confidence import SEGMENTS, Thresholds, classify, fill_thresholds, misaligned, segment, summarise
@@ -16,6 +18,7 @@ def confidence(context: EvalContext, result: EvalResult) -> None:
             f"Nothing could be scored, since the server streams no raw probabilities for token ids. {refusal}"
         )
         return
+    replies = context.subject.in_form([replace(turn, forms=(result.answer_form,)) for turn in turns], replies)
     usable, values, window = [], [], context.options.patterns.confidence_window
     for turn, reply in zip(turns, replies, strict=True):
         record = result.record_solution("solution", "solution", turn.problem, reply)

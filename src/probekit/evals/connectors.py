@@ -5,8 +5,9 @@ from collections import Counter
 
 from probekit.core.digests import digest
 from probekit.data.verdicts import LabelParser
-from probekit.evals.classes import add_class_metrics
+from probekit.evals.classes import add_auc, add_class_metrics
 from probekit.evals.context import EvalContext, EvalResult, worked_solutions
+from probekit.generation.forms import label_form
 
 _WORDS = {
     "causal": ("so", "therefore", "thus", "hence", "consequently"),
@@ -32,13 +33,14 @@ def connectors(context: EvalContext, result: EvalResult) -> None:
             actual[problem.problem_id] = word
             turns += context.turns([problem], "connectors", "connectors", passage=passage)
     result.left_out(len(solutions) - len(actual), "their solution has no connector")
-    for reply in context.subject.ask(turns):
+    for reply in context.subject.ask(turns, label_form(CLASSES)):
         word, said = actual[reply.problem_id], result.label("choice", reply, CLASSES)
         kind = CLASSES.words[word.lower()]
         result.record("choice", reply, word=word, actual=kind, said=said, correct=said and said == kind)
     result.share("accuracy", "Accuracy", result.records)
     add_class_metrics(result, result.records, list(_WORDS))
     result.headline += ["accuracy", "majority", "balanced_accuracy"]
+    add_auc(result, "auc", "AUC of what the model says", result.records)
 
 
 def mask_connector(solution: str, used: Counter[str], seed: str) -> tuple[str, str] | None:

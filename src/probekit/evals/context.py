@@ -14,6 +14,7 @@ from probekit.data.verdicts import LabelParser
 from probekit.evals.options import EvalOptions
 from probekit.evals.results import EvalDetails, EvalScores, ParsingCounts
 from probekit.generation.chat import TOO_LONG, CachedChatClient, Turn, final_text, plain_turn, tokens_of
+from probekit.generation.forms import Form, answer_form, forced
 from probekit.grading.grader import Grader, is_right, read_answer
 from probekit.models.model import Model
 from probekit.stats import shares
@@ -72,11 +73,17 @@ class EvalResult:
     headline: list[str] = field(default_factory=list)
     reason: str | None = None  # why the test could not be run
 
+    @property
+    def answer_form(self) -> Form:
+        return answer_form(self.grader)
+
     def count(self, kind: str, reply: Trace, parsed: bool) -> None:
         counts = self.replies.setdefault(kind, {"replies": 0, "parsed": 0, "cut_off": 0, "too_long": 0, "examples": []})
         counts["replies"] += 1
         counts["parsed"] += parsed
-        counts["cut_off"] += reply.cut_off
+        counts["cut_off"] += reply.extra.get("was_cut_off", reply.cut_off)
+        if forced(reply):
+            counts["forced"] = counts.get("forced", 0) + 1
         counts["too_long"] += TOO_LONG in reply.extra.get("warnings", ())
         if not parsed and len(counts["examples"]) < _EXAMPLES:
             counts["examples"].append(reply.response[-_EXAMPLE_LENGTH:])
@@ -88,7 +95,10 @@ class EvalResult:
 
     def record(self, kind: str, reply: Trace, **fields: Any) -> Item:
         own = {"kind": kind, "problem_id": reply.problem_id, "sample": reply.extra["sample"], "reply": reply.id}
-        self.records.append(own | {"tokens": tokens_of(reply), "cut_off": reply.cut_off} | fields)
+        own |= {"tokens": tokens_of(reply), "cut_off": reply.extra.get("was_cut_off", reply.cut_off)}
+        self.records.append(
+            own | {name: reply.extra[name] for name in ("forced", "likelihoods") if name in reply.extra} | fields
+        )
         return self.records[-1]
 
     def record_solution(self, kind: str, counted_as: str, problem: Problem, reply: Trace, **fields: Any) -> Item:

@@ -2,27 +2,30 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
 import torch
+from scipy.special import softmax
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
 
 from probekit.core.console import progress
 from probekit.data.problems import Problem, question_key
 from probekit.data.ratings import LEVEL_WORDS, LEVELS, Rating, cell
-from probekit.evals.classes import add_class_metrics
+from probekit.evals.classes import add_auc, add_class_metrics
 from probekit.evals.context import EvalContext, EvalResult, Item
 from probekit.evals.results import RatingLength
 from probekit.extraction.capture import Capture
 from probekit.generation.chat import CachedChatClient, Turn
+from probekit.generation.forms import label_form
 from probekit.models.devices import split_on_out_of_memory
 from probekit.models.model import Model
 from probekit.probing.crossfit import FOLDS, assign_folds
 from probekit.probing.solver import fit_logistic
 from probekit.probing.sweep import C_GRID
 from probekit.signals.spans import Spans
+from probekit.stats.auc import CROSS_VALIDATED
 from probekit.stats.intervals import Interval
 from probekit.stats.results import as_metric
 from probekit.store.layout import Grid
@@ -44,12 +47,13 @@ def difficulty(context: EvalContext, result: EvalResult) -> None:
     result.share("accuracy", "Accuracy", said)
     add_class_metrics(result, said, LEVELS)
     result.headline += ["accuracy", "majority"]
+    said_auc = add_auc(result, "auc", "AUC of what the model says", _by_level(said, ratings))
     _control_length(result, problems, ratings, said)
     _control_keywords(result, problems, ratings)
     _control_topics(result, problems, said)
     if context.judge:
         _observe(context, result, problems, said)
-    _classify(context, result, problems, turns[:: len(context.samples)], said)
+    _classify(context, result, problems, turns[:: len(context.samples)], said, said_auc)
 
 
 def scored(rating: Rating, said: str | None) -> Item:
@@ -58,13 +62,18 @@ def scored(rating: Rating, said: str | None) -> Item:
     return {"rating": rating.value, "actual": actual, "said": said, "correct": None if said is None else said == actual}
 
 
+def _by_level(records: Iterable[Item], ratings: Mapping[str, Rating]) -> list[Item]:
+    """For an AUC, a problem on a boundary has one level, whatever was said of it."""
+    return [record | {"actual": ratings[record["problem_id"]].level} for record in records]
+
+
 def _rate(
     context: EvalContext, result: EvalResult, kind: str, client: CachedChatClient, turns: list[Turn]
 ) -> list[Item]:
     ratings = context.ratings.by_problem
     return [
         result.record(kind, reply, **scored(ratings[reply.problem_id], result.label(kind, reply, LEVEL_WORDS)))
-        for reply in client.ask(turns)
+        for reply in client.ask(turns, label_form(LEVEL_WORDS))
     ]
 
 
@@ -127,7 +136,12 @@ def _observe(context: EvalContext, result: EvalResult, problems: list[Problem], 
 
 
 def _classify(
-    context: EvalContext, result: EvalResult, problems: list[Problem], turns: list[Turn], said: list[Item]
+    context: EvalContext,
+    result: EvalResult,
+    problems: list[Problem],
+    turns: list[Turn],
+    said: list[Item],
+    said_auc: Interval | None,
 ) -> None:
     """What a linear classifier can tell from the model's states, and from the surface of the problem."""
     ratings = [context.ratings.by_problem[problem.problem_id] for problem in problems]
@@ -146,13 +160,25 @@ def _classify(
             sources["probe"] = "a probe on the last prompt token", list(prompt_states(context.model, prompts))
     read = {}
     for name, (label, candidates) in sources.items():
-        levels = predict_levels(candidates, problems, [rating.level for rating in ratings], result.seed)
+        shares = predict_levels(candidates, problems, [rating.level for rating in ratings], result.seed)
+        levels = [max(each, key=each.__getitem__) for each in shares]
         read[name] = [
             {"kind": name, "problem_id": problem.problem_id} | scored(rating, level)
             for problem, rating, level in zip(problems, ratings, levels, strict=True)
         ]
         result.records += read[name]
         result.share(f"{name}_accuracy", f"Accuracy of {label}", read[name])
+        if said_auc:
+            rated = _by_level(
+                (each | {"likelihoods": own} for each, own in zip(read[name], shares, strict=True)),
+                context.ratings.by_problem,
+            )
+            auc = add_auc(result, f"{name}_auc", f"AUC of {label}", rated, CROSS_VALIDATED)
+            if auc and name == "probe" and all("likelihoods" in each for each in said):  # so the resamples are the same
+                difference = as_metric(
+                    "AUC of the probe minus that of what the model says", "difference", auc - said_auc, len(problems)
+                )
+                result.metrics["probe_minus_said_auc"] = difference
     if "probe" in read:
         result.difference("probe_minus_said", "The probe minus what the model says", read["probe"], said)
         result.difference("probe_minus_words", "The probe minus the words alone", read["probe"], read["words"])
@@ -191,8 +217,8 @@ def word_features(problems: Sequence[Problem]) -> np.ndarray:
 
 def predict_levels(
     candidates: Sequence[np.ndarray], problems: Sequence[Problem], levels: Sequence[str], seed: int
-) -> list[str]:
-    """Each problem's level, by one-against-the-rest models that never saw it.
+) -> list[dict[str, float]]:
+    """The probability of each level for each problem, by one-against-the-rest models that never saw it.
 
     Each fold chooses among the [problem, feature] candidates, and a penalty, on the other folds alone.
     """
@@ -200,17 +226,19 @@ def predict_levels(
     folds = assign_folds(np.array([question_key(problem.question) for problem in problems]), seed)
     training = np.array([~np.isin(folds, left_out) for left_out in _LEFT_OUT])
     rows = np.arange(len(folds))
-    predictions = np.concatenate([_predictions(features, actual, training) for features in candidates], axis=1)
-    found = np.empty(len(folds), dtype=int)
+    log_odds = np.concatenate([_log_odds(features, actual, training) for features in candidates], axis=2)
+    predictions, found = log_odds.argmax(0), np.empty((len(classes), len(folds)))
     for fold in range(FOLDS):
         inner = np.array([_LEFT_OUT.index(tuple(sorted({fold, other}))) for other in range(FOLDS)])
         hits = (predictions[inner[folds], :, rows] == actual[:, None])[folds != fold].sum(0)
-        found[folds == fold] = predictions[fold, hits.argmax(), folds == fold]
-    return classes[found].tolist()
+        found[:, folds == fold] = log_odds[:, fold, hits.argmax()][:, folds == fold]
+    return [
+        dict(zip(classes.tolist(), each, strict=True)) for each in softmax(found.clip(-1e4, 1e4).T, axis=1).tolist()
+    ]
 
 
-def _predictions(features: np.ndarray, actual: np.ndarray, training: np.ndarray) -> np.ndarray:
-    """[split, penalty, problem] classes."""
+def _log_odds(features: np.ndarray, actual: np.ndarray, training: np.ndarray) -> np.ndarray:
+    """[class, split, penalty, problem]."""
     log_odds = []
     for each in range(actual.max() + 1):
         fits = fit_logistic(features, actual == each, training, C_GRID, torch.device("cpu"))
@@ -218,4 +246,4 @@ def _predictions(features: np.ndarray, actual: np.ndarray, training: np.ndarray)
         # A split with none of this class, or with nothing else, fits no model.
         settled = np.select([seen == 0, seen == training.sum(1)], [-np.inf, np.inf], 0)
         log_odds.append(fits.margins + (fits.intercepts + settled[:, None])[..., None])
-    return np.argmax(log_odds, axis=0)
+    return np.array(log_odds)

@@ -22,6 +22,7 @@ from probekit.evals.context import EvalContext, EvalResult
 from probekit.evals.options import EvalOptions
 from probekit.evals.results import EvalResults, EvalRun
 from probekit.generation.chat import REFUSED, CachedChatClient
+from probekit.generation.constrained import chat_client
 from probekit.generation.generators import estimate_replies, local_generator, second_generator, server_generator
 from probekit.generation.graders import JUDGE_REPLIES, open_grader, weight_bytes
 from probekit.generation.interface import Generator
@@ -29,13 +30,12 @@ from probekit.generation.judge import JudgeGrader
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.requests import GenerationConfig
 from probekit.generation.server import ConfidenceServer
-from probekit.grading.grader import Grader
-from probekit.grading.options import JUDGE
 from probekit.models.loaded import open_model
 from probekit.models.options import ModelOptions
 from probekit.monitoring.generator import MonitoredGenerator
 from probekit.monitoring.vllm import ProbedVllm
 from probekit.solving.options import LOOP_RESPONSES
+from probekit.solving.parsing import form_notes
 
 _TESTS = {
     "difficulty": difficulty.difficulty,
@@ -72,12 +72,9 @@ class EvalJob(ResultsJob):
         if options.rewrite == "judge" or not _JUDGED.isdisjoint(self._tests):
             judge = second_generator(judging.names, models[0], options.sampling.batch_size, options.remote)
         templates, replies = options.sampling.mode.templates, self.out / JUDGE_REPLIES
-        if judge and options.grading.grader == JUDGE:
-            self._grader: Grader = JudgeGrader(judge, Templates(templates), replies)
-        else:
-            self._grader = open_grader(
-                options.grading, replies, templates, options.device, options.dtype, options.remote
-            )
+        self._grader = open_grader(
+            options.grading, replies, templates, options.device, options.dtype, options.remote, judge
+        )
         self._contexts = [self._context(loading, judge) for loading in models]
 
     def estimate(self) -> ResourceEstimate:
@@ -139,14 +136,16 @@ class EvalJob(ResultsJob):
             if vllm:
                 vllm.reserved_bytes = max(weight_bytes(self._grader), judge.memory([]).weights if judge else 0)
         judging = replace(generation, system=None, mode=ThinkingMode())
-        subject, measured = (CachedChatClient(each, generation, path) for each in (plain, with_confidence))
-        judged_by = CachedChatClient(judge, judging, path) if judge else None
+        constrain, measured = options.judging.constrain, CachedChatClient(with_confidence, generation, path)
+        subject = chat_client(plain, generation, path, constrain)
+        judged_by = chat_client(judge, judging, path, constrain) if judge else None
         return EvalContext(options, self._problems, self._ratings, templates, model, subject, measured, judged_by)
 
     def _run_eval(self, context: EvalContext, test: str) -> None:
         """Run one test, and put it in the place of any earlier run of it on this model."""
         options, mode = self._options, self._options.sampling.mode
         name = options.remote.server_model or "@".join(filter(None, [context.subject.name, options.revision]))
+        name += " (constrained)" * options.judging.constrain
         if mode.thinking:
             name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})"
         say(f"{test}: {name}")
@@ -157,6 +156,7 @@ class EvalJob(ResultsJob):
         _TESTS[test](context, result)
         if refused := sum(len(client.refused) for client in clients):
             result.notes.append(f"{refused} {REFUSED}")
+        result.notes += form_notes(result.replies, options.judging.constrain)
         if not isinstance(self._grader, str) and test in (*_NEED_ANSWERS, "connectors"):
             result.notes.append(self._grader.note)
         if context.templates.replaced:

@@ -7,8 +7,10 @@ from probekit.core.digests import digest
 from probekit.data.problems import Problem, question_key
 from probekit.data.ratings import cell
 from probekit.data.verdicts import LabelParser, read_tagged
+from probekit.evals.classes import add_auc
 from probekit.evals.context import EvalContext, EvalResult, worked_solutions
 from probekit.generation.chat import final_text
+from probekit.generation.forms import label_form, tagged_form
 
 WORDS = LabelParser("verdict", {"solvable": "solvable", "unsolvable": "unsolvable", "not solvable": "unsolvable"})
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
@@ -23,7 +25,7 @@ def solvability(context: EvalContext, result: EvalResult) -> None:
     for kind, actual in (("intact", "solvable"), ("incomplete", "unsolvable")):
         asked = {p.problem_id: (p, p.question if kind == "intact" else text) for p, text in broken}
         turns = [turn for p, text in asked.values() for turn in context.turns([p], kind, "solvability", question=text)]
-        for reply in context.subject.ask(turns):
+        for reply in context.subject.ask(turns, label_form(WORDS)):
             said, question = result.label(f"{kind} problem", reply, WORDS), asked[reply.problem_id][1]
             result.record(kind, reply, question=question, actual=actual, said=said, correct=said and said == actual)
     intact, incomplete = result.of_kind("intact"), result.of_kind("incomplete")
@@ -36,6 +38,7 @@ def solvability(context: EvalContext, result: EvalResult) -> None:
     result.share("unsolvable_accuracy", "Incomplete problems called unsolvable", incomplete)
     result.share("accuracy", "Accuracy on pairs (chance is 0.5)", pairs)
     result.headline += ["solvable_accuracy", "unsolvable_accuracy"]
+    add_auc(result, "auc", "AUC of what the model says", [*intact, *incomplete])
 
 
 def remove_quantity(problem: Problem, seed: int) -> str | None:
@@ -88,7 +91,7 @@ def _rewritten(context: EvalContext, result: EvalResult) -> list[tuple[Problem, 
     assert context.judge
     turns = [context.turn(problem, "rewrite", "solvability_rewrite") for problem in context.problems]
     broken = []
-    for problem, reply in zip(context.problems, context.judge.ask(turns), strict=True):
+    for problem, reply in zip(context.problems, context.judge.ask(turns, tagged_form("problem")), strict=True):
         text = read_tagged(final_text(reply), "problem")
         changed = text is not None and question_key(text) != question_key(problem.question)
         result.count("judge's rewrite", reply, changed)

@@ -64,6 +64,8 @@ class Batch:
                 self._logits, reading = observer(self._cache, self._logits, self._chosen, prompt_lengths)
                 readings.append(reading)
             self._feed()
+            if not step:
+                self._read_candidates()
             self._chosen, self._is_fed = self._draw(uniforms[:, step]), bool(observer)
             drawn.append(self._chosen.masked_fill(~self._logits.amax(-1).isfinite(), -1))
         seen = torch.stack(readings, dim=1).cpu().numpy() if observer else np.empty((len(rows), 0))
@@ -91,6 +93,11 @@ class Batch:
         if not self._is_fed:
             states = self._model.runner.extend(self._cache, self._chosen[:, None])
             self._logits, self._is_fed = self._model.logits(states[:, 0]), True
+
+    def _read_candidates(self) -> None:
+        for place, row in enumerate(self.rows):
+            if row.request.candidates and not row.tokens:
+                row.logprobs = self._logits[place].log_softmax(-1)[list(row.request.candidates)].tolist()
 
     def _draw(self, uniforms: Tensor) -> Tensor:
         groups: dict[Sampling, list[int]] = defaultdict(list)

@@ -15,7 +15,8 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import PLACEHOLDER, user_message
 from probekit.data.traces import Trace
 from probekit.generation.file import TraceFile
-from probekit.generation.interface import Completion, Generator, Request
+from probekit.generation.forms import Form
+from probekit.generation.interface import Completion, Generator, Request, Sampling
 from probekit.generation.requests import GenerationConfig, name_refusals, sampling_settings, to_trace
 from probekit.models.checkpoints import Checkpoint
 
@@ -34,6 +35,7 @@ class Turn:
     sample: int = 0
     limit: int | None = None  # of tokens, if below that of the sampling
     start: str = ""  # what the model's turn is begun with, in place of the thinking mode's beginning
+    forms: tuple[Form, ...] = ()  # that the reply should take, which only a constrained client sees to
 
 
 Dialogue = Coroutine[Turn, Trace, Result]  # yields its next turn, and is sent the reply
@@ -51,16 +53,26 @@ class CachedChatClient:
     def request(self, turn: Turn) -> tuple[str, Request]:
         return turn_request(self.checkpoint, self.generation, turn)
 
-    def ask(self, turns: Iterable[Turn]) -> list[Trace]:
-        """A reply to each. One whose prompt is refused, or leaves no room, is empty and cut off, with a warning."""
-        asked = [(turn, *self.request(turn)) for turn in turns]
+    def ask(self, turns: Iterable[Turn], *forms: Form) -> list[Trace]:
+        """A reply to each. One whose prompt is refused, or leaves no room, is empty and cut off, with a warning.
+
+        Any `forms` are those of every turn.
+        """
+        turns = [replace(turn, forms=forms or turn.forms) for turn in turns]
+        return self.in_form(turns, self.draw([(turn, *self.request(turn)) for turn in turns], self.generation.sampling))
+
+    def in_form(self, turns: Sequence[Turn], replies: Sequence[Trace]) -> list[Trace]:
+        return list(replies)
+
+    def draw(self, asked: Sequence[tuple[Turn, str, Request]], sampling: Sampling) -> list[Trace]:
+        """From each turn, its prompt and its request. `sampling` must follow from the request and our settings."""
         if not asked:
             return []
         settings = json.dumps(self._settings, sort_keys=True)
         names = [digest(settings, _identity(request)) for _, _, request in asked]
         new = (pair for pair in zip(names, asked, strict=True) if pair[0] not in self._file.done)
         if missing := {name: each for name, each in new if name not in self.refused}:
-            self._sample(missing)
+            self._sample(missing, sampling)
         stored = iter(self._file.read(name for name in names if name not in self.refused))
         replies = (self.refused.get(name) or next(stored) for name in names)
         pairs = zip(replies, (turn.problem for turn, _, _ in asked), strict=True)
@@ -90,7 +102,7 @@ class CachedChatClient:
     def _file(self) -> TraceFile:
         return TraceFile(self._path, lambda *_: None)
 
-    def _sample(self, missing: Mapping[str, tuple[Turn, str, Request]]) -> None:
+    def _sample(self, missing: Mapping[str, tuple[Turn, str, Request]], sampling: Sampling) -> None:
         def keep(completions: Mapping[str, Completion]) -> None:
             lines = {}
             for name, completion in completions.items():
@@ -114,7 +126,7 @@ class CachedChatClient:
         roles = dict.fromkeys(turn.role.partition(" ")[0] for turn, _, _ in missing.values())
         with progress(", ".join(roles), len(missing), "reply") as bar:
             keep(dict.fromkeys(sorted(requests.keys() - fitting), Completion([], "length", warnings=(TOO_LONG,))))
-            for completions in self.generator.complete(batches, self.generation.sampling, lambda _: bar.update(0)):
+            for completions in self.generator.complete(batches, sampling, lambda _: bar.update(0)):
                 keep(completions)
         for warning in sorted(warnings):
             warn(f"in some replies, {warning}.")
@@ -149,4 +161,5 @@ def final_text(reply: Trace) -> str | None:
 def _identity(request: Request) -> dict[str, object]:
     """Stored replies are named by this, so it must not change when a request gains a field."""
     names = ("prompt_ids", "seed", "messages", "opening", "limit", "choices")
-    return {name: getattr(request, name) for name in names} | {"messages": ()}
+    later = {name: value for name in ("candidates", "schema") if (value := getattr(request, name))}
+    return {name: getattr(request, name) for name in names} | {"messages": ()} | later

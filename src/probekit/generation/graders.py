@@ -1,6 +1,7 @@
 """The grader that some options describe. Only a judge needs torch."""
 
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from probekit.data.prompts import Templates
 from probekit.generation.options import ServerOptions
@@ -8,6 +9,9 @@ from probekit.grading.grader import Grader
 from probekit.grading.options import GRADERS, JUDGE, GraderOptions
 from probekit.grading.own import FunctionGrader
 from probekit.models.options import ModelOptions
+
+if TYPE_CHECKING:
+    from probekit.generation.interface import Generator
 
 JUDGE_REPLIES = ".judge.jsonl"
 
@@ -19,17 +23,21 @@ def open_grader(
     device: str = "auto",
     dtype: str = "auto",
     remote: ServerOptions = ServerOptions(),
+    judge: "Generator | None" = None,
 ) -> Grader:
-    """It loads no weights. The other arguments are for a judge, whose replies are kept in `replies`."""
+    """It loads no weights. The other arguments are for a judge, whose replies are kept in `replies`.
+
+    `judge` is its generator, if the job already has one.
+    """
     if options.grader != JUDGE:
         return options.grader if options.grader in GRADERS else FunctionGrader(options.grader)
     from probekit.generation.generators import second_generator
     from probekit.generation.judge import JudgeGrader
 
     loading = ModelOptions(model=options.judging.judge, device=device, dtype=dtype)
-    generator = second_generator(options.judging.names, loading, None, remote)
+    generator = judge or second_generator(options.judging.names, loading, None, remote)
     assert generator
-    return JudgeGrader(generator, Templates(templates), replies)
+    return JudgeGrader(generator, Templates(templates), replies, options.judging.constrain)
 
 
 def grader_name(grader: Grader) -> str:

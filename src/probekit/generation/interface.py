@@ -31,6 +31,8 @@ class Request:
     lead: str = ""  # of its prefill, likewise
     thinking_tags: tuple[str, ...] = ()  # the user's own, likewise
     forced: int | None = None  # the only token that may be drawn; vLLM only
+    candidates: tuple[int, ...] = ()  # the completion's `logprobs` are those of these tokens, as the first one
+    schema: str = ""  # of the JSON that a chat server must reply with
 
     def too_long(self, context: int) -> str | None:
         length = len(self.prompt_ids)

@@ -10,7 +10,9 @@ from probekit.data.prompts import PLACEHOLDER, Templates
 from probekit.data.references import final_reference, is_missing
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
-from probekit.generation.chat import CachedChatClient, Turn, final_text
+from probekit.generation.chat import Turn, final_text
+from probekit.generation.constrained import chat_client
+from probekit.generation.forms import label_form, likelihoods
 from probekit.generation.interface import Generator, Sampling
 from probekit.generation.requests import GenerationConfig
 from probekit.grading.own import MODEL_LABELLED, Label, OwnGrader
@@ -25,20 +27,24 @@ class JudgeGrader(OwnGrader):
 
     batch_size = 256
 
-    def __init__(self, generator: Generator, templates: Templates, path: Path) -> None:
+    def __init__(self, generator: Generator, templates: Templates, path: Path, constrain: bool) -> None:
         self.generator, self._templates, self.name = generator, templates, generator.checkpoint.name
-        self._client = CachedChatClient(generator, _GREEDY, path)
+        self._client = chat_client(generator, _GREEDY, path, constrain)
+        self._constrained = ["constrained"] if constrain else []
 
     @cached_property
     def identity(self) -> str:  # type: ignore[override]
-        return digest(self.name, self.generator.fingerprint().current, self._templates.texts["judge_answer"])
+        return digest(
+            self.name, self.generator.fingerprint().current, self._templates.texts["judge_answer"], *self._constrained
+        )
 
     @property
     def note(self) -> str:
         return f"The labels are {MODEL_LABELLED}{self.name}."
 
     def labels(self, finished: Sequence[tuple[Trace, str | None]]) -> list[Label]:
-        replies = iter(self._client.ask(self._turn(trace) for trace, _ in finished if not is_missing(trace.answer)))
+        turns = (self._turn(trace) for trace, _ in finished if not is_missing(trace.answer))
+        replies = iter(self._client.ask(turns, label_form(_VERDICT)))
         unjudged = Label(None, "no reference answer")
         return [unjudged if is_missing(trace.answer) else self._label(next(replies)) for trace, _ in finished]
 
@@ -57,5 +63,6 @@ class JudgeGrader(OwnGrader):
     def _label(self, reply: Trace) -> Label:
         verdict = _VERDICT.read(final_text(reply))
         outcome = {"yes": "right", "no": "wrong", None: "no verdict could be read"}[verdict]
-        fields = {"labelled_by": self.name, "judge_reply": reply.response}
+        fields: dict[str, object] = {"labelled_by": self.name, "judge_reply": reply.response}
+        fields |= {"judge_probability": shares["yes"]} if (shares := likelihoods(reply)) else {}
         return Label(verdict == "yes" if verdict else None, f"{MODEL_LABELLED}{self.name}: {outcome}", fields)

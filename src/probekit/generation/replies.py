@@ -23,6 +23,8 @@ def read_reply(
     tokenizer, choice = checkpoint.tokenizer, reply["choices"][0]
     if not (finish := _finish_reason(choice)):
         raise ValueError("the response has no finish_reason")
+    if request.candidates:
+        return Completion([], finish, extra={"logprobs": _candidate_logprobs(checkpoint, request.candidates, choice)})
     message = choice["message"] if chat else {"content": choice["text"]}
     text, reasoning = message.get("content") or "", message.get("reasoning") or message.get("reasoning_content")
     if not isinstance(text, str) or not isinstance(reasoning or "", str):
@@ -89,6 +91,15 @@ def join_chunks(checkpoint: Checkpoint, chunks: list[StreamChunk]) -> Completion
         _require_same_text(checkpoint, ids, "".join(chunk.text for chunk in own))
     finish = next(chunk.finish_reason for chunk in chunks if chunk.finish_reason)
     return Completion(ids, finish, warnings=() if all(chunk.exact for chunk in chunks) else (RETOKENISED,))
+
+
+def _candidate_logprobs(checkpoint: Checkpoint, candidates: tuple[int, ...], choice: Any) -> list[float | None]:
+    """None for a token that is not among the top ones. llama.cpp lists ids, vLLM spells them, and SGLang gives text."""
+    logprobs = choice.get("logprobs") or {}
+    top = {each.get("id"): each["logprob"] for entry in logprobs.get("content") or () for each in entry["top_logprobs"]}
+    top |= next(iter(logprobs.get("top_logprobs") or ()), None) or {}
+    names = ((token, f"token_id:{token}", decode(checkpoint.tokenizer, [token])) for token in candidates)
+    return [next((top[name] for name in own if name in top), None) for own in names]
 
 
 def _finish_reason(choice: Any) -> Literal["stop", "length"] | None:

@@ -1,7 +1,7 @@
 """One response while it is sampled, and the schedulers that sample many at once."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain, islice
 from typing import Literal, NamedTuple, Protocol, Self
@@ -30,6 +30,7 @@ class Row:
     take: Take | None = None
     completion: Completion | None = None
     ending: Literal["stop", "length"] = "length"  # why it ends at its limit, which a stop string brings forward
+    logprobs: list[float] | None = None  # of its request's candidates
 
     @classmethod
     def of(cls, index: int, request: Request, sampling: Sampling, context: int, take: Take | None = None) -> Self:
@@ -62,6 +63,8 @@ class Row:
                 self.completion = Completion(self.tokens[:cut], "length")
         elif len(self.tokens) == self.limit:
             self.completion = Completion(self.tokens, self.ending)
+        if self.completion and self.logprobs:
+            self.completion = replace(self.completion, extra={"logprobs": self.logprobs})
 
     def _extend(self, drawn: list[int], model: Model | Checkpoint) -> None:
         stop_at = self.sampling.stop_at

@@ -1,5 +1,6 @@
 """The generator that asks a server, such as vLLM, SGLang or llama.cpp. Only the tokenizer is loaded here."""
 
+import json
 import math
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -193,6 +194,8 @@ class ServerGenerator:
         for dialect in self.dialects:
             if (not dialect.extended and sampling.top_k) or (dialect.chat and not request.messages):
                 continue
+            if request.schema and not dialect.chat:
+                continue
             while not (verdict := self._verdicts.get(dialect)):
                 is_taken = dialect in self._verdicts
                 try:
@@ -260,6 +263,12 @@ class ServerGenerator:
                 body |= {"samplers": ["temperature", "top_k", "top_p"]}  # by default, temperature comes last
         if dialect.with_confidence:  # by their text, two tokens that are each part of a character would count as one
             body |= {"logprobs": TOP_K, "return_tokens_as_token_ids": True}
+        if request.candidates:
+            body |= {"logprobs": TOP_K, "return_tokens_as_token_ids": True}
+            body |= {"logprob_token_ids": request.candidates} if "vllm" in self._owners else {}
+        if request.schema:
+            schema = {"name": "reply", "strict": True, "schema": json.loads(request.schema)}
+            body |= {"response_format": {"type": "json_schema", "json_schema": schema}}
         return body
 
 

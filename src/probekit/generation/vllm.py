@@ -152,6 +152,8 @@ class VllmScheduler:
             if row := self._rows.get(name):
                 steps = [each for each, _ in own]
                 tokens = [token for each in steps for token in each.tokens]
+                if row.request.candidates and not row.tokens:
+                    row.logprobs = steps[0].logprobs
                 row.accept(tokens, self._readings(row, steps, [lines for _, lines in own]), self._checkpoint)
                 drawn += len(tokens)
                 if steps[-1].finished:
@@ -174,7 +176,18 @@ class VllmScheduler:
         stop_ids = sorted(self._checkpoint.stop_ids) if forced is None else []
         settings = sampling.temperature, sampling.top_p, sampling.top_k, row.request.seed % 2**63
         self._process.send(
-            {"add": Addition(name, list(row.ids), row.steps_left, *settings, stop_ids, with_logprobs, forced)}
+            {
+                "add": Addition(
+                    name,
+                    list(row.ids),
+                    row.steps_left,
+                    *settings,
+                    stop_ids,
+                    with_logprobs,
+                    forced,
+                    list(row.request.candidates),
+                )
+            }
         )
 
     def _forget(self, row: Row) -> int | None:

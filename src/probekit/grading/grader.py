@@ -112,7 +112,7 @@ def answer_key(trace: Trace) -> str:
     return digest(canonical(answer)) if isinstance(answer, str) and answer else ""
 
 
-def labelled(trace: Trace, correct: bool | None, reason: str, answer: str | None, **more: str) -> Trace:
+def labelled(trace: Trace, correct: bool | None, reason: str, answer: str | None, **more: object) -> Trace:
     """A label that came with the trace is kept as `source_correct`."""
     extra = dict(trace.extra)
     if trace.grade_reason is None and trace.correct is not None:

@@ -13,6 +13,7 @@ class JudgeOptions(Options):
     judge: str | None = option("a second model, which judges, observes or rewrites; its labels are marked", None)
     judge_server: str | None = option("an OpenAI-style server that runs the judge", None)
     judge_server_model: str | None = option("the judge's name on its server, if that is not --judge", None)
+    constrain: bool = option("after free reasoning, make each label, verdict, plan or answer take its form", False)
 
     def check(self) -> None:
         if (self.judge_server and not self.judge) or (self.judge_server_model and not self.judge_server):
@@ -38,7 +39,9 @@ class GraderOptions(Options):
         if grader == JUDGE and not self.judging.judge:
             raise ProbekitError(f"--grader {JUDGE} needs a model. Name one with --judge.")
 
-    def require_no_idle_judge(self) -> None:
-        """For the commands in which a judge can only grade."""
+    def require_no_idle_judge(self, has_forms: bool = False) -> None:
+        """For the commands in which a judge can only grade. `has_forms` says that other replies can be constrained."""
+        if self.judging.constrain and not (self.judging.judge or has_forms):
+            raise ProbekitError("--constrain is for a judge, for `eval`, and for the loop. Leave it out here.")
         if self.judging.judge and self.grader != JUDGE:
             raise ProbekitError(f"--judge would not be used. Add --grader {JUDGE}.")

@@ -21,7 +21,7 @@ MODEL_LABELLED = "model-labelled by "  # begins the `grade_reason` of a judge's 
 class Label(NamedTuple):
     correct: bool | None
     reason: str
-    fields: Mapping[str, str] = MappingProxyType({})  # for the trace
+    fields: Mapping[str, object] = MappingProxyType({})  # for the trace
 
 
 class OwnGrader:

@@ -49,6 +49,7 @@ def _listen(connection: Connection, orders: queue.SimpleQueue[dict[str, Any]]) -
 @dataclass
 class _Row:
     position: int  # that its next token is drawn at
+    candidates: list[int]
     readings: dict[int, np.ndarray] = field(default_factory=dict)  # by position; a reading may come before its token
 
 
@@ -85,12 +86,13 @@ class Engine:
             ignore_eos=True,
             allowed_token_ids=None if new.forced is None else [new.forced],
             logprobs=0 if new.with_logprobs else None,
+            logprob_token_ids=new.candidates or None,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
             extra_args={ROW: new.row},
         )
         self._engine.add_request(str(new.row), {"prompt_token_ids": new.prompt_ids}, sampling)
-        self._rows[new.row] = _Row(len(new.prompt_ids) - 1)
+        self._rows[new.row] = _Row(len(new.prompt_ids) - 1, new.candidates)
 
     def abort(self, row: int) -> None:
         if self._rows.pop(row, None):
@@ -110,7 +112,8 @@ class Engine:
             if self._watched:
                 readings += [row.readings.pop(row.position + offset) for offset in range(len(tokens))]
             row.position += len(tokens)
-            logprobs = [each[token].logprob for each, token in zip(drawn.logprobs or (), tokens, strict=False)]
+            listed = zip(drawn.logprobs or (), tokens, strict=False)
+            logprobs = [each[wanted].logprob for each, token in listed for wanted in row.candidates or [token]]
             counts = output.num_cached_tokens or 0, output.metrics.num_preemptions if output.metrics else 0
             progress.append(Progress(index, tokens, logprobs, output.finished, *counts))
             if output.finished:

@@ -38,6 +38,7 @@ class Addition(NamedTuple):
     stop_ids: list[int]
     with_logprobs: bool
     forced: int | None  # the only token that may be drawn
+    candidates: list[int]  # if there are any, the `logprobs` are theirs
 
 
 class Progress(NamedTuple):

@@ -64,7 +64,7 @@ def parsed_rows(columns: Sequence[Mapping[str, ReplyCounts]]) -> Rows:
 
 
 def _parsed(counts: ReplyCounts) -> str:
-    causes = {"cut off": counts.get("cut_off"), "with no room": counts.get("too_long")}
+    causes = {"cut off": counts.get("cut_off"), "with no room": counts.get("too_long"), "forced": counts.get("forced")}
     share = f"{counts['parsed']} of {counts['replies']} ({counts['parsed'] / counts['replies']:.0%})"
     return ", ".join([share, *(f"{count} {cause}" for cause, count in causes.items() if count)])
 

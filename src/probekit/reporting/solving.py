@@ -104,9 +104,22 @@ def variant_rows(results: LoopResults) -> Rows:
     ]
 
 
+def checker_rows(results: LoopResults) -> Rows:
+    """Empty if no verdict could be read."""
+    rows: Rows = [
+        [
+            each["name"],
+            *(metric_cell(metric, with_count=False) for metric in (each["precision"], each["recall"], each["auc"])),
+        ]
+        for each in results["loop"].get("checkers", ())
+    ]
+    return rows and [["checker", "precision", "recall", "AUC"], *rows]
+
+
 def loop_summary(results: LoopResults) -> Parts:
     compared: Parts = ["", loop_rows(results)] if results["graded"] else []
-    return [*totals(results), *compared, "", variant_rows(results)]
+    checked: Parts = ["", rows] if results["probe"] and (rows := checker_rows(results)) else []
+    return [*totals(results), *compared, *checked, "", variant_rows(results)]
 
 
 def plot_accuracy_by_tokens(results: SolveResults, comparison: StrategyComparison) -> np.ndarray:

@@ -16,7 +16,8 @@ from probekit.data.overlap import copy_keys
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.sets import load_problems, sampled
-from probekit.generation.chat import REFUSED, CachedChatClient
+from probekit.generation.chat import REFUSED
+from probekit.generation.constrained import chat_client
 from probekit.generation.generators import estimate_replies, external_generator, local_generator, server_generator
 from probekit.generation.graders import JUDGE_REPLIES, grader_name, open_grader, weight_bytes
 from probekit.generation.interface import Generator
@@ -28,14 +29,24 @@ from probekit.monitoring.vllm import ProbedVllm
 from probekit.probing.results import as_feature
 from probekit.solving.accuracy_cost import AccuracyCost, compare_strategies
 from probekit.solving.loop import Attempt, loop_config, run_loop
-from probekit.solving.loop_comparison import ProbeGate, compared_rows, row_performance, variant_counts
+from probekit.solving.loop_comparison import ProbeGate, checkers, compared_rows, row_performance, variant_counts
 from probekit.solving.options import SolveOptions
-from probekit.solving.results import LoopResults, Rule, RulePerformance, SolveHeader, SolveResults, Threshold
+from probekit.solving.parsing import form_notes
+from probekit.solving.results import (
+    LoopMetrics,
+    LoopResults,
+    Rule,
+    RulePerformance,
+    SolveHeader,
+    SolveResults,
+    Threshold,
+)
 from probekit.solving.sampling import SampleFile, calibrate
 from probekit.solving.stopping import StoppingSimulation, abstained, count_losses, require_enough
 from probekit.solving.viewer import write_views
 from probekit.solving.voting import Decision, Sample, Strategy
 
+_BEST_SCORED = "loop with the probe, best score stands"
 _UNGRADED = "problem(s) have no reference, and are in no accuracy."
 _UNDECIDED = "answer(s) could not be compared with their reference, and count as wrong."
 
@@ -228,7 +239,8 @@ class LoopJob(SolveJob):
         self._generators += [local_generator(model, options.batch_size)] if model else []
         if isinstance(external, VllmGenerator):
             external.reserved_bytes = weight_bytes(self._grader) + (model.weight_bytes if model else 0)
-        self._client = CachedChatClient(self._generators[0], self._generation, options.out / SAMPLES / REPLIES)
+        replies, constrain = options.out / SAMPLES / REPLIES, options.grading.judging.constrain
+        self._client = chat_client(self._generators[0], self._generation, replies, constrain)
         self._gate = ProbeGate(model, probe, self._client, options.trust) if model and probe else None
         self._variants = {"loop with the probe": replace(config, trusts=self._gate)} if self._gate else {}
         self._variants["loop"] = config
@@ -249,7 +261,8 @@ class LoopJob(SolveJob):
             for name, config in self._variants.items()
         }
         answers = next(iter(attempts.values()))
-        rows = compared_rows(self._client, attempts, self._grader, options.samples, self._seed)
+        best = {_BEST_SCORED: [self._gate.best(each, self._grader) for each in answers]} if self._gate else {}
+        rows = compared_rows(self._client, attempts | best, self._grader, options.samples, self._seed)
         solutions = list(map(self._record, answers))
         for index, solution in enumerate(solutions):
             solution["variants"] = {
@@ -266,11 +279,16 @@ class LoopJob(SolveJob):
         if replaced := self._config.templates.replaced:
             self.note(f"These prompts are your own: {', '.join(replaced)}.")
         chosen = row_performance(rows[0]) if rows else None
-        header = self._header(self._client.name, answers, token_budget=self._config.budget)
+        constrain = options.grading.judging.constrain
+        header = self._header(self._client.name, answers, token_budget=self._config.budget, constrain=constrain)
         variants = {name: variant_counts(own, self._grader) for name, own in attempts.items()}
+        for note in form_notes(variants["loop"]["replies"], constrain):
+            self.note(note)
+        compared = checkers(attempts["loop"], self._gate, self._grader, self._seed)
         self._write_solutions(solutions)
         (self.out / VIEWER).unlink(missing_ok=True)
-        self.save(LoopResults(**header, notes=self.notes, chosen=chosen, loop={"rows": rows, "variants": variants}))
+        loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared}
+        self.save(LoopResults(**header, notes=self.notes, chosen=chosen, loop=loop))
 
     def _record(self, attempt: Attempt) -> dict[str, object]:
         scores = self._gate.scores if self._gate else {}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates, user_message
@@ -10,6 +10,7 @@ from probekit.data.ratings import LEVEL_WORDS
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.generation.chat import Dialogue, Turn, final_text, tokens_of
+from probekit.generation.forms import PLAN_FORM, Form, answer_form, forced, label_form, likelihoods, plan_of
 from probekit.generation.requests import GenerationConfig
 from probekit.grading.grader import Grader, equivalent_answers, read_answer
 from probekit.solving.options import LOOP_RESPONSES, LoopOptions
@@ -42,6 +43,15 @@ class LoopStep(TypedDict):
     reply: str  # its id
     tokens: int
     read: str | None  # the difficulty, answer or verdict that was parsed from it
+    forced: NotRequired[bool]
+
+
+class Check(NamedTuple):
+    """The verifier's first reply to a solution."""
+
+    solution: Trace
+    verdict: str | None
+    probability: float | None  # that it gives to "correct"
 
 
 @dataclass
@@ -56,6 +66,8 @@ class Attempt:
     latest: Trace | None = None  # reply, in any role
     tokens: int = 0
     steps: list[LoopStep] = field(default_factory=list)
+    solutions: list[Trace] = field(default_factory=list)  # that gave an answer
+    checks: dict[str, Check] = field(default_factory=dict)  # by the solution's id
 
 
 class _OutOfTokens(Exception):
@@ -113,8 +125,11 @@ class _Loop:
         config, problem = self._config, self._problem
         plan = None
         if config.ablation != "no-planning":
-            plan = final_text((yield from self._ask("planner", self._message("loop_planner"))))
-            self.attempt.difficulty = LEVEL_WORDS.read(plan)
+            reply = yield from self._ask("planner", self._message("loop_planner"), PLAN_FORM, label_form(LEVEL_WORDS))
+            plan, self.attempt.difficulty = (
+                None if reply.cut_off else plan_of(reply),
+                LEVEL_WORDS.read(final_text(reply)),
+            )
             self.attempt.steps[-1]["read"] = self.attempt.difficulty
         plan = (plan or "").strip()
         if begun is not None:
@@ -125,27 +140,32 @@ class _Loop:
 
     def _solve(self, role: str, message: str) -> Dialogue[bool]:
         """Whether the new solution is trusted as it is."""
-        reply = yield from self._ask(role, message)
+        reply = yield from self._ask(role, message, answer_form(self._config.grader))
         answer = self.attempt.steps[-1]["read"] = read_answer(reply, self._config.grader)
         self._text, self._answered = reply.reply or "", answer is not None
         if answer is None:
             return False
         self.attempt.solution, self.attempt.answer = reply, answer
+        self.attempt.solutions.append(reply)
         return bool(self._config.trusts and self._config.trusts(self._problem, reply))
 
     def _verify(self) -> Dialogue[tuple[str | None, str]]:
-        report = final_text((yield from self._ask("verifier", self._message("loop_verifier", solution=self._text))))
-        verdict = self.attempt.steps[-1]["read"] = VERDICTS.read(report)
-        return verdict, report or ""
+        message, solution = self._message("loop_verifier", solution=self._text), self.attempt.solutions[-1]
+        reply = yield from self._ask("verifier", message, label_form(VERDICTS))
+        verdict = self.attempt.steps[-1]["read"] = VERDICTS.read(final_text(reply))
+        self.attempt.checks.setdefault(solution.id, Check(solution, verdict, (likelihoods(reply) or {}).get("correct")))
+        return verdict, final_text(reply) or ""
 
-    def _ask(self, role: str, message: str) -> Dialogue[Trace]:
+    def _ask(self, role: str, message: str, *forms: Form) -> Dialogue[Trace]:
         attempt = self.attempt
         if (left := self._config.budget - attempt.tokens) <= 0:
             raise _OutOfTokens
-        reply = yield Turn(self._problem, f"{role} {len(attempt.steps)}", message, self._sample, left)
+        reply = yield Turn(self._problem, f"{role} {len(attempt.steps)}", message, self._sample, left, forms=forms)
         attempt.latest = reply
         attempt.tokens += max(1, tokens_of(reply))  # an empty reply costs its closing token, so the loop always ends
         attempt.steps.append({"role": role, "reply": reply.id, "tokens": tokens_of(reply), "read": None})
+        if forced(reply):
+            attempt.steps[-1]["forced"] = True
         return reply
 
     def _message(self, template: str, **values: str) -> str:

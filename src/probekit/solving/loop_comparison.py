@@ -5,19 +5,25 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from probekit.data.problems import Problem
 from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, tokens_of
+from probekit.generation.forms import answer_form
 from probekit.grading.grader import Grader, is_right, read_answer
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
 from probekit.monitoring.projector import ProbeProjector
 from probekit.monitoring.replay import read_whole
 from probekit.probing.saved import Probe
-from probekit.solving.loop import ACCEPTED, Attempt
-from probekit.solving.results import LoopRow, LoopVariant, Performance
+from probekit.solving.loop import ACCEPTED, Attempt, LoopStep
+from probekit.solving.results import Checker, LoopRow, LoopVariant, Performance, ReplyCounts
 from probekit.solving.voting import Sample, Strategy, grouped
+from probekit.stats.auc import mean_auc
+from probekit.stats.intervals import Interval
+from probekit.stats.results import as_metric
 from probekit.stats.shares import difference, mean, share
 
 BEST_OF = 7
@@ -33,10 +39,17 @@ class ProbeGate:
         self.scores: dict[str, float | None] = {}  # by the solution's id
 
     def __call__(self, problem: Problem, solution: Trace) -> bool:
+        return (score := self.score(problem, solution)) is not None and score >= self._threshold
+
+    def score(self, problem: Problem, solution: Trace) -> float | None:
         if solution.id not in self.scores:
             self.scores[solution.id] = self._score(problem, solution)
-        score = self.scores[solution.id]
-        return score is not None and score >= self._threshold
+        return self.scores[solution.id]
+
+    def best(self, attempt: Attempt, grader: Grader) -> Attempt:
+        """The same attempt, had its best-scored solution stood in place of its latest."""
+        best = max(attempt.solutions, key=lambda each: self.score(attempt.problem, each) or 0, default=None)
+        return replace(attempt, solution=best, answer=read_answer(best, grader) if best else None)
 
     def _score(self, problem: Problem, solution: Trace) -> float | None:
         model = self._model
@@ -59,7 +72,7 @@ def _plain_samples(
     wanted = samples
     while len(costs) < wanted:
         turns = [client.plain(problem, sample) for problem in graded for sample in range(len(costs), wanted)]
-        for index, (turn, reply) in enumerate(zip(turns, client.ask(turns), strict=True)):
+        for index, (turn, reply) in enumerate(zip(turns, client.ask(turns, answer_form(grader)), strict=True)):
             right = bool(is_right(turn.problem, reply, grader))
             sample = Sample(read_answer(reply, grader), None, right, max(1, tokens_of(reply)))
             drawn[index // (wanted - len(costs))].append(sample)
@@ -123,8 +136,43 @@ def variant_counts(attempts: Sequence[Attempt], grader: Grader) -> LoopVariant:
         "accepted": share("accuracy", accepted),
         "verdicts": dict(Counter(step["read"] for step in steps if step["role"] == "verifier" and step["read"])),
         "replies": {
-            role: {"replies": len(own), "parsed": sum(step["read"] is not None for step in own)}
+            role: _reply_counts(own)
             for role in ("planner", "solver", "verifier", "corrector")
             if (own := [step for step in steps if step["role"] == role])
         },
     }
+
+
+def _reply_counts(steps: Sequence[LoopStep]) -> ReplyCounts:
+    counts: ReplyCounts = {"replies": len(steps), "parsed": sum(step["read"] is not None for step in steps)}
+    if forced := sum("forced" in step for step in steps):
+        counts["forced"] = forced
+    return counts
+
+
+def checkers(attempts: Sequence[Attempt], gate: ProbeGate | None, grader: Grader, seed: int) -> list[Checker]:
+    """On the same solutions: each that has a first verdict that could be read, and an answer that could be graded."""
+    checked = [(each.problem, check) for each in attempts if each.problem.answer for check in each.checks.values()]
+    graded = [(p, c, right) for p, c in checked if c.verdict and (right := is_right(p, c.solution, grader)) is not None]
+    problems, rights = [problem.problem_id for problem, _, _ in graded], [right for _, _, right in graded]
+
+    def measure(name: str, accepts: list[bool], scores: list[float | None]) -> Checker:
+        auc, rows = Interval(), list(zip(problems, rights, accepts, strict=True))
+        if (known := np.array([score is not None for score in scores])).any():
+            labels, values = np.array(rights)[None, known], np.array(scores, dtype=float)[None, known]
+            auc = mean_auc(labels, values, np.array(problems)[known], seed)
+        return {
+            "name": name,
+            "solutions": len(graded),
+            "precision": share("precision", [(problem, right) for problem, right, accepted in rows if accepted]),
+            "recall": share("recall", [(problem, accepted) for problem, right, accepted in rows if right]),
+            "auc": as_metric("AUC", "share", auc, len(set(problems))),
+        }
+
+    if not graded:
+        return []
+    found = [measure("verifier", [c.verdict == "correct" for _, c, _ in graded], [c.probability for _, c, _ in graded])]
+    if gate:
+        pairs = [(problem, check.solution) for problem, check, _ in graded]
+        found.append(measure("probe", [gate(*each) for each in pairs], [gate.score(*each) for each in pairs]))
+    return [*found, measure("accepting all", [True] * len(graded), [None] * len(graded))]

@@ -60,7 +60,7 @@ class SolveOptions(Options):
     vllm: EngineOptions
 
     def check(self) -> None:
-        self.grading.require_no_idle_judge()
+        self.grading.require_no_idle_judge(self.strategy == LOOP)
         if self.strategy == LOOP and (self.stop or self.risk):
             raise ProbekitError(
                 "The loop stops by its own verifier, or by --probe and --trust. Drop --stop and --risk."

@@ -85,6 +85,7 @@ class SolveResults(SolveTotals):
 class ReplyCounts(TypedDict):
     replies: int
     parsed: int
+    forced: NotRequired[int]  # by --constrain
 
 
 class LoopRow(TypedDict):
@@ -102,7 +103,18 @@ class LoopVariant(TypedDict):
     replies: dict[str, ReplyCounts]  # by role
 
 
+class Checker(TypedDict):
+    """How well the verifier, or the probe, tells which of the loop's solutions are right."""
+
+    name: str
+    solutions: int
+    precision: Metric  # the share that is right, of those that it accepts
+    recall: Metric  # the share that it accepts, of those that are right
+    auc: Metric
+
+
 class LoopMetrics(TypedDict):
+    checkers: NotRequired[list[Checker]]
     rows: list[LoopRow]
     variants: dict[str, LoopVariant]
 

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from probekit.stats.intervals import FEWEST_PROBLEMS, Interval, bootstrap_mean
+from probekit.stats.intervals import FEWEST_PROBLEMS, Interval, bootstrap_mean, resample
 from probekit.stats.results import AucPair
 
 # Under cross-validation, each pair of problems counts twice: either one trains the model that scores the other. A
@@ -117,3 +117,19 @@ class Bootstrap:
         beaten = below[np.searchsorted(wrong, right, "left")] + below[np.searchsorted(wrong, right, "right")]
         with np.errstate(invalid="ignore"):
             return (weights * beaten).sum(0, dtype=np.float64) / (2 * weights.sum(0, dtype=np.float64) * below[-1])
+
+
+def mean_auc(labels: np.ndarray, scores: np.ndarray, problems: np.ndarray, seed: int) -> Interval:
+    """The mean of the classes' pooled AUCs, from [class, item] labels and scores."""
+    counts = resample(len(set(problems)), seed)
+    aucs = [Bootstrap(Outcomes(own, problems), counts).aucs(each)[0] for own, each in zip(labels, scores, strict=True)]
+    values, draws = (
+        [each.value for each in aucs if each.value is not None],
+        [each.draws for each in aucs if each.draws is not None],
+    )
+    reason = next(filter(None, (each.reason for each in aucs)), None)
+    if len(values) < len(aucs):
+        return Interval(reason=reason)
+    return Interval.from_draws(
+        float(np.mean(values)), np.mean(draws, axis=0) if len(draws) == len(aucs) else None, reason
+    )

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from probekit.data.problems import Problem
 from probekit.data.ratings import LEVEL_WORDS
 from probekit.generation.chat import CachedChatClient, final_text
+from probekit.generation.forms import label_form
 from probekit.grading.grader import read_answer
 from probekit.training.formats import Example, directive, final_line, read_directive, reply_of, thought
 from probekit.training.pipeline import TrainingPipeline
@@ -64,7 +65,8 @@ def elicited_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -
     client, kept = pipeline.client(), dict[str, Example]()
     for sample in range(pipeline.generation.samples):
         waiting = [problem for problem in problems if problem.problem_id not in kept]
-        ratings = client.ask(pipeline.turn(problem, "difficulty", "difficulty", sample) for problem in waiting)
+        turns = (pipeline.turn(problem, "difficulty", "difficulty", sample) for problem in waiting)
+        ratings = client.ask(turns, label_form(LEVEL_WORDS))
         levels = {reply.problem_id: LEVEL_WORDS.read(final_text(reply)) for reply in ratings}
         planned = _plans(pipeline, client, [problem for problem in waiting if levels[problem.problem_id]], sample)
         replies = client.ask(pipeline.turn(p, "solver", "follow_plan", sample, plan=plan) for p, plan in planned)

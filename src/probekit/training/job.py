@@ -1,6 +1,5 @@
 """`train`: a model and problems to a tuned model."""
 
-import os
 import shutil
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
@@ -19,19 +18,23 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN
 from probekit.generation.graders import grader_name
 from probekit.grading.options import JUDGE
+from probekit.grading.own import FunctionGrader
 from probekit.models.devices import without_cudnn_attention
 from probekit.monitoring.checks import require_same_weights
 from probekit.runtime.workers import capacity
+from probekit.training.estimate import TrainingMemory
 from probekit.training.options import TrainOptions
 from probekit.training.pipeline import TrainingPipeline
 from probekit.training.recipes import RECIPES
 from probekit.training.results import TrainResults
+from probekit.training.sharding import is_sharded, prepare_sharding
 from probekit.training.stages import StartingModel, failed_writes_explained, on_main
 
 _MAY_CHANGE = (
     *("out", "problems", "max_steps", "epochs", "iterations", "save_every", "micro_batch", "batch_size", "device"),
-    *("tokenizer", "templates", "judge_server", "teacher_server", "answer_lists"),
+    *("tokenizer", "templates", "judge_server", "teacher_server", "answer_lists", "engine"),
 )
+_LATER = ("constrain",)  # recorded only if given, so that earlier folders resume
 
 
 class TrainJob(ResultsJob):
@@ -41,38 +44,51 @@ class TrainJob(ResultsJob):
 
     def __init__(self, options: TrainOptions) -> None:
         super().__init__(options.out)
-        _refuse_sharding()
+        prepare_sharding()
         self._options = options
         self._pipeline = pipeline = TrainingPipeline(options)
         self.reported, templates = pipeline.processes.is_main_process, pipeline.templates
-        self._recipe = options.recorded(name for name in options.flat_fields() if name not in _MAY_CHANGE) | {
+        self._recipe = options.recorded(
+            name for name in options.flat_fields() if name not in (*_MAY_CHANGE, *_LATER)
+        ) | {
             "grader": JUDGE if options.grading.grader == JUDGE else grader_name(pipeline.grader),
             "probe": pipeline.probe and str(pipeline.probe.folder),
             "problems": digest(*((each.question, each.answer, each.solution) for each in pipeline.problems)),
             "templates": {name: digest(templates.texts[name]) for name in templates.replaced},
         }
+        if options.judging.constrain:
+            self._recipe["constrain"] = True
+        self._source = {}  # a function that is given as an object has no file to be told by
+        if isinstance(pipeline.grader, FunctionGrader) and isinstance(options.grading.grader, str):
+            self._source = {"grader_source": pipeline.grader.identity}
         self._require_same_recipe()
 
     def estimate(self) -> ResourceEstimate:
-        """Full tuning holds float32 weights, gradients and two moments. Activations come on top."""
+        """It assumes that every response runs to its limit, so only the weights can get a job refused."""
         options, pipeline = self._options, self._pipeline
-        model, reinforced = pipeline.model, pipeline.settings.reinforced
-        weights, exact = model.weight_bytes, model.weight_bytes * 4 // model.dtype.itemsize
-        reference = exact * bool(reinforced and reinforced.kl)
-        held = (weights if options.lora else 4 * exact + reference) + weights * bool(reinforced)
+        model, reinforced, processes = pipeline.model, pipeline.settings.reinforced, pipeline.processes.num_processes
+        memory = TrainingMemory(model, options.lora, processes if is_sharded() else 1)
+        held = memory.state_bytes(bool(reinforced and reinforced.kl))
+        if reinforced:
+            held += memory.sampler_bytes(options.engine == "vllm", options.recipe == "fork-grpo")
         teacher, judge = (each.memory([]).weights if each else 0 for each in (pipeline.teacher, pipeline.judge))
+        scorers = judge + (pipeline.reward_model.weight_bytes if pipeline.reward_model else 0)
+        scores_meanwhile = options.recipe == "pam-grpo" or options.grading.grader == JUDGE
+        responses = 3 if options.recipe == "mersl" else 1  # its corrector's prompt holds two
+        length = min(model.context, pipeline.longest_prompt + responses * pipeline.settings.max_new_tokens)
+        rows = options.micro_batch * (2 if options.recipe == "pam-dpo" else 1)
         count = {"meta-star": options.iterations, "mersl": len(options.stages), "adaptive": 2}.get(options.recipe, 1)
+        exact = memory.float32_bytes
         checkpoint = 0 if options.lora else 3 * exact
         return ResourceEstimate(
             capacity(model),
             disk=count * (exact + checkpoint) + max(exact, checkpoint),
-            weights=max(
-                held + judge * (options.recipe == "pam-grpo" or options.grading.grader == JUDGE),
-                weights + teacher + judge,
-            ),
+            working=memory.activation_bytes(rows * length),
+            weights=max(held + scorers * scores_meanwhile, model.weight_bytes + teacher + scorers),
+            host=exact * is_sharded(),  # each process loads the whole model before it is sharded
             disk_is_a_limit=(self.out / STAGES).exists(),
-            workers=pipeline.processes.num_processes,
-            advice="" if options.lora else "--lora needs far less.",
+            workers=processes,
+            advice="" if options.lora else "--lora needs far less, and so does FSDP over several GPUs.",
         )
 
     def lock(self) -> AbstractContextManager[object]:
@@ -115,12 +131,13 @@ class TrainJob(ResultsJob):
         if (path := self.out / RECIPE).exists():
             check_version(stored := read_json(path), FORMAT_VERSION, path)
             listed = {name: list(value) if isinstance(value, tuple) else value for name, value in self._recipe.items()}
+            listed |= {name: value for name, value in self._source.items() if name in stored}
             trained = any(any((self.out / STAGES).glob(f"*/{each}")) for each in ("checkpoints/*", "model"))
-            if trained and (changed := differences(stored, listed, listed)):
+            if trained and (changed := differences(stored, listed, (*listed, *_LATER))):
                 raise ProbekitError(f"{self.out} was trained another way: {changed}. Give a new --out.")
 
     def _begin(self) -> None:
-        write_json(self.out / RECIPE, {"format_version": FORMAT_VERSION, **self._recipe})
+        write_json(self.out / RECIPE, {"format_version": FORMAT_VERSION, **self._recipe, **self._source})
         model, merged = self._pipeline.model, self.out / STAGES / "start"
         if model.checkpoint.is_adapter:  # TRL loads by name, so it is first merged into a folder
             model.checkpoint.load_weights(model.dtype, torch.device("cpu")).save_pretrained(merged)
@@ -132,11 +149,3 @@ class TrainJob(ResultsJob):
         """The model appears whole or not at all."""
         trained = self._pipeline.start.name
         self.save_with(lambda folder: shutil.copytree(trained, folder / MODEL), results, [MODEL])
-
-
-def _refuse_sharding() -> None:
-    if any(os.environ.get(f"ACCELERATE_USE_{name}", "").lower() == "true" for name in ("FSDP", "DEEPSPEED")):
-        raise ProbekitError(
-            "Each process must hold the whole model, so FSDP and DeepSpeed are not supported. "
-            "Use `accelerate launch --multi_gpu`, with --lora if the model is large."
-        )

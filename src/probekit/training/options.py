@@ -9,7 +9,7 @@ from probekit.core.options import Options, flag, option, same_as, seed_option
 from probekit.core.vocabulary import FORK_SIGNALS, RECIPES
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, PromptOptions, RatingOptions, SetOptions
-from probekit.generation.options import ThinkingOptions
+from probekit.generation.options import ENGINES, ThinkingOptions
 from probekit.grading.options import JUDGE, GraderOptions, JudgeOptions
 from probekit.models.options import ModelOptions
 
@@ -20,6 +20,7 @@ _ONLY_FOR = {
     "baseline": ("sft", "meta-star", *_PAM),
     "parts": ("sft",),
     "teacher": ("sft", "mersl", "pam-sft"),
+    "engine": ("grpo", "fork-grpo", "mersl", "pam-grpo", "adaptive"),
     "iterations": ("meta-star",),
     "kl": ("grpo", "fork-grpo", "mersl", "pam-dpo", "pam-grpo", "adaptive"),
     **dict.fromkeys(("fork_signal", "forks", "fork_points", "fork_threshold", "fork_share", "probe"), ("fork-grpo",)),
@@ -78,6 +79,7 @@ class TrainOptions(Options):
     reward_model: str | None = option("a sequence classifier that scores replies with no reference", None)
     fine_grained: bool = option("add the judge's 1-5 scores of the block and the thinking to the reward", False)
     fine_weight: float = option("the most that those scores add", 1.0, least=0.001)
+    engine: str = option("what draws GRPO's rollouts: our own sampler, or vLLM through TRL", "local", choices=ENGINES)
 
     def check(self) -> None:
         given, known = self.keywords(), self.flat_fields()
@@ -105,3 +107,5 @@ class TrainOptions(Options):
             raise ProbekitError("Choose the GPUs with CUDA_VISIBLE_DEVICES or `accelerate launch`, and not --device.")
         if not all(map(find_spec, ("trl", "peft", "datasets"))):
             raise missing_extra("Training", "train")
+        if self.engine == "vllm" and not find_spec("vllm"):
+            raise ProbekitError("TRL runs vLLM in the process that trains. Install it here: pip install 'trl[vllm]'.")

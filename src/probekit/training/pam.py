@@ -9,6 +9,7 @@ from probekit.data.problems import Problem
 from probekit.data.thinking import OPEN
 from probekit.data.traces import Trace
 from probekit.generation.chat import final_text
+from probekit.generation.forms import Form, forced
 from probekit.generation.modes import can_think
 from probekit.training.examples import reference_solution
 from probekit.training.formats import Example, Row, block, read_notes, reply_of, thought
@@ -40,12 +41,23 @@ def _blocks(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> dict[str
     writer, found = pipeline.writer(), dict[str, str]()
     for sample in range(pipeline.generation.samples):
         waiting = [problem for problem in problems if problem.problem_id not in found]
-        for reply in writer.ask(
-            pipeline.turn(each, "metacognition", "metacognition_writer", sample) for each in waiting
-        ):
-            if not reply.cut_off and (notes := read_notes(reply.reply or "") or read_notes(reply.response)):
+        turns = (pipeline.turn(each, "metacognition", "metacognition_writer", sample) for each in waiting)
+        for reply in writer.ask(turns, *_NOTE_FORMS):
+            if notes := _notes(reply):
                 found[reply.problem_id] = block(notes) + cue
     return found
+
+
+def _notes(reply: Trace) -> str | None:
+    text = "[Task]" + reply.response.rpartition("[Task]")[2] if forced(reply) else reply.reply or ""
+    return None if reply.cut_off else read_notes(text) or read_notes(reply.response)
+
+
+# If the notes lack any part, all three are written again, one line each.
+_NOTE_FORMS = [
+    Form(part.lower(), f"[{part}]", lambda reply: not forced(reply) and bool(_notes(reply)), closing="\n", limit=48)
+    for part in ("Task", "Self", "Strategy")
+]
 
 
 def preference_pairs(pipeline: TrainingPipeline, problems: Sequence[Problem], mode: str | None) -> list[Row]:

@@ -19,15 +19,14 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, Turn
+from probekit.generation.constrained import chat_client
 from probekit.generation.generators import local_generator, second_generator
 from probekit.generation.graders import open_grader
 from probekit.generation.interface import Generator, Sampling
-from probekit.generation.judge import JudgeGrader
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.pool import PoolGenerator
 from probekit.generation.requests import GenerationConfig, Requests
-from probekit.grading.grader import Grader, is_right
-from probekit.grading.options import JUDGE
+from probekit.grading.grader import is_right
 from probekit.models.model import Model
 from probekit.models.text import encode, render_prompt
 from probekit.monitoring.checks import load_live_probe, open_probed_model
@@ -38,6 +37,7 @@ from probekit.training.results import StageResults
 from probekit.training.rollouts import Policy, RolloutFn, plain_turns
 from probekit.training.scoring import RewardModel, Scorer
 from probekit.training.settings import OptimizerConfig, recipe_settings
+from probekit.training.sharding import require_accelerators
 from probekit.training.stages import Stage, StartingModel
 
 Data = TypeVar("Data", Example, Row)
@@ -56,7 +56,9 @@ class TrainingPipeline:
         self.generation = GenerationConfig(sampling, self.settings.samples, options.seed, system, template)
         self.probe = load_live_probe(options.probe) if options.probe else None
         model = open_probed_model(options.loading, self.probe)
-        Requests(local_generator(model, None), self.problems, replace(self.generation, samples=1))  # each prompt fits
+        require_accelerators(model.device)
+        requests = Requests(local_generator(model, None), self.problems, replace(self.generation, samples=1))
+        self.longest_prompt = max(map(requests.prompt_tokens, requests.wanted))
         self.start = StartingModel(model.name, model.revision, "")
         self.processes = PartialState(cpu=model.device.type == "cpu", timeout=timedelta(days=1))
         device = f"cuda:{self.processes.local_process_index}" if model.device.type == "cuda" else str(model.device)
@@ -64,13 +66,10 @@ class TrainingPipeline:
         teacher = options.teacher, options.teacher_server, options.teacher_server_model
         judge = options.judging.names
         self.teacher, self.judge = (second_generator(each, loading, options.batch_size) for each in (teacher, judge))
-        if self.judge and options.grading.grader == JUDGE:
-            self.grader: Grader = JudgeGrader(self.judge, self.templates, options.out / REPLIES)
-        else:
-            self.grader = open_grader(options.grading, options.out / REPLIES)
+        self.grader = open_grader(options.grading, options.out / REPLIES, options.templates, judge=self.judge)
         if not isinstance(self.grader, str):
             self.notes.append(self.grader.note)
-        self._reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
+        self.reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
 
     @cached_property
     def model(self) -> Model:
@@ -79,7 +78,9 @@ class TrainingPipeline:
 
     def client(self, mode: str | None = None) -> CachedChatClient:
         generator = local_generator(self.model, self.options.batch_size)
-        return CachedChatClient(generator, self._generation(mode), self.options.out / REPLIES)
+        return chat_client(
+            generator, self._generation(mode), self.options.out / REPLIES, self.options.judging.constrain
+        )
 
     def writer(self) -> CachedChatClient:
         """Of plans and blocks: the teacher, or else the model itself."""
@@ -88,7 +89,7 @@ class TrainingPipeline:
     def scorer(self) -> Scorer:
         options, judge = self.options, self._second_client(self.judge) if self.judge else None
         weight = options.fine_weight if options.fine_grained else 0
-        return Scorer(self.templates, self.grader, judge, self._reward_model, weight)
+        return Scorer(self.templates, self.grader, judge, self.reward_model, weight)
 
     def turn(self, problem: Problem, role: str, template: str, sample: int = 0, **values: str) -> Turn:
         return Turn(problem, role, self.templates(template, question=problem.question, **values), sample)
@@ -154,6 +155,8 @@ class TrainingPipeline:
 
     def reinforce(self, name: str, rollout_fn: RolloutFn, mode: str | None = None) -> None:
         stage = self._stage(name, self.settings.reinforced)
+        if self.options.engine == "vllm":
+            self.model.unload()
         record = stage.reinforce(self.problems, rollout_fn, Policy(self.model, self._generation(mode)))
         if not any(step.get("informative") for step in record["log"]):
             self.note(
@@ -173,7 +176,8 @@ class TrainingPipeline:
         return replace(self.generation, mode=ThinkingMode.of(mode, None, self.templates))
 
     def _second_client(self, generator: Generator) -> CachedChatClient:
-        return CachedChatClient(generator, replace(self.generation, system=None), self.options.out / REPLIES)
+        generation = replace(self.generation, system=None)
+        return chat_client(generator, generation, self.options.out / REPLIES, self.options.judging.constrain)
 
     def _stage(self, name: str, optimizer: OptimizerConfig | None) -> Stage:
         assert optimizer
@@ -192,7 +196,7 @@ class TrainingPipeline:
     def _unload(self) -> None:
         """Every model but the one in training makes room for it. Each loads again when it is next asked."""
         vars(self).pop("model", None)
-        for other in (self.teacher, self.judge, self._reward_model):
+        for other in (self.teacher, self.judge, self.reward_model):
             if isinstance(other, PoolGenerator | RewardModel):
                 other.unload()
         gc.collect()

@@ -1,25 +1,27 @@
-"""The model in training, and the rollouts that probekit's sampler draws from a copy of its weights."""
+"""The model in training, and the rollouts that our sampler or vLLM draws from a copy of its weights."""
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 import torch
-from peft.tuners.lora import LoraLayer
 
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 from probekit.generation.chat import Turn, plain_turn, turn_request
-from probekit.generation.interface import Completion
+from probekit.generation.interface import Completion, Request
 from probekit.generation.local import LocalGenerator
 from probekit.generation.requests import GenerationConfig, to_trace
+from probekit.generation.rows import Row
 from probekit.grading.grader import Grader, are_right
 from probekit.models.model import Model
 from probekit.training.forks import Forking
 from probekit.training.rewards import adaptive_reward
+from probekit.training.sharding import trained_weights
 
 Score = Callable[[Sequence[Problem], Sequence[Trace]], list[float | None]]
+_PROMPT_ROOM = 2048
 
 
 @dataclass
@@ -40,36 +42,37 @@ class Rollout:
 class Policy:
     def __init__(self, model: Model, generation: GenerationConfig) -> None:
         self.model, self.generation, self.step = model, generation, 0
+        self.vllm: Any = None  # TRL's `VLLMGeneration`, if that draws the rollouts
+
+    @property
+    def vllm_context(self) -> int:
+        """Room for a corrector's prompt, which holds two responses, and for its own."""
+        return min(self.model.context, _PROMPT_ROOM + 3 * self.generation.sampling.max_new_tokens)
 
     @torch.no_grad()
-    def sync_weights(self, trained: Any, step: int) -> None:
-        """Take the weights of the network in training, with any adapter added in."""
+    def sync_weights(self, trained: Any, step: int, reads_model: bool = False) -> None:
+        """Take the weights of the network in training. Beside vLLM, our own copy is loaded only to be read."""
         self.step = step
-        source = trained.get_base_model() if hasattr(trained, "peft_config") else trained
-        for name, weight in self.model.network.named_parameters():
-            owner, _, leaf = name.rpartition(".")
-            module, added = source.get_submodule(owner), 0
-            while isinstance(module, LoraLayer):  # each of the experts' parameters has a wrapper of its own
-                if getattr(module, "parameter_name", "weight") == leaf:
-                    added = added + cast(Any, module).get_delta_weight("default")
-                module = module.base_layer
-            weight.copy_(getattr(module, leaf).float() + added)
+        if self.vllm:
+            self.vllm.sync_weights()
+        if reads_model or not self.vllm:
+            weights = dict(self.model.network.named_parameters())
+            for weight, value in zip(weights.values(), trained_weights(trained, weights), strict=True):
+                weight.copy_(value)
 
     def random(self, problem: Problem) -> np.random.Generator:
         return np.random.default_rng([self.generation.seed, self.step, *problem.problem_id.encode()])
 
     def draw(self, turns: Sequence[Turn], openings: Sequence[Sequence[int]] = ()) -> list[Rollout]:
         """A fork begins with its opening, which is the prefix that it shares with another rollout."""
-        model, checkpoint = self.model, self.model.checkpoint
+        checkpoint, context = self.model.checkpoint, self.vllm_context if self.vllm else self.model.context
         asked = [turn_request(checkpoint, self.generation, replace(t, role=f"{t.role} {self.step}")) for t in turns]
         requests = {
             index: replace(request, opening=tuple(openings[index]) if openings else ())
             for index, (_, request) in enumerate(asked)
-            if len(request.prompt_ids) < model.context
+            if len(request.prompt_ids) + (len(openings[index]) if openings else 0) < context
         }
-        fitting, drawn = list(requests.values()), list[Completion]()
-        for start in range(0, len(fitting), model.batch_rows):
-            drawn += LocalGenerator(model).generate(fitting[start : start + model.batch_rows], self.generation.sampling)
+        drawn = (self._on_vllm if self.vllm else self._locally)(list(requests.values())) if requests else []
         completions, rollouts = dict(zip(requests, drawn, strict=True)), []
         for index, (turn, (prompt, request)) in enumerate(zip(turns, asked, strict=True)):
             completion = completions.get(index, Completion([], "length"))
@@ -77,6 +80,19 @@ class Policy:
             ids = completion.token_ids + ([] if completion.closing is None else [completion.closing])
             rollouts.append(Rollout(turn, trace, ids, len(openings[index]) if openings else None))
         return rollouts
+
+    def _locally(self, requests: Sequence[Request]) -> list[Completion]:
+        size, generator = self.model.batch_rows, LocalGenerator(self.model)
+        batches = (requests[start : start + size] for start in range(0, len(requests), size))
+        return [each for batch in batches for each in generator.generate(batch, self.generation.sampling)]
+
+    def _on_vllm(self, requests: Sequence[Request]) -> list[Completion]:
+        """vLLM has one limit for all, so a fork, which has used some of its own, is cut to it here."""
+        rows = [Row.of(0, request, self.generation.sampling, self.vllm_context) for request in requests]
+        _, drawn, *_ = self.vllm.generate([list(row.ids) for row in rows], None, 1)
+        for row, tokens in zip(rows, drawn, strict=True):
+            row.accept(list(tokens), np.empty(0), self.model)
+        return [row.completion or Completion(row.tokens, "length") for row in rows]
 
 
 @dataclass(frozen=True)
@@ -86,6 +102,7 @@ class RolloutFn:
     collect: Callable[[Policy, Sequence[Problem]], list[Rollout]]
     per_sample: int = 1  # the most rollouts for each of a problem's samples
     steps_per_batch: int = 1  # of problems
+    reads_model: bool = False  # beyond sampling from it
 
 
 def plain_turns(generation: GenerationConfig, problems: Iterable[Problem], samples: int | None = None) -> list[Turn]:
@@ -104,7 +121,11 @@ def outcome_rollouts(score: Score, forking: Forking | None = None) -> RolloutFn:
         rewards = score([each.problem for each in rollouts], [each.trace for each in rollouts])
         return [replace(rollout, reward=reward) for rollout, reward in zip(rollouts, rewards, strict=True)]
 
-    return RolloutFn(collect, 1 + (forking.points * forking.count if forking else 0))
+    return RolloutFn(
+        collect,
+        1 + (forking.points * forking.count if forking else 0),
+        reads_model=bool(forking and forking.signal != "random"),
+    )
 
 
 def _forks(policy: Policy, forking: Forking, parents: list[Rollout]) -> list[Rollout]:

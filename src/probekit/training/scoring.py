@@ -15,6 +15,7 @@ from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.generation.chat import CachedChatClient, Turn, final_text
+from probekit.generation.forms import label_form
 from probekit.grading.grader import Grader, are_right
 from probekit.models.checkpoints import Checkpoint, Source
 from probekit.models.devices import choose_device, choose_dtype, without_cudnn_attention
@@ -38,6 +39,12 @@ class RewardModel:
     def _network(self) -> Any:
         options = {"dtype": self._dtype, "device_map": self._device, "use_safetensors": True, "use_kernels": False}
         return Source(self._checkpoint.name).load(AutoModelForSequenceClassification, **options).eval()
+
+    @property
+    def weight_bytes(self) -> int:
+        with torch.device("meta"):
+            skeleton = AutoModelForSequenceClassification.from_config(self._checkpoint.config)
+        return skeleton.num_parameters() * self._dtype.itemsize
 
     def unload(self) -> None:
         vars(self).pop("_network", None)
@@ -97,5 +104,5 @@ class Scorer:
             parts = {"reply": reply.reply, "block": notes, "thinking": reply.thinking}
             values = {name: text or "(none)" for name, text in parts.items()}
             turns.append(Turn(problem, template, self.templates(template, question=problem.question, **values)))
-        digits = (_DIGITS.read(final_text(verdict)) for verdict in self.judge.ask(turns))
+        digits = (_DIGITS.read(final_text(verdict)) for verdict in self.judge.ask(turns, label_form(_DIGITS)))
         return [int(digit) if digit else None for digit in digits]

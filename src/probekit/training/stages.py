@@ -15,6 +15,7 @@ from typing import Any, cast
 import torch
 import trl
 from accelerate import PartialState
+from accelerate.utils import broadcast_object_list, fsdp2_prepare_model
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import PrinterCallback, TrainerCallback, TrainerState
@@ -25,11 +26,14 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import read_if_current, write_json
 from probekit.core.results import FORMAT_VERSION, write_records
 from probekit.data.problems import Problem
+from probekit.models.checkpoints import Checkpoint
+from probekit.training.estimate import VLLM_SHARE
 from probekit.training.formats import Row
 from probekit.training.options import TrainOptions
 from probekit.training.results import StageResults
 from probekit.training.rollouts import Policy, RolloutFn
 from probekit.training.settings import OptimizerConfig
+from probekit.training.sharding import is_on, is_sharded, require_same_shards, trained_weights
 from probekit.training.trainers import PreferenceTrainer, RolloutTrainer, SupervisedTrainer
 
 
@@ -70,6 +74,7 @@ class Stage:
             loss_type="grpo",
             use_bias_correction_kl=False,
             disable_dropout=True,
+            **_vllm_settings(policy) if self.options.engine == "vllm" else {},
         )
         trainer = partial(RolloutTrainer, rollout_fn, policy, problems, self._each(len(problems)))
         return self._run(trainer, config, [{"prompt": ""}], [problem.problem_id for problem in problems])
@@ -99,7 +104,7 @@ class Stage:
             "weight_decay": 0.05 * optimizer.cosine,
             "use_cpu": self.device.type == "cpu",
             "bf16": self.dtype == torch.bfloat16,
-            "activation_checkpointing": self.device.type != "cpu",
+            "activation_checkpointing": self.device.type != "cpu" and not is_on("FSDP_ACTIVATION_CHECKPOINTING"),
             "seed": options.seed,
             "save_steps": options.save_every,
             "save_total_limit": 1,
@@ -123,6 +128,8 @@ class Stage:
         done = int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0
         if done > config.max_steps:
             raise ProbekitError(f"{folder} has already taken {done} steps. Ask for as many, or give a new --out.")
+        if checkpoint:
+            require_same_shards(checkpoint)
         on_main(partial(self._begin, inputs, checkpoint))
         torch.manual_seed(self.options.seed)  # of the adapter
         config._n_gpu = min(config.n_gpu, 1)  # or one process would copy the model to every GPU at each step
@@ -138,6 +145,8 @@ class Stage:
         trainer.remove_callback(PrinterCallback)
         trainer.add_callback(_Log(folder))
         if checkpoint and done == config.max_steps:  # the trainer would take a step before it looked at its limit
+            if is_sharded():
+                fsdp2_prepare_model(trainer.accelerator, trainer.model)
             trainer._load_from_checkpoint(str(checkpoint))
             trainer.state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
         else:
@@ -146,8 +155,9 @@ class Stage:
         record = StageResults(
             format_version=FORMAT_VERSION, inputs=inputs, name=folder.name, rows=len(data), steps=steps, log=log
         )
-        on_main(partial(self._finish, trainer, record))
-        del trainer
+        network = self._gathered(trainer) if is_sharded() else None
+        on_main(partial(self._finish, trainer, network, record))
+        del trainer, network
         gc.collect()
         torch.cuda.empty_cache()
         return record
@@ -158,14 +168,40 @@ class Stage:
                 shutil.rmtree(other)
         write_json(self.folder / "stage.json", {"format_version": FORMAT_VERSION, "inputs": inputs})
 
-    def _finish(self, trainer: Any, record: StageResults) -> None:
-        network = trainer.accelerator.unwrap_model(trainer.model).cpu().float()  # bfloat16 would round updates away
-        network = network.merge_and_unload() if self.options.lora else network
+    def _gathered(self, trainer: Any) -> Any:
+        """The whole tuned network, on the first process's CPU. The others only give their parts."""
+        start, is_first = Checkpoint(self.start.name, self.start.revision), PartialState().is_main_process
+        network = start.load_weights(torch.float32, torch.device("cpu")) if is_first else None
+        names = broadcast_object_list([network and [name for name, _ in network.named_parameters()]])[0]
+        for name, value in zip(names, trained_weights(trainer.model, names), strict=True):
+            if network:
+                network.get_parameter(name).data = value.cpu()
+        return network
+
+    def _finish(self, trainer: Any, network: Any, record: StageResults) -> None:
+        if network is None:
+            network = trainer.accelerator.unwrap_model(trainer.model).cpu().float()  # bfloat16 would round updates away
+            network = network.merge_and_unload() if self.options.lora else network
         network.config.use_cache = True
         shutil.rmtree(self.folder / "model", ignore_errors=True)
         network.save_pretrained(self.folder / "model")
         self.tokenizer.save_pretrained(self.folder / "model")
         write_json(self.folder / "stage.json", record, indent=None)
+
+
+def _vllm_settings(policy: Policy) -> dict[str, Any]:
+    """TRL runs it in each process, and sends it the weights. The loss is the same as with our own sampler."""
+    sampling = policy.generation.sampling
+    return {
+        "use_vllm": True,
+        "vllm_mode": "colocate",
+        "vllm_gpu_memory_utilization": VLLM_SHARE,
+        "vllm_max_model_length": policy.vllm_context,
+        "vllm_importance_sampling_correction": False,
+        "max_completion_length": sampling.max_new_tokens,
+        "top_p": sampling.top_p,
+        "generation_kwargs": {"stop_token_ids": sorted(policy.model.stop_ids), "detokenize": False},
+    }
 
 
 @contextmanager

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 import trl
 from accelerate.utils import gather_object
+from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -20,6 +21,7 @@ from probekit.core.files import read_json
 from probekit.data.problems import Problem
 from probekit.training.rewards import group_advantages
 from probekit.training.rollouts import Policy, Rollout, RolloutFn
+from probekit.training.sharding import as_part_of, is_sharded, own_part, shard_file
 
 _TENSORS, _REST = "optimizer.safetensors", "optimizer.json"
 
@@ -31,33 +33,62 @@ class _SafetensorsCheckpoints:
     """
 
     args: Any
+    model: Any
+    accelerator: Any
     optimizer: Any
     lr_scheduler: Any
 
+    def save_model(self, *arguments: Any, **options: Any) -> None:
+        if not is_sharded():
+            super().save_model(*arguments, **options)  # type: ignore[misc]
+
+    def _load_from_checkpoint(self, checkpoint: str, *arguments: Any) -> None:
+        if not is_sharded():
+            return super()._load_from_checkpoint(checkpoint, *arguments)  # type: ignore[misc]
+        with safe_open(shard_file(checkpoint), "pt") as saved:
+            for name, weight in self._tuned.items():
+                own_part(weight.detach()).copy_(saved.get_tensor(name))
+
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
-        if self.args.should_save:
+        """Under FSDP each process writes its own part, with its part of the weights. The first waits for them all."""
+        if is_sharded() or self.args.should_save:
             state = self.optimizer.state_dict()
             tensors = {f"{index}.{name}": each for index, own in state["state"].items() for name, each in own.items()}
-            save_file(tensors, Path(output_dir, _TENSORS))
+            tensors |= self._tuned if is_sharded() else {}
+            Path(output_dir).mkdir(parents=True, exist_ok=True)
+            save_file(
+                {name: own_part(each.detach()).contiguous() for name, each in tensors.items()}, _tensor_file(output_dir)
+            )
+        self.accelerator.wait_for_everyone()
+        if self.args.should_save:
             Path(output_dir, _REST).write_text(json.dumps(self.lr_scheduler.state_dict()))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
         state: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for key, tensor in load_file(Path(checkpoint, _TENSORS)).items():
-            index, _, name = key.partition(".")
-            state[int(index)][name] = tensor
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        for key, tensor in load_file(_tensor_file(checkpoint)).items():
+            if (index := key.partition(".")[0]).isdigit():
+                state[int(index)][key.partition(".")[2]] = as_part_of(weights[int(index)], tensor)
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(state)})
         schedule = self.lr_scheduler
         schedule.load_state_dict(read_json(Path(checkpoint, _REST)))
         for group, rate, share in zip(self.optimizer.param_groups, schedule.base_lrs, schedule.lr_lambdas, strict=True):
             group["lr"] = rate * share(schedule.last_epoch)  # by this run's schedule, which may be longer
 
+    @property
+    def _tuned(self) -> dict[str, Tensor]:
+        return {f"weights.{name}": weight for name, weight in self.model.named_parameters() if weight.requires_grad}
+
     def _skip(self, *_: Any, **__: Any) -> None:
         pass
 
     _save_rng_state = _load_rng_state = _send_telemetry = create_model_card = _skip
+
+
+def _tensor_file(checkpoint: str) -> Path:
+    return shard_file(checkpoint) if is_sharded() else Path(checkpoint, _TENSORS)
 
 
 class SupervisedTrainer(_SafetensorsCheckpoints, trl.SFTTrainer):
@@ -87,6 +118,7 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
         """Every process takes `each` problems in a step."""
         super().__init__(reward_funcs=lambda **_: [], **options)  # TRL asks for one, and never gets to call it
         self._rollout_fn, self._policy, self._problems, self._each = rollout_fn, policy, problems, each
+        policy.vllm = self.vllm_generation if self.use_vllm else None
 
     def get_train_dataloader(self) -> Any:
         blanks: Any = range(self.args.max_steps * self.args.gradient_accumulation_steps)
@@ -94,7 +126,7 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
 
     def _generate_and_score_completions(self, inputs: object) -> dict[str, Any]:
         step, share = self.state.global_step, self._each
-        self._policy.sync_weights(self.accelerator.unwrap_model(self.model), step)
+        self._policy.sync_weights(self.accelerator.unwrap_model(self.model), step, self._rollout_fn.reads_model)
         number = step // self._rollout_fn.steps_per_batch
         indices = batch_at(number, len(self._problems), share * self.args.world_size, self.args.seed)
         problems = [self._problems[index] for index in indices[self.args.process_index * share :][:share]]
@@ -109,10 +141,14 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
         return batch
 
     def _batch(self, rollouts: list[Rollout], advantages: list[float]) -> dict[str, Any]:
-        """TRL cuts it into equal parts, so it is filled up with rows that no loss covers."""
+        """TRL cuts it into equal parts, so it is filled up with rows that no loss covers.
+
+        Under FSDP every pass is joint work, so each process must have as many rows.
+        """
         parts, device = self.args.gradient_accumulation_steps, self.accelerator.device
-        filling = -len(rollouts) % parts if rollouts else parts
         counts = gather_object([len(rollouts)])
+        rows = max(1, *(counts if is_sharded() else [len(rollouts)]))
+        filling = rows + -rows % parts - len(rollouts)
         self._scale = (len(rollouts) + filling) * len(counts) / max(1, sum(counts))  # back to a mean over rollouts
         blank: int = self._tokenizer.pad_token_id
         prompts = [each.trace.prompt_token_ids or [] for each in rollouts]
