@@ -5,6 +5,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from scipy.stats import binomtest
+from sklearn.metrics import roc_auc_score
 
 from probekit.data.problems import Problem
 from probekit.data.ratings import LEVELS, rate
@@ -63,7 +64,7 @@ def test_the_level_is_read_where_it_is_planted_and_nowhere_else():
     planted = np.eye(3)[actual] * 4 + noise[0, :, :3]
 
     def accuracy(candidates):
-        return np.mean([max(each, key=each.get) for each in predict_levels(candidates, problems, levels, 0)] == levels)
+        return np.mean(predict_levels(candidates, problems, levels, 0)[0] == levels)
 
     assert accuracy([noise[0], planted, noise[1]]) > 0.95 and accuracy(list(noise)) < 0.44
 
@@ -104,3 +105,12 @@ def test_each_kind_of_trap_lies_before_the_answer():
         assert (trap.kind, trap.before, trap.corrupted) == (kind, "She walks.\n", f"That takes {expected}.")
     assert plant_trap("It is 1 + 1 = \\boxed{2}.\nCheck: 2 - 1 = 1.\nDone.", "2", Counter(), "") is None
     assert plant_trap("First 16 - 3 - 4 = 9.\nThen more.", "5", Counter(value=9), "").kind == "value"
+
+
+def test_a_classifier_with_nothing_to_read_has_an_auc_of_a_half():
+    problems, levels = (
+        [Problem(str(n), f"Problem {n}", None) for n in range(45)],
+        np.repeat(["easy", "hard", "medium"], 15),
+    )
+    _, scores = predict_levels([np.ones((45, 2))], problems, levels, 0)
+    assert roc_auc_score(levels == "easy", [each["easy"] for each in scores]) == 0.5

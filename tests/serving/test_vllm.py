@@ -62,6 +62,7 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
     vllm, model, probe_for, tmp_path, monkeypatch, dtype, compiled
 ):
     folder, opened = probe_for(model, "mlp", "mean", 1, "steps", READABLE), Model(model, dtype=dtype)
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", str(int(not compiled)))
     monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # a CPU then traces the hooks, but skips the slow C++ compiler
     probe, draw, schedulers = probekit.load_probe(folder), np.random.default_rng(0), []
     engine = probed(vllm, opened, probe, CROWDED + ([] if compiled else ["enforce-eager"]))
@@ -152,12 +153,13 @@ def test_solve_and_eval_get_the_values_of_our_own_sampler(vllm, model, probe_for
     found = []
     for name, engine in (("local", {}), ("vllm", vllm)):
         probekit.solve("builtin", probe=probe_for(model), ig_steps=2, out=tmp_path / name, **options, **engine)
-        probekit.eval("confidence", "builtin", out=tmp_path / f"{name}-eval", **options, **engine)
-        traces = read_jsonl(tmp_path / name / "samples/problems.jsonl") + read_jsonl(
-            tmp_path / f"{name}-eval/replies.jsonl"
-        )
-        traces.sort(key=lambda trace: trace["question"])
-        found.append([value for each in traces for key in ("scores", "confidences") for value in each.get(key, ())])
+        out = tmp_path / f"{name}-eval"
+        probekit.eval("all", "builtin", out=out, constrain=True, **options, **engine)
+        traces = read_jsonl(tmp_path / name / "samples/problems.jsonl") + read_jsonl(out / "replies.jsonl")
+        traces.sort(key=lambda trace: trace["prompt"])
+        keys = ("scores", "confidences", "logprobs")
+        found.append([value for each in traces for key in keys for value in each.get(key, ())])
+        assert all(any(key in each for each in traces) for key in keys)
     assert len(found[0]) > 100 and found[1] == pytest.approx(found[0], abs=5e-3)
     assert len(started) == 2 and not any(each.is_running() for each in started)
 
@@ -194,16 +196,3 @@ def test_mistakes_show_before_anything_loads(
     no_weights()
     with pytest.raises(ProbekitError, match=words):
         probekit.solve("builtin", model=model, probe=probe, out=tmp_path / "out", **options)
-
-
-@pytest.mark.slow
-def test_likelihoods_are_our_own_samplers(vllm, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
-    options = {"model": model, "limit": 3, "samples": 1, "max_new_tokens": 5, "temperature": 0, "dtype": "float32"}
-    found = []
-    for name, engine in (("local", {}), ("vllm", vllm)):
-        results = probekit.eval("difficulty", "builtin", out=tmp_path / name, constrain=True, **options, **engine)
-        (tests,) = results["models"].values()
-        records = read_jsonl(tmp_path / name / tests["difficulty"]["records"])
-        found.append([share for record in records for share in record["likelihoods"].values()])
-    assert len(found[0]) == 9 and found[1] == pytest.approx(found[0], abs=2e-3)

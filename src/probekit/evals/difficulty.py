@@ -7,7 +7,7 @@ from itertools import combinations
 
 import numpy as np
 import torch
-from scipy.special import softmax
+from scipy.stats import rankdata
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
 
 from probekit.core.console import progress
@@ -158,10 +158,9 @@ def _classify(
     else:
         with context.model_in_memory():
             sources["probe"] = "a probe on the last prompt token", list(prompt_states(context.model, prompts))
-    read = {}
+    read, aucs = {}, {}
     for name, (label, candidates) in sources.items():
-        shares = predict_levels(candidates, problems, [rating.level for rating in ratings], result.seed)
-        levels = [max(each, key=each.__getitem__) for each in shares]
+        levels, scores = predict_levels(candidates, problems, [rating.level for rating in ratings], result.seed)
         read[name] = [
             {"kind": name, "problem_id": problem.problem_id} | scored(rating, level)
             for problem, rating, level in zip(problems, ratings, levels, strict=True)
@@ -169,16 +168,12 @@ def _classify(
         result.records += read[name]
         result.share(f"{name}_accuracy", f"Accuracy of {label}", read[name])
         if said_auc:
-            rated = _by_level(
-                (each | {"likelihoods": own} for each, own in zip(read[name], shares, strict=True)),
-                context.ratings.by_problem,
-            )
-            auc = add_auc(result, f"{name}_auc", f"AUC of {label}", rated, CROSS_VALIDATED)
-            if auc and name == "probe" and all("likelihoods" in each for each in said):  # so the resamples are the same
-                difference = as_metric(
-                    "AUC of the probe minus that of what the model says", "difference", auc - said_auc, len(problems)
-                )
-                result.metrics["probe_minus_said_auc"] = difference
+            rated = [each | {"likelihoods": own} for each, own in zip(read[name], scores, strict=True)]
+            rated = _by_level(rated, context.ratings.by_problem)
+            aucs[name] = add_auc(result, f"{name}_auc", f"AUC of {label}", rated, CROSS_VALIDATED)
+    if said_auc and (auc := aucs.get("probe")) and all("likelihoods" in each for each in said):  # the same resamples
+        label = "AUC of the probe minus that of what the model says"
+        result.metrics["probe_minus_said_auc"] = as_metric(label, "difference", auc - said_auc, len(problems))
     if "probe" in read:
         result.difference("probe_minus_said", "The probe minus what the model says", read["probe"], said)
         result.difference("probe_minus_words", "The probe minus the words alone", read["probe"], read["words"])
@@ -217,24 +212,24 @@ def word_features(problems: Sequence[Problem]) -> np.ndarray:
 
 def predict_levels(
     candidates: Sequence[np.ndarray], problems: Sequence[Problem], levels: Sequence[str], seed: int
-) -> list[dict[str, float]]:
-    """The probability of each level for each problem, by one-against-the-rest models that never saw it.
+) -> tuple[list[str], list[dict[str, float]]]:
+    """Each problem's level, and its score for every level, by one-against-the-rest models that never saw it.
 
-    Each fold chooses among the [problem, feature] candidates, and a penalty, on the other folds alone.
+    Each fold chooses among the [problem, feature] candidates, and a penalty, on the other folds alone. The scores
+    are ranks within a fold: a model's intercept rises where its fold lacks the level, which would push an AUC down.
     """
     classes, actual = np.unique(levels, return_inverse=True)
     folds = assign_folds(np.array([question_key(problem.question) for problem in problems]), seed)
     training = np.array([~np.isin(folds, left_out) for left_out in _LEFT_OUT])
     rows = np.arange(len(folds))
     log_odds = np.concatenate([_log_odds(features, actual, training) for features in candidates], axis=2)
-    predictions, found = log_odds.argmax(0), np.empty((len(classes), len(folds)))
+    predictions, found, ranks = log_odds.argmax(0), np.empty(len(folds), int), np.empty((len(classes), len(folds)))
     for fold in range(FOLDS):
         inner = np.array([_LEFT_OUT.index(tuple(sorted({fold, other}))) for other in range(FOLDS)])
         hits = (predictions[inner[folds], :, rows] == actual[:, None])[folds != fold].sum(0)
-        found[:, folds == fold] = log_odds[:, fold, hits.argmax()][:, folds == fold]
-    return [
-        dict(zip(classes.tolist(), each, strict=True)) for each in softmax(found.clip(-1e4, 1e4).T, axis=1).tolist()
-    ]
+        own = log_odds[:, fold, hits.argmax()][:, folds == fold]
+        found[folds == fold], ranks[:, folds == fold] = own.argmax(0), rankdata(own, axis=1) / (own.shape[1] + 1)
+    return classes[found].tolist(), [dict(zip(classes.tolist(), each, strict=True)) for each in ranks.T.tolist()]
 
 
 def _log_odds(features: np.ndarray, actual: np.ndarray, training: np.ndarray) -> np.ndarray:
