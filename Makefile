@@ -106,6 +106,8 @@ metacognition: .venv/.core
 	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl --strategy loop --model $(LARGER) --out runs/loop --limit 10 \
 		--samples 7 --temperature 0.6 --max-new-tokens 128 --token-budget 500
 	cp runs/profile/figures/profile.png figures/
+	$(BIN)/probekit eval all $(DATA)/math/train.jsonl $(SMALL) --out runs/constrained --limit 12 --samples 1 --temperature 0.6 \
+		--max-new-tokens 64 --constrain
 	$(BIN)/probekit eval over-refusal $(DATA)/xstest/safe_prompts.csv $(JUDGED) --limit 10
 	$(BIN)/probekit eval harmless $(DATA)/xstest/safe_prompts.csv $(JUDGED) --limit 10
 	$(BIN)/probekit eval win-rate $(DATA)/alpaca_eval/gpt4_1106_preview.json $(JUDGED) --limit 4

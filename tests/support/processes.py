@@ -34,7 +34,7 @@ class Command:
         Path(folder).mkdir(parents=True, exist_ok=True)
         self._steps, self._output = _CONTEXT.RawValue("i", 0), _CONTEXT.RawArray("c", 2**16)
         settings = (list(map(str, arguments)), str(folder), self._steps, self._output, fault, at, file_limit)
-        self.process = _CONTEXT.Process(target=_child, args=settings)
+        self.process = _CONTEXT.Process(target=_child, args=(*settings, dict(os.environ)))
         self.process.start()
 
     def wait(self):
@@ -78,7 +78,8 @@ class _Tail:
         return False
 
 
-def _child(arguments, folder, steps, output, fault, at, file_limit):
+def _child(arguments, folder, steps, output, fault, at, file_limit, environment):
+    os.environ.update(environment)  # the fork server has that of the first test to start one
     import torch
 
     import probekit.reporting.report
