@@ -142,11 +142,14 @@ def plain_turn(generation: GenerationConfig, problem: Problem, sample: int = 0, 
     return Turn(problem, "solution", user_message(problem.question, template), sample)
 
 
+def turn_seed(generation: GenerationConfig, turn: Turn) -> int:
+    return int(digest("turn", generation.seed, turn.problem.problem_id, turn.role, turn.sample), 16)
+
+
 def turn_request(checkpoint: Checkpoint, generation: GenerationConfig, turn: Turn) -> tuple[str, Request]:
     prompt, request = generation.mode.request(checkpoint.tokenizer, turn.message, generation.system, turn.start)
-    seed = int(digest("turn", generation.seed, turn.problem.problem_id, turn.role, turn.sample), 16)
     limit = turn.limit if turn.limit and turn.limit < generation.sampling.max_new_tokens else None
-    return prompt, replace(request, seed=seed, limit=limit, choices=turn.problem.choices)
+    return prompt, replace(request, seed=turn_seed(generation, turn), limit=limit, choices=turn.problem.choices)
 
 
 def tokens_of(reply: Trace) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 
 from probekit.data.thinking import format_of
 from probekit.data.traces import Trace
-from probekit.generation.chat import CachedChatClient, Turn
+from probekit.generation.chat import CachedChatClient, Turn, turn_seed
 from probekit.generation.client import Refused
 from probekit.generation.forms import Form, forced
 from probekit.generation.interface import Generator, Request, Sampling
@@ -124,11 +124,11 @@ class ConstrainedChatClient(CachedChatClient):
         self, turn: Turn, reply: Trace, form: Form, after: Ids = (), candidates: Ids = ()
     ) -> tuple[Turn, str, Request]:
         """A reply that fills the context gives up its last tokens."""
-        tokenizer, (_, first) = self.checkpoint.tokenizer, self.request(turn)
+        tokenizer = self.checkpoint.tokenizer
         lead = (*encode(tokenizer, _separator(reply) + form.lead), *after)
         so_far = (*(reply.prompt_token_ids or ()), *(reply.response_token_ids or ()))
         ids = (*so_far[: self.checkpoint.context - self._limit(form) - len(lead)], *lead)
-        request = Request(ids, first.seed + 1, candidates=candidates)
+        request = Request(ids, turn_seed(self.generation, turn) + 1, candidates=candidates)
         return replace(turn, role=f"{form.name} of {turn.role}"), decode(tokenizer, ids), request
 
     def _extended(self, reply: Trace, form: Form, value: str) -> Trace:

@@ -87,8 +87,8 @@ def read_chunk(checkpoint: Checkpoint, event: Any) -> StreamChunk:
 
 def join_chunks(checkpoint: Checkpoint, chunks: list[StreamChunk]) -> Completion:
     ids = [token for chunk in chunks for token in chunk.token_ids]
-    for _, own in groupby(chunks, attrgetter("attempt")):  # a server holds text back, which a broken stream loses
-        _require_same_text(checkpoint, ids, "".join(chunk.text for chunk in own))
+    attempts = groupby(chunks, attrgetter("attempt"))  # a server holds text back, which a broken stream loses
+    _require_same_text(checkpoint, ids, *("".join(chunk.text for chunk in own) for _, own in attempts))
     finish = next(chunk.finish_reason for chunk in chunks if chunk.finish_reason)
     return Completion(ids, finish, warnings=() if all(chunk.exact for chunk in chunks) else (RETOKENISED,))
 
