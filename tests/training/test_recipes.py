@@ -107,6 +107,21 @@ def test_a_grpo_step_is_that_of_the_papers_objective(train, pupil, batches, lora
 
 
 @pytest.mark.slow
+def test_without_kl_rollouts_with_no_advantage_are_skipped_and_the_step_is_the_same(train, batches, tmp_path):
+    rows = [{"question": f"Pick {n}", "answer": 1 if n % 2 else 9} for n in range(10, 14)]  # 9 is never drawn
+    path, seen = write_jsonl(tmp_path / "set.jsonl", rows), {}
+    for kl in (0, 0.5):  # at the first step, the KL term has no gradient
+        batches.clear()
+        results = train("fork-grpo", path, out=tmp_path / str(kl), kl=kl, step_problems=4, samples=6, max_steps=1)
+        lengths = [int(row.sum()) for batch in batches for row in batch["completion_mask"] if row.any()]
+        seen[kl] = results["stages"][0]["log"][0], lengths
+    (lean, fewer), (whole, every) = seen.values()
+    assert lean["grad_norm"] == pytest.approx(whole["grad_norm"], rel=1e-3) and lean["grad_norm"] > 0
+    assert len(fewer) == round(whole["informative"] * len(every)) < len(every)
+    forks = round(whole["forked"] * len(every))
+    assert lean["sampled_tokens"] == whole["sampled_tokens"] == round(sum(every) - forks * whole["forked_at"])
+
+
 def test_a_resumed_run_equals_an_unbroken_one_and_loads_no_pickle(train, tmp_path, monkeypatch):
     whole = train("grpo", max_steps=4, out=tmp_path / "whole")
     train("grpo", max_steps=2)

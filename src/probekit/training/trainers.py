@@ -147,7 +147,10 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
         """
         parts, device = self.args.gradient_accumulation_steps, self.accelerator.device
         counts = gather_object([len(rollouts)])
-        rows = max(1, *(counts if is_sharded() else [len(rollouts)]))
+        if not (self.beta or self.aux_loss_enabled):  # then a rollout with no advantage has no gradient
+            rollouts = [each for each, advantage in zip(rollouts, advantages, strict=True) if advantage]
+            advantages = [advantage for advantage in advantages if advantage]
+        rows = max(1, *(gather_object([len(rollouts)]) if is_sharded() else [len(rollouts)]))
         filling = rows + -rows % parts - len(rollouts)
         self._scale = (len(rollouts) + filling) * len(counts) / max(1, sum(counts))  # back to a mean over rollouts
         blank: int = self._tokenizer.pad_token_id
@@ -194,3 +197,5 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
         for name in sorted({name for own in everyones for name in own}):
             if pooled := [value for own in everyones for value in own.get(name, ())]:
                 self._metrics["train"][name].append(float(np.mean(pooled)))
+        sampled = sum(len(each.completion_ids) - (each.forked_at or 0) for each in rollouts)
+        self._metrics["train"]["sampled_tokens"].append(sum(gather_object([sampled])))
