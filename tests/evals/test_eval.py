@@ -14,6 +14,7 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
+from probekit.core.results import read_results
 from probekit.evals.difficulty import prompt_states
 from probekit.models.model import Model
 from probekit.reporting.report import write_report  # the real one, which `run_eval` replaces
@@ -289,3 +290,14 @@ def test_accuracy_against_tokens(run_eval, tmp_path):
     _, values, _ = run_eval("accuracy", script, max_new_tokens=128)
     assert [values[name] for name in ("accuracy", "thinking", "accuracy_within_32")] == [0.75, 0.5, 0.25]
     assert "figures/accuracy_by_tokens.pdf" in write_report(tmp_path / "out").read_text()
+
+
+def test_models_on_the_same_problems_are_compared_problem_by_problem(run_eval, tmp_path):
+    run_eval("accuracy", lambda p: answer(p, number(p) < 30), server_model="org/base")
+    run_eval("accuracy", lambda p: answer(p, number(p) < 36), server_model="runs/sft/model")
+    run_eval("accuracy", answer, server_model="runs/grpo/model", limit=12)
+    (pair,) = read_results(tmp_path / "out")["pairs"]
+    gain = pair["figures"]["accuracy"]
+    assert (pair["model"], pair["minus"], gain["value"]) == ("runs/sft/model", "org/base", pytest.approx(6 / 36))
+    assert 0 < gain["ci"][0] < gain["ci"][1] < 0.33  # apart, the two intervals overlap widely
+    assert "<td>sft/model minus base</td><td>+0.17" in write_report(tmp_path / "out").read_text()

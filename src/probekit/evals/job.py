@@ -20,6 +20,7 @@ from probekit.data.sets import load_problems
 from probekit.evals import alignment, confidence, connectors, decomposition, difficulty, flexibility, solvability
 from probekit.evals.context import EvalContext, EvalResult
 from probekit.evals.options import EvalOptions
+from probekit.evals.pairs import model_pairs
 from probekit.evals.results import EvalResults, EvalRun
 from probekit.generation.chat import REFUSED, CachedChatClient
 from probekit.generation.constrained import chat_client
@@ -176,4 +177,4 @@ class EvalJob(ResultsJob):
         models = (earlier_results(self.out, EVAL) or {}).get("models", {})
         models.setdefault(name, {})[test] = found
         write_records(self.out / found["records"], result.records)
-        self.save(EvalResults(probekit=VERSION, models=models))
+        self.save(EvalResults(probekit=VERSION, models=models, pairs=model_pairs(self.out, models, result.seed)))

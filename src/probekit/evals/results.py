@@ -1,6 +1,6 @@
 """What `eval` stores in `results.json`."""
 
-from typing import Any, Literal, TypedDict
+from typing import Any, Literal, NotRequired, TypedDict
 
 from probekit.analysis.results import ConfidenceResults
 from probekit.solving.results import ReplyCounts
@@ -54,6 +54,15 @@ class EvalRun(EvalScores):
     sampling: dict[str, Any]
 
 
+class ModelPair(TypedDict):
+    """One model's metrics in `accuracy` minus another's, problem by problem."""
+
+    model: str
+    minus: str
+    figures: dict[str, Metric]
+
+
 class EvalResults(TypedDict):
     probekit: str
     models: dict[str, dict[str, EvalRun]]  # by model, and then by test
+    pairs: NotRequired[list[ModelPair]]

@@ -88,7 +88,7 @@ class ConstrainedChatClient(CachedChatClient):
 
     def _written(self, form: Form, pending: Sequence[_Pending]) -> list[str]:
         """An answer is the likeliest one. A passage is sampled like the reply."""
-        is_boxed = form.closing == "}"
+        is_boxed = form.is_boxed
         sampling = Sampling(form.limit, 0.0) if is_boxed else self.generation.sampling
         sampling = replace(sampling, max_new_tokens=self._limit(form), stop_at=("\n" if is_boxed else form.closing,))
         drawn = self.draw([self._follow_up(turn, reply, form) for turn, reply in pending], sampling)
@@ -113,7 +113,7 @@ class ConstrainedChatClient(CachedChatClient):
         def value(reply: Trace) -> str:
             with suppress(ValueError, LookupError, TypeError):
                 if isinstance(found := json.loads(reply.reply or "")[form.name], str) and (found in words or not words):
-                    return found if form.closing == "}" else f" {found}"
+                    return found if form.is_boxed else f" {found}"
             return ""
 
         return list(
@@ -146,7 +146,7 @@ class ConstrainedChatClient(CachedChatClient):
         """A passage is no longer than a reply may be."""
         if form.options:
             return 1
-        return form.limit if form.closing == "}" else min(form.limit, self.generation.sampling.max_new_tokens)
+        return form.limit if form.is_boxed else min(form.limit, self.generation.sampling.max_new_tokens)
 
 
 @cache

@@ -19,6 +19,10 @@ class Form:
     closing: str = ""
     limit: int = 256  # of the tokens that the model writes
 
+    @property
+    def is_boxed(self) -> bool:
+        return self.lead.endswith("\\boxed{")
+
 
 def label_form(parser: LabelParser) -> Form:
     """Each label is offered by its first word."""

@@ -1,10 +1,12 @@
 """The tables and figures of `eval`."""
 
+import re
 from collections.abc import Mapping, Sequence
 from itertools import cycle
 
 import numpy as np
 
+from probekit.core.results import MODEL
 from probekit.evals.results import Confusion, EvalResults, EvalRun, RatingLength
 from probekit.reporting.style import MARKS, explain, legend_below, panels, short
 from probekit.reporting.wording import Parts, Rows, bracketed
@@ -29,11 +31,28 @@ def tests_of(results: EvalResults) -> list[str]:
     return [test for test in QUESTIONS if runs_of(results, test)]
 
 
+def _short_names(results: EvalResults) -> dict[str, str]:
+    """The last part of each name, if that tells the models apart. `train` calls every model's folder the same."""
+    names = {name: re.sub(rf".*/(?!{MODEL}(?: \(|$))", "", name.rstrip("/")) for name in results["models"]}
+    return names if len(set(names.values())) == len(names) else {name: name for name in names}
+
+
 def runs_of(results: EvalResults, test: str) -> dict[str, EvalRun]:
-    """By model, under the last part of its name if that tells the models apart."""
-    names = {name: name.rstrip("/").rpartition("/")[2] for name in results["models"]}
-    distinct = len(set(names.values())) == len(names)
-    return {names[name] if distinct else name: own[test] for name, own in results["models"].items() if test in own}
+    """By the model's short name."""
+    names = _short_names(results)
+    return {names[name]: own[test] for name, own in results["models"].items() if test in own}
+
+
+def pair_rows(results: EvalResults, only_first: bool = False) -> Rows:
+    """None if no two models had the same problems. `only_first` keeps the differences from the first model."""
+    names, pairs = _short_names(results), results.get("pairs", [])
+    rows = [
+        [f"{names[pair['model']]} minus {names[pair['minus']]}"]
+        + [metric_cell(each, with_count=False) for each in pair["figures"].values()]
+        for pair in pairs
+        if not only_first or pair["minus"] == pairs[0]["minus"]
+    ]
+    return [["Paired difference", *(each["label"] for each in pairs[0]["figures"].values())], *rows] if rows else []
 
 
 def metric_cell(metric: Metric | None, with_count: bool = True) -> str:
@@ -106,6 +125,8 @@ def eval_summary(results: EvalResults) -> Parts:
         runs = runs_of(results, test)
         rows = metric_rows(runs, only_headline=True)
         parts += ["", f"{test}: {QUESTIONS[test]}", *caveats(runs), *([rows] if rows[1:] else notes(runs))]
+        if test == "accuracy" and (pairs := pair_rows(results, only_first=True)):
+            parts += ["", pairs]
     return parts[1:]
 
 
