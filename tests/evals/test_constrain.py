@@ -129,6 +129,11 @@ def test_the_loop_reads_every_role_and_sets_its_verifier_beside_the_probe(model,
     assert probe["recall"]["value"] == (scores[right] >= 0.6).mean()
     assert probe["auc"]["value"] == pytest.approx(roc_auc_score(right, scores))
     assert everything["precision"]["value"] == right.mean()
+    rows = {row["name"]: row for row in results["loop"]["rows"]}
+    (vote,) = (row for name, row in rows.items() if name.endswith("(plain loop)"))
+    assert vote["tokens"]["value"] == pytest.approx(rows["loop"]["tokens"]["value"])
+    gap = vote["accuracy"]["value"] - rows["loop"]["accuracy"]["value"]
+    assert vote["from_plain_loop"]["value"] == pytest.approx(gap) and replies["plan"]["forced"] >= 11
     solver = next(each for each in read_jsonl(tmp_path / "out/samples/replies.jsonl") if each["role"] == "solver 1")
     assert "Plan:\n1." in solver["prompt"]
 

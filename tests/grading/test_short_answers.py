@@ -216,3 +216,18 @@ def test_agrees_with_the_annotators_of_natural_questions():
     assert sum(each.correct is None for each in graded) <= 0.12 * 727
     rows = map(json.loads, path.read_text().splitlines())
     assert all(each.correct for each, row in zip(graded, rows, strict=True) if row["response"] in row["answer"])
+
+
+@pytest.mark.parametrize(
+    "echo", ["The final answer is \\boxed{}.", "Answer: $\\boxed{ }$", "\\boxed{}", "The answer is inside \\boxed{}."]
+)
+def test_an_empty_box_is_no_answer_and_hides_none(echo):
+    for reference, before in (("5", "Final Answer: There are 5 more storks."), ("Paris", "It is Paris.")):
+        assert read_answer(trace(reference, echo)) is None
+        assert label(reference, f"{before}\n\n{echo}") is True
+
+
+def test_regrading_drops_what_an_earlier_judge_said():
+    judged = Trace("t", "p", "?", "5", "5", correct=False, grade_reason="judge", extra={"judge_probability": 0.02})
+    (again,) = grade_traces([judged])
+    assert again.correct and "judge_probability" not in again.extra

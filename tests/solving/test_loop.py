@@ -1,5 +1,6 @@
 """The loop's control flow, with replies from a script."""
 
+import random
 from itertools import chain, cycle, repeat
 from pathlib import Path
 from shutil import copytree
@@ -17,6 +18,8 @@ from probekit.data.traces import Trace
 from probekit.models.model import Model
 from probekit.probing.saved import save_probe
 from probekit.solving.loop import LoopConfig, run_loop
+from probekit.solving.loop_comparison import _outcomes, checkers
+from probekit.solving.voting import Sample, grouped
 
 pytestmark = pytest.mark.heavy
 PASS, FAIL, GAP = "Verdict: correct", "Step 2 is off.\nVerdict: error", "Verdict: gap"
@@ -109,13 +112,16 @@ def test_the_loop_beside_its_ablations_and_plain_sampling(solve, tmp_path, no_we
     results = call(ablations=["no-monitor"], samples=7)
     rows = {row["name"]: row for row in results["loop"]["rows"]}
     one = rows["pass@1"]["tokens"]["value"]
-    count = int(-(-rows["loop"]["tokens"]["value"] // one))
+    count = f"{round(rows['loop']['tokens']['value'] / one, 1):g}"
     assert {name: row["accuracy"]["value"] for name, row in rows.items()} == {"loop": 1} | dict.fromkeys(
         ["loop, no-monitor", "pass@1", "majority of 7", "pass@7 (oracle)"]
         + [f"{name}, at equal tokens" for name in (f"majority of {count}", f"pass@{count} (oracle)")],
         0.5,
     )
     assert rows["majority of 7"]["tokens"]["value"] == 7 * one
+    assert rows[f"majority of {count}, at equal tokens"]["tokens"]["value"] == pytest.approx(
+        results["chosen"]["tokens"]
+    )
     assert rows["pass@1"]["difference"]["value"] == -0.5
     assert results["loop"]["variants"]["loop"]["verdicts"] == {"correct": 60, "error": 6}
     solutions = read_jsonl(tmp_path / "out/solutions.jsonl")
@@ -167,3 +173,42 @@ def test_options_that_do_not_fit_the_loop(solve):
 def test_the_frozen_results_still_give_a_report(tmp_path):
     folder = copytree(Path(__file__).parents[1] / "frozen/loop-v1", tmp_path / "loop")
     assert "The loop answered 2 of 2" in probekit.report(folder).read_text()
+
+
+def driven(problem, config, reply_to):
+    dialogue, reply = run_loop(problem, config), None
+    try:
+        while True:
+            turn = dialogue.send(reply)
+            reply = Trace(problem.problem_id + turn.role, problem.problem_id, "?", answer="3", **reply_to(turn))
+    except StopIteration as end:
+        return end.value
+
+
+def test_a_verifier_that_tosses_a_coin_has_a_recall_of_a_half():
+    """The loop stops at its first pass, so a mean within each problem would give 0.69."""
+    coin, config = random.Random(0), LoopConfig(Templates(), 999, passes=1, ablation="no-planning")
+
+    def reply_to(turn):
+        return {"response": coin.choice([PASS, FAIL]) if "verifier" in turn.role else "\\boxed{3}"}
+
+    attempts = [driven(Problem(str(n), "?", "3"), config, reply_to) for n in range(300)]
+    low, high = checkers(attempts, None, "auto", 0)[0]["recall"]["ci"]
+    assert 0.42 < low < 0.5 < high < 0.58
+
+
+def test_a_forced_guess_that_the_budget_cut_short_does_not_replace_an_answer():
+    replies = {"s": {"response": "\\boxed{3}"}, "v": {"response": FAIL}}
+    replies["c"] = {"response": "\\boxed{1}", "extra": {"forced": ["answer"], "was_cut_off": True}}
+    for budget, answer in ((21, "3"), (31, "1")):
+        config = LoopConfig(Templates(), budget, ablation="no-planning")
+        attempt = driven(
+            Problem("p", "?", "3"), config, lambda t: replies[t.role[0]] | {"response_token_ids": [0] * 10}
+        )
+        assert (attempt.answer, attempt.outcome) == (answer, "out of tokens")
+
+
+def test_a_part_of_a_sample_is_a_mix_of_the_votes_on_either_side():
+    wrong, right = Sample("1", None, False, 10), Sample("3", None, True, 30)
+    drawn = [grouped([wrong, right, right]), grouped([right, right, wrong])]
+    assert _outcomes(drawn, 1.25, oracle=True).tolist() == [[0.25, 17.5], [1, 37.5]]

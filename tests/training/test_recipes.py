@@ -169,6 +169,8 @@ def test_mersl_alternates_its_levels_and_then_trains_three_roles(train):
     assert (cold["steps"], list(map(roles, plan["log"]))) == (2, [{"planner"}, {"solver"}])
     assert set.union(*map(roles, correct["log"])) == {"solver", "verifier", "corrector"}
     assert all(step["grad_norm"] > 0 for step in (*plan["log"], *correct["log"]))
+    rollouts = 2 * 4  # of the planner's step, whose solutions are sampled and not trained on
+    assert plan["log"][0]["sampled_tokens"] > 1.5 * rollouts * plan["log"][0]["tokens"]
 
 
 @pytest.mark.parametrize("baseline", [False, True])

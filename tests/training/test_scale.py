@@ -141,6 +141,8 @@ def test_a_dry_run_counts_activations_and_the_reward_model(model, tmp_path):
     assert memory(max_new_tokens=200) - memory() == TrainingMemory(
         Model(model, device="cpu"), False, 1
     ).activation_bytes(200)
+    plain = {"model": model, "out": tmp_path / "out", "baseline": True, "dry_run": True}  # which samples nothing
+    assert probekit.train("sft", "builtin", **plain) == probekit.train("sft", "builtin", max_new_tokens=8, **plain)
 
 
 @pytest.mark.heavy

@@ -21,6 +21,9 @@ from probekit.grading.values import FOREIGN_NUMBER, NUMBER, NUMBER_WORDS, PROSE,
 
 _LEAD = re.compile(r"(?:\\boxed\{|<answer>|####|(?i:\banswer\b(?: is)?)[*:]*)[\s(*$]*\Z")
 _END_TOKEN = re.compile(r"(?:</s>|<[|\uff5c][^<>\s]{1,30}[|\uff5c]>|<(?:eos|pad|end_of_turn|seed:eos|turn\|)>)\Z")
+_EMPTY_BOX = re.compile(
+    r"(?:(?:the )?(?:final )?answer(?: is)?[:* ]{1,4}(?:(?:inside|within|in) )?)?(\$?)\\boxed\{ {0,3}\}\1\.?", re.I
+)
 _MARKER = re.compile(
     r"(?P<terse>####|^A:)|(?i:\banswer(?: to [^\n.:]{1,40}?)?\*{0,2}"
     r"(?: (?:is|would be|will be|should be)\b(?! not\b):?| ?[:=])"
@@ -66,7 +69,7 @@ class FoundAnswer:
 
 def find_answer(text: str, *, choices: Sequence[str] = (), question: str = "") -> FoundAnswer | None:
     """The final answer of a reply that has had its thinking removed, with its character offsets."""
-    text = ascii_marks(without_end_tokens(text))
+    text = ascii_marks(without_empty_boxes(without_end_tokens(text)))
     boxes, field = find_boxes(text), answer_field(text)
     if field and _is_final(text, field[1], boxes):
         value, (start, end) = field
@@ -116,6 +119,11 @@ def answer_lead(prefill: str) -> str:
     """The end of a prefill, if that announces the answer. The response is read as going on from it."""
     found = _LEAD.search(prefill)
     return found[0] if found else ""
+
+
+def without_empty_boxes(text: str) -> str:
+    """They repeat the instruction, as do the words that announce them. Offsets are kept."""
+    return _EMPTY_BOX.sub(lambda found: " " * len(found[0]), text).rstrip() if "\\boxed" in text else text
 
 
 def without_end_tokens(text: str) -> str:

@@ -15,7 +15,14 @@ from probekit.data.problems import Problem
 from probekit.data.references import MAX_PROSE, final_reference, is_missing
 from probekit.data.rows import fold
 from probekit.data.traces import Trace
-from probekit.grading.answers import answer_lead, find_answer, marked_text, own_turn, without_end_tokens
+from probekit.grading.answers import (
+    answer_lead,
+    find_answer,
+    marked_text,
+    own_turn,
+    without_empty_boxes,
+    without_end_tokens,
+)
 from probekit.grading.claims import asks_a_fact, claim, counted, name_in
 from probekit.grading.equality import canonical, is_phrase, plain_text, same_answer
 from probekit.grading.languages import ascii_marks, is_foreign, number_readings
@@ -120,7 +127,8 @@ def labelled(trace: Trace, correct: bool | None, reason: str, answer: str | None
         if "labelled_by" in extra:
             extra["source_labelled_by"] = extra["labelled_by"]
     if trace.correct is not None or trace.grade_reason is not None:
-        extra = {name: value for name, value in extra.items() if name not in ("labelled_by", "judge_reply")}
+        stale = ("labelled_by", "judge_reply", "judge_probability")
+        extra = {name: value for name, value in extra.items() if name not in stale}
     return replace(trace, correct=correct, grade_reason=reason, extra=extra | {"extracted_answer": answer} | more)
 
 
@@ -181,7 +189,7 @@ def _options(trace: Trace, answer: str) -> list[str]:
 
 def _reply(trace: Trace, form: _Form) -> str:
     reply = own_turn(trace.reply or "", trace.question, form.words or form.grader == "choice")
-    return ascii_marks(without_end_tokens(reply))
+    return ascii_marks(without_empty_boxes(without_end_tokens(reply)))
 
 
 def _extract(trace: Trace, form: _Form) -> _Reading:

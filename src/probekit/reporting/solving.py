@@ -80,11 +80,12 @@ def solve_summary(results: SolveResults) -> Parts:
 
 def loop_rows(results: LoopResults) -> Rows:
     compared = results["loop"]["rows"]
-    rows: Rows = [["strategy", "tokens", "accuracy", f"minus the {compared[0]['name']}"]]
+    gated = "from_plain_loop" in compared[0]
+    rows: Rows = [["strategy", "tokens", "accuracy", f"minus the {compared[0]['name']}", *["minus the loop"] * gated]]
     for place, row in enumerate(compared):
-        cells = (
-            metric_cell(each, with_count=False) for each in (row["accuracy"], row["difference"] if place else None)
-        )
+        metrics = [row["accuracy"], row["difference"] if place else None]
+        metrics += [None if row["name"] == "loop" else row["from_plain_loop"]] if gated else []
+        cells = (metric_cell(each, with_count=False) for each in metrics)
         rows.append([row["name"], number(row["tokens"]["value"], ",.0f"), *cells])
     return rows
 

@@ -29,7 +29,14 @@ from probekit.monitoring.vllm import ProbedVllm
 from probekit.probing.results import as_feature
 from probekit.solving.accuracy_cost import AccuracyCost, compare_strategies
 from probekit.solving.loop import Attempt, loop_config, run_loop
-from probekit.solving.loop_comparison import ProbeGate, checkers, compared_rows, row_performance, variant_counts
+from probekit.solving.loop_comparison import (
+    PLAIN_LOOP,
+    ProbeGate,
+    checkers,
+    compared_rows,
+    row_performance,
+    variant_counts,
+)
 from probekit.solving.options import SolveOptions
 from probekit.solving.parsing import form_notes
 from probekit.solving.results import (
@@ -243,7 +250,7 @@ class LoopJob(SolveJob):
         self._client = chat_client(self._generators[0], self._generation, replies, constrain)
         self._gate = ProbeGate(model, probe, self._client, options.trust) if model and probe else None
         self._variants = {"loop with the probe": replace(config, trusts=self._gate)} if self._gate else {}
-        self._variants["loop"] = config
+        self._variants[PLAIN_LOOP] = config
         self._variants |= {f"loop, {name}": replace(config, ablation=name) for name in options.ablations}
 
     def estimate(self) -> ResourceEstimate:
@@ -282,9 +289,10 @@ class LoopJob(SolveJob):
         constrain = options.grading.judging.constrain
         header = self._header(self._client.name, answers, token_budget=self._config.budget, constrain=constrain)
         variants = {name: variant_counts(own, self._grader) for name, own in attempts.items()}
-        for note in form_notes(variants["loop"]["replies"], constrain):
+        counted = {role: each for role, each in variants[PLAIN_LOOP]["replies"].items() if role != "plan"}
+        for note in form_notes(counted, constrain):
             self.note(note)
-        compared = checkers(attempts["loop"], self._gate, self._grader, self._seed)
+        compared = checkers(attempts[PLAIN_LOOP], self._gate, self._grader, self._seed)
         self._write_solutions(solutions)
         (self.out / VIEWER).unlink(missing_ok=True)
         loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared}

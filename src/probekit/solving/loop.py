@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple, NotRequired, TypedDict
+from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates, user_message
@@ -44,6 +44,7 @@ class LoopStep(TypedDict):
     tokens: int
     read: str | None  # the difficulty, answer or verdict that was parsed from it
     forced: NotRequired[bool]
+    plan: NotRequired[Literal["own", "forced"] | None]  # how the planner's came by its tags, if it has them
 
 
 class Check(NamedTuple):
@@ -130,7 +131,9 @@ class _Loop:
                 None if reply.cut_off else plan_of(reply),
                 LEVEL_WORDS.read(final_text(reply)),
             )
-            self.attempt.steps[-1]["read"] = self.attempt.difficulty
+            step = self.attempt.steps[-1]
+            step["read"] = self.attempt.difficulty
+            step["plan"] = "forced" if "plan" in forced(reply) else "own" if PLAN_FORM.is_met(reply) else None
         plan = (plan or "").strip()
         if begun is not None:
             return config.templates("continue", question=f"{problem.question}\n\n{plan}".strip(), steps=begun)
@@ -166,6 +169,8 @@ class _Loop:
         attempt.steps.append({"role": role, "reply": reply.id, "tokens": tokens_of(reply), "read": None})
         if forced(reply):
             attempt.steps[-1]["forced"] = True
+            if reply.extra["was_cut_off"] and attempt.tokens >= self._config.budget and attempt.answer:
+                raise _OutOfTokens  # a guess from what the budget cut short must not replace a finished answer
         return reply
 
     def _message(self, template: str, **values: str) -> str:

@@ -24,9 +24,9 @@ from probekit.solving.voting import Sample, Strategy, grouped
 from probekit.stats.auc import mean_auc
 from probekit.stats.intervals import Interval
 from probekit.stats.results import as_metric
-from probekit.stats.shares import difference, mean, share
+from probekit.stats.shares import difference, mean, pooled_share, share
 
-BEST_OF = 7
+BEST_OF, PLAIN_LOOP = 7, "loop"
 _MOST_SAMPLES = 256
 
 
@@ -65,10 +65,10 @@ class ProbeGate:
 
 def _plain_samples(
     client: CachedChatClient, graded: Sequence[Problem], grader: Grader, samples: int, spent: int
-) -> tuple[list[list[Sample]], int]:
-    """Each problem's samples, and the fewest of them that cost `spent` tokens over all problems."""
+) -> tuple[list[list[Sample]], list[int]]:
+    """Each problem's samples, enough to cost `spent` tokens in all, and the cost of the first 1, 2... of each."""
     drawn: list[list[Sample]] = [[] for _ in graded]
-    costs: list[int] = []  # of the first 1, 2... samples of every problem
+    costs: list[int] = []
     wanted = samples
     while len(costs) < wanted:
         turns = [client.plain(problem, sample) for problem in graded for sample in range(len(costs), wanted)]
@@ -78,45 +78,61 @@ def _plain_samples(
             drawn[index // (wanted - len(costs))].append(sample)
         costs = [sum(sample.tokens for each in drawn for sample in each[:count]) for count in range(1, wanted + 1)]
         wanted = min(max(wanted, math.ceil(wanted * spent / costs[-1])), max(samples, _MOST_SAMPLES))
-    matched = next((count for count, cost in enumerate(costs, 1) if cost >= spent), len(costs))
-    return list(map(grouped, drawn)), matched
+    return list(map(grouped, drawn)), costs
+
+
+def _outcomes(drawn: Sequence[list[Sample]], count: float, oracle: bool) -> np.ndarray:
+    """[problem, (right, tokens)]. A count of 3.4 is what is expected if two problems in five get a fourth sample."""
+    vote, found = Strategy("majority"), []
+    for whole in (math.floor(count), math.ceil(count)):
+        votes = [(each[:whole], vote(each[:whole])) for each in drawn]
+        found.append(np.array([(any(s.right for s in run) if oracle else won.right, won.tokens) for run, won in votes]))
+    return found[0] + count % 1 * (found[1] - found[0])
 
 
 def compared_rows(
     client: CachedChatClient, variants: Mapping[str, Sequence[Attempt]], grader: Grader, samples: int, seed: int
 ) -> list[LoopRow]:
-    """Every row's difference is from the first variant. An answer that cannot be compared counts as wrong."""
-    if not (graded := [each.problem for each in next(iter(variants.values())) if each.problem.answer]):
+    """Each row is set against the first variant, and against the plain loop if that is another.
+
+    An answer that cannot be compared counts as wrong.
+    """
+    first = next(iter(variants))
+    if not (graded := [each.problem for each in variants[first] if each.problem.answer]):
         return []
-    rows = {  # whether each problem is right, and its tokens
-        name: [(bool(is_right(a.problem, a.solution, grader)), a.tokens) for a in attempts if a.problem.answer]
-        for name, attempts in variants.items()
+    rows = {  # [problem, (right, tokens)]
+        name: np.array([(bool(is_right(a.problem, a.solution, grader)), a.tokens) for a in own if a.problem.answer])
+        for name, own in variants.items()
     }
-    first, best_of, problems = next(iter(rows.values())), min(BEST_OF, samples), [each.problem_id for each in graded]
-    spent = sum(tokens for _, tokens in first)
-    drawn, matched = _plain_samples(client, graded, grader, samples, spent)
-    cost = "at equal tokens" if sum(s.tokens for each in drawn for s in each[:matched]) >= spent else "at fewer tokens"
-    vote = Strategy("majority")
-    for name, count, oracle in (
-        ("pass@1", 1, True),
-        (f"majority of {best_of}", best_of, False),
-        (f"pass@{best_of} (oracle)", best_of, True),
-        (f"majority of {matched}, {cost}", matched, False),
-        (f"pass@{matched} (oracle), {cost}", matched, True),
-    ):
-        runs = [each[:count] for each in drawn]
-        rows[name] = [(any(s.right for s in run) if oracle else vote(run).right, vote(run).tokens) for run in runs]
+    spent, best_of = {name: int(rows[name][:, 1].sum()) for name in (first, PLAIN_LOOP)}, min(BEST_OF, samples)
+    drawn, costs = _plain_samples(client, graded, grader, samples, max(spent.values()))
+    rows["pass@1"] = _outcomes(drawn, 1, oracle=True)
+    rows[f"majority of {best_of}"] = _outcomes(drawn, best_of, oracle=False)
+    rows[f"pass@{best_of} (oracle)"] = _outcomes(drawn, best_of, oracle=True)
+    for name, tokens in spent.items():
+        count = float(np.interp(tokens, costs, range(1, len(costs) + 1)))
+        relation = "more" if tokens < costs[0] else "fewer" if tokens > costs[-1] else "equal"
+        shown, cost = f"{round(count, 1):g}", f"at {relation} tokens"
+        if name == first:
+            rows[f"majority of {shown}, {cost}"] = _outcomes(drawn, count, oracle=False)
+            rows[f"pass@{shown} (oracle), {cost}"] = _outcomes(drawn, count, oracle=True)
+        else:
+            rows[f"majority of {shown}, {cost} (plain loop)"] = _outcomes(drawn, count, oracle=False)
+
+    def column(name: str, place: int) -> list[tuple[str, float]]:
+        return [(problem.problem_id, value) for problem, value in zip(graded, rows[name][:, place], strict=True)]
 
     def measure(name: str) -> LoopRow:
-        rights, tokens = (list(zip(problems, column, strict=True)) for column in zip(*rows[name], strict=True))
-        reference = [(problem, right) for problem, (right, _) in zip(problems, first, strict=True)]
-        return {
+        row: LoopRow = {
             "name": name,
             "kind": "loop" if name in variants else "oracle" if "oracle" in name else "sampling",
-            "accuracy": share("accuracy", rights),
-            "tokens": mean("tokens", tokens, seed),
-            "difference": difference("difference", rights, reference, seed),
+            "accuracy": share("accuracy", column(name, 0)),
+            "tokens": mean("tokens", column(name, 1), seed),
+            "difference": difference("difference", column(name, 0), column(first, 0), seed),
         }
+        if first != PLAIN_LOOP:
+            row["from_plain_loop"] = difference("difference", column(name, 0), column(PLAIN_LOOP, 0), seed)
+        return row
 
     return list(map(measure, rows))
 
@@ -135,12 +151,23 @@ def variant_counts(attempts: Sequence[Attempt], grader: Grader) -> LoopVariant:
         "outcomes": dict(Counter(attempt.outcome for attempt in attempts).most_common()),
         "accepted": share("accuracy", accepted),
         "verdicts": dict(Counter(step["read"] for step in steps if step["role"] == "verifier" and step["read"])),
-        "replies": {
+        "replies": _plan_counts(steps)
+        | {
             role: _reply_counts(own)
             for role in ("planner", "solver", "verifier", "corrector")
             if (own := [step for step in steps if step["role"] == role])
         },
     }
+
+
+def _plan_counts(steps: Sequence[LoopStep]) -> dict[str, ReplyCounts]:
+    """The planner's own count is of its ratings."""
+    if not (plans := Counter(step["plan"] for step in steps if "plan" in step)):
+        return {}
+    counts: ReplyCounts = {"replies": plans.total(), "parsed": plans.total() - plans[None]}
+    if plans["forced"]:
+        counts["forced"] = plans["forced"]
+    return {"plan": counts}
 
 
 def _reply_counts(steps: Sequence[LoopStep]) -> ReplyCounts:
@@ -164,8 +191,8 @@ def checkers(attempts: Sequence[Attempt], gate: ProbeGate | None, grader: Grader
         return {
             "name": name,
             "solutions": len(graded),
-            "precision": share("precision", [(problem, right) for problem, right, accepted in rows if accepted]),
-            "recall": share("recall", [(problem, accepted) for problem, right, accepted in rows if right]),
+            "precision": pooled_share("precision", [(p, right) for p, right, accepted in rows if accepted], seed),
+            "recall": pooled_share("recall", [(p, accepted) for p, right, accepted in rows if right], seed),
             "auc": as_metric("AUC", "share", auc, len(set(problems))),
         }
 

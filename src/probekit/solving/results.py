@@ -93,7 +93,8 @@ class LoopRow(TypedDict):
     kind: Literal["loop", "sampling", "oracle"]
     accuracy: Metric
     tokens: Metric
-    difference: Metric
+    difference: Metric  # from the first row
+    from_plain_loop: NotRequired[Metric]  # if the first row has a probe
 
 
 class LoopVariant(TypedDict):

@@ -40,3 +40,14 @@ def difference(label: str, scores: Scores, others: Scores, seed: int) -> Metric:
         bound = clopper_pearson(0, len(gaps))[1]
         found["ci"] = [-bound, bound]
     return found
+
+
+def pooled_share(label: str, scores: Iterable[tuple[str, bool]], seed: int) -> Metric:
+    """Each item counts once. A mean by problem would be biased where the values decide how many items there are."""
+    items = list(scores)
+    names, problems = np.unique([problem for problem, _ in items], return_inverse=True)
+    values = np.array([value for _, value in items], dtype=float)
+    found = bootstrap_mean(values, resample(len(names), seed), problems)
+    if found.value is not None and (found.ci is None or found.value in (0, 1)):  # where a bootstrap cannot serve
+        found = Interval(found.value, clopper_pearson(found.value * len(names), len(names)))
+    return as_metric(label, "share", found, len(names))

@@ -20,9 +20,11 @@ from probekit.generation.graders import grader_name
 from probekit.grading.options import JUDGE
 from probekit.grading.own import FunctionGrader
 from probekit.models.devices import without_cudnn_attention
+from probekit.models.text import encode
 from probekit.monitoring.checks import require_same_weights
 from probekit.runtime.workers import capacity
 from probekit.training.estimate import TrainingMemory
+from probekit.training.examples import reference_solution
 from probekit.training.options import TrainOptions
 from probekit.training.pipeline import TrainingPipeline
 from probekit.training.recipes import RECIPES
@@ -74,8 +76,7 @@ class TrainJob(ResultsJob):
         teacher, judge = (each.memory([]).weights if each else 0 for each in (pipeline.teacher, pipeline.judge))
         scorers = judge + (pipeline.reward_model.weight_bytes if pipeline.reward_model else 0)
         scores_meanwhile = options.recipe == "pam-grpo" or options.grading.grader == JUDGE
-        responses = 3 if options.recipe == "mersl" else 1  # its corrector's prompt holds two
-        length = min(model.context, pipeline.longest_prompt + responses * pipeline.settings.max_new_tokens)
+        length = min(model.context, pipeline.longest_prompt + self._longest_completion())
         rows = options.micro_batch * (2 if options.recipe == "pam-dpo" else 1)
         count = {"meta-star": options.iterations, "mersl": len(options.stages), "adaptive": 2}.get(options.recipe, 1)
         exact = memory.float32_bytes
@@ -89,6 +90,16 @@ class TrainJob(ResultsJob):
             disk_is_a_limit=(self.out / STAGES).exists(),
             workers=processes,
             advice="" if options.lora else "--lora needs far less, and so does FSDP over several GPUs.",
+        )
+
+    def _longest_completion(self) -> int:
+        options, pipeline = self._options, self._pipeline
+        limit = pipeline.settings.max_new_tokens
+        if options.recipe != "sft":
+            return limit * (3 if options.recipe == "mersl" else 1)  # its corrector's prompt holds two responses
+        solution = max(map(reference_solution, pipeline.problems), key=len)
+        return len(encode(pipeline.model.tokenizer, solution)) + limit * (
+            "plan" in options.parts and not options.baseline
         )
 
     def lock(self) -> AbstractContextManager[object]:

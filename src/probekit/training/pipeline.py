@@ -181,6 +181,8 @@ class TrainingPipeline:
 
     def _stage(self, name: str, optimizer: OptimizerConfig | None) -> Stage:
         assert optimizer
+        if (asked := optimizer.step_problems) % (count := self.processes.num_processes):
+            self.note(f"{name}: {count} processes take {max(1, asked // count) * count} problems a step, not {asked}.")
         folder, model = self.options.out / STAGES / name, self.model
         return Stage(folder, self.start, model.tokenizer, model.device, model.dtype, optimizer, self.options)
 

@@ -42,6 +42,7 @@ class Rollout:
 class Policy:
     def __init__(self, model: Model, generation: GenerationConfig) -> None:
         self.model, self.generation, self.step = model, generation, 0
+        self.sampled_tokens = 0  # in this step, whether or not they are trained on
         self.vllm: Any = None  # TRL's `VLLMGeneration`, if that draws the rollouts
 
     @property
@@ -52,7 +53,7 @@ class Policy:
     @torch.no_grad()
     def sync_weights(self, trained: Any, step: int, reads_model: bool = False) -> None:
         """Take the weights of the network in training. Beside vLLM, our own copy is loaded only to be read."""
-        self.step = step
+        self.step, self.sampled_tokens = step, 0
         if self.vllm:
             self.vllm.sync_weights()
         if reads_model or not self.vllm:
@@ -79,6 +80,7 @@ class Policy:
             trace = to_trace("", turn.problem, prompt, request, completion, checkpoint, {"thinking": None})
             ids = completion.token_ids + ([] if completion.closing is None else [completion.closing])
             rollouts.append(Rollout(turn, trace, ids, len(openings[index]) if openings else None))
+        self.sampled_tokens += sum(max(0, len(each.completion_ids) - (each.forked_at or 0)) for each in rollouts)
         return rollouts
 
     def _locally(self, requests: Sequence[Request]) -> list[Completion]:

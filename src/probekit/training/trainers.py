@@ -197,5 +197,4 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
         for name in sorted({name for own in everyones for name in own}):
             if pooled := [value for own in everyones for value in own.get(name, ())]:
                 self._metrics["train"][name].append(float(np.mean(pooled)))
-        sampled = sum(len(each.completion_ids) - (each.forked_at or 0) for each in rollouts)
-        self._metrics["train"]["sampled_tokens"].append(sum(gather_object([sampled])))
+        self._metrics["train"]["sampled_tokens"].append(sum(gather_object([self._policy.sampled_tokens])))
