@@ -1,35 +1,56 @@
 """The sets of docs/training-results.md: `python -m study.arithmetic FOLDER`.
 
-They are the built-in problems of one step and of two. No held-out problem begins with the sum that a training problem
-begins with, whatever its names and wording.
+`sums` are the built-in problems of one step. In `counts`, the answer is one of the two numbers that the question gives.
+No held-out problem has the numbers and the operation of a training problem, whatever its names and wording.
+In `start`, every other count has no working, so that a model tuned on it can reply both with and without thinking.
 """
 
 import json
+import random
 import re
 import sys
+from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 
 from probekit.core.digests import digest
 from probekit.data.builtin import builtin_problems
-from probekit.data.problems import Problem
+from probekit.data.problems import Problem, question_hash
+
+_NAMES = ("Ann", "Ben", "Carl", "Dana", "Eva", "Finn", "Gus", "Ivy", "Jack", "Kim")
+_THINGS = ("apples", "books", "coins", "cards", "pens", "shells", "stamps", "eggs", "cups", "beads", "hats")
+
+
+def counts() -> list[Problem]:
+    generator, problems = random.Random(0), []
+    for a, b in permutations(range(2, 20), 2):
+        name, (first, second) = generator.choice(_NAMES), generator.sample(_THINGS, 2)
+        answer, asked = generator.choice([(a, first), (b, second)])
+        question = f"{name} has {a} {first} and {b} {second}. How many {asked} does {name} have?"
+        solution = f"The question says that {name} has {answer} {asked}."
+        problems.append(Problem(question_hash(question), question, str(answer), solution=solution))
+    return problems
 
 
 def is_held_out(problem: Problem) -> bool:
-    a, operation, b = re.findall(r"(\d+) (\S) (\d+) =", problem.solution or "")[0]
-    return int(digest(operation, *sorted((a, b))), 16) % 2 == 0
+    operation = re.search(r"\d (\S) \d", problem.solution or "")
+    return int(digest(operation[1] if operation else "", *sorted(re.findall(r"\d+", problem.question))), 16) % 2 == 0
+
+
+def write_set(path: Path, problems: list[Problem]) -> None:
+    rows = ({"id": p.problem_id, "question": p.question, "answer": p.answer, "solution": p.solution} for p in problems)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
 
 
 def write_sets(folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    longer = [each for each in builtin_problems("train") + builtin_problems("test") if each.extra["level"] == 2]
-    for name, problems in (("one-step", builtin_problems("easy")), ("two-step", longer)):
-        for split, held_out in (("train", False), ("test", True)):
-            rows = [
-                {"id": each.problem_id, "question": each.question, "answer": each.answer, "solution": each.solution}
-                for each in problems
-                if is_held_out(each) == held_out
-            ]
-            (folder / f"{name}-{split}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    training = {}
+    for name, problems in (("sums", builtin_problems("easy")), ("counts", counts())):
+        training[name] = [each for each in problems if not is_held_out(each)]
+        write_set(folder / f"{name}-train.jsonl", training[name])
+        write_set(folder / f"{name}-test.jsonl", list(filter(is_held_out, problems)))
+    direct = [replace(each, solution=f"#### {each.answer}") for each in training["counts"][1::2]]
+    write_set(folder / "start.jsonl", training["sums"] + training["counts"][::2] + direct)
 
 
 if __name__ == "__main__":

@@ -230,6 +230,11 @@ def test_adaptive_labels_by_replies_without_thinking(train):
     assert [stage["steps"] for stage in results["stages"]] == [2, 2]
 
 
+def test_a_right_reply_that_thinks_regardless_does_not_make_a_problem_simple(train, monkeypatch):
+    monkeypatch.setattr("probekit.data.traces.Trace.thinking", "Hmm")
+    assert not any("conciseness" in each["completion"] for each in data(train("adaptive", max_steps=1), "cold-start"))
+
+
 @pytest.mark.parametrize(
     ("recipe", "options", "cause"),
     [

@@ -5,8 +5,11 @@ from itertools import permutations
 import numpy as np
 import pytest
 
+from probekit.data.problems import Problem
+from probekit.data.traces import Trace
 from probekit.training import rewards
 from probekit.training.forks import least_confident, score_drops
+from probekit.training.rollouts import adaptive_score
 from probekit.training.trainers import batch_at
 
 PLANNED = "<difficulty> Medium </difficulty>\n<plan>Add.</plan>"
@@ -93,3 +96,12 @@ def test_an_epoch_takes_every_problem_and_the_next_has_another_order():
     )
     assert sorted(first[:10]) == sorted(second[:10]) == list(range(10))
     assert first != second and first[10:] == first[:2]
+
+
+@pytest.mark.parametrize(
+    ("start", "reward"),
+    [("<think>\n\n</think>\n", 1), ("<think>So.</think>", 0.5), ("<think></think><think>So.</think>", 0.5)],
+)
+def test_thinking_in_a_second_span_earns_no_more_than_in_the_first(start, reward):
+    reply = Trace("t", "p", "?", start + "\\boxed{1}", "1")
+    assert adaptive_score("auto")([Problem("p", "?", "1")], [reply]) == [reward]

@@ -12,7 +12,7 @@ from probekit.generation.chat import final_text
 from probekit.generation.forms import Form, forced
 from probekit.generation.modes import can_think
 from probekit.training.examples import reference_solution
-from probekit.training.formats import Example, Row, block, read_notes, reply_of, thought
+from probekit.training.formats import Example, Row, block, has_thought, read_notes, reply_of, thought
 from probekit.training.pipeline import TrainingPipeline
 from probekit.training.rewards import adaptive_label
 from probekit.training.rollouts import plain_turns
@@ -95,7 +95,7 @@ def adaptive_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -
     replies, completions = (reply for _, reply in pipeline.sample(problems, "none", _LABEL_SAMPLES)), {}
     for problem in problems:
         own = [next(replies) for _ in range(_LABEL_SAMPLES)]
-        rights = [pipeline.is_right(problem, reply) for reply in own]
+        rights = [not has_thought(reply) and pipeline.is_right(problem, reply) for reply in own]
         if adaptive_label(rights) == "conciseness":
             completions[problem.problem_id] = concise + thought("", reply_of(own[rights.index(True)]))
         elif problem.solution:

@@ -17,6 +17,7 @@ from probekit.generation.rows import Row
 from probekit.grading.grader import Grader, are_right
 from probekit.models.model import Model
 from probekit.training.forks import Forking
+from probekit.training.formats import has_thought
 from probekit.training.rewards import adaptive_reward
 from probekit.training.sharding import trained_weights
 
@@ -141,7 +142,7 @@ def adaptive_score(grader: Grader) -> Score:
     def score(problems: Sequence[Problem], replies: Sequence[Trace]) -> list[float | None]:
         rights = are_right(list(zip(problems, replies, strict=True)), grader)
         return [
-            None if right is None else adaptive_reward(right, bool(reply.thinking))
+            None if right is None else adaptive_reward(right, has_thought(reply))
             for right, reply in zip(rights, replies, strict=True)
         ]
 
