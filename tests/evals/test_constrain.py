@@ -130,7 +130,7 @@ def test_the_loop_reads_every_role_and_sets_its_verifier_beside_the_probe(model,
     assert probe["auc"]["value"] == pytest.approx(roc_auc_score(right, scores))
     assert everything["precision"]["value"] == right.mean()
     rows = {row["name"]: row for row in results["loop"]["rows"]}
-    (vote,) = (row for name, row in rows.items() if name.endswith("(plain loop)"))
+    (vote,) = (row for row in results["loop"]["matched"] if row["name"].endswith("of the loop"))
     assert vote["tokens"]["value"] == pytest.approx(rows["loop"]["tokens"]["value"])
     gap = vote["accuracy"]["value"] - rows["loop"]["accuracy"]["value"]
     assert vote["from_plain_loop"]["value"] == pytest.approx(gap) and replies["plan"]["forced"] >= 11

@@ -112,16 +112,14 @@ def test_the_loop_beside_its_ablations_and_plain_sampling(solve, tmp_path, no_we
     results = call(ablations=["no-monitor"], samples=7)
     rows = {row["name"]: row for row in results["loop"]["rows"]}
     one = rows["pass@1"]["tokens"]["value"]
-    count = f"{round(rows['loop']['tokens']['value'] / one, 1):g}"
+    count = int(-(-rows["loop"]["tokens"]["value"] // one))
     assert {name: row["accuracy"]["value"] for name, row in rows.items()} == {"loop": 1} | dict.fromkeys(
         ["loop, no-monitor", "pass@1", "majority of 7", "pass@7 (oracle)"]
         + [f"{name}, at equal tokens" for name in (f"majority of {count}", f"pass@{count} (oracle)")],
         0.5,
     )
     assert rows["majority of 7"]["tokens"]["value"] == 7 * one
-    assert rows[f"majority of {count}, at equal tokens"]["tokens"]["value"] == pytest.approx(
-        results["chosen"]["tokens"]
-    )
+    assert results["loop"]["matched"][0]["tokens"]["value"] == pytest.approx(results["chosen"]["tokens"])
     assert rows["pass@1"]["difference"]["value"] == -0.5
     assert results["loop"]["variants"]["loop"]["verdicts"] == {"correct": 60, "error": 6}
     solutions = read_jsonl(tmp_path / "out/solutions.jsonl")

@@ -78,8 +78,8 @@ def solve_summary(results: SolveResults) -> Parts:
     return parts + (["", rule_rows(results)] if results["rules"] else [])
 
 
-def loop_rows(results: LoopResults) -> Rows:
-    compared = results["loop"]["rows"]
+def loop_rows(results: LoopResults, with_matched: bool = True) -> Rows:
+    compared = results["loop"]["rows"] + (results["loop"].get("matched", []) if with_matched else [])
     gated = "from_plain_loop" in compared[0]
     rows: Rows = [["strategy", "tokens", "accuracy", f"minus the {compared[0]['name']}", *["minus the loop"] * gated]]
     for place, row in enumerate(compared):
@@ -118,9 +118,10 @@ def checker_rows(results: LoopResults) -> Rows:
 
 
 def loop_summary(results: LoopResults) -> Parts:
-    compared: Parts = ["", loop_rows(results)] if results["graded"] else []
+    compared: Parts = ["", loop_rows(results, with_matched=bool(results["probe"]))] if results["graded"] else []
     checked: Parts = ["", rows] if results["probe"] and (rows := checker_rows(results)) else []
-    return [*totals(results), *compared, *checked, "", variant_rows(results)]
+    counts: Rows = [row for row in variant_rows(results) if row[0] != "Parsed: plan"]  # which only the report has
+    return [*totals(results), *compared, *checked, "", counts]
 
 
 def plot_accuracy_by_tokens(results: SolveResults, comparison: StrategyComparison) -> np.ndarray:

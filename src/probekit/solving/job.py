@@ -269,7 +269,7 @@ class LoopJob(SolveJob):
         }
         answers = next(iter(attempts.values()))
         best = {_BEST_SCORED: [self._gate.best(each, self._grader) for each in answers]} if self._gate else {}
-        rows = compared_rows(self._client, attempts | best, self._grader, options.samples, self._seed)
+        rows, matched = compared_rows(self._client, attempts | best, self._grader, options.samples, self._seed)
         solutions = list(map(self._record, answers))
         for index, solution in enumerate(solutions):
             solution["variants"] = {
@@ -295,7 +295,7 @@ class LoopJob(SolveJob):
         compared = checkers(attempts[PLAIN_LOOP], self._gate, self._grader, self._seed)
         self._write_solutions(solutions)
         (self.out / VIEWER).unlink(missing_ok=True)
-        loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared}
+        loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared, "matched": matched}
         self.save(LoopResults(**header, notes=self.notes, chosen=chosen, loop=loop))
 
     def _record(self, attempt: Attempt) -> dict[str, object]:

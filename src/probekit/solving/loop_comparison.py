@@ -92,14 +92,15 @@ def _outcomes(drawn: Sequence[list[Sample]], count: float, oracle: bool) -> np.n
 
 def compared_rows(
     client: CachedChatClient, variants: Mapping[str, Sequence[Attempt]], grader: Grader, samples: int, seed: int
-) -> list[LoopRow]:
-    """Each row is set against the first variant, and against the plain loop if that is another.
+) -> tuple[list[LoopRow], list[LoopRow]]:
+    """The rows with whole samples, and the votes at each loop's exact cost.
 
-    An answer that cannot be compared counts as wrong.
+    Each is set against the first variant, and against the plain loop if that is another. An answer that cannot be
+    compared counts as wrong.
     """
     first = next(iter(variants))
     if not (graded := [each.problem for each in variants[first] if each.problem.answer]):
-        return []
+        return [], []
     rows = {  # [problem, (right, tokens)]
         name: np.array([(bool(is_right(a.problem, a.solution, grader)), a.tokens) for a in own if a.problem.answer])
         for name, own in variants.items()
@@ -109,15 +110,15 @@ def compared_rows(
     rows["pass@1"] = _outcomes(drawn, 1, oracle=True)
     rows[f"majority of {best_of}"] = _outcomes(drawn, best_of, oracle=False)
     rows[f"pass@{best_of} (oracle)"] = _outcomes(drawn, best_of, oracle=True)
+    whole = next((count for count, cost in enumerate(costs, 1) if cost >= spent[first]), len(costs))
+    cost = "at equal tokens" if costs[whole - 1] >= spent[first] else "at fewer tokens"
+    rows[f"majority of {whole}, {cost}"] = _outcomes(drawn, whole, oracle=False)
+    rows[f"pass@{whole} (oracle), {cost}"] = _outcomes(drawn, whole, oracle=True)
+    listed = list(rows)
     for name, tokens in spent.items():
-        count = float(np.interp(tokens, costs, range(1, len(costs) + 1)))
-        relation = "more" if tokens < costs[0] else "fewer" if tokens > costs[-1] else "equal"
-        shown, cost = f"{round(count, 1):g}", f"at {relation} tokens"
-        if name == first:
-            rows[f"majority of {shown}, {cost}"] = _outcomes(drawn, count, oracle=False)
-            rows[f"pass@{shown} (oracle), {cost}"] = _outcomes(drawn, count, oracle=True)
-        else:
-            rows[f"majority of {shown}, {cost} (plain loop)"] = _outcomes(drawn, count, oracle=False)
+        if costs[0] <= tokens <= costs[-1]:
+            count = float(np.interp(tokens, costs, range(1, len(costs) + 1)))
+            rows[f"majority of {count:.1f}, at the exact cost of the {name}"] = _outcomes(drawn, count, oracle=False)
 
     def column(name: str, place: int) -> list[tuple[str, float]]:
         return [(problem.problem_id, value) for problem, value in zip(graded, rows[name][:, place], strict=True)]
@@ -134,7 +135,7 @@ def compared_rows(
             row["from_plain_loop"] = difference("difference", column(name, 0), column(PLAIN_LOOP, 0), seed)
         return row
 
-    return list(map(measure, rows))
+    return list(map(measure, listed)), [measure(name) for name in rows if name not in listed]
 
 
 def row_performance(row: LoopRow) -> Performance:

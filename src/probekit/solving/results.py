@@ -117,6 +117,7 @@ class Checker(TypedDict):
 class LoopMetrics(TypedDict):
     checkers: NotRequired[list[Checker]]
     rows: list[LoopRow]
+    matched: NotRequired[list[LoopRow]]  # votes at exactly a loop's cost, where `rows` round up to a whole sample
     variants: dict[str, LoopVariant]
 
 
