@@ -106,7 +106,6 @@ def test_a_grpo_step_is_that_of_the_papers_objective(train, pupil, batches, lora
         assert first["grad_norm"] == pytest.approx(float(norm), rel=1e-3)
 
 
-@pytest.mark.slow
 def test_without_kl_rollouts_with_no_advantage_are_skipped_and_the_step_is_the_same(train, batches, tmp_path):
     rows = [{"question": f"Pick {n}", "answer": 1 if n % 2 else 9} for n in range(10, 14)]  # 9 is never drawn
     path, seen = write_jsonl(tmp_path / "set.jsonl", rows), {}
@@ -122,6 +121,7 @@ def test_without_kl_rollouts_with_no_advantage_are_skipped_and_the_step_is_the_s
     assert lean["sampled_tokens"] == whole["sampled_tokens"] == round(sum(every) - forks * whole["forked_at"])
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one_and_loads_no_pickle(train, tmp_path, monkeypatch):
     whole = train("grpo", max_steps=4, out=tmp_path / "whole")
     train("grpo", max_steps=2)

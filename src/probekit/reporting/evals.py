@@ -44,7 +44,7 @@ def runs_of(results: EvalResults, test: str) -> dict[str, EvalRun]:
 
 
 def pair_rows(results: EvalResults, only_first: bool = False) -> Rows:
-    """None if no two models had the same problems. `only_first` keeps the differences from the first model."""
+    """Empty if no two models had the same problems. `only_first` keeps the differences from the first model."""
     names, pairs = _short_names(results), results.get("pairs", [])
     rows = [
         [f"{names[pair['model']]} minus {names[pair['minus']]}"]
