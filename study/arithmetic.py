@@ -14,17 +14,14 @@ from itertools import permutations
 from pathlib import Path
 
 from probekit.core.digests import digest
-from probekit.data.builtin import builtin_problems
+from probekit.data.builtin import NAMES, THINGS, builtin_problems
 from probekit.data.problems import Problem, question_hash
-
-_NAMES = ("Ann", "Ben", "Carl", "Dana", "Eva", "Finn", "Gus", "Ivy", "Jack", "Kim")
-_THINGS = ("apples", "books", "coins", "cards", "pens", "shells", "stamps", "eggs", "cups", "beads", "hats")
 
 
 def counts() -> list[Problem]:
     generator, problems = random.Random(0), []
     for a, b in permutations(range(2, 20), 2):
-        name, (first, second) = generator.choice(_NAMES), generator.sample(_THINGS, 2)
+        name, (first, second) = generator.choice(NAMES[:10]), generator.sample(THINGS, 2)
         answer, asked = generator.choice([(a, first), (b, second)])
         question = f"{name} has {a} {first} and {b} {second}. How many {asked} does {name} have?"
         solution = f"The question says that {name} has {answer} {asked}."

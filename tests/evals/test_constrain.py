@@ -133,7 +133,8 @@ def test_the_loop_reads_every_role_and_sets_its_verifier_beside_the_probe(model,
     (vote,) = (row for row in results["loop"]["matched"] if row["name"].endswith("of the loop"))
     assert vote["tokens"]["value"] == pytest.approx(rows["loop"]["tokens"]["value"])
     gap = vote["accuracy"]["value"] - rows["loop"]["accuracy"]["value"]
-    assert vote["from_plain_loop"]["value"] == pytest.approx(gap) and replies["plan"]["forced"] >= 11
+    assert vote["from_plain_loop"]["value"] == pytest.approx(gap)
+    assert results["loop"]["variants"]["loop"]["plans"]["forced"] >= 11
     solver = next(each for each in read_jsonl(tmp_path / "out/samples/replies.jsonl") if each["role"] == "solver 1")
     assert "Plan:\n1." in solver["prompt"]
 

@@ -301,3 +301,5 @@ def test_models_on_the_same_problems_are_compared_problem_by_problem(run_eval, t
     assert (pair["model"], pair["minus"], gain["value"]) == ("runs/sft/model", "org/base", pytest.approx(6 / 36))
     assert 0 < gain["ci"][0] < gain["ci"][1] < 0.33  # apart, the two intervals overlap widely
     assert "<td>sft/model minus base</td><td>+0.17" in write_report(tmp_path / "out").read_text()
+    run_eval("accuracy", lambda p: answer(p, number(p) < 18), server_model="org/base", seed=1)
+    assert read_results(tmp_path / "out")["pairs"][0]["figures"]["accuracy"]["value"] == 0.5

@@ -51,12 +51,14 @@ def test_two_processes_whole_or_sharded_and_resumed_end_where_one_does(train, co
     recipes = {"adaptive": {}, "fork-grpo": {"lora": True}}
     for name, flags, stops in (("whole", ["--multi_gpu"], [3]), ("sharded", FSDP, [1, 3])):
         commands = [
-            command(recipe, out=tmp_path / name / recipe, max_steps=steps, **options)
+            command(recipe, out=tmp_path / name / recipe, max_steps=steps, step_problems=5, **options)
             for recipe, options in recipes.items()
             for steps in stops
         ]
         launch = [sys.executable, "-m", "accelerate.commands.launch", *flags, "--num_processes", "2", launched.__file__]
         subprocess.run([*launch, json.dumps(commands)], check=True, timeout=600)
+    notes = json.loads((tmp_path / "whole/adaptive/results.json").read_text())["notes"]
+    assert "adaptive: 2 processes take 4 problems a step, not 5." in notes
     options = {"step_problems": 4, "learning_rate": 1e-4, "max_steps": 3}
     expected = {"adaptive": train("adaptive", **options)["model"], "fork-grpo": tmp_path / "whole/fork-grpo/model"}
     for name, recipe in (("whole", "adaptive"), ("sharded", "adaptive"), ("sharded", "fork-grpo")):

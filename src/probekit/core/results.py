@@ -85,6 +85,10 @@ def write_records(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
     write_bytes(path, "".join(lines).encode())
 
 
+def read_records(path: Path) -> list[Any]:
+    return list(map(json.loads, path.read_bytes().splitlines()))
+
+
 def withdraw_results(folder: Path) -> None:
     """Before the files that they vouch for change."""
     for outdated in (_RESULTS, "report.html"):

@@ -6,8 +6,8 @@ from collections.abc import Callable
 from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem, question_hash
 
-_NAMES = ("Ann", "Ben", "Carl", "Dana", "Eva", "Finn", "Gus", "Ivy", "Jack", "Kim", "Leo", "Mia", "Omar", "Rosa")
-_THINGS = ("apples", "books", "coins", "cards", "pens", "shells", "stamps", "eggs", "cups", "beads", "hats")
+NAMES = ("Ann", "Ben", "Carl", "Dana", "Eva", "Finn", "Gus", "Ivy", "Jack", "Kim", "Leo", "Mia", "Omar", "Rosa")
+THINGS = ("apples", "books", "coins", "cards", "pens", "shells", "stamps", "eggs", "cups", "beads", "hats")
 
 # (operation, wording). The answer is `a <operation> b`.
 _EASY = (
@@ -65,9 +65,9 @@ def _pick(rng: random.Random, options: tuple[str, ...]) -> str:
 
 
 def _names(rng: random.Random) -> dict[str, str]:
-    name = _pick(rng, _NAMES)
-    other = _pick(rng, tuple(other for other in _NAMES if other != name))
-    return {"name": name, "other": other, "things": _pick(rng, _THINGS)}
+    name = _pick(rng, NAMES)
+    other = _pick(rng, tuple(other for other in NAMES if other != name))
+    return {"name": name, "other": other, "things": _pick(rng, THINGS)}
 
 
 def _one_step(rng: random.Random, operation: str, wording: str) -> _Story:

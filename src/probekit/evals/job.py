@@ -174,7 +174,10 @@ class EvalJob(ResultsJob):
         }
         if found["reason"]:
             warn(f"{test}: {found['reason']}")
-        models = (earlier_results(self.out, EVAL) or {}).get("models", {})
+        earlier = earlier_results(self.out, EVAL) or {}
+        models, pairs = earlier.get("models", {}), earlier.get("pairs", [])
         models.setdefault(name, {})[test] = found
         write_records(self.out / found["records"], result.records)
-        self.save(EvalResults(probekit=VERSION, models=models, pairs=model_pairs(self.out, models, result.seed)))
+        current = [pair for pair in pairs if test != "accuracy" or name not in (pair["model"], pair["minus"])]
+        pairs = model_pairs(self.out, models, result.seed, current)
+        self.save(EvalResults(probekit=VERSION, models=models, pairs=pairs))

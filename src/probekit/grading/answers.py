@@ -69,7 +69,7 @@ class FoundAnswer:
 
 def find_answer(text: str, *, choices: Sequence[str] = (), question: str = "") -> FoundAnswer | None:
     """The final answer of a reply that has had its thinking removed, with its character offsets."""
-    text = ascii_marks(without_empty_boxes(without_end_tokens(text)))
+    text = cleaned_reply(text)
     boxes, field = find_boxes(text), answer_field(text)
     if field and _is_final(text, field[1], boxes):
         value, (start, end) = field
@@ -121,12 +121,15 @@ def answer_lead(prefill: str) -> str:
     return found[0] if found else ""
 
 
-def without_empty_boxes(text: str) -> str:
-    """They repeat the instruction, as do the words that announce them. Offsets are kept."""
-    return _EMPTY_BOX.sub(lambda found: " " * len(found[0]), text).rstrip() if "\\boxed" in text else text
+def cleaned_reply(text: str) -> str:
+    """Offsets are kept. An empty box only repeats the instruction, as do the words that announce it."""
+    text = _without_end_tokens(text)
+    if "\\boxed" in text:
+        text = _EMPTY_BOX.sub(lambda found: " " * len(found[0]), text).rstrip()
+    return ascii_marks(text)
 
 
-def without_end_tokens(text: str) -> str:
+def _without_end_tokens(text: str) -> str:
     """A reply less the end-of-sequence and padding text that decoding left on it."""
     end = len(text)
     while True:

@@ -17,11 +17,10 @@ from probekit.data.rows import fold
 from probekit.data.traces import Trace
 from probekit.grading.answers import (
     answer_lead,
+    cleaned_reply,
     find_answer,
     marked_text,
     own_turn,
-    without_empty_boxes,
-    without_end_tokens,
 )
 from probekit.grading.claims import asks_a_fact, claim, counted, name_in
 from probekit.grading.equality import canonical, is_phrase, plain_text, same_answer
@@ -189,7 +188,7 @@ def _options(trace: Trace, answer: str) -> list[str]:
 
 def _reply(trace: Trace, form: _Form) -> str:
     reply = own_turn(trace.reply or "", trace.question, form.words or form.grader == "choice")
-    return ascii_marks(without_empty_boxes(without_end_tokens(reply)))
+    return cleaned_reply(reply)
 
 
 def _extract(trace: Trace, form: _Form) -> _Reading:

@@ -11,6 +11,7 @@ from probekit.reporting.evals import metric_cell, parsed_rows
 from probekit.reporting.style import BLUE, GREY, RED, error_line, explain, legend_below, panels
 from probekit.reporting.wording import Parts, Rows, bracketed, number, signed
 from probekit.solving.results import (
+    PLAIN_LOOP,
     LoopResults,
     Performance,
     SolveResults,
@@ -84,14 +85,15 @@ def loop_rows(results: LoopResults, with_matched: bool = True) -> Rows:
     rows: Rows = [["strategy", "tokens", "accuracy", f"minus the {compared[0]['name']}", *["minus the loop"] * gated]]
     for place, row in enumerate(compared):
         metrics = [row["accuracy"], row["difference"] if place else None]
-        metrics += [None if row["name"] == "loop" else row["from_plain_loop"]] if gated else []
+        metrics += [None if row["name"] == PLAIN_LOOP else row["from_plain_loop"]] if gated else []
         cells = (metric_cell(each, with_count=False) for each in metrics)
         rows.append([row["name"], number(row["tokens"]["value"], ",.0f"), *cells])
     return rows
 
 
-def variant_rows(results: LoopResults) -> Rows:
+def variant_rows(results: LoopResults, with_plans: bool = True) -> Rows:
     variants = results["loop"]["variants"]
+    plans = [{"plan": each["plans"]} if with_plans and "plans" in each else {} for each in variants.values()]
 
     def listed(counts: dict[str, int]) -> str:
         return ", ".join(f"{count} {name}" for name, count in counts.items()) or "-"
@@ -101,7 +103,7 @@ def variant_rows(results: LoopResults) -> Rows:
         ["Outcomes", *(listed(each["outcomes"]) for each in variants.values())],
         ["Accuracy when accepted", *(metric_cell(each["accepted"]) for each in variants.values())],
         ["Verdicts", *(listed(each["verdicts"]) for each in variants.values())],
-        *parsed_rows([each["replies"] for each in variants.values()]),
+        *parsed_rows([own | each["replies"] for own, each in zip(plans, variants.values(), strict=True)]),
     ]
 
 
@@ -120,8 +122,7 @@ def checker_rows(results: LoopResults) -> Rows:
 def loop_summary(results: LoopResults) -> Parts:
     compared: Parts = ["", loop_rows(results, with_matched=bool(results["probe"]))] if results["graded"] else []
     checked: Parts = ["", rows] if results["probe"] and (rows := checker_rows(results)) else []
-    counts: Rows = [row for row in variant_rows(results) if row[0] != "Parsed: plan"]  # which only the report has
-    return [*totals(results), *compared, *checked, "", counts]
+    return [*totals(results), *compared, *checked, "", variant_rows(results, with_plans=False)]
 
 
 def plot_accuracy_by_tokens(results: SolveResults, comparison: StrategyComparison) -> np.ndarray:

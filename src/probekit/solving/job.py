@@ -30,7 +30,6 @@ from probekit.probing.results import as_feature
 from probekit.solving.accuracy_cost import AccuracyCost, compare_strategies
 from probekit.solving.loop import Attempt, loop_config, run_loop
 from probekit.solving.loop_comparison import (
-    PLAIN_LOOP,
     ProbeGate,
     checkers,
     compared_rows,
@@ -40,6 +39,7 @@ from probekit.solving.loop_comparison import (
 from probekit.solving.options import SolveOptions
 from probekit.solving.parsing import form_notes
 from probekit.solving.results import (
+    PLAIN_LOOP,
     LoopMetrics,
     LoopResults,
     Rule,
@@ -289,8 +289,7 @@ class LoopJob(SolveJob):
         constrain = options.grading.judging.constrain
         header = self._header(self._client.name, answers, token_budget=self._config.budget, constrain=constrain)
         variants = {name: variant_counts(own, self._grader) for name, own in attempts.items()}
-        counted = {role: each for role, each in variants[PLAIN_LOOP]["replies"].items() if role != "plan"}
-        for note in form_notes(counted, constrain):
+        for note in form_notes(variants[PLAIN_LOOP]["replies"], constrain):
             self.note(note)
         compared = checkers(attempts[PLAIN_LOOP], self._gate, self._grader, self._seed)
         self._write_solutions(solutions)

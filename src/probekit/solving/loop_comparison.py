@@ -18,15 +18,15 @@ from probekit.models.text import encode, thinking_format
 from probekit.monitoring.projector import ProbeProjector
 from probekit.monitoring.replay import read_whole
 from probekit.probing.saved import Probe
-from probekit.solving.loop import ACCEPTED, Attempt, LoopStep
-from probekit.solving.results import Checker, LoopRow, LoopVariant, Performance, ReplyCounts
+from probekit.solving.loop import ACCEPTED, Attempt
+from probekit.solving.results import PLAIN_LOOP, Checker, LoopRow, LoopVariant, Performance, ReplyCounts
 from probekit.solving.voting import Sample, Strategy, grouped
 from probekit.stats.auc import mean_auc
 from probekit.stats.intervals import Interval
 from probekit.stats.results import as_metric
 from probekit.stats.shares import difference, mean, pooled_share, share
 
-BEST_OF, PLAIN_LOOP = 7, "loop"
+BEST_OF = 7
 _MOST_SAMPLES = 256
 
 
@@ -148,32 +148,24 @@ def variant_counts(attempts: Sequence[Attempt], grader: Grader) -> LoopVariant:
     accepted = [
         (a.problem.problem_id, is_right(a.problem, a.solution, grader)) for a in attempts if a.outcome in ACCEPTED
     ]
-    return {
+    counts: LoopVariant = {
         "outcomes": dict(Counter(attempt.outcome for attempt in attempts).most_common()),
         "accepted": share("accuracy", accepted),
         "verdicts": dict(Counter(step["read"] for step in steps if step["role"] == "verifier" and step["read"])),
-        "replies": _plan_counts(steps)
-        | {
-            role: _reply_counts(own)
+        "replies": {
+            role: _reply_counts([step["read"] is not None for step in own], sum("forced" in step for step in own))
             for role in ("planner", "solver", "verifier", "corrector")
             if (own := [step for step in steps if step["role"] == role])
         },
     }
+    if plans := [step["plan"] for step in steps if "plan" in step]:
+        counts["plans"] = _reply_counts(list(map(bool, plans)), plans.count("forced"))
+    return counts
 
 
-def _plan_counts(steps: Sequence[LoopStep]) -> dict[str, ReplyCounts]:
-    """The planner's own count is of its ratings."""
-    if not (plans := Counter(step["plan"] for step in steps if "plan" in step)):
-        return {}
-    counts: ReplyCounts = {"replies": plans.total(), "parsed": plans.total() - plans[None]}
-    if plans["forced"]:
-        counts["forced"] = plans["forced"]
-    return {"plan": counts}
-
-
-def _reply_counts(steps: Sequence[LoopStep]) -> ReplyCounts:
-    counts: ReplyCounts = {"replies": len(steps), "parsed": sum(step["read"] is not None for step in steps)}
-    if forced := sum("forced" in step for step in steps):
+def _reply_counts(parsed: Sequence[bool], forced: int) -> ReplyCounts:
+    counts: ReplyCounts = {"replies": len(parsed), "parsed": sum(parsed)}
+    if forced:
         counts["forced"] = forced
     return counts
 

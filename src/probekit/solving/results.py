@@ -88,6 +88,9 @@ class ReplyCounts(TypedDict):
     forced: NotRequired[int]  # by --constrain
 
 
+PLAIN_LOOP = "loop"  # the name of the variant with no probe and no ablation
+
+
 class LoopRow(TypedDict):
     name: str
     kind: Literal["loop", "sampling", "oracle"]
@@ -101,7 +104,8 @@ class LoopVariant(TypedDict):
     outcomes: dict[str, int]
     accepted: Metric
     verdicts: dict[str, int]
-    replies: dict[str, ReplyCounts]  # by role
+    replies: dict[str, ReplyCounts]  # by role. The planner's are parsed if they hold a rating
+    plans: NotRequired[ReplyCounts]  # the planner's again, parsed if they hold a plan
 
 
 class Checker(TypedDict):

@@ -32,7 +32,7 @@ def _plans(
 
 
 def reference_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
-    parts, examples = () if pipeline.options.baseline else pipeline.options.parts, []
+    parts, examples = pipeline.options.taught_parts, []
     planned = _plans(pipeline, pipeline.writer(), problems) if "plan" in parts else [(each, "") for each in problems]
     for problem, plan in planned:
         level = pipeline.ratings[problem.problem_id].level if "difficulty" in parts else None

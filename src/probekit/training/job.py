@@ -98,9 +98,7 @@ class TrainJob(ResultsJob):
         if options.recipe != "sft":
             return limit * (3 if options.recipe == "mersl" else 1)  # its corrector's prompt holds two responses
         solution = max(map(reference_solution, pipeline.problems), key=len)
-        return len(encode(pipeline.model.tokenizer, solution)) + limit * (
-            "plan" in options.parts and not options.baseline
-        )
+        return len(encode(pipeline.model.tokenizer, solution)) + limit * ("plan" in options.taught_parts)
 
     def lock(self) -> AbstractContextManager[object]:
         return super().lock() if self._pipeline.processes.is_main_process else nullcontext()

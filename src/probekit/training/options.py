@@ -81,6 +81,10 @@ class TrainOptions(Options):
     fine_weight: float = option("the most that those scores add", 1.0, least=0.001)
     engine: str = option("what draws GRPO's rollouts: our own sampler, or vLLM through TRL", "local", choices=ENGINES)
 
+    @property
+    def taught_parts(self) -> tuple[str, ...]:
+        return self.parts if self.recipe == "sft" and not self.baseline else ()
+
     def check(self) -> None:
         given, known = self.keywords(), self.flat_fields()
         for name, recipes in _ONLY_FOR.items():

@@ -1,7 +1,6 @@
 """A recipe's way from stage to stage: the model so far, and asking it for data."""
 
 import gc
-import json
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from datetime import timedelta
@@ -14,7 +13,7 @@ from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import read_if_current, write_json
-from probekit.core.results import FORMAT_VERSION, REPLIES, STAGES, write_records
+from probekit.core.results import FORMAT_VERSION, REPLIES, STAGES, read_records, write_records
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
@@ -122,7 +121,7 @@ class TrainingPipeline:
             write_records(folder / "data.jsonl", builder(self, self.problems))
             write_json(folder / "data.json", origin)
         processes.wait_for_everyone()
-        records = list(map(json.loads, (folder / "data.jsonl").read_bytes().splitlines()))
+        records = read_records(folder / "data.jsonl")
         for record in records:
             del record["format_version"]
         return records
@@ -142,19 +141,21 @@ class TrainingPipeline:
         if len(rows) < len(examples):
             self.note(f"{name}: {len(examples) - len(rows)} example(s) exceed the model's context, and are left out.")
         self._require_examples(name, len(examples), len(rows), why_fewer)
-        stage = replace(self._stage(name, self.settings.supervised), start=start or self.start, tokenizer=tokenizer)
+        stage = replace(
+            self._stage(name, self.settings.supervised, len(rows)), start=start or self.start, tokenizer=tokenizer
+        )
         self._unload()
         self._advance(stage.supervise(rows))
 
     def prefer(self, name: str, builder: Builder[Row]) -> None:
         pairs = self.build(name, builder)
         self._require_examples(name, len(pairs), len(pairs), "no two of their samples got different rewards")
-        stage = self._stage(name, self.settings.reinforced)
+        stage = self._stage(name, self.settings.reinforced, len(pairs))
         self._unload()
         self._advance(stage.prefer(pairs))
 
     def reinforce(self, name: str, rollout_fn: RolloutFn, mode: str | None = None) -> None:
-        stage = self._stage(name, self.settings.reinforced)
+        stage = self._stage(name, self.settings.reinforced, len(self.problems))
         if self.options.engine == "vllm":
             self.model.unload()
         record = stage.reinforce(self.problems, rollout_fn, Policy(self.model, self._generation(mode)))
@@ -179,12 +180,13 @@ class TrainingPipeline:
         generation = replace(self.generation, system=None)
         return chat_client(generator, generation, self.options.out / REPLIES, self.options.judging.constrain)
 
-    def _stage(self, name: str, optimizer: OptimizerConfig | None) -> Stage:
+    def _stage(self, name: str, optimizer: OptimizerConfig | None, examples: int) -> Stage:
         assert optimizer
-        if (asked := optimizer.step_problems) % (count := self.processes.num_processes):
-            self.note(f"{name}: {count} processes take {max(1, asked // count) * count} problems a step, not {asked}.")
-        folder, model = self.options.out / STAGES / name, self.model
-        return Stage(folder, self.start, model.tokenizer, model.device, model.dtype, optimizer, self.options)
+        folder, model, processes = self.options.out / STAGES / name, self.model, self.processes.num_processes
+        stage = Stage(folder, self.start, model.tokenizer, model.device, model.dtype, optimizer, self.options)
+        if (taken := stage.per_process(examples) * processes) != (asked := min(optimizer.step_problems, examples)):
+            self.note(f"{name}: {processes} processes take {taken} problems a step, not {asked}.")
+        return stage
 
     def _require_examples(self, name: str, built: int, usable: int, why_fewer: str) -> None:
         if not usable:

@@ -11,7 +11,7 @@ from probekit.training.options import TrainOptions
 def read_training_set(options: TrainOptions, notes: list[str]) -> tuple[list[Problem], dict[str, Rating]]:
     """The problems that the recipe can use, each once, and their ratings. What is left out goes into `notes`."""
     problems, ratings = dict[str, Problem](), dict[str, Rating]()
-    rated_sft = options.recipe == "sft" and "difficulty" in options.parts and not options.baseline
+    rated_sft = "difficulty" in options.taught_parts
     default = Rating(LEVELS.index(options.unrated), options.unrated, frozenset([options.unrated]))
     for source in options.problems:
         own = _usable(options, source, notes)

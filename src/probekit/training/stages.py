@@ -76,17 +76,17 @@ class Stage:
             disable_dropout=True,
             **_vllm_settings(policy) if self.options.engine == "vllm" else {},
         )
-        trainer = partial(RolloutTrainer, rollout_fn, policy, problems, self._each(len(problems)))
+        trainer = partial(RolloutTrainer, rollout_fn, policy, problems, self.per_process(len(problems)))
         return self._run(trainer, config, [{"prompt": ""}], [problem.problem_id for problem in problems])
 
-    def _each(self, count: int) -> int:
+    def per_process(self, count: int) -> int:
         """The problems or examples that one process takes in a step."""
         if count < (processes := PartialState().num_processes):
             raise ProbekitError(f"{count} example(s) cannot be shared among {processes} processes. Use fewer.")
         return max(1, min(self.optimizer.step_problems, count) // processes)
 
     def _settings(self, count: int, rows_each: int = 1, steps_per_batch: int = 1) -> dict[str, Any]:
-        optimizer, options, each = self.optimizer, self.options, self._each(count)
+        optimizer, options, each = self.optimizer, self.options, self.per_process(count)
         in_epoch, rows = math.ceil(count / (each * PartialState().num_processes)), each * rows_each
         steps = optimizer.max_steps or steps_per_batch * math.ceil(optimizer.epochs * in_epoch)
         micro = max(size for size in range(1, options.micro_batch + 1) if rows % size == 0)
