@@ -160,6 +160,15 @@ def test_star_learns_from_its_own_right_answers(train, baseline):
     assert len(results["stages"]) == 2 if baseline else "Round 2 had no example" in results["notes"][-1]
 
 
+def test_star_asks_no_more_of_a_problem_that_it_has_solved(train, tmp_path):
+    examples = data(train("meta-star", iterations=1, baseline=True, max_steps=1), "round-1")
+    replies = read_jsonl(tmp_path / "out/replies.jsonl")
+    for example in examples:
+        *wrong, last = (each["response"] for each in replies if each["problem_id"] == example["problem_id"])
+        assert last == example["completion"] and not any(each.endswith("\\boxed{1}") for each in wrong)
+    assert 1 < len(examples) < len(replies)
+
+
 def test_mersl_alternates_its_levels_and_then_trains_three_roles(train):
     cold, plan, correct = train("mersl", learning_rate=1e-5)["stages"]
 

@@ -52,12 +52,14 @@ def directive_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) 
 
 def own_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
     """Each problem's first right sample. Outside the baseline, it must be in the metacognitive form."""
-    kept: dict[str, Example] = {}
-    for problem, reply in pipeline.sample(problems):
-        in_form = pipeline.options.baseline or (read_directive(reply.response) and reply.thinking)
-        if in_form and pipeline.is_right(problem, reply):
-            kept.setdefault(problem.problem_id, pipeline.example(problem, reply.response))
-    return list(kept.values())
+    client, kept = pipeline.client(), dict[str, Example]()
+    for sample in range(pipeline.generation.samples):
+        waiting = [problem for problem in problems if problem.problem_id not in kept]
+        for problem, reply in zip(waiting, client.ask(client.plain(each, sample) for each in waiting), strict=True):
+            in_form = pipeline.options.baseline or (read_directive(reply.response) and reply.thinking)
+            if in_form and pipeline.is_right(problem, reply):
+                kept[problem.problem_id] = pipeline.example(problem, reply.response)
+    return [kept[problem.problem_id] for problem in problems if problem.problem_id in kept]
 
 
 def elicited_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:

@@ -32,7 +32,7 @@ def meta_star(pipeline: TrainingPipeline) -> None:
     """As in STaR, each round samples from the last one's model, and tunes the first model afresh."""
     first, baseline = pipeline.start, pipeline.options.baseline
     tags = () if baseline else ("think",)
-    why = "no sample was right" + ("" if baseline else ", with a rating and a plan that could be read")
+    why = "no sample was finished and right" + ("" if baseline else ", with a rating and a plan that could be read")
     pipeline.supervise("round-1", own_examples if baseline else elicited_examples, why, *tags)
     for number in range(2, pipeline.options.iterations + 1):
         if not pipeline.build(f"round-{number}", own_examples):
