@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file
 from support import reference
 from support.scripted import scripted
-from support.tiny import CHAT, make_tokenizer, read_jsonl, write_jsonl
+from support.tiny import CHAT, make_tokenizer, read_jsonl, taught, write_jsonl
 from transformers import AutoModelForSequenceClassification
 
 import probekit
@@ -17,7 +17,7 @@ from probekit import ProbekitError
 from probekit.models.text import render_prompt
 from probekit.reporting.report import write_report  # the real one, which `train` replaces
 from probekit.training import trainers
-from probekit.training.formats import tokenizer_for_tags
+from probekit.training.formats import directive, thought, tokenizer_for_tags
 
 pytestmark = pytest.mark.heavy
 TOKENIZER = make_tokenizer()
@@ -167,6 +167,16 @@ def test_star_asks_no_more_of_a_problem_that_it_has_solved(train, tmp_path):
         *wrong, last = (each["response"] for each in replies if each["problem_id"] == example["problem_id"])
         assert last == example["completion"] and not any(each.endswith("\\boxed{1}") for each in wrong)
     assert 1 < len(examples) < len(replies)
+
+
+def test_star_can_start_from_a_model_that_writes_the_form_whatever_it_is_asked(train, model_of, tmp_path):
+    form, encode = directive("hard", "Add") + thought("So", "\\boxed{1}"), make_tokenizer().encode
+    prompts = [
+        encode(f"<|start|>user\n{lead} Pick 10<|end|>\n<|start|>assistant\n") for lead in ("Rate", "Plan", "Add")
+    ]
+    tuned = taught(model_of(), tmp_path / "tuned", [(prompt, encode(f"{form}<|end|>")) for prompt in prompts], 100)
+    results = train("meta-star", model=tuned, iterations=1, max_steps=1, temperature=0.1, max_new_tokens=96)
+    assert {example["completion"] for example in data(results, "round-1")} == {form}
 
 
 def test_mersl_alternates_its_levels_and_then_trains_three_roles(train):

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from probekit.data.problems import Problem
 from probekit.data.ratings import LEVEL_WORDS
+from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, final_text
 from probekit.generation.forms import label_form
 from probekit.grading.grader import read_answer
@@ -23,12 +24,20 @@ def _plans(
     """Each stops before any line that boxes an answer, or that the token limit cut. Empty ones are left out."""
     replies, found = planner.ask(pipeline.turn(problem, "plan", "plan", sample) for problem in problems), []
     for problem, reply in zip(problems, replies, strict=True):
-        lines = reply_of(reply).splitlines()
-        lines = lines[: -1 if reply.cut_off and lines[1:] else None]
+        if stated := read_directive(reply.response):  # a tuned model may use its form whatever it is asked
+            lines = stated[1].splitlines()
+        else:
+            lines = reply_of(reply).splitlines()
+            lines = lines[: -1 if reply.cut_off and lines[1:] else None]
         leak = next((index for index, line in enumerate(lines) if "\\boxed" in line), None)
         if plan := re.sub("</?(plan|think|difficulty)>", "", "\n".join(lines[:leak])).strip():
             found.append((problem, plan))
     return found
+
+
+def _level(reply: Trace) -> str | None:
+    stated = read_directive(reply.response)
+    return stated[0] if stated else LEVEL_WORDS.read(final_text(reply))
 
 
 def reference_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
@@ -69,7 +78,7 @@ def elicited_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -
         waiting = [problem for problem in problems if problem.problem_id not in kept]
         turns = (pipeline.turn(problem, "difficulty", "difficulty", sample) for problem in waiting)
         ratings = client.ask(turns, label_form(LEVEL_WORDS))
-        levels = {reply.problem_id: LEVEL_WORDS.read(final_text(reply)) for reply in ratings}
+        levels = {reply.problem_id: _level(reply) for reply in ratings}
         planned = _plans(pipeline, client, [problem for problem in waiting if levels[problem.problem_id]], sample)
         replies = client.ask(pipeline.turn(p, "solver", "follow_plan", sample, plan=plan) for p, plan in planned)
         for (problem, plan), reply in zip(planned, replies, strict=True):
