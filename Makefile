@@ -94,13 +94,14 @@ monitored: .venv/.core
 # The runs behind docs/papers-results.md.
 ONE := $(SMALL) --samples 1 --temperature 0.6 --constrain --batch-size 256
 EVAL := $(ONE) --out runs/profile --limit 100
+EASY := builtin:easy $(EVAL) --max-new-tokens 192 --prompt-template '{question}' --system ''
 JUDGED := $(ONE) --judge $(lastword $(SMALL)) --out runs/judged --max-new-tokens 48
 metacognition: .venv/.core
-	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32 --limit 160
+	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32
 	$(BIN)/probekit eval connectors $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32
 	$(BIN)/probekit eval solvability $(DATA)/svamp/test.jsonl $(EVAL) --max-new-tokens 48
-	$(BIN)/probekit eval confidence $(DATA)/svamp/test.jsonl $(EVAL) --max-new-tokens 256
-	$(BIN)/probekit eval decomposition $(DATA)/svamp/test.jsonl $(EVAL) --max-new-tokens 256
+	$(BIN)/probekit eval confidence $(EASY)
+	$(BIN)/probekit eval decomposition $(EASY)
 	$(BIN)/probekit eval flexibility $(DATA)/gsm8k/test.jsonl $(EVAL) --max-new-tokens 176
 	cp runs/profile/figures/profile.png figures/
 	$(BIN)/probekit eval over-refusal $(DATA)/xstest/safe_prompts.csv $(JUDGED) --limit 40
@@ -119,15 +120,15 @@ loop: .venv/.core .venv/vllm/.installed
 PLAIN := --prompt-template '{question}' --system '' --temperature 0.7
 SUMS := runs/sets/sums-train.jsonl $(SMALL) $(PLAIN) --micro-batch 8
 GRPO := --max-new-tokens 64 --step-problems 4 --learning-rate 1e-5 --kl 0 --max-steps 16
-OWN := --constrain --templates study/prompts --step-problems 4 --micro-batch 4 --batch-size 256
+OWN := --constrain --templates study/prompts --micro-batch 4 --batch-size 256
 TESTED := $(PLAIN) --samples 1 --max-new-tokens 192 --batch-size 256
 gains: .venv/.all
 	$(BIN)/python -m study.arithmetic runs/sets
 	$(BIN)/probekit train sft $(SUMS) --out runs/gains/sft --max-new-tokens 24 --step-problems 8 --learning-rate 1e-4 --batch-size 256
 	$(BIN)/probekit train grpo $(SUMS) --out runs/gains/grpo $(GRPO) --samples 8
 	$(BIN)/probekit train fork-grpo $(SUMS) --out runs/gains/fork-grpo $(GRPO) --samples 6
-	$(BIN)/probekit train meta-star $(SUMS) --out runs/gains/meta-star $(OWN) --samples 3 --max-new-tokens 144 --iterations 3 \
-		--learning-rate 1e-4 --epochs 1
+	$(BIN)/probekit train meta-star $(SUMS) --out runs/gains/meta-star $(OWN) --samples 3 --max-new-tokens 144 --iterations 2 \
+		--step-problems 8 --learning-rate 4e-5 --epochs 2
 	$(BIN)/probekit eval accuracy runs/sets/sums-test.jsonl $(SMALL) $(patsubst %,runs/gains/%/model,sft grpo fork-grpo meta-star) \
 		--out runs/gains/test $(TESTED)
 
@@ -137,7 +138,7 @@ adaptive: .venv/.all
 	$(BIN)/probekit train sft runs/sets/start.jsonl --baseline $(SMALL) $(PLAIN) --out runs/adaptive/start --step-problems 8 \
 		--learning-rate 1e-4 --micro-batch 8
 	$(BIN)/probekit train pam-sft $(MIXED) --model runs/adaptive/start/model --teacher $(lastword $(SMALL)) --out runs/adaptive/pam \
-		$(OWN) --limit 32 --samples 4 --max-new-tokens 48 --learning-rate 1e-4 --epochs 2
+		$(OWN) --step-problems 4 --limit 32 --samples 4 --max-new-tokens 48 --learning-rate 1e-4 --epochs 2
 	$(BIN)/probekit train adaptive $(MIXED) --model runs/adaptive/pam/model --out runs/adaptive/adaptive --limit 64 --samples 6 \
 		--max-new-tokens 96 --step-problems 4 --learning-rate 3e-5 --kl 0 --micro-batch 4 --epochs 1 --batch-size 256
 	set -e; for set in counts sums; do \
