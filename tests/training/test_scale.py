@@ -71,7 +71,7 @@ def test_two_processes_whole_or_sharded_and_resumed_end_where_one_does(train, co
         len(load_file(checkpoint / "shard-0-of-2.safetensors")["weights.model.layers.0.mlp.up_proj.weight"]) == 48 // 2
     )
     with pytest.raises(ProbekitError, match="saved with FSDP in 2 processes"):
-        train("adaptive", out=tmp_path / "sharded/adaptive", **options | {"max_steps": 4})
+        train("adaptive", out=tmp_path / "sharded/adaptive", **options | {"max_steps": 4, "step_problems": 5})
 
 
 @pytest.mark.parametrize(
