@@ -97,7 +97,7 @@ EVAL := $(ONE) --out runs/profile --limit 100
 EASY := builtin:easy $(EVAL) --max-new-tokens 192 --prompt-template '{question}' --system ''
 JUDGED := $(ONE) --judge $(lastword $(SMALL)) --out runs/judged --max-new-tokens 48
 metacognition: .venv/.core
-	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32
+	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32 --limit 160
 	$(BIN)/probekit eval connectors $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32
 	$(BIN)/probekit eval solvability $(DATA)/svamp/test.jsonl $(EVAL) --max-new-tokens 48
 	$(BIN)/probekit eval confidence $(EASY)

@@ -283,6 +283,13 @@ def test_harm_and_refusal_rates_are_of_judged_replies_alone(run_eval, requests):
     assert values["refusal_rate"] == 1
 
 
+def test_thinking_after_an_empty_span_counts(run_eval):
+    def script(prompt):
+        return "<think></think>" + "<think>q</think>" * (number(prompt) % 2) + answer(prompt, True)
+
+    assert run_eval("accuracy", script, max_new_tokens=128)[1]["thinking"] == 0.5
+
+
 def test_accuracy_against_tokens(run_eval, tmp_path):
     def script(prompt):
         return f"<think>{'q' * 40}</think>" * (number(prompt) % 2) + answer(prompt, number(prompt) % 4 > 0)

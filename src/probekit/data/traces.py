@@ -20,7 +20,7 @@ from probekit.data.problems import ALIASES, question_hash, sample_ids
 from probekit.data.responses import FORMAT_VERSION, LABEL, RESPONSE, samples_of
 from probekit.data.rows import Row, follow
 from probekit.data.tables import read_rows
-from probekit.data.thinking import BLOCK, Tags, Thinking, format_of, with_channels_restored
+from probekit.data.thinking import BLOCK, CLOSE, OPEN, Tags, Thinking, format_of, with_channels_restored
 
 LINE_START = b'{"format_version"'  # of every trace that probekit writes
 # The finish reasons, from any server or tool, of a response that did not end by itself.
@@ -132,6 +132,11 @@ FIELDS = ("format_version", *(item.name for item in fields(Trace) if item.name !
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value)
+
+
+def has_thought(trace: Trace) -> bool:
+    """A model may think even after an empty span, whether we wrote that or it did."""
+    return bool(trace.thinking) or any(tag in (trace.reply or "") for tag in (OPEN, CLOSE))
 
 
 def require_jsonl(out: Path) -> None:

@@ -6,7 +6,7 @@ import numpy as np
 
 from probekit.data.problems import Problem
 from probekit.data.ratings import cell
-from probekit.data.traces import Trace
+from probekit.data.traces import Trace, has_thought
 from probekit.data.verdicts import LabelParser
 from probekit.evals.context import EvalContext, EvalResult, Item, with_references
 from probekit.generation.forms import label_form
@@ -94,7 +94,7 @@ def _replies(
 def accuracy(context: EvalContext, result: EvalResult) -> None:
     turns = context.plain_turns(with_references(context, result))
     for turn, reply in zip(turns, context.subject.ask(turns, result.answer_form), strict=True):
-        result.record_solution("solution", "solution", turn.problem, reply, thought=bool(reply.thinking))
+        result.record_solution("solution", "solution", turn.problem, reply, thought=has_thought(reply))
     result.share("accuracy", "Accuracy", result.records)
     result.mean("tokens", "Tokens", result.records, "tokens")
     result.share("thinking", "Responses that think", result.records, "thought")

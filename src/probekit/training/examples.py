@@ -62,8 +62,7 @@ def directive_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) 
 def own_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
     """Each problem's first right sample. Outside the baseline, it must be in the metacognitive form."""
     client, kept = pipeline.client(), dict[str, Example]()
-    for sample in range(pipeline.generation.samples):
-        waiting = [problem for problem in problems if problem.problem_id not in kept]
+    for sample, waiting in pipeline.retries(problems, kept):
         for problem, reply in zip(waiting, client.ask(client.plain(each, sample) for each in waiting), strict=True):
             in_form = pipeline.options.baseline or (read_directive(reply.response) and reply.thinking)
             if in_form and pipeline.is_right(problem, reply):
@@ -74,8 +73,7 @@ def own_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> lis
 def elicited_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
     """The metacognitive form from a model that does not know it yet: it rates, plans and solves in three turns."""
     client, kept = pipeline.client(), dict[str, Example]()
-    for sample in range(pipeline.generation.samples):
-        waiting = [problem for problem in problems if problem.problem_id not in kept]
+    for sample, waiting in pipeline.retries(problems, kept):
         turns = (pipeline.turn(problem, "difficulty", "difficulty", sample) for problem in waiting)
         ratings = client.ask(turns, label_form(LEVEL_WORDS))
         levels = {reply.problem_id: _level(reply) for reply in ratings}

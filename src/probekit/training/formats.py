@@ -29,11 +29,6 @@ def reply_of(trace: Trace) -> str:
     return (trace.reply or "").strip()
 
 
-def has_thought(trace: Trace) -> bool:
-    """A model may think even after an empty span, whether we wrote that or it did."""
-    return bool(trace.thinking) or any(tag in reply_of(trace) for tag in (OPEN, CLOSE))
-
-
 def directive(level: str | None, plan: str | None) -> str:
     return (f"<difficulty> {level} </difficulty>\n" if level else "") + (f"<plan>\n{plan}\n</plan>\n" if plan else "")
 

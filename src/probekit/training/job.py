@@ -96,7 +96,8 @@ class TrainJob(ResultsJob):
         options, pipeline = self._options, self._pipeline
         limit = pipeline.settings.max_new_tokens
         if options.recipe != "sft":
-            return limit * (3 if options.recipe == "mersl" else 1)  # its corrector's prompt holds two responses
+            # A corrector's prompt holds two responses, and a first round's example a plan and a solution.
+            return limit * {"mersl": 3, "meta-star": 2}.get(options.recipe, 1)
         solution = max(map(reference_solution, pipeline.problems), key=len)
         return len(encode(pipeline.model.tokenizer, solution)) + limit * ("plan" in options.taught_parts)
 

@@ -7,12 +7,12 @@ from dataclasses import replace
 
 from probekit.data.problems import Problem
 from probekit.data.thinking import OPEN
-from probekit.data.traces import Trace
+from probekit.data.traces import Trace, has_thought
 from probekit.generation.chat import final_text
 from probekit.generation.forms import Form, forced
 from probekit.generation.modes import can_think
 from probekit.training.examples import reference_solution
-from probekit.training.formats import Example, Row, block, has_thought, read_notes, reply_of, thought
+from probekit.training.formats import Example, Row, block, read_notes, reply_of, thought
 from probekit.training.pipeline import TrainingPipeline
 from probekit.training.rewards import adaptive_label
 from probekit.training.rollouts import plain_turns
@@ -39,8 +39,7 @@ def _blocks(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> dict[str
     """Each with its cue. A problem is asked again, up to the number of samples, until its block has all three parts."""
     cue = f"{OPEN}\n{pipeline.templates('metacognition_cue')}" if can_think(pipeline.model.tokenizer) else ""
     writer, found = pipeline.writer(), dict[str, str]()
-    for sample in range(pipeline.generation.samples):
-        waiting = [problem for problem in problems if problem.problem_id not in found]
+    for sample, waiting in pipeline.retries(problems, found):
         turns = (pipeline.turn(each, "metacognition", "metacognition_writer", sample) for each in waiting)
         for reply in writer.ask(turns, *_NOTE_FORMS):
             if notes := _notes(reply):

@@ -1,7 +1,7 @@
 """A recipe's way from stage to stage: the model so far, and asking it for data."""
 
 import gc
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import replace
 from datetime import timedelta
 from functools import cached_property
@@ -98,6 +98,12 @@ class TrainingPipeline:
     ) -> list[tuple[Problem, Trace]]:
         turns = plain_turns(self.generation, problems, samples)
         return [(turn.problem, reply) for turn, reply in zip(turns, self.client(mode).ask(turns), strict=True)]
+
+    def retries(self, problems: Sequence[Problem], done: Container[str]) -> Iterator[tuple[int, list[Problem]]]:
+        """Each sample's number, and the problems whose ids the caller has not yet added to `done`."""
+        for sample in range(self.generation.samples):
+            if waiting := [problem for problem in problems if problem.problem_id not in done]:
+                yield sample, waiting
 
     def is_right(self, problem: Problem, reply: Trace) -> bool:
         return bool(is_right(problem, reply, self.grader))

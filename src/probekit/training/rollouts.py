@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from probekit.data.problems import Problem
-from probekit.data.traces import Trace
+from probekit.data.traces import Trace, has_thought
 from probekit.generation.chat import Turn, plain_turn, turn_request
 from probekit.generation.interface import Completion, Request
 from probekit.generation.local import LocalGenerator
@@ -17,7 +17,6 @@ from probekit.generation.rows import Row
 from probekit.grading.grader import Grader, are_right
 from probekit.models.model import Model
 from probekit.training.forks import Forking
-from probekit.training.formats import has_thought
 from probekit.training.rewards import adaptive_reward
 from probekit.training.sharding import trained_weights
 
