@@ -19,7 +19,7 @@ import numpy as np
 from probekit.data.traces import read_traces
 from probekit.grading.grader import read_answer
 from probekit.probing.outputs import read_predictions
-from probekit.reporting.style import BLUE, GREY, GUIDE, ORANGE, RC, legend_below, panels
+from probekit.reporting.style import BLUE, GREY, GUIDE, ORANGE, legend_below, panels, settings
 from probekit.reporting.wording import bracketed
 from probekit.solving.stopping import THRESHOLDS, StoppingSimulation
 from probekit.solving.voting import Sample, Strategy, grouped
@@ -168,5 +168,5 @@ def main(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    with mpl.rc_context(RC):
+    with mpl.rc_context(settings()):
         main(Path(sys.argv[1]))

@@ -21,7 +21,7 @@ from probekit.store.reader import Store
 
 
 def declarations(function: Callable[..., Any]) -> Iterator[str]:
-    """A dry run returns another type, so it has an overload of its own."""
+    """A dry run returns another type, and with a config nothing is required, so each has an overload of its own."""
     name, signature = function.__name__, inspect.signature(function)
     positional, keywords = list[str](), list[str]()
     for each in signature.parameters.values():
@@ -30,9 +30,10 @@ def declarations(function: Callable[..., Any]) -> Iterator[str]:
         (keywords if each.kind is each.KEYWORD_ONLY else positional).append(text + ",")
     if "dry_run" in signature.parameters:
         yield f"@overload\ndef {name}({''.join(positional)} *, dry_run: Literal[True], **options: Any) -> Needs: ..."
-        yield "@overload"
+    yield "@overload"
     yield f"def {name}({''.join(positional)} *, {''.join(keywords)}) -> {signature.return_annotation}:"
     yield f'    """{inspect.getdoc(inspect.unwrap(function))}"""'
+    yield f"@overload\ndef {name}(*, config: PathArg, **options: Any) -> {signature.return_annotation}: ..."
 
 
 if __name__ == "__main__":

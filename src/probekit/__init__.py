@@ -20,6 +20,7 @@ from probekit.api.jobs import (
     score,
     serve,
     solve,
+    steer,
     train,
 )
 from probekit.api.jobs import eval as eval
@@ -31,7 +32,7 @@ __version__ = VERSION
 __all__ = [
     "LinearProbe", "ProbekitError", "compare", "demo", "doctor", "export", "extract", "generate", "grade", "info",
     "load_probe", "monitor", "open_store", "plot", "probe", "register_architecture", "register_signal", "report", "run",
-    "score", "serve", "solve", "templates", "train", "verify",
+    "score", "serve", "solve", "steer", "templates", "train", "verify",
 ]  # fmt: skip
 _LAZY = {
     "LinearProbe": "probing.estimator",

@@ -44,6 +44,9 @@ def home(model_of, tmp_path_factory):
     (folder / "problems.csv").write_text(
         "question,answer\n" + "".join(f"Take {n} from {n + 6}.,6\n" for n in range(20))
     )
+    for name, verb in (("cities", "is"), ("neg_cities", "is not")):
+        rows = (f"Town {n} {verb} {'big' if n % 2 else 'old'}.,{(n + len(verb) // 6) % 2}\n" for n in range(40))
+        (folder / f"{name}.csv").write_text("statement,label\n" + "".join(rows))
     return folder
 
 
@@ -81,6 +84,10 @@ def test_every_link_leads_somewhere():
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
 
 
+def _for_the_stand_in(cell):
+    return cell.source.replace('360M-Instruct", 20', '135M-Instruct", 1').replace("../../shared/data/truth", ".")
+
+
 @pytest.mark.slow
 def test_every_notebook_runs_and_keeps_its_real_outputs(home):
     """In one kernel, emptied between them, since imports take longer than the work."""
@@ -89,7 +96,7 @@ def test_every_notebook_runs_and_keeps_its_real_outputs(home):
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
         own = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in own) and any(cell.outputs for cell in own), path.name
-        cells += [nbformat.v4.new_code_cell(source) for source in ("%reset -f", *(cell.source for cell in own))]
+        cells += [nbformat.v4.new_code_cell(source) for source in ("%reset -f", *map(_for_the_stand_in, own))]
     notebook = nbformat.v4.new_notebook(cells=cells)
     NotebookClient(notebook, timeout=600, resources={"metadata": {"path": home}}).execute()
     for cell in notebook.cells:

@@ -41,8 +41,6 @@ def test_another_label_is_joined_by_id_and_named_in_the_report(store, tmp_path, 
     tones = np.select([values > 0.4, values < -0.4], ["Warm", "cold"], "flat")
     rows = [*zip(store.traces["id"][:-5], tones, strict=False), ("stray", "cold")][::-1]
     options = {"out": tmp_path / "out", "labels": labels_file(tmp_path, rows), "label_column": "tone"}
-    with pytest.raises(ProbekitError, match=r"has 3 class\(es\).* warm \(\d+\).*--positive"):
-        probekit.probe(store.path, **options)
     results = probekit.probe(store.path, positive="warm", **options)
     (found,) = results["evaluations"]
     assert (results["selected"]["layer"], found["auc"] > 0.97) == (0, True)

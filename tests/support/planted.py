@@ -17,6 +17,7 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
 
     Options: `correct` and `cut_off` (arrays by trace), `topk` (False to leave it out), `pools`, `layer`,
     `length_tells`, `lengths`, `question`, `answers`, `ig` (the label's strength in it),
+    `columns` (lists by trace),
     `edit(features)` and `edit_tokens(row, tokens)`.
     """
     generator = np.random.default_rng(seed)
@@ -52,9 +53,9 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         records.append(TraceValues(entry, (question, response), vectors, sequences))
         label = None if correct[row] is None else bool(correct[row])
         answer = str(options["answers"][row]) if "answers" in options else response
-        labels[name] = LabelRow(
-            str(problem - start), label, bool(options.get("cut_off", [False] * count)[row]), None, entry.digest, answer
-        )
+        cut_off, columns = options.get("cut_off", [False] * count)[row], options.get("columns", {})
+        cells = {column: values[row] for column, values in columns.items()}
+        labels[name] = LabelRow(str(problem - start), label, bool(cut_off), None, entry.digest, answer, cells or None)
     settings = SETTINGS | {"weights": weights}
     start_store(path, {"model": f"planted-{weights}", "revision": None, "layers": LAYERS} | settings)
     LabelTable(path).update(labels, [{"temperature": 0.7}], {})

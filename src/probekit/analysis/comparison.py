@@ -11,7 +11,7 @@ from probekit.analysis.results import Comparison, ComparisonResults, PairedAucs,
 from probekit.core.console import progress, warn
 from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
-from probekit.core.results import COMPARISON, PROBE, read_results
+from probekit.core.results import COMPARISON, PROBE, TARGET, read_results
 from probekit.data.sets import set_names
 from probekit.probing.outputs import read_arrays, read_predictions
 from probekit.probing.results import TrainingSpread, as_feature
@@ -27,6 +27,8 @@ class _ProbeFolder:
             raise ProbekitError(
                 f"{folder} holds a comparison or a test. Give folders that `probekit probe` or `run` wrote."
             )
+        if TARGET in results:
+            raise ProbekitError(f"{folder} probed a number or several classes. `compare` takes probes of two classes.")
         self.path, self.results, self.predictions = folder, cast(ProbeResults, results), read_predictions(folder)
         features = [Feature(row["signal"], row["layer"], row["pool"]) for row in self.results["features"]]
         self.margins = dict(zip(features, read_arrays(folder)["margins"], strict=True))

@@ -9,6 +9,7 @@ from probekit.analysis.results import ConfidenceResults, OutcomeConfidence, SetC
 from probekit.core.errors import ProbekitError
 from probekit.probing.dataset import TraceSet
 from probekit.probing.stack import TOPK_TOKENS
+from probekit.probing.stacking import why_no_tokens
 from probekit.stats.intervals import bootstrap_mean, resample
 from probekit.stats.results import Mean
 
@@ -63,7 +64,7 @@ def misaligned(patterns: np.ndarray, labels: np.ndarray) -> np.ndarray:
 def analyse_confidence(sets: Sequence[TraceSet], window: int | None, given: Thresholds, seed: int) -> ConfidenceResults:
     """`sets` starts with the training set, whose quantiles fill in the thresholds that are not given."""
     if sets[0].why_missing(TOPK_TOKENS):
-        return {"reason": "the topk signal is not stored", "sets": []}
+        return {"reason": why_no_tokens(sets[0]), "sets": []}
     values = {traces: _segments(traces, window) for traces in sets if not traces.why_missing(TOPK_TOKENS)}
     whole = values[sets[0]][~np.isnan(values[sets[0]]).any(1), 1:]
     if not len(whole):

@@ -1,9 +1,10 @@
-"""What the analyses store in `results.json`, and the whole of that file for `probe` and for `compare`."""
+"""What the analyses store in `results.json`, and the whole of that file for `probe` and `compare`."""
 
-from typing import NotRequired, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from probekit.core.results import Provenance
 from probekit.probing.results import LiveResults, ProbedLabel, StoredFeature, StudyResults
+from probekit.probing.targets.results import TargetStudyResults
 from probekit.stats.results import Aucs, Differences, Mean
 from probekit.store.summary import StoreInfo
 
@@ -41,13 +42,68 @@ class Geometry(StoredFeature, Separability):
     reason: str | None  # why there is no separability
 
 
-class ProbeResults(StudyResults, Provenance):
+class StudySource(Provenance):
     inputs: str  # a digest
     stores: dict[str, StoreInfo]
     notes: list[str]
+
+
+class TargetResults(TargetStudyResults, StudySource):
+    pass
+
+
+class ProbeResults(StudyResults, StudySource):
     live: NotRequired[LiveResults | None]
     confidence: ConfidenceResults
     geometry: list[Geometry]
+
+
+class TokenScores(TypedDict):
+    texts: list[str]
+    margins: list[float | None]  # what each token alone would add to the probe's log-odds
+    scores: list[float | None]  # the probe's, had the text ended there
+
+
+class Example(TypedDict):
+    """A trace on which the probe did badly."""
+
+    set: str
+    store: str
+    id: str
+    error: Literal["too high", "too low", "other class"]
+    label: bool | float | str
+    score: float  # the probability, the predicted number, or the probability of the trace's own class
+    prediction: NotRequired[str]  # the likeliest class
+    question: str
+    response: str
+    tokens: NotRequired[TokenScores]
+
+
+class LensToken(TypedDict):
+    text: str
+    logit: float
+
+
+class Lens(TypedDict):
+    reason: str | None  # why there are no tokens
+    promoted: list[LensToken]
+    suppressed: list[LensToken]
+
+
+class Explanation(TypedDict):
+    """What takes the model to find."""
+
+    probe: StoredFeature
+    lens: Lens
+
+
+class Viewer(TypedDict):
+    """The `viewer.json` of `probe`."""
+
+    format_version: int
+    inputs: str  # those of the results that it goes with
+    examples: list[Example]
+    explanation: Explanation | None
 
 
 class Run(TypedDict):

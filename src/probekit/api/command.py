@@ -8,7 +8,8 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, TypeVar
 
-from probekit.core.options import Address, Options, option, value_types
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Address, Options, flag, option, value_types
 from probekit.data.memory import MemoryTable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -20,6 +21,10 @@ _ALIASES = {MemoryTable: "TableArg", Address: "StoreArg", Path: "PathArg"}
 
 class DryRunOptions(Options):
     dry_run: bool = option("check the input, print the disk and memory that the job needs, and stop", False)
+
+
+class ConfigOptions(Options):
+    config: Path | None = option("a JSON or TOML file of options, such as a run's config.json; flags override it", None)
 
 
 class Command(NamedTuple):
@@ -36,6 +41,8 @@ def command(
     """`job` names what opens the job, which is imported late since most need torch. Without one, the body runs."""
     fields = options.flat_fields() | (DryRunOptions.flat_fields() if job and dry_run else {})
     fields = {name: item for name, item in fields.items() if name not in without}
+    stored = {name: item for name, item in fields.items() if name != "dry_run"}
+    fields |= ConfigOptions.flat_fields() if job else {}
     parameters = sorted(map(_parameter, fields.values()), key=lambda each: (each.kind, each.default is not each.empty))
 
     def decorate(function: Any) -> Any:
@@ -44,9 +51,20 @@ def command(
 
         @wraps(function)
         def call(*arguments: Any, **keywords: Any) -> Any:
-            given = signature.bind(*arguments, **keywords).arguments
-            checked = options.of(given)
-            return _run(job, checked, DryRunOptions.of(given).dry_run) if job else function(**checked.keywords())
+            name, given = function.__name__, signature.bind_partial(*arguments, **keywords).arguments
+            if path := ConfigOptions.of(given).config:
+                from probekit.api.config import read_config
+
+                given = read_config(path, name, stored, given)
+                if lacking := [
+                    flag(item) for key, item in stored.items() if item.default is MISSING and key not in given
+                ]:
+                    raise ProbekitError(f"{path} lacks {', '.join(lacking)}. Add each to it, or give each beside it.")
+            checked = options.of(signature.bind(**given).arguments)
+            if not job:
+                return function(**checked.keywords())
+            saved = {key: value for key, value in checked.keywords().items() if key in stored}
+            return _run(job, checked, DryRunOptions.of(given).dry_run, name, saved)
 
         listing = "\n".join(f"    {each.name}: {fields[each.name].metadata['help']}" for each in parameters)
         call.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:\n{listing}"
@@ -69,7 +87,7 @@ def _parameter(item: Field[Any]) -> inspect.Parameter:
     )
 
 
-def _run(opener: str, options: Options, is_dry: bool) -> Any:
+def _run(opener: str, options: Options, is_dry: bool, name: str, saved: dict[str, Any]) -> Any:
     from probekit.core.console import say
     from probekit.core.job import ResultsJob, dry_run, execute
 
@@ -77,8 +95,10 @@ def _run(opener: str, options: Options, is_dry: bool) -> Any:
         result = dry_run(job) if is_dry else execute(job)
     if is_dry or not isinstance(job, ResultsJob):
         return result
+    from probekit.api.config import save_config
     from probekit.reporting.summary import Results
 
+    save_config(job.out, name, saved)
     if job.reported:
         from probekit.reporting.report import write_report
 

@@ -15,6 +15,7 @@ from probekit.monitoring.options import MonitorOptions, ScoreOptions
 from probekit.pipeline.options import DemoOptions, GradeOptions, ProbeOptions, RunOptions
 from probekit.serving.options import ServeOptions
 from probekit.solving.options import SolveOptions
+from probekit.steering.options import SteerOptions
 from probekit.training.options import TrainOptions
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def generate(**options: Any) -> Path:
     """
 
 
-@command(GradeOptions, "pipeline.grade:open_grade", dry_run=False)
+@command(GradeOptions, "pipeline.grade:open_grade", dry_run=False, without=("text_column",))
 def grade(**options: Any) -> Path:
     """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
 
@@ -101,6 +102,15 @@ def solve(**options: Any) -> Results:
 
     `out` gets `solutions.jsonl`, `results.json`, `report.html`, `figures/` and `samples/`. A second call reuses
     the samples, so other strategies are cheap to try. A dry run returns its estimate.
+    """
+
+
+@command(SteerOptions, "steering.job:SteerJob.open")
+def steer(**options: Any) -> Results:
+    """Sample with a probe's direction added or ablated, and with random ones, and return the paired results.
+
+    `out` gets `samples/`, `records/`, `results.json`, `report.html` and `figures/`. A second call resumes, and may add
+    strengths, problems or samples. A dry run returns its estimate.
     """
 
 

@@ -9,14 +9,18 @@ from probekit.monitoring.job import Monitor
 from probekit.reporting.summary import Results
 from probekit.store.reader import Store
 
+@overload
 def demo(
     *,
     out: PathArg = ...,
     seed: int = 0,
     skip_embeddings: bool = False,
+    config: PathArg | None = None,
 ) -> Results:
     """Run every stage on SmolLM2-135M-Instruct and easy built-in problems, and return the results."""
 
+@overload
+def demo(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def run(*, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -82,6 +86,8 @@ def run(
     positive: str | Iterable[str] | None = None,
     scores: TableArg | Iterable[TableArg] = (),
     score_column: str | Iterable[str] | None = None,
+    method: str = "logistic",
+    cross: bool = False,
     classifier: Any | None = None,
     confidence_window: int | None = None,
     confidence_high: float | None = None,
@@ -89,12 +95,15 @@ def run(
     confidence_change: float | None = None,
     skip_embeddings: bool = False,
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> Results:
     """Generate, grade and extract each set, then probe and report. Returns the results.
 
     `out` gets `traces/`, `graded/` and `activations/`, and all that `probe` and `report` write. Running it again
     resumes it. A dry run returns its estimate."""
 
+@overload
+def run(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def generate(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -139,11 +148,15 @@ def generate(
     cpus_per_worker: int | None = None,
     shard: str | None = None,
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> Path:
     """Sample responses to a set of problems into a JSONL file, and return its path.
 
     Running it again resumes it, or adds samples and problems. A dry run returns its estimate."""
 
+@overload
+def generate(*, config: PathArg, **options: Any) -> Path: ...
+@overload
 def grade(
     traces: TableArg | Iterable[TableArg],
     *,
@@ -164,9 +177,12 @@ def grade(
     device: str = "auto",
     dtype: str = "auto",
     templates: PathArg | None = None,
+    config: PathArg | None = None,
 ) -> Path:
     """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
 
+@overload
+def grade(*, config: PathArg, **options: Any) -> Path: ...
 @overload
 def extract(traces: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -175,6 +191,7 @@ def extract(
     *,
     model: ModelArg,
     response_column: str | None = None,
+    text_column: str | None = None,
     requests: TableArg | None = None,
     limit: int | None = None,
     question_column: str | None = None,
@@ -205,12 +222,15 @@ def extract(
     cpus_per_worker: int | None = None,
     shard: str | None = None,
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> Store:
     """Replay traces through a model, add its signals to a Zarr store, and return the store.
 
     Running it again resumes it, mends damage, or adds traces, signals, layers and pools. A dry run returns its
     estimate."""
 
+@overload
+def extract(*, config: PathArg, **options: Any) -> Store: ...
 @overload
 def probe(stores: StoreArg | Iterable[StoreArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -222,6 +242,8 @@ def probe(
     signals: str | Iterable[str] | None = None,
     layers: int | Iterable[int] | None = None,
     pool: str | Iterable[str] | None = None,
+    model: ModelArg | None = None,
+    tokenizer: Any | None = None,
     transfer: bool = False,
     select: str = "auto",
     cut_off: str = "exclude",
@@ -230,6 +252,8 @@ def probe(
     positive: str | Iterable[str] | None = None,
     scores: TableArg | Iterable[TableArg] = (),
     score_column: str | Iterable[str] | None = None,
+    method: str = "logistic",
+    cross: bool = False,
     classifier: Any | None = None,
     seed: int = 0,
     device: str = "auto",
@@ -238,22 +262,29 @@ def probe(
     confidence_low: float | None = None,
     confidence_change: float | None = None,
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> Results:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
     Writes `results.json`, `probe/`, `live-probe/` and `stacked-probe/` in `out`, and returns the results. A dry run
     returns its estimate."""
 
+@overload
+def probe(*, config: PathArg, **options: Any) -> Results: ...
+@overload
 def compare(
     folders: PathArg | Iterable[PathArg],
     *,
     out: PathArg,
     seed: int = 0,
+    config: PathArg | None = None,
 ) -> Results:
     """Give paired differences in AUC, by layer, between the first run and each of the others.
 
     Writes `results.json`, `report.html` and `figures/` in `out`, and returns the results."""
 
+@overload
+def compare(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def monitor(*, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -290,6 +321,7 @@ def monitor(
     retries: int = 6,
     timeout: float = 3600.0,
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> Monitor:
     """Follow generation with a probe.
 
@@ -297,6 +329,8 @@ def monitor(
     With a loaded model and no prompt, use it in a `with` block around your own `model.generate`. Either way, its
     `traces` are the finished ones, and `on_event` sees each dict as it is made. A dry run returns its estimate."""
 
+@overload
+def monitor(*, config: PathArg, **options: Any) -> Monitor: ...
 @overload
 def score(traces: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -307,6 +341,7 @@ def score(
     out: PathArg,
     model: ModelArg,
     response_column: str | None = None,
+    text_column: str | None = None,
     requests: TableArg | None = None,
     limit: int | None = None,
     question_column: str | None = None,
@@ -327,11 +362,14 @@ def score(
     gpus_per_worker: float | None = None,
     cpus_per_worker: int | None = None,
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> Path:
     """Add `score`, the probability of being right, to each trace. Returns the new file's path.
 
     A second call resumes one that was stopped. A dry run returns its estimate."""
 
+@overload
+def score(*, config: PathArg, **options: Any) -> Path: ...
 @overload
 def solve(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -393,12 +431,65 @@ def solve(
     vllm_python: PathArg | None = None,
     vllm_options: str | Iterable[str] = (),
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> Results:
     """Answer each problem from several samples or by the reasoning loop, and return the results.
 
     `out` gets `solutions.jsonl`, `results.json`, `report.html`, `figures/` and `samples/`. A second call reuses
     the samples, so other strategies are cheap to try. A dry run returns its estimate."""
 
+@overload
+def solve(*, config: PathArg, **options: Any) -> Results: ...
+@overload
+def steer(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def steer(
+    problems: TableArg | Iterable[TableArg],
+    *,
+    probe: ProbeArg,
+    out: PathArg,
+    model: ModelArg,
+    strengths: float | Iterable[float] = (-4.0, -1.0, 1.0, 4.0),
+    ablate: float | Iterable[float] = (1.0,),
+    controls: int = 8,
+    samples: int = 1,
+    batch_size: int | None = None,
+    limit: int | None = None,
+    question_column: str | None = None,
+    answer_column: str | None = None,
+    answer_lists: str | None = None,
+    tokenizer: Any | None = None,
+    revision: str | None = None,
+    device: str = "auto",
+    dtype: str = "auto",
+    seed: int | None = None,
+    max_new_tokens: int | None = None,
+    temperature: float | None = None,
+    top_p: float | None = None,
+    top_k: int | None = None,
+    system: str | None = None,
+    prompt_template: str | None = None,
+    thinking: str | None = None,
+    priority: str | None = None,
+    templates: PathArg | None = None,
+    thinking_tags: str | Iterable[str] | None = None,
+    prefill: str | None = None,
+    stop_at: str | Iterable[str] | None = None,
+    grader: GraderArg = "auto",
+    judge: PathArg | None = None,
+    judge_server: str | None = None,
+    judge_server_model: str | None = None,
+    constrain: bool = False,
+    dry_run: bool = False,
+    config: PathArg | None = None,
+) -> Results:
+    """Sample with a probe's direction added or ablated, and with random ones, and return the paired results.
+
+    `out` gets `samples/`, `records/`, `results.json`, `report.html` and `figures/`. A second call resumes, and may add
+    strengths, problems or samples. A dry run returns its estimate."""
+
+@overload
+def steer(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def serve(*, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -434,11 +525,14 @@ def serve(
     vllm_python: PathArg | None = None,
     vllm_options: str | Iterable[str] = (),
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> None:
     """Run an OpenAI-style chat server whose every choice carries the probe's score.
 
     It returns after SIGTERM or Ctrl-C, once the running requests have ended. A dry run returns its estimate."""
 
+@overload
+def serve(*, config: PathArg, **options: Any) -> None: ...
 @overload
 def eval(test: str, problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -494,12 +588,15 @@ def eval(
     confidence_low: float | None = None,
     confidence_change: float | None = None,
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> Results:
     """Run a test on each model, and return the results.
 
     `out` gets `replies.jsonl`, `records/`, `results.json`, `report.html` and `figures/`. Earlier tests and models
     in it stay, and replies that it holds are not drawn again. A dry run returns its estimate."""
 
+@overload
+def eval(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def train(recipe: str, problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
 @overload
@@ -561,11 +658,15 @@ def train(
     fine_weight: float = 1.0,
     engine: str = "local",
     dry_run: bool = False,
+    config: PathArg | None = None,
 ) -> Results:
     """Tune a model by a recipe, save it in `out/model`, and return the results.
 
     A second call resumes from the last checkpoint, and may raise `max_steps`. A dry run returns its estimate."""
 
+@overload
+def train(*, config: PathArg, **options: Any) -> Results: ...
+@overload
 def doctor(
     *,
     model: ModelArg,
@@ -576,5 +677,9 @@ def doctor(
     random_weights: bool = False,
     lengths: int | Iterable[int] | None = None,
     check_tokens: int | None = None,
+    config: PathArg | None = None,
 ) -> Diagnosis:
     """Compare every signal and the sampler with the model's own forward pass, time them, and return the findings."""
+
+@overload
+def doctor(*, config: PathArg, **options: Any) -> Diagnosis: ...

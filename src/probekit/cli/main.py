@@ -16,7 +16,7 @@ from probekit.core.options import flag, value_types
 
 _ORDER = (
     *("demo", "run", "generate", "grade", "extract", "info", "verify", "export", "probe", "report", "compare"),
-    *("monitor", "score", "solve", "serve", "eval", "train", "templates", "doctor"),
+    *("monitor", "score", "solve", "steer", "serve", "eval", "train", "templates", "doctor"),
 )
 
 
@@ -26,7 +26,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    values = vars(_parser().parse_args(argv))
+    has_config = any(word.partition("=")[0] == "--config" for word in (sys.argv[1:] if argv is None else argv))
+    values = vars(_parser(has_config).parse_args(argv))
     name, as_json = values.pop("command"), values.pop("json", False)
     from probekit.cli.output import (
         print_events,  # after parsing, to keep --help quick
@@ -69,7 +70,8 @@ def program() -> NoReturn:
     sys.exit(main())
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parser(has_config: bool = False) -> argparse.ArgumentParser:
+    """With a config, nothing is required here."""
     parser = _Parser(prog="probekit", description="Find out what a reasoning model knows about its own correctness.")
     parser.add_argument("--version", action="version", version=f"probekit {probekit.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -79,7 +81,7 @@ def _parser() -> argparse.ArgumentParser:
         command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
         for item in COMMANDS[name].fields.values():
             if value_types(item)[0] != [Any]:
-                command.add_argument(flag(item), **_settings(item))
+                command.add_argument(flag(item), **_settings(item) | (_optional(item) if has_config else {}))
         if name in ("info", "verify", "monitor", "doctor"):
             command.add_argument(
                 "--json", action="store_true", help="print JSON lines" if name == "monitor" else "print JSON"
@@ -96,9 +98,13 @@ def _settings(item: Field[Any]) -> dict[str, Any]:
     if choices:
         text += f" [{' | '.join(choices)}]"
     if item.default not in (MISSING, None, ()):
-        text += f" (default: {' '.join(item.default) if several else item.default})"
+        text += f" (default: {' '.join(map(str, item.default)) if several else item.default})"
     if several:
         settings |= {"nargs": "+", "action": "extend"}
     if not item.metadata["positional"]:
         settings |= {"required": item.default is MISSING, "metavar": {int: "N", float: "X"}.get(kind)}
     return settings | {"type": kind if kind in (int, float) else str, "help": text}
+
+
+def _optional(item: Field[Any]) -> dict[str, Any]:
+    return {"nargs": "*" if value_types(item)[1] else "?"} if item.metadata["positional"] else {"required": False}

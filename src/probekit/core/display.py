@@ -1,13 +1,9 @@
-"""Tables as text: aligned for a terminal, as HTML for a notebook, and as CSV for a spreadsheet."""
+"""Tables as text: aligned for a terminal, and as HTML for a notebook."""
 
-import csv
-import io
-import re
 from collections.abc import Iterable, Sequence
 from html import escape
 
 Table = Sequence[Sequence[object]]  # its first row is the header
-_PLAIN_NUMBER = re.compile(r"-\d+(\.\d+)?")
 _CELL = 'style="text-align: left"'
 
 
@@ -38,14 +34,3 @@ def as_html(parts: Iterable[str | Table]) -> str:
         if part
     ]
     return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(shown)}</div>'
-
-
-def as_csv(rows: Table) -> str:
-    """A cell that a spreadsheet could take for a formula begins with an apostrophe."""
-
-    def inert(cell: object) -> str:
-        text = str(cell)
-        return "'" * (text.lstrip().startswith(("=", "+", "-", "@")) and not _PLAIN_NUMBER.fullmatch(text)) + text
-
-    csv.writer(out := io.StringIO(), quoting=csv.QUOTE_ALL).writerows([map(inert, row) for row in rows])
-    return out.getvalue()

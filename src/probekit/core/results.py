@@ -12,19 +12,21 @@ from typing import Any, TypedDict
 
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, exclusive, read_json, write_bytes, write_json
+from probekit.core.vocabulary import LOOP
 
 FORMAT_VERSION = 1
 PROBE, COMPARISON, SOLVE, EVAL, TRAIN = "probe", "comparison", "solve", "eval", "train"  # the kinds of results
 LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
-STACKED_PROBE = "stacked-probe"
+STACKED_PROBE, STEER, TARGET = "stacked-probe", "steer", "target"
 REPLIES, RECORDS, STAGES, MODEL, RECIPE = "replies.jsonl", "records", "stages", "model", "recipe.json"
 _RESULTS, PREDICTIONS, ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
 _CLAIMS = ".probekit.json"
 _NAMES = {
-    PROBE: (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, STACKED_PROBE, "report.html", "figures"),
+    PROBE: (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, STACKED_PROBE, VIEWER, "report.html", "figures"),
     COMPARISON: ("report.html", "figures"),
     SOLVE: (SAMPLES, SOLUTIONS, VIEWER, "report.html", "figures"),
     TRAIN: (REPLIES, STAGES, MODEL, RECIPE, "report.html", "figures"),
+    STEER: (SAMPLES, RECORDS, "report.html", "figures"),
     EVAL: (REPLIES, RECORDS, "report.html", "figures"),
 }
 
@@ -71,8 +73,8 @@ def is_newer_than_results(path: Path, folder: Path) -> bool:
 
 
 def page_of(results: Mapping[str, Any]) -> str:
-    """The kind of results, with the reasoning loop's apart from `solve`'s others."""
-    return "loop" if "loop" in results else results["kind"]
+    """The kind of results, with the reasoning loop's apart, and those of a probe of a number or of several classes."""
+    return next((page for page in (LOOP, TARGET) if page in results), results["kind"])
 
 
 def write_results(folder: Path, kind: str, results: Mapping[str, Any]) -> dict[str, Any]:

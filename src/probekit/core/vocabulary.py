@@ -8,6 +8,9 @@ VECTOR_POOLS = ("first", "last", "mean", "prompt", "answer", "think")  # one vec
 SEQUENCE_POOLS = ("steps", "tokens")  # one vector for each of several tokens
 DEFAULT_POOLS = ("first", "last", "mean", "prompt")
 
+PLAIN_TEXT = "plain_text"  # marks a trace, and its sampling settings in a store
+PASS_RATE = "pass_rate"  # a label that any graded traces have
+
 TOP_K = 20
 CHOSEN_COLUMN, ENTROPY_COLUMN = TOP_K, TOP_K + 1  # in a `topk` vector, after the sorted log-probabilities
 ATTENTION_STATISTICS = ("entropy", "maximum", "first_token", "prompt", "earlier_response", "self")

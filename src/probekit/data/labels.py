@@ -2,9 +2,10 @@
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import Columns
@@ -14,46 +15,70 @@ from probekit.data.tables import read_rows
 TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 _TRACE_KEYS = ("id", "trace_id", "custom_id")
 _KEYS = (*_TRACE_KEYS, "problem_id")
-_NO_SCORE = ("", "nan", "na", "n/a", "#n/a", "null", "none")
+LONGEST_LABEL, MOST_CLASSES = 80, 20  # characters of a cell that a store keeps; of one label
+LabelKind = Literal["binary", "number", "classes"]
+_NUMBER = re.compile(r"[-+]?(\d{1,99}\.?\d*|\.\d+)([eE](-\d+|\+?\d\d?))?")
+_NUMERAL = re.compile(r"[-+]?\.?\d[\d.,%/eE+ -]*")  # or what was meant for a number, such as 0,5 or 25%
+_MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 
 
 @dataclass(frozen=True)
 class OwnLabels:
     column: str
-    positive: tuple[str, ...]  # the classes that count as positive
-    key: str  # the column of a store's traces that `values` is keyed by
-    values: dict[str, bool]
+    kind: LabelKind
+    positive: tuple[str, ...]  # the classes that count as positive, if it is binary
+    key: str  # the column of a table of traces that `values` is keyed by
+    values: Mapping[str, bool | float | str]
 
 
 def read_labels(path: Path | MemoryTable, column: str, positive: Sequence[str] | None) -> OwnLabels:
-    """Classes match in any letter case. A row whose label is empty is left out."""
-    classes: dict[str, str] = {}
+    """A row whose label is empty is left out."""
+    texts: dict[str, str] = {}
     keys, seen = set(), None
     for row in read_rows(path, (*_KEYS, column)):
         columns = Columns(row)
         seen = seen if seen and seen.find(column) else Columns(row)
         keys.add(next((key for key in _KEYS if columns.find(key)), None))
-        label, name = _class(columns.text(column) or ""), (columns.text(*_KEYS) or "").strip()
+        label, name = (columns.text(column) or "").strip(), (columns.text(*_KEYS) or "").strip()
         if not name:
             raise columns.missing("id", "Give each row the id of a trace, or a problem_id.")
-        if label and (earlier := classes.setdefault(name, label)) != label:
+        if label and _class(earlier := texts.setdefault(name, label)) != _class(label):
             raise row.error(f"{name!r} is labelled both {earlier!r} and {label!r}. Keep one.")
     if seen and seen.find(column) is None:
         raise seen.missing(f"column {column!r}", "Give one of them to --label-column.")
-    if not classes or len(keys) > 1:
+    if not texts or len(keys) > 1:
         raise ProbekitError(f"{path} needs labels in {column!r}, and the same id column in every row.")
+    return interpret_labels(texts, "problem_id" if keys == {"problem_id"} else "id", column, positive)
+
+
+def interpret_labels(texts: Mapping[str, str], key: str, column: str, positive: Sequence[str] | None) -> OwnLabels:
+    """As two classes, as numbers, or as several classes. Classes match in any letter case."""
+    classes = {name: _class(text) for name, text in texts.items()}
     counts, chosen = Counter(classes.values()), list(map(_class, positive or ["true"]))
     listed = ", ".join(f"{name[:40]} ({count})" for name, count in counts.most_common(8)) + ", ..." * (len(counts) > 8)
-    if not positive and not counts.keys() <= {"true", "false"}:
-        raise ProbekitError(
-            f"{column} in {path} has {len(counts)} class(es) that are not all true/false, 1/0 or yes/no: {listed}. "
-            "A probe tells two apart, so name those that count as positive with --positive. The others are then "
-            "negative; for each class against the rest, run once for each."
-        )
     if unknown := [name for name in positive or () if _class(name) not in counts]:
         raise ProbekitError(f"{column} has no class {unknown[0]!r} for --positive. Its classes are: {listed}.")
-    key = "problem_id" if keys == {"problem_id"} else "id"
-    return OwnLabels(column, tuple(positive or chosen), key, {name: each in chosen for name, each in classes.items()})
+    if positive or counts.keys() <= {"true", "false"}:
+        values = {name: each in chosen for name, each in classes.items()}
+        return OwnLabels(column, "binary", tuple(positive or chosen), key, values)
+    known = {name: text for name, text in texts.items() if classes[name] not in _MISSING}
+    words = [text for text in known.values() if not _NUMBER.fullmatch(text.strip())]
+    if not words and len(set((numbers := {name: float(text) for name, text in known.items()}).values())) > 2:
+        return OwnLabels(column, "number", (), key, numbers)
+    if known and {classes[name] for name in known} <= {"true", "false"} and "none" not in counts:
+        return interpret_labels(known, key, column, positive)
+    numerals = Counter(_class(text) for text in known.values() if _NUMERAL.fullmatch(text.strip()))
+    if words and len(numerals) > 2 and 2 * numerals.total() > len(known):
+        raise ProbekitError(
+            f"{column} holds mostly numbers, but also {words[0][:40]!r}. Write each as 0.25 is, or leave it empty."
+        )
+    if not 2 < len(counts) <= MOST_CLASSES or not words:
+        raise ProbekitError(
+            f"{column} has {len(counts)} class(es) that are not all true/false, 1/0 or yes/no: {listed}. Name those "
+            f"that count as positive with --positive. Without it, a label needs numbers, or 3 to {MOST_CLASSES} names."
+        )
+    spelling = {classes[name]: text.strip() for name, text in reversed(list(texts.items()))}
+    return OwnLabels(column, "classes", (), key, {name: spelling[each] for name, each in classes.items()})
 
 
 def _class(text: str) -> str:
@@ -73,7 +98,7 @@ def read_scores(paths: Sequence[Path | MemoryTable], column: str) -> dict[str, f
             text, name = (columns.text(column) or "").strip(), (columns.text(*_TRACE_KEYS) or "").strip()
             if not name:
                 raise columns.missing("id", "Give each row the id of a trace.")
-            if text.casefold() in _NO_SCORE:
+            if text.casefold() in _MISSING:
                 continue
             try:
                 score = float(TRUTH.get(text.casefold(), text))

@@ -40,12 +40,17 @@ class ThinkingTagOptions(Options):
 class TraceOptions(Options):
     traces: tuple[Path | MemoryTable, ...] = option("one or more files of traces, folders or globs", positional=True)
     response_column: str | None = option("the column of responses, or a dotted path", None)
+    text_column: str | None = option("a column of plain texts, which get no question and no chat template", None)
     requests: Path | MemoryTable | None = option(
         "for an OpenAI batch's output: its input, or a table of its questions", None
     )
     sets: SetOptions = SetOptions()
     marks: ThinkingTagOptions = ThinkingTagOptions()
     seed: int = seed_option()
+
+    def check(self) -> None:
+        if self.text_column and (self.response_column or self.requests or self.sets.question_column):
+            raise ProbekitError("--text-column reads texts that have no question or response. Name no such column.")
 
     @property
     def name(self) -> str:

@@ -24,10 +24,11 @@ _KNOWN = {
     for names in (QUESTION, ANSWER, LABEL, ("id", "trace_id", "problem_id", "model", "body", "system", "reasoning"))
     for name in (*names, "finish_reason", "stop_reason", "choices", "options", "prompt_token_ids", "response_token_ids")
 }
+_NO_RESPONSES = "`extract` also takes questions alone, with --pool prompt, and plain texts, with --text-column."
 _ABOUT_THE_PROBLEM = {"doc", "meta", "metadata", "extrainfo", "info", "rewardmodel", "source", "original"}
 
 
-def _response_column(columns: Columns, named: str | None, reference: str | None) -> str | None:
+def _response_column(columns: Columns, named: str | None, reference: str | None, optional: bool) -> str | None:
     """`solution` counts only if nothing else could be the response: in most files it is the set's own."""
     if named:
         columns.require("--response-column", named)
@@ -38,10 +39,12 @@ def _response_column(columns: Columns, named: str | None, reference: str | None)
         return None
     others = (column for column, cell in columns.rest.items() if fold(column) not in _KNOWN and _holds_text(cell))
     if other := next(others, None):
+        if optional:
+            return None
         raise columns.missing(
             "response column",
             f"{name!r} is usually a data set's own worked solution, and {other!r} holds text too. Name the model's "
-            "replies with --response-column, or make some with `probekit generate`.",
+            f"replies with --response-column, or make some with `probekit generate`. {_NO_RESPONSES}",
         )
     if not columns.find(*LABEL):
         columns.warnings.append(
@@ -57,17 +60,22 @@ def _holds_text(cell: Any) -> bool:
     return isinstance(cell, str) and bool(cell.strip())
 
 
-def samples_of(row: Row, named: str | None, reference: str | None) -> Iterator[Columns]:
+def samples_of(row: Row, named: str | None, reference: str | None, optional: bool = False) -> Iterator[Columns]:
     """One set of columns for each response in the row, which is then named `response`.
 
-    `named` and `reference` are the user's --response-column and --answer-column.
+    `named` and `reference` are the user's --response-column and --answer-column. An `optional` response is empty if
+    there is no column for it.
     """
     version = row.cells.get("format_version")
     columns = Columns(row, exact=version not in (None, ""))
     if columns.exact:
         check_version({"format_version": 1 if version == "1" else version}, FORMAT_VERSION, row.where)
     columns.rest.pop("format_version", None)
-    name = _response_column(columns, named, reference)
+    name = _response_column(columns, named, reference, optional)
+    if name is None and optional and not _nested(columns):
+        columns.rest["response"] = ""
+        yield columns
+        return
     if name is None:
         yield from _nested_samples(columns)
         return
@@ -119,7 +127,8 @@ def _nested_samples(columns: Columns) -> Iterator[Columns]:
     """Rows such as {"question": ..., "small_model": {"solution": ..., "is_correct": ...}, ...}."""
     if not (nested := _nested(columns)):
         raise columns.missing(
-            "response column", "Name it with --response-column, or make traces with `probekit generate`."
+            "response column",
+            f"Name it with --response-column, or make traces with `probekit generate`. {_NO_RESPONSES}",
         )
     for name in nested:
         del columns.rest[name]

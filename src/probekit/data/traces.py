@@ -10,9 +10,10 @@ from typing import Any
 from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.data.chats import plain_rows
-from probekit.data.columns import Columns, headings, is_chat
-from probekit.data.labels import TRUTH
+from probekit.data.columns import QUESTION, Columns, headings, is_chat
+from probekit.data.labels import LONGEST_LABEL, TRUTH
 from probekit.data.layouts import Announcer, flattened, take_problem
 from probekit.data.options import SetOptions, TraceOptions
 from probekit.data.paths import files_of, would_include
@@ -22,6 +23,7 @@ from probekit.data.rows import Row, follow
 from probekit.data.tables import read_rows
 from probekit.data.thinking import BLOCK, CLOSE, OPEN, Tags, Thinking, format_of, with_channels_restored
 
+_TEXT = "text"  # the column that is read as plain text, in a file with no questions
 LINE_START = b'{"format_version"'  # of every trace that probekit writes
 # The finish reasons, from any server or tool, of a response that did not end by itself.
 _TOKEN_LIMIT = (
@@ -60,6 +62,11 @@ class Trace:
         return str(sampling.get("prefill") or "") if isinstance(sampling, dict) else ""
 
     @property
+    def is_plain_text(self) -> bool:
+        """Its question and its response are then one text, which no model was asked for."""
+        return self.extra.get(PLAIN_TEXT) is True
+
+    @property
     def accepted(self) -> list[str]:
         """The reference, and then any other answers that count as right."""
         others = self.extra.get(ALIASES)
@@ -73,7 +80,7 @@ class Trace:
     @property
     def why_cut_off(self) -> str | None:
         ending = (self.finish_reason or "").strip().lower().rpartition(".")[2]  # as in FinishReason.MAX_TOKENS
-        if self.reply is None:
+        if self.reply is None and not self.is_plain_text:
             return "cut off while thinking"
         if ending in _TOKEN_LIMIT:
             return "cut off at the token limit"
@@ -162,20 +169,26 @@ def require_replaceable(given: TraceOptions, out: Path, command: str, field: str
             raise ProbekitError(f"{out} exists, and `probekit {command}` did not write it. Give a new --out.")
 
 
-def read_traces(source: Path | TraceOptions, announce: bool = False) -> Iterator[Trace]:
+def read_traces(source: Path | TraceOptions, announce: bool = False, unanswered: bool = False) -> Iterator[Trace]:
     """Stream traces in order. `limit` samples problems, with all their traces, in a first pass.
 
-    `announce` says which columns are read, for a job's first pass over a user's files.
+    `announce` says which columns are read, for a job's first pass over a user's files. `unanswered` lets a question
+    have no response.
     """
     given = source if isinstance(source, TraceOptions) else TraceOptions(traces=(source,))
     sets, tags, named = given.sets, given.marks.thinking_tags, given.response_column
     replies = [named] if named else [name for name in RESPONSE if name != sets.answer_column]
 
     def read(announcer: Announcer) -> Iterator[tuple[Row, Trace]]:
-        rows = read_rows(given.traces, (*headings(sets.question_column), *filter(None, [named])))
-        rows = flattened(rows, (sets.question_column, sets.answer_column, named), as_problems=False)
-        for row in plain_rows(rows, replies, sets.question_column, given.requests):
-            for columns in samples_of(row, named, sets.answer_column) if row.cells else [Columns(row)]:
+        texts = given.text_column
+        rows = read_rows(given.traces, (*headings(sets.question_column), texts or _TEXT, *filter(None, [named])))
+        rows = flattened(rows, (sets.question_column, sets.answer_column, named, texts), as_problems=False)
+        for row in rows if texts else plain_rows(rows, replies, sets.question_column, given.requests):
+            if row.cells and _is_plain_text(columns := Columns(row), given):
+                yield row, _plain_text(columns, texts or _TEXT)
+                announcer(columns)
+                continue
+            for columns in samples_of(row, named, sets.answer_column, unanswered) if row.cells else [Columns(row)]:
                 trace = _trace(columns, sets) if row.cells else None
                 announcer(columns)
                 if trace:
@@ -191,6 +204,42 @@ def read_traces(source: Path | TraceOptions, announce: bool = False) -> Iterator
             yield replace(trace, extra=trace.extra | {"thinking_tags": list(tags)}) if tags else trace
     if empty:
         raise ProbekitError(f"{given.name} holds no traces. Each needs a question and a response.")
+
+
+def _is_plain_text(columns: Columns, given: TraceOptions) -> bool:
+    if given.text_column:
+        return not ("format_version" in columns.rest and columns.rest.get(PLAIN_TEXT))
+    named = given.response_column or given.sets.question_column
+    return not named and not columns.find(*QUESTION, *RESPONSE) and bool(columns.find(_TEXT))
+
+
+def _plain_text(columns: Columns, name: str) -> Trace:
+    columns.require("--text-column", name)
+    text = columns.as_text(columns.take_as("plain text", columns.find(name) or name), "text")
+    if not text or not text.strip():
+        raise columns.row.error(f"the text ({name!r}) is empty. Fill it in, or remove the row.")
+    return Trace(
+        id=(columns.text("id", "trace_id") or "").strip(),
+        problem_id=(columns.text("problem_id") or question_hash(text)).strip(),
+        question=text,
+        response=text,
+        correct=_label(columns),
+        extra=columns.passed_on(FIELDS) | {PLAIN_TEXT: True},
+    )
+
+
+def label_columns(trace: Trace) -> dict[str, bool | float | str]:
+    """Its cells that could be a label: numbers and short texts, also one level down in an object."""
+    cells = {"answer": trace.answer, "finish_reason": trace.finish_reason}
+    for name, cell in trace.extra.items():
+        if name not in ("sampling", PLAIN_TEXT):
+            cells |= {f"{name}.{key}": each for key, each in cell.items()} if isinstance(cell, dict) else {name: cell}
+    return {
+        name: cell
+        for name, cell in cells.items()
+        if (isinstance(cell, str) and 0 < len(cell) <= LONGEST_LABEL)
+        or (isinstance(cell, int | float) and abs(cell) < 1e300)
+    }
 
 
 def _trace(columns: Columns, options: SetOptions) -> Trace:

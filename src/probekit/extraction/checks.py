@@ -15,8 +15,9 @@ _IG_ERROR = 0.1
 
 
 class SanityChecks:
-    def __init__(self, model: str) -> None:
-        self._model = model
+    def __init__(self, model: str, sampled: bool = True) -> None:
+        """Texts that no model `sampled` may well surprise this one."""
+        self._model, self._sampled = model, sampled
         self._tokens, self._excess = 0, 0.0
         self._empty = Counter[str]()
         self._ig_errors: list[float] = []
@@ -46,7 +47,7 @@ class SanityChecks:
                 say(summary)
 
     def add_tokens(self, values: np.ndarray) -> None:
-        if self._tokens >= ENOUGH_TOKENS:
+        if self._tokens >= ENOUGH_TOKENS or not self._sampled:
             return
         self._tokens += len(values)
         self._excess += float(-(values[:, CHOSEN_COLUMN] + values[:, ENTROPY_COLUMN]).sum())

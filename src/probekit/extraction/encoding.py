@@ -10,18 +10,19 @@ import numpy as np
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.data.chats import whole_question
 from probekit.data.columns import is_chat
 from probekit.data.options import PromptOptions
 from probekit.data.prompts import PLACEHOLDER, user_message
 from probekit.data.thinking import Thinking, ThinkingFormat, find_thinking, full_response
-from probekit.data.traces import Trace
+from probekit.data.traces import Trace, label_columns
 from probekit.extraction.batching import BatchItem
 from probekit.grading.answers import answer_lead
 from probekit.grading.grader import answer_key
 from probekit.models.model import Model
 from probekit.models.prefixes import PrefixFinder
-from probekit.models.text import decode, encode, render_prompt, response_end, spellings, thinking_format
+from probekit.models.text import bos_of, decode, encode, render_prompt, response_end, spellings, thinking_format
 from probekit.signals.spans import Spans
 from probekit.store.labels import LabelRow
 from probekit.store.layout import Entry
@@ -51,14 +52,13 @@ class Encoder:
                 f"The thinking of trace {trace.id} was removed, so a replay would not give the model's own signals. "
                 "Run lm-eval without think_end_token."
             )
-        if trace.prompt_token_ids:
-            prompt = trace.prompt_token_ids
-            rendered = trace.prompt or decode(tokenizer, self._checked(prompt, trace).tolist())
+        if trace.is_plain_text:  # the model reads the text alone, and its first token stands for the prompt
+            ids = encode(tokenizer, bos_of(tokenizer)) + encode(tokenizer, trace.response)
+            rendered, text, prompt, response = "", trace.response, ids[:1], ids[1:]
         else:
-            rendered = trace.prompt or self._render(trace)
-            prompt = encode(tokenizer, rendered)
-        text = full_response(rendered, trace.response, trace.reasoning, trace.thinking_tags, self._thinking_format)
-        response = trace.response_token_ids or encode(tokenizer, text)
+            rendered, prompt = self._prompt(trace)
+            text = full_response(rendered, trace.response, trace.reasoning, trace.thinking_tags, self._thinking_format)
+            response = trace.response_token_ids or encode(tokenizer, text)
         end = response_end(tokenizer, self.model.stop_ids, response)
         prompt_ids, response_ids = self._checked(prompt, trace), self._checked(response[:end], trace)
         digest = hashlib.sha256(trace.question.encode() + b"\0" + len(prompt).to_bytes(4, "little"))
@@ -75,8 +75,15 @@ class Encoder:
                 answer_lead(trace.prefill),
                 trace.thinking_tags,
             ),
-            find_thinking(rendered, text, trace.thinking_tags),
+            None if trace.is_plain_text else find_thinking(rendered, text, trace.thinking_tags),
         )
+
+    def _prompt(self, trace: Trace) -> tuple[str, list[int]]:
+        tokenizer = self.model.tokenizer
+        if ids := trace.prompt_token_ids:
+            return trace.prompt or decode(tokenizer, self._checked(ids, trace).tolist()), ids
+        rendered = trace.prompt or self._render(trace)
+        return rendered, encode(tokenizer, rendered)
 
     @cached_property
     def _thinking_format(self) -> ThinkingFormat | None:
@@ -116,6 +123,8 @@ class TraceScan:
         too_long, misspelt, unclosed = [], [], []
         any_closed = False
         for trace in traces:
+            if trace.is_plain_text and encoder.prompting != PromptOptions():
+                raise ProbekitError("Plain texts get no prompt. Leave --system and --prompt-template out.")
             encoded = encoder(trace)
             if len(encoded.spans) > model.context:
                 too_long.append(
@@ -153,10 +162,11 @@ class TraceScan:
 
     def _add(self, trace: Trace, encoded: Encoded, prompting: PromptOptions, count_steps: bool) -> None:
         entry = encoded.entry
+        answer, columns = "" if trace.is_plain_text else answer_key(trace), label_columns(trace) or None
         self.labels[trace.id] = LabelRow(
-            trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest, answer_key(trace)
+            trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest, answer, columns
         )
-        sampling = trace.extra.get("sampling")
+        sampling = {PLAIN_TEXT: True} if trace.is_plain_text else trace.extra.get("sampling")
         if not (isinstance(sampling, dict) or trace.prompt or trace.prompt_token_ids):  # so we rendered its prompt
             sampling = {"system": prompting.system, "prompt_template": prompting.prompt_template or PLACEHOLDER}
         if tags := trace.thinking_tags:  # a probe's monitor then knows them too

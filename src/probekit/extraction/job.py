@@ -1,7 +1,7 @@
 """`extract`: check every trace, work out what the store lacks, and add it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, replace
 from functools import cache, cached_property, partial
@@ -16,18 +16,18 @@ from probekit.core.console import progress, say
 from probekit.core.errors import ProbekitError
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
-from probekit.core.vocabulary import ATTENTION_STRIDE, TOP_K
+from probekit.core.vocabulary import ATTENTION_STRIDE, PLAIN_TEXT, TOP_K
 from probekit.data.sets import set_names
 from probekit.data.shards import Shard
 from probekit.data.traces import Trace, read_traces
-from probekit.extraction.batching import BatchItem, batches, file_changed, gather
+from probekit.extraction.batching import BatchItem, batches, gather
 from probekit.extraction.capture import Capture
 from probekit.extraction.checks import ENOUGH_TOKENS, SanityChecks
-from probekit.extraction.encoding import Encoded, Encoder, TraceScan
+from probekit.extraction.encoding import Encoder, TraceScan
 from probekit.extraction.estimate import Workload, estimate_extraction
 from probekit.extraction.features import wanted_features, warn_of_gaps
 from probekit.extraction.options import ExtractOptions
-from probekit.extraction.replay import IgSettings, replay
+from probekit.extraction.replay import IgSettings, replay_batches
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.models.text import decode
@@ -37,12 +37,11 @@ from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage, damaged_parts
 from probekit.store.index import Index, holdings_by_id
 from probekit.store.labels import LabelTable, refuse_other_texts
-from probekit.store.layout import Feature, Grid, Plan, TraceValues, plans_for, refuse_differences
+from probekit.store.layout import Feature, Grid, plans_for, refuse_differences
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
 from probekit.store.writer import Writer
 
-_Batch = Sequence[tuple[Trace, BatchItem]]
 _QUICK_TO_READ = 10**10  # bytes; a job that has stored more, and has work left, checks only the sizes of its files
 
 
@@ -53,7 +52,11 @@ class ExtractionJob(Job[Any]):
 
     def __init__(self, options: ExtractOptions, workers: Workers, root: Location) -> None:
         capture, wanted = options.capture, wanted_features(workers.model, options.capture)
-        self._read, self.out, self._workers = partial(read_traces, options.source), root, workers
+        self._read, self.out, self._workers = (
+            partial(read_traces, options.source, unanswered=options.unanswered),
+            root,
+            workers,
+        )
         self._ig = IgSettings(capture.ig_target, capture.ig_steps)
         self._encoder_for = partial(Encoder, first_tokens=capture.first_tokens, prompting=options.prompting)
         self._encoder = self._encoder_for(workers.model)
@@ -84,7 +87,7 @@ class ExtractionJob(Job[Any]):
     @contextmanager
     def open(cls, options: ExtractOptions) -> Iterator[Self]:
         # A missing or unreadable file shows before the model is looked up.
-        next(read_traces(options.source, announce=True))
+        next(read_traces(options.source, announce=True, unanswered=options.unanswered))
         root = locate(options.out or Path("activations", f"{set_names(options.source.traces)[0]}.zarr"))
         with open_workers(options.loading, options.ray, options.capture.backend) as workers:
             yield cls(options, workers, root)
@@ -114,12 +117,13 @@ class ExtractionJob(Job[Any]):
         return None if self._passes else "these traces"
 
     def run(self) -> None:
-        checks = SanityChecks(self._workers.model.name)
-        if not any("topk" in plan for plan, _ in self._passes):
+        sampled = not any(PLAIN_TEXT in each for each in self._scan.sampling)
+        checks = SanityChecks(self._workers.model.name, sampled)
+        if sampled and not any("topk" in plan for plan, _ in self._passes):
             checks.add_tokens(self._workers.ask(partial(_first_topk, self._encoder_for, self._first_traces)))
         with progress("extract", sum(len(batch) for _, planned in self._passes for batch in planned), "trace") as bar:
             for plan, planned in self._passes:
-                task = partial(_replay_batches, self._encoder_for, plan, self._ig)
+                task = partial(replay_batches, self._encoder_for, plan, self._ig)
                 own_settings = self._checked | (self._ig_settings if "ig" in plan else {}) | definitions(plan)
                 with Writer(self.out, plan, own_settings, len(self._scan.items)) as writer:
                     seen = set[str]()
@@ -182,21 +186,6 @@ class ExtractionJob(Job[Any]):
             "top_k": TOP_K,
             "attention_stride": ATTENTION_STRIDE,
         }
-
-
-def _replay_batches(
-    encoder_for: Callable[[Model], Encoder], plan: Plan, ig: IgSettings, model: Model, given: Iterable[_Batch]
-) -> Iterator[list[TraceValues]]:
-    encoder = encoder_for(model)
-    definitions(plan)  # a worker knows only those of the plugin
-
-    def encode(batch: _Batch) -> list[Encoded]:
-        encoded = [replace(encoder(trace), shared=item.prefix.length) for trace, item in batch]
-        if [each.entry for each in encoded] != [item.entry for _, item in batch]:
-            raise file_changed()
-        return encoded
-
-    return replay(model, plan, ig, map(encode, given))
 
 
 def _first_topk(encoder_for: Callable[[Model], Encoder], traces: list[Trace], model: Model) -> np.ndarray:

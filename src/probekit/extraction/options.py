@@ -43,3 +43,8 @@ class ExtractOptions(Options):
     replay: ReplayOptions
     ray: RayOptions = RayOptions()
     array: ShardOptions = ShardOptions()
+
+    @property
+    def unanswered(self) -> bool:
+        """If only the prompts are pooled, the questions need no responses."""
+        return self.capture.pool == ("prompt",)

@@ -1,7 +1,7 @@
 """From a batch of encoded traces to records for the store."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import groupby
 
@@ -9,15 +9,19 @@ import numpy as np
 
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import IG_BINS, TOP_K, VECTOR_POOLS
+from probekit.data.traces import Trace
+from probekit.extraction.batching import BatchItem, file_changed
 from probekit.extraction.capture import Capture, Values
-from probekit.extraction.encoding import Encoded
+from probekit.extraction.encoding import Encoded, Encoder
 from probekit.models.devices import split_on_out_of_memory
+from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.models.runner import Cache
 from probekit.signals.ig import integrated_gradients
 from probekit.store.layout import Plan, TraceValues, has_layers
 from probekit.store.precision import is_rounded, rounded
 
+_Batch = Sequence[tuple[Trace, BatchItem]]
 _Launched = tuple[Sequence[Encoded], Capture | None]
 
 
@@ -63,6 +67,21 @@ def replay(
             yield finish(ready)  # a GPU meanwhile works on the next batch
     if waiting:
         yield finish(waiting)
+
+
+def replay_batches(
+    encoder_for: Callable[[Model], Encoder], plan: Plan, ig: IgSettings, model: Model, given: Iterable[_Batch]
+) -> Iterator[list[TraceValues]]:
+    encoder = encoder_for(model)
+    definitions(plan)  # a worker knows only those of the plugin
+
+    def encode(batch: _Batch) -> list[Encoded]:
+        encoded = [replace(encoder(trace), shared=item.prefix.length) for trace, item in batch]
+        if [each.entry for each in encoded] != [item.entry for _, item in batch]:
+            raise file_changed()
+        return encoded
+
+    return replay(model, plan, ig, map(encode, given))
 
 
 def _record(model: Model, plan: Plan, trace: Encoded, values: Values) -> TraceValues:

@@ -156,7 +156,7 @@ class GenerationJob(Job[Path]):
     def _check(self, record: dict[str, Any], where: str) -> None:
         settings = self._settings
         stored = {"calibration": settings.get("calibration")} | record["sampling"]  # not every file records it
-        if changed := differences(stored, settings, (*settings, *OPTIONAL_SETTINGS, "engine")):
+        if changed := differences(stored, settings, (*settings, *OPTIONAL_SETTINGS, "engine", "steering")):
             raise ProbekitError(
                 f"{where} was sampled another way, from {stored.get('model')}: {changed}. "
                 "Use the same model and settings, or give a new --out."

@@ -64,7 +64,7 @@ class Nnsight(TorchHooks):
         with self._wrapped.trace(forward, fn=lambda call: call()):
             for hook, (modules, side) in zip(hooks, places, strict=True):
                 values = [_first(getattr(self._envoys[module], side)) for module in modules]
-                hook.read(_by_token(sum(values[1:], values[0]), self._structure))
+                hook.read(by_token(sum(values[1:], values[0]), self._structure))
 
 
 class TransformerLens(TorchHooks):
@@ -85,7 +85,7 @@ class TransformerLens(TorchHooks):
         points = {"neurons": "mlp.out.hook_in", "mlp": "mlp.hook_out", "residual": "hook_out"}
 
         def read(own: Hook, values: Tensor, hook: object) -> None:
-            own.read(_by_token(values, self._structure))
+            own.read(by_token(values, self._structure))
 
         handles = [(f"blocks.{each.layer}.{points[each.signal]}", partial(read, each)) for each in hooks]
         with self._bridge.hooks(fwd_hooks=handles):
@@ -138,12 +138,10 @@ def _on_forward(
     if len(seen) == count:
         values = sum(seen[1:], seen[0])
         seen.clear()
-        hook.read(
-            _transformed(hook.signal, values) if hook.signal in custom_signals() else _by_token(values, structure)
-        )
+        hook.read(_transformed(hook.signal, values) if hook.signal in custom_signals() else by_token(values, structure))
 
 
-def _by_token(values: Tensor, structure: Structure) -> Tensor:
+def by_token(values: Tensor, structure: Structure) -> Tensor:
     """Several residual streams go side by side."""
     if values.ndim == 4:
         values = (values.movedim(0, 2) if structure.streams_first else values).flatten(2)

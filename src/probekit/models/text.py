@@ -22,12 +22,16 @@ def chat_messages(message: str, system: str | None, history: History = ()) -> li
     return [*opening, *history, {"role": "user", "content": message}]
 
 
+def bos_of(tokenizer: Any) -> str:
+    """The token that it puts before any text, if there is one."""
+    return tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
+
+
 def render_prompt(tokenizer: Any, message: str, system: str | None, history: History = (), **switches: object) -> str:
     """The text that the model continues, special tokens included. `switches` go to the chat template."""
     if not tokenizer.chat_template:
-        adds_bos = tokenizer.encode("a")[0] == tokenizer.bos_token_id
         texts = filter(None, [system, *(turn["content"] for turn in history)])
-        return (tokenizer.bos_token if adds_bos else "") + "\n\n".join([*texts, message]) + "\n"
+        return bos_of(tokenizer) + "\n\n".join([*texts, message]) + "\n"
     messages = chat_messages(message, system, history)
     try:
         template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
@@ -93,6 +97,11 @@ class IncrementalDetokenizer:
         known = len(self._decode(self._before, False))
         self._before, self._waiting = self._waiting, []
         return text[known:]
+
+
+def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:
+    detokenizer = IncrementalDetokenizer(tokenizer)
+    return [detokenizer.add(token, count == len(ids)) or "" for count, token in enumerate(ids, 1)]
 
 
 def locate_tokens(tokenizer: Any, ids: list[int]) -> tuple[str, np.ndarray]:

@@ -1,7 +1,9 @@
 """Whether a probe may be used on a model, and sampling as its traces were sampled."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from probekit.core.console import say, warn
 from probekit.core.digests import Identity
@@ -66,15 +68,18 @@ def generation_like(probe: Probe | None, options: ProbeSamplingOptions, samples:
     return generation
 
 
-def require_same_setup(probe: Probe, model: Model) -> None:
-    """All that can be told before the weights load."""
-    recipe = probe.recipe
+def require_same_model(recipe: Mapping[str, Any], model: Model) -> None:
+    """As far as that can be told before the weights load."""
     if recipe["tokenizer"] != model.tokenizer_fingerprint or recipe["layers"] != model.layers:
-        raise _another_model(probe, model, "its tokenizer or its number of layers differs")
+        raise _another_model(recipe, model, "its tokenizer or its number of layers differs")
     if "config" in recipe and (
         changed := differences(recipe, model.checkpoint.behaviour.settings("config"), ["config"])
     ):
-        raise _another_model(probe, model, f"its config differs: {changed.removeprefix('in config, ')}")
+        raise _another_model(recipe, model, f"its config differs: {changed.removeprefix('in config, ')}")
+
+
+def require_same_setup(probe: Probe, model: Model) -> None:
+    require_same_model(recipe := probe.recipe, model)
     for signal in {feature.signal for feature in features_of(probe)}:
         if differences(recipe, own := definitions([signal]), own):
             raise ProbekitError(f"The probe was trained on another definition of {signal}. Register that one.")
@@ -84,11 +89,11 @@ def require_same_setup(probe: Probe, model: Model) -> None:
 
 def require_same_weights(probe: Probe, model: Model, weights: Identity[str]) -> None:
     if differences(probe.recipe, weights.settings("weights"), ["weights"]):
-        raise _another_model(probe, model, "its weights differ")
+        raise _another_model(probe.recipe, model, "its weights differ")
 
 
-def _another_model(probe: Probe, model: Model, how: str) -> ProbekitError:
+def _another_model(recipe: Mapping[str, Any], model: Model, how: str) -> ProbekitError:
     return ProbekitError(
-        f"The probe was trained on another model, {probe.recipe['model']}, than {model.name}: {how}. "
+        f"The probe was trained on another model, {recipe['model']}, than {model.name}: {how}. "
         "Give that model, or train a probe on this one."
     )

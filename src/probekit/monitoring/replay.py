@@ -27,9 +27,9 @@ class Replay:
         self._cache, self._prompt_length = model.runner.empty_cache(model.context), 0
         self._previous: Tensor | None = None  # the state that the next token was drawn from
 
-    def start(self, prompt: Sequence[int]) -> np.ndarray:
-        """The reading of the prompt's last token."""
-        self._prompt_length = len(prompt)
+    def start(self, prompt: Sequence[int], length: int | None = None) -> np.ndarray:
+        """The reading of the prompt's last token. `length` is the whole prompt's, if the rest of it will be fed."""
+        self._prompt_length = length or len(prompt)
         return [self._pass(piece, 1) for piece in self._pieces(prompt, len(prompt))][-1]
 
     def feed(self, ids: Sequence[int]) -> np.ndarray:

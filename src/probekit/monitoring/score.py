@@ -13,7 +13,7 @@ from probekit.core.console import say, warn
 from probekit.core.digests import digest
 from probekit.core.files import exclusive, replacing
 from probekit.data.options import PromptOptions
-from probekit.data.traces import read_traces, require_replaceable
+from probekit.data.traces import Trace, read_traces, require_replaceable
 from probekit.extraction.job import ExtractionJob
 from probekit.extraction.options import ExtractOptions, SignalOptions
 from probekit.monitoring.checks import require_same_setup, require_same_weights
@@ -21,6 +21,11 @@ from probekit.monitoring.options import ScoreOptions
 from probekit.probing.ood import is_far
 from probekit.probing.saved import Probe, features_of, load_probe
 from probekit.runtime.workers import Workers, open_workers
+
+
+def _traces(options: ScoreOptions, probe: Probe, announce: bool = False) -> Iterator[Trace]:
+    unanswered = all(feature.pool == "prompt" for feature in features_of(probe))
+    return read_traces(options.source, announce, unanswered)
 
 
 class ScoreJob(ExtractionJob):
@@ -42,7 +47,7 @@ class ScoreJob(ExtractionJob):
         extraction = ExtractOptions(
             source=options.source, loading=options.loading, prompting=prompting, capture=capture, replay=options.replay
         )
-        content = [digest(trace.to_line()) for trace in read_traces(options.source)]
+        content = [digest(trace.to_line()) for trace in _traces(options, probe)]
         inputs = digest(content, prompting, capture, options.replay, probe.recipe, workers.model.dtype_name)
         super().__init__(extraction, workers, options.out.with_name(f".{options.out.name}.{inputs}.zarr"))
 
@@ -51,7 +56,7 @@ class ScoreJob(ExtractionJob):
     def open(cls, options: ScoreOptions) -> Iterator[Self]:  # type: ignore[override]
         probe = load_probe(options.probe)
         require_replaceable(options.source, options.out, cls.name, "scored_by")
-        next(read_traces(options.source, announce=True))
+        next(_traces(options, probe, announce=True))
         with open_workers(options.loading, options.ray) as workers:
             yield cls(options, probe, workers)
 
@@ -72,7 +77,7 @@ class ScoreJob(ExtractionJob):
         scored_by |= {"label": probe.label} if probe.label else {}
         missing = 0
         with replacing(out) as file:
-            for trace in read_traces(self._options.source):
+            for trace in _traces(self._options, probe):
                 extra, value = trace.extra, scores.get(trace.id, math.nan)
                 if "score" in extra and "scored_by" not in extra:
                     extra = {"source_score": extra["score"]} | extra

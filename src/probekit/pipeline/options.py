@@ -1,6 +1,7 @@
 """The options of `grade`, `probe`, `run` and `demo`."""
 
 from pathlib import Path
+from typing import Any
 
 from probekit.analysis.options import PatternOptions
 from probekit.core.errors import ProbekitError
@@ -39,6 +40,10 @@ class ProbeOptions(Options):
     signals: tuple[str, ...] | None = option("signals to probe; by default all stored", None)
     layers: tuple[int, ...] | None = option("layers to probe; by default all stored", None)
     pool: tuple[str, ...] | None = option("pools to probe; by default all stored", None, choices=VECTOR_POOLS)
+    model: str | Any | None = option(
+        "the stores' model, to colour the report's traces token by token and to show the logit lens", None
+    )
+    tokenizer: Any = same_as(ModelOptions, "tokenizer")
     transfer: bool = option("allow stores of different models", False)
     study: StudyOptions
     patterns: PatternOptions

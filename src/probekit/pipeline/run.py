@@ -1,8 +1,9 @@
 """`run`: every stage in turn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from pathlib import Path
 from typing import Self
@@ -15,7 +16,9 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.results import PROBE, claim, require_free
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.options import TraceOptions
+from probekit.data.problems import Problem
 from probekit.data.sets import load_problems, set_names
+from probekit.data.traces import Trace, label_columns
 from probekit.extraction.estimate import Workload, estimate_extraction
 from probekit.extraction.job import ExtractionJob, wanted_features
 from probekit.extraction.options import ExtractOptions, SignalOptions
@@ -27,13 +30,29 @@ from probekit.generation.requests import GenerationConfig
 from probekit.grading.job import IncrementalGradeJob
 from probekit.pipeline.options import ProbeOptions, RunOptions
 from probekit.pipeline.probe import ProbeJob
-from probekit.probing.setup import own_labels, own_scores
+from probekit.probing.labels import DEFAULT_COLUMN, OF_EVERY_RUN, find_column, no_column, own_labels
+from probekit.probing.options import StudyOptions
+from probekit.probing.setup import own_scores
 from probekit.runtime.workers import Workers, open_workers
 from probekit.signals.spans import BLANK_LINE
 from probekit.store.layout import Feature, plans_for
 from probekit.store.reader import Store
 
 _FOLDERS = ("traces", "graded")  # a store protects itself
+
+
+def _check_study(study: StudyOptions, problems: Mapping[str, Sequence[Problem]]) -> None:
+    """So that a mistake in these shows before the sampling."""
+    own_scores(study)
+    if study.cross and len(problems) < 2:
+        raise ProbekitError("--cross trains on each set and tests on each, so it needs two or more. Add one.")
+    if study.labels:
+        own_labels(study, {})
+    elif study.label_column or study.positive:
+        blank = (Trace("", "", "", "", extra=problem.extra) for own in problems.values() for problem in own)
+        names = [*dict.fromkeys(name for trace in blank for name in label_columns(trace)), *OF_EVERY_RUN]
+        if not find_column(column := study.label_column or DEFAULT_COLUMN, names):
+            raise no_column(column, names)
 
 
 class RunJob(ResultsJob):
@@ -54,8 +73,7 @@ class RunJob(ResultsJob):
         for name, source in self._sources.items():
             if (isinstance(grader, str) or grader.needs_references) and not any(p.answer for p in problems[name]):
                 raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
-        own_labels(options.study)  # so that a mistake in these shows before the sampling
-        own_scores(options.study)
+        _check_study(options.study, problems)
         self._workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
         self._external = external_generator(options.remote, options.vllm, loading, sampling.batch_size)
         generator = self._external or PoolGenerator(self._workers, sampling.batch_size)
@@ -105,7 +123,7 @@ class RunJob(ResultsJob):
         self._held.close()
         del self._sampling, self._workers  # and with them the model, before the probes need the memory
         self._probe()
-        if self.results["live"] and self._add_steps(Feature(**self.results["live"]["selected"])):
+        if self.results.get("live") and self._add_steps(Feature(**self.results["live"]["selected"])):
             self._probe()  # these results were there before, from `probe` alone
 
     def _sample_all(self) -> dict[str, Path]:
@@ -139,7 +157,7 @@ class RunJob(ResultsJob):
             study=options.study,
             patterns=options.patterns,
         )
-        self.results = execute(ProbeJob(probing, self._add_steps))
+        self.results = execute(ProbeJob(probing, self._add_steps, partial(open_workers, options.loading, options.ray)))
 
     def _add_steps(self, live: Feature) -> bool:
         """Store step ends for the running score. At every layer they would take 16 times the room of another pool."""

@@ -1,25 +1,24 @@
 """What a probe has to beat: cheaper predictors, trained on the same splits as the probe."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 from scipy import sparse
-from sklearn.feature_extraction.text import HashingVectorizer, TfidfTransformer
 from sklearn.linear_model import LogisticRegression
-from sklearn.preprocessing import StandardScaler
 
 from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
 from probekit.probing.dataset import TraceSet
 from probekit.probing.learners import Learner, apply_splits
+from probekit.probing.results import NO_RESPONSES
 from probekit.probing.stack import STATISTICS, TOPK_TOKENS, length_knots, length_pieces
-from probekit.probing.stacking import NO_TOPK
+from probekit.probing.stacking import why_no_tokens
 from probekit.probing.sweep import C_GRID, Margins, Selection, applied, tie_within_problems
+from probekit.probing.words import TEXT_C_GRID, weighting, word_counts
 from probekit.store.layout import Feature
 
-_TEXT_C_GRID = (0.1, 1.0, 10.0, 100.0)
 _SHUFFLES = 20
 _LENGTH_PIECES, _LENGTH_PENALTIES = 24, (30.0, 3.0, 0.1)
 _BEND_GAIN = 0.01  # in validation AUC, for a curve to be worth its noise
@@ -28,7 +27,7 @@ Sets = Sequence[TraceSet]  # the training set, then the test sets
 
 
 def fit_baselines(sets: Sets, cv: NestedCV, selection: Selection, learner: Learner) -> dict[str, list[Margins]]:
-    questions, responses = zip(*map(_word_counts, sets), strict=True)
+    questions, responses = zip(*map(word_counts, sets), strict=True)
     question_only = _text(questions, cv, question_only=True)
     return {
         "length": _length(sets, cv),
@@ -54,7 +53,7 @@ def _mean_logprob(traces: TraceSet) -> Margins:
 
 def _statistic(traces: TraceSet, name: str) -> Margins:
     if traces.why_missing(TOPK_TOKENS):
-        return Margins.undefined(traces, NO_TOPK)
+        return Margins.undefined(traces, why_no_tokens(traces))
     return Margins(traces.statistics[:, STATISTICS.index(name)])
 
 
@@ -82,6 +81,8 @@ def oriented(sets: Sets, cv: NestedCV, measures: Sequence[Margins]) -> list[Marg
 
 def _length(sets: Sets, cv: NestedCV) -> list[Margins]:
     """The length as it is, or a curve through it in each context where that validates better."""
+    if not sets[0].has_responses:
+        return [Margins.undefined(traces, NO_RESPONSES) for traces in sets]
     logs = np.log(sets[0].lengths)
     straight = oriented(sets, cv, [Margins(np.log(traces.lengths) / (logs.std() or 1)) for traces in sets])
     if len(knots := length_knots(sets[0].lengths, _LENGTH_PIECES)) < 3:
@@ -116,53 +117,19 @@ def _curve(pieces: Sequence[np.ndarray], cv: NestedCV, within: bool) -> tuple[np
     return fit.validation_auc, [fit.held_out, *(each @ weights[FINAL][fit.penalties[FINAL]] for each in tests)]
 
 
-def _word_counts(traces: TraceSet) -> tuple[sparse.csr_matrix, sparse.csr_matrix]:
-    """[trace, hashed word] counts for questions and for responses. Numbers and symbols count as words."""
-    counter = HashingVectorizer(token_pattern=r"\w+|[^\w\s]", alternate_sign=False, norm=None)
-    if not len(traces):
-        return (sparse.csr_matrix((0, counter.n_features)),) * 2
-    rows: list[int] = []
-
-    def texts() -> Iterator[str]:  # streamed: the text of a large store does not fit in memory
-        for row, question_and_response in traces.each("text"):
-            rows.append(row)
-            yield from question_and_response
-
-    counts = counter.transform(texts())
-    order = 2 * np.argsort(rows)
-    return counts[order], counts[order + 1]
-
-
-def _weighting(train: sparse.csr_matrix, with_length: bool) -> Callable[[sparse.csr_matrix], sparse.csr_matrix]:
-    """From word counts to TF-IDF, as fitted to these rows. Its normalisation hides a text's length."""
-    words = np.unique(train.indices)
-    tfidf = TfidfTransformer(sublinear_tf=True).fit(train[:, words])
-    scaler = StandardScaler().fit(_log_length(train))
-
-    def transform(counts: sparse.csr_matrix) -> sparse.csr_matrix:
-        weighted = tfidf.transform(counts[:, words])
-        return sparse.hstack([weighted, scaler.transform(_log_length(counts))], "csr") if with_length else weighted
-
-    return transform
-
-
-def _log_length(counts: sparse.csr_matrix) -> np.ndarray:
-    return np.log1p(np.asarray(counts.sum(1)))
-
-
 def _text(counts: Sequence[sparse.csr_matrix], cv: NestedCV, question_only: bool) -> list[Margins]:
     """A question's length is one of the best signs of its difficulty, so that baseline is given it too."""
     train, *tests = counts
-    margins = np.zeros((len(cv.training), len(_TEXT_C_GRID), train.shape[0]))
-    on_tests = [np.zeros((len(_TEXT_C_GRID), test.shape[0])) for test in tests]
+    margins = np.zeros((len(cv.training), len(TEXT_C_GRID), train.shape[0]))
+    on_tests = [np.zeros((len(TEXT_C_GRID), test.shape[0])) for test in tests]
     for split, rows in enumerate(cv.training):
         labels = cv.labels[rows]
         if labels.all() or not labels.any() or not train[rows].nnz:
             continue
-        weigh = _weighting(train[rows], with_length=question_only)
+        weigh = weighting(train[rows], with_length=question_only)
         weighted = weigh(train)
         model = LogisticRegression(max_iter=1000, warm_start=True)
-        weights = np.stack([model.set_params(C=c).fit(weighted[rows], labels).coef_[0].copy() for c in _TEXT_C_GRID])
+        weights = np.stack([model.set_params(C=c).fit(weighted[rows], labels).coef_[0].copy() for c in TEXT_C_GRID])
         raw = (weighted @ weights.T).T
         centre = raw[:, rows].mean(1, keepdims=True)
         margins[split] = raw - centre

@@ -67,7 +67,7 @@ class NestedCV:
 
     def validation_aucs(self, margins: np.ndarray, context: int, constant_within: bool) -> np.ndarray:
         """[penalty], from [split, penalty, trace] margins. Ties go to pooled AUC."""
-        pooled, by_problem = self.outcomes[context].aucs(self._inner(margins, context)[:, self.training[context]])
+        pooled, by_problem = self.outcomes[context].aucs(self.inner(margins, context)[:, self.training[context]])
         auc = np.nan_to_num(pooled, nan=0.5)
         if self.within:
             return (by_problem.mean(1) if by_problem.size and not constant_within else 0.5) + 1e-7 * auc
@@ -77,8 +77,9 @@ class NestedCV:
         """Whether every context's AUC has fallen from its peak over these penalties."""
         return all(_fallen(self.validation_aucs(margins, context, constant_within)).any() for context in CONTEXTS)
 
-    def _inner(self, margins: np.ndarray, context: int) -> np.ndarray:
-        return margins[_INNER[context][self.folds], :, np.arange(len(self.folds))].T
+    def inner(self, margins: np.ndarray, context: int) -> np.ndarray:
+        """[..., trace] of [split, ..., trace], each from the model that left out both its fold and the context's."""
+        return np.moveaxis(margins[_INNER[context][self.folds], ..., np.arange(len(self.folds))], 0, -1)
 
     def cross_fit(
         self, margins: np.ndarray, constant_within: bool = False, scale: bool = True, first_peak: bool = False
@@ -90,7 +91,7 @@ class NestedCV:
         traces = np.arange(len(self.folds))
         penalties, validation_auc, spreads, inner, plausible = [], [], [], [], []
         for context, outcomes in enumerate(self.outcomes):
-            rows, candidates = self.training[context], self._inner(margins, context)
+            rows, candidates = self.training[context], self.inner(margins, context)
             auc = self.validation_aucs(margins, context, constant_within)
             if first_peak and (fallen := _fallen(auc)).any():
                 auc[fallen.argmax() + 1 :] = -1

@@ -13,8 +13,9 @@ from scipy.sparse.csgraph import connected_components
 from probekit.core.errors import ProbekitError
 from probekit.data.labels import OwnLabels
 from probekit.data.overlap import copy_keys, shared_affixes
+from probekit.probing.labels import STORED_TRACE, stored_trace
 from probekit.probing.outliers import fill_non_finite
-from probekit.probing.results import ProbedLabel, SetCounts
+from probekit.probing.results import NO_RESPONSES, ProbedLabel, SetCounts
 from probekit.probing.stack import STATISTICS, TOPK_TOKENS, token_statistics, token_values
 from probekit.stats.auc import Outcomes
 from probekit.store.layout import Feature
@@ -26,7 +27,10 @@ EXCLUSIONS = ("cut_off", "unlabelled", "empty", "in_test_set", "repeated")
 
 @dataclass(frozen=True, eq=False)
 class TraceSet:
-    """Traces of one store or several. `table` adds `store`, `row`, `problem` and `label` to their columns."""
+    """Traces of one store or several. `table` adds `store`, `row`, `problem` and `label` to their columns.
+
+    For a label of numbers or of several classes, it adds `target`.
+    """
 
     name: str
     stores: dict[str, Store]
@@ -66,7 +70,13 @@ class TraceSet:
         table, excluded = (frame[frame["store"] == store] for frame in (self.table, self.excluded))
         return replace(self, name=store, stores={store: self.stores[store]}, table=table, excluded=excluded)
 
+    @property
+    def has_responses(self) -> bool:
+        return all(store.has_responses for store in self.stores.values())
+
     def why_missing(self, feature: Feature) -> str | None:
+        if feature.pool != "prompt" and not self.has_responses:
+            return NO_RESPONSES
         lacking = [name for name, store in self.stores.items() if feature not in store.stored]
         return f"{feature} is not stored for {', '.join(lacking)}" if lacking else None
 
@@ -97,7 +107,7 @@ class TraceSet:
 
     @property
     def lengths(self) -> np.ndarray:
-        return self.table["response_tokens"].to_numpy(float)
+        return self.table["response_tokens"].to_numpy(float).clip(min=1)
 
     def each(self, array: str, layer: int | None = None) -> Iterator[tuple[int, Any]]:
         """Each trace's row in `table` and its value in a sequence array, or its `text`, in the order on disk."""
@@ -125,13 +135,16 @@ def assemble(
     table["question"] = [each[0] for each in table["keys"]]
     table["problem"] = _problems(table)
     if own:
-        table["correct"], table["cut_off"] = joined(table, own.key, own.values, "--labels").astype("boolean"), False
+        table[STORED_TRACE] = stored_trace(table["store"], table["id"])
+        table["target"] = found = joined(table, own.key, own.values, "--labels")
+        table["correct"] = (found if own.kind == "binary" else found.notna().where(found.notna())).astype("boolean")
+        table["cut_off"] = False
     cut, training = table["cut_off"].astype(bool), table["store"].isin(list(train))
     table["label"] = table["correct"].fillna(False).astype(bool) & ~cut
     causes = [
         cut & (cut_off == "exclude"),
         table["correct"].isna() & ~cut,
-        table["response_tokens"] == 0,
+        (table["response_tokens"] == 0) & table["response_tokens"].groupby(table["store"]).transform("any"),
         training & table["problem"].isin(table["problem"][~training]),
         training & table.duplicated(["id", "digest"]),
     ]
@@ -176,7 +189,7 @@ def require_both_classes(train: TraceSet, fewest: int = 2) -> None:
     excluded = {cause: count for cause, count in train.counts()["excluded"].items() if count}
     remedies = {
         "cut_off": "raise --max-new-tokens, or pass --cut-off wrong",
-        "unlabelled": "run `probekit grade`, then `probekit extract` on the graded file",
+        "unlabelled": "run `probekit grade`, then `probekit extract` on the graded file; or name a --label-column",
         "in_test_set": "test on other problems than the training ones",
     }
     cause = outcomes.why_undefined or f"only {right} problem(s) have a right answer and {wrong} a wrong one"

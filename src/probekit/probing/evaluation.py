@@ -47,8 +47,8 @@ class Evaluator:
             **as_aucs(*own),
             **calibration(self.traces.labels[defined], probabilities[self._rows][defined]),
             "baselines": {name: {**as_differences(own, other), **as_aucs(*other)} for name, other in others.items()},
-            "verdict": _verdict(pooled, {name: pooled - other for name, (other, _) in rivals.items()}, count),
-            "within_problem_verdict": _verdict(
+            "verdict": verdict_of(pooled, {name: pooled - other for name, (other, _) in rivals.items()}, count),
+            "within_problem_verdict": verdict_of(
                 within, {name: within - each[1] for name, each in rivals.items()}, count
             ),
             **self._spread(probe),
@@ -82,7 +82,7 @@ class Evaluator:
         return {"training_sd": [None if np.isnan(each) else each for each in spreads.tolist()]}
 
 
-def _verdict(probe: Interval, gaps: Mapping[str, Interval], problems: int) -> Verdict:
+def verdict_of(probe: Interval, gaps: Mapping[str, Interval], problems: int) -> Verdict:
     """The probe is better only if it clears every baseline, so that picking the best one costs no rigour."""
     values = {name: gap.value for name, gap in gaps.items() if gap.value is not None}
     if probe.value is None or not values:
@@ -95,8 +95,7 @@ def _verdict(probe: Interval, gaps: Mapping[str, Interval], problems: int) -> Ve
         return verdict | {"reason": probe.reason, "more_problems": None}
     if not (unclear := [name for name, (low, _) in intervals.items() if low <= 0]):
         return verdict | {"outcome": "better"}
-    stretch = norm.isf(0.025 / len(intervals)) / norm.isf(0.025)  # Bonferroni, since any of the others could be it
-    if intervals[best][1] < 0 or any(values[n] + stretch * (ci[1] - values[n]) < 0 for n, ci in intervals.items()):
+    if gaps[best].sign() < 0 or any(gaps[name].sign(among=len(intervals)) < 0 for name in intervals):
         return verdict | {"outcome": "worse"}
     other = "" if best in unclear else f" from the {unclear[0]} baseline"
     # One clear loss would tell. A win has to be clear against each.

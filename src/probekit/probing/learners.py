@@ -1,4 +1,4 @@
-"""What the sweep fits: our logistic regression, or any scikit-learn classifier in its place."""
+"""What the sweep fits: our logistic regression, a difference of means, or any scikit-learn classifier."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,6 +10,7 @@ from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from probekit.probing.options import LOGISTIC
 from probekit.probing.outliers import without_outliers
 from probekit.probing.solver import LinearFits, fit_logistic
 
@@ -30,6 +31,11 @@ class Learner:
     device: torch.device
     classifier: Any = None
     seed: int = 0
+    method: str = LOGISTIC
+
+    @property
+    def is_logistic(self) -> bool:
+        return self.classifier is None and self.method == LOGISTIC
 
     def fit(
         self,
@@ -38,12 +44,15 @@ class Learner:
         training: np.ndarray,
         penalties: Sequence[float],
         enough: Callable[[np.ndarray], bool] | None = None,
+        squared: bool = False,
     ) -> LinearFits | ClassifierFits:
-        """`labels` is [trace] or [split, trace], and `training` [split, trace]."""
+        """`labels` is [trace] or [split, trace], and `training` [split, trace]. With `squared`, they are numbers."""
         tamed = without_outliers(values)
         fits: LinearFits | ClassifierFits
-        if self.classifier is None:
-            fits = fit_logistic(tamed, labels, training, penalties, self.device, enough)
+        if self.is_logistic:
+            fits = fit_logistic(tamed, labels, training, penalties, self.device, enough, squared)
+        elif self.classifier is None:
+            fits = fit_mass_mean(tamed, labels, training)
         else:
             labels = np.broadcast_to(labels, training.shape)
             models = [self._fitted(tamed[rows], own[rows]) for own, rows in zip(labels, training, strict=True)]
@@ -75,6 +84,21 @@ class Learner:
             return found
 
         return margins
+
+
+def fit_mass_mean(values: np.ndarray, labels: np.ndarray, training: np.ndarray) -> LinearFits:
+    """The direction from the negatives' mean to the positives' (Marks and Tegmark). There is no penalty to choose."""
+    overall = values.mean(0)
+    centred = values - overall
+
+    def means(weights: np.ndarray) -> np.ndarray:
+        return (weights / weights.sum(1, keepdims=True).clip(min=1e-12)).astype(np.float32) @ centred
+
+    positive, negative = training * labels, training * np.logical_not(labels)
+    directions = (means(positive) - means(negative)) * (positive.any(1) & negative.any(1))[:, None]
+    centres = means(training)
+    margins = directions @ centred.T - (directions * centres).sum(1, keepdims=True)
+    return LinearFits(overall + centres, directions[:, None], np.zeros((len(training), 1)), margins[:, None])
 
 
 def apply_splits(fits: LinearFits | ClassifierFits, splits: Sequence[int], values: np.ndarray) -> np.ndarray:

@@ -9,7 +9,7 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.files import write_bytes
-from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, STACKED_PROBE
+from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, STACKED_PROBE, TARGET
 from probekit.probing.saved import Probe, read_tensors, save_probe, write_tensors
 
 PROBES = ("probe", LIVE_PROBE, STACKED_PROBE)
@@ -25,14 +25,18 @@ def write_probe_files(
 
 
 def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:
-    probes = PROBES if results.get("live") else ("probe",)
+    probes = PROBES if results.get("live") else () if TARGET in results else ("probe",)
     names = (PREDICTIONS, ARRAYS, *(f"{name}/probe.{kind}" for name in probes for kind in ("json", "safetensors")))
     return all((folder / name).is_file() for name in names)
 
 
 def read_predictions(folder: Path) -> pd.DataFrame:
     with (folder / PREDICTIONS).open("rb") as file:  # pandas' own reader would turn the id "007" into 7
-        return pd.DataFrame(map(json.loads, file)).astype({"margin": float, "score": float})
+        return pd.DataFrame(map(json.loads, file)).pipe(_with_numbers)
+
+
+def _with_numbers(table: pd.DataFrame) -> pd.DataFrame:
+    return table.astype({name: float for name in ("margin", "score") if name in table})
 
 
 def read_arrays(folder: Path) -> dict[str, np.ndarray]:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
@@ -40,9 +39,10 @@ class _Points:
 
 
 def study_partial(
-    live: Feature, train: TraceSet, tests: Sequence[TraceSet], seed: int, device: torch.device
+    live: Feature, train: TraceSet, tests: Sequence[TraceSet], learner: Learner
 ) -> tuple[PartialProbe | None, PartialResults]:
     """It reads the live probe's signal and layer at step ends if those are stored, and otherwise top-k."""
+    seed = learner.seed
     train, steps = _sampled(train, seed), live._replace(pool="steps")
     for source in (steps, TOPK_TOKENS) if live.layer is not None else (TOPK_TOKENS,):
         if not train.why_missing(source):
@@ -55,7 +55,9 @@ def study_partial(
         return None, {"reason": reason, "sets": []}
 
     folds = assign_folds(train.problems, seed)
-    probe, held_out = _fit(source, points, train, folds, seed, device)
+    probe, held_out = _fit(
+        source, points, train, folds, Learner(learner.device, seed=seed) if source == TOPK_TOKENS else learner
+    )
     sets = [_by_tokens(train, points, held_out, seed)]
     for traces in (_sampled(each, seed) for each in tests):
         reason = traces.why_missing(source) or ""
@@ -101,13 +103,13 @@ def _points(traces: TraceSet, source: Feature) -> _Points:
 
 
 def _fit(
-    source: Feature, points: _Points, train: TraceSet, folds: np.ndarray, seed: int, device: torch.device
+    source: Feature, points: _Points, train: TraceSet, folds: np.ndarray, learner: Learner
 ) -> tuple[PartialProbe, np.ndarray]:
     """The probe, and each point's score from models that never saw its problem."""
     rows = points.rows
     cv = NestedCV(train.labels[rows], train.problems[rows], folds[rows], within=False)
     weights = points.seen / points.seen.mean()  # for the tokens in its doubling, or the noisy first few would dominate
-    fits = Learner(device).fit(points.values, cv.labels, cv.training * weights, C_GRID)
+    fits = learner.fit(points.values, cv.labels, cv.training * weights, C_GRID)
     assert isinstance(fits, LinearFits)
     fit, doublings = cv.cross_fit(fits.margins), int(points.seen.max() - 1).bit_length()
 
@@ -128,7 +130,7 @@ def _fit(
         base_rate(train.labels),
         fits.centres[FINAL],
         fits.weights[FINAL, fit.penalties[FINAL]] / np.float32(fit.spreads[FINAL]),
-        fit_sketch(points.values, fits.centres[FINAL], seed),
+        fit_sketch(points.values, fits.centres[FINAL], learner.seed),
         calibrations[FINAL],
     )
     return probe, held_out

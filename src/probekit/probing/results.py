@@ -5,6 +5,7 @@ from typing import Literal, NotRequired, TypedDict
 from probekit.stats.results import Aucs, CalibrationMetrics, Differences
 
 FOLDS = 5
+NO_RESPONSES = "the questions have no responses"
 COMBINED, SELF_CONSISTENCY, OWN = "combined", "self_consistency", "own:"  # baselines; the last begins a user's
 
 
@@ -98,6 +99,17 @@ class SelectionResults(TypedDict):
     by_fold: list[StoredFeature]
 
 
+class CrossPlace(TypedDict):
+    train: str
+    test: str
+    selected: StoredFeature | None  # by the training store alone
+    shared_problems: int  # each is scored by the fold's model that never saw it
+
+
+class CrossCell(CrossPlace, Aucs):
+    pass
+
+
 class StudyResults(TypedDict):
     label: NotRequired[ProbedLabel | None]  # None for correctness
     selected: StoredFeature
@@ -107,6 +119,7 @@ class StudyResults(TypedDict):
     signals: list[FeatureAucs]
     features: list[SweptFeature]
     stack: NotRequired[StackResults]
+    cross: NotRequired[list[CrossCell]]
 
 
 class TokensSeen(SetAucs, CalibrationMetrics):

@@ -1,6 +1,6 @@
 """From stores and options to all that a study starts from, and from its outcome to the probes that are saved."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 
@@ -13,12 +13,12 @@ from probekit.core.console import warn
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.options import Address
 from probekit.core.results import LIVE_PROBE, STACKED_PROBE
-from probekit.data.labels import OwnLabels, read_labels, read_scores
-from probekit.data.memory import MemoryTable
+from probekit.data.labels import LabelKind, read_scores
 from probekit.data.sets import set_names
 from probekit.grading.own import MODEL_LABELLED
 from probekit.models.devices import choose_device
-from probekit.probing.dataset import IN_DISTRIBUTION, assemble, joined
+from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, joined
+from probekit.probing.labels import own_labels
 from probekit.probing.learners import Learner
 from probekit.probing.options import StudyOptions
 from probekit.probing.partial import study_partial
@@ -30,6 +30,8 @@ from probekit.store.index import feature_order
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
+_FEW_NUMBERS = 10  # so few that they may be the codes of classes
+
 
 class StudySetup:
     """Making one checks the classifier, the stores and the labels."""
@@ -38,7 +40,7 @@ class StudySetup:
         self, options: StudyOptions, train: Sequence[Address], test: Sequence[Address], transfer: bool
     ) -> None:
         classifier = options.classifier
-        self.learner = Learner(choose_device(options.device), classifier, options.seed)
+        self.learner = Learner(choose_device(options.device), classifier, options.seed, options.method)
         if classifier is not None and not (isinstance(classifier, BaseEstimator) and is_classifier(classifier)):
             raise ProbekitError(
                 "classifier takes an instance of a scikit-learn classifier, such as RandomForestClassifier()."
@@ -50,7 +52,14 @@ class StudySetup:
         names = set_names([IN_DISTRIBUTION, *(store.path for store in opened)])[1:]
         named = list(zip(names, opened, strict=True))
         self.stores, self._roles = dict(named), (dict(named[: len(train)]), dict(named[len(train) :]))
-        self.labels = own_labels(options, opened)
+        self.labels = own_labels(options, self.stores)
+        self.kind: LabelKind = self.labels.kind if self.labels else "binary"
+        if self.labels and self.kind != "binary" and not self.learner.is_logistic:
+            raise ProbekitError(
+                f"--method mass-mean and a classifier tell two classes apart, and {self.labels.column} has more. "
+                "Name the positive ones with --positive, or leave the method out."
+            )
+        self._cut_off = options.cut_off
         self.train, self.tests = assemble(*self._roles, options.cut_off, self.labels)
         self.scores = own_scores(options)
         every = pd.concat([traces.table for traces in (self.train, *self.tests)], ignore_index=True)
@@ -62,6 +71,10 @@ class StudySetup:
         for name, (values, *_) in self._scores.items():
             if np.isnan(values).all():
                 raise ProbekitError(f"No training trace has a {name}, so which way is up cannot be learnt. Add theirs.")
+
+    def apart(self) -> list[TraceSet]:
+        """Each store by itself, with nothing left out on account of another."""
+        return assemble({}, self.stores, self._cut_off, self.labels)[1]
 
     def baselines(self) -> dict[str, list[Margins]]:
         """The user's scores on each set. Only their order counts, and a missing one is given the middle of that."""
@@ -107,6 +120,8 @@ class StudySetup:
             every = pd.concat([frame for traces in sets for frame in (traces.table, traces.excluded)])
             if unlabelled := int(every["correct"].isna().sum()):
                 yield f"{unlabelled} of {len(every)} traces have no {own.column}, and are left out."
+            if own.kind == "number" and len(values := set(own.values.values())) <= _FEW_NUMBERS:
+                yield f"The {len(values)} values of {own.column} are regressed. Classes need names, or --positive."
             if strays := len(own.values.keys() - set(every[own.key])):
                 yield f"{strays} label(s) match no trace in the stores."
 
@@ -129,7 +144,7 @@ class StudySetup:
         if (live := study.live_probe) is None:
             return {"probe": chosen}, None
         feature = Feature(live.signal, live.layer, live.pool)
-        running, results = study_partial(feature, train, tests, self.learner.seed, self.learner.device)
+        running, results = study_partial(feature, train, tests, self.learner)
         live = replace(live, problem_keys=keys, running=running)
         probes = {"probe": chosen if chosen.signal == "ig" else live, LIVE_PROBE: live}
         if stack := study.stack:
@@ -137,19 +152,6 @@ class StudySetup:
             definitions = {key: value for key, value in settings.items() if key.removeprefix("signal ") in signals}
             probes[STACKED_PROBE] = replace(live, stack=stack, recipe=live.recipe | definitions)
         return probes, {"selected": as_feature(*feature), "partial": results}
-
-
-def own_labels(options: StudyOptions, stores: Sequence[Store] = ()) -> OwnLabels | None:
-    """A plain list of labels is in the order of the stores' traces."""
-    labels, column = options.labels, options.label_column or "label"
-    if isinstance(labels, MemoryTable) and not any(isinstance(row, Mapping) for row in labels.rows):
-        if len(ids := [name for store in stores for name in store.traces["id"]]) != len(labels.rows):
-            raise ProbekitError(
-                f"A plain list needs one label for each stored trace, and this has {len(labels.rows)} for {len(ids)}. "
-                "Give a DataFrame with the columns id and label."
-            )
-        labels = MemoryTable("labels", [{"id": i, column: each} for i, each in zip(ids, labels.rows, strict=True)])
-    return read_labels(labels, column, options.positive) if labels else None
 
 
 def own_scores(options: StudyOptions) -> dict[str, dict[str, float]]:
@@ -160,12 +162,15 @@ def choose_features(
     stores: Iterable[Store], signals: Sequence[str] | None, layers: Sequence[int] | None, pools: Sequence[str] | None
 ) -> list[Feature]:
     """Those that every training store holds whole. Whatever is asked for by name must be among them."""
-    held = [set(store.pooled(signals, layers, pools)) for store in stores]
+    held = [
+        {each for each in store.pooled(signals, layers, pools) if store.has_responses or each.pool == "prompt"}
+        for store in stores
+    ]
     shared = set.intersection(*held)
     if not shared:
         raise ProbekitError(
             "The training stores share no signal, layer and pool with one vector for each trace. "
-            "Extract them with the same --signals and --layers, and a pool such as mean."
+            "Extract them with the same --signals and --layers, and a pool such as mean; for questions alone, prompt."
         )
     if skipped := sorted(set.union(*held) - shared, key=feature_order):
         warn(f"left out {len(skipped)} feature(s) that only some training stores hold, such as {skipped[0]}.")

@@ -4,12 +4,14 @@ Each model minimises `sum(log loss) + |w|^2 / (2 C)` over its own rows, standard
 scikit-learn's StandardScaler and LogisticRegression would. All models advance together by preconditioned
 conjugate gradients, so that an iteration is two matrix products. The preconditioner comes from the whole
 matrix: it changes how fast each model gets to its optimum, never where that optimum is.
+
+For labels that are numbers, half the squared error takes the place of the log loss. That is ridge regression.
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -46,6 +48,7 @@ def fit_logistic(
     penalties: Sequence[float],
     device: torch.device,
     enough: Callable[[np.ndarray], bool] | None = None,
+    squared: bool = False,
 ) -> LinearFits:
     """Fit [trace, feature] to labels, [trace] or [split, trace], on each row of the [split, trace] mask or weights.
 
@@ -64,9 +67,9 @@ def fit_logistic(
     means = data.backward(mask) / rows
     variances = squares[:-1] * unit.square() - means.square()
     right = (mask * y).sum(1, keepdim=True)
-    learnable = (right > 0) & (right < rows)  # with one class, every margin stays 0
+    learnable = ((right > 0) & (right < rows)) | squared  # with one class, every margin stays 0
     scales = torch.where(learnable & (variances > 1e-5 * means.square() + 1e-12), variances.rsqrt(), 0)
-    prior = torch.where(learnable, (right / rows).logit(), 0)
+    prior = right / rows if squared else torch.where(learnable, (right / rows).logit(), 0)
 
     columns = (mask * learnable, y * mask * learnable, means, scales, scales.sign())
     strengths = 1 / torch.tensor(penalties, dtype=torch.float32, device=device)
@@ -74,7 +77,7 @@ def fit_logistic(
     start = _Solution(torch.zeros_like(means), prior, prior.expand_as(mask))
     for group in strengths.split(1 if enough else len(penalties)):
         each = partial(torch.repeat_interleave, repeats=len(group), dim=0)
-        models = _Models(*[*map(each, columns), group.repeat(len(mask))[:, None]])
+        models = _Models(squared, *[*map(each, columns), group.repeat(len(mask))[:, None]])
         weights, intercepts = _minimise(data, models, _Solution(*map(each, start)), _LOOSE if enough else _TOLERANCE)
         scaled = weights * models.scales
         margins = data.forward(scaled) - _dot(scaled, models.means)
@@ -120,6 +123,7 @@ def _orthonormal(rows: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class _Models:
+    squared: bool
     mask: Tensor  # [model, trace]
     labels: Tensor  # [model, trace]; 0 for held-out rows
     means: Tensor  # [model, feature]
@@ -128,7 +132,8 @@ class _Models:
     strengths: Tensor  # [model, 1]: 1 / C
 
     def __getitem__(self, keep: Tensor) -> "_Models":
-        return _Models(*(values[keep] for values in vars(self).values()))
+        tensors: dict[str, Any] = {name: each[keep] for name, each in vars(self).items() if isinstance(each, Tensor)}
+        return replace(self, **tensors)
 
 
 def _minimise(data: _Data, models: _Models, start: _Solution, tolerance: float) -> tuple[Tensor, Tensor]:
@@ -171,12 +176,14 @@ def _minimise(data: _Data, models: _Models, start: _Solution, tolerance: float) 
         for values, update in ((weights, direction), (intercepts, shift), (logits, change)):
             values.addcmul_(length, update)
     solution[0][active], solution[1][active] = weights, intercepts
-    warn(f"{len(active)} logistic regression(s) had not converged after {_MOST_ITERATIONS} iterations.")
+    warn(f"{len(active)} regression(s) had not converged after {_MOST_ITERATIONS} iterations.")
     return solution
 
 
 def _derivatives(models: _Models, logits: Tensor) -> tuple[Tensor, Tensor]:
     """[model, trace] first and second derivatives of the loss, 0 for held-out rows."""
+    if models.squared:
+        return logits * models.mask - models.labels, models.mask
     chance = logits.sigmoid()
     weighted = chance * models.mask
     return weighted - models.labels, torch.addcmul(weighted, weighted, chance, value=-1, out=chance)

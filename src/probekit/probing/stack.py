@@ -75,7 +75,7 @@ class Stack:
         for trace, tokens in store.sequences("topk.tokens") if self.reads_tokens else ():
             if len(tokens):
                 statistics[rows.get_loc(trace)] = token_statistics(token_values(tokens))
-        sound = (lengths > 0) & np.isfinite(statistics).all(1)
+        sound = ((lengths > 0) | (not (store.has_responses or self.reads_tokens))) & np.isfinite(statistics).all(1)
         for index, member in enumerate(self.members):
             if (values := store.features(*member.feature)).shape[1] != len(member.weight):
                 raise ProbekitError(f"{member.feature} has another width in {store.path} than in the probe's stores.")

@@ -16,15 +16,18 @@ from probekit.probing.blending import Blend, Blender
 from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
 from probekit.probing.dataset import TraceSet
 from probekit.probing.outliers import without_outliers
-from probekit.probing.results import StackResults, as_feature
+from probekit.probing.results import NO_RESPONSES, StackResults, as_feature
 from probekit.probing.stack import TOPK_TOKENS, Member, Stack, bounded, length_knots, length_pieces
 from probekit.probing.sweep import Candidate, Margins
 from probekit.stats.intervals import FEWEST_PROBLEMS
 
-NO_TOPK = "the topk signal is not stored"
 _ROUNDS, _EACH_ROUND = 2, 8  # members are added in rounds, so that the later ones complement the earlier
 _FALSE_ALARMS = 0.05  # the chance that activations get in when they add nothing
 _LENGTH_PIECES = 8
+
+
+def why_no_tokens(traces: TraceSet) -> str:
+    return "the topk signal is not stored" if traces.has_responses else NO_RESPONSES
 
 
 @dataclass(frozen=True, eq=False)
@@ -166,7 +169,7 @@ class Stacker:
         (entries, blend), tests = models[FINAL], []
         for index, traces in enumerate(self._sets[1:]):
             members = [each.tests[index] for each in entries]
-            reasons = [NO_TOPK] if self._reads_tokens and traces.why_missing(TOPK_TOKENS) else []
+            reasons = [why_no_tokens(traces)] if self._reads_tokens and traces.why_missing(TOPK_TOKENS) else []
             if reasons := reasons + [each.reason for each in members if each.reason]:
                 tests.append(Margins.undefined(traces, reasons[0]))
             else:

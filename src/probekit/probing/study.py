@@ -32,7 +32,7 @@ from probekit.probing.results import (
 )
 from probekit.probing.saved import Probe
 from probekit.probing.stack import Stack
-from probekit.probing.stacking import NO_TOPK, Stacker, Stacking
+from probekit.probing.stacking import Stacker, Stacking, why_no_tokens
 from probekit.probing.sweep import C_GRID, Margins, Selection, fit_candidate
 from probekit.stats.intervals import RESAMPLES
 from probekit.stats.results import as_aucs, aucs_of
@@ -62,8 +62,7 @@ def run_study(
     """`sets` is the training set, then the test sets. `own_scores` are the user's baselines, with values for each."""
     (train, *tests), features, seed = sets, sweep.features, learner.seed
     require_both_classes(train)
-    within, why = _criterion(select, int(train.outcomes().mixed.sum()))
-    cv = NestedCV(train.labels, train.problems, assign_folds(train.problems, seed), within)
+    cv, why = nested_cv(train, select, seed)
     overall, live, stacker = Selection(cv), Selection(cv), Stacker(sets, cv)
     by_signal = {feature.signal: Selection(cv) for feature in features}
 
@@ -72,7 +71,7 @@ def run_study(
     with progress("probe", len(features), "feature") as bar, closing(sweep.candidates(sets, cv, learner)) as fitted:
         for feature, candidate in zip(features, fitted, strict=True):
             overall.offer(candidate)
-            if feature.signal != "topk" or learner.classifier is None:
+            if feature.signal != "topk" or learner.is_logistic:
                 stacker.offer(candidate)
             if feature.signal != "ig":
                 live.offer(candidate)
@@ -89,7 +88,7 @@ def run_study(
             margins.append(np.concatenate([each.values for each in candidate.margins], dtype=np.float32))
             bar.update()
     for feature in (Feature("topk", None, pool) for pool in VECTOR_POOLS):  # `combined` is the same in every sweep
-        if (feature not in features or learner.classifier is not None) and not train.why_missing(feature):
+        if (feature not in features or not learner.is_logistic) and not train.why_missing(feature):
             stacker.offer(fit_candidate(feature, train, tests, cv, Learner(learner.device)))
 
     chosen, fit = overall.final
@@ -100,9 +99,9 @@ def run_study(
         "label": train.label,
         "selected": as_feature(*chosen.feature),
         "selection": {
-            "criterion": "within-problem" if within else "pooled",
+            "criterion": "within-problem" if cv.within else "pooled",
             "reason": why,
-            "C": C_GRID[fit.penalties[FINAL]] if learner.classifier is None else None,
+            "C": C_GRID[fit.penalties[FINAL]] if learner.is_logistic else None,
             "constant_within_problems": chosen.constant_within_problems,
             "by_fold": [as_feature(*feature) for feature, _ in overall.chosen()[:FINAL]],
         },
@@ -119,8 +118,8 @@ def run_study(
     study = Study(results, _predictions(sets, cv, overall, stacking), np.stack(margins))
     if learner.classifier is not None:
         return study
-    probe = _final_probe(train, cv, overall, seed)
-    live_probe = probe if probe.signal != "ig" else _final_probe(train, cv, live, seed) if live else None
+    probe = _final_probe(train, cv, overall, learner)
+    live_probe = probe if probe.signal != "ig" else _final_probe(train, cv, live, learner) if live else None
     return replace(study, probe=probe, live_probe=live_probe, stack=stacking.stack)
 
 
@@ -135,7 +134,7 @@ def _evaluate(
 ) -> list[Evaluation]:
     """The selected probe and the stacked one, each against the baselines."""
     shares, stacked = list(map(agreement, sets)), stacking.stacked
-    unmeasured = [Margins.undefined(traces, NO_TOPK) for traces in sets]
+    unmeasured = [Margins.undefined(traces, why_no_tokens(sets[0])) for traces in sets]
     baselines = fit_baselines(sets, cv, selection, learner) | {
         COMBINED: stacking.combined.margins(cv) if stacking.stack.reads_tokens else unmeasured,
         SELF_CONSISTENCY: oriented(sets, cv, shares),
@@ -179,6 +178,12 @@ def _predictions(sets: Sequence[TraceSet], cv: NestedCV, selection: Selection, s
     return pd.concat(tables).rename(columns={"label": "correct"})
 
 
+def nested_cv(train: TraceSet, select: str, seed: int) -> tuple[NestedCV, str]:
+    """With the reason for its criterion."""
+    within, why = _criterion(select, int(train.outcomes().mixed.sum()))
+    return NestedCV(train.labels, train.problems, assign_folds(train.problems, seed), within), why
+
+
 def _criterion(select: str, mixed: int) -> tuple[bool, str]:
     """Whether within-problem AUC chooses the probe, and why."""
     count = f"{mixed} training problems have both a right and a wrong trace"
@@ -203,7 +208,7 @@ def _by_set(evaluators: Sequence[tuple[int, Evaluator]], margins: Sequence[Margi
     return {evaluator.traces.name: evaluator.aucs(margins[index]) for index, evaluator in evaluators}
 
 
-def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, seed: int) -> Probe:
+def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, learner: Learner) -> Probe:
     chosen, fit = selection.final
     calibration = cv.calibrate(fit.inner[FINAL], FINAL)
     stores = list(train.stores.values())
@@ -214,12 +219,13 @@ def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, seed: int)
         for k, v in stores[0].settings.items()
         if k.removeprefix(EARLIER) in own or not (k == "ig" or "signal " in k)
     }
+    recipe |= {"label": train.label} if train.label else {}
     return Probe(
         *chosen.feature,
         centre=chosen.centre,
         weight=chosen.weight * np.float32(calibration.slope),
         bias=calibration.intercept,
-        recipe=recipe | ({"label": train.label} if train.label else {}),
+        recipe=recipe | ({} if learner.is_logistic else {"method": learner.method}),
         sampling=[settings for place, settings in enumerate(sampling) if settings not in sampling[:place]],
-        sketch=fit_sketch(train.features(chosen.feature), chosen.centre, seed),
+        sketch=fit_sketch(train.features(chosen.feature), chosen.centre, learner.seed),
     )

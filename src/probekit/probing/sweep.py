@@ -102,6 +102,13 @@ def tie_within_problems(margins: np.ndarray, problems: np.ndarray) -> np.ndarray
     return pd.DataFrame(margins.T).groupby(problems).transform("mean").to_numpy().T.reshape(margins.shape)
 
 
+def no_whole_feature() -> ProbekitError:
+    return ProbekitError(
+        "None of these pools is defined for every training trace, so no probe can be chosen. "
+        "Add one that is, such as --pool mean."
+    )
+
+
 class Selection:
     """The best candidate so far in each context. So its held-out margins are free of selection bias."""
 
@@ -122,11 +129,11 @@ class Selection:
     @property
     def final(self) -> tuple[Candidate, CrossFit]:
         if not self:
-            raise ProbekitError(
-                "None of these pools is defined for every training trace, so no probe can be chosen. "
-                "Add one that is, such as --pool mean."
-            )
+            raise no_whole_feature()
         return self._best[FINAL]
+
+    def spread(self, context: int) -> float:
+        return float(self._best[context][1].spreads[context])
 
     def chosen(self) -> list[tuple[Feature, int]]:
         """Each context's feature, and the index of its penalty."""

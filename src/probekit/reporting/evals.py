@@ -9,7 +9,7 @@ import numpy as np
 from probekit.core.results import MODEL
 from probekit.evals.results import Confusion, EvalResults, EvalRun, RatingLength
 from probekit.reporting.style import MARKS, explain, legend_below, panels, short
-from probekit.reporting.wording import Parts, Rows, bracketed
+from probekit.reporting.wording import Parts, Rows, bracketed, number
 from probekit.solving.results import ReplyCounts
 from probekit.stats.results import Metric, interval_of
 
@@ -31,7 +31,7 @@ def tests_of(results: EvalResults) -> list[str]:
     return [test for test in QUESTIONS if runs_of(results, test)]
 
 
-def _short_names(results: EvalResults) -> dict[str, str]:
+def short_names(results: EvalResults) -> dict[str, str]:
     """The last part of each name, if that tells the models apart. `train` calls every model's folder the same."""
     names = {name: re.sub(rf".*/(?!{MODEL}(?: \(|$))", "", name.rstrip("/")) for name in results["models"]}
     return names if len(set(names.values())) == len(names) else {name: name for name in names}
@@ -39,13 +39,13 @@ def _short_names(results: EvalResults) -> dict[str, str]:
 
 def runs_of(results: EvalResults, test: str) -> dict[str, EvalRun]:
     """By the model's short name."""
-    names = _short_names(results)
+    names = short_names(results)
     return {names[name]: own[test] for name, own in results["models"].items() if test in own}
 
 
 def pair_rows(results: EvalResults, only_first: bool = False) -> Rows:
     """Empty if no two models had the same problems. `only_first` keeps the differences from the first model."""
-    names, pairs = _short_names(results), results.get("pairs", [])
+    names, pairs = short_names(results), results.get("pairs", [])
     rows = [
         [f"{names[pair['model']]} minus {names[pair['minus']]}"]
         + [metric_cell(each, with_count=False) for each in pair["figures"].values()]
@@ -59,9 +59,9 @@ def metric_cell(metric: Metric | None, with_count: bool = True) -> str:
     if metric is None:
         return "-"
     if (value := metric["value"]) is None:
-        return "undefined"
+        return bracketed(interval_of(metric))
     spec = {"share": ".2f", "difference": "+.2f", "count": ",.0f" if value >= 100 else ".2f"}[metric["unit"]]
-    return bracketed(interval_of(metric), spec) + (f", n={metric['problems']}" if with_count else "")
+    return bracketed(interval_of(metric), spec, metric["problems"] if with_count else None)
 
 
 def metric_rows(runs: Mapping[str, EvalRun], only_headline: bool = False) -> Rows:
@@ -115,7 +115,9 @@ def confusion_rows(confusion: Confusion) -> Rows:
 
 
 def length_rows(lengths: list[RatingLength]) -> Rows:
-    rows = [[row["rating"], row["problems"], f"{row['mean']:.0f}", f"{row['deviation']:.0f}"] for row in lengths]
+    rows = [
+        [row["rating"], row["problems"], number(row["mean"], ".0f"), number(row["deviation"], ".0f")] for row in lengths
+    ]
     return [["rating", "problems", "mean words", "standard deviation"], *rows]
 
 

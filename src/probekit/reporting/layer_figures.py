@@ -3,16 +3,18 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import product
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from probekit.analysis.results import ComparisonResults, ProbeResults
+from probekit.analysis.results import ComparisonResults, ProbeResults, TargetResults
 from probekit.probing.results import StoredFeature
+from probekit.probing.targets.results import CHANCE, METRICS, metric_of
 from probekit.reporting.style import GUIDE, POOLS, explain, legend_below, panels, short
 from probekit.reporting.verdicts import AUC_NAMES, against_best
-from probekit.reporting.wording import signal_name
+from probekit.reporting.wording import METRIC_NAMES, feature_name, signal_name
 from probekit.stats.intervals import Interval
 from probekit.stats.results import aucs_of, differences_of
 
@@ -33,7 +35,17 @@ def plot_auc_by_layer(results: ProbeResults) -> np.ndarray:
         for kind, best in enumerate(against_best(each)):
             points: _Points = [(row, aucs_of(row["sets"][each["name"]])[kind]) for row in results["features"]]
             rows.append(_Row(f"{short(each['name'])}\n{AUC_NAMES[kind]}", points, best.baseline.value))
-    return _plot_rows(rows, neutral=0.5, neutral_name="chance")
+    return _plot_rows(rows, 0.5, "chance", results["selected"])
+
+
+def plot_target_by_layer(results: TargetResults) -> np.ndarray:
+    rows, metric = [], METRICS[results["target"]][0]
+    for each in results["evaluations"]:
+        points: _Points = [(row, metric_of(row["sets"][each["name"]], metric)) for row in results["features"]]
+        best = each["baselines"].get(each["verdict"]["best_baseline"] or "")
+        label = f"{short(each['name'])}\n{METRIC_NAMES[metric]}"
+        rows.append(_Row(label, points, metric_of(best, metric).value if best else None))
+    return _plot_rows(rows, CHANCE[results["target"]], "chance", results["selected"])
 
 
 def plot_differences(results: ComparisonResults) -> np.ndarray:
@@ -44,11 +56,13 @@ def plot_differences(results: ComparisonResults) -> np.ndarray:
     return _plot_rows(rows, neutral=0, neutral_name="no difference")
 
 
-def _plot_rows(rows: Sequence[_Row], neutral: float, neutral_name: str) -> np.ndarray:
+def _plot_rows(
+    rows: Sequence[_Row], neutral: float, neutral_name: str, chosen: StoredFeature | None = None
+) -> np.ndarray:
     rows = [row for row in rows if any(found.value is not None for _, found in row.points)]
     if not rows:
         axes = panels(1, 1, 4, 1.5)
-        explain(axes[0, 0], "No signal has a defined AUC to show.")
+        explain(axes[0, 0], "No signal has a defined value to show.")
         axes[0, 0].set_axis_off()
         return axes
     layered = {feature["signal"]: feature["layer"] is not None for row in rows for feature, _ in row.points}
@@ -59,6 +73,9 @@ def _plot_rows(rows: Sequence[_Row], neutral: float, neutral_name: str) -> np.nd
         for (signal, has_layers), panel in zip(layered.items(), line, strict=True):
             points = [(feature, found) for feature, found in row.points if feature["signal"] == signal]
             (_draw_layers if has_layers else _draw_pools)(panel, points)
+            for place, (feature, found) in enumerate(points):
+                if chosen and feature_name(feature) == feature_name(chosen):
+                    _mark(panel, place if feature["layer"] is None else feature["layer"], found)
             panel.axhline(neutral, label=neutral_name, **GUIDE)
             if row.baseline is not None:
                 panel.axhline(row.baseline, color="black", linewidth=1, linestyle="--", label="best baseline")
@@ -71,13 +88,26 @@ def _plot_rows(rows: Sequence[_Row], neutral: float, neutral_name: str) -> np.nd
     return axes
 
 
+def _mark(axes: Axes, place: float, found: Interval) -> None:
+    ring: dict[str, Any] = {"markersize": 11, "markerfacecolor": "none", "color": "black", "clip_on": False}
+    axes.plot(place, found.numbers()[0], "o", label="the chosen feature", **ring)
+
+
 def _draw_layers(axes: Axes, points: _Points) -> None:
-    for pool in dict.fromkeys(feature["pool"] for feature, _ in points):
+    """Several bands would hide one another, so then each point has a bar, a little aside from the other pools'."""
+    pools = list(dict.fromkeys(feature["pool"] for feature, _ in points))
+    for place, pool in enumerate(pools):
         own = [(feature["layer"], *found.numbers()) for feature, found in points if feature["pool"] == pool]
         (layers, values, low, high), (colour, marker) = np.array(own).T, POOLS[pool]
-        if not np.isnan(values).all():
-            axes.plot(layers, values, color=colour, marker=marker, markersize=2.8, linewidth=1.1, label=f"{pool} pool")
-            axes.fill_between(layers, low, high, color=colour, alpha=0.1, linewidth=0 if len(own) > 1 else 3)
+        if np.isnan(values).all():
+            continue
+        axes.plot(layers, values, color=colour, marker=marker, markersize=2.8, linewidth=1.2, label=f"{pool} pool")
+        if len(pools) == 1 and len(own) > 1:
+            axes.fill_between(layers, low, high, color=colour, alpha=0.15, linewidth=0)
+        else:
+            step = min(np.diff(layers).min() if len(own) > 1 else 0.1, (np.ptp(layers) or 1) / 12)
+            aside = 0.6 * step * (place - (len(pools) - 1) / 2) / len(pools)
+            axes.vlines(layers + aside, low, high, color=colour, alpha=0.45, linewidth=0.7)
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
 
 

@@ -9,5 +9,7 @@ from probekit.pipeline.options import RunOptions
 class ReportOptions(Options):
     """Draw the figures and the HTML page."""
 
-    folder: Path = option("a folder that `probe`, `run`, `compare`, `solve`, `eval` or `train` wrote", positional=True)
+    folder: Path = option(
+        "a folder that `probe`, `run`, `compare`, `solve`, `steer`, `eval` or `train` wrote", positional=True
+    )
     skip_embeddings: bool = same_as(RunOptions, "skip_embeddings")

@@ -8,21 +8,29 @@ from typing import Any
 import numpy as np
 
 from probekit.analysis.geometry import embed
-from probekit.analysis.results import ProbeResults, SetConfidence
-from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
+from probekit.analysis.results import ProbeResults, SetConfidence, TargetResults
+from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, STEER, TARGET, TRAIN, page_of
 from probekit.core.vocabulary import LOOP
 from probekit.evals.results import EvalResults
 from probekit.probing.outputs import read_arrays
-from probekit.reporting import evals, layer_figures, probe_figures, solving, training
+from probekit.reporting import cross, evals, layer_figures, probe_figures, solving, steering, targets, training
+from probekit.reporting.verdicts import has_replies
 from probekit.solving.results import LoopResults, SolveResults
 
 EMBEDDINGS = ("geometry_selected", "geometry_by_signal")
+_TARGET_ONLY = ("by_layer", "predictions")
+_BINARY_ONLY = (
+    *("learning_curve", "signal_by_set", "auc_by_layer", "calibration", "by_tokens_seen", *EMBEDDINGS),
+    *("confidence_trajectories", "confidence_patterns"),
+)
 Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where the results give nothing to draw
 
 
 def plots_of(folder: Path, results: Mapping[str, Any]) -> Plots:
     pages: dict[str, Callable[[Any], Plots]] = {
         PROBE: partial(_probe_plots, folder),
+        TARGET: partial(_target_plots, folder),
+        STEER: lambda results: {"steering": partial(steering.plot_steering, results) if results["effects"] else None},
         COMPARISON: lambda results: {"difference_by_layer": partial(layer_figures.plot_differences, results)},
         SOLVE: _solve_plots,
         LOOP: _loop_plots,
@@ -62,15 +70,29 @@ def _eval_plots(results: EvalResults) -> Plots:
 
 
 def _probe_plots(folder: Path, results: ProbeResults) -> Plots:
-    arrays, unfinished = read_arrays(folder), live["partial"]["sets"] if (live := results.get("live")) else []
+    arrays, live = read_arrays(folder), results.get("live")
+    unfinished = live["partial"]["sets"] if live and has_replies(results) else []
+    geometry = partial(probe_figures.plot_geometry, results, arrays, embed)
     return {
         "baselines": partial(probe_figures.plot_baselines, results),
+        "cross": partial(cross.plot_cross, results) if "cross" in results else None,
         "learning_curve": partial(probe_figures.plot_learning_curve, results) if "stack" in results else None,
         "signal_by_set": partial(probe_figures.plot_signal_table, results),
         "auc_by_layer": partial(layer_figures.plot_auc_by_layer, results),
         "calibration": partial(probe_figures.plot_calibration, results),
         "by_tokens_seen": partial(probe_figures.plot_by_tokens, unfinished) if unfinished else None,
-        "geometry_selected": partial(probe_figures.plot_geometry, results, arrays, embed, selected=True),
-        "geometry_by_signal": partial(probe_figures.plot_geometry, results, arrays, embed, selected=False),
+        "geometry_selected": partial(geometry, selected=True),
+        "geometry_by_signal": partial(geometry, selected=False),
         **_confidence_plots(results["confidence"]["sets"]),
+        **dict.fromkeys(_TARGET_ONLY),
+    }
+
+
+def _target_plots(folder: Path, results: TargetResults) -> Plots:
+    """Both kinds of probe may have used the folder, so each names the other's figures too."""
+    return dict.fromkeys(_BINARY_ONLY) | {
+        "baselines": partial(targets.plot_baselines, results),
+        "cross": partial(cross.plot_cross, results) if "cross" in results else None,
+        "by_layer": partial(layer_figures.plot_target_by_layer, results),
+        "predictions": None if results["classes"] else partial(targets.plot_predictions, results, folder),
     }

@@ -11,8 +11,18 @@ from probekit.probing.results import PartialSet
 from probekit.reporting import style
 from probekit.reporting.probe_tables import table_columns
 from probekit.reporting.style import BLUE, GREY, GUIDE, OUTCOMES, explain, legend_below, panels, panels_in_rows, short
-from probekit.reporting.verdicts import AUC_NAMES, SINGLE, STACKED, against_best, baseline_name, probes_of, relabelled
-from probekit.reporting.wording import bracketed, number, placement, signal_name
+from probekit.reporting.verdicts import (
+    AUC_NAMES,
+    SINGLE,
+    STACKED,
+    against_best,
+    auc_names,
+    baseline_name,
+    measured_baselines,
+    probes_of,
+    relabelled,
+)
+from probekit.reporting.wording import placement, signal_name
 from probekit.stats.intervals import Interval
 from probekit.stats.results import aucs_of
 
@@ -24,42 +34,26 @@ _Embed = Callable[[np.ndarray, int], dict[str, np.ndarray]]  # from points and a
 def plot_signal_table(results: ProbeResults) -> np.ndarray:
     """The AUC of each signal's best layer and pool, which is chosen on training data alone."""
     columns, signals = table_columns(results), results["signals"]
-    axes = panels(len(AUC_NAMES), 1, 1.08 * len(columns) + 1.7, 0.46 * len(signals) + 0.75)
+    axes = panels(len(auc_names(results)), 1, 1.08 * len(columns) + 1.7, 0.46 * len(signals) + 0.75)
     for kind, panel in enumerate(axes[:, 0]):
-        cells = np.array([[aucs_of(signal["sets"][name])[kind] for name, _ in columns] for signal in signals])
-        values = np.array([[cell.value for cell in row] for row in cells], dtype=float)
-        panel.imshow(values, cmap="RdBu", vmin=-0.25, vmax=1.25, aspect="auto")
-        for (row, column), cell in np.ndenumerate(cells):
-            text, colour = bracketed(cell).replace(" [", "\n["), GREY if cell.value is None else "black"
-            panel.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
+        style.heat_map(panel, [[aucs_of(signal["sets"][name])[kind] for name, _ in columns] for signal in signals], 0.5)
         panel.set_xticks(range(len(columns)), [f"{short(name, 15)}\n({role})" for name, role in columns], fontsize=8)
         panel.set_yticks(range(len(signals)), [f"{signal_name(s['signal'])}\n{placement(s)}".strip() for s in signals])
-        panel.tick_params(length=0)
-        panel.spines[:].set_visible(False)
         panel.set_title(AUC_NAMES[kind], loc="left", fontweight="bold")
     return axes
 
 
 def plot_baselines(results: ProbeResults) -> np.ndarray:
     evaluations = results["evaluations"]
-    probes, baselines = list(probes_of(evaluations[0]))[::-1], list(evaluations[0]["baselines"])
+    probes, baselines, kinds = list(probes_of(evaluations[0]))[::-1], measured_baselines(results), auc_names(results)
     names = [*probes, *map(baseline_name, baselines)]
-    axes = panels(len(evaluations), len(AUC_NAMES), 4.2, 0.45 + 0.2 * len(names), sharex=True, sharey=True)
+    colours = [*map(_PROBE_COLOURS.__getitem__, probes), *[GREY] * len(baselines)]
+    axes = panels(len(evaluations), len(kinds), 4.2, 0.45 + 0.2 * len(names), sharex=True, sharey=True)
     for evaluation, line in zip(evaluations, axes, strict=True):
         rows = [*map(probes_of(evaluation).__getitem__, probes), *map(evaluation["baselines"].__getitem__, baselines)]
-        for kind, panel, *aucs in zip(AUC_NAMES, line, *map(aucs_of, rows), strict=True):
-            panel.set_title(f"{evaluation['name']}: {kind[0].lower()}{kind[1:]}", loc="left")
-            if all(auc.value is None for auc in aucs):
-                explain(panel, f"Undefined: {aucs[0].reason}.")
-                continue
-            panel.axvline(0.5, **GUIDE)
-            for place, auc in enumerate(aucs):
-                colour = _PROBE_COLOURS[probes[place]] if place < len(probes) else GREY
-                if auc.ci:
-                    panel.plot(auc.ci, [place, place], color=colour)
-                if auc.value is not None:
-                    panel.plot(auc.value, place, "o", color=colour, clip_on=False)
-                panel.text(1.03, place, number(auc.value), va="center", fontsize=8, color=colour)
+        for kind, panel, *aucs in zip(kinds, line, *map(aucs_of, rows), strict=False):
+            panel.set_title(f"{short(evaluation['name'], 40)}: {kind[0].lower()}{kind[1:]}", loc="left")
+            style.dot_plot(panel, aucs, colours, 0.5)
     axes[0, 0].set(xlim=(0, 1), ylim=(len(names) - 0.5, -0.5))
     axes[0, 0].set_yticks(range(len(names)), [name[:40] for name in names])
     for panel in axes[-1]:
@@ -69,10 +63,10 @@ def plot_baselines(results: ProbeResults) -> np.ndarray:
 
 def plot_learning_curve(results: ProbeResults) -> np.ndarray:
     evaluations = results["evaluations"]
-    axes = panels(len(evaluations), len(AUC_NAMES), 3.6, 2.1, sharex=True, sharey=True)
+    axes = panels(len(evaluations), len(auc_names(results)), 3.6, 2.1, sharex=True, sharey=True)
     for evaluation, line in zip(evaluations, axes, strict=True):
         curve = {point["problems"]: aucs_of(point) for point in evaluation["learning_curve"]}
-        for kind, (panel, best) in enumerate(zip(line, against_best(evaluation), strict=True)):
+        for kind, (panel, best) in enumerate(zip(line, against_best(evaluation), strict=False)):
             panel.set_title(f"{short(evaluation['name'])}: {AUC_NAMES[kind]}", loc="left")
             if best.probe.value is None:
                 explain(panel, relabelled(results, f"Undefined: {best.probe.reason}."))

@@ -1,14 +1,17 @@
 """The tables of `probe` and `compare`. Each row stands by itself, so that it reads as CSV too."""
 
-from itertools import product
+from collections.abc import Sequence
+from itertools import chain, product
 
 from probekit.analysis.results import ComparisonResults, ProbeResults
 from probekit.probing.results import (
     PartialResults,
 )
-from probekit.reporting.verdicts import AUC_NAMES, baseline_name, probes_of, relabelled
+from probekit.reporting.verdicts import AUC_NAMES, auc_names, baseline_name, measured_baselines, probes_of, relabelled
 from probekit.reporting.wording import Parts, Rows, bracketed, feature_name, number, signed
 from probekit.stats.results import Aucs, aucs_of, differences_of
+
+LEFT_OUT = ("cut off", "unlabelled", "empty", "also in a test set", "repeated", "no span")
 
 
 def members_rows(results: ProbeResults) -> Rows:
@@ -22,36 +25,43 @@ def three_aucs_rows(results: ProbeResults) -> Rows:
     signal = next(each for each in results["signals"] if each["signal"] == selected["signal"])
     fixed = next(each for each in results["features"] if feature_name(each) == feature_name(selected))
     return [
-        ["Shown in", "Each fold chooses", *AUC_NAMES],
-        ["The verdict", "its signal, layer, pool and penalty", *_aucs(results["evaluations"][0])],
-        ["Each signal on each set", "its layer, pool and penalty", *_aucs(signal["sets"][name])],
-        ["AUC by layer", "its penalty alone", *_aucs(fixed["sets"][name])],
+        ["Shown in", "Each fold chooses", *auc_names(results)],
+        ["The verdict", "its signal, layer, pool and penalty", *_aucs(results["evaluations"][0], results)],
+        ["Each signal on each set", "its layer, pool and penalty", *_aucs(signal["sets"][name], results)],
+        ["AUC by layer", "its penalty alone", *_aucs(fixed["sets"][name], results)],
     ]
 
 
-def _aucs(row: Aucs) -> list[str]:
-    return list(map(bracketed, aucs_of(row)))
+def _aucs(row: Aucs, results: ProbeResults | None = None) -> Sequence[str]:
+    """With `results`, only the kinds that apply to them."""
+    return list(map(bracketed, aucs_of(row)))[: len(auc_names(results) if results else AUC_NAMES)]
 
 
 def _remark(results: ProbeResults, row: Aucs) -> str:
-    return relabelled(results, row["reason"] or row["within_problem_reason"] or "")
+    within = row["within_problem_reason"] if auc_names(results)[1:] else None
+    return relabelled(results, row["reason"] or within or "")
+
+
+def _without_blank_remarks(rows: Rows) -> Rows:
+    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
 
 
 def baselines_rows(results: ProbeResults) -> Rows:
-    leads = [f"{name.capitalize()} minus it" for name in probes_of(results["evaluations"][0])]
-    rows: Rows = [["Set", "Predictor", AUC_NAMES[0], *leads, AUC_NAMES[1], *leads, "Remark"]]
+    probes, kinds = probes_of(results["evaluations"][0]), auc_names(results)
+    leads = ((kind, *(f"{name.capitalize()}'s lead, {kind.split()[0].lower()}" for name in probes)) for kind in kinds)
+    rows: Rows = [["Set", "Predictor", *chain(*leads), "Remark"]]
     for each in results["evaluations"]:
-        probes, blank = probes_of(each), [""] * len(leads)
+        probes = probes_of(each)
         for name, probe in probes.items():
-            pooled, within = _aucs(probe)
-            rows.append([each["name"], name, pooled, *blank, within, *blank, _remark(results, probe)])
-        for name, baseline in each["baselines"].items():
+            cells = chain(*((auc, *[""] * len(probes)) for auc in _aucs(probe, results)))
+            rows.append([each["name"], name, *cells, _remark(results, probe)])
+        for name, baseline in ((name, each["baselines"][name]) for name in measured_baselines(results)):
             if baseline["auc"] is not None or baseline["reason"] != each["reason"]:
-                gaps = [list(map(signed, differences_of(probe["baselines"][name]))) for probe in probes.values()]
-                cells = [cell for auc, *own in zip(_aucs(baseline), *gaps, strict=True) for cell in (auc, *own)]
+                gaps = [map(signed, differences_of(probe["baselines"][name])) for probe in probes.values()]
+                cells = chain(*zip(_aucs(baseline, results), *gaps, strict=False))
                 remark = _remark(results, baseline) if baseline["auc"] is None else ""
                 rows.append([each["name"], baseline_name(name), *cells, remark])
-    return rows
+    return _without_blank_remarks(rows)
 
 
 def table_columns(results: ProbeResults) -> list[tuple[str, str]]:
@@ -62,11 +72,22 @@ def table_columns(results: ProbeResults) -> list[tuple[str, str]]:
 
 
 def signals_rows(results: ProbeResults) -> Rows:
-    rows: Rows = [["Signal", "Set", "Traces", *AUC_NAMES, "Remark"]]
+    rows: Rows = [["Signal", "Set", "Traces", *auc_names(results), "Remark"]]
     for signal, (name, role) in product(results["signals"], table_columns(results)):
         cell = signal["sets"][name]
-        rows.append([feature_name(signal), f"{name} ({role})", cell["traces"], *_aucs(cell), _remark(results, cell)])
-    return rows
+        rows.append(
+            [feature_name(signal), f"{name} ({role})", cell["traces"], *_aucs(cell, results), _remark(results, cell)]
+        )
+    return _without_blank_remarks(rows)
+
+
+def layers_rows(results: ProbeResults, most: int) -> Rows:
+    """Empty if it would have over `most` rows."""
+    rows: Rows = [
+        [feature_name(feature), each["name"], *_aucs(feature["sets"][each["name"]], results)]
+        for each, feature in product(results["evaluations"], results["features"])
+    ]
+    return [["Feature", "Set", *auc_names(results)], *rows] if len(rows) <= most else []
 
 
 def tokens_seen_rows(results: ProbeResults, partial: PartialResults) -> Rows:
@@ -80,13 +101,17 @@ def tokens_seen_rows(results: ProbeResults, partial: PartialResults) -> Rows:
 
 def data_rows(results: ProbeResults) -> Rows:
     classes = [relabelled(results, name) for name in ("Right", "Wrong")]
-    left_out = ["Left out: cut off", "unlabelled", "empty", "also in a test set", "repeated", "no span"]
-    rows: Rows = [["Set", "Problems", "With both outcomes", *classes, *left_out]]
+    rows: Rows = [["Set", "Problems", "With both outcomes", *classes, *(f"Left out: {each}" for each in LEFT_OUT)]]
     first, *tests = results["evaluations"]
     for each in (first, *results["training_sets"], *tests):
         counts = each["problems"], each["mixed_problems"], each["right"], each["wrong"]
         rows.append([each["name"], *counts, *each["excluded"].values(), each["unscored"]])
-    return rows
+    return without_zeros(rows)
+
+
+def without_zeros(rows: Rows) -> Rows:
+    """Without the columns that count nothing."""
+    return list(zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True))
 
 
 def comparison_summary(results: ComparisonResults) -> Parts:
@@ -112,4 +137,4 @@ def selected_rows(results: ComparisonResults) -> Rows:
         columns = AUC_NAMES, _aucs(pair["reference"]), _aucs(pair["other"]), differences_of(pair)
         for *cells, gap in zip(*columns, strict=True):
             rows.append([*lead, *cells, signed(gap), relabelled(results, gap.reason or "")])
-    return rows
+    return _without_blank_remarks(rows)

@@ -1,8 +1,5 @@
-"""The sentences, tables and figures of `solve`, and the colours and titles of its trace viewer."""
+"""The totals, tables and figures of `solve`."""
 
-from collections.abc import Iterator, Sequence
-
-import matplotlib as mpl
 import numpy as np
 
 from probekit.core.vocabulary import LOOP
@@ -16,12 +13,10 @@ from probekit.solving.results import (
     Performance,
     SolveResults,
     StrategyComparison,
-    TraceView,
     performance_of,
 )
 
 _CERTAINTY_NAMES = {"assurance": "agreement weighted by the probe", "agreement": "agreement alone"}
-_LOW_TO_HIGH = mpl.colors.LinearSegmentedColormap.from_list("viewer", ["#f0a04b", "#ffffff", "#6db3e8"])
 
 
 def strategy_name(name: str) -> str:
@@ -57,8 +52,8 @@ def rule_rows(results: SolveResults) -> Rows:
             "-" if not each or each["losses"] is None else f"{each['losses']} of {each['trials']}"
             for each in (rule["calibration"], here)
         ]
-        cells = [f"{here['coverage']:.0%}", *_performance_cells(here)] if here else ["-"] * 4
-        rows.append([rule["name"], "none" if threshold is None else f"{threshold:g}", *losses, *cells])
+        cells = [number(here["coverage"], ".0%"), *_performance_cells(here)] if here else ["-"] * 4
+        rows.append([rule["name"], "none" if threshold is None else number(threshold, "g"), *losses, *cells])
     return rows
 
 
@@ -174,32 +169,3 @@ def plot_loop(results: LoopResults) -> np.ndarray:
     axes[0, 0].set(xlabel="accuracy, with its 95% interval", xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
     axes[0, 1].set_xlabel("tokens sampled for a problem")
     return axes
-
-
-def coloured_tokens(trace: TraceView) -> Iterator[tuple[str, str, str]]:
-    """Each token's text, its three colours as CSS variables, and its values."""
-    length, prompt = len(trace["texts"]), trace["prompt_tokens"]
-
-    def spread(values: Sequence[float | None], start: int) -> np.ndarray:
-        found = np.full(length, np.nan)
-        found[start : start + len(values)] = np.array(values, dtype=float)
-        return found
-
-    score, confidence = spread(trace["scores"], prompt), spread(trace["confidences"], prompt)
-    ig = spread(trace["ig"]["attributions"], 0)
-    low, high = np.nanquantile(confidence, [0.02, 0.98])
-    largest = np.quantile(np.abs(trace["ig"]["attributions"] or [0]), 0.98) or 1
-    shares = {"s": score, "c": (confidence - low) / (high - low or 1), "g": 0.5 + ig / largest / 2}
-    colours = {name: _LOW_TO_HIGH(share, bytes=True) for name, share in shares.items()}  # NaN is transparent
-    for place, text in enumerate(trace["texts"]):
-        css = ";".join(f"--{name}:#{colour[place].tobytes().hex()}" for name, colour in colours.items())
-        values = {"score": score[place], "confidence": confidence[place], "IG": ig[place]}
-        yield text, css, ", ".join(f"{name} {value:.3g}" for name, value in values.items() if not np.isnan(value))
-
-
-def view_title(trace: TraceView) -> str:
-    outcome = {True: "Right", False: "Wrong", None: "Not graded"}[trace["right"]]
-    facts = {"answer": trace["answer"] or "none", "reference": trace["reference"]}
-    facts["score"] = None if trace["score"] is None else number(trace["score"])
-    listed = ", ".join(f"{name} {value[:80]}" for name, value in facts.items() if value)
-    return f"{'Cut off' if trace['cut_off'] else outcome}: {listed}"

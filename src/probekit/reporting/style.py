@@ -1,13 +1,18 @@
 """What all figures share. The colours are Okabe and Ito's, which stay distinct under colour blindness."""
 
 import textwrap
+import unicodedata
 from collections.abc import Sequence
+from functools import cache
+from importlib.metadata import distribution
 from typing import Any, Literal
 
 import numpy as np
+from matplotlib import font_manager, rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from probekit.reporting.wording import bracketed, number
 from probekit.stats.intervals import Interval
 
 BLUE, ORANGE, GREEN, PINK = "#0072B2", "#E69F00", "#009E73", "#CC79A7"
@@ -37,7 +42,8 @@ STRATEGIES = {
     "think": (RED, "h"),
 }
 LOOP_ROWS = {"loop": (BLUE, "o"), "sampling": (ORANGE, "s"), "oracle": (GREY, "D")}
-RC: dict[Any, Any] = {
+_CJK_FONT = "noto_cjk_sans_otc/NotoSansCJK-Regular.ttc"
+_RC: dict[Any, Any] = {
     "text.parse_math": False,  # a `$` in the name of a set is text
     "text.usetex": False,
     "font.size": 9,
@@ -47,6 +53,18 @@ RC: dict[Any, Any] = {
     "legend.frameon": False,
     "pdf.fonttype": 42,
 }
+
+
+@cache
+def _fallback_font() -> str:
+    path = str(distribution("noto-cjk-sans-otc").locate_file(_CJK_FONT))
+    font_manager.fontManager.addfont(path)
+    return font_manager.get_font(path).family_name
+
+
+def settings() -> dict[Any, Any]:
+    """For matplotlib. What the user's own font lacks is drawn in one for Chinese, Japanese and Korean."""
+    return _RC | {"font.family": [*rcParams["font.family"], _fallback_font()]}
 
 
 def panels(rows: int, columns: int, width: float, height: float, **options: Any) -> np.ndarray:
@@ -72,6 +90,31 @@ def error_line(axes: Axes, points: Sequence[tuple[float, Interval]], colour: str
     axes.plot(places, values, color=colour, marker=marker, markersize=size, linewidth=1.2, **style)
 
 
+def heat_map(axes: Axes, cells: Sequence[Sequence[Interval]], chance: float) -> None:
+    """Blue above chance and red below. The colours stay pale enough for black text."""
+    values, reach = np.array([[cell.value for cell in row] for row in cells], dtype=float), 1.5 * (1 - chance)
+    axes.imshow(values, cmap="RdBu", vmin=chance - reach, vmax=chance + reach, aspect="auto")
+    for row, column in np.ndindex(values.shape):
+        cell = cells[row][column]
+        text, colour = bracketed(cell).replace(" [", "\n["), GREY if cell.value is None else "black"
+        axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
+    axes.tick_params(length=0)
+    axes.spines[:].set_visible(False)
+
+
+def dot_plot(axes: Axes, values: Sequence[Interval], colours: Sequence[str], chance: float) -> None:
+    """A row for each value, with its interval, and its number past the edge at 1."""
+    if all(each.value is None for each in values):
+        return explain(axes, f"Undefined: {values[0].reason}.")
+    axes.axvline(chance, **GUIDE)
+    for place, (each, colour) in enumerate(zip(values, colours, strict=True)):
+        if each.ci:
+            axes.plot(each.ci, [place, place], color=colour)
+        if each.value is not None:
+            axes.plot(each.value, place, "o", color=colour, clip_on=False)
+        axes.text(1.03, place, number(each.value), va="center", fontsize=8, color=colour)
+
+
 def explain(axes: Axes, text: str) -> None:
     """Say in an empty panel why it is empty."""
     axes.text(0.5, 0.5, textwrap.fill(text, 34), ha="center", va="center", color=GREY, transform=axes.transAxes)
@@ -88,4 +131,6 @@ def legend_below(axes: np.ndarray, columns: int = 6) -> None:
 
 
 def short(name: str, width: int = 24) -> str:
-    return textwrap.fill(name, width)
+    """A character of Chinese, Japanese or Korean is as wide as two of ours."""
+    wide = sum(unicodedata.east_asian_width(each) == "W" for each in name)
+    return textwrap.fill(name, round(width / (1 + wide / max(len(name), 1))))

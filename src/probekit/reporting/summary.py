@@ -6,18 +6,21 @@ from typing import Any
 
 import pandas as pd
 
-from probekit.analysis.results import ComparisonResults, ProbeResults
+from probekit.analysis.results import ComparisonResults, ProbeResults, TargetResults
 from probekit.core.display import as_html, as_lines
 from probekit.core.errors import ProbekitError
-from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, TRAIN, page_of
+from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, STEER, TARGET, TRAIN, page_of
 from probekit.core.vocabulary import LOOP
 from probekit.evals.results import EvalResults
 from probekit.probing.results import as_feature
-from probekit.reporting import evals, probe_tables, solving, training, verdicts
+from probekit.probing.targets.results import METRICS, metric_of
+from probekit.reporting import evals, probe_tables, solving, steering, targets, training, verdicts
+from probekit.reporting.cross import cross_summary
 from probekit.reporting.wording import Parts
 from probekit.solving.results import LoopResults, Performance, SolveResults, performance_of
 from probekit.stats.intervals import Interval
 from probekit.stats.results import Aucs, Differences, aucs_of, differences_of, interval_of
+from probekit.steering.results import Metrics, SteerResults
 from probekit.training.results import TrainResults
 
 _NUMBERS = ("value", "low", "high")
@@ -105,8 +108,63 @@ def _log(results: TrainResults) -> _Groups:
             yield {"stage": stage["name"], "step": step["step"]}, metrics
 
 
+def _target_metrics(results: TargetResults, row: Any) -> dict[str, Interval]:
+    return {name: metric_of(row, name) for name in (*METRICS[results["target"]], "difference") if name in row}
+
+
+def _target_evaluations(results: TargetResults) -> _Groups:
+    return (({"set": each["name"]}, _target_metrics(results, each)) for each in results["evaluations"])
+
+
+def _target_baselines(results: TargetResults) -> _Groups:
+    for each in results["evaluations"]:
+        for name, baseline in each["baselines"].items():
+            yield {"set": each["name"], "baseline": name}, _target_metrics(results, baseline)
+
+
+def _target_features(results: TargetResults) -> _Groups:
+    for each in results["features"]:
+        for name, row in each["sets"].items():
+            yield (
+                {"set": name, **as_feature(each["signal"], each["layer"], each["pool"])},
+                _target_metrics(results, row),
+            )
+
+
+def _cross(results: Any) -> _Groups:
+    for each in results.get("cross", ()):
+        metrics = _target_metrics(results, each) if TARGET in results else _aucs(each)
+        yield {"train": each["train"], "test": each["test"]}, metrics
+
+
+def _effects(results: SteerResults) -> _Groups:
+    def intervals(metrics: Metrics) -> dict[str, Interval]:
+        return {name: interval_of(each) for name, each in metrics.items()}
+
+    yield {"intervention": None, "strength": 0.0, "of": "plain"}, intervals(results["plain"])
+    for each in results["effects"]:
+        for name in ("steered", "random", "minus_plain", "minus_random", "random_minus_plain"):
+            yield (
+                {"intervention": each["intervention"], "strength": each["strength"], "of": name},
+                intervals(each[name]),
+            )
+
+
 _TABLES: dict[str, dict[str, Callable[[Any], _Groups]]] = {  # the first of each kind is its default
-    PROBE: {"evaluations": _evaluations, "baselines": _baselines, "features": _features, "stacked": _stacked},
+    PROBE: {
+        "evaluations": _evaluations,
+        "baselines": _baselines,
+        "features": _features,
+        "stacked": _stacked,
+        "cross": _cross,
+    },
+    TARGET: {
+        "evaluations": _target_evaluations,
+        "baselines": _target_baselines,
+        "features": _target_features,
+        "cross": _cross,
+    },
+    STEER: {"effects": _effects},
     COMPARISON: {"selected": _comparisons, "features": _compared_features},
     SOLVE: {"strategies": _strategies, "rules": _rules},
     LOOP: {"strategies": _loop},
@@ -114,7 +172,9 @@ _TABLES: dict[str, dict[str, Callable[[Any], _Groups]]] = {  # the first of each
     TRAIN: {"log": _log},
 }
 _SUMMARIES: dict[str, Callable[[Any], Parts]] = {
-    PROBE: verdicts.probe_summary,
+    PROBE: lambda results: verdicts.probe_summary(results) + cross_summary(results),
+    TARGET: targets.target_summary,
+    STEER: steering.steer_summary,
     COMPARISON: probe_tables.comparison_summary,
     SOLVE: solving.solve_summary,
     LOOP: solving.loop_summary,
@@ -141,8 +201,9 @@ class Results(dict[str, Any]):
     def to_pandas(self, table: str | None = None) -> pd.DataFrame:
         """A row for each `metric`, with its `value` and the `low` and `high` of its 95% interval. NaN is undefined.
 
-        The tables are these, with the default first. `probe`: evaluations, baselines, features, stacked. `compare`:
-        selected, features. `solve`: strategies, and (but for the loop) rules. `eval`: metrics. `train`: log.
+        The tables are these, with the default first. `probe`: evaluations, baselines, features, cross, and (with
+        two classes) stacked. `compare`: selected, features. `solve`: strategies, and (but for the loop) rules.
+        `steer`: effects. `eval`: metrics. `train`: log.
         """
         tables = _TABLES[page_of(self)]
         if (table := table or next(iter(tables))) not in tables:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from probekit.reporting.style import MARKS, legend_below, panels_in_rows
-from probekit.reporting.wording import Parts, Rows
+from probekit.reporting.wording import Parts, Rows, number
 from probekit.training.results import StageResults, TrainResults
 
 
@@ -19,7 +19,7 @@ def stage_rows(results: TrainResults) -> Rows:
         for name in _measures(stage):
             values = [step[name] for step in stage["log"] if name in step]
             tenth = max(1, len(values) // 10)
-            ends = [f"{np.mean(part):.3f}" if part else "-" for part in (values[:tenth], values[-tenth:])]
+            ends = [number(float(np.mean(part)), ".3f") if part else "-" for part in (values[:tenth], values[-tenth:])]
             rows.append([stage["name"], stage["rows"], stage["steps"], name, *ends])
     return rows
 

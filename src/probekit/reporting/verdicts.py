@@ -2,11 +2,21 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
 
-from probekit.analysis.results import ComparisonResults, ProbeResults
-from probekit.probing.results import COMBINED, FOLDS, OWN, SELF_CONSISTENCY, Assessment, Evaluation, Verdict
+from probekit.analysis.results import ComparisonResults, ProbeResults, TargetResults
+from probekit.core.vocabulary import PLAIN_TEXT
+from probekit.probing.results import (
+    COMBINED,
+    FOLDS,
+    NO_RESPONSES,
+    OWN,
+    SELF_CONSISTENCY,
+    Assessment,
+    Evaluation,
+    Verdict,
+)
 from probekit.reporting.wording import Parts, Rows, bracketed, feature_name, number, signed
 from probekit.stats.intervals import Interval
 from probekit.stats.results import aucs_of, differences_of
@@ -23,13 +33,14 @@ BASELINE_NAMES = {
     "min_logprob": "lowest log-probability",
     COMBINED: "probabilities and length combined",
     SELF_CONSISTENCY: "self-consistency",
+    "constant": "a constant guess",
 }
 SINGLE, STACKED = "single probe", "stacked probe"
 _LABEL_TERMS = {"right": "positive", "wrong": "negative", "Right": "Positive", "Wrong": "Negative"}
 _LABEL_TERMS |= {"answer": "trace", "answers": "traces"}
 _KINDS = ("pooled", "within-problem")
 _TOO_MANY = 100_000
-_ANSWERS = {"better": "Yes", "worse": "No", "can't tell": "Can't tell", "undefined": "Undefined"}
+ANSWERS = {"better": "Yes", "worse": "No", "can't tell": "Can't tell", "undefined": "Undefined"}
 
 
 class BestBaseline(NamedTuple):
@@ -53,6 +64,41 @@ def baseline_name(key: str) -> str:
     return BASELINE_NAMES.get(key) or f"your {key.removeprefix(OWN)}"
 
 
+def auc_names(results: ProbeResults) -> tuple[str, ...]:
+    """Within-problem AUC applies only if some problem has both outcomes."""
+    return AUC_NAMES[: 1 + any(each["mixed_problems"] for each in results["evaluations"])]
+
+
+def has_replies(results: ProbeResults | TargetResults) -> bool:
+    """As opposed to plain texts, or questions alone."""
+    stores = results["stores"].values()
+    return any(each["response_tokens"] and {PLAIN_TEXT: True} not in each["sampling"] for each in stores)
+
+
+def measured_baselines(results: ProbeResults | TargetResults) -> list[str]:
+    """Those that some set has. Without replies, the question is the whole text."""
+    evaluations: list[Any] = results["evaluations"]
+    return [
+        name
+        for name in evaluations[0]["baselines"]
+        if any(
+            each["baselines"][name].get("auc", each["baselines"][name].get("spearman")) is not None
+            for each in evaluations
+        )
+        if name != "question_only" or has_replies(results)
+    ]
+
+
+def inversions(results: ProbeResults) -> list[str]:
+    """A sentence for each set on which a probe's whole interval is below chance."""
+    found, ranks = [], relabelled(results, "it scores wrong traces above right ones")
+    for each in results["evaluations"]:
+        aucs = {name: aucs_of(probe)[0] for name, probe in probes_of(each).items()}
+        if name := next((name for name, auc in aucs.items() if auc.sign(about=0.5) < 0), None):
+            found.append(f"The {name} is inverted on {each['name']}: with an AUC of {bracketed(aucs[name])}, {ranks}.")
+    return found
+
+
 def probes_of(evaluation: Evaluation) -> dict[str, Assessment]:
     """Results from before the stacked probe have only the single one."""
     return {SINGLE: evaluation} | ({STACKED: evaluation["stacked"]} if "stacked" in evaluation else {})
@@ -70,9 +116,9 @@ def against_best(probe: Assessment) -> list[BestBaseline]:
     return found
 
 
-def sentences(assessment: Assessment) -> Iterator[tuple[str, str, str]]:
+def sentences(assessment: Assessment, kinds: Sequence[str] = AUC_NAMES) -> Iterator[tuple[str, str, str]]:
     """Each kind of AUC, and whether the probe beats the baselines: in a word, and then in a few sentences."""
-    for kind, (verdict, probe, baseline, gap, losses) in zip(AUC_NAMES, against_best(assessment), strict=True):
+    for kind, (verdict, probe, baseline, gap, losses) in zip(kinds, against_best(assessment), strict=False):
         outcome, best = verdict["outcome"], verdict["best_baseline"]
         why = f"The AUC is undefined here: {verdict['reason']}."
         if best:
@@ -85,14 +131,14 @@ def sentences(assessment: Assessment) -> Iterator[tuple[str, str, str]]:
             why = (
                 f"It scores {bracketed(probe)}, and the best baseline, {baseline_name(best)}, "
                 f"{number(baseline.value)}: a difference of {signed(gap)}. "
-                f"{ending[0].upper()}{ending[1:]}. {_more_problems(verdict)} {_unmeasured(assessment, verdict)}"
+                f"{ending[0].upper()}{ending[1:]}. {more_problems(verdict)} {_unmeasured(assessment, verdict)}"
             )
-        yield kind, _ANSWERS[outcome], " ".join(why.split())
+        yield kind, ANSWERS[outcome], " ".join(why.split())
         if assessment["auc"] is None:  # the same reason holds within problems
             return
 
 
-def _more_problems(verdict: Verdict) -> str:
+def more_problems(verdict: Verdict) -> str:
     if not (more := verdict.get("more_problems")):
         return ""
     if more > _TOO_MANY:
@@ -103,7 +149,8 @@ def _more_problems(verdict: Verdict) -> str:
 def _unmeasured(probe: Assessment, verdict: Verdict) -> str:
     by_reason = defaultdict(list)
     for name in verdict["unmeasured"]:
-        by_reason[probe["baselines"][name]["reason"]].append(baseline_name(name))
+        if (reason := probe["baselines"][name]["reason"]) != NO_RESPONSES:  # such a baseline does not apply
+            by_reason[reason].append(baseline_name(name))
     return " ".join(f"Not measured, since {reason}: {'; '.join(names)}." for reason, names in by_reason.items())
 
 
@@ -130,13 +177,16 @@ def leads_rows(results: ProbeResults) -> Rows:
     rows: Rows = [
         ["set", "AUC", "stacked minus combined", "beats it?", "self-consistency", "gain from stacked", "adds?"]
     ]
+    kinds, measured = _KINDS[: len(auc_names(results))], measured_baselines(results)
     for each in results["evaluations"]:
         stacked = each["stacked"]
         gaps, gains = differences_of(stacked["baselines"][COMBINED]), differences_of(stacked["with_self_consistency"])
         alone = aucs_of(stacked["baselines"][SELF_CONSISTENCY])
-        for kind, gap, own, gain in zip(_KINDS, gaps, alone, gains, strict=True):
+        for kind, gap, own, gain in zip(kinds, gaps, alone, gains, strict=False):
             rows.append([each["name"], kind, *_with_answer(gap), number(own.value), *_with_answer(gain)])
-    return rows
+    if SELF_CONSISTENCY in measured:
+        return rows
+    return [row[:4] for row in rows] if COMBINED in measured else []
 
 
 def label_sentences(results: ProbeResults) -> list[str]:
@@ -149,7 +199,7 @@ def headlines(results: ProbeResults) -> Iterator[str]:
     """A line for each set, on the best probe that the results have."""
     for each in results["evaluations"]:
         name, probe = list(probes_of(each).items())[-1]
-        answers = (f"{kind}: {answer.lower()}" for kind, answer, _ in sentences(probe))
+        answers = (f"{kind}: {answer.lower()}" for kind, answer, _ in sentences(probe, auc_names(results)))
         yield f"{each['name']}: does the {name} beat every baseline? {'; '.join(answers)}."
 
 
@@ -157,25 +207,27 @@ def probe_summary(results: ProbeResults) -> Parts:
     selected = f"Selected: {feature_name(results['selected'])} (by {results['selection']['criterion']} AUC)"
     parts: Parts = [*label_sentences(results), selected, _verdict_rows(results, SINGLE)]
     if "stack" in results:
-        parts += ["", stack_sentence(results), _verdict_rows(results, STACKED), "", leads_rows(results)]
+        parts += ["", stack_sentence(results), _verdict_rows(results, STACKED)]
+        parts += ["", leads] if (leads := leads_rows(results)) else []
     remarks = []
     for each in results["evaluations"]:
-        if reason := each["reason"] or each["within_problem_reason"]:
+        if reason := each["reason"] or (auc_names(results)[1:] and each["within_problem_reason"]):
             remarks.append(f"{each['name']}: {reason}.")
         if unmeasured := _unmeasured(each, each["verdict"]):
             remarks.append(f"{each['name']}: {unmeasured}")
     if results["selected"]["signal"] == "ig" and (live := results.get("live")):
         remarks.append(f"This probe cannot run live. live-probe reads {feature_name(live['selected'])}.")
-    return [*parts, *(relabelled(results, remark) for remark in remarks)]
+    return [*parts, *(relabelled(results, remark) for remark in remarks), *inversions(results)]
 
 
 def _verdict_rows(results: ProbeResults, probe: str) -> Rows:
     rows: Rows = [["set", "traces", "AUC", probe, "best baseline", "beats them all?"]]
     for each in results["evaluations"]:
         leads = [each["name"], str(each["traces"]), _KINDS[0]], ["", "", _KINDS[1]]
-        for lead, (verdict, own, baseline, _, losses) in zip(leads, against_best(probes_of(each)[probe]), strict=True):
+        compared = against_best(probes_of(each)[probe])[: len(auc_names(results))]
+        for lead, (verdict, own, baseline, _, losses) in zip(leads, compared, strict=False):
             best = verdict["best_baseline"] and f"{number(baseline.value)} {verdict['best_baseline']}"
-            answer, more = _ANSWERS[verdict["outcome"]].lower(), verdict.get("more_problems") or 0
+            answer, more = ANSWERS[verdict["outcome"]].lower(), verdict.get("more_problems") or 0
             answer += f": loses to {', '.join(losses)}" if losses else ""
             answer += f": needs about {more:,} more problems" if 0 < more <= _TOO_MANY else ""
             rows.append([*lead, bracketed(own), best or "-", answer])

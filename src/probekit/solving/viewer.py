@@ -11,7 +11,7 @@ from probekit.core.results import FORMAT_VERSION, VIEWER
 from probekit.data.traces import Trace, read_traces
 from probekit.grading.answers import answer_lead
 from probekit.grading.journal import identity
-from probekit.models.text import IncrementalDetokenizer
+from probekit.models.text import token_texts
 from probekit.signals.ig import integrated_gradients
 from probekit.signals.spans import Spans
 from probekit.solving.results import Attributions, TraceView
@@ -64,13 +64,12 @@ def _view(file: SampleFile, trace: Trace) -> TraceView:
             ig["reason"] = "its values are not finite"
             if np.isfinite([*found.tokens, found.error]).all():
                 ig |= {"attributions": found.tokens.tolist(), "error": float(found.error), "reason": None}
-    detokenizer, ids = IncrementalDetokenizer(model.tokenizer), prompt + response
     return {
         "id": trace.id,
         "reference": trace.answer,
         "cut_off": trace.cut_off,
         "prompt_tokens": len(prompt),
-        "texts": [detokenizer.add(token, count == len(ids)) or "" for count, token in enumerate(ids, 1)],
+        "texts": token_texts(model.tokenizer, prompt + response),
         "score": trace.extra.get("score"),
         "scores": trace.extra.get("scores", []),
         "confidences": trace.extra.get("confidences") or [None] * len(response),

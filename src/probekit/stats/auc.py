@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.stats import rankdata
 
-from probekit.stats.intervals import FEWEST_PROBLEMS, Interval, bootstrap_mean, resample
+from probekit.stats.intervals import FEWEST_PROBLEMS, RESAMPLES, Interval, bootstrap_mean, resample
 from probekit.stats.results import AucPair
 
 # Under cross-validation, each pair of problems counts twice: either one trains the model that scores the other. A
@@ -119,9 +119,11 @@ class Bootstrap:
             return (weights * beaten).sum(0, dtype=np.float64) / (2 * weights.sum(0, dtype=np.float64) * below[-1])
 
 
-def mean_auc(labels: np.ndarray, scores: np.ndarray, problems: np.ndarray, seed: int) -> Interval:
+def mean_auc(
+    labels: np.ndarray, scores: np.ndarray, problems: np.ndarray, seed: int, resamples: int = RESAMPLES
+) -> Interval:
     """The mean of the classes' pooled AUCs, from [class, item] labels and scores."""
-    counts = resample(len(set(problems)), seed)
+    counts = resample(len(set(problems)), seed, resamples)
     aucs = [Bootstrap(Outcomes(own, problems), counts).aucs(each)[0] for own, each in zip(labels, scores, strict=True)]
     values, draws = (
         [each.value for each in aucs if each.value is not None],

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Self
 
 import numpy as np
-from scipy.stats import beta
+from scipy.stats import beta, norm
 
 FEWEST_PROBLEMS = 10  # in each class, for an interval
 RESAMPLES = 1000
@@ -25,12 +25,18 @@ class Interval:
     def from_draws(cls, value: float | None, draws: np.ndarray | None, reason: str | None = None) -> Self:
         return cls(value, None if draws is None else np.nanquantile(draws, [0.025, 0.975]).tolist(), reason, draws)
 
-    def widened(self, factor: float, lowest: float = 0.0) -> Self:
+    def widened(self, factor: float, lowest: float = 0.0, highest: float = 1.0) -> Self:
         """For an AUC, or with a `lowest` of -1 for a difference of two."""
         if factor == 1 or self.value is None or self.ci is None:
             return self
-        bounds = (self.value + factor * (np.array(self.ci) - self.value)).clip(lowest, 1)
+        bounds = (self.value + factor * (np.array(self.ci) - self.value)).clip(lowest, highest)
         return replace(self, ci=bounds.tolist(), widening=factor)
+
+    def sign(self, among: int = 1, about: float = 0.0) -> int:
+        """1 or -1 if it lies wholly above or below `about`, after a Bonferroni correction for `among` looks; else 0."""
+        value, low, high = self.numbers()
+        stretch = norm.isf(0.025 / among) / norm.isf(0.025) - 1
+        return int(low + stretch * (low - value) > about) - int(high + stretch * (high - value) < about)
 
     def numbers(self) -> np.ndarray:
         """The value, the lower bound and the upper, with NaN for what is undefined."""

@@ -46,7 +46,8 @@ class Index:
             raise self._mixed(f"different texts under the id {entries['id'][entries['id'].duplicated()].iloc[0]!r}")
         table = pd.DataFrame([(name, *row) for name, row in labels.by_id.items()], columns=["id", *LabelRow._fields])
         self.answers = {name: row.answer for name, row in labels.by_id.items()}
-        table = table.drop(columns="answer")
+        self.columns = {name: row.columns for name, row in labels.by_id.items() if row.columns}
+        table = table.drop(columns=["answer", "columns"])
         table = table.drop(columns="digest").astype({"id": object, "correct": "boolean"})
         self.traces = table.merge(entries.astype({"id": object}), on="id")
         self.pending = len(table) - len(self.traces)  # traces that a job has listed, and none has stored yet

@@ -23,6 +23,7 @@ class LabelRow(NamedTuple):
     grade_reason: str | None
     digest: str
     answer: str | None = None  # a digest of the final answer, "" if it gave none; not every table has these
+    columns: dict[str, Any] | None = None  # the trace's other short cells, any of which may be probed; likewise
 
 
 def refuse_other_texts(root: Location, digests: Mapping[str, str], labels: Mapping[str, LabelRow]) -> None:
@@ -57,7 +58,8 @@ class LabelTable:
         while True:
             refuse_differences(self._root, self.settings, settings)
             refuse_other_texts(self._root, self.digests, labels)
-            changed = {name: label for name, label in labels.items() if self._has_changed(name, label)}
+            merged = ((name, self._merged(name, label)) for name, label in labels.items())
+            changed = {name: label for name, label in merged if name in self._lost or label != self.by_id.get(name)}
             if not changed and settings.keys() <= self.settings.keys():
                 break
             columns = {field: [label[i] for label in changed.values()] for i, field in enumerate(LabelRow._fields)}
@@ -70,10 +72,12 @@ class LabelTable:
             if not any(lost_in == table_name and name not in labels for name, lost_in in self._lost.items()):
                 discard(self._root, f"{LABELS}/{table_name}")
 
-    def _has_changed(self, name: str, label: LabelRow) -> bool:
-        """A trace that was never graded does not erase a stored label."""
+    def _merged(self, name: str, label: LabelRow) -> LabelRow:
+        """A trace that was never graded does not erase a stored label, nor one that lacks a column its stored cell."""
+        if (stored := self.by_id.get(name)) is None or name in self._lost:
+            return label
         graded = label.correct is not None or label.grade_reason is not None
-        return name not in self.by_id or name in self._lost or (graded and label != self.by_id[name])
+        return (label if graded else stored)._replace(columns=(stored.columns or {}) | (label.columns or {}) or None)
 
     def _read(self) -> None:
         tables = Groups(self._root, LABELS)

@@ -38,6 +38,7 @@ class Store:
         self.settings = self._index.settings  # the recipe, with the settings of `ig` and of the user's own signals
         self.sampling = self._index.sampling  # each way in which the traces were sampled
         self.answers = self._index.answers  # by id, as `LabelRow` has them
+        self.columns = self._index.columns  # likewise
         self.pending_traces = self._index.pending  # listed by a job, and not extracted yet
 
     def __fspath__(self) -> str:
@@ -53,6 +54,10 @@ class Store:
     def stored(self) -> set[Feature]:
         """The features that every trace has."""
         return self._index.complete
+
+    @property
+    def has_responses(self) -> bool:
+        return bool(self.traces["response_tokens"].any())
 
     def width(self, signal: str) -> int:
         return self._index.width(signal)

@@ -1,0 +1,1 @@
+"""Probes of a number, or of several classes."""

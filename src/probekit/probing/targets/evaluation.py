@@ -1,0 +1,91 @@
+"""From predictions of a number, or of several classes, to their metrics and the verdict."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+
+from probekit.probing.dataset import TraceSet
+from probekit.probing.evaluation import verdict_of
+from probekit.probing.targets.fitting import Predictions, encoded
+from probekit.probing.targets.results import METRICS, ClassResults, Metrics, TargetEvaluation, as_metrics
+from probekit.stats.auc import CROSS_VALIDATED, mean_auc
+from probekit.stats.intervals import RESAMPLES, Interval, bootstrap_mean, resample
+from probekit.stats.regression import bootstrapped, r2, spearman
+
+_LOWEST = {"spearman": -1.0, "r2": -np.inf, "auc": 0.0, "accuracy": 0.0}
+
+
+class TargetEvaluator:
+    """Measures predictors on one set, all on the same resamples."""
+
+    def __init__(self, traces: TraceSet, classes: Sequence[str], seed: int, resamples: int = RESAMPLES) -> None:
+        self._traces, self._classes, self._targets = traces, classes, encoded(traces, classes)
+        self._seed, self._resamples = seed, resamples
+        names, self._problems = np.unique(traces.problems, return_inverse=True)
+        self._counts = resample(len(names), seed, resamples)
+        self._widening = CROSS_VALIDATED if traces.cross_validated else 1
+
+    def metrics(self, found: Predictions) -> Metrics:
+        return self._stored(self._measure(found, _defined(found)))
+
+    def assess(self, probe: Predictions, baselines: Mapping[str, Predictions]) -> TargetEvaluation:
+        """All are measured on the traces that the probe can score."""
+        defined, counts = _defined(probe), self._traces.counts()
+        own, rows = self._measure(probe, defined), defined if defined.any() else ~defined
+        others = {name: self._measure(each, rows) for name, each in baselines.items()}
+        first = next(iter(own))
+        gaps = {name: (own[first] - each[first]).widened(self._widening, -2, 2) for name, each in others.items()}
+        evaluation: TargetEvaluation = {
+            "name": counts["name"],
+            "traces": counts["traces"],
+            "problems": counts["problems"],
+            "excluded": counts["excluded"],
+            "unscored": int((~defined).sum()),
+            **self._stored(own),
+            "baselines": {
+                name: as_metrics({"difference": gaps[name]}) | self._stored(each) for name, each in others.items()
+            },
+            "verdict": verdict_of(own[first], gaps, counts["problems"]),
+        }
+        if self._classes and defined.any():
+            evaluation["classes"] = [self._by_class(probe, defined, index) for index in range(len(self._classes))]
+        return evaluation
+
+    def _stored(self, found: Mapping[str, Interval]) -> Metrics:
+        return as_metrics({name: each.widened(self._widening, _LOWEST[name]) for name, each in found.items()})
+
+    def _measure(self, found: Predictions, rows: np.ndarray) -> dict[str, Interval]:
+        if reason := found.reason or (None if rows.any() else "no trace has both a label and a prediction"):
+            return dict.fromkeys(METRICS["classes" if self._classes else "number"], Interval(reason=reason))
+        targets, values, problems = self._targets[:, rows], found.values[:, rows], self._problems[rows]
+        if self._classes:
+            right = (values.argmax(0) == targets.argmax(0)).astype(float)
+            auc = self._auc(found, rows, np.flatnonzero(targets.any(1)))
+            return {"auc": auc, "accuracy": bootstrap_mean(right, self._counts, problems)}
+        ranked = values[0] - found.prior[0, rows]
+        return {
+            "spearman": bootstrapped(spearman, targets[0], ranked, problems, self._counts),
+            "r2": bootstrapped(r2, targets[0], values[0], problems, self._counts),
+        }
+
+    def _auc(self, found: Predictions, rows: np.ndarray, classes: np.ndarray) -> Interval:
+        targets, scores = self._targets[classes][:, rows], (found.values - found.prior)[classes][:, rows]
+        auc = mean_auc(targets, scores, self._problems[rows], self._seed, self._resamples)
+        if auc.ci:
+            return auc
+        reason = "only one class occurs" if auc.value is None else "a class has too few problems for an interval"
+        return Interval(auc.value, reason=reason if targets.any() else "the class does not occur")
+
+    def _by_class(self, found: Predictions, rows: np.ndarray, index: int) -> ClassResults:
+        members = rows & (self._targets[index] > 0)
+        predicted = np.bincount(found.values[:, members].argmax(0), minlength=len(self._classes))
+        return {
+            "name": self._classes[index],
+            "traces": int(members.sum()),
+            **self._stored({"auc": self._auc(found, rows, np.array([index]))}),
+            "predicted": predicted.tolist(),
+        }
+
+
+def _defined(found: Predictions) -> np.ndarray:
+    return ~np.isnan(found.values[0])

@@ -1,0 +1,137 @@
+"""Ridge regression of a number, or logistic regression of each class against the rest, under nested cross-validation.
+
+A number has one *output*, and several classes have one each.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from scipy import sparse
+from scipy.special import log_expit, logit, softmax
+from sklearn.linear_model import LogisticRegression, Ridge
+
+from probekit.probing.crossfit import CONTEXTS, NestedCV, assign_folds, base_rate
+from probekit.probing.dataset import TraceSet
+from probekit.probing.learners import Learner
+from probekit.probing.solver import LinearFits
+from probekit.probing.sweep import C_GRID
+from probekit.probing.words import TEXT_C_GRID, weighting
+
+_PENALTIES = (1e-5, *C_GRID)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """[output, trace] numbers or probabilities, NaN where there are none. `reason` explains none at all."""
+
+    values: np.ndarray
+    prior: np.ndarray  # each one's mean in training. Ranks are taken without it, or they would follow the folds' means
+    reason: str | None = None
+
+
+@dataclass(frozen=True)
+class Model:
+    errors: np.ndarray  # [context] the inner mean squared error that chose its penalty
+    apply: Callable[[int, Any], np.ndarray]  # a context's model, from [trace, column] values to [output, trace]
+    linear: tuple[np.ndarray, ...] = ()  # the final one's centre, [output, column] weights, and biases
+
+
+def encoded(traces: TraceSet, classes: Sequence[str]) -> np.ndarray:
+    """[output, trace]."""
+    if classes:
+        return (traces.table["target"].to_numpy(str) == np.array(classes)[:, None]).astype(float)
+    return traces.table["target"].to_numpy(float)[None]
+
+
+class TargetFitter:
+    def __init__(self, train: TraceSet, classes: Sequence[str], learner: Learner) -> None:
+        self.train, self.classes, self._learner, self._targets = train, classes, learner, encoded(train, classes)
+        self.cv = NestedCV(train.labels, train.problems, assign_folds(train.problems, learner.seed), within=False)
+        rows = self.cv.training
+        self._means = rows @ self._targets.T / rows.sum(1, keepdims=True).clip(min=1)  # [split, output]
+
+    def predictions(self, models: Sequence[Model], values: Sequence[Any], contexts: np.ndarray) -> Predictions:
+        """Each trace by the model of its context. `models` and their [trace, column] `values` are by context."""
+        found = np.full((len(self._targets), len(contexts)), np.nan)
+        for context in np.unique(contexts):
+            found[:, contexts == context] = models[context].apply(context, values[context][contexts == context])
+        return Predictions(found, self._means[contexts].T)
+
+    def constant(self, contexts: np.ndarray) -> Predictions:
+        return Predictions(self._means[contexts].T, self._means[contexts].T)
+
+    def undefined(self, traces: TraceSet, reason: str) -> Predictions:
+        nothing = np.full((len(self._targets), len(traces)), np.nan)
+        return Predictions(nothing, nothing, reason)
+
+    def fit(self, values: np.ndarray) -> Model:
+        fits = [self._fit_output(values, each) for each in self._targets]
+        raw = np.stack([each.margins + each.intercepts[..., None] for each in fits], axis=2)
+        errors, penalties = self._choose(self._linked(raw))
+        weights, biases = (
+            [np.stack([getattr(each, part)[context, penalties[context]] for each in fits]) for context in CONTEXTS]
+            for part in ("weights", "intercepts")
+        )
+        centres = fits[0].centres
+
+        def apply(context: int, rows: np.ndarray) -> np.ndarray:
+            return self._linked(weights[context] @ (rows - centres[context]).T + biases[context][:, None])
+
+        return Model(errors, apply, (centres[CONTEXTS[-1]], weights[-1], biases[-1]))
+
+    def fit_words(self, counts: sparse.csr_matrix, with_length: bool) -> Model:
+        splits = [self._fit_words(counts, split, with_length) for split in range(len(self.cv.training))]
+        errors, penalties = self._choose(np.stack([predict(counts) for predict in splits]))
+        return Model(errors, lambda context, rows: splits[context](rows)[penalties[context]])
+
+    def _fit_output(self, values: np.ndarray, targets: np.ndarray) -> LinearFits:
+        """A number is standardised, since the solver works in float32."""
+        shift, scale = (0.0, 1.0) if self.classes else (targets.mean(), targets.std() or 1.0)
+        scaled, rows = (targets - shift) / scale, self.cv.training
+        fits = self._learner.fit(values, scaled, rows, _PENALTIES, squared=not self.classes)
+        assert isinstance(fits, LinearFits)
+        intercepts = fits.intercepts.astype(float) * scale + shift
+        for split, own in enumerate(rows if self.classes else ()):
+            if len(set(targets[own])) < 2:  # the solver leaves such a class at even odds
+                intercepts[split] = logit(base_rate(targets[own]))
+        return LinearFits(fits.centres, fits.weights * scale, intercepts, fits.margins * scale)
+
+    def _fit_words(self, counts: sparse.csr_matrix, split: int, with_length: bool) -> Callable[[Any], np.ndarray]:
+        """From word counts to [penalty, output, trace]."""
+        rows = self.cv.training[split]
+        targets = self._targets[:, rows].argmax(0) if self.classes else self._targets[0, rows]
+        if len(set(targets)) < 2 or not counts[rows].nnz:
+            return lambda other: np.tile(self._means[split][:, None], (len(TEXT_C_GRID), 1, other.shape[0]))
+        weigh = weighting(counts[rows], with_length)
+        train = weigh(counts[rows])
+        models = [
+            (LogisticRegression(C=c, max_iter=1000) if self.classes else Ridge(alpha=1 / c)).fit(train, targets)
+            for c in TEXT_C_GRID
+        ]
+
+        def predict(other: sparse.csr_matrix) -> np.ndarray:
+            found, weighted = np.zeros((len(models), len(self._targets), other.shape[0])), weigh(other)
+            for own, model in zip(found, models, strict=True):
+                if self.classes:
+                    own[model.classes_] = model.predict_proba(weighted).T
+                else:
+                    own[0] = model.predict(weighted)
+            return found
+
+        return predict
+
+    def _linked(self, raw: np.ndarray) -> np.ndarray:
+        """Of [..., output, trace]. The classes' probabilities are scaled to sum to 1."""
+        return softmax(log_expit(raw), axis=-2) if self.classes else raw
+
+    def _choose(self, predicted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each context's least inner error and its penalty, from [split, penalty, output, trace]."""
+        errors = np.array(
+            [
+                ((self.cv.inner(predicted, context) - self._targets) ** 2).sum(1) @ rows / max(rows.sum(), 1)
+                for context, rows in zip(CONTEXTS, self.cv.training, strict=False)
+            ]
+        )
+        return errors.min(1), errors.argmin(1)

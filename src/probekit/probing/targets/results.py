@@ -1,0 +1,77 @@
+"""What a study of a number, or of several classes, stores in `results.json`."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NotRequired, TypedDict
+
+from probekit.probing.results import CrossPlace, ProbedLabel, StoredFeature, Verdict
+from probekit.stats.intervals import Bounds, Interval
+
+TargetKind = Literal["number", "classes"]
+METRICS = {"number": ("spearman", "r2"), "classes": ("auc", "accuracy")}  # the first decides the verdict
+CHANCE = {"number": 0.0, "classes": 0.5}  # of that one
+
+
+class Metrics(TypedDict, total=False):
+    """Those of the label's kind."""
+
+    spearman: float | None
+    spearman_ci: Bounds
+    r2: float | None
+    r2_ci: Bounds
+    auc: float | None  # the mean over classes, each against the rest
+    auc_ci: Bounds
+    accuracy: float | None
+    accuracy_ci: Bounds
+    reason: str | None
+
+
+class TargetBaseline(Metrics):
+    difference: float | None  # the probe's first metric minus this one's
+    difference_ci: Bounds
+
+
+class ClassResults(Metrics):
+    name: str
+    traces: int
+    predicted: list[int]  # how many of them were given each class
+
+
+class TargetEvaluation(Metrics):
+    name: str
+    traces: int
+    problems: int
+    excluded: dict[str, int]
+    unscored: int
+    baselines: dict[str, TargetBaseline]
+    verdict: Verdict
+    classes: NotRequired[list[ClassResults]]
+
+
+class TargetFeature(StoredFeature):
+    sets: dict[str, Metrics]
+
+
+class TargetCell(CrossPlace, Metrics):
+    pass
+
+
+class TargetStudyResults(TypedDict):
+    target: TargetKind
+    label: ProbedLabel | None
+    classes: list[str]  # empty for a number
+    selected: StoredFeature
+    evaluations: list[TargetEvaluation]
+    features: list[TargetFeature]
+    cross: NotRequired[list[TargetCell]]
+
+
+def as_metrics(intervals: Mapping[str, Interval]) -> Any:
+    """The keys of `Metrics`, and of any further ones."""
+    values = {
+        key: part for name, each in intervals.items() for key, part in ((name, each.value), (f"{name}_ci", each.ci))
+    }
+    return values | {"reason": next(iter(intervals.values())).reason}
+
+
+def metric_of(row: Mapping[str, Any], name: str) -> Interval:
+    return Interval(row[name], row[f"{name}_ci"], row["reason"])

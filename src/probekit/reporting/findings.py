@@ -1,0 +1,200 @@
+"""What each page opens with: its finding, and the next step. Code in a next step is between backticks."""
+
+from collections.abc import Callable, Mapping
+from pathlib import PurePath
+from typing import Any
+
+from probekit.analysis.results import ComparisonResults, ProbeResults, TargetResults
+from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, STEER, TARGET, TRAIN, page_of
+from probekit.core.vocabulary import LOOP
+from probekit.evals.results import EvalResults
+from probekit.probing.results import Verdict
+from probekit.reporting import evals, solving, targets, training, verdicts
+from probekit.reporting.cross import cross_inversions
+from probekit.reporting.steering import steer_finding
+from probekit.reporting.wording import Finding, bracketed, counted, listed, number, signed
+from probekit.solving.results import LoopResults, SolveResults, performance_of
+from probekit.stats.intervals import Interval
+from probekit.stats.results import differences_of, interval_of
+from probekit.training.results import TrainResults
+
+_MOST_DETAILS = 8
+_MORE_PROBLEMS = "run it again on more problems, with a larger `--limit`. Finished work is kept."
+
+
+def _headline(probe: str, by_set: Mapping[str, Verdict]) -> str:
+    def where(outcome: str) -> str:
+        return listed(
+            [
+                "held-out problems" if not place else name
+                for place, name in enumerate(by_set)
+                if by_set[name]["outcome"] == outcome
+            ],
+            3,
+        )
+
+    wins, losses = where("better"), where("worse")
+    if wins:
+        return f"The {probe} beats every baseline on {wins}" + (losses and f", but loses to one on {losses}")
+    if losses:
+        return f"The {probe} loses to a baseline on {losses}"
+    return f"This study can't tell whether the {probe} beats the baselines"
+
+
+def _next_for_probe(by_set: Mapping[str, Verdict], use: str) -> str:
+    own, *tests = (verdict["outcome"] for verdict in by_set.values())
+    if own == "worse":
+        return "use the baseline, which is cheaper; or extract other signals and pools, and probe again."
+    if own != "better":
+        return "add problems, and probe again. Each verdict says about how many would tell."
+    if not tests:
+        return "test it on another kind of problem, with `--test`."
+    if "worse" in tests:
+        return "read its errors on the test sets, and train on data that is more like them."
+    return use if set(tests) == {"better"} else "add problems to the test sets, before you rely on it there."
+
+
+def _probe(results: ProbeResults) -> Finding:
+    by_set, details, kinds = {}, [], verdicts.auc_names(results)
+    for each in results["evaluations"]:
+        name, probe = list(verdicts.probes_of(each).items())[-1]
+        by_set[each["name"]] = probe["verdict"]
+        parts = [
+            f"{kind[0].lower()}{kind[1:]} {bracketed(own)} against {number(best.value)} ({verdict['outcome']})"
+            for kind, (verdict, own, best, *_) in zip(kinds, verdicts.against_best(probe), strict=False)
+            if verdict["best_baseline"]
+        ]
+        details.append(f"{each['name']}: {'; '.join(parts) or verdicts.relabelled(results, probe['reason'] or '')}.")
+    use = "put it to work with `probekit solve` or `serve`, or test whether it is causal with `probekit steer`."
+    use = "apply it to new data with `probekit score`." if results.get("label") else use
+    inverted = [*verdicts.inversions(results)[:_MOST_DETAILS], *cross_inversions(results)]
+    details = [*verdicts.label_sentences(results), *details[:_MOST_DETAILS], *inverted]
+    return Finding(_headline(name, by_set), details, _next_for_probe(by_set, use))
+
+
+def _target(results: TargetResults) -> Finding:
+    by_set = {each["name"]: each["verdict"] for each in results["evaluations"]}
+    sentences = [targets.verdict_sentence(results, each) for each in results["evaluations"][:_MOST_DETAILS]]
+    advice = _next_for_probe(by_set, "read its worst errors, to see what it has learnt.")
+    details = [targets.label_sentence(results), *sentences, *cross_inversions(results)]
+    return Finding(_headline("probe", by_set), details, advice)
+
+
+def _comparison(results: ComparisonResults) -> Finding:
+    reference, pairs = results["runs"][0]["name"], results["comparisons"]
+    gaps = [(each, differences_of(each["selected"])[0]) for each in pairs]
+    details = [f"{each['run']} minus {reference}, on {each['set']}: {signed(gap)} in pooled AUC." for each, gap in gaps]
+    clear = [
+        f"{'better' if sign > 0 else 'worse'} in {each['run']} ({each['set']})"
+        for each, gap in gaps
+        if (sign := gap.sign(among=len(gaps)))
+    ]
+    if not clear:
+        advice = "run both on more of the same problems, and compare them again."
+        return Finding(f"No run's probe clearly differs from that of {reference}", details[:_MOST_DETAILS], advice)
+    advice = "see at which layers the runs differ, and check whether their accuracy changed too."
+    return Finding(f"Against {reference}, the probe does {listed(clear, 3)}", details[:_MOST_DETAILS], advice)
+
+
+def _solve(results: SolveResults) -> Finding:
+    details, comparison = solving.totals(results), results["comparison"]
+    if not comparison:
+        advice = "read `solutions.jsonl`. To compare strategies, give problems with references, and no `--stop`."
+        return Finding(
+            f"{results['answered']:,} of {counted(results['problems'], 'problem')} got an answer", details, advice
+        )
+    last = {each["name"]: performance_of(each["points"][-1]) for each in comparison["strategies"]}
+    last.pop("pass@N", None)
+    name = max(last, key=lambda each: (last[each][0].value or 0, each == "majority"))
+    accuracy, _, gap = last[name]
+    if name == "majority":
+        headline = f"No strategy beat a majority vote, whose accuracy is {bracketed(accuracy)}"
+        return Finding(headline, details, "use `--strategy majority`, which needs no probe.")
+    clear = gap.sign(among=len(last) - 1) > 0
+    lead = f"It leads a majority vote by {signed(gap)}, which {'is clear' if clear else 'may be chance'}."
+    use = "sample once, with `--samples 1`." if name == "pass@1" else f"use `--strategy {name}`."
+    headline = f"{name} is the most accurate strategy, at {bracketed(accuracy)}"
+    return Finding(headline, [lead, *details], use if clear else _MORE_PROBLEMS)
+
+
+def _loop(results: LoopResults) -> Finding:
+    details, rows = solving.totals(results), results["loop"]["rows"]
+    if not results["graded"]:
+        advice = "read `solutions.jsonl`. To compare the loop with a vote, give problems with references."
+        return Finding(f"The loop answered {results['answered']:,} of {results['problems']:,}", details, advice)
+    votes = [row for row in (*results["loop"].get("matched", []), *rows) if row["name"].startswith("majority")]
+    cost = rows[0]["tokens"]["value"] or 0
+    vote = min(votes, key=lambda row: abs((row["tokens"]["value"] or 0) - cost))
+    spent = vote["tokens"]["value"] or 0
+    at = "at equal tokens" if abs(spent - cost) <= cost / 10 else f"at {spent:,.0f} tokens to its {cost:,.0f}"
+    gap = interval_of(vote["difference"])
+    name, accuracy = vote["name"].partition(",")[0], bracketed(interval_of(vote["accuracy"]))
+    details.append(f"The {name} scores {accuracy}, which is {signed(gap)} against the {rows[0]['name']}.")
+    if gap.sign() > 0:
+        return Finding(f"A majority vote beats the loop, {at}", details, "use `--strategy majority`.")
+    if gap.sign() < 0:
+        advice = "find which of its roles earn their tokens, with `--ablations`."
+        return Finding(f"The loop beats a majority vote, {at}", details, advice)
+    return Finding(f"This run can't tell the loop from a majority vote, {at}", details, _MORE_PROBLEMS)
+
+
+def _eval(results: EvalResults) -> Finding:
+    details, unread, answers = [], False, []
+    for test in evals.tests_of(results):
+        for model, run in evals.runs_of(results, test).items():
+            who = f"{test}, {model}" if len(results["models"]) > 1 else test
+            metrics = [run["figures"][name] for name in run["headline"][:2]] if not run["reason"] else []
+            shown = [f"{each['label']} {evals.metric_cell(each, with_count=False)}" for each in metrics]
+            details.append(f"{who}: {'; '.join(shown) or run['reason'] or 'nothing could be scored'}.")
+            answers += [f"{who}: {shown[0][0].lower()}{shown[0][1:]}"] if shown else []
+            unread |= any(each["parsed"] < 0.9 * each["replies"] for each in run["replies"].values())
+    advice = "add another model with `--model` and the same `--out`, to see them side by side."
+    advice = "add problems with a larger `--limit`, to narrow the intervals." if len(results["models"]) > 1 else advice
+    if unread:
+        advice = (
+            "many replies could not be read, so raise `--max-new-tokens` or add `--constrain` before you quote these."
+        )
+    if pairs := results.get("pairs"):
+        gaps = [(pair, interval_of(pair["figures"]["accuracy"])) for pair in pairs]
+        return Finding(_most_accurate(results, gaps), details, advice)
+    more = f", and {counted(len(answers) - 1, 'more result')}" if answers[1:] else ""
+    return Finding(
+        answers[0][0].upper() + answers[0][1:] + more if answers else "Nothing could be scored", details, advice
+    )
+
+
+def _most_accurate(results: EvalResults, gaps: list[tuple[Any, Interval]]) -> str:
+    names = evals.short_names(results)
+    pair, gap = max(gaps, key=lambda each: (abs(each[1].sign(among=len(gaps))), abs(each[1].value or 0)))
+    if not (sign := gap.sign(among=len(gaps))):
+        return "No model is clearly more accurate than another"
+    how = "more" if sign > 0 else "less"
+    return f"{names[pair['model']]} is {how} accurate than {names[pair['minus']]}, by {signed(gap)}"
+
+
+def _train(results: TrainResults) -> Finding:
+    details = [
+        f"In {stage}, {measure} went from {first} to {last}, over {steps} step(s)."
+        for stage, _, steps, measure, first, last in training.stage_rows(results)[1:]
+    ]
+    headline = (
+        f"{results['recipe']} tuned {PurePath(results['started_from']).name}; whether it gained is not yet measured"
+    )
+    advice = "test `model/` beside the untuned model on other problems, with `probekit eval accuracy`."
+    return Finding(headline, details[-_MOST_DETAILS:], advice)
+
+
+_FINDINGS: dict[str, Callable[[Any], Finding]] = {
+    PROBE: _probe,
+    TARGET: _target,
+    COMPARISON: _comparison,
+    SOLVE: _solve,
+    LOOP: _loop,
+    STEER: steer_finding,
+    EVAL: _eval,
+    TRAIN: _train,
+}
+
+
+def finding_of(results: Mapping[str, Any]) -> Finding:
+    return _FINDINGS[page_of(results)](results)

@@ -1,0 +1,1 @@
+"""The causal test: sampling with a probe's direction added or ablated."""

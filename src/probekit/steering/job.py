@@ -1,0 +1,155 @@
+"""`steer`: the same problems and random numbers, sampled plainly, along a probe's direction, and along random ones."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from itertools import chain, islice
+
+import numpy as np
+
+from probekit.core import VERSION
+from probekit.core.console import say
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.core.job import ResultsJob, complete
+from probekit.core.resources import ResourceEstimate
+from probekit.core.results import RECORDS, SAMPLES, STEER, read_records, withdraw_results, write_records
+from probekit.data.options import joined_names
+from probekit.data.problems import Problem
+from probekit.data.sets import load_problems
+from probekit.data.traces import Trace, read_traces
+from probekit.generation.generators import local_generator
+from probekit.generation.graders import JUDGE_REPLIES, grader_name, open_grader, weight_bytes
+from probekit.generation.interface import Generator
+from probekit.generation.job import GenerationJob
+from probekit.grading.grader import are_right
+from probekit.monitoring.checks import generation_like, open_probed_model, require_same_weights
+from probekit.probing.results import as_feature
+from probekit.probing.saved import load_probe
+from probekit.steering.intervention import Direction, Intervention, SteeredGenerator
+from probekit.steering.measures import levels, paired, responses
+from probekit.steering.options import SteerOptions
+from probekit.steering.results import Effect, Response, SteerResults
+
+_PLAIN, _RANDOM = "plain", "random-"
+_GRADED_AT_ONCE = 256
+
+
+def _name(intervention: Intervention) -> str:
+    return f"{intervention.kind}{intervention.strength:+}".removesuffix(".0")
+
+
+class SteerJob(ResultsJob):
+    name, kind = "steer", STEER
+
+    def __init__(self, options: SteerOptions) -> None:
+        super().__init__(options.out)
+        self._options, self._probe = options, load_probe(options.probe)
+        self._direction = direction = Direction.of(self._probe)
+        self._generation = generation_like(self._probe, options.sampling, options.samples)
+        self._problems = load_problems(options.problems, options.sets, self._generation.seed)
+        if not any(problem.answer for problem in self._problems):
+            source = joined_names(options.problems)
+            raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
+        loading, templates = options.loading, options.sampling.mode.templates
+        self._grader = open_grader(options.grading, self.out / JUDGE_REPLIES, templates, loading.device, loading.dtype)
+        self._model = open_probed_model(loading, self._probe)
+        self._interventions = [Intervention("add", each, direction) for each in sorted(options.strengths) if each]
+        self._interventions += [Intervention("ablate", each, direction) for each in sorted(options.ablate) if each]
+        self._sampling = {_PLAIN: [self._job(_PLAIN, local_generator(self._model, options.batch_size), self._problems)]}
+        for each in self._interventions:
+            self._sampling[_name(each)] = [self._job(_name(each), self._steered(each), self._problems)]
+            self._sampling[_RANDOM + _name(each)] = list(self._controls(each))
+
+    def _steered(self, intervention: Intervention) -> Generator:
+        return SteeredGenerator(self._model, self._options.batch_size, intervention)
+
+    def _job(self, name: str, generator: Generator, problems: Sequence[Problem]) -> GenerationJob:
+        return GenerationJob(generator, problems, self.out / SAMPLES / f"{name}.jsonl", self._generation)
+
+    def _controls(self, intervention: Intervention) -> Iterator[GenerationJob]:
+        """Each problem gets one of the random directions, so that all of them together cost as much as the probe's."""
+        count, seed, dealt = self._options.controls, self._generation.seed, defaultdict(list)
+        for problem in self._problems:
+            dealt[int(digest("control", seed, problem.problem_id), 16) % count].append(problem)
+        for number, problems in sorted(dealt.items()):
+            control = replace(intervention, direction=self._direction.random(seed, number))
+            yield self._job(f"{_RANDOM}{_name(control)}/{number + 1}-of-{count}", self._steered(control), problems)
+
+    def estimate(self) -> ResourceEstimate:
+        needs = [job.estimate() for job in chain(*self._sampling.values())]
+        largest = max(needs, key=lambda each: each.working)
+        disk = sum(each.disk for each in needs)
+        return replace(largest, disk=disk, weights=largest.weights + weight_bytes(self._grader))
+
+    def prepare(self) -> None:
+        require_same_weights(self._probe, self._model, self._model.identity)
+
+    def run(self) -> None:
+        self._note_limits()
+        withdraw_results(self.out)
+        sampled = dict[str, list[Response]]()
+        for number, (name, jobs) in enumerate(self._sampling.items(), 1):
+            say(f"Sampling {number} of {len(self._sampling)}: {name}")
+            sampled[name] = self._measured(name, jobs, sampled.get(_PLAIN, []))
+        options, probe, seed = self._options, self._probe, self._generation.seed
+        more = {"problems": joined_names(options.problems), "grader": grader_name(self._grader)}
+        results: SteerResults = {
+            "probekit": VERSION,
+            "model": self._model.name,
+            "options": options.recorded(("limit", "strengths", "ablate", "controls", "samples")) | more,
+            "probe": as_feature(probe.signal, probe.layer, probe.pool),
+            "label": probe.recipe.get("label"),
+            "unit": self._direction.unit,
+            "problems": len(self._problems),
+            "notes": self.notes,
+            "plain": levels(sampled[_PLAIN], seed),
+            "effects": [
+                self._effect(each, sampled[_name(each)], sampled[_RANDOM + _name(each)], sampled[_PLAIN])
+                for each in self._interventions
+            ],
+        }
+        results["options"]["sampling"] = asdict(self._generation)
+        self.save(results)
+
+    def _note_limits(self) -> None:
+        if self._probe.stack:
+            self.note("A stacked probe has several directions, so that of its best single probe is used.")
+        if seen := sum(self._probe.was_trained_on(problem.question) for problem in self._problems):
+            self.note(f"The probe was trained on {seen} of these problems.")
+        if ungraded := sum(not problem.answer for problem in self._problems):
+            self.note(f"{ungraded} problem(s) have no reference, and are in no accuracy.")
+        if not isinstance(self._grader, str):
+            self.notes.append(self._grader.note)
+
+    def _measured(self, name: str, jobs: Sequence[GenerationJob], plain: list[Response]) -> list[Response]:
+        """A weak intervention leaves many responses as the `plain` ones, whose fluency is known."""
+        files, path = list(map(complete, jobs)), self.out / RECORDS / f"{name}.jsonl"
+
+        def traces() -> Iterator[Trace]:
+            return chain.from_iterable(map(read_traces, files))
+
+        found = responses(traces, self._model, plain + (read_records(path) if path.exists() else []))
+        labels, unread = [], traces()
+        while batch := list(islice(unread, _GRADED_AT_ONCE)):
+            rights = are_right([(trace, trace) for trace in batch], self._grader)
+            labels += [bool(right) if trace.answer else None for trace, right in zip(batch, rights, strict=True)]
+        for response, label in zip(found, labels, strict=True):
+            response["accuracy"] = label
+        write_records(path, found)
+        return found
+
+    def _effect(
+        self, intervention: Intervention, steered: list[Response], random: list[Response], plain: list[Response]
+    ) -> Effect:
+        seed, shift = self._generation.seed, intervention.strength * self._direction.unit
+        return {
+            "intervention": intervention.kind,
+            "strength": intervention.strength,
+            "log_odds": shift * float(np.linalg.norm(self._probe.weight)) if intervention.kind == "add" else None,
+            "steered": levels(steered, seed),
+            "random": levels(random, seed),
+            "minus_plain": paired(steered, plain, seed),
+            "minus_random": paired(steered, random, seed),
+            "random_minus_plain": paired(random, plain, seed),
+        }

@@ -1,0 +1,96 @@
+"""The worst errors, what the probe sees in each of their tokens, and the logit lens."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+import torch
+from support.planted import plant
+from support.probes import random_probe
+from transformers import AutoModelForCausalLM
+
+import probekit
+from probekit.models.model import Model
+from probekit.monitoring.explanation import logit_lens, token_scores
+from probekit.probing.outputs import read_predictions
+from probekit.signals.spans import Spans
+
+pytestmark = pytest.mark.heavy
+
+
+def viewer(folder):
+    return json.loads((folder / "viewer.json").read_text())
+
+
+def test_the_worst_errors_in_both_directions_of_each_set(tmp_path):
+    test = plant(tmp_path / "test.zarr", problems=20, start=100, signal=-3, seed=1)
+    results = probekit.probe(plant(tmp_path / "s.zarr", problems=20, signal=1), test=test, out=tmp_path / "out")
+    table, examples = read_predictions(results.folder), viewer(results.folder)["examples"]
+    texts = {name: response for name, _, response in probekit.open_store(test).texts()}
+    assert all(each["response"] == texts[each["id"]] for each in examples if each["set"] == "test")
+    for name, rows in table.groupby("set"):
+        listed = {
+            way: [e["id"] for e in examples if (e["set"], e["error"]) == (name, way)] for way in ("too high", "too low")
+        }
+        assert listed["too high"] == rows[~rows["correct"]].nlargest(10, "score")["id"].tolist()
+        assert listed["too low"] == rows[rows["correct"]].nsmallest(10, "score")["id"].tolist()
+
+
+def test_a_model_adds_tokens_to_a_finished_study_and_the_wrong_one_adds_none(thinker, model, trained, tmp_path, capsys):
+    folder, store = shutil.copytree(trained, tmp_path / "study"), trained.parent / "s.zarr"
+    stamp = (folder / "results.json").stat().st_mtime_ns
+    probekit.probe(store, out=folder, model=model)
+    assert "its weights differ" in capsys.readouterr().err and viewer(folder)["explanation"] is None
+    probekit.probe(store, out=folder, model=thinker)
+    assert (folder / "results.json").stat().st_mtime_ns == stamp
+    opened = probekit.open_store(store)
+    scores = dict(zip(opened.traces["id"], probekit.load_probe(folder / "probe").probabilities(opened), strict=True))
+    for each in viewer(folder)["examples"]:
+        assert "".join(each["tokens"]["texts"]) == each["response"]
+        assert each["tokens"]["scores"][-1] == pytest.approx(scores[each["id"]], abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("signal", "pool"),
+    [
+        ("mlp", "mean"),
+        ("mlp", "first"),
+        ("mlp", "answer"),
+        ("residual", "last"),
+        ("attention", "prompt"),
+        ("attention", "mean"),
+        ("topk", "mean"),
+    ],
+)
+def test_the_curve_is_the_score_of_the_text_so_far(model, tmp_path, signal, pool):
+    loaded = Model(model)
+    probe, ids = (
+        random_probe(loaded, signal, pool, partial=None),
+        loaded.tokenizer.encode("Ann has 3 pens. " * 5 + "\\boxed{34} so"),
+    )
+    prompt, ends = list(range(7, 19)), [len(ids), *[20] * (pool != "answer" and signal != "attention")]
+    rows = [
+        {"question": "?", "response": "", "prompt_token_ids": prompt, "response_token_ids": ids[:end], "id": end}
+        for end in ends
+    ]
+    store = probekit.extract(rows, model=model, out=tmp_path / "s.zarr", signals=signal, pool=pool)
+    spans = Spans(loaded.tokenizer, np.array(prompt), np.array(ids), 16)
+    expected = probe.predict_proba(store.features(signal, probe.layer, pool))[:, 1]
+    for whole in (False, True):
+        scores = token_scores(loaded, probe, spans, whole)["scores"][len(prompt) * whole :]
+        assert [scores[end - 1] for end in ends] == pytest.approx(expected, abs=2e-4)
+
+
+@pytest.mark.parametrize(("kind", "signal"), [("qwen3", "mlp"), ("qwen3", "neurons"), ("gpt2", "residual")])
+def test_the_lens_is_the_direction_through_the_last_norm_and_the_head(model_of, kind, signal):
+    model, network = Model(model_of(kind)), AutoModelForCausalLM.from_pretrained(model_of(kind))
+    probe = random_probe(model, signal)
+    with torch.no_grad():
+        direction, norm = torch.tensor(probe.weight), network.transformer.ln_f if kind == "gpt2" else network.model.norm
+        direction = 1e3 * (network.model.layers[1].mlp.down_proj(direction) if signal == "neurons" else direction)
+        logits = (network.lm_head(norm(direction)) - network.lm_head(norm(-direction)))[: len(model.tokenizer)] / 2
+    lens = logit_lens(model, probe)
+    assert [each["logit"] for each in lens["promoted"]] == pytest.approx(logits.topk(15).values.tolist(), abs=1e-3)
+    assert lens["suppressed"][0]["text"] == model.tokenizer.decode([int(logits.argmin())])
+    assert "not written" in logit_lens(model, random_probe(model, "attention"))["reason"]
