@@ -8,9 +8,12 @@ import numpy as np
 import pytest
 
 import probekit
+from probekit.api.command import COMMANDS
+from probekit.api.config import read_config
 from probekit.core.results import read_results
 from probekit.data.traces import read_traces
 from probekit.probing.outputs import read_arrays, read_predictions
+from probekit.reporting.summary import Results
 
 FROZEN = Path(__file__).parent / "frozen"
 STORE = FROZEN / "store-v1.zarr"
@@ -99,3 +102,16 @@ def test_a_version_1_solve_folder_can_be_read_and_reported(tmp_path):
 def test_a_version_2_stacked_probe_gives_the_same_probabilities():
     probabilities = probekit.load_probe(FROZEN / "stacked-probe-v2").probabilities(probekit.open_store(STORE))
     assert probabilities[:2] == pytest.approx([0.766084, 0.766972], abs=1e-5)
+
+
+def test_a_stores_columns_and_a_config_open_whole():
+    assert list(probekit.open_store(FROZEN / "columns-v1.zarr").columns.values()) == [{"label": "yes", "meta.size": 2}]
+    options, fields = COMMANDS["probe"]
+    checked = options.of(read_config(FROZEN / "explained-v1/config.json", "probe", fields, {}))
+    assert (checked.stores, checked.layers, checked.study.method) == (("a.zarr",), (1,), "mass-mean")
+
+
+@pytest.mark.parametrize(("name", "rows"), [("steer", 30), ("number", 4), ("classes", 4)])
+def test_version_1_results_of_steering_numbers_and_classes_can_be_read(name, rows):
+    results = Results(read_results(FROZEN / f"{name}-v1"))
+    assert len(results.to_pandas()) == rows and results.summary()

@@ -43,8 +43,8 @@ def words(page):
 def test_the_page_opens_with_the_verdict_and_says_what_is_undefined(run):
     _, results, page = run
     assert words(page).startswith(
-        "Verdict: does the probe beat the baselines? in-distribution The stacked probe Pooled AUC: Yes. "
-        f"It scores {results['evaluations'][0]['stacked']['auc']:.2f} ["
+        "The stacked probe beats every baseline on held-out problems "
+        f"in-distribution: pooled AUC {results['evaluations'][0]['stacked']['auc']:.2f} ["
     )
     assert f"The single probe Pooled AUC: Yes. It scores {results['evaluations'][0]['auc']:.2f} [" in words(page)
     assert "three in-distribution AUCs" in words(page)
@@ -56,8 +56,8 @@ def test_the_page_is_self_contained_and_keeps_names_as_text(run):
     page = run[2]
     links = re.findall(r'(?:src|href)="([^"]{0,22})', page)
     assert links.count("data:image/png;base64,") == len(FIGURES)
-    assert all(link.startswith("data:") for link in links)
-    assert "<script" not in page
+    assert all(link.startswith(("data:", "#")) for link in links)
+    assert page.count("<script") == 1
     assert MODEL in words(page)
 
 
@@ -72,6 +72,8 @@ def test_figures_show_the_numbers_in_the_results(run):
     results = run[1]
     by_layer = [row["sets"]["in-distribution"]["auc"] for row in results["features"] if row["signal"] == "mlp"]
     assert list(plot_auc_by_layer(results)[0, 1].lines[0].get_ydata()) == by_layer
+    (ring,) = (line for line in plot_auc_by_layer(results)[0, 1].lines if line.get_label() == "the chosen feature")
+    assert ring.get_xydata().tolist() == [[2, by_layer[2]]]
     cells = [text.get_text()[:4] for text in plot_signal_table(results)[0, 0].texts]
     assert cells[3:] == [f"{results['signals'][1]['sets']['in-distribution']['auc']:.2f}", "unde", "unde"]
 
@@ -81,7 +83,7 @@ def test_a_tiny_run_without_topk_still_gets_a_report(tmp_path):
     probekit.probe(store, out=tmp_path)
     text = words(probekit.report(tmp_path).read_text())
     assert "Pooled AUC: Can't tell." in text
-    assert "Undefined: the topk signal is not stored." in text
+    assert "since the topk signal is not stored" in text and "confidence patterns" not in text
 
 
 def test_the_verdict_and_the_page_come_before_the_embeddings_which_can_be_skipped(tmp_path, monkeypatch, capsys):

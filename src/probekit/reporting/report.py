@@ -20,6 +20,7 @@ from probekit.reporting.page import write_page
 from probekit.reporting.plots import EMBEDDINGS, Plots, plots_of
 from probekit.reporting.style import settings
 
+_METADATA: dict[str, Any] = {"png": None, "pdf": {"CreationDate": None}}  # so that a page is the same each time
 _READABLE_DPI, _MOST_PIXELS = 75, 16_000
 
 
@@ -49,10 +50,9 @@ def _draw(folder: Path, plots: Plots) -> dict[str, int]:
                     path.unlink(missing_ok=True)  # it would be from earlier results
             else:
                 figure = plot().flat[0].figure
+                dpi = min(140, _MOST_PIXELS / max(figure.get_size_inches()))
                 for kind, path in paths.items():
-                    figure.savefig(
-                        content := io.BytesIO(), format=kind, dpi=min(140, _MOST_PIXELS / max(figure.get_size_inches()))
-                    )
+                    figure.savefig(content := io.BytesIO(), format=kind, dpi=dpi, metadata=_METADATA[kind])
                     write_bytes(path, content.getvalue())
                 widths[name] = round(figure.get_figwidth() * _READABLE_DPI)
             bar.update()

@@ -60,7 +60,7 @@ def baselines_rows(results: TargetResults) -> Rows:
 
 
 def class_rows(results: TargetResults) -> Rows:
-    header = ["Set", "Class", "Traces", "AUC against the rest", *(f"Taken for {name}" for name in results["classes"])]
+    header = ["Set", "Class", "Traces", "AUC against the rest", *(f'Taken for "{name}"' for name in results["classes"])]
     return [header] + [
         [each["name"], own["name"], own["traces"], bracketed(metric_of(own, "auc")), *own["predicted"]]
         for each in results["evaluations"]

@@ -1,0 +1,69 @@
+"""Tables as CSV and LaTeX, the fonts of figures, and a page that has no room for them all."""
+
+import io
+import re
+import shutil
+import warnings
+from pathlib import Path
+
+import matplotlib as mpl
+import pandas as pd
+import pytest
+
+import probekit
+from probekit.core.display import as_html
+from probekit.reporting.downloads import as_csv, as_latex
+from probekit.reporting.style import panels, settings
+from probekit.reporting.wording import bracketed, number, signed
+from probekit.stats.intervals import Interval
+
+ROWS = [
+    ["", "Lead", "Tokens", "Tokens"],
+    ["=A1", signed(Interval(0.08123, [-0.011, 0.15])), number(1234.5, ",.0f"), 3],
+    ["[a_b] 5% & <$>", bracketed(Interval(-0.5), problems=7), number(None), -4],
+    ["\t-1+A1", "3 of 4", "-", 0],
+]
+
+
+def test_a_csv_has_exact_numbers_unique_headers_and_no_formula():
+    table = pd.read_csv(io.StringIO(as_csv(ROWS))).astype(object)
+    assert table.where(table.notna(), None).to_dict("list") == {
+        "Measure": ["'=A1", "[a_b] 5% & <$>", "'\t-1+A1"],
+        "Lead value": [0.08123, -0.5, None],
+        "Lead low": [-0.011, None, None],
+        "Lead high": [0.15, None, None],
+        "Lead problems": [None, 7, None],
+        "Lead note": [None, None, "3 of 4"],
+        "Tokens": [1234.5, None, None],
+        "Tokens (2)": [3, -4, 0],
+    }
+
+
+def test_latex_and_html_keep_text_as_text():
+    lines = as_latex(ROWS).splitlines()
+    assert lines[1] == r"\begin{tabular}{lrrr}"
+    assert lines[5] == r"=A1 & $+0.08$ {[}$-0.01$, $+0.15${]} & $1{,}234$ & 3 \\"
+    assert lines[6].startswith(r"{[}a\_b{]} 5\% \& \textless{}\$\textgreater{} & $-0.50$, n=$7$ & undefined")
+    assert r"\input" not in as_latex([["a"], [r"\input{x}"]]) and "<img" not in as_html(
+        ["<img>", [["<img>"], ["<img>"]]]
+    )
+
+
+@pytest.mark.parametrize("kind", ["png", "pdf"])
+def test_a_figure_has_a_glyph_for_chinese_japanese_and_korean(kind):
+    with mpl.rc_context(settings()), warnings.catch_warnings():
+        warnings.simplefilter("error")  # matplotlib warns of each that it lacks
+        axes = panels(1, 1, 2, 1)[0, 0]
+        axes.set_title("数学题 ひらがな 한국어")
+        axes.figure.savefig(content := io.BytesIO(), format=kind)
+    assert kind == "png" or (b"NotoSansCJK" in content.getvalue() and len(content.getvalue()) < 100_000)
+
+
+@pytest.mark.heavy
+def test_figures_that_would_overfill_the_page_stay_in_their_folder(tmp_path, monkeypatch):
+    folder = shutil.copytree(Path(__file__).parents[1] / "frozen/number-v1", tmp_path / "study")
+    whole = probekit.report(folder).read_text()
+    monkeypatch.setattr("probekit.reporting.page.PAGE_BYTES", limit := len(whole) // 2)
+    page = probekit.report(folder).read_text()
+    assert len(page.encode()) <= limit and 0 < page.count("<img") < whole.count("<img")
+    assert all((folder / name).exists() for name in re.findall(r"<code>(figures/.*?)</code>", page))

@@ -1,0 +1,54 @@
+"""What each page opens with."""
+
+from pathlib import Path
+
+import pytest
+
+from probekit.core.results import read_results
+from probekit.reporting.findings import finding_of
+
+
+def frozen(name):
+    return read_results(Path(__file__).parents[1] / f"frozen/{name}-v1")
+
+
+def test_solve_names_the_strategy_that_won_and_never_the_oracle():
+    results = frozen("solve")
+    last = {each["name"]: each["points"][-1] for each in results["comparison"]["strategies"]}
+    for point in last.values():
+        point["accuracy"] = 0.5
+    last["pass@N"]["accuracy"] = 1.0
+    assert finding_of(results).headline.startswith("No strategy beat a majority vote")
+    last["best-of-n"] |= {"accuracy": 0.7, "difference": 0.2, "difference_ci": [0.15, 0.25]}
+    assert finding_of(results).headline.startswith("best-of-n is the most accurate")
+    assert finding_of(results).next_step == "use `--strategy best-of-n`."
+    last["best-of-n"]["difference_ci"] = [0.01, 0.39]  # clear alone, but not as the best of several
+    assert "may be chance" in finding_of(results).details[0]
+
+
+@pytest.mark.parametrize(
+    ("gap", "loop", "comparison"),
+    [
+        (0.2, "A majority vote beats the loop", "the probe does better"),
+        (-0.2, "The loop beats a majority vote", "the probe does worse"),
+        (0.05, "can't tell the loop", "No run's probe clearly differs"),
+    ],
+)
+def test_the_loop_and_a_comparison_follow_their_paired_difference(gap, loop, comparison):
+    results, runs = frozen("loop"), frozen("comparison")
+    for row in results["loop"]["rows"]:
+        row["difference"] |= {"value": gap, "ci": [gap - 0.1, gap + 0.1]}
+    runs["comparisons"][0]["selected"] |= {"difference": gap, "difference_ci": [gap - 0.1, gap + 0.1]}
+    assert loop in finding_of(results).headline and comparison in finding_of(runs).headline
+
+
+def test_eval_gives_its_main_figure_and_warns_of_replies_that_could_not_be_read():
+    results = frozen("eval")
+    runs = list(results["models"]["tiny"].values())
+    for counts in (counts for run in runs for counts in run["replies"].values()):
+        counts["parsed"] = counts["replies"]
+    values = [f"{run['figures'][run['headline'][0]]['value']:.2f}" for run in runs if not run["reason"]]
+    assert any(value in finding_of(results).headline for value in values)
+    assert "--constrain" not in finding_of(results).next_step
+    counts["parsed"] = 0
+    assert "--constrain" in finding_of(results).next_step
