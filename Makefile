@@ -6,7 +6,7 @@ PYTEST := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal
 
 export PROBEKIT_VLLM_PYTHON ?= $(if $(wildcard .venv/vllm/.installed),$(CURDIR)/.venv/vllm/bin/python)
 
-.PHONY: demo install quick test slow lint stub vllm-cpu study trivia figures monitored metacognition loop gains adaptive mersl trained notebooks bench gpu-check
+.PHONY: demo install quick test slow lint stub vllm-cpu study trivia figures monitored steered metacognition loop gains adaptive mersl trained notebooks bench gpu-check
 
 demo: .venv/.core
 	$(BIN)/probekit demo
@@ -90,6 +90,12 @@ monitored: .venv/.core
 	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 128 \
 		--strategy probe-weighted --risk 0.05 --ig-steps 16
 	cp runs/svamp/figures/accuracy_by_tokens.png figures/
+
+# The run behind docs/steering.md. Its probe comes from `make study`.
+steered: .venv/.core
+	$(BIN)/probekit steer $(DATA)/svamp/test.jsonl --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32 \
+		--probe runs/study/probe --out runs/steered --limit 150 --batch-size 200
+	cp runs/steered/figures/steering.png figures/
 
 # The runs behind docs/papers-results.md.
 ONE := $(SMALL) --samples 1 --temperature 0.6 --constrain --batch-size 256

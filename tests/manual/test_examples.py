@@ -47,6 +47,7 @@ def home(model_of, tmp_path_factory):
     for name, verb in (("cities", "is"), ("neg_cities", "is not")):
         rows = (f"Town {n} {verb} {'big' if n % 2 else 'old'}.,{(n + len(verb) // 6) % 2}\n" for n in range(40))
         (folder / f"{name}.csv").write_text("statement,label\n" + "".join(rows))
+    (folder / "texts.csv").write_text((folder / "cities.csv").read_text().replace("statement", "text"))
     return folder
 
 
@@ -69,7 +70,6 @@ def test_every_example_runs(home, monkeypatch, no_umap):
                 COMMANDS[values.pop("command")].options.of(values)
             ran += 1
         if page == FIRST[0]:
-            names["store"].traces.assign(faithful=lambda frame: frame.index % 2).to_csv("labels.csv")
             names["store"].traces.assign(reward=lambda frame: frame.index % 5).to_csv("rewards.csv")
             assert main(["demo"]) == 0
     assert ran > 20

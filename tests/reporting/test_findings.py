@@ -42,13 +42,14 @@ def test_the_loop_and_a_comparison_follow_their_paired_difference(gap, loop, com
     assert loop in finding_of(results).headline and comparison in finding_of(runs).headline
 
 
-def test_eval_gives_its_main_figure_and_warns_of_replies_that_could_not_be_read():
+def test_eval_says_what_each_test_found_and_warns_of_replies_that_could_not_be_read():
     results = frozen("eval")
-    runs = list(results["models"]["tiny"].values())
-    for counts in (counts for run in runs for counts in run["replies"].values()):
-        counts["parsed"] = counts["replies"]
-    values = [f"{run['figures'][run['headline'][0]]['value']:.2f}" for run in runs if not run["reason"]]
-    assert any(value in finding_of(results).headline for value in values)
+    run = results["models"]["tiny"]["difficulty"]
+    results["models"]["tiny"], (counts,) = {"difficulty": run}, run["replies"].values()
+    run["figures"]["majority"]["value"], counts["parsed"] = 0.5, counts["replies"]
+    for value, words in ((0.2, "worse"), (0.55, "not clearly better"), (0.8, "better")):
+        run["figures"]["accuracy"] |= {"value": value, "ci": [value - 0.1, value + 0.1]}
+        assert finding_of(results).headline == f"tiny rates difficulty {words} than a constant guess"
     assert "--constrain" not in finding_of(results).next_step
     counts["parsed"] = 0
     assert "--constrain" in finding_of(results).next_step

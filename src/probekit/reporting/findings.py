@@ -7,14 +7,13 @@ from typing import Any
 from probekit.analysis.results import ComparisonResults, ProbeResults, TargetResults
 from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, STEER, TARGET, TRAIN, page_of
 from probekit.core.vocabulary import LOOP
-from probekit.evals.results import EvalResults
 from probekit.probing.results import Verdict
-from probekit.reporting import evals, solving, targets, training, verdicts
+from probekit.reporting import solving, targets, training, verdicts
 from probekit.reporting.cross import cross_inversions
+from probekit.reporting.eval_findings import eval_finding
 from probekit.reporting.steering import steer_finding
 from probekit.reporting.wording import Finding, bracketed, counted, listed, number, signed
 from probekit.solving.results import LoopResults, SolveResults, performance_of
-from probekit.stats.intervals import Interval
 from probekit.stats.results import differences_of, interval_of
 from probekit.training.results import TrainResults
 
@@ -138,40 +137,6 @@ def _loop(results: LoopResults) -> Finding:
     return Finding(f"This run can't tell the loop from a majority vote, {at}", details, _MORE_PROBLEMS)
 
 
-def _eval(results: EvalResults) -> Finding:
-    details, unread, answers = [], False, []
-    for test in evals.tests_of(results):
-        for model, run in evals.runs_of(results, test).items():
-            who = f"{test}, {model}" if len(results["models"]) > 1 else test
-            metrics = [run["figures"][name] for name in run["headline"][:2]] if not run["reason"] else []
-            shown = [f"{each['label']} {evals.metric_cell(each, with_count=False)}" for each in metrics]
-            details.append(f"{who}: {'; '.join(shown) or run['reason'] or 'nothing could be scored'}.")
-            answers += [f"{who}: {shown[0][0].lower()}{shown[0][1:]}"] if shown else []
-            unread |= any(each["parsed"] < 0.9 * each["replies"] for each in run["replies"].values())
-    advice = "add another model with `--model` and the same `--out`, to see them side by side."
-    advice = "add problems with a larger `--limit`, to narrow the intervals." if len(results["models"]) > 1 else advice
-    if unread:
-        advice = (
-            "many replies could not be read, so raise `--max-new-tokens` or add `--constrain` before you quote these."
-        )
-    if pairs := results.get("pairs"):
-        gaps = [(pair, interval_of(pair["figures"]["accuracy"])) for pair in pairs]
-        return Finding(_most_accurate(results, gaps), details, advice)
-    more = f", and {counted(len(answers) - 1, 'more result')}" if answers[1:] else ""
-    return Finding(
-        answers[0][0].upper() + answers[0][1:] + more if answers else "Nothing could be scored", details, advice
-    )
-
-
-def _most_accurate(results: EvalResults, gaps: list[tuple[Any, Interval]]) -> str:
-    names = evals.short_names(results)
-    pair, gap = max(gaps, key=lambda each: (abs(each[1].sign(among=len(gaps))), abs(each[1].value or 0)))
-    if not (sign := gap.sign(among=len(gaps))):
-        return "No model is clearly more accurate than another"
-    how = "more" if sign > 0 else "less"
-    return f"{names[pair['model']]} is {how} accurate than {names[pair['minus']]}, by {signed(gap)}"
-
-
 def _train(results: TrainResults) -> Finding:
     details = [
         f"In {stage}, {measure} went from {first} to {last}, over {steps} step(s)."
@@ -191,7 +156,7 @@ _FINDINGS: dict[str, Callable[[Any], Finding]] = {
     SOLVE: _solve,
     LOOP: _loop,
     STEER: steer_finding,
-    EVAL: _eval,
+    EVAL: eval_finding,
     TRAIN: _train,
 }
 
