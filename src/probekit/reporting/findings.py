@@ -34,7 +34,8 @@ def _headline(probe: str, by_set: Mapping[str, Verdict]) -> str:
 
     wins, losses = where("better"), where("worse")
     if wins:
-        return f"The {probe} beats every baseline on {wins}" + (losses and f", but loses to one on {losses}")
+        which = "measured baseline" if any(each["unmeasured"] for each in by_set.values()) else "baseline"
+        return f"The {probe} beats every {which} on {wins}" + (losses and f", but loses to one on {losses}")
     if losses:
         return f"The {probe} loses to a baseline on {losses}"
     return f"This study can't tell whether the {probe} beats the baselines"

@@ -92,7 +92,7 @@ def error_line(axes: Axes, points: Sequence[tuple[float, Interval]], colour: str
 
 def heat_map(axes: Axes, cells: Sequence[Sequence[Interval]], chance: float) -> None:
     """Blue above chance and red below. The colours stay pale enough for black text."""
-    values, reach = np.array([[cell.value for cell in row] for row in cells], dtype=float), 1.5 * (1 - chance)
+    values, reach = np.array([[cell.value for cell in row] for row in cells], dtype=float), 2 * (1 - chance)
     axes.imshow(values, cmap="RdBu", vmin=chance - reach, vmax=chance + reach, aspect="auto")
     for row, column in np.ndindex(values.shape):
         cell = cells[row][column]

@@ -30,7 +30,7 @@ def metric_names(results: TargetResults) -> list[str]:
 def label_sentence(results: TargetResults) -> str:
     assert results["label"]
     kind = f"with the classes {listed(results['classes'], 8)}" if results["classes"] else "a number"
-    return f"The label is {results['label']['column']}, {kind}."
+    return f"The label is the column {results['label']['column']!r}, {kind}."
 
 
 def verdict_sentence(results: TargetResults, evaluation: TargetEvaluation) -> str:

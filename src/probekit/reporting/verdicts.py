@@ -76,17 +76,11 @@ def has_replies(results: ProbeResults | TargetResults) -> bool:
 
 
 def measured_baselines(results: ProbeResults | TargetResults) -> list[str]:
-    """Those that some set has. Without replies, the question is the whole text."""
+    """Those that some set has."""
     evaluations: list[Any] = results["evaluations"]
-    return [
-        name
-        for name in evaluations[0]["baselines"]
-        if any(
-            each["baselines"][name].get("auc", each["baselines"][name].get("spearman")) is not None
-            for each in evaluations
-        )
-        if name != "question_only" or has_replies(results)
-    ]
+    metric = "spearman" if results.get("target") == "number" else "auc"
+    names = evaluations[0]["baselines"]
+    return [name for name in names if any(each["baselines"][name][metric] is not None for each in evaluations)]
 
 
 def inversions(results: ProbeResults) -> list[str]:
@@ -192,7 +186,7 @@ def leads_rows(results: ProbeResults) -> Rows:
 def label_sentences(results: ProbeResults) -> list[str]:
     if not (label := results.get("label")):
         return []
-    return [f"The label is {label['column']}: a trace is positive if that is {' or '.join(label['positive'])}."]
+    return [f"The label is the column {label['column']!r}: a trace is positive if that is {' or '.join(label['positive'])}."]
 
 
 def headlines(results: ProbeResults) -> Iterator[str]:
