@@ -10,7 +10,7 @@ from captum.attr import IntegratedGradients
 from benchmarks.extraction import ours
 from benchmarks.harness import CUDA, DEVICE, TOLERANCE, at_best, once, race, require_equal, verdict
 from benchmarks.workloads import HOME, SAMPLES, peer_model, real_model, real_traces
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 from probekit.extraction.encoding import Encoded, Encoder
 from probekit.models.model import Model
 from probekit.signals.ig import baseline_ids

@@ -14,7 +14,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFa
 
 import probekit
 from benchmarks.harness import CUDA, DEVICE, DTYPE, once
-from probekit.data.traces import Trace, read_traces
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
 from probekit.models.cpu import use_onednn
 
 HOME = Path("runs/bench")

@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pandas as pd
 
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 
 
 def words(text: str) -> str:

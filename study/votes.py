@@ -16,7 +16,7 @@ from typing import NamedTuple
 import matplotlib as mpl
 import numpy as np
 
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 from probekit.grading.grader import read_answer
 from probekit.probing.outputs import read_predictions
 from probekit.reporting.style import BLUE, GREY, GUIDE, ORANGE, legend_below, panels, settings

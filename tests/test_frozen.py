@@ -11,7 +11,7 @@ import probekit
 from probekit.api.command import COMMANDS
 from probekit.api.config import read_config
 from probekit.core.results import read_results
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 from probekit.probing.outputs import read_arrays, read_predictions
 from probekit.reporting.summary import Results
 

@@ -30,10 +30,10 @@ def declarations(function: Callable[..., Any]) -> Iterator[str]:
         (keywords if each.kind is each.KEYWORD_ONLY else positional).append(text + ",")
     if "dry_run" in signature.parameters:
         yield f"@overload\ndef {name}({''.join(positional)} *, dry_run: Literal[True], **options: Any) -> Needs: ..."
+    yield f"@overload\ndef {name}(*, config: PathArg, **options: Any) -> {signature.return_annotation}: ..."
     yield "@overload"
     yield f"def {name}({''.join(positional)} *, {''.join(keywords)}) -> {signature.return_annotation}:"
     yield f'    """{inspect.getdoc(inspect.unwrap(function))}"""'
-    yield f"@overload\ndef {name}(*, config: PathArg, **options: Any) -> {signature.return_annotation}: ..."
 
 
 if __name__ == "__main__":

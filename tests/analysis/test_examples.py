@@ -12,7 +12,8 @@ from transformers import AutoModelForCausalLM
 
 import probekit
 from probekit.models.model import Model
-from probekit.monitoring.explanation import logit_lens, token_scores
+from probekit.monitoring.explanation import token_scores
+from probekit.monitoring.lens import logit_lens
 from probekit.probing.outputs import read_predictions
 from probekit.signals.spans import Spans
 

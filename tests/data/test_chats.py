@@ -8,7 +8,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.data.options import TraceOptions
 from probekit.data.sets import load_problems
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 
 CHAT = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "1+1?"}]
 REPLY = {"role": "assistant", "content": "It is \\boxed{2}.", "tool_calls": None}

@@ -7,7 +7,8 @@ import pytest
 
 from probekit.core.errors import ProbekitError
 from probekit.data.options import TraceOptions
-from probekit.data.traces import Trace, read_traces
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
 from probekit.grading import verifier
 from probekit.grading.grader import grade_traces
 

@@ -16,7 +16,7 @@ from probekit.cli.main import main
 from probekit.data.hub import NAMED
 from probekit.data.options import SetOptions, TraceOptions
 from probekit.data.sets import load_problems
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 
 OPTIONS = ["iron", "neon", "salt", "sand"]
 ROWS = [{"question": f"Zoë has {n}?", "answer": str(n), "response": f"It is {n}."} for n in range(4)]

@@ -12,7 +12,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.data.options import TraceOptions
 from probekit.data.sets import load_problems
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 from probekit.extraction.encoding import Encoder
 from probekit.models.model import Model
 

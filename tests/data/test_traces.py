@@ -6,7 +6,8 @@ import pytest
 from probekit.core.errors import ProbekitError
 from probekit.data.options import TraceOptions
 from probekit.data.problems import question_hash
-from probekit.data.traces import Trace, read_traces
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
 
 FROZEN = Path(__file__).parents[1] / "frozen/traces-v1.jsonl"
 

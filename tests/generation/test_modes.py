@@ -6,7 +6,8 @@ import probekit
 from probekit import ProbekitError
 from probekit.data.prompts import Templates
 from probekit.data.thinking import FORMATS
-from probekit.data.traces import Trace, read_traces
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
 from probekit.generation.modes import ThinkingMode
 from probekit.monitoring.tracker import _TextState
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from probekit.data.traces import Trace, read_traces
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
 from probekit.grading.grader import grade_traces, read_answer
 from probekit.grading.groups import group_answers
 

@@ -52,3 +52,14 @@ def test_a_mass_mean_probe_scores_live_as_it_does_offline(thinker, trained, tmp_
         rows = [{name: live[name] for name in ("question", "response", "prompt_token_ids", "response_token_ids")}]
         scored = probekit.score(rows, model=thinker, probe=probe, out=tmp_path / f"{probe.name}.jsonl").read_text()
         assert float(scored.partition('"score": ')[2].partition(",")[0]) == pytest.approx(live["score"], abs=1e-4)
+
+
+def test_a_test_set_may_lack_the_chosen_span_in_some_traces(tmp_path):
+    def edit(features):
+        features[:4] = np.nan
+
+    options = {"problems": 20, "samples": 2, "pools": ("answer",), "signal": 3, "topk": False}
+    test = plant(tmp_path / "test.zarr", start=50, edit=edit, **options)
+    found = probekit.probe(plant(tmp_path / "s.zarr", **options), test=test, out=tmp_path / "out")["evaluations"][1]
+    assert (found["unscored"], found["stacked"]["unscored"]) == (4, 0)
+    assert found["stacked"]["baselines"]["shuffled"]["auc"] == pytest.approx(0.5, abs=0.2)

@@ -62,7 +62,7 @@ def test_labels_in_any_spelling_and_their_mistakes(store, tmp_path):
     assert (own.key, own.values) == ("problem_id", {"0": True, "1": False, "2": True, "3": False, "4": True})
     assert read_labels(path, "label", ["false"]).values == {name: not value for name, value in own.values.items()}
     mixed = labels_file(tmp_path, enumerate(["yes", "NA", "TRUE", "2.0"]))
-    assert list(read_labels(mixed, "tone", ["1", "2"]).values.values()) == [True, False, True, True]
+    assert list(read_labels(mixed, "tone", ["1", "2"]).values.values()) == [True, True, True]
     for rows, options, cause in (
         ([("0-0", "yes")], {"positive": ["yes", "typo"]}, "no class 'typo'"),
         ([("0-0", "yes"), ("0-0", "no")], {}, "line 3: '0-0' is labelled both"),

@@ -133,8 +133,53 @@ def test_mistakes_name_their_cause(stores, model, tmp_path, no_weights):
     }.items():
         with pytest.raises(ProbekitError, match=cause):
             probekit.probe(stores[0], out=tmp_path, **options)
-    with pytest.raises(ProbekitError, match="No trace has a value in 'levl'"):
-        probekit.run(train="builtin:easy", model=model, out=tmp_path, label_column="levl")
+    problems = [{"question": f"Pick {n}", "answer": "1", "level": n} for n in range(9)]
+    for cause, options in {
+        "No trace has a value in 'levl'": {"label_column": "levl"},
+        "tell two classes apart": {"label_column": "level", "select": "pooled"},
+        "no class 'hard'": {"label_column": "level", "positive": "hard"},
+        "keeps its own label": {"label_column": "pass_rate", "cut_off": "wrong"},
+    }.items():
+        with pytest.raises(ProbekitError, match=cause):
+            probekit.run(train=problems, model=model, out=tmp_path, **options)
+
+
+def test_a_missing_label_is_not_a_negative_one():
+    assert interpret_labels({"a": "1", "b": "NaN", "c": "0"}, "id", "x", ["0"]).values == {"a": False, "c": True}
+
+
+@pytest.mark.heavy
+def test_a_skewed_number_that_is_read_exactly_ranks_exactly(tmp_path):
+    size = np.random.default_rng(0).lognormal(0, 2, 200)
+
+    def edit(features):
+        features[:, 0, 0] = size[:, None]
+
+    store = plant(tmp_path / "s.zarr", problems=200, samples=1, edit=edit, columns={"size": size.tolist()}, topk=False)
+    (found,) = probekit.probe(store, out=tmp_path / "out", label_column="size", layers=0)["evaluations"]
+    rows = read_predictions(tmp_path / "out")
+    assert found["spearman"] == pytest.approx(spearmanr(rows["label"], rows["margin"]).statistic)
+    assert found["spearman"] == pytest.approx(spearmanr(rows["label"], rows["prediction"]).statistic, abs=0.01)
+
+
+@pytest.mark.heavy
+def test_rare_unseen_and_absent_classes_are_named(tmp_path):
+    def store(name, start, third):
+        kinds = ["a", "b"] * 14 + [third] * 2
+        return plant(
+            tmp_path / f"{name}.zarr", problems=30, samples=1, start=start, columns={"kind": kinds}, topk=False
+        )
+
+    stores = store("train", 0, "rare"), store("other", 50, "new")
+    results = probekit.probe(stores[0], test=stores[1], out=tmp_path / "out", label_column="kind", layers=0, cross=True)
+    own, test = results["evaluations"]
+    assert (results["classes"], test["unscored"]) == (["a", "b", "rare"], 2) and "10 problems of rare" in own["reason"]
+    assert [note.split(", so")[0] for note in results["notes"]] == [
+        "other: no training trace is of new",
+        "other: no trace is of rare",
+    ]
+    assert test["auc"] == pytest.approx(np.mean([each["auc"] for each in test["classes"][:2]]))
+    assert results["cross"][1]["auc"] == test["auc"]
 
 
 @pytest.mark.parametrize(
@@ -143,7 +188,8 @@ def test_mistakes_name_their_cause(stores, model, tmp_path, no_weights):
         (["1", "0", "TRUE", "n/a"], [True, False, True]),
         (["1", "0", "2.5", "NaN", "-1e2"], [1, 0, 2.5, -100]),
         (["Yes", "no", "Maybe", "YES"], ["Yes", "no", "Maybe", "Yes"]),
-        (["none", "mild", "severe"], ["none", "mild", "severe"]),
+        (["none", "mild", "NaN", "severe"], ["none", "mild", "severe"]),
+        (["n/a", "NaN"], "stands for a missing one"),
         (["0,5", "0,25", "1", "0,75"], "mostly numbers, but also '0,5'"),
         (["1", "2", "3", "?"], r"but also '\?'"),
         (["cat", "dog"], "--positive"),

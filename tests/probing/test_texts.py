@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import probekit
 from probekit import ProbekitError
 from probekit.data.options import TraceOptions
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 from probekit.probing.outputs import read_predictions
 
 ROWS = [(f"Ann has {n} {'red' if n % 2 else 'blue'} pens.", n % 2) for n in range(40)]
@@ -81,3 +81,6 @@ def test_questions_need_no_responses_for_the_prompt_pool(model, tmp_path):
     assert "Spearman" in probekit.report(results.folder).read_text() and not (results.folder / "probe").exists()
     assert not (results.folder / "figures/calibration.pdf").exists()
     assert next(iter(probekit.open_store(store.path).columns.values())) == {"hard": "0", "size": "0"}
+    saved(questions, "question,hard", [(text, "") for text, _ in ROWS])
+    emptied = probekit.extract(questions, model=model, out=store.path, pool="prompt")
+    assert next(iter(emptied.columns.values())) == {"size": "0"}

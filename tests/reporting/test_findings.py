@@ -6,6 +6,7 @@ import pytest
 
 from probekit.core.results import read_results
 from probekit.reporting.findings import finding_of
+from probekit.reporting.verdicts import relabelled
 
 
 def frozen(name):
@@ -53,3 +54,18 @@ def test_eval_says_what_each_test_found_and_warns_of_replies_that_could_not_be_r
     assert "--constrain" not in finding_of(results).next_step
     counts["parsed"] = 0
     assert "--constrain" in finding_of(results).next_step
+
+
+def test_steering_that_harms_as_much_as_a_random_direction_is_not_called_harmless():
+    results = frozen("steer")
+    assert finding_of(results).headline == "Steering has no clear effect on accuracy"
+    results["effects"][0]["minus_plain"]["accuracy"] |= {"value": -0.6, "ci": [-0.7, -0.5]}
+    assert finding_of(results).headline.startswith(
+        "Steering lowers accuracy (add +1), but not clearly more than random"
+    )
+
+
+def test_your_own_label_renames_the_classes_and_no_set_or_pool():
+    results = {"label": {"column": "tone"}, "stores": {"wrong-answers": {}}}
+    text = "wrong-answers: pool answer has no right answers"
+    assert relabelled(results, text) == "wrong-answers: pool answer has no positive traces"

@@ -7,9 +7,8 @@ import numpy as np
 
 from probekit.analysis.results import ConfidenceResults, OutcomeConfidence, SetConfidence
 from probekit.core.errors import ProbekitError
-from probekit.probing.dataset import TraceSet
+from probekit.probing.dataset import TraceSet, why_no_tokens
 from probekit.probing.stack import TOPK_TOKENS
-from probekit.probing.stacking import why_no_tokens
 from probekit.stats.intervals import bootstrap_mean, resample
 from probekit.stats.results import Mean
 

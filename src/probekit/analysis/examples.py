@@ -33,7 +33,9 @@ def worst_errors(predictions: pd.DataFrame, stores: Mapping[str, Store], classes
 def _errors(table: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:
     """With each trace's `label` and `score`, the kind of its `error`, and the `gap` that ranks it."""
     if classes:
-        table = table[table["prediction"].notna() & (table["prediction"] != table["label"])]
+        table = table[
+            table["prediction"].notna() & table["label"].isin(classes) & (table["prediction"] != table["label"])
+        ]
         own = [each[classes.index(name)] for each, name in zip(table["probabilities"], table["label"], strict=True)]
         table = table.assign(score=pd.Series(own, table.index, float), error="other class")
         return table.assign(gap=1 - table["score"])

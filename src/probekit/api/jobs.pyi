@@ -10,6 +10,8 @@ from probekit.reporting.summary import Results
 from probekit.store.reader import Store
 
 @overload
+def demo(*, config: PathArg, **options: Any) -> Results: ...
+@overload
 def demo(
     *,
     out: PathArg = ...,
@@ -20,9 +22,9 @@ def demo(
     """Run every stage on SmolLM2-135M-Instruct and easy built-in problems, and return the results."""
 
 @overload
-def demo(*, config: PathArg, **options: Any) -> Results: ...
-@overload
 def run(*, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def run(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def run(
     *,
@@ -103,9 +105,9 @@ def run(
     resumes it. A dry run returns its estimate."""
 
 @overload
-def run(*, config: PathArg, **options: Any) -> Results: ...
-@overload
 def generate(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def generate(*, config: PathArg, **options: Any) -> Path: ...
 @overload
 def generate(
     problems: TableArg | Iterable[TableArg],
@@ -155,7 +157,7 @@ def generate(
     Running it again resumes it, or adds samples and problems. A dry run returns its estimate."""
 
 @overload
-def generate(*, config: PathArg, **options: Any) -> Path: ...
+def grade(*, config: PathArg, **options: Any) -> Path: ...
 @overload
 def grade(
     traces: TableArg | Iterable[TableArg],
@@ -182,9 +184,9 @@ def grade(
     """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
 
 @overload
-def grade(*, config: PathArg, **options: Any) -> Path: ...
-@overload
 def extract(traces: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def extract(*, config: PathArg, **options: Any) -> Store: ...
 @overload
 def extract(
     traces: TableArg | Iterable[TableArg],
@@ -230,9 +232,9 @@ def extract(
     estimate."""
 
 @overload
-def extract(*, config: PathArg, **options: Any) -> Store: ...
-@overload
 def probe(stores: StoreArg | Iterable[StoreArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def probe(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def probe(
     stores: StoreArg | Iterable[StoreArg],
@@ -270,7 +272,7 @@ def probe(
     returns its estimate."""
 
 @overload
-def probe(*, config: PathArg, **options: Any) -> Results: ...
+def compare(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def compare(
     folders: PathArg | Iterable[PathArg],
@@ -284,9 +286,9 @@ def compare(
     Writes `results.json`, `report.html` and `figures/` in `out`, and returns the results."""
 
 @overload
-def compare(*, config: PathArg, **options: Any) -> Results: ...
-@overload
 def monitor(*, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def monitor(*, config: PathArg, **options: Any) -> Monitor: ...
 @overload
 def monitor(
     *,
@@ -330,9 +332,9 @@ def monitor(
     `traces` are the finished ones, and `on_event` sees each dict as it is made. A dry run returns its estimate."""
 
 @overload
-def monitor(*, config: PathArg, **options: Any) -> Monitor: ...
-@overload
 def score(traces: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def score(*, config: PathArg, **options: Any) -> Path: ...
 @overload
 def score(
     traces: TableArg | Iterable[TableArg],
@@ -369,9 +371,9 @@ def score(
     A second call resumes one that was stopped. A dry run returns its estimate."""
 
 @overload
-def score(*, config: PathArg, **options: Any) -> Path: ...
-@overload
 def solve(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def solve(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def solve(
     problems: TableArg | Iterable[TableArg],
@@ -439,9 +441,9 @@ def solve(
     the samples, so other strategies are cheap to try. A dry run returns its estimate."""
 
 @overload
-def solve(*, config: PathArg, **options: Any) -> Results: ...
-@overload
 def steer(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def steer(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def steer(
     problems: TableArg | Iterable[TableArg],
@@ -489,9 +491,9 @@ def steer(
     strengths, problems or samples. A dry run returns its estimate."""
 
 @overload
-def steer(*, config: PathArg, **options: Any) -> Results: ...
-@overload
 def serve(*, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def serve(*, config: PathArg, **options: Any) -> None: ...
 @overload
 def serve(
     *,
@@ -532,9 +534,9 @@ def serve(
     It returns after SIGTERM or Ctrl-C, once the running requests have ended. A dry run returns its estimate."""
 
 @overload
-def serve(*, config: PathArg, **options: Any) -> None: ...
-@overload
 def eval(test: str, problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def eval(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def eval(
     test: str,
@@ -596,9 +598,9 @@ def eval(
     in it stay, and replies that it holds are not drawn again. A dry run returns its estimate."""
 
 @overload
-def eval(*, config: PathArg, **options: Any) -> Results: ...
-@overload
 def train(recipe: str, problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
+@overload
+def train(*, config: PathArg, **options: Any) -> Results: ...
 @overload
 def train(
     recipe: str,
@@ -665,7 +667,7 @@ def train(
     A second call resumes from the last checkpoint, and may raise `max_steps`. A dry run returns its estimate."""
 
 @overload
-def train(*, config: PathArg, **options: Any) -> Results: ...
+def doctor(*, config: PathArg, **options: Any) -> Diagnosis: ...
 @overload
 def doctor(
     *,
@@ -680,6 +682,3 @@ def doctor(
     config: PathArg | None = None,
 ) -> Diagnosis:
     """Compare every signal and the sampler with the model's own forward pass, time them, and return the findings."""
-
-@overload
-def doctor(*, config: PathArg, **options: Any) -> Diagnosis: ...

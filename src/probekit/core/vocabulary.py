@@ -2,6 +2,7 @@
 
 SIGNALS = ("topk", "mlp", "attention", "ig", "residual", "neurons")
 UNLAYERED = ("topk", "ig", "confidence", "steps", "text", "token_ids")  # signals and other arrays of a store
+ACTIVATIONS = ("mlp", "residual", "neurons")  # the signals that are vectors which the model computes with
 DEFAULT_SIGNALS = ("topk", "mlp", "attention")
 
 VECTOR_POOLS = ("first", "last", "mean", "prompt", "answer", "think")  # one vector for each trace

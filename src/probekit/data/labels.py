@@ -53,32 +53,46 @@ def read_labels(path: Path | MemoryTable, column: str, positive: Sequence[str] |
 
 def interpret_labels(texts: Mapping[str, str], key: str, column: str, positive: Sequence[str] | None) -> OwnLabels:
     """As two classes, as numbers, or as several classes. Classes match in any letter case."""
+    chosen = list(map(_class, positive or ["true"]))
+    texts = _without_missing(texts, chosen)
     classes = {name: _class(text) for name, text in texts.items()}
-    counts, chosen = Counter(classes.values()), list(map(_class, positive or ["true"]))
+    counts = Counter(classes.values())
     listed = ", ".join(f"{name[:40]} ({count})" for name, count in counts.most_common(8)) + ", ..." * (len(counts) > 8)
+    if not texts:
+        raise ProbekitError(f"Every value of {column} stands for a missing one. Name another column.")
     if unknown := [name for name in positive or () if _class(name) not in counts]:
         raise ProbekitError(f"{column} has no class {unknown[0]!r} for --positive. Its classes are: {listed}.")
     if positive or counts.keys() <= {"true", "false"}:
         values = {name: each in chosen for name, each in classes.items()}
         return OwnLabels(column, "binary", tuple(positive or chosen), key, values)
-    known = {name: text for name, text in texts.items() if classes[name] not in _MISSING}
-    words = [text for text in known.values() if not _NUMBER.fullmatch(text.strip())]
-    if not words and len(set((numbers := {name: float(text) for name, text in known.items()}).values())) > 2:
+    if (numbers := _numbers(texts, column)) and len(set(numbers.values())) > 2:
         return OwnLabels(column, "number", (), key, numbers)
-    if known and {classes[name] for name in known} <= {"true", "false"} and "none" not in counts:
-        return interpret_labels(known, key, column, positive)
-    numerals = Counter(_class(text) for text in known.values() if _NUMERAL.fullmatch(text.strip()))
-    if words and len(numerals) > 2 and 2 * numerals.total() > len(known):
-        raise ProbekitError(
-            f"{column} holds mostly numbers, but also {words[0][:40]!r}. Write each as 0.25 is, or leave it empty."
-        )
-    if not 2 < len(counts) <= MOST_CLASSES or not words:
+    if numbers or not 2 < len(counts) <= MOST_CLASSES:
         raise ProbekitError(
             f"{column} has {len(counts)} class(es) that are not all true/false, 1/0 or yes/no: {listed}. Name those "
             f"that count as positive with --positive. Without it, a label needs numbers, or 3 to {MOST_CLASSES} names."
         )
     spelling = {classes[name]: text.strip() for name, text in reversed(list(texts.items()))}
     return OwnLabels(column, "classes", (), key, {name: spelling[each] for name, each in classes.items()})
+
+
+def _without_missing(texts: Mapping[str, str], positive: Sequence[str]) -> dict[str, str]:
+    """Among names, `NA` and `none` may be classes. So is whatever is named as positive."""
+    others = {_class(text) for text in set(texts.values())}.difference(_MISSING)
+    named = not all(each in TRUTH or _NUMBER.fullmatch(each) for each in others)
+    missing = set(_MISSING).difference(positive, ("na", "none") if named else ())
+    return {name: text for name, text in texts.items() if _class(text) not in missing}
+
+
+def _numbers(texts: Mapping[str, str], column: str) -> dict[str, float] | None:
+    if not (words := [text for text in texts.values() if not _NUMBER.fullmatch(text.strip())]):
+        return {name: float(text) for name, text in texts.items()}
+    numerals = Counter(_class(text) for text in texts.values() if _NUMERAL.fullmatch(text.strip()))
+    if len(numerals) > 2 and 2 * numerals.total() > len(texts):
+        raise ProbekitError(
+            f"{column} holds mostly numbers, but also {words[0][:40]!r}. Write each as 0.25 is, or leave it empty."
+        )
+    return None
 
 
 def _class(text: str) -> str:

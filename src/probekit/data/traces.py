@@ -1,29 +1,15 @@
 """A trace: one response to one problem, and one line of a JSONL file."""
 
 import json
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass, field, fields, replace
-from pathlib import Path
+from dataclasses import dataclass, field, fields
 from typing import Any
 
-from probekit.core.console import warn
-from probekit.core.digests import digest
-from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PLAIN_TEXT
-from probekit.data.chats import plain_rows
-from probekit.data.columns import QUESTION, Columns, headings, is_chat
-from probekit.data.labels import LONGEST_LABEL, TRUTH
-from probekit.data.layouts import Announcer, flattened, take_problem
-from probekit.data.options import SetOptions, TraceOptions
-from probekit.data.paths import files_of, would_include
-from probekit.data.problems import ALIASES, question_hash, sample_ids
-from probekit.data.responses import FORMAT_VERSION, LABEL, RESPONSE, samples_of
-from probekit.data.rows import Row, follow
-from probekit.data.tables import read_rows
+from probekit.data.labels import LONGEST_LABEL
+from probekit.data.problems import ALIASES
+from probekit.data.responses import FORMAT_VERSION
 from probekit.data.thinking import BLOCK, CLOSE, OPEN, Tags, Thinking, format_of, with_channels_restored
 
-_TEXT = "text"  # the column that is read as plain text, in a file with no questions
 LINE_START = b'{"format_version"'  # of every trace that probekit writes
 # The finish reasons, from any server or tool, of a response that did not end by itself.
 _TOKEN_LIMIT = (
@@ -146,199 +132,16 @@ def has_thought(trace: Trace) -> bool:
     return bool(trace.thinking) or any(tag in (trace.reply or "") for tag in (OPEN, CLOSE))
 
 
-def require_jsonl(out: Path) -> None:
-    if out.suffix.lower() != ".jsonl":
-        raise ProbekitError(f"Traces are written as JSON lines, so --out must end in .jsonl, unlike {out}.")
-
-
-def require_replaceable(given: TraceOptions, out: Path, command: str, field: str) -> None:
-    """`out` must be new, or the input itself, or from an earlier call, which `field` shows."""
-    require_jsonl(out)
-    paths = [source for source in given.traces if isinstance(source, Path)]
-    if source := next((each for each in paths if would_include(each, out)), None):
-        raise ProbekitError(f"{out} would be read as part of {source} next time. Give an --out elsewhere.")
-    if out.resolve() in {file.resolve() for path in paths for file in files_of(path)}:
-        if len(given.traces) > 1:
-            raise ProbekitError(f"{out} is one of several inputs, so it cannot be the output too. Give a new --out.")
-        if given.sets.limit:
-            raise ProbekitError(f"With --limit, writing {out} in place would lose traces. Give a new --out.")
-    elif out.exists():
-        with out.open("rb") as file:
-            line = file.readline()
-        if line and not (line.startswith(LINE_START) and f'"{field}": '.encode() in line):
-            raise ProbekitError(f"{out} exists, and `probekit {command}` did not write it. Give a new --out.")
-
-
-def read_traces(source: Path | TraceOptions, announce: bool = False, unanswered: bool = False) -> Iterator[Trace]:
-    """Stream traces in order. `limit` samples problems, with all their traces, in a first pass.
-
-    `announce` says which columns are read, for a job's first pass over a user's files. `unanswered` lets a question
-    have no response.
-    """
-    given = source if isinstance(source, TraceOptions) else TraceOptions(traces=(source,))
-    sets, tags, named = given.sets, given.marks.thinking_tags, given.response_column
-    replies = [named] if named else [name for name in RESPONSE if name != sets.answer_column]
-
-    def read(announcer: Announcer) -> Iterator[tuple[Row, Trace]]:
-        texts = given.text_column
-        rows = read_rows(given.traces, (*headings(sets.question_column), texts or _TEXT, *filter(None, [named])))
-        rows = flattened(rows, (sets.question_column, sets.answer_column, named, texts), as_problems=False)
-        for row in rows if texts else plain_rows(rows, replies, sets.question_column, given.requests):
-            if row.cells and _is_plain_text(columns := Columns(row), given):
-                yield row, _plain_text(columns, texts or _TEXT)
-                announcer(columns)
-                continue
-            for columns in samples_of(row, named, sets.answer_column, unanswered) if row.cells else [Columns(row)]:
-                trace = _trace(columns, sets) if row.cells else None
-                announcer(columns)
-                if trace:
-                    yield row, trace
-
-    kept = None
-    if sets.limit:
-        kept = sample_ids((trace.problem_id for _, trace in read(Announcer(quiet=True))), sets.limit, given.seed)
-    empty = True
-    for trace in _with_unique_ids(_apart_by_file(read(Announcer(quiet=not announce)))):
-        empty = False
-        if kept is None or trace.problem_id in kept:
-            yield replace(trace, extra=trace.extra | {"thinking_tags": list(tags)}) if tags else trace
-    if empty:
-        raise ProbekitError(f"{given.name} holds no traces. Each needs a question and a response.")
-
-
-def _is_plain_text(columns: Columns, given: TraceOptions) -> bool:
-    if given.text_column:
-        return not ("format_version" in columns.rest and columns.rest.get(PLAIN_TEXT))
-    named = given.response_column or given.sets.question_column
-    return not named and not columns.find(*QUESTION, *RESPONSE) and bool(columns.find(_TEXT))
-
-
-def _plain_text(columns: Columns, name: str) -> Trace:
-    columns.require("--text-column", name)
-    text = columns.as_text(columns.take_as("plain text", columns.find(name) or name), "text")
-    if not text or not text.strip():
-        raise columns.row.error(f"the text ({name!r}) is empty. Fill it in, or remove the row.")
-    return Trace(
-        id=(columns.text("id", "trace_id") or "").strip(),
-        problem_id=(columns.text("problem_id") or question_hash(text)).strip(),
-        question=text,
-        response=text,
-        correct=_label(columns),
-        extra=columns.passed_on(FIELDS) | {PLAIN_TEXT: True},
-    )
-
-
-def label_columns(trace: Trace) -> dict[str, bool | float | str]:
-    """Its cells that could be a label: numbers and short texts, also one level down in an object."""
-    cells = {"answer": trace.answer, "finish_reason": trace.finish_reason}
+def label_columns(trace: Trace) -> dict[str, bool | float | str | None]:
+    """Its cells that could be a label, also one level down in an object. Any but a number or a short text is None."""
+    cells = {name: cell for name, cell in (("answer", trace.answer), ("finish_reason", trace.finish_reason)) if cell}
     for name, cell in trace.extra.items():
         if name not in ("sampling", PLAIN_TEXT):
             cells |= {f"{name}.{key}": each for key, each in cell.items()} if isinstance(cell, dict) else {name: cell}
-    return {
-        name: cell
-        for name, cell in cells.items()
-        if (isinstance(cell, str) and 0 < len(cell) <= LONGEST_LABEL)
-        or (isinstance(cell, int | float) and abs(cell) < 1e300)
-    }
+    return {name: cell if _could_be_a_label(cell) else None for name, cell in cells.items()}
 
 
-def _trace(columns: Columns, options: SetOptions) -> Trace:
-    response = columns.as_text(columns.take("response"), "response") or ""
-    given = columns.peek("prompt")
-    asked = take_problem(columns, options)
-    question = asked.question
-    if isinstance(given, str) and given != question == given.strip() and question.startswith(("<", "[")):
-        columns.rest["source_prompt"] = given  # it may be a rendered prompt, whose closing newline counts
-    prompt = None if is_chat(columns.rest.get("prompt")) else columns.text("prompt")
-    # A copy of the question has been through no template, unless a tool logged it as the prompt.
-    is_copy = prompt and prompt.strip() == question and not columns.exact and "doc_id" not in columns.rest
-    if (ending := columns.find("finish_reason")) and isinstance(columns.rest[ending], dict):  # SGLang's
-        columns.rest[ending] = follow(columns.rest[ending], "type")
-    return Trace(
-        id=(columns.text("id", "trace_id") or "").strip(),
-        problem_id=asked.problem_id,
-        question=question,
-        response=response,
-        answer=asked.answer,
-        correct=_label(columns),
-        grade_reason=columns.text("grade_reason"),
-        prompt=None if is_copy else prompt,
-        reasoning=columns.text("reasoning", "reasoning_content", "thinking"),
-        prompt_token_ids=_token_ids(columns, "prompt_token_ids"),
-        response_token_ids=_token_ids(columns, "response_token_ids"),
-        finish_reason=columns.text("finish_reason", "stop_reason"),
-        choices=asked.choices,
-        extra=columns.passed_on(FIELDS),
-    )
-
-
-def _label(columns: Columns) -> bool | None:
-    value = columns.take_as("label", name) if (name := columns.find(*LABEL)) else None
-    word = "" if value is None else str(value).strip().lower()
-    if word and word not in TRUTH:
-        raise columns.row.error(
-            f"the label {value!r:.40} is not true/false, 1/0 or yes/no. Correct it, or leave it empty."
-        )
-    if not word:
-        columns.read_as.pop("label", None)
-    return TRUTH.get(word)
-
-
-def _token_ids(columns: Columns, name: str) -> list[int] | None:
-    ids = columns.as_list(columns.take(name), name)
-    if ids and (set(map(type, ids)) != {int} or min(ids) < 0):
-        raise columns.row.error(f"{name} must hold whole numbers from 0 up. Correct it, or remove it.")
-    return ids
-
-
-def _apart_by_file(traces: Iterator[tuple[Row, Trace]]) -> Iterator[tuple[Row, Trace]]:
-    """Another tool's shards may each count from 0."""
-    files: dict[str, Path | None] = {}  # where each id was first seen
-    problems: dict[str, tuple[Path | None, str]] = {}
-    warned = False
-    for row, trace in traces:
-        if trace.problem_id not in problems:
-            problems[trace.problem_id] = row.path, question_hash(trace.question[:200])
-        path, question = problems[trace.problem_id]
-        if path != row.path and question != question_hash(trace.question[:200]):
-            raise row.error(
-                f"the problem_id {trace.problem_id!r} names another question in {path}. Make it unique across the "
-                "files, or remove the column."
-            )
-        if (
-            trace.id
-            and row.path
-            and "format_version" not in row.cells
-            and files.setdefault(trace.id, row.path) != row.path
-        ):
-            if not warned:
-                warn(
-                    f"{row.where}: an id is in {files[trace.id]} too, so repeated ones get their file's name in front."
-                )
-            trace, warned = replace(trace, id=f"{row.path.parent.name}/{row.path.name}/{trace.id}"), True
-        yield row, trace
-
-
-def _with_unique_ids(traces: Iterator[tuple[Row, Trace]]) -> Iterator[Trace]:
-    problems: dict[str, str] = {}  # the problem of each id that the file gave
-    names = Counter[str]()  # how many of those ids each problem has
-    repeats = Counter[str]()
-    warned = False
-    for row, trace in traces:
-        if trace.id and trace.id not in problems:
-            problems[trace.id] = trace.problem_id
-            names[trace.problem_id] += 1
-            yield trace
-            continue
-        if trace.id:
-            if problems[trace.id] != trace.problem_id or names[trace.problem_id] > 1 or "format_version" in row.cells:
-                raise row.error(
-                    f"the id {trace.id!r} is used twice. Give each trace its own id, or remove the ids "
-                    "and probekit will derive them."
-                )
-            if not warned:
-                warn(f"{row.where}: the ids number problems, not traces, so repeated ones get a suffix.")
-                warned = True
-        name = f"{trace.id or trace.problem_id}-{digest(trace.reasoning or '', trace.response)[:12]}"
-        repeats[name] += 1
-        yield replace(trace, id=name if repeats[name] == 1 else f"{name}-{repeats[name]}")
+def _could_be_a_label(cell: object) -> bool:
+    if isinstance(cell, str):
+        return 0 < len(cell.strip()) <= LONGEST_LABEL
+    return isinstance(cell, int | float) and abs(cell) < 1e300

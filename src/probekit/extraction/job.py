@@ -19,7 +19,8 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import ATTENTION_STRIDE, PLAIN_TEXT, TOP_K
 from probekit.data.sets import set_names
 from probekit.data.shards import Shard
-from probekit.data.traces import Trace, read_traces
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
 from probekit.extraction.batching import BatchItem, batches, gather
 from probekit.extraction.capture import Capture
 from probekit.extraction.checks import ENOUGH_TOKENS, SanityChecks

@@ -17,7 +17,7 @@ from probekit.data.problems import Problem
 from probekit.data.references import is_missing
 from probekit.data.sets import load_problems
 from probekit.data.shards import Shard
-from probekit.data.traces import require_jsonl
+from probekit.data.trace_files import require_jsonl
 from probekit.generation.file import TraceFile
 from probekit.generation.generators import external_generator
 from probekit.generation.interface import Generator, Request

@@ -12,7 +12,8 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import exclusive, read_if_current, replacing, write_json
 from probekit.core.job import Job
 from probekit.data.options import TraceOptions
-from probekit.data.traces import Trace, read_traces, require_replaceable
+from probekit.data.trace_files import read_traces, require_replaceable
+from probekit.data.traces import Trace
 from probekit.grading.grader import Grader
 from probekit.grading.journal import GradeJournal, identity
 from probekit.grading.summary import LabelSummary

@@ -9,6 +9,7 @@ from probekit.core.console import say, warn
 from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.results import LIVE_PROBE
+from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.generation.options import ReplyOptions, SamplingOptions
 from probekit.generation.requests import OPTIONAL_SETTINGS, GenerationConfig
 from probekit.models.extensions import definitions
@@ -50,6 +51,8 @@ def open_probed_model(options: ModelOptions, probe: Probe | None) -> Model:
 
 def generation_like(probe: Probe | None, options: ProbeSamplingOptions, samples: int) -> GenerationConfig:
     """Each setting is the user's, or else that of the probe's traces, or else `generate`'s default."""
+    if probe and any(PLAIN_TEXT in each for each in probe.sampling):
+        warn("the probe was trained on plain texts, and replies in a chat may look quite different to it.")
     recorded = [{name: each[name] for name in _REUSED if name in each} for each in (probe.sampling if probe else ())]
     given = {name: value for name, value in options.keywords().items() if value is not None}
     reused = {name: value for name, value in next(iter(recorded), {}).items() if name not in given}

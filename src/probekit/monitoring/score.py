@@ -13,7 +13,8 @@ from probekit.core.console import say, warn
 from probekit.core.digests import digest
 from probekit.core.files import exclusive, replacing
 from probekit.data.options import PromptOptions
-from probekit.data.traces import Trace, read_traces, require_replaceable
+from probekit.data.trace_files import read_traces, require_replaceable
+from probekit.data.traces import Trace
 from probekit.extraction.job import ExtractionJob
 from probekit.extraction.options import ExtractOptions, SignalOptions
 from probekit.monitoring.checks import require_same_setup, require_same_weights

@@ -5,7 +5,7 @@ from contextlib import AbstractContextManager
 from probekit.core.console import say
 from probekit.data.builtin import builtin_problems
 from probekit.data.memory import MemoryTable
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 from probekit.models.checkpoints import Checkpoint
 from probekit.pipeline.options import DemoOptions, RunOptions
 from probekit.pipeline.run import RunJob

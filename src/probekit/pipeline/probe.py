@@ -29,7 +29,9 @@ from probekit.probing.outputs import PROBES, is_whole, write_probe_files
 from probekit.probing.parallel import Sweep, single_threaded
 from probekit.probing.setup import StudySetup, choose_features
 from probekit.probing.study import Study, run_study
-from probekit.probing.targets.study import cross_targets, require_trainable, run_target_study
+from probekit.probing.targets.cross import cross_targets
+from probekit.probing.targets.selection import require_trainable
+from probekit.probing.targets.study import run_target_study
 from probekit.runtime.workers import InProcess
 from probekit.store.layout import Feature
 
@@ -58,7 +60,7 @@ class ProbeJob(ResultsJob):
         (require_both_classes if setup.kind == "binary" else require_trainable)(setup.train)
         if options.study.cross and len(setup.stores) < 2:
             raise ProbekitError("--cross trains on each store and tests on each, so it needs two or more. Add one.")
-        self._threads = sweep_threads(setup.train, self._features, setup.learner)
+        self._threads = sweep_threads(setup.train, self._features, setup.learner) if setup.kind == "binary" else 1
         if options.model is not None:
             self._open_model()
 
@@ -127,10 +129,9 @@ class ProbeJob(ResultsJob):
 
     def _run_target(self) -> None:
         setup, sets = self._setup, [self._setup.train, *self._setup.tests]
-        classes = sorted({name for each in sets for name in each.table["target"]}) if setup.kind == "classes" else []
-        study = run_target_study(sets, self._features, classes, setup.learner, setup.baselines())
+        study = run_target_study(sets, self._features, setup.learner, setup.baselines())
         if self._options.study.cross:
-            study.results["cross"] = cross_targets(setup.apart(), self._features, classes, setup.learner)
+            study.results["cross"] = cross_targets(setup.apart(), self._features, setup.learner)
         results: TargetResults = {**self._source(setup), **study.results}
         self.save_with(partial(write_probe_files, {}, study.predictions, study.arrays), results, PROBES)
 

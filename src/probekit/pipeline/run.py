@@ -18,7 +18,6 @@ from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.options import TraceOptions
 from probekit.data.problems import Problem
 from probekit.data.sets import load_problems, set_names
-from probekit.data.traces import Trace, label_columns
 from probekit.extraction.estimate import Workload, estimate_extraction
 from probekit.extraction.job import ExtractionJob, wanted_features
 from probekit.extraction.options import ExtractOptions, SignalOptions
@@ -30,7 +29,7 @@ from probekit.generation.requests import GenerationConfig
 from probekit.grading.job import IncrementalGradeJob
 from probekit.pipeline.options import ProbeOptions, RunOptions
 from probekit.pipeline.probe import ProbeJob
-from probekit.probing.labels import DEFAULT_COLUMN, OF_EVERY_RUN, find_column, no_column, own_labels
+from probekit.probing.labels import check_before_sampling
 from probekit.probing.options import StudyOptions
 from probekit.probing.setup import own_scores
 from probekit.runtime.workers import Workers, open_workers
@@ -46,13 +45,7 @@ def _check_study(study: StudyOptions, problems: Mapping[str, Sequence[Problem]])
     own_scores(study)
     if study.cross and len(problems) < 2:
         raise ProbekitError("--cross trains on each set and tests on each, so it needs two or more. Add one.")
-    if study.labels:
-        own_labels(study, {})
-    elif study.label_column or study.positive:
-        blank = (Trace("", "", "", "", extra=problem.extra) for own in problems.values() for problem in own)
-        names = [*dict.fromkeys(name for trace in blank for name in label_columns(trace)), *OF_EVERY_RUN]
-        if not find_column(column := study.label_column or DEFAULT_COLUMN, names):
-            raise no_column(column, names)
+    check_before_sampling(study, [problem for own in problems.values() for problem in own])
 
 
 class RunJob(ResultsJob):

@@ -20,14 +20,16 @@ from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.grading.answers import answer_lead
 from probekit.models.model import Model
 from probekit.monitoring.checks import require_same_weights
-from probekit.monitoring.explanation import logit_lens, token_scores
+from probekit.monitoring.explanation import token_scores
+from probekit.monitoring.lens import logit_lens
 from probekit.probing.outputs import read_predictions
 from probekit.probing.results import as_feature
-from probekit.probing.saved import Probe, load_probe
+from probekit.probing.saved import Probe, features_of, load_probe
 from probekit.runtime.workers import Workers
 from probekit.signals.spans import Spans
 from probekit.store.reader import Store
 
+_TOLERANCE = 0.05  # between the end of a curve and the stored score, which may be from another dtype
 OpenWorkers = Callable[[], AbstractContextManager[Workers]]
 
 
@@ -65,7 +67,15 @@ def write_viewer(
     except (ProbekitError, torch.OutOfMemoryError) as error:
         warn(f"the report's traces are not coloured, and it has no logit lens. {error}")
         return
+    expected = {
+        name: dict(zip(store.traces["id"], probe.probabilities(store, transfer=True), strict=True))
+        for name, store in own.items()
+        if features_of(probe)[0] in store.stored
+    }
     for example, scores in zip(shown, tokens, strict=True):
+        stored = expected.get(example["store"], {}).get(example["id"], np.nan)
+        if not abs((scores["scores"][-1] or 0) - stored) <= _TOLERANCE:  # a store does not keep all that sets a span
+            scores["scores"] = [None] * len(scores["scores"])
         example["tokens"] = scores
     viewer["explanation"] = {"probe": as_feature(probe.signal, probe.layer, probe.pool), "lens": lens}
     write_json(folder / VIEWER, viewer, indent=None)

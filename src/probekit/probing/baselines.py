@@ -1,6 +1,7 @@
 """What a probe has to beat: cheaper predictors, trained on the same splits as the probe."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,11 +11,10 @@ from sklearn.linear_model import LogisticRegression
 
 from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
-from probekit.probing.dataset import TraceSet
+from probekit.probing.dataset import TraceSet, why_no_tokens
 from probekit.probing.learners import Learner, apply_splits
 from probekit.probing.results import NO_RESPONSES
 from probekit.probing.stack import STATISTICS, TOPK_TOKENS, length_knots, length_pieces
-from probekit.probing.stacking import why_no_tokens
 from probekit.probing.sweep import C_GRID, Margins, Selection, applied, tie_within_problems
 from probekit.probing.words import TEXT_C_GRID, weighting, word_counts
 from probekit.store.layout import Feature
@@ -160,4 +160,5 @@ def _shuffled(sets: Sets, cv: NestedCV, selection: Selection, learner: Learner) 
         held_out = tie_within_problems(held_out, cv.problems)
     finals = partial(apply_splits, fits, range(FINAL, len(training), len(CONTEXTS)))
     tests = (applied(candidate.feature, traces, values.shape[1], finals) for traces in sets[1:])
-    return [Margins(held_out, trained=False), *tests]
+    # The stacked probe also scores the traces whose span is empty, and there this has no say.
+    return [Margins(held_out, trained=False), *(replace(each, values=np.nan_to_num(each.values)) for each in tests)]

@@ -20,13 +20,13 @@ from probekit.probing.sweep import C_GRID, Margins, Selection, applied
 from probekit.stats.results import Aucs, as_aucs, aucs_of
 from probekit.store.layout import Feature
 
-Measured = TypeVar("Measured")
-Measure = Callable[[TraceSet, np.ndarray], Measured]  # of a set, and the context that scores each of its traces
+Cell = TypeVar("Cell")
+Scorer = Callable[[TraceSet, np.ndarray], Cell]  # of a set, and the context that scores each of its traces
 
 
 def cross_cells(
-    stores: Sequence[TraceSet], train_on: Callable[[TraceSet], tuple[Feature | None, Measure[Measured]]], seed: int
-) -> Iterator[tuple[CrossPlace, Measured]]:
+    stores: Sequence[TraceSet], train_on: Callable[[TraceSet], tuple[Feature | None, Scorer[Cell]]], seed: int
+) -> Iterator[tuple[CrossPlace, Cell]]:
     """A problem that the training store has too is scored by the fold that held it out. So is the whole diagonal."""
     with progress("cross", len(stores), "store") as bar:
         for train in stores:
@@ -49,7 +49,7 @@ def cross_aucs(stores: Sequence[TraceSet], sweep: Sweep, select: str, learner: L
     return [{**place, **aucs} for place, aucs in cross_cells(stores, train_on, learner.seed)]
 
 
-def _train_on(sweep: Sweep, select: str, learner: Learner, train: TraceSet) -> tuple[Feature | None, Measure[Aucs]]:
+def _train_on(sweep: Sweep, select: str, learner: Learner, train: TraceSet) -> tuple[Feature | None, Scorer[Aucs]]:
     outcomes = train.outcomes()
     cv, _ = nested_cv(train, select if outcomes.mixed.any() else "pooled", learner.seed)
     selection, features = Selection(cv), [each for each in sweep.features if not train.why_missing(each)]

@@ -119,6 +119,15 @@ class TraceSet:
             yield from ((rows[name, trace], value) for trace, value in values if (name, trace) in rows)
 
 
+def why_no_tokens(traces: TraceSet) -> str:
+    return "the topk signal is not stored" if traces.has_responses else NO_RESPONSES
+
+
+def classes_of(traces: TraceSet) -> list[str]:
+    """Of a label of several classes. A number has none."""
+    return sorted({each for each in traces.table.get("target", ()) if isinstance(each, str)})
+
+
 def assemble(
     train: dict[str, Store], test: dict[str, Store], cut_off: str, own: OwnLabels | None = None
 ) -> tuple[TraceSet, list[TraceSet]]:

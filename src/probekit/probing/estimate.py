@@ -8,7 +8,7 @@ import torch
 from probekit.core.memory import host_memory
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import TOP_K
-from probekit.probing.dataset import TraceSet
+from probekit.probing.dataset import TraceSet, classes_of
 from probekit.probing.learners import Learner
 from probekit.probing.ood import SKETCH_COLUMNS
 from probekit.probing.partial import partial_bytes
@@ -37,7 +37,8 @@ def _widths(train: TraceSet, features: Sequence[Feature]) -> list[int]:
 def _fit_bytes(train: TraceSet, features: Sequence[Feature]) -> int:
     """A few copies of one feature, beside the solver's state for its 80 models."""
     width = max(_widths(train, features))
-    return 4 * (4 * len(train) * width + 80 * 16 * (len(train) + width))
+    classes = len(classes_of(train))  # each keeps copies of its 96 models' outputs
+    return 4 * (4 * len(train) * width + (80 * 16 + 96 * 8 * classes) * (len(train) + width))
 
 
 def _text_bytes(sets: Sequence[TraceSet]) -> int:

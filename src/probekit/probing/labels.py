@@ -1,20 +1,22 @@
 """What a study predicts in place of correctness: a user's file of labels, or a column of the traces."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PASS_RATE
 from probekit.data.labels import LONGEST_LABEL, OwnLabels, interpret_labels, read_labels
 from probekit.data.memory import MemoryTable
+from probekit.data.problems import Problem
 from probekit.data.rows import fold
-from probekit.probing.options import StudyOptions
+from probekit.data.traces import Trace, label_columns
+from probekit.probing.options import LOGISTIC, StudyOptions
 from probekit.store.reader import Store
 
 STORED_TRACE = "stored_trace"  # the key of a trace's own cell, since two stores may share an id
-DEFAULT_COLUMN = "label"
+_DEFAULT_COLUMN = "label"
 _OF_EVERY_STORE = ("correct", "cut_off", "prompt_tokens", "response_tokens")
-OF_EVERY_RUN = (*_OF_EVERY_STORE, PASS_RATE, "answer", "extracted_answer", "finish_reason", "sample")
+_OF_EVERY_RUN = (*_OF_EVERY_STORE, PASS_RATE, "answer", "extracted_answer", "finish_reason", "sample")
 
 
 def stored_trace(store: Any, trace: Any) -> Any:
@@ -24,7 +26,7 @@ def stored_trace(store: Any, trace: Any) -> Any:
 
 def own_labels(options: StudyOptions, stores: Mapping[str, Store]) -> OwnLabels | None:
     """A plain list of labels is in the order of the stores' traces. Ungraded traces are probed for their `label`."""
-    labels, column = options.labels, options.label_column or DEFAULT_COLUMN
+    labels, column = options.labels, options.label_column or _DEFAULT_COLUMN
     if isinstance(labels, MemoryTable) and not any(isinstance(row, Mapping) for row in labels.rows):
         if len(ids := [name for store in stores.values() for name in store.traces["id"]]) != len(labels.rows):
             raise ProbekitError(
@@ -42,18 +44,47 @@ def own_labels(options: StudyOptions, stores: Mapping[str, Store]) -> OwnLabels 
     if texts := {key: str(cell) for key, cell in cells.items() if str(cell).strip()}:
         return interpret_labels(texts, STORED_TRACE, column, options.positive)
     if asked:
-        raise no_column(column, [*(name for store in stores.values() for name in _names(store)), PASS_RATE])
+        raise _no_column(column, [*(name for store in stores.values() for name in _names(store)), PASS_RATE])
     return None
 
 
-def find_column(wanted: str, names: Iterable[str]) -> str | None:
+def require_fitting_options(options: StudyOptions, labels: OwnLabels | None) -> None:
+    if labels and options.cut_off == "wrong":
+        raise ProbekitError("With your own labels, a trace that was cut off keeps its own label. Drop --cut-off.")
+    two_classes = options.method != LOGISTIC or options.classifier is not None or options.select != "auto"
+    if labels and labels.kind != "binary" and two_classes:
+        raise ProbekitError(
+            f"--method, --select and a classifier tell two classes apart, and {labels.column} has more. "
+            "Name the positive ones with --positive, or leave that option out."
+        )
+
+
+def check_before_sampling(options: StudyOptions, problems: Sequence[Problem]) -> None:
+    """Whatever can be known of the labels from the problems alone."""
+    column, labels = options.label_column or _DEFAULT_COLUMN, None
+    if options.labels:
+        labels = own_labels(options, {})
+    elif options.label_column or options.positive:
+        cells = [label_columns(Trace("", "", "", "", extra=problem.extra)) for problem in problems]
+        names = list(dict.fromkeys(name for own in cells for name, cell in own.items() if cell is not None))
+        if name := _find_column(column, names):
+            texts = {str(place): str(own[name]) for place, own in enumerate(cells) if own.get(name) is not None}
+            labels = interpret_labels(texts, STORED_TRACE, column, options.positive)
+        elif not _find_column(column, _OF_EVERY_RUN):
+            raise _no_column(column, [*names, *_OF_EVERY_RUN])
+        elif fold(column) in map(fold, (PASS_RATE, "prompt_tokens", "response_tokens")) and not options.positive:
+            labels = OwnLabels(column, "number", (), STORED_TRACE, {})
+    require_fitting_options(options, labels)
+
+
+def _find_column(wanted: str, names: Iterable[str]) -> str | None:
     """A column that has the name of a trace's field is stored with a prefix."""
     listed = list(names)
     found = {fold(name): name for name in listed}
     return wanted if wanted in listed else found.get(fold(wanted)) or found.get(fold(f"source_{wanted}"))
 
 
-def no_column(wanted: str, names: Iterable[str]) -> ProbekitError:
+def _no_column(wanted: str, names: Iterable[str]) -> ProbekitError:
     return ProbekitError(
         f"No trace has a value in {wanted!r}. Give --label-column one of: {', '.join(dict.fromkeys(names))}; or give "
         f"--labels. {PASS_RATE} needs graded traces. A store keeps numbers, and texts of up to {LONGEST_LABEL} "
@@ -68,7 +99,7 @@ def _names(store: Store) -> list[str]:
 def _cells(store: Store, wanted: str) -> dict[str, object]:
     """By trace. In a pass rate, a response that was cut off is a failure."""
     traces = store.traces.set_index("id")
-    if (name := find_column(wanted, _names(store))) is None and fold(wanted) == fold(PASS_RATE):
+    if (name := _find_column(wanted, _names(store))) is None and fold(wanted) == fold(PASS_RATE):
         passed = traces["correct"].mask(traces["cut_off"].astype(bool), False).astype("Float64")
         return passed.groupby(traces["problem_id"]).transform("mean").dropna().to_dict()
     if name in _OF_EVERY_STORE:

@@ -45,5 +45,3 @@ class StudyOptions(Options):
             raise ProbekitError("A classifier takes the place of the probe's method. Leave one of them out.")
         if self.score_column and not self.scores:
             raise ProbekitError("--score-column needs --scores, the file that holds it. That may be your traces.")
-        if (self.labels or self.label_column) and self.cut_off == "wrong":
-            raise ProbekitError("With your own labels, a trace that was cut off keeps its own label. Drop --cut-off.")

@@ -17,8 +17,8 @@ from probekit.data.labels import LabelKind, read_scores
 from probekit.data.sets import set_names
 from probekit.grading.own import MODEL_LABELLED
 from probekit.models.devices import choose_device
-from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, joined
-from probekit.probing.labels import own_labels
+from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, classes_of, joined
+from probekit.probing.labels import own_labels, require_fitting_options
 from probekit.probing.learners import Learner
 from probekit.probing.options import StudyOptions
 from probekit.probing.partial import study_partial
@@ -54,11 +54,7 @@ class StudySetup:
         self.stores, self._roles = dict(named), (dict(named[: len(train)]), dict(named[len(train) :]))
         self.labels = own_labels(options, self.stores)
         self.kind: LabelKind = self.labels.kind if self.labels else "binary"
-        if self.labels and self.kind != "binary" and not self.learner.is_logistic:
-            raise ProbekitError(
-                f"--method mass-mean and a classifier tell two classes apart, and {self.labels.column} has more. "
-                "Name the positive ones with --positive, or leave the method out."
-            )
+        require_fitting_options(options, self.labels)
         self._cut_off = options.cut_off
         self.train, self.tests = assemble(*self._roles, options.cut_off, self.labels)
         self.scores = own_scores(options)
@@ -122,6 +118,12 @@ class StudySetup:
                 yield f"{unlabelled} of {len(every)} traces have no {own.column}, and are left out."
             if own.kind == "number" and len(values := set(own.values.values())) <= _FEW_NUMBERS:
                 yield f"The {len(values)} values of {own.column} are regressed. Classes need names, or --positive."
+            for traces in self.tests if own.kind == "classes" else ():
+                known, here = set(classes_of(self.train)), set(classes_of(traces))
+                if unseen := ", ".join(sorted(here - known)):
+                    yield f"{traces.name}: no training trace is of {unseen}, so those traces are left out."
+                if absent := ", ".join(sorted(known - here)):
+                    yield f"{traces.name}: no trace is of {absent}, so the AUC is a mean over fewer classes."
             if strays := len(own.values.keys() - set(every[own.key])):
                 yield f"{strays} label(s) match no trace in the stores."
 

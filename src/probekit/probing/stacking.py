@@ -14,9 +14,9 @@ from scipy.stats import t as student
 
 from probekit.probing.blending import Blend, Blender
 from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
-from probekit.probing.dataset import TraceSet
+from probekit.probing.dataset import TraceSet, why_no_tokens
 from probekit.probing.outliers import without_outliers
-from probekit.probing.results import NO_RESPONSES, StackResults, as_feature
+from probekit.probing.results import StackResults, as_feature
 from probekit.probing.stack import TOPK_TOKENS, Member, Stack, bounded, length_knots, length_pieces
 from probekit.probing.sweep import Candidate, Margins
 from probekit.stats.intervals import FEWEST_PROBLEMS
@@ -24,10 +24,6 @@ from probekit.stats.intervals import FEWEST_PROBLEMS
 _ROUNDS, _EACH_ROUND = 2, 8  # members are added in rounds, so that the later ones complement the earlier
 _FALSE_ALARMS = 0.05  # the chance that activations get in when they add nothing
 _LENGTH_PIECES = 8
-
-
-def why_no_tokens(traces: TraceSet) -> str:
-    return "the topk signal is not stored" if traces.has_responses else NO_RESPONSES
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,7 +15,7 @@ from probekit.probing.baselines import fit_baselines, oriented
 from probekit.probing.consistency import agreement, with_agreement
 from probekit.probing.crossfit import FINAL, NestedCV, assign_folds
 from probekit.probing.curve import learning_curve
-from probekit.probing.dataset import TraceSet, require_both_classes
+from probekit.probing.dataset import TraceSet, require_both_classes, why_no_tokens
 from probekit.probing.evaluation import Evaluator
 from probekit.probing.learners import Learner
 from probekit.probing.ood import fit_sketch
@@ -32,14 +32,13 @@ from probekit.probing.results import (
 )
 from probekit.probing.saved import Probe
 from probekit.probing.stack import Stack
-from probekit.probing.stacking import Stacker, Stacking, why_no_tokens
+from probekit.probing.stacking import Stacker, Stacking
 from probekit.probing.sweep import C_GRID, Margins, Selection, fit_candidate
-from probekit.stats.intervals import RESAMPLES
+from probekit.stats.intervals import RESAMPLES, SWEEP_RESAMPLES
 from probekit.stats.results import as_aucs, aucs_of
 from probekit.store.layout import Feature
 
 MIXED_TO_SELECT = 20
-_SWEEP_RESAMPLES = 200
 
 
 @dataclass(frozen=True)
@@ -67,7 +66,7 @@ def run_study(
     by_signal = {feature.signal: Selection(cv) for feature in features}
 
     table, margins = list[SweptFeature](), []
-    quick = _evaluators(sets, seed, _SWEEP_RESAMPLES)
+    quick = _evaluators(sets, seed, SWEEP_RESAMPLES)
     with progress("probe", len(features), "feature") as bar, closing(sweep.candidates(sets, cv, learner)) as fitted:
         for feature, candidate in zip(features, fitted, strict=True):
             overall.offer(candidate)

@@ -46,7 +46,7 @@ def _next_for_probe(by_set: Mapping[str, Verdict], use: str) -> str:
     if own == "worse":
         return "use the baseline, which is cheaper; or extract other signals and pools, and probe again."
     if own != "better":
-        return "add problems, and probe again. Each verdict says about how many would tell."
+        return "add problems, and probe again."
     if not tests:
         return "test it on another kind of problem, with `--test`."
     if "worse" in tests:

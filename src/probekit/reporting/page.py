@@ -33,10 +33,20 @@ from probekit.reporting.findings import finding_of
 
 PAGE_BYTES = 9_900_000
 _TAG_BYTES = 300  # around each embedded file
-_MODULES = {"words": wording, "tokens": viewer} | {
-    module.__name__.rpartition(".")[2]: module
-    for module in (cross, downloads, evals, glossary, probe_tables, solving, steering, targets, training, verdicts)
-}
+_MODULES = (
+    cross,
+    downloads,
+    evals,
+    glossary,
+    probe_tables,
+    solving,
+    steering,
+    targets,
+    training,
+    verdicts,
+    viewer,
+    wording,
+)
 
 
 class _Image(NamedTuple):
@@ -87,7 +97,8 @@ def write_page(folder: Path, results: Mapping[str, Any], widths: Mapping[str, in
     environment.filters["relabelled"] = partial(verdicts.relabelled, cast(ProbeResults, results))
     source = (files("probekit.reporting") / "templates/viewer.js").read_text("utf-8")
     traces, explanation = _traces(folder, results)
-    template = environment.get_template(f"{page_of(results)}.html", globals=_MODULES)
+    modules = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
+    template = environment.get_template(f"{page_of(results)}.html", globals=modules)
     content = {"results": results, "finding": finding_of(results), "traces": traces, "explanation": explanation}
 
     def rendered(images: Mapping[str, _Image]) -> bytes:
@@ -107,9 +118,9 @@ def write_page(folder: Path, results: Mapping[str, Any], widths: Mapping[str, in
     return folder / "report.html"
 
 
-def _traces(folder: Path, results: Any) -> tuple[list[viewer.Shown], object]:
+def _traces(folder: Path, results: Any) -> tuple[list[viewer.TracePanel], object]:
     if page_of(results) == SOLVE:
-        return viewer.shown_samples(read_json(folder / VIEWER)["traces"]), None
+        return viewer.sample_panels(read_json(folder / VIEWER)["traces"]), None
     if results["kind"] == PROBE and (stored := read_if_current(folder / VIEWER, inputs=results["inputs"])):
-        return viewer.shown_errors(results, stored["examples"]), stored["explanation"]
+        return viewer.error_panels(results, stored["examples"]), stored["explanation"]
     return [], None

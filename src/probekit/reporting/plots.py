@@ -13,7 +13,7 @@ from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, STEER, TARGET,
 from probekit.core.vocabulary import LOOP
 from probekit.evals.results import EvalResults
 from probekit.probing.outputs import read_arrays
-from probekit.reporting import cross, evals, layer_figures, probe_figures, solving, steering, targets, training
+from probekit.reporting import cross, evals, layer_figures, probe_figures, solving, steering, target_figures, training
 from probekit.reporting.verdicts import has_replies
 from probekit.solving.results import LoopResults, SolveResults
 
@@ -91,8 +91,8 @@ def _probe_plots(folder: Path, results: ProbeResults) -> Plots:
 def _target_plots(folder: Path, results: TargetResults) -> Plots:
     """Both kinds of probe may have used the folder, so each names the other's figures too."""
     return dict.fromkeys(_BINARY_ONLY) | {
-        "baselines": partial(targets.plot_baselines, results),
+        "baselines": partial(target_figures.plot_baselines, results),
         "cross": partial(cross.plot_cross, results) if "cross" in results else None,
         "by_layer": partial(layer_figures.plot_target_by_layer, results),
-        "predictions": None if results["classes"] else partial(targets.plot_predictions, results, folder),
+        "predictions": None if results["classes"] else partial(target_figures.plot_predictions, results, folder),
     }

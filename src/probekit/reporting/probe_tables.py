@@ -5,13 +5,22 @@ from itertools import chain, product
 
 from probekit.analysis.results import ComparisonResults, ProbeResults
 from probekit.probing.results import (
+    Evaluation,
     PartialResults,
 )
+from probekit.probing.targets.results import TargetEvaluation
 from probekit.reporting.verdicts import AUC_NAMES, auc_names, baseline_name, measured_baselines, probes_of, relabelled
 from probekit.reporting.wording import Parts, Rows, bracketed, feature_name, number, signed
 from probekit.stats.results import Aucs, aucs_of, differences_of
 
-LEFT_OUT = ("cut off", "unlabelled", "empty", "also in a test set", "repeated", "no span")
+_LEFT_OUT = {
+    "cut_off": "cut off",
+    "unlabelled": "unlabelled",
+    "empty": "empty",
+    "in_test_set": "also in a test set",
+    "repeated": "repeated",
+    "unscored": "no score",
+}
 
 
 def members_rows(results: ProbeResults) -> Rows:
@@ -100,18 +109,24 @@ def tokens_seen_rows(results: ProbeResults, partial: PartialResults) -> Rows:
 
 
 def data_rows(results: ProbeResults) -> Rows:
-    classes = [relabelled(results, name) for name in ("Right", "Wrong")]
-    rows: Rows = [["Set", "Problems", "With both outcomes", *classes, *(f"Left out: {each}" for each in LEFT_OUT)]]
     first, *tests = results["evaluations"]
-    for each in (first, *results["training_sets"], *tests):
-        counts = each["problems"], each["mixed_problems"], each["right"], each["wrong"]
-        rows.append([each["name"], *counts, *each["excluded"].values(), each["unscored"]])
-    return without_zeros(rows)
+    sets = [first, *results["training_sets"], *tests]
+    rows: Rows = [
+        ["Set", "Problems", "With both outcomes", *(relabelled(results, each) for each in ("Right", "Wrong"))]
+    ]
+    rows += [[each["name"], each["problems"], each["mixed_problems"], each["right"], each["wrong"]] for each in sets]
+    return with_left_out(rows, sets)
 
 
-def without_zeros(rows: Rows) -> Rows:
-    """Without the columns that count nothing."""
-    return list(zip(*(column for column in zip(*rows, strict=True) if any(column[1:])), strict=True))
+def with_left_out(rows: Rows, sets: Sequence[Evaluation | TargetEvaluation]) -> Rows:
+    """A row for each set gains a column for each cause that occurs."""
+    counts = [each["excluded"] | {"unscored": each["unscored"]} for each in sets]
+    causes = [cause for cause in counts[0] if any(own[cause] for own in counts)]
+    more: Rows = [
+        [f"Left out: {_LEFT_OUT[cause]}" for cause in causes],
+        *([own[cause] for cause in causes] for own in counts),
+    ]
+    return [[*row, *cells] for row, cells in zip(rows, more, strict=True)]
 
 
 def comparison_summary(results: ComparisonResults) -> Parts:

@@ -1,5 +1,6 @@
 """The sentences, tables and figure of `steer`."""
 
+from collections.abc import Sequence
 from itertools import product
 from typing import Literal
 
@@ -62,15 +63,15 @@ def shift_sentence(results: SteerResults) -> str:
     return f"Strength 1 adds a vector of length {results['unit']:.3g}, that of the mean activation in training{moves}."
 
 
-def _changes(results: SteerResults, measure: Measure, sign: int) -> list[str]:
-    """Where it differs this way from both plain sampling and random directions, allowing for how many were tried."""
+def _changes(
+    results: SteerResults, measure: Measure, sign: int, rivals: Sequence[_Comparison] = ("minus_plain", "minus_random")
+) -> list[str]:
+    """Where it differs this way from each rival, allowing for the number of interventions, and of lesser measures."""
+    looks = len(results["effects"]) * (1 if measure == "accuracy" else len(_UNITS))
     return [
         effect_name(each)
         for each in results["effects"]
-        if all(
-            interval_of(metrics[measure]).sign(among=len(results["effects"])) == sign
-            for metrics in (each["minus_plain"], each["minus_random"])
-        )
+        if all(interval_of(each[rival][measure]).sign(among=looks) == sign for rival in rivals)
     ]
 
 
@@ -100,6 +101,10 @@ def steer_finding(results: SteerResults) -> Finding:
     if _changes(results, "accuracy", -1):
         advice = "read `samples/` to see whether the reasoning or only the fluency suffers."
         return Finding("Steering lowers accuracy, and no strength clearly raises it", details, advice)
+    for sign, verb, advice in ((1, "raises", "add problems"), (-1, "lowers", "try smaller `--strengths`")):
+        if names := _changes(results, "accuracy", sign, ["minus_plain"]):
+            headline = f"Steering {verb} accuracy ({listed(names)}), but not clearly more than random directions do"
+            return Finding(headline, details, f"{advice}, to tell the direction's own effect from that of any change.")
     advice = "use the probe to choose among samples, with `probekit solve`; or narrow the intervals with more problems."
     return Finding("Steering has no clear effect on accuracy", details, advice)
 

@@ -59,7 +59,9 @@ _RC: dict[Any, Any] = {
 def _fallback_font() -> str:
     path = str(distribution("noto-cjk-sans-otc").locate_file(_CJK_FONT))
     font_manager.fontManager.addfont(path)
-    return font_manager.get_font(path).family_name
+    family = font_manager.get_font(path).family_name
+    font_manager.fontManager.ttflist.append(font_manager.FontEntry(path, name=family, weight=700))  # or bold warns
+    return family
 
 
 def settings() -> dict[Any, Any]:

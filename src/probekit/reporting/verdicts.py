@@ -3,7 +3,7 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from probekit.analysis.results import ComparisonResults, ProbeResults, TargetResults
 from probekit.core.vocabulary import PLAIN_TEXT
@@ -54,10 +54,14 @@ class BestBaseline(NamedTuple):
 
 
 def relabelled(results: ProbeResults | ComparisonResults, text: str) -> str:
-    """One of our own sentences, in the terms of the user's label if there is one."""
+    """One of our own sentences, in the terms of the user's label if there is one. Names in it stay."""
     if not results.get("label"):
         return text
-    return re.sub(r"\b([Rr]ight|[Ww]rong|answers?)\b", lambda word: _LABEL_TERMS[word[0]], text)
+    kept = "".join(
+        f"{re.escape(name)}|" for name in cast(ProbeResults, results).get("stores", ()) if name not in _LABEL_TERMS
+    )
+    pattern = rf"\b(?:{kept}pool answer|answer pool|([Rr]ight|[Ww]rong|answers?))\b"
+    return re.sub(pattern, lambda word: _LABEL_TERMS.get(word[1], word[0]), text)
 
 
 def baseline_name(key: str) -> str:
@@ -186,7 +190,8 @@ def leads_rows(results: ProbeResults) -> Rows:
 def label_sentences(results: ProbeResults) -> list[str]:
     if not (label := results.get("label")):
         return []
-    return [f"The label is the column {label['column']!r}: a trace is positive if that is {' or '.join(label['positive'])}."]
+    positive = " or ".join(label["positive"])
+    return [f"The label is the column {label['column']!r}: a trace is positive if that is {positive}."]
 
 
 def headlines(results: ProbeResults) -> Iterator[str]:

@@ -41,7 +41,7 @@ def _known(values: _Values) -> list[float]:
 
 
 @dataclass(frozen=True)
-class Shown:
+class TracePanel:
     """`data` is JSON for the page's script, or empty if the text is not split into tokens."""
 
     title: str
@@ -96,7 +96,7 @@ def _example_title(results: Mapping[str, Any], example: Example) -> str:
     return f"{label:g}, predicted {score:.3g}"
 
 
-def shown_errors(results: ProbeResults | TargetResults, examples: Sequence[Example]) -> list[Shown]:
+def error_panels(results: ProbeResults | TargetResults, examples: Sequence[Example]) -> list[TracePanel]:
     shown = []
     for place, each in enumerate(examples):
         whole = not each["response"] or each["response"] == each["question"]
@@ -108,11 +108,11 @@ def shown_errors(results: ProbeResults | TargetResults, examples: Sequence[Examp
         keys = {"error": each["error"], "place": place, "score": each["score"], "set": each["set"]}
         question = "" if whole else _shortened(each["question"], _LONGEST_QUESTION)
         remark = f"{each['set']}, trace {each['id'][:200]}"
-        shown.append(Shown(title, question, text, data, remark, keys | {"length": len(each["response"])}))
+        shown.append(TracePanel(title, question, text, data, remark, keys | {"length": len(each["response"])}))
     return shown
 
 
-def shown_samples(views: Sequence[TraceView]) -> list[Shown]:
+def sample_panels(views: Sequence[TraceView]) -> list[TracePanel]:
     shown, views = [], views[:_MOST_TRACES]
     for view in views:
         before, ig = [None] * view["prompt_tokens"], view["ig"]
@@ -123,7 +123,7 @@ def shown_samples(views: Sequence[TraceView]) -> list[Shown]:
         if not ig["reason"]:
             target = "final answer" if ig["target"] == "answer" else "first tokens"
             remark = f"IG explains the {target}, with a completeness error of {ig['error']:.0%}."
-        shown.append(Shown(_sample_title(view), "", *_tokens(view["texts"], channels, len(views)), remark))
+        shown.append(TracePanel(_sample_title(view), "", *_tokens(view["texts"], channels, len(views)), remark))
     return shown
 
 

@@ -8,7 +8,7 @@ from probekit.core.console import say, warn
 from probekit.core.errors import ProbekitError
 from probekit.core.results import SAMPLES, read_results
 from probekit.core.vocabulary import CONFIDENCE_STRATEGIES
-from probekit.data.traces import read_traces
+from probekit.data.trace_files import read_traces
 from probekit.generation.requests import GenerationConfig
 from probekit.grading.options import GRADERS
 from probekit.monitoring.generator import probe_settings

@@ -13,7 +13,8 @@ from probekit.core.job import complete
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import CONFIDENCE_STRATEGIES
 from probekit.data.problems import Problem
-from probekit.data.traces import Trace, read_traces
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
 from probekit.generation.job import GenerationJob
 from probekit.generation.requests import GenerationConfig, sample_name
 from probekit.generation.server import ServerGenerator

@@ -8,7 +8,8 @@ from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import read_if_current, write_json
 from probekit.core.results import FORMAT_VERSION, VIEWER
-from probekit.data.traces import Trace, read_traces
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
 from probekit.grading.answers import answer_lead
 from probekit.grading.journal import identity
 from probekit.models.text import token_texts

@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import beta, norm
 
 FEWEST_PROBLEMS = 10  # in each class, for an interval
-RESAMPLES = 1000
+RESAMPLES, SWEEP_RESAMPLES = 1000, 200  # the second is for each feature of a sweep
 Bounds = list[float] | None  # the lower and the upper
 
 

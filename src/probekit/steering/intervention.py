@@ -11,6 +11,7 @@ from torch import Tensor
 
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import ACTIVATIONS
 from probekit.generation.interface import Completion, OnStep, Request, Sampling
 from probekit.generation.pool import PoolGenerator
 from probekit.models.backends import by_token
@@ -19,8 +20,6 @@ from probekit.models.model import Model
 from probekit.probing.saved import Probe
 from probekit.runtime.workers import InProcess
 from probekit.steering.results import Kind
-
-_SIGNALS = ("mlp", "residual", "neurons")
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,10 +31,10 @@ class Direction:
 
     @classmethod
     def of(cls, probe: Probe) -> Self:
-        if probe.signal not in _SIGNALS or probe.layer is None:
+        if probe.signal not in ACTIVATIONS or probe.layer is None:
             raise ProbekitError(
                 f"{probe.folder} reads {probe.signal}, which is not a vector that the model computes with. "
-                f"Train a probe with --signals and any of: {', '.join(_SIGNALS)}."
+                f"Train a probe with --signals and any of: {', '.join(ACTIVATIONS)}."
             )
         if not (probe.weight.any() and probe.centre.any()):
             raise ProbekitError(f"{probe.folder} has weights or a mean of zero, so it has no direction. Train another.")

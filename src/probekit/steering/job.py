@@ -17,7 +17,8 @@ from probekit.core.results import RECORDS, SAMPLES, STEER, read_records, withdra
 from probekit.data.options import joined_names
 from probekit.data.problems import Problem
 from probekit.data.sets import load_problems
-from probekit.data.traces import Trace, read_traces
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
 from probekit.generation.generators import local_generator
 from probekit.generation.graders import JUDGE_REPLIES, grader_name, open_grader, weight_bytes
 from probekit.generation.interface import Generator

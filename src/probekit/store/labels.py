@@ -73,11 +73,12 @@ class LabelTable:
                 discard(self._root, f"{LABELS}/{table_name}")
 
     def _merged(self, name: str, label: LabelRow) -> LabelRow:
-        """A trace that was never graded does not erase a stored label, nor one that lacks a column its stored cell."""
-        if (stored := self.by_id.get(name)) is None or name in self._lost:
-            return label
+        """A trace that was never graded does not erase a stored label. An empty cell erases, and an absent one not."""
+        stored = label if name in self._lost else self.by_id.get(name, label)
         graded = label.correct is not None or label.grade_reason is not None
-        return (label if graded else stored)._replace(columns=(stored.columns or {}) | (label.columns or {}) or None)
+        cells = (stored.columns or {}) | (label.columns or {})
+        kept = {column: cell for column, cell in cells.items() if cell is not None}
+        return (label if graded else stored)._replace(columns=kept or None)
 
     def _read(self) -> None:
         tables = Groups(self._root, LABELS)

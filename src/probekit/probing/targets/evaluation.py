@@ -7,9 +7,9 @@ import numpy as np
 from probekit.probing.dataset import TraceSet
 from probekit.probing.evaluation import verdict_of
 from probekit.probing.targets.fitting import Predictions, encoded
-from probekit.probing.targets.results import METRICS, ClassResults, Metrics, TargetEvaluation, as_metrics
+from probekit.probing.targets.results import METRICS, ClassResults, TargetEvaluation, TargetMetrics, as_metrics
 from probekit.stats.auc import CROSS_VALIDATED, mean_auc
-from probekit.stats.intervals import RESAMPLES, Interval, bootstrap_mean, resample
+from probekit.stats.intervals import FEWEST_PROBLEMS, RESAMPLES, Interval, bootstrap_mean, resample
 from probekit.stats.regression import bootstrapped, r2, spearman
 
 _LOWEST = {"spearman": -1.0, "r2": -np.inf, "auc": 0.0, "accuracy": 0.0}
@@ -25,12 +25,12 @@ class TargetEvaluator:
         self._counts = resample(len(names), seed, resamples)
         self._widening = CROSS_VALIDATED if traces.cross_validated else 1
 
-    def metrics(self, found: Predictions) -> Metrics:
-        return self._stored(self._measure(found, _defined(found)))
+    def metrics(self, found: Predictions) -> TargetMetrics:
+        return self._stored(self._measure(found, self._defined(found)))
 
     def assess(self, probe: Predictions, baselines: Mapping[str, Predictions]) -> TargetEvaluation:
         """All are measured on the traces that the probe can score."""
-        defined, counts = _defined(probe), self._traces.counts()
+        defined, counts = self._defined(probe), self._traces.counts()
         own, rows = self._measure(probe, defined), defined if defined.any() else ~defined
         others = {name: self._measure(each, rows) for name, each in baselines.items()}
         first = next(iter(own))
@@ -51,7 +51,11 @@ class TargetEvaluator:
             evaluation["classes"] = [self._by_class(probe, defined, index) for index in range(len(self._classes))]
         return evaluation
 
-    def _stored(self, found: Mapping[str, Interval]) -> Metrics:
+    def _defined(self, found: Predictions) -> np.ndarray:
+        """A class that the probe never met is not one that it can find."""
+        return ~np.isnan(found.values[0]) & (self._targets.any(0) if self._classes else True)
+
+    def _stored(self, found: Mapping[str, Interval]) -> TargetMetrics:
         return as_metrics({name: each.widened(self._widening, _LOWEST[name]) for name, each in found.items()})
 
     def _measure(self, found: Predictions, rows: np.ndarray) -> dict[str, Interval]:
@@ -62,18 +66,21 @@ class TargetEvaluator:
             right = (values.argmax(0) == targets.argmax(0)).astype(float)
             auc = self._auc(found, rows, np.flatnonzero(targets.any(1)))
             return {"auc": auc, "accuracy": bootstrap_mean(right, self._counts, problems)}
-        ranked = values[0] - found.prior[0, rows]
+        ranked = found.margins[0, rows]
         return {
             "spearman": bootstrapped(spearman, targets[0], ranked, problems, self._counts),
             "r2": bootstrapped(r2, targets[0], values[0], problems, self._counts),
         }
 
     def _auc(self, found: Predictions, rows: np.ndarray, classes: np.ndarray) -> Interval:
-        targets, scores = self._targets[classes][:, rows], (found.values - found.prior)[classes][:, rows]
+        targets, scores = self._targets[classes][:, rows], found.margins[classes][:, rows]
         auc = mean_auc(targets, scores, self._problems[rows], self._seed, self._resamples)
         if auc.ci:
             return auc
-        reason = "only one class occurs" if auc.value is None else "a class has too few problems for an interval"
+        sizes = {self._classes[index]: len(set(self._problems[rows & (self._targets[index] > 0)])) for index in classes}
+        rare = ", ".join(name for name, size in sizes.items() if size < FEWEST_PROBLEMS) or "the other classes"
+        reason = f"an interval needs {FEWEST_PROBLEMS} problems of {rare}, so add some, or merge or drop a rare class"
+        reason = "only one class occurs" if auc.value is None else reason
         return Interval(auc.value, reason=reason if targets.any() else "the class does not occur")
 
     def _by_class(self, found: Predictions, rows: np.ndarray, index: int) -> ClassResults:
@@ -85,7 +92,3 @@ class TargetEvaluator:
             **self._stored({"auc": self._auc(found, rows, np.array([index]))}),
             "predicted": predicted.tolist(),
         }
-
-
-def _defined(found: Predictions) -> np.ndarray:
-    return ~np.isnan(found.values[0])

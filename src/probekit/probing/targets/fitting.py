@@ -5,15 +5,15 @@ A number has one *output*, and several classes have one each.
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import sparse
 from scipy.special import log_expit, logit, softmax
 from sklearn.linear_model import LogisticRegression, Ridge
 
-from probekit.probing.crossfit import CONTEXTS, NestedCV, assign_folds, base_rate
-from probekit.probing.dataset import TraceSet
+from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV, assign_folds, base_rate
+from probekit.probing.dataset import TraceSet, classes_of
 from probekit.probing.learners import Learner
 from probekit.probing.solver import LinearFits
 from probekit.probing.sweep import C_GRID
@@ -27,15 +27,25 @@ class Predictions:
     """[output, trace] numbers or probabilities, NaN where there are none. `reason` explains none at all."""
 
     values: np.ndarray
-    prior: np.ndarray  # each one's mean in training. Ranks are taken without it, or they would follow the folds' means
+    offsets: np.ndarray  # what is left in each of its fold's mean label, by which it must not be ranked
     reason: str | None = None
+
+    @property
+    def margins(self) -> np.ndarray:
+        return self.values - self.offsets
+
+
+class LinearModel(NamedTuple):
+    centre: np.ndarray
+    weight: np.ndarray  # [output, column]
+    bias: np.ndarray
 
 
 @dataclass(frozen=True)
-class Model:
+class FittedProbe:
     errors: np.ndarray  # [context] the inner mean squared error that chose its penalty
     apply: Callable[[int, Any], np.ndarray]  # a context's model, from [trace, column] values to [output, trace]
-    linear: tuple[np.ndarray, ...] = ()  # the final one's centre, [output, column] weights, and biases
+    final: LinearModel | None = None
 
 
 def encoded(traces: TraceSet, classes: Sequence[str]) -> np.ndarray:
@@ -46,18 +56,21 @@ def encoded(traces: TraceSet, classes: Sequence[str]) -> np.ndarray:
 
 
 class TargetFitter:
-    def __init__(self, train: TraceSet, classes: Sequence[str], learner: Learner) -> None:
-        self.train, self.classes, self._learner, self._targets = train, classes, learner, encoded(train, classes)
+    def __init__(self, train: TraceSet, learner: Learner) -> None:
+        self.train, self.classes, self._learner = train, classes_of(train), learner
+        self._targets = encoded(train, self.classes)
         self.cv = NestedCV(train.labels, train.problems, assign_folds(train.problems, learner.seed), within=False)
         rows = self.cv.training
         self._means = rows @ self._targets.T / rows.sum(1, keepdims=True).clip(min=1)  # [split, output]
 
-    def predictions(self, models: Sequence[Model], values: Sequence[Any], contexts: np.ndarray) -> Predictions:
+    def predictions(self, models: Sequence[FittedProbe], values: Sequence[Any], contexts: np.ndarray) -> Predictions:
         """Each trace by the model of its context. `models` and their [trace, column] `values` are by context."""
         found = np.full((len(self._targets), len(contexts)), np.nan)
         for context in np.unique(contexts):
             found[:, contexts == context] = models[context].apply(context, values[context][contexts == context])
-        return Predictions(found, self._means[contexts].T)
+        error = np.mean([model.errors[context] for context, model in enumerate(models)])
+        unexplained = min(1.0, error / max(self._targets.var(1).sum(), 1e-300))
+        return Predictions(found, unexplained * self._means[contexts].T)
 
     def constant(self, contexts: np.ndarray) -> Predictions:
         return Predictions(self._means[contexts].T, self._means[contexts].T)
@@ -66,7 +79,7 @@ class TargetFitter:
         nothing = np.full((len(self._targets), len(traces)), np.nan)
         return Predictions(nothing, nothing, reason)
 
-    def fit(self, values: np.ndarray) -> Model:
+    def fit(self, values: np.ndarray) -> FittedProbe:
         fits = [self._fit_output(values, each) for each in self._targets]
         raw = np.stack([each.margins + each.intercepts[..., None] for each in fits], axis=2)
         errors, penalties = self._choose(self._linked(raw))
@@ -79,12 +92,12 @@ class TargetFitter:
         def apply(context: int, rows: np.ndarray) -> np.ndarray:
             return self._linked(weights[context] @ (rows - centres[context]).T + biases[context][:, None])
 
-        return Model(errors, apply, (centres[CONTEXTS[-1]], weights[-1], biases[-1]))
+        return FittedProbe(errors, apply, LinearModel(centres[FINAL], weights[FINAL], biases[FINAL]))
 
-    def fit_words(self, counts: sparse.csr_matrix, with_length: bool) -> Model:
+    def fit_words(self, counts: sparse.csr_matrix, with_length: bool) -> FittedProbe:
         splits = [self._fit_words(counts, split, with_length) for split in range(len(self.cv.training))]
         errors, penalties = self._choose(np.stack([predict(counts) for predict in splits]))
-        return Model(errors, lambda context, rows: splits[context](rows)[penalties[context]])
+        return FittedProbe(errors, lambda context, rows: splits[context](rows)[penalties[context]])
 
     def _fit_output(self, values: np.ndarray, targets: np.ndarray) -> LinearFits:
         """A number is standardised, since the solver works in float32."""

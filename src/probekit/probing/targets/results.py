@@ -11,7 +11,7 @@ METRICS = {"number": ("spearman", "r2"), "classes": ("auc", "accuracy")}  # the 
 CHANCE = {"number": 0.0, "classes": 0.5}  # of that one
 
 
-class Metrics(TypedDict, total=False):
+class TargetMetrics(TypedDict, total=False):
     """Those of the label's kind."""
 
     spearman: float | None
@@ -25,18 +25,18 @@ class Metrics(TypedDict, total=False):
     reason: str | None
 
 
-class TargetBaseline(Metrics):
+class TargetBaseline(TargetMetrics):
     difference: float | None  # the probe's first metric minus this one's
     difference_ci: Bounds
 
 
-class ClassResults(Metrics):
+class ClassResults(TargetMetrics):
     name: str
     traces: int
     predicted: list[int]  # how many of them were given each class
 
 
-class TargetEvaluation(Metrics):
+class TargetEvaluation(TargetMetrics):
     name: str
     traces: int
     problems: int
@@ -48,10 +48,10 @@ class TargetEvaluation(Metrics):
 
 
 class TargetFeature(StoredFeature):
-    sets: dict[str, Metrics]
+    sets: dict[str, TargetMetrics]
 
 
-class TargetCell(CrossPlace, Metrics):
+class TargetCell(CrossPlace, TargetMetrics):
     pass
 
 
@@ -66,7 +66,7 @@ class TargetStudyResults(TypedDict):
 
 
 def as_metrics(intervals: Mapping[str, Interval]) -> Any:
-    """The keys of `Metrics`, and of any further ones."""
+    """The keys of `TargetMetrics`, and of any further ones."""
     values = {
         key: part for name, each in intervals.items() for key, part in ((name, each.value), (f"{name}_ci", each.ci))
     }
