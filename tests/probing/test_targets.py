@@ -204,3 +204,18 @@ def test_the_kind_of_a_label(texts, expected):
             interpret_labels(cells, "id", "x", None)
     else:
         assert list(interpret_labels(cells, "id", "x", None).values.values()) == expected
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("column", ["kind", "size"])
+def test_a_flawless_probe_and_a_test_set_with_no_labels_get_a_report(tmp_path, column):
+    kinds = np.arange(30) % 3
+
+    def edit(features):
+        features[np.arange(30), 0, 0, kinds] += 50
+
+    columns = {"kind": CLASSES[kinds].tolist(), "size": kinds.tolist()}
+    train = plant(tmp_path / "a.zarr", problems=30, samples=1, edit=edit, columns=columns)
+    test = plant(tmp_path / "b.zarr", problems=4, samples=1, start=50)
+    results = probekit.probe(train, test=test, out=tmp_path / "out", label_column=column, layers=0, cross=True)
+    assert "b: undefined, since no trace has both a label and a prediction" in probekit.report(results).read_text()

@@ -69,3 +69,12 @@ def test_your_own_label_renames_the_classes_and_no_set_or_pool():
     results = {"label": {"column": "tone"}, "stores": {"wrong-answers": {}}}
     text = "wrong-answers: pool answer has no right answers"
     assert relabelled(results, text) == "wrong-answers: pool answer has no positive traces"
+
+
+def test_a_probes_headline_owns_up_if_it_wins_only_by_knowing_the_problem():
+    results = frozen("results")
+    own = results["evaluations"][0]
+    own["verdict"]["outcome"] = own["within_problem_verdict"]["outcome"] = "better"
+    assert "pooled" not in finding_of(results).headline
+    own["within_problem_verdict"]["outcome"] = "can't tell"
+    assert "within problems, the verdict differs" in finding_of(results).headline

@@ -22,15 +22,10 @@ _MORE_PROBLEMS = "run it again on more problems, with a larger `--limit`. Finish
 
 
 def _headline(probe: str, by_set: Mapping[str, Verdict]) -> str:
+    names = ["held-out problems", *list(by_set)[1:]]
+
     def where(outcome: str) -> str:
-        return listed(
-            [
-                "held-out problems" if not place else name
-                for place, name in enumerate(by_set)
-                if by_set[name]["outcome"] == outcome
-            ],
-            3,
-        )
+        return listed([name for name, each in zip(names, by_set.values(), strict=True) if each["outcome"] == outcome], 3)
 
     wins, losses = where("better"), where("worse")
     if wins:
@@ -55,10 +50,11 @@ def _next_for_probe(by_set: Mapping[str, Verdict], use: str) -> str:
 
 
 def _probe(results: ProbeResults) -> Finding:
-    by_set, details, kinds = {}, [], verdicts.auc_names(results)
+    by_set, details, kinds, disagree = {}, [], verdicts.auc_names(results), False
     for each in results["evaluations"]:
         name, probe = list(verdicts.probes_of(each).items())[-1]
         by_set[each["name"]] = probe["verdict"]
+        disagree |= probe["within_problem_verdict"]["outcome"] not in (probe["verdict"]["outcome"], "undefined")
         parts = [
             f"{kind[0].lower()}{kind[1:]} {bracketed(own)} against {number(best.value)} ({verdict['outcome']})"
             for kind, (verdict, own, best, *_) in zip(kinds, verdicts.against_best(probe), strict=False)
@@ -69,7 +65,8 @@ def _probe(results: ProbeResults) -> Finding:
     use = "apply it to new data with `probekit score`." if results.get("label") else use
     inverted = [*verdicts.inversions(results)[:_MOST_DETAILS], *cross_inversions(results)]
     details = [*verdicts.label_sentences(results), *details[:_MOST_DETAILS], *inverted]
-    return Finding(_headline(name, by_set), details, _next_for_probe(by_set, use))
+    headline = _headline(name, by_set) + " (by pooled AUC; within problems, the verdict differs)" * disagree
+    return Finding(headline, details, _next_for_probe(by_set, use))
 
 
 def _target(results: TargetResults) -> Finding:

@@ -37,10 +37,8 @@ def run_target_study(
     """`sets` is the training set, then the test sets."""
     fitter, table = TargetFitter(sets[0], learner), list[TargetFeature]()
     classes = fitter.classes
-    selection, contexts = (
-        TargetSelection(fitter),
-        [fitter.cv.folds, *(np.full(len(traces), FINAL) for traces in sets[1:])],
-    )
+    selection = TargetSelection(fitter)
+    contexts = [fitter.cv.folds, *(np.full(len(traces), FINAL) for traces in sets[1:])]
     quick = [TargetEvaluator(traces, classes, learner.seed, SWEEP_RESAMPLES) for traces in sets]
     with progress("probe", len(features), "feature") as bar:
         for feature in features:
@@ -53,10 +51,8 @@ def run_target_study(
     if not selection.chosen:
         raise no_whole_feature()
     found = [selection.predict(selection.chosen, *each) for each in zip(sets, contexts, strict=True)]
-    baselines, (feature, model) = (
-        dict(fit_target_baselines(fitter, sets, contexts, own_scores)),
-        selection.chosen[FINAL],
-    )
+    baselines = dict(fit_target_baselines(fitter, sets, contexts, own_scores))
+    feature, model = selection.chosen[FINAL]
     results: TargetStudyResults = {
         "target": "classes" if classes else "number",
         "label": sets[0].label,
