@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 from huggingface_hub import try_to_load_from_cache
+from matplotlib.figure import Figure
 from support.drawing import NO_UMAP
 from support.probes import random_probe
 from support.tiny import make_tokenizer, save_model, taught, write_jsonl
@@ -56,6 +57,16 @@ def no_weights(monkeypatch):
         pytest.fail("the weights were loaded")
 
     return lambda: monkeypatch.setattr("probekit.models.checkpoints.Checkpoint.load_weights", refuse)
+
+
+@pytest.fixture(autouse=True)
+def empty_pdfs(request, monkeypatch):
+    """Drawing is much of a command's time here. Each figure is still drawn, as a PNG, and `reporting` has real PDFs."""
+    if request.path.parent.name != "reporting":
+        save = Figure.savefig
+        monkeypatch.setattr(
+            Figure, "savefig", lambda *a, **k: a[1].write(b"%PDF") if k.get("format") == "pdf" else save(*a, **k)
+        )
 
 
 @pytest.fixture

@@ -48,7 +48,16 @@ def test_editors_are_shown_the_signature_that_a_call_is_checked_against(name):
 
 
 def test_run_takes_every_stages_options():
-    own = {*COMMANDS["run"].fields, "problems", "traces", "requests", "response_column", "stores", "transfer"}
+    own = {
+        *COMMANDS["run"].fields,
+        "problems",
+        "traces",
+        "requests",
+        "response_column",
+        "text_column",
+        "stores",
+        "transfer",
+    }
     own |= {"shard"}  # its probe needs every shard
     assert all(COMMANDS[name].fields.keys() <= own for name in ("generate", "grade", "extract", "probe"))
 

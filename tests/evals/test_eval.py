@@ -198,7 +198,7 @@ def test_models_that_share_a_folder_share_a_page(run_eval, tmp_path):
     run_eval("connectors", lambda _: "so", server_model="one")
     run_eval("connectors", lambda _: "but", server_model="two", limit=20)
     page = write_report(tmp_path / "out").read_text()
-    assert "Profile of one, two" in page and "on different problems" in page
+    assert "Of <strong>one, two" in page and "on different problems" in page
 
 
 def test_two_models_on_one_server_are_refused_and_leave_no_folder(model, model_of, tmp_path, monkeypatch):
@@ -214,7 +214,7 @@ def test_all_succeeds_on_models_that_say_nothing_readable(model, model_of, tmp_p
     arguments = ["eval", "all", path, "--model", model, model_of("llama"), "--out", tmp_path / "out", "--judge", model]
     assert main([*map(str, arguments), "--samples", "1", "--max-new-tokens", "4", "--loop", "--token-budget", "9"]) == 0
     assert capsys.readouterr().out.count("Nothing could be scored, since no reply could be parsed") == 12
-    assert (tmp_path / "out/report.html").read_text().count("Nothing could be scored") == 12
+    assert (tmp_path / "out/report.html").read_text().partition("<nav")[2].count("Nothing could be scored") == 12
 
 
 def test_a_prompt_that_fills_the_context_is_counted(run_eval, model_of):
@@ -251,7 +251,7 @@ def test_a_star_import_leaves_pythons_eval_alone():
 
 def test_the_frozen_results_still_give_a_report(tmp_path):
     folder = copytree(Path(__file__).parents[1] / "frozen/eval-v1", tmp_path / "eval")
-    assert probekit.report(folder).read_text().count("<h2>") == 6
+    assert probekit.report(folder).read_text().count("<h2 ") == 2 + 6  # the profile and the terms, and each test
 
 
 @pytest.fixture
@@ -296,7 +296,7 @@ def test_accuracy_against_tokens(run_eval, tmp_path):
 
     _, values, _ = run_eval("accuracy", script, max_new_tokens=128)
     assert [values[name] for name in ("accuracy", "thinking", "accuracy_within_32")] == [0.75, 0.5, 0.25]
-    assert "figures/accuracy_by_tokens.pdf" in write_report(tmp_path / "out").read_text()
+    assert 'download="accuracy_by_tokens.pdf"' in write_report(tmp_path / "out").read_text()
 
 
 def test_models_on_the_same_problems_are_compared_problem_by_problem(run_eval, tmp_path):
@@ -307,6 +307,8 @@ def test_models_on_the_same_problems_are_compared_problem_by_problem(run_eval, t
     gain = pair["figures"]["accuracy"]
     assert (pair["model"], pair["minus"], gain["value"]) == ("runs/sft/model", "org/base", pytest.approx(6 / 36))
     assert 0 < gain["ci"][0] < gain["ci"][1] < 0.33  # apart, the two intervals overlap widely
-    assert "<td>sft/model minus base</td><td>+0.17" in write_report(tmp_path / "out").read_text()
+    assert (
+        'sft/model minus base</td><td data-header="Accuracy"><span>+0.17' in write_report(tmp_path / "out").read_text()
+    )
     run_eval("accuracy", lambda p: answer(p, number(p) < 18), server_model="org/base", seed=1)
     assert read_results(tmp_path / "out")["pairs"][0]["figures"]["accuracy"]["value"] == 0.5

@@ -9,6 +9,7 @@ from safetensors.torch import load_file, save_file
 from support.tiny import CHAT, make_tokenizer, random_traces, save_model, write_jsonl
 
 import probekit
+import probekit.extraction.replay
 from probekit import ProbekitError
 from probekit.extraction import job
 from probekit.extraction.capture import Capture
@@ -28,7 +29,7 @@ def extract(tmp_path, model):
 @pytest.fixture
 def replayed(monkeypatch):
     """The signals and trace ids of each batch that is replayed."""
-    calls, replay = [], job.replay
+    calls, replay = [], probekit.extraction.replay.replay
 
     def spy(model, plan, ig, batches):
         def watched():
@@ -38,7 +39,7 @@ def replayed(monkeypatch):
 
         return replay(model, plan, ig, watched())
 
-    monkeypatch.setattr(job, "replay", spy)
+    monkeypatch.setattr("probekit.extraction.replay.replay", spy)
     return calls
 
 

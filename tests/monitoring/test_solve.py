@@ -112,7 +112,7 @@ def test_the_report_shows_the_trade_and_keeps_text_as_text(solve, tmp_path):
     solve(problems=problems, risk=0.2, draw=True, view=2, ig_steps=4)
     page = (tmp_path / "out/report.html").read_text()
     assert all(text in page for text in ("pass@N (oracle)", "does not carry to other", "Right: answer 1", "&lt;think"))
-    assert not any(tag in page for tag in ("<script", "<i>", "<b>", "<think"))
+    assert not any(tag in page for tag in ("<i>", "<b>", "<think")) and page.count("<script") == 1  # its own
     assert {path.stem for path in (tmp_path / "out/figures").iterdir()} == {"accuracy_by_tokens", "risk_by_coverage"}
     for view in json.loads((tmp_path / "out/viewer.json").read_text())["traces"]:
         assert len(view["texts"]) - view["prompt_tokens"] == len(view["scores"]) == len(view["confidences"])

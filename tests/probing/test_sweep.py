@@ -38,7 +38,8 @@ def unbroken(stores, tmp_path_factory):
 
 
 def files(folder):
-    return {str(each.relative_to(folder)): each.read_bytes() for each in folder.rglob("*") if each.is_file()}
+    found = (each for each in folder.rglob("*") if each.is_file() and each.name != "config.json")  # it names its folder
+    return {str(each.relative_to(folder)): each.read_bytes() for each in found}
 
 
 class Fits(list):

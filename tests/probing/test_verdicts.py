@@ -8,7 +8,7 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.probing.evaluation import _verdict
+from probekit.probing.evaluation import verdict_of
 from probekit.probing.outliers import without_outliers
 from probekit.reporting.verdicts import sentences
 from probekit.stats.intervals import Interval
@@ -132,7 +132,7 @@ def test_a_mistake_in_your_scores_is_named(tmp_path, options, message):
 
 def test_a_clear_loss_to_any_baseline_is_a_no_and_is_named():
     gaps = {"text": Interval(-0.1, [-0.25, 0.05]), "logprob": Interval(-0.05, [-0.08, -0.02])}
-    verdict = _verdict(own := Interval(0.7, [0.6, 0.8]), gaps, 100)
+    verdict = verdict_of(own := Interval(0.7, [0.6, 0.8]), gaps, 100)
     assert (verdict["outcome"], verdict["best_baseline"]) == ("worse", "text")
 
     def row(prefix, interval):
@@ -150,7 +150,7 @@ def test_a_clear_loss_to_any_baseline_is_a_no_and_is_named():
 
 def test_a_narrow_loss_to_one_of_many_baselines_is_not_a_no():
     gaps = {name: Interval(-0.1, [-0.25, 0.05]) for name in "abcdefg"} | {"logprob": Interval(-0.05, [-0.095, -0.005])}
-    assert _verdict(Interval(0.7), gaps, 100)["outcome"] == "can't tell"
+    assert verdict_of(Interval(0.7), gaps, 100)["outcome"] == "can't tell"
 
 
 def test_samples_agree_on_the_answer_that_the_grader_reads(tmp_path, model):
@@ -171,8 +171,8 @@ def test_samples_agree_on_the_answer_that_the_grader_reads(tmp_path, model):
 def test_cant_tell_says_how_many_more_problems_would():
     """A lead of one standard error needs 2.8 of them to show four times in five, so 7.85 times the problems."""
     gaps = {"text": Interval(0.05, [-0.048, 0.148]), "length": Interval(0.2, [0.1, 0.3])}
-    assert _verdict(Interval(0.7), gaps, 100)["more_problems"] == 680
-    assert _verdict(Interval(0.7), {"combined": Interval(0.0, [0.0, 0.0])}, 100)["more_problems"] is None
+    assert verdict_of(Interval(0.7), gaps, 100)["more_problems"] == 680
+    assert verdict_of(Interval(0.7), {"combined": Interval(0.0, [0.0, 0.0])}, 100)["more_problems"] is None
 
 
 @heavy

@@ -62,7 +62,7 @@ def test_sft_tunes_on_the_completion_alone_and_other_commands_load_the_model(tra
     assert [line["step"] for line in read_jsonl(tmp_path / "out/stages/sft/log.jsonl")] == [1, 2]
     traces = probekit.generate("builtin", model=results["model"], out=tmp_path / "t.jsonl", limit=1, max_new_tokens=2)
     assert len(probekit.extract(traces, model=results["model"], out=tmp_path / "s.zarr").traces) == 8
-    assert "<td>sft</td>" in write_report(tmp_path / "out").read_text()
+    assert ">sft</td>" in write_report(tmp_path / "out").read_text()
 
 
 def test_a_teacher_writes_the_plans_and_a_leaked_answer_is_cut(train, pupil):

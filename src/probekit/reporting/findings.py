@@ -25,7 +25,9 @@ def _headline(probe: str, by_set: Mapping[str, Verdict]) -> str:
     names = ["held-out problems", *list(by_set)[1:]]
 
     def where(outcome: str) -> str:
-        return listed([name for name, each in zip(names, by_set.values(), strict=True) if each["outcome"] == outcome], 3)
+        return listed(
+            [name for name, each in zip(names, by_set.values(), strict=True) if each["outcome"] == outcome], 3
+        )
 
     wins, losses = where("better"), where("worse")
     if wins:
