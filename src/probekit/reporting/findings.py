@@ -58,7 +58,8 @@ def _probe(results: ProbeResults) -> Finding:
         by_set[each["name"]] = probe["verdict"]
         disagree |= probe["within_problem_verdict"]["outcome"] not in (probe["verdict"]["outcome"], "undefined")
         parts = [
-            f"{kind[0].lower()}{kind[1:]} {bracketed(own)} against {number(best.value)} ({verdict['outcome']})"
+            f"{kind[0].lower()}{kind[1:]} {bracketed(own)}, "
+            f"to the best baseline's {number(best.value)} ({verdict['outcome']})"
             for kind, (verdict, own, best, *_) in zip(kinds, verdicts.against_best(probe), strict=False)
             if verdict["best_baseline"]
         ]

@@ -42,6 +42,7 @@ STRATEGIES = {
     "think": (RED, "h"),
 }
 LOOP_ROWS = {"loop": (BLUE, "o"), "sampling": (ORANGE, "s"), "oracle": (GREY, "D")}
+_LEGEND_INCHES = 1.55  # of one column
 _CJK_FONT = "noto_cjk_sans_otc/NotoSansCJK-Regular.ttc"
 _RC: dict[Any, Any] = {
     "text.parse_math": False,  # a `$` in the name of a set is text
@@ -127,9 +128,9 @@ def legend_below(axes: np.ndarray, columns: int = 6) -> None:
         label: handle for each in axes.flat for handle, label in zip(*each.get_legend_handles_labels(), strict=True)
     }
     if entries:
-        axes.flat[0].figure.legend(
-            entries.values(), entries, loc="outside lower center", ncols=min(len(entries), columns)
-        )
+        figure = axes.flat[0].figure
+        fitting = max(2, int(figure.get_figwidth() / _LEGEND_INCHES))
+        figure.legend(entries.values(), entries, loc="outside lower center", ncols=min(len(entries), columns, fitting))
 
 
 def short(name: str, width: int = 24) -> str:

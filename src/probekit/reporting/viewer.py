@@ -12,7 +12,7 @@ from probekit.reporting.wording import Rows, number
 from probekit.solving.results import TraceView
 
 _TOKENS, _CHARACTERS = 100_000, 500_000  # on a page
-_LONGEST_QUESTION, _CURVE_POINTS, _MOST_TRACES = 2000, 300, 200
+_TITLE, _LONGEST_QUESTION, _CURVE_POINTS, _MOST_TRACES = 80, 2000, 300, 200
 # A browser drops or merges control characters, which would shift the tokens.
 _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"}
 _Values = Sequence[float | None]
@@ -76,12 +76,13 @@ def _tokens(texts: Sequence[str], channels: Mapping[str, Channel], among: int) -
         return [None if each is None else float(f"{each:.3g}") for each in found]
 
     points = np.unique(np.linspace(0, len(texts) - 1, _CURVE_POINTS).round().astype(int)).tolist()
+    has_curve = "score" in channels and any(each is not None for each in channels["score"].values)
     data = {
         "count": len(texts),
         "gap": places.index(-1) if -1 in places else None,
         "lengths": list(map(len, pieces)),
         "channels": {name: [at(each.values, places), each.middle, each.reach] for name, each in channels.items()},
-        "curve": [points, at(channels["score"].values, points)] if "score" in channels else None,
+        "curve": [points, at(channels["score"].values, points)] if has_curve else None,
     }
     return "".join(pieces).translate(_VISIBLE), json.dumps(data, separators=(",", ":"))
 
@@ -104,7 +105,8 @@ def error_panels(results: ProbeResults | TargetResults, examples: Sequence[Examp
         if tokens := each.get("tokens"):
             channels = {"margin": Channel.signed(tokens["margins"]), "score": Channel(tokens["scores"], 0.5, 0.5)}
             text, data = _tokens(tokens["texts"], channels, len(examples))
-        title = f"{_example_title(results, each)}: {' '.join(each['question'][:200].split())[:90]}"
+        start = " ".join(each["question"][:400].split())
+        title = f"{_example_title(results, each)}: {start if len(start) <= _TITLE else start[:_TITLE] + '…'}"
         keys = {"error": each["error"], "place": place, "score": each["score"], "set": each["set"]}
         question = "" if whole else _shortened(each["question"], _LONGEST_QUESTION)
         remark = f"{each['set']}, trace {each['id'][:200]}"
