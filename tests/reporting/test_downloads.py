@@ -50,12 +50,13 @@ def test_latex_and_html_keep_text_as_text():
 
 
 @pytest.mark.parametrize("kind", ["png", "pdf"])
-def test_a_figure_has_a_glyph_for_chinese_japanese_and_korean(kind):
+def test_a_figure_has_a_glyph_for_chinese_japanese_and_korean(kind, caplog):
     with mpl.rc_context(settings()), warnings.catch_warnings():
         warnings.simplefilter("error")  # matplotlib warns of each that it lacks
         axes = panels(1, 1, 2, 1)[0, 0]
-        axes.set_title("数学题 ひらがな 한국어")
+        axes.set_title("数学题 ひらがな 한국어", fontweight="bold")
         axes.figure.savefig(content := io.BytesIO(), format=kind)
+    assert "findfont" not in caplog.text
     assert kind == "png" or (b"NotoSansCJK" in content.getvalue() and len(content.getvalue()) < 100_000)
 
 

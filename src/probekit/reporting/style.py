@@ -3,6 +3,7 @@
 import textwrap
 import unicodedata
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache
 from importlib.metadata import distribution
 from typing import Any, Literal
@@ -58,10 +59,11 @@ _RC: dict[Any, Any] = {
 
 @cache
 def _fallback_font() -> str:
-    path = str(distribution("noto-cjk-sans-otc").locate_file(_CJK_FONT))
-    font_manager.fontManager.addfont(path)
+    fonts, path = font_manager.fontManager, str(distribution("noto-cjk-sans-otc").locate_file(_CJK_FONT))
+    fonts.addfont(path)
     family = font_manager.get_font(path).family_name
-    font_manager.fontManager.ttflist.append(font_manager.FontEntry(path, name=family, weight=700))  # or bold warns
+    regular = next(each for each in fonts.ttflist if each.name == family)
+    fonts.ttflist.append(replace(regular, weight="bold"))  # or each bold title brings a warning
     return family
 
 
