@@ -94,7 +94,7 @@ monitored: .venv/.core
 # The run behind docs/steering.md. Its probe comes from `make study`.
 steered: .venv/.core
 	$(BIN)/probekit steer $(DATA)/svamp/test.jsonl --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32 \
-		--probe runs/study/probe --out runs/steered --limit 150 --batch-size 200
+		--probe runs/study/probe --out runs/steered --strengths -4 1 4 --limit 150 --batch-size 200
 	cp runs/steered/figures/steering.png figures/
 
 # The runs behind docs/papers-results.md.
