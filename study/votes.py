@@ -17,7 +17,7 @@ import matplotlib as mpl
 import numpy as np
 
 from probekit.data.trace_files import read_traces
-from probekit.grading.grader import read_answer
+from probekit.grading.rules import read_answer
 from probekit.probing.outputs import read_predictions
 from probekit.reporting.style import BLUE, GREY, GUIDE, ORANGE, legend_below, panels, settings
 from probekit.reporting.wording import bracketed

@@ -11,10 +11,12 @@ from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
 from probekit.grading import verifier
 from probekit.grading.grader import grade_traces
+from probekit.grading.options import GraderOptions
+from probekit.grading.rules import RuleGrader
 
 
 def grade(reference, response, grader="auto", **fields):
-    return next(grade_traces([Trace("t", "p", "Q?", response, reference, **fields)], grader=grader))
+    return next(grade_traces([Trace("t", "p", "Q?", response, reference, **fields)], RuleGrader(grader)))
 
 
 SAME = [
@@ -185,12 +187,12 @@ def test_exact_grader_does_no_arithmetic():
     assert grade("1/2", r"\boxed{0.5}", "exact").correct is False
     assert grade("New York", "new  york.", "exact").correct is True
     with pytest.raises(ProbekitError, match="auto, math, choice, exact"):
-        grade_traces([], grader="fuzzy")
+        GraderOptions(grader="fuzzy")
 
 
 def test_streams_in_order_and_keeps_other_fields():
     endless = (Trace(str(n), "p", "Q?", str(n), "1", extra={"n": n}) for n in count())
-    graded = list(islice(grade_traces(endless), 3))
+    graded = list(islice(grade_traces(endless, RuleGrader()), 3))
     assert [trace.correct for trace in graded] == [False, True, False]
     assert graded[2].extra == {"n": 2, "extracted_answer": "2"}
 
@@ -214,7 +216,8 @@ def test_a_script_without_a_main_guard_runs_once(save):
         "script.py",
         "import sys\n"
         "from probekit.grading.grader import Trace, grade_traces\n"
-        "print(next(grade_traces([Trace('t', 'p', 'Q', '2^2', '4')])).correct)\n"
+        "from probekit.grading.rules import RuleGrader\n"
+        "print(next(grade_traces([Trace('t', 'p', 'Q', '2^2', '4')], RuleGrader())).correct)\n"
         "print({'sympy', 'pandas', 'pyarrow', 'torch'} & set(sys.modules))\n",
     )
     result = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True)
@@ -224,7 +227,11 @@ def test_a_script_without_a_main_guard_runs_once(save):
 def disagreements(path, total, **options):
     traces = list(read_traces(TraceOptions.of({"traces": path, **options})))
     assert len(traces) == total
-    return [new for old, new in zip(traces, grade_traces(traces), strict=True) if new.correct is not old.correct]
+    return [
+        new
+        for old, new in zip(traces, grade_traces(traces, RuleGrader()), strict=True)
+        if new.correct is not old.correct
+    ]
 
 
 @pytest.mark.heavy

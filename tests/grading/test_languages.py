@@ -5,11 +5,12 @@ import pytest
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.grading.answers import find_answer
-from probekit.grading.grader import grade_traces, read_answer
+from probekit.grading.grader import grade_traces
+from probekit.grading.rules import RuleGrader, read_answer
 
 
 def grade(reference, reply, question="Q?", **fields):
-    return next(grade_traces([Trace("t", "p", question, reply, reference, **fields)]))
+    return next(grade_traces([Trace("t", "p", question, reply, reference, **fields)], RuleGrader()))
 
 
 @pytest.mark.parametrize(

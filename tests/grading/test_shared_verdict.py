@@ -10,7 +10,9 @@ import probekit
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
-from probekit.grading.grader import GRADERS, grade_traces, is_right, read_answer
+from probekit.grading.grader import grade_traces, is_right
+from probekit.grading.options import GRADERS
+from probekit.grading.rules import RuleGrader, read_answer
 from probekit.training.rollouts import adaptive_score
 from probekit.training.scoring import Scorer
 
@@ -36,7 +38,7 @@ def problems(tmp_path):
 @pytest.mark.parametrize(("question", "reference", "reply", "verdict"), CASES)
 def test_grade_and_the_rewards_agree(question, reference, reply, verdict):
     problem, trace = Problem("p", question, reference), Trace("t", "p", question, reply, reference)
-    assert next(grade_traces([trace])).correct is verdict
+    assert next(grade_traces([trace], RuleGrader())).correct is verdict
     assert Scorer(Templates(), "auto")([problem], [trace]) == [{True: 1, False: 0, None: None}[verdict]]
     assert adaptive_score("auto")([problem], [trace]) == [{True: 1, False: -1, None: None}[verdict]]
 
@@ -79,7 +81,7 @@ _PIECES = ["Yes,", "No.", "Paris.", "Answer:", "The answer is", "4", "7.", "\\bo
 def test_any_reply_has_one_verdict_and_one_vote(reply, question, references, choices, grader, finish):
     traces = [Trace("t", "p", question, reply, each, choices=choices, finish_reason=finish) for each in references]
     assert len({read_answer(trace, grader) for trace in traces}) == 1
-    for trace, graded in zip(traces, grade_traces(traces, grader=grader), strict=True):
+    for trace, graded in zip(traces, grade_traces(traces, RuleGrader(grader)), strict=True):
         answered = graded.extra["extracted_answer"] is not None
         assert is_right(trace, trace, grader) is (graded.correct if answered else False)
         assert read_answer(trace, grader) or not answered

@@ -8,8 +8,9 @@ import pytest
 
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
-from probekit.grading.grader import grade_traces, read_answer
+from probekit.grading.grader import grade_traces
 from probekit.grading.groups import group_answers
+from probekit.grading.rules import RuleGrader, read_answer
 
 CAPITAL = "What is the capital of France?"
 
@@ -20,7 +21,7 @@ def trace(accepted, reply, question=CAPITAL, **fields):
 
 
 def label(*arguments, **fields):
-    return next(grade_traces([trace(*arguments, **fields)])).correct
+    return next(grade_traces([trace(*arguments, **fields)], RuleGrader())).correct
 
 
 @pytest.mark.parametrize(
@@ -209,7 +210,7 @@ def test_agrees_with_the_annotators_of_natural_questions():
     path = Path(__file__).resolve().parents[3] / "shared/data/nq/judged.jsonl"
     if not path.is_file():
         pytest.skip("the public data sets are not in ../shared/data")
-    graded = list(grade_traces(read_traces(path)))
+    graded = list(grade_traces(read_traces(path), RuleGrader()))
     assert len(graded) == 727
     called_right = [each.extra["acceptable"] for each in graded if each.correct]
     assert len(called_right) >= 200
@@ -230,5 +231,5 @@ def test_an_empty_box_is_no_answer_and_hides_none(echo):
 
 def test_regrading_drops_what_an_earlier_judge_said():
     judged = Trace("t", "p", "?", "5", "5", correct=False, grade_reason="judge", extra={"judge_probability": 0.02})
-    (again,) = grade_traces([judged])
+    (again,) = grade_traces([judged], RuleGrader())
     assert again.correct and "judge_probability" not in again.extra

@@ -7,8 +7,8 @@ from scipy.stats import binomtest
 
 from probekit import ProbekitError
 from probekit.data.traces import Trace
-from probekit.grading.grader import read_answer
 from probekit.grading.groups import group_answers
+from probekit.grading.rules import read_answer
 from probekit.monitoring.generator import crossing
 from probekit.solving.accuracy_cost import AccuracyCost, risk_by_coverage
 from probekit.solving.stopping import THRESHOLDS, StoppingSimulation, choose_threshold, count_losses, require_enough

@@ -15,7 +15,8 @@ from probekit.evals.options import EvalOptions
 from probekit.evals.results import EvalDetails, EvalScores, ParsingCounts
 from probekit.generation.chat import TOO_LONG, CachedChatClient, Turn, final_text, plain_turn, tokens_of
 from probekit.generation.forms import Form, answer_form, forced
-from probekit.grading.grader import Grader, is_right, read_answer
+from probekit.grading.grader import Grader, is_right
+from probekit.grading.rules import RuleGrader
 from probekit.models.model import Model
 from probekit.stats import shares
 from probekit.stats.results import Metric
@@ -64,7 +65,7 @@ class EvalContext:
 @dataclass
 class EvalResult:
     seed: int
-    grader: Grader = "auto"
+    grader: Grader = RuleGrader()
     records: list[Item] = field(default_factory=list)
     metrics: dict[str, Metric] = field(default_factory=dict)
     replies: dict[str, ParsingCounts] = field(default_factory=dict)
@@ -102,7 +103,7 @@ class EvalResult:
         return self.records[-1]
 
     def record_solution(self, kind: str, counted_as: str, problem: Problem, reply: Trace, **fields: Any) -> Item:
-        answer, right = read_answer(reply, self.grader), is_right(problem, reply, self.grader)
+        answer, right = self.grader.answer(reply), is_right(problem, reply, self.grader)
         self.count(counted_as, reply, answer is not None)
         return self.record(kind, reply, **fields, prediction=answer, answer=problem.answer, correct=right)
 

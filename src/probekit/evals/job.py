@@ -25,7 +25,7 @@ from probekit.evals.results import EvalResults, EvalRun
 from probekit.generation.chat import REFUSED, CachedChatClient
 from probekit.generation.constrained import chat_client
 from probekit.generation.generators import estimate_replies, local_generator, second_generator, server_generator
-from probekit.generation.graders import JUDGE_REPLIES, open_grader, weight_bytes
+from probekit.generation.graders import JUDGE_REPLIES, open_grader
 from probekit.generation.interface import Generator
 from probekit.generation.judge import JudgeGrader
 from probekit.generation.modes import ThinkingMode
@@ -135,7 +135,7 @@ class EvalJob(ResultsJob):
             if judge and options.judging.judge == model.name and not (options.judging.judge_server or options.revision):
                 judge = plain
             if vllm:
-                vllm.reserved_bytes = max(weight_bytes(self._grader), judge.memory([]).weights if judge else 0)
+                vllm.reserved_bytes = max(self._grader.weight_bytes(), judge.memory([]).weights if judge else 0)
         judging = replace(generation, system=None, mode=ThinkingMode())
         constrain, measured = options.judging.constrain, CachedChatClient(with_confidence, generation, path)
         subject = chat_client(plain, generation, path, constrain)
@@ -158,8 +158,8 @@ class EvalJob(ResultsJob):
         if refused := sum(len(client.refused) for client in clients):
             result.notes.append(f"{refused} {REFUSED}")
         result.notes += form_notes(result.replies, options.judging.constrain)
-        if not isinstance(self._grader, str) and test in (*_NEED_ANSWERS, "connectors"):
-            result.notes.append(self._grader.note)
+        if test in (*_NEED_ANSWERS, "connectors"):
+            result.notes.extend(self._grader.notes)
         if context.templates.replaced:
             result.notes.append(f"These prompts are your own: {', '.join(context.templates.replaced)}.")
         folder = re.sub(r"[^\w.]+", "-", name)[-60:].strip("-.") + f"-{digest(name)[:6]}"

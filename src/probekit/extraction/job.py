@@ -24,11 +24,12 @@ from probekit.data.traces import Trace
 from probekit.extraction.batching import BatchItem, batches, gather
 from probekit.extraction.capture import Capture
 from probekit.extraction.checks import ENOUGH_TOKENS, SanityChecks
-from probekit.extraction.encoding import Encoder, TraceScan
+from probekit.extraction.encoding import Encoder
 from probekit.extraction.estimate import Workload, estimate_extraction
 from probekit.extraction.features import wanted_features, warn_of_gaps
 from probekit.extraction.options import ExtractOptions
 from probekit.extraction.replay import IgSettings, replay_batches
+from probekit.extraction.scan import TraceScan
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
 from probekit.models.text import decode

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
-from probekit.grading.grader import Grader, read_answer
+from probekit.grading.grader import Grader
 
 
 @dataclass(frozen=True)
@@ -45,7 +45,7 @@ def tagged_form(tag: str, start: str = "") -> Form:
 
 def answer_form(grader: Grader) -> Form:
     return Form(
-        "answer", "The final answer is \\boxed{", lambda reply: bool(read_answer(reply, grader)), closing="}", limit=32
+        "answer", "The final answer is \\boxed{", lambda reply: bool(grader.answer(reply)), closing="}", limit=32
     )
 
 

@@ -5,9 +5,10 @@ from typing import TYPE_CHECKING
 
 from probekit.data.prompts import Templates
 from probekit.generation.options import ServerOptions
+from probekit.grading.function import FunctionGrader
 from probekit.grading.grader import Grader
 from probekit.grading.options import GRADERS, JUDGE, GraderOptions
-from probekit.grading.own import FunctionGrader
+from probekit.grading.rules import RuleGrader
 from probekit.models.options import ModelOptions
 
 if TYPE_CHECKING:
@@ -30,7 +31,11 @@ def open_grader(
     `judge` is its generator, if the job already has one.
     """
     if options.grader != JUDGE:
-        return options.grader if options.grader in GRADERS else FunctionGrader(options.grader)
+        return (
+            RuleGrader(options.grader, options.tolerance)
+            if options.grader in GRADERS
+            else FunctionGrader(options.grader)
+        )
     from probekit.generation.generators import second_generator
     from probekit.generation.judge import JudgeGrader
 
@@ -38,11 +43,3 @@ def open_grader(
     generator = judge or second_generator(options.judging.names, loading, None, remote)
     assert generator
     return JudgeGrader(generator, Templates(templates), replies, options.judging.constrain)
-
-
-def grader_name(grader: Grader) -> str:
-    return grader if isinstance(grader, str) else grader.name
-
-
-def weight_bytes(grader: Grader) -> int:
-    return 0 if isinstance(grader, str) else grader.weight_bytes()

@@ -30,6 +30,7 @@ class Request:
     choices: tuple[str, ...] = ()  # of its problem, by which a watcher finds the answer
     lead: str = ""  # of its prefill, likewise
     thinking_tags: tuple[str, ...] = ()  # the user's own, likewise
+    question: str = ""  # likewise
     forced: int | None = None  # the only token that may be drawn; vLLM only
     candidates: tuple[int, ...] = ()  # the completion's `logprobs` are those of these tokens, as the first one
     schema: str = ""  # of the JSON that a chat server must reply with

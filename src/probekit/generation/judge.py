@@ -15,14 +15,15 @@ from probekit.generation.constrained import chat_client
 from probekit.generation.forms import label_form, likelihoods
 from probekit.generation.interface import Generator, Sampling
 from probekit.generation.requests import GenerationConfig
-from probekit.grading.own import MODEL_LABELLED, Label, OwnGrader
+from probekit.grading.grader import MODEL_LABELLED, Grader, Verdict
+from probekit.grading.rules import read_answer
 
 _VERDICT = LabelParser("verdict", {"yes": "yes", "correct": "yes", "no": "no", "incorrect": "no"})
 _GREEDY = GenerationConfig(Sampling(2048, 0.0, 1.0), 1, 0, None, None)
 _MOST_ACCEPTED = 20
 
 
-class JudgeGrader(OwnGrader):
+class JudgeGrader(Grader):
     """It sees the reply without its thinking. Its own replies are kept in `path`, so none is asked for twice."""
 
     batch_size = 256
@@ -39,14 +40,21 @@ class JudgeGrader(OwnGrader):
         )
 
     @property
-    def note(self) -> str:
-        return f"The labels are {MODEL_LABELLED}{self.name}."
+    def notes(self) -> list[str]:
+        return [f"The labels are {MODEL_LABELLED}{self.name}."]
 
-    def labels(self, finished: Sequence[tuple[Trace, str | None]]) -> list[Label]:
-        turns = (self._turn(trace) for trace, _ in finished if not is_missing(trace.answer))
+    def answer(self, trace: Trace) -> str | None:
+        return read_answer(trace)
+
+    def verdicts(self, finished: Sequence[Trace]) -> list[Verdict]:
+        turns = (self._turn(trace) for trace in finished if not is_missing(trace.answer))
         replies = iter(self._client.ask(turns, label_form(_VERDICT)))
-        unjudged = Label(None, "no reference answer")
-        return [unjudged if is_missing(trace.answer) else self._label(next(replies)) for trace, _ in finished]
+        return [
+            Verdict(None, "no reference answer", self.answer(trace))
+            if is_missing(trace.answer)
+            else self._verdict(trace, next(replies))
+            for trace in finished
+        ]
 
     def weight_bytes(self) -> int:
         return self.generator.memory([]).weights
@@ -60,9 +68,10 @@ class JudgeGrader(OwnGrader):
         message = self._templates("judge_answer", question=trace.question, accepted=accepted, reply=reply)
         return Turn(Problem(trace.problem_id, trace.question, None), "judge", message)
 
-    def _label(self, reply: Trace) -> Label:
+    def _verdict(self, trace: Trace, reply: Trace) -> Verdict:
         verdict = _VERDICT.read(final_text(reply))
         outcome = {"yes": "right", "no": "wrong", None: "no verdict could be read"}[verdict]
         fields: dict[str, object] = {"labelled_by": self.name, "judge_reply": reply.response}
         fields |= {"judge_probability": shares["yes"]} if (shares := likelihoods(reply)) else {}
-        return Label(verdict == "yes" if verdict else None, f"{MODEL_LABELLED}{self.name}: {outcome}", fields)
+        reason = f"{MODEL_LABELLED}{self.name}: {outcome}"
+        return Verdict(verdict == "yes" if verdict else None, reason, self.answer(trace), fields)

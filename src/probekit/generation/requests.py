@@ -61,6 +61,7 @@ class GenerationConfig:
     def request(self, tokenizer: Any, question: str, history: History = ()) -> tuple[str, Request]:
         """The rendered prompt too. A prefill is part of that, since a response holds only what was drawn."""
         text, request = self.mode.request(tokenizer, user_message(question, self.template), self.system, "", history)
+        request = replace(request, question=question)
         if not self.prefill:
             return text, request
         text = begun(tokenizer, text, self.prefill.replace(PLACEHOLDER, question), self.mode.tags)

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from probekit.grading.equality import comparison_keys
-from probekit.grading.grader import equivalent_answers
+from probekit.grading.rules import equivalent_answers
 
 _FEW = 6  # distinct answers, whose pairs cost less than their keys
 _BUCKET = 3e-4  # in the logarithm of a size; equivalent answers are at most 1e-4 apart

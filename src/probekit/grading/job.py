@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager
 from itertools import chain
 from pathlib import Path
 
-from probekit.core import VERSION
 from probekit.core.console import progress, say, warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
@@ -15,7 +14,7 @@ from probekit.data.options import TraceOptions
 from probekit.data.trace_files import read_traces, require_replaceable
 from probekit.data.traces import Trace
 from probekit.grading.grader import Grader
-from probekit.grading.journal import GradeJournal, identity
+from probekit.grading.journal import GradeJournal
 from probekit.grading.summary import LabelSummary
 
 
@@ -42,7 +41,7 @@ class IncrementalGradeJob(Job[Path]):
     def __init__(self, traces: Path, out: Path, grader: Grader) -> None:
         self._traces, self.out, self._grader = traces, out, grader
         self._marker = out.with_name(f".{out.name}.grader")
-        self._inputs = {"grader": identity(grader), "probekit": VERSION}
+        self._inputs = {"grader": grader.identity}
 
     def lock(self) -> AbstractContextManager[object]:
         return exclusive(self.out)
@@ -85,11 +84,11 @@ def _grade_into(out: Path, kept: Iterable[Trace], new: Iterable[Trace], grader: 
             file.write(trace.to_line())
             summary.add(trace)
             bar.update()
-        if not summary.references and (isinstance(grader, str) or grader.needs_references):
+        if not summary.references and grader.needs_references:
             raise ProbekitError(
                 f"{source} has no reference answers to grade against. "
                 "Add an 'answer' column, or name one with --answer-column."
             )
-    say(f"{out}: {summary.counts()}" + ("" if isinstance(grader, str) else f" {grader.note}"))
+    say(" ".join([f"{out}: {summary.counts()}", *grader.notes]))
     for warning in summary.warnings():
         warn(warning)

@@ -6,14 +6,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
-from probekit.core import VERSION
 from probekit.core.digests import digest
 from probekit.data.traces import Trace
-from probekit.grading.grader import Grader, grade_traces, labelled
-
-
-def identity(grader: Grader) -> str:
-    return grader if isinstance(grader, str) else grader.identity
+from probekit.grading.grader import Grader, Verdict, grade_traces, labelled
 
 
 class GradeJournal:
@@ -21,7 +16,7 @@ class GradeJournal:
         self._path, self._grader = out.with_name(f".{out.name}.labels"), grader
 
     def graded(self, traces: Iterable[Trace]) -> Iterator[Trace]:
-        if not isinstance(self._grader, str) and self._grader.batch_size > 1:  # a judge keeps its own replies
+        if self._grader.batch_size > 1:  # a judge keeps its own replies
             yield from grade_traces(traces, grader=self._grader)
             return
         with self._path.open("a+", buffering=1) as file:
@@ -29,12 +24,12 @@ class GradeJournal:
             known = dict(_entries(file.readlines()))
             file.write("\n" * bool(file.tell()))  # a kill may have cut the last line short
             for trace in traces:
-                if label := known.get(key := digest(VERSION, identity(self._grader), trace.to_line().decode())):
-                    yield labelled(trace, *label)
+                if label := known.get(key := digest(self._grader.identity, trace.to_line().decode())):
+                    yield labelled(trace, Verdict(*label))
                     continue
                 (done,) = grade_traces([trace], grader=self._grader)
                 interrupted = str(done.grade_reason).startswith("grader error")  # a signal may have ended the verifier
-                if (trace.answer is not None or not isinstance(self._grader, str)) and not interrupted:
+                if (trace.answer is not None or not self._grader.needs_references) and not interrupted:
                     file.write(
                         json.dumps([key, [done.correct, done.grade_reason, done.extra["extracted_answer"]]]) + "\n"
                     )

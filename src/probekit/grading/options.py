@@ -28,6 +28,7 @@ class GraderOptions(Options):
     grader: str | Any = option(
         f"one of {', '.join(GRADERS)}; {JUDGE}, for the model in --judge; or your own, as file.py:function", "auto"
     )
+    tolerance: float | None = option("numbers within this relative distance are equal", None, least=0)
     judging: JudgeOptions = JudgeOptions()
 
     def check(self) -> None:

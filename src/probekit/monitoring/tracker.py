@@ -128,6 +128,7 @@ class ScoreTracker:
             request.choices,
             request.lead,
             request.thinking_tags,
+            request.question,
         )
 
         def pooled(readings: np.ndarray, signal: str, pool: str | None) -> np.ndarray:

@@ -22,7 +22,7 @@ from probekit.extraction.estimate import Workload, estimate_extraction
 from probekit.extraction.job import ExtractionJob, wanted_features
 from probekit.extraction.options import ExtractOptions, SignalOptions
 from probekit.generation.generators import external_generator
-from probekit.generation.graders import JUDGE_REPLIES, open_grader, weight_bytes
+from probekit.generation.graders import JUDGE_REPLIES, open_grader
 from probekit.generation.job import GenerationJob
 from probekit.generation.pool import PoolGenerator
 from probekit.generation.requests import GenerationConfig
@@ -64,7 +64,7 @@ class RunJob(ResultsJob):
             options.grading, replies, sampling.mode.templates, loading.device, loading.dtype, options.remote
         )
         for name, source in self._sources.items():
-            if (isinstance(grader, str) or grader.needs_references) and not any(p.answer for p in problems[name]):
+            if grader.needs_references and not any(p.answer for p in problems[name]):
                 raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
         _check_study(options.study, problems)
         self._workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
@@ -95,7 +95,7 @@ class RunJob(ResultsJob):
             extraction,
             disk=extraction.disk + 2 * sum(each.disk for each in sampling),  # traces, and their graded copy
             disk_is_a_limit=True,
-            weights=extraction.weights + weight_bytes(self._grader),
+            weights=extraction.weights + self._grader.weight_bytes(),
             working=max(each.working for each in (extraction, *sampling)),
             least_working=max(each.least_working for each in sampling),
         )
@@ -110,8 +110,7 @@ class RunJob(ResultsJob):
             say(f"Set {number} of {len(self._sources)}: {source}")
             traces = sampled.get(name) or complete(self._sampling[name])
             complete(IncrementalGradeJob(traces, self._graded(name), self._grader))
-            if not isinstance(self._grader, str):
-                self._grader.unload()
+            self._grader.unload()
             self._extract(name, self._options.capture, self._workers)
         self._held.close()
         del self._sampling, self._workers  # and with them the model, before the probes need the memory

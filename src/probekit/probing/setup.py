@@ -15,7 +15,7 @@ from probekit.core.options import Address
 from probekit.core.results import LIVE_PROBE, STACKED_PROBE
 from probekit.data.labels import LabelKind, read_scores
 from probekit.data.sets import set_names
-from probekit.grading.own import MODEL_LABELLED
+from probekit.grading.grader import MODEL_LABELLED
 from probekit.models.devices import choose_device
 from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, classes_of, joined
 from probekit.probing.labels import own_labels, require_fitting_options

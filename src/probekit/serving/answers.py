@@ -9,7 +9,7 @@ from typing import Any
 
 from probekit.data.traces import Trace
 from probekit.generation.interface import Completion
-from probekit.grading.grader import read_answer
+from probekit.grading.rules import read_answer
 from probekit.monitoring.tracker import FAR
 from probekit.serving.plans import Plan, Prompt
 from probekit.serving.sampler import Sampler, Update

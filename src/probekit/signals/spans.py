@@ -29,6 +29,7 @@ class Spans:
     choices: Sequence[str] = ()
     lead: str = ""  # see `answer_lead`
     thinking_tags: Tags = ()
+    question: str = ""  # by which the grader finds the answer
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)

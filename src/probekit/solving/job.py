@@ -19,7 +19,7 @@ from probekit.data.sets import load_problems, sampled
 from probekit.generation.chat import REFUSED
 from probekit.generation.constrained import chat_client
 from probekit.generation.generators import estimate_replies, external_generator, local_generator, server_generator
-from probekit.generation.graders import JUDGE_REPLIES, grader_name, open_grader, weight_bytes
+from probekit.generation.graders import JUDGE_REPLIES, open_grader
 from probekit.generation.interface import Generator
 from probekit.generation.server import ServerGenerator, VotingServer
 from probekit.generation.vllm import VllmGenerator
@@ -77,8 +77,7 @@ class SolveJob(ResultsJob):
         self._grader = open_grader(
             options.grading, self.out / JUDGE_REPLIES, templates, loading.device, loading.dtype, options.remote
         )
-        if not isinstance(self._grader, str):
-            self.notes.append(self._grader.note)
+        self.notes += self._grader.notes
 
     def close(self) -> None:
         if self._external:
@@ -94,7 +93,7 @@ class SolveJob(ResultsJob):
     def _header(self, model: str, answers: Sequence[Attempt | Decision], **more: object) -> SolveHeader:
         """The first keys of the results."""
         probe = self._probe
-        more |= {"problems": joined_names(self._options.problems), "grader": grader_name(self._grader)}
+        more |= {"problems": joined_names(self._options.problems), "grader": self._grader.name}
         return {
             "probekit": VERSION,
             "model": model,
@@ -135,7 +134,7 @@ class VoteJob(SolveJob):
         external: ProbedVllm | ServerGenerator | None = None
         if options.vllm.enabled:
             external = ProbedVllm(options.vllm, options.loading, options.batch_size, model, probe)
-            external.reserved_bytes = weight_bytes(self._grader)
+            external.reserved_bytes = self._grader.weight_bytes()
         elif options.remote.server:  # with a probe, the confidences are read here
             kind = ServerGenerator if probe else VotingServer
             external = server_generator(options.remote, options.loading, options.batch_size, kind)
@@ -147,7 +146,7 @@ class VoteJob(SolveJob):
 
     def estimate(self) -> ResourceEstimate:
         asked, other = self._file.estimate(self._problems), self._calibration.estimate(self._held_out)
-        weights, working = asked.weights + weight_bytes(self._grader), max(asked.working, other.working)
+        weights, working = asked.weights + self._grader.weight_bytes(), max(asked.working, other.working)
         return replace(asked, disk=asked.disk + other.disk, weights=weights, working=working)
 
     def run(self) -> None:
@@ -245,7 +244,7 @@ class LoopJob(SolveJob):
         self._generators: list[Generator] = [external] if external else []
         self._generators += [local_generator(model, options.batch_size)] if model else []
         if isinstance(external, VllmGenerator):
-            external.reserved_bytes = weight_bytes(self._grader) + (model.weight_bytes if model else 0)
+            external.reserved_bytes = self._grader.weight_bytes() + (model.weight_bytes if model else 0)
         replies, constrain = options.out / SAMPLES / REPLIES, options.grading.judging.constrain
         self._client = chat_client(self._generators[0], self._generation, replies, constrain)
         self._gate = ProbeGate(model, probe, self._client, options.trust) if model and probe else None
@@ -257,7 +256,7 @@ class LoopJob(SolveJob):
         turns = -(-self._config.budget // self._generation.sampling.max_new_tokens)
         replies = len(self._problems) * (turns * len(self._variants) + max(turns, self._options.samples))
         estimate = estimate_replies(self._generators, self._problems, self._generation, replies)
-        return replace(estimate, weights=estimate.weights + weight_bytes(self._grader))
+        return replace(estimate, weights=estimate.weights + self._grader.weight_bytes())
 
     def run(self) -> None:
         options, probe = self._options, self._probe

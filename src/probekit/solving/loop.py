@@ -12,7 +12,8 @@ from probekit.data.verdicts import LabelParser
 from probekit.generation.chat import Dialogue, Turn, final_text, tokens_of
 from probekit.generation.forms import PLAN_FORM, Form, answer_form, forced, label_form, likelihoods, plan_of
 from probekit.generation.requests import GenerationConfig
-from probekit.grading.grader import Grader, equivalent_answers, read_answer
+from probekit.grading.grader import Grader
+from probekit.grading.rules import RuleGrader, equivalent_answers
 from probekit.solving.options import LOOP_RESPONSES, LoopOptions
 
 VERDICTS = LabelParser(
@@ -32,7 +33,7 @@ class LoopConfig:
     budget: int  # response tokens for one problem, over all roles
     passes: int = 5
     failures: int = 10
-    grader: Grader = "auto"
+    grader: Grader = RuleGrader()
     prompt_template: str | None = None  # for a solver that has no plan
     ablation: str | None = None
     trusts: Callable[[Problem, Trace], bool] | None = None  # whether a solution needs no verifying
@@ -144,7 +145,7 @@ class _Loop:
     def _solve(self, role: str, message: str) -> Dialogue[bool]:
         """Whether the new solution is trusted as it is."""
         reply = yield from self._ask(role, message, answer_form(self._config.grader))
-        answer = self.attempt.steps[-1]["read"] = read_answer(reply, self._config.grader)
+        answer = self.attempt.steps[-1]["read"] = self._config.grader.answer(reply)
         self._text, self._answered = reply.reply or "", answer is not None
         if answer is None:
             return False

@@ -12,7 +12,7 @@ from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, tokens_of
 from probekit.generation.forms import answer_form
-from probekit.grading.grader import Grader, is_right, read_answer
+from probekit.grading.grader import Grader, is_right
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
 from probekit.monitoring.projector import ProbeProjector
@@ -49,7 +49,7 @@ class ProbeGate:
     def best(self, attempt: Attempt, grader: Grader) -> Attempt:
         """The same attempt, had its best-scored solution stood in place of its latest."""
         best = max(attempt.solutions, key=lambda each: self.score(attempt.problem, each) or 0, default=None)
-        return replace(attempt, solution=best, answer=read_answer(best, grader) if best else None)
+        return replace(attempt, solution=best, answer=grader.answer(best) if best else None)
 
     def _score(self, problem: Problem, solution: Trace) -> float | None:
         model = self._model
@@ -74,7 +74,7 @@ def _plain_samples(
         turns = [client.plain(problem, sample) for problem in graded for sample in range(len(costs), wanted)]
         for index, (turn, reply) in enumerate(zip(turns, client.ask(turns, answer_form(grader)), strict=True)):
             right = bool(is_right(turn.problem, reply, grader))
-            sample = Sample(read_answer(reply, grader), None, right, max(1, tokens_of(reply)))
+            sample = Sample(grader.answer(reply), None, right, max(1, tokens_of(reply)))
             drawn[index // (wanted - len(costs))].append(sample)
         costs = [sum(sample.tokens for each in drawn for sample in each[:count]) for count in range(1, wanted + 1)]
         wanted = min(max(wanted, math.ceil(wanted * spent / costs[-1])), max(samples, _MOST_SAMPLES))

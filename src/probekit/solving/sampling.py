@@ -18,7 +18,7 @@ from probekit.data.traces import Trace
 from probekit.generation.job import GenerationJob
 from probekit.generation.requests import GenerationConfig, sample_name
 from probekit.generation.server import ServerGenerator
-from probekit.grading.grader import Grader, are_right, read_answer
+from probekit.grading.grader import Grader, are_right
 from probekit.models.model import Model
 from probekit.monitoring.generator import EarlyStop, MonitoredGenerator, crossing
 from probekit.monitoring.vllm import ProbedVllm
@@ -106,7 +106,7 @@ class SampleFile:
 
     def _sample(self, trace: Trace, right: bool | None) -> Sample:
         options, extra = self.options, trace.extra
-        answer = read_answer(trace, self.grader)
+        answer = self.grader.answer(trace)
         if right is None and trace.answer:
             self.undecided.add(trace.id)
         scores = np.array(extra.get("scores", [])[:-1], dtype=float)

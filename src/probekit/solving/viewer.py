@@ -11,7 +11,6 @@ from probekit.core.results import FORMAT_VERSION, VIEWER
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
 from probekit.grading.answers import answer_lead
-from probekit.grading.journal import identity
 from probekit.models.text import token_texts
 from probekit.signals.ig import integrated_gradients
 from probekit.signals.spans import Spans
@@ -26,7 +25,7 @@ def write_views(file: SampleFile, drawn: list[str]) -> None:
     kinds = [[name for name in ranked if file.samples[name].right == right] for right in (True, False)]
     names = [kind[place] for place in range(options.view) for kind in kinds if place < len(kind)][: options.view]
     traces = [trace for trace in read_traces(file.path) if trace.id in names]
-    settings = options.ig_target, options.ig_steps, identity(file.grader)
+    settings = options.ig_target, options.ig_steps, file.grader.identity
     inputs, path = digest(settings, *(trace.to_line() for trace in traces)), options.out / VIEWER
     if read_if_current(path, inputs=inputs):
         return
@@ -49,6 +48,7 @@ def _view(file: SampleFile, trace: Trace) -> TraceView:
         trace.choices,
         answer_lead(trace.prefill),
         trace.thinking_tags,
+        trace.question,
     )
     if not len(spans.positions(target)):
         target = "first"

@@ -20,7 +20,7 @@ from probekit.data.sets import load_problems
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
 from probekit.generation.generators import local_generator
-from probekit.generation.graders import JUDGE_REPLIES, grader_name, open_grader, weight_bytes
+from probekit.generation.graders import JUDGE_REPLIES, open_grader
 from probekit.generation.interface import Generator
 from probekit.generation.job import GenerationJob
 from probekit.grading.grader import are_right
@@ -81,7 +81,7 @@ class SteerJob(ResultsJob):
         needs = [job.estimate() for job in chain(*self._sampling.values())]
         largest = max(needs, key=lambda each: each.working)
         disk = sum(each.disk for each in needs)
-        return replace(largest, disk=disk, weights=largest.weights + weight_bytes(self._grader))
+        return replace(largest, disk=disk, weights=largest.weights + self._grader.weight_bytes())
 
     def prepare(self) -> None:
         require_same_weights(self._probe, self._model, self._model.identity)
@@ -94,7 +94,7 @@ class SteerJob(ResultsJob):
             say(f"Sampling {number} of {len(self._sampling)}: {name}")
             sampled[name] = self._measured(name, jobs, sampled.get(_PLAIN, []))
         options, probe, seed = self._options, self._probe, self._generation.seed
-        more = {"problems": joined_names(options.problems), "grader": grader_name(self._grader)}
+        more = {"problems": joined_names(options.problems), "grader": self._grader.name}
         results: SteerResults = {
             "probekit": VERSION,
             "model": self._model.name,
@@ -120,8 +120,7 @@ class SteerJob(ResultsJob):
             self.note(f"The probe was trained on {seen} of these problems.")
         if ungraded := sum(not problem.answer for problem in self._problems):
             self.note(f"{ungraded} problem(s) have no reference, and are in no accuracy.")
-        if not isinstance(self._grader, str):
-            self.notes.append(self._grader.note)
+        self.notes += self._grader.notes
 
     def _measured(self, name: str, jobs: Sequence[GenerationJob], plain: list[Response]) -> list[Response]:
         """A weak intervention leaves many responses as the `plain` ones, whose fluency is known."""

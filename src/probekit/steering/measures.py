@@ -9,8 +9,9 @@ from probekit.core.digests import digest
 from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.data.traces import Trace
 from probekit.extraction.batching import batches, gather
-from probekit.extraction.encoding import Encoder, TraceScan
+from probekit.extraction.encoding import Encoder
 from probekit.extraction.replay import IgSettings, replay_batches
+from probekit.extraction.scan import TraceScan
 from probekit.models.model import Model
 from probekit.stats.results import Metric
 from probekit.stats.shares import by_problem, difference, mean, share

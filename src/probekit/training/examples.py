@@ -8,7 +8,6 @@ from probekit.data.ratings import LEVEL_WORDS
 from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, final_text
 from probekit.generation.forms import label_form
-from probekit.grading.grader import read_answer
 from probekit.training.formats import Example, directive, final_line, read_directive, reply_of, thought
 from probekit.training.pipeline import TrainingPipeline
 
@@ -85,6 +84,6 @@ def elicited_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -
             if reply.thinking:
                 body = thought(reply.thinking, reply_of(reply))
             else:
-                body = thought(reply_of(reply), final_line(read_answer(reply, pipeline.grader) or ""))
+                body = thought(reply_of(reply), final_line(pipeline.grader.answer(reply) or ""))
             kept[problem.problem_id] = pipeline.example(problem, directive(levels[problem.problem_id], plan) + body)
     return list(kept.values())

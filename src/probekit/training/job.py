@@ -16,9 +16,8 @@ from probekit.core.files import check_version, read_json, write_json
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN
-from probekit.generation.graders import grader_name
+from probekit.grading.function import FunctionGrader
 from probekit.grading.options import JUDGE
-from probekit.grading.own import FunctionGrader
 from probekit.models.devices import without_cudnn_attention
 from probekit.models.text import encode
 from probekit.monitoring.checks import require_same_weights
@@ -53,7 +52,7 @@ class TrainJob(ResultsJob):
         self._recipe = options.recorded(
             name for name in options.flat_fields() if name not in (*_MAY_CHANGE, *_LATER)
         ) | {
-            "grader": JUDGE if options.grading.grader == JUDGE else grader_name(pipeline.grader),
+            "grader": JUDGE if options.grading.grader == JUDGE else pipeline.grader.name,
             "probe": pipeline.probe and str(pipeline.probe.folder),
             "problems": digest(*((each.question, each.answer, each.solution) for each in pipeline.problems)),
             "templates": {name: digest(templates.texts[name]) for name in templates.replaced},

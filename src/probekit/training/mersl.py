@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from probekit.data.problems import Problem
 from probekit.data.thinking import OPEN, THINK
 from probekit.generation.chat import final_text, tokens_of
-from probekit.grading.grader import read_answer
 from probekit.solving.loop import VERDICTS
 from probekit.training import rewards
 from probekit.training.formats import read_directive, reply_of
@@ -35,7 +34,7 @@ class Mersl:
         """Each directive is rewarded by the solutions that follow from it, and those are not trained on."""
         solved = self._solve(policy, problems, policy.generation.samples)
         for plan, solutions in solved:
-            answers = [read_answer(each.trace, self.pipeline.grader) for each in solutions]
+            answers = [self.pipeline.grader.answer(each.trace) for each in solutions]
             levels = self.pipeline.ratings[plan.problem.problem_id].accepted
             plan.reward = rewards.meta_reward(reply_of(plan.trace), answers, levels)
         return [plan for plan, _ in solved]

@@ -66,8 +66,7 @@ class TrainingPipeline:
         judge = options.judging.names
         self.teacher, self.judge = (second_generator(each, loading, options.batch_size) for each in (teacher, judge))
         self.grader = open_grader(options.grading, options.out / REPLIES, options.templates, judge=self.judge)
-        if not isinstance(self.grader, str):
-            self.notes.append(self.grader.note)
+        self.notes += self.grader.notes
         self.reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
 
     @cached_property

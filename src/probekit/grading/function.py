@@ -1,52 +1,23 @@
-"""Graders that the user brings: what every one has, and a Python function."""
+"""A user's Python function as the grader."""
 
 import inspect
 import pkgutil
 import runpy
 import sys
 import uuid
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any
 
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.data.tables import read_text
 from probekit.data.traces import Trace
-
-MODEL_LABELLED = "model-labelled by "  # begins the `grade_reason` of a judge's label
-
-
-class Label(NamedTuple):
-    correct: bool | None
-    reason: str
-    fields: Mapping[str, object] = MappingProxyType({})  # for the trace
+from probekit.grading.grader import Grader, Verdict
+from probekit.grading.rules import read_answer
 
 
-class OwnGrader:
-    name: str  # for messages and results
-    identity: str  # labels are reused only while this stays the same
-    batch_size = 1
-    needs_references = True
-
-    def labels(self, finished: Sequence[tuple[Trace, str | None]]) -> list[Label]:
-        """Of traces that were not cut off, each with the answer that probekit finds in it."""
-        raise NotImplementedError
-
-    @property
-    def note(self) -> str:
-        """What a reader of any result should know."""
-        return f"Answers were graded by your own function, {self.name}."
-
-    def weight_bytes(self) -> int:
-        return 0
-
-    def unload(self) -> None:
-        """Free any memory, until it is next asked."""
-
-
-class FunctionGrader(OwnGrader):
+class FunctionGrader(Grader):
     needs_references = False
 
     def __init__(self, given: str | Callable[..., Any]) -> None:
@@ -64,10 +35,18 @@ class FunctionGrader(OwnGrader):
         except (TypeError, ValueError):
             raise ProbekitError(f"The grader {self.name} must be a function of one argument, the trace.") from None
 
-    def labels(self, finished: Sequence[tuple[Trace, str | None]]) -> list[Label]:
-        return [self._label(*pair) for pair in finished]
+    @property
+    def notes(self) -> list[str]:
+        return [f"Answers were graded by your own function, {self.name}."]
 
-    def _label(self, trace: Trace, answer: str | None) -> Label:
+    def answer(self, trace: Trace) -> str | None:
+        return read_answer(trace)
+
+    def verdicts(self, finished: Sequence[Trace]) -> list[Verdict]:
+        return list(map(self._verdict, finished))
+
+    def _verdict(self, trace: Trace) -> Verdict:
+        answer = self.answer(trace)
         shown = {"answer": trace.answer, "accepted": trace.accepted, "reply": trace.reply, "extracted_answer": answer}
         where = f"the reply {trace.response[-60:]!r} to {trace.question[:60]!r}"
         try:
@@ -77,10 +56,10 @@ class FunctionGrader(OwnGrader):
                 f"The grader {self.name} raised {error!r} on {where}. Mend it, or have it return None there."
             ) from error
         if verdict is None:
-            return Label(None, f"{self.name} gave no label")
+            return Verdict(None, f"{self.name} gave no label", answer)
         if getattr(verdict, "shape", ()) != () or verdict not in (0, 1):
             raise ProbekitError(f"The grader {self.name} gave {verdict!r:.60} for {where}. Return True, False or None.")
-        return Label(bool(verdict), f"{'right' if verdict else 'wrong'} by {self.name}")
+        return Verdict(bool(verdict), f"{'right' if verdict else 'wrong'} by {self.name}", answer)
 
 
 def _imported(given: str) -> Any:
