@@ -1,8 +1,10 @@
+from itertools import product
+
 import pytest
 
 import probekit
-from probekit.data.overlap import copy_keys, shared_affixes
-from probekit.data.problems import question_key
+from probekit.data.overlap import Copies, copy_keys, shared_affixes
+from probekit.data.problems import Problem, question_key
 
 QUESTION = "Ann has 3 pens, and buys 4. How many has she now?"
 
@@ -65,3 +67,60 @@ def test_probe_leaves_copies_out_of_training_whatever_a_set_puts_around_them(mod
     results = probekit.probe(train, test=test, out=tmp_path / "out")
     assert "4 problem(s) occur in both the training and the test sets" in " ".join(results["notes"])
     assert probekit.load_probe(tmp_path / "out/probe").was_trained_on("Problem: Ann has 3 pens. Why?")
+
+
+SHOTS = [
+    "Question: Bo has 2 cats. How many?\nAnswer: He has 2.\n\nSo 2.\n\nQuestion: {}\nAnswer:",
+    "Solve these.\n\nQ: What is 1 + 1?\nA: 2\n\nQ: What is 2 + 5?\nA: 7\n\nQ: {}\nA: Let's think step by step.",
+    "What is 1 + 1?\nAnswer: 2\n\nWhat is 3 + 1?\nAnswer: 4\n\n{}\nAnswer:",
+]
+
+
+@pytest.mark.parametrize("template", SHOTS)
+def test_a_copy_is_found_after_solved_examples_that_no_other_problem_has(template):
+    assert question_key(QUESTION) in copy_keys(template.format(QUESTION))
+    assert set(copy_keys(template.format(QUESTION))).isdisjoint(copy_keys(template.format("Why is the sky blue?")))
+
+
+@pytest.mark.parametrize(
+    "template",
+    [
+        "{}\n\nWho won the match?",
+        "Passage: {}\nQuestion: Who won the match?\nAnswer:",
+        "Passage: Cy won.\nQuestion: Who won?\nAnswer: Cy\n\nPassage: {}\nQuestion: Who won the match?\nAnswer:",
+        "Cy won.\nQuestion: Who won?\nAnswer: Cy\n\n{}\nQuestion: Who won the match?\nAnswer:",
+        "{}\nQ: Who played?\nA: Di\nQ: Who won the match?\nA:",
+        "User: {}\nAssistant: I see.\nUser: Who won the match?",
+        "Q: How did it go?\nA: {}\n\nQuestion: Who won the match?",
+    ],
+)
+def test_problems_that_differ_only_in_their_context_stay_apart(template):
+    copies = Copies(problems_of(template.format(f"{name} beat Di at chess.") for name in ("Al", "Bo", "Ed")))
+    assert len(set(copies.group.values())) == 3
+
+
+def problems_of(questions, tasks=()):
+    return [
+        Problem(str(index), question, "1", extra={"task_id": tasks[index]} if tasks else {})
+        for index, question in enumerate(questions)
+    ]
+
+
+def test_two_sets_know_their_copies_whatever_prefix_either_has():
+    def prefixed(prefix, numbers):
+        return problems_of(f"{prefix}Ann likes pens. She has {n} of them. Why?" for n in numbers)
+
+    prefixes = ["", "1 + 1 = 2\n2 + 2 = 4\n\n", "Zum Beispiel ist 3 mal 3 gleich 9.\n"]
+    for one, other in product(prefixes, repeat=2):
+        known = prefixed(one, range(4))
+        assert Copies(prefixed(other, range(2, 8))).among(Copies(known).keys(known)) == {"0", "1"}
+    alone = problems_of(["Ann likes pens. She has 3 of them. Why?"])
+    assert Copies(prefixed(prefixes[1], range(2, 8))).among(Copies(alone).keys(alone)) == {"1"}
+
+
+def test_trials_of_a_task_go_together_and_a_number_names_a_task_in_its_own_set_alone():
+    known = problems_of(["Book me a flight.", "Cancel my order."], [7, "shop/1"])
+    asked = ["Book me a flight.", "I need to fly.", "Drop my order.", "Feed the cat.", "Wash the car."]
+    copies = Copies(problems_of(asked, [0, 0, "shop/1", 7, None]))
+    assert copies.group == {"0": "0", "1": "0", "2": "2", "3": "3", "4": "4"}
+    assert copies.among(Copies(known).keys(known)) == {"0", "1", "2"}

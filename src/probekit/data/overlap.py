@@ -2,9 +2,12 @@
 
 import os
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Hashable, Iterable, Sequence
 
-from probekit.data.problems import question_key
+from scipy.cluster.hierarchy import DisjointSet
+
+from probekit.core.digests import digest
+from probekit.data.problems import Problem, question_key
 
 _SHORTEST = 12  # characters that must be left of a problem
 _LABEL = re.compile(
@@ -25,15 +28,58 @@ _INSTRUCTION = re.compile(
     re.I,
 )
 _OPTION = re.compile(r"^\(?[A-J][).:] +(.*)$", re.M)
+_ASKED = re.compile(r"^[#* ]*(problem|question|exercise|query|input|q)(?: #?\d+)?\**[:\uff1a]", re.I | re.M)
+_ANSWERED = re.compile(r"^[#* ]*((?:final )?answer|solution|a|output)\**[:\uff1a]\**", re.I | re.M)
+_BLOCK = re.compile(r"\n\s*\n")
 
 
 def copy_keys(question: str, affixes: tuple[str, str] = ("", "")) -> list[str]:
     """Copies share one of these. The first is `question_key`. `affixes` are those of the question's set."""
-    own = question.removeprefix(affixes[0]).removesuffix(affixes[1])
-    forms = [question, _bare(question)]
-    if own != question and len(own) >= _SHORTEST:
-        forms.append(_bare(own))
-    return list(map(question_key, dict.fromkeys(forms)))
+    start, end = affixes
+    lines = start[: start.rfind("\n") + 1]  # a sentence after them may open every problem, and be a part of it
+    parts = [question.removeprefix(each).removesuffix(end) for each in (start, lines)] + [_after_examples(question)]
+    own = [part for part in dict.fromkeys(parts) if part != question and len(part) >= _SHORTEST]
+    return list(dict.fromkeys(map(question_key, dict.fromkeys([question, _bare(question), *map(_bare, own)]))))
+
+
+def task_keys(task_id: object) -> list[str]:
+    """The key of a task's name, which holds in any set. A mere number has none, since many sets count from 0."""
+    name = "" if task_id is None else str(task_id).strip()
+    return [digest("task", name)] if re.search(r"[^\W\d]", name) else []
+
+
+def problem_keys(problems: Sequence[Problem]) -> list[list[str]]:
+    """For each problem of one set, the keys by which it is known in others."""
+    affixes = shared_affixes({problem.question for problem in problems})
+    return [copy_keys(each.question, affixes) + task_keys(each.extra.get("task_id")) for each in problems]
+
+
+class Copies:
+    """The problems of one set, in groups that no split may part: copies of a question, and trials of a task."""
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        self._keys = dict(zip((problem.problem_id for problem in problems), problem_keys(problems), strict=True))
+        joined, firsts = DisjointSet(self._keys), dict[Hashable, str]()
+        for problem in problems:
+            task = problem.extra.get("task_id")
+            tasks = [] if task in (None, "") else [("task", str(task))]
+            for key in (*self._keys[problem.problem_id], *tasks):
+                joined.merge(problem.problem_id, firsts.setdefault(key, problem.problem_id))
+        # By each problem's id, the least id in its group.
+        self.group: dict[str, str] = {}
+        for members in joined.subsets():
+            self.group |= dict.fromkeys(members, min(members))
+
+    def keys(self, problems: Iterable[Problem]) -> set[str]:
+        """Those of these problems' groups."""
+        groups = {self.group[problem.problem_id] for problem in problems}
+        return {key for name, own in self._keys.items() if self.group[name] in groups for key in own}
+
+    def among(self, keys: Iterable[str]) -> set[str]:
+        """The ids of the problems whose group has any of another set's keys."""
+        known = set(keys)
+        groups = {self.group[name] for name, own in self._keys.items() if not known.isdisjoint(own)}
+        return {name for name, group in self.group.items() if group in groups}
 
 
 def shared_affixes(questions: Collection[str]) -> tuple[str, str]:
@@ -45,6 +91,25 @@ def shared_affixes(questions: Collection[str]) -> tuple[str, str]:
     end = end[max(0, end.rfind("?")) :]  # a question is part of the problem, however many share it
     before = max((each.end() for each in _BREAK.finditer(start)), default=0)
     return start[:before], end[each.start() :] if (each := _BREAK.search(end)) else ""
+
+
+def _after_examples(question: str) -> str:
+    """What follows any solved examples, which may differ from problem to problem.
+
+    Examples are told from a passage by their form: the problem repeats their label, or their cue for the answer.
+    """
+    cues, labels = list(_ANSWERED.finditer(question)), list(_ASKED.finditer(question))
+    solved = [cue for cue in cues if labels and labels[0].start() < cue.start() < labels[-1].start()]
+    if solved and labels[-1][1] == labels[0][1]:
+        after, label = solved[-1].end(), labels[-1].start()
+        if not question[: labels[0].start()].strip():
+            return question[label:]
+        block = _BLOCK.search(question, after, label)  # each may have a passage before its label
+    elif cues[1:] and cues[-1][1] == cues[-2][1] and not question[cues[-1].end() :].strip():
+        block = _BLOCK.search(question, cues[-2].end(), cues[-1].start())
+    else:
+        block = None
+    return question[block.end() :] if block else question
 
 
 def _bare(question: str) -> str:
