@@ -184,10 +184,11 @@ class _GenerateCall(StoppingCriteria):
             finished = drawn is None or drawn[row] in self._ends
             if drawn and not finished:
                 tokens.append(drawn[row])
-            tracker.take(tokens, readings[row : row + 1], finished)
+            completion = Completion(tokens, "length" if drawn is None and self._at_limit() else "stop")
+            tracker.take(tokens, readings[row : row + 1], completion.finish_reason if finished else None)
             if finished:
                 self._going.remove(row)
-                end(tracker.annotate(Completion(tokens, "length" if drawn is None and self._at_limit() else "stop")))
+                end(tracker.annotate(completion))
 
     def _at_limit(self) -> bool:
         new, total = self._limits

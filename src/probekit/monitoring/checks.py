@@ -1,15 +1,21 @@
-"""Whether a probe may be used on a model, and sampling as its traces were sampled."""
+"""Using a probe as it was trained: its prompt, sampling and dtype by default, and no others without `--transfer`."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from probekit.core.console import say, warn
+from probekit.core.console import say
 from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.results import LIVE_PROBE
-from probekit.core.vocabulary import PLAIN_TEXT
+from probekit.core.vocabulary import ATTENTION_STATISTICS
+from probekit.data.problems import Problem
+from probekit.data.prompts import PLACEHOLDER
+from probekit.extraction.prompts import PROMPT_SETTINGS, VARIED, Settings, chat_template_setting
+from probekit.generation.interface import Sampling
+from probekit.generation.modes import ThinkingMode
 from probekit.generation.options import ReplyOptions, SamplingOptions
 from probekit.generation.requests import OPTIONAL_SETTINGS, GenerationConfig
 from probekit.models.extensions import definitions
@@ -18,12 +24,14 @@ from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.monitoring.options import ProbeSamplingOptions
 from probekit.probing.saved import Probe, features_of, load_probe
+from probekit.probing.transfer import Conditions, Difference, differences_from_training, require_transfer
 
 _REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template", *OPTIONAL_SETTINGS)
+_ADD_RUNNING = "For a running score, extract the topk signal or the steps pool too, and run `probekit probe` again."
 
 
-def load_live_probe(source: Path | Probe, of_correctness: bool = True) -> Probe:
-    probe = load_probe(source)
+def load_live_probe(source: Path | Probe, of_correctness: bool = True, transfer: bool = False) -> Probe:
+    probe = replace(load_probe(source), transfer=transfer)
     path = probe.folder
     if probe.label and of_correctness:
         raise ProbekitError(f"{path} predicts {probe.label['column']}, and this needs a probe of correctness.")
@@ -35,68 +43,135 @@ def load_live_probe(source: Path | Probe, of_correctness: bool = True) -> Probe:
             "or apply this one to finished traces with `probekit score`."
         )
     if probe.running is None:
-        warn(
-            f"{path} was fitted to whole traces alone, so its scores on unfinished ones are not calibrated. "
-            "Extract the topk signal or the steps pool too, and run `probekit probe` again."
-        )
+        say(f"{path} scores finished responses only. {_ADD_RUNNING}")
     return probe
 
 
+def require_running_score(probe: Probe, user: str) -> None:
+    if probe.running is None:
+        raise ProbekitError(
+            f"{user} needs a running score, and {probe.folder} is not calibrated on unfinished responses. "
+            f"{_ADD_RUNNING}"
+        )
+
+
+def loading_like(probe: Probe | None, options: ModelOptions) -> ModelOptions:
+    """`auto` is the probe's dtype. A loaded model keeps its own."""
+    if probe and options.dtype == "auto" and not options.is_loaded:
+        return replace(options, dtype=probe.recipe["dtype"])
+    return options
+
+
 def open_probed_model(options: ModelOptions, probe: Probe | None) -> Model:
-    model = open_model(options)
+    model = open_model(loading_like(probe, options))
     if probe:
-        require_same_setup(probe, model)
+        require_as_trained(probe, model)
     return model
+
+
+def trained_settings(probe: Probe | None, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Of the ways in which the probe's traces were made, the first that agrees best with the options given."""
+    asked = {name: given[name] for name in PROMPT_SETTINGS if given.get(name) is not None}
+
+    def distance(settings: Settings) -> tuple[bool, int]:
+        return "system" not in settings, sum(settings.get(name) != value for name, value in asked.items())
+
+    recorded = probe.sampling if probe else []
+    varied = {name for each in recorded for name, value in each.items() if value == VARIED}
+    tags = next(({"thinking_tags": each["thinking_tags"]} for each in recorded if "thinking_tags" in each), {})
+    chosen = tags | dict(min(recorded, key=distance, default={}))
+    return {name: value for name, value in chosen.items() if name not in varied}
 
 
 def generation_like(probe: Probe | None, options: ProbeSamplingOptions, samples: int) -> GenerationConfig:
     """Each setting is the user's, or else that of the probe's traces, or else `generate`'s default."""
-    if probe and any(PLAIN_TEXT in each for each in probe.sampling):
-        warn("the probe was trained on plain texts, and replies in a chat may look quite different to it.")
-    recorded = [{name: each[name] for name in _REUSED if name in each} for each in (probe.sampling if probe else ())]
     given = {name: value for name, value in options.keywords().items() if value is not None}
-    reused = {name: value for name, value in next(iter(recorded), {}).items() if name not in given}
-    if any(each.get(name) != value for each in recorded for name, value in reused.items() if name != "seed"):
-        warn("the probe's traces were sampled in several ways. The first is used.")
-    reused = {name: value for name, value in reused.items() if value is not None}
+    trained = trained_settings(probe, given)
+    reused = {name: trained[name] for name in _REUSED if name not in given and trained.get(name) is not None}
     if reused:
         say(f"Sampling as for the probe's traces: {', '.join(f'{name} {value!r}' for name, value in reused.items())}.")
     chosen = reused | given | {"samples": samples}
     generation = GenerationConfig.of(SamplingOptions.of(chosen), ReplyOptions.of(chosen))
-    if not generation.mode.name and probe and probe.sampling and (trained := probe.sampling[0]).get("thinking"):
+    if not generation.mode.name and trained.get("thinking"):
         say(f"Thinking as in the probe's traces: {trained['thinking']}.")
-        return replace(
-            generation, mode=replace(generation.mode, name=trained["thinking"], text=trained["thinking_text"])
-        )
+        return replace(generation, mode=replace(prompting_of(trained).mode, tags=generation.mode.tags))
     return generation
 
 
+def prompting_of(settings: Settings) -> GenerationConfig:
+    """It builds the prompts of these settings, and is not for sampling."""
+    mode = ThinkingMode(settings.get("thinking"), settings.get("thinking_text"), (*settings.get("thinking_tags", ()),))
+    template, prefill = settings.get("prompt_template", PLACEHOLDER), settings.get("prefill") or ""
+    return GenerationConfig(Sampling(1), 1, 0, settings.get("system"), template, mode, prefill)
+
+
+def prompt_settings(generation: GenerationConfig, tokenizer: Any) -> dict[str, Any]:
+    """The reverse of `prompting_of`."""
+    mode = generation.mode
+    values = generation.system, generation.template, mode.name, mode.text, generation.prefill
+    tags = {"thinking_tags": list(mode.tags)} if mode.tags else {}
+    return dict(zip(PROMPT_SETTINGS, values, strict=True)) | tags | chat_template_setting(tokenizer)
+
+
+def prompt_differences(probe: Probe, tokenizer: Any, prompts: Sequence[Settings]) -> list[Difference]:
+    return differences_from_training(probe.conditions, Conditions({}, prompts), partial(_rendered, tokenizer))
+
+
+def require_as_trained(
+    probe: Probe, model: Model, generation: GenerationConfig | None = None, problems: Iterable[Problem] = ()
+) -> list[str]:
+    """All that can be told before the weights load. Under `--transfer`, it gives a sentence for each difference."""
+    _require_readable(probe, model)
+    found = differences_from_training(probe.conditions, Conditions(_recipe(model)))
+    if generation:
+        settings = prompt_settings(generation, model.tokenizer)
+        systems = dict.fromkeys(problem.extra.get("system") or generation.system for problem in problems)
+        prompts = [settings | {"system": system} for system in systems] or [settings]
+        found += prompt_differences(probe, model.tokenizer, prompts)
+    return require_transfer(found, "This call", probe.transfer)
+
+
+def require_same_weights(probe: Probe, model: Model, weights: Identity[str]) -> list[str]:
+    found = differences_from_training(probe.conditions, Conditions({"model": model.name} | weights.settings("weights")))
+    return require_transfer(found, "This call", probe.transfer)
+
+
 def require_same_model(recipe: Mapping[str, Any], model: Model) -> None:
-    """As far as that can be told before the weights load."""
-    if recipe["tokenizer"] != model.tokenizer_fingerprint or recipe["layers"] != model.layers:
-        raise _another_model(recipe, model, "its tokenizer or its number of layers differs")
-    if "config" in recipe and (
-        changed := differences(recipe, model.checkpoint.behaviour.settings("config"), ["config"])
-    ):
-        raise _another_model(recipe, model, f"its config differs: {changed.removeprefix('in config, ')}")
+    """For explaining a store's traces, which no other model can do."""
+    for difference in differences_from_training(Conditions(recipe), Conditions(_recipe(model))):
+        if difference.kind == "model":
+            raise ProbekitError(f"--model is {difference.text}. Give the model of the training stores.")
 
 
-def require_same_setup(probe: Probe, model: Model) -> None:
-    require_same_model(recipe := probe.recipe, model)
+def _recipe(model: Model) -> dict[str, Any]:
+    known = {"model": model.name, "layers": model.layers, "tokenizer": model.tokenizer_fingerprint}
+    return known | {"dtype": model.dtype_name} | model.checkpoint.behaviour.settings("config")
+
+
+def _rendered(tokenizer: Any, settings: Settings) -> str | None:
+    if "prompt_template" not in settings or VARIED in settings.values():
+        return None
+    try:
+        return prompting_of(settings).request(tokenizer, PLACEHOLDER)[0]
+    except ProbekitError:
+        return None
+
+
+def _require_readable(probe: Probe, model: Model) -> None:
+    """What not even `--transfer` can get past."""
     for signal in {feature.signal for feature in features_of(probe)}:
-        if differences(recipe, own := definitions([signal]), own):
+        if differences(probe.recipe, own := definitions([signal]), own):
             raise ProbekitError(f"The probe was trained on another definition of {signal}. Register that one.")
-    if recipe["dtype"] != model.dtype_name:
-        warn(f"the probe was trained on {recipe['dtype']} values, and {model.name} runs in {model.dtype_name}.")
-
-
-def require_same_weights(probe: Probe, model: Model, weights: Identity[str]) -> None:
-    if differences(probe.recipe, weights.settings("weights"), ["weights"]):
-        raise _another_model(probe.recipe, model, "its weights differ")
-
-
-def _another_model(recipe: Mapping[str, Any], model: Model, how: str) -> ProbekitError:
-    return ProbekitError(
-        f"The probe was trained on another model, {recipe['model']}, than {model.name}: {how}. "
-        "Give that model, or train a probe on this one."
-    )
+    if not probe.transfer or not differences(probe.recipe, _recipe(model), ["layers", "config", "tokenizer"]):
+        return
+    sizes = model.sizes
+    widths = {"mlp": sizes.hidden, "residual": sizes.hidden, "neurons": sizes.neurons}
+    widths["attention"] = sizes.heads * len(ATTENTION_STATISTICS)
+    heads = [(each.signal, each.layer, len(each.weight)) for each in (probe, probe.running) if each]
+    heads += [(*each.feature[:2], len(each.weight)) for each in (probe.stack.members if probe.stack else ())]
+    for signal, layer, width in heads:
+        if signal in widths and (layer not in model.structure.layers_with(signal) or widths[signal] != width):
+            raise ProbekitError(
+                f"The probe reads {width} values of {signal} at layer {layer}, which {model.name} does not have. "
+                "Train a probe on this model."
+            )

@@ -17,7 +17,7 @@ from probekit.generation.rows import Row, Scheduler, in_order, stream
 from probekit.generation.server import ServerGenerator
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
-from probekit.monitoring.checks import require_same_weights
+from probekit.monitoring.checks import require_running_score, require_same_weights
 from probekit.monitoring.projector import ProbeProjector
 from probekit.monitoring.replay import read_whole
 from probekit.monitoring.tracker import ScoreTracker, Token
@@ -38,14 +38,14 @@ class WatchedResponse:
     def __init__(self, tracker: ScoreTracker, cut: EarlyStop | None, room: int = 0) -> None:
         self.tracker, self._cut, self._room, self.is_cut = tracker, cut, room, False
 
-    def take(self, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
+    def take(self, tokens: list[int], readings: np.ndarray, ending: str | None) -> int | None:
         tracker, known = self.tracker, len(self.tracker.scores)
-        tracker.take(tokens, readings, finished)
+        tracker.take(tokens, readings, ending)
         if not (cut := self._cut):
             return None
-        scores = tracker.scores[known : len(tracker.scores) - finished]
+        scores = tracker.scores[known : len(tracker.scores) - bool(ending)]
         if count := crossing(cut.rule, cut.threshold, scores, tracker.thinking, self._room, known):
-            self.is_cut, tracker.score = True, None
+            self.is_cut, tracker.score, tracker.margin = True, None, None
         return count
 
     def annotate(self, completion: Completion) -> Completion:
@@ -79,6 +79,8 @@ class MonitoredGenerator:
         tags: Tags = (),
         external: ProbedVllm | ServerGenerator | None = None,
     ) -> None:
+        if probe and cut:
+            require_running_score(probe, f"--stop {cut.rule}")
         self._model, self._projector, self._cut = model, ProbeProjector(probe), cut
         self._local = PoolGenerator(InProcess(model), batch_size)
         self._base: Generator = external or self._local
@@ -172,7 +174,9 @@ class MonitoredGenerator:
         request = replace(request, prompt_ids=tuple(completion.prompt_ids or request.prompt_ids))
         if len(request.prompt_ids) + len(completion.token_ids) > self._model.context:
             return Completion.refused(f"The server's response outgrew the context of {self._model.name}.")
-        tracker = read_whole(self._model, self._projector, request, completion.token_ids, all_layers=True)
+        tracker = read_whole(
+            self._model, self._projector, request, completion.token_ids, True, completion.finish_reason
+        )
         return tracker.annotate(completion, **more)
 
 

@@ -16,6 +16,10 @@ from probekit.runtime.options import RayOptions
 _AS_TRAINED = "; by default as in the probe's traces, or"
 
 
+def transfer_option() -> Any:
+    return option("use the probe although the model, the dtype or the prompt is not its own", False)
+
+
 class ProbeSamplingOptions(Options):
     """Whatever is not given is as it was for the traces that trained the probe."""
 
@@ -35,6 +39,7 @@ class MonitorOptions(Options):
     """Stream an answer with the running probability that it will be right."""
 
     probe: Path | Any = option(PROBE_HELP)
+    transfer: bool = transfer_option()
     prompt: str | None = option("the question", None)
     prompts: str | MemoryTable | None = option(f"several questions: a .txt file with one on each line, or {SET}", None)
     samples: int = option("responses for each question", 1, least=1)
@@ -66,6 +71,7 @@ class ScoreOptions(Options):
     source: TraceOptions
     probe: Path | Any = option(PROBE_HELP)
     out: Path = option("the JSONL file of scored traces")
+    transfer: bool = transfer_option()
     loading: ModelOptions
     prompting: PromptOptions
     replay: ReplayOptions

@@ -57,13 +57,18 @@ class Replay:
 
 
 def read_whole(
-    model: Model, projector: ProbeProjector, request: Request, tokens: Sequence[int], all_layers: bool
+    model: Model,
+    projector: ProbeProjector,
+    request: Request,
+    tokens: Sequence[int],
+    all_layers: bool,
+    ending: str = "stop",
 ) -> ScoreTracker:
-    """The scores of a finished response."""
+    """The scores of a response that has ended, for this finish reason."""
     tracker = ScoreTracker(projector.probe, model, request, None)
     replay = Replay(model, projector, all_layers)
     tracker.take(
-        tokens, np.concatenate([replay.start(request.prompt_ids), *([replay.feed(tokens)] if tokens else [])]), True
+        tokens, np.concatenate([replay.start(request.prompt_ids), *([replay.feed(tokens)] if tokens else [])]), ending
     )
     return tracker
 
@@ -90,7 +95,7 @@ def follow_server(
         return readings
 
     opening = replay.start(request.prompt_ids)
-    tracker.take(tokens, opening, False)
+    tracker.take(tokens, opening, None)
     for chunk in server.stream(request, sampling, with_confidence=not projector.reads_topk):
         tokens += chunk.token_ids
         confidences += chunk.confidences
@@ -98,8 +103,8 @@ def follow_server(
         if len(request.prompt_ids) + len(tokens) > model.context:
             raise ProbekitError(f"The server's response outgrew the context of {model.name}. Lower --max-new-tokens.")
         if len(tokens) > len(tracker.scores) + CHUNK:  # the latest token may prove to be the last
-            tracker.take(tokens, read(len(tokens) - 1), False)
+            tracker.take(tokens, read(len(tokens) - 1), None)
             yield None
     completion = join_chunks(model.checkpoint, chunks)
-    tracker.take(tokens, read(len(tokens)) if tokens else opening[:0], True)
+    tracker.take(tokens, read(len(tokens)) if tokens else opening[:0], completion.finish_reason)
     yield tracker.annotate(completion)

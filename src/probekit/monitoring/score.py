@@ -17,7 +17,7 @@ from probekit.data.trace_files import read_traces, require_replaceable
 from probekit.data.traces import Trace
 from probekit.extraction.job import ExtractionJob
 from probekit.extraction.options import ExtractOptions, SignalOptions
-from probekit.monitoring.checks import require_same_setup, require_same_weights
+from probekit.monitoring.checks import require_as_trained, require_same_weights
 from probekit.monitoring.options import ScoreOptions
 from probekit.probing.ood import is_far
 from probekit.probing.saved import Probe, features_of, load_probe
@@ -35,7 +35,7 @@ class ScoreJob(ExtractionJob):
     name = "score"
 
     def __init__(self, options: ScoreOptions, probe: Probe, workers: Workers) -> None:
-        require_same_setup(probe, workers.model)
+        require_as_trained(probe, workers.model)
         self._options, self._probe = options, probe
         # Prompts are rendered as `extract` rendered those of the probe's traces, unless the user says otherwise.
         rendering = next((each for each in probe.sampling if each.keys() == {"system", "prompt_template"}), {})

@@ -11,6 +11,7 @@ import numpy as np
 from scipy.special import expit
 
 from probekit.data.thinking import ThinkingFormat, formats
+from probekit.data.traces import Trace
 from probekit.generation.interface import Completion, Request
 from probekit.models.model import Model
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
@@ -29,7 +30,7 @@ class Token(TypedDict):
     position: int
     token_id: int
     text: str
-    score: float | None  # on the last token, that of the whole response
+    score: float | None  # on the last token, that of the whole response; None where no calibrated one can be given
     confidence: float | None
     far: bool
 
@@ -43,7 +44,8 @@ class ScoreTracker:
         self._probe, self._model, self._request, self._on_token = probe, model, request, on_token
         self._partial = probe.running if probe else None
         self._detokenizer = IncrementalDetokenizer(model.tokenizer)
-        self._text = _TextState(decode(model.tokenizer, request.prompt_ids), formats(request.thinking_tags))
+        self._prompt = decode(model.tokenizer, request.prompt_ids)
+        self._text = _TextState(self._prompt, formats(request.thinking_tags))
         self._wholes: list[np.ndarray] = []  # [token, column] for each call of `take`
         self._stacked: list[tuple[np.ndarray, np.ndarray]] = []  # likewise, its `stack_readings`
         self._total: Any = 0.0
@@ -52,20 +54,21 @@ class ScoreTracker:
         self.scores: list[float | None] = []
         self.confidences: list[float | None] = []
         self.score: float | None = None
+        self.margin: float | None = None  # the log-odds of a cut-off response, which are not calibrated
         self.thinking: list[int] = []  # the first and last count of tokens after which the span was open
 
-    def take(self, tokens: Sequence[int], readings: np.ndarray, finished: bool) -> None:
-        """`tokens` is the response so far, and `finished` says that these readings are its last."""
+    def take(self, tokens: Sequence[int], readings: np.ndarray, ending: str | None) -> None:
+        """`tokens` is the response so far. Its last readings come with its finish reason as `ending`."""
         first = not self._wholes
         self._wholes.append(readings[:, WHOLE].copy())
         if stack := self._probe and self._probe.stack:
             values, margins = stack_readings(readings, stack)
             self._stacked.append((values, margins.copy()))
-        final = self._whole(tokens) if finished else None
+        final = self._final(tokens, ending) if ending else None
         readings = readings[first:]
         for confidence, (margin, far) in zip(readings[:, CONFIDENCE].tolist(), self._margins(readings), strict=True):
             position = len(self.scores)
-            token, last = tokens[position], finished and position + 1 == len(tokens)
+            token, last = tokens[position], bool(ending) and position + 1 == len(tokens)
             text = self._detokenizer.add(token, last) or ""
             step_ends = self._text.add(text)
             if self._text.thinking:
@@ -73,7 +76,7 @@ class ScoreTracker:
             self._advance(margin, far, position + 1, step_ends)
             score, far = final if final and last else self._latest
             self._was_far |= far
-            confidence = None if math.isnan(confidence) else round(confidence, _DIGITS)
+            confidence = round(confidence, _DIGITS) if math.isfinite(confidence) else None
             self.scores.append(score)
             self.confidences.append(confidence)
             if self._on_token:
@@ -86,37 +89,43 @@ class ScoreTracker:
     def annotate(self, completion: Completion, **more: Any) -> Completion:
         count = len(completion.token_ids)
         scores = {"score": self.score, "scores": self.scores[:count]} if self._probe else {}
+        scores |= {} if self.margin is None else {"margin": self.margin}
         thinking = {"thinking_tokens": self.thinking} if self.thinking else {}
         extra = scores | {"confidences": self.confidences[:count]} | thinking | more
         return replace(completion, extra=extra, warnings=completion.warnings + (FAR,) * self._was_far)
 
     def _margins(self, readings: np.ndarray) -> Iterable[tuple[float, bool]]:
         """For each of the next tokens, the running margin and whether it is far."""
-        probe, partial = self._probe, self._partial
-        if not probe or not len(readings):
+        if not (self._partial and len(readings)):
             return [(0.0, False)] * len(readings)
-        values = readings[:, PARTIAL if partial else WHOLE]
-        pool = partial.pool if partial else probe.pool
-        if pool == "prompt":
-            values = self._wholes[0][[0] * len(values)]
-        elif pool not in ("steps", "last"):
+        values = readings[:, PARTIAL]
+        if self._partial.pool != "steps":
             sums = self._total + values.cumsum(0, dtype=np.float64)
             self._total, seen = sums[-1], len(self.scores)
             values = sums / np.arange(seen + 1, seen + 1 + len(sums))[:, None]
         return zip(values[:, 0].tolist(), is_far(values[:, 1:]).tolist(), strict=True)
 
     def _advance(self, margin: float, far: bool, seen: int, step_ends: bool) -> None:
-        probe, partial = self._probe, self._partial
-        if partial:
-            if step_ends or partial.pool != "steps":
-                slope, intercept = _calibration(partial, seen)
-                self._latest = _probability(slope * margin + intercept), far
-        elif probe and (probe.pool != "first" or seen <= probe.recipe["first_tokens"]):
-            self._latest = _probability(margin + probe.bias), False  # not calibrated
+        partial = self._partial
+        if partial and (step_ends or partial.pool != "steps"):
+            slope, intercept = _calibration(partial, seen)
+            self._latest = _probability(slope * margin + intercept), far
 
-    def _whole(self, tokens: Sequence[int]) -> tuple[float | None, bool]:
+    def _final(self, tokens: Sequence[int], ending: str) -> tuple[float | None, bool]:
+        """The whole response's score, and whether it is far."""
         if not (probe := self._probe):
             return None, False
+        log_odds, far = self._whole(probe, tokens)
+        if not math.isfinite(log_odds):
+            return None, far
+        text, tags = decode(self._model.tokenizer, tokens), {"thinking_tags": list(self._request.thinking_tags)}
+        trace = Trace("", "", "", text, prompt=self._prompt, finish_reason=ending, extra=tags)
+        if trace.cut_off and not probe.scores_cut_off:
+            self.margin = log_odds
+            return None, far
+        return float(expit(log_odds)), far
+
+    def _whole(self, probe: Probe, tokens: Sequence[int]) -> tuple[float, bool]:
         tokenizer, request = self._model.tokenizer, self._request
         end = response_end(tokenizer, self._model.stop_ids, tokens)
         prompt, response = (np.array(ids, dtype=np.int64) for ids in (request.prompt_ids, tokens[:end]))
@@ -131,21 +140,23 @@ class ScoreTracker:
             request.question,
         )
 
-        def pooled(readings: np.ndarray, signal: str, pool: str | None) -> np.ndarray:
-            span = (spans.queries if signal == "attention" else spans.positions)(pool or "")
-            return readings[span - len(prompt) + 1].mean(0, dtype=np.float64) if len(span) else readings[0] * np.nan
+        def span_of(signal: str, pool: str | None) -> np.ndarray:
+            return (spans.queries if signal == "attention" else spans.positions)(pool or "") - len(prompt) + 1
 
-        whole = pooled(np.concatenate(self._wholes), probe.signal, probe.pool)
+        def pooled(readings: np.ndarray, span: np.ndarray) -> np.ndarray:
+            return readings[span].mean(0, dtype=np.float64) if len(span) else readings[0] * np.nan
+
+        whole = pooled(np.concatenate(self._wholes), span_of(probe.signal, probe.pool))
         log_odds = whole[0] + probe.bias
         if stack := probe.stack:
             if not end:
-                return None, False
+                return math.nan, False
             values, margins = map(np.concatenate, zip(*self._stacked, strict=True))
-            own = [
-                pooled(margins[:, i], each.feature.signal, each.feature.pool) for i, each in enumerate(stack.members)
-            ]
-            (log_odds,) = stack.log_odds(token_statistics(values[1 : end + 1])[None], np.array([end]), np.array([own]))
-        return (float(expit(log_odds)) if np.isfinite(log_odds) else None), bool(is_far(whole[1:]))
+            covered = [span_of(each.feature.signal, each.feature.pool) for each in stack.members]
+            own = np.array([[pooled(margins[:, index], span) for index, span in enumerate(covered)]])
+            empty = np.array([[not len(span) for span in covered]], bool)
+            (log_odds,) = stack.log_odds(token_statistics(values[1 : end + 1])[None], np.array([end]), own, empty)
+        return float(log_odds), bool(is_far(whole[1:]))
 
 
 @lru_cache(2**16)
@@ -155,7 +166,7 @@ def _calibration(partial: PartialProbe, seen: int) -> tuple[float, float]:
 
 
 def _probability(log_odds: float) -> float | None:
-    return None if math.isnan(log_odds) else round(0.5 + 0.5 * math.tanh(log_odds / 2), _DIGITS)
+    return round(0.5 + 0.5 * math.tanh(log_odds / 2), _DIGITS) if math.isfinite(log_odds) else None
 
 
 class _TextState:

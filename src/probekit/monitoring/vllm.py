@@ -20,7 +20,7 @@ from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.models.text import encode, render_prompt
-from probekit.monitoring.checks import require_same_weights
+from probekit.monitoring.checks import loading_like, require_same_weights
 from probekit.monitoring.projector import CONFIDENCE, ProbeProjector
 from probekit.monitoring.replay import Replay
 from probekit.plugin.messages import HeadSite, Progress, Setup
@@ -55,7 +55,7 @@ class ProbedVllm(VllmGenerator):
                 f"The probe reads {unreadable[0]}, which vLLM does not show. Train one without it, as with "
                 "`probekit probe STORES --signals topk mlp --out DIR`, or leave --engine out."
             )
-        super().__init__(options, loading, batch_size)
+        super().__init__(options, loading_like(probe, loading), batch_size)
         self.trial_error: float | None = None  # the largest, as a share of its column's spread
         self._summarises = confidences or self._projector.reads_topk
 

@@ -98,8 +98,9 @@ def _points(traces: TraceSet, source: Feature) -> _Points:
     if not (rows := sorted(row for row in found if len(found[row][0]))):
         return _Points(np.empty(0, int), np.empty(0, int), np.empty((0, 0)))
     seen, values = zip(*map(found.__getitem__, rows), strict=True)
-    owners = np.repeat(rows, list(map(len, seen)))
-    return _Points(owners, np.concatenate(seen), traces.finite(np.concatenate(values), source, owners))
+    owners, every = np.repeat(rows, list(map(len, seen))), np.concatenate(values)
+    sound = np.isfinite(every).all(1)  # the monitor gives no score at the others either
+    return _Points(owners[sound], np.concatenate(seen)[sound], every[sound])
 
 
 def _fit(

@@ -11,15 +11,16 @@ import safetensors.numpy
 from scipy.special import expit
 
 from probekit.core.display import as_html
-from probekit.core.errors import ProbekitError, differences
+from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, read_json, write_bytes, write_json
 from probekit.data.overlap import copy_keys
 from probekit.probing.estimator import BinaryClassifier, LinearProbe
-from probekit.probing.stack import TOPK_TOKENS, Member, Stack
+from probekit.probing.stack import TOPK_TOKENS, Member, Stack, margins_of
+from probekit.probing.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
-FORMAT_VERSION = 2  # a probe with no stack is saved as version 1, which earlier releases can read
+FORMAT_VERSION = 3  # a probe is saved as the lowest version that holds it: 2 with a stack, 3 if that knows absences
 
 
 def calibration_terms(margins: np.ndarray, seen: np.ndarray, doublings: int) -> np.ndarray:
@@ -68,6 +69,7 @@ class Probe(BinaryClassifier):
     running: PartialProbe | None = field(default=None, repr=False)  # scores a response before it ends
     stack: Stack | None = field(default=None, repr=False)
     folder: Path = field(default=Path("probe"), repr=False)  # that it was loaded from
+    transfer: bool = field(default=False, repr=False)  # whether the command that holds it was given --transfer
 
     classes_ = np.array([False, True])
 
@@ -76,8 +78,18 @@ class Probe(BinaryClassifier):
         """The `column` and `positive` classes that it predicts, if that is not correctness."""
         return self.recipe.get("label")
 
+    @property
+    def conditions(self) -> Conditions:
+        return Conditions(self.recipe, self.sampling)
+
+    @property
+    def scores_cut_off(self) -> bool:
+        """Whether it was trained on cut-off responses too, or reads nothing of a response."""
+        reads_prompt_alone = self.pool == "prompt" and not self.stack
+        return bool(self.label) or self.recipe.get("cut_off") == "wrong" or reads_prompt_alone
+
     def decision_function(self, features: np.ndarray) -> np.ndarray:
-        """The log-odds of being right, from [trace, feature] values."""
+        """The log-odds of being right, from [trace, feature] values. NaN for a row with a value that is not finite."""
         if self.stack:
             raise ProbekitError(
                 "A stacked probe reads several features, so give it a store: probe.probabilities(store)."
@@ -85,7 +97,7 @@ class Probe(BinaryClassifier):
         features = np.asarray(features)
         if features.ndim != 2 or features.shape[1] != len(self.weight):
             raise ProbekitError(f"This probe takes an array [trace, {len(self.weight)}], not {list(features.shape)}.")
-        return ((features - self.centre) @ self.weight).astype(np.float64) + self.bias
+        return margins_of(features, self.centre, self.weight) + self.bias
 
     def was_trained_on(self, question: str) -> bool:
         known = self.problem_keys
@@ -110,16 +122,26 @@ class Probe(BinaryClassifier):
             "reads": f"{Feature(self.signal, self.layer, self.pool)} ({len(self.weight):,} values)",
             **({"reads": _stack_inputs(self.stack)} if self.stack else {}),
             "model": self.recipe["model"],
-            "running score": "calibrated" if self.running else "not calibrated",
+            "running score": "calibrated" if self.running else "none",
         }
         return as_html([[["Probe", ""], *shown.items()]])
 
     def probabilities(self, store: Store, transfer: bool = False) -> np.ndarray:
-        """The probability that each trace of a store is right, with rows as in `store.traces`."""
-        check_compatible(self.recipe, "the probe", store, transfer)
+        """The probability that each trace of a store is right, with rows as in `store.traces`.
+
+        It is NaN where a feature is missing or not finite, and for a cut-off trace unless such traces trained it.
+        """
+        unscored = store.traces["cut_off"].to_numpy(bool) & (not self.scores_cut_off)
+        return np.where(unscored, np.nan, expit(self.log_odds(store, transfer)))
+
+    def log_odds(self, store: Store, transfer: bool = False) -> np.ndarray:
+        """Of cut-off traces too, where they are not calibrated."""
+        require_same_columns(self.recipe, "the probe", store.settings, store.path)
+        found = differences_from_training(self.conditions, Conditions(store.settings, store.sampling))
+        require_transfer(found, store.path, transfer)
         if self.stack:
-            return expit(self.stack.on_store(store))
-        return self.predict_proba(store.features(self.signal, self.layer, self.pool))[:, 1]
+            return self.stack.on_store(store)
+        return self.decision_function(store.features(self.signal, self.layer, self.pool))
 
 
 def features_of(probe: Probe) -> list[Feature]:
@@ -135,29 +157,9 @@ def _stack_inputs(stack: Stack) -> str:
 
 def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transfer: bool) -> None:
     """Refuse a store whose columns mean something else than they did under `recipe`."""
-    other = store.settings
-    if not transfer and differences(recipe, other, ("weights", "tokenizer")):
-        raise ProbekitError(
-            f"{store.path} comes from another model ({other['model']}, weights {other['weights']}) than {owner} "
-            f"({recipe['model']}, weights {recipe['weights']}). Pass --transfer if that is the experiment."
-        )
-    if not transfer and (changed := differences(recipe, other, ["config"])):
-        raise ProbekitError(
-            f"{store.path} comes from a model with another config than {owner} ({changed}). "
-            "Pass --transfer if that is the experiment."
-        )
-    for key in (
-        "first_tokens",
-        "top_k",
-        "attention_stride",
-        "ig",
-        *(key for key in recipe if key.startswith("signal ")),
-    ):
-        if key in recipe and key in other and differences(recipe, other, [key]):
-            raise ProbekitError(
-                f"{store.path} was extracted with {key} {other[key]}, and {owner} with {recipe[key]}. "
-                "Extract them with the same settings."
-            )
+    require_same_columns(recipe, owner, store.settings, store.path)
+    found = differences_from_training(Conditions(recipe), Conditions(store.settings))
+    require_transfer([each for each in found if each.kind == "model"], store.path, transfer)
 
 
 def save_probe(probe: Probe, folder: Path) -> None:
@@ -169,14 +171,18 @@ def save_probe(probe: Probe, folder: Path) -> None:
         parts = vars(probe.running).items()
         tensors |= {f"partial.{name}": value for name, value in parts if isinstance(value, np.ndarray)}
         described["partial"] = {name: value for name, value in parts if not isinstance(value, np.ndarray)}
+    version = 1
     if stack := probe.stack:
         tensors |= {"stack.knots": stack.knots, "stack.coefficients": stack.coefficients}
         for index, member in enumerate(stack.members):
             tensors |= {f"stack.{index}.centre": member.centre, f"stack.{index}.weight": member.weight}
         members = [member.feature._asdict() for member in stack.members]
         described["stack"] = {"members": members, "reads_tokens": stack.reads_tokens, "intercept": stack.intercept}
+        version, absent = 2, [member.absent for member in stack.members]
+        if any(each is not None for each in absent):
+            version, described["stack"]["absent"] = 3, absent
     write_tensors(folder / "probe.safetensors", tensors)
-    write_json(folder / "probe.json", {"format_version": FORMAT_VERSION if stack else 1, **described})
+    write_json(folder / "probe.json", {"format_version": version, **described})
 
 
 def load_probe(path: str | PathLike[str] | Probe) -> Probe:
@@ -196,9 +202,11 @@ def load_probe(path: str | PathLike[str] | Probe) -> Probe:
         arrays = {name.partition(".")[2]: value for name, value in tensors.items() if name.startswith("partial.")}
         partial = PartialProbe(**partial | arrays)
     if stack := described.pop("stack", None):
+        features = [Feature(**each) for each in stack.pop("members")]
+        absent = stack.pop("absent", [None] * len(features))
         members = tuple(
-            Member(Feature(**feature), tensors[f"stack.{index}.centre"], tensors[f"stack.{index}.weight"])
-            for index, feature in enumerate(stack.pop("members"))
+            Member(feature, tensors[f"stack.{index}.centre"], tensors[f"stack.{index}.weight"], absent[index])
+            for index, feature in enumerate(features)
         )
         stack = Stack(members, knots=tensors["stack.knots"], coefficients=tensors["stack.coefficients"], **stack)
     return Probe(

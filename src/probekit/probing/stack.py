@@ -41,6 +41,13 @@ def length_pieces(lengths: np.ndarray, knots: np.ndarray) -> np.ndarray:
     return ((np.log(lengths)[:, None] - knots[:-1]) / np.diff(knots)).clip(0, 1)
 
 
+def margins_of(values: np.ndarray, centre: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """From [trace, feature] values. NaN for a row with a value that is not finite."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        margins = ((values - centre) @ weight).astype(np.float64)
+    return np.where(np.isfinite(margins), margins, np.nan)
+
+
 def bounded(margins: np.ndarray) -> np.ndarray:
     """A member has no say where its span is empty."""
     return np.nan_to_num(margins).clip(-_MOST_MARGIN, _MOST_MARGIN)
@@ -53,6 +60,7 @@ class Member:
     feature: Feature
     centre: np.ndarray
     weight: np.ndarray
+    absent: float | None = None  # its term in the log-odds where its span is empty, if training had such traces
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,22 +71,33 @@ class Stack:
     coefficients: np.ndarray  # of the statistics if it reads them, the length's pieces, and the members' margins
     intercept: float
 
-    def log_odds(self, statistics: np.ndarray, lengths: np.ndarray, margins: np.ndarray) -> np.ndarray:
-        """From [trace, statistic] values, [trace] lengths and [trace, member] margins."""
-        columns = [*[statistics] * self.reads_tokens, length_pieces(lengths, self.knots), bounded(margins)]
-        return np.column_stack(columns) @ self.coefficients + self.intercept
+    def log_odds(
+        self, statistics: np.ndarray, lengths: np.ndarray, margins: np.ndarray, empty: np.ndarray
+    ) -> np.ndarray:
+        """From [trace, statistic] values, [trace] lengths, and [trace, member] margins and whether each span is empty.
+
+        NaN where a value is not finite, or a span is empty that never was in training.
+        """
+        cheap = np.column_stack([*[statistics] * self.reads_tokens, length_pieces(lengths, self.knots)])
+        first, absent = cheap.shape[1], np.array([member.absent for member in self.members], float)
+        terms = np.where(np.isfinite(margins), bounded(margins) * self.coefficients[first:], np.nan)
+        total = margins_of(cheap, np.zeros(first), self.coefficients[:first])
+        return total + np.where(empty, absent, terms).sum(1) + self.intercept
 
     def on_store(self, store: Store) -> np.ndarray:
-        """Log-odds, with rows as in `store.traces`: NaN for an empty response, or values that are not finite."""
+        """Log-odds, with rows as in `store.traces`: NaN for an empty response too."""
         lengths, rows = store.traces["response_tokens"].to_numpy(float), pd.Index(store.traces["id"])
         statistics, margins = np.zeros((len(rows), len(STATISTICS))), np.zeros((len(rows), len(self.members)))
         for trace, tokens in store.sequences("topk.tokens") if self.reads_tokens else ():
             if len(tokens):
                 statistics[rows.get_loc(trace)] = token_statistics(token_values(tokens))
-        sound = ((lengths > 0) | (not (store.has_responses or self.reads_tokens))) & np.isfinite(statistics).all(1)
+        empty = np.zeros(margins.shape, bool)
         for index, member in enumerate(self.members):
             if (values := store.features(*member.feature)).shape[1] != len(member.weight):
                 raise ProbekitError(f"{member.feature} has another width in {store.path} than in the probe's stores.")
-            margins[:, index] = (values - member.centre) @ member.weight
-            sound &= np.isfinite(values).all(1) | np.isnan(values).all(1)
-        return np.where(sound, self.log_odds(statistics, lengths.clip(min=1), margins), np.nan)
+            margins[:, index], empty[:, index] = (
+                margins_of(values, member.centre, member.weight),
+                np.isnan(values).all(1),
+            )
+        has_text = (lengths > 0) | (not (store.has_responses or self.reads_tokens))
+        return np.where(has_text, self.log_odds(statistics, lengths.clip(min=1), margins, empty), np.nan)

@@ -7,7 +7,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option
 from probekit.generation.options import EngineOptions
 from probekit.models.options import ModelOptions
-from probekit.monitoring.options import ProbeSamplingOptions
+from probekit.monitoring.options import ProbeSamplingOptions, transfer_option
 from probekit.probing.options import PROBE_HELP
 
 
@@ -15,7 +15,8 @@ class ServeOptions(Options):
     """Answer OpenAI-style chat requests, with a probe's score on every response."""
 
     probe: Path | Any = option(PROBE_HELP)
-    host: str = option("the address to listen on; 0.0.0.0 opens it to other machines", "127.0.0.1")
+    transfer: bool = transfer_option()
+    host: str = option("the address to listen on; one that other machines can reach needs a key", "127.0.0.1")
     port: int = option("0 takes any that is free", 8000, least=0)
     api_key: str | None = option("the key that clients must send; by default PROBEKIT_API_KEY, if that is set", None)
     thresholds: tuple[Path, ...] = option("folders of `solve --risk`, whose stopping rules a request may ask for", ())

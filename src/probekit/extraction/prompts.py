@@ -1,0 +1,142 @@
+"""The settings that a trace's prompt was built with, in the names that `generate` records them by.
+
+A prompt that came rendered is read back into such settings, so that it can be compared with others and built again.
+"""
+
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import PLAIN_TEXT
+from probekit.data.prompts import DEFAULT_TEMPLATE, PLACEHOLDER, user_message
+from probekit.data.traces import Trace
+from probekit.generation.modes import ThinkingMode
+from probekit.models.text import History, bos_of
+
+Settings = Mapping[str, Any]  # one entry of a store's or a probe's `sampling`
+PROMPT_SETTINGS = ("system", "prompt_template", "thinking", "thinking_text", "prefill")
+RENDERED = "rendered"  # in place of those: the whole of a prompt that the model's chat template does not give
+VARIED = {"varied": True}  # the value of a setting that differs from trace to trace
+_MOST_VALUES = 8  # of one setting, before it counts as varied
+_SHORTEST_QUESTION = 4  # characters; a shorter one may be found in a prompt by chance
+_SYSTEM, _MESSAGE, _REPLY = "SystemTextHere", "UserTextHere", "ReplyTextHere"
+_DATE = r"(?:\d{1,2} [A-Z][a-z]+ \d{4}|[A-Z][a-z]+ \d{1,2}, \d{4}|\d{4}-\d\d-\d\d)"  # as chat templates print today's
+
+
+def describes_prompt(settings: Settings) -> bool:
+    return any(name in settings for name in ("system", "prompt_template", RENDERED, PLAIN_TEXT))
+
+
+def chat_template_setting(tokenizer: Any) -> dict[str, str]:
+    return {"chat_template": digest(str(tokenizer.chat_template))}
+
+
+def question_in(message: str, template: str | None) -> str | None:
+    """The question, if this template makes this message of one."""
+    first, *rest = map(re.escape, (template or DEFAULT_TEMPLATE).strip().split(PLACEHOLDER))
+    found = re.fullmatch(first + "(.+)" + "(?:\\1)".join(rest), message.strip(), re.DOTALL) if rest else None
+    return found[1] if found else None
+
+
+class Recognised(NamedTuple):
+    settings: dict[str, Any]
+    question: str  # empty if it cannot be told
+
+
+class PromptReader:
+    """`known` are the settings that are looked for first, such as those of a probe's traces."""
+
+    def __init__(self, tokenizer: Any, known: Sequence[Settings] = ()) -> None:
+        self._tokenizer, self._known = tokenizer, known
+        self._seen: dict[str, list[Any]] = defaultdict(list)
+
+    def settings(self, trace: Trace, prompt: str) -> dict[str, Any]:
+        """What a store records of a trace that the model reads with this rendered prompt."""
+        own = trace.extra.get("sampling")
+        settings = dict(own) if isinstance(own, dict) else {}
+        if trace.is_plain_text:
+            settings = {PLAIN_TEXT: True}
+        elif not (describes_prompt(settings) and (trace.prompt or trace.prompt_token_ids)):
+            settings = {name: value for name, value in settings.items() if name not in PROMPT_SETTINGS}
+            settings |= self.recognise(prompt, trace.question).settings
+        if trace.thinking_tags:  # a probe's monitor then knows them too
+            settings["thinking_tags"] = list(trace.thinking_tags)
+        return settings | {name: self._bounded(name, settings[name]) for name in self._varying(settings)}
+
+    def recognise(self, prompt: str, question: str = "") -> Recognised:
+        """Earlier turns of a chat belong to its question, and not to these settings."""
+        question = question.strip()
+        matches = [(mode, found) for mode, pattern in self._patterns if (found := pattern.fullmatch(prompt))]
+        if not self._tokenizer.chat_template:  # then any line may pass for the end of the message
+            matches = [(mode, found) for mode, found in matches if question in found["message"]]
+        if not matches:
+            text = prompt.removeprefix(bos_of(self._tokenizer))
+            around, question = self._template(text, question, RENDERED)
+            return Recognised({RENDERED: around or PLACEHOLDER}, question)
+        mode, found = min(matches, key=lambda each: len(each[1]["prefill"]))
+        message = found["message"].rpartition(self._turn_break)[2] if self._turn_break else found["message"]
+        template, question = self._template(message, question, "prompt_template")
+        settings = {"system": found.groupdict().get("system")} | ({"prompt_template": template} if template else {})
+        prefill = _with_placeholder(found["prefill"], question) or found["prefill"]
+        settings |= {name: value for name, value in (("thinking", mode), ("prefill", prefill)) if value}
+        return Recognised(settings | chat_template_setting(self._tokenizer), question)
+
+    def _template(self, text: str, question: str, name: str) -> tuple[str | None, str]:
+        """The template that made this text, if that can be told, and the question in it."""
+        own = _with_placeholder(text, question)
+        known = [each[name] or DEFAULT_TEMPLATE for each in self._known if each.get(name, VARIED) != VARIED]
+        if own in (None, PLACEHOLDER):  # the question may hold a template already
+            for template in sorted(known, key=len, reverse=True):
+                if asked := question_in(text, template):
+                    return template, question if own else asked
+        elif same := [template for template in known if user_message(question, template).strip() == text.strip()]:
+            return same[0], question
+        return (own, question) if own or question else (PLACEHOLDER, text)
+
+    @staticmethod
+    def _varying(settings: Settings) -> list[str]:
+        return [name for name in (*PROMPT_SETTINGS, RENDERED) if settings.get(name)]
+
+    def _bounded(self, name: str, value: Any) -> Any:
+        """Few-shot examples or passages may differ in every prompt, and a store would then list them all."""
+        seen = self._seen[name]
+        if value not in seen and len(seen) < _MOST_VALUES:
+            seen.append(value)
+        return value if value in seen else VARIED
+
+    @cached_property
+    def _patterns(self) -> list[tuple[str | None, re.Pattern[str]]]:
+        """For each thinking mode, without a system message and with one."""
+        patterns = {}
+        for mode in (None, "none", "full"):
+            for system in (None, _SYSTEM):
+                text = self._rendered(mode, system)
+                if text.count(_MESSAGE) == 1 and text.count(_SYSTEM) == bool(system):
+                    pattern = _DATE.join(map(re.escape, re.split(_DATE, text))) + "(?P<prefill>.*)"
+                    pattern = pattern.replace(_SYSTEM, "(?P<system>.*?)").replace(_MESSAGE, "(?P<message>.*)")
+                    patterns.setdefault(pattern, mode)
+        return [(mode, re.compile(pattern, re.DOTALL)) for pattern, mode in patterns.items()]
+
+    @cached_property
+    def _turn_break(self) -> str:
+        """What stands between the model's turn and the user's next."""
+        history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+        text = self._rendered(None, None, history) if self._tokenizer.chat_template else ""
+        return text.partition(_REPLY)[2].partition(_MESSAGE)[0]
+
+    def _rendered(self, mode: str | None, system: str | None, history: History = ()) -> str:
+        try:
+            return ThinkingMode(mode).request(self._tokenizer, _MESSAGE, system, "", history)[0]
+        except ProbekitError:  # some chat templates have no system role
+            return ""
+
+
+def _with_placeholder(text: str, question: str) -> str | None:
+    if text.strip() == question:
+        return PLACEHOLDER if question else None
+    before, found, after = text.rpartition(question) if len(question) >= _SHORTEST_QUESTION else ("", "", "")
+    return before + PLACEHOLDER + after if found else None
