@@ -84,7 +84,8 @@ def _prompt_changes(trained: Settings, used: Settings, render: Render | None) ->
         return [f"{_form(used)}, where training had {_form(trained)}"]
     old, new = _comparable(trained), _comparable(used)
     names = [name for name in _NAMES if name in old and name in new and old[name] not in (new[name], VARIED)]
-    if names and render and "chat_template" not in names and render(trained) == (render(used) or False):
+    prompt = render(trained) if render and names and "chat_template" not in names else None
+    if render and prompt is not None and prompt == render(used):
         return []
     return [f"the {_NAMES[name]} is {_shown(new[name])}, where training had {_shown(old[name])}" for name in names]
 
