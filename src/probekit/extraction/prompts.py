@@ -54,15 +54,18 @@ class PromptReader:
         self._tokenizer, self._known = tokenizer, known
         self._seen: dict[str, list[Any]] = defaultdict(list)
 
-    def settings(self, trace: Trace, prompt: str) -> dict[str, Any]:
-        """What a store records of a trace that the model reads with this rendered prompt."""
+    def settings(self, trace: Trace, prompt: str, template: str | None = None) -> dict[str, Any]:
+        """What a store records of a trace that is read with this prompt. `template` is for traces that have none."""
         own = trace.extra.get("sampling")
+        has_prompt = bool(trace.prompt or trace.prompt_token_ids)
         settings = dict(own) if isinstance(own, dict) else {}
         if trace.is_plain_text:
             settings = {PLAIN_TEXT: True}
-        elif not (describes_prompt(settings) and (trace.prompt or trace.prompt_token_ids)):
+        elif not (describes_prompt(settings) and has_prompt):
             settings = {name: value for name, value in settings.items() if name not in PROMPT_SETTINGS}
             settings |= self.recognise(prompt, trace.question).settings
+            if template and not has_prompt:  # which may name columns
+                settings["prompt_template"] = template
         if trace.thinking_tags:  # a probe's monitor then knows them too
             settings["thinking_tags"] = list(trace.thinking_tags)
         return settings | {name: self._bounded(name, settings[name]) for name in self._varying(settings)}

@@ -51,7 +51,10 @@ def differences_from_training(trained: Conditions, used: Conditions, render: Ren
         found.append(Difference("model", f"another model ({names}): {'; '.join(causes)}"))
     if "dtype" in changed:
         found.append(Difference("dtype", f"another dtype ({new['dtype']}, where training had {old['dtype']})"))
-    if known := list(filter(describes_prompt, trained.sampling)):
+    known = list(filter(describes_prompt, trained.sampling))
+    if any("prompt_template" in each for each in known):  # or else one whose template is unknown would match any
+        known = [each for each in known if "prompt_template" in each or "system" not in each]
+    if known:
         for settings in filter(describes_prompt, used.sampling):
             if nearest := min((_prompt_changes(each, settings, render) for each in known), key=len):
                 return [*found, Difference("prompt", f"another prompt ({'; '.join(nearest)})")]
