@@ -16,7 +16,6 @@ from transformers import AutoTokenizer
 
 import probekit
 from probekit import ProbekitError
-from probekit.generation.client import HttpClient
 
 TOKENIZER = make_tokenizer()
 TEXT = "She has 7 apples."
@@ -165,6 +164,14 @@ def test_ids_of_another_tokenizer_are_refused(server, generate, ids):
     server.answer = lambda *_: reply(text=TEXT, token_ids=ids)
     with pytest.raises(ProbekitError, match="do not spell its text"):
         generate()
+
+
+def test_a_server_that_names_another_hub_model_is_refused(server, generate, real_model):
+    server.models, name = ["family/larger"], "HuggingFaceTB/SmolLM2-135M-Instruct"
+    with pytest.raises(ProbekitError, match=r"runs family/larger.*--server-model family/larger"):
+        generate(model=name)
+    assert not server.seen
+    assert generate()  # a folder may hold any model
 
 
 def test_one_of_several_served_models_must_be_named(server, generate):
@@ -323,25 +330,6 @@ def test_certificates_are_not_read_for_every_request(generate, monkeypatch):
     monkeypatch.setattr(ssl.SSLContext, "__new__", lambda *a, **k: contexts.append(0) or make(*a, **k))
     generate(samples=10)
     assert 0 < len(contexts) < 10
-
-
-@pytest.mark.parametrize(
-    ("variable", "url", "warning"),
-    [
-        ("OPENAI_API_KEY", "http://gpu.invalid:8000", "sent to http://gpu.invalid, unencrypted"),
-        ("OPENAI_API_KEY", "https://notopenai.com.invalid", "sent to https://notopenai.com.invalid."),
-        ("OPENAI_API_KEY", "https://api.openai.com/v1", None),
-        ("OPENAI_API_KEY", "localhost:8000", None),
-        ("OPENAI_API_KEY", "http://[::1]:8000", None),
-        ("PROBEKIT_API_KEY", "http://other.invalid", None),
-    ],
-)
-def test_openais_key_leaving_for_another_host_gets_a_warning(monkeypatch, capsys, variable, url, warning):
-    monkeypatch.delenv("PROBEKIT_API_KEY", raising=False)
-    monkeypatch.setenv(variable, "sk-secret")
-    HttpClient(url, 0, 1)  # it sends nothing yet
-    said = capsys.readouterr().err
-    assert (warning in said if warning else not said) and "secret" not in said
 
 
 @pytest.mark.parametrize("gives_probabilities", [True, False])

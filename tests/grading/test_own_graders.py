@@ -42,7 +42,8 @@ def test_a_function_in_a_file_needs_no_reference(tmp_path):
         ({"grader": "none.py:f"}, "cannot be loaded"),
         ({"grader": "fuzzy"}, "auto, math, choice, exact, judge"),
         ({"grader": "judge"}, "Name one with --judge"),
-        ({"judge": "model"}, "Add --grader judge"),
+        ({"tolerance": 5}, "such as 0.01 for 1%"),
+        ({"tolerance": 0.1, "grader": "exact"}, "for the graders auto and math"),
     ],
 )
 def test_mistakes(tmp_path, options, message):
@@ -64,6 +65,28 @@ def test_a_judges_labels_are_marked_and_asked_for_once(tmp_path, model):
     assert any("owl\nhen" in prompt for prompt in server.prompts)
     assert not any("apple?" in prompt for prompt in server.prompts)
     assert not any("labelled_by" in row for row in read_jsonl(probekit.grade(out, out=tmp_path / "again.jsonl")))
+
+
+def test_a_judge_is_asked_only_what_the_rules_leave_null(tmp_path, model):
+    rows = [
+        {"question": "What is 2 + 2?", "answer": "4", "response": "The answer is 4."},
+        {"question": "What is 2 + 3?", "answer": "5", "response": "The answer is 4."},
+        {"question": "When was the mill built?", "answer": "8 November 1968", "response": "1968"},
+        {"question": "What is 2 + 4?", "answer": "6", "response": "The answer", "finish_reason": "length"},
+        {"question": "What is 2 / 0?", "answer": None, "response": "The answer is 0."},
+    ]
+    assert labels(probekit.grade(rows, out=tmp_path / "g.jsonl")) == [True, False, None, None, None]
+    with scripted(lambda prompt: "Verdict: yes") as server:
+        out = probekit.grade(rows, out=tmp_path / "g.jsonl", judge=model, judge_server=server.url)
+    assert labels(out) == [True, False, True, None, None]
+    assert [row.get("labelled_by") for row in read_jsonl(out)] == [None, None, model, None, None]
+    assert len(server.prompts) == 1
+
+
+def test_a_judge_that_is_not_needed_is_not_loaded(tmp_path, model, no_weights):
+    no_weights()
+    rows = [{"question": "What is 2 + 2?", "answer": "4", "response": "The answer is 4."}]
+    assert labels(probekit.grade(rows, out=tmp_path / "g.jsonl", judge=model)) == [True]
 
 
 def is_good(trace):

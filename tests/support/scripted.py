@@ -18,6 +18,7 @@ class _Handler(BaseHTTPRequestHandler):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
         prompt = TOKENIZER.decode(body["prompt"])
         self.server.prompts.append(prompt)
+        self.server.keys.add(self.headers["authorization"])
         reply = self.server.script(prompt)
         text, confidences = reply if isinstance(reply, tuple) else (reply, None)
         ids = TOKENIZER.encode(text)
@@ -41,9 +42,10 @@ class _Server(ThreadingHTTPServer):
 
 @contextmanager
 def scripted(script):
-    """`script` gives a prompt's reply, or the reply and its confidences. The server has a `url` and its `prompts`."""
+    """`script` gives a prompt's reply, or that and its confidences. The server has a `url`, `prompts` and `keys`."""
     with _Server(("127.0.0.1", 0), _Handler) as server:
         server.script, server.prompts, server.url = script, [], f"http://127.0.0.1:{server.server_port}"
+        server.keys = set()
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         try:
             yield server

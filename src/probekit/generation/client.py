@@ -9,22 +9,21 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import cache
 from typing import Any, TypeVar
-from urllib.parse import urlsplit
+from urllib.parse import SplitResult, urlsplit
 
 import httpx2
 import tenacity
 
-from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 
 Result = TypeVar("Result")
 
 KEY_NAME = "PROBEKIT_API_KEY"
-_KEY_NAMES = (KEY_NAME, "OPENAI_API_KEY")
+_OPENAI_KEY_NAME = "OPENAI_API_KEY"
+_PORTS = {"http": 80, "https": 443}
 _MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
 _BACK_OFF = tenacity.wait_exponential(multiplier=0.5, max=60) + tenacity.wait_random(0, 0.25)
 _LIMITS = httpx2.Limits(max_connections=None, keepalive_expiry=2)  # uvicorn closes an idle connection after 5 seconds
@@ -47,27 +46,24 @@ class RetryableError(Exception):
 
 
 class HttpClient:
-    def __init__(self, url: str, retries: int, timeout: float) -> None:
-        try:
-            parts = urlsplit(url if "://" in url else f"http://{url}")
-        except ValueError:
-            parts = urlsplit("")
+    def __init__(self, url: str, retries: int, timeout: float, key_names: Sequence[str] = (KEY_NAME,)) -> None:
+        """`key_names` are the variables that may hold this server's own key."""
+        parts, self._key_name = _split(url), key_names[0]
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.query or "@" in parts.netloc:
             raise ProbekitError(
-                f"--server takes a plain URL such as http://localhost:8000/v1. Put a key in {KEY_NAME}."
+                f"--server takes a plain URL such as http://localhost:8000/v1. Put a key in {self._key_name}."
             )
         path = parts.path.rstrip("/").removesuffix("/completions").removesuffix("/chat")
         self.url = f"{parts.scheme}://{parts.netloc}{path if '/v1' in path else f'{path}/v1'}"
-        self._key = next(filter(None, map(os.environ.get, _KEY_NAMES)), "").strip()
-        if not (self._key.isascii() and self._key.isprintable()):
-            raise ProbekitError(f"The key in {' or '.join(_KEY_NAMES)} has characters that no key has. Set it again.")
-        if self._key and not os.environ.get(KEY_NAME) and not _may_have_openai_key(parts.scheme, parts.hostname):
-            _warn_of_key(f"{parts.scheme}://{parts.hostname}")
+        self._key = _read_key([*key_names, _OPENAI_KEY_NAME] if _owns_openai_key(url) else key_names)
+        # A proxy reads all of a request that is not encrypted, and cannot reach this machine's own servers.
+        is_direct = _is_this_machine(parts.hostname) or bool(self._key and parts.scheme == "http")
         self._retries, self._timeout = retries, timeout
         self._http = httpx2.Client(  # one for all requests, since making one reads every certificate
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
             timeout=httpx2.Timeout(timeout, connect=min(timeout, 10)),
             limits=_LIMITS,
+            transport=httpx2.HTTPTransport(limits=_LIMITS) if is_direct else None,  # with one, it uses no proxy
         )
         weakref.finalize(self, self._http.close)
 
@@ -127,7 +123,7 @@ class HttpClient:
     def _error(self, path: str, reply: httpx2.Response, text: str) -> Exception:
         status = f"status {reply.status_code} ({' '.join(self._hidden(text).split())[:300]})"
         if reply.status_code in (401, 403):
-            return ProbekitError(f"{self.url} refused the key, with {status}. Set {KEY_NAME} to a valid one.")
+            return ProbekitError(f"{self.url} refused the key, with {status}. Set {self._key_name} to a valid one.")
         if reply.status_code in (408, 409, 429) or (reply.is_server_error and reply.status_code != 501):
             return RetryableError(status, reply.headers.get("retry-after", ""))
         return Refused(f"{self.url}/{path} refused the request, with {status}.")
@@ -143,16 +139,42 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
-def _may_have_openai_key(scheme: str, host: str) -> bool:
-    return is_loopback(host) or (scheme == "https" and host.endswith(".openai.com"))
+def same_server(one: str, other: str) -> bool:
+    """Whether two URLs have the same scheme, host and port."""
+    try:
+        origins = {
+            (parts.scheme, parts.hostname, parts.port or _PORTS[parts.scheme]) for parts in map(_split, (one, other))
+        }
+    except (ValueError, KeyError):
+        return False
+    return len(origins) == 1
 
 
-@cache
-def _warn_of_key(origin: str) -> None:
-    warn(
-        f"{_KEY_NAMES[1]} will be sent to {origin}{'' if origin.startswith('https') else ', unencrypted'}. "
-        f"If it is not meant for that host, unset it, or put that host's key in {KEY_NAME}."
-    )
+def _split(url: str) -> SplitResult:
+    try:
+        return urlsplit(url if "://" in url else f"http://{url}")
+    except ValueError:
+        return urlsplit("")
+
+
+def _is_this_machine(host: str) -> bool:
+    """Servers print the address 0.0.0.0 as theirs, and a client that is given it reaches this machine."""
+    return is_loopback(host) or host in ("0.0.0.0", "::") or f".{host}".rstrip(".").endswith(".localhost")
+
+
+def _owns_openai_key(url: str) -> bool:
+    """That key is for the server that OpenAI's own client would send it to."""
+    return same_server(url, os.environ.get("OPENAI_BASE_URL") or "https://api.openai.com")
+
+
+def _read_key(names: Sequence[str]) -> str:
+    for name in names:
+        key = os.environ.get(name, "").strip()
+        if not (key.isascii() and key.isprintable()):
+            raise ProbekitError(f"The key in {name} has characters that no key has. Set it again.")
+        if key:
+            return key
+    return ""
 
 
 def _lines(content: Iterable[bytes]) -> Iterator[bytes]:

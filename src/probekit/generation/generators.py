@@ -2,11 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from typing import Literal
 
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
 from probekit.data.problems import Problem
-from probekit.generation.client import HttpClient
+from probekit.generation.client import KEY_NAME, HttpClient, same_server
 from probekit.generation.interface import Generator
 from probekit.generation.options import EngineOptions, ServerOptions
 from probekit.generation.pool import PoolGenerator
@@ -27,9 +28,13 @@ def local_generator(model: Model, batch_size: int | None) -> PoolGenerator:
 
 
 def server_generator(
-    remote: ServerOptions, loading: ModelOptions, batch_size: int | None, kind: type[ServerGenerator] = ServerGenerator
+    remote: ServerOptions,
+    loading: ModelOptions,
+    batch_size: int | None,
+    kind: type[ServerGenerator] = ServerGenerator,
+    key_names: Sequence[str] = (KEY_NAME,),
 ) -> ServerGenerator:
-    client = HttpClient(remote.server or "", remote.retries, remote.timeout)
+    client = HttpClient(remote.server or "", remote.retries, remote.timeout, key_names)
     if loading.is_loaded:
         return kind(open_model(loading).checkpoint, client, remote.server_model, batch_size)
     try:
@@ -54,6 +59,7 @@ def second_generator(
     first: ModelOptions,
     batch_size: int | None,
     remote: ServerOptions = ServerOptions(),
+    role: Literal["judge", "teacher"] = "judge",
 ) -> Generator | None:
     """A judge or a teacher, from its name, its server and its name there. Other settings are the first model's."""
     name, server, served = names
@@ -61,7 +67,10 @@ def second_generator(
         return None
     loading = ModelOptions(model=name, device=first.device, dtype=first.dtype)
     if server:
-        return server_generator(replace(remote, server=server, server_model=served), loading, None)
+        key_names = [f"PROBEKIT_{role.upper()}_API_KEY"]
+        if remote.server and same_server(server, remote.server):
+            key_names.append(KEY_NAME)
+        return server_generator(replace(remote, server=server, server_model=served), loading, None, key_names=key_names)
     return local_generator(open_model(loading), batch_size)
 
 

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 from probekit.data.prompts import Templates
 from probekit.generation.options import ServerOptions
+from probekit.grading.fallback import FallbackGrader
 from probekit.grading.function import FunctionGrader
 from probekit.grading.grader import Grader
 from probekit.grading.options import GRADERS, JUDGE, GraderOptions
@@ -30,16 +31,19 @@ def open_grader(
 
     `judge` is its generator, if the job already has one.
     """
-    if options.grader != JUDGE:
-        return (
-            RuleGrader(options.grader, options.tolerance)
-            if options.grader in GRADERS
-            else FunctionGrader(options.grader)
-        )
+    if not options.judging.judge:
+        return _without_judge(options)
     from probekit.generation.generators import second_generator
     from probekit.generation.judge import JudgeGrader
 
     loading = ModelOptions(model=options.judging.judge, device=device, dtype=dtype)
     generator = judge or second_generator(options.judging.names, loading, None, remote)
     assert generator
-    return JudgeGrader(generator, Templates(templates), replies, options.judging.constrain)
+    judging = JudgeGrader(generator, Templates(templates), replies, options.judging.constrain)
+    return judging if options.grader == JUDGE else FallbackGrader(_without_judge(options), judging)
+
+
+def _without_judge(options: GraderOptions) -> Grader:
+    if options.grader in GRADERS:
+        return RuleGrader(options.grader, options.tolerance)
+    return FunctionGrader(options.grader)

@@ -1,6 +1,7 @@
 """A model as the grader."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
@@ -13,13 +14,16 @@ from probekit.data.verdicts import LabelParser
 from probekit.generation.chat import Turn, final_text
 from probekit.generation.constrained import chat_client
 from probekit.generation.forms import label_form, likelihoods
-from probekit.generation.interface import Generator, Sampling
+from probekit.generation.interface import Generator, Request, Sampling
+from probekit.generation.modes import ThinkingMode
 from probekit.generation.requests import GenerationConfig
 from probekit.grading.grader import MODEL_LABELLED, Grader, Verdict
 from probekit.grading.rules import read_answer
+from probekit.models.text import chat_messages
 
 _VERDICT = LabelParser("verdict", {"yes": "yes", "correct": "yes", "no": "no", "incorrect": "no"})
-_GREEDY = GenerationConfig(Sampling(2048, 0.0, 1.0), 1, 0, None, None)
+_GREEDY = GenerationConfig(Sampling(2048, 0.0, 1.0), 1, 0, None, None, ThinkingMode("none"))  # greedy thinking loops
+_VERDICT_LINES = ("Verdict: yes\n", "Verdict: no\n")  # an explanation after one would be most of the work
 _MOST_ACCEPTED = 20
 
 
@@ -30,7 +34,10 @@ class JudgeGrader(Grader):
 
     def __init__(self, generator: Generator, templates: Templates, path: Path, constrain: bool) -> None:
         self.generator, self._templates, self.name = generator, templates, generator.checkpoint.name
-        self._client = chat_client(generator, _GREEDY, path, constrain)
+        stops = _VERDICT_LINES if generator.is_here else ()  # some servers drop the string that stopped them
+        self._client = chat_client(
+            generator, replace(_GREEDY, sampling=replace(_GREEDY.sampling, stop_at=stops)), path, constrain
+        )
         self._constrained = ["constrained"] if constrain else []
 
     @cached_property
@@ -47,8 +54,9 @@ class JudgeGrader(Grader):
         return read_answer(trace)
 
     def verdicts(self, finished: Sequence[Trace]) -> list[Verdict]:
-        turns = (self._turn(trace) for trace in finished if not is_missing(trace.answer))
-        replies = iter(self._client.ask(turns, label_form(_VERDICT)))
+        turns = [self._turn(trace) for trace in finished if not is_missing(trace.answer)]
+        drawn = self._client.draw(list(map(self._request, turns)), self._client.generation.sampling)
+        replies = iter(self._client.in_form(turns, drawn))
         return [
             Verdict(None, "no reference answer", self.answer(trace))
             if is_missing(trace.answer)
@@ -66,7 +74,12 @@ class JudgeGrader(Grader):
         accepted = "\n".join(map(final_reference, trace.accepted[:_MOST_ACCEPTED]))
         reply = (trace.prefill.replace(PLACEHOLDER, trace.question) + (trace.reply or "")).strip() or "(none)"
         message = self._templates("judge_answer", question=trace.question, accepted=accepted, reply=reply)
-        return Turn(Problem(trace.problem_id, trace.question, None), "judge", message)
+        return Turn(Problem(trace.problem_id, trace.question, None), "judge", message, forms=(label_form(_VERDICT),))
+
+    def _request(self, turn: Turn) -> tuple[Turn, str, Request]:
+        """A server that takes only messages gets those, and decides for itself whether the model thinks."""
+        prompt, request = self._client.request(turn)
+        return turn, prompt, replace(request, messages=chat_messages(turn.message, None))
 
     def _verdict(self, trace: Trace, reply: Trace) -> Verdict:
         verdict = _VERDICT.read(final_text(reply))

@@ -2,11 +2,13 @@
 
 import json
 import math
+import re
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from multiprocessing.pool import ThreadPool
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -39,6 +41,7 @@ class _Listing(NamedTuple):
 
 _DIALECTS = (_Dialect(False, True), _Dialect(True, True), _Dialect(True, False))  # the most exact first
 _WITH_CONFIDENCE = _Dialect(False, True, True)
+_HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _GREETING = "Hello."  # a prompt that no server should refuse
 _AFTER_TEMPERATURE = (
     "the server's log-probabilities come after the temperature, so they give no confidence. Start SGLang with "
@@ -46,6 +49,13 @@ _AFTER_TEMPERATURE = (
 )
 _NEEDS_IDS = "--prefill or the thinking mode begins the model's turn. That needs /v1/completions to take token ids."
 _DEFAULTS_REMAIN = "the server takes no top_k, min_p or repetition_penalty, so its own defaults applied"
+
+
+def _names_another_model(served: str, name: str) -> bool:
+    """Only ids on the Hub can be compared. A path or a nickname may stand for any model."""
+    if not (_HUB_ID.fullmatch(served) and _HUB_ID.fullmatch(name)) or Path(name).is_dir() or served.endswith(".gguf"):
+        return False
+    return served.rpartition("/")[2].casefold() != name.rpartition("/")[2].casefold()
 
 
 class ServerGenerator:
@@ -182,6 +192,11 @@ class ServerGenerator:
         if self._named or name in listed or not listed:
             return name
         if len(listed) == 1:
+            if _names_another_model(listed[0], name):
+                raise ProbekitError(
+                    f"{self._client.url} runs {listed[0]}, and not {name}. Give that as --model, or, if the two are "
+                    f"the same, add --server-model {listed[0]}."
+                )
             say(f"The server calls its model {listed[0]}. It is taken to be {name}.")
             return listed[0]
         raise ProbekitError(f"{self._client.url} does not list {name}. Give --server-model: {', '.join(listed[:20])}.")

@@ -10,8 +10,12 @@ JUDGE = "judge"
 
 
 class JudgeOptions(Options):
-    judge: str | None = option("a second model, which judges, observes or rewrites; its labels are marked", None)
-    judge_server: str | None = option("an OpenAI-style server that runs the judge", None)
+    judge: str | None = option(
+        "a second model, which labels what the grader leaves null, observes or rewrites; its labels are marked", None
+    )
+    judge_server: str | None = option(
+        "an OpenAI-style server that runs the judge; its key comes from PROBEKIT_JUDGE_API_KEY", None
+    )
     judge_server_model: str | None = option("the judge's name on its server, if that is not --judge", None)
     constrain: bool = option("after free reasoning, make each label, verdict, plan or answer take its form", False)
 
@@ -39,10 +43,12 @@ class GraderOptions(Options):
             )
         if grader == JUDGE and not self.judging.judge:
             raise ProbekitError(f"--grader {JUDGE} needs a model. Name one with --judge.")
+        if self.tolerance is not None and grader not in ("auto", "math"):
+            raise ProbekitError("--tolerance is for the graders auto and math, which compare numbers. Leave it out.")
+        if (self.tolerance or 0) >= 1:
+            raise ProbekitError(f"--tolerance is a share, such as 0.01 for 1%, and not {self.tolerance:g}.")
 
     def require_no_idle_judge(self, has_forms: bool = False) -> None:
         """For the commands in which a judge can only grade. `has_forms` says that other replies can be constrained."""
         if self.judging.constrain and not (self.judging.judge or has_forms):
             raise ProbekitError("--constrain is for a judge, for `eval`, and for the loop. Leave it out here.")
-        if self.judging.judge and self.grader != JUDGE:
-            raise ProbekitError(f"--judge would not be used. Add --grader {JUDGE}.")
