@@ -6,14 +6,17 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.console import warn
-from probekit.data.columns import BESIDE_A_CHAT, QUESTION, Columns, headings, is_chat
+from probekit.data.columns import BESIDE_A_CHAT, QUESTION, Columns, headings, is_chat, is_one_text
+from probekit.data.context import cell_text
 from probekit.data.memory import MemoryTable
-from probekit.data.rows import Row
+from probekit.data.rows import Row, follow
 from probekit.data.tables import read_rows
+from probekit.data.turns import read_turns
 
-_ROLES = {"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"}
 WORKED = ("solution",)
-_CHATS = ("messages", "conversations", "conversation")
+_CHATS = ("messages", "conversations", "conversation", "traj", "trajectory")
+_OF_A_REPLY = {"reasoning_content": "reasoning", "tool_calls": "tool_calls"}  # a turn's key, and its column
+_OF_A_REQUEST = {"tools": "tools", "functions": "tools", "instructions": "system"}
 
 
 def plain_rows(
@@ -54,65 +57,90 @@ def plain_rows(
 
 
 def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
-    """A row's own columns come before what its chat says."""
-    cells = row.cells
-    if isinstance(body := cells.get("body"), dict) and "custom_id" in cells:  # a line of a batch's input
-        turns = body.get("messages") or body.get("input") or body.get("prompt")
-        cells = {name: cell for name, cell in cells.items() if name not in ("body", "method", "url")}
-        cells["messages"] = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+    """A row's own question and response come before its chat's. If the chat asks that question, the rest counts."""
+    cells = _with_whole_chat(replace(row, cells=_request_cells(row.cells)), replies, question)
     filled = Columns(replace(row, cells={name: cell for name, cell in cells.items() if cell not in (None, "")}))
     prompt, replied = filled.find(*([question] if question else BESIDE_A_CHAT)), filled.find(*replies)
     chat = prompt if prompt and is_chat(cells[prompt]) else filled.find(*_CHATS)
-    if chat is None or (prompt not in (None, chat) and (replied or replies == WORKED or not is_chat(cells[chat]))):
+    own = None if prompt is None or prompt == chat else str(cells[prompt]).strip()
+    if chat is None or (own is not None and not is_chat(cells[chat])):
         return row
-    found = chat_parts(row, filled.as_list(cells[chat], chat) or [], chat)
-    if (reply := found.pop("reply", None)) is not None and not replied:
+    turns, is_set = filled.as_list(cells[chat], chat) or [], replies == WORKED
+    needs_no_chat = own is not None and (replied or is_set)
+    is_same_reply = bool(replied) and is_chat(turns) and cells[replied or ""] == turns[-1].get("content")
+    if needs_no_chat:
+        asking = [i for i, turn in enumerate(turns) if turn["role"] == "user" and own in cell_text(turn.get("content"))]
+        if not asking:
+            return row
+        turns = turns if is_same_reply and not is_set else turns[: asking[-1] + 1]
+    found = chat_parts(row, turns, chat)
+    last_turn, reply = found.pop("question"), found.pop("reply", None)
+    if reply is not None and not replied:
         found[replies[0]] = reply
-    else:
-        found.pop("reasoning", None)
-    last_turn = found.pop("question")
-    kept = {name: cell for name, cell in cells.items() if name != chat and (name in filled.rest or name not in found)}
-    if prompt in (None, chat):
+    if is_set or (replied and not is_same_reply):
+        found = {name: cell for name, cell in found.items() if name not in _OF_A_REPLY.values()}
+    kept = {name: cell for name, cell in cells.items() if name in filled.rest or name not in found}
+    kept = {name: cell for name, cell in kept.items() if name != chat or needs_no_chat}
+    if found.get("system") and kept.get("system", found["system"]) != found["system"]:
+        kept["source_system"] = kept.pop("system")  # the chat shows what the model was told
+    if own is None:
         kept[prompt or "question"] = last_turn
-    origins = dict.fromkeys([*found, *([prompt or "question"] if prompt in (None, chat) else [])], chat)
+    elif own != last_turn.strip() and own in whole_question(last_turn, found.get("history")) and not is_set:
+        found["sent_message"] = last_turn
+    origins = dict.fromkeys([*found, *([prompt or "question"] if own is None else [])], chat)
     return replace(row, cells=found | kept, origins=origins | dict(row.origins))
 
 
+def _request_cells(cells: dict[str, Any]) -> dict[str, Any]:
+    """A line of a batch's input has its chat in `body`."""
+    if not (isinstance(body := cells.get("body"), dict) and "custom_id" in cells):
+        return cells
+    turns = body.get("messages") or body.get("input") or body.get("prompt")
+    cells = {name: cell for name, cell in cells.items() if name not in ("body", "method", "url")}
+    cells["messages"] = [{"role": "user", "content": turns}] if isinstance(turns, str) else turns
+    return cells | {name: body[key] for key, name in _OF_A_REQUEST.items() if body.get(key)}
+
+
+def _with_whole_chat(row: Row, replies: Sequence[str], question: str | None) -> dict[str, Any]:
+    """A response that is itself some turns, with tool calls or thinking in them, is joined to its prompt."""
+    columns = Columns(row)
+    reply = columns.find(*replies)
+    if not reply or not is_chat(turns := row.cells[reply]) or is_one_text(turns):
+        return row.cells
+    name = columns.find(*([question] if question else (*_CHATS, *BESIDE_A_CHAT))) or "messages"
+    asked = row.cells.get(name)
+    if turns[0]["role"] in ("system", "user"):  # it repeats the prompt
+        asked = []
+    asked = asked if isinstance(asked, list) else [{"role": "user", "content": asked}]
+    return {key: cell for key, cell in row.cells.items() if key != reply} | {name: [*asked, *turns]}
+
+
 def chat_parts(row: Row, chat: list[Any], name: str) -> dict[str, Any]:
-    """Its `question`, and any `system`, `history`, `reply` and `reasoning`."""
-    turns, found = [_turn(row, turn) for turn in chat], dict[str, Any]()
+    """Its last user's turn as `question`, and any `system`, `history`, `tool_turns` and `reply`.
+
+    `history` comes before the question, and `tool_turns` after it. A reply may have `reasoning` and `tool_calls`.
+    """
+    turns, found = read_turns(chat, row.where), dict[str, Any]()
     if turns and turns[0]["role"] == "system":
         found["system"] = turns.pop(0)["content"]
     if turns and turns[-1]["role"] == "assistant":
-        last = turns.pop()
-        found |= {"reply": last["content"]} | ({"reasoning": last["reasoning"]} if last["reasoning"] else {})
-    if not turns or turns[-1]["role"] != "user":
-        raise row.error(f"{name} must end with a user's turn, or with one and the reply to it.")
-    found["question"] = turns.pop()["content"]
-    return found | ({"history": [{key: turn[key] for key in ("role", "content")} for turn in turns]} if turns else {})
+        found |= _reply_parts(turns.pop(), "reply")
+    asking = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
+    if asking is None or turns[-1]["role"] not in ("user", "tool"):
+        raise row.error(f"{name} must end with a user's turn or a tool's result, or with one and the reply to it.")
+    around = {"history": turns[:asking], "tool_turns": turns[asking + 1 :]}
+    return found | {"question": turns[asking]["content"]} | {name: part for name, part in around.items() if part}
 
 
 def whole_question(question: str, history: Any) -> str:
     """What tells problems apart: two chats may well end with the same words."""
-    return "\n\n".join([*(turn["content"] for turn in history), question]) if is_chat(history) else question
+    if not is_chat(history):
+        return question
+    return "\n\n".join([*(str(turn.get("content") or "") for turn in history), question])
 
 
-def _turn(row: Row, turn: Any) -> dict[str, str]:
-    role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
-    if not isinstance(role, str):
-        raise row.error(f"each turn of a chat needs a role and content, unlike {turn!r:.40}.")
-    content = turn.get("content", turn.get("value")) or ""
-    parts = content if isinstance(content, list) else [{"text": content}]
-    thoughts = [part for part in parts if isinstance(part, dict) and part.get("type") in ("reasoning", "thinking")]
-    thinking = "".join(str(part.get(part["type"]) or "") for part in thoughts if not part.get("redacted"))
-    parts = [part for part in parts if part not in thoughts]
-    if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
-        raise row.error("a turn of the chat holds something other than text, which probekit cannot replay. Remove it.")
-    return {
-        "role": _ROLES.get(role.lower(), role.lower()),
-        "content": "".join(part["text"] for part in parts),
-        "reasoning": turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking") or thinking,
-    }
+def _reply_parts(turn: dict[str, Any], name: str) -> dict[str, Any]:
+    return {name: turn["content"]} | {column: turn[key] for key, column in _OF_A_REPLY.items() if key in turn}
 
 
 def _batch_answers(row: Row) -> list[dict[str, Any]]:
@@ -121,18 +149,23 @@ def _batch_answers(row: Row) -> list[dict[str, Any]]:
     if row.cells.get("error") or not response or response.get("status_code", 200) != 200:
         return []
     body = response.get("body") or response
-    choices = body.get("choices")
-    if isinstance(output := body.get("output"), list):  # of the Responses API
-        parts = [part for item in output if item.get("type") == "message" for part in item["content"] if "text" in part]
-        choices = [{"text": parts, "finish_reason": "length" if body.get("status") == "incomplete" else "stop"}]
+    choices = follow(body, "choices")
+    if isinstance(output := follow(body, "output"), list):  # of the Responses API
+        messages, calls = (
+            [item for item in output if follow(item, "type") == kind] for kind in ("message", "function_call")
+        )
+        parts = [part for item in messages if isinstance(item.get("content"), list) for part in item["content"]]
+        message = {"content": [follow(part, "refusal") or part for part in parts], "tool_calls": calls}
+        choices = [{"message": message, "finish_reason": "length" if body.get("status") == "incomplete" else "stop"}]
     if not isinstance(choices, list) or not all(isinstance(choice, dict) for choice in choices):
         raise row.error("the response has no choices. probekit reads batches of chats, completions and responses.")
     shared = {name: cell for name, cell in row.cells.items() if name not in ("id", "response", "error")}
     answers = []
     for index, choice in enumerate(choices):
-        turn = _turn(row, {"role": "assistant", "content": choice.get("text")} | (choice.get("message") or {}))
-        own = {"id": f"{shared['custom_id']}{f'-{index}' if choices[1:] else ''}", "response": turn["content"]}
-        answers.append(shared | own | {"reasoning": turn["reasoning"], "finish_reason": choice.get("finish_reason")})
+        message = choice["message"] if isinstance(choice.get("message"), dict) else {"content": choice.get("text")}
+        turn = read_turns([message | {"role": "assistant"}], row.where)[-1]
+        own = {"id": f"{shared['custom_id']}{f'-{index}' if choices[1:] else ''}", **_reply_parts(turn, "response")}
+        answers.append(shared | own | {"finish_reason": choice.get("finish_reason")})
     return answers
 
 

@@ -72,8 +72,10 @@ class Columns:
 
     def as_text(self, value: Any, name: str) -> str | None:
         if is_chat(value):
+            if name == "response" and not is_one_text(value):
+                raise self.row.error("a response holds several turns, or tool calls. Give each such chat its own row.")
             role = "user" if name == "question" else "assistant"
-            value = next((turn["content"] for turn in reversed(value) if turn["role"] == role), None)
+            value = next((turn.get("content") for turn in reversed(value) if turn["role"] == role), None)
         if isinstance(value, list | dict):
             raise self.row.error(f"the {name} must be text, not {value!r:.40}.")
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
@@ -118,7 +120,15 @@ def headings(question_column: str | None) -> tuple[str, ...]:
 
 def is_chat(value: Any) -> bool:
     turns = value if isinstance(value, list) else []
-    return bool(turns) and all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in turns)
+    return bool(turns) and all(
+        isinstance(turn, dict) and "role" in turn and ("content" in turn or "tool_calls" in turn) for turn in turns
+    )
+
+
+def is_one_text(chat: list[dict[str, Any]]) -> bool:
+    """Whether it is a single turn, of which nothing is lost if its content alone is taken."""
+    others = ("tool_calls", "function_call", "reasoning_content", "reasoning", "thinking")
+    return len(chat) == 1 and isinstance(chat[0].get("content"), str | None) and not any(map(chat[0].get, others))
 
 
 def take_question(columns: Columns, question_column: str | None) -> str:
@@ -141,7 +151,4 @@ def take_question(columns: Columns, question_column: str | None) -> str:
         wrapped := fold(name) == "context" and re.fullmatch("Question: (.+)\nAnswer:", question)
     ):
         return wrapped[1]
-    passage = columns.find("context", "passage", "article")
-    if passage and isinstance(text := columns.rest[passage], str) and text.strip() not in question:
-        columns.warnings.append(f"the column {passage!r} is not part of the question. Name it 'body' if it should be.")
     return question

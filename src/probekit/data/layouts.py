@@ -9,8 +9,9 @@ from probekit.core.console import say, warn
 from probekit.data.chats import whole_question
 from probekit.data.choices import Choices, shuffled, take_choices, wrong_options
 from probekit.data.columns import ANSWER, Columns, is_chat, is_list_of_texts, take_question
+from probekit.data.context import take_context
 from probekit.data.logs import Logs
-from probekit.data.options import SetOptions
+from probekit.data.options import ColumnOptions
 from probekit.data.problems import ALIASES, question_hash
 from probekit.data.references import final_reference
 from probekit.data.rows import Row, fold, follow
@@ -28,6 +29,7 @@ class Asked:
     question: str  # the whole text, with any choices
     answer: str | None  # as the file gives it, or a choice's letter
     choices: tuple[str, ...]
+    has_own_id: bool
 
 
 def flattened(rows: Iterable[Row], named: Sequence[str | None], as_problems: bool) -> Iterator[Row]:
@@ -66,7 +68,7 @@ def _unnested(row: Row) -> Row:
     return replace(row, cells=row.cells | _followed(row, (name for name in ANSWER if "." in name)))
 
 
-def take_problem(columns: Columns, options: SetOptions, seed: int | None = None) -> Asked:
+def take_problem(columns: Columns, options: ColumnOptions, seed: int | None = None) -> Asked:
     """`seed` orders options that a set gives with the right one first. Traces have none: their order is not known."""
     columns.require("--question-column", options.question_column)
     columns.require("--answer-column", options.answer_column)
@@ -98,8 +100,13 @@ def take_problem(columns: Columns, options: SetOptions, seed: int | None = None)
     elif answer and not others and (listing := columns.find(ALIASES, "answer_aliases")):
         aliases = _references(columns, columns.take_as("other accepted answers", listing), "any")
         columns.rest[ALIASES] = aliases
-    problem_id = columns.text("problem_id") or question_hash(whole_question(stem, columns.rest.get("history")))
-    return Asked(problem_id.strip(), question, answer, choices.texts)
+    was_asked = seed is None and columns.exact and bool(columns.peek("prompt") or columns.peek("prompt_token_ids"))
+    context = take_context(columns, question, options.context_column or (), was_asked)
+    given, history = (columns.text("problem_id") or "").strip(), columns.rest.get("history")
+    if context and columns.exact and given == question_hash(whole_question(stem, history)):
+        given = ""  # it was derived without the context
+    problem_id = given or question_hash(whole_question(context + stem, history))
+    return Asked(problem_id, context + question, answer, choices.texts, bool(given))
 
 
 def _references(columns: Columns, value: Any, lists: str | None) -> list[str]:

@@ -16,10 +16,13 @@ def joined_names(sources: Iterable[object]) -> str:
     return " ".join(map(str, sources))
 
 
-class SetOptions(Options):
+class ColumnOptions(Options):
     limit: int | None = option("use a seeded sample of this many problems from each set", None, least=1)
     question_column: str | None = option("the column of questions, or a dotted path such as doc.text", None)
     answer_column: str | None = option("the column of reference answers, or a dotted path", None)
+    context_column: tuple[str, ...] | None = option(
+        "columns to put before the question, beside the usual ones such as passage; 'none' leaves those out", None
+    )
     answer_lists: str | None = option(
         "whether a list in that column is of accepted answers (the default), or of the parts of one answer",
         None,
@@ -44,7 +47,7 @@ class TraceOptions(Options):
     requests: Path | MemoryTable | None = option(
         "for an OpenAI batch's output: its input, or a table of its questions", None
     )
-    sets: SetOptions = SetOptions()
+    sets: ColumnOptions = ColumnOptions()
     marks: ThinkingTagOptions = ThinkingTagOptions()
     seed: int = seed_option()
 
@@ -58,14 +61,21 @@ class TraceOptions(Options):
 
 
 class PromptOptions(Options):
-    system: str | None = option("a system message", None)
+    system: str | None = option("a system message, in place of any that the set has", None)
     prompt_template: str | None = option(
-        f"the user's message, with {PLACEHOLDER} in it; when sampling, the default asks for a boxed answer", None
+        f"the user's message, with {PLACEHOLDER} and any {{column}}; in sampling, the default asks for a box",
+        None,
     )
 
     def check(self) -> None:
         if self.prompt_template is not None and PLACEHOLDER not in self.prompt_template:
             raise ProbekitError(f"--prompt-template must hold {PLACEHOLDER}, where the question goes.")
+
+
+class SetOptions(ColumnOptions):
+    """A column that the prompt names tells two problems apart, so reading a set takes the prompt's options too."""
+
+    prompting: PromptOptions = PromptOptions()
 
 
 class RatingOptions(Options):

@@ -11,9 +11,10 @@ from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.data.chats import plain_rows
 from probekit.data.columns import QUESTION, Columns, headings, is_chat
+from probekit.data.context import without_context
 from probekit.data.labels import TRUTH
 from probekit.data.layouts import Announcer, flattened, take_problem
-from probekit.data.options import SetOptions, TraceOptions
+from probekit.data.options import ColumnOptions, TraceOptions
 from probekit.data.paths import files_of, would_include
 from probekit.data.problems import question_hash, sample_ids
 from probekit.data.responses import LABEL, RESPONSE, samples_of
@@ -106,7 +107,7 @@ def _plain_text(columns: Columns, name: str) -> Trace:
     )
 
 
-def _trace(columns: Columns, options: SetOptions) -> Trace:
+def _trace(columns: Columns, options: ColumnOptions) -> Trace:
     response = columns.as_text(columns.take("response"), "response") or ""
     given = columns.peek("prompt")
     asked = take_problem(columns, options)
@@ -115,7 +116,8 @@ def _trace(columns: Columns, options: SetOptions) -> Trace:
         columns.rest["source_prompt"] = given  # it may be a rendered prompt, whose closing newline counts
     prompt = None if is_chat(columns.rest.get("prompt")) else columns.text("prompt")
     # A copy of the question has been through no template, unless a tool logged it as the prompt.
-    is_copy = prompt and prompt.strip() == question and not columns.exact and "doc_id" not in columns.rest
+    bare = without_context(question, columns.rest, list(columns.rest))
+    is_copy = prompt and prompt.strip() in (question, bare) and not columns.exact and "doc_id" not in columns.rest
     if (ending := columns.find("finish_reason")) and isinstance(columns.rest[ending], dict):  # SGLang's
         columns.rest[ending] = follow(columns.rest[ending], "type")
     return Trace(

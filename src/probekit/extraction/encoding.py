@@ -8,14 +8,14 @@ import numpy as np
 
 from probekit.core.errors import ProbekitError
 from probekit.data.chats import whole_question
-from probekit.data.columns import is_chat
 from probekit.data.options import PromptOptions
-from probekit.data.prompts import PLACEHOLDER, user_message
 from probekit.data.thinking import Thinking, ThinkingFormat, find_thinking, full_response
 from probekit.data.traces import Trace
+from probekit.data.turns import has_tool_calls
+from probekit.extraction.rendering import ReplayPrompts
 from probekit.grading.answers import answer_lead
 from probekit.models.model import Model
-from probekit.models.text import bos_of, decode, encode, render_prompt, response_end, thinking_format
+from probekit.models.text import bos_of, decode, encode, response_end, thinking_format
 from probekit.signals.spans import Spans
 from probekit.store.layout import Entry
 
@@ -26,6 +26,7 @@ class Encoded:
     text: tuple[str, str]  # question, response
     spans: Spans
     thinking: Thinking | None  # as replayed, where the template may have opened the span
+    prompt: str = ""  # as rendered for the replay
     shared: int = 0  # tokens that begin every prompt of its batch
 
 
@@ -50,6 +51,10 @@ class Encoder:
         else:
             rendered, prompt = self._prompt(trace)
             text = full_response(rendered, trace.response, trace.reasoning, trace.thinking_tags, self._thinking_format)
+            if has_tool_calls(trace.extra.get("tool_calls")):
+                own_prompt, text = self._prompts.with_tool_calls(trace)
+                if not (trace.prompt or trace.prompt_token_ids):
+                    rendered, prompt = own_prompt, encode(tokenizer, own_prompt)
             response = trace.response_token_ids or encode(tokenizer, text)
         end = response_end(tokenizer, self.model.stop_ids, response)
         prompt_ids, response_ids = self._checked(prompt, trace), self._checked(response[:end], trace)
@@ -69,32 +74,23 @@ class Encoder:
                 trace.question,
             ),
             None if trace.is_plain_text else find_thinking(rendered, text, trace.thinking_tags),
+            rendered,
         )
 
     def _prompt(self, trace: Trace) -> tuple[str, list[int]]:
         tokenizer = self.model.tokenizer
         if ids := trace.prompt_token_ids:
             return trace.prompt or decode(tokenizer, self._checked(ids, trace).tolist()), ids
-        rendered = trace.prompt or self._render(trace)
+        rendered = self._prompts.of(trace)
         return rendered, encode(tokenizer, rendered)
+
+    @cached_property
+    def _prompts(self) -> ReplayPrompts:
+        return ReplayPrompts(self.model.tokenizer, self.prompting)
 
     @cached_property
     def _thinking_format(self) -> ThinkingFormat | None:
         return thinking_format(self.model.tokenizer)
-
-    @cached_property
-    def _special_tokens(self) -> tuple[str, ...]:
-        return tuple(token for token in self.model.tokenizer.get_added_vocab() if token.strip())
-
-    def _render(self, trace: Trace) -> str:
-        if trace.question.startswith(self._special_tokens):  # a dump whose only prompt column is already rendered
-            return trace.extra.get("source_prompt") or trace.question
-        system = self.prompting.system if self.prompting.system is not None else trace.extra.get("system")
-        message = user_message(trace.question, self.prompting.prompt_template or PLACEHOLDER)
-        if self.prompting.prompt_template is None and isinstance(sent := trace.extra.get("sent_message"), str):
-            message = sent
-        system, history = system if isinstance(system, str) and system else None, trace.extra.get("history")
-        return render_prompt(self.model.tokenizer, message, system, history if history and is_chat(history) else ())
 
     def _checked(self, ids: list[int], trace: Trace) -> np.ndarray:
         if ids and max(ids) >= self.model.config.vocab_size:

@@ -24,7 +24,7 @@ class Sampling:
 class Request:
     prompt_ids: tuple[int, ...]
     seed: int  # its own stream of random numbers, whichever batch it lands in
-    messages: Sequence[Mapping[str, str]] = ()  # the same prompt for a server that takes no ids, if they can say it
+    messages: Sequence[Mapping[str, Any]] = ()  # the same prompt for a server that takes no ids, if they can say it
     opening: tuple[int, ...] = ()  # tokens that the response must begin with; local models only
     limit: int | None = None  # of new tokens, if below that of the sampling
     choices: tuple[str, ...] = ()  # of its problem, by which a watcher finds the answer

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from probekit.core.errors import ProbekitError
-from probekit.data.prompts import Templates, fill
+from probekit.data.prompts import Chat, Templates, Turns, fill
 from probekit.data.thinking import BLOCK, THINK, Tags, ThinkingFormat
 from probekit.generation.interface import Request
-from probekit.models.text import History, chat_messages, encode, render_prompt, thinking_format
+from probekit.models.text import chat_messages, encode, render_prompt, thinking_format
 
 _PRIORITIES = {
     **{name: name for name in ("helpfulness", "harmlessness", "conciseness", "correctness", "following instructions")},
@@ -26,10 +26,18 @@ def chosen_priority(response: str) -> str | None:
     return priorities.pop() if closed and len(priorities) == 1 else None
 
 
-def bare_prompt(tokenizer: Any, message: str, system: str | None, tags: Tags = (), history: History = ()) -> str:
+def bare_prompt(tokenizer: Any, message: str, system: str | None, tags: Tags = ()) -> str:
     """Up to the model's turn, without any thinking span that the template opens."""
+    return _bare(tokenizer, Chat(message, system), tags)
+
+
+def without_thinking_span(tokenizer: Any, prompt: str, tags: Tags = ()) -> str:
+    return _split(prompt, thinking_format(tokenizer, tags) or THINK)[0]
+
+
+def _bare(tokenizer: Any, chat: Chat, tags: Tags) -> str:
     marks = thinking_format(tokenizer, tags) or THINK
-    return _split(_switched(tokenizer, message, system, marks, True, history), marks)[0]
+    return _split(_switched(tokenizer, chat, marks, True), marks)[0]
 
 
 def can_think(tokenizer: Any) -> bool:
@@ -42,16 +50,14 @@ def begun(tokenizer: Any, prompt: str, reply: str, tags: Tags = ()) -> str:
     return prompt + (thinking_format(tokenizer, tags) or THINK).headed(prompt, reply)
 
 
-def _switched(
-    tokenizer: Any, message: str, system: str | None, marks: ThinkingFormat, thinking: bool, history: History
-) -> str:
+def _switched(tokenizer: Any, chat: Chat, marks: ThinkingFormat, thinking: bool) -> str:
     """Templates have several names for the switch, and some refuse to turn it off."""
     usual = {"enable_thinking": thinking, "thinking": thinking, "thinking_mode": "thinking" if thinking else "chat"}
     own = {marks.switch[0]: marks.switch[1 if thinking else 2]} if marks.switch else {}
     try:
-        return render_prompt(tokenizer, message, system, history, **usual | own)
+        return render_prompt(tokenizer, *chat, **usual | own)
     except ProbekitError:
-        prompt = render_prompt(tokenizer, message, system, history)
+        prompt = render_prompt(tokenizer, *chat)
         return prompt if thinking else _split(prompt, marks)[0] + marks.opening + marks.closing
 
 
@@ -77,20 +83,21 @@ class ThinkingMode:
         return cls(name, templates.texts["thinking_metacognition"] if "metacognition" in (name or "") else None, tags)
 
     def request(
-        self, tokenizer: Any, message: str, system: str | None, start: str = "", history: History = ()
+        self, tokenizer: Any, message: str, system: str | None, start: str = "", history: Turns = (), tools: Turns = ()
     ) -> tuple[str, Request]:
         """The rendered prompt, with the beginning of the turn in it. A response holds only what was drawn."""
         template = str(tokenizer.chat_template)
         if "metacognition" in (self.name or "") and f"<{BLOCK}>" not in template:  # or else it was trained to
             message = fill(self.text or "", {"message": message})
-        prompt = usual = render_prompt(tokenizer, message, system, history)
+        chat = Chat(message, system, history, tools)
+        prompt = usual = render_prompt(tokenizer, *chat)
         if start:
-            prompt = begun(tokenizer, bare_prompt(tokenizer, message, system, self.tags, history), start, self.tags)
+            prompt = begun(tokenizer, _bare(tokenizer, chat, self.tags), start, self.tags)
         elif self.name:
             marks = thinking_format(tokenizer, self.tags)
-            prompt = _switched(tokenizer, message, system, marks or THINK, self.name != "none", history)
+            prompt = _switched(tokenizer, chat, marks or THINK, self.name != "none")
             prompt = self._prefilled(prompt, marks, template)
-        messages = chat_messages(message, system, history) if prompt == usual else ()
+        messages = chat_messages(message, system, history) if prompt == usual and not tools else ()
         return prompt, Request(tuple(encode(tokenizer, prompt)), 0, messages, thinking_tags=self.tags)
 
     def _prefilled(self, prompt: str, marks: ThinkingFormat | None, template: str) -> str:

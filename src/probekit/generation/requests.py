@@ -5,12 +5,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from probekit.core.console import warn
 from probekit.core.digests import Identity, digest
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import is_chat
 from probekit.data.problems import Problem
-from probekit.data.prompts import PLACEHOLDER, Templates, user_message
+from probekit.data.prompts import PLACEHOLDER, Chat, Templates, Turns, chat_for, fill_columns
 from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.generation.interface import Completion, Generator, Request, Sampling
@@ -18,7 +17,7 @@ from probekit.generation.modes import ThinkingMode, begun, chosen_priority
 from probekit.generation.options import ReplyOptions, SamplingOptions
 from probekit.grading.answers import answer_lead
 from probekit.models.checkpoints import Checkpoint
-from probekit.models.text import History, decode, encode
+from probekit.models.text import decode, encode
 
 OPTIONAL_SETTINGS = ("prefill", "stop_at", "thinking_tags")  # recorded only if given, so that earlier files resume
 _MOST_EXPLAINED = 10
@@ -58,13 +57,25 @@ class GenerationConfig:
             **{**record, "sampling": sampling, "mode": ThinkingMode(**mode | {"tags": tuple(mode.get("tags", ()))})}
         )
 
-    def request(self, tokenizer: Any, question: str, history: History = ()) -> tuple[str, Request]:
+    def chat(self, problem: Problem, open_ended: bool = False) -> Chat:
+        """What the model is given. An `open_ended` problem is by default asked for no boxed answer."""
+        if is_chat(problem.extra.get("history")) or problem.extra.get("tool_turns"):
+            raise ProbekitError(
+                f"The problem that begins {problem.question[:60]!r} ends a longer chat, and probekit samples "
+                "replies to single messages. Put what it needs into one message, or sample elsewhere and `extract`."
+            )
+        template = self.template or (PLACEHOLDER if open_ended else None)
+        return chat_for(problem.question, problem.extra, self.system, template)
+
+    def request(self, tokenizer: Any, problem: Problem | str, history: Turns = ()) -> tuple[str, Request]:
         """The rendered prompt too. A prefill is part of that, since a response holds only what was drawn."""
-        text, request = self.mode.request(tokenizer, user_message(question, self.template), self.system, "", history)
-        request = replace(request, question=question)
+        problem = Problem("", problem, None) if isinstance(problem, str) else problem
+        chat = self.chat(problem)
+        text, request = self.mode.request(tokenizer, chat.message, chat.system, "", history, chat.tools)
+        request = replace(request, question=problem.question, choices=problem.choices)
         if not self.prefill:
             return text, request
-        text = begun(tokenizer, text, self.prefill.replace(PLACEHOLDER, question), self.mode.tags)
+        text = begun(tokenizer, text, fill_columns(self.prefill, problem.question, problem.extra), self.mode.tags)
         ids = tuple(encode(tokenizer, text))
         return text, replace(request, prompt_ids=ids, messages=(), lead=answer_lead(self.prefill))
 
@@ -89,27 +100,24 @@ class Requests:
         self._checkpoint = checkpoint = generator.checkpoint
         self._prompts: dict[str, tuple[str, Request]] = {}
         for problem in problems:
-            if is_chat(problem.extra.get("history")):
-                raise ProbekitError(
-                    f"The problem that begins {problem.question[:60]!r} ends a longer chat, and probekit samples "
-                    "replies to single messages. Put what it needs into one message, or sample elsewhere and `extract`."
-                )
-            text, request = generation.request(checkpoint.tokenizer, problem.question)
+            text, request = generation.request(checkpoint.tokenizer, problem)
             ids = request.prompt_ids
             if len(ids) >= checkpoint.context:
                 raise ProbekitError(
                     f"The problem that begins {problem.question[:60]!r} is too long: {len(ids)} tokens leave no "
                     f"room to answer in the context of {checkpoint.name} ({checkpoint.context}). Remove or shorten it."
                 )
-            self._prompts[problem.problem_id] = text, replace(request, choices=problem.choices)
-        if generation.system is None and any(problem.extra.get("system") for problem in problems):
-            warn("the set's own system messages are not used. Give one for all problems with --system.")
+            self._prompts[problem.problem_id] = text, request
         self.settings = sampling_settings(generator, generation)
         self.wanted = {sample_name(p, sample): (p, sample) for p in problems for sample in range(generation.samples)}
 
     def __getitem__(self, name: str) -> Request:
         request = self._prompts[self.wanted[name][0].problem_id][1]
         return replace(request, seed=int(digest("sample", self._seed, name), 16))
+
+    def prompt(self, name: str) -> str:
+        """As it is rendered here, which a stored trace's `prompt` equals unless a server rendered that."""
+        return self._prompts[self.wanted[name][0].problem_id][0]
 
     def prompt_tokens(self, name: str) -> int:
         return len(self._prompts[self.wanted[name][0].problem_id][1].prompt_ids)

@@ -1,8 +1,10 @@
 """Between text and token ids: chat templates, exact decoding, and where each token lies in the text."""
 
+import json
 import re
 import unicodedata
-from collections.abc import Container, Sequence
+from collections.abc import Container, Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
@@ -10,14 +12,20 @@ import jinja2
 import numpy as np
 
 from probekit.core.errors import ProbekitError
+from probekit.data.prompts import Turns
 from probekit.data.thinking import ThinkingFormat, formats
 
-History = Sequence[dict[str, str]]  # the turns of a chat before its last message, each with a role and content
+History = Turns
 _TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job resumed tomorrow has the same prompts
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
+_NO_SYSTEM = "If it has no system role, move that text into --prompt-template, or the column into --context-column."
+_OTHER_TEMPLATE = (
+    "Use a model whose template takes that; or give each trace its rendered text in `prompt` and `response`, "
+    "without the chat."
+)
 
 
-def chat_messages(message: str, system: str | None, history: History = ()) -> list[dict[str, str]]:
+def chat_messages(message: str, system: str | None, history: Turns = ()) -> list[Mapping[str, Any]]:
     opening = [] if system is None else [{"role": "system", "content": system}]
     return [*opening, *history, {"role": "user", "content": message}]
 
@@ -27,22 +35,88 @@ def bos_of(tokenizer: Any) -> str:
     return tokenizer.bos_token if tokenizer.encode("a")[0] == tokenizer.bos_token_id else ""
 
 
-def render_prompt(tokenizer: Any, message: str, system: str | None, history: History = (), **switches: object) -> str:
+def render_prompt(
+    tokenizer: Any, message: str, system: str | None, history: Turns = (), tools: Turns = (), **switches: object
+) -> str:
     """The text that the model continues, special tokens included. `switches` go to the chat template."""
+    return render_chat(tokenizer, chat_messages(message, system, history), tools, **switches)
+
+
+def render_chat(tokenizer: Any, turns: Turns, tools: Turns = (), *, replied: bool = False, **switches: object) -> str:
+    """Up to the model's turn, or to the end of it if it has `replied`. Refuses a template that leaves a part out."""
+    text = _rendered(tokenizer, turns, tools, replied, switches)
+    if turns[1:] or tools:
+        marks = _Marks()
+        marked = _rendered(tokenizer, list(map(marks.turn, turns)), list(map(marks.tool, tools)), replied, switches)
+        if lost := marks.missing_from(marked):
+            cause = "The model's chat template" if tokenizer.chat_template else "The model has no chat template, and so"
+            remedy = _NO_SYSTEM if lost == ["system turns"] else _OTHER_TEMPLATE
+            raise ProbekitError(f"{cause} leaves out the chat's {' and '.join(lost)}. {remedy}")
+    return text
+
+
+def _rendered(tokenizer: Any, turns: Turns, tools: Turns, replied: bool, switches: Mapping[str, object]) -> str:
     if not tokenizer.chat_template:
-        texts = filter(None, [system, *(turn["content"] for turn in history)])
-        return bos_of(tokenizer) + "\n\n".join([*texts, message]) + "\n"
-    messages = chat_messages(message, system, history)
+        return bos_of(tokenizer) + "\n\n".join(filter(None, (turn["content"] for turn in turns))) + "\n"
+    template = tokenizer.get_chat_template(tools=list(tools) or None)
+    options = {"chat_template": _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), template), "tokenize": False}
+    options |= {"tools": list(tools) or None, "add_generation_prompt": not replied, **switches}
     try:
-        template = _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), tokenizer.get_chat_template())
-        return tokenizer.apply_chat_template(
-            messages, chat_template=template, tokenize=False, add_generation_prompt=True, **switches
-        )
-    except jinja2.TemplateError as error:
+        if any(turn.get("tool_calls") for turn in turns):
+            with suppress(TypeError):  # most templates want arguments as objects, and a few join them as text
+                return tokenizer.apply_chat_template([_with_arguments(turn, dict) for turn in turns], **options)
+        return tokenizer.apply_chat_template([_with_arguments(turn, str) for turn in turns], **options)
+    except (jinja2.TemplateError, TypeError) as error:
+        plain = not tools and all(turn.keys() == {"role", "content"} for turn in turns)
         raise ProbekitError(
-            f"The model's chat template refused the prompt: {error}. "
-            "If it has no system role, move the text of --system into --prompt-template."
+            f"The model's chat template refused the prompt: {error}. {_NO_SYSTEM if plain else _OTHER_TEMPLATE}"
         ) from None
+
+
+def _with_arguments(turn: Mapping[str, Any], kind: type) -> dict[str, Any]:
+    """The turn as templates take it. They have two names for its thinking."""
+    calls = [
+        call | {"function": call["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
+        if kind is str and not isinstance(arguments := call["function"]["arguments"], str)
+        else call
+        for call in turn.get("tool_calls") or ()
+    ]
+    thinking = None if calls and turn["content"] else turn.get("reasoning_content")  # gpt-oss refuses all three
+    return {**turn, **({"tool_calls": calls} if calls else {}), **({"thinking": thinking} if thinking else {})}
+
+
+class _Marks:
+    """Adds a word of its own to each part of a chat, to see which come through a template.
+
+    Looking for the parts themselves would not do, since templates trim, escape and reformat them.
+    """
+
+    def __init__(self) -> None:
+        self._parts: dict[str, str] = {}
+
+    def turn(self, turn: Mapping[str, Any]) -> dict[str, Any]:
+        part = "tool results" if turn["role"] == "tool" else f"{turn['role']} turns"
+        marked = {**turn, "content": turn["content"] and f"{turn['content']}{self._new(part)}"}
+        if calls := turn.get("tool_calls"):
+            marked["tool_calls"] = [call | {"function": self._call(call["function"])} for call in calls]
+        return marked
+
+    def tool(self, tool: Mapping[str, Any]) -> dict[str, Any]:
+        function = tool["function"] if isinstance(tool["function"], dict) else {}
+        return {**tool, "function": function | {"name": f"{function.get('name')}{self._new('tools')}"}}
+
+    def missing_from(self, text: str) -> list[str]:
+        return list(dict.fromkeys(part for word, part in self._parts.items() if word not in text))
+
+    def _call(self, function: Mapping[str, Any]) -> dict[str, Any]:
+        word = self._new("tool_calls")
+        arguments = word if isinstance(function["arguments"], str) else {"value": word}
+        return {"name": function["name"] + self._new("tool_calls"), "arguments": arguments}
+
+    def _new(self, part: str) -> str:
+        word = f"probekit{len(self._parts)}mark"
+        self._parts[word] = part
+        return word
 
 
 def encode(tokenizer: Any, text: str) -> list[int]:
