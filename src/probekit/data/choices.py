@@ -11,6 +11,7 @@ from probekit.data.rows import follow
 
 _WRONG = ("incorrect_answer_{}", "distractor{}")  # GPQA and SciQ, which always give the right option first
 _SEPARATE = ("{}", "option_{}", "choice_{}", "op{}")
+_BETWEEN_LETTERS = ("", "and", "or", "both", "either", "option", "options", "choice", "choices")
 
 
 class Choices(NamedTuple):
@@ -30,12 +31,22 @@ class Choices(NamedTuple):
             return letters[texts.index(answer)]
         if (match := re.fullmatch(r"\(?([A-Za-z])(?:[).:].*)?", answer)) and match[1].upper() in letters:
             return match[1].upper()
+        if named := letters_of(answer, len(texts)):
+            return ", ".join(named)
         raise columns.row.error(f"the answer {answer!r:.40} is none of the choices. Give a letter, A to {letters[-1]}.")
 
     def added_to(self, question: str) -> str:
         if all(re.search(rf"\b{letter}[).:]", question) for letter in ascii_uppercase[: len(self.texts)]):
             return question
         return question + "\n" + "".join(f"\n{ascii_uppercase[i]}) {text}" for i, text in enumerate(self.texts))
+
+
+def letters_of(text: str, count: int) -> list[str]:
+    """In order, if the text is nothing but letters of `count` options: "B", "(A) and (C)", "ACD"."""
+    words = [word for word in re.split(r"[\s,;/&+|.()\[\]{}*'\"]+", text) if word.lower() not in _BETWEEN_LETTERS]
+    letters = words[0] if len(words) == 1 and words[0].isupper() else [word.upper() for word in words]
+    is_valid = set(letters) <= set(ascii_uppercase[:count]) and (len(set(letters)) == len(letters) or len(words) > 1)
+    return sorted(set(letters)) if is_valid else []
 
 
 def take_choices(columns: Columns, has_answer: bool) -> Choices:

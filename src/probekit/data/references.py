@@ -1,22 +1,47 @@
 """The answer within a set's reference, and the boxes and formulas that it is found by."""
 
 import re
+from collections.abc import Sequence
 from itertools import pairwise
 
 Span = tuple[int, int]
 MAX_PROSE = 600  # characters of prose examined, which keeps the patterns below cheap on any input
 _BRACES = re.compile(r"\\(?:boxed|fbox) ?\{|\\boxed (-?[\w.]*\w)|\\.|[{}]", re.S)
 # What may stand between the boxes of one answer, once formula delimiters are gone: ", and", "or x =".
-_BOX_GAP = re.compile(r"(?:[,;]|[,;]?(?:and|or))(?:([a-z])(?:_\d)?=)?")
+_BOX_GAP = re.compile(r"[,;/]?\(?(?:and|or|and/or)?(?:maybe|possibly|perhaps|alternatively|else)?(?:([a-z])(?:_\d)?=)?")
+_BOX_MARKUP = re.compile(r"\\(?:boxed|fbox|text|q?quad|[()\[\] ,;])|[\s{}$*~]")
 _NEXT_PART = re.compile(
     r"\b(?:another|the (?:other|second|third|fourth)) (?:angle|root|side|value|number|point|zero|factor)\b", re.I
 )
 MATH = re.compile(r"\$\$(.+?)\$\$|\\\[(.+?)\\\]|\\\((.+?)\\\)|(?<!\\)\$(?! )([^$\n]+?)(?<![ \\])\$(?!\d)", re.S)
+# What a program or a spreadsheet writes for no value, and no one would give as an answer.
+_NO_VALUE = re.compile(
+    r"|n/a|N/A|NaN|nan|NaT|<NA>|<unk>|Err:\d{3}|#(?i:N/A|N/D|NV|GETTING_DATA)|#[^\W\d][\w/]{1,12}[!?]|#{3,}"
+)
+_ASKS_FOR_ALL = re.compile(
+    r"\b(?:both|(?:find|list|give|name|state|determine|enter|select|choose|what are) (?:all|every|each)|all that apply"
+    r"|(?:find|list|give|state|determine|what are) (?:the|its) (?:\w+ ){0,2}(?:roots|solutions|zeros|zeroes|values"
+    r"|factors|divisors|eigenvalues|coordinates|numbers|integers|primes))\b",
+    re.I,
+)
+_COUNTS = re.compile(r"\b(?:how (?:many|much)|sum of|product of|number of|when|what year)\b", re.I)
 
 
 def is_missing(reference: str | None) -> bool:
-    """Whether it is what a program writes for no value, and no one would give as an answer."""
-    return (reference or "").strip() in ("", "n/a", "N/A", "#N/A", "NaN", "nan", "<NA>", "<unk>")
+    return bool(_NO_VALUE.fullmatch((reference or "").strip()))
+
+
+def asks_for_all(question: str) -> bool:
+    """Whether it asks for several things, such as both roots, and not for one thing about them."""
+    return bool(_ASKS_FOR_ALL.search(question[-2000:])) and not _COUNTS.search(question[-2000:])
+
+
+def are_parts(question: str, references: Sequence[str]) -> bool:
+    """Whether a list of references is the parts of one answer, and not answers of which any one is right."""
+    if all(len(each.strip("() ")) == 1 and each.isupper() for each in references):
+        return True
+    is_mathematics = not any(re.search(r"(?<![\\a-z])[^\W\d]{3}", each) for each in references)
+    return asks_for_all(question) and (is_mathematics or "both" in question.lower().split())
 
 
 def final_reference(text: str) -> str:
@@ -66,14 +91,14 @@ def last_boxes(text: str, boxes: list[Span]) -> list[Span]:
     """The last box, with those that are listed before it."""
     count = 1
     for (start, end), (following, _) in reversed(list(pairwise(boxes))):
-        gap = _BOX_GAP.fullmatch(re.sub(r"\\(?:boxed|fbox|text|q?quad|[()\[\] ,;])|[\s{}$*~]", "", text[end:following]))
+        gap = _BOX_GAP.fullmatch(_BOX_MARKUP.sub("", text[end:following]))
         if not gap or (gap[1] and not re.search(rf"\b{gap[1]}(?:_\d)? ?=", text[max(0, start - 20) : start])):
             break
         count += 1
     return boxes[-count:]
 
 
-def join_boxes(text: str, boxes: list[Span]) -> str:
+def join_boxes(text: str, boxes: list[Span], keep_or: bool = False) -> str:
     parts = dict.fromkeys(text[start:end] for start, end in boxes)
-    names = all(re.fullmatch(r"(?:\\text\{)?[A-Za-z .]{3,}\}?", part) for part in parts)
-    return (" and " if names else ", ").join(parts)
+    is_either = any("or" in text[end:start] for (_, end), (start, _) in pairwise(boxes))
+    return (" or " if is_either and keep_or else ", ").join(parts)
