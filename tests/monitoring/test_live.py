@@ -230,11 +230,12 @@ def test_an_ig_probe_scores_offline_and_says_that_it_cannot_run_live(model, prob
     assert scored["source_score"] == "mine"
 
 
-def test_a_probe_of_whole_traces_alone_says_so(model, probe_for, tmp_path, capsys):
-    trace = monitor_events(model, probe_for(model, partial=None), tmp_path)[-1]
-    assert "not calibrated" in capsys.readouterr().err
-    shorter = trace | {"response_token_ids": trace["response_token_ids"][:5]}
-    assert trace["scores"][4] == pytest.approx(plain_score(model, probe_for(model, partial=None), shorter), abs=2e-4)
+def test_a_probe_of_whole_traces_alone_gives_no_running_score(model, probe_for, tmp_path, capsys):
+    probe = probe_for(model, partial=None)
+    *tokens, trace = monitor_events(model, probe, tmp_path, batch_size=1)
+    assert "scores finished responses only" in capsys.readouterr().err
+    assert set(trace["scores"][:-1]) == {None} and tokens[-2]["score"] is None
+    assert trace["score"] == pytest.approx(plain_score(model, probe, trace), abs=1e-4)
 
 
 def test_values_far_from_training_are_warned_of(thinker, trained, capsys):

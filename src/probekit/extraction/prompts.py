@@ -12,10 +12,10 @@ from typing import Any, NamedTuple
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PLAIN_TEXT
-from probekit.data.prompts import DEFAULT_TEMPLATE, PLACEHOLDER, user_message
+from probekit.data.prompts import DEFAULT_TEMPLATE, PLACEHOLDER, Turns, fill, own_system, user_message
 from probekit.data.traces import Trace
 from probekit.generation.modes import ThinkingMode
-from probekit.models.text import History, bos_of
+from probekit.models.text import bos_of
 
 Settings = Mapping[str, Any]  # one entry of a store's or a probe's `sampling`
 PROMPT_SETTINGS = ("system", "prompt_template", "thinking", "thinking_text", "prefill")
@@ -37,9 +37,16 @@ def chat_template_setting(tokenizer: Any) -> dict[str, str]:
 
 def question_in(message: str, template: str | None) -> str | None:
     """The question, if this template makes this message of one."""
-    first, *rest = map(re.escape, (template or DEFAULT_TEMPLATE).strip().split(PLACEHOLDER))
+    first, *rest = map(re.escape, _message(_MESSAGE, template, {}).split(_MESSAGE))
     found = re.fullmatch(first + "(.+)" + "(?:\\1)".join(rest), message.strip(), re.DOTALL) if rest else None
     return found[1] if found else None
+
+
+def _message(question: str, template: str | None, columns: Mapping[str, Any]) -> str:
+    try:
+        return user_message(question, template, columns).strip()
+    except ProbekitError:  # it names a column that is not here
+        return ""
 
 
 class Recognised(NamedTuple):
@@ -63,14 +70,17 @@ class PromptReader:
             settings = {PLAIN_TEXT: True}
         elif not (describes_prompt(settings) and has_prompt):
             settings = {name: value for name, value in settings.items() if name not in PROMPT_SETTINGS}
-            settings |= self.recognise(prompt, trace.question).settings
+            settings |= self.recognise(prompt, trace.question, trace.extra).settings
             if template and not has_prompt:  # which may name columns
                 settings["prompt_template"] = template
+        elif "system" in settings and settings["system"] is None:
+            system = own_system(trace.extra)
+            settings["system"] = system and escaped(system)
         if trace.thinking_tags:  # a probe's monitor then knows them too
             settings["thinking_tags"] = list(trace.thinking_tags)
         return settings | {name: self._bounded(name, settings[name]) for name in self._varying(settings)}
 
-    def recognise(self, prompt: str, question: str = "") -> Recognised:
+    def recognise(self, prompt: str, question: str = "", columns: Mapping[str, Any] | None = None) -> Recognised:
         """Earlier turns of a chat belong to its question, and not to these settings."""
         question = question.strip()
         matches = [(mode, found) for mode, pattern in self._patterns if (found := pattern.fullmatch(prompt))]
@@ -78,26 +88,25 @@ class PromptReader:
             matches = [(mode, found) for mode, found in matches if question in found["message"]]
         if not matches:
             text = prompt.removeprefix(bos_of(self._tokenizer))
-            around, question = self._template(text, question, RENDERED)
+            around, question = self._template(text, question, RENDERED, {})
             return Recognised({RENDERED: around or PLACEHOLDER}, question)
         mode, found = min(matches, key=lambda each: len(each[1]["prefill"]))
         message = found["message"].rpartition(self._turn_break)[2] if self._turn_break else found["message"]
-        template, question = self._template(message, question, "prompt_template")
-        settings = {"system": found.groupdict().get("system")} | ({"prompt_template": template} if template else {})
-        prefill = _with_placeholder(found["prefill"], question) or found["prefill"]
+        template, question = self._template(message, question, "prompt_template", columns or {})
+        system = found.groupdict().get("system")
+        settings = {"system": system and escaped(system)} | ({"prompt_template": template} if template else {})
+        prefill = _with_placeholder(found["prefill"], question) or escaped(found["prefill"])
         settings |= {name: value for name, value in (("thinking", mode), ("prefill", prefill)) if value}
         return Recognised(settings | chat_template_setting(self._tokenizer), question)
 
-    def _template(self, text: str, question: str, name: str) -> tuple[str | None, str]:
+    def _template(self, text: str, question: str, name: str, columns: Mapping[str, Any]) -> tuple[str | None, str]:
         """The template that made this text, if that can be told, and the question in it."""
         own = _with_placeholder(text, question)
-        known = [each[name] or DEFAULT_TEMPLATE for each in self._known if each.get(name, VARIED) != VARIED]
-        if own in (None, PLACEHOLDER):  # the question may hold a template already
-            for template in sorted(known, key=len, reverse=True):
-                if asked := question_in(text, template):
-                    return template, question if own else asked
-        elif same := [template for template in known if user_message(question, template).strip() == text.strip()]:
-            return same[0], question
+        known = {each[name] or DEFAULT_TEMPLATE: each[name] for each in self._known if each.get(name, VARIED) != VARIED}
+        for template in sorted(known, key=len, reverse=True):
+            asked = question_in(text, template) if own in (None, PLACEHOLDER) else None  # a question may hold it
+            if asked or _message(question or text, known[template], columns) == text.strip():
+                return template, question if own else asked or question or text
         return (own, question) if own or question else (PLACEHOLDER, text)
 
     @staticmethod
@@ -131,7 +140,7 @@ class PromptReader:
         text = self._rendered(None, None, history) if self._tokenizer.chat_template else ""
         return text.partition(_REPLY)[2].partition(_MESSAGE)[0]
 
-    def _rendered(self, mode: str | None, system: str | None, history: History = ()) -> str:
+    def _rendered(self, mode: str | None, system: str | None, history: Turns = ()) -> str:
         try:
             return ThinkingMode(mode).request(self._tokenizer, _MESSAGE, system, "", history)[0]
         except ProbekitError:  # some chat templates have no system role
@@ -142,4 +151,9 @@ def _with_placeholder(text: str, question: str) -> str | None:
     if text.strip() == question:
         return PLACEHOLDER if question else None
     before, found, after = text.rpartition(question) if len(question) >= _SHORTEST_QUESTION else ("", "", "")
-    return before + PLACEHOLDER + after if found else None
+    return escaped(before) + PLACEHOLDER + escaped(after) if found else None
+
+
+def escaped(text: str) -> str:
+    """As a template, in which a word in braces would name a column."""
+    return fill(text, {name: f"{{{{{name}}}}}" for name in re.findall(r"\{(\w\w+)\}", text)})

@@ -14,8 +14,8 @@ from probekit.models.model import Model
 from probekit.models.text import decode
 
 Finished = dict[int, Completion]  # by the index of the row
-# From a response's tokens, their new readings and, once it has ended, its finish reason: where to cut it off.
-Take = Callable[[list[int], np.ndarray, str | None], int | None]
+# From a response's tokens, their new readings and whether it has finished: where to cut it off.
+Take = Callable[[list[int], np.ndarray, bool], int | None]
 
 
 @dataclass(eq=False)
@@ -59,8 +59,7 @@ class Row:
         self._extend(drawn, model)
         if self.take:
             count = len(self.tokens) - before + bool(self.completion)
-            ending = self.completion.finish_reason if self.completion else None
-            if cut := self.take(self.tokens, readings[:count], ending):
+            if cut := self.take(self.tokens, readings[:count], bool(self.completion)):
                 self.completion = Completion(self.tokens[:cut], "length")
         elif len(self.tokens) == self.limit:
             self.completion = Completion(self.tokens, self.ending)

@@ -184,11 +184,10 @@ class _GenerateCall(StoppingCriteria):
             finished = drawn is None or drawn[row] in self._ends
             if drawn and not finished:
                 tokens.append(drawn[row])
-            completion = Completion(tokens, "length" if drawn is None and self._at_limit() else "stop")
-            tracker.take(tokens, readings[row : row + 1], completion.finish_reason if finished else None)
+            tracker.take(tokens, readings[row : row + 1], finished)
             if finished:
                 self._going.remove(row)
-                end(tracker.annotate(completion))
+                end(tracker.annotate(Completion(tokens, "length" if drawn is None and self._at_limit() else "stop")))
 
     def _at_limit(self) -> bool:
         new, total = self._limits

@@ -11,9 +11,10 @@ from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.results import LIVE_PROBE
 from probekit.core.vocabulary import ATTENTION_STATISTICS
+from probekit.data.options import PromptOptions
 from probekit.data.problems import Problem
-from probekit.data.prompts import PLACEHOLDER
-from probekit.extraction.prompts import PROMPT_SETTINGS, VARIED, Settings, chat_template_setting
+from probekit.data.prompts import PLACEHOLDER, own_system
+from probekit.extraction.prompts import PROMPT_SETTINGS, VARIED, Settings, chat_template_setting, escaped
 from probekit.generation.interface import Sampling
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.options import ReplyOptions, SamplingOptions
@@ -98,6 +99,15 @@ def generation_like(probe: Probe | None, options: ProbeSamplingOptions, samples:
     return generation
 
 
+def keeping_own_systems(
+    generation: GenerationConfig, options: PromptOptions, problems: Iterable[Problem]
+) -> GenerationConfig:
+    """Only the user's `--system` takes the place of a set's own system messages, and never the probe's."""
+    if options.system is None and any(own_system(problem.extra) for problem in problems):
+        return replace(generation, system=None)
+    return generation
+
+
 def prompting_of(settings: Settings) -> GenerationConfig:
     """It builds the prompts of these settings, and is not for sampling."""
     mode = ThinkingMode(settings.get("thinking"), settings.get("thinking_text"), (*settings.get("thinking_tags", ()),))
@@ -125,9 +135,10 @@ def require_as_trained(
     found = differences_from_training(probe.conditions, Conditions(_recipe(model)))
     if generation:
         settings = prompt_settings(generation, model.tokenizer)
-        systems = dict.fromkeys(problem.extra.get("system") or generation.system for problem in problems)
-        prompts = [settings | {"system": system} for system in systems] or [settings]
-        found += prompt_differences(probe, model.tokenizer, prompts)
+        systems = dict.fromkeys(map(own_system, (problem.extra for problem in problems)))
+        replaced = generation.system is not None
+        prompts = [settings if replaced or not own else settings | {"system": escaped(own)} for own in systems]
+        found += prompt_differences(probe, model.tokenizer, prompts or [settings])
     return require_transfer(found, "This call", probe.transfer)
 
 

@@ -3,10 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from probekit.core.cache import cache_key, code_digest
 from probekit.core.digests import Identity, digest
 from probekit.core.resources import ResourceEstimate
 from probekit.data.thinking import THINK, Tags
@@ -22,7 +24,7 @@ from probekit.monitoring.projector import ProbeProjector
 from probekit.monitoring.replay import read_whole
 from probekit.monitoring.tracker import ScoreTracker, Token
 from probekit.monitoring.vllm import ProbedVllm
-from probekit.probing.saved import Probe
+from probekit.probing.saved import Probe, features_of
 from probekit.runtime.workers import InProcess
 
 
@@ -38,14 +40,14 @@ class WatchedResponse:
     def __init__(self, tracker: ScoreTracker, cut: EarlyStop | None, room: int = 0) -> None:
         self.tracker, self._cut, self._room, self.is_cut = tracker, cut, room, False
 
-    def take(self, tokens: list[int], readings: np.ndarray, ending: str | None) -> int | None:
+    def take(self, tokens: list[int], readings: np.ndarray, finished: bool) -> int | None:
         tracker, known = self.tracker, len(self.tracker.scores)
-        tracker.take(tokens, readings, ending)
+        tracker.take(tokens, readings, finished)
         if not (cut := self._cut):
             return None
-        scores = tracker.scores[known : len(tracker.scores) - bool(ending)]
+        scores = tracker.scores[known : len(tracker.scores) - finished]
         if count := crossing(cut.rule, cut.threshold, scores, tracker.thinking, self._room, known):
-            self.is_cut, tracker.score, tracker.margin = True, None, None
+            self.is_cut, tracker.score = True, None
         return count
 
     def annotate(self, completion: Completion) -> Completion:
@@ -54,13 +56,25 @@ class WatchedResponse:
 
 def probe_settings(probe: Probe | None) -> dict[str, Any]:
     """What tells the scores of one probe from another's."""
-    heads = (probe, probe.running) if probe else ()
-    weights = [head.weight.tobytes().hex() for head in heads if head]
-    if stack := probe and probe.stack:
-        weights += [each.tobytes().hex() for each in (stack.coefficients, *(m.weight for m in stack.members))]
-    running = probe and probe.running
+    if probe is None:
+        return {"probe": None, "calibration": None}
+    running, features = probe.running, features_of(probe)
+    reads_answer = any(feature.pool == "answer" for feature in features)
+    current = cache_key(
+        probe=replace(probe, recipe={}, sampling=[], sketch=None, problem_keys=None, folder=Path(), transfer=False),
+        spans=[
+            probe.recipe["first_tokens"],
+            probe.scores_unfinished,
+            reads_answer and code_digest("grading", "signals"),
+        ],
+    )
+    weights = [head.weight for head in (probe, running) if head]
+    if probe.stack:
+        weights += [probe.stack.coefficients, *(member.weight for member in probe.stack.members)]
+    earlier = digest(probe.bias, *(each.tobytes().hex() for each in weights))
     calibration = running and digest(running.prior, running.calibration.tobytes().hex())
-    return {"probe": probe and digest(probe.bias, *weights), "calibration": calibration}
+    # A file that holds only the earlier digest was scored on another span of the answer.
+    return Identity(current, current if reads_answer else earlier).settings("probe") | {"calibration": calibration}
 
 
 class MonitoredGenerator:
@@ -174,9 +188,7 @@ class MonitoredGenerator:
         request = replace(request, prompt_ids=tuple(completion.prompt_ids or request.prompt_ids))
         if len(request.prompt_ids) + len(completion.token_ids) > self._model.context:
             return Completion.refused(f"The server's response outgrew the context of {self._model.name}.")
-        tracker = read_whole(
-            self._model, self._projector, request, completion.token_ids, True, completion.finish_reason
-        )
+        tracker = read_whole(self._model, self._projector, request, completion.token_ids, all_layers=True)
         return tracker.annotate(completion, **more)
 
 

@@ -15,20 +15,32 @@ from probekit.core.resources import ResourceEstimate
 from probekit.data.problems import Problem, question_hash
 from probekit.data.sets import load_prompts
 from probekit.data.traces import Trace
+from probekit.extraction.prompts import PromptReader
 from probekit.generation.generators import server_generator
 from probekit.generation.interface import Completion, Request, Sampling
 from probekit.generation.requests import GenerationConfig, Requests
 from probekit.generation.server import ServerGenerator
+from probekit.grading.answers import answer_lead
 from probekit.models.loaded import unwrap
 from probekit.models.text import decode
 from probekit.monitoring.attached import attached
-from probekit.monitoring.checks import generation_like, load_live_probe, open_probed_model, require_same_weights
+from probekit.monitoring.checks import (
+    generation_like,
+    keeping_own_systems,
+    load_live_probe,
+    open_probed_model,
+    prompt_differences,
+    require_as_trained,
+    require_same_weights,
+    trained_settings,
+)
 from probekit.monitoring.generator import MonitoredGenerator
 from probekit.monitoring.options import MonitorOptions
 from probekit.monitoring.projector import ProbeProjector
 from probekit.monitoring.replay import follow_server
 from probekit.monitoring.tracker import FAR, ScoreTracker, Token
 from probekit.probing.saved import Probe
+from probekit.probing.transfer import require_transfer
 
 EVENT_VERSION = 1
 
@@ -64,7 +76,7 @@ class MonitorJob(Job["Monitor"]):
     name = "monitor"
 
     def __init__(self, options: MonitorOptions) -> None:
-        self._probe = probe = load_live_probe(options.probe, of_correctness=False)
+        self._probe = probe = load_live_probe(options.probe, of_correctness=False, transfer=options.transfer)
         if probe.label:
             say(f"Scores are the probability that {probe.label['column']} is {' or '.join(probe.label['positive'])}.")
         self._monitor = Monitor(options, probe)
@@ -73,7 +85,8 @@ class MonitorJob(Job["Monitor"]):
         return self._monitor.estimate
 
     def run(self) -> None:
-        require_same_weights(self._probe, self._monitor.model, self._monitor.model.identity)
+        for difference in require_same_weights(self._probe, self._monitor.model, self._monitor.model.identity):
+            say(difference)
 
     def finish(self) -> "Monitor":
         return self._monitor
@@ -89,6 +102,7 @@ class Monitor:
         if options.prompt is None and options.prompts is None:
             self.model = open_probed_model(options.loading, probe)
             self._block, self._numbers = ExitStack(), count()
+            self._reader = PromptReader(self.model.tokenizer, probe.sampling)
         else:
             self._prepare(generation_like(probe, options.sampling, options.samples))
 
@@ -117,8 +131,11 @@ class Monitor:
             problems = [Problem(question_hash(options.prompt or ""), options.prompt or "", None)]
         else:
             problems = load_prompts(options.prompts, options.sets, generation.seed)
+        generation = keeping_own_systems(generation, options.sampling.prompting, problems)
         server = server_generator(options.remote, options.loading, 1) if options.remote.server else None
         self.model = model = open_probed_model(options.loading, self._probe)
+        for difference in require_as_trained(self._probe, model, generation, problems):
+            say(difference)
         local = MonitoredGenerator(model, self._probe, options.batch_size)
         requests, limit = Requests(server or local, problems, generation), generation.sampling.max_new_tokens
         self.estimate = local.memory(
@@ -159,19 +176,28 @@ class Monitor:
             yield self._unread.popleft()
 
     def _begin(self, prompt: list[int]) -> tuple[ScoreTracker, Callable[[Completion], None]]:
-        """A row of the user's own batch. Its question is not known apart from its prompt."""
-        name, tokenizer, place = str(next(self._numbers)), self.model.tokenizer, len(self.traces)
-        text = decode(tokenizer, prompt)
-        trace = Trace(name, question_hash(text), text, "", prompt=text, prompt_token_ids=prompt)
+        """A row of the user's own batch. Its question, and how it was asked, are read from its prompt."""
+        probe, tokenizer, place = self._probe, self.model.tokenizer, len(self.traces)
+        text, tags = decode(tokenizer, prompt), trained_settings(probe, {}).get("thinking_tags", [])
+        settings, question = self._reader.recognise(text)
+        found = prompt_differences(probe, tokenizer, [settings])
+        require_transfer(found, "Your own `generate`", probe.transfer, "Build its prompts as the probe's were")
+        name, sampling = str(next(self._numbers)), {"sampling": settings | ({"thinking_tags": tags} if tags else {})}
+        trace = Trace(
+            name, question_hash(text), question or text, "", prompt=text, prompt_token_ids=prompt, extra=sampling
+        )
         self.traces.append(cast(TraceEvent, trace.to_record()))  # to keep the order of the rows, whichever ends first
 
         def end(completion: Completion) -> None:
             ids = completion.token_ids
             ended = replace(trace, response=decode(tokenizer, ids), response_token_ids=ids)
-            self._on_trace(replace(ended, finish_reason=completion.finish_reason, extra=completion.fields), place)
+            self._on_trace(
+                replace(ended, finish_reason=completion.finish_reason, extra=sampling | completion.fields), place
+            )
 
-        tags = next((each["thinking_tags"] for each in self._probe.sampling if "thinking_tags" in each), ())
-        request = Request(tuple(prompt), 0, thinking_tags=tuple(tags))
+        request = Request(
+            tuple(prompt), 0, lead=answer_lead(trace.prefill), thinking_tags=tuple(tags), question=question
+        )
         return ScoreTracker(self._probe, self.model, request, partial(self._on_token, name)), end
 
     def _on_token(self, name: str, token: Token) -> None:

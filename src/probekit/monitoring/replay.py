@@ -57,18 +57,13 @@ class Replay:
 
 
 def read_whole(
-    model: Model,
-    projector: ProbeProjector,
-    request: Request,
-    tokens: Sequence[int],
-    all_layers: bool,
-    ending: str = "stop",
+    model: Model, projector: ProbeProjector, request: Request, tokens: Sequence[int], all_layers: bool
 ) -> ScoreTracker:
-    """The scores of a response that has ended, for this finish reason."""
+    """The scores of a finished response."""
     tracker = ScoreTracker(projector.probe, model, request, None)
     replay = Replay(model, projector, all_layers)
     tracker.take(
-        tokens, np.concatenate([replay.start(request.prompt_ids), *([replay.feed(tokens)] if tokens else [])]), ending
+        tokens, np.concatenate([replay.start(request.prompt_ids), *([replay.feed(tokens)] if tokens else [])]), True
     )
     return tracker
 
@@ -95,7 +90,7 @@ def follow_server(
         return readings
 
     opening = replay.start(request.prompt_ids)
-    tracker.take(tokens, opening, None)
+    tracker.take(tokens, opening, False)
     for chunk in server.stream(request, sampling, with_confidence=not projector.reads_topk):
         tokens += chunk.token_ids
         confidences += chunk.confidences
@@ -103,8 +98,8 @@ def follow_server(
         if len(request.prompt_ids) + len(tokens) > model.context:
             raise ProbekitError(f"The server's response outgrew the context of {model.name}. Lower --max-new-tokens.")
         if len(tokens) > len(tracker.scores) + CHUNK:  # the latest token may prove to be the last
-            tracker.take(tokens, read(len(tokens) - 1), None)
+            tracker.take(tokens, read(len(tokens) - 1), False)
             yield None
     completion = join_chunks(model.checkpoint, chunks)
-    tracker.take(tokens, read(len(tokens)) if tokens else opening[:0], completion.finish_reason)
+    tracker.take(tokens, read(len(tokens)) if tokens else opening[:0], True)
     yield tracker.annotate(completion)

@@ -54,21 +54,20 @@ class ScoreTracker:
         self.scores: list[float | None] = []
         self.confidences: list[float | None] = []
         self.score: float | None = None
-        self.margin: float | None = None  # the log-odds of a cut-off response, which are not calibrated
         self.thinking: list[int] = []  # the first and last count of tokens after which the span was open
 
-    def take(self, tokens: Sequence[int], readings: np.ndarray, ending: str | None) -> None:
-        """`tokens` is the response so far. Its last readings come with its finish reason as `ending`."""
+    def take(self, tokens: Sequence[int], readings: np.ndarray, finished: bool) -> None:
+        """`tokens` is the response so far, and `finished` says that these readings are its last."""
         first = not self._wholes
         self._wholes.append(readings[:, WHOLE].copy())
         if stack := self._probe and self._probe.stack:
             values, margins = stack_readings(readings, stack)
             self._stacked.append((values, margins.copy()))
-        final = self._final(tokens, ending) if ending else None
+        final = self._final(tokens) if finished else None
         readings = readings[first:]
         for confidence, (margin, far) in zip(readings[:, CONFIDENCE].tolist(), self._margins(readings), strict=True):
             position = len(self.scores)
-            token, last = tokens[position], bool(ending) and position + 1 == len(tokens)
+            token, last = tokens[position], finished and position + 1 == len(tokens)
             text = self._detokenizer.add(token, last) or ""
             step_ends = self._text.add(text)
             if self._text.thinking:
@@ -89,7 +88,6 @@ class ScoreTracker:
     def annotate(self, completion: Completion, **more: Any) -> Completion:
         count = len(completion.token_ids)
         scores = {"score": self.score, "scores": self.scores[:count]} if self._probe else {}
-        scores |= {} if self.margin is None else {"margin": self.margin}
         thinking = {"thinking_tokens": self.thinking} if self.thinking else {}
         extra = scores | {"confidences": self.confidences[:count]} | thinking | more
         return replace(completion, extra=extra, warnings=completion.warnings + (FAR,) * self._was_far)
@@ -111,19 +109,15 @@ class ScoreTracker:
             slope, intercept = _calibration(partial, seen)
             self._latest = _probability(slope * margin + intercept), far
 
-    def _final(self, tokens: Sequence[int], ending: str) -> tuple[float | None, bool]:
+    def _final(self, tokens: Sequence[int]) -> tuple[float | None, bool]:
         """The whole response's score, and whether it is far."""
         if not (probe := self._probe):
             return None, False
         log_odds, far = self._whole(probe, tokens)
-        if not math.isfinite(log_odds):
-            return None, far
         text, tags = decode(self._model.tokenizer, tokens), {"thinking_tags": list(self._request.thinking_tags)}
-        trace = Trace("", "", "", text, prompt=self._prompt, finish_reason=ending, extra=tags)
-        if trace.cut_off and not probe.scores_cut_off:
-            self.margin = log_odds
-            return None, far
-        return float(expit(log_odds)), far
+        is_thinking = bool(tokens) and Trace("", "", "", text, prompt=self._prompt, extra=tags).reply is None
+        has_score = math.isfinite(log_odds) and (probe.scores_unfinished or not is_thinking)
+        return float(expit(log_odds)) if has_score else None, far
 
     def _whole(self, probe: Probe, tokens: Sequence[int]) -> tuple[float, bool]:
         tokenizer, request = self._model.tokenizer, self._request

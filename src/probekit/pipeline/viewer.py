@@ -37,6 +37,7 @@ class _Stored(NamedTuple):
     ids: np.ndarray
     prompt_tokens: int
     sampling: Mapping[str, Any]
+    question: str
 
 
 def is_current(folder: Path, results: Mapping[str, Any], has_model: bool) -> bool:
@@ -86,17 +87,19 @@ def _stored(examples: Sequence[Example], stores: Mapping[str, Store]) -> list[_S
     for name, store in stores.items():
         prompts, sampling = store.traces.set_index("id")["prompt_tokens"], next(iter(store.sampling), {})
         for trace, ids in store.sequences("token_ids", ids=[each["id"] for each in examples if each["store"] == name]):
-            found[name, trace] = _Stored(ids, int(prompts[trace]), sampling)
-    return [found[each["store"], each["id"]] for each in examples]
+            found[name, trace] = (ids, int(prompts[trace]), sampling)
+    return [_Stored(*found[each["store"], each["id"]], each["question"]) for each in examples]
 
 
 def _explain(probe: Probe, traces: Sequence[_Stored], model: Model) -> tuple[list[TokenScores], Lens]:
     require_same_weights(probe, model, model.identity)
     found = []
     with progress("viewer", len(traces), "trace") as bar:
-        for ids, prompt, sampling in traces:
+        for ids, prompt, sampling, question in traces:
             lead, tags = answer_lead(sampling.get("prefill") or ""), tuple(sampling.get("thinking_tags", ()))
-            spans = Spans(model.tokenizer, ids[:prompt], ids[prompt:], probe.recipe["first_tokens"], (), lead, tags)
+            spans = Spans(
+                model.tokenizer, ids[:prompt], ids[prompt:], probe.recipe["first_tokens"], (), lead, tags, question
+            )
             found.append(token_scores(model, probe, spans, whole=probe.pool == "prompt" or PLAIN_TEXT in sampling))
             bar.update()
     return found, logit_lens(model, probe)

@@ -15,12 +15,12 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, read_json, write_bytes, write_json
 from probekit.data.overlap import copy_keys
 from probekit.probing.estimator import BinaryClassifier, LinearProbe
-from probekit.probing.stack import TOPK_TOKENS, Member, Stack, margins_of
+from probekit.probing.stack import MAY_BE_EMPTY, TOPK_TOKENS, Member, Stack, margins_of
 from probekit.probing.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
-FORMAT_VERSION = 3  # a probe is saved as the lowest version that holds it: 2 with a stack, 3 if that knows absences
+FORMAT_VERSION = 3  # a probe is saved as the lowest version that holds it: 2 with a stack, 3 if that lists `absent`
 
 
 def calibration_terms(margins: np.ndarray, seen: np.ndarray, doublings: int) -> np.ndarray:
@@ -83,10 +83,9 @@ class Probe(BinaryClassifier):
         return Conditions(self.recipe, self.sampling)
 
     @property
-    def scores_cut_off(self) -> bool:
-        """Whether it was trained on cut-off responses too, or reads nothing of a response."""
-        reads_prompt_alone = self.pool == "prompt" and not self.stack
-        return bool(self.label) or self.recipe.get("cut_off") == "wrong" or reads_prompt_alone
+    def scores_unfinished(self) -> bool:
+        """Whether a response whose thinking never closed gets a score. Those train a probe of another label too."""
+        return bool(self.label)
 
     def decision_function(self, features: np.ndarray) -> np.ndarray:
         """The log-odds of being right, from [trace, feature] values. NaN for a row with a value that is not finite."""
@@ -129,19 +128,14 @@ class Probe(BinaryClassifier):
     def probabilities(self, store: Store, transfer: bool = False) -> np.ndarray:
         """The probability that each trace of a store is right, with rows as in `store.traces`.
 
-        It is NaN where a feature is missing or not finite, and for a cut-off trace unless such traces trained it.
+        It is NaN where a feature is missing or not finite. For a cut-off trace, it is no more than a ranking.
         """
-        unscored = store.traces["cut_off"].to_numpy(bool) & (not self.scores_cut_off)
-        return np.where(unscored, np.nan, expit(self.log_odds(store, transfer)))
-
-    def log_odds(self, store: Store, transfer: bool = False) -> np.ndarray:
-        """Of cut-off traces too, where they are not calibrated."""
         require_same_columns(self.recipe, "the probe", store.settings, store.path)
         found = differences_from_training(self.conditions, Conditions(store.settings, store.sampling))
         require_transfer(found, store.path, transfer)
         if self.stack:
-            return self.stack.on_store(store)
-        return self.decision_function(store.features(self.signal, self.layer, self.pool))
+            return expit(self.stack.on_store(store))
+        return expit(self.decision_function(store.features(self.signal, self.layer, self.pool)))
 
 
 def features_of(probe: Probe) -> list[Feature]:
@@ -179,7 +173,7 @@ def save_probe(probe: Probe, folder: Path) -> None:
         members = [member.feature._asdict() for member in stack.members]
         described["stack"] = {"members": members, "reads_tokens": stack.reads_tokens, "intercept": stack.intercept}
         version, absent = 2, [member.absent for member in stack.members]
-        if any(each is not None for each in absent):
+        if any(member.absent != 0 for member in stack.members if member.feature.pool in MAY_BE_EMPTY):
             version, described["stack"]["absent"] = 3, absent
     write_tensors(folder / "probe.safetensors", tensors)
     write_json(folder / "probe.json", {"format_version": version, **described})
@@ -203,7 +197,7 @@ def load_probe(path: str | PathLike[str] | Probe) -> Probe:
         partial = PartialProbe(**partial | arrays)
     if stack := described.pop("stack", None):
         features = [Feature(**each) for each in stack.pop("members")]
-        absent = stack.pop("absent", [None] * len(features))
+        absent = stack.pop("absent", [0.0] * len(features))
         members = tuple(
             Member(feature, tensors[f"stack.{index}.centre"], tensors[f"stack.{index}.weight"], absent[index])
             for index, feature in enumerate(features)

@@ -15,6 +15,7 @@ from probekit.store.reader import Store
 
 TOPK_TOKENS = Feature("topk", None, "tokens")
 STATISTICS = ("logprob", "min_logprob", "surprisal", "entropy", "max_entropy", "confidence", "min_confidence")
+MAY_BE_EMPTY = ("first", "answer", "think")  # pools. In any other, a missing value is a broken one
 _MOST_MARGIN = 8  # standard deviations; beyond that, a margin says more about an outlier than about the answer
 
 
@@ -60,7 +61,7 @@ class Member:
     feature: Feature
     centre: np.ndarray
     weight: np.ndarray
-    absent: float | None = None  # its term in the log-odds where its span is empty, if training had such traces
+    absent: float | None = 0.0  # its term in the log-odds where its span is empty; None if training had no such trace
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +80,8 @@ class Stack:
         NaN where a value is not finite, or a span is empty that never was in training.
         """
         cheap = np.column_stack([*[statistics] * self.reads_tokens, length_pieces(lengths, self.knots)])
-        first, absent = cheap.shape[1], np.array([member.absent for member in self.members], float)
+        first = cheap.shape[1]
+        absent = np.array([each.absent if each.feature.pool in MAY_BE_EMPTY else None for each in self.members], float)
         terms = np.where(np.isfinite(margins), bounded(margins) * self.coefficients[first:], np.nan)
         total = margins_of(cheap, np.zeros(first), self.coefficients[:first])
         return total + np.where(empty, absent, terms).sum(1) + self.intercept

@@ -32,6 +32,10 @@ class Piece:
     refusal: str | None = None
     spent: int = 0  # tokens, with those of any samples that were not chosen
 
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.finish_reason) and not self.findings["cut_off"]
+
 
 @dataclass
 class _Trimmer:
@@ -39,10 +43,16 @@ class _Trimmer:
 
     stops: Sequence[str]
     keeps: bool  # the stop string itself
+    shown: str = ""
     _held: str = ""
     _stopped: bool = False
 
     def add(self, text: str, last: bool) -> str:
+        new = self._trimmed(text, last)
+        self.shown += new
+        return new
+
+    def _trimmed(self, text: str, last: bool) -> str:
         text, self._held = "" if self._stopped else self._held + text, ""
         if found := [(start, start + len(stop)) for stop in self.stops if (start := text.find(stop)) >= 0]:
             self._stopped = True
@@ -64,7 +74,7 @@ class Answer:
         trimmers = [self._trimmer() for _ in range(self._plan.generation.samples)]
         async with aclosing(self._draw(range(len(trimmers)), streamed)) as updates:
             async for update in updates:
-                yield _piece(update, trimmers[update.sample])
+                yield self._piece(update, trimmers[update.sample])
 
     def _draw(self, samples: Iterable[int], streamed: bool = False) -> AsyncGenerator[Update, None]:
         generation = self._plan.generation
@@ -86,17 +96,36 @@ class Answer:
             if len(drawn) == most or (rule and is_settled(decision, strategy, rule.threshold, most)):
                 return self._decided(drawn, samples, decision)
 
-    def _samples(self, drawn: Sequence[Update]) -> list[Sample]:
-        prompt, generation, rule = self._prompt, self._plan.generation, self._plan.rule
+    def _trace(self, text: str, ended: Completion) -> Trace:
+        prompt, generation = self._prompt, self._plan.generation
         extra = {"sampling": {"prefill": generation.prefill, "thinking_tags": list(generation.mode.tags)}}
+        return Trace("", "", prompt.question, text, prompt=prompt.text, finish_reason=ended.finish_reason, extra=extra)
+
+    def _piece(self, update: Update, trimmer: _Trimmer) -> Piece:
+        tokens, ended = update.tokens, update.completion
+        if ended:  # a response that was cut short may have been read a little further
+            tokens = [token for token in tokens if token["position"] < len(ended.token_ids)]
+        text = trimmer.add("".join(token["text"] for token in tokens), bool(ended))
+        ids = [token["token_id"] for token in tokens]
+        if not ended:
+            return Piece(
+                update.sample, text, ids, {name: tokens[-1][name] for name in ("score", "far")}, spent=len(ids)
+            )
+        ids += [] if ended.closing is None else [ended.closing]  # as in vLLM
+        shown = self._trace(trimmer.shown, ended)  # a stop string may take the closing tag away
+        score = None if shown.reply is None and not self._sampler.probe.scores_unfinished else ended.extra["score"]
+        findings = {"score": score, "far": FAR in ended.warnings, "cut_off": shown.cut_off}
+        findings |= {"abandoned": True} if ended.extra.get("abandoned") else {}
+        return Piece(update.sample, text, ids, findings, ended.finish_reason, spent=len(ids))
+
+    def _samples(self, drawn: Sequence[Update]) -> list[Sample]:
+        grader = self._plan.rule.grader if self._plan.rule else "auto"
 
         def sample(update: Update) -> Sample:
-            ended, text = _ending(update), "".join(token["text"] for token in update.tokens)
-            trace = Trace(
-                "", "", prompt.question, text, prompt=prompt.text, finish_reason=ended.finish_reason, extra=extra
-            )
-            answer = read_answer(trace, rule.grader if rule else "auto")
-            return Sample(answer, None, False, len(ended.token_ids), ended.extra["score"])
+            ended, piece = _ending(update), self._piece(update, self._trimmer())
+            trace = self._trace("".join(token["text"] for token in update.tokens), ended)
+            answer = read_answer(trace, grader) if piece.is_finished else None
+            return Sample(answer, None, False, len(ended.token_ids), piece.findings["score"])
 
         return list(map(sample, drawn))
 
@@ -112,10 +141,10 @@ class Answer:
 
     def _decided(self, drawn: Sequence[Update], samples: Sequence[Sample], decision: Decision) -> Piece:
         """Where there is no answer to vote on, the best score is given. Outside a rule, `best-of-n` needs no answer."""
-        rule, pieces = self._plan.rule, [_piece(update, self._trimmer()) for update in drawn]
+        rule, pieces = self._plan.rule, [self._piece(update, self._trimmer()) for update in drawn]
         place = next((index for index, sample in enumerate(samples) if sample is decision.chosen), None)
         if place is None or (self._plan.strategy == "best-of-n" and not rule):
-            place = max(range(len(pieces)), key=lambda i: (pieces[i].finish_reason == "stop", samples[i].score or 0))
+            place = max(range(len(pieces)), key=lambda i: (pieces[i].is_finished, samples[i].score or 0))
         group = samples[place].group
         backers = [sample for sample in samples if group is not None and sample.group == group]
         findings = {
@@ -139,16 +168,3 @@ class Answer:
 def _ending(update: Update) -> Completion:
     assert update.completion
     return update.completion
-
-
-def _piece(update: Update, trimmer: _Trimmer) -> Piece:
-    tokens, ended = update.tokens, update.completion
-    if ended:  # a response that was cut short may have been read a little further
-        tokens = [token for token in tokens if token["position"] < len(ended.token_ids)]
-    text, ids = trimmer.add("".join(token["text"] for token in tokens), bool(ended)), [t["token_id"] for t in tokens]
-    if not ended:
-        return Piece(update.sample, text, ids, {"score": tokens[-1]["score"], "far": tokens[-1]["far"]}, spent=len(ids))
-    ids += [] if ended.closing is None else [ended.closing]  # as in vLLM
-    findings = {"score": ended.extra["score"], "far": FAR in ended.warnings}
-    findings |= {"abandoned": True} if ended.extra.get("abandoned") else {}
-    return Piece(update.sample, text, ids, findings, ended.finish_reason, spent=len(ids))

@@ -18,6 +18,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from probekit.generation.requests import GenerationConfig
 from probekit.models.checkpoints import Checkpoint
+from probekit.probing.saved import Probe
 from probekit.serving.answers import Answer
 from probekit.serving.plans import plan_for, prompt_for
 from probekit.serving.protocol import ApiError, ChatRequest
@@ -40,7 +41,7 @@ class Service:
     checkpoint: Checkpoint
     defaults: GenerationConfig
     rules: Mapping[str, CalibratedRule]
-    label: object  # what the probe predicts, if that is not correctness
+    probe: Probe
     key: str | None
     places: int  # for responses that run or wait
     max_request_bytes: int
@@ -145,7 +146,7 @@ class _Chats:
         service, sampler, checkpoint = self._service, self._sampler, self._service.checkpoint
         _require_model(chat.model, checkpoint.name)
         plan = plan_for(chat, service.defaults, service.rules)
-        if service.label and plan.strategy not in (None, "majority"):
+        if service.probe.label and plan.strategy not in (None, "majority"):
             raise ApiError(400, "This probe does not predict correctness, so it cannot choose.", "probekit.strategy")
 
         async def write(data: bytes, more: bool = True) -> None:
@@ -153,8 +154,8 @@ class _Chats:
                 await send({"type": "http.response.body", "body": data, "more_body": more})
 
         with self._places(plan.generation.samples):
-            prompt = await asyncio.to_thread(prompt_for, chat, plan, checkpoint, sampler.context)
-            reply = Reply(chat, checkpoint.name, prompt.request.prompt_ids, service.label)
+            prompt = await asyncio.to_thread(prompt_for, chat, plan, checkpoint, sampler.context, service.probe)
+            reply = Reply(chat, checkpoint.name, prompt.request.prompt_ids, service.probe.label)
             answer = Answer(sampler, plan, prompt, bool(chat.include_stop_str_in_output))
             async with aclosing(answer.pieces(bool(chat.stream))) as pieces:
                 if not chat.stream:

@@ -11,23 +11,27 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
-from probekit.core.console import say, warn
+from probekit.core.console import say
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
 from probekit.data.prompts import PLACEHOLDER
 from probekit.generation.client import KEY_NAME, is_loopback
 from probekit.generation.requests import GenerationConfig
-from probekit.monitoring.checks import generation_like, load_live_probe, open_probed_model
+from probekit.monitoring.checks import (
+    generation_like,
+    load_live_probe,
+    open_probed_model,
+    require_as_trained,
+    require_same_weights,
+    trained_settings,
+)
 from probekit.monitoring.generator import MonitoredGenerator
 from probekit.monitoring.options import ProbeSamplingOptions
 from probekit.monitoring.vllm import ProbedVllm
 from probekit.probing.saved import Probe
 from probekit.serving.options import ServeOptions
-from probekit.serving.rules import load_rules
-
-_SAMPLING = ("max_new_tokens", "temperature", "top_p", "top_k", "thinking_tags")
-_PROMPTING = ("system", "prompt_template", "prefill", "stop_at", "thinking")
+from probekit.serving.rules import load_rules, require_calibrated_weights
 
 
 class ServeJob(Job[None]):
@@ -36,20 +40,21 @@ class ServeJob(Job[None]):
     def __init__(self, options: ServeOptions) -> None:
         if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
             raise missing_extra("serve", "serve")
-        self._options, self._probe = options, load_live_probe(options.probe, of_correctness=False)
-        self._model = open_probed_model(options.loading, self._probe)
-        self._defaults, self._rules = (
-            _defaults(self._probe, options.sampling),
-            load_rules(options.thresholds, self._probe),
-        )
+        self._key = (options.api_key or os.environ.get(KEY_NAME, "")).strip() or None
+        _require_key_beyond_loopback(options.host.strip("[]"), self._key)
+        self._options = options
+        self._probe = probe = load_live_probe(options.probe, of_correctness=False, transfer=options.transfer)
+        self._model = model = open_probed_model(options.loading, probe)
+        self._defaults = _defaults(probe, options.sampling)
+        for difference in require_as_trained(probe, model, self._defaults):
+            say(difference)
+        self._defaults.request(model.tokenizer, "?")  # which refuses a prompt that names a column
+        self._rules = load_rules(options.thresholds, probe, model)
         self._width, vllm = options.batch_size or (256 if options.vllm.enabled else 32), None
         if options.vllm.enabled:
             vllm = ProbedVllm(options.vllm, options.loading, self._width, self._model, self._probe, confidences=False)
         self._generator = MonitoredGenerator(self._model, self._probe, self._width, external=vllm)
-        self._key = (options.api_key or os.environ.get(KEY_NAME, "")).strip() or None
-        self._socket = _bind(options.host, options.port)
-        if not (self._key or is_loopback(self._socket.getsockname()[0])):
-            warn(f"anyone who can reach {options.host} can use this server. Set {KEY_NAME} to ask for a key.")
+        self._socket = _bind(options.host, options.port, self._key)
 
     def estimate(self) -> ResourceEstimate:
         return self._generator.memory(
@@ -63,11 +68,14 @@ class ServeJob(Job[None]):
         from probekit.serving.sampler import Sampler
 
         options, checkpoint = self._options, self._model.checkpoint
-        self._generator.fingerprint()  # which refuses other weights than the probe's
+        weights = self._generator.fingerprint()
+        for difference in require_same_weights(self._probe, self._model, weights):
+            say(difference)
+        require_calibrated_weights(self._rules.values(), weights)
         schedule = partial(self._generator.scheduler, self._width, interactive=True)
         sampler, places = Sampler(schedule, self._width, self._model, self._probe), self._width + options.max_queue
         service = Service(
-            checkpoint, self._defaults, self._rules, self._probe.label, self._key, places, options.max_request_bytes
+            checkpoint, self._defaults, self._rules, self._probe, self._key, places, options.max_request_bytes
         )
         settings: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none"}
         server = uvicorn.Server(
@@ -101,28 +109,33 @@ class ServeJob(Job[None]):
 
 
 def _defaults(probe: Probe, options: ProbeSamplingOptions) -> GenerationConfig:
-    """Sampling is as for the probe's traces. Messages go to the model as they were sent, unless the user says so."""
-    given, trained = options.keywords(), next(iter(probe.sampling), {})
-    trained = trained | {"prompt_template": trained.get("prompt_template", PLACEHOLDER) or "the default"}
-    unused = [name for name in _PROMPTING if trained.get(name) not in (None, PLACEHOLDER) and given[name] is None]
-    if unused:
-        warn(
-            f"the probe's traces had {', '.join(f'{name} {trained[name]!r}' for name in unused)}, and messages are "
-            "sent as they come. For scores that mean the same, give "
-            f"{', '.join('--' + name.replace('_', '-') for name in unused)}, or have clients ask in that way."
-        )
-    sampling = [{name: each[name] for name in _SAMPLING if name in each} for each in probe.sampling]
-    generation = generation_like(replace(probe, sampling=sampling), options, 1)
+    """As for the probe's traces. If their template is not known, messages go to the model as they were sent."""
+    generation = generation_like(probe, options, 1)
+    if "prompt_template" in trained_settings(probe, options.keywords()):
+        return generation
     return replace(generation, template=generation.template or PLACEHOLDER)
 
 
-def _bind(host: str, port: int) -> socket.socket:
+def _require_key_beyond_loopback(host: str, key: str | None) -> None:
+    if not (key or is_loopback(host)):
+        raise ProbekitError(
+            f"Anyone who can reach {host} could use this server, since it has no key. "
+            f"Set {KEY_NAME} or --api-key, or leave --host out to serve this machine alone."
+        )
+
+
+def _bind(host: str, port: int, key: str | None) -> socket.socket:
     """It does not listen yet, so a client is refused until the model has loaded."""
     bound = socket.socket(socket.AF_INET6 if ":" in host else socket.AF_INET)
     try:
         bound.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        bound.bind((host.strip("[]"), port))
+        address = socket.getaddrinfo(host.strip("[]"), port, bound.family, bound.type)[0][4]
+        _require_key_beyond_loopback(str(address[0]), key)  # a name may stand for any address
+        bound.bind(address)
+    except ProbekitError:
+        bound.close()
+        raise
     except OSError as error:
         bound.close()
         raise ProbekitError(f"Cannot listen on {host}, port {port}: {error}. Give another --host or --port.") from None

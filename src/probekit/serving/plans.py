@@ -7,12 +7,16 @@ from typing import Any
 
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
+from probekit.data.prompts import PLACEHOLDER
+from probekit.extraction.prompts import escaped, question_in
 from probekit.generation.interface import Request
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.requests import GenerationConfig
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.text import decode
+from probekit.monitoring.checks import prompt_differences, prompt_settings
 from probekit.monitoring.generator import EarlyStop
+from probekit.probing.saved import Probe
 from probekit.serving.protocol import ApiError, ChatRequest, Choosing
 from probekit.serving.rules import CalibratedRule
 
@@ -62,16 +66,21 @@ def plan_for(chat: ChatRequest, defaults: GenerationConfig, rules: Mapping[str, 
     return Plan(replace(held, seed=seed), rule.strategy, rule)
 
 
-def prompt_for(chat: ChatRequest, plan: Plan, checkpoint: Checkpoint, context: int) -> Prompt:
+def prompt_for(chat: ChatRequest, plan: Plan, checkpoint: Checkpoint, context: int, probe: Probe) -> Prompt:
     *history, last = (message.turn() for message in chat.messages)
     generation = plan.generation
+    systems = [escaped(turn["content"]) for turn in history if turn["role"] == "system"]
     if history and history[0]["role"] == "system":
         generation = replace(generation, system=None)
+    _require_own_prompt(probe, checkpoint.tokenizer, generation, systems)
+    question = last["content"]
+    if generation.template != PLACEHOLDER:  # a client may have applied it already
+        question = question_in(question, generation.template) or question
     try:
-        text, request = generation.request(checkpoint.tokenizer, last["content"], history)
+        text, request = generation.request(checkpoint.tokenizer, question, history)
     except ProbekitError as error:
         raise ApiError(
-            400, f"The model's chat template refused the messages: {error.__context__}", "messages"
+            400, f"The model's chat template refused the messages: {error.__context__ or error}", "messages"
         ) from None
     if why := request.too_long(context):
         raise ApiError(400, f"{why} Shorten the messages.", "messages", "context_length_exceeded")
@@ -80,7 +89,21 @@ def prompt_for(chat: ChatRequest, plan: Plan, checkpoint: Checkpoint, context: i
         raise ApiError(400, f"The model has no embedding for the token {token}. Leave it out.", "messages")
     if len(request.prompt_ids) < 3:
         raise ApiError(400, "The prompt is under three tokens, which is too short to score.", "messages")
-    return Prompt(last["content"], text, request)
+    return Prompt(question, text, request)
+
+
+def _require_own_prompt(probe: Probe, tokenizer: Any, generation: GenerationConfig, systems: list[str]) -> None:
+    """A request may bring system messages and a thinking mode of its own."""
+    every = systems if generation.system is None else [generation.system, *systems]
+    settings = prompt_settings(generation, tokenizer) | {"system": "\n\n".join(every) if every else None}
+    if not probe.transfer and prompt_differences(probe, tokenizer, [settings]):
+        raise ApiError(  # the probe's own system message is not the client's to see
+            400,
+            "The probe was not trained with this system message or thinking mode, so its score would not be a "
+            "probability. Leave them out, or start the server with --transfer.",
+            "messages" if systems else "chat_template_kwargs",
+            "prompt_not_as_trained",
+        )
 
 
 def _as_asked(chat: ChatRequest, defaults: GenerationConfig) -> GenerationConfig:

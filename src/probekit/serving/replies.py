@@ -49,7 +49,7 @@ class Reply:
             key: role | said,
             "logprobs": None,
             "finish_reason": piece.finish_reason,
-            "probekit": piece.findings | {"final": bool(piece.finish_reason)} | (self._label if role else {}),
+            "probekit": piece.findings | {"final": piece.is_finished} | (self._label if role else {}),
             **({"token_ids": piece.token_ids} if self._chat.return_token_ids else {}),
         }
 

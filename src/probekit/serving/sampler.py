@@ -50,7 +50,7 @@ class Sampler:
     """At most `width` responses are sampled at once. The rest wait in the order in which they came."""
 
     def __init__(self, schedule: Callable[[], Scheduler], width: int, model: Model, probe: Probe) -> None:
-        self._schedule, self._width, self._model, self._probe = schedule, width, model, probe
+        self._schedule, self._width, self._model, self.probe = schedule, width, model, probe
         self._scheduler, self.metrics = schedule(), Metrics()
         self.context = min(self._scheduler.context, model.context)
         self._orders = queue.SimpleQueue[Callable[[], object]]()
@@ -97,7 +97,7 @@ class Sampler:
         streamed: bool,
     ) -> None:
         unsent: list[Token] = []
-        watched = WatchedResponse(ScoreTracker(self._probe, self._model, request, unsent.append), cut)
+        watched = WatchedResponse(ScoreTracker(self.probe, self._model, request, unsent.append), cut)
         row = Row.of(index, request, sampling, self.context, watched.take)
         self._waiting[index] = _Response(sample, row, watched, unsent, updates, streamed)
 
