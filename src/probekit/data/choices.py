@@ -36,7 +36,9 @@ class Choices(NamedTuple):
         raise columns.row.error(f"the answer {answer!r:.40} is none of the choices. Give a letter, A to {letters[-1]}.")
 
     def added_to(self, question: str) -> str:
-        if all(re.search(rf"\b{letter}[).:]", question) for letter in ascii_uppercase[: len(self.texts)]):
+        spaced = " ".join(question.split())
+        options = zip(ascii_uppercase, self.texts, strict=False)
+        if all(re.search(rf"\b{letter}[).:]", spaced) and " ".join(text.split()) in spaced for letter, text in options):
             return question
         return question + "\n" + "".join(f"\n{ascii_uppercase[i]}) {text}" for i, text in enumerate(self.texts))
 

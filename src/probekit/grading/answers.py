@@ -1,118 +1,80 @@
-"""Finding the final answer in a reply. Plain string work: boxes, then markers, then the conclusion."""
+"""Finding the final answer in a reply. The grader, the votes and the `answer` pool all use `find_answer`.
+
+It knows the question, and never the reference. So it works live, and the reference cannot sway a vote.
+"""
 
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from itertools import islice, pairwise
-from string import ascii_uppercase
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
 
-from probekit.data.references import MATH, MAX_PROSE, Span, find_boxes, join_boxes, last_boxes, trim
+from probekit.data.references import MAX_PROSE, Span, find_boxes, join_boxes, last_boxes, trim
 from probekit.grading.json_replies import answer_field
-from probekit.grading.languages import (
-    ANSWER_WORDS,
-    COPULAS,
-    FULL_STOPS,
-    HAN_NUMBER,
-    UNSPACED,
-    ascii_marks,
-    is_foreign,
-)
-from probekit.grading.values import FOREIGN_NUMBER, NUMBER, NUMBER_WORDS, PROSE, VERB, is_symbolic, stated_value
+from probekit.grading.languages import ANSWER_WORDS, COPULAS, is_foreign, number_readings
+from probekit.grading.letters import chosen_letters
+from probekit.grading.questions import Question, read_question
+from probekit.grading.replies import next_questions, own_text
+from probekit.grading.statements import stated_names, stated_values, values_in
+from probekit.grading.values import Words, parse, prose_words
+from probekit.grading.words import FUNCTION_WORDS, sentence_end, sentences, word_set, words_of
 
 _LEAD = re.compile(r"(?:\\boxed\{|<answer>|####|(?i:\banswer\b(?: is)?)[*:]*)[\s(*$]*\Z")
-_END_TOKEN = re.compile(r"(?:</s>|<[|\uff5c][^<>\s]{1,30}[|\uff5c]>|<(?:eos|pad|end_of_turn|seed:eos|turn\|)>)\Z")
-_EMPTY_BOX = re.compile(
-    r"(?:(?:the )?(?:final )?answer(?: is)?[:* ]{1,4}(?:(?:inside|within|in) )?)?(\$?)\\boxed\{ {0,3}\}\1\.?", re.I
-)
 _MARKER = re.compile(
-    r"(?P<terse>####|^A:)|(?i:\banswer(?: to [^\n.:]{1,40}?)?\*{0,2}"
-    r"(?: (?:is|would be|will be|should be)\b(?! not\b):?| ?[:=])"
-    r"|^[#* ]{0,8}(?:final )?answer\*{0,2}$)|<answer>"
-    rf"|(?i:(?<![a-z])(?:{'|'.join(ANSWER_WORDS)})(?: finale?| correcte?a?)?\*{{0,2}}"
+    r"(?P<terse>####|^A:)|<answer>|(?i:(?P<preface>(?:to (?:\w+ ){1,2}(?:the|our|an)(?: final)?|by[- ]step|detailed) )?"
+    r"\b(?:answers?(?: to [^\n.:]{1,40}?)?|(?:correct|right|best) (?:option|choice)s?)\*{0,2}"
+    r"(?: (?P<verb>is|are|would be|will be|should be)\b(?! not\b):?| ?[:=])|^[#* ]{0,12}(?:final )?answer\*{0,2}$"
+    rf"|(?<![a-z])(?:{'|'.join(ANSWER_WORDS)})(?: finale?| correcte?a?)?\*{{0,2}}"
     rf"(?: ?(?:{'|'.join(COPULAS)})(?![a-z]):?| ?[:=]))",
     re.M,
 )
-# "Answer:" may head the working or the result. These tell which.
-_LEAD_IN = re.compile(r"\b(?:to (?:\w+ ){1,2}(?:the|our|an)(?: final)?|step[- ]by[- ]step|detailed|worked) $", re.I)
-_WORKING = re.compile(r"\W*(?:first|step|let|to (?:find|solve|calculate)|we (?:need|know|start))\b|.*:\W*$", re.I)
+_WORKING = re.compile(
+    r"\W*(?:first,|step|let|okay|ok|hmm|to (?:answer|find|solve|calculate|determine)|we (?:need|know|start))\b"
+    r"|\W*first,|.*[:?]\W*$",
+    re.I,
+)
 _EXPLANATION = re.compile(
-    r"\W*(?:explanation|reason(?:ing)?|because|(?:this|that)(?: is|'s) because|here(?: is|'s) (?:how|why)|"
+    r"\W*(?:explanation|reason(?:ing)?|because|since|(?:this|that)(?: is|'s) because|here(?: is|'s) (?:how|why)|"
     r"(?:to )?(?:check|verify)|note)\b",
     re.I,
 )
-_INFERENCE = re.compile(r"\b(?:so|therefore|thus|hence|then|finally)\b", re.I)
-_SENTENCE_END = re.compile(
-    r"(?<!\bMr)(?<!\bMrs)(?<!\bMs)(?<!\bDr)(?<!\bSt)(?<!\bMt)(?<!\b[ap]\.m)"
-    rf"[.!?][*\"']*(?=\s|$|[{UNSPACED}])|[{FULL_STOPS}]|\n|</answer>|\\\](?= +[A-Z][a-z])"
+_INFERENCE = re.compile(r"\W*(?:so|therefore|thus|hence|then|finally|in (?:conclusion|short|summary))\b", re.I)
+_SECOND_THOUGHTS = re.compile(r"\b(?:wait|actually|correction|I mean|on second thought|scratch that)\b", re.I)
+_NO_CONCLUSION = re.compile(
+    r"(?:[-+/=,:;?]|\.\.\.|\b(?:and|then|so|but|or|the|an?|is|are|of|to|we|if|by|that|which))\**$"
+    r"|(?i:^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|consider)\b"
+    r"|\b(?:we|you|I) (?:need|have) to (?:add|subtract|multiply|divide)\b(?!.*(?:=|\bget|\bis\b|\bgiv))"
+    r"|\b(?:(?:that|this|it)(?: is|'s) (?:wrong|incorrect|not right|a mistake)|I (?:cannot|can't|give up)"
+    r"|(?:don't|do not) know|not sure|no idea|hmm)\b)"
 )
-_LIST_NUMBER = re.compile(r"^\d{1,2}\. +\S", re.M)
-_UNFINISHED = re.compile(
-    r"(?:[-+*/=,:;(]|\.\.\.|\b(?:and|then|so|but|or|the|a|an|is|are|of|to|we|if|by|that|which))$"
-    r"|^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|maybe|consider|step(?!.*=))\b"
-    r"|\b(?:we|you|I) (?:need|have) to (?:add|subtract|multiply|divide)\b(?!.*(?:=|\bget|\bis\b|\bgiv))",
+_PLEASANTRY = re.compile(
+    r"\b(?:hope (?:this|that|it|you)|let me know|feel free|thanks?(?: you| for)|anything else|would you like"
+    r"|(?:great|good|easy|tricky|interesting) (?:question|one)|happy to help)\b|^\W*(?:sure|certainly|of course)\W*$",
     re.I,
 )
-_DOUBT = re.compile(r"\b(?:wait|wrong|incorrect|mistake|cannot|can't|don't know|not sure|not right|hmm)\b", re.I)
-_PLEASANTRY = re.compile(
-    r"\b(?:hope (?:this|that|it|you)|let me know|feel free|thank you|anything else|would you like)\b", re.I
+_YES_OR_NO = re.compile(
+    r"[\s*\"(]*((?:yes|no|true|false)(?:(?:,? or(?: maybe)? | and |/)(?:yes|no|true|false))?)"
+    r"(?:[*\")]*(?:$|[,.:;!\n]| [-(—]| because| since)|(?<=yes) (?=it|he|she|they)\b)",
+    re.I,
 )
+_ALTERNATIVE = re.compile(
+    r"(?:[}$*,. ]|\\\)){1,6}\(?(?:or|(?:but |although )?(?:it )?(?:could|might|may) also be)"
+    r"(?:,? (?:maybe|possibly|perhaps|it (?:is|could be|might be)),?)? (?=[-$\\(]*(?:\d|[A-Z]\b))",
+    re.I,
+)
+_NO_VALUES = word_set("correct right follow below following")  # "The answer is correct."
 
 
 @dataclass(frozen=True)
-class FoundAnswer:
-    text: str
+class Answer:
+    text: str  # what `start:end` says, with its boxes joined and its number as English writes it
     start: int
-    end: int  # `start:end` is `text`, except that it covers all the boxes of a joined answer
-    alternatives: tuple[str, ...] = ()  # other values that the reply may equally mean
-    is_marked: bool = True  # or else it is only what the conclusion seems to state
-
-
-def find_answer(text: str, *, choices: Sequence[str] = (), question: str = "") -> FoundAnswer | None:
-    """The final answer of a reply that has had its thinking removed, with its character offsets."""
-    text = cleaned_reply(text)
-    boxes, field = find_boxes(text), answer_field(text)
-    if field and _is_final(text, field[1], boxes):
-        value, (start, end) = field
-        is_prose = "\\boxed" in value or (len(value.split()) > 3 and re.search(r"\d", value) and PROSE.search(value))
-        inner = find_answer(value.replace('"', " "), choices=choices, question=question) if is_prose else None
-        return FoundAnswer(inner.text if inner else value.strip(), start, end) if value.strip() else None
-    if boxes:
-        run = last_boxes(text, boxes)
-        return FoundAnswer(join_boxes(text, run), run[0][0], run[-1][1])
-    letters, foreign = ascii_uppercase[: len(choices)], is_foreign(f"{question[-300:]} {text[-MAX_PROSE:]}")
-    marked = _lone_letter(text, letters) or _marked(text, letters, foreign)
-    readings = marked or (_concluded_abroad(text, letters, question) if foreign else [_concluded(text, letters)])
-    if (span := readings[0]) is None:
-        return None
-    return FoundAnswer(text[slice(*span)], *span, tuple(text[slice(*o)] for o in readings[1:] if o), bool(marked))
-
-
-def marked_text(text: str) -> str | None:
-    """All that a JSON field, a box or the last marker gives as the answer. For an answer in words."""
-    boxes, field = find_boxes(text), answer_field(text)
-    if field and "\\boxed" not in field[0] and _is_final(text, field[1], boxes):
-        return field[0].strip() or None
-    if boxes:
-        return join_boxes(text, last_boxes(text, boxes))
-    for _, span in _marked_sentences(text):
-        if not re.match(r"(?:correct|right|as follows|below)\b|.*:$", text[slice(*span)]):
-            return text[slice(*span)]
-    return None
-
-
-def _is_final(text: str, field: Span, boxes: list[Span]) -> bool:
-    """Whether no box or marker follows the field, unless within another of the object's fields."""
-    later = [start for start, _ in boxes[-1:]] + [marker.end() for marker, _ in islice(_marked_sentences(text), 1)]
-    last = max(later, default=0)
-    return last <= field[1] or bool(re.search(r"""["']\s*:""", text[field[1] : last]) and text.endswith(("}", "```")))
-
-
-def own_turn(reply: str, question: str, in_words: bool) -> str:
-    """Without the next question and answer that a base model goes on to invent."""
-    invented = re.search(r"\n(?:Q|Question|Problem): *(.{1,2000}+)\n+(?:A|Answer|Solution):", reply)
-    if not invented or invented[1].strip() in question or not (own := reply[: invented.start()]).strip():
-        return reply
-    return own if in_words or marked_text(own.rstrip()) else reply
+    end: int
+    statement: Span  # the box, the field or the sentence that gives it
+    is_marked: bool  # or else it is only what a sentence seems to state
+    rivals: tuple[str, ...] = ()  # what the reply may equally mean
+    unlikely: tuple[str, ...] = ()  # what it could mean
+    reply: str = ""  # as it was searched: its own turn, with what cannot be an answer blanked
 
 
 def answer_lead(prefill: str) -> str:
@@ -121,162 +83,232 @@ def answer_lead(prefill: str) -> str:
     return found[0] if found else ""
 
 
-def cleaned_reply(text: str) -> str:
-    """Offsets are kept. An empty box only repeats the instruction, as do the words that announce it."""
-    text = _without_end_tokens(text)
-    if "\\boxed" in text:
-        text = _EMPTY_BOX.sub(lambda found: " " * len(found[0]), text).rstrip()
-    return ascii_marks(text)
+def find_answer(reply: str, *, choices: Sequence[str] = (), question: str = "") -> Answer | None:
+    """The final answer of a reply that has had its thinking removed, with its character offsets."""
+    return _find_in_own_turn(reply, read_question(question, tuple(choices)))
 
 
-def _without_end_tokens(text: str) -> str:
-    """A reply less the end-of-sequence and padding text that decoding left on it."""
-    end = len(text)
-    while True:
-        while end and text[end - 1].isspace():
-            end -= 1
-        if not (token := _END_TOKEN.search(text, max(0, end - 40), end)):
-            return text[:end]
-        end = token.start()
+@lru_cache(64)  # a verdict and a vote ask in turn
+def _find_in_own_turn(reply: str, question: Question) -> Answer | None:
+    text = own_text(reply)
+    for start, asked, is_headed in next_questions(text):
+        before = text[:start].rstrip()
+        if found := _Search(before, question).answer():
+            known = question.keys | {word.key for word in words_of(before[-MAX_PROSE:])}
+            words = [word.key for word in words_of(asked) if word.key not in FUNCTION_WORDS]
+            unknown = [key for key in words if key not in known]
+            is_new = any(map(str.isdecimal, unknown)) or 2 * len(unknown) >= len(words) > 0
+            if is_headed + found.is_marked + is_new >= 2:
+                return found
+    return _Search(text, question).answer()
 
 
-def sentences(text: str) -> list[Span]:
-    """The last few sentences, each with its closing mark. A formula is never split."""
-    start = max(0, len(text.rstrip()) - MAX_PROSE)
-    formulas = [match.span() for match in MATH.finditer(text, start, start + MAX_PROSE)]
-    ends = [match.end() for match in _SENTENCE_END.finditer(text, start, start + MAX_PROSE)]
-    ends = [end for end in ends if not any(low < end < high for low, high in formulas)]
-    spans = filter(None, (trim(text, low, high, "") for low, high in pairwise([start, *ends, len(text)])))
-    return [
-        (low, high)
-        for low, high in spans
-        if any(map(str.isalnum, text[low:high])) and not _LIST_NUMBER.match(text, low)
-    ]
+class _Search:
+    def __init__(self, text: str, question: Question) -> None:
+        self.text, self.question = text, question
+        self.context = f"{question.text[-300:]} {text[-MAX_PROSE:]}"
+        self.foreign = is_foreign(self.context)
 
-
-def _lone_letter(text: str, letters: str) -> list[Span | None]:
-    """A last line that is nothing but a choice's letter."""
-    line = re.compile(rf"(?:^|\n)[ *(\[]*([{letters or '?'}])[*).\]]*\Z").search(text, max(0, len(text) - 20))
-    return [line.span(1)] if letters and line else []
-
-
-def _marked_sentences(text: str) -> Iterator[tuple[re.Match[str], Span]]:
-    """What follows each marker, from the last back."""
-    for marker in reversed(list(_MARKER.finditer(text))[-8:]):
-        rest = trim(text, marker.end(), marker.end() + MAX_PROSE, "*`:")
-        if rest is None:
-            continue
-        start, limit = rest[0], min(len(text), rest[0] + MAX_PROSE)
-        formula = MATH.match(text, start, limit)
-        stop = _SENTENCE_END.search(text, formula.end() if formula else start, limit)
-        end = stop.start() if stop else limit
-        span = trim(text, start, end)
-        if span is None or (stop and stop[0].startswith("?")):
-            continue
-        if marker["terse"]:
-            # These also start headings ("#### 1. Add") and worked answers ("A: First, ...").
-            line = text[start:limit].partition("\n")[0].strip()
-            last = not text[start + len(line) :].strip() and not NUMBER.search(text, end, limit)
-            if not (last or NUMBER.fullmatch(line)):
-                continue
-        yield marker, span
-
-
-def _marked(text: str, letters: str, foreign: bool) -> list[Span | None]:
-    """The readings of the last marker that has any, the likeliest first."""
-    for marker, span in _marked_sentences(text):
-        end = span[1]
-        if letter := _letter(text, *span, letters):
-            return [letter]
-        found = stated_value(text, *span)
-        if foreign and found and not re.search(r"[=\\]", text[slice(*span)]):
-            numbers = [each.span() for each in FOREIGN_NUMBER.finditer(text, *span)]
-            found = numbers[0] if len(numbers) == 1 and not is_symbolic(text, *span) else found
-            if len(numbers) > 1 and numbers[0][0] > span[0] + 1:  # a whole sentence, which need not be the last
-                continue
-        if found and (marker["terse"] or marker[0] == "<answer>" or not NUMBER.search(text, end, end + MAX_PROSE)):
-            return [found]
-        if found:
-            return _result_or_working(text, marker, span, found, letters)
-        words = text[span[0] : span[1]]
-        if len(words.split()) <= 6 and not re.search(r"\b(?:correct|right|follows|below|following)\b|:$", words):
-            return [span]
-    return []
-
-
-def _result_or_working(text: str, marker: re.Match[str], span: Span, found: Span, letters: str) -> list[Span | None]:
-    """The readings of a marked sentence, whose value is `found`, when more numbers follow it."""
-    start, end = span
-    sentence, after, before = text[start:end], text[end : end + MAX_PROSE], text[: marker.start()][-40:]
-    listed = re.match(r"1(?:\.|\)|\.\*\*) +\S", text[start : start + 20]) and (
-        "\n" in text[marker.end() : start] or re.search(r"\s2[.)] ", after)
-    )
-    tail = re.split(r"[,(]|\b(?:because|since)\b", text[found[1] : end])[0]
-    bare = not re.search(r"\w", text[start : found[0]]) and len(tail.split()) <= 3
-    if not listed and (bare or _EXPLANATION.match(after)):
-        return [found]
-    working = listed or _WORKING.match(sentence) or _LEAD_IN.search(before)
-    if not working and re.search(r" (?:is|be)\b", marker[0]):
-        return [found]
-    concluded = _concluded(text, letters)
-    if working:
-        return [concluded]
-    if concluded is None or concluded[0] < end:
-        return [found]
-    closing = next((text[low:high] for low, high in sentences(text) if low <= concluded[0] < high), "")
-    onward = _INFERENCE.search(closing) or ("=" in sentence and "=" in closing)
-    return [concluded] if onward and "final" not in (before[-8:] + marker[0]).lower() else [found, concluded]
-
-
-def _concluded(text: str, letters: str) -> Span | None:
-    for start, end in reversed(sentences(text)[-4:]):
-        sentence = text[start:end]
-        if _PLEASANTRY.search(sentence):
-            continue
-        if letters and (letter := _letter(text, start, end, letters)):
-            return letter
-        if sentence.endswith("?") or _DOUBT.search(sentence) or _UNFINISHED.search(sentence.rstrip("*")):
+    def answer(self) -> Answer | None:
+        boxes, markers = find_boxes(self.text), list(deque(_MARKER.finditer(self.text), 8))
+        field = answer_field(self.text)
+        last = max([0, *(start for start, _ in boxes[-1:]), *(marker.end() for marker in markers[-1:])])
+        if field and (
+            last <= field[1][1] or self.text.endswith(("}", "```")) and '":' in self.text[field[1][1] : last]
+        ):
+            found = self._in_field(*field)
+        elif boxes:
+            found = self._boxed(boxes, markers)
+        elif self.question.options and len(self.text.rpartition("\n")[2].strip(" *()[].")) == 1:
+            found = self._stated((self.text.rfind("\n") + 1, len(self.text)), True)
+        else:
+            found = self._marked(markers) or self._unmarked()
+        if found is None:
             return None
-        if re.search(r"\d|\\pi|\u03c0", sentence) and (span := trim(text, start, end)):
-            return stated_value(text, *span)
-        for word in re.finditer("[a-z-]+", sentence):
-            if word[0] in NUMBER_WORDS and VERB.search(sentence[: word.start()]):
-                return start + word.start(), start + word.end()
-    return None
+        text, other = number_readings(found.text, self.context)
+        rivals, unlikely = (
+            tuple(number_readings(each, self.context)[0] for each in others)
+            for others in (found.rivals, found.unlikely)
+        )
+        return replace(found, text=text, rivals=rivals, unlikely=(*unlikely, *filter(None, [other])), reply=self.text)
 
+    def _in_field(self, value: str, span: Span) -> Answer | None:
+        if not value.strip():
+            return None
+        if value != self.text[slice(*span)] and "\\boxed" not in value:  # it has escapes, or is a list
+            return Answer(value.strip(), *span, span, True)
+        inner = _Search(value, self.question)
+        found = inner.answer() if "\\boxed" in value else inner._stated((0, len(value)), True)
+        start = span[0] + max(0, self.text[slice(*span)].rfind(found.text)) if found else 0
+        return found and replace(found, start=start, end=min(start + len(found.text), span[1]), statement=span)
 
-def _concluded_abroad(text: str, letters: str, question: str) -> list[Span | None]:
-    """With no grammar to go by, the result is the number that is bold or computed, or else new."""
-    for start, end in reversed(sentences(text)[-2:]):
-        if letters and (letter := _letter(text, start, end, letters)):
-            return [letter]
-        if not (span := trim(text, start, end)) or not re.search(r"\d", text[start:end]):
-            if len(spelt := [each.span() for each in HAN_NUMBER.finditer(text, start, end)]) == 1:
-                return [*spelt]
-            continue
-        if re.search(r"(?:\b(?:\u043d\u0435|nicht|pas|no es|não é) |不是)\d", text[start:end]):
-            return [None]
-        numbers = [each.span() for each in FOREIGN_NUMBER.finditer(text, *span)]
-        if not numbers or MATH.search(text, *span) or is_symbolic(text, *span):
-            return [stated_value(text, *span)]
-        stressed = [each for each in numbers if text[start : each[0]].rstrip(" $").endswith(("**", "=", "\u2248"))]
-        given = set(FOREIGN_NUMBER.findall(ascii_marks(question)))
-        new = {text[slice(*each)]: each for each in numbers if text[slice(*each)] not in given}
-        return [*(stressed[-1:] or reversed(list(new.values()) or numbers))]
-    return [None]
+    def _boxed(self, boxes: list[Span], markers: list[re.Match[str]]) -> Answer:
+        run = last_boxes(self.text, boxes)
+        span = run[0][0], run[-1][1]
+        found = self._with_alternative(Answer(join_boxes(self.text, run, keep_or=True), *span, span, True))
+        later = self._marked([marker for marker in markers if marker.start() > span[1] and marker["verb"]])
+        is_revised = later and all(any(map(str.isdecimal, each.text)) for each in (found, later))
+        return replace(found, rivals=(later.text,)) if later and is_revised else found
 
+    def _with_alternative(self, found: Answer) -> Answer:
+        """A hedge may stand outside the box or the sentence: "The answer is 3. Or maybe 4."."""
+        link = _ALTERNATIVE.match(self.text, found.end)
+        rest = link and trim(self.text, link.end(), sentence_end(self.text, link.end())[0], "*()")
+        other = self._stated(rest, True) if rest else None
+        if not rest or not other or other.start > rest[0] + 2 or len(self.text[other.end : rest[1]].split()) > 2:
+            return found
+        return replace(found, text=f"{found.text} or {other.text}", end=other.end, statement=(found.start, other.end))
 
-def _letter(text: str, start: int, end: int, letters: str) -> Span | None:
-    if not letters:
+    def _marked(self, markers: list[re.Match[str]]) -> Answer | None:
+        """What the last marker gives, unless it heads the working."""
+        for marker in reversed(markers):
+            rest = trim(self.text, marker.end(), marker.end() + 2 * MAX_PROSE, "*`:")
+            stop = sentence_end(self.text, rest[0]) if rest else (0, 0)
+            span = trim(self.text, rest[0], stop[0]) if rest else None
+            if span is None or self.text.startswith("?", stop[0]):
+                continue
+            sentence, after = self.text[slice(*span)], self.text[stop[1] : stop[1] + MAX_PROSE]
+            if marker["terse"] and after.strip() and (isinstance(parse(sentence), Words) or _WORKING.match(sentence)):
+                continue  # these also start headings and worked answers
+            if sentence.endswith(":") or not _NO_VALUES.isdisjoint(word.key for word in words_of(sentence)[:2]):
+                continue
+            if found := self._stated(span, True):
+                is_bare = not words_of(self.text, span[0], found.start) and not isinstance(parse(found.text), Words)
+                is_bare = is_bare and len(self.text[found.end : span[1]].partition(",")[0].split()) <= 3
+                is_listed = "   " in self.text[marker.end() : span[0]]  # under a number that was blanked
+                if after.strip() and (is_listed or not is_bare):
+                    if marker["preface"] or is_listed or _WORKING.match(sentence):
+                        return None
+                    if not (marker["verb"] or self.question.is_fact or _EXPLANATION.match(after)):
+                        return self._against_conclusion(found, "final" in self.text[: marker.end()][-20:].lower())
+                return self._with_alternative(found)
         return None
-    one = f"([{letters}])"
-    pattern = (
-        rf"^\W*{one}(?:\W*$|[).:,*]| is\b| -)|\({one}\)|\b(?i:option|choice|is|choose|pick|go with|so):? \**{one}\b"
-    )
-    pattern += rf"|(?:[^\x00-\x7f]|\b(?:{'|'.join(COPULAS[:8])}|la|opción)):? ?\**{one}(?![A-Za-z]| [a-z])"
-    denied = rf"\bnot (?:option )?\(?{one}\b|\b{one}\)? is (?:not|wrong|incorrect)"
-    matches = list(re.finditer(pattern, re.sub(denied, lambda match: "#" * len(match[0]), text[start:end])))
-    if len({match[match.lastindex or 0] for match in matches}) != 1:
-        return None
-    position = start + matches[0].start(matches[0].lastindex or 0)
-    return position, position + 1
+
+    def _against_conclusion(self, found: Answer, is_final: bool) -> Answer:
+        """Of an answer that more numbers follow."""
+        last = self._concluded()
+        if last is None or last.start < found.end or not any(map(str.isdecimal, last.text)):
+            return found
+        first, closing = (self.text[slice(*each.statement)] for each in (found, last))
+        if not is_final and (_INFERENCE.match(closing) or ("=" in first and "=" in closing)):
+            return last
+        return replace(found, rivals=(last.text,))
+
+    def _unmarked(self) -> Answer | None:
+        """A reply that recalls gives its answer first, and one that works it out gives it last."""
+        text, question = self.text, self.question
+        opening = [span for span in sentences(text, 0, MAX_PROSE) if not _PLEASANTRY.search(text[slice(*span)])]
+        if not opening:
+            return None
+        first, ending = text[slice(*opening[0])], text[slice(*self._last_sentences()[-1])]
+        found = self._stated(opening[0], False) if not _NO_CONCLUSION.search(first) else None
+        if _SECOND_THOUGHTS.search(text, opening[0][1]) or _WORKING.match(first):
+            return self._concluded()
+        if found and isinstance(parse(found.text), bool):
+            return found
+        if found and question.options and found.start <= opening[0][0] + 3 and len(found.text) == 1:
+            return self._opening_letter(found)
+        if found and opening[1:] and text[found.start : found.end] == first.strip("*.! ") and "=" not in first:
+            is_explained = _EXPLANATION.match(text, opening[1][0])  # it is all of the first sentence
+            if is_explained or not _INFERENCE.match(ending):
+                return found if is_explained or question.is_fact else self._against_conclusion(found, True)
+        is_recalled = question.is_fact or not any(map(str.isdecimal, text[: 4 * MAX_PROSE]))
+        if question.options or not is_recalled or _INFERENCE.match(ending) or "=" in text:
+            return self._concluded()
+        said = [
+            each
+            for span in opening
+            if not _NO_CONCLUSION.search(text[slice(*span)]) and (each := self._stated(span, False))
+        ]
+        if question.kind in ("number", "date"):
+            said = [each for each in said if not isinstance(parse(each.text), Words)] or said
+        news = (each for each in said if any(word.key not in question.echoes for word in words_of(each.text)))
+        return next(news, said[0] if said else None)
+
+    def _opening_letter(self, found: Answer) -> Answer | None:
+        """Of a reply that begins "B) ...", unless it goes on through the other options."""
+        lines = (line.lstrip("(* ") for line in self.text[: 4 * MAX_PROSE].splitlines())
+        last = self._concluded()
+        if len({line[0] for line in lines if line[:1].isupper() and line[1:2] in (")", ".")}) > 1:
+            return last
+        return replace(found, rivals=(last.text,)) if last and len(last.text) == 1 and last.text.isupper() else found
+
+    def _last_sentences(self) -> list[Span]:
+        return sentences(self.text, max(0, len(self.text) - MAX_PROSE), len(self.text))[-4:] or [(0, 0)]
+
+    def _concluded(self) -> Answer | None:
+        """The last value or letter that a finished sentence states, or else the words of the last one."""
+        in_words = None
+        for span in reversed(self._last_sentences()):
+            sentence = self.text[slice(*span)]
+            if _PLEASANTRY.search(sentence):
+                continue
+            if _NO_CONCLUSION.search(sentence):
+                return None if in_words is None or not self.question.is_fact else in_words
+            found = self._stated(span, False)
+            is_words = found is None or (isinstance(parse(found.text), Words) and not self._is_letter(found))
+            if found and (
+                not is_words
+                or (in_words is None and self.question.kind in ("person", "name") and not self.question.options)
+            ):
+                return found
+            in_words = in_words or found
+        return in_words
+
+    def _is_letter(self, found: Answer) -> bool:
+        return bool(chosen_letters(self.text, *found.statement, len(self.question.options), False))
+
+    def _stated(self, sentence: Span, is_marked: bool) -> Answer | None:
+        """What one sentence gives: a choice, yes or no, a value, or words."""
+        text, question, span = self.text, self.question, trim(self.text, *sentence)
+        if span is None:
+            return None
+        is_sure = True
+        if letters := chosen_letters(text, *span, len(question.options), is_marked):
+            readings = letters[::-1]
+            if text[readings[0][0]] != text[readings[-1][0]] and " or " in text[readings[-1][1] : readings[0][0]]:
+                readings = [(letters[0][0], letters[-1][1])]
+        elif (truth := _YES_OR_NO.match(text, *span)) and (question.kind != "number" or truth.end() == span[1]):
+            readings = [truth.span(1)]
+        elif question.kind == "order" or any(
+            text[slice(*span)].casefold() == each.casefold().rstrip(".") for each in question.options
+        ):
+            readings = [span]
+        elif not prose_words(text[slice(*span)]) and not values_in(text, *span, self.foreign):
+            readings = [span]  # a symbol, a variable or brackets
+        else:
+            values, names = stated_values(text, *span, question, self.foreign), stated_names(text, *span, question)
+            if values and not self._is_name(names[0], values[0], span):
+                readings, is_sure = values, self.foreign
+            elif (
+                question.kind == "number"
+                and not is_marked
+                and not question.options
+                and len(text[slice(*span)].split()) > 4
+            ):
+                return None  # a whole sentence must not win a vote
+            else:
+                readings = names
+        first, *others = (text[start:end] for start, end in readings)
+        rivals = tuple(others) if is_sure else ()
+        return Answer(first, *readings[0], span, is_marked, rivals, () if is_sure else tuple(others)) if first else None
+
+    def _is_name(self, name: Span, value: Span, sentence: Span) -> bool:
+        """Whether a sentence that has both gives its words, and not its number."""
+        question, words = self.question, words_of(self.text, *name)
+        if question.kind in ("number", "date") or self.foreign or not words or value == sentence:
+            return False
+        is_capitalised = words[0].capital and words[-1].end - words[0].start > 1 and name != value
+        if name[0] <= value[0] and value[1] <= name[1]:  # "Apollo 11", "10 Downing Street"
+            is_titled = all(word.capital or word.key.isdecimal() or word.key in FUNCTION_WORDS for word in words)
+            return (
+                is_titled
+                and isinstance(parse(self.text[slice(*name)]), Words)
+                and any(word.capital and word.key not in FUNCTION_WORDS for word in words)
+                and (question.is_fact or question.kind != "")
+            )
+        is_offered = words[0].key in question.offered and is_capitalised
+        is_first = name[0] < value[0] and (
+            question.is_fact or (question.kind == "name" and words[0].key in question.keys)
+        )
+        return is_offered or (is_capitalised and (question.kind == "person" or is_first))

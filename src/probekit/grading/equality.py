@@ -1,242 +1,298 @@
-"""Whether an answer means the same as the reference. Numbers and words are settled without sympy."""
+"""Whether an answer means the same as a reference. Numbers and words are settled without sympy."""
 
 import re
-import unicodedata
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
 from fractions import Fraction
-from string import ascii_lowercase
+from functools import partial
 
-from probekit.grading.languages import UNSPACED, ascii_marks
-from probekit.grading.values import NUMBER_WORDS
-from probekit.grading.verifier import Undecided, equivalent, size_of
-from probekit.grading.words import MONTHS, keys, same_phrase
+from probekit.grading import verifier
+from probekit.grading.phrases import same_phrase
+from probekit.grading.questions import Question, read_question
+from probekit.grading.units import Unit, unit_of
+from probekit.grading.values import (
+    LONGEST,
+    Brackets,
+    Date,
+    Equation,
+    Formula,
+    Number,
+    Several,
+    Time,
+    Value,
+    Words,
+    parse,
+    plain_text,
+)
+from probekit.grading.verifier import Undecided
+from probekit.grading.words import keys
 
-_LONGEST = 1000  # characters of an answer or a reference
-_TEXT = r"\\(?:text|textbf|textit|textrm|mathrm|mathbf|mbox)\s*\{([^{}]*)\}"
-_GROUPED = r"[1-9]\d{0,2}(?:,\d{3})+"
-_QUANTITY = re.compile(
-    rf"(?P<sign>[-+]?)\s*(?:(?P<whole>\d+) )??(?P<value>\d+/0*[1-9]\d*"
-    rf"|(?:{_GROUPED}|\d+|(?=\.\d))(?:\.(?P<places>\d*))?(?:[eE][-+]?\d{{1,3}})?)"
-    r"(?P<unit>\s*%|\s+[A-Za-z][A-Za-z ./'-]*(?:\^\{?[23]\}?)?"
-    r"|(?:[ck]m|mm|kg|ml|ft|mph|st|nd|rd|th)(?:\^[23])?)?"
-)
-_SCALES = {"%": Fraction(1, 100), "dozen": Fraction(12)} | {
-    word: Fraction(10**power) for word, power in (("hundred", 2), ("thousand", 3), ("million", 6), ("billion", 9))
-}
-_SPELLINGS = (
-    "mm millimeter millimetre, cm centimeter centimetre, m meter metre, km kilometer kilometre, "
-    "in inch inche, ft foot feet, yd yard, mi mile, g gram, kg kilogram, lb pound, oz ounce, "
-    "ml milliliter, l liter litre, sec second, min minute, h hr hour, day, week, month, year, "
-    "cent, dollar, degree, radian, % percent"
-)
-_UNITS = {spelling: unit.split()[0] for unit in _SPELLINGS.split(", ") for spelling in unit.split()}
-_SHORT_WORDS = "am pm sq cu cc mg qt pt pc yr wk kw hz mph kph kmh mpg rpm tsp tbsp st nd rd th of to on at tv dvd cd"
-# Words that change the number before them, so they are no unit.
-_OPERATION = re.compile(
-    r"\b(?:pi|or|factorial|plus|minus|sqrt|root of|sin|cos|tan|ln|exp|log [a-z]|times [b-z]|divided|power|"
-    r"and (?:an?|one|two|three))\b|^\W*(?:squared|cubed|halves|thirds?|fourths|fifths|tenths)\W*$|(?: - ?| -)[a-z]\b",
-    re.I,
-)
-_SYMBOLS = r"[A-Z][a-z]\b|[K-Z]$|(?:[A-Z][a-z]?\d*){2,}+$"  # Fe, K, H2O
-_BASE = re.compile(r"([\dA-F.]+)_[{( ]*(\w+)[}) ]*")
-_CLOCK = re.compile(r"(\d+(?::\d+)+) ?(?:([ap])\.? ?m\b\.?)?", re.I)
+_NAME = re.compile(r"(?:\\?[^\W\d_]+)+(?:_\{?[\w\\{}]+)?'?(?:\([a-z,]+\))?")  # x, v_0, \theta, f(x)
+_ASKS_TO_ROUND = re.compile(r"\b(?:round|nearest|decimal|significant|approximate|about|estimate)", re.I)
+_DECIMAL_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,\d+")
+
+
+def any_of(checks: Iterable[Callable[[], bool]]) -> bool:
+    """True if one is. Otherwise undecided if one is."""
+    doubt = None
+    for check in checks:
+        try:
+            if check():
+                return True
+        except Undecided as undecided:
+            doubt = doubt or undecided
+    if doubt:
+        raise doubt
+    return False
 
 
 @dataclass(frozen=True)
-class _Quantity:
-    value: Fraction
-    unit: str
-    error: Fraction  # how far from `value` the number may lie, if it was rounded to many places
+class Comparison:
+    """Its methods raise `Undecided` where they are not sure."""
+
+    question: Question = read_question("")
+    tolerance: float | None = None
+    unit: str = ""  # of a reference that gives none
+    rounds: bool = True  # votes do not, or 2.65 would join 2.646 and 2.654
+
+    def same(self, reference: str, answer: str) -> bool:
+        if len(reference) > LONGEST or not (plain := plain_text(reference)):
+            raise Undecided("unparsable reference")
+        if len(answer) > LONGEST:
+            raise Undecided("the answer is too long to compare")
+        if plain == plain_text(answer):
+            return True
+        ours, theirs = parse(reference), parse(answer)
+        if isinstance(ours, Brackets) or isinstance(theirs, Brackets):
+            return ours == theirs
+        if isinstance(ours, bool):
+            if not isinstance(theirs, bool | Several):
+                raise Undecided("the reply says neither yes nor no")
+            return ours == theirs
+        if Words in (type(ours), type(theirs)) or isinstance(theirs, bool) or self._is_word_list(plain):
+            return same_phrase(plain, plain_text(answer), self.question)
+        if isinstance(ours, Several) and isinstance(theirs, Number) and len(ours.parts) == answer.count(",") + 1:
+            theirs = parse(answer.replace(",", ", "))  # 200,100
+        is_decimal = isinstance(theirs, Number) and theirs.step and not isinstance(ours, Number)
+        if is_decimal and _DECIMAL_COMMA.fullmatch(plain):
+            raise Undecided("unparsable reference: its comma may be a decimal point")
+        return self._same(ours, theirs)
+
+    def _is_word_list(self, reference: str) -> bool:
+        return self.question.kind == "order" and reference.replace(" ", "").isalpha()
+
+    def _same(self, ours: Value, theirs: Value) -> bool:
+        match ours, theirs:
+            case Several(link="≈"), _:
+                return any_of(partial(self._same, part, theirs) for part in ours.parts)
+            case _, Several() if forms := _one_value(theirs):
+                return any_of(partial(self._same, ours, form) for form in forms)
+            case Several(), _ if forms := _one_value(ours):
+                return any_of(partial(self._same, form, theirs) for form in forms)
+            case Several(), Several() if "\\pm" not in ours.latex + theirs.latex:
+                return self._same_parts(ours.parts, theirs.parts)
+            case (Several(), Formula()) | (Formula(), Several()) | (Several(), Several()):
+                return self._same_formula(ours.latex, theirs.latex)
+            case (Several(), _) | (_, Several()):
+                return False  # a hedge, or one of several parts
+            case Equation(), Equation():
+                return self._same_equation(ours, theirs)
+            case _, Equation():
+                return self._same(ours, theirs.right)
+            case Equation(), _:
+                return bool(_NAME.fullmatch(ours.left)) and self._same(ours.right, theirs)
+            case (Date(), _) | (_, Date()):
+                return _same_date(ours, theirs)
+            case Time(), Time():
+                return _same_time(ours, theirs)
+            case Formula(), Formula() if self.tolerance is None and (ours.unit == theirs.unit or not ours.unit):
+                return self._same_formula(ours.latex, theirs.latex)
+        one, other = self._as_number(ours, True), self._as_number(theirs, False)
+        if one and other:
+            return self._same_quantity(one, other)
+        if isinstance(ours, Formula) and isinstance(theirs, Formula):
+            return self._same_formula(ours.latex, theirs.latex)
+        return ours == theirs
+
+    def _same_parts(self, ours: tuple[Value, ...], theirs: tuple[Value, ...]) -> bool:
+        if len(ours) != len(theirs):
+            return False
+        if self.question.kind == "order":
+            return all(map(self._same, ours, theirs))
+        return all(any_of(partial(self._same, one, other) for other in theirs) for one in ours) and all(
+            any_of(partial(self._same, one, other) for one in ours) for other in theirs
+        )
+
+    def _same_equation(self, ours: Equation, theirs: Equation) -> bool:
+        if ours.left == theirs.left.partition("=")[0] and self._same(ours.right, theirs.right):
+            return True
+        if all(isinstance(each.right, Number) and _NAME.fullmatch(each.left) for each in (ours, theirs)):
+            is_renamed = theirs.left.lower() not in self.question.keys and theirs.left not in ("x", "y", "z")
+            return is_renamed and self._same(ours.right, theirs.right)
+        return self._same_formula(ours.latex, theirs.latex)
+
+    def _same_formula(self, ours: str, theirs: str) -> bool:
+        return ours.replace(" ", "") == theirs.replace(" ", "") or verifier.equivalent(ours, theirs)
+
+    def _as_number(self, value: Value, is_reference: bool) -> Number | None:
+        if isinstance(value, Time) and len(value.parts) == 2 and value.parts[1] and not value.half:
+            return Number(Fraction(*value.parts))
+        if isinstance(value, Time) and not any(value.parts[1:]):
+            return Number(Fraction(value.parts[0]))
+        if not isinstance(value, Formula):
+            return value if isinstance(value, Number) else None
+        # 5m is a product, unless the question speaks of metres.
+        spaced = parse(f"{value.latex[:-1]} {value.latex[-1]}") if value.latex[-1:].isalpha() else None
+        if isinstance(spaced, Number) and (unit := unit_of(spaced.unit)) and self._is_named(unit):
+            return spaced
+        try:
+            exact = verifier.value_of(value.latex)
+        except verifier.Unparsable:
+            if is_reference:
+                raise
+            return None
+        return None if exact is None else Number(exact, unit=value.unit)
+
+    def _is_named(self, unit: Unit) -> bool:
+        return any(each.dimensions == unit.dimensions for each in self.question.units)
+
+    def _same_quantity(self, ours: Number, theirs: Number) -> bool:
+        if not theirs.unit or ours.unit == theirs.unit:
+            return self._same_number(ours, theirs)
+        if ours.unit.startswith("base ") and theirs.unit.startswith("base "):
+            return False
+        given = _measure(theirs.unit)
+        wanted = _measure(ours.unit or self.unit or self.question.unit) if given else None
+        if given and wanted and given.dimensions == wanted.dimensions:
+            return self._same_number(ours, _converted(theirs, given, wanted))
+        if given and wanted and ours.unit:
+            # "60 miles" may be short for "60 miles per hour", and "25 degrees" for "25 degrees Celsius".
+            short, long = sorted((each.unit.replace("degrees", "°").rstrip("s") for each in (ours, theirs)), key=len)
+            return (
+                long.startswith(short)
+                and not long[len(short) :].lstrip("s")[:1].islower()
+                and "^" not in long
+                and self._same_number(ours, theirs)
+            )
+        if self._same_number(ours, theirs):
+            return True
+        if given and not ours.unit and self.rounds:
+            prefixed = [given._replace(scale=given.scale * Fraction(1000) ** power) for power in (-2, -1, 1, 2)]
+            others = [each for each in (*self.question.units, *prefixed) if each.dimensions == given.dimensions]
+            if any(self._same_number(ours, _converted(theirs, given, each)) for each in others):
+                raise Undecided("the answer is right in another unit, and the reference names none")
+        return False
+
+    def _same_number(self, ours: Number, theirs: Number) -> bool:
+        """10% may answer "what percentage?" (10) or "what fraction?" (0.1), and "2 million" likewise."""
+        readings = [(_scaled(ours), _scaled(theirs))] + [(ours, theirs)] * (1 in (ours.scale, theirs.scale))
+        return any_of(partial(self._is_near, *pair) for pair in readings)
+
+    def _is_near(self, ours: Number, theirs: Number) -> bool:
+        distance, size = abs(ours.value - theirs.value), max(abs(ours.value), abs(theirs.value))
+        is_float = max(ours.digits, theirs.digits) > 14  # 0.30000000000000004
+        if distance <= size * max(Fraction(str(self.tolerance or 0)), Fraction(is_float, 10**14)):
+            return True
+        shorter = max(ours, theirs, key=lambda each: each.step)
+        if distance > shorter.step / 2 or ours.step == theirs.step:
+            return False
+        if shorter.digits >= 6 or not self.rounds:
+            return shorter.digits >= 6
+        is_asked = bool(_ASKS_TO_ROUND.search(self.question.text))
+        if shorter.digits >= 3 and (shorter is ours or is_asked or ours.digits >= 5):
+            return True
+        if shorter.digits >= (2 if shorter is ours or is_asked else 3):
+            raise Undecided("the numbers agree only when rounded to few digits; --tolerance would decide")
+        return False
 
 
-def same_answer(reference: str, answer: str) -> bool:
-    """Raises `Undecided` when the reference cannot be understood or the comparison does not finish."""
-    if len(reference) > _LONGEST:
-        raise Undecided("unparsable reference")
-    if len(answer) > _LONGEST:
-        raise Undecided("the answer is too long to compare")
-    reference, answer = _tidy(reference), _tidy(answer)
-    gold, found = _plain(reference), _plain(answer)
-    if not gold:
-        raise Undecided("unparsable reference")
-    if gold == found:
-        return True
-    if _is_date(gold) and _is_date(found):
-        return same_phrase(gold, found)
-    if (a := _quantity(reference)) and (b := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", answer))):
-        return _same_quantity(a, b)
-    if a and "," not in gold and len(parts := answer.split(", ")) > 1 and all(map(_quantity, parts)):
-        return all(same_answer(reference, part) for part in parts)  # one value, written two ways?
-    if (ours := _BASE.fullmatch(gold)) and (theirs := _BASE.fullmatch(found)):
-        return len({(side[1].lstrip("0"), NUMBER_WORDS.get(side[2], side[2])) for side in (ours, theirs)}) == 1
-    if re.fullmatch(r"-?\d+(?:\.\d{3})*,\d+", gold) and not a and re.fullmatch(r"-?\d+\.\d+", found):
-        raise Undecided("unparsable reference: its comma may be a decimal point")
-    if clock := _CLOCK.fullmatch(gold):
-        if other := _CLOCK.fullmatch(found):
-            halves = {half.lower() for half in (clock[2], other[2]) if half}
-            return clock[1].lstrip("0") == other[1].lstrip("0") and len(halves) < 2
-        return not clock[2] and clock[1].count(":") == 1 and same_answer(gold.replace(":", "/"), answer)
-    if is_words(reference):
-        return same_phrase(gold, found) and not re.search(r"[+*/^\\]", found.replace(gold, ""))
-    if re.fullmatch(r"\(?[A-Z]\)?", gold):
-        return found.strip("()").upper() == gold.strip("()") or found.startswith(f"({gold.strip('()')})")
-    listed = any(re.search(r"\d, +-?\d", side) for side in (gold, found))
-    return equivalent(_latex(reference, listed), _latex(answer, listed))
+def _measure(text: str) -> Unit | None:
+    """The unit that opens these words, as in "years old"."""
+    words = text.split()[:6]
+    return next(filter(None, (unit_of(" ".join(words[:count])) for count in range(len(words), 0, -1))), None)
+
+
+def _scaled(number: Number) -> Number:
+    return Number(number.value * number.scale, number.step * number.scale)
+
+
+def _converted(number: Number, given: Unit, wanted: Unit) -> Number:
+    if given == wanted:
+        return number
+    value = given.convert(number.value * number.scale, wanted)
+    nearest = value.limit_denominator(10**4)  # pint's factors have twelve digits
+    value = nearest if abs(nearest - value) < abs(value) / 10**10 else value
+    return Number(value, number.step * number.scale * given.scale / wanted.scale)
+
+
+def _one_value(several: Several) -> tuple[Value, ...]:
+    """Its forms, if it is one value: "1/3 or 0.33", "2 hours and 30 minutes". A hedge has none."""
+    parts = [part.right if isinstance(part, Equation) else part for part in several.parts]
+    names = {part.left for part in several.parts if isinstance(part, Equation)}
+    comparison, last = Comparison(rounds=False), parts[-1]
+    numbers = [comparison._as_number(part, False) for part in parts] if isinstance(last, Number) else []
+    known = [each for each in numbers if each]
+    if len(known) == len(parts) and len(names) < 2:
+        units = [unit for each in known if (unit := _measure(each.unit))]
+        if len(units) == len(known) and len({unit.dimensions for unit in units}) == 1:
+            known = [_converted(each, unit, units[0]) for each, unit in zip(known, units, strict=True)]
+            is_sum = several.link == "," and known[0].value != known[1].value and units[0].scale > units[1].scale
+            if is_sum:
+                return (Number(sum(each.value for each in known) + Fraction(0), unit=parts[0].unit),)  # type: ignore[union-attr]
+        first, *others = map(_scaled, known)
+        is_rounded = several.link != "," and all(each.step != first.step and each.step for each in others)
+        if all(abs(each.value - first.value) <= is_rounded * max(each.step, first.step) / 2 for each in others):
+            return tuple(parts)
+    return (last,) if several.link == "≈" else ()
+
+
+def _same_time(ours: Time, theirs: Time) -> bool:
+    halves = {each.half or ("p" if each.parts[0] > 12 else "") for each in (ours, theirs)} - {""}
+    period = 12 if ours.half or theirs.half else 10**9
+    one, other = ((each.parts[0] % period, *each.parts[1:], 0, 0)[: max(3, len(each.parts))] for each in (ours, theirs))
+    return one == other and len(halves) < 2
+
+
+def _same_date(ours: Value, theirs: Value) -> bool:
+    """A date gives its own year or month."""
+    one, other = (
+        each.parts if isinstance(each, Date) else frozenset([str(each.value) if isinstance(each, Number) else ""])
+        for each in (ours, theirs)
+    )
+    if other < one:
+        raise Undecided("the answer gives only a part of the date")
+    return one <= other
 
 
 def canonical(answer: str) -> str:
     """One spelling for equal numbers, and for text that differs only in case or typography.
 
-    Unlike `same_answer` it does no algebra, which would take far too long for every pair of samples in a store.
+    It does no algebra, which would take far too long for every pair of samples in a store.
     """
-    tidy = _tidy(answer[:_LONGEST])
-    if is_phrase(tidy):
-        return "".join(keys(_plain(tidy)))
-    if quantity := _quantity(re.sub(r"^[A-Za-z] ?= ?", "", tidy)):
-        return str(quantity.value)
-    return "".join(re.sub(r"\bthe\b", "", _plain(tidy).casefold()).split())
+    value = parse(answer)
+    match value.right if isinstance(value, Equation) and _NAME.fullmatch(value.left) else value:
+        case Number(value=number):
+            return str(number)
+        case Words(text=text):
+            return "".join(keys(text)) or text
+        case Date(parts=parts):
+            return " ".join(sorted(parts))
+        case bool(truth):
+            return str(truth)
+    return "".join(plain_text(answer).casefold().split())
 
 
 def comparison_keys(answer: str) -> list[float | str | None]:
     """Two answers can be the same only if they share a text or nearly share a size. None stands for any key."""
-    if len(answer) > _LONGEST:
-        return [answer]
-    tidy = _tidy(answer)
-    plain = _plain(tidy)
-    if _BASE.fullmatch(plain) or _CLOCK.fullmatch(plain) or re.fullmatch(r"\(?[A-Z]\)?", plain):
-        return [None]
-    found: list[float | str | None] = [plain]
-    if re.search(r"[^\W\d]{2}", re.sub(r"\\[a-z]+", "", plain)):  # words, or a product of letters, in any order
-        found.append("".join(sorted("".join(key for key in keys(plain) if key != "and"))))
-    whole, first = (_quantity(re.sub(r"^[A-Za-z] ?= ?", "", each)) for each in (tidy, tidy.partition(", ")[0]))
-    if quantity := whole or first:
-        size = min(abs(quantity.value), Fraction(10**290))
-        found += [float(size), float(size * _SCALES.get(quantity.unit.partition(" ")[0], 1))]
-    if (whole and not whole.unit and "," not in tidy) or is_words(tidy):
+    value = parse(answer)
+    found: list[float | str | None] = [canonical(answer), "".join(keys(plain_text(answer)))]
+    if isinstance(value, Number):
+        sizes = [value.value, value.value * value.scale]
+        sizes += [sizes[1] * unit.scale + unit.offset] if (unit := _measure(value.unit)) else []
+        return found + [float(min(abs(size), Fraction(10**290))) for size in sizes]
+    if isinstance(value, Words | Brackets | bool):
         return found
     try:
-        return found + [size_of(latex) for latex in {_latex(tidy, listed) for listed in (False, True)}]
+        return [*found, verifier.size_of(value.latex)] if isinstance(value, Formula) and not value.unit else [None]
     except Undecided:
-        return found if whole else [None]
-
-
-def plain_text(text: str) -> str:
-    """Without LaTeX's and Markdown's typography."""
-    return _plain(_tidy(text[:_LONGEST]))
-
-
-def is_phrase(reference: str) -> bool:
-    """Whether a reference is sought as words in a sentence: also a date, U2, or 10 Downing Street."""
-    text = plain_text(reference)
-    if is_words(reference) or (_is_date(text) and "\\" not in text):
-        return True
-    if re.search(r"[\\^=*<>_]", reference) or _CLOCK.fullmatch(text) or text.lower() in NUMBER_WORDS:
-        return False
-    if quantity := _quantity(reference):
-        return bool(re.search(r"\b[A-Z][a-z]{2} ?[a-z]* [A-Z]", text)) and quantity.unit not in _UNITS
-    if re.match(r"(?!sqrt|arc|[a-z]{3}h\b)[a-z]{4,} ", text) and not re.search(r"[+/]|\d ?-", text):
-        return True
-    return bool(re.match(rf"[A-Z][A-Za-z]{{2,}}|[A-Z]\.?[A-Z]\b|[A-Z](?:\d+$|\+\+|#)|{_SYMBOLS}", text))
-
-
-def is_words(reference: str) -> bool:
-    """Whether a reference is a name or a phrase, as opposed to mathematics."""
-    reference = _tidy(reference[:_LONGEST])
-    if "\\circ" in reference:
-        return False
-    text = _plain(reference)
-    wordy = re.search(rf"[^\W\d_]{{3}}|^no$|^[{UNSPACED}\u0900-\u0dff\uac00-\ud7af]", text, re.I) and not re.search(
-        r"[\\^=+*<>(]|\d,? (?:and|or) -?\d", text
-    )
-    words = re.findall(r"[^\W\d_]+", text)
-    algebra = text == reference and (
-        all(map(_is_variables, words)) or re.match(r"-?\d+ ?(?:sin|cos|tan|log|sqrt)\b", text)
-    )
-    return bool(wordy) and not algebra and _quantity(reference) is None
-
-
-def _is_variables(word: str) -> bool:
-    """Whether letters outside \\text{} are a product, such as xy or abc, and not a word."""
-    if {word.lower(), word.lower().removesuffix("s")} & {*_UNITS, *_SHORT_WORDS.split(), "no"}:
-        return False
-    short = re.fullmatch(r"[a-zA-Z]{1,2}|[b-df-hj-np-tv-xz]{3,4}|[a-z]{0,2}(?:xy|yz|xz|yx)[a-z]?", word)
-    return bool(short) or word in ascii_lowercase
-
-
-def _tidy(text: str) -> str:
-    """Drop what is only typography."""
-    text = re.sub("[\u00b2\u00b3]", r"^\g<0>", ascii_marks(text)).replace("\u00b0", "^\\circ")
-    text = re.sub("[\u2212\u2013]", "-", text)
-    text = unicodedata.normalize("NFKC", re.sub("(?=[\u00bc-\u00be])", " ", text)).replace("\u2044", "/")
-    text = re.sub(r",\\! *|\{,\}", ",", text)
-    text = re.sub(r"(?<=\d)\\,(?=\d{3})|\\?[$\u00a3\u20ac]|\\(?:left|right|displaystyle)(?![a-z])|\\!", "", text)
-    text = re.sub(r"(?<!\\)\\[,;: ()\[\]]|~|\\q?quad", " ", text)
-    if re.fullmatch(r"-?[1-9]\d{0,2}(?: \d{3})+(?:\.\d+)?", text):
-        text = text.replace(" ", "")
-    text = re.sub(r"\\[dt]frac", r"\\frac", text)
-    text = re.sub(r"(?<![\w)}*])(\*\*?|`)(?=\S)([^*`]+)\1(?![\w(])", r"\2", text)  # Markdown, but not 2**3
-    text = re.sub(r"(?<![\d.])(\d*)\.(\d*) ?\\(?:overline|bar) ?(?:\{(\d+)\}|(\d))", _repeating, text)
-    text = re.sub(r"(?<![\d./])(\d+) ?(\\text\{)? ?and (?:a|one)[ -]half\b", r"\1.5\2", text).replace("\\text{}", "")
-    return " ".join(text.split()).rstrip(". ")
-
-
-def _repeating(match: re.Match[str]) -> str:
-    fixed, period = f"0{match[1]}{match[2]}", match[3] or match[4]
-    value = Fraction(int(fixed + period) - int(fixed), (10 ** len(period) - 1) * 10 ** len(match[2]))
-    return f"\\frac{{{value.numerator}}}{{{value.denominator}}}"
-
-
-def _plain(text: str) -> str:
-    text = re.sub(_TEXT, r" \1", text).replace("\\%", "%")
-    text = re.sub(r"\^ ?(?:\\circ|\{\\circ\})", " degrees", text)
-    text = re.sub(r"\\frac\{(\d+)\}\{(\d+)\}(?= [A-Za-z]{2}|$)", r" \1/\2", text)
-    text = " ".join(text.split()).rstrip(". ")
-    return NUMBER_WORDS.get(text.lower(), text)
-
-
-def _quantity(text: str) -> _Quantity | None:
-    match = _QUANTITY.fullmatch(_plain(text))
-    if not match or (match["whole"] and "/" not in match["value"]):
-        return None
-    unit = (match["unit"] or "").strip().lower()
-    if re.fullmatch(r"[a-z]|[a-z]\^.*", unit) and unit[0] not in "mglhs":
-        return None  # a variable
-    bare = re.findall("[A-Za-z]+", match["unit"] or "") if not re.search(_TEXT, text) else []
-    product = bare and (all(map(_is_variables, bare)) or re.fullmatch(r"[a-z](?: [a-z])+", unit))
-    if (product and unit != "s") or _OPERATION.search(unit):
-        return None
-    value = Fraction(match["value"].replace(",", "")) + int(match["whole"] or 0)
-    places = match["places"] or ""
-    rounded = len(places.lstrip("0")) >= 5 and len(places) >= 6 and "e" not in match["value"].lower()
-    error = max(Fraction(1, 2 * 10 ** len(places)), value / 10**14) if rounded else Fraction(0)
-    word = unit.removesuffix("s")
-    return _Quantity(-value if match["sign"] == "-" else value, _UNITS.get(word, word), error)
-
-
-def _same_quantity(a: _Quantity, b: _Quantity) -> bool:
-    if a.unit != b.unit and a.unit in _UNITS and b.unit in _UNITS:
-        return False
-    one = Fraction(1)
-    # 10% may answer "what percentage?" (10) or "what fraction?" (0.1), and "2 million" likewise.
-    scale_a, scale_b = (_SCALES.get(side.unit.partition(" ")[0], one) for side in (a, b))
-    readings = [(scale_a, scale_b)] + [(one, one)] * (one in (scale_a, scale_b))
-    return any(abs(a.value * x - b.value * y) <= max(a.error * x, b.error * y) for x, y in readings)
-
-
-def _is_date(text: str) -> bool:
-    return not MONTHS.isdisjoint(keys(text)) and bool(re.search(r"\d", text))
-
-
-def _latex(text: str, listed: bool) -> str:
-    """Spell out what math-verify would misread."""
-    unit = re.search(r"(?<=[\d}])\s*\\(?:text|mbox|mathrm)\s*\{([A-Za-z ./'-]{2,})\}(?:\^\{?[23]\}?)?$", text)
-    if unit and _OPERATION.search(unit[1]):
-        raise Undecided("words after the number may change its value")
-    text = text[: unit.start()] if unit else text
-    text = re.sub(r"\u03c0|(?<![\\A-Za-z])pi\b", r"\\pi ", text)
-    text = re.sub(r"(?:\u221a|(?<!\\)sqrt) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+))", r"\\sqrt{\1\2\3}", text)
-    text = re.sub(r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)\b", r"(\1 \\cdot 10^{\2})", text)
-    text = re.sub(r"(?<![\w.])0+(?=\d)(?<!,0)(?<!,00)", "", text)
-    if listed or re.fullmatch(r"(?:[(\[]|\\\{).*[)\]}]", text):
-        return re.sub(r"(?<=\d),(?=[1-9])", ", ", text)
-    return re.sub(rf"(?<![\d,.]){_GROUPED}(?![\d,])", lambda number: number[0].replace(",", ""), text)
+        return [None]

@@ -2,13 +2,16 @@
 
 import re
 import unicodedata
+from decimal import Decimal
 from fractions import Fraction
 from functools import cache
 
 # Scripts that put no spaces between words: Thai to Khmer, kana and Han.
 UNSPACED = "\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u30ff\u3400-\u9fff"
 FULL_STOPS = "。｡।॥۔።။"
-_PUNCTUATION = dict(zip("、،٬٫٪؟؛\u2019「」«»\u00a0\u2007\u2009\u202f\u3000", ',,,.%?;\'""""     ', strict=True))
+_PUNCTUATION = dict(
+    zip("、،٬٫٪؟؛\u2019\u2212“”「」«»\u00a0\u2007\u2009\u202f\u3000", ',,,.%?;\'-""""""     ', strict=True)
+)
 
 ANSWER_WORDS = (
     *("antwort", "antwoord", "réponse", "respuesta", "resposta", "risposta", "răspunsul", "răspuns", "odpowiedź"),
@@ -26,27 +29,21 @@ _SCALES = {
     10**9: "миллиард миллиарда миллиардов млрд milliarde milliarden milliard milliards miliardi",
 }
 _SCALE = {word: scale for scale, words in _SCALES.items() for word in words.split()}
-_HAN_SCALES = {
-    "十": 10,
-    "百": 100,
-    "千": 1000,
-    "万": 10**4,
-    "萬": 10**4,
-    "만": 10**4,
-    "亿": 10**8,
-    "億": 10**8,
-    "억": 10**8,
-}
+_HAN_SCALES = {mark: 10 ** int(power) for mark, power in zip("十百千万萬만亿億억", "123444888", strict=True)}
 _HAN_DIGITS = dict(zip("零〇一二两兩三四五六七八九", "0012223456789", strict=True))
-_HAN_PART = rf"(\d+(?:\.\d+)?|[{''.join(_HAN_DIGITS)}]+)?([{''.join(_HAN_SCALES)}](?![克米瓦])|$)"
+_HAN_DIGIT, _HAN_SCALE = f"[{''.join(_HAN_DIGITS)}]", f"[{''.join(_HAN_SCALES)}](?![克米瓦])"  # 千克 is a kilogram
+_HAN_PART = re.compile(rf"(\d+(?:\.\d+)?|{_HAN_DIGIT}+)?({_HAN_SCALE})?")
+# Not the 一 of words such as 一共, "in all".
+HAN_NUMBER = re.compile(
+    rf"(?:\d+(?:\.\d+)? ?(?:{_HAN_SCALE})+)+\d*|(?!一[共起定样些直般])(?:{_HAN_DIGIT}|十)(?:{_HAN_DIGIT}|{_HAN_SCALE})*"
+)
 # A number as a language other than English may write it.
 FOREIGN_DIGITS = (
-    rf"(?:\d+(?:\.\d+)? ?[{''.join(_HAN_SCALES)}]+(?![克米瓦]))+\d*"
-    rf"|(?:[1-9]\d{{0,2}}(?:[. ]\d{{3}})+(?!\d)(?:,\d+)?|\d+,\d+(?![,.]?\d)|\d+(?= (?i:{'|'.join(_SCALE)})\b))"
-    rf"(?: (?i:{'|'.join(_SCALE)})\b)?"
+    rf"{HAN_NUMBER.pattern}|(?:[1-9]\d{{0,2}}(?:[. ]\d{{3}})+(?!\d)(?:,\d+)?|\d+,\d+(?![,.]?\d)"
+    rf"|\d+(?= (?i:{'|'.join(_SCALE)})\b))(?: (?i:{'|'.join(_SCALE)})\b)?"
 )
-# Chinese numerals, but not the 一 of words such as 一共, "in all".
-HAN_NUMBER = re.compile(rf"(?!一[共起定样些直般])[{''.join(_HAN_DIGITS)}十][{''.join([*_HAN_DIGITS, *_HAN_SCALES])}]*")
+_WRITTEN = re.compile(r"\\?[$£€¥₽₹]? ?(?P<sign>-?)(?P<digits>\d++(?:(?:[,.']| (?=\d{3}))\d++)*+)[.,]?(?P<words>\D*)")
+TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|sf)|mbox)\s*\{([^{}]*)\}")
 _ENGLISH = re.compile(r"\b(?:the|is|are|of|has|have|and|she|they|with|each|there|that|how|what|it|we|answer)\b", re.I)
 _FOREIGN = re.compile(
     r"\b(?:der|das|und|ist|wie|viele?|sind|hat|le|la|les|des|est|et|combien|el|los|las|es|que|por|il|di|che|het|een|"
@@ -81,45 +78,57 @@ def number_readings(answer: str, context: str) -> tuple[str, str | None]:
 
     `context` is the text around it, which shows the language.
     """
-    bare = (
-        re.sub(r"\\(?:text|mathrm|mbox)\s*\{([^{}]*)\}", r" \1", answer[:200]).replace("{,}", ",").replace("\\,", " ")
-    )
-    bare, foreign = re.sub("^[负負]", "-", bare), is_foreign(context)
+    if len(answer) > 200 or answer.isdecimal():
+        return answer, None
+    bare = TEXT_COMMAND.sub(r" \1", answer).replace("{,}", ",").replace("\\,", " ").strip()
+    bare, foreign = "-" + bare[1:] if bare.startswith(("负", "負")) else bare, is_foreign(context)
     if foreign and (value := _han_value(bare)) is not None:
         return _written(value), None
-    match = re.fullmatch(r"\\?[$£€¥₽₹]? ?(-?\d(?:[\d,.']| (?=\d{3}))*+)\s*+(\\?%|\D*)", bare.strip())
-    if not match:
+    match = _WRITTEN.fullmatch(bare)
+    readings = _readings(match["digits"], foreign and not _POINT_SCRIPTS.search(context)) if match else []
+    if not match or not readings:
         return answer, None
-    digits, words = match[1].rstrip(".,"), match[2].strip()
-    if re.fullmatch(r"-?[1-9]\d{0,2}(?:(?:[ ']\d{3})+|(?:,\d\d)+,\d{3})(?:\.\d+)?", digits):  # Swiss and Indian too
-        digits = re.sub("[ ',]", "", digits)
-    commas = foreign and not _POINT_SCRIPTS.search(context)
-    other = None
-    if re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", digits):
-        whole, decimal = re.sub("[.,]", "", digits), digits.replace(",", ".")
-        digits, other = (whole, decimal if commas else None) if commas or "," in digits else (decimal, whole)
-    elif re.fullmatch(r"-?[1-9]\d{0,2}(?:[. ]\d{3})+(?:,\d+)?|-?0,\d+" + r"|-?\d+,\d+" * commas, digits):
-        digits = re.sub("[. ]", "", digits).replace(",", ".")
-    if not re.fullmatch(r"-?\d+(?:\.\d+)?", digits):
-        return answer, None
+    digits, *others = (match["sign"] + each for each in readings)
+    words, other = match["words"].strip(), next(iter(others), None)
     if foreign and (scale := _SCALE.get(words.casefold().partition(" ")[0].rstrip("."))):
         return _written(Fraction(digits) * scale), None
-    if foreign and not words.isascii() and not re.search(r"[\u03c0\u221a\u00b0-\u00be\u2070-\u209f]", words):
+    if foreign and any(each.isalpha() and each > "\u03ff" for each in words):
         return digits, other  # a unit that we do not know
-    is_as_written = digits == re.sub(r",(?=\d{3}\b)", "", match[1].rstrip(".,"))
-    return answer if is_as_written and answer[0] not in "负負" else f"{digits} {words}".strip(), other
+    is_english = all(len(group) == 3 for group in match["digits"].partition(".")[0].split(",")[1:])
+    is_as_written = is_english and readings[0] == match["digits"].replace(",", "") and answer[0] not in "负負"
+    return answer if is_as_written else f"{digits} {words}".strip(), other
+
+
+def _readings(digits: str, has_decimal_comma: bool) -> list[str]:
+    """Of digits with marks between them, the likeliest first."""
+    marks = [each for each in digits if not each.isdecimal()]
+    groups = digits.translate(dict.fromkeys(map(ord, marks), " ")).split()
+    whole, decimal = "".join(groups), f"{''.join(groups[:-1])}.{groups[-1]}"
+    if not marks:
+        return [whole]
+    if len(set(marks)) == 1 and _are_thousands(groups):
+        if marks == ["."] and not has_decimal_comma:
+            return [decimal, whole]
+        return [whole, decimal] if has_decimal_comma and marks in (["."], [","]) else [whole]
+    if len(marks) == 1:
+        return [decimal] if marks == ["."] or (marks == [","] and (has_decimal_comma or groups[0] == "0")) else []
+    return [decimal] if marks[-1] in ".," and marks[-1] not in marks[:-1] and _are_thousands(groups[:-1]) else []
+
+
+def _are_thousands(groups: list[str]) -> bool:
+    """India groups all but the last three digits in twos."""
+    first, *middle, last = groups
+    return len(first) <= 3 and first[0] != "0" and len(last) == 3 and set(map(len, middle)) in (set(), {2}, {3})
 
 
 def _han_value(text: str) -> Fraction | None:
     """Of 十二, 3万5千 or 1.2亿, with or without a counting word after it."""
-    numerals = "".join([*_HAN_DIGITS, *_HAN_SCALES])
-    match = re.fullmatch(
-        rf"((?:[\d.{numerals}](?<![千百](?=[克米瓦])))+)[^\x00-\x7f{numerals}]{{0,3}}", text.replace(" ", "")
-    )
-    if not match or match[1].isascii() or not re.fullmatch(f"(?:{_HAN_PART})+", match[1]):
+    text = text.replace(" ", "")
+    match = HAN_NUMBER.match(text)
+    if not match or len(text) > match.end() + 3 or any(each.isascii() for each in text[match.end() :]):
         return None
     total = section = Fraction(0)
-    for digits, mark in filter(any, re.findall(_HAN_PART, match[1])):
+    for digits, mark in filter(any, _HAN_PART.findall(match[0])):
         number, scale = Fraction("".join(_HAN_DIGITS.get(each, each) for each in digits) or 0), _HAN_SCALES.get(mark, 1)
         if scale > 1000:
             total, section = total + ((section + number) or 1) * scale, Fraction(0)
@@ -129,4 +138,4 @@ def _han_value(text: str) -> Fraction | None:
 
 
 def _written(value: Fraction) -> str:
-    return str(value if value.denominator == 1 else float(value))
+    return str(value if value.denominator == 1 else Decimal(value.numerator) / value.denominator)

@@ -1,68 +1,67 @@
-"""Multiple choice: which option an answer names, by its letter or by its text."""
+"""Multiple choice: the letters that a sentence chooses."""
 
 import re
-from collections.abc import Sequence
 from string import ascii_uppercase
 
-from probekit.grading.equality import is_phrase, plain_text, same_answer
-from probekit.grading.phrases import gives
-from probekit.grading.verifier import Undecided
-from probekit.grading.words import keys
+from probekit.data.choices import letters_of
+from probekit.data.references import Span
 
-_OPENING = re.compile(r"[\s*]*\(?([A-Z])(?:\)|[.:](?=\s|$)|\*\*|[ \t]*(?=\n|$))")
-_STATED = re.compile(
-    r"\b(?:correct|right|best) (?:option|choice) is:? [*(]*([A-Z])\b"
-    r"|\b([A-Z])[*)]* is (?:the )?(?:correct|right|best)\b(?! (?:that|in|about)\b)"
+MOST_UNLISTED = 10  # letters that are taken for options where none are known
+_ONE = r"(?:\\text(?:bf)?\{)?[(\[*]{0,3}(?<![A-Za-z\d'])[A-Z](?![A-Za-z\d'])[)\]*}]{0,4}"
+_LINK = r"[,;]? \(?(?:(?:but )?(?:it )?(?:could|might|may) (?:also )?be|and/or|and|or|&)(?:,? (?:maybe|possibly|perhaps|also),?)? |[,/&+] ?| "
+_RUN = re.compile(
+    rf"{_ONE}(?:(?:(?<=\)) [^(),.\n]{{1,40}}?(?=,? (?:or|and) \(?[A-Z]\)))?(?:{_LINK})(?:option |choice )?{_ONE})*"
+)
+_CUE = re.compile(
+    r"(?:\b(?:options?|choices?|letter|is|are|be|choose|pick|select|with|so|either|both|ist|es|est|la)|[^\x00-\x7f]):? ?$",
+    re.I,
+)
+_DENIED = re.compile(
+    r"\b(?:not|than|unlike|except|out|eliminate|because|since|whereas|while)(?: option| choice)? $", re.I
+)
+_VERDICT = re.compile(
+    r" (?:is|are) (?:the )?(?:(not|wrong|incorrect|false)|correct|right|best|answer)\b(?! (?:that|in|about)\b)"
 )
 
 
-def letter_of(text: str) -> str | None:
-    bare = re.sub(r"\\(?:text|math)[a-z]*|[{}$*]", "", text).strip()
-    match = re.match(r"(?:option |choice )?\(?([A-Z])(?:$|\)|[.:](?:\s|$))", bare, re.I)
-    return match[1].upper() if match else None
+def chosen_letters(text: str, start: int, end: int, count: int, is_marked: bool) -> list[Span]:
+    """Each run of letters that it puts forward, such as "B" or "(A) or (C)". `count` is 0 if no options are known."""
+    sentence, found = text[start:end], []
+    if count and letters_of(sentence, count) and (is_marked or len(sentence) <= 8 or "," in sentence):
+        return [_inner(text, start, end)]
+    for run in _RUN.finditer(sentence):
+        before, after = sentence[max(0, run.start() - 20) : run.start()], sentence[run.end() :]
+        letters = [each for each in run[0] if each.isupper()]
+        verdict = _VERDICT.match(after)
+        if not set(letters) <= set(ascii_uppercase[: count or MOST_UNLISTED]) or _DENIED.search(before):
+            continue
+        if (verdict and verdict[1]) or before.rstrip()[-1:].isdecimal():  # or it is a unit
+            continue
+        opens = not before.strip(" *$:")
+        is_word = run[0] in ("A", "I") and after[:1] == " " and after.split()[0] not in ("is", "because", "since", "-")
+        is_bracketed = ")" in run[0] and not before[-1:].isalpha()
+        is_named = before.lower().endswith(("option ", "choice "))
+        is_likely = verdict or _CUE.search(before) or (opens and (is_marked or after[:1] in ".:,"))
+        if is_bracketed or is_named or (count and is_likely and not is_word):
+            found.append(_inner(text, start + run.start(), start + run.end()))
+            if verdict or (opens and is_marked):
+                return found[-1:]
+    return found
 
 
-def stated_letter(reply: str, count: int) -> str | None:
-    """The last that is called correct, or a lone one in lower case."""
-    stated = [first or second for first, second in _STATED.findall(reply)] or re.findall(r"\A\W*([a-z])\W*\Z", reply)
-    return next((each.upper() for each in reversed(stated) if each.upper() in ascii_uppercase[:count]), None)
+def _inner(text: str, start: int, end: int) -> Span:
+    """Without the brackets around a single letter."""
+    letters = [index for index in range(start, end) if text[index].isupper()]
+    letters = letters or [index for index in range(start, end) if text[index].isalpha()]
+    return (letters[0], letters[0] + 1) if len(letters) == 1 else (start, end)
 
 
-def opening_letter(reply: str, count: int) -> str | None:
-    """Of a reply that begins "B) ...", and does not go on through the other options."""
-    letters = ascii_uppercase[:count]
-    listed = set(re.findall(rf"(?:^|\s)\(?([{letters}])[).] ", reply[:2000]))
-    return match[1] if (match := _OPENING.match(reply)) and match[1] in letters and listed <= {match[1]} else None
-
-
-def options_named(answer: str, choices: Sequence[str], question: str = "") -> list[str]:
-    """The letters of the options that the answer equals, or else of those that it gives within a sentence."""
-    options, text = dict(zip(ascii_uppercase, map(plain_text, choices), strict=False)), plain_text(answer)
-    exact = [letter for letter, option in options.items() if option == text]
-    if equal := exact or [letter for letter, option in options.items() if _is_equal(option, answer)]:
-        return equal
-    stem = question.partition(choices[0])[0] if choices and choices[0] else question
-    named = {letter: " ".join(keys(option)) for letter, option in options.items() if _gives(text, stem, option)}
-    return [letter for letter, own in named.items() if not any(own != each and own in each for each in named.values())]
-
-
-def mentions_options(reply: str, choices: Sequence[str]) -> bool:
-    spoken = f" {' '.join(keys(reply[-2000:]))} "
-    letters = re.search(rf"\b(?:[B-{ascii_uppercase[max(1, len(choices) - 1)]}]\b|A[).])", reply[-2000:])
-    return bool(letters) or any(is_phrase(each) and f" {' '.join(keys(each))} " in spoken for each in choices)
-
-
-def _is_equal(option: str, answer: str) -> bool:
-    try:
-        # Prose is never put to the symbolic verifier, which would take far too long over it.
-        return is_phrase(option) == is_phrase(answer) and same_answer(option, answer)
-    except Undecided:
-        return False
-
-
-def _gives(sentence: str, question: str, option: str) -> bool:
-    try:
-        is_in = " ".join(keys(option)) in " ".join(keys(sentence))
-        return is_in and is_phrase(option) and gives(sentence, "", question, [option])
-    except Undecided:
-        return False
+def letters_in(answer: str, count: int) -> list[str]:
+    """The options that an answer names by letter. It may go on, as in "B) neon"."""
+    runs = chosen_letters(answer, 0, len(answer), count or MOST_UNLISTED, True)
+    if not runs or answer[: runs[0][0]].strip("([* ").lower() not in ("", "option", "choice"):
+        return []
+    run, rest = answer[slice(*runs[0])], answer[runs[0][1] :]
+    if rest[:1] == " ":  # "C major", "B + 2"
+        return []
+    return letters_of(run, count or MOST_UNLISTED) or sorted({each[-1] for each in re.findall(r"\b[A-Z]\b", run)})

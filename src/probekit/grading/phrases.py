@@ -1,187 +1,139 @@
-"""Whether a sentence affirms an accepted answer in words, and does not merely name it."""
+"""Comparing answers in words. The same words are right and plainly other ones wrong; the rest is undecided."""
 
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from difflib import SequenceMatcher
+from itertools import dropwhile
+from os.path import commonprefix
 
-from probekit.grading.claims import main_clause, name_in
-from probekit.grading.languages import UNSPACED
+from probekit.grading.questions import Question
 from probekit.grading.verifier import Undecided
-from probekit.grading.words import (
-    COPULAS,
-    FUNCTION_WORDS,
-    MONTHS,
-    NEGATIONS,
-    YEAR,
-    Word,
-    keys,
-    same_phrase,
-    without_initials,
-    word_set,
-    words_of,
-)
+from probekit.grading.words import FUNCTION_WORDS, NEGATIONS, keys, word_set, words_of
 
-_FEW = 6  # accepted answers; of a longer list, any word is part of one
-_DENIALS = word_set("not t never no wrong incorrect false nicht")  # as in "Paris is not"
-_COMPARISONS = word_set("than near beside outside versus vs like unless if whether")
-_LEAD_INS = word_set("in on at by about around approximately")  # of an accepted date or number
-_DIRECTIONS = word_set("north south east west northern southern eastern western non anti ex half great")
-_TITLES = word_set(
-    "president sir dame dr mr mrs ms king queen prince princess lord lady pope saint st general emperor mount mt"
-)
-_FEATURES = word_set("lake river ocean sea island desert mountain")  # before or after a name
-_UNSPACED_NEGATION = re.compile("不是|并非|並非|而非|ではな|ではあり|じゃな|ไม่ใช่")
-_ASKS_WHO = re.compile(
-    r"^\W*(?:\w+: )?who\b|\bwho (?:is|was)\b|\bwhom?\W*$|\b(?:which|what) (?:\w+ ){0,2}"
-    r"(?:president|author|writer|novelist|poet|artist|painter|composer|singer|actor|actress|scientist|player)\b",
-    re.I,
-)
-_DOUBTED = re.compile(r"\b(?:doubt|unlikely|no longer|no (?:evidence|proof|record)|used to be|formerly|mistaken)", re.I)
+_TITLES = word_set("president sir dame dr mr mrs ms king queen prince princess lord lady pope general emperor")
+_FEATURES = word_set("lake river ocean sea island desert mountain mount planet")  # before or after a name
+_LINK = re.compile(r",? \(?(?:and/or|or|and) |[,;] | ?/ ?")
+_ASKS_FOR_ONE = re.compile(r"\b(?:what|which|who)(?: \w+)? (?:is|was|has)\b", re.I)
+_MATHEMATICS = re.compile(r"[\\^=<>*]|\s[-+]\s|(?<!\w)-\d")
 
 
-def gives(sentence: str, reply: str, question: str, accepted: Sequence[str]) -> bool:
-    """Whether the sentence gives an accepted answer. Raises `Undecided` if one is named in some other way."""
-    words, asked = words_of(sentence), keys(question)
-    # Long lists of aliases take in words of the question itself.
-    accepted = [*accepted[:1], *(each for each in accepted[1:] if not _places(keys(each), asked))]
-    accepted += [each.partition(" (")[0] for each in accepted[:1] if each.endswith(")")]
-    accepted = list(map(without_initials, accepted))
-    if any(same_phrase(sentence, each) for each in accepted):
-        return True
-    spoken, forms = [word.key for word in words], [[word.key for word in words_of(each)] for each in accepted]
-    forms += [form[1:] for form in forms if form[1:] and form[0] in _LEAD_INS and any(key[0].isdigit() for key in form)]
-    places = [place for form in forms for place in _places(form, spoken)]
-    places += [place for form in forms for place in _dates(form, spoken)]
-    about_a_person = bool(_ASKS_WHO.search(question[:400]))
-    any_first_name = about_a_person and all(len(form) == 1 for form in forms)
-    reading = _Sentence(sentence, words, asked, {index for place in places for index in range(*place)}, any_first_name)
-    verdicts = [reading.affirms(*place) for place in places]
-    if True in verdicts:
-        return True
-    if None in verdicts:
-        raise Undecided("the reply names an accepted answer, but may not give it as its own")
-    if verdicts:
+def same_phrase(reference: str, answer: str, question: Question) -> bool:
+    ours, theirs = keys(reference), keys(answer)
+    if _MATHEMATICS.search(reference) or _MATHEMATICS.search(answer):
+        if reference.casefold().replace(" ", "") == answer.casefold().replace(" ", ""):
+            return True
+        if set(ours) & set(theirs) or (_MATHEMATICS.search(reference) and _MATHEMATICS.search(answer)):
+            raise Undecided("words and mathematics are mixed")
         return False
-    if all(len(form) > 8 for form in forms):
-        raise Undecided("unparsable reference")
-    name = name_in(sentence, question)
-    own = keys(name)
-    new = [key for key in own if key not in asked and key not in FUNCTION_WORDS]
-    if any(same_phrase(name, each) for each in accepted) and "," not in sentence:
+    if question.kind == "order":
+        return reference.casefold().replace(",", " ").split() == answer.casefold().replace(",", " ").split() or (
+            "," in reference + answer and ours == theirs
+        )
+    if ours and (ours == theirs or ("".join(ours) == "".join(theirs) and "".join(ours).isalpha())):
+        return " or " in reference or " or " not in answer
+    own, new = _content(reference, question), _content(answer, question)
+    if own and own == new and " or " not in answer:
         return True
-    if about_a_person and new and any(own == form[-1:] and len(form) <= 3 and form[0] != "and" for form in forms):
-        return True  # a surname
-    main = forms if len(accepted) <= _FEW else forms[:1]
-    if new and any(set(own) <= set(form) or (form[1:] and set(form) <= set(spoken)) for form in main):
+    is_denied = NEGATIONS.isdisjoint(ours) != NEGATIONS.isdisjoint(theirs)
+    if is_denied and [key for key in own if key not in NEGATIONS] == [key for key in new if key not in NEGATIONS]:
+        return False
+    if (listed := _same_list(reference, answer, question)) is not None:
+        return listed
+    if not is_denied and _is_short_form(ours, theirs, answer, question):
+        return True
+    if len(ours) > 2 and sorted(ours) == sorted(theirs) and FUNCTION_WORDS.isdisjoint(ours) and reference.islower():
+        return False  # a list of words in another order
+    if _are_related(own or ours, new or theirs, reference, answer):
         raise Undecided("the answer's words match the reference only in part")
-    everything = [word.key for word in words_of(reply[:2000] + " " + reply[2000:][-2000:])]
-    if any(_places(form, everything) and not _places(form, asked) for form in forms):
-        raise Undecided("the reply names an accepted answer, but not where it answers")
     return False
 
 
-def _places(form: list[str], spoken: list[str]) -> list[tuple[int, int]]:
-    starts = (index for index, key in enumerate(spoken) if form and key == form[0])
-    return [(start, start + len(form)) for start in starts if spoken[start : start + len(form)] == form]
+def _content(text: str, question: Question) -> list[str]:
+    """Its words, without those that only restate the question. A name keeps all of its own."""
+    words = [word for word in words_of(text) if word.key not in FUNCTION_WORDS]
+    is_name = len(words) <= 3 and all(word.capital for word in words)
+    return [word.key.lower() for word in words if is_name or word.key not in question.echoes]
 
 
-def _dates(form: list[str], spoken: list[str]) -> list[tuple[int, int]]:
-    """In any order, and with a day where the accepted answer has none."""
-    if MONTHS.isdisjoint(form) or not any(map(str.isdigit, form)):
-        return []
-    spans = [(start, start + size) for start in range(len(spoken)) for size in {len(form), max(3, len(form))}]
-    return [
-        (start, end)
-        for start, end in spans
-        if end <= len(spoken) and {spoken[start], spoken[end - 1]} <= set(form) <= set(spoken[start:end])
-    ]
+def listed_parts(text: str) -> list[str]:
+    return [part for part in _LINK.split(text) if keys(part)]
 
 
-@dataclass(frozen=True)
-class _Sentence:
-    text: str
-    words: list[Word]
-    asked: list[str]
-    accepted: set[int]  # the places of the words of accepted answers
-    any_first_name: bool  # may stand before them, since the references give a person's surname alone
-
-    def affirms(self, start: int, end: int) -> bool | None:
-        """Of the accepted answer that these words spell: False if it is denied, and None if that is unclear."""
-        words = self.words
-        if re.match(f"[{UNSPACED}]", words[start].key):
-            near = self.text[max(0, words[start].start - 4) : words[end - 1].end + 4]
-            joined = start > 0 and not words[start].gap and self._is_new(start - 1)  # 京都 within 東京都
-            joined = joined and bool(re.match("(?![是为為在于於的叫即做了个])[\u3400-\u9fff]", words[start - 1].key))
-            if _UNSPACED_NEGATION.search(near):
-                return False
-            return None if joined or re.search("或|还是|または", near) else True
-        opening = max(i for i in range(start + 1) if not i or words[i].gap[:1] in (*",;:(",) or words[i].key == "but")
-        before = [word.key for word in words[opening:start]]
-        after = [word.key for word in words[end : end + 3]] if end < len(words) and words[end].gap[:1] != "," else []
-        denied = NEGATIONS.intersection(before) - set(self.asked) and "only" not in before
-        if denied or (
-            after[:1] and re.match("(?:is|was|are|were|does|did|has|can)n?$|ist$", after[0]) and _DENIALS & {*after}
-        ):
-            return False
-        beyond = start >= len(main_clause(self.text, words, set(self.asked)))
-        relative = not _COMPARISONS.isdisjoint(before[-2:]) or (before[-1:] == ["of"] and _DIRECTIONS & {*before[-2:]})
-        turns = re.search(r"\b(?:but|however|whereas)\b.*\b(?:is|was)\b", self.text[words[end - 1].end :])
-        doubted = _DOUBTED.search(self.text, words[opening].start, words[start].start)
-        if beyond or relative or turns or doubted or self._has_rival(start, end):
+def _same_list(reference: str, answer: str, question: Question) -> bool | None:
+    """None unless one of them is plainly a list of short items."""
+    ours, theirs = ([tuple(keys(part)) for part in listed_parts(text)] for text in (reference, answer))
+    if max(map(len, [*ours, *theirs]), default=9) > 4:
+        return None
+    if len(ours) == 1 and ours[0] in theirs and len(set(theirs)) > 1:
+        if {"more", "less", "so", "fewer"} & {*theirs[-1]}:
             return None
-        if self._is_listed(start, end) or self._is_echo(start, end):
-            return None
-        return None if self._extends(start - 1, start, start) or self._extends(end, end - 1, end) else True
-
-    def _is_new(self, index: int) -> bool:
-        key = self.words[index].key if 0 <= index < len(self.words) else "of"
-        return key not in FUNCTION_WORDS and key not in self.asked and index not in self.accepted
-
-    def _has_rival(self, start: int, end: int) -> bool:
-        """Whether another answer comes first: a new name as the subject, or an earlier year."""
-        words = self.words
-        if any(YEAR.fullmatch(word.key) for word in words[start:end]):
-            return any(self._is_new(index) and YEAR.fullmatch(words[index].key) for index in range(start))
-        subject = next((index for index, word in enumerate(words) if not word.capital), 0)
-        is_verb = words[subject].key in COPULAS or words[subject].key.endswith("ed")
-        return 0 < subject < start and is_verb and words[start].capital and all(map(self._is_new, range(subject)))
-
-    def _is_listed(self, start: int, end: int) -> bool:
-        """Whether it is one of several, as in "Paris or Lyon", and the others are not accepted."""
-        words = self.words
-        for link, other in ((start - 1, start - 2), (end, end + 1)):
-            if 0 <= link < len(words) and self._is_new(other):
-                alike = words[other].capital == words[start].capital and (words[start].capital or len(words) < 6)
-                if words[link].key == "or" or (words[link].key == "and" and alike):
-                    return True
-        commas = sum(word.gap in (",", "/") and self._is_new(index) for index, word in enumerate(words))
-        return "/" in {word.gap for word in words[start : end + 1]} - {word.gap for word in words[start + 1 : end]} or (
-            commas > 1 and not any(word.key in FUNCTION_WORDS - {"and"} or word.key.isdigit() for word in words)
+        is_one = _ASKS_FOR_ONE.search(question.asking) or question.offered
+        return (
+            False
+            if "or " in answer or (is_one and (len(theirs) > 2 or " and " in answer or question.offered))
+            else None
         )
+    if len(ours) > 1 and set(ours) == set(theirs):
+        return " or " in reference or " or " not in answer
+    is_list = len(ours) > 2 and all(len(part) == 1 for part in ours) and " or " not in reference
+    return False if is_list and (len(theirs) > 1 or reference.islower()) else None
 
-    def _is_echo(self, start: int, end: int) -> bool:
-        """A name from the question counts only as the subject, or as all that follows the verb."""
-        if not _places([word.key for word in self.words[start:end]], self.asked):
-            return False
-        is_complement = self.words[start - 1].key in COPULAS and (end == len(self.words) or self.words[end].gap == ",")
-        is_choice = start == 0 and ("or" in self.asked or not any(map(self._is_new, range(len(self.words)))))
-        return not (is_choice or (start > 0 and is_complement))
 
-    def _extends(self, outer: int, inner: int, later: int) -> bool:
-        """Whether a neighbouring word makes another name of it, as in "Paris Hilton" or "north east"."""
-        if not 0 <= outer < len(self.words) or self.words[later].gap not in ("", "-"):
-            return False
-        word, own = self.words[outer], self.words[inner]
-        if word.key in _DIRECTIONS and outer not in self.accepted:
+def _is_short_form(ours: list[str], theirs: list[str], answer: str, question: Question) -> bool:
+    """Whether they differ only by a title, a first or a middle name, or what goes on after the answer."""
+    one, other = (list(dropwhile(_TITLES.__contains__, side)) for side in (ours, theirs))
+    if one and (one == other and (one == ours or other == theirs)):
+        return True
+    if len(one) == len(other) + 1 or len(other) == len(one) + 1:
+        extra = set(one) ^ set(other)
+        if len(extra) == 1 and extra <= _FEATURES and answer.istitle():
             return True
-        is_title = (word.key in _TITLES and outer < inner) or (word.key in _FEATURES and word.capital)
-        if not self._is_new(outer) or is_title or (own.key.isdigit() and not word.key.isdigit()):
-            return False
-        if self.any_first_name and outer < inner:
-            return False
-        if self.words[later].gap == "-" or (word.capital and (outer > 0 or own.capital)) or word.key.isdigit():
-            return not (word.key.isdigit() and own.key in MONTHS)
-        if own.capital and (inner > 0 or len(self.words) > 3):  # a name ends where its capitals do
-            return False
-        is_sentence = not FUNCTION_WORDS.isdisjoint(each.key for each in self.words)
-        return not is_sentence if outer < inner else not word.key.endswith(("ed", "ing", "ly"))
+    if question.kind == "person" and one and other and one[-1] == other[-1] and len(listed_parts(answer)) == 1:
+        short, long = sorted((one, other), key=len)
+        is_surname = len(short) == 1 and len(long) <= 3 and short[0].isalpha() and len(short[0]) > 3
+        has_middle = len(long) == 3 and short[0] == long[0] and (len(short) == 2 or _is_initial(short[1:2], long[1:2]))
+        if (is_surname or has_middle) and FUNCTION_WORDS.isdisjoint(long):
+            return True
+    rest = theirs[len(ours) :]
+    goes_on = bool(rest) and rest[0] in FUNCTION_WORDS - {"or", "of", "s"} and "or" not in rest
+    return goes_on and theirs[: len(ours)] == ours and answer.islower() and " and " not in answer
+
+
+def _is_initial(one: Sequence[str], other: Sequence[str]) -> bool:
+    return any(a == b[:1] or b == a[:1] for a in one for b in other)
+
+
+def _are_related(ours: list[str], theirs: list[str], reference: str, answer: str) -> bool:
+    """Whether one may be another way to say the other: by shared words or stems, a spelling or initials."""
+    one, other = "".join(ours), "".join(theirs)
+    if not any(map(str.isdecimal, one + other)) and SequenceMatcher(None, one[:100], other[:100]).ratio() >= 0.88:
+        return True
+    initials = ["".join(key[0] for key in side) for side in (ours, theirs)]
+    if any(
+        len(short) > 1 and len(long) > 1 and commonprefix([short, long]) in (short, long) and len(short) < 5
+        for short, long in ((one, initials[1]), (other, initials[0]))
+    ):
+        return True
+    only_ours, only_theirs = ([key for key in a if not _is_among(key, b)] for a, b in ((ours, theirs), (theirs, ours)))
+    if len(only_ours) == len(ours):
+        return False
+    # "Pacific Ocean" and "Indian Ocean", or "Henry VII" and "Henry VIII", name two of a kind.
+    are_numbered = all(any(map(str.isdecimal, side)) for side in (only_ours, only_theirs))
+    are_names = all(
+        word.capital for text in (reference, answer) for word in words_of(text) if word.key not in FUNCTION_WORDS
+    )
+    is_swap = len(only_ours) == len(only_theirs) == 1 and len(ours) == len(theirs) <= 3
+    return not (are_numbered or (are_names and is_swap and not _is_initial(only_ours, only_theirs)))
+
+
+def _is_among(key: str, others: Sequence[str]) -> bool:
+    return any(key == other or len(commonprefix([key, other])) >= 6 for other in others)
+
+
+def places(reference: str, text: str, start: int, end: int) -> list[tuple[int, int]]:
+    """Where this stretch of the text has the reference's words."""
+    wanted = keys(reference)
+    words = [word for word in words_of(text, start, end) if word.key not in ("a", "an", "the", "and")]
+    spoken = [word.key.lower() for word in words]
+    starts = (index for index, key in enumerate(spoken) if wanted and key == wanted[0])
+    return [(words[i].start, words[i + len(wanted) - 1].end) for i in starts if spoken[i : i + len(wanted)] == wanted]

@@ -1,57 +1,27 @@
-"""The grader that goes by rules."""
+"""The grader that goes by rules: find the answer, compare it, and give no label where that is not sure."""
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache, lru_cache
+from dataclasses import dataclass, replace
+from functools import cache, lru_cache, partial
 from importlib.metadata import version
 from pathlib import Path
 from string import ascii_uppercase
-from typing import NamedTuple
 
 from probekit.core.digests import digest
-from probekit.data.choices import options_in
+from probekit.data.choices import letters_of
 from probekit.data.references import MAX_PROSE, final_reference, is_missing
 from probekit.data.rows import fold
 from probekit.data.traces import Trace
-from probekit.grading.answers import (
-    answer_lead,
-    cleaned_reply,
-    find_answer,
-    marked_text,
-    own_turn,
-)
-from probekit.grading.claims import asks_a_fact, claim, counted, name_in
-from probekit.grading.equality import canonical, is_phrase, plain_text, same_answer
+from probekit.grading.answers import Answer, answer_lead, find_answer
+from probekit.grading.equality import Comparison, any_of, canonical
 from probekit.grading.grader import NO_ANSWER, Grader, Verdict
-from probekit.grading.languages import ascii_marks, is_foreign, number_readings
-from probekit.grading.letters import letter_of, mentions_options, opening_letter, options_named, stated_letter
-from probekit.grading.phrases import gives
+from probekit.grading.languages import is_foreign, number_readings
+from probekit.grading.letters import MOST_UNLISTED, letters_in
+from probekit.grading.phrases import listed_parts, places
+from probekit.grading.questions import Question, read_question
+from probekit.grading.values import Date, Number, Several, Words, parse, plain_text
 from probekit.grading.verifier import Undecided
-from probekit.grading.words import YEAR, without_initials
-
-_TRUTH = {"yes": True, "true": True, "no": False, "false": False}
-_YES_OR_NO = re.compile(r"\W*(yes|no|(?:true|false)(?=\s*(?:[^\w\s]|$)))\b", re.I)
-_YES_OR_NO_QUESTION = re.compile(
-    r"(?:^|[.?!:,\n])\s*(?:is|are|was|were|do|does|did|can|could|will|would|should|has|have)\b[^.?!]*\?|yes or no", re.I
-)
-_ASKS_HOW_MANY = re.compile(r"\bhow (?:many|much|long|far|high|tall)\b", re.I)
-_ASKS_WHEN = re.compile(r"^\W*(?:\w+: )?when (?:did|was|were|is|does|do|will)\b|\b(?:what|which) year", re.I)
-
-
-class _Form(NamedTuple):
-    """All that extraction learns of the reference, so that its value cannot sway a vote."""
-
-    grader: str
-    words: bool  # a name, a date or a phrase, and not mathematics
-    yes_or_no: bool
-
-
-class _Reading(NamedTuple):
-    answer: str | None
-    sentence: str = ""  # that an answer in words was taken from
-    alternatives: tuple[str, ...] = ()  # equally likely
-    unlikely: str | None = None  # another way to read its number
+from probekit.grading.words import NEGATIONS, keys
 
 
 @dataclass(frozen=True)
@@ -67,7 +37,19 @@ class RuleGrader(Grader):
         return read_answer(trace, self.name)
 
     def verdicts(self, finished: Sequence[Trace]) -> list[Verdict]:
-        return [_grade(trace, self.name) for trace in finished]
+        return [self._verdict(trace) for trace in finished]
+
+    def _verdict(self, trace: Trace) -> Verdict:
+        found = _found(trace)
+        shown = found.text if found else None
+        try:
+            marking = _Marking(trace, self)
+            correct = marking.is_right(found) if found else False
+        except Undecided as undecided:
+            return Verdict(None, str(undecided), shown)
+        if not correct and (found is None or marking.lacks_a_number(found)):
+            return Verdict(False, NO_ANSWER, shown)
+        return Verdict(correct, f"{'matches' if correct else 'differs from'} the reference", shown)
 
 
 @cache
@@ -78,31 +60,31 @@ def _source_digest() -> str:
     return digest(*(file.read_bytes() for file in files), *map(version, ("math-verify", "sympy", "pint")))
 
 
+def _found(trace: Trace) -> Answer | None:
+    reply = answer_lead(trace.prefill) + (trace.reply or "")
+    return None if trace.cut_off else find_answer(reply, choices=trace.choices, question=trace.question)
+
+
 def read_answer(trace: Trace, grader: str = "auto") -> str | None:
     """The answer that is graded, as it is shown and voted on: a choice is named by its letter."""
-    if trace.cut_off:
-        return None
-    form, reply = _form(trace, grader), trace.reply or ""
-    answer = _extract(trace, form).answer
-    if form.grader == "choice":
-        return answer and (letter_of(answer) or next(iter(_options(trace, answer)), answer))
-    # With no reference to give the answer's form, the question may.
-    yes_or_no = not trace.answer and "\\boxed" not in reply and _YES_OR_NO_QUESTION.search(trace.question[-300:])
-    if yes_or_no and (opening := _YES_OR_NO.match(reply)):
-        return opening[1]
-    if answer is None and (opening := _YES_OR_NO.match(reply)):
-        return opening[1]
-    # A few words may stand where a number was expected. A whole sentence must not win a vote.
-    reading = _Reading(answer) if answer else _extract(trace, form._replace(words=True))
-    shown = reading.sentence if trace.answer and not answer else reading.answer
-    return shown if answer or (shown and len(shown.split()) <= 4) else None
+    found, question = _found(trace), read_question(trace.question, tuple(trace.choices))
+    if found is None or not question.options or grader in ("math", "exact"):
+        return found.text if found else None
+    try:
+        letters = _chosen(found.text, Comparison(question))
+    except Undecided:
+        return found.text
+    return (" or " if " or " in found.text else ", ").join(letters) or found.text
 
 
 @lru_cache(2**16)
 def equivalent_answers(one: str, other: str) -> bool:
-    """Whether two answers mean the same. Those that cannot be compared do not."""
+    """Whether two answers mean the same, whichever is taken as the reference. Those that cannot be compared do not."""
+    same = Comparison(rounds=False).same
     try:
-        return one == other or same_answer(one, other)
+        if any(isinstance(parse(each), Words | Date) for each in (one, other)):
+            return canonical(one) == canonical(other)
+        return one == other or same(one, other)
     except Undecided:
         return False
 
@@ -113,150 +95,166 @@ def answer_key(trace: Trace) -> str:
     return digest(canonical(answer)) if isinstance(answer, str) and answer else ""
 
 
-def _grade(trace: Trace, grader: str) -> Verdict:
-    form = _form(trace, grader)
-    reading = _Reading(None) if trace.cut_off else _extract(trace, form)
-    answer = reading.answer
+def _chosen(answer: str, comparison: Comparison) -> list[str]:
+    """The letters of the options that an answer names, by letter or by what they say."""
+    options = dict(zip(ascii_uppercase, comparison.question.options, strict=False))
+    text = plain_text(answer)
+    exact = [letter for letter, option in options.items() if plain_text(option) == text]
+    if letters := (letters_in(text, len(options)) if len(text) == 1 or not exact else []) or exact[:1]:
+        return letters
+    for each in (replace(comparison, rounds=False), comparison):
+        if equal := [letter for letter, option in options.items() if _is_sure(each, option, answer)]:
+            if equal[1:]:
+                raise Undecided("the answer fits several options")
+            return equal
+    parts = listed_parts(text)
+    named = [_chosen(part, comparison) for part in parts] if 1 < len(parts) <= len(options) else []
+    return sorted({letter for each in named for letter in each}) if all(named) else []
+
+
+def _is_sure(comparison: Comparison, option: str, answer: str) -> bool:
     try:
-        correct: bool | None = _judge(trace, reading, form)
-        for other in reading.alternatives:
-            if _judge(trace, _Reading(other), form) != correct:
-                raise Undecided(f"ambiguous final answer: {answer} or {other}")
-        if not correct and reading.unlikely and _judge(trace, _Reading(reading.unlikely), form):
-            raise Undecided(f"ambiguous final answer: {answer} or {reading.unlikely}")
-        reason = NO_ANSWER if answer is None else f"{'matches' if correct else 'differs from'} the reference"
-    except Undecided as undecided:
-        correct, reason = None, str(undecided)
-    return Verdict(correct, reason, answer)
+        return comparison.same(option, answer)
+    except Undecided:
+        return False
 
 
-def _form(trace: Trace, grader: str) -> _Form:
-    reference, *others = [final_reference(each) for each in trace.accepted] or [""]
-    if grader == "auto":
-        is_letter = re.fullmatch(r"[A-E]|\([A-J]\)", reference) and not others
-        lettered = re.fullmatch("[F-J]", reference) and len(options_in(trace.question)) > ascii_uppercase.index(
-            reference
+def _references(trace: Trace) -> list[str]:
+    """The accepted answers. Sentences may be joined by semicolons, and a name may have a gloss in brackets."""
+    found = [final_reference(each) for each in trace.accepted if not is_missing(each)]
+    for reference in found[:]:
+        parts = [part.strip() for part in reference.split(";")]
+        if parts[1:] and any(len(part.split()) > 2 and isinstance(parse(part), Words | bool) for part in parts):
+            found[found.index(reference) : found.index(reference) + 1] = parts
+        elif reference.endswith(")") and reference == found[0] and isinstance(parse(reference), Words):
+            found.append(reference.partition(" (")[0])
+    return [each for each in dict.fromkeys(found) if not is_missing(each)]
+
+
+class _Marking:
+    """One trace's references, and how an answer is held against them."""
+
+    def __init__(self, trace: Trace, grader: RuleGrader) -> None:
+        self.trace, self.grader, self.references = trace, grader.name, _references(trace)
+        if not self.references:
+            raise Undecided("no reference answer")
+        self.question: Question = read_question(trace.question, tuple(trace.choices))
+        unit = trace.extra.get("unit")
+        self.comparison = Comparison(self.question, grader.tolerance, plain_text(unit) if isinstance(unit, str) else "")
+        if isinstance(unit, str) and "10^" in unit and isinstance(parse(self.references[0]), Number):
+            self.references.append(f"{self.references[0]} \\times {unit.replace('$', ' ').strip()}")
+        self.letters = self._right_letters()
+
+    def _right_letters(self) -> list[str]:
+        """If it is graded as multiple choice."""
+        reference, count = plain_text(self.references[0]), len(self.question.options)
+        letters = letters_of(reference, count or MOST_UNLISTED) or (letters_in(reference, count) if count else [])
+        if self.grader == "choice" and not letters:
+            raise Undecided("unparsable reference: not a choice's letter")
+        is_letter = reference.strip("()") in letters and (reference in "ABCDE" or "(" in reference)
+        is_choice = self.grader == "auto" and (count or (is_letter and len(self.references) == 1))
+        return letters if is_choice or self.grader == "choice" else []
+
+    def lacks_a_number(self, found: Answer) -> bool:
+        is_words = isinstance(parse(found.text), Words) and not found.is_marked and not self.letters
+        return is_words and isinstance(parse(self.references[0]), Number)
+
+    def is_right(self, found: Answer) -> bool:
+        statement = found.reply[slice(*found.statement)]
+        if self.grader == "exact":
+            said = [each.casefold().split() for each in (found.text, statement)]
+            return any(each.casefold().removesuffix(".").split() in said for each in self.references)
+        if not self.letters and self._is_quoted(found):
+            return True
+        correct = self._matches(found.text)
+        for other in (*found.rivals, *(() if correct else found.unlikely)):
+            if self._matches(other) != correct:
+                raise Undecided(f"ambiguous final answer: {found.text} or {other}")
+        if not correct:
+            self._require_plainly_wrong(found)
+        return correct
+
+    def _is_quoted(self, found: Answer) -> bool:
+        """Whether the answer is part of a reference that its sentence gives word for word."""
+        statement = plain_text(found.reply[slice(*found.statement)])
+        if found.rivals or statement in map(plain_text, self.references):
+            return not found.rivals
+        phrases = (each for each in self.references if isinstance(parse(each), Words) and not set(each) & set("\\^=+"))
+        spans = (span for each in phrases for span in places(each, found.reply, *found.statement))
+        return (
+            self.question.kind != "order"
+            and " or " not in found.text
+            and any(start <= found.start and found.end <= end for start, end in spans)
         )
-        grader = "choice" if trace.choices or is_letter or lettered else "math"
-    is_year = YEAR.fullmatch(reference) and _asks_when(trace.question[:400]) and "\\boxed" not in (trace.reply or "")
-    is_named = not re.match(r"[-$\d\\(]", plain_text(reference)) and any(map(is_phrase, others[:20]))
-    return _Form(grader, bool(is_year or is_named or is_phrase(reference)), reference.lower().rstrip(".") in _TRUTH)
 
-
-def _asks_when(question: str) -> bool:
-    return bool(_ASKS_WHEN.search(question)) or (asks_a_fact(question) and not _ASKS_HOW_MANY.search(question))
-
-
-def _choices(trace: Trace) -> tuple[str, ...]:
-    return trace.choices or options_in(trace.question)
-
-
-def _options(trace: Trace, answer: str) -> list[str]:
-    return options_named(answer, _choices(trace), trace.question)
-
-
-def _reply(trace: Trace, form: _Form) -> str:
-    reply = own_turn(trace.reply or "", trace.question, form.words or form.grader == "choice")
-    return cleaned_reply(reply)
-
-
-def _extract(trace: Trace, form: _Form) -> _Reading:
-    reply = _reply(trace, form)
-    text, question = answer_lead(trace.prefill) + reply, ascii_marks(trace.question[-2000:])
-    choices = (_choices(trace) or tuple(ascii_uppercase[:10])) if form.grader == "choice" else ()
-    found = find_answer(text, choices=choices, question=question)
-    if choices and not (found and letter_of(found.text) and found.is_marked):
-        marked = marked_text(text)
-        if not marked and (letter := stated_letter(reply, len(choices))):
-            return _Reading(letter)
-        if not marked and (letter := opening_letter(reply, len(choices))):
-            return _Reading(letter, alternatives=(found.text,) if found and letter_of(found.text) else ())
-        if not (found and letter_of(found.text)):
-            sentence = marked or claim(reply, question.partition("\n\nA) ")[0])
-            if len(named := _options(trace, sentence) if sentence else []) == 1:
-                return _Reading(named[0])
-    elif form.words or (form.grader == "exact" and found is None):
-        if form.words:
-            text, reply = without_initials(text), without_initials(reply)
-        marked = marked_text(text)
-        if form.yes_or_no and (opening := _YES_OR_NO.match(marked or reply)):
-            return _Reading(opening[1], opening[1])
-        sentence = marked or claim(reply, question)
-        name = sentence if form.grader == "exact" else name_in(plain_text(sentence), question)
-        return _Reading(name or None, sentence)
-    is_recalled = form.grader == "math" and not (found and found.is_marked) and asks_a_fact(question)
-    if is_recalled and not is_foreign(reply[-MAX_PROSE:]) and (number := counted(reply, question)):
-        return _Reading(number_readings(number, reply)[0])
-    if found is None:
-        return _Reading(None)
-    context = f"{question[-300:]} {reply[-MAX_PROSE:]}"
-    if form.grader == "exact":
-        return _Reading(found.text, alternatives=found.alternatives)
-    answer, unlikely = number_readings(found.text, context)
-    return _Reading(answer, "", tuple(number_readings(each, context)[0] for each in found.alternatives), unlikely)
-
-
-def _judge(trace: Trace, reading: _Reading, form: _Form) -> bool:
-    references = [final_reference(each) for each in trace.accepted if not is_missing(each)]
-    answer, reply = reading.answer, _reply(trace, form)
-    if why := trace.why_cut_off:
-        raise Undecided(why)
-    if not any(references):
-        raise Undecided("no reference answer")
-    if references[0].casefold() in ("none", "null", "na") and not re.search(r"[^\W\d]", answer or ""):
-        raise Undecided(f"the reference {references[0]!r} may stand for a missing one")
-    if form.grader == "choice":
-        return _judge_choice(trace, answer, references[0], reply)
-    if form.grader == "exact":
-        return any(
-            (answer or "").casefold().split() == each.casefold().removesuffix(".").split() for each in references
-        )
-    if answer and re.fullmatch(r"\(?[A-J]\)?", reading.sentence or answer) and answer not in references:
-        options = dict(zip(ascii_uppercase, _choices(trace), strict=False))
-        if option := options.get(answer.strip("()")):
-            return _judge(trace, _Reading(option, option), form)
-        if form.words or any(fold(name).startswith(("incorrectanswer", "distractor")) for name in trace.extra):
+    def _matches(self, answer: str) -> bool:
+        options, same = self.question.options, self.comparison.same
+        if self.letters:
+            chosen = _chosen(answer, self.comparison)
+            if not chosen and not options:
+                raise Undecided("the answer is no letter, and the options are not known")
+            return chosen == self.letters and not (chosen[1:] and " or " in answer)
+        if self.references[0].casefold() in ("none", "null", "na") and isinstance(parse(answer), Number):
+            raise Undecided(f"the reference {self.references[0]!r} may stand for a missing one")
+        references = [number_readings(each, "")[0] for each in self.references]
+        letters = letters_in(plain_text(answer), len(options)) if options or len(answer.strip("()")) == 1 else []
+        if letters and options and plain_text(answer) not in references:
+            answer = ", ".join(options[ascii_uppercase.index(letter)] for letter in letters)
+        elif letters and answer.isupper() and self._has_unknown_options():
             raise Undecided("the answer is a letter, but the options are not known")
-    if form.yes_or_no and answer:
-        if answer.lower() not in _TRUTH:
-            raise Undecided("the reply says neither yes nor no")
-        return _TRUTH[answer.lower()] == _TRUTH[references[0].lower().rstrip(".")]
-    if form.words:
-        sentence, question = plain_text(reading.sentence or answer or ""), ascii_marks(trace.question[-2000:])
-        return bool(answer) and gives(sentence, reply, question, list(map(plain_text, references)))
-    return _judge_value(trace, answer, references, reply)
+        parts = (
+            listed_parts(plain_text(answer)) if references[1:] and isinstance(parse(answer), Words | Several) else []
+        )
+        if parts[1:] and all(
+            any(_is_sure(self.comparison, each, part) for each in references[:50]) for part in parts[:20]
+        ):
+            return len(parts) <= 20  # each is accepted
+        if self.question.kind == "person" and len(keys(answer)) > 1:  # "Adams" beside "John Adams" is not any Adams
+            surnames = {keys(each)[-1] for each in references if keys(each)[1:]}
+            references = [each for each in references if " ".join(keys(each)) not in surnames] or references
+        # Long lists of aliases share words with almost anything.
+        checks = [partial(same, each, answer) for each in references[:12]]
+        return any_of([*checks, *(partial(_is_sure, self.comparison, each, answer) for each in references[12:])])
+
+    def _has_unknown_options(self) -> bool:
+        is_phrase = isinstance(parse(self.references[0]), Words) and len(self.references[0]) > 2
+        return is_phrase or any(fold(name).startswith(("incorrectanswer", "distractor")) for name in self.trace.extra)
+
+    def _require_plainly_wrong(self, found: Answer) -> None:
+        """An answer that does not match is not called wrong if the search may have missed the real one."""
+        reply, value = found.reply, parse(found.text)
+        start, end = found.statement if found.is_marked else (max(0, len(reply) - 4 * MAX_PROSE), len(reply))
+        if self.letters:
+            chosen = _chosen(found.text, self.comparison)
+            is_aside = chosen[1:] and not found.is_marked and found.end < found.statement[1] and len(found.text) > 9
+            if chosen and not is_aside:
+                return
+            right = self.question.options[ascii_uppercase.index(self.letters[0])]
+            if found.text.isdecimal() and len(found.text) == 1 and isinstance(parse(right), Words):
+                raise Undecided("the answer is a number, where the options have letters")
+            if not self.comparison.same(right, found.text) and not (
+                isinstance(value, Words) and any(places(each, reply, start, end) for each in (right, *self.letters))
+            ):
+                return
+            raise Undecided("the reply names options, but no clear choice")
+        if (
+            isinstance(value, Words)
+            and isinstance(parse(self.references[0]), Number)
+            and is_foreign(reply[-MAX_PROSE:])
+        ):
+            raise Undecided("no number could be read in this language")
+        is_hedge = len(listed_parts(found.text)) > 1 or not NEGATIONS.isdisjoint(keys(found.text))
+        for reference in self.references[:50] if not is_hedge and self.question.kind != "order" else ():
+            is_sought = isinstance(parse(reference), Words) or isinstance(value, Words)
+            is_given = self.question.keys.issuperset(keys(reference)) and isinstance(value, Words)
+            elsewhere = (
+                [each for each in places(reference, reply, start, end) if not _is_denied(reply, each[0])]
+                if is_sought
+                else []
+            )
+            if elsewhere and not is_given:
+                raise Undecided("the reply names an accepted answer, but not where it answers")
 
 
-def _judge_value(trace: Trace, answer: str | None, references: list[str], reply: str) -> bool:
-    if answer and plain_text(marked_text(reply) or reply) in map(plain_text, references):
-        return True  # word for word, as in "2 and 3"
-    phrases = [plain_text(each) for each in references[1:] if is_phrase(each)]
-    values, doubts = [references[0], *(each for each in references[1:] if not is_phrase(each))], list[Undecided]()
-    together = [", ".join(values)] if values[1:] and ", " in (answer or "") else []
-    for reference in [*values, *together] if answer else ():
-        try:
-            if same_answer(number_readings(reference, "")[0], answer or ""):
-                return True
-        except Undecided as undecided:
-            doubts.append(undecided)
-    if phrases and gives(plain_text(marked_text(reply) or claim(reply, trace.question)), "", trace.question, phrases):
-        return True
-    if len(doubts) >= len(values):
-        raise doubts[0]
-    if not re.search(r"[\d\\]", answer or "") and reply.strip() and is_foreign(reply[-MAX_PROSE:]):
-        raise Undecided("no number could be read in this language")
-    return False
-
-
-def _judge_choice(trace: Trace, answer: str | None, reference: str, reply: str) -> bool:
-    if (right := letter_of(reference)) is None:
-        raise Undecided("unparsable reference: not a choice's letter")
-    if answer and (named := [letter] if (letter := letter_of(answer)) else _options(trace, answer)):
-        return right in named
-    if answer and not _choices(trace):
-        raise Undecided("the answer is no letter, and the options are not known")
-    if answer and re.fullmatch("[1-9]", answer) and all(map(is_phrase, _choices(trace))):
-        raise Undecided("the answer is a number, where the options have letters")
-    if "\\boxed" not in reply and mentions_options(reply, _choices(trace) or "ABCDE"):
-        raise Undecided("the reply names options, but no clear choice")
-    return False
+def _is_denied(text: str, start: int) -> bool:
+    return not NEGATIONS.isdisjoint(keys(text[max(0, start - 12) : start])[-2:])

@@ -9,21 +9,41 @@ import contextlib
 import json
 import os
 import queue
+import random
+import re
 import signal
 import subprocess
 import sys
 import threading
 import zlib
 from collections.abc import Sequence
+from fractions import Fraction
+from functools import lru_cache
 from typing import Any
 
 TIMEOUT = 10  # seconds for one comparison
 _START_TIMEOUT = 180  # importing sympy from a cold network disk
 _MEMORY = 2 * 2**30
+_UNPARSABLE = "unparsable reference"
+_THOUSANDS = re.compile(r"(?<![\d,.])[1-9]\d{0,2}(?:,\d{3})+(?![\d,])")
+_MISREAD = [
+    (re.compile(pattern), new)
+    for pattern, new in (
+        (r"\u03c0|(?<![\\A-Za-z])pi\b", r"\\pi "),
+        (r"(?:\u221a|(?<!\\)sqrt) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+|[a-z]))", r"\\sqrt{\1\2\3}"),
+        (r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)\b", r"(\1 \\cdot 10^{\2})"),
+        (r"\^(?:(-?\d+)|\(([^()]*)\))", r"^{\1\2}"),
+        (r"(?<![\w.,])0+(?=\d)", ""),
+    )
+]
 
 
 class Undecided(Exception):
     """The answer can be called neither right nor wrong. The message is the reason."""
+
+
+class Unparsable(Undecided):
+    pass
 
 
 class _Worker:
@@ -62,14 +82,32 @@ _worker: _Worker | None = None
 
 def equivalent(reference: str, answer: str) -> bool:
     """Whether two LaTeX expressions mean the same. Raises `Undecided` rather than guess."""
-    return _ask(reference, answer)
+    return _ask("compare", _spelt_out(reference), _spelt_out(answer))
+
+
+def value_of(latex: str) -> Fraction | None:
+    """If it is a real number: exactly, or to 40 digits."""
+    ratio = _ask("value", _spelt_out(latex))
+    return Fraction(*ratio) if ratio else None
 
 
 def size_of(latex: str) -> float | None:
     """A number that equivalent expressions share, up to rounding. None if there is no such number."""
-    return _ask(latex)
+    return _ask("size", _spelt_out(latex))
 
 
+def _spelt_out(latex: str) -> str:
+    """Spell out what math-verify would misread."""
+    for old, new in (("°", "^\\circ"), ("%", "\\%"), ("\u00d7", "\\times "), ("·", "\\cdot "), ("**", "^")):
+        latex = latex.replace(old, new)
+    for pattern, new in _MISREAD:
+        latex = pattern.sub(new, latex)
+    if latex.startswith(("(", "[", "\\{")):
+        return latex.replace(",", ", ")
+    return _THOUSANDS.sub(lambda number: number[0].replace(",", ""), latex)
+
+
+@lru_cache(2**14)
 def _ask(*expressions: str) -> Any:
     global _worker
     with _lock:
@@ -77,7 +115,7 @@ def _ask(*expressions: str) -> Any:
             if _worker is None or _worker.owner != os.getpid() or _worker.process.poll() is not None:
                 _stop()
                 _worker = _Worker()
-                _worker.ask(["x", "x"], _START_TIMEOUT)
+                _worker.ask(["compare", "x", "x"], _START_TIMEOUT)
             verdict = _worker.ask(expressions, TIMEOUT)
         except BaseException as error:  # Ctrl-C too, or the late reply would answer the next question
             _stop()
@@ -87,7 +125,7 @@ def _ask(*expressions: str) -> Any:
                 raise Undecided("grader error: the math-verify process ended") from None
             raise
     if isinstance(verdict, str):
-        raise Undecided(verdict)
+        raise (Unparsable if verdict == _UNPARSABLE else Undecided)(verdict)
     return verdict
 
 
@@ -149,20 +187,69 @@ def _size(value: Any) -> float | None:
     return (float(abs(number)) if number.is_finite else 0.0) if number.is_number else None
 
 
-def _compare(reference: str, answer: str) -> bool | str:
+def _value(value: Any) -> list[int] | str | None:
+    from sympy import Float, Rational
+
+    if value is None:
+        return _UNPARSABLE
+    if not getattr(value, "is_number", False) or getattr(value, "is_Matrix", False):
+        return None
+    number = value.doit()
+    if not number.is_Rational:
+        number = number.evalf(60, chop=True)
+        if not (number.is_Float or number.is_Rational):
+            return None
+        number = Rational(str(number.evalf(14 if value.has(Float) else 40)))
+    return [int(number.p), int(number.q)]
+
+
+def _ratios(one: Any, other: Any) -> list[complex]:
+    """Of two expressions, at a few points. A root is taken to be of positive quantities, as in physics."""
+    from sympy import Abs, Expr, Max, Min, Mod, ceiling, floor
+
+    if not all(isinstance(each, Expr) and not each.is_Matrix and each.free_symbols for each in (one, other)):
+        return []
+    if any(each.has(Abs, Max, Min, Mod, ceiling, floor) for each in (one, other)):
+        return []  # these can agree on a whole range, and differ beyond it
+    symbols, draw = sorted(one.free_symbols | other.free_symbols, key=str), random.Random(0)
+    points = [{each: draw.uniform(0.1, high) for each in symbols} for high in (1, 2, 4, 9, 9)]
+    try:
+        return [complex(one.evalf(30, subs=point) / other.evalf(30, subs=point)) for point in points]
+    except (TypeError, ArithmeticError):
+        return []
+
+
+def _compare(gold: Any, found: Any) -> bool | str:
     from math_verify import verify
 
-    gold, found = _parse(reference), _parse(answer)
-    if gold is None:
-        return "unparsable reference"
-    if found is None:
-        return False
+    if gold is None or found is None:
+        return _UNPARSABLE if gold is None else "unparsable answer"
+    if all(getattr(each, "is_Equality", False) for each in (gold, found)):
+        ratios = _ratios(gold.lhs - gold.rhs, found.lhs - found.rhs)
+        if ratios and all(abs(each - ratios[0]) < 1e-11 * abs(ratios[0]) for each in ratios):
+            return True
+        if gold.lhs != found.lhs and ratios:  # math-verify might compare their right sides alone
+            return _same_solutions(gold, found)
+    elif ratios := _ratios(gold, found):
+        if all(abs(each - 1) < 1e-11 for each in ratios):
+            return True
     if not verify(gold, found, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True):
         return False
     # math-verify's tolerance is absolute, so any two tiny numbers pass it.
     ours, theirs = _sizes(gold), _sizes(found)
     pairs = zip(ours, theirs, strict=True) if len(ours) == len(theirs) else ()
     return all(abs(a - b) <= 1e-4 * max(a, b) or (0 in (a, b) and a + b < 1e-100) for a, b in pairs)
+
+
+def _same_solutions(gold: Any, found: Any) -> bool:
+    """As y = 1/x and xy = 1 have."""
+    from sympy import simplify, solve
+
+    if gold.free_symbols != found.free_symbols:
+        return False
+    unknown = max(gold.free_symbols, key=str)
+    ours, theirs = (solve(each.lhs - each.rhs, unknown) for each in (gold, found))
+    return 0 < len(ours) == len(theirs) and all(any(simplify(a - b) == 0 for b in theirs) for a in ours)
 
 
 def _serve() -> None:
@@ -173,15 +260,16 @@ def _serve() -> None:
         with contextlib.suppress(ValueError):  # a lower limit is already in force
             resource.setrlimit(resource.RLIMIT_AS, (_MEMORY, _MEMORY))
     alarm = getattr(signal, "alarm", lambda seconds: 0)
+    tasks: dict[str, Any] = {"compare": _compare, "value": _value, "size": _size}
     for line in sys.stdin:
         alarm(_START_TIMEOUT)  # ends a runaway comparison even if the parent has been killed
         try:
-            asked = json.loads(line)
-            verdict = _compare(*asked) if len(asked) == 2 else _size(_parse(*asked))
+            task, *expressions = json.loads(line)
+            verdict = json.dumps(tasks[task](*map(_parse, expressions)))
         except Exception as error:
-            verdict = f"grader error: {type(error).__name__}"
+            verdict = json.dumps(f"grader error: {type(error).__name__}")
         alarm(0)
-        print(json.dumps(verdict), file=replies, flush=True)
+        print(verdict, file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -90,7 +90,7 @@ class Spans:
         if self._thinking and not self._thinking.closed:
             return _NONE
         reply = self._thinking.after if self._thinking else 0
-        found = find_answer(self.lead + self._located[0][reply:], choices=self.choices)
+        found = find_answer(self.lead + self._located[0][reply:], choices=self.choices, question=self.question)
         start = reply - len(self.lead)
         return self._overlapping(max(reply, start + found.start), start + found.end) if found else _NONE
 
