@@ -16,7 +16,8 @@ ANSWER = (
     *("answer", "final_answer", "reference_answer", "correct_answer", "expected_answer", "gold_answer"),
     *("ground_truth", "gt", "gold", "reference", "target", "answer_key", "reward_model.ground_truth"),
     *("solution", "answers", "golden_answers", "gold_answers", "correct_answers", "possible_answers"),
-    *("accepted_answers", "targets", "references"),
+    *("accepted_answers", "targets", "references", "true_answer", "golden_answer", "gt_answer", "target_answer"),
+    *("ground_truth_answer", "ground_truths", "expected"),
 )
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _NUMPY_LIST = re.compile(rf"\[(?:{_STRING}\s+)++{_STRING}\]")  # Python would join its strings into one

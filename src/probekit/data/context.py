@@ -100,7 +100,7 @@ def _usual_columns(columns: Columns, question: str) -> list[str]:
     found = {fold(name): name for name in columns.rest if is_usual_context(name)}
     if not found:
         return []
-    around = [columns.rest.get(name) for name in ("system", "history", "sent_message", "tool_turns")]
+    around = [columns.rest.get(name) for name in ("system", "history", "tool_turns")]
     seen, new = " ".join(" ".join(texts_in([question, *around])).split()), []
     for name in filter(None, (found.get(fold(each)) for each in _USUAL)):
         cell = columns.rest[name]

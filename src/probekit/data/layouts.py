@@ -1,35 +1,68 @@
 """From rows in any layout to the parts of a problem, and telling the user how they were read."""
 
+import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from string import ascii_uppercase
 from typing import Any
 
 from probekit.core.console import say, warn
+from probekit.core.digests import digest
+from probekit.data.answer_lists import are_parts, letters_in
 from probekit.data.chats import whole_question
 from probekit.data.choices import Choices, shuffled, take_choices, wrong_options
 from probekit.data.columns import ANSWER, Columns, is_chat, is_list_of_texts, take_question
 from probekit.data.context import take_context
 from probekit.data.logs import Logs
-from probekit.data.options import ColumnOptions
-from probekit.data.problems import ALIASES, question_hash
-from probekit.data.references import final_reference
+from probekit.data.options import ColumnOptions, PromptOptions
+from probekit.data.problems import ALIASES, exact_question, question_hash
+from probekit.data.prompts import named_columns, own_system, own_tools
+from probekit.data.references import final_reference, is_missing
 from probekit.data.rows import Row, fold, follow
 from probekit.data.sheets import DateCell
 
 # 2,5 or 1.250, but not 1,250.
 _CONTINENTAL = re.compile(r"-?(?:(?![1-9]\d{0,2},\d{3}$)[\d.\s]+,\d+|[1-9]\d{0,2}(?:\.\d{3})+)")
 _ANSWER_OBJECT = ("value", "text", "target", "answer", "ground_truth", "aliases")  # TriviaQA's, SQuAD's and verl's
+_TASK = ("task_id", "instance_id", "episode_id", "conversation_id")  # rows that share one stay in one fold
 _NESTED = {"question": "question.stem", "choices": "question.choices"}  # AI2's
 
 
 @dataclass(frozen=True)
 class Asked:
     problem_id: str
-    question: str  # the whole text, with any choices
+    question: str  # the whole text, with any context and choices
     answer: str | None  # as the file gives it, or a choice's letter
     choices: tuple[str, ...]
     has_own_id: bool
+
+
+class ProblemIds:
+    """Keeps apart the problems that a question's hash would join.
+
+    The first keeps that hash, from which stored ids and seeds come. Each other is named by all that makes it itself.
+    """
+
+    def __init__(self, prompting: PromptOptions = PromptOptions()) -> None:
+        self._templates = prompting.system, prompting.prompt_template
+        self._first: dict[str, str] = {}
+
+    def prompt(self, asked: Asked, extra: Mapping[str, Any]) -> str:
+        """A digest of all that the model is given."""
+        named = [extra[name] for template in self._templates for name in named_columns(template, extra)]
+        parts = [sorted(asked.choices), own_system(extra), extra.get("history") or None, own_tools(extra), named]
+        return digest(exact_question(asked.question), json.dumps(parts))
+
+    def identity(self, asked: Asked, extra: Mapping[str, Any]) -> str:
+        reference = "" if is_missing(asked.answer) else final_reference(asked.answer or "")
+        by_letter = dict(zip(ascii_uppercase, asked.choices, strict=False))  # since the seed may order the choices
+        return digest(self.prompt(asked, extra), by_letter.get(reference, reference))
+
+    def of(self, asked: Asked, identity: str) -> str:
+        if asked.has_own_id or self._first.setdefault(asked.problem_id, identity) == identity:
+            return asked.problem_id
+        return identity
 
 
 def flattened(rows: Iterable[Row], named: Sequence[str | None], as_problems: bool) -> Iterator[Row]:
@@ -79,18 +112,21 @@ def take_problem(columns: Columns, options: ColumnOptions, seed: int | None = No
     choices = take_choices(columns, name is not None)
     if choices.texts and name is None and re.fullmatch("[A-Z]", str(columns.peek("correct"))):
         value = columns.take_as("reference", columns.find("correct") or "")  # AQuA
-    accepted = _references(columns, value, options.answer_lists or ("all" if choices.texts else None))
+    accepted = _references(columns, value)
+    if choices.texts and not columns.exact:
+        is_index = bool(columns.find("subject")) or fold(name or "") in ("gold", "label", "answerindex")  # MMLU, ARC
+        accepted = _letters(columns, choices, accepted, value, is_index)
+    if accepted[1:] and _are_parts(columns, accepted, value, name or "", question, options, choices):
+        accepted = [", ".join(accepted)]
+    accepted = list(dict.fromkeys(accepted))
     answer, others = next(iter(accepted), None), accepted[1:]
     if others and columns.find(ALIASES):
-        others += _references(columns, columns.take(ALIASES), "any")
+        others += _references(columns, columns.take(ALIASES))
     if others or (options.answer_column and columns.exact and ALIASES in columns.rest):
         columns.rest[ALIASES] = others
     if columns.exact:
         pass
     elif choices.texts:
-        is_index = bool(columns.find("subject")) or fold(name or "") in ("gold", "label", "answerindex")  # MMLU, ARC
-        if answer and not (isinstance(value, list) and value[1:]):
-            answer = choices.letter(columns, final_reference(answer), isinstance(value, int), is_index)
         stem = question = choices.added_to(question)
     elif answer and seed is not None and (wrong := list(filter(None, map(columns.text, wrong_options(columns))))):
         choices, letter = shuffled([answer, *wrong], question, seed)
@@ -98,8 +134,10 @@ def take_problem(columns: Columns, options: ColumnOptions, seed: int | None = No
         question, answer = choices.added_to(question), letter
         columns.read_as["options"] = "the right and the wrong answers, shuffled by the seed"
     elif answer and not others and (listing := columns.find(ALIASES, "answer_aliases")):
-        aliases = _references(columns, columns.take_as("other accepted answers", listing), "any")
-        columns.rest[ALIASES] = aliases
+        aliases = _references(columns, columns.take_as("other accepted answers", listing))
+        columns.rest[ALIASES] = list(dict.fromkeys(aliases))
+    if task := columns.find(*_TASK):
+        columns.rest.setdefault(_TASK[0], columns.rest[task])
     was_asked = seed is None and columns.exact and bool(columns.peek("prompt") or columns.peek("prompt_token_ids"))
     context = take_context(columns, question, options.context_column or (), was_asked)
     given, history = (columns.text("problem_id") or "").strip(), columns.rest.get("history")
@@ -109,8 +147,27 @@ def take_problem(columns: Columns, options: ColumnOptions, seed: int | None = No
     return Asked(problem_id, context + question, answer, choices.texts, bool(given))
 
 
-def _references(columns: Columns, value: Any, lists: str | None) -> list[str]:
-    """The accepted answers, of which the first is the one to show."""
+def _letters(columns: Columns, choices: Choices, texts: list[str], value: Any, is_index: bool) -> list[str]:
+    """Of the right choices, in order."""
+    integers = all(isinstance(each, int) for each in (value if isinstance(value, list) else [value]))
+    if len(texts) == 1 and texts[0] not in (*choices.texts, *choices.labels):
+        texts = letters_in(texts[0], len(choices.texts)) or texts
+    return sorted({choices.letter(columns, final_reference(text), integers, is_index) for text in texts})
+
+
+def _are_parts(
+    columns: Columns, texts: list[str], value: Any, name: str, question: str, options: ColumnOptions, choices: Choices
+) -> bool:
+    if options.answer_lists:
+        return options.answer_lists == "all"
+    found = bool(choices.texts) or (not isinstance(value, dict) and are_parts(texts, value, name, question))
+    meaning = "the parts of one answer" if found else "accepted answers, of which any one is right"
+    columns.read_as["lists"] = f"{meaning} (see --answer-lists)"
+    return found
+
+
+def _references(columns: Columns, value: Any) -> list[str]:
+    """The texts in a cell of references, of which the first is the one to show."""
     if isinstance(value, DateCell):
         raise columns.row.error(
             f"Excel holds this answer as a date or a time ({value}), which it makes of 1/2 too. "
@@ -118,23 +175,13 @@ def _references(columns: Columns, value: Any, lists: str | None) -> list[str]:
         )
     if isinstance(value, dict) and not set(map(fold, value)).isdisjoint(map(fold, _ANSWER_OBJECT)):
         parts = (follow(value, key) for key in _ANSWER_OBJECT)
-        return list(dict.fromkeys(each for part in parts for each in _references(columns, part, "any")))
+        return list(dict.fromkeys(each for part in parts for each in _references(columns, part)))
     if is_list_of_texts(value) and not columns.exact:
         value = columns.as_list(value, "answer")
     if isinstance(value, list) and not is_chat(value):
         if any(isinstance(part, list) for part in value) and len(value) > 1:
             raise columns.row.error("the answer is a list of lists. Give one list of accepted answers.")
-        texts = [each for part in value for each in _references(columns, part, lists)]
-        if lists == "all":
-            return [", ".join(texts)] if texts else []
-        if texts[1:] and not lists:
-            columns.read_as["lists"] = "accepted answers, of which any one is right (see --answer-lists)"
-            if not any(re.search(r"[^\W\d]{3}", re.sub(r"\\[a-z]+", "", text)) for text in texts):
-                columns.warnings.append(
-                    "a list of numbers or formulas is read as accepted answers, so any one of them is right. If they "
-                    "are the parts of one answer, such as an equation's roots, pass --answer-lists all."
-                )
-        return list(dict.fromkeys(texts))
+        return [each for part in value for each in _references(columns, part)]
     text = columns.as_text(value, "answer")
     if columns.row.semicolons and text and _CONTINENTAL.fullmatch(text.strip()):
         raise columns.row.error(

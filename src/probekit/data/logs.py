@@ -1,4 +1,4 @@
-"""What lm-eval, inspect, lighteval and verl write, as rows with plain columns."""
+"""What lm-eval, inspect, lighteval, verl and HELM write, as rows with plain columns."""
 
 import json
 import re
@@ -13,10 +13,12 @@ from probekit.core.errors import ProbekitError
 from probekit.data.chats import chat_parts
 from probekit.data.choices import listed_choices
 from probekit.data.columns import QUESTION, Columns, is_chat, take_question
+from probekit.data.context import is_usual_context
 from probekit.data.rows import Row, follow
 from probekit.data.tables import read_text
 from probekit.data.thinking import find_thinking
 
+_AROUND = ("system", "history", "tool_turns")  # the parts of a chat around its question
 _INSPECT_LABELS = {"C": True, "I": False, "N": False}
 _LIKELIHOODS = (
     "this task ranks its choices by likelihood, so the log holds no generated text. Run a task that generates, "
@@ -24,7 +26,11 @@ _LIKELIHOODS = (
 )
 # What a chat template leaves once its special tokens are stripped.
 _STRIPPED_CHAT = re.compile(
-    r"(?:system\n+(?P<system>.*?)\n?)?user\n+(?P<user>.*?)\n?assistant\n+(?P<lead><\w+>\s*)?", re.S
+    r"(?:system\n+(?P<system>.*?)\n?)?user\n+(?P<user>.*?)\n?(?:assistant|model)\n+(?P<lead>(?:</?\w+>\s*)*)", re.S
+)
+# What the templates of Llama 3 and SmolLM3 write before a system message, and would write again.
+_DATED_HEADER = re.compile(
+    r"\A(?:## Metadata\s+)?(?:[\w ]+: .*\n)*?Today(?:'s)? Date: .*\n*(?:Reasoning Mode: (\S+)\s*)?(?:## Custom \w+\s*)?"
 )
 
 
@@ -59,6 +65,8 @@ class Logs:
             read = _inspect
         elif {"input", "output", "gts", "score"} <= cells.keys():
             read = _verl
+        elif isinstance(cells.get("instance"), dict) and isinstance(cells.get("request"), dict):
+            read = _helm
         else:
             return None
         try:
@@ -107,7 +115,8 @@ def _lm_eval(row: Row) -> _Record:
         target = ascii_uppercase[int(target)]
     elif str(target) == "0" and not re.search(r"\b0\b", json.dumps(list(cells["doc"].values()))):
         target = None  # as IFEval has, whose replies are checked by a program
-    problem = {"question": question, "answer": target, "doc_id": cells.get("doc_id")}
+    problem = {"question": question, "answer": {"target": target}, "doc_id": cells.get("doc_id")}
+    problem |= {name: cell for name, cell in doc.rest.items() if is_usual_context(name) and named}
     origins = {"question": f"doc.{name}" if named else "arguments", "answer": "target", "response": "resps"}
     if (letter := re.fullmatch(r"\(?([A-Z])\)?", str(target).strip())) and letter[1] in ascii_uppercase[: len(choices)]:
         problem["choices"] = choices
@@ -116,36 +125,64 @@ def _lm_eval(row: Row) -> _Record:
     responses, metric = cells["resps"][0], next(iter(cells.get("metrics") or ()), "exact_match")
     shared = asked | {"correct": _label(cells.get(metric)) if len(responses) == 1 else None}  # or it is of a vote
     record = _Record(problem, [], origins | {"correct": metric})
-    if row.path and _strips_thinking(row.path):
+    summary = _lm_eval_summary(row.path) if row.path else {}
+    if "prompt" in asked and (add_bos := _adds_bos(summary)) is not None:
+        shared["add_bos_token"] = add_bos
+    if _model_arguments(summary).get("think_end_token"):
         shared["thinking_removed"] = True
         record.warnings.append("lm-eval removed the thinking (think_end_token), so these traces cannot be replayed.")
     record.samples = [shared | {"response": response} for response in responses]
     return record
 
 
-@lru_cache(1)
-def _strips_thinking(samples: Path) -> bool:
-    """The summary that lm-eval wrote at the same moment holds the model's arguments."""
+def _lm_eval_summary(samples: Path) -> dict[str, Any]:
+    """It is written at the same moment, and holds the model's arguments."""
     date = samples.name.rpartition("_")[2].partition(".jsonl")[0]
     summary = samples.with_name(f"results_{date}.json")
-    arguments = json.loads(read_text(summary))["config"]["model_args"] if summary.is_file() else ""
-    return bool(arguments.get("think_end_token") if isinstance(arguments, dict) else "think_end_token" in arguments)
+    return _read_summary(summary, summary.stat().st_mtime_ns) if summary.is_file() else {}
+
+
+@lru_cache(1)
+def _read_summary(path: Path, _changed: int) -> dict[str, Any]:
+    return json.loads(read_text(path))
+
+
+def _model_arguments(summary: dict[str, Any]) -> dict[str, Any]:
+    arguments = follow(summary, "config.model_args") or {}
+    return arguments if isinstance(arguments, dict) else dict(re.findall(r"(\w+)=([^,]*)", arguments))
+
+
+def _adds_bos(summary: dict[str, Any]) -> bool | None:
+    """None where lm-eval leaves it to the tokenizer: its hf and vllm models do, from version 0.4.9.2."""
+    arguments = _model_arguments(summary)
+    if (told := str(arguments.get("add_bos_token")).lower()) in ("true", "false"):
+        return told == "true"
+    kind, version = str(follow(summary, "config.model")), re.findall(r"\d+", str(summary.get("lm_eval_version")))
+    if "completions" in kind:
+        return False
+    is_off = kind == "sglang" or [0] < list(map(int, version)) < [0, 4, 9, 2]
+    return "gemma" in str(arguments.get("pretrained")).lower() if is_off else None
 
 
 def _as_sent(row: Row, chat: list[Any]) -> dict[str, Any]:
     parts = chat_parts(row, chat, "the chat")
-    return {"sent_message": parts["question"]} | {name: parts[name] for name in ("system", "history") if name in parts}
+    return {"sent_message": parts["question"]} | {name: parts[name] for name in _AROUND if name in parts}
 
 
 def _inspect(row: Row) -> _Record:
     cells = _with_attachments(row.cells, row.cells.get("attachments") or {})
     given, messages = cells["input"], cells.get("messages") or []
-    question = chat_parts(row, given, "input")["question"] if is_chat(given) else given
-    problem = {"question": question, "answer": cells["target"], "sample_id": cells.get("id")}
+    asked = _as_sent(row, given) if is_chat(given) else {"sent_message": given}
+    question, target = asked.pop("sent_message"), cells["target"]
+    answer = target if cells.get("choices") else {"target": target}  # of several targets, any one is right
+    problem = asked | {"question": question, "answer": answer, "sample_id": cells.get("id")}
     origins = {"question": "input", "answer": "target", "response": "output.choices", "correct": "scores"}
     record = _Record(problem | ({"choices": cells["choices"]} if cells.get("choices") else {}), [], origins)
-    if any(turn["role"] == "tool" for turn in messages):
-        record.refusal = "the model called tools, which probekit cannot replay. Give a log of a task without tools."
+    if any(turn["role"] == "tool" or turn.get("tool_calls") for turn in messages):
+        record.refusal = (
+            "the model called tools, whose definitions are not in the sample. Give a log of a task without tools, or "
+            "save each chat as a row with `messages` and `tools`."
+        )
     if cells.get("error") or record.refusal:
         return record
     turns = messages[: max((i + 1 for i, turn in enumerate(messages) if turn["role"] == "user"), default=0)]
@@ -177,7 +214,7 @@ def _lighteval(row: Row) -> _Record:
     doc, output = row.cells["doc"], row.cells["model_response"]
     golds = [doc["choices"][index] for index in _listed(doc["gold_index"])] if doc.get("choices") else []
     golds = [str(each).strip() for gold in golds for each in _listed(gold)]
-    problem = {"question": doc["query"], "answer": golds if golds[1:] else next(iter(golds), None)}
+    problem = {"question": doc["query"], "answer": {"target": golds}}
     origins = {"question": "doc.query", "answer": "doc.choices", "response": "model_response.text"}
     record = _Record(problem | {"doc_id": doc.get("id")}, [], origins | {"correct": "metric"})
     if not (texts := output.get("text")) and output.get("logprobs"):
@@ -212,14 +249,45 @@ def _verl(row: Row) -> _Record:
         "response": "output",
         "correct": "acc" if "acc" in cells else "score",
     }
-    record = _Record(problem, [sample], origins)
+    sample["stripped_prompt"] = text  # a replay puts the special tokens back, by the model's own template
     if chat:
-        sample |= {"sent_message": chat["user"], "system": chat["system"]}
-        if (thinking := find_thinking(chat["lead"] or "", response)) and not thinking.closed:
+        system = _DATED_HEADER.sub(lambda header: "/no_think " * (header[1] == "/no_think"), chat["system"] or "")
+        problem["system"], sample["sent_message"] = system.strip() or None, chat["user"]
+        if (thinking := find_thinking(chat["lead"], response)) and not thinking.closed:
             sample["finish_reason"] = "length"
-    else:
-        record.warnings.append(
-            "verl strips special tokens, and `input` is in no known chat's form. It is taken as the user's message, "
-            "so a replay's prompt may differ from the model's."
-        )
+    return _Record(problem, [sample], origins)
+
+
+def _helm(row: Row) -> _Record:
+    cells = row.cells
+    instance, request, references = cells["instance"], cells["request"], cells["instance"]["references"]
+    given = instance["input"]
+    if given.get("multimedia_content") or request.get("multimodal_prompt"):
+        raise row.error("this run shows the model images or sound, and probekit reads text alone. Give a run of text.")
+    asked = _as_sent(row, given["messages"]) if given.get("messages") else {"sent_message": given["text"]}
+    question, texts = asked.pop("sent_message"), [each["output"].get("text", "") for each in references]
+    labels = list(cells.get("output_mapping") or ascii_uppercase[: len(texts) * ("reference_index" in cells)])
+    right = [index for index, each in enumerate(references) if "correct" in each["tags"]]
+    accepted = [(labels or texts)[index] for index in right]  # HELM counts any one of them as right
+    problem = asked | {"question": question, "answer": next(iter(accepted), None), "sample_id": instance.get("id")}
+    if labels and "".join(labels).upper() == ascii_uppercase[: len(labels)]:
+        problem["choices"], accepted = texts, [each.upper() for each in accepted]
+    elif labels:
+        problem["question"] += "\n" + "".join(f"\n{label}. {text}" for label, text in zip(labels, texts, strict=True))
+    problem |= {"aliases": accepted[1:]} if accepted[1:] else {}
+    origins = {"question": "instance.input", "answer": "instance.references", "response": "result.completions"}
+    if "reference_index" in cells or request.get("echo_prompt"):
+        return _Record(problem, [], origins, refusal=_LIKELIHOODS)
+    record, result = _Record(problem, [], origins), cells.get("result") or {}
+    for completion in result["completions"] if result.get("success") else ():
+        text = completion["text"]
+        if request.get("messages"):
+            sent = _as_sent(row, request["messages"])
+        else:  # HELM gives a chat model the prompt as a user's message. A reply to that begins with no space
+            sent = {"prompt" if text.startswith(" ") else "sent_message": request["prompt"]}
+        ending = (
+            None if text.strip(" \n.") in labels else follow(completion, "finish_reason.reason")
+        )  # a letter is whole
+        sample = {"response": text, "reasoning": follow(completion, "thinking.text"), "finish_reason": ending}
+        record.samples.append(sent | sample | {"train_trial_index": cells.get("train_trial_index")})
     return record

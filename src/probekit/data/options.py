@@ -24,10 +24,14 @@ class ColumnOptions(Options):
         "columns to put before the question, beside the usual ones such as passage; 'none' leaves those out", None
     )
     answer_lists: str | None = option(
-        "whether a list in that column is of accepted answers (the default), or of the parts of one answer",
+        "whether a list in that column is of accepted answers, or of the parts of one; by default its items decide",
         None,
         choices=("any", "all"),
     )
+
+    @property
+    def named(self) -> tuple[str | None, ...]:
+        return self.question_column, self.answer_column, *(self.context_column or ())
 
 
 class ThinkingTagOptions(Options):

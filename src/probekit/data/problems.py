@@ -32,9 +32,20 @@ class Problem:
 
 def question_hash(question: str) -> str:
     """16 hex digits that ignore letter case and spacing, except between digits: 1 1/2 is not 11/2."""
-    text = unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0>", question)).casefold().translate(_TYPOGRAPHY)
-    text = re.sub(r"(?<!\d) | (?!\d)", "", " ".join(text.split()))
-    return digest(_INSTRUCTION.sub("", text))
+    return digest(_INSTRUCTION.sub("", _spaceless(_normalised(question).casefold())))
+
+
+def exact_question(question: str) -> str:
+    """What a repeat of it has too. Letter case counts, since mW is not MW."""
+    return re.sub(_INSTRUCTION.pattern, "", _spaceless(_normalised(question)), flags=re.IGNORECASE)
+
+
+def _normalised(question: str) -> str:
+    return unicodedata.normalize("NFKC", _RAISED.sub(r"^\g<0>", question)).translate(_TYPOGRAPHY)
+
+
+def _spaceless(text: str) -> str:
+    return re.sub(r"(?<!\d) | (?!\d)", "", " ".join(text.split()))
 
 
 def question_key(question: str) -> str:

@@ -1,57 +1,81 @@
 """Finding the model's responses in a row, which may hold several."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
 from probekit.core.files import check_version
-from probekit.data.columns import ANSWER, QUESTION, Columns, is_chat
+from probekit.data.columns import ANSWER, QUESTION, Columns, is_chat, is_list_of_texts
+from probekit.data.context import CONTEXT_COLUMNS, cell_text, is_usual_context
+from probekit.data.options import ColumnOptions
 from probekit.data.problems import ALIASES
-from probekit.data.rows import Row, fold
+from probekit.data.rows import Row, fold, follow
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RESPONSE = (
     *("response", "responses", "completion", "completions", "generation", "generations", "model_response"),
     *("model_output", "generated_text", "output", "outputs"),
 )
 # These come after a chat's reply, since they may hold the final answer alone.
-_PREDICTION = (
+PREDICTION = (
     *("raw_response", "raw_output", "llm_response", "llm_output", "reply", "prediction", "predictions"),
     *("model_prediction", "model_answer", "generated_answer", "generated_solution", "model_solution"),
 )
+_STEPS = ("steps", "reasoning_steps", "solution_steps", "response_steps", "model_steps", "cot_steps", "step_list")
+_OF_STEPS = re.compile("step|sentences|paragraphs|lines|^thoughts$")  # a column that the user names, by folded name
 LABEL = ("correct", "is_correct", "correctness")
 _KNOWN = {
     fold(name)
     for names in (QUESTION, ANSWER, LABEL, ("id", "trace_id", "problem_id", "model", "body", "system", "reasoning"))
     for name in (*names, "finish_reason", "stop_reason", "choices", "options", "prompt_token_ids", "response_token_ids")
 }
+_OF_THE_PROMPT = ("history", "tool_turns", "tools", "functions", CONTEXT_COLUMNS)  # lists that all responses share
 _NO_RESPONSES = "`extract` also takes questions alone, with --pool prompt, and plain texts, with --text-column."
 _ABOUT_THE_PROBLEM = {"doc", "meta", "metadata", "extrainfo", "info", "rewardmodel", "source", "original"}
 
 
 def _response_column(columns: Columns, named: str | None, reference: str | None, optional: bool) -> str | None:
-    """`solution` counts only if nothing else could be the response: in most files it is the set's own."""
+    """`solution` counts only beside a label or a model's name, and no other text: in most files it is the set's own."""
     if named:
         columns.require("--response-column", named)
         return columns.find(named)
-    if name := columns.find(*(each for each in (*RESPONSE, *_PREDICTION) if fold(each) != fold(reference or ""))):
+    name, prediction = (
+        columns.find(*(each for each in names if fold(each) != fold(reference or "")))
+        for names in (RESPONSE, PREDICTION)
+    )
+    steps = steps_column(columns)
+    if steps and prediction and cell_text(columns.rest[prediction]) not in cell_text(columns.rest[steps]):
+        steps = None  # they are the set's own
+    if name := name or steps or prediction:
         return name
     if not (name := columns.find("solution")) or fold(reference or "") == "solution" or _nested(columns):
         return None
     others = (column for column, cell in columns.rest.items() if fold(column) not in _KNOWN and _holds_text(cell))
-    if other := next(others, None):
+    if (other := next(others, None)) or not columns.find(*LABEL, "model"):
         if optional:
             return None
         raise columns.missing(
             "response column",
-            f"{name!r} is usually a data set's own worked solution, and {other!r} holds text too. Name the model's "
+            f"{name!r} is usually a data set's own worked solution{f', and {other!r} holds text too' if other else ''}. "
+            "Name the model's "
             f"replies with --response-column, or make some with `probekit generate`. {_NO_RESPONSES}",
         )
-    if not columns.find(*LABEL):
-        columns.warnings.append(
-            f"{name!r} is read as the model's response. If it is the data set's own worked solution, these labels "
-            "say nothing of any model: make traces with `probekit generate`."
-        )
     return name
+
+
+def steps_column(columns: Columns) -> str | None:
+    """The column of a list whose items make one response. TRL's stepwise sets call it `completions`."""
+    name = columns.find(*_STEPS)
+    if name is None and isinstance(columns.peek("labels"), list) and columns.find("prompt"):
+        name = columns.find("completions")
+    cell = columns.rest.get(name or "")
+    return name if (isinstance(cell, list) or is_list_of_texts(cell)) and not columns.exact else None
+
+
+def _joined(steps: list[Any]) -> str:
+    """Each step is a paragraph. One that is an object may hold its label beside its text."""
+    texts = (follow(step, "step") if isinstance(follow(step, "step"), str) else step for step in steps)
+    return "\n\n".join(map(cell_text, texts))
 
 
 def _holds_text(cell: Any) -> bool:
@@ -60,16 +84,15 @@ def _holds_text(cell: Any) -> bool:
     return isinstance(cell, str) and bool(cell.strip())
 
 
-def samples_of(row: Row, named: str | None, reference: str | None, optional: bool = False) -> Iterator[Columns]:
+def samples_of(row: Row, named: str | None, options: ColumnOptions, optional: bool = False) -> Iterator[Columns]:
     """One set of columns for each response in the row, which is then named `response`.
 
-    `named` and `reference` are the user's --response-column and --answer-column. An `optional` response is empty if
-    there is no column for it.
+    `named` is the user's --response-column. An `optional` response is empty if there is no column for it.
     """
-    version = row.cells.get("format_version")
+    version, reference, context = row.cells.get("format_version"), options.answer_column, options.context_column or ()
     columns = Columns(row, exact=version not in (None, ""))
     if columns.exact:
-        check_version({"format_version": 1 if version == "1" else version}, FORMAT_VERSION, row.where)
+        check_version({"format_version": int(version) if version in ("1", "2") else version}, FORMAT_VERSION, row.where)
     columns.rest.pop("format_version", None)
     name = _response_column(columns, named, reference, optional)
     if name is None and optional and not _nested(columns):
@@ -79,11 +102,16 @@ def samples_of(row: Row, named: str | None, reference: str | None, optional: boo
     if name is None:
         yield from _nested_samples(columns)
         return
+    has_steps = name == steps_column(columns) or (bool(named) and bool(_OF_STEPS.search(fold(name))))
     responses = columns.take_as("response", name)
+    if has_steps and (isinstance(responses, list) or _is_listing(responses)):
+        columns.rest["steps"] = steps = columns.as_list(responses, name) or []
+        is_several = bool(steps) and all(isinstance(each, list) for each in steps)
+        responses = list(map(_joined, steps)) if is_several else _joined(steps)
     if other := columns.find("response"):  # the user named another
         columns.rest["source_response"] = columns.rest.pop(other)
         columns.take("response_token_ids")
-    if fold(name).endswith("s") and _is_listing(responses):  # as a CSV cell holds a list
+    if fold(name).endswith("s") and not has_steps and _is_listing(responses):  # as a CSV cell holds a list
         responses = columns.as_list(responses, name)
         for label in (columns.find(*LABEL), columns.find("score", "scores"), columns.find("finish_reason")):
             if label and _is_listing(columns.rest[label]):
@@ -98,6 +126,7 @@ def samples_of(row: Row, named: str | None, reference: str | None, optional: boo
         name: cell
         for name, cell in columns.rest.items()
         if isinstance(cell, list) and len(cell) == len(responses) and name not in shared
+        if not (is_usual_context(name) or name in _OF_THE_PROMPT or name in context)
         if not (name == "prompt_token_ids" and cell and isinstance(cell[0], int))
     }
     scores = parallel.get(columns.find("score", "scores") or "")

@@ -2,40 +2,50 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import chain
 from pathlib import Path
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.data.builtin import builtin_problems
-from probekit.data.chats import WORKED, plain_rows, whole_question
+from probekit.data.chats import WORKED, plain_rows
 from probekit.data.columns import Columns, headings
+from probekit.data.context import NO_CONTEXT, cell_text
 from probekit.data.hub import NAMED, hub_rows, is_laid_out_for_the_hub
-from probekit.data.layouts import Announcer, flattened, take_problem
+from probekit.data.layouts import Announcer, Asked, ProblemIds, flattened, take_problem
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SetOptions, joined_names
+from probekit.data.own_results import without_own_results
 from probekit.data.paths import SUFFIXES, is_glob, uncompressed
-from probekit.data.problems import Problem, question_hash, sample_ids
+from probekit.data.problems import Problem, sample_ids
+from probekit.data.prompts import named_columns
 from probekit.data.references import final_reference, is_missing
 from probekit.data.rows import Row, fold
 from probekit.data.tables import read_rows, text_rows
-from probekit.data.traces import FIELDS
+from probekit.data.traces import FIELDS, FORMAT_VERSION
 
 Set = str | MemoryTable
 _RESERVED = (*FIELDS, "score", "extracted_answer")
 _SOLUTIONS = ("solution", "rationale", "r1_solution_1")
+_NOT_CONTEXT = re.compile(  # by folded name: columns that give the answer away, or that describe the row
+    "solution|expla|rational|reason|answer|alias|response|reply|output|completion|generat|predict|chosen|rejected|"
+    "step|formula|equation|support|hint|messages|conversation|source|meta|info|categor|domain|topic|subject|tag|type"
+)
 _GENERIC = {"train", "test", "validation", "valid", "val", "dev", "eval", "data", "problems", "traces"}
 
 
 def load_problems(source: Set | tuple[Set, ...], options: SetOptions = SetOptions(), seed: int = 0) -> list[Problem]:
     """The problems of files, Hub data sets, named sets or tables, each once."""
     sources = source if isinstance(source, tuple) else (source,)
-    if (split := _builtin_split(sources[0])) and not sources[1:]:
+    if (split := _builtin_split(sources[0])) and not (sources[1:] or options.context_column):
         problems = builtin_problems(split)
+        for template in (options.prompting.system, options.prompting.prompt_template):
+            named_columns(template, problems[0].extra)
     else:
         given = chain.from_iterable(_rows(each, options.question_column) for each in sources)
-        rows = flattened(given, (options.question_column, options.answer_column), as_problems=True)
-        problems = _distinct(plain_rows(rows, WORKED, options.question_column), options, seed)
+        rows = plain_rows(flattened(given, options.named, as_problems=True), WORKED, options.question_column)
+        problems = _distinct(rows if options.answer_column else without_own_results(rows), options, seed)
     if not problems:
         raise ProbekitError(f"{joined_names(sources)} holds no problems. Each needs at least a question.")
     return sampled(problems, options.limit, seed)
@@ -51,7 +61,7 @@ def load_prompts(source: str | MemoryTable, options: SetOptions, seed: int) -> l
     path = Path(str(source)).expanduser()
     if path.suffix.lower() != ".txt" or not path.is_file():
         return load_problems(source, options, seed)
-    if not (problems := _distinct(text_rows(path), SetOptions(), seed, quiet=True)):
+    if not (problems := _distinct(text_rows(path), SetOptions(prompting=options.prompting), seed, quiet=True)):
         raise ProbekitError(f"{source} holds no prompts. Put one on each line.")
     return sampled(problems, options.limit, seed)
 
@@ -110,40 +120,62 @@ def _rows(source: str | MemoryTable, question_column: str | None) -> Iterator[Ro
 
 
 def _distinct(rows: Iterator[Row], options: SetOptions, seed: int, quiet: bool = False) -> list[Problem]:
-    by_text: dict[str, Problem] = {}
-    ids: set[str] = set()
-    repeats, unanswered, announce = [], [], Announcer(quiet)
+    """A repeat gives the model the same to read as an earlier row, and has the same reference."""
+    by_identity: dict[str, Problem] = {}
+    by_prompt: dict[str, Problem] = {}
+    ids, taken = ProblemIds(options.prompting), set[str]()
+    repeats, conflicts, unanswered, announce = [], [], [], Announcer(quiet)
     for row in (each for each in rows if each.cells):
-        columns = Columns(row, exact=row.cells.get("format_version") == 1)
-        problem = _problem(columns, options, seed)
+        columns = Columns(row, exact=row.cells.get("format_version") in range(1, FORMAT_VERSION + 1))
+        asked = take_problem(columns, options, seed)
+        problem = _problem(columns, asked)
         announce(columns)
-        key = question_hash(whole_question(problem.question, problem.extra.get("history")))
-        if key in by_text:
-            repeats.append((row.where, by_text[key].answer != problem.answer))
+        identity, earlier = (
+            ids.identity(asked, problem.extra),
+            by_prompt.setdefault(ids.prompt(asked, problem.extra), problem),
+        )
+        is_repeat = identity in by_identity
+        if earlier is not problem and not (is_repeat and problem.answer) and NO_CONTEXT not in options.named:
+            _require_no_unread_text(row, problem, earlier)
+        if is_repeat:
+            repeats.append(row.where)
             continue
-        if problem.problem_id in ids:
+        problem = by_identity[identity] = replace(problem, problem_id=ids.of(asked, identity))
+        if problem.problem_id in taken:
             raise row.error(
-                f"the problem_id {problem.problem_id!r} already names another question. "
+                f"the problem_id {problem.problem_id!r} already names another question, or one with another answer. "
                 "Make it unique, or remove the column."
             )
-        by_text[key] = problem
+        conflicts += [] if earlier.answer == problem.answer else [row.where]
         unanswered += [] if problem.answer else [row.where]
-        ids.add(problem.problem_id)
+        taken.add(problem.problem_id)
     if repeats:
-        conflicts = sum(differs for _, differs in repeats)
+        warn(f"left out {len(repeats)} repeated problem(s), the first at {repeats[0]}.")
+    if conflicts:
         warn(
-            f"left out {len(repeats)} repeated problem(s), the first at {repeats[0][0]}."
-            + (f" {conflicts} had another answer than the one kept." if conflicts else "")
+            f"{len(conflicts)} question(s) come again with another answer, the first at {conflicts[0]}. Both are kept."
         )
-    if 0 < len(unanswered) < len(by_text):
-        warn(f"{len(unanswered)} of {len(by_text)} problems have no reference answer, the first at {unanswered[0]}.")
-    return list(by_text.values())
+    if 0 < len(unanswered) < len(by_identity):
+        warn(
+            f"{len(unanswered)} of {len(by_identity)} problems have no reference answer, the first at {unanswered[0]}."
+        )
+    return list(by_identity.values())
 
 
-def _problem(columns: Columns, options: SetOptions, seed: int) -> Problem:
-    asked, row = take_problem(columns, options, seed), columns.row
+def _require_no_unread_text(row: Row, problem: Problem, earlier: Problem) -> None:
+    """If one question has several answers, or none, then a text that differs between its rows is what it is about."""
+    for name, cell in problem.extra.items():
+        text = cell_text(cell)
+        if len(text.split()) > 3 and text != cell_text(earlier.extra.get(name)) and not _NOT_CONTEXT.search(fold(name)):
+            raise row.error(
+                f"an earlier row asks the same question, with another text in {name!r}, which the model would not "
+                f"read. Put that before the question with --context-column {name}, or pass --context-column {NO_CONTEXT}."
+            )
+
+
+def _problem(columns: Columns, asked: Asked) -> Problem:
     answer = asked.answer
-    columns.rest |= {name: cell for name, cell in row.cells.items() if fold(name) == "solution"}
+    columns.rest |= {name: cell for name, cell in columns.row.cells.items() if fold(name) == "solution"}
     worked = [columns.peek(name) for name in _SOLUTIONS]
     worked += [answer] if answer and ("####" in answer or "\n" in answer.strip()) else []
     solution = next((re.sub("<<[^<>]*>>", "", each).strip() for each in worked if isinstance(each, str) and each), None)

@@ -21,6 +21,7 @@ MAX_LINE = 32 * 2**20  # characters; a trace of a million tokens with its ids ta
 MAX_JSON = 2**30  # bytes; a JSON document is read whole
 # Python writes NaN for a missing value, though JSON has no such word.
 _JSON = json.JSONDecoder(parse_constant=lambda _: None)
+_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.I)  # the last is a lone surrogate
 _NOT_UTF8 = re.compile("[\udc80-\udcff]+")
 
 
@@ -55,7 +56,7 @@ def _file_rows(path: Path, headings: set[str]) -> Iterator[Row]:
             csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
             yield from csv_rows(path, _lines(path), headings, tabs=suffix == ".tsv")
         elif _is_one_document(path, suffix):
-            yield from _json_rows(path)
+            yield from _json_rows(path, headings)
         else:
             yield from _jsonl_rows(path)
 
@@ -105,7 +106,14 @@ def _explained(path: Path) -> Iterator[None]:
 
 def json_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
     """A row from Arrow or from memory, with JSON's types alone."""
-    return _JSON.decode(json.dumps(dict(cells), default=_plain))
+    return _parse(json.dumps({str(name): cell for name, cell in cells.items()}, default=_plain, skipkeys=True))
+
+
+def _parse(text: str) -> Any:
+    """Half of a character, as when a reply is cut inside an emoji, becomes U+FFFD: no tokenizer or file takes it."""
+    if "\\ud" in text or "\\uD" in text:
+        text = _ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text)
+    return _JSON.decode(text)
 
 
 def _plain(value: Any) -> Any:
@@ -154,7 +162,7 @@ def _record(where: str, value: Any) -> Iterator[Row]:
 
 def _decode(path: Path, text: str, line: int | None = None) -> Any:
     try:
-        return _JSON.decode(text)
+        return _parse(text)
     except (ValueError, RecursionError) as error:
         line, cause = line or getattr(error, "lineno", 1), getattr(error, "msg", error)
         raise ProbekitError(
@@ -169,33 +177,56 @@ def _jsonl_rows(path: Path) -> Iterator[Row]:
             yield from _record(f"{path}, line {number}", _decode(path, text, number))
 
 
-def _json_rows(path: Path) -> Iterator[Row]:
+def _json_rows(path: Path, headings: set[str]) -> Iterator[Row]:
     with _open(path) as file:
         if path.stat().st_size > MAX_JSON or len(text := file.read(MAX_JSON + 1)) > MAX_JSON:
             raise ProbekitError(f"{path} is over the limit of 1 GiB for one JSON document. Save it as JSONL.")
     _require_utf8(path, text, 1)
     records = _decode(path, text) if text.strip() else []
     if isinstance(records, dict):
-        records = _unwrap(path, records)
+        records = _unwrap(path, records, headings)
     for number, record in enumerate(records if isinstance(records, list) else [records], 1):
         yield from _record(f"{path}, record {number}", record)
 
 
-def _unwrap(path: Path, document: dict[str, Any]) -> list[Any]:
-    """The records of {"data": [...]} or of a table saved by column, or else the object as the only record."""
+def _unwrap(path: Path, document: dict[str, Any], headings: set[str]) -> list[Any]:
+    """The records of {"data": [...]}, of a table by column or of one by id, or else the object as the only record."""
     if isinstance(document.get("eval"), dict) and "status" in document:  # a log of inspect's
         return document.get("samples") or []
-    cells = list(document.values())
+    if {"adapter_spec", "request_states"} <= document.keys():  # HELM's
+        return document["request_states"]
+    cells, has_heading = list(document.values()), _is_record(document, headings)
     lists = [k for k, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    if cells and all(isinstance(cell, dict) and "0" in cell for cell in cells):  # pandas' default
-        return [{name: cell.get(index) for name, cell in document.items()} for index in cells[0]]
+    if not has_heading and (by_id := _by_id(document, headings)):
+        return by_id
+    if has_heading and all(isinstance(cell, dict) and cell.keys() == cells[0].keys() for cell in cells):  # pandas'
+        return [{name: cell[index] for name, cell in document.items()} for index in cells[0]]
+    if cells and all(isinstance(cell, dict) and "0" in cell for cell in cells):  # the same, without its empty cells
+        indices = dict.fromkeys(index for cell in cells for index in cell)
+        return [{name: cell.get(index) for name, cell in document.items()} for index in indices]
     if cells and all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells) and not lists:
         return [dict(zip(document, values, strict=True)) for values in zip(*cells, strict=True)]
-    if not lists or any(fold(name) in ("question", "problem", "messages") for name in document):
+    if any(fold(name) in ("question", "problem", "messages") for name in document):
         return [document]
-    if len(lists) > 1:
-        raise ProbekitError(f"{path} holds several lists ({', '.join(lists)}). Save each as its own file.")
-    return document[lists[0]]
+    tables = {name: document[name] for name in lists}
+    if not lists and not has_heading:
+        tables = {name: rows for name, cell in document.items() if (rows := _by_id(cell, headings))}
+    if len(tables) > 1:
+        raise ProbekitError(f"{path} holds several lists ({', '.join(tables)}). Save each as its own file.")
+    return next(iter(tables.values()), [document])
+
+
+def _is_record(value: Any, headings: set[str]) -> bool:
+    return isinstance(value, dict) and not headings.isdisjoint(map(fold, value))
+
+
+def _by_id(value: Any, headings: set[str]) -> list[dict[str, Any]]:
+    """The records of {"301": {"question": ...}, ...}, which may have a summary beside them."""
+    items = value.items() if isinstance(value, dict) else ()
+    records = {name: cell for name, cell in items if _is_record(cell, headings)}
+    if any(isinstance(cell, list) and cell and _is_record(cell[0], headings) for _, cell in items):
+        return []  # then they are a summary, beside the list of records
+    return [cell if "id" in map(fold, cell) else {"id": name} | cell for name, cell in records.items()]
 
 
 def _parquet_rows(path: Path) -> Iterator[Row]:

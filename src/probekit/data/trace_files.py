@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from probekit.core.console import warn
 from probekit.core.digests import digest
@@ -13,8 +14,9 @@ from probekit.data.chats import plain_rows
 from probekit.data.columns import QUESTION, Columns, headings, is_chat
 from probekit.data.context import without_context
 from probekit.data.labels import TRUTH
-from probekit.data.layouts import Announcer, flattened, take_problem
+from probekit.data.layouts import Announcer, Asked, ProblemIds, flattened, take_problem
 from probekit.data.options import ColumnOptions, TraceOptions
+from probekit.data.own_results import without_own_results
 from probekit.data.paths import files_of, would_include
 from probekit.data.problems import question_hash, sample_ids
 from probekit.data.responses import LABEL, RESPONSE, samples_of
@@ -59,16 +61,17 @@ def read_traces(source: Path | TraceOptions, announce: bool = False, unanswered:
     replies = [named] if named else [name for name in RESPONSE if name != sets.answer_column]
 
     def read(announcer: Announcer) -> Iterator[tuple[Row, Trace]]:
-        texts = given.text_column
+        texts, ids = given.text_column, _TraceProblemIds()
         rows = read_rows(given.traces, (*headings(sets.question_column), texts or _TEXT, *filter(None, [named])))
-        rows = flattened(rows, (sets.question_column, sets.answer_column, named, texts), as_problems=False)
-        for row in rows if texts else plain_rows(rows, replies, sets.question_column, given.requests):
+        rows = flattened(rows, (*sets.named, named, texts), as_problems=False)
+        rows = rows if texts else plain_rows(rows, replies, sets.question_column, given.requests)
+        for row in rows if texts or sets.answer_column else without_own_results(rows, named):
             if row.cells and _is_plain_text(columns := Columns(row), given):
                 yield row, _plain_text(columns, texts or _TEXT)
                 announcer(columns)
                 continue
-            for columns in samples_of(row, named, sets.answer_column, unanswered) if row.cells else [Columns(row)]:
-                trace = _trace(columns, sets) if row.cells else None
+            for columns in samples_of(row, named, sets, unanswered) if row.cells else [Columns(row)]:
+                trace = _trace(columns, sets, ids) if row.cells else None
                 announcer(columns)
                 if trace:
                     yield row, trace
@@ -83,6 +86,20 @@ def read_traces(source: Path | TraceOptions, announce: bool = False, unanswered:
             yield replace(trace, extra=trace.extra | {"thinking_tags": list(tags)}) if tags else trace
     if empty:
         raise ProbekitError(f"{given.name} holds no traces. Each needs a question and a response.")
+
+
+class _TraceProblemIds:
+    """The trials of one task are one problem, though each chat takes its own course."""
+
+    def __init__(self) -> None:
+        self._ids, self._tasks = ProblemIds(), dict[str, str]()
+
+    def of(self, asked: Asked, extra: dict[str, Any]) -> str:
+        if asked.has_own_id:
+            return asked.problem_id
+        name, task = self._ids.of(asked, self._ids.identity(asked, extra)), extra.get("task_id")
+        is_a_trial = task not in (None, "") and (extra.get("history") or extra.get("tool_turns") or "trial" in extra)
+        return self._tasks.setdefault(str(task), name) if is_a_trial else name
 
 
 def _is_plain_text(columns: Columns, given: TraceOptions) -> bool:
@@ -107,11 +124,11 @@ def _plain_text(columns: Columns, name: str) -> Trace:
     )
 
 
-def _trace(columns: Columns, options: ColumnOptions) -> Trace:
+def _trace(columns: Columns, options: ColumnOptions, ids: _TraceProblemIds) -> Trace:
     response = columns.as_text(columns.take("response"), "response") or ""
     given = columns.peek("prompt")
     asked = take_problem(columns, options)
-    question = asked.question
+    question, problem_id = asked.question, ids.of(asked, columns.rest)
     if isinstance(given, str) and given != question == given.strip() and question.startswith(("<", "[")):
         columns.rest["source_prompt"] = given  # it may be a rendered prompt, whose closing newline counts
     prompt = None if is_chat(columns.rest.get("prompt")) else columns.text("prompt")
@@ -122,7 +139,7 @@ def _trace(columns: Columns, options: ColumnOptions) -> Trace:
         columns.rest[ending] = follow(columns.rest[ending], "type")
     return Trace(
         id=(columns.text("id", "trace_id") or "").strip(),
-        problem_id=asked.problem_id,
+        problem_id=problem_id,
         question=question,
         response=response,
         answer=asked.answer,
@@ -140,6 +157,8 @@ def _trace(columns: Columns, options: ColumnOptions) -> Trace:
 
 def _label(columns: Columns) -> bool | None:
     value = columns.take_as("label", name) if (name := columns.find(*LABEL)) else None
+    if name is None and not columns.exact:
+        value = columns.peek("final_answer_correct")  # ProcessBench's, which stays a column too
     word = "" if value is None else str(value).strip().lower()
     if word and word not in TRUTH:
         raise columns.row.error(
@@ -164,9 +183,9 @@ def _apart_by_file(traces: Iterator[tuple[Row, Trace]]) -> Iterator[tuple[Row, T
     warned = False
     for row, trace in traces:
         if trace.problem_id not in problems:
-            problems[trace.problem_id] = row.path, question_hash(trace.question[:200])
+            problems[trace.problem_id] = row.path, question_hash(trace.question)
         path, question = problems[trace.problem_id]
-        if path != row.path and question != question_hash(trace.question[:200]):
+        if path != row.path and question != question_hash(trace.question) and "task_id" not in trace.extra:
             raise row.error(
                 f"the problem_id {trace.problem_id!r} names another question in {path}. Make it unique across the "
                 "files, or remove the column."

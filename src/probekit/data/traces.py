@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from probekit.core.vocabulary import PLAIN_TEXT
+from probekit.data.columns import is_chat
 from probekit.data.labels import LONGEST_LABEL
 from probekit.data.problems import ALIASES
 from probekit.data.responses import FORMAT_VERSION
@@ -112,7 +113,8 @@ class Trace:
         return json.dumps(self.to_record()).encode() + b"\n"
 
     def to_record(self) -> dict[str, Any]:
-        record: dict[str, Any] = {"format_version": FORMAT_VERSION}
+        is_newer = not self.prompt_token_ids and any(map(_needs_version_2, self.extra.items()))
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION if is_newer else 1}
         for name in FIELDS[1:]:
             value = getattr(self, name)
             if value not in (None, ()) or (name == "correct" and self.grade_reason is not None):
@@ -121,6 +123,14 @@ class Trace:
 
 
 FIELDS = ("format_version", *(item.name for item in fields(Trace) if item.name != "extra"))
+
+
+def _needs_version_2(column: tuple[str, Any]) -> bool:
+    """Whether a replay depends on it, in a way that a reader of version 1 would silently miss."""
+    name, cell = column
+    if name == "history" and is_chat(cell):
+        return any(turn.get("tool_calls") for turn in cell)
+    return name == "add_bos_token" or (name in ("tools", "tool_calls", "tool_turns", "stripped_prompt") and bool(cell))
 
 
 def _is_text(value: object) -> bool:

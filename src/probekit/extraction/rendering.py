@@ -12,7 +12,7 @@ from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.data.turns import read_turns
 from probekit.generation.modes import without_thinking_span
-from probekit.models.text import bos_of, chat_messages, render_chat, thinking_format
+from probekit.models.text import TODAY, bos_of, chat_messages, render_chat, thinking_format
 
 _SLOT = "probekitslot"  # stands for a message, in a rendering that shows only a template's own text
 
@@ -38,7 +38,14 @@ class ReplayPrompts:
                     f"The prompt of trace {trace.id} was logged without its special tokens, and it does not fit this "
                     "model's chat template. Use the model that wrote it, or give the whole text in a column `prompt`."
                 )
-        return render_chat(self._tokenizer, *self._chat(trace))
+        turns, tools = self._chat(trace)
+        if (
+            not (self._tokenizer.chat_template or turns[1:] or tools)
+            and self._as_sent
+            and "sent_message" in trace.extra
+        ):
+            return bos_of(self._tokenizer) + turns[0]["content"]  # the very text that a tool had the model continue
+        return render_chat(self._tokenizer, turns, tools)
 
     def with_tool_calls(self, trace: Trace) -> tuple[str, str]:
         """The prompt and the response, for a reply that calls tools. Only the template knows how those are written."""
@@ -78,11 +85,12 @@ class ReplayPrompts:
         """The logged text with the template's special tokens put back, so that its own date and header stay."""
         if not self._tokenizer.chat_template:
             return bos_of(self._tokenizer) + logged
-        earlier = max(0, len(re.findall(r"(?:assistant|model)\n", logged)) - 1)
+        earlier = max(0, min(len(re.findall(r"(?:assistant|model)\n", logged)), logged.count("user\n")) - 1)
         for replies in dict.fromkeys((earlier, 0)):
             for outline in (each for system in (False, True) for each in self._outline(system, replies)):
                 texts, tokens = outline[::2], [*outline[1::2], ""]
-                if found := re.fullmatch("".join(map(_pattern, texts)), logged, re.DOTALL):
+                may_fit = _SLOT in texts[-1] or logged.endswith(texts[-1])  # a match that fails at its end is slow
+                if may_fit and (found := re.fullmatch("".join(map(_pattern, texts)), logged, re.DOTALL)):
                     return "".join(text + token for text, token in zip(found.groups(), tokens, strict=True))
         return None
 
@@ -115,7 +123,8 @@ class ReplayPrompts:
 
 def _pattern(text: str) -> str:
     """Of the text between two special tokens. Around a message only the role is fixed, as a header may hold a date."""
-    if _SLOT not in text:
+    if _SLOT not in text and str(TODAY.year) not in text:
         return f"({re.escape(text)})"
     role = re.match(r"(?:system|user|assistant|model)\n|\n*", text)
-    return f"({re.escape(role[0] if role else '')}.*?)"
+    ending = text.rpartition(_SLOT)[2] if _SLOT in text else ""
+    return f"({re.escape(role[0] if role else '')}.*?{re.escape(ending)})"

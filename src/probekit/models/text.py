@@ -16,7 +16,7 @@ from probekit.data.prompts import Turns
 from probekit.data.thinking import ThinkingFormat, formats
 
 History = Turns
-_TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job resumed tomorrow has the same prompts
+TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job resumed tomorrow has the same prompts
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _NO_SYSTEM = "If it has no system role, move that text into --prompt-template, or the column into --context-column."
 _OTHER_TEMPLATE = (
@@ -59,7 +59,7 @@ def _rendered(tokenizer: Any, turns: Turns, tools: Turns, replied: bool, switche
     if not tokenizer.chat_template:
         return bos_of(tokenizer) + "\n\n".join(filter(None, (turn["content"] for turn in turns))) + "\n"
     template = tokenizer.get_chat_template(tools=list(tools) or None)
-    options = {"chat_template": _DATE.sub(lambda call: repr(_TODAY.strftime(call[2])), template), "tokenize": False}
+    options = {"chat_template": _DATE.sub(lambda call: repr(TODAY.strftime(call[2])), template), "tokenize": False}
     options |= {"tools": list(tools) or None, "add_generation_prompt": not replied, **switches}
     try:
         if any(turn.get("tool_calls") for turn in turns):
