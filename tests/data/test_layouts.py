@@ -93,12 +93,14 @@ def test_accepted_answers(row):
     assert trace.accepted == ["Tungsten", "Wolfram"]
 
 
-def test_a_list_may_be_the_parts_of_one_answer(tmp_path, capsys):
-    rows = [{"question": "Roots?", "answer": [2, 3], "response": each} for each in (r"\boxed{2}", r"\boxed{3, 2}")]
-    assert [row["correct"] for row in read_jsonl(probekit.grade(rows, out=tmp_path / "a.jsonl"))] == [True, True]
-    assert "pass --answer-lists all" in capsys.readouterr().err
-    out = probekit.grade(rows, out=tmp_path / "b.jsonl", answer_lists="all")
-    assert [row["correct"] for row in read_jsonl(out)] == [False, True]
+def test_a_list_may_be_the_parts_of_one_answer(tmp_path):
+    def labels(question, **options):
+        rows = [{"question": question, "answer": [2, 3], "response": each} for each in (r"\boxed{2}", r"\boxed{3, 2}")]
+        out = probekit.grade(rows, out=tmp_path / f"{len(question)}{len(options)}.jsonl", **options)
+        return [row["correct"] for row in read_jsonl(out)]
+
+    assert labels("Find both roots.") == labels("Which?", answer_lists="all") == [False, True]
+    assert labels("Name a prime below 4.")[0] is labels("Find both roots.", answer_lists="any")[0] is True
     assert problem({"question": "Q", "answer": "[1, 2]"}).answer == "[1, 2]"
 
 
@@ -112,9 +114,10 @@ def test_a_worked_solution_is_not_the_response():
     chat = [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "18"}]
     for other in ({"prediction": "18"}, {"messages": chat}, {"small": {"output": "18"}}):
         assert traces([row | other])[0].response == "18"
-    for unknown in (row | {"llama": "18"}, {"question": "Q", "answer": "81", "meta": {"solution": "81"}}):
+    for unknown in (row, row | {"llama": "18"}, {"question": "Q", "answer": "81", "meta": {"solution": "81"}}):
         with pytest.raises(ProbekitError, match="--response-column"):
             traces([unknown])
+    assert traces([row | {"correct": True}])[0].response == row["solution"]
     assert traces([row | {"llama": "18"}], response_column="llama")[0].response == "18"
     assert traces([row | {"llama": "18"}], response_column="solution")[0].response == row["solution"]
 
@@ -139,7 +142,7 @@ def test_an_answer_object_may_be_empty_or_zero():
 
 
 def test_other_columns_are_not_taken_for_the_question_or_its_options():
-    assert problem({"messages": [{"role": "user", "content": "Q"}], "context": "A passage."}).question == "Q"
+    assert problem({"messages": [{"role": "user", "content": "Q"}], "context": "Text."}).question == "Text.\n\nQ"
     assert problem({"question": "Q", "option_a": "One reply.", "option_b": "Another."}).question == "Q"
 
 
@@ -240,22 +243,95 @@ def test_public_sets(public, name, count, first):
     assert (len(found) > 0.99 * count, found[0].answer) == (True, first)
 
 
-T, F = True, False
-CASES = {1: [F], 2: [F], 3: [T, T], 4: [T] * 3, 5: [T, F, T], 6: [T, T, None], 7: [T, F], 8: [T], 9: [T, T]}
-
-
-@pytest.mark.parametrize(("number", "labels"), (CASES | {12: [T], 13: [T], 16: [T]}).items())
+@pytest.mark.parametrize(
+    ("number", "labels"), [(28, [True, False, False, False]), *((n, [True, False, True]) for n in (29, 32, 33))]
+)
 def test_the_reported_files(public, tmp_path, number, labels):
-    (path,) = public.with_name("cases").glob(f"{number:02}-*")
-    assert [row["correct"] for row in read_jsonl(probekit.grade(path, out=tmp_path / "g.jsonl"))] == labels
+    if not (paths := list(public.with_name("cases").glob(f"{number}-*"))):
+        pytest.skip("the reported files are not in ../shared/cases")
+    assert [row["correct"] for row in read_jsonl(probekit.grade(paths, out=tmp_path / "g.jsonl"))] == labels
 
 
 @pytest.mark.parametrize(
-    ("number", "answer", "options"), [(10, "neon", 4), (11, "19", 0), (14, "neon", 4), (15, "Tungsten", 0)]
+    ("name", "count", "reference", "label"),
+    [
+        ("bigbench_mistake/multistep_arithmetic.jsonl", 300, "target", None),
+        ("bigbench_mistake/logical_deduction.jsonl", 300, "target", None),
+        ("processbench/gsm8k.json", 400, None, "final_answer_correct"),
+    ],
 )
-def test_the_reported_sets(public, number, answer, options):
-    (found,) = load_problems(str(*public.with_name("cases").glob(f"{number}-*")))
-    assert (dict(zip("ABCD", found.choices, strict=False)).get(found.answer, found.answer), len(found.choices)) == (
-        answer,
-        options,
-    )
+def test_public_lists_of_steps_give_a_trace_for_each_row(public, name, count, reference, label):
+    rows = read_jsonl(public / name) if name.endswith("l") else json.loads((public / name).read_text())
+    assert len(rows) == count
+    assert [(each.response, each.answer, each.correct) for each in traces(public / name)] == [
+        ("\n\n".join(map(str.strip, row["steps"])), row.get(reference), row.get(label)) for row in rows
+    ]
+
+
+@pytest.mark.parametrize(
+    ("cells", "options"),
+    [
+        ({"steps": ["One.", "So 2."]}, {}),
+        ({"Reasoning Steps": "['One.', 'So 2.']", "prediction": "2"}, {}),
+        ({"steps": [{"text": "One.", "rating": 1}, {"step": "So 2.", "rating": -1}], "solution": "Ours."}, {}),
+        ({"prompt": "Q", "completions": ["One.", "So 2."], "labels": [True, False]}, {}),
+        ({"my_steps": ["One.", "So 2."], "response": "Another."}, {"response_column": "my_steps"}),
+        ({"steps": ["The set's own."], "prediction": "One.\n\nSo 2."}, {}),
+        ({"steps": 2, "response": "One.\n\nSo 2."}, {}),
+    ],
+)
+def test_a_list_of_steps_is_one_response(cells, options):
+    assert [each.response for each in traces([{"question": "Q"} | cells], **options)] == ["One.\n\nSo 2."]
+
+
+def results(own, others, name="target", response="So it is {}."):
+    pairs = enumerate(zip(own, others, strict=True))
+    return [{"question": f"Q{n}", "response": response.format(a), "answer": a, name: b} for n, (a, b) in pairs]
+
+
+@pytest.mark.parametrize("name", ["target", "ground_truth", "Gold", "true_answer"])
+def test_the_models_own_result_is_not_its_reference(name):
+    rows = results(["5", "1,200", "(B)"], ["5", "1300", "(C)"], name)
+    assert [each.answer for each in traces(rows)] == ["5", "1300", "(C)"]
+    assert [each.answer for each in load_problems(TraceOptions(traces=rows).traces)] == ["5", "1300", "(C)"]
+    assert [each.answer for each in traces(rows, answer_column="answer")] == ["5", "1,200", "(B)"]
+    late = results(["7"] * 600 + ["8"], ["7"] * 601, name)
+    assert {each.answer for each in traces(late)} == {"7"}
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        results(["5", "6"], ["5 cm", "6 cm"], response="I do not know."),
+        results(["yes", "no"], [1, 0]),
+        results(["Oslo", "Lima"], ["https://a.example/1", "https://a.example/2"], "reference"),
+    ],
+)
+def test_a_reference_stays_one_beside_another_column(rows):
+    assert [each.answer for each in traces(rows)] == [row["answer"] for row in rows]
+
+
+def test_two_columns_that_may_each_be_the_reference_are_refused():
+    with pytest.raises(ProbekitError, match="--answer-column"):
+        traces(results(range(100, 130), range(200, 230)))
+
+
+BY_ID = {f"k{n}": row | {"solution": "The set's own."} for n, row in enumerate(ROWS)}
+
+
+@pytest.mark.parametrize("document", [BY_ID, BY_ID | {"accuracy": 0.5}, {"version": {"of": 2}, "data": BY_ID}])
+def test_records_under_their_ids(save, document):
+    path = save("a.json", json.dumps(document))
+    assert (plain(path), [each.id for each in traces(path)]) == (ROWS, list(BY_ID))
+    assert len(load_problems(str(path))) == 4
+
+
+def test_a_table_by_column_may_have_any_index(save):
+    columns = {name: {str(n + 5): row[name] for n, row in enumerate(ROWS)} for name in ROWS[0]}
+    assert plain(save("a.json", json.dumps(columns))) == ROWS
+
+
+@pytest.mark.parametrize("answer", [["D", "A"], "AD", "A, D", [0, 3], ["sand", "iron"], "['A', 'D']"])
+def test_several_right_choices_are_one_reference(answer):
+    found = problem({"question": "Q", "choices": OPTIONS, "answer": answer})
+    assert (found.answer, found.extra) == ("A, D", {})

@@ -1,20 +1,24 @@
-"""The logs of lm-eval, inspect, lighteval and verl."""
+"""The logs of lm-eval, inspect, lighteval, verl and HELM."""
 
 import json
 import os
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 from support.tiny import make_tokenizer, read_jsonl, write_jsonl
+from tokenizers.processors import TemplateProcessing
 
 import probekit
 from probekit import ProbekitError
-from probekit.data.options import TraceOptions
+from probekit.data.options import PromptOptions, TraceOptions
 from probekit.data.sets import load_problems
 from probekit.data.trace_files import read_traces
 from probekit.extraction.encoding import Encoder
+from probekit.extraction.rendering import ReplayPrompts
 from probekit.models.model import Model
+from probekit.models.text import encode
 
 TOKENIZER = make_tokenizer()
 LM_EVAL = {
@@ -115,6 +119,109 @@ def test_verls_stripped_chat_is_restored(model):
         ("3 + 8?", "11", c) for c in (True, False, None)
     ]
     assert replayed_prompts(model, found[:1]) == [prompt]
+
+
+def dated(date):
+    """A template that always writes a system turn, which begins with the date."""
+    return (
+        f"<|start|>system\nCutting Knowledge Date: May 2023\nToday Date: {date}\n\n"
+        "{% for m in messages if m.role == 'system' %}{{ m.content }}{% endfor %}<|end|>"
+        "{% for m in messages if m.role != 'system' %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>{% endfor %}"
+        "<|start|>assistant{{ '\\n' }}"
+    )
+
+
+def turns(*roles):
+    return [{"role": role, "content": f"Tell the user {n}."} for n, role in enumerate(roles)]
+
+
+@pytest.mark.parametrize("chat", [turns("user"), turns("system", "user"), turns("system", "user", "assistant", "user")])
+def test_verls_dated_header_comes_once_with_its_own_date(tmp_path, chat):
+    tokenizer = make_tokenizer(dated('{{ strftime_now("%d %b %Y") }}'))
+    prompt = tokenizer.apply_chat_template(chat, chat_template=dated("09 Mar 2024"), tokenize=False)
+    text = tokenizer.decode(tokenizer.encode(prompt), skip_special_tokens=True)
+    rows = [{"input": text, "output": "11", "gts": "11", "score": 1}]
+    for (trace,) in (traces(rows), traces(write_jsonl(tmp_path / "own.jsonl", [traces(rows)[0].to_record()]))):
+        assert ReplayPrompts(tokenizer, PromptOptions()).of(trace) == prompt
+        assert ReplayPrompts(tokenizer, PromptOptions(prompt_template="Q: {question}")).of(trace).count("Today") == 1
+    header = text.removeprefix("system\n").partition("user\n")[0]
+    graded_earlier = replace(trace, extra={"system": header, "sent_message": "Q", "reward": 1})
+    assert ReplayPrompts(tokenizer, PromptOptions()).of(graded_earlier).count("Today") == 1
+    (problem,) = load_problems(TraceOptions(traces=rows).traces)
+    assert problem.extra["system"] == (chat[0]["content"] if chat[1:] else None)
+
+
+def test_a_verl_prompt_that_fits_no_template_is_refused():
+    (trace,) = traces([{"input": "### Ask: 3 + 8?\n### Say:", "output": "11", "gts": "11", "score": 1}])
+    with pytest.raises(ProbekitError, match="does not fit this model's chat template"):
+        ReplayPrompts(TOKENIZER, PromptOptions()).of(trace)
+
+
+@pytest.fixture(scope="module")
+def with_bos():
+    tokenizer = make_tokenizer(None)
+    tokenizer.bos_token = "<|start|>"
+    tokenizer.backend_tokenizer.post_processor = TemplateProcessing("<|start|> $A", special_tokens=[("<|start|>", 1)])
+    return tokenizer
+
+
+@pytest.mark.parametrize(
+    ("prompt", "summary", "is_added"),
+    [
+        ("Q:", None, True),
+        ("<|start|>Q:", None, False),
+        ("Q:", {"config": {"model": "hf", "model_args": "pretrained=a"}, "lm_eval_version": "0.4.13"}, True),
+        ("Q:", {"config": {"model": "hf", "model_args": "pretrained=a"}, "lm_eval_version": "0.4.8"}, False),
+        ("Q:", {"config": {"model": "hf", "model_args": "pretrained=a,add_bos_token=False"}}, False),
+        ("Q:", {"config": {"model": "sglang", "model_args": {"add_bos_token": True}}}, True),
+        ("Q:", {"config": {"model": "local-completions", "model_args": {}}}, False),
+    ],
+)
+def test_lm_evals_prompt_has_the_bos_that_it_had(tmp_path, with_bos, prompt, summary, is_added):
+    row = LM_EVAL | {"arguments": {"gen_args_0": {"arg_0": prompt, "arg_1": {}}}}
+    path = write_jsonl(tmp_path / "samples_a_2026-01-02T03-04-05.6.jsonl", [row])
+    if summary:
+        (tmp_path / "results_2026-01-02T03-04-05.6.json").write_text(json.dumps(summary))
+    for (trace,) in (traces(path), traces(write_jsonl(tmp_path / "own.jsonl", [traces(path)[0].to_record()]))):
+        replayed = ReplayPrompts(with_bos, PromptOptions()).of(trace)
+        assert encode(with_bos, replayed) == with_bos.encode(prompt, add_special_tokens=is_added)
+        assert encode(with_bos, replayed).count(1) == (is_added or prompt.startswith("<"))
+
+
+def test_a_logs_passage_is_part_of_its_problem():
+    rows = [LM_EVAL | {"doc": {"question": "Who?", "passage": f"{name} did."}} for name in ("Ann", "Bo")]
+    found = load_problems(TraceOptions(traces=rows).traces)
+    assert [each.question for each in found] == ["Ann did.\n\nWho?", "Bo did.\n\nWho?"]
+    assert [each.problem_id for each in traces(rows)] == [each.problem_id for each in found]
+
+
+def helm_request(references, *replies, reason="stop", **fields):
+    """A reference that ends in * is tagged as correct."""
+    listed = [{"output": {"text": each.rstrip("*")}, "tags": ["correct"] * each.endswith("*")} for each in references]
+    completions = [{"text": each, "finish_reason": {"reason": reason}} for each in replies]
+    return {
+        "instance": {"input": {"text": f"Which of {len(references)}?"}, "references": listed, "id": "id1"},
+        "request": {"prompt": "Q: Which?\nA:"},
+        "result": {"success": bool(replies), "completions": completions},
+    } | fields
+
+
+def test_a_helm_run_gives_a_trace_for_each_completion(tmp_path, with_bos):
+    requests = [
+        helm_request(["oak", "elm*"], " B", " A", reason="length", output_mapping={"A": "oak", "B": "elm"}),
+        helm_request(["Wolfram*", "Tin", "Tungsten*"], "Tungsten", "Tin"),
+        helm_request(["12*"]),
+        helm_request(["12*"], "It is 1", reason="length"),
+    ]
+    (run := tmp_path / "run").mkdir()
+    (run / "scenario_state.json").write_text(json.dumps({"adapter_spec": {}, "request_states": requests}))
+    (run / "stats.json").write_text('[{"name": {"name": "exact_match"}}]')
+    graded = read_jsonl(probekit.grade(run, out=tmp_path / "g.jsonl"))
+    assert [row["correct"] for row in graded] == [True, False, True, False, None]
+    assert {ReplayPrompts(with_bos, PromptOptions()).of(each) for each in traces(run)} == {"<|start|>Q: Which?\nA:"}
+    assert [each.answer for each in load_problems(str(run))] == ["B", "Wolfram", "12"]
+    with pytest.raises(ProbekitError, match="holds no generated text"):
+        traces([helm_request(["oak", "elm*"], "Q oak", reference_index=0)])
 
 
 PROBLEMS = [{"question": f"Pick {n}", "answer": str(1 + n % 2)} for n in range(10, 16)]

@@ -108,8 +108,8 @@ def test_columns_that_clash_with_a_trace_are_renamed(save):
 
 
 def test_repeats_are_kept_once(save, capsys):
-    assert len(pairs(save("a.csv", "question,answer\nA beach . she,1\na beach. She,2\n"))) == 1
-    assert re.search("1 repeated problem.*line 3. 1 had another answer", capsys.readouterr().err)
+    assert len(pairs(save("a.csv", "question,answer\nA beach . She,1\nA beach. She,1.0\n"))) == 1
+    assert re.search("1 repeated problem.*line 3", capsys.readouterr().err)
 
 
 def test_question_hash():

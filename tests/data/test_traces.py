@@ -1,4 +1,5 @@
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -35,6 +36,15 @@ def test_version_1_reads_whole_and_is_written_back_unchanged():
     assert [trace.to_line().strip() for trace in traces] == FROZEN.read_bytes().splitlines()
 
 
+def test_version_2_reads_whole_and_is_only_written_where_a_replay_needs_it():
+    path = FROZEN.with_name("traces-v2.jsonl")
+    calling, logged = read_traces(path)
+    assert calling.extra["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 2}}
+    assert (calling.extra["tool_turns"][1]["content"], logged.extra["add_bos_token"]) == ("3", False)
+    assert [trace.to_line().strip() for trace in (calling, logged)] == path.read_bytes().splitlines()
+    assert [replace(logged, extra=extra).to_record()["format_version"] for extra in (logged.extra, {})] == [2, 1]
+
+
 def test_extra_never_becomes_a_field():
     record = json.loads(Trace("t", "p", "Q", "R", extra={"id": 3, "correct": "A"}).to_line())
     assert (record["id"], "correct" in record, record["source_correct"]) == ("t", False, "A")
@@ -65,7 +75,7 @@ def test_ids_that_number_problems_get_a_suffix(read, capsys):
         ([{"prompt_token_ids": [True]}], "prompt_token_ids must hold whole numbers"),
         ([{"prompt_token_ids": "1 2"}], "must be a list"),
         ([{"response": {"text": "R"}}], "the response must be text"),
-        ([{"format_version": 2}], "Upgrade probekit"),
+        ([{"format_version": 3}], "Upgrade probekit"),
         ([], "holds no traces"),
     ],
 )

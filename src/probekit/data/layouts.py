@@ -9,7 +9,6 @@ from typing import Any
 
 from probekit.core.console import say, warn
 from probekit.core.digests import digest
-from probekit.data.answer_lists import are_parts, letters_in
 from probekit.data.chats import whole_question
 from probekit.data.choices import Choices, shuffled, take_choices, wrong_options
 from probekit.data.columns import ANSWER, Columns, is_chat, is_list_of_texts, take_question
@@ -18,7 +17,7 @@ from probekit.data.logs import Logs
 from probekit.data.options import ColumnOptions, PromptOptions
 from probekit.data.problems import ALIASES, exact_question, question_hash
 from probekit.data.prompts import named_columns, own_system, own_tools
-from probekit.data.references import final_reference, is_missing
+from probekit.data.references import are_parts, final_reference, is_missing
 from probekit.data.rows import Row, fold, follow
 from probekit.data.sheets import DateCell
 
@@ -116,7 +115,7 @@ def take_problem(columns: Columns, options: ColumnOptions, seed: int | None = No
     if choices.texts and not columns.exact:
         is_index = bool(columns.find("subject")) or fold(name or "") in ("gold", "label", "answerindex")  # MMLU, ARC
         accepted = _letters(columns, choices, accepted, value, is_index)
-    if accepted[1:] and _are_parts(columns, accepted, value, name or "", question, options, choices):
+    if accepted[1:] and _are_parts(columns, accepted, value, question, options.answer_lists):
         accepted = [", ".join(accepted)]
     accepted = list(dict.fromkeys(accepted))
     answer, others = next(iter(accepted), None), accepted[1:]
@@ -148,19 +147,17 @@ def take_problem(columns: Columns, options: ColumnOptions, seed: int | None = No
 
 
 def _letters(columns: Columns, choices: Choices, texts: list[str], value: Any, is_index: bool) -> list[str]:
-    """Of the right choices, in order."""
+    """Of the right choices, in order. A text such as "None" or "N/A" may well be one of them."""
     integers = all(isinstance(each, int) for each in (value if isinstance(value, list) else [value]))
-    if len(texts) == 1 and texts[0] not in (*choices.texts, *choices.labels):
-        texts = letters_in(texts[0], len(choices.texts)) or texts
-    return sorted({choices.letter(columns, final_reference(text), integers, is_index) for text in texts})
+    given = (text for text in texts if text in choices.texts or not is_missing(text))
+    return sorted({choices.letter(columns, final_reference(text), integers, is_index) for text in given})
 
 
-def _are_parts(
-    columns: Columns, texts: list[str], value: Any, name: str, question: str, options: ColumnOptions, choices: Choices
-) -> bool:
-    if options.answer_lists:
-        return options.answer_lists == "all"
-    found = bool(choices.texts) or (not isinstance(value, dict) and are_parts(texts, value, name, question))
+def _are_parts(columns: Columns, texts: list[str], value: Any, question: str, told: str | None) -> bool:
+    """An answer that is an object, as TriviaQA's is, lists accepted answers."""
+    if told:
+        return told == "all"
+    found = not isinstance(value, dict) and are_parts(question, texts)
     meaning = "the parts of one answer" if found else "accepted answers, of which any one is right"
     columns.read_as["lists"] = f"{meaning} (see --answer-lists)"
     return found

@@ -251,11 +251,15 @@ def _verl(row: Row) -> _Record:
     }
     sample["stripped_prompt"] = text  # a replay puts the special tokens back, by the model's own template
     if chat:
-        system = _DATED_HEADER.sub(lambda header: "/no_think " * (header[1] == "/no_think"), chat["system"] or "")
-        problem["system"], sample["sent_message"] = system.strip() or None, chat["user"]
+        problem["system"], sample["sent_message"] = without_dated_header(chat["system"]), chat["user"]
         if (thinking := find_thinking(chat["lead"], response)) and not thinking.closed:
             sample["finish_reason"] = "length"
     return _Record(problem, [sample], origins)
+
+
+def without_dated_header(system: str | None) -> str | None:
+    """The system message in a template's system turn. SmolLM3 takes its switch from that message."""
+    return _DATED_HEADER.sub(lambda header: "/no_think " * (header[1] == "/no_think"), system or "").strip() or None
 
 
 def _helm(row: Row) -> _Record:

@@ -24,7 +24,7 @@ class ColumnOptions(Options):
         "columns to put before the question, beside the usual ones such as passage; 'none' leaves those out", None
     )
     answer_lists: str | None = option(
-        "whether a list in that column is of accepted answers, or of the parts of one; by default its items decide",
+        "whether a list in that column is of accepted answers, or of the parts of one; by default the question decides",
         None,
         choices=("any", "all"),
     )

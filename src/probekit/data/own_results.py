@@ -10,12 +10,13 @@ from probekit.data.columns import ANSWER, Columns
 from probekit.data.context import cell_text
 from probekit.data.references import final_reference
 from probekit.data.responses import PREDICTION, RESPONSE, steps_column
-from probekit.data.rows import Row
+from probekit.data.rows import Row, fold
 
 _EITHER = ("answer", "final_answer")  # the names that sets and models' results share
 _REFERENCE = tuple(name for name in ANSWER if name not in (*_EITHER, "solution"))
 _ROWS_LOOKED_AT = 500
 _MANY = 20
+_LONGEST = 100  # characters of an answer, in a column whose name may also mean a passage
 
 
 class _Comparison(NamedTuple):
@@ -28,9 +29,9 @@ class _Comparison(NamedTuple):
 def without_own_results(rows: Iterable[Row], response_column: str | None = None) -> Iterator[Row]:
     """A column of the model's own results gets the prefix `source_`, so that it is not taken for the reference."""
     for _, rest in groupby(rows, lambda row: row.path):
-        compared = ((row, _compare(row, response_column)) for row in rest)  # noqa: B031 (it is read once)
+        compared = ((row, _compare(row, response_column)) for row in rest)
         first = next(compared)
-        start = [first, *islice(compared, _ROWS_LOOKED_AT if first[1] else 0)]
+        start = [first, *islice(compared, _ROWS_LOOKED_AT if _both(first[0]) else 0)]
         is_own = _is_own(first[0], [each for _, each in start if each])
         for row, comparison in chain(start, compared):
             if comparison and (is_own or (is_own is None and not comparison.agrees and comparison.is_in_response)):
@@ -56,11 +57,17 @@ def _is_own(row: Row, comparisons: Sequence[_Comparison]) -> bool | None:
     return share >= 0.8
 
 
+def _both(row: Row) -> tuple[str, str] | None:
+    columns = Columns(row)
+    column = None if "format_version" in row.cells else columns.find(*_EITHER)
+    reference = column and columns.find(*_REFERENCE)
+    return (column, reference) if column and reference else None
+
+
 def _compare(row: Row, response_column: str | None) -> _Comparison | None:
     columns = Columns(row)
-    if "format_version" in row.cells or not (column := columns.find(*_EITHER)):
-        return None
-    if not (reference := columns.find(*_REFERENCE)) or not cell_text(row.cells[reference]):
+    column, reference = _both(row) or ("", "")
+    if not (column and cell_text(row.cells[reference])):
         return None
     steps = steps_column(columns)
     name = columns.find(response_column) if response_column else columns.find(*RESPONSE) or steps
@@ -72,10 +79,14 @@ def _compare(row: Row, response_column: str | None) -> _Comparison | None:
             return None  # several responses would each have their own
         result, response = result[0], response[0]
     result = _plain(final_reference(cell_text(result)))
-    agrees = result == _plain(final_reference(cell_text(row.cells[reference])))
+    other = _plain(final_reference(cell_text(row.cells[reference])))
+    is_an_index = other.isdigit() and result.replace(" ", "").isalpha() and len(other) == 1
+    is_a_source = fold(reference).startswith(("reference", "target")) and ("://" in other or len(other) > _LONGEST)
+    if is_an_index or is_a_source:
+        return None
     ending = _plain(cell_text(response)[-1000:])
     is_in_response = not result or bool(re.search(rf"(?<!\w){re.escape(result)}(?!\w)", ending))
-    return _Comparison(column, reference, agrees, is_in_response)
+    return _Comparison(column, reference, result == other, is_in_response)
 
 
 def _plain(text: str) -> str:

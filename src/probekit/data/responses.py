@@ -54,11 +54,11 @@ def _response_column(columns: Columns, named: str | None, reference: str | None,
     if (other := next(others, None)) or not columns.find(*LABEL, "model"):
         if optional:
             return None
+        beside = f", and {other!r} holds text too" if other else ""
         raise columns.missing(
             "response column",
-            f"{name!r} is usually a data set's own worked solution{f', and {other!r} holds text too' if other else ''}. "
-            "Name the model's "
-            f"replies with --response-column, or make some with `probekit generate`. {_NO_RESPONSES}",
+            f"{name!r} is usually a data set's own worked solution{beside}. Name the model's replies with "
+            f"--response-column, or make some with `probekit generate`. {_NO_RESPONSES}",
         )
     return name
 

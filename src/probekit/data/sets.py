@@ -169,7 +169,8 @@ def _require_no_unread_text(row: Row, problem: Problem, earlier: Problem) -> Non
         if len(text.split()) > 3 and text != cell_text(earlier.extra.get(name)) and not _NOT_CONTEXT.search(fold(name)):
             raise row.error(
                 f"an earlier row asks the same question, with another text in {name!r}, which the model would not "
-                f"read. Put that before the question with --context-column {name}, or pass --context-column {NO_CONTEXT}."
+                f"read. Put that before the question with --context-column {name}, or ask without it by "
+                f"--context-column {NO_CONTEXT}."
             )
 
 

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from probekit.core.errors import ProbekitError
+from probekit.data.logs import without_dated_header
 from probekit.data.options import PromptOptions
 from probekit.data.prompts import PLACEHOLDER, Turns, chat_for
 from probekit.data.thinking import full_response
@@ -70,7 +71,9 @@ class ReplayPrompts:
         chat = chat_for(trace.question, trace.extra, self._system, self._template or PLACEHOLDER)
         sent, where = trace.extra.get("sent_message"), f"trace {trace.id}"
         message = sent if self._as_sent and isinstance(sent, str) else chat.message
-        turns = chat_messages(message, chat.system, read_turns(chat.history, where))
+        is_verls = sent is not None and "reward" in trace.extra and self._system is None
+        system = without_dated_header(chat.system) if is_verls else chat.system
+        turns = chat_messages(message, system, read_turns(chat.history, where))
         return turns + read_turns(trace.extra.get("tool_turns"), where), chat.tools
 
     def _bos(self, trace: Trace, prompt: str) -> str:

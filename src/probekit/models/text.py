@@ -15,7 +15,6 @@ from probekit.core.errors import ProbekitError
 from probekit.data.prompts import Turns
 from probekit.data.thinking import ThinkingFormat, formats
 
-History = Turns
 TODAY = datetime(2025, 1, 1)  # for templates that print the date, so that a job resumed tomorrow has the same prompts
 _DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _NO_SYSTEM = "If it has no system role, move that text into --prompt-template, or the column into --context-column."
