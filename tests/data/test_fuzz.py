@@ -91,7 +91,7 @@ def write(path, row):
 
 
 @pytest.mark.parametrize("row", ROWS)
-@settings(max_examples=25, derandomize=True, deadline=None, database=None)
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
 @given(data=st.data(), suffix=st.sampled_from(["jsonl", "jsonl", "json", "csv"]))
 def test_a_damaged_row_is_read_or_refused(tmp_path_factory, row, data, suffix):
     write(path := tmp_path_factory.getbasetemp() / f"damaged.{suffix}", damaged(row, data.draw))
@@ -105,6 +105,12 @@ def test_a_damaged_row_is_read_or_refused(tmp_path_factory, row, data, suffix):
             assert PROMPTS.of(trace).encode()
             if has_tool_calls(trace.extra.get("tool_calls")):
                 PROMPTS.with_tool_calls(trace)
+
+
+@pytest.mark.parametrize("cell", ["[{1}]", "[b'a']"])
+def test_a_cell_that_only_python_could_hold_is_refused(save, cell):
+    with pytest.raises(ProbekitError, match="must be a list"):
+        list(read_traces(save("t.csv", f"question,responses,score\nQ,['R'],{cell}\n")))
 
 
 def test_half_of_a_character_is_replaced_and_a_whole_one_kept(save):

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 from probekit.data.rows import Row, fold
+from probekit.data.tables import parse_json
 
 # In order of preference.
 BESIDE_A_CHAT = ("question", "problem", "question_text", "problem_text", "query", "instruction", "input", "prompt")
@@ -104,9 +105,10 @@ class Columns:
 def _literal(text: str) -> Any:
     """As `json.dumps` or as pandas writes it."""
     try:
-        return json.loads(text)
+        return parse_json(text)
     except ValueError:
-        return ast.literal_eval(f"[{','.join(re.findall(_STRING, text))}]" if _NUMPY_LIST.fullmatch(text) else text)
+        value = ast.literal_eval(f"[{','.join(re.findall(_STRING, text))}]" if _NUMPY_LIST.fullmatch(text) else text)
+        return parse_json(json.dumps(value))
 
 
 def is_list_of_texts(cell: Any) -> bool:

@@ -1,6 +1,5 @@
 """How a problem becomes the chat that a model reads, and the template files of every other prompt."""
 
-import json
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -11,7 +10,7 @@ from probekit.core.files import create
 from probekit.data.columns import ANSWER, is_chat
 from probekit.data.context import cell_text, without_context
 from probekit.data.rows import fold
-from probekit.data.tables import read_text
+from probekit.data.tables import parse_json, read_text
 
 PLACEHOLDER = "{question}"
 DEFAULT_TEMPLATE = PLACEHOLDER + "\n\nWork it out step by step, then give the final answer inside \\boxed{}."
@@ -64,7 +63,7 @@ def own_tools(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     tools = columns.get(_column("tools", columns) or _column("functions", columns) or "")
     if isinstance(tools, str) and re.match(r"\s*\[\s*\{", tools):
         try:
-            tools = json.loads(tools)
+            tools = parse_json(tools)
         except (ValueError, RecursionError):
             raise ProbekitError(f"The tools {tools!r:.60} are not valid JSON. Give a list of definitions.") from None
     listed = [tool for tool in tools if isinstance(tool, dict)] if isinstance(tools, list) else []

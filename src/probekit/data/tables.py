@@ -106,10 +106,10 @@ def _explained(path: Path) -> Iterator[None]:
 
 def json_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
     """A row from Arrow or from memory, with JSON's types alone."""
-    return _parse(json.dumps({str(name): cell for name, cell in cells.items()}, default=_plain, skipkeys=True))
+    return parse_json(json.dumps({str(name): cell for name, cell in cells.items()}, default=_plain, skipkeys=True))
 
 
-def _parse(text: str) -> Any:
+def parse_json(text: str) -> Any:
     """Half of a character, as when a reply is cut inside an emoji, becomes U+FFFD: no tokenizer or file takes it."""
     if "\\ud" in text or "\\uD" in text:
         text = _ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text)
@@ -162,7 +162,7 @@ def _record(where: str, value: Any) -> Iterator[Row]:
 
 def _decode(path: Path, text: str, line: int | None = None) -> Any:
     try:
-        return _parse(text)
+        return parse_json(text)
     except (ValueError, RecursionError) as error:
         line, cause = line or getattr(error, "lineno", 1), getattr(error, "msg", error)
         raise ProbekitError(

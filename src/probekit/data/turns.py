@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from probekit.core.errors import ProbekitError
+from probekit.data.tables import parse_json
 
 _ROLES = {
     **{"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"},
@@ -70,7 +71,7 @@ def _is_parts(content: Any) -> bool:
 
 
 def _listed(calls: Any) -> list[Any]:
-    calls = json.loads(calls) if calls and isinstance(calls, str) else calls
+    calls = parse_json(calls) if calls and isinstance(calls, str) else calls
     return list(calls) if isinstance(calls, list) else [calls] if calls else []
 
 
@@ -81,7 +82,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     arguments = next((function[key] for key in ("arguments", "input", "args", "parameters") if function.get(key)), {})
     if isinstance(arguments, str):
         with suppress(ValueError):
-            arguments = parsed if isinstance(parsed := json.loads(arguments), dict) else arguments
+            arguments = parsed if isinstance(parsed := parse_json(arguments), dict) else arguments
     arguments = arguments if isinstance(arguments, dict | str) else json.dumps(arguments)
     named = {"id": str(key)} if (key := call.get("call_id") or call.get("id")) else {}
     return named | {"type": "function", "function": {"name": str(name), "arguments": arguments}}

@@ -125,9 +125,9 @@ class ReplayPrompts:
 
 
 def _pattern(text: str) -> str:
-    """Of the text between two special tokens. Around a message only the role is fixed, as a header may hold a date."""
-    if _SLOT not in text and str(TODAY.year) not in text:
-        return f"({re.escape(text)})"
+    """Of the text between two special tokens. Before a message only the role is fixed, and a date may be another."""
+    if _SLOT not in text:
+        lines = (r"[^\n]*?" if str(TODAY.year) in line else re.escape(line) for line in text.split("\n"))
+        return "(" + "\n".join(lines) + ")"
     role = re.match(r"(?:system|user|assistant|model)\n|\n*", text)
-    ending = text.rpartition(_SLOT)[2] if _SLOT in text else ""
-    return f"({re.escape(role[0] if role else '')}.*?{re.escape(ending)})"
+    return f"({re.escape(role[0] if role else '')}.*?{re.escape(text.rpartition(_SLOT)[2])})"
