@@ -30,6 +30,7 @@ SUMS = {
     "confidence": 90.04248,
     "ig.tokens": 8.933589,
 }
+ANSWER_SUMS = [18.5937, 37.9561, 25.4792]
 PROBABILITIES = [0.869219, 0.035677]
 
 
@@ -51,6 +52,19 @@ def test_a_version_1_store_opens_whole():
         **{name: dict(store.sequences(name))["5-1"] for name in ("topk.tokens", "topk.ids", "confidence", "ig.tokens")},
     }
     assert {name: float(np.abs(values).sum()) for name, values in sums.items()} == pytest.approx(SUMS, rel=1e-5)
+
+
+def test_a_version_2_store_opens_with_only_what_its_sources_list():
+    """Its file a.jsonl was extracted again with `gone` deleted, `edited` edited, a label erased and another order."""
+    store = probekit.open_store(FROZEN / "store-v2.zarr")
+    assert list(store.texts()) == [
+        ("edited", "1 + 1?", "It is 3."),
+        ("kept", "1 + 1?", "It is 2."),
+        ("other", "2 + 2?", "4"),
+    ]
+    assert store.traces["correct"].astype("Int8").fillna(-1).tolist() == [0, -1, 1]
+    assert np.abs(store.features("mlp", 1, "answer")).sum(1) == pytest.approx(ANSWER_SUMS, rel=1e-5)
+    assert store.describe()["format_version"] == 2 and probekit.verify(store)["ok"]
 
 
 def test_a_version_1_probe_gives_the_same_probabilities():

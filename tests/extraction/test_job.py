@@ -6,21 +6,23 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
-from support.tiny import CHAT, make_tokenizer, random_traces, save_model, write_jsonl
+from support.tiny import CHAT, make_tokenizer, random_traces, read_jsonl, save_model, write_jsonl
 
 import probekit
 import probekit.extraction.replay
 from probekit import ProbekitError
 from probekit.extraction import job
 from probekit.extraction.capture import Capture
+from probekit.signals.spans import Spans
+from probekit.store.groups import LABELS, Groups, commit, discard
 
 TRACES = random_traces({9: [12, 17, 30], 20: [33, 5], 4: [40]})
 
 
 @pytest.fixture
 def extract(tmp_path, model):
-    def call(traces=TRACES, out="s.zarr", **options):
-        path = write_jsonl(tmp_path / "t.jsonl", traces)
+    def call(traces=TRACES, out="s.zarr", file="t.jsonl", **options):
+        path = write_jsonl(tmp_path / file, traces)
         return probekit.extract(path, out=tmp_path / out, **{"model": model, "dtype": "float32"} | options)
 
     return call
@@ -80,17 +82,88 @@ def test_an_interrupted_job_keeps_its_work_and_resumes(extract, monkeypatch, tmp
     assert np.array_equal(store.features("mlp", 1), extract(out="whole.zarr", batch_tokens=1).features("mlp", 1))
 
 
-def test_labels_are_corrected_without_replay_and_not_erased_by_an_ungraded_file(extract, replayed):
+def test_labels_are_corrected_and_erased_without_replay_but_not_by_the_file_that_they_were_graded_from(
+    extract, replayed
+):
+    ungraded = [trace | {"correct": None} for trace in TRACES]
     extract()
-    flipped = [trace | {"correct": not trace["correct"]} for trace in TRACES]
+    flipped = [trace | {"correct": not trace["correct"], "grade_reason": "by hand"} for trace in TRACES]
     extract(flipped)
-    store = extract([trace | {"correct": None} for trace in TRACES])
-    assert list(store.traces["correct"]) == [trace["correct"] for trace in flipped]
+    assert list(extract(ungraded, file="ungraded.jsonl").traces["correct"]) == [trace["correct"] for trace in flipped]
+    assert extract(ungraded).traces["correct"].isna().all()
     assert len(replayed) == 1
 
 
+def test_each_file_of_a_store_is_brought_up_to_date_by_itself(extract, replayed):
+    extract(TRACES[:3], file="a.jsonl")
+    assert extract(TRACES[3:], file="b.jsonl").describe()["format_version"] == 1
+    store = extract([TRACES[2], TRACES[0]], file="a.jsonl")
+    assert list(store.traces["id"]) == ["t2", "t0", "t3", "t4", "t5"]
+    assert (store.pending_traces, store.describe()["format_version"]) == (0, 2)
+    assert list(extract(file="joined.jsonl").traces["id"]) == [trace["id"] for trace in TRACES]
+    assert list(extract(TRACES[4:], file="joined.jsonl").traces["id"]) == ["t4", "t5"]
+    assert len(replayed) == 2
+
+
+def test_a_moved_folder_still_knows_its_files(model, tmp_path):
+    (tmp_path / "old").mkdir()
+    probekit.extract(write_jsonl(tmp_path / "old/t.jsonl", TRACES), model=model, out=tmp_path / "old/s.zarr")
+    new = (tmp_path / "old").rename(tmp_path / "new")
+    assert len(probekit.extract(write_jsonl(new / "t.jsonl", TRACES[:2]), model=model, out=new / "s.zarr").traces) == 2
+
+
+def test_a_store_that_names_no_sources_loses_deleted_rows_too(model, tmp_path):
+    """Its tables are made as the first release made them."""
+    store = probekit.extract(TRACES[:4], model=model, out=tmp_path / "s.zarr").path
+    probekit.extract(TRACES[4:], model=model, out=store)
+    for name, table in Groups(store, LABELS).sound.items():
+        discard(store, f"{LABELS}/{name}")
+        old = {key: value for key, value in table.items() if key not in ("current", "source", "left_out", "crc32")}
+        commit(store, LABELS, name, old, {"id": table["id"]})
+    second = probekit.extract(write_jsonl(tmp_path / "t.jsonl", TRACES[1:3]), model=model, out=store)
+    assert list(second.traces["id"]) == ["t1", "t2", "t4", "t5"]
+
+
+def test_answer_values_of_other_code_are_computed_again_and_never_mixed(extract, monkeypatch):
+    traces = [{"id": name, "question": "q", "response": "So it is \\boxed{12}. Bye."} for name in "ab"]
+    options = {"signals": "mlp", "layers": 1, "pool": ["answer", "mean"]}
+    with monkeypatch.context() as patch:
+        patch.setattr(job, "code_digest", lambda *_: "earlier")
+        positions = Spans.positions
+        patch.setattr(Spans, "positions", lambda spans, pool: positions(spans, pool.replace("answer", "last")))
+        extract(traces[:1], file="a.jsonl", **options)
+        old = extract(traces[1:], file="b.jsonl", **options).features("mlp", 1, "answer")
+    with pytest.raises(ProbekitError, match="for 1 of its 2 traces"):
+        extract(traces[:1], file="a.jsonl", **options | {"pool": "mean"}).features("mlp", 1, "answer")
+    new = extract(traces[1:], file="b.jsonl", **options).features("mlp", 1, "answer")
+    assert_allclose(new, extract(traces, out="fresh.zarr", **options).features("mlp", 1, "answer"), atol=1e-4)
+    assert not np.allclose(new, old, atol=1e-2)
+
+
+def test_other_thinking_tags_give_another_think_pool(extract):
+    traces = [{"question": "q", "response": "<hm>one</hm> two"}]
+    assert np.isnan(extract(traces, pool="think").features("mlp", 1, "think")).all()
+    assert np.isfinite(extract(traces, pool="think", thinking_tags=["<hm>", "</hm>"]).features("mlp", 1, "think")).all()
+
+
+def test_ids_that_were_left_after_an_edit_are_never_replayed(extract, model, tmp_path):
+    own = probekit.generate("builtin", model=model, out=tmp_path / "own.jsonl", limit=1, samples=3, max_new_tokens=9)
+    first, second, third = read_jsonl(own)
+    edited = [
+        first | {"response": "It is 7."},
+        second | {"response": second["response"] + " "},
+        third | {"prompt": "Be brief. " + third["prompt"]},
+        TRACES[0] | {"response": "It is 8.", "prompt": "Another prompt"},
+    ]
+    read = [make_tokenizer().decode(ids) for _, ids in extract(edited).sequences("token_ids")]
+    assert read == [trace["prompt"] + trace["response"] for trace in edited]
+    with pytest.raises(ProbekitError, match="is not in the prompt that it was sampled with"):
+        extract([first | {"question": "Another question"}])
+
+
 def test_a_signal_that_some_traces_lack_is_unfinished_not_filled_in(extract):
-    extract(signals="mlp")
+    extract(TRACES[:2], signals="mlp")
+    extract(TRACES[2:], file="others.jsonl", signals="mlp")
     store = extract(TRACES[:2], signals="residual")
     assert list(store.describe()["unfinished_signals"]) == ["residual"]
     with pytest.raises(ProbekitError, match="for 4 of its 6 traces"):
@@ -109,7 +182,10 @@ def test_a_signal_that_some_traces_lack_is_unfinished_not_filled_in(extract):
         ({"out": "t.jsonl"}, "not a probekit store"),
         ({"out": "."}, "not a probekit store"),
         ({"device": "cuda:99"}, "cuda:99 is not available"),
-        ({"traces": [TRACES[0] | {"response_token_ids": [7, 8]}]}, "t0 has changed"),
+        ({"traces": [TRACES[0] | {"response_token_ids": [7, 8]}]}, "another tokenizer made them"),
+        ({"traces": [TRACES[0] | {"response": ""}]}, "t0 has token ids but no response"),
+        ({"traces": [TRACES[2] | {"id": "t0"}], "file": "other.jsonl"}, "t0 has changed since t.jsonl listed it"),
+        ({"traces": TRACES[1:], "file": "other.jsonl"}, "2 traces from t.jsonl, and these are only 1 of them"),
         ({"traces": [TRACES[0] | {"id": "new", "response_token_ids": [400]}]}, "knows only 400 tokens"),
         ({"traces": [{"id": "long", "question": "q", "response": "1" * 3000}]}, "long is too long: 30.*holds 2048"),
     ],
@@ -191,7 +267,7 @@ def test_pools_added_at_other_layers_stay_exactly_as_asked(extract):
     }
 
 
-@pytest.mark.parametrize(("other", "cut_off"), [("So 9.\n</think>\n\n9", [True, False]), ("9", [False, False])])
+@pytest.mark.parametrize(("other", "cut_off"), [("So 9.\n</think>\n\n9", [True, False]), ("9", [True, True])])
 def test_a_span_that_only_the_template_opens_can_show_a_trace_was_cut_off(extract, model_of, capsys, other, cut_off):
     traces = [{"question": "q", "response": response} for response in ("It is 18. But wait, if", other)]
     assert list(extract(traces, model=model_of(template=CHAT + "<think>\n")).traces["cut_off"]) == cut_off
@@ -211,7 +287,7 @@ def test_the_same_weights_under_another_config_are_another_model(extract, no_wei
     no_weights()
     with pytest.raises(ProbekitError, match=r"in config, in rope_parameters, .*rope_type default there, yarn here"):
         extract(model=stretched)
-    with pytest.raises(ProbekitError, match="another config"):
+    with pytest.raises(ProbekitError, match="config"):
         probekit.probe(store.path, test=other.path, out=tmp_path / "results")
 
 

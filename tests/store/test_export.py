@@ -29,8 +29,8 @@ def test_hdf5_holds_everything_in_the_documented_layout(store, tmp_path):
     with h5py.File(probekit.export(store.path, out=tmp_path / "s.h5")) as file:
         assert json.loads(file.attrs["recipe"]) == store.recipe | {"ig": {"target": "first", "steps": 2}}
         ids, questions, responses = (list(file["traces"][key].asstr()) for key in ("id", "question", "response"))
-        assert ids == list(store.traces["id"]) == ["t3", "t4", "t0", "t1", "t2"]
-        assert list(file["traces/correct"]) == [0, 1, 1, 0, -1]
+        assert ids == list(store.traces["id"]) == ["t0", "t1", "t2", "t3", "t4"]
+        assert list(file["traces/correct"]) == [1, 0, -1, 0, 1]
         texts = {(name, *(each.replace("\0", "\u2400") for each in text)) for name, *text in store.texts()}
         assert set(zip(ids, questions, responses, strict=True)) == texts
         assert list(file["features/mlp/last"].attrs["layers"]) == [0, 2]
@@ -61,9 +61,9 @@ def test_export_streams(tmp_path, monkeypatch):
 def test_xarray_labels_every_axis(store, tmp_path):
     dataset = store.to_xarray()
     assert_array_equal(dataset["mlp"].sel(layer=2, pool="last"), store.features("mlp", 2, "last"))
-    assert_array_equal(dataset["topk"].sel(pool="mean", trace="t0"), store.features("topk")[2])
+    assert_array_equal(dataset["topk"].sel(pool="mean", trace="t0"), store.features("topk")[0])
     assert_array_equal(dataset["ig"], store.features("ig"))
-    assert_array_equal(dataset["correct"], [0, 1, 1, 0, np.nan])
+    assert_array_equal(dataset["correct"], [1, 0, np.nan, 0, 1])
     assert json.loads(dataset.attrs["recipe"])["weights"] == store.recipe["weights"]
     assert dict(store.to_xarray("mlp", -1, "mean").sizes) == {"trace": 5, "pool": 1, "layer": 1, "mlp_column": 32}
 

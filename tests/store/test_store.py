@@ -10,6 +10,9 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
+from probekit.store import index
+from probekit.store.labels import LabelTable
+from probekit.store.parts import Part
 
 
 @pytest.fixture
@@ -42,6 +45,32 @@ def test_sequences_can_be_read_for_some_traces(path):
     everything, some = dict(store.sequences("topk.tokens")), dict(store.sequences("topk.tokens", ids=["7-1", "59-5"]))
     assert sorted(some) == ["59-5", "7-1"]
     assert all(np.array_equal(values, everything[name]) for name, values in some.items())
+
+
+@pytest.mark.parametrize("window", [1, 20_000, index.WINDOW_BYTES])
+def test_texts_and_sequences_follow_the_traces_in_any_order(path, monkeypatch, window):
+    store = probekit.open_store(path)
+    texts, tokens = {name: text for name, *text in store.texts()}, dict(store.sequences("topk.tokens"))
+    rows = LabelTable(path).by_id
+    order = np.random.default_rng(0).permutation(list(rows))[: 20 if window == 1 else 300].tolist()
+    LabelTable(path).update({name: rows[name] for name in order}, [], {})
+    monkeypatch.setattr(index, "WINDOW_BYTES", window)
+    store = probekit.open_store(path)
+    assert list(store.traces["id"]) == order
+    assert list(store.texts()) == [(name, *texts[name]) for name in order]
+    for ids, expected in ((None, order), (order[::-3], order[::-3][::-1])):
+        found = list(store.sequences("topk.tokens", ids=ids))
+        assert [name for name, _ in found] == expected
+        assert all(np.array_equal(values, tokens[name]) for name, values in found)
+
+
+def test_sequences_are_read_a_window_at_a_time_and_each_part_about_once(path, monkeypatch):
+    reads, read = [], Part.read
+    monkeypatch.setattr(Part, "read", lambda *given: reads.append(read(*given)) or reads[-1])
+    monkeypatch.setattr(index, "WINDOW_BYTES", 50_000)
+    total = sum(values.nbytes for _, values in probekit.open_store(path).sequences("topk.tokens"))
+    assert sum(each.nbytes for each in reads) == total > 500_000
+    assert max(each.nbytes for each in reads) < 55_000
 
 
 def test_an_uncommitted_part_is_invisible_and_a_repeated_one_counts_once(path):
@@ -92,9 +121,9 @@ def test_values_of_two_models_are_never_mixed(path):
 
 def test_a_later_format_is_refused(path):
     root = json.loads((path / "zarr.json").read_text())
-    root["attributes"]["format_version"] = 2
+    root["attributes"]["format_version"] = 3
     (path / "zarr.json").write_text(json.dumps(root))
-    with pytest.raises(ProbekitError, match=r"format version 2.*Upgrade"):
+    with pytest.raises(ProbekitError, match=r"format version 3.*Upgrade"):
         probekit.open_store(path)
 
 

@@ -12,11 +12,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from probekit.core.cache import code_digest
 from probekit.core.console import progress, say
 from probekit.core.errors import ProbekitError
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import ATTENTION_STRIDE, PLAIN_TEXT, TOP_K
+from probekit.data.paths import files_of
 from probekit.data.sets import set_names
 from probekit.data.shards import Shard
 from probekit.data.trace_files import read_traces
@@ -38,8 +40,9 @@ from probekit.signals.spans import Spans
 from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage, damaged_parts
 from probekit.store.index import Index, holdings_by_id
-from probekit.store.labels import LabelTable, refuse_other_texts
-from probekit.store.layout import Feature, Grid, plans_for, refuse_differences
+from probekit.store.labels import LabelTable, Role
+from probekit.store.layout import ANSWER_SPAN, Feature, Grid, plans_for, reads_answer, refuse_differences
+from probekit.store.listing import Listing, source_of
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
 from probekit.store.writer import Writer
@@ -52,13 +55,18 @@ class ExtractionJob(Job[Any]):
 
     name = "extract"
 
-    def __init__(self, options: ExtractOptions, workers: Workers, root: Location) -> None:
+    def __init__(
+        self,
+        options: ExtractOptions,
+        workers: Workers,
+        root: Location,
+        read: Callable[[], Iterator[Trace]] | None = None,
+        role: Role = "source",
+    ) -> None:
+        """`read` gives the traces, in place of the options' source."""
         capture, wanted = options.capture, wanted_features(workers.model, options.capture)
-        self._read, self.out, self._workers = (
-            partial(read_traces, options.source, unanswered=options.unanswered),
-            root,
-            workers,
-        )
+        self._as_given = read or partial(read_traces, options.source, unanswered=options.unanswered)
+        self.out, self._workers, self._role = root, workers, role
         self._ig = IgSettings(capture.ig_target, capture.ig_steps)
         self._encoder_for = partial(Encoder, first_tokens=capture.first_tokens, prompting=options.prompting)
         self._encoder = self._encoder_for(workers.model)
@@ -77,13 +85,20 @@ class ExtractionJob(Job[Any]):
         if self._definitions and workers.model.backend_name != "hooks":
             raise ProbekitError("Your own signals are read by torch's hooks. Leave --backend out.")
         count_steps = any(feature.pool == "steps" for feature in wanted)
-        self._scan = scan = TraceScan(self._encoder, self._read(), options.replay.skip_long, count_steps)
-        if index:
-            refuse_other_texts(root, index.digests, scan.labels)
+        self._scan = scan = TraceScan(self._encoder, self._as_given(), options.replay.skip_long, count_steps)
+        paths = [
+            each for given in options.source.traces if isinstance(given, Path) for each in (given, *files_of(given))
+        ]
+        self._source = source_of(paths, root)
+        has_answers = any(reads_answer(feature, self._ig_settings) for feature in wanted)
+        self._answer_span = {ANSWER_SPAN: code_digest("grading", "signals/spans.py")} if has_answers else {}
         problems = Shard.parse(options.array.shard).share(label.problem_id for label in scan.labels.values())
         warn_of_gaps(workers.model, capture, max((item.tokens for item in scan.items), default=0))
         self._damaged = set(index.unreadable_parts) if index else set()
         self._plan([item for item in scan.items if scan.labels[item.entry.id].problem_id in problems], wanted)
+        if index:
+            self._role = "repair" if role == "source" and (self._damaged or index.damage) else role
+            index.labels.revised(Listing(scan.labels, source=self._source), self._role)  # it refuses what is ambiguous
 
     @classmethod
     @contextmanager
@@ -112,8 +127,11 @@ class ExtractionJob(Job[Any]):
         recipe = {"model": model.name, "revision": model.revision, "layers": model.layers} | settings
         lost_root = bool(index and not index.recipe)
         refuse_differences(self.out, start_store(self.out, recipe, lost_root), settings)
-        signal_settings = self._ig_settings | self._definitions
-        LabelTable(self.out).update(self._scan.labels, self._scan.sampling, signal_settings, self._standard)
+        signal_settings = self._ig_settings | self._definitions | self._answer_span
+        scan = self._scan
+        LabelTable(self.out).update(
+            scan.labels, scan.sampling, signal_settings, self._standard, self._source, self._role
+        )
 
     def finished(self) -> str | None:
         return None if self._passes else "these traces"
@@ -127,6 +145,7 @@ class ExtractionJob(Job[Any]):
             for plan, planned in self._passes:
                 task = partial(replay_batches, self._encoder_for, plan, self._ig)
                 own_settings = self._checked | (self._ig_settings if "ig" in plan else {}) | definitions(plan)
+                own_settings |= self._answer_span
                 with Writer(self.out, plan, own_settings, len(self._scan.items)) as writer:
                     seen = set[str]()
                     for records in self._workers.map(task, gather(planned, self._read())):
@@ -142,19 +161,30 @@ class ExtractionJob(Job[Any]):
     def finish(self) -> Any:
         if self._damaged:
             clear_damage(self.out, self._damaged)
-        return Store(self.out)
+        store = Store(self.out)
+        listed = store.answers.keys()
+        if self._index and (gone := self._index.digests.keys() - listed):
+            say(f"{len(gone)} trace(s) that the source no longer has, such as {min(gone)}, are left out of {self.out}.")
+        if others := listed - self._scan.labels.keys():
+            say(f"{self.out} also has {len(others)} trace(s) from other sources.")
+        return store
+
+    def _read(self) -> Iterator[Trace]:
+        return map(self._scan.as_replayed, self._as_given())
 
     def _plan(self, items: list[BatchItem], wanted: set[Feature]) -> None:
         """Batches are cut from all the traces, stored or not, so that a resumed job forms the same ones."""
-        ids = {item.entry.id for item in items}
+        digests = {item.entry.id: item.entry.digest for item in items}
         index = self._index
-        parts = [part for part in (index.parts if index else ()) if not ids.isdisjoint(part.traces["id"])]
-        held = holdings_by_id(parts)
-        finished = all(wanted <= frozenset().union(*each) for each in {frozenset(held[name]) for name in ids})
+        parts = [part for part in (index.parts if index else ()) if part.rows_of(digests)]
+        for part in parts if self._answer_span else ():
+            part.keep_answers_of(self._answer_span[ANSWER_SPAN])
+        held = holdings_by_id(parts, digests)
+        finished = all(wanted <= frozenset().union(*each) for each in {frozenset(held[name]) for name in digests})
         self._damaged |= damaged_parts(parts, finished or sum(part.nbytes for part in parts) < _QUICK_TO_READ).keys()
-        held = holdings_by_id(part for part in parts if part.name not in self._damaged)
+        held = holdings_by_id((part for part in parts if part.name not in self._damaged), digests)
         known = [*parts, *(index.lost_parts if index else ())]
-        lost = holdings_by_id(part for part in known if part.name in self._damaged)
+        lost = holdings_by_id((part for part in known if part.name in self._damaged), digests)
         lacking = cache(lambda sound, broken: frozenset(wanted.union(*broken).difference(*sound)))
         planned: dict[frozenset[Feature], list[list[BatchItem]]] = defaultdict(list)
         for batch in batches(items, self._batch_tokens, self._workers.model.may_pack):

@@ -13,6 +13,7 @@ from probekit.data.traces import Trace
 from probekit.extraction.batching import BatchItem, file_changed
 from probekit.extraction.capture import Capture, Values
 from probekit.extraction.encoding import Encoded, Encoder
+from probekit.extraction.scan import with_tags_in_digest
 from probekit.models.devices import split_on_out_of_memory
 from probekit.models.extensions import definitions
 from probekit.models.model import Model
@@ -76,7 +77,7 @@ def replay_batches(
     definitions(plan)  # a worker knows only those of the plugin
 
     def encode(batch: _Batch) -> list[Encoded]:
-        encoded = [replace(encoder(trace), shared=item.prefix.length) for trace, item in batch]
+        encoded = [replace(with_tags_in_digest(encoder(trace)), shared=item.prefix.length) for trace, item in batch]
         if [each.entry for each in encoded] != [item.entry for _, item in batch]:
             raise file_changed()
         return encoded

@@ -1,21 +1,22 @@
 """The first pass over a file of traces, which checks each."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from probekit.core.console import warn
+from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
-from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.data.options import PromptOptions
-from probekit.data.prompts import PLACEHOLDER
 from probekit.data.traces import Trace, label_columns
 from probekit.extraction.batching import BatchItem
 from probekit.extraction.encoding import Encoded, Encoder
+from probekit.extraction.prompts import PromptReader
+from probekit.extraction.token_ids import has_unexplained_prompt_ids, stale_ids, without_ids
 from probekit.grading.rules import answer_key
 from probekit.models.prefixes import PrefixFinder
-from probekit.models.text import decode, spellings
-from probekit.store.labels import LabelRow
+from probekit.store.listing import LabelRow
 
 
 class TraceScan:
@@ -26,12 +27,19 @@ class TraceScan:
         self.labels: dict[str, LabelRow] = {}
         self.sampling: list[dict[str, Any]] = []
         self._prompts, model = PrefixFinder(), encoder.model
-        too_long, misspelt, unclosed = [], [], []
-        any_closed = False
-        for trace in traces:
-            if trace.is_plain_text and encoder.prompting != PromptOptions():
+        self._reader = PromptReader(model.tokenizer)
+        self._stale_ids: dict[str, list[str]] = {}
+        too_long, unclosed, unexplained, any_ids_agree = [], [], [], False
+        for given in traces:
+            if given.is_plain_text and encoder.prompting != PromptOptions():
                 raise ProbekitError("Plain texts get no prompt. Leave --system and --prompt-template out.")
-            encoded = encoder(trace)
+            trace, encoded = given, encoder(given)
+            if stale := stale_ids(given, encoded):
+                self._stale_ids[given.id] = stale
+                trace = self.as_replayed(given)
+                encoded = encoder(trace)
+                unexplained += [trace.id] * has_unexplained_prompt_ids(trace, model.tokenizer)
+            any_ids_agree = any_ids_agree or bool(trace.response_token_ids)
             if len(encoded.spans) > model.context:
                 too_long.append(
                     f"Trace {trace.id} is too long: {len(encoded.spans)} tokens, where the context of "
@@ -40,12 +48,9 @@ class TraceScan:
                 if not skip_long:
                     raise ProbekitError(f"{too_long[0]} Remove it, or pass --skip-long to leave such traces out.")
                 continue
-            if trace.response_token_ids and not _ids_match_text(encoded):
-                misspelt.append(trace.id)
             if encoded.thinking and not encoded.thinking.closed and not trace.cut_off:
                 unclosed.append(trace.id)
-            any_closed = any_closed or bool(encoded.thinking and encoded.thinking.closed)
-            self._add(trace, encoded, encoder.prompting, count_steps)
+            self._add(trace, with_tags_in_digest(encoded), encoder.prompting, count_steps)
         if too_long:
             warn(f"left out {len(too_long)} trace(s). {too_long[0]}")
         if not self.labels:
@@ -54,40 +59,42 @@ class TraceScan:
             prefix = cache(self._prompts.prefix)
             self.items = [item._replace(prefix=prefix(item.prompt)) for item in self.items]
         del self._prompts
-        if misspelt:
-            warn(
-                f"in {len(misspelt)} trace(s), such as {misspelt[0]}, the token ids do not spell the response. The "
-                "ids are replayed. If the text was edited, or another tokenizer made them, remove the ids."
+        if unexplained and not any_ids_agree:
+            raise ProbekitError(
+                f"The token ids of trace {unexplained[0]} spell neither its question nor its response, so another "
+                "tokenizer made them. Use the model that wrote it, or remove prompt_token_ids and response_token_ids."
             )
-        opening = f"the model's template opens a thinking span, which {len(unclosed)} trace(s) never close"
-        if unclosed and any_closed:
+        if self._stale_ids:
+            warn(
+                f"in {len(self._stale_ids)} trace(s), such as {next(iter(self._stale_ids))}, the token ids do not "
+                "spell the text. The text is tokenised and replayed in their place."
+            )
+        if unclosed:
             self.labels |= {name: self.labels[name]._replace(cut_off=True) for name in unclosed}
-            warn(f"{opening}, such as {unclosed[0]}. They count as cut off.")
-        elif unclosed:
-            warn(f"{opening}. No trace does, so they count as finished. If their thinking was removed, restore it.")
+            warn(
+                f"the model's template opens a thinking span, which {len(unclosed)} trace(s) never close, such as "
+                f"{unclosed[0]}. They count as cut off. If their thinking was removed, restore it."
+            )
+
+    def as_replayed(self, trace: Trace) -> Trace:
+        return without_ids(trace, self._stale_ids.get(trace.id, []))
 
     def _add(self, trace: Trace, encoded: Encoded, prompting: PromptOptions, count_steps: bool) -> None:
         entry = encoded.entry
-        answer, columns = "" if trace.is_plain_text else answer_key(trace), label_columns(trace) or None
+        answer = "" if trace.is_plain_text else answer_key(trace)
+        columns = {name: cell for name, cell in label_columns(trace).items() if cell is not None} or None
         self.labels[trace.id] = LabelRow(
             trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest, answer, columns
         )
-        sampling = {PLAIN_TEXT: True} if trace.is_plain_text else trace.extra.get("sampling")
-        if not (isinstance(sampling, dict) or trace.prompt or trace.prompt_token_ids):  # so we rendered its prompt
-            sampling = {"system": prompting.system, "prompt_template": prompting.prompt_template or PLACEHOLDER}
-        if tags := trace.thinking_tags:  # a probe's monitor then knows them too
-            sampling = (sampling if isinstance(sampling, dict) else {}) | {"thinking_tags": list(tags)}
-        if isinstance(sampling, dict) and sampling not in self.sampling:
+        sampling = self._reader.settings(trace, encoded.prompt, prompting.prompt_template)
+        if sampling not in self.sampling:
             self.sampling.append(sampling)
         steps = len(encoded.spans.positions("steps")) if count_steps else 0
         text_bytes = sum(len(text.encode()) for text in encoded.text)
         self.items.append(BatchItem(entry, self._prompts.add(encoded.spans.prompt), text_bytes, steps))
 
 
-def _ids_match_text(encoded: Encoded) -> bool:
-    """Whether the ids spell the response, apart from spacing and special tokens."""
-    tokenizer, ids, text = encoded.spans.tokenizer, encoded.spans.response.tolist(), encoded.text[1]
-    if decode(tokenizer, ids) == text:
-        return True
-    kept, written = spellings(tokenizer, ids, text)
-    return kept == written
+def with_tags_in_digest(encoded: Encoded) -> Encoded:
+    """The user's own thinking tags decide which tokens some pools cover, so values made with others are not reused."""
+    tags, entry = encoded.spans.thinking_tags, encoded.entry
+    return replace(encoded, entry=entry._replace(digest=digest(entry.digest, *tags))) if tags else encoded

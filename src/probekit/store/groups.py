@@ -16,7 +16,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version
 from probekit.store.location import Location, names_in, put, put_new, remove
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # a store stays at version 1 for as long as a reader of that would read it rightly
 PARTS, LABELS, _RECEIPTS = "parts", "labels", "receipts"
 _KIND = "probekit-store"
 
@@ -55,7 +55,7 @@ def read_root(root: Location) -> dict[str, Any] | None:
 
 def start_store(root: Location, recipe: Mapping[str, Any], replace_root: bool = False) -> dict[str, Any]:
     """Make the store if no one has yet. Returns its recipe, which is another job's if that one came first."""
-    content = _encode({"format": _KIND, "format_version": FORMAT_VERSION, "recipe": recipe})
+    content = _encode({"format": _KIND, "format_version": 1, "recipe": recipe})
     if replace_root:
         put(root / "zarr.json", content)
     elif not (root / "zarr.json").exists():
@@ -66,6 +66,13 @@ def start_store(root: Location, recipe: Mapping[str, Any], replace_root: bool = 
     if (attributes := read_root(root)) is None:
         raise Damage("zarr.json", "is unreadable").error(root)
     return attributes["recipe"]
+
+
+def upgrade(root: Location) -> None:
+    """Call it before a change that a reader of version 1 would misread."""
+    attributes = read_root(root)
+    if attributes and attributes["format_version"] < FORMAT_VERSION:
+        put(root / "zarr.json", _encode(attributes | {"format_version": FORMAT_VERSION}))
 
 
 def commit(root: Location, kind: str, name: str, attributes: Mapping[str, Any], receipt: Mapping[str, Any]) -> bool:

@@ -39,7 +39,7 @@ def damaged_parts(parts: Sequence[Part], in_full: bool = True) -> dict[str, list
 
 def verify_store(root: Location) -> StoreHealth:
     index = Index(root)
-    by_part = damaged_parts(index.parts)
+    by_part = damaged_parts(index.used_parts)
     lost = {index.unreadable_parts[part.name]: part.traces["id"] for part in index.lost_parts}
     listed = [(damage, lost.get(damage, [])) for damage in index.damage]
     listed += [(damage, part.traces["id"]) for part in index.parts for damage in by_part.get(part.name, ())]
@@ -57,11 +57,12 @@ def verify_store(root: Location) -> StoreHealth:
 def clear_damage(root: Location, damaged: set[str]) -> None:
     """Remove each damaged part whose values others now hold. The rest stay, and stay an error to read."""
     index = Index(root)
-    held = holdings_by_id(part for part in index.parts if part.name not in damaged)
+    held = holdings_by_id((part for part in index.parts if part.name not in damaged), index.digests)
     kept = {
         part.name
         for part in (*index.parts, *index.lost_parts)
-        if part.name in damaged and any(part.features.difference(*held[name]) for name in part.traces["id"])
+        if part.name in damaged
+        and any(part.features.difference(*held[name]) for name in holdings_by_id([part], index.digests))
     }
     for name in sorted(damaged - kept):
         discard(root, f"{PARTS}/{name}")

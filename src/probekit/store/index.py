@@ -1,8 +1,9 @@
 """Which traces a store holds, and where each of their values is."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,12 +13,15 @@ from probekit.core.digests import EARLIER, same_setting
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import SIGNALS, VECTOR_POOLS
 from probekit.store.groups import FORMAT_VERSION, LABELS, PARTS, Damage, Groups, read_root
-from probekit.store.labels import LabelRow, LabelTable
-from probekit.store.layout import Entry, Feature, has_layers
+from probekit.store.labels import LabelTable
+from probekit.store.layout import ANSWER_SPAN, Entry, Feature, has_layers
+from probekit.store.listing import LabelRow
 from probekit.store.location import Location
 from probekit.store.parts import Contents, Part
 
 SLICE_BYTES = 2**23  # of a sequence array, read at a time
+WINDOW_BYTES = 2**27  # of values that are gathered from their parts, to be given in the order of the traces
+Holding = tuple[Part, np.ndarray, np.ndarray]  # a part, rows in it, and the same traces' rows in the store
 
 
 class Index:
@@ -32,37 +36,41 @@ class Index:
         self.parts = [Part(path, name, attributes) for name, attributes in groups.sound.items()]
         self.unreadable_parts, self.unfinished_parts = groups.damaged, groups.unfinished
         self.lost_parts = [Contents(*receipt) for receipt in groups.receipts.items()]
-        self._labels = labels = LabelTable(path)
+        self.labels = labels = LabelTable(path)
         self.sampling = labels.sampling
         self.settings = self._shared_settings()
         self.damage = [*groups.damaged.values(), *labels.damaged.values()]
         if root is None:
             self.damage.append(Damage("zarr.json", "is missing, or fails its checksum"))
+        for part in self.parts:
+            part.keep_answers_of(self.settings.get(ANSWER_SPAN))
 
         entries = pd.DataFrame(
             {name: [value for part in self.parts for value in part.traces[name]] for name in Entry._fields}
-        ).drop_duplicates()
-        if entries["id"].duplicated().any():
-            raise self._mixed(f"different texts under the id {entries['id'][entries['id'].duplicated()].iloc[0]!r}")
+        ).drop_duplicates(["id", "digest"])
+        if lost := len(set(entries["id"]) - labels.ever_listed.keys()):
+            self.damage.append(Damage(LABELS, f"lacks {lost} of the stored traces"))
         table = pd.DataFrame([(name, *row) for name, row in labels.by_id.items()], columns=["id", *LabelRow._fields])
         self.answers = {name: row.answer for name, row in labels.by_id.items()}
         self.columns = {name: row.columns for name, row in labels.by_id.items() if row.columns}
-        table = table.drop(columns=["answer", "columns"])
-        table = table.drop(columns="digest").astype({"id": object, "correct": "boolean"})
-        self.traces = table.merge(entries.astype({"id": object}), on="id")
+        self.digests = {name: row.digest for name, row in labels.by_id.items()}  # also of traces not yet stored
+        keys = {"id": object, "digest": object}
+        table = table.drop(columns=["answer", "columns"]).astype(keys | {"correct": "boolean"})
+        self.traces = table.merge(entries.astype(keys), on=list(keys)).astype({"digest": str})
         self.pending = len(table) - len(self.traces)  # traces that a job has listed, and none has stored yet
-        if lost := len(entries) - len(self.traces):
-            self.damage.append(Damage(LABELS, f"lacks {lost} of the stored traces"))
-            self.traces = table.merge(entries.astype({"id": object}), on="id", how="right")
-        index = pd.Index(self.traces["id"])
-        self._rows = [index.get_indexer(part.traces["id"]) for part in self.parts]
+        place_of = {name: place for place, name in enumerate(self.traces["id"])}
+        self._used: list[Holding] = []  # the other parts hold only traces that were left out
+        for part in self.parts:
+            if rows := part.rows_of(self.digests):
+                self._used.append((part, np.array(rows), np.array([place_of[part.traces["id"][i]] for i in rows])))
+        self.used_parts = [part for part, _, _ in self._used]
 
     @cached_property
     def coverage(self) -> dict[Feature, np.ndarray]:
         """Which traces have each feature. Features that occur in the same parts share one array."""
         by_plan: dict[frozenset[Feature], np.ndarray] = defaultdict(lambda: np.zeros(len(self.traces), bool))
-        for part, rows in zip(self.parts, self._rows, strict=True):
-            by_plan[part.features][rows] = True
+        for part, _, places in self._used:
+            by_plan[part.features][places] = True
         coverage: dict[Feature, np.ndarray] = {}
         for features, held in by_plan.items():
             for feature in features:
@@ -76,23 +84,19 @@ class Index:
     @property
     def standard(self) -> set[Feature]:
         """What every trace is meant to have: all that is complete, or was when a job brought new traces."""
-        return self.complete | self._labels.standard
-
-    @property
-    def digests(self) -> dict[str, str]:
-        """Of the stored traces, and of those that a job has listed."""
-        return self._labels.digests | dict(zip(self.traces["id"], self.traces["digest"], strict=True))
+        return self.complete | self.labels.standard
 
     @property
     def sequences(self) -> list[str]:
-        return sorted({name for part in self.parts for name in part.offsets})
+        return sorted({name for part in self.used_parts for name in part.offsets if part.holds(name)})
 
     def width(self, signal: str) -> int:
-        return next(part for part in self.parts if signal in part.files).read(signal, (0, 0, 0)).size
+        return next(part for part in self.used_parts if signal in part.files).read(signal, (0, 0, 0)).size
 
     def all_have(self, array: str) -> bool:
-        held = {name for part in self.parts if array in part.files for name in part.traces["id"]}
-        return len(held) == len(self.traces)
+        return len({place for part, _, places in self._used if part.holds(array) for place in places}) == len(
+            self.traces
+        )
 
     def pooled(
         self, signals: Sequence[str] | None, layers: Sequence[int] | None, pools: Sequence[str] | None
@@ -137,36 +141,66 @@ class Index:
     def pieces(
         self, name: str, layer: int | None, wanted: np.ndarray | None = None
     ) -> Iterator[tuple[int, np.ndarray]]:
-        """Each trace's row and its part of a sequence array, in the order on disk."""
+        """Each trace's row and its part of a sequence array, in the order of the traces."""
         signal, _, pool = name.partition(".")
         layered = has_layers(name)
-        for part, rows, places in self.holdings(Feature(signal, layer, pool) if layered else name):
-            if wanted is not None:
-                rows, places = rows[wanted[places]], places[wanted[places]]
-            if not len(rows):
-                continue
-            offsets, layers = np.array(part.offsets[name]), part.plan[signal].layers if layered else ()
-            leading = (layers.index(layer),) if layered else ()
-            row_bytes = part.array_bytes(name) / max(1, len(layers) * offsets[-1] or offsets[-1])
-            slices = offsets[rows] * row_bytes // SLICE_BYTES
-            for own in (slices == each for each in np.unique(slices)):
-                first, last = int(offsets[rows[own][0]]), int(offsets[rows[own][-1] + 1])
-                values = part.read(name, (*leading, slice(first, last)))
-                for row, place in zip(rows[own], places[own], strict=True):  # a view would keep the whole slice alive
-                    yield place, values[offsets[row] - first : offsets[row + 1] - first].copy()
 
-    def holdings(self, what: Feature | str) -> list[tuple[Part, np.ndarray, np.ndarray]]:
-        """Where a feature or an array is: each part, the rows in it, and the same traces' rows in the store.
+        def sizes(part: Part) -> np.ndarray:
+            lengths, layers = np.diff(part.offsets[name]), len(part.plan[signal].layers) if layered else 1
+            return lengths * part.array_bytes(name) / max(1, layers * lengths.sum())
 
-        Where a trace was written twice, the part whose name sorts first counts.
-        """
+        def read(part: Part, rows: np.ndarray) -> Iterator[np.ndarray]:
+            offsets = part.offsets[name]
+            leading = (part.plan[signal].layers.index(layer),) if layered else ()
+            slices = sizes(part).cumsum()[rows] // SLICE_BYTES
+            for own in np.split(rows, np.flatnonzero(np.diff(slices)) + 1):
+                first = offsets[own[0]]
+                values = part.read(name, (*leading, slice(first, offsets[own[-1] + 1])))
+                for row in own:  # a view would keep the whole slice alive
+                    yield values[offsets[row] - first : offsets[row + 1] - first].copy()
+
+        return self._in_order(Feature(signal, layer, pool) if layered else name, sizes, read, wanted)
+
+    def texts(self, responses: bool) -> Iterator[tuple[int, list[str]]]:
+        """Each trace's row, with its question and perhaps its response, in the order of the traces."""
+
+        def sizes(part: Part) -> np.ndarray:
+            return np.full(len(part.traces["id"]), part.array_bytes("text") / len(part.traces["id"]))
+
+        return self._in_order(
+            "text", sizes, lambda part, rows: part.read("text", np.s_[:, : 1 + responses])[rows].tolist()
+        )
+
+    def _in_order(
+        self,
+        what: Feature | str,
+        sizes: Callable[[Part], np.ndarray],
+        read: Callable[[Part, np.ndarray], Iterable[Any]],
+        wanted: np.ndarray | None = None,
+    ) -> Iterator[tuple[int, Any]]:
+        """Parts hold traces in another order. So the values of a window of traces are read part by part, and sorted."""
+        holdings, size = self.holdings(what), np.zeros(len(self.traces))
+        wanted = np.ones(len(size), bool) if wanted is None else wanted
+        for part, rows, places in holdings:
+            size[places] = sizes(part)[rows] * wanted[places]
+        starts = np.flatnonzero(np.diff(size.cumsum() // WINDOW_BYTES)) + 1
+        for start, end in pairwise([0, *starts, len(size)]):
+            window: dict[int, Any] = {}
+            for part, rows, places in holdings:
+                inside = (start <= places) & (places < end) & wanted[places]
+                if inside.any():
+                    window.update(zip(places[inside].tolist(), read(part, rows[inside]), strict=True))
+            yield from ((place, window.pop(place)) for place in sorted(window))
+
+    def holdings(self, what: Feature | str) -> list[Holding]:
+        """Where a feature or an array is. Where a trace was written twice, the part whose name sorts first counts."""
         if isinstance(what, Feature) and what not in self.coverage:
             raise ProbekitError(_explain_absence(what, self.coverage, self.path))
         needed = np.ones(len(self.traces), bool)
         holdings = []
-        for part, places in zip(self.parts, self._rows, strict=True):
-            if (what in part.features or what in part.files) and len(rows := np.flatnonzero(needed[places])):
-                holdings.append((part, rows, places[rows]))
+        for part, rows, places in self._used:
+            if part.holds(what) and (new := needed[places]).any():
+                holdings.append((part, rows[new], places[new]))
                 needed[places] = False
         if needed.any():
             raise ProbekitError(
@@ -177,24 +211,25 @@ class Index:
 
     def _shared_settings(self) -> dict[str, Any]:
         """Writers refuse to mix values, but parts can also be copied in by hand."""
-        shared = self.recipe | self._labels.settings
+        shared = self.recipe | self.labels.settings
         for part in self.parts:
-            for name, value in part.settings.items():
-                if name in shared and not same_setting(name, shared, part.settings):
-                    raise self._mixed(f"values made with {name} {shared[name]} and {value}")
-            shared |= {name: value for name, value in part.settings.items() if EARLIER + name not in shared}
+            own = {name: value for name, value in part.settings.items() if name != ANSWER_SPAN}
+            for name, value in own.items():
+                if name in shared and not same_setting(name, shared, own):
+                    raise ProbekitError(
+                        f"{self.path} holds values made with {name} {shared[name]} and {value}. "
+                        "Extract into a new store."
+                    )
+            shared |= {name: value for name, value in own.items() if EARLIER + name not in shared}
         return shared
 
-    def _mixed(self, what: str) -> ProbekitError:
-        return ProbekitError(f"{self.path} holds {what}. Extract into a new store.")
 
-
-def holdings_by_id(parts: Iterable[Contents]) -> dict[str, set[frozenset[Feature]]]:
-    """The features of each part that holds a trace."""
+def holdings_by_id(parts: Iterable[Contents], digests: Mapping[str, str]) -> dict[str, set[frozenset[Feature]]]:
+    """For the traces with these digests, the features of each part that holds one."""
     held = defaultdict(set)
     for part in parts:
-        for name in part.traces["id"]:
-            held[name].add(part.features)
+        for row in part.rows_of(digests):
+            held[part.traces["id"][row]].add(part.features)
     return held
 
 

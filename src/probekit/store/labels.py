@@ -1,38 +1,21 @@
-"""The table of traces and their labels, which can be corrected without touching the signals.
+"""The tables that say which traces a store has, in which order and with which labels.
 
-Each change adds a numbered group under `labels/`, and a later one overrides an earlier one. A job lists its
-traces here before it writes any value, and only one job can take a number. So jobs need no lock to agree on
-which text an id stands for, and on the settings that the root's recipe leaves open. The table also fixes the
-order of the traces: that in which they first appeared.
+Each change adds a numbered group under `labels/`. It lists one source's traces, and names the tables that are current
+from then on. A job lists its traces before it writes any value, and only one job can take a number. So jobs need no
+lock to agree on which text an id stands for, and on the settings that the root's recipe leaves open.
 """
 
 from collections.abc import Iterable, Mapping
 from itertools import starmap
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
-from probekit.core.errors import ProbekitError
-from probekit.store.groups import LABELS, Groups, commit, discard
-from probekit.store.layout import Feature, refuse_differences
+from probekit.core.cache import cache_key
+from probekit.store.groups import LABELS, Groups, commit, discard, upgrade
+from probekit.store.layout import ANSWER_SPAN, Feature, refuse_differences
+from probekit.store.listing import LOST, LabelRow, Listing, is_ungraded_copy, replaced_by
 from probekit.store.location import Location
 
-
-class LabelRow(NamedTuple):
-    problem_id: str
-    correct: bool | None
-    cut_off: bool
-    grade_reason: str | None
-    digest: str
-    answer: str | None = None  # a digest of the final answer, "" if it gave none; not every table has these
-    columns: dict[str, Any] | None = None  # the trace's other short cells, any of which may be probed; likewise
-
-
-def refuse_other_texts(root: Location, digests: Mapping[str, str], labels: Mapping[str, LabelRow]) -> None:
-    for name, label in labels.items():
-        if digests.get(name, label.digest) != label.digest:
-            raise ProbekitError(
-                f"Trace {name} has changed since a job listed it in {root}: its text or its prompt differs. "
-                "Give it a new id, or extract into a new store."
-            )
+Role = Literal["source", "only source", "repair"]
 
 
 class LabelTable:
@@ -40,9 +23,21 @@ class LabelTable:
         self._root = root
         self._read()
 
-    @property
-    def digests(self) -> dict[str, str]:
-        return {name: label.digest for name, label in self.by_id.items()}
+    def revised(self, new: Listing, role: Role = "source") -> dict[str, Listing]:
+        """The current listings, by table, once `new` is among them. It takes the place of the first that it replaces.
+
+        A `repair` of a damaged store may be some of another source's traces, and then changes no listing.
+        """
+        name = f"{self._next:06}"
+        if role == "only source":
+            return {name: new}
+        for old in self._listings.values():
+            is_subset = new.rows.keys() < old.rows.keys() and not new.source.keys() & old.source.keys()
+            if is_ungraded_copy(new, old) or (role == "repair" and is_subset and old.source):
+                return self._listings
+        replaced = replaced_by(new, self._listings, self._root)
+        names = dict.fromkeys([*(name if each in replaced else each for each in self._listings), name])
+        return {each: self._listings.get(each, new) for each in names}
 
     def update(
         self,
@@ -50,51 +45,91 @@ class LabelTable:
         sampling: Iterable[dict[str, Any]],
         settings: Mapping[str, Any],
         standard: Iterable[Feature] = (),
+        source: Mapping[str, str] | None = None,
+        role: Role = "source",
     ) -> None:
         """Record what has changed, and then drop any damaged table whose traces have all been listed again.
 
         `standard` is what new traces are to get, so that a job which is resumed halfway still knows it.
         """
+        new = Listing(dict(labels), list(sampling), dict(source or {}))
         while True:
             refuse_differences(self._root, self.settings, settings)
-            refuse_other_texts(self._root, self.digests, labels)
-            merged = ((name, self._merged(name, label)) for name, label in labels.items())
-            changed = {name: label for name, label in merged if name in self._lost or label != self.by_id.get(name)}
-            if not changed and settings.keys() <= self.settings.keys():
-                break
-            columns = {field: [label[i] for label in changed.values()] for i, field in enumerate(LabelRow._fields)}
-            table = {"id": list(changed), **columns, "sampling": list(sampling), "settings": settings}
-            table["standard"] = sorted(standard)
-            if commit(self._root, LABELS, f"{self._next:06}", table, {"id": table["id"]}):
+            listings = self.revised(new, role)
+            if self._needs_version_2(listings.values()) or ANSWER_SPAN in {**self.settings, **settings}:
+                upgrade(self._root)
+            same = _key(listings) == _key(self._listings)
+            known = settings.keys() <= self.settings.keys()
+            known = known and settings.get(ANSWER_SPAN) in (None, self.settings.get(ANSWER_SPAN))
+            if (same and known and not self.damaged) or self._commit(listings, settings, standard):
                 break
             self._read()
-        for table_name in self.damaged:
-            if not any(lost_in == table_name and name not in labels for name, lost_in in self._lost.items()):
-                discard(self._root, f"{LABELS}/{table_name}")
+        if self.damaged:
+            self._read()
+            needed = {self._latest[trace] for trace, row in self.by_id.items() if row is LOST}
+            for name in self.damaged.keys() - needed:
+                discard(self._root, f"{LABELS}/{name}")
 
-    def _merged(self, name: str, label: LabelRow) -> LabelRow:
-        """A trace that was never graded does not erase a stored label. An empty cell erases, and an absent one not."""
-        stored = label if name in self._lost else self.by_id.get(name, label)
-        graded = label.correct is not None or label.grade_reason is not None
-        cells = (stored.columns or {}) | (label.columns or {})
-        kept = {column: cell for column, cell in cells.items() if cell is not None}
-        return (label if graded else stored)._replace(columns=kept or None)
+    def _needs_version_2(self, listings: Iterable[Listing]) -> bool:
+        """A reader of version 1 keeps every trace that was ever listed, where and as it first appeared."""
+        rows = [(trace, row.digest) for listing in listings for trace, row in listing.rows.items()]
+        ever = self.ever_listed | {trace: digest for trace, digest in rows if not self.ever_listed.get(trace)}
+        return rows != list(ever.items())
+
+    def _commit(self, listings: dict[str, Listing], settings: Mapping[str, Any], standard: Iterable[Feature]) -> bool:
+        name = f"{self._next:06}"
+        own = listings.get(name, Listing({}))
+        left_out = set(self.ever_listed).difference(*(listing.rows for listing in listings.values()))
+        receipt = {"id": list(own.rows), "source": own.source, "current": list(listings), "left_out": sorted(left_out)}
+        columns = {field: [row[i] for row in own.rows.values()] for i, field in enumerate(LabelRow._fields)}
+        table = receipt | columns | {"sampling": own.sampling}
+        table |= {"settings": {**self.settings, **settings}, "standard": sorted(standard)}
+        return commit(self._root, LABELS, name, table, receipt)
 
     def _read(self) -> None:
         tables = Groups(self._root, LABELS)
         self.damaged = tables.damaged
         self._next = max((int(name) for name in (*tables.sound, *tables.damaged) if name.isdigit()), default=-1) + 1
-        self.by_id: dict[str, LabelRow] = {}
-        self.sampling: list[dict[str, Any]] = []  # each distinct setting that the traces were generated with
         self.settings: dict[str, Any] = {}
         self.standard: set[Feature] = set()
-        self._lost: dict[str, str] = {}  # by trace: the damaged table that had its latest label
-        if tables.receipts:
-            latest = {i: name for name, each in sorted((tables.sound | tables.receipts).items()) for i in each["id"]}
-            self._lost = {name: table for name, table in latest.items() if table in tables.damaged}
-        for table in tables.sound.values():
-            self.standard.update(map(Feature._make, table["standard"]))
-            rows = zip(*(table[name] for name in LabelRow._fields if name in table), strict=True)
-            self.by_id.update(zip(table["id"], starmap(LabelRow, rows), strict=True))
-            self.sampling += [settings for settings in table["sampling"] if settings not in self.sampling]
-            self.settings |= table["settings"]
+        self.ever_listed: dict[str, str] = {}  # by id: its first digest
+        self._listings: dict[str, Listing] = {}
+        self._latest: dict[str, str] = {}  # by id: the last table that has it
+        for name, table in sorted((tables.sound | tables.receipts).items()):
+            rows = _rows(table) if name in tables.sound else dict.fromkeys(table["id"], LOST)
+            listing = Listing(rows, table.get("sampling", []), table.get("source", {}))
+            self.ever_listed |= {trace: row.digest for trace, row in rows.items() if trace not in self.ever_listed}
+            self.ever_listed |= {trace: "" for trace in table.get("left_out", ()) if trace not in self.ever_listed}
+            self._latest |= dict.fromkeys(rows, name)
+            if "current" in table:
+                known = self._listings | {name: listing}
+                self._listings = {each: known[each] for each in table["current"] if each in known}
+            else:
+                self._add_changes(name, listing)
+            self.standard.update(map(Feature._make, table.get("standard", ())))
+            self.settings |= table.get("settings", {})
+        listings = self._listings.values()
+        self.by_id = {trace: row for listing in listings for trace, row in listing.rows.items()}
+        self.sampling = _distinct(settings for listing in listings for settings in listing.sampling)
+
+    def _add_changes(self, name: str, changes: Listing) -> None:
+        """A table that names no current ones holds corrections, and new traces from a source that it does not name."""
+        for listing in self._listings.values():
+            corrected = listing.rows.keys() & changes.rows.keys()
+            listing.rows |= {trace: changes.rows.pop(trace) for trace in corrected}
+            listing.sampling = listing.sampling + (changes.sampling if corrected else [])
+        if changes.rows:
+            self._listings[name] = changes
+
+
+def _rows(table: Mapping[str, Any]) -> dict[str, LabelRow]:
+    cells = zip(*(table[field] for field in LabelRow._fields if field in table), strict=True)
+    return dict(zip(table["id"], starmap(LabelRow, cells), strict=True))
+
+
+def _key(listings: Mapping[str, Listing]) -> str:
+    return cache_key(listings=[(listing, list(listing.rows)) for listing in listings.values()])
+
+
+def _distinct(records: Iterable[dict[str, Any]]) -> list[dict[str, Any]]:
+    return list({cache_key(record=record): record for record in records}.values())

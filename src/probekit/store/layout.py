@@ -11,6 +11,8 @@ import numpy as np
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.vocabulary import UNLAYERED, VECTOR_POOLS
 
+ANSWER_SPAN = "answer_span"  # a setting: the digest of the code that found the tokens of the `answer` pool
+
 
 class Feature(NamedTuple):
     """One matrix that a probe can be trained on. `topk` has no layer; `ig` has no layer and no pool."""
@@ -41,6 +43,10 @@ Plan = Mapping[str, Grid]  # by signal
 
 def features_of(plan: Plan) -> set[Feature]:
     return {Feature(signal, *cell) for signal, grid in plan.items() for cell in product(grid.layers, grid.pools)}
+
+
+def reads_answer(feature: Feature, settings: Mapping[str, Any]) -> bool:
+    return (settings.get("ig", {}).get("target") if feature.signal == "ig" else feature.pool) == "answer"
 
 
 def plans_for(features: Iterable[Feature]) -> list[Plan]:
@@ -86,7 +92,8 @@ def has_layers(array_name: str) -> bool:
 
 
 def refuse_differences(root: object, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    if changed := differences(stored, settings, [name for name in settings if name in stored]):
+    """Values of another `ANSWER_SPAN` are no reason to refuse: they are left out, and computed again."""
+    if changed := differences(stored, settings, [name for name in settings if name in stored and name != ANSWER_SPAN]):
         model = f", with the model {stored['model']}" if "model" in stored else ""
         raise ProbekitError(
             f"{root} was made another way{model}: {changed}. Use the same model and settings, or give a new --out."

@@ -14,7 +14,17 @@ from zarr.codecs import Crc32cCodec
 from zarr.storage import MemoryStore
 
 from probekit.store.groups import PARTS, Damage, commit, discard
-from probekit.store.layout import Entry, Grid, Plan, TraceValues, features_of, has_layers
+from probekit.store.layout import (
+    ANSWER_SPAN,
+    Entry,
+    Feature,
+    Grid,
+    Plan,
+    TraceValues,
+    features_of,
+    has_layers,
+    reads_answer,
+)
 from probekit.store.location import Location, open_array, put
 from probekit.store.precision import COMPRESSOR, is_rounded
 
@@ -33,7 +43,9 @@ def write_part(root: Location, plan: Plan, records: Sequence[TraceValues], setti
     signals = {signal: asdict(grid) for signal, grid in plan.items()}
     traces = dict(zip(Entry._fields, zip(*(record.entry for record in records), strict=True), strict=True))
     attributes = {"settings": settings, "signals": signals, "traces": traces} | arrays
-    commit(root, PARTS, name, attributes, {"signals": signals, "traces": {"id": traces["id"]}})
+    commit(
+        root, PARTS, name, attributes, {"signals": signals, "traces": {name: traces[name] for name in ("id", "digest")}}
+    )
 
 
 def _write_arrays(folder: Location, records: Sequence[TraceValues], dtype: str) -> dict[str, Any]:
@@ -93,6 +105,12 @@ class Contents:
         }
         self.features = frozenset(features_of(self.plan))
 
+    def rows_of(self, digests: Mapping[str, str]) -> list[int]:
+        """Its rows of the traces that have these digests, by id. Not every receipt has digests."""
+        ids = self.traces["id"]
+        own = self.traces.get("digest") or [digests.get(name) for name in ids]
+        return [row for row, name in enumerate(ids) if name in digests and digests[name] == own[row]]
+
 
 class Part(Contents):
     def __init__(self, root: Location, name: str, attributes: Mapping[str, Any]) -> None:
@@ -101,6 +119,19 @@ class Part(Contents):
         self.settings: dict[str, Any] = attributes["settings"]
         self.offsets: dict[str, list[int]] = attributes["offsets"]
         self.files: dict[str, dict[str, list[int]]] = attributes["files"]  # by array and file: size and CRC-32
+
+    def keep_answers_of(self, answer_span: str | None) -> None:
+        """Leave the `answer` pool out of `features`, unless this code found its tokens."""
+        same = self.settings.get(ANSWER_SPAN) == answer_span
+        self.features = frozenset(
+            each for each in features_of(self.plan) if same or not reads_answer(each, self.settings)
+        )
+
+    def holds(self, what: Feature | str) -> bool:
+        """A feature, or an array."""
+        if isinstance(what, Feature):
+            return what in self.features
+        return self.holds(Feature("ig", None, None)) if what.startswith("ig.") else what in self.files
 
     @property
     def nbytes(self) -> int:

@@ -9,12 +9,14 @@ from typing import Any, cast
 import numpy as np
 import pandas as pd
 
+from probekit.core.cache import cache_key
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.memory import host_memory
 from probekit.store.index import Index
 from probekit.store.layout import Feature, has_layers, plans_for, resolve_layers
 from probekit.store.location import Location, locate
+from probekit.store.parts import Part
 from probekit.store.summary import SignalInfo, StoreInfo, store_facts
 
 _Names = str | Sequence[str] | None
@@ -73,7 +75,7 @@ class Store:
     def sequences(
         self, name: str, layer: int | None = None, ids: Iterable[str] | None = None
     ) -> Iterator[tuple[str, np.ndarray]]:
-        """Each trace's id and per-token values, such as `topk.tokens` or `mlp.steps`, in the order on disk."""
+        """Each trace's id and per-token values, such as `topk.tokens` or `mlp.steps`, in the order of `traces`."""
         if name not in (names := self._index.sequences):
             raise ProbekitError(f"{self.path} has no sequence {name!r}. It has: {', '.join(names)}.")
         if layer is not None and not has_layers(name):
@@ -86,10 +88,18 @@ class Store:
             yield traces[row], piece
 
     def texts(self, responses: bool = True) -> Iterator[tuple[str, ...]]:
-        """Each trace's id, question and (unless declined) response, in the order on disk."""
-        for part, rows, _ in self._index.holdings("text"):
-            text = part.read("text", np.s_[:, : 1 + responses])
-            yield from ((part.traces["id"][row], *text[row]) for row in rows)
+        """Each trace's id, question and (unless declined) response, in the order of `traces`."""
+        ids = self.traces["id"].to_numpy()
+        return ((ids[row], *text) for row, text in self._index.texts(responses))
+
+    def digest(self, features: Iterable[Feature]) -> str:
+        """Of the traces, all that is recorded of them, and the values of these features. Others make no difference."""
+        held = {each: self._index.holdings(each) for each in features if each in self.stored}
+        return cache_key(
+            traces=self.traces.to_json(),
+            recorded=[self.answers, self.columns, self.settings, self.sampling],
+            values={str(each): {_checksums(part, each) for part, _, _ in own} for each, own in held.items()},
+        )
 
     def to_xarray(self, signals: _Names = None, layers: _Layers = None, pool: _Names = None) -> Any:
         """An `xarray.Dataset` in memory, with a variable for each signal and the labels as coordinates.
@@ -191,6 +201,10 @@ class Store:
 def open_store(path: str | PathLike[str] | Location) -> Store:
     """Open a store that `extract` wrote, in a folder or at an fsspec URL. This loads no signals and no text."""
     return Store(path)
+
+
+def _checksums(part: Part, feature: Feature) -> str:
+    return str(part.files.get(f"{feature.signal}.{feature.pool}") or part.files[feature.signal])
 
 
 def _grids(features: Iterable[Feature]) -> dict[str, SignalInfo]:
