@@ -11,8 +11,13 @@ from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWa
 import probekit
 from probekit import ProbekitError
 from probekit.core.files import exclusive
+from probekit.data.problems import Problem
+from probekit.generation.chat import CachedChatClient
+from probekit.generation.generators import local_generator
 from probekit.generation.interface import Request, Sampling
 from probekit.generation.local import LocalGenerator
+from probekit.generation.requests import GenerationConfig
+from probekit.generation.reuse import CHECKPOINT_SETTINGS
 from probekit.generation.sampler import draw
 from probekit.models.cache import KVCache
 from probekit.models.model import Model
@@ -199,6 +204,48 @@ def test_another_model_or_a_second_writer_is_refused(generate, model_of, tmp_pat
         generate(model=model_of(seed=1))
     with exclusive(tmp_path / "t.jsonl"), pytest.raises(ProbekitError, match="Another command is writing"):
         generate(samples=3)
+
+
+@pytest.mark.parametrize("recorded", [True, False])
+def test_samples_from_before_a_change_of_stop_tokens_are_refused(generate, model, tmp_path, no_weights, recorded):
+    traces = generate()
+    for trace in traces if not recorded else ():
+        trace["sampling"] = {
+            name: value for name, value in trace["sampling"].items() if name not in CHECKPOINT_SETTINGS
+        }
+    write_jsonl(tmp_path / "t.jsonl", traces)
+    assert generate() == traces
+    folder = with_generation_config(model, tmp_path / "m", eos_token_id=[2, traces[0]["response_token_ids"][3]])
+    no_weights()
+    with pytest.raises(ProbekitError, match="stop_token_ids"):
+        generate(model=folder)
+
+
+def test_stored_replies_are_not_reused_under_other_stop_tokens(model, tmp_path):
+    def reply(folder):
+        generation = GenerationConfig(Sampling(12), 1, 0, None, None)
+        client = CachedChatClient(
+            local_generator(Model(str(folder), dtype="float32"), None), generation, tmp_path / "r.jsonl"
+        )
+        return client.ask([client.plain(Problem("p", "1 + 1?", "2"))])[0].response_token_ids
+
+    whole = reply(model)
+    folder = with_generation_config(model, tmp_path / "m", eos_token_id=[2, whole[3]])
+    for _ in range(2):
+        assert (reply(folder), reply(model)) == (whole[: whole.index(whole[3])], whole)
+    assert len(read_jsonl(tmp_path / "r.jsonl")) == 2
+
+
+def test_an_edited_reference_drops_a_label_but_keeps_the_users_own_columns(generate, tmp_path):
+    rows = [{"question": "1+1?", "answer": "2", "topic": "sums"}, {"question": "2+2?", "answer": "5", "topic": "sums"}]
+    problems = write_jsonl(tmp_path / "p.jsonl", rows)
+    graded = [trace | {"correct": False, "grade_reason": "wrong", "mine": 1} for trace in generate(problems=problems)]
+    write_jsonl(tmp_path / "t.jsonl", graded)
+    write_jsonl(problems, [rows[0], {"question": "2+2?", "answer": "4"}])
+    again = generate(problems=problems)
+    assert again[:2] == graded[:2]
+    kept = {name: cell for name, cell in graded[2].items() if name not in ("correct", "grade_reason", "topic")}
+    assert again[2] == kept | {"answer": "4"}
 
 
 def test_another_template_or_config_is_refused(generate, model_of):

@@ -12,12 +12,13 @@ from probekit.core.console import progress, warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem
-from probekit.data.prompts import PLACEHOLDER, user_message
 from probekit.data.traces import Trace
-from probekit.generation.file import TraceFile
+from probekit.generation.file import Record, TraceFile
 from probekit.generation.forms import Form
 from probekit.generation.interface import Completion, Generator, Request, Sampling
 from probekit.generation.requests import GenerationConfig, name_refusals, sampling_settings, to_trace
+from probekit.generation.reuse import checkpoint_changes, checkpoint_settings
+from probekit.grading.accuracy import NOT_SAMPLED
 from probekit.models.checkpoints import Checkpoint
 
 Result = TypeVar("Result")
@@ -46,6 +47,7 @@ class CachedChatClient:
         self.generator, self.generation, self._path = generator, generation, path
         self.checkpoint, self.name = generator.checkpoint, generator.checkpoint.name
         self.refused: dict[str, Trace] = {}  # these are not stored, so that the next run tries them again
+        self._ended_otherwise: set[str] = set()  # stored replies from before a change of stop tokens or context
 
     def plain(self, problem: Problem, sample: int = 0) -> Turn:
         return plain_turn(self.generation, problem, sample)
@@ -68,15 +70,15 @@ class CachedChatClient:
         """From each turn, its prompt and its request. `sampling` must follow from the request and our settings."""
         if not asked:
             return []
-        settings = json.dumps(self._settings, sort_keys=True)
+        settings, done = json.dumps(self._settings, sort_keys=True), self._file.done
         names = [digest(settings, _identity(request)) for _, _, request in asked]
-        new = (pair for pair in zip(names, asked, strict=True) if pair[0] not in self._file.done)
+        names = [digest(name, self._ending) if name in self._ended_otherwise else name for name in names]
+        new = (pair for pair in zip(names, asked, strict=True) if pair[0] not in done)
         if missing := {name: each for name, each in new if name not in self.refused}:
             self._sample(missing, sampling)
         stored = iter(self._file.read(name for name in names if name not in self.refused))
         replies = (self.refused.get(name) or next(stored) for name in names)
-        pairs = zip(replies, (turn.problem for turn, _, _ in asked), strict=True)
-        return [replace(trace, answer=problem.answer, extra=problem.extra | trace.extra) for trace, problem in pairs]
+        return [_for_problem(reply, turn.problem) for reply, (turn, _, _) in zip(replies, asked, strict=True)]
 
     def converse(self, dialogues: Sequence[Dialogue[Result]]) -> list[Result]:
         """The result of each. They advance together, so that each round of turns is sampled in batches."""
@@ -99,8 +101,17 @@ class CachedChatClient:
         return settings | {"weights": self.generator.fingerprint().current}
 
     @cached_property
+    def _ending(self) -> dict[str, Any]:
+        return checkpoint_settings(self.checkpoint)
+
+    @cached_property
     def _file(self) -> TraceFile:
-        return TraceFile(self._path, lambda *_: None)
+        def noted(record: Record, _: str) -> Record:
+            if checkpoint_changes(record, self._ending):
+                self._ended_otherwise.add(record["id"])
+            return record
+
+        return TraceFile(self._path, noted)
 
     def _sample(self, missing: Mapping[str, tuple[Turn, str, Request]], sampling: Sampling) -> None:
         def keep(completions: Mapping[str, Completion]) -> None:
@@ -108,9 +119,12 @@ class CachedChatClient:
             for name, completion in completions.items():
                 turn, prompt, request = missing[name]
                 problem, fields = replace(turn.problem, extra={}), {"role": turn.role, "sample": turn.sample}
-                trace = to_trace(name, problem, prompt, request, completion, self.checkpoint, self._settings, **fields)
+                settings = self._settings | self._ending
+                trace = to_trace(name, problem, prompt, request, completion, self.checkpoint, settings, **fields)
                 if completion.refusal:
-                    self.refused[name] = replace(trace, extra=trace.extra | {"warnings": [completion.refusal]})
+                    self.refused[name] = replace(
+                        trace, extra=trace.extra | {"warnings": [completion.refusal], NOT_SAMPLED: True}
+                    )
                     refused.append((turn.problem, completion.refusal))
                 else:
                     lines[name] = trace.to_line()
@@ -138,8 +152,7 @@ class CachedChatClient:
 
 def plain_turn(generation: GenerationConfig, problem: Problem, sample: int = 0, open_ended: bool = False) -> Turn:
     """The problem as `generate` would put it. An `open_ended` one is by default asked for no boxed answer."""
-    template = generation.template or (PLACEHOLDER if open_ended else None)
-    return Turn(problem, "solution", user_message(problem.question, template), sample)
+    return Turn(problem, "solution", generation.chat(problem, open_ended).message, sample)
 
 
 def turn_seed(generation: GenerationConfig, turn: Turn) -> int:
@@ -147,7 +160,10 @@ def turn_seed(generation: GenerationConfig, turn: Turn) -> int:
 
 
 def turn_request(checkpoint: Checkpoint, generation: GenerationConfig, turn: Turn) -> tuple[str, Request]:
-    prompt, request = generation.mode.request(checkpoint.tokenizer, turn.message, generation.system, turn.start)
+    chat = generation.chat(turn.problem)
+    prompt, request = generation.mode.request(
+        checkpoint.tokenizer, turn.message, chat.system, turn.start, tools=chat.tools
+    )
     limit = turn.limit if turn.limit and turn.limit < generation.sampling.max_new_tokens else None
     return prompt, replace(request, seed=turn_seed(generation, turn), limit=limit, choices=turn.problem.choices)
 
@@ -159,6 +175,12 @@ def tokens_of(reply: Trace) -> int:
 def final_text(reply: Trace) -> str | None:
     """What the model told the user, or None if it was cut off."""
     return None if reply.cut_off else reply.reply
+
+
+def _for_problem(reply: Trace, problem: Problem) -> Trace:
+    """A stored reply has its problem's present fields."""
+    extra = problem.extra | reply.extra | ({NOT_SAMPLED: True} if TOO_LONG in reply.extra.get("warnings", ()) else {})
+    return replace(reply, question=problem.question, answer=problem.answer, extra=extra)
 
 
 def _identity(request: Request) -> dict[str, object]:

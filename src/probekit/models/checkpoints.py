@@ -1,6 +1,7 @@
 """Finding a checkpoint (a Hub id, a folder or a LoRA adapter), and loading its pieces."""
 
 import copy
+import json
 import re
 import warnings
 from collections.abc import Iterator
@@ -24,7 +25,7 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from probekit.core.digests import Identity
+from probekit.core.digests import Identity, digest
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.files import read_json
 from probekit.models.architectures import behaviour_of, setting
@@ -102,6 +103,10 @@ class Checkpoint:
         if (found := next((i for i in (*closing, tokenizer.eos_token_id) if i in self.stop_ids), None)) is None:
             raise ProbekitError(f"{self.name} has no end-of-sequence token. Set eos_token in its tokenizer.")
         return found
+
+    @cached_property
+    def vocabulary_digest(self) -> str:
+        return digest(json.dumps(sorted(self.tokenizer.get_vocab().items())))
 
     @cached_property
     def behaviour(self) -> Identity[dict[str, Any]]:
