@@ -1,21 +1,24 @@
 """`grade`: traces to labelled traces."""
 
+import filecmp
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from itertools import chain
 from pathlib import Path
 
+from probekit.core.cache import cache_key
 from probekit.core.console import progress, say, warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
-from probekit.core.files import exclusive, read_if_current, replacing, write_json
+from probekit.core.files import exclusive, replacing
 from probekit.core.job import Job
 from probekit.data.options import TraceOptions
 from probekit.data.trace_files import read_traces, require_replaceable
 from probekit.data.traces import Trace
-from probekit.grading.grader import Grader
+from probekit.grading.corrections import Corrections
+from probekit.grading.grader import Grader, Verdict, labelled
 from probekit.grading.journal import GradeJournal
 from probekit.grading.summary import LabelSummary
+from probekit.grading.unclosed import unclosed_ids
 
 
 class GradeJob(Job[Path]):
@@ -30,37 +33,43 @@ class GradeJob(Job[Path]):
         return exclusive(self.out)
 
     def run(self) -> None:
-        _grade_into(self.out, (), read_traces(self._source, announce=True), self._grader, self._source.name)
+        unclosed, journal = unclosed_ids(read_traces(self._source, announce=True)), GradeJournal(self.out, self._grader)
+        cut_off = Verdict(None, "cut off while thinking", None)
+        graded = journal.graded(read_traces(self._source))
+        labels = (labelled(trace, cut_off) if trace.id in unclosed else trace for trace in graded)
+        _write_labels(self.out, labels, self._grader, self._source.name)
+        journal.cache.clear()  # it outlasts an error, so that mending one bad line repeats no work
 
 
 class IncrementalGradeJob(Job[Path]):
-    """Grades only the traces that are new, so that a label which the user has corrected stays."""
+    """Grades only the traces that are new or changed, and keeps what the user has corrected."""
 
     name = "grade"
 
     def __init__(self, traces: Path, out: Path, grader: Grader) -> None:
         self._traces, self.out, self._grader = traces, out, grader
-        self._marker = out.with_name(f".{out.name}.grader")
-        self._inputs = {"grader": grader.identity}
 
     def lock(self) -> AbstractContextManager[object]:
         return exclusive(self.out)
 
-    def prepare(self) -> None:
-        self._wanted, self._known = set(map(_content, read_traces(self._traces))), set[str]()
-        if self.out.exists() and read_if_current(self._marker, **self._inputs):
-            self._known = set(map(_content, read_traces(self.out)))
-        elif self.out.exists() and self._marker.exists():
-            warn(f"the grader has changed, so every label in {self.out} is made anew.")
-
-    def finished(self) -> str | None:
-        return "these labels" if self._known == self._wanted else None
-
     def run(self) -> None:
-        kept = (trace for trace in (read_traces(self.out) if self._known else ()) if _content(trace) in self._wanted)
-        new = (trace for trace in read_traces(self._traces) if _content(trace) not in self._known)
-        _grade_into(self.out, kept, new, self._grader, self._traces)
-        write_json(self._marker, self._inputs)
+        out, journal = self.out, GradeJournal(self.out, self._grader)
+        grader = cache_key(grader=self._grader.identity)
+        state = journal.cache.get(grader)
+        if state is None and out.exists():
+            earlier = out.replace(out.with_name(f".{out.stem}.earlier{out.suffix}"))
+            warn(f"the grader has changed, so every label in {out} is made anew. The earlier ones are in {earlier}.")
+        if state is None or (state == "written" and not out.exists()):  # deleting the file drops its corrections
+            journal.cache.clear()
+            journal.cache.put(grader, "started")
+        corrections = Corrections(journal.cache)
+        for trace in read_traces(out) if out.exists() else ():
+            corrections.note(trace)
+        _write_labels(
+            out, map(corrections.applied, journal.graded(read_traces(self._traces))), self._grader, self._traces
+        )
+        if journal.cache.get(grader) != "written":
+            journal.cache.put(grader, "written")
 
 
 def _content(trace: Trace) -> str:
@@ -77,10 +86,15 @@ def _scores(traces: Iterable[Trace]) -> set[tuple[str, str]]:
     return {(_content(each), str(each.extra["score"])) for each in traces if each.extra.get("score") is not None}
 
 
-def _grade_into(out: Path, kept: Iterable[Trace], new: Iterable[Trace], grader: Grader, source: object) -> None:
+def _replace_if_changed(new: Path, out: Path) -> None:
+    if not (out.exists() and filecmp.cmp(new, out, shallow=False)):
+        new.replace(out)
+
+
+def _write_labels(out: Path, graded: Iterable[Trace], grader: Grader, source: object) -> None:
     summary = LabelSummary()
-    with GradeJournal(out, grader) as journal, replacing(out) as file, progress("grade", None, "trace") as bar:
-        for trace in chain(kept, journal.graded(new)):
+    with replacing(out, _replace_if_changed) as file, progress("grade", None, "trace") as bar:
+        for trace in graded:
             file.write(trace.to_line())
             summary.add(trace)
             bar.update()

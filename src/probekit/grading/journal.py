@@ -1,50 +1,29 @@
-"""The labels that a `grade` has made so far, kept beside its output so that a killed one resumes."""
+"""The labels that have been made so far, kept beside the graded file so that none is made twice."""
 
-import json
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from dataclasses import replace
+from itertools import islice
 from pathlib import Path
-from typing import Self
 
-from probekit.core.digests import digest
+from probekit.core.cache import Cache, cache_key
 from probekit.data.traces import Trace
-from probekit.grading.grader import Grader, Verdict, grade_traces, labelled
+from probekit.grading.grader import Grader, grade_traces
 
 
 class GradeJournal:
     def __init__(self, out: Path, grader: Grader) -> None:
-        self._path, self._grader = out.with_name(f".{out.name}.labels"), grader
+        self.cache, self._grader = Cache(out.with_name(f".{out.name}.labels")), grader
 
     def graded(self, traces: Iterable[Trace]) -> Iterator[Trace]:
-        if self._grader.batch_size > 1:  # a judge keeps its own replies
-            yield from grade_traces(traces, grader=self._grader)
-            return
-        with self._path.open("a+", buffering=1) as file:
-            file.seek(0)
-            known = dict(_entries(file.readlines()))
-            file.write("\n" * bool(file.tell()))  # a kill may have cut the last line short
-            for trace in traces:
-                if label := known.get(key := digest(self._grader.identity, trace.to_line().decode())):
-                    yield labelled(trace, Verdict(*label))
-                    continue
-                (done,) = grade_traces([trace], grader=self._grader)
-                interrupted = str(done.grade_reason).startswith("grader error")  # a signal may have ended the verifier
-                if (trace.answer is not None or not self._grader.needs_references) and not interrupted:
-                    file.write(
-                        json.dumps([key, [done.correct, done.grade_reason, done.extra["extracted_answer"]]]) + "\n"
-                    )
+        """A null label is not kept, since its cause may have passed: a timeout, or a judge's server that was down."""
+        traces = iter(traces)
+        while batch := list(islice(traces, self._grader.batch_size)):
+            keys = [cache_key(grader=self._grader.identity, trace=trace.to_line()) for trace in batch]
+            labels = list(map(self.cache.get, keys))
+            missing = [trace for trace, label in zip(batch, labels, strict=True) if label is None]
+            new = grade_traces(missing, grader=self._grader)
+            for trace, key, label in zip(batch, keys, labels, strict=True):
+                done = next(new) if label is None else replace(trace, **label)
+                if label is None and done.correct is not None:
+                    self.cache.put(key, {name: getattr(done, name) for name in ("correct", "grade_reason", "extra")})
                 yield done
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, error: type[BaseException] | None, *_: object) -> None:
-        """Its labels outlast an error, so that mending one bad line repeats no work."""
-        if self._path.exists() and not (error and self._path.stat().st_size):
-            self._path.unlink()
-
-
-def _entries(lines: Iterable[str]) -> Iterator[tuple[str, tuple[bool, str, str | None]]]:
-    for line in lines:
-        with suppress(ValueError):
-            yield json.loads(line)

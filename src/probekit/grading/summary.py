@@ -3,7 +3,6 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 
-from probekit.data.thinking import format_of
 from probekit.data.traces import Trace
 from probekit.grading.grader import NO_ANSWER
 
@@ -15,7 +14,7 @@ _BIAS = "Probes leave them out, which biases every AUC unless they are right as 
 
 class LabelSummary:
     def __init__(self) -> None:
-        self.references = self._total = self._closed_only = self._untagged = 0
+        self.references = self._total = 0
         self._outcomes, self._kinds = Counter[str](), Counter[str]()
         self._examples: dict[str, list[str]] = defaultdict(list)
 
@@ -33,10 +32,6 @@ class LabelSummary:
             self._kinds[kind] += 1
             if len(self._examples[kind]) < _EXAMPLES:
                 self._examples[kind].append(_example(trace))
-        marks = format_of("", trace.response, trace.thinking_tags)
-        if not (trace.prompt or trace.reasoning or trace.cut_off or (marks.sign or marks.open) in trace.response):
-            self._closed_only += marks.close in trace.response
-            self._untagged += marks.close not in trace.response
 
     def counts(self) -> str:
         text = "; ".join(f"{outcome}: {count}" for outcome, count in self._outcomes.most_common()) + "."
@@ -63,12 +58,6 @@ class LabelSummary:
             yield (
                 f"{kinds['differs']} of the file's own {kinds['came labelled']} labels differ from these. Its own are "
                 f"kept as `source_correct`. {self._shown('differs')}"
-            )
-        if self._closed_only and self._untagged:
-            yield (
-                f"{self._closed_only} responses close a thinking span that their prompt must have opened, and "
-                f"{self._untagged} do not, so those may be cut off. They were graded as finished: add `prompt` or "
-                "`finish_reason` to say."
             )
 
     def _shown(self, kind: str) -> str:

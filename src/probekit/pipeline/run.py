@@ -135,7 +135,7 @@ class RunJob(ResultsJob):
             capture=capture,
             replay=options.replay,
         )
-        execute(ExtractionJob(extraction, workers, self._store(name)))
+        execute(ExtractionJob(extraction, workers, self._store(name), role="only source"))
 
     def _probe(self) -> None:
         options, stores = self._options, [Address(self._store(name)) for name in self._sources]
