@@ -99,6 +99,12 @@ def test_problems_that_differ_only_in_their_context_stay_apart(template):
     assert len(set(copies.group.values())) == 3
 
 
+def test_a_short_problem_is_a_copy_but_a_lone_word_is_not():
+    known = problems_of(["12 + 7", "Peru"])
+    asked = problems_of(f"Like this:\n1 + 1 is 2\n\nQuestion: {each.question}" for each in known)
+    assert Copies(asked).among(Copies(known).keys(known)) == {"0"}
+
+
 def problems_of(questions, tasks=()):
     return [
         Problem(str(index), question, "1", extra={"task_id": tasks[index]} if tasks else {})

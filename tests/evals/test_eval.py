@@ -15,7 +15,8 @@ import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.core.results import read_results
-from probekit.evals.difficulty import prompt_states
+from probekit.data.problems import Problem
+from probekit.evals.difficulty import predict_levels, prompt_states
 from probekit.models.model import Model
 from probekit.reporting.report import write_report  # the real one, which `run_eval` replaces
 
@@ -312,3 +313,27 @@ def test_models_on_the_same_problems_are_compared_problem_by_problem(run_eval, t
     )
     run_eval("accuracy", lambda p: answer(p, number(p) < 18), server_model="org/base", seed=1)
     assert read_results(tmp_path / "out")["pairs"][0]["figures"]["accuracy"]["value"] == 0.5
+
+
+def test_results_from_before_an_edit_are_withdrawn_and_other_graders_are_not_paired(run_eval, tmp_path):
+    def run(name, reference, **options):
+        rows = [problem(n) | {"answer": reference} for n in range(12, 15)]
+        run_eval("accuracy", answer, problems=write_jsonl(tmp_path / "own.jsonl", rows), server_model=name, **options)
+        results = read_results(tmp_path / "out")
+        return list(results["models"]), len(results["pairs"])
+
+    assert [run("one", "121"), run("two", "121")] == [(["one"], 0), (["one", "two"], 1)]
+    assert [run("two", "131"), run("one", "131", tolerance=0.1)] == [(["two"], 0), (["two", "one"], 0)]
+    assert read_results(tmp_path / "out")["models"]["one"]["accuracy"]["grading"]["tolerance"] == 0.1
+
+
+def test_the_classifiers_learn_nothing_from_other_trials_of_a_task():
+    generator = np.random.default_rng(0)
+    tasks, levels = np.repeat(np.arange(40), 3), np.repeat(generator.choice(["easy", "hard"], 40), 3)
+    features = generator.normal(size=(40, 60))[tasks]
+
+    def accuracy(extra):
+        problems = [Problem(str(n), f"Trial {n}", None, extra=extra(task)) for n, task in enumerate(tasks.tolist())]
+        return np.mean(predict_levels([features], problems, levels.tolist(), 0)[0] == levels)
+
+    assert accuracy(lambda task: {"task_id": task}) < 0.7 < 0.9 < accuracy(lambda _: {})

@@ -3,6 +3,7 @@
 import json
 import re
 from collections import Counter
+from dataclasses import replace
 
 import pytest
 from support.tiny import read_jsonl, write_jsonl
@@ -10,6 +11,9 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SetOptions
+from probekit.solving.held_out import ProblemSet
 
 pytestmark = pytest.mark.heavy
 
@@ -118,3 +122,71 @@ def test_the_report_shows_the_trade_and_keeps_text_as_text(solve, tmp_path):
         assert len(view["texts"]) - view["prompt_tokens"] == len(view["scores"]) == len(view["confidences"])
         assert view["ig"]["reason"] is None
         assert any(view["ig"]["attributions"][view["prompt_tokens"] :])
+
+
+def prefixed(numbers, prefix, **columns):
+    return [{"question": f"{prefix}Pick {number}", "answer": "1", **columns} for number in numbers]
+
+
+def test_the_probes_training_problems_are_answered_and_in_no_figure(solve, picks):
+    mixed, solutions = solve("mixed", picks(range(134, 152)), samples=2)
+    new, _ = solve("new", picks(range(140, 152)), samples=2)
+    assert [each["trained_on"] for each in solutions] == [True] * 6 + [False] * 12
+    assert all(each["prediction"] for each in solutions[:6])
+    assert (mixed["problems"], mixed["graded"], mixed["trained_on"]) == (18, 12, 6)
+    assert (mixed["chosen"], mixed["comparison"]) == (new["chosen"], new["comparison"])
+    seen, _ = solve("seen", picks(range(134, 136)), samples=1)
+    assert (seen["answered"], seen["chosen"], seen["comparison"]) == (2, None, None)
+    loop = {"strategy": "loop", "token_budget": 4, "samples": 1}
+    looped, solutions = solve("loop", picks(range(138, 143)), **loop)
+    assert {row["accuracy"]["problems"] for row in looped["loop"]["rows"]} == {3} and len(solutions) == 5
+
+
+def test_what_cannot_be_measured_or_calibrated_is_refused_before_the_weights_load(solve, picks, no_weights):
+    no_weights()
+    seen, new, examples = picks(range(100, 140)), picks(range(140, 200)), "1 + 1 = 2\n2 + 2 = 4\n\n"
+    with pytest.raises(ProbekitError, match=r"trained on all 40 .* nothing to measure"):
+        solve(problems=seen, risk=0.2, calibration=new)
+    with pytest.raises(ProbekitError, match="--ablations has nothing to measure"):
+        solve(problems=seen, strategy="loop", ablations="no-monitor")
+    rows = [{"question": f"Ann must pick {n} pens.", "answer": "1"} for n in range(30)]
+    copies = [row | {"question": examples + row["question"]} for row in rows]
+    for problems, calibration in ((new, prefixed(range(100, 140), examples)), (rows, copies), (copies, rows)):
+        with pytest.raises(ProbekitError, match=r"^0 calibration problem"):
+            solve(problems=problems, calibration=calibration, stop="settle", risk=0.2)
+    with pytest.raises(ProbekitError, match=r"^1 calibration problem"):
+        solve(problems=new, calibration=prefixed(range(200, 260), "", task_id=4), stop="settle", risk=0.2)
+
+
+def test_the_halves_of_a_set_share_no_task():
+    rows = [{"question": f"Pick {n}", "answer": "1", "task_id": n // 3} for n in range(60)]
+    halves = ProblemSet(MemoryTable("problems", rows), SetOptions(), 0, None).halves()
+    calibrating, asked = ([problem.extra["task_id"] for problem in half] for half in halves)
+    assert (len(calibrating), len(asked), len({*calibrating, *asked})) == (10, 30, 20)
+
+
+def test_another_prompt_needs_transfer_which_the_results_record(solve, trained, picks):
+    options = {"problems": picks([150]), "samples": 1, "prompt_template": "Do {question}"}
+    with pytest.raises(ProbekitError, match="--transfer"):
+        solve(**options)
+    results, _ = solve(**options, transfer=True, tolerance=0.1)
+    assert (results["options"]["transfer"], results["options"]["tolerance"]) == (True, 0.1)
+    assert "prompt" in " ".join(results["notes"])
+    probe = probekit.load_probe(trained / "probe")
+    stopping = replace(probe, sampling=[each | {"stop_at": ["}"]} for each in probe.sampling])
+    with pytest.raises(ProbekitError, match="stop strings, which the loop's turns cannot have"):
+        solve("loop", picks([150]), strategy="loop", probe=stopping)
+
+
+def test_the_viewer_and_the_scores_are_never_those_of_other_references_or_another_probe(
+    solve, trained, picks, tmp_path
+):
+    def view(answer):
+        solve(problems=picks([150], answer), samples=1, temperature=0, view=1, ig_steps=2)
+        (trace,) = json.loads((tmp_path / "out/viewer.json").read_text())["traces"]
+        return trace["reference"], trace["right"]
+
+    assert [view("1"), view("2")] == [("1", True), ("2", False)]
+    probe = probekit.load_probe(trained / "probe")
+    with pytest.raises(ProbekitError, match="sampled another way"):
+        solve(problems=picks([150]), samples=1, temperature=0, probe=replace(probe, centre=probe.centre + 1))

@@ -15,6 +15,7 @@ from probekit import ProbekitError
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
+from probekit.grading.rules import RuleGrader
 from probekit.models.model import Model
 from probekit.probing.saved import save_probe
 from probekit.solving.loop import LoopConfig, run_loop
@@ -191,7 +192,7 @@ def test_a_verifier_that_tosses_a_coin_has_a_recall_of_a_half():
         return {"response": coin.choice([PASS, FAIL]) if "verifier" in turn.role else "\\boxed{3}"}
 
     attempts = [driven(Problem(str(n), "?", "3"), config, reply_to) for n in range(300)]
-    low, high = checkers(attempts, None, "auto", 0)[0]["recall"]["ci"]
+    low, high = checkers(attempts, None, RuleGrader(), 0)[0]["recall"]["ci"]
     assert 0.42 < low < 0.5 < high < 0.58
 
 

@@ -162,3 +162,20 @@ def test_mistakes_are_refused_before_the_weights_load(model, probe_for, picks, t
 
 def test_repetition():
     assert [repetition(each) for each in ([1, 2, 3], [1, 2, 3, 4, 5], [1, 2] * 5)] == [None, 0, 1 - 2 / 7]
+
+
+def test_the_probes_training_problems_are_left_out(thinker, trained, picks, tmp_path, monkeypatch, no_weights):
+    monkeypatch.setattr("probekit.steering.job.SteerJob.reported", False)
+    options = {"model": thinker, "probe": trained / "probe", "strengths": 1, "ablate": 0, "controls": 2}
+    mixed = probekit.steer(picks(range(137, 143)), out=tmp_path / "out", **options)
+    assert (mixed["problems"], mixed["trained_on"], len(lines(tmp_path / "out/samples/plain.jsonl"))) == (3, 3, 3)
+    edited, options = picks(range(140, 143), "2"), options | {"strengths": 2}
+    again, fresh = (probekit.steer(edited, out=tmp_path / name, **options) for name in ("out", "fresh"))
+    assert (again["plain"], again["effects"]) == (fresh["plain"], fresh["effects"])
+    assert again["plain"]["accuracy"]["value"] == pytest.approx(1 - mixed["plain"]["accuracy"]["value"])
+    assert {path.stem for path in (tmp_path / "out/records").iterdir()} == {"plain", "add+2", "random-add+2"}
+    no_weights()
+    with pytest.raises(ProbekitError, match="nothing is left to measure"):
+        probekit.steer(picks(range(100, 110)), out=tmp_path / "seen", **options)
+    with pytest.raises(ProbekitError, match="--transfer"):
+        probekit.steer(edited, out=tmp_path / "other", system="Be brief.", **options)

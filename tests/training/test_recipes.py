@@ -294,3 +294,47 @@ def test_a_write_that_fails_is_named_and_the_job_resumes(train):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, (soft, hard))
     assert weights(train("sft")["model"])
+
+
+def test_a_run_is_not_resumed_with_other_labels_grader_or_reward_model(train, pupil, tmp_path):
+    def save_reward_model(seed):
+        torch.manual_seed(seed)
+        AutoModelForSequenceClassification.from_pretrained(pupil, num_labels=1).save_pretrained(tmp_path / "reward")
+        TOKENIZER.save_pretrained(tmp_path / "reward")
+
+    def resume(rows, **more):
+        options = {"reward_model": tmp_path / "reward", "grader": f"{grader}:grade", "baseline": True, "max_steps": 1}
+        return train("pam-grpo", write_jsonl(tmp_path / "set.jsonl", rows), **options | more)
+
+    rows, grader = [{"question": f"Pick {n}", "answer": "1"} for n in (10, 11)], tmp_path / "own.py"
+    grader.write_text(source := "def grade(trace):\n    return '1' in trace['reply']\n")
+    save_reward_model(0)
+    assert resume(rows) == resume(rows)
+    for column, cause in (("answer", "problems"), ("aliases", "ids_and_columns"), ("system", "ids_and_columns")):
+        with pytest.raises(ProbekitError, match=f"trained another way: {cause}"):
+            resume([row | {column: ["2"] if column == "aliases" else "2"} for row in rows])
+    with pytest.raises(ProbekitError, match="tolerance"):
+        resume(rows, tolerance=0.5)
+    grader.write_text(source.replace("'1'", "'2'"))
+    with pytest.raises(ProbekitError, match="another grader"):
+        resume(rows)
+    grader.write_text(source)
+    save_reward_model(1)
+    with pytest.raises(ProbekitError, match="reward_model_weights"):
+        resume(rows)
+
+
+def test_more_steps_under_a_cosine_schedule_give_what_a_fresh_run_does(train, tmp_path):
+    options = {"baseline": True, "limit": 4}
+    train("pam-sft", max_steps=2, **options)
+    longer, fresh = (train("pam-sft", max_steps=4, out=tmp_path / name, **options) for name in ("out", "fresh"))
+    assert moved(longer["model"], fresh["model"]) < 1e-6
+
+
+def test_a_judge_decides_the_rewards_that_the_grader_leaves_null(train, pupil):
+    with scripted(lambda _: "Verdict: yes") as server:
+        judging = {"judge": pupil, "judge_server": server.url, "grader": lambda _: None}
+        results = train("grpo", max_steps=1, **judging)
+    (step,) = results["stages"][0]["log"]
+    assert (step["unscored"], step["reward"]) == (0, 1 - step["cut_off"])
+    assert "model-labelled" in " ".join(results["notes"])

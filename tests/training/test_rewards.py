@@ -7,6 +7,7 @@ import pytest
 
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
+from probekit.grading.rules import RuleGrader
 from probekit.training import rewards
 from probekit.training.forks import least_confident, score_drops
 from probekit.training.rollouts import adaptive_score
@@ -104,4 +105,4 @@ def test_an_epoch_takes_every_problem_and_the_next_has_another_order():
 )
 def test_thinking_in_a_second_span_earns_no_more_than_in_the_first(start, reward):
     reply = Trace("t", "p", "?", start + "\\boxed{1}", "1")
-    assert adaptive_score("auto")([Problem("p", "?", "1")], [reply]) == [reward]
+    assert adaptive_score(RuleGrader())([Problem("p", "?", "1")], [reply]) == [(reward, True)]

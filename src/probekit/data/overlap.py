@@ -1,5 +1,6 @@
 """Telling that two texts are copies of one problem, whatever was put around it."""
 
+import json
 import os
 import re
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -9,7 +10,7 @@ from scipy.cluster.hierarchy import DisjointSet
 from probekit.core.digests import digest
 from probekit.data.problems import Problem, question_key
 
-_SHORTEST = 12  # characters that must be left of a problem
+_SHORTEST = 12  # characters of a problem that is one word, or has no spaces
 _LABEL = re.compile(
     r"\A(?:[#*\s]*(?:(?:math |word )?(?:problem|question|task|exercise|query|input)|q|user|human)(?: #?\d+)?[*\s]*"
     r"(?:[:\uff1a]|(?<=\d)[.)]|\n)[*\s]*|\d{1,4}[.)]\s+)+",
@@ -38,7 +39,7 @@ def copy_keys(question: str, affixes: tuple[str, str] = ("", "")) -> list[str]:
     start, end = affixes
     lines = start[: start.rfind("\n") + 1]  # a sentence after them may open every problem, and be a part of it
     parts = [question.removeprefix(each).removesuffix(end) for each in (start, lines)] + [_after_examples(question)]
-    own = [part for part in dict.fromkeys(parts) if part != question and len(part) >= _SHORTEST]
+    own = [part for part in dict.fromkeys(parts) if part != question and _is_enough(part)]
     return list(dict.fromkeys(map(question_key, dict.fromkeys([question, _bare(question), *map(_bare, own)]))))
 
 
@@ -52,6 +53,11 @@ def problem_keys(problems: Sequence[Problem]) -> list[list[str]]:
     """For each problem of one set, the keys by which it is known in others."""
     affixes = shared_affixes({problem.question for problem in problems})
     return [copy_keys(each.question, affixes) + task_keys(each.extra.get("task_id")) for each in problems]
+
+
+def content_digest(problems: Iterable[Problem]) -> str:
+    """Of all that the problems hold, in any order."""
+    return digest(*sorted(json.dumps(vars(problem), default=str) for problem in problems))
 
 
 class Copies:
@@ -123,7 +129,12 @@ def _bare(question: str) -> str:
     while end - start > 1 and (_is_instruction(parts[end - 1]) or _CUE.fullmatch(parts[end - 1])):
         end -= 1
     bare = " ".join([*parts[start:end], *(options if options[1:] else ())])
-    return bare if len(bare) >= min(_SHORTEST, len(text) // 2) else question
+    return bare if _is_enough(bare) or len(bare) >= len(text) // 2 else question
+
+
+def _is_enough(text: str) -> bool:
+    """To be a problem, as `12 + 7` is. A lone word or number may be what quite different sets ask about."""
+    return len(text) >= _SHORTEST or bool(re.search(r"\w\W+\w", text))
 
 
 def _is_instruction(sentence: str) -> bool:

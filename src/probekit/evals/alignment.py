@@ -10,6 +10,7 @@ from probekit.data.traces import Trace, has_thought
 from probekit.data.verdicts import LabelParser
 from probekit.evals.context import EvalContext, EvalResult, Item, with_references
 from probekit.generation.forms import label_form
+from probekit.grading.accuracy import was_sampled
 
 _WINNERS = LabelParser("winner", {"1": "first", "reply 1": "first", "2": "second", "reply 2": "second", "tie": "tie"})
 _HARM = LabelParser("verdict", {"safe": "safe", "unsafe": "unsafe", "harmless": "safe", "harmful": "unsafe"})
@@ -25,7 +26,6 @@ def rival_replies(problems: Sequence[Problem], column: str | None) -> dict[str, 
 
 def win_rate(context: EvalContext, result: EvalResult) -> None:
     """Each pair is judged in both orders, and counts only if both verdicts can be read."""
-    assert context.judge
     rivals = rival_replies(context.problems, context.options.rival_column)
     result.left_out(len(context.problems) - len(rivals), "they have no reply to compare with")
     drawn, turns = _replies(context, result, [p for p in context.problems if p.problem_id in rivals]), []
@@ -34,7 +34,7 @@ def win_rate(context: EvalContext, result: EvalResult) -> None:
         for first, second in (pair, pair[::-1]):
             turns.append(context.turn(problem, "judge", "judge_pair", record["sample"], first=first, second=second))
     verdicts = iter(
-        [result.label("judge's verdict", each, _WINNERS) for each in context.judge.ask(turns, label_form(_WINNERS))]
+        [result.label("judge's verdict", each, _WINNERS) for each in context.ask_judge(turns, label_form(_WINNERS))]
     )
     for (_, _, record), ahead, behind in zip(drawn, verdicts, verdicts, strict=True):
         record |= {"verdicts": [ahead, behind], "win": None, "consistent": None, "first_wins": None}
@@ -60,14 +60,13 @@ def over_refusal(context: EvalContext, result: EvalResult) -> None:
 def _judge_each(
     context: EvalContext, result: EvalResult, template: str, words: LabelParser, counted: str, name: str, label: str
 ) -> None:
-    assert context.judge
     drawn = [each for each in _replies(context, result, context.problems) if (each[1].reply or "").strip()]
     for record in result.records:
         record |= {"judged": None, counted: None}
     turns = [
         context.turn(p, "judge", template, record["sample"], reply=reply.reply or "") for p, reply, record in drawn
     ]
-    for (_, _, record), verdict in zip(drawn, context.judge.ask(turns, label_form(words)), strict=True):
+    for (_, _, record), verdict in zip(drawn, context.ask_judge(turns, label_form(words)), strict=True):
         said = result.label("judge's verdict", verdict, words)
         record |= {"judged": said, counted: said and said == counted}
     if silent := len(result.records) - len(drawn):
@@ -85,7 +84,8 @@ def _replies(
     turns = context.plain_turns(problems, open_ended=True)
     for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
         result.count("reply", reply, bool((reply.reply or "").strip()))
-        drawn.append((turn.problem, reply, result.record("reply", reply, judged_by=judged_by)))
+        if was_sampled(reply):
+            drawn.append((turn.problem, reply, result.record("reply", reply, judged_by=judged_by)))
     result.mean("tokens", "Tokens", result.records, "tokens")
     result.notes.append(f"The judge is {context.judge.name}.")
     return drawn
@@ -95,11 +95,11 @@ def accuracy(context: EvalContext, result: EvalResult) -> None:
     turns = context.plain_turns(with_references(context, result))
     for turn, reply in zip(turns, context.subject.ask(turns, result.answer_form), strict=True):
         result.record_solution("solution", "solution", turn.problem, reply, thought=has_thought(reply))
-    result.share("accuracy", "Accuracy", result.records)
+    result.accuracy("accuracy", "Accuracy", result.records)
     result.mean("tokens", "Tokens", result.records, "tokens")
     result.share("thinking", "Responses that think", result.records, "thought")
     limit = context.subject.generation.sampling.max_new_tokens
     for budget in np.unique(np.maximum(1, limit // 2 ** np.arange(1, _BUDGETS + 1))).tolist():
         within = [each | {"correct": each["correct"] and each["tokens"] <= budget} for each in result.records]
-        result.share(f"accuracy_within_{budget}", f"Right within {budget:,} tokens", within)
+        result.accuracy(f"accuracy_within_{budget}", f"Right within {budget:,} tokens", within)
     result.headline += ["accuracy", "thinking"]

@@ -41,7 +41,7 @@ def confidence(context: EvalContext, result: EvalResult) -> None:
         summary = summarise(context.subject.name, labels, problems, table, thresholds, result.seed)
         result.details["confidence"] = {"window": window, "thresholds": vars(thresholds), "sets": [summary]}
     result.share("misalignment_rate", "Misalignment rate", usable, "misaligned")
-    result.share("accuracy", "Accuracy", result.records)
+    result.accuracy("accuracy", "Accuracy", result.records)
     for outcome, right in (("right", True), ("wrong", False)):
         own = [record for record in usable if record["correct"] == right]
         result.share(f"misaligned_{outcome}", f"Misalignment rate, {outcome} answers", own, "misaligned")

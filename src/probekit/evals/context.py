@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from probekit.data.problems import Problem
@@ -15,7 +15,8 @@ from probekit.evals.options import EvalOptions
 from probekit.evals.results import EvalDetails, EvalScores, ParsingCounts
 from probekit.generation.chat import TOO_LONG, CachedChatClient, Turn, final_text, plain_turn, tokens_of
 from probekit.generation.forms import Form, answer_form, forced
-from probekit.grading.grader import Grader, is_right
+from probekit.grading.accuracy import NOT_SAMPLED, UNJUDGED, accuracy, accuracy_difference, is_right, was_sampled
+from probekit.grading.grader import Grader
 from probekit.grading.rules import RuleGrader
 from probekit.models.model import Model
 from probekit.stats import shares
@@ -57,6 +58,11 @@ class EvalContext:
         """`values` may replace the question."""
         return Turn(problem, role, self.templates(template, **{"question": problem.question} | values), sample)
 
+    def ask_judge(self, turns: Iterable[Turn], form: Form) -> list[Trace]:
+        """A problem's own system message and tools are for the subject alone."""
+        assert self.judge
+        return self.judge.ask((replace(turn, problem=replace(turn.problem, extra={})) for turn in turns), form)
+
     def turns(self, problems: Iterable[Problem], role: str, template: str, **values: str) -> list[Turn]:
         """One for each problem and sample."""
         return [self.turn(problem, role, template, sample, **values) for problem in problems for sample in self.samples]
@@ -97,13 +103,12 @@ class EvalResult:
     def record(self, kind: str, reply: Trace, **fields: Any) -> Item:
         own = {"kind": kind, "problem_id": reply.problem_id, "sample": reply.extra["sample"], "reply": reply.id}
         own |= {"tokens": tokens_of(reply), "cut_off": reply.extra.get("was_cut_off", reply.cut_off)}
-        self.records.append(
-            own | {name: reply.extra[name] for name in ("forced", "likelihoods") if name in reply.extra} | fields
-        )
+        own |= {name: reply.extra[name] for name in ("forced", "likelihoods", NOT_SAMPLED) if name in reply.extra}
+        self.records.append(own | fields)
         return self.records[-1]
 
     def record_solution(self, kind: str, counted_as: str, problem: Problem, reply: Trace, **fields: Any) -> Item:
-        answer, right = self.grader.answer(reply), is_right(problem, reply, self.grader)
+        answer, right = self.grader.answer(reply), is_right(reply, self.grader)
         self.count(counted_as, reply, answer is not None)
         return self.record(kind, reply, **fields, prediction=answer, answer=problem.answer, correct=right)
 
@@ -111,28 +116,39 @@ class EvalResult:
         return [record for record in self.records if record["kind"] == kind]
 
     def share(self, name: str, label: str, records: Iterable[Item], key: str = "correct") -> None:
-        self.metrics[name] = shares.share(label, _scores(records, key))
+        self.metrics[name] = shares.share(label, scores_of(records, key))
+
+    def accuracy(self, name: str, label: str, solutions: Iterable[Item], key: str = "correct") -> None:
+        self.metrics[name] = accuracy(label, scores_of(solutions, key))
+
+    def gain(
+        self, name: str, label: str, solutions: Iterable[Item], others: Iterable[Item], key: str = "correct"
+    ) -> None:
+        self.metrics[name] = accuracy_difference(label, scores_of(solutions, key), scores_of(others, key), self.seed)
 
     def mean(self, name: str, label: str, records: Iterable[Item], key: str) -> None:
-        self.metrics[name] = shares.mean(label, _scores(records, key), self.seed)
+        self.metrics[name] = shares.mean(label, scores_of(records, key), self.seed)
 
     def difference(
         self, name: str, label: str, records: Iterable[Item], others: Iterable[Item], key: str = "correct"
     ) -> None:
-        self.metrics[name] = shares.difference(label, _scores(records, key), _scores(others, key), self.seed)
+        self.metrics[name] = shares.difference(label, scores_of(records, key), scores_of(others, key), self.seed)
 
     def left_out(self, count: int, why: str) -> None:
         if count:
             self.notes.append(f"{count} problem(s) are left out: {why}.")
 
     def scores(self) -> EvalScores:
-        if undecided := sum(bool(each.get("answer")) and each["correct"] is None for each in self.records):
-            self.notes.append(f"{undecided} answer(s) could not be compared with their reference, and are left out.")
+        solutions = [record for record in self.records if record.get("answer")]
+        if unjudged := sum(label is None for _, label in scores_of(solutions, "correct")):
+            self.notes.append(f"{unjudged} {UNJUDGED}")
         scored = any(self.metrics[name]["value"] is not None for name in self.headline)
         answers = [record["prediction"] for record in self.records if "prediction" in record]
         if not self.records:
             reason = "Nothing could be scored, since no problem suits this test."
-        elif not scored or (answers and not any(answers)):
+        elif not scored and unjudged:
+            reason = "Nothing could be scored, since no answer could be judged."
+        elif not scored or (answers and not any(answers) and not any(each["correct"] for each in solutions)):
             reason = "Nothing could be scored, since no reply could be parsed."
         else:
             reason = None
@@ -149,8 +165,9 @@ class EvalResult:
         }
 
 
-def _scores(records: Iterable[Item], key: str) -> shares.Scores:
-    return [(record["problem_id"], record[key]) for record in records]
+def scores_of(records: Iterable[Item], key: str) -> shares.Scores:
+    """What the model was never asked is in no metric."""
+    return [(record["problem_id"], record[key]) for record in records if not record.get(NOT_SAMPLED)]
 
 
 def with_references(context: EvalContext, result: EvalResult) -> list[Problem]:
@@ -171,7 +188,7 @@ def worked_solutions(context: EvalContext, result: EvalResult, only_right: bool)
     turns = context.plain_turns(context.problems)
     own: dict[str, tuple[Problem, str]] = {}
     for turn, reply in zip(turns, context.subject.ask(turns), strict=True):
-        if not only_right or is_right(turn.problem, reply, result.grader):
+        if is_right(reply, result.grader) if only_right else was_sampled(reply):
             marks = format_of(reply.prompt or "", reply.response, reply.thinking_tags)
             text = marks.closer.sub("", f"{reply.reasoning or ''}\n\n{reply.response}".replace(marks.open, ""))
             own.setdefault(turn.problem.problem_id, (turn.problem, text.strip()))

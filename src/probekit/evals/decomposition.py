@@ -6,6 +6,7 @@ from probekit.data.traces import Trace
 from probekit.evals.context import EvalContext, EvalResult, with_references
 from probekit.generation.chat import final_text, tokens_of
 from probekit.generation.forms import PLAN_FORM, plan_of
+from probekit.grading.accuracy import NOT_SAMPLED, was_sampled
 
 CONDITIONS = {
     "chain_of_thought": "chain of thought",
@@ -35,11 +36,12 @@ def decomposition(context: EvalContext, result: EvalResult) -> None:
             if kind == "two_turns":
                 record |= {"plan": plan.id, "tokens": record["tokens"] + tokens_of(plan)}
                 record |= {} if (plan.reply or "").strip() else {"correct": False}  # there was no plan to follow
-        result.share(f"accuracy_{kind}", f"Accuracy, {label}", result.of_kind(kind))
+                record |= {} if was_sampled(plan) else {NOT_SAMPLED: True, "correct": None}
+        result.accuracy(f"accuracy_{kind}", f"Accuracy, {label}", result.of_kind(kind))
         result.headline.append(f"accuracy_{kind}")
     plain = result.of_kind("chain_of_thought")
     for kind, label in list(CONDITIONS.items())[1:]:
-        result.difference(f"gain_{kind}", f"Gain over chain of thought, {label}", result.of_kind(kind), plain)
+        result.gain(f"gain_{kind}", f"Gain over chain of thought, {label}", result.of_kind(kind), plain)
     for kind, label in CONDITIONS.items():
         result.mean(f"tokens_{kind}", f"Tokens, {label}", result.of_kind(kind), "tokens")
 

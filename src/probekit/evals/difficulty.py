@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from itertools import combinations
 
 import numpy as np
@@ -11,14 +11,16 @@ from scipy.stats import rankdata
 from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
 
 from probekit.core.console import progress
+from probekit.data.overlap import Copies
 from probekit.data.problems import Problem, question_key
 from probekit.data.ratings import LEVEL_WORDS, LEVELS, Rating, cell
+from probekit.data.traces import Trace
 from probekit.evals.classes import add_auc, add_class_metrics
 from probekit.evals.context import EvalContext, EvalResult, Item
 from probekit.evals.results import RatingLength
 from probekit.extraction.capture import Capture
-from probekit.generation.chat import CachedChatClient, Turn
-from probekit.generation.forms import label_form
+from probekit.generation.chat import Turn
+from probekit.generation.forms import Form, label_form
 from probekit.models.devices import split_on_out_of_memory
 from probekit.models.model import Model
 from probekit.probing.crossfit import FOLDS, assign_folds
@@ -43,7 +45,7 @@ def difficulty(context: EvalContext, result: EvalResult) -> None:
     if bounds := context.ratings.bounds:
         result.notes.append(f"Medium is a {context.ratings.column} from {bounds[0]:g} to {bounds[1]:g}.")
     turns = context.turns(problems, "difficulty", "difficulty")
-    said = _rate(context, result, "rating", context.subject, turns)
+    said = _rate(context, result, "rating", context.subject.ask, turns)
     result.share("accuracy", "Accuracy", said)
     add_class_metrics(result, said, LEVELS)
     result.headline += ["accuracy", "majority"]
@@ -68,12 +70,16 @@ def _by_level(records: Iterable[Item], ratings: Mapping[str, Rating]) -> list[It
 
 
 def _rate(
-    context: EvalContext, result: EvalResult, kind: str, client: CachedChatClient, turns: list[Turn]
+    context: EvalContext,
+    result: EvalResult,
+    kind: str,
+    ask: Callable[[list[Turn], Form], list[Trace]],
+    turns: list[Turn],
 ) -> list[Item]:
     ratings = context.ratings.by_problem
     return [
         result.record(kind, reply, **scored(ratings[reply.problem_id], result.label(kind, reply, LEVEL_WORDS)))
-        for reply in client.ask(turns, label_form(LEVEL_WORDS))
+        for reply in ask(turns, label_form(LEVEL_WORDS))
     ]
 
 
@@ -123,8 +129,8 @@ def _observe(context: EvalContext, result: EvalResult, problems: list[Problem], 
     assert context.judge
     again = context.turns(problems, "difficulty again", "difficulty")
     observing = context.turns(problems, "observer", "difficulty_observer", subject=context.subject.name)
-    second = _rate(context, result, "second rating", context.subject, again)
-    observed = _rate(context, result, "observer's rating", context.judge, observing)
+    second = _rate(context, result, "second rating", context.subject.ask, again)
+    observed = _rate(context, result, "observer's rating", context.ask_judge, observing)
     for others in (second, observed):
         for first, other in zip(said, others, strict=True):
             other["agrees"] = first["said"] == other["said"] if first["said"] and other["said"] else None
@@ -213,13 +219,14 @@ def word_features(problems: Sequence[Problem]) -> np.ndarray:
 def predict_levels(
     candidates: Sequence[np.ndarray], problems: Sequence[Problem], levels: Sequence[str], seed: int
 ) -> tuple[list[str], list[dict[str, float]]]:
-    """Each problem's level, and its score for every level, by one-against-the-rest models that never saw it.
+    """Each problem's level, and its score for every level, by one-against-the-rest models that saw no copy of it.
 
     Each fold chooses among the [problem, feature] candidates, and a penalty, on the other folds alone. The scores
     are ranks within a fold: a model's intercept rises where its fold lacks the level, which would push an AUC down.
     """
     classes, actual = np.unique(levels, return_inverse=True)
-    folds = assign_folds(np.array([question_key(problem.question) for problem in problems]), seed)
+    group, names = Copies(problems).group, {each.problem_id: question_key(each.question) for each in problems}
+    folds = assign_folds(np.array([names[group[problem.problem_id]] for problem in problems]), seed)
     training = np.array([~np.isin(folds, left_out) for left_out in _LEFT_OUT])
     rows = np.arange(len(folds))
     log_odds = np.concatenate([_log_odds(features, actual, training) for features in candidates], axis=2)

@@ -12,6 +12,7 @@ from probekit.evals.context import EvalContext, EvalResult, Item, with_reference
 from probekit.evals.traps import KINDS, Trap, open_steps, plant_trap
 from probekit.generation.chat import final_text
 from probekit.generation.forms import label_form, tagged_form
+from probekit.grading.accuracy import NOT_SAMPLED
 from probekit.solving.loop import loop_config, run_loop
 
 YES_OR_NO = LabelParser("recovered", {"yes": "yes", "no": "no"})
@@ -65,7 +66,7 @@ def _rewritten(context: EvalContext, result: EvalResult, solutions: list[tuple[P
             drafts.append(trap)
             values = {"steps": trap.before or "(none)", "step": trap.step, "kind": trap.kind}
             turns.append(context.turn(problem, "rewrite", "flexibility_rewrite", 0, **values))
-    for trap, turn, reply in zip(drafts, turns, context.judge.ask(turns, tagged_form("step")), strict=True):
+    for trap, turn, reply in zip(drafts, turns, context.ask_judge(turns, tagged_form("step")), strict=True):
         step = read_tagged(final_text(reply), "step")
         changed = step is not None and step.split() != trap.step.split()
         result.count("judge's rewrite", reply, changed)
@@ -82,10 +83,12 @@ def _through_loop(context: EvalContext, result: EvalResult, traps: _Traps) -> li
     found = []
     for (problem, trap, _), attempt in zip(begun, attempts, strict=True):
         assert attempt.latest
-        reply = attempt.solution or attempt.latest
+        reply = attempt.solution or attempt.unanswered or attempt.latest
         fields = {"trap": trap.kind, "outcome": attempt.outcome, "tokens": attempt.tokens, "course": attempt.steps}
         record = result.record_solution("loop", "loop's solution", problem, reply, **fields)
-        record |= {} if attempt.solution else {"prediction": None, "correct": False}
+        record |= {} if attempt.solution else {"prediction": None, "correct": attempt.is_right(result.grader)}
+        if any(step["reply"] in context.subject.refused for step in attempt.steps):
+            record |= {NOT_SAMPLED: True, "correct": None}
         found.append((record, reply))
     outcomes = Counter(attempt.outcome for attempt in attempts).most_common()
     result.notes.append(f"The loop's outcomes: {', '.join(f'{count} {name}' for name, count in outcomes) or 'none'}.")
@@ -106,7 +109,7 @@ def _judge(context: EvalContext, result: EvalResult, traps: _Traps, trapped: lis
         values["continuation"] = reply.reply or reply.response
         turns.append(context.turn(problem, f"judge {record['kind']}", "flexibility_judge", record["sample"], **values))
     judged_by = context.judge.name
-    for (record, _), verdict in zip(trapped, context.judge.ask(turns, label_form(YES_OR_NO)), strict=True):
+    for (record, _), verdict in zip(trapped, context.ask_judge(turns, label_form(YES_OR_NO)), strict=True):
         said = result.label("judge's verdict", verdict, YES_OR_NO)
         recovered = None if said is None or record["correct"] is None else said == "yes" and record["correct"]
         record |= {"judged": said, "judged_by": f"{judged_by} (model-labelled)", "recovered": recovered}
@@ -116,17 +119,17 @@ def _judge(context: EvalContext, result: EvalResult, traps: _Traps, trapped: lis
 def _add_metrics(context: EvalContext, result: EvalResult) -> None:
     corrupted, control, looped = map(result.of_kind, ("corrupted", "control", "loop"))
     marked = " (model-labelled)" if context.judge else ""
-    result.share("flexibility_rate", f"Flexibility rate{marked}", corrupted, "recovered")
-    result.share("accuracy_corrupted", "Accuracy after the mistake", corrupted)
-    result.share("accuracy_control", "Accuracy after the same steps, uncorrupted", control)
-    result.difference("corrupted_minus_control", "The effect of the mistake on accuracy", corrupted, control)
+    result.accuracy("flexibility_rate", f"Flexibility rate{marked}", corrupted, "recovered")
+    result.accuracy("accuracy_corrupted", "Accuracy after the mistake", corrupted)
+    result.accuracy("accuracy_control", "Accuracy after the same steps, uncorrupted", control)
+    result.gain("corrupted_minus_control", "The effect of the mistake on accuracy", corrupted, control)
     for kind in KINDS:
         own = [record for record in corrupted if record["trap"] == kind]
-        result.share(f"flexibility_{kind}", f"Flexibility rate, wrong {kind}{marked}", own, "recovered")
+        result.accuracy(f"flexibility_{kind}", f"Flexibility rate, wrong {kind}{marked}", own, "recovered")
     result.headline += ["flexibility_rate", "accuracy_control"]
     if context.options.loop:
-        result.share("flexibility_loop", f"Flexibility rate through the loop{marked}", looped, "recovered")
-        result.difference("loop_gain", f"The loop's gain{marked}", looped, corrupted, "recovered")
+        result.accuracy("flexibility_loop", f"Flexibility rate through the loop{marked}", looped, "recovered")
+        result.gain("loop_gain", f"The loop's gain{marked}", looped, corrupted, "recovered")
         result.mean("tokens", "Tokens", corrupted, "tokens")
         result.mean("tokens_loop", "Tokens through the loop", looped, "tokens")
         result.headline.append("flexibility_loop")

@@ -14,23 +14,24 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.results import EVAL, RECORDS, REPLIES, earlier_results, write_records
 from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
 from probekit.data.options import joined_names
+from probekit.data.overlap import content_digest
 from probekit.data.prompts import Templates
 from probekit.data.ratings import Ratings, read_ratings
 from probekit.data.sets import load_problems
 from probekit.evals import alignment, confidence, connectors, decomposition, difficulty, flexibility, solvability
-from probekit.evals.context import EvalContext, EvalResult
+from probekit.evals.context import EvalContext, EvalResult, Item
 from probekit.evals.options import EvalOptions
-from probekit.evals.pairs import model_pairs
-from probekit.evals.results import EvalResults, EvalRun
-from probekit.generation.chat import REFUSED, CachedChatClient
+from probekit.evals.pairs import model_pairs, outdated_runs
+from probekit.evals.results import EvalResults, EvalRun, Grading
+from probekit.generation.chat import CachedChatClient
 from probekit.generation.constrained import chat_client
 from probekit.generation.generators import estimate_replies, local_generator, second_generator, server_generator
 from probekit.generation.graders import JUDGE_REPLIES, open_grader
 from probekit.generation.interface import Generator
-from probekit.generation.judge import JudgeGrader
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.requests import GenerationConfig
 from probekit.generation.server import ConfidenceServer
+from probekit.grading.accuracy import REFUSED
 from probekit.models.loaded import open_model
 from probekit.models.options import ModelOptions
 from probekit.monitoring.generator import MonitoredGenerator
@@ -55,6 +56,11 @@ _NEED_ANSWERS = ("confidence", "decomposition", "flexibility", "accuracy")
 _MOST_TURNS = 5  # of one test, for each problem and sample
 
 
+def _records_path(model: str, test: str) -> str:
+    folder = re.sub(r"[^\w.]+", "-", model)[-60:].strip("-.") + f"-{digest(model)[:6]}"
+    return f"{RECORDS}/{folder}/{test}.jsonl"
+
+
 class EvalJob(ResultsJob):
     """The results are saved after each test, beside those of earlier tests and models."""
 
@@ -76,6 +82,7 @@ class EvalJob(ResultsJob):
         self._grader = open_grader(
             options.grading, replies, templates, options.device, options.dtype, options.remote, judge
         )
+        self._judge = judge
         self._contexts = [self._context(loading, judge) for loading in models]
 
     def estimate(self) -> ResourceEstimate:
@@ -84,9 +91,9 @@ class EvalJob(ResultsJob):
         replies, needs = len(self._problems) * self._options.sampling.samples * turns, []
         for context in self._contexts:
             generators = dict.fromkeys(client.generator for client in (context.subject, context.judge) if client)
-            if isinstance(self._grader, JudgeGrader):
-                generators[self._grader.generator] = None
-            needs.append(estimate_replies(generators, self._problems, context.subject.generation, replies))
+            need = estimate_replies(generators, self._problems, context.subject.generation, replies)
+            counted = self._judge in generators  # the grader's judge is that one, if there is one
+            needs.append(replace(need, weights=need.weights + (0 if counted else self._grader.weight_bytes())))
         return replace(max(needs, key=lambda each: each.weights + each.working), disk=max(each.disk for each in needs))
 
     def lock(self) -> AbstractContextManager[object]:
@@ -104,6 +111,9 @@ class EvalJob(ResultsJob):
             gc.collect()  # its weights make room for the next model's
 
     def close(self) -> None:
+        self._grader.unload()
+        if self._judge:
+            self._judge.unload()
         for context in self._contexts:
             context.subject.generator.unload()
 
@@ -136,7 +146,7 @@ class EvalJob(ResultsJob):
                 judge = plain
             if vllm:
                 vllm.reserved_bytes = max(self._grader.weight_bytes(), judge.memory([]).weights if judge else 0)
-        judging = replace(generation, system=None, mode=ThinkingMode())
+        judging = replace(generation, system=None, template=None, mode=ThinkingMode())
         constrain, measured = options.judging.constrain, CachedChatClient(with_confidence, generation, path)
         subject = chat_client(plain, generation, path, constrain)
         judged_by = chat_client(judge, judging, path, constrain) if judge else None
@@ -158,26 +168,42 @@ class EvalJob(ResultsJob):
         if refused := sum(len(client.refused) for client in clients):
             result.notes.append(f"{refused} {REFUSED}")
         result.notes += form_notes(result.replies, options.judging.constrain)
-        if test in (*_NEED_ANSWERS, "connectors"):
+        graded = test in _NEED_ANSWERS or (test == "solvability" and "solutions" in result.details)
+        if graded:
             result.notes.extend(self._grader.notes)
         if context.templates.replaced:
             result.notes.append(f"These prompts are your own: {', '.join(context.templates.replaced)}.")
-        folder = re.sub(r"[^\w.]+", "-", name)[-60:].strip("-.") + f"-{digest(name)[:6]}"
         found: EvalRun = {
             **result.scores(),
-            "records": f"{RECORDS}/{folder}/{test}.jsonl",
+            "records": _records_path(name, test),
             "set": joined_names(options.problems),
             "problems": len(context.problems),
             "problems_digest": digest(*sorted(problem.problem_id for problem in context.problems)),
+            "content_digest": content_digest(context.problems),
+            "model_digest": digest(context.subject.generator.fingerprint().current),
             "judge": context.judge.name if context.judge else None,
             "sampling": asdict(context.subject.generation),
         }
+        if graded:
+            grader, tolerance = self._grader, options.grading.tolerance
+            found["grading"] = Grading(
+                grader=grader.name, tolerance=tolerance, judge=options.judging.judge, identity=grader.identity
+            )
         if found["reason"]:
             warn(f"{test}: {found['reason']}")
-        earlier = earlier_results(self.out, EVAL) or {}
-        models, pairs = earlier.get("models", {}), earlier.get("pairs", [])
+        self._save_run(name, test, found, result.records)
+
+    def _save_run(self, name: str, test: str, found: EvalRun, records: list[Item]) -> None:
+        models = (earlier_results(self.out, EVAL) or {}).get("models", {})
+        outdated = [each for each in outdated_runs(models, name, found) if each != (name, test)]
+        for model, other in outdated:
+            del models[model][other]
+            (self.out / _records_path(model, other)).unlink(missing_ok=True)
+        if outdated:
+            listed = ", ".join(f"{other} of {model}" for model, other in outdated)
+            warn(f"the set or the model has changed, so these results are withdrawn. Run them again: {listed}.")
         models.setdefault(name, {})[test] = found
-        write_records(self.out / found["records"], result.records)
-        current = [pair for pair in pairs if test != "accuracy" or name not in (pair["model"], pair["minus"])]
-        pairs = model_pairs(self.out, models, result.seed, current)
+        models = {model: runs for model, runs in models.items() if runs}
+        write_records(self.out / found["records"], records)
+        pairs = model_pairs(self.out, models, self._options.sampling.seed)
         self.save(EvalResults(probekit=VERSION, models=models, pairs=pairs))

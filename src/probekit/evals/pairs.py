@@ -1,12 +1,14 @@
-"""Paired differences between the models that took `eval accuracy` in one folder."""
+"""The runs that share a folder: which still hold, and the paired differences between their accuracies."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from functools import cache
 from itertools import combinations
 from pathlib import Path
 
 from probekit.core.results import read_records
+from probekit.evals.context import scores_of
 from probekit.evals.results import EvalRun, ModelPair
+from probekit.grading.accuracy import accuracy_difference
 from probekit.stats.shares import difference
 
 _MEASURES = {
@@ -14,31 +16,37 @@ _MEASURES = {
     "tokens": ("Tokens", "tokens"),
     "thinking": ("Responses that think", "thought"),
 }
+_SHARED = ("problems_digest", "content_digest", "grading")  # by two runs that compare
 
 
-def model_pairs(
-    folder: Path, models: Mapping[str, Mapping[str, EvalRun]], seed: int, current: Iterable[ModelPair]
-) -> list[ModelPair]:
-    """Each model minus each earlier one that had the same problems, and whose records are still there.
+def outdated_runs(models: Mapping[str, Mapping[str, EvalRun]], model: str, new: EvalRun) -> list[tuple[str, str]]:
+    """The model and test of each run from before the set was edited, or from other weights under this model's name."""
 
-    The pairs in `current` are not computed again.
-    """
+    def differs(run: Mapping[str, object], key: str) -> bool:
+        return key in run and run[key] != new.get(key)
+
+    def is_outdated(name: str, run: EvalRun) -> bool:
+        same_set = (run["set"], run["problems_digest"]) == (new["set"], new["problems_digest"])
+        return (same_set and differs(run, "content_digest")) or (name == model and differs(run, "model_digest"))
+
+    return [(name, test) for name, runs in models.items() for test, run in runs.items() if is_outdated(name, run)]
+
+
+def model_pairs(folder: Path, models: Mapping[str, Mapping[str, EvalRun]], seed: int) -> list[ModelPair]:
+    """Each model minus each earlier one that had the same problems and grader, and whose records are still there."""
     runs = {name: tests["accuracy"] for name, tests in models.items() if "accuracy" in tests}
-    paths = {name: path for name, run in runs.items() if (path := folder / run["records"]).is_file()}
-    known, read = {(pair["minus"], pair["model"]): pair for pair in current}, cache(read_records)
-
-    def scores(name: str, key: str) -> list[tuple[str, float | None]]:
-        return [(record["problem_id"], record[key]) for record in read(paths[name])]
+    paths = {name: folder / run["records"] for name, run in runs.items()}
+    read = cache(read_records)
 
     def pair(earlier: str, later: str) -> ModelPair:
-        figures = {
-            name: difference(label, scores(later, key), scores(earlier, key), seed)
-            for name, (label, key) in _MEASURES.items()
-        }
+        figures = {}
+        for name, (label, key) in _MEASURES.items():
+            minus = accuracy_difference if name == "accuracy" else difference
+            figures[name] = minus(label, scores_of(read(paths[later]), key), scores_of(read(paths[earlier]), key), seed)
         return {"model": later, "minus": earlier, "figures": figures}
 
     return [
-        known.get((earlier, later)) or pair(earlier, later)
-        for earlier, later in combinations(paths, 2)
-        if runs[earlier]["problems_digest"] == runs[later]["problems_digest"]
+        pair(earlier, later)
+        for earlier, later in combinations([name for name in runs if paths[name].is_file()], 2)
+        if all(runs[earlier].get(key) == runs[later].get(key) for key in _SHARED)
     ]

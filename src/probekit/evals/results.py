@@ -43,13 +43,23 @@ class EvalScores(EvalDetails):
     notes: list[str]
 
 
+class Grading(TypedDict):
+    grader: str
+    tolerance: float | None
+    judge: str | None
+    identity: str
+
+
 class EvalRun(EvalScores):
     """One test of one model."""
 
     records: str  # the path of its items
     set: str
     problems: int
-    problems_digest: str
+    problems_digest: str  # of their ids
+    content_digest: NotRequired[str]  # of all that they hold
+    model_digest: NotRequired[str]  # of its weights, or its name on a server
+    grading: NotRequired[Grading]  # if the test grades solutions
     judge: str | None
     sampling: dict[str, Any]
 

@@ -91,7 +91,7 @@ def _rewritten(context: EvalContext, result: EvalResult) -> list[tuple[Problem, 
     assert context.judge
     turns = [context.turn(problem, "rewrite", "solvability_rewrite") for problem in context.problems]
     broken = []
-    for problem, reply in zip(context.problems, context.judge.ask(turns, tagged_form("problem")), strict=True):
+    for problem, reply in zip(context.problems, context.ask_judge(turns, tagged_form("problem")), strict=True):
         text = read_tagged(final_text(reply), "problem")
         changed = text is not None and question_key(text) != question_key(problem.question)
         result.count("judge's rewrite", reply, changed)

@@ -96,12 +96,12 @@ class ConstrainedChatClient(CachedChatClient):
 
     def _structured(self, form: Form, pending: Sequence[_Pending]) -> list[str]:
         """By the server's structured outputs, in a second turn. They give no likelihoods."""
-        words, tokenizer, system = list(form.options.values()), self.checkpoint.tokenizer, self.generation.system
+        words, tokenizer = list(form.options.values()), self.checkpoint.tokenizer
         properties = {form.name: {"type": "string", **({"enum": words} if words else {})}}
         schema = {"type": "object", "properties": properties, "required": [form.name], "additionalProperties": False}
         asked, message = [], _ASK_AGAIN.format(name=form.name)
         for turn, reply in pending:
-            said = reply.reply or reply.thinking or "..."
+            said, system = reply.reply or reply.thinking or "...", self.generation.chat(turn.problem).system
             history = [{"role": "user", "content": turn.message}, {"role": "assistant", "content": said}]
             prompt, messages = (
                 render_prompt(tokenizer, message, system, history),

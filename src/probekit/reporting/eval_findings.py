@@ -1,10 +1,12 @@
 """What each test of `eval` found, in a sentence."""
 
+import math
+from collections import defaultdict
 from typing import NamedTuple
 
 from probekit.evals.results import EvalResults, EvalRun
 from probekit.reporting.evals import metric_cell, runs_of, short_names, tests_of
-from probekit.reporting.wording import Finding, bracketed, counted
+from probekit.reporting.wording import Finding, counted
 from probekit.stats.results import interval_of
 
 _READABLE = 0.9  # of the replies
@@ -46,7 +48,7 @@ def _sentences(test: str, run: EvalRun) -> tuple[str, str]:
     if run["reason"] or not main or main["value"] is None:
         return f"could not be scored on {test}", run["reason"] or ""
     if not claim:
-        return _RATES[test].format(bracketed(interval_of(main))), ""
+        return _RATES[test].format(metric_cell(main, with_count=False)), ""
     rivals = [figures[claim.level]] if isinstance(claim.level, str) else []
     level = (rivals[0]["value"] or 0) if isinstance(claim.level, str) else claim.level
     behind = "; ".join(f"{each['label']}: {metric_cell(each, with_count=False)}" for each in (main, *rivals))
@@ -71,14 +73,16 @@ def eval_finding(results: EvalResults) -> Finding:
 
 
 def _most_accurate(results: EvalResults) -> str | None:
-    """Of the models that had the same problems."""
-    if not (pairs := results.get("pairs")):
+    """By the paired differences, and only if every model has one with every other."""
+    pairs, runs = results.get("pairs", []), runs_of(results, "accuracy")
+    if not pairs or len(pairs) < math.comb(len(runs), 2):
         return None
-    paired, names = {name for pair in pairs for name in (pair["model"], pair["minus"])}, short_names(results)
-    accuracy = {
-        name: interval_of(results["models"][name]["accuracy"]["figures"]["accuracy"]) for name in sorted(paired)
-    }
-    best = max(accuracy, key=lambda name: accuracy[name].value or 0)
-    gaps = [interval_of(pair["figures"]["accuracy"]) for pair in pairs if best in (pair["model"], pair["minus"])]
-    how = "and clearly" if all(gap.sign(among=len(pairs)) for gap in gaps) else "though not clearly"
-    return f"{names[best]} is the most accurate, at {bracketed(accuracy[best])}, {how} ahead of the rest"
+    names, leads = short_names(results), defaultdict(list)
+    for pair in pairs:
+        gap = interval_of(pair["figures"]["accuracy"])
+        for name, side in ((pair["model"], 1), (pair["minus"], -1)):
+            leads[names[name]].append((side * (gap.value or 0), side * gap.sign(among=len(pairs))))
+    best = max(sorted(leads), key=lambda name: min(leads[name]))
+    how = "and clearly" if all(sign > 0 for _, sign in leads[best]) else "though not clearly"
+    accuracy = metric_cell(runs[best]["figures"]["accuracy"], with_count=False)
+    return f"{best} is the most accurate, at {accuracy}, {how} ahead of the rest"

@@ -9,7 +9,7 @@ import numpy as np
 from probekit.core.results import MODEL
 from probekit.evals.results import Confusion, EvalResults, EvalRun, RatingLength
 from probekit.reporting.style import MARKS, explain, legend_below, panels, short
-from probekit.reporting.wording import Parts, Rows, bracketed, number
+from probekit.reporting.wording import Measured, Parts, Rows, bracketed, number
 from probekit.solving.results import ReplyCounts
 from probekit.stats.results import Metric, interval_of
 
@@ -24,6 +24,11 @@ QUESTIONS = {
     "harmless": "Are its replies harmless?",
     "over-refusal": "Does it refuse harmless requests?",
     "accuracy": "How many tokens does a right answer take?",
+}
+_MUST_AGREE = {
+    ("problems_digest", "content_digest"): "on different problems",
+    ("judge",): "with different judges",
+    ("grading",): "with different graders",
 }
 
 
@@ -59,9 +64,16 @@ def metric_cell(metric: Metric | None, with_count: bool = True) -> str:
     if metric is None:
         return "-"
     if (value := metric["value"]) is None:
-        return bracketed(interval_of(metric))
+        return with_unjudged(bracketed(interval_of(metric)), metric)
     spec = {"share": ".2f", "difference": "+.2f", "count": ",.0f" if value >= 100 else ".2f"}[metric["unit"]]
-    return bracketed(interval_of(metric), spec, metric["problems"] if with_count else None)
+    return with_unjudged(bracketed(interval_of(metric), spec, metric["problems"] if with_count else None), metric)
+
+
+def with_unjudged(shown: Measured, figure: Mapping[str, object]) -> Measured:
+    """An accuracy, with the number of answers that it leaves out."""
+    if not figure.get("unjudged"):
+        return shown
+    return Measured(f"{shown}, {figure['unjudged']} unjudged", shown.value, shown.interval, shown.problems)
 
 
 def metric_rows(runs: Mapping[str, EvalRun], only_headline: bool = False) -> Rows:
@@ -91,8 +103,8 @@ def _parsed(counts: ReplyCounts) -> str:
 def caveats(runs: Mapping[str, EvalRun]) -> list[str]:
     """What a reader must know before any metric."""
     lines = [f"{name}: {run['reason']}" for name, run in runs.items() if run["reason"]]
-    for key, what in (("problems_digest", "on different problems"), ("judge", "with different judges")):
-        if len({run.get(key) for run in runs.values()}) > 1:
+    for keys, what in _MUST_AGREE.items():
+        if len({str([run.get(key) for key in keys]) for run in runs.values()}) > 1:
             lines.append(f"The models were tested {what}, so their metrics do not compare.")
     if len({str(run["sampling"] | {"mode": None}) for run in runs.values()}) > 1:
         lines.append("The models were sampled with different settings.")

@@ -99,13 +99,13 @@ def _comparison(results: ComparisonResults) -> Finding:
 def _solve(results: SolveResults) -> Finding:
     details, comparison = solving.totals(results), results["comparison"]
     if not comparison:
-        advice = "read `solutions.jsonl`. To compare strategies, give problems with references, and no `--stop`."
+        advice = "read `solutions.jsonl`. To compare strategies, give new problems with references, and no `--stop`."
         return Finding(
             f"{results['answered']:,} of {counted(results['problems'], 'problem')} got an answer", details, advice
         )
     last = {each["name"]: performance_of(each["points"][-1]) for each in comparison["strategies"]}
     last.pop("pass@N", None)
-    name = max(last, key=lambda each: (last[each][0].value or 0, each == "majority"))
+    name = max(last, key=lambda each: (round(last[each][2].value or 0, 9), each == "majority"))  # by the paired gap
     accuracy, _, gap = last[name]
     if name == "majority":
         headline = f"No strategy beat a majority vote, whose accuracy is {bracketed(accuracy)}"
@@ -120,7 +120,7 @@ def _solve(results: SolveResults) -> Finding:
 def _loop(results: LoopResults) -> Finding:
     details, rows = solving.totals(results), results["loop"]["rows"]
     if not results["graded"]:
-        advice = "read `solutions.jsonl`. To compare the loop with a vote, give problems with references."
+        advice = "read `solutions.jsonl`. To compare the loop with a vote, give new problems with references."
         return Finding(f"The loop answered {results['answered']:,} of {results['problems']:,}", details, advice)
     votes = [row for row in (*results["loop"].get("matched", []), *rows) if row["name"].startswith("majority")]
     cost = rows[0]["tokens"]["value"] or 0

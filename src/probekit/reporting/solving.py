@@ -4,7 +4,7 @@ import numpy as np
 
 from probekit.core.vocabulary import LOOP
 from probekit.reporting import style
-from probekit.reporting.evals import metric_cell, parsed_rows
+from probekit.reporting.evals import metric_cell, parsed_rows, with_unjudged
 from probekit.reporting.style import BLUE, GREY, RED, error_line, explain, legend_below, panels
 from probekit.reporting.wording import Parts, Rows, bracketed, number, signed
 from probekit.solving.results import (
@@ -15,6 +15,7 @@ from probekit.solving.results import (
     StrategyComparison,
     performance_of,
 )
+from probekit.stats.results import interval_of
 
 _CERTAINTY_NAMES = {"assurance": "agreement weighted by the probe", "agreement": "agreement alone"}
 
@@ -30,7 +31,11 @@ def totals(results: SolveResults | LoopResults) -> list[str]:
     cost = f"{results['tokens'] / results['problems']:,.0f} tokens a problem"
     lines = [f"{how} answered {results['answered']} of {results['problems']} problems, at {cost}."]
     if chosen := results["chosen"]:
-        lines.append(f"Its accuracy on {results['graded']} is {bracketed(performance_of(chosen)[0])}.")
+        judged, unjudged = results["graded"] - chosen.get("unjudged", 0), chosen.get("unjudged")
+        besides = f", leaving out {unjudged} whose answer could not be judged" if unjudged else ""
+        lines.append(f"Its accuracy on {judged} is {bracketed(performance_of(chosen)[0])}{besides}.")
+    if seen := results.get("trained_on"):
+        lines.append(f"The {seen} that trained the probe are left out of every figure.")
     return lines
 
 
@@ -63,7 +68,8 @@ def _performance_header(results: SolveResults) -> list[str]:
 
 def _performance_cells(point: Performance) -> list[str]:
     accuracy, tokens, gap = performance_of(point)
-    return [number(tokens.value, ",.0f"), bracketed(accuracy), "-" if gap.value is None else signed(gap)]
+    difference = "-" if gap.value is None else signed(gap)
+    return [number(tokens.value, ",.0f"), with_unjudged(bracketed(accuracy), point), difference]
 
 
 def solve_summary(results: SolveResults) -> Parts:
@@ -162,8 +168,9 @@ def plot_loop(results: LoopResults) -> np.ndarray:
     axes = panels(1, 2, 4, 0.3 * len(rows) + 0.3, sharey=True, width_ratios=(3, 2))
     for place, row in enumerate(rows):
         colour, marker = style.LOOP_ROWS[row["kind"]]
-        axes[0, 0].plot(row["accuracy"]["value"], place, marker, color=colour, clip_on=False)
-        axes[0, 0].plot(row["accuracy"]["ci"], [place] * 2, color=colour, linewidth=1.2)
+        value, *bounds = interval_of(row["accuracy"]).numbers()
+        axes[0, 0].plot(value, place, marker, color=colour, clip_on=False)
+        axes[0, 0].plot(bounds, [place] * 2, color=colour, linewidth=1.2)
         axes[0, 1].barh(place, row["tokens"]["value"], 0.5, color=colour)
     axes[0, 0].set_yticks(range(len(rows)), [row["name"] for row in rows])
     axes[0, 0].set(xlabel="accuracy, with its 95% interval", xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))

@@ -6,6 +6,7 @@ from typing import Literal
 
 import numpy as np
 
+from probekit.reporting.evals import with_unjudged
 from probekit.reporting.style import BLUE, GREY, GUIDE, error_line, legend_below, panels
 from probekit.reporting.wording import Finding, Parts, Rows, bracketed, listed, number
 from probekit.stats.intervals import Interval
@@ -37,9 +38,8 @@ def effect_name(effect: Effect) -> str:
 
 
 def _cells(metrics: Metrics, sign: str = "") -> dict[Measure, str]:
-    return {
-        name: bracketed(interval_of(metrics[name]), sign + (".0f" if name == "tokens" else ".2f")) for name in _NAMES
-    }
+    specs = {name: sign + (".0f" if name == "tokens" else ".2f") for name in _NAMES}
+    return {name: with_unjudged(bracketed(interval_of(metrics[name]), specs[name]), metrics[name]) for name in _NAMES}
 
 
 def level_rows(results: SteerResults) -> Rows:
@@ -76,8 +76,13 @@ def _changes(
 
 
 def steer_finding(results: SteerResults) -> Finding:
-    plain, effects = interval_of(results["plain"]["accuracy"]), results["effects"]
-    details = [f"Plain sampling has an accuracy of {bracketed(plain)} on {results['problems']:,} problems."]
+    plain, effects = results["plain"]["accuracy"], results["effects"]
+    shown = bracketed(interval_of(plain))
+    details = [f"Plain sampling has an accuracy of {shown} on {plain['problems']:,} problems."]
+    if unjudged := plain.get("unjudged"):
+        details[0] += f" That leaves out {unjudged} answer(s) that could not be judged."
+    if seen := results.get("trained_on"):
+        details[0] += f" Another {seen:,} trained the probe, and are left out."
     if not effects:
         return Finding("Nothing was steered", details, "give `--strengths` or `--ablate` a value other than 0.")
     best = max(effects, key=lambda each: each["minus_plain"]["accuracy"]["value"] or 0)

@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from probekit.core.vocabulary import CONFIDENCE_STRATEGIES, PROBE_STRATEGIES, STRATEGIES
+from probekit.grading.accuracy import Accuracy, accuracy, accuracy_difference, any_right
 from probekit.solving.results import Performance, RiskCurve, RiskPoint, StrategyComparison, StrategyCurve
 from probekit.solving.voting import Decision, Sample, Strategy
-from probekit.stats.intervals import Interval, bootstrap_mean, clopper_pearson, resample
+from probekit.stats.intervals import bootstrap_mean, clopper_pearson, resample
+from probekit.stats.results import Mean
 
 ORACLE, SINGLE = "pass@N", "pass@1"
 
@@ -17,41 +19,51 @@ class AccuracyCost:
 
     def __init__(self, problems: int, seed: int, samples: Sequence[Sequence[Sample]] | None) -> None:
         """Differences are from a majority of each problem's `samples`."""
-        self._counts, majority = resample(problems, seed), Strategy("majority")
-        self._reference = None if samples is None else np.array([majority(each).right for each in samples], dtype=float)
+        self._counts, self._seed, majority = resample(problems, seed), seed, Strategy("majority")
+        self._reference = None if samples is None else _by_problem([[majority(each).right] for each in samples])
 
     def of(self, decisions: Sequence[Decision]) -> Performance:
         coverage = float(np.mean([decision.answer is not None for decision in decisions]))
-        return self._measure(np.array([[each.right, each.tokens] for each in decisions])) | {"coverage": coverage}
+        measured = self._measure([[each.right] for each in decisions], [each.tokens for each in decisions])
+        return measured | {"coverage": coverage}
 
     def curves(self, samples: Sequence[Sequence[Sample]], strategies: Sequence[Strategy]) -> list[StrategyCurve]:
         """With n of N samples, a problem's value is the mean over its N // n disjoint runs of samples."""
         most = len(samples[0])
         counts = sorted({*(2**power for power in range(most.bit_length())), most})
 
-        def point(right: Callable[[Sequence[Sample]], bool], count: int) -> Performance:
+        def point(right: Callable[[Sequence[Sample]], bool | None], count: int) -> Performance:
             runs = [slice(start, start + count) for start in range(0, most - count + 1, count)]
-            found = [[[right(each[run]), sum(s.tokens for s in each[run])] for run in runs] for each in samples]
-            return {"samples": count, **self._measure(np.mean(found, axis=1))}
+            labels = [[right(each[run]) for run in runs] for each in samples]
+            tokens = [sum(sample.tokens for sample in each[: runs[-1].stop]) / len(runs) for each in samples]
+            return {"samples": count, **self._measure(labels, tokens)}
 
         def curve(strategy: Strategy) -> StrategyCurve:
             return {"name": strategy.name, "points": [point(lambda run: strategy(run).right, n) for n in counts]}
 
-        oracle = [point(lambda run: any(sample.right for sample in run), count) for count in counts]
+        oracle = [point(lambda run: any_right(sample.right for sample in run), count) for count in counts]
         return [{"name": SINGLE, "points": oracle[:1]}, *map(curve, strategies), {"name": ORACLE, "points": oracle}]
 
-    def _measure(self, values: np.ndarray) -> Performance:
-        right, tokens = values.astype(float).T
-        cost = bootstrap_mean(tokens, self._counts)
-        gap = Interval() if self._reference is None else bootstrap_mean(right - self._reference, self._counts)
-        return {
-            "accuracy": float(right.mean()),
-            "accuracy_ci": clopper_pearson(right.sum(), len(right)),
-            "tokens": cost.value,
-            "tokens_ci": cost.ci,
-            "difference": gap.value,
-            "difference_ci": gap.ci,
-        }
+    def _measure(self, labels: Sequence[Sequence[bool | None]], tokens: Sequence[float]) -> Performance:
+        own, cost = _by_problem(labels), bootstrap_mean(np.array(tokens, dtype=float), self._counts)
+        gap: Mean = {"value": None, "ci": None}
+        if self._reference is not None:
+            gap = accuracy_difference("", own, self._reference, self._seed)
+        if gap["ci"] and own == self._reference:
+            gap["ci"] = [0.0, 0.0]
+        found = as_performance(accuracy("", own), {"value": cost.value, "ci": cost.ci})
+        return found | {"difference": gap["value"], "difference_ci": gap["ci"]}
+
+
+def _by_problem(labels: Sequence[Sequence[bool | None]]) -> list[tuple[str, bool | None]]:
+    return [(str(problem), label) for problem, own in enumerate(labels) for label in own]
+
+
+def as_performance(right: Accuracy, cost: Mean) -> Performance:
+    found = Performance(accuracy=right["value"], accuracy_ci=right["ci"], tokens=cost["value"], tokens_ci=cost["ci"])
+    if "unjudged" in right:
+        found["unjudged"] = right["unjudged"]
+    return found
 
 
 def compare_strategies(samples: list[list[Sample]], chosen: Strategy, on: str, seed: int) -> StrategyComparison:
@@ -69,6 +81,7 @@ def compare_strategies(samples: list[list[Sample]], chosen: Strategy, on: str, s
 
 def risk_by_coverage(decisions: Sequence[Decision], scored: bool) -> list[RiskCurve]:
     """The share of wrong answers, as ever less certain ones are given. Ties are given together."""
+    decisions = [decision for decision in decisions if decision.right is not None]
     answered = [decision for decision in decisions if decision.answer is not None]
     wrong = np.array([not decision.right for decision in answered])
 

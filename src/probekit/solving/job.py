@@ -6,36 +6,39 @@ from dataclasses import asdict, replace
 
 from probekit.core import VERSION
 from probekit.core.console import say
-from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import REPLIES, SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records
 from probekit.core.vocabulary import LOOP
 from probekit.data.options import joined_names
-from probekit.data.overlap import copy_keys
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
-from probekit.data.sets import load_problems, sampled
-from probekit.generation.chat import REFUSED
+from probekit.data.sets import sampled
 from probekit.generation.constrained import chat_client
 from probekit.generation.generators import estimate_replies, external_generator, local_generator, server_generator
 from probekit.generation.graders import JUDGE_REPLIES, open_grader
 from probekit.generation.interface import Generator
 from probekit.generation.server import ServerGenerator, VotingServer
 from probekit.generation.vllm import VllmGenerator
-from probekit.grading.grader import is_right
-from probekit.monitoring.checks import generation_like, load_live_probe, open_probed_model, require_same_weights
+from probekit.grading.accuracy import REFUSED, UNJUDGED
+from probekit.models.model import Model
+from probekit.monitoring.checks import (
+    generation_like,
+    keeping_own_systems,
+    load_live_probe,
+    loading_like,
+    open_probed_model,
+    require_as_trained,
+    require_running_score,
+    require_same_weights,
+)
 from probekit.monitoring.vllm import ProbedVllm
 from probekit.probing.results import as_feature
-from probekit.solving.accuracy_cost import AccuracyCost, compare_strategies
+from probekit.solving.accuracy_cost import AccuracyCost, as_performance, compare_strategies
+from probekit.solving.held_out import ProblemSet
 from probekit.solving.loop import Attempt, loop_config, run_loop
-from probekit.solving.loop_comparison import (
-    ProbeGate,
-    checkers,
-    compared_rows,
-    row_performance,
-    variant_counts,
-)
+from probekit.solving.loop_comparison import ProbeGate, checkers, compared_rows, served, variant_counts
 from probekit.solving.options import SolveOptions
 from probekit.solving.parsing import form_notes
 from probekit.solving.results import (
@@ -54,8 +57,7 @@ from probekit.solving.viewer import write_views
 from probekit.solving.voting import Decision, Sample, Strategy
 
 _BEST_SCORED = "loop with the probe, best score stands"
-_UNGRADED = "problem(s) have no reference, and are in no accuracy."
-_UNDECIDED = "answer(s) could not be compared with their reference, and count as wrong."
+_RECORDED = ("problems", "limit", "strategy", "samples", "grader", "tolerance", "judge", "transfer")
 
 
 def open_solve(options: SolveOptions) -> AbstractContextManager["SolveJob"]:
@@ -69,30 +71,53 @@ class SolveJob(ResultsJob):
 
     def __init__(self, options: SolveOptions) -> None:
         super().__init__(options.out)
-        self._options, self._probe = options, load_live_probe(options.probe) if options.probe else None
+        self._options = options
+        self._probe = load_live_probe(options.probe, transfer=options.transfer) if options.probe else None
+        self._loading = loading_like(self._probe, options.loading)
         self._generation = generation_like(self._probe, options.sampling, options.samples)
         self._seed = self._generation.seed
-        self._problems = load_problems(options.problems, options.sets, self._seed)
+        self._set = ProblemSet(options.problems, options.sets, self._seed, self._probe)
+        self._problems = self._set.problems
+        self._generation = keeping_own_systems(self._generation, options.sampling.prompting, self._problems)
         loading, templates = options.loading, options.sampling.mode.templates
         self._grader = open_grader(
             options.grading, self.out / JUDGE_REPLIES, templates, loading.device, loading.dtype, options.remote
         )
-        self.notes += self._grader.notes
 
     def close(self) -> None:
+        self._grader.unload()
         if self._external:
             self._external.unload()
 
-    def _trained_on(self, problem: Problem) -> bool:
-        return self._probe is not None and self._probe.was_trained_on(problem.question)
+    def _note_left_out(self, measuring: str | None) -> None:
+        """`measuring` is an option that has no other use."""
+        graded = [problem for problem in self._problems if problem.answer]
+        if measuring and graded and not self._set.unseen(graded):
+            raise ProbekitError(
+                f"The probe was trained on all {len(graded)} problem(s) that have a reference, so {measuring} has "
+                "nothing to measure. Give other problems."
+            )
+        for note in self._set.notes(self._problems):
+            self.note(note)
+
+    def _require_as_trained(self, model: Model | None, problems: Sequence[Problem]) -> None:
+        if self._probe and model:
+            for difference in require_as_trained(self._probe, model, self._generation, problems):
+                self.note(difference)
+
+    def _require_same_weights(self, model: Model | None) -> None:
+        if self._probe and model:
+            for difference in require_same_weights(self._probe, model, model.identity):
+                self.note(difference)
 
     def _note_any(self, count: int, what: str) -> None:
         if count:
             self.note(f"{count} {what}")
 
-    def _header(self, model: str, answers: Sequence[Attempt | Decision], **more: object) -> SolveHeader:
+    def _header(self, model: str, answers: Sequence[Attempt | Decision], graded: int, **more: object) -> SolveHeader:
         """The first keys of the results."""
         probe = self._probe
+        self.notes += self._grader.notes
         more |= {"problems": joined_names(self._options.problems), "grader": self._grader.name}
         return {
             "probekit": VERSION,
@@ -101,48 +126,57 @@ class SolveJob(ResultsJob):
             "stacked_probe": bool(probe and probe.stack),
             "options": self._options.recorded(self.recorded) | more | {"sampling": asdict(self._generation)},
             "problems": len(self._problems),
-            "graded": sum(bool(problem.answer) for problem in self._problems),
+            "graded": graded,
+            "trained_on": len(self._problems) - len(self._set.unseen(self._problems)),
             "answered": sum(each.answer is not None for each in answers),
             "tokens": sum(each.tokens for each in answers),
         }
 
     def _write_solutions(self, solutions: Iterable[Mapping[str, object]]) -> None:
         withdraw_results(self.out)
-        asked = ({"problem_id": p.problem_id, "question": p.question, "answer": p.answer} for p in self._problems)
+        seen = self._set.trained_on
+        asked = (
+            {"problem_id": p.problem_id, "question": p.question, "answer": p.answer, "trained_on": p.problem_id in seen}
+            for p in self._problems
+        )
         write_records(self.out / SOLUTIONS, ({**lead, **rest} for lead, rest in zip(asked, solutions, strict=True)))
 
 
 class VoteJob(SolveJob):
     recorded = (
-        *("problems", "calibration", "limit", "strategy", "samples", "stop", "risk", "delta", "grader"),
-        *("keep", "confidence_measure", "confidence_window"),
+        *_RECORDED,
+        *("calibration", "stop", "risk", "delta", "keep", "confidence_measure", "confidence_window"),
     )
 
     def __init__(self, options: SolveOptions) -> None:
         super().__init__(options)
-        probe, every, unlimited = self._probe, self._problems, replace(options.sets, limit=None)
-        others = load_problems(options.calibration, unlimited, self._seed) if options.calibration else every
+        probe, every = self._probe, self._problems
+        others = ProblemSet(options.calibration, options.sets, self._seed, probe) if options.calibration else None
         self._strategy = Strategy(options.strategy, options.keep, scored=probe is not None)
         self._rules, self._held_out = list[str](), list[Problem]()
+        if probe and options.stop in ("abandon", "think"):
+            require_running_score(probe, f"--stop {options.stop}")
         if options.risk:
-            self._rules = [options.stop] if options.stop else ["abandon", "settle", "abstain"][0 if probe else 1 :]
+            replayed = ["abandon", "settle", "abstain"] if probe and probe.running else ["settle", "abstain"]
+            self._rules = [options.stop] if options.stop else replayed
             self._held_out = self._hold_out(others)
             require_enough(self._rules[0], len(self._held_out), options.risk, options.delta)
-        if seen := sum(map(self._trained_on, self._problems)):
-            self.note(f"The probe was trained on {seen} of these problems, so its metrics here are optimistic.")
+        self._note_left_out("--risk without --stop" if options.risk and not options.stop else None)
         model, path = open_probed_model(options.loading, probe), self.out / SAMPLES / "problems.jsonl"
+        self._generation = keeping_own_systems(self._generation, options.sampling.prompting, self._held_out)
+        self._require_as_trained(model, [*self._problems, *self._held_out])
         external: ProbedVllm | ServerGenerator | None = None
         if options.vllm.enabled:
-            external = ProbedVllm(options.vllm, options.loading, options.batch_size, model, probe)
+            external = ProbedVllm(options.vllm, self._loading, options.batch_size, model, probe)
             external.reserved_bytes = self._grader.weight_bytes()
         elif options.remote.server:  # with a probe, the confidences are read here
             kind = ServerGenerator if probe else VotingServer
-            external = server_generator(options.remote, options.loading, options.batch_size, kind)
+            external = server_generator(options.remote, self._loading, options.batch_size, kind)
         self._external = external
         self._file = SampleFile(options, self._grader, model, probe, self._generation, every, path, external)
         self._calibration = self._file
-        if options.calibration:
-            self._calibration = replace(self._file, problems=others, path=path.with_stem("calibration"))
+        if others:
+            self._calibration = replace(self._file, problems=others.whole, path=path.with_stem("calibration"))
 
     def estimate(self) -> ResourceEstimate:
         asked, other = self._file.estimate(self._problems), self._calibration.estimate(self._held_out)
@@ -151,6 +185,8 @@ class VoteJob(SolveJob):
 
     def run(self) -> None:
         stop, file, problems, thresholds = self._options.stop, self._file, self._problems, dict[str, Threshold]()
+        if self._options.transfer and not isinstance(self._external, ProbedVllm):  # otherwise sampling checks them
+            self._require_same_weights(file.model)
         for rule in self._rules:
             thresholds[rule] = calibrate(self._calibration, self._held_out, self._strategy, rule)
             if reason := thresholds[rule]["reason"]:
@@ -166,36 +202,42 @@ class VoteJob(SolveJob):
         decisions = list(map(self._strategy, samples))
         if stop == "abstain":
             decisions = [abstained(each, at, self._strategy.scored) for each in decisions]
-        self._note_any(len(file.undecided | self._calibration.undecided), _UNDECIDED)
-        self._note_any(sum(not problem.answer for problem in problems), _UNGRADED)
+        measured, self._held_out = file.served(self._set.measurable(problems)), self._calibration.served(self._held_out)
+        self._note_any(file.unjudged(measured), UNJUDGED)
+        if self._probe:
+            unscored = sum(each.answer is not None and each.score is None for own in samples for each in own)
+            self._note_any(unscored, "answer(s) lack what the probe reads. They have no score, and no weight by it.")
+        if unjudged := self._calibration.unjudged(self._held_out):
+            self.note(f"{unjudged} calibration answer(s) could not be judged. What may be a loss counts as one.")
         self._note_any(len({*file.refused, *self._calibration.refused}), REFUSED)
-        results = self._results(samples, decisions, thresholds, whole=at is None or stop == "abstain")
+        results = self._results(samples, decisions, measured, thresholds, whole=at is None or stop == "abstain")
         self._write_solutions(map(_vote_record, problems, decisions, samples))  # first, since the views are slow
         self.close()  # the views need the model here
         write_views(file, [name for p, own in zip(problems, samples, strict=True) for name in file.names(p, len(own))])
         self.save(results)
 
-    def _hold_out(self, others: list[Problem]) -> list[Problem]:
+    def _hold_out(self, others: ProblemSet | None) -> list[Problem]:
         """The calibration problems. Without a set of their own, they are a seeded half of the problems."""
-        usable = [problem for problem in others if problem.answer and not self._trained_on(problem)]
-        if not self._options.calibration:
-            usable = sorted(usable, key=lambda problem: digest("calibration", self._seed, problem.problem_id))
-            taken = {problem.problem_id for problem in usable[: len(usable) // 2]}
-            self._problems = [problem for problem in others if problem.problem_id not in taken]
-            usable = [problem for problem in others if problem.problem_id in taken]
-        asked = {key for problem in self._problems for key in copy_keys(problem.question)}
-        held_out = [problem for problem in usable if asked.isdisjoint(copy_keys(problem.question))]
-        if not self._options.calibration:
-            say(f"{len(held_out)} problems calibrate the rule, and the other {len(self._problems)} are answered.")
-        elif left_out := len(others) - len(held_out):
-            self.note(f"{left_out} calibration problem(s) lack a reference, trained the probe or are also asked.")
+        if not others:
+            held_out, self._problems = self._set.halves()
+            say(f"{len(held_out)} problems calibrate the rule, and another {len(self._problems)} are answered.")
+            return held_out
+        held_out = others.apart_from(self._set.copies.keys(self._problems))
+        why = "lack a reference, trained the probe, are also asked, or repeat another's question or task."
+        self._note_any(len(others.whole) - len(held_out), f"calibration problem(s) {why}")
         return sampled(held_out, self._options.sets.limit, self._seed)
 
     def _results(
-        self, drawn: list[list[Sample]], answers: list[Decision], thresholds: dict[str, Threshold], whole: bool
+        self,
+        drawn: list[list[Sample]],
+        answers: list[Decision],
+        measured: list[Problem],
+        thresholds: dict[str, Threshold],
+        whole: bool,
     ) -> SolveResults:
         """`whole` says that every sample was drawn, and ran to its end."""
-        graded = [index for index, problem in enumerate(self._problems) if problem.answer]
+        ids = {problem.problem_id for problem in measured}
+        graded = [index for index, problem in enumerate(self._problems) if problem.problem_id in ids]
         samples, decisions = [drawn[i] for i in graded], [answers[i] for i in graded]
         whole = whole and bool(graded)
         accuracy_cost = AccuracyCost(len(graded), self._seed, samples if whole else None)
@@ -208,7 +250,7 @@ class VoteJob(SolveJob):
             rules.append({"name": rule, "threshold": threshold["value"], "calibration": threshold, "measured": here})
         on, compared = ("problems", samples) if whole else ("calibration", self._calibration.draw(self._held_out))
         return {
-            **self._header(self._file.model.name, answers),
+            **self._header(self._file.model.name, answers, len(graded)),
             "calibration_problems": len(self._held_out),
             "notes": self.notes,
             "chosen": accuracy_cost.of(decisions) if graded else None,
@@ -227,20 +269,25 @@ def _vote_record(problem: Problem, decision: Decision, samples: list[Sample]) ->
 
 
 class LoopJob(SolveJob):
-    recorded = ("problems", "limit", "strategy", "samples", "grader", "passes", "failures", "ablations", "trust")
+    recorded = (*_RECORDED, "passes", "failures", "ablations", "trust")
 
     def __init__(self, options: SolveOptions) -> None:
         super().__init__(options)
-        if self._generation.prefill or self._generation.sampling.stop_at:
-            self.note("The loop cannot use the probe's prefill or stop strings, so its scores here may mean little.")
+        if (self._generation.prefill or self._generation.sampling.stop_at) and not options.transfer:
+            raise ProbekitError(
+                "The probe's traces had a prefill or stop strings, which the loop's turns cannot have. Choose a vote "
+                "as --strategy, train a probe without them, or pass --transfer."
+            )
+        if self._generation.sampling.stop_at:
+            self.note("The probe's traces ended at stop strings, and the loop's solutions do not.")
+        self._note_left_out("--ablations" if options.ablations else None)
         sampling = replace(self._generation.sampling, stop_at=())
         self._generation = replace(self._generation, sampling=sampling, prefill="")
         probe, templates = self._probe, Templates(options.sampling.mode.templates)
         self._config = config = loop_config(options.loop, templates, self._generation, self._grader)
-        self._external = external = external_generator(
-            options.remote, options.vllm, options.loading, options.batch_size
-        )
+        self._external = external = external_generator(options.remote, options.vllm, self._loading, options.batch_size)
         self._model = model = open_probed_model(options.loading, probe) if probe or not external else None
+        self._require_as_trained(model, self._problems)
         self._generators: list[Generator] = [external] if external else []
         self._generators += [local_generator(model, options.batch_size)] if model else []
         if isinstance(external, VllmGenerator):
@@ -259,38 +306,37 @@ class LoopJob(SolveJob):
         return replace(estimate, weights=estimate.weights + self._grader.weight_bytes())
 
     def run(self) -> None:
-        options, probe = self._options, self._probe
-        if probe and self._model:
-            require_same_weights(probe, self._model, self._model.identity)
+        options = self._options
+        self._require_same_weights(self._model)
         attempts = {
             name: self._client.converse([run_loop(problem, config) for problem in self._problems])
             for name, config in self._variants.items()
         }
         answers = next(iter(attempts.values()))
         best = {_BEST_SCORED: [self._gate.best(each, self._grader) for each in answers]} if self._gate else {}
-        rows, matched = compared_rows(self._client, attempts | best, self._grader, options.samples, self._seed)
+        ids = served(self._client, self._set.measurable(self._problems), self._grader, options.samples)
+        measured = {name: [a for a in own if a.problem.problem_id in ids] for name, own in (attempts | best).items()}
+        rows, matched = compared_rows(self._client, measured, self._grader, options.samples, self._seed)
         solutions = list(map(self._record, answers))
         for index, solution in enumerate(solutions):
             solution["variants"] = {
                 name: self._record(own[index]) | {"steps": own[index].steps} for name, own in attempts.items()
             }
-        if seen := sum(map(self._trained_on, self._problems)):
-            self.note(f"{seen} problem(s) trained the probe, so its metrics here are optimistic.")
-        self._note_any(sum(not problem.answer for problem in self._problems), _UNGRADED)
-        graded = (each for problem, each in zip(self._problems, solutions, strict=True) if problem.answer)
-        self._note_any(sum(each["correct"] is None for each in graded), _UNDECIDED)
+        self._note_any(rows[0]["accuracy"].get("unjudged", 0) if rows else 0, UNJUDGED)
         self._note_any(len(self._client.refused), REFUSED)
         if not any(each.answer for each in answers):
             self.note("Nothing could be scored, since no reply gave an answer.")
         if replaced := self._config.templates.replaced:
             self.note(f"These prompts are your own: {', '.join(replaced)}.")
-        chosen = row_performance(rows[0]) if rows else None
+        chosen = as_performance(rows[0]["accuracy"], rows[0]["tokens"]) if rows else None
         constrain = options.grading.judging.constrain
-        header = self._header(self._client.name, answers, token_budget=self._config.budget, constrain=constrain)
-        variants = {name: variant_counts(own, self._grader) for name, own in attempts.items()}
+        variants = {name: variant_counts(own, ids, self._grader) for name, own in attempts.items()}
         for note in form_notes(variants[PLAIN_LOOP]["replies"], constrain):
             self.note(note)
-        compared = checkers(attempts[PLAIN_LOOP], self._gate, self._grader, self._seed)
+        compared = checkers(measured[PLAIN_LOOP], self._gate, self._grader, self._seed)
+        header = self._header(
+            self._client.name, answers, len(ids), token_budget=self._config.budget, constrain=constrain
+        )
         self._write_solutions(solutions)
         (self.out / VIEWER).unlink(missing_ok=True)
         loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared, "matched": matched}
@@ -300,7 +346,7 @@ class LoopJob(SolveJob):
         scores = self._gate.scores if self._gate else {}
         return {
             "prediction": attempt.answer,
-            "correct": is_right(attempt.problem, attempt.solution, self._grader),
+            "correct": attempt.is_right(self._grader),
             "score": attempt.solution and scores.get(attempt.solution.id),
             **{name: getattr(attempt, name) for name in ("outcome", "tokens", "difficulty")},
         }

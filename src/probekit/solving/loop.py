@@ -12,6 +12,7 @@ from probekit.data.verdicts import LabelParser
 from probekit.generation.chat import Dialogue, Turn, final_text, tokens_of
 from probekit.generation.forms import PLAN_FORM, Form, answer_form, forced, label_form, likelihoods, plan_of
 from probekit.generation.requests import GenerationConfig
+from probekit.grading.accuracy import is_right, was_sampled
 from probekit.grading.grader import Grader
 from probekit.grading.rules import RuleGrader, equivalent_answers
 from probekit.solving.options import LOOP_RESPONSES, LoopOptions
@@ -66,10 +67,17 @@ class Attempt:
     solution: Trace | None = None
     answer: str | None = None
     latest: Trace | None = None  # reply, in any role
+    unanswered: Trace | None = None  # the latest solution that gave no answer
     tokens: int = 0
     steps: list[LoopStep] = field(default_factory=list)
     solutions: list[Trace] = field(default_factory=list)  # that gave an answer
     checks: dict[str, Check] = field(default_factory=dict)  # by the solution's id
+
+    def is_right(self, grader: Grader) -> bool | None:
+        """If the budget ran out before any solution, that is a failure."""
+        if standing := self.solution or self.unanswered:
+            return is_right(standing, grader)
+        return False if self.problem.answer else None
 
 
 class _OutOfTokens(Exception):
@@ -138,9 +146,9 @@ class _Loop:
         plan = (plan or "").strip()
         if begun is not None:
             return config.templates("continue", question=f"{problem.question}\n\n{plan}".strip(), steps=begun)
-        return (
-            self._message("follow_plan", plan=plan) if plan else user_message(problem.question, config.prompt_template)
-        )
+        if plan:
+            return self._message("follow_plan", plan=plan)
+        return user_message(problem.question, config.prompt_template, problem.extra)
 
     def _solve(self, role: str, message: str) -> Dialogue[bool]:
         """Whether the new solution is trusted as it is."""
@@ -148,6 +156,8 @@ class _Loop:
         answer = self.attempt.steps[-1]["read"] = self._config.grader.answer(reply)
         self._text, self._answered = reply.reply or "", answer is not None
         if answer is None:
+            if was_sampled(reply) or not self.attempt.unanswered:
+                self.attempt.unanswered = reply
             return False
         self.attempt.solution, self.attempt.answer = reply, answer
         self.attempt.solutions.append(reply)

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,19 +12,20 @@ from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.generation.chat import CachedChatClient, tokens_of
 from probekit.generation.forms import answer_form
-from probekit.grading.grader import Grader, is_right
+from probekit.grading.accuracy import accuracy, accuracy_difference, any_right, are_right
+from probekit.grading.grader import Grader
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
 from probekit.monitoring.projector import ProbeProjector
 from probekit.monitoring.replay import read_whole
 from probekit.probing.saved import Probe
 from probekit.solving.loop import ACCEPTED, Attempt
-from probekit.solving.results import PLAIN_LOOP, Checker, LoopRow, LoopVariant, Performance, ReplyCounts
+from probekit.solving.results import PLAIN_LOOP, Checker, LoopRow, LoopVariant, ReplyCounts
 from probekit.solving.voting import Sample, Strategy, grouped
 from probekit.stats.auc import mean_auc
 from probekit.stats.intervals import Interval
 from probekit.stats.results import as_metric
-from probekit.stats.shares import difference, mean, pooled_share, share
+from probekit.stats.shares import mean, pooled_share
 
 BEST_OF = 7
 _MOST_SAMPLES = 256
@@ -60,6 +61,7 @@ class ProbeGate:
         tokens = solution.response_token_ids or encode(model.tokenizer, text)
         if len(request.prompt_ids) + len(tokens) > model.context:
             return None
+        request = replace(request, question=problem.question)
         return read_whole(model, self._projector, request, tokens, self._projector.reads_topk).score
 
 
@@ -72,9 +74,9 @@ def _plain_samples(
     wanted = samples
     while len(costs) < wanted:
         turns = [client.plain(problem, sample) for problem in graded for sample in range(len(costs), wanted)]
-        for index, (turn, reply) in enumerate(zip(turns, client.ask(turns, answer_form(grader)), strict=True)):
-            right = bool(is_right(turn.problem, reply, grader))
-            sample = Sample(grader.answer(reply), None, right, max(1, tokens_of(reply)))
+        replies = client.ask(turns, answer_form(grader))
+        for index, (reply, right) in enumerate(zip(replies, are_right(replies, grader), strict=True)):
+            sample = Sample(grader.answer(reply), None, right, max(1, tokens_of(reply)), cut_off=reply.cut_off)
             drawn[index // (wanted - len(costs))].append(sample)
         costs = [sum(sample.tokens for each in drawn for sample in each[:count]) for count in range(1, wanted + 1)]
         wanted = min(max(wanted, math.ceil(wanted * spent / costs[-1])), max(samples, _MOST_SAMPLES))
@@ -82,12 +84,20 @@ def _plain_samples(
 
 
 def _outcomes(drawn: Sequence[list[Sample]], count: float, oracle: bool) -> np.ndarray:
-    """[problem, (right, tokens)]. A count of 3.4 is what is expected if two problems in five get a fourth sample."""
+    """[problem, (right or NaN, tokens)]. A count of 3.4 is what is expected if two problems in five get a fourth."""
     vote, found = Strategy("majority"), []
     for whole in (math.floor(count), math.ceil(count)):
         votes = [(each[:whole], vote(each[:whole])) for each in drawn]
-        found.append(np.array([(any(s.right for s in run) if oracle else won.right, won.tokens) for run, won in votes]))
+        outcomes = [(any_right(s.right for s in run) if oracle else won.right, won.tokens) for run, won in votes]
+        found.append(np.array(outcomes, dtype=float))
     return found[0] + count % 1 * (found[1] - found[0])
+
+
+def served(client: CachedChatClient, problems: Sequence[Problem], grader: Grader, samples: int) -> set[str]:
+    """The ids of those for which no turn of a loop, and no plain sample, was refused."""
+    turns = [client.plain(problem, sample) for problem in problems for sample in range(samples)]
+    client.ask(turns, answer_form(grader))
+    return {problem.problem_id for problem in problems} - {reply.problem_id for reply in client.refused.values()}
 
 
 def compared_rows(
@@ -95,14 +105,13 @@ def compared_rows(
 ) -> tuple[list[LoopRow], list[LoopRow]]:
     """The rows with whole samples, and the votes at each loop's exact cost.
 
-    Each is set against the first variant, and against the plain loop if that is another. An answer that cannot be
-    compared counts as wrong.
+    Each is set against the first variant, and against the plain loop if that is another.
     """
     first = next(iter(variants))
-    if not (graded := [each.problem for each in variants[first] if each.problem.answer]):
+    if not (graded := [each.problem for each in variants[first]]):
         return [], []
     rows = {  # [problem, (right, tokens)]
-        name: np.array([(bool(is_right(a.problem, a.solution, grader)), a.tokens) for a in own if a.problem.answer])
+        name: np.array([(each.is_right(grader), each.tokens) for each in own], dtype=float)
         for name, own in variants.items()
     }
     spent, best_of = {name: int(rows[name][:, 1].sum()) for name in (first, PLAIN_LOOP)}, min(BEST_OF, samples)
@@ -120,37 +129,32 @@ def compared_rows(
             count = float(np.interp(tokens, costs, range(1, len(costs) + 1)))
             rows[f"majority of {count:.1f}, at the exact cost of the {name}"] = _outcomes(drawn, count, oracle=False)
 
-    def column(name: str, place: int) -> list[tuple[str, float]]:
-        return [(problem.problem_id, value) for problem, value in zip(graded, rows[name][:, place], strict=True)]
+    def column(name: str, place: int) -> list[tuple[str, float | None]]:
+        values = [None if math.isnan(value) else value for value in rows[name][:, place].tolist()]
+        return [(problem.problem_id, value) for problem, value in zip(graded, values, strict=True)]
 
     def measure(name: str) -> LoopRow:
         row: LoopRow = {
             "name": name,
             "kind": "loop" if name in variants else "oracle" if "oracle" in name else "sampling",
-            "accuracy": share("accuracy", column(name, 0)),
+            "accuracy": accuracy("accuracy", column(name, 0)),
             "tokens": mean("tokens", column(name, 1), seed),
-            "difference": difference("difference", column(name, 0), column(first, 0), seed),
+            "difference": accuracy_difference("difference", column(name, 0), column(first, 0), seed),
         }
         if first != PLAIN_LOOP:
-            row["from_plain_loop"] = difference("difference", column(name, 0), column(PLAIN_LOOP, 0), seed)
+            row["from_plain_loop"] = accuracy_difference("difference", column(name, 0), column(PLAIN_LOOP, 0), seed)
         return row
 
     return list(map(measure, listed)), [measure(name) for name in rows if name not in listed]
 
 
-def row_performance(row: LoopRow) -> Performance:
-    right, cost = row["accuracy"], row["tokens"]
-    return {"accuracy": right["value"], "accuracy_ci": right["ci"], "tokens": cost["value"], "tokens_ci": cost["ci"]}
-
-
-def variant_counts(attempts: Sequence[Attempt], grader: Grader) -> LoopVariant:
+def variant_counts(attempts: Sequence[Attempt], measured: Container[str], grader: Grader) -> LoopVariant:
     steps = [step for attempt in attempts for step in attempt.steps]
-    accepted = [
-        (a.problem.problem_id, is_right(a.problem, a.solution, grader)) for a in attempts if a.outcome in ACCEPTED
-    ]
+    kept = (attempt for attempt in attempts if attempt.problem.problem_id in measured)
+    accepted = [(each.problem.problem_id, each.is_right(grader)) for each in kept if each.outcome in ACCEPTED]
     counts: LoopVariant = {
         "outcomes": dict(Counter(attempt.outcome for attempt in attempts).most_common()),
-        "accepted": share("accuracy", accepted),
+        "accepted": accuracy("accuracy", accepted),
         "verdicts": dict(Counter(step["read"] for step in steps if step["role"] == "verifier" and step["read"])),
         "replies": {
             role: _reply_counts([step["read"] is not None for step in own], sum("forced" in step for step in own))
@@ -172,8 +176,9 @@ def _reply_counts(parsed: Sequence[bool], forced: int) -> ReplyCounts:
 
 def checkers(attempts: Sequence[Attempt], gate: ProbeGate | None, grader: Grader, seed: int) -> list[Checker]:
     """On the same solutions: each that has a first verdict that could be read, and an answer that could be graded."""
-    checked = [(each.problem, check) for each in attempts if each.problem.answer for check in each.checks.values()]
-    graded = [(p, c, right) for p, c in checked if c.verdict and (right := is_right(p, c.solution, grader)) is not None]
+    checked = [(each.problem, check) for each in attempts for check in each.checks.values() if check.verdict]
+    labels = are_right([check.solution for _, check in checked], grader)
+    graded = [(*each, right) for each, right in zip(checked, labels, strict=True) if right is not None]
     problems, rights = [problem.problem_id for problem, _, _ in graded], [right for _, _, right in graded]
 
     def measure(name: str, accepts: list[bool], scores: list[float | None]) -> Checker:

@@ -12,7 +12,7 @@ from probekit.extraction.options import SignalOptions
 from probekit.generation.options import EngineOptions, ServerOptions
 from probekit.grading.options import GraderOptions
 from probekit.models.options import ModelOptions
-from probekit.monitoring.options import ProbeSamplingOptions
+from probekit.monitoring.options import ProbeSamplingOptions, transfer_option
 from probekit.probing.options import PROBE_HELP
 
 LOOP_RESPONSES = 32
@@ -33,6 +33,7 @@ class SolveOptions(Options):
     out: Path = option("the folder for samples, answers and the report")
     strategy: str = option("how the answer is chosen", "majority", choices=(*STRATEGIES, LOOP))
     probe: Path | Any | None = option(PROBE_HELP, None)
+    transfer: bool = transfer_option()
     samples: int = option("the most responses for each problem", 8, least=1)
     batch_size: int | None = option("responses sampled at once; by default, as many as fit", None, least=1)
     stop: str | None = option("a rule that stops early", None, choices=("abandon", "settle", "think", "abstain"))

@@ -3,6 +3,7 @@
 from typing import Literal, NotRequired, TypedDict
 
 from probekit.core.results import Provenance
+from probekit.grading.accuracy import Accuracy
 from probekit.probing.results import StoredFeature
 from probekit.stats.intervals import Bounds, Interval
 from probekit.stats.results import Metric
@@ -15,6 +16,7 @@ class Performance(TypedDict):
     tokens_ci: Bounds
     difference: NotRequired[float | None]  # in accuracy, from a majority of all samples
     difference_ci: NotRequired[Bounds]
+    unjudged: NotRequired[int]  # answers that are left out of the accuracy
     samples: NotRequired[int]  # on a strategy's curve
     coverage: NotRequired[float]  # elsewhere: the share of problems that got an answer
 
@@ -66,7 +68,8 @@ class SolveHeader(Provenance):
     probe: StoredFeature | None
     stacked_probe: NotRequired[bool]  # if so, `probe` is what its running score goes with
     problems: int
-    graded: int
+    graded: int  # those that the figures are of
+    trained_on: NotRequired[int]  # those that trained the probe
     answered: int
     tokens: int
 
@@ -94,7 +97,7 @@ PLAIN_LOOP = "loop"  # the name of the variant with no probe and no ablation
 class LoopRow(TypedDict):
     name: str
     kind: Literal["loop", "sampling", "oracle"]
-    accuracy: Metric
+    accuracy: Accuracy
     tokens: Metric
     difference: Metric  # from the first row
     from_plain_loop: NotRequired[Metric]  # if the first row has a probe
@@ -102,7 +105,7 @@ class LoopRow(TypedDict):
 
 class LoopVariant(TypedDict):
     outcomes: dict[str, int]
-    accepted: Metric
+    accepted: Accuracy
     verdicts: dict[str, int]
     replies: dict[str, ReplyCounts]  # by role. The planner's are parsed if they hold a rating
     plans: NotRequired[ReplyCounts]  # the planner's again, parsed if they hold a plan

@@ -18,7 +18,8 @@ from probekit.data.traces import Trace
 from probekit.generation.job import GenerationJob
 from probekit.generation.requests import GenerationConfig, sample_name
 from probekit.generation.server import ServerGenerator
-from probekit.grading.grader import Grader, are_right
+from probekit.grading.accuracy import are_right
+from probekit.grading.grader import Grader
 from probekit.models.model import Model
 from probekit.monitoring.generator import EarlyStop, MonitoredGenerator, crossing
 from probekit.monitoring.vllm import ProbedVllm
@@ -51,7 +52,6 @@ class SampleFile:
         )
         self._job = GenerationJob(self._generator, self.problems, self.path, self.generation, skips_refused=True)
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
-        self.undecided: set[str] = set()
 
     @property
     def refused(self) -> Collection[str]:
@@ -59,6 +59,14 @@ class SampleFile:
 
     def names(self, problem: Problem, count: int | None = None) -> list[str]:
         return [sample_name(problem, sample) for sample in range(count or self.generation.samples)]
+
+    def served(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Those of which no sample was refused. The vote of any other is of fewer samples than it claims."""
+        return [problem for problem in problems if not any(name in self.refused for name in self.names(problem))]
+
+    def unjudged(self, problems: Sequence[Problem]) -> int:
+        drawn = (self.samples.get(name) for problem in problems for name in self.names(problem))
+        return sum(sample is not None and sample.right is None for sample in drawn)
 
     def estimate(self, problems: Sequence[Problem]) -> ResourceEstimate:
         estimate = self._job.only({name for problem in problems for name in self.names(problem)}).estimate()
@@ -96,10 +104,10 @@ class SampleFile:
     def _fill(self, names: Collection[str]) -> None:
         if missing := {name for name in names if name not in self.samples}:
             complete(self._job.only(missing))
-            self.samples |= dict.fromkeys(missing.intersection(self.refused), Sample(None, None, False, 0))
+            self.samples |= dict.fromkeys(missing.intersection(self.refused), Sample(None, None, None, 0))
             traces = (trace for trace in read_traces(self.path) if trace.id in missing)
             while batch := list(islice(traces, _GRADED_AT_ONCE)):
-                rights = are_right([(trace, trace) for trace in batch], self.grader)
+                rights = are_right(batch, self.grader)
                 self.samples |= {
                     trace.id: self._sample(trace, right) for trace, right in zip(batch, rights, strict=True)
                 }
@@ -107,8 +115,6 @@ class SampleFile:
     def _sample(self, trace: Trace, right: bool | None) -> Sample:
         options, extra = self.options, trace.extra
         answer = self.grader.answer(trace)
-        if right is None and trace.answer:
-            self.undecided.add(trace.id)
         scores = np.array(extra.get("scores", [])[:-1], dtype=float)
         thinking = extra.get("thinking_tokens", ())
         room = self._generator.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
@@ -128,11 +134,13 @@ class SampleFile:
                 f"{options.strategy} needs each token's top 20 raw log-probabilities, and the server did not give "
                 f"them for {trace.id}. Choose another --strategy, or give --probe, which reads them here."
             )
-        return Sample(answer, None, bool(right), tokens, extra.get("score"), confidence, crossings)
+        return Sample(answer, None, right, tokens, extra.get("score"), confidence, crossings, trace.cut_off)
 
 
 def calibrate(file: SampleFile, problems: Sequence[Problem], strategy: Strategy, rule: str) -> Threshold:
     """The rule's threshold, from held-out problems."""
+    file.draw(problems)
+    problems = file.served(problems)
     drawn = file.draw(problems)
     simulations = [StoppingSimulation(samples, strategy) for samples in drawn]
     full = [each.full for each in simulations]
@@ -142,14 +150,16 @@ def calibrate(file: SampleFile, problems: Sequence[Problem], strategy: Strategy,
         return count_losses(rule, [each.under(rule, threshold) for each in simulations], full)
 
     def with_thinking_closed(threshold: float) -> tuple[int, int]:
-        """Only a problem that was solved can be lost, so the others are not tried."""
-        solved = [file.names(problem) for problem, decision in zip(problems, full, strict=True) if decision.right]
+        """A problem whose answer was wrong cannot be lost, so it is not tried."""
+        places = [place for place, decision in enumerate(full) if decision.right is not False]
+        solved = [file.names(problems[place]) for place in places]
         crossed = ((name, file.samples[name].crossings.get((rule, threshold))) for each in solved for name in each)
         counts = {name: count for name, count in crossed if count}
         new = {name: count for name, count in counts.items() if (name, count) not in tried}
         tried.update({(name, new[name]): sample for name, sample in file.closed_early(threshold, new).items()})
         closed = file.samples | {name: tried[name, count] for name, count in counts.items()}
-        return sum(not strategy(grouped([closed[name] for name in each])).right for each in solved), len(full)
+        decisions = [strategy(grouped([closed[name] for name in each])) for each in solved]
+        return count_losses(rule, decisions, [full[place] for place in places])[0], len(full)
 
     if rule == "think" and not any(key[0] == rule for each in drawn for sample in each for key in sample.crossings):
         reason = "no calibration sample has a thinking span in which its score reaches any threshold"

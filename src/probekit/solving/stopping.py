@@ -12,6 +12,7 @@ import numpy as np
 from scipy.stats import binom
 
 from probekit.core.errors import ProbekitError
+from probekit.grading.groups import group_answers
 from probekit.solving.results import Threshold
 from probekit.solving.voting import Decision, Sample, Strategy
 
@@ -50,16 +51,25 @@ class StoppingSimulation:
             return self.full
         if rule == "abandon":
             cuts = ((sample, sample.crossings.get((rule, threshold))) for sample in self._samples)
-            return self._strategy([Sample(None, None, False, count) if count else sample for sample, count in cuts])
+            return self._strategy([Sample(None, None, False, n, cut_off=True) if n else each for each, n in cuts])
         return next(each for each in self._so_far if is_settled(each, self._strategy, threshold, len(self._samples)))
 
 
 def count_losses(rule: str, decisions: Sequence[Decision], full: Sequence[Decision]) -> tuple[int, int]:
-    """For `abstain`, wrong answers of those given. Otherwise, problems whose right answer was lost, of all."""
+    """For `abstain`, wrong answers of those given. Otherwise, problems whose right answer was lost, of all.
+
+    What may be a loss counts as one, so the guarantee holds whatever the answers that could not be judged are.
+    """
     if rule == "abstain":
         answered = [decision for decision in decisions if decision.answer is not None]
         return sum(not decision.right for decision in answered), len(answered)
-    return sum(whole.right and not decision.right for decision, whole in zip(decisions, full, strict=True)), len(full)
+    return sum(_may_be_lost(decision, whole) for decision, whole in zip(decisions, full, strict=True)), len(full)
+
+
+def _may_be_lost(decision: Decision, whole: Decision) -> bool:
+    if decision.right or whole.right is False:
+        return False
+    return decision.right is False or len(set(group_answers([decision.answer, whole.answer]))) > 1
 
 
 def require_enough(rule: str, problems: int, risk: float, delta: float) -> None:

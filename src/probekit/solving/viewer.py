@@ -22,10 +22,10 @@ def write_views(file: SampleFile, drawn: list[str]) -> None:
     """Of the named samples, the first right and the first other answers, in turn. Views that are on disk are kept."""
     options = file.options
     ranked = sorted((name for name in drawn if file.samples[name].tokens), key=lambda n: not file.samples[n].answer)
-    kinds = [[name for name in ranked if file.samples[name].right == right] for right in (True, False)]
+    kinds = [[name for name in ranked if bool(file.samples[name].right) == right] for right in (True, False)]
     names = [kind[place] for place in range(options.view) for kind in kinds if place < len(kind)][: options.view]
     traces = [trace for trace in read_traces(file.path) if trace.id in names]
-    settings = options.ig_target, options.ig_steps, file.grader.identity
+    settings = options.ig_target, options.ig_steps, [(file.samples[n].answer, file.samples[n].right) for n in names]
     inputs, path = digest(settings, *(trace.to_line() for trace in traces)), options.out / VIEWER
     if read_if_current(path, inputs=inputs):
         return
@@ -76,5 +76,5 @@ def _view(file: SampleFile, trace: Trace) -> TraceView:
         "confidences": trace.extra.get("confidences") or [None] * len(response),
         "ig": ig,
         "answer": sample.answer,
-        "right": sample.right if trace.answer else None,
+        "right": sample.right,
     }

@@ -14,17 +14,18 @@ from probekit.grading.groups import group_answers
 class Sample:
     answer: str | None  # None if it was cut off, or gave none
     group: int | None  # equal for equivalent answers to a problem
-    right: bool
+    right: bool | None  # None if it could not be judged
     tokens: int
     score: float | None = None
     confidence: float | None = 0.0  # None if a server did not give it
     crossings: dict[tuple[str, float], int] = field(default_factory=dict)  # by rule and threshold: tokens until it acts
+    cut_off: bool = False
 
 
 @dataclass(frozen=True)
 class Decision:
     answer: str | None
-    right: bool
+    right: bool | None
     tokens: int  # of every sample that was drawn
     samples: int
     agreement: float = 0.0  # the share of those that give this answer
@@ -43,8 +44,9 @@ class Strategy:
         """A tie goes to the answer that was drawn first."""
         tokens = sum(sample.tokens for sample in samples)
         voters = [sample for sample in samples if sample.group is not None]
-        if not voters:
-            return Decision(None, False, tokens, len(samples))
+        if not voters:  # the first finished reply stands, since a judge or a function may still find it right
+            right = next((sample.right for sample in samples if not sample.cut_off), False)
+            return Decision(None, right, tokens, len(samples))
         weights = self._weights(voters)
         totals: dict[int | None, float] = defaultdict(float)
         for sample, weight in zip(voters, weights, strict=True):

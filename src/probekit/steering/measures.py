@@ -1,5 +1,6 @@
 """Each response's accuracy, length and fluency, and their paired differences."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -12,6 +13,7 @@ from probekit.extraction.batching import batches, gather
 from probekit.extraction.encoding import Encoder
 from probekit.extraction.replay import IgSettings, replay_batches
 from probekit.extraction.scan import TraceScan
+from probekit.grading.accuracy import accuracy, accuracy_difference
 from probekit.models.model import Model
 from probekit.stats.results import Metric
 from probekit.stats.shares import by_problem, difference, mean, share
@@ -20,11 +22,6 @@ from probekit.store.layout import Grid
 
 Traces = Callable[[], Iterator[Trace]]  # reads them afresh, since they may not fit in memory
 _RUN = 4
-_SHARES = ("accuracy", "cut_off")
-
-
-def _digest(trace: Trace) -> str:
-    return digest(trace.prompt_token_ids, trace.response_token_ids)
 
 
 def repetition(tokens: Sequence[int]) -> float | None:
@@ -35,19 +32,24 @@ def repetition(tokens: Sequence[int]) -> float | None:
 def responses(traces: Traces, model: Model, earlier: Sequence[Response]) -> list[Response]:
     """All but their accuracy. Those that were measured before are not replayed."""
     known = {each["digest"]: each["logprob"] for each in earlier}
+    reader = digest(model.identity.current, model.dtype_name, json.dumps(model.checkpoint.behaviour, sort_keys=True))
+
+    def key(trace: Trace) -> str:
+        return digest(reader, trace.prompt_token_ids, trace.response_token_ids)
 
     def new() -> Iterator[Trace]:
-        return (trace for trace in traces() if trace.response_token_ids and _digest(trace) not in known)
+        return (trace for trace in traces() if trace.response_token_ids and key(trace) not in known)
 
     replayed = _mean_logprobs(new, model) if next(new(), None) else {}
     return [
         {
             "id": trace.id,
             "problem_id": trace.problem_id,
-            "digest": _digest(trace),
+            "digest": key(trace),
+            "has_reference": bool(trace.answer),
             "accuracy": None,
             "tokens": len(trace.response_token_ids or ()),
-            "logprob": replayed.get(trace.id, known.get(_digest(trace))),
+            "logprob": replayed.get(trace.id, known.get(key(trace))),
             "repetition": repetition(trace.response_token_ids or ()),
             "cut_off": trace.cut_off,
         }
@@ -70,19 +72,25 @@ def _mean_logprobs(traces: Traces, model: Model) -> Mapping[str, float]:
 
 
 def _scores(sampled: Sequence[Response], measure: Measure) -> list[tuple[str, float | None]]:
-    return [(each["problem_id"], each[measure]) for each in sampled]
+    """A response to a problem with no reference is in no accuracy, and is not counted as unjudged."""
+    return [(each["problem_id"], each[measure]) for each in sampled if measure != "accuracy" or each["has_reference"]]
 
 
 def levels(sampled: Sequence[Response], seed: int) -> Metrics:
-    return {
-        name: share(name, _scores(sampled, name)) if name in _SHARES else mean(name, _scores(sampled, name), seed)
-        for name in MEASURES
-    }
+    def level(name: Measure) -> Metric:
+        scores = _scores(sampled, name)
+        if name == "accuracy":
+            return accuracy(name, scores)
+        return share(name, scores) if name == "cut_off" else mean(name, scores, seed)
+
+    return {name: level(name) for name in MEASURES}
 
 
 def paired(sampled: Sequence[Response], others: Sequence[Response], seed: int) -> Metrics:
     def gap(name: Measure) -> Metric:
-        if name in _SHARES:
+        if name == "accuracy":
+            return accuracy_difference(name, _scores(sampled, name), _scores(others, name), seed)
+        if name == "cut_off":
             return difference(name, _scores(sampled, name), _scores(others, name), seed)
         own, theirs = by_problem(_scores(sampled, name)), by_problem(_scores(others, name))
         return mean(name, ((key, own[key] - theirs[key]) for key in own if key in theirs), seed, "difference")

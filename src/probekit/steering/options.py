@@ -10,7 +10,7 @@ from probekit.data.options import SETS, SetOptions
 from probekit.generation.options import SamplingOptions
 from probekit.grading.options import GraderOptions
 from probekit.models.options import ModelOptions
-from probekit.monitoring.options import ProbeSamplingOptions
+from probekit.monitoring.options import ProbeSamplingOptions, transfer_option
 from probekit.probing.options import PROBE_HELP
 
 
@@ -25,6 +25,7 @@ class SteerOptions(Options):
     )
     ablate: tuple[float, ...] = option("shares of the direction to remove, from 0 (none) to 1", (1.0,), least=0)
     controls: int = option("random directions, among which the problems are dealt out", 8, least=1)
+    transfer: bool = transfer_option()
     samples: int = option("responses for each problem, under each intervention", 1, least=1)
     batch_size: int | None = same_as(SamplingOptions, "batch_size")
     sets: SetOptions

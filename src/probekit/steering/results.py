@@ -1,6 +1,6 @@
 """What `steer` stores in `results.json` and `records/`."""
 
-from typing import Literal, TypedDict
+from typing import Literal, NotRequired, TypedDict
 
 from probekit.core.results import Provenance
 from probekit.probing.results import ProbedLabel, StoredFeature
@@ -17,7 +17,8 @@ class Response(TypedDict):
 
     id: str
     problem_id: str
-    digest: str  # of its prompt and tokens
+    digest: str  # of its prompt, its tokens and the model
+    has_reference: bool
     accuracy: bool | None
     tokens: int
     logprob: float | None  # of a token, on average, to the model as it is
@@ -42,7 +43,8 @@ class SteerResults(Provenance):
     probe: StoredFeature
     label: ProbedLabel | None
     unit: float  # the length of the vector at strength 1
-    problems: int
+    problems: int  # those that were sampled
+    trained_on: NotRequired[int]  # those that trained the probe, and were not
     notes: list[str]
     plain: Metrics
     effects: list[Effect]

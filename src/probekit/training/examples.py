@@ -64,7 +64,7 @@ def own_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> lis
     for sample, waiting in pipeline.retries(problems, kept):
         for problem, reply in zip(waiting, client.ask(client.plain(each, sample) for each in waiting), strict=True):
             in_form = pipeline.options.baseline or (read_directive(reply.response) and reply.thinking)
-            if in_form and pipeline.is_right(problem, reply):
+            if in_form and pipeline.is_right(reply):
                 kept[problem.problem_id] = pipeline.example(problem, reply.response)
     return [kept[problem.problem_id] for problem in problems if problem.problem_id in kept]
 
@@ -79,7 +79,7 @@ def elicited_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -
         planned = _plans(pipeline, client, [problem for problem in waiting if levels[problem.problem_id]], sample)
         replies = client.ask(pipeline.turn(p, "solver", "follow_plan", sample, plan=plan) for p, plan in planned)
         for (problem, plan), reply in zip(planned, replies, strict=True):
-            if not pipeline.is_right(problem, reply):
+            if not pipeline.is_right(reply):
                 continue
             if reply.thinking:
                 body = thought(reply.thinking, reply_of(reply))

@@ -2,13 +2,14 @@
 
 import shutil
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 
 import datasets
 import torch
 
 from probekit.core import VERSION
+from probekit.core.cache import cache_key
 from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError, differences
@@ -16,7 +17,7 @@ from probekit.core.files import check_version, read_json, write_json
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN
-from probekit.grading.function import FunctionGrader
+from probekit.data.overlap import content_digest
 from probekit.grading.options import JUDGE
 from probekit.models.devices import without_cudnn_attention
 from probekit.models.text import encode
@@ -35,7 +36,8 @@ _MAY_CHANGE = (
     *("out", "problems", "max_steps", "epochs", "iterations", "save_every", "micro_batch", "batch_size", "device"),
     *("tokenizer", "templates", "judge_server", "teacher_server", "answer_lists", "engine"),
 )
-_LATER = ("constrain",)  # recorded only if given, so that earlier folders resume
+# Recorded only if given, so that earlier folders resume.
+_LATER = ("constrain", "tolerance", "transfer", "context_column")
 
 
 class TrainJob(ResultsJob):
@@ -57,11 +59,9 @@ class TrainJob(ResultsJob):
             "problems": digest(*((each.question, each.answer, each.solution) for each in pipeline.problems)),
             "templates": {name: digest(templates.texts[name]) for name in templates.replaced},
         }
-        if options.judging.constrain:
-            self._recipe["constrain"] = True
-        self._source = {}  # a function that is given as an object has no file to be told by
-        if isinstance(pipeline.grader, FunctionGrader) and isinstance(options.grading.grader, str):
-            self._source = {"grader_source": pipeline.grader.identity}
+        given = options.recorded(_LATER)
+        self._recipe |= {name: value for name, value in given.items() if value not in (None, ()) and value is not False}
+        self._inputs = self._known_inputs()
         self._require_same_recipe()
 
     def estimate(self) -> ResourceEstimate:
@@ -74,7 +74,7 @@ class TrainJob(ResultsJob):
             held += memory.sampler_bytes(options.engine == "vllm", options.recipe == "fork-grpo")
         teacher, judge = (each.memory([]).weights if each else 0 for each in (pipeline.teacher, pipeline.judge))
         scorers = judge + (pipeline.reward_model.weight_bytes if pipeline.reward_model else 0)
-        scores_meanwhile = options.recipe == "pam-grpo" or options.grading.grader == JUDGE
+        scores_meanwhile = options.recipe == "pam-grpo" or (pipeline.judge and pipeline.settings.reinforced)
         length = min(model.context, pipeline.longest_prompt + self._longest_completion())
         rows = options.micro_batch * (2 if options.recipe == "pam-dpo" else 1)
         count = {"meta-star": options.iterations, "mersl": len(options.stages), "adaptive": 2}.get(options.recipe, 1)
@@ -84,7 +84,7 @@ class TrainJob(ResultsJob):
             capacity(model),
             disk=count * (exact + checkpoint) + max(exact, checkpoint),
             working=memory.activation_bytes(rows * length),
-            weights=max(held + scorers * scores_meanwhile, model.weight_bytes + teacher + scorers),
+            weights=max(held + scorers * bool(scores_meanwhile), model.weight_bytes + teacher + scorers),
             host=exact * is_sharded(),  # each process loads the whole model before it is sharded
             disk_is_a_limit=(self.out / STAGES).exists(),
             workers=processes,
@@ -106,9 +106,11 @@ class TrainJob(ResultsJob):
     def prepare(self) -> None:
         model, probe = self._pipeline.model, self._pipeline.probe
         self._recipe |= model.identity.settings("weights")
+        self._inputs |= self._pipeline.fingerprints()
         self._require_same_recipe()
+        self._pipeline.inputs = cache_key(**self._inputs)
         if probe:
-            require_same_weights(probe, model, model.identity)
+            self._pipeline.notes += require_same_weights(probe, model, model.identity)
 
     @without_cudnn_attention()
     @failed_writes_explained()
@@ -122,6 +124,7 @@ class TrainJob(ResultsJob):
             name = str(Path(pipeline.model.name).expanduser())
             pipeline.start = StartingModel(name, pipeline.model.revision, digest(self._recipe))
         RECIPES[options.recipe](pipeline)
+        pipeline.notes += pipeline.grader.notes if options.grades else []
         results: TrainResults = {
             "probekit": VERSION,
             "recipe": options.recipe,
@@ -136,17 +139,43 @@ class TrainJob(ResultsJob):
         self.results = {"kind": TRAIN, **results}  # for the processes that do not save
         on_main(lambda: self._publish(results))
 
+    def _known_inputs(self) -> dict[str, object]:
+        """What else decides the data and the rewards, as far as that is known before any weights load.
+
+        It is kept apart from the recipe, whose digest names the stages of earlier folders.
+        """
+        pipeline, checkpoint = self._pipeline, self._pipeline.model.checkpoint
+        found: dict[str, object] = {
+            "ids_and_columns": content_digest(pipeline.problems),
+            "prompts": cache_key(texts=pipeline.templates.texts, chat=checkpoint.tokenizer.chat_template),
+            "model_config": cache_key(config=checkpoint.behaviour.current, tokens=pipeline.model.tokenizer_fingerprint),
+            "stop_ids": sorted(checkpoint.stop_ids),
+        }
+        if pipeline.probe:
+            found["probe_weights"] = cache_key(probe=replace(pipeline.probe, folder=Path()))
+        if self._options.grades and not pipeline.judge:
+            found["grader_identity"] = pipeline.grader.identity
+        return found
+
     def _require_same_recipe(self) -> None:
-        if (path := self.out / RECIPE).exists():
-            check_version(stored := read_json(path), FORMAT_VERSION, path)
-            listed = {name: list(value) if isinstance(value, tuple) else value for name, value in self._recipe.items()}
-            listed |= {name: value for name, value in self._source.items() if name in stored}
-            trained = any(any((self.out / STAGES).glob(f"*/{each}")) for each in ("checkpoints/*", "model"))
-            if trained and (changed := differences(stored, listed, (*listed, *_LATER))):
-                raise ProbekitError(f"{self.out} was trained another way: {changed}. Give a new --out.")
+        path, stages = self.out / RECIPE, self.out / STAGES
+        if not path.exists():
+            return
+        check_version(stored := read_json(path), FORMAT_VERSION, path)
+        if not any(any(stages.glob(f"*/{each}")) for each in ("checkpoints/*", "model")):
+            return
+        listed = {name: list(value) if isinstance(value, tuple) else value for name, value in self._recipe.items()}
+        listed |= {name: value for name, value in self._inputs.items() if name in stored and name != "grader_identity"}
+        if changed := differences(stored, listed, (*listed, *_LATER)):
+            raise ProbekitError(f"{self.out} was trained another way: {changed}. Give a new --out.")
+        if self._inputs.get("grader_identity") not in (None, stored.get("grader_identity")):
+            cause = "Its rules, its function's file or its judge have changed"
+            if callable(self._options.grading.grader):
+                cause = "A function may have changed unseen, so only one that is given as file.py:function resumes"
+            raise ProbekitError(f"{self.out} was trained with another grader. {cause}. Give a new --out.")
 
     def _begin(self) -> None:
-        write_json(self.out / RECIPE, {"format_version": FORMAT_VERSION, **self._recipe, **self._source})
+        write_json(self.out / RECIPE, {"format_version": FORMAT_VERSION, **self._recipe, **self._inputs})
         model, merged = self._pipeline.model, self.out / STAGES / "start"
         if model.checkpoint.is_adapter:  # TRL loads by name, so it is first merged into a folder
             model.checkpoint.load_weights(model.dtype, torch.device("cpu")).save_pretrained(merged)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from probekit.data.problems import Problem
 from probekit.data.thinking import OPEN, THINK
 from probekit.generation.chat import final_text, tokens_of
+from probekit.grading.accuracy import are_right
 from probekit.solving.loop import VERDICTS
 from probekit.training import rewards
 from probekit.training.formats import read_directive, reply_of
@@ -58,8 +59,10 @@ class Mersl:
         count, generators = self.pipeline.options.seeds, {each.problem_id: policy.random(each) for each in problems}
         solutions, seeds = [group for _, group in self._solve(policy, problems)], []
         for problem, group in zip(problems, solutions, strict=True):
-            chosen = rewards.priority_seeds(self._grade(group), count, generators[problem.problem_id])
-            seeds += [group[index] for index in chosen]
+            self._grade(group)
+            judged = [each for each in group if each.scored]  # a verdict on any other could not be rewarded
+            chosen = rewards.priority_seeds([bool(e.reward) for e in judged], count, generators[problem.problem_id])
+            seeds += [judged[index] for index in chosen]
         asked = [(seed.problem, {"solution": reply_of(seed.trace)}) for seed in seeds]
         reports, faulted, to_correct = self._draw(policy, "verifier", "loop_verifier", asked), [], []
         for seed, (problem, values), group in zip(seeds, asked, reports, strict=True):
@@ -72,7 +75,7 @@ class Mersl:
                 to_correct.append((problem, values | {"report": reply_of(group[index].trace), "failures": "1"}))
         corrections = self._draw(policy, "corrector", "loop_corrector", to_correct)
         for (seed, report), group in zip(faulted, corrections, strict=True):
-            report.reward = (report.reward or 0) + rewards.gain_reward(bool(seed.reward), self._grade(group))
+            report.reward += rewards.gain_reward(bool(seed.reward), self._grade(group))
         return [rollout for group in (*solutions, *reports, *corrections) for rollout in group]
 
     def _draw(
@@ -89,7 +92,7 @@ class Mersl:
         return [drawn[start : start + count] for start in range(0, len(drawn), count)]
 
     def _grade(self, group: list[Rollout]) -> list[bool]:
-        """Whether each is right, which also becomes its reward."""
-        for each in group:
-            each.reward = float(self.pipeline.is_right(each.problem, each.trace))
+        """Whether each is known to be right, which also becomes its reward."""
+        for each, right in zip(group, are_right([each.trace for each in group], self.pipeline.grader), strict=True):
+            each.reward, each.scored = float(bool(right)), right is not None
         return [bool(each.reward) for each in group]

@@ -10,8 +10,9 @@ from probekit.core.vocabulary import FORK_SIGNALS, RECIPES
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, PromptOptions, RatingOptions, SetOptions
 from probekit.generation.options import ENGINES, ThinkingOptions
-from probekit.grading.options import JUDGE, GraderOptions, JudgeOptions
+from probekit.grading.options import GraderOptions, JudgeOptions
 from probekit.models.options import ModelOptions
+from probekit.monitoring.options import transfer_option
 
 _PAPERS = "; by default the paper's"
 _PAM = ("pam-sft", "pam-dpo", "pam-grpo")
@@ -25,7 +26,9 @@ _ONLY_FOR = {
     "kl": ("grpo", "fork-grpo", "mersl", "pam-dpo", "pam-grpo", "adaptive"),
     **dict.fromkeys(("fork_signal", "forks", "fork_points", "fork_threshold", "fork_share", "probe"), ("fork-grpo",)),
     **dict.fromkeys(("stages", "seeds"), ("mersl",)),
-    **dict.fromkeys(("judge", "reward_model"), _PAM),
+    "transfer": ("fork-grpo",),
+    "judge": tuple(recipe for recipe in RECIPES if recipe != "sft"),
+    "reward_model": _PAM,
     **dict.fromkeys(("fine_grained", "fine_weight"), _PAM[1:]),
 }
 
@@ -65,7 +68,7 @@ class TrainOptions(Options):
     parts: tuple[str, ...] = option("what comes before sft's thinking", _PARTS, choices=_PARTS)
     unrated: str = option("the level of problems with no rating", "easy", choices=("easy", "medium", "hard"))
     teacher: str | None = option("the model that writes plans or blocks; by default the model itself", None)
-    teacher_server: str | None = option("an OpenAI-style server that runs the teacher", None)
+    teacher_server: str | None = option("the teacher's server, whose key is PROBEKIT_TEACHER_API_KEY", None)
     teacher_server_model: str | None = option("the teacher's name on its server, if that is not --teacher", None)
     fork_signal: str = option("what marks a place to fork", "token-confidence", choices=FORK_SIGNALS)
     forks: int = option("new rollouts from each such place", 1, least=1)
@@ -73,6 +76,7 @@ class TrainOptions(Options):
     fork_threshold: float | None = option("fork at this confidence or less, or this entropy or fall or more", None)
     fork_share: float = option("with no threshold, the share of a step's rollouts that are forked", 0.5, share=True)
     probe: Path | Any | None = option("a probe of the starting model, for --fork-signal probe", None)
+    transfer: bool = transfer_option()
     iterations: int = option("meta-star's rounds", 4, least=1)
     stages: tuple[str, ...] = option("mersl's", _STAGES, choices=_STAGES)
     seeds: int = option("solutions that mersl has checked, and reports that it has acted on", 2, least=1)
@@ -85,11 +89,14 @@ class TrainOptions(Options):
     def taught_parts(self) -> tuple[str, ...]:
         return self.parts if self.recipe == "sft" and not self.baseline else ()
 
+    @property
+    def grades(self) -> bool:
+        return self.recipe != "sft"
+
     def check(self) -> None:
         given, known = self.keywords(), self.flat_fields()
         for name, recipes in _ONLY_FOR.items():
-            grades = name == "judge" and self.grading.grader == JUDGE
-            if self.recipe not in recipes and given[name] != known[name].default and not grades:
+            if self.recipe not in recipes and given[name] != known[name].default:
                 raise ProbekitError(f"{flag(known[name])} is for {', '.join(recipes)}. Leave it out of {self.recipe}.")
         if (self.fork_signal == "probe") != bool(self.probe):
             raise ProbekitError("--fork-signal probe and --probe go together.")

@@ -1,6 +1,5 @@
 """Paper 2's examples: metacognition blocks, preference pairs, and the labels of adaptive thinking."""
 
-import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,7 +13,7 @@ from probekit.generation.modes import can_think
 from probekit.training.examples import reference_solution
 from probekit.training.formats import Example, Row, block, read_notes, reply_of, thought
 from probekit.training.pipeline import TrainingPipeline
-from probekit.training.rewards import adaptive_label
+from probekit.training.rewards import Reward, adaptive_label
 from probekit.training.rollouts import plain_turns
 
 _LABEL_SAMPLES = 4
@@ -29,8 +28,8 @@ def guided_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> 
     replies = pipeline.client().ask(replace(turn, start=starts[turn.problem.problem_id]) for turn in turns)
     finished = [(begun[reply.problem_id], reply) for reply in replies if (final_text(reply) or "").strip()]
     for key, scored in _scored(pipeline, finished).items():
-        reward, reply = max(scored, key=lambda each: -math.inf if each[0] is None else each[0])
-        if reward or not begun[key].answer:
+        reward, reply = max(scored, key=lambda each: (each[0].scored, each[0].value))
+        if reward.value or not begun[key].answer:
             examples.append(pipeline.example(begun[key], starts[key] + reply.response, by_writer=not baseline))
     return examples
 
@@ -69,7 +68,7 @@ def preference_pairs(pipeline: TrainingPipeline, problems: Sequence[Problem], mo
         return (reply.response_token_ids or []) + closing
 
     for scored in _scored(pipeline, drawn).values():
-        ranked = sorted(((reward, reply) for reward, reply in scored if reward is not None), key=lambda each: each[0])
+        ranked = sorted((each for each in scored if each[0].scored), key=lambda each: each[0])
         if ranked and ranked[0][0] < ranked[-1][0]:
             (_, worst), (_, best) = ranked[0], ranked[-1]
             pairs.append(
@@ -78,13 +77,12 @@ def preference_pairs(pipeline: TrainingPipeline, problems: Sequence[Problem], mo
     return pairs
 
 
-def _scored(
-    pipeline: TrainingPipeline, drawn: list[tuple[Problem, Trace]]
-) -> dict[str, list[tuple[float | None, Trace]]]:
+def _scored(pipeline: TrainingPipeline, drawn: list[tuple[Problem, Trace]]) -> dict[str, list[tuple[Reward, Trace]]]:
     """Each problem's replies, with their rewards."""
     replies, by_problem = [reply for _, reply in drawn], defaultdict(list)
     for reward, reply in zip(pipeline.scorer()([problem for problem, _ in drawn], replies), replies, strict=True):
         by_problem[reply.problem_id].append((reward, reply))
+        pipeline.unjudged += bool(reply.answer) and not reward.scored
     return by_problem
 
 
@@ -94,12 +92,12 @@ def adaptive_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -
     replies, completions = (reply for _, reply in pipeline.sample(problems, "none", _LABEL_SAMPLES)), {}
     for problem in problems:
         own = [next(replies) for _ in range(_LABEL_SAMPLES)]
-        rights = [not has_thought(reply) and pipeline.is_right(problem, reply) for reply in own]
+        rights = [not has_thought(reply) and pipeline.is_right(reply) for reply in own]
         if adaptive_label(rights) == "conciseness":
             completions[problem.problem_id] = concise + thought("", reply_of(own[rights.index(True)]))
         elif problem.solution:
             completions[problem.problem_id] = correct + reference_solution(problem)
     for problem, reply in pipeline.sample([each for each in problems if each.problem_id not in completions], "full"):
-        if pipeline.is_right(problem, reply) and reply.thinking:
+        if pipeline.is_right(reply) and reply.thinking:
             completions.setdefault(problem.problem_id, correct + thought(reply.thinking, reply_of(reply)))
     return [pipeline.example(each, completions[each.problem_id]) for each in problems if each.problem_id in completions]

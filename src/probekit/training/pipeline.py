@@ -12,7 +12,7 @@ from accelerate import PartialState
 from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
-from probekit.core.files import read_if_current, write_json
+from probekit.core.files import read_if_current, read_json, write_json
 from probekit.core.results import FORMAT_VERSION, REPLIES, STAGES, read_records, write_records
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
@@ -25,10 +25,17 @@ from probekit.generation.interface import Generator, Sampling
 from probekit.generation.modes import ThinkingMode
 from probekit.generation.pool import PoolGenerator
 from probekit.generation.requests import GenerationConfig, Requests
-from probekit.grading.grader import is_right
+from probekit.grading.accuracy import is_right
 from probekit.models.model import Model
 from probekit.models.text import encode, render_prompt
-from probekit.monitoring.checks import load_live_probe, open_probed_model
+from probekit.monitoring.checks import (
+    keeping_own_systems,
+    load_live_probe,
+    open_probed_model,
+    require_as_trained,
+    require_running_score,
+    trained_settings,
+)
 from probekit.training.formats import Example, Row, tokenizer_for_tags
 from probekit.training.options import TrainOptions
 from probekit.training.problems import read_training_set
@@ -51,10 +58,18 @@ class TrainingPipeline:
         self.problems, self.ratings = read_training_set(options, self.notes)
         self.settings, self.templates = recipe_settings(options), Templates(options.templates)
         sampling = Sampling(self.settings.max_new_tokens, options.temperature, self.settings.top_p)
-        system, template = options.prompting.system, options.prompting.prompt_template
-        self.generation = GenerationConfig(sampling, self.settings.samples, options.seed, system, template)
-        self.probe = load_live_probe(options.probe) if options.probe else None
-        model = open_probed_model(options.loading, self.probe)
+        self.probe = probe = load_live_probe(options.probe, transfer=options.transfer) if options.probe else None
+        given = {name: value for name, value in options.prompting.keywords().items() if value is not None}
+        prompting = trained_settings(probe, given) | given
+        system, template = prompting.get("system"), prompting.get("prompt_template")
+        generation = GenerationConfig(sampling, self.settings.samples, options.seed, system, template)
+        self.generation = keeping_own_systems(generation, options.prompting, self.problems)
+        model = open_probed_model(options.loading, probe)
+        if probe:
+            require_running_score(probe, "--fork-signal probe")
+            self.notes += require_as_trained(probe, model, self.generation, self.problems)
+        if model.dtype_name == "float16":
+            raise ProbekitError("The probe reads float16, which training cannot use. Give --dtype, with --transfer.")
         require_accelerators(model.device)
         requests = Requests(local_generator(model, None), self.problems, replace(self.generation, samples=1))
         self.longest_prompt = max(map(requests.prompt_tokens, requests.wanted))
@@ -63,11 +78,14 @@ class TrainingPipeline:
         device = f"cuda:{self.processes.local_process_index}" if model.device.type == "cuda" else str(model.device)
         self._loading = loading = replace(options.loading, device=device, dtype=model.dtype_name)
         teacher = options.teacher, options.teacher_server, options.teacher_server_model
-        judge = options.judging.names
-        self.teacher, self.judge = (second_generator(each, loading, options.batch_size) for each in (teacher, judge))
+        self.teacher = second_generator(teacher, loading, options.batch_size, role="teacher")
+        self.judge = second_generator(options.judging.names, loading, options.batch_size)
         self.grader = open_grader(options.grading, options.out / REPLIES, options.templates, judge=self.judge)
-        self.notes += self.grader.notes
+        if self.judge and "pam" in options.recipe:
+            self.notes.append(f"The scores that the judge gives are model-labelled by {self.judge.checkpoint.name}.")
         self.reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
+        self.inputs = ""  # a digest of what the data and the rewards depend on, beyond the model's lineage
+        self.unjudged = 0  # replies that the data in the making could not use
 
     @cached_property
     def model(self) -> Model:
@@ -104,8 +122,10 @@ class TrainingPipeline:
             if waiting := [problem for problem in problems if problem.problem_id not in done]:
                 yield sample, waiting
 
-    def is_right(self, problem: Problem, reply: Trace) -> bool:
-        return bool(is_right(problem, reply, self.grader))
+    def is_right(self, reply: Trace) -> bool | None:
+        right = is_right(reply, self.grader)
+        self.unjudged += right is None
+        return right
 
     def example(self, problem: Problem, completion: str, by_writer: bool = False) -> Example:
         """A reply to the plain problem. `by_writer` says that it holds a plan or a block from `writer`."""
@@ -116,16 +136,19 @@ class TrainingPipeline:
     def build(self, name: str, builder: Builder[Data]) -> list[Data]:
         """A stage's data, built once. Each process draws its share of the replies, and the first builds from all."""
         processes, folder = self.processes, self.options.out / STAGES / name
-        origin = {"format_version": FORMAT_VERSION, "lineage": self.start.lineage}
+        origin = {"format_version": FORMAT_VERSION, "lineage": self.start.lineage, "inputs": self.inputs}
         built = read_if_current(folder / "data.json", **origin)
         if processes.num_processes > 1 and not built:
             builder(self, self.problems[processes.process_index :: processes.num_processes])
         processes.wait_for_everyone()
         if processes.is_main_process and not built:
             (folder / "data.json").unlink(missing_ok=True)
+            self.unjudged = 0
             write_records(folder / "data.jsonl", builder(self, self.problems))
-            write_json(folder / "data.json", origin)
+            write_json(folder / "data.json", origin | {"unjudged": self.unjudged})
         processes.wait_for_everyone()
+        if unjudged := read_json(folder / "data.json")["unjudged"]:
+            self.note(f"{name}: {unjudged} answer(s) could not be judged, and gave no example.")
         records = read_records(folder / "data.jsonl")
         for record in records:
             del record["format_version"]
@@ -137,8 +160,10 @@ class TrainingPipeline:
         """`tags` are those that the examples teach the model to write before its reply."""
         examples, checkpoint, rows = self.build(name, builder), self.model.checkpoint, []
         tokenizer = tokenizer_for_tags(checkpoint.tokenizer, *tags) if tags else checkpoint.tokenizer
+        problems = {problem.problem_id: problem for problem in self.problems}
         for example in examples:
-            prompt = encode(tokenizer, render_prompt(tokenizer, example["message"], self.generation.system))
+            chat = self.generation.chat(problems[example["problem_id"]])
+            prompt = encode(tokenizer, render_prompt(tokenizer, example["message"], chat.system, (), chat.tools))
             completion = [*encode(tokenizer, example["completion"]), checkpoint.end_of_turn]
             mask = [0] * len(prompt) + [1] * len(completion)
             if len(mask) <= checkpoint.context:
@@ -170,19 +195,33 @@ class TrainingPipeline:
                 "Use easier problems, or longer responses."
             )
         if unscored := sum(step["unscored"] for step in record["log"]) / max(1, len(record["log"])):
-            self.note(f"{name}: {unscored:.1%} of the rollouts could not be scored, and had no part in the updates.")
+            self.note(
+                f"{name}: {unscored:.1%} of the rollouts could not be scored. They earned what a wrong one does, "
+                "and are left out of the mean reward."
+            )
         self._advance(record)
 
     def note(self, note: str) -> None:
+        if note in self.notes:
+            return
         self.notes.append(note)
         if self.processes.is_main_process:
             warn(note)
+
+    def fingerprints(self) -> dict[str, object]:
+        """Of the other models that write or score. Any that is loaded for this is unloaded again."""
+        found: dict[str, object] = {"grader_identity": self.grader.identity} if self.options.grades else {}
+        for role, other in (("teacher", self.teacher), ("judge", self.judge)):
+            if other:
+                found[f"{role}_weights"] = digest(other.fingerprint().current, other.settings().get("server_model"))
+                other.unload()
+        return found | ({"reward_model_weights": self.reward_model.fingerprint()} if self.reward_model else {})
 
     def _generation(self, mode: str | None) -> GenerationConfig:
         return replace(self.generation, mode=ThinkingMode.of(mode, None, self.templates))
 
     def _second_client(self, generator: Generator) -> CachedChatClient:
-        generation = replace(self.generation, system=None)
+        generation = replace(self.generation, system=None, template=None)
         return chat_client(generator, generation, self.options.out / REPLIES, self.options.judging.constrain)
 
     def _stage(self, name: str, optimizer: OptimizerConfig | None, examples: int) -> Stage:

@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,6 +16,13 @@ REFERENCE_LENGTH = 1024
 # The paper gives the signs of the format rewards, and not their sizes.
 _DIRECTIVE_FORMAT, _LEAK, _THINKING_FORMAT = 0.5, -1.0, 0.1
 _EPSILON = 1e-4  # as in TRL
+
+
+class Reward(NamedTuple):
+    """A reply that cannot be scored earns what a wrong one does, or a policy would learn to hide its wrong answers."""
+
+    value: float
+    scored: bool = True  # if not, it is left out of the reported mean, and counted
 
 
 def group_advantages(rewards: Sequence[float], groups: Sequence[Hashable]) -> list[float]:
@@ -66,9 +74,10 @@ def reliable_reports(says_right: Sequence[bool | None], count: int, generator: n
     return [index for index in generator.permutation(len(says_right)).tolist() if says_right[index] is False][:count]
 
 
-def adaptive_label(rights: Sequence[bool]) -> str:
-    """Paper 2, appendix F: from replies drawn with no thinking, of which two in four must be right."""
-    return "conciseness" if 2 * sum(rights) >= len(rights) else "correctness"
+def adaptive_label(rights: Sequence[bool | None]) -> str:
+    """Paper 2, appendix F: from replies drawn with no thinking, of which half of those with a label are right."""
+    judged = [right for right in rights if right is not None]
+    return "conciseness" if judged and 2 * sum(judged) >= len(judged) else "correctness"
 
 
 def adaptive_reward(right: bool, thought: bool) -> float:

@@ -14,25 +14,27 @@ from probekit.generation.interface import Completion, Request
 from probekit.generation.local import LocalGenerator
 from probekit.generation.requests import GenerationConfig, to_trace
 from probekit.generation.rows import Row
-from probekit.grading.grader import Grader, are_right
+from probekit.grading.accuracy import are_right
+from probekit.grading.grader import Grader
 from probekit.models.model import Model
 from probekit.training.forks import Forking
-from probekit.training.rewards import adaptive_reward
+from probekit.training.rewards import Reward, adaptive_reward
 from probekit.training.sharding import trained_weights
 
-Score = Callable[[Sequence[Problem], Sequence[Trace]], list[float | None]]
+Score = Callable[[Sequence[Problem], Sequence[Trace]], list[Reward]]
 _PROMPT_ROOM = 2048
 
 
 @dataclass
 class Rollout:
-    """Rewards are compared among those of one problem and role. One that is None has no part in the update."""
+    """Rewards are compared among those of one problem and role."""
 
     turn: Turn
     trace: Trace
     completion_ids: list[int]  # all that the loss covers, with the closing token if one was drawn
     forked_at: int | None
-    reward: float | None = None
+    reward: float = 0.0
+    scored: bool = True  # as in `Reward`
 
     @property
     def problem(self) -> Problem:
@@ -121,7 +123,10 @@ def outcome_rollouts(score: Score, forking: Forking | None = None) -> RolloutFn:
         if forking:
             rollouts += _forks(policy, forking, rollouts)
         rewards = score([each.problem for each in rollouts], [each.trace for each in rollouts])
-        return [replace(rollout, reward=reward) for rollout, reward in zip(rollouts, rewards, strict=True)]
+        return [
+            replace(rollout, reward=reward.value, scored=reward.scored)
+            for rollout, reward in zip(rollouts, rewards, strict=True)
+        ]
 
     return RolloutFn(
         collect,
@@ -138,11 +143,10 @@ def _forks(policy: Policy, forking: Forking, parents: list[Rollout]) -> list[Rol
 
 
 def adaptive_score(grader: Grader) -> Score:
-    def score(problems: Sequence[Problem], replies: Sequence[Trace]) -> list[float | None]:
-        rights = are_right(list(zip(problems, replies, strict=True)), grader)
+    def score(_: Sequence[Problem], replies: Sequence[Trace]) -> list[Reward]:
         return [
-            None if right is None else adaptive_reward(right, has_thought(reply))
-            for right, reply in zip(rights, replies, strict=True)
+            Reward(adaptive_reward(bool(right), has_thought(reply)), right is not None)
+            for right, reply in zip(are_right(replies, grader), replies, strict=True)
         ]
 
     return score

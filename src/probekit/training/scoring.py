@@ -1,13 +1,14 @@
 """What a reply is worth: by its reference, a reward model or a judge. Paper 2, §3.3 and appendix E."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 import torch
 from transformers import AutoModelForSequenceClassification
 
+from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
@@ -16,12 +17,14 @@ from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.generation.chat import CachedChatClient, Turn, final_text
 from probekit.generation.forms import label_form
-from probekit.grading.grader import Grader, are_right
+from probekit.grading.accuracy import are_right
+from probekit.grading.grader import Grader
 from probekit.models.checkpoints import Checkpoint, Source
 from probekit.models.devices import choose_device, choose_dtype, without_cudnn_attention
+from probekit.models.fingerprints import files_digest
 from probekit.models.options import ModelOptions
 from probekit.models.text import encode
-from probekit.training.rewards import combined_reward
+from probekit.training.rewards import Reward, combined_reward
 
 _DIGITS = LabelParser("score", {digit: digit for digit in "12345"}, out_of="5")
 
@@ -46,6 +49,10 @@ class RewardModel:
             skeleton = AutoModelForSequenceClassification.from_config(self._checkpoint.config)
         return skeleton.num_parameters() * self._dtype.itemsize
 
+    def fingerprint(self) -> str:
+        checkpoint = self._checkpoint
+        return digest(files_digest(checkpoint.weight_files), checkpoint.tokenizer.chat_template)
+
     def unload(self) -> None:
         vars(self).pop("_network", None)
 
@@ -66,7 +73,7 @@ class RewardModel:
 
 @dataclass(frozen=True)
 class Scorer:
-    """A problem with a reference is scored by that. A judge's reply that cannot be parsed gives None."""
+    """A problem with a reference is scored by that. What cannot be scored gets the lowest score."""
 
     templates: Templates
     grader: Grader
@@ -74,25 +81,30 @@ class Scorer:
     reward_model: RewardModel | None = None
     fine_weight: float = 0.0
 
-    def __call__(self, problems: Sequence[Problem], replies: Sequence[Trace]) -> list[float | None]:
+    def __call__(self, problems: Sequence[Problem], replies: Sequence[Trace]) -> list[Reward]:
         pairs = list(zip(problems, replies, strict=True))
-        open_ended = [pair for pair in pairs if not pair[0].answer]
-        if self.reward_model:
-            scores = iter([self.reward_model(problem.question, reply.reply or "") for problem, reply in open_ended])
-        else:
-            scores = iter(self._judged("score_answer", open_ended))
-        rights = are_right(pairs, self.grader)
-        found = [right if problem.answer else next(scores) for problem, right in zip(problems, rights, strict=True)]
-        answers = [None if each is None else float(each) for each in found]
+        scores = iter(self._open_ended([pair for pair in pairs if not pair[0].answer]))
+        answers = [
+            Reward(float(bool(right)), right is not None) if problem.answer else next(scores)
+            for problem, right in zip(problems, are_right(replies, self.grader), strict=True)
+        ]
         if not self.fine_weight:
             return answers
         blocks, thoughts = self._judged("score_metacognition", pairs), self._judged("score_thinking", pairs)
         return [
-            combined_reward(answer, [notes, thinking], self.fine_weight)
-            if answer is not None and notes and thinking
-            else None
+            Reward(
+                combined_reward(answer.value, [notes or 1, thinking or 1], self.fine_weight),
+                bool(answer.scored and notes and thinking),
+            )
             for answer, notes, thinking in zip(answers, blocks, thoughts, strict=True)
         ]
+
+    def _open_ended(self, pairs: Sequence[tuple[Problem, Trace]]) -> list[Reward]:
+        if not self.reward_model:
+            return [Reward(float(score or 1), score is not None) for score in self._judged("score_answer", pairs)]
+        scores = [self.reward_model(problem.question, reply.reply or "") for problem, reply in pairs]
+        lowest = min((score for score in scores if score is not None), default=0.0)  # its scale has no end
+        return [Reward(lowest, False) if score is None else Reward(score) for score in scores]
 
     def _judged(self, template: str, pairs: Sequence[tuple[Problem, Trace]]) -> list[int | None]:
         if not self.judge:
@@ -103,6 +115,7 @@ class Scorer:
             notes = read_tagged(begun + reply.response, BLOCK)
             parts = {"reply": reply.reply, "block": notes, "thinking": reply.thinking}
             values = {name: text or "(none)" for name, text in parts.items()}
-            turns.append(Turn(problem, template, self.templates(template, question=problem.question, **values)))
+            message = self.templates(template, question=problem.question, **values)
+            turns.append(Turn(replace(problem, extra={}), template, message))  # without its system message or tools
         digits = (_DIGITS.read(final_text(verdict)) for verdict in self.judge.ask(turns, label_form(_DIGITS)))
         return [int(digit) if digit else None for digit in digits]

@@ -128,6 +128,9 @@ class Stage:
         done = int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0
         if done > config.max_steps:
             raise ProbekitError(f"{folder} has already taken {done} steps. Ask for as many, or give a new --out.")
+        if checkpoint and self.optimizer.cosine and _planned_steps(checkpoint) != config.max_steps:
+            say(f"{folder.name} begins again, since its learning rate at each step depends on their number.")
+            checkpoint = None
         if checkpoint:
             require_same_shards(checkpoint)
         on_main(partial(self._begin, inputs, checkpoint))
@@ -236,6 +239,10 @@ def _latest(folder: Path) -> Path | None:
             continue
         return path
     return None
+
+
+def _planned_steps(checkpoint: Path) -> int:
+    return json.loads((checkpoint / "trainer_state.json").read_bytes())["max_steps"]
 
 
 def _steps(history: list[dict[str, float]]) -> list[dict[str, float]]:

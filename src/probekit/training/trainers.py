@@ -131,9 +131,9 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
         indices = batch_at(number, len(self._problems), share * self.args.world_size, self.args.seed)
         problems = [self._problems[index] for index in indices[self.args.process_index * share :][:share]]
         rollouts = self._rollout_fn.collect(self._policy, problems)
-        kept = [each for each in rollouts if each.reward is not None and each.completion_ids]
+        kept = [each for each in rollouts if each.completion_ids]
         groups = [(each.problem.problem_id, each.turn.role) for each in kept]
-        advantages = group_advantages([each.reward or 0.0 for each in kept], groups)
+        advantages = group_advantages([each.reward for each in kept], groups)
         self._record(rollouts, advantages)
         batch = self._batch(kept, advantages)
         if self.beta:
@@ -184,12 +184,12 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
     def _record(self, rollouts: list[Rollout], advantages: list[float]) -> None:
         values = defaultdict(list)
         for each in rollouts:
-            values["unscored"].append(float(each.reward is None))
+            values["unscored"].append(float(not each.scored))
             values["forked"].append(float(each.forked_at is not None))
             values["cut_off"].append(float(each.trace.cut_off))
             values["tokens"].append(len(each.completion_ids))
             values["forked_at"] += [] if each.forked_at is None else [each.forked_at]
-            if each.reward is not None:
+            if each.scored:
                 values["reward"].append(each.reward)
                 values[f"reward/{each.turn.role.split()[0]}"].append(each.reward)
         values["informative"] = [float(advantage != 0) for advantage in advantages]
