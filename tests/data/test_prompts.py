@@ -50,7 +50,7 @@ def replayed(row, tokenizer=TOKENIZER, **options):
         ({"table": {"header": ["a", "b"], "rows": [[1, 2]], "name": "t.csv"}}, "a | b\n1 | 2\n\n"),
         ({"ctxs": [{"title": "T", "text": "One.", "has_answer": True}, {"text": "Two."}]}, "T\nOne.\n\nTwo.\n\n"),
         ({"context": {"title": ["T", "U"], "sentences": [["A.", "B."], ["C."]]}}, "T\nA.\nB.\n\nU\nC.\n\n"),
-        ({"knowledge": "Who won", "passage": 17, "context": None}, ""),
+        ({"knowledge": "Who won", "passage": 17, "context": [5, 9], "input": "Q: Who won?"}, ""),
     ],
 )
 def test_context_goes_before_the_question_once(tmp_path, cells, context):
@@ -79,6 +79,13 @@ def test_an_earlier_file_gains_its_context_unless_its_model_never_read_it():
     graded, sampled = traces([row | {"table": "T"}, row | {"id": "u", "table": "T", "prompt": "Q?"}])
     assert (graded.id, graded.question, graded.problem_id) == ("t", "T\n\nQ?", question_hash("T\n\nQ?"))
     assert (sampled.question, sampled.problem_id) == ("Q?", row["problem_id"])
+    with pytest.raises(ProbekitError, match="sampled without 'table'"):
+        traces([sampled.to_record()], context_column="table")
+
+
+def test_a_prompt_that_lacks_the_rows_system_message_is_the_users_message():
+    text = replayed({"question": "Q?", "prompt": "Say: Q?", "system": "Be brief.", "response": "R"})
+    assert text == "<|start|>system\nBe brief.<|end|>\n<|start|>user\nSay: Q?<|end|>\n<|start|>assistant\nR"
 
 
 def test_as_many_passages_as_responses_are_not_dealt_out():

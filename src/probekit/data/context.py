@@ -1,5 +1,6 @@
 """The passage, table or other text that a question is about, which goes before it."""
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ _USUAL = (
     *("table", "tables", "post_text", "body", "input"),
 )
 _USUAL_FOLDED = frozenset(map(fold, _USUAL))
+_MAY_BE_THE_PROMPT = ("input", "instruction", "transcript", "dialogue", "body")  # if they hold the question
 _TEXT_KEYS = ("text", "content", "contents", "page_content", "paragraph_text", "passage_text", "contexts", "sentences")
 
 
@@ -73,6 +75,10 @@ def take_context(columns: Columns, question: str, named: Sequence[str], was_aske
         columns.rest[CONTEXT_COLUMNS], usual = added, []
     wanted = dict.fromkeys([*(name for name in usual if name not in chosen), *chosen])
     new = [name for name in wanted if name not in added and cell_text(columns.rest.get(name))]
+    if new and was_asked:
+        raise columns.row.error(
+            f"this response was sampled without {new[0]!r}. Leave --context-column out, or give it to `generate`."
+        )
     if new:
         columns.rest[CONTEXT_COLUMNS] = new + added
         columns.read_as["context"] = ", ".join(columns.row.origins.get(name, name) for name in new)
@@ -105,13 +111,10 @@ def _usual_columns(columns: Columns, question: str) -> list[str]:
     for name in filter(None, (found.get(fold(each)) for each in _USUAL)):
         cell = columns.rest[name]
         text = cell_text(cell)
-        is_a_number = text.replace(".", "", 1).isdigit() or isinstance(cell, bool)  # such as a passage's id
-        is_the_prompt = fold(name) in ("input", "instruction") and question in text
-        if not (is_a_number or is_the_prompt or all(_holds(seen, line) for line in text.splitlines())):
+        is_ids = not re.search(r"[^\d\s.,\[\]]", text) and "table" not in fold(name)  # a passage's, or tokens'
+        is_the_prompt = fold(name) in _MAY_BE_THE_PROMPT and question.partition("\n\n")[0] in text
+        is_seen = all(" ".join(line.split()) in seen for line in text.splitlines())
+        if not (is_ids or isinstance(cell, bool) or is_the_prompt or is_seen):
             new.append(name)
             seen += " " + " ".join(text.split())
     return new
-
-
-def _holds(text: str, line: str) -> bool:
-    return " ".join(line.split()) in text

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.data.logs import without_dated_header
 from probekit.data.options import PromptOptions
-from probekit.data.prompts import PLACEHOLDER, Turns, chat_for
+from probekit.data.prompts import PLACEHOLDER, Turns, chat_for, own_system
 from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.data.turns import read_turns
@@ -28,6 +29,10 @@ class ReplayPrompts:
 
     def of(self, trace: Trace) -> str:
         if trace.prompt:
+            system = None if "sampling" in trace.extra else own_system(trace.extra)
+            if system and system.strip() not in trace.prompt and not self._has_special_tokens(trace.prompt):
+                # The column holds the user's message, and no rendered prompt.
+                return self.of(replace(trace, prompt=None, extra=trace.extra | {"sent_message": trace.prompt}))
             return self._bos(trace, trace.prompt) + trace.prompt
         if trace.question.startswith(self._added_tokens):  # a dump whose only prompt column is already rendered
             return trace.extra.get("source_prompt") or trace.question
@@ -81,8 +86,11 @@ class ReplayPrompts:
         token, told = self._tokenizer.bos_token or "", trace.extra.get("add_bos_token")
         if prompt.startswith(token) or told is False or "sampling" in trace.extra:
             return ""
-        is_rendered = "doc_id" not in trace.extra and any(map(prompt.__contains__, self._special_tokens))
+        is_rendered = "doc_id" not in trace.extra and self._has_special_tokens(prompt)
         return token if told else "" if is_rendered else bos_of(self._tokenizer)
+
+    def _has_special_tokens(self, prompt: str) -> bool:
+        return any(token in prompt for token in self._special_tokens)
 
     def _restored(self, logged: str) -> str | None:
         """The logged text with the template's special tokens put back, so that its own date and header stay."""
