@@ -68,7 +68,7 @@ def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
     turns, is_set = filled.as_list(cells[chat], chat) or [], replies == WORKED
     needs_no_chat = own is not None and (replied or is_set)
     is_same_reply = bool(replied) and is_chat(turns) and cells[replied or ""] == turns[-1].get("content")
-    if needs_no_chat:
+    if needs_no_chat and own is not None:
         asking = [i for i, turn in enumerate(turns) if turn["role"] == "user" and own in cell_text(turn.get("content"))]
         if not asking:
             return row

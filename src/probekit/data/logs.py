@@ -277,7 +277,8 @@ def _helm(row: Row) -> _Record:
     if labels and "".join(labels).upper() == ascii_uppercase[: len(labels)]:
         problem["choices"], accepted = texts, [each.upper() for each in accepted]
     elif labels:
-        problem["question"] += "\n" + "".join(f"\n{label}. {text}" for label, text in zip(labels, texts, strict=True))
+        listed = "".join(f"\n{label}. {text}" for label, text in zip(labels, texts, strict=True))
+        problem["question"] = f"{question}\n{listed}"
     problem |= {"aliases": accepted[1:]} if accepted[1:] else {}
     origins = {"question": "instance.input", "answer": "instance.references", "response": "result.completions"}
     if "reference_index" in cells or request.get("echo_prompt"):

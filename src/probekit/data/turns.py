@@ -44,7 +44,7 @@ def _turns(turn: Any, where: str) -> list[dict[str, Any]]:
     if role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False)
     content = turn.get("refusal") or "" if content is None else content
-    texts, thoughts, results = [], [], []
+    texts, thoughts, results = list[Any](), [], []
     for part in content if isinstance(content, list) else [{"text": content}]:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind in ("reasoning", "thinking", "redacted_thinking"):
@@ -79,7 +79,9 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     """Its arguments are an object, unless the model wrote them as something else."""
     function = call["function"] if isinstance(call.get("function"), dict) else call
     name = function.get("name") or function["function"]
-    arguments = next((function[key] for key in ("arguments", "input", "args", "parameters") if function.get(key)), {})
+    arguments: Any = next(
+        (function[key] for key in ("arguments", "input", "args", "parameters") if function.get(key)), {}
+    )
     if isinstance(arguments, str):
         with suppress(ValueError):
             arguments = parsed if isinstance(parsed := parse_json(arguments), dict) else arguments

@@ -52,8 +52,9 @@ def begun(tokenizer: Any, prompt: str, reply: str, tags: Tags = ()) -> str:
 
 def _switched(tokenizer: Any, chat: Chat, marks: ThinkingFormat, thinking: bool) -> str:
     """Templates have several names for the switch, and some refuse to turn it off."""
+    usual: dict[str, Any]
     usual = {"enable_thinking": thinking, "thinking": thinking, "thinking_mode": "thinking" if thinking else "chat"}
-    own = {marks.switch[0]: marks.switch[1 if thinking else 2]} if marks.switch else {}
+    own: dict[str, Any] = {marks.switch[0]: marks.switch[1 if thinking else 2]} if marks.switch else {}
     try:
         return render_prompt(tokenizer, *chat, **usual | own)
     except ProbekitError:

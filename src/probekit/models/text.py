@@ -35,13 +35,13 @@ def bos_of(tokenizer: Any) -> str:
 
 
 def render_prompt(
-    tokenizer: Any, message: str, system: str | None, history: Turns = (), tools: Turns = (), **switches: object
+    tokenizer: Any, message: str, system: str | None, history: Turns = (), tools: Turns = (), **switches: Any
 ) -> str:
     """The text that the model continues, special tokens included. `switches` go to the chat template."""
     return render_chat(tokenizer, chat_messages(message, system, history), tools, **switches)
 
 
-def render_chat(tokenizer: Any, turns: Turns, tools: Turns = (), *, replied: bool = False, **switches: object) -> str:
+def render_chat(tokenizer: Any, turns: Turns, tools: Turns = (), *, replied: bool = False, **switches: Any) -> str:
     """Up to the model's turn, or to the end of it if it has `replied`. Refuses a template that leaves a part out."""
     text = _rendered(tokenizer, turns, tools, replied, switches)
     if turns[1:] or tools:
