@@ -70,6 +70,16 @@ def test_the_date_in_a_chat_template_is_no_other_prompt():
     assert found.items() >= {"system": None, "prompt_template": "{question}"}.items()
 
 
+def test_tools_and_other_turns_are_no_part_of_the_prompts_settings():
+    tokenizer, tools = make_tokenizer(), [{"type": "function", "function": {"name": "count"}}]
+    tokenizer.chat_template = "{% if tools %}Tools: {{ tools | tojson }}\n{% endif %}" + tokenizer.chat_template
+    turns = [("system", "Be brief."), ("user", "Hello"), ("assistant", "Hi"), ("user", f"Task: {QUESTION}\nGo.")]
+    turns += [("assistant", "I will count."), ("tool", "7")]
+    messages = [{"role": role, "content": text} for role, text in turns]
+    prompt = tokenizer.apply_chat_template(messages, tools=tools, add_generation_prompt=True, tokenize=False)
+    assert PromptReader(tokenizer).recognise(prompt, QUESTION, {"tools": tools}).settings.items() >= OWN.items()
+
+
 def test_prompts_that_differ_in_every_trace_are_recorded_in_a_few_entries():
     reader, prompts = PromptReader(TOKENIZER), [chat(f"Example {n}.\n{QUESTION}") for n in range(100)]
     recorded = [reader.settings(Trace("", "", QUESTION, "r", prompt=each), each) for each in prompts]

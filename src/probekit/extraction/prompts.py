@@ -3,16 +3,17 @@
 A prompt that came rendered is read back into such settings, so that it can be compared with others and built again.
 """
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PLAIN_TEXT
-from probekit.data.prompts import DEFAULT_TEMPLATE, PLACEHOLDER, Turns, fill, own_system, user_message
+from probekit.data.prompts import DEFAULT_TEMPLATE, PLACEHOLDER, Turns, fill, own_system, own_tools, user_message
 from probekit.data.traces import Trace
 from probekit.generation.modes import ThinkingMode
 from probekit.models.text import bos_of
@@ -60,6 +61,7 @@ class PromptReader:
     def __init__(self, tokenizer: Any, known: Sequence[Settings] = ()) -> None:
         self._tokenizer, self._known = tokenizer, known
         self._seen: dict[str, list[Any]] = defaultdict(list)
+        self._patterns = lru_cache(64)(self._patterns_with)
 
     def settings(self, trace: Trace, prompt: str, template: str | None = None) -> dict[str, Any]:
         """What a store records of a trace that is read with this prompt. `template` is for traces that have none."""
@@ -81,9 +83,11 @@ class PromptReader:
         return settings | {name: self._bounded(name, settings[name]) for name in self._varying(settings)}
 
     def recognise(self, prompt: str, question: str = "", columns: Mapping[str, Any] | None = None) -> Recognised:
-        """Earlier turns of a chat belong to its question, and not to these settings."""
+        """Tools and the other turns of a chat belong to its question, and not to these settings."""
         question = question.strip()
-        matches = [(mode, found) for mode, pattern in self._patterns if (found := pattern.fullmatch(prompt))]
+        tools = json.dumps(own_tools(columns or {}), default=str)
+        patterns = [each for listed in dict.fromkeys((tools, "[]")) for each in self._patterns(listed)]
+        matches = [(mode, found) for mode, pattern in patterns if (found := pattern.fullmatch(prompt))]
         if not self._tokenizer.chat_template:  # then any line may pass for the end of the message
             matches = [(mode, found) for mode, found in matches if question in found["message"]]
         if not matches:
@@ -91,7 +95,10 @@ class PromptReader:
             around, question = self._template(text, question, RENDERED, {})
             return Recognised({RENDERED: around or PLACEHOLDER}, question)
         mode, found = min(matches, key=lambda each: len(each[1]["prefill"]))
-        message = found["message"].rpartition(self._turn_break)[2] if self._turn_break else found["message"]
+        message, (before, after) = found["message"], self._turn_breaks
+        if before and after:
+            turns = [each.partition(after)[0] for each in message.split(before)]
+            message = next((each for each in reversed(turns) if question in each), turns[-1])
         template, question = self._template(message, question, "prompt_template", columns or {})
         system = found.groupdict().get("system")
         settings = {"system": system and escaped(system)} | ({"prompt_template": template} if template else {})
@@ -120,13 +127,12 @@ class PromptReader:
             seen.append(value)
         return value if value in seen else VARIED
 
-    @cached_property
-    def _patterns(self) -> list[tuple[str | None, re.Pattern[str]]]:
-        """For each thinking mode, without a system message and with one."""
+    def _patterns_with(self, tools: str) -> list[tuple[str | None, re.Pattern[str]]]:
+        """For each thinking mode, without a system message and with one. `tools` is JSON."""
         patterns = {}
         for mode in (None, "none", "full"):
             for system in (None, _SYSTEM):
-                text = self._rendered(mode, system)
+                text = self._rendered(mode, system, tools=json.loads(tools))
                 if text.count(_MESSAGE) == 1 and text.count(_SYSTEM) == bool(system):
                     pattern = _DATE.join(map(re.escape, re.split(_DATE, text))) + "(?P<prefill>.*)"
                     pattern = pattern.replace(_SYSTEM, "(?P<system>.*?)").replace(_MESSAGE, "(?P<message>.*)")
@@ -134,15 +140,15 @@ class PromptReader:
         return [(mode, re.compile(pattern, re.DOTALL)) for pattern, mode in patterns.items()]
 
     @cached_property
-    def _turn_break(self) -> str:
-        """What stands between the model's turn and the user's next."""
-        history = [{"role": "user", "content": "?"}, {"role": "assistant", "content": _REPLY}]
+    def _turn_breaks(self) -> tuple[str, str]:
+        """What stands before a user's message that follows a reply, and after one that a reply follows."""
+        history = [{"role": "user", "content": _SYSTEM}, {"role": "assistant", "content": _REPLY}]
         text = self._rendered(None, None, history) if self._tokenizer.chat_template else ""
-        return text.partition(_REPLY)[2].partition(_MESSAGE)[0]
+        return text.partition(_REPLY)[2].partition(_MESSAGE)[0], text.partition(_SYSTEM)[2].partition(_REPLY)[0]
 
-    def _rendered(self, mode: str | None, system: str | None, history: Turns = ()) -> str:
+    def _rendered(self, mode: str | None, system: str | None, history: Turns = (), tools: Turns = ()) -> str:
         try:
-            return ThinkingMode(mode).request(self._tokenizer, _MESSAGE, system, "", history)[0]
+            return ThinkingMode(mode).request(self._tokenizer, _MESSAGE, system, "", history, tools)[0]
         except ProbekitError:  # some chat templates have no system role
             return ""
 
