@@ -111,7 +111,7 @@ def test_lighteval_keeps_its_token_ids_without_the_padding():
 
 
 def test_verls_stripped_chat_is_restored(model):
-    chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "3 + 8?"}]
+    chat = [{"role": "system", "content": "Help the user"}, {"role": "user", "content": "3 + 8?"}]
     prompt = TOKENIZER.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
     row = {"input": TOKENIZER.decode(TOKENIZER.encode(prompt), skip_special_tokens=True), "output": "11", "gts": "11"}
     found = traces([row | {"score": score} for score in (1.0, -1.0, 0.1)])

@@ -3,6 +3,7 @@
 import importlib.util
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -16,6 +17,9 @@ from probekit.data.prompts import Templates, chat_for
 from probekit.data.sets import load_problems
 from probekit.data.trace_files import read_traces
 from probekit.extraction.rendering import ReplayPrompts
+from probekit.generation.chat import plain_turn, turn_request
+from probekit.generation.interface import Sampling
+from probekit.generation.requests import GenerationConfig
 
 WITH_TOOLS = (
     "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"
@@ -187,6 +191,14 @@ def test_sampling_and_replay_give_one_prompt(caller, tmp_path):
     assert "system\nBe brief.<|end|>\n<|start|>user\nP.\n\nOne? (dry)<|end|>" in prompts[0]
     assert prompts[2].startswith("<|start|>system\nBe kind.<|end|>\n<|start|>user\nTwo? (sly)")
     assert "kind" not in replayed(rows[1] | {"response": ""}, system="Mine.")
+
+
+def test_a_dialogue_is_given_the_same_prompt():
+    (problem,) = problems([{"question": "One?", "system": "Be brief.", "tools": [{"name": "add"}], "tone": "dry"}])
+    generation = GenerationConfig(Sampling(1), 1, 0, None, "{question} ({tone})")
+    prompt, _ = turn_request(SimpleNamespace(tokenizer=TOKENIZER), generation, plain_turn(generation, problem))
+    assert prompt == generation.request(TOKENIZER, problem)[0]
+    assert all(part in prompt for part in ("Be brief.", '"add"', "One? (dry)"))
 
 
 ASKING, TOLD = {"role": "user", "content": "Book?"}, {"role": "assistant", "content": "Done."}

@@ -24,10 +24,9 @@ _LIKELIHOODS = (
     "this task ranks its choices by likelihood, so the log holds no generated text. Run a task that generates, "
     "or give this file to `probekit generate` as a set."
 )
-# What a chat template leaves once its special tokens are stripped.
-_STRIPPED_CHAT = re.compile(
-    r"(?:system\n+(?P<system>.*?)\n?)?user\n+(?P<user>.*?)\n?(?:assistant|model)\n+(?P<lead>(?:</?\w+>\s*)*)", re.S
-)
+# What a chat template leaves once its special tokens are stripped. Only some begin a line with each role.
+_TURNS = r"user\n+(?P<user>.*?)\n?(?:assistant|model)\n+(?P<lead>(?:</?\w+>\s*)*)"
+_STRIPPED_CHATS = [re.compile(rf"(?:system\n+(?P<system>.*?){gap})?{_TURNS}", re.S) for gap in ("\n", "")]
 # What the templates of Llama 3 and SmolLM3 write before a system message, and would write again.
 _DATED_HEADER = re.compile(
     r"\A(?:## Metadata\s+)?(?:[\w ]+: .*\n)*?Today(?:'s)? Date: .*\n*(?:Reasoning Mode: (\S+)\s*)?(?:## Custom \w+\s*)?"
@@ -238,7 +237,7 @@ def _listed(value: Any) -> list[Any]:
 def _verl(row: Row) -> _Record:
     cells = dict(row.cells)
     text, response, score = cells.pop("input"), cells.pop("output"), cells.pop("score")
-    chat = _STRIPPED_CHAT.fullmatch(text)
+    chat = next(filter(None, (pattern.fullmatch(text) for pattern in _STRIPPED_CHATS)), None)
     problem = {"question": chat["user"] if chat else text, "answer": cells.pop("gts")}
     # A reward between the two ends, such as 0.1 for the right format, is no label.
     label = _label(cells["acc"]) if "acc" in cells else _label(0 if score == -1 else score)
