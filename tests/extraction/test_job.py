@@ -6,6 +6,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from safetensors.torch import load_file, save_file
+from support.families import save_family
 from support.tiny import CHAT, make_tokenizer, random_traces, read_jsonl, save_model, write_jsonl
 
 import probekit
@@ -272,6 +273,13 @@ def test_a_span_that_only_the_template_opens_can_show_a_trace_was_cut_off(extrac
     traces = [{"question": "q", "response": response} for response in ("It is 18. But wait, if", other)]
     assert list(extract(traces, model=model_of(template=CHAT + "<think>\n")).traces["cut_off"]) == cut_off
     assert "never close" in capsys.readouterr().err
+
+
+def test_first_tokens_that_would_show_a_traces_length_are_refused(extract, tmp_path, no_weights):
+    longrope = save_family(tmp_path / "phi", "phi3")
+    no_weights()
+    with pytest.raises(ProbekitError, match="LongRoPE.*--pool without first and prompt"):
+        extract(model=longrope)
 
 
 def test_a_dump_of_rendered_prompts_is_not_rendered_again(extract):

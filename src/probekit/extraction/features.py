@@ -1,5 +1,6 @@
 """Which of the features that were asked for a model has."""
 
+from collections.abc import Sequence
 from itertools import product
 
 from probekit.core.console import warn
@@ -43,14 +44,18 @@ def wanted_features(model: Model, options: SignalOptions) -> set[Feature]:
     return wanted
 
 
-def warn_of_gaps(model: Model, options: SignalOptions, longest: int) -> None:
+def check_gaps(model: Model, options: SignalOptions, lengths: Sequence[int]) -> None:
     for gap in _gaps(model, options):
         warn(f"{model.name} has {gap}. That is left out.")
-    if longest > (switch := rope_switch(model.config)):
-        warn(
-            f"{model.name} uses LongRoPE, so in a trace of over {switch} tokens every token has other values than "
-            "it had when it was drawn. A probe can tell such a trace's length from its first tokens."
-        )
+    switch = rope_switch(model.config)
+    cause = (
+        f"{model.name} uses LongRoPE, so in a trace of over {switch} tokens every token has other values than it had "
+        "when it was drawn. A probe can tell such a trace's length from its first tokens."
+    )
+    if min(lengths) <= switch < max(lengths) and not {"first", "prompt"}.isdisjoint(options.pool):
+        raise ProbekitError(f"{cause} Give --pool without first and prompt, or leave the longer traces out.")
+    if max(lengths) > switch:
+        warn(cause)
 
 
 def _layers(model: Model, options: SignalOptions) -> list[int]:

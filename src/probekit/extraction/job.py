@@ -28,7 +28,7 @@ from probekit.extraction.capture import Capture
 from probekit.extraction.checks import ENOUGH_TOKENS, SanityChecks
 from probekit.extraction.encoding import Encoder
 from probekit.extraction.estimate import Workload, estimate_extraction
-from probekit.extraction.features import wanted_features, warn_of_gaps
+from probekit.extraction.features import check_gaps, wanted_features
 from probekit.extraction.options import ExtractOptions
 from probekit.extraction.replay import IgSettings, replay_batches
 from probekit.extraction.scan import TraceScan
@@ -93,7 +93,7 @@ class ExtractionJob(Job[Any]):
         has_answers = any(reads_answer(feature, self._ig_settings) for feature in wanted)
         self._answer_span = {ANSWER_SPAN: code_digest("grading", "signals/spans.py")} if has_answers else {}
         problems = Shard.parse(options.array.shard).share(label.problem_id for label in scan.labels.values())
-        warn_of_gaps(workers.model, capture, max((item.tokens for item in scan.items), default=0))
+        check_gaps(workers.model, capture, [item.tokens for item in scan.items])
         self._damaged = set(index.unreadable_parts) if index else set()
         self._plan([item for item in scan.items if scan.labels[item.entry.id].problem_id in problems], wanted)
         if index:
