@@ -278,7 +278,7 @@ def test_a_span_that_only_the_template_opens_can_show_a_trace_was_cut_off(extrac
 def test_first_tokens_that_would_show_a_traces_length_are_refused(extract, tmp_path, no_weights):
     longrope = save_family(tmp_path / "phi", "phi3")
     no_weights()
-    with pytest.raises(ProbekitError, match="LongRoPE.*--pool without first and prompt"):
+    with pytest.raises(ProbekitError, match=r"LongRoPE.*--pool without first and prompt"):
         extract(model=longrope)
 
 

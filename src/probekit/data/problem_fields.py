@@ -1,6 +1,7 @@
 """The fields that a sampled trace takes from its problem, which may be edited long after the sampling."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from itertools import dropwhile, takewhile
 from typing import Any
 
@@ -22,12 +23,13 @@ def with_problem_fields(record: dict[str, Any], problem: Problem) -> dict[str, A
     trace, earlier = Trace.from_record(record), _problem_columns(record)
     columns = {name: cell for name, cell in problem.extra.items() if name not in _SAMPLED}
     own = {name: cell for name, cell in trace.extra.items() if name not in earlier and name not in columns}
-    present = {"question": problem.question, "answer": problem.answer, "choices": problem.choices}
-    fields = vars(trace) | present | {"extra": columns | own}
-    if reference_of(Trace(**fields)) != reference_of(trace):
+    present = replace(
+        trace, question=problem.question, answer=problem.answer, choices=problem.choices, extra=columns | own
+    )
+    if reference_of(present) != reference_of(trace):
         ungraded = {name: cell for name, cell in own.items() if name not in _GRADED}
-        fields |= {"correct": None, "grade_reason": None, "extra": columns | ungraded}
-    return Trace(**fields).to_record()
+        present = replace(present, correct=None, grade_reason=None, extra=columns | ungraded)
+    return present.to_record()
 
 
 def reference_of(trace: Trace) -> list[object]:

@@ -23,7 +23,6 @@ from probekit.models.checkpoints import Checkpoint
 
 Result = TypeVar("Result")
 TOO_LONG = "the prompt fills the model's context"
-REFUSED = "request(s) were refused, and count as replies that were cut off."
 
 
 @dataclass(frozen=True)

@@ -107,7 +107,9 @@ class TraceFile:
         self.done: dict[str, Place] = {}  # by id
         self.unused: list[Place] = []
         self._outdated: set[str] = set()
-        self._size, self._lines, self._inode = 0, 0, inode
+        self._size: int = 0
+        self._lines: int = 0
+        self._inode = inode
 
     def _catch_up(self, file: BinaryIO) -> None:
         status = os.fstat(file.fileno())

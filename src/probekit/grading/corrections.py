@@ -28,7 +28,7 @@ class Corrections:
     def applied(self, graded: Trace) -> Trace:
         """A trace as the grader gave it, with the user's changes."""
         known = self._cache.get(_key(graded)) or {"labels": [], "columns": [], "own_label": None, "own_columns": {}}
-        label = [graded.correct, graded.grade_reason]
+        label: list[Any] = [graded.correct, graded.grade_reason]
         labels = known["labels"] + [label] * (label not in known["labels"])
         self._update(graded, known, labels=labels, columns=sorted({*known["columns"], *graded.extra}))
         correct, reason = known["own_label"] or label
