@@ -15,7 +15,7 @@ from probekit.probing.sweep import C_GRID
 
 pytestmark = pytest.mark.heavy
 BASELINES = {"length", "logprob", "confidence", "text", "question_only", "shuffled"}
-BASELINES |= {"entropy", "min_logprob", "combined", "self_consistency"}
+BASELINES |= {"entropy", "min_logprob", "combined", "self_consistency", "surface"}
 
 
 @pytest.fixture
@@ -247,7 +247,7 @@ def test_a_pool_that_some_traces_lack_is_measured_but_cannot_win(probe):
 def test_another_models_store_needs_transfer(probe, tmp_path):
     with pytest.raises(ProbekitError, match=r"another model.*--transfer"):
         probe({}, {"weights": "other"})
-    assert "different models" in probe({}, {"weights": "other"}, out="moved", transfer=True)["notes"][0]
+    assert "another model" in probe({}, {"weights": "other"}, out="moved", transfer=True)["notes"][0]
     with pytest.raises(ProbekitError, match="another model"):
         probekit.load_probe(tmp_path / "moved/probe").probabilities(probekit.open_store(tmp_path / "moved-test.zarr"))
 

@@ -51,6 +51,17 @@ def test_many_traces_of_duplicated_columns_converge():
     assert_allclose(fits.margins[0, 0] + fits.intercepts[0, 0], expected.decision_function(scaled), atol=0.01)
 
 
+@pytest.mark.parametrize("squared", [False, True])
+def test_a_model_that_stalls_is_still_brought_to_its_optimum(monkeypatch, squared):
+    x, y = awkward_data(120, 20, 0.3)
+    weights = np.array([np.arange(120) % 3, np.arange(120) % 2])
+    expected = fit_logistic(x, y, weights, C_GRID, DEVICE, squared=squared)
+    monkeypatch.setattr("probekit.probing.solver._MOST_ITERATIONS", 1)
+    fits = fit_logistic(x, y, weights, C_GRID, DEVICE, squared=squared)
+    assert_allclose(fits.margins, expected.margins, atol=0.02)
+    assert_allclose(fits.intercepts, expected.intercepts, atol=0.02)
+
+
 def test_held_out_labels_change_nothing():
     x, y = awkward_data(100, 20, 0.5)
     training = (np.arange(100) < 70)[None]

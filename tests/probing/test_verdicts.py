@@ -8,8 +8,12 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.probing.evaluation import verdict_of
 from probekit.probing.outliers import without_outliers
+from probekit.probing.outputs import read_predictions
+from probekit.probing.targets.results import as_metrics
+from probekit.probing.targets.verdict import target_verdict
+from probekit.probing.verdict import verdict_of
+from probekit.reporting.findings import finding_of
 from probekit.reporting.verdicts import sentences
 from probekit.stats.intervals import Interval
 
@@ -67,7 +71,7 @@ def test_ordinary_sparse_and_heavy_tailed_columns_are_left_as_they_are():
 
 @heavy
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_a_value_that_is_not_finite_is_named_and_does_no_harm(tmp_path, value):
+def test_a_value_that_is_not_finite_is_left_out_and_gets_no_score(tmp_path, value):
     def edit(features):
         features[17, 0, 2, 4] = features[18, 0, 2] = value
 
@@ -78,22 +82,37 @@ def test_a_value_that_is_not_finite_is_named_and_does_no_harm(tmp_path, value):
     train, test = plant(tmp_path / "a.zarr", **options), plant(tmp_path / "b.zarr", start=100, seed=1, **options)
     results = probekit.probe(train, test=test, out=tmp_path / "out")
     assert min(min(each["auc"], each["stacked"]["auc"]) for each in results["evaluations"]) > 0.85
-    assert [note.partition(", such as")[0] for note in results["notes"]] == [
-        f"{name}: 3 trace(s) hold NaN or infinite values" for name in ("in-distribution", "b")
-    ]
+    own, tested = results["evaluations"]
+    assert (own["traces"], own["excluded"]["not_finite"], tested["unscored"], tested["stacked"]["unscored"]) == (
+        357,
+        3,
+        2,
+        3,
+    )
+    assert "3 training trace(s), such as 2-5" in results["notes"][0]
+    assert "b: the stacked probe cannot score 3 of 360 traces" in results.summary()
+    rows = read_predictions(tmp_path / "out").query("set == 'b'")
+    for name, column in (("probe", "score"), ("stacked-probe", "stacked_score")):
+        saved = probekit.load_probe(tmp_path / "out" / name).probabilities(probekit.open_store(test))
+        assert saved == pytest.approx(rows[column].astype(float), abs=1e-5, nan_ok=True)
 
 
 @heavy
-def test_self_consistency_is_the_share_of_other_samples_that_agree_and_is_judged_apart(tmp_path):
+def test_self_consistency_is_the_share_of_other_samples_that_agree_and_counts_in_the_verdict(tmp_path):
     generator = np.random.default_rng(0)
     correct = generator.random(1200) < 0.6
-    answers = np.where(correct, 1000, generator.integers(2, 6, 1200))
+    answers = np.where(correct, 1000, generator.integers(2, 6, 1200)) + np.arange(1200) // 6 * 2000
     store = plant(tmp_path / "s.zarr", problems=200, signal=1.6, correct=correct, answers=answers)
-    evaluation = probekit.probe(store, out=tmp_path / "out")["evaluations"][0]
+    results = probekit.probe(store, out=tmp_path / "out")
+    evaluation = results["evaluations"][0]
     agreeing = (answers.reshape(-1, 6, 1) == answers.reshape(-1, 1, 6)).sum(2).ravel()
     consistency, both = evaluation["baselines"]["self_consistency"], evaluation["stacked"]["with_self_consistency"]
     assert consistency["auc"] == pytest.approx(roc_auc_score(correct, agreeing))
-    assert consistency["difference_ci"][1] < 0 and evaluation["verdict"]["outcome"] != "worse"
+    assert consistency["difference_ci"][1] < 0 and evaluation["verdict"]["outcome"] == "worse"
+    assert "no: loses to self_consistency" in results.summary()
+    for probe in (evaluation, evaluation["stacked"]):  # as earlier results have it
+        probe["verdict"] = probe["within_problem_verdict"] = {**probe["verdict"], "outcome": "better"}
+    assert finding_of(results).headline.startswith("The stacked probe loses to self-consistency on held-out problems")
     assert both["difference"] == pytest.approx(both["auc"] - consistency["auc"]) and both["difference_ci"][0] > 0
 
 
@@ -110,7 +129,7 @@ def test_your_own_scores_are_rivals_too(tmp_path):
     evaluation = results["evaluations"][0]
     assert evaluation["baselines"]["own:doubt"]["auc"] == pytest.approx(roc_auc_score(labels, -table["Doubt"]))
     assert (evaluation["verdict"]["outcome"], evaluation["verdict"]["best_baseline"]) == ("worse", "own:doubt")
-    assert results["notes"] == ["in-distribution: 5 of 360 traces have no partly, and get the median."]
+    assert evaluation["baselines"]["own:partly"]["auc"] == pytest.approx(roc_auc_score(labels[5:], -table["Doubt"][5:]))
     assert "own:doubt" not in probekit.probe(store, out=tmp_path / "out")["evaluations"][0]["baselines"]
 
 
@@ -151,6 +170,26 @@ def test_a_clear_loss_to_any_baseline_is_a_no_and_is_named():
 def test_a_narrow_loss_to_one_of_many_baselines_is_not_a_no():
     gaps = {name: Interval(-0.1, [-0.25, 0.05]) for name in "abcdefg"} | {"logprob": Interval(-0.05, [-0.095, -0.005])}
     assert verdict_of(Interval(0.7), gaps, 100)["outcome"] == "can't tell"
+
+
+def test_a_baseline_with_no_interval_is_not_beaten():
+    gaps = {"text": Interval(0.2, [0.1, 0.3]), "own:judge": Interval(-0.1)}
+    assert verdict_of(Interval(0.7), gaps, 100)["outcome"] == "can't tell"
+
+
+@pytest.mark.parametrize(("r2", "outcome"), [(0.3, "better"), (-2.0, "can't tell")])
+def test_a_number_that_is_ranked_well_but_predicted_worse_than_by_a_constant_is_no_win(r2, outcome):
+    constant = as_metrics({"difference": Interval(0.8, [0.7, 0.9]), "r2": Interval(0.0)})
+    own = as_metrics({"spearman": Interval(0.8, [0.7, 0.9]), "r2": Interval(r2)})
+    assert target_verdict(own | {"problems": 50, "baselines": {"constant": constant}}, "number")["outcome"] == outcome
+
+
+def test_a_sample_needs_no_label_to_vote(tmp_path):
+    correct = [row % 6 == 0 if row % 3 == 0 else None for row in range(120)]
+    answers = [0 if row % 6 < 3 else row for row in range(120)]
+    store = plant(tmp_path / "s.zarr", problems=40, samples=3, correct=correct, answers=answers, topk=False)
+    (found,) = probekit.probe(store, out=tmp_path / "out", layers=0)["evaluations"]
+    assert found["baselines"]["self_consistency"]["auc"] == 1
 
 
 def test_samples_agree_on_the_answer_that_the_grader_reads(tmp_path, model):

@@ -78,3 +78,4 @@ def test_a_probes_headline_owns_up_if_it_wins_only_by_knowing_the_problem():
     assert "pooled" not in finding_of(results).headline
     own["within_problem_verdict"]["outcome"] = "can't tell"
     assert "within problems, the verdict differs" in finding_of(results).headline
+    assert "beats every" not in finding_of(results).headline

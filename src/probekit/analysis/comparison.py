@@ -8,7 +8,7 @@ import numpy as np
 
 from probekit.analysis.options import CompareOptions
 from probekit.analysis.results import Comparison, ComparisonResults, PairedAucs, PairedFeature, ProbeResults, Run
-from probekit.core.console import progress, warn
+from probekit.core.console import progress
 from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.results import COMPARISON, PROBE, TARGET, read_results
@@ -34,11 +34,6 @@ class _ProbeFolder:
         self.margins = dict(zip(features, read_arrays(folder)["margins"], strict=True))
         self.sets = dict(list(self.predictions.groupby("set", sort=False)))
         self._swept = dict(zip(features, self.results["features"], strict=True))
-        if len(self.sets) > 1 and "stack" not in self.results:
-            warn(
-                f"{folder} does not record the luck of training, so the intervals on its test sets are too narrow. "
-                "Run its `probekit probe` or `run` again."
-            )
 
     def training_sd(self, name: str, feature: Feature | None) -> Sequence[float | None]:
         """A difference between runs is about their models, and not about which probe each happened to get."""
@@ -90,6 +85,9 @@ def _compare(
         margins = run.margins[feature] if feature else run.predictions["margin"].to_numpy()
         values = margins[tables[side].index]
         found = sides[side].subset(~np.isnan(values)).aucs(values[~np.isnan(values)], widenings[side])
+        if "stack" not in run.results and widenings[side] == 1:  # the interval would be too narrow
+            reason = f"{run.path} does not record the luck of training; run its `probekit probe` again for an interval"
+            return Interval(found[0].value, reason=reason), Interval(found[1].value, reason=reason)
         pooled, within = (
             each
             if each.draws is None or not sd

@@ -39,7 +39,7 @@ def is_enough(known: int, tokens: int) -> bool:
 
 
 def _known_mean(confidence: np.ndarray) -> float:
-    known = confidence[~np.isnan(confidence)]
+    known = confidence[np.isfinite(confidence)]
     return float(known.mean()) if is_enough(len(known), len(confidence)) else np.nan
 
 
@@ -116,5 +116,5 @@ def summarise(
             "patterns": {name: int((patterns[rows] == name).sum()) for name in PATTERNS},
         }
 
-    rate = mean(misaligned(patterns, labels).astype(float), np.ones(len(labels), bool))
+    rate = mean(misaligned(patterns, labels).astype(float), ~np.isnan(values).any(1))
     return {"name": name, "misalignment_rate": rate, "right": outcome(labels), "wrong": outcome(~labels)}

@@ -1,7 +1,6 @@
 """What a probe has to beat: cheaper predictors, trained on the same splits as the probe."""
 
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -12,11 +11,12 @@ from sklearn.linear_model import LogisticRegression
 from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
 from probekit.probing.dataset import TraceSet, why_no_tokens
+from probekit.probing.facts import flags, surface_facts
 from probekit.probing.learners import Learner, apply_splits
 from probekit.probing.results import NO_RESPONSES
 from probekit.probing.stack import STATISTICS, TOPK_TOKENS, length_knots, length_pieces
 from probekit.probing.sweep import C_GRID, Margins, Selection, applied, tie_within_problems
-from probekit.probing.words import TEXT_C_GRID, weighting, word_counts
+from probekit.probing.words import QUESTION, VIEWS, Outputs, Texts, fit_view, read_texts
 from probekit.store.layout import Feature
 
 _SHUFFLES = 20
@@ -27,20 +27,22 @@ Sets = Sequence[TraceSet]  # the training set, then the test sets
 
 
 def fit_baselines(sets: Sets, cv: NestedCV, selection: Selection, learner: Learner) -> dict[str, list[Margins]]:
-    questions, responses = zip(*map(word_counts, sets), strict=True)
-    question_only = _text(questions, cv, question_only=True)
+    texts = read_texts(sets)
+    views = {view: fit_view(view, texts, cv.training, cv.labels[None], partial(_fit_words, cv)) for view in VIEWS}
     return {
+        **{name: oriented(sets, cv, values) for name, values in flags(sets).items()},
         "length": _length(sets, cv),
         "logprob": oriented(sets, cv, list(map(_mean_logprob, sets))),
         "confidence": oriented(sets, cv, [_statistic(traces, "confidence") for traces in sets]),
-        "text": _text([q + r for q, r in zip(questions, responses, strict=True)], cv, question_only=False),
+        "text": _best(Outputs.joined(list(views.values())), cv),
         "question_only": [
             Margins(tie_within_problems(margins.values, traces.problems))
-            for margins, traces in zip(question_only, sets, strict=True)
+            for margins, traces in zip(_best(views[QUESTION], cv), sets, strict=True)
         ],
         "shuffled": _shuffled(sets, cv, selection, learner),
         "entropy": oriented(sets, cv, [_statistic(traces, "entropy") for traces in sets]),
         "min_logprob": oriented(sets, cv, [_statistic(traces, "min_logprob") for traces in sets]),
+        "surface": _surface(sets, texts, cv, Learner(learner.device)),
     }
 
 
@@ -66,11 +68,12 @@ def oriented(sets: Sets, cv: NestedCV, measures: Sequence[Margins]) -> list[Marg
     if train.reason:
         return [Margins.undefined(traces, train.reason) for traces in sets]
     pooled, within = np.ones((2, len(CONTEXTS)))
-    for context, outcomes in enumerate(cv.outcomes):
-        overall, by_problem = outcomes.aucs(train.values[cv.training[context]])
+    known = ~np.isnan(train.values)
+    for context, outcomes in enumerate(cv.outcomes if known.all() else cv.subset(known).outcomes):
+        overall, by_problem = outcomes.aucs(train.values[cv.training[context] & known])
         pooled[context] = -1 if overall < 0.5 else 1
         within[context] = (-1 if by_problem.mean() < 0.5 else 1) if by_problem.size else pooled[context]
-    centre = np.median(train.values)  # uses no labels, and matters only where folds disagree on the sign
+    centre = np.nanmedian(train.values)  # uses no labels, and matters only where folds disagree on the sign
     contexts: list[Any] = [cv.folds, *[FINAL] * len(tests)]
     wavering = bool(np.ptp(pooled) or np.ptp(within))
     return [
@@ -113,32 +116,50 @@ def _curve(pieces: Sequence[np.ndarray], cv: NestedCV, within: bool) -> tuple[np
             np.stack([np.linalg.solve(x @ x.T + each * np.eye(len(x)), x @ y) for each in _LENGTH_PENALTIES])
         )
         margins.append(weights[-1] @ (train - train[rows].sum(0) / max(rows.sum(), 1)).T)
-    fit = NestedCV(cv.labels, cv.problems, cv.folds, within).cross_fit(np.stack(margins))
+    fit = cv.choosing(within).cross_fit(np.stack(margins))
     return fit.validation_auc, [fit.held_out, *(each @ weights[FINAL][fit.penalties[FINAL]] for each in tests)]
 
 
-def _text(counts: Sequence[sparse.csr_matrix], cv: NestedCV, question_only: bool) -> list[Margins]:
-    """A question's length is one of the best signs of its difficulty, so that baseline is given it too."""
-    train, *tests = counts
-    margins = np.zeros((len(cv.training), len(TEXT_C_GRID), train.shape[0]))
-    on_tests = [np.zeros((len(TEXT_C_GRID), test.shape[0])) for test in tests]
-    for split, rows in enumerate(cv.training):
-        labels = cv.labels[rows]
-        if labels.all() or not labels.any() or not train[rows].nnz:
-            continue
-        weigh = weighting(train[rows], with_length=question_only)
-        weighted = weigh(train)
-        model = LogisticRegression(max_iter=1000, warm_start=True)
-        weights = np.stack([model.set_params(C=c).fit(weighted[rows], labels).coef_[0].copy() for c in TEXT_C_GRID])
-        raw = (weighted @ weights.T).T
-        centre = raw[:, rows].mean(1, keepdims=True)
-        margins[split] = raw - centre
-        if split == FINAL:
-            for test, found in zip(tests, on_tests, strict=True):
-                if test.shape[0]:
-                    found[:] = (weigh(test) @ weights.T).T - centre
-    fit = cv.cross_fit(margins, constant_within=question_only)
-    return [Margins(fit.held_out), *(Margins(found[fit.penalties[FINAL]]) for found in on_tests)]
+def _fit_words(
+    cv: NestedCV, values: sparse.csr_matrix, split: int, penalties: Sequence[float]
+) -> Callable[[sparse.csr_matrix], np.ndarray]:
+    train, labels = values[cv.training[split]], cv.labels[cv.training[split]]
+    if labels.all() or not labels.any() or not train.nnz:
+        return lambda other: np.zeros((len(penalties), other.shape[0]))
+    models = [
+        LogisticRegression(C=c, solver="liblinear", tol=1e-3, intercept_scaling=3, random_state=0) for c in penalties
+    ]
+    weights = np.column_stack([model.fit(train, labels).coef_[0] for model in models])
+    centre = (train @ weights).mean(0)
+    return lambda other: (other @ weights - centre).T
+
+
+def _surface(sets: Sets, texts: Sequence[Texts], cv: NestedCV, learner: Learner) -> list[Margins]:
+    """One fact as it is, either way up, or a model of them all."""
+    train, *tests = surface_facts(sets, texts)
+    varying = np.ptp(train, axis=0) > 0
+    centre, spread = train[:, varying].mean(0), train[:, varying].std(0)
+
+    def alone(facts: np.ndarray) -> np.ndarray:
+        standard = ((facts[:, varying] - centre) / spread).T
+        return np.vstack([standard, -standard])
+
+    fits = learner.fit(train, cv.labels, cv.training, C_GRID)
+    together = Outputs(
+        fits.margins / (fits.margins.std(2, keepdims=True) + 1e-12),
+        [np.stack([fits.apply(FINAL, penalty, each) for penalty in range(len(C_GRID))]) for each in tests],
+    )
+    apart = Outputs(np.tile(alone(train), (len(cv.training), 1, 1)), list(map(alone, tests)))
+    return _best(Outputs.joined([apart, together]), cv, scale=False)
+
+
+def _best(candidates: Outputs, cv: NestedCV, scale: bool = True) -> list[Margins]:
+    """Each context's best candidate. Each kind of AUC chooses its own, whichever chooses the probe."""
+    by_kind = []
+    for within in (False, True):
+        fit = cv.choosing(within).cross_fit(candidates.train, scale=scale)
+        by_kind.append([fit.held_out, *(each[fit.penalties[FINAL]] for each in candidates.tests)])
+    return [Margins(pooled, within=within) for pooled, within in zip(*by_kind, strict=True)]
 
 
 def _shuffled(sets: Sets, cv: NestedCV, selection: Selection, learner: Learner) -> list[Margins]:
@@ -160,5 +181,4 @@ def _shuffled(sets: Sets, cv: NestedCV, selection: Selection, learner: Learner) 
         held_out = tie_within_problems(held_out, cv.problems)
     finals = partial(apply_splits, fits, range(FINAL, len(training), len(CONTEXTS)))
     tests = (applied(candidate.feature, traces, values.shape[1], finals) for traces in sets[1:])
-    # The stacked probe also scores the traces whose span is empty, and there this has no say.
-    return [Margins(held_out, trained=False), *(replace(each, values=np.nan_to_num(each.values)) for each in tests)]
+    return [Margins(held_out, trained=False), *tests]

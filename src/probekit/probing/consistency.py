@@ -4,29 +4,33 @@ from collections import Counter
 from collections.abc import Sequence
 
 import numpy as np
+import pandas as pd
 from scipy.special import logit
 
 from probekit.probing.blending import Blender
 from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
-from probekit.probing.dataset import TraceSet
+from probekit.probing.dataset import TraceSet, answers_of
+from probekit.probing.results import SINGLE_SAMPLES
 from probekit.probing.stacking import Blended
 from probekit.probing.sweep import Margins
 
 
 def agreement(traces: TraceSet) -> Margins:
-    """The share of the others that agree, smoothed to lie strictly between 0 and 1. With no answer, it is lowest."""
-    problems = traces.problems.tolist()
-    if len(samples := Counter(problems)) == len(traces):
-        return Margins.undefined(traces, "no problem has several samples")
-    keys = [
-        traces.stores[store].answers[name]
-        for store, name in zip(traces.table["store"], traces.table["id"], strict=True)
-    ]
+    """The share of the others that agree, smoothed to lie strictly between 0 and 1. With no answer, it is lowest.
+
+    A sample needs no label to vote.
+    """
+    voters = pd.concat([traces.table, traces.excluded[traces.excluded["exclusion"] == "unlabelled"]])
+    samples = Counter(voters["problem"])
+    if all(samples[problem] == 1 for problem in traces.problems):
+        return Margins.undefined(traces, SINGLE_SAMPLES)
+    keys = answers_of(voters, traces.stores)
     if None in keys:
         return Margins.undefined(traces, "the store does not record answers; run `probekit extract` again to add them")
-    answers = list(zip(problems, keys, strict=True))
+    answers = list(zip(voters["problem"], keys, strict=True))
     votes = Counter(answers)
-    return Margins(np.array([(votes[each] - 0.5 if each[1] else 0.25) / samples[each[0]] for each in answers]))
+    shares = [(votes[each] - 0.5 if each[1] else 0.25) / samples[each[0]] for each in answers[: len(traces)]]
+    return Margins(np.array(shares))
 
 
 def with_agreement(stacked: Blended, shares: Sequence[Margins], cv: NestedCV) -> Blended:

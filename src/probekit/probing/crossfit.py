@@ -7,6 +7,7 @@ A *context* is one training problem: 0 to 4 hold out that fold, and `FINAL` is t
 Whatever is chosen in a context is chosen without the traces that it holds out.
 """
 
+from copy import copy
 from dataclasses import dataclass
 from itertools import combinations
 
@@ -64,6 +65,12 @@ class NestedCV:
 
     def subset(self, rows: np.ndarray) -> "NestedCV":
         return NestedCV(self.labels[rows], self.problems[rows], self.folds[rows], self.within)
+
+    def choosing(self, within: bool) -> "NestedCV":
+        """The same splits, with within-problem AUC as the criterion, or pooled AUC."""
+        other = copy(self)
+        other.within = within
+        return other
 
     def validation_aucs(self, margins: np.ndarray, context: int, constant_within: bool) -> np.ndarray:
         """[penalty], from [split, penalty, trace] margins. Ties go to pooled AUC."""

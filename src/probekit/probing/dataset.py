@@ -1,7 +1,7 @@
 """The traces that a probe is trained and tested on, and why others are left out."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -12,17 +12,18 @@ from scipy.sparse.csgraph import connected_components
 
 from probekit.core.errors import ProbekitError
 from probekit.data.labels import OwnLabels
-from probekit.data.overlap import copy_keys, shared_affixes
+from probekit.data.overlap import copy_keys, shared_affixes, task_keys
 from probekit.probing.labels import STORED_TRACE, stored_trace
-from probekit.probing.outliers import fill_non_finite
 from probekit.probing.results import NO_RESPONSES, ProbedLabel, SetCounts
-from probekit.probing.stack import STATISTICS, TOPK_TOKENS, token_statistics, token_values
+from probekit.probing.stack import STATISTICS, token_statistics, token_values
 from probekit.stats.auc import Outcomes
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
 IN_DISTRIBUTION = "in-distribution"
 EXCLUSIONS = ("cut_off", "unlabelled", "empty", "in_test_set", "repeated")
+NOT_FINITE = "not_finite"  # one more, which shows only once the values are read
+_TASK = "task_id"
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +39,6 @@ class TraceSet:
     excluded: pd.DataFrame  # the same columns, and `exclusion`
     label: ProbedLabel | None = None  # None for correctness
     cross_validated: bool = False  # whether it also trains the models that score it
-    non_finite: dict[str, Feature] = field(default_factory=dict)  # by trace id, as such values are met
 
     def __len__(self) -> int:
         return len(self.table)
@@ -51,11 +51,16 @@ class TraceSet:
     def problems(self) -> np.ndarray:
         return self.table["problem"].to_numpy(str)
 
+    @property
+    def answers(self) -> list[str | None]:
+        """Equal for the same final answer, "" where there is none, and None if the store does not record it."""
+        return answers_of(self.table, self.stores)
+
     def outcomes(self) -> Outcomes:
         return Outcomes(self.labels, self.problems)
 
     def counts(self) -> SetCounts:
-        outcomes = self.outcomes()
+        outcomes, causes = self.outcomes(), self.excluded["exclusion"].value_counts()
         return {
             "name": self.name,
             "traces": len(self),
@@ -63,12 +68,16 @@ class TraceSet:
             "right": int(outcomes.right.sum()),
             "wrong": int(outcomes.wrong.sum()),
             "mixed_problems": int(outcomes.mixed.sum()),
-            "excluded": {cause: int((self.excluded["exclusion"] == cause).sum()) for cause in EXCLUSIONS},
+            "excluded": dict.fromkeys(EXCLUSIONS, 0) | causes.to_dict(),
         }
 
     def only(self, store: str) -> "TraceSet":
         table, excluded = (frame[frame["store"] == store] for frame in (self.table, self.excluded))
         return replace(self, name=store, stores={store: self.stores[store]}, table=table, excluded=excluded)
+
+    def without(self, rows: np.ndarray, cause: str) -> "TraceSet":
+        excluded = pd.concat([self.excluded, self.table[rows].assign(exclusion=cause)])
+        return replace(self, table=self.table[~rows].reset_index(drop=True), excluded=excluded)
 
     @property
     def has_responses(self) -> bool:
@@ -81,21 +90,17 @@ class TraceSet:
         return f"{feature} is not stored for {', '.join(lacking)}" if lacking else None
 
     def features(self, feature: Feature) -> np.ndarray:
-        """[trace, column], in the order of `table`."""
+        """[trace, column], in the order of `table`. A row is NaN throughout if any of it is missing or not finite."""
+        return _all_or_nothing(self.stored_values(feature))
+
+    def stored_values(self, feature: Feature) -> np.ndarray:
         blocks = [
             store.features(*feature)[self.table["row"][self.table["store"] == name]]
             for name, store in self.stores.items()
         ]
         if len({block.shape[1] for block in blocks}) > 1:
             raise ProbekitError(f"The training stores differ in the width of {feature}. Train on one model's stores.")
-        return self.finite(np.concatenate(blocks), feature)
-
-    def finite(self, values: np.ndarray, feature: Feature, rows: np.ndarray | None = None) -> np.ndarray:
-        """Mend and note any values that are not finite. `rows` gives each one's trace, unless there is one for each."""
-        broken = fill_non_finite(values, feature.pool in (None, "first", "answer", "think"))
-        for trace in self.table["id"].iloc[broken if rows is None else rows[broken]]:
-            self.non_finite.setdefault(trace, feature)
-        return values
+        return np.concatenate(blocks)
 
     @cached_property
     def statistics(self) -> np.ndarray:
@@ -103,20 +108,29 @@ class TraceSet:
         values = np.empty((len(self), len(STATISTICS)))
         for row, tokens in self.each("topk.tokens"):
             values[row] = token_statistics(token_values(tokens))
-        return self.finite(values, TOPK_TOKENS)
+        return _all_or_nothing(values)
 
     @property
     def lengths(self) -> np.ndarray:
         return self.table["response_tokens"].to_numpy(float).clip(min=1)
 
     def each(self, array: str, layer: int | None = None) -> Iterator[tuple[int, Any]]:
-        """Each trace's row in `table` and its value in a sequence array, or its `text`, in the order on disk."""
+        """Each trace's row in `table` and its value in a sequence array, or its `text`."""
         rows = {key: row for row, key in enumerate(zip(self.table["store"], self.table["id"], strict=True))}
         for name, store in self.stores.items():
             ids = self.table["id"][self.table["store"] == name]
             texts = ((i, (q, r)) for i, q, r in store.texts())
             values = texts if array == "text" else store.sequences(array, layer, ids)
             yield from ((rows[name, trace], value) for trace, value in values if (name, trace) in rows)
+
+
+def _all_or_nothing(values: np.ndarray) -> np.ndarray:
+    values[~np.isfinite(values).all(1)] = np.nan
+    return values
+
+
+def answers_of(table: pd.DataFrame, stores: Mapping[str, Store]) -> list[str | None]:
+    return [stores[store].answers[name] for store, name in zip(table["store"], table["id"], strict=True)]
 
 
 def why_no_tokens(traces: TraceSet) -> str:
@@ -135,20 +149,26 @@ def assemble(
     for store in (*train.values(), *test.values()):
         if not len(store.traces):
             raise ProbekitError(f"{store.path} holds no traces yet. Run `probekit extract` again to fill it.")
+        if store.pending_traces:
+            raise ProbekitError(
+                f"The extraction of {store.path} is unfinished: {store.pending_traces} trace(s) are still to come, and "
+                "the rest are not a fair sample. Run `probekit extract` again to finish it."
+            )
     table = pd.concat(
         [store.traces.assign(store=name, row=range(len(store.traces))) for name, store in (train | test).items()],
         ignore_index=True,
     )
     keys = {name: _copy_keys(store) for name, store in (train | test).items()}
-    table["keys"] = [keys[name][trace] for name, trace in zip(table["store"], table["id"], strict=True)]
+    places = list(zip(table["store"], table["id"], strict=True))
+    tasks = [(train | test)[name].columns.get(trace, {}).get(_TASK) for name, trace in places]
+    table["keys"] = [keys[name][trace] + task_keys(task) for (name, trace), task in zip(places, tasks, strict=True)]
     table["question"] = [each[0] for each in table["keys"]]
-    table["problem"] = _problems(table)
+    table["problem"] = _problems(table, tasks)
     if own:
         table[STORED_TRACE] = stored_trace(table["store"], table["id"])
         table["target"] = found = joined(table, own.key, own.values, "--labels")
         table["correct"] = (found if own.kind == "binary" else found.notna().where(found.notna())).astype("boolean")
-        table["cut_off"] = False
-    cut, training = table["cut_off"].astype(bool), table["store"].isin(list(train))
+    cut, training = table["cut_off"].astype(bool) & (not own), table["store"].isin(list(train))
     table["label"] = table["correct"].fillna(False).astype(bool) & ~cut
     causes = [
         cut & (cut_off == "exclude"),
@@ -199,7 +219,8 @@ def require_both_classes(train: TraceSet, fewest: int = 2) -> None:
     remedies = {
         "cut_off": "raise --max-new-tokens, or pass --cut-off wrong",
         "unlabelled": "run `probekit grade`, then `probekit extract` on the graded file; or name a --label-column",
-        "in_test_set": "test on other problems than the training ones",
+        "in_test_set": f"test on other problems than the training ones, and with another {_TASK} if they have one",
+        NOT_FINITE: "extract with --dtype float32",
     }
     cause = outcomes.why_undefined or f"only {right} problem(s) have a right answer and {wrong} a wrong one"
     left_out = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in excluded.items())
@@ -221,13 +242,15 @@ def _copy_keys(store: Store) -> dict[str, list[str]]:
     return {trace: keys[question] for question, own in traces.items() for trace in own}
 
 
-def _problems(table: pd.DataFrame) -> Sequence[str]:
-    """A name for each trace's problem: copies of a question anywhere, or the same `problem_id` in one store.
+def _problems(table: pd.DataFrame, tasks: Sequence[object]) -> Sequence[str]:
+    """A name for each trace's problem: the same question or task anywhere, or the same `problem_id` in one store.
 
-    Ids alone would not do: two sets may both count from 0, and one question may have an id in each.
+    Ids alone would not do: two sets may both count from 0, and one question may have an id in each. Tasks may be
+    numbered so too, but there a needless link costs only training data, and a missing one would leak.
     """
     by_id = table.groupby(["store", "problem_id"]).ngroup().to_numpy()
-    keys = table["keys"].explode()
+    trials = [[] if task is None else [f"{_TASK} {str(task).strip().removesuffix('.0')}"] for task in tasks]
+    keys = (table["keys"] + pd.Series(trials)).explode()
     by_text = pd.factorize(keys)[0] + by_id.max() + 1
     links = coo_array((np.ones(len(keys)), (by_id[keys.index], by_text)), shape=(by_text.max() + 1,) * 2)
     component = connected_components(links, directed=False)[1][by_id]

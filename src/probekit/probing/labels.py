@@ -1,6 +1,7 @@
 """What a study predicts in place of correctness: a user's file of labels, or a column of the traces."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from probekit.core.errors import ProbekitError
@@ -28,12 +29,14 @@ def own_labels(options: StudyOptions, stores: Mapping[str, Store]) -> OwnLabels 
     """A plain list of labels is in the order of the stores' traces. Ungraded traces are probed for their `label`."""
     labels, column = options.labels, options.label_column or _DEFAULT_COLUMN
     if isinstance(labels, MemoryTable) and not any(isinstance(row, Mapping) for row in labels.rows):
-        if len(ids := [name for store in stores.values() for name in store.traces["id"]]) != len(labels.rows):
+        ids = [stored_trace(name, trace) for name, store in stores.items() for trace in store.traces["id"]]
+        if len(ids) != len(labels.rows):
             raise ProbekitError(
                 f"A plain list needs one label for each stored trace, and this has {len(labels.rows)} for {len(ids)}. "
                 "Give a DataFrame with the columns id and label."
             )
-        labels = MemoryTable("labels", [{"id": i, column: each} for i, each in zip(ids, labels.rows, strict=True)])
+        rows = [{"id": trace, column: each} for trace, each in zip(ids, labels.rows, strict=True)]
+        return replace(read_labels(MemoryTable("labels", rows), column, options.positive), key=STORED_TRACE)
     if labels:
         return read_labels(labels, column, options.positive)
     graded = any(store.traces[["correct", "grade_reason"]].notna().any(axis=None) for store in stores.values())

@@ -23,17 +23,3 @@ def without_outliers(values: np.ndarray) -> np.ndarray:
     values = values.copy()
     values[:, columns] = np.where(massive, inside, suspect)
     return values
-
-
-def fill_non_finite(values: np.ndarray, may_be_empty: bool) -> np.ndarray:
-    """Put the column's median in place of each NaN or infinity, in place, and return the rows that had any.
-
-    If the span `may_be_empty`, a row that is NaN throughout stands for that, and stays.
-    """
-    if (finite := np.isfinite(values)).all():
-        return np.empty(0, int)
-    broken = ~finite & ~(may_be_empty & np.isnan(values).all(1, keepdims=True))
-    for column in np.flatnonzero(broken.any(0)):
-        sound = values[finite[:, column], column]
-        values[broken[:, column], column] = np.median(sound) if len(sound) else 0
-    return np.flatnonzero(broken.any(1))

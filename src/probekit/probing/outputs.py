@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Mapping
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +15,11 @@ from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, STACKED_PROBE
 from probekit.probing.saved import Probe, read_tensors, save_probe, write_tensors
 
 PROBES = ("probe", LIVE_PROBE, STACKED_PROBE)
+FIGURES = (  # that a report may draw, for any kind of label
+    *("baselines", "cross", "learning_curve", "signal_by_set", "auc_by_layer", "calibration", "by_tokens_seen"),
+    *("geometry_selected", "geometry_by_signal", "confidence_trajectories", "confidence_patterns"),
+    *("by_layer", "predictions"),
+)
 
 
 def write_probe_files(
@@ -22,6 +29,14 @@ def write_probe_files(
         save_probe(probe, folder / name)
     write_bytes(folder / PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
     write_tensors(folder / ARRAYS, arrays)
+
+
+def remove_figures(folder: Path) -> None:
+    """Those of earlier results. Any others there are the user's."""
+    for name, kind in product(FIGURES, ("png", "pdf")):
+        (folder / "figures" / f"{name}.{kind}").unlink(missing_ok=True)
+    with suppress(OSError):
+        (folder / "figures").rmdir()
 
 
 def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:

@@ -7,14 +7,14 @@ other jobs use too, that can take many times as long as one thread alone.
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from threadpoolctl import threadpool_limits
 
 from probekit.probing.crossfit import NestedCV
 from probekit.probing.dataset import TraceSet
-from probekit.probing.journal import Fitted, SweepJournal
+from probekit.probing.journal import SweepJournal
 from probekit.probing.learners import Learner
 from probekit.probing.sweep import Candidate, fit_candidate
 from probekit.store.layout import Feature
@@ -40,21 +40,16 @@ class Sweep:
     def candidates(self, sets: Sequence[TraceSet], cv: NestedCV, learner: Learner) -> Generator[Candidate, None, None]:
         """In the order of the features. `sets` is the training set, then the test sets."""
 
-        def fit(feature: Feature) -> Fitted:
-            if self.journal and (fitted := self.journal.read(feature)):
-                return fitted
-            train, *tests = own = [replace(traces, non_finite={}) for traces in sets]
-            fitted = Fitted(fit_candidate(feature, train, tests, cv, learner), [list(each.non_finite) for each in own])
+        def fit(feature: Feature) -> Candidate:
+            if self.journal and (candidate := self.journal.read(feature)):
+                return candidate
+            candidate = fit_candidate(feature, sets[0], sets[1:], cv, learner)
             if self.journal:
-                self.journal.write(fitted)
-            return fitted
+                self.journal.write(candidate)
+            return candidate
 
         with ThreadPoolExecutor(self.threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:
             try:
-                for fitted in pool.map(fit, self.features):
-                    for traces, broken in zip(sets, fitted.non_finite, strict=True):
-                        for trace in broken:
-                            traces.non_finite.setdefault(trace, fitted.candidate.feature)
-                    yield fitted.candidate
+                yield from pool.map(fit, self.features)
             finally:
                 pool.shutdown(cancel_futures=True)

@@ -6,6 +6,7 @@ from probekit.stats.results import Aucs, CalibrationMetrics, Differences
 
 FOLDS = 5
 NO_RESPONSES = "the questions have no responses"
+SINGLE_SAMPLES = "no problem has several samples"
 COMBINED, SELF_CONSISTENCY, OWN = "combined", "self_consistency", "own:"  # baselines; the last begins a user's
 
 
@@ -31,7 +32,9 @@ class SetCounts(TypedDict):
 
 
 class Baseline(Aucs, Differences):
-    """The differences are the probe's AUCs minus this baseline's."""
+    """The differences are the probe's AUCs minus this baseline's, on the traces that both can score."""
+
+    traces: NotRequired[int]
 
 
 class Verdict(TypedDict):
@@ -40,6 +43,7 @@ class Verdict(TypedDict):
     unmeasured: list[str]
     reason: str | None
     more_problems: NotRequired[int | None]  # that would probably tell, if the differences are as they seem
+    tied: NotRequired[bool]  # exactly, with the best baseline
 
 
 class TrainingSpread(TypedDict, total=False):
@@ -62,6 +66,7 @@ class StackedAssessment(Assessment):
 
 
 class Evaluation(SetCounts, Assessment):
+    differences: NotRequired[list[str]]  # from how the first training store was made
     stacked: NotRequired[StackedAssessment]
     learning_curve: NotRequired[list[CurvePoint]]
 

@@ -1,8 +1,7 @@
 """From stores and options to all that a study starts from, and from its outcome to the probes that are saved."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import islice
 
 import numpy as np
 import pandas as pd
@@ -10,22 +9,24 @@ from scipy.stats import rankdata
 from sklearn.base import BaseEstimator, is_classifier
 
 from probekit.core.console import warn
-from probekit.core.errors import ProbekitError, differences
+from probekit.core.errors import ProbekitError
 from probekit.core.options import Address
 from probekit.core.results import LIVE_PROBE, STACKED_PROBE
 from probekit.data.labels import LabelKind, read_scores
 from probekit.data.sets import set_names
 from probekit.grading.grader import MODEL_LABELLED
 from probekit.models.devices import choose_device
-from probekit.probing.dataset import IN_DISTRIBUTION, TraceSet, assemble, classes_of, joined
+from probekit.probing.dataset import IN_DISTRIBUTION, NOT_FINITE, TraceSet, assemble, classes_of, joined
 from probekit.probing.labels import own_labels, require_fitting_options
 from probekit.probing.learners import Learner
 from probekit.probing.options import StudyOptions
 from probekit.probing.partial import study_partial
 from probekit.probing.results import LiveResults, as_feature
-from probekit.probing.saved import Probe, check_compatible
+from probekit.probing.saved import Probe
+from probekit.probing.screening import REMEDY, screened
 from probekit.probing.study import Study
 from probekit.probing.sweep import Margins
+from probekit.probing.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
 from probekit.store.index import feature_order
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
@@ -46,12 +47,11 @@ class StudySetup:
                 "classifier takes an instance of a scikit-learn classifier, such as RandomForestClassifier()."
             )
         self.classifier_name = None if classifier is None else " ".join(repr(classifier).split())
-        opened = first, *others = [Store(each) for each in (*train, *test)]
-        for store in others:
-            check_compatible(first.settings, first.path, store, transfer)
+        opened = [Store(each) for each in (*train, *test)]
         names = set_names([IN_DISTRIBUTION, *(store.path for store in opened)])[1:]
         named = list(zip(names, opened, strict=True))
         self.stores, self._roles = dict(named), (dict(named[: len(train)]), dict(named[len(train) :]))
+        self.differences = _differences(self._roles[0], self.stores, transfer)
         self.labels = own_labels(options, self.stores)
         self.kind: LabelKind = self.labels.kind if self.labels else "binary"
         require_fitting_options(options, self.labels)
@@ -59,28 +59,31 @@ class StudySetup:
         self.train, self.tests = assemble(*self._roles, options.cut_off, self.labels)
         self.scores = own_scores(options)
         every = pd.concat([traces.table for traces in (self.train, *self.tests)], ignore_index=True)
-        ends = np.cumsum([len(traces) for traces in (self.train, *self.tests)])[:-1]
-        self._scores = {
-            name: np.split(joined(every, "id", values, "--scores").to_numpy(float), ends)
-            for name, values in self.scores.items()
-        }
-        for name, (values, *_) in self._scores.items():
-            if np.isnan(values).all():
+        for name, values in self.scores.items():
+            if joined(every, "id", values, "--scores")[: len(self.train)].isna().all():
                 raise ProbekitError(f"No training trace has a {name}, so which way is up cannot be learnt. Add theirs.")
+        self._unsound = list[Feature]()
+
+    def screen(self, features: Sequence[Feature]) -> list[Feature]:
+        """Read the training values, and leave out what is not finite. These are the features that are left."""
+        self.train, kept = screened(self.train, features)
+        self._unsound = [each for each in features if each not in kept]
+        return kept
 
     def apart(self) -> list[TraceSet]:
         """Each store by itself, with nothing left out on account of another."""
         return assemble({}, self.stores, self._cut_off, self.labels)[1]
 
     def baselines(self) -> dict[str, list[Margins]]:
-        """The user's scores on each set. Only their order counts, and a missing one is given the middle of that."""
+        """The user's scores on each set. Only their order counts."""
 
-        def ranked(name: str, values: np.ndarray) -> Margins:
-            if (missing := np.isnan(values)).all():
+        def ranked(name: str, traces: TraceSet) -> Margins:
+            values = traces.table["id"].map(self.scores[name]).to_numpy(float)
+            if np.isnan(values).all():
                 return Margins(values, f"--scores has no {name} for these traces")
-            return Margins(np.where(missing, 0.5, (rankdata(values, nan_policy="omit") - 0.5) / (~missing).sum()))
+            return Margins((rankdata(values, nan_policy="omit") - 0.5) / (~np.isnan(values)).sum())
 
-        return {name: [ranked(name, values) for values in sets] for name, sets in self._scores.items()}
+        return {name: [ranked(name, traces) for traces in (self.train, *self.tests)] for name in self.scores}
 
     def notes(self) -> Iterator[str]:
         """What a reader of the study's numbers should know about its data."""
@@ -88,9 +91,6 @@ class StudySetup:
         if shared := self.train.excluded["problem"][self.train.excluded["exclusion"] == "in_test_set"].nunique():
             yield f"{shared} problem(s) occur in both the training and the test sets, and were left out of training."
         for traces in sets:
-            for name, store in traces.stores.items():
-                if pending := store.pending_traces:
-                    yield f"{name}: extraction is unfinished, so {pending} of its traces are not here yet."
             reasons = traces.table["grade_reason"].dropna().unique()
             judges = {each.rpartition(":")[0] for each in reasons if each.startswith(MODEL_LABELLED) and not own}
             yield from (f"{traces.name}: the labels are {judge}." for judge in sorted(judges))
@@ -99,19 +99,13 @@ class StudySetup:
                 yield f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out."
             if (nulls := excluded["unlabelled"]) > total / 5 and not own:
                 yield f"{traces.name}: {nulls} of {total} traces have no label. Leaving them out may bias the AUC."
-        recipes = [store.recipe for store in self.stores.values()]
-        if any(differences(recipe, recipes[0], ["weights"]) for recipe in recipes):
-            yield f"The stores come from different models: {', '.join(dict.fromkeys(r['model'] for r in recipes))}."
-        elif any(differences(recipe, recipes[0], ["config"]) for recipe in recipes):
-            yield "The stores come from the same weights under different configs."
-        if len(dtypes := sorted({recipe["dtype"] for recipe in recipes})) > 1:
-            yield f"The stores were extracted in different dtypes: {', '.join(dtypes)}."
+        yield from (sentence for sentences in self.differences.values() for sentence in sentences)
+        broken = self.train.excluded["id"][self.train.excluded["exclusion"] == NOT_FINITE].tolist()
+        for kind, left_out in (("training trace", broken), ("feature", self._unsound)):
+            if left_out:
+                yield f"{len(left_out)} {kind}(s), such as {left_out[0]}, are left out as not finite. {REMEDY}"
         if other := self.classifier_name:
             yield f"{other} stands in for the probe. It cannot be saved without a pickle, so there is no probe folder."
-        for name, by_set in self._scores.items():
-            for traces, missing in zip(sets, map(np.isnan, by_set), strict=True):
-                if missing.any() and not missing.all():
-                    yield f"{traces.name}: {missing.sum()} of {len(traces)} traces have no {name}, and get the median."
         if own:
             every = pd.concat([frame for traces in sets for frame in (traces.table, traces.excluded)])
             if unlabelled := int(every["correct"].isna().sum()):
@@ -126,15 +120,6 @@ class StudySetup:
                     yield f"{traces.name}: no trace is of {absent}, so the AUC is a mean over fewer classes."
             if strays := len(own.values.keys() - set(every[own.key])):
                 yield f"{strays} label(s) match no trace in the stores."
-
-    def later_notes(self) -> Iterator[str]:
-        """What came to light as the values were read."""
-        for traces in (self.train, *self.tests):
-            for trace, feature in islice(traces.non_finite.items(), 1):
-                yield (
-                    f"{traces.name}: {len(traces.non_finite)} trace(s) hold NaN or infinite values, such as {trace} in "
-                    f"{feature}. Their columns' medians stand in. To be rid of them, extract with --dtype float32."
-                )
 
     def probes(self, study: Study) -> tuple[dict[str, Probe], LiveResults | None]:
         """The probes to save, by folder, and the results of the one that can run live."""
@@ -154,6 +139,26 @@ class StudySetup:
             definitions = {key: value for key, value in settings.items() if key.removeprefix("signal ") in signals}
             probes[STACKED_PROBE] = replace(live, stack=stack, recipe=live.recipe | definitions)
         return probes, {"selected": as_feature(*feature), "partial": results}
+
+
+def _differences(train: Mapping[str, Store], stores: Mapping[str, Store], transfer: bool) -> dict[str, list[str]]:
+    """By store, how it was made otherwise than the training ones. Training stores are compared with the first.
+
+    Without `transfer`, another model is refused.
+    """
+    first, found = next(iter(train.values())), {}
+    for name, store in stores.items():
+        require_same_columns(first.settings, first.path, store.settings, store.path)
+        sampling = first.sampling if name in train else [each for own in train.values() for each in own.sampling]
+        own = differences_from_training(
+            Conditions(first.settings, sampling), Conditions(store.settings, store.sampling)
+        )
+        require_transfer([each for each in own if each.kind == "model"], store.path, transfer)
+        found[name] = [f"{name} has {each.text}." for each in own]
+        pooled = all(any(each.pool == "answer" for each in one.stored) for one in (first, store))
+        if pooled and store.settings.get("answer_span") != first.settings.get("answer_span"):
+            found[name].append(f"{name} has an answer pool that another version of probekit found. Extract both again.")
+    return found
 
 
 def own_scores(options: StudyOptions) -> dict[str, dict[str, float]]:

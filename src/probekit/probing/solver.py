@@ -15,9 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from sklearn.linear_model import LogisticRegression, Ridge
 from torch import Tensor
 
-from probekit.core.console import warn
 from probekit.models.cpu import multiplier
 
 _TOLERANCE = 1e-5  # on the remaining decrease of the objective, relative to the penalty term
@@ -100,6 +100,7 @@ class _Data:
     """The [trace, feature] matrix, standardised over all rows, and its correlation matrix's leading directions."""
 
     def __init__(self, x: Tensor) -> None:
+        self.x = x
         self.forward, self.backward = multiplier(x.T), multiplier(x)  # weights to traces, and back
         rank = min(*x.shape, max(32, min(len(x) // 16, 128)))
         start = torch.randn(rank, len(x), generator=torch.Generator().manual_seed(0))
@@ -175,9 +176,21 @@ def _minimise(data: _Data, models: _Models, start: _Solution, tolerance: float) 
         length = _line_search(models, logits, change, weights, direction, slope, curvature)
         for values, update in ((weights, direction), (intercepts, shift), (logits, change)):
             values.addcmul_(length, update)
-    solution[0][active], solution[1][active] = weights, intercepts
-    warn(f"{len(active)} regression(s) had not converged after {_MOST_ITERATIONS} iterations.")
+    for place, model in enumerate(active.tolist()):  # float32 can stall short of the optimum
+        solution[0][model], solution[1][model] = _solve_alone(data, models, place)
     return solution
+
+
+def _solve_alone(data: _Data, models: _Models, place: int) -> tuple[Tensor, float]:
+    """One model's standardised weights and intercept, by Newton's method in float64."""
+    rows, strength = models.mask[place] > 0, float(models.strengths[place])
+    x = ((data.x[rows].double() - models.means[place]) * models.scales[place]).cpu().numpy()
+    shares, weighted = (each[place, rows].double().cpu().numpy() for each in (models.mask, models.labels))
+    if models.squared:
+        model = Ridge(strength).fit(x, weighted / shares, shares)
+    else:
+        model = LogisticRegression(C=1 / strength, solver="newton-cholesky", tol=1e-8).fit(x, weighted > 0, shares)
+    return torch.tensor(model.coef_.ravel()).to(data.x), float(np.ravel(model.intercept_)[0])
 
 
 def _derivatives(models: _Models, logits: Tensor) -> tuple[Tensor, Tensor]:

@@ -5,7 +5,7 @@ Each context fits its second level to its inner margins, and applies that to the
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 
 import numpy as np
@@ -17,6 +17,7 @@ from probekit.probing.crossfit import CONTEXTS, FINAL, NestedCV
 from probekit.probing.dataset import TraceSet, why_no_tokens
 from probekit.probing.outliers import without_outliers
 from probekit.probing.results import StackResults, as_feature
+from probekit.probing.screening import is_broken
 from probekit.probing.stack import TOPK_TOKENS, Member, Stack, bounded, length_knots, length_pieces
 from probekit.probing.sweep import Candidate, Margins
 from probekit.stats.intervals import FEWEST_PROBLEMS
@@ -32,7 +33,17 @@ class _Entry:
 
     member: Member
     margins: np.ndarray  # [context, trace]: inner ones, but for the fold that the context holds out
+    empty: np.ndarray  # [trace]: whether its span is
     tests: list[Margins]
+
+
+def _marked(entries: Sequence[_Entry]) -> list[_Entry]:
+    """Those that bring a column for their span being empty, which has a coefficient of its own. A span needs one."""
+    first: dict[bytes, _Entry] = {}
+    for entry in entries:
+        if entry.empty.any():
+            first.setdefault(entry.empty.tobytes(), entry)
+    return list(first.values())
 
 
 @dataclass(frozen=True)
@@ -92,30 +103,36 @@ class Stacker:
         inner[:, ~np.isnan(held_out.values)] = candidate.fit.inner
         margins = bounded(np.where(self._cv.training[: len(CONTEXTS)], inner, held_out.values)).astype(np.float16)
         member = Member(candidate.feature, candidate.centre, candidate.weight)
-        entry = _Entry(member, margins, [Margins(each.values, each.reason) for each in tests])
+        entry = _Entry(
+            member, margins, np.isnan(held_out.values), [Margins(each.values, each.reason) for each in tests]
+        )
         (self._tokens if candidate.feature.signal == "topk" else self._activations).append(entry)
 
     def fit(self) -> Stacking:
         combined, stacked = zip(*map(self._choose, CONTEXTS), strict=True)
         entries, blend = stacked[FINAL]
-        free = len(self._centre)
-        coefficients = np.append(blend.coefficients[:free] / self._spread, blend.coefficients[free:])
-        intercept = blend.intercept - float(coefficients[:free] @ self._centre)
-        stack = Stack(tuple(each.member for each in entries), self._reads_tokens, self._knots, coefficients, intercept)
+        cheap, absences, weights = np.split(blend.coefficients, [len(self._centre), self._free(entries)])
+        absent = {each: 0.0 for each in entries if each.empty.any()}
+        absent |= dict(zip(_marked(entries), absences.tolist(), strict=True))
+        members = tuple(replace(each.member, absent=absent.get(each)) for each in entries)
+        intercept = blend.intercept - float(cheap / self._spread @ self._centre)
+        stack = Stack(members, self._reads_tokens, self._knots, np.append(cheap / self._spread, weights), intercept)
         folds = sum(any(each in self._activations for each in entries) for entries, _ in stacked[:FINAL])
         return Stacking(self._applied(combined), self._applied(stacked), stack, folds, self._why_untested(FINAL))
 
     def _choose(self, context: int) -> tuple[tuple[list[_Entry], Blend], tuple[list[_Entry], Blend]]:
         """The members and calibrated coefficients of `combined`, and of the stacked probe."""
-        blender, free = Blender(self._cv, context), len(self._centre)
+        blender = Blender(self._cv, context)
 
         def finished(entries: list[_Entry], blend: Blend) -> tuple[list[_Entry], Blend]:
             blend = blender.calibrated(blend, self._columns(entries, context))
+            free, marked = self._free(entries), _marked(entries)
             used = np.append(np.ones(free, bool), blend.coefficients[free:] > 0)
+            used[free:] |= np.array([each in marked for each in entries], bool)
             return list(compress(entries, used[free:])), Blend(blend.coefficients[used], blend.intercept)
 
         entries, columns = self._tokens, self._columns(self._tokens, context)
-        blend = blender.fit(columns, free)
+        blend = blender.fit(columns, self._free(entries))
         combined = finished(entries, blend)
         if self._why_untested(context):
             return combined, combined
@@ -126,7 +143,7 @@ class Stacker:
             evidence = blender.evidence(blend, columns, margins)
             ranked = (self._activations[index] for index in np.argsort(-evidence, kind="stable") if evidence[index] > 0)
             entries = entries + [each for each in ranked if each not in entries][:_EACH_ROUND]
-            blend = blender.fit(columns := self._columns(entries, context), free)
+            blend = blender.fit(columns := self._columns(entries, context), self._free(entries))
         return combined, finished(entries, blend)
 
     def _why_untested(self, context: int) -> str | None:
@@ -157,8 +174,13 @@ class Stacker:
         pieces = length_pieces(traces.lengths, self._knots)
         return np.column_stack([traces.statistics, pieces]) if self._reads_tokens else pieces
 
+    def _free(self, entries: list[_Entry]) -> int:
+        """How many of the columns come before the margins."""
+        return len(self._centre) + len(_marked(entries))
+
     def _columns(self, entries: list[_Entry], context: int) -> np.ndarray:
-        return np.column_stack([self._standard, *(each.margins[context] for each in entries)])
+        absences = (each.empty for each in _marked(entries))
+        return np.column_stack([self._standard, *absences, *(each.margins[context] for each in entries)])
 
     def _applied(self, models: Sequence[tuple[list[_Entry], Blend]]) -> Blended:
         log_odds = np.stack([blend(self._columns(entries, context)) for context, (entries, blend) in enumerate(models)])
@@ -170,5 +192,12 @@ class Stacker:
                 tests.append(Margins.undefined(traces, reasons[0]))
             else:
                 standard = (self._cheap(traces) - self._centre) / self._spread
-                tests.append(Margins(blend(np.column_stack([standard, *(bounded(each.values) for each in members)]))))
+                absences = (np.isnan(each.tests[index].values) for each in _marked(entries))
+                found = blend(np.column_stack([standard, *absences, *(bounded(each.values) for each in members)]))
+                for entry, margins in zip(entries, members, strict=True):
+                    missing = np.isnan(margins.values)
+                    if missing.any() and entry.empty.any():  # only an absence that training met is excused
+                        missing = is_broken(traces, entry.member.feature)
+                    found[missing] = np.nan
+                tests.append(Margins(found))
         return Blended(log_odds, tests)

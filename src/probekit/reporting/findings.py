@@ -1,13 +1,14 @@
 """What each page opens with: its finding, and the next step. Code in a next step is between backticks."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import PurePath
 from typing import Any
 
 from probekit.analysis.results import ComparisonResults, ProbeResults, TargetResults
 from probekit.core.results import COMPARISON, EVAL, PROBE, SOLVE, STEER, TARGET, TRAIN, page_of
 from probekit.core.vocabulary import LOOP
-from probekit.probing.results import Verdict
+from probekit.probing.results import SELF_CONSISTENCY, Verdict
+from probekit.probing.targets.verdict import target_verdict
 from probekit.reporting import solving, targets, training, verdicts
 from probekit.reporting.cross import cross_inversions
 from probekit.reporting.eval_findings import eval_finding
@@ -18,30 +19,46 @@ from probekit.stats.results import differences_of, interval_of
 from probekit.training.results import TrainResults
 
 _MOST_DETAILS = 8
+_UNCLEAR = "is not shown to beat the baselines"
 _MORE_PROBLEMS = "run it again on more problems, with a larger `--limit`. Finished work is kept."
 
 
-def _headline(probe: str, by_set: Mapping[str, Verdict]) -> str:
-    names = ["held-out problems", *list(by_set)[1:]]
-
-    def where(outcome: str) -> str:
-        return listed(
-            [name for name, each in zip(names, by_set.values(), strict=True) if each["outcome"] == outcome], 3
-        )
-
-    wins, losses = where("better"), where("worse")
-    if wins:
-        which = "measured baseline" if any(each["unmeasured"] for each in by_set.values()) else "baseline"
-        return f"The {probe} beats every {which} on {wins}" + (losses and f", but loses to one on {losses}")
-    if losses:
-        return f"The {probe} loses to a baseline on {losses}"
-    return f"This study can't tell whether the {probe} beats the baselines"
+def _deciding(kinds: Sequence[Verdict]) -> Verdict:
+    """Of a set's verdicts by each kind of AUC, the one that speaks least for the probe."""
+    ranks = ["worse", "can't tell", "better", "undefined"]
+    return min(kinds, key=lambda each: (ranks.index(each["outcome"]), not each.get("tied")))
 
 
-def _next_for_probe(by_set: Mapping[str, Verdict], use: str) -> str:
-    own, *tests = (verdict["outcome"] for verdict in by_set.values())
-    if own == "worse":
-        return "use the baseline, which is cheaper; or extract other signals and pools, and probe again."
+def _headline(probe: str, by_set: Mapping[str, Sequence[Verdict]]) -> str:
+    """It beats every baseline on a set only if it does so by each kind of AUC."""
+    unmeasured = any(each["unmeasured"] for kinds in by_set.values() for each in kinds)
+    claims: dict[tuple[str, str], list[str]] = {}
+    for name, kinds in zip(["held-out problems", *list(by_set)[1:]], by_set.values(), strict=True):
+        verdict = _deciding(kinds)
+        outcome, rival = verdict["outcome"], verdicts.baseline_name(verdict["best_baseline"] or "")
+        if outcome == "undefined":
+            continue
+        claim = {"better": f"beats every {'measured ' * unmeasured}baseline", "worse": f"loses to {rival}"}.get(outcome)
+        claim = claim or (f"ties with {rival}" if verdict.get("tied") else _UNCLEAR)
+        differs = {each["outcome"] for each in kinds} - {outcome, "undefined"}
+        which = " (by pooled AUC; within problems, the verdict differs)"
+        if verdict is not kinds[0]:
+            which = " (within problems, the verdict differs from pooled AUC's)"
+        claims.setdefault((claim, which if differs else ""), []).append(name)
+    if set(claims) <= {(_UNCLEAR, "")}:
+        return f"This study can't tell whether the {probe} beats the baselines"
+    return f"The {probe} " + "; it ".join(
+        f"{claim} on {listed(names, 3)}{how}" for (claim, how), names in claims.items()
+    )
+
+
+def _next_for_probe(by_set: Mapping[str, Sequence[Verdict]], use: str) -> str:
+    verdict, *others = map(_deciding, by_set.values())
+    own, tests = verdict["outcome"], [each["outcome"] for each in others]
+    if own == "worse" and verdict["best_baseline"] == SELF_CONSISTENCY:
+        return "use self-consistency where you can afford several samples, and see what the probe adds to it."
+    if own == "worse" or verdict.get("tied"):
+        return "use the baseline; or extract other signals and pools, and probe again."
     if own != "better":
         return "add problems, and probe again."
     if not tests:
@@ -51,12 +68,15 @@ def _next_for_probe(by_set: Mapping[str, Verdict], use: str) -> str:
     return use if set(tests) == {"better"} else "add problems to the test sets, before you rely on it there."
 
 
+def _cautions(results: ProbeResults | TargetResults) -> list[str]:
+    return [caution for each in results["evaluations"] for caution in verdicts.cautions(each)]
+
+
 def _probe(results: ProbeResults) -> Finding:
-    by_set, details, kinds, disagree = {}, [], verdicts.auc_names(results), False
+    by_set, details, kinds = {}, [], verdicts.auc_names(results)
     for each in results["evaluations"]:
         name, probe = list(verdicts.probes_of(each).items())[-1]
-        by_set[each["name"]] = probe["verdict"]
-        disagree |= probe["within_problem_verdict"]["outcome"] not in (probe["verdict"]["outcome"], "undefined")
+        by_set[each["name"]] = probe["verdict"], probe["within_problem_verdict"]
         parts = [
             f"{kind[0].lower()}{kind[1:]} {bracketed(own)}, "
             f"to the best baseline's {number(best.value)} ({verdict['outcome']})"
@@ -67,26 +87,32 @@ def _probe(results: ProbeResults) -> Finding:
     use = "put it to work with `probekit solve` or `serve`, or test whether it is causal with `probekit steer`."
     use = "apply it to new data with `probekit score`." if results.get("label") else use
     inverted = [*verdicts.inversions(results)[:_MOST_DETAILS], *cross_inversions(results)]
-    details = [*verdicts.label_sentences(results), *details[:_MOST_DETAILS], *inverted]
-    headline = _headline(name, by_set) + " (by pooled AUC; within problems, the verdict differs)" * disagree
-    return Finding(headline, details, _next_for_probe(by_set, use))
+    details = [*verdicts.label_sentences(results), *details[:_MOST_DETAILS], *_cautions(results), *inverted]
+    return Finding(_headline(name, by_set), details, _next_for_probe(by_set, use))
 
 
 def _target(results: TargetResults) -> Finding:
-    by_set = {each["name"]: each["verdict"] for each in results["evaluations"]}
+    by_set = {each["name"]: [target_verdict(each, results["target"])] for each in results["evaluations"]}
     sentences = [targets.verdict_sentence(results, each) for each in results["evaluations"][:_MOST_DETAILS]]
     advice = _next_for_probe(by_set, "read its worst errors, to see what it has learnt.")
-    details = [targets.label_sentence(results), *sentences, *cross_inversions(results)]
+    details = [targets.label_sentence(results), *sentences, *_cautions(results), *cross_inversions(results)]
     return Finding(_headline("probe", by_set), details, advice)
 
 
 def _comparison(results: ComparisonResults) -> Finding:
     reference, pairs = results["runs"][0]["name"], results["comparisons"]
-    gaps = [(each, differences_of(each["selected"])[0]) for each in pairs]
-    details = [f"{each['run']} minus {reference}, on {each['set']}: {signed(gap)} in pooled AUC." for each, gap in gaps]
+    gaps = [
+        (each, kind, gap)
+        for each in pairs
+        for kind, gap in zip(("pooled", "within-problem"), differences_of(each["selected"]), strict=True)
+        if gap.value is not None
+    ]
+    details = [
+        f"{each['run']} minus {reference}, on {each['set']}: {signed(gap)} in {kind} AUC." for each, kind, gap in gaps
+    ]
     clear = [
-        f"{'better' if sign > 0 else 'worse'} in {each['run']} ({each['set']})"
-        for each, gap in gaps
+        f"{'better' if sign > 0 else 'worse'} in {each['run']} ({each['set']}, {kind})"
+        for each, kind, gap in gaps
         if (sign := gap.sign(among=len(gaps)))
     ]
     if not clear:

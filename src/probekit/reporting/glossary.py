@@ -31,6 +31,10 @@ _TERMS = {
     ("Spearman", r"Spearman"): "The correlation between the ranks of the labels and of the predictions. 0 is chance.",
     ("R²", r"R²"): "The share of the label's variance that is explained. Below 0 is worse than the set's own mean.",
     ("TF-IDF", r"TF-IDF"): "Counts of words, with the rare ones weighted up. It needs no model.",
+    ("Surface facts", r"surface facts"): (
+        "What needs no model: whether a response was cut off or gave no answer, its store, the prompt's length, and "
+        "counts of words, lines, digits, capitals and copied words."
+    ),
     (
         "Token confidence",
         r"token confidence",

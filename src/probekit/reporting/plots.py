@@ -18,11 +18,6 @@ from probekit.reporting.verdicts import has_replies
 from probekit.solving.results import LoopResults, SolveResults
 
 EMBEDDINGS = ("geometry_selected", "geometry_by_signal")
-_TARGET_ONLY = ("by_layer", "predictions")
-_BINARY_ONLY = (
-    *("learning_curve", "signal_by_set", "auc_by_layer", "calibration", "by_tokens_seen", *EMBEDDINGS),
-    *("confidence_trajectories", "confidence_patterns"),
-)
 Plots = dict[str, Callable[[], np.ndarray] | None]  # by file name; None where the results give nothing to draw
 
 
@@ -84,13 +79,11 @@ def _probe_plots(folder: Path, results: ProbeResults) -> Plots:
         "geometry_selected": partial(geometry, selected=True),
         "geometry_by_signal": partial(geometry, selected=False),
         **_confidence_plots(results["confidence"]["sets"]),
-        **dict.fromkeys(_TARGET_ONLY),
     }
 
 
 def _target_plots(folder: Path, results: TargetResults) -> Plots:
-    """Both kinds of probe may have used the folder, so each names the other's figures too."""
-    return dict.fromkeys(_BINARY_ONLY) | {
+    return {
         "baselines": partial(target_figures.plot_baselines, results),
         "cross": partial(cross.plot_cross, results) if "cross" in results else None,
         "by_layer": partial(layer_figures.plot_target_by_layer, results),

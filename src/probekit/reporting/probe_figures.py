@@ -66,7 +66,7 @@ def plot_learning_curve(results: ProbeResults) -> np.ndarray:
     axes = panels(len(evaluations), len(auc_names(results)), 3.6, 2.1, sharex=True, sharey=True)
     for evaluation, line in zip(evaluations, axes, strict=True):
         curve = {point["problems"]: aucs_of(point) for point in evaluation["learning_curve"]}
-        for kind, (panel, best) in enumerate(zip(line, against_best(evaluation), strict=False)):
+        for kind, (panel, best) in enumerate(zip(line, against_best(probes_of(evaluation)[SINGLE]), strict=False)):
             panel.set_title(f"{short(evaluation['name'])}: {AUC_NAMES[kind]}", loc="left")
             if best.probe.value is None:
                 explain(panel, relabelled(results, f"Undefined: {best.probe.reason}."))

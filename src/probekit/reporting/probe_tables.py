@@ -19,6 +19,7 @@ _LEFT_OUT = {
     "empty": "empty",
     "in_test_set": "also in a test set",
     "repeated": "repeated",
+    "not_finite": "NaN or infinite",
     "unscored": "no score",
 }
 
@@ -121,10 +122,10 @@ def data_rows(results: ProbeResults) -> Rows:
 def with_left_out(rows: Rows, sets: Sequence[Evaluation | TargetEvaluation]) -> Rows:
     """A row for each set gains a column for each cause that occurs."""
     counts = [each["excluded"] | {"unscored": each["unscored"]} for each in sets]
-    causes = [cause for cause in counts[0] if any(own[cause] for own in counts)]
+    causes = [cause for cause in _LEFT_OUT if any(own.get(cause) for own in counts)]
     more: Rows = [
         [f"Left out: {_LEFT_OUT[cause]}" for cause in causes],
-        *([own[cause] for cause in causes] for own in counts),
+        *([own.get(cause, 0) for cause in causes] for own in counts),
     ]
     return [[*row, *cells] for row, cells in zip(rows, more, strict=True)]
 
@@ -142,7 +143,10 @@ def runs_rows(results: ComparisonResults) -> Rows:
 
 
 def selected_rows(results: ComparisonResults) -> Rows:
-    reference, share = results["runs"][0]["name"], "Share positive" if results.get("label") else "Accuracy"
+    reference, share = (
+        results["runs"][0]["name"],
+        "Share positive" if results.get("label") else "Share right, of the traces used",
+    )
     rows: Rows = [["Run", "Set", "Shared problems", "Measure", reference, "This run", "Difference", "Remark"]]
     for each in results["comparisons"]:
         name = each["set"] + (f" against {each['reference_set']}" if each["set"] != each["reference_set"] else "")

@@ -4,10 +4,12 @@ from collections.abc import Mapping
 from typing import Any
 
 from probekit.analysis.results import TargetResults
+from probekit.probing.results import Verdict
 from probekit.probing.targets.results import CHANCE, METRICS, TargetEvaluation, metric_of
+from probekit.probing.targets.verdict import target_verdict
 from probekit.reporting.cross import cross_summary
 from probekit.reporting.probe_tables import with_left_out
-from probekit.reporting.verdicts import ANSWERS, baseline_name, measured_baselines, more_problems
+from probekit.reporting.verdicts import ANSWERS, baseline_name, cautions, marked_name, measured_baselines, more_problems
 from probekit.reporting.wording import METRIC_NAMES, Parts, Rows, bracketed, feature_name, listed, number, signed
 from probekit.stats.intervals import Interval
 
@@ -27,7 +29,7 @@ def label_sentence(results: TargetResults) -> str:
 
 
 def verdict_sentence(results: TargetResults, evaluation: TargetEvaluation) -> str:
-    verdict, own = evaluation["verdict"], metrics_of(results, evaluation)
+    verdict, own = target_verdict(evaluation, results["target"]), metrics_of(results, evaluation)
     if not (best := verdict["best_baseline"]):
         return f"{evaluation['name']}: undefined, since {verdict['reason']}."
     (first, second), rival = metric_names(results), evaluation["baselines"][best]
@@ -36,10 +38,14 @@ def verdict_sentence(results: TargetResults, evaluation: TargetEvaluation) -> st
         f"{evaluation['name']}: {first} {bracketed(own[0])}, and {second.replace('Acc', 'acc')} {bracketed(own[1])}.",
         f"The best baseline, {baseline_name(best)}, has {number(metrics_of(results, rival)[0].value)}:",
         f"a difference of {signed(metric_of(rival, 'difference'))}.",
-        f"There is no verdict: {verdict['reason']}." if own[0].ci is None else more_problems(verdict),
+        f"There is no verdict: {verdict['reason']}." if _is_stuck(verdict) else more_problems(verdict),
         inverted,
     )
     return " ".join(filter(None, sentences))
+
+
+def _is_stuck(verdict: Verdict) -> bool:
+    return verdict["outcome"] == "can't tell" and not verdict.get("more_problems")
 
 
 def baselines_rows(results: TargetResults) -> Rows:
@@ -71,12 +77,12 @@ def target_summary(results: TargetResults) -> Parts:
     rows: Rows = [["set", "traces", *metric_names(results), "best baseline", "beats them all?"]]
     remarks = []
     for each in results["evaluations"]:
-        best, own = each["verdict"]["best_baseline"], metrics_of(results, each)
+        verdict, own = target_verdict(each, results["target"]), metrics_of(results, each)
+        best, scored = verdict["best_baseline"], each["traces"] - each["unscored"]
         rival = f"{number(metrics_of(results, each['baselines'][best])[0].value)} {best}" if best else "-"
-        rows.append(
-            [each["name"], each["traces"], *map(bracketed, own), rival, ANSWERS[each["verdict"]["outcome"]].lower()]
-        )
-        remarks += [f"{each['name']}: {each['reason']}."] if each["reason"] else []
+        rows.append([marked_name(each), scored, *map(bracketed, own), rival, ANSWERS[verdict["outcome"]].lower()])
+        reason = each["reason"] or (_is_stuck(verdict) and verdict["reason"])
+        remarks += [*cautions(each), *([f"{each['name']}: {reason}."] if reason else [])]
         remarks += [f"The probe is inverted on {each['name']}."] * (own[0].sign(about=CHANCE[results["target"]]) < 0)
     selected = f"Selected: {feature_name(results['selected'])}"
     return [label_sentence(results), selected, rows, *remarks, *cross_summary(results)]

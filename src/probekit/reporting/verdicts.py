@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, cast
 
 from probekit.analysis.results import ComparisonResults, ProbeResults, TargetResults
@@ -17,7 +17,8 @@ from probekit.probing.results import (
     Evaluation,
     Verdict,
 )
-from probekit.reporting.wording import Parts, Rows, bracketed, feature_name, number, signed
+from probekit.probing.verdict import auc_verdicts
+from probekit.reporting.wording import Parts, Rows, bracketed, feature_name, listed, number, signed
 from probekit.stats.intervals import Interval
 from probekit.stats.results import aucs_of, differences_of
 
@@ -34,6 +35,12 @@ BASELINE_NAMES = {
     COMBINED: "probabilities and length combined",
     SELF_CONSISTENCY: "self-consistency",
     "constant": "a constant guess",
+    "surface": "surface facts",
+    "cut_off": "being cut off",
+    "no_answer": "giving no answer",
+    "empty_answer": "an empty answer pool",
+    "empty_think": "an empty think pool",
+    "empty_first": "an empty first pool",
 }
 SINGLE, STACKED = "single probe", "stacked probe"
 _LABEL_TERMS = {"right": "positive", "wrong": "negative", "Right": "Positive", "Wrong": "Negative"}
@@ -60,7 +67,7 @@ def relabelled(results: ProbeResults | ComparisonResults, text: str) -> str:
     kept = "".join(
         f"{re.escape(name)}|" for name in cast(ProbeResults, results).get("stores", ()) if name not in _LABEL_TERMS
     )
-    pattern = rf"\b(?:{kept}pool answer|answer pool|([Rr]ight|[Ww]rong|answers?))\b"
+    pattern = rf"\b(?:{kept}pool answer|answer pool|giving no answer|([Rr]ight|[Ww]rong|answers?))\b"
     return re.sub(pattern, lambda word: _LABEL_TERMS.get(word[1], word[0]), text)
 
 
@@ -98,8 +105,39 @@ def inversions(results: ProbeResults) -> list[str]:
 
 
 def probes_of(evaluation: Evaluation) -> dict[str, Assessment]:
-    """Results from before the stacked probe have only the single one."""
-    return {SINGLE: evaluation} | ({STACKED: evaluation["stacked"]} if "stacked" in evaluation else {})
+    """Results from before the stacked probe have only the single one.
+
+    Earlier results left self-consistency out of their verdicts, so where it was measured they are worked out again.
+    """
+    probes: dict[str, Assessment] = {SINGLE: evaluation}
+    probes |= {STACKED: evaluation["stacked"]} if "stacked" in evaluation else {}
+    for name, probe in probes.items():
+        if SELF_CONSISTENCY in probe["baselines"] and probe["baselines"][SELF_CONSISTENCY]["auc"] is not None:
+            pooled, within = auc_verdicts(aucs_of(probe), probe["baselines"], evaluation["problems"])
+            probes[name] = {**probe, "verdict": pooled, "within_problem_verdict": within}
+    return probes
+
+
+def cautions(evaluation: Mapping[str, Any]) -> list[str]:
+    """What belongs beside a set's figures, for any kind of label: how it differs, and what a figure leaves out."""
+    name, traces, found = evaluation["name"], evaluation["traces"], list(evaluation.get("differences", ()))
+    probes = {"probe": evaluation}
+    if evaluation.get("stacked", evaluation)["unscored"] != evaluation["unscored"]:
+        probes = {SINGLE: evaluation, STACKED: evaluation["stacked"]}
+    for kind, probe in probes.items():
+        if 0 < probe["unscored"] < traces:
+            found.append(
+                f"{name}: the {kind} cannot score {probe['unscored']} of {traces} traces, which its figures omit."
+            )
+    scored = traces - evaluation["unscored"]
+    partial = defaultdict(list)
+    for key, baseline in evaluation["baselines"].items():
+        if 0 < baseline.get("traces", scored) < scored:
+            partial[baseline["traces"]].append(baseline_name(key))
+    return found + [
+        f"{name}: only {count} of {scored} traces have {listed(names)}, so the probe is compared with that on those."
+        for count, names in partial.items()
+    ]
 
 
 def against_best(probe: Assessment) -> list[BestBaseline]:
@@ -108,7 +146,7 @@ def against_best(probe: Assessment) -> list[BestBaseline]:
     for kind, verdict in enumerate((probe["verdict"], probe["within_problem_verdict"])):
         best = probe["baselines"].get(verdict["best_baseline"] or "")
         baseline = (aucs_of(best)[kind], differences_of(best)[kind]) if best else (Interval(), Interval())
-        gaps = {name: differences_of(row)[kind] for name, row in probe["baselines"].items() if name != SELF_CONSISTENCY}
+        gaps = {name: differences_of(row)[kind] for name, row in probe["baselines"].items()}
         losses = {name: gap for name, gap in gaps.items() if gap.ci and gap.ci[1] < 0}
         found.append(BestBaseline(verdict, aucs_of(probe)[kind], *baseline, losses))
     return found
@@ -121,7 +159,9 @@ def sentences(assessment: Assessment, kinds: Sequence[str] = AUC_NAMES) -> Itera
         why = f"The AUC is undefined here: {verdict['reason']}."
         if best:
             lost = "; ".join(f"{baseline_name(name)}, by {signed(each)}" for name, each in losses.items())
-            ending = verdict["reason"] or "it beats every measured baseline"
+            ending = (
+                "it beats every measured baseline" if outcome == "better" else verdict["reason"] or "it loses to it"
+            )
             if lost and outcome == "worse":
                 ending = f"it clearly loses to {lost}"
             elif lost:
@@ -200,6 +240,7 @@ def headlines(results: ProbeResults) -> Iterator[str]:
         name, probe = list(probes_of(each).items())[-1]
         answers = (f"{kind}: {answer.lower()}" for kind, answer, _ in sentences(probe, auc_names(results)))
         yield f"{each['name']}: does the {name} beat every baseline? {'; '.join(answers)}."
+        yield from cautions(each)
 
 
 def probe_summary(results: ProbeResults) -> Parts:
@@ -207,7 +248,9 @@ def probe_summary(results: ProbeResults) -> Parts:
     parts: Parts = [*label_sentences(results), selected, _verdict_rows(results, SINGLE)]
     if "stack" in results:
         parts += ["", stack_sentence(results), _verdict_rows(results, STACKED)]
-        parts += ["", leads] if (leads := leads_rows(results)) else []
+    parts += [caution for each in results["evaluations"] for caution in cautions(each)]
+    if "stack" in results and (leads := leads_rows(results)):
+        parts += ["", leads]
     remarks = []
     for each in results["evaluations"]:
         if reason := each["reason"] or (auc_names(results)[1:] and each["within_problem_reason"]):
@@ -219,15 +262,22 @@ def probe_summary(results: ProbeResults) -> Parts:
     return [*parts, *(relabelled(results, remark) for remark in remarks), *inversions(results)]
 
 
+def marked_name(evaluation: Mapping[str, Any]) -> str:
+    """A set that was made otherwise says so wherever its figure stands."""
+    return evaluation["name"] + " (made otherwise)" * bool(evaluation.get("differences"))
+
+
 def _verdict_rows(results: ProbeResults, probe: str) -> Rows:
     rows: Rows = [["set", "traces", "AUC", probe, "best baseline", "beats them all?"]]
     for each in results["evaluations"]:
-        leads = [each["name"], str(each["traces"]), _KINDS[0]], ["", "", _KINDS[1]]
-        compared = against_best(probes_of(each)[probe])[: len(auc_names(results))]
+        assessment = probes_of(each)[probe]
+        leads = [marked_name(each), str(each["traces"] - assessment["unscored"]), _KINDS[0]], ["", "", _KINDS[1]]
+        compared = against_best(assessment)[: len(auc_names(results))]
         for lead, (verdict, own, baseline, _, losses) in zip(leads, compared, strict=False):
             best = verdict["best_baseline"] and f"{number(baseline.value)} {verdict['best_baseline']}"
             answer, more = ANSWERS[verdict["outcome"]].lower(), verdict.get("more_problems") or 0
             answer += f": loses to {', '.join(losses)}" if losses else ""
+            answer += f": ties with {verdict['best_baseline']}" if verdict.get("tied") else ""
             answer += f": needs about {more:,} more problems" if 0 < more <= _TOO_MANY else ""
             rows.append([*lead, bracketed(own), best or "-", answer])
     return rows

@@ -1,13 +1,14 @@
 """From predictions of a number, or of several classes, to their metrics and the verdict."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
 from probekit.probing.dataset import TraceSet
-from probekit.probing.evaluation import verdict_of
 from probekit.probing.targets.fitting import Predictions, encoded
 from probekit.probing.targets.results import METRICS, ClassResults, TargetEvaluation, TargetMetrics, as_metrics
+from probekit.probing.targets.verdict import target_verdict
 from probekit.stats.auc import CROSS_VALIDATED, mean_auc
 from probekit.stats.intervals import FEWEST_PROBLEMS, RESAMPLES, Interval, bootstrap_mean, resample
 from probekit.stats.regression import bootstrapped, r2, spearman
@@ -29,24 +30,26 @@ class TargetEvaluator:
         return self._stored(self._measure(found, self._defined(found)))
 
     def assess(self, probe: Predictions, baselines: Mapping[str, Predictions]) -> TargetEvaluation:
-        """All are measured on the traces that the probe can score."""
+        """A baseline is compared with the probe on the traces that both can score."""
         defined, counts = self._defined(probe), self._traces.counts()
-        own, rows = self._measure(probe, defined), defined if defined.any() else ~defined
-        others = {name: self._measure(each, rows) for name, each in baselines.items()}
+        own, rows = self._measure(probe, defined), {}
         first = next(iter(own))
-        gaps = {name: (own[first] - each[first]).widened(self._widening, -2, 2) for name, each in others.items()}
-        evaluation: TargetEvaluation = {
+        for name, each in baselines.items():
+            shared = self._defined(each) & (defined if defined.any() else True)
+            ours = self._measure(probe, shared) if shared.any() and (defined & ~shared).any() else own
+            other = self._measure(each, shared)
+            gap = (ours[first] - other[first]).widened(self._widening, -2, 2)
+            rows[name] = {"traces": int(shared.sum())} | as_metrics({"difference": gap}) | self._stored(other)
+        evaluation: Any = {
             "name": counts["name"],
             "traces": counts["traces"],
             "problems": counts["problems"],
             "excluded": counts["excluded"],
             "unscored": int((~defined).sum()),
             **self._stored(own),
-            "baselines": {
-                name: as_metrics({"difference": gaps[name]}) | self._stored(each) for name, each in others.items()
-            },
-            "verdict": verdict_of(own[first], gaps, counts["problems"]),
+            "baselines": rows,
         }
+        evaluation["verdict"] = target_verdict(evaluation, "classes" if self._classes else "number")
         if self._classes and defined.any():
             evaluation["classes"] = [self._by_class(probe, defined, index) for index in range(len(self._classes))]
         return evaluation

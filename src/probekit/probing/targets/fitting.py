@@ -17,7 +17,7 @@ from probekit.probing.dataset import TraceSet, classes_of
 from probekit.probing.learners import Learner
 from probekit.probing.solver import LinearFits
 from probekit.probing.sweep import C_GRID
-from probekit.probing.words import TEXT_C_GRID, weighting
+from probekit.probing.words import Outputs, Texts, fit_view
 
 _PENALTIES = (1e-5, *C_GRID)
 
@@ -56,8 +56,8 @@ def encoded(traces: TraceSet, classes: Sequence[str]) -> np.ndarray:
 
 
 class TargetFitter:
-    def __init__(self, train: TraceSet, learner: Learner) -> None:
-        self.train, self.classes, self._learner = train, classes_of(train), learner
+    def __init__(self, train: TraceSet, learner: Learner, classes: list[str] | None = None) -> None:
+        self.train, self.classes, self._learner = train, classes or classes_of(train), learner
         self._targets = encoded(train, self.classes)
         self.cv = NestedCV(train.labels, train.problems, assign_folds(train.problems, learner.seed), within=False)
         rows = self.cv.training
@@ -68,9 +68,21 @@ class TargetFitter:
         found = np.full((len(self._targets), len(contexts)), np.nan)
         for context in np.unique(contexts):
             found[:, contexts == context] = models[context].apply(context, values[context][contexts == context])
-        error = np.mean([model.errors[context] for context, model in enumerate(models)])
-        unexplained = min(1.0, error / max(self._targets.var(1).sum(), 1e-300))
-        return Predictions(found, unexplained * self._means[contexts].T)
+        return self._with_offsets(found, [model.errors[context] for context, model in enumerate(models)], contexts)
+
+    def best(self, candidates: Outputs) -> list[Predictions]:
+        """For the training set and then each test set, from each context's best candidate."""
+        (errors, chosen), folds = self._choose(candidates.train), self.cv.folds
+        held_out = candidates.train[folds, chosen[folds], :, np.arange(len(folds))].T
+        tests = [each[chosen[FINAL]] for each in candidates.tests]
+        return [
+            self._with_offsets(held_out, errors, folds),
+            *(self._with_offsets(each, errors, np.full(each.shape[1], FINAL)) for each in tests),
+        ]
+
+    def _with_offsets(self, values: np.ndarray, errors: Any, contexts: np.ndarray) -> Predictions:
+        unexplained = min(1.0, np.mean(errors) / max(self._targets.var(1).sum(), 1e-300))
+        return Predictions(values, unexplained * self._means[contexts].T)
 
     def constant(self, contexts: np.ndarray) -> Predictions:
         return Predictions(self._means[contexts].T, self._means[contexts].T)
@@ -80,6 +92,11 @@ class TargetFitter:
         return Predictions(nothing, nothing, reason)
 
     def fit(self, values: np.ndarray) -> FittedProbe:
+        """Rows that are NaN train nothing, and get no prediction."""
+        if (missing := np.isnan(values[:, 0])).any():
+            return TargetFitter(self.train.without(missing, "unscored"), self._learner, self.classes).fit(
+                values[~missing]
+            )
         fits = [self._fit_output(values, each) for each in self._targets]
         raw = np.stack([each.margins + each.intercepts[..., None] for each in fits], axis=2)
         errors, penalties = self._choose(self._linked(raw))
@@ -94,10 +111,8 @@ class TargetFitter:
 
         return FittedProbe(errors, apply, LinearModel(centres[FINAL], weights[FINAL], biases[FINAL]))
 
-    def fit_words(self, counts: sparse.csr_matrix, with_length: bool) -> FittedProbe:
-        splits = [self._fit_words(counts, split, with_length) for split in range(len(self.cv.training))]
-        errors, penalties = self._choose(np.stack([predict(counts) for predict in splits]))
-        return FittedProbe(errors, lambda context, rows: splits[context](rows)[penalties[context]])
+    def fit_view(self, view: str, texts: Sequence[Texts]) -> Outputs:
+        return fit_view(view, texts, self.cv.training, self._targets, self._fit_words)
 
     def _fit_output(self, values: np.ndarray, targets: np.ndarray) -> LinearFits:
         """A number is standardised, since the solver works in float32."""
@@ -111,26 +126,26 @@ class TargetFitter:
                 intercepts[split] = logit(base_rate(targets[own]))
         return LinearFits(fits.centres, fits.weights * scale, intercepts, fits.margins * scale)
 
-    def _fit_words(self, counts: sparse.csr_matrix, split: int, with_length: bool) -> Callable[[Any], np.ndarray]:
-        """From word counts to [penalty, output, trace]."""
+    def _fit_words(
+        self, values: sparse.csr_matrix, split: int, penalties: Sequence[float]
+    ) -> Callable[[Any], np.ndarray]:
+        """From such values to [penalty, output, trace]."""
         rows = self.cv.training[split]
-        targets = self._targets[:, rows].argmax(0) if self.classes else self._targets[0, rows]
-        if len(set(targets)) < 2 or not counts[rows].nnz:
-            return lambda other: np.tile(self._means[split][:, None], (len(TEXT_C_GRID), 1, other.shape[0]))
-        weigh = weighting(counts[rows], with_length)
-        train = weigh(counts[rows])
+        train, targets = values[rows], self._targets[:, rows].argmax(0) if self.classes else self._targets[0, rows]
+        if len(set(targets)) < 2 or not train.nnz:
+            return lambda other: np.tile(self._means[split][:, None], (len(penalties), 1, other.shape[0]))
         models = [
             (LogisticRegression(C=c, max_iter=1000) if self.classes else Ridge(alpha=1 / c)).fit(train, targets)
-            for c in TEXT_C_GRID
+            for c in penalties
         ]
 
         def predict(other: sparse.csr_matrix) -> np.ndarray:
-            found, weighted = np.zeros((len(models), len(self._targets), other.shape[0])), weigh(other)
-            for own, model in zip(found, models, strict=True):
+            found = np.zeros((len(models), len(self._targets), other.shape[0]))
+            for own, model in zip(found, models, strict=True) if found.size else ():
                 if self.classes:
-                    own[model.classes_] = model.predict_proba(weighted).T
+                    own[model.classes_] = model.predict_proba(other).T
                 else:
-                    own[0] = model.predict(weighted)
+                    own[0] = model.predict(other)
             return found
 
         return predict

@@ -26,7 +26,8 @@ class TargetMetrics(TypedDict, total=False):
 
 
 class TargetBaseline(TargetMetrics):
-    difference: float | None  # the probe's first metric minus this one's
+    traces: NotRequired[int]  # that both it and the probe can score
+    difference: float | None  # the probe's first metric minus this one's, on those
     difference_ci: Bounds
 
 
@@ -44,6 +45,7 @@ class TargetEvaluation(TargetMetrics):
     unscored: int
     baselines: dict[str, TargetBaseline]
     verdict: Verdict
+    differences: NotRequired[list[str]]  # from how the first training store was made
     classes: NotRequired[list[ClassResults]]
 
 
