@@ -23,6 +23,7 @@ class TraceFile:
         self._path, self._present = path, present
         self.unused_path = path.with_name(f".{path.stem}.unused{path.suffix}")
         self._marker = path.with_name(f".{path.name}.unsorted")
+        self._size = self._lines = 0  # of what has been read
         self._forget(inode=0)
         if path.exists():
             with path.open("rb") as file:
@@ -107,9 +108,7 @@ class TraceFile:
         self.done: dict[str, Place] = {}  # by id
         self.unused: list[Place] = []
         self._outdated: set[str] = set()
-        self._size: int = 0
-        self._lines: int = 0
-        self._inode = inode
+        self._size, self._lines, self._inode = 0, 0, inode
 
     def _catch_up(self, file: BinaryIO) -> None:
         status = os.fstat(file.fileno())

@@ -82,7 +82,7 @@ class LabelTable:
         left_out = set(self.ever_listed).difference(*(listing.rows for listing in listings.values()))
         receipt = {"id": list(own.rows), "source": own.source, "current": list(listings), "left_out": sorted(left_out)}
         columns = {field: [row[i] for row in own.rows.values()] for i, field in enumerate(LabelRow._fields)}
-        table = receipt | columns | {"sampling": own.sampling}
+        table: dict[str, Any] = receipt | columns | {"sampling": own.sampling}
         table |= {"settings": {**self.settings, **settings}, "standard": sorted(standard)}
         return commit(self._root, LABELS, name, table, receipt)
 
