@@ -3,8 +3,11 @@ from itertools import product
 import pytest
 
 import probekit
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SetOptions
 from probekit.data.overlap import Copies, copy_keys, shared_affixes
 from probekit.data.problems import Problem, question_key
+from probekit.solving.held_out import ProblemSet
 
 QUESTION = "Ann has 3 pens, and buys 4. How many has she now?"
 
@@ -66,7 +69,8 @@ def test_probe_leaves_copies_out_of_training_whatever_a_set_puts_around_them(mod
     train, test = store("a", "Aufgabe: {} Sei kurz.", range(16)), store("b", "Bonjour!\n{}\nMerci.", range(12, 20))
     results = probekit.probe(train, test=test, out=tmp_path / "out")
     assert "4 problem(s) occur in both the training and the test sets" in " ".join(results["notes"])
-    assert probekit.load_probe(tmp_path / "out/probe").was_trained_on("Problem: Ann has 3 pens. Why?")
+    asked = MemoryTable("asked", [{"question": f"Problem: Ann has {n} pens. Why?", "problem_id": n} for n in (3, 30)])
+    assert ProblemSet(asked, SetOptions(), 0, probekit.load_probe(tmp_path / "out/probe")).trained_on == {"3"}
 
 
 SHOTS = [

@@ -124,7 +124,7 @@ class TrainJob(ResultsJob):
             name = str(Path(pipeline.model.name).expanduser())
             pipeline.start = StartingModel(name, pipeline.model.revision, digest(self._recipe))
         RECIPES[options.recipe](pipeline)
-        pipeline.notes += pipeline.grader.notes if options.grades else []
+        pipeline.notes += pipeline.grading_notes()
         results: TrainResults = {
             "probekit": VERSION,
             "recipe": options.recipe,

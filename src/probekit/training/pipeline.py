@@ -81,8 +81,6 @@ class TrainingPipeline:
         self.teacher = second_generator(teacher, loading, options.batch_size, role="teacher")
         self.judge = second_generator(options.judging.names, loading, options.batch_size)
         self.grader = open_grader(options.grading, options.out / REPLIES, options.templates, judge=self.judge)
-        if self.judge and "pam" in options.recipe:
-            self.notes.append(f"The scores that the judge gives are model-labelled by {self.judge.checkpoint.name}.")
         self.reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
         self.inputs = ""  # a digest of what the data and the rewards depend on, beyond the model's lineage
         self.unjudged = 0  # replies that the data in the making could not use
@@ -207,6 +205,12 @@ class TrainingPipeline:
         self.notes.append(note)
         if self.processes.is_main_process:
             warn(note)
+
+    def grading_notes(self) -> list[str]:
+        notes = self.grader.notes if self.options.grades else []
+        if self.judge and "pam" in self.options.recipe:
+            return [*notes, f"Any scores from 1 to 5 are model-labelled by {self.judge.checkpoint.name}."]
+        return notes
 
     def fingerprints(self) -> dict[str, object]:
         """Of the other models that write or score. Any that is loaded for this is unloaded again."""
