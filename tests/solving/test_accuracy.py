@@ -47,7 +47,7 @@ def test_the_labels_of_replies():
     assert are_right(replies, FunctionGrader(unsure_of_3)) == [True, False, None, False, False, None, None]
     found = accuracy("", [("a", True), ("a", None), ("b", False), ("b", True), ("c", None)])
     assert (found["value"], found["problems"], found["unjudged"]) == (0.75, 2, 2)
-    assert [any_right(each) for each in ([None, True], [None, False], [False])] == [True, None, False]
+    assert [any_right(each) for each in ([None, True], [None, False], [None])] == [True, False, None]
 
 
 @pytest.mark.heavy
@@ -92,7 +92,8 @@ def accuracies(model, server, folder, problems, **options):
 def script(prompt):
     if "Check the solution" in prompt:
         return "Verdict: correct"
-    return next(f"\\boxed{{{n}}}" for letter, n in zip("abcd", "1123", strict=True) if f"Pick {letter}" in prompt)
+    answers = (answer for letter, answer in zip("abcd", "1123", strict=True) if f"Pick {letter}" in prompt)
+    return f"\\boxed{{{next(answers, 0)}}}"
 
 
 @pytest.mark.heavy

@@ -39,9 +39,8 @@ def is_right(reply: Trace, grader: Grader) -> bool | None:
 
 
 def any_right(labels: Iterable[bool | None]) -> bool | None:
-    """For pass@N, which is not known if only a reply with no label could have been right."""
-    found = set(labels)
-    return True if True in found else None if None in found else False
+    """For pass@N, of the replies that have a label. To drop a problem for one without would drop only unsolved ones."""
+    return max((label for label in labels if label is not None), default=None)
 
 
 def accuracy(name: str, labels: Scores) -> Accuracy:

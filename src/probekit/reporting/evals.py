@@ -28,7 +28,7 @@ QUESTIONS = {
 _MUST_AGREE = {
     ("problems_digest", "content_digest"): "on different problems",
     ("judge",): "with different judges",
-    ("grading",): "with different graders",
+    ("grading",): "with graders that are not known to be the same",
 }
 
 
