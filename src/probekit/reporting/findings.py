@@ -133,6 +133,8 @@ def _solve(results: SolveResults) -> Finding:
     last.pop("pass@N", None)
     name = max(last, key=lambda each: (round(last[each][2].value or 0, 9), each == "majority"))  # by the paired gap
     accuracy, _, gap = last[name]
+    if accuracy.value is None:
+        return Finding("No answer could be judged", details, "check the references, or give `--judge`.")
     if name == "majority":
         headline = f"No strategy beat a majority vote, whose accuracy is {bracketed(accuracy)}"
         return Finding(headline, details, "use `--strategy majority`, which needs no probe.")
