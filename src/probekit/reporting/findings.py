@@ -131,7 +131,9 @@ def _solve(results: SolveResults) -> Finding:
         )
     last = {each["name"]: performance_of(each["points"][-1]) for each in comparison["strategies"]}
     last.pop("pass@N", None)
-    name = max(last, key=lambda each: (round(last[each][2].value or 0, 9), each == "majority"))  # by the paired gap
+    # Each accuracy leaves out its own unjudged answers, so the paired difference must agree.
+    ahead = [each for each in last if each == "majority" or (last[each][2].value or 0) > 0]
+    name = max(ahead, key=lambda each: (last[each][0].value or 0, each == "majority"))
     accuracy, _, gap = last[name]
     if accuracy.value is None:
         return Finding("No answer could be judged", details, "check the references, or give `--judge`.")
