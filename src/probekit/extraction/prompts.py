@@ -129,7 +129,7 @@ class PromptReader:
 
     def _patterns_with(self, tools: str) -> list[tuple[str | None, re.Pattern[str]]]:
         """For each thinking mode, without a system message and with one. `tools` is JSON."""
-        patterns = {}
+        patterns: dict[str, str | None] = {}
         for mode in (None, "none", "full"):
             for system in (None, _SYSTEM):
                 text = self._rendered(mode, system, tools=json.loads(tools))

@@ -9,7 +9,7 @@ from probekit.data.prompts import PLACEHOLDER, chat_for, own_system, user_messag
 from probekit.data.traces import Trace
 from probekit.data.turns import has_tool_calls, read_turns
 from probekit.extraction.prompts import RENDERED, describes_prompt, escaped, question_in
-from probekit.models.text import bos_of
+from probekit.models.text import bos_of, decode
 from probekit.monitoring.checks import prompt_settings, prompting_of, trained_settings
 from probekit.probing.saved import Probe
 
@@ -26,6 +26,8 @@ class TracePrompts:
     def __call__(self, trace: Trace) -> Trace:
         if trace.is_plain_text:
             return trace
+        if trace.response_token_ids and not (trace.response or trace.reasoning or trace.extra.get("tool_calls")):
+            trace = replace(trace, response=decode(self._tokenizer, trace.response_token_ids))  # as a server gave them
         if self._tags and not trace.thinking_tags:
             trace = _with(trace, thinking_tags=self._tags)
         is_logged = any(isinstance(trace.extra.get(name), str) for name in ("sent_message", "stripped_prompt"))
