@@ -8,7 +8,7 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import PLACEHOLDER, chat_for, own_system, user_message
 from probekit.data.traces import Trace
 from probekit.data.turns import has_tool_calls, read_turns
-from probekit.extraction.prompts import RENDERED, describes_prompt, escaped, question_in
+from probekit.extraction.prompts import RENDERED, PromptReader, describes_prompt, escaped, question_in
 from probekit.models.text import bos_of, decode
 from probekit.monitoring.checks import prompt_settings, prompting_of, trained_settings
 from probekit.probing.saved import Probe
@@ -21,13 +21,14 @@ class TracePrompts:
         self._probe, self._tokenizer = probe, tokenizer
         self._given = {name: value for name, value in prompting.keywords().items() if value is not None}
         self._tags = trained_settings(probe, {}).get("thinking_tags")
+        self._reader = PromptReader(tokenizer, probe.sampling)
         self._added_tokens = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
 
     def __call__(self, trace: Trace) -> Trace:
         if trace.is_plain_text:
             return trace
         if trace.response_token_ids and not (trace.response or trace.reasoning or trace.extra.get("tool_calls")):
-            trace = replace(trace, response=decode(self._tokenizer, trace.response_token_ids))  # as a server gave them
+            trace = self._from_ids(trace)
         if self._tags and not trace.thinking_tags:
             trace = _with(trace, thinking_tags=self._tags)
         is_logged = any(isinstance(trace.extra.get(name), str) for name in ("sent_message", "stripped_prompt"))
@@ -51,6 +52,13 @@ class TracePrompts:
         ids = trace.response_token_ids if response == trace.response else None
         trace = replace(trace, prompt=prompt, response=response, response_token_ids=ids)
         return _with(trace, sampling=prompt_settings(generation, self._tokenizer))
+
+    def _from_ids(self, trace: Trace) -> Trace:
+        """Of a trace that is only token ids, as `serve` returns them. The answer is found by the question asked."""
+        prompt, question = decode(self._tokenizer, trace.prompt_token_ids or []), trace.question
+        if prompt and question not in prompt:
+            question = self._reader.recognise(prompt).question or question
+        return replace(trace, question=question, response=decode(self._tokenizer, trace.response_token_ids or []))
 
     def _settings(self, trace: Trace) -> dict[str, Any]:
         sampled, system = trace.extra.get("sampling"), own_system(trace.extra)
