@@ -7,6 +7,7 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
+from probekit.grading.function import FunctionGrader
 
 ROWS = [
     {"question": "Name a fruit.", "answer": "apple", "response": "<think>apple?</think>pear", "fruits": ["pear"]},
@@ -30,6 +31,17 @@ def test_a_function_in_a_file_needs_no_reference(tmp_path):
     path = write_jsonl(tmp_path / "t.jsonl", [{"question": "Q", "response": each} for each in ("oak", "pear")])
     assert main(["grade", str(path), "--out", str(tmp_path / "g.jsonl"), "--grader", f"{tmp_path}/mine.py:short"]) == 0
     assert labels(tmp_path / "g.jsonl") == [True, False]
+
+
+def test_a_function_is_another_once_a_module_that_it_imports_is_edited(tmp_path):
+    (tmp_path / "mine.py").write_text("def short(trace):\n    import limits\n    return limits.OK\n")
+
+    def identity(**files):
+        for name, text in files.items():
+            (tmp_path / f"{name}.py").write_text(text)
+        return FunctionGrader(f"{tmp_path}/mine.py:short").identity
+
+    assert identity(limits="OK = True") == identity(unrelated="X = 1") != identity(limits="OK = False")
 
 
 @pytest.mark.parametrize(

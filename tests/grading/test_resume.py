@@ -38,7 +38,7 @@ def test_scored_traces_are_not_replaced(tmp_path, extra):
     assert scored.read_bytes() == before
 
 
-def test_a_runs_corrections_last_as_long_as_their_response_reference_and_grader(tmp_path):
+def test_a_runs_corrections_last_as_long_as_their_response_and_reference(tmp_path):
     out, grader = tmp_path / "g.jsonl", RuleGrader("exact")
 
     def grade(rows):
@@ -49,7 +49,10 @@ def test_a_runs_corrections_last_as_long_as_their_response_reference_and_grader(
     write_jsonl(out, [row | {"correct": not row["correct"], "mine": 1} for row in read_jsonl(out)])
     assert grade([ROWS[1] | {"topic": "a"}, ROWS[2]]) == [(False, 1), (False, None)]
     assert grade([ROWS[0], ROWS[1] | {"aliases": ["one"]}]) == [(True, 1), (True, None)]
-    corrected, grader = out.read_bytes(), RuleGrader("math")
+    grader = RuleGrader("math")
+    assert grade(ROWS[:1]) == [(True, 1)]
+    corrected = out.read_bytes()
+    (tmp_path / ".g.jsonl.labels").unlink()
     assert grade(ROWS[:2]) == [(False, None), (True, None)]
     assert (tmp_path / ".g.earlier.jsonl").read_bytes() == corrected
     write_jsonl(out, [row | {"mine": 2} for row in read_jsonl(out)])

@@ -6,15 +6,15 @@ import runpy
 import sys
 import uuid
 from collections.abc import Callable, Sequence
+from modulefinder import ModuleFinder
 from pathlib import Path
 from typing import Any
 
-from probekit.core.digests import digest
+from probekit.core.cache import cache_key
 from probekit.core.errors import ProbekitError
-from probekit.data.tables import read_text
 from probekit.data.traces import Trace
 from probekit.grading.grader import Grader, Verdict
-from probekit.grading.rules import read_answer
+from probekit.grading.rules import RuleGrader, read_answer
 
 
 class FunctionGrader(Grader):
@@ -26,7 +26,7 @@ class FunctionGrader(Grader):
             self._function, self.name = _imported(given), given
             source = getattr(inspect.unwrap(self._function), "__code__", None)
             path = Path(source.co_filename if source else "")
-            self.identity = digest(given, read_text(path)) if path.is_file() else uuid.uuid4().hex
+            self.identity = _identity(given, path) if path.is_file() else uuid.uuid4().hex
         else:  # what it closes over cannot be known, so its labels are never reused
             self._function, self.identity = given, uuid.uuid4().hex
             self.name = getattr(given, "__qualname__", type(given).__name__)
@@ -60,6 +60,15 @@ class FunctionGrader(Grader):
         if getattr(verdict, "shape", ()) != () or verdict not in (0, 1):
             raise ProbekitError(f"The grader {self.name} gave {verdict!r:.60} for {where}. Return True, False or None.")
         return Verdict(bool(verdict), f"{'right' if verdict else 'wrong'} by {self.name}", answer)
+
+
+def _identity(given: str, path: Path) -> str:
+    """Of its file, the user's modules that this imports, and the rules that find the answer which it is shown."""
+    finder = ModuleFinder([str(path.parent), *([] if ".py:" in given else [str(Path.cwd())])])
+    finder.run_script(str(path))
+    files = {name: getattr(module, "__file__", None) for name, module in finder.modules.items()}
+    sources = {name: Path(file).read_bytes() for name, file in files.items() if file}
+    return cache_key(given=given, sources=sources, rules=RuleGrader().identity)
 
 
 def _imported(given: str) -> Any:

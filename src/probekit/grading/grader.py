@@ -6,7 +6,6 @@ from itertools import islice
 from types import MappingProxyType
 from typing import NamedTuple
 
-from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 
 NO_ANSWER = "no final answer"
@@ -54,22 +53,6 @@ def grade_traces(traces: Iterable[Trace], grader: Grader) -> Iterator[Trace]:
         for trace in batch:
             why = trace.why_cut_off
             yield labelled(trace, Verdict(None, why, None) if why else next(verdicts))
-
-
-def are_right(pairs: Sequence[tuple[Problem | Trace, Trace | None]], grader: Grader) -> list[bool | None]:
-    """Each reply's label, except that one that is missing or cut off is a failure. With no reference it is None."""
-    finished = {
-        index: reply for index, (problem, reply) in enumerate(pairs) if problem.answer and reply and not reply.cut_off
-    }
-    graded = dict(zip(finished, grade_traces(finished.values(), grader), strict=True))
-    return [
-        graded[index].correct if index in graded else False if problem.answer else None
-        for index, (problem, _) in enumerate(pairs)
-    ]
-
-
-def is_right(problem: Problem | Trace, reply: Trace | None, grader: Grader) -> bool | None:
-    return are_right([(problem, reply)], grader)[0]
 
 
 def labelled(trace: Trace, verdict: Verdict) -> Trace:

@@ -20,6 +20,8 @@ from probekit.grading.journal import GradeJournal
 from probekit.grading.summary import LabelSummary
 from probekit.grading.unclosed import unclosed_ids
 
+_STATE = cache_key(of="the graded file")
+
 
 class GradeJob(Job[Path]):
     name = "grade"
@@ -54,22 +56,21 @@ class IncrementalGradeJob(Job[Path]):
 
     def run(self) -> None:
         out, journal = self.out, GradeJournal(self.out, self._grader)
-        grader = cache_key(grader=self._grader.identity)
-        state = journal.cache.get(grader)
-        if state is None and out.exists():
+        state = journal.cache.get(_STATE)
+        if state is None and out.exists():  # without the journal, a correction cannot be told from an older label
             earlier = out.replace(out.with_name(f".{out.stem}.earlier{out.suffix}"))
-            warn(f"the grader has changed, so every label in {out} is made anew. The earlier ones are in {earlier}.")
+            warn(f"every label in {out} is made anew, by today's grader. The earlier ones are in {earlier}.")
         if state is None or (state == "written" and not out.exists()):  # deleting the file drops its corrections
             journal.cache.clear()
-            journal.cache.put(grader, "started")
+            journal.cache.put(_STATE, "started")
         corrections = Corrections(journal.cache)
         for trace in read_traces(out) if out.exists() else ():
             corrections.note(trace)
         _write_labels(
             out, map(corrections.applied, journal.graded(read_traces(self._traces))), self._grader, self._traces
         )
-        if journal.cache.get(grader) != "written":
-            journal.cache.put(grader, "written")
+        if journal.cache.get(_STATE) != "written":
+            journal.cache.put(_STATE, "written")
 
 
 def _content(trace: Trace) -> str:

@@ -1,6 +1,5 @@
 """A causal language model, as the rest of probekit sees it."""
 
-import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -10,7 +9,7 @@ import torch
 from torch import Tensor
 
 from probekit.core.console import warn
-from probekit.core.digests import Identity, digest
+from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError
 from probekit.models.architectures import UNREADABLE, may_pack
 from probekit.models.backends import TorchHooks, backend_named
@@ -139,7 +138,7 @@ class Model:
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
-        return digest(json.dumps(sorted(self.tokenizer.get_vocab().items())))
+        return self.checkpoint.vocabulary_digest
 
 
 def _stop(*_: object) -> None:
