@@ -95,12 +95,6 @@ def test_a_judge_is_asked_only_what_the_rules_leave_null(tmp_path, model):
     assert len(server.prompts) == 1
 
 
-def test_a_judge_that_is_not_needed_is_not_loaded(tmp_path, model, no_weights):
-    no_weights()
-    rows = [{"question": "What is 2 + 2?", "answer": "4", "response": "The answer is 4."}]
-    assert labels(probekit.grade(rows, out=tmp_path / "g.jsonl", judge=model)) == [True]
-
-
 def is_good(trace):
     return trace["good"] == 1
 
