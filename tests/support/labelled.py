@@ -31,7 +31,8 @@ def gsm8k_unmarked() -> Iterator[Trace]:
     """The same solutions without their last line, "A: 18", where the line before it ends in that number."""
     for each in gsm8k():
         working, _, answer = each.response.rpartition("\nA: ")
-        if working and f">>{answer}" in working.rpartition("\n")[2]:
+        line = working.rpartition("\n")[2]
+        if "because" not in line and re.search(rf">>{re.escape(answer)}(?!\.?\d)\D*$", line):
             yield trace(each.question, each.answer, re.sub("<<.*?>>", "", working), each.correct)
 
 
@@ -59,7 +60,7 @@ def _in_forms(problems: list[tuple[str, list[str]]], forms: list[str]) -> Iterat
     draw = random.Random(0)
 
     def bare(text: str) -> str:
-        return re.sub(r"\\[a-z]*frac|\\[a-z]+|[\W_]", "", text).casefold()
+        return re.sub(r"(?<=\d) +\(.*|^[a-z] ?=|\\[a-z]+|[\W_]", "", text).casefold()
 
     for question, accepted in problems:
         form, other = draw.choice(forms), accepted[0]

@@ -58,7 +58,8 @@ def take_choices(columns: Columns, has_answer: bool) -> Choices:
     if isinstance(value, str) and value.lstrip().startswith("{"):
         value = columns.as_list(f"[{value}]", "choices")[0]  # type: ignore[index]
     if isinstance(value, dict):  # ARC's {"text": [...], "label": [...]}, or {"A": ..., "B": ...}
-        labels, value = value.get("label") or [], value.get("text", [value[key] for key in sorted(value)])
+        labels = value["label"] if isinstance(value.get("label"), list) else []
+        value = value.get("text", [value[key] for key in sorted(value)])
     items = columns.as_list(value, "choices") or []
     if items and all(isinstance(item, dict) for item in items):
         labels, items = [follow(item, "label") for item in items], [follow(item, "text") or item for item in items]

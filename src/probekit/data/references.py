@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from fractions import Fraction
 from itertools import pairwise
 
 Span = tuple[int, int]
@@ -19,21 +20,18 @@ _NO_VALUE = re.compile(
     r"|n/a|N/A|NaN|nan|NaT|<NA>|<unk>|Err:\d{3}|#(?i:N/A|N/D|NV|GETTING_DATA)|#[^\W\d][\w/]{1,12}[!?]|#{3,}"
 )
 _ASKS_FOR_ALL = re.compile(
-    r"\b(?:both|(?:find|list|give|name|state|determine|enter|select|choose|what are) (?:all|every|each)|all that apply"
+    r"\b(?:both|solve|respectively|for (?:which|what)|(?:find|list|give|name|state|determine|enter|select|choose|what are) (?:all|every|each)|all that apply"
     r"|(?:find|list|give|state|determine|what are) (?:the|its) (?:\w+ ){0,2}(?:roots|solutions|zeros|zeroes|values"
     r"|factors|divisors|eigenvalues|coordinates|numbers|integers|primes))\b",
     re.I,
 )
-_COUNTS = re.compile(r"\b(?:how (?:many|much)|sum of|product of|number of|when|what year)\b", re.I)
+_ASKS_FOR_ONE = re.compile(
+    r"\b(?:how (?:many|much)|the (?:sum|product|number) of|^when|what year|(?:give|find|name) (?:one|an?|any))\b", re.I
+)
 
 
 def is_missing(reference: str | None) -> bool:
     return bool(_NO_VALUE.fullmatch((reference or "").strip()))
-
-
-def asks_for_all(question: str) -> bool:
-    """Whether it asks for several things, such as both roots, and not for one thing about them."""
-    return bool(_ASKS_FOR_ALL.search(question[-2000:])) and not _COUNTS.search(question[-2000:])
 
 
 def are_parts(question: str, references: Sequence[str]) -> bool:
@@ -41,7 +39,18 @@ def are_parts(question: str, references: Sequence[str]) -> bool:
     if all(len(each.strip("() ")) == 1 and each.isupper() for each in references):
         return True
     is_mathematics = not any(re.search(r"(?<![\\a-z])[^\W\d]{3}", each) for each in references)
-    return asks_for_all(question) and (is_mathematics or "both" in question.lower().split())
+    if not _ASKS_FOR_ALL.search(question[-2000:]) or _ASKS_FOR_ONE.search(question[-2000:]):
+        return False
+    return len(set(map(_size, references))) > 1 if is_mathematics else "both" in question.lower().split()
+
+
+def _size(reference: str) -> float | str:
+    """The same for 0.5, 1/2 and \\frac{1}{2}."""
+    text = reference.replace("}{", "/").strip("\\dfrac{}$ ").replace(" ", "")
+    try:
+        return round(float(Fraction(text[:50])), 2) if "e" not in text.lower() else text
+    except (ValueError, ZeroDivisionError):
+        return text
 
 
 def final_reference(text: str) -> str:

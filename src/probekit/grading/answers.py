@@ -8,15 +8,15 @@ from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
+from itertools import islice
 
 from probekit.data.references import MAX_PROSE, Span, find_boxes, join_boxes, last_boxes, trim
 from probekit.grading.json_replies import answer_field
 from probekit.grading.languages import ANSWER_WORDS, COPULAS, is_foreign, number_readings
-from probekit.grading.letters import chosen_letters
+from probekit.grading.mentions import Mention, link_in
 from probekit.grading.questions import Question, read_question
 from probekit.grading.replies import next_questions, own_text
-from probekit.grading.statements import stated_names, stated_values, values_in
-from probekit.grading.values import Words, parse, prose_words
+from probekit.grading.statements import Reading, Sentence
 from probekit.grading.words import FUNCTION_WORDS, sentence_end, sentences, word_set, words_of
 
 _LEAD = re.compile(r"(?:\\boxed\{|<answer>|####|(?i:\banswer\b(?: is)?)[*:]*)[\s(*$]*\Z")
@@ -29,8 +29,8 @@ _MARKER = re.compile(
     re.M,
 )
 _WORKING = re.compile(
-    r"\W*(?:first,|step|let|okay|ok|hmm|to (?:answer|find|solve|calculate|determine)|we (?:need|know|start))\b"
-    r"|\W*first,|.*[:?]\W*$",
+    r"\W*(?:step|let|okay|ok|hmm|to (?:answer|find|solve|calculate|determine)|we (?:need|know|start))\b"
+    r"|\W*first,|.*:\W*$",
     re.I,
 )
 _EXPLANATION = re.compile(
@@ -52,29 +52,29 @@ _PLEASANTRY = re.compile(
     r"|(?:great|good|easy|tricky|interesting) (?:question|one)|happy to help)\b|^\W*(?:sure|certainly|of course)\W*$",
     re.I,
 )
-_YES_OR_NO = re.compile(
-    r"[\s*\"(]*((?:yes|no|true|false)(?:(?:,? or(?: maybe)? | and |/)(?:yes|no|true|false))?)"
-    r"(?:[*\")]*(?:$|[,.:;!\n]| [-(—]| because| since)|(?<=yes) (?=it|he|she|they)\b)",
-    re.I,
-)
-_ALTERNATIVE = re.compile(
-    r"(?:[}$*,. ]|\\\)){1,6}\(?(?:or|(?:but |although )?(?:it )?(?:could|might|may) also be)"
-    r"(?:,? (?:maybe|possibly|perhaps|it (?:is|could be|might be)),?)? (?=[-$\\(]*(?:\d|[A-Z]\b))",
-    re.I,
-)
 _NO_VALUES = word_set("correct right follow below following")  # "The answer is correct."
 
 
 @dataclass(frozen=True)
 class Answer:
-    text: str  # what `start:end` says, with its boxes joined and its number as English writes it
+    text: str  # what `start:end` says, with its parts joined and its number as English writes it
     start: int
     end: int
     statement: Span  # the box, the field or the sentence that gives it
     is_marked: bool  # or else it is only what a sentence seems to state
-    rivals: tuple[str, ...] = ()  # what the reply may equally mean
-    unlikely: tuple[str, ...] = ()  # what it could mean
-    reply: str = ""  # as it was searched: its own turn, with what cannot be an answer blanked
+    rivals: tuple[str, ...]  # what the reply may equally mean
+    unlikely: tuple[str, ...]  # what it could mean
+    reply: str  # as it was searched: see `own_text`
+
+
+@dataclass(frozen=True)
+class _Found:
+    reading: Reading
+    statement: Span
+    is_marked: bool
+
+    def against(self, other: "_Found") -> "_Found":
+        return replace(self, reading=self.reading._replace(rivals=(other.reading.best,)))
 
 
 def answer_lead(prefill: str) -> str:
@@ -90,16 +90,18 @@ def find_answer(reply: str, *, choices: Sequence[str] = (), question: str = "") 
 
 @lru_cache(64)  # a verdict and a vote ask in turn
 def _find_in_own_turn(reply: str, question: Question) -> Answer | None:
-    text = own_text(reply)
-    for start, asked, is_headed in next_questions(text):
-        before = text[:start].rstrip()
-        if found := _Search(before, question).answer():
-            known = question.keys | {word.key for word in words_of(before[-MAX_PROSE:])}
-            words = [word.key for word in words_of(asked) if word.key not in FUNCTION_WORDS]
-            unknown = [key for key in words if key not in known]
-            is_new = any(map(str.isdecimal, unknown)) or 2 * len(unknown) >= len(words) > 0
-            if is_headed + found.is_marked + is_new >= 2:
-                return found
+    """A base model may answer, and then go on to a question of its own."""
+    text = own_text(reply, question.text)
+    for start, label, asked in islice(next_questions(text), 3):
+        found = _Search(text[:start].rstrip(), question).answer()
+        if not found and label.endswith(" 1"):
+            break  # it numbers the parts of its own working
+        known = question.keys | {word.key for word in words_of(text, max(0, start - MAX_PROSE), start)}
+        words = [word.key for word in words_of(asked) if word.key not in FUNCTION_WORDS]
+        unknown = [key for key in words if key not in known]
+        is_new = any(map(str.isdecimal, unknown)) or 2 * len(unknown) >= len(words) > 0
+        if found and bool(label) + found.is_marked + is_new >= 2:
+            return found
     return _Search(text, question).answer()
 
 
@@ -110,205 +112,165 @@ class _Search:
         self.foreign = is_foreign(self.context)
 
     def answer(self) -> Answer | None:
-        boxes, markers = find_boxes(self.text), list(deque(_MARKER.finditer(self.text), 8))
-        field = answer_field(self.text)
+        text = self.text
+        boxes, markers, field = find_boxes(text), list(deque(_MARKER.finditer(text), 8)), answer_field(text)
         last = max([0, *(start for start, _ in boxes[-1:]), *(marker.end() for marker in markers[-1:])])
-        if field and (
-            last <= field[1][1] or self.text.endswith(("}", "```")) and '":' in self.text[field[1][1] : last]
-        ):
+        if field and (last <= field[1][1] or (text.endswith(("}", "```")) and '":' in text[field[1][1] : last])):
             found = self._in_field(*field)
         elif boxes:
             found = self._boxed(boxes, markers)
-        elif self.question.options and len(self.text.rpartition("\n")[2].strip(" *()[].")) == 1:
-            found = self._stated((self.text.rfind("\n") + 1, len(self.text)), True)
         else:
             found = self._marked(markers) or self._unmarked()
         if found is None:
             return None
-        text, other = number_readings(found.text, self.context)
-        rivals, unlikely = (
-            tuple(number_readings(each, self.context)[0] for each in others)
-            for others in (found.rivals, found.unlikely)
-        )
-        return replace(found, text=text, rivals=rivals, unlikely=(*unlikely, *filter(None, [other])), reply=self.text)
+        _, best, rivals, unlikely = found.reading
+        said, *other_reading = filter(None, number_readings(best.text, self.context))
+        others = [[number_readings(each.text, self.context)[0] for each in some] for some in (rivals, unlikely)]
+        doubts = tuple(others[0]), (*others[1], *other_reading)
+        return Answer(said, best.start, best.end, found.statement, found.is_marked, *doubts, text)
 
-    def _in_field(self, value: str, span: Span) -> Answer | None:
-        if not value.strip():
+    def _read(self, sentence: Span, is_marked: bool) -> _Found | None:
+        if (span := trim(self.text, *sentence)) is None:
             return None
-        if value != self.text[slice(*span)] and "\\boxed" not in value:  # it has escapes, or is a list
-            return Answer(value.strip(), *span, span, True)
-        inner = _Search(value, self.question)
-        found = inner.answer() if "\\boxed" in value else inner._stated((0, len(value)), True)
-        start = span[0] + max(0, self.text[slice(*span)].rfind(found.text)) if found else 0
-        return found and replace(found, start=start, end=min(start + len(found.text), span[1]), statement=span)
+        return _Found(Sentence(self.text, span, self.question, self.foreign, is_marked).reading(), span, is_marked)
 
-    def _boxed(self, boxes: list[Span], markers: list[re.Match[str]]) -> Answer:
+    def _in_field(self, value: str, span: Span) -> _Found | None:
+        if value == self.text[slice(*span)] and "\\boxed" not in value:
+            return self._read((span[0], min(span[1], span[0] + MAX_PROSE)), True)
+        boxes = find_boxes(value)  # it has escapes or a box, or is a list
+        said = join_boxes(value, last_boxes(value, boxes)) if boxes else value.strip()
+        return _Found(Reading("value", Mention(*span, (said,))), span, True) if said else None
+
+    def _boxed(self, boxes: list[Span], markers: list[re.Match[str]]) -> _Found:
         run = last_boxes(self.text, boxes)
         span = run[0][0], run[-1][1]
-        found = self._with_alternative(Answer(join_boxes(self.text, run, keep_or=True), *span, span, True))
+        found = _Found(Reading("value", Mention(*span, (join_boxes(self.text, run, keep_or=True),))), span, True)
         later = self._marked([marker for marker in markers if marker.start() > span[1] and marker["verb"]])
-        is_revised = later and all(any(map(str.isdecimal, each.text)) for each in (found, later))
-        return replace(found, rivals=(later.text,)) if later and is_revised else found
+        if later and all(any(map(str.isdecimal, each.reading.best.text)) for each in (found, later)):
+            return found.against(later)
+        return self._with_alternative(found, self.text.find("}", span[1]) + 1 or span[1])
 
-    def _with_alternative(self, found: Answer) -> Answer:
+    def _with_alternative(self, found: _Found, end: int) -> _Found:
         """A hedge may stand outside the box or the sentence: "The answer is 3. Or maybe 4."."""
-        link = _ALTERNATIVE.match(self.text, found.end)
-        rest = link and trim(self.text, link.end(), sentence_end(self.text, link.end())[0], "*()")
-        other = self._stated(rest, True) if rest else None
-        if not rest or not other or other.start > rest[0] + 2 or len(self.text[other.end : rest[1]].split()) > 2:
+        other = next((self._read(each, True) for each in sentences(self.text, end, end + 8)), None)
+        if (
+            other is None
+            or other.reading.kind == "words"
+            or other.reading.best.is_computed
+            or "{" in other.reading.best.text[-1]
+        ):
             return found
-        return replace(found, text=f"{found.text} or {other.text}", end=other.end, statement=(found.start, other.end))
+        best, second = found.reading.best, other.reading.best
+        if (
+            link_in(self.text[end : second.start]) != "or"
+            or len(words_of(self.text, second.end, other.statement[1])) > 2
+        ):
+            return found
+        return _Found(Reading(other.reading.kind, best.joined(second, "or")), (best.start, second.end), True)
 
-    def _marked(self, markers: list[re.Match[str]]) -> Answer | None:
+    def _marked(self, markers: list[re.Match[str]]) -> _Found | None:
         """What the last marker gives, unless it heads the working."""
+        text = self.text
+        if self.question.options and len(text.rpartition("\n")[2].strip(" *()[].")) == 1:
+            return self._read((text.rfind("\n") + 1, len(text)), True)  # a last line that is one letter
         for marker in reversed(markers):
-            rest = trim(self.text, marker.end(), marker.end() + 2 * MAX_PROSE, "*`:")
-            stop = sentence_end(self.text, rest[0]) if rest else (0, 0)
-            span = trim(self.text, rest[0], stop[0]) if rest else None
-            if span is None or self.text.startswith("?", stop[0]):
+            start = (trim(text, marker.end(), marker.end() + MAX_PROSE, "*`:") or (len(text),))[0]
+            end, after = self._statement_end(start)
+            found, sentence, rest = self._read((start, end), True), text[start:end], text[after : after + MAX_PROSE]
+            is_empty = sentence.endswith(":") or _NO_VALUES.intersection(word.key for word in words_of(sentence)[:2])
+            if not found or is_empty or (text.startswith("?", end) and found.reading.kind != "letter"):
                 continue
-            sentence, after = self.text[slice(*span)], self.text[stop[1] : stop[1] + MAX_PROSE]
-            if marker["terse"] and after.strip() and (isinstance(parse(sentence), Words) or _WORKING.match(sentence)):
-                continue  # these also start headings and worked answers
-            if sentence.endswith(":") or not _NO_VALUES.isdisjoint(word.key for word in words_of(sentence)[:2]):
-                continue
-            if found := self._stated(span, True):
-                is_bare = not words_of(self.text, span[0], found.start) and not isinstance(parse(found.text), Words)
-                is_bare = is_bare and len(self.text[found.end : span[1]].partition(",")[0].split()) <= 3
-                is_listed = "   " in self.text[marker.end() : span[0]]  # under a number that was blanked
-                if after.strip() and (is_listed or not is_bare):
-                    if marker["preface"] or is_listed or _WORKING.match(sentence):
-                        return None
-                    if not (marker["verb"] or self.question.is_fact or _EXPLANATION.match(after)):
-                        return self._against_conclusion(found, "final" in self.text[: marker.end()][-20:].lower())
-                return self._with_alternative(found)
+            kind, best = found.reading[:2]
+            is_bare = kind != "words" and not words_of(text, start, best.start)
+            is_bare = is_bare and len(text[best.end : end].partition(",")[0].split()) <= 3
+            is_listed = "\n  " in text[marker.end() : start] and kind != "letter"  # under a number that was blanked
+            if rest.strip() and (is_listed or not is_bare):
+                if marker["terse"] and (kind != "words" or "\n" in rest.strip() or marker[0] == "####"):
+                    continue  # these also start headings and worked answers
+                if marker["preface"] or is_listed or _WORKING.match(sentence):
+                    return None
+                if not (marker["verb"] or self.question.is_fact or _EXPLANATION.match(rest)):
+                    return self._against_conclusion(found, "final" in text[: marker.end()][-20:].lower())
+            return self._with_alternative(found, after)
         return None
 
-    def _against_conclusion(self, found: Answer, is_final: bool) -> Answer:
+    def _statement_end(self, start: int) -> Span:
+        """That of its sentence, or of a list of options that stand one to a line."""
+        end = start
+        for line in self.text[start : start + MAX_PROSE].splitlines(keepends=True):
+            if line.strip("-*( ")[1:].strip(").:* \n") not in self.question.options:
+                break
+            end += len(line)
+        stop = sentence_end(self.text, start)
+        return (end, end) if end > stop[1] else stop
+
+    def _against_conclusion(self, found: _Found, is_final: bool) -> _Found:
         """Of an answer that more numbers follow."""
         last = self._concluded()
-        if last is None or last.start < found.end or not any(map(str.isdecimal, last.text)):
+        if last is None or last.reading.kind != "value" or last.statement[0] < found.statement[1]:
             return found
         first, closing = (self.text[slice(*each.statement)] for each in (found, last))
-        if not is_final and (_INFERENCE.match(closing) or ("=" in first and "=" in closing)):
-            return last
-        return replace(found, rivals=(last.text,))
+        goes_on = _INFERENCE.match(closing) or ("=" in first and "=" in closing)
+        return last if goes_on and not is_final else found.against(last)
 
-    def _unmarked(self) -> Answer | None:
+    def _unmarked(self) -> _Found | None:
         """A reply that recalls gives its answer first, and one that works it out gives it last."""
         text, question = self.text, self.question
-        opening = [span for span in sentences(text, 0, MAX_PROSE) if not _PLEASANTRY.search(text[slice(*span)])]
-        if not opening:
-            return None
-        first, ending = text[slice(*opening[0])], text[slice(*self._last_sentences()[-1])]
-        found = self._stated(opening[0], False) if not _NO_CONCLUSION.search(first) else None
-        if _SECOND_THOUGHTS.search(text, opening[0][1]) or _WORKING.match(first):
+        opening = self._sentences(0, MAX_PROSE)[:8]
+        said = [found for each in opening if not self._is_open(each) and (found := self._read(each, False))]
+        if not said or _WORKING.match(text[slice(*opening[0])]) or _SECOND_THOUGHTS.search(text, opening[0][1]):
             return self._concluded()
-        if found and isinstance(parse(found.text), bool):
-            return found
-        if found and question.options and found.start <= opening[0][0] + 3 and len(found.text) == 1:
-            return self._opening_letter(found)
-        if found and opening[1:] and text[found.start : found.end] == first.strip("*.! ") and "=" not in first:
-            is_explained = _EXPLANATION.match(text, opening[1][0])  # it is all of the first sentence
-            if is_explained or not _INFERENCE.match(ending):
-                return found if is_explained or question.is_fact else self._against_conclusion(found, True)
+        first, (kind, best) = said[0], said[0].reading[:2]
+        is_inferred = any(_INFERENCE.match(text, start) for start, _ in self._ending()[-1:])
+        if (
+            first.statement[0] < opening[0][1]
+            and kind != "words"
+            and not words_of(text, first.statement[0], best.start)
+        ):
+            if kind == "letter":  # unless it goes on through the other options
+                last, listed = (
+                    self._concluded(),
+                    {each.reading.best.text for each in said if each.reading.kind == "letter"},
+                )
+                return last if len(listed) > 2 else first.against(last) if last and last.reading.kind == kind else first
+            is_alone = best.end == first.statement[1] and not best.is_computed
+            if kind == "truth" or (is_alone and opening[1:] and _EXPLANATION.match(text, opening[1][0])):
+                return first
+            if is_alone and not is_inferred and not question.is_fact:
+                return self._against_conclusion(first, True)
         is_recalled = question.is_fact or not any(map(str.isdecimal, text[: 4 * MAX_PROSE]))
-        if question.options or not is_recalled or _INFERENCE.match(ending) or "=" in text:
+        if question.options or not is_recalled or is_inferred or "=" in text:
             return self._concluded()
-        said = [
-            each
-            for span in opening
-            if not _NO_CONCLUSION.search(text[slice(*span)]) and (each := self._stated(span, False))
-        ]
         if question.kind in ("number", "date"):
-            said = [each for each in said if not isinstance(parse(each.text), Words)] or said
-        news = (each for each in said if any(word.key not in question.echoes for word in words_of(each.text)))
-        return next(news, said[0] if said else None)
+            said = [each for each in said if each.reading.kind == "value"] or said
+        news = (
+            each for each in said if any(word.key not in question.echoes for word in words_of(each.reading.best.text))
+        )
+        return self._unless_a_remark(next(news, said[0]))
 
-    def _opening_letter(self, found: Answer) -> Answer | None:
-        """Of a reply that begins "B) ...", unless it goes on through the other options."""
-        lines = (line.lstrip("(* ") for line in self.text[: 4 * MAX_PROSE].splitlines())
-        last = self._concluded()
-        if len({line[0] for line in lines if line[:1].isupper() and line[1:2] in (")", ".")}) > 1:
-            return last
-        return replace(found, rivals=(last.text,)) if last and len(last.text) == 1 and last.text.isupper() else found
+    def _sentences(self, start: int, end: int) -> list[Span]:
+        return [span for span in sentences(self.text, start, end) if not _PLEASANTRY.search(self.text[slice(*span)])]
 
-    def _last_sentences(self) -> list[Span]:
-        return sentences(self.text, max(0, len(self.text) - MAX_PROSE), len(self.text))[-4:] or [(0, 0)]
+    def _ending(self) -> list[Span]:
+        return self._sentences(max(0, len(self.text) - MAX_PROSE), len(self.text))[-4:]
 
-    def _concluded(self) -> Answer | None:
+    def _is_open(self, sentence: Span) -> bool:
+        return bool(_NO_CONCLUSION.search(self.text[slice(*sentence)]))
+
+    def _concluded(self) -> _Found | None:
         """The last value or letter that a finished sentence states, or else the words of the last one."""
         in_words = None
-        for span in reversed(self._last_sentences()):
-            sentence = self.text[slice(*span)]
-            if _PLEASANTRY.search(sentence):
-                continue
-            if _NO_CONCLUSION.search(sentence):
-                return None if in_words is None or not self.question.is_fact else in_words
-            found = self._stated(span, False)
-            is_words = found is None or (isinstance(parse(found.text), Words) and not self._is_letter(found))
-            if found and (
-                not is_words
-                or (in_words is None and self.question.kind in ("person", "name") and not self.question.options)
-            ):
+        for span in reversed(self._ending()):
+            if self._is_open(span):
+                return in_words if self.question.is_fact else None
+            found = self._read(span, False)
+            wants_words = self.question.kind in ("person", "name", "order") and not self.question.options
+            if found and (found.reading.kind != "words" or (wants_words and not in_words)):
                 return found
             in_words = in_words or found
-        return in_words
+        return in_words and self._unless_a_remark(in_words)
 
-    def _is_letter(self, found: Answer) -> bool:
-        return bool(chosen_letters(self.text, *found.statement, len(self.question.options), False))
-
-    def _stated(self, sentence: Span, is_marked: bool) -> Answer | None:
-        """What one sentence gives: a choice, yes or no, a value, or words."""
-        text, question, span = self.text, self.question, trim(self.text, *sentence)
-        if span is None:
-            return None
-        is_sure = True
-        if letters := chosen_letters(text, *span, len(question.options), is_marked):
-            readings = letters[::-1]
-            if text[readings[0][0]] != text[readings[-1][0]] and " or " in text[readings[-1][1] : readings[0][0]]:
-                readings = [(letters[0][0], letters[-1][1])]
-        elif (truth := _YES_OR_NO.match(text, *span)) and (question.kind != "number" or truth.end() == span[1]):
-            readings = [truth.span(1)]
-        elif question.kind == "order" or any(
-            text[slice(*span)].casefold() == each.casefold().rstrip(".") for each in question.options
-        ):
-            readings = [span]
-        elif not prose_words(text[slice(*span)]) and not values_in(text, *span, self.foreign):
-            readings = [span]  # a symbol, a variable or brackets
-        else:
-            values, names = stated_values(text, *span, question, self.foreign), stated_names(text, *span, question)
-            if values and not self._is_name(names[0], values[0], span):
-                readings, is_sure = values, self.foreign
-            elif (
-                question.kind == "number"
-                and not is_marked
-                and not question.options
-                and len(text[slice(*span)].split()) > 4
-            ):
-                return None  # a whole sentence must not win a vote
-            else:
-                readings = names
-        first, *others = (text[start:end] for start, end in readings)
-        rivals = tuple(others) if is_sure else ()
-        return Answer(first, *readings[0], span, is_marked, rivals, () if is_sure else tuple(others)) if first else None
-
-    def _is_name(self, name: Span, value: Span, sentence: Span) -> bool:
-        """Whether a sentence that has both gives its words, and not its number."""
-        question, words = self.question, words_of(self.text, *name)
-        if question.kind in ("number", "date") or self.foreign or not words or value == sentence:
-            return False
-        is_capitalised = words[0].capital and words[-1].end - words[0].start > 1 and name != value
-        if name[0] <= value[0] and value[1] <= name[1]:  # "Apollo 11", "10 Downing Street"
-            is_titled = all(word.capital or word.key.isdecimal() or word.key in FUNCTION_WORDS for word in words)
-            return (
-                is_titled
-                and isinstance(parse(self.text[slice(*name)]), Words)
-                and any(word.capital and word.key not in FUNCTION_WORDS for word in words)
-                and (question.is_fact or question.kind != "")
-            )
-        is_offered = words[0].key in question.offered and is_capitalised
-        is_first = name[0] < value[0] and (
-            question.is_fact or (question.kind == "name" and words[0].key in question.keys)
-        )
-        return is_offered or (is_capitalised and (question.kind == "person" or is_first))
+    def _unless_a_remark(self, found: _Found) -> _Found | None:
+        """A few words may stand where a number was asked for. A whole sentence must not win a vote."""
+        is_remark = found.reading.kind == "words" and len(words_of(self.text, *found.statement)) > 4
+        return None if is_remark and self.question.kind == "number" and not self.question.options else found

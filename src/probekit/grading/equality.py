@@ -66,20 +66,23 @@ class Comparison:
         if isinstance(ours, Brackets) or isinstance(theirs, Brackets):
             return ours == theirs
         if isinstance(ours, bool):
-            if not isinstance(theirs, bool | Several):
+            if isinstance(theirs, Words):
                 raise Undecided("the reply says neither yes nor no")
             return ours == theirs
-        if Words in (type(ours), type(theirs)) or isinstance(theirs, bool) or self._is_word_list(plain):
+        if Words in (type(ours), type(theirs)) or isinstance(theirs, bool):
             return same_phrase(plain, plain_text(answer), self.question)
-        if isinstance(ours, Several) and isinstance(theirs, Number) and len(ours.parts) == answer.count(",") + 1:
-            theirs = parse(answer.replace(",", ", "))  # 200,100
+        if {type(ours), type(theirs)} == {Several, Number} and reference.count(",") == answer.count(","):
+            ours, theirs = (parse(each.replace(",", ", ")) for each in (reference, answer))  # 200,100
         is_decimal = isinstance(theirs, Number) and theirs.step and not isinstance(ours, Number)
-        if is_decimal and _DECIMAL_COMMA.fullmatch(plain):
+        if is_decimal and _DECIMAL_COMMA.fullmatch(plain) and plain.replace(",", ".") == plain_text(answer):
             raise Undecided("unparsable reference: its comma may be a decimal point")
         return self._same(ours, theirs)
 
-    def _is_word_list(self, reference: str) -> bool:
-        return self.question.kind == "order" and reference.replace(" ", "").isalpha()
+    def is_sure(self, reference: str, answer: str) -> bool:
+        try:
+            return self.same(reference, answer)
+        except Undecided:
+            return False
 
     def _same(self, ours: Value, theirs: Value) -> bool:
         match ours, theirs:
@@ -105,9 +108,11 @@ class Comparison:
                 return _same_date(ours, theirs)
             case Time(), Time():
                 return _same_time(ours, theirs)
-            case Formula(), Formula() if self.tolerance is None and (ours.unit == theirs.unit or not ours.unit):
+            case Formula(), Formula() if self.tolerance is None and (
+                ours.unit == theirs.unit or not (ours.unit and theirs.unit)
+            ):
                 return self._same_formula(ours.latex, theirs.latex)
-        one, other = self._as_number(ours, True), self._as_number(theirs, False)
+        one, other = self.as_number(ours, is_reference=True), self.as_number(theirs)
         if one and other:
             return self._same_quantity(one, other)
         if isinstance(ours, Formula) and isinstance(theirs, Formula):
@@ -134,7 +139,7 @@ class Comparison:
     def _same_formula(self, ours: str, theirs: str) -> bool:
         return ours.replace(" ", "") == theirs.replace(" ", "") or verifier.equivalent(ours, theirs)
 
-    def _as_number(self, value: Value, is_reference: bool) -> Number | None:
+    def as_number(self, value: Value, is_reference: bool = False) -> Number | None:
         if isinstance(value, Time) and len(value.parts) == 2 and value.parts[1] and not value.half:
             return Number(Fraction(*value.parts))
         if isinstance(value, Time) and not any(value.parts[1:]):
@@ -143,8 +148,14 @@ class Comparison:
             return value if isinstance(value, Number) else None
         # 5m is a product, unless the question speaks of metres.
         spaced = parse(f"{value.latex[:-1]} {value.latex[-1]}") if value.latex[-1:].isalpha() else None
-        if isinstance(spaced, Number) and (unit := unit_of(spaced.unit)) and self._is_named(unit):
+        if (
+            isinstance(spaced, Number)
+            and (unit := unit_of(spaced.unit))
+            and unit.dimensions in (each.dimensions for each in self.question.units)
+        ):
             return spaced
+        if "\\text" in value.latex or "\\mathrm" in value.latex:
+            raise Undecided("words and mathematics are mixed")
         try:
             exact = verifier.value_of(value.latex)
         except verifier.Unparsable:
@@ -152,9 +163,6 @@ class Comparison:
                 raise
             return None
         return None if exact is None else Number(exact, unit=value.unit)
-
-    def _is_named(self, unit: Unit) -> bool:
-        return any(each.dimensions == unit.dimensions for each in self.question.units)
 
     def _same_quantity(self, ours: Number, theirs: Number) -> bool:
         if not theirs.unit or ours.unit == theirs.unit:
@@ -166,14 +174,12 @@ class Comparison:
         if given and wanted and given.dimensions == wanted.dimensions:
             return self._same_number(ours, _converted(theirs, given, wanted))
         if given and wanted and ours.unit:
-            # "60 miles" may be short for "60 miles per hour", and "25 degrees" for "25 degrees Celsius".
-            short, long = sorted((each.unit.replace("degrees", "°").rstrip("s") for each in (ours, theirs)), key=len)
-            return (
-                long.startswith(short)
-                and not long[len(short) :].lstrip("s")[:1].islower()
-                and "^" not in long
-                and self._same_number(ours, theirs)
+            # "$60" may be short for "60 dollars per hour", and "25 degrees" for "25 degrees Celsius".
+            is_rate = " per " in ours.unit + theirs.unit and (
+                given.dimensions < wanted.dimensions or wanted.dimensions < given.dimensions
             )
+            is_degrees = unit_of("°") in (given, wanted) and bool(given.offset or wanted.offset)
+            return (is_rate or is_degrees) and self._same_number(ours, theirs)
         if self._same_number(ours, theirs):
             return True
         if given and not ours.unit and self.rounds:
@@ -227,23 +233,27 @@ def _converted(number: Number, given: Unit, wanted: Unit) -> Number:
 
 def _one_value(several: Several) -> tuple[Value, ...]:
     """Its forms, if it is one value: "1/3 or 0.33", "2 hours and 30 minutes". A hedge has none."""
-    parts = [part.right if isinstance(part, Equation) else part for part in several.parts]
-    names = {part.left for part in several.parts if isinstance(part, Equation)}
-    comparison, last = Comparison(rounds=False), parts[-1]
-    numbers = [comparison._as_number(part, False) for part in parts] if isinstance(last, Number) else []
-    known = [each for each in numbers if each]
-    if len(known) == len(parts) and len(names) < 2:
-        units = [unit for each in known if (unit := _measure(each.unit))]
-        if len(units) == len(known) and len({unit.dimensions for unit in units}) == 1:
-            known = [_converted(each, unit, units[0]) for each, unit in zip(known, units, strict=True)]
-            is_sum = several.link == "," and known[0].value != known[1].value and units[0].scale > units[1].scale
-            if is_sum:
-                return (Number(sum(each.value for each in known) + Fraction(0), unit=parts[0].unit),)  # type: ignore[union-attr]
-        first, *others = map(_scaled, known)
-        is_rounded = several.link != "," and all(each.step != first.step and each.step for each in others)
-        if all(abs(each.value - first.value) <= is_rounded * max(each.step, first.step) / 2 for each in others):
-            return tuple(parts)
-    return (last,) if several.link == "≈" else ()
+    parts = tuple(part.right if isinstance(part, Equation) else part for part in several.parts)
+    otherwise = parts[-1:] if several.link == "≈" else ()
+    if (
+        not isinstance(parts[-1], Number)
+        or len({each.left for each in several.parts if isinstance(each, Equation)}) > 1
+    ):
+        return otherwise
+    numbers = list(filter(None, map(Comparison().as_number, parts)))
+    if len(numbers) < len(parts):
+        return otherwise
+    unit, units = numbers[0].unit, list(filter(None, (_measure(each.unit) for each in numbers)))
+    if len(units) == len(numbers) and len({each.dimensions for each in units}) == 1:
+        numbers = [_converted(each, own, units[0]) for each, own in zip(numbers, units, strict=True)]
+        if several.link == "," and numbers[0].value > numbers[1].value and units[0].scale > units[1].scale:
+            return (Number(sum((each.value for each in numbers), Fraction(0)), unit=unit),)
+    first, *others = map(_scaled, numbers)
+    for each in others:
+        is_rounded = several.link != "," and each.step and each.step != first.step
+        if abs(each.value - first.value) > (max(each.step, first.step) / 2 if is_rounded else 0):
+            return otherwise
+    return parts
 
 
 def _same_time(ours: Time, theirs: Time) -> bool:

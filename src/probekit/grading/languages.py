@@ -43,7 +43,7 @@ FOREIGN_DIGITS = (
     rf"|\d+(?= (?i:{'|'.join(_SCALE)})\b))(?: (?i:{'|'.join(_SCALE)})\b)?"
 )
 _WRITTEN = re.compile(r"\\?[$£€¥₽₹]? ?(?P<sign>-?)(?P<digits>\d++(?:(?:[,.']| (?=\d{3}))\d++)*+)[.,]?(?P<words>\D*)")
-TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|sf)|mbox)\s*\{([^{}]*)\}")
+TEXT_COMMAND = re.compile(r"\\(?:text(?:bf|it|rm|normal)?|math(?:rm|bf|sf)|mbox)\s*\{((?:[^{}]|\{[^{}]*\})*)\}")
 _ENGLISH = re.compile(r"\b(?:the|is|are|of|has|have|and|she|they|with|each|there|that|how|what|it|we|answer)\b", re.I)
 _FOREIGN = re.compile(
     r"\b(?:der|das|und|ist|wie|viele?|sind|hat|le|la|les|des|est|et|combien|el|los|las|es|que|por|il|di|che|het|een|"

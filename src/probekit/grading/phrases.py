@@ -14,7 +14,7 @@ _TITLES = word_set("president sir dame dr mr mrs ms king queen prince princess l
 _FEATURES = word_set("lake river ocean sea island desert mountain mount planet")  # before or after a name
 _LINK = re.compile(r",? \(?(?:and/or|or|and) |[,;] | ?/ ?")
 _ASKS_FOR_ONE = re.compile(r"\b(?:what|which|who)(?: \w+)? (?:is|was|has)\b", re.I)
-_MATHEMATICS = re.compile(r"[\\^=<>*]|\s[-+]\s|(?<!\w)-\d")
+_MATHEMATICS = re.compile(r"[\\^=<>]|\s[-+]\s|(?<!\w)-\d")
 
 
 def same_phrase(reference: str, answer: str, question: Question) -> bool:
@@ -25,14 +25,15 @@ def same_phrase(reference: str, answer: str, question: Question) -> bool:
         if set(ours) & set(theirs) or (_MATHEMATICS.search(reference) and _MATHEMATICS.search(answer)):
             raise Undecided("words and mathematics are mixed")
         return False
-    if question.kind == "order":
+    is_list = len(ours) > 2 and reference.islower() and question.keys.issuperset(ours + theirs)
+    if (question.kind == "order" and ours[1:]) or is_list:
         return reference.casefold().replace(",", " ").split() == answer.casefold().replace(",", " ").split() or (
             "," in reference + answer and ours == theirs
         )
     if ours and (ours == theirs or ("".join(ours) == "".join(theirs) and "".join(ours).isalpha())):
         return " or " in reference or " or " not in answer
     own, new = _content(reference, question), _content(answer, question)
-    if own and own == new and " or " not in answer:
+    if own and own == new and " or " not in answer and "than" not in ours:
         return True
     is_denied = NEGATIONS.isdisjoint(ours) != NEGATIONS.isdisjoint(theirs)
     if is_denied and [key for key in own if key not in NEGATIONS] == [key for key in new if key not in NEGATIONS]:
@@ -41,10 +42,10 @@ def same_phrase(reference: str, answer: str, question: Question) -> bool:
         return listed
     if not is_denied and _is_short_form(ours, theirs, answer, question):
         return True
-    if len(ours) > 2 and sorted(ours) == sorted(theirs) and FUNCTION_WORDS.isdisjoint(ours) and reference.islower():
-        return False  # a list of words in another order
+    if len(ours) > 2 and sorted(ours) == ours and reference.islower() and FUNCTION_WORDS.isdisjoint(ours[1:-1]):
+        return False  # a sorted list of words, of which a part is not enough
     if _are_related(own or ours, new or theirs, reference, answer):
-        raise Undecided("the answer's words match the reference only in part")
+        raise Undecided("the answer's words match only in part")
     return False
 
 
@@ -70,7 +71,9 @@ def _same_list(reference: str, answer: str, question: Question) -> bool | None:
         is_one = _ASKS_FOR_ONE.search(question.asking) or question.offered
         return (
             False
-            if "or " in answer or (is_one and (len(theirs) > 2 or " and " in answer or question.offered))
+            if "or " in answer
+            or "/" in answer
+            or (is_one and (len(theirs) > 2 or " and " in answer or question.offered))
             else None
         )
     if len(ours) > 1 and set(ours) == set(theirs):
@@ -96,7 +99,7 @@ def _is_short_form(ours: list[str], theirs: list[str], answer: str, question: Qu
             return True
     rest = theirs[len(ours) :]
     goes_on = bool(rest) and rest[0] in FUNCTION_WORDS - {"or", "of", "s"} and "or" not in rest
-    return goes_on and theirs[: len(ours)] == ours and answer.islower() and " and " not in answer
+    return goes_on and theirs[: len(ours)] == ours and answer[0].islower() and " and " not in answer
 
 
 def _is_initial(one: Sequence[str], other: Sequence[str]) -> bool:

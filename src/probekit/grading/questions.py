@@ -16,7 +16,7 @@ YEAR = re.compile(r"\b(?:1\d{3}|20\d\d)\b")
 _KINDS = {  # the first that fits
     "number": re.compile(r"\bhow (?:many|much|long|far|high|tall|old|fast)\b|\b(?:which|what) (?:number|value)", re.I),
     "order": re.compile(
-        r"\b(?:sort|arrange|order|rank) (?:the|these)\b|\b(?:alphabetical|\w+(?:sc|cr)e\w+ing order)", re.I
+        r"^(?!.*\bwh).*\b(?:(?:sort|arrange|order|rank) (?:the|these)\b|(?:alphabetical|\w+ing) order)", re.I
     ),
     "date": re.compile(r"^\W*(?:\w+: )?when\b(?!.*, wh)|\b(?:what|which) (?:year|date)", re.I),
     "person": re.compile(
@@ -103,4 +103,4 @@ class Question:
 
 @lru_cache(2**10)
 def read_question(text: str, choices: tuple[str, ...] = ()) -> Question:
-    return Question(ascii_marks(text[-2000:]), choices or options_in(text))
+    return Question(ascii_marks(text[-2000:]), tuple(map(ascii_marks, choices or options_in(text))))

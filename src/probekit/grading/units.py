@@ -31,6 +31,7 @@ class Unit(NamedTuple):
 def unit_of(text: str) -> Unit | None:
     """If all of the text is one, as "kJ mol^{-1}" and "miles per hour" are."""
     text = _DEGREES.sub(lambda match: "K" if match[3] else f"°{(match[1] or match[2]).upper()}", text.strip())
+    text = text.replace("Nm", "N m").replace("JK", "J K")  # written as one, which pint misreads
     matches = list(_FACTOR.finditer(text[:60]))
     if sum(len(match[0]) for match in matches) != len(text) or not matches or matches[-1][1]:
         return None
@@ -43,7 +44,9 @@ def unit_of(text: str) -> Unit | None:
             factors[-1] = factors[-1][0], factors[-1][1] * _POWERS[name]
         elif name in _POWERS:
             pending = _POWERS[name]
-        elif unit := _named("inch" if name == "in" and len(matches) == 1 + (pending > 1) else name):
+        elif unit := _named(
+            "inch" if name == "in" and (power or sign < 0 or len(matches) == 1 + (pending > 1)) else name
+        ):
             factors.append((unit, sign * pending * int(power or 1)))
             pending = 1
         else:

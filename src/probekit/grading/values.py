@@ -86,33 +86,40 @@ DATE = (
 TIME = r"\d+(?::\d+)+(?: ?(?i:[ap]\.? ?m)\b\.?)?|\d\d? ?(?:[ap]\.m\b\.?|[AP]\.?M\b|am\b)"
 _DATE, _TIME = re.compile(DATE), re.compile(TIME)
 _GROUPED = r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!\d)"
+POWER = (  # of ten
+    r"(?:[eE]|[ $]*(?:[xX*·\u00d7\u22c5]|\\times|\\cdot|times)[ $]*10[ $]*(?:\^|\*\*|<sup>|to the (?:power of )?) ?)"
+    r"(?:[{(] ?[-+\u2013]?\d{1,3} ?[})]|[-+\u2013]?\d{1,3}(?!\d)(?:th\b|</sup>)?)"
+)
 _NUMBER = re.compile(
-    rf"(?P<sign>[-+]?) ?(?:(?:(?P<whole>\d+) )?(?P<above>\d+) ?/ ?(?P<below>0*[1-9]\d*)(?![.\d])"
+    r"(?P<sign>[-+]?) ?(?:(?:(?P<whole>\d+) )?(?P<above>\d+) ?/ ?(?P<below>0*[1-9]\d*)(?![.\d])"
     rf"|(?P<digits>{_GROUPED}|\d+|(?=\.\d))(?:\.(?P<places>\d*)(?:\\(?:overline|bar) ?\{{?(?P<period>\d+)\}}?)?)?"
-    r"(?:(?:[eE]| ?(?:[x×X*·⋅]|\\times|\\cdot|times) ?10 ?(?:\^|\*\*|to the (?:power of )?) ?)[{(]? ?"
-    r"(?P<power>[-+]?\d{1,3})(?!\d)(?:th| ?[})])?)?)(?P<half> and (?:a|one)[ -]half)?"
+    rf"(?P<power>{POWER})?)(?P<half> and (?:a|one)[ -]half)?"
     rf"(?: ?(?P<scale>{'|'.join(SCALES)})(?![a-z])|(?:st|nd|rd|th)\b|_[{{(]? ?(?P<base>\w+) ?[)}}]?$)?"
 )
+_INTEGER = re.compile(r"-?\d+")
 _REWRITES = [
     (re.compile(pattern), new)
     for pattern, new in (
         (r",\\! *|\{,\}", ","),
+        (r"\{\\rm ", r"\\text{"),
+        (r"\\frac\{(\\(?:text|mathrm)\{[^{}]*\}[^{}]*)\}\{(\\(?:text|mathrm)\{[^{}]*\}[^{}]*)\}", r"\1/\2"),  # a unit
         (r"(?<=\d)\\,(?=\d{3})|\\?[$£€]|\\(?:left|right|displaystyle|boxed|rm)(?![a-z])|\\!", ""),
         (r"(?<!\\)\\[,;: ()\[\]]|~|\\q?quad", " "),
         (r"(?<![\w)}*])(\*\*?|`)(?=\S)([^*`]+)\1(?![\w(])", r"\2"),  # Markdown, but not 2**3
-        (r"(?:\{ ?\})? ?\^ ?(?:\\circ|\{ ?\\circ ?\})|\\(?:text)?degree", "°"),
+        (r"(?:\{ ?\})? ?(?:\^ ?\\circ|\^? ?\{ ?\\circ ?\})|\\(?:text)?degree", "°"),
         (r"\\mathrm\{([eid])\}", r"\1"),
-        (r"^(?i:about|approximately|approx\.|around|roughly|exactly|either|both|≈) ?(?=[-.\d\\])", ""),
+        (r"^(?i:(?:at )?about|approximately|approx\.|around|roughly|exactly|either|both|≈) ?(?=[-.\d\\])", ""),
     )
 ]
 _SPELLINGS = {"\\dfrac": "\\frac", "\\tfrac": "\\frac", "\\%": "%", "\\approx": "≈", "–": "-", "⁄": "/", "\\&": "&"}
 _UNIT_SPELLINGS = {"\\cdot": "·", "\\mu ": "μ", "\\mu": "μ", "\\Omega": "Ω", "\\AA": "Å", "μ ": "μ", "k Ω": "kΩ"}
+_BETWEEN_WORDS = str.maketrans("/-·", "   ", ".'")
 _RAISED = re.compile(f"[{SUPERSCRIPTS}]+|(?=[¼-¾⅐-⅞])")
 _FRACTION = re.compile(r"\\frac ?(?:\{ ?(\d+) ?\}|(\d)) ?(?:\{ ?(\d+) ?\}|(\d))")
 _SEPARATOR = re.compile(
-    rf"(?<![\d.,]){_GROUPED}(?!,\d)|(?P<open>[(\[{{](?!or ))|(?P<close>[)\]}}])|(?P<link>[,;]? \(?(?:and/or|and|or)(?:,? (?:maybe|possibly|perhaps|about|approximately),?)? |[,;≈=])"
+    rf"(?<![\d.,]){_GROUPED}(?!,\d)|(?P<open>[(\[{{](?!or ))|(?P<close>[)\]}}])|(?P<link>[,;]? \(?(?:and/or|and|or) |[,;≈=])"
 )
-_LETTERS = re.compile(r"\\[A-Za-z]+(?:\{[a-z]*matrix\}|\{cases\}|\{array\})?|([^\W\d_]+)")
+_LETTERS = re.compile(r"\\[A-Za-z]+(?:(?<=begin)\{\w+\}(?:\{[lrc|]+\})?|(?<=end)\{\w+\})?|([^\W\d_]+)")
 _TRUTH = re.compile(r"(yes|no|true|false)(?:$| ?[,:;!(—-](?!\w)|\.(?! ?\d)| (?:because|since)\b)", re.I)
 _FUNCTIONS = word_set("sqrt sin cos tan cot sec csc log ln exp pi arcsin arccos arctan sinh cosh tanh mod inf")
 # Words that change the number before them, so they are not what it counts.
@@ -132,7 +139,7 @@ def parse(text: str) -> Value:
 
 def _parse(latex: str) -> Value:
     plain = _plain(latex)
-    if truth := _TRUTH.match(plain):
+    if (truth := _TRUTH.match(plain)) and not _TRUTH.fullmatch(plain[truth.end() :].strip()):
         return truth[1].lower() in ("yes", "true")
     if _DATE.fullmatch(plain):
         year, *rest = plain.split("-")
@@ -200,7 +207,7 @@ def _number(latex: str, plain: str) -> Number | None:
     if match["below"]:
         value = int(match["whole"] or 0) + Fraction(int(match["above"]), int(match["below"]))
     else:
-        step = Fraction(10) ** (int(match["power"] or 0) - len(places))
+        step = Fraction(10) ** (int(_INTEGER.findall(match["power"] or "0")[-1]) - len(places))
         value = int(match["digits"].replace(",", "").replace(" ", "") + places) * step
         value += Fraction(int(period), 10 ** len(period) - 1) * step if period else 0
     value += Fraction(1, 2) if match["half"] else 0
@@ -211,18 +218,20 @@ def _number(latex: str, plain: str) -> Number | None:
 
 def _is_unit(tail: str, is_text: bool) -> bool:
     """Whether what follows a number is its unit or what it counts, and not a variable or an operation."""
-    if not tail or tail == "°":
+    if tail in ("", "°") or (tail not in "mgshl" and unit_of(tail)):  # 5m is a product
         return True
-    if tail in "mgshl":  # 5m
+    words = [word.partition("^")[0].strip("(){}") for word in tail.translate(_BETWEEN_WORDS).split()]
+    if not (
+        tail[:1] == " "
+        and tail[1:2].isalpha()
+        and all(word.isalpha() or word[:1].isdecimal() and "^{" in tail for word in words)
+    ):
         return False
-    if unit_of(tail):
-        return True
-    words = tail.replace("/", " ").replace("-", " ").replace(".", "").replace("'", "").split()
-    words[-1:] = [word.partition("^")[0] for word in words[-1:]]
-    if not words or not tail.startswith(" ") or not tail[1].isalpha() or not all(map(str.isalpha, words)):
-        return False
-    is_title = not is_text and words[0].istitle() and len(words[0]) > 1  # 10 Downing Street
-    return _OPERATIONS.isdisjoint(map(str.lower, words)) and not is_title and (is_text or any(map(is_prose, words)))
+    is_title = sum(word.istitle() and len(word) > 2 for word in words) > 1  # 10 Downing Street
+    is_counted = any(
+        is_prose(word) or (word[:-1].isupper() and len(word) > 2 and word[-1] == "s") for word in words
+    )  # DVDs
+    return _OPERATIONS.isdisjoint(map(str.lower, words)) and (is_text or (is_counted and not is_title))
 
 
 def is_prose(word: str) -> bool:

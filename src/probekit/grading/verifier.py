@@ -88,7 +88,7 @@ def equivalent(reference: str, answer: str) -> bool:
 def value_of(latex: str) -> Fraction | None:
     """If it is a real number: exactly, or to 40 digits."""
     ratio = _ask("value", _spelt_out(latex))
-    return Fraction(*ratio) if ratio else None
+    return Fraction(int(ratio[0], 16), int(ratio[1], 16)) if ratio else None
 
 
 def size_of(latex: str) -> float | None:
@@ -187,7 +187,7 @@ def _size(value: Any) -> float | None:
     return (float(abs(number)) if number.is_finite else 0.0) if number.is_number else None
 
 
-def _value(value: Any) -> list[int] | str | None:
+def _value(value: Any) -> list[str] | str | None:
     from sympy import Float, Rational
 
     if value is None:
@@ -200,7 +200,7 @@ def _value(value: Any) -> list[int] | str | None:
         if not (number.is_Float or number.is_Rational):
             return None
         number = Rational(str(number.evalf(14 if value.has(Float) else 40)))
-    return [int(number.p), int(number.q)]
+    return [hex(number.p), hex(number.q)]  # Python refuses to write a huge integer in decimal
 
 
 def _ratios(one: Any, other: Any) -> list[complex]:

@@ -43,15 +43,12 @@ FUNCTION_WORDS = (ARTICLES | COPULAS) | word_set(
     "between about around approximately probably likely certainly definitely actually indeed clearly simply just so "
     "therefore thus hence answer correct think believe say m ve d ll known found located made played written either "
     "sung won born built held set native yes sure well course because then originally currently there maybe perhaps "
-    "possibly my your our wait"
+    "possibly my your our wait whereas"
 )
 NEGATIONS = word_set(
     "not t never neither nor cannot except unlike rather instead doubt unlikely formerly mistaken "
     "nicht kein keine pas não non не ni 不 非"
 )
-# These open a clause that gives a circumstance or a reason, and not the answer.
-SUBORDINATORS = word_set("after before because since when if given while although though once whereas unless")
-RELATIVES = word_set("who whose where which that")
 _ABBREVIATIONS = word_set("Mr Mrs Ms Dr St Mt Jr Prof vs approx sq") | {each[:3].title() for each in MONTHS} - {"May"}
 _TOKEN = re.compile(
     rf"[{UNSPACED}&]|\d+(?:[.,]\d+)+|(?:[A-Z]\. ?)+[A-Z](?=\.|$)|(?:[a-z]\.)+[a-z]\b"
@@ -82,8 +79,7 @@ def _key(word: str) -> str:
     for particle in ("입니다", "이다", "이에요", "예요", "은", "는"):  # Korean joins these to a name
         word = word.removesuffix(particle) if len(word) > len(particle) + 1 else word
     is_plural = len(word) > 3 and word[-1] == "s" and word[-2] not in "isu"
-    is_grammar = word in FUNCTION_WORDS or word in SUBORDINATORS
-    return _SPELLINGS.get(word) or (word[:-1] if is_plural and not is_grammar else word)
+    return _SPELLINGS.get(word) or (word[:-1] if is_plural and word not in FUNCTION_WORDS else word)
 
 
 def words_of(text: str, start: int = 0, end: int | None = None) -> list[Word]:
@@ -118,7 +114,7 @@ def sentence_end(text: str, start: int) -> Span:
 def _is_abbreviation(text: str, dot: int) -> bool:
     *_, earlier, word = ["", "", *text[max(0, dot - 12) : dot].replace(".", " ").split()]
     following = text[dot + 2 : dot + 20].partition(" ")[0].rstrip(",.:")
-    if len(word) == 1 and word.isupper() and earlier.isalpha() == bool(earlier):  # an initial, unlike the J of 138 J
+    if len(word) == 1 and word.isupper() and not earlier[-1:].isdecimal():  # an initial, unlike the J of 138 J
         opens = len(following) > 1 and following.lower() in FUNCTION_WORDS | {"no", "wait", "option", "question"}
         return text[dot + 1 : dot + 2] == " " and following[:1].isalpha() and not opens
     return word in _ABBREVIATIONS
