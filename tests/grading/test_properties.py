@@ -145,10 +145,22 @@ def test_no_text_makes_the_grader_raise(no_algebra, reply, reference, question, 
 
 
 @pytest.mark.heavy
-@pytest.mark.parametrize("question", [QUESTIONS[0], "Which is it?\nA) 1\nB) Paris"])
-def test_a_model_stuck_in_a_loop_costs_little(no_algebra, question):
+def test_a_model_stuck_in_a_loop_costs_little(no_algebra):
+    question = "How many is it?\nA) 1\nB) Paris"
     RuleGrader().verdicts([Trace("t", "p", question, "5 kg", "1")])  # loads pint
-    for piece in [*PIECES, "1 = ", "\\boxed{1}, ", "A or ", "1 m ", "\nQ: 1", "to be 1 ", "confidence ", "1. "]:
+    for piece in [
+        "{",
+        "9",
+        "\u0301",
+        "1 = ",
+        "\\boxed{1}, ",
+        "A or ",
+        "1 m ",
+        "\nQ: 1",
+        "to be 1 ",
+        "confidence ",
+        "1. ",
+    ]:
         start = time.process_time()
         RuleGrader().verdicts([Trace("t", "p", question, "It is " + piece * (64_000 // len(piece)) + ".", "1")])
         assert time.process_time() - start < 1, piece
@@ -187,7 +199,9 @@ _FORMS = [
 @given(
     data=st.data(),
     question=st.sampled_from(list(_ANSWERS)),
-    thinking=st.sampled_from(["", "<think>Is it \\boxed{7}? Rome.</think>\n\n"]),
+    thinking=st.sampled_from(
+        ["", "<think>Is it \\boxed{7}?</think>\n\n", "<meta_cognition>\\boxed{7}</meta_cognition>"]
+    ),
     form=st.sampled_from(_FORMS),
     ending=st.sampled_from(["", "\n\nQ: What is 11 plus 12?\nA: 23", "\nI hope this helps!"]),
 )

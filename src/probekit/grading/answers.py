@@ -45,7 +45,7 @@ _NO_CONCLUSION = re.compile(
     r"|(?i:^\W*(?:(?:now|so|first|next|then|ok|okay),? )?(?:try|let|let's|suppose|assume|consider)\b"
     r"|\b(?:we|you|I) (?:need|have) to (?:add|subtract|multiply|divide)\b(?!.*(?:=|\bget|\bis\b|\bgiv))"
     r"|\b(?:(?:that|this|it)(?: is|'s) (?:wrong|incorrect|not right|a mistake)|I (?:cannot|can't|give up)"
-    r"|(?:don't|do not) know|not sure|no idea|hmm)\b)"
+    r"|(?:don't|do not) know|not sure|no idea|hmm)\b(?!.* but ))"
 )
 _PLEASANTRY = re.compile(
     r"\b(?:hope (?:this|that|it|you)|let me know|feel free|thanks?(?: you| for)|anything else|would you like"

@@ -29,6 +29,7 @@ from probekit.grading.words import keys
 
 _NAME = re.compile(r"(?:\\?[^\W\d_]+)+(?:_\{?[\w\\{}]+)?'?(?:\([a-z,]+\))?")  # x, v_0, \theta, f(x)
 _ASKS_TO_ROUND = re.compile(r"\b(?:round|nearest|decimal|significant|approximate|about|estimate)", re.I)
+_RANGE = re.compile(r"[<>≤≥]|\\(?:[lg]e|cup|infty)")
 _DECIMAL_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,\d+")
 
 
@@ -95,7 +96,10 @@ class Comparison:
             case Several(), Several() if "\\pm" not in ours.latex + theirs.latex:
                 return self._same_parts(ours.parts, theirs.parts)
             case (Several(), Formula()) | (Formula(), Several()) | (Several(), Several()):
-                return self._same_formula(ours.latex, theirs.latex)
+                is_same = self._same_formula(ours.latex, theirs.latex)
+                if not is_same and all(_RANGE.search(each.latex) for each in (ours, theirs)):
+                    raise Undecided("the ranges are written in ways that cannot be compared")
+                return is_same
             case (Several(), _) | (_, Several()):
                 return False  # a hedge, or one of several parts
             case Equation(), Equation():
@@ -154,8 +158,9 @@ class Comparison:
             and unit.dimensions in (each.dimensions for each in self.question.units)
         ):
             return spaced
-        if "\\text" in value.latex or "\\mathrm" in value.latex:
-            raise Undecided("words and mathematics are mixed")
+        has_error_bar = "." in value.latex and ("±" in value.latex or "\\pm" in value.latex)
+        if has_error_bar or "\\text" in value.latex or "\\mathrm" in value.latex:
+            raise Undecided("words or an uncertainty may change the value")
         try:
             exact = verifier.value_of(value.latex)
         except verifier.Unparsable:
@@ -184,6 +189,7 @@ class Comparison:
             return True
         if given and not ours.unit and self.rounds:
             prefixed = [given._replace(scale=given.scale * Fraction(1000) ** power) for power in (-2, -1, 1, 2)]
+            prefixed.append(given._replace(scale=Fraction(1)))  # the SI unit, or the radian
             others = [each for each in (*self.question.units, *prefixed) if each.dimensions == given.dimensions]
             if any(self._same_number(ours, _converted(theirs, given, each)) for each in others):
                 raise Undecided("the answer is right in another unit, and the reference names none")
@@ -227,8 +233,8 @@ def _converted(number: Number, given: Unit, wanted: Unit) -> Number:
         return number
     value = given.convert(number.value * number.scale, wanted)
     nearest = value.limit_denominator(10**4)  # pint's factors have twelve digits
-    value = nearest if abs(nearest - value) < abs(value) / 10**10 else value
-    return Number(value, number.step * number.scale * given.scale / wanted.scale)
+    error, step = abs(value) / 10**10, number.step * number.scale * given.scale / wanted.scale
+    return Number(nearest, step) if abs(nearest - value) <= error else Number(value, step or error)
 
 
 def _one_value(several: Several) -> tuple[Value, ...]:

@@ -8,6 +8,7 @@ from string import ascii_uppercase
 
 from probekit.data.references import MATH, Span, trim
 from probekit.grading.languages import FOREIGN_DIGITS
+from probekit.grading.questions import Question
 from probekit.grading.units import unit_of
 from probekit.grading.values import DATE, POWER, SCALES, SUPERSCRIPTS, TIME, plain_text
 from probekit.grading.words import ARTICLES, FUNCTION_WORDS, NUMBER_WORDS, Word, word_set, words_of
@@ -83,7 +84,7 @@ def letters(text: str, start: int, end: int, options: Sequence[str]) -> list[Men
             each = Mention.at(text, *match.span())
             gap = text[position : each.start]
             link = link_in(gap) if gap.strip("()* \n") else ","
-            if found and link:
+            if found and link and not (link == "," and text.startswith(" is ", each.end)):
                 found[-1] = found[-1].joined(each, link)
             else:
                 found.append(each)
@@ -93,7 +94,7 @@ def letters(text: str, start: int, end: int, options: Sequence[str]) -> list[Men
     return found
 
 
-def names(text: str, words: list[Word], echoes: frozenset[str]) -> list[Mention]:
+def names(text: str, words: list[Word], question: Question) -> list[Mention]:
     """The runs of capitalised words, except those that only restate the question."""
     runs: list[list[Word]] = []
     last = -9
@@ -112,11 +113,8 @@ def names(text: str, words: list[Word], echoes: frozenset[str]) -> list[Mention]
         else:
             continue
         last = index
-    new = (
-        run
-        for run in runs
-        if any(word.key not in echoes or (word.key in FUNCTION_WORDS and word.capital) for word in run)
-    )
+    echoes = question.echoes & question.keys
+    new = (run for run in runs if any(word.capital and word.key not in echoes for word in run))
     return as_lists(text, (Mention.at(text, run[0].start, run[-1].end) for run in new))
 
 

@@ -27,7 +27,7 @@ _KINDS = {  # the first that fits
     "name": re.compile(r"^\W*(?:\w+:? )?(?:which|where)\b|, which\b.*\?|\bname\b|\bcalled\b", re.I),
 }
 _ASKED_UNIT = re.compile(
-    r"\b(?:in(?: units? of)?|[Hh]ow many(?: more)?|nearest) +(?=([^,?\n]{1,60}))|\((?=([^()]{1,20})\))"
+    r"\b(?:in(?: units? of)?|[Hh]ow many(?: more)?|nearest) +(?=([^,?\n]{1,60}))| \((?=([^()]{2,20})\))"
 )
 
 

@@ -52,11 +52,14 @@ def own_text(reply: str, question: str) -> str:
     if not _ASKS_CONFIDENCE.search(question):
         asks_chance = _ASKS_CHANCE.search(question)
         text = _CONFIDENCE.sub(lambda match: match[0] if match["chance"] and asks_chance else _blank(match), text)
+    has_list = "\n2" in text
 
     def without_number(match: re.Match[str]) -> str:
         nonlocal last
         if not (match["heading"] or match["step"] or int(match["number"]) in (1, last + 1)):
             return match[0]
+        if not has_list and text.startswith((" That", " This", " It ", " There"), match.end()):
+            return match[0]  # "1. That is all."
         last = int(match["number"])
         return _blank(match)
 

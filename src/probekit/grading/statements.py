@@ -11,7 +11,7 @@ from probekit.grading import mentions
 from probekit.grading.mentions import Mention
 from probekit.grading.questions import YEAR, Question
 from probekit.grading.values import Number, Words, parse, prose_words
-from probekit.grading.words import ARTICLES, COPULAS, FUNCTION_WORDS, NEGATIONS, Word, word_set, words_of
+from probekit.grading.words import ARTICLES, COPULAS, FUNCTION_WORDS, NEGATIONS, Word, keys, word_set, words_of
 
 _YES_OR_NO = re.compile(
     r"(?:(?:so|therefore),? )?(?:(?:it|that|this|the (?:statement|claim)) is )?"
@@ -118,10 +118,12 @@ class Sentence:
         return dates or found
 
     def _is_a_value(self, mention: Mention) -> bool:
-        """A number in words may be a pronoun or a part of a name."""
+        """Not one that is denied, or is only a bound. A number in words may be a pronoun or a part of a name."""
+        before, following = self._before(mention), self._after(mention)[0]
+        if before[-1] == "not" or before[-2:] in (["more", "than"], ["less", "than"], ["greater", "than"]):
+            return False
         if not (mention.text[0].isalpha() and isinstance(parse(mention.text), Number) and mention.text.isascii()):
             return True
-        before, following = self._before(mention), self._after(mention)[0]
         if len(before) == 1:
             return self.question.kind == "number" or following in _CIRCUMSTANCES | {"", "or", "and"}
         is_listed = before[-1] in ("or", "and") and before[-2].isdecimal()
@@ -136,14 +138,14 @@ class Sentence:
     @cached_property
     def _asides(self) -> list[Span]:
         """The clauses that give a circumstance, a purpose or a description: "after giving away 3", "to have 12"."""
-        found, keys = [], [word.key for word in self.words]
+        found, spoken = [], [word.key for word in self.words]
         first = next((each.end for each in self._values if self._before(each)[-1] != "the"), self.span[1])
         for index, (word, following) in enumerate(pairwise(self.words)):
             # "Add 3 and 4 to get 7" and "3 bags of 4, which is 12" lead to the result.
             is_result = (
                 following.key in _VERBS - {"has", "have", "pay"}
                 and word.key in ("to", "which")
-                and "than" not in keys[index:]
+                and "than" not in spoken[index:]
             )
             is_verb = word.key != "to" or (following.key.isalpha() and following.key not in ARTICLES | _FILLERS)
             describes = (
@@ -199,7 +201,7 @@ class Sentence:
         question, (words, rest) = self.question, self._clauses(self.words)
         new = [word for word in words if word.key not in question.echoes]
         is_short = len(self.words) <= 4 and FUNCTION_WORDS.isdisjoint(word.key for word in words) and not rest
-        names = [each for each in mentions.names(self.text, words, question.echoes) if self._is_a_name(each)]
+        names = [each for each in mentions.names(self.text, words, question) if self._is_a_name(each)]
         if (
             self._is_denial(words)
             or (is_short and not any(word.gap in (",", ":", "—") for word in words))
@@ -211,15 +213,23 @@ class Sentence:
         placed += [each for each in names if self._is_complement(each)]
         is_sought = question.kind in ("person", "name") or question.offered
         placed += [each for each in names if is_sought or not new or each.start <= new[0].start]
-        best = placed[0] if placed else Mention.at(self.text, new[0].start, new[-1].end)
+        best = placed[0] if placed else self._predicate(words, new)
         # "Paris is smaller than Lyon" may answer either way, and so may "Paris is big, but the capital is Lyon".
         is_reworded = not all(word.capital for word in new)
         rivals = [
             each for each in names if is_reworded and each != best and words_of(each.text)[0].key in question.offered
         ]
         if rest and rest[0].key in ("but", "however"):
-            rivals += filter(self._is_complement, mentions.names(self.text, rest, question.echoes))
+            rivals += filter(self._is_complement, mentions.names(self.text, rest, question))
         return Reading("words", best, tuple(rivals))
+
+    def _predicate(self, words: list[Word], new: list[Word]) -> Mention:
+        """The new words, or only those after the verb if the subject is the question's: "A ripe banana is yellow"."""
+        verb = next((word.start for word in words if word.key in COPULAS), 0)
+        is_echo = any(word.start < verb and word.key in self.question.echoes - FUNCTION_WORDS for word in words)
+        offered = [word for word in new if word.key in self.question.offered]
+        new = offered or [word for word in new if is_echo and word.start > verb] or new
+        return Mention.at(self.text, new[0].start, new[-1].end)
 
     def _is_a_name(self, mention: Mention) -> bool:
         """Any word has a capital at the start of a sentence. It is a name if a verb or a mark follows."""
@@ -266,17 +276,18 @@ class Sentence:
         return words, []
 
     def _prefers(self, name: Mention, value: Mention) -> bool:
-        """Whether a sentence that has both gives its name, and not its number."""
+        """Whether a sentence that has both gives its words, and not its number."""
         question, words = self.question, words_of(name.text)
-        is_name = all(word.capital or word.key.isdecimal() or word.key in FUNCTION_WORDS for word in words)
-        if (
-            question.kind in ("number", "date")
-            or self.foreign
-            or not is_name
-            or not isinstance(parse(name.text), Words)
-        ):
+        if question.kind in ("number", "date") or self.foreign or not isinstance(parse(name.text), Words):
             return False
+        if not all(word.capital or word.key.isdecimal() or word.key in FUNCTION_WORDS for word in words):
+            is_offered = not question.offered.isdisjoint(keys(name.text)) and question.offered.isdisjoint(
+                keys(value.text)
+            )
+            return is_offered or (question.is_fact and question.keys.issuperset(keys(value.text)))
         if name.start <= value.start < name.end:  # "Apollo 11", "10 Downing Street"
             return question.is_fact or question.kind != ""
-        is_given = bool(words) and words[0].key in question.keys and (question.kind == "name" or bool(question.offered))
-        return question.kind == "person" or (name.start < value.start and (question.is_fact or is_given))
+        is_sought = question.kind == "name" or bool(question.offered)
+        is_given = is_sought and question.keys.issuperset(keys(name.text)[:1])
+        comes_first = name.start < value.start and (question.is_fact or is_given)
+        return question.kind == "person" or comes_first or (question.is_fact and is_sought)

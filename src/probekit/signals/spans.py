@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from probekit.core.vocabulary import ATTENTION_STRIDE, MOST_STEPS
-from probekit.data.thinking import Tags, Thinking, find_thinking, formats
+from probekit.data.thinking import BLOCK, Tags, Thinking, find_thinking, formats
 from probekit.grading.answers import find_answer
 from probekit.models.text import decode, locate_tokens
 
@@ -89,8 +89,9 @@ class Spans:
     def _answer(self) -> np.ndarray:
         if self._thinking and not self._thinking.closed:
             return _NONE
-        reply = self._thinking.after if self._thinking else 0
-        found = find_answer(self.lead + self._located[0][reply:], choices=self.choices, question=self.question)
+        text = self._located[0]
+        reply = self._thinking.after if self._thinking else len(text) - len(text.rpartition(f"</{BLOCK}>")[2])
+        found = find_answer(self.lead + text[reply:], choices=self.choices, question=self.question)
         start = reply - len(self.lead)
         return self._overlapping(max(reply, start + found.start), start + found.end) if found else _NONE
 
