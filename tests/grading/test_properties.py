@@ -1,5 +1,4 @@
 """What holds for any reply: no crash, linear time, and one span for the label, the vote and the pool."""
-# ruff: noqa: RUF001
 
 import subprocess
 import sys

@@ -10,7 +10,8 @@ import probekit
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
-from probekit.grading.grader import grade_traces, is_right
+from probekit.grading.accuracy import is_right
+from probekit.grading.grader import grade_traces
 from probekit.grading.options import GRADERS
 from probekit.grading.rules import RuleGrader, read_answer
 from probekit.training.rollouts import adaptive_score
@@ -39,8 +40,10 @@ def problems(tmp_path):
 def test_grade_and_the_rewards_agree(question, reference, reply, verdict):
     problem, trace = Problem("p", question, reference), Trace("t", "p", question, reply, reference)
     assert next(grade_traces([trace], RuleGrader())).correct is verdict
-    assert Scorer(Templates(), "auto")([problem], [trace]) == [{True: 1, False: 0, None: None}[verdict]]
-    assert adaptive_score("auto")([problem], [trace]) == [{True: 1, False: -1, None: None}[verdict]]
+    (reward,) = Scorer(Templates(), RuleGrader())([problem], [trace])
+    (adaptive,) = adaptive_score(RuleGrader())([problem], [trace])
+    assert (reward.value, reward.scored) == (int(verdict is True), verdict is not None)
+    assert (adaptive.value, adaptive.scored) == (1 if verdict else -1, verdict is not None)
 
 
 def test_eval_gives_the_same_verdicts(problems, model, tmp_path):
@@ -61,7 +64,7 @@ def test_solve_gives_the_same_verdicts(problems, model, tmp_path):
     write_jsonl(path, [trace | {"response": reply, "finish_reason": "stop"} for trace, reply in drawn])
     probekit.solve(problems, strategy="majority", **options)
     solutions = read_jsonl(tmp_path / "out/solutions.jsonl")
-    assert [solution["correct"] for solution in solutions] == [verdict is True for verdict in VERDICTS]
+    assert [solution["correct"] for solution in solutions] == VERDICTS
     assert [solution["prediction"] for solution in solutions[:2]] == ["B", "B"]
 
 
@@ -83,5 +86,5 @@ def test_any_reply_has_one_verdict_and_one_vote(reply, question, references, cho
     assert len({read_answer(trace, grader) for trace in traces}) == 1
     for trace, graded in zip(traces, grade_traces(traces, RuleGrader(grader)), strict=True):
         answered = graded.extra["extracted_answer"] is not None
-        assert is_right(trace, trace, grader) is (graded.correct if answered else False)
+        assert is_right(trace, RuleGrader(grader)) is (False if trace.cut_off else graded.correct)
         assert read_answer(trace, grader) or not answered

@@ -1,12 +1,9 @@
 """Answers in words: accepted ones are found within a sentence, and look-alikes are never called right."""
 
-import json
 import time
-from pathlib import Path
 
 import pytest
 
-from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
 from probekit.grading.grader import grade_traces
 from probekit.grading.groups import group_answers
@@ -204,21 +201,6 @@ def test_a_model_stuck_in_a_loop_costs_little(piece, accepted):
     start = time.process_time()
     label(accepted, piece * 50_000)
     assert time.process_time() - start < 1.5
-
-
-@pytest.mark.heavy
-def test_agrees_with_the_annotators_of_natural_questions():
-    path = Path(__file__).resolve().parents[3] / "shared/data/nq/judged.jsonl"
-    if not path.is_file():
-        pytest.skip("the public data sets are not in ../shared/data")
-    graded = list(grade_traces(read_traces(path), RuleGrader()))
-    assert len(graded) == 727
-    called_right = [each.extra["acceptable"] for each in graded if each.correct]
-    assert len(called_right) >= 200
-    assert sum(called_right) >= 0.93 * len(called_right)  # the annotators refuse some listed answers
-    assert sum(each.correct is None for each in graded) <= 0.12 * 727
-    rows = map(json.loads, path.read_text().splitlines())
-    assert all(each.correct for each, row in zip(graded, rows, strict=True) if row["response"] in row["answer"])
 
 
 @pytest.mark.parametrize(

@@ -20,7 +20,8 @@ _NO_VALUE = re.compile(
     r"|n/a|N/A|NaN|nan|NaT|<NA>|<unk>|Err:\d{3}|#(?i:N/A|N/D|NV|GETTING_DATA)|#[^\W\d][\w/]{1,12}[!?]|#{3,}"
 )
 _ASKS_FOR_ALL = re.compile(
-    r"\b(?:both|solve|respectively|for (?:which|what)|(?:find|list|give|name|state|determine|enter|select|choose|what are) (?:all|every|each)|all that apply"
+    r"\b(?:both|solve|respectively|for (?:which|what)|all that apply"
+    r"|(?:find|list|give|name|state|determine|enter|select|choose|what are) (?:all|every|each)"
     r"|(?:find|list|give|state|determine|what are) (?:the|its) (?:\w+ ){0,2}(?:roots|solutions|zeros|zeroes|values"
     r"|factors|divisors|eigenvalues|coordinates|numbers|integers|primes))\b",
     re.I,

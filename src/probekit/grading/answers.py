@@ -189,7 +189,8 @@ class _Search:
                     continue  # these also start headings and worked answers
                 if marker["preface"] or is_listed or _WORKING.match(sentence):
                     return None
-                if not (marker["verb"] or self.question.is_fact or _EXPLANATION.match(rest)):
+                is_named = kind == "words" and self.question.is_fact
+                if not (marker["verb"] or is_named or _EXPLANATION.match(rest)):
                     return self._against_conclusion(found, "final" in text[: marker.end()][-20:].lower())
             return self._with_alternative(found, after)
         return None

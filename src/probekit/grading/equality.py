@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
 
@@ -95,9 +95,9 @@ class Comparison:
                 return any_of(partial(self._same, form, theirs) for form in forms)
             case Several(), Several() if "\\pm" not in ours.latex + theirs.latex:
                 return self._same_parts(ours.parts, theirs.parts)
-            case (Several(), Formula()) | (Formula(), Several()) | (Several(), Several()):
-                is_same = self._same_formula(ours.latex, theirs.latex)
-                if not is_same and all(_RANGE.search(each.latex) for each in (ours, theirs)):
+            case (Several(a), Formula(b)) | (Formula(a), Several(b)) | (Several(a), Several(b)):
+                is_same = self._same_formula(a, b)
+                if not is_same and _RANGE.search(a) and _RANGE.search(b):
                     raise Undecided("the ranges are written in ways that cannot be compared")
                 return is_same
             case (Several(), _) | (_, Several()):

@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterable, Sequence
 from difflib import SequenceMatcher
 from itertools import dropwhile
-from os.path import commonprefix
 
 from probekit.grading.questions import Question
 from probekit.grading.values import Words, parse
@@ -115,7 +114,7 @@ def _are_related(ours: list[str], theirs: list[str], reference: str, answer: str
         return True
     for joined, words in ((one, theirs), (other, ours)):
         initials = "".join(key[0] for key in words)
-        if 1 < len(joined) < 5 and words[1:] and commonprefix([joined, initials]) in (joined, initials):
+        if 1 < len(joined) < 5 and words[1:] and (joined.startswith(initials) or initials.startswith(joined)):
             return True
     only_ours, only_theirs = ([key for key in a if not _is_among(key, b)] for a, b in ((ours, theirs), (theirs, ours)))
     if len(only_ours) == len(ours):
@@ -130,7 +129,7 @@ def _are_related(ours: list[str], theirs: list[str], reference: str, answer: str
 
 
 def _is_among(key: str, others: Sequence[str]) -> bool:
-    return any(key == other or len(commonprefix([key, other])) >= 6 for other in others)
+    return any(key[:6] == other[:6] for other in others)
 
 
 def places(reference: str, text: str, start: int, end: int) -> list[tuple[int, int]]:

@@ -102,8 +102,7 @@ class Sentence:
             )
             if (
                 is_labelled
-                or after[:1] == ")"
-                and len(before) == 1
+                or (after[:1] == ")" and len(before) == 1)
                 or (options and is_cued and (not is_article or after[:3] == " - "))
             ):
                 if verdict or (self.is_marked and len(before) == 1):
@@ -186,7 +185,7 @@ class Sentence:
         stated += [each for each in lists if self._before(each)[-1] not in _PREPOSITIONS]
         ranked = [*counted, *new] if self.question.is_fact else [each for each in stated if each in new]
         best = next(iter([*ranked, *stated, *reversed(lists)]), None)
-        return best and Reading("value", best, unlikely=tuple(each for each in new if each != best))
+        return Reading("value", best, unlikely=tuple(each for each in new if each != best)) if best else None
 
     def _is_two_clauses(self, listed: Mention) -> bool:
         """As in "On day 3, 12 birds came" and "It is 12, and 5 are left"."""

@@ -111,13 +111,22 @@ _REWRITES = [
         (r"^(?i:(?:at )?about|approximately|approx\.|around|roughly|exactly|either|both|≈) ?(?=[-.\d\\])", ""),
     )
 ]
-_SPELLINGS = {"\\dfrac": "\\frac", "\\tfrac": "\\frac", "\\%": "%", "\\approx": "≈", "–": "-", "⁄": "/", "\\&": "&"}
+_SPELLINGS = {
+    "\\dfrac": "\\frac",
+    "\\tfrac": "\\frac",
+    "\\%": "%",
+    "\\approx": "≈",
+    "\u2013": "-",
+    "\u2044": "/",
+    "\\&": "&",
+}
 _UNIT_SPELLINGS = {"\\cdot": "·", "\\mu ": "μ", "\\mu": "μ", "\\Omega": "Ω", "\\AA": "Å", "μ ": "μ", "k Ω": "kΩ"}
 _BETWEEN_WORDS = str.maketrans("/-·", "   ", ".'")
 _RAISED = re.compile(f"[{SUPERSCRIPTS}]+|(?=[¼-¾⅐-⅞])")
 _FRACTION = re.compile(r"\\frac ?(?:\{ ?(\d+) ?\}|(\d)) ?(?:\{ ?(\d+) ?\}|(\d))")
 _SEPARATOR = re.compile(
-    rf"(?<![\d.,]){_GROUPED}(?!,\d)|(?P<open>[(\[{{](?!or ))|(?P<close>[)\]}}])|(?P<link>[,;]? \(?(?:and/or|and|or) |[,;≈=])"
+    rf"(?<![\d.,]){_GROUPED}(?!,\d)|(?P<open>[(\[{{](?!or ))|(?P<close>[)\]}}])"
+    r"|(?P<link>[,;]? \(?(?:and/or|and|or) |[,;≈=])"
 )
 _LETTERS = re.compile(r"\\[A-Za-z]+(?:(?<=begin)\{\w+\}(?:\{[lrc|]+\})?|(?<=end)\{\w+\})?|([^\W\d_]+)")
 _TRUTH = re.compile(r"(yes|no|true|false)(?:$| ?[,:;!(—-](?!\w)|\.(?! ?\d)| (?:because|since)\b)", re.I)
@@ -158,7 +167,7 @@ def _parse(latex: str) -> Value:
 def _tidy(text: str) -> str:
     """Drop what is only typography."""
     text = _RAISED.sub(lambda match: f"^{{{match[0]}}}" if match[0] else " ", ascii_marks(text[:LONGEST]))
-    text = unicodedata.normalize("NFKC", text).replace("−", "-")
+    text = unicodedata.normalize("NFKC", text).replace("\u2212", "-")
     for old, new in _SPELLINGS.items():
         text = text.replace(old, new)
     for pattern, new in _REWRITES:
@@ -224,7 +233,7 @@ def _is_unit(tail: str, is_text: bool) -> bool:
     if not (
         tail[:1] == " "
         and tail[1:2].isalpha()
-        and all(word.isalpha() or word[:1].isdecimal() and "^{" in tail for word in words)
+        and all(word.isalpha() or (word[:1].isdecimal() and "^{" in tail) for word in words)
     ):
         return False
     is_title = sum(word.istitle() and len(word) > 2 for word in words) > 1  # 10 Downing Street

@@ -230,9 +230,8 @@ def _compare(gold: Any, found: Any) -> bool | str:
             return True
         if gold.lhs != found.lhs and ratios:  # math-verify might compare their right sides alone
             return _same_solutions(gold, found)
-    elif ratios := _ratios(gold, found):
-        if all(abs(each - 1) < 1e-11 for each in ratios):
-            return True
+    elif max((abs(each - 1) for each in _ratios(gold, found)), default=1) < 1e-11:
+        return True
     if not verify(gold, found, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True):
         return False
     # math-verify's tolerance is absolute, so any two tiny numbers pass it.
