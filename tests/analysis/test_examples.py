@@ -72,7 +72,8 @@ def test_the_curve_is_the_score_of_the_text_so_far(model, tmp_path, signal, pool
     )
     prompt, ends = list(range(7, 19)), [len(ids), *[20] * (pool != "answer" and signal != "attention")]
     rows = [
-        {"question": "?", "response": "", "prompt_token_ids": prompt, "response_token_ids": ids[:end], "id": end}
+        {"question": "?", "prompt_token_ids": prompt, "response_token_ids": ids[:end], "id": end}
+        | {"response": loaded.tokenizer.decode(ids[:end])}
         for end in ends
     ]
     store = probekit.extract(rows, model=model, out=tmp_path / "s.zarr", signals=signal, pool=pool)

@@ -61,5 +61,5 @@ def test_a_test_set_may_lack_the_chosen_span_in_some_traces(tmp_path):
     options = {"problems": 20, "samples": 2, "pools": ("answer",), "signal": 3, "topk": False}
     test = plant(tmp_path / "test.zarr", start=50, edit=edit, **options)
     found = probekit.probe(plant(tmp_path / "s.zarr", **options), test=test, out=tmp_path / "out")["evaluations"][1]
-    assert (found["unscored"], found["stacked"]["unscored"]) == (4, 0)
+    assert (found["unscored"], found["stacked"]["unscored"]) == (4, 4)  # training never met an empty span
     assert found["stacked"]["baselines"]["shuffled"]["auc"] == pytest.approx(0.5, abs=0.2)

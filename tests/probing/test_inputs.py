@@ -164,3 +164,27 @@ def test_a_classifier_that_prints_the_same_is_fitted_again(tmp_path):
     for Tree.sign in (1, -1):
         aucs += [probekit.probe(store, out=tmp_path / "out", classifier=Tree(), **QUICK)["evaluations"][0]["auc"]]
     assert aucs[0] > 0.7 > 0.3 > aucs[1]
+
+
+@pytest.mark.heavy
+def test_chats_of_one_task_stay_together_from_the_file_to_the_folds(tmp_path, model):
+    def store(name, tasks):
+        rows = [
+            {
+                "task_id": task,
+                "correct": bool(task % 2),
+                "messages": [
+                    {"role": "user", "content": f"I am {name} {trial}, about booking {task}."},
+                    {"role": "assistant", "content": "Done."},
+                ],
+            }
+            for task in tasks
+            for trial in range(3)
+        ]
+        return probekit.extract(rows, model=model, out=tmp_path / f"{name}.zarr", signals="mlp", layers=0, pool="mean")
+
+    train, test = store("Ann", range(14)), store("Bo", range(12, 16))
+    own, _ = probekit.probe(train, test=test, out=tmp_path / "out")["evaluations"]
+    rows = read_predictions(tmp_path / "out").query("fold >= 0")
+    assert (own["problems"], own["excluded"]["in_test_set"]) == (12, 6)
+    assert rows["fold"].groupby([train.columns[each]["task_id"] for each in rows["id"]]).nunique().max() == 1

@@ -80,7 +80,7 @@ def test_questions_need_no_responses_for_the_prompt_pool(model, tmp_path):
     assert probekit.probe(store, out=tmp_path / "out", label_column="size", layers=1)["target"] == "number"
     assert "Spearman" in probekit.report(results.folder).read_text() and not (results.folder / "probe").exists()
     assert not (results.folder / "figures/calibration.pdf").exists()
-    assert next(iter(probekit.open_store(store.path).columns.values())) == {"hard": "0", "size": "0"}
+    assert next(iter(probekit.open_store(store.path).columns.values())) == {"size": "0"}
     saved(questions, "question,hard", [(text, "") for text, _ in ROWS])
     emptied = probekit.extract(questions, model=model, out=store.path, pool="prompt")
-    assert next(iter(emptied.columns.values())) == {"size": "0"}
+    assert not emptied.columns

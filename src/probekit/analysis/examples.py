@@ -22,7 +22,7 @@ def worst_errors(predictions: pd.DataFrame, stores: Mapping[str, Store], classes
     texts = {
         (name, trace): text
         for name in set(chosen["store"])
-        for trace, *text in stores[name].texts()
+        for trace, *text in stores[name].texts(ordered=False)
         if (name, trace) in wanted
     }
     keys = ["set", "store", "id", "error", "label", "score", *["prediction"] * bool(classes)]

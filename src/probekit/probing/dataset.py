@@ -115,12 +115,12 @@ class TraceSet:
         return self.table["response_tokens"].to_numpy(float).clip(min=1)
 
     def each(self, array: str, layer: int | None = None) -> Iterator[tuple[int, Any]]:
-        """Each trace's row in `table` and its value in a sequence array, or its `text`."""
+        """Each trace's row in `table` and its value in a sequence array, or its `text`, in the order on disk."""
         rows = {key: row for row, key in enumerate(zip(self.table["store"], self.table["id"], strict=True))}
         for name, store in self.stores.items():
             ids = self.table["id"][self.table["store"] == name]
-            texts = ((i, (q, r)) for i, q, r in store.texts())
-            values = texts if array == "text" else store.sequences(array, layer, ids)
+            texts = ((i, (q, r)) for i, q, r in store.texts(ordered=False))
+            values = texts if array == "text" else store.sequences(array, layer, ids, ordered=False)
             yield from ((rows[name, trace], value) for trace, value in values if (name, trace) in rows)
 
 
@@ -235,7 +235,7 @@ def require_both_classes(train: TraceSet, fewest: int = 2) -> None:
 def _copy_keys(store: Store) -> dict[str, list[str]]:
     """By trace."""
     traces: dict[str, list[str]] = {}
-    for trace, question in store.texts(responses=False):
+    for trace, question in store.texts(responses=False, ordered=False):
         traces.setdefault(question, []).append(trace)
     affixes = shared_affixes(traces)
     keys = {question: copy_keys(question, affixes) for question in traces}

@@ -149,13 +149,6 @@ def _stack_inputs(stack: Stack) -> str:
     return "; ".join([*(str(member.feature) for member in stack.members), *cheap])
 
 
-def check_compatible(recipe: dict[str, Any], owner: object, store: Store, transfer: bool) -> None:
-    """Refuse a store whose columns mean something else than they did under `recipe`."""
-    require_same_columns(recipe, owner, store.settings, store.path)
-    found = differences_from_training(Conditions(recipe), Conditions(store.settings))
-    require_transfer([each for each in found if each.kind == "model"], store.path, transfer)
-
-
 def save_probe(probe: Probe, folder: Path) -> None:
     tensors = {"centre": probe.centre, "weight": probe.weight, "bias": np.array([probe.bias])}
     described = {name: getattr(probe, name) for name in ("signal", "layer", "pool", "recipe", "sampling")}

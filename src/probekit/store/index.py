@@ -139,7 +139,7 @@ class Index:
         return result
 
     def pieces(
-        self, name: str, layer: int | None, wanted: np.ndarray | None = None
+        self, name: str, layer: int | None, wanted: np.ndarray | None = None, ordered: bool = True
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each trace's row and its part of a sequence array, in the order of the traces."""
         signal, _, pool = name.partition(".")
@@ -159,16 +159,16 @@ class Index:
                 for row in own:  # a view would keep the whole slice alive
                     yield values[offsets[row] - first : offsets[row + 1] - first].copy()
 
-        return self._in_order(Feature(signal, layer, pool) if layered else name, sizes, read, wanted)
+        return self._in_order(Feature(signal, layer, pool) if layered else name, sizes, read, wanted, ordered)
 
-    def texts(self, responses: bool) -> Iterator[tuple[int, list[str]]]:
+    def texts(self, responses: bool, ordered: bool = True) -> Iterator[tuple[int, list[str]]]:
         """Each trace's row, with its question and perhaps its response, in the order of the traces."""
 
         def sizes(part: Part) -> np.ndarray:
             return np.full(len(part.traces["id"]), part.array_bytes("text") / len(part.traces["id"]))
 
         return self._in_order(
-            "text", sizes, lambda part, rows: part.read("text", np.s_[:, : 1 + responses])[rows].tolist()
+            "text", sizes, lambda part, rows: part.read("text", np.s_[:, : 1 + responses])[rows].tolist(), None, ordered
         )
 
     def _in_order(
@@ -176,11 +176,17 @@ class Index:
         what: Feature | str,
         sizes: Callable[[Part], np.ndarray],
         read: Callable[[Part, np.ndarray], Iterable[Any]],
-        wanted: np.ndarray | None = None,
+        wanted: np.ndarray | None,
+        ordered: bool,
     ) -> Iterator[tuple[int, Any]]:
         """Parts hold traces in another order. So the values of a window of traces are read part by part, and sorted."""
         holdings, size = self.holdings(what), np.zeros(len(self.traces))
         wanted = np.ones(len(size), bool) if wanted is None else wanted
+        if not ordered:
+            for part, rows, places in holdings:
+                if (inside := wanted[places]).any():
+                    yield from zip(places[inside].tolist(), read(part, rows[inside]), strict=True)
+            return
         for part, rows, places in holdings:
             size[places] = sizes(part)[rows] * wanted[places]
         starts = np.flatnonzero(np.diff(size.cumsum() // WINDOW_BYTES)) + 1

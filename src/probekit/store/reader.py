@@ -73,24 +73,28 @@ class Store:
         return self._index.read(Feature(signal, self._layer(layer), pool or (None if signal == "ig" else "mean")))
 
     def sequences(
-        self, name: str, layer: int | None = None, ids: Iterable[str] | None = None
+        self, name: str, layer: int | None = None, ids: Iterable[str] | None = None, *, ordered: bool = True
     ) -> Iterator[tuple[str, np.ndarray]]:
-        """Each trace's id and per-token values, such as `topk.tokens` or `mlp.steps`, in the order of `traces`."""
+        """Each trace's id and per-token values, such as `topk.tokens` or `mlp.steps`, in the order of `traces`.
+
+        Without `ordered`, they come as they lie on disk, which takes less time and memory in a large store.
+        """
         if name not in (names := self._index.sequences):
             raise ProbekitError(f"{self.path} has no sequence {name!r}. It has: {', '.join(names)}.")
         if layer is not None and not has_layers(name):
             raise ProbekitError(f"{name} has no layers. Leave the layer out.")
         traces = self.traces["id"].to_numpy()
         lengths = (self.traces["prompt_tokens"] + self.traces["response_tokens"]).to_numpy()
-        for row, piece in self._index.pieces(name, self._layer(layer), None if ids is None else self._mask(list(ids))):
+        wanted = None if ids is None else self._mask(list(ids))
+        for row, piece in self._index.pieces(name, self._layer(layer), wanted, ordered):
             if name.endswith(".rows"):
                 piece = piece.reshape(-1, lengths[row], piece.shape[1]).transpose(2, 0, 1)
             yield traces[row], piece
 
-    def texts(self, responses: bool = True) -> Iterator[tuple[str, ...]]:
-        """Each trace's id, question and (unless declined) response, in the order of `traces`."""
+    def texts(self, responses: bool = True, *, ordered: bool = True) -> Iterator[tuple[str, ...]]:
+        """Each trace's id, question and (unless declined) response, in the order of `traces` if `ordered`."""
         ids = self.traces["id"].to_numpy()
-        return ((ids[row], *text) for row, text in self._index.texts(responses))
+        return ((ids[row], *text) for row, text in self._index.texts(responses, ordered))
 
     def digest(self, features: Iterable[Feature]) -> str:
         """Of the traces, all that is recorded of them, and the values of these features. Others make no difference."""
