@@ -16,8 +16,6 @@ def stale_ids(trace: Trace, encoded: Encoded) -> list[str]:
         return []
     if trace.response_token_ids and not _response_agrees(trace, encoded):
         stale.append("response_token_ids")
-        if not encoded.text[1].strip():
-            raise ProbekitError(f"Trace {trace.id} has token ids but no response. Add its text, or remove the ids.")
     ids = trace.prompt_token_ids or []
     if ids and trace.prompt and decode(tokenizer, ids) != trace.prompt:
         # Another tool may log the user's message beside the ids of the whole prompt.
@@ -45,7 +43,7 @@ def _response_agrees(trace: Trace, encoded: Encoded) -> bool:
     if _is_own(trace):
         return False
     from_ids, from_text = spellings(tokenizer, ids, text)
-    return from_ids == from_text
+    return from_ids == from_text or not text.strip()  # a tool may log the ids alone
 
 
 def _require_question_in_prompt(trace: Trace) -> None:
