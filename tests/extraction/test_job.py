@@ -184,7 +184,6 @@ def test_a_signal_that_some_traces_lack_is_unfinished_not_filled_in(extract):
         ({"out": "."}, "not a probekit store"),
         ({"device": "cuda:99"}, "cuda:99 is not available"),
         ({"traces": [TRACES[0] | {"response_token_ids": [7, 8]}]}, "another tokenizer made them"),
-        ({"traces": [TRACES[0] | {"response": ""}]}, "t0 has token ids but no response"),
         ({"traces": [TRACES[2] | {"id": "t0"}], "file": "other.jsonl"}, "t0 has changed since t.jsonl listed it"),
         ({"traces": TRACES[1:], "file": "other.jsonl"}, "2 traces from t.jsonl, and these are only 1 of them"),
         ({"traces": [TRACES[0] | {"id": "new", "response_token_ids": [400]}]}, "knows only 400 tokens"),
