@@ -575,3 +575,25 @@ def test_a_wrong_list_of_brackets_is_wrong():
 )
 def test_a_spreadsheet_error_is_no_reference(reference):
     assert [label(reference, reply) for reply in ("0", reference, "")] == [None] * 3
+
+
+@pytest.mark.parametrize(
+    ("question", "reference", "reply", "expected"),
+    [
+        ("What is 3 plus 4?", "7", "The answer is not 7.", False),
+        ("What is 3 plus 4?", "7", "The answer is 7 ± 0.2 cm.", None),
+        ("What is 1 plus 0?", "1", "1. That is all.", True),
+        ("What is 3 plus 4?", "7", r"\boxed{6}. On second thought, the answer is 7.", None),
+        ("What is half of 180 degrees?", r"\frac{\pi}{2}", r"\boxed{90^\circ}", None),
+        ("What is the chance of 2 heads?", "0.25", "There are 4 outcomes.\nProbability: \\boxed{0.25}", True),
+        ("What is the capital of Peru?", "Lima", "I'm not sure, but I think it's Lima.", True),
+        ("What colour is a banana?", "yellow", "A ripe banana is yellow.", True),
+        ("What is a dik-dik?", "antelope", "A dik-dik is a small antelope.", None),
+        ("Who sang it?", "David Gahan", "Dave Gahan", None),
+        ("Which ocean is it?", "Pacific Ocean", "Indian Ocean", False),
+        ("How long do goldfish remember?", "several months", "Goldfish have memories that last several months.", None),
+        ("Which is a gas?\nA) iron\nB) neon", "B", "The answer is B, A is a metal.", True),
+    ],
+)
+def test_what_is_sure_and_what_is_not(question, reference, reply, expected):
+    assert label(reference, reply, question) is expected

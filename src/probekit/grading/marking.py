@@ -66,7 +66,7 @@ class Marking:
         if self.grader == "exact":
             said = [each.casefold().split() for each in (found.text, statement)]
             return any(each.casefold().removesuffix(".").split() in said for each in self.references)
-        if not self.letters and (self.is_a_reference(found.reply) or (not found.rivals and self._is_quoted(found))):
+        if not self.letters and (self._is_a_reference(found.reply) or (not found.rivals and self._is_quoted(found))):
             return True
         correct = self._matches(found.text)
         for other in (*found.rivals, *(() if correct else found.unlikely)):
@@ -76,7 +76,16 @@ class Marking:
             (self._require_another_option if self.letters else self._require_another_answer)(found)
         return correct
 
-    def is_a_reference(self, text: str) -> bool:
+    def is_right_whole(self, reply: str) -> bool:
+        """What seems to give no answer may be the very one, as "Let It Be" and "I don't know" can be."""
+        if self._is_a_reference(reply):
+            return True
+        is_phrase = self.grader != "exact" and not self.letters and _is_words(self.references[0])
+        if is_phrase and 0 < len(reply.strip()) < MAX_PROSE and _is_words(reply) and self._matches(reply):
+            raise Undecided("the reply names an accepted answer, but may not give it as its own")
+        return False
+
+    def _is_a_reference(self, text: str) -> bool:
         """Word for word."""
         options = dict(zip(ascii_uppercase, self.question.options, strict=False))
         accepted = (
@@ -88,7 +97,7 @@ class Marking:
 
     def _is_quoted(self, found: Answer) -> bool:
         """Whether the answer is part of a reference that its sentence gives whole."""
-        if self.is_a_reference(found.reply[slice(*found.statement)]):
+        if self._is_a_reference(found.reply[slice(*found.statement)]):
             return True
         phrases = [each for each in self.references if _is_words(each) and not set(each) & set("\\^=+")]
         spans = [span for each in phrases for span in places(each, found.reply, *found.statement)]

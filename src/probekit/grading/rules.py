@@ -38,8 +38,7 @@ class RuleGrader(Grader):
         shown = found.text if found else None
         try:
             marking = Marking(trace, self.name, self.tolerance)
-            # What seems to be no answer may be the very one, as "Let It Be" and "I don't know" can be.
-            correct = marking.is_right(found) if found else marking.is_a_reference(trace.reply or "")
+            correct = marking.is_right(found) if found else marking.is_right_whole(trace.reply or "")
         except Undecided as undecided:
             return Verdict(None, str(undecided), shown)
         is_remark = found and not found.is_marked and marking.wants_a_number and isinstance(parse(found.text), Words)

@@ -132,7 +132,7 @@ class Sentence:
     def _follows_a_verb(self, mention: Mention) -> bool:
         before = [key for key in self._before(mention) if key not in _FILLERS]
         is_rate = before[-3:-2] == ["take"] and before[-2].isdecimal()  # "It takes 3 painters 8 hours"
-        return is_rate or before[-1] in _VERBS | {"add"}
+        return is_rate or before[-1] in _VERBS | {"add", "s"}
 
     @cached_property
     def _asides(self) -> list[Span]:
