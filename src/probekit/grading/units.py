@@ -92,10 +92,7 @@ def _measured(registry: Any, name: str) -> Unit | None:
 def _registry() -> Any:
     import pint
 
-    try:
-        registry: Any = pint.UnitRegistry(cache_folder=":auto:")
-    except Exception:  # the cache cannot be written, or another process is halfway through it
-        registry = pint.UnitRegistry()
+    registry: Any = pint.UnitRegistry()  # without its cache on disk, which is a pickle
     for definition in ("dollar = [currency] = USD", "cent = dollar / 100", "kmph = kph = kmh"):
         registry.define(definition)
     return registry
