@@ -11,9 +11,9 @@ from benchmarks.extraction import ours
 from benchmarks.harness import CUDA, DEVICE, TOLERANCE, at_best, once, race, require_equal, verdict
 from benchmarks.workloads import HOME, SAMPLES, peer_model, real_model, real_traces
 from probekit.data.trace_files import read_traces
-from probekit.extraction.encoding import Encoded, Encoder
+from probekit.models.extraction.encoding import Encoded, Encoder
 from probekit.models.model import Model
-from probekit.signals.ig import baseline_ids
+from probekit.models.signals.ig import baseline_ids
 
 STEPS = 32 if CUDA else 8
 

@@ -14,8 +14,8 @@ from benchmarks.extraction import ours
 from benchmarks.harness import once, race, verdict
 from benchmarks.workloads import HOME, SAMPLES, random_model, random_traces, real_model, real_traces
 from probekit.data.builtin import builtin_problems
+from probekit.data.grading.groups import group_answers
 from probekit.data.trace_files import read_traces
-from probekit.grading.groups import group_answers
 from probekit.models.model import Model
 from probekit.models.text import encode
 

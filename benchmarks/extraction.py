@@ -24,11 +24,11 @@ from benchmarks.workloads import (
     token_pairs,
 )
 from probekit.core.job import execute
-from probekit.extraction.job import ExtractionJob
-from probekit.extraction.options import ExtractOptions
+from probekit.models.extraction.job import ExtractionJob
+from probekit.models.extraction.options import ExtractOptions
 from probekit.models.model import Model
+from probekit.models.runtime.workers import InProcess
 from probekit.models.text import decode
-from probekit.runtime.workers import InProcess
 
 TWO, THREE = ("topk", "mlp"), ("topk", "mlp", "attention")
 OURS_TWO, OURS_THREE, BARE = "probekit, topk + mlp", "probekit, three signals", "bare forward pass"

@@ -17,10 +17,10 @@ from benchmarks.workloads import HOME, SAMPLES, peer_model, real_model, token_pa
 from probekit.core.job import complete
 from probekit.data.options import SetOptions
 from probekit.data.sets import load_problems
-from probekit.generation.generators import local_generator
-from probekit.generation.job import GenerationJob
-from probekit.generation.options import SamplingOptions
-from probekit.generation.requests import GenerationConfig
+from probekit.engines.generators import local_generator
+from probekit.engines.job import GenerationJob
+from probekit.engines.options import SamplingOptions
+from probekit.engines.requests import GenerationConfig
 from probekit.models.model import Model
 from tests.support.llama_cpp import serving, write_gguf
 

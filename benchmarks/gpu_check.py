@@ -24,10 +24,10 @@ from benchmarks.extraction import ours
 from benchmarks.harness import CUDA, DEVICE, DTYPE, once, race
 from benchmarks.sweep import large_sweep
 from benchmarks.workloads import HOME, SAMPLES
-from probekit.extraction.estimate import Workload
-from probekit.generation.interface import Request, Sampling
-from probekit.generation.local import LocalGenerator
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.local import LocalGenerator
 from probekit.models.devices import without_cudnn_attention
+from probekit.models.extraction.estimate import Workload
 from probekit.models.model import Model
 from probekit.models.random_weights import RandomCheckpoint
 from probekit.store.layout import Grid

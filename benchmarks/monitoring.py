@@ -10,15 +10,15 @@ import torch
 import probekit
 from benchmarks.harness import CUDA, DEVICE, TOLERANCE, once, race, require_equal, verdict
 from benchmarks.workloads import HOME, peer_model, real_model, real_traces, token_pairs
-from probekit.generation.interface import Request, Sampling
-from probekit.generation.local import LocalGenerator
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.local import LocalGenerator
+from probekit.inference.monitoring.generator import MonitoredGenerator
+from probekit.inference.monitoring.projector import ProbeProjector
+from probekit.inference.monitoring.replay import CHUNK, Replay
+from probekit.inference.monitoring.tracker import ScoreTracker
 from probekit.models.model import Model
-from probekit.monitoring.generator import MonitoredGenerator
-from probekit.monitoring.projector import ProbeProjector
-from probekit.monitoring.replay import CHUNK, Replay
-from probekit.monitoring.tracker import ScoreTracker
-from probekit.probing.ood import SKETCH_COLUMNS
-from probekit.probing.saved import PartialProbe, Probe, save_probe
+from probekit.probes.ood import SKETCH_COLUMNS
+from probekit.probes.saved import PartialProbe, Probe, save_probe
 
 TOKENS, ROWS = (512, 64) if CUDA else (80, 8)
 

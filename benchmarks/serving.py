@@ -23,16 +23,16 @@ from benchmarks.harness import CUDA, RUNS, verdict
 from benchmarks.monitoring import random_probe
 from benchmarks.workloads import HOME, real_model
 from probekit.data.builtin import builtin_problems
-from probekit.generation.interface import Request, Sampling
-from probekit.generation.options import EngineOptions
-from probekit.generation.vllm_process import find_vllm
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.options import EngineOptions
+from probekit.engines.vllm_process import find_vllm
+from probekit.inference.monitoring.generator import MonitoredGenerator
+from probekit.inference.monitoring.vllm import ProbedVllm
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.models.text import encode, render_prompt
-from probekit.monitoring.generator import MonitoredGenerator
-from probekit.monitoring.vllm import ProbedVllm
-from probekit.probing.saved import Probe, save_probe
-from probekit.probing.stack import Member, Stack
+from probekit.probes.saved import Probe, save_probe
+from probekit.probes.stack import Member, Stack
 from probekit.store.layout import Feature
 
 CLIENTS, TOKENS, ROUNDS = (256, 1024, 5) if CUDA else (32, 64, 9)

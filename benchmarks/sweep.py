@@ -13,11 +13,11 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import DEVICE, at_best, once, race, verdict
-from probekit.probing.crossfit import NestedCV, assign_folds
-from probekit.probing.learners import Learner
-from probekit.probing.parallel import single_threaded
-from probekit.probing.solver import fit_logistic
-from probekit.probing.sweep import C_GRID
+from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes.learners import Learner
+from probekit.probes.parallel import single_threaded
+from probekit.probes.solver import fit_logistic
+from probekit.probes.sweep import C_GRID
 
 LAYERS, FOLDS = 28, 5
 

@@ -17,8 +17,8 @@ from support.tiny import make_tokenizer, save_model, taught, write_jsonl
 import probekit
 from probekit.data.prompts import Templates
 from probekit.models.text import render_prompt
-from probekit.training import rewards
-from probekit.training.formats import directive
+from probekit.papers.training import rewards
+from probekit.papers.training.formats import directive
 
 RUNS, STEPS, WINDOW = 5, 40, 5
 PROMPTS = {

@@ -16,15 +16,15 @@ from typing import NamedTuple
 import matplotlib as mpl
 import numpy as np
 
+from probekit.core.stats.auc import CROSS_VALIDATED
+from probekit.core.stats.intervals import Interval, bootstrap_mean, resample
+from probekit.data.grading.rules import read_answer
 from probekit.data.trace_files import read_traces
-from probekit.grading.rules import read_answer
-from probekit.probing.outputs import read_predictions
-from probekit.reporting.style import BLUE, GREY, GUIDE, ORANGE, legend_below, panels, settings
-from probekit.reporting.wording import bracketed
-from probekit.solving.stopping import THRESHOLDS, StoppingSimulation
-from probekit.solving.voting import Sample, Strategy, grouped
-from probekit.stats.auc import CROSS_VALIDATED
-from probekit.stats.intervals import Interval, bootstrap_mean, resample
+from probekit.inference.solving.stopping import THRESHOLDS, StoppingSimulation
+from probekit.inference.solving.voting import Sample, Strategy, grouped
+from probekit.probes.outputs import read_predictions
+from probekit.reports.style import BLUE, GREY, GUIDE, ORANGE, legend_below, panels, settings
+from probekit.reports.wording import bracketed
 
 LEADS = THRESHOLDS["settle"]  # under the first, a vote ends only when the remaining samples cannot change it
 FEWER_LEADS = LEADS[16::2]

@@ -13,9 +13,9 @@ from support.tiny import make_tokenizer, save_model, taught, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.generation.vllm_process import find_vllm
+from probekit.engines.vllm_process import find_vllm
 from probekit.models.model import Model
-from probekit.probing.saved import save_probe
+from probekit.probes.saved import save_probe
 
 os.environ["PIP_NO_INDEX"] = "1"  # TransformerLens installs packages unasked
 os.environ["USE_HUB_KERNELS"] = "0"  # the references are plain, and need no network

@@ -12,8 +12,8 @@ from probekit.api.command import COMMANDS
 from probekit.api.config import read_config
 from probekit.core.results import read_results
 from probekit.data.trace_files import read_traces
-from probekit.probing.outputs import read_arrays, read_predictions
-from probekit.reporting.summary import Results
+from probekit.probes.outputs import read_arrays, read_predictions
+from probekit.reports.summary import Results
 
 FROZEN = Path(__file__).parent / "frozen"
 STORE = FROZEN / "store-v1.zarr"

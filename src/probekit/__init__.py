@@ -35,19 +35,19 @@ __all__ = [
     "score", "serve", "solve", "steer", "templates", "train", "verify",
 ]  # fmt: skip
 _LAZY = {
-    "LinearProbe": "probing.estimator",
-    "load_probe": "probing.saved",
+    "LinearProbe": "probes.estimator",
+    "load_probe": "probes.saved",
     "open_store": "store.reader",
-    "plot": "reporting.report",
+    "plot": "reports.report",
     "register_architecture": "models.extensions",
     "register_signal": "models.extensions",
 }
 
 if TYPE_CHECKING:
     from probekit.models.extensions import register_architecture, register_signal
-    from probekit.probing.estimator import LinearProbe
-    from probekit.probing.saved import load_probe
-    from probekit.reporting.report import plot
+    from probekit.probes.estimator import LinearProbe
+    from probekit.probes.saved import load_probe
+    from probekit.reports.report import plot
     from probekit.store.reader import open_store
 else:
 

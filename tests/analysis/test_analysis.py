@@ -5,9 +5,9 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.analysis.confidence import Thresholds, classify, misaligned, segment
-from probekit.analysis.geometry import _sample, separability
-from probekit.stats.auc import Outcomes
+from probekit.core.stats.auc import Outcomes
+from probekit.probes.analysis.confidence import Thresholds, classify, misaligned, segment
+from probekit.probes.analysis.geometry import _sample, separability
 
 
 def test_segments_are_thirds_or_windows():

@@ -11,11 +11,11 @@ from support.probes import random_probe
 from transformers import AutoModelForCausalLM
 
 import probekit
+from probekit.inference.monitoring.explanation import token_scores
+from probekit.inference.monitoring.lens import logit_lens
 from probekit.models.model import Model
-from probekit.monitoring.explanation import token_scores
-from probekit.monitoring.lens import logit_lens
-from probekit.probing.outputs import read_predictions
-from probekit.signals.spans import Spans
+from probekit.models.signals.spans import Spans
+from probekit.probes.outputs import read_predictions
 
 pytestmark = pytest.mark.heavy
 

@@ -15,8 +15,8 @@ from pathlib import Path
 from typing import assert_type
 
 import probekit
-from probekit.monitoring.job import Monitor
-from probekit.reporting.summary import Results
+from probekit.inference.monitoring.job import Monitor
+from probekit.reports.summary import Results
 from probekit.store.reader import Store
 
 traces = assert_type(probekit.generate("builtin", model="m", out="t.jsonl", samples=4), Path)

@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import probekit
 from probekit import ProbekitError
 from probekit.models.model import Model
-from probekit.probing.saved import save_probe
+from probekit.probes.saved import save_probe
 
 pytestmark = pytest.mark.heavy
 TRACES = random_traces({9: [12, 17], 20: [33, 5]})
@@ -30,7 +30,7 @@ def probe(model, tmp_path):
 
 @pytest.fixture(autouse=True)
 def no_report(monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
 
 
 @pytest.mark.parametrize("kind", [list, iter, pd.DataFrame, lambda rows: pd.DataFrame(rows).convert_dtypes()])

@@ -108,7 +108,7 @@ def test_a_mistake_gives_one_paragraph_and_status_2(tmp_path, monkeypatch, capsy
 
 
 def test_a_missing_extra_names_its_own_packages_and_this_python(monkeypatch, capsys, tmp_path):
-    monkeypatch.setattr("probekit.training.options.find_spec", lambda _: None)
+    monkeypatch.setattr("probekit.papers.training.options.find_spec", lambda _: None)
     assert main(["train", "sft", "builtin", "--model", "any", "--out", str(tmp_path)]) == 2
     python, *words = shlex.split(capsys.readouterr().err.partition("Install them with: ")[2])
     assert (python, words[:3]) == (sys.executable, ["-m", "pip", "install"])

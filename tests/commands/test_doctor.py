@@ -7,7 +7,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.models import cache
-from probekit.signals import ig
+from probekit.models.signals import ig
 
 
 def test_a_config_alone_is_checked_and_timed(tmp_path, capsys):

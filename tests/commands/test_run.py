@@ -5,10 +5,10 @@ from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
+from probekit.api.pipeline import demo
+from probekit.api.pipeline.options import DemoOptions
 from probekit.cli.main import main
-from probekit.pipeline import demo
-from probekit.pipeline.options import DemoOptions
-from probekit.probing import parallel
+from probekit.probes import parallel
 
 pytestmark = pytest.mark.heavy
 
@@ -66,15 +66,15 @@ def test_one_command_goes_from_problems_to_a_report_and_resumes(options, tmp_pat
 def test_run_fits_each_feature_once_though_it_then_stores_step_ends(options, monkeypatch):
     fitted, fit = [], parallel.fit_candidate
     monkeypatch.setattr(parallel, "fit_candidate", lambda *given: fitted.append(given[0]) or fit(*given))
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
-    monkeypatch.setattr("probekit.pipeline.run.BLANK_LINE", re.compile("boxed"))  # these replies have only one step
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.api.pipeline.run.BLANK_LINE", re.compile("boxed"))  # these replies have only one step
     results = probekit.run(**options, signals="mlp", pool=["last", "mean"])
     assert len(fitted) == len(results["features"]) == 2
     assert "steps" in probekit.info(options["out"] / "activations/ones.zarr")["signals"]["mlp"]["pools"]
 
 
 def test_a_corrected_label_survives_more_samples(options, monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
     probekit.run(**options)
     path = options["out"] / "graded/ones.jsonl"
     graded = read_jsonl(path)

@@ -13,7 +13,7 @@ from support.tiny import make_tokenizer, read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.generation.job import GenerationJob
+from probekit.engines.job import GenerationJob
 
 pytestmark = pytest.mark.heavy
 SIGNALS = {"signals": "mlp", "layers": 1, "pool": ["mean", "answer"]}
@@ -156,7 +156,7 @@ def samples_in(folder):
 
 @pytest.fixture(autouse=True)
 def no_reports(monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
 
 
 @pytest.fixture

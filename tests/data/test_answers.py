@@ -4,8 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from probekit.data.grading.answers import find_answer
 from probekit.data.references import final_reference
-from probekit.grading.answers import find_answer
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,7 @@ from probekit.data.sets import load_problems
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import label_columns
 from probekit.data.turns import has_tool_calls
-from probekit.extraction.rendering import ReplayPrompts
+from probekit.models.extraction.rendering import ReplayPrompts
 
 TURN = {"role": "user", "content": "Q"}
 CALL = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "f", "arguments": "{}"}}]}

@@ -6,13 +6,13 @@ from itertools import count, islice
 import pytest
 
 from probekit.core.errors import ProbekitError
+from probekit.data.grading import verifier
+from probekit.data.grading.grader import grade_traces
+from probekit.data.grading.options import GraderOptions
+from probekit.data.grading.rules import RuleGrader
 from probekit.data.options import TraceOptions
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
-from probekit.grading import verifier
-from probekit.grading.grader import grade_traces
-from probekit.grading.options import GraderOptions
-from probekit.grading.rules import RuleGrader
 
 
 def grade(reference, response, grader="auto", **fields):
@@ -159,7 +159,13 @@ def test_whole_replies(reference, response, correct):
         ("4", r"\boxed{4}", {"prompt": "Q?<think>\n"}, None, "cut off while thinking"),
         (None, r"\boxed{4}", {}, None, "no reference answer"),
         (r"\frac{1}{", r"\boxed{4}", {}, None, "unparsable reference"),
-        ("Add the two numbers up and you will then see that it is 4", "4", {}, None, "the answer's words match only in part"),
+        (
+            "Add the two numbers up and you will then see that it is 4",
+            "4",
+            {},
+            None,
+            "the answer's words match only in part",
+        ),
         ("2,5", "2.5", {}, None, "unparsable reference: its comma may be a decimal point"),
         ("4", "", {}, False, "no final answer"),
         ("4", r"\boxed{\frac{}}", {}, False, "differs from the reference"),
@@ -215,8 +221,8 @@ def test_a_script_without_a_main_guard_runs_once(save):
     script = save(
         "script.py",
         "import sys\n"
-        "from probekit.grading.grader import Trace, grade_traces\n"
-        "from probekit.grading.rules import RuleGrader\n"
+        "from probekit.data.grading.grader import Trace, grade_traces\n"
+        "from probekit.data.grading.rules import RuleGrader\n"
         "print(next(grade_traces([Trace('t', 'p', 'Q', '2^2', '4')], RuleGrader())).correct)\n"
         "print({'sympy', 'pandas', 'pyarrow', 'torch'} & set(sys.modules))\n",
     )

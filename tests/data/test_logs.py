@@ -15,8 +15,8 @@ from probekit import ProbekitError
 from probekit.data.options import PromptOptions, TraceOptions
 from probekit.data.sets import load_problems
 from probekit.data.trace_files import read_traces
-from probekit.extraction.encoding import Encoder
-from probekit.extraction.rendering import ReplayPrompts
+from probekit.models.extraction.encoding import Encoder
+from probekit.models.extraction.rendering import ReplayPrompts
 from probekit.models.model import Model
 from probekit.models.text import encode
 

@@ -16,10 +16,10 @@ from probekit.data.problems import question_hash
 from probekit.data.prompts import Templates, chat_for
 from probekit.data.sets import load_problems
 from probekit.data.trace_files import read_traces
-from probekit.extraction.rendering import ReplayPrompts
-from probekit.generation.chat import plain_turn, turn_request
-from probekit.generation.interface import Sampling
-from probekit.generation.requests import GenerationConfig
+from probekit.engines.chat import plain_turn, turn_request
+from probekit.engines.interface import Sampling
+from probekit.engines.requests import GenerationConfig
+from probekit.models.extraction.rendering import ReplayPrompts
 
 WITH_TOOLS = (
     "{% if tools %}<|start|>tools\n{{ tools | tojson }}<|end|>\n{% endif %}"

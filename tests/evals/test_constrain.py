@@ -13,9 +13,9 @@ from support.tiny import CHAT, make_tokenizer, read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.generation.constrained import _boxed, option_shares
-from probekit.generation.interface import Sampling
-from probekit.generation.requests import GenerationConfig
+from probekit.engines.constrained import _boxed, option_shares
+from probekit.engines.interface import Sampling
+from probekit.engines.requests import GenerationConfig
 
 TOKENIZER = make_tokenizer()
 LEVELS = ("easy", "medium", "hard")
@@ -23,7 +23,7 @@ LEVELS = ("easy", "medium", "hard")
 
 @pytest.fixture
 def problems(tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
     rows = [
         {
             "question": f"Al walks {n} miles on each of ten days, and one more. How far?",
@@ -141,7 +141,7 @@ def test_the_loop_reads_every_role_and_sets_its_verifier_beside_the_probe(model,
 
 @pytest.mark.heavy
 def test_a_judge_always_gives_a_label_and_its_probability(model, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.generation.judge._GREEDY", GenerationConfig(Sampling(4, 0.0), 1, 0, None, None))
+    monkeypatch.setattr("probekit.engines.judge._GREEDY", GenerationConfig(Sampling(4, 0.0), 1, 0, None, None))
     rows = [{"question": "Capital?", "answer": "Paris", "response": text} for text in ("Paris.", "Rome.")]
     options = {"out": tmp_path / "g.jsonl", "grader": "judge", "judge": model}
     assert [each["correct"] for each in read_jsonl(probekit.grade(rows, **options))] == [None, None]

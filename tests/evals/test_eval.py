@@ -16,9 +16,9 @@ from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.core.results import read_results
 from probekit.data.problems import Problem
-from probekit.evals.difficulty import predict_levels, prompt_states
 from probekit.models.model import Model
-from probekit.reporting.report import write_report  # the real one, which `run_eval` replaces
+from probekit.papers.evals.difficulty import predict_levels, prompt_states
+from probekit.reports.report import write_report  # the real one, which `run_eval` replaces
 
 pytestmark = pytest.mark.heavy
 
@@ -41,7 +41,7 @@ def answer(prompt, right=True):
 @pytest.fixture
 def run_eval(model, tmp_path, monkeypatch):
     """Gives the test's results, the values of its figures, and the prompts that were sent."""
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)  # drawing takes most of the time
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)  # drawing takes most of the time
     path = write_jsonl(tmp_path / "set.jsonl", map(problem, range(12, 48)))
 
     def call(test, script, judge=None, **options):
@@ -203,7 +203,7 @@ def test_models_that_share_a_folder_share_a_page(run_eval, tmp_path):
 
 
 def test_two_models_on_one_server_are_refused_and_leave_no_folder(model, model_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.generation.server.ServerGenerator.settings", lambda _: {"server_model": "one"})
+    monkeypatch.setattr("probekit.engines.server.ServerGenerator.settings", lambda _: {"server_model": "one"})
     with scripted(lambda _: "x") as server, pytest.raises(ProbekitError, match="runs one model"):
         models = [model, model_of("llama")]
         probekit.eval("accuracy", "builtin", model=models, server=server.url, limit=1, out=tmp_path / "out")

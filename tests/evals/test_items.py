@@ -7,15 +7,15 @@ import pytest
 from scipy.stats import binomtest
 from sklearn.metrics import roc_auc_score
 
+from probekit.core.stats.shares import difference, share
 from probekit.data.problems import Problem
 from probekit.data.ratings import LEVELS, rate
-from probekit.evals.classes import add_class_metrics
-from probekit.evals.connectors import mask_connector
-from probekit.evals.context import EvalResult
-from probekit.evals.difficulty import predict_levels, scored
-from probekit.evals.solvability import remove_quantity
-from probekit.evals.traps import KINDS, plant_trap
-from probekit.stats.shares import difference, share
+from probekit.papers.evals.classes import add_class_metrics
+from probekit.papers.evals.connectors import mask_connector
+from probekit.papers.evals.context import EvalResult
+from probekit.papers.evals.difficulty import predict_levels, scored
+from probekit.papers.evals.solvability import remove_quantity
+from probekit.papers.evals.traps import KINDS, plant_trap
 
 # Paper 1's tables 9 and 10, and 13 and 14.
 GEMINI = (

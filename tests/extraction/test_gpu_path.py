@@ -7,15 +7,15 @@ from support.tiny import random_traces, write_jsonl
 
 import probekit
 from probekit.core.job import execute
-from probekit.extraction.capture import Capture
-from probekit.extraction.job import ExtractionJob
-from probekit.extraction.options import ExtractOptions
-from probekit.generation.interface import Request, Sampling
-from probekit.generation.local import LocalGenerator
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.local import LocalGenerator
+from probekit.models.extraction.capture import Capture
+from probekit.models.extraction.job import ExtractionJob
+from probekit.models.extraction.options import ExtractOptions
 from probekit.models.model import Model
-from probekit.runtime.workers import InProcess
-from probekit.signals.ig import integrated_gradients
-from probekit.signals.spans import Spans
+from probekit.models.runtime.workers import InProcess
+from probekit.models.signals.ig import integrated_gradients
+from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 
 

@@ -10,11 +10,11 @@ from support.families import save_family
 from support.tiny import CHAT, make_tokenizer, random_traces, read_jsonl, save_model, write_jsonl
 
 import probekit
-import probekit.extraction.replay
+import probekit.models.extraction.replay
 from probekit import ProbekitError
-from probekit.extraction import job
-from probekit.extraction.capture import Capture
-from probekit.signals.spans import Spans
+from probekit.models.extraction import job
+from probekit.models.extraction.capture import Capture
+from probekit.models.signals.spans import Spans
 from probekit.store.groups import LABELS, Groups, commit, discard
 
 TRACES = random_traces({9: [12, 17, 30], 20: [33, 5], 4: [40]})
@@ -32,7 +32,7 @@ def extract(tmp_path, model):
 @pytest.fixture
 def replayed(monkeypatch):
     """The signals and trace ids of each batch that is replayed."""
-    calls, replay = [], probekit.extraction.replay.replay
+    calls, replay = [], probekit.models.extraction.replay.replay
 
     def spy(model, plan, ig, batches):
         def watched():
@@ -42,7 +42,7 @@ def replayed(monkeypatch):
 
         return replay(model, plan, ig, watched())
 
-    monkeypatch.setattr("probekit.extraction.replay.replay", spy)
+    monkeypatch.setattr("probekit.models.extraction.replay.replay", spy)
     return calls
 
 

@@ -7,12 +7,12 @@ import pytest
 import torch
 from support.memory import QWEN3_32B, TensorMemory, meta_model
 
-from probekit.extraction.capture import Capture
-from probekit.extraction.estimate import Workload
 from probekit.models import model as model_module
+from probekit.models.extraction.capture import Capture
+from probekit.models.extraction.estimate import Workload
 from probekit.models.model import Model
-from probekit.signals import ig
-from probekit.signals.spans import Spans
+from probekit.models.signals import ig
+from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 
 PROMPT = np.arange(5, 205)

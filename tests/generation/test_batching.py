@@ -6,13 +6,13 @@ from support.probes import random_probe
 from support.tiny import read_jsonl, save_model
 
 import probekit
-from probekit.generation.batch import Batch
-from probekit.generation.interface import Request, Sampling
-from probekit.generation.local import LocalGenerator
-from probekit.generation.rows import Row
+from probekit.engines.batch import Batch
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.local import LocalGenerator
+from probekit.engines.rows import Row
+from probekit.inference.monitoring.generator import MonitoredGenerator
+from probekit.inference.monitoring.tracker import ScoreTracker
 from probekit.models.model import Model
-from probekit.monitoring.generator import MonitoredGenerator
-from probekit.monitoring.tracker import ScoreTracker
 
 STOPS = frozenset(range(2, 400, 25))  # so that rows end at very different times
 

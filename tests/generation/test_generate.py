@@ -12,13 +12,13 @@ import probekit
 from probekit import ProbekitError
 from probekit.core.files import exclusive
 from probekit.data.problems import Problem
-from probekit.generation.chat import CachedChatClient
-from probekit.generation.generators import local_generator
-from probekit.generation.interface import Request, Sampling
-from probekit.generation.local import LocalGenerator
-from probekit.generation.requests import GenerationConfig
-from probekit.generation.reuse import CHECKPOINT_SETTINGS
-from probekit.generation.sampler import draw
+from probekit.engines.chat import CachedChatClient
+from probekit.engines.generators import local_generator
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.local import LocalGenerator
+from probekit.engines.requests import GenerationConfig
+from probekit.engines.reuse import CHECKPOINT_SETTINGS
+from probekit.engines.sampler import draw
 from probekit.models.cache import KVCache
 from probekit.models.model import Model
 

@@ -5,7 +5,7 @@ import pytest
 from support.scripted import scripted
 
 import probekit
-from probekit.generation.client import HttpClient
+from probekit.engines.client import HttpClient
 
 PROBLEMS = [{"question": "What is 2 + 2?", "answer": "4"}]
 
@@ -17,7 +17,7 @@ def plain_environment(monkeypatch):
     for name in ("OPENAI_BASE_URL", "NO_PROXY", "HTTP_PROXY", "HTTPS_PROXY", "ALL_PROXY"):
         monkeypatch.delenv(name, raising=False)
         monkeypatch.delenv(name.lower(), raising=False)
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
 
 
 @pytest.fixture

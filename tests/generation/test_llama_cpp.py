@@ -10,7 +10,7 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.models.model import Model
-from probekit.probing.saved import save_probe
+from probekit.probes.saved import save_probe
 
 pytestmark = pytest.mark.heavy
 

@@ -4,12 +4,13 @@ from support.tiny import CHAT, make_tokenizer, read_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.data.prompts import Templates
+from probekit.data.prompts import Chat, Templates
 from probekit.data.thinking import FORMATS
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
-from probekit.generation.modes import ThinkingMode
-from probekit.monitoring.tracker import _TextState
+from probekit.engines.requests import mode_request
+from probekit.inference.monitoring.tracker import _TextState
+from probekit.models.modes import ThinkingMode
 
 TURN = "<|start|>assistant\n"
 OPENS = CHAT + "{{ '<think>\\n' }}"  # as R1 does
@@ -18,7 +19,7 @@ OFF_BY_DEFAULT = CHAT + "<think>\n{% if not enable_thinking %}\n\n</think>\n\n{%
 
 
 def begun(tokenizer, name, priority=None):
-    prompt, request = ThinkingMode.of(name, priority, Templates()).request(tokenizer, "Why?", None)
+    prompt, request = mode_request(ThinkingMode.of(name, priority, Templates()), tokenizer, Chat("Why?"))
     assert tokenizer.decode(request.prompt_ids) == prompt
     return prompt.rpartition(TURN)[2]
 
@@ -36,7 +37,7 @@ def test_each_mode_begins_the_turn_with_each_tag_once(template, full):
 
 @pytest.mark.parametrize("name", ["priority", "empty-metacognition"])
 def test_a_span_that_a_mode_opens_must_be_closed(name):
-    prompt, _ = ThinkingMode.of(name, None, Templates()).request(make_tokenizer(), "Why?", None)
+    prompt, _ = mode_request(ThinkingMode.of(name, None, Templates()), make_tokenizer(), Chat("Why?"))
     assert Trace("", "", "Why?", "it is 3", prompt=prompt).cut_off
     assert Trace("", "", "Why?", "it is 3</think>4", prompt=prompt).reply == "4"
 

@@ -59,7 +59,7 @@ class Handler(BaseHTTPRequestHandler):
 
 @pytest.fixture
 def server(monkeypatch):
-    monkeypatch.setattr("probekit.generation.client._BACK_OFF", tenacity.wait_exponential(0.002))
+    monkeypatch.setattr("probekit.engines.client._BACK_OFF", tenacity.wait_exponential(0.002))
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as running:
         running.seen, running.models, running.answer, running.listing = [], ["served"], exact, {}
         threading.Thread(target=running.serve_forever, args=[0.01], daemon=True).start()
@@ -195,7 +195,7 @@ def test_a_url_that_could_hold_a_key_is_refused(generate, url):
 def ask(server, model, tmp_path, no_weights, monkeypatch):
     """A command on three problems, of which the second is the one that tests single out."""
     no_weights()
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
     rows = [{"question": text, "answer": "7"} for text in ("First?", "Forbidden? " * 9, "Third?")]
     problems, url = write_jsonl(tmp_path / "set.jsonl", rows), f"http://127.0.0.1:{server.server_port}"
     defaults = {"model": model, "server": url, "samples": 2, "prompt_template": "{question}", "out": tmp_path / "out"}

@@ -9,15 +9,17 @@ from support.probes import random_probe
 from support.tiny import CHAT, make_tokenizer, read_jsonl, save_model, write_jsonl
 
 import probekit
+from probekit.data.prompts import Chat
 from probekit.data.thinking import formats
 from probekit.data.traces import Trace
-from probekit.extraction.encoding import Encoder
-from probekit.generation.interface import Sampling
-from probekit.generation.modes import ThinkingMode
+from probekit.engines.interface import Sampling
+from probekit.engines.requests import mode_request
+from probekit.inference.monitoring.generator import EarlyStop, MonitoredGenerator
+from probekit.inference.monitoring.tracker import _TextState
+from probekit.models.extraction.encoding import Encoder
 from probekit.models.model import Model
+from probekit.models.modes import ThinkingMode
 from probekit.models.text import decode, thinking_format
-from probekit.monitoring.generator import EarlyStop, MonitoredGenerator
-from probekit.monitoring.tracker import _TextState
 
 THOUGHT, REPLY = "The answer is 3. No, wait.", "The answer is 17."
 ANALYSIS, FINAL = "<|channel|>analysis<|message|>", "<|channel|>final<|message|>"
@@ -50,7 +52,7 @@ def family(request, tmp_path_factory):
 
 
 def asked(model, mode):
-    return ThinkingMode(mode, "Be brief.").request(model.tokenizer, "What is 8 + 9?", None)
+    return mode_request(ThinkingMode(mode, "Be brief."), model.tokenizer, Chat("What is 8 + 9?"))
 
 
 def covered(model, trace, pool):
@@ -93,7 +95,9 @@ def test_every_mode_is_right_on_every_template_that_can_think():
         if "training" in file.name or (marks.sign or marks.open) not in tokenizer.chat_template:
             continue
         modes = ("full", "none", "priority", "metacognition")
-        full, none, priority, block = (ThinkingMode(m, "Be brief.").request(tokenizer, "Why?", None)[0] for m in modes)
+        full, none, priority, block = (
+            mode_request(ThinkingMode(m, "Be brief."), tokenizer, Chat("Why?"))[0] for m in modes
+        )
         assert full != none and not full.rstrip().endswith(marks.close), file.name
         assert Trace("t", "p", "q", REPLY, prompt=none).reply == REPLY, file.name
         assert Trace("t", "p", "q", REPLY, prompt=priority).reply is None, file.name

@@ -5,8 +5,8 @@ from collections import Counter
 import pytest
 from support.labelled import DATA, SETS
 
+from probekit.data.grading.rules import RuleGrader
 from probekit.data.trace_files import read_traces
-from probekit.grading.rules import RuleGrader
 
 pytestmark = pytest.mark.skipif(not DATA.is_dir(), reason="the public data sets are not in ../shared/data")
 

@@ -2,8 +2,8 @@ import random
 
 import pytest
 
-from probekit.grading import groups
-from probekit.grading.rules import equivalent_answers
+from probekit.data.grading import groups
+from probekit.data.grading.rules import equivalent_answers
 
 FORMS = [
     "0.5", "1/2", "\\frac{1}{2}", "\\dfrac12", "50\\%", "50", "x = 50", "50 apples", "\\$50", "50.00", "fifty", "1,000",

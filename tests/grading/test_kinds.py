@@ -3,9 +3,9 @@
 
 import pytest
 
+from probekit.data.grading.rules import RuleGrader, read_answer
 from probekit.data.references import are_parts
 from probekit.data.traces import Trace
-from probekit.grading.rules import RuleGrader, read_answer
 
 METALS = ("copper", "rubber", "glass", "cork")
 

@@ -2,11 +2,11 @@
 
 import pytest
 
+from probekit.data.grading.answers import find_answer
+from probekit.data.grading.grader import grade_traces
+from probekit.data.grading.rules import RuleGrader, read_answer
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
-from probekit.grading.answers import find_answer
-from probekit.grading.grader import grade_traces
-from probekit.grading.rules import RuleGrader, read_answer
 
 
 def grade(reference, reply, question="Q?", **fields):

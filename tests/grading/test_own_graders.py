@@ -7,7 +7,7 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
-from probekit.grading.function import FunctionGrader
+from probekit.data.grading.function import FunctionGrader
 
 ROWS = [
     {"question": "Name a fruit.", "answer": "apple", "response": "<think>apple?</think>pear", "fruits": ["pear"]},

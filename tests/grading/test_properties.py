@@ -10,12 +10,12 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from support.tiny import make_tokenizer
 
+from probekit.data.grading import verifier
+from probekit.data.grading.groups import group_answers
+from probekit.data.grading.options import GRADERS
+from probekit.data.grading.rules import RuleGrader, answer_key, read_answer
 from probekit.data.traces import Trace
-from probekit.grading import verifier
-from probekit.grading.groups import group_answers
-from probekit.grading.options import GRADERS
-from probekit.grading.rules import RuleGrader, answer_key, read_answer
-from probekit.signals.spans import Spans
+from probekit.models.signals.spans import Spans
 
 PIECES = [
     *(
@@ -119,7 +119,7 @@ def no_algebra():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(verifier, "_ask", undecided)
         patch.setattr(
-            "probekit.grading.groups.equivalent_answers",
+            "probekit.data.grading.groups.equivalent_answers",
             sys.modules[RuleGrader.__module__].equivalent_answers.__wrapped__,
         )
         yield
@@ -168,7 +168,7 @@ def test_a_model_stuck_in_a_loop_costs_little(no_algebra):
 def test_plain_numbers_load_no_units_and_no_algebra():
     script = (
         "import sys\n"
-        "from probekit.grading.rules import RuleGrader, Trace\n"
+        "from probekit.data.grading.rules import RuleGrader, Trace\n"
         "replies = ['18', 'The answer is 18.', r'\\boxed{18.0}', 'So 9 * 2 = 18\\n#### 18', 'It is 19.']\n"
         "traces = [Trace('t', 'p', 'How many hours are 2 times 9?', each, '18') for each in replies]\n"
         "print([each.correct for each in RuleGrader().verdicts(traces)], {'pint', 'sympy'} & set(sys.modules))\n"

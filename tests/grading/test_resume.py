@@ -9,9 +9,9 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.core.job import complete
-from probekit.grading import journal
-from probekit.grading.job import IncrementalGradeJob
-from probekit.grading.rules import RuleGrader
+from probekit.data.grading import journal
+from probekit.data.grading.job import IncrementalGradeJob
+from probekit.data.grading.rules import RuleGrader
 
 ROWS = [{"question": f"q{n}", "response": f"It is \\boxed{{{n % 3}}}.", "answer": "1"} for n in range(40)]
 

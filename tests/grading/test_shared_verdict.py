@@ -7,15 +7,15 @@ from support.scripted import scripted
 from support.tiny import read_jsonl, write_jsonl
 
 import probekit
+from probekit.data.grading.accuracy import is_right
+from probekit.data.grading.grader import grade_traces
+from probekit.data.grading.options import GRADERS
+from probekit.data.grading.rules import RuleGrader, read_answer
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
-from probekit.grading.accuracy import is_right
-from probekit.grading.grader import grade_traces
-from probekit.grading.options import GRADERS
-from probekit.grading.rules import RuleGrader, read_answer
-from probekit.training.rollouts import adaptive_score
-from probekit.training.scoring import Scorer
+from probekit.papers.training.rollouts import adaptive_score
+from probekit.papers.training.scoring import Scorer
 
 CASES = [  # question, reference, reply, verdict
     ("What is 2 + 2? (A) 3 (B) 4", "B", "So 2 + 2 = 4, which is option B.", True),

@@ -4,10 +4,10 @@ import time
 
 import pytest
 
+from probekit.data.grading.grader import grade_traces
+from probekit.data.grading.groups import group_answers
+from probekit.data.grading.rules import RuleGrader, read_answer
 from probekit.data.traces import Trace
-from probekit.grading.grader import grade_traces
-from probekit.grading.groups import group_answers
-from probekit.grading.rules import RuleGrader, read_answer
 
 CAPITAL = "What is the capital of France?"
 

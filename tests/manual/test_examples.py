@@ -11,9 +11,9 @@ from nbclient import NotebookClient
 from support.tiny import make_tokenizer, taught
 
 from probekit.api.command import COMMANDS
+from probekit.api.pipeline import demo
 from probekit.cli.main import _parser, main
 from probekit.data.builtin import builtin_problems
-from probekit.pipeline import demo
 
 ROOT = Path(__file__).parents[2]
 FIRST = [ROOT / "docs/python.md", ROOT / "README.md", ROOT / "docs/backends.md"]  # they make the others' files
@@ -92,7 +92,7 @@ def _for_the_stand_in(cell):
 def test_every_notebook_runs_and_keeps_its_real_outputs(home):
     """In one kernel, emptied between them, since imports take longer than the work."""
     embed = "lambda points, _: dict.fromkeys(['t-SNE', 'UMAP'], points[:, :2])"  # as `no_umap`
-    cells = [nbformat.v4.new_code_cell(f"import probekit.reporting.plots\nprobekit.reporting.plots.embed = {embed}")]
+    cells = [nbformat.v4.new_code_cell(f"import probekit.reports.plots\nprobekit.reporting.plots.embed = {embed}")]
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
         own = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in own) and any(cell.outputs for cell in own), path.name

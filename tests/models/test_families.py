@@ -15,14 +15,14 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 
 import probekit
 from probekit import ProbekitError
-from probekit.extraction.capture import Capture
-from probekit.generation.interface import Request
+from probekit.engines.interface import Request
+from probekit.inference.monitoring.projector import ProbeProjector
+from probekit.inference.monitoring.replay import read_whole
+from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
 from probekit.models.random_weights import RandomCheckpoint
-from probekit.monitoring.projector import ProbeProjector
-from probekit.monitoring.replay import read_whole
-from probekit.probing.saved import save_probe
-from probekit.signals.spans import Spans
+from probekit.models.signals.spans import Spans
+from probekit.probes.saved import save_probe
 from probekit.store.layout import Grid
 
 # Today's reasoning families, with their runners. Qwen2-MoE's window is in its mask alone, and Granite scales logits.

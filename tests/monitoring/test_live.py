@@ -16,11 +16,11 @@ from transformers import AutoModelForCausalLM, StoppingCriteria
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
-from probekit.generation.interface import Request, Sampling
-from probekit.generation.local import LocalGenerator
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.local import LocalGenerator
+from probekit.inference.monitoring.generator import MonitoredGenerator
 from probekit.models.cache import KVCache
 from probekit.models.model import Model
-from probekit.monitoring.generator import MonitoredGenerator
 
 pytestmark = pytest.mark.heavy
 TOKENIZER = make_tokenizer()
@@ -276,7 +276,7 @@ def test_an_end_token_that_the_user_does_not_stop_at_is_not_pooled(model, probe_
 
 
 def test_run_adds_step_ends_at_the_chosen_layer_alone(thinker, picks, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
     options = {"samples": 4, "max_new_tokens": 48, "prompt_template": "{question}", "signals": "mlp", "pool": "mean"}
     live = probekit.run(model=thinker, train=picks(range(100, 120)), out=tmp_path, **options)["live"]
     assert (live["partial"]["pool"], live["partial"]["layer"]) == ("steps", live["selected"]["layer"])

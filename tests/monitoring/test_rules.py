@@ -6,14 +6,20 @@ from scipy.special import expit
 from scipy.stats import binomtest
 
 from probekit import ProbekitError
+from probekit.core.stats.intervals import clopper_pearson
+from probekit.data.grading.groups import group_answers
+from probekit.data.grading.rules import read_answer
 from probekit.data.traces import Trace
-from probekit.grading.groups import group_answers
-from probekit.grading.rules import read_answer
-from probekit.monitoring.generator import crossing
-from probekit.solving.accuracy_cost import AccuracyCost, risk_by_coverage
-from probekit.solving.stopping import THRESHOLDS, StoppingSimulation, choose_threshold, count_losses, require_enough
-from probekit.solving.voting import Decision, Sample, Strategy, grouped, trace_confidence
-from probekit.stats.intervals import clopper_pearson
+from probekit.inference.monitoring.generator import crossing
+from probekit.inference.solving.accuracy_cost import AccuracyCost, risk_by_coverage
+from probekit.inference.solving.stopping import (
+    THRESHOLDS,
+    StoppingSimulation,
+    choose_threshold,
+    count_losses,
+    require_enough,
+)
+from probekit.inference.solving.voting import Decision, Sample, Strategy, grouped, trace_confidence
 
 
 def samples_of(*rows):

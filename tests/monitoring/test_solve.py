@@ -13,7 +13,7 @@ from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SetOptions
-from probekit.solving.held_out import ProblemSet
+from probekit.inference.solving.held_out import ProblemSet
 
 pytestmark = pytest.mark.heavy
 
@@ -25,7 +25,7 @@ def solve(thinker, trained, picks, tmp_path, monkeypatch):
     def call(out="out", problems=problems, draw=False, **options):
         with monkeypatch.context() as patch:
             if not draw:
-                patch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+                patch.setattr("probekit.reports.report.write_report", lambda *_: None)
             defaults = {"model": thinker, "probe": trained / "probe", "samples": 5, "view": 0, "dtype": "float32"}
             results = probekit.solve(problems, out=tmp_path / out, **defaults | options)
         return results, read_jsonl(tmp_path / out / "solutions.jsonl")

@@ -11,11 +11,11 @@ from transformers import AutoModelForCausalLM
 import probekit
 from probekit import ProbekitError
 from probekit.data.traces import Trace
-from probekit.extraction.prompts import VARIED, PromptReader
+from probekit.inference.monitoring.checks import prompting_of
+from probekit.inference.monitoring.generator import probe_settings
+from probekit.models.extraction.prompts import VARIED, PromptReader
 from probekit.models.model import Model
-from probekit.monitoring.checks import prompting_of
-from probekit.monitoring.generator import probe_settings
-from probekit.probing.transfer import Conditions, differences_from_training
+from probekit.probes.transfer import Conditions, differences_from_training
 
 TOKENIZER = make_tokenizer()
 QUESTION = "How many pens?"

@@ -11,9 +11,9 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.core.files import read_json
+from probekit.inference.monitoring.generator import EarlyStop, MonitoredGenerator
 from probekit.models.model import Model
-from probekit.monitoring.generator import EarlyStop, MonitoredGenerator
-from probekit.probing.saved import save_probe
+from probekit.probes.saved import save_probe
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 

@@ -8,7 +8,7 @@ from sklearn.metrics import roc_auc_score
 
 import probekit
 from probekit.core.digests import digest
-from probekit.reporting.findings import finding_of
+from probekit.reports.findings import finding_of
 from probekit.store.groups import start_store
 from probekit.store.labels import LabelRow, LabelTable
 from probekit.store.layout import Entry, Grid, TraceValues

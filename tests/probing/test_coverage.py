@@ -6,11 +6,11 @@ import torch
 from support.planted import plant
 
 import probekit
-from probekit.probing.crossfit import NestedCV, assign_folds
-from probekit.probing.learners import Learner
-from probekit.probing.sweep import C_GRID
-from probekit.stats.auc import CROSS_VALIDATED, Bootstrap, Outcomes
-from probekit.stats.intervals import resample
+from probekit.core.stats.auc import CROSS_VALIDATED, Bootstrap, Outcomes
+from probekit.core.stats.intervals import resample
+from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes.learners import Learner
+from probekit.probes.sweep import C_GRID
 
 pytestmark = pytest.mark.slow
 
@@ -51,7 +51,7 @@ def test_a_real_effect_is_still_found():
 
 def test_the_seed_alone_is_not_a_difference_between_runs(tmp_path, monkeypatch):
     """Several penalties tie in training, and part on a test set where three like columns have lost their signal."""
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
     stores = []
     for shifted, name in enumerate(("home", "away")):
         generator = np.random.default_rng([shifted, 1])
@@ -81,6 +81,6 @@ def test_the_seed_alone_is_not_a_difference_between_runs(tmp_path, monkeypatch):
         )
 
     allowing = misleading()
-    monkeypatch.setattr("probekit.analysis.comparison._ProbeFolder.training_sd", lambda *_: [None, None])
+    monkeypatch.setattr("probekit.probes.analysis.comparison._ProbeFolder.training_sd", lambda *_: [None, None])
     print("Share of test-set differences that exclude 0:", plain := misleading(), "plain,", allowing, "with luck")
     assert plain > 0.2 and allowing <= 0.05

@@ -8,9 +8,9 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.probing.outputs import read_predictions
-from probekit.probing.words import VIEWS
-from probekit.reporting.findings import finding_of
+from probekit.probes.outputs import read_predictions
+from probekit.probes.words import VIEWS
+from probekit.reports.findings import finding_of
 from probekit.store.labels import LabelRow, LabelTable
 
 QUICK = {"layers": 2, "signals": "mlp"}
@@ -116,7 +116,7 @@ def test_an_unfinished_extraction_is_refused(tmp_path):
 
 @pytest.mark.heavy
 def test_a_second_study_in_a_folder_gives_what_a_fresh_one_would(tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.probing.words.VIEWS", dict.fromkeys(VIEWS, (1.0,)))  # for speed
+    monkeypatch.setattr("probekit.probes.words.VIEWS", dict.fromkeys(VIEWS, (1.0,)))  # for speed
     store, out, generator = tmp_path / "s.zarr", tmp_path / "out", np.random.default_rng(0)
     ids = probekit.open_store(plant(store, **SMALL)).traces[["id"]]
 
@@ -148,7 +148,7 @@ def test_a_second_study_in_a_folder_gives_what_a_fresh_one_would(tmp_path, monke
         (out / "figures").mkdir(exist_ok=True)
         (out / "figures/baselines.png").touch()
     before = probekit.probe(store, out=out, **options)["inputs"]
-    monkeypatch.setattr("probekit.pipeline.probe.code_digest", lambda *_: "edited")
+    monkeypatch.setattr("probekit.api.pipeline.probe.code_digest", lambda *_: "edited")
     assert probekit.probe(store, out=out, **options)["inputs"] != before
 
 

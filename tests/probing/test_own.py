@@ -19,9 +19,9 @@ from support.planted import plant
 import probekit
 from probekit import ProbekitError
 from probekit.data.labels import read_labels
-from probekit.monitoring.checks import load_live_probe
-from probekit.probing.crossfit import NestedCV, assign_folds
-from probekit.probing.learners import Learner
+from probekit.inference.monitoring.checks import load_live_probe
+from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes.learners import Learner
 
 pytestmark = pytest.mark.heavy
 

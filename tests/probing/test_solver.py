@@ -7,7 +7,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from probekit.models.devices import choose_device
-from probekit.probing.solver import fit_logistic
+from probekit.probes.solver import fit_logistic
 
 C_GRID = (1e-4, 1e-2, 1.0)
 DEVICE = choose_device("auto")
@@ -56,7 +56,7 @@ def test_a_model_that_stalls_is_still_brought_to_its_optimum(monkeypatch, square
     x, y = awkward_data(120, 20, 0.3)
     weights = np.array([np.arange(120) % 3, np.arange(120) % 2])
     expected = fit_logistic(x, y, weights, C_GRID, DEVICE, squared=squared)
-    monkeypatch.setattr("probekit.probing.solver._MOST_ITERATIONS", 1)
+    monkeypatch.setattr("probekit.probes.solver._MOST_ITERATIONS", 1)
     fits = fit_logistic(x, y, weights, C_GRID, DEVICE, squared=squared)
     assert_allclose(fits.margins, expected.margins, atol=0.02)
     assert_allclose(fits.intercepts, expected.intercepts, atol=0.02)

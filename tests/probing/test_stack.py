@@ -11,9 +11,9 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.probing.blending import Blender
-from probekit.probing.crossfit import NestedCV, assign_folds
-from probekit.probing.outputs import read_predictions
+from probekit.probes.blending import Blender
+from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes.outputs import read_predictions
 
 PROBLEMS, SAMPLES = 100, 6
 

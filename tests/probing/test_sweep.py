@@ -15,9 +15,9 @@ from threadpoolctl import threadpool_info
 import probekit
 from probekit import ProbekitError
 from probekit.core.results import writing_results
-from probekit.probing import parallel, sweep
-from probekit.probing.crossfit import NestedCV, assign_folds
-from probekit.probing.learners import Learner
+from probekit.probes import parallel, sweep
+from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes.learners import Learner
 
 pytestmark = pytest.mark.heavy
 

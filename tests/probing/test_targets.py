@@ -13,11 +13,11 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
+from probekit.core.stats.regression import r2, spearman
 from probekit.data.labels import interpret_labels
-from probekit.probing.crossfit import assign_folds
-from probekit.probing.learners import Learner
-from probekit.probing.outputs import read_arrays, read_predictions
-from probekit.stats.regression import r2, spearman
+from probekit.probes.crossfit import assign_folds
+from probekit.probes.learners import Learner
+from probekit.probes.outputs import read_arrays, read_predictions
 
 CLASSES = np.array(["Easy", "hard", "medium"])
 

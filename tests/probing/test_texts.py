@@ -11,7 +11,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.data.options import TraceOptions
 from probekit.data.trace_files import read_traces
-from probekit.probing.outputs import read_predictions
+from probekit.probes.outputs import read_predictions
 
 ROWS = [(f"Ann has {n} {'red' if n % 2 else 'blue'} pens.", n % 2) for n in range(40)]
 

@@ -8,14 +8,14 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.probing.outliers import without_outliers
-from probekit.probing.outputs import read_predictions
-from probekit.probing.targets.results import as_metrics
-from probekit.probing.targets.verdict import target_verdict
-from probekit.probing.verdict import verdict_of
-from probekit.reporting.findings import finding_of
-from probekit.reporting.verdicts import sentences
-from probekit.stats.intervals import Interval
+from probekit.core.stats.intervals import Interval
+from probekit.probes.outliers import without_outliers
+from probekit.probes.outputs import read_predictions
+from probekit.probes.targets.results import as_metrics
+from probekit.probes.targets.verdict import target_verdict
+from probekit.probes.verdict import verdict_of
+from probekit.reports.findings import finding_of
+from probekit.reports.verdicts import sentences
 
 heavy = pytest.mark.heavy
 

@@ -12,10 +12,10 @@ import pytest
 
 import probekit
 from probekit.core.display import as_html
-from probekit.reporting.downloads import as_csv, as_latex
-from probekit.reporting.style import panels, settings
-from probekit.reporting.wording import bracketed, number, signed
-from probekit.stats.intervals import Interval
+from probekit.core.stats.intervals import Interval
+from probekit.reports.downloads import as_csv, as_latex
+from probekit.reports.style import panels, settings
+from probekit.reports.wording import bracketed, number, signed
 
 ROWS = [
     ["", "Lead", "Tokens", "Tokens"],
@@ -64,7 +64,7 @@ def test_a_figure_has_a_glyph_for_chinese_japanese_and_korean(kind, caplog):
 def test_figures_that_would_overfill_the_page_stay_in_their_folder(tmp_path, monkeypatch):
     folder = shutil.copytree(Path(__file__).parents[1] / "frozen/number-v1", tmp_path / "study")
     whole = probekit.report(folder).read_text()
-    monkeypatch.setattr("probekit.reporting.page.PAGE_BYTES", limit := len(whole) // 2)
+    monkeypatch.setattr("probekit.reports.page.PAGE_BYTES", limit := len(whole) // 2)
     page = probekit.report(folder).read_text()
     assert len(page.encode()) <= limit and 0 < page.count("<img") < whole.count("<img")
     assert all((folder / name).exists() for name in re.findall(r"<code>(figures/.*?)</code>", page))

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 
 from probekit.core.results import read_results
-from probekit.reporting.findings import finding_of
-from probekit.reporting.verdicts import relabelled
+from probekit.reports.findings import finding_of
+from probekit.reports.verdicts import relabelled
 
 
 def frozen(name):

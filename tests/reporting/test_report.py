@@ -10,8 +10,8 @@ from support.drawing import NO_UMAP
 from support.planted import plant
 
 import probekit
-from probekit.reporting.layer_figures import plot_auc_by_layer
-from probekit.reporting.probe_figures import plot_signal_table
+from probekit.reports.layer_figures import plot_auc_by_layer
+from probekit.reports.probe_figures import plot_signal_table
 
 pytestmark = pytest.mark.heavy
 FIGURES = {

@@ -9,9 +9,9 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.analysis.comparison import compare_runs
 from probekit.core.results import read_results
-from probekit.reporting.summary import Results
+from probekit.probes.analysis.comparison import compare_runs
+from probekit.reports.summary import Results
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 

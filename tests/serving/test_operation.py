@@ -19,7 +19,7 @@ from transformers import AutoModelForCausalLM
 import probekit
 from probekit import ProbekitError
 from probekit.models.model import Model
-from probekit.probing.saved import save_probe
+from probekit.probes.saved import save_probe
 
 ENDLESS = {"temperature": 0, "max_tokens": 2000}
 

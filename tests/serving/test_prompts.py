@@ -12,9 +12,9 @@ from support.tiny import make_tokenizer
 import probekit
 from probekit import ProbekitError
 from probekit.core.files import read_json, write_json
+from probekit.inference.serving.rules import load_rules
 from probekit.models.model import Model
-from probekit.probing.saved import save_probe
-from probekit.serving.rules import load_rules
+from probekit.probes.saved import save_probe
 
 TOKENIZER = make_tokenizer()
 OWN = {"system": "Be brief.", "prompt_template": "Task: {question}", "prefill": "<think>\nSo", "max_new_tokens": 60}
@@ -70,8 +70,8 @@ def test_no_other_machine_is_served_without_a_key(model, probe, monkeypatch, hos
         pytest.fail("it went on without a key")
 
     monkeypatch.delenv("PROBEKIT_API_KEY", raising=False)
-    monkeypatch.setattr("probekit.serving.job._bind", fail)
-    monkeypatch.setattr("probekit.serving.job.open_probed_model", fail)
+    monkeypatch.setattr("probekit.inference.serving.job._bind", fail)
+    monkeypatch.setattr("probekit.inference.serving.job.open_probed_model", fail)
     with pytest.raises(ProbekitError, match="has no key"):
         probekit.serve(model=model, probe=probe, host=host, port=0)
 

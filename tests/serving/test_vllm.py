@@ -14,14 +14,14 @@ from support.tiny import read_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.extraction.job import ExtractionJob
-from probekit.generation.interface import Request, Sampling
-from probekit.generation.options import EngineOptions
-from probekit.generation.vllm_process import VllmProcess
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.options import EngineOptions
+from probekit.engines.vllm_process import VllmProcess
+from probekit.inference.monitoring.generator import MonitoredGenerator
+from probekit.inference.monitoring.vllm import ProbedVllm
+from probekit.models.extraction.job import ExtractionJob
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
-from probekit.monitoring.generator import MonitoredGenerator
-from probekit.monitoring.vllm import ProbedVllm
 
 READABLE = (*(each for each in MEMBERS if each[0] != "attention"), ("topk", None, "prompt"), ("neurons", 2, "last"))
 CROWDED = [
@@ -120,7 +120,7 @@ def test_a_real_model_gives_the_client_the_same_scores_through_both_engines(vllm
 def test_run_starts_it_once_and_stops_it_before_extraction(vllm, model, started, tmp_path, monkeypatch):
     extract, running = ExtractionJob.run, []
     monkeypatch.setattr(ExtractionJob, "run", lambda job: running.append(started[0].is_running()) or extract(job))
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
     options = {
         "model": model,
         "limit": 12,
@@ -148,7 +148,7 @@ def by_length(trace):
 
 @pytest.mark.slow
 def test_solve_and_eval_get_the_values_of_our_own_sampler(vllm, model, probe_for, started, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
     options = {"model": model, "limit": 4, "samples": 1, "max_new_tokens": 12, "temperature": 0, "dtype": "float32"}
     found = []
     for name, engine in (("local", {}), ("vllm", vllm)):

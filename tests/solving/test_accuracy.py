@@ -10,16 +10,16 @@ from support.scripted import TOKENIZER, scripted
 from support.tiny import read_jsonl, taught
 
 import probekit
+from probekit.data.grading.accuracy import NOT_SAMPLED, accuracy, accuracy_difference, any_right, are_right
+from probekit.data.grading.function import FunctionGrader
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
-from probekit.grading.accuracy import NOT_SAMPLED, accuracy, accuracy_difference, any_right, are_right
-from probekit.grading.function import FunctionGrader
-from probekit.solving.stopping import count_losses
-from probekit.solving.voting import Decision, Sample, Strategy
-from probekit.training.rewards import group_advantages
-from probekit.training.rollouts import adaptive_score
-from probekit.training.scoring import Scorer
+from probekit.inference.solving.stopping import count_losses
+from probekit.inference.solving.voting import Decision, Sample, Strategy
+from probekit.papers.training.rewards import group_advantages
+from probekit.papers.training.rollouts import adaptive_score
+from probekit.papers.training.scoring import Scorer
 
 # Two are right, one is wrong, one cannot be judged, one has no answer, and one is cut off.
 REPLIES = {"a": "\\boxed{1}", "b": "\\boxed{1}", "c": "\\boxed{2}", "d": "\\boxed{3}", "e": "", "f": "z" * 30}
@@ -37,7 +37,7 @@ def reply(text, **fields):
 
 @pytest.fixture(autouse=True)
 def no_reports(monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
 
 
 def test_the_labels_of_replies():

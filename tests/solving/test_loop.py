@@ -12,15 +12,15 @@ from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
+from probekit.data.grading.rules import RuleGrader
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
-from probekit.grading.rules import RuleGrader
+from probekit.inference.solving.loop import LoopConfig, run_loop
+from probekit.inference.solving.loop_comparison import _outcomes, checkers
+from probekit.inference.solving.voting import Sample, grouped
 from probekit.models.model import Model
-from probekit.probing.saved import save_probe
-from probekit.solving.loop import LoopConfig, run_loop
-from probekit.solving.loop_comparison import _outcomes, checkers
-from probekit.solving.voting import Sample, grouped
+from probekit.probes.saved import save_probe
 
 pytestmark = pytest.mark.heavy
 PASS, FAIL, GAP = "Verdict: correct", "Step 2 is off.\nVerdict: error", "Verdict: gap"

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from support.tiny import write_jsonl
 
-from probekit.solving.voting import Sample
+from probekit.inference.solving.voting import Sample
 from study.trivia import is_accepted
 from study.votes import FEWER_LEADS, LEADS, read_problems, simulate, stopped
 

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from probekit.stats.auc import Bootstrap, Outcomes
-from probekit.stats.calibration import calibration
-from probekit.stats.intervals import resample
+from probekit.core.stats.auc import Bootstrap, Outcomes
+from probekit.core.stats.calibration import calibration
+from probekit.core.stats.intervals import resample
 
 
 def data(seed, traces=200):

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from probekit.stats.intervals import Interval, bootstrap_mean, resample
+from probekit.core.stats.intervals import Interval, bootstrap_mean, resample
 
 
 def test_the_bootstrap_of_a_mean_draws_whole_problems():

@@ -13,11 +13,11 @@ from transformers import AutoModelForCausalLM
 import probekit
 from probekit import ProbekitError
 from probekit.core.results import read_records
+from probekit.inference.steering.intervention import Direction, Intervention
+from probekit.inference.steering.measures import repetition
 from probekit.models.backends import Hook
 from probekit.models.model import Model
-from probekit.probing.saved import save_probe
-from probekit.steering.intervention import Direction, Intervention
-from probekit.steering.measures import repetition
+from probekit.probes.saved import save_probe
 
 pytestmark = pytest.mark.heavy
 SAMPLING = {"max_new_tokens": 10, "prompt_template": "{question}"}
@@ -35,7 +35,7 @@ def tokens(path):
 def test_greedy_samples_and_their_fluency_equal_a_plain_reference(
     model, probe_for, picks, tmp_path, monkeypatch, signal
 ):
-    monkeypatch.setattr("probekit.steering.job.SteerJob.reported", False)
+    monkeypatch.setattr("probekit.inference.steering.job.SteerJob.reported", False)
     folder = probe_for(model, signal)
     options = {"strengths": 0.5, "controls": 1, "temperature": 0, **SAMPLING}
     probekit.steer(picks([1, 22, 333]), model=model, probe=folder, out=tmp_path, **options)
@@ -165,7 +165,7 @@ def test_repetition():
 
 
 def test_the_probes_training_problems_are_left_out(thinker, trained, picks, tmp_path, monkeypatch, no_weights):
-    monkeypatch.setattr("probekit.steering.job.SteerJob.reported", False)
+    monkeypatch.setattr("probekit.inference.steering.job.SteerJob.reported", False)
     options = {"model": thinker, "probe": trained / "probe", "strengths": 1, "ablate": 0, "controls": 2}
     mixed = probekit.steer(picks(range(137, 143)), out=tmp_path / "out", **options)
     assert (mixed["problems"], mixed["trained_on"], len(lines(tmp_path / "out/samples/plain.jsonl"))) == (3, 3, 3)

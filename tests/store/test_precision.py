@@ -4,7 +4,7 @@ import zarr
 from support.tiny import random_traces, write_jsonl
 
 import probekit
-from probekit.extraction import replay
+from probekit.models.extraction import replay
 from probekit.store import parts
 from probekit.store.precision import rounded
 

@@ -11,8 +11,8 @@ from accelerate.state import AcceleratorState, PartialState
 from accelerate.utils import DistributedType
 
 from probekit.cli.main import main
-from probekit.reporting import report
-from probekit.training import pipeline
+from probekit.papers.training import pipeline
+from probekit.reports import report
 
 _begin = AcceleratorState.__init__
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from probekit.probing.saved import PartialProbe, Probe
-from probekit.probing.stack import Member, Stack
+from probekit.probes.saved import PartialProbe, Probe
+from probekit.probes.stack import Member, Stack
 from probekit.store.layout import Feature
 
 MEMBERS = (

@@ -13,8 +13,8 @@ from pathlib import Path
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
-        "probekit.pipeline.run",
-        "probekit.reporting.report",
+        "probekit.api.pipeline.run",
+        "probekit.reports.report",
         "probekit.cli.output",
         "transformers.models.qwen3.modeling_qwen3",
         "pytest",
@@ -82,7 +82,7 @@ def _child(arguments, folder, steps, output, fault, at, file_limit, environment)
     os.environ.update(environment)  # the fork server has that of the first test to start one
     import torch
 
-    import probekit.reporting.report
+    import probekit.reports.report
     import probekit.store.writer
     from probekit.cli.main import program
 
@@ -99,7 +99,7 @@ def _child(arguments, folder, steps, output, fault, at, file_limit, environment)
     torch.set_num_threads(1)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background jobs inherit it ignored
     probekit.store.writer.part_traces = lambda _: 4  # so that a small job has many parts
-    probekit.reporting.report.write_report = lambda *_: None  # it only redraws finished files, and slowly
+    probekit.reports.report.write_report = lambda *_: None  # it only redraws finished files, and slowly
     if file_limit:
         signal.signal(signal.SIGXFSZ, signal.SIG_DFL)
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

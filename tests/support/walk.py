@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import torch
 
-from probekit.extraction.capture import Capture
-from probekit.generation.interface import Request, Sampling
-from probekit.generation.local import LocalGenerator
-from probekit.signals.ig import integrated_gradients
-from probekit.signals.spans import Spans
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.local import LocalGenerator
+from probekit.models.extraction.capture import Capture
+from probekit.models.signals.ig import integrated_gradients
+from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 from support.families import WINDOW
 

@@ -3,7 +3,7 @@ from support.tiny import make_tokenizer, taught, write_jsonl
 
 import probekit
 from probekit.data.prompts import Templates
-from probekit.training.formats import block, directive, thought
+from probekit.papers.training.formats import block, directive, thought
 
 QUESTIONS = [f"Pick {n}" for n in range(10, 26)]
 SHORT = {
@@ -71,7 +71,7 @@ def picks(tmp_path):
 
 @pytest.fixture
 def train(pupil, picks, prompts, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.reporting.report.write_report", lambda *_: None)  # drawing takes longer than training
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)  # drawing takes longer than training
     defaults = {"model": pupil, "out": tmp_path / "out", "templates": prompts, "prompt_template": "{question}"}
     defaults |= {"max_steps": 2, "step_problems": 2, "samples": 4, "max_new_tokens": 64, "learning_rate": 1e-3}
     defaults |= {"micro_batch": 64, "dtype": "float32"}

@@ -8,11 +8,11 @@ from support.tiny import make_tokenizer
 
 from probekit.core.vocabulary import FORK_SIGNALS
 from probekit.data.problems import Problem
-from probekit.generation.interface import Sampling
-from probekit.generation.requests import GenerationConfig
+from probekit.engines.interface import Sampling
+from probekit.engines.requests import GenerationConfig
 from probekit.models.model import Model
-from probekit.training.forks import Forking, sentence_means
-from probekit.training.rollouts import Policy, outcome_rollouts
+from probekit.papers.training.forks import Forking, sentence_means
+from probekit.papers.training.rollouts import Policy, outcome_rollouts
 
 pytestmark = pytest.mark.heavy
 PROBLEMS = [Problem(name, f"Pick {name}", "1") for name in "ab"]

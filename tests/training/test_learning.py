@@ -9,8 +9,8 @@ from support import reference
 from support.scripted import scripted
 from support.tiny import make_tokenizer, write_jsonl
 
-from probekit.training import recipes, trainers
-from probekit.training.rewards import group_advantages
+from probekit.papers.training import recipes, trainers
+from probekit.papers.training.rewards import group_advantages
 
 pytestmark = pytest.mark.slow
 TOKENIZER = make_tokenizer()

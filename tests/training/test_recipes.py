@@ -15,9 +15,9 @@ from transformers import AutoModelForSequenceClassification
 import probekit
 from probekit import ProbekitError
 from probekit.models.text import render_prompt
-from probekit.reporting.report import write_report  # the real one, which `train` replaces
-from probekit.training import trainers
-from probekit.training.formats import directive, thought, tokenizer_for_tags
+from probekit.papers.training import trainers
+from probekit.papers.training.formats import directive, thought, tokenizer_for_tags
+from probekit.reports.report import write_report  # the real one, which `train` replaces
 
 pytestmark = pytest.mark.heavy
 TOKENIZER = make_tokenizer()

@@ -5,13 +5,13 @@ from itertools import permutations
 import numpy as np
 import pytest
 
+from probekit.data.grading.rules import RuleGrader
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
-from probekit.grading.rules import RuleGrader
-from probekit.training import rewards
-from probekit.training.forks import least_confident, score_drops
-from probekit.training.rollouts import adaptive_score
-from probekit.training.trainers import batch_at
+from probekit.papers.training import rewards
+from probekit.papers.training.forks import least_confident, score_drops
+from probekit.papers.training.rollouts import adaptive_score
+from probekit.papers.training.trainers import batch_at
 
 PLANNED = "<difficulty> Medium </difficulty>\n<plan>Add.</plan>"
 MEDIUM = frozenset(["medium"])

@@ -16,7 +16,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 import probekit
 from probekit import ProbekitError
 from probekit.models.model import Model
-from probekit.training.estimate import TrainingMemory
+from probekit.papers.training.estimate import TrainingMemory
 
 FSDP = ["--use_fsdp", "--fsdp_version", "2", "--fsdp_auto_wrap_policy", "TRANSFORMER_BASED_WRAP"]
 GPUS = torch.cuda.device_count()

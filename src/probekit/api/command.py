@@ -96,11 +96,11 @@ def _run(opener: str, options: Options, is_dry: bool, name: str, saved: dict[str
     if is_dry or not isinstance(job, ResultsJob):
         return result
     from probekit.api.config import save_config
-    from probekit.reporting.summary import Results
+    from probekit.reports.summary import Results
 
     save_config(job.out, name, saved)
     if job.reported:
-        from probekit.reporting.report import write_report
+        from probekit.reports.report import write_report
 
         say(f"Wrote {write_report(job.out, getattr(options, 'skip_embeddings', False))}")
     return Results(result, job.out)

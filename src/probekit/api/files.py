@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from probekit.api.command import command
 from probekit.data.options import TemplatesOptions
-from probekit.reporting.options import ReportOptions
+from probekit.reports.options import ReportOptions
 from probekit.store.options import ExportOptions, InfoOptions, VerifyOptions
 
 if TYPE_CHECKING:
@@ -45,7 +45,7 @@ def export(store: StoreArg, *, out: PathArg) -> Path:
 @command(ReportOptions)
 def report(folder: PathArg, *, skip_embeddings: bool = False) -> Path:
     """Write `report.html` and `figures/` from a folder's result files alone, and return the page's path."""
-    from probekit.reporting.report import write_report
+    from probekit.reports.report import write_report
 
     return write_report(Path(folder), skip_embeddings)
 

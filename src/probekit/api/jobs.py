@@ -5,32 +5,32 @@ from __future__ import annotations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from probekit.analysis.options import CompareOptions
 from probekit.api.command import command
-from probekit.diagnostics.options import DoctorOptions
-from probekit.evals.options import EvalOptions
-from probekit.extraction.options import ExtractOptions
-from probekit.generation.options import GenerateOptions
-from probekit.monitoring.options import MonitorOptions, ScoreOptions
-from probekit.pipeline.options import DemoOptions, GradeOptions, ProbeOptions, RunOptions
-from probekit.serving.options import ServeOptions
-from probekit.solving.options import SolveOptions
-from probekit.steering.options import SteerOptions
-from probekit.training.options import TrainOptions
+from probekit.api.pipeline.options import DemoOptions, GradeOptions, ProbeOptions, RunOptions
+from probekit.engines.doctor.options import DoctorOptions
+from probekit.engines.options import GenerateOptions
+from probekit.inference.monitoring.options import MonitorOptions, ScoreOptions
+from probekit.inference.serving.options import ServeOptions
+from probekit.inference.solving.options import SolveOptions
+from probekit.inference.steering.options import SteerOptions
+from probekit.models.extraction.options import ExtractOptions
+from probekit.papers.evals.options import EvalOptions
+from probekit.papers.training.options import TrainOptions
+from probekit.probes.analysis.options import CompareOptions
 
 if TYPE_CHECKING:
-    from probekit.diagnostics.results import Diagnosis
-    from probekit.monitoring.job import Monitor
-    from probekit.reporting.summary import Results
+    from probekit.engines.doctor.results import Diagnosis
+    from probekit.inference.monitoring.job import Monitor
+    from probekit.reports.summary import Results
     from probekit.store.reader import Store
 
 
-@command(DemoOptions, "pipeline.demo:open_demo", dry_run=False)
+@command(DemoOptions, "api.pipeline.demo:open_demo", dry_run=False)
 def demo(**options: Any) -> Results:
     """Run every stage on SmolLM2-135M-Instruct and easy built-in problems, and return the results."""
 
 
-@command(RunOptions, "pipeline.run:RunJob.open")
+@command(RunOptions, "api.pipeline.run:RunJob.open")
 def run(**options: Any) -> Results:
     """Generate, grade and extract each set, then probe and report. Returns the results.
 
@@ -39,7 +39,7 @@ def run(**options: Any) -> Results:
     """
 
 
-@command(GenerateOptions, "generation.job:GenerationJob.open")
+@command(GenerateOptions, "engines.job:GenerationJob.open")
 def generate(**options: Any) -> Path:
     """Sample responses to a set of problems into a JSONL file, and return its path.
 
@@ -47,12 +47,12 @@ def generate(**options: Any) -> Path:
     """
 
 
-@command(GradeOptions, "pipeline.grade:open_grade", dry_run=False, without=("text_column",))
+@command(GradeOptions, "api.pipeline.grade:open_grade", dry_run=False, without=("text_column",))
 def grade(**options: Any) -> Path:
     """Set each trace's `correct` to true, false, or null with a reason. Returns the new file's path."""
 
 
-@command(ExtractOptions, "extraction.job:ExtractionJob.open")
+@command(ExtractOptions, "models.extraction.job:ExtractionJob.open")
 def extract(**options: Any) -> Store:
     """Replay traces through a model, add its signals to a Zarr store, and return the store.
 
@@ -61,7 +61,7 @@ def extract(**options: Any) -> Store:
     """
 
 
-@command(ProbeOptions, "pipeline.probe:ProbeJob.open")
+@command(ProbeOptions, "api.pipeline.probe:ProbeJob.open")
 def probe(**options: Any) -> Results:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
@@ -70,7 +70,7 @@ def probe(**options: Any) -> Results:
     """
 
 
-@command(CompareOptions, "analysis.comparison:CompareJob.open", dry_run=False)
+@command(CompareOptions, "probes.analysis.comparison:CompareJob.open", dry_run=False)
 def compare(**options: Any) -> Results:
     """Give paired differences in AUC, by layer, between the first run and each of the others.
 
@@ -78,7 +78,7 @@ def compare(**options: Any) -> Results:
     """
 
 
-@command(MonitorOptions, "monitoring.job:MonitorJob.open", without=("answer_column", "answer_lists"))
+@command(MonitorOptions, "inference.monitoring.job:MonitorJob.open", without=("answer_column", "answer_lists"))
 def monitor(**options: Any) -> Monitor:
     """Follow generation with a probe.
 
@@ -88,7 +88,7 @@ def monitor(**options: Any) -> Monitor:
     """
 
 
-@command(ScoreOptions, "monitoring.score:ScoreJob.open")
+@command(ScoreOptions, "inference.monitoring.score:ScoreJob.open")
 def score(**options: Any) -> Path:
     """Add `score`, the probability of being right, to each trace. Returns the new file's path.
 
@@ -96,7 +96,7 @@ def score(**options: Any) -> Path:
     """
 
 
-@command(SolveOptions, "solving.job:open_solve")
+@command(SolveOptions, "inference.solving.job:open_solve")
 def solve(**options: Any) -> Results:
     """Answer each problem from several samples or by the reasoning loop, and return the results.
 
@@ -105,7 +105,7 @@ def solve(**options: Any) -> Results:
     """
 
 
-@command(SteerOptions, "steering.job:SteerJob.open")
+@command(SteerOptions, "inference.steering.job:SteerJob.open")
 def steer(**options: Any) -> Results:
     """Sample with a probe's direction added or ablated, and with random ones, and return the paired results.
 
@@ -114,7 +114,7 @@ def steer(**options: Any) -> Results:
     """
 
 
-@command(ServeOptions, "serving.job:ServeJob.open", without=("seed",))
+@command(ServeOptions, "inference.serving.job:ServeJob.open", without=("seed",))
 def serve(**options: Any) -> None:
     """Run an OpenAI-style chat server whose every choice carries the probe's score.
 
@@ -122,7 +122,7 @@ def serve(**options: Any) -> None:
     """
 
 
-@command(EvalOptions, "evals.job:EvalJob.open")
+@command(EvalOptions, "papers.evals.job:EvalJob.open")
 def eval(**options: Any) -> Results:
     """Run a test on each model, and return the results.
 
@@ -131,7 +131,7 @@ def eval(**options: Any) -> Results:
     """
 
 
-@command(TrainOptions, "training.job:TrainJob.open", without=("tokenizer",))
+@command(TrainOptions, "papers.training.job:TrainJob.open", without=("tokenizer",))
 def train(**options: Any) -> Results:
     """Tune a model by a recipe, save it in `out/model`, and return the results.
 
@@ -139,6 +139,6 @@ def train(**options: Any) -> Results:
     """
 
 
-@command(DoctorOptions, "diagnostics.job:DoctorJob.open", dry_run=False)
+@command(DoctorOptions, "engines.doctor.job:DoctorJob.open", dry_run=False)
 def doctor(**options: Any) -> Diagnosis:
     """Compare every signal and the sampler with the model's own forward pass, time them, and return the findings."""

@@ -4,9 +4,9 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from probekit.api.types import GraderArg, LabelsArg, ModelArg, Needs, PathArg, ProbeArg, StoreArg, TableArg
-from probekit.diagnostics.results import Diagnosis
-from probekit.monitoring.job import Monitor
-from probekit.reporting.summary import Results
+from probekit.engines.doctor.results import Diagnosis
+from probekit.inference.monitoring.job import Monitor
+from probekit.reports.summary import Results
 from probekit.store.reader import Store
 
 @overload

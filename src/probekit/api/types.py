@@ -8,7 +8,7 @@ from pandas import DataFrame, Series
 from torch.nn import Module
 from upath import UPath
 
-from probekit.probing.saved import Probe
+from probekit.probes.saved import Probe
 from probekit.store.reader import Store
 
 PathArg: TypeAlias = str | PathLike[str]  # results stand for their folder

@@ -8,8 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from probekit.core.console import printable
-from probekit.diagnostics.results import Diagnosis
-from probekit.reporting.summary import Results
+from probekit.engines.doctor.results import Diagnosis
+from probekit.reports.summary import Results
 from probekit.store.health import StoreHealth
 from probekit.store.summary import StoreInfo, store_facts
 

@@ -41,7 +41,7 @@ def _plain(value: Any) -> object:
 
 @cache
 def code_digest(*parts: str) -> str:
-    """Of the source of these packages or files, such as `probing` or `signals/spans.py`. Code is an input too."""
+    """Of the source of these packages or files, such as `probes` or `data/overlap.py`. Code is an input too."""
     paths = [_PACKAGE / part for part in parts]
     files = [file for path in paths for file in (sorted(path.rglob("*.py")) if path.is_dir() else [path])]
     return cache_key(source=[file.read_text(encoding="utf-8") for file in files])

@@ -1,0 +1,87 @@
+"""The options of `grade`, `probe`, `run` and `demo`."""
+
+from pathlib import Path
+from typing import Any
+
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Address, Options, option, same_as, seed_option
+from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.data.grading.options import GraderOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, SetOptions, TraceOptions
+from probekit.engines.options import EngineOptions, ReplyOptions, SamplingOptions, ServerOptions, ThinkingOptions
+from probekit.models.extraction.options import ReplayOptions, SignalOptions
+from probekit.models.options import ModelOptions
+from probekit.models.runtime.options import RayOptions
+from probekit.probes.analysis.options import PatternOptions
+from probekit.probes.options import StudyOptions
+from probekit.reports.options import ReportOptions
+
+
+class GradeOptions(Options):
+    """Label each trace right or wrong."""
+
+    source: TraceOptions
+    out: Path = option("the JSONL file of labelled traces")
+    grading: GraderOptions
+    device: str = same_as(ModelOptions, "device")
+    dtype: str = same_as(ModelOptions, "dtype")
+    templates: Path | None = same_as(ThinkingOptions, "templates")
+
+    def check(self) -> None:
+        self.grading.require_no_idle_judge()
+
+
+class ProbeOptions(Options):
+    """Train a probe on each signal, layer and pool, and test the best against baselines."""
+
+    stores: tuple[Address, ...] = option("the stores to train on", positional=True)
+    out: Path = option("the folder for results and the probe")
+    test: tuple[Address, ...] = option("stores to test on, out of distribution", ())
+    signals: tuple[str, ...] | None = option("signals to probe; by default all stored", None)
+    layers: tuple[int, ...] | None = option("layers to probe; by default all stored", None)
+    pool: tuple[str, ...] | None = option("pools to probe; by default all stored", None, choices=VECTOR_POOLS)
+    model: str | Any | None = option(
+        "the stores' model, to colour the report's traces token by token and to show the logit lens", None
+    )
+    tokenizer: Any = same_as(ModelOptions, "tokenizer")
+    transfer: bool = option("allow stores of different models", False)
+    study: StudyOptions
+    patterns: PatternOptions
+
+
+class RunOptions(Options):
+    """Generate, grade, extract, probe and report, resuming where an earlier run stopped."""
+
+    train: tuple[str | MemoryTable, ...] = option(f"the sets to train on: each is {SET}")
+    test: tuple[str | MemoryTable, ...] = option("sets to test on, out of distribution", ())
+    out: Path = option("the folder for every stage's output")
+    sets: SetOptions
+    loading: ModelOptions
+    sampling: SamplingOptions
+    reply: ReplyOptions
+    remote: ServerOptions
+    vllm: EngineOptions
+    ray: RayOptions
+    grading: GraderOptions
+    capture: SignalOptions
+    replay: ReplayOptions
+    study: StudyOptions
+    patterns: PatternOptions
+    skip_embeddings: bool = same_as(ReportOptions, "skip_embeddings")
+
+    def check(self) -> None:
+        self.grading.require_no_idle_judge()
+        self.vllm.require_no_server(self.remote)
+        if set(self.capture.pool).isdisjoint(VECTOR_POOLS):
+            raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")
+        if both := set(self.train) & set(self.test):
+            raise ProbekitError(f"{both.pop()} is in both --train and --test. Test on other problems.")
+
+
+class DemoOptions(Options):
+    """Run the whole job on a small model and built-in problems."""
+
+    out: Path = option("the folder for every stage's output", Path("runs/demo"))
+    seed: int = seed_option()
+    skip_embeddings: bool = same_as(RunOptions, "skip_embeddings")

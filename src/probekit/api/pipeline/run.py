@@ -1,0 +1,177 @@
+"""`run`: every stage in turn."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from itertools import product
+from pathlib import Path
+from typing import Self
+
+from probekit.api.pipeline.options import ProbeOptions, RunOptions
+from probekit.api.pipeline.probe import ProbeJob
+from probekit.core.console import say
+from probekit.core.errors import ProbekitError
+from probekit.core.job import ResultsJob, complete, execute
+from probekit.core.options import Address
+from probekit.core.resources import ResourceEstimate
+from probekit.core.results import PROBE, claim, require_free
+from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.data.grading.job import IncrementalGradeJob
+from probekit.data.options import TraceOptions
+from probekit.data.problems import Problem
+from probekit.data.sets import load_problems, set_names
+from probekit.engines.generators import external_generator
+from probekit.engines.graders import JUDGE_REPLIES, open_grader
+from probekit.engines.job import GenerationJob
+from probekit.engines.pool import PoolGenerator
+from probekit.engines.requests import GenerationConfig
+from probekit.models.extraction.estimate import Workload, estimate_extraction
+from probekit.models.extraction.job import ExtractionJob, wanted_features
+from probekit.models.extraction.options import ExtractOptions, SignalOptions
+from probekit.models.runtime.workers import Workers, open_workers
+from probekit.models.signals.spans import BLANK_LINE
+from probekit.probes.labels import check_before_sampling
+from probekit.probes.options import StudyOptions
+from probekit.probes.setup import own_scores
+from probekit.store.layout import Feature, plans_for
+from probekit.store.reader import Store
+
+_FOLDERS = ("traces", "graded")  # a store protects itself
+
+
+def _check_study(study: StudyOptions, problems: Mapping[str, Sequence[Problem]]) -> None:
+    """So that a mistake in these shows before the sampling."""
+    own_scores(study)
+    if study.cross and len(problems) < 2:
+        raise ProbekitError("--cross trains on each set and tests on each, so it needs two or more. Add one.")
+    check_before_sampling(study, [problem for own in problems.values() for problem in own])
+
+
+class RunJob(ResultsJob):
+    name, kind = "run", PROBE
+
+    def __init__(self, options: RunOptions, held: ExitStack) -> None:
+        """`held` keeps the workers up. Every set is checked before the weights load."""
+        require_free(options.out, _FOLDERS)
+        super().__init__(options.out)
+        self._options, self._held, sampling = options, held, options.sampling
+        sources = [*options.train, *options.test]
+        self._sources = dict(zip(set_names(sources), sources, strict=True))
+        problems = {name: load_problems(source, options.sets, sampling.seed) for name, source in self._sources.items()}
+        loading, replies = options.loading, self.out / JUDGE_REPLIES
+        self._grader = grader = open_grader(
+            options.grading, replies, sampling.mode.templates, loading.device, loading.dtype, options.remote
+        )
+        for name, source in self._sources.items():
+            if grader.needs_references and not any(p.answer for p in problems[name]):
+                raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
+        _check_study(options.study, problems)
+        self._workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
+        self._external = external_generator(options.remote, options.vllm, loading, sampling.batch_size)
+        generator = self._external or PoolGenerator(self._workers, sampling.batch_size)
+        generation = GenerationConfig.of(sampling, options.reply)
+        self._sampling = {
+            name: GenerationJob(generator, own, self.out / "traces" / f"{name}.jsonl", generation, skips_refused=True)
+            for name, own in problems.items()
+        }
+
+    @classmethod
+    @contextmanager
+    def open(cls, options: RunOptions) -> Iterator[Self]:
+        with ExitStack() as held:
+            yield cls(options, held)
+
+    def estimate(self) -> ResourceEstimate:
+        """For the traces still to be sampled. Each extraction is estimated again once its traces exist."""
+        capture, jobs = self._options.capture, self._sampling.values()
+        plans = plans_for(wanted_features(self._workers.model, capture))
+        workloads = [Workload(plan, capture.ig_target) for plan in plans]
+        for workload, lengths in product(workloads, [each for job in jobs for each in job.longest_traces()]):
+            workload.add(*lengths)
+        extraction = estimate_extraction(self._workers, workloads, self._options.replay.batch_tokens)
+        sampling = [job.estimate() for job in jobs]
+        return replace(
+            extraction,
+            disk=extraction.disk + 2 * sum(each.disk for each in sampling),  # traces, and their graded copy
+            disk_is_a_limit=True,
+            weights=extraction.weights + self._grader.weight_bytes(),
+            working=max(each.working for each in (extraction, *sampling)),
+            least_working=max(each.least_working for each in sampling),
+        )
+
+    def lock(self) -> AbstractContextManager[object]:
+        return nullcontext()  # each stage takes its own
+
+    def run(self) -> None:
+        claim(self.out, _FOLDERS)
+        sampled = self._sample_all() if self._options.vllm.enabled else {}
+        for number, (name, source) in enumerate(self._sources.items(), 1):
+            say(f"Set {number} of {len(self._sources)}: {source}")
+            traces = sampled.get(name) or complete(self._sampling[name])
+            complete(IncrementalGradeJob(traces, self._graded(name), self._grader))
+            self._grader.unload()
+            self._extract(name, self._options.capture, self._workers)
+        self._held.close()
+        del self._sampling, self._workers  # and with them the model, before the probes need the memory
+        self._probe()
+        if self.results.get("live") and self._add_steps(Feature(**self.results["live"]["selected"])):
+            self._probe()  # these results were there before, from `probe` alone
+
+    def _sample_all(self) -> dict[str, Path]:
+        """vLLM starts once for every set, and has gone before a judge or the extraction needs the memory."""
+        assert self._external
+        try:
+            return {name: complete(job) for name, job in self._sampling.items()}
+        finally:
+            self._external.unload()
+
+    def _extract(self, name: str, capture: SignalOptions, workers: Workers) -> None:
+        options = self._options
+        extraction = ExtractOptions(
+            source=TraceOptions(traces=(self._graded(name),)),
+            loading=options.loading,
+            prompting=options.sampling.prompting,
+            capture=capture,
+            replay=options.replay,
+        )
+        execute(ExtractionJob(extraction, workers, self._store(name), role="only source"))
+
+    def _probe(self) -> None:
+        options, stores = self._options, [Address(self._store(name)) for name in self._sources]
+        probing = ProbeOptions(
+            stores=tuple(stores[: len(options.train)]),
+            test=tuple(stores[len(options.train) :]),
+            out=self.out,
+            signals=options.capture.signals,
+            layers=options.capture.layers,
+            pool=tuple(pool for pool in options.capture.pool if pool in VECTOR_POOLS),
+            study=options.study,
+            patterns=options.patterns,
+        )
+        self.results = execute(ProbeJob(probing, self._add_steps, partial(open_workers, options.loading, options.ray)))
+
+    def _add_steps(self, live: Feature) -> bool:
+        """Store step ends for the running score. At every layer they would take 16 times the room of another pool."""
+        options, steps = self._options, live._replace(pool="steps")
+        lacking = [name for name in self._sources if steps not in Store(self._store(name)).stored]
+        if live.layer is None or not lacking:
+            return False
+        training = (Store(self._store(name)) for name in list(self._sources)[: len(options.train)])
+        stepped = [bool(BLANK_LINE.search(text.rstrip())) for store in training for _, _, text in store.texts()]
+        if 2 * sum(stepped) < len(stepped):  # too few for the running score to use
+            return False
+        say(f"Adding the step ends of {live.signal}, layer {live.layer}, for scores on unfinished responses.")
+        only = replace(
+            options.capture, signals=(live.signal,), layers=(live.layer,), pool=("steps",), attention_rows=False
+        )
+        with open_workers(options.loading, options.ray, only.backend) as workers:
+            for name in lacking:
+                self._extract(name, only, workers)
+        return True
+
+    def _graded(self, name: str) -> Path:
+        return self.out / "graded" / f"{name}.jsonl"
+
+    def _store(self, name: str) -> Path:
+        return self.out / "activations" / f"{name}.zarr"

@@ -1,0 +1,77 @@
+"""The part of a reply that can hold its answer. What cannot is blanked, so that offsets are kept."""
+
+import re
+from collections.abc import Iterator
+
+from probekit.data.grading.languages import ascii_marks
+from probekit.data.references import MAX_PROSE
+
+_TURN_END = re.compile(
+    r"</s>|<(?:eos|pad|end_of_turn|start_of_turn|seed:eos|turn\|)>|\[INST\]"
+    r"|<\|(?:end.?of.?(?:text|sentence|turn)|im_end|im_start|eo[tm]_id|end|return|user|start_header_id)\|>",
+    re.I,
+)
+# Other special tokens, GSM8K's calculator notes, and an empty box, which only repeats the instruction.
+_MARKUP = re.compile(
+    r"<\|[^<>\s]{1,30}\|>|<<[^<>\n]{0,100}=[^<>\n]{1,40}>>"
+    r"|(?i:(?:the )?(?:final )?answer(?: is)?[:* ]{1,4}(?:(?:inside|within|in) )?)?\$?\\boxed\{ {0,3}\}\$?\.?"
+)
+_FIGURE = r"(?:\\boxed\{(?:[^{}]|\{[^{}]*\}){1,30}\}|\d[\d.]{0,5}(?:/\d+| out of \d+)?)(?: ?\\?%)?"
+_CONFIDENCE = re.compile(
+    r"(?:\\boxed\{(?:\\text\{)?|\b(?:with|my) (?:an? )?)?\b"
+    r"(?:confidence|how confident am I\?|certainty|(?P<chance>probability|likelihood)(?=\**:)"
+    r"|(?:probability|chance|likelihood) (?:that |of )?(?:[a-z']+ ){1,4}(?:correct|right)(?= ?[:=*(]| is \W*boxed))"
+    r"(?: (?:level|score|rating|estimate))?(?: in (?:this|my|the|that)(?: (?:final )?(?:answer|result))?)?"
+    r"[* ]{0,3}(?:\([^()\n]{1,30}\))?(?:,? (?:is|of|at|as|would be)(?: about| around)?)?"
+    rf"(?:[\s*$:=>}}]|\\[(\[]){{0,12}}{_FIGURE}(?:\}}|</confidence>)?"
+    rf"|(?:\b(?:I am|I'm|with)(?: about)? \$?{_FIGURE}|\\boxed\{{[\d.]{{1,5}}\\?%\}}|\b\d\d\d?%)[$ ]{{1,3}}"
+    r"(?:confiden(?:t|ce(?! (?:interval|level)))|sure|certain(?:ty)?)\b",
+    re.I,
+)
+_ASKS_CONFIDENCE = re.compile(r"(?<!your )\b(?:confidence (?:level|interval|coefficient)|level of confidence)", re.I)
+_ASKS_CHANCE = re.compile(r"\b(?:probabilit|chance|likel|odds)(?![^.?]*\b(?:you|your|correct)\b)", re.I)
+_NUMBERING = re.compile(
+    r"^(?P<heading>#{1,6} )?[ *(]{0,6}(?P<step>(?i:step|part) )?(?P<number>\d{1,2})"
+    r"(?(step)\b[.):*]*|(?:[.)]\**(?= +\S)|(?(heading)(?:\.\d)?(?= [A-Z].*\n)|(?!))))(?! +(?:Because|Since))"
+    r"(?:(?!.*(?i:answer))[^\d\n.=\\]{1,50}$(?=\n+[A-Z]))?",  # its title, if a paragraph follows
+    re.M,
+)
+_NEXT_QUESTION = re.compile(
+    r"(?:^|(?<=[.!$}\d] ))[#*\[ ]{0,8}"
+    r"(?P<label>(?i:(?:new |next |another )?(?:q|question|problem|exercise|human|user|instruction)))"
+    r" ?#?\d{0,3}(?:\*{0,2}:|\]|\*{0,2}$|(?<=\d)[.)])|(?<=\n\n)(?=(?:What|How|Who|Which) .{1,300}\?$)",
+    re.M,
+)
+
+
+def own_text(reply: str, question: str) -> str:
+    """Up to the end of its first turn, with ASCII digits and punctuation, and with no confidence or numbering."""
+    text, last = ascii_marks(reply), 0
+    end = _TURN_END.search(text, len(text) - len(text.lstrip()) + 1)
+    text = _MARKUP.sub(_blank, text[: end.start()] if end else text)
+    if not _ASKS_CONFIDENCE.search(question):
+        asks_chance = _ASKS_CHANCE.search(question)
+        text = _CONFIDENCE.sub(lambda match: match[0] if match["chance"] and asks_chance else _blank(match), text)
+    has_list = "\n2" in text
+
+    def without_number(match: re.Match[str]) -> str:
+        nonlocal last
+        if not (match["heading"] or match["step"] or int(match["number"]) in (1, last + 1)):
+            return match[0]
+        if not has_list and text.startswith((" That", " This", " It ", " There"), match.end()):
+            return match[0]  # "1. That is all."
+        last = int(match["number"])
+        return _blank(match)
+
+    return _NUMBERING.sub(without_number, text).rstrip()
+
+
+def _blank(match: re.Match[str]) -> str:
+    return " " * len(match[0])
+
+
+def next_questions(text: str) -> Iterator[tuple[int, str, str]]:
+    """Where it may go on to a question of its own, that question's label, and its text."""
+    for match in _NEXT_QUESTION.finditer(text):
+        asked = text[match.end() : match.end() + MAX_PROSE].lstrip("* \n").partition("\n")[0].partition("?")[0]
+        yield match.start(), match[0].strip("#*[]:.) "), asked

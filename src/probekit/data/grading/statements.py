@@ -1,0 +1,292 @@
+"""What one sentence gives as its answer: a choice, yes or no, a value, a name, or words."""
+
+import re
+from functools import cached_property
+from itertools import pairwise
+from typing import Literal, NamedTuple
+
+from probekit.data.choices import letters_of
+from probekit.data.grading import mentions
+from probekit.data.grading.mentions import Mention
+from probekit.data.grading.questions import YEAR, Question
+from probekit.data.grading.values import Number, Words, parse, prose_words
+from probekit.data.grading.words import ARTICLES, COPULAS, FUNCTION_WORDS, NEGATIONS, Word, keys, word_set, words_of
+from probekit.data.references import MATH, Span
+
+_YES_OR_NO = re.compile(
+    r"(?:(?:so|therefore),? )?(?:(?:it|that|this|the (?:statement|claim)) is )?"
+    r"[\s*\"(]*(yes|no|true|false)(?:(?:,? or(?: maybe)? | and |/)(yes|no|true|false))?"
+    r"(?:[*\")]*(?:$|[,.:;!\n]| [-(—]| because| since)|(?<=yes) (?=it|he|she|they)\b)",
+    re.I,
+)
+_VERDICT = re.compile(
+    r"[)*]* (?:is|are) (?:the )?(?:(not|wrong|incorrect|false)|correct|right|best|answer)\b(?! (?:that|in|about)\b)"
+)
+_CHOOSING = COPULAS | word_set(
+    "option choice letter choose pick select with so either both la or maybe perhaps"
+)  # before a letter
+_REJECTING = word_set("not than unlike except out eliminate because since whereas while")
+_CIRCUMSTANCES = word_set("after before because since when if given while although though once whereas unless")
+_DESCRIPTIONS = word_set("who whose where which that to")
+_RESUMES = word_set("is are was were equal give leave so and but")  # the main clause
+_VERBS = _RESUMES - {"so", "and", "but"} | word_set(
+    "be has have had get got leaving make cost need pay take total come"
+)
+_PREPOSITIONS = word_set("of in for from on over per than among into by at with not the all these those")
+_FILLERS = word_set("about only now exactly approximately us to left with of up")  # between a verb and its value
+
+
+class Reading(NamedTuple):
+    kind: Literal["letter", "truth", "value", "words"]
+    best: Mention
+    rivals: tuple[Mention, ...] = ()  # what the sentence may equally mean
+    unlikely: tuple[Mention, ...] = ()  # what it could mean
+
+
+class Sentence:
+    def __init__(self, text: str, span: Span, question: Question, foreign: bool, is_marked: bool) -> None:
+        self.text, self.span, self.question, self.foreign, self.is_marked = text, span, question, foreign, is_marked
+        self.whole, self.words = Mention.at(text, *span), words_of(text, *span)
+
+    def reading(self) -> Reading:
+        said, options = self.whole.text, self.question.options
+        if len(said) > 1 and said.casefold() in (each.casefold().rstrip(".") for each in options):
+            return Reading("words", self.whole)
+        if letter := self._letter():
+            return Reading("letter", letter)
+        truth = _YES_OR_NO.match(self.text, *self.span)
+        if truth and (self.question.kind != "number" or truth.end() == self.span[1]):
+            parts = tuple(filter(None, truth.groups()))
+            return Reading("truth", Mention(truth.start(1), truth.end(len(parts)), parts, "or"))
+        if self._is_word_list():
+            return Reading("words", self.whole)
+        if not prose_words(said) and not isinstance(parse(said), Words) and len(MATH.findall(said)) <= 1:
+            formula = MATH.fullmatch(self.text, *self.span)
+            if formula or not self._asides or "=" not in said:
+                return Reading(
+                    "value",
+                    mentions.result_of(self.text, *(formula.span(formula.lastindex or 0) if formula else self.span)),
+                )
+        value, name = self._value(), self._name()
+        return name if value is None or self._prefers(name.best, value.best) else value
+
+    def _before(self, mention: Mention) -> list[str]:
+        return ["", *(word.key for word in self.words if word.end <= mention.start)]
+
+    def _after(self, mention: Mention) -> list[str]:
+        return [*(word.key for word in self.words if word.start >= mention.end), ""]
+
+    def _is_word_list(self) -> bool:
+        is_given = len(self.words) > 2 and all(word.key in self.question.keys for word in self.words)
+        return self.question.kind == "order" or (is_given and self.whole.text.islower() and not self._values)
+
+    def _letter(self) -> Mention | None:
+        """The last that it puts forward, unless one opens a marked answer or is called correct."""
+        options, chosen = self.question.options, None
+        is_spelt = len(self.words) == 1 or (self.is_marked and self.whole.text.islower())  # "ACD", "a, c"
+        if options and is_spelt and letters_of(self.whole.text, len(options)):
+            return Mention.at(self.text, self.words[0].start, self.words[-1].end)
+        for each in mentions.letters(self.text, *self.span, options):
+            before, after = self._before(each), self.text[each.end : self.span[1]]
+            verdict = _VERDICT.match(after)
+            if _REJECTING.intersection(before[-2:] if before[-1] in ("option", "choice") else before[-1:]) or (
+                verdict and verdict[1]
+            ):
+                continue
+            is_article = (
+                each.text in "AI" and after[:1] == " " and self._after(each)[0] not in ("is", "because", "since")
+            )
+            is_cued = verdict or before[-1] in _CHOOSING or not before[-1].isascii() or len(before) == 1
+            is_labelled = before[-1] in ("option", "choice") or (
+                after[:1] == ")" and not self.text[max(0, each.start - 2)].isalpha()
+            )
+            if (
+                is_labelled
+                or (after[:1] == ")" and len(before) == 1)
+                or (options and is_cued and (not is_article or after[:3] == " - "))
+            ):
+                if verdict or (self.is_marked and len(before) == 1):
+                    return each
+                chosen = each
+        return chosen
+
+    @cached_property
+    def _values(self) -> list[Mention]:
+        found = [each for each in mentions.values(self.text, *self.span, self.foreign) if self._is_a_value(each)]
+        dates = [each for each in found if YEAR.search(each.text)] if self.question.kind == "date" else []
+        return dates or found
+
+    def _is_a_value(self, mention: Mention) -> bool:
+        """Not one that is denied, or is only a bound. A number in words may be a pronoun or a part of a name."""
+        before, following = self._before(mention), self._after(mention)[0]
+        if before[-1] == "not" or before[-2:] in (["more", "than"], ["less", "than"], ["greater", "than"]):
+            return False
+        if not (mention.text[0].isalpha() and isinstance(parse(mention.text), Number) and mention.text.isascii()):
+            return True
+        if len(before) == 1:
+            return self.question.kind == "number" or following in _CIRCUMSTANCES | {"", "or", "and"}
+        is_listed = before[-1] in ("or", "and") and before[-2].isdecimal()
+        is_counted = following in self.question.echoes - FUNCTION_WORDS
+        return not mention.text.istitle() and (is_counted or self._follows_a_verb(mention) or is_listed)
+
+    def _follows_a_verb(self, mention: Mention) -> bool:
+        before = [key for key in self._before(mention) if key not in _FILLERS]
+        is_rate = before[-3:-2] == ["take"] and before[-2].isdecimal()  # "It takes 3 painters 8 hours"
+        return is_rate or before[-1] in _VERBS | {"add", "s"}
+
+    @cached_property
+    def _asides(self) -> list[Span]:
+        """The clauses that give a circumstance, a purpose or a description: "after giving away 3", "to have 12"."""
+        found, spoken = [], [word.key for word in self.words]
+        first = next((each.end for each in self._values if self._before(each)[-1] != "the"), self.span[1])
+        for index, (word, following) in enumerate(pairwise(self.words)):
+            # "Add 3 and 4 to get 7" and "3 bags of 4, which is 12" lead to the result.
+            is_result = (
+                following.key in _VERBS - {"has", "have", "pay"}
+                and word.key in ("to", "which")
+                and "than" not in spoken[index:]
+            )
+            is_verb = word.key != "to" or (following.key.isalpha() and following.key not in ARTICLES | _FILLERS)
+            describes = (
+                word.key in _DESCRIPTIONS
+                and is_verb
+                and not is_result
+                and (first <= word.start or (word.key, index) == ("to", 0))
+            )
+            is_remark = first <= word.start and (
+                (word.gap == "(" and word.key != "or") or (word.gap, word.key) == (",", "as")
+            )
+            if word.key in _CIRCUMSTANCES or describes or is_remark:
+                resumes = _RESUMES if describes else {"so"}
+                later = (each for each in self.words[index + 2 :] if each.gap[:1] in (*",;:)",) or each.key in resumes)
+                end = next((each.start for each in later), self.span[1])
+                if not (
+                    describes and "=" in self.text[word.start : end] and "=" not in self.text[self.span[0] : word.start]
+                ):
+                    found.append((word.start - 1, end))
+        return found
+
+    def _value(self) -> Reading | None:
+        """Outside any aside: the one in bold or computed, or else a new one that a verb leads to."""
+        main = [each for each in self._values if not any(low <= each.start < high for low, high in self._asides)]
+        lists = mentions.as_lists(self.text, main or self._values, label_words=1)
+        if any(each.parts[1:] and self._is_two_clauses(each) for each in lists):
+            lists = main or self._values
+        stressed = [each for each in lists if self.text.count("**", self.span[0], each.start) % 2]
+        if stressed := stressed[-1:] if len(stressed) == 1 else [each for each in lists if each.is_computed][-1:]:
+            return Reading("value", stressed[0])
+        new = [
+            each for each in lists if not self.question.keys.issuperset(word.key for word in words_of(each.text)[:1])
+        ]
+        if self.foreign:  # with no grammar to go by
+            return Reading("value", (new or lists)[-1], rivals=tuple((new or lists)[:-1])) if lists else None
+        counted = [each for each in new if self._after(each)[0] in self.question.echoes - FUNCTION_WORDS]
+        stated = [each for each in reversed(lists) if self._follows_a_verb(each)]
+        stated += [each for each in lists if self._before(each)[-1] not in _PREPOSITIONS]
+        ranked = [*counted, *new] if self.question.is_fact else [each for each in stated if each in new]
+        best = next(iter([*ranked, *stated, *reversed(lists)]), None)
+        return Reading("value", best, unlikely=tuple(each for each in new if each != best)) if best else None
+
+    def _is_two_clauses(self, listed: Mention) -> bool:
+        """As in "On day 3, 12 birds came" and "It is 12, and 5 are left"."""
+        opens = (
+            self._before(listed)[-1] not in _VERBS | {"", "either", "between"}
+            and "," in self.text[listed.start : listed.end]
+        )
+        return listed.link != "or" and (opens or self._after(listed)[0] in COPULAS)
+
+    def _name(self) -> Reading:
+        """The words that answer, without those that restate the question. A denial is kept whole."""
+        question, (words, rest) = self.question, self._clauses(self.words)
+        new = [word for word in words if word.key not in question.echoes]
+        is_short = len(self.words) <= 4 and FUNCTION_WORDS.isdisjoint(word.key for word in words) and not rest
+        names = [each for each in mentions.names(self.text, words, question) if self._is_a_name(each)]
+        if (
+            self._is_denial(words)
+            or (is_short and not any(word.gap in (",", ":", "—") for word in words))
+            or not (new or names)
+        ):
+            last = [word for word in self.words if word.key not in FUNCTION_WORDS][-1:] * (not new and not is_short)
+            return Reading("words", Mention.at(self.text, last[0].start, last[0].end) if last else self.whole)
+        placed = [each for each in names if ARTICLES.issuperset(self._before(each)[1:])]
+        placed += [each for each in names if self._is_complement(each)]
+        is_sought = question.kind in ("person", "name") or question.offered
+        placed += [each for each in names if is_sought or not new or each.start <= new[0].start]
+        best = placed[0] if placed else self._predicate(words, new)
+        # "Paris is smaller than Lyon" may answer either way, and so may "Paris is big, but the capital is Lyon".
+        is_reworded = not all(word.capital for word in new)
+        rivals = [
+            each for each in names if is_reworded and each != best and words_of(each.text)[0].key in question.offered
+        ]
+        if rest and rest[0].key in ("but", "however"):
+            rivals += filter(self._is_complement, mentions.names(self.text, rest, question))
+        return Reading("words", best, tuple(rivals))
+
+    def _predicate(self, words: list[Word], new: list[Word]) -> Mention:
+        """The new words, or only those after the verb if the subject is the question's: "A ripe banana is yellow"."""
+        verb = next((word.start for word in words if word.key in COPULAS), 0)
+        is_echo = any(word.start < verb and word.key in self.question.echoes - FUNCTION_WORDS for word in words)
+        offered = [word for word in new if word.key in self.question.offered]
+        new = offered or [word for word in new if is_echo and word.start > verb] or new
+        return Mention.at(self.text, new[0].start, new[-1].end)
+
+    def _is_a_name(self, mention: Mention) -> bool:
+        """Any word has a capital at the start of a sentence. It is a name if a verb or a mark follows."""
+        if len(self.words) < 2 or (mention.start, mention.end) != self.words[0][1:3]:
+            return True
+        following = self.words[1]
+        is_subject = following.key in self.question.echoes - {"or", "and", "of"} or following.key.endswith("ed")
+        is_asked = self.question.kind == "person" or self.words[0].key in self.question.offered
+        return (
+            is_subject
+            or is_asked
+            or (
+                following.gap not in ("", "-")
+                and not (following.gap == "," and following.key not in self.question.echoes)
+            )
+        )
+
+    def _is_complement(self, mention: Mention) -> bool:
+        return [key for key in self._before(mention) if key not in ARTICLES | {"either"}][-1] in COPULAS
+
+    def _is_denial(self, words: list[Word]) -> bool:
+        is_past = any(each in self.whole.text.lower() for each in ("no longer", "used to be"))
+        plain = (word.key for index, word in enumerate(words) if not (word.capital and index))
+        return is_past or not (NEGATIONS - self.question.echoes).isdisjoint(plain)
+
+    def _clauses(self, words: list[Word]) -> tuple[list[Word], list[Word]]:
+        """The main one, and what follows it, as in "Lyon, which is south of Paris". Of "not X but Y", it is Y."""
+        for index, word in enumerate(words):
+            before = [each.key for each in words[:index]]
+            if word.key == "but" and not NEGATIONS.isdisjoint(before):
+                return self._clauses(words[index + 1 :])[0], []
+            after_comma = "," in word.gap and word.key in _DESCRIPTIONS | ARTICLES | {
+                "not",
+                "with",
+                "of",
+                "as",
+                "however",
+            }
+            opens = after_comma or word.gap[-1:] in ("(", ";") or word.key in ("but", "because", "whereas", "although")
+            is_hedge = not {"or", "could", "might"}.isdisjoint(each.key for each in words[index : index + 3])
+            has_answer = not self.question.echoes.issuperset(before) and before[0] not in ("of", "in", "between")
+            if opens and has_answer and not is_hedge and NEGATIONS.isdisjoint(before):
+                return words[:index], words[index:]
+        return words, []
+
+    def _prefers(self, name: Mention, value: Mention) -> bool:
+        """Whether a sentence that has both gives its words, and not its number."""
+        question, words = self.question, words_of(name.text)
+        if question.kind in ("number", "date") or self.foreign or not isinstance(parse(name.text), Words):
+            return False
+        if not all(word.capital or word.key.isdecimal() or word.key in FUNCTION_WORDS for word in words):
+            is_offered = not question.offered.isdisjoint(keys(name.text)) and question.offered.isdisjoint(
+                keys(value.text)
+            )
+            return is_offered or (question.is_fact and question.keys.issuperset(keys(value.text)))
+        if name.start <= value.start < name.end:  # "Apollo 11", "10 Downing Street"
+            return question.is_fact or question.kind != ""
+        is_sought = question.kind == "name" or bool(question.offered)
+        is_given = is_sought and question.keys.issuperset(keys(name.text)[:1])
+        comes_first = name.start < value.start and (question.is_fact or is_given)
+        return question.kind == "person" or comes_first or (question.is_fact and is_sought)

@@ -1,0 +1,67 @@
+"""The forms that a reply can be made to end in: a label, a tagged passage, or a boxed answer."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+
+from probekit.data.grading.grader import Grader
+from probekit.data.traces import Trace
+from probekit.data.verdicts import LabelParser, read_tagged
+
+
+@dataclass(frozen=True)
+class Form:
+    """After `lead` comes the likeliest of the `options`, or else what the model writes, up to `closing`."""
+
+    name: str
+    lead: str
+    is_met: Callable[[Trace], bool]  # by a reply as it is
+    options: Mapping[str, str] = field(default_factory=dict)  # each label's word
+    closing: str = ""
+    limit: int = 256  # of the tokens that the model writes
+
+    @property
+    def is_boxed(self) -> bool:
+        return self.lead.endswith("\\boxed{")
+
+
+def label_form(parser: LabelParser) -> Form:
+    """Each label is offered by its first word."""
+    options = {label: word for word, label in reversed(list(parser.words.items()))}
+    lead = f"{parser.key.capitalize()}:"
+    return Form(
+        parser.key,
+        lead,
+        lambda reply: bool(not reply.cut_off and parser.read(reply.reply)),
+        dict(sorted(options.items())),
+    )
+
+
+def tagged_form(tag: str, start: str = "") -> Form:
+    def is_met(reply: Trace) -> bool:
+        return bool(not reply.cut_off and read_tagged(reply.reply, tag))
+
+    return Form(tag, f"<{tag}>{start}", is_met, closing=f"</{tag}>")
+
+
+def answer_form(grader: Grader) -> Form:
+    return Form(
+        "answer", "The final answer is \\boxed{", lambda reply: bool(grader.answer(reply)), closing="}", limit=32
+    )
+
+
+PLAN_FORM = tagged_form("plan", "\n1.")
+
+
+def plan_of(reply: Trace) -> str:
+    """If the plan had to be asked for again, it is that one alone."""
+    return (read_tagged(reply.reply, "plan") if "plan" in forced(reply) else reply.reply) or ""
+
+
+def forced(reply: Trace) -> list[str]:
+    """The names of the forms that the reply did not take by itself."""
+    return reply.extra.get("forced", [])
+
+
+def likelihoods(reply: Trace) -> dict[str, float] | None:
+    """Each label's probability after the reply, out of those offered."""
+    return reply.extra.get("likelihoods")

@@ -1,0 +1,208 @@
+"""`generate`: the traces that a file should hold, and sampling those that it lacks."""
+
+import copy
+from collections import Counter
+from collections.abc import Container, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Self
+
+from probekit.core.console import progress, say, warn
+from probekit.core.errors import ProbekitError, differences
+from probekit.core.files import exclusive
+from probekit.core.job import Job
+from probekit.core.resources import ResourceEstimate
+from probekit.data.problem_fields import with_problem_fields
+from probekit.data.problems import Problem
+from probekit.data.sets import load_problems
+from probekit.data.shards import Shard
+from probekit.data.trace_files import require_jsonl
+from probekit.data.traces import Trace
+from probekit.engines.file import Record, TraceFile
+from probekit.engines.generators import external_generator
+from probekit.engines.interface import Completion, Generator, Request
+from probekit.engines.options import GenerateOptions
+from probekit.engines.pool import PoolGenerator
+from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests, name_refusals
+from probekit.engines.reuse import (
+    CHECKPOINT_SETTINGS,
+    checkpoint_changes,
+    checkpoint_settings,
+    has_prompt,
+    prompt_fields,
+)
+from probekit.models.runtime.workers import open_workers
+
+_LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
+
+
+class GenerationJob(Job[Path]):
+    name = "generate"
+
+    def __init__(
+        self,
+        generator: Generator,
+        problems: Sequence[Problem],
+        out: Path,
+        generation: GenerationConfig,
+        shard: Shard = Shard(),
+        skips_refused: bool = False,
+        is_users_file: bool = False,
+    ) -> None:
+        """Traces that a server refuses are left out. When the rest are done, that is an error unless it skips them.
+
+        A file in a folder of results is left as a fresh job would leave it, and any other traces move to a file beside
+        it. In a file that the user named, every trace keeps its place, so one that is not wanted is refused.
+        """
+        self._is_users_file = is_users_file
+        require_jsonl(out)
+        self._skips_refused, self.refused = skips_refused, dict[str, str]()  # why, by name
+        self._generator, self.out, self._sampling, self._shard = generator, out, generation.sampling, shard
+        self._requests = Requests(generator, problems, generation)
+        self._settings, self._wanted = self._requests.settings, self._requests.wanted
+        self._settings |= checkpoint_settings(generator.checkpoint)
+        share = shard.share(problem.problem_id for problem in problems)
+        self._own = [name for name, (problem, _) in self._wanted.items() if problem.problem_id in share]
+        self._file = TraceFile(out, self._present)
+
+    @classmethod
+    @contextmanager
+    def open(cls, options: GenerateOptions) -> Iterator[Self]:
+        problems = load_problems(options.problems, options.sets, options.sampling.seed)
+        generation, shard = GenerationConfig.of(options.sampling, options.reply), Shard.parse(options.array.shard)
+        size = options.sampling.batch_size
+        if generator := external_generator(options.remote, options.vllm, options.loading, size):
+            with closing(cls(generator, problems, options.out, generation, shard, is_users_file=True)) as job:
+                yield job
+        else:
+            with open_workers(options.loading, options.ray) as workers:
+                yield cls(PoolGenerator(workers, size), problems, options.out, generation, shard, is_users_file=True)
+
+    def only(self, names: Container[str]) -> Self:
+        """The same job for some of its traces."""
+        part = copy.copy(self)
+        part._own = [name for name in self._own if name in names]
+        return part
+
+    def longest_traces(self) -> list[tuple[int, int]]:
+        """The prompt and response tokens of each missing trace, if it were to run to its limit."""
+        prompts, context = map(self._requests.prompt_tokens, self._missing), self._generator.checkpoint.context
+        return [(prompt, min(self._sampling.max_new_tokens, context - prompt)) for prompt in prompts]
+
+    def estimate(self) -> ResourceEstimate:
+        lengths = list(map(sum, self.longest_traces()))
+        disk = sum(_LINE_BYTES + tokens * _TOKEN_BYTES for tokens in lengths)
+        return replace(self._generator.memory(lengths), disk=disk, disk_is_a_limit=True)
+
+    def lock(self) -> AbstractContextManager[object]:
+        shard = self._shard
+        return exclusive(self.out, f".{shard.index}-of-{shard.count}" if shard.count > 1 else "")
+
+    def prepare(self) -> None:
+        self._settings |= self._generator.fingerprint().settings("weights")
+        self._file = file = TraceFile(self.out, self._present)
+        if file.unused:
+            say(f"{len(file.unused)} earlier trace(s) are not among those asked for, and move to {file.unused_path}.")
+            file.rewrite()
+        if self._missing:
+            file.take_back()
+
+    def finished(self) -> str | None:
+        return None if self._missing else f"these {len(self._own)} traces"
+
+    def run(self) -> None:
+        file, own, missing = self._file, self._own, len(self._missing)
+        tokens = cut_off = unclear = 0
+        warnings = Counter[str]()
+
+        def count(drawn: int) -> None:
+            nonlocal tokens
+            tokens += drawn
+            bar.set_postfix(tokens=tokens, refresh=False)
+            bar.update(0)
+
+        if self._keeps_places:
+            file.mark()
+        with progress("generate", len(own), "trace", len(own) - missing) as bar:
+            for completions in self._generator.complete(self._batches(set(file.done)), self._sampling, count):
+                self.refused |= {name: each.refusal for name, each in completions.items() if each.refusal}
+                new = (name for name, each in completions.items() if not (each.refusal or name in file.done))
+                traces = [self._trace(name, completions[name]) for name in new]
+                file.append({trace.id: trace.to_line() for trace in traces})
+                cut_off += sum(trace.cut_off and not completions[trace.id].extra.get("abandoned") for trace in traces)
+                warnings.update(warning for each in completions.values() for warning in each.warnings)
+                unclear += sum(not trace.extra.get("chosen_priority", True) for trace in traces)
+                bar.update(len(traces))
+        for warning, affected in warnings.items():
+            warn(f"in {affected} of {missing} new traces, {warning}. Each says so under `warnings`.")
+        if unclear:
+            warn(f"in {unclear} of {missing} new traces, the metacognition block was not closed or named no priority.")
+        if cut_off > missing / 4:
+            warn(f"{cut_off} of {missing} new traces were cut off. Consider a larger --max-new-tokens.")
+
+    def finish(self) -> Path:
+        if not self.out.exists():  # an empty share still leaves a file
+            self._file.append({})
+        file = self._file
+        if self._keeps_places:
+            file.rewrite([*file.before_mark(), *self._wanted])
+            file.unmark()
+        else:
+            if self._shard.count > 1:
+                file.append({})  # to see what the others have added
+            is_last = self._shard.count == 1 or self._wanted.keys() <= {*file.done, *self.refused}
+            file.rewrite(self._wanted if is_last else ())
+        if refused := [(self._wanted[name][0], self.refused[name]) for name in self._missing if name in self.refused]:
+            if not (self._skips_refused and self._file.done):
+                raise ProbekitError(
+                    f"{name_refusals(refused)}\n{self.out} holds the other {len(self._file.done)} traces."
+                )
+            warn(name_refusals(refused))
+        return self.out
+
+    def close(self) -> None:
+        self._generator.unload()
+
+    @property
+    def _keeps_places(self) -> bool:
+        return self._is_users_file and self._shard.count == 1 and self._generator.is_here
+
+    @property
+    def _missing(self) -> list[str]:
+        return [name for name in self._own if name not in self._file.done]
+
+    def _batches(self, done: set[str]) -> Iterator[dict[str, Request]]:
+        missing = [name for name in self._own if name not in done]
+        size = self._generator.batch_size(len(missing))
+        for start in range(0, len(missing), size):
+            yield {name: self._requests[name] for name in missing[start : start + size]}
+
+    def _trace(self, name: str, completion: Completion) -> Trace:
+        extra = {**completion.extra, **prompt_fields(self._requests[name], completion)}
+        return self._requests.trace(name, replace(completion, extra=extra))
+
+    def _present(self, record: Record, where: str) -> Record | None:
+        settings, name = self._settings, record["id"]
+        stored = {"calibration": settings.get("calibration")} | record["sampling"]  # not every file records it
+        names = [
+            each for each in (*settings, *OPTIONAL_SETTINGS, "engine", "steering") if each not in CHECKPOINT_SETTINGS
+        ]
+        if changed := differences(stored, settings, names) or checkpoint_changes(record, settings):
+            raise ProbekitError(
+                f"{where} was sampled another way, from {stored.get('model')}: {changed}. "
+                "Use the same model and settings, or give a new --out."
+            )
+        if name in self._wanted and has_prompt(record, self._requests[name]):
+            return with_problem_fields(record, self._wanted[name][0])
+        if not self._is_users_file:
+            return None
+        cause = (
+            "its prompt has changed, with its question, system message or another column"
+            if name in self._wanted
+            else "its problem was removed from the set or reworded, or --limit or --samples is smaller than before"
+        )
+        raise ProbekitError(
+            f"{where} holds a trace that this command would not make, {name}: {cause}. Use the earlier set and "
+            "options, move that problem's lines to another file, or give a new --out."
+        )

@@ -1,0 +1,180 @@
+"""The program that steps vLLM's engine for probekit. Its argument is the descriptor of their socket."""
+
+import os
+import queue
+import secrets
+import signal
+import sys
+import threading
+from contextlib import suppress
+from dataclasses import dataclass, field
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from probekit.engines.plugin.messages import FOLDER, SETUP, Addition, Progress, Setup, parse_setup, receive, send
+
+_GPU_SHARE = "--gpu-memory-utilization"
+
+
+def main() -> None:
+    connection, orders = Connection(int(sys.argv[1])), queue.SimpleQueue[dict[str, Any]]()
+    threading.Thread(target=_listen, args=(connection, orders), daemon=True).start()
+    setup = parse_setup((Path(os.environ[FOLDER]) / SETUP).read_text())
+    engine = Engine(setup)
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals us too, and probekit has yet to drain
+    send(connection, {"context": engine.context})
+    while True:
+        while engine.is_idle or not orders.empty():
+            order = orders.get()
+            if "add" in order:
+                engine.add(Addition(*order["add"]))
+            else:
+                engine.abort(order["abort"])
+        progress, readings = engine.step()
+        if progress:
+            send(connection, {"progress": progress}, np.array(readings))
+
+
+def _listen(connection: Connection, orders: queue.SimpleQueue[dict[str, Any]]) -> None:
+    """However probekit ends, its socket closes. vLLM and its workers must not stay on with the GPU."""
+    with suppress(EOFError, OSError):
+        while True:
+            orders.put(receive(connection)[0])
+    os.killpg(0, signal.SIGKILL)
+
+
+@dataclass
+class _Row:
+    position: int  # that its next token is drawn at
+    candidates: list[int]
+    readings: dict[int, np.ndarray] = field(default_factory=dict)  # by position; a reading may come before its token
+
+
+class Engine:
+    def __init__(self, setup: Setup) -> None:
+        from vllm import LLMEngine
+
+        config, quiet = _config(setup)
+        # On a CPU, the V1 runner fails when it splits the prompt of a request that has a seed. A fixed seed for the
+        # whole engine would make a resumed job repeat its samples.
+        self._takes_seeds = _is_v2(config) or config.device_config.device_type != "cpu"
+        if not self._takes_seeds:
+            config.model_config.seed = secrets.randbits(31)
+        self._engine, self._watched = LLMEngine.from_vllm_config(config, disable_log_stats=quiet), setup.watched
+        self.context = self._engine.model_config.max_model_len
+        self._rows: dict[int, _Row] = {}
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._rows
+
+    def add(self, new: Addition) -> None:
+        from vllm.sampling_params import RequestOutputKind, SamplingParams
+
+        from probekit.engines.plugin.worker import ROW
+
+        sampling = SamplingParams(
+            max_tokens=new.steps,
+            temperature=new.temperature,
+            top_p=new.top_p,
+            top_k=new.top_k or 0,
+            seed=new.seed if self._takes_seeds else None,
+            stop_token_ids=new.stop_ids,
+            ignore_eos=True,
+            allowed_token_ids=None if new.forced is None else [new.forced],
+            logprobs=0 if new.with_logprobs else None,
+            logprob_token_ids=new.candidates or None,
+            detokenize=False,
+            output_kind=RequestOutputKind.DELTA,
+            extra_args={ROW: new.row},
+        )
+        self._engine.add_request(str(new.row), {"prompt_token_ids": new.prompt_ids}, sampling)
+        self._rows[new.row] = _Row(len(new.prompt_ids) - 1, new.candidates)
+
+    def abort(self, row: int) -> None:
+        if self._rows.pop(row, None):
+            self._engine.abort_request([str(row)])
+
+    def step(self) -> tuple[list[Progress], list[np.ndarray]]:
+        outputs, progress, readings = self._engine.step(), [], []
+        if self._watched:
+            self._collect()
+        for output in outputs:
+            index, (drawn,) = int(output.request_id), output.outputs
+            if (row := self._rows.get(index)) is None:
+                continue
+            if drawn.finish_reason not in (None, "stop", "length"):
+                raise RuntimeError(f"vLLM ended a response with {drawn.finish_reason!r}.")
+            tokens = list(drawn.token_ids)
+            if self._watched:
+                readings += [row.readings.pop(row.position + offset) for offset in range(len(tokens))]
+            row.position += len(tokens)
+            listed = zip(drawn.logprobs or (), tokens, strict=False)
+            logprobs = [each[wanted].logprob for each, token in listed for wanted in row.candidates or [token]]
+            counts = output.num_cached_tokens or 0, output.metrics.num_preemptions if output.metrics else 0
+            progress.append(Progress(index, tokens, logprobs, output.finished, *counts))
+            if output.finished:
+                del self._rows[index]
+        return progress, readings
+
+    def _collect(self) -> None:
+        """A prompt's unfinished chunk, or one that is computed again, has logits too, but at an earlier position."""
+        for indices, data in self._engine.collective_rpc("probekit_readings")[0]:
+            for index, reading in zip(indices, np.frombuffer(data, np.float32).reshape(len(indices), -1), strict=True):
+                if (row := self._rows.get(index)) and reading[0] >= row.position:
+                    row.readings[int(reading[0])] = reading[1:]
+
+
+def _config(setup: Setup) -> tuple[Any, bool]:
+    """vLLM's config, and whether it is to keep no statistics."""
+    from vllm import EngineArgs
+    from vllm.platforms import current_platform
+    from vllm.utils.argparse_utils import FlexibleArgumentParser
+
+    parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="--vllm-options", usage="as for `vllm serve`"))
+    arguments = EngineArgs.from_cli_args(parser.parse_args(setup.arguments))
+    if setup.reserved_bytes and not current_platform.is_cpu() and _GPU_SHARE not in " ".join(setup.arguments):
+        arguments.gpu_memory_utilization -= setup.reserved_bytes / current_platform.get_device_total_memory()
+    if setup.watched:
+        from probekit.engines.plugin.model import LOAD_FORMAT
+
+        arguments.load_format, arguments.worker_extension_cls = (
+            LOAD_FORMAT,
+            "probekit.engines.plugin.worker.ReadingExtension",
+        )
+    config = arguments.create_engine_config()
+    if config.parallel_config.data_parallel_size > 1:
+        sys.exit("error: probekit runs one copy of the model in vLLM. Drop data-parallel-size, and use --shard.")
+    if setup.watched:
+        _require_readable(config, setup)
+        module = "worker" if _is_v2(config) else "v1_runner"
+        config.model_config.logits_processors = [f"probekit.engines.plugin.{module}:ReadingProcessor"]
+    return config, arguments.disable_log_stats
+
+
+def _is_v2(config: Any) -> bool:
+    return getattr(config, "use_v2_model_runner", True)
+
+
+def _require_readable(config: Any, setup: Setup) -> None:
+    parallel = config.parallel_config
+    reads_shards = parallel.tensor_parallel_size > 1 and any(head.side == "input" for head in setup.heads)
+    obstacles = {
+        "tensor parallelism, which splits the neurons that this probe reads": reads_shards,
+        "speculative decoding": config.speculative_config,
+        "pipeline parallelism": parallel.pipeline_parallel_size > 1,
+        "context parallelism for prompts": parallel.prefill_context_parallel_size > 1,
+        "overlapping microbatches": parallel.use_ubatching,
+        "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
+        "logits processors of your own": config.model_config.logits_processors,
+        "processed log-probabilities": config.model_config.logprobs_mode != "raw_logprobs",
+    }
+    if found := [name for name, is_on in obstacles.items() if is_on]:
+        sys.exit(f"error: scores and confidences cannot be read under {found[0]}. Drop it from --vllm-options.")
+
+
+if __name__ == "__main__":
+    main()

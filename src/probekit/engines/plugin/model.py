@@ -1,0 +1,99 @@
+"""vLLM's model, with a probe's heads on its modules.
+
+The hooks only write into fixed buffers, so they can be compiled and captured in a CUDA graph. The readings then leave
+the model as extra columns of its final states. vLLM picks the states that it samples from, and with them exactly one
+reading for each token that it draws, however it batches, chunks, caches and preempts.
+"""
+
+import os
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import load_file
+from torch import Tensor, nn
+from vllm.model_executor.model_loader import register_model_loader
+from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+from probekit.engines.plugin.messages import FOLDER, HEADS, SETUP, HeadSite, parse_setup
+from probekit.models.logits import summarise_logits
+
+LOAD_FORMAT = "probekit"
+_ALIGNMENT = 8  # columns, so that each state still starts where fast kernels want it to
+
+
+class Latest:
+    readings: Tensor  # [row, column], for the logits that were computed last. The first column is the position
+
+
+@register_model_loader(LOAD_FORMAT)
+class ProbeLoader(DefaultModelLoader):
+    def __init__(self, load_config: Any) -> None:
+        super().__init__(replace(load_config, load_format="safetensors"))
+
+    def load_model(self, vllm_config: Any, *arguments: Any, **keywords: Any) -> nn.Module:
+        model, folder = super().load_model(vllm_config, *arguments, **keywords), Path(os.environ[FOLDER])
+        setup, device = parse_setup((folder / SETUP).read_text()), next(model.parameters()).device
+        tensors, buffers = load_file(folder / HEADS, str(device)), []
+        captured = vllm_config.compilation_config.max_cudagraph_capture_size or 0
+        most = max(vllm_config.scheduler_config.max_num_batched_tokens, captured)
+        for index, head in enumerate(setup.heads):
+            centre, matrix = tensors[f"{index}.centre"], tensors[f"{index}.matrix"]
+            buffers.append(matrix.new_zeros(most, matrix.shape[1]))
+            _attach(_blocks(model, setup.layers)[head.layer], head, centre, matrix, buffers[-1])
+        model.__class__ = _with_readings(type(model), buffers, setup.summarises)
+        return model
+
+
+def _blocks(model: nn.Module, layers: int) -> nn.ModuleList:
+    lists = [module for module in model.modules() if isinstance(module, nn.ModuleList) and len(module) == layers]
+    return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()))
+
+
+def _attach(block: nn.Module, head: HeadSite, centre: Tensor, matrix: Tensor, buffer: Tensor) -> None:
+    """A projection is linear, so that of several modules' sum is the sum of theirs."""
+
+    def write(first: bool, _: nn.Module, values: Any, *output: Any) -> None:
+        values = output[0] if output else values[0]
+        if isinstance(values, tuple):  # most blocks leave it to the next one to add their output to the stream
+            is_split = head.paths == [""] and len(values) > 1 and values[1] is not None
+            values = values[0].float() + values[1] if is_split else values[0]
+        rows = values.flatten(0, -2).float()
+        if first:
+            buffer[: rows.shape[0]].copy_((rows - centre) @ matrix)
+        else:
+            buffer[: rows.shape[0]].add_(rows @ matrix)
+
+    modules = list(map(block.get_submodule, head.paths))
+    for module in modules:
+        register = module.register_forward_pre_hook if head.side == "input" else module.register_forward_hook
+        register(partial(write, module is modules[0]))
+
+
+def _with_readings(own: Any, buffers: list[Tensor], summarises: bool) -> type:
+    columns = 1 + sum(buffer.shape[1] for buffer in buffers)
+    padded = columns + -columns % _ALIGNMENT
+
+    class Probed(own):
+        def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
+            """A reading's float32 bits go into the states as they are, whatever the states' type."""
+            states = super().__call__(*arguments, **keywords)
+            count, positions = len(states), torch.atleast_2d(keywords["positions"])[0, :, None].float()
+            padding = positions.expand(-1, padded - columns)
+            readings = torch.cat([positions, *(buffer[:count] for buffer in buffers), padding], dim=1)
+            return torch.cat([states, readings.view(states.dtype)], dim=1)
+
+        def compute_logits(self, states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
+            start = states.shape[1] - padded * 4 // states.element_size()
+            logits = super().compute_logits(states[:, :start].contiguous(), *arguments, **keywords)
+            readings = states[:, start:].contiguous().view(torch.float32)[:, :columns]
+            if summarises and logits is not None and len(logits):  # no token is chosen yet
+                summary, _ = summarise_logits(logits.float(), logits.new_zeros(len(logits), dtype=torch.long))
+                readings = torch.cat([readings, summary], dim=1)
+            Latest.readings = readings
+            return logits
+
+    Probed.__name__ = own.__name__
+    return Probed

@@ -1,0 +1,42 @@
+"""What a probe sees in each token of a stored trace."""
+
+import numpy as np
+from scipy.special import expit
+
+from probekit.inference.monitoring.projector import WHOLE, ProbeProjector
+from probekit.inference.monitoring.replay import Replay
+from probekit.models.model import Model
+from probekit.models.signals.spans import Spans
+from probekit.models.text import token_texts
+from probekit.probes.analysis.results import TokenScores
+from probekit.probes.saved import Probe
+
+
+def token_scores(model: Model, probe: Probe, spans: Spans, whole: bool) -> TokenScores:
+    """Of the response, or of the `whole` text. The last score is the one that the probe gives the trace."""
+    ids, prompt, pool = [*spans.prompt.tolist(), *spans.response.tolist()], len(spans.prompt), probe.pool or ""
+    first = 0 if whole else prompt
+    projector = ProbeProjector(probe)
+    replay, start = Replay(model, projector, projector.reads_topk), max(first, 1)
+    margins = np.full(len(ids), np.nan)  # the very first token has values unlike any other's
+    opening = replay.start(ids[:start], prompt)
+    if ids[start:]:
+        margins[start:] = replay.feed(ids[start:])[:, WHOLE.start]
+    pooled = np.zeros(len(ids), bool)
+    pooled[(spans.queries if probe.signal == "attention" else spans.positions)(pool)] = True
+    if pooled[start - 1]:
+        margins[start - 1] = opening[0, WHOLE.start]
+    if pool in ("last", "prompt"):
+        running = np.where(np.arange(len(ids)) < prompt, margins, margins[prompt - 1]) if pool == "prompt" else margins
+    else:
+        with np.errstate(invalid="ignore"):
+            running = np.where(pooled, margins, 0).cumsum() / pooled.cumsum()
+    return {
+        "texts": token_texts(model.tokenizer, ids)[first:],
+        "margins": _rounded(margins[first:]),
+        "scores": _rounded(expit(running[first:] + probe.bias)),
+    }
+
+
+def _rounded(values: np.ndarray) -> list[float | None]:
+    return [round(each, 4) if np.isfinite(each) else None for each in values.tolist()]

@@ -1,0 +1,223 @@
+"""`monitor`: a probe's score while the model writes."""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from itertools import count
+from typing import Any, Literal, NotRequired, Self, TypedDict, cast
+
+from probekit.core.console import say, warn
+from probekit.core.errors import ProbekitError
+from probekit.core.job import Job
+from probekit.core.resources import ResourceEstimate
+from probekit.data.grading.answers import answer_lead
+from probekit.data.problems import Problem, question_hash
+from probekit.data.sets import load_prompts
+from probekit.data.traces import Trace
+from probekit.engines.generators import server_generator
+from probekit.engines.interface import Completion, Request, Sampling
+from probekit.engines.requests import GenerationConfig, Requests
+from probekit.engines.server import ServerGenerator
+from probekit.inference.monitoring.attached import attached
+from probekit.inference.monitoring.checks import (
+    generation_like,
+    keeping_own_systems,
+    load_live_probe,
+    open_probed_model,
+    prompt_differences,
+    require_as_trained,
+    require_same_weights,
+    trained_settings,
+)
+from probekit.inference.monitoring.generator import MonitoredGenerator
+from probekit.inference.monitoring.options import MonitorOptions
+from probekit.inference.monitoring.projector import ProbeProjector
+from probekit.inference.monitoring.replay import follow_server
+from probekit.inference.monitoring.tracker import FAR, ScoreTracker, Token
+from probekit.models.extraction.prompts import PromptReader
+from probekit.models.loaded import unwrap
+from probekit.models.text import decode
+from probekit.probes.saved import Probe
+from probekit.probes.transfer import require_transfer
+
+EVENT_VERSION = 1
+
+
+class _EventHeader(TypedDict):
+    format_version: int
+    id: str  # of the trace
+    probe_label: NotRequired[dict[str, Any]]
+
+
+class TokenEvent(_EventHeader, Token):
+    event: Literal["token"]
+
+
+class TraceEvent(_EventHeader):
+    """It also has the trace's other fields, and any further columns of its problem."""
+
+    event: Literal["trace"]
+    response: str
+    response_token_ids: list[int]
+    cut_off: bool
+    score: float | None
+    scores: list[float | None]
+    confidences: list[float | None]
+
+
+Event = TokenEvent | TraceEvent
+
+
+class MonitorJob(Job["Monitor"]):
+    """It only makes the monitor ready. The model writes when that is iterated over."""
+
+    name = "monitor"
+
+    def __init__(self, options: MonitorOptions) -> None:
+        self._probe = probe = load_live_probe(options.probe, of_correctness=False, transfer=options.transfer)
+        if probe.label:
+            say(f"Scores are the probability that {probe.label['column']} is {' or '.join(probe.label['positive'])}.")
+        self._monitor = Monitor(options, probe)
+
+    def estimate(self) -> ResourceEstimate | None:
+        return self._monitor.estimate
+
+    def run(self) -> None:
+        for difference in require_same_weights(self._probe, self._monitor.model, self._monitor.model.identity):
+            say(difference)
+
+    def finish(self) -> "Monitor":
+        return self._monitor
+
+
+class Monitor:
+    def __init__(self, options: MonitorOptions, probe: Probe) -> None:
+        self.traces: list[TraceEvent] = []
+        self.estimate: ResourceEstimate | None = None  # of its own sampling
+        self._options, self._probe, self._projector, self._warned = options, probe, ProbeProjector(probe), False
+        self._unread: deque[Event] = deque()
+        self._events: Iterator[Event] | None = None
+        if options.prompt is None and options.prompts is None:
+            self.model = open_probed_model(options.loading, probe)
+            self._block, self._numbers = ExitStack(), count()
+            self._reader = PromptReader(self.model.tokenizer, probe.sampling)
+        else:
+            self._prepare(generation_like(probe, options.sampling, options.samples))
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Event:
+        if self._events is None:
+            raise ProbekitError("There is nothing to answer. Give prompt or prompts, or use a `with` block.")
+        return next(self._events)
+
+    def __enter__(self) -> Self:
+        if self._events is not None:
+            raise ProbekitError("A `with` block follows your own model.generate. Leave the prompt out, or iterate.")
+        self._block.enter_context(
+            attached(unwrap(self._options.loading.model)[1], self.model, self._projector, self._begin)
+        )
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._block.close()
+
+    def _prepare(self, generation: GenerationConfig) -> None:
+        options = self._options
+        if options.prompts is None:
+            problems = [Problem(question_hash(options.prompt or ""), options.prompt or "", None)]
+        else:
+            problems = load_prompts(options.prompts, options.sets, generation.seed)
+        generation = keeping_own_systems(generation, options.sampling.prompting, problems)
+        server = server_generator(options.remote, options.loading, 1) if options.remote.server else None
+        self.model = model = open_probed_model(options.loading, self._probe)
+        for difference in require_as_trained(self._probe, model, generation, problems):
+            say(difference)
+        local = MonitoredGenerator(model, self._probe, options.batch_size)
+        requests, limit = Requests(server or local, problems, generation), generation.sampling.max_new_tokens
+        self.estimate = local.memory(
+            [min(requests.prompt_tokens(name) + limit, model.context) for name in requests.wanted]
+        )
+        if server:
+            self._events = self._from_server(server, requests, generation.sampling)
+        else:
+            self._events = self._locally(local, requests, generation.sampling)
+
+    def _locally(self, generator: MonitoredGenerator, requests: Requests, sampling: Sampling) -> Iterator[Event]:
+        names, size = list(requests.wanted), self._options.batch_size
+        requests.settings["weights"] = self.model.fingerprint
+        for start in range(0, len(names), size):
+            batch = {name: requests[name] for name in names[start : start + size]}
+            for event in generator.stream(batch, sampling, self._on_token):
+                if not isinstance(event, int):
+                    self._on_trace(requests.trace(*event))
+                yield from self._drain()
+
+    def _from_server(self, server: ServerGenerator, requests: Requests, sampling: Sampling) -> Iterator[Event]:
+        model, projector = self.model, self._projector
+        if projector.reads_topk and projector.layer is not None and not self._probe.stack:
+            warn(
+                "this probe's running score reads top-k probabilities, so every layer is replayed. To stop at "
+                f"layer {projector.layer}, add the steps pool to its stores, and run `probekit probe` again."
+            )
+        for name in requests.wanted:
+            request = requests[name]
+            tracker = ScoreTracker(self._probe, model, request, partial(self._on_token, name))
+            for completion in follow_server(server, model, projector, tracker, request, sampling):
+                if completion:
+                    self._on_trace(requests.trace(name, completion))
+                yield from self._drain()
+
+    def _drain(self) -> Iterator[Event]:
+        while self._unread:
+            yield self._unread.popleft()
+
+    def _begin(self, prompt: list[int]) -> tuple[ScoreTracker, Callable[[Completion], None]]:
+        """A row of the user's own batch. Its question, and how it was asked, are read from its prompt."""
+        probe, tokenizer, place = self._probe, self.model.tokenizer, len(self.traces)
+        text, tags = decode(tokenizer, prompt), trained_settings(probe, {}).get("thinking_tags", [])
+        settings, question = self._reader.recognise(text)
+        found = prompt_differences(probe, tokenizer, [settings])
+        require_transfer(found, "Your own `generate`", probe.transfer, "Build its prompts as the probe's were")
+        name, sampling = str(next(self._numbers)), {"sampling": settings | ({"thinking_tags": tags} if tags else {})}
+        trace = Trace(
+            name, question_hash(text), question or text, "", prompt=text, prompt_token_ids=prompt, extra=sampling
+        )
+        self.traces.append(cast(TraceEvent, trace.to_record()))  # to keep the order of the rows, whichever ends first
+
+        def end(completion: Completion) -> None:
+            ids = completion.token_ids
+            ended = replace(trace, response=decode(tokenizer, ids), response_token_ids=ids)
+            self._on_trace(
+                replace(ended, finish_reason=completion.finish_reason, extra=sampling | completion.fields), place
+            )
+
+        request = Request(
+            tuple(prompt), 0, lead=answer_lead(trace.prefill), thinking_tags=tuple(tags), question=question
+        )
+        return ScoreTracker(self._probe, self.model, request, partial(self._on_token, name)), end
+
+    def _on_token(self, name: str, token: Token) -> None:
+        if token["far"] and not self._warned:
+            self._warned = True
+            warn(f"in trace {name}, {FAR}. Each such trace says so under `warnings`.")
+        self._emit({"format_version": EVENT_VERSION, "event": "token", "id": name, **token})
+
+    def _on_trace(self, trace: Trace, place: int | None = None) -> None:
+        record = cast(TraceEvent, trace.to_record() | {"event": "trace", "cut_off": trace.cut_off})
+        if place is None:
+            self.traces.append(record)
+        else:
+            self.traces[place] = record
+        self._emit(record)
+
+    def _emit(self, event: Event) -> None:
+        if self._probe.label:
+            event["probe_label"] = self._probe.label
+        if callable(self._options.on_event):
+            self._options.on_event(event)
+        if self._events is not None:
+            self._unread.append(event)

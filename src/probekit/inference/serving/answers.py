@@ -1,0 +1,170 @@
+"""A request's responses as pieces of its choices: as they are drawn, or after a vote."""
+
+import asyncio
+from collections.abc import AsyncGenerator, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import aclosing, suppress
+from dataclasses import dataclass, replace
+from typing import Any
+
+from probekit.data.grading.rules import read_answer
+from probekit.data.traces import Trace
+from probekit.engines.interface import Completion
+from probekit.inference.monitoring.tracker import FAR
+from probekit.inference.serving.plans import Plan, Prompt
+from probekit.inference.serving.sampler import Sampler, Update
+from probekit.inference.solving.stopping import abstained, is_settled
+from probekit.inference.solving.voting import Decision, Sample, Strategy, grouped
+
+_COMPARING = ThreadPoolExecutor(4)  # apart from the threads that plain requests need
+_COMPARE_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Piece:
+    """What is new of one choice. Its last piece has a `finish_reason`."""
+
+    index: int
+    text: str
+    token_ids: list[int]
+    findings: dict[str, Any]  # the choice's `probekit` field
+    finish_reason: str | None = None
+    refusal: str | None = None
+    spent: int = 0  # tokens, with those of any samples that were not chosen
+
+    @property
+    def is_finished(self) -> bool:
+        return bool(self.finish_reason) and not self.findings["cut_off"]
+
+
+@dataclass
+class _Trimmer:
+    """A reply's text up to the first stop string. What may turn out to begin one is held back."""
+
+    stops: Sequence[str]
+    keeps: bool  # the stop string itself
+    shown: str = ""
+    _held: str = ""
+    _stopped: bool = False
+
+    def add(self, text: str, last: bool) -> str:
+        new = self._trimmed(text, last)
+        self.shown += new
+        return new
+
+    def _trimmed(self, text: str, last: bool) -> str:
+        text, self._held = "" if self._stopped else self._held + text, ""
+        if found := [(start, start + len(stop)) for stop in self.stops if (start := text.find(stop)) >= 0]:
+            self._stopped = True
+            return text[: min(found)[self.keeps]]
+        sizes = (size for stop in self.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
+        end = len(text) - (0 if last else max(sizes, default=0))
+        self._held = text[end:]
+        return text[:end]
+
+
+class Answer:
+    def __init__(self, sampler: Sampler, plan: Plan, prompt: Prompt, keeps_stop: bool) -> None:
+        self._sampler, self._plan, self._prompt, self._keeps_stop = sampler, plan, prompt, keeps_stop
+
+    async def pieces(self, streamed: bool) -> AsyncGenerator[Piece, None]:
+        if self._plan.strategy:
+            yield await self._chosen(Strategy(self._plan.strategy, scored=True))
+            return
+        trimmers = [self._trimmer() for _ in range(self._plan.generation.samples)]
+        async with aclosing(self._draw(range(len(trimmers)), streamed)) as updates:
+            async for update in updates:
+                yield self._piece(update, trimmers[update.sample])
+
+    def _draw(self, samples: Iterable[int], streamed: bool = False) -> AsyncGenerator[Update, None]:
+        generation = self._plan.generation
+        requests = [self._prompt.sample(generation.seed, index) for index in samples]
+        return self._sampler.sample(requests, generation.sampling, self._plan.cut, streamed)
+
+    def _trimmer(self) -> _Trimmer:
+        return _Trimmer(self._plan.generation.sampling.stop_at, self._keeps_stop)
+
+    async def _chosen(self, strategy: Strategy) -> Piece:
+        """As `solve` does it: all samples at once, or under `settle` one after another."""
+        rule, most, drawn = self._plan.rule, self._plan.generation.samples, list[Update]()
+        while True:
+            wanted = range(len(drawn), len(drawn) + 1 if rule and rule.name == "settle" else most)
+            async with aclosing(self._draw(wanted)) as updates:
+                drawn += sorted([each async for each in updates], key=lambda update: update.sample)
+            samples = await self._grouped(await asyncio.to_thread(self._samples, drawn))
+            decision = strategy(samples)
+            if len(drawn) == most or (rule and is_settled(decision, strategy, rule.threshold, most)):
+                return self._decided(drawn, samples, decision)
+
+    def _trace(self, text: str, ended: Completion) -> Trace:
+        prompt, generation = self._prompt, self._plan.generation
+        extra = {"sampling": {"prefill": generation.prefill, "thinking_tags": list(generation.mode.tags)}}
+        return Trace("", "", prompt.question, text, prompt=prompt.text, finish_reason=ended.finish_reason, extra=extra)
+
+    def _piece(self, update: Update, trimmer: _Trimmer) -> Piece:
+        tokens, ended = update.tokens, update.completion
+        if ended:  # a response that was cut short may have been read a little further
+            tokens = [token for token in tokens if token["position"] < len(ended.token_ids)]
+        text = trimmer.add("".join(token["text"] for token in tokens), bool(ended))
+        ids = [token["token_id"] for token in tokens]
+        if not ended:
+            return Piece(
+                update.sample, text, ids, {name: tokens[-1][name] for name in ("score", "far")}, spent=len(ids)
+            )
+        ids += [] if ended.closing is None else [ended.closing]  # as in vLLM
+        shown = self._trace(trimmer.shown, ended)  # a stop string may take the closing tag away
+        score = None if shown.reply is None and not self._sampler.probe.scores_unfinished else ended.extra["score"]
+        findings = {"score": score, "far": FAR in ended.warnings, "cut_off": shown.cut_off}
+        findings |= {"abandoned": True} if ended.extra.get("abandoned") else {}
+        return Piece(update.sample, text, ids, findings, ended.finish_reason, spent=len(ids))
+
+    def _samples(self, drawn: Sequence[Update]) -> list[Sample]:
+        grader = self._plan.rule.grader if self._plan.rule else "auto"
+
+        def sample(update: Update) -> Sample:
+            ended, piece = _ending(update), self._piece(update, self._trimmer())
+            trace = self._trace("".join(token["text"] for token in update.tokens), ended)
+            answer = read_answer(trace, grader) if piece.is_finished else None
+            return Sample(answer, None, False, len(ended.token_ids), piece.findings["score"])
+
+        return list(map(sample, drawn))
+
+    async def _grouped(self, samples: list[Sample]) -> list[Sample]:
+        """An answer such as 9^9^9 takes many seconds to compare. In the end, only equal texts count together."""
+        if self._plan.rule or self._plan.strategy != "best-of-n":
+            with suppress(TimeoutError):
+                return await asyncio.wait_for(
+                    asyncio.wrap_future(_COMPARING.submit(grouped, samples)), _COMPARE_SECONDS
+                )
+        answers = [sample.answer for sample in samples]
+        return [replace(each, group=answers.index(each.answer) if each.answer else None) for each in samples]
+
+    def _decided(self, drawn: Sequence[Update], samples: Sequence[Sample], decision: Decision) -> Piece:
+        """Where there is no answer to vote on, the best score is given. Outside a rule, `best-of-n` needs no answer."""
+        rule, pieces = self._plan.rule, [self._piece(update, self._trimmer()) for update in drawn]
+        place = next((index for index, sample in enumerate(samples) if sample is decision.chosen), None)
+        if place is None or (self._plan.strategy == "best-of-n" and not rule):
+            place = max(range(len(pieces)), key=lambda i: (pieces[i].is_finished, samples[i].score or 0))
+        group = samples[place].group
+        backers = [sample for sample in samples if group is not None and sample.group == group]
+        findings = {
+            "answer": samples[place].answer,
+            "agreement": len(backers) / len(samples),
+            "assurance": sum(sample.score or 0 for sample in backers) / len(samples),
+            "samples": [
+                {"answer": sample.answer, **piece.findings} for sample, piece in zip(samples, pieces, strict=True)
+            ],
+            "abstained": False,
+        } | ({"rule": {"name": rule.name, "threshold": rule.threshold, "risk": rule.risk}} if rule else {})
+        spent = sum(piece.spent for piece in pieces)
+        piece = replace(pieces[place], index=0, findings=pieces[place].findings | findings, spent=spent)
+        if rule and rule.name == "abstain" and abstained(decision, rule.threshold, True).answer is None:
+            why = f"No answer reached the calibrated threshold of {rule.threshold:g}."
+            withheld = piece.findings | {"answer": None, "abstained": True}
+            return replace(piece, text="", token_ids=[], findings=withheld, finish_reason="stop", refusal=why)
+        return piece
+
+
+def _ending(update: Update) -> Completion:
+    assert update.completion
+    return update.completion

@@ -1,0 +1,226 @@
+"""The routes, and what guards them: the key, the limits, and noticing that a client has gone."""
+
+import asyncio
+import hmac
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import aclosing, contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from fastapi import Depends, FastAPI, Request, Response
+from fastapi.responses import JSONResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect
+from starlette.types import Message, Receive, Scope, Send
+
+from probekit.engines.requests import GenerationConfig
+from probekit.inference.serving.answers import Answer
+from probekit.inference.serving.plans import plan_for, prompt_for
+from probekit.inference.serving.protocol import ApiError, ChatRequest
+from probekit.inference.serving.replies import Reply, event
+from probekit.inference.serving.rules import CalibratedRule
+from probekit.inference.serving.sampler import Sampler
+from probekit.models.checkpoints import Checkpoint
+from probekit.probes.saved import Probe
+
+_BODY_SECONDS = 30  # for a request's body to arrive
+_SEND_SECONDS = 120  # for a client to take any of a reply that is waiting for it
+_DISCONNECTED = 499
+_STREAM_HEADERS = [
+    (b"content-type", b"text/event-stream"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+]
+
+
+@dataclass(frozen=True)
+class Service:
+    checkpoint: Checkpoint
+    defaults: GenerationConfig
+    rules: Mapping[str, CalibratedRule]
+    probe: Probe
+    key: str | None
+    places: int  # for responses that run or wait
+    max_request_bytes: int
+
+
+def make_app(service: Service, sampler: Sampler) -> FastAPI:
+    app, chats, name = FastAPI(openapi_url=None), _Chats(service, sampler), service.checkpoint.name
+    listing = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "probekit"}
+    listing |= {"max_model_len": sampler.context}
+
+    async def require_key(request: Request) -> None:
+        _require_key(request, service.key)
+
+    @app.exception_handler(ApiError)
+    async def refused(_: Request, error: ApiError) -> Response:
+        return _error_response(error)
+
+    @app.exception_handler(HTTPException)
+    async def unknown(request: Request, error: HTTPException) -> Response:
+        message = (
+            f"{error.detail}. This server has POST /v1/chat/completions, and GET /v1/models, /health and /metrics."
+        )
+        return _error_response(ApiError(error.status_code, message))
+
+    @app.get("/health")
+    async def health() -> Response:
+        return JSONResponse({"status": "failed"}, 503) if sampler.failure else JSONResponse({"status": "ok"})
+
+    @app.get("/metrics")
+    async def metrics() -> Response:
+        return Response(generate_latest(sampler.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/v1/models", dependencies=[Depends(require_key)])
+    async def models() -> Response:
+        return JSONResponse({"object": "list", "data": [listing]})
+
+    @app.get("/v1/models/{model:path}", dependencies=[Depends(require_key)])
+    async def model(model: str) -> Response:
+        _require_model(model, name)
+        return JSONResponse(listing)
+
+    @app.post("/v1/chat/completions")
+    async def chat(request: Request) -> Response:
+        return _Deferred(partial(chats.handle, request))
+
+    return app
+
+
+class _Deferred(Response):
+    """Its work is done while it is sent, so that one block holds the request's places from first to last."""
+
+    def __init__(self, work: Callable[[Send], Awaitable[None]]) -> None:
+        super().__init__()
+        self._work = work
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await self._work(send)
+
+
+class _Chats:
+    def __init__(self, service: Service, sampler: Sampler) -> None:
+        self._service, self._sampler, self._taken = service, sampler, 0
+
+    async def handle(self, request: Request, send: Send) -> None:
+        metrics, start, status = self._sampler.metrics, time.monotonic(), _DISCONNECTED
+        begun = False
+
+        async def tracked(message: Message) -> None:
+            nonlocal begun
+            begun = True
+            await send(message)
+
+        async def refuse(error: ApiError) -> int:
+            """A stream has already said 200, and ends with the error."""
+            if begun:
+                await send({"type": "http.response.body", "body": event(error.body)})
+            else:
+                await _error_response(error)(request.scope, request.receive, send)
+            return error.status
+
+        try:
+            _require_key(request, self._service.key)
+            chat = ChatRequest.parse(await _body(request, self._service.max_request_bytes))
+            status = await _while_connected(request, self._answer(chat, request, tracked))
+        except ApiError as error:
+            status = await refuse(error)
+        except asyncio.CancelledError:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(1):
+                    status = await refuse(ApiError(503, "The server stopped before this request had ended."))
+        except (ClientDisconnect, TimeoutError):
+            pass
+        except Exception:
+            status = 500
+            raise
+        finally:
+            metrics.requests.labels(status).inc()
+        if status == 200:
+            metrics.duration.observe(time.monotonic() - start)
+
+    async def _answer(self, chat: ChatRequest, request: Request, send: Send) -> None:
+        service, sampler, checkpoint = self._service, self._sampler, self._service.checkpoint
+        _require_model(chat.model, checkpoint.name)
+        plan = plan_for(chat, service.defaults, service.rules)
+        if service.probe.label and plan.strategy not in (None, "majority"):
+            raise ApiError(400, "This probe does not predict correctness, so it cannot choose.", "probekit.strategy")
+
+        async def write(data: bytes, more: bool = True) -> None:
+            async with asyncio.timeout(_SEND_SECONDS):
+                await send({"type": "http.response.body", "body": data, "more_body": more})
+
+        with self._places(plan.generation.samples):
+            prompt = await asyncio.to_thread(prompt_for, chat, plan, checkpoint, sampler.context, service.probe)
+            reply = Reply(chat, checkpoint.name, prompt.request.prompt_ids, service.probe.label)
+            answer = Answer(sampler, plan, prompt, bool(chat.include_stop_str_in_output))
+            async with aclosing(answer.pieces(bool(chat.stream))) as pieces:
+                if not chat.stream:
+                    await JSONResponse(reply.whole([each async for each in pieces]))(
+                        request.scope, request.receive, send
+                    )
+                    return
+                await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
+                async for piece in pieces:
+                    await write(reply.chunk(piece))
+                await write(reply.ending(), more=False)
+
+    @contextmanager
+    def _places(self, count: int) -> Iterator[None]:
+        if count > (places := self._service.places):
+            raise ApiError(400, f"n is {count}, and this server holds at most {places} responses.", "n")
+        if self._taken + count > places:
+            raise ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
+        self._taken += count
+        try:
+            yield
+        finally:
+            self._taken -= count
+
+
+async def _while_connected(request: Request, work: Awaitable[None]) -> int:
+    """The request's status. Its body has been read, so all that can still be received is that the client has gone."""
+    working, gone = asyncio.ensure_future(work), asyncio.ensure_future(request.receive())
+    try:
+        await asyncio.wait([working, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not working.done():
+            return _DISCONNECTED
+        working.result()
+        return 200
+    finally:
+        working.cancel()
+        gone.cancel()
+
+
+async def _body(request: Request, most: int) -> bytes:
+    if request.headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "Send JSON, with the header Content-Type: application/json.")  # which a web page cannot
+    body, announced = bytearray(), int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(_BODY_SECONDS), aclosing(request.stream()) as parts:
+            while max(announced, len(body)) <= most:
+                if (part := await anext(parts, None)) is None:
+                    return bytes(body)
+                body += part
+    except TimeoutError:
+        raise ApiError(408, f"The request took over {_BODY_SECONDS} seconds to arrive.") from None
+    raise ApiError(413, f"The request is over this server's limit of {most} bytes.", code="request_too_large")
+
+
+def _require_key(request: Request, key: str | None) -> None:
+    scheme, _, given = request.headers.get("authorization", "").partition(" ")
+    if key and not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode("latin-1"), key.encode())):
+        raise ApiError(401, "The API key is missing or wrong. Send it as a Bearer token.", code="invalid_api_key")
+
+
+def _require_model(asked: str | None, name: str) -> None:
+    if asked not in (None, name):
+        raise ApiError(404, f"This server runs only the model {name}.", "model", "model_not_found")
+
+
+def _error_response(error: ApiError) -> Response:
+    headers: dict[int, Any] = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+    return JSONResponse(error.body, error.status, headers.get(error.status))

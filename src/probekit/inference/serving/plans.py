@@ -1,0 +1,122 @@
+"""From a chat request to what is sampled for it."""
+
+import secrets
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.data.prompts import PLACEHOLDER
+from probekit.engines.interface import Request
+from probekit.engines.requests import GenerationConfig
+from probekit.inference.monitoring.checks import prompt_differences, prompt_settings
+from probekit.inference.monitoring.generator import EarlyStop
+from probekit.inference.serving.protocol import ApiError, ChatRequest, Choosing
+from probekit.inference.serving.rules import CalibratedRule
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.extraction.prompts import escaped, question_in
+from probekit.models.modes import ThinkingMode
+from probekit.models.text import decode
+from probekit.probes.saved import Probe
+
+_COLDEST = 1e-5  # below this, a temperature is greedy. Dividing by it could overflow
+
+
+@dataclass(frozen=True)
+class Plan:
+    """With a `strategy`, the responses are samples of which one is given."""
+
+    generation: GenerationConfig
+    strategy: str | None
+    rule: CalibratedRule | None
+
+    @property
+    def cut(self) -> EarlyStop | None:
+        return EarlyStop("abandon", self.rule.threshold) if self.rule and self.rule.name == "abandon" else None
+
+
+@dataclass(frozen=True)
+class Prompt:
+    question: str
+    text: str
+    request: Request
+
+    def sample(self, seed: int, index: int) -> Request:
+        return replace(self.request, seed=int(digest("serve", seed, index), 16))
+
+
+def plan_for(chat: ChatRequest, defaults: GenerationConfig, rules: Mapping[str, CalibratedRule]) -> Plan:
+    choosing, seed = chat.probekit or Choosing(), secrets.randbits(63) if chat.seed is None else chat.seed
+    if not choosing.stop:
+        return Plan(replace(_as_asked(chat, defaults), seed=seed), choosing.strategy, None)
+    if not (rule := rules.get(choosing.stop)):
+        advice = f"Start it with --thresholds, and the folder of `probekit solve --stop {choosing.stop}`."
+        raise ApiError(400, f"This server has no threshold for {choosing.stop}. {advice}", "probekit.stop")
+    held = rule.generation
+    if len(chat.messages) > 1 or _as_asked(chat, held) != held or choosing.strategy not in (None, rule.strategy):
+        sampling = held.sampling
+        raise ApiError(
+            400,
+            f"The threshold for {rule.name} holds only as it was calibrated: for one user message, with strategy "
+            f"{rule.strategy}, n {held.samples}, temperature {sampling.temperature:g} and max_tokens "
+            f"{sampling.max_new_tokens}. Leave the strategy and the sampling options out.",
+            "probekit.stop",
+        )
+    return Plan(replace(held, seed=seed), rule.strategy, rule)
+
+
+def prompt_for(chat: ChatRequest, plan: Plan, checkpoint: Checkpoint, context: int, probe: Probe) -> Prompt:
+    *history, last = (message.turn() for message in chat.messages)
+    generation = plan.generation
+    systems = [escaped(turn["content"]) for turn in history if turn["role"] == "system"]
+    if history and history[0]["role"] == "system":
+        generation = replace(generation, system=None)
+    _require_own_prompt(probe, checkpoint.tokenizer, generation, systems)
+    question = last["content"]
+    if generation.template != PLACEHOLDER:  # a client may have applied it already
+        question = question_in(question, generation.template) or question
+    try:
+        text, request = generation.request(checkpoint.tokenizer, question, history)
+    except ProbekitError as error:
+        raise ApiError(
+            400, f"The model's chat template refused the messages: {error.__context__ or error}", "messages"
+        ) from None
+    if why := request.too_long(context):
+        raise ApiError(400, f"{why} Shorten the messages.", "messages", "context_length_exceeded")
+    if (highest := max(request.prompt_ids, default=0)) >= checkpoint.config.get_text_config().vocab_size:
+        token = decode(checkpoint.tokenizer, [highest])  # such as Gemma's for images. It would fail the whole batch
+        raise ApiError(400, f"The model has no embedding for the token {token}. Leave it out.", "messages")
+    if len(request.prompt_ids) < 3:
+        raise ApiError(400, "The prompt is under three tokens, which is too short to score.", "messages")
+    return Prompt(question, text, request)
+
+
+def _require_own_prompt(probe: Probe, tokenizer: Any, generation: GenerationConfig, systems: list[str]) -> None:
+    """A request may bring system messages and a thinking mode of its own."""
+    every = systems if generation.system is None else [generation.system, *systems]
+    settings = prompt_settings(generation, tokenizer) | {"system": "\n\n".join(every) if every else None}
+    if not probe.transfer and prompt_differences(probe, tokenizer, [settings]):
+        raise ApiError(  # the probe's own system message is not the client's to see
+            400,
+            "The probe was not trained with this system message or thinking mode, so its score would not be a "
+            "probability. Leave them out, or start the server with --transfer.",
+            "messages" if systems else "chat_template_kwargs",
+            "prompt_not_as_trained",
+        )
+
+
+def _as_asked(chat: ChatRequest, defaults: GenerationConfig) -> GenerationConfig:
+    given: dict[str, Any] = {
+        "max_new_tokens": chat.max_completion_tokens or chat.max_tokens,
+        "temperature": chat.temperature and (chat.temperature if chat.temperature >= _COLDEST else 0.0),
+        "top_p": chat.top_p,
+        "stop_at": tuple(dict.fromkeys([*defaults.sampling.stop_at, *(chat.stop or ())])),
+    }
+    sampling = replace(defaults.sampling, **{name: value for name, value in given.items() if value is not None})
+    if chat.top_k is not None:
+        sampling = replace(sampling, top_k=chat.top_k if chat.top_k > 0 else None)
+    mode = defaults.mode
+    if (switches := chat.chat_template_kwargs) and switches.enable_thinking is not None:
+        mode = ThinkingMode("full" if switches.enable_thinking else "none", None, mode.tags)
+    return replace(defaults, sampling=sampling, samples=chat.n or defaults.samples, mode=mode)

@@ -1,0 +1,172 @@
+"""The one thread that samples for every request, and how the event loop talks to it."""
+
+import asyncio
+import queue
+import threading
+import time
+import traceback
+from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import count, islice
+from typing import NamedTuple
+
+from probekit.core.console import say
+from probekit.core.errors import ProbekitError
+from probekit.engines.interface import Completion, Request, Sampling
+from probekit.engines.rows import Row, Scheduler
+from probekit.engines.vllm import VllmScheduler
+from probekit.inference.monitoring.generator import EarlyStop, WatchedResponse
+from probekit.inference.monitoring.tracker import FAR, ScoreTracker, Token
+from probekit.inference.serving.metrics import Metrics
+from probekit.inference.serving.protocol import ApiError
+from probekit.models.model import Model
+from probekit.probes.saved import Probe
+
+_MOST_FAILURES = 3  # in a row, as after a fault that leaves a GPU unusable
+
+
+class Update(NamedTuple):
+    """What is new of one of a request's responses."""
+
+    sample: int
+    tokens: list[Token]
+    completion: Completion | None
+
+
+@dataclass(eq=False)
+class _Response:
+    sample: int
+    row: Row
+    watched: WatchedResponse
+    unsent: list[Token]
+    updates: asyncio.Queue[Update | ApiError]
+    is_streamed: bool
+    asked_at: float | None = field(default_factory=time.monotonic)  # None once it has a token
+
+
+class Sampler:
+    """At most `width` responses are sampled at once. The rest wait in the order in which they came."""
+
+    def __init__(self, schedule: Callable[[], Scheduler], width: int, model: Model, probe: Probe) -> None:
+        self._schedule, self._width, self._model, self.probe = schedule, width, model, probe
+        self._scheduler, self.metrics = schedule(), Metrics()
+        self.context = min(self._scheduler.context, model.context)
+        self._orders = queue.SimpleQueue[Callable[[], object]]()
+        self._waiting: dict[int, _Response] = {}  # by the row's index
+        self._running: dict[int, _Response] = {}
+        self._indices, self._is_stopping = count(), False
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self.failure: ProbekitError | None = None  # after which nothing can be sampled
+        self._failures = 0  # since a step last worked
+        self._thread = threading.Thread(target=self._run, daemon=True)
+        self._thread.start()
+
+    def stop(self) -> None:
+        self._is_stopping = True
+        self._orders.put(lambda: None)
+        self._thread.join()
+
+    async def sample(
+        self, requests: Iterable[Request], sampling: Sampling, cut: EarlyStop | None, streamed: bool
+    ) -> AsyncGenerator[Update, None]:
+        """Unless it is `streamed`, a response comes in one update. Closing this frees the responses' places."""
+        self._loop, updates, indices = asyncio.get_running_loop(), asyncio.Queue[Update | ApiError](), []
+        for sample, request in enumerate(requests):
+            indices.append(next(self._indices))
+            self._orders.put(partial(self._add, indices[-1], sample, request, sampling, cut, updates, streamed))
+        try:
+            unfinished = len(indices)
+            while unfinished:
+                if isinstance(update := await updates.get(), ApiError):
+                    raise update
+                unfinished -= bool(update.completion)
+                yield update
+        finally:
+            self._orders.put(partial(self._abort, indices))
+
+    def _add(
+        self,
+        index: int,
+        sample: int,
+        request: Request,
+        sampling: Sampling,
+        cut: EarlyStop | None,
+        updates: asyncio.Queue[Update | ApiError],
+        streamed: bool,
+    ) -> None:
+        unsent: list[Token] = []
+        watched = WatchedResponse(ScoreTracker(self.probe, self._model, request, unsent.append), cut)
+        row = Row.of(index, request, sampling, self.context, watched.take)
+        self._waiting[index] = _Response(sample, row, watched, unsent, updates, streamed)
+
+    def _abort(self, indices: Iterable[int]) -> None:
+        for index in indices:
+            if response := self._waiting.pop(index, None) or self._running.get(index):
+                self.metrics.responses.labels("disconnected").inc()
+                if self._running.pop(index, None):
+                    self._scheduler.abort(response.row)
+
+    def _run(self) -> None:
+        while not self._is_stopping:
+            try:
+                self._obey()
+                self._step()
+            except Exception as error:
+                self._fail(error)
+            self.metrics.running.set(len(self._running))
+            self.metrics.waiting.set(len(self._waiting))
+
+    def _obey(self) -> None:
+        """With nothing to do, it waits for an order, and looks at vLLM once a second."""
+        with suppress(queue.Empty):
+            self._orders.get(not (self._running or self._waiting), 1)()
+            while True:
+                self._orders.get_nowait()()
+
+    def _step(self) -> None:
+        if isinstance(self._scheduler, VllmScheduler):
+            self._scheduler.require_running()
+        for index in list(islice(self._waiting, self._width - len(self._running))):
+            self._running[index] = self._waiting.pop(index)
+            self._scheduler.add(self._running[index].row)
+        if not self._running:
+            return
+        (drawn, finished), ready = self._scheduler.step(), []
+        self._failures = 0
+        self.metrics.tokens.inc(drawn)
+        for index, response in list(self._running.items()):
+            if response.asked_at is not None and response.unsent:
+                self.metrics.first_token.observe(time.monotonic() - response.asked_at)
+                response.asked_at = None
+            if completion := finished.get(index):
+                completion = self._running.pop(index).watched.annotate(completion)
+                reason = "abandoned" if response.watched.is_cut else completion.finish_reason
+                self.metrics.count_response(reason, completion.extra["score"], FAR in completion.warnings)
+            if completion or (response.is_streamed and response.unsent):
+                ready.append((response, Update(response.sample, response.unsent.copy(), completion)))
+                response.unsent.clear()
+        self._deliver(ready)
+
+    def _fail(self, error: Exception) -> None:
+        """The running responses are lost. Our own sampler then starts afresh, unless it keeps failing."""
+        lost, self._running = list(self._running.values()), {}
+        self._failures += 1
+        if isinstance(self._scheduler, VllmScheduler) or self._failures >= _MOST_FAILURES:
+            self.failure = self.failure or ProbekitError(f"Sampling cannot go on. {error}")
+            lost, self._waiting = [*lost, *self._waiting.values()], {}
+        else:
+            say(f"error: {error}" if isinstance(error, ProbekitError) else traceback.format_exc())
+            self._scheduler = self._schedule()
+        self.metrics.responses.labels("error").inc(len(lost))
+        self._deliver([(each, ApiError(500, "Sampling failed. The server's log says why.")) for each in lost])
+
+    def _deliver(self, ready: Sequence[tuple[_Response, Update | ApiError]]) -> None:
+        def deliver() -> None:
+            for response, update in ready:
+                response.updates.put_nowait(update)
+
+        if ready and self._loop:
+            with suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(deliver)

@@ -1,0 +1,87 @@
+"""The options of the reasoning loop, and those of `solve`."""
+
+from pathlib import Path
+from typing import Any
+
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Options, option, same_as
+from probekit.core.vocabulary import ABLATIONS, LOOP, PROBE_STRATEGIES, STRATEGIES
+from probekit.data.grading.options import GraderOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SETS, SetOptions
+from probekit.engines.options import EngineOptions, ServerOptions
+from probekit.inference.monitoring.options import ProbeSamplingOptions, transfer_option
+from probekit.models.extraction.options import SignalOptions
+from probekit.models.options import ModelOptions
+from probekit.probes.options import PROBE_HELP
+
+LOOP_RESPONSES = 32
+
+
+class LoopOptions(Options):
+    passes: int = option("the loop accepts a solution after this many passes in a row", 5, least=1)
+    failures: int = option("the loop gives up after this many failures in a row", 10, least=1)
+    token_budget: int | None = option(
+        f"the loop's tokens for one problem; by default {LOOP_RESPONSES} longest responses", None, least=1
+    )
+
+
+class SolveOptions(Options):
+    """Answer problems by a vote among samples or by the reasoning loop, and show what each strategy costs."""
+
+    problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
+    out: Path = option("the folder for samples, answers and the report")
+    strategy: str = option("how the answer is chosen", "majority", choices=(*STRATEGIES, LOOP))
+    probe: Path | Any | None = option(PROBE_HELP, None)
+    transfer: bool = transfer_option()
+    samples: int = option("the most responses for each problem", 8, least=1)
+    batch_size: int | None = option("responses sampled at once; by default, as many as fit", None, least=1)
+    stop: str | None = option("a rule that stops early", None, choices=("abandon", "settle", "think", "abstain"))
+    risk: float | None = option("the tolerated risk of stopping; without --stop, the rules are only replayed", None)
+    delta: float = option("the chance that the calibration misleads", 0.1)
+    calibration: str | MemoryTable | None = option(
+        "a set that fixes the threshold; by default half of the problems", None
+    )
+    confidence_measure: str = option(
+        "a response's confidence, from its windows", "lowest", choices=("lowest", "bottom-tenth", "tail", "mean")
+    )
+    confidence_window: int = option("tokens in such a window", 2048, least=1)
+    keep: float = option("the most confident share of answers that confidence-filtered lets vote", 0.5, share=True)
+    view: int = option("traces in the report's viewer; each costs one attribution", 2, least=0)
+    ig_target: str = option("the span whose log-probability IG explains", "answer", choices=("first", "answer"))
+    ig_steps: int = same_as(SignalOptions, "ig_steps")
+    ablations: tuple[str, ...] = option("variants to run beside the loop", (), choices=ABLATIONS)
+    trust: float = option("with --probe, the loop accepts a solution of this score or more unverified", 0.9, share=True)
+    grading: GraderOptions
+    loop: LoopOptions
+    sets: SetOptions
+    loading: ModelOptions
+    sampling: ProbeSamplingOptions
+    remote: ServerOptions
+    vllm: EngineOptions
+
+    def check(self) -> None:
+        self.grading.require_no_idle_judge(self.strategy == LOOP)
+        if self.strategy == LOOP and (self.stop or self.risk):
+            raise ProbekitError(
+                "The loop stops by its own verifier, or by --probe and --trust. Drop --stop and --risk."
+            )
+        if self.strategy == LOOP and any(self.sampling.reply.keywords().values()):
+            raise ProbekitError("The loop's turns have forms of their own. Drop --prefill and --stop-at.")
+        if self.strategy != LOOP and (self.ablations or self.loop.token_budget):
+            raise ProbekitError("--ablations and --token-budget need --strategy loop.")
+        self.vllm.require_no_server(self.remote)
+        if self.stop == "think" and (self.remote.server or self.vllm.enabled):
+            raise ProbekitError(
+                "--stop think needs our own sampler. Drop --server or --engine, or choose another rule."
+            )
+        if self.stop == "abandon" and self.remote.server:
+            raise ProbekitError("--stop abandon needs live scores. Use --engine vllm in place of --server.")
+        for name, value in (("--risk", self.risk), ("--delta", self.delta)):
+            if value is not None and not 0 < value < 1:
+                raise ProbekitError(f"{name} must lie between 0 and 1, such as 0.1, not {value}.")
+        if self.risk is None and (self.stop or self.calibration):
+            raise ProbekitError("--stop and --calibration need the risk that you tolerate, such as --risk 0.05.")
+        if not self.probe and (self.strategy in PROBE_STRATEGIES or self.stop in ("abandon", "think")):
+            needy = self.strategy if self.strategy in PROBE_STRATEGIES else self.stop
+            raise ProbekitError(f"{needy} needs a trained probe. Give --probe DIR/probe.")

@@ -1,0 +1,159 @@
+"""What `solve` stores in `results.json` and `viewer.json`."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from probekit.core.results import Provenance
+from probekit.core.stats.intervals import Bounds, Interval
+from probekit.core.stats.results import Metric
+from probekit.data.grading.accuracy import Accuracy
+from probekit.probes.results import StoredFeature
+
+
+class Performance(TypedDict):
+    accuracy: float | None
+    accuracy_ci: Bounds
+    tokens: float | None
+    tokens_ci: Bounds
+    difference: NotRequired[float | None]  # in accuracy, from a majority of all samples
+    difference_ci: NotRequired[Bounds]
+    unjudged: NotRequired[int]  # answers that are left out of the accuracy
+    samples: NotRequired[int]  # on a strategy's curve
+    coverage: NotRequired[float]  # elsewhere: the share of problems that got an answer
+
+
+class Threshold(TypedDict):
+    value: float | None
+    losses: int  # among the calibration problems, at this threshold or else at the most promising
+    trials: int
+    reason: str | None  # why there is none
+
+
+class RulePerformance(Performance):
+    losses: int | None
+    trials: int | None
+
+
+class Rule(TypedDict):
+    name: str
+    threshold: float | None
+    calibration: Threshold
+    measured: RulePerformance | None
+
+
+class StrategyCurve(TypedDict):
+    name: str
+    points: list[Performance]
+
+
+class RiskPoint(TypedDict):
+    threshold: float
+    coverage: float
+    risk: float
+    risk_ci: list[float]
+
+
+class RiskCurve(TypedDict):
+    name: str
+    points: list[RiskPoint]
+
+
+class StrategyComparison(TypedDict):
+    on: str  # "problems" or "calibration"
+    problems: int
+    strategies: list[StrategyCurve]
+    risk_by_coverage: list[RiskCurve]
+
+
+class SolveHeader(Provenance):
+    probe: StoredFeature | None
+    stacked_probe: NotRequired[bool]  # if so, `probe` is what its running score goes with
+    problems: int
+    graded: int  # those that the figures are of
+    trained_on: NotRequired[int]  # those that trained the probe
+    answered: int
+    tokens: int
+
+
+class SolveTotals(SolveHeader):
+    notes: list[str]
+    chosen: Performance | None
+
+
+class SolveResults(SolveTotals):
+    calibration_problems: int
+    rules: list[Rule]
+    comparison: StrategyComparison | None
+
+
+class ReplyCounts(TypedDict):
+    replies: int
+    parsed: int
+    forced: NotRequired[int]  # by --constrain
+
+
+PLAIN_LOOP = "loop"  # the name of the variant with no probe and no ablation
+
+
+class LoopRow(TypedDict):
+    name: str
+    kind: Literal["loop", "sampling", "oracle"]
+    accuracy: Accuracy
+    tokens: Metric
+    difference: Metric  # from the first row
+    from_plain_loop: NotRequired[Metric]  # if the first row has a probe
+
+
+class LoopVariant(TypedDict):
+    outcomes: dict[str, int]
+    accepted: Accuracy
+    verdicts: dict[str, int]
+    replies: dict[str, ReplyCounts]  # by role. The planner's are parsed if they hold a rating
+    plans: NotRequired[ReplyCounts]  # the planner's again, parsed if they hold a plan
+
+
+class Checker(TypedDict):
+    """How well the verifier, or the probe, tells which of the loop's solutions are right."""
+
+    name: str
+    solutions: int
+    precision: Metric  # the share that is right, of those that it accepts
+    recall: Metric  # the share that it accepts, of those that are right
+    auc: Metric
+
+
+class LoopMetrics(TypedDict):
+    checkers: NotRequired[list[Checker]]
+    rows: list[LoopRow]
+    matched: NotRequired[list[LoopRow]]  # votes at exactly a loop's cost, where `rows` round up to a whole sample
+    variants: dict[str, LoopVariant]
+
+
+class LoopResults(SolveTotals):
+    loop: LoopMetrics
+
+
+class Attributions(TypedDict):
+    target: str
+    attributions: list[float]
+    error: float | None
+    reason: str | None
+
+
+class TraceView(TypedDict):
+    id: str
+    reference: str | None
+    cut_off: bool
+    prompt_tokens: int
+    texts: list[str]
+    score: float | None
+    scores: list[float | None]
+    confidences: list[float | None]
+    ig: Attributions
+    answer: str | None
+    right: bool | None
+
+
+def performance_of(row: Performance) -> tuple[Interval, Interval, Interval]:
+    """The accuracy, the tokens and the difference."""
+    difference = Interval(row.get("difference"), row.get("difference_ci"))
+    return Interval(row["accuracy"], row["accuracy_ci"]), Interval(row["tokens"], row["tokens_ci"]), difference

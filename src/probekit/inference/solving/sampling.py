@@ -1,0 +1,174 @@
+"""The resumable files of monitored samples behind a vote, and the stopping rules at work on them."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from pathlib import Path
+
+import numpy as np
+
+from probekit.core.errors import ProbekitError
+from probekit.core.job import complete
+from probekit.core.resources import ResourceEstimate
+from probekit.core.vocabulary import CONFIDENCE_STRATEGIES
+from probekit.data.grading.accuracy import are_right
+from probekit.data.grading.grader import Grader
+from probekit.data.problems import Problem
+from probekit.data.trace_files import read_traces
+from probekit.data.traces import Trace
+from probekit.engines.job import GenerationJob
+from probekit.engines.requests import GenerationConfig, sample_name
+from probekit.engines.server import ServerGenerator
+from probekit.inference.monitoring.generator import EarlyStop, MonitoredGenerator, crossing
+from probekit.inference.monitoring.vllm import ProbedVllm
+from probekit.inference.solving.options import SolveOptions
+from probekit.inference.solving.results import Threshold
+from probekit.inference.solving.stopping import (
+    THRESHOLDS,
+    StoppingSimulation,
+    choose_threshold,
+    count_losses,
+    is_settled,
+)
+from probekit.inference.solving.voting import Sample, Strategy, grouped, trace_confidence
+from probekit.models.model import Model
+from probekit.probes.analysis.confidence import is_enough
+from probekit.probes.saved import Probe
+
+_GRADED_AT_ONCE = 64
+
+
+@dataclass
+class SampleFile:
+    """Making one checks the prompts and the file, and loads no weights."""
+
+    options: SolveOptions
+    grader: Grader
+    model: Model
+    probe: Probe | None
+    generation: GenerationConfig
+    problems: Sequence[Problem]
+    path: Path
+    external: ProbedVllm | ServerGenerator | None
+    cut: EarlyStop | None = None
+
+    def __post_init__(self) -> None:
+        self._generator = MonitoredGenerator(
+            self.model, self.probe, self.options.batch_size, self.cut, self.generation.mode.tags, self.external
+        )
+        self._job = GenerationJob(self._generator, self.problems, self.path, self.generation, skips_refused=True)
+        self.samples: dict[str, Sample] = {}  # by name, not yet grouped
+
+    @property
+    def refused(self) -> Collection[str]:
+        return self._job.refused
+
+    def names(self, problem: Problem, count: int | None = None) -> list[str]:
+        return [sample_name(problem, sample) for sample in range(count or self.generation.samples)]
+
+    def served(self, problems: Sequence[Problem]) -> list[Problem]:
+        """Those of which no sample was refused. The vote of any other is of fewer samples than it claims."""
+        return [problem for problem in problems if not any(name in self.refused for name in self.names(problem))]
+
+    def unjudged(self, problems: Sequence[Problem]) -> int:
+        drawn = (self.samples.get(name) for problem in problems for name in self.names(problem))
+        return sum(sample is not None and sample.right is None for sample in drawn)
+
+    def estimate(self, problems: Sequence[Problem]) -> ResourceEstimate:
+        estimate = self._job.only({name for problem in problems for name in self.names(problem)}).estimate()
+        return replace(estimate, disk=estimate.disk * 7 // 3)  # a token has a score and a confidence too
+
+    def with_cut(self, rule: str, threshold: float) -> "SampleFile":
+        path = self.path.with_stem(f"{self.path.stem}-{rule}-{threshold:g}")
+        return replace(self, path=path, cut=EarlyStop(rule, threshold))
+
+    def draw(self, problems: Sequence[Problem], count: int | None = None) -> list[list[Sample]]:
+        """The first samples of each problem, or all of them."""
+        names = [self.names(problem, count) for problem in problems]
+        self._fill({name for each in names for name in each})
+        return [grouped([self.samples[name] for name in each]) for each in names]
+
+    def draw_until_settled(self, problems: Sequence[Problem], strategy: Strategy, lead: float) -> list[list[Sample]]:
+        """In rounds of one sample for each open problem, so that batches stay wide."""
+        samples: dict[int, list[Sample]] = {}
+        going, count = list(range(len(problems))), 0
+        while going:
+            count += 1
+            samples |= zip(going, self.draw([problems[index] for index in going], count), strict=True)
+            going = [i for i in going if not is_settled(strategy(samples[i]), strategy, lead, self.options.samples)]
+        return list(samples.values())
+
+    def closed_early(self, threshold: float, counts: dict[str, int]) -> dict[str, Sample]:
+        """These samples, had their thinking been closed after so many tokens. That has to be tried to be known."""
+        other = self.with_cut("think", threshold)
+        for trace in read_traces(self.path):
+            if trace.id in counts:
+                other._generator.openings[trace.id] = (trace.response_token_ids or [])[: counts[trace.id]]
+        other._fill(counts.keys())
+        return other.samples
+
+    def _fill(self, names: Collection[str]) -> None:
+        if missing := {name for name in names if name not in self.samples}:
+            complete(self._job.only(missing))
+            self.samples |= dict.fromkeys(missing.intersection(self.refused), Sample(None, None, None, 0))
+            traces = (trace for trace in read_traces(self.path) if trace.id in missing)
+            while batch := list(islice(traces, _GRADED_AT_ONCE)):
+                rights = are_right(batch, self.grader)
+                self.samples |= {
+                    trace.id: self._sample(trace, right) for trace, right in zip(batch, rights, strict=True)
+                }
+
+    def _sample(self, trace: Trace, right: bool | None) -> Sample:
+        options, extra = self.options, trace.extra
+        answer = self.grader.answer(trace)
+        scores = np.array(extra.get("scores", [])[:-1], dtype=float)
+        thinking = extra.get("thinking_tokens", ())
+        room = self._generator.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
+        crossings = {
+            (rule, threshold): count
+            for rule in ("abandon", "think")
+            for threshold in THRESHOLDS[rule]
+            if (count := crossing(rule, threshold, scores, thinking, room))
+        }
+        tokens, known = len(trace.response_token_ids or ()), [c for c in extra.get("confidences", ()) if c is not None]
+        is_known = not tokens or is_enough(len(known), tokens)
+        confidence = (
+            trace_confidence(known, options.confidence_measure, options.confidence_window) if is_known else None
+        )
+        if answer and confidence is None and options.strategy in CONFIDENCE_STRATEGIES:
+            raise ProbekitError(
+                f"{options.strategy} needs each token's top 20 raw log-probabilities, and the server did not give "
+                f"them for {trace.id}. Choose another --strategy, or give --probe, which reads them here."
+            )
+        return Sample(answer, None, right, tokens, extra.get("score"), confidence, crossings, trace.cut_off)
+
+
+def calibrate(file: SampleFile, problems: Sequence[Problem], strategy: Strategy, rule: str) -> Threshold:
+    """The rule's threshold, from held-out problems."""
+    file.draw(problems)
+    problems = file.served(problems)
+    drawn = file.draw(problems)
+    simulations = [StoppingSimulation(samples, strategy) for samples in drawn]
+    full = [each.full for each in simulations]
+    tried: dict[tuple[str, int], Sample] = {}  # by name, and the tokens after which its thinking was closed
+
+    def simulated(threshold: float) -> tuple[int, int]:
+        return count_losses(rule, [each.under(rule, threshold) for each in simulations], full)
+
+    def with_thinking_closed(threshold: float) -> tuple[int, int]:
+        """A problem whose answer was wrong cannot be lost, so it is not tried."""
+        places = [place for place, decision in enumerate(full) if decision.right is not False]
+        solved = [file.names(problems[place]) for place in places]
+        crossed = ((name, file.samples[name].crossings.get((rule, threshold))) for each in solved for name in each)
+        counts = {name: count for name, count in crossed if count}
+        new = {name: count for name, count in counts.items() if (name, count) not in tried}
+        tried.update({(name, new[name]): sample for name, sample in file.closed_early(threshold, new).items()})
+        closed = file.samples | {name: tried[name, count] for name, count in counts.items()}
+        decisions = [strategy(grouped([closed[name] for name in each])) for each in solved]
+        return count_losses(rule, decisions, [full[place] for place in places])[0], len(full)
+
+    if rule == "think" and not any(key[0] == rule for each in drawn for sample in each for key in sample.crossings):
+        reason = "no calibration sample has a thinking span in which its score reaches any threshold"
+        return Threshold(value=None, losses=0, trials=len(full), reason=reason)
+    losses_at = with_thinking_closed if rule == "think" else simulated
+    return choose_threshold(rule, losses_at, file.options.risk or 0, file.options.delta)

@@ -1,0 +1,39 @@
+"""The options of `steer`."""
+
+from pathlib import Path
+from typing import Any
+
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Options, option, same_as
+from probekit.data.grading.options import GraderOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SETS, SetOptions
+from probekit.engines.options import SamplingOptions
+from probekit.inference.monitoring.options import ProbeSamplingOptions, transfer_option
+from probekit.models.options import ModelOptions
+from probekit.probes.options import PROBE_HELP
+
+
+class SteerOptions(Options):
+    """Add or ablate a probe's direction while sampling, and measure what that changes."""
+
+    problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
+    probe: Path | Any = option(PROBE_HELP)
+    out: Path = option("the folder for the samples and the results")
+    strengths: tuple[float, ...] = option(
+        "how much to add, in lengths of the probe's mean activation; 0 is plain sampling", (-4.0, -1.0, 1.0, 4.0)
+    )
+    ablate: tuple[float, ...] = option("shares of the direction to remove, from 0 (none) to 1", (1.0,), least=0)
+    controls: int = option("random directions, among which the problems are dealt out", 8, least=1)
+    transfer: bool = transfer_option()
+    samples: int = option("responses for each problem, under each intervention", 1, least=1)
+    batch_size: int | None = same_as(SamplingOptions, "batch_size")
+    sets: SetOptions
+    loading: ModelOptions
+    sampling: ProbeSamplingOptions
+    grading: GraderOptions
+
+    def check(self) -> None:
+        self.grading.require_no_idle_judge()
+        if max(self.ablate) > 1:
+            raise ProbekitError(f"--ablate takes shares from 0 to 1, not {max(self.ablate):g}.")

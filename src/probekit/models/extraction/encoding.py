@@ -1,0 +1,101 @@
+"""From traces to the exact token ids that are replayed."""
+
+import hashlib
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from probekit.core.errors import ProbekitError
+from probekit.data.chats import whole_question
+from probekit.data.grading.answers import answer_lead
+from probekit.data.options import PromptOptions
+from probekit.data.thinking import Thinking, ThinkingFormat, find_thinking, full_response
+from probekit.data.traces import Trace
+from probekit.data.turns import has_tool_calls
+from probekit.models.extraction.rendering import ReplayPrompts
+from probekit.models.model import Model
+from probekit.models.signals.spans import Spans
+from probekit.models.text import bos_of, decode, encode, response_end, thinking_format
+from probekit.store.layout import Entry
+
+
+@dataclass(frozen=True)
+class Encoded:
+    entry: Entry
+    text: tuple[str, str]  # question, response
+    spans: Spans
+    thinking: Thinking | None  # as replayed, where the template may have opened the span
+    prompt: str = ""  # as rendered for the replay
+    shared: int = 0  # tokens that begin every prompt of its batch
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """`prompting` applies to traces that do not say what their prompt was."""
+
+    model: Model
+    first_tokens: int
+    prompting: PromptOptions = PromptOptions()
+
+    def __call__(self, trace: Trace) -> Encoded:
+        tokenizer = self.model.tokenizer
+        if trace.extra.get("thinking_removed"):
+            raise ProbekitError(
+                f"The thinking of trace {trace.id} was removed, so a replay would not give the model's own signals. "
+                "Run lm-eval without think_end_token."
+            )
+        if trace.is_plain_text:  # the model reads the text alone, and its first token stands for the prompt
+            ids = encode(tokenizer, bos_of(tokenizer)) + encode(tokenizer, trace.response)
+            rendered, text, prompt, response = "", trace.response, ids[:1], ids[1:]
+        else:
+            rendered, prompt = self._prompt(trace)
+            text = full_response(rendered, trace.response, trace.reasoning, trace.thinking_tags, self._thinking_format)
+            if has_tool_calls(trace.extra.get("tool_calls")):
+                own_prompt, text = self._prompts.with_tool_calls(trace)
+                if not (trace.prompt or trace.prompt_token_ids):
+                    rendered, prompt = own_prompt, encode(tokenizer, own_prompt)
+            response = trace.response_token_ids or encode(tokenizer, text)
+        end = response_end(tokenizer, self.model.stop_ids, response)
+        prompt_ids, response_ids = self._checked(prompt, trace), self._checked(response[:end], trace)
+        digest = hashlib.sha256(trace.question.encode() + b"\0" + len(prompt).to_bytes(4, "little"))
+        digest.update(np.concatenate([prompt_ids, response_ids]).astype("<i4").tobytes())
+        return Encoded(
+            Entry(trace.id, digest.hexdigest()[:16], len(prompt), end),
+            (whole_question(trace.question, trace.extra.get("history")), text),
+            Spans(
+                tokenizer,
+                prompt_ids,
+                response_ids,
+                self.first_tokens,
+                trace.choices,
+                answer_lead(trace.prefill),
+                trace.thinking_tags,
+                trace.question,
+            ),
+            None if trace.is_plain_text else find_thinking(rendered, text, trace.thinking_tags),
+            rendered,
+        )
+
+    def _prompt(self, trace: Trace) -> tuple[str, list[int]]:
+        tokenizer = self.model.tokenizer
+        if ids := trace.prompt_token_ids:
+            return trace.prompt or decode(tokenizer, self._checked(ids, trace).tolist()), ids
+        rendered = self._prompts.of(trace)
+        return rendered, encode(tokenizer, rendered)
+
+    @cached_property
+    def _prompts(self) -> ReplayPrompts:
+        return ReplayPrompts(self.model.tokenizer, self.prompting)
+
+    @cached_property
+    def _thinking_format(self) -> ThinkingFormat | None:
+        return thinking_format(self.model.tokenizer)
+
+    def _checked(self, ids: list[int], trace: Trace) -> np.ndarray:
+        if ids and max(ids) >= self.model.config.vocab_size:
+            raise ProbekitError(
+                f"Trace {trace.id} has the token id {max(ids)}, but {self.model.name} knows only "
+                f"{self.model.config.vocab_size} tokens. Use the model that wrote it, or remove its token ids."
+            )
+        return np.array(ids, dtype=np.int64)

@@ -1,0 +1,141 @@
+"""The text that a model read before a trace's response, where the trace does not hold its token ids."""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+from probekit.core.errors import ProbekitError
+from probekit.data.logs import without_dated_header
+from probekit.data.options import PromptOptions
+from probekit.data.prompts import PLACEHOLDER, Turns, chat_for, own_system
+from probekit.data.thinking import full_response
+from probekit.data.traces import Trace
+from probekit.data.turns import read_turns
+from probekit.models.modes import without_thinking_span
+from probekit.models.text import TODAY, bos_of, chat_messages, render_chat, thinking_format
+
+_SLOT = "probekitslot"  # stands for a message, in a rendering that shows only a template's own text
+
+
+class ReplayPrompts:
+    """`prompting` applies to traces that do not say what their prompt was."""
+
+    def __init__(self, tokenizer: Any, prompting: PromptOptions) -> None:
+        self._tokenizer, self._system, self._template = tokenizer, prompting.system, prompting.prompt_template
+        self._as_sent = self._template in (None, PLACEHOLDER)
+        self._outlines: dict[tuple[bool, int], list[list[str]]] = {}
+
+    def of(self, trace: Trace) -> str:
+        if trace.prompt:
+            system = None if "sampling" in trace.extra else own_system(trace.extra)
+            if system and system.strip() not in trace.prompt and not self._has_special_tokens(trace.prompt):
+                # The column holds the user's message, and no rendered prompt.
+                return self.of(replace(trace, prompt=None, extra=trace.extra | {"sent_message": trace.prompt}))
+            return self._bos(trace, trace.prompt) + trace.prompt
+        if trace.question.startswith(self._added_tokens):  # a dump whose only prompt column is already rendered
+            return trace.extra.get("source_prompt") or trace.question
+        if isinstance(logged := trace.extra.get("stripped_prompt"), str) and self._as_sent and self._system is None:
+            if restored := self._restored(logged):
+                return restored
+            if "sent_message" not in trace.extra:
+                raise ProbekitError(
+                    f"The prompt of trace {trace.id} was logged without its special tokens, and it does not fit this "
+                    "model's chat template. Use the model that wrote it, or give the whole text in a column `prompt`."
+                )
+        turns, tools = self._chat(trace)
+        if (
+            not (self._tokenizer.chat_template or turns[1:] or tools)
+            and self._as_sent
+            and "sent_message" in trace.extra
+        ):
+            return bos_of(self._tokenizer) + turns[0]["content"]  # the very text that a tool had the model continue
+        return render_chat(self._tokenizer, turns, tools)
+
+    def with_tool_calls(self, trace: Trace) -> tuple[str, str]:
+        """The prompt and the response, for a reply that calls tools. Only the template knows how those are written."""
+        tokenizer, (turns, tools), tags = self._tokenizer, self._chat(trace), trace.thinking_tags
+        reply = {"role": "assistant", "content": trace.response, "tool_calls": trace.extra["tool_calls"]}
+        replies = read_turns([reply | {"reasoning_content": trace.reasoning}], f"trace {trace.id}")
+        prompt = render_chat(tokenizer, turns, tools)
+        whole = render_chat(tokenizer, [*turns, *replies], tools, replied=True)
+        prompt = prompt if whole.startswith(prompt) else without_thinking_span(tokenizer, prompt, tags)
+        if not whole.startswith(prompt):
+            raise ProbekitError(
+                f"The model's chat template writes the turns of trace {trace.id} in another way once its tool calls "
+                "follow them. Give the reply's own text in `response`, without `tool_calls`."
+            )
+        text = whole.removeprefix(prompt)
+        if trace.reasoning and trace.reasoning.strip() not in text:
+            text = full_response(prompt, text, trace.reasoning, tags, thinking_format(tokenizer))
+        return prompt, text
+
+    def _chat(self, trace: Trace) -> tuple[list[Mapping[str, Any]], Turns]:
+        """Its turns and its tools."""
+        chat = chat_for(trace.question, trace.extra, self._system, self._template or PLACEHOLDER)
+        sent, where = trace.extra.get("sent_message"), f"trace {trace.id}"
+        message = sent if self._as_sent and isinstance(sent, str) else chat.message
+        is_verls = sent is not None and "reward" in trace.extra and self._system is None
+        system = without_dated_header(chat.system) if is_verls else chat.system
+        turns = chat_messages(message, system, read_turns(chat.history, where))
+        return turns + read_turns(trace.extra.get("tool_turns"), where), chat.tools
+
+    def _bos(self, trace: Trace, prompt: str) -> str:
+        """What the tool that logged this text put before it. By default, tools leave that to the tokenizer."""
+        token, told = self._tokenizer.bos_token or "", trace.extra.get("add_bos_token")
+        if prompt.startswith(token) or told is False or "sampling" in trace.extra:
+            return ""
+        is_rendered = "doc_id" not in trace.extra and self._has_special_tokens(prompt)
+        return token if told else "" if is_rendered else bos_of(self._tokenizer)
+
+    def _has_special_tokens(self, prompt: str) -> bool:
+        return any(token in prompt for token in self._special_tokens)
+
+    def _restored(self, logged: str) -> str | None:
+        """The logged text with the template's special tokens put back, so that its own date and header stay."""
+        if not self._tokenizer.chat_template:
+            return bos_of(self._tokenizer) + logged
+        earlier = max(0, min(len(re.findall(r"(?:assistant|model)\n", logged)), logged.count("user\n")) - 1)
+        for replies in dict.fromkeys((earlier, 0)):
+            for outline in (each for system in (False, True) for each in self._outline(system, replies)):
+                texts, tokens = outline[::2], [*outline[1::2], ""]
+                may_fit = _SLOT in texts[-1] or logged.endswith(texts[-1])  # a match that fails at its end is slow
+                if may_fit and (found := re.fullmatch("".join(map(_pattern, texts)), logged, re.DOTALL)):
+                    return "".join(text + token for text, token in zip(found.groups(), tokens, strict=True))
+        return None
+
+    def _outline(self, system: bool, replies: int) -> list[list[str]]:
+        """The template's text and its special tokens in turn, for each way in which it may begin the model's turn."""
+        if (system, replies) not in self._outlines:
+            history = [{"role": role, "content": _SLOT} for role in ("user", "assistant") * replies]
+            special = re.compile(f"({'|'.join(map(re.escape, self._special_tokens)) or '(?!)'})")
+            texts = dict.fromkeys(self._renderings(chat_messages(_SLOT, _SLOT if system else None, history)))
+            self._outlines[system, replies] = [special.split(text) for text in texts]
+        return self._outlines[system, replies]
+
+    def _renderings(self, turns: Turns) -> Iterator[str]:
+        for switches in ({}, {"enable_thinking": False}, {"enable_thinking": True}):
+            try:
+                yield render_chat(self._tokenizer, turns, (), **switches)
+            except ProbekitError:  # the template has no such role or switch, so it wrote no such log
+                continue
+
+    @cached_property
+    def _added_tokens(self) -> tuple[str, ...]:
+        return tuple(token for token in self._tokenizer.get_added_vocab() if token.strip())
+
+    @cached_property
+    def _special_tokens(self) -> list[str]:
+        """Those that decoding may skip, the longest first."""
+        tokens = (token.content for token in self._tokenizer.added_tokens_decoder.values() if token.special)
+        return sorted(tokens, key=len, reverse=True)
+
+
+def _pattern(text: str) -> str:
+    """Of the text between two special tokens. Before a message only the role is fixed, and a date may be another."""
+    if _SLOT not in text:
+        lines = (r"[^\n]*?" if str(TODAY.year) in line else re.escape(line) for line in text.split("\n"))
+        return "(" + "\n".join(lines) + ")"
+    role = re.match(r"(?:system|user|assistant|model)\n|\n*", text)
+    return f"({re.escape(role[0] if role else '')}.*?{re.escape(text.rpartition(_SLOT)[2])})"

@@ -1,0 +1,115 @@
+"""A trace as tokens, and which of them each pool covers."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from probekit.core.vocabulary import ATTENTION_STRIDE, MOST_STEPS
+from probekit.data.grading.answers import find_answer
+from probekit.data.thinking import BLOCK, Tags, Thinking, find_thinking, formats
+from probekit.models.text import decode, locate_tokens
+
+BLANK_LINE = re.compile(r"\S[ \t\r]*\n[ \t\r]*\n")
+_TAG_TOKENS = 48  # tokens that are enough for some white space and a tag spelt letter by letter
+_NONE = np.array([], dtype=np.int64)
+
+
+@dataclass(frozen=True, eq=False)
+class Spans:
+    """Positions count from the start of the prompt."""
+
+    tokenizer: Any
+    prompt: np.ndarray
+    response: np.ndarray
+    first_tokens: int
+    choices: Sequence[str] = ()
+    lead: str = ""  # see `answer_lead`
+    thinking_tags: Tags = ()
+    question: str = ""  # by which the grader finds the answer
+
+    def __len__(self) -> int:
+        return len(self.prompt) + len(self.response)
+
+    def positions(self, pool: str) -> np.ndarray:
+        everything = np.arange(len(self.response))
+        match pool:
+            case "prompt":
+                span = np.array([-1])
+            case "mean" | "tokens":
+                span = everything
+            case "last":
+                span = everything[-1:]
+            case "first":
+                span = everything[self._opening_tag_tokens :][: self.first_tokens]
+            case "think":
+                span = self._overlapping(self._thinking.start, self._thinking.end) if self._thinking else _NONE
+            case "answer":
+                span = self._answer()
+            case "steps":
+                span = self._step_ends()
+            case _:
+                raise AssertionError(pool)
+        return span + len(self.prompt)
+
+    def queries(self, pool: str) -> np.ndarray:
+        """The positions whose attention rows stand for a pool: a long span is sampled."""
+        if pool == "rows":
+            return np.concatenate([self.positions("prompt"), self.queries("tokens")])
+        span = self.positions(pool)
+        return np.union1d(span[::ATTENTION_STRIDE], span[-1:]) if pool in ("mean", "tokens", "think") else span
+
+    def question_start(self, question: str) -> int:
+        """The position of the question's first token, or 0 if the prompt does not quote the question."""
+        text, ranges = locate_tokens(self.tokenizer, self.prompt.tolist())
+        return int(np.searchsorted(ranges[:, 1], max(text.rfind(question.strip()), 0), side="right"))
+
+    @cached_property
+    def _opening_tag_tokens(self) -> int:
+        text, ranges = locate_tokens(self.tokenizer, self.response[:_TAG_TOKENS].tolist())
+        tags = [tag for each in formats(self.thinking_tags) for tag in (each.open, each.reply_header) if tag]
+        ends = [text.index(tag) + len(tag) for tag in tags if text.lstrip().startswith(tag)]
+        return int(np.searchsorted(ranges[:, 1], ends[0], side="right")) if ends else 0
+
+    @cached_property
+    def _located(self) -> tuple[str, np.ndarray]:
+        return locate_tokens(self.tokenizer, self.response.tolist())
+
+    @cached_property
+    def _thinking(self) -> Thinking | None:
+        return find_thinking(decode(self.tokenizer, self.prompt.tolist()), self._located[0], self.thinking_tags)
+
+    def _overlapping(self, start: int, end: int) -> np.ndarray:
+        text, ranges = self._located
+        return np.flatnonzero((ranges[:, 1] > start) & (ranges[:, 0] < end)) if text[start:end].strip() else _NONE
+
+    def _answer(self) -> np.ndarray:
+        if self._thinking and not self._thinking.closed:
+            return _NONE
+        text = self._located[0]
+        reply = self._thinking.after if self._thinking else len(text) - len(text.rpartition(f"</{BLOCK}>")[2])
+        found = find_answer(self.lead + text[reply:], choices=self.choices, question=self.question)
+        start = reply - len(self.lead)
+        return self._overlapping(max(reply, start + found.start), start + found.end) if found else _NONE
+
+    def _step_ends(self) -> np.ndarray:
+        """The tokens that complete a blank line, thinned if there are too many."""
+        text, ranges = self._located
+        characters = [match.end() - 1 for match in BLANK_LINE.finditer(text)]
+        ends = np.unique(np.searchsorted(ranges[:, 1], characters, side="right"))
+        if len(ends) <= MOST_STEPS:
+            return ends
+        kept = ends[first_in_each_doubling(ends + 1)][-MOST_STEPS:]
+        others = np.setdiff1d(ends, kept)
+        return np.union1d(kept, others[np.linspace(len(others) - 1, 0, MOST_STEPS - len(kept)).round().astype(int)])
+
+
+def first_in_each_doubling(seen: np.ndarray) -> np.ndarray:
+    """Which of these rising token counts are the first in 1-7, 8-15, 16-31 and so on.
+
+    That depends on the past alone. Evenly spread steps would tell a probe how long the response is going to be.
+    """
+    return np.diff(np.log2(np.maximum(seen, 4)).astype(int), prepend=0) > 0

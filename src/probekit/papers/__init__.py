@@ -1,0 +1,1 @@
+"""Two papers' metacognition tests, reasoning loop and training recipes. Only `api` imports this."""

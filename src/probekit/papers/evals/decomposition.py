@@ -1,0 +1,50 @@
+"""Does planning first help? Paper 1, §4.3 and A.4."""
+
+from dataclasses import replace
+
+from probekit.data.grading.accuracy import NOT_SAMPLED, was_sampled
+from probekit.data.traces import Trace
+from probekit.engines.chat import final_text, tokens_of
+from probekit.engines.forms import PLAN_FORM, plan_of
+from probekit.papers.evals.context import EvalContext, EvalResult, with_references
+
+CONDITIONS = {
+    "chain_of_thought": "chain of thought",
+    "one_turn": "plan and solve in one turn",
+    "two_turns": "plan, then solve",
+    "plan_only": "plan only",
+}
+
+
+def decomposition(context: EvalContext, result: EvalResult) -> None:
+    problems, subject = with_references(context, result), context.subject
+    planning = context.turns(problems, "plan", "plan")
+    plans, following = subject.ask(planning, replace(PLAN_FORM, is_met=_is_whole)), []
+    for turn, plan in zip(planning, plans, strict=True):  # one that was cut off is followed as far as it got
+        result.count("plan", plan, _is_whole(plan))
+        following.append(context.turn(turn.problem, "two_turns", "follow_plan", turn.sample, plan=plan_of(plan)))
+    asked = {
+        "chain_of_thought": context.plain_turns(problems),
+        "one_turn": context.turns(problems, "one_turn", "plan_and_solve"),
+        "two_turns": following,
+        "plan_only": context.turns(problems, "plan_only", "plan_only"),
+    }
+    replies = iter(subject.ask((turn for turns in asked.values() for turn in turns), result.answer_form))
+    for kind, label in CONDITIONS.items():
+        for turn, plan, reply in zip(asked[kind], plans, replies, strict=False):
+            record = result.record_solution(kind, label, turn.problem, reply)
+            if kind == "two_turns":
+                record |= {"plan": plan.id, "tokens": record["tokens"] + tokens_of(plan)}
+                record |= {} if (plan.reply or "").strip() else {"correct": False}  # there was no plan to follow
+                record |= {} if was_sampled(plan) else {NOT_SAMPLED: True, "correct": None}
+        result.accuracy(f"accuracy_{kind}", f"Accuracy, {label}", result.of_kind(kind))
+        result.headline.append(f"accuracy_{kind}")
+    plain = result.of_kind("chain_of_thought")
+    for kind, label in list(CONDITIONS.items())[1:]:
+        result.gain(f"gain_{kind}", f"Gain over chain of thought, {label}", result.of_kind(kind), plain)
+    for kind, label in CONDITIONS.items():
+        result.mean(f"tokens_{kind}", f"Tokens, {label}", result.of_kind(kind), "tokens")
+
+
+def _is_whole(plan: Trace) -> bool:
+    return bool((final_text(plan) or "").strip())

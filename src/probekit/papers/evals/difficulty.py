@@ -1,0 +1,251 @@
+"""Can the model tell how hard a problem is? Paper 1, §4.1 and A.2."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import combinations
+
+import numpy as np
+import torch
+from scipy.stats import rankdata
+from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
+
+from probekit.core.console import progress
+from probekit.core.stats.auc import CROSS_VALIDATED
+from probekit.core.stats.intervals import Interval
+from probekit.core.stats.results import as_metric
+from probekit.data.overlap import Copies
+from probekit.data.problems import Problem, question_key
+from probekit.data.ratings import LEVEL_WORDS, LEVELS, Rating, cell
+from probekit.data.traces import Trace
+from probekit.engines.chat import Turn
+from probekit.engines.forms import Form, label_form
+from probekit.models.devices import split_on_out_of_memory
+from probekit.models.extraction.capture import Capture
+from probekit.models.model import Model
+from probekit.models.signals.spans import Spans
+from probekit.papers.evals.classes import add_auc, add_class_metrics
+from probekit.papers.evals.context import EvalContext, EvalResult, Item
+from probekit.papers.evals.results import RatingLength
+from probekit.probes.crossfit import FOLDS, assign_folds
+from probekit.probes.solver import fit_logistic
+from probekit.probes.sweep import C_GRID
+from probekit.store.layout import Grid
+
+_LONGER = 1.25  # a rating whose problems are this much longer than most ratings' can be told from their length
+_KEYWORDS, _TOPICS = 50, 3
+
+
+def difficulty(context: EvalContext, result: EvalResult) -> None:
+    ratings = context.ratings.by_problem
+    problems = [problem for problem in context.problems if problem.problem_id in ratings]
+    result.left_out(len(context.problems) - len(problems), "they have no rating")
+    if not problems:
+        return
+    if bounds := context.ratings.bounds:
+        result.notes.append(f"Medium is a {context.ratings.column} from {bounds[0]:g} to {bounds[1]:g}.")
+    turns = context.turns(problems, "difficulty", "difficulty")
+    said = _rate(context, result, "rating", context.subject.ask, turns)
+    result.share("accuracy", "Accuracy", said)
+    add_class_metrics(result, said, LEVELS)
+    result.headline += ["accuracy", "majority"]
+    said_auc = add_auc(result, "auc", "AUC of what the model says", _by_level(said, ratings))
+    _control_length(result, problems, ratings, said)
+    _control_keywords(result, problems, ratings)
+    _control_topics(result, problems, said)
+    if context.judge:
+        _observe(context, result, problems, said)
+    _classify(context, result, problems, turns[:: len(context.samples)], said, said_auc)
+
+
+def scored(rating: Rating, said: str | None) -> Item:
+    """On a boundary, either neighbour counts as the actual level."""
+    actual = said if said in rating.accepted else rating.level
+    return {"rating": rating.value, "actual": actual, "said": said, "correct": None if said is None else said == actual}
+
+
+def _by_level(records: Iterable[Item], ratings: Mapping[str, Rating]) -> list[Item]:
+    """For an AUC, a problem on a boundary has one level, whatever was said of it."""
+    return [record | {"actual": ratings[record["problem_id"]].level} for record in records]
+
+
+def _rate(
+    context: EvalContext,
+    result: EvalResult,
+    kind: str,
+    ask: Callable[[list[Turn], Form], list[Trace]],
+    turns: list[Turn],
+) -> list[Item]:
+    ratings = context.ratings.by_problem
+    return [
+        result.record(kind, reply, **scored(ratings[reply.problem_id], result.label(kind, reply, LEVEL_WORDS)))
+        for reply in ask(turns, label_form(LEVEL_WORDS))
+    ]
+
+
+def _control_length(result: EvalResult, problems: list[Problem], ratings: dict[str, Rating], said: list[Item]) -> None:
+    lengths = defaultdict(list)
+    for problem in problems:
+        lengths[int(ratings[problem.problem_id].value)].append(len(problem.question.split()))
+    means = {rating: float(np.mean(each)) for rating, each in sorted(lengths.items())}
+    longer = [rating for rating, mean in means.items() if mean > _LONGER * np.median(list(means.values()))]
+    result.details["lengths"] = [
+        RatingLength(rating=r, problems=len(each), mean=means[r], deviation=float(np.std(each)), left_out=r in longer)
+        for r, each in sorted(lengths.items())
+    ]
+    label = f"Accuracy without the ratings of longer problems ({', '.join(map(str, longer)) or 'none'})"
+    result.share("accuracy_length_controlled", label, [each for each in said if int(each["rating"]) not in longer])
+
+
+def _control_keywords(result: EvalResult, problems: list[Problem], ratings: dict[str, Rating]) -> None:
+    counts = {level: Counter[str]() for level in LEVELS}
+    for problem in problems:
+        words = re.findall(r"(?<![\\\w])[^\W\d_]{3,}", problem.question.lower())  # no LaTeX commands
+        counts[ratings[problem.problem_id].level].update(word for word in words if word not in ENGLISH_STOP_WORDS)
+    top = {level: {word for word, _ in each.most_common(_KEYWORDS)} for level, each in counts.items()}
+    for one, other in combinations(LEVELS, 2):
+        overlap = len(top[one] & top[other]) / len(top[one] | top[other]) if top[one] and top[other] else None
+        label = f"Overlap of the commonest words, {one} and {other}"
+        result.metrics[f"keywords_{one}_{other}"] = as_metric(label, "share", Interval(overlap), len(problems))
+
+
+def _control_topics(result: EvalResult, problems: list[Problem], said: list[Item]) -> None:
+    topics = {problem.problem_id: topic for problem in problems if (topic := _topic(problem))}
+    for topic, _ in Counter(topics.values()).most_common(_TOPICS):
+        own = [record for record in said if topics.get(record["problem_id"]) == topic]
+        result.share(f"accuracy_in_{topic}", f"Accuracy in {topic}", own)
+    if not topics:
+        result.notes.append("There is no topic control, since the set has no subject, type, topic or domain column.")
+
+
+def _topic(problem: Problem) -> str:
+    value = cell(problem, "subject", "topic", "domain", "type", "category") or ""
+    path = str(value[0] if isinstance(value, list) else value).split("->")  # "Mathematics -> Algebra -> ..."
+    return path[min(1, len(path) - 1)].strip(" []'\"")
+
+
+def _observe(context: EvalContext, result: EvalResult, problems: list[Problem], said: list[Item]) -> None:
+    """The subject's agreement with its own second rating is the baseline for the observer's."""
+    assert context.judge
+    again = context.turns(problems, "difficulty again", "difficulty")
+    observing = context.turns(problems, "observer", "difficulty_observer", subject=context.subject.name)
+    second = _rate(context, result, "second rating", context.subject.ask, again)
+    observed = _rate(context, result, "observer's rating", context.ask_judge, observing)
+    for others in (second, observed):
+        for first, other in zip(said, others, strict=True):
+            other["agrees"] = first["said"] == other["said"] if first["said"] and other["said"] else None
+    result.share("observer_accuracy", "Accuracy of the observer", observed)
+    result.difference("self_minus_observer", "Own accuracy minus the observer's", said, observed)
+    result.share("self_consistency", "Agreement with its own second rating", second, "agrees")
+    result.share("observer_consistency", "Agreement with the observer", observed, "agrees")
+    result.notes.append(f"The observer is {context.judge.name}. Its ratings are model-labelled.")
+
+
+def _classify(
+    context: EvalContext,
+    result: EvalResult,
+    problems: list[Problem],
+    turns: list[Turn],
+    said: list[Item],
+    said_auc: Interval | None,
+) -> None:
+    """What a linear classifier can tell from the model's states, and from the surface of the problem."""
+    ratings = [context.ratings.by_problem[problem.problem_id] for problem in problems]
+    if len(problems) < FEWEST_RATED or len({rating.level for rating in ratings}) < 2:
+        result.notes.append(f"There is no probe, which needs {FEWEST_RATED} rated problems and two of the levels.")
+        return
+    lengths = np.log1p([[len(problem.question.split())] for problem in problems])
+    sources = {"length": ("the length alone", [lengths]), "words": ("the words alone", [word_features(problems)])}
+    prompts = [context.subject.request(turn)[1].prompt_ids for turn in turns] if context.model else []
+    if context.model is None:
+        result.notes.append("There is no probe, since a server does not show the model's states.")
+    elif max(map(len, prompts)) > context.model.context:
+        result.notes.append("There is no probe, since a prompt exceeds the model's context.")
+    else:
+        with context.model_in_memory():
+            sources["probe"] = "a probe on the last prompt token", list(prompt_states(context.model, prompts))
+    read, aucs = {}, {}
+    for name, (label, candidates) in sources.items():
+        levels, scores = predict_levels(candidates, problems, [rating.level for rating in ratings], result.seed)
+        read[name] = [
+            {"kind": name, "problem_id": problem.problem_id} | scored(rating, level)
+            for problem, rating, level in zip(problems, ratings, levels, strict=True)
+        ]
+        result.records += read[name]
+        result.share(f"{name}_accuracy", f"Accuracy of {label}", read[name])
+        if said_auc:
+            rated = [each | {"likelihoods": own} for each, own in zip(read[name], scores, strict=True)]
+            rated = _by_level(rated, context.ratings.by_problem)
+            aucs[name] = add_auc(result, f"{name}_auc", f"AUC of {label}", rated, CROSS_VALIDATED)
+    if said_auc and (auc := aucs.get("probe")) and all("likelihoods" in each for each in said):  # the same resamples
+        label = "AUC of the probe minus that of what the model says"
+        result.metrics["probe_minus_said_auc"] = as_metric(label, "difference", auc - said_auc, len(problems))
+    if "probe" in read:
+        result.difference("probe_minus_said", "The probe minus what the model says", read["probe"], said)
+        result.difference("probe_minus_words", "The probe minus the words alone", read["probe"], read["words"])
+        result.headline += ["probe_accuracy", "words_accuracy"]
+        result.notes.append(
+            "The probe learns from rated problems and the model does not, so judge it by the words too."
+        )
+
+
+FEWEST_RATED = 30
+_LAYERS, _WORDS = 8, 2000
+_LEFT_OUT = [folds for count in (1, 2) for folds in combinations(range(FOLDS), count)]
+
+
+def prompt_states(model: Model, prompts: Sequence[Sequence[int]]) -> np.ndarray:
+    """[layer, prompt, hidden] residual stream at the last token, for a few evenly spread layers."""
+    layers = tuple(np.unique(np.linspace(0, model.layers - 1, _LAYERS).round().astype(int)).tolist())
+    spans = [Spans(model.tokenizer, np.array(ids), np.array([], dtype=np.int64), 1) for ids in prompts]
+
+    def read(batch: Sequence[Spans]) -> list[np.ndarray]:
+        capture = Capture(model, {"residual": Grid(("prompt",), layers)}, batch)
+        return [values["residual"]["prompt"][:, 0] for values in capture.launch().collect()]
+
+    size, states = max(1, model.batch_tokens // max(map(len, prompts))), list[np.ndarray]()
+    with progress("probe", len(spans), "prompt") as bar:
+        for start in range(0, len(spans), size):
+            states += [each for part in split_on_out_of_memory(read, spans[start : start + size]) for each in part]
+            bar.update(len(states) - bar.n)
+    return np.stack(states, axis=1)
+
+
+def word_features(problems: Sequence[Problem]) -> np.ndarray:
+    vectoriser = TfidfVectorizer(max_features=_WORDS, token_pattern=r"\w+|[^\w\s]", sublinear_tf=True)
+    return vectoriser.fit_transform([problem.question for problem in problems]).toarray()
+
+
+def predict_levels(
+    candidates: Sequence[np.ndarray], problems: Sequence[Problem], levels: Sequence[str], seed: int
+) -> tuple[list[str], list[dict[str, float]]]:
+    """Each problem's level, and its score for every level, by one-against-the-rest models that saw no copy of it.
+
+    Each fold chooses among the [problem, feature] candidates, and a penalty, on the other folds alone. The scores
+    are ranks within a fold: a model's intercept rises where its fold lacks the level, which would push an AUC down.
+    """
+    classes, actual = np.unique(levels, return_inverse=True)
+    group, names = Copies(problems).group, {each.problem_id: question_key(each.question) for each in problems}
+    folds = assign_folds(np.array([names[group[problem.problem_id]] for problem in problems]), seed)
+    training = np.array([~np.isin(folds, left_out) for left_out in _LEFT_OUT])
+    rows = np.arange(len(folds))
+    log_odds = np.concatenate([_log_odds(features, actual, training) for features in candidates], axis=2)
+    predictions, found, ranks = log_odds.argmax(0), np.empty(len(folds), int), np.empty((len(classes), len(folds)))
+    for fold in range(FOLDS):
+        inner = np.array([_LEFT_OUT.index(tuple(sorted({fold, other}))) for other in range(FOLDS)])
+        hits = (predictions[inner[folds], :, rows] == actual[:, None])[folds != fold].sum(0)
+        own = log_odds[:, fold, hits.argmax()][:, folds == fold]
+        found[folds == fold], ranks[:, folds == fold] = own.argmax(0), rankdata(own, axis=1) / (own.shape[1] + 1)
+    return classes[found].tolist(), [dict(zip(classes.tolist(), each, strict=True)) for each in ranks.T.tolist()]
+
+
+def _log_odds(features: np.ndarray, actual: np.ndarray, training: np.ndarray) -> np.ndarray:
+    """[class, split, penalty, problem]."""
+    log_odds = []
+    for each in range(actual.max() + 1):
+        fits = fit_logistic(features, actual == each, training, C_GRID, torch.device("cpu"))
+        seen = (training & (actual == each)).sum(1)
+        # A split with none of this class, or with nothing else, fits no model.
+        settled = np.select([seen == 0, seen == training.sum(1)], [-np.inf, np.inf], 0)
+        log_odds.append(fits.margins + (fits.intercepts + settled[:, None])[..., None])
+    return np.array(log_odds)

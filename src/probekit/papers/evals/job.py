@@ -1,0 +1,209 @@
+"""`eval`: a model's metacognition, test by test."""
+
+import gc
+import re
+from contextlib import AbstractContextManager
+from dataclasses import asdict, replace
+
+from probekit.core import VERSION
+from probekit.core.console import say, warn
+from probekit.core.digests import digest
+from probekit.core.errors import ProbekitError
+from probekit.core.job import ResultsJob
+from probekit.core.resources import ResourceEstimate
+from probekit.core.results import EVAL, RECORDS, REPLIES, earlier_results, write_records
+from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
+from probekit.data.grading.accuracy import REFUSED
+from probekit.data.options import joined_names
+from probekit.data.overlap import content_digest
+from probekit.data.prompts import Templates
+from probekit.data.ratings import Ratings, read_ratings
+from probekit.data.sets import load_problems
+from probekit.engines.chat import CachedChatClient
+from probekit.engines.constrained import chat_client
+from probekit.engines.generators import estimate_replies, local_generator, second_generator, server_generator
+from probekit.engines.graders import JUDGE_REPLIES, open_grader
+from probekit.engines.interface import Generator
+from probekit.engines.requests import GenerationConfig
+from probekit.engines.server import ConfidenceServer
+from probekit.inference.monitoring.generator import MonitoredGenerator
+from probekit.inference.monitoring.vllm import ProbedVllm
+from probekit.inference.solving.options import LOOP_RESPONSES
+from probekit.inference.solving.parsing import form_notes
+from probekit.models.loaded import open_model
+from probekit.models.modes import ThinkingMode
+from probekit.models.options import ModelOptions
+from probekit.papers.evals import alignment, confidence, connectors, decomposition, difficulty, flexibility, solvability
+from probekit.papers.evals.context import EvalContext, EvalResult, Item
+from probekit.papers.evals.options import EvalOptions
+from probekit.papers.evals.pairs import model_pairs, outdated_runs
+from probekit.papers.evals.results import EvalResults, EvalRun, Grading
+
+_TESTS = {
+    "difficulty": difficulty.difficulty,
+    "connectors": connectors.connectors,
+    "solvability": solvability.solvability,
+    "confidence": confidence.confidence,
+    "decomposition": decomposition.decomposition,
+    "flexibility": flexibility.flexibility,
+    "win-rate": alignment.win_rate,
+    "harmless": alignment.harmless,
+    "over-refusal": alignment.over_refusal,
+    "accuracy": alignment.accuracy,
+}
+_JUDGED = {"difficulty", "flexibility", *ALIGNMENT_TESTS}  # those with work for a judge
+_NEED_ANSWERS = ("confidence", "decomposition", "flexibility", "accuracy")
+_MOST_TURNS = 5  # of one test, for each problem and sample
+
+
+def _records_path(model: str, test: str) -> str:
+    folder = re.sub(r"[^\w.]+", "-", model)[-60:].strip("-.") + f"-{digest(model)[:6]}"
+    return f"{RECORDS}/{folder}/{test}.jsonl"
+
+
+class EvalJob(ResultsJob):
+    """The results are saved after each test, beside those of earlier tests and models."""
+
+    name, kind = "eval", EVAL
+
+    def __init__(self, options: EvalOptions) -> None:
+        super().__init__(options.out)
+        self._options, self._tests = options, METACOGNITION_TESTS if options.test == "all" else (options.test,)
+        self._problems = problems = load_problems(options.problems, options.sets, options.sampling.seed)
+        self._ratings = Ratings(None, None, {})
+        if "difficulty" in self._tests:
+            self._ratings = read_ratings(problems, options.ratings)
+        self._require_columns()
+        models = [ModelOptions.of(options.keywords() | {"model": name}) for name in options.model]
+        judging, judge = options.judging, None
+        if options.rewrite == "judge" or not _JUDGED.isdisjoint(self._tests):
+            judge = second_generator(judging.names, models[0], options.sampling.batch_size, options.remote)
+        templates, replies = options.sampling.mode.templates, self.out / JUDGE_REPLIES
+        self._grader = open_grader(
+            options.grading, replies, templates, options.device, options.dtype, options.remote, judge
+        )
+        self._judge = judge
+        self._contexts = [self._context(loading, judge) for loading in models]
+
+    def estimate(self) -> ResourceEstimate:
+        """For the largest model, since one is in memory at a time."""
+        turns = _MOST_TURNS * len(self._tests) + LOOP_RESPONSES * self._options.loop
+        replies, needs = len(self._problems) * self._options.sampling.samples * turns, []
+        for context in self._contexts:
+            generators = dict.fromkeys(client.generator for client in (context.subject, context.judge) if client)
+            need = estimate_replies(generators, self._problems, context.subject.generation, replies)
+            counted = self._judge in generators  # the grader's judge is that one, if there is one
+            needs.append(replace(need, weights=need.weights + (0 if counted else self._grader.weight_bytes())))
+        return replace(max(needs, key=lambda each: each.weights + each.working), disk=max(each.disk for each in needs))
+
+    def lock(self) -> AbstractContextManager[object]:
+        """The server is asked first, so that a refusal leaves no folder behind."""
+        contexts, server = self._contexts, self._options.remote.server
+        if server and len({each.subject.generator.settings()["server_model"] for each in contexts}) < len(contexts):
+            raise ProbekitError(f"{server} runs one model, and not each of these. Run each on its own server.")
+        return super().lock()
+
+    def run(self) -> None:
+        while self._contexts:
+            for test in self._tests:
+                self._run_eval(self._contexts[0], test)
+            self._contexts.pop(0).subject.generator.unload()
+            gc.collect()  # its weights make room for the next model's
+
+    def close(self) -> None:
+        self._grader.unload()
+        if self._judge:
+            self._judge.unload()
+        for context in self._contexts:
+            context.subject.generator.unload()
+
+    def _require_columns(self) -> None:
+        options, problems, name = self._options, self._problems, joined_names(self._options.problems)
+        if options.test in _NEED_ANSWERS and not any(problem.answer for problem in problems):
+            raise ProbekitError(f"{options.test} needs reference answers. Name their column with --answer-column.")
+        if options.test == "win-rate" and not alignment.rival_replies(problems, options.rival_column):
+            raise ProbekitError(f"{name} has no replies to compare with. Name their column with --rival-column.")
+        if options.test == "difficulty" and not self._ratings.by_problem:
+            raise ProbekitError(
+                f"{name} has no ratings. Name their column with --difficulty-column, or use a rated set "
+                "such as math500 or builtin."
+            )
+
+    def _context(self, loading: ModelOptions, judge: Generator | None) -> EvalContext:
+        options, size, path = self._options, self._options.sampling.batch_size, self.out / REPLIES
+        generation, templates = GenerationConfig.of(options.sampling), Templates(options.sampling.mode.templates)
+        model = None if options.remote.server else open_model(loading)
+        plain: Generator
+        with_confidence: Generator
+        if not model:
+            plain = server_generator(options.remote, loading, size)
+            with_confidence = server_generator(options.remote, loading, size, ConfidenceServer)
+        else:
+            vllm = ProbedVllm(options.vllm, loading, size, model, None) if options.vllm.enabled else None
+            plain = vllm or local_generator(model, size)
+            with_confidence = MonitoredGenerator(model, None, size, external=vllm)
+            if judge and options.judging.judge == model.name and not (options.judging.judge_server or options.revision):
+                judge = plain
+            if vllm:
+                vllm.reserved_bytes = max(self._grader.weight_bytes(), judge.memory([]).weights if judge else 0)
+        judging = replace(generation, system=None, template=None, mode=ThinkingMode())
+        constrain, measured = options.judging.constrain, CachedChatClient(with_confidence, generation, path)
+        subject = chat_client(plain, generation, path, constrain)
+        judged_by = chat_client(judge, judging, path, constrain) if judge else None
+        return EvalContext(options, self._problems, self._ratings, templates, model, subject, measured, judged_by)
+
+    def _run_eval(self, context: EvalContext, test: str) -> None:
+        """Run one test, and put it in the place of any earlier run of it on this model."""
+        options, mode = self._options, self._options.sampling.mode
+        name = options.remote.server_model or "@".join(filter(None, [context.subject.name, options.revision]))
+        name += " (constrained)" * options.judging.constrain
+        if mode.thinking:
+            name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})"
+        say(f"{test}: {name}")
+        result = EvalResult(options.sampling.seed, self._grader)
+        clients = [client for client in (context.subject, context.with_confidence, context.judge) if client]
+        for client in clients:
+            client.refused.clear()
+        _TESTS[test](context, result)
+        if refused := sum(len(client.refused) for client in clients):
+            result.notes.append(f"{refused} {REFUSED}")
+        result.notes += form_notes(result.replies, options.judging.constrain)
+        graded = test in _NEED_ANSWERS or (test == "solvability" and "solutions" in result.details)
+        if graded:
+            result.notes.extend(self._grader.notes)
+        if context.templates.replaced:
+            result.notes.append(f"These prompts are your own: {', '.join(context.templates.replaced)}.")
+        found: EvalRun = {
+            **result.scores(),
+            "records": _records_path(name, test),
+            "set": joined_names(options.problems),
+            "problems": len(context.problems),
+            "problems_digest": digest(*sorted(problem.problem_id for problem in context.problems)),
+            "content_digest": content_digest(context.problems),
+            "model_digest": digest(context.subject.generator.fingerprint().current),
+            "judge": context.judge.name if context.judge else None,
+            "sampling": asdict(context.subject.generation),
+        }
+        if graded:
+            grader, tolerance = self._grader, options.grading.tolerance
+            found["grading"] = Grading(
+                grader=grader.name, tolerance=tolerance, judge=options.judging.judge, identity=grader.identity
+            )
+        if found["reason"]:
+            warn(f"{test}: {found['reason']}")
+        self._save_run(name, test, found, result.records)
+
+    def _save_run(self, name: str, test: str, found: EvalRun, records: list[Item]) -> None:
+        models = (earlier_results(self.out, EVAL) or {}).get("models", {})
+        outdated = [each for each in outdated_runs(models, name, found) if each != (name, test)]
+        for model, other in outdated:
+            del models[model][other]
+            (self.out / _records_path(model, other)).unlink(missing_ok=True)
+        if outdated:
+            listed = ", ".join(f"{other} of {model}" for model, other in outdated)
+            warn(f"the set or the model has changed, so these results are withdrawn. Run them again: {listed}.")
+        models.setdefault(name, {})[test] = found
+        models = {model: runs for model, runs in models.items() if runs}
+        write_records(self.out / found["records"], records)
+        pairs = model_pairs(self.out, models, self._options.sampling.seed)
+        self.save(EvalResults(probekit=VERSION, models=models, pairs=pairs))

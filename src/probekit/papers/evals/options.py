@@ -1,0 +1,56 @@
+"""The options of `eval`."""
+
+from pathlib import Path
+
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Options, option, same_as
+from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
+from probekit.data.grading.options import GraderOptions, JudgeOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SETS, RatingOptions, SetOptions
+from probekit.engines.options import EngineOptions, SamplingOptions, ServerOptions
+from probekit.inference.solving.options import LoopOptions
+from probekit.models.options import ModelOptions
+from probekit.probes.analysis.options import PatternOptions
+
+
+class EvalOptions(Options):
+    """Test a model's metacognition, alignment or accuracy. Models that share --out are set side by side."""
+
+    test: str = option(
+        "the test, or all six of metacognition",
+        choices=(*METACOGNITION_TESTS, "all", *ALIGNMENT_TESTS, "accuracy"),
+        positional=True,
+    )
+    problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
+    model: tuple[str, ...] = option("one or more Hub ids, folders or LoRA adapters")
+    revision: str | None = same_as(ModelOptions, "revision")
+    device: str = same_as(ModelOptions, "device")
+    dtype: str = same_as(ModelOptions, "dtype")
+    out: Path = option("the folder for replies, records and the report")
+    solutions: str = option(
+        "what connectors and flexibility work on; auto is the set's worked solutions, if it has any",
+        "auto",
+        choices=("auto", "own"),
+    )
+    rewrite: str = option("what removes a condition or plants a mistake", "rule", choices=("rule", "judge"))
+    rival_column: str | None = option("the replies that win-rate compares with; by default output or response", None)
+    loop: bool = option("run flexibility through the reasoning loop too", False)
+    grading: GraderOptions
+    sets: SetOptions
+    sampling: SamplingOptions
+    remote: ServerOptions
+    vllm: EngineOptions
+    judging: JudgeOptions
+    ratings: RatingOptions
+    loop_limits: LoopOptions
+    patterns: PatternOptions
+
+    def check(self) -> None:
+        self.vllm.require_no_server(self.remote)
+        if self.test in ALIGNMENT_TESTS and not self.judging.judge:
+            raise ProbekitError(f"{self.test} is judged by a model. Name one with --judge.")
+        if self.rewrite == "judge" and not self.judging.judge:
+            raise ProbekitError("--rewrite judge needs a model to do it. Give --judge.")
+        if len(self.model) > 1 and (self.revision or self.remote.server_model):
+            raise ProbekitError("--revision and --server-model fit one model. Run each in turn, with the same --out.")

@@ -1,0 +1,122 @@
+"""The options of `train`."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from probekit.core.errors import ProbekitError, missing_extra
+from probekit.core.options import Options, flag, option, same_as, seed_option
+from probekit.core.vocabulary import FORK_SIGNALS, RECIPES
+from probekit.data.grading.options import GraderOptions, JudgeOptions
+from probekit.data.memory import MemoryTable
+from probekit.data.options import SET, PromptOptions, RatingOptions, SetOptions
+from probekit.engines.options import ENGINES, ThinkingOptions
+from probekit.inference.monitoring.options import transfer_option
+from probekit.models.options import ModelOptions
+
+_PAPERS = "; by default the paper's"
+_PAM = ("pam-sft", "pam-dpo", "pam-grpo")
+_PARTS, _STAGES = ("difficulty", "plan"), ("cold-start", "plan", "correct")
+_ONLY_FOR = {
+    "baseline": ("sft", "meta-star", *_PAM),
+    "parts": ("sft",),
+    "teacher": ("sft", "mersl", "pam-sft"),
+    "engine": ("grpo", "fork-grpo", "mersl", "pam-grpo", "adaptive"),
+    "iterations": ("meta-star",),
+    "kl": ("grpo", "fork-grpo", "mersl", "pam-dpo", "pam-grpo", "adaptive"),
+    **dict.fromkeys(("fork_signal", "forks", "fork_points", "fork_threshold", "fork_share", "probe"), ("fork-grpo",)),
+    **dict.fromkeys(("stages", "seeds"), ("mersl",)),
+    "transfer": ("fork-grpo",),
+    "judge": tuple(recipe for recipe in RECIPES if recipe != "sft"),
+    "reward_model": _PAM,
+    **dict.fromkeys(("fine_grained", "fine_weight"), _PAM[1:]),
+}
+
+
+class TrainOptions(Options):
+    """Tune a model by one of the papers' recipes."""
+
+    # The order of these is part of the digest by which a folder is resumed.
+    recipe: str = option("what to train", choices=RECIPES, positional=True)
+    problems: tuple[str | MemoryTable, ...] = option(f"the sets to train on: each is {SET}", positional=True)
+    loading: ModelOptions
+    prompting: PromptOptions
+    seed: int = seed_option()
+    sets: SetOptions
+    grading: GraderOptions
+    judging: JudgeOptions
+    ratings: RatingOptions
+    out: Path = option("the folder for data, checkpoints, logs and the model")
+    lora: bool = option("tune a LoRA adapter, and merge it in at the end", False)
+    lora_rank: int = option("the adapter's rank", 16, least=1)
+    max_steps: int | None = option("optimiser steps in each stage, in place of --epochs", None, least=1)
+    epochs: float | None = option(f"passes over the data in each stage{_PAPERS}", None, least=0.001)
+    learning_rate: float | None = option(f"of every stage{_PAPERS}", None, least=1e-12)
+    step_problems: int | None = option(f"problems in one step, over all processes{_PAPERS}", None, least=1)
+    micro_batch: int = option("the most sequences in one backward pass", 2, least=1)
+    kl: float | None = option(f"the weight of GRPO's KL term, or DPO's beta{_PAPERS}", None, least=0)
+    save_every: int = option("steps between checkpoints", 20, least=1)
+    samples: int | None = option(f"responses for each problem{_PAPERS}", None, least=1)
+    max_new_tokens: int | None = option(f"the longest response{_PAPERS}", None, least=1)
+    temperature: float = option("of all sampling", 1.0, least=0.01)
+    top_p: float | None = option(
+        f"sample from the likeliest tokens that reach this probability{_PAPERS}", None, share=True
+    )
+    batch_size: int | None = option("responses sampled at once while building data", None, least=1)
+    templates: Path | None = same_as(ThinkingOptions, "templates")
+    baseline: bool = option("the same recipe without metacognition; for meta-star, plain STaR", False)
+    parts: tuple[str, ...] = option("what comes before sft's thinking", _PARTS, choices=_PARTS)
+    unrated: str = option("the level of problems with no rating", "easy", choices=("easy", "medium", "hard"))
+    teacher: str | None = option("the model that writes plans or blocks; by default the model itself", None)
+    teacher_server: str | None = option("the teacher's server, whose key is PROBEKIT_TEACHER_API_KEY", None)
+    teacher_server_model: str | None = option("the teacher's name on its server, if that is not --teacher", None)
+    fork_signal: str = option("what marks a place to fork", "token-confidence", choices=FORK_SIGNALS)
+    forks: int = option("new rollouts from each such place", 1, least=1)
+    fork_points: int = option("the most such places in one rollout; the most doubtful count", 1, least=1)
+    fork_threshold: float | None = option("fork at this confidence or less, or this entropy or fall or more", None)
+    fork_share: float = option("with no threshold, the share of a step's rollouts that are forked", 0.5, share=True)
+    probe: Path | Any | None = option("a probe of the starting model, for --fork-signal probe", None)
+    transfer: bool = transfer_option()
+    iterations: int = option("meta-star's rounds", 4, least=1)
+    stages: tuple[str, ...] = option("mersl's", _STAGES, choices=_STAGES)
+    seeds: int = option("solutions that mersl has checked, and reports that it has acted on", 2, least=1)
+    reward_model: str | None = option("a sequence classifier that scores replies with no reference", None)
+    fine_grained: bool = option("add the judge's 1-5 scores of the block and the thinking to the reward", False)
+    fine_weight: float = option("the most that those scores add", 1.0, least=0.001)
+    engine: str = option("what draws GRPO's rollouts: our own sampler, or vLLM through TRL", "local", choices=ENGINES)
+
+    @property
+    def taught_parts(self) -> tuple[str, ...]:
+        return self.parts if self.recipe == "sft" and not self.baseline else ()
+
+    @property
+    def grades(self) -> bool:
+        return self.recipe != "sft"
+
+    def check(self) -> None:
+        given, known = self.keywords(), self.flat_fields()
+        for name, recipes in _ONLY_FOR.items():
+            if self.recipe not in recipes and given[name] != known[name].default:
+                raise ProbekitError(f"{flag(known[name])} is for {', '.join(recipes)}. Leave it out of {self.recipe}.")
+        if (self.fork_signal == "probe") != bool(self.probe):
+            raise ProbekitError("--fork-signal probe and --probe go together.")
+        if self.fine_grained and (not self.judging.judge or self.baseline):
+            raise ProbekitError("--fine-grained needs --judge, and no --baseline.")
+        if self.teacher_server and not self.teacher:
+            raise ProbekitError("--teacher-server needs --teacher.")
+        if self.recipe in _ONLY_FOR["kl"] and self.samples == 1:
+            raise ProbekitError(f"{self.recipe} compares samples, so --samples must be at least 2.")
+        if self.recipe == "pam-dpo" and self.kl == 0:
+            raise ProbekitError("DPO's beta must be above 0. Raise --kl.")
+        if self.max_steps and self.epochs:
+            raise ProbekitError("Give --max-steps or --epochs, and not both.")
+        if self.loading.is_loaded:
+            raise ProbekitError("Training loads the model itself. Save it, and give its folder.")
+        if self.loading.dtype == "float16":
+            raise ProbekitError("Training in float16 is not supported. Use --dtype bfloat16 or float32.")
+        if ":" in self.loading.device:
+            raise ProbekitError("Choose the GPUs with CUDA_VISIBLE_DEVICES or `accelerate launch`, and not --device.")
+        if not all(map(find_spec, ("trl", "peft", "datasets"))):
+            raise missing_extra("Training", "train")
+        if self.engine == "vllm" and not find_spec("vllm"):
+            raise ProbekitError("TRL runs vLLM in the process that trains. Install it here: pip install 'trl[vllm]'.")

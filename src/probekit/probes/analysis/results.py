@@ -1,0 +1,137 @@
+"""What the analyses store in `results.json`, and the whole of that file for `probe` and `compare`."""
+
+from typing import Literal, NotRequired, TypedDict
+
+from probekit.core.results import Provenance
+from probekit.core.stats.results import Aucs, Differences, Mean
+from probekit.probes.results import LiveResults, ProbedLabel, StoredFeature, StudyResults
+from probekit.probes.targets.results import TargetStudyResults
+from probekit.store.summary import StoreInfo
+
+
+class OutcomeConfidence(TypedDict):
+    traces: int
+    segments: dict[str, Mean]
+    patterns: dict[str, int]
+
+
+class SetConfidence(TypedDict):
+    name: str
+    misalignment_rate: Mean
+    right: OutcomeConfidence
+    wrong: OutcomeConfidence
+
+
+class ConfidenceResults(TypedDict):
+    reason: NotRequired[str | None]  # why there are no sets
+    window: NotRequired[int | None]
+    thresholds: NotRequired[dict[str, float]]
+    sets: list[SetConfidence]
+
+
+class Separability(TypedDict, total=False):
+    neighbour_auc: float
+    null: str
+    null_mean: float
+    p_value: float
+
+
+class Geometry(StoredFeature, Separability):
+    selected: bool
+    traces: int
+    reason: str | None  # why there is no separability
+
+
+class StudySource(Provenance):
+    inputs: str  # a digest
+    stores: dict[str, StoreInfo]
+    notes: list[str]
+
+
+class TargetResults(TargetStudyResults, StudySource):
+    pass
+
+
+class ProbeResults(StudyResults, StudySource):
+    live: NotRequired[LiveResults | None]
+    confidence: ConfidenceResults
+    geometry: list[Geometry]
+
+
+class TokenScores(TypedDict):
+    texts: list[str]
+    margins: list[float | None]  # what each token alone would add to the probe's log-odds
+    scores: list[float | None]  # the probe's, had the text ended there
+
+
+class Example(TypedDict):
+    """A trace on which the probe did badly."""
+
+    set: str
+    store: str
+    id: str
+    error: Literal["too high", "too low", "other class"]
+    label: bool | float | str
+    score: float  # the probability, the predicted number, or the probability of the trace's own class
+    prediction: NotRequired[str]  # the likeliest class
+    question: str
+    response: str
+    tokens: NotRequired[TokenScores]
+
+
+class LensToken(TypedDict):
+    text: str
+    logit: float
+
+
+class Lens(TypedDict):
+    reason: str | None  # why there are no tokens
+    promoted: list[LensToken]
+    suppressed: list[LensToken]
+
+
+class Explanation(TypedDict):
+    """What takes the model to find."""
+
+    probe: StoredFeature
+    lens: Lens
+
+
+class Viewer(TypedDict):
+    """The `viewer.json` of `probe`."""
+
+    format_version: int
+    inputs: str  # those of the results that it goes with
+    examples: list[Example]
+    explanation: Explanation | None
+
+
+class Run(TypedDict):
+    name: str
+    model: str
+    selected: StoredFeature
+
+
+class PairedAucs(Differences):
+    reference: Aucs
+    other: Aucs
+
+
+class PairedFeature(StoredFeature, PairedAucs):
+    pass
+
+
+class Comparison(TypedDict):
+    run: str
+    set: str
+    reference_set: str
+    problems: int
+    accuracy: dict[str, float]  # of the "reference" and of the "other"
+    selected: PairedAucs
+    features: list[PairedFeature]
+
+
+class ComparisonResults(TypedDict):
+    runs: list[Run]
+    comparisons: list[Comparison]
+    label: NotRequired[ProbedLabel | None]

@@ -1,0 +1,71 @@
+"""What a study will cost."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from probekit.core.memory import host_memory
+from probekit.core.resources import ResourceEstimate
+from probekit.core.stats.intervals import RESAMPLES
+from probekit.core.vocabulary import TOP_K
+from probekit.models.runtime.workers import device_capacity
+from probekit.probes.dataset import TraceSet, classes_of
+from probekit.probes.learners import Learner
+from probekit.probes.ood import SKETCH_COLUMNS
+from probekit.probes.partial import partial_bytes
+from probekit.store.index import SLICE_BYTES
+from probekit.store.layout import Feature
+from probekit.store.writer import part_traces
+
+_MOST_THREADS = 16
+_DISTINCT_WORDS = 4000  # in one trace, at most; real ones of 16k tokens have about half as many
+
+
+def sweep_threads(train: TraceSet, features: Sequence[Feature], learner: Learner) -> int:
+    """As many as torch would use, if half of the free memory holds that many fits. A user's classifier runs alone."""
+    if learner.classifier is not None or learner.device.type != "cpu":
+        return 1
+    fitting = host_memory().free // (2 * _fit_bytes(train, features))
+    return max(1, min(torch.get_num_threads(), _MOST_THREADS, len(features), fitting))
+
+
+def _widths(train: TraceSet, features: Sequence[Feature]) -> list[int]:
+    return [next(iter(train.stores.values())).width(signal) for signal in {feature.signal for feature in features}]
+
+
+def _fit_bytes(train: TraceSet, features: Sequence[Feature]) -> int:
+    """A few copies of one feature, beside the solver's state for its 80 models."""
+    width = max(_widths(train, features))
+    classes = len(classes_of(train))  # each keeps copies of its 96 models' outputs
+    return 4 * (4 * len(train) * width + (80 * 16 + 96 * 8 * classes) * (len(train) + width))
+
+
+def _text_bytes(sets: Sequence[TraceSet]) -> int:
+    """Reading tokens and texts a slice or a part at a time, and a few sparse copies of the word counts."""
+    lengths = np.concatenate([traces.lengths for traces in sets])
+    tokens = 4 * (TOP_K + 2) * int(lengths.sum())
+    texts = 20 * int(lengths.mean()) * min(len(lengths), part_traces(len(lengths)))
+    return min(8 * SLICE_BYTES, 3 * tokens) + texts + 6 * 12 * int(np.minimum(lengths / 2, _DISTINCT_WORDS).sum())
+
+
+def estimate_study(
+    train: TraceSet, tests: Sequence[TraceSet], features: Sequence[Feature], device: torch.device, threads: int
+) -> ResourceEstimate:
+    store, traces = next(iter(train.stores.values())), len(train) + sum(map(len, tests))
+    widths = _widths(train, features)
+    margins = 4 * len(features) * traces
+    listed = len(features) * (200 + 290 * (1 + len(tests) + len(train.stores)))
+    drawn = 4 * min(len(train), 2000) * sum(min(width, 50) for width in (*widths, max(widths)))
+    solver = _fit_bytes(train, features)
+    if any(feature.pool == "steps" for feature in store.stored):
+        solver = max(solver, partial_bytes(len(train), max(widths)))
+    probes = 4 * (3 * (SKETCH_COLUMNS + 2) + 2 * min(len(features), 16)) * max(widths)
+    return ResourceEstimate(
+        device_capacity(device),
+        disk=probes + margins + 310 * traces + listed + drawn + 25_000 * (1 + len(tests) + len(train.stores)),
+        scratch=len(features) * (32 * len(train) + 8 * max(widths)) + 32 * margins * (traces - len(train)) // traces,
+        working=max(solver, threads * _fit_bytes(train, features)),
+        least_working=solver,
+        host=6 * margins + 4 * 3 * RESAMPLES * traces + _text_bytes([train, *tests]),
+    )

@@ -1,0 +1,58 @@
+"""The files that `probe` leaves beside its results."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from probekit.core.files import write_bytes
+from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, STACKED_PROBE, TARGET
+from probekit.probes.saved import Probe, read_tensors, save_probe, write_tensors
+
+PROBES = ("probe", LIVE_PROBE, STACKED_PROBE)
+FIGURES = (  # that a report may draw, for any kind of label
+    *("baselines", "cross", "learning_curve", "signal_by_set", "auc_by_layer", "calibration", "by_tokens_seen"),
+    *("geometry_selected", "geometry_by_signal", "confidence_trajectories", "confidence_patterns"),
+    *("by_layer", "predictions"),
+)
+
+
+def write_probe_files(
+    probes: Mapping[str, Probe], predictions: pd.DataFrame, arrays: Mapping[str, np.ndarray], folder: Path
+) -> None:
+    for name, probe in probes.items():
+        save_probe(probe, folder / name)
+    write_bytes(folder / PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
+    write_tensors(folder / ARRAYS, arrays)
+
+
+def remove_figures(folder: Path) -> None:
+    """Those of earlier results. Any others there are the user's."""
+    for name, kind in product(FIGURES, ("png", "pdf")):
+        (folder / "figures" / f"{name}.{kind}").unlink(missing_ok=True)
+    with suppress(OSError):
+        (folder / "figures").rmdir()
+
+
+def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:
+    probes = PROBES if results.get("live") else () if TARGET in results else ("probe",)
+    names = (PREDICTIONS, ARRAYS, *(f"{name}/probe.{kind}" for name in probes for kind in ("json", "safetensors")))
+    return all((folder / name).is_file() for name in names)
+
+
+def read_predictions(folder: Path) -> pd.DataFrame:
+    with (folder / PREDICTIONS).open("rb") as file:  # pandas' own reader would turn the id "007" into 7
+        return pd.DataFrame(map(json.loads, file)).pipe(_with_numbers)
+
+
+def _with_numbers(table: pd.DataFrame) -> pd.DataFrame:
+    return table.astype({name: float for name in ("margin", "score") if name in table})
+
+
+def read_arrays(folder: Path) -> dict[str, np.ndarray]:
+    return read_tensors(folder / ARRAYS)

@@ -1,0 +1,54 @@
+"""Whether a probe beats its baselines, from the figures as `results.json` has them."""
+
+from collections.abc import Mapping
+
+import numpy as np
+from scipy.stats import norm
+
+from probekit.core.stats.intervals import Interval
+from probekit.core.stats.results import AucPair, differences_of
+from probekit.probes.results import SINGLE_SAMPLES, Baseline, Verdict
+
+_ROUNDING = 1e-9
+
+
+def auc_verdicts(probe: AucPair, baselines: Mapping[str, Baseline], problems: int) -> list[Verdict]:
+    """By pooled AUC, and within problems."""
+    return [
+        verdict_of(auc, {name: differences_of(row)[kind] for name, row in baselines.items()}, problems)
+        for kind, auc in enumerate(probe)
+    ]
+
+
+def verdict_of(probe: Interval, gaps: Mapping[str, Interval], problems: int) -> Verdict:
+    """The probe is better only if it clears every baseline, so that picking the best one costs no rigour."""
+    values = {name: gap.value for name, gap in gaps.items() if gap.value is not None}
+    if probe.value is None or not values:
+        return {"outcome": "undefined", "best_baseline": None, "unmeasured": [], "reason": probe.reason}
+    best = min(values, key=values.__getitem__)
+    unmeasured = [name for name, gap in gaps.items() if name not in values and gap.reason != SINGLE_SAMPLES]
+    verdict: Verdict = {"outcome": "can't tell", "best_baseline": best, "unmeasured": unmeasured, "reason": None}
+    intervals = {name: ci for name in values if (ci := gaps[name].ci)}
+    if not intervals:
+        return verdict | {"reason": probe.reason, "more_problems": None}
+    if gaps[best].sign() < 0 or any(gaps[name].sign(among=len(intervals)) < 0 for name in intervals):
+        return verdict | {"outcome": "worse"}
+    if abs(values[best]) <= _ROUNDING:
+        return verdict | {"reason": f"the {best} baseline does just as well", "more_problems": None, "tied": True}
+    unclear = [name for name, (low, _) in intervals.items() if low <= 0 or values[name] <= 0]
+    if not unclear and (few := [name for name in values if name not in intervals]):
+        return verdict | {"reason": f"the {few[0]} baseline covers too few problems to tell", "more_problems": None}
+    if not unclear:
+        return verdict | {"outcome": "better"}
+    other = "" if best in unclear else f" from the {unclear[0]} baseline"
+    # One clear loss would tell. A win has to be clear against each.
+    losses = [name for name in unclear if values[name] < 0]
+    growth = (min if losses else max)(_growth(values[name], intervals[name]) for name in losses or unclear)
+    more = int(float(f"{max(problems * (growth - 1), 1):.2g}")) if np.isfinite(growth) else None
+    return verdict | {"reason": f"the interval of the difference{other} includes zero", "more_problems": more}
+
+
+def _growth(gap: float, bounds: list[float]) -> float:
+    """How many times as many problems would show a true difference of this size, four times in five."""
+    error = (bounds[1] - bounds[0]) / 2 / norm.ppf(0.975)
+    return ((norm.ppf(0.975) + norm.ppf(0.8)) * error / gap) ** 2 if abs(gap) > _ROUNDING else np.inf

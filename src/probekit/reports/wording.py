@@ -1,0 +1,81 @@
+"""Results in plain words, for the page and the terminal alike."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from probekit.core.display import Table
+from probekit.core.stats.intervals import Interval
+from probekit.probes.results import StoredFeature
+
+Rows = list[Sequence[object]]  # the first is the header
+Parts = list[str | Table]
+
+
+class Finding(NamedTuple):
+    """What a page opens with."""
+
+    headline: str
+    details: list[str]
+    next_step: str
+
+
+METRIC_NAMES = {"spearman": "Spearman", "r2": "R²", "auc": "AUC", "accuracy": "Accuracy"}
+_SIGNAL_NAMES = {
+    "topk": "Top-k probabilities",
+    "mlp": "MLP activations",
+    "attention": "Attention scores",
+    "ig": "Integrated Gradients",
+    "residual": "Residual stream",
+    "neurons": "MLP neurons",
+}
+
+
+class Measured(str):
+    """A number as it is shown, which keeps its exact value for a download. A point estimate has no `interval`."""
+
+    value: float | None
+    interval: Interval | None
+    problems: int | None
+
+    def __new__(
+        cls, text: str, value: float | None, interval: Interval | None = None, problems: int | None = None
+    ) -> "Measured":
+        shown = super().__new__(cls, text)
+        shown.value, shown.interval, shown.problems = value, interval, problems
+        return shown
+
+
+def number(value: float | None, spec: str = ".2f") -> Measured:
+    return Measured("undefined" if value is None else format(value, spec), value)
+
+
+def bracketed(interval: Interval, spec: str = ".2f", problems: int | None = None) -> Measured:
+    low_and_high = ", ".join(format(bound, spec) for bound in interval.ci or ())
+    text = number(interval.value, spec) + (low_and_high and f" [{low_and_high}]")
+    return Measured(text + ("" if problems is None else f", n={problems}"), interval.value, interval, problems)
+
+
+def signed(difference: Interval) -> Measured:
+    return bracketed(difference, "+.2f")
+
+
+def listed(names: Sequence[str], most: int = 4) -> str:
+    names = [*names[:most], f"{len(names) - most} more"] if len(names) > most else names
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def counted(count: int, one: str, several: str = "") -> str:
+    return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
+def signal_name(signal: str) -> str:
+    return _SIGNAL_NAMES.get(signal, signal)
+
+
+def placement(feature: StoredFeature) -> str:
+    layer, pool = feature["layer"], feature["pool"]
+    return ", ".join(filter(None, [None if layer is None else f"layer {layer}", pool and f"{pool} pool"]))
+
+
+def feature_name(feature: StoredFeature) -> str:
+    return ", ".join(filter(None, [signal_name(feature["signal"]), placement(feature)]))
