@@ -8,10 +8,10 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.ratings import LEVEL_WORDS, read_ratings
 from probekit.data.verdicts import read_tagged
-from probekit.inference.solving.loop import VERDICTS
 from probekit.papers.evals.connectors import CLASSES
 from probekit.papers.evals.flexibility import YES_OR_NO
 from probekit.papers.evals.solvability import WORDS
+from probekit.papers.loop.dialogue import VERDICTS
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,10 @@ from probekit.data.grading.rules import RuleGrader
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
-from probekit.inference.solving.loop import LoopConfig, run_loop
-from probekit.inference.solving.loop_comparison import _outcomes, checkers
 from probekit.inference.solving.voting import Sample, grouped
 from probekit.models.model import Model
+from probekit.papers.loop.comparison import _outcomes, checkers
+from probekit.papers.loop.dialogue import LoopConfig, run_loop
 from probekit.probes.saved import save_probe
 
 pytestmark = pytest.mark.heavy

@@ -11,10 +11,10 @@ from probekit.engines.doctor.options import DoctorOptions
 from probekit.engines.options import GenerateOptions
 from probekit.inference.monitoring.options import MonitorOptions, ScoreOptions
 from probekit.inference.serving.options import ServeOptions
-from probekit.inference.solving.options import SolveOptions
 from probekit.inference.steering.options import SteerOptions
 from probekit.models.extraction.options import ExtractOptions
 from probekit.papers.evals.options import EvalOptions
+from probekit.papers.loop.options import SolveOrLoopOptions
 from probekit.papers.training.options import TrainOptions
 from probekit.probes.analysis.options import CompareOptions
 
@@ -96,7 +96,7 @@ def score(**options: Any) -> Path:
     """
 
 
-@command(SolveOptions, "inference.solving.job:open_solve")
+@command(SolveOrLoopOptions, "api.pipeline.solve:open_solve")
 def solve(**options: Any) -> Results:
     """Answer each problem from several samples or by the reasoning loop, and return the results.
 

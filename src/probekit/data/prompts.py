@@ -14,7 +14,7 @@ from probekit.data.tables import parse_json, read_text
 
 PLACEHOLDER = "{question}"
 DEFAULT_TEMPLATE = PLACEHOLDER + "\n\nWork it out step by step, then give the final answer inside \\boxed{}."
-TEMPLATES = Path(__file__).with_name("templates")
+TEMPLATES = sorted(Path(__file__).parents[1].glob("*/templates/*.txt"))  # each package keeps the prompts that it uses
 _SOLVE_IT = re.compile(r"Please reason step by step,? and put your final answer within \\boxed\{\}\.?\s*$")
 _LATEX = r"(?:\\[a-zA-Z]{2,}\*?(?:\[[^\]]*\])?|(?<=\w)[\^_])(?:\{(?:[^{}]|\{[^{}]*\})*\})+"
 _FIELD = re.compile(rf"{_LATEX}|\{{\{{(?!question\}})(?P<typed>\w+)\}}\}}|(?<!\\)\{{(?P<name>\w[\w .-]*)\}}")
@@ -131,7 +131,7 @@ class Templates:
     """probekit's prompts, but for those that a file of the same name in `folder` replaces."""
 
     def __init__(self, folder: Path | None = None) -> None:
-        self.texts = {path.stem: read_text(path).strip() for path in TEMPLATES.glob("*.txt")}
+        self.texts = {path.stem: read_text(path).strip() for path in TEMPLATES}
         self.replaced: list[str] = []
         if folder is None:
             return
@@ -162,6 +162,6 @@ class Templates:
 
 
 def copy_templates(out: Path) -> Path:
-    for path in TEMPLATES.glob("*.txt"):
+    for path in TEMPLATES:
         create(out / path.name, path.read_bytes())
     return out

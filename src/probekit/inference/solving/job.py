@@ -1,27 +1,23 @@
-"""`solve`: problems to answers, by a vote among samples or by the reasoning loop, with what each strategy costs."""
+"""`solve`: problems to answers, by a vote among samples, with what each strategy costs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
+from typing import Protocol
 
 from probekit.core import VERSION
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import REPLIES, SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records
-from probekit.core.vocabulary import LOOP
+from probekit.core.results import SAMPLES, SOLUTIONS, SOLVE, withdraw_results, write_records
 from probekit.data.grading.accuracy import REFUSED, UNJUDGED
 from probekit.data.options import joined_names
 from probekit.data.problems import Problem
-from probekit.data.prompts import Templates
 from probekit.data.sets import sampled
-from probekit.engines.constrained import chat_client
-from probekit.engines.generators import estimate_replies, external_generator, local_generator, server_generator
+from probekit.engines.generators import server_generator
 from probekit.engines.graders import JUDGE_REPLIES, open_grader
 from probekit.engines.interface import Generator
 from probekit.engines.server import ServerGenerator, VotingServer
-from probekit.engines.vllm import VllmGenerator
 from probekit.inference.monitoring.checks import (
     generation_like,
     keeping_own_systems,
@@ -33,16 +29,10 @@ from probekit.inference.monitoring.checks import (
     require_same_weights,
 )
 from probekit.inference.monitoring.vllm import ProbedVllm
-from probekit.inference.solving.accuracy_cost import AccuracyCost, as_performance, compare_strategies
+from probekit.inference.solving.accuracy_cost import AccuracyCost, compare_strategies
 from probekit.inference.solving.held_out import ProblemSet
-from probekit.inference.solving.loop import Attempt, loop_config, run_loop
-from probekit.inference.solving.loop_comparison import ProbeGate, checkers, compared_rows, served, variant_counts
 from probekit.inference.solving.options import SolveOptions
-from probekit.inference.solving.parsing import form_notes
 from probekit.inference.solving.results import (
-    PLAIN_LOOP,
-    LoopMetrics,
-    LoopResults,
     Rule,
     RulePerformance,
     SolveHeader,
@@ -56,12 +46,15 @@ from probekit.inference.solving.voting import Decision, Sample, Strategy
 from probekit.models.model import Model
 from probekit.probes.results import as_feature
 
-_BEST_SCORED = "loop with the probe, best score stands"
-_RECORDED = ("problems", "limit", "strategy", "samples", "grader", "tolerance", "judge", "transfer")
+RECORDED = ("problems", "limit", "strategy", "samples", "grader", "tolerance", "judge", "transfer")
 
 
-def open_solve(options: SolveOptions) -> AbstractContextManager["SolveJob"]:
-    return (LoopJob if options.strategy == LOOP else VoteJob).open(options)
+class Answered(Protocol):
+    @property
+    def answer(self) -> str | None: ...
+
+    @property
+    def tokens(self) -> int: ...
 
 
 class SolveJob(ResultsJob):
@@ -114,7 +107,7 @@ class SolveJob(ResultsJob):
         if count:
             self.note(f"{count} {what}")
 
-    def _header(self, model: str, answers: Sequence[Attempt | Decision], graded: int, **more: object) -> SolveHeader:
+    def _header(self, model: str, answers: Sequence[Answered], graded: int, **more: object) -> SolveHeader:
         """The first keys of the results."""
         probe = self._probe
         self.notes += self._grader.notes
@@ -144,7 +137,7 @@ class SolveJob(ResultsJob):
 
 class VoteJob(SolveJob):
     recorded = (
-        *_RECORDED,
+        *RECORDED,
         *("calibration", "stop", "risk", "delta", "keep", "confidence_measure", "confidence_window"),
     )
 
@@ -266,87 +259,3 @@ def _vote_record(problem: Problem, decision: Decision, samples: list[Sample]) ->
 
     listed = [record(sample, "group", "tokens", "score", "confidence") for sample in samples]
     return record(decision, "tokens", "agreement", "assurance") | {"samples": listed}
-
-
-class LoopJob(SolveJob):
-    recorded = (*_RECORDED, "passes", "failures", "ablations", "trust")
-
-    def __init__(self, options: SolveOptions) -> None:
-        super().__init__(options)
-        if (self._generation.prefill or self._generation.sampling.stop_at) and not options.transfer:
-            raise ProbekitError(
-                "The probe's traces had a prefill or stop strings, which the loop's turns cannot have. Choose a vote "
-                "as --strategy, train a probe without them, or pass --transfer."
-            )
-        if self._generation.sampling.stop_at:
-            self.note("The probe's traces ended at stop strings, and the loop's solutions do not.")
-        self._note_left_out("--ablations" if options.ablations else None)
-        sampling = replace(self._generation.sampling, stop_at=())
-        self._generation = replace(self._generation, sampling=sampling, prefill="")
-        probe, templates = self._probe, Templates(options.sampling.mode.templates)
-        self._config = config = loop_config(options.loop, templates, self._generation, self._grader)
-        self._external = external = external_generator(options.remote, options.vllm, self._loading, options.batch_size)
-        self._model = model = open_probed_model(options.loading, probe) if probe or not external else None
-        self._require_as_trained(model, self._problems)
-        self._generators: list[Generator] = [external] if external else []
-        self._generators += [local_generator(model, options.batch_size)] if model else []
-        if isinstance(external, VllmGenerator):
-            external.reserved_bytes = self._grader.weight_bytes() + (model.weight_bytes if model else 0)
-        replies, constrain = options.out / SAMPLES / REPLIES, options.grading.judging.constrain
-        self._client = chat_client(self._generators[0], self._generation, replies, constrain)
-        self._gate = ProbeGate(model, probe, self._client, options.trust) if model and probe else None
-        self._variants = {"loop with the probe": replace(config, trusts=self._gate)} if self._gate else {}
-        self._variants[PLAIN_LOOP] = config
-        self._variants |= {f"loop, {name}": replace(config, ablation=name) for name in options.ablations}
-
-    def estimate(self) -> ResourceEstimate:
-        turns = -(-self._config.budget // self._generation.sampling.max_new_tokens)
-        replies = len(self._problems) * (turns * len(self._variants) + max(turns, self._options.samples))
-        estimate = estimate_replies(self._generators, self._problems, self._generation, replies)
-        return replace(estimate, weights=estimate.weights + self._grader.weight_bytes())
-
-    def run(self) -> None:
-        options = self._options
-        self._require_same_weights(self._model)
-        attempts = {
-            name: self._client.converse([run_loop(problem, config) for problem in self._problems])
-            for name, config in self._variants.items()
-        }
-        answers = next(iter(attempts.values()))
-        best = {_BEST_SCORED: [self._gate.best(each, self._grader) for each in answers]} if self._gate else {}
-        ids = served(self._client, self._set.measurable(self._problems), self._grader, options.samples)
-        measured = {name: [a for a in own if a.problem.problem_id in ids] for name, own in (attempts | best).items()}
-        rows, matched = compared_rows(self._client, measured, self._grader, options.samples, self._seed)
-        solutions = list(map(self._record, answers))
-        for index, solution in enumerate(solutions):
-            solution["variants"] = {
-                name: self._record(own[index]) | {"steps": own[index].steps} for name, own in attempts.items()
-            }
-        self._note_any(rows[0]["accuracy"].get("unjudged", 0) if rows else 0, UNJUDGED)
-        self._note_any(len(self._client.refused), REFUSED)
-        if not any(each.answer for each in answers):
-            self.note("Nothing could be scored, since no reply gave an answer.")
-        if replaced := self._config.templates.replaced:
-            self.note(f"These prompts are your own: {', '.join(replaced)}.")
-        chosen = as_performance(rows[0]["accuracy"], rows[0]["tokens"]) if rows else None
-        constrain = options.grading.judging.constrain
-        variants = {name: variant_counts(own, ids, self._grader) for name, own in attempts.items()}
-        for note in form_notes(variants[PLAIN_LOOP]["replies"], constrain):
-            self.note(note)
-        compared = checkers(measured[PLAIN_LOOP], self._gate, self._grader, self._seed)
-        header = self._header(
-            self._client.name, answers, len(ids), token_budget=self._config.budget, constrain=constrain
-        )
-        self._write_solutions(solutions)
-        (self.out / VIEWER).unlink(missing_ok=True)
-        loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared, "matched": matched}
-        self.save(LoopResults(**header, notes=self.notes, chosen=chosen, loop=loop))
-
-    def _record(self, attempt: Attempt) -> dict[str, object]:
-        scores = self._gate.scores if self._gate else {}
-        return {
-            "prediction": attempt.answer,
-            "correct": attempt.is_right(self._grader),
-            "score": attempt.solution and scores.get(attempt.solution.id),
-            **{name: getattr(attempt, name) for name in ("outcome", "tokens", "difficulty")},
-        }

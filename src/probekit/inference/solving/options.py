@@ -1,11 +1,11 @@
-"""The options of the reasoning loop, and those of `solve`."""
+"""The options of `solve`."""
 
 from pathlib import Path
 from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, same_as
-from probekit.core.vocabulary import ABLATIONS, LOOP, PROBE_STRATEGIES, STRATEGIES
+from probekit.core.vocabulary import PROBE_STRATEGIES, STRATEGIES
 from probekit.data.grading.options import GraderOptions
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SETS, SetOptions
@@ -15,23 +15,13 @@ from probekit.models.extraction.options import SignalOptions
 from probekit.models.options import ModelOptions
 from probekit.probes.options import PROBE_HELP
 
-LOOP_RESPONSES = 32
-
-
-class LoopOptions(Options):
-    passes: int = option("the loop accepts a solution after this many passes in a row", 5, least=1)
-    failures: int = option("the loop gives up after this many failures in a row", 10, least=1)
-    token_budget: int | None = option(
-        f"the loop's tokens for one problem; by default {LOOP_RESPONSES} longest responses", None, least=1
-    )
-
 
 class SolveOptions(Options):
-    """Answer problems by a vote among samples or by the reasoning loop, and show what each strategy costs."""
+    """Answer problems by a vote among samples, and show what each strategy costs."""
 
     problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
     out: Path = option("the folder for samples, answers and the report")
-    strategy: str = option("how the answer is chosen", "majority", choices=(*STRATEGIES, LOOP))
+    strategy: str = option("how the answer is chosen", "majority", choices=STRATEGIES)
     probe: Path | Any | None = option(PROBE_HELP, None)
     transfer: bool = transfer_option()
     samples: int = option("the most responses for each problem", 8, least=1)
@@ -50,26 +40,20 @@ class SolveOptions(Options):
     view: int = option("traces in the report's viewer; each costs one attribution", 2, least=0)
     ig_target: str = option("the span whose log-probability IG explains", "answer", choices=("first", "answer"))
     ig_steps: int = same_as(SignalOptions, "ig_steps")
-    ablations: tuple[str, ...] = option("variants to run beside the loop", (), choices=ABLATIONS)
-    trust: float = option("with --probe, the loop accepts a solution of this score or more unverified", 0.9, share=True)
     grading: GraderOptions
-    loop: LoopOptions
     sets: SetOptions
     loading: ModelOptions
     sampling: ProbeSamplingOptions
     remote: ServerOptions
     vllm: EngineOptions
 
+    @property
+    def constrains_replies(self) -> bool:
+        """Whether --constrain has a use beside a judge."""
+        return False
+
     def check(self) -> None:
-        self.grading.require_no_idle_judge(self.strategy == LOOP)
-        if self.strategy == LOOP and (self.stop or self.risk):
-            raise ProbekitError(
-                "The loop stops by its own verifier, or by --probe and --trust. Drop --stop and --risk."
-            )
-        if self.strategy == LOOP and any(self.sampling.reply.keywords().values()):
-            raise ProbekitError("The loop's turns have forms of their own. Drop --prefill and --stop-at.")
-        if self.strategy != LOOP and (self.ablations or self.loop.token_budget):
-            raise ProbekitError("--ablations and --token-budget need --strategy loop.")
+        self.grading.require_no_idle_judge(self.constrains_replies)
         self.vllm.require_no_server(self.remote)
         if self.stop == "think" and (self.remote.server or self.vllm.enabled):
             raise ProbekitError(

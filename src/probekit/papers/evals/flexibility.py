@@ -11,9 +11,9 @@ from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import final_text
 from probekit.engines.forms import label_form, tagged_form
-from probekit.inference.solving.loop import loop_config, run_loop
 from probekit.papers.evals.context import EvalContext, EvalResult, Item, with_references, worked_solutions
 from probekit.papers.evals.traps import KINDS, Trap, open_steps, plant_trap
+from probekit.papers.loop.dialogue import loop_config, run_loop
 
 YES_OR_NO = LabelParser("recovered", {"yes": "yes", "no": "no"})
 _Traps = dict[str, tuple[Problem, Trap]]

@@ -28,8 +28,6 @@ from probekit.engines.requests import GenerationConfig
 from probekit.engines.server import ConfidenceServer
 from probekit.inference.monitoring.generator import MonitoredGenerator
 from probekit.inference.monitoring.vllm import ProbedVllm
-from probekit.inference.solving.options import LOOP_RESPONSES
-from probekit.inference.solving.parsing import form_notes
 from probekit.models.loaded import open_model
 from probekit.models.modes import ThinkingMode
 from probekit.models.options import ModelOptions
@@ -38,6 +36,8 @@ from probekit.papers.evals.context import EvalContext, EvalResult, Item
 from probekit.papers.evals.options import EvalOptions
 from probekit.papers.evals.pairs import model_pairs, outdated_runs
 from probekit.papers.evals.results import EvalResults, EvalRun, Grading
+from probekit.papers.loop.options import LOOP_RESPONSES
+from probekit.papers.parsing import form_notes
 
 _TESTS = {
     "difficulty": difficulty.difficulty,

@@ -9,8 +9,8 @@ from probekit.data.grading.options import GraderOptions, JudgeOptions
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SETS, RatingOptions, SetOptions
 from probekit.engines.options import EngineOptions, SamplingOptions, ServerOptions
-from probekit.inference.solving.options import LoopOptions
 from probekit.models.options import ModelOptions
+from probekit.papers.loop.options import LoopOptions
 from probekit.probes.analysis.options import PatternOptions
 
 

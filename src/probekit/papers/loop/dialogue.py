@@ -15,7 +15,7 @@ from probekit.data.verdicts import LabelParser
 from probekit.engines.chat import Dialogue, Turn, final_text, tokens_of
 from probekit.engines.forms import PLAN_FORM, Form, answer_form, forced, label_form, likelihoods, plan_of
 from probekit.engines.requests import GenerationConfig
-from probekit.inference.solving.options import LOOP_RESPONSES, LoopOptions
+from probekit.papers.loop.options import LOOP_RESPONSES, LoopOptions
 
 VERDICTS = LabelParser(
     "verdict",

@@ -20,11 +20,11 @@ from probekit.engines.chat import CachedChatClient, tokens_of
 from probekit.engines.forms import answer_form
 from probekit.inference.monitoring.projector import ProbeProjector
 from probekit.inference.monitoring.replay import read_whole
-from probekit.inference.solving.loop import ACCEPTED, Attempt
 from probekit.inference.solving.results import PLAIN_LOOP, Checker, LoopRow, LoopVariant, ReplyCounts
 from probekit.inference.solving.voting import Sample, Strategy, grouped
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
+from probekit.papers.loop.dialogue import ACCEPTED, Attempt
 from probekit.probes.saved import Probe
 
 BEST_OF = 7

@@ -1,0 +1,1 @@
+"""The reasoning loop of `solve --strategy loop`, and its comparison with plain sampling."""

@@ -1,0 +1,40 @@
+"""The options of the reasoning loop, and those of `solve` with the loop as one more strategy."""
+
+from probekit.core.errors import ProbekitError
+from probekit.core.options import Options, option
+from probekit.core.vocabulary import ABLATIONS, LOOP, STRATEGIES
+from probekit.inference.solving.options import SolveOptions
+
+LOOP_RESPONSES = 32
+
+
+class LoopOptions(Options):
+    passes: int = option("the loop accepts a solution after this many passes in a row", 5, least=1)
+    failures: int = option("the loop gives up after this many failures in a row", 10, least=1)
+    token_budget: int | None = option(
+        f"the loop's tokens for one problem; by default {LOOP_RESPONSES} longest responses", None, least=1
+    )
+
+
+class SolveOrLoopOptions(SolveOptions):
+    """Answer problems by a vote among samples or by the reasoning loop, and show what each strategy costs."""
+
+    strategy: str = option("how the answer is chosen", "majority", choices=(*STRATEGIES, LOOP))
+    ablations: tuple[str, ...] = option("variants to run beside the loop", (), choices=ABLATIONS)
+    trust: float = option("with --probe, the loop accepts a solution of this score or more unverified", 0.9, share=True)
+    loop: LoopOptions
+
+    @property
+    def constrains_replies(self) -> bool:
+        return self.strategy == LOOP
+
+    def check(self) -> None:
+        if self.strategy == LOOP and (self.stop or self.risk):
+            raise ProbekitError(
+                "The loop stops by its own verifier, or by --probe and --trust. Drop --stop and --risk."
+            )
+        if self.strategy == LOOP and any(self.sampling.reply.keywords().values()):
+            raise ProbekitError("The loop's turns have forms of their own. Drop --prefill and --stop-at.")
+        if self.strategy != LOOP and (self.ablations or self.loop.token_budget):
+            raise ProbekitError("--ablations and --token-budget need --strategy loop.")
+        super().check()
