@@ -29,6 +29,7 @@ from probekit.core.digests import Identity, digest
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.files import read_json
 from probekit.models.architectures import behaviour_of, setting
+from probekit.store.migrations.identities import with_earlier
 
 _CONTEXTS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _MEDIA = re.compile("visual|vision|audio|multi_?modal")  # modules that text never passes through
@@ -111,6 +112,11 @@ class Checkpoint:
     @cached_property
     def behaviour(self) -> Identity[dict[str, Any]]:
         return behaviour_of(self.config.get_text_config())
+
+    @property
+    def config_settings(self) -> dict[str, dict[str, Any]]:
+        """What a file records of the config, under `config`."""
+        return with_earlier("config", *self.behaviour)
 
     @property
     def loader(self) -> Any:

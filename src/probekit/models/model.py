@@ -23,6 +23,7 @@ from probekit.models.runner import Parts, Runner, StopForward
 from probekit.models.sizes import Sizes
 from probekit.models.structure import find_structure
 from probekit.models.trials import choose_runner
+from probekit.store.migrations.identities import with_earlier
 
 
 class Model:
@@ -131,6 +132,11 @@ class Model:
         if self.quantisation:
             return Identity(files_digest(self.checkpoint.weight_files), self._as_loaded)
         return loaded_identity(parts)
+
+    @property
+    def weight_settings(self) -> dict[str, str]:
+        """What a file records of the weights."""
+        return with_earlier("weights", *self.identity)
 
     @property
     def fingerprint(self) -> str:
