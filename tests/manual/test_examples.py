@@ -92,7 +92,9 @@ def _for_the_stand_in(cell):
 def test_every_notebook_runs_and_keeps_its_real_outputs(home):
     """In one kernel, emptied between them, since imports take longer than the work."""
     embed = "lambda points, _: dict.fromkeys(['t-SNE', 'UMAP'], points[:, :2])"  # as `no_umap`
-    cells = [nbformat.v4.new_code_cell(f"import probekit.reports.plots\nprobekit.reporting.plots.embed = {embed}")]
+    cells = [
+        nbformat.v4.new_code_cell(f"import probekit.reports.pages.probe\nprobekit.reports.pages.probe.embed = {embed}")
+    ]
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
         own = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]
         assert all(cell.execution_count for cell in own) and any(cell.outputs for cell in own), path.name

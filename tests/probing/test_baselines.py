@@ -5,10 +5,10 @@ import pytest
 from sklearn.feature_extraction.text import TfidfVectorizer
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import roc_auc_score
+from support.drawing import finding_of
 
 import probekit
 from probekit.core.digests import digest
-from probekit.reports.findings import finding_of
 from probekit.store.groups import start_store
 from probekit.store.labels import LabelRow, LabelTable
 from probekit.store.layout import Entry, Grid, TraceValues

@@ -4,13 +4,13 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeClassifier
+from support.drawing import finding_of
 from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
 from probekit.probes.outputs import read_predictions
 from probekit.probes.words import VIEWS
-from probekit.reports.findings import finding_of
 from probekit.store.labels import LabelRow, LabelTable
 
 QUICK = {"layers": 2, "signals": "mlp"}

@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
+from support.drawing import finding_of
 from support.planted import plant
 
 import probekit
@@ -14,7 +15,6 @@ from probekit.probes.outputs import read_predictions
 from probekit.probes.targets.results import as_metrics
 from probekit.probes.targets.verdict import target_verdict
 from probekit.probes.verdict import verdict_of
-from probekit.reports.findings import finding_of
 from probekit.reports.verdicts import sentences
 
 heavy = pytest.mark.heavy

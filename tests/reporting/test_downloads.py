@@ -64,7 +64,7 @@ def test_a_figure_has_a_glyph_for_chinese_japanese_and_korean(kind, caplog):
 def test_figures_that_would_overfill_the_page_stay_in_their_folder(tmp_path, monkeypatch):
     folder = shutil.copytree(Path(__file__).parents[1] / "frozen/number-v1", tmp_path / "study")
     whole = probekit.report(folder).read_text()
-    monkeypatch.setattr("probekit.reports.page.PAGE_BYTES", limit := len(whole) // 2)
+    monkeypatch.setattr("probekit.reports.rendering.PAGE_BYTES", limit := len(whole) // 2)
     page = probekit.report(folder).read_text()
     assert len(page.encode()) <= limit and 0 < page.count("<img") < whole.count("<img")
     assert all((folder / name).exists() for name in re.findall(r"<code>(figures/.*?)</code>", page))

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 import pytest
+from support.drawing import finding_of
 
 from probekit.core.results import read_results
-from probekit.reports.findings import finding_of
 from probekit.reports.verdicts import relabelled
 
 

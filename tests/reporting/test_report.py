@@ -96,7 +96,7 @@ def test_the_verdict_and_the_page_come_before_the_embeddings_which_can_be_skippe
     monkeypatch.setattr(NO_UMAP[0], interrupt)
     with pytest.raises(KeyboardInterrupt):
         probekit.report(tmp_path)
-    assert "beat every baseline? " in capsys.readouterr().err
+    assert "pooled AUC" in capsys.readouterr().err
     page = (tmp_path / "report.html").read_text()
     assert "pictures have not been drawn" in words(page)
     assert probekit.report(tmp_path, skip_embeddings=True).read_text() == page

@@ -1,3 +1,9 @@
 """What to patch, and with what, so that a report takes its points as they are and runs neither t-SNE nor UMAP."""
 
-NO_UMAP = "probekit.reports.plots.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
+from probekit.reports.registry import page_of
+
+NO_UMAP = "probekit.reports.pages.probe.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
+
+
+def finding_of(results):
+    return page_of(results).finding()

@@ -75,14 +75,15 @@ class ResultsJob(Job[Any]):
     """A job that leaves a folder of results."""
 
     kind: ClassVar[str]
+    outputs: ClassVar[tuple[str, ...]] = ()  # the names that it writes there, besides the results and the report
     reported = True  # whether the report is drawn when it ends
 
     def __init__(self, out: Path) -> None:
         self.out, self.notes = out, list[str]()
-        self.results: Any = earlier_results(out, self.kind)
+        self.results: Any = earlier_results(out, self.kind, self.outputs)
 
     def lock(self) -> AbstractContextManager[object]:
-        return nullcontext() if self.finished() else writing_results(self.out, self.kind)
+        return nullcontext() if self.finished() else writing_results(self.out, self.kind, self.outputs)
 
     def note(self, note: str) -> None:
         """Warn now, and again in the results."""

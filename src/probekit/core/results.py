@@ -12,7 +12,6 @@ from typing import Any, TypedDict
 
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, exclusive, read_json, write_bytes, write_json
-from probekit.core.vocabulary import LOOP
 
 FORMAT_VERSION = 1
 PROBE, COMPARISON, SOLVE, EVAL, TRAIN = "probe", "comparison", "solve", "eval", "train"  # the kinds of results
@@ -20,15 +19,9 @@ LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jso
 STACKED_PROBE, STEER, TARGET = "stacked-probe", "steer", "target"
 REPLIES, RECORDS, STAGES, MODEL, RECIPE = "replies.jsonl", "records", "stages", "model", "recipe.json"
 _RESULTS, PREDICTIONS, ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
+PROBE_OUTPUTS = (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, STACKED_PROBE, VIEWER)
 _CLAIMS = ".probekit.json"
-_NAMES = {
-    PROBE: (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, STACKED_PROBE, VIEWER, "report.html", "figures"),
-    COMPARISON: ("report.html", "figures"),
-    SOLVE: (SAMPLES, SOLUTIONS, VIEWER, "report.html", "figures"),
-    TRAIN: (REPLIES, STAGES, MODEL, RECIPE, "report.html", "figures"),
-    STEER: (SAMPLES, RECORDS, "report.html", "figures"),
-    EVAL: (REPLIES, RECORDS, "report.html", "figures"),
-}
+_REPORT = ("report.html", "figures")
 
 
 class Provenance(TypedDict):
@@ -39,10 +32,10 @@ class Provenance(TypedDict):
     options: dict[str, Any]
 
 
-def earlier_results(folder: Path, kind: str) -> dict[str, Any] | None:
+def earlier_results(folder: Path, kind: str, outputs: Iterable[str] = ()) -> dict[str, Any] | None:
     """What an earlier command of this kind left in the folder. Anything else there is not ours to replace."""
     if not (folder / _RESULTS).exists():
-        require_free(folder, _NAMES[kind])
+        require_free(folder, [*outputs, *_REPORT])
         return None
     results = read_json(folder / _RESULTS)
     if not isinstance(results, dict) or results.get("kind") != kind:
@@ -51,10 +44,10 @@ def earlier_results(folder: Path, kind: str) -> dict[str, Any] | None:
 
 
 @contextmanager
-def writing_results(folder: Path, kind: str) -> Iterator[None]:
+def writing_results(folder: Path, kind: str, outputs: Collection[str] = ()) -> Iterator[None]:
     with exclusive(folder / _RESULTS):
-        earlier_results(folder, kind)
-        claim(folder, _NAMES[kind])
+        earlier_results(folder, kind, outputs)
+        claim(folder, [*outputs, *_REPORT])
         yield
 
 
@@ -62,7 +55,7 @@ def read_results(folder: Path) -> dict[str, Any]:
     if not (folder / _RESULTS).is_file():
         raise ProbekitError(f"{folder} holds no {_RESULTS}. Give the --out folder of `probekit probe` or `run`.")
     results = read_json(folder / _RESULTS)
-    if not isinstance(results, dict) or results.get("kind") not in _NAMES:
+    if not isinstance(results, dict) or not {"kind", "format_version"} <= results.keys():
         raise ProbekitError(f"probekit did not write {folder / _RESULTS}. Give the --out folder of `probekit probe`.")
     check_version(results, FORMAT_VERSION, folder / _RESULTS)
     return results
@@ -70,11 +63,6 @@ def read_results(folder: Path) -> dict[str, Any]:
 
 def is_newer_than_results(path: Path, folder: Path) -> bool:
     return path.exists() and path.stat().st_mtime_ns > (folder / _RESULTS).stat().st_mtime_ns
-
-
-def page_of(results: Mapping[str, Any]) -> str:
-    """The kind of results, with the reasoning loop's apart, and those of a probe of a number or of several classes."""
-    return next((page for page in (LOOP, TARGET) if page in results), results["kind"])
 
 
 def write_results(folder: Path, kind: str, results: Mapping[str, Any]) -> dict[str, Any]:

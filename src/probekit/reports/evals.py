@@ -7,11 +7,10 @@ from itertools import cycle
 import numpy as np
 
 from probekit.core.results import MODEL
-from probekit.core.stats.results import Metric, interval_of
 from probekit.inference.solving.results import ReplyCounts
 from probekit.papers.evals.results import Confusion, EvalResults, EvalRun, RatingLength
 from probekit.reports.style import MARKS, explain, legend_below, panels, short
-from probekit.reports.wording import Measured, Parts, Rows, bracketed, number
+from probekit.reports.wording import Parts, Rows, metric_cell, number
 
 QUESTIONS = {
     "difficulty": "Can it tell how hard a problem is?",
@@ -58,22 +57,6 @@ def pair_rows(results: EvalResults, only_first: bool = False) -> Rows:
         if not only_first or pair["minus"] == pairs[0]["minus"]
     ]
     return [["Paired difference", *(each["label"] for each in pairs[0]["figures"].values())], *rows] if rows else []
-
-
-def metric_cell(metric: Metric | None, with_count: bool = True) -> str:
-    if metric is None:
-        return "-"
-    if (value := metric["value"]) is None:
-        return with_unjudged(bracketed(interval_of(metric)), metric)
-    spec = {"share": ".2f", "difference": "+.2f", "count": ",.0f" if value >= 100 else ".2f"}[metric["unit"]]
-    return with_unjudged(bracketed(interval_of(metric), spec, metric["problems"] if with_count else None), metric)
-
-
-def with_unjudged(shown: Measured, figure: Mapping[str, object]) -> Measured:
-    """An accuracy, with the number of answers that it leaves out."""
-    if not figure.get("unjudged"):
-        return shown
-    return Measured(f"{shown}, {figure['unjudged']} unjudged", shown.value, shown.interval, shown.problems)
 
 
 def metric_rows(runs: Mapping[str, EvalRun], only_headline: bool = False) -> Rows:

@@ -1,126 +1,72 @@
-"""The HTML page: one file, which needs no network."""
+"""The one interface through which results of any kind are shown: in a terminal, in pandas, and as a report."""
 
-import base64
-import hashlib
-import re
-from collections.abc import Mapping
-from functools import partial
-from importlib.resources import files
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from types import ModuleType
+from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
 
-import jinja2
-from markupsafe import Markup, escape
+import numpy as np
 
-from probekit.core.files import read_if_current, read_json, write_bytes
-from probekit.core.results import PROBE, SOLVE, VIEWER, page_of
-from probekit.probes.analysis.results import ProbeResults
-from probekit.reports import (
-    cross,
-    downloads,
-    evals,
-    glossary,
-    probe_tables,
-    solving,
-    steering,
-    targets,
-    training,
-    verdicts,
-    viewer,
-    wording,
-)
-from probekit.reports.findings import finding_of
+from probekit.core.stats.intervals import Interval, intervals_in
+from probekit.reports.wording import Parts, Rows, bracketed
 
-PAGE_BYTES = 9_900_000
-_TAG_BYTES = 300  # around each embedded file
-_MODULES = (
-    cross,
-    downloads,
-    evals,
-    glossary,
-    probe_tables,
-    solving,
-    steering,
-    targets,
-    training,
-    verdicts,
-    viewer,
-    wording,
-)
+Stored = TypeVar("Stored", bound=Mapping[str, Any])
+Figures = dict[str, Callable[[], np.ndarray] | None]  # what draws each, by file name; None if there is nothing to draw
 
 
-class _Image(NamedTuple):
-    least_width: int
-    png: str = ""  # in base64; empty if the page has no room for it
-    pdf: str = ""
+class Finding(NamedTuple):
+    """What a report opens with."""
+
+    headline: str
+    details: list[str]
+    next_step: str  # code in it is between backticks
 
 
-class _Script(NamedTuple):
-    source: str
-    digest: str  # the page runs no script but the one with this
+class Measurement(NamedTuple):
+    """The metrics of one thing, such as a baseline on a set. In a tidy table, each is a row."""
+
+    of: dict[str, object]  # the columns that say which thing
+    metrics: dict[str, Interval]
 
 
-class _Sections(NamedTuple):
-    html: Markup
-    headings: list[tuple[str, Markup]]
+Tables = dict[str, list[Measurement]]  # by name; the first is the default
 
 
-def _base64(content: bytes) -> str:
-    return base64.b64encode(content).decode()
+def measurement(record: Mapping[str, Any], /, *estimates: str, **of: object) -> Measurement:
+    """Every metric that a record stores with an interval, and the named point `estimates`."""
+    return Measurement(of, intervals_in(record) | {name: Interval(record[name]) for name in estimates})
 
 
-def _with_anchors(body: str) -> _Sections:
-    """Users' text is escaped by now, so every heading is ours."""
-    headings = list[tuple[str, Markup]]()
+class Page(Generic[Stored]):
+    """A kind needs only `finding` and `tables`, and a call of `register_page`."""
 
-    def anchored(found: re.Match[str]) -> str:
-        headings.append((re.sub(r"\W+", "-", found[1].lower()).strip("-"), Markup(found[1])))
-        return f'<h2 id="{headings[-1][0]}">{found[1]}</h2>'
+    template: ClassVar[Path] = Path(__file__).parent / "templates/page.html"  # which any other extends
+    helpers: ClassVar[Sequence[ModuleType]] = ()  # that the template uses by name, besides `page` and `results`
+    slow_figures: ClassVar[Sequence[str]] = ()  # the report is first written without these
 
-    return _Sections(Markup(re.sub("<h2>(.*?)</h2>", anchored, str(body))), headings)
+    def __init__(self, results: Stored, folder: Path | None) -> None:
+        """Only figures and the template may read the folder."""
+        self.results, self.folder = results, folder or Path()
 
+    def finding(self) -> Finding:
+        raise NotImplementedError
 
-def _with_code(text: str) -> Markup:
-    return Markup(re.sub("`(.*?)`", r"<code>\1</code>", str(escape(text))))
+    def tables(self) -> Tables:
+        raise NotImplementedError
 
+    def figures(self) -> Figures:
+        return {}
 
-def write_page(folder: Path, results: Mapping[str, Any], widths: Mapping[str, int]) -> Path:
-    """`widths` has each figure that was drawn, with the least at which its text can be read."""
-    environment = jinja2.Environment(
-        loader=jinja2.PackageLoader("probekit.reports"),
-        autoescape=True,
-        undefined=jinja2.StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-    )
-    environment.filters |= {"base64": _base64, "with_anchors": _with_anchors, "with_code": _with_code}
-    environment.filters["relabelled"] = partial(verdicts.relabelled, cast(ProbeResults, results))
-    source = (files("probekit.reports") / "templates/viewer.js").read_text("utf-8")
-    traces, explanation = _traces(folder, results)
-    modules = {module.__name__.rpartition(".")[2]: module for module in _MODULES}
-    template = environment.get_template(f"{page_of(results)}.html", globals=modules)
-    content = {"results": results, "finding": finding_of(results), "traces": traces, "explanation": explanation}
+    def summary(self) -> Parts:
+        """What the command prints."""
+        finding = self.finding()
+        return [f"{finding.headline}.", *finding.details, "", self.main_rows()]
 
-    def rendered(images: Mapping[str, _Image]) -> bytes:
-        script = _Script(source, _base64(hashlib.sha256(source.encode()).digest()))
-        return template.render(content, images=images, script=script).encode(errors="replace")
-
-    images = {name: _Image(width) for name, width in widths.items()}
-    room = PAGE_BYTES - len(rendered(images))
-    for kind in ("png", "pdf"):
-        for path in sorted(
-            (folder / f"figures/{name}.{kind}" for name in widths), key=lambda each: each.stat().st_size
-        ):
-            if (size := 4 * path.stat().st_size // 3 + _TAG_BYTES) <= room:
-                encoded: Any = {kind: _base64(path.read_bytes())}
-                images[path.stem], room = images[path.stem]._replace(**encoded), room - size
-    write_bytes(folder / "report.html", rendered(images))
-    return folder / "report.html"
-
-
-def _traces(folder: Path, results: Any) -> tuple[list[viewer.TracePanel], object]:
-    if page_of(results) == SOLVE:
-        return viewer.sample_panels(read_json(folder / VIEWER)["traces"]), None
-    if results["kind"] == PROBE and (stored := read_if_current(folder / VIEWER, inputs=results["inputs"])):
-        return viewer.error_panels(results, stored["examples"]), stored["explanation"]
-    return [], None
+    def main_rows(self) -> Rows:
+        """The default table, with a column for each metric."""
+        cells = [
+            each.of | {name: bracketed(interval) for name, interval in each.metrics.items()}
+            for each in next(iter(self.tables().values()))
+        ]
+        header = list(dict.fromkeys(name for row in cells for name in row))
+        return [header, *([row.get(name, "-") for name in header] for row in cells)]

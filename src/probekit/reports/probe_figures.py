@@ -7,8 +7,7 @@ from matplotlib.ticker import ScalarFormatter
 
 from probekit.core.stats.intervals import Interval
 from probekit.core.stats.results import aucs_of
-from probekit.probes.analysis.confidence import PATTERNS, SEGMENTS
-from probekit.probes.analysis.results import Geometry, ProbeResults, SetConfidence
+from probekit.probes.analysis.results import Geometry, ProbeResults
 from probekit.probes.results import PartialSet
 from probekit.reports import style
 from probekit.reports.probe_tables import table_columns
@@ -164,39 +163,3 @@ def _geometry_title(view: Geometry, separator: str) -> str:
         f"{title}\nneighbour AUC {view['neighbour_auc']:.2f}, p = {view['p_value']:.3f}"
         f"{separator}null {view['null_mean']:.2f} ({view['null']})"
     )
-
-
-def plot_trajectories(sets: Sequence[SetConfidence]) -> np.ndarray:
-    axes = panels_in_rows(len(sets), 3, 2.7, sharey=True)
-    places = np.array([-0.3, 1, 2, 3])  # the whole trace stands apart from its segments
-    for summary, panel in zip(sets, axes, strict=True):
-        for shift, (outcome, (colour, marker)) in zip((-0.04, 0.04), OUTCOMES.items(), strict=True):
-            means = [summary[outcome]["segments"][name] for name in SEGMENTS]
-            values = np.array([mean["value"] for mean in means], dtype=float)
-            panel.plot(places[1:] + shift, values[1:], color=colour, marker=marker, label=outcome)
-            panel.plot(places[0] + shift, values[0], color=colour, marker=marker)
-            for place, mean in zip(places + shift, means, strict=True):
-                if mean["ci"]:
-                    panel.plot([place, place], mean["ci"], color=colour, linewidth=1)
-        counts = ", ".join(f"{summary[outcome]['traces']} {outcome}" for outcome in OUTCOMES)
-        panel.set_xticks(places, ["whole trace", *SEGMENTS[1:]])
-        panel.set(xlim=(-0.9, 3.4), title=f"{short(summary['name'])}\n{counts}")
-    axes[0].set_ylabel("token confidence (higher is surer)")
-    legend_below(axes)
-    return axes
-
-
-def plot_patterns(sets: Sequence[SetConfidence]) -> np.ndarray:
-    axes = panels_in_rows(len(sets), 3, 2.8, sharey=True)
-    for summary, panel in zip(sets, axes, strict=True):
-        for shift, (outcome, (colour, _)) in zip((-0.2, 0.2), OUTCOMES.items(), strict=True):
-            if total := summary[outcome]["traces"]:
-                counts = [summary[outcome]["patterns"][name] for name in PATTERNS]
-                places, shares = np.arange(len(PATTERNS)) + shift, np.array(counts) / total
-                panel.bar_label(panel.bar(places, shares, 0.4, color=colour, label=outcome), counts, fontsize=7)
-        panel.set_xticks(range(len(PATTERNS)), PATTERNS, rotation=30, ha="right")
-        panel.set_title(f"{short(summary['name'])}\n{summary['misalignment_rate']['value']:.0%} misaligned")
-        panel.margins(y=0.1)
-    axes[0].set_ylabel("share of right, or of wrong, traces")
-    legend_below(axes)
-    return axes

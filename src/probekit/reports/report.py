@@ -4,7 +4,7 @@ import io
 from collections.abc import Mapping
 from os import PathLike
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import matplotlib as mpl
 import matplotlib.pyplot as plt
@@ -14,10 +14,9 @@ from probekit.core.console import progress, say
 from probekit.core.errors import ProbekitError
 from probekit.core.files import write_bytes
 from probekit.core.results import is_newer_than_results, read_results
-from probekit.probes.analysis.results import ProbeResults
-from probekit.reports import verdicts
-from probekit.reports.page import write_page
-from probekit.reports.plots import EMBEDDINGS, Plots, plots_of
+from probekit.reports.page import Figures
+from probekit.reports.registry import page_of
+from probekit.reports.rendering import write_page
 from probekit.reports.style import settings
 
 _METADATA: dict[str, Any] = {"png": None, "pdf": {"CreationDate": None}}  # so that a page is the same each time
@@ -26,20 +25,21 @@ _READABLE_DPI, _MOST_PIXELS = 75, 16_000
 
 def write_report(folder: Path, skip_embeddings: bool = False) -> Path:
     """The page is written once without the embeddings, since UMAP takes up to two minutes to compile."""
-    results = read_results(folder)
-    plots = plots_of(folder, results)
-    late = {name: plots[name] for name in EMBEDDINGS if plots.get(name)}
+    page = page_of(read_results(folder), folder)
+    plots = page.figures()
+    late = {name: plots[name] for name in page.slow_figures if plots.get(name)}
     kept = {name for name in late if is_newer_than_results(folder / "figures" / f"{name}.pdf", folder)}
     drawn = _draw(folder, {name: None if name in late else plot for name, plot in plots.items() if name not in kept})
-    page = write_page(folder, results, drawn)
+    path = write_page(page, drawn)
     if late and not skip_embeddings:
-        say("\n".join(verdicts.headlines(cast(ProbeResults, results))))
-        say(f"{page} is ready, and its t-SNE and UMAP pictures follow. --skip-embeddings leaves them out.")
-        write_page(folder, results, drawn | _draw(folder, late))
-    return page
+        finding = page.finding()
+        say("\n".join([f"{finding.headline}.", *finding.details]))
+        say(f"{path} is ready, and its t-SNE and UMAP pictures follow. --skip-embeddings leaves them out.")
+        write_page(page, drawn | _draw(folder, late))
+    return path
 
 
-def _draw(folder: Path, plots: Plots) -> dict[str, int]:
+def _draw(folder: Path, plots: Figures) -> dict[str, int]:
     """Each figure's least readable width."""
     widths = {}
     with mpl.rc_context(settings()), progress("report", len(plots), "figure") as bar:
@@ -67,7 +67,7 @@ def plot(results: Mapping[str, Any] | str | PathLike[str], name: str) -> np.ndar
     folder = getattr(results, "folder", None) if isinstance(results, Mapping) else Path(results).expanduser()
     if folder is None:
         raise ProbekitError("plot takes the results as a command returned them, or their folder.")
-    plots = plots_of(folder, results if isinstance(results, Mapping) else read_results(folder))
+    plots = page_of(results if isinstance(results, Mapping) else read_results(folder), folder).figures()
     if (draw := plots.get(name)) is None:
         drawable = ", ".join(each for each, draw in plots.items() if draw)
         raise ProbekitError(f"These results have no figure {name!r}. They have: {drawable or 'none'}.")

@@ -42,7 +42,6 @@ STRATEGIES = {
     "settle": (GREEN, "P"),
     "think": (RED, "h"),
 }
-LOOP_ROWS = {"loop": (BLUE, "o"), "sampling": (ORANGE, "s"), "oracle": (GREY, "D")}
 _LEGEND_INCHES = 1.55  # of one column
 _CJK_FONT = "noto_cjk_sans_otc/NotoSansCJK-Regular.ttc"
 _RC: dict[Any, Any] = {

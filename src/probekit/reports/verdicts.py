@@ -234,15 +234,6 @@ def label_sentences(results: ProbeResults) -> list[str]:
     return [f"The label is the column {label['column']!r}: a trace is positive if that is {positive}."]
 
 
-def headlines(results: ProbeResults) -> Iterator[str]:
-    """A line for each set, on the best probe that the results have."""
-    for each in results["evaluations"]:
-        name, probe = list(probes_of(each).items())[-1]
-        answers = (f"{kind}: {answer.lower()}" for kind, answer, _ in sentences(probe, auc_names(results)))
-        yield f"{each['name']}: does the {name} beat every baseline? {'; '.join(answers)}."
-        yield from cautions(each)
-
-
 def probe_summary(results: ProbeResults) -> Parts:
     selected = f"Selected: {feature_name(results['selected'])} (by {results['selection']['criterion']} AUC)"
     parts: Parts = [*label_sentences(results), selected, _verdict_rows(results, SINGLE)]

@@ -1,24 +1,17 @@
 """Results in plain words, for the page and the terminal alike."""
 
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
 
 from probekit.core.display import Table
 from probekit.core.stats.intervals import Interval
+from probekit.core.stats.results import Metric
 from probekit.probes.results import StoredFeature
 
 Rows = list[Sequence[object]]  # the first is the header
 Parts = list[str | Table]
 
 
-class Finding(NamedTuple):
-    """What a page opens with."""
-
-    headline: str
-    details: list[str]
-    next_step: str
-
-
+MORE_PROBLEMS = "run it again on more problems, with a larger `--limit`. Finished work is kept."
 METRIC_NAMES = {"spearman": "Spearman", "r2": "R²", "auc": "AUC", "accuracy": "Accuracy"}
 _SIGNAL_NAMES = {
     "topk": "Top-k probabilities",
@@ -57,6 +50,22 @@ def bracketed(interval: Interval, spec: str = ".2f", problems: int | None = None
 
 def signed(difference: Interval) -> Measured:
     return bracketed(difference, "+.2f")
+
+
+def metric_cell(metric: Metric | None, with_count: bool = True) -> str:
+    if metric is None:
+        return "-"
+    if (value := metric["value"]) is None:
+        return with_unjudged(bracketed(Interval.read(metric)), metric)
+    spec = {"share": ".2f", "difference": "+.2f", "count": ",.0f" if value >= 100 else ".2f"}[metric["unit"]]
+    return with_unjudged(bracketed(Interval.read(metric), spec, metric["problems"] if with_count else None), metric)
+
+
+def with_unjudged(shown: Measured, figure: Mapping[str, object]) -> Measured:
+    """An accuracy, with the number of answers that it leaves out."""
+    if not figure.get("unjudged"):
+        return shown
+    return Measured(f"{shown}, {figure['unjudged']} unjudged", shown.value, shown.interval, shown.problems)
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:

@@ -15,7 +15,7 @@ from probekit.core.cache import cache_key, code_digest
 from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import PROBE, STACKED_PROBE, VIEWER, require_free
+from probekit.core.results import PROBE, PROBE_OUTPUTS, STACKED_PROBE, VIEWER, require_free
 from probekit.inference.monitoring.checks import require_same_model
 from probekit.models.loaded import open_model
 from probekit.models.options import ModelOptions
@@ -46,6 +46,7 @@ _RECORDED = (
 
 class ProbeJob(ResultsJob):
     name, kind, reported = "probe", PROBE, False
+    outputs = PROBE_OUTPUTS
 
     def __init__(
         self,

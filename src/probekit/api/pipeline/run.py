@@ -15,7 +15,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob, complete, execute
 from probekit.core.options import Address
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import PROBE, claim, require_free
+from probekit.core.results import PROBE, PROBE_OUTPUTS, claim, require_free
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.grading.job import IncrementalGradeJob
 from probekit.data.options import TraceOptions
@@ -50,6 +50,7 @@ def _check_study(study: StudyOptions, problems: Mapping[str, Sequence[Problem]])
 
 class RunJob(ResultsJob):
     name, kind = "run", PROBE
+    outputs = PROBE_OUTPUTS
 
     def __init__(self, options: RunOptions, held: ExitStack) -> None:
         """`held` keeps the workers up. Every set is checked before the weights load."""

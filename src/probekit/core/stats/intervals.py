@@ -1,7 +1,8 @@
 """A value with its 95% interval. The bootstrap draws whole problems, because the samples of one problem are alike."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 from scipy.stats import beta, norm
@@ -24,6 +25,12 @@ class Interval:
     @classmethod
     def from_draws(cls, value: float | None, draws: np.ndarray | None, reason: str | None = None) -> Self:
         return cls(value, None if draws is None else np.nanquantile(draws, [0.025, 0.975]).tolist(), reason, draws)
+
+    @classmethod
+    def read(cls, record: Mapping[str, Any], name: str = "value") -> Self:
+        """The inverse of `stored`. A metric that the record lacks is undefined."""
+        bounds, reason = _keys(name)
+        return cls(record.get(name), record.get(bounds), record.get(reason))
 
     def widened(self, factor: float, lowest: float = 0.0, highest: float = 1.0) -> Self:
         """For an AUC, or with a `lowest` of -1 for a difference of two."""
@@ -49,6 +56,36 @@ class Interval:
         draws = None if self.draws is None or other.draws is None else self.draws - other.draws
         difference = Interval.from_draws(self.value - other.value, draws, self.reason or other.reason)
         return difference.widened(max(self.widening, other.widening), lowest=-1)
+
+
+def _keys(name: str) -> tuple[str, str]:
+    """Those of a stored metric's bounds, and of its reason."""
+    bounds = "ci" if name == "value" else f"{name}_ci"
+    return bounds, "within_problem_reason" if name.startswith("within_problem_") else "reason"
+
+
+def stored(**metrics: Interval) -> Any:
+    """Metrics as `results.json` has them: `NAME` and `NAME_ci`, or `value` and `ci` in a record of just one.
+
+    They share the `reason` of the first, but for those within problems, which have `within_problem_reason`.
+    """
+    record: dict[str, object] = {}
+    for name, interval in metrics.items():
+        bounds, reason = _keys(name)
+        record |= {name: interval.value, bounds: interval.ci}
+        record.setdefault(reason, interval.reason)
+    return record
+
+
+def intervals_in(record: Mapping[str, Any]) -> dict[str, Interval]:
+    """Each metric that is stored in the record, or in a record of its own directly under it."""
+    found = {}
+    for name, item in record.items():
+        if f"{name}_ci" in record:
+            found[name] = Interval.read(record, name)
+        elif isinstance(item, Mapping) and "ci" in item:
+            found[name] = Interval.read(item)
+    return found
 
 
 def clopper_pearson(successes: float, trials: int) -> list[float]:

@@ -9,7 +9,7 @@ from probekit.core.console import say
 from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import SAMPLES, SOLUTIONS, SOLVE, withdraw_results, write_records
+from probekit.core.results import SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records
 from probekit.data.grading.accuracy import REFUSED, UNJUDGED
 from probekit.data.options import joined_names
 from probekit.data.problems import Problem
@@ -59,6 +59,7 @@ class Answered(Protocol):
 
 class SolveJob(ResultsJob):
     name, kind = "solve", SOLVE
+    outputs = (SAMPLES, SOLUTIONS, VIEWER)
     recorded: Sequence[str]  # the options that go into the results
     _external: Generator | None = None  # the vLLM or the server that samples
 

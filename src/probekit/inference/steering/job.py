@@ -52,6 +52,7 @@ def _name(intervention: Intervention) -> str:
 
 class SteerJob(ResultsJob):
     name, kind = "steer", STEER
+    outputs = (SAMPLES, RECORDS)
 
     def __init__(self, options: SteerOptions) -> None:
         super().__init__(options.out)

@@ -65,6 +65,7 @@ class EvalJob(ResultsJob):
     """The results are saved after each test, beside those of earlier tests and models."""
 
     name, kind = "eval", EVAL
+    outputs = (REPLIES, RECORDS)
 
     def __init__(self, options: EvalOptions) -> None:
         super().__init__(options.out)

@@ -16,7 +16,7 @@ from probekit.core.errors import ProbekitError, differences
 from probekit.core.files import check_version, read_json, write_json
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, STAGES, TRAIN
+from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, REPLIES, STAGES, TRAIN
 from probekit.data.grading.options import JUDGE
 from probekit.data.overlap import content_digest
 from probekit.inference.monitoring.checks import require_same_weights
@@ -44,6 +44,7 @@ class TrainJob(ResultsJob):
     """Under `accelerate launch` every process runs it, and the first writes the folder."""
 
     name, kind = "train", TRAIN
+    outputs = (REPLIES, STAGES, MODEL, RECIPE)
 
     def __init__(self, options: TrainOptions) -> None:
         super().__init__(options.out)

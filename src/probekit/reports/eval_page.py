@@ -1,13 +1,18 @@
-"""What each test of `eval` found, in a sentence."""
+"""The page of `eval`, and what each test found, in a sentence."""
 
 import math
 from collections import defaultdict
+from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
-from probekit.core.stats.results import interval_of
+from probekit.core.stats.intervals import Interval
 from probekit.papers.evals.results import EvalResults, EvalRun
-from probekit.reports.evals import metric_cell, runs_of, short_names, tests_of
-from probekit.reports.wording import Finding, counted
+from probekit.reports import evals
+from probekit.reports.confidence import confidence_figures
+from probekit.reports.evals import runs_of, short_names, tests_of
+from probekit.reports.page import Figures, Finding, Page, Tables, measurement
+from probekit.reports.wording import Parts, counted, metric_cell
 
 _READABLE = 0.9  # of the replies
 
@@ -54,22 +59,7 @@ def _sentences(test: str, run: EvalRun) -> tuple[str, str]:
     behind = "; ".join(f"{each['label']}: {metric_cell(each, with_count=False)}" for each in (main, *rivals))
     if main["ci"] is None:
         return f"was given too few problems of {test} to tell", behind
-    return claim.sentence.format(claim.words[interval_of(main).sign(about=level) + 1]), behind
-
-
-def eval_finding(results: EvalResults) -> Finding:
-    runs = [(test, *each) for test in tests_of(results) for each in runs_of(results, test).items()]
-    said = [(model, *_sentences(test, run)) for test, model, run in runs]
-    details = [f"{model} {claim}." + (behind and f" {behind}.") for model, claim, behind in said]
-    model, claim, _ = said[0]
-    more = f", with {counted(len(said) - 1, 'more finding')} below" if said[1:] else ""
-    if any(each["parsed"] < _READABLE * each["replies"] for *_, run in runs for each in run["replies"].values()):
-        advice = "many replies could not be read, so raise `--max-new-tokens`, or add `--constrain`."
-    elif len(results["models"]) > 1:
-        advice = "narrow the intervals with a larger `--limit`."
-    else:
-        advice = "add another model, with `--model` and the same `--out`, to see the two side by side."
-    return Finding(_most_accurate(results) or f"{model} {claim}{more}", details, advice)
+    return claim.sentence.format(claim.words[Interval.read(main).sign(about=level) + 1]), behind
 
 
 def _most_accurate(results: EvalResults) -> str | None:
@@ -79,10 +69,50 @@ def _most_accurate(results: EvalResults) -> str | None:
         return None
     names, leads = short_names(results), defaultdict(list)
     for pair in pairs:
-        gap = interval_of(pair["figures"]["accuracy"])
+        gap = Interval.read(pair["figures"]["accuracy"])
         for name, side in ((pair["model"], 1), (pair["minus"], -1)):
             leads[names[name]].append((side * (gap.value or 0), side * gap.sign(among=len(pairs))))
     best = max(sorted(leads), key=lambda name: min(leads[name]))
     how = "and clearly" if all(sign > 0 for _, sign in leads[best]) else "though not clearly"
     accuracy = metric_cell(runs[best]["figures"]["accuracy"], with_count=False)
     return f"{best} is the most accurate, at {accuracy}, {how} ahead of the rest"
+
+
+class EvalPage(Page[EvalResults]):
+    template = Path(__file__).with_name("eval.html")
+    helpers = (evals,)
+
+    def finding(self) -> Finding:
+        runs = [(test, *each) for test in tests_of(self.results) for each in runs_of(self.results, test).items()]
+        said = [(model, *_sentences(test, run)) for test, model, run in runs]
+        details = [f"{model} {claim}." + (behind and f" {behind}.") for model, claim, behind in said]
+        model, claim, _ = said[0]
+        more = f", with {counted(len(said) - 1, 'more finding')} below" if said[1:] else ""
+        if any(each["parsed"] < _READABLE * each["replies"] for *_, run in runs for each in run["replies"].values()):
+            advice = "many replies could not be read, so raise `--max-new-tokens`, or add `--constrain`."
+        elif len(self.results["models"]) > 1:
+            advice = "narrow the intervals with a larger `--limit`."
+        else:
+            advice = "add another model, with `--model` and the same `--out`, to see the two side by side."
+        return Finding(_most_accurate(self.results) or f"{model} {claim}{more}", details, advice)
+
+    def tables(self) -> Tables:
+        metrics = [
+            measurement(run["figures"], model=model, test=test)
+            for model, runs in self.results["models"].items()
+            for test, run in runs.items()
+        ]
+        return {"metrics": metrics}
+
+    def figures(self) -> Figures:
+        results = self.results
+        runs = {name: run["confidence"] for name, run in runs_of(results, "confidence").items() if "confidence" in run}
+        by_tokens = partial(evals.plot_accuracy_and_tokens, results)
+        return {
+            "profile": partial(evals.plot_profile, results),
+            "accuracy_by_tokens": by_tokens if runs_of(results, "accuracy") else None,
+            **confidence_figures([each | {"name": name} for name, run in runs.items() for each in run["sets"]]),
+        }
+
+    def summary(self) -> Parts:
+        return evals.eval_summary(self.results)

@@ -1,7 +1,9 @@
 """The sentences, tables and figure of `steer`."""
 
 from collections.abc import Sequence
+from functools import partial
 from itertools import product
+from pathlib import Path
 from typing import Literal
 
 import numpy as np
@@ -9,9 +11,9 @@ import numpy as np
 from probekit.core.stats.intervals import Interval
 from probekit.core.stats.results import interval_of
 from probekit.inference.steering.results import Effect, Measure, Metrics, SteerResults
-from probekit.reports.evals import with_unjudged
+from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREY, GUIDE, error_line, legend_below, panels
-from probekit.reports.wording import Finding, Parts, Rows, bracketed, listed, number
+from probekit.reports.wording import Parts, Rows, bracketed, listed, number, with_unjudged
 
 _NAMES: dict[Measure, str] = {
     "accuracy": "accuracy",
@@ -114,12 +116,6 @@ def steer_finding(results: SteerResults) -> Finding:
     return Finding("Steering has no clear effect on accuracy", details, advice)
 
 
-def steer_summary(results: SteerResults) -> Parts:
-    finding = steer_finding(results)
-    table: Parts = ["", difference_rows(results, len(_UNITS))] if results["effects"] else []
-    return [f"{finding.headline}.", *finding.details, *table]
-
-
 def plot_steering(results: SteerResults) -> np.ndarray:
     kinds = list(dict.fromkeys(each["intervention"] for each in results["effects"]))
     by_kind = [[each for each in results["effects"] if each["intervention"] == kind] for kind in kinds]
@@ -142,3 +138,29 @@ def plot_steering(results: SteerResults) -> np.ndarray:
         panel.set_ylabel(f"change in\n{name}")
     legend_below(axes)
     return axes
+
+
+class SteerPage(Page[SteerResults]):
+    template = Path(__file__).with_name("steer.html")
+
+    def finding(self) -> Finding:
+        return steer_finding(self.results)
+
+    def tables(self) -> Tables:
+        effects = [measurement(self.results["plain"], intervention=None, strength=0.0, of="plain")]
+        for each in self.results["effects"]:
+            for name in ("steered", "random", "minus_plain", "minus_random", "random_minus_plain"):
+                effects.append(
+                    measurement(each[name], intervention=each["intervention"], strength=each["strength"], of=name)
+                )
+        return {"effects": effects}
+
+    def figures(self) -> Figures:
+        return {"steering": partial(plot_steering, self.results) if self.results["effects"] else None}
+
+    def summary(self) -> Parts:
+        finding = steer_finding(self.results)
+        table: Parts = ["", difference_rows(self.results, len(_UNITS))] if self.results["effects"] else []
+        return [f"{finding.headline}.", *finding.details, *table]
+
+    shift_sentence, difference_rows, level_rows = map(staticmethod, (shift_sentence, difference_rows, level_rows))

@@ -1,21 +1,24 @@
 """The totals, tables and figures of `solve`."""
 
+from functools import cached_property, partial
+from pathlib import Path
+
 import numpy as np
 
-from probekit.core.stats.results import interval_of
+from probekit.core.files import read_json
+from probekit.core.results import VIEWER
 from probekit.core.vocabulary import LOOP
 from probekit.inference.solving.results import (
-    PLAIN_LOOP,
     LoopResults,
     Performance,
     SolveResults,
     StrategyComparison,
     performance_of,
 )
-from probekit.reports import style
-from probekit.reports.evals import metric_cell, parsed_rows, with_unjudged
+from probekit.reports import style, viewer
+from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREY, RED, error_line, explain, legend_below, panels
-from probekit.reports.wording import Parts, Rows, bracketed, number, signed
+from probekit.reports.wording import MORE_PROBLEMS, Parts, Rows, bracketed, counted, number, signed, with_unjudged
 
 _CERTAINTY_NAMES = {"assurance": "agreement weighted by the probe", "agreement": "agreement alone"}
 
@@ -72,60 +75,6 @@ def _performance_cells(point: Performance) -> list[str]:
     return [number(tokens.value, ",.0f"), with_unjudged(bracketed(accuracy), point), difference]
 
 
-def solve_summary(results: SolveResults) -> Parts:
-    parts: Parts = [*totals(results)]
-    if comparison := results["comparison"]:
-        kind = "calibration problems" if comparison["on"] == "calibration" else "problems"
-        parts += ["", f"On the {comparison['problems']} {kind}:", strategy_rows(results, comparison)]
-    return parts + (["", rule_rows(results)] if results["rules"] else [])
-
-
-def loop_rows(results: LoopResults, with_matched: bool = True) -> Rows:
-    compared = results["loop"]["rows"] + (results["loop"].get("matched", []) if with_matched else [])
-    gated = "from_plain_loop" in compared[0]
-    rows: Rows = [["strategy", "tokens", "accuracy", f"minus the {compared[0]['name']}", *["minus the loop"] * gated]]
-    for place, row in enumerate(compared):
-        metrics = [row["accuracy"], row["difference"] if place else None]
-        metrics += [None if row["name"] == PLAIN_LOOP else row["from_plain_loop"]] if gated else []
-        cells = (metric_cell(each, with_count=False) for each in metrics)
-        rows.append([row["name"], number(row["tokens"]["value"], ",.0f"), *cells])
-    return rows
-
-
-def variant_rows(results: LoopResults, with_plans: bool = True) -> Rows:
-    variants = results["loop"]["variants"]
-    plans = [{"plan": each["plans"]} if with_plans and "plans" in each else {} for each in variants.values()]
-
-    def listed(counts: dict[str, int]) -> str:
-        return ", ".join(f"{count} {name}" for name, count in counts.items()) or "-"
-
-    return [
-        ["", *variants],
-        ["Outcomes", *(listed(each["outcomes"]) for each in variants.values())],
-        ["Accuracy when accepted", *(metric_cell(each["accepted"]) for each in variants.values())],
-        ["Verdicts", *(listed(each["verdicts"]) for each in variants.values())],
-        *parsed_rows([own | each["replies"] for own, each in zip(plans, variants.values(), strict=True)]),
-    ]
-
-
-def checker_rows(results: LoopResults) -> Rows:
-    """Empty if no verdict could be read."""
-    rows: Rows = [
-        [
-            each["name"],
-            *(metric_cell(metric, with_count=False) for metric in (each["precision"], each["recall"], each["auc"])),
-        ]
-        for each in results["loop"].get("checkers", ())
-    ]
-    return rows and [["checker", "precision", "recall", "AUC"], *rows]
-
-
-def loop_summary(results: LoopResults) -> Parts:
-    compared: Parts = ["", loop_rows(results, with_matched=bool(results["probe"]))] if results["graded"] else []
-    checked: Parts = ["", rows] if results["probe"] and (rows := checker_rows(results)) else []
-    return [*totals(results), *compared, *checked, "", variant_rows(results, with_plans=False)]
-
-
 def plot_accuracy_by_tokens(results: SolveResults, comparison: StrategyComparison) -> np.ndarray:
     axes = panels(1, 1, 7, 4.2)
     curves = [(strategy_name(each["name"]), each["name"], each["points"]) for each in comparison["strategies"]]
@@ -163,16 +112,65 @@ def plot_risk_by_coverage(results: SolveResults, comparison: StrategyComparison)
     return axes
 
 
-def plot_loop(results: LoopResults) -> np.ndarray:
-    rows = results["loop"]["rows"]
-    axes = panels(1, 2, 4, 0.3 * len(rows) + 0.3, sharey=True, width_ratios=(3, 2))
-    for place, row in enumerate(rows):
-        colour, marker = style.LOOP_ROWS[row["kind"]]
-        value, *bounds = interval_of(row["accuracy"]).numbers()
-        axes[0, 0].plot(value, place, marker, color=colour, clip_on=False)
-        axes[0, 0].plot(bounds, [place] * 2, color=colour, linewidth=1.2)
-        axes[0, 1].barh(place, row["tokens"]["value"], 0.5, color=colour)
-    axes[0, 0].set_yticks(range(len(rows)), [row["name"] for row in rows])
-    axes[0, 0].set(xlabel="accuracy, with its 95% interval", xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
-    axes[0, 1].set_xlabel("tokens sampled for a problem")
-    return axes
+class SolvePage(Page[SolveResults]):
+    template = Path(__file__).with_name("solve.html")
+
+    def finding(self) -> Finding:
+        details, comparison = totals(self.results), self.results["comparison"]
+        if not comparison:
+            advice = (
+                "read `solutions.jsonl`. To compare strategies, give new problems with references, and no `--stop`."
+            )
+            return Finding(
+                f"{self.results['answered']:,} of {counted(self.results['problems'], 'problem')} got an answer",
+                details,
+                advice,
+            )
+        last = {each["name"]: performance_of(each["points"][-1]) for each in comparison["strategies"]}
+        last.pop("pass@N", None)
+        # Each accuracy leaves out its own unjudged answers, so the paired difference must agree.
+        ahead = [each for each in last if each == "majority" or (last[each][2].value or 0) > 0]
+        name = max(ahead, key=lambda each: (last[each][0].value or 0, each == "majority"))
+        accuracy, _, gap = last[name]
+        if accuracy.value is None:
+            return Finding("No answer could be judged", details, "check the references, or give `--judge`.")
+        if name == "majority":
+            headline = f"No strategy beat a majority vote, whose accuracy is {bracketed(accuracy)}"
+            return Finding(headline, details, "use `--strategy majority`, which needs no probe.")
+        clear = gap.sign(among=len(last) - 1) > 0
+        lead = f"It leads a majority vote by {signed(gap)}, which {'is clear' if clear else 'may be chance'}."
+        use = "sample once, with `--samples 1`." if name == "pass@1" else f"use `--strategy {name}`."
+        headline = f"{name} is the most accurate strategy, at {bracketed(accuracy)}"
+        return Finding(headline, [lead, *details], use if clear else MORE_PROBLEMS)
+
+    def tables(self) -> Tables:
+        comparison = self.results["comparison"]
+        strategies = [
+            measurement(point, strategy=each["name"], samples=point["samples"])
+            for each in (comparison["strategies"] if comparison else ())
+            for point in each["points"]
+        ]
+        rules = [
+            measurement(rule["measured"], "coverage", rule=rule["name"], threshold=rule["threshold"])
+            for rule in self.results["rules"]
+            if rule["measured"]
+        ]
+        return {"strategies": strategies, "rules": rules}
+
+    def figures(self) -> Figures:
+        comparison = self.results["comparison"]
+        plots = {"accuracy_by_tokens": plot_accuracy_by_tokens, "risk_by_coverage": plot_risk_by_coverage}
+        return {name: partial(plot, self.results, comparison) if comparison else None for name, plot in plots.items()}
+
+    def summary(self) -> Parts:
+        parts: Parts = [*totals(self.results)]
+        if comparison := self.results["comparison"]:
+            kind = "calibration problems" if comparison["on"] == "calibration" else "problems"
+            parts += ["", f"On the {comparison['problems']} {kind}:", strategy_rows(self.results, comparison)]
+        return parts + (["", rule_rows(self.results)] if self.results["rules"] else [])
+
+    @cached_property
+    def traces(self) -> list[viewer.TracePanel]:
+        return viewer.sample_panels(read_json(self.folder / VIEWER)["traces"])
+
+    strategy_rows, rule_rows = staticmethod(strategy_rows), staticmethod(rule_rows)

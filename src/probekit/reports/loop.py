@@ -1,0 +1,107 @@
+"""The page of `solve --strategy loop`."""
+
+from pathlib import Path
+
+import numpy as np
+
+from probekit.core.stats.intervals import Interval
+from probekit.inference.solving.results import PLAIN_LOOP, LoopResults
+from probekit.reports.evals import parsed_rows
+from probekit.reports.page import Figures, Finding, Page, Tables, measurement
+from probekit.reports.pages.solve import totals
+from probekit.reports.style import BLUE, GREY, ORANGE, panels
+from probekit.reports.wording import MORE_PROBLEMS, Parts, Rows, bracketed, metric_cell, number, signed
+
+_MARKS = {"loop": (BLUE, "o"), "sampling": (ORANGE, "s"), "oracle": (GREY, "D")}
+
+
+class LoopPage(Page[LoopResults]):
+    template = Path(__file__).with_name("loop.html")
+
+    def finding(self) -> Finding:
+        details, rows = totals(self.results), self.results["loop"]["rows"]
+        if not self.results["graded"]:
+            advice = "read `solutions.jsonl`. To compare the loop with a vote, give new problems with references."
+            return Finding(
+                f"The loop answered {self.results['answered']:,} of {self.results['problems']:,}", details, advice
+            )
+        votes = [row for row in (*self.results["loop"].get("matched", []), *rows) if row["name"].startswith("majority")]
+        cost = rows[0]["tokens"]["value"] or 0
+        vote = min(votes, key=lambda row: abs((row["tokens"]["value"] or 0) - cost))
+        spent = vote["tokens"]["value"] or 0
+        at = "at equal tokens" if abs(spent - cost) <= cost / 10 else f"at {spent:,.0f} tokens to its {cost:,.0f}"
+        gap = Interval.read(vote["difference"])
+        name, accuracy = vote["name"].partition(",")[0], bracketed(Interval.read(vote["accuracy"]))
+        details.append(f"The {name} scores {accuracy}, which is {signed(gap)} against the {rows[0]['name']}.")
+        if gap.sign() > 0:
+            return Finding(f"A majority vote beats the loop, {at}", details, "use `--strategy majority`.")
+        if gap.sign() < 0:
+            advice = "find which of its roles earn their tokens, with `--ablations`."
+            return Finding(f"The loop beats a majority vote, {at}", details, advice)
+        return Finding(f"This run can't tell the loop from a majority vote, {at}", details, MORE_PROBLEMS)
+
+    def tables(self) -> Tables:
+        return {"strategies": [measurement(row, strategy=row["name"]) for row in self.results["loop"]["rows"]]}
+
+    def figures(self) -> Figures:
+        return {"accuracy_by_tokens": self._plot if self.results["graded"] else None, "risk_by_coverage": None}
+
+    def summary(self) -> Parts:
+        compared: Parts = (
+            ["", self.loop_rows(with_matched=bool(self.results["probe"]))] if self.results["graded"] else []
+        )
+        checked: Parts = ["", rows] if self.results["probe"] and (rows := self.checker_rows()) else []
+        return [*totals(self.results), *compared, *checked, "", self.variant_rows(with_plans=False)]
+
+    def loop_rows(self, with_matched: bool = True) -> Rows:
+        compared = self.results["loop"]["rows"] + (self.results["loop"].get("matched", []) if with_matched else [])
+        gated = "from_plain_loop" in compared[0]
+        rows: Rows = [
+            ["strategy", "tokens", "accuracy", f"minus the {compared[0]['name']}", *["minus the loop"] * gated]
+        ]
+        for place, row in enumerate(compared):
+            metrics = [row["accuracy"], row["difference"] if place else None]
+            metrics += [None if row["name"] == PLAIN_LOOP else row["from_plain_loop"]] if gated else []
+            cells = (metric_cell(each, with_count=False) for each in metrics)
+            rows.append([row["name"], number(row["tokens"]["value"], ",.0f"), *cells])
+        return rows
+
+    def variant_rows(self, with_plans: bool = True) -> Rows:
+        variants = self.results["loop"]["variants"]
+        plans = [{"plan": each["plans"]} if with_plans and "plans" in each else {} for each in variants.values()]
+
+        def listed(counts: dict[str, int]) -> str:
+            return ", ".join(f"{count} {name}" for name, count in counts.items()) or "-"
+
+        return [
+            ["", *variants],
+            ["Outcomes", *(listed(each["outcomes"]) for each in variants.values())],
+            ["Accuracy when accepted", *(metric_cell(each["accepted"]) for each in variants.values())],
+            ["Verdicts", *(listed(each["verdicts"]) for each in variants.values())],
+            *parsed_rows([own | each["replies"] for own, each in zip(plans, variants.values(), strict=True)]),
+        ]
+
+    def checker_rows(self) -> Rows:
+        """Empty if no verdict could be read."""
+        rows: Rows = [
+            [
+                each["name"],
+                *(metric_cell(metric, with_count=False) for metric in (each["precision"], each["recall"], each["auc"])),
+            ]
+            for each in self.results["loop"].get("checkers", ())
+        ]
+        return rows and [["checker", "precision", "recall", "AUC"], *rows]
+
+    def _plot(self) -> np.ndarray:
+        rows = self.results["loop"]["rows"]
+        axes = panels(1, 2, 4, 0.3 * len(rows) + 0.3, sharey=True, width_ratios=(3, 2))
+        for place, row in enumerate(rows):
+            colour, marker = _MARKS[row["kind"]]
+            value, *bounds = Interval.read(row["accuracy"]).numbers()
+            axes[0, 0].plot(value, place, marker, color=colour, clip_on=False)
+            axes[0, 0].plot(bounds, [place] * 2, color=colour, linewidth=1.2)
+            axes[0, 1].barh(place, row["tokens"]["value"], 0.5, color=colour)
+        axes[0, 0].set_yticks(range(len(rows)), [row["name"] for row in rows])
+        axes[0, 0].set(xlabel="accuracy, with its 95% interval", xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
+        axes[0, 1].set_xlabel("tokens sampled for a problem")
+        return axes
