@@ -12,8 +12,9 @@ from typing import Any, TypedDict
 
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, exclusive, read_json, write_bytes, write_json
+from probekit.store.migrations.results import RESULTS_VERSION, upgraded
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 1  # of the files beside results.json
 PROBE, COMPARISON, SOLVE, EVAL, TRAIN = "probe", "comparison", "solve", "eval", "train"  # the kinds of results
 LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
 STACKED_PROBE, STEER, TARGET = "stacked-probe", "steer", "target"
@@ -57,8 +58,8 @@ def read_results(folder: Path) -> dict[str, Any]:
     results = read_json(folder / _RESULTS)
     if not isinstance(results, dict) or not {"kind", "format_version"} <= results.keys():
         raise ProbekitError(f"probekit did not write {folder / _RESULTS}. Give the --out folder of `probekit probe`.")
-    check_version(results, FORMAT_VERSION, folder / _RESULTS)
-    return results
+    check_version(results, RESULTS_VERSION, folder / _RESULTS)
+    return upgraded(results)
 
 
 def is_newer_than_results(path: Path, folder: Path) -> bool:
@@ -66,7 +67,7 @@ def is_newer_than_results(path: Path, folder: Path) -> bool:
 
 
 def write_results(folder: Path, kind: str, results: Mapping[str, Any]) -> dict[str, Any]:
-    write_json(folder / _RESULTS, {"format_version": FORMAT_VERSION, "kind": kind, **results})
+    write_json(folder / _RESULTS, {"format_version": RESULTS_VERSION, "kind": kind, **results})
     return read_results(folder)
 
 
