@@ -4,7 +4,7 @@ import re
 import pytest
 
 from probekit.core.errors import ProbekitError
-from probekit.data import tables
+from probekit.data import text
 from probekit.data.options import SetOptions
 from probekit.data.problems import question_hash
 from probekit.data.sets import load_problems, set_names
@@ -74,7 +74,7 @@ def test_mistakes_name_their_cause(save, name, content, message):
 
 
 def test_a_line_past_the_limit_is_refused(save, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_LINE", 20)
+    monkeypatch.setattr(text, "MAX_LINE", 20)
     with pytest.raises(ProbekitError, match="line 1: longer than the limit"):
         load_problems(str(save("a.jsonl", JSONL)))
 

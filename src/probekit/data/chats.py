@@ -9,7 +9,7 @@ from probekit.core.console import warn
 from probekit.data.columns import BESIDE_A_CHAT, QUESTION, Columns, headings, is_chat, is_one_text
 from probekit.data.context import cell_text
 from probekit.data.memory import MemoryTable
-from probekit.data.rows import Row, follow
+from probekit.data.records import Record, follow
 from probekit.data.tables import read_rows
 from probekit.data.turns import read_turns
 
@@ -20,15 +20,18 @@ _OF_A_REQUEST = {"tools": "tools", "functions": "tools", "instructions": "system
 
 
 def plain_rows(
-    rows: Iterable[Row], replies: Sequence[str], question: str | None = None, requests: Path | MemoryTable | None = None
-) -> Iterator[Row]:
+    rows: Iterable[Record],
+    replies: Sequence[str],
+    question: str | None = None,
+    requests: Path | MemoryTable | None = None,
+) -> Iterator[Record]:
     """`replies` names the columns that may hold a reply, and a chat's goes into the first if they are empty.
 
     `question` is the column that the user named, and `requests` has the questions of a batch's output.
     """
     asked = _by_id(requests) if requests else {}
 
-    def with_question(row: Row) -> Row:
+    def with_question(row: Record) -> Record:
         if requests:
             if (name := str(row.cells["custom_id"])) not in asked:
                 raise row.error(f"{requests} has no request {name!r}. Give the file that this batch was made from.")
@@ -56,7 +59,7 @@ def plain_rows(
         warn(f"left out {len(failed)} request(s) of the batch that failed, the first at {failed[0]}.")
 
 
-def _unchat(row: Row, replies: Sequence[str], question: str | None) -> Row:
+def _unchat(row: Record, replies: Sequence[str], question: str | None) -> Record:
     """A row's own question and response come before its chat's. If the chat asks that question, the rest counts."""
     cells = _with_whole_chat(replace(row, cells=_request_cells(row.cells)), replies, question)
     filled = Columns(replace(row, cells={name: cell for name, cell in cells.items() if cell not in (None, "")}))
@@ -101,7 +104,7 @@ def _request_cells(cells: dict[str, Any]) -> dict[str, Any]:
     return cells | {name: body[key] for key, name in _OF_A_REQUEST.items() if body.get(key)}
 
 
-def _with_whole_chat(row: Row, replies: Sequence[str], question: str | None) -> dict[str, Any]:
+def _with_whole_chat(row: Record, replies: Sequence[str], question: str | None) -> dict[str, Any]:
     """A response that is itself some turns, with tool calls or thinking in them, is joined to its prompt."""
     columns = Columns(row)
     reply = columns.find(*replies)
@@ -115,7 +118,7 @@ def _with_whole_chat(row: Row, replies: Sequence[str], question: str | None) -> 
     return {key: cell for key, cell in row.cells.items() if key != reply} | {name: [*asked, *turns]}
 
 
-def chat_parts(row: Row, chat: list[Any], name: str) -> dict[str, Any]:
+def chat_parts(row: Record, chat: list[Any], name: str) -> dict[str, Any]:
     """Its last user's turn as `question`, and any `system`, `history`, `tool_turns` and `reply`.
 
     `history` comes before the question, and `tool_turns` after it. A reply may have `reasoning` and `tool_calls`.
@@ -143,7 +146,7 @@ def _reply_parts(turn: dict[str, Any], name: str) -> dict[str, Any]:
     return {name: turn["content"]} | {column: turn[key] for key, column in _OF_A_REPLY.items() if key in turn}
 
 
-def _batch_answers(row: Row) -> list[dict[str, Any]]:
+def _batch_answers(row: Record) -> list[dict[str, Any]]:
     """The cells of each choice. There are none if the request failed."""
     response = row.cells.get("response") or {}
     if row.cells.get("error") or not response or response.get("status_code", 200) != 200:
@@ -169,8 +172,8 @@ def _batch_answers(row: Row) -> list[dict[str, Any]]:
     return answers
 
 
-def _by_id(path: Path | MemoryTable) -> dict[str, Row]:
-    asked: dict[str, Row] = {}
+def _by_id(path: Path | MemoryTable) -> dict[str, Record]:
+    asked: dict[str, Record] = {}
     for row in plain_rows(read_rows(path, headings(None)), WORKED):
         if (name := Columns(row).text("custom_id", "id", "problem_id")) is None or name in asked:
             raise row.error("each request needs a custom_id of its own.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from probekit.core.digests import digest
 from probekit.data.columns import Columns
 from probekit.data.problems import question_hash
-from probekit.data.rows import follow
+from probekit.data.records import follow
 
 _WRONG = ("incorrect_answer_{}", "distractor{}")  # GPQA and SciQ, which always give the right option first
 _SEPARATE = ("{}", "option_{}", "choice_{}", "op{}")

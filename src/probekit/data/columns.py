@@ -7,8 +7,8 @@ from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from probekit.data.rows import Row, fold
-from probekit.data.tables import parse_json
+from probekit.data.records import Record, fold
+from probekit.data.text import parse_json
 
 # In order of preference.
 BESIDE_A_CHAT = ("question", "problem", "question_text", "problem_text", "query", "instruction", "input", "prompt")
@@ -28,7 +28,7 @@ _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_STRING},?\s*)*+\]")
 class Columns:
     """Hands out the cells of a row by name, and keeps the others in `rest`."""
 
-    def __init__(self, row: Row, exact: bool = False) -> None:
+    def __init__(self, row: Record, exact: bool = False) -> None:
         self.row = row
         self.rest = dict(row.cells)
         self.read_as: dict[str, str] = {}  # the column of the question, the reference and so on

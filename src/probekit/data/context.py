@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from probekit.data.columns import Columns
-from probekit.data.rows import fold
+from probekit.data.records import fold
 
 CONTEXT_COLUMNS = "context_columns"  # the key in `extra` of the columns that the question begins with
 NO_CONTEXT = "none"

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from probekit.core.errors import ProbekitError, missing_extra
-from probekit.data.rows import Row
-from probekit.data.tables import json_cells
+from probekit.data.records import Record
+from probekit.data.text import json_cells
 
 _SUBJECTS = (
     *("algebra", "counting_and_probability", "geometry", "intermediate_algebra", "number_theory"),
@@ -40,7 +40,7 @@ def is_laid_out_for_the_hub(folder: Path) -> bool:
     return any(name == "readme.md" or any(map(_SPLIT.fullmatch, re.split("[^a-z]", name))) for name in names)
 
 
-def hub_rows(source: str) -> Iterator[Row]:
+def hub_rows(source: str) -> Iterator[Record]:
     """The rows of `name[:split]` or `owner/name[:config][:split]`."""
     name, *parts = source.split(":")
     if len(parts) > (1 if name.lower() in NAMED else 2):
@@ -56,7 +56,7 @@ def hub_rows(source: str) -> Iterator[Row]:
     yield from _load(source, str(Path(name).expanduser()) if name[0] == "~" else name, config or None, split)
 
 
-def _load(source: str, repository: str, config: str | None, split: str) -> Iterator[Row]:
+def _load(source: str, repository: str, config: str | None, split: str) -> Iterator[Record]:
     try:
         import datasets
     except ImportError:
@@ -76,4 +76,4 @@ def _load(source: str, repository: str, config: str | None, split: str) -> Itera
     classes = {name: kind.names for name, kind in features.items() if isinstance(kind, datasets.ClassLabel)}
     for number, record in enumerate(table, 1):
         named = {name: names[record[name]] for name, names in classes.items() if record[name] not in (None, -1)}
-        yield Row(f"{source}, row {number}", json_cells(record | named))
+        yield Record(f"{source}, row {number}", json_cells(record | named))

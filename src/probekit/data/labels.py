@@ -23,7 +23,7 @@ _MISSING = ("", "nan", "na", "n/a", "#n/a", "null", "none")
 
 
 @dataclass(frozen=True)
-class OwnLabels:
+class LabelColumn:
     column: str
     kind: LabelKind
     positive: tuple[str, ...]  # the classes that count as positive, if it is binary
@@ -31,7 +31,7 @@ class OwnLabels:
     values: Mapping[str, bool | float | str]
 
 
-def read_labels(path: Path | MemoryTable, column: str, positive: Sequence[str] | None) -> OwnLabels:
+def read_labels(path: Path | MemoryTable, column: str, positive: Sequence[str] | None) -> LabelColumn:
     """A row whose label is empty is left out."""
     texts: dict[str, str] = {}
     keys, seen = set(), None
@@ -51,7 +51,7 @@ def read_labels(path: Path | MemoryTable, column: str, positive: Sequence[str] |
     return interpret_labels(texts, "problem_id" if keys == {"problem_id"} else "id", column, positive)
 
 
-def interpret_labels(texts: Mapping[str, str], key: str, column: str, positive: Sequence[str] | None) -> OwnLabels:
+def interpret_labels(texts: Mapping[str, str], key: str, column: str, positive: Sequence[str] | None) -> LabelColumn:
     """As two classes, as numbers, or as several classes. Classes match in any letter case."""
     chosen = list(map(_class, positive or ["true"]))
     texts = _without_missing(texts, chosen)
@@ -64,16 +64,16 @@ def interpret_labels(texts: Mapping[str, str], key: str, column: str, positive: 
         raise ProbekitError(f"{column} has no class {unknown[0]!r} for --positive. Its classes are: {listed}.")
     if positive or counts.keys() <= {"true", "false"}:
         values = {name: each in chosen for name, each in classes.items()}
-        return OwnLabels(column, "binary", tuple(positive or chosen), key, values)
+        return LabelColumn(column, "binary", tuple(positive or chosen), key, values)
     if (numbers := _numbers(texts, column)) and len(set(numbers.values())) > 2:
-        return OwnLabels(column, "number", (), key, numbers)
+        return LabelColumn(column, "number", (), key, numbers)
     if numbers or not 2 < len(counts) <= MOST_CLASSES:
         raise ProbekitError(
             f"{column} has {len(counts)} class(es) that are not all true/false, 1/0 or yes/no: {listed}. Name those "
             f"that count as positive with --positive. Without it, a label needs numbers, or 3 to {MOST_CLASSES} names."
         )
     spelling = {classes[name]: text.strip() for name, text in reversed(list(texts.items()))}
-    return OwnLabels(column, "classes", (), key, {name: spelling[each] for name, each in classes.items()})
+    return LabelColumn(column, "classes", (), key, {name: spelling[each] for name, each in classes.items()})
 
 
 def _without_missing(texts: Mapping[str, str], positive: Sequence[str]) -> dict[str, str]:
@@ -125,3 +125,6 @@ def read_scores(paths: Sequence[Path | MemoryTable], column: str) -> dict[str, f
     if not scores:
         raise ProbekitError(f"--scores holds no numbers in {column!r}. Name another column with --score-column.")
     return scores
+
+
+OwnLabels = LabelColumn  # its former name

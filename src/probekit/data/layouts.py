@@ -16,9 +16,9 @@ from probekit.data.context import take_context
 from probekit.data.logs import Logs
 from probekit.data.options import ColumnOptions, PromptOptions
 from probekit.data.problems import ALIASES, exact_question, question_hash
-from probekit.data.prompts import named_columns, own_system, own_tools
+from probekit.data.prompts import named_columns, system_message, tool_definitions
+from probekit.data.records import Record, fold, follow
 from probekit.data.references import are_parts, final_reference, is_missing
-from probekit.data.rows import Row, fold, follow
 from probekit.data.sheets import DateCell
 
 # 2,5 or 1.250, but not 1,250.
@@ -50,7 +50,13 @@ class ProblemIds:
     def prompt(self, asked: Asked, extra: Mapping[str, Any]) -> str:
         """A digest of all that the model is given."""
         named = [extra[name] for template in self._templates for name in named_columns(template, extra)]
-        parts = [sorted(asked.choices), own_system(extra), extra.get("history") or None, own_tools(extra), named]
+        parts = [
+            sorted(asked.choices),
+            system_message(extra),
+            extra.get("history") or None,
+            tool_definitions(extra),
+            named,
+        ]
         return digest(exact_question(asked.question), json.dumps(parts))
 
     def identity(self, asked: Asked, extra: Mapping[str, Any]) -> str:
@@ -64,7 +70,7 @@ class ProblemIds:
         return identity
 
 
-def flattened(rows: Iterable[Row], named: Sequence[str | None], as_problems: bool) -> Iterator[Row]:
+def flattened(rows: Iterable[Record], named: Sequence[str | None], as_problems: bool) -> Iterator[Record]:
     """Other tools' records become plain rows, and each dotted path that the user `named` becomes a column."""
     logs = Logs(as_problems)
     for row in rows:
@@ -77,7 +83,7 @@ def flattened(rows: Iterable[Row], named: Sequence[str | None], as_problems: boo
             yield replace(plain, cells=plain.cells and plain.cells | chosen, origins=origins)
 
 
-def _followed(row: Row, paths: Iterable[str | None]) -> dict[str, Any]:
+def _followed(row: Record, paths: Iterable[str | None]) -> dict[str, Any]:
     """A path whose last step is missing in some rows is empty there, like a column."""
     found = {}
     for path in filter(None, paths):
@@ -94,7 +100,7 @@ def _followed(row: Row, paths: Iterable[str | None]) -> dict[str, Any]:
     return found
 
 
-def _unnested(row: Row) -> Row:
+def _unnested(row: Record) -> Record:
     if isinstance(follow(row.cells, _NESTED["question"]), str):
         return replace(row, cells=row.cells | {k: follow(row.cells, v) for k, v in _NESTED.items()}, origins=_NESTED)
     return replace(row, cells=row.cells | _followed(row, (name for name in ANSWER if "." in name)))

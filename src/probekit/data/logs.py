@@ -10,12 +10,13 @@ from string import ascii_uppercase
 from typing import Any
 
 from probekit.core.errors import ProbekitError
+from probekit.data.adapters.verl import without_dated_header
 from probekit.data.chats import chat_parts
 from probekit.data.choices import listed_choices
 from probekit.data.columns import QUESTION, Columns, is_chat, take_question
 from probekit.data.context import is_usual_context
-from probekit.data.rows import Row, follow
-from probekit.data.tables import read_text
+from probekit.data.records import Record, follow
+from probekit.data.text import read_text
 from probekit.data.thinking import find_thinking
 
 _AROUND = ("system", "history", "tool_turns")  # the parts of a chat around its question
@@ -27,10 +28,6 @@ _LIKELIHOODS = (
 # What a chat template leaves once its special tokens are stripped. Only some begin a line with each role.
 _TURNS = r"user\n+(?P<user>.*?)\n?(?:assistant|model)\n+(?P<lead>(?:</?\w+>\s*)*)"
 _STRIPPED_CHATS = [re.compile(rf"(?:system\n+(?P<system>.*?){gap})?{_TURNS}", re.S) for gap in ("\n", "")]
-# What the templates of Llama 3 and SmolLM3 write before a system message, and would write again.
-_DATED_HEADER = re.compile(
-    r"\A(?:## Metadata\s+)?(?:[\w ]+: .*\n)*?Today(?:'s)? Date: .*\n*(?:Reasoning Mode: (\S+)\s*)?(?:## Custom \w+\s*)?"
-)
 
 
 @dataclass
@@ -51,7 +48,7 @@ class Logs:
         self._as_problems = as_problems
         self._filters: dict[Path | None, str] = {}
 
-    def rows(self, row: Row) -> Iterator[Row] | None:
+    def rows(self, row: Record) -> Iterator[Record] | None:
         """None if no tool wrote this row. A row without cells stands for one that is left out."""
         cells = row.cells
         if isinstance(cells.get("doc"), dict) and {"resps", "arguments"} <= cells.keys():
@@ -78,7 +75,7 @@ class Logs:
                 f"another form ({error!r:.60}). Give the file as the tool wrote it."
             ) from None
 
-    def _plain(self, row: Row, record: _Record) -> Iterator[Row]:
+    def _plain(self, row: Record, record: _Record) -> Iterator[Record]:
         row = replace(row, origins=record.origins, semicolons=False)
         if self._as_problems:
             return iter([replace(row, cells=record.problem)])
@@ -90,7 +87,7 @@ class Logs:
         return (replace(row, cells=record.problem | sample, warnings=warnings) for sample in record.samples)
 
 
-def _left_out(row: Row, why: str) -> Iterator[Row]:
+def _left_out(row: Record, why: str) -> Iterator[Record]:
     return iter([replace(row, cells={}, warnings=(why,))])
 
 
@@ -98,7 +95,7 @@ def _label(score: Any) -> bool | None:
     return bool(score) if isinstance(score, int | float) and score in (0, 1) else None
 
 
-def _lm_eval(row: Row) -> _Record:
+def _lm_eval(row: Record) -> _Record:
     cells, doc = row.cells, Columns(replace(row, cells=row.cells["doc"]))
     arguments = cells["arguments"]
     prompt, settings = list(arguments["gen_args_0"].values() if isinstance(arguments, dict) else arguments[0])[:2]
@@ -163,12 +160,12 @@ def _adds_bos(summary: dict[str, Any]) -> bool | None:
     return "gemma" in str(arguments.get("pretrained")).lower() if is_off else None
 
 
-def _as_sent(row: Row, chat: list[Any]) -> dict[str, Any]:
+def _as_sent(row: Record, chat: list[Any]) -> dict[str, Any]:
     parts = chat_parts(row, chat, "the chat")
     return {"sent_message": parts["question"]} | {name: parts[name] for name in _AROUND if name in parts}
 
 
-def _inspect(row: Row) -> _Record:
+def _inspect(row: Record) -> _Record:
     cells = _with_attachments(row.cells, row.cells.get("attachments") or {})
     given, messages = cells["input"], cells.get("messages") or []
     asked = _as_sent(row, given) if is_chat(given) else {"sent_message": given}
@@ -209,7 +206,7 @@ def _with_attachments(value: Any, attachments: dict[str, str]) -> Any:
     return attachments.get(value.removeprefix("attachment://"), value) if is_link else value
 
 
-def _lighteval(row: Row) -> _Record:
+def _lighteval(row: Record) -> _Record:
     doc, output = row.cells["doc"], row.cells["model_response"]
     golds = [doc["choices"][index] for index in _listed(doc["gold_index"])] if doc.get("choices") else []
     golds = [str(each).strip() for gold in golds for each in _listed(gold)]
@@ -234,7 +231,7 @@ def _listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
-def _verl(row: Row) -> _Record:
+def _verl(row: Record) -> _Record:
     cells = dict(row.cells)
     text, response, score = cells.pop("input"), cells.pop("output"), cells.pop("score")
     chat = next(filter(None, (pattern.fullmatch(text) for pattern in _STRIPPED_CHATS)), None)
@@ -256,12 +253,7 @@ def _verl(row: Row) -> _Record:
     return _Record(problem, [sample], origins)
 
 
-def without_dated_header(system: str | None) -> str | None:
-    """The system message in a template's system turn. SmolLM3 takes its switch from that message."""
-    return _DATED_HEADER.sub(lambda header: "/no_think " * (header[1] == "/no_think"), system or "").strip() or None
-
-
-def _helm(row: Row) -> _Record:
+def _helm(row: Record) -> _Record:
     cells = row.cells
     instance, request, references = cells["instance"], cells["request"], cells["instance"]["references"]
     given = instance["input"]

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from probekit.data.columns import ANSWER, Columns
 from probekit.data.context import cell_text
+from probekit.data.records import Record, fold
 from probekit.data.references import final_reference
 from probekit.data.responses import PREDICTION, RESPONSE, steps_column
-from probekit.data.rows import Row, fold
 
 _EITHER = ("answer", "final_answer")  # the names that sets and models' results share
 _REFERENCE = tuple(name for name in ANSWER if name not in (*_EITHER, "solution"))
@@ -26,7 +26,7 @@ class _Comparison(NamedTuple):
     is_in_response: bool
 
 
-def without_own_results(rows: Iterable[Row], response_column: str | None = None) -> Iterator[Row]:
+def without_own_results(rows: Iterable[Record], response_column: str | None = None) -> Iterator[Record]:
     """A column of the model's own results gets the prefix `source_`, so that it is not taken for the reference."""
     for _, rest in groupby(rows, lambda row: row.path):
         compared = ((row, _compare(row, response_column)) for row in rest)
@@ -41,7 +41,7 @@ def without_own_results(rows: Iterable[Row], response_column: str | None = None)
                 yield row
 
 
-def _is_own(row: Row, comparisons: Sequence[_Comparison]) -> bool | None:
+def _is_own(row: Record, comparisons: Sequence[_Comparison]) -> bool | None:
     """It is, if it follows the response where the two columns differ. None if they do not differ."""
     differing = [each for each in comparisons if not each.agrees]
     if not differing:
@@ -57,14 +57,14 @@ def _is_own(row: Row, comparisons: Sequence[_Comparison]) -> bool | None:
     return share >= 0.8
 
 
-def _both(row: Row) -> tuple[str, str] | None:
+def _both(row: Record) -> tuple[str, str] | None:
     columns = Columns(row)
     column = None if "format_version" in row.cells else columns.find(*_EITHER)
     reference = column and columns.find(*_REFERENCE)
     return (column, reference) if column and reference else None
 
 
-def _compare(row: Row, response_column: str | None) -> _Comparison | None:
+def _compare(row: Record, response_column: str | None) -> _Comparison | None:
     columns = Columns(row)
     column, reference = _both(row) or ("", "")
     if not (column and cell_text(row.cells[reference])):

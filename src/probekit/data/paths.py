@@ -6,10 +6,10 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from probekit.core.errors import ProbekitError
+from probekit.data.text import COMPRESSIONS
 
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
 SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx", ".eval")
-COMPRESSIONS = {".gz": "gzip", ".zst": "zstd"}
 # Hidden files, Excel's locks, and the summaries that lm-eval, lighteval and inspect write beside their samples.
 _NO_ROWS = re.compile(r"\.|~\$|results_\d{4}-.*\.json$|(?:logs|listing|eval-set)\.json$")
 _HELM = "scenario_state.json"  # of the JSON files in the folder of a HELM run, the one with its traces

@@ -9,8 +9,8 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import create
 from probekit.data.columns import ANSWER, is_chat
 from probekit.data.context import cell_text, without_context
-from probekit.data.rows import fold
-from probekit.data.tables import parse_json, read_text
+from probekit.data.records import fold
+from probekit.data.text import parse_json, read_text
 
 PLACEHOLDER = "{question}"
 DEFAULT_TEMPLATE = PLACEHOLDER + "\n\nWork it out step by step, then give the final answer inside \\boxed{}."
@@ -47,18 +47,18 @@ def chat_for(question: str, columns: Mapping[str, Any], system: str | None, temp
     question = without_context(question, columns, named_columns(system, columns) + named_columns(template, columns))
     return Chat(
         user_message(question, template, columns),
-        own_system(columns) if system is None else fill_columns(system, question, columns),
+        system_message(columns) if system is None else fill_columns(system, question, columns),
         history if history and is_chat(history) else (),
-        own_tools(columns),
+        tool_definitions(columns),
     )
 
 
-def own_system(columns: Mapping[str, Any]) -> str | None:
+def system_message(columns: Mapping[str, Any]) -> str | None:
     cells = (columns[name] for each in _SYSTEM if (name := _column(each, columns)))
     return next((cell for cell in cells if isinstance(cell, str) and cell.strip()), None)
 
 
-def own_tools(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
+def tool_definitions(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
     """The definitions of the tools that the model may call. A list of bare names defines none."""
     tools = columns.get(_column("tools", columns) or _column("functions", columns) or "")
     if isinstance(tools, str) and re.match(r"\s*\[\s*\{", tools):
@@ -165,3 +165,6 @@ def copy_templates(out: Path) -> Path:
     for path in TEMPLATES:
         create(out / path.name, path.read_bytes())
     return out
+
+
+own_system, own_tools = system_message, tool_definitions  # their former names

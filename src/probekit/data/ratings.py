@@ -8,7 +8,7 @@ from typing import Any
 from probekit.core.errors import ProbekitError
 from probekit.data.options import RatingOptions
 from probekit.data.problems import Problem
-from probekit.data.rows import fold
+from probekit.data.records import fold
 from probekit.data.verdicts import LabelParser
 
 LEVELS = ("easy", "medium", "hard")

@@ -9,7 +9,7 @@ from probekit.data.columns import ANSWER, QUESTION, Columns, is_chat, is_list_of
 from probekit.data.context import CONTEXT_COLUMNS, cell_text, is_usual_context
 from probekit.data.options import ColumnOptions
 from probekit.data.problems import ALIASES
-from probekit.data.rows import Row, fold, follow
+from probekit.data.records import Record, fold, follow
 
 FORMAT_VERSION = 2
 RESPONSE = (
@@ -84,7 +84,7 @@ def _holds_text(cell: Any) -> bool:
     return isinstance(cell, str) and bool(cell.strip())
 
 
-def samples_of(row: Row, named: str | None, options: ColumnOptions, optional: bool = False) -> Iterator[Columns]:
+def samples_of(row: Record, named: str | None, options: ColumnOptions, optional: bool = False) -> Iterator[Columns]:
     """One set of columns for each response in the row, which is then named `response`.
 
     `named` is the user's --response-column. An `optional` response is empty if there is no column for it.
@@ -143,7 +143,7 @@ def _is_listing(cell: Any) -> bool:
 
 def _nested(columns: Columns) -> dict[str, Columns]:
     cells = {name: cell for name, cell in columns.rest.items() if isinstance(cell, dict)}
-    inner = {name: Columns(Row(columns.row.where, cell)) for name, cell in cells.items()}
+    inner = {name: Columns(Record(columns.row.where, cell)) for name, cell in cells.items()}
     return {
         name: each
         for name, each in inner.items()

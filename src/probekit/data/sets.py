@@ -20,8 +20,8 @@ from probekit.data.own_results import without_own_results
 from probekit.data.paths import SUFFIXES, is_glob, uncompressed
 from probekit.data.problems import Problem, sample_ids
 from probekit.data.prompts import named_columns
+from probekit.data.records import Record, fold
 from probekit.data.references import final_reference, is_missing
-from probekit.data.rows import Row, fold
 from probekit.data.tables import read_rows, text_rows
 from probekit.data.traces import FIELDS, FORMAT_VERSION
 
@@ -97,12 +97,12 @@ def _short_and_long_name(source: str) -> tuple[str, str]:
     return short, long
 
 
-def _rows(source: str | MemoryTable, question_column: str | None) -> Iterator[Row]:
+def _rows(source: str | MemoryTable, question_column: str | None) -> Iterator[Record]:
     if isinstance(source, MemoryTable):
         return read_rows(source, ())
     if split := _builtin_split(source):
         cells = ({"question": each.question, "answer": each.answer, **each.extra} for each in builtin_problems(split))
-        return (Row(source, each) for each in cells)
+        return (Record(source, each) for each in cells)
     path = Path(source).expanduser()
     is_shards = path.is_dir() and path.name and source.lower() not in NAMED and not is_laid_out_for_the_hub(path)
     if path.is_file() or is_glob(path) or is_shards:
@@ -119,7 +119,7 @@ def _rows(source: str | MemoryTable, question_column: str | None) -> Iterator[Ro
     )
 
 
-def _distinct(rows: Iterator[Row], options: SetOptions, seed: int, quiet: bool = False) -> list[Problem]:
+def _distinct(rows: Iterator[Record], options: SetOptions, seed: int, quiet: bool = False) -> list[Problem]:
     """A repeat gives the model the same to read as an earlier row, and has the same reference."""
     by_identity: dict[str, Problem] = {}
     by_prompt: dict[str, Problem] = {}
@@ -162,7 +162,7 @@ def _distinct(rows: Iterator[Row], options: SetOptions, seed: int, quiet: bool =
     return list(by_identity.values())
 
 
-def _require_no_unread_text(row: Row, problem: Problem, earlier: Problem) -> None:
+def _require_no_unread_text(row: Record, problem: Problem, earlier: Problem) -> None:
     """If one question has several answers, or none, then a text that differs between its rows is what it is about."""
     for name, cell in problem.extra.items():
         text = cell_text(cell)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.errors import ProbekitError
-from probekit.data.rows import Row, fold
+from probekit.data.records import Record, fold
 
 MAX_WORKBOOK = 2**30  # bytes, once unzipped; a sheet is read whole
 _TITLE_LINES = 20
@@ -21,7 +21,7 @@ class DateCell(str):
     """Excel makes a date of 1/2 or 3-4, and keeps no trace of what was typed."""
 
 
-def csv_rows(path: Path, lines: Iterator[str], headings: set[str], tabs: bool) -> Iterator[Row]:
+def csv_rows(path: Path, lines: Iterator[str], headings: set[str], tabs: bool) -> Iterator[Record]:
     top = list(islice(lines, _TITLE_LINES))
     skipped, delimiter = _find_header(top, "\t,;|" if tabs else ",;\t|", headings)
     padded = any(f"{delimiter} " in line for line in top[skipped : skipped + 1])
@@ -42,7 +42,7 @@ def csv_rows(path: Path, lines: Iterator[str], headings: set[str], tabs: bool) -
     return _under_header(located(), headings, delimiter)
 
 
-def excel_rows(path: Path, headings: set[str]) -> Iterator[Row]:
+def excel_rows(path: Path, headings: set[str]) -> Iterator[Record]:
     """Of the one sheet that has such a header."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -96,7 +96,7 @@ def _find_header(lines: list[str], delimiters: str, headings: set[str]) -> tuple
     return index, max(delimiters, key="".join(lines[index : index + 1]).count)
 
 
-def _under_header(lines: _Lines, headings: set[str], delimiter: str) -> Iterator[Row]:
+def _under_header(lines: _Lines, headings: set[str], delimiter: str) -> Iterator[Record]:
     lines = iter(lines)
     where, first = next(lines, ("", []))
     header = [str(name).strip() for name in first]
@@ -119,4 +119,4 @@ def _under_header(lines: _Lines, headings: set[str], delimiter: str) -> Iterator
             )
         if "".join(texts).strip(" \t\n`") and [text.strip("\ufeff ") for text in texts] != header:
             named = {name: cell for name, cell in zip(header, cells, strict=False) if name}
-            yield Row(where, named, semicolons=delimiter == ";")
+            yield Record(where, named, semicolons=delimiter == ";")

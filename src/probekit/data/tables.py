@@ -1,31 +1,33 @@
 """The one place that turns files into rows."""
 
 import csv
-import io
-import json
 import re
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.data.memory import MemoryTable
 from probekit.data.paths import COMPRESSIONS, SUFFIXES, TEXT_SUFFIXES, files_of, is_readable, uncompressed
-from probekit.data.rows import Row, fold
+from probekit.data.records import Record, fold
 from probekit.data.sheets import csv_rows, excel_rows
+from probekit.data.text import (
+    MAX_LINE,
+    explaining_errors,
+    json_cells,
+    open_text,
+    parse_json,
+    read_document,
+    read_lines,
+    read_text,
+)
 
+__all__ = ["read_text"]
 Source = Path | MemoryTable
-MAX_LINE = 32 * 2**20  # characters; a trace of a million tokens with its ids takes about a third
-MAX_JSON = 2**30  # bytes; a JSON document is read whole
-# Python writes NaN for a missing value, though JSON has no such word.
-_JSON = json.JSONDecoder(parse_constant=lambda _: None)
-_ESCAPE = re.compile(r"\\\\|\\ud[89ab]..\\ud[c-f]..|(\\ud[89a-f][0-9a-f]{2})", re.I)  # the last is a lone surrogate
-_NOT_UTF8 = re.compile("[\udc80-\udcff]+")
 
 
-def read_rows(sources: Source | Sequence[Source], headings: Collection[str]) -> Iterator[Row]:
+def read_rows(sources: Source | Sequence[Source], headings: Collection[str]) -> Iterator[Record]:
     """The rows of files, folders, globs or tables, less the empty ones. A header has one of `headings`."""
     names = {fold(name) for name in headings}
     for source in [sources] if isinstance(sources, Source) else sources:
@@ -36,7 +38,7 @@ def read_rows(sources: Source | Sequence[Source], headings: Collection[str]) -> 
             yield from (replace(row, path=path) for row in _file_rows(path, names))
 
 
-def _file_rows(path: Path, headings: set[str]) -> Iterator[Row]:
+def _file_rows(path: Path, headings: set[str]) -> Iterator[Record]:
     suffix = uncompressed(path).suffix.lower()
     if not path.exists():
         raise ProbekitError(f"{path}: file not found. Check the path.")
@@ -45,7 +47,7 @@ def _file_rows(path: Path, headings: set[str]) -> Iterator[Row]:
             f"{path} is not a file that probekit reads. Give one of: {', '.join(SUFFIXES)}. "
             f"The first {len(TEXT_SUFFIXES)} may also end in {' or '.join(COMPRESSIONS)}."
         )
-    with _explained(path):
+    with explaining_errors(path):
         if suffix == ".parquet":
             yield from _parquet_rows(path)
         elif suffix == ".xlsx":
@@ -54,76 +56,22 @@ def _file_rows(path: Path, headings: set[str]) -> Iterator[Row]:
             yield from _inspect_rows(path)
         elif suffix in (".csv", ".tsv"):
             csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-            yield from csv_rows(path, _lines(path), headings, tabs=suffix == ".tsv")
+            yield from csv_rows(path, read_lines(path), headings, tabs=suffix == ".tsv")
         elif _is_one_document(path, suffix):
             yield from _json_rows(path, headings)
         else:
             yield from _jsonl_rows(path)
 
 
-def text_rows(path: Path) -> Iterator[Row]:
+def text_rows(path: Path) -> Iterator[Record]:
     """A question for each line that is not blank."""
-    with _explained(path):
-        for number, line in enumerate(_lines(path), 1):
+    with explaining_errors(path):
+        for number, line in enumerate(read_lines(path), 1):
             if line.strip():
-                yield Row(f"{path}, line {number}", {"question": line.strip()})
+                yield Record(f"{path}, line {number}", {"question": line.strip()})
 
 
-def _open(path: Path) -> TextIO:
-    """Bytes that are not UTF-8 are let through, so that `_require_utf8` can name their line."""
-    if compression := COMPRESSIONS.get(path.suffix.lower()):
-        import pyarrow
-
-        return io.TextIOWrapper(pyarrow.input_stream(path, compression), "utf-8-sig", "surrogateescape")
-    return path.open(encoding="utf-8-sig", errors="surrogateescape")
-
-
-def _require_utf8(path: Path, text: str, first_line: int) -> None:
-    if not text.isascii() and (found := _NOT_UTF8.search(text)):
-        line = first_line + text.count("\n", 0, found.start())
-        if found.end() == len(text) and len(found[0]) < 4:
-            raise ProbekitError(
-                f"{path}, line {line}: the file ends inside a character, so it was cut short or is not UTF-8 text. "
-                "Remove that line, or copy the file again."
-            )
-        raise ProbekitError(f"{path}, line {line}: not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).")
-
-
-def read_text(path: Path) -> str:
-    with _explained(path):
-        return path.read_text(encoding="utf-8-sig")
-
-
-@contextmanager
-def _explained(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except UnicodeDecodeError:
-        raise ProbekitError(f"{path} is not UTF-8 text. Save it as UTF-8 (in Excel: CSV UTF-8).") from None
-    except OSError as error:
-        raise ProbekitError(f"{path} cannot be read ({error.strerror or error}). Check the file.") from None
-
-
-def json_cells(cells: Mapping[str, Any]) -> dict[str, Any]:
-    """A row from Arrow or from memory, with JSON's types alone."""
-    return parse_json(json.dumps({str(name): cell for name, cell in cells.items()}, default=_plain, skipkeys=True))
-
-
-def parse_json(text: str) -> Any:
-    """Half of a character, as when a reply is cut inside an emoji, becomes U+FFFD: no tokenizer or file takes it."""
-    if "\\ud" in text or "\\uD" in text:
-        text = _ESCAPE.sub(lambda escape: r"\ufffd" if escape[1] else escape[0], text)
-    return _JSON.decode(text)
-
-
-def _plain(value: Any) -> Any:
-    """NumPy's values become Python's, bytes and pandas' missing values null, and dates and decimals text."""
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return None if isinstance(value, bytes) or str(value) in ("<NA>", "NaT") else str(value)
-
-
-def _memory_rows(table: MemoryTable) -> Iterator[Row]:
+def _memory_rows(table: MemoryTable) -> Iterator[Record]:
     for number, cells in enumerate(table.rows):
         if not isinstance(cells, Mapping):
             raise ProbekitError(f"{table}[{number}] is {cells!r:.40}. Give each row as a dict of its columns.")
@@ -132,32 +80,18 @@ def _memory_rows(table: MemoryTable) -> Iterator[Row]:
 
 def _is_one_document(path: Path, suffix: str) -> bool:
     """Or else JSON lines. Either suffix may hold either: `datasets` saves lines as .json."""
-    with _open(path) as file:
+    with open_text(path) as file:
         start = file.read(2**22 if suffix == ".json" else 200)
     if suffix != ".json":
         return bool(re.match(r"\s*(\[|\{\s*\n)", start))
     return not re.match(r"\s*\{[^\n]*\}\s*\n\s*\{", start)
 
 
-def _lines(path: Path) -> Iterator[str]:
-    with _open(path) as file:
-        for number, line in enumerate(iter(lambda: file.readline(MAX_LINE + 1), ""), 1):
-            if len(line) > MAX_LINE:
-                raise ProbekitError(
-                    f"{path}, line {number}: longer than the limit of {MAX_LINE:,} characters. "
-                    "Put one record on each line."
-                )
-            _require_utf8(path, line, number)
-            if "\0" in line:
-                raise ProbekitError(f"{path}, line {number}: holds a NUL byte. Save the file as UTF-8 text.")
-            yield line
-
-
-def _record(where: str, value: Any) -> Iterator[Row]:
+def _record(where: str, value: Any) -> Iterator[Record]:
     if not isinstance(value, dict):
         raise ProbekitError(f'{where}: expected an object such as {{"question": ...}}, not {value!r:.40}.')
     if any(cell not in (None, "") for cell in value.values()):
-        yield Row(where, value)
+        yield Record(where, value)
 
 
 def _decode(path: Path, text: str, line: int | None = None) -> Any:
@@ -170,18 +104,15 @@ def _decode(path: Path, text: str, line: int | None = None) -> Any:
         ) from None
 
 
-def _jsonl_rows(path: Path) -> Iterator[Row]:
-    for number, line in enumerate(_lines(path), 1):
+def _jsonl_rows(path: Path) -> Iterator[Record]:
+    for number, line in enumerate(read_lines(path), 1):
         # Joining files with `cat` leaves their byte-order marks inside.
         if text := line.lstrip("\ufeff").strip():
             yield from _record(f"{path}, line {number}", _decode(path, text, number))
 
 
-def _json_rows(path: Path, headings: set[str]) -> Iterator[Row]:
-    with _open(path) as file:
-        if path.stat().st_size > MAX_JSON or len(text := file.read(MAX_JSON + 1)) > MAX_JSON:
-            raise ProbekitError(f"{path} is over the limit of 1 GiB for one JSON document. Save it as JSONL.")
-    _require_utf8(path, text, 1)
+def _json_rows(path: Path, headings: set[str]) -> Iterator[Record]:
+    text = read_document(path)
     records = _decode(path, text) if text.strip() else []
     if isinstance(records, dict):
         records = _unwrap(path, records, headings)
@@ -229,7 +160,7 @@ def _by_id(value: Any, headings: set[str]) -> list[dict[str, Any]]:
     return [cell if "id" in map(fold, cell) else {"id": name} | cell for name, cell in records.items()]
 
 
-def _parquet_rows(path: Path) -> Iterator[Row]:
+def _parquet_rows(path: Path) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
@@ -241,7 +172,7 @@ def _parquet_rows(path: Path) -> Iterator[Row]:
         raise ProbekitError(f"{path} is not a whole Parquet file ({error}). Save it again.") from None
 
 
-def _inspect_rows(path: Path) -> Iterator[Row]:
+def _inspect_rows(path: Path) -> Iterator[Record]:
     try:
         from inspect_ai.log import read_eval_log_samples
     except ImportError:
@@ -249,6 +180,6 @@ def _inspect_rows(path: Path) -> Iterator[Row]:
     try:
         samples = read_eval_log_samples(str(path.absolute()), all_samples_required=False, exclude_fields={"events"})
         for number, sample in enumerate(samples, 1):
-            yield Row(f"{path}, sample {number}", sample.model_dump(mode="json", exclude_none=True))
+            yield Record(f"{path}, sample {number}", sample.model_dump(mode="json", exclude_none=True))
     except Exception as error:  # the library has no common class for its faults
         raise ProbekitError(f"{path} is not a whole log of inspect's ({error}). Copy it again.") from None

@@ -19,8 +19,8 @@ from probekit.data.options import ColumnOptions, TraceOptions
 from probekit.data.own_results import without_own_results
 from probekit.data.paths import files_of, would_include
 from probekit.data.problems import question_hash, sample_ids
+from probekit.data.records import Record, follow
 from probekit.data.responses import LABEL, RESPONSE, samples_of
-from probekit.data.rows import Row, follow
 from probekit.data.tables import read_rows
 from probekit.data.traces import FIELDS, LINE_START, Trace
 
@@ -60,7 +60,7 @@ def read_traces(source: Path | TraceOptions, announce: bool = False, unanswered:
     sets, tags, named = given.sets, given.marks.thinking_tags, given.response_column
     replies = [named] if named else [name for name in RESPONSE if name != sets.answer_column]
 
-    def read(announcer: Announcer) -> Iterator[tuple[Row, Trace]]:
+    def read(announcer: Announcer) -> Iterator[tuple[Record, Trace]]:
         texts, ids = given.text_column, _TraceProblemIds()
         rows = read_rows(given.traces, (*headings(sets.question_column), texts or _TEXT, *filter(None, [named])))
         rows = flattened(rows, (*sets.named, named, texts), as_problems=False)
@@ -176,7 +176,7 @@ def _token_ids(columns: Columns, name: str) -> list[int] | None:
     return ids
 
 
-def _apart_by_file(traces: Iterator[tuple[Row, Trace]]) -> Iterator[tuple[Row, Trace]]:
+def _apart_by_file(traces: Iterator[tuple[Record, Trace]]) -> Iterator[tuple[Record, Trace]]:
     """Another tool's shards may each count from 0."""
     files: dict[str, Path | None] = {}  # where each id was first seen
     problems: dict[str, tuple[Path | None, str]] = {}
@@ -204,7 +204,7 @@ def _apart_by_file(traces: Iterator[tuple[Row, Trace]]) -> Iterator[tuple[Row, T
         yield row, trace
 
 
-def _with_unique_ids(traces: Iterator[tuple[Row, Trace]]) -> Iterator[Trace]:
+def _with_unique_ids(traces: Iterator[tuple[Record, Trace]]) -> Iterator[Trace]:
     problems: dict[str, str] = {}  # the problem of each id that the file gave
     names = Counter[str]()  # how many of those ids each problem has
     repeats = Counter[str]()

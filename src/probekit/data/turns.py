@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from probekit.core.errors import ProbekitError
-from probekit.data.tables import parse_json
+from probekit.data.text import parse_json
 
 _ROLES = {
     **{"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"},
