@@ -1,5 +1,7 @@
 """Every recipe takes real steps on a tiny model. `test_learning.py` shows that they learn."""
 
+import io
+import json
 import resource
 from pathlib import Path
 from shutil import copytree, rmtree
@@ -8,7 +10,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 from support import reference
-from support.scripted import scripted
+from support.scripted import _Handler, scripted
 from support.tiny import CHAT, make_tokenizer, read_jsonl, taught, write_jsonl
 from transformers import AutoModelForSequenceClassification
 
@@ -338,3 +340,25 @@ def test_a_judge_decides_the_rewards_that_the_grader_leaves_null(train, pupil):
     (step,) = results["stages"][0]["log"]
     assert (step["unscored"], step["reward"]) == (0, 1 - step["cut_off"])
     assert "model-labelled" in " ".join(results["notes"])
+
+
+def test_data_that_lacks_a_refused_reply_is_built_again(train, pupil, monkeypatch):
+    def filtered(prompt):
+        return "Pick 10" in prompt and not allowed
+
+    def respond(handler, plain=_Handler.do_POST):
+        body = handler.rfile.read(int(handler.headers["content-length"]))
+        if filtered(TOKENIZER.decode(json.loads(body)["prompt"])):
+            return handler.send_error(400, explain="content_filter")
+        handler.rfile = io.BytesIO(body)
+        plain(handler)
+
+    monkeypatch.setattr(_Handler, "do_POST", respond)
+    with scripted(lambda _: "1. Look.") as server:
+        options, allowed = {"teacher": pupil, "teacher_server": server.url, "max_steps": 1}, False
+        first = train("sft", **options)
+        assert len(data(first, "sft")) == 15
+        allowed = True
+        second = train("sft", **options)
+    assert (len(data(second, "sft")), second["stages"][0]["rows"], second["notes"]) == (16, 16, [])
+    assert "1 request(s) were refused" in first["notes"][0]

@@ -154,5 +154,5 @@ def test_training_is_not_resumed_with_an_edited_grader_or_another_constraint(tra
     with pytest.raises(ProbekitError, match="constrain None there, True here"):
         train("grpo", grader=f"{path}:grade", constrain=True)
     path.write_text(path.read_text().replace("1", "2"))
-    with pytest.raises(ProbekitError, match="grader_source"):
+    with pytest.raises(ProbekitError, match="another grader"):
         train("grpo", grader=f"{path}:grade")

@@ -83,6 +83,7 @@ class TrainingPipeline:
         self.grader = open_grader(options.grading, options.out / REPLIES, options.templates, judge=self.judge)
         self.reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
         self.inputs = ""  # a digest of what the data and the rewards depend on, beyond the model's lineage
+        self._clients: list[CachedChatClient] = []  # of the teacher and the judge, whose servers may refuse a request
         self.unjudged = 0  # replies that the data in the making could not use
 
     @cached_property
@@ -92,9 +93,7 @@ class TrainingPipeline:
 
     def client(self, mode: str | None = None) -> CachedChatClient:
         generator = local_generator(self.model, self.options.batch_size)
-        return chat_client(
-            generator, self._generation(mode), self.options.out / REPLIES, self.options.judging.constrain
-        )
+        return self._client(generator, self._generation(mode))
 
     def writer(self) -> CachedChatClient:
         """Of plans and blocks: the teacher, or else the model itself."""
@@ -132,20 +131,27 @@ class TrainingPipeline:
         return Example(problem_id=problem.problem_id, message=message, completion=completion, labelled_by=teacher)
 
     def build(self, name: str, builder: Builder[Data]) -> list[Data]:
-        """A stage's data, built once. Each process draws its share of the replies, and the first builds from all."""
+        """A stage's data, built once unless a request was refused.
+
+        Each process draws its share of the replies, and the first builds from all.
+        """
         processes, folder = self.processes, self.options.out / STAGES / name
         origin = {"format_version": FORMAT_VERSION, "lineage": self.start.lineage, "inputs": self.inputs}
-        built = read_if_current(folder / "data.json", **origin)
+        built = read_if_current(folder / "data.json", **origin, refused=None)
         if processes.num_processes > 1 and not built:
             builder(self, self.problems[processes.process_index :: processes.num_processes])
         processes.wait_for_everyone()
         if processes.is_main_process and not built:
             (folder / "data.json").unlink(missing_ok=True)
-            self.unjudged = 0
+            self.unjudged, self._clients = 0, []
             write_records(folder / "data.jsonl", builder(self, self.problems))
-            write_json(folder / "data.json", origin | {"unjudged": self.unjudged})
+            refused = sum(len(client.refused) for client in self._clients)
+            write_json(folder / "data.json", origin | {"unjudged": self.unjudged, "refused": refused or None})
         processes.wait_for_everyone()
-        if unjudged := read_json(folder / "data.json")["unjudged"]:
+        counts = read_json(folder / "data.json")
+        if refused := counts.get("refused"):
+            self.note(f"{name}: {refused} request(s) were refused. Run the command again to try them again.")
+        if unjudged := counts["unjudged"]:
             self.note(f"{name}: {unjudged} answer(s) could not be judged, and gave no example.")
         records = read_records(folder / "data.jsonl")
         for record in records:
@@ -225,7 +231,11 @@ class TrainingPipeline:
         return replace(self.generation, mode=ThinkingMode.of(mode, None, self.templates))
 
     def _second_client(self, generator: Generator) -> CachedChatClient:
-        generation = replace(self.generation, system=None, template=None)
+        client = self._client(generator, replace(self.generation, system=None, template=None))
+        self._clients.append(client)
+        return client
+
+    def _client(self, generator: Generator, generation: GenerationConfig) -> CachedChatClient:
         return chat_client(generator, generation, self.options.out / REPLIES, self.options.judging.constrain)
 
     def _stage(self, name: str, optimizer: OptimizerConfig | None, examples: int) -> Stage:
