@@ -1,4 +1,5 @@
-"""Tests that hold probekit to what version 0.1.0 offered and computed. They use its public interface alone.
+"""Tests that hold probekit to what it offered and computed. They use its public interface alone.
 
-`frozen/released` has the expected data, which `record.py` took from that version (commit 01d3f5d).
+`frozen/released` has the interface and the folders of version 0.1.0 (commit 01d3f5d). `expected.tar.xz` has what the
+same seeded commands should write today. After a deliberate change of results, `record.py` makes it again.
 """

@@ -10,7 +10,8 @@ from pathlib import Path
 from probekit.cli.main import main
 
 FROZEN = Path(__file__).parents[1] / "frozen/released"
-OUTPUTS = "outputs.tar.xz"  # an archive, since the stores alone are hundreds of small files
+# Archives, since the stores alone are hundreds of small files.
+RELEASED, EXPECTED = FROZEN / "outputs.tar.xz", Path(__file__).with_name("expected.tar.xz")
 
 _MODEL = "--model model --device cpu"
 _SAMPLING = f"{_MODEL} --max-new-tokens 40 --seed 3"
@@ -22,8 +23,12 @@ COMMANDS = {
     " --signals topk mlp attention ig --pool first mean --first-tokens 4 --ig-steps 2 --out run",
     "probe": "probe run/activations/train.zarr --test run/activations/test.zarr --signals mlp --layers -1"
     " --select pooled --cut-off wrong --seed 3 --device cpu --out probe",
+    "number": "probe run/activations/train.zarr --signals mlp --label-column level --device cpu --out number",
+    "classes": "probe run/activations/train.zarr --signals mlp --label-column subject --device cpu --out classes",
     "compare": "compare run probe --out compare",
     "score": f"score run/graded/test.jsonl {_MODEL} --probe run/probe --out score/scored.jsonl",
+    "stacked": f"score run/graded/test.jsonl {_MODEL} --probe run/stacked-probe --out stacked/scored.jsonl",
+    "steer": f"steer new.jsonl {_MODEL} --probe probe/probe --strengths -2 2 --limit 12 --out steer",
     "monitor": f"monitor --prompts new.jsonl --limit 2 {_MODEL} --probe run/live-probe --json",
     "vote": f"solve new.jsonl {_MODEL} --probe run/live-probe --strategy probe-weighted --samples 4 --limit 24"
     " --risk 0.3 --delta 0.3 --ig-steps 2 --out vote",
@@ -37,11 +42,11 @@ COMMANDS = {
 }
 
 
-def unpack(folder, outputs=True):
-    """Fill a working folder with the model and the problem sets, and with what the released commands wrote."""
+def unpack(folder, outputs=RELEASED):
+    """Fill a working folder with the model and the problem sets, and with what the commands wrote."""
     shutil.copytree(FROZEN / "inputs", folder, dirs_exist_ok=True)
     if outputs:
-        with tarfile.open(FROZEN / OUTPUTS) as archive:
+        with tarfile.open(outputs) as archive:
             archive.extractall(folder, filter="data")
     return folder
 
@@ -64,7 +69,7 @@ def printed_by(name, *more):
 
 
 def frozen_files(folder):
-    """The files of an output folder that are worth keeping: all but drawings, trained weights and locks."""
+    """The files of an output folder that are worth keeping: all but drawings, weights and hidden files."""
     left_out = {"figures", "report.html", "model", "checkpoints"}
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
-    return sorted(name for name in names if left_out.isdisjoint(name.parts) and name.suffix != ".lock")
+    return sorted(name for name in names if left_out.isdisjoint(name.parts) and name.name[0] != ".")

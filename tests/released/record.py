@@ -1,6 +1,6 @@
-"""Record the interface and the outputs of any checkout of probekit, in the form of `frozen/released`:
+"""Record what the seeded commands write as `expected.tar.xz`, and, for a release, the interface in a file:
 
-PYTHONPATH=CHECKOUT/src:tests python -m released.record FOLDER
+PYTHONPATH=tests python -m released.record [INTERFACE.json]
 """
 
 import io
@@ -17,7 +17,7 @@ from support.drawing import NO_UMAP
 
 import probekit
 from probekit.cli.main import _parser
-from released.commands import COMMANDS, OUTPUTS, frozen_files, printed_by, unpack
+from released.commands import COMMANDS, EXPECTED, frozen_files, printed_by, unpack
 from released.interface import allowed_values, members, parameters, public_objects
 
 
@@ -27,7 +27,9 @@ def record_outputs(path):
     for name in COMMANDS:
         if name != "compare":
             (printed / f"{name}-dry-run.json").write_text(printed_by(name, "--dry-run"))
-        (printed / f"{name}.txt").write_text(printed_by(name))
+        output = printed_by(name)
+        if name == "monitor":
+            (printed / "monitor.txt").write_text(output)
     with tarfile.open(path, "w:xz") as archive:
         for folder in map(Path, [*COMMANDS, printed]):
             for name in frozen_files(folder):
@@ -69,12 +71,12 @@ def as_json(value, depth=3, indent="\n"):
     return "{" + ",".join(lines) + indent + "}"
 
 
-def main(out):
-    out.mkdir(parents=True, exist_ok=True)
-    with TemporaryDirectory() as folder, chdir(unpack(folder, outputs=False)), mock.patch(*NO_UMAP):
-        record_outputs(out / OUTPUTS)
-        (out / "interface.json").write_text(as_json(describe_interface()) + "\n")
+def main(interface):
+    with TemporaryDirectory() as folder, chdir(unpack(folder, outputs=None)), mock.patch(*NO_UMAP):
+        record_outputs(EXPECTED)
+        if interface:
+            interface.write_text(as_json(describe_interface()) + "\n")
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]).absolute())
+    main(Path(sys.argv[1]).absolute() if sys.argv[1:] else None)
