@@ -186,6 +186,16 @@ def test_auto_is_the_probes_dtype(model, plain, tmp_path):
     assert "transfer" not in scored([{}], tmp_path, model=model, probe=probe)[0]["scored_by"]
 
 
+def test_a_loaded_model_needs_the_dtype_in_the_probes_recipe(model, plain):
+    probe = replace(plain, recipe=plain.recipe | {"dtype": "bfloat16"})
+    with pytest.raises(ProbekitError, match="another dtype"):
+        probekit.monitor(model=AutoModelForCausalLM.from_pretrained(model, dtype="float32"), probe=probe)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=probe.recipe["dtype"])
+    with probekit.monitor(model=network, probe=probe) as monitor:
+        network.generate(torch.tensor([TOKENIZER.encode(chat(QUESTION))]), max_new_tokens=2)
+    assert 0 < monitor.traces[0]["score"] < 1
+
+
 def test_transfer_takes_other_weights_but_no_model_that_lacks_the_feature(model_of, plain, tmp_path):
     (moved,) = scored([{}], tmp_path, model=model_of(seed=1), probe=plain, transfer=True)
     assert "weights differ" in moved["scored_by"]["transfer"][0]
