@@ -120,11 +120,12 @@ def test_a_column_that_the_template_names_tells_problems_apart():
     assert (len(problems(rows)), len(problems(rows, prompt_template="In {language}: {question}"))) == (1, 2)
 
 
-def test_one_question_about_texts_that_would_go_unread_is_refused():
-    rows = [{"question": "How many?", "answer": n, "memo": f"We have {n} of them."} for n in (1, 2)]
-    with pytest.raises(ProbekitError, match="--context-column memo"):
+@pytest.mark.parametrize(("name", "text"), [("memo", "We have {} of them."), ("context", "3, 5, {}")])
+def test_one_question_about_texts_that_would_go_unread_is_refused(name, text):
+    rows = [{"question": "How many?", "answer": n, name: text.format(n)} for n in (1, 2)]
+    with pytest.raises(ProbekitError, match=f"--context-column {name}"):
         problems(rows)
-    assert len(problems(rows, context_column="memo")) == len(problems(rows, context_column="none")) == 2
+    assert len(problems(rows, context_column=name)) == len(problems(rows, context_column="none")) == 2
 
 
 @pytest.mark.parametrize(
@@ -245,6 +246,40 @@ def test_tools_their_calls_and_their_results_reach_the_template(row):
         f"<|start|>tools\n{json.dumps(TOOLS)}<|end|>\n<|start|>user\nBook?<|end|>\n"
         '<|start|>assistant\nfind({"n": 4})<|end|>\n<|start|>tool\nSeat 9<|end|>\n<|start|>assistant\nDone.'
     )
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"tools": TOOLS[0]},
+        {"tools": json.dumps(TOOLS[0]["function"])},
+        {"tools": [json.dumps(TOOLS[0])]},
+        {"tools": None, "functions": TOOLS},
+    ],
+)
+def test_tools_reach_the_template_in_any_form(cells):
+    assert replayed({"messages": [ASKING, TOLD]} | cells).startswith(f"<|start|>tools\n{json.dumps(TOOLS)}<|end|>")
+
+
+@pytest.mark.parametrize(
+    "cells",
+    [
+        {"history": json.dumps([ASKING, TOLD])},
+        {"history": [["Book?", "Done."]]},
+        {"Chat History": [{"from": "human", "value": "Book?"}, {"from": "gpt", "value": "Done."}]},
+        {"history": [ASKING, TOLD], "system": [{"type": "text", "text": "Be brief."}]},
+    ],
+)
+def test_the_columns_of_a_chat_are_replayed_as_that_chat(cells):
+    chat = [{"role": "system", "content": "Be brief."}, ASKING, TOLD, {"role": "user", "content": "Sure?"}]
+    row = {"question": "Sure?", "response": "Yes", "system": "Be brief."} | cells
+    assert replayed(row) == replayed({"messages": chat, "response": "Yes"})
+
+
+def test_a_copy_of_the_question_is_no_rendered_prompt_unless_a_tool_logged_it():
+    own = {"question": "Q?", "prompt": "Q?", "response": "R", "doc_id": 7}
+    logged = {"doc": {"question": "Q?"}, "target": "1", "arguments": [["Q?", {}]], "resps": [["R"]]}
+    assert [each.prompt for each in traces([own, logged])] == [None, "Q?"]
 
 
 def test_chats_that_differ_in_a_call_have_different_features(caller, tmp_path):

@@ -1,5 +1,6 @@
 """Rows that hold a chat, or a line of an OpenAI batch, as rows with plain columns."""
 
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from probekit.data.turns import read_turns
 
 WORKED = ("solution",)
 _CHATS = ("messages", "conversations", "conversation", "traj", "trajectory")
+_PAIR = ("user", "assistant")
 _OF_A_REPLY = {"reasoning_content": "reasoning", "tool_calls": "tool_calls"}  # a turn's key, and its column
 _OF_A_REQUEST = {"tools": "tools", "functions": "tools", "instructions": "system"}
 
@@ -50,7 +52,7 @@ def plain_rows(
         if "format_version" in cells or not cells:
             yield row
         elif "custom_id" not in cells or not (isinstance(cells.get("response"), dict) or cells.get("error")):
-            yield _unchat(row, replies, question)
+            yield _with_history(_unchat(row, replies, question))
         elif answers := _batch_answers(row):
             yield from (with_question(replace(row, cells=each)) for each in answers)
         else:
@@ -92,6 +94,24 @@ def _unchat(row: Record, replies: Sequence[str], question: str | None) -> Record
         found["sent_message"] = last_turn
     origins = dict.fromkeys([*found, *([prompt or "question"] if own is None else [])], chat)
     return replace(row, cells=found | kept, origins=origins | dict(row.origins))
+
+
+def _with_history(record: Record) -> Record:
+    """A column of earlier turns may be in any layout of chats, or list pairs of a question and its reply."""
+    columns = Columns(record)
+    name = columns.find("history", "chat_history")
+    if name is None:
+        return record
+    turns = record.cells[name]
+    if isinstance(turns, str) and re.match(r"""\s*\[\s*[\[{(]\s*["']""", turns):
+        turns = columns.as_list(turns, name)
+    if not turns or not isinstance(turns, list):
+        return record
+    if all(isinstance(pair, list) and list(map(type, pair)) == [str, str] for pair in turns):
+        turns = [{"role": role, "content": text} for pair in turns for role, text in zip(_PAIR, pair, strict=True)]
+    elif all(isinstance(turn, dict) and {"from", "value"} <= turn.keys() for turn in turns):
+        turns = read_turns(turns, record.where)
+    return replace(record, cells=record.cells | {"history": turns}) if is_chat(turns) else record
 
 
 def _request_cells(cells: dict[str, Any]) -> dict[str, Any]:

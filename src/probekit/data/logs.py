@@ -76,7 +76,7 @@ class Logs:
             ) from None
 
     def _plain(self, row: Record, record: _Record) -> Iterator[Record]:
-        row = replace(row, origins=record.origins, semicolons=False)
+        row = replace(row, origins=record.origins, semicolons=False, from_log=True)
         if self._as_problems:
             return iter([replace(row, cells=record.problem)])
         if record.refusal:

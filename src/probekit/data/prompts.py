@@ -54,20 +54,36 @@ def chat_for(question: str, columns: Mapping[str, Any], system: str | None, temp
 
 
 def system_message(columns: Mapping[str, Any]) -> str | None:
-    cells = (columns[name] for each in _SYSTEM if (name := _column(each, columns)))
-    return next((cell for cell in cells if isinstance(cell, str) and cell.strip()), None)
+    """The row's own, which may be a list of parts with a `text` each."""
+    for cell in _cells(_SYSTEM, columns):
+        is_parts = isinstance(cell, list) and all(isinstance(part, dict) and "text" in part for part in cell)
+        text = cell_text(cell) if is_parts else cell
+        if isinstance(text, str) and text.strip():
+            return text
+    return None
 
 
 def tool_definitions(columns: Mapping[str, Any]) -> list[dict[str, Any]]:
-    """The definitions of the tools that the model may call. A list of bare names defines none."""
-    tools = columns.get(_column("tools", columns) or _column("functions", columns) or "")
-    if isinstance(tools, str) and re.match(r"\s*\[\s*\{", tools):
+    """Of the tools that the model may call. A list of bare names defines none."""
+    tools = next(filter(None, map(_definitions, _cells(("tools", "functions"), columns))), [])
+    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools]
+
+
+def _definitions(cell: Any) -> list[dict[str, Any]]:
+    """A cell holds one or a list, and either may be JSON text."""
+    if isinstance(cell, str) and re.match(r"""\s*(?:\[\s*["']?)?\{""", cell):
         try:
-            tools = parse_json(tools)
+            cell = parse_json(cell)
         except (ValueError, RecursionError):
-            raise ProbekitError(f"The tools {tools!r:.60} are not valid JSON. Give a list of definitions.") from None
-    listed = [tool for tool in tools if isinstance(tool, dict)] if isinstance(tools, list) else []
-    return [tool if "function" in tool else {"type": "function", "function": tool} for tool in listed]
+            raise ProbekitError(f"The tools {cell!r:.60} are not valid JSON. Give a list of definitions.") from None
+    if isinstance(cell, list):
+        return [tool for item in cell for tool in ([item] if isinstance(item, dict) else _definitions(item))]
+    return [cell] if isinstance(cell, dict) and ("name" in cell or "function" in cell) else []
+
+
+def _cells(names: Sequence[str], columns: Mapping[str, Any]) -> list[Any]:
+    found = (_column(name, columns) for name in names)
+    return [columns[name] for name in found if name]
 
 
 def user_message(question: str, template: str | None, columns: Mapping[str, Any] | None = None) -> str:

@@ -17,6 +17,7 @@ class Record:
     semicolons: bool = False  # spreadsheets write them where the comma is the decimal mark
     path: Path | None = None
     origins: Mapping[str, str] = field(default_factory=dict)  # the file's own name for each cell that was moved
+    from_log: bool = False  # its `prompt` is then the very text that a tool gave the model
     warnings: tuple[str, ...] = ()
 
     def error(self, message: str) -> ProbekitError:

@@ -11,7 +11,7 @@ from probekit.core.errors import ProbekitError
 from probekit.data.builtin import builtin_problems
 from probekit.data.chats import WORKED, plain_rows
 from probekit.data.columns import Columns, headings
-from probekit.data.context import NO_CONTEXT, cell_text
+from probekit.data.context import NO_CONTEXT, cell_text, is_usual_context
 from probekit.data.hub import NAMED, hub_rows, is_laid_out_for_the_hub
 from probekit.data.layouts import Announcer, Asked, ProblemIds, flattened, take_problem
 from probekit.data.memory import MemoryTable
@@ -166,7 +166,8 @@ def _require_no_unread_text(row: Record, problem: Problem, earlier: Problem) -> 
     """If one question has several answers, or none, then a text that differs between its rows is what it is about."""
     for name, cell in problem.extra.items():
         text = cell_text(cell)
-        if len(text.split()) > 3 and text != cell_text(earlier.extra.get(name)) and not _NOT_CONTEXT.search(fold(name)):
+        may_be_context = is_usual_context(name) or (len(text.split()) > 3 and not _NOT_CONTEXT.search(fold(name)))
+        if may_be_context and text and text != cell_text(earlier.extra.get(name)):
             raise row.error(
                 f"an earlier row asks the same question, with another text in {name!r}, which the model would not "
                 f"read. Put that before the question with --context-column {name}, or ask without it by "

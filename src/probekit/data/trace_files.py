@@ -134,7 +134,7 @@ def _trace(columns: Columns, options: ColumnOptions, ids: _TraceProblemIds) -> T
     prompt = None if is_chat(columns.rest.get("prompt")) else columns.text("prompt")
     # A copy of the question has been through no template, unless a tool logged it as the prompt.
     bare = without_context(question, columns.rest, list(columns.rest))
-    is_copy = prompt and prompt.strip() in (question, bare) and not columns.exact and "doc_id" not in columns.rest
+    is_copy = prompt and prompt.strip() in (question, bare) and not columns.exact and not columns.row.from_log
     if (ending := columns.find("finish_reason")) and isinstance(columns.rest[ending], dict):  # SGLang's
         columns.rest[ending] = follow(columns.rest[ending], "type")
     return Trace(
