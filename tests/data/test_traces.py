@@ -8,7 +8,7 @@ from probekit.core.errors import ProbekitError
 from probekit.data.options import TraceOptions
 from probekit.data.problems import question_hash
 from probekit.data.trace_files import read_traces
-from probekit.data.traces import Trace
+from probekit.data.traces import Trace, label_columns
 
 FROZEN = Path(__file__).parents[1] / "frozen/traces-v1.jsonl"
 
@@ -48,6 +48,14 @@ def test_version_2_reads_whole_and_is_only_written_where_a_replay_needs_it():
 def test_extra_never_becomes_a_field():
     record = json.loads(Trace("t", "p", "Q", "R", extra={"id": 3, "correct": "A"}).to_line())
     assert (record["id"], "correct" in record, record["source_correct"]) == ("t", False, "A")
+
+
+def test_a_long_text_is_no_label_but_may_name_a_task():
+    url = "https://tasks.example/" + "a" * 100
+    assert label_columns(Trace("t", "p", "Q", "R", extra={"task_id": url, "page": url})) == {
+        "task_id": url,
+        "page": None,
+    }
 
 
 def test_default_ids_are_unique_and_ignore_order(read):

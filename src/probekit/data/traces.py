@@ -148,7 +148,9 @@ def label_columns(trace: Trace) -> dict[str, bool | float | str | None]:
     for name, cell in trace.extra.items():
         if name not in ("sampling", PLAIN_TEXT):
             cells |= {f"{name}.{key}": each for key, each in cell.items()} if isinstance(cell, dict) else {name: cell}
-    return {name: cell if _could_be_a_label(cell) else None for name, cell in cells.items()}
+    labels = {name: cell if _could_be_a_label(cell) else None for name, cell in cells.items()}
+    task = trace.extra.get("task_id")  # it keeps a task's trials in one fold, so it stays whatever its length
+    return labels | ({"task_id": task} if isinstance(task, str) and task.strip() else {})
 
 
 def _could_be_a_label(cell: object) -> bool:
