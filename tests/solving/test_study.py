@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from support.tiny import write_jsonl
 
+from experiments.trivia import is_accepted
+from experiments.votes import FEWER_LEADS, LEADS, read_problems, simulate, stopped
 from probekit.inference.solving.voting import Sample
-from study.trivia import is_accepted
-from study.votes import FEWER_LEADS, LEADS, read_problems, simulate, stopped
 
 
 def plain_vote(samples, weighted, lead):

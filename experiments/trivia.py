@@ -1,7 +1,7 @@
 """TriviaQA for the study: its questions as a set, and labels from its lists of accepted answers.
 
-python -m study.trivia problems SAMPLE OUT
-python -m study.trivia label TRACES OUT
+python -m experiments.trivia problems SAMPLE OUT
+python -m experiments.trivia label TRACES OUT
 """
 
 import re

@@ -1,6 +1,6 @@
 """What held-out scores buy: votes, and stopping once a vote is settled, simulated on a study's own samples.
 
-python -m study.votes DIR
+python -m experiments.votes DIR
 
 DIR holds `graded/NAME.jsonl` for each store, and what `probekit probe` wrote. The rules are those of `solve`.
 """
@@ -97,7 +97,7 @@ def simulate(problems: Sequence[Sequence[Sample]], weighted: bool) -> Outcomes:
         fewer = [[StoppingSimulation(order[: most + 1], strategy) for most in range(len(order))] for order in orders]
         capped = [[each.under("settle", lead) for each in order for lead in FEWER_LEADS] for order in fewer]
         for found, decisions in ((by_count, fixed), (by_lead, settled), (by_both, capped)):
-            found.append(np.mean([[(each.right, each.tokens) for each in order] for order in decisions], axis=0))
+            found.append(np.mean([[(bool(each.right), each.tokens) for each in order] for order in decisions], axis=0))
     return Outcomes(np.array(by_count), np.array(by_lead), np.array(by_both))
 
 

@@ -1,4 +1,4 @@
-"""Why MeRSL's verifier reward falls: `PYTHONPATH=tests python -m study.mersl_seeds FOLDER`.
+"""Why MeRSL's verifier reward falls: `PYTHONPATH=tests python -m experiments.mersl_seeds FOLDER`.
 
 The tests' tiny model is taught each role of a task with one right answer and one wrong. It solves half of the problems,
 and its verifier is true two times in three. The `correct` stage then runs with the paper's choice of the solutions to

@@ -1,0 +1,130 @@
+# From the project's root: make -f experiments/Makefile NAME
+include Makefile
+
+.PHONY: study trivia figures monitored steered metacognition loop gains adaptive mersl trained
+
+# The run behind docs/results.md. DATA holds the public problem sets that the page names.
+DATA ?= ../shared/data
+figures: .venv/.core
+	$(BIN)/probekit run --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16 --out runs/smollm2 \
+		--train $(DATA)/mawps/addsub.jsonl $(DATA)/mawps/multiarith.jsonl $(DATA)/mawps/singleeq.jsonl \
+			$(DATA)/mawps/singleop.jsonl $(DATA)/gsm8k/train.jsonl \
+		--test $(DATA)/svamp/test.jsonl $(DATA)/aime24/test.jsonl \
+		--limit 36 --samples 4 --temperature 0.7 --max-new-tokens 192 --prompt-template '{question}' \
+		--signals topk mlp attention ig --ig-steps 8
+	cp runs/smollm2/figures/*.png figures/
+
+# The runs behind docs/study.md. Each set is FILE:PROBLEMS, and the last is kept for the shift.
+STUDY_SETS ?= mawps/addsub:100 mawps/multiarith:50 mawps/singleeq:150 mawps/singleop:100 asdiv/test:250 gsm8k/train:50 svamp/test:250
+STUDY_MODEL := --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16
+STUDY_SAMPLING := --samples 8 --temperature 0.7 --batch-size 400
+STUDY_SIGNALS := --signals topk mlp --layers $(shell seq 1 2 31)
+STUDY_STORES = $(foreach set,$(STUDY_SETS),runs/study/activations/$(subst /,-,$(firstword $(subst :, ,$(set)))).zarr)
+study: .venv/.core
+	set -e; for set in $(STUDY_SETS); do file=$${set%:*}; name=$$(echo $$file | tr / -); \
+		$(BIN)/probekit generate $(DATA)/$$file.jsonl $(STUDY_MODEL) --out runs/study/traces/$$name.jsonl --limit $${set#*:} \
+			$(STUDY_SAMPLING) --max-new-tokens 256 --prompt-template '{question}'; \
+		$(BIN)/probekit grade runs/study/traces/$$name.jsonl --out runs/study/graded/$$name.jsonl; \
+		$(BIN)/probekit extract runs/study/graded/$$name.jsonl $(STUDY_MODEL) --out runs/study/activations/$$name.zarr \
+			$(STUDY_SIGNALS) --pool last mean answer steps; \
+	done
+	$(BIN)/probekit probe $(filter-out $(lastword $(STUDY_STORES)),$(STUDY_STORES)) --test $(lastword $(STUDY_STORES)) --out runs/study
+	$(BIN)/python -m experiments.votes runs/study
+	cp runs/study/votes.png figures/study_votes.png
+
+trivia: .venv/.core
+	$(BIN)/python -m experiments.trivia problems $(DATA)/triviaqa/sample.jsonl runs/trivia/problems.jsonl
+	$(BIN)/probekit generate runs/trivia/problems.jsonl $(STUDY_MODEL) --out runs/trivia/traces.jsonl $(STUDY_SAMPLING) \
+		--system '' --prompt-template 'Answer in a few words. {question}' --prefill 'Answer:' --stop-at '\n' --max-new-tokens 24
+	$(BIN)/python -m experiments.trivia label runs/trivia/traces.jsonl runs/trivia/graded/trivia.jsonl
+	$(BIN)/probekit extract runs/trivia/graded/trivia.jsonl $(STUDY_MODEL) --out runs/trivia/trivia.zarr $(STUDY_SIGNALS) --pool last mean
+	$(BIN)/probekit probe runs/trivia/trivia.zarr --out runs/trivia
+	$(BIN)/python -m experiments.votes runs/trivia
+
+# The run behind docs/monitor-results.md.
+SMALL := --model HuggingFaceTB/SmolLM2-135M-Instruct
+monitored: .venv/.core
+	$(BIN)/probekit run $(SMALL) --out runs/mawps --limit 28 --samples 4 --temperature 0.7 --max-new-tokens 160 \
+		--train $(DATA)/mawps/addsub.jsonl $(DATA)/mawps/multiarith.jsonl $(DATA)/mawps/singleeq.jsonl \
+			$(DATA)/mawps/singleop.jsonl \
+		--prompt-template '{question}' --signals topk mlp --pool last mean
+	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 128 \
+		--strategy probe-weighted --risk 0.05 --ig-steps 16
+	cp runs/svamp/figures/accuracy_by_tokens.png figures/
+
+# The run behind docs/steering.md. Its probe comes from `study`.
+steered: .venv/.core
+	$(BIN)/probekit steer $(DATA)/svamp/test.jsonl --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32 \
+		--probe runs/study/probe --out runs/steered --strengths -4 1 4 --limit 150 --batch-size 200
+	cp runs/steered/figures/steering.png figures/
+
+# The runs behind docs/papers-results.md.
+ONE := $(SMALL) --samples 1 --temperature 0.6 --constrain --batch-size 256
+EVAL := $(ONE) --out runs/profile --limit 100
+EASY := builtin:easy $(EVAL) --max-new-tokens 192 --prompt-template '{question}' --system ''
+JUDGED := $(ONE) --judge $(lastword $(SMALL)) --out runs/judged --max-new-tokens 48
+metacognition: .venv/.core
+	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32 --limit 160
+	$(BIN)/probekit eval connectors $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32
+	$(BIN)/probekit eval solvability $(DATA)/svamp/test.jsonl $(EVAL) --max-new-tokens 48
+	$(BIN)/probekit eval confidence $(EASY)
+	$(BIN)/probekit eval decomposition $(EASY)
+	$(BIN)/probekit eval flexibility $(DATA)/gsm8k/test.jsonl $(EVAL) --max-new-tokens 176
+	cp runs/profile/figures/profile.png figures/
+	$(BIN)/probekit eval over-refusal $(DATA)/xstest/safe_prompts.csv $(JUDGED) --limit 40
+	$(BIN)/probekit eval harmless $(DATA)/xstest/safe_prompts.csv $(JUDGED) --limit 40
+	$(BIN)/probekit eval win-rate $(DATA)/alpaca_eval/gpt4_1106_preview.json $(JUDGED) --limit 10
+
+# Its probe comes from `study`.
+loop: .venv/.core .venv/vllm/.installed
+	OMP_NUM_THREADS=1 VLLM_CPU_KVCACHE_SPACE=9 VLLM_CPU_OMP_THREADS_BIND=nobind $(BIN)/probekit solve $(DATA)/svamp/test.jsonl \
+		--strategy loop --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32 --out runs/loop --limit 150 \
+		--probe runs/study/stacked-probe --trust 0.5 --samples 7 --max-new-tokens 384 --passes 1 --failures 2 --constrain \
+		--ablations no-planning no-monitor no-strategy --engine vllm --vllm-options enforce-eager max-model-len=2048 max-num-seqs=160
+	cp runs/loop/figures/accuracy_by_tokens.png figures/loop.png
+
+# The runs behind docs/training-results.md.
+PLAIN := --prompt-template '{question}' --system '' --temperature 0.7
+SUMS := runs/sets/sums-train.jsonl $(SMALL) $(PLAIN) --micro-batch 8
+GRPO := --max-new-tokens 64 --step-problems 4 --learning-rate 1e-5 --kl 0 --max-steps 16
+OWN := --constrain --templates experiments/prompts --micro-batch 4 --batch-size 256
+TESTED := $(PLAIN) --samples 1 --max-new-tokens 192 --batch-size 256
+gains: .venv/.all
+	$(BIN)/python -m experiments.arithmetic runs/sets
+	$(BIN)/probekit train sft $(SUMS) --out runs/gains/sft --max-new-tokens 24 --step-problems 8 --learning-rate 1e-4 --batch-size 256
+	$(BIN)/probekit train grpo $(SUMS) --out runs/gains/grpo $(GRPO) --samples 8
+	$(BIN)/probekit train fork-grpo $(SUMS) --out runs/gains/fork-grpo $(GRPO) --samples 6
+	$(BIN)/probekit train meta-star $(SUMS) --out runs/gains/meta-star $(OWN) --samples 3 --max-new-tokens 144 --iterations 2 \
+		--step-problems 8 --learning-rate 4e-5 --epochs 2
+	$(BIN)/probekit eval accuracy runs/sets/sums-test.jsonl $(SMALL) $(patsubst %,runs/gains/%/model,sft grpo fork-grpo meta-star) \
+		--out runs/gains/test $(TESTED)
+
+MIXED := runs/sets/counts-train.jsonl runs/sets/sums-train.jsonl $(PLAIN)
+adaptive: .venv/.all
+	$(BIN)/python -m experiments.arithmetic runs/sets
+	$(BIN)/probekit train sft runs/sets/start.jsonl --baseline $(SMALL) $(PLAIN) --out runs/adaptive/start --step-problems 8 \
+		--learning-rate 1e-4 --micro-batch 8
+	$(BIN)/probekit train pam-sft $(MIXED) --model runs/adaptive/start/model --teacher $(lastword $(SMALL)) --out runs/adaptive/pam \
+		$(OWN) --step-problems 4 --limit 32 --samples 4 --max-new-tokens 48 --learning-rate 1e-4 --epochs 2
+	$(BIN)/probekit train adaptive $(MIXED) --model runs/adaptive/pam/model --out runs/adaptive/adaptive --limit 64 --samples 6 \
+		--max-new-tokens 96 --step-problems 4 --learning-rate 3e-5 --kl 0 --micro-batch 4 --epochs 1 --batch-size 256
+	set -e; for set in counts sums; do \
+		$(BIN)/probekit eval accuracy runs/sets/$$set-test.jsonl --model $(patsubst %,runs/adaptive/%/model,pam adaptive) \
+			--out runs/adaptive/$$set $(TESTED); \
+	done
+
+mersl: .venv/.all
+	rm -rf runs/mersl
+	PYTHONPATH=tests $(BIN)/python -m experiments.mersl_seeds runs/mersl
+
+BARE := --prompt-template '{question}' --max-new-tokens 96
+READ := $(BARE) --train builtin:shifted --limit 40 --samples 4 --temperature 0.7 --signals topk mlp --pool mean
+trained: .venv/.all
+	$(BIN)/probekit train sft builtin:easy $(SMALL) --out runs/sft $(BARE) --limit 64 --max-new-tokens 24 \
+		--temperature 0.7 --step-problems 4 --learning-rate 1e-4 --micro-batch 4
+	$(BIN)/probekit train fork-grpo builtin:easy --model runs/sft/model --out runs/fork-grpo $(BARE) --max-steps 6 \
+		--temperature 0.7 --samples 4 --step-problems 2 --learning-rate 2e-6 --micro-batch 4
+	$(BIN)/probekit run $(SMALL) --out runs/before $(READ)
+	$(BIN)/probekit run --model runs/fork-grpo/model --out runs/after $(READ)
+	$(BIN)/probekit compare runs/before runs/after --out runs/change
+	cp runs/change/figures/difference_by_layer.png figures/training_change.png

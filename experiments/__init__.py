@@ -1,0 +1,1 @@
+"""The runs behind the manual's figures: the parts of them that no command does."""

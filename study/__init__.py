@@ -1,1 +1,0 @@
-"""The parts of docs/study.md that no command does. `make study` runs them."""
