@@ -5,8 +5,6 @@ from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.api.pipeline import demo
-from probekit.api.pipeline.options import DemoOptions
 from probekit.cli.main import main
 from probekit.probes import parallel
 
@@ -100,11 +98,3 @@ def test_every_stage_is_checked_before_the_weights_load(options, no_weights, cha
     with pytest.raises(ProbekitError, match=message):
         probekit.run(**options | change)
     assert not options["out"].exists()
-
-
-def test_an_earlier_releases_demo_is_resumed_with_its_own_settings(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo.RunJob, "open", lambda options: options)
-    (tmp_path / "traces").mkdir()
-    write_jsonl(tmp_path / "traces/builtin-easy.jsonl", [{"question": "q", "response": "r", "sampling": {"seed": 0}}])
-    options = demo.open_demo(DemoOptions(out=tmp_path))
-    assert (options.reply.prefill, options.sampling.max_new_tokens, options.sets.limit) == (None, 112, 32)

@@ -56,7 +56,7 @@ def test_every_example_runs(home, monkeypatch, no_umap):
     monkeypatch.chdir(home)
     monkeypatch.setattr("probekit.models.extensions._SIGNALS", {})
     monkeypatch.setattr("probekit.models.extensions._ARCHITECTURES", {})
-    monkeypatch.setattr(demo, "_SHORT_ANSWERS", demo._SHORT_ANSWERS | {"limit": 40, "samples": 4})
+    monkeypatch.setattr(demo, "_SETTINGS", demo._SETTINGS | {"limit": 40, "samples": 4})
     names, ran = {}, 0
     for page in PAGES:
         for code, line in _EXAMPLE.findall(page.read_text()):
