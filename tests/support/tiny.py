@@ -1,14 +1,19 @@
 """Real model classes with tiny random weights, and a real tokenizer to go with them."""
 
 import json
+import shutil
+from pathlib import Path
 
 import numpy as np
 import torch
+from filelock import FileLock
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from probekit.core.cache import cache_key
 from probekit.data.builtin import builtin_problems
 
+_TAUGHT = Path(__file__).parents[1] / "__pycache__/taught"
 CHAT = (
     "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
@@ -70,7 +75,18 @@ def save_model(folder, kind="qwen3", seed=0, template=CHAT, **overrides):
 
 
 def taught(source, folder, rows, steps):
-    """The model in `source`, trained on pairs of given ids and ids to learn, and saved."""
+    """The model in `source`, trained on pairs of given ids and ids to learn, and saved. Each is trained only once."""
+    files = [path.read_bytes() for path in (*sorted(Path(source).iterdir()), Path(__file__))]
+    kept = _TAUGHT / cache_key(files=files, rows=rows, steps=steps, torch=torch.__version__)
+    _TAUGHT.mkdir(parents=True, exist_ok=True)
+    with FileLock(kept.with_suffix(".lock")):
+        if not kept.exists():
+            _teach(source, kept.with_suffix(".part"), rows, steps)
+            kept.with_suffix(".part").rename(kept)
+    return str(shutil.copytree(kept, folder, dirs_exist_ok=True))
+
+
+def _teach(source, folder, rows, steps):
     network = AutoModelForCausalLM.from_pretrained(source)
     ids, labels = (
         torch.nn.utils.rnn.pad_sequence(list(map(torch.tensor, each)), True, padding)
@@ -83,7 +99,6 @@ def taught(source, folder, rows, steps):
         optimiser.step()
     network.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
-    return str(folder)
 
 
 def random_traces(lengths_by_prompt, seed=0):
