@@ -72,3 +72,14 @@ def test_a_typed_config_and_its_mistakes(store, tmp_path, capsys):
 def test_a_key_is_never_saved(tmp_path):
     save_config(tmp_path, "run", {"vllm_options": ("max-num-batched-tokens=8", "api-key=secret")})
     assert "secret" not in (tmp_path / "config.json").read_text()
+
+
+def test_a_switch_is_turned_off_in_a_config_or_over_one(store, tmp_path, capsys):
+    def crosses(in_file, *flags):
+        (path := tmp_path / "c.toml").write_text(f"cross = {in_file}")
+        status = main(["probe", str(store), "--config", str(path), "--out", str(tmp_path / "out"), "--dry-run", *flags])
+        assert (status == 2) == ("--cross" in capsys.readouterr().err)  # which needs two stores
+        return status == 2
+
+    assert crosses("true") and crosses("false", "--cross")
+    assert not crosses("false") and not crosses("true", "--no-cross")

@@ -24,7 +24,10 @@ class DryRunOptions(Options):
 
 
 class ConfigOptions(Options):
-    config: Path | None = option("a JSON or TOML file of options, such as a run's config.json; flags override it", None)
+    config: Path | None = option(
+        "a JSON or TOML file of options, like a run's config.json; flags override it, and --no-NAME turns a switch off",
+        None,
+    )
 
 
 class Command(NamedTuple):

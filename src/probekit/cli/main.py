@@ -82,6 +82,10 @@ def _parser(has_config: bool = False) -> argparse.ArgumentParser:
         for item in COMMANDS[name].fields.values():
             if value_types(item)[0] != [Any]:
                 command.add_argument(flag(item), **_settings(item) | (_optional(item) if has_config else {}))
+            if value_types(item)[0] == [bool]:  # to overrule a config
+                off = flag(item).replace("--", "--no-", 1)
+                hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
+                command.add_argument(off, dest=item.name, action="store_false", **hidden)
         if name in ("info", "verify", "monitor", "doctor"):
             command.add_argument(
                 "--json", action="store_true", help="print JSON lines" if name == "monitor" else "print JSON"
