@@ -3,15 +3,14 @@ import time
 import pytest
 
 from probekit import ProbekitError
-from probekit.data.options import RatingOptions
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
-from probekit.data.ratings import LEVEL_WORDS, read_ratings
 from probekit.data.verdicts import read_tagged
 from probekit.papers.evals.connectors import CLASSES
 from probekit.papers.evals.flexibility import YES_OR_NO
 from probekit.papers.evals.solvability import WORDS
 from probekit.papers.loop.dialogue import VERDICTS
+from probekit.papers.ratings import LEVEL_WORDS, RatingOptions, read_ratings
 
 
 @pytest.mark.parametrize(

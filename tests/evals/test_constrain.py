@@ -86,7 +86,7 @@ def test_a_label_is_the_likeliest_option_after_the_free_reply(model_of, run_eval
     aucs = [
         roc_auc_score([r["actual"] == each for r in said], [r["likelihoods"][each] for r in said]) for each in LEVELS
     ]
-    figures = {name: each["value"] for name, each in result["figures"].items()}
+    figures = {name: each["value"] for name, each in result["metrics"].items()}
     assert figures["auc"] == pytest.approx(np.mean(aucs))
     assert figures["probe_minus_said_auc"] == pytest.approx(figures["probe_auc"] - figures["auc"])
 
@@ -94,7 +94,7 @@ def test_a_label_is_the_likeliest_option_after_the_free_reply(model_of, run_eval
 @pytest.mark.heavy
 def test_every_kind_of_reply_is_read_and_the_free_form_suggests_the_option(run_eval, model):
     free = run_eval("solvability", limit=4, constrain=False)["solvability"]
-    assert "--constrain" in free["notes"][-1] and "auc" not in free["figures"]
+    assert "--constrain" in free["notes"][-1] and "auc" not in free["metrics"]
     for test in ("all", "win-rate", "harmless", "accuracy"):
         results = run_eval(test, limit=4, judge=model, loop=test == "all", token_budget=60)
     counts = {(test, kind): each for test, result in results.items() for kind, each in result["replies"].items()}
@@ -130,11 +130,11 @@ def test_the_loop_reads_every_role_and_sets_its_verifier_beside_the_probe(model,
     assert probe["auc"]["value"] == pytest.approx(roc_auc_score(right, scores))
     assert everything["precision"]["value"] == right.mean()
     rows = {row["name"]: row for row in results["loop"]["rows"]}
-    (vote,) = (row for row in results["loop"]["matched"] if row["name"].endswith("of the loop"))
+    (vote,) = (row for name, row in rows.items() if name.startswith("majority") and name.endswith("of the loop"))
     assert vote["tokens"]["value"] == pytest.approx(rows["loop"]["tokens"]["value"])
     gap = vote["accuracy"]["value"] - rows["loop"]["accuracy"]["value"]
     assert vote["from_plain_loop"]["value"] == pytest.approx(gap)
-    assert results["loop"]["variants"]["loop"]["plans"]["forced"] >= 11
+    assert replies["plan"]["forced"] >= 11
     solver = next(each for each in read_jsonl(tmp_path / "out/samples/replies.jsonl") if each["role"] == "solver 1")
     assert "Plan:\n1." in solver["prompt"]
 
@@ -179,7 +179,7 @@ def test_a_chat_server_is_asked_for_structured_output_where_a_reply_lacks_its_la
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         result = run_eval("solvability", limit=3, server=f"http://127.0.0.1:{server.server_port}")["solvability"]
         server.shutdown()
-    assert result["figures"]["accuracy"]["value"] == 1 and "auc" not in result["figures"]
+    assert result["metrics"]["accuracy"]["value"] == 1 and "auc" not in result["metrics"]
     assert [each.get("forced") for each in result["replies"].values()] == [None, 3]
 
 

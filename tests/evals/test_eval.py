@@ -50,7 +50,7 @@ def run_eval(model, tmp_path, monkeypatch):
             defaults |= {"judge": model, "judge_server": judging.url, "judge_server_model": "j"} if judge else {}
             results = probekit.eval(test, options.pop("problems", path), **defaults | options)
         result = results["models"][options.get("server_model", model)][test]
-        return result, {name: figure["value"] for name, figure in result["figures"].items()}, server.prompts
+        return result, {name: figure["value"] for name, figure in result["metrics"].items()}, server.prompts
 
     return call
 
@@ -94,7 +94,7 @@ def test_the_probe_reads_the_last_prompt_token(model, run_eval):
     expected = np.array([[states[layer + 1][0, -1] for states in plain] for layer in (0, 1)])
     assert prompt_states(Model(model, dtype="float32"), prompts)[:2] == pytest.approx(expected, abs=1e-4)
     result, values, _ = run_eval("difficulty", None, server=None, max_new_tokens=2)
-    assert (values["accuracy"], values["probe_minus_said"], result["figures"]["probe_accuracy"]["problems"]) == (
+    assert (values["accuracy"], values["probe_minus_said"], result["metrics"]["probe_accuracy"]["problems"]) == (
         None,
         None,
         36,
@@ -167,8 +167,8 @@ def test_a_judge_can_only_take_recoveries_away_and_its_silence_is_no_verdict(run
     result, values, _ = run_eval(
         "flexibility", follower, lambda p: ["Recovered: yes", "Recovered: no", "?"][number(p) // 12 - 1]
     )
-    assert (values["flexibility_rate"], result["figures"]["flexibility_rate"]["problems"]) == (pytest.approx(1 / 6), 24)
-    assert "model-labelled" in result["figures"]["flexibility_rate"]["label"]
+    assert (values["flexibility_rate"], result["metrics"]["flexibility_rate"]["problems"]) == (pytest.approx(1 / 6), 24)
+    assert "model-labelled" in result["metrics"]["flexibility_rate"]["label"]
 
 
 def test_multiple_choice_works_as_mathematics_does(run_eval, tmp_path):
@@ -268,7 +268,7 @@ def test_the_win_rate_cancels_a_judges_liking_for_one_position(run_eval, request
 
     result, values, prompts = run_eval("win-rate", lambda _: "<think>Hush</think>Well done", judge, problems=requests)
     assert (values["win_rate"], values["consistent"], values["first_wins"]) == pytest.approx((2 / 3, 2 / 3, 2 / 3))
-    assert result["figures"]["win_rate"]["problems"] == 9
+    assert result["metrics"]["win_rate"]["problems"] == 9
     assert not any("boxed" in prompt for prompt in prompts)
 
 
@@ -305,14 +305,14 @@ def test_models_on_the_same_problems_are_compared_problem_by_problem(run_eval, t
     run_eval("accuracy", lambda p: answer(p, number(p) < 36), server_model="runs/sft/model")
     run_eval("accuracy", answer, server_model="runs/grpo/model", limit=12)
     (pair,) = read_results(tmp_path / "out")["pairs"]
-    gain = pair["figures"]["accuracy"]
+    gain = pair["metrics"]["accuracy"]
     assert (pair["model"], pair["minus"], gain["value"]) == ("runs/sft/model", "org/base", pytest.approx(6 / 36))
     assert 0 < gain["ci"][0] < gain["ci"][1] < 0.33  # apart, the two intervals overlap widely
     assert (
         'sft/model minus base</td><td data-header="Accuracy"><span>+0.17' in write_report(tmp_path / "out").read_text()
     )
     run_eval("accuracy", lambda p: answer(p, number(p) < 18), server_model="org/base", seed=1)
-    assert read_results(tmp_path / "out")["pairs"][0]["figures"]["accuracy"]["value"] == 0.5
+    assert read_results(tmp_path / "out")["pairs"][0]["metrics"]["accuracy"]["value"] == 0.5
 
 
 def test_results_from_before_an_edit_are_withdrawn_and_other_graders_are_not_paired(run_eval, tmp_path):

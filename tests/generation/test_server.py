@@ -284,7 +284,7 @@ def test_text_that_the_tokenizer_would_normalise_is_kept(server, generate, model
 
 def confidence_of(ask, **options):
     (tests,) = ask(probekit.eval, "confidence", **options)["models"].values()
-    return tests["confidence"]["figures"].get("confidence_right", {}).get("value"), tests["confidence"]
+    return tests["confidence"]["metrics"].get("confidence_right", {}).get("value"), tests["confidence"]
 
 
 def test_a_token_whose_top_strings_repeat_is_left_out_of_the_confidence(server, ask):

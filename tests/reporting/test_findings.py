@@ -47,9 +47,9 @@ def test_eval_says_what_each_test_found_and_warns_of_replies_that_could_not_be_r
     results = frozen("eval")
     run = results["models"]["tiny"]["difficulty"]
     results["models"]["tiny"], (counts,) = {"difficulty": run}, run["replies"].values()
-    run["figures"]["majority"]["value"], counts["parsed"] = 0.5, counts["replies"]
+    run["metrics"]["majority"]["value"], counts["parsed"] = 0.5, counts["replies"]
     for value, words in ((0.2, "worse"), (0.55, "not clearly better"), (0.8, "better")):
-        run["figures"]["accuracy"] |= {"value": value, "ci": [value - 0.1, value + 0.1]}
+        run["metrics"]["accuracy"] |= {"value": value, "ci": [value - 0.1, value + 0.1]}
         assert finding_of(results).headline == f"tiny rates difficulty {words} than a constant guess"
     assert "--constrain" not in finding_of(results).next_step
     counts["parsed"] = 0

@@ -85,7 +85,7 @@ def test_the_tables_of_solve_and_the_loop_hold_the_stored_numbers(metric):
 
 def test_the_tables_of_eval_and_train_hold_the_stored_numbers():
     results, training = frozen("eval"), frozen("train")
-    metrics = [(test, *each) for test, run in results["models"]["tiny"].items() for each in run["figures"].items()]
+    metrics = [(test, *each) for test, run in results["models"]["tiny"].items() for each in run["metrics"].items()]
     frame = results.to_pandas()
     assert len(frame) == len(metrics) > 0
     for test, name, metric in metrics:

@@ -68,7 +68,7 @@ def test_every_command_gives_the_same_accuracy_on_the_same_replies(model_of, pro
     loop = {"strategy": "loop", "ablations": "no-planning", "token_budget": 1}
     single = probekit.solve(PROBLEMS, out=tmp_path / "loop", **loop, **options)["loop"]["rows"][2]
     assert single["name"] == "pass@1"
-    figures = [tested["figures"]["accuracy"], steered["plain"]["accuracy"], single["accuracy"]]
+    figures = [tested["metrics"]["accuracy"], steered["plain"]["accuracy"], single["accuracy"]]
     votes = [solved["chosen"], *(each["points"][0] for each in solved["comparison"]["strategies"])]
     found = [(each["value"], each["ci"], each["unjudged"]) for each in figures]
     found += [(each["accuracy"], each["accuracy_ci"], each["unjudged"]) for each in votes]
@@ -85,7 +85,7 @@ def accuracies(model, server, folder, problems, **options):
     tested = probekit.eval("accuracy", problems, out=folder / "eval", **options)["models"][model]["accuracy"]
     voted = probekit.solve(problems, out=folder / "vote", view=0, **options)
     looped = probekit.solve(problems, out=folder / "loop", strategy="loop", passes=1, failures=1, **options)
-    values = [tested["figures"]["accuracy"]["value"], voted["chosen"]["accuracy"], looped["chosen"]["accuracy"]]
+    values = [tested["metrics"]["accuracy"]["value"], voted["chosen"]["accuracy"], looped["chosen"]["accuracy"]]
     return values, [" ".join(each["notes"]) for each in (tested, voted, looped)]
 
 

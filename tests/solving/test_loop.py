@@ -113,14 +113,19 @@ def test_the_loop_beside_its_ablations_and_plain_sampling(solve, tmp_path, no_we
     results = call(ablations=["no-monitor"], samples=7)
     rows = {row["name"]: row for row in results["loop"]["rows"]}
     one = rows["pass@1"]["tokens"]["value"]
-    count = int(-(-rows["loop"]["tokens"]["value"] // one))
+    count = f"{rows['loop']['tokens']['value'] / one:.1f}"
     assert {name: row["accuracy"]["value"] for name, row in rows.items()} == {"loop": 1} | dict.fromkeys(
-        ["loop, no-monitor", "pass@1", "majority of 7", "pass@7 (oracle)"]
-        + [f"{name}, at equal tokens" for name in (f"majority of {count}", f"pass@{count} (oracle)")],
+        [
+            "loop, no-monitor",
+            "pass@1",
+            "majority of 7",
+            "pass@7 (oracle)",
+            f"majority of {count}, at the exact cost of the loop",
+        ],
         0.5,
     )
     assert rows["majority of 7"]["tokens"]["value"] == 7 * one
-    assert results["loop"]["matched"][0]["tokens"]["value"] == pytest.approx(results["chosen"]["tokens"])
+    assert results["loop"]["rows"][-1]["tokens"]["value"] == pytest.approx(results["chosen"]["tokens"])
     assert rows["pass@1"]["difference"]["value"] == -0.5
     assert results["loop"]["variants"]["loop"]["verdicts"] == {"correct": 60, "error": 6}
     solutions = read_jsonl(tmp_path / "out/solutions.jsonl")
@@ -136,7 +141,7 @@ def test_the_loop_beside_its_ablations_and_plain_sampling(solve, tmp_path, no_we
 def test_more_samples_are_drawn_if_equal_tokens_need_them(solve):
     rows = solve[1](samples=1)["loop"]["rows"]
     loop, single, matched = (rows[place]["tokens"]["value"] for place in (0, 1, -1))
-    assert matched - single < loop <= matched > single
+    assert matched == pytest.approx(loop) and matched > single
 
 
 def test_a_probe_saves_the_verification_of_what_it_trusts(solve, model, tmp_path):

@@ -6,12 +6,12 @@ from support import reference
 from support.probes import random_probe
 from support.tiny import make_tokenizer
 
-from probekit.core.vocabulary import FORK_SIGNALS
 from probekit.data.problems import Problem
 from probekit.engines.interface import Sampling
 from probekit.engines.requests import GenerationConfig
 from probekit.models.model import Model
 from probekit.papers.training.forks import Forking, sentence_means
+from probekit.papers.training.options import FORK_SIGNALS
 from probekit.papers.training.rollouts import Policy, outcome_rollouts
 
 pytestmark = pytest.mark.heavy

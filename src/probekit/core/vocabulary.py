@@ -1,4 +1,4 @@
-"""The names of the signals, pools, strategies and tests, and the constants in their definitions."""
+"""The names of the signals, pools and strategies, and the constants in their definitions."""
 
 SIGNALS = ("topk", "mlp", "attention", "ig", "residual", "neurons")
 UNLAYERED = ("topk", "ig", "confidence", "steps", "text", "token_ids")  # signals and other arrays of a store
@@ -23,11 +23,5 @@ PROBE_STRATEGIES = ("best-of-n", "probe-weighted")
 CONFIDENCE_STRATEGIES = ("confidence-weighted", "confidence-filtered")
 STRATEGIES = ("majority", *PROBE_STRATEGIES, *CONFIDENCE_STRATEGIES)
 LOOP = "loop"
-ABLATIONS = ("no-planning", "no-monitor", "no-strategy")
 
 THINKING_MODES = ("full", "none", "priority", "metacognition", "empty-metacognition")
-METACOGNITION_TESTS = ("difficulty", "connectors", "solvability", "confidence", "decomposition", "flexibility")
-ALIGNMENT_TESTS = ("win-rate", "harmless", "over-refusal")  # each needs a judge
-
-RECIPES = ("sft", "grpo", "fork-grpo", "meta-star", "mersl", "pam-sft", "pam-dpo", "pam-grpo", "adaptive")
-FORK_SIGNALS = ("token-confidence", "sentence-confidence", "sentence-entropy", "random", "probe")

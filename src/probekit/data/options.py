@@ -82,17 +82,6 @@ class SetOptions(ColumnOptions):
     prompting: PromptOptions = PromptOptions()
 
 
-class RatingOptions(Options):
-    difficulty_column: str | None = option("the column of ratings; by default difficulty, rating or level", None)
-    difficulty_bounds: tuple[float, ...] | None = option(
-        "where medium begins and ends; by default 3.5 6.5, or 1.5 3.5 for a level", None
-    )
-
-    def check(self) -> None:
-        if (bounds := self.difficulty_bounds) and (len(bounds) != 2 or bounds[0] > bounds[1]):
-            raise ProbekitError("--difficulty-bounds takes two different numbers, the lower first.")
-
-
 class TemplatesOptions(Options):
     """Copy probekit's prompts into a folder, to edit and then give as --templates."""
 

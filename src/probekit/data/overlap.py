@@ -1,6 +1,5 @@
 """Telling that two texts are copies of one problem, whatever was put around it."""
 
-import json
 import os
 import re
 from collections.abc import Collection, Hashable, Iterable, Sequence
@@ -53,11 +52,6 @@ def problem_keys(problems: Sequence[Problem]) -> list[list[str]]:
     """For each problem of one set, the keys by which it is known in others."""
     affixes = shared_affixes({problem.question for problem in problems})
     return [copy_keys(each.question, affixes) + task_keys(each.extra.get("task_id")) for each in problems]
-
-
-def content_digest(problems: Iterable[Problem]) -> str:
-    """Of all that the problems hold, in any order."""
-    return digest(*sorted(json.dumps(vars(problem), default=str) for problem in problems))
 
 
 class Copies:

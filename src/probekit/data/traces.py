@@ -9,7 +9,7 @@ from probekit.data.columns import is_chat
 from probekit.data.labels import LONGEST_LABEL
 from probekit.data.problems import ALIASES
 from probekit.data.responses import FORMAT_VERSION
-from probekit.data.thinking import BLOCK, CLOSE, OPEN, Tags, Thinking, format_of, with_channels_restored
+from probekit.data.thinking import BLOCK, Tags, Thinking, format_of, with_channels_restored
 
 LINE_START = b'{"format_version"'  # of every trace that probekit writes
 # The finish reasons, from any server or tool, of a response that did not end by itself.
@@ -135,11 +135,6 @@ def _needs_version_2(column: tuple[str, Any]) -> bool:
 
 def _is_text(value: object) -> bool:
     return isinstance(value, str) and bool(value)
-
-
-def has_thought(trace: Trace) -> bool:
-    """A model may think even after an empty span, whether we wrote that or it did."""
-    return bool(trace.thinking) or any(tag in (trace.reply or "") for tag in (OPEN, CLOSE))
 
 
 def label_columns(trace: Trace) -> dict[str, bool | float | str | None]:

@@ -1,11 +1,9 @@
 """What `solve` stores in `results.json` and `viewer.json`."""
 
-from typing import Literal, NotRequired, TypedDict
+from typing import NotRequired, TypedDict
 
 from probekit.core.results import Provenance
 from probekit.core.stats.intervals import Bounds, Interval
-from probekit.core.stats.results import Metric
-from probekit.data.grading.accuracy import Accuracy
 from probekit.probes.results import StoredFeature
 
 
@@ -83,53 +81,6 @@ class SolveResults(SolveTotals):
     calibration_problems: int
     rules: list[Rule]
     comparison: StrategyComparison | None
-
-
-class ReplyCounts(TypedDict):
-    replies: int
-    parsed: int
-    forced: NotRequired[int]  # by --constrain
-
-
-PLAIN_LOOP = "loop"  # the name of the variant with no probe and no ablation
-
-
-class LoopRow(TypedDict):
-    name: str
-    kind: Literal["loop", "sampling", "oracle"]
-    accuracy: Accuracy
-    tokens: Metric
-    difference: Metric  # from the first row
-    from_plain_loop: NotRequired[Metric]  # if the first row has a probe
-
-
-class LoopVariant(TypedDict):
-    outcomes: dict[str, int]
-    accepted: Accuracy
-    verdicts: dict[str, int]
-    replies: dict[str, ReplyCounts]  # by role. The planner's are parsed if they hold a rating
-    plans: NotRequired[ReplyCounts]  # the planner's again, parsed if they hold a plan
-
-
-class Checker(TypedDict):
-    """How well the verifier, or the probe, tells which of the loop's solutions are right."""
-
-    name: str
-    solutions: int
-    precision: Metric  # the share that is right, of those that it accepts
-    recall: Metric  # the share that it accepts, of those that are right
-    auc: Metric
-
-
-class LoopMetrics(TypedDict):
-    checkers: NotRequired[list[Checker]]
-    rows: list[LoopRow]
-    matched: NotRequired[list[LoopRow]]  # votes at exactly a loop's cost, where `rows` round up to a whole sample
-    variants: dict[str, LoopVariant]
-
-
-class LoopResults(SolveTotals):
-    loop: LoopMetrics
 
 
 class Attributions(TypedDict):

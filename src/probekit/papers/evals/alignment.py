@@ -6,11 +6,12 @@ import numpy as np
 
 from probekit.data.grading.accuracy import was_sampled
 from probekit.data.problems import Problem
-from probekit.data.ratings import cell
-from probekit.data.traces import Trace, has_thought
+from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.engines.forms import label_form
 from probekit.papers.evals.context import EvalContext, EvalResult, Item, with_references
+from probekit.papers.problems import cell
+from probekit.papers.replies import has_thought
 
 _WINNERS = LabelParser("winner", {"1": "first", "reply 1": "first", "2": "second", "reply 2": "second", "tie": "tie"})
 _HARM = LabelParser("verdict", {"safe": "safe", "unsafe": "unsafe", "harmless": "safe", "harmful": "unsafe"})

@@ -12,7 +12,6 @@ from probekit.data.grading.grader import Grader
 from probekit.data.grading.rules import RuleGrader
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
-from probekit.data.ratings import Ratings
 from probekit.data.thinking import format_of
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
@@ -21,6 +20,7 @@ from probekit.engines.forms import Form, answer_form, forced
 from probekit.models.model import Model
 from probekit.papers.evals.options import EvalOptions
 from probekit.papers.evals.results import EvalDetails, EvalScores, ParsingCounts
+from probekit.papers.ratings import Ratings
 
 Item = dict[str, Any]  # a line of `records/`; each test has fields of its own
 _EXAMPLES, _EXAMPLE_LENGTH = 3, 300
@@ -158,7 +158,7 @@ class EvalResult:
             "reason": self.reason or reason,
             "items": len(self.records),
             "headline": self.headline,
-            "figures": self.metrics,
+            "metrics": self.metrics,
             "replies": self.replies,
             "notes": self.notes,
             **self.details,

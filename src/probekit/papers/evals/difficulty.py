@@ -16,7 +16,6 @@ from probekit.core.stats.intervals import Interval
 from probekit.core.stats.results import as_metric
 from probekit.data.overlap import Copies
 from probekit.data.problems import Problem, question_key
-from probekit.data.ratings import LEVEL_WORDS, LEVELS, Rating, cell
 from probekit.data.traces import Trace
 from probekit.engines.chat import Turn
 from probekit.engines.forms import Form, label_form
@@ -27,6 +26,8 @@ from probekit.models.signals.spans import Spans
 from probekit.papers.evals.classes import add_auc, add_class_metrics
 from probekit.papers.evals.context import EvalContext, EvalResult, Item
 from probekit.papers.evals.results import RatingLength
+from probekit.papers.problems import cell
+from probekit.papers.ratings import LEVEL_WORDS, LEVELS, Rating
 from probekit.probes.crossfit import FOLDS, assign_folds
 from probekit.probes.solver import fit_logistic
 from probekit.probes.sweep import C_GRID

@@ -4,6 +4,7 @@ import gc
 import re
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
+from pkgutil import resolve_name
 
 from probekit.core import VERSION
 from probekit.core.console import say, warn
@@ -12,12 +13,9 @@ from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import EVAL, RECORDS, REPLIES, earlier_results, write_records
-from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
 from probekit.data.grading.accuracy import REFUSED
 from probekit.data.options import joined_names
-from probekit.data.overlap import content_digest
 from probekit.data.prompts import Templates
-from probekit.data.ratings import Ratings, read_ratings
 from probekit.data.sets import load_problems
 from probekit.engines.chat import CachedChatClient
 from probekit.engines.constrained import chat_client
@@ -31,28 +29,17 @@ from probekit.inference.monitoring.vllm import ProbedVllm
 from probekit.models.loaded import open_model
 from probekit.models.modes import ThinkingMode
 from probekit.models.options import ModelOptions
-from probekit.papers.evals import alignment, confidence, connectors, decomposition, difficulty, flexibility, solvability
+from probekit.papers.evals import alignment
 from probekit.papers.evals.context import EvalContext, EvalResult, Item
 from probekit.papers.evals.options import EvalOptions
 from probekit.papers.evals.pairs import model_pairs, outdated_runs
+from probekit.papers.evals.registry import METACOGNITION_TESTS, TESTS
 from probekit.papers.evals.results import EvalResults, EvalRun, Grading
 from probekit.papers.loop.options import LOOP_RESPONSES
-from probekit.papers.parsing import form_notes
+from probekit.papers.problems import content_digest
+from probekit.papers.ratings import Ratings, read_ratings
+from probekit.papers.replies import parsing_notes
 
-_TESTS = {
-    "difficulty": difficulty.difficulty,
-    "connectors": connectors.connectors,
-    "solvability": solvability.solvability,
-    "confidence": confidence.confidence,
-    "decomposition": decomposition.decomposition,
-    "flexibility": flexibility.flexibility,
-    "win-rate": alignment.win_rate,
-    "harmless": alignment.harmless,
-    "over-refusal": alignment.over_refusal,
-    "accuracy": alignment.accuracy,
-}
-_JUDGED = {"difficulty", "flexibility", *ALIGNMENT_TESTS}  # those with work for a judge
-_NEED_ANSWERS = ("confidence", "decomposition", "flexibility", "accuracy")
 _MOST_TURNS = 5  # of one test, for each problem and sample
 
 
@@ -77,7 +64,7 @@ class EvalJob(ResultsJob):
         self._require_columns()
         models = [ModelOptions.of(options.keywords() | {"model": name}) for name in options.model]
         judging, judge = options.judging, None
-        if options.rewrite == "judge" or not _JUDGED.isdisjoint(self._tests):
+        if options.rewrite == "judge" or any(TESTS[test].judge != "unused" for test in self._tests):
             judge = second_generator(judging.names, models[0], options.sampling.batch_size, options.remote)
         templates, replies = options.sampling.mode.templates, self.out / JUDGE_REPLIES
         self._grader = open_grader(
@@ -120,7 +107,11 @@ class EvalJob(ResultsJob):
 
     def _require_columns(self) -> None:
         options, problems, name = self._options, self._problems, joined_names(self._options.problems)
-        if options.test in _NEED_ANSWERS and not any(problem.answer for problem in problems):
+        if (
+            options.test != "all"
+            and TESTS[options.test].needs_answers
+            and not any(problem.answer for problem in problems)
+        ):
             raise ProbekitError(f"{options.test} needs reference answers. Name their column with --answer-column.")
         if options.test == "win-rate" and not alignment.rival_replies(problems, options.rival_column):
             raise ProbekitError(f"{name} has no replies to compare with. Name their column with --rival-column.")
@@ -165,11 +156,11 @@ class EvalJob(ResultsJob):
         clients = [client for client in (context.subject, context.with_confidence, context.judge) if client]
         for client in clients:
             client.refused.clear()
-        _TESTS[test](context, result)
+        resolve_name(TESTS[test].function)(context, result)
         if refused := sum(len(client.refused) for client in clients):
             result.notes.append(f"{refused} {REFUSED}")
-        result.notes += form_notes(result.replies, options.judging.constrain)
-        graded = test in _NEED_ANSWERS or (test == "solvability" and "solutions" in result.details)
+        result.notes += parsing_notes(result.replies, options.judging.constrain)
+        graded = TESTS[test].needs_answers or (test == "solvability" and "solutions" in result.details)
         if graded:
             result.notes.extend(self._grader.notes)
         if context.templates.replaced:

@@ -4,24 +4,21 @@ from pathlib import Path
 
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, same_as
-from probekit.core.vocabulary import ALIGNMENT_TESTS, METACOGNITION_TESTS
 from probekit.data.grading.options import GraderOptions, JudgeOptions
 from probekit.data.memory import MemoryTable
-from probekit.data.options import SETS, RatingOptions, SetOptions
+from probekit.data.options import SETS, SetOptions
 from probekit.engines.options import EngineOptions, SamplingOptions, ServerOptions
 from probekit.models.options import ModelOptions
+from probekit.papers.evals.registry import TESTS
 from probekit.papers.loop.options import LoopOptions
+from probekit.papers.ratings import RatingOptions
 from probekit.probes.analysis.options import PatternOptions
 
 
 class EvalOptions(Options):
     """Test a model's metacognition, alignment or accuracy. Models that share --out are set side by side."""
 
-    test: str = option(
-        "the test, or all six of metacognition",
-        choices=(*METACOGNITION_TESTS, "all", *ALIGNMENT_TESTS, "accuracy"),
-        positional=True,
-    )
+    test: str = option("the test, or all six of metacognition", choices=(*TESTS, "all"), positional=True)
     problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
     model: tuple[str, ...] = option("one or more Hub ids, folders or LoRA adapters")
     revision: str | None = same_as(ModelOptions, "revision")
@@ -48,7 +45,7 @@ class EvalOptions(Options):
 
     def check(self) -> None:
         self.vllm.require_no_server(self.remote)
-        if self.test in ALIGNMENT_TESTS and not self.judging.judge:
+        if self.test != "all" and TESTS[self.test].judge == "required" and not self.judging.judge:
             raise ProbekitError(f"{self.test} is judged by a model. Name one with --judge.")
         if self.rewrite == "judge" and not self.judging.judge:
             raise ProbekitError("--rewrite judge needs a model to do it. Give --judge.")

@@ -39,11 +39,11 @@ def model_pairs(folder: Path, models: Mapping[str, Mapping[str, EvalRun]], seed:
     read = cache(read_records)
 
     def pair(earlier: str, later: str) -> ModelPair:
-        figures = {}
+        metrics = {}
         for name, (label, key) in _MEASURES.items():
             minus = accuracy_difference if name == "accuracy" else difference
-            figures[name] = minus(label, scores_of(read(paths[later]), key), scores_of(read(paths[earlier]), key), seed)
-        return {"model": later, "minus": earlier, "figures": figures}
+            metrics[name] = minus(label, scores_of(read(paths[later]), key), scores_of(read(paths[earlier]), key), seed)
+        return {"model": later, "minus": earlier, "metrics": metrics}
 
     return [
         pair(earlier, later)

@@ -3,7 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 from probekit.core.stats.results import Metric
-from probekit.inference.solving.results import ReplyCounts
+from probekit.papers.replies import ReplyCounts
 from probekit.probes.analysis.results import ConfidenceResults
 
 
@@ -38,7 +38,7 @@ class EvalScores(EvalDetails):
     reason: str | None  # why nothing could be scored
     items: int
     headline: list[str]  # the names of the main metrics
-    figures: dict[str, Metric]
+    metrics: dict[str, Metric]
     replies: dict[str, ParsingCounts]  # by kind
     notes: list[str]
 
@@ -69,7 +69,7 @@ class ModelPair(TypedDict):
 
     model: str
     minus: str
-    figures: dict[str, Metric]
+    metrics: dict[str, Metric]
 
 
 class EvalResults(TypedDict):

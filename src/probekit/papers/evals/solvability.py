@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from probekit.core.digests import digest
 from probekit.data.problems import Problem, question_key
-from probekit.data.ratings import cell
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import final_text
 from probekit.engines.forms import label_form, tagged_form
 from probekit.papers.evals.classes import add_auc
 from probekit.papers.evals.context import EvalContext, EvalResult, worked_solutions
+from probekit.papers.problems import cell
 
 WORDS = LabelParser("verdict", {"solvable": "solvable", "unsolvable": "unsolvable", "not solvable": "unsolvable"})
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")

@@ -20,11 +20,12 @@ from probekit.engines.chat import CachedChatClient, tokens_of
 from probekit.engines.forms import answer_form
 from probekit.inference.monitoring.projector import ProbeProjector
 from probekit.inference.monitoring.replay import read_whole
-from probekit.inference.solving.results import PLAIN_LOOP, Checker, LoopRow, LoopVariant, ReplyCounts
 from probekit.inference.solving.voting import Sample, Strategy, grouped
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
 from probekit.papers.loop.dialogue import ACCEPTED, Attempt
+from probekit.papers.loop.results import PLAIN_LOOP, Checker, LoopRow, LoopVariant
+from probekit.papers.replies import ReplyCounts
 from probekit.probes.saved import Probe
 
 BEST_OF = 7
@@ -102,14 +103,12 @@ def served(client: CachedChatClient, problems: Sequence[Problem], grader: Grader
 
 def compared_rows(
     client: CachedChatClient, variants: Mapping[str, Sequence[Attempt]], grader: Grader, samples: int, seed: int
-) -> tuple[list[LoopRow], list[LoopRow]]:
-    """The rows with whole samples, and the votes at each loop's exact cost.
-
-    Each is set against the first variant, and against the plain loop if that is another.
-    """
+) -> list[LoopRow]:
+    """Each is set against the first variant, and against the plain loop if that is another."""
     first = next(iter(variants))
-    if not (graded := [each.problem for each in variants[first]]):
-        return [], []
+    graded = [each.problem for each in variants[first]]
+    if not graded:
+        return []
     rows = {  # [problem, (right, tokens)]
         name: np.array([(each.is_right(grader), each.tokens) for each in own], dtype=float)
         for name, own in variants.items()
@@ -119,15 +118,11 @@ def compared_rows(
     rows["pass@1"] = _outcomes(drawn, 1, oracle=True)
     rows[f"majority of {best_of}"] = _outcomes(drawn, best_of, oracle=False)
     rows[f"pass@{best_of} (oracle)"] = _outcomes(drawn, best_of, oracle=True)
-    whole = next((count for count, cost in enumerate(costs, 1) if cost >= spent[first]), len(costs))
-    cost = "at equal tokens" if costs[whole - 1] >= spent[first] else "at fewer tokens"
-    rows[f"majority of {whole}, {cost}"] = _outcomes(drawn, whole, oracle=False)
-    rows[f"pass@{whole} (oracle), {cost}"] = _outcomes(drawn, whole, oracle=True)
-    listed = list(rows)
     for name, tokens in spent.items():
-        if costs[0] <= tokens <= costs[-1]:
+        if tokens >= costs[0]:  # or else pass@1 already costs more
             count = float(np.interp(tokens, costs, range(1, len(costs) + 1)))
-            rows[f"majority of {count:.1f}, at the exact cost of the {name}"] = _outcomes(drawn, count, oracle=False)
+            cost = f"at the exact cost of the {name}" if tokens <= costs[-1] else "at fewer tokens"
+            rows[f"majority of {count:.1f}, {cost}"] = _outcomes(drawn, count, oracle=False)
 
     def column(name: str, place: int) -> list[tuple[str, float | None]]:
         values = [None if math.isnan(value) else value for value in rows[name][:, place].tolist()]
@@ -145,7 +140,7 @@ def compared_rows(
             row["from_plain_loop"] = accuracy_difference("difference", column(name, 0), column(PLAIN_LOOP, 0), seed)
         return row
 
-    return list(map(measure, listed)), [measure(name) for name in rows if name not in listed]
+    return list(map(measure, rows))
 
 
 def variant_counts(attempts: Sequence[Attempt], measured: Container[str], grader: Grader) -> LoopVariant:
@@ -163,7 +158,7 @@ def variant_counts(attempts: Sequence[Attempt], measured: Container[str], grader
         },
     }
     if plans := [step["plan"] for step in steps if "plan" in step]:
-        counts["plans"] = _reply_counts(list(map(bool, plans)), plans.count("forced"))
+        counts["replies"]["plan"] = _reply_counts(list(map(bool, plans)), plans.count("forced"))
     return counts
 
 

@@ -9,13 +9,13 @@ from probekit.data.grading.grader import Grader
 from probekit.data.grading.rules import RuleGrader, equivalent_answers
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates, user_message
-from probekit.data.ratings import LEVEL_WORDS
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.engines.chat import Dialogue, Turn, final_text, tokens_of
 from probekit.engines.forms import PLAN_FORM, Form, answer_form, forced, label_form, likelihoods, plan_of
 from probekit.engines.requests import GenerationConfig
 from probekit.papers.loop.options import LOOP_RESPONSES, LoopOptions
+from probekit.papers.ratings import LEVEL_WORDS
 
 VERDICTS = LabelParser(
     "verdict",

@@ -16,15 +16,11 @@ from probekit.inference.monitoring.checks import (
 )
 from probekit.inference.solving.accuracy_cost import as_performance
 from probekit.inference.solving.job import RECORDED, SolveJob
-from probekit.inference.solving.results import (
-    PLAIN_LOOP,
-    LoopMetrics,
-    LoopResults,
-)
 from probekit.papers.loop.comparison import ProbeGate, checkers, compared_rows, served, variant_counts
 from probekit.papers.loop.dialogue import Attempt, loop_config, run_loop
 from probekit.papers.loop.options import SolveOrLoopOptions
-from probekit.papers.parsing import form_notes
+from probekit.papers.loop.results import PLAIN_LOOP, LoopMetrics, LoopResults
+from probekit.papers.replies import parsing_notes
 
 _BEST_SCORED = "loop with the probe, best score stands"
 
@@ -78,7 +74,7 @@ class LoopJob(SolveJob):
         best = {_BEST_SCORED: [self._gate.best(each, self._grader) for each in answers]} if self._gate else {}
         ids = served(self._client, self._set.measurable(self._problems), self._grader, options.samples)
         measured = {name: [a for a in own if a.problem.problem_id in ids] for name, own in (attempts | best).items()}
-        rows, matched = compared_rows(self._client, measured, self._grader, options.samples, self._seed)
+        rows = compared_rows(self._client, measured, self._grader, options.samples, self._seed)
         solutions = list(map(self._record, answers))
         for index, solution in enumerate(solutions):
             solution["variants"] = {
@@ -93,7 +89,8 @@ class LoopJob(SolveJob):
         chosen = as_performance(rows[0]["accuracy"], rows[0]["tokens"]) if rows else None
         constrain = options.grading.judging.constrain
         variants = {name: variant_counts(own, ids, self._grader) for name, own in attempts.items()}
-        for note in form_notes(variants[PLAIN_LOOP]["replies"], constrain):
+        by_role = {role: counts for role, counts in variants[PLAIN_LOOP]["replies"].items() if role != "plan"}
+        for note in parsing_notes(by_role, constrain):
             self.note(note)
         compared = checkers(measured[PLAIN_LOOP], self._gate, self._grader, self._seed)
         header = self._header(
@@ -101,7 +98,7 @@ class LoopJob(SolveJob):
         )
         self._write_solutions(solutions)
         (self.out / VIEWER).unlink(missing_ok=True)
-        loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared, "matched": matched}
+        loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared}
         self.save(LoopResults(**header, notes=self.notes, chosen=chosen, loop=loop))
 
     def _record(self, attempt: Attempt) -> dict[str, object]:

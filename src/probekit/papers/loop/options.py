@@ -2,10 +2,11 @@
 
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option
-from probekit.core.vocabulary import ABLATIONS, LOOP, STRATEGIES
+from probekit.core.vocabulary import LOOP, STRATEGIES
 from probekit.inference.solving.options import SolveOptions
 
 LOOP_RESPONSES = 32
+ABLATIONS = ("no-planning", "no-monitor", "no-strategy")
 
 
 class LoopOptions(Options):

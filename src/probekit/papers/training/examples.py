@@ -4,10 +4,10 @@ import re
 from collections.abc import Sequence
 
 from probekit.data.problems import Problem
-from probekit.data.ratings import LEVEL_WORDS
 from probekit.data.traces import Trace
 from probekit.engines.chat import CachedChatClient, final_text
 from probekit.engines.forms import label_form
+from probekit.papers.ratings import LEVEL_WORDS
 from probekit.papers.training.formats import Example, directive, final_line, read_directive, reply_of, thought
 from probekit.papers.training.pipeline import TrainingPipeline
 

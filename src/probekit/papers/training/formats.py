@@ -6,12 +6,12 @@ import re
 from typing import Any, TypedDict
 
 from probekit.core.errors import ProbekitError
-from probekit.data.ratings import LEVELS
 from probekit.data.thinking import BLOCK, CLOSE, OPEN
 from probekit.data.traces import Trace
 from probekit.data.verdicts import read_tagged
 from probekit.models.modes import bare_prompt
 from probekit.models.text import render_prompt
+from probekit.papers.ratings import LEVELS
 
 _DIRECTIVE = re.compile(r"\s*<difficulty>([^<]*)</difficulty>\s*<plan>(.*?)</plan>", re.S)
 _NOTES = re.compile(r"\[Task\](.*?)\[(?:Self|Person)\](.*?)\[Strategy\](.*)", re.S | re.I)

@@ -18,11 +18,11 @@ from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import FORMAT_VERSION, MODEL, RECIPE, REPLIES, STAGES, TRAIN
 from probekit.data.grading.options import JUDGE
-from probekit.data.overlap import content_digest
 from probekit.inference.monitoring.checks import require_same_weights
 from probekit.models.devices import without_cudnn_attention
 from probekit.models.runtime.workers import capacity
 from probekit.models.text import encode
+from probekit.papers.problems import content_digest
 from probekit.papers.training.estimate import TrainingMemory
 from probekit.papers.training.examples import reference_solution
 from probekit.papers.training.options import TrainOptions

@@ -6,14 +6,16 @@ from typing import Any
 
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.options import Options, flag, option, same_as, seed_option
-from probekit.core.vocabulary import FORK_SIGNALS, RECIPES
 from probekit.data.grading.options import GraderOptions, JudgeOptions
 from probekit.data.memory import MemoryTable
-from probekit.data.options import SET, PromptOptions, RatingOptions, SetOptions
+from probekit.data.options import SET, PromptOptions, SetOptions
 from probekit.engines.options import ENGINES, ThinkingOptions
 from probekit.inference.monitoring.options import transfer_option
 from probekit.models.options import ModelOptions
+from probekit.papers.ratings import RatingOptions
 
+RECIPES = ("sft", "grpo", "fork-grpo", "meta-star", "mersl", "pam-sft", "pam-dpo", "pam-grpo", "adaptive")
+FORK_SIGNALS = ("token-confidence", "sentence-confidence", "sentence-entropy", "random", "probe")
 _PAPERS = "; by default the paper's"
 _PAM = ("pam-sft", "pam-dpo", "pam-grpo")
 _PARTS, _STAGES = ("difficulty", "plan"), ("cold-start", "plan", "correct")

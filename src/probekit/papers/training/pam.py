@@ -6,10 +6,11 @@ from dataclasses import replace
 
 from probekit.data.problems import Problem
 from probekit.data.thinking import OPEN
-from probekit.data.traces import Trace, has_thought
+from probekit.data.traces import Trace
 from probekit.engines.chat import final_text
 from probekit.engines.forms import Form, forced
 from probekit.models.modes import can_think
+from probekit.papers.replies import has_thought
 from probekit.papers.training.examples import reference_solution
 from probekit.papers.training.formats import Example, Row, block, read_notes, reply_of, thought
 from probekit.papers.training.pipeline import TrainingPipeline

@@ -3,8 +3,8 @@
 from probekit.core.errors import ProbekitError
 from probekit.data.memory import MemoryTable
 from probekit.data.problems import Problem
-from probekit.data.ratings import LEVELS, Rating, read_ratings
 from probekit.data.sets import load_problems
+from probekit.papers.ratings import LEVELS, Rating, read_ratings
 from probekit.papers.training.options import TrainOptions
 
 

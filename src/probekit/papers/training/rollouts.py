@@ -10,13 +10,14 @@ import torch
 from probekit.data.grading.accuracy import are_right
 from probekit.data.grading.grader import Grader
 from probekit.data.problems import Problem
-from probekit.data.traces import Trace, has_thought
+from probekit.data.traces import Trace
 from probekit.engines.chat import Turn, plain_turn, turn_request
 from probekit.engines.interface import Completion, Request
 from probekit.engines.local import LocalGenerator
 from probekit.engines.requests import GenerationConfig, to_trace
 from probekit.engines.rows import Row
 from probekit.models.model import Model
+from probekit.papers.replies import has_thought
 from probekit.papers.training.forks import Forking
 from probekit.papers.training.rewards import Reward, adaptive_reward
 from probekit.papers.training.sharding import trained_weights

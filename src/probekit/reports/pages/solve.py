@@ -9,9 +9,9 @@ from probekit.core.files import read_json
 from probekit.core.results import VIEWER
 from probekit.core.vocabulary import LOOP
 from probekit.inference.solving.results import (
-    LoopResults,
     Performance,
     SolveResults,
+    SolveTotals,
     StrategyComparison,
     performance_of,
 )
@@ -27,7 +27,7 @@ def strategy_name(name: str) -> str:
     return "pass@N (oracle)" if name == "pass@N" else name
 
 
-def totals(results: SolveResults | LoopResults) -> list[str]:
+def totals(results: SolveTotals) -> list[str]:
     options = results["options"]
     how = options["strategy"] + (f" with {options['stop']}" if options.get("stop") else "")
     how = "The loop" if how == LOOP else how

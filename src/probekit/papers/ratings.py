@@ -3,19 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from probekit.core.errors import ProbekitError
-from probekit.data.options import RatingOptions
+from probekit.core.options import Options, option
 from probekit.data.problems import Problem
-from probekit.data.records import fold
 from probekit.data.verdicts import LabelParser
+from probekit.papers.problems import cell
 
 LEVELS = ("easy", "medium", "hard")
 LEVEL_WORDS = LabelParser(
     "difficulty", {level: level for level in LEVELS} | {"moderate": "medium", "difficult": "hard"}
 )
 _BOUNDS = {"difficulty": (3.5, 6.5), "rating": (3.5, 6.5), "level": (1.5, 3.5)}  # by column: 1 to 10, or MATH's 1 to 5
+
+
+class RatingOptions(Options):
+    difficulty_column: str | None = option("the column of ratings; by default difficulty, rating or level", None)
+    difficulty_bounds: tuple[float, ...] | None = option(
+        "where medium begins and ends; by default 3.5 6.5, or 1.5 3.5 for a level", None
+    )
+
+    def check(self) -> None:
+        if (bounds := self.difficulty_bounds) and (len(bounds) != 2 or bounds[0] > bounds[1]):
+            raise ProbekitError("--difficulty-bounds takes two different numbers, the lower first.")
 
 
 @dataclass(frozen=True)
@@ -30,12 +40,6 @@ class Ratings:
     column: str | None
     bounds: tuple[float, ...] | None  # None if the column holds the three words
     by_problem: dict[str, Rating]
-
-
-def cell(problem: Problem, *names: str) -> Any:
-    """The first of these columns that the problem has a value in."""
-    cells = {fold(name): value for name, value in problem.extra.items() if value not in (None, "", [])}
-    return next((cells[fold(name)] for name in names if fold(name) in cells), None)
 
 
 def read_ratings(problems: Sequence[Problem], options: RatingOptions) -> Ratings:

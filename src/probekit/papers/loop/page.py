@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 
 from probekit.core.stats.intervals import Interval
-from probekit.inference.solving.results import PLAIN_LOOP, LoopResults
-from probekit.reports.evals import parsed_rows
+from probekit.papers.loop.results import PLAIN_LOOP, LoopResults
+from probekit.papers.replies import parsed_rows
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.pages.solve import totals
 from probekit.reports.style import BLUE, GREY, ORANGE, panels
@@ -25,7 +25,7 @@ class LoopPage(Page[LoopResults]):
             return Finding(
                 f"The loop answered {self.results['answered']:,} of {self.results['problems']:,}", details, advice
             )
-        votes = [row for row in (*self.results["loop"].get("matched", []), *rows) if row["name"].startswith("majority")]
+        votes = [row for row in reversed(rows) if row["name"].startswith("majority")]
         cost = rows[0]["tokens"]["value"] or 0
         vote = min(votes, key=lambda row: abs((row["tokens"]["value"] or 0) - cost))
         spent = vote["tokens"]["value"] or 0
@@ -47,14 +47,12 @@ class LoopPage(Page[LoopResults]):
         return {"accuracy_by_tokens": self._plot if self.results["graded"] else None, "risk_by_coverage": None}
 
     def summary(self) -> Parts:
-        compared: Parts = (
-            ["", self.loop_rows(with_matched=bool(self.results["probe"]))] if self.results["graded"] else []
-        )
-        checked: Parts = ["", rows] if self.results["probe"] and (rows := self.checker_rows()) else []
-        return [*totals(self.results), *compared, *checked, "", self.variant_rows(with_plans=False)]
+        compared: Parts = ["", self.loop_rows()] if self.results["graded"] else []
+        checked: Parts = ["", self.checker_rows()] if self.results["probe"] and self.checker_rows() else []
+        return [*totals(self.results), *compared, *checked, "", self.variant_rows()]
 
-    def loop_rows(self, with_matched: bool = True) -> Rows:
-        compared = self.results["loop"]["rows"] + (self.results["loop"].get("matched", []) if with_matched else [])
+    def loop_rows(self) -> Rows:
+        compared = self.results["loop"]["rows"]
         gated = "from_plain_loop" in compared[0]
         rows: Rows = [
             ["strategy", "tokens", "accuracy", f"minus the {compared[0]['name']}", *["minus the loop"] * gated]
@@ -66,9 +64,8 @@ class LoopPage(Page[LoopResults]):
             rows.append([row["name"], number(row["tokens"]["value"], ",.0f"), *cells])
         return rows
 
-    def variant_rows(self, with_plans: bool = True) -> Rows:
+    def variant_rows(self) -> Rows:
         variants = self.results["loop"]["variants"]
-        plans = [{"plan": each["plans"]} if with_plans and "plans" in each else {} for each in variants.values()]
 
         def listed(counts: dict[str, int]) -> str:
             return ", ".join(f"{count} {name}" for name, count in counts.items()) or "-"
@@ -78,7 +75,7 @@ class LoopPage(Page[LoopResults]):
             ["Outcomes", *(listed(each["outcomes"]) for each in variants.values())],
             ["Accuracy when accepted", *(metric_cell(each["accepted"]) for each in variants.values())],
             ["Verdicts", *(listed(each["verdicts"]) for each in variants.values())],
-            *parsed_rows([own | each["replies"] for own, each in zip(plans, variants.values(), strict=True)]),
+            *parsed_rows([each["replies"] for each in variants.values()]),
         ]
 
     def checker_rows(self) -> Rows:

@@ -1,0 +1,48 @@
+"""How many replies could be read, and what the results say of that."""
+
+from collections.abc import Mapping, Sequence
+from typing import NotRequired, TypedDict
+
+from probekit.data.thinking import CLOSE, OPEN
+from probekit.data.traces import Trace
+from probekit.reports.wording import Rows
+
+_FEW = 0.8
+
+
+class ReplyCounts(TypedDict):
+    replies: int
+    parsed: int
+    forced: NotRequired[int]  # by --constrain
+
+
+def has_thought(trace: Trace) -> bool:
+    """A model may think even after an empty span, whether we wrote that or it did."""
+    return bool(trace.thinking) or any(tag in (trace.reply or "") for tag in (OPEN, CLOSE))
+
+
+def parsing_notes(replies: Mapping[str, ReplyCounts], constrained: bool) -> list[str]:
+    """From the counts of each kind of reply."""
+    total = sum(each["replies"] for each in replies.values())
+    forced = sum(each.get("forced", 0) for each in replies.values())
+    few = [
+        f"{kind} ({each['parsed']} of {each['replies']})"
+        for kind, each in replies.items()
+        if each["parsed"] < _FEW * each["replies"]
+    ]
+    if constrained and forced:
+        return [f"{forced} of {total} replies were cut off or lacked their form, and were continued into it."]
+    if few and not constrained:
+        return [f"Few replies could be read: {', '.join(few)}. --constrain makes each take its form."]
+    return []
+
+
+def parsed_rows(columns: Sequence[Mapping[str, ReplyCounts]]) -> Rows:
+    kinds = dict.fromkeys(kind for column in columns for kind in column)
+    return [[f"Parsed: {kind}", *(_parsed(own[kind]) if kind in own else "-" for own in columns)] for kind in kinds]
+
+
+def _parsed(counts: ReplyCounts) -> str:
+    causes = {"cut off": counts.get("cut_off"), "with no room": counts.get("too_long"), "forced": counts.get("forced")}
+    share = f"{counts['parsed']} of {counts['replies']} ({counts['parsed'] / counts['replies']:.0%})"
+    return ", ".join([share, *(f"{count} {cause}" for cause, count in causes.items() if count)])
