@@ -162,6 +162,15 @@ def test_ids_that_were_left_after_an_edit_are_never_replayed(extract, model, tmp
         extract([first | {"question": "Another question"}])
 
 
+def test_reasoning_is_replayed_even_if_the_ids_hold_only_the_reply(extract):
+    tokenizer = make_tokenizer()
+    trace = {"question": "q", "reasoning": "Add 3 and 4.", "response": "It is 7."}
+    with_ids = trace | {"response_token_ids": tokenizer.encode("It is 7.", add_special_tokens=False)}
+    ((_, ids),) = extract([with_ids]).sequences("token_ids")
+    assert "Add 3 and 4." in tokenizer.decode(ids)
+    assert np.array_equal(ids, next(extract([trace], out="plain.zarr").sequences("token_ids"))[1])
+
+
 def test_a_signal_that_some_traces_lack_is_unfinished_not_filled_in(extract):
     extract(TRACES[:2], signals="mlp")
     extract(TRACES[2:], file="others.jsonl", signals="mlp")

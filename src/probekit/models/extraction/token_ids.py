@@ -38,7 +38,8 @@ def without_ids(trace: Trace, names: list[str]) -> Trace:
 def _response_agrees(trace: Trace, encoded: Encoded) -> bool:
     """Servers and other tools may differ from the ids in spacing and special tokens. Our own sampler never does."""
     tokenizer, ids, text = encoded.spans.tokenizer, encoded.spans.response.tolist(), encoded.text[1]
-    if decode(tokenizer, trace.response_token_ids or []) in (trace.response, text):
+    spelt, reasoning = decode(tokenizer, trace.response_token_ids or []), (trace.reasoning or "").strip()
+    if spelt == text or (spelt == trace.response and reasoning in spelt):
         return True
     if _is_own(trace):
         return False
