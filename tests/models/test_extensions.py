@@ -4,13 +4,14 @@ import numpy as np
 import pytest
 import torch
 from support import reference
-from support.tiny import CONFIGS, random_traces, read_jsonl, save_model, write_jsonl
+from support.tiny import CONFIGS, make_tokenizer, random_traces, read_jsonl, save_model, write_jsonl
 
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.models.extensions import CustomSignal
 from probekit.models.model import Model
+from probekit.models.text import encode, render_prompt
 
 SIZES = CONFIGS["llama"]
 
@@ -23,7 +24,11 @@ def registry(monkeypatch):
 
 @pytest.fixture
 def traces(tmp_path):
-    return write_jsonl(tmp_path / "t.jsonl", random_traces({length: [12, 17] for length in range(4, 14)}))
+    """Their prompts are chats, as the monitor's are."""
+    tokenizer, rows = make_tokenizer(), random_traces({length: [12, 17] for length in range(4, 14)})
+    for row in rows:
+        row["prompt_token_ids"] = encode(tokenizer, render_prompt(tokenizer, row["question"], None))
+    return write_jsonl(tmp_path / "t.jsonl", rows)
 
 
 def plain_mean(model, trace, path, transform=lambda rows: rows):
