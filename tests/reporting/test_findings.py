@@ -6,6 +6,7 @@ import pytest
 from support.drawing import finding_of
 
 from probekit.core.results import read_results
+from probekit.core.stats.intervals import Interval, stored
 from probekit.reports.verdicts import relabelled
 
 
@@ -79,3 +80,24 @@ def test_a_probes_headline_owns_up_if_it_wins_only_by_knowing_the_problem():
     own["within_problem_verdict"]["outcome"] = "can't tell"
     assert "within problems, the verdict differs" in finding_of(results).headline
     assert "beats every" not in finding_of(results).headline
+
+
+def test_a_comparisons_headline_keeps_a_loss_among_many_gains():
+    results = frozen("comparison")
+    first = results["comparisons"][0]
+    results["comparisons"] = [
+        first | {"set": name, "selected": stored(difference=Interval(gap, [gap - 0.05, gap + 0.05]))}
+        for name, gap in zip("abcdefghij", [0.2] * 8 + [-0.3, 0.06], strict=True)
+    ]
+    assert finding_of(results).headline.endswith("and 5 more, but worse in after (i, pooled)")
+    results["comparisons"] = results["comparisons"][-3:]
+    assert "may be chance" in finding_of(results).details[-1]
+
+
+@pytest.mark.parametrize("value", [0.4, None])
+def test_a_comparison_with_no_interval_does_not_call_the_runs_alike(value):
+    results = frozen("comparison")
+    gap = Interval(value, reason="too few problems")
+    results["comparisons"][0]["selected"] |= stored(difference=gap, within_problem_difference=gap)
+    headline, details, _ = finding_of(results)
+    assert "can't tell" in headline and "too few problems" in details[0]

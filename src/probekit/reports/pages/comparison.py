@@ -1,15 +1,18 @@
 """The page of `compare`."""
 
 from functools import partial
+from itertools import product
 from pathlib import Path
 
-from probekit.core.stats.results import differences_of
+from probekit.core.stats.intervals import Interval
 from probekit.probes.analysis.results import ComparisonResults
 from probekit.reports import layer_figures, probe_tables
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
+from probekit.reports.verdicts import relabelled
 from probekit.reports.wording import Parts, listed, signed
 
 _MOST_DETAILS = 8
+_KINDS = {"pooled": "difference", "within-problem": "within_problem_difference"}
 
 
 class ComparisonPage(Page[ComparisonResults]):
@@ -17,27 +20,36 @@ class ComparisonPage(Page[ComparisonResults]):
     helpers = (probe_tables,)
 
     def finding(self) -> Finding:
-        reference, pairs = self.results["runs"][0]["name"], self.results["comparisons"]
+        reference = self.results["runs"][0]["name"]
         gaps = [
-            (each, kind, gap)
-            for each in pairs
-            for kind, gap in zip(("pooled", "within-problem"), differences_of(each["selected"]), strict=True)
-            if gap.value is not None
+            (each, kind, Interval.read(each["selected"], key))
+            for each, (kind, key) in product(self.results["comparisons"], _KINDS.items())
         ]
-        details = [
-            f"{each['run']} minus {reference}, on {each['set']}: {signed(gap)} in {kind} AUC."
-            for each, kind, gap in gaps
-        ]
-        clear = [
-            f"{'better' if sign > 0 else 'worse'} in {each['run']} ({each['set']}, {kind})"
-            for each, kind, gap in gaps
-            if (sign := gap.sign(among=len(gaps)))
-        ]
-        if not clear:
-            advice = "run both on more of the same problems, and compare them again."
-            return Finding(f"No run's probe clearly differs from that of {reference}", details[:_MOST_DETAILS], advice)
-        advice = "see at which layers the runs differ, and check whether their accuracy changed too."
-        return Finding(f"Against {reference}, the probe does {listed(clear, 3)}", details[:_MOST_DETAILS], advice)
+        looks = sum(gap.value is not None for *_, gap in gaps)
+        clear, unclear, places = list[str](), list[str](), {1: list[str](), -1: list[str]()}
+        for each, kind, gap in gaps:
+            if gap.value is None:
+                continue
+            sentence = f"{each['run']} minus {reference}, on {each['set']}: {signed(gap)} in {kind} AUC"
+            if sign := gap.sign(among=looks):
+                places[sign].append(f"{each['run']} ({each['set']}, {kind})")
+                clear.append(f"{sentence}.")
+            else:
+                unclear.append(sentence + (f", which among {looks} differences may be chance." if gap.sign() else "."))
+        details = [*clear, *unclear][:_MOST_DETAILS]
+        if clear:
+            claims = [
+                f"{how} in {listed(places[sign], 3)}" for sign, how in ((1, "better"), (-1, "worse")) if places[sign]
+            ]
+            advice = "see at which layers the runs differ, and check whether their accuracy changed too."
+            return Finding(f"Against {reference}, the probe does {', but '.join(claims)}", details, advice)
+        advice = "run both on more of the same problems, and compare them again."
+        if any(gap.ci for *_, gap in gaps):
+            return Finding(f"No run's probe clearly differs from that of {reference}", details, advice)
+        why = relabelled(self.results, f"No difference has an interval: {gaps[0][2].reason}.")
+        return Finding(
+            f"This comparison can't tell whether any probe differs from that of {reference}", [why, *details], advice
+        )
 
     def tables(self) -> Tables:
         tables: Tables = {"selected": [], "features": []}
