@@ -17,8 +17,11 @@ from probekit.inference.monitoring.projector import ProbeProjector
 from probekit.inference.monitoring.replay import CHUNK, Replay
 from probekit.inference.monitoring.tracker import ScoreTracker
 from probekit.models.model import Model
-from probekit.probes.ood import SKETCH_COLUMNS
-from probekit.probes.saved import PartialProbe, Probe, save_probe
+from probekit.probes.distance import RANDOM_COLUMNS
+from probekit.probes.heads.linear import LinearHead
+from probekit.probes.running import RunningProbe
+from probekit.probes.saved import Probe, save_probe
+from probekit.store.layout import Feature
 
 TOKENS, ROWS = (512, 64) if CUDA else (80, 8)
 
@@ -28,15 +31,16 @@ def random_probe(model: Model, steps: bool) -> Probe:
     generator, layer = np.random.default_rng(0), model.layers // 2
 
     def arrays(width: int) -> list[np.ndarray]:
-        shapes = (width, width, (width, SKETCH_COLUMNS))
+        shapes = (width, width, (width, RANDOM_COLUMNS))
         return [1e-4 * generator.standard_normal(shape, np.float32) for shape in shapes]
 
     source, width = (("mlp", layer, "steps"), model.sizes.hidden) if steps else (("topk", None, "mean"), 22)
-    running = PartialProbe(*source, 0.5, *arrays(width), np.full(30, 0.01))
+    running = RunningProbe(*source, 0.5, *arrays(width), np.full(30, 0.01))
     recipe = {"model": model.name, "layers": model.layers, "dtype": model.dtype_name, "first_tokens": 16}
     recipe |= {"weights": model.fingerprint, "tokenizer": model.tokenizer_fingerprint}
-    centre, weight, sketch = arrays(model.sizes.hidden)
-    return Probe("mlp", layer, "mean", centre, weight, 0.0, recipe, [], sketch, None, running)
+    centre, weight, random_projection = arrays(model.sizes.hidden)
+    head = LinearHead(Feature("mlp", layer, "mean"), centre, weight, np.zeros(1), random_projection)
+    return Probe(head, recipe, [], running=running)
 
 
 def monitor() -> None:

@@ -31,8 +31,9 @@ from probekit.inference.monitoring.vllm import ProbedVllm
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.models.text import encode, render_prompt
+from probekit.probes.heads.linear import LinearHead
+from probekit.probes.heads.stacked import Member, StackedHead
 from probekit.probes.saved import Probe, save_probe
-from probekit.probes.stack import Member, Stack
 from probekit.store.layout import Feature
 
 CLIENTS, TOKENS, ROUNDS = (256, 1024, 5) if CUDA else (32, 64, 9)
@@ -46,8 +47,10 @@ QUESTIONS = [f"Write a long story about this. {each.question}" for each in built
 def stacked(probe: Probe, model: Model) -> Probe:
     """With the token probabilities and 15 members, as many as the study's."""
     layers = np.linspace(0, model.layers - 1, 15).astype(int).tolist()
-    members = tuple(Member(Feature("mlp", layer, "mean"), probe.centre, probe.weight) for layer in layers)
-    return replace(probe, stack=Stack(members, True, np.log([2, 50]), np.full(23, 0.01), 0.0))
+    single = probe.head
+    assert isinstance(single, LinearHead)
+    members = tuple(Member(Feature("mlp", layer, "mean"), single.centre, single.weight) for layer in layers)
+    return replace(probe, head=StackedHead(single, members, True, np.log([2, 50]), np.full(23, 0.01), 0.0))
 
 
 def plugin() -> None:

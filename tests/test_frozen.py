@@ -101,7 +101,7 @@ def test_a_version_1_live_probe_opens_whole():
     running = probe.running
     assert (running.signal, running.layer, running.pool, len(probe.problem_keys)) == ("mlp", 1, "steps", 40)
     assert running.log_odds((0.5 - running.centre) @ running.weight, np.array(12)) == pytest.approx(-29.1286, abs=1e-3)
-    assert np.linalg.norm((0.5 - probe.centre) @ probe.sketch) == pytest.approx(2.83647, abs=1e-4)
+    assert np.linalg.norm((0.5 - probe.head.centre) @ probe.head.random_projection) == pytest.approx(2.83647, abs=1e-4)
 
 
 @pytest.mark.heavy

@@ -6,6 +6,7 @@ from collections import Counter
 from dataclasses import replace
 
 import pytest
+from support.probes import with_head
 from support.tiny import read_jsonl, write_jsonl
 
 import probekit
@@ -189,4 +190,4 @@ def test_the_viewer_and_the_scores_are_never_those_of_other_references_or_anothe
     assert [view("1"), view("2")] == [("1", True), ("2", False)]
     probe = probekit.load_probe(trained / "probe")
     with pytest.raises(ProbekitError, match="sampled another way"):
-        solve(problems=picks([150]), samples=1, temperature=0, probe=replace(probe, centre=probe.centre + 1))
+        solve(problems=picks([150]), samples=1, temperature=0, probe=with_head(probe, centre=probe.head.centre + 1))

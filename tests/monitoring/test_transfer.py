@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+import numpy as np
 import pytest
 import torch
-from support.probes import random_probe
+from support.probes import random_probe, with_head
 from support.tiny import make_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM
 
@@ -16,6 +17,7 @@ from probekit.inference.monitoring.generator import probe_settings
 from probekit.models.extraction.prompts import VARIED, PromptReader
 from probekit.models.model import Model
 from probekit.probes.transfer import Conditions, differences_from_training
+from probekit.store.layout import Feature
 
 TOKENIZER = make_tokenizer()
 QUESTION = "How many pens?"
@@ -200,7 +202,7 @@ def test_transfer_takes_other_weights_but_no_model_that_lacks_the_feature(model_
     (moved,) = scored([{}], tmp_path, model=model_of(seed=1), probe=plain, transfer=True)
     assert "weights differ" in moved["scored_by"]["transfer"][0]
     assert monitored(model=model_of(seed=1), probe=plain, transfer=True)["score"] is not None
-    deeper = replace(plain, layer=7, recipe=plain.recipe | {"layers": 8})
+    deeper = replace(with_head(plain, feature=plain.features[0]._replace(layer=7)), recipe=plain.recipe | {"layers": 8})
     with pytest.raises(ProbekitError, match="at layer 7, which"):
         monitored(model=model_of(), probe=deeper, transfer=True)
 
@@ -220,7 +222,9 @@ def test_the_users_own_generate_must_ask_as_in_training(model, probe):
     assert follow(QUESTION, transfer=True)["score"] is not None
 
 
-@pytest.mark.parametrize("change", [{"layer": 0}, {"pool": "last"}, {"centre": 0}])
+@pytest.mark.parametrize(
+    "change", [{"feature": Feature("mlp", 0, "mean")}, {"feature": Feature("mlp", 1, "last")}, {"centre": np.zeros(32)}]
+)
 def test_all_of_a_probe_is_in_what_tells_it_from_another(plain, change):
-    assert probe_settings(plain)["probe"] != probe_settings(replace(plain, **change))["probe"]
+    assert probe_settings(plain)["probe"] != probe_settings(with_head(plain, **change))["probe"]
     assert probe_settings(plain) == probe_settings(replace(plain, transfer=True))

@@ -5,14 +5,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.probes import random_probe
+from support.probes import random_probe, with_head
 from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.core.files import read_json
 from probekit.inference.monitoring.generator import EarlyStop, MonitoredGenerator
 from probekit.models.model import Model
+from probekit.models.signals.spans import Spans
 from probekit.probes.saved import save_probe
 
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -28,8 +28,8 @@ def scored(rows, tmp_path, **options):
 
 
 def knowing(probe, absent):
-    members = tuple(replace(member, absent=absent) for member in probe.stack.members)
-    return replace(probe, stack=replace(probe.stack, members=members))
+    members = tuple(replace(member, absent=absent) for member in probe.head.members)
+    return with_head(probe, members=members)
 
 
 def test_thinking_that_a_stop_string_ends_has_no_final_score(model, opened, tmp_path):
@@ -57,7 +57,6 @@ def test_a_stack_scores_an_empty_span_only_if_it_was_trained_on_such(model, open
         trace = list(probekit.monitor(model=model, probe=folder, prompt="Why?", max_new_tokens=5))[-1]
         found[absent] = scored([trace], tmp_path, model=model, probe=folder)[0]["score"]
         assert trace["score"] == pytest.approx(found[absent], abs=1e-4)
-        assert read_json(folder / "probe.json")["format_version"] == (2 if absent == 0 else 3)
     log_odds = [np.log(found[each] / (1 - found[each])) for each in (0.0, -2.0)]
     assert found[None] is None and log_odds[0] - log_odds[1] == pytest.approx(2, abs=1e-4)
 
@@ -65,12 +64,16 @@ def test_a_stack_scores_an_empty_span_only_if_it_was_trained_on_such(model, open
 @pytest.mark.parametrize("broken", [np.nan, np.inf, -np.inf])
 def test_a_value_that_is_not_finite_gives_no_score(opened, broken):
     probe = random_probe(opened, members=(("mlp", 1, "mean"),))
-    values = np.zeros((2, len(probe.weight)), np.float32)
+    values = np.zeros((2, len(probe.direction().weight)), np.float32)
     values[1, 3] = broken
-    assert np.isnan(replace(probe, stack=None).predict_proba(values)[:, 1]).tolist() == [False, True]
-    margins, empty = np.array([[0.5], [broken], [np.nan]]), np.array([[False], [False], [True]])
-    log_odds = probe.stack.log_odds(np.zeros((3, 7)), np.full(3, 5), margins, empty)
-    assert np.isnan(log_odds).tolist() == [False, True, True]
+    assert np.isnan(replace(probe, head=probe.head.single).predict_proba(values)[:, 1]).tolist() == [False, True]
+    spans = Spans(opened.tokenizer, np.array([5]), np.array([6]), 16)
+    for margin, has_score in ((0.5, True), (broken, False)):
+        rows = np.zeros((2, sum(each.columns for each in probe.projections)), np.float32)
+        rows[1, sum(each.columns for each in probe.head.projections) - 1] = margin  # the member's
+        state = probe.start(rows[0])
+        state.add(rows[1:], [False])
+        assert (state.finish(spans).value is not None) == has_score
 
 
 def test_nothing_stops_on_a_score_that_is_not_calibrated(opened):
@@ -79,5 +82,5 @@ def test_nothing_stops_on_a_score_that_is_not_calibrated(opened):
 
 
 def test_a_version_3_stack_opens_with_what_it_knows_of_empty_spans():
-    stack = probekit.load_probe(FROZEN / "stacked-probe-v3").stack
+    stack = probekit.load_probe(FROZEN / "stacked-probe-v3").head
     assert [(member.feature.pool, member.absent) for member in stack.members] == [("think", None), ("answer", -0.5)]

@@ -92,7 +92,7 @@ def test_it_is_never_mistaken_for_a_single_probe(study):
         json.loads((folder / f"out/{name}/probe.json").read_text())["format_version"]
         for name in ("probe", "stacked-probe")
     ]
-    assert versions == [1, 2]
+    assert versions == [4, 4]
     with pytest.raises(ProbekitError, match=r"probabilities\(store\)"):
         probekit.load_probe(folder / "out/stacked-probe").predict_proba(np.zeros((1, 12)))
 

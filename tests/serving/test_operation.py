@@ -4,14 +4,13 @@ import random
 import socket
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
-from dataclasses import replace
 
 import httpx2
 import numpy as np
 import openai
 import psutil
 import pytest
-from support.probes import random_probe
+from support.probes import random_probe, with_head
 from support.serving import served
 from support.tiny import make_tokenizer
 from transformers import AutoModelForCausalLM
@@ -102,7 +101,7 @@ def test_the_share_of_far_responses_is_that_of_the_replies(serve, model, tmp_pat
     probe = random_probe(Model(model), "mlp", "mean", partial=None)
     with serve() as server:
         assert not server.chat(max_tokens=4).choices[0].probekit["far"] and server.metrics()["far_share"] == 0
-    save_probe(replace(probe, sketch=np.ones_like(probe.sketch)), tmp_path / "far")
+    save_probe(with_head(probe, random_projection=np.ones_like(probe.head.random_projection)), tmp_path / "far")
     with serve(probe=tmp_path / "far") as server:
         far = [choice.probekit["far"] for choice in server.chat(n=5, max_tokens=4, seed=0).choices]
         metrics = server.metrics()

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import openai
 import pytest
-from support.probes import random_probe
+from support.probes import random_probe, with_head
 from support.scripted import scripted
 from support.serving import served
 from support.tiny import make_tokenizer
@@ -94,7 +94,7 @@ def test_a_threshold_holds_only_for_its_probe_and_prompt(model, probe, picks, tm
     opened = Model(model, dtype="float32")
     assert list(load_rules([out], probe, opened)) == ["settle"]
     with pytest.raises(ProbekitError, match="not calibrated with this probe"):
-        load_rules([out], replace(probe, layer=0), opened)
+        load_rules([out], with_head(probe, feature=probe.features[0]._replace(layer=0)), opened)
     with pytest.raises(ProbekitError, match="another prompt"):
         load_rules([out], replace(probe, sampling=[OWN]), opened)
     results = read_json(out / "results.json")

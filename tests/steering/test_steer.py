@@ -2,11 +2,11 @@
 
 import json
 import shutil
-from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
+from support.probes import with_head
 from support.tiny import make_tokenizer
 from transformers import AutoModelForCausalLM
 
@@ -40,7 +40,10 @@ def test_greedy_samples_and_their_fluency_equal_a_plain_reference(
     options = {"strengths": 0.5, "controls": 1, "temperature": 0, **SAMPLING}
     probekit.steer(picks([1, 22, 333]), model=model, probe=folder, out=tmp_path, **options)
     probe, network = probekit.load_probe(folder), AutoModelForCausalLM.from_pretrained(model)
-    centre, direction = torch.tensor(probe.centre), torch.tensor(probe.weight / np.linalg.norm(probe.weight))
+    centre, direction = (
+        torch.tensor(probe.head.centre),
+        torch.tensor(probe.head.weight / np.linalg.norm(probe.head.weight)),
+    )
     edits = {
         "add+0.5": lambda x: x + 0.5 * centre.norm() * direction,
         "ablate+1": lambda x: x - ((x - centre) @ direction)[..., None] * direction,
@@ -91,8 +94,13 @@ def steered(thinker, trained, picks, tmp_path_factory):
     network, folder = AutoModelForCausalLM.from_pretrained(thinker), tmp_path_factory.mktemp("planted")
     a, b = network.lm_head.weight[make_tokenizer().convert_tokens_to_ids(["A", "B"])]
     weight = ((a - b) * network.model.norm.weight).detach().numpy()
-    planted = {"signal": "residual", "layer": 2, "weight": weight, "centre": np.ones(32, np.float32)}
-    save_probe(replace(probekit.load_probe(trained / "probe"), **planted), folder)
+    probe = probekit.load_probe(trained / "probe")
+    planted = {
+        "feature": probe.features[0]._replace(signal="residual", layer=2),
+        "weight": weight,
+        "centre": np.ones(32, np.float32),
+    }
+    save_probe(with_head(probe, **planted), folder)
     options = {"model": thinker, "probe": folder, "strengths": [-3, 0, 3], "controls": 3, "samples": 2}
     options |= {"problems": picks(range(140, 170)), "out": tmp_path_factory.mktemp("steered")}
     return options, probekit.steer(**options)

@@ -1,9 +1,14 @@
 """Probes with random weights, for a given model."""
 
+from dataclasses import replace
+
 import numpy as np
 
-from probekit.probes.saved import PartialProbe, Probe
-from probekit.probes.stack import Member, Stack
+from probekit.probes.heads.linear import LinearHead
+from probekit.probes.heads.stacked import Member, StackedHead
+from probekit.probes.running import RunningProbe
+from probekit.probes.saved import Probe
+from probekit.probes.targets import TARGETS
 from probekit.store.layout import Feature
 
 MEMBERS = (
@@ -12,8 +17,11 @@ MEMBERS = (
 )  # fmt: skip
 
 
-def random_probe(model, signal="mlp", pool="mean", layer=1, partial="mean", members=None):
-    """`partial` is `steps`, `mean` or None. With `members`, each a signal, layer and pool, it is a stacked probe."""
+def random_probe(model, signal="mlp", pool="mean", layer=1, partial="mean", members=None, target="binary"):
+    """`partial` is `steps`, `mean` or None. With `members`, each a signal, layer and pool, it is a stacked probe.
+
+    With a `target` of `number` it predicts `level`, and with `classes` one of three `topic`s.
+    """
     generator, sizes = np.random.default_rng(0), model.sizes
     widths = {"topk": 22, "attention": 6 * sizes.heads, "neurons": sizes.neurons, "ig": 32}
 
@@ -22,19 +30,33 @@ def random_probe(model, signal="mlp", pool="mean", layer=1, partial="mean", memb
         centre, weight = generator.normal(size=(2, width)).astype(np.float32)
         return centre - 4 * (name == "topk"), 3.2 * weight / width, np.zeros((width, 32), np.float32)
 
-    layer, (centre, weight, sketch) = None if signal in ("topk", "ig") else layer, arrays(signal)
+    layer, (centre, weight, random_projection) = None if signal in ("topk", "ig") else layer, arrays(signal)
     source = (signal, layer) if partial == "steps" else ("topk", None)
-    head = partial and PartialProbe(*source, partial, 0.3, *arrays(source[0]), np.repeat([0.4, -0.1], 5))
+    running = partial and RunningProbe(*source, partial, 0.3, *arrays(source[0]), np.repeat([0.4, -0.1], 5))
     recipe = {
         "model": model.name, "layers": model.layers, "dtype": "float32", "first_tokens": 16,
         "config": model.checkpoint.behaviour.current, "weights": model.fingerprint,
         "tokenizer": model.tokenizer_fingerprint,
     } | ({"ig": {"target": "first", "steps": 2}} if signal == "ig" else {})  # fmt: skip
-    stack = members and Stack(
-        tuple(Member(Feature(*each), *arrays(each[0])[:2]) for each in members),
-        True,
-        np.log([2, 10, 50]),
-        np.append(generator.normal(0, 0.05, 7), generator.uniform(0.2, 0.6, 2 + len(members))),
-        -0.5,
-    )
-    return Probe(signal, layer, pool, centre, weight, 0.1, recipe, [], sketch, None, head, stack)
+    head = LinearHead(Feature(signal, layer, pool), centre, weight, np.array([0.1]), random_projection)
+    if target != "binary":
+        classes = ("algebra", "geometry", "logic") if target == "classes" else ()
+        weights = np.stack([arrays(signal)[1] for _ in classes or "1"])
+        head = replace(head, weight=weights, bias=generator.normal(size=len(weights)))
+        label = {"column": "topic" if classes else "level", "positive": []}
+        return Probe(head, recipe | {"label": label}, [], TARGETS[target], classes)
+    if members:
+        head = StackedHead(
+            head,
+            tuple(Member(Feature(*each), *arrays(each[0])[:2]) for each in members),
+            True,
+            np.log([2, 10, 50]),
+            np.append(generator.normal(0, 0.05, 7), generator.uniform(0.2, 0.6, 2 + len(members))),
+            -0.5,
+        )
+    return Probe(head, recipe, [], running=running)
+
+
+def with_head(probe, **changes):
+    """The probe with other fields in its head, such as `weight`, `feature` or `members`."""
+    return replace(probe, head=replace(probe.head, **changes))

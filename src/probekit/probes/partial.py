@@ -20,7 +20,8 @@ from probekit.probes.evaluation import Evaluator
 from probekit.probes.learners import Learner
 from probekit.probes.ood import fit_sketch
 from probekit.probes.results import PartialResults, PartialSet, TokensSeen, as_feature
-from probekit.probes.saved import PartialProbe, calibration_terms
+from probekit.probes.running import RunningProbe as PartialProbe
+from probekit.probes.running import calibration_terms
 from probekit.probes.solver import LinearFits
 from probekit.probes.stack import TOPK_TOKENS
 from probekit.probes.sweep import C_GRID, Margins

@@ -1,82 +1,86 @@
-"""The trained probe, as `probe.safetensors` and `probe.json`."""
+"""A trained probe, and its files `probe.json` and `probe.safetensors`."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
 
 import numpy as np
 import safetensors.numpy
-from scipy.special import expit
 
+from probekit.core.cache import cache_key
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, read_json, write_bytes, write_json
 from probekit.data.overlap import copy_keys
+from probekit.models.signals.spans import Spans
 from probekit.probes.estimator import BinaryClassifier, LinearProbe
-from probekit.probes.stack import MAY_BE_EMPTY, TOPK_TOKENS, Member, Stack, margins_of
+from probekit.probes.heads import HEADS
+from probekit.probes.heads.base import Direction, Head, Projection, Responses, Score
+from probekit.probes.responses import GeneratedResponse, StoredResponses
+from probekit.probes.running import RunningProbe, RunningScore
+from probekit.probes.targets import TARGETS
+from probekit.probes.targets.base import Target
+from probekit.probes.targets.binary import Binary
 from probekit.probes.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
 from probekit.store.layout import Feature
+from probekit.store.migrations.probes import PROBE_VERSION, upgraded
 from probekit.store.reader import Store
 
-FORMAT_VERSION = 3  # a probe is saved as the lowest version that holds it: 2 with a stack, 3 if that lists `absent`
 
-
-def calibration_terms(margins: np.ndarray, seen: np.ndarray, doublings: int) -> np.ndarray:
-    """[..., 2 * doublings + 2]. Slope and intercept may both change with each doubling of the tokens seen."""
-    passed = (np.log2(seen)[..., None] - np.arange(-1, doublings)).clip(0, 1)  # the first column is 1
-    return np.concatenate([passed * margins[..., None], passed], axis=-1)
-
-
-@dataclass(frozen=True, eq=False)
-class PartialProbe:
-    """For unfinished responses. It reads each step's end if `pool` is `steps`, or else the mean so far."""
-
-    signal: str
-    layer: int | None
-    pool: str
-    prior: float  # the score until the first step ends
-    centre: np.ndarray
-    weight: np.ndarray
-    sketch: np.ndarray
-    calibration: np.ndarray
-
-    def log_odds(self, margins: np.ndarray, seen: np.ndarray) -> np.ndarray:
-        return calibration_terms(margins, seen, len(self.calibration) // 2 - 1) @ self.calibration
-
-
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Probe(BinaryClassifier):
-    """The probability of being correct is `sigmoid((x - centre) @ weight + bias)`.
+    """A head, what its outputs mean, and what it was trained on."""
 
-    Standardisation and calibration are folded into these three. `recipe` is that of the training stores, and
-    `sampling` lists the settings that their traces were generated with.
-
-    A stacked probe scores by its `stack` instead. The rest is then the best single probe, which tells far values.
-    """
-
-    signal: str
-    layer: int | None
-    pool: str | None
-    centre: np.ndarray = field(repr=False)
-    weight: np.ndarray = field(repr=False)
-    bias: float = field(repr=False)
-    recipe: dict[str, Any] = field(repr=False)
-    sampling: list[dict[str, Any]] = field(repr=False)
-    sketch: np.ndarray | None = field(default=None, repr=False)  # see `ood.py`
-    problem_keys: np.ndarray | None = field(default=None, repr=False)  # the training questions' keys, as uint64
-    running: PartialProbe | None = field(default=None, repr=False)  # scores a response before it ends
-    stack: Stack | None = field(default=None, repr=False)
-    folder: Path = field(default=Path("probe"), repr=False)  # that it was loaded from
-    transfer: bool = field(default=False, repr=False)  # whether the command that holds it was given --transfer
+    head: Head
+    recipe: dict[str, Any]  # that of the training stores
+    sampling: list[dict[str, Any]]  # the settings that their traces were generated with
+    target: type[Target] = Binary
+    classes: tuple[str, ...] = ()  # of a label of several
+    running: RunningProbe | None = None  # scores a response before it ends
+    problem_keys: np.ndarray | None = None  # the training questions' keys, as uint64
+    folder: Path = Path("probe")  # that it was loaded from
+    transfer: bool = False  # whether the command that holds it was given --transfer
 
     classes_ = np.array([False, True])
+
+    @cached_property
+    def projections(self) -> list[Projection]:
+        """A token's projected row has the columns of each, in this order."""
+        return [*self.head.projections, *([self.running.projection] if self.running else [])]
+
+    @property
+    def features(self) -> list[Feature]:
+        """All that it reads of a finished response."""
+        return [each.feature for each in self.head.projections]
+
+    @property
+    def signal(self) -> str:
+        return self.features[0].signal
+
+    @property
+    def layer(self) -> int | None:
+        return self.features[0].layer
+
+    @property
+    def pool(self) -> str | None:
+        return self.features[0].pool
 
     @property
     def label(self) -> dict[str, Any] | None:
         """The `column` and `positive` classes that it predicts, if that is not correctness."""
         return self.recipe.get("label")
+
+    @property
+    def meaning(self) -> str:
+        """What its score is, as a phrase."""
+        return self.target.meaning(self.label) if self.label else "the probability that the answer is right"
+
+    @property
+    def scored_by(self) -> dict[str, Any]:
+        return self.head.describe() | ({"label": self.label} if self.label else {})
 
     @property
     def conditions(self) -> Conditions:
@@ -87,23 +91,85 @@ class Probe(BinaryClassifier):
         """Whether a response whose thinking never closed gets a score. Those train a probe of another label too."""
         return bool(self.label)
 
-    def decision_function(self, features: np.ndarray) -> np.ndarray:
-        """The log-odds of being right, from [trace, feature] values. NaN for a row with a value that is not finite."""
-        if self.stack:
-            raise ProbekitError(
-                "A stacked probe reads several features, so give it a store: probe.probabilities(store)."
-            )
-        features = np.asarray(features)
-        if features.ndim != 2 or features.shape[1] != len(self.weight):
-            raise ProbekitError(f"This probe takes an array [trace, {len(self.weight)}], not {list(features.shape)}.")
-        return margins_of(features, self.centre, self.weight) + self.bias
+    @property
+    def fingerprint(self) -> str:
+        """Of all that takes a response's features to its scores."""
+        tensors = {name: each for name, each in self.tensors().items() if not name.endswith(("sketch", "problems"))}
+        return cache_key(described=self._described(), tensors=tensors)
 
     def was_trained_on(self, question: str) -> bool:
         known = self.problem_keys
         return known is not None and any(np.uint64(int(key, 16)) in known for key in copy_keys(question))
 
+    def direction(self, class_name: str | None = None) -> Direction:
+        """That in which its score rises, or the probability of one of several classes."""
+        if self.classes and class_name not in self.classes:
+            raise ProbekitError(
+                f"{self.folder} has a direction for each class. Give --class-name one of: {', '.join(self.classes)}."
+            )
+        if class_name is not None and not self.classes:
+            raise ProbekitError(f"{self.folder} has only one direction, so it takes no --class-name. Leave it out.")
+        return self.head.direction(self.classes.index(class_name) if self.classes else 0)
+
+    def start(self, prompt_row: np.ndarray) -> "ProbeState":
+        """For one response, from the projected row of its prompt's last token."""
+        return ProbeState(self, prompt_row)
+
+    def score_responses(self, responses: Responses) -> list[Score]:
+        scores, far = self.target.link(self.head.outputs(responses)).T, self.head.is_far(responses)
+        return [Score(self._value(row), distant) for row, distant in zip(scores, far.tolist(), strict=True)]
+
+    def score_store(self, store: Store) -> list[Score]:
+        return self.score_responses(StoredResponses(store))
+
+    def _value(self, scores: np.ndarray) -> float | dict[str, float] | None:
+        if np.isnan(scores).any():
+            return None
+        return dict(zip(self.classes, scores.tolist(), strict=True)) if self.classes else float(scores[0])
+
+    def scores(self, store: Store, transfer: bool = False) -> np.ndarray:
+        """Each trace's probability or predicted number, or [trace, class] probabilities. Rows follow `store.traces`.
+
+        It is NaN where a feature is missing or not finite. For a cut-off trace, it is no more than a ranking.
+        """
+        require_same_columns(self.recipe, "the probe", store.settings, store.path)
+        found = differences_from_training(self.conditions, Conditions(store.settings, store.sampling))
+        require_transfer(found, store.path, transfer)
+        with np.errstate(invalid="ignore"):
+            scores = self.target.link(self.head.outputs(StoredResponses(store)))
+        return scores.T if self.classes else scores[0]
+
+    def probabilities(self, store: Store, transfer: bool = False) -> np.ndarray:
+        """As `scores`: for a probe of correctness, the probability that each trace of a store is right."""
+        if not self.target.gives_probabilities:
+            raise ProbekitError(f"This probe gives {self.meaning}, and no probability. Call probe.scores(store).")
+        return self.scores(store, transfer)
+
+    def decision_function(self, features: np.ndarray) -> np.ndarray:
+        """The log-odds of being right, from [trace, feature] values. NaN for a row with a value that is not finite."""
+        if len(self.features) > 1:
+            raise ProbekitError("This probe reads several features, so give it a store: probe.probabilities(store).")
+        if self.target is not Binary:
+            raise ProbekitError("This probe is not of two classes, so give it a store: probe.scores(store).")
+        features, (_, centre, weight, bias) = np.asarray(features), self.direction()
+        if features.ndim != 2 or features.shape[1] != len(weight):
+            raise ProbekitError(f"This probe takes an array [trace, {len(weight)}], not {list(features.shape)}.")
+        with np.errstate(invalid="ignore", over="ignore"):
+            margins = ((features - centre) @ weight).astype(np.float64)
+        return np.where(np.isfinite(margins), margins + bias, np.nan)
+
     def fit(self, *_: Any) -> NoReturn:
         raise ProbekitError("A saved probe is fixed. sklearn.clone(probe) gives a LinearProbe to fit afresh.")
+
+    def tensors(self) -> dict[str, np.ndarray]:
+        """As `probe.safetensors` has them."""
+        problems = {} if self.problem_keys is None else {"problems": self.problem_keys}
+        return {**self.head.save()[1], **(self.running.save()[1] if self.running else {}), **problems}
+
+    def _described(self) -> dict[str, Any]:
+        kinds = {"kind": self.head.kind, "target": self.target.name, "classes": list(self.classes)}
+        parts = (self.running.save()[0] if self.running else {}) | self.head.save()[0]
+        return self.features[0]._asdict() | kinds | parts
 
     def __sklearn_clone__(self) -> LinearProbe:
         return LinearProbe()
@@ -111,65 +177,73 @@ class Probe(BinaryClassifier):
     def __sklearn_is_fitted__(self) -> bool:
         return True
 
+    def __repr__(self, *_: Any, **__: Any) -> str:
+        return f"Probe(signal={self.signal!r}, layer={self.layer!r}, pool={self.pool!r})"
+
     def _repr_mimebundle_(self, **_: Any) -> dict[str, str]:
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
 
     def _repr_html_(self) -> str:
-        label = self.label and f"{self.label['column']} is {' or '.join(self.label['positive'])}"
+        inputs = dict.fromkeys(f"{each.feature} ({len(each.centre):,} values)" for each in self.head.projections)
         shown = {
-            "predicts": label or "the answer is right",
-            "reads": f"{Feature(self.signal, self.layer, self.pool)} ({len(self.weight):,} values)",
-            **({"reads": _stack_inputs(self.stack)} if self.stack else {}),
+            "gives": self.meaning,
+            "reads": "; ".join(inputs),
             "model": self.recipe["model"],
             "running score": "calibrated" if self.running else "none",
         }
-        return as_html([[["Probe", ""], *shown.items()]])
+        return as_html([[["Probe", self.head.kind], *shown.items()]])
 
-    def probabilities(self, store: Store, transfer: bool = False) -> np.ndarray:
-        """The probability that each trace of a store is right, with rows as in `store.traces`.
+    # Until inference has switched.
+    centre = property(lambda self: self.direction().centre)
+    weight = property(lambda self: self.direction().weight)
+    bias = property(lambda self: self.direction().bias)
+    sketch = property(lambda self: getattr(self.head, "single", self.head).random_projection)
 
-        It is NaN where a feature is missing or not finite. For a cut-off trace, it is no more than a ranking.
-        """
-        require_same_columns(self.recipe, "the probe", store.settings, store.path)
-        found = differences_from_training(self.conditions, Conditions(store.settings, store.sampling))
-        require_transfer(found, store.path, transfer)
-        if self.stack:
-            return expit(self.stack.on_store(store))
-        return expit(self.decision_function(store.features(self.signal, self.layer, self.pool)))
+    @cached_property
+    def stack(self) -> Any:
+        from probekit.probes.stack import Stack
+
+        head: Any = self.head
+        if head.kind != "stacked":
+            return None
+        return Stack(head.members, head.reads_tokens, head.knots, head.coefficients, head.intercept)
+
+
+PartialProbe = RunningProbe
 
 
 def features_of(probe: Probe) -> list[Feature]:
-    """All that it reads of a finished response."""
-    own, stack = Feature(probe.signal, probe.layer, probe.pool), probe.stack
-    return [own, *(member.feature for member in stack.members), *[TOPK_TOKENS] * stack.reads_tokens] if stack else [own]
+    return probe.features
 
 
-def _stack_inputs(stack: Stack) -> str:
-    cheap = ["token probabilities"] * stack.reads_tokens + ["length"]
-    return "; ".join([*(str(member.feature) for member in stack.members), *cheap])
+class ProbeState:
+    """A probe's scores of one response, from the projected rows of its tokens."""
+
+    def __init__(self, probe: Probe, prompt_row: np.ndarray) -> None:
+        self._probe = probe
+        self._running = RunningScore(probe.running) if probe.running else None
+        self._columns = sum(each.columns for each in probe.head.projections)
+        self._rows = [prompt_row[None, : self._columns].copy()]  # a span such as the answer is known only at the end
+
+    def add(self, projected: np.ndarray, step_ends: Sequence[bool]) -> list[Score]:
+        """The running score after each of the next [token, column]. `step_ends` says which complete a blank line."""
+        self._rows.append(projected[:, : self._columns].copy())
+        if self._running and len(projected):
+            return self._running.add(projected[:, self._columns :], step_ends)
+        return [Score(None, False)] * len(projected)
+
+    def finish(self, spans: Spans) -> Score:
+        """The score of the whole response."""
+        projections = self._probe.head.projections
+        ends = np.cumsum([each.columns for each in projections])
+        columns = np.split(np.concatenate(self._rows), ends[:-1], axis=1)
+        return self._probe.score_responses(GeneratedResponse(dict(zip(projections, columns, strict=True)), spans))[0]
 
 
 def save_probe(probe: Probe, folder: Path) -> None:
-    tensors = {"centre": probe.centre, "weight": probe.weight, "bias": np.array([probe.bias])}
-    described = {name: getattr(probe, name) for name in ("signal", "layer", "pool", "recipe", "sampling")}
-    optional = {"sketch": probe.sketch, "problems": probe.problem_keys}
-    tensors |= {name: value for name, value in optional.items() if value is not None}
-    if probe.running:
-        parts = vars(probe.running).items()
-        tensors |= {f"partial.{name}": value for name, value in parts if isinstance(value, np.ndarray)}
-        described["partial"] = {name: value for name, value in parts if not isinstance(value, np.ndarray)}
-    version = 1
-    if stack := probe.stack:
-        tensors |= {"stack.knots": stack.knots, "stack.coefficients": stack.coefficients}
-        for index, member in enumerate(stack.members):
-            tensors |= {f"stack.{index}.centre": member.centre, f"stack.{index}.weight": member.weight}
-        members = [member.feature._asdict() for member in stack.members]
-        described["stack"] = {"members": members, "reads_tokens": stack.reads_tokens, "intercept": stack.intercept}
-        version, absent = 2, [member.absent for member in stack.members]
-        if any(member.absent != 0 for member in stack.members if member.feature.pool in MAY_BE_EMPTY):
-            version, described["stack"]["absent"] = 3, absent
-    write_tensors(folder / "probe.safetensors", tensors)
-    write_json(folder / "probe.json", {"format_version": version, **described})
+    write_tensors(folder / "probe.safetensors", probe.tensors())
+    training = {"recipe": probe.recipe, "sampling": probe.sampling}
+    write_json(folder / "probe.json", {"format_version": PROBE_VERSION, **probe._described(), **training})
 
 
 def load_probe(path: str | PathLike[str] | Probe) -> Probe:
@@ -182,29 +256,20 @@ def load_probe(path: str | PathLike[str] | Probe) -> Probe:
     if not (folder / "probe.json").is_file():
         raise ProbekitError(f"{folder} holds no probe. Give the `probe` folder inside a run's output.")
     described = read_json(folder / "probe.json")
-    check_version(described, FORMAT_VERSION, folder)
-    del described["format_version"]
-    tensors = read_tensors(folder / "probe.safetensors")
-    if partial := described.pop("partial", None):
-        arrays = {name.partition(".")[2]: value for name, value in tensors.items() if name.startswith("partial.")}
-        partial = PartialProbe(**partial | arrays)
-    if stack := described.pop("stack", None):
-        features = [Feature(**each) for each in stack.pop("members")]
-        absent = stack.pop("absent", [0.0] * len(features))
-        members = tuple(
-            Member(feature, tensors[f"stack.{index}.centre"], tensors[f"stack.{index}.weight"], absent[index])
-            for index, feature in enumerate(features)
-        )
-        stack = Stack(members, knots=tensors["stack.knots"], coefficients=tensors["stack.coefficients"], **stack)
+    check_version(described, PROBE_VERSION, folder)
+    described, tensors = upgraded(described), read_tensors(folder / "probe.safetensors")
+    if described["kind"] not in HEADS or described["target"] not in TARGETS:
+        kind = f"a {described['kind']} probe with a {described['target']} target"
+        raise ProbekitError(f"{folder} holds {kind}, which this probekit does not know. Upgrade probekit.")
+    feature = Feature(described["signal"], described["layer"], described["pool"])
     return Probe(
-        **described,
-        centre=tensors["centre"],
-        weight=tensors["weight"],
-        bias=float(tensors["bias"][0]),
-        sketch=tensors.get("sketch"),
+        HEADS[described["kind"]].load(feature, described, tensors),
+        described["recipe"],
+        described["sampling"],
+        TARGETS[described["target"]],
+        tuple(described["classes"]),
+        running=RunningProbe.load(described, tensors) if "partial" in described else None,
         problem_keys=tensors.get("problems"),
-        running=partial,
-        stack=stack,
         folder=folder,
     )
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -17,6 +18,7 @@ from probekit.data.labels import LabelKind, read_scores
 from probekit.data.sets import set_names
 from probekit.models.devices import choose_device
 from probekit.probes.dataset import IN_DISTRIBUTION, NOT_FINITE, TraceSet, assemble, classes_of, joined
+from probekit.probes.heads.stacked import StackedHead
 from probekit.probes.labels import own_labels, require_fitting_options
 from probekit.probes.learners import Learner
 from probekit.probes.options import StudyOptions
@@ -137,7 +139,10 @@ class StudySetup:
         if stack := study.stack:
             settings, signals = next(iter(self.stores.values())).settings, {m.feature.signal for m in stack.members}
             definitions = {key: value for key, value in settings.items() if key.removeprefix("signal ") in signals}
-            probes[STACKED_PROBE] = replace(live, stack=stack, recipe=live.recipe | definitions)
+            single: Any = live.head
+            members: Any = stack.members
+            head = StackedHead(single, members, stack.reads_tokens, stack.knots, stack.coefficients, stack.intercept)
+            probes[STACKED_PROBE] = replace(live, head=head, recipe=live.recipe | definitions)
         return probes, {"selected": as_feature(*feature), "partial": results}
 
 

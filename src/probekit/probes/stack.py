@@ -10,6 +10,7 @@ import pandas as pd
 
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN, TOP_K
+from probekit.probes.heads.stacked import Member
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
@@ -52,16 +53,6 @@ def margins_of(values: np.ndarray, centre: np.ndarray, weight: np.ndarray) -> np
 def bounded(margins: np.ndarray) -> np.ndarray:
     """A member has no say where its span is empty."""
     return np.nan_to_num(margins).clip(-_MOST_MARGIN, _MOST_MARGIN)
-
-
-@dataclass(frozen=True, eq=False)
-class Member:
-    """One linear probe. Its margin is `(x - centre) @ weight`."""
-
-    feature: Feature
-    centre: np.ndarray
-    weight: np.ndarray
-    absent: float | None = 0.0  # its term in the log-odds where its span is empty; None if training had no such trace
 
 
 @dataclass(frozen=True, eq=False)

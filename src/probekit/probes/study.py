@@ -19,6 +19,7 @@ from probekit.probes.crossfit import FINAL, NestedCV, assign_folds
 from probekit.probes.curve import learning_curve
 from probekit.probes.dataset import TraceSet, require_both_classes, why_no_tokens
 from probekit.probes.evaluation import Evaluator
+from probekit.probes.heads.linear import LinearHead
 from probekit.probes.learners import Learner
 from probekit.probes.ood import fit_sketch
 from probekit.probes.parallel import Sweep
@@ -220,11 +221,13 @@ def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, learner: L
     }
     recipe |= {"label": train.label} if train.label else {}
     return Probe(
-        *chosen.feature,
-        centre=chosen.centre,
-        weight=chosen.weight * np.float32(calibration.slope),
-        bias=calibration.intercept,
+        LinearHead(
+            chosen.feature,
+            chosen.centre,
+            chosen.weight * np.float32(calibration.slope),
+            np.array([calibration.intercept]),
+            fit_sketch(train.features(chosen.feature), chosen.centre, learner.seed),
+        ),
         recipe=recipe | ({} if learner.is_logistic else {"method": learner.method}),
         sampling=[settings for place, settings in enumerate(sampling) if settings not in sampling[:place]],
-        sketch=fit_sketch(train.features(chosen.feature), chosen.centre, learner.seed),
     )

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -61,7 +60,7 @@ def probe_settings(probe: Probe | None) -> dict[str, Any]:
     running, features = probe.running, features_of(probe)
     reads_answer = any(feature.pool == "answer" for feature in features)
     current = cache_key(
-        probe=replace(probe, recipe={}, sampling=[], sketch=None, problem_keys=None, folder=Path(), transfer=False),
+        probe=probe.fingerprint,
         spans=[
             probe.recipe["first_tokens"],
             probe.scores_unfinished,

@@ -1,0 +1,101 @@
+"""The stacked probe: a sum over several linear probes, the tokens' probabilities and the length."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from probekit.probes.heads.base import Direction, Head, Projection, Responses, Tensors
+from probekit.probes.heads.linear import LinearHead
+from probekit.probes.heads.statistics import MAY_BE_EMPTY, TOKEN_STATISTICS, length_pieces
+from probekit.store.layout import Feature
+
+_MOST_MARGIN = 8  # standard deviations; beyond that, a margin says more about an outlier than about the answer
+
+
+def bounded(margins: np.ndarray) -> np.ndarray:
+    """A member has no say where its span is empty."""
+    return np.nan_to_num(margins).clip(-_MOST_MARGIN, _MOST_MARGIN)
+
+
+@dataclass(frozen=True, eq=False)
+class Member:
+    """One linear probe. Its margin is `(x - centre) @ weight`."""
+
+    feature: Feature
+    centre: np.ndarray
+    weight: np.ndarray
+    absent: float | None = 0.0  # its term in the log-odds where its span is empty; None if training had no such trace
+
+    @cached_property
+    def projection(self) -> Projection:
+        return Projection(self.feature, self.centre, self.weight[:, None])
+
+    def term(self, responses: Responses, coefficient: float) -> np.ndarray:
+        """NaN where a value is not finite, or a span is empty that never was in training."""
+        values, empty = responses.pooled(self.projection)
+        terms = np.where(np.isnan(values[:, 0]), np.nan, coefficient * bounded(values[:, 0]))
+        if self.absent is not None and self.feature.pool in MAY_BE_EMPTY:
+            terms[empty] = self.absent
+        return terms
+
+
+@dataclass(frozen=True, eq=False)
+class StackedHead(Head):
+    single: LinearHead  # the best single probe, which tells far values and gives a direction to steer in
+    members: tuple[Member, ...]
+    reads_tokens: bool  # false if the topk signal was not stored
+    knots: np.ndarray
+    coefficients: np.ndarray  # of the statistics if it reads them, the length's pieces, and the members' margins
+    intercept: float
+
+    kind = "stacked"
+
+    @cached_property
+    def projections(self) -> Sequence[Projection]:
+        statistics = [TOKEN_STATISTICS] if self.reads_tokens else []
+        return [*self.single.projections, *statistics, *(member.projection for member in self.members)]
+
+    def outputs(self, responses: Responses) -> np.ndarray:
+        """NaN for an empty response too."""
+        cheap = length_pieces(responses.lengths.clip(min=1), self.knots)
+        if self.reads_tokens:
+            cheap = np.column_stack([responses.pooled(TOKEN_STATISTICS).values, cheap])
+        of_cheap, of_members = np.split(self.coefficients, [cheap.shape[1]])
+        terms = [member.term(responses, each) for member, each in zip(self.members, of_members, strict=True)]
+        log_odds = cheap @ of_cheap + sum(terms) + self.intercept
+        return np.where(responses.lengths > 0, log_odds, np.nan)[None]
+
+    def is_far(self, responses: Responses) -> np.ndarray:
+        return self.single.is_far(responses)
+
+    def direction(self, output: int) -> Direction:
+        return self.single.direction(output)
+
+    def describe(self) -> dict[str, Any]:
+        return {"stacked": [member.feature._asdict() for member in self.members]}
+
+    def save(self) -> tuple[dict[str, Any], Tensors]:
+        stack = {
+            "members": [member.feature._asdict() for member in self.members],
+            "reads_tokens": self.reads_tokens,
+            "intercept": self.intercept,
+            "absent": [member.absent for member in self.members],
+        }
+        tensors = {**self.single.save()[1], "stack.knots": self.knots, "stack.coefficients": self.coefficients}
+        for index, member in enumerate(self.members):
+            tensors |= {f"stack.{index}.centre": member.centre, f"stack.{index}.weight": member.weight}
+        return {"stack": stack}, tensors
+
+    @classmethod
+    def load(cls, feature: Feature, described: Mapping[str, Any], tensors: Tensors) -> Self:
+        stack = described["stack"]
+        members = tuple(
+            Member(Feature(**each), tensors[f"stack.{index}.centre"], tensors[f"stack.{index}.weight"], absent)
+            for index, (each, absent) in enumerate(zip(stack["members"], stack["absent"], strict=True))
+        )
+        single = LinearHead.load(feature, described, tensors)
+        knots, coefficients = tensors["stack.knots"], tensors["stack.coefficients"]
+        return cls(single, members, stack["reads_tokens"], knots, coefficients, stack["intercept"])
