@@ -10,7 +10,7 @@ from probekit.data.problems import Problem
 from probekit.engines.interface import Sampling
 from probekit.engines.requests import GenerationConfig
 from probekit.models.model import Model
-from probekit.papers.training.forks import Forking, sentence_means
+from probekit.papers.training.forks import ForkRule, sentence_means
 from probekit.papers.training.options import FORK_SIGNALS
 from probekit.papers.training.rollouts import Policy, outcome_rollouts
 
@@ -25,14 +25,14 @@ def policy(model):
     return Policy(opened, GenerationConfig(Sampling(60), 3, 0, None, None))
 
 
-def play(policy, forking):
-    rollouts = outcome_rollouts(lambda problems, _: [0.0] * len(problems), forking).collect(policy, PROBLEMS)
+def play(policy, fork_rule):
+    rollouts = outcome_rollouts(lambda problems, _: [0.0] * len(problems), fork_rule).collect(policy, PROBLEMS)
     return rollouts[:6], rollouts[6:]
 
 
 @pytest.mark.parametrize("signal", FORK_SIGNALS)
 def test_forks_share_exactly_their_prefix_and_their_parents_group(policy, signal):
-    parents, forks = play(policy, Forking(signal, 2, 1, None, 0.5, random_probe(policy.model)))
+    parents, forks = play(policy, ForkRule(signal, 2, 1, None, 0.5, random_probe(policy.model)))
     assert forks and len({tuple(each.completion_ids) for each in parents + forks}) == len(parents + forks)
     for fork in forks:
         prefix = fork.completion_ids[: fork.forked_at]
@@ -55,7 +55,7 @@ def test_a_fork_keeps_the_least_confident_token_if_that_is_at_most_the_threshold
         )
     threshold = float(np.quantile(np.concatenate(confidences), 0.03)) + 1e-4
     expected = [int(each.argmin()) + 1 for each in confidences if (each <= threshold).any()]
-    _, forks = play(policy, Forking("token-confidence", 1, 1, threshold, 0.5))
+    _, forks = play(policy, ForkRule("token-confidence", 1, 1, threshold, 0.5))
     assert [fork.forked_at for fork in forks] == expected != []
 
 

@@ -24,7 +24,8 @@ class RatingOptions(Options):
     )
 
     def check(self) -> None:
-        if (bounds := self.difficulty_bounds) and (len(bounds) != 2 or bounds[0] > bounds[1]):
+        bounds = self.difficulty_bounds
+        if bounds and (len(bounds) != 2 or bounds[0] > bounds[1]):
             raise ProbekitError("--difficulty-bounds takes two different numbers, the lower first.")
 
 
@@ -46,7 +47,8 @@ def read_ratings(problems: Sequence[Problem], options: RatingOptions) -> Ratings
     """A problem whose cell is empty or holds no rating, such as "Level ?", is left out."""
     column, bounds = options.difficulty_column, options.difficulty_bounds
     present = (name for name in ([column] if column else _BOUNDS) if any(cell(p, name) is not None for p in problems))
-    if (name := next(present, None)) is None:
+    name = next(present, None)
+    if name is None:
         if column:
             raise ProbekitError(f"No problem has a value in the column {column!r}. Check --difficulty-column.")
         return Ratings(None, None, {})

@@ -50,7 +50,8 @@ def add_auc(
 ) -> Interval | None:
     """Of each class against the rest, and averaged. It needs records with `actual` and `likelihoods`."""
     known = [record for record in records if record.get("likelihoods")]
-    if len(classes := sorted({record["actual"] for record in known})) < 2:
+    classes = sorted({record["actual"] for record in known})
+    if len(classes) < 2:
         return None
     labels = np.array([[record["actual"] == each for record in known] for each in classes])
     scores = np.array([[record["likelihoods"][each] for record in known] for each in classes])

@@ -48,10 +48,11 @@ def remove_quantity(problem: Problem, seed: int) -> str | None:
     stem = question.rpartition("\n\nA) ")[0] or question  # the options are no conditions
     if re.search(r"\$[^\d\s]|\S\$|[\\^]", stem):  # then dollar signs enclose formulas
         stem = re.sub(r"(?<!\\)\$\$?.*?(?<!\\)\$\$?", _blank, stem, flags=re.S)
+    needed = {value for value in used if given.count(value) == 1 and value != 1}
     candidates = [
         match
         for match in _QUANTITY.finditer(_FORMULA.sub(_blank, stem))
-        if given.count(value := _value(match[2])) == 1 and value in used and value != 1
+        if _value(match[2]) in needed
         if match[1] or match[3] or not _NOT_COUNTED.match(question, match.end())
     ]
     if not candidates:

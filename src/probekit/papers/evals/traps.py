@@ -67,7 +67,8 @@ def plant_trap(solution: str, answer: str, used: Counter[str], seed: str) -> Tra
 
 def _value(step: str) -> str | None:
     """The step's last result, made about a third larger."""
-    if not (results := list(_RESULT.finditer(step))):
+    results = list(_RESULT.finditer(step))
+    if not results:
         return None
     value = _decimal(results[-1][1])
     return _with_result(step, results[-1], 1, value + max(1, int(value // 3)))
@@ -76,7 +77,8 @@ def _value(step: str) -> str | None:
 def _unit(step: str) -> str | None:
     """The step's last result, taken to be in another unit and then converted back, so that its number changes."""
     results = list(_RESULT.finditer(step))
-    if not results or not (match := _MEASURE.match(step, results[-1].start())) or not _decimal(match[1]):
+    match = _MEASURE.match(step, results[-1].start()) if results else None
+    if not match or not _decimal(match[1]):
         return None
     other, factor = _UNITS[match[2]]
     converted = _decimal(match[1]) * factor

@@ -41,7 +41,8 @@ class ProbeGate:
         self.scores: dict[str, float | None] = {}  # by the solution's id
 
     def __call__(self, problem: Problem, solution: Trace) -> bool:
-        return (score := self.score(problem, solution)) is not None and score >= self._threshold
+        score = self.score(problem, solution)
+        return score is not None and score >= self._threshold
 
     def score(self, problem: Problem, solution: Trace) -> float | None:
         if solution.id not in self.scores:
@@ -147,19 +148,21 @@ def variant_counts(attempts: Sequence[Attempt], measured: Container[str], grader
     steps = [step for attempt in attempts for step in attempt.steps]
     kept = (attempt for attempt in attempts if attempt.problem.problem_id in measured)
     accepted = [(each.problem.problem_id, each.is_right(grader)) for each in kept if each.outcome in ACCEPTED]
-    counts: LoopVariant = {
+    replies = {}
+    for role in ("planner", "solver", "verifier", "corrector"):
+        played = [step for step in steps if step["role"] == role]
+        if played:
+            parsed = [step["read"] is not None for step in played]
+            replies[role] = _reply_counts(parsed, sum("forced" in step for step in played))
+    plans = [step["plan"] for step in steps if "plan" in step]
+    if plans:
+        replies["plan"] = _reply_counts(list(map(bool, plans)), plans.count("forced"))
+    return {
         "outcomes": dict(Counter(attempt.outcome for attempt in attempts).most_common()),
         "accepted": accuracy("accuracy", accepted),
         "verdicts": dict(Counter(step["read"] for step in steps if step["role"] == "verifier" and step["read"])),
-        "replies": {
-            role: _reply_counts([step["read"] is not None for step in own], sum("forced" in step for step in own))
-            for role in ("planner", "solver", "verifier", "corrector")
-            if (own := [step for step in steps if step["role"] == role])
-        },
+        "replies": replies,
     }
-    if plans := [step["plan"] for step in steps if "plan" in step]:
-        counts["replies"]["plan"] = _reply_counts(list(map(bool, plans)), plans.count("forced"))
-    return counts
 
 
 def _reply_counts(parsed: Sequence[bool], forced: int) -> ReplyCounts:
@@ -178,7 +181,8 @@ def checkers(attempts: Sequence[Attempt], gate: ProbeGate | None, grader: Grader
 
     def measure(name: str, accepts: list[bool], scores: list[float | None]) -> Checker:
         auc, rows = Interval(), list(zip(problems, rights, accepts, strict=True))
-        if (known := np.array([score is not None for score in scores])).any():
+        known = np.array([score is not None for score in scores])
+        if known.any():
             labels, values = np.array(rights)[None, known], np.array(scores, dtype=float)[None, known]
             auc = mean_auc(labels, values, np.array(problems)[known], seed)
         return {

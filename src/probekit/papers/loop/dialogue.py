@@ -172,7 +172,8 @@ class _Loop:
 
     def _ask(self, role: str, message: str, *forms: Form) -> Dialogue[Trace]:
         attempt = self.attempt
-        if (left := self._config.budget - attempt.tokens) <= 0:
+        left = self._config.budget - attempt.tokens
+        if left <= 0:
             raise _OutOfTokens
         reply = yield Turn(self._problem, f"{role} {len(attempt.steps)}", message, self._sample, left, forms=forms)
         attempt.latest = reply

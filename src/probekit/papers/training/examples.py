@@ -29,7 +29,8 @@ def _plans(
             lines = reply_of(reply).splitlines()
             lines = lines[: -1 if reply.cut_off and lines[1:] else None]
         leak = next((index for index, line in enumerate(lines) if "\\boxed" in line), None)
-        if plan := re.sub("</?(plan|think|difficulty)>", "", "\n".join(lines[:leak])).strip():
+        plan = re.sub("</?(plan|think|difficulty)>", "", "\n".join(lines[:leak])).strip()
+        if plan:
             found.append((problem, plan))
     return found
 
@@ -58,7 +59,7 @@ def directive_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) 
     ]
 
 
-def own_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
+def sampled_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
     """Each problem's first right sample. Outside the baseline, it must be in the metacognitive form."""
     client, kept = pipeline.client(), dict[str, Example]()
     for sample, waiting in pipeline.retries(problems, kept):

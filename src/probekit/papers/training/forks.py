@@ -21,11 +21,11 @@ from probekit.store.layout import Grid
 
 _SENTENCE_END = re.compile(r"[.!?](?=\s)|\n+")
 # By the number of tokens that a fork there would keep: a value that is low where the model is unsure.
-Sites = dict[int, float]
+Confidences = dict[int, float]
 
 
 @dataclass(frozen=True)
-class Forking:
+class ForkRule:
     signal: str
     count: int  # new rollouts from each fork
     points: int  # the most forks in one rollout
@@ -38,12 +38,14 @@ class Forking:
         lengths = [len(trace.response_token_ids or ()) for trace in traces]
         if self.signal == "random":
             return [sorted(generator.permutation(np.arange(1, length))[: self.points].tolist()) for length in lengths]
-        sites = [self._sites(model, trace) if n > 1 else {} for trace, n in zip(traces, lengths, strict=True)]
+        confidences = [
+            self._confidences(model, trace) if n > 1 else {} for trace, n in zip(traces, lengths, strict=True)
+        ]
         falls = self.signal in ("sentence-entropy", "probe")  # so their values are negated
         threshold = None if self.threshold is None else -self.threshold if falls else self.threshold
-        return least_confident(sites, threshold, self.share, self.points)
+        return least_confident(confidences, threshold, self.share, self.points)
 
-    def _sites(self, model: Model, trace: Trace) -> Sites:
+    def _confidences(self, model: Model, trace: Trace) -> Confidences:
         prompt, response = trace.prompt_token_ids or [], trace.response_token_ids or []
         if self.signal == "probe":
             projector = ProbeProjector(self.probe)
@@ -58,7 +60,7 @@ class Forking:
         return sentence_means(model.tokenizer, response, values)
 
 
-def sentence_means(tokenizer: Any, ids: list[int], values: np.ndarray) -> Sites:
+def sentence_means(tokenizer: Any, ids: list[int], values: np.ndarray) -> Confidences:
     """At the end of each sentence but the last."""
     text, ranges = locate_tokens(tokenizer, ids)
     ends = np.unique(np.searchsorted(ranges[:, 1], [match.end() for match in _SENTENCE_END.finditer(text)]) + 1)
@@ -66,21 +68,26 @@ def sentence_means(tokenizer: Any, ids: list[int], values: np.ndarray) -> Sites:
     return {end: float(values[start:end].mean()) for start, end in zip([0, *ends], ends, strict=False)}
 
 
-def score_drops(scores: Sequence[float | None]) -> Sites:
+def score_drops(scores: Sequence[float | None]) -> Confidences:
     """Each fall of the running score, placed before the token or step that caused it."""
-    sites: Sites = {}
+    confidences: Confidences = {}
     held, since = None, 0
     for index, score in enumerate(scores):
         if score is not None and score != held:
             if held is not None and score < held:
-                sites[since] = score - held
+                confidences[since] = score - held
             held, since = score, index + 1
-    return sites
+    return confidences
 
 
-def least_confident(sites: Sequence[Sites], threshold: float | None, share: float, most: int) -> list[list[int]]:
+def least_confident(
+    confidences: Sequence[Confidences], threshold: float | None, share: float, most: int
+) -> list[list[int]]:
     """Each rollout's lowest positions at or below the threshold. By default, `share` of the rollouts have one."""
     if threshold is None:
-        lowest = [min(each.values()) for each in sites if each]
+        lowest = [min(each.values()) for each in confidences if each]
         threshold = float(np.quantile(lowest, share)) if lowest else 0.0
-    return [sorted(sorted((at for at in each if each[at] <= threshold), key=each.__getitem__)[:most]) for each in sites]
+    return [
+        sorted(sorted((at for at in each if each[at] <= threshold), key=each.__getitem__)[:most])
+        for each in confidences
+    ]

@@ -15,7 +15,7 @@ from probekit.papers.ratings import LEVELS
 
 _DIRECTIVE = re.compile(r"\s*<difficulty>([^<]*)</difficulty>\s*<plan>(.*?)</plan>", re.S)
 _NOTES = re.compile(r"\[Task\](.*?)\[(?:Self|Person)\](.*?)\[Strategy\](.*)", re.S | re.I)
-Row = dict[str, list[int]]  # of a trainer: token ids and masks
+TokenRow = dict[str, list[int]]  # what a trainer takes: token ids and masks
 
 
 class Example(TypedDict):
@@ -69,7 +69,8 @@ def tokenizer_for_tags(tokenizer: Any, *tags: str) -> Any:
         return tokenizer
     template, bare = tokenizer.get_chat_template(), bare_prompt(tokenizer, "?", None)
     usual = render_prompt(tokenizer, "?", None)
-    if usual != bare and (opening := usual.removeprefix(bare)):
+    opening = usual.removeprefix(bare)
+    if opening:
         ending = (
             f"whole[:-{len(opening)}] if add_generation_prompt and whole.endswith({json.dumps(opening)}) else whole"
         )

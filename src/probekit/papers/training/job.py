@@ -23,11 +23,11 @@ from probekit.models.devices import without_cudnn_attention
 from probekit.models.runtime.workers import capacity
 from probekit.models.text import encode
 from probekit.papers.problems import content_digest
+from probekit.papers.training import recipes
 from probekit.papers.training.estimate import TrainingMemory
 from probekit.papers.training.examples import reference_solution
 from probekit.papers.training.options import TrainOptions
 from probekit.papers.training.pipeline import TrainingPipeline
-from probekit.papers.training.recipes import RECIPES
 from probekit.papers.training.results import TrainResults
 from probekit.papers.training.sharding import is_sharded, prepare_sharding
 from probekit.papers.training.stages import StartingModel, failed_writes_explained, on_main
@@ -124,7 +124,7 @@ class TrainJob(ResultsJob):
         else:
             name = str(Path(pipeline.model.name).expanduser())
             pipeline.start = StartingModel(name, pipeline.model.revision, digest(self._recipe))
-        RECIPES[options.recipe](pipeline)
+        getattr(recipes, options.recipe.replace("-", "_"))(pipeline)
         pipeline.notes += pipeline.grading_notes()
         results: TrainResults = {
             "probekit": VERSION,

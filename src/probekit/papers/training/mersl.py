@@ -11,9 +11,9 @@ from probekit.papers.loop.dialogue import VERDICTS
 from probekit.papers.training import rewards
 from probekit.papers.training.formats import read_directive, reply_of
 from probekit.papers.training.pipeline import TrainingPipeline
-from probekit.papers.training.rollouts import Policy, Rollout, RolloutFn
+from probekit.papers.training.rollouts import Policy, Rollout
 
-_Asked = tuple[Problem, dict[str, str]]  # a problem, and the other values of a template
+_Prompt = tuple[Problem, dict[str, str]]  # a problem, and the other values of a template
 _Solved = tuple[Rollout, list[Rollout]]  # a directive, and the group of solutions that follow it
 
 
@@ -21,17 +21,10 @@ _Solved = tuple[Rollout, list[Rollout]]  # a directive, and the group of solutio
 class Mersl:
     pipeline: TrainingPipeline
 
-    def first_stage(self) -> RolloutFn:
-        return RolloutFn(self._plan, steps_per_batch=2)
+    def plan(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
+        return self._solver_step(policy, problems) if policy.step % 2 else self._planner_step(policy, problems)
 
-    def second_stage(self) -> RolloutFn:
-        seeds = self.pipeline.options.seeds
-        return RolloutFn(self._correct, per_sample=1 + seeds + seeds**2)
-
-    def _plan(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
-        return self._object(policy, problems) if policy.step % 2 else self._meta(policy, problems)
-
-    def _meta(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
+    def _planner_step(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
         """Each directive is rewarded by the solutions that follow from it, and those are not trained on."""
         solved = self._solve(policy, problems, policy.generation.samples)
         for plan, solutions in solved:
@@ -40,7 +33,7 @@ class Mersl:
             plan.reward = rewards.meta_reward(reply_of(plan.trace), answers, levels)
         return [plan for plan, _ in solved]
 
-    def _object(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
+    def _solver_step(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
         solved = self._solve(policy, problems)
         for plan, group in solved:
             level, _ = read_directive(reply_of(plan.trace)) or (None, None)
@@ -52,10 +45,10 @@ class Mersl:
     def _solve(self, policy: Policy, problems: Sequence[Problem], directives: int = 1) -> list[_Solved]:
         groups = self._draw(policy, "planner", "loop_planner", [(problem, {}) for problem in problems], directives)
         plans = [plan for group in groups for plan in group]
-        asked = [(plan.problem, {"plan": reply_of(plan.trace)}) for plan in plans]
-        return list(zip(plans, self._draw(policy, "solver", "follow_plan", asked), strict=True))
+        prompts = [(plan.problem, {"plan": reply_of(plan.trace)}) for plan in plans]
+        return list(zip(plans, self._draw(policy, "solver", "follow_plan", prompts), strict=True))
 
-    def _correct(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
+    def correct(self, policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
         count, generators = self.pipeline.options.seeds, {each.problem_id: policy.random(each) for each in problems}
         solutions, seeds = [group for _, group in self._solve(policy, problems)], []
         for problem, group in zip(problems, solutions, strict=True):
@@ -63,9 +56,9 @@ class Mersl:
             judged = [each for each in group if each.scored]  # a verdict on any other could not be rewarded
             chosen = rewards.priority_seeds([bool(e.reward) for e in judged], count, generators[problem.problem_id])
             seeds += [judged[index] for index in chosen]
-        asked = [(seed.problem, {"solution": reply_of(seed.trace)}) for seed in seeds]
-        reports, faulted, to_correct = self._draw(policy, "verifier", "loop_verifier", asked), [], []
-        for seed, (problem, values), group in zip(seeds, asked, reports, strict=True):
+        prompts = [(seed.problem, {"solution": reply_of(seed.trace)}) for seed in seeds]
+        reports, faulted, to_correct = self._draw(policy, "verifier", "loop_verifier", prompts), [], []
+        for seed, (problem, values), group in zip(seeds, prompts, reports, strict=True):
             verdicts = [VERDICTS.read(final_text(report.trace)) for report in group]
             says_right = [None if verdict is None else verdict == "correct" for verdict in verdicts]
             for report, said in zip(group, says_right, strict=True):
@@ -79,13 +72,13 @@ class Mersl:
         return [rollout for group in (*solutions, *reports, *corrections) for rollout in group]
 
     def _draw(
-        self, policy: Policy, role: str, template: str, asked: Sequence[_Asked], count: int | None = None
+        self, policy: Policy, role: str, template: str, prompts: Sequence[_Prompt], count: int | None = None
     ) -> list[list[Rollout]]:
         """A group for each, by default of as many as there are samples."""
         count = count or policy.generation.samples
         turns = [
             self.pipeline.turn(problem, f"{role} {index}", template, sample, **values)
-            for index, (problem, values) in enumerate(asked)
+            for index, (problem, values) in enumerate(prompts)
             for sample in range(count)
         ]
         drawn = policy.draw(turns)

@@ -1,5 +1,6 @@
 """The options of `train`."""
 
+from dataclasses import replace
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -12,34 +13,19 @@ from probekit.data.options import SET, PromptOptions, SetOptions
 from probekit.engines.options import ENGINES, ThinkingOptions
 from probekit.inference.monitoring.options import transfer_option
 from probekit.models.options import ModelOptions
-from probekit.papers.ratings import RatingOptions
+from probekit.papers.ratings import LEVELS, RatingOptions
+from probekit.papers.training.registry import RECIPES, OptimizerConfig, RecipeSettings
 
-RECIPES = ("sft", "grpo", "fork-grpo", "meta-star", "mersl", "pam-sft", "pam-dpo", "pam-grpo", "adaptive")
 FORK_SIGNALS = ("token-confidence", "sentence-confidence", "sentence-entropy", "random", "probe")
 _PAPERS = "; by default the paper's"
-_PAM = ("pam-sft", "pam-dpo", "pam-grpo")
 _PARTS, _STAGES = ("difficulty", "plan"), ("cold-start", "plan", "correct")
-_ONLY_FOR = {
-    "baseline": ("sft", "meta-star", *_PAM),
-    "parts": ("sft",),
-    "teacher": ("sft", "mersl", "pam-sft"),
-    "engine": ("grpo", "fork-grpo", "mersl", "pam-grpo", "adaptive"),
-    "iterations": ("meta-star",),
-    "kl": ("grpo", "fork-grpo", "mersl", "pam-dpo", "pam-grpo", "adaptive"),
-    **dict.fromkeys(("fork_signal", "forks", "fork_points", "fork_threshold", "fork_share", "probe"), ("fork-grpo",)),
-    **dict.fromkeys(("stages", "seeds"), ("mersl",)),
-    "transfer": ("fork-grpo",),
-    "judge": tuple(recipe for recipe in RECIPES if recipe != "sft"),
-    "reward_model": _PAM,
-    **dict.fromkeys(("fine_grained", "fine_weight"), _PAM[1:]),
-}
 
 
 class TrainOptions(Options):
     """Tune a model by one of the papers' recipes."""
 
     # The order of these is part of the digest by which a folder is resumed.
-    recipe: str = option("what to train", choices=RECIPES, positional=True)
+    recipe: str = option("what to train", choices=tuple(RECIPES), positional=True)
     problems: tuple[str | MemoryTable, ...] = option(f"the sets to train on: each is {SET}", positional=True)
     loading: ModelOptions
     prompting: PromptOptions
@@ -68,7 +54,7 @@ class TrainOptions(Options):
     templates: Path | None = same_as(ThinkingOptions, "templates")
     baseline: bool = option("the same recipe without metacognition; for meta-star, plain STaR", False)
     parts: tuple[str, ...] = option("what comes before sft's thinking", _PARTS, choices=_PARTS)
-    unrated: str = option("the level of problems with no rating", "easy", choices=("easy", "medium", "hard"))
+    unrated: str = option("the level of problems with no rating", "easy", choices=LEVELS)
     teacher: str | None = option("the model that writes plans or blocks; by default the model itself", None)
     teacher_server: str | None = option("the teacher's server, whose key is PROBEKIT_TEACHER_API_KEY", None)
     teacher_server_model: str | None = option("the teacher's name on its server, if that is not --teacher", None)
@@ -95,18 +81,35 @@ class TrainOptions(Options):
     def grades(self) -> bool:
         return self.recipe != "sft"
 
+    @property
+    def settings(self) -> RecipeSettings:
+        """The recipe's, but for those that were given."""
+
+        def given(*names: str) -> dict[str, Any]:
+            return {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+
+        def changed(stage: OptimizerConfig | None) -> OptimizerConfig | None:
+            values = given("learning_rate", "step_problems", "epochs", "max_steps", "kl")
+            if self.epochs:
+                values["max_steps"] = None
+            return stage and replace(stage, **values)
+
+        usual = replace(RECIPES[self.recipe].settings, **given("samples", "max_new_tokens", "top_p"))
+        return replace(usual, supervised=changed(usual.supervised), reinforced=changed(usual.reinforced))
+
     def check(self) -> None:
-        given, known = self.keywords(), self.flat_fields()
-        for name, recipes in _ONLY_FOR.items():
-            if self.recipe not in recipes and given[name] != known[name].default:
-                raise ProbekitError(f"{flag(known[name])} is for {', '.join(recipes)}. Leave it out of {self.recipe}.")
+        given = self.keywords()
+        for name, item in self.flat_fields().items():
+            takers = [each for each, recipe in RECIPES.items() if name in recipe.options]
+            if takers and self.recipe not in takers and given[name] != item.default:
+                raise ProbekitError(f"{flag(item)} is for {', '.join(takers)}. Leave it out of {self.recipe}.")
         if (self.fork_signal == "probe") != bool(self.probe):
             raise ProbekitError("--fork-signal probe and --probe go together.")
         if self.fine_grained and (not self.judging.judge or self.baseline):
             raise ProbekitError("--fine-grained needs --judge, and no --baseline.")
         if self.teacher_server and not self.teacher:
             raise ProbekitError("--teacher-server needs --teacher.")
-        if self.recipe in _ONLY_FOR["kl"] and self.samples == 1:
+        if self.settings.reinforced and self.samples == 1:
             raise ProbekitError(f"{self.recipe} compares samples, so --samples must be at least 2.")
         if self.recipe == "pam-dpo" and self.kl == 0:
             raise ProbekitError("DPO's beta must be above 0. Raise --kl.")

@@ -12,7 +12,7 @@ from probekit.engines.forms import Form, forced
 from probekit.models.modes import can_think
 from probekit.papers.replies import has_thought
 from probekit.papers.training.examples import reference_solution
-from probekit.papers.training.formats import Example, Row, block, read_notes, reply_of, thought
+from probekit.papers.training.formats import Example, TokenRow, block, read_notes, reply_of, thought
 from probekit.papers.training.pipeline import TrainingPipeline
 from probekit.papers.training.rewards import Reward, adaptive_label
 from probekit.papers.training.rollouts import plain_turns
@@ -59,7 +59,7 @@ _NOTE_FORMS = [
 ]
 
 
-def preference_pairs(pipeline: TrainingPipeline, problems: Sequence[Problem], mode: str | None) -> list[Row]:
+def preference_pairs(pipeline: TrainingPipeline, problems: Sequence[Problem], mode: str | None) -> list[TokenRow]:
     """The token ids of each problem's best and worst sample, unless they tie."""
     drawn = [(problem, reply) for problem, reply in pipeline.sample(problems, mode) if reply.response_token_ids]
     pairs = []

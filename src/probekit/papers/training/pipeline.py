@@ -36,17 +36,17 @@ from probekit.inference.monitoring.checks import (
 from probekit.models.model import Model
 from probekit.models.modes import ThinkingMode
 from probekit.models.text import encode, render_prompt
-from probekit.papers.training.formats import Example, Row, tokenizer_for_tags
+from probekit.papers.training.formats import Example, TokenRow, tokenizer_for_tags
 from probekit.papers.training.options import TrainOptions
 from probekit.papers.training.problems import read_training_set
+from probekit.papers.training.registry import OptimizerConfig
 from probekit.papers.training.results import StageResults
 from probekit.papers.training.rollouts import Policy, RolloutFn, plain_turns
 from probekit.papers.training.scoring import RewardModel, Scorer
-from probekit.papers.training.settings import OptimizerConfig, recipe_settings
 from probekit.papers.training.sharding import require_accelerators
 from probekit.papers.training.stages import Stage, StartingModel
 
-Data = TypeVar("Data", Example, Row)
+Data = TypeVar("Data", Example, TokenRow)
 Builder = Callable[["TrainingPipeline", Sequence[Problem]], list[Data]]
 
 
@@ -56,7 +56,7 @@ class TrainingPipeline:
     def __init__(self, options: TrainOptions) -> None:
         self.options, self.stages, self.notes = options, list[StageResults](), list[str]()
         self.problems, self.ratings = read_training_set(options, self.notes)
-        self.settings, self.templates = recipe_settings(options), Templates(options.templates)
+        self.settings, self.templates = options.settings, Templates(options.templates)
         sampling = Sampling(self.settings.max_new_tokens, options.temperature, self.settings.top_p)
         self.probe = probe = load_live_probe(options.probe, transfer=options.transfer) if options.probe else None
         given = {name: value for name, value in options.prompting.keywords().items() if value is not None}
@@ -181,7 +181,7 @@ class TrainingPipeline:
         self._unload()
         self._advance(stage.supervise(rows))
 
-    def prefer(self, name: str, builder: Builder[Row]) -> None:
+    def prefer(self, name: str, builder: Builder[TokenRow]) -> None:
         pairs = self.build(name, builder)
         self._require_examples(name, len(pairs), len(pairs), "no two of their samples got different rewards")
         stage = self._stage(name, self.settings.reinforced, len(pairs))

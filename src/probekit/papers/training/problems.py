@@ -14,17 +14,20 @@ def read_training_set(options: TrainOptions, notes: list[str]) -> tuple[list[Pro
     rated_sft = "difficulty" in options.taught_parts
     default = Rating(LEVELS.index(options.unrated), options.unrated, frozenset([options.unrated]))
     for source in options.problems:
-        own = _usable(options, source, notes)
-        if clash := next((p for p in own if problems.get(p.problem_id, p).answer != p.answer), None):
+        usable = _usable(options, source, notes)
+        clash = next((p for p in usable if problems.get(p.problem_id, p).answer != p.answer), None)
+        if clash:
             raise ProbekitError(
                 f"The problem {clash.problem_id} of {source} has another answer in an earlier set. Remove one."
             )
-        problems |= {problem.problem_id: problem for problem in own}
+        problems |= {problem.problem_id: problem for problem in usable}
         if rated_sft or options.recipe == "mersl":
-            found = read_ratings(own, options.ratings).by_problem
-            ratings |= {problem.problem_id: found.get(problem.problem_id, default) for problem in own}
-            if unrated := len(own) - len(found):
-                notes.append(f"{unrated} problem(s) of {source} are unrated, and count as {options.unrated}.")
+            found = read_ratings(usable, options.ratings).by_problem
+            ratings |= {problem.problem_id: found.get(problem.problem_id, default) for problem in usable}
+            if len(found) < len(usable):
+                notes.append(
+                    f"{len(usable) - len(found)} problem(s) of {source} are unrated, and count as {options.unrated}."
+                )
     return list(problems.values()), ratings
 
 

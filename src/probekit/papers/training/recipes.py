@@ -1,15 +1,20 @@
-"""The recipes, each as a few stages."""
+"""The recipes, each as a few stages. A function has its recipe's name."""
 
 from functools import partial
 
 from probekit.data.thinking import BLOCK
 from probekit.models.modes import can_think
-from probekit.papers.training.examples import directive_examples, elicited_examples, own_examples, reference_examples
-from probekit.papers.training.forks import Forking
+from probekit.papers.training.examples import (
+    directive_examples,
+    elicited_examples,
+    reference_examples,
+    sampled_examples,
+)
+from probekit.papers.training.forks import ForkRule
 from probekit.papers.training.mersl import Mersl
 from probekit.papers.training.pam import adaptive_examples, guided_examples, preference_pairs
 from probekit.papers.training.pipeline import TrainingPipeline
-from probekit.papers.training.rollouts import adaptive_score, outcome_rollouts
+from probekit.papers.training.rollouts import RolloutFn, adaptive_score, outcome_rollouts
 
 _NO_PLAN = "their plan was empty, or gave the answer away"
 
@@ -24,8 +29,10 @@ def grpo(pipeline: TrainingPipeline) -> None:
 
 def fork_grpo(pipeline: TrainingPipeline) -> None:
     given, probe = pipeline.options, pipeline.probe
-    forking = Forking(given.fork_signal, given.forks, given.fork_points, given.fork_threshold, given.fork_share, probe)
-    pipeline.reinforce("fork-grpo", outcome_rollouts(pipeline.scorer(), forking))
+    fork_rule = ForkRule(
+        given.fork_signal, given.forks, given.fork_points, given.fork_threshold, given.fork_share, probe
+    )
+    pipeline.reinforce("fork-grpo", outcome_rollouts(pipeline.scorer(), fork_rule))
 
 
 def meta_star(pipeline: TrainingPipeline) -> None:
@@ -33,21 +40,22 @@ def meta_star(pipeline: TrainingPipeline) -> None:
     first, baseline = pipeline.start, pipeline.options.baseline
     tags = () if baseline else ("think",)
     why = "no sample was finished and right" + ("" if baseline else ", with a rating and a plan that could be read")
-    pipeline.supervise("round-1", own_examples if baseline else elicited_examples, why, *tags)
+    pipeline.supervise("round-1", sampled_examples if baseline else elicited_examples, why, *tags)
     for number in range(2, pipeline.options.iterations + 1):
-        if not pipeline.build(f"round-{number}", own_examples):
+        if not pipeline.build(f"round-{number}", sampled_examples):
             pipeline.note(f"Round {number} had no example, since {why}. The model is that of round {number - 1}.")
             return
-        pipeline.supervise(f"round-{number}", own_examples, why, *tags, start=first)
+        pipeline.supervise(f"round-{number}", sampled_examples, why, *tags, start=first)
 
 
 def mersl(pipeline: TrainingPipeline) -> None:
+    roles, seeds = Mersl(pipeline), pipeline.options.seeds
     if "cold-start" in pipeline.options.stages:
         pipeline.supervise("cold-start", directive_examples, _NO_PLAN, "difficulty")
     if "plan" in pipeline.options.stages:
-        pipeline.reinforce("plan", Mersl(pipeline).first_stage())
+        pipeline.reinforce("plan", RolloutFn(roles.plan, steps_per_batch=2))
     if "correct" in pipeline.options.stages:
-        pipeline.reinforce("correct", Mersl(pipeline).second_stage())
+        pipeline.reinforce("correct", RolloutFn(roles.correct, per_sample=1 + seeds + seeds**2))
 
 
 def pam_sft(pipeline: TrainingPipeline) -> None:
@@ -80,9 +88,3 @@ def adaptive(pipeline: TrainingPipeline) -> None:
     why = "they are hard, and have neither a worked solution nor a right sample with thinking"
     pipeline.supervise("cold-start", adaptive_examples, why, BLOCK, "think")
     pipeline.reinforce("adaptive", outcome_rollouts(adaptive_score(pipeline.grader)))
-
-
-RECIPES = {
-    recipe.__name__.replace("_", "-"): recipe
-    for recipe in (sft, grpo, fork_grpo, meta_star, mersl, pam_sft, pam_dpo, pam_grpo, adaptive)
-}

@@ -18,7 +18,7 @@ from probekit.engines.requests import GenerationConfig, to_trace
 from probekit.engines.rows import Row
 from probekit.models.model import Model
 from probekit.papers.replies import has_thought
-from probekit.papers.training.forks import Forking
+from probekit.papers.training.forks import ForkRule
 from probekit.papers.training.rewards import Reward, adaptive_reward
 from probekit.papers.training.sharding import trained_weights
 
@@ -116,13 +116,13 @@ def plain_turns(generation: GenerationConfig, problems: Iterable[Problem], sampl
     return [plain_turn(generation, problem, sample, not problem.answer) for problem in problems for sample in numbers]
 
 
-def outcome_rollouts(score: Score, forking: Forking | None = None) -> RolloutFn:
+def outcome_rollouts(score: Score, fork_rule: ForkRule | None = None) -> RolloutFn:
     """A problem's samples and their forks are one group."""
 
     def collect(policy: Policy, problems: Sequence[Problem]) -> list[Rollout]:
         rollouts = policy.draw(plain_turns(policy.generation, problems))
-        if forking:
-            rollouts += _forks(policy, forking, rollouts)
+        if fork_rule:
+            rollouts += _forks(policy, fork_rule, rollouts)
         rewards = score([each.problem for each in rollouts], [each.trace for each in rollouts])
         return [
             replace(rollout, reward=reward.value, scored=reward.scored)
@@ -131,16 +131,16 @@ def outcome_rollouts(score: Score, forking: Forking | None = None) -> RolloutFn:
 
     return RolloutFn(
         collect,
-        1 + (forking.points * forking.count if forking else 0),
-        reads_model=bool(forking and forking.signal != "random"),
+        1 + (fork_rule.points * fork_rule.count if fork_rule else 0),
+        reads_model=bool(fork_rule and fork_rule.signal != "random"),
     )
 
 
-def _forks(policy: Policy, forking: Forking, parents: list[Rollout]) -> list[Rollout]:
-    positions = forking.positions(policy.model, [each.trace for each in parents], policy.random(parents[0].problem))
-    sites = [(parent, at) for parent, own in zip(parents, positions, strict=True) for at in own * forking.count]
-    turns = [replace(parent.turn, sample=sample) for sample, (parent, _) in enumerate(sites, len(parents))]
-    return policy.draw(turns, [parent.completion_ids[:at] for parent, at in sites])
+def _forks(policy: Policy, fork_rule: ForkRule, parents: list[Rollout]) -> list[Rollout]:
+    positions = fork_rule.positions(policy.model, [each.trace for each in parents], policy.random(parents[0].problem))
+    forks = [(parent, at) for parent, own in zip(parents, positions, strict=True) for at in own * fork_rule.count]
+    turns = [replace(parent.turn, sample=sample) for sample, (parent, _) in enumerate(forks, len(parents))]
+    return policy.draw(turns, [parent.completion_ids[:at] for parent, at in forks])
 
 
 def adaptive_score(grader: Grader) -> Score:

@@ -51,12 +51,12 @@ def require_same_shards(checkpoint: Path) -> None:
         raise ProbekitError(f"{checkpoint} was saved {how}. Resume in the same way, or give a new --out.")
 
 
-def own_part(values: Tensor) -> Tensor:
+def local_shard(values: Tensor) -> Tensor:
     return values.to_local() if isinstance(values, DTensor) else values
 
 
-def as_part_of(weight: Tensor, part: Tensor) -> Tensor:
-    """The inverse of `own_part`, for values that go with this weight. A count of steps is not sharded."""
+def as_shard_of(weight: Tensor, part: Tensor) -> Tensor:
+    """The inverse of `local_shard`, for values that go with this weight. A count of steps is not sharded."""
     if not (isinstance(weight, DTensor) and part.ndim):
         return part
     layout = {"shape": weight.shape, "stride": weight.stride()}

@@ -28,11 +28,11 @@ from probekit.core.results import FORMAT_VERSION, write_records
 from probekit.data.problems import Problem
 from probekit.models.checkpoints import Checkpoint
 from probekit.papers.training.estimate import VLLM_SHARE
-from probekit.papers.training.formats import Row
+from probekit.papers.training.formats import TokenRow
 from probekit.papers.training.options import TrainOptions
+from probekit.papers.training.registry import OptimizerConfig
 from probekit.papers.training.results import StageResults
 from probekit.papers.training.rollouts import Policy, RolloutFn
-from probekit.papers.training.settings import OptimizerConfig
 from probekit.papers.training.sharding import is_on, is_sharded, require_same_shards, trained_weights
 from probekit.papers.training.trainers import PreferenceTrainer, RolloutTrainer, SupervisedTrainer
 
@@ -56,11 +56,11 @@ class Stage:
     optimizer: OptimizerConfig
     options: TrainOptions
 
-    def supervise(self, rows: Sequence[Row]) -> StageResults:
+    def supervise(self, rows: Sequence[TokenRow]) -> StageResults:
         config = trl.SFTConfig(**self._settings(len(rows)), max_length=None, completion_only_loss=True)
         return self._run(SupervisedTrainer, config, rows, rows)
 
-    def prefer(self, rows: Sequence[Row]) -> StageResults:
+    def prefer(self, rows: Sequence[TokenRow]) -> StageResults:
         config = trl.DPOConfig(**self._settings(len(rows)), max_length=None, beta=self.optimizer.kl)
         return self._run(PreferenceTrainer, config, rows, rows)
 
@@ -81,7 +81,8 @@ class Stage:
 
     def per_process(self, count: int) -> int:
         """The problems or examples that one process takes in a step."""
-        if count < (processes := PartialState().num_processes):
+        processes = PartialState().num_processes
+        if count < processes:
             raise ProbekitError(f"{count} example(s) cannot be shared among {processes} processes. Use fewer.")
         return max(1, min(self.optimizer.step_problems, count) // processes)
 

@@ -21,7 +21,7 @@ from probekit.core.files import read_json
 from probekit.data.problems import Problem
 from probekit.papers.training.rewards import group_advantages
 from probekit.papers.training.rollouts import Policy, Rollout, RolloutFn
-from probekit.papers.training.sharding import as_part_of, is_sharded, own_part, shard_file
+from probekit.papers.training.sharding import as_shard_of, is_sharded, local_shard, shard_file
 
 _TENSORS, _REST = "optimizer.safetensors", "optimizer.json"
 
@@ -47,7 +47,7 @@ class _SafetensorsCheckpoints:
             return super()._load_from_checkpoint(checkpoint, *arguments)  # type: ignore[misc]
         with safe_open(shard_file(checkpoint), "pt") as saved:
             for name, weight in self._tuned.items():
-                own_part(weight.detach()).copy_(saved.get_tensor(name))
+                local_shard(weight.detach()).copy_(saved.get_tensor(name))
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         """Under FSDP each process writes its own part, with its part of the weights. The first waits for them all."""
@@ -57,7 +57,8 @@ class _SafetensorsCheckpoints:
             tensors |= self._tuned if is_sharded() else {}
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             save_file(
-                {name: own_part(each.detach()).contiguous() for name, each in tensors.items()}, _tensor_file(output_dir)
+                {name: local_shard(each.detach()).contiguous() for name, each in tensors.items()},
+                _tensor_file(output_dir),
             )
         self.accelerator.wait_for_everyone()
         if self.args.should_save:
@@ -69,8 +70,9 @@ class _SafetensorsCheckpoints:
         state: dict[int, dict[str, Tensor]] = defaultdict(dict)
         weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
         for key, tensor in load_file(_tensor_file(checkpoint)).items():
-            if (index := key.partition(".")[0]).isdigit():
-                state[int(index)][key.partition(".")[2]] = as_part_of(weights[int(index)], tensor)
+            index, _, name = key.partition(".")
+            if index.isdigit():
+                state[int(index)][name] = as_shard_of(weights[int(index)], tensor)
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": dict(state)})
         schedule = self.lr_scheduler
         schedule.load_state_dict(read_json(Path(checkpoint, _REST)))
@@ -195,6 +197,7 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
         values["informative"] = [float(advantage != 0) for advantage in advantages]
         everyones = gather_object([dict(values)])
         for name in sorted({name for own in everyones for name in own}):
-            if pooled := [value for own in everyones for value in own.get(name, ())]:
+            pooled = [value for own in everyones for value in own.get(name, ())]
+            if pooled:
                 self._metrics["train"][name].append(float(np.mean(pooled)))
         self._metrics["train"]["sampled_tokens"].append(sum(gather_object([self._policy.sampled_tokens])))
