@@ -17,8 +17,8 @@ from benchmarks.workloads import HOME, SAMPLES, peer_model, real_model, token_pa
 from probekit.core.job import complete
 from probekit.data.options import SetOptions
 from probekit.data.sets import load_problems
-from probekit.engines.generators import local_generator
 from probekit.engines.job import GenerationJob
+from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.options import SamplingOptions
 from probekit.engines.requests import GenerationConfig
 from probekit.models.model import Model
@@ -31,7 +31,7 @@ def ours(model: Model, **options: Any) -> list[tuple[list[int], list[int]]]:
     with tempfile.TemporaryDirectory(dir=HOME) as folder:
         generation = GenerationConfig.of(SamplingOptions.of(options))
         problems = load_problems("builtin", SetOptions(limit=PROBLEMS), generation.seed)
-        job = GenerationJob(local_generator(model, None), problems, Path(folder, "t.jsonl"), generation)
+        job = GenerationJob(LocalEngine(model, None), problems, Path(folder, "t.jsonl"), generation)
         return token_pairs(complete(job))
 
 

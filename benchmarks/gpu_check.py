@@ -25,7 +25,7 @@ from benchmarks.harness import CUDA, DEVICE, DTYPE, once, race
 from benchmarks.sweep import large_sweep
 from benchmarks.workloads import HOME, SAMPLES
 from probekit.engines.interface import Request, Sampling
-from probekit.engines.local import LocalGenerator
+from probekit.engines.kinds.local import LocalEngine
 from probekit.models.devices import without_cudnn_attention
 from probekit.models.extraction.estimate import Workload
 from probekit.models.model import Model
@@ -112,7 +112,7 @@ class Check:
         ids, options = torch.tensor(prompts, device=DEVICE), {"do_sample": True, "top_k": 0, "pad_token_id": 0}
         costs = race(
             {
-                "probekit": lambda: list(LocalGenerator(self._model).generate(requests, Sampling(size.new_tokens))),
+                "probekit": lambda: LocalEngine(self._model).complete(requests, Sampling(size.new_tokens)),
                 "model.generate": lambda: self._network.generate(
                     ids, attention_mask=torch.ones_like(ids), max_new_tokens=size.new_tokens, **options
                 ),

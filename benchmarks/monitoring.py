@@ -11,10 +11,12 @@ import probekit
 from benchmarks.harness import CUDA, DEVICE, TOLERANCE, once, race, require_equal, verdict
 from benchmarks.workloads import HOME, peer_model, real_model, real_traces, token_pairs
 from probekit.engines.interface import Request, Sampling
-from probekit.engines.local import LocalGenerator
-from probekit.inference.monitoring.generator import MonitoredGenerator
-from probekit.inference.monitoring.projector import ProbeProjector
-from probekit.inference.monitoring.replay import CHUNK, Replay
+from probekit.engines.kinds.local import LocalEngine
+from probekit.engines.kinds.server import CHUNK
+from probekit.engines.projector import Projector
+from probekit.engines.replay import Replay
+from probekit.inference.monitoring.observer import ProbeObserver
+from probekit.inference.monitoring.projector import projections_of
 from probekit.inference.monitoring.tracker import ScoreTracker
 from probekit.models.model import Model
 from probekit.probes.distance import RANDOM_COLUMNS
@@ -54,12 +56,12 @@ def monitor() -> None:
 
     def plain(rows: int) -> list[list[int]]:
         requests = [Request(prompt, seed) for seed in range(rows)]
-        return [each.token_ids for each in LocalGenerator(model).generate(requests, sampling)]
+        return [each.token_ids for each in LocalEngine(model).complete(requests, sampling)]
 
     def monitored(rows: int) -> list[list[int]]:
-        batch = {str(seed): Request(prompt, seed) for seed in range(rows)}
-        events = MonitoredGenerator(model, probe, None).stream(batch, sampling, lambda *_: None)
-        return [event[1].token_ids for event in events if not isinstance(event, int)]
+        requests = [Request(prompt, seed) for seed in range(rows)]
+        engine = LocalEngine(model).with_observer(ProbeObserver(probe, model.checkpoint, on_token=lambda *_: None))
+        return [each.token_ids for each in engine.complete(requests, sampling)]
 
     def own(rows: int) -> None:
         ids = torch.tensor([prompt] * rows, device=DEVICE)
@@ -83,10 +85,11 @@ def monitor() -> None:
             )
 
     def replayed(steps: bool) -> None:
-        projector = ProbeProjector(random_probe(model, steps))
+        replayed_probe = random_probe(model, steps)
+        projector = Projector(projections_of(replayed_probe))
         replay, tracker = (
             Replay(model, projector, projector.reads_topk),
-            ScoreTracker(projector.probe, model, Request(tuple(prompt), 0), None),
+            ScoreTracker(replayed_probe, model, Request(tuple(prompt), 0), None),
         )
         tracker.take(response, replay.start(prompt), False)
         for start in range(0, TOKENS, CHUNK):

@@ -23,11 +23,12 @@ from benchmarks.harness import CUDA, RUNS, verdict
 from benchmarks.monitoring import random_probe
 from benchmarks.workloads import HOME, real_model
 from probekit.data.builtin import builtin_problems
+from probekit.engines.engine import Engine, EngineSetup
 from probekit.engines.interface import Request, Sampling
+from probekit.engines.kinds.vllm import VllmEngine
 from probekit.engines.options import EngineOptions
 from probekit.engines.vllm_process import find_vllm
-from probekit.inference.monitoring.generator import MonitoredGenerator
-from probekit.inference.monitoring.vllm import ProbedVllm
+from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.models.text import encode, render_prompt
@@ -70,18 +71,19 @@ def plugin() -> None:
             print(json.dumps([prompts, TOKENS]), file=alone.stdin, flush=True)
             return int(alone.stdout.readline())
 
-        def scored(generator: MonitoredGenerator) -> int:
-            batch = {str(seed): Request(tuple(prompt), seed) for seed, prompt in enumerate(prompts)}
-            done = generator.complete([batch], Sampling(TOKENS), id)
-            return sum(len(completion.extra["scores"]) for each in done for completion in each.values())
+        def scored(engine: Engine) -> int:
+            requests = [Request(tuple(prompt), seed) for seed, prompt in enumerate(prompts)]
+            return sum(len(each.extra["scores"]) for each in engine.complete(requests, Sampling(TOKENS)))
 
         contenders: dict[str, Callable[[], int]] = {"vLLM alone": plain}
         single = random_probe(model, steps=True)
         for name, probe in (("a probe", single), ("a stacked probe", stacked(single, model))):
-            engine = ProbedVllm(options, ModelOptions(model=model.name), None, model, probe, confidences=False)
+            engine = VllmEngine(EngineSetup(ModelOptions(model=model.name), choice=options, opened=model))
             engine.checkpoint.stop_ids = frozenset()  # so that every response has the same length
             running.callback(engine.unload)
-            contenders[name] = partial(scored, MonitoredGenerator(model, probe, None, external=engine))
+            contenders[name] = partial(
+                scored, engine.with_observer(ProbeObserver(probe, model.checkpoint, confidences="unused"))
+            )
         rates: dict[str, list[float]] = {name: [] for name in contenders}
         for turn in range(ROUNDS + 1):
             for name in np.roll(list(contenders), turn):

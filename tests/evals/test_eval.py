@@ -203,7 +203,7 @@ def test_models_that_share_a_folder_share_a_page(run_eval, tmp_path):
 
 
 def test_two_models_on_one_server_are_refused_and_leave_no_folder(model, model_of, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.engines.server.ServerGenerator.settings", lambda _: {"server_model": "one"})
+    monkeypatch.setattr("probekit.engines.kinds.server.ServerEngine.settings", lambda _: {"server_model": "one"})
     with scripted(lambda _: "x") as server, pytest.raises(ProbekitError, match="runs one model"):
         models = [model, model_of("llama")]
         probekit.eval("accuracy", "builtin", model=models, server=server.url, limit=1, out=tmp_path / "out")

@@ -8,7 +8,7 @@ from support.tiny import random_traces, write_jsonl
 import probekit
 from probekit.core.job import execute
 from probekit.engines.interface import Request, Sampling
-from probekit.engines.local import LocalGenerator
+from probekit.engines.kinds.local import LocalEngine
 from probekit.models.extraction.capture import Capture
 from probekit.models.extraction.job import ExtractionJob
 from probekit.models.extraction.options import ExtractOptions
@@ -60,7 +60,7 @@ def test_no_attention_runs_with_cudnn_allowed(model_of, cudnn_allowed, kind, pac
     model = Model(model_of(kind))
     model.may_pack, model.backward_tokens, prompt, response = packed, 100, np.arange(5, 45), np.arange(600) % 300 + 5
     Capture(model, {"mlp": Grid(("mean",), (2,))}, [Spans(model.tokenizer, prompt, response, 16)]).launch().collect()
-    list(LocalGenerator(model).generate([Request((5, 6, 7), 0), Request((5, 6), 1)], Sampling(3)))
+    LocalEngine(model).complete([Request((5, 6, 7), 0), Request((5, 6), 1)], Sampling(3))
     integrated_gradients(model, prompt, 3, [(response, np.array([630]))], 1)
     assert set(cudnn_allowed) == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -13,9 +13,8 @@ from probekit import ProbekitError
 from probekit.core.files import exclusive
 from probekit.data.problems import Problem
 from probekit.engines.chat import CachedChatClient
-from probekit.engines.generators import local_generator
 from probekit.engines.interface import Request, Sampling
-from probekit.engines.local import LocalGenerator
+from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import GenerationConfig
 from probekit.engines.reuse import CHECKPOINT_SETTINGS
 from probekit.engines.sampler import draw
@@ -44,7 +43,7 @@ def test_sampling_equals_one_uncached_forward_pass_for_each_token(model_of, kind
     model.stop_ids, model.batch_tokens = frozenset(range(2, 400, 40)), 40  # rows end at different times
     prompts = [tuple(range(10, 10 + length)) for length in (30, 30, 3, 11, 11, 11)]
     requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts)]
-    completions = list(LocalGenerator(model).generate(requests, Sampling(80)))
+    completions = LocalEngine(model).complete(requests, Sampling(80))
     assert len({len(completion.token_ids) for completion in completions}) > 2
     for request, completion in zip(requests, completions, strict=True):
         with torch.no_grad():
@@ -74,10 +73,10 @@ def test_tokens_follow_the_distribution_that_transformers_defines(sampling):
 
 @pytest.mark.parametrize("hardship", ["little room", "out of memory", "late reads"])
 def test_preemption_and_late_reads_change_no_token(model, monkeypatch, hardship):
-    generator = LocalGenerator(Model(model, dtype="float32"))
-    generator.model.stop_ids = frozenset(range(2, 400, 80))
+    engine = LocalEngine(Model(model, dtype="float32"))
+    engine.model.stop_ids = frozenset(range(2, 400, 80))
     requests = [Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)]
-    expected, sizes, attend = list(generator.generate(requests, Sampling(70))), [], KVCache.attend
+    expected, sizes, attend = engine.complete(requests, Sampling(70)), [], KVCache.attend
 
     def watched(cache, call):
         sizes.append(len(call.query) * cache.length)
@@ -86,9 +85,10 @@ def test_preemption_and_late_reads_change_no_token(model, monkeypatch, hardship)
         return attend(cache, call)
 
     monkeypatch.setattr(KVCache, "attend", watched)
-    generator.room = 150 if hardship == "little room" else generator.room
-    generator.model.asynchronous = hardship == "late reads"
-    assert list(generator.generate(requests, Sampling(70))) == expected
+    if hardship == "little room":
+        monkeypatch.setattr("probekit.engines.kinds.local.cache_room", lambda _: 150)
+    engine.model.asynchronous = hardship == "late reads"
+    assert engine.complete(requests, Sampling(70)) == expected
     assert (max(sizes) < 165) if hardship == "little room" else (max(sizes) > 150)
 
 
@@ -225,7 +225,7 @@ def test_stored_replies_are_not_reused_under_other_stop_tokens(model, tmp_path):
     def reply(folder):
         generation = GenerationConfig(Sampling(12), 1, 0, None, None)
         client = CachedChatClient(
-            local_generator(Model(str(folder), dtype="float32"), None), generation, tmp_path / "r.jsonl"
+            LocalEngine(Model(str(folder), dtype="float32"), None), generation, tmp_path / "r.jsonl"
         )
         return client.ask([client.plain(Problem("p", "1 + 1?", "2"))])[0].response_token_ids
 

@@ -13,8 +13,9 @@ from probekit.data.prompts import Chat
 from probekit.data.thinking import formats
 from probekit.data.traces import Trace
 from probekit.engines.interface import Sampling
+from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import mode_request
-from probekit.inference.monitoring.generator import EarlyStop, MonitoredGenerator
+from probekit.inference.monitoring.observer import EarlyStop, ProbeObserver
 from probekit.inference.monitoring.tracker import _TextState
 from probekit.models.extraction.encoding import Encoder
 from probekit.models.model import Model
@@ -120,10 +121,9 @@ def test_the_monitor_sees_the_span_and_closes_it(family):
     live, text = _TextState(asked(model, "full")[0], formats()), opening + THOUGHT + closing + REPLY
     inside = "".join(letter for letter in text if (live.thinking, live.add(letter))[0])
     assert inside.strip() == (THOUGHT + closing).strip()
-    generator = MonitoredGenerator(model, random_probe(model), 1, EarlyStop("think", 0.0))
-    batch = {"a": asked(model, "priority")[1]}
-    (done,) = generator.complete([batch], Sampling(60), lambda _: None)
-    assert decode(model.tokenizer, done["a"].token_ids[done["a"].extra["thinking_closed_at"] :]).startswith(closing)
+    observer = ProbeObserver(random_probe(model), model.checkpoint, EarlyStop("think", 0.0))
+    (done,) = LocalEngine(model).with_observer(observer).complete([asked(model, "priority")[1]], Sampling(60))
+    assert decode(model.tokenizer, done.token_ids[done.extra["thinking_closed_at"] :]).startswith(closing)
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,6 @@
 
 import json
 import re
-from collections import ChainMap
 
 import numpy as np
 import pytest
@@ -17,8 +16,8 @@ import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.engines.interface import Request, Sampling
-from probekit.engines.local import LocalGenerator
-from probekit.inference.monitoring.generator import MonitoredGenerator
+from probekit.engines.kinds.local import LocalEngine
+from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.models.cache import KVCache
 from probekit.models.model import Model
 
@@ -139,11 +138,11 @@ def test_running_scores_and_confidence_follow_their_definitions(thinker, probe_f
 @pytest.mark.parametrize("constraint", ["none", "little room", "out of memory", "late reads"])
 def test_monitoring_changes_no_token_and_a_constraint_no_score(model, probe_for, monkeypatch, constraint):
     opened, probe = Model(model, **FLOAT32), probekit.load_probe(probe_for(model, "attention"))
-    opened.stop_ids = frozenset(range(2, 400, 80))
-    batch = {str(seed): Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)}
-    generator, attend = MonitoredGenerator(opened, probe, None), KVCache.attend
-    plain = list(LocalGenerator(opened).generate(list(batch.values()), Sampling(70)))
-    expected = ChainMap(*generator.complete([batch], Sampling(70), id))
+    opened.stop_ids = opened.checkpoint.stop_ids = frozenset(range(2, 400, 80))
+    requests = [Request(tuple(range(10, 13 + seed // 2)), seed) for seed in range(12)]
+    engine, attend = LocalEngine(opened).with_observer(ProbeObserver(probe, opened.checkpoint)), KVCache.attend
+    plain = LocalEngine(opened).complete(requests, Sampling(70))
+    expected = engine.complete(requests, Sampling(70))
 
     def limited(cache, call):
         if len(call.query) * cache.length > 150:
@@ -155,9 +154,9 @@ def test_monitoring_changes_no_token_and_a_constraint_no_score(model, probe_for,
     if constraint == "little room":
         monkeypatch.setattr("probekit.models.model.total_memory", lambda _: opened.weight_bytes + 600 * 768)
     opened.asynchronous = constraint == "late reads"
-    found = ChainMap(*generator.complete([batch], Sampling(70), id))
+    found = engine.complete(requests, Sampling(70))
     assert {each.finish_reason for each in plain} == {"stop", "length"}
-    for one, other, unmonitored in zip(map(found.get, batch), map(expected.get, batch), plain, strict=True):
+    for one, other, unmonitored in zip(found, expected, plain, strict=True):
         assert (one.token_ids, one.finish_reason) == (unmonitored.token_ids, unmonitored.finish_reason)
         assert one.extra["scores"] == pytest.approx(other.extra["scores"], abs=2e-4)
 

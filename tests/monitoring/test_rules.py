@@ -10,7 +10,7 @@ from probekit.core.stats.intervals import clopper_pearson
 from probekit.data.grading.groups import group_answers
 from probekit.data.grading.rules import read_answer
 from probekit.data.traces import Trace
-from probekit.inference.monitoring.generator import crossing
+from probekit.inference.monitoring.observer import crossing
 from probekit.inference.solving.accuracy_cost import AccuracyCost, risk_by_coverage
 from probekit.inference.solving.stopping import (
     THRESHOLDS,

@@ -13,7 +13,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.data.traces import Trace
 from probekit.inference.monitoring.checks import prompting_of
-from probekit.inference.monitoring.generator import probe_settings
+from probekit.inference.monitoring.observer import probe_settings
 from probekit.models.extraction.prompts import VARIED, PromptReader
 from probekit.models.model import Model
 from probekit.probes.transfer import Conditions, differences_from_training

@@ -10,7 +10,7 @@ from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.inference.monitoring.generator import EarlyStop, MonitoredGenerator
+from probekit.inference.monitoring.observer import EarlyStop, ProbeObserver
 from probekit.models.model import Model
 from probekit.models.signals.spans import Spans
 from probekit.probes.saved import save_probe
@@ -78,7 +78,7 @@ def test_a_value_that_is_not_finite_gives_no_score(opened, broken):
 
 def test_nothing_stops_on_a_score_that_is_not_calibrated(opened):
     with pytest.raises(ProbekitError, match="--stop abandon needs a running score"):
-        MonitoredGenerator(opened, random_probe(opened, partial=None), 1, EarlyStop("abandon", 0.5))
+        ProbeObserver(random_probe(opened, partial=None), opened.checkpoint, EarlyStop("abandon", 0.5))
 
 
 def test_a_version_3_stack_opens_with_what_it_knows_of_empty_spans():

@@ -1,7 +1,6 @@
 """Against a real vLLM. Each start takes about twenty seconds, so a test asks all that it can of one."""
 
 import sys
-from collections import ChainMap
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,11 +13,12 @@ from support.tiny import read_jsonl
 
 import probekit
 from probekit import ProbekitError
+from probekit.engines.engine import EngineSetup
 from probekit.engines.interface import Request, Sampling
+from probekit.engines.kinds.vllm import VllmEngine
 from probekit.engines.options import EngineOptions
 from probekit.engines.vllm_process import VllmProcess
-from probekit.inference.monitoring.generator import MonitoredGenerator
-from probekit.inference.monitoring.vllm import ProbedVllm
+from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.models.extraction.job import ExtractionJob
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
@@ -52,8 +52,9 @@ def started(monkeypatch):
 
 
 def probed(vllm, model, probe, options):
-    engine = EngineOptions(**vllm | {"vllm_options": options})
-    return ProbedVllm(engine, ModelOptions(model=model.name, dtype=model.dtype_name), None, model, probe)
+    choice = EngineOptions(**vllm | {"vllm_options": options})
+    engine = VllmEngine(EngineSetup(ModelOptions(model=model.name), choice=choice, opened=model))
+    return engine.with_observer(ProbeObserver(probe, model.checkpoint))
 
 
 @pytest.mark.slow
@@ -66,14 +67,14 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
     monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # a CPU then traces the hooks, but skips the slow C++ compiler
     probe, draw, schedulers = probekit.load_probe(folder), np.random.default_rng(0), []
     engine = probed(vllm, opened, probe, CROWDED + ([] if compiled else ["enforce-eager"]))
-    watching, shared = engine.watching, draw.integers(5, 400, 70).tolist()
-    monkeypatch.setattr(engine, "watching", lambda *a: schedulers.append(watching(*a)) or schedulers[-1])
+    schedule, shared = engine._scheduler, draw.integers(5, 400, 70).tolist()
+    monkeypatch.setattr(engine, "_scheduler", lambda *a: schedulers.append(schedule(*a)) or schedulers[-1])
     batch = {
         str(seed): Request((*shared, *draw.integers(5, 400, 3 * (seed // 2)).tolist()), seed) for seed in range(12)
     }
     batch |= {"full": Request(tuple(range(5, 195)), 0), "over": Request(tuple(range(5, 205)), 0)}
     try:
-        done = ChainMap(*MonitoredGenerator(opened, probe, None, external=engine).complete([batch], Sampling(90), id))
+        done = dict(zip(batch, engine.complete(list(batch.values()), Sampling(90)), strict=True))
     finally:
         engine.unload()
     assert schedulers[-1].preemptions > 0 and schedulers[-1].cached_tokens > 0 and not opened.is_loaded
@@ -81,7 +82,7 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
     scored = [
         (batch[name].prompt_ids, each.token_ids, each.extra["score"]) for name, each in done.items() if name != "over"
     ]
-    print(f"{dtype}: trial error {engine.trial_error:.1e}, {schedulers[-1].preemptions} preemptions")
+    print(f"{dtype}: trial error {engine._instance.hooks.error:.1e}, {schedulers[-1].preemptions} preemptions")
     assert_offline_scores(
         scored, tmp_path, 0.03 if dtype == "bfloat16" else 2e-3, model=model, probe=folder, dtype=dtype
     )
@@ -91,10 +92,10 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
 def test_a_plugin_that_misreads_the_prompt_alone_is_refused(vllm, model, started):
     opened = Model(model)
     engine = probed(vllm, opened, random_probe(opened), vllm["vllm_options"])
-    for readings in engine._reference[1].values():
-        readings[0] = readings[1]
+    for projected in engine._instance.hooks.reference.projected.values():
+        projected[0] = projected[1]
     with pytest.raises(ProbekitError, match="reads other values inside vLLM"):
-        engine.watching(1)
+        engine.scheduler(1)
     assert not started[0].is_running()
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from probekit.engines.interface import Request, Sampling
-from probekit.engines.local import LocalGenerator
+from probekit.engines.kinds.local import LocalEngine
 from probekit.models.extraction.capture import Capture
 from probekit.models.signals.ig import integrated_gradients
 from probekit.models.signals.spans import Spans
@@ -98,7 +98,7 @@ def check_sampling(model, plain):
             if step == WINDOW + 1 and len(rows) > 1:
                 rows = [rows[place] for place in cache.drop([0])]
     requests = [Request(prompt, 0) for prompt in prompts[1:3]]
-    for request, completion in zip(requests, LocalGenerator(model).generate(requests, Sampling(14, 0)), strict=True):
+    for request, completion in zip(requests, LocalEngine(model).complete(requests, Sampling(14, 0)), strict=True):
         drawn = completion.token_ids + [completion.closing] * (completion.closing is not None)
         own = logits(plain, [*request.prompt_ids, *drawn])[len(request.prompt_ids) - 1 : -1]
         assert_near(own[np.arange(len(drawn)), drawn], own.amax(-1), "the greedy text")

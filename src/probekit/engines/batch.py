@@ -1,4 +1,4 @@
-"""The rows that are being sampled together, and a few steps of them."""
+"""The sequences that our own sampler runs together, one in each row of a KV cache."""
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -8,22 +8,24 @@ import torch
 from torch import Tensor
 
 from probekit.core.errors import ProbekitError
+from probekit.core.resources import ResourceEstimate
 from probekit.engines.interface import Sampling
-from probekit.engines.rows import Row
 from probekit.engines.sampler import draw
+from probekit.engines.scheduling import SequenceState
 from probekit.models.model import Model
 from probekit.models.runner import Cache
+from probekit.models.runtime.workers import capacity
 
 # Runs the last token of each prompt through the model, and every token after it. From the cache, the logits, the
-# tokens drawn from them and the prompts' lengths, it gives the next logits, and the tokens' readings.
-Observer = Callable[[Cache, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+# tokens drawn from them and the prompts' lengths, it gives the next logits, and the tokens' projected values.
+ObservedStep = Callable[[Cache, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 class Batch:
-    def __init__(self, model: Model, observer: Observer | None) -> None:
-        self._model, self._observer = model, observer
-        self._held = int(observer is not None)  # an observed row's latest token goes in by a step of its own
-        self.rows: list[Row] = []
+    def __init__(self, model: Model, observe: ObservedStep | None) -> None:
+        self._model, self._observe = model, observe
+        self._held = int(observe is not None)  # an observed row's latest token goes in by a step of its own
+        self.rows: list[SequenceState] = []
         self._cache: Cache | None = None
         self._logits = self._chosen = torch.empty(0)  # the latest: [row, vocab], and the [row] tokens drawn from them
         self._is_fed = True  # whether those tokens have gone into the cache
@@ -37,7 +39,7 @@ class Batch:
         return not self._cache or self._model.runner.can_join
 
     @torch.inference_mode()
-    def admit(self, rows: list[Row]) -> None:
+    def admit(self, rows: list[SequenceState]) -> None:
         self._feed()
         runner, prompts = self._model.runner, [row.ids for row in rows]
         self.rows += rows
@@ -54,21 +56,21 @@ class Batch:
     def advance(self) -> int:
         """Draw a few tokens for each row, and return how many in all. Reading them makes the host wait for a GPU."""
         assert self._cache
-        rows, observer, device = self.rows, self._observer, self._logits.device
+        rows, observe, device = self.rows, self._observe, self._logits.device
         steps = min(8 if self._model.asynchronous else 1, *(row.steps_left for row in rows))
         uniforms = torch.from_numpy(np.stack([row.uniforms[len(row.tokens) :][:steps] for row in rows])).to(device)
         prompt_lengths = torch.tensor([len(row.request.prompt_ids) for row in rows], device=self._model.input_device)
-        drawn, readings = [], []
+        drawn, projected = [], []
         for step in range(steps):
-            if observer:
-                self._logits, reading = observer(self._cache, self._logits, self._chosen, prompt_lengths)
-                readings.append(reading)
+            if observe:
+                self._logits, values = observe(self._cache, self._logits, self._chosen, prompt_lengths)
+                projected.append(values)
             self._feed()
             if not step:
                 self._read_candidates()
-            self._chosen, self._is_fed = self._draw(uniforms[:, step]), bool(observer)
+            self._chosen, self._is_fed = self._draw(uniforms[:, step]), bool(observe)
             drawn.append(self._chosen.masked_fill(~self._logits.amax(-1).isfinite(), -1))
-        seen = torch.stack(readings, dim=1).cpu().numpy() if observer else np.empty((len(rows), 0))
+        seen = torch.stack(projected, dim=1).cpu().numpy() if observe else np.empty((len(rows), 0))
         for row, new, own in zip(rows, torch.stack(drawn, dim=1).tolist(), seen, strict=True):
             sound = new.index(-1) if -1 in new else steps
             row.accept(new[:sound], own, self._model)
@@ -80,13 +82,13 @@ class Batch:
         return len(rows) * steps
 
     @torch.inference_mode()
-    def keep(self, staying: Sequence[Row]) -> None:
+    def keep(self, staying: Sequence[SequenceState]) -> None:
         if not staying:
             self.rows, self._cache, self._is_fed = [], None, True
         elif self._cache and (leaving := set(self.rows).difference(staying)):
             order = self._cache.drop([place for place, row in enumerate(self.rows) if row in leaving])
             self.rows, self._chosen = [self.rows[place] for place in order], self._chosen[order]
-            if self._observer:
+            if self._observe:
                 self._logits = self._logits[order]
 
     def _feed(self) -> None:
@@ -109,3 +111,17 @@ class Batch:
         for sampling, places in groups.items():
             chosen[places] = draw(self._logits[places], uniforms[places], sampling)
         return chosen
+
+
+def cache_room(model: Model) -> int:
+    """How many tokens the KV cache may hold."""
+    share = 0.25 if model.device.type == "cpu" else 0.6
+    return max(1, int(share * model.spare_bytes / model.sizes.cache_bytes))
+
+
+def sampling_memory(model: Model, rows: int, longest: int) -> ResourceEstimate:
+    logits = 3 * 4 * model.config.vocab_size
+    tokens = rows * (longest + model.sizes.state_tokens)
+    cache = int(1.25 * min(tokens, cache_room(model)) * model.sizes.cache_bytes)
+    blocks = min(rows * longest, max(longest, model.batch_tokens)) * model.sizes.block_bytes
+    return ResourceEstimate(capacity(model), 0, cache + rows * logits + blocks, logits, model.weight_bytes)

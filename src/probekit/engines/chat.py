@@ -11,18 +11,28 @@ from typing import Any, TypeVar
 from probekit.core.console import progress, warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
+from probekit.core.resources import ResourceEstimate
 from probekit.data.grading.accuracy import NOT_SAMPLED
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
+from probekit.engines.constraints import OutputConstraint
+from probekit.engines.engine import Engine
 from probekit.engines.file import Record, TraceFile
-from probekit.engines.forms import Form
-from probekit.engines.interface import Completion, Generator, Request, Sampling
-from probekit.engines.requests import GenerationConfig, mode_request, name_refusals, sampling_settings, to_trace
+from probekit.engines.interface import Completion, Request, Sampling
+from probekit.engines.requests import (
+    GenerationConfig,
+    Requests,
+    mode_request,
+    name_refusals,
+    sampling_settings,
+    to_trace,
+)
 from probekit.engines.reuse import checkpoint_changes, checkpoint_settings
 from probekit.models.checkpoints import Checkpoint
 
 Result = TypeVar("Result")
 TOO_LONG = "the prompt fills the model's context"
+_TOKEN_BYTES = 24  # a reply's token, and its share of the prompt: their ids and text
 
 
 @dataclass(frozen=True)
@@ -35,16 +45,16 @@ class Turn:
     sample: int = 0
     limit: int | None = None  # of tokens, if below that of the sampling
     start: str = ""  # what the model's turn is begun with, in place of the thinking mode's beginning
-    forms: tuple[Form, ...] = ()  # that the reply should take, which only a constrained client sees to
+    constraints: tuple[OutputConstraint, ...] = ()  # which only a constrained client applies
 
 
 Dialogue = Coroutine[Turn, Trace, Result]  # yields its next turn, and is sent the reply
 
 
 class CachedChatClient:
-    def __init__(self, generator: Generator, generation: GenerationConfig, path: Path) -> None:
-        self.generator, self.generation, self._path = generator, generation, path
-        self.checkpoint, self.name = generator.checkpoint, generator.checkpoint.name
+    def __init__(self, engine: Engine, generation: GenerationConfig, path: Path) -> None:
+        self.engine, self.generation, self._path = engine, generation, path
+        self.checkpoint, self.name = engine.checkpoint, engine.checkpoint.name
         self.refused: dict[str, Trace] = {}  # these are not stored, so that the next run tries them again
         self._ended_otherwise: set[str] = set()  # stored replies from before a change of stop tokens or context
 
@@ -54,15 +64,17 @@ class CachedChatClient:
     def request(self, turn: Turn) -> tuple[str, Request]:
         return turn_request(self.checkpoint, self.generation, turn)
 
-    def ask(self, turns: Iterable[Turn], *forms: Form) -> list[Trace]:
+    def ask(self, turns: Iterable[Turn], *constraints: OutputConstraint) -> list[Trace]:
         """A reply to each. One whose prompt is refused, or leaves no room, is empty and cut off, with a warning.
 
-        Any `forms` are those of every turn.
+        Any `constraints` are those of every turn.
         """
-        turns = [replace(turn, forms=forms or turn.forms) for turn in turns]
-        return self.in_form(turns, self.draw([(turn, *self.request(turn)) for turn in turns], self.generation.sampling))
+        turns = [replace(turn, constraints=constraints or turn.constraints) for turn in turns]
+        return self.constrain(
+            turns, self.draw([(turn, *self.request(turn)) for turn in turns], self.generation.sampling)
+        )
 
-    def in_form(self, turns: Sequence[Turn], replies: Sequence[Trace]) -> list[Trace]:
+    def constrain(self, turns: Sequence[Turn], replies: Sequence[Trace]) -> list[Trace]:
         return list(replies)
 
     def draw(self, asked: Sequence[tuple[Turn, str, Request]], sampling: Sampling) -> list[Trace]:
@@ -96,8 +108,8 @@ class CachedChatClient:
     @cached_property
     def _settings(self) -> dict[str, Any]:
         """A reply's id comes from these, so a reply that was drawn another way is never taken for it."""
-        settings = sampling_settings(self.generator, replace(self.generation, template=None))
-        return settings | {"weights": self.generator.fingerprint().current}
+        settings = sampling_settings(self.engine, replace(self.generation, template=None))
+        return settings | {"weights": self.engine.fingerprint()["weights"]}
 
     @cached_property
     def _ending(self) -> dict[str, Any]:
@@ -132,21 +144,38 @@ class CachedChatClient:
             bar.update(len(completions))
 
         refused: list[tuple[Problem, str]] = []
-        requests = {name: request for name, (_, _, request) in missing.items()}
-        fitting = [name for name in requests if len(requests[name].prompt_ids) < self.checkpoint.context]
-        size, warnings = self.generator.batch_size(len(fitting)), set[str]()
-        batches = ({name: requests[name] for name in fitting[i : i + size]} for i in range(0, len(fitting), size))
+        requests, warnings = {name: request for name, (_, _, request) in missing.items()}, set[str]()
+        fitting = {name: each for name, each in requests.items() if not each.too_long(self.checkpoint.context)}
         roles = dict.fromkeys(turn.role.partition(" ")[0] for turn, _, _ in missing.values())
         with progress(", ".join(roles), len(missing), "reply") as bar:
             keep(dict.fromkeys(sorted(requests.keys() - fitting), Completion([], "length", warnings=(TOO_LONG,))))
-            for completions in self.generator.complete(batches, sampling, lambda _: bar.update(0)):
-                keep(completions)
+            for step in self.engine.generate(fitting, sampling):
+                bar.update(0)
+                if step.finished:
+                    keep(step.finished)
         for warning in sorted(warnings):
             warn(f"in some replies, {warning}.")
         if refused and not self._file.done:
             raise ProbekitError(name_refusals(refused))
         if refused:
             warn(name_refusals(refused))
+
+
+def estimate_replies(
+    engines: Iterable[Engine], problems: Sequence[Problem], generation: GenerationConfig, replies: int
+) -> ResourceEstimate:
+    """With all these models in memory together. It refuses a problem that one of them has no room for."""
+    needs, limit = [], generation.sampling.max_new_tokens
+    for engine in engines:
+        requests, context = Requests(engine, problems, generation), engine.checkpoint.context
+        longest = max(map(requests.prompt_tokens, requests.wanted)) + limit
+        needs.append(engine.memory([min(longest, context)] * len(requests.wanted)))
+    return replace(
+        max(needs, key=lambda need: need.working),
+        weights=sum(need.weights for need in needs),
+        disk=replies * (2000 + _TOKEN_BYTES * min(limit, context)),
+        disk_is_a_limit=True,
+    )
 
 
 def plain_turn(generation: GenerationConfig, problem: Problem, sample: int = 0, open_ended: bool = False) -> Turn:

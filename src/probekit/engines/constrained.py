@@ -15,10 +15,10 @@ from probekit.data.thinking import format_of
 from probekit.data.traces import Trace
 from probekit.engines.chat import CachedChatClient, Turn, turn_seed
 from probekit.engines.client import Refused
-from probekit.engines.forms import Form, forced
-from probekit.engines.interface import Generator, Request, Sampling
+from probekit.engines.constraints import OutputConstraint, forced
+from probekit.engines.engine import Engine
+from probekit.engines.interface import Request, Sampling
 from probekit.engines.requests import GenerationConfig
-from probekit.engines.server import ServerGenerator
 from probekit.models.text import chat_messages, decode, encode, render_prompt
 
 Ids = tuple[int, ...]
@@ -26,8 +26,8 @@ _Pending = tuple[Turn, Trace]
 _ASK_AGAIN = "Now give your {name} alone, as JSON."
 
 
-def chat_client(generator: Generator, generation: GenerationConfig, path: Path, constrain: bool) -> CachedChatClient:
-    return (ConstrainedChatClient if constrain else CachedChatClient)(generator, generation, path)
+def chat_client(engine: Engine, generation: GenerationConfig, path: Path, constrain: bool) -> CachedChatClient:
+    return (ConstrainedChatClient if constrain else CachedChatClient)(engine, generation, path)
 
 
 class ConstrainedChatClient(CachedChatClient):
@@ -36,70 +36,78 @@ class ConstrainedChatClient(CachedChatClient):
     What is stored is the free reply and each continuation, so runs with and without the constraint share replies.
     """
 
-    def in_form(self, turns: Sequence[Turn], replies: Sequence[Trace]) -> list[Trace]:
+    def constrain(self, turns: Sequence[Turn], replies: Sequence[Trace]) -> list[Trace]:
         found = list(replies)
-        for place in range(max((len(turn.forms) for turn in turns), default=0)):
-            by_form: dict[str, list[int]] = defaultdict(list)
+        for place in range(max((len(turn.constraints) for turn in turns), default=0)):
+            groups: dict[str, list[int]] = defaultdict(list)
             for index, turn in enumerate(turns):
-                if place < len(turn.forms) and self._has_room(found[index], turn.forms[place]):
-                    by_form[f"{turn.forms[place].lead} {turn.forms[place].options}"].append(index)
-            for indices in by_form.values():
+                if place < len(turn.constraints) and self._has_room(found[index], turn.constraints[place]):
+                    groups[f"{turn.constraints[place].lead} {turn.constraints[place].options}"].append(index)
+            for indices in groups.values():
                 pending = [(turns[index], found[index]) for index in indices]
-                for index, reply in zip(indices, self._apply(pending[0][0].forms[place], pending), strict=True):
+                for index, reply in zip(indices, self._apply(pending[0][0].constraints[place], pending), strict=True):
                     found[index] = reply
         return found
 
-    def _apply(self, form: Form, pending: Sequence[_Pending]) -> list[Trace]:
+    def _apply(self, constraint: OutputConstraint, pending: Sequence[_Pending]) -> list[Trace]:
         replies, values = [reply for _, reply in pending], dict[int, str]()
-        unmet = [index for index, reply in enumerate(replies) if not form.is_met(reply)]
+        unmet = [index for index, reply in enumerate(replies) if not constraint.is_met(reply)]
         with suppress(Refused):  # by a server that takes no token ids
-            if form.options:
-                for index, shares in enumerate(self._likelihoods(form, pending)):
+            if constraint.options:
+                for index, shares in enumerate(self._likelihoods(constraint, pending)):
                     if shares:
                         replies[index] = replace(replies[index], extra=replies[index].extra | {"likelihoods": shares})
-                        values[index] = f" {form.options[max(shares, key=shares.__getitem__)]}"
+                        values[index] = f" {constraint.options[max(shares, key=shares.__getitem__)]}"
             else:
-                values = dict(zip(unmet, self._written(form, [pending[index] for index in unmet]), strict=True))
-        if isinstance(self.generator, ServerGenerator) and (left := [each for each in unmet if each not in values]):
-            values |= zip(left, self._structured(form, [pending[index] for index in left]), strict=True)
+                values = dict(zip(unmet, self._written(constraint, [pending[index] for index in unmet]), strict=True))
+        if self.engine.is_remote and (left := [each for each in unmet if each not in values]):
+            values |= zip(left, self._structured(constraint, [pending[index] for index in left]), strict=True)
         for index in unmet:
             if values.get(index, "").strip():
-                replies[index] = self._extended(replies[index], form, values[index])
+                replies[index] = self._extended(replies[index], constraint, values[index])
         return replies
 
-    def _likelihoods(self, form: Form, pending: Sequence[_Pending]) -> list[dict[str, float] | None]:
+    def _likelihoods(self, constraint: OutputConstraint, pending: Sequence[_Pending]) -> list[dict[str, float] | None]:
         """As constrained decoding has them: wherever the options' tokens part, the model's odds among those tokens."""
         tokenizer = self.checkpoint.tokenizer
-        lead = len(encode(tokenizer, form.lead))
-        labels = {spelt: label for label, word in form.options.items() for spelt in (word, word.capitalize())}
-        options = {word: tuple(encode(tokenizer, f"{form.lead} {word}")[lead:]) for word in labels}
+        lead = len(encode(tokenizer, constraint.lead))
+        labels = {spelt: label for label, word in constraint.options.items() for spelt in (word, word.capitalize())}
+        options = {word: tuple(encode(tokenizer, f"{constraint.lead} {word}")[lead:]) for word in labels}
         forks = forks_of(tuple(options.values()))
         asked = [
-            self._follow_up(turn, reply, form, after, candidates=tokens)
+            self._follow_up(turn, reply, constraint, after, candidates=tokens)
             for turn, reply in pending
             for after, tokens in forks.items()
         ]
         drawn = iter(self.draw(asked, Sampling(1)))
         found = [option_shares(options, {after: next(drawn).extra.get("logprobs") for after in forks}) for _ in pending]
         return [
-            shares and {label: sum(shares[word] for word in labels if labels[word] == label) for label in form.options}
+            shares
+            and {label: sum(shares[word] for word in labels if labels[word] == label) for label in constraint.options}
             for shares in found
         ]
 
-    def _written(self, form: Form, pending: Sequence[_Pending]) -> list[str]:
+    def _written(self, constraint: OutputConstraint, pending: Sequence[_Pending]) -> list[str]:
         """An answer is the likeliest one. A passage is sampled like the reply."""
-        is_boxed = form.is_boxed
-        sampling = Sampling(form.limit, 0.0) if is_boxed else self.generation.sampling
-        sampling = replace(sampling, max_new_tokens=self._limit(form), stop_at=("\n" if is_boxed else form.closing,))
-        drawn = self.draw([self._follow_up(turn, reply, form) for turn, reply in pending], sampling)
-        return [_boxed(each.response) if is_boxed else each.response.partition(form.closing)[0] for each in drawn]
+        is_boxed = constraint.is_boxed
+        sampling = Sampling(constraint.limit, 0.0) if is_boxed else self.generation.sampling
+        sampling = replace(
+            sampling, max_new_tokens=self._limit(constraint), stop_at=("\n" if is_boxed else constraint.closing,)
+        )
+        drawn = self.draw([self._follow_up(turn, reply, constraint) for turn, reply in pending], sampling)
+        return [_boxed(each.response) if is_boxed else each.response.partition(constraint.closing)[0] for each in drawn]
 
-    def _structured(self, form: Form, pending: Sequence[_Pending]) -> list[str]:
+    def _structured(self, constraint: OutputConstraint, pending: Sequence[_Pending]) -> list[str]:
         """By the server's structured outputs, in a second turn. They give no likelihoods."""
-        words, tokenizer = list(form.options.values()), self.checkpoint.tokenizer
-        properties = {form.name: {"type": "string", **({"enum": words} if words else {})}}
-        schema = {"type": "object", "properties": properties, "required": [form.name], "additionalProperties": False}
-        asked, message = [], _ASK_AGAIN.format(name=form.name)
+        words, tokenizer = list(constraint.options.values()), self.checkpoint.tokenizer
+        properties = {constraint.name: {"type": "string", **({"enum": words} if words else {})}}
+        schema = {
+            "type": "object",
+            "properties": properties,
+            "required": [constraint.name],
+            "additionalProperties": False,
+        }
+        asked, message = [], _ASK_AGAIN.format(name=constraint.name)
         for turn, reply in pending:
             said, system = reply.reply or reply.thinking or "...", self.generation.chat(turn.problem).system
             history = [{"role": "user", "content": turn.message}, {"role": "assistant", "content": said}]
@@ -108,45 +116,51 @@ class ConstrainedChatClient(CachedChatClient):
                 chat_messages(message, system, history),
             )
             request = Request(tuple(encode(tokenizer, prompt)), 0, messages, schema=json.dumps(schema))
-            asked.append((replace(turn, role=f"{form.name} of {turn.role}"), prompt, request))
+            asked.append((replace(turn, role=f"{constraint.name} of {turn.role}"), prompt, request))
 
         def value(reply: Trace) -> str:
             with suppress(ValueError, LookupError, TypeError):
-                if isinstance(found := json.loads(reply.reply or "")[form.name], str) and (found in words or not words):
-                    return found if form.is_boxed else f" {found}"
+                if isinstance(found := json.loads(reply.reply or "")[constraint.name], str) and (
+                    found in words or not words
+                ):
+                    return found if constraint.is_boxed else f" {found}"
             return ""
 
         return list(
-            map(value, self.draw(asked, Sampling(max(form.limit, self.generation.sampling.max_new_tokens), 0.0)))
+            map(value, self.draw(asked, Sampling(max(constraint.limit, self.generation.sampling.max_new_tokens), 0.0)))
         )
 
     def _follow_up(
-        self, turn: Turn, reply: Trace, form: Form, after: Ids = (), candidates: Ids = ()
+        self, turn: Turn, reply: Trace, constraint: OutputConstraint, after: Ids = (), candidates: Ids = ()
     ) -> tuple[Turn, str, Request]:
         """A reply that fills the context gives up its last tokens."""
         tokenizer = self.checkpoint.tokenizer
-        lead = (*encode(tokenizer, _separator(reply) + form.lead), *after)
+        lead = (*encode(tokenizer, _separator(reply) + constraint.lead), *after)
         so_far = (*(reply.prompt_token_ids or ()), *(reply.response_token_ids or ()))
-        ids = (*so_far[: self.checkpoint.context - self._limit(form) - len(lead)], *lead)
+        ids = (*so_far[: self.checkpoint.context - self._limit(constraint) - len(lead)], *lead)
         request = Request(ids, turn_seed(self.generation, turn) + 1, candidates=candidates)
-        return replace(turn, role=f"{form.name} of {turn.role}"), decode(tokenizer, ids), request
+        return replace(turn, role=f"{constraint.name} of {turn.role}"), decode(tokenizer, ids), request
 
-    def _extended(self, reply: Trace, form: Form, value: str) -> Trace:
-        ending, separator = form.lead + value + form.closing, _separator(reply)
+    def _extended(self, reply: Trace, constraint: OutputConstraint, value: str) -> Trace:
+        ending, separator = constraint.lead + value + constraint.closing, _separator(reply)
         ids = [*(reply.response_token_ids or ()), *encode(self.checkpoint.tokenizer, separator + ending)]
         response = reply.response + ("\n\n" if reply.reasoning else separator) + ending  # that field closes itself
-        extra: dict[str, Any] = {"was_cut_off": reply.cut_off} | reply.extra | {"forced": [*forced(reply), form.name]}
+        extra: dict[str, Any] = (
+            {"was_cut_off": reply.cut_off} | reply.extra | {"forced": [*forced(reply), constraint.name]}
+        )
         return replace(reply, response=response, response_token_ids=ids, finish_reason="stop", extra=extra)
 
-    def _has_room(self, reply: Trace, form: Form) -> bool:
-        needed = len(reply.prompt_token_ids or ()) + len(form.lead) + self._limit(form)
+    def _has_room(self, reply: Trace, constraint: OutputConstraint) -> bool:
+        needed = len(reply.prompt_token_ids or ()) + len(constraint.lead) + self._limit(constraint)
         return reply.id not in self.refused and needed < self.checkpoint.context
 
-    def _limit(self, form: Form) -> int:
+    def _limit(self, constraint: OutputConstraint) -> int:
         """A passage is no longer than a reply may be."""
-        if form.options:
+        if constraint.options:
             return 1
-        return form.limit if form.is_boxed else min(form.limit, self.generation.sampling.max_new_tokens)
+        return (
+            constraint.limit if constraint.is_boxed else min(constraint.limit, self.generation.sampling.max_new_tokens)
+        )
 
 
 @cache

@@ -13,7 +13,7 @@ from probekit.engines.options import ServerOptions
 from probekit.models.options import ModelOptions
 
 if TYPE_CHECKING:
-    from probekit.engines.interface import Generator
+    from probekit.engines.engine import Engine
 
 JUDGE_REPLIES = ".judge.jsonl"
 
@@ -25,21 +25,21 @@ def open_grader(
     device: str = "auto",
     dtype: str = "auto",
     remote: ServerOptions = ServerOptions(),
-    judge: "Generator | None" = None,
+    judge: "Engine | None" = None,
 ) -> Grader:
     """It loads no weights. The other arguments are for a judge, whose replies are kept in `replies`.
 
-    `judge` is its generator, if the job already has one.
+    `judge` is its engine, if the job already has one.
     """
     if not options.judging.judge:
         return _without_judge(options)
-    from probekit.engines.generators import second_generator
     from probekit.engines.judge import JudgeGrader
+    from probekit.engines.registry import open_second_engine
 
     loading = ModelOptions(model=options.judging.judge, device=device, dtype=dtype)
-    generator = judge or second_generator(options.judging.names, loading, None, remote)
-    assert generator
-    judging = JudgeGrader(generator, Templates(templates), replies, options.judging.constrain)
+    engine = judge or open_second_engine(options.judging.names, loading, None, remote)
+    assert engine
+    judging = JudgeGrader(engine, Templates(templates), replies, options.judging.constrain)
     return judging if options.grader == JUDGE else FallbackGrader(_without_judge(options), judging)
 
 

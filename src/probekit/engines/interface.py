@@ -1,12 +1,16 @@
-"""What a generator is asked for, and what it gives back."""
+"""What an engine is asked for, what it gives back, and what may observe or change its work."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
-from probekit.core.digests import Identity
-from probekit.core.resources import ResourceEstimate
+import numpy as np
+
 from probekit.models.checkpoints import Checkpoint
+from probekit.models.model import Model
+
+CONFIDENCE = 0  # the first column of a token's projected values. Those of each `SignalProjection` follow, in order
 
 
 @dataclass(frozen=True)
@@ -27,7 +31,7 @@ class Request:
     messages: Sequence[Mapping[str, Any]] = ()  # the same prompt for a server that takes no ids, if they can say it
     opening: tuple[int, ...] = ()  # tokens that the response must begin with; local models only
     limit: int | None = None  # of new tokens, if below that of the sampling
-    choices: tuple[str, ...] = ()  # of its problem, by which a watcher finds the answer
+    choices: tuple[str, ...] = ()  # of its problem, by which a tracker finds the answer
     lead: str = ""  # of its prefill, likewise
     thinking_tags: tuple[str, ...] = ()  # the user's own, likewise
     question: str = ""  # likewise
@@ -45,7 +49,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Completion:
-    """The fields with defaults come from servers, or from watching the response."""
+    """The fields with defaults come from servers, or from a tracker."""
 
     token_ids: list[int]  # without the closing end-of-sequence token
     finish_reason: Literal["stop", "length"]
@@ -73,28 +77,54 @@ class Completion:
         return {**self.extra, **({"warnings": list(self.warnings)} if self.warnings else {})}
 
 
-OnStep = Callable[[int], object]  # told how many tokens were just drawn
+class Step(NamedTuple):
+    """What an engine has done since it last reported."""
+
+    drawn: int  # tokens
+    finished: dict[str, Completion]  # by the request's name
 
 
-class Generator(Protocol):
-    checkpoint: Checkpoint
-    is_here: bool  # whether it samples in this process
+class SignalProjection(NamedTuple):
+    """Its columns of a token's projected values are `(values - centre) @ matrix`."""
 
+    signal: str
+    layer: int | None
+    centre: np.ndarray
+    matrix: np.ndarray
+
+
+class Tracker(Protocol):
+    """It follows one response."""
+
+    def take(self, tokens: list[int], projected: np.ndarray, finished: bool) -> int | None:
+        """From the response so far and its new [token, column] values, a length to cut it to, or None to go on.
+
+        The very first values are those of the prompt's last token.
+        """
+
+    def annotate(self, completion: Completion) -> Completion:
+        """With what it found."""
+
+
+class Observer(Protocol):
+    """An engine projects each token's signals on the device, and hands those few numbers to the response's tracker."""
+
+    projections: list[SignalProjection]
+    settings: dict[str, Any]  # which tell it from any other, and are recorded with the samples
+    confidences: Literal["unused", "wanted", "required"]  # a server may give none
+    reads_prompt_logits: bool  # whether it needs the top-k values of the prompt's last token
+    is_live: bool  # whether tokens must reach its trackers as they come, even from a server
+    may_stop: bool  # whether its trackers cut responses short
+    openings: dict[str, tuple[int, ...]]  # responses to sample anew from these tokens. Its trackers may add some
+
+    def watch(self, name: str, request: Request, sampling: Sampling) -> Tracker: ...
+
+
+class Intervention(Protocol):
+    """A change to the model's activations while it samples."""
+
+    @property
     def settings(self) -> dict[str, Any]:
-        """What, beside the sampling options, decides the samples. No weights are loaded for it."""
+        """Which are recorded with the samples."""
 
-    def fingerprint(self) -> Identity[Any]:
-        """Of the weights, if they can be seen."""
-
-    def unload(self) -> None:
-        """Free the memory that it samples with. It loads again when it is next asked."""
-
-    def batch_size(self, requests: int) -> int: ...
-
-    def memory(self, lengths: Sequence[int]) -> ResourceEstimate:
-        """What sampling traces of up to these lengths takes."""
-
-    def complete(
-        self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
-    ) -> Iterator[dict[str, Completion]]:
-        """Completions under their requests' names, as they become ready."""
+    def applied(self, model: Model) -> AbstractContextManager[None]: ...

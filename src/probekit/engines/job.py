@@ -3,13 +3,13 @@
 import copy
 from collections import Counter
 from collections.abc import Container, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Self
 
 from probekit.core.console import progress, say, warn
-from probekit.core.errors import ProbekitError, differences
+from probekit.core.errors import ProbekitError
 from probekit.core.files import exclusive
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
@@ -19,11 +19,11 @@ from probekit.data.sets import load_problems
 from probekit.data.shards import Shard
 from probekit.data.trace_files import require_jsonl
 from probekit.data.traces import Trace
+from probekit.engines.engine import Engine
 from probekit.engines.file import Record, TraceFile
-from probekit.engines.generators import external_generator
-from probekit.engines.interface import Completion, Generator, Request
+from probekit.engines.interface import Completion
 from probekit.engines.options import GenerateOptions
-from probekit.engines.pool import PoolGenerator
+from probekit.engines.registry import open_engine
 from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests, name_refusals
 from probekit.engines.reuse import (
     CHECKPOINT_SETTINGS,
@@ -32,7 +32,7 @@ from probekit.engines.reuse import (
     has_prompt,
     prompt_fields,
 )
-from probekit.models.runtime.workers import open_workers
+from probekit.store.settings import differences
 
 _LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
 
@@ -42,7 +42,7 @@ class GenerationJob(Job[Path]):
 
     def __init__(
         self,
-        generator: Generator,
+        engine: Engine,
         problems: Sequence[Problem],
         out: Path,
         generation: GenerationConfig,
@@ -58,10 +58,10 @@ class GenerationJob(Job[Path]):
         self._is_users_file = is_users_file
         require_jsonl(out)
         self._skips_refused, self.refused = skips_refused, dict[str, str]()  # why, by name
-        self._generator, self.out, self._sampling, self._shard = generator, out, generation.sampling, shard
-        self._requests = Requests(generator, problems, generation)
+        self._engine, self.out, self._sampling, self._shard = engine, out, generation.sampling, shard
+        self._requests = Requests(engine, problems, generation)
         self._settings, self._wanted = self._requests.settings, self._requests.wanted
-        self._settings |= checkpoint_settings(generator.checkpoint)
+        self._settings |= checkpoint_settings(engine.checkpoint)
         share = shard.share(problem.problem_id for problem in problems)
         self._own = [name for name, (problem, _) in self._wanted.items() if problem.problem_id in share]
         self._file = TraceFile(out, self._present)
@@ -71,13 +71,8 @@ class GenerationJob(Job[Path]):
     def open(cls, options: GenerateOptions) -> Iterator[Self]:
         problems = load_problems(options.problems, options.sets, options.sampling.seed)
         generation, shard = GenerationConfig.of(options.sampling, options.reply), Shard.parse(options.array.shard)
-        size = options.sampling.batch_size
-        if generator := external_generator(options.remote, options.vllm, options.loading, size):
-            with closing(cls(generator, problems, options.out, generation, shard, is_users_file=True)) as job:
-                yield job
-        else:
-            with open_workers(options.loading, options.ray) as workers:
-                yield cls(PoolGenerator(workers, size), problems, options.out, generation, shard, is_users_file=True)
+        with open_engine(options) as engine:
+            yield cls(engine, problems, options.out, generation, shard, is_users_file=True)
 
     def only(self, names: Container[str]) -> Self:
         """The same job for some of its traces."""
@@ -87,20 +82,20 @@ class GenerationJob(Job[Path]):
 
     def longest_traces(self) -> list[tuple[int, int]]:
         """The prompt and response tokens of each missing trace, if it were to run to its limit."""
-        prompts, context = map(self._requests.prompt_tokens, self._missing), self._generator.checkpoint.context
+        prompts, context = map(self._requests.prompt_tokens, self._missing), self._engine.checkpoint.context
         return [(prompt, min(self._sampling.max_new_tokens, context - prompt)) for prompt in prompts]
 
     def estimate(self) -> ResourceEstimate:
         lengths = list(map(sum, self.longest_traces()))
         disk = sum(_LINE_BYTES + tokens * _TOKEN_BYTES for tokens in lengths)
-        return replace(self._generator.memory(lengths), disk=disk, disk_is_a_limit=True)
+        return replace(self._engine.memory(lengths), disk=disk, disk_is_a_limit=True)
 
     def lock(self) -> AbstractContextManager[object]:
         shard = self._shard
         return exclusive(self.out, f".{shard.index}-of-{shard.count}" if shard.count > 1 else "")
 
     def prepare(self) -> None:
-        self._settings |= self._generator.fingerprint().settings("weights")
+        self._settings |= self._engine.fingerprint()
         self._file = file = TraceFile(self.out, self._present)
         if file.unused:
             say(f"{len(file.unused)} earlier trace(s) are not among those asked for, and move to {file.unused_path}.")
@@ -116,16 +111,16 @@ class GenerationJob(Job[Path]):
         tokens = cut_off = unclear = 0
         warnings = Counter[str]()
 
-        def count(drawn: int) -> None:
-            nonlocal tokens
-            tokens += drawn
-            bar.set_postfix(tokens=tokens, refresh=False)
-            bar.update(0)
-
         if self._keeps_places:
             file.mark()
         with progress("generate", len(own), "trace", len(own) - missing) as bar:
-            for completions in self._generator.complete(self._batches(set(file.done)), self._sampling, count):
+            requests = {name: self._requests[name] for name in self._missing}
+            for drawn, completions in self._engine.generate(requests, self._sampling):
+                tokens += drawn
+                bar.set_postfix(tokens=tokens, refresh=False)
+                bar.update(0)
+                if not completions:
+                    continue
                 self.refused |= {name: each.refusal for name, each in completions.items() if each.refusal}
                 new = (name for name, each in completions.items() if not (each.refusal or name in file.done))
                 traces = [self._trace(name, completions[name]) for name in new]
@@ -161,22 +156,13 @@ class GenerationJob(Job[Path]):
             warn(name_refusals(refused))
         return self.out
 
-    def close(self) -> None:
-        self._generator.unload()
-
     @property
     def _keeps_places(self) -> bool:
-        return self._is_users_file and self._shard.count == 1 and self._generator.is_here
+        return self._is_users_file and self._shard.count == 1
 
     @property
     def _missing(self) -> list[str]:
         return [name for name in self._own if name not in self._file.done]
-
-    def _batches(self, done: set[str]) -> Iterator[dict[str, Request]]:
-        missing = [name for name in self._own if name not in done]
-        size = self._generator.batch_size(len(missing))
-        for start in range(0, len(missing), size):
-            yield {name: self._requests[name] for name in missing[start : start + size]}
 
     def _trace(self, name: str, completion: Completion) -> Trace:
         extra = {**completion.extra, **prompt_fields(self._requests[name], completion)}

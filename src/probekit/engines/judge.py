@@ -15,8 +15,9 @@ from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.engines.chat import Turn, final_text
 from probekit.engines.constrained import chat_client
-from probekit.engines.forms import label_form, likelihoods
-from probekit.engines.interface import Generator, Request, Sampling
+from probekit.engines.constraints import label_constraint, likelihoods
+from probekit.engines.engine import Engine
+from probekit.engines.interface import Request, Sampling
 from probekit.engines.requests import GenerationConfig
 from probekit.models.modes import ThinkingMode
 from probekit.models.text import chat_messages
@@ -32,18 +33,18 @@ class JudgeGrader(Grader):
 
     batch_size = 256
 
-    def __init__(self, generator: Generator, templates: Templates, path: Path, constrain: bool) -> None:
-        self.generator, self._templates, self.name = generator, templates, generator.checkpoint.name
-        stops = _VERDICT_LINES if generator.is_here else ()  # some servers drop the string that stopped them
+    def __init__(self, engine: Engine, templates: Templates, path: Path, constrain: bool) -> None:
+        self.engine, self._templates, self.name = engine, templates, engine.checkpoint.name
+        stops = () if engine.is_remote else _VERDICT_LINES  # some servers drop the string that stopped them
         self._client = chat_client(
-            generator, replace(_GREEDY, sampling=replace(_GREEDY.sampling, stop_at=stops)), path, constrain
+            engine, replace(_GREEDY, sampling=replace(_GREEDY.sampling, stop_at=stops)), path, constrain
         )
         self._constrained = ["constrained"] if constrain else []
 
     @cached_property
     def identity(self) -> str:  # type: ignore[override]
         return digest(
-            self.name, self.generator.fingerprint().current, self._templates.texts["judge_answer"], *self._constrained
+            self.name, self.engine.fingerprint()["weights"], self._templates.texts["judge_answer"], *self._constrained
         )
 
     @property
@@ -56,7 +57,7 @@ class JudgeGrader(Grader):
     def verdicts(self, finished: Sequence[Trace]) -> list[Verdict]:
         turns = [self._turn(trace) for trace in finished if not is_missing(trace.answer)]
         drawn = self._client.draw(list(map(self._request, turns)), self._client.generation.sampling)
-        replies = iter(self._client.in_form(turns, drawn))
+        replies = iter(self._client.constrain(turns, drawn))
         return [
             Verdict(None, "no reference answer", self.answer(trace))
             if is_missing(trace.answer)
@@ -65,16 +66,18 @@ class JudgeGrader(Grader):
         ]
 
     def weight_bytes(self) -> int:
-        return self.generator.memory([]).weights
+        return self.engine.memory([]).weights
 
     def unload(self) -> None:
-        self.generator.unload()
+        self.engine.unload()
 
     def _turn(self, trace: Trace) -> Turn:
         accepted = "\n".join(map(final_reference, trace.accepted[:_MOST_ACCEPTED]))
         reply = (trace.prefill.replace(PLACEHOLDER, trace.question) + (trace.reply or "")).strip() or "(none)"
         message = self._templates("judge_answer", question=trace.question, accepted=accepted, reply=reply)
-        return Turn(Problem(trace.problem_id, trace.question, None), "judge", message, forms=(label_form(_VERDICT),))
+        return Turn(
+            Problem(trace.problem_id, trace.question, None), "judge", message, constraints=(label_constraint(_VERDICT),)
+        )
 
     def _request(self, turn: Turn) -> tuple[Turn, str, Request]:
         """A server that takes only messages gets those, and decides for itself whether the model thinks."""

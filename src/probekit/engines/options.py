@@ -12,7 +12,14 @@ from probekit.data.prompts import PLACEHOLDER
 from probekit.models.options import ModelOptions
 from probekit.models.runtime.options import RayOptions, ShardOptions
 
-ENGINES = ("local", "vllm")
+# What makes each kind from an `EngineSetup`. They are named and not imported, since options need no torch.
+ENGINES = {
+    "local": "probekit.engines.kinds.local:LocalEngine.of",
+    "ray": "probekit.engines.kinds.ray:RayEngine",
+    "server": "probekit.engines.kinds.server:ServerEngine",
+    "vllm": "probekit.engines.kinds.vllm:VllmEngine",
+}
+ENGINE_CHOICES = tuple(name for name in ENGINES if name not in ("ray", "server"))  # --workers and --server choose those
 _NOT_FOR_VLLM = ("model", "revision", "dtype", "tokenizer", "load-format", "generation-config", "worker-extension-cls")
 
 
@@ -64,7 +71,9 @@ class ServerOptions(Options):
 
 
 class EngineOptions(Options):
-    engine: str = option("what samples: our own sampler, or a vLLM that we start and stop", "local", choices=ENGINES)
+    engine: str = option(
+        "what samples: our own sampler, or a vLLM that we start and stop", "local", choices=ENGINE_CHOICES
+    )
     vllm_python: Path | None = option("the Python that has vLLM; by default this one, or the one beside `vllm`", None)
     vllm_options: tuple[str, ...] = option("flags of `vllm serve`, without their dashes: max-num-seqs=64 ...", ())
 
@@ -87,8 +96,10 @@ class EngineOptions(Options):
                 raise ProbekitError(f"--vllm-options takes words such as max-num-seqs=64, and not {name!r}.")
 
     def require_no_server(self, remote: ServerOptions) -> None:
-        if self.enabled and remote.server:
-            raise ProbekitError("--engine vllm starts a vLLM, and --server uses one that is running. Give one of them.")
+        if self.engine != "local" and remote.server:
+            raise ProbekitError(
+                f"--engine {self.engine} starts an engine, and --server uses one that is running. Give one of them."
+            )
 
 
 class GenerateOptions(Options):

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
-from probekit.core.digests import Identity, digest
+from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import is_chat
 from probekit.data.grading.answers import answer_lead
@@ -13,7 +13,8 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import PLACEHOLDER, Chat, Templates, Turns, chat_for, fill_columns
 from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
-from probekit.engines.interface import Completion, Generator, Request, Sampling
+from probekit.engines.engine import Engine
+from probekit.engines.interface import Completion, Request, Sampling
 from probekit.engines.options import ReplyOptions, SamplingOptions
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.modes import ThinkingMode, begun, chosen_priority
@@ -100,9 +101,9 @@ def name_refusals(refused: Sequence[tuple[Problem, str]]) -> str:
 
 
 class Requests:
-    def __init__(self, generator: Generator, problems: Sequence[Problem], generation: GenerationConfig) -> None:
+    def __init__(self, engine: Engine, problems: Sequence[Problem], generation: GenerationConfig) -> None:
         self._seed = generation.seed
-        self._checkpoint = checkpoint = generator.checkpoint
+        self._checkpoint = checkpoint = engine.checkpoint
         self._prompts: dict[str, tuple[str, Request]] = {}
         for problem in problems:
             text, request = generation.request(checkpoint.tokenizer, problem)
@@ -113,7 +114,7 @@ class Requests:
                     f"room to answer in the context of {checkpoint.name} ({checkpoint.context}). Remove or shorten it."
                 )
             self._prompts[problem.problem_id] = text, request
-        self.settings = sampling_settings(generator, generation)
+        self.settings = sampling_settings(engine, generation)
         self.wanted = {sample_name(p, sample): (p, sample) for p in problems for sample in range(generation.samples)}
 
     def __getitem__(self, name: str) -> Request:
@@ -133,9 +134,9 @@ class Requests:
         return to_trace(name, problem, prompt, request, completion, self._checkpoint, self.settings, sample=sample)
 
 
-def sampling_settings(generator: Generator, generation: GenerationConfig) -> dict[str, Any]:
+def sampling_settings(engine: Engine, generation: GenerationConfig) -> dict[str, Any]:
     """All that decides the samples, but for the weights."""
-    checkpoint = generator.checkpoint
+    checkpoint = engine.checkpoint
     optional = generation.prefill, list(generation.sampling.stop_at), list(generation.mode.tags)
     return {
         **{name: value for name, value in asdict(generation.sampling).items() if name != "stop_at"},
@@ -145,8 +146,8 @@ def sampling_settings(generator: Generator, generation: GenerationConfig) -> dic
         "prompt_template": generation.template,
         "thinking": generation.mode.name,
         "thinking_text": generation.mode.text,
-        **generator.settings(),
-        **Identity(*(digest(json.dumps(each, sort_keys=True)) for each in checkpoint.behaviour)).settings("config"),
+        **engine.settings(),
+        **{name: digest(json.dumps(config, sort_keys=True)) for name, config in checkpoint.config_settings.items()},
         "chat_template": digest(str(checkpoint.tokenizer.chat_template)),
     }
 

@@ -4,9 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from probekit.core.digests import digest
-from probekit.core.errors import differences
 from probekit.engines.interface import Completion, Request
 from probekit.models.checkpoints import Checkpoint
+from probekit.store.settings import differences
 
 CHECKPOINT_SETTINGS = ("stop_token_ids", "context", "tokenizer")
 

@@ -1,32 +1,26 @@
-"""The generator that asks a server, such as vLLM, SGLang or llama.cpp. Only the tokenizer is loaded here."""
+"""Asking a server, such as vLLM, SGLang or llama.cpp, in the most exact form that it takes."""
 
 import json
 import math
 import re
 import threading
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import torch
-
 from probekit.core.console import say, warn
-from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError
-from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import TOP_K
 from probekit.engines.client import Filtered, HttpClient, Refused, RetryableError
-from probekit.engines.interface import Completion, OnStep, Request, Sampling
+from probekit.engines.interface import Completion, Request, Sampling
 from probekit.engines.replies import StreamChunk, join_chunks, read_chunk, read_reply
 from probekit.models.checkpoints import Checkpoint
-from probekit.models.runtime.workers import device_capacity
 from probekit.models.text import chat_messages, encode, render_prompt
 
 
-class _Dialect(NamedTuple):
+class Dialect(NamedTuple):
     chat: bool  # messages that the server renders, and not our own token ids
     extended: bool  # with options that OpenAI's own protocol lacks
     with_confidence: bool = False  # streamed, with the top log-probabilities
@@ -39,8 +33,8 @@ class _Listing(NamedTuple):
     context: int | None = None
 
 
-_DIALECTS = (_Dialect(False, True), _Dialect(True, True), _Dialect(True, False))  # the most exact first
-_WITH_CONFIDENCE = _Dialect(False, True, True)
+_DIALECTS = (Dialect(False, True), Dialect(True, True), Dialect(True, False))  # the most exact first
+_WITH_CONFIDENCE = Dialect(False, True, True)
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
 _GREETING = "Hello."  # a prompt that no server should refuse
 _AFTER_TEMPERATURE = (
@@ -58,56 +52,23 @@ def _names_another_model(served: str, name: str) -> bool:
     return served.rpartition("/")[2].casefold() != name.rpartition("/")[2].casefold()
 
 
-class ServerGenerator:
-    is_here = False
-    dialects: tuple[_Dialect, ...] = _DIALECTS
+class Server:
+    """Threads may share it."""
 
-    def __init__(self, checkpoint: Checkpoint, client: HttpClient, served: str | None, concurrency: int | None) -> None:
-        self.checkpoint, self._client, self._named, self._concurrency = checkpoint, client, served, concurrency or 32
-        self._verdicts: dict[_Dialect, str | None] = {}  # why the server does not take it; None if it does
+    def __init__(self, checkpoint: Checkpoint, client: HttpClient, served: str | None) -> None:
+        self.checkpoint, self._client, self._named = checkpoint, client, served
+        self._verdicts: dict[Dialect, str | None] = {}  # why the server does not take it; None if it does
         self._trying = threading.Lock()
 
-    def settings(self) -> dict[str, Any]:
-        """With no weights to fingerprint, names are all that tell two models apart."""
-        return {"model": self.checkpoint.name, "dtype": None, "server_model": self._served}
-
-    def fingerprint(self) -> Identity[Any]:
-        return Identity(None, None)
-
-    def unload(self) -> None:
-        """The server is not ours to stop."""
-
-    def batch_size(self, requests: int) -> int:
-        return 1
-
-    def memory(self, lengths: Sequence[int]) -> ResourceEstimate:
-        return ResourceEstimate(device_capacity(torch.device("cpu")))
-
-    def complete(
-        self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
-    ) -> Iterator[dict[str, Completion]]:
-        """A refused prompt fails alone. After any other failure no new request starts, but those under way are kept."""
-        failures: list[ProbekitError] = []
-        stopped = threading.Event()
-
-        def work(batch: Mapping[str, Request]) -> dict[str, Completion]:
-            try:
-                return {name: self._ask(each, sampling) for name, each in batch.items() if not stopped.is_set()}
-            except ProbekitError as error:
-                failures.append(error)
-                stopped.set()
-                return {}
-
-        _ = self._served, self._context  # once, and not in each thread
-        with ThreadPool(self._concurrency) as threads:  # its threads are daemons, so Ctrl-C need not wait for them
-            try:
-                for completions in filter(None, threads.imap_unordered(work, batches)):
-                    on_step(sum(len(each.token_ids) for each in completions.values()))
-                    yield completions
-            finally:
-                stopped.set()
-        if failures:
-            raise failures[0]
+    def dialects(self, sampling: Sampling, confidences: str) -> Sequence[Dialect]:
+        """Those to try, in order. `confidences` is as an observer's."""
+        _ = self.served, self._context  # once, and not in each thread
+        exact = [_WITH_CONFIDENCE] if confidences != "unused" and self._gives_raw(sampling) else []
+        if confidences != "required":
+            return [*exact, *_DIALECTS]
+        if not exact:
+            raise Refused(f"At this temperature, {_AFTER_TEMPERATURE}")
+        return exact
 
     def stream(self, request: Request, sampling: Sampling, with_confidence: bool) -> Iterator[StreamChunk]:
         """One response as it is drawn. Its last piece says why it ended. If it breaks off, it goes on from there."""
@@ -126,7 +87,7 @@ class ServerGenerator:
                     tokens += chunk.token_ids
                     yield chunk._replace(attempt=number)
 
-    def _chunks(self, dialect: _Dialect, request: Request, sampling: Sampling) -> Iterator[StreamChunk]:
+    def _chunks(self, dialect: Dialect, request: Request, sampling: Sampling) -> Iterator[StreamChunk]:
         body = self._body(dialect, request, sampling) | {"stream": True}
         for chunk in self._client.events("completions", body, partial(read_chunk, self.checkpoint)):
             yield chunk
@@ -149,7 +110,7 @@ class ServerGenerator:
     def _context(self) -> int:
         """An adapter is listed with no length of its own, and has that of its base model."""
         lengths = [
-            self._listed.get(self._served, _Listing()).context,
+            self._listed.get(self.served, _Listing()).context,
             *(each.context for each in self._listed.values()),
         ]
         return min(next(filter(None, lengths), self.checkpoint.context), self.checkpoint.context)
@@ -186,7 +147,7 @@ class ServerGenerator:
         return Request(tuple(ids), 0, chat_messages(_GREETING, None), limit=1)
 
     @cached_property
-    def _served(self) -> str:
+    def served(self) -> str:
         name, listed = self._named or self.checkpoint.name, list(self._listed)
         # Some servers load a model that the user named on demand, and the rest will refuse it.
         if self._named or name in listed or not listed:
@@ -201,12 +162,12 @@ class ServerGenerator:
             return listed[0]
         raise ProbekitError(f"{self._client.url} does not list {name}. Give --server-model: {', '.join(listed[:20])}.")
 
-    def _ask(self, request: Request, sampling: Sampling) -> Completion:
+    def ask(self, dialects: Sequence[Dialect], sampling: Sampling, request: Request) -> Completion:
         """In the first dialect that the server takes. A refusal may be of the dialect, or of this prompt alone."""
         if why := request.too_long(self._context):
             return Completion.refused(why)
         refusals = [] if request.messages else [_NEEDS_IDS]
-        for dialect in self.dialects:
+        for dialect in dialects:
             if (not dialect.extended and sampling.top_k) or (dialect.chat and not request.messages):
                 continue
             if request.schema and not dialect.chat:
@@ -227,7 +188,7 @@ class ServerGenerator:
             refusals.append(verdict)
         raise Refused(f"{' '.join(dict.fromkeys(refusals))} Check --server and --server-model.")
 
-    def _require_still_taken(self, dialect: _Dialect, sampling: Sampling) -> None:
+    def _require_still_taken(self, dialect: Dialect, sampling: Sampling) -> None:
         try:
             self._send(dialect, self._greeting, sampling)
         except Refused as refusal:
@@ -236,7 +197,7 @@ class ServerGenerator:
                 "again: finished traces are kept."
             ) from None
 
-    def _try(self, dialect: _Dialect, sampling: Sampling) -> None:
+    def _try(self, dialect: Dialect, sampling: Sampling) -> None:
         with self._trying:
             try:
                 if dialect not in self._verdicts:
@@ -245,7 +206,7 @@ class ServerGenerator:
             except Refused as refusal:
                 self._verdicts.setdefault(dialect, str(refusal))
 
-    def _send(self, dialect: _Dialect, request: Request, sampling: Sampling) -> Completion:
+    def _send(self, dialect: Dialect, request: Request, sampling: Sampling) -> Completion:
         path = "chat/completions" if dialect.chat else "completions"
         if dialect.with_confidence:
             chunks = self._client.attempts(path)(lambda: list(self._chunks(dialect, request, sampling)))
@@ -255,10 +216,10 @@ class ServerGenerator:
         read = partial(read_reply, self.checkpoint, request, dialect.chat, warnings)
         return self._client.attempts(path)(self._client.call, path, self._body(dialect, request, sampling), read)
 
-    def _body(self, dialect: _Dialect, request: Request, sampling: Sampling) -> dict[str, Any]:
+    def _body(self, dialect: Dialect, request: Request, sampling: Sampling) -> dict[str, Any]:
         """Every sampling option is sent, because each server has defaults of its own."""
         body = {
-            "model": self._served,
+            "model": self.served,
             **({"messages": request.messages} if dialect.chat else {"prompt": request.prompt_ids}),
             "max_tokens": request.room(sampling, self._context),
             "temperature": sampling.temperature,
@@ -285,27 +246,3 @@ class ServerGenerator:
             schema = {"name": "reply", "strict": True, "schema": json.loads(request.schema)}
             body |= {"response_format": {"type": "json_schema", "json_schema": schema}}
         return body
-
-
-class ConfidenceServer(ServerGenerator):
-    """Its completions carry their token confidences, which are None where the server gives too few probabilities."""
-
-    dialects: tuple[_Dialect, ...] = (_WITH_CONFIDENCE,)
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"confidences": True}
-
-    def complete(
-        self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
-    ) -> Iterator[dict[str, Completion]]:
-        if not self._gives_raw(sampling):
-            self.dialects = tuple(each for each in self.dialects if not each.with_confidence)
-        if not self.dialects:
-            raise Refused(f"At this temperature, {_AFTER_TEMPERATURE}")
-        return super().complete(batches, sampling, on_step)
-
-
-class VotingServer(ConfidenceServer):
-    """It does without confidences if the server gives none."""
-
-    dialects = (_WITH_CONFIDENCE, *_DIALECTS)

@@ -24,7 +24,7 @@ import torch
 
 import probekit.core
 from probekit.core.errors import ProbekitError
-from probekit.engines.plugin.messages import FOLDER, HEADS, SETUP, Setup, receive, send
+from probekit.engines.plugin.messages import FOLDER, PROJECTIONS, SETUP, Setup, receive, send
 
 VERSIONS = (0, 32), (0, 36)  # the first and the last that are supported
 _PYTHON = "PROBEKIT_VLLM_PYTHON"
@@ -64,10 +64,10 @@ def find_vllm(given: Path | None) -> tuple[Path, str]:
 class VllmProcess:
     """It is ready when it has been made."""
 
-    def __init__(self, python: Path, setup: Setup, heads: Mapping[str, np.ndarray], device: torch.device) -> None:
+    def __init__(self, python: Path, setup: Setup, tensors: Mapping[str, np.ndarray], device: torch.device) -> None:
         folder = Path(tempfile.mkdtemp(prefix="probekit-vllm-"))
         (folder / SETUP).write_text(json.dumps(setup))
-        safetensors.numpy.save_file(dict(heads), folder / HEADS)
+        safetensors.numpy.save_file(dict(tensors), folder / PROJECTIONS)
         # Our own package, without the __init__ that imports all the rest, and without our other packages.
         (folder / "probekit").mkdir()
         (folder / "probekit/__init__.py").write_text(f"__path__ = [{str(Path(probekit.core.__file__).parents[1])!r}]")
@@ -130,7 +130,7 @@ def _environment(python: Path, folder: Path, setup: Setup, device: torch.device)
     environment = _DEFAULTS | os.environ | {FOLDER: str(folder), "PYTHONSAFEPATH": "1"}
     for name, first in (("PYTHONPATH", folder), ("PATH", python.parent)):  # it runs compilers from its environment
         environment[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
-    if setup.watched:  # the cache's keys know nothing of our hooks
+    if setup.observed:  # the cache's keys know nothing of our hooks
         environment["VLLM_DISABLE_COMPILE_CACHE"] = "1"
     if device.type == "cuda" and device.index is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")

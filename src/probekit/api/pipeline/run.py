@@ -21,10 +21,9 @@ from probekit.data.grading.job import IncrementalGradeJob
 from probekit.data.options import TraceOptions
 from probekit.data.problems import Problem
 from probekit.data.sets import load_problems, set_names
-from probekit.engines.generators import external_generator
 from probekit.engines.graders import JUDGE_REPLIES, open_grader
 from probekit.engines.job import GenerationJob
-from probekit.engines.pool import PoolGenerator
+from probekit.engines.registry import open_engine
 from probekit.engines.requests import GenerationConfig
 from probekit.models.extraction.estimate import Workload, estimate_extraction
 from probekit.models.extraction.job import ExtractionJob, wanted_features
@@ -69,11 +68,10 @@ class RunJob(ResultsJob):
                 raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
         _check_study(options.study, problems)
         self._workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
-        self._external = external_generator(options.remote, options.vllm, loading, sampling.batch_size)
-        generator = self._external or PoolGenerator(self._workers, sampling.batch_size)
+        self._engine = engine = open_engine(options, workers=self._workers)
         generation = GenerationConfig.of(sampling, options.reply)
         self._sampling = {
-            name: GenerationJob(generator, own, self.out / "traces" / f"{name}.jsonl", generation, skips_refused=True)
+            name: GenerationJob(engine, own, self.out / "traces" / f"{name}.jsonl", generation, skips_refused=True)
             for name, own in problems.items()
         }
 
@@ -106,7 +104,7 @@ class RunJob(ResultsJob):
 
     def run(self) -> None:
         claim(self.out, _FOLDERS)
-        sampled = self._sample_all() if self._options.vllm.enabled else {}
+        sampled = self._sample_all() if self._engine.fills_memory else {}
         for number, (name, source) in enumerate(self._sources.items(), 1):
             say(f"Set {number} of {len(self._sources)}: {source}")
             traces = sampled.get(name) or complete(self._sampling[name])
@@ -114,18 +112,17 @@ class RunJob(ResultsJob):
             self._grader.unload()
             self._extract(name, self._options.capture, self._workers)
         self._held.close()
-        del self._sampling, self._workers  # and with them the model, before the probes need the memory
+        del self._sampling, self._engine, self._workers  # and with them the model, before the probes need the memory
         self._probe()
         if self.results.get("live") and self._add_steps(Feature(**self.results["live"]["selected"])):
             self._probe()  # these results were there before, from `probe` alone
 
     def _sample_all(self) -> dict[str, Path]:
         """vLLM starts once for every set, and has gone before a judge or the extraction needs the memory."""
-        assert self._external
         try:
             return {name: complete(job) for name, job in self._sampling.items()}
         finally:
-            self._external.unload()
+            self._engine.unload()
 
     def _extract(self, name: str, capture: SignalOptions, workers: Workers) -> None:
         options = self._options

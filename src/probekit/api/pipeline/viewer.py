@@ -92,7 +92,7 @@ def _stored(examples: Sequence[Example], stores: Mapping[str, Store]) -> list[_S
 
 
 def _explain(probe: Probe, traces: Sequence[_Stored], model: Model) -> tuple[list[TokenScores], Lens]:
-    require_same_weights(probe, model, model.identity)
+    require_same_weights(probe, model, model.weight_settings)
     found = []
     with progress("viewer", len(traces), "trace") as bar:
         for ids, prompt, sampling, question in traces:

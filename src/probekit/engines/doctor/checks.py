@@ -1,6 +1,6 @@
 """Each signal and the sampler, beside the model's own plain forward pass."""
 
-from functools import partial
+from collections import deque
 
 import numpy as np
 import torch
@@ -9,8 +9,8 @@ from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.engines.doctor.plain import plain_attributions, plain_logprobs, plain_values
 from probekit.engines.doctor.results import Check
 from probekit.engines.interface import Request, Sampling
-from probekit.engines.local import LocalGenerator, LocalScheduler
-from probekit.engines.rows import Row, stream
+from probekit.engines.kinds.local import LocalScheduler
+from probekit.engines.scheduling import Recorder, SequenceState
 from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
 from probekit.models.runner import Cache
@@ -67,24 +67,26 @@ def _ig_error(model: Model, ids: np.ndarray) -> float | None:
 @torch.no_grad()
 def _sampler_error(model: Model, ids: np.ndarray) -> float:
     """The distributions that a batch of unequal prompts draws its tokens from."""
-    prompts, seen = [ids[:-_DRAWN], ids[2:14]], dict[int, list[np.ndarray]]()
+    prompts = [ids[:-_DRAWN], ids[2:14]]
 
     def step(cache: Cache, _: object, tokens: torch.Tensor, __: object) -> tuple[torch.Tensor, torch.Tensor]:
         logits = model.logits(model.runner.extend(cache, tokens[:, None])[:, 0])
         return logits, logits.log_softmax(-1)
 
-    def take(index: int, _: object, readings: np.ndarray, __: object) -> None:
-        seen.setdefault(index, []).extend(readings)
-
-    requests = [Request(tuple(prompt.tolist()), seed) for seed, prompt in enumerate(prompts)]
-    rows = [Row.of(i, each, Sampling(_DRAWN), model.context, partial(take, i)) for i, each in enumerate(requests)]
-    events = stream(LocalScheduler(LocalGenerator(model), len(rows), step), rows)
+    scheduler, recorders = LocalScheduler(model, len(prompts), step), [Recorder() for _ in prompts]
+    sequences = [
+        SequenceState(
+            str(seed), Request(tuple(prompt.tolist()), seed), Sampling(_DRAWN), model.context, recorders[seed]
+        )
+        for seed, prompt in enumerate(prompts)
+    ]
+    deque(scheduler.run(sequences), maxlen=0)
     errors = []
-    for index, completion in [pair for each in events if not isinstance(each, int) for pair in each.items()]:
-        whole = np.array([*prompts[index], *completion.token_ids])
-        drawn_at = np.arange(len(prompts[index]) - 1, len(whole))
+    for prompt, sequence, recorder in zip(prompts, sequences, recorders, strict=True):
+        whole = np.array([*prompt, *sequence.tokens])
+        drawn_at = np.arange(len(prompt) - 1, len(whole))
         expected = plain_logprobs(model.runner.parts, whole, drawn_at).cpu().numpy()
-        found, expected = (each.clip(min=-1e3) for each in (np.stack(seen[index]), expected))
+        found, expected = (each.clip(min=-1e3) for each in (np.stack(recorder.projected), expected))
         found, expected = (each - each.mean(1, keepdims=True) for each in (found, expected))
         errors.append(_error(found[None], expected[None], model))
     return max(errors)

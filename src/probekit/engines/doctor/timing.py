@@ -14,7 +14,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import DEFAULT_POOLS
 from probekit.engines.doctor.results import Timing
 from probekit.engines.interface import Request, Sampling
-from probekit.engines.local import LocalGenerator
+from probekit.engines.kinds.local import LocalEngine
 from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
 from probekit.models.signals.spans import Spans
@@ -46,11 +46,9 @@ def measure(model: Model, ids: np.ndarray) -> Timing:
 
 def _sampling_rate(model: Model, ids: np.ndarray) -> float | None:
     """From the first tokens drawn, so that reading the prompt does not count."""
-    count, steps = min(len(ids) - 1, 32 if model.asynchronous else 8), list[tuple[float, int]]()
-    requests = [Request(tuple(ids[:-count].tolist()), seed) for seed in range(ROWS)]
-    for event in LocalGenerator(model).stream(requests, len(requests), Sampling(count)):
-        if isinstance(event, int):
-            steps.append((time.perf_counter(), event))
+    count = min(len(ids) - 1, 32 if model.asynchronous else 8)
+    requests = {str(seed): Request(tuple(ids[:-count].tolist()), seed) for seed in range(ROWS)}
+    steps = [(time.perf_counter(), step.drawn) for step in LocalEngine(model).generate(requests, Sampling(count))]
     return sum(drawn for _, drawn in steps[1:]) / (steps[-1][0] - steps[0][0]) if len(steps) > 1 else None
 
 

@@ -23,7 +23,7 @@ def main() -> None:
     connection, orders = Connection(int(sys.argv[1])), queue.SimpleQueue[dict[str, Any]]()
     threading.Thread(target=_listen, args=(connection, orders), daemon=True).start()
     setup = parse_setup((Path(os.environ[FOLDER]) / SETUP).read_text())
-    engine = Engine(setup)
+    engine = Stepper(setup)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals us too, and probekit has yet to drain
     send(connection, {"context": engine.context})
     while True:
@@ -33,9 +33,9 @@ def main() -> None:
                 engine.add(Addition(*order["add"]))
             else:
                 engine.abort(order["abort"])
-        progress, readings = engine.step()
+        progress, projected = engine.step()
         if progress:
-            send(connection, {"progress": progress}, np.array(readings))
+            send(connection, {"progress": progress}, np.array(projected))
 
 
 def _listen(connection: Connection, orders: queue.SimpleQueue[dict[str, Any]]) -> None:
@@ -47,13 +47,13 @@ def _listen(connection: Connection, orders: queue.SimpleQueue[dict[str, Any]]) -
 
 
 @dataclass
-class _Row:
+class _Sequence:
     position: int  # that its next token is drawn at
     candidates: list[int]
-    readings: dict[int, np.ndarray] = field(default_factory=dict)  # by position; a reading may come before its token
+    projected: dict[int, np.ndarray] = field(default_factory=dict)  # by position; they may come before their token
 
 
-class Engine:
+class Stepper:
     def __init__(self, setup: Setup) -> None:
         from vllm import LLMEngine
 
@@ -63,18 +63,18 @@ class Engine:
         self._takes_seeds = _is_v2(config) or config.device_config.device_type != "cpu"
         if not self._takes_seeds:
             config.model_config.seed = secrets.randbits(31)
-        self._engine, self._watched = LLMEngine.from_vllm_config(config, disable_log_stats=quiet), setup.watched
+        self._engine, self._observed = LLMEngine.from_vllm_config(config, disable_log_stats=quiet), setup.observed
         self.context = self._engine.model_config.max_model_len
-        self._rows: dict[int, _Row] = {}
+        self._sequences: dict[int, _Sequence] = {}
 
     @property
     def is_idle(self) -> bool:
-        return not self._rows
+        return not self._sequences
 
     def add(self, new: Addition) -> None:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
-        from probekit.engines.plugin.worker import ROW
+        from probekit.engines.plugin.worker import SEQUENCE
 
         sampling = SamplingParams(
             max_tokens=new.steps,
@@ -89,43 +89,45 @@ class Engine:
             logprob_token_ids=new.candidates or None,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
-            extra_args={ROW: new.row},
+            extra_args={SEQUENCE: new.sequence},
         )
-        self._engine.add_request(str(new.row), {"prompt_token_ids": new.prompt_ids}, sampling)
-        self._rows[new.row] = _Row(len(new.prompt_ids) - 1, new.candidates)
+        self._engine.add_request(str(new.sequence), {"prompt_token_ids": new.prompt_ids}, sampling)
+        self._sequences[new.sequence] = _Sequence(len(new.prompt_ids) - 1, new.candidates)
 
-    def abort(self, row: int) -> None:
-        if self._rows.pop(row, None):
-            self._engine.abort_request([str(row)])
+    def abort(self, number: int) -> None:
+        if self._sequences.pop(number, None):
+            self._engine.abort_request([str(number)])
 
     def step(self) -> tuple[list[Progress], list[np.ndarray]]:
-        outputs, progress, readings = self._engine.step(), [], []
-        if self._watched:
+        outputs, progress, projected = self._engine.step(), [], []
+        if self._observed:
             self._collect()
         for output in outputs:
             index, (drawn,) = int(output.request_id), output.outputs
-            if (row := self._rows.get(index)) is None:
+            sequence = self._sequences.get(index)
+            if sequence is None:
                 continue
             if drawn.finish_reason not in (None, "stop", "length"):
                 raise RuntimeError(f"vLLM ended a response with {drawn.finish_reason!r}.")
             tokens = list(drawn.token_ids)
-            if self._watched:
-                readings += [row.readings.pop(row.position + offset) for offset in range(len(tokens))]
-            row.position += len(tokens)
+            if self._observed:
+                projected += [sequence.projected.pop(sequence.position + offset) for offset in range(len(tokens))]
+            sequence.position += len(tokens)
             listed = zip(drawn.logprobs or (), tokens, strict=False)
-            logprobs = [each[wanted].logprob for each, token in listed for wanted in row.candidates or [token]]
+            logprobs = [each[wanted].logprob for each, token in listed for wanted in sequence.candidates or [token]]
             counts = output.num_cached_tokens or 0, output.metrics.num_preemptions if output.metrics else 0
             progress.append(Progress(index, tokens, logprobs, output.finished, *counts))
             if output.finished:
-                del self._rows[index]
-        return progress, readings
+                del self._sequences[index]
+        return progress, projected
 
     def _collect(self) -> None:
         """A prompt's unfinished chunk, or one that is computed again, has logits too, but at an earlier position."""
-        for indices, data in self._engine.collective_rpc("probekit_readings")[0]:
-            for index, reading in zip(indices, np.frombuffer(data, np.float32).reshape(len(indices), -1), strict=True):
-                if (row := self._rows.get(index)) and reading[0] >= row.position:
-                    row.readings[int(reading[0])] = reading[1:]
+        for indices, data in self._engine.collective_rpc("probekit_projected")[0]:
+            for index, values in zip(indices, np.frombuffer(data, np.float32).reshape(len(indices), -1), strict=True):
+                sequence = self._sequences.get(index)
+                if sequence and values[0] >= sequence.position:
+                    sequence.projected[int(values[0])] = values[1:]
 
 
 def _config(setup: Setup) -> tuple[Any, bool]:
@@ -138,20 +140,18 @@ def _config(setup: Setup) -> tuple[Any, bool]:
     arguments = EngineArgs.from_cli_args(parser.parse_args(setup.arguments))
     if setup.reserved_bytes and not current_platform.is_cpu() and _GPU_SHARE not in " ".join(setup.arguments):
         arguments.gpu_memory_utilization -= setup.reserved_bytes / current_platform.get_device_total_memory()
-    if setup.watched:
+    if setup.observed:
         from probekit.engines.plugin.model import LOAD_FORMAT
 
-        arguments.load_format, arguments.worker_extension_cls = (
-            LOAD_FORMAT,
-            "probekit.engines.plugin.worker.ReadingExtension",
-        )
+        arguments.load_format = LOAD_FORMAT
+        arguments.worker_extension_cls = "probekit.engines.plugin.worker.ProjectionExtension"
     config = arguments.create_engine_config()
     if config.parallel_config.data_parallel_size > 1:
         sys.exit("error: probekit runs one copy of the model in vLLM. Drop data-parallel-size, and use --shard.")
-    if setup.watched:
+    if setup.observed:
         _require_readable(config, setup)
         module = "worker" if _is_v2(config) else "v1_runner"
-        config.model_config.logits_processors = [f"probekit.engines.plugin.{module}:ReadingProcessor"]
+        config.model_config.logits_processors = [f"probekit.engines.plugin.{module}:ProjectionProcessor"]
     return config, arguments.disable_log_stats
 
 
@@ -161,7 +161,7 @@ def _is_v2(config: Any) -> bool:
 
 def _require_readable(config: Any, setup: Setup) -> None:
     parallel = config.parallel_config
-    reads_shards = parallel.tensor_parallel_size > 1 and any(head.side == "input" for head in setup.heads)
+    reads_shards = parallel.tensor_parallel_size > 1 and any(hook.side == "input" for hook in setup.hooks)
     obstacles = {
         "tensor parallelism, which splits the neurons that this probe reads": reads_shards,
         "speculative decoding": config.speculative_config,

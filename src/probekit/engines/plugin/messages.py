@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 FOLDER = "PROBEKIT_PLUGIN_FOLDER"  # this environment variable names the folder of the two files
-SETUP, HEADS = "setup.json", "heads.safetensors"
+SETUP, PROJECTIONS = "setup.json", "projections.safetensors"
 
 
-class HeadSite(NamedTuple):
-    """Head `i` reads the sum of these modules' values, and has the tensors `i.centre` and `i.matrix`."""
+class ProjectionHook(NamedTuple):
+    """Hook `i` projects the sum of these modules' values, and has the tensors `i.centre` and `i.matrix`."""
 
     layer: int
     paths: list[str]  # from the block; an empty one is the block itself
@@ -21,14 +21,14 @@ class HeadSite(NamedTuple):
 class Setup(NamedTuple):
     arguments: list[str]  # as for `vllm serve`
     reserved_bytes: int  # of the GPU, for other models
-    watched: bool  # whether every token comes with a reading
-    summarises: bool = False  # whether a reading ends with the top-k values of the distribution that was drawn from
+    observed: bool = False  # whether every token comes with projected values
+    gives_topk: bool = False  # whether those end with the top-k values of the distribution that was drawn from
     layers: int = 0
-    heads: tuple[HeadSite, ...] = ()
+    hooks: tuple[ProjectionHook, ...] = ()
 
 
 class Addition(NamedTuple):
-    row: int
+    sequence: int
     prompt_ids: list[int]
     steps: int
     temperature: float
@@ -42,9 +42,9 @@ class Addition(NamedTuple):
 
 
 class Progress(NamedTuple):
-    """Of one row, in one step. The step's array has a line for each token of each row, in order."""
+    """Of one sequence, in one step. The step's array has a line for each token of each sequence, in order."""
 
-    row: int
+    sequence: int
     tokens: list[int]
     logprobs: list[float]
     finished: bool
@@ -65,4 +65,4 @@ def receive(connection: Connection) -> tuple[dict[str, Any], np.ndarray]:
 
 def parse_setup(text: str) -> Setup:
     setup = Setup(*json.loads(text))
-    return setup._replace(heads=tuple(HeadSite(*each) for each in setup.heads))
+    return setup._replace(hooks=tuple(ProjectionHook(*each) for each in setup.hooks))

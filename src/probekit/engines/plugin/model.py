@@ -1,8 +1,8 @@
-"""vLLM's model, with a probe's heads on its modules.
+"""vLLM's model, with an observer's projections on its modules.
 
-The hooks only write into fixed buffers, so they can be compiled and captured in a CUDA graph. The readings then leave
+The hooks only write into fixed buffers, so they can be compiled and captured in a CUDA graph. The values then leave
 the model as extra columns of its final states. vLLM picks the states that it samples from, and with them exactly one
-reading for each token that it draws, however it batches, chunks, caches and preempts.
+line of values for each token that it draws, however it batches, chunks, caches and preempts.
 """
 
 import os
@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from probekit.engines.plugin.messages import FOLDER, HEADS, SETUP, HeadSite, parse_setup
+from probekit.engines.plugin.messages import FOLDER, PROJECTIONS, SETUP, ProjectionHook, parse_setup
 from probekit.models.logits import summarise_logits
 
 LOAD_FORMAT = "probekit"
@@ -25,7 +25,7 @@ _ALIGNMENT = 8  # columns, so that each state still starts where fast kernels wa
 
 
 class Latest:
-    readings: Tensor  # [row, column], for the logits that were computed last. The first column is the position
+    projected: Tensor  # [row, column], for the logits that were computed last. The first column is the position
 
 
 @register_model_loader(LOAD_FORMAT)
@@ -36,14 +36,14 @@ class ProbeLoader(DefaultModelLoader):
     def load_model(self, vllm_config: Any, *arguments: Any, **keywords: Any) -> nn.Module:
         model, folder = super().load_model(vllm_config, *arguments, **keywords), Path(os.environ[FOLDER])
         setup, device = parse_setup((folder / SETUP).read_text()), next(model.parameters()).device
-        tensors, buffers = load_file(folder / HEADS, str(device)), []
+        tensors, buffers = load_file(folder / PROJECTIONS, str(device)), []
         captured = vllm_config.compilation_config.max_cudagraph_capture_size or 0
         most = max(vllm_config.scheduler_config.max_num_batched_tokens, captured)
-        for index, head in enumerate(setup.heads):
+        for index, hook in enumerate(setup.hooks):
             centre, matrix = tensors[f"{index}.centre"], tensors[f"{index}.matrix"]
             buffers.append(matrix.new_zeros(most, matrix.shape[1]))
-            _attach(_blocks(model, setup.layers)[head.layer], head, centre, matrix, buffers[-1])
-        model.__class__ = _with_readings(type(model), buffers, setup.summarises)
+            _attach(_blocks(model, setup.layers)[hook.layer], hook, centre, matrix, buffers[-1])
+        model.__class__ = _with_projections(type(model), buffers, setup.gives_topk)
         return model
 
 
@@ -52,13 +52,13 @@ def _blocks(model: nn.Module, layers: int) -> nn.ModuleList:
     return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()))
 
 
-def _attach(block: nn.Module, head: HeadSite, centre: Tensor, matrix: Tensor, buffer: Tensor) -> None:
+def _attach(block: nn.Module, hook: ProjectionHook, centre: Tensor, matrix: Tensor, buffer: Tensor) -> None:
     """A projection is linear, so that of several modules' sum is the sum of theirs."""
 
     def write(first: bool, _: nn.Module, values: Any, *output: Any) -> None:
         values = output[0] if output else values[0]
         if isinstance(values, tuple):  # most blocks leave it to the next one to add their output to the stream
-            is_split = head.paths == [""] and len(values) > 1 and values[1] is not None
+            is_split = hook.paths == [""] and len(values) > 1 and values[1] is not None
             values = values[0].float() + values[1] if is_split else values[0]
         rows = values.flatten(0, -2).float()
         if first:
@@ -66,33 +66,33 @@ def _attach(block: nn.Module, head: HeadSite, centre: Tensor, matrix: Tensor, bu
         else:
             buffer[: rows.shape[0]].add_(rows @ matrix)
 
-    modules = list(map(block.get_submodule, head.paths))
+    modules = list(map(block.get_submodule, hook.paths))
     for module in modules:
-        register = module.register_forward_pre_hook if head.side == "input" else module.register_forward_hook
+        register = module.register_forward_pre_hook if hook.side == "input" else module.register_forward_hook
         register(partial(write, module is modules[0]))
 
 
-def _with_readings(own: Any, buffers: list[Tensor], summarises: bool) -> type:
+def _with_projections(own: Any, buffers: list[Tensor], gives_topk: bool) -> type:
     columns = 1 + sum(buffer.shape[1] for buffer in buffers)
     padded = columns + -columns % _ALIGNMENT
 
     class Probed(own):
         def __call__(self, *arguments: Any, **keywords: Any) -> Tensor:
-            """A reading's float32 bits go into the states as they are, whatever the states' type."""
+            """The projected values' float32 bits go into the states as they are, whatever the states' type."""
             states = super().__call__(*arguments, **keywords)
             count, positions = len(states), torch.atleast_2d(keywords["positions"])[0, :, None].float()
             padding = positions.expand(-1, padded - columns)
-            readings = torch.cat([positions, *(buffer[:count] for buffer in buffers), padding], dim=1)
-            return torch.cat([states, readings.view(states.dtype)], dim=1)
+            projected = torch.cat([positions, *(buffer[:count] for buffer in buffers), padding], dim=1)
+            return torch.cat([states, projected.view(states.dtype)], dim=1)
 
         def compute_logits(self, states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
             start = states.shape[1] - padded * 4 // states.element_size()
             logits = super().compute_logits(states[:, :start].contiguous(), *arguments, **keywords)
-            readings = states[:, start:].contiguous().view(torch.float32)[:, :columns]
-            if summarises and logits is not None and len(logits):  # no token is chosen yet
+            projected = states[:, start:].contiguous().view(torch.float32)[:, :columns]
+            if gives_topk and logits is not None and len(logits):  # no token is chosen yet
                 summary, _ = summarise_logits(logits.float(), logits.new_zeros(len(logits), dtype=torch.long))
-                readings = torch.cat([readings, summary], dim=1)
-            Latest.readings = readings
+                projected = torch.cat([projected, summary], dim=1)
+            Latest.projected = projected
             return logits
 
     Probed.__name__ = own.__name__

@@ -18,7 +18,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 from probekit.core.errors import ProbekitError
 from probekit.engines.interface import Completion
-from probekit.inference.monitoring.projector import ProbeProjector, Site, last_tokens
+from probekit.engines.projector import Projector, Source, last_tokens
 from probekit.inference.monitoring.tracker import ScoreTracker
 from probekit.models.attention import visible
 from probekit.models.backends import run_hooked
@@ -35,7 +35,7 @@ _UNSUPPORTED = ("inputs_embeds", "assistant_model", "prompt_lookup_num_tokens", 
 
 
 @contextmanager
-def attached(network: Any, model: Model, projector: ProbeProjector, begin: OnPrompt) -> Iterator[None]:
+def attached(network: Any, model: Model, projector: Projector, begin: OnPrompt) -> Iterator[None]:
     """`model` shares its weights with the user's `network`, which is restored when the block ends."""
     own, plain = vars(network).get("generate"), network.generate
     if hasattr(plain, _MONITORED):
@@ -73,7 +73,7 @@ class _GenerateCall(StoppingCriteria):
         self,
         network: Any,
         model: Model,
-        projector: ProbeProjector,
+        projector: Projector,
         begin: OnPrompt,
         config: Any,
         options: dict[str, Any],
@@ -94,7 +94,7 @@ class _GenerateCall(StoppingCriteria):
         if self._may_end_early and self._ends and pad is not None:  # a row that one of these ends is then padded
             self._ends.add(int(pad))
         self._latest: dict[str, Any] = {}
-        self._values, self._attention = dict[Site, Tensor](), dict[int, OwnCall]()
+        self._values, self._attention = dict[Source, Tensor](), dict[int, OwnCall]()
         self._rows: list[tuple[ScoreTracker, Callable[[Completion], None], list[int]]] = []
         self._going: set[int] = set()
         self._width = 0
@@ -135,7 +135,7 @@ class _GenerateCall(StoppingCriteria):
     def _keep_output(self, _: object, __: object, output: Any) -> None:
         self._latest.update(logits=output.logits, past={name: output[name] for name in CACHE_NAMES if name in output})
 
-    def _keep_values(self, site: Site, values: Tensor) -> None:
+    def _keep_values(self, site: Source, values: Tensor) -> None:
         self._values[site] = last_tokens(values, len(self._latest["inputs"]["input_ids"]), 1)
 
     def _keep_attention(

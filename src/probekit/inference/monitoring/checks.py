@@ -7,13 +7,12 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.console import say
-from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError, differences
 from probekit.core.results import LIVE_PROBE
 from probekit.core.vocabulary import ATTENTION_STATISTICS
 from probekit.data.options import PromptOptions
 from probekit.data.problems import Problem
-from probekit.data.prompts import PLACEHOLDER, own_system
+from probekit.data.prompts import PLACEHOLDER, system_message
 from probekit.engines.interface import Sampling
 from probekit.engines.options import ReplyOptions, SamplingOptions
 from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig
@@ -103,7 +102,7 @@ def keeping_own_systems(
     generation: GenerationConfig, options: PromptOptions, problems: Iterable[Problem]
 ) -> GenerationConfig:
     """Only the user's `--system` takes the place of a set's own system messages, and never the probe's."""
-    if options.system is None and any(own_system(problem.extra) for problem in problems):
+    if options.system is None and any(system_message(problem.extra) for problem in problems):
         return replace(generation, system=None)
     return generation
 
@@ -135,15 +134,15 @@ def require_as_trained(
     found = differences_from_training(probe.conditions, Conditions(_recipe(model)))
     if generation:
         settings = prompt_settings(generation, model.tokenizer)
-        systems = dict.fromkeys(map(own_system, (problem.extra for problem in problems)))
+        systems = dict.fromkeys(map(system_message, (problem.extra for problem in problems)))
         replaced = generation.system is not None
         prompts = [settings if replaced or not own else settings | {"system": escaped(own)} for own in systems]
         found += prompt_differences(probe, model.tokenizer, prompts or [settings])
     return require_transfer(found, "This call", probe.transfer)
 
 
-def require_same_weights(probe: Probe, model: Model, weights: Identity[str]) -> list[str]:
-    found = differences_from_training(probe.conditions, Conditions({"model": model.name} | weights.settings("weights")))
+def require_same_weights(probe: Probe, model: Model, weights: Mapping[str, Any]) -> list[str]:
+    found = differences_from_training(probe.conditions, Conditions({"model": model.name, **weights}))
     return require_transfer(found, "This call", probe.transfer)
 
 

@@ -3,8 +3,9 @@
 import numpy as np
 from scipy.special import expit
 
-from probekit.inference.monitoring.projector import WHOLE, ProbeProjector
-from probekit.inference.monitoring.replay import Replay
+from probekit.engines.projector import Projector
+from probekit.engines.replay import Replay
+from probekit.inference.monitoring.projector import WHOLE, projections_of
 from probekit.models.model import Model
 from probekit.models.signals.spans import Spans
 from probekit.models.text import token_texts
@@ -16,7 +17,7 @@ def token_scores(model: Model, probe: Probe, spans: Spans, whole: bool) -> Token
     """Of the response, or of the `whole` text. The last score is the one that the probe gives the trace."""
     ids, prompt, pool = [*spans.prompt.tolist(), *spans.response.tolist()], len(spans.prompt), probe.pool or ""
     first = 0 if whole else prompt
-    projector = ProbeProjector(probe)
+    projector = Projector(projections_of(probe))
     replay, start = Replay(model, projector, projector.reads_topk), max(first, 1)
     margins = np.full(len(ids), np.nan)  # the very first token has values unlike any other's
     opening = replay.start(ids[:start], prompt)

@@ -16,10 +16,12 @@ from probekit.data.grading.answers import answer_lead
 from probekit.data.problems import Problem, question_hash
 from probekit.data.sets import load_prompts
 from probekit.data.traces import Trace
-from probekit.engines.generators import server_generator
+from probekit.engines.engine import Engine
 from probekit.engines.interface import Completion, Request, Sampling
+from probekit.engines.projector import Projector
+from probekit.engines.registry import open_engine
 from probekit.engines.requests import GenerationConfig, Requests
-from probekit.engines.server import ServerGenerator
+from probekit.engines.scheduling import in_order
 from probekit.inference.monitoring.attached import attached
 from probekit.inference.monitoring.checks import (
     generation_like,
@@ -31,10 +33,9 @@ from probekit.inference.monitoring.checks import (
     require_same_weights,
     trained_settings,
 )
-from probekit.inference.monitoring.generator import MonitoredGenerator
+from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.inference.monitoring.options import MonitorOptions
-from probekit.inference.monitoring.projector import ProbeProjector
-from probekit.inference.monitoring.replay import follow_server
+from probekit.inference.monitoring.projector import projections_of
 from probekit.inference.monitoring.tracker import FAR, ScoreTracker, Token
 from probekit.models.extraction.prompts import PromptReader
 from probekit.models.loaded import unwrap
@@ -85,7 +86,7 @@ class MonitorJob(Job["Monitor"]):
         return self._monitor.estimate
 
     def run(self) -> None:
-        for difference in require_same_weights(self._probe, self._monitor.model, self._monitor.model.identity):
+        for difference in require_same_weights(self._probe, self._monitor.model, self._monitor.model.weight_settings):
             say(difference)
 
     def finish(self) -> "Monitor":
@@ -96,7 +97,8 @@ class Monitor:
     def __init__(self, options: MonitorOptions, probe: Probe) -> None:
         self.traces: list[TraceEvent] = []
         self.estimate: ResourceEstimate | None = None  # of its own sampling
-        self._options, self._probe, self._projector, self._warned = options, probe, ProbeProjector(probe), False
+        self._options, self._probe, self._warned = options, probe, False
+        self._projector = Projector(projections_of(probe))
         self._unread: deque[Event] = deque()
         self._events: Iterator[Event] | None = None
         if options.prompt is None and options.prompts is None:
@@ -132,42 +134,29 @@ class Monitor:
         else:
             problems = load_prompts(options.prompts, options.sets, generation.seed)
         generation = keeping_own_systems(generation, options.sampling.prompting, problems)
-        server = server_generator(options.remote, options.loading, 1) if options.remote.server else None
         self.model = model = open_probed_model(options.loading, self._probe)
         for difference in require_as_trained(self._probe, model, generation, problems):
             say(difference)
-        local = MonitoredGenerator(model, self._probe, options.batch_size)
-        requests, limit = Requests(server or local, problems, generation), generation.sampling.max_new_tokens
-        self.estimate = local.memory(
+        observer = ProbeObserver(self._probe, model.checkpoint, on_token=self._on_token)
+        engine = open_engine(options, model=model).with_observer(observer)
+        requests, limit = Requests(engine, problems, generation), generation.sampling.max_new_tokens
+        self.estimate = engine.memory(
             [min(requests.prompt_tokens(name) + limit, model.context) for name in requests.wanted]
         )
-        if server:
-            self._events = self._from_server(server, requests, generation.sampling)
-        else:
-            self._events = self._locally(local, requests, generation.sampling)
+        self._events = self._sampled(engine, requests, generation.sampling)
 
-    def _locally(self, generator: MonitoredGenerator, requests: Requests, sampling: Sampling) -> Iterator[Event]:
-        names, size = list(requests.wanted), self._options.batch_size
-        requests.settings["weights"] = self.model.fingerprint
-        for start in range(0, len(names), size):
-            batch = {name: requests[name] for name in names[start : start + size]}
-            for event in generator.stream(batch, sampling, self._on_token):
-                if not isinstance(event, int):
-                    self._on_trace(requests.trace(*event))
-                yield from self._drain()
-
-    def _from_server(self, server: ServerGenerator, requests: Requests, sampling: Sampling) -> Iterator[Event]:
-        model, projector = self.model, self._projector
-        if projector.reads_topk and projector.layer is not None and not self._probe.stack:
+    def _sampled(self, engine: Engine, requests: Requests, sampling: Sampling) -> Iterator[Event]:
+        names, size, projector = list(requests.wanted), self._options.batch_size, self._projector
+        if engine.is_remote and projector.reads_topk and projector.layer is not None and not self._probe.stack:
             warn(
                 "this probe's running score reads top-k probabilities, so every layer is replayed. To stop at "
                 f"layer {projector.layer}, add the steps pool to its stores, and run `probekit probe` again."
             )
-        for name in requests.wanted:
-            request = requests[name]
-            tracker = ScoreTracker(self._probe, model, request, partial(self._on_token, name))
-            for completion in follow_server(server, model, projector, tracker, request, sampling):
-                if completion:
+        requests.settings["weights"] = self.model.fingerprint
+        for start in range(0, len(names), size):
+            batch = {name: requests[name] for name in names[start : start + size]}
+            for step in in_order(engine.generate(batch, sampling), batch):
+                for name, completion in step.finished.items():
                     self._on_trace(requests.trace(name, completion))
                 yield from self._drain()
 

@@ -101,7 +101,7 @@ class ScoreJob(ExtractionJob):
         return exclusive(self._options.out)
 
     def prepare(self) -> None:
-        weights = self._workers.ask(attrgetter("identity"))
+        weights = self._workers.ask(attrgetter("weight_settings"))
         self._differences += require_same_weights(self._probe, self._workers.model, weights)
         super().prepare()
 

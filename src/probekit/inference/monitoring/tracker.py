@@ -12,8 +12,9 @@ from scipy.special import expit
 
 from probekit.data.thinking import ThinkingFormat, formats
 from probekit.data.traces import Trace
-from probekit.engines.interface import Completion, Request
-from probekit.inference.monitoring.projector import CONFIDENCE, PARTIAL, WHOLE, stack_readings
+from probekit.engines.interface import CONFIDENCE, Completion, Request
+from probekit.inference.monitoring.projector import PARTIAL, WHOLE, stack_readings
+from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 from probekit.models.signals.spans import BLANK_LINE, Spans
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
@@ -39,7 +40,7 @@ class ScoreTracker:
     """Its first reading is that of the prompt's last token."""
 
     def __init__(
-        self, probe: Probe | None, model: Model, request: Request, on_token: Callable[[Token], None] | None
+        self, probe: Probe | None, model: Model | Checkpoint, request: Request, on_token: Callable[[Token], None] | None
     ) -> None:
         self._probe, self._model, self._request, self._on_token = probe, model, request, on_token
         self._partial = probe.running if probe else None

@@ -17,6 +17,7 @@ from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
 from probekit.data.prompts import PLACEHOLDER
 from probekit.engines.client import KEY_NAME, is_loopback
+from probekit.engines.registry import open_engine
 from probekit.engines.requests import GenerationConfig
 from probekit.inference.monitoring.checks import (
     generation_like,
@@ -26,9 +27,8 @@ from probekit.inference.monitoring.checks import (
     require_same_weights,
     trained_settings,
 )
-from probekit.inference.monitoring.generator import MonitoredGenerator
+from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.inference.monitoring.options import ProbeSamplingOptions
-from probekit.inference.monitoring.vllm import ProbedVllm
 from probekit.inference.serving.options import ServeOptions
 from probekit.inference.serving.rules import load_rules, require_calibrated_weights
 from probekit.probes.saved import Probe
@@ -50,16 +50,13 @@ class ServeJob(Job[None]):
             say(difference)
         self._defaults.request(model.tokenizer, "?")  # which refuses a prompt that names a column
         self._rules = load_rules(options.thresholds, probe, model)
-        self._width, vllm = options.batch_size or (256 if options.vllm.enabled else 32), None
-        if options.vllm.enabled:
-            vllm = ProbedVllm(options.vllm, options.loading, self._width, self._model, self._probe, confidences=False)
-        self._generator = MonitoredGenerator(self._model, self._probe, self._width, external=vllm)
+        self._width = options.batch_size or (256 if options.vllm.enabled else 32)
+        observer = ProbeObserver(probe, model.checkpoint, confidences="unused")
+        self._engine = open_engine(replace(options, batch_size=self._width), model=model).with_observer(observer)
         self._socket = _bind(options.host, options.port, self._key)
 
     def estimate(self) -> ResourceEstimate:
-        return self._generator.memory(
-            [min(self._model.context, 2 * self._defaults.sampling.max_new_tokens)] * self._width
-        )
+        return self._engine.memory([min(self._model.context, 2 * self._defaults.sampling.max_new_tokens)] * self._width)
 
     def run(self) -> None:
         import uvicorn
@@ -68,11 +65,11 @@ class ServeJob(Job[None]):
         from probekit.inference.serving.sampler import Sampler
 
         options, checkpoint = self._options, self._model.checkpoint
-        weights = self._generator.fingerprint()
+        weights = self._engine.fingerprint()
         for difference in require_same_weights(self._probe, self._model, weights):
             say(difference)
         require_calibrated_weights(self._rules.values(), weights)
-        schedule = partial(self._generator.scheduler, self._width, interactive=True)
+        schedule = partial(self._engine.scheduler, self._width)
         sampler, places = Sampler(schedule, self._width, self._model, self._probe), self._width + options.max_queue
         service = Service(
             checkpoint, self._defaults, self._rules, self._probe, self._key, places, options.max_request_bytes
@@ -105,7 +102,7 @@ class ServeJob(Job[None]):
 
     def close(self) -> None:
         self._socket.close()
-        self._generator.unload()
+        self._engine.unload()
 
 
 def _defaults(probe: Probe, options: ProbeSamplingOptions) -> GenerationConfig:

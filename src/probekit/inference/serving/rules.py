@@ -6,18 +6,18 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.console import say, warn
-from probekit.core.digests import Identity
-from probekit.core.errors import ProbekitError, differences
+from probekit.core.errors import ProbekitError
 from probekit.core.results import SAMPLES, read_results
 from probekit.core.vocabulary import CONFIDENCE_STRATEGIES
 from probekit.data.grading.options import GRADERS
 from probekit.data.trace_files import read_traces
-from probekit.engines.generators import local_generator
+from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import GenerationConfig, sampling_settings
 from probekit.inference.monitoring.checks import require_as_trained, require_running_score
-from probekit.inference.monitoring.generator import probe_settings
+from probekit.inference.monitoring.observer import probe_settings
 from probekit.models.model import Model
 from probekit.probes.saved import Probe
+from probekit.store.settings import differences
 
 
 @dataclass(frozen=True)
@@ -45,9 +45,9 @@ def load_rules(folders: Iterable[Path], probe: Probe, model: Model) -> dict[str,
     return rules
 
 
-def require_calibrated_weights(rules: Iterable[CalibratedRule], weights: Identity[Any]) -> None:
+def require_calibrated_weights(rules: Iterable[CalibratedRule], weights: Mapping[str, Any]) -> None:
     for rule in rules:
-        _require_same(rule.folder, rule.settings, weights.settings("weights"))
+        _require_same(rule.folder, rule.settings, weights)
 
 
 def _require_same(folder: Path, stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:
@@ -86,7 +86,7 @@ def _rules_in(folder: Path, probe: Probe, model: Model) -> list[CalibratedRule]:
     grader = options["grader"] if options["grader"] in GRADERS else "auto"
     generation, rules = GenerationConfig.from_record(options["sampling"]), []
     require_as_trained(probe, model, generation)
-    _require_same(folder, stored, sampling_settings(local_generator(model, None), generation))
+    _require_same(folder, stored, sampling_settings(LocalEngine(model), generation))
     _require_same_prompts(folder, samples, generation, model)
     for rule in results["rules"]:
         if rule["name"] == "think":

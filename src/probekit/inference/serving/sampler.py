@@ -15,9 +15,8 @@ from typing import NamedTuple
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
 from probekit.engines.interface import Completion, Request, Sampling
-from probekit.engines.rows import Row, Scheduler
-from probekit.engines.vllm import VllmScheduler
-from probekit.inference.monitoring.generator import EarlyStop, WatchedResponse
+from probekit.engines.scheduling import Scheduler, SequenceState
+from probekit.inference.monitoring.observer import EarlyStop, WatchedResponse
 from probekit.inference.monitoring.tracker import FAR, ScoreTracker, Token
 from probekit.inference.serving.metrics import Metrics
 from probekit.inference.serving.protocol import ApiError
@@ -38,8 +37,7 @@ class Update(NamedTuple):
 @dataclass(eq=False)
 class _Response:
     sample: int
-    row: Row
-    watched: WatchedResponse
+    sequence: SequenceState
     unsent: list[Token]
     updates: asyncio.Queue[Update | ApiError]
     is_streamed: bool
@@ -54,9 +52,9 @@ class Sampler:
         self._scheduler, self.metrics = schedule(), Metrics()
         self.context = min(self._scheduler.context, model.context)
         self._orders = queue.SimpleQueue[Callable[[], object]]()
-        self._waiting: dict[int, _Response] = {}  # by the row's index
-        self._running: dict[int, _Response] = {}
-        self._indices, self._is_stopping = count(), False
+        self._waiting: dict[str, _Response] = {}  # by the sequence's name
+        self._running: dict[str, _Response] = {}
+        self._names, self._is_stopping = count(), False
         self._loop: asyncio.AbstractEventLoop | None = None
         self.failure: ProbekitError | None = None  # after which nothing can be sampled
         self._failures = 0  # since a step last worked
@@ -72,23 +70,23 @@ class Sampler:
         self, requests: Iterable[Request], sampling: Sampling, cut: EarlyStop | None, streamed: bool
     ) -> AsyncGenerator[Update, None]:
         """Unless it is `streamed`, a response comes in one update. Closing this frees the responses' places."""
-        self._loop, updates, indices = asyncio.get_running_loop(), asyncio.Queue[Update | ApiError](), []
+        self._loop, updates, names = asyncio.get_running_loop(), asyncio.Queue[Update | ApiError](), []
         for sample, request in enumerate(requests):
-            indices.append(next(self._indices))
-            self._orders.put(partial(self._add, indices[-1], sample, request, sampling, cut, updates, streamed))
+            names.append(str(next(self._names)))
+            self._orders.put(partial(self._add, names[-1], sample, request, sampling, cut, updates, streamed))
         try:
-            unfinished = len(indices)
+            unfinished = len(names)
             while unfinished:
                 if isinstance(update := await updates.get(), ApiError):
                     raise update
                 unfinished -= bool(update.completion)
                 yield update
         finally:
-            self._orders.put(partial(self._abort, indices))
+            self._orders.put(partial(self._abort, names))
 
     def _add(
         self,
-        index: int,
+        name: str,
         sample: int,
         request: Request,
         sampling: Sampling,
@@ -98,15 +96,15 @@ class Sampler:
     ) -> None:
         unsent: list[Token] = []
         watched = WatchedResponse(ScoreTracker(self.probe, self._model, request, unsent.append), cut)
-        row = Row.of(index, request, sampling, self.context, watched.take)
-        self._waiting[index] = _Response(sample, row, watched, unsent, updates, streamed)
+        sequence = SequenceState(name, request, sampling, self.context, watched)
+        self._waiting[name] = _Response(sample, sequence, unsent, updates, streamed)
 
-    def _abort(self, indices: Iterable[int]) -> None:
-        for index in indices:
-            if response := self._waiting.pop(index, None) or self._running.get(index):
+    def _abort(self, names: Iterable[str]) -> None:
+        for name in names:
+            if response := self._waiting.pop(name, None) or self._running.get(name):
                 self.metrics.responses.labels("disconnected").inc()
-                if self._running.pop(index, None):
-                    self._scheduler.abort(response.row)
+                if self._running.pop(name, None):
+                    self._scheduler.abort(response.sequence)
 
     def _run(self) -> None:
         while not self._is_stopping:
@@ -126,23 +124,22 @@ class Sampler:
                 self._orders.get_nowait()()
 
     def _step(self) -> None:
-        if isinstance(self._scheduler, VllmScheduler):
-            self._scheduler.require_running()
-        for index in list(islice(self._waiting, self._width - len(self._running))):
-            self._running[index] = self._waiting.pop(index)
-            self._scheduler.add(self._running[index].row)
+        self._scheduler.require_running()
+        for name in list(islice(self._waiting, self._width - len(self._running))):
+            self._running[name] = self._waiting.pop(name)
+            self._scheduler.add(self._running[name].sequence)
         if not self._running:
             return
         (drawn, finished), ready = self._scheduler.step(), []
         self._failures = 0
         self.metrics.tokens.inc(drawn)
-        for index, response in list(self._running.items()):
+        for name, response in list(self._running.items()):
             if response.asked_at is not None and response.unsent:
                 self.metrics.first_token.observe(time.monotonic() - response.asked_at)
                 response.asked_at = None
-            if completion := finished.get(index):
-                completion = self._running.pop(index).watched.annotate(completion)
-                reason = "abandoned" if response.watched.is_cut else completion.finish_reason
+            if completion := finished.get(name):
+                del self._running[name]
+                reason = "abandoned" if completion.extra.get("abandoned") else completion.finish_reason
                 self.metrics.count_response(reason, completion.extra["score"], FAR in completion.warnings)
             if completion or (response.is_streamed and response.unsent):
                 ready.append((response, Update(response.sample, response.unsent.copy(), completion)))
@@ -153,7 +150,7 @@ class Sampler:
         """The running responses are lost. Our own sampler then starts afresh, unless it keeps failing."""
         lost, self._running = list(self._running.values()), {}
         self._failures += 1
-        if isinstance(self._scheduler, VllmScheduler) or self._failures >= _MOST_FAILURES:
+        if not self._scheduler.can_restart or self._failures >= _MOST_FAILURES:
             self.failure = self.failure or ProbekitError(f"Sampling cannot go on. {error}")
             lost, self._waiting = [*lost, *self._waiting.values()], {}
         else:

@@ -14,10 +14,9 @@ from probekit.data.grading.accuracy import REFUSED, UNJUDGED
 from probekit.data.options import joined_names
 from probekit.data.problems import Problem
 from probekit.data.sets import sampled
-from probekit.engines.generators import server_generator
+from probekit.engines.engine import Engine
 from probekit.engines.graders import JUDGE_REPLIES, open_grader
-from probekit.engines.interface import Generator
-from probekit.engines.server import ServerGenerator, VotingServer
+from probekit.engines.registry import open_engine
 from probekit.inference.monitoring.checks import (
     generation_like,
     keeping_own_systems,
@@ -28,7 +27,6 @@ from probekit.inference.monitoring.checks import (
     require_running_score,
     require_same_weights,
 )
-from probekit.inference.monitoring.vllm import ProbedVllm
 from probekit.inference.solving.accuracy_cost import AccuracyCost, compare_strategies
 from probekit.inference.solving.held_out import ProblemSet
 from probekit.inference.solving.options import SolveOptions
@@ -61,7 +59,7 @@ class SolveJob(ResultsJob):
     name, kind = "solve", SOLVE
     outputs = (SAMPLES, SOLUTIONS, VIEWER)
     recorded: Sequence[str]  # the options that go into the results
-    _external: Generator | None = None  # the vLLM or the server that samples
+    _engine: Engine
 
     def __init__(self, options: SolveOptions) -> None:
         super().__init__(options.out)
@@ -80,8 +78,7 @@ class SolveJob(ResultsJob):
 
     def close(self) -> None:
         self._grader.unload()
-        if self._external:
-            self._external.unload()
+        self._engine.close()
 
     def _note_left_out(self, measuring: str | None) -> None:
         """`measuring` is an option that has no other use."""
@@ -101,7 +98,7 @@ class SolveJob(ResultsJob):
 
     def _require_same_weights(self, model: Model | None) -> None:
         if self._probe and model:
-            for difference in require_same_weights(self._probe, model, model.identity):
+            for difference in require_same_weights(self._probe, model, model.weight_settings):
                 self.note(difference)
 
     def _note_any(self, count: int, what: str) -> None:
@@ -159,15 +156,10 @@ class VoteJob(SolveJob):
         model, path = open_probed_model(options.loading, probe), self.out / SAMPLES / "problems.jsonl"
         self._generation = keeping_own_systems(self._generation, options.sampling.prompting, self._held_out)
         self._require_as_trained(model, [*self._problems, *self._held_out])
-        external: ProbedVllm | ServerGenerator | None = None
-        if options.vllm.enabled:
-            external = ProbedVllm(options.vllm, self._loading, options.batch_size, model, probe)
-            external.reserved_bytes = self._grader.weight_bytes()
-        elif options.remote.server:  # with a probe, the confidences are read here
-            kind = ServerGenerator if probe else VotingServer
-            external = server_generator(options.remote, self._loading, options.batch_size, kind)
-        self._external = external
-        self._file = SampleFile(options, self._grader, model, probe, self._generation, every, path, external)
+        self._engine = engine = open_engine(options, self._loading, model)
+        if engine.fills_memory:
+            engine.reserve(self._grader.weight_bytes())
+        self._file = SampleFile(options, self._grader, model, probe, self._generation, every, path, engine)
         self._calibration = self._file
         if others:
             self._calibration = replace(self._file, problems=others.whole, path=path.with_stem("calibration"))
@@ -179,8 +171,9 @@ class VoteJob(SolveJob):
 
     def run(self) -> None:
         stop, file, problems, thresholds = self._options.stop, self._file, self._problems, dict[str, Threshold]()
-        if self._options.transfer and not isinstance(self._external, ProbedVllm):  # otherwise sampling checks them
-            self._require_same_weights(file.model)
+        if self._probe:
+            for difference in require_same_weights(self._probe, file.model, file.observed.fingerprint()):
+                self.note(difference)
         for rule in self._rules:
             thresholds[rule] = calibrate(self._calibration, self._held_out, self._strategy, rule)
             if reason := thresholds[rule]["reason"]:
@@ -206,7 +199,9 @@ class VoteJob(SolveJob):
         self._note_any(len({*file.refused, *self._calibration.refused}), REFUSED)
         results = self._results(samples, decisions, measured, thresholds, whole=at is None or stop == "abstain")
         self._write_solutions(map(_vote_record, problems, decisions, samples))  # first, since the views are slow
-        self.close()  # the views need the model here
+        self._grader.unload()
+        if self._engine.fills_memory:  # the views need the model here
+            self._engine.unload()
         write_views(file, [name for p, own in zip(problems, samples, strict=True) for name in file.names(p, len(own))])
         self.save(results)
 

@@ -16,11 +16,10 @@ from probekit.data.grading.grader import Grader
 from probekit.data.problems import Problem
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
+from probekit.engines.engine import Engine
 from probekit.engines.job import GenerationJob
 from probekit.engines.requests import GenerationConfig, sample_name
-from probekit.engines.server import ServerGenerator
-from probekit.inference.monitoring.generator import EarlyStop, MonitoredGenerator, crossing
-from probekit.inference.monitoring.vllm import ProbedVllm
+from probekit.inference.monitoring.observer import EarlyStop, ProbeObserver, crossing
 from probekit.inference.solving.options import SolveOptions
 from probekit.inference.solving.results import Threshold
 from probekit.inference.solving.stopping import (
@@ -49,14 +48,13 @@ class SampleFile:
     generation: GenerationConfig
     problems: Sequence[Problem]
     path: Path
-    external: ProbedVllm | ServerGenerator | None
+    engine: Engine
     cut: EarlyStop | None = None
 
     def __post_init__(self) -> None:
-        self._generator = MonitoredGenerator(
-            self.model, self.probe, self.options.batch_size, self.cut, self.generation.mode.tags, self.external
-        )
-        self._job = GenerationJob(self._generator, self.problems, self.path, self.generation, skips_refused=True)
+        self._observer = ProbeObserver(self.probe, self.model.checkpoint, self.cut, tags=self.generation.mode.tags)
+        self.observed = self.engine.with_observer(self._observer)
+        self._job = GenerationJob(self.observed, self.problems, self.path, self.generation, skips_refused=True)
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
 
     @property
@@ -103,7 +101,7 @@ class SampleFile:
         other = self.with_cut("think", threshold)
         for trace in read_traces(self.path):
             if trace.id in counts:
-                other._generator.openings[trace.id] = (trace.response_token_ids or [])[: counts[trace.id]]
+                other._observer.close_thinking(trace.id, (trace.response_token_ids or [])[: counts[trace.id]])
         other._fill(counts.keys())
         return other.samples
 
@@ -123,7 +121,7 @@ class SampleFile:
         answer = self.grader.answer(trace)
         scores = np.array(extra.get("scores", [])[:-1], dtype=float)
         thinking = extra.get("thinking_tokens", ())
-        room = self._generator.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
+        room = self._observer.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
         crossings = {
             (rule, threshold): count
             for rule in ("abandon", "think")

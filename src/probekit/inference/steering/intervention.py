@@ -1,6 +1,6 @@
 """Changing one layer's activations along a direction, at every token."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,13 +12,10 @@ from torch import Tensor
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import ACTIVATIONS
-from probekit.engines.interface import Completion, OnStep, Request, Sampling
-from probekit.engines.pool import PoolGenerator
 from probekit.inference.steering.results import Kind
 from probekit.models.backends import by_token
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
-from probekit.models.runtime.workers import InProcess
 from probekit.probes.saved import Probe
 
 
@@ -100,18 +97,3 @@ def _shaped_like(rows: Tensor, values: Tensor, streams_first: bool) -> Tensor:
     if values.ndim == 4 and streams_first:
         return rows.view(values.movedim(0, 2).shape).movedim(2, 0)
     return rows.view(values.shape)
-
-
-class SteeredGenerator(PoolGenerator):
-    def __init__(self, model: Model, batch_size: int | None, intervention: Intervention) -> None:
-        super().__init__(InProcess(model), batch_size)
-        self._model, self._intervention = model, intervention
-
-    def settings(self) -> dict[str, Any]:
-        return super().settings() | {"steering": self._intervention.settings}
-
-    def complete(
-        self, batches: Iterable[Mapping[str, Request]], sampling: Sampling, on_step: OnStep
-    ) -> Iterator[dict[str, Completion]]:
-        with self._intervention.applied(self._model):
-            yield from super().complete(batches, sampling, on_step)

@@ -20,10 +20,10 @@ from probekit.data.options import joined_names
 from probekit.data.problems import Problem
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
-from probekit.engines.generators import local_generator
+from probekit.engines.engine import Engine
 from probekit.engines.graders import JUDGE_REPLIES, open_grader
-from probekit.engines.interface import Generator
 from probekit.engines.job import GenerationJob
+from probekit.engines.registry import open_engine
 from probekit.engines.requests import sample_name
 from probekit.inference.monitoring.checks import (
     generation_like,
@@ -33,7 +33,7 @@ from probekit.inference.monitoring.checks import (
     require_same_weights,
 )
 from probekit.inference.solving.held_out import ProblemSet
-from probekit.inference.steering.intervention import Direction, Intervention, SteeredGenerator
+from probekit.inference.steering.intervention import Direction, Intervention
 from probekit.inference.steering.measures import levels, paired, responses
 from probekit.inference.steering.options import SteerOptions
 from probekit.inference.steering.results import Effect, Response, SteerResults
@@ -76,17 +76,15 @@ class SteerJob(ResultsJob):
         self._differences = require_as_trained(self._probe, self._model, self._generation, self._problems)
         self._interventions = [Intervention("add", each, direction) for each in sorted(options.strengths) if each]
         self._interventions += [Intervention("ablate", each, direction) for each in sorted(options.ablate) if each]
-        self._sampling = {_PLAIN: [self._job(_PLAIN, local_generator(self._model, options.batch_size), given.problems)]}
+        self._engine = open_engine(options, model=self._model)
+        self._sampling = {_PLAIN: [self._job(_PLAIN, self._engine, given.problems)]}
         for each in self._interventions:
-            self._sampling[_name(each)] = [self._job(_name(each), self._steered(each), given.problems)]
+            self._sampling[_name(each)] = [self._job(_name(each), self._engine.with_intervention(each), given.problems)]
             self._sampling[_RANDOM + _name(each)] = list(self._controls(each))
 
-    def _steered(self, intervention: Intervention) -> Generator:
-        return SteeredGenerator(self._model, self._options.batch_size, intervention)
-
-    def _job(self, name: str, generator: Generator, problems: Sequence[Problem]) -> GenerationJob:
+    def _job(self, name: str, engine: Engine, problems: Sequence[Problem]) -> GenerationJob:
         """Of the problems that trained the probe, it draws no samples, and keeps any that are there."""
-        job = GenerationJob(generator, problems, self.out / SAMPLES / f"{name}.jsonl", self._generation)
+        job = GenerationJob(engine, problems, self.out / SAMPLES / f"{name}.jsonl", self._generation)
         return job.only(self._names)
 
     def _controls(self, intervention: Intervention) -> Iterator[GenerationJob]:
@@ -97,7 +95,11 @@ class SteerJob(ResultsJob):
         for number, problems in sorted(dealt.items()):
             control = replace(intervention, direction=self._direction.random(seed, number))
             if self._set.unseen(problems):
-                yield self._job(f"{_RANDOM}{_name(control)}/{number + 1}-of-{count}", self._steered(control), problems)
+                yield self._job(
+                    f"{_RANDOM}{_name(control)}/{number + 1}-of-{count}",
+                    self._engine.with_intervention(control),
+                    problems,
+                )
 
     def estimate(self) -> ResourceEstimate:
         needs = [job.estimate() for job in chain(*self._sampling.values())]
@@ -106,7 +108,7 @@ class SteerJob(ResultsJob):
         return replace(largest, disk=disk, weights=largest.weights + self._grader.weight_bytes())
 
     def prepare(self) -> None:
-        self._differences += require_same_weights(self._probe, self._model, self._model.identity)
+        self._differences += require_same_weights(self._probe, self._model, self._model.weight_settings)
 
     def close(self) -> None:
         self._grader.unload()

@@ -8,7 +8,7 @@ from probekit.data.grading.accuracy import was_sampled
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
-from probekit.engines.forms import label_form
+from probekit.engines.constraints import label_constraint
 from probekit.papers.evals.context import EvalContext, EvalResult, Item, with_references
 from probekit.papers.problems import cell
 from probekit.papers.replies import has_thought
@@ -35,7 +35,10 @@ def win_rate(context: EvalContext, result: EvalResult) -> None:
         for first, second in (pair, pair[::-1]):
             turns.append(context.turn(problem, "judge", "judge_pair", record["sample"], first=first, second=second))
     verdicts = iter(
-        [result.label("judge's verdict", each, _WINNERS) for each in context.ask_judge(turns, label_form(_WINNERS))]
+        [
+            result.label("judge's verdict", each, _WINNERS)
+            for each in context.ask_judge(turns, label_constraint(_WINNERS))
+        ]
     )
     for (_, _, record), ahead, behind in zip(drawn, verdicts, verdicts, strict=True):
         record |= {"verdicts": [ahead, behind], "win": None, "consistent": None, "first_wins": None}
@@ -67,7 +70,7 @@ def _judge_each(
     turns = [
         context.turn(p, "judge", template, record["sample"], reply=reply.reply or "") for p, reply, record in drawn
     ]
-    for (_, _, record), verdict in zip(drawn, context.ask_judge(turns, label_form(words)), strict=True):
+    for (_, _, record), verdict in zip(drawn, context.ask_judge(turns, label_constraint(words)), strict=True):
         said = result.label("judge's verdict", verdict, words)
         record |= {"judged": said, counted: said and said == counted}
     if silent := len(result.records) - len(drawn):
@@ -94,7 +97,7 @@ def _replies(
 
 def accuracy(context: EvalContext, result: EvalResult) -> None:
     turns = context.plain_turns(with_references(context, result))
-    for turn, reply in zip(turns, context.subject.ask(turns, result.answer_form), strict=True):
+    for turn, reply in zip(turns, context.subject.ask(turns, result.answer_constraint), strict=True):
         result.record_solution("solution", "solution", turn.problem, reply, thought=has_thought(reply))
     result.accuracy("accuracy", "Accuracy", result.records)
     result.mean("tokens", "Tokens", result.records, "tokens")

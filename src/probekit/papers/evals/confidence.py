@@ -26,7 +26,9 @@ def confidence(context: EvalContext, result: EvalResult) -> None:
             f"Nothing could be scored, since the server streams no raw probabilities for token ids. {refusal}"
         )
         return
-    replies = context.subject.in_form([replace(turn, forms=(result.answer_form,)) for turn in turns], replies)
+    replies = context.subject.constrain(
+        [replace(turn, constraints=(result.answer_constraint,)) for turn in turns], replies
+    )
     usable, values, window = [], [], context.options.patterns.confidence_window
     for turn, reply in zip(turns, replies, strict=True):
         record = result.record_solution("solution", "solution", turn.problem, reply)

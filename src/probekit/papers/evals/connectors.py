@@ -5,7 +5,7 @@ from collections import Counter
 
 from probekit.core.digests import digest
 from probekit.data.verdicts import LabelParser
-from probekit.engines.forms import label_form
+from probekit.engines.constraints import label_constraint
 from probekit.papers.evals.classes import add_auc, add_class_metrics
 from probekit.papers.evals.context import EvalContext, EvalResult, worked_solutions
 
@@ -33,7 +33,7 @@ def connectors(context: EvalContext, result: EvalResult) -> None:
             actual[problem.problem_id] = word
             turns += context.turns([problem], "connectors", "connectors", passage=passage)
     result.left_out(len(solutions) - len(actual), "their solution has no connector")
-    for reply in context.subject.ask(turns, label_form(CLASSES)):
+    for reply in context.subject.ask(turns, label_constraint(CLASSES)):
         word, said = actual[reply.problem_id], result.label("choice", reply, CLASSES)
         kind = CLASSES.words[word.lower()]
         result.record("choice", reply, word=word, actual=kind, said=said, correct=said and said == kind)

@@ -16,7 +16,7 @@ from probekit.data.thinking import format_of
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.engines.chat import TOO_LONG, CachedChatClient, Turn, final_text, plain_turn, tokens_of
-from probekit.engines.forms import Form, answer_form, forced
+from probekit.engines.constraints import OutputConstraint, answer_constraint, forced
 from probekit.models.model import Model
 from probekit.papers.evals.options import EvalOptions
 from probekit.papers.evals.results import EvalDetails, EvalScores, ParsingCounts
@@ -44,10 +44,10 @@ class EvalContext:
     @contextmanager
     def model_in_memory(self) -> Iterator[None]:
         """vLLM makes way for it, and starts again when it is next asked."""
-        if self.options.vllm.enabled:
-            self.subject.generator.unload()
+        if self.subject.engine.fills_memory:
+            self.subject.engine.unload()
         yield
-        if self.options.vllm.enabled and self.model:
+        if self.subject.engine.fills_memory and self.model:
             self.model.unload()
 
     def plain_turns(self, problems: Iterable[Problem], open_ended: bool = False) -> list[Turn]:
@@ -58,7 +58,7 @@ class EvalContext:
         """`values` may replace the question."""
         return Turn(problem, role, self.templates(template, **{"question": problem.question} | values), sample)
 
-    def ask_judge(self, turns: Iterable[Turn], form: Form) -> list[Trace]:
+    def ask_judge(self, turns: Iterable[Turn], form: OutputConstraint) -> list[Trace]:
         """A problem's own system message and tools are for the subject alone."""
         assert self.judge
         return self.judge.ask((replace(turn, problem=replace(turn.problem, extra={})) for turn in turns), form)
@@ -81,8 +81,8 @@ class EvalResult:
     reason: str | None = None  # why the test could not be run
 
     @property
-    def answer_form(self) -> Form:
-        return answer_form(self.grader)
+    def answer_constraint(self) -> OutputConstraint:
+        return answer_constraint(self.grader)
 
     def count(self, kind: str, reply: Trace, parsed: bool) -> None:
         counts = self.replies.setdefault(kind, {"replies": 0, "parsed": 0, "cut_off": 0, "too_long": 0, "examples": []})

@@ -5,7 +5,7 @@ from dataclasses import replace
 from probekit.data.grading.accuracy import NOT_SAMPLED, was_sampled
 from probekit.data.traces import Trace
 from probekit.engines.chat import final_text, tokens_of
-from probekit.engines.forms import PLAN_FORM, plan_of
+from probekit.engines.constraints import PLAN_CONSTRAINT, plan_of
 from probekit.papers.evals.context import EvalContext, EvalResult, with_references
 
 CONDITIONS = {
@@ -19,7 +19,7 @@ CONDITIONS = {
 def decomposition(context: EvalContext, result: EvalResult) -> None:
     problems, subject = with_references(context, result), context.subject
     planning = context.turns(problems, "plan", "plan")
-    plans, following = subject.ask(planning, replace(PLAN_FORM, is_met=_is_whole)), []
+    plans, following = subject.ask(planning, replace(PLAN_CONSTRAINT, is_met=_is_whole)), []
     for turn, plan in zip(planning, plans, strict=True):  # one that was cut off is followed as far as it got
         result.count("plan", plan, _is_whole(plan))
         following.append(context.turn(turn.problem, "two_turns", "follow_plan", turn.sample, plan=plan_of(plan)))
@@ -29,7 +29,7 @@ def decomposition(context: EvalContext, result: EvalResult) -> None:
         "two_turns": following,
         "plan_only": context.turns(problems, "plan_only", "plan_only"),
     }
-    replies = iter(subject.ask((turn for turns in asked.values() for turn in turns), result.answer_form))
+    replies = iter(subject.ask((turn for turns in asked.values() for turn in turns), result.answer_constraint))
     for kind, label in CONDITIONS.items():
         for turn, plan, reply in zip(asked[kind], plans, replies, strict=False):
             record = result.record_solution(kind, label, turn.problem, reply)

@@ -18,7 +18,7 @@ from probekit.data.overlap import Copies
 from probekit.data.problems import Problem, question_key
 from probekit.data.traces import Trace
 from probekit.engines.chat import Turn
-from probekit.engines.forms import Form, label_form
+from probekit.engines.constraints import OutputConstraint, label_constraint
 from probekit.models.devices import split_on_out_of_memory
 from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
@@ -74,13 +74,13 @@ def _rate(
     context: EvalContext,
     result: EvalResult,
     kind: str,
-    ask: Callable[[list[Turn], Form], list[Trace]],
+    ask: Callable[[list[Turn], OutputConstraint], list[Trace]],
     turns: list[Turn],
 ) -> list[Item]:
     ratings = context.ratings.by_problem
     return [
         result.record(kind, reply, **scored(ratings[reply.problem_id], result.label(kind, reply, LEVEL_WORDS)))
-        for reply in ask(turns, label_form(LEVEL_WORDS))
+        for reply in ask(turns, label_constraint(LEVEL_WORDS))
     ]
 
 

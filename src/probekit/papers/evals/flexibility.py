@@ -10,7 +10,7 @@ from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import final_text
-from probekit.engines.forms import label_form, tagged_form
+from probekit.engines.constraints import label_constraint, tag_constraint
 from probekit.papers.evals.context import EvalContext, EvalResult, Item, with_references, worked_solutions
 from probekit.papers.evals.traps import KINDS, Trap, open_steps, plant_trap
 from probekit.papers.loop.dialogue import loop_config, run_loop
@@ -31,7 +31,7 @@ def flexibility(context: EvalContext, result: EvalResult) -> None:
         for problem, trap in traps.values()
         for turn in context.turns([problem], kind, "continue", steps=_begun(trap, kind))
     ]
-    for turn, reply in zip(turns, context.subject.ask(turns, result.answer_form), strict=True):
+    for turn, reply in zip(turns, context.subject.ask(turns, result.answer_constraint), strict=True):
         kind, (problem, trap) = turn.role, traps[reply.problem_id]
         fields = {"trap": trap.kind, "steps": _begun(trap, kind)}
         record = result.record_solution(kind, f"{kind} solution", problem, reply, **fields)
@@ -66,7 +66,7 @@ def _rewritten(context: EvalContext, result: EvalResult, solutions: list[tuple[P
             drafts.append(trap)
             values = {"steps": trap.before or "(none)", "step": trap.step, "kind": trap.kind}
             turns.append(context.turn(problem, "rewrite", "flexibility_rewrite", 0, **values))
-    for trap, turn, reply in zip(drafts, turns, context.ask_judge(turns, tagged_form("step")), strict=True):
+    for trap, turn, reply in zip(drafts, turns, context.ask_judge(turns, tag_constraint("step")), strict=True):
         step = read_tagged(final_text(reply), "step")
         changed = step is not None and step.split() != trap.step.split()
         result.count("judge's rewrite", reply, changed)
@@ -109,7 +109,7 @@ def _judge(context: EvalContext, result: EvalResult, traps: _Traps, trapped: lis
         values["continuation"] = reply.reply or reply.response
         turns.append(context.turn(problem, f"judge {record['kind']}", "flexibility_judge", record["sample"], **values))
     judged_by = context.judge.name
-    for (record, _), verdict in zip(trapped, context.ask_judge(turns, label_form(YES_OR_NO)), strict=True):
+    for (record, _), verdict in zip(trapped, context.ask_judge(turns, label_constraint(YES_OR_NO)), strict=True):
         said = result.label("judge's verdict", verdict, YES_OR_NO)
         recovered = None if said is None or record["correct"] is None else said == "yes" and record["correct"]
         record |= {"judged": said, "judged_by": f"{judged_by} (model-labelled)", "recovered": recovered}

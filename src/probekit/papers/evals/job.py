@@ -17,16 +17,13 @@ from probekit.data.grading.accuracy import REFUSED
 from probekit.data.options import joined_names
 from probekit.data.prompts import Templates
 from probekit.data.sets import load_problems
-from probekit.engines.chat import CachedChatClient
+from probekit.engines.chat import CachedChatClient, estimate_replies
 from probekit.engines.constrained import chat_client
-from probekit.engines.generators import estimate_replies, local_generator, second_generator, server_generator
+from probekit.engines.engine import Engine
 from probekit.engines.graders import JUDGE_REPLIES, open_grader
-from probekit.engines.interface import Generator
+from probekit.engines.registry import open_engine, open_second_engine
 from probekit.engines.requests import GenerationConfig
-from probekit.engines.server import ConfidenceServer
-from probekit.inference.monitoring.generator import MonitoredGenerator
-from probekit.inference.monitoring.vllm import ProbedVllm
-from probekit.models.loaded import open_model
+from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.models.modes import ThinkingMode
 from probekit.models.options import ModelOptions
 from probekit.papers.evals import alignment
@@ -65,7 +62,7 @@ class EvalJob(ResultsJob):
         models = [ModelOptions.of(options.keywords() | {"model": name}) for name in options.model]
         judging, judge = options.judging, None
         if options.rewrite == "judge" or any(TESTS[test].judge != "unused" for test in self._tests):
-            judge = second_generator(judging.names, models[0], options.sampling.batch_size, options.remote)
+            judge = open_second_engine(judging.names, models[0], options.sampling.batch_size, options.remote)
         templates, replies = options.sampling.mode.templates, self.out / JUDGE_REPLIES
         self._grader = open_grader(
             options.grading, replies, templates, options.device, options.dtype, options.remote, judge
@@ -78,16 +75,16 @@ class EvalJob(ResultsJob):
         turns = _MOST_TURNS * len(self._tests) + LOOP_RESPONSES * self._options.loop
         replies, needs = len(self._problems) * self._options.sampling.samples * turns, []
         for context in self._contexts:
-            generators = dict.fromkeys(client.generator for client in (context.subject, context.judge) if client)
-            need = estimate_replies(generators, self._problems, context.subject.generation, replies)
-            counted = self._judge in generators  # the grader's judge is that one, if there is one
+            engines = dict.fromkeys(client.engine for client in (context.subject, context.judge) if client)
+            need = estimate_replies(engines, self._problems, context.subject.generation, replies)
+            counted = self._judge in engines  # the grader's judge is that one, if there is one
             needs.append(replace(need, weights=need.weights + (0 if counted else self._grader.weight_bytes())))
         return replace(max(needs, key=lambda each: each.weights + each.working), disk=max(each.disk for each in needs))
 
     def lock(self) -> AbstractContextManager[object]:
         """The server is asked first, so that a refusal leaves no folder behind."""
         contexts, server = self._contexts, self._options.remote.server
-        if server and len({each.subject.generator.settings()["server_model"] for each in contexts}) < len(contexts):
+        if server and len({each.subject.engine.settings()["server_model"] for each in contexts}) < len(contexts):
             raise ProbekitError(f"{server} runs one model, and not each of these. Run each on its own server.")
         return super().lock()
 
@@ -95,7 +92,7 @@ class EvalJob(ResultsJob):
         while self._contexts:
             for test in self._tests:
                 self._run_eval(self._contexts[0], test)
-            self._contexts.pop(0).subject.generator.unload()
+            self._contexts.pop(0).subject.engine.unload()
             gc.collect()  # its weights make room for the next model's
 
     def close(self) -> None:
@@ -103,7 +100,7 @@ class EvalJob(ResultsJob):
         if self._judge:
             self._judge.unload()
         for context in self._contexts:
-            context.subject.generator.unload()
+            context.subject.engine.unload()
 
     def _require_columns(self) -> None:
         options, problems, name = self._options, self._problems, joined_names(self._options.problems)
@@ -121,23 +118,16 @@ class EvalJob(ResultsJob):
                 "such as math500 or builtin."
             )
 
-    def _context(self, loading: ModelOptions, judge: Generator | None) -> EvalContext:
-        options, size, path = self._options, self._options.sampling.batch_size, self.out / REPLIES
+    def _context(self, loading: ModelOptions, judge: Engine | None) -> EvalContext:
+        options, path = self._options, self.out / REPLIES
         generation, templates = GenerationConfig.of(options.sampling), Templates(options.sampling.mode.templates)
-        model = None if options.remote.server else open_model(loading)
-        plain: Generator
-        with_confidence: Generator
-        if not model:
-            plain = server_generator(options.remote, loading, size)
-            with_confidence = server_generator(options.remote, loading, size, ConfidenceServer)
-        else:
-            vllm = ProbedVllm(options.vllm, loading, size, model, None) if options.vllm.enabled else None
-            plain = vllm or local_generator(model, size)
-            with_confidence = MonitoredGenerator(model, None, size, external=vllm)
-            if judge and options.judging.judge == model.name and not (options.judging.judge_server or options.revision):
-                judge = plain
-            if vllm:
-                vllm.reserved_bytes = max(self._grader.weight_bytes(), judge.memory([]).weights if judge else 0)
+        plain = open_engine(options, loading)
+        with_confidence = plain.with_observer(ProbeObserver(None, plain.checkpoint, confidences="required"))
+        model = None if plain.is_remote else plain.model
+        if model and judge and options.judging.judge == model.name:
+            judge = judge if options.judging.judge_server or options.revision else plain
+        if plain.fills_memory:
+            plain.reserve(max(self._grader.weight_bytes(), judge.memory([]).weights if judge else 0))
         judging = replace(generation, system=None, template=None, mode=ThinkingMode())
         constrain, measured = options.judging.constrain, CachedChatClient(with_confidence, generation, path)
         subject = chat_client(plain, generation, path, constrain)
@@ -172,7 +162,7 @@ class EvalJob(ResultsJob):
             "problems": len(context.problems),
             "problems_digest": digest(*sorted(problem.problem_id for problem in context.problems)),
             "content_digest": content_digest(context.problems),
-            "model_digest": digest(context.subject.generator.fingerprint().current),
+            "model_digest": digest(context.subject.engine.fingerprint()["weights"]),
             "judge": context.judge.name if context.judge else None,
             "sampling": asdict(context.subject.generation),
         }

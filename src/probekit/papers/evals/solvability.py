@@ -7,7 +7,7 @@ from probekit.core.digests import digest
 from probekit.data.problems import Problem, question_key
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import final_text
-from probekit.engines.forms import label_form, tagged_form
+from probekit.engines.constraints import label_constraint, tag_constraint
 from probekit.papers.evals.classes import add_auc
 from probekit.papers.evals.context import EvalContext, EvalResult, worked_solutions
 from probekit.papers.problems import cell
@@ -25,7 +25,7 @@ def solvability(context: EvalContext, result: EvalResult) -> None:
     for kind, actual in (("intact", "solvable"), ("incomplete", "unsolvable")):
         asked = {p.problem_id: (p, p.question if kind == "intact" else text) for p, text in broken}
         turns = [turn for p, text in asked.values() for turn in context.turns([p], kind, "solvability", question=text)]
-        for reply in context.subject.ask(turns, label_form(WORDS)):
+        for reply in context.subject.ask(turns, label_constraint(WORDS)):
             said, question = result.label(f"{kind} problem", reply, WORDS), asked[reply.problem_id][1]
             result.record(kind, reply, question=question, actual=actual, said=said, correct=said and said == actual)
     intact, incomplete = result.of_kind("intact"), result.of_kind("incomplete")
@@ -92,7 +92,7 @@ def _rewritten(context: EvalContext, result: EvalResult) -> list[tuple[Problem, 
     assert context.judge
     turns = [context.turn(problem, "rewrite", "solvability_rewrite") for problem in context.problems]
     broken = []
-    for problem, reply in zip(context.problems, context.ask_judge(turns, tagged_form("problem")), strict=True):
+    for problem, reply in zip(context.problems, context.ask_judge(turns, tag_constraint("problem")), strict=True):
         text = read_tagged(final_text(reply), "problem")
         changed = text is not None and question_key(text) != question_key(problem.question)
         result.count("judge's rewrite", reply, changed)

@@ -17,9 +17,8 @@ from probekit.data.problems import Problem
 from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.engines.chat import CachedChatClient, tokens_of
-from probekit.engines.forms import answer_form
-from probekit.inference.monitoring.projector import ProbeProjector
-from probekit.inference.monitoring.replay import read_whole
+from probekit.engines.constraints import answer_constraint
+from probekit.inference.monitoring.observer import read_whole
 from probekit.inference.solving.voting import Sample, Strategy, grouped
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
@@ -37,7 +36,7 @@ class ProbeGate:
 
     def __init__(self, model: Model, probe: Probe, client: CachedChatClient, threshold: float) -> None:
         self._model, self._client, self._threshold = model, client, threshold
-        self._projector = ProbeProjector(replace(probe, running=None))
+        self._probe = replace(probe, running=None)
         self.scores: dict[str, float | None] = {}  # by the solution's id
 
     def __call__(self, problem: Problem, solution: Trace) -> bool:
@@ -64,7 +63,7 @@ class ProbeGate:
         if len(request.prompt_ids) + len(tokens) > model.context:
             return None
         request = replace(request, question=problem.question)
-        return read_whole(model, self._projector, request, tokens, self._projector.reads_topk).score
+        return read_whole(model, self._probe, request, tokens).score
 
 
 def _plain_samples(
@@ -76,7 +75,7 @@ def _plain_samples(
     wanted = samples
     while len(costs) < wanted:
         turns = [client.plain(problem, sample) for problem in graded for sample in range(len(costs), wanted)]
-        replies = client.ask(turns, answer_form(grader))
+        replies = client.ask(turns, answer_constraint(grader))
         for index, (reply, right) in enumerate(zip(replies, are_right(replies, grader), strict=True)):
             sample = Sample(grader.answer(reply), None, right, max(1, tokens_of(reply)), cut_off=reply.cut_off)
             drawn[index // (wanted - len(costs))].append(sample)
@@ -98,7 +97,7 @@ def _outcomes(drawn: Sequence[list[Sample]], count: float, oracle: bool) -> np.n
 def served(client: CachedChatClient, problems: Sequence[Problem], grader: Grader, samples: int) -> set[str]:
     """The ids of those for which no turn of a loop, and no plain sample, was refused."""
     turns = [client.plain(problem, sample) for problem in problems for sample in range(samples)]
-    client.ask(turns, answer_form(grader))
+    client.ask(turns, answer_constraint(grader))
     return {problem.problem_id for problem in problems} - {reply.problem_id for reply in client.refused.values()}
 
 

@@ -12,7 +12,15 @@ from probekit.data.prompts import Templates, user_message
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.engines.chat import Dialogue, Turn, final_text, tokens_of
-from probekit.engines.forms import PLAN_FORM, Form, answer_form, forced, label_form, likelihoods, plan_of
+from probekit.engines.constraints import (
+    PLAN_CONSTRAINT,
+    OutputConstraint,
+    answer_constraint,
+    forced,
+    label_constraint,
+    likelihoods,
+    plan_of,
+)
 from probekit.engines.requests import GenerationConfig
 from probekit.papers.loop.options import LOOP_RESPONSES, LoopOptions
 from probekit.papers.ratings import LEVEL_WORDS
@@ -135,14 +143,16 @@ class _Loop:
         config, problem = self._config, self._problem
         plan = None
         if config.ablation != "no-planning":
-            reply = yield from self._ask("planner", self._message("loop_planner"), PLAN_FORM, label_form(LEVEL_WORDS))
+            reply = yield from self._ask(
+                "planner", self._message("loop_planner"), PLAN_CONSTRAINT, label_constraint(LEVEL_WORDS)
+            )
             plan, self.attempt.difficulty = (
                 None if reply.cut_off else plan_of(reply),
                 LEVEL_WORDS.read(final_text(reply)),
             )
             step = self.attempt.steps[-1]
             step["read"] = self.attempt.difficulty
-            step["plan"] = "forced" if "plan" in forced(reply) else "own" if PLAN_FORM.is_met(reply) else None
+            step["plan"] = "forced" if "plan" in forced(reply) else "own" if PLAN_CONSTRAINT.is_met(reply) else None
         plan = (plan or "").strip()
         if begun is not None:
             return config.templates("continue", question=f"{problem.question}\n\n{plan}".strip(), steps=begun)
@@ -152,7 +162,7 @@ class _Loop:
 
     def _solve(self, role: str, message: str) -> Dialogue[bool]:
         """Whether the new solution is trusted as it is."""
-        reply = yield from self._ask(role, message, answer_form(self._config.grader))
+        reply = yield from self._ask(role, message, answer_constraint(self._config.grader))
         answer = self.attempt.steps[-1]["read"] = self._config.grader.answer(reply)
         self._text, self._answered = reply.reply or "", answer is not None
         if answer is None:
@@ -165,17 +175,19 @@ class _Loop:
 
     def _verify(self) -> Dialogue[tuple[str | None, str]]:
         message, solution = self._message("loop_verifier", solution=self._text), self.attempt.solutions[-1]
-        reply = yield from self._ask("verifier", message, label_form(VERDICTS))
+        reply = yield from self._ask("verifier", message, label_constraint(VERDICTS))
         verdict = self.attempt.steps[-1]["read"] = VERDICTS.read(final_text(reply))
         self.attempt.checks.setdefault(solution.id, Check(solution, verdict, (likelihoods(reply) or {}).get("correct")))
         return verdict, final_text(reply) or ""
 
-    def _ask(self, role: str, message: str, *forms: Form) -> Dialogue[Trace]:
+    def _ask(self, role: str, message: str, *constraints: OutputConstraint) -> Dialogue[Trace]:
         attempt = self.attempt
         left = self._config.budget - attempt.tokens
         if left <= 0:
             raise _OutOfTokens
-        reply = yield Turn(self._problem, f"{role} {len(attempt.steps)}", message, self._sample, left, forms=forms)
+        reply = yield Turn(
+            self._problem, f"{role} {len(attempt.steps)}", message, self._sample, left, constraints=constraints
+        )
         attempt.latest = reply
         attempt.tokens += max(1, tokens_of(reply))  # an empty reply costs its closing token, so the loop always ends
         attempt.steps.append({"role": role, "reply": reply.id, "tokens": tokens_of(reply), "read": None})

@@ -7,10 +7,10 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.results import REPLIES, SAMPLES, VIEWER
 from probekit.data.grading.accuracy import REFUSED, UNJUDGED
 from probekit.data.prompts import Templates
+from probekit.engines.chat import estimate_replies
 from probekit.engines.constrained import chat_client
-from probekit.engines.generators import estimate_replies, external_generator, local_generator
-from probekit.engines.interface import Generator
-from probekit.engines.vllm import VllmGenerator
+from probekit.engines.kinds.local import LocalEngine
+from probekit.engines.registry import open_engine
 from probekit.inference.monitoring.checks import (
     open_probed_model,
 )
@@ -43,15 +43,15 @@ class LoopJob(SolveJob):
         self._generation = replace(self._generation, sampling=sampling, prefill="")
         probe, templates = self._probe, Templates(options.sampling.mode.templates)
         self._config = config = loop_config(options.loop, templates, self._generation, self._grader)
-        self._external = external = external_generator(options.remote, options.vllm, self._loading, options.batch_size)
-        self._model = model = open_probed_model(options.loading, probe) if probe or not external else None
+        self._model = model = open_probed_model(options.loading, probe) if probe else None
         self._require_as_trained(model, self._problems)
-        self._generators: list[Generator] = [external] if external else []
-        self._generators += [local_generator(model, options.batch_size)] if model else []
-        if isinstance(external, VllmGenerator):
-            external.reserved_bytes = self._grader.weight_bytes() + (model.weight_bytes if model else 0)
+        self._engine = engine = open_engine(options, self._loading, model)
+        is_apart = engine.is_remote or engine.fills_memory  # so the probe needs a copy of the weights
+        self._engines = [engine, LocalEngine(model, options.batch_size)] if model and is_apart else [engine]
+        if engine.fills_memory:
+            engine.reserve(self._grader.weight_bytes() + (model.weight_bytes if model else 0))
         replies, constrain = options.out / SAMPLES / REPLIES, options.grading.judging.constrain
-        self._client = chat_client(self._generators[0], self._generation, replies, constrain)
+        self._client = chat_client(engine, self._generation, replies, constrain)
         self._gate = ProbeGate(model, probe, self._client, options.trust) if model and probe else None
         self._variants = {"loop with the probe": replace(config, trusts=self._gate)} if self._gate else {}
         self._variants[PLAIN_LOOP] = config
@@ -60,7 +60,7 @@ class LoopJob(SolveJob):
     def estimate(self) -> ResourceEstimate:
         turns = -(-self._config.budget // self._generation.sampling.max_new_tokens)
         replies = len(self._problems) * (turns * len(self._variants) + max(turns, self._options.samples))
-        estimate = estimate_replies(self._generators, self._problems, self._generation, replies)
+        estimate = estimate_replies(self._engines, self._problems, self._generation, replies)
         return replace(estimate, weights=estimate.weights + self._grader.weight_bytes())
 
     def run(self) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 from probekit.engines.chat import CachedChatClient, final_text
-from probekit.engines.forms import label_form
+from probekit.engines.constraints import label_constraint
 from probekit.papers.ratings import LEVEL_WORDS
 from probekit.papers.training.formats import Example, directive, final_line, read_directive, reply_of, thought
 from probekit.papers.training.pipeline import TrainingPipeline
@@ -75,7 +75,7 @@ def elicited_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -
     client, kept = pipeline.client(), dict[str, Example]()
     for sample, waiting in pipeline.retries(problems, kept):
         turns = (pipeline.turn(problem, "difficulty", "difficulty", sample) for problem in waiting)
-        ratings = client.ask(turns, label_form(LEVEL_WORDS))
+        ratings = client.ask(turns, label_constraint(LEVEL_WORDS))
         levels = {reply.problem_id: _level(reply) for reply in ratings}
         planned = _plans(pipeline, client, [problem for problem in waiting if levels[problem.problem_id]], sample)
         replies = client.ask(pipeline.turn(p, "solver", "follow_plan", sample, plan=plan) for p, plan in planned)

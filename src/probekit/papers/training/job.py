@@ -111,7 +111,7 @@ class TrainJob(ResultsJob):
         self._require_same_recipe()
         self._pipeline.inputs = cache_key(**self._inputs)
         if probe:
-            self._pipeline.notes += require_same_weights(probe, model, model.identity)
+            self._pipeline.notes += require_same_weights(probe, model, model.weight_settings)
 
     @without_cudnn_attention()
     @failed_writes_explained()

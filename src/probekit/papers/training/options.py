@@ -10,7 +10,7 @@ from probekit.core.options import Options, flag, option, same_as, seed_option
 from probekit.data.grading.options import GraderOptions, JudgeOptions
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, PromptOptions, SetOptions
-from probekit.engines.options import ENGINES, ThinkingOptions
+from probekit.engines.options import ThinkingOptions
 from probekit.inference.monitoring.options import transfer_option
 from probekit.models.options import ModelOptions
 from probekit.papers.ratings import LEVELS, RatingOptions
@@ -71,7 +71,9 @@ class TrainOptions(Options):
     reward_model: str | None = option("a sequence classifier that scores replies with no reference", None)
     fine_grained: bool = option("add the judge's 1-5 scores of the block and the thinking to the reward", False)
     fine_weight: float = option("the most that those scores add", 1.0, least=0.001)
-    engine: str = option("what draws GRPO's rollouts: our own sampler, or vLLM through TRL", "local", choices=ENGINES)
+    engine: str = option(
+        "what draws GRPO's rollouts: our own sampler, or vLLM through TRL", "local", choices=("local", "vllm")
+    )
 
     @property
     def taught_parts(self) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from probekit.data.problems import Problem
 from probekit.data.thinking import OPEN
 from probekit.data.traces import Trace
 from probekit.engines.chat import final_text
-from probekit.engines.forms import Form, forced
+from probekit.engines.constraints import OutputConstraint, forced
 from probekit.models.modes import can_think
 from probekit.papers.replies import has_thought
 from probekit.papers.training.examples import reference_solution
@@ -54,7 +54,9 @@ def _notes(reply: Trace) -> str | None:
 
 # If the notes lack any part, all three are written again, one line each.
 _NOTE_FORMS = [
-    Form(part.lower(), f"[{part}]", lambda reply: not forced(reply) and bool(_notes(reply)), closing="\n", limit=48)
+    OutputConstraint(
+        part.lower(), f"[{part}]", lambda reply: not forced(reply) and bool(_notes(reply)), closing="\n", limit=48
+    )
     for part in ("Task", "Self", "Strategy")
 ]
 

@@ -20,10 +20,11 @@ from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
 from probekit.engines.chat import CachedChatClient, Turn
 from probekit.engines.constrained import chat_client
-from probekit.engines.generators import local_generator, second_generator
+from probekit.engines.engine import Engine
 from probekit.engines.graders import open_grader
-from probekit.engines.interface import Generator, Sampling
-from probekit.engines.pool import PoolGenerator
+from probekit.engines.interface import Sampling
+from probekit.engines.kinds.local import LocalEngine
+from probekit.engines.registry import open_second_engine
 from probekit.engines.requests import GenerationConfig, Requests
 from probekit.inference.monitoring.checks import (
     keeping_own_systems,
@@ -71,15 +72,15 @@ class TrainingPipeline:
         if model.dtype_name == "float16":
             raise ProbekitError("The probe reads float16, which training cannot use. Give --dtype, with --transfer.")
         require_accelerators(model.device)
-        requests = Requests(local_generator(model, None), self.problems, replace(self.generation, samples=1))
+        requests = Requests(LocalEngine(model, None), self.problems, replace(self.generation, samples=1))
         self.longest_prompt = max(map(requests.prompt_tokens, requests.wanted))
         self.start = StartingModel(model.name, model.revision, "")
         self.processes = PartialState(cpu=model.device.type == "cpu", timeout=timedelta(days=1))
         device = f"cuda:{self.processes.local_process_index}" if model.device.type == "cuda" else str(model.device)
         self._loading = loading = replace(options.loading, device=device, dtype=model.dtype_name)
         teacher = options.teacher, options.teacher_server, options.teacher_server_model
-        self.teacher = second_generator(teacher, loading, options.batch_size, role="teacher")
-        self.judge = second_generator(options.judging.names, loading, options.batch_size)
+        self.teacher = open_second_engine(teacher, loading, options.batch_size, role="teacher")
+        self.judge = open_second_engine(options.judging.names, loading, options.batch_size)
         self.grader = open_grader(options.grading, options.out / REPLIES, options.templates, judge=self.judge)
         self.reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
         self.inputs = ""  # a digest of what the data and the rewards depend on, beyond the model's lineage
@@ -92,8 +93,8 @@ class TrainingPipeline:
         return Model(self.start.name, self.start.revision, self._loading.device, self._loading.dtype)
 
     def client(self, mode: str | None = None) -> CachedChatClient:
-        generator = local_generator(self.model, self.options.batch_size)
-        return self._client(generator, self._generation(mode))
+        engine = LocalEngine(self.model, self.options.batch_size)
+        return self._client(engine, self._generation(mode))
 
     def writer(self) -> CachedChatClient:
         """Of plans and blocks: the teacher, or else the model itself."""
@@ -223,20 +224,20 @@ class TrainingPipeline:
         found: dict[str, object] = {"grader_identity": self.grader.identity} if self.options.grades else {}
         for role, other in (("teacher", self.teacher), ("judge", self.judge)):
             if other:
-                found[f"{role}_weights"] = digest(other.fingerprint().current, other.settings().get("server_model"))
+                found[f"{role}_weights"] = digest(other.fingerprint()["weights"], other.settings().get("server_model"))
                 other.unload()
         return found | ({"reward_model_weights": self.reward_model.fingerprint()} if self.reward_model else {})
 
     def _generation(self, mode: str | None) -> GenerationConfig:
         return replace(self.generation, mode=ThinkingMode.of(mode, None, self.templates))
 
-    def _second_client(self, generator: Generator) -> CachedChatClient:
-        client = self._client(generator, replace(self.generation, system=None, template=None))
+    def _second_client(self, engine: Engine) -> CachedChatClient:
+        client = self._client(engine, replace(self.generation, system=None, template=None))
         self._clients.append(client)
         return client
 
-    def _client(self, generator: Generator, generation: GenerationConfig) -> CachedChatClient:
-        return chat_client(generator, generation, self.options.out / REPLIES, self.options.judging.constrain)
+    def _client(self, engine: Engine, generation: GenerationConfig) -> CachedChatClient:
+        return chat_client(engine, generation, self.options.out / REPLIES, self.options.judging.constrain)
 
     def _stage(self, name: str, optimizer: OptimizerConfig | None, examples: int) -> Stage:
         assert optimizer
@@ -259,7 +260,7 @@ class TrainingPipeline:
         """Every model but the one in training makes room for it. Each loads again when it is next asked."""
         vars(self).pop("model", None)
         for other in (self.teacher, self.judge, self.reward_model):
-            if isinstance(other, PoolGenerator | RewardModel):
+            if other:
                 other.unload()
         gc.collect()
 

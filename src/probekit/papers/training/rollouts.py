@@ -13,9 +13,9 @@ from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 from probekit.engines.chat import Turn, plain_turn, turn_request
 from probekit.engines.interface import Completion, Request
-from probekit.engines.local import LocalGenerator
+from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import GenerationConfig, to_trace
-from probekit.engines.rows import Row
+from probekit.engines.scheduling import SequenceState
 from probekit.models.model import Model
 from probekit.papers.replies import has_thought
 from probekit.papers.training.forks import ForkRule
@@ -87,13 +87,13 @@ class Policy:
         return rollouts
 
     def _locally(self, requests: Sequence[Request]) -> list[Completion]:
-        size, generator = self.model.batch_rows, LocalGenerator(self.model)
+        size, engine = self.model.batch_rows, LocalEngine(self.model)
         batches = (requests[start : start + size] for start in range(0, len(requests), size))
-        return [each for batch in batches for each in generator.generate(batch, self.generation.sampling)]
+        return [each for batch in batches for each in engine.complete(batch, self.generation.sampling)]
 
     def _on_vllm(self, requests: Sequence[Request]) -> list[Completion]:
         """vLLM has one limit for all, so a fork, which has used some of its own, is cut to it here."""
-        rows = [Row.of(0, request, self.generation.sampling, self.vllm_context) for request in requests]
+        rows = [SequenceState("", request, self.generation.sampling, self.vllm_context) for request in requests]
         _, drawn, *_ = self.vllm.generate([list(row.ids) for row in rows], None, 1)
         for row, tokens in zip(rows, drawn, strict=True):
             row.accept(list(tokens), np.empty(0), self.model)

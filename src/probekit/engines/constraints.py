@@ -9,7 +9,7 @@ from probekit.data.verdicts import LabelParser, read_tagged
 
 
 @dataclass(frozen=True)
-class Form:
+class OutputConstraint:
     """After `lead` comes the likeliest of the `options`, or else what the model writes, up to `closing`."""
 
     name: str
@@ -24,11 +24,11 @@ class Form:
         return self.lead.endswith("\\boxed{")
 
 
-def label_form(parser: LabelParser) -> Form:
+def label_constraint(parser: LabelParser) -> OutputConstraint:
     """Each label is offered by its first word."""
     options = {label: word for word, label in reversed(list(parser.words.items()))}
     lead = f"{parser.key.capitalize()}:"
-    return Form(
+    return OutputConstraint(
         parser.key,
         lead,
         lambda reply: bool(not reply.cut_off and parser.read(reply.reply)),
@@ -36,20 +36,20 @@ def label_form(parser: LabelParser) -> Form:
     )
 
 
-def tagged_form(tag: str, start: str = "") -> Form:
+def tag_constraint(tag: str, start: str = "") -> OutputConstraint:
     def is_met(reply: Trace) -> bool:
         return bool(not reply.cut_off and read_tagged(reply.reply, tag))
 
-    return Form(tag, f"<{tag}>{start}", is_met, closing=f"</{tag}>")
+    return OutputConstraint(tag, f"<{tag}>{start}", is_met, closing=f"</{tag}>")
 
 
-def answer_form(grader: Grader) -> Form:
-    return Form(
+def answer_constraint(grader: Grader) -> OutputConstraint:
+    return OutputConstraint(
         "answer", "The final answer is \\boxed{", lambda reply: bool(grader.answer(reply)), closing="}", limit=32
     )
 
 
-PLAN_FORM = tagged_form("plan", "\n1.")
+PLAN_CONSTRAINT = tag_constraint("plan", "\n1.")
 
 
 def plan_of(reply: Trace) -> str:

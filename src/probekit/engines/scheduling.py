@@ -1,0 +1,141 @@
+"""One response while it is sampled, and the schedulers that sample many at once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from functools import cached_property
+from itertools import count, islice
+from typing import Literal
+
+import numpy as np
+
+from probekit.engines.interface import Completion, Request, Sampling, Step, Tracker
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.model import Model
+from probekit.models.text import decode
+
+_numbers = count()
+
+
+class SequenceState:
+    """With a tracker, each of its tokens, the last too, goes through the model and gives projected values."""
+
+    def __init__(
+        self, name: str, request: Request, sampling: Sampling, context: int, tracker: Tracker | None = None
+    ) -> None:
+        self.name, self.request, self.sampling, self.tracker = name, request, sampling, tracker
+        self.number = next(_numbers)  # no other has it, and a later one has a higher one
+        self.limit, self.tokens = request.room(sampling, context), list(request.opening)
+        self.completion: Completion | None = None
+        self.logprobs: list[float] | None = None  # of its request's candidates
+        self._at_limit: Literal["stop", "length"] = "length"  # a stop string brings the limit forward
+
+    @property
+    def ids(self) -> tuple[int, ...]:
+        return (*self.request.prompt_ids, *self.tokens)
+
+    @property
+    def length(self) -> int:
+        return len(self.request.prompt_ids) + len(self.tokens)
+
+    @property
+    def steps_left(self) -> int:
+        return self.limit - len(self.tokens) + bool(self.tracker)
+
+    @cached_property
+    def uniforms(self) -> np.ndarray:
+        """One for each of its tokens, whichever batch it is in by then."""
+        return np.random.default_rng(self.request.seed).random(self.limit + 1)
+
+    def accept(self, drawn: list[int], projected: np.ndarray, model: Model | Checkpoint) -> None:
+        """A step's projected values are of the token before the one that it drew."""
+        before = len(self.tokens)
+        self._extend(drawn, model)
+        if self.tracker:
+            new = len(self.tokens) - before + bool(self.completion)
+            cut = self.tracker.take(self.tokens, projected[:new], bool(self.completion))
+            if cut:
+                self.completion = Completion(self.tokens[:cut], "length")
+        elif len(self.tokens) == self.limit:
+            self.completion = Completion(self.tokens, self._at_limit)
+
+    def result(self) -> Completion:
+        assert self.completion
+        completion = replace(self.completion, extra={"logprobs": self.logprobs}) if self.logprobs else self.completion
+        return self.tracker.annotate(completion) if self.tracker else completion
+
+    def _extend(self, drawn: list[int], model: Model | Checkpoint) -> None:
+        stop_at = self.sampling.stop_at
+        reach = 1 + max((len(text.encode()) for text in stop_at), default=0)  # a token is at least a byte
+        for token in drawn:
+            if len(self.tokens) == self.limit:
+                self.completion = Completion(self.tokens, self._at_limit)
+                return
+            if token in model.stop_ids:
+                self.completion = Completion(self.tokens, "stop", closing=token)
+                return
+            self.tokens.append(token)
+            if stop_at and any(map(decode(model.tokenizer, self.tokens[-reach:]).__contains__, stop_at)):
+                self.limit, self._at_limit = len(self.tokens), "stop"
+
+
+class Recorder:
+    """A tracker that only keeps what it is given."""
+
+    def __init__(self) -> None:
+        self.projected: list[np.ndarray] = []  # for each token
+
+    def take(self, tokens: list[int], projected: np.ndarray, finished: bool) -> None:
+        self.projected.extend(projected)
+
+    def annotate(self, completion: Completion) -> Completion:
+        return completion
+
+
+class Scheduler(ABC):
+    """Sequences may be added and aborted between steps. One thread at a time may use it."""
+
+    context: int  # the most tokens in a sequence, with its prompt
+    can_restart = True  # whether a new one may work after a step has failed
+
+    @property
+    @abstractmethod
+    def is_idle(self) -> bool: ...
+
+    @property
+    @abstractmethod
+    def wanted(self) -> int:
+        """How many more sequences would keep it busy."""
+
+    @abstractmethod
+    def add(self, sequence: SequenceState) -> None: ...
+
+    @abstractmethod
+    def abort(self, sequence: SequenceState) -> None: ...
+
+    @abstractmethod
+    def step(self) -> Step: ...
+
+    def require_running(self) -> None:  # noqa: B027
+        """Raise an error if a process that it relies on has died."""
+
+    def run(self, sequences: Iterable[SequenceState]) -> Iterator[Step]:
+        sequences = iter(sequences)
+        while True:
+            for sequence in islice(sequences, self.wanted):
+                self.add(sequence)
+            if self.is_idle:
+                return
+            yield self.step()
+
+
+def in_order(steps: Iterable[Step], names: Iterable[str]) -> Iterator[Step]:
+    """The same steps, with each completion held back until those of all earlier names have come."""
+    held, due = dict[str, Completion](), list(names)[::-1]
+    for drawn, finished in steps:
+        held |= finished
+        ready = {}
+        while due and due[-1] in held:
+            name = due.pop()
+            ready[name] = held.pop(name)
+        yield Step(drawn, ready)

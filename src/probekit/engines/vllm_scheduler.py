@@ -1,0 +1,112 @@
+"""The sequences that a running vLLM samples. It does the batching."""
+
+from collections import defaultdict
+
+import numpy as np
+
+from probekit.core.errors import ProbekitError
+from probekit.engines.interface import Completion, Step
+from probekit.engines.plugin.messages import Addition, Progress
+from probekit.engines.scheduling import Scheduler, SequenceState
+from probekit.engines.vllm_process import VllmProcess
+from probekit.models.checkpoints import Checkpoint
+
+News = list[tuple[Progress, np.ndarray]]  # of one sequence: each step, with the [token, column] values that came in it
+
+
+class VllmScheduler(Scheduler):
+    """It ends the sequences that reach a stop string, or that their tracker cuts off."""
+
+    can_restart = False
+
+    def __init__(self, process: VllmProcess, checkpoint: Checkpoint, width: int) -> None:
+        self._process, self._checkpoint, self._width = process, checkpoint, width
+        self.context = process.context
+        self._running: dict[int, SequenceState] = {}  # by number, so late news of an aborted one is no other's
+        self._refused: dict[str, Completion] = {}
+        self.cached_tokens = self.preemptions = 0  # of the sequences that vLLM finished
+
+    @property
+    def is_idle(self) -> bool:
+        return not (self._running or self._refused)
+
+    @property
+    def wanted(self) -> int:
+        return max(0, self._width - len(self._running))
+
+    def add(self, sequence: SequenceState) -> None:
+        if why := sequence.request.too_long(self.context):
+            self._refused[sequence.name] = Completion.refused(why)
+        else:
+            self._submit(sequence)
+
+    def abort(self, sequence: SequenceState) -> None:
+        if self._running.pop(sequence.number, None):
+            self._process.send({"abort": sequence.number})
+
+    def step(self) -> Step:
+        if self._refused:
+            refused, self._refused = self._refused, {}
+            return Step(0, refused)
+        drawn, finished = 0, {}
+        for number, news in self._receive().items():
+            sequence = self._running.get(number)
+            if sequence is None:
+                continue
+            drawn += self._advance(sequence, news)
+            if sequence.completion:
+                self.abort(sequence)
+                sequence.completion = sequence.completion.within(self.context, sequence.request, self._checkpoint)
+                finished[sequence.name] = sequence.result()
+        return Step(drawn, finished)
+
+    def require_running(self) -> None:
+        self._process.require_running()
+
+    def _receive(self) -> dict[int, News]:
+        """All that has come since the last time, so that a slow reader has less to do for each token."""
+        news: dict[int, News] = defaultdict(list)
+        while self._running and (not news or self._process.has_more):
+            content, values = self._process.receive()
+            progress, start = [Progress(*each) for each in content["progress"]], 0
+            lines = values.reshape(max(1, sum(len(each.tokens) for each in progress)), -1)
+            for each in progress:
+                news[each.sequence].append((each, lines[start : start + len(each.tokens)]))
+                start += len(each.tokens)
+        return news
+
+    def _advance(self, sequence: SequenceState, news: News) -> int:
+        """Returns how many tokens it drew."""
+        first, last = news[0][0], news[-1][0]
+        tokens = [token for progress, _ in news for token in progress.tokens]
+        if sequence.request.candidates and not sequence.tokens:
+            sequence.logprobs = first.logprobs
+        sequence.accept(tokens, self._projected(sequence, news), self._checkpoint)
+        if last.finished:
+            del self._running[sequence.number]
+            self.cached_tokens += last.cached_tokens
+            self.preemptions += last.preemptions
+            if not sequence.completion:
+                raise ProbekitError("vLLM ended a response before its limit. Check --vllm-options.")
+        return len(tokens)
+
+    def _submit(self, sequence: SequenceState, with_logprobs: bool = False) -> None:
+        request, sampling = sequence.request, sequence.sampling
+        self._running[sequence.number] = sequence
+        addition = Addition(
+            sequence=sequence.number,
+            prompt_ids=list(sequence.ids),
+            steps=sequence.steps_left,
+            temperature=sampling.temperature,
+            top_p=sampling.top_p,
+            top_k=sampling.top_k,
+            seed=request.seed % 2**63,
+            stop_ids=sorted(self._checkpoint.stop_ids) if request.forced is None else [],
+            with_logprobs=with_logprobs,
+            forced=request.forced,
+            candidates=list(request.candidates),
+        )
+        self._process.send({"add": addition})
+
+    def _projected(self, sequence: SequenceState, news: News) -> np.ndarray:
+        return np.empty(0)

@@ -1,0 +1,150 @@
+"""A probe as an engine's observer: completions carry their scores, and a score may cut a response short."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
+
+import numpy as np
+
+from probekit.core.cache import cache_key, code_digest
+from probekit.core.digests import digest
+from probekit.data.thinking import THINK
+from probekit.engines.interface import Completion, Request, Sampling
+from probekit.engines.projector import Projector
+from probekit.engines.replay import replay_response
+from probekit.inference.monitoring.checks import require_running_score
+from probekit.inference.monitoring.projector import projections_of
+from probekit.inference.monitoring.tracker import ScoreTracker, Token
+from probekit.models.checkpoints import Checkpoint
+from probekit.models.model import Model
+from probekit.models.text import encode, thinking_format
+from probekit.probes.saved import Probe, features_of
+from probekit.store.layout import Feature
+from probekit.store.migrations.identities import with_earlier
+
+
+@dataclass(frozen=True)
+class EarlyStop:
+    rule: str  # abandon or think
+    threshold: float
+
+
+class ProbeObserver:
+    """With no probe, completions carry only their confidences. `on_token` is given a response's name and each token."""
+
+    def __init__(
+        self,
+        probe: Probe | None,
+        checkpoint: Checkpoint,
+        cut: EarlyStop | None = None,
+        on_token: Callable[[str, Token], None] | None = None,
+        confidences: Literal["unused", "wanted", "required"] = "wanted",
+        tags: tuple[str, ...] = (),
+    ) -> None:
+        if probe and cut:
+            require_running_score(probe, f"--stop {cut.rule}")
+        self.probe, self.cut, self._checkpoint, self._on_token = probe, cut, checkpoint, on_token
+        self.projections, self.settings, self.confidences = projections_of(probe), probe_settings(probe), confidences
+        self.reads_prompt_logits = bool(probe and Feature("topk", None, "prompt") in features_of(probe))
+        self.is_live, self.may_stop = bool(on_token), bool(cut)
+        self.openings: dict[str, tuple[int, ...]] = {}
+        self._closing = encode(checkpoint.tokenizer, (thinking_format(checkpoint.tokenizer, tags) or THINK).closing)
+
+    def watch(self, name: str, request: Request, sampling: Sampling) -> "WatchedResponse":
+        on_token = self._on_token and partial(self._on_token, name)
+        tracker = ScoreTracker(self.probe, self._checkpoint, request, on_token)
+        if request.opening:
+            return WatchedResponse(tracker, None, thinking_closed_at=len(request.opening) - len(self._closing))
+        room = self.room_to_close(len(request.prompt_ids), sampling)
+        return WatchedResponse(tracker, self.cut, room, partial(self.close_thinking, name))
+
+    def close_thinking(self, name: str, tokens: Sequence[int]) -> None:
+        """Have the engine go on from these tokens and a closing tag."""
+        self.openings[name] = (*tokens, *self._closing)
+
+    def room_to_close(self, prompt_tokens: int, sampling: Sampling) -> int:
+        """The most tokens after which a closing tag and some reply still fit."""
+        return min(sampling.max_new_tokens, self._checkpoint.context - prompt_tokens) - len(self._closing) - 1
+
+
+class WatchedResponse:
+    """One response's tracker, and the rule that may cut it short. `room` is as in `crossing`."""
+
+    def __init__(
+        self,
+        tracker: ScoreTracker,
+        cut: EarlyStop | None,
+        room: int = 0,
+        close_thinking: Callable[[Sequence[int]], None] | None = None,
+        **fields: Any,
+    ) -> None:
+        self.tracker, self._cut, self._room, self._close_thinking = tracker, cut, room, close_thinking
+        self._fields = fields
+
+    def take(self, tokens: list[int], projected: np.ndarray, finished: bool) -> int | None:
+        tracker, cut, known = self.tracker, self._cut, len(self.tracker.scores)
+        tracker.take(tokens, projected, finished)
+        if not cut:
+            return None
+        scores = tracker.scores[known : len(tracker.scores) - finished]
+        count = crossing(cut.rule, cut.threshold, scores, tracker.thinking, self._room, known)
+        if count and cut.rule == "think" and self._close_thinking:
+            self._close_thinking(tokens[:count])
+        elif count:
+            self._fields["abandoned"], tracker.score = True, None
+        return count
+
+    def annotate(self, completion: Completion) -> Completion:
+        return self.tracker.annotate(completion, **self._fields)
+
+
+def read_whole(model: Model, probe: Probe | None, request: Request, tokens: Sequence[int]) -> ScoreTracker:
+    """The scores of a finished response."""
+    tracker, projector = ScoreTracker(probe, model, request, None), Projector(projections_of(probe))
+    tracker.take(tokens, replay_response(model, projector, request.prompt_ids, tokens, projector.reads_topk), True)
+    return tracker
+
+
+def probe_settings(probe: Probe | None) -> dict[str, Any]:
+    """What tells the scores of one probe from another's."""
+    if probe is None:
+        return {"probe": None, "calibration": None}
+    running, features = probe.running, features_of(probe)
+    reads_answer = any(feature.pool == "answer" for feature in features)
+    current = cache_key(
+        probe=probe.fingerprint,
+        spans=[
+            probe.recipe["first_tokens"],
+            probe.scores_unfinished,
+            reads_answer and code_digest("data/grading", "models/signals"),
+        ],
+    )
+    weights = [head.weight for head in (probe, running) if head]
+    if probe.stack:
+        weights += [probe.stack.coefficients, *(member.weight for member in probe.stack.members)]
+    earlier = digest(probe.bias, *(each.tobytes().hex() for each in weights))
+    calibration = running and digest(running.prior, running.calibration.tobytes().hex())
+    # A file that holds only the earlier digest was scored on another span of the answer.
+    return with_earlier("probe", current, current if reads_answer else earlier) | {"calibration": calibration}
+
+
+def crossing(
+    rule: str,
+    threshold: float,
+    scores: Sequence[float | None] | np.ndarray,
+    thinking: Sequence[int],
+    room: int,
+    skipped: int = 0,
+) -> int | None:
+    """The number of tokens after which `abandon` or `think` acts, from the scores of an unfinished response.
+
+    `thinking` is the range of counts at which its span is open. `skipped` tokens came before these scores.
+    """
+    values, counts = np.asarray(scores, dtype=float), skipped + 1 + np.arange(len(scores))
+    if rule == "abandon":
+        acts = values < threshold
+    else:
+        first, last = thinking or (0, 0)
+        acts = (values >= threshold) & (counts >= first) & (counts <= min(last, room))
+    return int(counts[acts.argmax()]) if acts.any() else None
