@@ -93,7 +93,9 @@ def test_every_notebook_runs_and_keeps_its_real_outputs(home):
     """In one kernel, emptied between them, since imports take longer than the work."""
     embed = "lambda points, _: dict.fromkeys(['t-SNE', 'UMAP'], points[:, :2])"  # as `no_umap`
     cells = [
-        nbformat.v4.new_code_cell(f"import probekit.reports.pages.probe\nprobekit.reports.pages.probe.embed = {embed}")
+        nbformat.v4.new_code_cell(
+            f"import probekit.reports.study.geometry\nprobekit.reports.study.geometry.embed = {embed}"
+        )
     ]
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
         own = [cell for cell in nbformat.read(path, 4).cells if cell.cell_type == "code"]

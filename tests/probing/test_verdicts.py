@@ -15,7 +15,6 @@ from probekit.probes.outputs import read_predictions
 from probekit.probes.targets.results import as_metrics
 from probekit.probes.targets.verdict import target_verdict
 from probekit.probes.verdict import verdict_of
-from probekit.reports.verdicts import sentences
 
 heavy = pytest.mark.heavy
 
@@ -151,20 +150,8 @@ def test_a_mistake_in_your_scores_is_named(tmp_path, options, message):
 
 def test_a_clear_loss_to_any_baseline_is_a_no_and_is_named():
     gaps = {"text": Interval(-0.1, [-0.25, 0.05]), "logprob": Interval(-0.05, [-0.08, -0.02])}
-    verdict = verdict_of(own := Interval(0.7, [0.6, 0.8]), gaps, 100)
+    verdict = verdict_of(Interval(0.7, [0.6, 0.8]), gaps, 100)
     assert (verdict["outcome"], verdict["best_baseline"]) == ("worse", "text")
-
-    def row(prefix, interval):
-        return {
-            f"{kind}{key}": value
-            for kind in ("", "within_problem_")
-            for key, value in ((prefix, interval.value), (f"{prefix}_ci", interval.ci), ("reason", None))
-        }
-
-    baselines = {name: row("auc", Interval(0.7 - gap.value)) | row("difference", gap) for name, gap in gaps.items()}
-    assessment = row("auc", own) | {"baselines": baselines, "verdict": verdict, "within_problem_verdict": verdict}
-    _, answer, why = next(sentences(assessment))
-    assert answer == "No" and "clearly loses to mean log-probability, by -0.05 [-0.08, -0.02]" in why
 
 
 def test_a_narrow_loss_to_one_of_many_baselines_is_not_a_no():

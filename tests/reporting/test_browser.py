@@ -120,7 +120,7 @@ def test_a_better_a_worse_and_an_inverted_verdict(visit, tmp_path):
     probekit.probe(plant(tmp_path / "s.zarr", signal=3, **options), test=test, out=tmp_path / "out")
     page = visit(tmp_path / "out")
     expect(page.locator("h1")).to_have_text(
-        "The stacked probe beats every measured baseline on held-out problems, but loses to one on negated"
+        re.compile("The stacked probe beats every measured baseline on held-out problems; it loses to .+ on negated")
     )
     expect(page.locator(".finding")).to_contain_text(re.compile(r"\(better\).*\(worse\).*inverted on negated", re.S))
     expect(page.locator(".verdict")).to_contain_text(["Pooled AUC: Yes.", "Pooled AUC: No."])

@@ -7,7 +7,8 @@ from support.drawing import finding_of
 
 from probekit.core.results import read_results
 from probekit.core.stats.intervals import Interval, stored
-from probekit.reports.verdicts import relabelled
+from probekit.reports.study.metrics import relabelled
+from probekit.reports.study.verdicts import contests
 
 
 def frozen(name):
@@ -25,7 +26,7 @@ def test_solve_names_the_strategy_that_won_and_never_the_oracle():
     assert finding_of(results).headline.startswith("best-of-n is the most accurate")
     assert finding_of(results).next_step == "use `--strategy best-of-n`."
     last["best-of-n"]["difference_ci"] = [0.01, 0.39]  # clear alone, but not as the best of several
-    assert "may be chance" in finding_of(results).details[0]
+    assert "may be chance" in finding_of(results).details[0] and "not clearly" in finding_of(results).headline
 
 
 @pytest.mark.parametrize(
@@ -72,14 +73,32 @@ def test_your_own_label_renames_the_classes_and_no_set_or_pool():
     assert relabelled(results, text) == "wrong-answers: pool answer has no positive traces"
 
 
-def test_a_probes_headline_owns_up_if_it_wins_only_by_knowing_the_problem():
+def study_with_leads(**leads):
+    """Each baseline's name, with the probe's lead over it: pooled, and within problems."""
     results = frozen("results")
     own = results["evaluations"][0]
-    own["verdict"]["outcome"] = own["within_problem_verdict"]["outcome"] = "better"
-    assert "pooled" not in finding_of(results).headline
-    own["within_problem_verdict"]["outcome"] = "can't tell"
-    assert "within problems, the verdict differs" in finding_of(results).headline
-    assert "beats every" not in finding_of(results).headline
+    own["baselines"] = {
+        name: own["baselines"][name] | stored(difference=pooled, within_problem_difference=within)
+        for name, (pooled, within) in leads.items()
+    }
+    return results
+
+
+def test_a_probes_headline_owns_up_if_it_wins_only_by_knowing_the_problem():
+    clear, unclear = Interval(0.2, [0.1, 0.3]), Interval(0.05, [-0.05, 0.15])
+    headline = finding_of(study_with_leads(text=(clear, clear))).headline
+    assert "beats every" in headline and "pooled" not in headline
+    headline = finding_of(study_with_leads(text=(clear, unclear))).headline
+    assert "within problems, the verdict differs" in headline and "beats every" not in headline
+
+
+def test_a_loss_is_put_down_to_the_baseline_that_clearly_wins():
+    widest, clearest = Interval(-0.1, [-0.25, 0.05]), Interval(-0.05, [-0.08, -0.02])
+    results = study_with_leads(text=(widest, widest), logprob=(clearest, clearest))
+    own = results["evaluations"][0]
+    contest = contests(results, own, own)[0]
+    assert contest.answer == "No"
+    assert "clearly loses to mean log-probability, by -0.05 [-0.08, -0.02]" in contest.in_full()
 
 
 def test_a_comparisons_headline_keeps_a_loss_among_many_gains():

@@ -10,8 +10,7 @@ from support.drawing import NO_UMAP
 from support.planted import plant
 
 import probekit
-from probekit.reports.layer_figures import plot_auc_by_layer
-from probekit.reports.probe_figures import plot_signal_table
+from probekit.reports.study.figures import plot_by_layer, plot_signal_table
 
 pytestmark = pytest.mark.heavy
 FIGURES = {
@@ -71,8 +70,9 @@ def test_each_figure_is_saved_as_png_and_pdf(run):
 def test_figures_show_the_numbers_in_the_results(run):
     results = run[1]
     by_layer = [row["sets"]["in-distribution"]["auc"] for row in results["features"] if row["signal"] == "mlp"]
-    assert list(plot_auc_by_layer(results)[0, 1].lines[0].get_ydata()) == by_layer
-    (ring,) = (line for line in plot_auc_by_layer(results)[0, 1].lines if line.get_label() == "the chosen feature")
+    lines = plot_by_layer(results)[0, 1].lines
+    assert list(lines[0].get_ydata()) == by_layer
+    (ring,) = (line for line in lines if line.get_label() == "the chosen feature")
     assert ring.get_xydata().tolist() == [[2, by_layer[2]]]
     cells = [text.get_text()[:4] for text in plot_signal_table(results)[0, 0].texts]
     assert cells[3:] == [f"{results['signals'][1]['sets']['in-distribution']['auc']:.2f}", "unde", "unde"]

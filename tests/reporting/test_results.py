@@ -9,8 +9,13 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
+from probekit.core.job import ResultsJob, execute
 from probekit.core.results import read_results
+from probekit.core.stats import intervals
 from probekit.probes.analysis.comparison import compare_runs
+from probekit.reports import registry
+from probekit.reports.page import Finding, Page, measurement
+from probekit.reports.style import panels
 from probekit.reports.summary import Results
 
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -99,3 +104,33 @@ def test_an_empty_table_has_its_columns_and_an_unknown_one_is_refused():
     assert results.to_pandas().to_dict("list") == {"metric": [], "value": [], "low": [], "high": []}
     with pytest.raises(ProbekitError, match=r"no table 'log'\. They have: strategies, rules"):
         results.to_pandas("log")
+
+
+class CoinPage(Page):
+    def finding(self):
+        return Finding("The coin is fair", ["<b> tossed it."], "toss it again.")
+
+    def tables(self):
+        return {"tosses": [measurement(self.results, coin="<b>")]}
+
+    def figures(self):
+        return {"heads": lambda: panels(1, 1, 1, 1)}
+
+
+def test_a_new_kind_is_one_class_and_one_registration(tmp_path, monkeypatch):
+    class CoinJob(ResultsJob):
+        name = kind = "coin"
+
+        def run(self):
+            self.save(intervals.stored(heads=intervals.Interval(0.5, [0.4, 0.6])))
+
+    results = Results(execute(CoinJob(tmp_path)), tmp_path)
+    with pytest.raises(ProbekitError, match="results of the kind 'coin'"):
+        probekit.report(results)
+    monkeypatch.setattr(registry, "_PAGES", {})
+    registry.register_page("coin", f"{__name__}:CoinPage")
+    assert numbers(results.to_pandas(), coin="<b>", metric="heads") == [0.5, 0.4, 0.6]
+    assert results.summary().startswith("The coin is fair.") and "0.50 [0.40, 0.60]" in results.summary()
+    page = probekit.report(results).read_text()
+    assert "<h1>The coin is fair" in page and "[0.40, 0.60]" in page and "<img" in page and "<b>" not in page
+    assert len(probekit.plot(results, "heads")) == 1

@@ -2,7 +2,7 @@
 
 from probekit.reports.registry import page_of
 
-NO_UMAP = "probekit.reports.pages.probe.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
+NO_UMAP = "probekit.reports.study.geometry.embed", lambda points, _: dict.fromkeys(["t-SNE", "UMAP"], points[:, :2])
 
 
 def finding_of(results):

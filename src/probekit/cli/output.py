@@ -37,7 +37,7 @@ def _token(token: dict[str, Any], coloured: bool, in_line: bool) -> str:
     line, newline, rest = printable(token["text"]).partition("\n")
     scores = f"  [{_scores(token, token['confidence'])}]" if newline and (line or in_line) else ""
     if coloured:
-        share = 0.5 if token["score"] is None else token["score"]
+        share = 0.5 if token["score"] is None or _target(token) else token["score"]
         colour = ";".join(str(round(low + share * (high - low))) for low, high in ((230, 40), (110, 150), (0, 255)))
         unsure = ";4" if token["confidence"] is not None and token["confidence"] < _UNSURE else ""
         line, rest = (text and f"\x1b[38;2;{colour}{unsure}m{text}\x1b[0m" for text in (line, rest))
@@ -52,9 +52,21 @@ def _ending(trace: dict[str, Any]) -> str:
     return f"\n== {scores}, {len(trace['confidences'])} tokens{cut_off}\n"
 
 
+def _target(event: dict[str, Any]) -> str | None:
+    """None for two classes, where the score is a probability."""
+    return event.get("probe_label", {}).get("kind")
+
+
 def _scores(event: dict[str, Any], confidence: float | None) -> str:
-    score, positive = event["score"], "positive" if "probe_label" in event else "right"
-    text = "no score" if score is None else f"P({positive}) {score:.2f}"
+    score = event["score"]
+    if isinstance(event.get("scores"), dict):
+        text = ", ".join(f"P({printable(name)}) {chance:.2f}" for name, chance in event["scores"].items())
+    elif score is None:
+        text = "no score"
+    elif _target(event):
+        text = f"predicted {score:.3g}"
+    else:
+        text = f"P({'positive' if 'probe_label' in event else 'right'}) {score:.2f}"
     return text if confidence is None else f"{text}, confidence {confidence:.1f}"
 
 
@@ -91,8 +103,8 @@ def _health_lines(health: StoreHealth) -> list[str]:
             lines.append(f"{health['pending_traces']:,} more traces are not extracted yet.")
     else:
         lines.append(f"{health['store']} is damaged. Run `probekit extract` again to mend it.")
-    if unfinished := health["unfinished_parts"]:
-        lines.append(f"Unfinished, and safe to delete if no job is running: {' '.join(unfinished)}")
+    if health["unfinished_parts"]:
+        lines.append(f"Unfinished, and safe to delete if no job is running: {' '.join(health['unfinished_parts'])}")
     return lines
 
 
@@ -108,7 +120,8 @@ def _diagnosis_lines(found: Diagnosis) -> list[str]:
         lines.append(f"It thinks between {tags[0]} and {tags[1]}.")
     lines.append(f"\nError against its own forward pass, at {found['checked_tokens']} tokens:")
     for check in found["checks"]:
-        if (error := check["error"]) is None:
+        error = check["error"]
+        if error is None:
             lines.append(f"  {check['name']:<10} not in this model")
             continue
         some = check["layers"] is not None and len(check["layers"]) < found["layers"]

@@ -49,9 +49,11 @@ def _columns(name: str, cells: Sequence[object]) -> Iterator[tuple[str, Sequence
         yield f"{name} high", [high for _, high in bounds]
     else:
         yield name, values
-    if any(problems := [cell and cell.problems for cell in measured]):
+    problems = [cell and cell.problems for cell in measured]
+    if any(problems):
         yield f"{name} problems", problems
-    if any(words := [None if isinstance(cell, Measured) or cell in _BLANKS else cell for cell in cells]):
+    words = [None if isinstance(cell, Measured) or cell in _BLANKS else cell for cell in cells]
+    if any(words):
         yield f"{name} note", words
 
 

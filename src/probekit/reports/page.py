@@ -10,6 +10,7 @@ import numpy as np
 from probekit.core.stats.intervals import Interval, intervals_in
 from probekit.reports.wording import Parts, Rows, bracketed
 
+MOST_DETAILS = 8  # of one sort, in a finding
 Stored = TypeVar("Stored", bound=Mapping[str, Any])
 Figures = dict[str, Callable[[], np.ndarray] | None]  # what draws each, by file name; None if there is nothing to draw
 

@@ -4,7 +4,6 @@ import base64
 import hashlib
 import re
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,7 +11,7 @@ import jinja2
 from markupsafe import Markup, escape
 
 from probekit.core.files import write_bytes
-from probekit.reports import downloads, glossary, verdicts, wording
+from probekit.reports import downloads, glossary, wording
 from probekit.reports.page import Page
 
 PAGE_BYTES = 9_900_000
@@ -66,7 +65,6 @@ def write_page(page: Page[Any], widths: Mapping[str, int]) -> Path:
         lstrip_blocks=True,
     )
     environment.filters |= {"base64": _base64, "with_anchors": _with_anchors, "with_code": _with_code}
-    environment.filters["relabelled"] = partial(verdicts.relabelled, results)
     source = (_TEMPLATES / "viewer.js").read_text("utf-8")
     modules = {each.__name__.rpartition(".")[2]: each for each in (downloads, glossary, wording, *page.helpers)}
     template = environment.get_template(page.template.name, globals=modules)
@@ -82,7 +80,8 @@ def write_page(page: Page[Any], widths: Mapping[str, int]) -> Path:
         for path in sorted(
             (folder / f"figures/{name}.{kind}" for name in widths), key=lambda each: each.stat().st_size
         ):
-            if (size := 4 * path.stat().st_size // 3 + _TAG_BYTES) <= room:
+            size = 4 * path.stat().st_size // 3 + _TAG_BYTES
+            if size <= room:
                 encoded: Any = {kind: _base64(path.read_bytes())}
                 images[path.stem], room = images[path.stem]._replace(**encoded), room - size
     write_bytes(folder / "report.html", rendered(images))

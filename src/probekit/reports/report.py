@@ -68,7 +68,8 @@ def plot(results: Mapping[str, Any] | str | PathLike[str], name: str) -> np.ndar
     if folder is None:
         raise ProbekitError("plot takes the results as a command returned them, or their folder.")
     plots = page_of(results if isinstance(results, Mapping) else read_results(folder), folder).figures()
-    if (draw := plots.get(name)) is None:
+    draw = plots.get(name)
+    if draw is None:
         drawable = ", ".join(each for each, draw in plots.items() if draw)
         raise ProbekitError(f"These results have no figure {name!r}. They have: {drawable or 'none'}.")
     with mpl.rc_context(settings()):

@@ -30,18 +30,6 @@ POOLS = {
     "think": (SKY, "P"),
     None: (GREY, "o"),
 }
-STRATEGIES = {
-    "pass@1": ("black", "*"),
-    "majority": (GREY, "o"),
-    "best-of-n": (SKY, "^"),
-    "probe-weighted": (BLUE, "s"),
-    "confidence-weighted": (ORANGE, "v"),
-    "confidence-filtered": (PINK, "D"),
-    "pass@N": ("black", "."),
-    "abandon": (RED, "X"),
-    "settle": (GREEN, "P"),
-    "think": (RED, "h"),
-}
 _LEGEND_INCHES = 1.55  # of one column
 _CJK_FONT = "noto_cjk_sans_otc/NotoSansCJK-Regular.ttc"
 _RC: dict[Any, Any] = {

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from probekit.inference.solving.results import TraceView
-from probekit.probes.analysis.results import Example, Lens, ProbeResults, TargetResults
+from probekit.probes.analysis.results import Example, Lens
 from probekit.reports.wording import Rows, number
 
 _TOKENS, _CHARACTERS = 100_000, 500_000  # on a page
@@ -97,7 +97,7 @@ def _example_title(results: Mapping[str, Any], example: Example) -> str:
     return f"{label:g}, predicted {score:.3g}"
 
 
-def error_panels(results: ProbeResults | TargetResults, examples: Sequence[Example]) -> list[TracePanel]:
+def error_panels(results: Mapping[str, Any], examples: Sequence[Example]) -> list[TracePanel]:
     shown = []
     for place, each in enumerate(examples):
         whole = not each["response"] or each["response"] == each["question"]

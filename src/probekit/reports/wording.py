@@ -12,7 +12,6 @@ Parts = list[str | Table]
 
 
 MORE_PROBLEMS = "run it again on more problems, with a larger `--limit`. Finished work is kept."
-METRIC_NAMES = {"spearman": "Spearman", "r2": "R²", "auc": "AUC", "accuracy": "Accuracy"}
 _SIGNAL_NAMES = {
     "topk": "Top-k probabilities",
     "mlp": "MLP activations",
@@ -55,7 +54,8 @@ def signed(difference: Interval) -> Measured:
 def metric_cell(metric: Metric | None, with_count: bool = True) -> str:
     if metric is None:
         return "-"
-    if (value := metric["value"]) is None:
+    value = metric["value"]
+    if value is None:
         return with_unjudged(bracketed(Interval.read(metric)), metric)
     spec = {"share": ".2f", "difference": "+.2f", "count": ",.0f" if value >= 100 else ".2f"}[metric["unit"]]
     return with_unjudged(bracketed(Interval.read(metric), spec, metric["problems"] if with_count else None), metric)
@@ -66,6 +66,11 @@ def with_unjudged(shown: Measured, figure: Mapping[str, object]) -> Measured:
     if not figure.get("unjudged"):
         return shown
     return Measured(f"{shown}, {figure['unjudged']} unjudged", shown.value, shown.interval, shown.problems)
+
+
+def without_blank_remarks(rows: Rows) -> Rows:
+    """Drops the last column, if it is empty."""
+    return rows if any(row[-1] for row in rows[1:]) else [row[:-1] for row in rows]
 
 
 def listed(names: Sequence[str], most: int = 4) -> str:

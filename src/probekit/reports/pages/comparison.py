@@ -1,55 +1,50 @@
 """The page of `compare`."""
 
-from functools import partial
+from collections import defaultdict
 from itertools import product
 from pathlib import Path
 
-from probekit.core.stats.intervals import Interval
-from probekit.probes.analysis.results import ComparisonResults
-from probekit.reports import layer_figures, probe_tables
-from probekit.reports.page import Figures, Finding, Page, Tables, measurement
-from probekit.reports.verdicts import relabelled
-from probekit.reports.wording import Parts, listed, signed
+import numpy as np
 
-_MOST_DETAILS = 8
-_KINDS = {"pooled": "difference", "within-problem": "within_problem_difference"}
+from probekit.probes.analysis.results import ComparisonResults
+from probekit.reports.layers import LayerCurves, plot_layers
+from probekit.reports.page import MOST_DETAILS, Figures, Finding, Page, Tables, measurement
+from probekit.reports.study.metrics import AUCS, relabelled
+from probekit.reports.style import short
+from probekit.reports.wording import Parts, Rows, bracketed, feature_name, listed, number, signed, without_blank_remarks
 
 
 class ComparisonPage(Page[ComparisonResults]):
     template = Path(__file__).with_name("comparison.html")
-    helpers = (probe_tables,)
+
+    @property
+    def reference(self) -> str:
+        return self.results["runs"][0]["name"]
 
     def finding(self) -> Finding:
-        reference = self.results["runs"][0]["name"]
-        gaps = [
-            (each, kind, Interval.read(each["selected"], key))
-            for each, (kind, key) in product(self.results["comparisons"], _KINDS.items())
-        ]
-        looks = sum(gap.value is not None for *_, gap in gaps)
-        clear, unclear, places = list[str](), list[str](), {1: list[str](), -1: list[str]()}
-        for each, kind, gap in gaps:
-            if gap.value is None:
-                continue
-            sentence = f"{each['run']} minus {reference}, on {each['set']}: {signed(gap)} in {kind} AUC"
-            if sign := gap.sign(among=looks):
-                places[sign].append(f"{each['run']} ({each['set']}, {kind})")
+        pairs = product(self.results["comparisons"], AUCS)
+        gaps = [(each, metric, metric.lead(each["selected"])) for each, metric in pairs]
+        defined = [(each, metric, gap) for each, metric, gap in gaps if gap.value is not None]
+        clear, unclear, places = [], [], defaultdict(list)
+        for each, metric, gap in defined:
+            sentence = f"{each['run']} minus {self.reference}, on {each['set']}: {signed(gap)} in {metric.name}"
+            sign = gap.sign(among=len(defined))
+            if sign:
+                places["better" if sign > 0 else "worse"].append(f"{each['run']} ({each['set']}, {metric.short})")
                 clear.append(f"{sentence}.")
             else:
-                unclear.append(sentence + (f", which among {looks} differences may be chance." if gap.sign() else "."))
-        details = [*clear, *unclear][:_MOST_DETAILS]
+                unclear.append(sentence + (", which among so many may be chance." if gap.sign() else "."))
+        details = [*clear, *unclear][:MOST_DETAILS]
         if clear:
-            claims = [
-                f"{how} in {listed(places[sign], 3)}" for sign, how in ((1, "better"), (-1, "worse")) if places[sign]
-            ]
+            claims = ", but ".join(f"{how} in {listed(where, 3)}" for how, where in sorted(places.items()))
             advice = "see at which layers the runs differ, and check whether their accuracy changed too."
-            return Finding(f"Against {reference}, the probe does {', but '.join(claims)}", details, advice)
+            return Finding(f"Against {self.reference}, the probe does {claims}", details, advice)
         advice = "run both on more of the same problems, and compare them again."
         if any(gap.ci for *_, gap in gaps):
-            return Finding(f"No run's probe clearly differs from that of {reference}", details, advice)
+            return Finding(f"No run's probe clearly differs from that of {self.reference}", details, advice)
         why = relabelled(self.results, f"No difference has an interval: {gaps[0][2].reason}.")
-        return Finding(
-            f"This comparison can't tell whether any probe differs from that of {reference}", [why, *details], advice
-        )
+        headline = f"This comparison can't tell whether any probe differs from that of {self.reference}"
+        return Finding(headline, [why, *details], advice)
 
     def tables(self) -> Tables:
         tables: Tables = {"selected": [], "features": []}
@@ -63,7 +58,38 @@ class ComparisonPage(Page[ComparisonResults]):
         return tables
 
     def figures(self) -> Figures:
-        return {"difference_by_layer": partial(layer_figures.plot_differences, self.results)}
+        return {"difference_by_layer": self._plot_by_layer}
 
     def summary(self) -> Parts:
-        return probe_tables.comparison_summary(self.results)
+        rows: Rows = [["run", "set", "problems", f"pooled AUC minus {self.reference}'s", "within-problem"]]
+        for each in self.results["comparisons"]:
+            gaps = (signed(metric.lead(each["selected"])) for metric in AUCS)
+            rows.append([each["run"], each["set"], each["problems"], *gaps])
+        return [rows]
+
+    def runs_rows(self) -> Rows:
+        runs = ([run["name"], run["model"], feature_name(run["selected"])] for run in self.results["runs"])
+        return [["Run", "Model", "Selected probe"], *runs]
+
+    def selected_rows(self) -> Rows:
+        share = "Share positive" if self.results.get("label") else "Share right, of the traces used"
+        rows: Rows = [["Run", "Set", "Shared problems", "Measure", self.reference, "This run", "Difference", "Remark"]]
+        for each in self.results["comparisons"]:
+            name = each["set"] + (f" against {each['reference_set']}" if each["set"] != each["reference_set"] else "")
+            start, pair = [each["run"], name, each["problems"]], each["selected"]
+            before, after = each["accuracy"]["reference"], each["accuracy"]["other"]
+            rows.append([*start, share, number(before), number(after), number(after - before, "+.2f"), ""])
+            for metric in AUCS:
+                gap, sides = (
+                    metric.lead(pair),
+                    (bracketed(metric.of(pair["reference"])), bracketed(metric.of(pair["other"]))),
+                )
+                rows.append([*start, metric.title, *sides, signed(gap), relabelled(self.results, gap.reason or "")])
+        return without_blank_remarks(rows)
+
+    def _plot_by_layer(self) -> np.ndarray:
+        rows = []
+        for each, metric in product(self.results["comparisons"], AUCS):
+            label = f"{short(each['run'] + ' minus ' + self.reference)}\n{short(each['set'])}\n{metric.title}"
+            rows.append(LayerCurves(label, [(feature, metric.lead(feature)) for feature in each["features"]]))
+        return plot_layers(rows, neutral=0, neutral_name="no difference")

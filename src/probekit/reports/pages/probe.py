@@ -1,199 +1,112 @@
 """The page of `probe` and `run`."""
 
-from collections.abc import Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 from probekit.core.files import read_if_current
 from probekit.core.results import VIEWER
-from probekit.core.stats.intervals import intervals_in
-from probekit.probes.analysis.geometry import embed
-from probekit.probes.analysis.results import ProbeResults, TargetResults
-from probekit.probes.outputs import read_arrays
-from probekit.probes.results import SELF_CONSISTENCY, Verdict
-from probekit.probes.targets.verdict import target_verdict
-from probekit.reports import (
-    cross,
-    layer_figures,
-    probe_figures,
-    probe_tables,
-    target_figures,
-    targets,
-    verdicts,
-    viewer,
-)
+from probekit.reports import viewer
 from probekit.reports.confidence import confidence_figures
-from probekit.reports.cross import cross_inversions
 from probekit.reports.page import Figures, Finding, Measurement, Page, Tables, measurement
-from probekit.reports.verdicts import has_replies
-from probekit.reports.wording import Parts, bracketed, listed, number
-
-_MOST_DETAILS = 8
-_UNCLEAR = "is not shown to beat the baselines"
-
-
-def _deciding(kinds: Sequence[Verdict]) -> Verdict:
-    """Of a set's verdicts by each kind of AUC, the one that speaks least for the probe."""
-    ranks = ["worse", "can't tell", "better", "undefined"]
-    return min(kinds, key=lambda each: (ranks.index(each["outcome"]), not each.get("tied")))
+from probekit.reports.study import figures, metrics, tables, verdicts
+from probekit.reports.study.finding import study_finding
+from probekit.reports.study.geometry import plot_geometry
+from probekit.reports.study.metrics import STACKED, Record
+from probekit.reports.wording import Parts, feature_name
 
 
-def _headline(probe: str, by_set: Mapping[str, Sequence[Verdict]]) -> str:
-    """It beats every baseline on a set only if it does so by each kind of AUC."""
-    unmeasured = any(each["unmeasured"] for kinds in by_set.values() for each in kinds)
-    claims: dict[tuple[str, str], list[str]] = {}
-    for name, kinds in zip(["held-out problems", *list(by_set)[1:]], by_set.values(), strict=True):
-        verdict = _deciding(kinds)
-        outcome, rival = verdict["outcome"], verdicts.baseline_name(verdict["best_baseline"] or "")
-        if outcome == "undefined":
-            continue
-        claim = {"better": f"beats every {'measured ' * unmeasured}baseline", "worse": f"loses to {rival}"}.get(outcome)
-        claim = claim or (f"ties with {rival}" if verdict.get("tied") else _UNCLEAR)
-        differs = {each["outcome"] for each in kinds} - {outcome, "undefined"}
-        which = " (by pooled AUC; within problems, the verdict differs)"
-        if verdict is not kinds[0]:
-            which = " (within problems, the verdict differs from pooled AUC's)"
-        claims.setdefault((claim, which if differs else ""), []).append(name)
-    if set(claims) <= {(_UNCLEAR, "")}:
-        return f"This study can't tell whether the {probe} beats the baselines"
-    return f"The {probe} " + "; it ".join(
-        f"{claim} on {listed(names, 3)}{how}" for (claim, how), names in claims.items()
-    )
+class ProbePage(Page[Record]):
+    """Any section whose key the results lack is left out."""
 
-
-def _next_for_probe(by_set: Mapping[str, Sequence[Verdict]], use: str) -> str:
-    verdict, *others = map(_deciding, by_set.values())
-    own, tests = verdict["outcome"], [each["outcome"] for each in others]
-    if own == "worse" and verdict["best_baseline"] == SELF_CONSISTENCY:
-        return "use self-consistency where you can afford several samples, and see what the probe adds to it."
-    if own == "worse" or verdict.get("tied"):
-        return "use the baseline; or extract other signals and pools, and probe again."
-    if own != "better":
-        return "add problems, and probe again."
-    if not tests:
-        return "test it on another kind of problem, with `--test`."
-    if "worse" in tests:
-        return "read its errors on the test sets, and train on data that is more like them."
-    return use if set(tests) == {"better"} else "add problems to the test sets, before you rely on it there."
-
-
-def _cautions(results: ProbeResults | TargetResults) -> list[str]:
-    return [caution for each in results["evaluations"] for caution in verdicts.cautions(each)]
-
-
-def _probe(results: ProbeResults) -> Finding:
-    by_set, details, kinds = {}, [], verdicts.auc_names(results)
-    for each in results["evaluations"]:
-        name, probe = list(verdicts.probes_of(each).items())[-1]
-        by_set[each["name"]] = probe["verdict"], probe["within_problem_verdict"]
-        parts = [
-            f"{kind[0].lower()}{kind[1:]} {bracketed(own)}, "
-            f"to the best baseline's {number(best.value)} ({verdict['outcome']})"
-            for kind, (verdict, own, best, *_) in zip(kinds, verdicts.against_best(probe), strict=False)
-            if verdict["best_baseline"]
-        ]
-        details.append(f"{each['name']}: {'; '.join(parts) or verdicts.relabelled(results, probe['reason'] or '')}.")
-    use = "put it to work with `probekit solve` or `serve`, or test whether it is causal with `probekit steer`."
-    use = "apply it to new data with `probekit score`." if results.get("label") else use
-    inverted = [*verdicts.inversions(results)[:_MOST_DETAILS], *cross_inversions(results)]
-    details = [*verdicts.label_sentences(results), *details[:_MOST_DETAILS], *_cautions(results), *inverted]
-    return Finding(_headline(name, by_set), details, _next_for_probe(by_set, use))
-
-
-def _target(results: TargetResults) -> Finding:
-    by_set = {each["name"]: [target_verdict(each, results["target"])] for each in results["evaluations"]}
-    sentences = [targets.verdict_sentence(results, each) for each in results["evaluations"][:_MOST_DETAILS]]
-    advice = _next_for_probe(by_set, "read its worst errors, to see what it has learnt.")
-    details = [targets.label_sentence(results), *sentences, *_cautions(results), *cross_inversions(results)]
-    return Finding(_headline("probe", by_set), details, advice)
-
-
-def _probe_plots(folder: Path, results: ProbeResults) -> Figures:
-    arrays, live = read_arrays(folder), results.get("live")
-    unfinished = live["partial"]["sets"] if live and has_replies(results) else []
-    geometry = partial(probe_figures.plot_geometry, results, arrays, embed)
-    return {
-        "baselines": partial(probe_figures.plot_baselines, results),
-        "cross": partial(cross.plot_cross, results) if "cross" in results else None,
-        "learning_curve": partial(probe_figures.plot_learning_curve, results) if "stack" in results else None,
-        "signal_by_set": partial(probe_figures.plot_signal_table, results),
-        "auc_by_layer": partial(layer_figures.plot_auc_by_layer, results),
-        "calibration": partial(probe_figures.plot_calibration, results),
-        "by_tokens_seen": partial(probe_figures.plot_by_tokens, unfinished) if unfinished else None,
-        "geometry_selected": partial(geometry, selected=True),
-        "geometry_by_signal": partial(geometry, selected=False),
-        **confidence_figures(results["confidence"]["sets"]),
-    }
-
-
-def _target_plots(folder: Path, results: TargetResults) -> Figures:
-    return {
-        "baselines": partial(target_figures.plot_baselines, results),
-        "cross": partial(cross.plot_cross, results) if "cross" in results else None,
-        "by_layer": partial(layer_figures.plot_target_by_layer, results),
-        "predictions": None if results["classes"] else partial(target_figures.plot_predictions, results, folder),
-    }
-
-
-class ProbePage(Page[Any]):
     template = Path(__file__).with_name("probe.html")
-    helpers = (cross, probe_tables, targets, verdicts, viewer)
+    helpers = (metrics, tables, verdicts, viewer)
     slow_figures = ("geometry_selected", "geometry_by_signal")
 
     def finding(self) -> Finding:
-        return _probe(self.results)
+        return study_finding(self.results)
 
     def tables(self) -> Tables:
-        tables: Tables = {"evaluations": [], "baselines": [], "features": [], "stacked": [], "cross": []}
-        for each in self.results["evaluations"]:
-            name, stacked = each["name"], each.get("stacked")
-            calibration = ("ece", "brier") if "ece" in each else ()
-            tables["evaluations"].append(measurement(each, *calibration, set=name))
-            tables["baselines"] += [measurement(row, set=name, baseline=key) for key, row in each["baselines"].items()]
-            if stacked:
-                tables["stacked"].append(measurement(stacked, *calibration, set=name, baseline=None))
-                for key, row in stacked["baselines"].items():
-                    leads = {metric: gap for metric, gap in intervals_in(row).items() if metric.endswith("difference")}
-                    tables["stacked"].append(Measurement({"set": name, "baseline": key}, leads))
-        for each in self.results["features"]:
+        results, found = self.results, Tables(evaluations=[], baselines=[], features=[], stacked=[])
+        for each in results["evaluations"]:
+            name, calibration = each["name"], ("ece", "brier") if "calibration" in each else ()
+            found["evaluations"].append(measurement(each, *calibration, set=name))
+            found["baselines"] += [measurement(row, set=name, baseline=key) for key, row in each["baselines"].items()]
+            if "stacked" in each:
+                found["stacked"].append(measurement(each["stacked"], *calibration, set=name, baseline=None))
+                for key, row in each["stacked"]["baselines"].items():
+                    leads = {metric.lead_key: metric.lead(row) for metric in metrics.AUCS}
+                    found["stacked"].append(Measurement({"set": name, "baseline": key}, leads))
+        for each in results["features"]:
             feature = {key: each[key] for key in ("signal", "layer", "pool")}
-            tables["features"] += [measurement(row, set=name, **feature) for name, row in each["sets"].items()]
-        tables["cross"] = [
-            measurement(each, train=each["train"], test=each["test"]) for each in self.results.get("cross", ())
-        ]
-        return tables
+            found["features"] += [measurement(row, set=name, **feature) for name, row in each["sets"].items()]
+        if "target" in results:
+            del found["stacked"]
+        cross = [measurement(each, train=each["train"], test=each["test"]) for each in results.get("cross", ())]
+        return found | {"cross": cross}
 
     def figures(self) -> Figures:
-        return _probe_plots(self.folder, self.results)
+        results, live = self.results, self.results.get("live")
+        plots = {  # each with whether the results have what it shows
+            "baselines": (figures.plot_baselines, True),
+            "cross": (figures.plot_cross, "cross" in results),
+            "learning_curve": (figures.plot_learning_curve, "learning_curve" in results["evaluations"][0]),
+            "signal_by_set": (figures.plot_signal_table, "signals" in results),
+            self.by_layer: (figures.plot_by_layer, True),
+            "calibration": (figures.plot_calibration, "calibration" in results["evaluations"][0]),
+            "predictions": (partial(figures.plot_predictions, folder=self.folder), results.get("target") == "number"),
+            "by_tokens_seen": (
+                figures.plot_by_tokens,
+                live and live["partial"]["sets"] and metrics.has_replies(results),
+            ),
+            "geometry_selected": (partial(plot_geometry, folder=self.folder, selected=True), results.get("geometry")),
+            "geometry_by_signal": (partial(plot_geometry, folder=self.folder, selected=False), results.get("geometry")),
+        }
+        drawn: Figures = {name: partial(plot, results) if known else None for name, (plot, known) in plots.items()}
+        return drawn | confidence_figures(results.get("confidence", {}).get("sets", []))
 
     def summary(self) -> Parts:
-        return verdicts.probe_summary(self.results) + cross.cross_summary(self.results)
+        results, evaluations = self.results, self.results["evaluations"]
+        selected = f"Selected: {feature_name(results['selected'])}"
+        if "target" not in results:
+            selected += f" (by {results['selection']['criterion']} AUC)"
+        parts: Parts = [*verdicts.label_sentences(results), selected]
+        for name in metrics.probes_of(evaluations[0]):
+            parts += ["", verdicts.stack_sentence(results)] if name == STACKED else []
+            parts.append(tables.verdict_rows(results, name))
+        parts += [caution for each in evaluations for caution in verdicts.cautions(each)]
+        leads = tables.leads_rows(results) if "stack" in results else []
+        parts += ["", leads] if leads else []
+        parts += [*self._remarks(), *verdicts.inversions(results)]
+        if "cross" in results:
+            parts += ["", tables.cross_matrix_rows(results), *verdicts.cross_inversions(results)]
+        return parts
+
+    def _remarks(self) -> list[str]:
+        """Why a figure, a verdict or a live score is missing."""
+        results, remarks = self.results, []
+        for each in results["evaluations"]:
+            contest, reason = verdicts.contests(results, each, each)[0], tables.remark(results, each)
+            if contest.outcome == "can't tell" and not (
+                contest.verdict.get("more_problems") or contest.verdict.get("tied")
+            ):
+                reason = reason or contest.verdict["reason"] or ""
+            remarks += [f"{each['name']}: {text}" for text in (reason and f"{reason}.", contest.unmeasured()) if text]
+        if results["selected"]["signal"] == "ig" and results.get("live"):
+            remarks.append(f"This probe cannot run live. live-probe reads {feature_name(results['live']['selected'])}.")
+        return list(map(self.relabelled, remarks))
+
+    def relabelled(self, text: str) -> str:
+        return metrics.relabelled(self.results, text)
+
+    @property
+    def by_layer(self) -> str:
+        """The name of that figure."""
+        return "by_layer" if "target" in self.results else "auc_by_layer"
 
     @cached_property
-    def _viewer(self) -> Any:
+    def stored_viewer(self) -> Record:
         return read_if_current(self.folder / VIEWER, inputs=self.results["inputs"]) or {}
 
     @cached_property
     def traces(self) -> list[viewer.TracePanel]:
-        return viewer.error_panels(self.results, self._viewer.get("examples", []))
-
-    @property
-    def explanation(self) -> object:
-        return self._viewer.get("explanation")
-
-
-class TargetPage(ProbePage):
-    template = Path(__file__).with_name("target.html")
-
-    def finding(self) -> Finding:
-        return _target(self.results)
-
-    def tables(self) -> Tables:
-        return {name: table for name, table in super().tables().items() if name != "stacked"}
-
-    def figures(self) -> Figures:
-        return _target_plots(self.folder, self.results)
-
-    def summary(self) -> Parts:
-        return targets.target_summary(self.results)
+        return viewer.error_panels(self.results, self.stored_viewer.get("examples", []))

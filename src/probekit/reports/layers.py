@@ -1,63 +1,30 @@
-"""A figure by layer, for one run's AUC or for the difference between two runs."""
+"""A metric by layer, with a column for each signal."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import product
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from probekit.core.stats.intervals import Interval
-from probekit.core.stats.results import aucs_of, differences_of
-from probekit.probes.analysis.results import ComparisonResults, ProbeResults, TargetResults
 from probekit.probes.results import StoredFeature
-from probekit.probes.targets.results import CHANCE, METRICS, metric_of
-from probekit.reports.style import GUIDE, POOLS, explain, legend_below, panels, short
-from probekit.reports.verdicts import AUC_NAMES, against_best
-from probekit.reports.wording import METRIC_NAMES, feature_name, signal_name
+from probekit.reports.style import GUIDE, POOLS, explain, legend_below, panels
+from probekit.reports.wording import feature_name, signal_name
 
-_Points = list[tuple[StoredFeature, Interval]]
+_Points = Sequence[tuple[StoredFeature, Interval]]
 
 
-@dataclass(frozen=True)
-class _Row:
+class LayerCurves(NamedTuple):
+    """One row of the figure. It is left out if no value is defined."""
+
     label: str
     points: _Points
     baseline: float | None = None
 
 
-def plot_auc_by_layer(results: ProbeResults) -> np.ndarray:
-    """One row for each set and kind of AUC that is defined, and one column for each signal."""
-    rows = []
-    for each in results["evaluations"]:
-        for kind, best in enumerate(against_best(each)):
-            points: _Points = [(row, aucs_of(row["sets"][each["name"]])[kind]) for row in results["features"]]
-            rows.append(_Row(f"{short(each['name'])}\n{AUC_NAMES[kind]}", points, best.baseline.value))
-    return _plot_rows(rows, 0.5, "chance", results["selected"])
-
-
-def plot_target_by_layer(results: TargetResults) -> np.ndarray:
-    rows, metric = [], METRICS[results["target"]][0]
-    for each in results["evaluations"]:
-        points: _Points = [(row, metric_of(row["sets"][each["name"]], metric)) for row in results["features"]]
-        best = each["baselines"].get(each["verdict"]["best_baseline"] or "")
-        label = f"{short(each['name'])}\n{METRIC_NAMES[metric]}"
-        rows.append(_Row(label, points, metric_of(best, metric).value if best else None))
-    return _plot_rows(rows, CHANCE[results["target"]], "chance", results["selected"])
-
-
-def plot_differences(results: ComparisonResults) -> np.ndarray:
-    reference, rows = results["runs"][0]["name"], []
-    for each, (kind, name) in product(results["comparisons"], enumerate(AUC_NAMES)):
-        label = f"{short(each['run'] + ' minus ' + reference)}\n{short(each['set'])}\n{name}"
-        rows.append(_Row(label, [(row, differences_of(row)[kind]) for row in each["features"]]))
-    return _plot_rows(rows, neutral=0, neutral_name="no difference")
-
-
-def _plot_rows(
-    rows: Sequence[_Row], neutral: float, neutral_name: str, chosen: StoredFeature | None = None
+def plot_layers(
+    rows: Sequence[LayerCurves], neutral: float, neutral_name: str, chosen: StoredFeature | None = None
 ) -> np.ndarray:
     rows = [row for row in rows if any(found.value is not None for _, found in row.points)]
     if not rows:

@@ -1,0 +1,199 @@
+"""The tables that a study shows. In a report's, each row stands by itself, so that it reads as CSV too."""
+
+from collections.abc import Iterator
+from itertools import product
+
+from probekit.core.stats.intervals import Interval
+from probekit.probes.results import COMBINED, SELF_CONSISTENCY
+from probekit.reports.study.metrics import (
+    AUCS,
+    Record,
+    baseline_name,
+    cross_matrix,
+    measured_baselines,
+    metrics_of,
+    probes_of,
+    relabelled,
+    sets_with_roles,
+)
+from probekit.reports.study.verdicts import contests
+from probekit.reports.wording import Rows, bracketed, feature_name, number, signed, without_blank_remarks
+
+_MOST_ROWS = 2000
+_LEFT_OUT = {
+    "cut_off": "cut off",
+    "unlabelled": "unlabelled",
+    "empty": "empty",
+    "in_test_set": "also in a test set",
+    "repeated": "repeated",
+    "not_finite": "NaN or infinite",
+    "unscored": "no score",
+}
+
+
+def _titles(results: Record) -> list[str]:
+    return [metric.title for metric in metrics_of(results)]
+
+
+def _cells(results: Record, record: Record) -> list[str]:
+    return [bracketed(metric.of(record)) for metric in metrics_of(results)]
+
+
+def remark(results: Record, record: Record) -> str:
+    """Why a metric, or its interval, is missing."""
+    reasons = (metric.of(record).reason for metric in metrics_of(results))
+    return relabelled(results, next(filter(None, reasons), ""))
+
+
+def verdict_rows(results: Record, name: str) -> Rows:
+    """Of one kind of probe, for a terminal."""
+    rows: Rows = [
+        ["set", "traces", "metric" if "target" in results else "AUC", name, "best baseline", "beats them all?"]
+    ]
+    for each in results["evaluations"]:
+        probe = probes_of(each)[name]
+        by_metric = {contest.metric: contest for contest in contests(results, each, probe)}
+        first = next(iter(by_metric.values()))
+        start = [each["name"] + " (made otherwise)" * bool(each.get("differences")), each["traces"] - probe["unscored"]]
+        for metric in metrics_of(results):
+            contest = by_metric.get(metric, first)
+            best = (
+                f"{number(metric.of(contest.best).value)} {contest.verdict['best_baseline']}" if contest.best else "-"
+            )
+            answer = contest.in_brief() if metric in by_metric else ""
+            rows.append([*start, metric.short, bracketed(metric.of(probe)), best, answer])
+            start = ["", ""]
+    return rows
+
+
+def baselines_rows(results: Record) -> Rows:
+    metrics, header = metrics_of(results), ["Set", "Predictor"]
+    for metric in metrics:
+        header.append(metric.title)
+        if metric.lead_key:
+            header += [f"{name.capitalize()}'s lead, {metric.short}" for name in probes_of(results["evaluations"][0])]
+    rows: Rows = [[*header, "Remark"]]
+    for each in results["evaluations"]:
+        for name, probe in probes_of(each).items():
+            rows.append([each["name"], name, *_with_leads(results, each, probe), remark(results, probe)])
+        for name in measured_baselines(results):
+            baseline = each["baselines"][name]
+            why = remark(results, baseline) if baseline[metrics[0].key] is None else ""
+            if not why or baseline["reason"] != each["reason"]:
+                rows.append([each["name"], baseline_name(name), *_with_leads(results, each, baseline, name), why])
+    return without_blank_remarks(rows)
+
+
+def _with_leads(results: Record, evaluation: Record, record: Record, baseline: str | None = None) -> Iterator[str]:
+    """Each metric of a probe or a baseline, and then each probe's lead over that baseline."""
+    for metric in metrics_of(results):
+        yield bracketed(metric.of(record))
+        for probe in probes_of(evaluation).values() if metric.lead_key else ():
+            yield signed(metric.lead(probe["baselines"][baseline])) if baseline else ""
+
+
+def _with_answer(lead: Interval) -> tuple[str, str]:
+    return signed(lead), "-" if lead.value is None else {1: "yes", -1: "no", 0: "can't tell"}[lead.sign()]
+
+
+def leads_rows(results: Record) -> Rows:
+    """What activations add to the cheap features, and what the stacked probe adds to self-consistency."""
+    header = ["set", "AUC", "stacked minus combined", "beats it?", "self-consistency", "gain from stacked", "adds?"]
+    rows: Rows = [header]
+    for each, metric in product(results["evaluations"], metrics_of(results)):
+        stacked = each["stacked"]
+        lead, gain = metric.lead(stacked["baselines"][COMBINED]), metric.lead(stacked["with_self_consistency"])
+        alone = number(metric.of(stacked["baselines"][SELF_CONSISTENCY]).value)
+        rows.append([each["name"], metric.short, *_with_answer(lead), alone, *_with_answer(gain)])
+    measured = measured_baselines(results)
+    if SELF_CONSISTENCY in measured:
+        return rows
+    return [row[:4] for row in rows] if COMBINED in measured else []
+
+
+def members_rows(results: Record) -> Rows:
+    members = ([feature_name(each), number(each["coefficient"])] for each in results["stack"]["members"])
+    return [["Feature", "Log-odds for one standard deviation of its probe"], *members]
+
+
+def three_aucs_rows(results: Record) -> Rows:
+    """The selected feature's name stands beside three in-distribution figures, which answer different questions."""
+    selected, held_out = results["selected"], results["evaluations"][0]
+    signal = next(each for each in results["signals"] if each["signal"] == selected["signal"])
+    fixed = next(each for each in results["features"] if feature_name(each) == feature_name(selected))
+    return [
+        ["Shown in", "Each fold chooses", *_titles(results)],
+        ["The verdict", "its signal, layer, pool and penalty", *_cells(results, held_out)],
+        ["Each signal on each set", "its layer, pool and penalty", *_cells(results, signal["sets"][held_out["name"]])],
+        ["By layer", "its penalty alone", *_cells(results, fixed["sets"][held_out["name"]])],
+    ]
+
+
+def signals_rows(results: Record) -> Rows:
+    rows: Rows = [["Signal", "Set", "Traces", *_titles(results), "Remark"]]
+    for signal, (name, role) in product(results["signals"], sets_with_roles(results)):
+        own = signal["sets"][name]
+        rows.append(
+            [feature_name(signal), f"{name} ({role})", own["traces"], *_cells(results, own), remark(results, own)]
+        )
+    return without_blank_remarks(rows)
+
+
+def layers_rows(results: Record) -> Rows:
+    """Empty if it would be too long to read."""
+    rows: Rows = [
+        [feature_name(feature), each["name"], *_cells(results, feature["sets"][each["name"]])]
+        for each, feature in product(results["evaluations"], results["features"])
+    ]
+    return [["Feature", "Set", *_titles(results)], *rows] if len(rows) <= _MOST_ROWS else []
+
+
+def cross_rows(results: Record) -> Rows:
+    rows: Rows = [["Trained on", "Tested on", "Feature", *_titles(results), "Shared problems"]]
+    for each in results["cross"]:
+        feature = feature_name(each["selected"]) if each["selected"] else each["reason"]
+        rows.append([each["train"], each["test"], feature, *_cells(results, each), each["shared_problems"]])
+    return rows
+
+
+def cross_matrix_rows(results: Record) -> Rows:
+    names, matrix = cross_matrix(results)
+    header = [f"{metrics_of(results)[0].title}: trained on", *(f"tested on {name}" for name in names)]
+    return [header, *([name, *map(bracketed, row)] for name, row in zip(names, matrix, strict=True))]
+
+
+def class_rows(results: Record) -> Rows:
+    header = ["Set", "Class", "Traces", "AUC against the rest", *(f'Taken for "{name}"' for name in results["classes"])]
+    return [header] + [
+        [each["name"], own["name"], own["traces"], bracketed(Interval.read(own, "auc")), *own["predicted"]]
+        for each in results["evaluations"]
+        for own in each.get("classes", ())
+    ]
+
+
+def tokens_seen_rows(results: Record) -> Rows:
+    titles = [metric.title for metric in AUCS]
+    rows: Rows = [["Set", "Tokens seen", "Traces", relabelled(results, "Right"), *titles, "ECE", "Brier score"]]
+    for each in results["live"]["partial"]["sets"]:
+        for at in each["by_tokens"]:
+            metrics = [*(bracketed(metric.of(at)) for metric in AUCS), number(at["ece"]), number(at["brier"])]
+            rows.append([each["name"], at["tokens"], at["traces"], at["right"], *metrics])
+    return rows
+
+
+def data_rows(results: Record) -> Rows:
+    """With a column for each cause of leaving traces out that occurs."""
+    first, *tests = results["evaluations"]
+    sets = [first, *results.get("training_sets", ()), *tests]
+    counts = {"traces": "Traces"}
+    if "target" not in results:
+        counts = {"mixed_problems": "With both outcomes", "right": "Right", "wrong": "Wrong"}
+    left_out = [each["excluded"] | {"unscored": each["unscored"]} for each in sets]
+    causes = [cause for cause in _LEFT_OUT if any(own.get(cause) for own in left_out)]
+    titles = [relabelled(results, title) for title in counts.values()]
+    rows: Rows = [["Set", "Problems", *titles, *(f"Left out: {_LEFT_OUT[cause]}" for cause in causes)]]
+    for each, own in zip(sets, left_out, strict=True):
+        rows.append(
+            [each["name"], each["problems"], *(each[key] for key in counts), *(own.get(key, 0) for key in causes)]
+        )
+    return rows
