@@ -99,6 +99,7 @@ def test_a_loss_is_put_down_to_the_baseline_that_clearly_wins():
     contest = contests(results, own, own)[0]
     assert contest.answer == "No"
     assert "clearly loses to mean log-probability, by -0.05 [-0.08, -0.02]" in contest.in_full()
+    assert finding_of(results).headline == "The probe loses to mean log-probability on held-out problems"
 
 
 def test_a_comparisons_headline_keeps_a_loss_among_many_gains():

@@ -44,6 +44,9 @@ def _deciding(by_metric: Sequence[Contest]) -> Contest:
 
 
 def _rival(contest: Contest) -> str:
+    """The one that it loses to, or else ties with. The best baseline's lead need not be a clear one."""
+    if contest.outcome == "worse":
+        return min(contest.losses, key=lambda name: contest.losses[name].value or 0)
     return contest.verdict["best_baseline"] or ""
 
 
