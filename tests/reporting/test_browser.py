@@ -114,6 +114,7 @@ def test_a_page_is_readable_and_keeps_text_as_text(visit, kind, tmp_path):
             assert lows == pytest.approx(shown, abs=0.5 if kind == "steer" else 0.0051)
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_a_better_a_worse_and_an_inverted_verdict(visit, tmp_path):
     options = {"problems": 30, "samples": 4, "topk": False}
     test = plant(tmp_path / "negated.zarr", start=100, signal=-3, **options)
@@ -127,6 +128,7 @@ def test_a_better_a_worse_and_an_inverted_verdict(visit, tmp_path):
     assert {"Pool", "ECE"} < set(page.locator("dt").all_inner_texts())
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_errors_can_be_searched_and_sorted_and_their_scores_reached_by_key_and_touch(visit, tmp_path):
     folder = shutil.copytree(FROZEN / "explained-v1", tmp_path / "study")
     stored = json.loads((folder / "viewer.json").read_text())
@@ -158,6 +160,7 @@ def test_errors_can_be_searched_and_sorted_and_their_scores_reached_by_key_and_t
     assert page.locator("#which-tokens-the-direction-promotes ~ .table").first.locator("tbody tr").count() == 15
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_long_traces_keep_both_ends_and_the_page_stays_small(visit, tmp_path):
     folder = shutil.copytree(FROZEN / "explained-v1", tmp_path / "study")
     stored, values = json.loads((folder / "viewer.json").read_text()), np.random.default_rng(0).random(16_000).tolist()

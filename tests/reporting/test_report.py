@@ -86,6 +86,7 @@ def test_a_tiny_run_without_topk_still_gets_a_report(tmp_path):
     assert "since the topk signal is not stored" in text and "confidence patterns" not in text
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_the_verdict_and_the_page_come_before_the_embeddings_which_can_be_skipped(tmp_path, monkeypatch, capsys):
     store = plant(tmp_path / "s.zarr", problems=12, samples=4, signal=3, topk=False)
     probekit.probe(store, out=tmp_path)
@@ -102,6 +103,7 @@ def test_the_verdict_and_the_page_come_before_the_embeddings_which_can_be_skippe
     assert probekit.report(tmp_path, skip_embeddings=True).read_text() == page
 
 
+@pytest.mark.usefixtures("no_pictures")
 def test_skipping_the_embeddings_keeps_the_files_of_earlier_ones(run, tmp_path):
     folder = shutil.copytree(run[0], tmp_path / "copy")
     probekit.report(folder, skip_embeddings=True)

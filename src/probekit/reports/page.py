@@ -33,7 +33,7 @@ class Measurement(NamedTuple):
 Tables = dict[str, list[Measurement]]  # by name; the first is the default
 
 
-def measurement(record: Mapping[str, Any], /, *estimates: str, **of: object) -> Measurement:
+def measurement(record: Mapping[Any, Any], /, *estimates: str, **of: object) -> Measurement:
     """Every metric that a record stores with an interval, and the named point `estimates`."""
     return Measurement(of, intervals_in(record) | {name: Interval(record[name]) for name in estimates})
 

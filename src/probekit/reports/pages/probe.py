@@ -1,7 +1,10 @@
 """The page of `probe` and `run`."""
 
+from collections.abc import Callable
 from functools import cached_property, partial
 from pathlib import Path
+
+import numpy as np
 
 from probekit.core.files import read_if_current
 from probekit.core.results import VIEWER
@@ -46,7 +49,7 @@ class ProbePage(Page[Record]):
 
     def figures(self) -> Figures:
         results, live = self.results, self.results.get("live")
-        plots = {  # each with whether the results have what it shows
+        plots: dict[str, tuple[Callable[[Record], np.ndarray], object]] = {  # with what each one needs
             "baselines": (figures.plot_baselines, True),
             "cross": (figures.plot_cross, "cross" in results),
             "learning_curve": (figures.plot_learning_curve, "learning_curve" in results["evaluations"][0]),
