@@ -16,6 +16,15 @@ from transformers import AutoTokenizer
 
 import probekit
 from probekit import ProbekitError
+from probekit.core.job import complete
+from probekit.data.problems import Problem
+from probekit.engines.chat import CachedChatClient
+from probekit.engines.interface import Sampling
+from probekit.engines.job import GenerationJob
+from probekit.engines.options import ServerOptions
+from probekit.engines.registry import open_engine
+from probekit.engines.requests import GenerationConfig
+from probekit.models.options import ModelOptions
 
 TOKENIZER = make_tokenizer()
 TEXT = "She has 7 apples."
@@ -269,6 +278,32 @@ def test_the_servers_context_bounds_each_request(server, ask, tmp_path):
         ask(probekit.generate, out=tmp_path / "t.jsonl")
     warnings = [trace["warnings"] for trace in read_jsonl(tmp_path / "t.jsonl")]
     assert warnings == [["the response was cut off by a context of 40 tokens"]] * 4
+
+
+def test_samples_that_a_smaller_context_cut_off_are_not_reused(server, generate, model, tmp_path):
+    def filling(_, body):
+        ids = (IDS * 30)[: body["max_tokens"]]
+        return reply(text=TOKENIZER.decode(ids), token_ids=ids, finish_reason="length")
+
+    def lengths(context):
+        """Of a trace in a folder of results, and of a chat client's reply."""
+        server.listing = {"max_model_len": context}
+        remote = ServerOptions(server=f"http://127.0.0.1:{server.server_port}")
+        engine, problem = open_engine(remote, ModelOptions(model=model)), Problem("p", "Why?", None)
+        generation = GenerationConfig(Sampling(500), 1, 0, None, "{question}")
+        (trace,) = read_jsonl(complete(GenerationJob(engine, [problem], tmp_path / "own.jsonl", generation)))
+        client = CachedChatClient(engine, generation, tmp_path / "replies.jsonl")
+        traces = [trace, client.ask([client.plain(problem)])[0].to_record()]
+        return [len(each["prompt_token_ids"] + each["response_token_ids"]) for each in traces]
+
+    server.answer = filling
+    assert [lengths(context) for context in (40, 40, 60, 60)] == [[40, 40], [40, 40], [60, 60], [60, 60]]
+    assert len(server.seen) == 4
+    server.listing = {"max_model_len": 300}
+    generate(prompt_template="{question}", limit=1, samples=1)
+    server.listing = {"max_model_len": 400}
+    with pytest.raises(ProbekitError, match="cut off by a context of 300 tokens"):
+        generate(prompt_template="{question}", limit=1, samples=1)
 
 
 @pytest.mark.parametrize("text", ["The mean y\u0304 is 7 \u2126.", "\u0301e\u0301"])

@@ -18,7 +18,7 @@ from probekit.data.traces import Trace
 from probekit.engines.constraints import OutputConstraint
 from probekit.engines.engine import Engine
 from probekit.engines.file import Record, TraceFile
-from probekit.engines.interface import Completion, Request, Sampling
+from probekit.engines.interface import Completion, Request, Sampling, cutting_context
 from probekit.engines.requests import (
     GenerationConfig,
     Requests,
@@ -57,6 +57,7 @@ class CachedChatClient:
         self.checkpoint, self.name = engine.checkpoint, engine.checkpoint.name
         self.refused: dict[str, Trace] = {}  # these are not stored, so that the next run tries them again
         self._ended_otherwise: set[str] = set()  # stored replies from before a change of stop tokens or context
+        self._cut_by: dict[str, int] = {}  # stored replies that an engine's context cut off, with its length
 
     def plain(self, problem: Problem, sample: int = 0) -> Turn:
         return plain_turn(self.generation, problem, sample)
@@ -82,8 +83,7 @@ class CachedChatClient:
         if not asked:
             return []
         settings, done = json.dumps(self._settings, sort_keys=True), self._file.done
-        names = [digest(settings, _identity(request)) for _, _, request in asked]
-        names = [digest(name, self._ending) if name in self._ended_otherwise else name for name in names]
+        names = [self._current_name(digest(settings, _identity(request))) for _, _, request in asked]
         new = (pair for pair in zip(names, asked, strict=True) if pair[0] not in done)
         if missing := {name: each for name, each in new if name not in self.refused}:
             self._sample(missing, sampling)
@@ -120,9 +120,19 @@ class CachedChatClient:
         def noted(record: Record, _: str) -> Record:
             if checkpoint_changes(record, self._ending):
                 self._ended_otherwise.add(record["id"])
+            if context := cutting_context(record.get("warnings", ())):
+                self._cut_by[record["id"]] = context
             return record
 
         return TraceFile(self._path, noted)
+
+    def _current_name(self, name: str) -> str:
+        """Another, if the reply that is stored under this one would not end as it did."""
+        if name in self._ended_otherwise:
+            name = digest(name, self._ending)
+        if name in self._cut_by and self._cut_by[name] < self.engine.context_limit():
+            name = digest(name, self.engine.context_limit())
+        return name
 
     def _sample(self, missing: Mapping[str, tuple[Turn, str, Request]], sampling: Sampling) -> None:
         def keep(completions: Mapping[str, Completion]) -> None:

@@ -119,6 +119,10 @@ class Engine(ABC):
         """What a file records of the weights, under `weights`. That is None if they cannot be seen."""
         return self.model.weight_settings if self._has_projections else {"weights": None}
 
+    def context_limit(self) -> int:
+        """The most tokens in a trace, which may be fewer than the model takes. It may have to start to know."""
+        return self.checkpoint.context
+
     def memory(self, lengths: Sequence[int]) -> ResourceEstimate:
         """What sampling traces of up to these lengths takes."""
         if self._has_projections:  # our own copy reads one response at a time

@@ -1,6 +1,7 @@
 """What an engine is asked for, what it gives back, and what may observe or change its work."""
 
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Protocol
@@ -11,6 +12,7 @@ from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 
 CONFIDENCE = 0  # the first column of a token's projected values. Those of each `SignalProjection` follow, in order
+_CUT_BY_CONTEXT = "the response was cut off by a context of {} tokens"
 
 
 @dataclass(frozen=True)
@@ -70,11 +72,17 @@ class Completion:
         filled = len(request.prompt_ids) + len(self.token_ids) >= context
         if not (filled and self.finish_reason == "length" and context < checkpoint.context - 1):
             return self
-        return replace(self, warnings=(*self.warnings, f"the response was cut off by a context of {context} tokens"))
+        return replace(self, warnings=(*self.warnings, _CUT_BY_CONTEXT.format(context)))
 
     @property
     def fields(self) -> dict[str, Any]:
         return {**self.extra, **({"warnings": list(self.warnings)} if self.warnings else {})}
+
+
+def cutting_context(warnings: Iterable[str]) -> int | None:
+    """The context that cut a response off, if `Completion.within` warned of one."""
+    matches = (re.fullmatch(_CUT_BY_CONTEXT.format(r"(\d+)"), warning) for warning in warnings)
+    return next((int(match[1]) for match in matches if match), None)
 
 
 class Step(NamedTuple):

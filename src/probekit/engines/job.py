@@ -21,7 +21,7 @@ from probekit.data.trace_files import require_jsonl
 from probekit.data.traces import Trace
 from probekit.engines.engine import Engine
 from probekit.engines.file import Record, TraceFile
-from probekit.engines.interface import Completion
+from probekit.engines.interface import Completion, cutting_context
 from probekit.engines.options import GenerateOptions
 from probekit.engines.registry import open_engine
 from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests, name_refusals
@@ -55,7 +55,7 @@ class GenerationJob(Job[Path]):
         A file in a folder of results is left as a fresh job would leave it, and any other traces move to a file beside
         it. In a file that the user named, every trace keeps its place, so one that is not wanted is refused.
         """
-        self._is_users_file = is_users_file
+        self._is_users_file, self._is_prepared = is_users_file, False
         require_jsonl(out)
         self._skips_refused, self.refused = skips_refused, dict[str, str]()  # why, by name
         self._engine, self.out, self._sampling, self._shard = engine, out, generation.sampling, shard
@@ -96,6 +96,7 @@ class GenerationJob(Job[Path]):
 
     def prepare(self) -> None:
         self._settings |= self._engine.fingerprint()
+        self._is_prepared = True
         self._file = file = TraceFile(self.out, self._present)
         if file.unused:
             say(f"{len(file.unused)} earlier trace(s) are not among those asked for, and move to {file.unused_path}.")
@@ -179,16 +180,22 @@ class GenerationJob(Job[Path]):
                 f"{where} was sampled another way, from {stored.get('model')}: {changed}. "
                 "Use the same model and settings, or give a new --out."
             )
-        if name in self._wanted and has_prompt(record, self._requests[name]):
+        cause = self._why_unwanted(record)
+        if not cause:
             return with_problem_fields(record, self._wanted[name][0])
         if not self._is_users_file:
             return None
-        cause = (
-            "its prompt has changed, with its question, system message or another column"
-            if name in self._wanted
-            else "its problem was removed from the set or reworded, or --limit or --samples is smaller than before"
-        )
         raise ProbekitError(
             f"{where} holds a trace that this command would not make, {name}: {cause}. Use the earlier set and "
             "options, move that problem's lines to another file, or give a new --out."
         )
+
+    def _why_unwanted(self, record: Record) -> str | None:
+        if record["id"] not in self._wanted:
+            return "its problem was removed from the set or reworded, or --limit or --samples is smaller than before"
+        if not has_prompt(record, self._requests[record["id"]]):
+            return "its prompt has changed, with its question, system message or another column"
+        context = cutting_context(record.get("warnings", ()))
+        if context and self._is_prepared and context < self._engine.context_limit():  # which may start the engine
+            return f"it was cut off by a context of {context} tokens, and there is now more room"
+        return None

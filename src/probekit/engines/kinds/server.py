@@ -41,6 +41,9 @@ class ServerEngine(Engine):
             return self._settings() | {"confidences": True}
         return super().settings()
 
+    def context_limit(self) -> int:
+        return self._server.context
+
     def _settings(self) -> dict[str, Any]:
         """With no weights to fingerprint, names are all that tell two models apart."""
         return {"model": self.checkpoint.name, "dtype": None, "server_model": self._server.served}

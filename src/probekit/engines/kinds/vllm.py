@@ -59,6 +59,9 @@ class VllmEngine(ScheduledEngine):
             return self._hooks_for(self.observer).reference.weights
         return {"weights": self._files}
 
+    def context_limit(self) -> int:
+        return self.scheduler(1).context
+
     def reserve(self, weight_bytes: int) -> None:
         self._instance.reserved_bytes = weight_bytes
 
