@@ -2,6 +2,7 @@
 
 import gzip
 import json
+from dataclasses import replace
 from datetime import date
 from pathlib import Path
 
@@ -13,7 +14,9 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
-from probekit.data.hub import NAMED
+from probekit.data.adapters import ADAPTERS
+from probekit.data.adapters.base import Adapter
+from probekit.data.adapters.named_sets import NAMED
 from probekit.data.options import SetOptions, TraceOptions
 from probekit.data.sets import load_problems
 from probekit.data.trace_files import read_traces
@@ -148,6 +151,36 @@ def test_other_columns_are_not_taken_for_the_question_or_its_options():
 
 def test_the_common_sets_have_names():
     assert {"gpqa", "gpqa-diamond", "arc-easy", "arc-challenge", "commonsenseqa", "mmlu", "triviaqa", "nq"} <= {*NAMED}
+
+
+class Quiz(Adapter):
+    @staticmethod
+    def records_in(document):
+        return document["quiz"]["cards"] if "quiz" in document else None
+
+    @staticmethod
+    def skips(path):
+        return path.name == "players.json"
+
+    def matches(self, record):
+        return "front" in record.cells
+
+    def convert(self, record):
+        problem = {"question": record.cells["front"], "answer": record.cells["back"]}
+        return [replace(record, cells=problem | {"responses": record.cells["guesses"]})]
+
+
+def test_a_new_layout_is_one_class_and_one_line(tmp_path, request):
+    (folder := tmp_path / "quiz").mkdir()
+    cards = [{"front": "2 + 2?", "back": "4", "guesses": ["It is 4.", "It is 5."]}]
+    (folder / "round.json").write_text(json.dumps({"quiz": {"cards": cards}}))
+    (folder / "players.json").write_text('["Ann"]')
+    with pytest.raises(ProbekitError):
+        traces(folder)
+    ADAPTERS.append(Quiz)
+    request.addfinalizer(ADAPTERS.pop)
+    assert [row["correct"] for row in read_jsonl(probekit.grade(folder, out=tmp_path / "g.jsonl"))] == [True, False]
+    assert [(each.question, each.answer) for each in load_problems(str(folder))] == [("2 + 2?", "4")]
 
 
 LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()

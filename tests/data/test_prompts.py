@@ -265,6 +265,7 @@ def test_tools_reach_the_template_in_any_form(cells):
     "cells",
     [
         {"history": json.dumps([ASKING, TOLD])},
+        {"history": json.dumps([ASKING, TOLD]), "format_version": "2"},
         {"history": [["Book?", "Done."]]},
         {"Chat History": [{"from": "human", "value": "Book?"}, {"from": "gpt", "value": "Done."}]},
         {"history": [ASKING, TOLD], "system": [{"type": "text", "text": "Be brief."}]},

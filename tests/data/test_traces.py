@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -22,7 +21,7 @@ def read(save):
     return traces
 
 
-def test_version_1_reads_whole_and_is_written_back_unchanged():
+def test_version_1_reads_whole_and_is_written_back_as_version_2():
     traces = list(read_traces(FROZEN))
     assert [(trace.correct, trace.cut_off) for trace in traces] == [
         (True, False),
@@ -33,16 +32,16 @@ def test_version_1_reads_whole_and_is_written_back_unchanged():
     assert traces[0].response_token_ids == [30, 3, 37]
     assert (traces[2].choices, traces[2].reasoning) == (("1", "2"), "Zoë guesses.")
     assert (traces[3].answer, traces[3].extra["settings"]) == (None, {"seed": 0})
-    assert [trace.to_line().strip() for trace in traces] == FROZEN.read_bytes().splitlines()
+    lines = FROZEN.read_bytes().replace(b'"format_version": 1', b'"format_version": 2').splitlines()
+    assert [trace.to_line().strip() for trace in traces] == lines
 
 
-def test_version_2_reads_whole_and_is_only_written_where_a_replay_needs_it():
+def test_version_2_reads_whole_and_is_written_back_unchanged():
     path = FROZEN.with_name("traces-v2.jsonl")
     calling, logged = read_traces(path)
     assert calling.extra["tool_calls"][0]["function"] == {"name": "add", "arguments": {"a": 2}}
     assert (calling.extra["tool_turns"][1]["content"], logged.extra["add_bos_token"]) == ("3", False)
     assert [trace.to_line().strip() for trace in (calling, logged)] == path.read_bytes().splitlines()
-    assert [replace(logged, extra=extra).to_record()["format_version"] for extra in (logged.extra, {})] == [2, 1]
 
 
 def test_extra_never_becomes_a_field():

@@ -1,4 +1,4 @@
-"""The cells of a row by name, and the forms that their values take."""
+"""The cells of a record by name, and the forms that their values take."""
 
 import ast
 import json
@@ -20,36 +20,38 @@ ANSWER = (
     *("accepted_answers", "targets", "references", "true_answer", "golden_answer", "gt_answer", "target_answer"),
     *("ground_truth_answer", "ground_truths", "expected"),
 )
+RESPONSE = (
+    *("response", "responses", "completion", "completions", "generation", "generations", "model_response"),
+    *("model_output", "generated_text", "output", "outputs"),
+)
+# These come after a chat's reply, since they may hold the final answer alone.
+PREDICTION = (
+    *("raw_response", "raw_output", "llm_response", "llm_output", "reply", "prediction", "predictions"),
+    *("model_prediction", "model_answer", "generated_answer", "generated_solution", "model_solution"),
+)
+LABEL = ("correct", "is_correct", "correctness")
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
 _NUMPY_LIST = re.compile(rf"\[(?:{_STRING}\s+)++{_STRING}\]")  # Python would join its strings into one
 _LIST_OF_TEXTS = re.compile(rf"\[\s*(?:{_STRING},?\s*)*+\]")
 
 
-class Columns:
-    """Hands out the cells of a row by name, and keeps the others in `rest`."""
+class DateCell(str):
+    """Excel makes a date of 1/2 or 3-4, and keeps no trace of what was typed."""
 
-    def __init__(self, row: Record, exact: bool = False) -> None:
-        self.row = row
-        self.rest = dict(row.cells)
-        self.read_as: dict[str, str] = {}  # the column of the question, the reference and so on
-        self.warnings = list(row.warnings)
+
+class Columns:
+    """Hands out the cells of a record by name, and keeps the others in `rest`."""
+
+    def __init__(self, record: Record, exact: bool = False) -> None:
+        self.record = record
+        self.rest = dict(record.cells)
+        self.read_as: dict[str, str] = {}  # to tell the user: what was read as the question, the reference and so on
         self.exact = exact  # in probekit's own files, a column that passes through is never a synonym
 
     def find(self, *names: str) -> str | None:
         if self.exact:
             return names[0] if names[0] in self.rest else None
-        folded: dict[str, list[str]] = {}
-        for column in self.rest:
-            folded.setdefault(fold(column), []).append(column)
-        for name in names:
-            if name in self.rest:
-                return name
-            matches = folded.get(fold(name), [])
-            if len(matches) > 1:
-                raise self.row.error(f"the columns {matches} could each be the {names[0]}. Rename one.")
-            if matches:
-                return matches[0]
-        return None
+        return self.record.find(*names, among=self.rest)
 
     def peek(self, *names: str) -> Any:
         column = self.find(*names)
@@ -60,12 +62,12 @@ class Columns:
         return None if column is None else self.rest.pop(column)
 
     def take_as(self, meaning: str, column: str) -> Any:
-        self.read_as[meaning] = self.row.origins.get(column, column)
+        self.read_as[meaning] = repr(self.record.origins.get(column, column))
         return self.rest.pop(column)
 
     def require(self, option: str, name: str | None) -> None:
         if name and self.find(name) is None:
-            raise self.missing(f"column {name!r}", f"Give one of them to {option}.")
+            raise self.record.missing(f"column {name!r}", f"Give one of them to {option}.")
 
     def text(self, *names: str) -> str | None:
         """The cell as text, or None if it is missing or blank."""
@@ -75,11 +77,13 @@ class Columns:
     def as_text(self, value: Any, name: str) -> str | None:
         if is_chat(value):
             if name == "response" and not is_one_text(value):
-                raise self.row.error("a response holds several turns, or tool calls. Give each such chat its own row.")
+                raise self.record.error(
+                    "a response holds several turns, or tool calls. Give each such chat its own row."
+                )
             role = "user" if name == "question" else "assistant"
             value = next((turn.get("content") for turn in reversed(value) if turn["role"] == role), None)
         if isinstance(value, list | dict):
-            raise self.row.error(f"the {name} must be text, not {value!r:.40}.")
+            raise self.record.error(f"the {name} must be text, not {value!r:.40}.")
         if isinstance(value, float) and value.is_integer() and abs(value) < 2**53:
             return str(int(value))
         return None if value is None else str(value)
@@ -90,11 +94,8 @@ class Columns:
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):  # it is refused below
                 value = _literal(value.strip()) if value.strip() else None
         if value is not None and not isinstance(value, list):
-            raise self.row.error(f"{name} must be a list in brackets, not {value!r:.40}.")
+            raise self.record.error(f"{name} must be a list in brackets, not {value!r:.40}.")
         return value
-
-    def missing(self, what: str, remedy: str) -> Exception:
-        return self.row.error(f"no {what}. The columns are: {', '.join(self.row.cells)}. {remedy}")
 
     def passed_on(self, reserved: Iterable[str]) -> dict[str, Any]:
         """The columns not taken, renamed where they would be mistaken for one of `reserved`."""
@@ -116,11 +117,6 @@ def is_list_of_texts(cell: Any) -> bool:
     return isinstance(cell, str) and bool(_LIST_OF_TEXTS.fullmatch(cell.strip()))
 
 
-def headings(question_column: str | None) -> tuple[str, ...]:
-    """The names by which a header line is told from a title."""
-    return (*QUESTION, *ANSWER, "messages", question_column or "question")
-
-
 def is_chat(value: Any) -> bool:
     turns = value if isinstance(value, list) else []
     return bool(turns) and all(
@@ -137,21 +133,18 @@ def is_one_text(chat: list[dict[str, Any]]) -> bool:
 def take_question(columns: Columns, question_column: str | None) -> str:
     name = columns.find(*([question_column] if question_column else QUESTION))
     if name is None:
-        raise columns.missing("question column", "Name it with --question-column.")
+        raise columns.record.missing("question column", "Name it with --question-column.")
     question = columns.as_text(columns.take_as("question", name), "question")
     if not question or not question.strip():
-        raise columns.row.error(f"the question ({name!r}) is empty. Fill it in, or remove the row.")
+        raise columns.record.error(f"the question ({name!r}) is empty. Fill it in, or remove the row.")
     if columns.exact:
         return question
     question = question.strip()
-    if fold(name) == "question" and (body := columns.text("body")) and body.strip() not in question:
-        body = body.strip()
-        # SVAMP's bodies may lack their full stop, or run on into a question that starts in lower case.
+    body = (columns.text("body") or "").strip() if fold(name) == "question" else ""
+    if body not in question:
+        # It may lack its full stop, or run on into a question that starts in lower case.
         return f"{body}{'.' if body[-1].isalnum() and question[0].isupper() else ''} {question}"
     if fold(name) == "instruction" and (details := columns.text("input")):
         return f"{question}\n\n{details.strip()}"
-    if not question_column and (
-        wrapped := fold(name) == "context" and re.fullmatch("Question: (.+)\nAnswer:", question)
-    ):
-        return wrapped[1]
-    return question
+    between_cues = re.fullmatch("Question: (.+)\nAnswer:", question)
+    return between_cues[1] if between_cues and fold(name) == "context" and not question_column else question

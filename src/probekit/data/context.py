@@ -34,7 +34,7 @@ def cell_text(cell: Any) -> str:
     if isinstance(cell, dict):
         if text := next((cell[key] for key in _TEXT_KEYS if key in cell), None):
             title = cell.get("title")
-            if isinstance(title, list) and isinstance(text, list) and len(title) == len(text):  # HotpotQA's
+            if isinstance(title, list) and isinstance(text, list) and len(title) == len(text):  # by column
                 return cell_text([{"title": name, "text": each} for name, each in zip(title, text, strict=True)])
             return "\n".join(filter(None, map(cell_text, (title, text))))
         if "header" in cell and isinstance(cell.get("rows"), list):
@@ -58,37 +58,38 @@ def texts_in(cell: Any) -> Iterator[str]:
         yield cell
 
 
-def take_context(columns: Columns, question: str, named: Sequence[str], was_asked: bool) -> str:
+def take_context(columns: Columns, question: str, named: Sequence[str], was_sampled: bool) -> str:
     """The text to put before the question. The columns stay, and `context_columns` lists those that were put there.
 
-    `named` is --context-column. `was_asked` says that probekit has already put this very question to a model.
+    `named` is --context-column. `was_sampled` says that probekit has already put this very question to a model.
     """
     added = _added(columns.rest)
-    usual = [] if was_asked or CONTEXT_COLUMNS in columns.rest else _usual_columns(columns, question)
+    usual = [] if was_sampled or CONTEXT_COLUMNS in columns.rest else _usual_columns(columns, question)
     chosen = []
     for name in named:
-        if column := Columns(columns.row).find(name):
+        if column := columns.record.find(name):
             chosen.append(column)
         elif name != NO_CONTEXT:
-            raise columns.missing(f"column {name!r}", "Give one of them to --context-column.")
+            raise columns.record.missing(f"column {name!r}", "Give one of them to --context-column.")
     if usual and NO_CONTEXT in named:
         columns.rest[CONTEXT_COLUMNS], usual = added, []
     wanted = dict.fromkeys([*(name for name in usual if name not in chosen), *chosen])
     new = [name for name in wanted if name not in added and cell_text(columns.rest.get(name))]
-    if new and was_asked:
-        raise columns.row.error(
+    if new and was_sampled:
+        raise columns.record.error(
             f"this response was sampled without {new[0]!r}. Leave --context-column out, or give it to `generate`."
         )
     if new:
         columns.rest[CONTEXT_COLUMNS] = new + added
-        columns.read_as["context"] = ", ".join(columns.row.origins.get(name, name) for name in new)
+        columns.read_as["context"] = repr(", ".join(columns.record.origins.get(name, name) for name in new))
     return _before(columns.rest, new)
 
 
 def without_context(question: str, columns: Mapping[str, Any], names: Sequence[str]) -> str:
     """The question without these columns, for a template that puts them elsewhere."""
     added = _added(columns)
-    if not question.startswith(opening := _before(columns, added)):
+    opening = _before(columns, added)
+    if not question.startswith(opening):
         return question
     return _before(columns, [name for name in added if name not in names]) + question.removeprefix(opening)
 

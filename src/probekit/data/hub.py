@@ -5,32 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from probekit.core.errors import ProbekitError, missing_extra
+from probekit.data.adapters.named_sets import NAMED
 from probekit.data.records import Record
 from probekit.data.text import json_cells
 
-_SUBJECTS = (
-    *("algebra", "counting_and_probability", "geometry", "intermediate_algebra", "number_theory"),
-    *("prealgebra", "precalculus"),
-)
-# name: (repository, configurations, default split)
-NAMED: dict[str, tuple[str, tuple[str | None, ...], str]] = {
-    "gsm8k": ("openai/gsm8k", ("main",), "test"),
-    "math": ("EleutherAI/hendrycks_math", _SUBJECTS, "test"),
-    "math500": ("HuggingFaceH4/MATH-500", (None,), "test"),
-    "aime24": ("Maxwell-Jia/AIME_2024", (None,), "train"),
-    "aime25": ("math-ai/aime25", (None,), "test"),
-    "svamp": ("ChilleD/SVAMP", (None,), "train+test"),
-    "asdiv": ("EleutherAI/asdiv", (None,), "validation"),
-    "gpqa": ("Idavidrein/gpqa", ("gpqa_main",), "train"),
-    "gpqa-diamond": ("Idavidrein/gpqa", ("gpqa_diamond",), "train"),
-    "arc": ("allenai/ai2_arc", ("ARC-Easy", "ARC-Challenge"), "test"),
-    "arc-easy": ("allenai/ai2_arc", ("ARC-Easy",), "test"),
-    "arc-challenge": ("allenai/ai2_arc", ("ARC-Challenge",), "test"),
-    "commonsenseqa": ("tau/commonsense_qa", (None,), "validation"),  # the test splits of these have no answers
-    "triviaqa": ("mandarjoshi/trivia_qa", ("rc.nocontext",), "validation"),
-    "nq": ("google-research-datasets/nq_open", (None,), "validation"),
-    "mmlu": ("cais/mmlu", ("all",), "test"),
-}
 _SPLIT = re.compile(r"(train|test|validation|valid|val|dev|eval)(\+\w+)*")
 
 
@@ -40,8 +18,8 @@ def is_laid_out_for_the_hub(folder: Path) -> bool:
     return any(name == "readme.md" or any(map(_SPLIT.fullmatch, re.split("[^a-z]", name))) for name in names)
 
 
-def hub_rows(source: str) -> Iterator[Record]:
-    """The rows of `name[:split]` or `owner/name[:config][:split]`."""
+def hub_records(source: str) -> Iterator[Record]:
+    """The records of `name[:split]` or `owner/name[:config][:split]`."""
     name, *parts = source.split(":")
     if len(parts) > (1 if name.lower() in NAMED else 2):
         raise ProbekitError(f"{source} has too many parts. Write name:split, or owner/name:config:split.")

@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -10,12 +10,14 @@ from typing import Literal
 from probekit.core.errors import ProbekitError
 from probekit.data.columns import Columns
 from probekit.data.memory import MemoryTable
-from probekit.data.tables import read_rows
+from probekit.data.records import Record
+from probekit.data.tables import read_records
+from probekit.data.traces import LONGEST_LABEL  # noqa: F401
 
 TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 _TRACE_KEYS = ("id", "trace_id", "custom_id")
 _KEYS = (*_TRACE_KEYS, "problem_id")
-LONGEST_LABEL, MOST_CLASSES = 80, 20  # characters of a cell that a store keeps; of one label
+MOST_CLASSES = 20  # of one label
 LabelKind = Literal["binary", "number", "classes"]
 _NUMBER = re.compile(r"[-+]?(\d{1,99}\.?\d*|\.\d+)([eE](-\d+|\+?\d\d?))?")
 _NUMERAL = re.compile(r"[-+]?\.?\d[\d.,%/eE+ -]*")  # or what was meant for a number, such as 0,5 or 25%
@@ -34,18 +36,11 @@ class LabelColumn:
 def read_labels(path: Path | MemoryTable, column: str, positive: Sequence[str] | None) -> LabelColumn:
     """A row whose label is empty is left out."""
     texts: dict[str, str] = {}
-    keys, seen = set(), None
-    for row in read_rows(path, (*_KEYS, column)):
-        columns = Columns(row)
-        seen = seen if seen and seen.find(column) else Columns(row)
-        keys.add(next((key for key in _KEYS if columns.find(key)), None))
-        label, name = (columns.text(column) or "").strip(), (columns.text(*_KEYS) or "").strip()
-        if not name:
-            raise columns.missing("id", "Give each row the id of a trace, or a problem_id.")
-        if label and _class(earlier := texts.setdefault(name, label)) != _class(label):
-            raise row.error(f"{name!r} is labelled both {earlier!r} and {label!r}. Keep one.")
-    if seen and seen.find(column) is None:
-        raise seen.missing(f"column {column!r}", "Give one of them to --label-column.")
+    keys = set()
+    for record, key, name, label in _cells_by_id(path, _KEYS, column, "--label-column"):
+        keys.add(key)
+        if label and _class(texts.setdefault(name, label)) != _class(label):
+            raise record.error(f"{name!r} is labelled both {texts[name]!r} and {label!r}. Keep one.")
     if not texts or len(keys) > 1:
         raise ProbekitError(f"{path} needs labels in {column!r}, and the same id column in every row.")
     return interpret_labels(texts, "problem_id" if keys == {"problem_id"} else "id", column, positive)
@@ -65,7 +60,8 @@ def interpret_labels(texts: Mapping[str, str], key: str, column: str, positive: 
     if positive or counts.keys() <= {"true", "false"}:
         values = {name: each in chosen for name, each in classes.items()}
         return LabelColumn(column, "binary", tuple(positive or chosen), key, values)
-    if (numbers := _numbers(texts, column)) and len(set(numbers.values())) > 2:
+    numbers = _numbers(texts, column)
+    if numbers and len(set(numbers.values())) > 2:
         return LabelColumn(column, "number", (), key, numbers)
     if numbers or not 2 < len(counts) <= MOST_CLASSES:
         raise ProbekitError(
@@ -85,7 +81,8 @@ def _without_missing(texts: Mapping[str, str], positive: Sequence[str]) -> dict[
 
 
 def _numbers(texts: Mapping[str, str], column: str) -> dict[str, float] | None:
-    if not (words := [text for text in texts.values() if not _NUMBER.fullmatch(text.strip())]):
+    words = [text for text in texts.values() if not _NUMBER.fullmatch(text.strip())]
+    if not words:
         return {name: float(text) for name, text in texts.items()}
     numerals = Counter(_class(text) for text in texts.values() if _NUMERAL.fullmatch(text.strip()))
     if len(numerals) > 2 and 2 * numerals.total() > len(texts):
@@ -105,26 +102,34 @@ def read_scores(paths: Sequence[Path | MemoryTable], column: str) -> dict[str, f
     """A user's own score of each trace, by its id. A row whose score is empty is left out."""
     scores: dict[str, float] = {}
     for path in paths:
-        seen = None
-        for row in read_rows(path, (*_TRACE_KEYS, column)):
-            columns = Columns(row)
-            seen = seen if seen and seen.find(column) else Columns(row)
-            text, name = (columns.text(column) or "").strip(), (columns.text(*_TRACE_KEYS) or "").strip()
-            if not name:
-                raise columns.missing("id", "Give each row the id of a trace.")
+        for record, _, name, text in _cells_by_id(path, _TRACE_KEYS, column, "--score-column"):
             if text.casefold() in _MISSING:
                 continue
             try:
                 score = float(TRUTH.get(text.casefold(), text))
             except ValueError:
-                raise row.error(f"{column} is {text[:40]!r}. Give a number such as 0.25, or leave it empty.") from None
-            if (earlier := scores.setdefault(name, score)) != score:
-                raise row.error(f"{name!r} has the {column} {earlier} and also {score}. Keep one.")
-        if seen and seen.find(column) is None:
-            raise seen.missing(f"column {column!r}", "Give one of them to --score-column.")
+                remedy = "Give a number such as 0.25, or leave it empty."
+                raise record.error(f"{column} is {text[:40]!r}. {remedy}") from None
+            if scores.setdefault(name, score) != score:
+                raise record.error(f"{name!r} has the {column} {scores[name]} and also {score}. Keep one.")
     if not scores:
         raise ProbekitError(f"--scores holds no numbers in {column!r}. Name another column with --score-column.")
     return scores
+
+
+def _cells_by_id(
+    path: Path | MemoryTable, keys: Sequence[str], column: str, option: str
+) -> Iterator[tuple[Record, str, str, str]]:
+    """Each record, with which of the `keys` it has, the id under that, and the text in `column`."""
+    record, has_column = None, False
+    for record in read_records(path, (*keys, column)):
+        columns, has_column = Columns(record), has_column or record.find(column) is not None
+        text, name = (columns.text(column) or "").strip(), (columns.text(*keys) or "").strip()
+        if not name:
+            raise record.missing("id", f"Give each row one, in any of: {', '.join(keys)}.")
+        yield record, next(filter(record.find, keys)), name, text
+    if record and not has_column:
+        raise record.missing(f"column {column!r}", f"Give one of them to {option}.")
 
 
 OwnLabels = LabelColumn  # its former name

@@ -6,13 +6,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from probekit.core.errors import ProbekitError
+from probekit.data.adapters import ADAPTERS
 from probekit.data.text import COMPRESSIONS
 
 TEXT_SUFFIXES = (".jsonl", ".ndjson", ".json", ".csv", ".tsv")
-SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx", ".eval")
-# Hidden files, Excel's locks, and the summaries that lm-eval, lighteval and inspect write beside their samples.
-_NO_ROWS = re.compile(r"\.|~\$|results_\d{4}-.*\.json$|(?:logs|listing|eval-set)\.json$")
-_HELM = "scenario_state.json"  # of the JSON files in the folder of a HELM run, the one with its traces
+SUFFIXES = (*TEXT_SUFFIXES, ".parquet", ".xlsx", *(adapter.suffix for adapter in ADAPTERS if adapter.suffix))
 
 
 def uncompressed(path: Path) -> Path:
@@ -49,7 +47,7 @@ def would_include(source: Path, file: Path) -> bool:
 
 
 def _shards(paths: Iterable[Path]) -> list[Path]:
-    files = [path for path in paths if is_readable(path) and not _NO_ROWS.match(path.name) and path.is_file()]
-    runs = {path.parent for path in files if path.name == _HELM}
-    files = [path for path in files if path.name == _HELM or path.parent not in runs or path.suffix != ".json"]
+    visible = (path for path in paths if not path.name.startswith((".", "~$")))  # the second is Excel's lock
+    readable = (path for path in visible if is_readable(path) and path.is_file())
+    files = (path for path in readable if not any(adapter.skips(path) for adapter in ADAPTERS))
     return sorted(files, key=lambda path: re.sub(r"\d+", lambda number: number[0].zfill(20), str(path)))

@@ -1,29 +1,19 @@
-"""Finding the model's responses in a row, which may hold several."""
+"""Finding the model's responses in a record, which may hold several."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 from probekit.core.files import check_version
-from probekit.data.columns import ANSWER, QUESTION, Columns, is_chat, is_list_of_texts
-from probekit.data.context import CONTEXT_COLUMNS, cell_text, is_usual_context
+from probekit.data.columns import ANSWER, LABEL, PREDICTION, QUESTION, RESPONSE, Columns, is_chat, is_list_of_texts
+from probekit.data.context import CONTEXT_COLUMNS, cell_text, is_usual_context, texts_in
 from probekit.data.options import ColumnOptions
 from probekit.data.problems import ALIASES
 from probekit.data.records import Record, fold, follow
+from probekit.data.traces import FORMAT_VERSION
 
-FORMAT_VERSION = 2
-RESPONSE = (
-    *("response", "responses", "completion", "completions", "generation", "generations", "model_response"),
-    *("model_output", "generated_text", "output", "outputs"),
-)
-# These come after a chat's reply, since they may hold the final answer alone.
-PREDICTION = (
-    *("raw_response", "raw_output", "llm_response", "llm_output", "reply", "prediction", "predictions"),
-    *("model_prediction", "model_answer", "generated_answer", "generated_solution", "model_solution"),
-)
 _STEPS = ("steps", "reasoning_steps", "solution_steps", "response_steps", "model_steps", "cot_steps", "step_list")
 _OF_STEPS = re.compile("step|sentences|paragraphs|lines|^thoughts$")  # a column that the user names, by folded name
-LABEL = ("correct", "is_correct", "correctness")
 _KNOWN = {
     fold(name)
     for names in (QUESTION, ANSWER, LABEL, ("id", "trace_id", "problem_id", "model", "body", "system", "reasoning"))
@@ -46,16 +36,18 @@ def _response_column(columns: Columns, named: str | None, reference: str | None,
     steps = steps_column(columns)
     if steps and prediction and cell_text(columns.rest[prediction]) not in cell_text(columns.rest[steps]):
         steps = None  # they are the set's own
-    if name := name or steps or prediction:
-        return name
-    if not (name := columns.find("solution")) or fold(reference or "") == "solution" or _nested(columns):
+    if name or steps or prediction:
+        return name or steps or prediction
+    name = columns.find("solution")
+    if not name or fold(reference or "") == "solution" or _nested(columns):
         return None
-    others = (column for column, cell in columns.rest.items() if fold(column) not in _KNOWN and _holds_text(cell))
-    if (other := next(others, None)) or not columns.find(*LABEL, "model"):
+    others = (column for column, cell in columns.rest.items() if fold(column) not in _KNOWN and any(texts_in(cell)))
+    other = next(others, None)
+    if other or not columns.find(*LABEL, "model"):
         if optional:
             return None
         beside = f", and {other!r} holds text too" if other else ""
-        raise columns.missing(
+        raise columns.record.missing(
             "response column",
             f"{name!r} is usually a data set's own worked solution{beside}. Name the model's replies with "
             f"--response-column, or make some with `probekit generate`. {_NO_RESPONSES}",
@@ -64,7 +56,7 @@ def _response_column(columns: Columns, named: str | None, reference: str | None,
 
 
 def steps_column(columns: Columns) -> str | None:
-    """The column of a list whose items make one response. TRL's stepwise sets call it `completions`."""
+    """The column of a list whose items make one response. Beside a list of `labels`, `completions` is one."""
     name = columns.find(*_STEPS)
     if name is None and isinstance(columns.peek("labels"), list) and columns.find("prompt"):
         name = columns.find("completions")
@@ -78,55 +70,52 @@ def _joined(steps: list[Any]) -> str:
     return "\n\n".join(map(cell_text, texts))
 
 
-def _holds_text(cell: Any) -> bool:
-    if isinstance(cell, list | dict):
-        return any(map(_holds_text, cell.values() if isinstance(cell, dict) else cell))
-    return isinstance(cell, str) and bool(cell.strip())
-
-
-def samples_of(row: Record, named: str | None, options: ColumnOptions, optional: bool = False) -> Iterator[Columns]:
-    """One set of columns for each response in the row, which is then named `response`.
+def samples_of(record: Record, named: str | None, options: ColumnOptions, optional: bool = False) -> list[Columns]:
+    """One set of columns for each response in the record, which is then named `response`.
 
     `named` is the user's --response-column. An `optional` response is empty if there is no column for it.
     """
-    version, reference, context = row.cells.get("format_version"), options.answer_column, options.context_column or ()
-    columns = Columns(row, exact=version not in (None, ""))
-    if columns.exact:
-        check_version({"format_version": int(version) if version in ("1", "2") else version}, FORMAT_VERSION, row.where)
-    columns.rest.pop("format_version", None)
-    name = _response_column(columns, named, reference, optional)
-    if name is None and optional and not _nested(columns):
-        columns.rest["response"] = ""
-        yield columns
-        return
-    if name is None:
-        yield from _nested_samples(columns)
-        return
-    has_steps = name == steps_column(columns) or (bool(named) and bool(_OF_STEPS.search(fold(name))))
+    columns = Columns(record, exact=record.is_native)
+    if columns.rest.pop("format_version", None) not in (None, "") and not record.is_native:
+        check_version(record.cells, FORMAT_VERSION, record.where)
+    name = _response_column(columns, named, options.answer_column, optional)
+    if name is None and (_nested(columns) or not optional):
+        return list(_nested_samples(columns))
+    responses = "" if name is None else _take_responses(columns, name, is_named=bool(named))
+    if isinstance(responses, list) and not is_chat(responses):
+        return list(_listed_samples(columns, responses, options))
+    columns.rest["response"] = responses
+    return [columns]
+
+
+def _take_responses(columns: Columns, name: str, is_named: bool) -> Any:
+    """One response, or a list of them."""
+    has_steps = name == steps_column(columns) or (is_named and _OF_STEPS.search(fold(name)))
     responses = columns.take_as("response", name)
     if has_steps and (isinstance(responses, list) or _is_listing(responses)):
         columns.rest["steps"] = steps = columns.as_list(responses, name) or []
         is_several = bool(steps) and all(isinstance(each, list) for each in steps)
         responses = list(map(_joined, steps)) if is_several else _joined(steps)
-    if other := columns.find("response"):  # the user named another
-        columns.rest["source_response"] = columns.rest.pop(other)
-        columns.take("response_token_ids")
-    if fold(name).endswith("s") and not has_steps and _is_listing(responses):  # as a CSV cell holds a list
+    elif fold(name).endswith("s") and _is_listing(responses):  # as a CSV cell holds a list
         responses = columns.as_list(responses, name)
         for label in (columns.find(*LABEL), columns.find("score", "scores"), columns.find("finish_reason")):
             if label and _is_listing(columns.rest[label]):
                 columns.rest[label] = columns.as_list(columns.rest[label], label)
-    if not isinstance(responses, list) or is_chat(responses):
-        columns.rest["response"] = responses
-        yield columns
-        return
-    shared = {columns.find("choices", "options"), columns.find(*QUESTION), columns.find(ALIASES)}
-    shared.add(columns.find(*([reference] if reference else ANSWER)))
+    if other := columns.find("response"):  # the user named another
+        columns.rest["source_response"] = columns.rest.pop(other)
+        columns.take("response_token_ids")
+    return responses
+
+
+def _listed_samples(columns: Columns, responses: list[Any], options: ColumnOptions) -> Iterator[Columns]:
+    """Any other list of the same length is dealt out among them, unless it belongs to the problem."""
+    shared = {columns.find("choices", "options"), columns.find(*QUESTION), columns.find(ALIASES), *_OF_THE_PROMPT}
+    shared.add(columns.find(options.answer_column) if options.answer_column else columns.find(*ANSWER))
+    shared.update(options.context_column or ())
     parallel = {
         name: cell
         for name, cell in columns.rest.items()
-        if isinstance(cell, list) and len(cell) == len(responses) and name not in shared
-        if not (is_usual_context(name) or name in _OF_THE_PROMPT or name in context)
+        if isinstance(cell, list) and len(cell) == len(responses) and not (name in shared or is_usual_context(name))
         if not (name == "prompt_token_ids" and cell and isinstance(cell[0], int))
     }
     scores = parallel.get(columns.find("score", "scores") or "")
@@ -143,7 +132,7 @@ def _is_listing(cell: Any) -> bool:
 
 def _nested(columns: Columns) -> dict[str, Columns]:
     cells = {name: cell for name, cell in columns.rest.items() if isinstance(cell, dict)}
-    inner = {name: Columns(Record(columns.row.where, cell)) for name, cell in cells.items()}
+    inner = {name: Columns(Record(columns.record.where, cell)) for name, cell in cells.items()}
     return {
         name: each
         for name, each in inner.items()
@@ -153,9 +142,10 @@ def _nested(columns: Columns) -> dict[str, Columns]:
 
 
 def _nested_samples(columns: Columns) -> Iterator[Columns]:
-    """Rows such as {"question": ..., "small_model": {"solution": ..., "is_correct": ...}, ...}."""
-    if not (nested := _nested(columns)):
-        raise columns.missing(
+    """Records such as {"question": ..., "small_model": {"solution": ..., "is_correct": ...}, ...}."""
+    nested = _nested(columns)
+    if not nested:
+        raise columns.record.missing(
             "response column",
             f"Name it with --response-column, or make traces with `probekit generate`. {_NO_RESPONSES}",
         )
@@ -163,13 +153,13 @@ def _nested_samples(columns: Columns) -> Iterator[Columns]:
         del columns.rest[name]
     for name, inner in nested.items():
         key = inner.find(*RESPONSE, "solution") or ""
-        columns.read_as["response"] = f"{name}.{key}"
+        columns.read_as["response"] = repr(f"{name}.{key}")
         yield _sample(columns, {"response": inner.take(key), "sample": name} | inner.rest, name)
 
 
 def _sample(shared: Columns, cells: dict[str, Any], suffix: int | str | None) -> Columns:
-    columns = Columns(shared.row, shared.exact)
-    columns.rest, columns.read_as, columns.warnings = shared.rest | cells, dict(shared.read_as), [*shared.warnings]
+    columns = Columns(shared.record, shared.exact)
+    columns.rest, columns.read_as = shared.rest | cells, dict(shared.read_as)
     if suffix is not None and (row_id := columns.text("id")):
         columns.rest["id"] = f"{row_id}-{suffix}"
     return columns

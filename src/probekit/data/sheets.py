@@ -9,40 +9,37 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.errors import ProbekitError
+from probekit.data.adapters import ADAPTERS
+from probekit.data.columns import DateCell
 from probekit.data.records import Record, fold
 
 MAX_WORKBOOK = 2**30  # bytes, once unzipped; a sheet is read whole
 _TITLE_LINES = 20
-_MMLU = ["question", "A", "B", "C", "D", "answer"]  # its authors' files have no header
 _Lines = Iterable[tuple[str, list[Any]]]  # where each is, and its cells
 
 
-class DateCell(str):
-    """Excel makes a date of 1/2 or 3-4, and keeps no trace of what was typed."""
-
-
-def csv_rows(path: Path, lines: Iterator[str], headings: set[str], tabs: bool) -> Iterator[Record]:
+def csv_records(path: Path, lines: Iterator[str], headings: set[str], tabs: bool) -> Iterator[Record]:
     top = list(islice(lines, _TITLE_LINES))
     skipped, delimiter = _find_header(top, "\t,;|" if tabs else ",;\t|", headings)
     padded = any(f"{delimiter} " in line for line in top[skipped : skipped + 1])
     reader = csv.reader(chain(top[skipped:], lines), delimiter=delimiter, strict=True, skipinitialspace=padded)
 
     def located() -> _Lines:
-        while True:
-            where = f"{path}, line {skipped + reader.line_num + 1}"
-            try:
-                if (cells := next(reader, None)) is None:
-                    return
-            except csv.Error as error:
-                raise ProbekitError(
-                    f"{where}: bad quoting ({error}). Put the cell in double quotes, and double those inside it."
-                ) from None
-            yield where, cells
+        start = skipped + 1  # of the next record, which may span several lines
+        try:
+            for cells in reader:
+                yield f"{path}, line {start}", cells
+                start = skipped + reader.line_num + 1
+        except csv.Error as error:
+            raise ProbekitError(
+                f"{path}, line {start}: bad quoting ({error}). "
+                "Put the cell in double quotes, and double those inside it."
+            ) from None
 
     return _under_header(located(), headings, delimiter)
 
 
-def excel_rows(path: Path, headings: set[str]) -> Iterator[Record]:
+def excel_records(path: Path, headings: set[str]) -> Iterator[Record]:
     """Of the one sheet that has such a header."""
     from python_calamine import CalamineError, CalamineWorkbook
 
@@ -101,8 +98,9 @@ def _under_header(lines: _Lines, headings: set[str], delimiter: str) -> Iterator
     where, first = next(lines, ("", []))
     header = [str(name).strip() for name in first]
     if not _is_header(header, headings):
-        if len(header) == len(_MMLU) and header[-1] in _MMLU[1:-1]:
-            header, lines = _MMLU, chain([(where, first)], lines)
+        known = next(filter(None, (adapter.header_for(header) for adapter in ADAPTERS)), None)
+        if known:
+            header, lines = known, chain([(where, first)], lines)
         elif any(len(name.split()) > 3 or name.endswith("?") or name.isdigit() for name in header):
             raise ProbekitError(
                 f"{where} looks like data, and not like column names: {', '.join(header):.80}. Add a header line "

@@ -1,4 +1,4 @@
-"""The one place that turns files into rows."""
+"""The one place that turns files into records."""
 
 import csv
 import re
@@ -7,11 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from probekit.core.errors import ProbekitError, missing_extra
+from probekit.core.errors import ProbekitError
+from probekit.data.adapters import ADAPTERS
 from probekit.data.memory import MemoryTable
 from probekit.data.paths import COMPRESSIONS, SUFFIXES, TEXT_SUFFIXES, files_of, is_readable, uncompressed
 from probekit.data.records import Record, fold
-from probekit.data.sheets import csv_rows, excel_rows
+from probekit.data.sheets import csv_records, excel_records
 from probekit.data.text import (
     MAX_LINE,
     explaining_errors,
@@ -27,18 +28,18 @@ __all__ = ["read_text"]
 Source = Path | MemoryTable
 
 
-def read_rows(sources: Source | Sequence[Source], headings: Collection[str]) -> Iterator[Record]:
-    """The rows of files, folders, globs or tables, less the empty ones. A header has one of `headings`."""
+def read_records(sources: Source | Sequence[Source], headings: Collection[str]) -> Iterator[Record]:
+    """The records of files, folders, globs or tables, less the empty ones. A header has one of `headings`."""
     names = {fold(name) for name in headings}
     for source in [sources] if isinstance(sources, Source) else sources:
         if isinstance(source, MemoryTable):
-            yield from _memory_rows(source)
+            yield from _memory_records(source)
             continue
         for path in files_of(source):
-            yield from (replace(row, path=path) for row in _file_rows(path, names))
+            yield from (replace(record, path=path) for record in _file_records(path, names))
 
 
-def _file_rows(path: Path, headings: set[str]) -> Iterator[Record]:
+def _file_records(path: Path, headings: set[str]) -> Iterator[Record]:
     suffix = uncompressed(path).suffix.lower()
     if not path.exists():
         raise ProbekitError(f"{path}: file not found. Check the path.")
@@ -49,29 +50,21 @@ def _file_rows(path: Path, headings: set[str]) -> Iterator[Record]:
         )
     with explaining_errors(path):
         if suffix == ".parquet":
-            yield from _parquet_rows(path)
+            yield from _parquet_records(path)
         elif suffix == ".xlsx":
-            yield from excel_rows(path, headings)
-        elif suffix == ".eval":
-            yield from _inspect_rows(path)
+            yield from excel_records(path, headings)
+        elif suffix not in TEXT_SUFFIXES:
+            yield from next(adapter for adapter in ADAPTERS if adapter.suffix == suffix).read_file(path)
         elif suffix in (".csv", ".tsv"):
             csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE))
-            yield from csv_rows(path, read_lines(path), headings, tabs=suffix == ".tsv")
+            yield from csv_records(path, read_lines(path), headings, tabs=suffix == ".tsv")
         elif _is_one_document(path, suffix):
-            yield from _json_rows(path, headings)
+            yield from _json_records(path, headings)
         else:
-            yield from _jsonl_rows(path)
+            yield from _jsonl_records(path)
 
 
-def text_rows(path: Path) -> Iterator[Record]:
-    """A question for each line that is not blank."""
-    with explaining_errors(path):
-        for number, line in enumerate(read_lines(path), 1):
-            if line.strip():
-                yield Record(f"{path}, line {number}", {"question": line.strip()})
-
-
-def _memory_rows(table: MemoryTable) -> Iterator[Record]:
+def _memory_records(table: MemoryTable) -> Iterator[Record]:
     for number, cells in enumerate(table.rows):
         if not isinstance(cells, Mapping):
             raise ProbekitError(f"{table}[{number}] is {cells!r:.40}. Give each row as a dict of its columns.")
@@ -104,14 +97,14 @@ def _decode(path: Path, text: str, line: int | None = None) -> Any:
         ) from None
 
 
-def _jsonl_rows(path: Path) -> Iterator[Record]:
+def _jsonl_records(path: Path) -> Iterator[Record]:
     for number, line in enumerate(read_lines(path), 1):
         # Joining files with `cat` leaves their byte-order marks inside.
         if text := line.lstrip("\ufeff").strip():
             yield from _record(f"{path}, line {number}", _decode(path, text, number))
 
 
-def _json_rows(path: Path, headings: set[str]) -> Iterator[Record]:
+def _json_records(path: Path, headings: set[str]) -> Iterator[Record]:
     text = read_document(path)
     records = _decode(path, text) if text.strip() else []
     if isinstance(records, dict):
@@ -122,13 +115,13 @@ def _json_rows(path: Path, headings: set[str]) -> Iterator[Record]:
 
 def _unwrap(path: Path, document: dict[str, Any], headings: set[str]) -> list[Any]:
     """The records of {"data": [...]}, of a table by column or of one by id, or else the object as the only record."""
-    if isinstance(document.get("eval"), dict) and "status" in document:  # a log of inspect's
-        return document.get("samples") or []
-    if {"adapter_spec", "request_states"} <= document.keys():  # HELM's
-        return document["request_states"]
+    for adapter in ADAPTERS:
+        if (records := adapter.records_in(document)) is not None:
+            return records
     cells, has_heading = list(document.values()), _is_record(document, headings)
     lists = [k for k, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
-    if not has_heading and (by_id := _by_id(document, headings)):
+    by_id = [] if has_heading else _by_id(document, headings)
+    if by_id:
         return by_id
     if has_heading and all(isinstance(cell, dict) and cell.keys() == cells[0].keys() for cell in cells):  # pandas'
         return [{name: cell[index] for name, cell in document.items()} for index in cells[0]]
@@ -141,7 +134,8 @@ def _unwrap(path: Path, document: dict[str, Any], headings: set[str]) -> list[An
         return [document]
     tables = {name: document[name] for name in lists}
     if not lists and not has_heading:
-        tables = {name: rows for name, cell in document.items() if (rows := _by_id(cell, headings))}
+        keyed = {name: _by_id(cell, headings) for name, cell in document.items()}
+        tables = {name: table for name, table in keyed.items() if table}
     if len(tables) > 1:
         raise ProbekitError(f"{path} holds several lists ({', '.join(tables)}). Save each as its own file.")
     return next(iter(tables.values()), [document])
@@ -160,7 +154,7 @@ def _by_id(value: Any, headings: set[str]) -> list[dict[str, Any]]:
     return [cell if "id" in map(fold, cell) else {"id": name} | cell for name, cell in records.items()]
 
 
-def _parquet_rows(path: Path) -> Iterator[Record]:
+def _parquet_records(path: Path) -> Iterator[Record]:
     import pyarrow.parquet
 
     try:
@@ -170,16 +164,3 @@ def _parquet_rows(path: Path) -> Iterator[Record]:
                 yield from _record(f"{path}, row {number}", json_cells(record))
     except pyarrow.ArrowException as error:
         raise ProbekitError(f"{path} is not a whole Parquet file ({error}). Save it again.") from None
-
-
-def _inspect_rows(path: Path) -> Iterator[Record]:
-    try:
-        from inspect_ai.log import read_eval_log_samples
-    except ImportError:
-        raise missing_extra(f"Reading {path}", "inspect") from None
-    try:
-        samples = read_eval_log_samples(str(path.absolute()), all_samples_required=False, exclude_fields={"events"})
-        for number, sample in enumerate(samples, 1):
-            yield Record(f"{path}, sample {number}", sample.model_dump(mode="json", exclude_none=True))
-    except Exception as error:  # the library has no common class for its faults
-        raise ProbekitError(f"{path} is not a whole log of inspect's ({error}). Copy it again.") from None

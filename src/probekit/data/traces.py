@@ -5,12 +5,11 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from probekit.core.vocabulary import PLAIN_TEXT
-from probekit.data.columns import is_chat
-from probekit.data.labels import LONGEST_LABEL
 from probekit.data.problems import ALIASES
-from probekit.data.responses import FORMAT_VERSION
 from probekit.data.thinking import BLOCK, Tags, Thinking, format_of, with_channels_restored
 
+FORMAT_VERSION = 2  # version 1 has the same fields, but no tools, calls or settings of a log among its columns
+LONGEST_LABEL = 80  # characters of a cell that a store keeps
 LINE_START = b'{"format_version"'  # of every trace that probekit writes
 # The finish reasons, from any server or tool, of a response that did not end by itself.
 _TOKEN_LIMIT = (
@@ -45,8 +44,7 @@ class Trace:
     @property
     def prefill(self) -> str:
         """The text that `--prefill` began the reply with. It is in the prompt, and not in the response."""
-        sampling = self.extra.get("sampling")
-        return str(sampling.get("prefill") or "") if isinstance(sampling, dict) else ""
+        return str(self._sampling.get("prefill") or "")
 
     @property
     def is_plain_text(self) -> bool:
@@ -89,11 +87,13 @@ class Trace:
     @property
     def thinking_tags(self) -> Tags:
         """Those that `--thinking-tags` gave, when the trace was sampled or read."""
-        sampling = self.extra.get("sampling")
-        tags = self.extra.get("thinking_tags") or (
-            sampling.get("thinking_tags") if isinstance(sampling, dict) else None
-        )
+        tags = self.extra.get("thinking_tags") or self._sampling.get("thinking_tags")
         return tuple(tags) if isinstance(tags, list) and len(tags) == 2 and all(map(_is_text, tags)) else ()
+
+    @property
+    def _sampling(self) -> dict[str, Any]:
+        settings = self.extra.get("sampling")
+        return settings if isinstance(settings, dict) else {}
 
     def _parts(self) -> tuple[str, Thinking | None]:
         prompt, response = self.prompt or "", with_channels_restored(self.response)
@@ -113,8 +113,7 @@ class Trace:
         return json.dumps(self.to_record()).encode() + b"\n"
 
     def to_record(self) -> dict[str, Any]:
-        is_newer = not self.prompt_token_ids and any(map(_needs_version_2, self.extra.items()))
-        record: dict[str, Any] = {"format_version": FORMAT_VERSION if is_newer else 1}
+        record: dict[str, Any] = {"format_version": FORMAT_VERSION}
         for name in FIELDS[1:]:
             value = getattr(self, name)
             if value not in (None, ()) or (name == "correct" and self.grade_reason is not None):
@@ -123,14 +122,6 @@ class Trace:
 
 
 FIELDS = ("format_version", *(item.name for item in fields(Trace) if item.name != "extra"))
-
-
-def _needs_version_2(column: tuple[str, Any]) -> bool:
-    """Whether a replay depends on it, in a way that a reader of version 1 would silently miss."""
-    name, cell = column
-    if name == "history" and is_chat(cell):
-        return any(turn.get("tool_calls") for turn in cell)
-    return name == "add_bos_token" or (name in ("tools", "tool_calls", "tool_turns", "stripped_prompt") and bool(cell))
 
 
 def _is_text(value: object) -> bool:
@@ -143,9 +134,12 @@ def label_columns(trace: Trace) -> dict[str, bool | float | str | None]:
     for name, cell in trace.extra.items():
         if name not in ("sampling", PLAIN_TEXT):
             cells |= {f"{name}.{key}": each for key, each in cell.items()} if isinstance(cell, dict) else {name: cell}
+    labels: dict[str, bool | float | str | None]
     labels = {name: cell if _could_be_a_label(cell) else None for name, cell in cells.items()}
-    task = trace.extra.get("task_id")  # it keeps a task's trials in one fold, so it stays whatever its length
-    return labels | ({"task_id": task} if isinstance(task, str) and task.strip() else {})
+    task = trace.extra.get("task_id")
+    if isinstance(task, str) and task.strip():  # it keeps a task's trials in one fold, so it stays whatever its length
+        labels["task_id"] = task
+    return labels
 
 
 def _could_be_a_label(cell: object) -> bool:
