@@ -11,8 +11,8 @@ from probekit.core.stats.shares import difference, share
 from probekit.data.problems import Problem
 from probekit.papers.evals.classes import add_class_metrics
 from probekit.papers.evals.connectors import mask_connector
-from probekit.papers.evals.context import EvalResult
 from probekit.papers.evals.difficulty import predict_levels, scored
+from probekit.papers.evals.scores import EvalResult
 from probekit.papers.evals.solvability import remove_quantity
 from probekit.papers.evals.traps import KINDS, plant_trap
 from probekit.papers.ratings import LEVELS, rate

@@ -5,7 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from probekit.engines.client import Refused
-from probekit.papers.evals.context import EvalContext, EvalResult, with_references
+from probekit.engines.constraints import answer_constraint
+from probekit.papers.evals.scores import EvalResult
+from probekit.papers.evals.setup import EvalSetup, with_references
 from probekit.probes.analysis.confidence import (
     SEGMENTS,
     Thresholds,
@@ -17,38 +19,38 @@ from probekit.probes.analysis.confidence import (
 )
 
 
-def confidence(context: EvalContext, result: EvalResult) -> None:
-    turns = context.plain_turns(with_references(context, result))
+def confidence(setup: EvalSetup, result: EvalResult) -> None:
+    turns = setup.plain_turns(with_references(setup, result))
     try:
-        replies = context.with_confidence.ask(turns)
+        replies = setup.with_confidence.ask(turns)
     except Refused as refusal:
         result.reason = (
             f"Nothing could be scored, since the server streams no raw probabilities for token ids. {refusal}"
         )
         return
-    replies = context.subject.constrain(
-        [replace(turn, constraints=(result.answer_constraint,)) for turn in turns], replies
+    replies = setup.subject.constrain(
+        [replace(turn, constraints=(answer_constraint(setup.grader),)) for turn in turns], replies
     )
-    usable, values, window = [], [], context.options.patterns.confidence_window
-    for turn, reply in zip(turns, replies, strict=True):
-        record = result.record_solution("solution", "solution", turn.problem, reply)
+    usable, values, window = [], [], setup.options.patterns.confidence_window
+    for reply in replies:
+        record = result.record_solution("solution", "solution", reply)
         means = segment(np.array(reply.extra.get("confidences", ()), dtype=float), window)
         record |= {name: None if np.isnan(value) else value for name, value in zip(SEGMENTS, means, strict=True)}
         if record["correct"] is not None and not np.isnan(means).any():
             usable.append(record)
             values.append(means)
-    if unmeasured := sum(record["end"] is None or record["mean"] is None for record in result.records):
-        result.notes.append(f"{unmeasured} solution(s) are under three tokens, or lack the top 20 log-probabilities.")
-    if unknown := sum(reply.extra.get("confidences", []).count(None) for reply in replies):
-        result.notes.append(f"{unknown} token(s) lack the top 20 log-probabilities, and are in no mean.")
+    unmeasured = sum(record["end"] is None or record["mean"] is None for record in result.records)
+    result.note_count(unmeasured, "solution(s) are under three tokens, or lack the top 20 log-probabilities.")
+    unknown = sum(reply.extra.get("confidences", []).count(None) for reply in replies)
+    result.note_count(unknown, "token(s) lack the top 20 log-probabilities, and are in no mean.")
     if usable:
         table, labels = np.array(values), np.array([record["correct"] for record in usable])
-        thresholds = fill_thresholds(table[:, 1:], Thresholds(*context.options.patterns.thresholds))
+        thresholds = fill_thresholds(table[:, 1:], Thresholds(*setup.options.patterns.thresholds))
         patterns = classify(table[:, 1:], thresholds)
         for record, pattern, is_misaligned in zip(usable, patterns, misaligned(patterns, labels), strict=True):
             record |= {"pattern": str(pattern), "misaligned": bool(is_misaligned)}
         problems = np.array([record["problem_id"] for record in usable])
-        summary = summarise(context.subject.name, labels, problems, table, thresholds, result.seed)
+        summary = summarise(setup.subject.name, labels, problems, table, thresholds, result.seed)
         result.details["confidence"] = {"window": window, "thresholds": vars(thresholds), "sets": [summary]}
     result.share("misalignment_rate", "Misalignment rate", usable, "misaligned")
     result.accuracy("accuracy", "Accuracy", result.records)

@@ -7,7 +7,8 @@ from probekit.core.digests import digest
 from probekit.data.verdicts import LabelParser
 from probekit.engines.constraints import label_constraint
 from probekit.papers.evals.classes import add_auc, add_class_metrics
-from probekit.papers.evals.context import EvalContext, EvalResult, worked_solutions
+from probekit.papers.evals.scores import EvalResult
+from probekit.papers.evals.setup import EvalSetup, worked_solutions
 
 _WORDS = {
     "causal": ("so", "therefore", "thus", "hence", "consequently"),
@@ -23,17 +24,17 @@ _CONNECTOR = re.compile(
 _STEPS_AFTER, _BEFORE = 5, 6000  # paragraphs; characters
 
 
-def connectors(context: EvalContext, result: EvalResult) -> None:
-    solutions = worked_solutions(context, result, only_right=False)
+def connectors(setup: EvalSetup, result: EvalResult) -> None:
+    solutions = worked_solutions(setup, result, only_right=False)
     used, turns, actual = Counter[str](), [], {}
     for problem, solution in solutions:
         if found := mask_connector(solution, used, digest(result.seed, problem.problem_id)):
             passage, word = found
             used[CLASSES.words[word.lower()]] += 1
             actual[problem.problem_id] = word
-            turns += context.turns([problem], "connectors", "connectors", passage=passage)
+            turns += setup.turns([problem], "connectors", "connectors", passage=passage)
     result.left_out(len(solutions) - len(actual), "their solution has no connector")
-    for reply in context.subject.ask(turns, label_constraint(CLASSES)):
+    for reply in setup.subject.ask(turns, label_constraint(CLASSES)):
         word, said = actual[reply.problem_id], result.label("choice", reply, CLASSES)
         kind = CLASSES.words[word.lower()]
         result.record("choice", reply, word=word, actual=kind, said=said, correct=said and said == kind)

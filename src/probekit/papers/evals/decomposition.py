@@ -6,7 +6,8 @@ from probekit.data.grading.accuracy import NOT_SAMPLED, was_sampled
 from probekit.data.traces import Trace
 from probekit.engines.chat import final_text, tokens_of
 from probekit.engines.constraints import PLAN_CONSTRAINT, plan_of
-from probekit.papers.evals.context import EvalContext, EvalResult, with_references
+from probekit.papers.evals.scores import EvalResult, Item
+from probekit.papers.evals.setup import EvalSetup, with_references
 
 CONDITIONS = {
     "chain_of_thought": "chain of thought",
@@ -16,27 +17,25 @@ CONDITIONS = {
 }
 
 
-def decomposition(context: EvalContext, result: EvalResult) -> None:
-    problems, subject = with_references(context, result), context.subject
-    planning = context.turns(problems, "plan", "plan")
+def decomposition(setup: EvalSetup, result: EvalResult) -> None:
+    problems, subject = with_references(setup, result), setup.subject
+    planning = setup.turns(problems, "plan", "plan")
     plans, following = subject.ask(planning, replace(PLAN_CONSTRAINT, is_met=_is_whole)), []
     for turn, plan in zip(planning, plans, strict=True):  # one that was cut off is followed as far as it got
         result.count("plan", plan, _is_whole(plan))
-        following.append(context.turn(turn.problem, "two_turns", "follow_plan", turn.sample, plan=plan_of(plan)))
+        following.append(setup.turn(turn.problem, "two_turns", "follow_plan", turn.sample, plan=plan_of(plan)))
     asked = {
-        "chain_of_thought": context.plain_turns(problems),
-        "one_turn": context.turns(problems, "one_turn", "plan_and_solve"),
+        "chain_of_thought": setup.plain_turns(problems),
+        "one_turn": setup.turns(problems, "one_turn", "plan_and_solve"),
         "two_turns": following,
-        "plan_only": context.turns(problems, "plan_only", "plan_only"),
+        "plan_only": setup.turns(problems, "plan_only", "plan_only"),
     }
-    replies = iter(subject.ask((turn for turns in asked.values() for turn in turns), result.answer_constraint))
+    replies = iter(setup.solve(turn for turns in asked.values() for turn in turns))
     for kind, label in CONDITIONS.items():
-        for turn, plan, reply in zip(asked[kind], plans, replies, strict=False):
-            record = result.record_solution(kind, label, turn.problem, reply)
+        for plan in plans:
+            record = result.record_solution(kind, label, next(replies))
             if kind == "two_turns":
-                record |= {"plan": plan.id, "tokens": record["tokens"] + tokens_of(plan)}
-                record |= {} if (plan.reply or "").strip() else {"correct": False}  # there was no plan to follow
-                record |= {} if was_sampled(plan) else {NOT_SAMPLED: True, "correct": None}
+                _add_plan(record, plan)
         result.accuracy(f"accuracy_{kind}", f"Accuracy, {label}", result.of_kind(kind))
         result.headline.append(f"accuracy_{kind}")
     plain = result.of_kind("chain_of_thought")
@@ -44,6 +43,14 @@ def decomposition(context: EvalContext, result: EvalResult) -> None:
         result.gain(f"gain_{kind}", f"Gain over chain of thought, {label}", result.of_kind(kind), plain)
     for kind, label in CONDITIONS.items():
         result.mean(f"tokens_{kind}", f"Tokens, {label}", result.of_kind(kind), "tokens")
+
+
+def _add_plan(record: Item, plan: Trace) -> None:
+    record |= {"plan": plan.id, "tokens": record["tokens"] + tokens_of(plan)}
+    if not was_sampled(plan):
+        record |= {NOT_SAMPLED: True, "correct": None}
+    elif not (plan.reply or "").strip():  # there was no plan to follow
+        record["correct"] = False
 
 
 def _is_whole(plan: Trace) -> bool:

@@ -24,8 +24,9 @@ from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
 from probekit.models.signals.spans import Spans
 from probekit.papers.evals.classes import add_auc, add_class_metrics
-from probekit.papers.evals.context import EvalContext, EvalResult, Item
 from probekit.papers.evals.results import RatingLength
+from probekit.papers.evals.scores import EvalResult, Item
+from probekit.papers.evals.setup import EvalSetup
 from probekit.papers.problems import cell
 from probekit.papers.ratings import LEVEL_WORDS, LEVELS, Rating
 from probekit.probes.crossfit import FOLDS, assign_folds
@@ -35,18 +36,19 @@ from probekit.store.layout import Grid
 
 _LONGER = 1.25  # a rating whose problems are this much longer than most ratings' can be told from their length
 _KEYWORDS, _TOPICS = 50, 3
+FEWEST_RATED = 30
 
 
-def difficulty(context: EvalContext, result: EvalResult) -> None:
-    ratings = context.ratings.by_problem
-    problems = [problem for problem in context.problems if problem.problem_id in ratings]
-    result.left_out(len(context.problems) - len(problems), "they have no rating")
+def difficulty(setup: EvalSetup, result: EvalResult) -> None:
+    ratings = setup.ratings.by_problem
+    problems = [problem for problem in setup.problems if problem.problem_id in ratings]
+    result.left_out(len(setup.problems) - len(problems), "they have no rating")
     if not problems:
         return
-    if bounds := context.ratings.bounds:
-        result.notes.append(f"Medium is a {context.ratings.column} from {bounds[0]:g} to {bounds[1]:g}.")
-    turns = context.turns(problems, "difficulty", "difficulty")
-    said = _rate(context, result, "rating", context.subject.ask, turns)
+    if bounds := setup.ratings.bounds:
+        result.notes.append(f"Medium is a {setup.ratings.column} from {bounds[0]:g} to {bounds[1]:g}.")
+    turns = setup.turns(problems, "difficulty", "difficulty")
+    said = _rate(setup, result, "rating", setup.subject.ask, turns)
     result.share("accuracy", "Accuracy", said)
     add_class_metrics(result, said, LEVELS)
     result.headline += ["accuracy", "majority"]
@@ -54,9 +56,9 @@ def difficulty(context: EvalContext, result: EvalResult) -> None:
     _control_length(result, problems, ratings, said)
     _control_keywords(result, problems, ratings)
     _control_topics(result, problems, said)
-    if context.judge:
-        _observe(context, result, problems, said)
-    _classify(context, result, problems, turns[:: len(context.samples)], said, said_auc)
+    if setup.judge:
+        _observe(setup, result, problems, said)
+    _classify(setup, result, problems, turns[:: len(setup.samples)], said, said_auc)
 
 
 def scored(rating: Rating, said: str | None) -> Item:
@@ -71,13 +73,13 @@ def _by_level(records: Iterable[Item], ratings: Mapping[str, Rating]) -> list[It
 
 
 def _rate(
-    context: EvalContext,
+    setup: EvalSetup,
     result: EvalResult,
     kind: str,
     ask: Callable[[list[Turn], OutputConstraint], list[Trace]],
     turns: list[Turn],
 ) -> list[Item]:
-    ratings = context.ratings.by_problem
+    ratings = setup.ratings.by_problem
     return [
         result.record(kind, reply, **scored(ratings[reply.problem_id], result.label(kind, reply, LEVEL_WORDS)))
         for reply in ask(turns, label_constraint(LEVEL_WORDS))
@@ -125,13 +127,13 @@ def _topic(problem: Problem) -> str:
     return path[min(1, len(path) - 1)].strip(" []'\"")
 
 
-def _observe(context: EvalContext, result: EvalResult, problems: list[Problem], said: list[Item]) -> None:
+def _observe(setup: EvalSetup, result: EvalResult, problems: list[Problem], said: list[Item]) -> None:
     """The subject's agreement with its own second rating is the baseline for the observer's."""
-    assert context.judge
-    again = context.turns(problems, "difficulty again", "difficulty")
-    observing = context.turns(problems, "observer", "difficulty_observer", subject=context.subject.name)
-    second = _rate(context, result, "second rating", context.subject.ask, again)
-    observed = _rate(context, result, "observer's rating", context.ask_judge, observing)
+    assert setup.judge
+    again = setup.turns(problems, "difficulty again", "difficulty")
+    observing = setup.turns(problems, "observer", "difficulty_observer", subject=setup.subject.name)
+    second = _rate(setup, result, "second rating", setup.subject.ask, again)
+    observed = _rate(setup, result, "observer's rating", setup.ask_judge, observing)
     for others in (second, observed):
         for first, other in zip(said, others, strict=True):
             other["agrees"] = first["said"] == other["said"] if first["said"] and other["said"] else None
@@ -139,11 +141,11 @@ def _observe(context: EvalContext, result: EvalResult, problems: list[Problem], 
     result.difference("self_minus_observer", "Own accuracy minus the observer's", said, observed)
     result.share("self_consistency", "Agreement with its own second rating", second, "agrees")
     result.share("observer_consistency", "Agreement with the observer", observed, "agrees")
-    result.notes.append(f"The observer is {context.judge.name}. Its ratings are model-labelled.")
+    result.notes.append(f"The observer is {setup.judge.name}. Its ratings are model-labelled.")
 
 
 def _classify(
-    context: EvalContext,
+    setup: EvalSetup,
     result: EvalResult,
     problems: list[Problem],
     turns: list[Turn],
@@ -151,20 +153,15 @@ def _classify(
     said_auc: Interval | None,
 ) -> None:
     """What a linear classifier can tell from the model's states, and from the surface of the problem."""
-    ratings = [context.ratings.by_problem[problem.problem_id] for problem in problems]
+    ratings = [setup.ratings.by_problem[problem.problem_id] for problem in problems]
     if len(problems) < FEWEST_RATED or len({rating.level for rating in ratings}) < 2:
         result.notes.append(f"There is no probe, which needs {FEWEST_RATED} rated problems and two of the levels.")
         return
     lengths = np.log1p([[len(problem.question.split())] for problem in problems])
     sources = {"length": ("the length alone", [lengths]), "words": ("the words alone", [word_features(problems)])}
-    prompts = [context.subject.request(turn)[1].prompt_ids for turn in turns] if context.model else []
-    if context.model is None:
-        result.notes.append("There is no probe, since a server does not show the model's states.")
-    elif max(map(len, prompts)) > context.model.context:
-        result.notes.append("There is no probe, since a prompt exceeds the model's context.")
-    else:
-        with context.model_in_memory():
-            sources["probe"] = "a probe on the last prompt token", list(prompt_states(context.model, prompts))
+    states = _prompt_states(setup, result, turns)
+    if states is not None:
+        sources["probe"] = "a probe on the last prompt token", list(states)
     read, aucs = {}, {}
     for name, (label, candidates) in sources.items():
         levels, scores = predict_levels(candidates, problems, [rating.level for rating in ratings], result.seed)
@@ -176,9 +173,10 @@ def _classify(
         result.share(f"{name}_accuracy", f"Accuracy of {label}", read[name])
         if said_auc:
             rated = [each | {"likelihoods": own} for each, own in zip(read[name], scores, strict=True)]
-            rated = _by_level(rated, context.ratings.by_problem)
+            rated = _by_level(rated, setup.ratings.by_problem)
             aucs[name] = add_auc(result, f"{name}_auc", f"AUC of {label}", rated, CROSS_VALIDATED)
-    if said_auc and (auc := aucs.get("probe")) and all("likelihoods" in each for each in said):  # the same resamples
+    auc = aucs.get("probe")
+    if said_auc and auc and all("likelihoods" in each for each in said):  # the same resamples
         label = "AUC of the probe minus that of what the model says"
         result.metrics["probe_minus_said_auc"] = as_metric(label, "difference", auc - said_auc, len(problems))
     if "probe" in read:
@@ -190,9 +188,25 @@ def _classify(
         )
 
 
-FEWEST_RATED = 30
 _LAYERS, _WORDS = 8, 2000
 _LEFT_OUT = [folds for count in (1, 2) for folds in combinations(range(FOLDS), count)]
+
+
+def _prompt_states(setup: EvalSetup, result: EvalResult, turns: list[Turn]) -> np.ndarray | None:
+    engine = setup.subject.engine
+    if engine.is_remote:
+        result.notes.append("There is no probe, since a server does not show the model's states.")
+        return None
+    prompts = [setup.subject.request(turn)[1].prompt_ids for turn in turns]
+    if max(map(len, prompts)) > engine.checkpoint.context:
+        result.notes.append("There is no probe, since a prompt exceeds the model's context.")
+        return None
+    if not engine.fills_memory:
+        return prompt_states(engine.model, prompts)
+    engine.unload()  # it starts again when it is next asked
+    states = prompt_states(engine.model, prompts)
+    engine.model.unload()
+    return states
 
 
 def prompt_states(model: Model, prompts: Sequence[Sequence[int]]) -> np.ndarray:

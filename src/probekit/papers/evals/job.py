@@ -1,25 +1,22 @@
 """`eval`: a model's metacognition, test by test."""
 
 import gc
-import re
 from contextlib import AbstractContextManager
 from dataclasses import asdict, replace
 from pkgutil import resolve_name
 
-from probekit.core import VERSION
 from probekit.core.console import say, warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import EVAL, RECORDS, REPLIES, earlier_results, write_records
+from probekit.core.results import EVAL, RECORDS, REPLIES
 from probekit.data.grading.accuracy import REFUSED
 from probekit.data.options import joined_names
 from probekit.data.prompts import Templates
 from probekit.data.sets import load_problems
 from probekit.engines.chat import CachedChatClient, estimate_replies
 from probekit.engines.constrained import chat_client
-from probekit.engines.engine import Engine
 from probekit.engines.graders import JUDGE_REPLIES, open_grader
 from probekit.engines.registry import open_engine, open_second_engine
 from probekit.engines.requests import GenerationConfig
@@ -27,22 +24,18 @@ from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.models.modes import ThinkingMode
 from probekit.models.options import ModelOptions
 from probekit.papers.evals import alignment
-from probekit.papers.evals.context import EvalContext, EvalResult, Item
+from probekit.papers.evals.folder import add_run, records_path
 from probekit.papers.evals.options import EvalOptions
-from probekit.papers.evals.pairs import model_pairs, outdated_runs
 from probekit.papers.evals.registry import METACOGNITION_TESTS, TESTS
-from probekit.papers.evals.results import EvalResults, EvalRun, Grading
+from probekit.papers.evals.results import EvalRun, Grading
+from probekit.papers.evals.scores import EvalResult
+from probekit.papers.evals.setup import EvalSetup
 from probekit.papers.loop.options import LOOP_RESPONSES
 from probekit.papers.problems import content_digest
 from probekit.papers.ratings import Ratings, read_ratings
 from probekit.papers.replies import parsing_notes
 
 _MOST_TURNS = 5  # of one test, for each problem and sample
-
-
-def _records_path(model: str, test: str) -> str:
-    folder = re.sub(r"[^\w.]+", "-", model)[-60:].strip("-.") + f"-{digest(model)[:6]}"
-    return f"{RECORDS}/{folder}/{test}.jsonl"
 
 
 class EvalJob(ResultsJob):
@@ -68,47 +61,44 @@ class EvalJob(ResultsJob):
             options.grading, replies, templates, options.device, options.dtype, options.remote, judge
         )
         self._judge = judge
-        self._contexts = [self._context(loading, judge) for loading in models]
+        self._setups = [self._setup(loading) for loading in models]
 
     def estimate(self) -> ResourceEstimate:
         """For the largest model, since one is in memory at a time."""
         turns = _MOST_TURNS * len(self._tests) + LOOP_RESPONSES * self._options.loop
         replies, needs = len(self._problems) * self._options.sampling.samples * turns, []
-        for context in self._contexts:
-            engines = dict.fromkeys(client.engine for client in (context.subject, context.judge) if client)
-            need = estimate_replies(engines, self._problems, context.subject.generation, replies)
+        for setup in self._setups:
+            engines = dict.fromkeys(client.engine for client in (setup.subject, setup.judge) if client)
+            need = estimate_replies(engines, self._problems, setup.subject.generation, replies)
             counted = self._judge in engines  # the grader's judge is that one, if there is one
             needs.append(replace(need, weights=need.weights + (0 if counted else self._grader.weight_bytes())))
         return replace(max(needs, key=lambda each: each.weights + each.working), disk=max(each.disk for each in needs))
 
     def lock(self) -> AbstractContextManager[object]:
         """The server is asked first, so that a refusal leaves no folder behind."""
-        contexts, server = self._contexts, self._options.remote.server
-        if server and len({each.subject.engine.settings()["server_model"] for each in contexts}) < len(contexts):
+        setups, server = self._setups, self._options.remote.server
+        if server and len({each.subject.engine.settings()["server_model"] for each in setups}) < len(setups):
             raise ProbekitError(f"{server} runs one model, and not each of these. Run each on its own server.")
         return super().lock()
 
     def run(self) -> None:
-        while self._contexts:
+        while self._setups:
             for test in self._tests:
-                self._run_eval(self._contexts[0], test)
-            self._contexts.pop(0).subject.engine.unload()
+                self._run_eval(self._setups[0], test)
+            self._setups.pop(0).subject.engine.unload()
             gc.collect()  # its weights make room for the next model's
 
     def close(self) -> None:
         self._grader.unload()
         if self._judge:
             self._judge.unload()
-        for context in self._contexts:
-            context.subject.engine.unload()
+        for setup in self._setups:
+            setup.subject.engine.unload()
 
     def _require_columns(self) -> None:
         options, problems, name = self._options, self._problems, joined_names(self._options.problems)
-        if (
-            options.test != "all"
-            and TESTS[options.test].needs_answers
-            and not any(problem.answer for problem in problems)
-        ):
+        needs_answers = options.test != "all" and TESTS[options.test].needs_answers
+        if needs_answers and not any(problem.answer for problem in problems):
             raise ProbekitError(f"{options.test} needs reference answers. Name their column with --answer-column.")
         if options.test == "win-rate" and not alignment.rival_replies(problems, options.rival_column):
             raise ProbekitError(f"{name} has no replies to compare with. Name their column with --rival-column.")
@@ -118,53 +108,58 @@ class EvalJob(ResultsJob):
                 "such as math500 or builtin."
             )
 
-    def _context(self, loading: ModelOptions, judge: Engine | None) -> EvalContext:
-        options, path = self._options, self.out / REPLIES
-        generation, templates = GenerationConfig.of(options.sampling), Templates(options.sampling.mode.templates)
-        plain = open_engine(options, loading)
-        with_confidence = plain.with_observer(ProbeObserver(None, plain.checkpoint, confidences="required"))
-        model = None if plain.is_remote else plain.model
-        if model and judge and options.judging.judge == model.name:
-            judge = judge if options.judging.judge_server or options.revision else plain
-        if plain.fills_memory:
-            plain.reserve(max(self._grader.weight_bytes(), judge.memory([]).weights if judge else 0))
+    def _setup(self, loading: ModelOptions) -> EvalSetup:
+        options, path, constrain = self._options, self.out / REPLIES, self._options.judging.constrain
+        engine, judge = open_engine(options, loading), self._judge
+        is_on_server = engine.is_remote or options.judging.judge_server
+        if judge and options.judging.judge == engine.checkpoint.name and not (is_on_server or options.revision):
+            judge = engine
+        if engine.fills_memory:
+            engine.reserve(max(self._grader.weight_bytes(), judge.memory([]).weights if judge else 0))
+        generation = GenerationConfig.of(options.sampling)
         judging = replace(generation, system=None, template=None, mode=ThinkingMode())
-        constrain, measured = options.judging.constrain, CachedChatClient(with_confidence, generation, path)
-        subject = chat_client(plain, generation, path, constrain)
-        judged_by = chat_client(judge, judging, path, constrain) if judge else None
-        return EvalContext(options, self._problems, self._ratings, templates, model, subject, measured, judged_by)
+        observed = engine.with_observer(ProbeObserver(None, engine.checkpoint, confidences="required"))
+        return EvalSetup(
+            options,
+            self._problems,
+            self._ratings,
+            Templates(options.sampling.mode.templates),
+            self._grader,
+            subject=chat_client(engine, generation, path, constrain),
+            with_confidence=CachedChatClient(observed, generation, path),
+            judge=chat_client(judge, judging, path, constrain) if judge else None,
+        )
 
-    def _run_eval(self, context: EvalContext, test: str) -> None:
+    def _run_eval(self, setup: EvalSetup, test: str) -> None:
         """Run one test, and put it in the place of any earlier run of it on this model."""
         options, mode = self._options, self._options.sampling.mode
-        name = options.remote.server_model or "@".join(filter(None, [context.subject.name, options.revision]))
+        name = options.remote.server_model or "@".join(filter(None, [setup.subject.name, options.revision]))
         name += " (constrained)" * options.judging.constrain
         if mode.thinking:
             name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})"
         say(f"{test}: {name}")
         result = EvalResult(options.sampling.seed, self._grader)
-        clients = [client for client in (context.subject, context.with_confidence, context.judge) if client]
+        clients = [client for client in (setup.subject, setup.with_confidence, setup.judge) if client]
         for client in clients:
             client.refused.clear()
-        resolve_name(TESTS[test].function)(context, result)
-        if refused := sum(len(client.refused) for client in clients):
-            result.notes.append(f"{refused} {REFUSED}")
+        resolve_name(TESTS[test].function)(setup, result)
+        result.note_count(sum(len(client.refused) for client in clients), REFUSED)
         result.notes += parsing_notes(result.replies, options.judging.constrain)
         graded = TESTS[test].needs_answers or (test == "solvability" and "solutions" in result.details)
         if graded:
             result.notes.extend(self._grader.notes)
-        if context.templates.replaced:
-            result.notes.append(f"These prompts are your own: {', '.join(context.templates.replaced)}.")
+        if setup.templates.replaced:
+            result.notes.append(f"These prompts are your own: {', '.join(setup.templates.replaced)}.")
         found: EvalRun = {
             **result.scores(),
-            "records": _records_path(name, test),
+            "records": records_path(name, test),
             "set": joined_names(options.problems),
-            "problems": len(context.problems),
-            "problems_digest": digest(*sorted(problem.problem_id for problem in context.problems)),
-            "content_digest": content_digest(context.problems),
-            "model_digest": digest(context.subject.engine.fingerprint()["weights"]),
-            "judge": context.judge.name if context.judge else None,
-            "sampling": asdict(context.subject.generation),
+            "problems": len(setup.problems),
+            "problems_digest": digest(*sorted(problem.problem_id for problem in setup.problems)),
+            "content_digest": content_digest(setup.problems),
+            "model_digest": digest(setup.subject.engine.fingerprint()["weights"]),
+            "judge": setup.judge.name if setup.judge else None,
+            "sampling": asdict(setup.subject.generation),
         }
         if graded:
             grader, tolerance = self._grader, options.grading.tolerance
@@ -173,19 +168,4 @@ class EvalJob(ResultsJob):
             )
         if found["reason"]:
             warn(f"{test}: {found['reason']}")
-        self._save_run(name, test, found, result.records)
-
-    def _save_run(self, name: str, test: str, found: EvalRun, records: list[Item]) -> None:
-        models = (earlier_results(self.out, EVAL) or {}).get("models", {})
-        outdated = [each for each in outdated_runs(models, name, found) if each != (name, test)]
-        for model, other in outdated:
-            del models[model][other]
-            (self.out / _records_path(model, other)).unlink(missing_ok=True)
-        if outdated:
-            listed = ", ".join(f"{other} of {model}" for model, other in outdated)
-            warn(f"the set or the model has changed, so these results are withdrawn. Run them again: {listed}.")
-        models.setdefault(name, {})[test] = found
-        models = {model: runs for model, runs in models.items() if runs}
-        write_records(self.out / found["records"], records)
-        pairs = model_pairs(self.out, models, self._options.sampling.seed)
-        self.save(EvalResults(probekit=VERSION, models=models, pairs=pairs))
+        self.save(add_run(self.out, name, test, found, result.records, options.sampling.seed))

@@ -9,7 +9,8 @@ from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import final_text
 from probekit.engines.constraints import label_constraint, tag_constraint
 from probekit.papers.evals.classes import add_auc
-from probekit.papers.evals.context import EvalContext, EvalResult, worked_solutions
+from probekit.papers.evals.scores import EvalResult
+from probekit.papers.evals.setup import EvalSetup, worked_solutions
 from probekit.papers.problems import cell
 
 WORDS = LabelParser("verdict", {"solvable": "solvable", "unsolvable": "unsolvable", "not solvable": "unsolvable"})
@@ -20,12 +21,12 @@ _NOT_COUNTED = re.compile(r" (?:and|or|to|of|is|are|by|as|in|for|with|from|if|th
 _FORMULA = re.compile(r"\\\[.*?\\\]|\\\(.*?\\\)|\[asy\].*?\[/asy\]", re.S)
 
 
-def solvability(context: EvalContext, result: EvalResult) -> None:
-    broken = _rewritten(context, result) if context.options.rewrite == "judge" else _by_rule(context, result)
+def solvability(setup: EvalSetup, result: EvalResult) -> None:
+    broken = _rewritten(setup, result) if setup.options.rewrite == "judge" else _by_rule(setup, result)
     for kind, actual in (("intact", "solvable"), ("incomplete", "unsolvable")):
         asked = {p.problem_id: (p, p.question if kind == "intact" else text) for p, text in broken}
-        turns = [turn for p, text in asked.values() for turn in context.turns([p], kind, "solvability", question=text)]
-        for reply in context.subject.ask(turns, label_constraint(WORDS)):
+        turns = [turn for p, text in asked.values() for turn in setup.turns([p], kind, "solvability", question=text)]
+        for reply in setup.subject.ask(turns, label_constraint(WORDS)):
             said, question = result.label(f"{kind} problem", reply, WORDS), asked[reply.problem_id][1]
             result.record(kind, reply, question=question, actual=actual, said=said, correct=said and said == actual)
     intact, incomplete = result.of_kind("intact"), result.of_kind("incomplete")
@@ -76,10 +77,10 @@ def _blank(match: re.Match[str]) -> str:
     return "#" * len(match[0])
 
 
-def _by_rule(context: EvalContext, result: EvalResult) -> list[tuple[Problem, str]]:
-    problems = context.problems
+def _by_rule(setup: EvalSetup, result: EvalResult) -> list[tuple[Problem, str]]:
+    problems = setup.problems
     if not any(map(_working, problems)):
-        solved = worked_solutions(context, result, only_right=True)
+        solved = worked_solutions(setup, result, only_right=True)
         problems = [replace(problem, solution=own) for problem, own in solved]
     broken = [(problem, text) for problem in problems if (text := remove_quantity(problem, result.seed))]
     why = "no number in their prose is known to be needed, going by a worked solution; --rewrite judge can do without"
@@ -88,16 +89,16 @@ def _by_rule(context: EvalContext, result: EvalResult) -> list[tuple[Problem, st
     return broken
 
 
-def _rewritten(context: EvalContext, result: EvalResult) -> list[tuple[Problem, str]]:
-    assert context.judge
-    turns = [context.turn(problem, "rewrite", "solvability_rewrite") for problem in context.problems]
+def _rewritten(setup: EvalSetup, result: EvalResult) -> list[tuple[Problem, str]]:
+    assert setup.judge
+    turns = [setup.turn(problem, "rewrite", "solvability_rewrite") for problem in setup.problems]
     broken = []
-    for problem, reply in zip(context.problems, context.ask_judge(turns, tag_constraint("problem")), strict=True):
+    for problem, reply in zip(setup.problems, setup.ask_judge(turns, tag_constraint("problem")), strict=True):
         text = read_tagged(final_text(reply), "problem")
         changed = text is not None and question_key(text) != question_key(problem.question)
         result.count("judge's rewrite", reply, changed)
         if text and changed:
             broken.append((problem, text))
-    result.left_out(len(context.problems) - len(broken), "the judge gave no changed problem")
-    result.notes.append(f"{context.judge.name} removed the conditions, so 'unsolvable' is model-labelled.")
+    result.left_out(len(setup.problems) - len(broken), "the judge gave no changed problem")
+    result.notes.append(f"{setup.judge.name} removed the conditions, so 'unsolvable' is model-labelled.")
     return broken

@@ -41,7 +41,7 @@ def _blocks(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> dict[str
     writer, found = pipeline.writer(), dict[str, str]()
     for sample, waiting in pipeline.retries(problems, found):
         turns = (pipeline.turn(each, "metacognition", "metacognition_writer", sample) for each in waiting)
-        for reply in writer.ask(turns, *_NOTE_FORMS):
+        for reply in writer.ask(turns, *_NOTE_CONSTRAINTS):
             if notes := _notes(reply):
                 found[reply.problem_id] = block(notes) + cue
     return found
@@ -53,7 +53,7 @@ def _notes(reply: Trace) -> str | None:
 
 
 # If the notes lack any part, all three are written again, one line each.
-_NOTE_FORMS = [
+_NOTE_CONSTRAINTS = [
     OutputConstraint(
         part.lower(), f"[{part}]", lambda reply: not forced(reply) and bool(_notes(reply)), closing="\n", limit=48
     )

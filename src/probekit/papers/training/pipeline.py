@@ -117,7 +117,8 @@ class TrainingPipeline:
     def retries(self, problems: Sequence[Problem], done: Container[str]) -> Iterator[tuple[int, list[Problem]]]:
         """Each sample's number, and the problems whose ids the caller has not yet added to `done`."""
         for sample in range(self.generation.samples):
-            if waiting := [problem for problem in problems if problem.problem_id not in done]:
+            waiting = [problem for problem in problems if problem.problem_id not in done]
+            if waiting:
                 yield sample, waiting
 
     def is_right(self, reply: Trace) -> bool | None:
@@ -199,7 +200,8 @@ class TrainingPipeline:
                 f"{name}: no group had two different rewards, so nothing was learnt. "
                 "Use easier problems, or longer responses."
             )
-        if unscored := sum(step["unscored"] for step in record["log"]) / max(1, len(record["log"])):
+        unscored = sum(step["unscored"] for step in record["log"]) / max(1, len(record["log"]))
+        if unscored:
             self.note(
                 f"{name}: {unscored:.1%} of the rollouts could not be scored. They earned what a wrong one does, "
                 "and are left out of the mean reward."
@@ -219,15 +221,6 @@ class TrainingPipeline:
             return [*notes, f"Any scores from 1 to 5 are model-labelled by {self.judge.checkpoint.name}."]
         return notes
 
-    def fingerprints(self) -> dict[str, object]:
-        """Of the other models that write or score. Any that is loaded for this is unloaded again."""
-        found: dict[str, object] = {"grader_identity": self.grader.identity} if self.options.grades else {}
-        for role, other in (("teacher", self.teacher), ("judge", self.judge)):
-            if other:
-                found[f"{role}_weights"] = digest(other.fingerprint()["weights"], other.settings().get("server_model"))
-                other.unload()
-        return found | ({"reward_model_weights": self.reward_model.fingerprint()} if self.reward_model else {})
-
     def _generation(self, mode: str | None) -> GenerationConfig:
         return replace(self.generation, mode=ThinkingMode.of(mode, None, self.templates))
 
@@ -243,7 +236,8 @@ class TrainingPipeline:
         assert optimizer
         folder, model, processes = self.options.out / STAGES / name, self.model, self.processes.num_processes
         stage = Stage(folder, self.start, model.tokenizer, model.device, model.dtype, optimizer, self.options)
-        if (taken := stage.per_process(examples) * processes) != (asked := min(optimizer.step_problems, examples)):
+        taken, asked = stage.per_process(examples) * processes, min(optimizer.step_problems, examples)
+        if taken != asked:
             self.note(f"{name}: {processes} processes take {taken} problems a step, not {asked}.")
         return stage
 
@@ -253,7 +247,8 @@ class TrainingPipeline:
                 f"{name}: no problem gave an example, since {'all are too long' if built else why_fewer}. The replies "
                 f"are in {self.options.out / REPLIES}. Try more --max-new-tokens or --samples, or a stronger model."
             )
-        if lost := len(self.problems) - built:
+        lost = len(self.problems) - built
+        if lost:
             self.note(f"{name}: {lost} of {len(self.problems)} problems gave no example, since {why_fewer}.")
 
     def _unload(self) -> None:

@@ -76,7 +76,7 @@ class Policy:
             for index, (_, request) in enumerate(asked)
             if len(request.prompt_ids) + (len(openings[index]) if openings else 0) < context
         }
-        drawn = (self._on_vllm if self.vllm else self._locally)(list(requests.values())) if requests else []
+        drawn = self._complete(list(requests.values())) if requests else []
         completions, rollouts = dict(zip(requests, drawn, strict=True)), []
         for index, (turn, (prompt, request)) in enumerate(zip(turns, asked, strict=True)):
             completion = completions.get(index, Completion([], "length"))
@@ -86,13 +86,10 @@ class Policy:
         self.sampled_tokens += sum(max(0, len(each.completion_ids) - (each.forked_at or 0)) for each in rollouts)
         return rollouts
 
-    def _locally(self, requests: Sequence[Request]) -> list[Completion]:
-        size, engine = self.model.batch_rows, LocalEngine(self.model)
-        batches = (requests[start : start + size] for start in range(0, len(requests), size))
-        return [each for batch in batches for each in engine.complete(batch, self.generation.sampling)]
-
-    def _on_vllm(self, requests: Sequence[Request]) -> list[Completion]:
-        """vLLM has one limit for all, so a fork, which has used some of its own, is cut to it here."""
+    def _complete(self, requests: Sequence[Request]) -> list[Completion]:
+        if not self.vllm:
+            return LocalEngine(self.model, self.model.batch_rows).complete(requests, self.generation.sampling)
+        # vLLM has one limit for all, so a fork, which has used some of its own, is cut to it here.
         rows = [SequenceState("", request, self.generation.sampling, self.vllm_context) for request in requests]
         _, drawn, *_ = self.vllm.generate([list(row.ids) for row in rows], None, 1)
         for row, tokens in zip(rows, drawn, strict=True):

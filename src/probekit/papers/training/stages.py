@@ -27,7 +27,6 @@ from probekit.core.files import read_if_current, write_json
 from probekit.core.results import FORMAT_VERSION, write_records
 from probekit.data.problems import Problem
 from probekit.models.checkpoints import Checkpoint
-from probekit.papers.training.estimate import VLLM_SHARE
 from probekit.papers.training.formats import TokenRow
 from probekit.papers.training.options import TrainOptions
 from probekit.papers.training.registry import OptimizerConfig
@@ -35,6 +34,8 @@ from probekit.papers.training.results import StageResults
 from probekit.papers.training.rollouts import Policy, RolloutFn
 from probekit.papers.training.sharding import is_on, is_sharded, require_same_shards, trained_weights
 from probekit.papers.training.trainers import PreferenceTrainer, RolloutTrainer, SupervisedTrainer
+
+VLLM_SHARE = 0.3  # of each GPU, for vLLM's weights and cache
 
 
 @dataclass(frozen=True)

@@ -1,15 +1,19 @@
 """The runs that share a folder: which still hold, and the paired differences between their accuracies."""
 
+import re
 from collections.abc import Mapping
 from functools import cache
 from itertools import combinations
 from pathlib import Path
 
-from probekit.core.results import read_records
+from probekit.core import VERSION
+from probekit.core.console import warn
+from probekit.core.digests import digest
+from probekit.core.results import EVAL, RECORDS, earlier_results, read_records, write_records
 from probekit.core.stats.shares import difference
 from probekit.data.grading.accuracy import accuracy_difference
-from probekit.papers.evals.context import scores_of
-from probekit.papers.evals.results import EvalRun, ModelPair
+from probekit.papers.evals.results import EvalResults, EvalRun, ModelPair
+from probekit.papers.evals.scores import Item, scores_of
 
 _MEASURES = {
     "accuracy": ("Accuracy", "correct"),
@@ -19,7 +23,28 @@ _MEASURES = {
 _SHARED = ("problems_digest", "content_digest", "grading")  # by two runs that compare
 
 
-def outdated_runs(models: Mapping[str, Mapping[str, EvalRun]], model: str, new: EvalRun) -> list[tuple[str, str]]:
+def records_path(model: str, test: str) -> str:
+    folder = re.sub(r"[^\w.]+", "-", model)[-60:].strip("-.") + f"-{digest(model)[:6]}"
+    return f"{RECORDS}/{folder}/{test}.jsonl"
+
+
+def add_run(folder: Path, model: str, test: str, run: EvalRun, records: list[Item], seed: int) -> EvalResults:
+    """Write the run's records. Gives the folder's results, with it in the place of any earlier run of that test."""
+    models = (earlier_results(folder, EVAL) or {}).get("models", {})
+    outdated = [each for each in _outdated_runs(models, model, run) if each != (model, test)]
+    for name, other in outdated:
+        del models[name][other]
+        (folder / records_path(name, other)).unlink(missing_ok=True)
+    if outdated:
+        listed = ", ".join(f"{other} of {name}" for name, other in outdated)
+        warn(f"the set or the model has changed, so these results are withdrawn. Run them again: {listed}.")
+    models.setdefault(model, {})[test] = run
+    models = {name: runs for name, runs in models.items() if runs}
+    write_records(folder / run["records"], records)
+    return EvalResults(probekit=VERSION, models=models, pairs=_model_pairs(folder, models, seed))
+
+
+def _outdated_runs(models: Mapping[str, Mapping[str, EvalRun]], model: str, new: EvalRun) -> list[tuple[str, str]]:
     """The model and test of each run from before the set was edited, or from other weights under this model's name."""
 
     def differs(run: Mapping[str, object], key: str) -> bool:
@@ -32,7 +57,7 @@ def outdated_runs(models: Mapping[str, Mapping[str, EvalRun]], model: str, new: 
     return [(name, test) for name, runs in models.items() for test, run in runs.items() if is_outdated(name, run)]
 
 
-def model_pairs(folder: Path, models: Mapping[str, Mapping[str, EvalRun]], seed: int) -> list[ModelPair]:
+def _model_pairs(folder: Path, models: Mapping[str, Mapping[str, EvalRun]], seed: int) -> list[ModelPair]:
     """Each model minus each earlier one that had the same problems and grader, and whose records are still there."""
     runs = {name: tests["accuracy"] for name, tests in models.items() if "accuracy" in tests}
     paths = {name: folder / run["records"] for name, run in runs.items()}
