@@ -42,7 +42,7 @@ class ComparisonPage(Page[ComparisonResults]):
         advice = "run both on more of the same problems, and compare them again."
         if any(gap.ci for *_, gap in gaps):
             return Finding(f"No run's probe clearly differs from that of {self.reference}", details, advice)
-        why = relabelled(self.results, f"No difference has an interval: {gaps[0][2].reason}.")
+        why = relabelled(self.results, f"There is no verdict: {gaps[0][2].reason}.")
         headline = f"This comparison can't tell whether any probe differs from that of {self.reference}"
         return Finding(headline, [why, *details], advice)
 
