@@ -5,10 +5,11 @@ from functools import partial
 
 import numpy as np
 
+from probekit.core.stats.intervals import Interval
 from probekit.probes.analysis.confidence import PATTERNS, SEGMENTS
 from probekit.probes.analysis.results import SetConfidence
 from probekit.reports.page import Figures
-from probekit.reports.style import OUTCOMES, legend_below, panels_in_rows, short
+from probekit.reports.style import OUTCOMES, error_line, legend_below, panels_in_rows, short
 
 
 def confidence_figures(sets: Sequence[SetConfidence]) -> Figures:
@@ -21,13 +22,10 @@ def _plot_trajectories(sets: Sequence[SetConfidence]) -> np.ndarray:
     places = np.array([-0.3, 1, 2, 3])  # the whole trace stands apart from its segments
     for summary, panel in zip(sets, axes, strict=True):
         for shift, (outcome, (colour, marker)) in zip((-0.04, 0.04), OUTCOMES.items(), strict=True):
-            means = [summary[outcome]["segments"][name] for name in SEGMENTS]
-            values = np.array([mean["value"] for mean in means], dtype=float)
-            panel.plot(places[1:] + shift, values[1:], color=colour, marker=marker, label=outcome)
-            panel.plot(places[0] + shift, values[0], color=colour, marker=marker)
-            for place, mean in zip(places + shift, means, strict=True):
-                if mean["ci"]:
-                    panel.plot([place, place], mean["ci"], color=colour, linewidth=1)
+            means = [Interval.read(summary[outcome]["segments"][name]) for name in SEGMENTS]
+            whole, *segments = zip(places + shift, means, strict=True)
+            error_line(panel, [whole], colour, marker)
+            error_line(panel, segments, colour, marker, label=outcome)
         counts = ", ".join(f"{summary[outcome]['traces']} {outcome}" for outcome in OUTCOMES)
         panel.set_xticks(places, ["whole trace", *SEGMENTS[1:]])
         panel.set(xlim=(-0.9, 3.4), title=f"{short(summary['name'])}\n{counts}")
@@ -40,7 +38,8 @@ def _plot_patterns(sets: Sequence[SetConfidence]) -> np.ndarray:
     axes = panels_in_rows(len(sets), 3, 2.8, sharey=True)
     for summary, panel in zip(sets, axes, strict=True):
         for shift, (outcome, (colour, _)) in zip((-0.2, 0.2), OUTCOMES.items(), strict=True):
-            if total := summary[outcome]["traces"]:
+            total = summary[outcome]["traces"]
+            if total:
                 counts = [summary[outcome]["patterns"][name] for name in PATTERNS]
                 places, shares = np.arange(len(PATTERNS)) + shift, np.array(counts) / total
                 panel.bar_label(panel.bar(places, shares, 0.4, color=colour, label=outcome), counts, fontsize=7)

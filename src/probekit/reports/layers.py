@@ -9,9 +9,31 @@ from matplotlib.ticker import MaxNLocator
 
 from probekit.core.stats.intervals import Interval
 from probekit.probes.results import StoredFeature
-from probekit.reports.style import GUIDE, POOLS, explain, legend_below, panels
+from probekit.reports.style import (
+    BLUE,
+    GREEN,
+    GREY,
+    GUIDE,
+    ORANGE,
+    PINK,
+    RED,
+    SKY,
+    error_line,
+    explain,
+    legend_below,
+    panels,
+)
 from probekit.reports.wording import feature_name, signal_name
 
+_POOL_MARKS: dict[str | None, tuple[str, str]] = {
+    "first": (GREEN, "^"),
+    "last": (ORANGE, "s"),
+    "mean": (BLUE, "o"),
+    "prompt": (PINK, "D"),
+    "answer": (RED, "v"),
+    "think": (SKY, "P"),
+}
+_OTHER_MARK = (GREY, "o")
 _Points = Sequence[tuple[StoredFeature, Interval]]
 
 
@@ -65,7 +87,7 @@ def _draw_layers(axes: Axes, points: _Points) -> None:
     pools = list(dict.fromkeys(feature["pool"] for feature, _ in points))
     for place, pool in enumerate(pools):
         own = [(feature["layer"], *found.numbers()) for feature, found in points if feature["pool"] == pool]
-        (layers, values, low, high), (colour, marker) = np.array(own).T, POOLS[pool]
+        (layers, values, low, high), (colour, marker) = np.array(own).T, _POOL_MARKS.get(pool, _OTHER_MARK)
         if np.isnan(values).all():
             continue
         axes.plot(layers, values, color=colour, marker=marker, markersize=2.8, linewidth=1.2, label=f"{pool} pool")
@@ -80,8 +102,6 @@ def _draw_layers(axes: Axes, points: _Points) -> None:
 
 def _draw_pools(axes: Axes, points: _Points) -> None:
     for place, (feature, found) in enumerate(points):
-        (value, low, high), (colour, marker) = found.numbers(), POOLS[feature["pool"]]
-        axes.plot([place, place], [low, high], color=colour, linewidth=1.1)
-        axes.plot(place, value, color=colour, marker=marker, markersize=4)
+        error_line(axes, [(place, found)], *_POOL_MARKS.get(feature["pool"], _OTHER_MARK))
     axes.set_xticks(range(len(points)), [feature["pool"] or "" for feature, _ in points], rotation=90)
     axes.set_xlim(-0.7, len(points) - 0.3)

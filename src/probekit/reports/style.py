@@ -21,15 +21,6 @@ SKY, RED, GREY = "#56B4E9", "#D55E00", "#6b6b6b"
 MARKS = tuple(zip((BLUE, ORANGE, GREEN, PINK, SKY, RED, GREY), "osD^vPX", strict=True))
 GUIDE: dict[str, Any] = {"color": GREY, "linewidth": 0.8, "linestyle": ":"}  # a line to compare with, such as chance
 OUTCOMES: dict[Literal["right", "wrong"], tuple[str, str]] = {"right": (BLUE, "o"), "wrong": (ORANGE, "X")}
-POOLS = {
-    "first": (GREEN, "^"),
-    "last": (ORANGE, "s"),
-    "mean": (BLUE, "o"),
-    "prompt": (PINK, "D"),
-    "answer": (RED, "v"),
-    "think": (SKY, "P"),
-    None: (GREY, "o"),
-}
 _LEGEND_INCHES = 1.55  # of one column
 _CJK_FONT = "noto_cjk_sans_otc/NotoSansCJK-Regular.ttc"
 _RC: dict[Any, Any] = {

@@ -11,7 +11,7 @@ from probekit.reports.layers import LayerCurves, plot_layers
 from probekit.reports.page import MOST_DETAILS, Figures, Finding, Page, Tables, measurement
 from probekit.reports.study.metrics import AUCS, relabelled
 from probekit.reports.style import short
-from probekit.reports.wording import Parts, Rows, bracketed, feature_name, listed, number, signed, without_blank_remarks
+from probekit.reports.wording import Rows, bracketed, feature_name, listed, number, signed, without_blank_remarks
 
 
 class ComparisonPage(Page[ComparisonResults]):
@@ -59,13 +59,6 @@ class ComparisonPage(Page[ComparisonResults]):
 
     def figures(self) -> Figures:
         return {"difference_by_layer": self._plot_by_layer}
-
-    def summary(self) -> Parts:
-        rows: Rows = [["run", "set", "problems", f"pooled AUC minus {self.reference}'s", "within-problem"]]
-        for each in self.results["comparisons"]:
-            gaps = (signed(metric.lead(each["selected"])) for metric in AUCS)
-            rows.append([each["run"], each["set"], each["problems"], *gaps])
-        return [rows]
 
     def runs_rows(self) -> Rows:
         runs = ([run["name"], run["model"], feature_name(run["selected"])] for run in self.results["runs"])

@@ -1,6 +1,6 @@
 """The tables that a study shows. In a report's, each row stands by itself, so that it reads as CSV too."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
 
 from probekit.core.stats.intervals import Interval
@@ -31,12 +31,13 @@ _LEFT_OUT = {
 }
 
 
-def _titles(results: Record) -> list[str]:
-    return [metric.title for metric in metrics_of(results)]
-
-
-def _cells(results: Record, record: Record) -> list[str]:
-    return [bracketed(metric.of(record)) for metric in metrics_of(results)]
+def _with_metrics(results: Record, header: Sequence[str], rows: Iterable[tuple[Sequence[object], Record]]) -> Rows:
+    """Each row's cells, the metrics of its record, and a remark if any is missing."""
+    metrics = metrics_of(results)
+    body = [
+        [*cells, *(bracketed(each.of(record)) for each in metrics), remark(results, record)] for cells, record in rows
+    ]
+    return without_blank_remarks([[*header, *(each.title for each in metrics), "Remark"], *body])
 
 
 def remark(results: Record, record: Record) -> str:
@@ -121,39 +122,35 @@ def three_aucs_rows(results: Record) -> Rows:
     selected, held_out = results["selected"], results["evaluations"][0]
     signal = next(each for each in results["signals"] if each["signal"] == selected["signal"])
     fixed = next(each for each in results["features"] if feature_name(each) == feature_name(selected))
-    return [
-        ["Shown in", "Each fold chooses", *_titles(results)],
-        ["The verdict", "its signal, layer, pool and penalty", *_cells(results, held_out)],
-        ["Each signal on each set", "its layer, pool and penalty", *_cells(results, signal["sets"][held_out["name"]])],
-        ["By layer", "its penalty alone", *_cells(results, fixed["sets"][held_out["name"]])],
+    rows = [
+        (["The verdict", "its signal, layer, pool and penalty"], held_out),
+        (["Each signal on each set", "its layer, pool and penalty"], signal["sets"][held_out["name"]]),
+        (["By layer", "its penalty alone"], fixed["sets"][held_out["name"]]),
     ]
+    return _with_metrics(results, ["Shown in", "Each fold chooses"], rows)
 
 
 def signals_rows(results: Record) -> Rows:
-    rows: Rows = [["Signal", "Set", "Traces", *_titles(results), "Remark"]]
-    for signal, (name, role) in product(results["signals"], sets_with_roles(results)):
-        own = signal["sets"][name]
-        rows.append(
-            [feature_name(signal), f"{name} ({role})", own["traces"], *_cells(results, own), remark(results, own)]
-        )
-    return without_blank_remarks(rows)
+    rows = [
+        ([feature_name(signal), f"{name} ({role})", signal["sets"][name]["traces"]], signal["sets"][name])
+        for signal, (name, role) in product(results["signals"], sets_with_roles(results))
+    ]
+    return _with_metrics(results, ["Signal", "Set", "Traces"], rows)
 
 
 def layers_rows(results: Record) -> Rows:
     """Empty if it would be too long to read."""
-    rows: Rows = [
-        [feature_name(feature), each["name"], *_cells(results, feature["sets"][each["name"]])]
-        for each, feature in product(results["evaluations"], results["features"])
-    ]
-    return [["Feature", "Set", *_titles(results)], *rows] if len(rows) <= _MOST_ROWS else []
+    pairs = product(results["evaluations"], results["features"])
+    rows = [([feature_name(feature), each["name"]], feature["sets"][each["name"]]) for each, feature in pairs]
+    return _with_metrics(results, ["Feature", "Set"], rows) if len(rows) <= _MOST_ROWS else []
 
 
 def cross_rows(results: Record) -> Rows:
-    rows: Rows = [["Trained on", "Tested on", "Feature", *_titles(results), "Shared problems"]]
+    rows = []
     for each in results["cross"]:
-        feature = feature_name(each["selected"]) if each["selected"] else each["reason"]
-        rows.append([each["train"], each["test"], feature, *_cells(results, each), each["shared_problems"]])
-    return rows
+        feature = feature_name(each["selected"]) if each["selected"] else "-"
+        rows.append(([each["train"], each["test"], feature, each["shared_problems"]], each))
+    return _with_metrics(results, ["Trained on", "Tested on", "Feature", "Shared problems"], rows)
 
 
 def cross_matrix_rows(results: Record) -> Rows:
