@@ -16,7 +16,6 @@ from probekit.engines.chat import CachedChatClient
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import GenerationConfig
-from probekit.engines.reuse import CHECKPOINT_SETTINGS
 from probekit.engines.sampler import draw
 from probekit.models.cache import KVCache
 from probekit.models.model import Model
@@ -211,7 +210,9 @@ def test_samples_from_before_a_change_of_stop_tokens_are_refused(generate, model
     traces = generate()
     for trace in traces if not recorded else ():
         trace["sampling"] = {
-            name: value for name, value in trace["sampling"].items() if name not in CHECKPOINT_SETTINGS
+            name: value
+            for name, value in trace["sampling"].items()
+            if name not in ("stop_token_ids", "context", "tokenizer")
         }
     write_jsonl(tmp_path / "t.jsonl", traces)
     assert generate() == traces

@@ -6,7 +6,7 @@ goes to every field of its name, however deep.
 
 import math
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import MISSING, Field, dataclass, field, fields
 from numbers import Integral, Real
 from pathlib import Path
@@ -24,7 +24,7 @@ def option(
     help: str,
     default: Any = MISSING,
     *,
-    choices: tuple[str, ...] | None = None,
+    choices: Collection[str] | None = None,
     least: float | None = None,
     share: bool = False,
     positional: bool = False,

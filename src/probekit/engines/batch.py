@@ -83,9 +83,10 @@ class Batch:
 
     @torch.inference_mode()
     def keep(self, staying: Sequence[SequenceState]) -> None:
+        leaving = set(self.rows).difference(staying)
         if not staying:
             self.rows, self._cache, self._is_fed = [], None, True
-        elif self._cache and (leaving := set(self.rows).difference(staying)):
+        elif self._cache and leaving:
             order = self._cache.drop([place for place, row in enumerate(self.rows) if row in leaving])
             self.rows, self._chosen = [self.rows[place] for place in order], self._chosen[order]
             if self._observe:

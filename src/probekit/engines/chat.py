@@ -5,8 +5,9 @@ from collections.abc import Generator as Coroutine
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from probekit.core.console import progress, warn
 from probekit.core.digests import digest
@@ -18,7 +19,7 @@ from probekit.data.traces import Trace
 from probekit.engines.constraints import OutputConstraint
 from probekit.engines.engine import Engine
 from probekit.engines.file import Record, TraceFile
-from probekit.engines.interface import Completion, Request, Sampling, cutting_context
+from probekit.engines.interface import Completion, Request, Sampling, Step, cutting_context
 from probekit.engines.requests import (
     GenerationConfig,
     Requests,
@@ -27,7 +28,7 @@ from probekit.engines.requests import (
     sampling_settings,
     to_trace,
 )
-from probekit.engines.reuse import checkpoint_changes, checkpoint_settings
+from probekit.engines.reuse import changes, checkpoint_settings
 from probekit.models.checkpoints import Checkpoint
 
 Result = TypeVar("Result")
@@ -46,6 +47,12 @@ class Turn:
     limit: int | None = None  # of tokens, if below that of the sampling
     start: str = ""  # what the model's turn is begun with, in place of the thinking mode's beginning
     constraints: tuple[OutputConstraint, ...] = ()  # which only a constrained client applies
+
+
+class TurnRequest(NamedTuple):
+    turn: Turn
+    prompt: str  # as it is rendered
+    request: Request
 
 
 Dialogue = Coroutine[Turn, Trace, Result]  # yields its next turn, and is sent the reply
@@ -71,25 +78,25 @@ class CachedChatClient:
         Any `constraints` are those of every turn.
         """
         turns = [replace(turn, constraints=constraints or turn.constraints) for turn in turns]
-        return self.constrain(
-            turns, self.draw([(turn, *self.request(turn)) for turn in turns], self.generation.sampling)
-        )
+        requests = [TurnRequest(turn, *self.request(turn)) for turn in turns]
+        return self.constrain(turns, self.draw(requests, self.generation.sampling))
 
     def constrain(self, turns: Sequence[Turn], replies: Sequence[Trace]) -> list[Trace]:
         return list(replies)
 
-    def draw(self, asked: Sequence[tuple[Turn, str, Request]], sampling: Sampling) -> list[Trace]:
-        """From each turn, its prompt and its request. `sampling` must follow from the request and our settings."""
-        if not asked:
+    def draw(self, requests: Sequence[TurnRequest], sampling: Sampling) -> list[Trace]:
+        """`sampling` must follow from each request and our settings."""
+        if not requests:
             return []
         settings, done = json.dumps(self._settings, sort_keys=True), self._file.done
-        names = [self._current_name(digest(settings, _identity(request))) for _, _, request in asked]
-        new = (pair for pair in zip(names, asked, strict=True) if pair[0] not in done)
-        if missing := {name: each for name, each in new if name not in self.refused}:
+        names = [self._current_name(digest(settings, _identity(each.request))) for each in requests]
+        named = dict(zip(names, requests, strict=True))
+        missing = {name: each for name, each in named.items() if name not in done and name not in self.refused}
+        if missing:
             self._sample(missing, sampling)
         stored = iter(self._file.read(name for name in names if name not in self.refused))
         replies = (self.refused.get(name) or next(stored) for name in names)
-        return [_for_problem(reply, turn.problem) for reply, (turn, _, _) in zip(replies, asked, strict=True)]
+        return [_for_problem(reply, each.turn.problem) for reply, each in zip(replies, requests, strict=True)]
 
     def converse(self, dialogues: Sequence[Dialogue[Result]]) -> list[Result]:
         """The result of each. They advance together, so that each round of turns is sampled in batches."""
@@ -118,7 +125,7 @@ class CachedChatClient:
     @cached_property
     def _file(self) -> TraceFile:
         def noted(record: Record, _: str) -> Record:
-            if checkpoint_changes(record, self._ending):
+            if changes(record, self._ending):
                 self._ended_otherwise.add(record["id"])
             if context := cutting_context(record.get("warnings", ())):
                 self._cut_by[record["id"]] = context
@@ -134,41 +141,40 @@ class CachedChatClient:
             name = digest(name, self.engine.context_limit())
         return name
 
-    def _sample(self, missing: Mapping[str, tuple[Turn, str, Request]], sampling: Sampling) -> None:
-        def keep(completions: Mapping[str, Completion]) -> None:
-            lines = {}
-            for name, completion in completions.items():
-                turn, prompt, request = missing[name]
-                problem, fields = replace(turn.problem, extra={}), {"role": turn.role, "sample": turn.sample}
-                settings = self._settings | self._ending
-                trace = to_trace(name, problem, prompt, request, completion, self.checkpoint, settings, **fields)
-                if completion.refusal:
-                    self.refused[name] = replace(
-                        trace, extra=trace.extra | {"warnings": [completion.refusal], NOT_SAMPLED: True}
-                    )
-                    refused.append((turn.problem, completion.refusal))
-                else:
-                    lines[name] = trace.to_line()
-                warnings.update(completion.warnings)
-            self._file.append(lines)
-            bar.update(len(completions))
-
-        refused: list[tuple[Problem, str]] = []
-        requests, warnings = {name: request for name, (_, _, request) in missing.items()}, set[str]()
-        fitting = {name: each for name, each in requests.items() if not each.too_long(self.checkpoint.context)}
-        roles = dict.fromkeys(turn.role.partition(" ")[0] for turn, _, _ in missing.values())
+    def _sample(self, missing: Mapping[str, TurnRequest], sampling: Sampling) -> None:
+        fitting = {
+            name: each.request for name, each in missing.items() if not each.request.too_long(self.checkpoint.context)
+        }
+        too_long = dict.fromkeys(sorted(missing.keys() - fitting), Completion([], "length", warnings=(TOO_LONG,)))
+        roles = dict.fromkeys(each.turn.role.partition(" ")[0] for each in missing.values())
+        refused, warnings = list[tuple[Problem, str]](), set[str]()
         with progress(", ".join(roles), len(missing), "reply") as bar:
-            keep(dict.fromkeys(sorted(requests.keys() - fitting), Completion([], "length", warnings=(TOO_LONG,))))
-            for step in self.engine.generate(fitting, sampling):
-                bar.update(0)
-                if step.finished:
-                    keep(step.finished)
+            for _, finished in chain([Step(0, too_long)], self.engine.generate(fitting, sampling)):
+                lines = {}
+                for name, completion in finished.items():
+                    trace = self._trace(name, missing[name], completion)
+                    warnings.update(completion.warnings)
+                    if completion.refusal:
+                        self.refused[name] = trace
+                        refused.append((missing[name].turn.problem, completion.refusal))
+                    else:
+                        lines[name] = trace.to_line()
+                if finished:
+                    self._file.append(lines)
+                bar.update(len(finished))
         for warning in sorted(warnings):
             warn(f"in some replies, {warning}.")
         if refused and not self._file.done:
             raise ProbekitError(name_refusals(refused))
         if refused:
             warn(name_refusals(refused))
+
+    def _trace(self, name: str, asked: TurnRequest, completion: Completion) -> Trace:
+        turn, prompt, request = asked
+        problem, settings = replace(turn.problem, extra={}), self._settings | self._ending
+        fields: dict[str, Any] = {"role": turn.role, "sample": turn.sample}
+        fields |= {"warnings": [completion.refusal], NOT_SAMPLED: True} if completion.refusal else {}
+        return to_trace(name, problem, prompt, request, completion, self.checkpoint, settings, **fields)
 
 
 def estimate_replies(
@@ -222,5 +228,5 @@ def _for_problem(reply: Trace, problem: Problem) -> Trace:
 def _identity(request: Request) -> dict[str, object]:
     """Stored replies are named by this, so it must not change when a request gains a field."""
     names = ("prompt_ids", "seed", "messages", "opening", "limit", "choices")
-    later = {name: value for name in ("candidates", "schema") if (value := getattr(request, name))}
+    later = {name: getattr(request, name) for name in ("candidates", "schema") if getattr(request, name)}
     return {name: getattr(request, name) for name in names} | {"messages": ()} | later

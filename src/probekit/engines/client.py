@@ -76,7 +76,8 @@ class HttpClient:
         """`read` each server-sent event of the reply to a POST. It is one of the `attempts`."""
         with self._send(path, body) as content:
             for line in _lines(content):
-                if line.startswith(b"data:") and (data := line.removeprefix(b"data:").strip()) != b"[DONE]":
+                data = line.removeprefix(b"data:").strip()
+                if line.startswith(b"data:") and data != b"[DONE]":
                     yield read(json.loads(data))
 
     def attempts(self, path: str, most: int | None = None) -> tenacity.Retrying:

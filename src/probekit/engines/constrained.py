@@ -7,13 +7,12 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from probekit.data.thinking import format_of
 from probekit.data.traces import Trace
-from probekit.engines.chat import CachedChatClient, Turn, turn_seed
+from probekit.engines.chat import CachedChatClient, Turn, TurnRequest, turn_seed
 from probekit.engines.client import Refused
 from probekit.engines.constraints import OutputConstraint, forced
 from probekit.engines.engine import Engine
@@ -22,7 +21,7 @@ from probekit.engines.requests import GenerationConfig
 from probekit.models.text import chat_messages, decode, encode, render_prompt
 
 Ids = tuple[int, ...]
-_Pending = tuple[Turn, Trace]
+_Pending = Mapping[int, tuple[Turn, Trace]]  # by their place among all the replies
 _ASK_AGAIN = "Now give your {name} alone, as JSON."
 
 
@@ -41,126 +40,117 @@ class ConstrainedChatClient(CachedChatClient):
         for place in range(max((len(turn.constraints) for turn in turns), default=0)):
             groups: dict[str, list[int]] = defaultdict(list)
             for index, turn in enumerate(turns):
-                if place < len(turn.constraints) and self._has_room(found[index], turn.constraints[place]):
+                if place < len(turn.constraints):
                     groups[f"{turn.constraints[place].lead} {turn.constraints[place].options}"].append(index)
             for indices in groups.values():
-                pending = [(turns[index], found[index]) for index in indices]
-                for index, reply in zip(indices, self._apply(pending[0][0].constraints[place], pending), strict=True):
+                continuation = _Continuation(self, turns[indices[0]].constraints[place])
+                pending = {index: (turns[index], found[index]) for index in indices if continuation.fits(found[index])}
+                for index, reply in continuation.apply(pending).items():
                     found[index] = reply
         return found
 
-    def _apply(self, constraint: OutputConstraint, pending: Sequence[_Pending]) -> list[Trace]:
-        replies, values = [reply for _, reply in pending], dict[int, str]()
-        unmet = [index for index, reply in enumerate(replies) if not constraint.is_met(reply)]
+
+class _Continuation:
+    """Taking replies on until they meet one constraint."""
+
+    def __init__(self, client: CachedChatClient, constraint: OutputConstraint) -> None:
+        self._client, self._constraint, self._sampling = client, constraint, client.generation.sampling
+        self._tokenizer, self._context = client.checkpoint.tokenizer, client.checkpoint.context
+        self._limit = 1 if constraint.options else constraint.limit
+        if not constraint.is_boxed:  # a passage is no longer than a reply may be
+            self._limit = min(self._limit, self._sampling.max_new_tokens)
+
+    def fits(self, reply: Trace) -> bool:
+        needed = len(reply.prompt_token_ids or ()) + len(self._constraint.lead) + self._limit
+        return reply.id not in self._client.refused and needed < self._context
+
+    def apply(self, pending: _Pending) -> dict[int, Trace]:
+        constraint, values = self._constraint, dict[int, str]()
+        replies = {index: reply for index, (_, reply) in pending.items()}
+        unmet = {index: pending[index] for index in pending if not constraint.is_met(replies[index])}
         with suppress(Refused):  # by a server that takes no token ids
             if constraint.options:
-                for index, shares in enumerate(self._likelihoods(constraint, pending)):
-                    if shares:
-                        replies[index] = replace(replies[index], extra=replies[index].extra | {"likelihoods": shares})
-                        values[index] = f" {constraint.options[max(shares, key=shares.__getitem__)]}"
+                for index, shares in self._likelihoods(pending).items():
+                    replies[index] = replace(replies[index], extra=replies[index].extra | {"likelihoods": shares})
+                    values[index] = f" {constraint.options[max(shares, key=shares.__getitem__)]}"
             else:
-                values = dict(zip(unmet, self._written(constraint, [pending[index] for index in unmet]), strict=True))
-        if self.engine.is_remote and (left := [each for each in unmet if each not in values]):
-            values |= zip(left, self._structured(constraint, [pending[index] for index in left]), strict=True)
+                values = self._written(unmet)
+        if self._client.engine.is_remote:
+            values |= self._structured({index: unmet[index] for index in unmet if index not in values})
         for index in unmet:
             if values.get(index, "").strip():
-                replies[index] = self._extended(replies[index], constraint, values[index])
+                replies[index] = self._extended(replies[index], values[index])
         return replies
 
-    def _likelihoods(self, constraint: OutputConstraint, pending: Sequence[_Pending]) -> list[dict[str, float] | None]:
+    def _likelihoods(self, pending: _Pending) -> dict[int, dict[str, float]]:
         """As constrained decoding has them: wherever the options' tokens part, the model's odds among those tokens."""
-        tokenizer = self.checkpoint.tokenizer
-        lead = len(encode(tokenizer, constraint.lead))
-        labels = {spelt: label for label, word in constraint.options.items() for spelt in (word, word.capitalize())}
-        options = {word: tuple(encode(tokenizer, f"{constraint.lead} {word}")[lead:]) for word in labels}
-        forks = forks_of(tuple(options.values()))
-        asked = [
-            self._follow_up(turn, reply, constraint, after, candidates=tokens)
-            for turn, reply in pending
-            for after, tokens in forks.items()
-        ]
-        drawn = iter(self.draw(asked, Sampling(1)))
-        found = [option_shares(options, {after: next(drawn).extra.get("logprobs") for after in forks}) for _ in pending]
-        return [
-            shares
-            and {label: sum(shares[word] for word in labels if labels[word] == label) for label in constraint.options}
-            for shares in found
-        ]
+        lead, words = self._constraint.lead, self._constraint.options
+        start = len(encode(self._tokenizer, lead))
+        labels = {spelt: label for label, word in words.items() for spelt in (word, word.capitalize())}
+        options = {word: tuple(encode(self._tokenizer, f"{lead} {word}")[start:]) for word in labels}
+        forks, found = forks_of(tuple(options.values())), {}
+        requests = [self._follow_up(*pair, *fork) for pair in pending.values() for fork in forks.items()]
+        drawn = iter(self._client.draw(requests, Sampling(1)))
+        for index in pending:
+            shares = option_shares(options, {after: next(drawn).extra.get("logprobs") for after in forks})
+            if shares:
+                found[index] = {label: sum(shares[w] for w in labels if labels[w] == label) for label in words}
+        return found
 
-    def _written(self, constraint: OutputConstraint, pending: Sequence[_Pending]) -> list[str]:
+    def _written(self, pending: _Pending) -> dict[int, str]:
         """An answer is the likeliest one. A passage is sampled like the reply."""
-        is_boxed = constraint.is_boxed
-        sampling = Sampling(constraint.limit, 0.0) if is_boxed else self.generation.sampling
-        sampling = replace(
-            sampling, max_new_tokens=self._limit(constraint), stop_at=("\n" if is_boxed else constraint.closing,)
-        )
-        drawn = self.draw([self._follow_up(turn, reply, constraint) for turn, reply in pending], sampling)
-        return [_boxed(each.response) if is_boxed else each.response.partition(constraint.closing)[0] for each in drawn]
+        closing, is_boxed = self._constraint.closing, self._constraint.is_boxed
+        if is_boxed:
+            sampling = Sampling(self._limit, 0.0, stop_at=("\n",))
+        else:
+            sampling = replace(self._sampling, max_new_tokens=self._limit, stop_at=(closing,))
+        drawn = self._client.draw([self._follow_up(*pair) for pair in pending.values()], sampling)
+        texts = [_boxed(each.response) if is_boxed else each.response.partition(closing)[0] for each in drawn]
+        return dict(zip(pending, texts, strict=True))
 
-    def _structured(self, constraint: OutputConstraint, pending: Sequence[_Pending]) -> list[str]:
+    def _structured(self, pending: _Pending) -> dict[int, str]:
         """By the server's structured outputs, in a second turn. They give no likelihoods."""
-        words, tokenizer = list(constraint.options.values()), self.checkpoint.tokenizer
-        properties = {constraint.name: {"type": "string", **({"enum": words} if words else {})}}
-        schema = {
-            "type": "object",
-            "properties": properties,
-            "required": [constraint.name],
-            "additionalProperties": False,
-        }
-        asked, message = [], _ASK_AGAIN.format(name=constraint.name)
-        for turn, reply in pending:
-            said, system = reply.reply or reply.thinking or "...", self.generation.chat(turn.problem).system
+        name, words = self._constraint.name, list(self._constraint.options.values())
+        properties = {name: {"type": "string", **({"enum": words} if words else {})}}
+        schema = {"type": "object", "properties": properties, "required": [name], "additionalProperties": False}
+
+        def second_turn(turn: Turn, reply: Trace) -> TurnRequest:
+            said, system = reply.reply or reply.thinking or "...", self._client.generation.chat(turn.problem).system
             history = [{"role": "user", "content": turn.message}, {"role": "assistant", "content": said}]
-            prompt, messages = (
-                render_prompt(tokenizer, message, system, history),
-                chat_messages(message, system, history),
-            )
-            request = Request(tuple(encode(tokenizer, prompt)), 0, messages, schema=json.dumps(schema))
-            asked.append((replace(turn, role=f"{constraint.name} of {turn.role}"), prompt, request))
+            chat = _ASK_AGAIN.format(name=name), system, history
+            prompt = render_prompt(self._tokenizer, *chat)
+            ids = tuple(encode(self._tokenizer, prompt))
+            return self._after(turn, prompt, Request(ids, 0, chat_messages(*chat), schema=json.dumps(schema)))
 
         def value(reply: Trace) -> str:
             with suppress(ValueError, LookupError, TypeError):
-                if isinstance(found := json.loads(reply.reply or "")[constraint.name], str) and (
-                    found in words or not words
-                ):
-                    return found if constraint.is_boxed else f" {found}"
+                found = json.loads(reply.reply or "")[name]
+                if isinstance(found, str) and (found in words or not words):
+                    return found if self._constraint.is_boxed else f" {found}"
             return ""
 
-        return list(
-            map(value, self.draw(asked, Sampling(max(constraint.limit, self.generation.sampling.max_new_tokens), 0.0)))
-        )
+        sampling = Sampling(max(self._constraint.limit, self._sampling.max_new_tokens), 0.0)
+        drawn = self._client.draw([second_turn(*pair) for pair in pending.values()], sampling)
+        return dict(zip(pending, map(value, drawn), strict=True))
 
-    def _follow_up(
-        self, turn: Turn, reply: Trace, constraint: OutputConstraint, after: Ids = (), candidates: Ids = ()
-    ) -> tuple[Turn, str, Request]:
+    def _follow_up(self, turn: Turn, reply: Trace, after: Ids = (), candidates: Ids = ()) -> TurnRequest:
         """A reply that fills the context gives up its last tokens."""
-        tokenizer = self.checkpoint.tokenizer
-        lead = (*encode(tokenizer, _separator(reply) + constraint.lead), *after)
+        lead = (*encode(self._tokenizer, _separator(reply) + self._constraint.lead), *after)
         so_far = (*(reply.prompt_token_ids or ()), *(reply.response_token_ids or ()))
-        ids = (*so_far[: self.checkpoint.context - self._limit(constraint) - len(lead)], *lead)
-        request = Request(ids, turn_seed(self.generation, turn) + 1, candidates=candidates)
-        return replace(turn, role=f"{constraint.name} of {turn.role}"), decode(tokenizer, ids), request
+        ids = (*so_far[: self._context - self._limit - len(lead)], *lead)
+        request = Request(ids, turn_seed(self._client.generation, turn) + 1, candidates=candidates)
+        return self._after(turn, decode(self._tokenizer, ids), request)
 
-    def _extended(self, reply: Trace, constraint: OutputConstraint, value: str) -> Trace:
-        ending, separator = constraint.lead + value + constraint.closing, _separator(reply)
-        ids = [*(reply.response_token_ids or ()), *encode(self.checkpoint.tokenizer, separator + ending)]
+    def _after(self, turn: Turn, prompt: str, request: Request) -> TurnRequest:
+        return TurnRequest(replace(turn, role=f"{self._constraint.name} of {turn.role}"), prompt, request)
+
+    def _extended(self, reply: Trace, value: str) -> Trace:
+        constraint, separator = self._constraint, _separator(reply)
+        ending = constraint.lead + value + constraint.closing
+        ids = [*(reply.response_token_ids or ()), *encode(self._tokenizer, separator + ending)]
         response = reply.response + ("\n\n" if reply.reasoning else separator) + ending  # that field closes itself
-        extra: dict[str, Any] = (
-            {"was_cut_off": reply.cut_off} | reply.extra | {"forced": [*forced(reply), constraint.name]}
-        )
+        extra = {"was_cut_off": reply.cut_off, **reply.extra, "forced": [*forced(reply), constraint.name]}
         return replace(reply, response=response, response_token_ids=ids, finish_reason="stop", extra=extra)
-
-    def _has_room(self, reply: Trace, constraint: OutputConstraint) -> bool:
-        needed = len(reply.prompt_token_ids or ()) + len(constraint.lead) + self._limit(constraint)
-        return reply.id not in self.refused and needed < self.checkpoint.context
-
-    def _limit(self, constraint: OutputConstraint) -> int:
-        """A passage is no longer than a reply may be."""
-        if constraint.options:
-            return 1
-        return (
-            constraint.limit if constraint.is_boxed else min(constraint.limit, self.generation.sampling.max_new_tokens)
-        )
 
 
 @cache
@@ -197,8 +187,9 @@ def _separator(reply: Trace) -> str:
 
 def _boxed(text: str) -> str:
     """What lies in a box that was opened before this text. Braces that it leaves open are closed."""
-    depth = 0
-    for place, character in enumerate(line := text.partition("\n")[0]):
-        if (depth := depth + (character == "{") - (character == "}")) < 0:
+    line, depth = text.partition("\n")[0], 0
+    for place, character in enumerate(line):
+        depth += (character == "{") - (character == "}")
+        if depth < 0:
             return line[:place]
     return line + "}" * depth

@@ -1,4 +1,4 @@
-"""The forms that a reply can be made to end in: a label, a tagged passage, or a boxed answer."""
+"""What a reply can be made to end in: a label, a tagged passage, or a boxed answer."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -58,7 +58,7 @@ def plan_of(reply: Trace) -> str:
 
 
 def forced(reply: Trace) -> list[str]:
-    """The names of the forms that the reply did not take by itself."""
+    """The names of the constraints that the reply did not meet by itself."""
     return reply.extra.get("forced", [])
 
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections import Counter
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -25,14 +25,7 @@ from probekit.engines.interface import Completion, cutting_context
 from probekit.engines.options import GenerateOptions
 from probekit.engines.registry import open_engine
 from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests, name_refusals
-from probekit.engines.reuse import (
-    CHECKPOINT_SETTINGS,
-    checkpoint_changes,
-    checkpoint_settings,
-    has_prompt,
-    prompt_fields,
-)
-from probekit.store.settings import differences
+from probekit.engines.reuse import changes, checkpoint_settings, has_prompt, prompt_fields
 
 _LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
 
@@ -108,52 +101,36 @@ class GenerationJob(Job[Path]):
         return None if self._missing else f"these {len(self._own)} traces"
 
     def run(self) -> None:
-        file, own, missing = self._file, self._own, len(self._missing)
-        tokens = cut_off = unclear = 0
-        warnings = Counter[str]()
-
+        file, requests = self._file, {name: self._requests[name] for name in self._missing}
+        tokens, tally = 0, _Tally(len(requests))
         if self._keeps_places:
             file.mark()
-        with progress("generate", len(own), "trace", len(own) - missing) as bar:
-            requests = {name: self._requests[name] for name in self._missing}
-            for drawn, completions in self._engine.generate(requests, self._sampling):
+        with progress("generate", len(self._own), "trace", len(self._own) - len(requests)) as bar:
+            for drawn, finished in self._engine.generate(requests, self._sampling):
+                self.refused |= {name: each.refusal for name, each in finished.items() if each.refusal}
+                traces = [self._trace(name, each) for name, each in finished.items() if not each.refusal]
+                if traces:
+                    file.append({trace.id: trace.to_line() for trace in traces})
+                tally.add(traces, finished)
                 tokens += drawn
                 bar.set_postfix(tokens=tokens, refresh=False)
-                bar.update(0)
-                if not completions:
-                    continue
-                self.refused |= {name: each.refusal for name, each in completions.items() if each.refusal}
-                new = (name for name, each in completions.items() if not (each.refusal or name in file.done))
-                traces = [self._trace(name, completions[name]) for name in new]
-                file.append({trace.id: trace.to_line() for trace in traces})
-                cut_off += sum(trace.cut_off and not completions[trace.id].extra.get("abandoned") for trace in traces)
-                warnings.update(warning for each in completions.values() for warning in each.warnings)
-                unclear += sum(not trace.extra.get("chosen_priority", True) for trace in traces)
                 bar.update(len(traces))
-        for warning, affected in warnings.items():
-            warn(f"in {affected} of {missing} new traces, {warning}. Each says so under `warnings`.")
-        if unclear:
-            warn(f"in {unclear} of {missing} new traces, the metacognition block was not closed or named no priority.")
-        if cut_off > missing / 4:
-            warn(f"{cut_off} of {missing} new traces were cut off. Consider a larger --max-new-tokens.")
+        tally.warn()
 
     def finish(self) -> Path:
-        if not self.out.exists():  # an empty share still leaves a file
-            self._file.append({})
         file = self._file
+        if self._shard.count > 1 or not self.out.exists():
+            file.append({})  # to see what other shards have added. An empty share still leaves a file
         if self._keeps_places:
             file.rewrite([*file.before_mark(), *self._wanted])
             file.unmark()
         else:
-            if self._shard.count > 1:
-                file.append({})  # to see what the others have added
             is_last = self._shard.count == 1 or self._wanted.keys() <= {*file.done, *self.refused}
             file.rewrite(self._wanted if is_last else ())
-        if refused := [(self._wanted[name][0], self.refused[name]) for name in self._missing if name in self.refused]:
-            if not (self._skips_refused and self._file.done):
-                raise ProbekitError(
-                    f"{name_refusals(refused)}\n{self.out} holds the other {len(self._file.done)} traces."
-                )
+        refused = [(self._wanted[name][0], self.refused[name]) for name in self._missing if name in self.refused]
+        if refused and not (self._skips_refused and file.done):
+            raise ProbekitError(f"{name_refusals(refused)}\n{self.out} holds the other {len(file.done)} traces.")
+        if refused:
             warn(name_refusals(refused))
         return self.out
 
@@ -170,14 +147,10 @@ class GenerationJob(Job[Path]):
         return self._requests.trace(name, replace(completion, extra=extra))
 
     def _present(self, record: Record, where: str) -> Record | None:
-        settings, name = self._settings, record["id"]
-        stored = {"calibration": settings.get("calibration")} | record["sampling"]  # not every file records it
-        names = [
-            each for each in (*settings, *OPTIONAL_SETTINGS, "engine", "steering") if each not in CHECKPOINT_SETTINGS
-        ]
-        if changed := differences(stored, settings, names) or checkpoint_changes(record, settings):
+        name, changed = record["id"], changes(record, self._settings, (*OPTIONAL_SETTINGS, "engine", "steering"))
+        if changed:
             raise ProbekitError(
-                f"{where} was sampled another way, from {stored.get('model')}: {changed}. "
+                f"{where} was sampled another way, from {record['sampling'].get('model')}: {changed}. "
                 "Use the same model and settings, or give a new --out."
             )
         cause = self._why_unwanted(record)
@@ -199,3 +172,25 @@ class GenerationJob(Job[Path]):
         if context and self._is_prepared and context < self._engine.context_limit():  # which may start the engine
             return f"it was cut off by a context of {context} tokens, and there is now more room"
         return None
+
+
+class _Tally:
+    """What the user should be told of the new traces."""
+
+    def __init__(self, total: int) -> None:
+        self._total, self._cut_off, self._unclear, self._warnings = total, 0, 0, Counter[str]()
+
+    def add(self, traces: Sequence[Trace], completions: Mapping[str, Completion]) -> None:
+        for trace in traces:
+            self._warnings.update(completions[trace.id].warnings)
+            self._cut_off += trace.cut_off and not completions[trace.id].extra.get("abandoned")
+            self._unclear += not trace.extra.get("chosen_priority", True)
+
+    def warn(self) -> None:
+        new = f"of {self._total} new traces"
+        for warning, affected in self._warnings.items():
+            warn(f"in {affected} {new}, {warning}. Each says so under `warnings`.")
+        if self._unclear:
+            warn(f"in {self._unclear} {new}, the metacognition block was not closed or named no priority.")
+        if self._cut_off > self._total / 4:
+            warn(f"{self._cut_off} {new} were cut off. Consider a larger --max-new-tokens.")

@@ -13,11 +13,11 @@ from probekit.data.prompts import PLACEHOLDER, Templates
 from probekit.data.references import final_reference, is_missing
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
-from probekit.engines.chat import Turn, final_text
+from probekit.engines.chat import Turn, TurnRequest, final_text
 from probekit.engines.constrained import chat_client
 from probekit.engines.constraints import label_constraint, likelihoods
 from probekit.engines.engine import Engine
-from probekit.engines.interface import Request, Sampling
+from probekit.engines.interface import Sampling
 from probekit.engines.requests import GenerationConfig
 from probekit.models.modes import ThinkingMode
 from probekit.models.text import chat_messages
@@ -79,15 +79,16 @@ class JudgeGrader(Grader):
             Problem(trace.problem_id, trace.question, None), "judge", message, constraints=(label_constraint(_VERDICT),)
         )
 
-    def _request(self, turn: Turn) -> tuple[Turn, str, Request]:
+    def _request(self, turn: Turn) -> TurnRequest:
         """A server that takes only messages gets those, and decides for itself whether the model thinks."""
         prompt, request = self._client.request(turn)
-        return turn, prompt, replace(request, messages=chat_messages(turn.message, None))
+        return TurnRequest(turn, prompt, replace(request, messages=chat_messages(turn.message, None)))
 
     def _verdict(self, trace: Trace, reply: Trace) -> Verdict:
         verdict = _VERDICT.read(final_text(reply))
         outcome = {"yes": "right", "no": "wrong", None: "no verdict could be read"}[verdict]
         fields: dict[str, object] = {"labelled_by": self.name, "judge_reply": reply.response}
-        fields |= {"judge_probability": shares["yes"]} if (shares := likelihoods(reply)) else {}
+        if shares := likelihoods(reply):
+            fields["judge_probability"] = shares["yes"]
         reason = f"{MODEL_LABELLED}{self.name}: {outcome}"
         return Verdict(verdict == "yes" if verdict else None, reason, self.answer(trace), fields)

@@ -12,14 +12,11 @@ from probekit.data.prompts import PLACEHOLDER
 from probekit.models.options import ModelOptions
 from probekit.models.runtime.options import RayOptions, ShardOptions
 
-# What makes each kind from an `EngineSetup`. They are named and not imported, since options need no torch.
+# The choices of --engine, each with what makes it from an `EngineSetup`. Importing those here would import torch.
 ENGINES = {
     "local": "probekit.engines.kinds.local:LocalEngine.of",
-    "ray": "probekit.engines.kinds.ray:RayEngine",
-    "server": "probekit.engines.kinds.server:ServerEngine",
     "vllm": "probekit.engines.kinds.vllm:VllmEngine",
 }
-ENGINE_CHOICES = tuple(name for name in ENGINES if name not in ("ray", "server"))  # --workers and --server choose those
 _NOT_FOR_VLLM = ("model", "revision", "dtype", "tokenizer", "load-format", "generation-config", "worker-extension-cls")
 
 
@@ -71,9 +68,7 @@ class ServerOptions(Options):
 
 
 class EngineOptions(Options):
-    engine: str = option(
-        "what samples: our own sampler, or a vLLM that we start and stop", "local", choices=ENGINE_CHOICES
-    )
+    engine: str = option("what samples: our own sampler, or a vLLM that we start and stop", "local", choices=ENGINES)
     vllm_python: Path | None = option("the Python that has vLLM; by default this one, or the one beside `vllm`", None)
     vllm_options: tuple[str, ...] = option("flags of `vllm serve`, without their dashes: max-num-seqs=64 ...", ())
 
@@ -118,9 +113,10 @@ class GenerateOptions(Options):
 
     def check(self) -> None:
         self.vllm.require_no_server(self.remote)
-        if self.vllm.enabled and self.ray.enabled:
+        if self.vllm.engine != "local" and self.ray.enabled:
             raise ProbekitError(
-                "--engine vllm needs no --workers. Give --vllm-options tensor-parallel-size=N, or --shard."
+                f"--engine {self.vllm.engine} needs no --workers. Give --shard, or --vllm-options "
+                "tensor-parallel-size=N."
             )
         if self.remote.server and self.ray.enabled:
             raise ProbekitError("--server needs no --workers. Set how many requests run at once with --batch-size.")

@@ -7,6 +7,8 @@ from typing import Literal
 from probekit.core.options import Options
 from probekit.engines.client import KEY_NAME, same_server
 from probekit.engines.engine import Engine, EngineSetup
+from probekit.engines.kinds.ray import RayEngine
+from probekit.engines.kinds.server import ServerEngine
 from probekit.engines.options import ENGINES, EngineOptions, ServerOptions
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
@@ -48,9 +50,8 @@ def open_second_engine(
 
 
 def _open(setup: EngineSetup) -> Engine:
-    kind = setup.choice.engine
     if setup.remote.server:
-        kind = "server"
-    elif kind == "local" and setup.ray.enabled:
-        kind = "ray"
-    return resolve_name(ENGINES[kind])(setup)
+        return ServerEngine(setup)
+    if setup.ray.enabled and setup.choice.engine == "local":
+        return RayEngine(setup)
+    return resolve_name(ENGINES[setup.choice.engine])(setup)

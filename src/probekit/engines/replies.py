@@ -21,7 +21,8 @@ def read_reply(
 ) -> Completion:
     """A reply of the wrong shape raises one of Python's own errors."""
     tokenizer, choice = checkpoint.tokenizer, reply["choices"][0]
-    if not (finish := _finish_reason(choice)):
+    finish = _finish_reason(choice)
+    if not finish:
         raise ValueError("the response has no finish_reason")
     if request.candidates:
         return Completion([], finish, extra={"logprobs": _candidate_logprobs(checkpoint, request.candidates, choice)})
@@ -35,7 +36,8 @@ def read_reply(
     if chat and not prompt_ids and usage.get("prompt_tokens") not in (None, 0, len(request.prompt_ids)):
         warnings += (OTHER_PROMPT,)
     ids = _ids(checkpoint, choice.get("token_ids") or _ids_in_logprobs(choice, usage))
-    if exact := ids is not None:
+    exact = ids is not None
+    if ids is not None:
         _require_same_text(checkpoint, ids, text, reasoning or "")
     else:
         prompt = decode(tokenizer, prompt_ids or request.prompt_ids)
@@ -67,10 +69,7 @@ def read_chunk(checkpoint: Checkpoint, event: Any) -> StreamChunk:
     finish = _finish_reason(choice)
     text, logprobs = choice.get("text") or "", choice.get("logprobs") or {}
     listed = logprobs.get("content") or []  # llama.cpp's form
-    ids = _ids(checkpoint, choice.get("token_ids"))
-    if ids is None and (ids := _ids(checkpoint, [entry["id"] for entry in listed if "id" in entry])):
-        whole = ids[-1] in checkpoint.stop_ids or decode(checkpoint.tokenizer, ids).strip() == text.strip()
-        ids = ids if whole else None
+    ids = _ids(checkpoint, choice.get("token_ids")) or _listed_ids(checkpoint, listed, text)
     exact = ids is not None or not text
     ids = encode(checkpoint.tokenizer, text) if ids is None else ids
     tops = [[each["logprob"] for each in entry.get("top_logprobs") or ()] for entry in listed]
@@ -93,6 +92,13 @@ def join_chunks(checkpoint: Checkpoint, chunks: list[StreamChunk]) -> Completion
     return Completion(ids, finish, warnings=() if all(chunk.exact for chunk in chunks) else (RETOKENISED,))
 
 
+def _listed_ids(checkpoint: Checkpoint, listed: list[Any], text: str) -> list[int] | None:
+    """Those in a chunk's log-probabilities, if they are all there."""
+    ids = _ids(checkpoint, [entry["id"] for entry in listed if "id" in entry])
+    is_whole = ids and (ids[-1] in checkpoint.stop_ids or decode(checkpoint.tokenizer, ids).strip() == text.strip())
+    return ids if is_whole else None
+
+
 def _candidate_logprobs(checkpoint: Checkpoint, candidates: tuple[int, ...], choice: Any) -> list[float | None]:
     """None for a token that is not among the top ones. llama.cpp lists ids, vLLM spells them, and SGLang gives text."""
     logprobs = choice.get("logprobs") or {}
@@ -103,7 +109,8 @@ def _candidate_logprobs(checkpoint: Checkpoint, candidates: tuple[int, ...], cho
 
 
 def _finish_reason(choice: Any) -> Literal["stop", "length"] | None:
-    if (finish := choice.get("finish_reason")) == "content_filter":
+    finish = choice.get("finish_reason")
+    if finish == "content_filter":
         raise Filtered("The server's content filter withheld the response.")
     if finish not in (None, "stop", "length"):
         raise ValueError(f"the response ended with {finish!r}")

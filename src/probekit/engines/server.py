@@ -136,7 +136,8 @@ class Server:
             plain, cooled = (self._client.attempts("completions")(spread, each) for each in (1.0, 0.5))
         except Refused:  # it gives none, as the next request will find
             return True
-        if changed := cooled > 1.5 * plain:
+        changed = cooled > 1.5 * plain
+        if changed:
             warn(_AFTER_TEMPERATURE)
         return not changed
 
@@ -172,7 +173,7 @@ class Server:
                 continue
             if request.schema and not dialect.chat:
                 continue
-            while not (verdict := self._verdicts.get(dialect)):
+            while not self._verdicts.get(dialect):
                 is_taken = dialect in self._verdicts
                 try:
                     completion = self._send(dialect, request, sampling)
@@ -185,7 +186,7 @@ class Server:
                 else:
                     self._verdicts[dialect] = None
                     return completion.within(self.context, request, self.checkpoint)
-            refusals.append(verdict)
+            refusals.append(str(self._verdicts[dialect]))
         raise Refused(f"{' '.join(dict.fromkeys(refusals))} Check --server and --server-model.")
 
     def _require_still_taken(self, dialect: Dialect, sampling: Sampling) -> None:

@@ -40,7 +40,8 @@ def find_vllm(given: Path | None) -> tuple[Path, str]:
     """The Python that has vLLM, and vLLM's version."""
     program = shutil.which("vllm")
     beside_program = program and Path(program).resolve().with_name("python")
-    if not (named := given or os.environ.get(_PYTHON) or (sys.executable if find_spec("vllm") else beside_program)):
+    named = given or os.environ.get(_PYTHON) or (sys.executable if find_spec("vllm") else beside_program)
+    if not named:
         raise ProbekitError(
             "--engine vllm finds no vLLM. Install it, in an environment of its own if you like, and give that "
             f"environment's Python as --vllm-python or in {_PYTHON}."

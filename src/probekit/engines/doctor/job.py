@@ -31,7 +31,8 @@ class DoctorJob(Job[Diagnosis]):
             self._model = model = Model(RandomCheckpoint(given.model, given.revision), None, given.device, given.dtype)
         else:
             self._model = model = open_model(given)
-        if (longest := max(*options.lengths or (), options.check_tokens or 0, 0)) > model.context:
+        longest = max(*options.lengths or (), options.check_tokens or 0, 0)
+        if longest > model.context:
             raise ProbekitError(f"The context of {model.name} holds {model.context} tokens, not {longest}. Give less.")
         on_cpu = model.device.type == "cpu"
         usual = (128, 512, 2048) if on_cpu else (1024, 4096, 16384)

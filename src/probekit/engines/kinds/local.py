@@ -40,6 +40,10 @@ class LocalEngine(ScheduledEngine):
         with self._intervention.applied(self.model) if self._intervention else nullcontext():
             yield from super().generate(requests, sampling)
 
+    def scheduler(self, width: int) -> Scheduler:
+        assert not self._intervention, "it is applied only within `generate`"
+        return super().scheduler(width)
+
     def fingerprint(self) -> dict[str, Any]:
         return self.model.weight_settings
 

@@ -103,7 +103,8 @@ class VllmEngine(ScheduledEngine):
 
     @cached_property
     def _files(self) -> str:
-        if not (files := self.checkpoint.weight_files):
+        files = self.checkpoint.weight_files
+        if not files:
             raise ProbekitError(f"{self.checkpoint.name} has no safetensors weights, and probekit loads no pickles.")
         return files_digest(files)
 

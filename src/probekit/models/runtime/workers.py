@@ -31,7 +31,7 @@ from probekit.models.runtime.options import RayOptions
 _Function = Callable[[Model], Iterable[Any]]
 _TRIES = 5
 _WARN_AFTER = 60  # seconds without a worker, before the user is told
-_IDENTITY = attrgetter("fingerprint", "checkpoint.behaviour", "tokenizer_fingerprint", "dtype_name")
+_IDENTITY = attrgetter("fingerprint", "checkpoint.config_settings", "tokenizer_fingerprint", "dtype_name")
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,8 @@ class Cluster:
                 yield call, result
 
     def _next(self, running: Iterable[Any], idle: bool) -> Any:
-        if not (done := self._ray.wait(list(running), timeout=_WARN_AFTER)[0]) and idle:
+        done, _ = self._ray.wait(list(running), timeout=_WARN_AFTER)
+        if idle and not done:
             warn("no Ray worker is ready yet. They may be loading; `ray status` shows if they lack resources.")
         return (done or self._ray.wait(list(running))[0])[0]
 
