@@ -125,11 +125,13 @@ class Check:
     def ig(self) -> dict[str, Any]:
         """On the answer at the end of the long trace."""
         vars(self).pop("_network", None)
-        workload, options = Workload({"ig": Grid((None,), (None,))}, "answer"), {"ig_target": "answer", "ig_steps": 2}
+        options = {"ig_target": "answer", "ig_steps": 2}
+        workload = Workload({"ig": Grid((None,), (None,))}, {"ig": {"target": "answer"}})
         workload.add(PROMPT, self._size.tokens - PROMPT)
         read = lambda store: bool(np.isfinite(store.features("ig")).all())  # noqa: E731
         finite, cost = once(partial(ours, self._model, self._trace, read, signals="ig", **options))
-        return asdict(cost) | {"ok": finite, "estimated_mb": workload.working(self._model, self._size.tokens) / 1e6}
+        estimated = workload.needs(self._model, self._size.tokens).working
+        return asdict(cost) | {"ok": finite, "estimated_mb": estimated / 1e6}
 
     def sweep(self) -> dict[str, Any]:
         return large_sweep(*self._size.sweep, layers=1)._asdict()

@@ -40,11 +40,12 @@ _LAZY = {
     "open_store": "store.reader",
     "plot": "reports.report",
     "register_architecture": "models.extensions",
-    "register_signal": "models.extensions",
+    "register_signal": "models.signals.custom",
 }
 
 if TYPE_CHECKING:
-    from probekit.models.extensions import register_architecture, register_signal
+    from probekit.models.extensions import register_architecture
+    from probekit.models.signals.custom import register_signal
     from probekit.probes.estimator import LinearProbe
     from probekit.probes.saved import load_probe
     from probekit.reports.report import plot

@@ -14,6 +14,7 @@ from probekit.models.extraction.job import ExtractionJob
 from probekit.models.extraction.options import ExtractOptions
 from probekit.models.model import Model
 from probekit.models.runtime.workers import InProcess
+from probekit.models.signals.forward import ForwardPass
 from probekit.models.signals.ig import integrated_gradients
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
@@ -26,7 +27,7 @@ def test_launching_a_batch_reads_no_value_back(model_of, monkeypatch, kind):
     _ = model.backend
     model.network.to("meta")
     copied = []
-    monkeypatch.setattr(Capture, "_to_host", lambda _, values: copied.append(values) or values)
+    monkeypatch.setattr(ForwardPass, "to_host", lambda _, values: copied.append(values) or values)
     traces = [Spans(model.tokenizer, np.arange(5, 20), np.arange(5, 5 + length), 16) for length in (300, 200)]
     grid = Grid(("last", "mean"), (0, 1, 2))
     Capture(model, {"mlp": grid, "attention": grid, "topk": Grid(("mean",), (None,))}, traces).launch()

@@ -24,7 +24,7 @@ def expected_for(model, ids, targets, steps):
 
 
 @pytest.mark.parametrize("kind", CONFIGS)
-def test_attributions_equal_a_plain_quadrature(tmp_path, model_of, kind):
+def test_attributions_equal_captums(tmp_path, model_of, kind):
     store, ids, tokens, (error, at_input, at_baseline) = attribute(tmp_path, model_of(kind), ig_steps=5)
     start = store.traces["prompt_tokens"][0]
     expected, end, beginning = expected_for(model_of(kind), ids.tolist(), range(start, start + 16), 5)

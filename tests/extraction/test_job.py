@@ -10,7 +10,6 @@ from support.families import save_family
 from support.tiny import CHAT, make_tokenizer, random_traces, read_jsonl, save_model, write_jsonl
 
 import probekit
-import probekit.models.extraction.replay
 from probekit import ProbekitError
 from probekit.models.extraction import job
 from probekit.models.extraction.capture import Capture
@@ -32,17 +31,17 @@ def extract(tmp_path, model):
 @pytest.fixture
 def replayed(monkeypatch):
     """The signals and trace ids of each batch that is replayed."""
-    calls, replay = [], probekit.models.extraction.replay.replay
+    calls, replay = [], job.replay_batches
 
-    def spy(model, plan, ig, batches):
+    def spy(encoder_for, grids, settings, model, batches):
         def watched():
             for batch in batches:
-                calls.append((sorted(plan), sorted(trace.entry.id for trace in batch)))
+                calls.append((sorted(grids), sorted(trace.id for trace, _ in batch)))
                 yield batch
 
-        return replay(model, plan, ig, watched())
+        return replay(encoder_for, grids, settings, model, watched())
 
-    monkeypatch.setattr("probekit.models.extraction.replay.replay", spy)
+    monkeypatch.setattr(job, "replay_batches", spy)
     return calls
 
 
@@ -97,10 +96,10 @@ def test_labels_are_corrected_and_erased_without_replay_but_not_by_the_file_that
 
 def test_each_file_of_a_store_is_brought_up_to_date_by_itself(extract, replayed):
     extract(TRACES[:3], file="a.jsonl")
-    assert extract(TRACES[3:], file="b.jsonl").describe()["format_version"] == 1
+    extract(TRACES[3:], file="b.jsonl")
     store = extract([TRACES[2], TRACES[0]], file="a.jsonl")
     assert list(store.traces["id"]) == ["t2", "t0", "t3", "t4", "t5"]
-    assert (store.pending_traces, store.describe()["format_version"]) == (0, 2)
+    assert store.pending_traces == 0
     assert list(extract(file="joined.jsonl").traces["id"]) == [trace["id"] for trace in TRACES]
     assert list(extract(TRACES[4:], file="joined.jsonl").traces["id"]) == ["t4", "t5"]
     assert len(replayed) == 2
@@ -246,7 +245,7 @@ def test_a_batch_that_runs_out_of_memory_is_split(extract, monkeypatch):
     expected, run = extract(out="whole.zarr").features("mlp", 2), Capture.launch
 
     def limited(capture):
-        if len(capture._traces) > room:
+        if len(capture._forward.traces) > room:
             raise torch.OutOfMemoryError
         return run(capture)
 

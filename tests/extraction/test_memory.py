@@ -12,6 +12,7 @@ from probekit.models.extraction.capture import Capture
 from probekit.models.extraction.estimate import Workload
 from probekit.models.model import Model
 from probekit.models.signals import ig
+from probekit.models.signals.forward import ForwardPass
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 
@@ -65,17 +66,18 @@ def test_ig_keeps_no_masks_so_its_memory_grows_with_the_length(model_of):
 @pytest.mark.heavy
 def test_ig_on_a_16k_answer_of_qwen3_32b_is_as_estimated_and_fits_80_gb(tmp_path, monkeypatch):
     model = meta_model(tmp_path, monkeypatch, **QWEN3_32B)
-    workload = Workload({"ig": Grid((None,), (None,))}, "answer")
+    workload = Workload({"ig": Grid((None,), (None,))}, {"ig": {"target": "answer"}})
     workload.add(len(PROMPT), 16384)
-    monkeypatch.setattr(ig, "offloads", lambda *_: False)  # the meta device has nothing to copy to the host
-    peak = backward_peak(model, 16384)
-    assert peak <= workload.working(model, 1) <= 1.25 * peak
+    with monkeypatch.context() as patch:
+        patch.setattr(ig, "offloads", lambda *_: False)  # the meta device has nothing to copy to the host
+        peak = backward_peak(model, 16384)
+    assert peak <= workload.needs(model, 1).working <= 1.25 * peak
 
     monkeypatch.setattr(model_module, "total_memory", lambda _: 80 * 2**30)
     model.asynchronous = True
     on_host = ig.input_bytes(model, 16584)
-    assert workload.pinned(model, 1) >= on_host
-    assert peak - on_host <= workload.working(model, 1) <= 78 * 2**30 - model.weight_bytes
+    assert workload.needs(model, 1).pinned >= on_host
+    assert peak - on_host <= workload.needs(model, 1).working <= 78 * 2**30 - model.weight_bytes
 
 
 @pytest.mark.heavy
@@ -83,10 +85,10 @@ def test_three_signals_on_a_16k_trace_of_qwen3_32b_are_as_estimated(tmp_path, mo
     model = meta_model(tmp_path, monkeypatch, **QWEN3_32B)
     model.asynchronous = True
     grid = Grid(("last", "mean"), tuple(range(64)))
-    workload = Workload({"mlp": grid, "attention": grid, "topk": Grid(("mean",), (None,))}, "first")
+    workload = Workload({"mlp": grid, "attention": grid, "topk": Grid(("mean",), (None,))}, {})
     workload.add(len(PROMPT), 16384)
-    monkeypatch.setattr(Capture, "_to_host", lambda _, values: values)
+    monkeypatch.setattr(ForwardPass, "to_host", lambda _, values: values)
     model.identity = None  # it has no weights to read
     with TensorMemory() as memory:
-        Capture(model, workload.plan, [Spans(model.tokenizer, PROMPT, np.full(16384, 7), 16)]).launch()
-    assert memory.peak <= workload.working(model, 1) <= 2 * memory.peak
+        Capture(model, workload.grids, [Spans(model.tokenizer, PROMPT, np.full(16384, 7), 16)]).launch()
+    assert memory.peak <= workload.needs(model, 1).working <= 2 * memory.peak

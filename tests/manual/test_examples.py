@@ -14,6 +14,7 @@ from probekit.api.command import COMMANDS
 from probekit.api.pipeline import demo
 from probekit.cli.main import _parser, main
 from probekit.data.builtin import builtin_problems
+from probekit.models.signals.registry import BUILT_IN
 
 ROOT = Path(__file__).parents[2]
 FIRST = [ROOT / "docs/python.md", ROOT / "README.md", ROOT / "docs/backends.md"]  # they make the others' files
@@ -54,7 +55,7 @@ def home(model_of, tmp_path_factory):
 @pytest.mark.slow
 def test_every_example_runs(home, monkeypatch, no_umap):
     monkeypatch.chdir(home)
-    monkeypatch.setattr("probekit.models.extensions._SIGNALS", {})
+    monkeypatch.setattr("probekit.models.signals.registry._SIGNALS", {signal.name: signal for signal in BUILT_IN})
     monkeypatch.setattr("probekit.models.extensions._ARCHITECTURES", {})
     monkeypatch.setattr(demo, "_SETTINGS", demo._SETTINGS | {"limit": 40, "samples": 4})
     names, ran = {}, 0

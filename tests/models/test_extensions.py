@@ -9,8 +9,11 @@ from support.tiny import CONFIGS, make_tokenizer, random_traces, read_jsonl, sav
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
-from probekit.models.extensions import CustomSignal
 from probekit.models.model import Model
+from probekit.models.signals.base import Signal
+from probekit.models.signals.custom import CustomSignal
+from probekit.models.signals.pooling import Pooler
+from probekit.models.signals.registry import BUILT_IN, register
 from probekit.models.text import encode, render_prompt
 
 SIZES = CONFIGS["llama"]
@@ -18,7 +21,7 @@ SIZES = CONFIGS["llama"]
 
 @pytest.fixture(autouse=True)
 def registry(monkeypatch):
-    monkeypatch.setattr("probekit.models.extensions._SIGNALS", {})
+    monkeypatch.setattr("probekit.models.signals.registry._SIGNALS", {signal.name: signal for signal in BUILT_IN})
     monkeypatch.setattr("probekit.models.extensions._ARCHITECTURES", {})
 
 
@@ -41,6 +44,41 @@ def plain_mean(model, trace, path, transform=lambda rows: rows):
     return transform(seen[0][0, len(trace["prompt_token_ids"]) :]).mean(0).numpy()
 
 
+def definition(transform):
+    return CustomSignal("mine", "", transform).settings()["signal mine"]
+
+
+class LastState(Signal):
+    """A signal with its own computation, and no layers."""
+
+    name = "last_state"
+    is_live = False
+
+    def width(self, model):
+        return model.sizes.hidden
+
+    def capture(self, forward, grid):
+        traces = zip(forward.traces, forward.layout.slots, strict=True)
+        pooler = Pooler(forward, self.name, [{p: slots[t.positions(p)] for p in grid.pools} for t, slots in traces])
+        forward.on_states.append(pooler.add)
+        return pooler.collect
+
+
+def test_a_new_kind_of_signal_is_one_class_and_one_line(model, traces, tmp_path):
+    register(LastState())
+    options = {"model": model, "out": tmp_path / "s.zarr", "signals": "last_state", "pool": ["mean", "tokens"]}
+    announced = probekit.extract(traces, dry_run=True, **options)["disk_bytes"]
+    store = probekit.extract(traces, **options)
+    assert sum(file.stat().st_size for file in store.path.rglob("*") if file.is_file()) == pytest.approx(announced, 0.2)
+    expected = plain_mean(model, read_jsonl(traces)[3], "model.norm")
+    assert store.features("last_state")[3] == pytest.approx(expected, abs=1e-3)
+    assert dict(store.sequences("last_state.tokens"))["t3"].mean(0) == pytest.approx(expected, abs=1e-3)
+    assert probekit.probe(store, out=tmp_path / "run")["selected"]["signal"] == "last_state"
+    scored = read_jsonl(probekit.score(traces, model=model, probe=tmp_path / "run/probe", out=tmp_path / "s.jsonl"))
+    offline = probekit.load_probe(tmp_path / "run/probe").probabilities(store)
+    assert [trace["score"] for trace in scored] == pytest.approx(offline, abs=1e-4)
+
+
 def test_a_signal_is_stored_probed_and_monitored(model, traces, tmp_path, monkeypatch):
     probekit.register_signal("size", module="self_attn", transform=lambda rows: rows.abs_()[:, :5])
     options = {"model": model, "dtype": "float32"}
@@ -52,7 +90,7 @@ def test_a_signal_is_stored_probed_and_monitored(model, traces, tmp_path, monkey
     assert store.features("size", 1)[row] == pytest.approx(expected, abs=1e-4)
     assert store.features("mlp", 2)[row] == pytest.approx(plain_mean(model, trace, "model.layers.2.mlp"), abs=1e-3)
     with monkeypatch.context() as unregistered:
-        unregistered.setattr("probekit.models.extensions._SIGNALS", {})
+        unregistered.setattr("probekit.models.signals.registry._SIGNALS", {signal.name: signal for signal in BUILT_IN})
         results = probekit.probe(store.path, out=tmp_path, signals="size")
         assert "size" in probekit.plot(results, "auc_by_layer")[0].get_title()
     *_, live = probekit.monitor(probe=tmp_path / "probe", prompt="Why?", max_new_tokens=9, **options)
@@ -120,7 +158,7 @@ def test_two_modules_with_other_weights_are_two_signals(model, traces, tmp_path)
         lambda module: module[0][0].weight.detach()[0].mul,
     ]
     for form in forms:
-        first, again, other = (CustomSignal("", form(autoencoder(seed))).definition.current for seed in (0, 0, 1))
+        first, again, other = (definition(form(autoencoder(seed))) for seed in (0, 0, 1))
         assert first == again != other
     options = {"model": model, "out": tmp_path / "s.zarr", "signals": "sae", "layers": 1, "device": "cpu"}
     probekit.register_signal("sae", transform=autoencoder(0))
@@ -138,7 +176,7 @@ def test_what_a_transform_holds_on_to_is_part_of_its_definition():
         return lambda rows: rows @ direction
 
     transforms = [*map(first, (1, 2, 1)), *(partial(torch.mul, other=n) for n in (1, 2)), *map(along, torch.eye(2))]
-    assert len({CustomSignal("", each).definition for each in transforms}) == 6
+    assert len(set(map(definition, transforms))) == 6
 
 
 @pytest.mark.heavy

@@ -96,7 +96,7 @@ def test_losing_corrected_labels_never_brings_the_old_ones_back(sound, model, tm
 
 
 def test_a_large_job_reads_its_store_through_only_once_it_has_no_other_work(sound, model, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.models.extraction.job._QUICK_TO_READ", 0)
+    monkeypatch.setattr("probekit.models.extraction.backlog._QUICK_TO_READ", 0)
     store = probekit.extract(sound / "2.jsonl", model=model, out=tmp_path / "s.zarr", **OPTIONS).path
     flip(next(store.glob("parts/*/mlp/c.*")))
     for sound_after in (False, True):

@@ -4,8 +4,7 @@ import zarr
 from support.tiny import random_traces, write_jsonl
 
 import probekit
-from probekit.models.extraction import replay
-from probekit.store import parts
+from probekit.models.signals.base import Signal
 from probekit.store.precision import rounded
 
 
@@ -25,8 +24,7 @@ def test_a_bfloat16_model_takes_half_the_room_and_any_zarr_reader_opens_it(tmp_p
     options = {"model": model_of(hidden_size=256), "dtype": "bfloat16", "signals": "mlp"}
     announced = probekit.extract(path, out=tmp_path / "half.zarr", dry_run=True, **options)["disk_bytes"]
     half = probekit.extract(path, out=tmp_path / "half.zarr", **options)
-    for module in (replay, parts):
-        monkeypatch.setattr(module, "is_rounded", lambda *_: False)
+    monkeypatch.setattr(Signal, "is_rounded", lambda *_: False)
     whole = probekit.extract(path, out=tmp_path / "whole.zarr", **options)
 
     def size(store, pattern):

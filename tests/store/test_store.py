@@ -27,7 +27,7 @@ def first_part(path):
 @pytest.mark.filterwarnings("error")
 def test_plain_zarr_reads_the_documented_layout(path):
     store, root = probekit.open_store(path), zarr.open_group(path, mode="r")
-    assert (root.attrs["format_version"], root.attrs["recipe"]["model"]) == (1, "planted-w")
+    assert (root.attrs["format_version"], root.attrs["recipe"]["model"]) == (2, "planted-w")
     expected = dict(zip(store.traces["id"], store.features("mlp", layer=3, pool="mean"), strict=True))
     confidence = dict(store.sequences("confidence"))
     for _, part in root["parts"].groups():

@@ -53,16 +53,15 @@ def positions(signal, pool, prompt, response):
 
 
 def integrated_gradients(model, ids, baseline, targets, steps):
-    """Gauss-Legendre quadrature by hand, one point at a time, over the whole sequence."""
+    """By captum, over the whole sequence. With the targets' log-probability at the input and at the baseline."""
+    from captum.attr import IntegratedGradients  # slow to import
+
     with torch.no_grad():
         end, start = (model.get_input_embeddings()(torch.tensor([each])) for each in (ids[: max(targets)], baseline))
 
     def value(embeddings):
-        logprobs = model(inputs_embeds=embeddings).logits[0].log_softmax(-1)
-        return sum(logprobs[target - 1, ids[target]] for target in targets)
+        logprobs = model(inputs_embeds=embeddings).logits.log_softmax(-1)
+        return sum(logprobs[:, target - 1, ids[target]] for target in targets)
 
-    total = 0
-    for node, weight in zip(*np.polynomial.legendre.leggauss(steps), strict=True):
-        point = (start + (node + 1) / 2 * (end - start)).requires_grad_()
-        total += weight / 2 * torch.autograd.grad(value(point), point)[0]
-    return (total * (end - start))[0].sum(-1).numpy(), value(end).item(), value(start).item()
+    attributions = IntegratedGradients(value).attribute(end, start, n_steps=steps, method="gausslegendre")
+    return attributions[0].sum(-1).detach().numpy(), value(end).item(), value(start).item()

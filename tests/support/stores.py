@@ -3,7 +3,6 @@
 import numpy as np
 
 import probekit
-from probekit.store.layout import has_layers
 
 
 def contents(store):
@@ -20,7 +19,7 @@ def contents(store):
         for name, values in zip(store.traces["id"], store.features(*feature), strict=True):
             held[name][feature] = values
     for sequence in store._index.sequences:
-        for layer in signals[sequence.partition(".")[0]]["layers"] if has_layers(sequence) else [None]:
+        for layer in signals[sequence.partition(".")[0]]["layers"] if store._index.has_layers(sequence) else [None]:
             for name, values in store.sequences(sequence, layer):
                 held[name][sequence, layer] = values
     return held

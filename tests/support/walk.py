@@ -49,10 +49,10 @@ def own_values(plain, structure, tokens):
         seen[key] = seen.get(key, 0) + values.clone()
 
     with ExitStack() as handles:
-        for signal, sites in structure.sites.items():
-            for layer, site in sites.items():
-                for module in map(plain.get_submodule(structure.blocks[layer]).get_submodule, site.paths):
-                    handles.enter_context(module.register_forward_hook(partial(keep, (signal, layer), site.side)))
+        for signal, points in structure.hook_points.items():
+            for layer, point in points.items():
+                for module in map(plain.get_submodule(structure.blocks[layer]).get_submodule, point.paths):
+                    handles.enter_context(module.register_forward_hook(partial(keep, (signal, layer), point.side)))
         plain(input_ids=torch.tensor(np.array([tokens])), use_cache=False, output_attentions=True)
     return seen
 
@@ -62,7 +62,8 @@ def check_signals(model, plain):
     pairs = [(ids(7, 0), ids(3 * WINDOW, 1)), (ids(7, 0), ids(WINDOW + 9, 2)), (ids(WINDOW + 5, 3), ids(34, 4))]
     traces, structure = [Spans(model.tokenizer, *pair, 16) for pair in pairs], model.structure
     pools = {"attention": "rows"} | dict.fromkeys(LAYERED, "tokens")
-    plan = {name: Grid((pool,), tuple(layers)) for name, pool in pools.items() if (layers := structure.sites[name])}
+    plan = {name: Grid((pool,), tuple(structure.layers_with(name))) for name, pool in pools.items()}
+    plan = {name: grid for name, grid in plan.items() if grid.layers}
     plan["topk"] = Grid(("tokens",), (None,))
     for own in model.runner.passes(list(map(len, traces))):
         batch = [traces[index] for index in own]

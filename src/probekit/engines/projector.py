@@ -13,12 +13,12 @@ from torch import Tensor
 from probekit.core.vocabulary import TOP_K
 from probekit.engines.interface import SignalProjection
 from probekit.models.attention import AttentionRows
-from probekit.models.backends import Hook, sites
+from probekit.models.backends import Hook
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
 from probekit.models.runner import Cache
-from probekit.models.signals.attention import read_latest
+from probekit.models.signals.registry import signal_named
 
 Source = tuple[str, int | None]  # a signal and its layer
 _TOPK: Source = ("topk", None)
@@ -36,13 +36,24 @@ class Projector:
         ]
         self._sources = dict.fromkeys(source for source, _, _ in self._on_device)
         self.layer = max((layer for _, layer in self._sources if layer is not None), default=None)  # the deepest
-        self.attention_layers = [layer or 0 for signal, layer in self._sources if signal == "attention"]
+        self._signals = [(signal_named(name), layer) for name, layer in self._sources if layer is not None]
+        self.attention_layers = sorted({layer for signal, layer in self._signals if signal.reads_attention})
         self.reads_topk = _TOPK in self._sources
 
     def hooks(self, read: Callable[[Source, Tensor], None]) -> list[Hook]:
         return [
-            Hook(source[1] or 0, source[0], partial(read, source)) for source in self._sources if source[0] in sites()
+            hook for signal, layer in self._signals for hook in signal.hooks(layer, partial(read, (signal.name, layer)))
         ]
+
+    def read_attention(
+        self, call: AttentionRows, count: int, positions: Tensor, prompt_lengths: Tensor
+    ) -> dict[Source, Tensor]:
+        """The values that it reads from one layer's attention, for each row's last `count` tokens."""
+        return {
+            (signal.name, layer): signal.read_latest(call, count, positions, prompt_lengths)
+            for signal, layer in self._signals
+            if signal.reads_attention and layer == call.layer
+        }
 
     def run(
         self, model: Model, cache: Cache, ids: Tensor, prompt_lengths: Tensor, count: int = 1, all_layers: bool = True
@@ -56,15 +67,15 @@ class Projector:
         def keep(source: Source, values: Tensor) -> None:
             found[source] = last_tokens(values, len(ids), count)
 
+        rows_seen = dict.fromkeys(self.attention_layers, 0)
+
         def observe(call: AttentionRows) -> None:
-            if call.layer in self.attention_layers:  # rows that joined late come in a call of their own
-                source = "attention", call.layer
-                earlier = [found[source]] if source in found else []
-                start = sum(map(len, earlier)) // count
-                rows = slice(start, start + call.shape[0])
-                found[source] = torch.cat(
-                    [*earlier, read_latest(call, count, cache.positions[rows], prompt_lengths[rows])]
-                )
+            if call.layer in rows_seen:  # rows that joined late come in a call of their own
+                rows = slice(rows_seen[call.layer], rows_seen[call.layer] + call.shape[0])
+                rows_seen[call.layer] = rows.stop
+                latest = self.read_attention(call, count, cache.positions[rows], prompt_lengths[rows])
+                for source, values in latest.items():
+                    found[source] = torch.cat([found[source], values]) if source in found else values
 
         def forward() -> None:
             # A model's own cache must see every layer.

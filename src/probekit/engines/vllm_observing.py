@@ -58,7 +58,7 @@ class VllmHooks:
         for signal, layer, centre, matrix in self.projector.projections:
             if layer is not None:
                 tensors |= {f"{len(hooks)}.centre": centre, f"{len(hooks)}.matrix": matrix}
-                site = self.model.structure.sites[signal][layer]
+                site = self.model.structure.hook_points[signal][layer]
                 hooks.append(ProjectionHook(layer, list(site.paths), site.side))
         expected = self.reference.projected if self.projector.projections else {}
         setup = setup._replace(observed=True, gives_topk=self.gives_topk, layers=self.model.layers, hooks=tuple(hooks))

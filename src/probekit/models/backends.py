@@ -15,20 +15,17 @@ import torch
 from torch import Tensor
 
 from probekit.core.errors import ProbekitError, missing_extra
-from probekit.models.extensions import custom_signals
 from probekit.models.runner import TRIAL_ERRORS, Runner
-from probekit.models.structure import Site, Structure
+from probekit.models.structure import HookPoint, Structure
+
+_LENS_POINTS = {"neurons": "mlp.out.hook_in", "mlp": "mlp.hook_out", "residual": "hook_out"}
 
 
 class Hook(NamedTuple):
     layer: int
-    signal: str
+    signal: str  # the name of a hook point, unless it has a `module`
     read: Callable[[Tensor], None]  # takes [row * token, width] values, which the model may go on to change
-
-
-def sites() -> list[str]:
-    """The signals that a hook can read. Ours are in the order in which a block reaches them."""
-    return ["neurons", "mlp", "residual", *custom_signals()]
+    module: str | None = None  # a path from the block; `read` then takes its output in the shape that it has
 
 
 def run_hooked(network: Any, structure: Structure, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
@@ -47,7 +44,6 @@ class TorchHooks:
         self._network, self._structure = runner.parts.network, runner.parts.structure
 
     def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
-        """Hooks come in the order of the pass."""
         run_hooked(self._network, self._structure, forward, hooks)
 
 
@@ -60,6 +56,8 @@ class Nnsight(TorchHooks):
         self._envoys = {envoy._module: envoy for envoy in self._wrapped.modules()}
 
     def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
+        points = list(self._structure.hook_points)  # nnsight must be asked in the order of the pass
+        hooks = sorted(hooks, key=lambda hook: (hook.layer, points.index(hook.signal)))
         places = [_modules(self._network, self._structure, hook) for hook in hooks]
         with self._wrapped.trace(forward, fn=lambda call: call()):
             for hook, (modules, side) in zip(hooks, places, strict=True):
@@ -82,12 +80,10 @@ class TransformerLens(TorchHooks):
             raise ProbekitError("TransformerLens reads other values than this model's own. Use --backend hooks.")
 
     def run(self, forward: Callable[[], None], hooks: Sequence[Hook]) -> None:
-        points = {"neurons": "mlp.out.hook_in", "mlp": "mlp.hook_out", "residual": "hook_out"}
-
         def read(own: Hook, values: Tensor, hook: object) -> None:
             own.read(by_token(values, self._structure))
 
-        handles = [(f"blocks.{each.layer}.{points[each.signal]}", partial(read, each)) for each in hooks]
+        handles = [(f"blocks.{each.layer}.{_LENS_POINTS[each.signal]}", partial(read, each)) for each in hooks]
         with self._bridge.hooks(fwd_hooks=handles):
             forward()
 
@@ -108,7 +104,7 @@ class TransformerLens(TorchHooks):
     @torch.no_grad()
     def _sample(self, runner: Runner, run: Callable[[Callable[[], Any], Sequence[Hook]], None]) -> list[Tensor]:
         values, layout = list[Tensor](), runner.lay_out([(np.arange(5, 9), np.arange(9, 13))])
-        read = [(layer, signal) for signal in ("neurons", "mlp", "residual") for layer in self._structure.sites[signal]]
+        read = [(layer, signal) for signal in _LENS_POINTS for layer in self._structure.layers_with(signal)]
         run(partial(runner.replay, layout), [Hook(*each, lambda rows: values.append(rows.clone())) for each in read])
         return values
 
@@ -120,10 +116,10 @@ def backend_named(name: str) -> type[TorchHooks]:
 
 
 def _modules(network: Any, structure: Structure, hook: Hook) -> tuple[list[Any], str]:
-    block, own = network.get_submodule(structure.blocks[hook.layer]), custom_signals().get(hook.signal)
-    site = Site((own.module,)) if own else structure.sites[hook.signal][hook.layer]
+    block = network.get_submodule(structure.blocks[hook.layer])
+    point = structure.hook_points[hook.signal][hook.layer] if hook.module is None else HookPoint((hook.module,))
     try:
-        return list(map(block.get_submodule, site.paths)), site.side
+        return list(map(block.get_submodule, point.paths)), point.side
     except AttributeError as error:
         names = ", ".join(name for name, _ in block.named_modules() if name)
         raise ProbekitError(
@@ -138,7 +134,7 @@ def _on_forward(
     if len(seen) == count:
         values = sum(seen[1:], seen[0])
         seen.clear()
-        hook.read(_transformed(hook.signal, values) if hook.signal in custom_signals() else by_token(values, structure))
+        hook.read(by_token(values, structure) if hook.module is None else values)
 
 
 def by_token(values: Tensor, structure: Structure) -> Tensor:
@@ -146,19 +142,6 @@ def by_token(values: Tensor, structure: Structure) -> Tensor:
     if values.ndim == 4:
         values = (values.movedim(0, 2) if structure.streams_first else values).flatten(2)
     return values.flatten(0, -2)
-
-
-def _transformed(name: str, values: Tensor) -> Tensor:
-    """The transform gets a copy, so it cannot change what the model computes."""
-    transform = custom_signals()[name].transform
-    rows = values.flatten(0, 1).float().clone() if values.ndim == 3 else None
-    found = transform(rows) if transform and rows is not None else rows
-    if rows is None or not isinstance(found, Tensor) or found.shape[:1] != rows.shape[:1]:
-        raise ProbekitError(
-            f"The signal {name} needs a module whose output is [batch, token, width], and a transform that gives a "
-            "tensor with a row for each of its rows."
-        )
-    return found.reshape(len(rows), -1)
 
 
 def _alike(found: Tensor, expected: Tensor) -> bool:

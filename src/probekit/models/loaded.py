@@ -27,7 +27,7 @@ from probekit.models.checkpoints import Checkpoint, Source, stop_ids_of
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 from probekit.models.quantisation import quantisation_settings
-from probekit.models.sameness import computes_the_same, has_hooks
+from probekit.models.unmodified import computes_the_same, has_hooks
 
 _ADVICE = (
     "A store's recipe vouches for the weights alone. Remove any hooks or edits, merge any adapter, and leave "

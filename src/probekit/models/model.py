@@ -20,9 +20,9 @@ from probekit.models.extensions import registered_architecture
 from probekit.models.fingerprints import files_digest, loaded_identity
 from probekit.models.quantisation import keep_differentiable, quantisation_of, weight_bytes
 from probekit.models.runner import Parts, Runner, StopForward
+from probekit.models.runner_choice import choose_runner
 from probekit.models.sizes import Sizes
 from probekit.models.structure import find_structure
-from probekit.models.trials import choose_runner
 from probekit.store.migrations.identities import with_earlier
 
 
@@ -52,6 +52,7 @@ class Model:
             raise ProbekitError(f"{self.name} cannot be read: {cause}. Choose a model of another type.")
         self.quantisation = quantisation_of(checkpoint.config, self.name, self.device)
         self.is_exact = self.dtype == torch.float32 and (not self.quantisation or self.quantisation.is_plain)
+        self.has_gradients = not self.quantisation or self.quantisation.has_gradients
         skeleton = checkpoint.skeleton()
         self.structure = find_structure(skeleton, self.name, registered_architecture(checkpoint.config.model_type))
         self.layers = len(self.structure.blocks)

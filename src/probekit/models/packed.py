@@ -11,10 +11,10 @@ from torch import Tensor
 from probekit.models.attention import IMPLEMENTATION, AttentionCall, Observe
 from probekit.models.cache import JoinedCaches, KVCache
 from probekit.models.devices import PerDeviceTensor
-from probekit.models.own_attention import HANDLER
 from probekit.models.packing import Packing
 from probekit.models.prefixes import PrefixFinder
 from probekit.models.runner import Parts, Runner, TokenIds
+from probekit.models.stock_attention import HANDLER
 
 
 class PackedRunner(Runner):

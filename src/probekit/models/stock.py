@@ -18,8 +18,8 @@ from probekit.models.attention import Observe
 from probekit.models.cache import left_padded_positions
 from probekit.models.devices import PerDeviceTensor, total_memory
 from probekit.models.masks import LazyMask
-from probekit.models.own_attention import HANDLER, IMPLEMENTATION, OwnCall, WholeMatrix, attend_in_blocks
 from probekit.models.runner import Parts, Runner, TokenIds
+from probekit.models.stock_attention import HANDLER, IMPLEMENTATION, StockCall, WholeMatrix, attend_in_blocks
 
 CACHE_NAMES = ("past_key_values", "cache_params", "state")  # as a forward pass takes and returns its cache
 _PREFILL_BATCHES = 4  # of `batch_tokens`, in the one pass over a batch's prompts
@@ -180,7 +180,7 @@ class StockRunner(Runner):
     def _attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: LazyMask, options: dict[str, Any]
     ) -> Tensor:
-        call = OwnCall(self._layers.get(module, -1), module, query, key, value, options, mask.rows)
+        call = StockCall(self._layers.get(module, -1), module, query, key, value, options, mask.rows)
         if self.masks is not None:
             self.masks[call.layer] = mask
         if self._observe and module in self._layers:

@@ -23,8 +23,8 @@ _CROSS = re.compile("cross|encoder_attn", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where a signal is read in one block. The values of several modules are summed."""
+class HookPoint:
+    """Where values are read in one block. The values of several modules are summed."""
 
     paths: tuple[str, ...]  # from the block
     side: Literal["input", "output"] = "output"
@@ -32,23 +32,22 @@ class Site:
 
 @dataclass(frozen=True)
 class Structure:
-    """Paths are from the network, unless they are a site's. A layer that lacks a signal has no site for it."""
+    """Paths are from the network, unless they are a hook point's. A layer may lack any of those."""
 
     decoder: str
     blocks: tuple[str, ...]
     embeddings: tuple[str, ...]  # the tables that token ids index
-    sites: Mapping[str, Mapping[int, Site]]  # by signal and layer
+    hook_points: Mapping[str, Mapping[int, HookPoint]]  # by name, in the order of a pass, and by layer
     attention: tuple[str, ...]  # every self-attention module, whether or not its signal can be stored
     heads: int
     neurons: int | None
     streams_first: bool  # Gemma 3n's blocks give [stream, row, token, hidden]
 
-    def layers_with(self, signal: str) -> list[int]:
-        """A signal of the user's own may be in any block that runs."""
-        return list(self.sites.get(signal, self.sites["residual"]))
+    def layers_with(self, point: str) -> list[int]:
+        return list(self.hook_points[point])
 
     def attention_path(self, layer: int) -> str:
-        return f"{self.blocks[layer]}.{self.sites['attention'][layer].paths[0]}"
+        return f"{self.blocks[layer]}.{self.hook_points['attention'][layer].paths[0]}"
 
 
 def find_structure(network: Any, name: str, registered: Architecture | None) -> Structure:
@@ -71,10 +70,10 @@ def find_structure(network: Any, name: str, registered: Architecture | None) -> 
         tuple(f"{stack}.{layer}" for layer in range(len(network.get_submodule(stack)))),
         tuple(paths[table] for table in tables if table is not None),
         {
-            "neurons": {layer: Site((path,), "input") for layer, path in down.items()},
-            "mlp": {layer: site for layer, (site, _) in mlps.items() if site},
-            "residual": dict.fromkeys(blocks, Site(("",))),
-            "attention": {layer: Site((path,)) for layer, path in single.items()},
+            "neurons": {layer: HookPoint((path,), "input") for layer, path in down.items()},
+            "mlp": {layer: point for layer, (point, _) in mlps.items() if point},
+            "residual": dict.fromkeys(blocks, HookPoint(("",))),
+            "attention": {layer: HookPoint((path,)) for layer, path in single.items()},
         },
         tuple(f"{stack}.{layer}.{path}" for layer, own in found.items() for path in own),
         heads or 0,
@@ -109,20 +108,20 @@ def _find_blocks(network: Any, name: str, registered: Architecture | None) -> tu
     return best[2], best[3]
 
 
-def _mlp(block: nn.Module) -> tuple[Site | None, str | None]:
-    """The site of the MLP's output, and the path of the projection whose input is its neurons."""
+def _mlp(block: nn.Module) -> tuple[HookPoint | None, str | None]:
+    """The hook point of the MLP's output, and the path of the projection whose input is its neurons."""
     children = dict(block.named_children())
     names = [name for name in _MLPS if name in children and not isinstance(children[name], nn.ModuleList | nn.Identity)]
     names = [name for name in names if name != "mixer" or re.search("MLP|MoE", _class(children[name]), re.IGNORECASE)]
     if not names:
         bare = next((path for path in _BARE_MLPS if path in dict(block.named_modules())), None)
-        return (Site((bare,)) if bare else None), bare
+        return (HookPoint((bare,)) if bare else None), bare
     if "experts" in children and "post_feedforward_layernorm" in children:  # Gemma 4's `mlp` is its dense half
-        return Site(("post_feedforward_layernorm",), "input"), None
+        return HookPoint(("post_feedforward_layernorm",), "input"), None
     if "mlps" in children or "experts" in children:  # more MLPs, which join the stream elsewhere
         return None, None
     if len(names) > 1:  # experts, with a shared MLP beside them
-        return (Site(tuple(names)) if names[1:] == ["shared_mlp"] else None), None
+        return (HookPoint(tuple(names)) if names[1:] == ["shared_mlp"] else None), None
     mlp = children[names[0]]
     parts = dict(mlp.named_children())
     down = (
@@ -131,11 +130,11 @@ def _mlp(block: nn.Module) -> tuple[Site | None, str | None]:
         else next((f"{names[0]}.{each}" for each in _DOWN if each in parts), None)
     )
     if "residual" in inspect.signature(mlp.forward).parameters:  # as in BLOOM, it adds that to its output
-        return (Site((down,)) if down else None), down
-    return Site((names[0],)), down
+        return (HookPoint((down,)) if down else None), down
+    return HookPoint((names[0],)), down
 
 
-def _registered_mlp(block: nn.Module, parts: Architecture, name: str) -> tuple[Site, str | None]:
+def _registered_mlp(block: nn.Module, parts: Architecture, name: str) -> tuple[HookPoint, str | None]:
     try:
         block.get_submodule(parts.mlp), block.get_submodule(parts.down_projection or "")
     except AttributeError as error:
@@ -143,7 +142,7 @@ def _registered_mlp(block: nn.Module, parts: Architecture, name: str) -> tuple[S
             f"{name} cannot be read as its registered architecture says: {error}. Leave the registration out, or "
             "check its paths against print(model)."
         ) from None
-    return Site((parts.mlp,)), parts.down_projection
+    return HookPoint((parts.mlp,)), parts.down_projection
 
 
 def _attention(block: nn.Module) -> list[str]:

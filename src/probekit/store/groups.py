@@ -16,7 +16,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version
 from probekit.store.location import Location, names_in, put, put_new, remove
 
-FORMAT_VERSION = 2  # a store stays at version 1 for as long as a reader of that would read it rightly
+FORMAT_VERSION = 2
 PARTS, LABELS, _RECEIPTS = "parts", "labels", "receipts"
 _KIND = "probekit-store"
 
@@ -55,7 +55,7 @@ def read_root(root: Location) -> dict[str, Any] | None:
 
 def start_store(root: Location, recipe: Mapping[str, Any], replace_root: bool = False) -> dict[str, Any]:
     """Make the store if no one has yet. Returns its recipe, which is another job's if that one came first."""
-    content = _encode({"format": _KIND, "format_version": 1, "recipe": recipe})
+    content = _encode({"format": _KIND, "format_version": FORMAT_VERSION, "recipe": recipe})
     if replace_root:
         put(root / "zarr.json", content)
     elif not (root / "zarr.json").exists():
@@ -63,13 +63,14 @@ def start_store(root: Location, recipe: Mapping[str, Any], replace_root: bool = 
     for name in (_RECEIPTS, PARTS, LABELS):
         if _attributes(root / name) is None:
             put(root / name / "zarr.json", _encode({"format": _KIND}))
-    if (attributes := read_root(root)) is None:
+    attributes = read_root(root)
+    if attributes is None:
         raise Damage("zarr.json", "is unreadable").error(root)
     return attributes["recipe"]
 
 
 def upgrade(root: Location) -> None:
-    """Call it before a change that a reader of version 1 would misread."""
+    """Call it before adding a table, which is of today's version."""
     attributes = read_root(root)
     if attributes and attributes["format_version"] < FORMAT_VERSION:
         put(root / "zarr.json", _encode(attributes | {"format_version": FORMAT_VERSION}))
@@ -77,7 +78,8 @@ def upgrade(root: Location) -> None:
 
 def commit(root: Location, kind: str, name: str, attributes: Mapping[str, Any], receipt: Mapping[str, Any]) -> bool:
     """Add a group, unless another job has taken its name."""
-    if created := put_new(root / kind / name / "zarr.json", _encode(attributes)):
+    created = put_new(root / kind / name / "zarr.json", _encode(attributes))
+    if created:
         put(root / _RECEIPTS / f"{kind}-{name}" / "zarr.json", _encode(receipt))
     return created
 
@@ -112,7 +114,8 @@ class Groups:
             else:
                 problem = "is missing" if content is None else "fails its checksum"
                 self.damaged[name] = Damage(f"{kind}/{name}/zarr.json", problem)
-                if (receipt := _attributes(root / _RECEIPTS / f"{kind}-{name}")) and _is_sound(receipt):
+                receipt = _attributes(root / _RECEIPTS / f"{kind}-{name}")
+                if receipt and _is_sound(receipt):
                     self.receipts[name] = receipt
 
 

@@ -12,7 +12,7 @@ from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.files import exclusive, replacing
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.store.index import Index
-from probekit.store.layout import Feature, has_layers
+from probekit.store.layout import Feature
 
 try:
     import h5py
@@ -33,7 +33,7 @@ def export_store(index: Index, out: Path) -> None:
         layers[signal, pool].append(layer)
     pooled = {key: held for key, held in layers.items() if key[1] in (None, *VECTOR_POOLS)}
     sequences = {f"{s}.{pool}": held for (s, pool), held in layers.items() if (s, pool) not in pooled}
-    sequences |= {name: [None] for name in index.sequences if not has_layers(name) and index.all_have(name)}
+    sequences |= {name: [None] for name in index.sequences if not index.has_layers(name) and index.all_have(name)}
 
     with exclusive(out), replacing(out) as raw, h5py.File(raw, "w") as file:
         file.attrs.update(

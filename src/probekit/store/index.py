@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from probekit.core.digests import EARLIER, same_setting
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import SIGNALS, VECTOR_POOLS
 from probekit.store.groups import FORMAT_VERSION, LABELS, PARTS, Damage, Groups, read_root
@@ -17,7 +16,9 @@ from probekit.store.labels import LabelTable
 from probekit.store.layout import ANSWER_SPAN, Entry, Feature, has_layers
 from probekit.store.listing import LabelRow
 from probekit.store.location import Location
+from probekit.store.migrations.identities import merged
 from probekit.store.parts import Contents, Part
+from probekit.store.settings import changed_settings
 
 SLICE_BYTES = 2**23  # of a sequence array, read at a time
 WINDOW_BYTES = 2**27  # of values that are gathered from their parts, to be given in the order of the traces
@@ -48,7 +49,7 @@ class Index:
         entries = pd.DataFrame(
             {name: [value for part in self.parts for value in part.traces[name]] for name in Entry._fields}
         ).drop_duplicates(["id", "digest"])
-        if lost := len(set(entries["id"]) - labels.ever_listed.keys()):
+        if lost := len(set(entries["id"]) - labels.ever_listed):
             self.damage.append(Damage(LABELS, f"lacks {lost} of the stored traces"))
         table = pd.DataFrame([(name, *row) for name, row in labels.by_id.items()], columns=["id", *LabelRow._fields])
         self.answers = {name: row.answer for name, row in labels.by_id.items()}
@@ -68,11 +69,11 @@ class Index:
     @cached_property
     def coverage(self) -> dict[Feature, np.ndarray]:
         """Which traces have each feature. Features that occur in the same parts share one array."""
-        by_plan: dict[frozenset[Feature], np.ndarray] = defaultdict(lambda: np.zeros(len(self.traces), bool))
+        by_features: dict[frozenset[Feature], np.ndarray] = defaultdict(lambda: np.zeros(len(self.traces), bool))
         for part, _, places in self._used:
-            by_plan[part.features][places] = True
+            by_features[part.features][places] = True
         coverage: dict[Feature, np.ndarray] = {}
-        for features, held in by_plan.items():
+        for features, held in by_features.items():
             for feature in features:
                 coverage[feature] = coverage[feature] | held if feature in coverage else held
         return coverage
@@ -89,6 +90,9 @@ class Index:
     @property
     def sequences(self) -> list[str]:
         return sorted({name for part in self.used_parts for name in part.offsets if part.holds(name)})
+
+    def has_layers(self, array: str) -> bool:
+        return any(has_layers(array, part.grids) for part in self.used_parts)
 
     def width(self, signal: str) -> int:
         return next(part for part in self.used_parts if signal in part.files).read(signal, (0, 0, 0)).size
@@ -130,7 +134,7 @@ class Index:
             )
         result = None
         for part, rows, places in holdings:
-            grid = part.plan[signal]
+            grid = part.grids[signal]
             values = part.read(signal, (grid.vector_pools.index(pool), grid.layers.index(layer)))
             if result is None:
                 result = np.empty((len(self.traces), values.shape[1]), dtype=np.float32)
@@ -143,15 +147,15 @@ class Index:
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each trace's row and its part of a sequence array, in the order of the traces."""
         signal, _, pool = name.partition(".")
-        layered = has_layers(name)
+        layered = self.has_layers(name)
 
         def sizes(part: Part) -> np.ndarray:
-            lengths, layers = np.diff(part.offsets[name]), len(part.plan[signal].layers) if layered else 1
+            lengths, layers = np.diff(part.offsets[name]), len(part.grids[signal].layers) if layered else 1
             return lengths * part.array_bytes(name) / max(1, layers * lengths.sum())
 
         def read(part: Part, rows: np.ndarray) -> Iterator[np.ndarray]:
             offsets = part.offsets[name]
-            leading = (part.plan[signal].layers.index(layer),) if layered else ()
+            leading = (part.grids[signal].layers.index(layer),) if layered else ()
             slices = sizes(part).cumsum()[rows] // SLICE_BYTES
             for own in np.split(rows, np.flatnonzero(np.diff(slices)) + 1):
                 first = offsets[own[0]]
@@ -184,7 +188,8 @@ class Index:
         wanted = np.ones(len(size), bool) if wanted is None else wanted
         if not ordered:
             for part, rows, places in holdings:
-                if (inside := wanted[places]).any():
+                inside = wanted[places]
+                if inside.any():
                     yield from zip(places[inside].tolist(), read(part, rows[inside]), strict=True)
             return
         for part, rows, places in holdings:
@@ -205,7 +210,8 @@ class Index:
         needed = np.ones(len(self.traces), bool)
         holdings = []
         for part, rows, places in self._used:
-            if part.holds(what) and (new := needed[places]).any():
+            new = needed[places]
+            if part.holds(what) and new.any():
                 holdings.append((part, rows[new], places[new]))
                 needed[places] = False
         if needed.any():
@@ -219,14 +225,13 @@ class Index:
         """Writers refuse to mix values, but parts can also be copied in by hand."""
         shared = self.recipe | self.labels.settings
         for part in self.parts:
-            own = {name: value for name, value in part.settings.items() if name != ANSWER_SPAN}
-            for name, value in own.items():
-                if name in shared and not same_setting(name, shared, own):
-                    raise ProbekitError(
-                        f"{self.path} holds values made with {name} {shared[name]} and {value}. "
-                        "Extract into a new store."
-                    )
-            shared |= {name: value for name, value in own.items() if EARLIER + name not in shared}
+            settings = {name: value for name, value in part.settings.items() if name != ANSWER_SPAN}
+            for name in changed_settings(shared, settings, [name for name in settings if name in shared]):
+                raise ProbekitError(
+                    f"{self.path} holds values made with {name} {shared[name]} and {settings[name]}. "
+                    "Extract into a new store."
+                )
+            shared = merged(shared, settings)
         return shared
 
 

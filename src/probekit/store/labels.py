@@ -14,6 +14,7 @@ from probekit.store.groups import LABELS, Groups, commit, discard, upgrade
 from probekit.store.layout import ANSWER_SPAN, Feature, refuse_differences
 from probekit.store.listing import LOST, LabelRow, Listing, is_ungraded_copy, replaced_by
 from probekit.store.location import Location
+from probekit.store.migrations.stores import upgraded_tables
 
 Role = Literal["source", "only source", "repair"]
 
@@ -56,8 +57,6 @@ class LabelTable:
         while True:
             refuse_differences(self._root, self.settings, settings)
             listings = self.revised(new, role)
-            if self._needs_version_2(listings.values()) or ANSWER_SPAN in {**self.settings, **settings}:
-                upgrade(self._root)
             same = _key(listings) == _key(self._listings)
             known = settings.keys() <= self.settings.keys()
             known = known and settings.get(ANSWER_SPAN) in (None, self.settings.get(ANSWER_SPAN))
@@ -70,56 +69,43 @@ class LabelTable:
             for name in self.damaged.keys() - needed:
                 discard(self._root, f"{LABELS}/{name}")
 
-    def _needs_version_2(self, listings: Iterable[Listing]) -> bool:
-        """A reader of version 1 keeps every trace that was ever listed, where and as it first appeared."""
-        rows = [(trace, row.digest) for listing in listings for trace, row in listing.rows.items()]
-        ever = self.ever_listed | {trace: digest for trace, digest in rows if not self.ever_listed.get(trace)}
-        return rows != list(ever.items())
-
     def _commit(self, listings: dict[str, Listing], settings: Mapping[str, Any], standard: Iterable[Feature]) -> bool:
         name = f"{self._next:06}"
         own = listings.get(name, Listing({}))
-        left_out = set(self.ever_listed).difference(*(listing.rows for listing in listings.values()))
+        left_out = self.ever_listed.difference(*(listing.rows for listing in listings.values()))
         receipt = {"id": list(own.rows), "source": own.source, "current": list(listings), "left_out": sorted(left_out)}
         columns = {field: [row[i] for row in own.rows.values()] for i, field in enumerate(LabelRow._fields)}
         table: dict[str, Any] = receipt | columns | {"sampling": own.sampling}
         table |= {"settings": {**self.settings, **settings}, "standard": sorted(standard)}
+        upgrade(self._root)
         return commit(self._root, LABELS, name, table, receipt)
 
     def _read(self) -> None:
-        tables = Groups(self._root, LABELS)
-        self.damaged = tables.damaged
-        self._next = max((int(name) for name in (*tables.sound, *tables.damaged) if name.isdigit()), default=-1) + 1
+        groups = Groups(self._root, LABELS)
+        self.damaged = groups.damaged
+        self._next = max((int(name) for name in (*groups.sound, *groups.damaged) if name.isdigit()), default=-1) + 1
+        tables = upgraded_tables(
+            {name: table | {"rows": _rows(table)} for name, table in groups.sound.items()}
+            | {name: lost | {"rows": dict.fromkeys(lost["id"], LOST)} for name, lost in groups.receipts.items()}
+        )
         self.settings: dict[str, Any] = {}
         self.standard: set[Feature] = set()
-        self.ever_listed: dict[str, str] = {}  # by id: its first digest
-        self._listings: dict[str, Listing] = {}
+        self.ever_listed: set[str] = set()
         self._latest: dict[str, str] = {}  # by id: the last table that has it
-        for name, table in sorted((tables.sound | tables.receipts).items()):
-            rows = _rows(table) if name in tables.sound else dict.fromkeys(table["id"], LOST)
-            listing = Listing(rows, table.get("sampling", []), table.get("source", {}))
-            self.ever_listed |= {trace: row.digest for trace, row in rows.items() if trace not in self.ever_listed}
-            self.ever_listed |= {trace: "" for trace in table.get("left_out", ()) if trace not in self.ever_listed}
-            self._latest |= dict.fromkeys(rows, name)
-            if "current" in table:
-                known = self._listings | {name: listing}
-                self._listings = {each: known[each] for each in table["current"] if each in known}
-            else:
-                self._add_changes(name, listing)
-            self.standard.update(map(Feature._make, table.get("standard", ())))
-            self.settings |= table.get("settings", {})
+        for name, table in tables.items():
+            self.settings |= table["settings"]
+            self.standard.update(map(Feature._make, table["standard"]))
+            self.ever_listed.update(table["id"], table["left_out"])
+            self._latest |= dict.fromkeys(table["id"], name)
+        current = tables[max(tables)]["current"] if tables else []
+        self._listings = {
+            name: Listing(tables[name]["rows"], tables[name]["sampling"], tables[name]["source"])
+            for name in current
+            if name in tables
+        }
         listings = self._listings.values()
         self.by_id = {trace: row for listing in listings for trace, row in listing.rows.items()}
         self.sampling = _distinct(settings for listing in listings for settings in listing.sampling)
-
-    def _add_changes(self, name: str, changes: Listing) -> None:
-        """A table that names no current ones holds corrections, and new traces from a source that it does not name."""
-        for listing in self._listings.values():
-            corrected = listing.rows.keys() & changes.rows.keys()
-            listing.rows |= {trace: changes.rows.pop(trace) for trace in corrected}
-            listing.sampling = listing.sampling + (changes.sampling if corrected else [])
-        if changes.rows:
-            self._listings[name] = changes
 
 
 def _rows(table: Mapping[str, Any]) -> dict[str, LabelRow]:

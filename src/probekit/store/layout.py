@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from probekit.core.errors import ProbekitError, differences
-from probekit.core.vocabulary import UNLAYERED, VECTOR_POOLS
+from probekit.core.errors import ProbekitError
+from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.store.settings import differences
 
 ANSWER_SPAN = "answer_span"  # a setting: the digest of the code that found the tokens of the `answer` pool
+OTHER_ARRAYS = ("confidence", "steps", "text", "token_ids")  # those of a part that are not named after a signal
 
 
 class Feature(NamedTuple):
@@ -37,28 +39,37 @@ class Grid:
     def vector_pools(self) -> tuple[str | None, ...]:
         return tuple(pool for pool in self.pools if pool is None or pool in VECTOR_POOLS)
 
+    @property
+    def has_layers(self) -> bool:
+        return self.layers != (None,)
 
-Plan = Mapping[str, Grid]  # by signal
+    @property
+    def numbered_layers(self) -> list[int]:
+        return [layer for layer in self.layers if layer is not None]
 
 
-def features_of(plan: Plan) -> set[Feature]:
-    return {Feature(signal, *cell) for signal, grid in plan.items() for cell in product(grid.layers, grid.pools)}
+Grids = Mapping[str, Grid]  # by signal
+
+
+def features_of(grids: Grids) -> set[Feature]:
+    return {Feature(signal, *cell) for signal, grid in grids.items() for cell in product(grid.layers, grid.pools)}
 
 
 def reads_answer(feature: Feature, settings: Mapping[str, Any]) -> bool:
-    return (settings.get("ig", {}).get("target") if feature.signal == "ig" else feature.pool) == "answer"
+    """A signal with no pools may name the span that it reads as its `target`."""
+    return (feature.pool or settings.get(feature.signal, {}).get("target")) == "answer"
 
 
-def plans_for(features: Iterable[Feature]) -> list[Plan]:
-    """Plans that together hold exactly these features. One is enough unless pools differ in their layers."""
+def grids_for(features: Iterable[Feature]) -> list[Grids]:
+    """They together hold exactly these features. One is enough unless pools differ in their layers."""
     layers: dict[str, dict[Any, list[Any]]] = defaultdict(lambda: defaultdict(list))
     for signal, layer, pool in sorted(features):
         layers[signal][pool].append(layer)
-    plans: dict[int, dict[str, Grid]] = defaultdict(dict)
+    found: dict[int, dict[str, Grid]] = defaultdict(dict)
     for signal, by_pool in layers.items():
         for place, shared in enumerate(dict.fromkeys(map(tuple, by_pool.values()))):
-            plans[place][signal] = Grid(tuple(sorted(p for p in by_pool if tuple(by_pool[p]) == shared)), shared)
-    return list(plans.values())
+            found[place][signal] = Grid(tuple(sorted(p for p in by_pool if tuple(by_pool[p]) == shared)), shared)
+    return list(found.values())
 
 
 def resolve_layers(layers: Iterable[int], count: int, model: str) -> list[int]:
@@ -81,19 +92,22 @@ class TraceValues:
     text: tuple[str, str]  # question, response
     vectors: dict[str, np.ndarray]  # by signal: [pool, layer, column]
     sequences: dict[str, np.ndarray]  # by array name: [layer, row, column], or [row, ...] if it has no layers
+    rounded: frozenset[str] = frozenset()  # the signals whose values `precision` has rounded
 
     @property
     def nbytes(self) -> int:
         return sum(values.nbytes for values in (*self.vectors.values(), *self.sequences.values()))
 
 
-def has_layers(array_name: str) -> bool:
-    return array_name.partition(".")[0] not in UNLAYERED
+def has_layers(array: str, grids: Grids) -> bool:
+    signal = array.partition(".")[0]
+    return signal in grids and grids[signal].has_layers
 
 
 def refuse_differences(root: object, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
     """Values of another `ANSWER_SPAN` are no reason to refuse: they are left out, and computed again."""
-    if changed := differences(stored, settings, [name for name in settings if name in stored and name != ANSWER_SPAN]):
+    changed = differences(stored, settings, [name for name in settings if name in stored and name != ANSWER_SPAN])
+    if changed:
         model = f", with the model {stored['model']}" if "model" in stored else ""
         raise ProbekitError(
             f"{root} was made another way{model}: {changed}. Use the same model and settings, or give a new --out."

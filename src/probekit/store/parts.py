@@ -19,28 +19,28 @@ from probekit.store.layout import (
     Entry,
     Feature,
     Grid,
-    Plan,
+    Grids,
     TraceValues,
     features_of,
     has_layers,
     reads_answer,
 )
 from probekit.store.location import Location, open_array, put
-from probekit.store.precision import COMPRESSOR, is_rounded
+from probekit.store.precision import COMPRESSOR
 
 _CHUNK_BYTES = 2**22  # of a sequence array, so that one trace can be read without the rest
 _READ_BYTES = 2**20
 
 
-def write_part(root: Location, plan: Plan, records: Sequence[TraceValues], settings: Mapping[str, Any]) -> None:
+def write_part(root: Location, grids: Grids, records: Sequence[TraceValues], settings: Mapping[str, Any]) -> None:
     name = uuid.uuid4().hex
     try:
-        arrays = _write_arrays(root / PARTS / name, records, settings.get("dtype", "float32"))
+        arrays = _write_arrays(root / PARTS / name, grids, records)
     except OSError:
         with suppress(OSError):
             discard(root, f"{PARTS}/{name}")  # a full disk gets its space back
         raise
-    signals = {signal: asdict(grid) for signal, grid in plan.items()}
+    signals = {signal: asdict(grid) for signal, grid in grids.items()}
     traces = dict(zip(Entry._fields, zip(*(record.entry for record in records), strict=True), strict=True))
     attributes = {"settings": settings, "signals": signals, "traces": traces} | arrays
     commit(
@@ -48,24 +48,24 @@ def write_part(root: Location, plan: Plan, records: Sequence[TraceValues], setti
     )
 
 
-def _write_arrays(folder: Location, records: Sequence[TraceValues], dtype: str) -> dict[str, Any]:
+def _write_arrays(folder: Location, grids: Grids, records: Sequence[TraceValues]) -> dict[str, Any]:
     text = np.array([record.text for record in records], dtype=np.dtypes.StringDType())
     files = {"text": _write_array(folder / "text", text, (len(text), 1), ("trace", "field"))}
     for signal in records[0].vectors:
         values = np.stack([record.vectors[signal] for record in records], axis=2)
         chunks = (1, 1, *values.shape[2:])
         axes = ("pool", "layer", "trace", "column")
-        files[signal] = _write_array(folder / signal, values, chunks, axes, is_rounded(signal, dtype))
+        files[signal] = _write_array(folder / signal, values, chunks, axes, signal in records[0].rounded)
     offsets = {}
     for name in records[0].sequences:
-        axis = int(has_layers(name))
+        axis = int(has_layers(name, grids))
         pieces = [record.sequences[name] for record in records]
         offsets[name] = np.cumsum([0, *(piece.shape[axis] for piece in pieces)]).tolist()
         values = np.concatenate(pieces, axis)
         rows, columns = values.shape[axis], values.shape[axis + 1 :]
         count = math.ceil(rows * values.itemsize * math.prod(columns) / _CHUNK_BYTES)
         chunks = (*(1,) * axis, math.ceil(rows / count) if rows else 1, *columns)
-        compressed = is_rounded(name.partition(".")[0], dtype)
+        compressed = name.partition(".")[0] in records[0].rounded
         files[name] = _write_array(folder / name, values, chunks, ("layer", "row", "column")[1 - axis :], compressed)
     return {"offsets": offsets, "files": files}
 
@@ -100,10 +100,10 @@ class Contents:
     def __init__(self, name: str, attributes: Mapping[str, Any]) -> None:
         self.name = name
         self.traces: dict[str, list[Any]] = attributes["traces"]
-        self.plan = {
+        self.grids = {
             signal: Grid(tuple(grid["pools"]), tuple(grid["layers"])) for signal, grid in attributes["signals"].items()
         }
-        self.features = frozenset(features_of(self.plan))
+        self.features = self._written = frozenset(features_of(self.grids))
 
     def rows_of(self, digests: Mapping[str, str]) -> list[int]:
         """Its rows of the traces that have these digests, by id. Not every receipt has digests."""
@@ -123,15 +123,14 @@ class Part(Contents):
     def keep_answers_of(self, answer_span: str | None) -> None:
         """Leave the `answer` pool out of `features`, unless this code found its tokens."""
         same = self.settings.get(ANSWER_SPAN) == answer_span
-        self.features = frozenset(
-            each for each in features_of(self.plan) if same or not reads_answer(each, self.settings)
-        )
+        self.features = frozenset(each for each in self._written if same or not reads_answer(each, self.settings))
 
     def holds(self, what: Feature | str) -> bool:
         """A feature, or an array."""
         if isinstance(what, Feature):
             return what in self.features
-        return self.holds(Feature("ig", None, None)) if what.startswith("ig.") else what in self.files
+        whole = Feature(what.partition(".")[0], None, None)  # a signal with no pools counts with all its arrays, or not
+        return what in self.files and (whole in self.features or whole not in self._written)
 
     @property
     def nbytes(self) -> int:
@@ -163,7 +162,8 @@ class Part(Contents):
     def _check(self, array: str, key: str, in_full: bool) -> Damage | None:
         (size, expected), name = self.files[array][key], f"{PARTS}/{self.name}/{array}/{key}"
         try:
-            if (found := (self._root / name).stat().st_size) != size:
+            found = (self._root / name).stat().st_size
+            if found != size:
                 return Damage(name, f"has {found:,} bytes, not {size:,}")
             if in_full and _checksum(self._root / name) != expected:
                 return Damage(name, "fails its checksum")

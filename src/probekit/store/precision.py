@@ -13,10 +13,6 @@ SHARE = 0.47  # of the room that the same values take unrounded
 _ROUNDING = BitRound(keepbits=10)  # float16's fraction. One token's values stay exact, and a mean is within 1 in 2,048
 
 
-def is_rounded(signal: str, dtype: str) -> bool:
-    return dtype != "float32" and signal in ("mlp", "neurons", "residual")
-
-
 def rounded(values: np.ndarray) -> np.ndarray:
     """Rounding up the bits of CUDA's NaN would overflow, and give zero."""
     return np.where(np.isfinite(values), _ROUNDING.decode(_ROUNDING.encode(values)), values)

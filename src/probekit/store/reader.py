@@ -14,7 +14,7 @@ from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.memory import host_memory
 from probekit.store.index import Index
-from probekit.store.layout import Feature, has_layers, plans_for, resolve_layers
+from probekit.store.layout import Feature, grids_for, resolve_layers
 from probekit.store.location import Location, locate
 from probekit.store.parts import Part
 from probekit.store.summary import SignalInfo, StoreInfo, store_facts
@@ -70,7 +70,8 @@ class Store:
         `topk` takes no layer, and `ig` no layer or pool. Layer -1 is the model's last.
         The pool is `mean` unless another is named.
         """
-        return self._index.read(Feature(signal, self._layer(layer), pool or (None if signal == "ig" else "mean")))
+        has_pools = Feature(signal, None, None) not in self._index.coverage
+        return self._index.read(Feature(signal, self._layer(layer), pool or ("mean" if has_pools else None)))
 
     def sequences(
         self, name: str, layer: int | None = None, ids: Iterable[str] | None = None, *, ordered: bool = True
@@ -79,9 +80,10 @@ class Store:
 
         Without `ordered`, they come as they lie on disk, which takes less time and memory in a large store.
         """
-        if name not in (names := self._index.sequences):
+        names = self._index.sequences
+        if name not in names:
             raise ProbekitError(f"{self.path} has no sequence {name!r}. It has: {', '.join(names)}.")
-        if layer is not None and not has_layers(name):
+        if layer is not None and not self._index.has_layers(name):
             raise ProbekitError(f"{name} has no layers. Leave the layer out.")
         traces = self.traces["id"].to_numpy()
         lengths = (self.traces["prompt_tokens"] + self.traces["response_tokens"]).to_numpy()
@@ -184,7 +186,8 @@ class Store:
         features = self.pooled(signals, layers, pools)
         widths = {signal: self.width(signal) for signal in {feature.signal for feature in features}}
         needed = 4 * len(self.traces) * sum(widths[feature.signal] for feature in features)
-        if needed > (free := host_memory().free):
+        free = host_memory().free
+        if needed > free:
             raise ProbekitError(
                 f"These features take {needed / 1e9:,.1f} GB, and {free / 1e9:,.1f} GB of memory is free. "
                 "Choose fewer signals, layers or pools, or stream them to a file with `probekit export`."
@@ -214,10 +217,10 @@ def _checksums(part: Part, feature: Feature) -> str:
 def _grids(features: Iterable[Feature]) -> dict[str, SignalInfo]:
     """Each signal's layers and pools. Pools that are held at other layers follow under `also`."""
     described: dict[str, SignalInfo] = {}
-    for plan in plans_for(features):
-        for signal, grid in plan.items():
+    for grids in grids_for(features):
+        for signal, grid in grids.items():
             listing: SignalInfo = {
-                "layers": [layer for layer in grid.layers if layer is not None],
+                "layers": grid.numbered_layers,
                 "pools": [pool for pool in grid.pools if pool],
             }
             if described.setdefault(signal, listing) is not listing:

@@ -1,7 +1,7 @@
 """A store's description in a few lines, for a terminal or a notebook."""
 
 from collections.abc import Sequence
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired, TypedDict, cast
 
 
 class SignalInfo(TypedDict):
@@ -45,9 +45,9 @@ def store_facts(store: StoreInfo) -> list[tuple[str, str]]:
     for signals, remark in ((store["signals"], ""), (store["unfinished_signals"], " (unfinished: run extract again)")):
         grids = [(signal, grid) for signal, first in signals.items() for grid in (first, *first.get("also", ()))]
         for signal, grid in grids:
-            layers, pools = f"layers {_ranges(grid['layers'])}; " if grid["layers"] else "", " ".join(grid["pools"])
-            held = f"pools {pools}" if pools else "{target} span, {steps} steps".format(**store["ig"])
-            lines.append((signal, f"{layers}{held}{remark}"))
+            parts = {"layers": _ranges(grid["layers"]), "pools": " ".join(grid["pools"])}
+            parts |= {} if grid["pools"] else cast(dict[str, Any], store.get(signal) or {})  # its options
+            lines.append((signal, "; ".join(f"{name} {value}" for name, value in parts.items() if value) + remark))
     return lines
 
 

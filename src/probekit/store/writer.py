@@ -5,7 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
 from typing import Any, Self
 
-from probekit.store.layout import Plan, TraceValues
+from probekit.store.layout import Grids, TraceValues
 from probekit.store.location import Location
 from probekit.store.parts import write_part
 
@@ -21,8 +21,8 @@ def part_traces(total: int) -> int:
 class Writer:
     """At most one part is being written while the next one fills. Leaving the block keeps what was added."""
 
-    def __init__(self, root: Location, plan: Plan, settings: Mapping[str, Any], total: int) -> None:
-        self._root, self._plan, self._settings, self._size = root, plan, settings, part_traces(total)
+    def __init__(self, root: Location, grids: Grids, settings: Mapping[str, Any], total: int) -> None:
+        self._root, self._grids, self._settings, self._size = root, grids, settings, part_traces(total)
         self._least = total // 400  # `total` counts the traces of every shard
         self._pending: list[TraceValues] = []
         self._bytes = 0
@@ -53,7 +53,7 @@ class Writer:
         self._wait()
         ready, self._pending, self._bytes, self._flushed = self._pending, [], 0, monotonic()
         if ready:
-            self._writing = self._thread.submit(write_part, self._root, self._plan, ready, self._settings)
+            self._writing = self._thread.submit(write_part, self._root, self._grids, ready, self._settings)
 
     def _wait(self) -> None:
         writing, self._writing = self._writing, None

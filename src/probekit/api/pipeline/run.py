@@ -33,7 +33,7 @@ from probekit.models.signals.spans import BLANK_LINE
 from probekit.probes.labels import check_before_sampling
 from probekit.probes.options import StudyOptions
 from probekit.probes.setup import own_scores
-from probekit.store.layout import Feature, plans_for
+from probekit.store.layout import Feature, grids_for
 from probekit.store.reader import Store
 
 _FOLDERS = ("traces", "graded")  # a store protects itself
@@ -84,8 +84,8 @@ class RunJob(ResultsJob):
     def estimate(self) -> ResourceEstimate:
         """For the traces still to be sampled. Each extraction is estimated again once its traces exist."""
         capture, jobs = self._options.capture, self._sampling.values()
-        plans = plans_for(wanted_features(self._workers.model, capture))
-        workloads = [Workload(plan, capture.ig_target) for plan in plans]
+        features = wanted_features(self._workers.model, capture)
+        workloads = [Workload(grids, capture.settings) for grids in grids_for(features)]
         for workload, lengths in product(workloads, [each for job in jobs for each in job.longest_traces()]):
             workload.add(*lengths)
         extraction = estimate_extraction(self._workers, workloads, self._options.replay.batch_tokens)

@@ -5,8 +5,6 @@ from collections import deque
 import numpy as np
 import torch
 
-from probekit.core.vocabulary import CHOSEN_COLUMN
-from probekit.engines.doctor.plain import plain_attributions, plain_logprobs, plain_values
 from probekit.engines.doctor.results import Check
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalScheduler
@@ -14,54 +12,33 @@ from probekit.engines.scheduling import Recorder, SequenceState
 from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
 from probekit.models.runner import Cache
-from probekit.models.signals.ig import baseline_ids, integrated_gradients
+from probekit.models.signals.plain import PlainPass, plain_logprobs
+from probekit.models.signals.registry import BUILT_IN
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 
-_POOLS = {"mlp": "tokens", "neurons": "tokens", "residual": "tokens", "attention": "rows"}
-_RESPONSE, _DRAWN, _IG_TOKENS, _IG_STEPS = 24, 8, 20, 2
+_RESPONSE, _DRAWN = 24, 8
 
 
 def run_checks(model: Model, ids: np.ndarray) -> list[Check]:
-    """`ids` is a text of the length to check at."""
-    errors = _signal_errors(model, ids) | {
-        "ig": _ig_error(model, ids[:_IG_TOKENS]),
-        "sampler": _sampler_error(model, ids),
-    }
-    checks: list[Check] = []
-    for name, error in errors.items():
-        tolerance = 1e-3 if model.is_exact else 0.1
-        tolerance *= 3 if name == "ig" else 1  # a gradient is rounded on the way back too
-        layers = model.structure.layers_with(name) if name in _POOLS else None
-        ok = error is None or error <= tolerance
-        checks.append(Check(name=name, error=error, tolerance=tolerance, ok=ok, layers=layers))
-    return checks
-
-
-def _signal_errors(model: Model, ids: np.ndarray) -> dict[str, float | None]:
-    """The last tokens of the text, in a batch with a shorter trace before it."""
+    """`ids` is a text of the length to check at. Its last tokens are read, in a batch with a shorter trace."""
     short, trace = (Spans(model.tokenizer, each[:-_RESPONSE], each[-_RESPONSE:], 1) for each in (ids[2:][-30:], ids))
-    plan = {name: Grid((pool,), tuple(own)) for name, pool in _POOLS.items() if (own := model.structure.sites[name])}
     batch = [short, trace][-len(model.runner.passes([len(short), len(trace)])[-1]) :]
-    values = Capture(model, plan | {"topk": Grid(("tokens",), (None,))}, batch).launch().collect()[-1]
-    queries = trace.queries("rows")
-    expected = plain_values(model.runner.parts, ids, trace.positions("tokens"), queries)
-    found = {name: values[name][_POOLS[name]] for name in plan}
-    if "attention" in found:
-        by_query = found["attention"].reshape(len(found["attention"]), len(queries), len(ids), -1)
-        found["attention"] = by_query.swapaxes(2, 3).reshape(*by_query.shape[:2], -1)
-    errors = {name: _error(found[name], expected[name], model) if name in found else None for name in _POOLS}
-    chosen = values["topk"]["tokens"][:, None, :, CHOSEN_COLUMN]
-    return {"topk": _error(chosen, expected["topk"].swapaxes(1, 2), model)} | errors
+    grids = {signal.name: Grid(signal.checked_pools, tuple(signal.layers(model))) for signal in BUILT_IN}
+    captured = {name: grid for name, grid in grids.items() if grid.pools and grid.layers}
+    values, plain = Capture(model, captured, batch).launch().collect()[-1], PlainPass(model, trace)
+    checks = []
+    for signal in BUILT_IN:
+        grid = grids[signal.name]
+        pair = signal.beside_plain(values.get(signal.name, {}), plain) if grid.layers else None
+        layers = grid.numbered_layers if grid.has_layers else None
+        checks.append(_check(signal.name, _error(*pair, model) if pair else None, model, signal.tolerance, layers))
+    return [*checks, _check("sampler", _sampler_error(model, ids), model)]
 
 
-def _ig_error(model: Model, ids: np.ndarray) -> float | None:
-    if model.quantisation and not model.quantisation.has_gradients:
-        return None
-    start, targets = len(ids) // 2, np.arange(len(ids) - 3, len(ids))
-    (found,) = integrated_gradients(model, ids[:-3], start, [(ids[-3:], targets)], _IG_STEPS)
-    expected = plain_attributions(model.runner.parts, ids, baseline_ids(model, ids, start), targets, _IG_STEPS)
-    return _error(found.tokens[None, None], expected[None, None], model)
+def _check(name: str, error: float | None, model: Model, scale: int = 1, layers: list[int] | None = None) -> Check:
+    tolerance = scale * (1e-3 if model.is_exact else 0.1)
+    return Check(name=name, error=error, tolerance=tolerance, ok=error is None or error <= tolerance, layers=layers)
 
 
 @torch.no_grad()

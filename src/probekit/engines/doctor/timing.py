@@ -11,28 +11,27 @@ import psutil
 import torch
 
 from probekit.core.errors import ProbekitError
-from probekit.core.vocabulary import DEFAULT_POOLS
 from probekit.engines.doctor.results import Timing
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.models.extraction.capture import Capture
+from probekit.models.extraction.features import wanted_features
 from probekit.models.model import Model
+from probekit.models.signals.options import SignalOptions
 from probekit.models.signals.spans import Spans
-from probekit.store.layout import Grid
+from probekit.store.layout import grids_for
 
 ROWS = 8
 
 
 def measure(model: Model, ids: np.ndarray) -> Timing:
     """Extraction of one trace with the default pools and every layer, and sampling 8 responses that end as long."""
-    plan = {
-        name: Grid(DEFAULT_POOLS, tuple(own)) for name in ("mlp", "attention") if (own := model.structure.sites[name])
-    }
+    (grids,) = grids_for(wanted_features(model, SignalOptions.of({})))
     trace = Spans(model.tokenizer, ids[:8], ids[8:], 16)
     try:
         with _peak_memory(model) as peak:
             started = time.perf_counter()
-            Capture(model, plan | {"topk": Grid((*DEFAULT_POOLS, "tokens"), (None,))}, [trace]).launch().collect()
+            Capture(model, grids, [trace]).launch().collect()
             extracted = len(ids) / (time.perf_counter() - started)
             sampled = _sampling_rate(model, ids)
     except (torch.OutOfMemoryError, ProbekitError):  # the checks have passed, so only a lack of memory is left

@@ -25,9 +25,9 @@ from probekit.models.backends import run_hooked
 from probekit.models.cache import left_padded_positions
 from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
-from probekit.models.own_attention import OwnCall, eager_function
 from probekit.models.signals.attention import read_latest
 from probekit.models.stock import CACHE_NAMES, StockRunner
+from probekit.models.stock_attention import StockCall, eager_function
 
 OnPrompt = Callable[[list[int]], tuple[ScoreTracker, Callable[[Completion], None]]]  # its tracker, and a callback
 _MONITORED = "probekit_monitored"
@@ -94,7 +94,7 @@ class _GenerateCall(StoppingCriteria):
         if self._may_end_early and self._ends and pad is not None:  # a row that one of these ends is then padded
             self._ends.add(int(pad))
         self._latest: dict[str, Any] = {}
-        self._values, self._attention = dict[Source, Tensor](), dict[int, OwnCall]()
+        self._values, self._attention = dict[Source, Tensor](), dict[int, StockCall]()
         self._rows: list[tuple[ScoreTracker, Callable[[Completion], None], list[int]]] = []
         self._going: set[int] = set()
         self._width = 0
@@ -150,7 +150,7 @@ class _GenerateCall(StoppingCriteria):
             seen = visible(positions[:, -1:], positions[:, None], options.get("sliding_window"))
             return (seen & (positions >= 0)[:, None])[:, None]
 
-        self._attention[layer] = OwnCall(layer, module, query[:, :, -1:].clone(), key, value, options, allowed)
+        self._attention[layer] = StockCall(layer, module, query[:, :, -1:].clone(), key, value, options, allowed)
 
     def _keep_states(self, _: object, __: object, output: Any) -> None:
         if not self._rows:

@@ -17,12 +17,12 @@ from probekit.engines.interface import Sampling
 from probekit.engines.options import ReplyOptions, SamplingOptions
 from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig
 from probekit.inference.monitoring.options import ProbeSamplingOptions
-from probekit.models.extensions import definitions
 from probekit.models.extraction.prompts import PROMPT_SETTINGS, VARIED, Settings, chat_template_setting, escaped
 from probekit.models.loaded import open_model
 from probekit.models.model import Model
 from probekit.models.modes import ThinkingMode
 from probekit.models.options import ModelOptions
+from probekit.models.signals.registry import signal_named
 from probekit.probes.saved import Probe, features_of, load_probe
 from probekit.probes.transfer import Conditions, Difference, differences_from_training, require_transfer
 
@@ -170,7 +170,7 @@ def _rendered(tokenizer: Any, settings: Settings) -> str | None:
 def _require_readable(probe: Probe, model: Model) -> None:
     """What not even `--transfer` can get past."""
     for signal in {feature.signal for feature in features_of(probe)}:
-        if differences(probe.recipe, own := definitions([signal]), own):
+        if differences(probe.recipe, own := signal_named(signal, probe.recipe).settings(), own):
             raise ProbekitError(f"The probe was trained on another definition of {signal}. Register that one.")
     if not probe.transfer or not differences(probe.recipe, _recipe(model), ["layers", "config", "tokenizer"]):
         return

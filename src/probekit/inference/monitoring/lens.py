@@ -24,7 +24,7 @@ def logit_lens(model: Model, probe: Probe) -> Lens:
         return nothing | {"reason": f"{probe.signal} is not written to the residual stream"}
     blocks, direction = model.runner.parts.blocks, torch.tensor(probe.weight / (np.linalg.norm(probe.weight) or 1))
     if probe.signal == "neurons":
-        down = blocks[probe.layer].get_submodule(model.structure.sites["neurons"][probe.layer].paths[0])
+        down = blocks[probe.layer].get_submodule(model.structure.hook_points["neurons"][probe.layer].paths[0])
         both = down(torch.stack([direction, -direction]).to(next(down.parameters()).device, model.dtype)).float()
         direction = both[0] - both[1]
     states = _SCALE * torch.stack([direction, -direction]) / direction.norm().clamp(min=1e-12)

@@ -71,7 +71,10 @@ class Intervention:
     def applied(self, model: Model) -> Iterator[None]:
         """It treats all tokens alike, so it is right however they are packed, cached or computed again."""
         own, structure = self.direction, model.structure
-        block, site = model.network.get_submodule(structure.blocks[own.layer]), structure.sites[own.signal][own.layer]
+        block, site = (
+            model.network.get_submodule(structure.blocks[own.layer]),
+            structure.hook_points[own.signal][own.layer],
+        )
         removed = self.strength if self.kind == "ablate" else 0.0
         added = removed * float(own.centre @ own.vector) if self.kind == "ablate" else self.strength * own.unit
         vector = PerDeviceTensor(own.vector)

@@ -15,7 +15,7 @@ from probekit.data.traces import Trace
 from probekit.inference.steering.results import MEASURES, Measure, Metrics, Response
 from probekit.models.extraction.batching import batches, gather
 from probekit.models.extraction.encoding import Encoder
-from probekit.models.extraction.replay import IgSettings, replay_batches
+from probekit.models.extraction.replay import replay_batches
 from probekit.models.extraction.scan import TraceScan
 from probekit.models.model import Model
 from probekit.store.layout import Grid
@@ -65,7 +65,7 @@ def _mean_logprobs(traces: Traces, model: Model) -> Mapping[str, float]:
     planned = gather(list(batches(items, model.batch_tokens, model.may_pack)), traces())
     plan, found = {"topk": Grid(("mean",), (None,))}, dict[str, float]()
     with progress("fluency", len(items), "trace") as bar:
-        for records in replay_batches(encoder, plan, IgSettings("first", 2), model, planned):
+        for records in replay_batches(encoder, plan, {}, model, planned):
             found |= {each.entry.id: float(each.vectors["topk"][0, 0, CHOSEN_COLUMN]) for each in records}
             bar.update(len(records))
     return {name: value for name, value in found.items() if np.isfinite(value)}

@@ -1,17 +1,18 @@
 """Signs, gathered as traces go by, that the stored values need a second look."""
 
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from itertools import compress
 
 import numpy as np
 
-from probekit.core.console import say, warn
+from probekit.core.console import warn
 from probekit.core.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN
-from probekit.store.layout import Plan, TraceValues
+from probekit.models.signals.registry import signal_named
+from probekit.store.layout import Grids, TraceValues
 
 _EXCESS_NATS = 1.0
 ENOUGH_TOKENS = 512
-_IG_ERROR = 0.1
 
 
 class SanityChecks:
@@ -20,17 +21,19 @@ class SanityChecks:
         self._model, self._sampled = model, sampled
         self._tokens, self._excess = 0, 0.0
         self._empty = Counter[str]()
-        self._ig_errors: list[float] = []
+        self._errors: dict[str, list[float]] = defaultdict(list)  # by signal
 
-    def add(self, plan: Plan, record: TraceValues) -> None:
-        if "topk.tokens" in record.sequences:
-            self.add_tokens(record.sequences["topk.tokens"])
-        empty = set()
-        for signal, values in record.vectors.items():
-            empty |= {pool or signal for pool in compress(plan[signal].vector_pools, np.isnan(values[:, 0, 0]))}
-        self._empty.update(empty)
-        if "ig" in plan and len(record.sequences["ig.tokens"]):
-            self._ig_errors.append(record.sequences["ig.completeness"][0])
+    def add(self, grids: Grids, records: Sequence[TraceValues]) -> None:
+        for record in records:
+            if "topk.tokens" in record.sequences:
+                self.add_tokens(record.sequences["topk.tokens"])
+            empty = set()
+            for name, values in record.vectors.items():
+                empty |= {pool or name for pool in compress(grids[name].vector_pools, np.isnan(values[:, 0, 0]))}
+            self._empty.update(empty)
+        for signal in map(signal_named, grids):
+            errors = (signal.error(record.sequences) for record in records)
+            self._errors[signal.name] += [error for error in errors if error is not None]
 
     def finish(self) -> None:
         if 0 < self._tokens < ENOUGH_TOKENS:
@@ -38,13 +41,9 @@ class SanityChecks:
         if self._empty:
             counts = ", ".join(f"{pool} in {count}" for pool, count in sorted(self._empty.items()))
             warn(f"some traces have an empty span, stored as NaN: {counts}.")
-        if self._ig_errors:
-            median, high = np.quantile(self._ig_errors, [0.5, 0.9])
-            summary = f"IG's completeness error: median {median:.1%}, 90th percentile {high:.1%}."
-            if median > _IG_ERROR:
-                warn(f"{summary} Extract into a new store with more --ig-steps, or --dtype float32.")
-            else:
-                say(summary)
+        for name, errors in self._errors.items():
+            if errors:
+                signal_named(name).report_errors(errors)
 
     def add_tokens(self, values: np.ndarray) -> None:
         if self._tokens >= ENOUGH_TOKENS or not self._sampled:
@@ -56,7 +55,8 @@ class SanityChecks:
 
     def _check_plausibility(self) -> None:
         """A model's own samples surprise it, on average, by no more than its entropy."""
-        if (excess := self._excess / self._tokens) > _EXCESS_NATS:
+        excess = self._excess / self._tokens
+        if excess > _EXCESS_NATS:
             warn(
                 f"{self._model} finds the replayed tokens implausible: they surprise it {excess:.1f} nats a "
                 "token more than its own samples would. Check that this model and prompt produced them."

@@ -6,6 +6,7 @@ from functools import cached_property
 
 import numpy as np
 
+from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.data.chats import whole_question
 from probekit.data.grading.answers import answer_lead
@@ -27,7 +28,6 @@ class Encoded:
     spans: Spans
     thinking: Thinking | None  # as replayed, where the template may have opened the span
     prompt: str = ""  # as rendered for the replay
-    shared: int = 0  # tokens that begin every prompt of its batch
 
 
 @dataclass(frozen=True)
@@ -58,24 +58,20 @@ class Encoder:
             response = trace.response_token_ids or encode(tokenizer, text)
         end = response_end(tokenizer, self.model.stop_ids, response)
         prompt_ids, response_ids = self._checked(prompt, trace), self._checked(response[:end], trace)
-        digest = hashlib.sha256(trace.question.encode() + b"\0" + len(prompt).to_bytes(4, "little"))
-        digest.update(np.concatenate([prompt_ids, response_ids]).astype("<i4").tobytes())
-        return Encoded(
-            Entry(trace.id, digest.hexdigest()[:16], len(prompt), end),
-            (whole_question(trace.question, trace.extra.get("history")), text),
-            Spans(
-                tokenizer,
-                prompt_ids,
-                response_ids,
-                self.first_tokens,
-                trace.choices,
-                answer_lead(trace.prefill),
-                trace.thinking_tags,
-                trace.question,
-            ),
-            None if trace.is_plain_text else find_thinking(rendered, text, trace.thinking_tags),
-            rendered,
+        question = whole_question(trace.question, trace.extra.get("history"))
+        spans = Spans(
+            tokenizer,
+            prompt_ids,
+            response_ids,
+            self.first_tokens,
+            trace.choices,
+            answer_lead(trace.prefill),
+            trace.thinking_tags,
+            trace.question,
+            question,
         )
+        thinking = None if trace.is_plain_text else find_thinking(rendered, text, trace.thinking_tags)
+        return Encoded(Entry(trace.id, _digest(spans), len(prompt), end), (question, text), spans, thinking, rendered)
 
     def _prompt(self, trace: Trace) -> tuple[str, list[int]]:
         tokenizer = self.model.tokenizer
@@ -99,3 +95,11 @@ class Encoder:
                 f"{self.model.config.vocab_size} tokens. Use the model that wrote it, or remove its token ids."
             )
         return np.array(ids, dtype=np.int64)
+
+
+def _digest(spans: Spans) -> str:
+    """The user's own thinking tags decide which tokens some pools cover, so values made with others are not reused."""
+    hashed = hashlib.sha256(spans.question.encode() + b"\0" + len(spans.prompt).to_bytes(4, "little"))
+    hashed.update(np.concatenate([spans.prompt, spans.response]).astype("<i4").tobytes())
+    of_tokens = hashed.hexdigest()[:16]
+    return digest(of_tokens, *spans.thinking_tags) if spans.thinking_tags else of_tokens

@@ -1,109 +1,90 @@
 """What extracting some traces will cost, from their lengths and the model's config."""
 
-from collections import Counter
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import NamedTuple
+
+import numpy as np
 
 from probekit.core.resources import ResourceEstimate
-from probekit.core.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE, IG_BINS, MOST_STEPS, TOP_K
+from probekit.core.vocabulary import MOST_STEPS
 from probekit.models.model import Model
 from probekit.models.runtime.workers import Workers, capacity
-from probekit.models.signals.ig import input_bytes, offloads
-from probekit.store.layout import Plan
-from probekit.store.precision import SHARE, is_rounded
+from probekit.models.signals.base import Lengths
+from probekit.models.signals.registry import signal_named
+from probekit.store.layout import Grids
+from probekit.store.precision import SHARE
+from probekit.store.settings import Settings
 from probekit.store.writer import PART_BYTES, part_traces
 
-_BACKWARD_BLOCKS = 2.5  # of `block_bytes`: one block's activations, their gradients, and the path
 _TRACE_BYTES = 170  # in the tables of traces and labels
 _ARRAY_BYTES = 1300  # an array's own description
 _CHUNK_BYTES = 20  # its checksum and index entry
 
 
+class Needs(NamedTuple):
+    """In bytes."""
+
+    disk: int
+    working: int  # on the device, beside the weights
+    pinned: int  # on the host, for a GPU to copy into
+    part: int  # one part of the store, before it is written
+
+
 @dataclass
 class Workload:
-    """The traces that one plan is to be run on."""
+    """The traces that some signals are to be captured on."""
 
-    plan: Plan
-    ig_target: str
-    longest: int = 0
+    grids: Grids
+    settings: Settings
     prefix: int = 0  # the longest that prompts share
-    totals: Counter[str] = field(default_factory=Counter)
+    lengths: list[tuple[int, int, int]] = field(default_factory=list)
+    text_bytes: int = 0
 
     def add(self, prompt: int, response: int, text_bytes: int | None = None, steps: int = MOST_STEPS) -> None:
-        queries = -(-response // ATTENTION_STRIDE) + (response > 1 and (response - 1) % ATTENTION_STRIDE > 0)
-        self.longest = max(self.longest, prompt + response)
-        self.totals.update(
-            traces=1,
-            prompt=prompt,
-            response=response,
-            queries=queries,
-            rows=(queries + 1) * (prompt + response),
-            steps=steps,
-            text=4 * (prompt + response) if text_bytes is None else text_bytes,
-            explained=prompt + (min(response, 16) if self.ig_target == "first" else response),
-        )
+        self.lengths.append((prompt, response, steps))
+        self.text_bytes += 4 * (prompt + response) if text_bytes is None else text_bytes
 
-    def disk(self, model: Model, compressed: bool = True) -> int:
-        totals, sizes = self.totals, model.sizes
-        widths = {"topk": TOP_K + 2, "ig": 2 * IG_BINS, "neurons": sizes.neurons}
-        widths["attention"] = sizes.heads * len(ATTENTION_STATISTICS)
-        values, arrays, chunks = totals["prompt"] + totals["response"], 2, 0
-        for signal, grid in self.plan.items():
-            rows = {"steps": totals["steps"], "tokens": totals["queries" if signal == "attention" else "response"]}
-            share = SHARE if compressed and is_rounded(signal, model.dtype_name) else 1
-            for pool in grid.pools:
-                count = int(share * widths.get(signal, sizes.hidden)) * rows.get(pool or "", totals["traces"])
-                values += len(grid.layers) * (sizes.heads * totals["rows"] if pool == "rows" else count)
-            arrays += len(grid.pools) - len(grid.vector_pools) + bool(grid.vector_pools)
-            chunks += len(grid.pools) * len(grid.layers)
-        if "topk" in self.plan and "tokens" in self.plan["topk"].pools:
-            values, arrays = values + (TOP_K + 1) * totals["response"], arrays + 2
-        if "ig" in self.plan:
-            values, arrays = values + totals["explained"] + 3 * totals["traces"], arrays + 2
-        parts = -(-totals["traces"] // part_traces(totals["traces"]))
-        overhead = parts * (arrays * _ARRAY_BYTES + chunks * _CHUNK_BYTES) + totals["traces"] * _TRACE_BYTES
-        return 4 * values + totals["text"] + overhead
+    def needs(self, model: Model, batch_tokens: int) -> Needs:
+        lengths, traces = Lengths(*np.array(self.lengths).T), len(self.lengths)
+        all_tokens, batch = int(lengths.total.sum()), max(int(lengths.total.max()), batch_tokens)
+        signals = [signal_named(name, self.settings) for name in self.grids]
+        costs = [signal.cost(model, self.grids[signal.name], lengths, batch_tokens) for signal in signals]
 
-    def working(self, model: Model, batch_tokens: int) -> int:
-        tokens = min(self.totals["prompt"] + self.totals["response"], max(self.longest, batch_tokens))
+        arrays = 2 + sum(cost.arrays for cost in costs)  # with the text and the token ids
+        chunks = sum(len(grid.pools) * len(grid.layers) for grid in self.grids.values())
+        parts = -(-traces // part_traces(traces))
+        overhead = parts * (arrays * _ARRAY_BYTES + chunks * _CHUNK_BYTES) + traces * _TRACE_BYTES
+        raw = 4 * (all_tokens + sum(cost.values for cost in costs)) + self.text_bytes + overhead
+        rounded = 4 * sum(cost.values for signal, cost in zip(signals, costs, strict=True) if signal.is_rounded(model))
+
+        tokens = min(all_tokens, batch)
         forward = tokens * model.sizes.block_bytes + self.prefix * model.sizes.cache_bytes
         head = min(tokens, model.head_tokens) * model.config.vocab_size * 4 * (3 if model.asynchronous else 1)
-        if "ig" not in self.plan:
-            return forward + head
-        # The backward pass keeps all of every block for a few tokens, or only each block's input for many.
-        kept = min(batch_tokens, model.backward_tokens) * model.layers * model.sizes.block_bytes
-        length = self._explained
-        inputs = 0 if offloads(model, length) else input_bytes(model, length)
-        return head + max(forward, kept, inputs + int(length * _BACKWARD_BLOCKS * model.sizes.block_bytes))
-
-    def pinned(self, model: Model, batch_tokens: int) -> int:
-        """Host memory that a GPU copies into: two batches' values, and inputs that wait. torch rounds each up."""
-        if not model.asynchronous:
-            return 0
-        share = min(1, 2 * max(self.longest, batch_tokens) / (self.totals["prompt"] + self.totals["response"]))
-        waiting = "ig" in self.plan and offloads(model, self._explained)
-        return 2 * (int(share * self.disk(model, compressed=False)) + waiting * input_bytes(model, self._explained))
-
-    @property
-    def _explained(self) -> int:
-        return self.longest if self.ig_target == "answer" else self.totals["explained"] // self.totals["traces"]
+        # Two batches' values are in pinned memory at once, and torch rounds each allocation up.
+        pinned = 2 * (int(min(1, 2 * batch / all_tokens) * raw) + sum(cost.pinned for cost in costs))
+        return Needs(
+            disk=raw - int((1 - SHARE) * rounded),
+            working=head + max(forward, *(cost.working for cost in costs)),
+            pinned=pinned if model.asynchronous else 0,
+            part=int(min(raw * min(1, part_traces(traces) / traces), PART_BYTES + raw / traces)),
+        )
 
 
 def estimate_extraction(workers: Workers, workloads: list[Workload], batch_tokens: int | None) -> ResourceEstimate:
+    workloads = [workload for workload in workloads if workload.lengths]
     return replace(workers.ask(partial(_estimate, workloads, batch_tokens)), workers=workers.count)
 
 
 def _estimate(workloads: list[Workload], batch_tokens: int | None, model: Model) -> ResourceEstimate:
-    batch_tokens = batch_tokens or model.batch_tokens
-    workloads = [workload for workload in workloads if workload.totals]
-    sizes = [(workload.totals["traces"], workload.disk(model, compressed=False)) for workload in workloads]
-    parts = [min(disk * min(1, part_traces(count) / count), PART_BYTES + disk / count) for count, disk in sizes]
-    pinned = max((workload.pinned(model, batch_tokens) for workload in workloads), default=0)
+    needs = [workload.needs(model, batch_tokens or model.batch_tokens) for workload in workloads]
+    part = max((each.part for each in needs), default=0)
     return ResourceEstimate(
         capacity(model),
-        disk=sum(workload.disk(model) for workload in workloads),
+        disk=sum(each.disk for each in needs),
         weights=model.weight_bytes,
-        working=max((workload.working(model, batch_tokens) for workload in workloads), default=0),
-        least_working=max((workload.working(model, 1) for workload in workloads), default=0),
-        host=pinned + int(4 * max(parts, default=0)),  # one part filling; another gathered, stacked and encoded
+        working=max((each.working for each in needs), default=0),
+        least_working=max((workload.needs(model, 1).working for workload in workloads), default=0),
+        # One part is filling, while another is gathered, stacked and encoded.
+        host=max((each.pinned for each in needs), default=0) + 4 * part,
     )

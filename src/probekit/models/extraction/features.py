@@ -5,38 +5,20 @@ from itertools import product
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
-from probekit.core.vocabulary import UNLAYERED
 from probekit.models.architectures import rope_switch
-from probekit.models.extensions import definitions
-from probekit.models.extraction.options import SignalOptions
 from probekit.models.model import Model
+from probekit.models.signals.options import SignalOptions
+from probekit.models.signals.registry import signal_named
 from probekit.store.layout import Feature, resolve_layers
-
-_WHY = {
-    "attention": "a recurrent layer has no rows over tokens, and a store holds one number of heads",
-    "mlp": "not every block has one MLP",
-    "neurons": "a mixture of experts has no one set of neurons, and a store holds one width",
-}
 
 
 def wanted_features(model: Model, options: SignalOptions) -> set[Feature]:
     """A signal that a layer lacks is left out."""
-    signals, layers = set(options.signals), _layers(model, options)
-    definitions(signals)
-    if "ig" in signals and model.quantisation and not model.quantisation.has_gradients:
-        raise ProbekitError(
-            f"{model.name} runs on {model.quantisation.method} kernels, through which no gradient is known to be "
-            "right. Leave ig out of --signals."
-        )
-    wanted = set()
-    for signal in signals.difference(UNLAYERED):
-        pools = [*options.pool, *["rows"] * (signal == "attention" and options.attention_rows)]
-        held = set(layers).intersection(model.structure.layers_with(signal))
-        wanted |= {Feature(signal, *cell) for cell in product(held, pools)}
-    if "topk" in signals:
-        wanted |= {Feature("topk", None, pool) for pool in (*options.pool, "tokens")}
-    if "ig" in signals:
-        wanted.add(Feature("ig", None, None))
+    asked, wanted = {None, *_layers(model, options)}, set()
+    for signal in map(signal_named, options.signals):
+        signal.check(model)
+        layers = asked.intersection(signal.layers(model))
+        wanted |= {Feature(signal.name, *cell) for cell in product(layers, signal.pools(options))}
     if not wanted:
         raise ProbekitError(
             f"{model.name} has {'; and '.join(_gaps(model, options))}. Use other --signals or --layers."
@@ -63,9 +45,11 @@ def _layers(model: Model, options: SignalOptions) -> list[int]:
 
 
 def _gaps(model: Model, options: SignalOptions) -> list[str]:
-    layers, gaps = _layers(model, options), []
-    for signal in sorted(set(options.signals).difference(UNLAYERED)):
-        if lacking := sorted(set(layers).difference(model.structure.layers_with(signal))):
+    asked, gaps = set(_layers(model, options)), []
+    for signal in map(signal_named, sorted(set(options.signals))):
+        held = signal.layers(model)
+        lacking = sorted(asked.difference(held))
+        if lacking and None not in held:
             where = "any layer" if len(lacking) == model.layers else f"layer(s) {', '.join(map(str, lacking))}"
-            gaps.append(f"no {signal} signal in {where} ({_WHY.get(signal, 'such a block does not run on text')})")
+            gaps.append(f"no {signal.name} signal in {where} ({signal.why_absent})")
     return gaps

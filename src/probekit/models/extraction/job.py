@@ -1,11 +1,9 @@
 """`extract`: check every trace, work out what the store lacks, and add it."""
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import asdict, replace
-from functools import cache, cached_property, partial
-from itertools import chain
+from dataclasses import replace
+from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +12,6 @@ import numpy as np
 
 from probekit.core.cache import code_digest
 from probekit.core.console import progress, say
-from probekit.core.errors import ProbekitError
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import ATTENTION_STRIDE, PLAIN_TEXT, TOP_K
@@ -23,7 +20,7 @@ from probekit.data.sets import set_names
 from probekit.data.shards import Shard
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
-from probekit.models.extensions import definitions
+from probekit.models.extraction.backlog import ReplayPass, find_damage, passes_for
 from probekit.models.extraction.batching import BatchItem, batches, gather
 from probekit.models.extraction.capture import Capture
 from probekit.models.extraction.checks import ENOUGH_TOKENS, SanityChecks
@@ -31,23 +28,22 @@ from probekit.models.extraction.encoding import Encoder
 from probekit.models.extraction.estimate import Workload, estimate_extraction
 from probekit.models.extraction.features import check_gaps, wanted_features
 from probekit.models.extraction.options import ExtractOptions
-from probekit.models.extraction.replay import IgSettings, replay_batches
+from probekit.models.extraction.replay import replay_batches
 from probekit.models.extraction.scan import TraceScan
 from probekit.models.model import Model
 from probekit.models.runtime.workers import Workers, open_workers
+from probekit.models.signals.registry import signal_named
 from probekit.models.signals.spans import Spans
 from probekit.models.text import decode
 from probekit.store.groups import is_unused, start_store
-from probekit.store.health import clear_damage, damaged_parts
-from probekit.store.index import Index, holdings_by_id
+from probekit.store.health import clear_damage
+from probekit.store.index import Index
 from probekit.store.labels import LabelTable, Role
-from probekit.store.layout import ANSWER_SPAN, Feature, Grid, plans_for, reads_answer, refuse_differences
+from probekit.store.layout import ANSWER_SPAN, Grid, reads_answer, refuse_differences
 from probekit.store.listing import Listing, source_of
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
 from probekit.store.writer import Writer
-
-_QUICK_TO_READ = 10**10  # bytes; a job that has stored more, and has work left, checks only the sizes of its files
 
 
 class ExtractionJob(Job[Any]):
@@ -64,41 +60,55 @@ class ExtractionJob(Job[Any]):
         role: Role = "source",
     ) -> None:
         """`read` gives the traces, in place of the options' source."""
-        capture, wanted = options.capture, wanted_features(workers.model, options.capture)
-        self._as_given = read or partial(read_traces, options.source, unanswered=options.unanswered)
+        capture, model = options.capture, workers.model
+        wanted = wanted_features(model, capture)
         self.out, self._workers, self._role = root, workers, role
-        self._ig = IgSettings(capture.ig_target, capture.ig_steps)
+        self._as_given = read or partial(read_traces, options.source, unanswered=options.unanswered)
         self._encoder_for = partial(Encoder, first_tokens=capture.first_tokens, prompting=options.prompting)
-        self._encoder = self._encoder_for(workers.model)
+        self._encoder = self._encoder_for(model)
         self._batch_tokens = options.replay.batch_tokens or workers.ask(attrgetter("batch_tokens"))
         self._index = index = None if is_unused(root) else Index(root)
-        self._stored = stored = index.settings if index else {}
+        self._stored = index.settings if index else {}
         self._standard = index.standard if index else set()
-        if "ig" in stored and "ig" not in capture.signals:
-            self._ig = IgSettings(**stored["ig"])
-        refuse_differences(root, stored, self._settings() | {"ig": asdict(self._ig)})
         wanted |= self._standard  # new traces get all that the others have
-        signals = {feature.signal for feature in wanted}
-        self._ig_settings = {"ig": asdict(self._ig)} if "ig" in signals or "ig" in stored else {}
-        self._definitions = definitions(signals)
-        refuse_differences(root, stored, self._definitions)
-        if self._definitions and workers.model.backend_name != "hooks":
-            raise ProbekitError("Your own signals are read by torch's hooks. Leave --backend out.")
+
+        self._recipe: dict[str, Any] = {
+            **model.checkpoint.config_settings,
+            "tokenizer": model.tokenizer_fingerprint,
+            "dtype": model.dtype_name,
+            "first_tokens": capture.first_tokens,
+            "top_k": TOP_K,
+            "attention_stride": ATTENTION_STRIDE,
+        }
+        # A signal that only the store asks for keeps the options that it was begun with.
+        self._signal_options = self._stored | {k: v for k, v in capture.settings.items() if k in capture.signals}
+        names = sorted({feature.signal for feature in wanted})
+        for name in names:
+            signal_named(name).check(model)
+        self._signal_settings = self._settings_of(names)
+        refuse_differences(root, self._stored, self._recipe | self._signal_settings)
+        self._answer_span = {}
+        if any(reads_answer(feature, self._signal_settings) for feature in wanted):
+            self._answer_span = {ANSWER_SPAN: code_digest("data/grading", "models/signals/spans.py")}
+
         count_steps = any(feature.pool == "steps" for feature in wanted)
         self._scan = scan = TraceScan(self._encoder, self._as_given(), options.replay.skip_long, count_steps)
-        paths = [
-            each for given in options.source.traces if isinstance(given, Path) for each in (given, *files_of(given))
-        ]
-        self._source = source_of(paths, root)
-        has_answers = any(reads_answer(feature, self._ig_settings) for feature in wanted)
-        self._answer_span = {ANSWER_SPAN: code_digest("data/grading", "models/signals/spans.py")} if has_answers else {}
+        check_gaps(model, capture, [item.tokens for item in scan.items])
+        given = [each for each in options.source.traces if isinstance(each, Path)]
+        self._source = source_of((path for each in given for path in (each, *files_of(each))), root)
         problems = Shard.parse(options.array.shard).share(label.problem_id for label in scan.labels.values())
-        check_gaps(workers.model, capture, [item.tokens for item in scan.items])
-        self._damaged = set(index.unreadable_parts) if index else set()
-        self._plan([item for item in scan.items if scan.labels[item.entry.id].problem_id in problems], wanted)
+        items = [item for item in scan.items if scan.labels[item.entry.id].problem_id in problems]
+
+        self._damaged = set[str]()
         if index:
+            for part in index.parts if self._answer_span else ():
+                part.keep_answers_of(self._answer_span[ANSWER_SPAN])
+            self._damaged = find_damage(index, {item.entry.id: item.entry.digest for item in items}, wanted)
             self._role = "repair" if role == "source" and (self._damaged or index.damage) else role
             index.labels.revised(Listing(scan.labels, source=self._source), self._role)  # it refuses what is ambiguous
+        # Batches are cut from all the traces, stored or not, so that a resumed job forms the same ones.
+        all_batches = list(batches(items, self._batch_tokens, model.may_pack))
+        self._passes = passes_for(all_batches, wanted, index, self._damaged)
 
     @classmethod
     @contextmanager
@@ -110,28 +120,25 @@ class ExtractionJob(Job[Any]):
             yield cls(options, workers, root)
 
     def estimate(self) -> ResourceEstimate:
-        workloads = [Workload(plan, self._ig.target) for plan, _ in self._passes]
-        for workload, (_, planned) in zip(workloads, self._passes, strict=True):
-            for entry, _, text_bytes, steps, prefix in chain(*planned):
+        workloads = [Workload(each.grids, self._signal_options) for each in self._passes]
+        for workload, replay in zip(workloads, self._passes, strict=True):
+            for entry, _, text_bytes, steps, prefix in replay.items:
                 workload.add(entry.prompt_tokens, entry.response_tokens, text_bytes, steps)
                 workload.prefix = max(workload.prefix, prefix.length)
         return estimate_extraction(self._workers, workloads, self._batch_tokens)
 
     def prepare(self) -> None:
         """Labels are brought up to date even if no trace is left to replay."""
-        model, index = self._workers.model, self._index
+        model, scan = self._workers.model, self._scan
         if self._first_traces:
             _show(self._encoder(self._first_traces[0]).spans)
-        self._checked = settings = self._settings() | self._workers.ask(attrgetter("identity")).settings("weights")
-        refuse_differences(self.out, self._stored, settings)
-        recipe = {"model": model.name, "revision": model.revision, "layers": model.layers} | settings
-        lost_root = bool(index and not index.recipe)
-        refuse_differences(self.out, start_store(self.out, recipe, lost_root), settings)
-        signal_settings = self._ig_settings | self._definitions | self._answer_span
-        scan = self._scan
-        LabelTable(self.out).update(
-            scan.labels, scan.sampling, signal_settings, self._standard, self._source, self._role
-        )
+        self._recipe |= self._workers.ask(attrgetter("weight_settings"))
+        refuse_differences(self.out, self._stored, self._recipe)
+        described = {"model": model.name, "revision": model.revision, "layers": model.layers} | self._recipe
+        lost_root = bool(self._index and not self._index.recipe)
+        refuse_differences(self.out, start_store(self.out, described, lost_root), self._recipe)
+        settings = self._signal_settings | self._answer_span
+        LabelTable(self.out).update(scan.labels, scan.sampling, settings, self._standard, self._source, self._role)
 
     def finished(self) -> str | None:
         return None if self._passes else "these traces"
@@ -139,23 +146,11 @@ class ExtractionJob(Job[Any]):
     def run(self) -> None:
         sampled = not any(PLAIN_TEXT in each for each in self._scan.sampling)
         checks = SanityChecks(self._workers.model.name, sampled)
-        if sampled and not any("topk" in plan for plan, _ in self._passes):
+        if sampled and not any("topk" in each.grids for each in self._passes):
             checks.add_tokens(self._workers.ask(partial(_first_topk, self._encoder_for, self._first_traces)))
-        with progress("extract", sum(len(batch) for _, planned in self._passes for batch in planned), "trace") as bar:
-            for plan, planned in self._passes:
-                task = partial(replay_batches, self._encoder_for, plan, self._ig)
-                own_settings = self._checked | (self._ig_settings if "ig" in plan else {}) | definitions(plan)
-                own_settings |= self._answer_span
-                with Writer(self.out, plan, own_settings, len(self._scan.items)) as writer:
-                    seen = set[str]()
-                    for records in self._workers.map(task, gather(planned, self._read())):
-                        if (first := records[0].entry.id) in seen:  # its worker died just after it had answered
-                            continue
-                        seen.add(first)
-                        writer.add(records)
-                        for record in records:
-                            checks.add(plan, record)
-                        bar.update(len(records))
+        with progress("extract", sum(1 for each in self._passes for _ in each.items), "trace") as bar:
+            for replay in self._passes:
+                self._run_pass(replay, checks, bar.update)
         checks.finish()
 
     def finish(self) -> Any:
@@ -163,43 +158,37 @@ class ExtractionJob(Job[Any]):
             clear_damage(self.out, self._damaged)
         store = Store(self.out)
         listed = store.answers.keys()
-        if self._index and (gone := self._index.digests.keys() - listed):
+        gone = self._index.digests.keys() - listed if self._index else set()
+        if gone:
             say(f"{len(gone)} trace(s) that the source no longer has, such as {min(gone)}, are left out of {self.out}.")
         if others := listed - self._scan.labels.keys():
             say(f"{self.out} also has {len(others)} trace(s) from other sources.")
         return store
 
+    def _run_pass(self, replay: ReplayPass, checks: SanityChecks, advance: Callable[[int], object]) -> None:
+        task = partial(replay_batches, self._encoder_for, replay.grids, self._signal_options)
+        settings = self._recipe | self._settings_of(sorted(replay.grids)) | self._answer_span
+        written = set[str]()  # the first id of each batch
+        with Writer(self.out, replay.grids, settings, len(self._scan.items)) as writer:
+            for records in self._workers.map(task, gather(replay.batches, self._read())):
+                if records[0].entry.id in written:  # its worker died just after it had answered
+                    continue
+                written.add(records[0].entry.id)
+                writer.add(records)
+                checks.add(replay.grids, records)
+                advance(len(records))
+
+    def _settings_of(self, signals: Iterable[str]) -> dict[str, Any]:
+        found = (signal_named(name, self._signal_options).settings() for name in signals)
+        return {name: value for settings in found for name, value in settings.items()}
+
     def _read(self) -> Iterator[Trace]:
         return map(self._scan.as_replayed, self._as_given())
-
-    def _plan(self, items: list[BatchItem], wanted: set[Feature]) -> None:
-        """Batches are cut from all the traces, stored or not, so that a resumed job forms the same ones."""
-        digests = {item.entry.id: item.entry.digest for item in items}
-        index = self._index
-        parts = [part for part in (index.parts if index else ()) if part.rows_of(digests)]
-        for part in parts if self._answer_span else ():
-            part.keep_answers_of(self._answer_span[ANSWER_SPAN])
-        held = holdings_by_id(parts, digests)
-        finished = all(wanted <= frozenset().union(*each) for each in {frozenset(held[name]) for name in digests})
-        self._damaged |= damaged_parts(parts, finished or sum(part.nbytes for part in parts) < _QUICK_TO_READ).keys()
-        held = holdings_by_id((part for part in parts if part.name not in self._damaged), digests)
-        known = [*parts, *(index.lost_parts if index else ())]
-        lost = holdings_by_id((part for part in known if part.name in self._damaged), digests)
-        lacking = cache(lambda sound, broken: frozenset(wanted.union(*broken).difference(*sound)))
-        planned: dict[frozenset[Feature], list[list[BatchItem]]] = defaultdict(list)
-        for batch in batches(items, self._batch_tokens, self._workers.model.may_pack):
-            split = defaultdict(list)
-            for item in batch:
-                split[lacking(*(frozenset(each.get(item.entry.id, ())) for each in (held, lost)))].append(item)
-            for features, members in split.items():
-                planned[features].append(members)
-        # Each pass is one replay of the traces that lack the same features.
-        self._passes = [(plan, own) for features, own in planned.items() for plan in plans_for(features)]
 
     @cached_property
     def _first_traces(self) -> list[Trace]:
         """The first few traces that are to be replayed."""
-        missing = {item.entry.id for _, planned in self._passes for item in chain(*planned)}
+        missing = {item.entry.id for each in self._passes for item in each.items}
         chosen: list[BatchItem] = []
         tokens = 0
         for item in self._scan.items:
@@ -208,24 +197,15 @@ class ExtractionJob(Job[Any]):
                 tokens += item.entry.response_tokens
         return [trace for batch in gather([chosen], self._read()) for trace, _ in batch]
 
-    def _settings(self) -> dict[str, Any]:
-        model = self._workers.model
-        return {
-            **model.checkpoint.behaviour.settings("config"),
-            "tokenizer": model.tokenizer_fingerprint,
-            "dtype": model.dtype_name,
-            "first_tokens": self._encoder.first_tokens,
-            "top_k": TOP_K,
-            "attention_stride": ATTENTION_STRIDE,
-        }
-
 
 def _first_topk(encoder_for: Callable[[Model], Encoder], traces: list[Trace], model: Model) -> np.ndarray:
     spans = [each.spans for each in map(encoder_for(model), traces)]
     spans = [replace(each, response=each.response[:ENOUGH_TOKENS]) for each in spans]
-    passes, plan = model.runner.passes(list(map(len, spans))), {"topk": Grid(("tokens",), (None,))}
-    captured = [each for own in passes for each in Capture(model, plan, [spans[i] for i in own]).launch().collect()]
-    return np.concatenate([values["topk"]["tokens"][0] for values in captured])
+    found = []
+    for indices in model.runner.passes(list(map(len, spans))):
+        capture = Capture(model, {"topk": Grid(("tokens",), (None,))}, [spans[i] for i in indices])
+        found += [values["topk"]["tokens"][0] for values in capture.launch().collect()]
+    return np.concatenate(found)
 
 
 def _show(spans: Spans) -> None:

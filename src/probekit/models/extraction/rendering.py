@@ -7,7 +7,6 @@ from functools import cached_property
 from typing import Any
 
 from probekit.core.errors import ProbekitError
-from probekit.data.logs import without_dated_header
 from probekit.data.options import PromptOptions
 from probekit.data.prompts import PLACEHOLDER, Turns, chat_for, own_system
 from probekit.data.thinking import full_response
@@ -15,6 +14,7 @@ from probekit.data.traces import Trace
 from probekit.data.turns import read_turns
 from probekit.models.modes import without_thinking_span
 from probekit.models.text import TODAY, bos_of, chat_messages, render_chat, thinking_format
+from probekit.store.migrations.traces import upgraded_system
 
 _SLOT = "probekitslot"  # stands for a message, in a rendering that shows only a template's own text
 
@@ -76,8 +76,7 @@ class ReplayPrompts:
         chat = chat_for(trace.question, trace.extra, self._system, self._template or PLACEHOLDER)
         sent, where = trace.extra.get("sent_message"), f"trace {trace.id}"
         message = sent if self._as_sent and isinstance(sent, str) else chat.message
-        is_verls = sent is not None and "reward" in trace.extra and self._system is None
-        system = without_dated_header(chat.system) if is_verls else chat.system
+        system = upgraded_system(trace, chat.system) if self._system is None else chat.system
         turns = chat_messages(message, system, read_turns(chat.history, where))
         return turns + read_turns(trace.extra.get("tool_turns"), where), chat.tools
 

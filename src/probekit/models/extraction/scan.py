@@ -1,12 +1,10 @@
 """The first pass over a file of traces, which checks each."""
 
 from collections.abc import Iterable
-from dataclasses import replace
 from functools import cache
 from typing import Any
 
 from probekit.core.console import warn
-from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.data.grading.rules import answer_key
 from probekit.data.options import PromptOptions
@@ -50,7 +48,7 @@ class TraceScan:
                 continue
             if encoded.thinking and not encoded.thinking.closed and not trace.cut_off:
                 unclosed.append(trace.id)
-            self._add(trace, with_tags_in_digest(encoded), encoder.prompting, count_steps)
+            self._add(trace, encoded, encoder.prompting, count_steps)
         if too_long:
             warn(f"left out {len(too_long)} trace(s). {too_long[0]}")
         if not self.labels:
@@ -92,9 +90,3 @@ class TraceScan:
         steps = len(encoded.spans.positions("steps")) if count_steps else 0
         text_bytes = sum(len(text.encode()) for text in encoded.text)
         self.items.append(BatchItem(entry, self._prompts.add(encoded.spans.prompt), text_bytes, steps))
-
-
-def with_tags_in_digest(encoded: Encoded) -> Encoded:
-    """The user's own thinking tags decide which tokens some pools cover, so values made with others are not reused."""
-    tags, entry = encoded.spans.thinking_tags, encoded.entry
-    return replace(encoded, entry=entry._replace(digest=digest(entry.digest, *tags))) if tags else encoded

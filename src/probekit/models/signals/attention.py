@@ -7,11 +7,96 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from probekit.core.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE
 from probekit.models.attention import AttentionRows
 from probekit.models.devices import PerDeviceTensor
+from probekit.models.model import Model
+from probekit.models.signals.base import Collect, Cost, Lengths, Signal
+from probekit.models.signals.forward import ForwardPass
+from probekit.models.signals.options import SignalOptions
+from probekit.models.signals.plain import PlainPass
+from probekit.models.signals.pooling import Pooled, Pooler
+from probekit.models.signals.spans import Spans
+from probekit.store.layout import Grid
 
 
-class AttentionReader:
+class Attention(Signal):
+    """Its pool `rows` holds the rows themselves, as [layer, query * key, head]."""
+
+    name = "attention"
+    why_absent = "a recurrent layer has no rows over tokens, and a store holds one number of heads"
+    reads_attention = True
+    checked_pools = ("rows",)
+
+    def layers(self, model: Model) -> list[int]:
+        return model.structure.layers_with("attention")
+
+    def width(self, model: Model) -> int:
+        return model.sizes.heads * len(ATTENTION_STATISTICS)
+
+    def pools(self, options: SignalOptions) -> tuple[str, ...]:
+        return (*options.pool, "rows") if options.attention_rows else options.pool
+
+    def positions(self, trace: Spans, pool: str | None) -> np.ndarray:
+        assert pool
+        return trace.queries(pool)
+
+    def capture(self, forward: ForwardPass, grid: Grid) -> Collect:
+        traces, keeps_rows = forward.traces, "rows" in grid.pools
+        by_pool = [{pool: self.positions(trace, pool) for pool in grid.pools} for trace in traces]
+        queries = [np.unique(np.concatenate(list(pools.values()))) for pools in by_pool]
+        places = [  # of each pool's queries, among those of its trace
+            {pool: np.searchsorted(union, positions) for pool, positions in pools.items()}
+            for union, pools in zip(queries, by_pool, strict=True)
+        ]
+        reader = _QueryReader(queries, [len(trace.prompt) for trace in traces])
+        pooled_rows = [
+            {pool: index * reader.width + at for pool, at in pools.items() if pool != "rows"}
+            for index, pools in enumerate(places)
+        ]
+        pooler, raw = Pooler(forward, self.name, pooled_rows), list[Tensor]()
+
+        def read(call: AttentionRows) -> None:
+            read_before = forward.prefix.length if forward.prefix else 0
+            forward.require(call.shape[2] + read_before == call.shape[3] == max(map(len, traces)), self.name)
+            statistics, rows = reader.read(call, keeps_rows)
+            pooler.add(statistics)
+            if rows is not None:
+                raw.append(forward.to_host(rows))
+
+        def collect() -> list[Pooled]:
+            pooled = pooler.collect(len(grid.layers))
+            for index, trace in enumerate(traces if keeps_rows else ()):
+                rows = np.stack([layer[index].numpy()[:, places[index]["rows"], : len(trace)] for layer in raw])
+                pooled[index]["rows"] = rows.reshape(*rows.shape[:2], -1).transpose(0, 2, 1)
+            return pooled
+
+        forward.on_attention += [(layer, read) for layer in grid.numbered_layers]
+        return collect
+
+    def token_rows(self, lengths: Lengths) -> np.ndarray:
+        """Every 32nd token, and the last."""
+        response = lengths.response
+        return -(-response // ATTENTION_STRIDE) + ((response > 1) & ((response - 1) % ATTENTION_STRIDE > 0))
+
+    def cost(self, model: Model, grid: Grid, lengths: Lengths, batch_tokens: int) -> Cost:
+        statistics = Grid(tuple(pool for pool in grid.pools if pool != "rows"), grid.layers)
+        cost = super().cost(model, statistics, lengths, batch_tokens)
+        if "rows" not in grid.pools:
+            return cost
+        weights = int(((self.token_rows(lengths) + 1) * lengths.total).sum())
+        return Cost(cost.values + len(grid.layers) * model.sizes.heads * weights, cost.arrays + 1)
+
+    def read_latest(self, call: AttentionRows, count: int, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
+        return read_latest(call, count, positions, prompt_lengths)
+
+    def beside_plain(self, values: Pooled, plain: PlainPass) -> tuple[np.ndarray, np.ndarray]:
+        layers, heads, queries, keys = plain.attention.shape
+        found = values["rows"].reshape(layers, queries, keys, heads).swapaxes(2, 3)
+        return found.reshape(layers, queries, -1), plain.attention.swapaxes(1, 2).reshape(layers, queries, -1)
+
+
+class _QueryReader:
     """Reads the same query positions at every layer of a batch that has one row per trace."""
 
     def __init__(self, queries: Sequence[np.ndarray], prompt_lengths: Sequence[int]) -> None:

@@ -30,6 +30,7 @@ class Spans:
     lead: str = ""  # see `answer_lead`
     thinking_tags: Tags = ()
     question: str = ""  # by which the grader finds the answer
+    whole_question: str = ""  # with the earlier turns of a chat
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)

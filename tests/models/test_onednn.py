@@ -1,7 +1,7 @@
 from transformers import AutoModelForCausalLM
 
 from probekit.models.cpu import use_onednn
-from probekit.models.sameness import computes_the_same
+from probekit.models.unmodified import computes_the_same
 
 
 def test_our_cpu_kernel_is_no_edit_of_a_loaded_model_but_a_hook_beside_it_is(model):

@@ -20,7 +20,7 @@ HANDLER = "probekit_attention"  # the attribute through which an attention modul
 
 
 @dataclass(frozen=True)
-class OwnCall:
+class StockCall:
     """What a layer gave to its attention function. Its rows come from the model's own plain attention."""
 
     layer: int
@@ -70,7 +70,7 @@ def eager_function(module: Any) -> Callable[..., Any]:
     return sys.modules[type(module).__module__].eager_attention_forward
 
 
-def attend_in_blocks(call: OwnCall, mask: LazyMask, supports_sdpa: bool, block: int | None = None) -> Tensor:
+def attend_in_blocks(call: StockCall, mask: LazyMask, supports_sdpa: bool, block: int | None = None) -> Tensor:
     """[row, query, head, dim], where the queries are the last of the keys' tokens."""
     query, key, value, options = call.query, call.key, call.value, call.options
     rows, heads, queries, keys = call.shape

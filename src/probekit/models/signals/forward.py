@@ -1,0 +1,77 @@
+"""One forward pass over a batch of traces, which the signals ask for the values that they need."""
+
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
+
+import torch
+from torch import Tensor
+
+from probekit.core.errors import ProbekitError
+from probekit.models.attention import AttentionRows, Observe
+from probekit.models.backends import Hook
+from probekit.models.model import Model
+from probekit.models.runner import Cache, Layout
+from probekit.models.signals.spans import Spans
+
+
+class ForwardPass:
+    """It runs as far as the deepest layer that is read, and not at all if nothing is."""
+
+    def __init__(self, model: Model, traces: Sequence[Spans], prefix: Callable[[], Cache | None] | None) -> None:
+        """`prefix` gives a cache of the tokens that all the traces begin with."""
+        self.model, self.traces, self._read_prefix = model, traces, prefix
+        self.hooks: list[Hook] = []
+        self.on_attention: list[tuple[int, Observe]] = []  # each with its layer
+        self.on_states: list[Callable[[Tensor], None]] = []  # they get the last [token, hidden] states
+        self._gpus: set[torch.device] = set()
+        self._copied: list[torch.cuda.Event] = []
+
+    @cached_property
+    def prefix(self) -> Cache | None:
+        return self._read_prefix() if self._read_prefix else None
+
+    @cached_property
+    def layout(self) -> Layout:
+        return self.model.runner.lay_out([(trace.prompt, trace.response) for trace in self.traces], self.prefix)
+
+    @torch.inference_mode()
+    def launch(self) -> None:
+        """Queue the pass and the copies of its results. The host never waits for a GPU in here."""
+        try:
+            if self.hooks or self.on_attention or self.on_states:
+                self.model.backend.run(self._replay, self.hooks)
+        finally:  # they refer back to this pass, and that cycle would keep its tensors alive
+            self.hooks, self.on_attention, self.on_states = [], [], []
+        self._copied = [torch.cuda.current_stream(device).record_event() for device in self._gpus]
+
+    def wait(self) -> None:
+        """Until all that `to_host` returned can be read."""
+        for event in self._copied:
+            event.synchronize()
+
+    def to_host(self, values: Tensor) -> Tensor:
+        """From a GPU, torch copies into pinned memory without making the host wait."""
+        if values.is_cuda:
+            self._gpus.add(values.device)
+        return values.to("cpu", non_blocking=values.is_cuda)
+
+    def require(self, as_expected: bool, signal: str) -> None:
+        if not as_expected:
+            raise ProbekitError(
+                f"{self.model.name} does not give one row of {signal} values for each token and layer, so that "
+                "signal cannot be read. Leave it out of --signals."
+            )
+
+    def _replay(self) -> None:
+        layers = [hook.layer for hook in self.hooks] + [layer for layer, _ in self.on_attention]
+        observe = partial(_dispatch, self.on_attention) if self.on_attention else None
+        with self.model.stopping_after(None if self.on_states else max(layers)):
+            states = self.model.runner.replay(self.layout, observe)
+            for read in self.on_states:
+                read(states)
+
+
+def _dispatch(observers: Sequence[tuple[int, Observe]], call: AttentionRows) -> None:
+    for layer, observe in observers:
+        if layer == call.layer:
+            observe(call)
