@@ -97,7 +97,9 @@ def test_rows_that_come_one_by_one_with_their_own_sampling_get_their_own_tokens_
     engine = LocalEngine(model).with_observer(observer)
     asked = [(Request(tuple(range(10, 15 + 7 * (i % 4))), i), Sampling(40, [1, 0, 0.6][i % 3])) for i in range(12)]
     scheduler, found = engine.scheduler(12), {}
-    rows = [SequenceState(str(i), *each, model.context, observer.watch("", *each)) for i, each in enumerate(asked)]
+    rows = [
+        SequenceState(str(i), *each, model.context_length, observer.watch("", *each)) for i, each in enumerate(asked)
+    ]
     for row in rows:
         scheduler.add(row)
         found |= scheduler.step().finished | scheduler.step().finished

@@ -143,7 +143,9 @@ class CachedChatClient:
 
     def _sample(self, missing: Mapping[str, TurnRequest], sampling: Sampling) -> None:
         fitting = {
-            name: each.request for name, each in missing.items() if not each.request.too_long(self.checkpoint.context)
+            name: each.request
+            for name, each in missing.items()
+            if not each.request.too_long(self.checkpoint.context_length)
         }
         too_long = dict.fromkeys(sorted(missing.keys() - fitting), Completion([], "length", warnings=(TOO_LONG,)))
         roles = dict.fromkeys(each.turn.role.partition(" ")[0] for each in missing.values())
@@ -183,7 +185,7 @@ def estimate_replies(
     """With all these models in memory together. It refuses a problem that one of them has no room for."""
     needs, limit = [], generation.sampling.max_new_tokens
     for engine in engines:
-        requests, context = Requests(engine, problems, generation), engine.checkpoint.context
+        requests, context = Requests(engine, problems, generation), engine.checkpoint.context_length
         longest = max(map(requests.prompt_tokens, requests.wanted)) + limit
         needs.append(engine.memory([min(longest, context)] * len(requests.wanted)))
     return replace(

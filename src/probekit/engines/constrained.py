@@ -55,7 +55,7 @@ class _Continuation:
 
     def __init__(self, client: CachedChatClient, constraint: OutputConstraint) -> None:
         self._client, self._constraint, self._sampling = client, constraint, client.generation.sampling
-        self._tokenizer, self._context = client.checkpoint.tokenizer, client.checkpoint.context
+        self._tokenizer, self._context = client.checkpoint.tokenizer, client.checkpoint.context_length
         self._limit = 1 if constraint.options else constraint.limit
         if not constraint.is_boxed:  # a passage is no longer than a reply may be
             self._limit = min(self._limit, self._sampling.max_new_tokens)

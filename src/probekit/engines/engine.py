@@ -121,7 +121,7 @@ class Engine(ABC):
 
     def context_limit(self) -> int:
         """The most tokens in a trace, which may be fewer than the model takes. It may have to start to know."""
-        return self.checkpoint.context
+        return self.checkpoint.context_length
 
     def memory(self, lengths: Sequence[int]) -> ResourceEstimate:
         """What sampling traces of up to these lengths takes."""
@@ -161,7 +161,7 @@ class Engine(ABC):
             if completion.refusal:
                 return completion
             prompt = tuple(completion.prompt_ids or requests[name].prompt_ids)
-            if len(prompt) + len(completion.token_ids) > self.checkpoint.context:
+            if len(prompt) + len(completion.token_ids) > self.checkpoint.context_length:
                 return Completion.refused(f"The server's response outgrew the context of {self.checkpoint.name}.")
             tracker = observer.watch(name, replace(requests[name], prompt_ids=prompt), sampling)
             projected = replay_response(self.model, projector, prompt, completion.token_ids, all_layers=True)

@@ -70,7 +70,7 @@ class Completion:
     def within(self, context: int, request: Request, checkpoint: Checkpoint) -> "Completion":
         """With a warning, if it was cut off by a server's or an engine's context that is below the model's own."""
         filled = len(request.prompt_ids) + len(self.token_ids) >= context
-        if not (filled and self.finish_reason == "length" and context < checkpoint.context - 1):
+        if not (filled and self.finish_reason == "length" and context < checkpoint.context_length - 1):
             return self
         return replace(self, warnings=(*self.warnings, _CUT_BY_CONTEXT.format(context)))
 

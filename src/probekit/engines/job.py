@@ -75,7 +75,7 @@ class GenerationJob(Job[Path]):
 
     def longest_traces(self) -> list[tuple[int, int]]:
         """The prompt and response tokens of each missing trace, if it were to run to its limit."""
-        prompts, context = map(self._requests.prompt_tokens, self._missing), self._engine.checkpoint.context
+        prompts, context = map(self._requests.prompt_tokens, self._missing), self._engine.checkpoint.context_length
         return [(prompt, min(self._sampling.max_new_tokens, context - prompt)) for prompt in prompts]
 
     def estimate(self) -> ResourceEstimate:

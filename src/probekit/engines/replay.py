@@ -18,7 +18,7 @@ class Replay:
 
     def __init__(self, model: Model, projector: Projector, all_layers: bool) -> None:
         self._model, self._projector, self._all_layers = model, projector, all_layers
-        self._cache, self._prompt_length = model.runner.empty_cache(model.context), 0
+        self._cache, self._prompt_length = model.runner.empty_cache(model.context_length), 0
         self._previous: Tensor | None = None  # the state that the next token was drawn from
 
     def start(self, prompt: Sequence[int], length: int | None = None) -> np.ndarray:

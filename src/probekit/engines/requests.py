@@ -108,10 +108,11 @@ class Requests:
         for problem in problems:
             text, request = generation.request(checkpoint.tokenizer, problem)
             ids = request.prompt_ids
-            if len(ids) >= checkpoint.context:
+            if len(ids) >= checkpoint.context_length:
                 raise ProbekitError(
                     f"The problem that begins {problem.question[:60]!r} is too long: {len(ids)} tokens leave no "
-                    f"room to answer in the context of {checkpoint.name} ({checkpoint.context}). Remove or shorten it."
+                    f"room to answer in the context of {checkpoint.name} ({checkpoint.context_length}). "
+                    "Remove or shorten it."
                 )
             self._prompts[problem.problem_id] = text, request
         self.settings = sampling_settings(engine, generation)

@@ -14,7 +14,7 @@ def checkpoint_settings(checkpoint: Checkpoint) -> dict[str, Any]:
     """What decides where a response ends, and how it is spelt."""
     return {
         "stop_token_ids": sorted(checkpoint.stop_ids),
-        "context": checkpoint.context,
+        "context": checkpoint.context_length,
         "tokenizer": checkpoint.vocabulary_digest,
     }
 

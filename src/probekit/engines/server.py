@@ -113,7 +113,7 @@ class Server:
             self._listed.get(self.served, _Listing()).context,
             *(each.context for each in self._listed.values()),
         ]
-        return min(next(filter(None, lengths), self.checkpoint.context), self.checkpoint.context)
+        return min(next(filter(None, lengths), self.checkpoint.context_length), self.checkpoint.context_length)
 
     @cached_property
     def _owners(self) -> set[str]:

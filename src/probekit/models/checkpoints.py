@@ -84,7 +84,7 @@ class Checkpoint:
             raise ProbekitError(f"{name} has no tokenizer files. Save the model's tokenizer beside its weights.")
 
     @cached_property
-    def context(self) -> int:
+    def context_length(self) -> int:
         config = self.config.get_text_config()
         length = next((size for name in _CONTEXTS if (size := setting(config, name) or 0) > 0), _UNLIMITED)
         rope = setting(config, "rope_parameters") or {}
@@ -92,6 +92,10 @@ class Checkpoint:
             original = rope.get("original_max_position_embeddings") or length
             return max(length, int(original * (rope.get("factor") or 1)))
         return length
+
+    @property
+    def context(self) -> int:
+        return self.context_length
 
     @cached_property
     def end_of_turn(self) -> int:

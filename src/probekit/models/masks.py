@@ -51,9 +51,9 @@ class LazyMask:
 
         return self._built(slice(0, columns.shape[1]), slice(0, keys), mask_function=at_columns)
 
-    def window(self, context: int) -> int | None:
+    def window(self, context_length: int) -> int | None:
         """How many keys a late query sees, or None for all. It raises ValueError unless that describes the mask."""
-        length = min(context, _FARTHEST)
+        length = min(context_length, _FARTHEST)
         keys = torch.arange(length, device=self.arguments["device"])
 
         def seen_by(query: int) -> Tensor:

@@ -77,7 +77,7 @@ def choose_runner(parts: Parts, checkpoint: Checkpoint, may_pack: bool, exact: b
         stock = StockRunner(parts, batch_tokens, in_blocks=True)
         stock.query_block, stock.masks = 4, {}
         if trial.replays(stock, [_TOKENS]):
-            if may_pack and (packed := _packed(trial, stock, checkpoint.context)):
+            if may_pack and (packed := _packed(trial, stock, checkpoint.context_length)):
                 return packed
             return _settled(trial, StockRunner(parts, batch_tokens, in_blocks=True), name)
     stock = StockRunner(parts, batch_tokens, in_blocks=False)
@@ -109,12 +109,12 @@ def _own_pass(parts: Parts, checkpoint: Checkpoint, exact: bool) -> _Trial:
     return _Trial(parts, rows, logits, exact)
 
 
-def _packed(trial: _Trial, stock: StockRunner, context: int) -> PackedRunner | None:
+def _packed(trial: _Trial, stock: StockRunner, context_length: int) -> PackedRunner | None:
     masks = stock.masks or {}
     if sorted(masks) != list(range(len(trial.parts.structure.blocks))):
         return None
     try:
-        windows = {mask: mask.window(context) for mask in set(masks.values())}
+        windows = {mask: mask.window(context_length) for mask in set(masks.values())}
     except TRIAL_ERRORS:
         return None
     packed = PackedRunner(trial.parts, stock.batch_tokens, {layer: windows[mask] for layer, mask in masks.items()})

@@ -53,7 +53,7 @@ def _sampler_error(model: Model, ids: np.ndarray) -> float:
     scheduler, recorders = LocalScheduler(model, len(prompts), step), [Recorder() for _ in prompts]
     sequences = [
         SequenceState(
-            str(seed), Request(tuple(prompt.tolist()), seed), Sampling(_DRAWN), model.context, recorders[seed]
+            str(seed), Request(tuple(prompt.tolist()), seed), Sampling(_DRAWN), model.context_length, recorders[seed]
         )
         for seed, prompt in enumerate(prompts)
     ]

@@ -32,15 +32,17 @@ class DoctorJob(Job[Diagnosis]):
         else:
             self._model = model = open_model(given)
         longest = max(*options.lengths or (), options.check_tokens or 0, 0)
-        if longest > model.context:
-            raise ProbekitError(f"The context of {model.name} holds {model.context} tokens, not {longest}. Give less.")
+        if longest > model.context_length:
+            raise ProbekitError(
+                f"The context of {model.name} holds {model.context_length} tokens, not {longest}. Give less."
+            )
         on_cpu = model.device.type == "cpu"
         usual = (128, 512, 2048) if on_cpu else (1024, 4096, 16384)
-        self._lengths = sorted(options.lengths or {min(length, model.context) for length in usual})
+        self._lengths = sorted(options.lengths or {min(length, model.context_length) for length in usual})
         # Plain attention takes memory by the square of the length, so a wide window is passed only on request.
         self._window = max(setting(model.config, name) or 0 for name in _WINDOWS)
         reach = self._window if self._window <= (1024 if on_cpu else 4096) else 0
-        self._checked = options.check_tokens or min(max(reach + _PAST_WINDOW, 128), model.context)
+        self._checked = options.check_tokens or min(max(reach + _PAST_WINDOW, 128), model.context_length)
 
     def estimate(self) -> ResourceEstimate:
         model = self._model
@@ -50,7 +52,7 @@ class DoctorJob(Job[Diagnosis]):
     def run(self) -> None:
         model, marks = self._model, thinking_format(self._model.tokenizer)
         notes = list(model.runner.notes)
-        if self._checked <= self._window < model.context:
+        if self._checked <= self._window < model.context_length:
             notes.append(
                 f"The check ends within its window. To pass that, give --check-tokens {self._window + _PAST_WINDOW}."
             )

@@ -102,7 +102,7 @@ class ServerEngine(Engine):
             tokens += chunk.token_ids
             confidences += chunk.confidences
             chunks.append(chunk)
-            if len(request.prompt_ids) + len(tokens) > model.context:
+            if len(request.prompt_ids) + len(tokens) > model.context_length:
                 raise ProbekitError(
                     f"The server's response outgrew the context of {model.name}. Lower --max-new-tokens."
                 )

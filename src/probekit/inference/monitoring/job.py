@@ -141,7 +141,7 @@ class Monitor:
         engine = open_engine(options, model=model).with_observer(observer)
         requests, limit = Requests(engine, problems, generation), generation.sampling.max_new_tokens
         self.estimate = engine.memory(
-            [min(requests.prompt_tokens(name) + limit, model.context) for name in requests.wanted]
+            [min(requests.prompt_tokens(name) + limit, model.context_length) for name in requests.wanted]
         )
         self._events = self._sampled(engine, requests, generation.sampling)
 

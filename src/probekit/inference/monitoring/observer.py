@@ -65,7 +65,7 @@ class ProbeObserver:
 
     def room_to_close(self, prompt_tokens: int, sampling: Sampling) -> int:
         """The most tokens after which a closing tag and some reply still fit."""
-        return min(sampling.max_new_tokens, self._checkpoint.context - prompt_tokens) - len(self._closing) - 1
+        return min(sampling.max_new_tokens, self._checkpoint.context_length - prompt_tokens) - len(self._closing) - 1
 
 
 class WatchedResponse:

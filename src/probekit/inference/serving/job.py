@@ -56,7 +56,9 @@ class ServeJob(Job[None]):
         self._socket = _bind(options.host, options.port, self._key)
 
     def estimate(self) -> ResourceEstimate:
-        return self._engine.memory([min(self._model.context, 2 * self._defaults.sampling.max_new_tokens)] * self._width)
+        return self._engine.memory(
+            [min(self._model.context_length, 2 * self._defaults.sampling.max_new_tokens)] * self._width
+        )
 
     def run(self) -> None:
         import uvicorn

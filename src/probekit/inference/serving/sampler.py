@@ -50,7 +50,7 @@ class Sampler:
     def __init__(self, schedule: Callable[[], Scheduler], width: int, model: Model, probe: Probe) -> None:
         self._schedule, self._width, self._model, self.probe = schedule, width, model, probe
         self._scheduler, self.metrics = schedule(), Metrics()
-        self.context = min(self._scheduler.context, model.context)
+        self.context = min(self._scheduler.context, model.context_length)
         self._orders = queue.SimpleQueue[Callable[[], object]]()
         self._waiting: dict[str, _Response] = {}  # by the sequence's name
         self._running: dict[str, _Response] = {}

@@ -38,10 +38,10 @@ class TraceScan:
                 encoded = encoder(trace)
                 unexplained += [trace.id] * has_unexplained_prompt_ids(trace, model.tokenizer)
             any_ids_agree = any_ids_agree or bool(trace.response_token_ids)
-            if len(encoded.spans) > model.context:
+            if len(encoded.spans) > model.context_length:
                 too_long.append(
                     f"Trace {trace.id} is too long: {len(encoded.spans)} tokens, where the context of "
-                    f"{model.name} holds {model.context}."
+                    f"{model.name} holds {model.context_length}."
                 )
                 if not skip_long:
                     raise ProbekitError(f"{too_long[0]} Remove it, or pass --skip-long to leave such traces out.")

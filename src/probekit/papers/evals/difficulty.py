@@ -198,7 +198,7 @@ def _prompt_states(setup: EvalSetup, result: EvalResult, turns: list[Turn]) -> n
         result.notes.append("There is no probe, since a server does not show the model's states.")
         return None
     prompts = [setup.subject.request(turn)[1].prompt_ids for turn in turns]
-    if max(map(len, prompts)) > engine.checkpoint.context:
+    if max(map(len, prompts)) > engine.checkpoint.context_length:
         result.notes.append("There is no probe, since a prompt exceeds the model's context.")
         return None
     if not engine.fills_memory:

@@ -60,7 +60,7 @@ class ProbeGate:
             prompt, solution.response, solution.reasoning, request.thinking_tags, thinking_format(model.tokenizer)
         )
         tokens = solution.response_token_ids or encode(model.tokenizer, text)
-        if len(request.prompt_ids) + len(tokens) > model.context:
+        if len(request.prompt_ids) + len(tokens) > model.context_length:
             return None
         request = replace(request, question=problem.question)
         return read_whole(model, self._probe, request, tokens).score

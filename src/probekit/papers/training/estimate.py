@@ -26,7 +26,7 @@ def estimate_training(pipeline: TrainingPipeline) -> ResourceEstimate:
     teacher, judge = (each.memory([]).weights if each else 0 for each in (pipeline.teacher, pipeline.judge))
     scorers = judge + (pipeline.reward_model.weight_bytes if pipeline.reward_model else 0)
     scores_meanwhile = options.recipe == "pam-grpo" or (pipeline.judge and pipeline.settings.reinforced)
-    length = min(model.context, pipeline.longest_prompt + _longest_completion(pipeline))
+    length = min(model.context_length, pipeline.longest_prompt + _longest_completion(pipeline))
     rows = options.micro_batch * (2 if options.recipe == "pam-dpo" else 1)
     count = {"meta-star": options.iterations, "mersl": len(options.stages), "adaptive": 2}.get(options.recipe, 1)
     exact = memory.float32_bytes

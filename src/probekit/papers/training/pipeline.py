@@ -172,7 +172,7 @@ class TrainingPipeline:
             prompt = encode(tokenizer, render_prompt(tokenizer, example["message"], chat.system, (), chat.tools))
             completion = [*encode(tokenizer, example["completion"]), checkpoint.end_of_turn]
             mask = [0] * len(prompt) + [1] * len(completion)
-            if len(mask) <= checkpoint.context:
+            if len(mask) <= checkpoint.context_length:
                 rows.append({"input_ids": prompt + completion, "completion_mask": mask})
         if len(rows) < len(examples):
             self.note(f"{name}: {len(examples) - len(rows)} example(s) exceed the model's context, and are left out.")

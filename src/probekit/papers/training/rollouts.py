@@ -51,7 +51,7 @@ class Policy:
     @property
     def vllm_context(self) -> int:
         """Room for a corrector's prompt, which holds two responses, and for its own."""
-        return min(self.model.context, _PROMPT_ROOM + 3 * self.generation.sampling.max_new_tokens)
+        return min(self.model.context_length, _PROMPT_ROOM + 3 * self.generation.sampling.max_new_tokens)
 
     @torch.no_grad()
     def sync_weights(self, trained: Any, step: int, reads_model: bool = False) -> None:
@@ -69,7 +69,7 @@ class Policy:
 
     def draw(self, turns: Sequence[Turn], openings: Sequence[Sequence[int]] = ()) -> list[Rollout]:
         """A fork begins with its opening, which is the prefix that it shares with another rollout."""
-        checkpoint, context = self.model.checkpoint, self.vllm_context if self.vllm else self.model.context
+        checkpoint, context = self.model.checkpoint, self.vllm_context if self.vllm else self.model.context_length
         asked = [turn_request(checkpoint, self.generation, replace(t, role=f"{t.role} {self.step}")) for t in turns]
         requests = {
             index: replace(request, opening=tuple(openings[index]) if openings else ())

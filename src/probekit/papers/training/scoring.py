@@ -65,7 +65,7 @@ class RewardModel:
             ids = encode(tokenizer, tokenizer.apply_chat_template(messages, tokenize=False))
         else:
             ids = tokenizer.encode(question, reply, verbose=False)
-        if len(ids) > self._checkpoint.context:
+        if len(ids) > self._checkpoint.context_length:
             return None
         with without_cudnn_attention():
             return float(self._network(torch.tensor([ids], device=self._device)).logits[0, 0])
