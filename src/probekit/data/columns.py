@@ -144,7 +144,8 @@ def take_question(columns: Columns, question_column: str | None) -> str:
     if body not in question:
         # It may lack its full stop, or run on into a question that starts in lower case.
         return f"{body}{'.' if body[-1].isalnum() and question[0].isupper() else ''} {question}"
-    if fold(name) == "instruction" and (details := columns.text("input")):
+    details = columns.text("input") if fold(name) == "instruction" else None
+    if details:
         return f"{question}\n\n{details.strip()}"
     between_cues = re.fullmatch("Question: (.+)\nAnswer:", question)
     return between_cues[1] if between_cues and fold(name) == "context" and not question_column else question

@@ -38,8 +38,8 @@ def copy_keys(question: str, affixes: tuple[str, str] = ("", "")) -> list[str]:
     start, end = affixes
     lines = start[: start.rfind("\n") + 1]  # a sentence after them may open every problem, and be a part of it
     parts = [question.removeprefix(each).removesuffix(end) for each in (start, lines)] + [_after_examples(question)]
-    own = [part for part in dict.fromkeys(parts) if part != question and _is_enough(part)]
-    return list(dict.fromkeys(map(question_key, dict.fromkeys([question, _bare(question), *map(_bare, own)]))))
+    inner = [part for part in dict.fromkeys(parts) if part != question and _is_enough(part)]
+    return list(dict.fromkeys(map(question_key, dict.fromkeys([question, _bare(question), *map(_bare, inner)]))))
 
 
 def task_keys(task_id: object) -> list[str]:
@@ -90,7 +90,8 @@ def shared_affixes(questions: Collection[str]) -> tuple[str, str]:
     end = os.path.commonprefix([question[::-1] for question in questions])[::-1]  # noqa: RUF071
     end = end[max(0, end.rfind("?")) :]  # a question is part of the problem, however many share it
     before = max((each.end() for each in _BREAK.finditer(start)), default=0)
-    return start[:before], end[each.start() :] if (each := _BREAK.search(end)) else ""
+    after = _BREAK.search(end)
+    return start[:before], end[after.start() :] if after else ""
 
 
 def _after_examples(question: str) -> str:

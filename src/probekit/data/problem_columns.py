@@ -46,24 +46,23 @@ def take_problem(columns: Columns, options: ColumnOptions, seed: int | None = No
     if accepted[1:] and _are_parts(columns, accepted, cell, question, options.answer_lists):
         accepted = [", ".join(accepted)]
     accepted = list(dict.fromkeys(accepted))
-    answer, others = next(iter(accepted), None), accepted[1:]
-    if others:
-        columns.rest[ALIASES] = others + _references(columns, columns.take(ALIASES))
+    answer = next(iter(accepted), None)
+    is_open = bool(answer) and not (columns.exact or choices.texts)  # the file lists no choices for it
+    wrong = take_wrong_options(columns) if is_open and seed is not None else []
+    if accepted[1:]:
+        columns.rest[ALIASES] = accepted[1:] + _references(columns, columns.take(ALIASES))
+    elif is_open and not wrong:
+        _take_aliases(columns)
     elif options.answer_column and columns.exact and ALIASES in columns.rest:  # they are those of another column
         columns.rest[ALIASES] = []
 
     hashed = question  # the text that the id comes from, which no seed may change
-    if columns.exact:
-        pass
-    elif choices.texts:
-        hashed = question = choices.added_to(question)
-    elif answer and seed is not None and (wrong := take_wrong_options(columns)):
-        choices, answer = shuffled([answer, *wrong], question, seed)
+    if answer and wrong:
+        choices, answer = shuffled([answer, *wrong], question, seed or 0)
         hashed, question = Choices(tuple(sorted(choices.texts))).added_to(question), choices.added_to(question)
         columns.read_as["options"] = "the right and the wrong answers, shuffled by the seed"
-    elif answer and not others and (listing := columns.find(ALIASES, "answer_aliases")):
-        aliases = _references(columns, columns.take_as("other accepted answers", listing))
-        columns.rest[ALIASES] = list(dict.fromkeys(aliases))
+    elif choices.texts and not columns.exact:
+        hashed = question = choices.added_to(question)
     if task := columns.find(*_TASK):
         columns.rest.setdefault(_TASK[0], columns.rest[task])
 
@@ -74,6 +73,12 @@ def take_problem(columns: Columns, options: ColumnOptions, seed: int | None = No
         given = ""  # it was derived without the context
     problem_id = given or question_hash(whole_question(context + hashed, history))
     return ParsedProblem(problem_id, context + question, answer, choices.texts, bool(given))
+
+
+def _take_aliases(columns: Columns) -> None:
+    if name := columns.find(ALIASES, "answer_aliases"):
+        aliases = _references(columns, columns.take_as("other accepted answers", name))
+        columns.rest[ALIASES] = list(dict.fromkeys(aliases))
 
 
 def _letters(columns: Columns, choices: Choices, texts: list[str], cell: Any, is_index: bool) -> list[str]:

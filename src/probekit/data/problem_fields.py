@@ -22,12 +22,12 @@ def with_problem_fields(record: dict[str, Any], problem: Problem) -> dict[str, A
     """
     trace, earlier = Trace.from_record(record), _problem_columns(record)
     columns = {name: cell for name, cell in problem.extra.items() if name not in _SAMPLED}
-    own = {name: cell for name, cell in trace.extra.items() if name not in earlier and name not in columns}
+    added = {name: cell for name, cell in trace.extra.items() if name not in earlier and name not in columns}
     present = replace(
-        trace, question=problem.question, answer=problem.answer, choices=problem.choices, extra=columns | own
+        trace, question=problem.question, answer=problem.answer, choices=problem.choices, extra=columns | added
     )
     if reference_of(present) != reference_of(trace):
-        ungraded = {name: cell for name, cell in own.items() if name not in _GRADED}
+        ungraded = {name: cell for name, cell in added.items() if name not in _GRADED}
         present = replace(present, correct=None, grade_reason=None, extra=columns | ungraded)
     return present.to_record()
 

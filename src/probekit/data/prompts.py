@@ -151,17 +151,19 @@ class Templates:
         self.replaced: list[str] = []
         if folder is None:
             return
-        if not (paths := sorted(folder.glob("[!.]*.[tT][xX][tT]"))):
+        paths = sorted(folder.glob("[!.]*.[tT][xX][tT]"))
+        if not paths:
             raise ProbekitError(f"{folder} holds no .txt files. Fill it with `probekit templates --out {folder}`.")
         for path in paths:
-            if (name := path.stem.lower()) not in self.texts:
+            name = path.stem.lower()
+            if name not in self.texts:
                 listed = ", ".join(f"{name}.txt" for name in sorted(self.texts))
                 raise ProbekitError(f"{path} is no template's name. Remove it, or use one of: {listed}.")
             text = read_text(path).strip()
-            own, given = set(_fields(self.texts[name])), set(_fields(text))
-            if lost := own - given:
+            needed, given = set(_fields(self.texts[name])), set(_fields(text))
+            if lost := needed - given:
                 raise ProbekitError(f"{path} lacks {{{min(lost)}}}. Put it where that text should go.")
-            if unknown := [each for each in given - own if each.isidentifier() and len(each) > 1]:
+            if unknown := [each for each in given - needed if each.isidentifier() and len(each) > 1]:
                 raise ProbekitError(
                     f"{path} names {{{min(unknown)}}}, which nothing fills in. Remove it. To show the model a column, "
                     f"give it to --context-column, which makes it part of {PLACEHOLDER}."

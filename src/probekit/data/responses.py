@@ -160,6 +160,7 @@ def _nested_samples(columns: Columns) -> Iterator[Columns]:
 def _sample(shared: Columns, cells: dict[str, Any], suffix: int | str | None) -> Columns:
     columns = Columns(shared.record, shared.exact)
     columns.rest, columns.read_as = shared.rest | cells, dict(shared.read_as)
-    if suffix is not None and (row_id := columns.text("id")):
-        columns.rest["id"] = f"{row_id}-{suffix}"
+    record_id = None if suffix is None else columns.text("id")
+    if record_id:
+        columns.rest["id"] = f"{record_id}-{suffix}"
     return columns

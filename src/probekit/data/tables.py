@@ -116,16 +116,17 @@ def _json_records(path: Path, headings: set[str]) -> Iterator[Record]:
 def _unwrap(path: Path, document: dict[str, Any], headings: set[str]) -> list[Any]:
     """The records of {"data": [...]}, of a table by column or of one by id, or else the object as the only record."""
     for adapter in ADAPTERS:
-        if (records := adapter.records_in(document)) is not None:
+        records = adapter.records_in(document)
+        if records is not None:
             return records
     cells, has_heading = list(document.values()), _is_record(document, headings)
     lists = [k for k, v in document.items() if isinstance(v, list) and v and isinstance(v[0], dict)]
     by_id = [] if has_heading else _by_id(document, headings)
     if by_id:
         return by_id
-    if has_heading and all(isinstance(cell, dict) and cell.keys() == cells[0].keys() for cell in cells):  # pandas'
-        return [{name: cell[index] for name, cell in document.items()} for index in cells[0]]
-    if cells and all(isinstance(cell, dict) and "0" in cell for cell in cells):  # the same, without its empty cells
+    is_by_column = cells and all(isinstance(cell, dict) for cell in cells)  # as pandas writes it
+    has_one_index = is_by_column and has_heading and all(cell.keys() == cells[0].keys() for cell in cells)
+    if has_one_index or (is_by_column and all("0" in cell for cell in cells)):  # then empty cells may be left out
         indices = dict.fromkeys(index for cell in cells for index in cell)
         return [{name: cell.get(index) for name, cell in document.items()} for index in indices]
     if cells and all(isinstance(cell, list) and len(cell) == len(cells[0]) for cell in cells) and not lists:

@@ -60,8 +60,9 @@ def read_lines(path: Path) -> Iterator[str]:
 def read_document(path: Path) -> str:
     """The text of a file that is one JSON value."""
     with open_text(path) as file:
-        if path.stat().st_size > MAX_JSON or len(text := file.read(MAX_JSON + 1)) > MAX_JSON:
-            raise ProbekitError(f"{path} is over the limit of 1 GiB for one JSON document. Save it as JSONL.")
+        text = file.read(MAX_JSON + 1) if path.stat().st_size <= MAX_JSON else None
+    if text is None or len(text) > MAX_JSON:
+        raise ProbekitError(f"{path} is over the limit of 1 GiB for one JSON document. Save it as JSONL.")
     _require_utf8(path, text, 1)
     return text
 

@@ -154,7 +154,8 @@ def format_of(
 
 
 def with_channels_restored(response: str) -> str:
-    if not (stripped := _STRIPPED.fullmatch(response)):
+    stripped = _STRIPPED.fullmatch(response)
+    if not stripped:
         return response
     return _CHANNELS.open + stripped[1] + ("" if stripped[2] is None else _CHANNELS.close + stripped[2])
 

@@ -33,13 +33,13 @@ def has_tool_calls(cell: Any) -> bool:
 
 
 def _turns(turn: Any, where: str) -> list[dict[str, Any]]:
-    """One, unless it holds tools' results as parts, as Anthropic's do."""
+    """One, unless it holds tools' results as parts."""
     role = turn.get("role", turn.get("from")) if isinstance(turn, dict) else None
     if not isinstance(role, str):
         raise ProbekitError(f"{where}: each turn of a chat needs a role and content, unlike {turn!r:.40}.")
     role, content = _ROLES.get(role.lower(), role.lower()), turn.get("content", turn.get("value"))
     calls = _listed(turn.get("tool_calls") or turn.get("function_call"))
-    if role in ("function_call", "tool_call"):  # ShareGPT's
+    if role in ("function_call", "tool_call"):  # a turn that is only a call
         role, content, calls = "assistant", None, _listed(content)
     if role == "tool" and not isinstance(content, str | None) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False)
@@ -62,8 +62,8 @@ def _turns(turn: Any, where: str) -> list[dict[str, Any]]:
     reasoning = turn.get("reasoning_content") or turn.get("reasoning") or turn.get("thinking") or "".join(thoughts)
     others = {"tool_calls": list(map(_call, calls)), "reasoning_content": isinstance(reasoning, str) and reasoning}
     others |= {name: turn.get(name) for name in ("name", "tool_call_id")}
-    own = {"role": role, "content": "".join(texts)} | {name: value for name, value in others.items() if value}
-    return [*results, own] if texts or not results else results
+    plain = {"role": role, "content": "".join(texts)} | {name: value for name, value in others.items() if value}
+    return [*results, plain] if texts or not results else results
 
 
 def _is_parts(content: Any) -> bool:
@@ -84,7 +84,9 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
     )
     if isinstance(arguments, str):
         with suppress(ValueError):
-            arguments = parsed if isinstance(parsed := parse_json(arguments), dict) else arguments
+            parsed = parse_json(arguments)
+            arguments = parsed if isinstance(parsed, dict) else arguments
     arguments = arguments if isinstance(arguments, dict | str) else json.dumps(arguments)
-    named = {"id": str(key)} if (key := call.get("call_id") or call.get("id")) else {}
+    key = call.get("call_id") or call.get("id")
+    named = {"id": str(key)} if key else {}
     return named | {"type": "function", "function": {"name": str(name), "arguments": arguments}}
