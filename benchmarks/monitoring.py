@@ -15,8 +15,7 @@ from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.kinds.server import CHUNK
 from probekit.engines.projector import Projector
 from probekit.engines.replay import Replay
-from probekit.inference.monitoring.observer import ProbeObserver
-from probekit.inference.monitoring.projector import projections_of
+from probekit.inference.monitoring.observer import ProbeObserver, projections_of
 from probekit.inference.monitoring.tracker import ScoreTracker
 from probekit.models.model import Model
 from probekit.probes.distance import RANDOM_COLUMNS
@@ -89,7 +88,7 @@ def monitor() -> None:
         projector = Projector(projections_of(replayed_probe))
         replay, tracker = (
             Replay(model, projector, projector.reads_topk),
-            ScoreTracker(replayed_probe, model, Request(tuple(prompt), 0), None),
+            ScoreTracker(replayed_probe, model.checkpoint, Request(tuple(prompt), 0)),
         )
         tracker.take(response, replay.start(prompt), False)
         for start in range(0, TOKENS, CHUNK):

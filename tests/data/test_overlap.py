@@ -7,7 +7,7 @@ from probekit.data.memory import MemoryTable
 from probekit.data.options import SetOptions
 from probekit.data.overlap import Copies, copy_keys, shared_affixes
 from probekit.data.problems import Problem, question_key
-from probekit.inference.solving.held_out import ProblemSet
+from probekit.inference.held_out import ProblemSet
 
 QUESTION = "Ann has 3 pens, and buys 4. How many has she now?"
 

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import probekit
 from probekit import ProbekitError
 from probekit.engines.interface import Request
-from probekit.inference.monitoring.observer import read_whole
+from probekit.inference.monitoring.observer import score_response
 from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
 from probekit.models.random_weights import RandomCheckpoint
@@ -223,7 +223,7 @@ def test_every_command_works_and_live_scores_are_the_offline_ones(family, tmp_pa
 def test_a_stream_is_followed_through_the_models_own_cache(family, kind):
     model = Model(family(kind))
     probe, prompt, response = random_probe(model, "mlp", "mean", 1, "steps"), walk.ids(9, 0), walk.ids(20, 1)
-    tracker = read_whole(model, probe, Request(tuple(prompt.tolist()), 0), response.tolist())
+    tracker = score_response(model, probe, Request(tuple(prompt.tolist()), 0), response.tolist())
     values = walk.own_values(load_plain(family(kind)), model.structure, [*prompt, *response])["mlp", 1]
     assert tracker.score == pytest.approx(probe.predict_proba(values[9:].mean(0)[None].numpy())[0, 1], abs=1e-4)
 

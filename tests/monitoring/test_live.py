@@ -248,7 +248,7 @@ def test_values_far_from_training_are_warned_of(thinker, trained, capsys):
 
 
 def test_the_command_prints_colour_or_json_lines(thinker, trained, model, probe_for, capsys, monkeypatch):
-    arguments = ["monitor", "--model", thinker, "--probe", str(trained / "live-probe"), "--prompt", "Pick 150"]
+    arguments = ["monitor", "--model", thinker, "--probe", str(trained / "probe"), "--prompt", "Pick 150"]
     assert main([*arguments, "--json"]) == 0
     *tokens, trace = map(json.loads, capsys.readouterr().out.splitlines())
     assert len(tokens) == len(trace["response_token_ids"])

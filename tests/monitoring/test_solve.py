@@ -14,7 +14,7 @@ from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SetOptions
-from probekit.inference.solving.held_out import ProblemSet
+from probekit.inference.held_out import ProblemSet
 
 pytestmark = pytest.mark.heavy
 

@@ -20,6 +20,7 @@ RELATIVE, ABSOLUTE = 1e-3, 2e-4
 # Digests of code or of the last bit of values, sizes, the clock, and versions, which `test_frozen.py` holds.
 UNSTABLE = (
     r"/(results|viewer)\.json/inputs|/results\.json/stores/[^/]+/bytes|.*\.zarr/describe/bytes|.*/step_time"
+    r"|/records/.*/digest"
     r"|.*/(sampling/probe|grading/identity|grader_identity)|/stages/.*/data\.json/inputs|.*/format_version"
 )
 SEQUENCES = ("topk.tokens", "confidence", "ig.tokens")

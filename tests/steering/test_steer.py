@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -13,7 +14,7 @@ from transformers import AutoModelForCausalLM
 import probekit
 from probekit import ProbekitError
 from probekit.core.results import read_records
-from probekit.inference.steering.intervention import Direction, Intervention
+from probekit.inference.steering.intervention import Steering
 from probekit.inference.steering.measures import repetition
 from probekit.models.backends import Hook
 from probekit.models.model import Model
@@ -69,7 +70,7 @@ def test_greedy_samples_and_their_fluency_equal_a_plain_reference(
 @pytest.mark.parametrize("signal", ["mlp", "residual"])
 def test_what_the_probe_reads_moves_by_just_what_was_asked(model_of, kind, signal):
     model, generator = Model(model_of(kind)), np.random.default_rng(0)
-    direction = Direction(signal, 1, np.zeros(32), generator.normal(size=32).astype(np.float32)).random(0, 0)
+    direction = Steering(signal, 1, np.zeros(32), generator.normal(size=32).astype(np.float32)).at_random(0, 0)
 
     @torch.inference_mode()
     def read():
@@ -79,9 +80,12 @@ def test_what_the_probe_reads_moves_by_just_what_was_asked(model_of, kind, signa
 
     before, along = read(), direction.vector
     for intervention, expected in (
-        (Intervention("add", 0, direction), before),
-        (Intervention("add", -2, direction), before - 2 * np.linalg.norm(direction.centre) * along),
-        (Intervention("ablate", 0.5, direction), before - 0.5 * np.outer((before - direction.centre) @ along, along)),
+        (replace(direction, kind="add", strength=0), before),
+        (replace(direction, kind="add", strength=-2), before - 2 * np.linalg.norm(direction.centre) * along),
+        (
+            replace(direction, kind="ablate", strength=0.5),
+            before - 0.5 * np.outer((before - direction.centre) @ along, along),
+        ),
     ):
         with intervention.applied(model):
             assert read() == pytest.approx(expected, abs=1e-4)

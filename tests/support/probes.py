@@ -43,7 +43,7 @@ def random_probe(model, signal="mlp", pool="mean", layer=1, partial="mean", memb
         classes = ("algebra", "geometry", "logic") if target == "classes" else ()
         weights = np.stack([arrays(signal)[1] for _ in classes or "1"])
         head = replace(head, weight=weights, bias=generator.normal(size=len(weights)))
-        label = {"column": "topic" if classes else "level", "positive": []}
+        label = {"column": "topic" if classes else "level", "positive": [], "kind": target}
         return Probe(head, recipe | {"label": label}, [], TARGETS[target], classes)
     if members:
         head = StackedHead(

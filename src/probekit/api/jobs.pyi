@@ -466,6 +466,7 @@ def steer(
     model: ModelArg,
     strengths: float | Iterable[float] = (-4.0, -1.0, 1.0, 4.0),
     ablate: float | Iterable[float] = (1.0,),
+    class_name: str | None = None,
     controls: int = 8,
     transfer: bool = False,
     samples: int = 1,

@@ -25,7 +25,6 @@ from probekit.models.backends import run_hooked
 from probekit.models.cache import left_padded_positions
 from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
-from probekit.models.signals.attention import read_latest
 from probekit.models.stock import CACHE_NAMES, StockRunner
 from probekit.models.stock_attention import StockCall, eager_function
 
@@ -37,10 +36,11 @@ _UNSUPPORTED = ("inputs_embeds", "assistant_model", "prompt_lookup_num_tokens", 
 @contextmanager
 def attached(network: Any, model: Model, projector: Projector, begin: OnPrompt) -> Iterator[None]:
     """`model` shares its weights with the user's `network`, which is restored when the block ends."""
-    own, plain = vars(network).get("generate"), network.generate
+    overridden, plain = vars(network).get("generate"), network.generate
     if hasattr(plain, _MONITORED):
         raise ProbekitError("This model is already inside a monitor's block. Use one at a time.")
-    if isinstance(runner := model.runner, StockRunner):
+    runner = model.runner
+    if isinstance(runner, StockRunner):
         if projector.attention_layers and not runner.in_blocks:
             raise _unfollowed(model, "its attention cannot be observed")
         if not runner.decoding.cached:
@@ -60,8 +60,8 @@ def attached(network: Any, model: Model, projector: Projector, begin: OnPrompt) 
         yield
     finally:
         del network.generate
-        if own:
-            network.generate = own
+        if overridden:
+            network.generate = overridden
 
 
 def _unfollowed(model: Model, cause: str) -> ProbekitError:
@@ -135,8 +135,8 @@ class _GenerateCall(StoppingCriteria):
     def _keep_output(self, _: object, __: object, output: Any) -> None:
         self._latest.update(logits=output.logits, past={name: output[name] for name in CACHE_NAMES if name in output})
 
-    def _keep_values(self, site: Source, values: Tensor) -> None:
-        self._values[site] = last_tokens(values, len(self._latest["inputs"]["input_ids"]), 1)
+    def _keep_values(self, source: Source, values: Tensor) -> None:
+        self._values[source] = last_tokens(values, len(self._latest["inputs"]["input_ids"]), 1)
 
     def _keep_attention(
         self, layer: int, module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
@@ -174,17 +174,17 @@ class _GenerateCall(StoppingCriteria):
         self._topk = summarise_logits(self._model.logits(latest.pop("states")), prompts[:, -1])[0]
 
     def _update_trackers(self, drawn: list[int] | None) -> None:
-        """Give each tracker the reading of the token that has just gone in."""
+        """Give each tracker the projected values of the token that has just gone in."""
         self._positions = left_padded_positions(self._width - (drawn is not None), self._padding)
-        for layer, call in self._attention.items():
-            self._values["attention", layer] = read_latest(call, 1, self._positions, self._lengths)
-        readings = self._projector.read(self._values, self._topk).cpu().numpy()
+        for call in self._attention.values():
+            self._values |= self._projector.read_attention(call, 1, self._positions, self._lengths)
+        projected = self._projector.read(self._values, self._topk).cpu().numpy()
         for row in sorted(self._going):
             tracker, end, tokens = self._rows[row]
             finished = drawn is None or drawn[row] in self._ends
             if drawn and not finished:
                 tokens.append(drawn[row])
-            tracker.take(tokens, readings[row : row + 1], finished)
+            tracker.take(tokens, projected[row : row + 1], finished)
             if finished:
                 self._going.remove(row)
                 end(tracker.annotate(Completion(tokens, "length" if drawn is None and self._at_limit() else "stop")))
@@ -202,9 +202,10 @@ class _GenerateCall(StoppingCriteria):
             # Plain layers replace their tensors, and the others write in place.
             plain = (layer for layer in past.layers if type(layer) in (DynamicLayer, DynamicSlidingWindowLayer))
             inputs[name] = copy.deepcopy(past, {id(layer): copy.copy(layer) for layer in plain})
-        if (mask := inputs.get("attention_mask")) is not None:
+        mask, positions = inputs.get("attention_mask"), inputs.get("position_ids")
+        if mask is not None:
             inputs["attention_mask"] = torch.cat([mask, torch.ones_like(mask[:, :1])], dim=1)
-        if (positions := inputs.get("position_ids")) is not None:
+        if positions is not None:
             inputs["position_ids"] = positions[..., -1:] + 1
         self._network(**{name: value for name, value in inputs.items() if not name.endswith("token_type_ids")})
         self._update_trackers(None)
@@ -225,13 +226,13 @@ def _observing_attention(module: Any, observe: Callable[..., None]) -> Iterator[
 
 
 def _observed_attention(module: Any, *arguments: Any, **options: Any) -> Any:
-    own = module.config
-    observe, attend, module.config = own.observing  # flash attention reads its own name from the config
+    observed = module.config
+    observe, attend, module.config = observed.observing  # flash attention reads its own name from the config
     observe(module, *arguments, **options)
     try:
         return attend(module, *arguments, **options)
     finally:
-        module.config = own
+        module.config = observed
 
 
 AttentionInterface.register(_MONITORED, _observed_attention)

@@ -4,12 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from probekit.core.console import say
-from probekit.core.errors import ProbekitError, differences
+from probekit.core.errors import ProbekitError
 from probekit.core.results import LIVE_PROBE
-from probekit.core.vocabulary import ATTENTION_STATISTICS
 from probekit.data.options import PromptOptions
 from probekit.data.problems import Problem
 from probekit.data.prompts import PLACEHOLDER, system_message
@@ -23,27 +22,36 @@ from probekit.models.model import Model
 from probekit.models.modes import ThinkingMode
 from probekit.models.options import ModelOptions
 from probekit.models.signals.registry import signal_named
-from probekit.probes.saved import Probe, features_of, load_probe
+from probekit.probes.saved import Probe, load_probe
+from probekit.probes.targets.binary import Binary
 from probekit.probes.transfer import Conditions, Difference, differences_from_training, require_transfer
+from probekit.store.settings import differences
 
 _REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template", *OPTIONAL_SETTINGS)
 _ADD_RUNNING = "For a running score, extract the topk signal or the steps pool too, and run `probekit probe` again."
 
 
-def load_live_probe(source: Path | Probe, of_correctness: bool = True, transfer: bool = False) -> Probe:
+def load_live_probe(
+    source: Path | Probe, transfer: bool = False, needs: Literal["correctness", "two classes"] | None = "correctness"
+) -> Probe:
+    """`needs` is what it must be a probe of."""
     probe = replace(load_probe(source), transfer=transfer)
     path = probe.folder
-    if probe.label and of_correctness:
-        raise ProbekitError(f"{path} predicts {probe.label['column']}, and this needs a probe of correctness.")
-    if probe.signal == "ig":
+    if (needs == "correctness" and probe.label) or (needs == "two classes" and probe.target is not Binary):
+        raise ProbekitError(
+            f"{path} gives {probe.meaning}, and this needs a probe of {needs}. "
+            "Train one, or use this one with `score`, `monitor` or `steer`."
+        )
+    offline = [each.signal for each in probe.features if not signal_named(each.signal, probe.recipe).is_live]
+    if offline:
         other = path.parent / LIVE_PROBE
         remedy = f"Use --probe {other}, the best that can" if other.is_dir() else "Train one on another signal"
         raise ProbekitError(
-            f"{path} reads Integrated Gradients, which need backward passes, so it cannot run live. {remedy}; "
+            f"{path} reads {offline[0]}, which needs the whole response, so it cannot run live. {remedy}; "
             "or apply this one to finished traces with `probekit score`."
         )
     if probe.running is None:
-        say(f"{path} scores finished responses only. {_ADD_RUNNING}")
+        say(f"{path} scores finished responses only." + (f" {_ADD_RUNNING}" if probe.target is Binary else ""))
     return probe
 
 
@@ -98,7 +106,7 @@ def generation_like(probe: Probe | None, options: ProbeSamplingOptions, samples:
     return generation
 
 
-def keeping_own_systems(
+def prefer_set_systems(
     generation: GenerationConfig, options: PromptOptions, problems: Iterable[Problem]
 ) -> GenerationConfig:
     """Only the user's `--system` takes the place of a set's own system messages, and never the probe's."""
@@ -136,7 +144,7 @@ def require_as_trained(
         settings = prompt_settings(generation, model.tokenizer)
         systems = dict.fromkeys(map(system_message, (problem.extra for problem in problems)))
         replaced = generation.system is not None
-        prompts = [settings if replaced or not own else settings | {"system": escaped(own)} for own in systems]
+        prompts = [settings if replaced or not text else settings | {"system": escaped(text)} for text in systems]
         found += prompt_differences(probe, model.tokenizer, prompts or [settings])
     return require_transfer(found, "This call", probe.transfer)
 
@@ -155,7 +163,7 @@ def require_same_model(recipe: Mapping[str, Any], model: Model) -> None:
 
 def _recipe(model: Model) -> dict[str, Any]:
     known = {"model": model.name, "layers": model.layers, "tokenizer": model.tokenizer_fingerprint}
-    return known | {"dtype": model.dtype_name} | model.checkpoint.behaviour.settings("config")
+    return known | {"dtype": model.dtype_name} | model.checkpoint.config_settings
 
 
 def _rendered(tokenizer: Any, settings: Settings) -> str | None:
@@ -169,19 +177,17 @@ def _rendered(tokenizer: Any, settings: Settings) -> str | None:
 
 def _require_readable(probe: Probe, model: Model) -> None:
     """What not even `--transfer` can get past."""
-    for signal in {feature.signal for feature in features_of(probe)}:
-        if differences(probe.recipe, own := signal_named(signal, probe.recipe).settings(), own):
-            raise ProbekitError(f"The probe was trained on another definition of {signal}. Register that one.")
+    for name in {feature.signal for feature in probe.features}:
+        defined = signal_named(name, probe.recipe).settings()
+        if differences(probe.recipe, defined, defined):
+            raise ProbekitError(f"The probe was trained on another definition of {name}. Register that one.")
     if not probe.transfer or not differences(probe.recipe, _recipe(model), ["layers", "config", "tokenizer"]):
         return
-    sizes = model.sizes
-    widths = {"mlp": sizes.hidden, "residual": sizes.hidden, "neurons": sizes.neurons}
-    widths["attention"] = sizes.heads * len(ATTENTION_STATISTICS)
-    heads = [(each.signal, each.layer, len(each.weight)) for each in (probe, probe.running) if each]
-    heads += [(*each.feature[:2], len(each.weight)) for each in (probe.stack.members if probe.stack else ())]
-    for signal, layer, width in heads:
-        if signal in widths and (layer not in model.structure.layers_with(signal) or widths[signal] != width):
+    for projection in probe.projections:
+        (name, layer, _), width = projection.feature, len(projection.centre)
+        signal = signal_named(name, probe.recipe)
+        if layer not in signal.layers(model) or signal.width(model) not in (width, None):
             raise ProbekitError(
-                f"The probe reads {width} values of {signal} at layer {layer}, which {model.name} does not have. "
+                f"The probe reads {width} values of {name} at layer {layer}, which {model.name} does not have. "
                 "Train a probe on this model."
             )

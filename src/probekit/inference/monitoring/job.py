@@ -25,17 +25,16 @@ from probekit.engines.scheduling import in_order
 from probekit.inference.monitoring.attached import attached
 from probekit.inference.monitoring.checks import (
     generation_like,
-    keeping_own_systems,
     load_live_probe,
     open_probed_model,
+    prefer_set_systems,
     prompt_differences,
     require_as_trained,
     require_same_weights,
     trained_settings,
 )
-from probekit.inference.monitoring.observer import ProbeObserver
+from probekit.inference.monitoring.observer import ProbeObserver, projections_of
 from probekit.inference.monitoring.options import MonitorOptions
-from probekit.inference.monitoring.projector import projections_of
 from probekit.inference.monitoring.tracker import FAR, ScoreTracker, Token
 from probekit.models.extraction.prompts import PromptReader
 from probekit.models.loaded import unwrap
@@ -64,7 +63,7 @@ class TraceEvent(_EventHeader):
     response_token_ids: list[int]
     cut_off: bool
     score: float | None
-    scores: list[float | None]
+    scores: list[float | None] | dict[str, float] | None  # by token; with a probe of classes, by class
     confidences: list[float | None]
 
 
@@ -77,9 +76,9 @@ class MonitorJob(Job["Monitor"]):
     name = "monitor"
 
     def __init__(self, options: MonitorOptions) -> None:
-        self._probe = probe = load_live_probe(options.probe, of_correctness=False, transfer=options.transfer)
+        self._probe = probe = load_live_probe(options.probe, options.transfer, needs=None)
         if probe.label:
-            say(f"Scores are the probability that {probe.label['column']} is {' or '.join(probe.label['positive'])}.")
+            say(f"Scores are {probe.meaning}.")
         self._monitor = Monitor(options, probe)
 
     def estimate(self) -> ResourceEstimate | None:
@@ -133,7 +132,7 @@ class Monitor:
             problems = [Problem(question_hash(options.prompt or ""), options.prompt or "", None)]
         else:
             problems = load_prompts(options.prompts, options.sets, generation.seed)
-        generation = keeping_own_systems(generation, options.sampling.prompting, problems)
+        generation = prefer_set_systems(generation, options.sampling.prompting, problems)
         self.model = model = open_probed_model(options.loading, self._probe)
         for difference in require_as_trained(self._probe, model, generation, problems):
             say(difference)
@@ -147,7 +146,8 @@ class Monitor:
 
     def _sampled(self, engine: Engine, requests: Requests, sampling: Sampling) -> Iterator[Event]:
         names, size, projector = list(requests.wanted), self._options.batch_size, self._projector
-        if engine.is_remote and projector.reads_topk and projector.layer is not None and not self._probe.stack:
+        final_needs_topk = any(feature.signal == "topk" for feature in self._probe.features)
+        if engine.is_remote and projector.reads_topk and not final_needs_topk:
             warn(
                 "this probe's running score reads top-k probabilities, so every layer is replayed. To stop at "
                 f"layer {projector.layer}, add the steps pool to its stores, and run `probekit probe` again."
@@ -187,7 +187,7 @@ class Monitor:
         request = Request(
             tuple(prompt), 0, lead=answer_lead(trace.prefill), thinking_tags=tuple(tags), question=question
         )
-        return ScoreTracker(self._probe, self.model, request, partial(self._on_token, name)), end
+        return ScoreTracker(probe, self.model.checkpoint, request, partial(self._on_token, name)), end
 
     def _on_token(self, name: str, token: Token) -> None:
         if token["far"] and not self._warned:

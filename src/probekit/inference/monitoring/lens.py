@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probekit.core.vocabulary import ACTIVATIONS
 from probekit.models.model import Model
+from probekit.models.signals.registry import signal_named
 from probekit.models.text import decode
 from probekit.probes.analysis.results import Lens, LensToken
 from probekit.probes.saved import Probe
@@ -20,9 +20,10 @@ _SCALE = 100.0  # of the state that the final norm is given, so that its epsilon
 def logit_lens(model: Model, probe: Probe) -> Lens:
     """Half the gap between the logits of the direction and of its opposite, by the model's own last norm and head."""
     nothing: Lens = {"reason": None, "promoted": [], "suppressed": []}
-    if probe.layer is None or probe.signal not in ACTIVATIONS:
+    if probe.layer is None or not signal_named(probe.signal).is_activation:
         return nothing | {"reason": f"{probe.signal} is not written to the residual stream"}
-    blocks, direction = model.runner.parts.blocks, torch.tensor(probe.weight / (np.linalg.norm(probe.weight) or 1))
+    blocks, weight = model.runner.parts.blocks, probe.direction().weight
+    direction = torch.tensor(weight / (np.linalg.norm(weight) or 1))
     if probe.signal == "neurons":
         down = blocks[probe.layer].get_submodule(model.structure.hook_points["neurons"][probe.layer].paths[0])
         both = down(torch.stack([direction, -direction]).to(next(down.parameters()).device, model.dtype)).float()
@@ -31,9 +32,9 @@ def logit_lens(model: Model, probe: Probe) -> Lens:
     fits = list[bool]()
 
     def replaced(_: object, __: object, output: Any) -> Any:
-        own: Tensor = output[0] if isinstance(output, tuple | list) else output
-        fits.append(own.numel() == states.numel())
-        new = states.to(own).view_as(own) if fits[-1] else own
+        stream: Tensor = output[0] if isinstance(output, tuple | list) else output
+        fits.append(stream.numel() == states.numel())
+        new = states.to(stream).view_as(stream) if fits[-1] else stream
         return type(output)([new, *output[1:]]) if isinstance(output, tuple | list) else new
 
     with blocks[model.structure.layers_with("residual")[-1]].register_forward_hook(replaced):

@@ -10,18 +10,18 @@ import numpy as np
 from probekit.core.cache import cache_key, code_digest
 from probekit.core.digests import digest
 from probekit.data.thinking import THINK
-from probekit.engines.interface import Completion, Request, Sampling
+from probekit.engines.interface import Completion, Request, Sampling, SignalProjection, Tracker
 from probekit.engines.projector import Projector
 from probekit.engines.replay import replay_response
 from probekit.inference.monitoring.checks import require_running_score
-from probekit.inference.monitoring.projector import projections_of
 from probekit.inference.monitoring.tracker import ScoreTracker, Token
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
-from probekit.probes.saved import Probe, features_of
+from probekit.probes.saved import Probe
 from probekit.store.layout import Feature
 from probekit.store.migrations.identities import with_earlier
+from probekit.store.migrations.scores import earlier_probe_digest
 
 
 @dataclass(frozen=True)
@@ -44,20 +44,21 @@ class ProbeObserver:
     ) -> None:
         if probe and cut:
             require_running_score(probe, f"--stop {cut.rule}")
-        self.probe, self.cut, self._checkpoint, self._on_token = probe, cut, checkpoint, on_token
+        self._probe, self._cut, self._checkpoint, self._on_token = probe, cut, checkpoint, on_token
         self.projections, self.settings, self.confidences = projections_of(probe), probe_settings(probe), confidences
-        self.reads_prompt_logits = bool(probe and Feature("topk", None, "prompt") in features_of(probe))
+        self.reads_prompt_logits = bool(probe and Feature("topk", None, "prompt") in probe.features)
         self.is_live, self.may_stop = bool(on_token), bool(cut)
         self.openings: dict[str, tuple[int, ...]] = {}
         self._closing = encode(checkpoint.tokenizer, (thinking_format(checkpoint.tokenizer, tags) or THINK).closing)
 
-    def watch(self, name: str, request: Request, sampling: Sampling) -> "WatchedResponse":
-        on_token = self._on_token and partial(self._on_token, name)
-        tracker = ScoreTracker(self.probe, self._checkpoint, request, on_token)
+    def watch(self, name: str, request: Request, sampling: Sampling) -> Tracker:
+        tracker = ScoreTracker(self._probe, self._checkpoint, request, self._on_token and partial(self._on_token, name))
         if request.opening:
-            return WatchedResponse(tracker, None, thinking_closed_at=len(request.opening) - len(self._closing))
-        room = self.room_to_close(len(request.prompt_ids), sampling)
-        return WatchedResponse(tracker, self.cut, room, partial(self.close_thinking, name))
+            tracker.fields["thinking_closed_at"] = len(request.opening) - len(self._closing)
+        elif self._cut:
+            room = self.room_to_close(len(request.prompt_ids), sampling)
+            return WatchedResponse(tracker, self._cut, room, partial(self.close_thinking, name))
+        return tracker
 
     def close_thinking(self, name: str, tokens: Sequence[int]) -> None:
         """Have the engine go on from these tokens and a closing tag."""
@@ -68,40 +69,40 @@ class ProbeObserver:
         return min(sampling.max_new_tokens, self._checkpoint.context_length - prompt_tokens) - len(self._closing) - 1
 
 
+@dataclass(frozen=True)
 class WatchedResponse:
-    """One response's tracker, and the rule that may cut it short. `room` is as in `crossing`."""
+    """One response's tracker, and the rule that may cut it short."""
 
-    def __init__(
-        self,
-        tracker: ScoreTracker,
-        cut: EarlyStop | None,
-        room: int = 0,
-        close_thinking: Callable[[Sequence[int]], None] | None = None,
-        **fields: Any,
-    ) -> None:
-        self.tracker, self._cut, self._room, self._close_thinking = tracker, cut, room, close_thinking
-        self._fields = fields
+    tracker: ScoreTracker
+    cut: EarlyStop | None
+    room: int = 0  # as in `crossing`
+    close_thinking: Callable[[Sequence[int]], None] | None = None
 
     def take(self, tokens: list[int], projected: np.ndarray, finished: bool) -> int | None:
-        tracker, cut, known = self.tracker, self._cut, len(self.tracker.scores)
+        tracker, cut, known = self.tracker, self.cut, len(self.tracker.scores)
         tracker.take(tokens, projected, finished)
         if not cut:
             return None
         scores = tracker.scores[known : len(tracker.scores) - finished]
-        count = crossing(cut.rule, cut.threshold, scores, tracker.thinking, self._room, known)
-        if count and cut.rule == "think" and self._close_thinking:
-            self._close_thinking(tokens[:count])
+        count = crossing(cut.rule, cut.threshold, scores, tracker.thinking, self.room, known)
+        if count and cut.rule == "think" and self.close_thinking:
+            self.close_thinking(tokens[:count])
         elif count:
-            self._fields["abandoned"], tracker.score = True, None
+            tracker.fields["abandoned"], tracker.score = True, None
         return count
 
     def annotate(self, completion: Completion) -> Completion:
-        return self.tracker.annotate(completion, **self._fields)
+        return self.tracker.annotate(completion)
 
 
-def read_whole(model: Model, probe: Probe | None, request: Request, tokens: Sequence[int]) -> ScoreTracker:
-    """The scores of a finished response."""
-    tracker, projector = ScoreTracker(probe, model, request, None), Projector(projections_of(probe))
+def projections_of(probe: Probe | None) -> list[SignalProjection]:
+    projections = probe.projections if probe else []
+    return [SignalProjection(each.feature.signal, each.feature.layer, each.centre, each.matrix) for each in projections]
+
+
+def score_response(model: Model, probe: Probe | None, request: Request, tokens: Sequence[int]) -> ScoreTracker:
+    """The scores of a finished response, from one pass over it."""
+    tracker, projector = ScoreTracker(probe, model.checkpoint, request), Projector(projections_of(probe))
     tracker.take(tokens, replay_response(model, projector, request.prompt_ids, tokens, projector.reads_topk), True)
     return tracker
 
@@ -110,23 +111,14 @@ def probe_settings(probe: Probe | None) -> dict[str, Any]:
     """What tells the scores of one probe from another's."""
     if probe is None:
         return {"probe": None, "calibration": None}
-    running, features = probe.running, features_of(probe)
-    reads_answer = any(feature.pool == "answer" for feature in features)
-    current = cache_key(
-        probe=probe.fingerprint,
-        spans=[
-            probe.recipe["first_tokens"],
-            probe.scores_unfinished,
-            reads_answer and code_digest("data/grading", "models/signals"),
-        ],
-    )
-    weights = [head.weight for head in (probe, running) if head]
-    if probe.stack:
-        weights += [probe.stack.coefficients, *(member.weight for member in probe.stack.members)]
-    earlier = digest(probe.bias, *(each.tobytes().hex() for each in weights))
-    calibration = running and digest(running.prior, running.calibration.tobytes().hex())
+    reads_answer = any(feature.pool == "answer" for feature in probe.features)
+    answer_rules = reads_answer and code_digest("data/grading", "models/signals")
+    spans = [probe.recipe["first_tokens"], probe.scores_unfinished, answer_rules]
+    current = cache_key(probe=probe.fingerprint, spans=spans)
     # A file that holds only the earlier digest was scored on another span of the answer.
-    return with_earlier("probe", current, current if reads_answer else earlier) | {"calibration": calibration}
+    earlier = current if reads_answer else earlier_probe_digest(probe.tensors())
+    calibration = probe.running and digest(probe.running.prior, probe.running.calibration.tobytes().hex())
+    return with_earlier("probe", current, earlier) | {"calibration": calibration}
 
 
 def crossing(

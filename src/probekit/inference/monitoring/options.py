@@ -66,7 +66,7 @@ class MonitorOptions(Options):
 
 
 class ScoreOptions(Options):
-    """Add a probe's probability of being right to each trace."""
+    """Add a probe's score, such as the probability of being right, to each trace."""
 
     source: TraceOptions
     probe: Path | Any = option(PROBE_HELP)

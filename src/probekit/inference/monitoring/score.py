@@ -1,14 +1,13 @@
-"""`score`: traces to traces with a probe's probability of being right."""
+"""`score`: traces to traces with a probe's scores."""
 
 import glob
-import math
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
 from operator import attrgetter
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 from probekit.core.cache import cache_key
 from probekit.core.console import say, warn
@@ -29,13 +28,12 @@ from probekit.models.extraction.job import ExtractionJob
 from probekit.models.extraction.options import ExtractOptions, SignalOptions
 from probekit.models.extraction.prompts import PromptReader, Settings
 from probekit.models.runtime.workers import Workers, open_workers
-from probekit.probes.ood import is_far
-from probekit.probes.saved import Probe, features_of, load_probe
+from probekit.probes.saved import Probe, load_probe
 from probekit.probes.transfer import require_transfer
 
 
 def _traces(options: ScoreOptions, probe: Probe, announce: bool = False) -> Iterator[Trace]:
-    unanswered = all(feature.pool == "prompt" for feature in features_of(probe))
+    unanswered = all(feature.pool == "prompt" for feature in probe.features)
     return read_traces(options.source, announce, unanswered)
 
 
@@ -50,7 +48,7 @@ class ScoreJob(ExtractionJob):
         self._prompted = TracePrompts(probe, model.tokenizer, options.prompting)
         encoder = Encoder(model, probe.recipe["first_tokens"], options.prompting)
         content, self._unfinished = self._check_traces(encoder)
-        signals, layers, pools = zip(*features_of(probe), strict=True)
+        signals, layers, pools = zip(*probe.features, strict=True)
         feature = {"signals": signals, "layers": [each for each in layers if each is not None] or None}
         feature["pool"] = [pool or "mean" for pool in pools if pool != "tokens"]  # topk always has its tokens
         ig = {f"ig_{name}": value for name, value in probe.recipe.get("ig", {}).items()}
@@ -65,7 +63,7 @@ class ScoreJob(ExtractionJob):
         if probe.transfer:  # any weights will then do, so their files must tell them apart
             files = [] if model.checkpoint.in_memory else model.checkpoint.weight_files
             content += [digest(each, each.stat().st_mtime_ns) for each in files] or [model.fingerprint]
-        made_by = [probe.recipe, model.dtype_name, model.tokenizer_fingerprint, model.checkpoint.behaviour]
+        made_by = [probe.recipe, model.dtype_name, model.tokenizer_fingerprint, model.checkpoint.config_settings]
         inputs = cache_key(content=content, capture=capture, replay=options.replay, made_by=made_by)
         store = options.out.with_name(f".{options.out.name}.{inputs[:16]}.zarr")
         super().__init__(extraction, workers, store, read=lambda: map(self._prompted, _traces(options, probe)))
@@ -107,36 +105,41 @@ class ScoreJob(ExtractionJob):
 
     def finish(self) -> Path:
         store, probe, out = super().finish(), self._probe, self._options.out
-        features = store.features(probe.signal, probe.layer, probe.pool)
-        scores = dict(zip(store.traces["id"], probe.probabilities(store, transfer=True).tolist(), strict=True))
-        scored_by: dict[str, object] = {"signal": probe.signal, "layer": probe.layer, "pool": probe.pool}
-        if probe.stack:
-            scored_by = {"stacked": [member.feature._asdict() for member in probe.stack.members]}
-        scored_by |= {"label": probe.label} if probe.label else {}
-        scored_by |= {"transfer": list(dict.fromkeys(self._differences))} if self._differences else {}
-        if not probe.scores_unfinished:
-            scores |= dict.fromkeys(self._unfinished, math.nan)
-        cut_off, missing = set(store.traces["id"][store.traces["cut_off"].astype(bool)]) | self._unfinished, 0
+        scores = dict(zip(store.traces["id"], probe.score_store(store), strict=True))
+        unscored = set() if probe.scores_unfinished else self._unfinished
+        values = {name: score.value for name, score in scores.items() if name not in unscored}
+        cut_off = set(store.traces["id"][store.traces["cut_off"].astype(bool)]) | self._unfinished
+        differences, missing = list(dict.fromkeys(self._differences)), 0
+        scored_by = probe.scored_by | ({"transfer": differences} if differences else {})
         with replacing(out) as file:
             for trace in _traces(self._options, probe):
-                extra, value = trace.extra, scores.get(trace.id, math.nan)
-                if "score" in extra and "scored_by" not in extra:
-                    extra = {"source_score": extra["score"]} | extra
-                missing += math.isnan(value)
-                added = {"score": None if math.isnan(value) else value, "scored_by": scored_by}
-                added |= {"cut_off": trace.id in cut_off} if trace.id in cut_off or "cut_off" in extra else {}
-                file.write(replace(trace, extra=extra | added).to_line())
-        for difference in dict.fromkeys(self._differences):
+                value = values.get(trace.id)
+                missing += value is None
+                added: dict[str, Any] = {"score": None, "scores": value} if probe.classes else {"score": value}
+                extra = _beside(trace.extra, added) | added | {"scored_by": scored_by}
+                if trace.id in cut_off or "cut_off" in extra:
+                    extra["cut_off"] = trace.id in cut_off
+                file.write(replace(trace, extra=extra).to_line())
+        for difference in differences:
             say(difference)
         if missing:
             say(
                 f"{missing} trace(s) have no score: their thinking never closed, they were too long, or a value that "
                 "the probe reads is missing or not finite."
             )
-        if probe.sketch is not None and (far := int(is_far((features - probe.centre) @ probe.sketch).sum())):
-            warn(f"in {far} of {len(features)} traces, the model's values lie far from the probe's training data.")
+        far = sum(score.far for score in scores.values())
+        if far:
+            warn(f"in {far} of {len(scores)} traces, the model's values lie far from the probe's training data.")
         if cut_off:
             say(f"{len(cut_off)} trace(s) are marked cut_off. Each is a failure, whatever its score.")
         for each in out.parent.glob(f".{glob.escape(out.name)}.{'[0-9a-f]' * 16}.zarr"):  # and those of other inputs
             shutil.rmtree(each)
         return out
+
+
+def _beside(columns: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
+    """What a trace keeps beside new scores of these names: another tool's scores, and none of an earlier call's."""
+    if "scored_by" not in columns:
+        return {f"source_{name}": columns[name] for name in names if name in columns} | columns
+    had_classes = isinstance(columns.get("scores"), dict)
+    return {name: value for name, value in columns.items() if not (had_classes and name == "scores")}

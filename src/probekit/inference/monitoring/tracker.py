@@ -1,30 +1,26 @@
-"""One response's running score, from the readings of its tokens."""
+"""One response's scores, from the projected values of its tokens."""
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import lru_cache
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
-from scipy.special import expit
 
 from probekit.data.thinking import ThinkingFormat, formats
 from probekit.data.traces import Trace
 from probekit.engines.interface import CONFIDENCE, Completion, Request
-from probekit.inference.monitoring.projector import PARTIAL, WHOLE, stack_readings
 from probekit.models.checkpoints import Checkpoint
-from probekit.models.model import Model
 from probekit.models.signals.spans import BLANK_LINE, Spans
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
-from probekit.probes.ood import is_far
-from probekit.probes.saved import PartialProbe, Probe
-from probekit.probes.stack import token_statistics
+from probekit.probes.heads.base import Score
+from probekit.probes.saved import Probe, ProbeState
 
 FAR = "the model's values lay far from the probe's training data, so its scores may mean little"
 _DIGITS = 4
 _RECENT = 200  # characters, which are enough for any tag and what may come before it
+_NO_SCORE = Score(None, False)
 
 
 class Token(TypedDict):
@@ -32,136 +28,114 @@ class Token(TypedDict):
     token_id: int
     text: str
     score: float | None  # on the last token, that of the whole response; None where no calibrated one can be given
+    scores: NotRequired[dict[str, float]]  # in its place on the last token, with a probe of classes
     confidence: float | None
     far: bool
 
 
 class ScoreTracker:
-    """Its first reading is that of the prompt's last token."""
+    """With no probe, it follows only the confidences and the thinking span."""
 
     def __init__(
-        self, probe: Probe | None, model: Model | Checkpoint, request: Request, on_token: Callable[[Token], None] | None
+        self,
+        probe: Probe | None,
+        checkpoint: Checkpoint,
+        request: Request,
+        on_token: Callable[[Token], None] | None = None,
     ) -> None:
-        self._probe, self._model, self._request, self._on_token = probe, model, request, on_token
-        self._partial = probe.running if probe else None
-        self._detokenizer = IncrementalDetokenizer(model.tokenizer)
-        self._prompt = decode(model.tokenizer, request.prompt_ids)
+        self._probe, self._checkpoint, self._request, self._on_token = probe, checkpoint, request, on_token
+        self._detokenizer = IncrementalDetokenizer(checkpoint.tokenizer)
+        self._prompt = decode(checkpoint.tokenizer, request.prompt_ids)
         self._text = _TextState(self._prompt, formats(request.thinking_tags))
-        self._wholes: list[np.ndarray] = []  # [token, column] for each call of `take`
-        self._stacked: list[tuple[np.ndarray, np.ndarray]] = []  # likewise, its `stack_readings`
-        self._total: Any = 0.0
-        self._latest = (round(self._partial.prior, _DIGITS) if self._partial else None), False
-        self._was_far = False
+        self._state: ProbeState | None = None
+        self._has_started = self._was_far = False
         self.scores: list[float | None] = []
         self.confidences: list[float | None] = []
         self.score: float | None = None
+        self.class_scores: dict[str, float] | None = None
         self.thinking: list[int] = []  # the first and last count of tokens after which the span was open
+        self.fields: dict[str, Any] = {}  # any others that its trace is to have
 
-    def take(self, tokens: Sequence[int], readings: np.ndarray, finished: bool) -> None:
-        """`tokens` is the response so far, and `finished` says that these readings are its last."""
-        first = not self._wholes
-        self._wholes.append(readings[:, WHOLE].copy())
-        if stack := self._probe and self._probe.stack:
-            values, margins = stack_readings(readings, stack)
-            self._stacked.append((values, margins.copy()))
-        final = self._final(tokens) if finished else None
-        readings = readings[first:]
-        for confidence, (margin, far) in zip(readings[:, CONFIDENCE].tolist(), self._margins(readings), strict=True):
-            position = len(self.scores)
-            token, last = tokens[position], finished and position + 1 == len(tokens)
-            text = self._detokenizer.add(token, last) or ""
-            step_ends = self._text.add(text)
-            if self._text.thinking:
-                self.thinking = [(self.thinking or [position + 1])[0], position + 1]
-            self._advance(margin, far, position + 1, step_ends)
-            score, far = final if final and last else self._latest
-            self._was_far |= far
-            confidence = round(confidence, _DIGITS) if math.isfinite(confidence) else None
-            self.scores.append(score)
-            self.confidences.append(confidence)
-            if self._on_token:
-                self._on_token(
-                    Token(position=position, token_id=token, text=text, score=score, confidence=confidence, far=far)
-                )
-        if final:
-            self.score = final[0]
+    def take(self, tokens: Sequence[int], projected: np.ndarray, finished: bool) -> int | None:
+        """`tokens` is the response so far. The very first of the [token, column] values are the prompt's last."""
+        if len(projected) and not self._has_started:
+            self._has_started, self._state = True, self._probe and self._probe.start(projected[0, CONFIDENCE + 1 :])
+            projected = projected[1:]
+        positions = range(len(self.scores), len(self.scores) + len(projected))
+        last = len(tokens) - 1 if finished else None
+        texts = [self._detokenizer.add(tokens[position], position == last) or "" for position in positions]
+        step_ends = list(map(self._add_text, texts, positions))
+        state = self._state
+        running = state.add(projected[:, CONFIDENCE + 1 :], step_ends) if state else [_NO_SCORE] * len(texts)
+        is_far = finished and self._finish(tokens)
+        confidences = projected[:, CONFIDENCE].tolist()
+        for position, text, (value, far), confidence in zip(positions, texts, running, confidences, strict=True):
+            token = Token(
+                position=position,
+                token_id=tokens[position],
+                text=text,
+                score=self.score if position == last else _rounded(value),
+                confidence=_rounded(confidence),
+                far=is_far if position == last else far,
+            )
+            if position == last and self.class_scores:
+                token["scores"] = self.class_scores
+            self._record(token)
+        return None
 
-    def annotate(self, completion: Completion, **more: Any) -> Completion:
-        count = len(completion.token_ids)
-        scores = {"score": self.score, "scores": self.scores[:count]} if self._probe else {}
-        thinking = {"thinking_tokens": self.thinking} if self.thinking else {}
-        extra = scores | {"confidences": self.confidences[:count]} | thinking | more
-        return replace(completion, extra=extra, warnings=completion.warnings + (FAR,) * self._was_far)
+    def annotate(self, completion: Completion) -> Completion:
+        count, extra = len(completion.token_ids), dict[str, Any]()
+        if self._probe:
+            extra = {"score": self.score, "scores": self.class_scores if self._probe.classes else self.scores[:count]}
+        extra["confidences"] = self.confidences[:count]
+        if self.thinking:
+            extra["thinking_tokens"] = self.thinking
+        return replace(completion, extra=extra | self.fields, warnings=completion.warnings + (FAR,) * self._was_far)
 
-    def _margins(self, readings: np.ndarray) -> Iterable[tuple[float, bool]]:
-        """For each of the next tokens, the running margin and whether it is far."""
-        if not (self._partial and len(readings)):
-            return [(0.0, False)] * len(readings)
-        values = readings[:, PARTIAL]
-        if self._partial.pool != "steps":
-            sums = self._total + values.cumsum(0, dtype=np.float64)
-            self._total, seen = sums[-1], len(self.scores)
-            values = sums / np.arange(seen + 1, seen + 1 + len(sums))[:, None]
-        return zip(values[:, 0].tolist(), is_far(values[:, 1:]).tolist(), strict=True)
+    def _add_text(self, text: str, position: int) -> bool:
+        """Whether this token ends a step."""
+        ends_step = self._text.add(text)
+        if self._text.thinking:
+            self.thinking = [self.thinking[0] if self.thinking else position + 1, position + 1]
+        return ends_step
 
-    def _advance(self, margin: float, far: bool, seen: int, step_ends: bool) -> None:
-        partial = self._partial
-        if partial and (step_ends or partial.pool != "steps"):
-            slope, intercept = _calibration(partial, seen)
-            self._latest = _probability(slope * margin + intercept), far
+    def _record(self, token: Token) -> None:
+        self._was_far |= token["far"]
+        self.scores.append(token["score"])
+        self.confidences.append(token["confidence"])
+        if self._on_token:
+            self._on_token(token)
 
-    def _final(self, tokens: Sequence[int]) -> tuple[float | None, bool]:
-        """The whole response's score, and whether it is far."""
-        if not (probe := self._probe):
-            return None, False
-        log_odds, far = self._whole(probe, tokens)
-        text, tags = decode(self._model.tokenizer, tokens), {"thinking_tags": list(self._request.thinking_tags)}
-        is_thinking = bool(tokens) and Trace("", "", "", text, prompt=self._prompt, extra=tags).reply is None
-        has_score = math.isfinite(log_odds) and (probe.scores_unfinished or not is_thinking)
-        return float(expit(log_odds)) if has_score else None, far
-
-    def _whole(self, probe: Probe, tokens: Sequence[int]) -> tuple[float, bool]:
-        tokenizer, request = self._model.tokenizer, self._request
-        end = response_end(tokenizer, self._model.stop_ids, tokens)
-        prompt, response = (np.array(ids, dtype=np.int64) for ids in (request.prompt_ids, tokens[:end]))
+    def _finish(self, tokens: Sequence[int]) -> bool:
+        """Score the whole response, and say whether its values are far."""
+        probe, request, tokenizer = self._probe, self._request, self._checkpoint.tokenizer
+        if not (probe and self._state):
+            return False
+        end = response_end(tokenizer, self._checkpoint.stop_ids, tokens)
         spans = Spans(
             tokenizer,
-            prompt,
-            response,
+            np.array(request.prompt_ids, dtype=np.int64),
+            np.array(tokens[:end], dtype=np.int64),
             probe.recipe["first_tokens"],
             request.choices,
             request.lead,
             request.thinking_tags,
             request.question,
         )
-
-        def span_of(signal: str, pool: str | None) -> np.ndarray:
-            return (spans.queries if signal == "attention" else spans.positions)(pool or "") - len(prompt) + 1
-
-        def pooled(readings: np.ndarray, span: np.ndarray) -> np.ndarray:
-            return readings[span].mean(0, dtype=np.float64) if len(span) else readings[0] * np.nan
-
-        whole = pooled(np.concatenate(self._wholes), span_of(probe.signal, probe.pool))
-        log_odds = whole[0] + probe.bias
-        if stack := probe.stack:
-            if not end:
-                return math.nan, False
-            values, margins = map(np.concatenate, zip(*self._stacked, strict=True))
-            covered = [span_of(each.feature.signal, each.feature.pool) for each in stack.members]
-            own = np.array([[pooled(margins[:, index], span) for index, span in enumerate(covered)]])
-            empty = np.array([[not len(span) for span in covered]], bool)
-            (log_odds,) = stack.log_odds(token_statistics(values[1 : end + 1])[None], np.array([end]), own, empty)
-        return float(log_odds), bool(is_far(whole[1:]))
+        value, far = self._state.finish(spans)
+        tags = {"thinking_tags": list(request.thinking_tags)}
+        trace = Trace("", "", "", decode(tokenizer, tokens), prompt=self._prompt, extra=tags)
+        if tokens and trace.reply is None and not probe.scores_unfinished:
+            return far
+        if isinstance(value, dict):
+            self.class_scores = value
+        else:
+            self.score = value
+        return far
 
 
-@lru_cache(2**16)
-def _calibration(partial: PartialProbe, seen: int) -> tuple[float, float]:
-    at_zero, at_one = partial.log_odds(np.array([0.0, 1.0]), np.array([seen, seen])).tolist()
-    return at_one - at_zero, at_zero
-
-
-def _probability(log_odds: float) -> float | None:
-    return round(0.5 + 0.5 * math.tanh(log_odds / 2), _DIGITS) if math.isfinite(log_odds) else None
+def _rounded(value: object) -> float | None:
+    return round(value, _DIGITS) if isinstance(value, float) and math.isfinite(value) else None
 
 
 class _TextState:

@@ -43,7 +43,7 @@ class ServeJob(Job[None]):
         self._key = (options.api_key or os.environ.get(KEY_NAME, "")).strip() or None
         _require_key_beyond_loopback(options.host.strip("[]"), self._key)
         self._options = options
-        self._probe = probe = load_live_probe(options.probe, of_correctness=False, transfer=options.transfer)
+        self._probe = probe = load_live_probe(options.probe, options.transfer, needs="two classes")
         self._model = model = open_probed_model(options.loading, probe)
         self._defaults = _defaults(probe, options.sampling)
         for difference in require_as_trained(probe, model, self._defaults):

@@ -95,7 +95,7 @@ class Sampler:
         streamed: bool,
     ) -> None:
         unsent: list[Token] = []
-        watched = WatchedResponse(ScoreTracker(self.probe, self._model, request, unsent.append), cut)
+        watched = WatchedResponse(ScoreTracker(self.probe, self._model.checkpoint, request, unsent.append), cut)
         sequence = SequenceState(name, request, sampling, self.context, watched)
         self._waiting[name] = _Response(sample, sequence, unsent, updates, streamed)
 

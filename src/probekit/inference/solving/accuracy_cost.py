@@ -45,18 +45,18 @@ class AccuracyCost:
         return [{"name": SINGLE, "points": oracle[:1]}, *map(curve, strategies), {"name": ORACLE, "points": oracle}]
 
     def _measure(self, labels: Sequence[Sequence[bool | None]], tokens: Sequence[float]) -> Performance:
-        own, cost = _by_problem(labels), bootstrap_mean(np.array(tokens, dtype=float), self._counts)
+        labelled, cost = _by_problem(labels), bootstrap_mean(np.array(tokens, dtype=float), self._counts)
         gap: Mean = {"value": None, "ci": None}
         if self._reference is not None:
-            gap = accuracy_difference("", own, self._reference, self._seed)
-        if gap["ci"] and own == self._reference:
+            gap = accuracy_difference("", labelled, self._reference, self._seed)
+        if gap["ci"] and labelled == self._reference:
             gap["ci"] = [0.0, 0.0]
-        found = as_performance(accuracy("", own), {"value": cost.value, "ci": cost.ci})
+        found = as_performance(accuracy("", labelled), {"value": cost.value, "ci": cost.ci})
         return found | {"difference": gap["value"], "difference_ci": gap["ci"]}
 
 
 def _by_problem(labels: Sequence[Sequence[bool | None]]) -> list[tuple[str, bool | None]]:
-    return [(str(problem), label) for problem, own in enumerate(labels) for label in own]
+    return [(str(problem), label) for problem, its in enumerate(labels) for label in its]
 
 
 def as_performance(right: Accuracy, cost: Mean) -> Performance:

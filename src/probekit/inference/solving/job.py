@@ -1,50 +1,42 @@
 """`solve`: problems to answers, by a vote among samples, with what each strategy costs."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import asdict, replace
+from dataclasses import replace
+from itertools import chain
 from typing import Protocol
 
-from probekit.core import VERSION
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
-from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
 from probekit.core.results import SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records
 from probekit.data.grading.accuracy import REFUSED, UNJUDGED
-from probekit.data.options import joined_names
 from probekit.data.problems import Problem
 from probekit.data.sets import sampled
-from probekit.engines.engine import Engine
-from probekit.engines.graders import JUDGE_REPLIES, open_grader
-from probekit.engines.registry import open_engine
+from probekit.inference.held_out import ProblemSet
 from probekit.inference.monitoring.checks import (
-    generation_like,
-    keeping_own_systems,
     load_live_probe,
-    loading_like,
-    open_probed_model,
-    require_as_trained,
+    prefer_set_systems,
     require_running_score,
-    require_same_weights,
 )
+from probekit.inference.problem_job import ProblemJob
 from probekit.inference.solving.accuracy_cost import AccuracyCost, compare_strategies
-from probekit.inference.solving.held_out import ProblemSet
+from probekit.inference.solving.calibration import calibrate
 from probekit.inference.solving.options import SolveOptions
 from probekit.inference.solving.results import (
+    Performance,
     Rule,
     RulePerformance,
-    SolveHeader,
     SolveResults,
+    SolveTotals,
     Threshold,
 )
-from probekit.inference.solving.sampling import SampleFile, calibrate
+from probekit.inference.solving.sampling import SampleFile
 from probekit.inference.solving.stopping import StoppingSimulation, abstained, count_losses, require_enough
 from probekit.inference.solving.viewer import write_views
 from probekit.inference.solving.voting import Decision, Sample, Strategy
-from probekit.models.model import Model
 from probekit.probes.results import as_feature
 
-RECORDED = ("problems", "limit", "strategy", "samples", "grader", "tolerance", "judge", "transfer")
+RECORDED = ("limit", "strategy", "samples", "tolerance", "judge", "transfer")
 
 
 class Answered(Protocol):
@@ -55,30 +47,12 @@ class Answered(Protocol):
     def tokens(self) -> int: ...
 
 
-class SolveJob(ResultsJob):
-    name, kind = "solve", SOLVE
-    outputs = (SAMPLES, SOLUTIONS, VIEWER)
-    recorded: Sequence[str]  # the options that go into the results
-    _engine: Engine
+class SolveJob(ProblemJob):
+    name, kind, outputs = "solve", SOLVE, (SAMPLES, SOLUTIONS, VIEWER)
 
     def __init__(self, options: SolveOptions) -> None:
-        super().__init__(options.out)
-        self._options = options
-        self._probe = load_live_probe(options.probe, transfer=options.transfer) if options.probe else None
-        self._loading = loading_like(self._probe, options.loading)
-        self._generation = generation_like(self._probe, options.sampling, options.samples)
-        self._seed = self._generation.seed
-        self._set = ProblemSet(options.problems, options.sets, self._seed, self._probe)
-        self._problems = self._set.problems
-        self._generation = keeping_own_systems(self._generation, options.sampling.prompting, self._problems)
-        loading, templates = options.loading, options.sampling.mode.templates
-        self._grader = open_grader(
-            options.grading, self.out / JUDGE_REPLIES, templates, loading.device, loading.dtype, options.remote
-        )
-
-    def close(self) -> None:
-        self._grader.unload()
-        self._engine.close()
+        super().__init__(options, load_live_probe(options.probe, options.transfer) if options.probe else None)
+        self._options, self._problems = options, self._set.problems
 
     def _note_left_out(self, measuring: str | None) -> None:
         """`measuring` is an option that has no other use."""
@@ -88,39 +62,24 @@ class SolveJob(ResultsJob):
                 f"The probe was trained on all {len(graded)} problem(s) that have a reference, so {measuring} has "
                 "nothing to measure. Give other problems."
             )
-        for note in self._set.notes(self._problems):
-            self.note(note)
+        self._note_all(self._set.notes(self._problems))
 
-    def _require_as_trained(self, model: Model | None, problems: Sequence[Problem]) -> None:
-        if self._probe and model:
-            for difference in require_as_trained(self._probe, model, self._generation, problems):
-                self.note(difference)
-
-    def _require_same_weights(self, model: Model | None) -> None:
-        if self._probe and model:
-            for difference in require_same_weights(self._probe, model, model.weight_settings):
-                self.note(difference)
-
-    def _note_any(self, count: int, what: str) -> None:
-        if count:
-            self.note(f"{count} {what}")
-
-    def _header(self, model: str, answers: Sequence[Answered], graded: int, **more: object) -> SolveHeader:
-        """The first keys of the results."""
+    def _totals(
+        self, model: str, answers: Sequence[Answered], graded: int, chosen: Performance | None, **more: object
+    ) -> SolveTotals:
+        """`more` is recorded with the options."""
         probe = self._probe
-        self.notes += self._grader.notes
-        more |= {"problems": joined_names(self._options.problems), "grader": self._grader.name}
         return {
-            "probekit": VERSION,
-            "model": model,
+            **self._provenance(model, **more),
             "probe": as_feature(probe.signal, probe.layer, probe.pool) if probe else None,
-            "stacked_probe": bool(probe and probe.stack),
-            "options": self._options.recorded(self.recorded) | more | {"sampling": asdict(self._generation)},
+            "stacked_probe": bool(probe and probe.head.kind == "stacked"),
             "problems": len(self._problems),
             "graded": graded,
             "trained_on": len(self._problems) - len(self._set.unseen(self._problems)),
             "answered": sum(each.answer is not None for each in answers),
             "tokens": sum(each.tokens for each in answers),
+            "notes": self.notes,
+            "chosen": chosen,
         }
 
     def _write_solutions(self, solutions: Iterable[Mapping[str, object]]) -> None:
@@ -141,7 +100,7 @@ class VoteJob(SolveJob):
 
     def __init__(self, options: SolveOptions) -> None:
         super().__init__(options)
-        probe, every = self._probe, self._problems
+        probe = self._probe
         others = ProblemSet(options.calibration, options.sets, self._seed, probe) if options.calibration else None
         self._strategy = Strategy(options.strategy, options.keep, scored=probe is not None)
         self._rules, self._held_out = list[str](), list[Problem]()
@@ -153,13 +112,12 @@ class VoteJob(SolveJob):
             self._held_out = self._hold_out(others)
             require_enough(self._rules[0], len(self._held_out), options.risk, options.delta)
         self._note_left_out("--risk without --stop" if options.risk and not options.stop else None)
-        model, path = open_probed_model(options.loading, probe), self.out / SAMPLES / "problems.jsonl"
-        self._generation = keeping_own_systems(self._generation, options.sampling.prompting, self._held_out)
-        self._require_as_trained(model, [*self._problems, *self._held_out])
-        self._engine = engine = open_engine(options, self._loading, model)
-        if engine.fills_memory:
-            engine.reserve(self._grader.weight_bytes())
-        self._file = SampleFile(options, self._grader, model, probe, self._generation, every, path, engine)
+        self._generation = prefer_set_systems(self._generation, options.sampling.prompting, self._held_out)
+        self._require_as_trained([*self._problems, *self._held_out])
+        if self._engine.fills_memory:
+            self._engine.reserve(self._grader.weight_bytes())
+        path = self.out / SAMPLES / "problems.jsonl"
+        self._file = SampleFile(options, self._grader, self._engine, probe, self._generation, self._set.problems, path)
         self._calibration = self._file
         if others:
             self._calibration = replace(self._file, problems=others.whole, path=path.with_stem("calibration"))
@@ -170,40 +128,45 @@ class VoteJob(SolveJob):
         return replace(asked, disk=asked.disk + other.disk, weights=weights, working=working)
 
     def run(self) -> None:
-        stop, file, problems, thresholds = self._options.stop, self._file, self._problems, dict[str, Threshold]()
-        if self._probe:
-            for difference in require_same_weights(self._probe, file.model, file.observed.fingerprint()):
-                self.note(difference)
-        for rule in self._rules:
-            thresholds[rule] = calibrate(self._calibration, self._held_out, self._strategy, rule)
-            if reason := thresholds[rule]["reason"]:
-                outcome = "every answer is withheld" if rule == "abstain" else "nothing is stopped"
-                self.note(f"No threshold for {rule}{f', so {outcome}' if stop else ''}: {reason}.")
-        at = thresholds[stop]["value"] if stop else None
-        if stop in ("abandon", "think") and at is not None:
-            file = file.with_cut(stop, at)
-        if stop == "settle" and at is not None:
-            samples = file.draw_until_settled(problems, self._strategy, at)
+        stop, file, problems = self._options.stop, self._file, self._problems
+        thresholds = {rule: self._calibrate(rule) for rule in self._rules}
+        threshold = thresholds[stop]["value"] if stop else None
+        if stop in ("abandon", "think") and threshold is not None:
+            file = file.with_cut(stop, threshold)
+        if stop == "settle" and threshold is not None:
+            samples = file.draw_until_settled(problems, self._strategy, threshold)
         else:
             samples = file.draw(problems)
         decisions = list(map(self._strategy, samples))
         if stop == "abstain":
-            decisions = [abstained(each, at, self._strategy.scored) for each in decisions]
+            decisions = [abstained(each, threshold, self._strategy.scored) for each in decisions]
         measured, self._held_out = file.served(self._set.measurable(problems)), self._calibration.served(self._held_out)
-        self._note_any(file.unjudged(measured), UNJUDGED)
-        if self._probe:
-            unscored = sum(each.answer is not None and each.score is None for own in samples for each in own)
-            self._note_any(unscored, "answer(s) lack what the probe reads. They have no score, and no weight by it.")
-        if unjudged := self._calibration.unjudged(self._held_out):
-            self.note(f"{unjudged} calibration answer(s) could not be judged. What may be a loss counts as one.")
-        self._note_any(len({*file.refused, *self._calibration.refused}), REFUSED)
-        results = self._results(samples, decisions, measured, thresholds, whole=at is None or stop == "abstain")
+        self._note_gaps(file, measured, samples)
+        results = self._results(samples, decisions, measured, thresholds, whole=threshold is None or stop == "abstain")
         self._write_solutions(map(_vote_record, problems, decisions, samples))  # first, since the views are slow
         self._grader.unload()
         if self._engine.fills_memory:  # the views need the model here
             self._engine.unload()
-        write_views(file, [name for p, own in zip(problems, samples, strict=True) for name in file.names(p, len(own))])
+        names = [file.names(problem, len(drawn)) for problem, drawn in zip(problems, samples, strict=True)]
+        write_views(file, list(chain(*names)), self._cache)
         self.save(results)
+
+    def _calibrate(self, rule: str) -> Threshold:
+        threshold = calibrate(self._calibration, self._held_out, self._strategy, rule)
+        if threshold["reason"]:
+            outcome = ", so every answer is withheld" if rule == "abstain" else ", so nothing is stopped"
+            self.note(f"No threshold for {rule}{outcome if self._options.stop else ''}: {threshold['reason']}.")
+        return threshold
+
+    def _note_gaps(self, file: SampleFile, measured: list[Problem], samples: list[list[Sample]]) -> None:
+        """The samples that lack a label, a score or a response."""
+        self._note_any(file.unjudged(measured), UNJUDGED)
+        if self._probe:
+            unscored = sum(each.answer is not None and each.score is None for each in chain(*samples))
+            self._note_any(unscored, "answer(s) lack what the probe reads. They have no score, and no weight by it.")
+        unjudged = self._calibration.unjudged(self._held_out)
+        self._note_any(unjudged, "calibration answer(s) could not be judged. What may be a loss counts as one.")
+        self._note_any(len({*file.refused, *self._calibration.refused}), REFUSED)
 
     def _hold_out(self, others: ProblemSet | None) -> list[Problem]:
         """The calibration problems. Without a set of their own, they are a seeded half of the problems."""
@@ -238,11 +201,10 @@ class VoteJob(SolveJob):
             here = RulePerformance(**accuracy_cost.of(under), losses=losses, trials=trials) if graded else None
             rules.append({"name": rule, "threshold": threshold["value"], "calibration": threshold, "measured": here})
         on, compared = ("problems", samples) if whole else ("calibration", self._calibration.draw(self._held_out))
+        chosen = accuracy_cost.of(decisions) if graded else None
         return {
-            **self._header(self._file.model.name, answers, len(graded)),
+            **self._totals(self._engine.checkpoint.name, answers, len(graded), chosen),
             "calibration_problems": len(self._held_out),
-            "notes": self.notes,
-            "chosen": accuracy_cost.of(decisions) if graded else None,
             "rules": rules,
             "comparison": compare_strategies(compared, self._strategy, on, self._seed) if compared else None,
         }

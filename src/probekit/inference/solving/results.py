@@ -3,7 +3,7 @@
 from typing import NotRequired, TypedDict
 
 from probekit.core.results import Provenance
-from probekit.core.stats.intervals import Bounds, Interval
+from probekit.core.stats.intervals import Bounds
 from probekit.probes.results import StoredFeature
 
 
@@ -62,7 +62,7 @@ class StrategyComparison(TypedDict):
     risk_by_coverage: list[RiskCurve]
 
 
-class SolveHeader(Provenance):
+class SolveTotals(Provenance):
     probe: StoredFeature | None
     stacked_probe: NotRequired[bool]  # if so, `probe` is what its running score goes with
     problems: int
@@ -70,9 +70,6 @@ class SolveHeader(Provenance):
     trained_on: NotRequired[int]  # those that trained the probe
     answered: int
     tokens: int
-
-
-class SolveTotals(SolveHeader):
     notes: list[str]
     chosen: Performance | None
 
@@ -102,9 +99,3 @@ class TraceView(TypedDict):
     ig: Attributions
     answer: str | None
     right: bool | None
-
-
-def performance_of(row: Performance) -> tuple[Interval, Interval, Interval]:
-    """The accuracy, the tokens and the difference."""
-    difference = Interval(row.get("difference"), row.get("difference_ci"))
-    return Interval(row["accuracy"], row["accuracy_ci"]), Interval(row["tokens"], row["tokens_ci"]), difference

@@ -1,17 +1,14 @@
-"""The resumable files of monitored samples behind a vote, and the stopping rules at work on them."""
+"""The resumable files of monitored samples behind a vote, drawn in full or under a stopping rule."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
 
 from probekit.core.errors import ProbekitError
-from probekit.core.job import complete
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import CONFIDENCE_STRATEGIES
-from probekit.data.grading.accuracy import are_right
 from probekit.data.grading.grader import Grader
 from probekit.data.problems import Problem
 from probekit.data.trace_files import read_traces
@@ -20,21 +17,15 @@ from probekit.engines.engine import Engine
 from probekit.engines.job import GenerationJob
 from probekit.engines.requests import GenerationConfig, sample_name
 from probekit.inference.monitoring.observer import EarlyStop, ProbeObserver, crossing
+from probekit.inference.problem_job import graded_samples
 from probekit.inference.solving.options import SolveOptions
-from probekit.inference.solving.results import Threshold
 from probekit.inference.solving.stopping import (
     THRESHOLDS,
-    StoppingSimulation,
-    choose_threshold,
-    count_losses,
     is_settled,
 )
 from probekit.inference.solving.voting import Sample, Strategy, grouped, trace_confidence
-from probekit.models.model import Model
 from probekit.probes.analysis.confidence import is_enough
 from probekit.probes.saved import Probe
-
-_GRADED_AT_ONCE = 64
 
 
 @dataclass
@@ -43,18 +34,17 @@ class SampleFile:
 
     options: SolveOptions
     grader: Grader
-    model: Model
+    engine: Engine
     probe: Probe | None
     generation: GenerationConfig
     problems: Sequence[Problem]
     path: Path
-    engine: Engine
     cut: EarlyStop | None = None
 
     def __post_init__(self) -> None:
-        self._observer = ProbeObserver(self.probe, self.model.checkpoint, self.cut, tags=self.generation.mode.tags)
-        self.observed = self.engine.with_observer(self._observer)
-        self._job = GenerationJob(self.observed, self.problems, self.path, self.generation, skips_refused=True)
+        self._observer = ProbeObserver(self.probe, self.engine.checkpoint, self.cut, tags=self.generation.mode.tags)
+        observed = self.engine.with_observer(self._observer)
+        self._job = GenerationJob(observed, self.problems, self.path, self.generation, skips_refused=True)
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
 
     @property
@@ -106,15 +96,12 @@ class SampleFile:
         return other.samples
 
     def _fill(self, names: Collection[str]) -> None:
-        if missing := {name for name in names if name not in self.samples}:
-            complete(self._job.only(missing))
-            self.samples |= dict.fromkeys(missing.intersection(self.refused), Sample(None, None, None, 0))
-            traces = (trace for trace in read_traces(self.path) if trace.id in missing)
-            while batch := list(islice(traces, _GRADED_AT_ONCE)):
-                rights = are_right(batch, self.grader)
-                self.samples |= {
-                    trace.id: self._sample(trace, right) for trace, right in zip(batch, rights, strict=True)
-                }
+        missing = {name for name in names if name not in self.samples}
+        if not missing:
+            return
+        for traces, labels in graded_samples([self._job], missing, self.grader):
+            self.samples |= {trace.id: self._sample(trace, label) for trace, label in zip(traces, labels, strict=True)}
+        self.samples |= dict.fromkeys(missing.intersection(self.refused), Sample(None, None, None, 0))
 
     def _sample(self, trace: Trace, right: bool | None) -> Sample:
         options, extra = self.options, trace.extra
@@ -122,51 +109,19 @@ class SampleFile:
         scores = np.array(extra.get("scores", [])[:-1], dtype=float)
         thinking = extra.get("thinking_tokens", ())
         room = self._observer.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
-        crossings = {
-            (rule, threshold): count
+        counts = {
+            (rule, threshold): crossing(rule, threshold, scores, thinking, room)
             for rule in ("abandon", "think")
             for threshold in THRESHOLDS[rule]
-            if (count := crossing(rule, threshold, scores, thinking, room))
         }
-        tokens, known = len(trace.response_token_ids or ()), [c for c in extra.get("confidences", ()) if c is not None]
-        is_known = not tokens or is_enough(len(known), tokens)
-        confidence = (
-            trace_confidence(known, options.confidence_measure, options.confidence_window) if is_known else None
-        )
+        crossings = {key: count for key, count in counts.items() if count}
+        tokens, confidence = len(trace.response_token_ids or ()), None
+        known = [each for each in extra.get("confidences", ()) if each is not None]
+        if not tokens or is_enough(len(known), tokens):
+            confidence = trace_confidence(known, options.confidence_measure, options.confidence_window)
         if answer and confidence is None and options.strategy in CONFIDENCE_STRATEGIES:
             raise ProbekitError(
                 f"{options.strategy} needs each token's top 20 raw log-probabilities, and the server did not give "
                 f"them for {trace.id}. Choose another --strategy, or give --probe, which reads them here."
             )
         return Sample(answer, None, right, tokens, extra.get("score"), confidence, crossings, trace.cut_off)
-
-
-def calibrate(file: SampleFile, problems: Sequence[Problem], strategy: Strategy, rule: str) -> Threshold:
-    """The rule's threshold, from held-out problems."""
-    file.draw(problems)
-    problems = file.served(problems)
-    drawn = file.draw(problems)
-    simulations = [StoppingSimulation(samples, strategy) for samples in drawn]
-    full = [each.full for each in simulations]
-    tried: dict[tuple[str, int], Sample] = {}  # by name, and the tokens after which its thinking was closed
-
-    def simulated(threshold: float) -> tuple[int, int]:
-        return count_losses(rule, [each.under(rule, threshold) for each in simulations], full)
-
-    def with_thinking_closed(threshold: float) -> tuple[int, int]:
-        """A problem whose answer was wrong cannot be lost, so it is not tried."""
-        places = [place for place, decision in enumerate(full) if decision.right is not False]
-        solved = [file.names(problems[place]) for place in places]
-        crossed = ((name, file.samples[name].crossings.get((rule, threshold))) for each in solved for name in each)
-        counts = {name: count for name, count in crossed if count}
-        new = {name: count for name, count in counts.items() if (name, count) not in tried}
-        tried.update({(name, new[name]): sample for name, sample in file.closed_early(threshold, new).items()})
-        closed = file.samples | {name: tried[name, count] for name, count in counts.items()}
-        decisions = [strategy(grouped([closed[name] for name in each])) for each in solved]
-        return count_losses(rule, decisions, [full[place] for place in places])[0], len(full)
-
-    if rule == "think" and not any(key[0] == rule for each in drawn for sample in each for key in sample.crossings):
-        reason = "no calibration sample has a thinking span in which its score reaches any threshold"
-        return Threshold(value=None, losses=0, trials=len(full), reason=reason)
-    losses_at = with_thinking_closed if rule == "think" else simulated
-    return choose_threshold(rule, losses_at, file.options.risk or 0, file.options.delta)

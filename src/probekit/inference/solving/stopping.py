@@ -74,7 +74,8 @@ def _may_be_lost(decision: Decision, whole: Decision) -> bool:
 
 def require_enough(rule: str, problems: int, risk: float, delta: float) -> None:
     """Refuse a risk that even a calibration with no losses could not show."""
-    if problems < (needed := _fewest(rule, risk, delta)):
+    needed = _fewest(rule, risk, delta)
+    if problems < needed:
         raise ProbekitError(
             f"{problems} calibration problem(s) cannot support --risk {risk:g} at --delta {delta:g}: {rule} needs at "
             f"least {needed}, with reference answers and unseen by the probe. Give more, or tolerate more risk."
@@ -90,7 +91,8 @@ def choose_threshold(rule: str, losses_at: Callable[[float], tuple[int, int]], r
     passed, failed = [], []
     for value in THRESHOLDS[rule]:
         losses, trials = losses_at(value)
-        if (chance := binom.cdf(losses, trials, risk)) <= _level(rule, delta):
+        chance = binom.cdf(losses, trials, risk)
+        if chance <= _level(rule, delta):
             passed.append(Threshold(value=value, losses=losses, trials=trials, reason=None))
         else:
             failed.append((chance, -trials, losses))

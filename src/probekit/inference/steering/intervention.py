@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -16,68 +17,59 @@ from probekit.inference.steering.results import Kind
 from probekit.models.backends import by_token
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
-from probekit.probes.saved import Probe
+from probekit.models.signals.registry import signal_named
+from probekit.probes.heads.base import Direction
 
 
 @dataclass(frozen=True, eq=False)
-class Direction:
+class Steering:
+    """`add` gives `x + strength * unit * d`, and `ablate` gives `x - strength * ((x - centre) @ d) * d`."""
+
     signal: str
     layer: int
-    vector: np.ndarray  # of length 1
+    vector: np.ndarray  # d, of length 1
     centre: np.ndarray  # the mean activation in training
+    kind: Kind = "add"
+    strength: float = 0.0
 
     @classmethod
-    def of(cls, probe: Probe) -> Self:
-        if probe.signal not in ACTIVATIONS or probe.layer is None:
+    def along(cls, direction: Direction, probe: Path) -> Self:
+        """At strength 0."""
+        (signal, layer, _), centre, weight, _ = direction
+        if not signal_named(signal).is_activation or layer is None:
             raise ProbekitError(
-                f"{probe.folder} reads {probe.signal}, which is not a vector that the model computes with. "
+                f"{probe} reads {signal}, which is not a vector that the model computes with. "
                 f"Train a probe with --signals and any of: {', '.join(ACTIVATIONS)}."
             )
-        if not (probe.weight.any() and probe.centre.any()):
-            raise ProbekitError(f"{probe.folder} has weights or a mean of zero, so it has no direction. Train another.")
-        return cls(probe.signal, probe.layer, _normalised(probe.weight), probe.centre)
+        if not (weight.any() and centre.any()):
+            raise ProbekitError(f"{probe} has weights or a mean of zero, so it has no direction. Train another.")
+        return cls(signal, layer, _normalised(weight), centre)
+
+    def at_random(self, seed: int, number: int) -> Self:
+        return replace(self, vector=_normalised(np.random.default_rng([seed, number]).normal(size=len(self.vector))))
+
+    @property
+    def name(self) -> str:
+        return f"{self.kind}{self.strength:+}".removesuffix(".0")
 
     @property
     def unit(self) -> float:
         return float(np.linalg.norm(self.centre))
 
-    def random(self, seed: int, number: int) -> Self:
-        return replace(self, vector=_normalised(np.random.default_rng([seed, number]).normal(size=len(self.vector))))
-
-
-def _normalised(vector: np.ndarray) -> np.ndarray:
-    return (vector / np.linalg.norm(vector.astype(np.float64))).astype(np.float32)
-
-
-@dataclass(frozen=True)
-class Intervention:
-    """`add` gives `x + strength * unit * d`, and `ablate` gives `x - strength * ((x - centre) @ d) * d`."""
-
-    kind: Kind
-    strength: float
-    direction: Direction
-
     @property
     def settings(self) -> dict[str, Any]:
-        own = self.direction
-        where = {
-            "signal": own.signal,
-            "layer": own.layer,
-            "direction": digest(own.vector.tolist(), own.centre.tolist()),
-        }
+        direction = digest(self.vector.tolist(), self.centre.tolist())
+        where = {"signal": self.signal, "layer": self.layer, "direction": direction}
         return {"intervention": self.kind, "strength": self.strength, **where}
 
     @contextmanager
     def applied(self, model: Model) -> Iterator[None]:
         """It treats all tokens alike, so it is right however they are packed, cached or computed again."""
-        own, structure = self.direction, model.structure
-        block, site = (
-            model.network.get_submodule(structure.blocks[own.layer]),
-            structure.hook_points[own.signal][own.layer],
-        )
+        structure, vector = model.structure, PerDeviceTensor(self.vector)
+        block = model.network.get_submodule(structure.blocks[self.layer])
+        point = structure.hook_points[self.signal][self.layer]
         removed = self.strength if self.kind == "ablate" else 0.0
-        added = removed * float(own.centre @ own.vector) if self.kind == "ablate" else self.strength * own.unit
-        vector = PerDeviceTensor(own.vector)
+        added = removed * float(self.centre @ self.vector) if self.kind == "ablate" else self.strength * self.unit
 
         def edited(offset: float, values: Any) -> Any:
             if isinstance(values, tuple | list):
@@ -87,13 +79,17 @@ class Intervention:
             return _shaped_like(rows.to(values.dtype), values, structure.streams_first)
 
         with ExitStack() as handles:
-            for place, module in enumerate(map(block.get_submodule, site.paths)):
+            for place, module in enumerate(map(block.get_submodule, point.paths)):
                 edit = partial(edited, 0.0 if place else added)  # the signal is the sum over these modules
-                if site.side == "input":
+                if point.side == "input":
                     handles.enter_context(module.register_forward_pre_hook(lambda _, x, edit=edit: edit(x)))
                 else:
                     handles.enter_context(module.register_forward_hook(lambda _, __, y, edit=edit: edit(y)))
             yield
+
+
+def _normalised(vector: np.ndarray) -> np.ndarray:
+    return (vector / np.linalg.norm(vector.astype(np.float64))).astype(np.float32)
 
 
 def _shaped_like(rows: Tensor, values: Tensor, streams_first: bool) -> Tensor:

@@ -1,12 +1,11 @@
 """Each response's accuracy, length and fluency, and their paired differences."""
 
-import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial
 
 import numpy as np
 
-from probekit.core.console import progress
-from probekit.core.digests import digest
+from probekit.core.cache import Cache, cache_key
 from probekit.core.stats.results import Metric
 from probekit.core.stats.shares import by_problem, difference, mean, share
 from probekit.core.vocabulary import CHOSEN_COLUMN
@@ -20,7 +19,6 @@ from probekit.models.extraction.scan import TraceScan
 from probekit.models.model import Model
 from probekit.store.layout import Grid
 
-Traces = Callable[[], Iterator[Trace]]  # reads them afresh, since they may not fit in memory
 _RUN = 4
 
 
@@ -29,46 +27,37 @@ def repetition(tokens: Sequence[int]) -> float | None:
     return 1 - len(set(runs)) / len(runs) if runs else None
 
 
-def responses(traces: Traces, model: Model, earlier: Sequence[Response]) -> list[Response]:
-    """All but their accuracy. Those that were measured before are not replayed."""
-    known = {each["digest"]: each["logprob"] for each in earlier}
-    reader = digest(model.identity.current, model.dtype_name, json.dumps(model.checkpoint.behaviour, sort_keys=True))
-
-    def key(trace: Trace) -> str:
-        return digest(reader, trace.prompt_token_ids, trace.response_token_ids)
-
-    def new() -> Iterator[Trace]:
-        return (trace for trace in traces() if trace.response_token_ids and key(trace) not in known)
-
-    replayed = _mean_logprobs(new, model) if next(new(), None) else {}
+def measure_responses(
+    traces: Sequence[Trace], labels: Sequence[bool | None], model: Model, cache: Cache
+) -> list[Response]:
+    """Fluency is kept by the tokens, since a weak intervention leaves many responses as the plain ones."""
+    reader = cache_key(weights=model.fingerprint, dtype=model.dtype_name, config=model.checkpoint.config_settings)
+    keys = {t.id: cache_key(fluency_to=reader, ids=[t.prompt_token_ids, t.response_token_ids]) for t in traces}
+    new = [trace for trace in traces if trace.response_token_ids and cache.get(keys[trace.id]) is None]
+    for name, logprob in _mean_logprobs(new, model) if new else ():
+        cache.put(keys[name], logprob if np.isfinite(logprob) else None)
     return [
         {
             "id": trace.id,
             "problem_id": trace.problem_id,
-            "digest": key(trace),
             "has_reference": bool(trace.answer),
-            "accuracy": None,
+            "accuracy": label,
             "tokens": len(trace.response_token_ids or ()),
-            "logprob": replayed.get(trace.id, known.get(key(trace))),
+            "logprob": cache.get(keys[trace.id]),
             "repetition": repetition(trace.response_token_ids or ()),
             "cut_off": trace.cut_off,
         }
-        for trace in traces()
+        for trace, label in zip(traces, labels, strict=True)
     ]
 
 
-def _mean_logprobs(traces: Traces, model: Model) -> Mapping[str, float]:
-    def encoder(model: Model) -> Encoder:
-        return Encoder(model, first_tokens=1)
-
-    items = TraceScan(encoder(model), traces(), skip_long=False, count_steps=False).items
-    planned = gather(list(batches(items, model.batch_tokens, model.may_pack)), traces())
-    plan, found = {"topk": Grid(("mean",), (None,))}, dict[str, float]()
-    with progress("fluency", len(items), "trace") as bar:
-        for records in replay_batches(encoder, plan, {}, model, planned):
-            found |= {each.entry.id: float(each.vectors["topk"][0, 0, CHOSEN_COLUMN]) for each in records}
-            bar.update(len(records))
-    return {name: value for name, value in found.items() if np.isfinite(value)}
+def _mean_logprobs(traces: Sequence[Trace], model: Model) -> Iterator[tuple[str, float]]:
+    encoder = partial(Encoder, first_tokens=1)
+    items = TraceScan(encoder(model), iter(traces), skip_long=False, count_steps=False).items
+    planned = gather(list(batches(items, model.batch_tokens, model.may_pack)), iter(traces))
+    plan = {"topk": Grid(("mean",), (None,))}
+    for records in replay_batches(encoder, plan, {}, model, planned):
+        yield from ((each.entry.id, float(each.vectors["topk"][0, 0, CHOSEN_COLUMN])) for each in records)
 
 
 def _scores(sampled: Sequence[Response], measure: Measure) -> list[tuple[str, float | None]]:
@@ -92,7 +81,7 @@ def paired(sampled: Sequence[Response], others: Sequence[Response], seed: int) -
             return accuracy_difference(name, _scores(sampled, name), _scores(others, name), seed)
         if name == "cut_off":
             return difference(name, _scores(sampled, name), _scores(others, name), seed)
-        own, theirs = by_problem(_scores(sampled, name)), by_problem(_scores(others, name))
-        return mean(name, ((key, own[key] - theirs[key]) for key in own if key in theirs), seed, "difference")
+        ours, theirs = by_problem(_scores(sampled, name)), by_problem(_scores(others, name))
+        return mean(name, ((key, ours[key] - theirs[key]) for key in ours if key in theirs), seed, "difference")
 
     return {name: gap(name) for name in MEASURES}

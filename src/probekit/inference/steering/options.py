@@ -24,6 +24,7 @@ class SteerOptions(Options):
         "how much to add, in lengths of the probe's mean activation; 0 is plain sampling", (-4.0, -1.0, 1.0, 4.0)
     )
     ablate: tuple[float, ...] = option("shares of the direction to remove, from 0 (none) to 1", (1.0,), least=0)
+    class_name: str | None = option("with a probe of several classes, the one whose direction is used", None)
     controls: int = option("random directions, among which the problems are dealt out", 8, least=1)
     transfer: bool = transfer_option()
     samples: int = option("responses for each problem, under each intervention", 1, least=1)

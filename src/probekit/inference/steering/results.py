@@ -17,7 +17,6 @@ class Response(TypedDict):
 
     id: str
     problem_id: str
-    digest: str  # of its prompt, its tokens and the model
     has_reference: bool
     accuracy: bool | None
     tokens: int
@@ -31,7 +30,7 @@ class Effect(TypedDict):
 
     intervention: Kind
     strength: float
-    log_odds: float | None  # what adding it does to the probe's own output
+    log_odds: float | None  # what adding it does to the probe's log-odds, or to the number that it predicts
     steered: Metrics
     random: Metrics
     minus_plain: Metrics
@@ -42,6 +41,7 @@ class Effect(TypedDict):
 class SteerResults(Provenance):
     probe: StoredFeature
     label: ProbedLabel | None
+    class_name: NotRequired[str]  # whose direction it was, of a probe of classes
     unit: float  # the length of the vector at strength 1
     problems: int  # those that were sampled
     trained_on: NotRequired[int]  # those that trained the probe, and were not

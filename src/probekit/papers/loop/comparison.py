@@ -18,7 +18,7 @@ from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.engines.chat import CachedChatClient, tokens_of
 from probekit.engines.constraints import answer_constraint
-from probekit.inference.monitoring.observer import read_whole
+from probekit.inference.monitoring.observer import score_response
 from probekit.inference.solving.voting import Sample, Strategy, grouped
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
@@ -63,7 +63,7 @@ class ProbeGate:
         if len(request.prompt_ids) + len(tokens) > model.context_length:
             return None
         request = replace(request, question=problem.question)
-        return read_whole(model, self._probe, request, tokens).score
+        return score_response(model, self._probe, request, tokens).score
 
 
 def _plain_samples(

@@ -10,10 +10,6 @@ from probekit.data.prompts import Templates
 from probekit.engines.chat import estimate_replies
 from probekit.engines.constrained import chat_client
 from probekit.engines.kinds.local import LocalEngine
-from probekit.engines.registry import open_engine
-from probekit.inference.monitoring.checks import (
-    open_probed_model,
-)
 from probekit.inference.solving.accuracy_cost import as_performance
 from probekit.inference.solving.job import RECORDED, SolveJob
 from probekit.papers.loop.comparison import ProbeGate, checkers, compared_rows, served, variant_counts
@@ -43,9 +39,8 @@ class LoopJob(SolveJob):
         self._generation = replace(self._generation, sampling=sampling, prefill="")
         probe, templates = self._probe, Templates(options.sampling.mode.templates)
         self._config = config = loop_config(options.loop, templates, self._generation, self._grader)
-        self._model = model = open_probed_model(options.loading, probe) if probe else None
-        self._require_as_trained(model, self._problems)
-        self._engine = engine = open_engine(options, self._loading, model)
+        self._require_as_trained(self._problems)
+        engine, model = self._engine, self._model
         is_apart = engine.is_remote or engine.fills_memory  # so the probe needs a copy of the weights
         self._engines = [engine, LocalEngine(model, options.batch_size)] if model and is_apart else [engine]
         if engine.fills_memory:
@@ -65,7 +60,6 @@ class LoopJob(SolveJob):
 
     def run(self) -> None:
         options = self._options
-        self._require_same_weights(self._model)
         attempts = {
             name: self._client.converse([run_loop(problem, config) for problem in self._problems])
             for name, config in self._variants.items()
@@ -93,13 +87,13 @@ class LoopJob(SolveJob):
         for note in parsing_notes(by_role, constrain):
             self.note(note)
         compared = checkers(measured[PLAIN_LOOP], self._gate, self._grader, self._seed)
-        header = self._header(
-            self._client.name, answers, len(ids), token_budget=self._config.budget, constrain=constrain
+        totals = self._totals(
+            self._client.name, answers, len(ids), chosen, token_budget=self._config.budget, constrain=constrain
         )
         self._write_solutions(solutions)
         (self.out / VIEWER).unlink(missing_ok=True)
         loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared}
-        self.save(LoopResults(**header, notes=self.notes, chosen=chosen, loop=loop))
+        self.save(LoopResults(**totals, loop=loop))
 
     def _record(self, attempt: Attempt) -> dict[str, object]:
         scores = self._gate.scores if self._gate else {}

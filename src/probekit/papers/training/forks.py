@@ -10,7 +10,7 @@ import numpy as np
 from probekit.core.vocabulary import ENTROPY_COLUMN, TOP_K
 from probekit.data.traces import Trace
 from probekit.engines.interface import Request
-from probekit.inference.monitoring.observer import read_whole
+from probekit.inference.monitoring.observer import score_response
 from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
 from probekit.models.signals.spans import Spans
@@ -47,7 +47,7 @@ class ForkRule:
     def _confidences(self, model: Model, trace: Trace) -> Confidences:
         prompt, response = trace.prompt_token_ids or [], trace.response_token_ids or []
         if self.signal == "probe":
-            tracker = read_whole(model, self.probe, Request(tuple(prompt), 0), response)
+            tracker = score_response(model, self.probe, Request(tuple(prompt), 0), response)
             return score_drops(tracker.scores[:-1])
         spans = Spans(model.tokenizer, np.array(prompt), np.array(response), 1)
         (read,) = Capture(model, {"topk": Grid(("tokens",), (None,))}, [spans]).launch().collect()

@@ -27,9 +27,9 @@ from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.registry import open_second_engine
 from probekit.engines.requests import GenerationConfig, Requests
 from probekit.inference.monitoring.checks import (
-    keeping_own_systems,
     load_live_probe,
     open_probed_model,
+    prefer_set_systems,
     require_as_trained,
     require_running_score,
     trained_settings,
@@ -64,7 +64,7 @@ class TrainingPipeline:
         prompting = trained_settings(probe, given) | given
         system, template = prompting.get("system"), prompting.get("prompt_template")
         generation = GenerationConfig(sampling, self.settings.samples, options.seed, system, template)
-        self.generation = keeping_own_systems(generation, options.prompting, self.problems)
+        self.generation = prefer_set_systems(generation, options.prompting, self.problems)
         model = open_probed_model(options.loading, probe)
         if probe:
             require_running_score(probe, "--fork-signal probe")

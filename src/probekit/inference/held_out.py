@@ -30,11 +30,12 @@ class ProblemSet:
     def notes(self, problems: Sequence[Problem]) -> list[str]:
         """On those of these problems that are left out."""
         unseen, notes = self.unseen(problems), []
-        if seen := len(problems) - len(unseen):
+        seen, ungraded = len(problems) - len(unseen), sum(not problem.answer for problem in unseen)
+        if seen:
             notes.append(f"The probe was trained on {seen} of these problems, so they are left out of every figure.")
         if self._probe is not None and self._probe.problem_keys is None:
             notes.append("The probe does not record which problems trained it, so none could be left out.")
-        if ungraded := sum(not problem.answer for problem in unseen):
+        if ungraded:
             notes.append(f"{ungraded} problem(s) have no reference, and are in no accuracy.")
         return notes
 
