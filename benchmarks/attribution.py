@@ -13,7 +13,7 @@ from benchmarks.workloads import HOME, SAMPLES, peer_model, real_model, real_tra
 from probekit.data.trace_files import read_traces
 from probekit.models.extraction.encoding import Encoded, Encoder
 from probekit.models.model import Model
-from probekit.models.signals.ig import baseline_ids
+from probekit.models.signals.attributions import baseline_ids
 
 STEPS = 32 if CUDA else 8
 

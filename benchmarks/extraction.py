@@ -136,7 +136,7 @@ def stock() -> None:
     for name, folder, traces in (("short traces", real_model(), real_traces()), ("one long trace", hybrid, long_trace)):
         model, bare = Model(folder), peers.bare_forward(peer_model(folder))
         model.may_pack, pairs = False, [pair for pair in token_pairs(traces) if pair[1]]
-        _ = model.identity
+        _ = model.fingerprint
         once(partial(bare, [(pairs[0][0], pairs[0][1][:64])], 1))
         sizes = (16, 64, 256) if CUDA else (4, 8)
         best = at_best(BARE, partial(bare, pairs), sizes) if len(pairs) > 1 else partial(bare, pairs, 1)

@@ -6,8 +6,8 @@ from support.families import save_family, small_config
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
-from probekit.models import cache
-from probekit.models.signals import ig
+from probekit.models.runners import cache
+from probekit.models.signals import attributions
 
 
 def test_a_config_alone_is_checked_and_timed(tmp_path, capsys):
@@ -25,7 +25,7 @@ def test_a_config_alone_is_checked_and_timed(tmp_path, capsys):
 
 def forget_windows(patch):
     """A fault that only a trace longer than the window shows."""
-    patch.setattr("probekit.models.masks.LazyMask.window", lambda *_: None)
+    patch.setattr("probekit.models.runners.masks.LazyMask.window", lambda *_: None)
 
 
 def read_padding(patch):
@@ -33,11 +33,11 @@ def read_padding(patch):
 
 
 def lose_a_gradient(patch):
-    def halved(*arguments, value=ig._Path._value):
+    def halved(*arguments, value=attributions._Path._value):
         found, gradients = value(*arguments)
         return found, [each / 2 for each in gradients]
 
-    patch.setattr(ig._Path, "_value", halved)
+    patch.setattr(attributions._Path, "_value", halved)
 
 
 @pytest.mark.parametrize(

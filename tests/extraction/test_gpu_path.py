@@ -14,8 +14,8 @@ from probekit.models.extraction.job import ExtractionJob
 from probekit.models.extraction.options import ExtractOptions
 from probekit.models.model import Model
 from probekit.models.runtime.workers import InProcess
+from probekit.models.signals.attributions import integrated_gradients
 from probekit.models.signals.forward import ForwardPass
-from probekit.models.signals.ig import integrated_gradients
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 

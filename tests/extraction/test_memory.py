@@ -11,7 +11,7 @@ from probekit.models import model as model_module
 from probekit.models.extraction.capture import Capture
 from probekit.models.extraction.estimate import Workload
 from probekit.models.model import Model
-from probekit.models.signals import ig
+from probekit.models.signals import attributions
 from probekit.models.signals.forward import ForwardPass
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
@@ -28,15 +28,15 @@ def answers(length, count=1, prompt=PROMPT):
 def test_ig_holds_nothing_after_a_trace(model, count, packed):
     opened = Model(model, dtype="float32")
     opened.may_pack, opened.backward_tokens = packed, 100
-    ig.integrated_gradients(opened, PROMPT[:9], 3, answers(5, prompt=PROMPT[:9]), 1)
+    attributions.integrated_gradients(opened, PROMPT[:9], 3, answers(5, prompt=PROMPT[:9]), 1)
     with TensorMemory() as memory:
-        ig.integrated_gradients(opened, PROMPT, 3, answers(100, count), 2)
+        attributions.integrated_gradients(opened, PROMPT, 3, answers(100, count), 2)
     gc.collect()
     assert memory.alive < 0.01 * memory.peak
 
 
 def test_ig_remembers_that_memory_ran_out(model, monkeypatch):
-    opened, failures, score = Model(model, dtype="float32"), [], ig._Path.score
+    opened, failures, score = Model(model, dtype="float32"), [], attributions._Path.score
 
     def limited(path, points, differentiate):
         if differentiate and len(points) > 1:
@@ -44,16 +44,16 @@ def test_ig_remembers_that_memory_ran_out(model, monkeypatch):
             raise torch.OutOfMemoryError
         return score(path, points, differentiate)
 
-    monkeypatch.setattr(ig._Path, "score", limited)
-    ig.integrated_gradients(opened, PROMPT, 3, answers(5), 4)
+    monkeypatch.setattr(attributions._Path, "score", limited)
+    attributions.integrated_gradients(opened, PROMPT, 3, answers(5), 4)
     first = len(failures)
-    ig.integrated_gradients(opened, PROMPT, 3, answers(5), 4)
+    attributions.integrated_gradients(opened, PROMPT, 3, answers(5), 4)
     assert len(failures) == first > 0
 
 
 def backward_peak(model, length):
-    path = ig._SharedPath(model, PROMPT, 3, answers(length))
-    with TensorMemory() as memory, ig._recomputing(model, path.tokens_read):
+    path = attributions._SharedPath(model, PROMPT, 3, answers(length))
+    with TensorMemory() as memory, attributions._recomputing(model, path.tokens_read):
         path.score(torch.tensor([0.5]), True)
     return memory.peak
 
@@ -69,13 +69,13 @@ def test_ig_on_a_16k_answer_of_qwen3_32b_is_as_estimated_and_fits_80_gb(tmp_path
     workload = Workload({"ig": Grid((None,), (None,))}, {"ig": {"target": "answer"}})
     workload.add(len(PROMPT), 16384)
     with monkeypatch.context() as patch:
-        patch.setattr(ig, "offloads", lambda *_: False)  # the meta device has nothing to copy to the host
+        patch.setattr(attributions, "offloads", lambda *_: False)  # the meta device has nothing to copy to the host
         peak = backward_peak(model, 16384)
     assert peak <= workload.needs(model, 1).working <= 1.25 * peak
 
     monkeypatch.setattr(model_module, "total_memory", lambda _: 80 * 2**30)
     model.asynchronous = True
-    on_host = ig.input_bytes(model, 16584)
+    on_host = attributions.input_bytes(model, 16584)
     assert workload.needs(model, 1).pinned >= on_host
     assert peak - on_host <= workload.needs(model, 1).working <= 78 * 2**30 - model.weight_bytes
 
@@ -88,7 +88,7 @@ def test_three_signals_on_a_16k_trace_of_qwen3_32b_are_as_estimated(tmp_path, mo
     workload = Workload({"mlp": grid, "attention": grid, "topk": Grid(("mean",), (None,))}, {})
     workload.add(len(PROMPT), 16384)
     monkeypatch.setattr(ForwardPass, "to_host", lambda _, values: values)
-    model.identity = None  # it has no weights to read
+    model.weight_settings = None  # it has no weights to read
     with TensorMemory() as memory:
         Capture(model, workload.grids, [Spans(model.tokenizer, PROMPT, np.full(16384, 7), 16)]).launch()
     assert memory.peak <= workload.needs(model, 1).working <= 2 * memory.peak

@@ -7,8 +7,8 @@ from support import reference
 from support.tiny import random_traces, write_jsonl
 
 import probekit
-from probekit.models.packed import PackedRunner
-from probekit.models.prefixes import PrefixFinder
+from probekit.models.runners.packed import PackedRunner
+from probekit.models.runners.prefixes import PrefixFinder
 
 SHOTS = np.random.default_rng(1).integers(5, 400, (2, 150)).tolist()
 

@@ -17,8 +17,8 @@ from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import GenerationConfig
 from probekit.engines.sampler import draw
-from probekit.models.cache import KVCache
 from probekit.models.model import Model
+from probekit.models.runners.cache import KVCache
 
 
 @pytest.fixture

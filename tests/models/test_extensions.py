@@ -52,7 +52,6 @@ class LastState(Signal):
     """A signal with its own computation, and no layers."""
 
     name = "last_state"
-    is_live = False
 
     def width(self, model):
         return model.sizes.hidden

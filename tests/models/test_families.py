@@ -187,7 +187,7 @@ def test_a_saved_buffer_is_part_of_the_fingerprint(family):
     edited, saved = Model(family("deepseek_v3")), Model(family("deepseek_v3"))
     edited.network.model.layers[2].mlp.gate.e_score_correction_bias[0] += 1
     assert edited.fingerprint != saved.fingerprint
-    assert edited.identity.earlier == saved.identity.earlier
+    assert edited.weight_settings["earlier weights"] == saved.weight_settings["earlier weights"]
 
 
 @pytest.mark.heavy

@@ -13,10 +13,11 @@ from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import probekit
 from probekit import ProbekitError
-from probekit.core.digests import Identity, same_setting
 from probekit.models.model import Model
 from probekit.models.quantisation import Quantisation, keep_differentiable, weight_bytes
 from probekit.models.random_weights import RandomCheckpoint
+from probekit.store.migrations.identities import with_earlier
+from probekit.store.settings import changed_settings
 
 FP4 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
@@ -67,7 +68,7 @@ def test_a_cpu_expands_these_and_gives_the_values_that_they_stand_for(model, tmp
     for check in (walk.check_signals, walk.check_ig):
         check(opened, load_plain(expanded))
     assert opened.weight_bytes == Model(expanded).weight_bytes
-    assert opened.identity.earlier == Model(expanded).identity.earlier != opened.fingerprint
+    assert opened.weight_settings["earlier weights"] == Model(expanded).fingerprint != opened.fingerprint
 
 
 def test_the_fingerprint_is_of_the_files_and_a_released_store_still_matches(model, tmp_path, monkeypatch):
@@ -76,7 +77,7 @@ def test_the_fingerprint_is_of_the_files_and_a_released_store_still_matches(mode
     old = probekit.extract(first, model=expanded, out=tmp_path / "old.zarr")  # which is what a release recorded
     assert len(probekit.extract(more, model=packed, out=old.path).traces) == 3
     new = probekit.extract(first, model=packed, out=tmp_path / "new.zarr")
-    monkeypatch.setattr("probekit.models.model.loaded_identity", lambda _: Identity("other", "hardware"))
+    monkeypatch.setattr("probekit.models.model.weight_digests", lambda _: ("other", "hardware"))
     assert Model(packed).fingerprint == new.recipe["weights"]
     assert len(probekit.extract(more, model=packed, out=new.path).traces) == 3
     edited = rewritten(packed, tmp_path / "e", None, lambda w: w["model.layers.0.mlp.up_proj.weight_scale_inv"].mul_(2))
@@ -85,10 +86,9 @@ def test_the_fingerprint_is_of_the_files_and_a_released_store_still_matches(mode
 
 
 def test_an_earlier_identity_counts_only_against_a_file_that_has_no_other():
-    released, one, other = {"x": "old"}, Identity("a", "old").settings("x"), Identity("b", "old").settings("x")
-    assert same_setting("x", released, one) and same_setting("x", other, released)
-    assert not same_setting("x", one, other)
-    assert not same_setting("x", {"x": "else"}, one)
+    released, one, other = {"x": "old"}, with_earlier("x", "a", "old"), with_earlier("x", "b", "old")
+    assert changed_settings(released, one) == changed_settings(other, released) == []
+    assert changed_settings(one, other) == changed_settings({"x": "else"}, one) == ["x"]
 
 
 @pytest.mark.heavy

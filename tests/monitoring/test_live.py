@@ -18,8 +18,8 @@ from probekit.cli.main import main
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.inference.monitoring.observer import ProbeObserver
-from probekit.models.cache import KVCache
 from probekit.models.model import Model
+from probekit.models.runners.cache import KVCache
 
 pytestmark = pytest.mark.heavy
 TOKENIZER = make_tokenizer()

@@ -9,9 +9,9 @@ from torch.utils._pytree import tree_leaves
 from transformers import AutoConfig
 
 from probekit.models.model import Model
-from probekit.models.packed import PackedRunner
+from probekit.models.parts import Parts
 from probekit.models.random_weights import RandomCheckpoint
-from probekit.models.runner import Parts
+from probekit.models.runners.packed import PackedRunner
 
 QWEN3_32B = {
     "hidden_size": 5120, "intermediate_size": 25600, "num_hidden_layers": 64, "num_attention_heads": 64,

@@ -35,7 +35,7 @@ def random_probe(model, signal="mlp", pool="mean", layer=1, partial="mean", memb
     running = partial and RunningProbe(*source, partial, 0.3, *arrays(source[0]), np.repeat([0.4, -0.1], 5))
     recipe = {
         "model": model.name, "layers": model.layers, "dtype": "float32", "first_tokens": 16,
-        "config": model.checkpoint.behaviour.current, "weights": model.fingerprint,
+        "config": model.checkpoint.config_settings["config"], "weights": model.fingerprint,
         "tokenizer": model.tokenizer_fingerprint,
     } | ({"ig": {"target": "first", "steps": 2}} if signal == "ig" else {})  # fmt: skip
     head = LinearHead(Feature(signal, layer, pool), centre, weight, np.array([0.1]), random_projection)

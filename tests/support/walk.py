@@ -9,7 +9,7 @@ import torch
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.models.extraction.capture import Capture
-from probekit.models.signals.ig import integrated_gradients
+from probekit.models.signals.attributions import integrated_gradients
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 from support.families import WINDOW

@@ -13,7 +13,7 @@ from probekit.engines.interface import Sampling
 from probekit.engines.sampler import draw
 from probekit.engines.scheduling import SequenceState
 from probekit.models.model import Model
-from probekit.models.runner import Cache
+from probekit.models.runners.base import Cache
 from probekit.models.runtime.workers import capacity
 
 # Runs the last token of each prompt through the model, and every token after it. From the cache, the logits, the

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from probekit.core.vocabulary import TOP_K
 from probekit.engines.interface import SignalProjection
-from probekit.models.attention import AttentionRows
 from probekit.models.backends import Hook
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
-from probekit.models.runner import Cache
+from probekit.models.runners.attention import AttentionRows
+from probekit.models.runners.base import Cache
 from probekit.models.signals.registry import signal_named
 
 Source = tuple[str, int | None]  # a signal and its layer

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor
 
 from probekit.core.errors import ProbekitError, missing_extra
-from probekit.models.runner import TRIAL_ERRORS, Runner
+from probekit.models.runners.base import Runner
+from probekit.models.runners.choice import MODEL_ERRORS
 from probekit.models.structure import HookPoint, Structure
 
 _LENS_POINTS = {"neurons": "mlp.out.hook_in", "mlp": "mlp.hook_out", "residual": "hook_out"}
@@ -74,7 +75,7 @@ class TransformerLens(TorchHooks):
         try:
             self._wrap(runner)
             found = self._sample(runner, self.run)
-        except (*TRIAL_ERRORS, NotImplementedError) as error:
+        except (*MODEL_ERRORS, NotImplementedError) as error:
             raise ProbekitError(f"TransformerLens cannot wrap this model: {error} Use --backend hooks.") from None
         if len(found) != len(expected) or not all(map(_alike, found, expected)):
             raise ProbekitError("TransformerLens reads other values than this model's own. Use --backend hooks.")
@@ -96,7 +97,8 @@ class TransformerLens(TorchHooks):
         self._bridge = build_bridge_from_module(network, type(network).__name__, hf_config=network.config)
         for attention in (block.attn for block in self._bridge.blocks if hasattr(block, "attn")):
             for part in attention.modules():  # its own attention is eager, and knows nothing of packing
-                if (original := getattr(part, "original_component", None)) is not None:
+                original = getattr(part, "original_component", None)
+                if original is not None:
                     vars(part)["forward"] = original.forward  # it would pass an assignment on
             attention.original_component.config._attn_implementation = implementation
         config._attn_implementation = implementation

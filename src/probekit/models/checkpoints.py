@@ -25,11 +25,11 @@ from transformers import (
 )
 from transformers.utils import cached_file
 
-from probekit.core.digests import Identity, digest
+from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.files import read_json
-from probekit.models.architectures import behaviour_of, setting
-from probekit.store.migrations.identities import with_earlier
+from probekit.models.architectures import setting
+from probekit.models.fingerprints import config_settings
 
 _CONTEXTS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _MEDIA = re.compile("visual|vision|audio|multi_?modal")  # modules that text never passes through
@@ -86,7 +86,8 @@ class Checkpoint:
     @cached_property
     def context_length(self) -> int:
         config = self.config.get_text_config()
-        length = next((size for name in _CONTEXTS if (size := setting(config, name) or 0) > 0), _UNLIMITED)
+        limits = (setting(config, name) or 0 for name in _CONTEXTS)
+        length = next((limit for limit in limits if limit > 0), _UNLIMITED)
         rope = setting(config, "rope_parameters") or {}
         if rope.get("rope_type") == "yarn":  # Qwen's long-context recipe leaves max_position_embeddings as it was
             original = rope.get("original_max_position_embeddings") or length
@@ -105,22 +106,19 @@ class Checkpoint:
             turns = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "Yes."}]
             after = tokenizer.apply_chat_template(turns, tokenize=False).rpartition("Yes.")[2]
             closing = tokenizer.encode(after, add_special_tokens=False)
-        if (found := next((i for i in (*closing, tokenizer.eos_token_id) if i in self.stop_ids), None)) is None:
-            raise ProbekitError(f"{self.name} has no end-of-sequence token. Set eos_token in its tokenizer.")
-        return found
+        for token in (*closing, tokenizer.eos_token_id):
+            if token in self.stop_ids:
+                return token
+        raise ProbekitError(f"{self.name} has no end-of-sequence token. Set eos_token in its tokenizer.")
 
     @cached_property
     def vocabulary_digest(self) -> str:
         return digest(json.dumps(sorted(self.tokenizer.get_vocab().items())))
 
     @cached_property
-    def behaviour(self) -> Identity[dict[str, Any]]:
-        return behaviour_of(self.config.get_text_config())
-
-    @property
     def config_settings(self) -> dict[str, dict[str, Any]]:
         """What a file records of the config, under `config`."""
-        return with_earlier("config", *self.behaviour)
+        return config_settings(self.config.get_text_config())
 
     @property
     def loader(self) -> Any:
@@ -179,7 +177,8 @@ class Checkpoint:
             warnings.filterwarnings("ignore", ".*adapter keys")
             adapted = PeftModel.from_pretrained(network, self._named.name, **options)
             placed = adapted.load_adapter(self._named.name, adapted.active_adapter, **options)
-        if unplaced := [name for name in (*placed.missing_keys, *placed.unexpected_keys) if not _MEDIA.search(name)]:
+        unplaced = [name for name in (*placed.missing_keys, *placed.unexpected_keys) if not _MEDIA.search(name)]
+        if unplaced:
             raise ProbekitError(
                 f"The adapter {self.name} does not fit {self._base.name}: {len(unplaced)} weights have no match, such "
                 f"as {unplaced[0]}. Merge it into the model that it was trained on, and give that folder."

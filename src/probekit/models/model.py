@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from probekit.core.console import warn
-from probekit.core.digests import Identity
 from probekit.core.errors import ProbekitError
 from probekit.models.architectures import UNREADABLE, may_pack
 from probekit.models.backends import TorchHooks, backend_named
@@ -17,10 +16,11 @@ from probekit.models.checkpoints import Checkpoint
 from probekit.models.cpu import use_onednn
 from probekit.models.devices import choose_device, choose_device_map, choose_dtype, total_memory
 from probekit.models.extensions import registered_architecture
-from probekit.models.fingerprints import files_digest, loaded_identity
+from probekit.models.fingerprints import files_digest, weight_digests
+from probekit.models.parts import Parts
 from probekit.models.quantisation import keep_differentiable, quantisation_of, weight_bytes
-from probekit.models.runner import Parts, Runner, StopForward
-from probekit.models.runner_choice import choose_runner
+from probekit.models.runners.base import Runner
+from probekit.models.runners.choice import choose_runner
 from probekit.models.sizes import Sizes
 from probekit.models.structure import find_structure
 from probekit.store.migrations.identities import with_earlier
@@ -73,7 +73,7 @@ class Model:
         parts = Parts(network, self.structure)
         if self.quantisation:  # its first pass may rewrite the weights
             keep_differentiable(network)
-            self._as_loaded = loaded_identity(parts).earlier
+            _, self._digest_as_loaded = weight_digests(parts)
         else:
             use_onednn(network)
         runner = choose_runner(parts, self.checkpoint, self.may_pack, self.is_exact, self.batch_tokens)
@@ -87,7 +87,7 @@ class Model:
 
     @cached_property
     def backend(self) -> TorchHooks:
-        _ = self.identity  # before a library adds weights of its own
+        _ = self.weight_settings  # before a library adds weights of its own
         return self._backend(self.runner)
 
     @cached_property
@@ -120,7 +120,7 @@ class Model:
             yield
             return
         block = self.network.get_submodule(self.structure.blocks[layer])
-        with block.register_forward_hook(_stop), suppress(StopForward):
+        with block.register_forward_hook(_stop), suppress(_StopForward):
             yield
 
     def logits(self, hidden: Tensor) -> Tensor:
@@ -128,26 +128,25 @@ class Model:
         return self.runner.parts.logits(hidden)
 
     @cached_property
-    def identity(self) -> Identity[str]:
-        """Of every weight."""
+    def weight_settings(self) -> dict[str, str]:
+        """What a file records of the weights, under `weights`."""
         parts = self.runner.parts
         if self.quantisation:
-            return Identity(files_digest(self.checkpoint.weight_files), self._as_loaded)
-        return loaded_identity(parts)
-
-    @property
-    def weight_settings(self) -> dict[str, str]:
-        """What a file records of the weights."""
-        return with_earlier("weights", *self.identity)
+            return with_earlier("weights", files_digest(self.checkpoint.weight_files), self._digest_as_loaded)
+        return with_earlier("weights", *weight_digests(parts))
 
     @property
     def fingerprint(self) -> str:
-        return self.identity.current
+        return self.weight_settings["weights"]
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:
         return self.checkpoint.vocabulary_digest
 
 
+class _StopForward(Exception):
+    """The rest of the forward pass is not needed."""
+
+
 def _stop(*_: object) -> None:
-    raise StopForward
+    raise _StopForward

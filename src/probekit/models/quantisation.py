@@ -48,7 +48,8 @@ def quantisation_settings(config: Any) -> dict[str, Any] | None:
 
 def quantisation_of(config: Any, name: str, device: torch.device) -> Quantisation | None:
     """It refuses a checkpoint that cannot be loaded here."""
-    if not (settings := quantisation_settings(config)):
+    settings = quantisation_settings(config)
+    if not settings:
         return None
     small = 4 if settings.get("load_in_4bit") else 8 if settings.get("load_in_8bit") else None
     method = "bitsandbytes" if small else str(settings.get("quant_method"))

@@ -90,22 +90,23 @@ def uses_attention_interface(module: nn.Module) -> bool:
 def _find_blocks(network: Any, name: str, registered: Architecture | None) -> tuple[str, str]:
     """The paths of the text decoder and of its list of blocks. `get_decoder` is wrong for some types."""
     models = {path: module for path, module in network.named_modules() if isinstance(module, PreTrainedModel)}
-    text, found = type(network.config.get_text_config()), []
+    text_config = type(network.config.get_text_config())
+    found = []  # a registered list comes first, then one in the text model, and then the largest
     for path, module in network.named_modules():
         if not isinstance(module, nn.ModuleList) or not len(module):
             continue
         owner = max((each for each in models if path.startswith(f"{each}.")), key=len, default="")
+        is_text = isinstance(models[owner].config, text_config)
         if registered and path == f"{owner}.{registered.blocks}":
-            found.append((2 * isinstance(models[owner].config, text), 0, owner, path))
+            found.append((2 * is_text, 0, owner, path))
         elif all(re.search("(Layer|Block)$", _class(block)) for block in module):
-            found.append(
-                (isinstance(models[owner].config, text), sum(p.numel() for p in module.parameters()), owner, path)
-            )
-    if not found or not (best := max(found))[2]:
+            found.append((is_text, sum(p.numel() for p in module.parameters()), owner, path))
+    _, _, decoder, blocks = max(found, default=(0, 0, "", ""))
+    if not decoder:
         raise ProbekitError(
             f"{name} has no decoder with a list of blocks, so it has no layers to read. Choose another model."
         )
-    return best[2], best[3]
+    return decoder, blocks
 
 
 def _mlp(block: nn.Module) -> tuple[HookPoint | None, str | None]:

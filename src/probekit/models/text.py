@@ -74,12 +74,12 @@ def _rendered(tokenizer: Any, turns: Turns, tools: Turns, replied: bool, switche
 
 def _with_arguments(turn: Mapping[str, Any], kind: type) -> dict[str, Any]:
     """The turn as templates take it. They have two names for its thinking."""
-    calls = [
-        call | {"function": call["function"] | {"arguments": json.dumps(arguments, ensure_ascii=False)}}
-        if kind is str and not isinstance(arguments := call["function"]["arguments"], str)
-        else call
-        for call in turn.get("tool_calls") or ()
-    ]
+    calls = []
+    for call in turn.get("tool_calls") or ():
+        arguments = call["function"]["arguments"]
+        if kind is str and not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        calls.append(call | {"function": call["function"] | {"arguments": arguments}})
     thinking = None if calls and turn["content"] else turn.get("reasoning_content")  # gpt-oss refuses all three
     return {**turn, **({"tool_calls": calls} if calls else {}), **({"thinking": thinking} if thinking else {})}
 
@@ -185,7 +185,8 @@ def locate_tokens(tokenizer: Any, ids: list[int]) -> tuple[str, np.ndarray]:
     detokenizer, text = IncrementalDetokenizer(tokenizer), ""
     ranges: list[tuple[int, int]] = []
     for count, token in enumerate(ids, 1):
-        if (piece := detokenizer.add(token, count == len(ids))) is not None:
+        piece = detokenizer.add(token, count == len(ids))
+        if piece is not None:
             ranges += [(len(text), len(text) + len(piece))] * (count - len(ranges))
             text += piece
     return text, np.array(ranges, dtype=np.int64).reshape(-1, 2)

@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from probekit.models.runner import logits_agree
+from probekit.models.runners.choice import logits_agree
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks")
-_OWN_HOOKS = ("transformers", "accelerate", "nnsight")  # packages whose hooks only carry values
+_HARMLESS_HOOKS = ("transformers", "accelerate", "nnsight")  # packages whose hooks only carry values
 _OTHER_KERNELS = ("transformer_lens", "liger_kernel", "probekit")  # they compute the same, with other rounding
 
 
@@ -31,7 +31,7 @@ def computes_the_same(ours: Any, theirs: Any) -> bool:
 
 def has_hooks(network: Any) -> bool:
     hooks = (hook for module in network.modules() for name in _HOOKS for hook in getattr(module, name).values())
-    return any(_package(hook) not in _OWN_HOOKS for hook in hooks)
+    return any(_package(hook) not in _HARMLESS_HOOKS for hook in hooks)
 
 
 def _logits(network: Any) -> Tensor:

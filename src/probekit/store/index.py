@@ -49,7 +49,8 @@ class Index:
         entries = pd.DataFrame(
             {name: [value for part in self.parts for value in part.traces[name]] for name in Entry._fields}
         ).drop_duplicates(["id", "digest"])
-        if lost := len(set(entries["id"]) - labels.ever_listed):
+        lost = len(set(entries["id"]) - labels.ever_listed)
+        if lost:
             self.damage.append(Damage(LABELS, f"lacks {lost} of the stored traces"))
         table = pd.DataFrame([(name, *row) for name, row in labels.by_id.items()], columns=["id", *LabelRow._fields])
         self.answers = {name: row.answer for name, row in labels.by_id.items()}

@@ -11,7 +11,7 @@ from probekit.engines.kinds.local import LocalScheduler
 from probekit.engines.scheduling import Recorder, SequenceState
 from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
-from probekit.models.runner import Cache
+from probekit.models.runners.base import Cache
 from probekit.models.signals.plain import PlainPass, plain_logprobs
 from probekit.models.signals.registry import BUILT_IN
 from probekit.models.signals.spans import Spans

@@ -20,13 +20,13 @@ from probekit.core.errors import ProbekitError
 from probekit.engines.interface import Completion
 from probekit.engines.projector import Projector, Source, last_tokens
 from probekit.inference.monitoring.tracker import ScoreTracker
-from probekit.models.attention import visible
 from probekit.models.backends import run_hooked
-from probekit.models.cache import left_padded_positions
 from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
-from probekit.models.stock import CACHE_NAMES, StockRunner
-from probekit.models.stock_attention import StockCall, eager_function
+from probekit.models.runners.attention import visible
+from probekit.models.runners.cache import left_padded_positions
+from probekit.models.runners.stock import CACHE_NAMES, StockRunner
+from probekit.models.runners.stock_attention import StockCall, eager_function
 
 OnPrompt = Callable[[list[int]], tuple[ScoreTracker, Callable[[Completion], None]]]  # its tracker, and a callback
 _MONITORED = "probekit_monitored"

@@ -13,7 +13,7 @@ from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
 from probekit.inference.solving.results import Attributions, TraceView
 from probekit.inference.solving.sampling import SampleFile
-from probekit.models.signals.ig import integrated_gradients
+from probekit.models.signals.attributions import integrated_gradients
 from probekit.models.signals.spans import Spans
 from probekit.models.text import token_texts
 

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from probekit.core.errors import ProbekitError
 from probekit.data.traces import Trace
-from probekit.models.prefixes import Prefix
+from probekit.models.runners.prefixes import Prefix
 from probekit.store.layout import Entry
 
 _WINDOW_BATCHES = 64  # traces are sorted within a window, so memory does not grow with their number
@@ -81,7 +81,8 @@ def gather(planned: Sequence[Sequence[BatchItem]], traces: Iterator[Trace]) -> I
     for batch in planned:
         for item in batch:
             while item.entry.id not in held:
-                if (trace := next(traces, None)) is None:
+                trace = next(traces, None)
+                if trace is None:
                     raise file_changed()
                 if trace.id in wanted:
                     held[trace.id] = trace

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Self
 
 from probekit.models.model import Model
-from probekit.models.runner import Cache
+from probekit.models.runners.base import Cache
 from probekit.models.signals.forward import ForwardPass
 from probekit.models.signals.pooling import Pooled
 from probekit.models.signals.registry import signal_named

@@ -52,9 +52,9 @@ class Encoder:
             rendered, prompt = self._prompt(trace)
             text = full_response(rendered, trace.response, trace.reasoning, trace.thinking_tags, self._thinking_format)
             if has_tool_calls(trace.extra.get("tool_calls")):
-                own_prompt, text = self._prompts.with_tool_calls(trace)
+                before_calls, text = self._prompts.with_tool_calls(trace)
                 if not (trace.prompt or trace.prompt_token_ids):
-                    rendered, prompt = own_prompt, encode(tokenizer, own_prompt)
+                    rendered, prompt = before_calls, encode(tokenizer, before_calls)
             response = trace.response_token_ids or encode(tokenizer, text)
         end = response_end(tokenizer, self.model.stop_ids, response)
         prompt_ids, response_ids = self._checked(prompt, trace), self._checked(response[:end], trace)

@@ -13,7 +13,16 @@ from typing import Any, NamedTuple
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PLAIN_TEXT
-from probekit.data.prompts import DEFAULT_TEMPLATE, PLACEHOLDER, Chat, Turns, fill, own_system, own_tools, user_message
+from probekit.data.prompts import (
+    DEFAULT_TEMPLATE,
+    PLACEHOLDER,
+    Chat,
+    Turns,
+    fill,
+    system_message,
+    tool_definitions,
+    user_message,
+)
 from probekit.data.traces import Trace
 from probekit.models.modes import ThinkingMode
 from probekit.models.text import bos_of
@@ -76,7 +85,7 @@ class PromptReader:
             if template and not has_prompt:  # which may name columns
                 settings["prompt_template"] = template
         elif "system" in settings and settings["system"] is None:
-            system = own_system(trace.extra)
+            system = system_message(trace.extra)
             settings["system"] = system and escaped(system)
         if trace.thinking_tags:  # a probe's monitor then knows them too
             settings["thinking_tags"] = list(trace.thinking_tags)
@@ -85,7 +94,7 @@ class PromptReader:
     def recognise(self, prompt: str, question: str = "", columns: Mapping[str, Any] | None = None) -> Recognised:
         """Tools and the other turns of a chat belong to its question, and not to these settings."""
         question = question.strip()
-        tools = json.dumps(own_tools(columns or {}), default=str)
+        tools = json.dumps(tool_definitions(columns or {}), default=str)
         patterns = [each for listed in dict.fromkeys((tools, "[]")) for each in self._patterns(listed)]
         matches = [(mode, found) for mode, pattern in patterns if (found := pattern.fullmatch(prompt))]
         if not self._tokenizer.chat_template:  # then any line may pass for the end of the message

@@ -8,7 +8,7 @@ from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.data.options import PromptOptions
-from probekit.data.prompts import PLACEHOLDER, Turns, chat_for, own_system
+from probekit.data.prompts import PLACEHOLDER, Turns, chat_for, system_message
 from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.data.turns import read_turns
@@ -29,14 +29,15 @@ class ReplayPrompts:
 
     def of(self, trace: Trace) -> str:
         if trace.prompt:
-            system = None if "sampling" in trace.extra else own_system(trace.extra)
+            system = None if "sampling" in trace.extra else system_message(trace.extra)
             if system and system.strip() not in trace.prompt and not self._has_special_tokens(trace.prompt):
                 # The column holds the user's message, and no rendered prompt.
                 return self.of(replace(trace, prompt=None, extra=trace.extra | {"sent_message": trace.prompt}))
             return self._bos(trace, trace.prompt) + trace.prompt
         if trace.question.startswith(self._added_tokens):  # a dump whose only prompt column is already rendered
             return trace.extra.get("source_prompt") or trace.question
-        if isinstance(logged := trace.extra.get("stripped_prompt"), str) and self._as_sent and self._system is None:
+        logged = trace.extra.get("stripped_prompt")
+        if isinstance(logged, str) and self._as_sent and self._system is None:
             if restored := self._restored(logged):
                 return restored
             if "sent_message" not in trace.extra:
@@ -100,7 +101,8 @@ class ReplayPrompts:
             for outline in (each for system in (False, True) for each in self._outline(system, replies)):
                 texts, tokens = outline[::2], [*outline[1::2], ""]
                 may_fit = _SLOT in texts[-1] or logged.endswith(texts[-1])  # a match that fails at its end is slow
-                if may_fit and (found := re.fullmatch("".join(map(_pattern, texts)), logged, re.DOTALL)):
+                found = may_fit and re.fullmatch("".join(map(_pattern, texts)), logged, re.DOTALL)
+                if found:
                     return "".join(text + token for text, token in zip(found.groups(), tokens, strict=True))
         return None
 

@@ -12,7 +12,7 @@ from probekit.models.extraction.batching import BatchItem, file_changed
 from probekit.models.extraction.capture import Capture
 from probekit.models.extraction.encoding import Encoded, Encoder
 from probekit.models.model import Model
-from probekit.models.runner import Cache
+from probekit.models.runners.base import Cache
 from probekit.models.signals.base import Signal
 from probekit.models.signals.pooling import Pooled
 from probekit.models.signals.registry import signal_named

@@ -13,7 +13,7 @@ from probekit.models.extraction.batching import BatchItem
 from probekit.models.extraction.encoding import Encoded, Encoder
 from probekit.models.extraction.prompts import PromptReader
 from probekit.models.extraction.token_ids import has_unexplained_prompt_ids, stale_ids, without_ids
-from probekit.models.prefixes import PrefixFinder
+from probekit.models.runners.prefixes import PrefixFinder
 from probekit.store.listing import LabelRow
 
 
@@ -24,69 +24,81 @@ class TraceScan:
         self.items: list[BatchItem] = []
         self.labels: dict[str, LabelRow] = {}
         self.sampling: list[dict[str, Any]] = []
-        self._prompts, model = PrefixFinder(), encoder.model
-        self._reader = PromptReader(model.tokenizer)
+        self._encoder, self._count_steps = encoder, count_steps
+        self._reader = PromptReader(encoder.model.tokenizer)
         self._stale_ids: dict[str, list[str]] = {}
-        too_long, unclosed, unexplained, any_ids_agree = [], [], [], False
+        self._unexplained: list[str] = []  # traces whose ids of the prompt may be another tokenizer's
+        self._any_ids_agree = False
+        self._unclosed: list[str] = []
+        model, prompts, too_long = encoder.model, PrefixFinder(), []
         for given in traces:
-            if given.is_plain_text and encoder.prompting != PromptOptions():
-                raise ProbekitError("Plain texts get no prompt. Leave --system and --prompt-template out.")
-            trace, encoded = given, encoder(given)
-            if stale := stale_ids(given, encoded):
-                self._stale_ids[given.id] = stale
-                trace = self.as_replayed(given)
-                encoded = encoder(trace)
-                unexplained += [trace.id] * has_unexplained_prompt_ids(trace, model.tokenizer)
-            any_ids_agree = any_ids_agree or bool(trace.response_token_ids)
-            if len(encoded.spans) > model.context_length:
-                too_long.append(
-                    f"Trace {trace.id} is too long: {len(encoded.spans)} tokens, where the context of "
-                    f"{model.name} holds {model.context_length}."
-                )
-                if not skip_long:
-                    raise ProbekitError(f"{too_long[0]} Remove it, or pass --skip-long to leave such traces out.")
+            trace, encoded = self._encode(given)
+            if len(encoded.spans) <= model.context_length:
+                self._add(trace, encoded, prompts.add(encoded.spans.prompt))
                 continue
-            if encoded.thinking and not encoded.thinking.closed and not trace.cut_off:
-                unclosed.append(trace.id)
-            self._add(trace, encoded, encoder.prompting, count_steps)
+            too_long.append(
+                f"Trace {trace.id} is too long: {len(encoded.spans)} tokens, where the context of "
+                f"{model.name} holds {model.context_length}."
+            )
+            if not skip_long:
+                raise ProbekitError(f"{too_long[0]} Remove it, or pass --skip-long to leave such traces out.")
         if too_long:
             warn(f"left out {len(too_long)} trace(s). {too_long[0]}")
         if not self.labels:
             raise ProbekitError(f"Every trace is too long for {model.name}. Use a model with a longer context.")
         if model.may_pack:
-            prefix = cache(self._prompts.prefix)
+            prefix = cache(prompts.prefix)
             self.items = [item._replace(prefix=prefix(item.prompt)) for item in self.items]
-        del self._prompts
-        if unexplained and not any_ids_agree:
+        self._report()
+
+    def as_replayed(self, trace: Trace) -> Trace:
+        return without_ids(trace, self._stale_ids.get(trace.id, []))
+
+    def _encode(self, trace: Trace) -> tuple[Trace, Encoded]:
+        """The trace as it is replayed, and its tokens."""
+        if trace.is_plain_text and self._encoder.prompting != PromptOptions():
+            raise ProbekitError("Plain texts get no prompt. Leave --system and --prompt-template out.")
+        encoded = self._encoder(trace)
+        if stale := stale_ids(trace, encoded):
+            self._stale_ids[trace.id] = stale
+            trace = self.as_replayed(trace)
+            encoded = self._encoder(trace)
+            if has_unexplained_prompt_ids(trace, encoded.spans.tokenizer):
+                self._unexplained.append(trace.id)
+        self._any_ids_agree |= bool(trace.response_token_ids)
+        return trace, encoded
+
+    def _add(self, trace: Trace, encoded: Encoded, prompt_key: int) -> None:
+        entry, cut_off = encoded.entry, trace.cut_off
+        if encoded.thinking and not encoded.thinking.closed and not cut_off:
+            self._unclosed.append(trace.id)
+            cut_off = True
+        answer = "" if trace.is_plain_text else answer_key(trace)
+        columns = {name: cell for name, cell in label_columns(trace).items() if cell is not None} or None
+        self.labels[trace.id] = LabelRow(
+            trace.problem_id, trace.correct, cut_off, trace.grade_reason, entry.digest, answer, columns
+        )
+        sampling = self._reader.settings(trace, encoded.prompt, self._encoder.prompting.prompt_template)
+        if sampling not in self.sampling:
+            self.sampling.append(sampling)
+        steps = len(encoded.spans.positions("steps")) if self._count_steps else 0
+        text_bytes = sum(len(text.encode()) for text in encoded.text)
+        self.items.append(BatchItem(entry, prompt_key, text_bytes, steps))
+
+    def _report(self) -> None:
+        if self._unexplained and not self._any_ids_agree:
             raise ProbekitError(
-                f"The token ids of trace {unexplained[0]} spell neither its question nor its response, so another "
-                "tokenizer made them. Use the model that wrote it, or remove prompt_token_ids and response_token_ids."
+                f"The token ids of trace {self._unexplained[0]} spell neither its question nor its response, so "
+                "another tokenizer made them. Use the model that wrote it, or remove prompt_token_ids and "
+                "response_token_ids."
             )
         if self._stale_ids:
             warn(
                 f"in {len(self._stale_ids)} trace(s), such as {next(iter(self._stale_ids))}, the token ids do not "
                 "spell the text. The text is tokenised and replayed in their place."
             )
-        if unclosed:
-            self.labels |= {name: self.labels[name]._replace(cut_off=True) for name in unclosed}
+        if self._unclosed:
             warn(
-                f"the model's template opens a thinking span, which {len(unclosed)} trace(s) never close, such as "
-                f"{unclosed[0]}. They count as cut off. If their thinking was removed, restore it."
+                f"the model's template opens a thinking span, which {len(self._unclosed)} trace(s) never close, such "
+                f"as {self._unclosed[0]}. They count as cut off. If their thinking was removed, restore it."
             )
-
-    def as_replayed(self, trace: Trace) -> Trace:
-        return without_ids(trace, self._stale_ids.get(trace.id, []))
-
-    def _add(self, trace: Trace, encoded: Encoded, prompting: PromptOptions, count_steps: bool) -> None:
-        entry = encoded.entry
-        answer = "" if trace.is_plain_text else answer_key(trace)
-        columns = {name: cell for name, cell in label_columns(trace).items() if cell is not None} or None
-        self.labels[trace.id] = LabelRow(
-            trace.problem_id, trace.correct, trace.cut_off, trace.grade_reason, entry.digest, answer, columns
-        )
-        sampling = self._reader.settings(trace, encoded.prompt, prompting.prompt_template)
-        if sampling not in self.sampling:
-            self.sampling.append(sampling)
-        steps = len(encoded.spans.positions("steps")) if count_steps else 0
-        text_bytes = sum(len(text.encode()) for text in encoded.text)
-        self.items.append(BatchItem(entry, self._prompts.add(encoded.spans.prompt), text_bytes, steps))

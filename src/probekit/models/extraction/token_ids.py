@@ -19,7 +19,8 @@ def stale_ids(trace: Trace, encoded: Encoded) -> list[str]:
     ids = trace.prompt_token_ids or []
     if ids and trace.prompt and decode(tokenizer, ids) != trace.prompt:
         # Another tool may log the user's message beside the ids of the whole prompt.
-        stale += ["prompt_token_ids"] * (_is_own(trace) or not _quotes(tokenizer, ids, trace.prompt))
+        is_stale = _is_sampled_here(trace) or not _quotes(tokenizer, ids, trace.prompt)
+        stale += ["prompt_token_ids"] if is_stale else []
     _require_question_in_prompt(trace)
     return stale
 
@@ -41,7 +42,7 @@ def _response_agrees(trace: Trace, encoded: Encoded) -> bool:
     spelt, reasoning = decode(tokenizer, trace.response_token_ids or []), (trace.reasoning or "").strip()
     if spelt == text or (spelt == trace.response and reasoning in spelt):
         return True
-    if _is_own(trace):
+    if _is_sampled_here(trace):
         return False
     from_ids, from_text = spellings(tokenizer, ids, text)
     return from_ids == from_text or not text.strip()  # a tool may log the ids alone
@@ -49,14 +50,15 @@ def _response_agrees(trace: Trace, encoded: Encoded) -> bool:
 
 def _require_question_in_prompt(trace: Trace) -> None:
     """`generate` puts the question into the prompt as it is. The roles of `eval` and the loop may reword it."""
-    if _is_own(trace) and "role" not in trace.extra and trace.prompt and trace.question.strip() not in trace.prompt:
+    is_generated = _is_sampled_here(trace) and "role" not in trace.extra
+    if is_generated and trace.prompt and trace.question.strip() not in trace.prompt:
         raise ProbekitError(
             f"The question of trace {trace.id} is not in the prompt that it was sampled with. Restore the question, "
             "or remove `prompt`, `prompt_token_ids` and `sampling` to replay the response after the new one."
         )
 
 
-def _is_own(trace: Trace) -> bool:
+def _is_sampled_here(trace: Trace) -> bool:
     sampling = trace.extra.get("sampling")
     return isinstance(sampling, dict) and bool(sampling.get("weights"))
 

@@ -18,6 +18,8 @@ from probekit.store.layout import Grid
 class HookedSignal(Signal):
     """It has a vector for each token, which its `hooks` give."""
 
+    is_live = True
+
     def capture(self, forward: ForwardPass, grid: Grid) -> Collect:
         rows = [
             {pool: slots[self.positions(trace, pool)] for pool in grid.pools}

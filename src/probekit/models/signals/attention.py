@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.core.vocabulary import ATTENTION_STATISTICS, ATTENTION_STRIDE
-from probekit.models.attention import AttentionRows
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
+from probekit.models.runners.attention import AttentionRows
 from probekit.models.signals.base import Collect, Cost, Lengths, Signal
 from probekit.models.signals.forward import ForwardPass
 from probekit.models.signals.options import SignalOptions
@@ -25,7 +25,7 @@ class Attention(Signal):
 
     name = "attention"
     why_absent = "a recurrent layer has no rows over tokens, and a store holds one number of heads"
-    reads_attention = True
+    is_live = reads_attention = True
     checked_pools = ("rows",)
 
     def layers(self, model: Model) -> list[int]:

@@ -7,9 +7,9 @@ import numpy as np
 from torch import Tensor
 
 from probekit.core.vocabulary import VECTOR_POOLS
-from probekit.models.attention import AttentionRows
 from probekit.models.backends import Hook
 from probekit.models.model import Model
+from probekit.models.runners.attention import AttentionRows
 from probekit.models.signals.forward import ForwardPass
 from probekit.models.signals.options import SignalOptions
 from probekit.models.signals.plain import PlainPass
@@ -113,9 +113,10 @@ class Signal:
     def report_errors(self, errors: Sequence[float]) -> None:
         """Tell the user of those, at the end of an extraction."""
 
-    # While the model writes. A signal with layers gives its values through `hooks`, or else through `read_latest`.
+    # While the model writes. A live signal has layers, and gives its values through `hooks` or `read_latest`. The
+    # exception is `topk`, which every engine computes as it samples.
 
-    is_live = True
+    is_live = False
     reads_attention = False
 
     def hooks(self, layer: int, read: Callable[[Tensor], None]) -> list[Hook]:

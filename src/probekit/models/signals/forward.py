@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from probekit.core.errors import ProbekitError
-from probekit.models.attention import AttentionRows, Observe
 from probekit.models.backends import Hook
 from probekit.models.model import Model
-from probekit.models.runner import Cache, Layout
+from probekit.models.runners.attention import AttentionRows, Observe
+from probekit.models.runners.base import Cache, Layout
 from probekit.models.signals.spans import Spans
 
 

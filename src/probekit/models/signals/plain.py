@@ -12,7 +12,7 @@ from torch import Tensor
 
 from probekit.models.backends import Hook, run_hooked
 from probekit.models.model import Model
-from probekit.models.runner import Parts
+from probekit.models.parts import Parts
 from probekit.models.signals.spans import Spans
 
 

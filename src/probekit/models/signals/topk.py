@@ -21,6 +21,7 @@ class TopK(Signal):
     """A token's values are those of the distribution that it was drawn from."""
 
     name = "topk"
+    is_live = True
     checked_pools = ("tokens",)
 
     def width(self, model: Model) -> int:

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probekit.models.attention import AttentionCall, causal_attention
-from probekit.models.cache import KVCache
 from probekit.models.devices import PerDeviceTensor
+from probekit.models.runners.attention import AttentionCall, causal_attention
+from probekit.models.runners.cache import KVCache
 
 
 class Packing:
@@ -25,7 +25,8 @@ class Packing:
         prompts: dict[bytes, np.ndarray] = {}
         size = 0
         for prompt, response in traces:
-            if (key := prompt.tobytes()) not in prompts:
+            key = prompt.tobytes()
+            if key not in prompts:
                 prompts[key] = size + np.arange(len(prompt))
                 size += len(prompt)
             places.append(np.concatenate([prompts[key], size + np.arange(len(response))]))

@@ -1,10 +1,10 @@
 """Choosing a runner as a model loads, by comparing a few tokens with the model's own plain forward pass.
 
-A trial this short cannot show what happens past a window. That is left to the masks, which are read at far
+A comparison this short cannot show what happens past a window. That is left to the masks, which are read at far
 positions, and to the tests, which run every type with small windows.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -16,9 +16,10 @@ from torch import Tensor
 from probekit.core.errors import ProbekitError
 from probekit.models.architectures import NO_SWITCH, UNPADDED, rope_switch
 from probekit.models.checkpoints import Checkpoint
-from probekit.models.packed import PackedRunner
-from probekit.models.runner import TRIAL_ERRORS, Parts, Runner, TokenIds, passes_trial
-from probekit.models.stock import Decoding, StockRunner
+from probekit.models.parts import Parts
+from probekit.models.runners.base import Runner, TokenIds
+from probekit.models.runners.packed import PackedRunner
+from probekit.models.runners.stock import Decoding, StockRunner
 from probekit.models.structure import uses_attention_interface
 
 _TEXTS = (
@@ -26,7 +27,8 @@ _TEXTS = (
     "The capital of France is Paris, on the river Seine.",
 )
 _TOKENS, _STEPS = 10, 3
-_LADDER = [Decoding(rows, True, told) for rows in ("padded", "equal", "single") for told in (True, False)]
+MODEL_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)  # from a model's own code
+_FASTEST_FIRST = [Decoding(rows, True, told) for rows in ("padded", "equal", "single") for told in (True, False)]
 _SLOWER = {
     "equal": "Only prompts of equal length are sampled together, since padding would change its values.",
     "single": "It samples one response at a time, since its cache is not right with more.",
@@ -34,7 +36,7 @@ _SLOWER = {
 
 
 @dataclass(frozen=True)
-class _Trial:
+class _Reference:
     parts: Parts
     rows: list[TokenIds]
     logits: list[Tensor]  # the model's own, for each row by itself
@@ -47,7 +49,7 @@ class _Trial:
             logits = self.parts.logits(runner.replay(layout))
             return [logits[torch.from_numpy(slots)] for slots in layout.slots]
 
-        return passes_trial(run, [own[:length] for own, length in zip(self.logits, lengths, strict=False)], self.exact)
+        return self._agrees(run, [logits[:length] for logits, length in zip(self.logits, lengths, strict=False)])
 
     def samples(self, runner: StockRunner) -> bool:
         """With a prompt that repeats and a row that leaves, as in real sampling."""
@@ -65,28 +67,43 @@ class _Trial:
                     going = [going[place] for place in cache.drop([0])]
             return list(self.parts.logits(torch.stack(states, dim=1)))
 
-        return passes_trial(run, [self.logits[row][start[row] :][:_STEPS] for row in rows[-2:]], self.exact)
+        return self._agrees(run, [self.logits[row][start[row] :][:_STEPS] for row in rows[-2:]])
+
+    def _agrees(self, run: Callable[[], Sequence[Tensor]], expected: Sequence[Tensor]) -> bool:
+        """Whether each of the [token, vocab] logits that `run` gives is as expected. A model may also raise."""
+        try:
+            return all(logits_agree(found, wanted, self.exact) for found, wanted in zip(run(), expected, strict=True))
+        except torch.OutOfMemoryError:
+            raise
+        except MODEL_ERRORS:
+            return False
+
+
+def logits_agree(found: Tensor, expected: Tensor, exact: bool) -> bool:
+    """Unless the model is `exact`, rounding may send a token to another expert, so the median token counts."""
+    found, expected = (each.float().log_softmax(-1).clamp(min=-1e3).cpu() for each in (found, expected))
+    errors = (found - expected).std(-1) / expected.std(-1)
+    return bool(errors.max() <= 1e-3 if exact else errors.median() <= 5e-2)
 
 
 @torch.no_grad()
 def choose_runner(parts: Parts, checkpoint: Checkpoint, may_pack: bool, exact: bool, batch_tokens: int) -> Runner:
     """A model is `exact` if it computes in float32 throughout."""
-    name, trial = checkpoint.name, _own_pass(parts, checkpoint, exact)
+    name, reference = checkpoint.name, _plain_pass(parts, checkpoint, exact)
     modules = map(parts.network.get_submodule, parts.structure.attention)
     if all(map(uses_attention_interface, modules)):
         stock = StockRunner(parts, batch_tokens, in_blocks=True)
         stock.query_block, stock.masks = 4, {}
-        if trial.replays(stock, [_TOKENS]):
-            if may_pack and (packed := _packed(trial, stock, checkpoint.context_length)):
-                return packed
-            return _settled(trial, StockRunner(parts, batch_tokens, in_blocks=True), name)
+        if reference.replays(stock, [_TOKENS]):
+            packed = _packed(reference, stock, checkpoint.context_length) if may_pack else None
+            return packed or _fastest(reference, StockRunner(parts, batch_tokens, in_blocks=True), name)
     stock = StockRunner(parts, batch_tokens, in_blocks=False)
-    if not trial.replays(stock, [_TOKENS]):
+    if not reference.replays(stock, [_TOKENS]):
         raise _refusal(name, "its logits do not follow from its decoder's last states, token by token")
-    return _settled(trial, stock, name)
+    return _fastest(reference, stock, name)
 
 
-def _own_pass(parts: Parts, checkpoint: Checkpoint, exact: bool) -> _Trial:
+def _plain_pass(parts: Parts, checkpoint: Checkpoint, exact: bool) -> _Reference:
     name, tokenizer, vocab = checkpoint.name, checkpoint.tokenizer, parts.tables[0].weight.shape[0]
     rows = [tuple(np.resize(tokenizer.encode(text), _TOKENS) % vocab) for text in _TEXTS]
     parts.use_attention("eager")
@@ -98,39 +115,39 @@ def _own_pass(parts: Parts, checkpoint: Checkpoint, exact: bool) -> _Trial:
         parts.find_head(outputs[0])
     except torch.OutOfMemoryError:
         raise
-    except TRIAL_ERRORS as error:
+    except MODEL_ERRORS as error:
         raise _refusal(name, f"its own forward pass fails on plain token ids, with {error!r:.200}") from error
     dtype = parts.tables[0].weight.dtype
-    if not all(own.softmax(-1).isfinite().all() for own in logits):
+    if not all(each.softmax(-1).isfinite().all() for each in logits):
         raise ProbekitError(
             f"{name} gave logits that are not finite in {str(dtype).removeprefix('torch.')}. "
             "Use --dtype bfloat16 or float32, or check the checkpoint."
         )
-    return _Trial(parts, rows, logits, exact)
+    return _Reference(parts, rows, logits, exact)
 
 
-def _packed(trial: _Trial, stock: StockRunner, context_length: int) -> PackedRunner | None:
+def _packed(reference: _Reference, stock: StockRunner, context_length: int) -> PackedRunner | None:
     masks = stock.masks or {}
-    if sorted(masks) != list(range(len(trial.parts.structure.blocks))):
+    if sorted(masks) != list(range(len(reference.parts.structure.blocks))):
         return None
     try:
         windows = {mask: mask.window(context_length) for mask in set(masks.values())}
-    except TRIAL_ERRORS:
+    except MODEL_ERRORS:
         return None
-    packed = PackedRunner(trial.parts, stock.batch_tokens, {layer: windows[mask] for layer, mask in masks.items()})
-    return packed if trial.replays(packed, [_TOKENS, _TOKENS - _STEPS]) else None
+    packed = PackedRunner(reference.parts, stock.batch_tokens, {layer: windows[mask] for layer, mask in masks.items()})
+    return packed if reference.replays(packed, [_TOKENS, _TOKENS - _STEPS]) else None
 
 
-def _settled(trial: _Trial, runner: StockRunner, name: str) -> StockRunner:
+def _fastest(reference: _Reference, runner: StockRunner, name: str) -> StockRunner:
     """The runner, with the fastest ways to replay and to sample that are right on this model."""
-    if not trial.replays(runner, [_TOKENS // 2]):
+    if not reference.replays(runner, [_TOKENS // 2]):
         raise _refusal(name, "its values at a token depend on later tokens, so it is not causal")
-    runner.shares_passes = runner.in_blocks and trial.replays(runner, [_TOKENS, _TOKENS - _STEPS])
+    runner.shares_passes = runner.in_blocks and reference.replays(runner, [_TOKENS, _TOKENS - _STEPS])
     config, notes = runner.parts.decoder.config, []
     unpadded = rope_switch(config) < NO_SWITCH or config.model_type in UNPADDED
-    ways = [way for way in _LADDER if not (unpadded and way.rows == "padded")]
+    ways = [way for way in _FASTEST_FIRST if not (unpadded and way.rows == "padded")]
     ways += [Decoding("equal" if runner.shares_passes else "single", False, False)]
-    runner.decoding = next(filter(partial(_samples, trial, runner), ways), ways[-1])
+    runner.decoding = next(filter(partial(_samples, reference, runner), ways), ways[-1])
     if not runner.decoding.cached:
         notes.append("It has no cache that agrees with its forward pass, so each new token costs a whole pass.")
     elif runner.decoding.rows in _SLOWER:
@@ -143,9 +160,9 @@ def _settled(trial: _Trial, runner: StockRunner, name: str) -> StockRunner:
     return runner
 
 
-def _samples(trial: _Trial, runner: StockRunner, decoding: Decoding) -> bool:
+def _samples(reference: _Reference, runner: StockRunner, decoding: Decoding) -> bool:
     runner.decoding = decoding
-    return trial.samples(runner)
+    return reference.samples(runner)
 
 
 def _refusal(name: str, cause: str) -> ProbekitError:

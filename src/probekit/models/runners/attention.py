@@ -128,7 +128,8 @@ def causal_attention(call: AttentionCall) -> Tensor:
     """Causal attention, where the queries are the last of the keys' tokens."""
     query, key, value = call.query, call.key, call.value
     length, past = key.shape[2], key.shape[2] - query.shape[2]
-    if call.is_fused and (narrower := key.shape[3] - value.shape[3]) > 0:  # latent attention; it has no fused kernel
+    narrower = key.shape[3] - value.shape[3]
+    if call.is_fused and narrower > 0:  # latent attention; it has no fused kernel
         return causal_attention(replace(call, value=F.pad(value, (0, narrower))))[..., :-narrower]
     if past <= query.shape[2] and call.is_fused and (call.window is None or length <= call.window):
         groups = query.shape[1] // key.shape[1]

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from probekit.models.attention import IMPLEMENTATION, AttentionCall, Observe
-from probekit.models.cache import JoinedCaches, KVCache
 from probekit.models.devices import PerDeviceTensor
-from probekit.models.packing import Packing
-from probekit.models.prefixes import PrefixFinder
-from probekit.models.runner import Parts, Runner, TokenIds
-from probekit.models.stock_attention import HANDLER
+from probekit.models.parts import Parts
+from probekit.models.runners.attention import IMPLEMENTATION, AttentionCall, Observe
+from probekit.models.runners.base import Runner, TokenIds
+from probekit.models.runners.cache import JoinedCaches, KVCache
+from probekit.models.runners.packing import Packing
+from probekit.models.runners.prefixes import PrefixFinder
+from probekit.models.runners.stock_attention import HANDLER
 
 
 class PackedRunner(Runner):

@@ -1,51 +1,17 @@
-"""What the two runners share: one interface, the way into a network, and the way out through its head."""
+"""A loaded network: the way in through its embeddings, and the way out through its head."""
 
 import copy
 import inspect
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from probekit.models.architectures import setting
-from probekit.models.attention import Observe
 from probekit.models.structure import Structure
-
-TokenIds = tuple[int, ...]
-
-
-class Layout(Protocol):
-    """The tokens of a batch of traces, as one pass takes them."""
-
-    slots: list[np.ndarray]  # for each trace, where each of its positions is among the tokens of the pass
-    size: int
-
-
-class Cache(Protocol):
-    """Rows are padded on the left, so that every row writes its next token to one column."""
-
-    @property
-    def length(self) -> int: ...
-
-    @property
-    def tokens(self) -> int:
-        """That it has memory for, over all rows and with their padding."""
-
-    @property
-    def positions(self) -> Tensor:
-        """[row, column], and negative in each row's padding."""
-
-    def drop(self, finished: list[int]) -> list[int]:
-        """Remove these rows, and return each remaining row's old index."""
-
-
-class StopForward(Exception):
-    """The rest of the forward pass is not needed."""
 
 
 class Parts:
@@ -115,7 +81,7 @@ class Parts:
     def logits(self, hidden: Tensor) -> Tensor:
         """[..., vocab] float32 logits, as the model's own forward pass gives them."""
         if self._template is not None:
-            return self._own_logits(hidden)
+            return self._through_network(hidden)
         logits = self.head(hidden.to(self._dtype)).float()  # Mamba's states are float32 in any model
         return logits if self._cap is None else torch.tanh(logits / self._cap) * self._cap
 
@@ -128,7 +94,7 @@ class Parts:
         if direct is not None and torch.equal(direct.cpu(), self.logits(states).cpu()):
             self._template = None
 
-    def _own_logits(self, hidden: Tensor) -> Tensor:
+    def _through_network(self, hidden: Tensor) -> Tensor:
         """The network's own forward pass, with a decoder that gives these states at once."""
         output = copy.copy(self._template)
         output[next(iter(output))] = hidden.reshape(1, -1, *hidden.shape[-1:])
@@ -140,79 +106,6 @@ class Parts:
         finally:
             self.decoder.forward = own
         return logits.float().view(*hidden.shape[:-1], -1)
-
-
-class Runner(ABC):
-    """A way to run tokens through a network. States are those that the decoder gives to the head."""
-
-    name: str
-    can_join = False  # whether new rows may join those in a cache
-    notes: Sequence[str] = ()  # what the user should know of its limits on this model
-
-    def __init__(self, parts: Parts, batch_tokens: int) -> None:
-        self.parts, self.batch_tokens = parts, batch_tokens
-
-    def passes(self, lengths: Sequence[int]) -> list[list[int]]:
-        """The traces of these lengths, by index, in groups that may share a pass."""
-        return [list(range(len(lengths)))]
-
-    def read_prefix(self, ids: np.ndarray) -> Cache | None:
-        """A cache of the tokens that many traces begin with, if this runner can lay them out after one."""
-        return None
-
-    @abstractmethod
-    def lay_out(self, traces: Sequence[tuple[np.ndarray, np.ndarray]], prefix: Any = None) -> Layout:
-        """`traces` holds the whole prompt ids and response ids of each. `prefix` is from `read_prefix`."""
-
-    @abstractmethod
-    def replay(self, layout: Any, observe: Observe | None = None) -> Tensor:
-        """[token, hidden] states."""
-
-    def sampled_together(self, prompts: Sequence[TokenIds]) -> list[int]:
-        """The indices of the prompts that can be in a batch with the first."""
-        return list(range(len(prompts)))
-
-    @abstractmethod
-    def prefill(self, prompts: list[TokenIds], max_new_tokens: int) -> tuple[Cache, Tensor]:
-        """A cache of the prompts, and the [row, hidden] state at each one's last token."""
-
-    def join(self, cache: Any, new: Any) -> Cache:
-        raise NotImplementedError
-
-    @abstractmethod
-    def empty_cache(self, max_new_tokens: int) -> Cache:
-        """For one row."""
-
-    @abstractmethod
-    def most_tokens(self, cache: Any) -> int:
-        """How many tokens `extend` may add to this cache at once, if it has one row."""
-
-    @abstractmethod
-    def extend(self, cache: Any, ids: Tensor, observe: Observe | None = None) -> Tensor:
-        """[row, token, hidden] states of ids that follow those in the cache, and join it.
-
-        The pass may hold earlier tokens too, so hooks and `observe` must take the last ones.
-        """
-
-
-TRIAL_ERRORS = (AttributeError, IndexError, KeyError, RuntimeError, TypeError, ValueError)
-
-
-def passes_trial(run: Callable[[], Sequence[Tensor]], expected: Sequence[Tensor], exact: bool) -> bool:
-    """Whether each of the [token, vocab] logits that `run` gives is as expected. A model may also raise."""
-    try:
-        return all(logits_agree(found, wanted, exact) for found, wanted in zip(run(), expected, strict=True))
-    except torch.OutOfMemoryError:
-        raise
-    except TRIAL_ERRORS:
-        return False
-
-
-def logits_agree(found: Tensor, expected: Tensor, exact: bool) -> bool:
-    """Unless the model is `exact`, rounding may send a token to another expert, so the median token counts."""
-    found, expected = (each.float().log_softmax(-1).clamp(min=-1e3).cpu() for each in (found, expected))
-    errors = (found - expected).std(-1) / expected.std(-1)
-    return bool(errors.max() <= 1e-3 if exact else errors.median() <= 5e-2)
 
 
 class _Decoded(Exception):

@@ -14,12 +14,13 @@ from torch import Tensor
 
 from probekit.core.errors import ProbekitError
 from probekit.models.architectures import rope_switch
-from probekit.models.attention import Observe
-from probekit.models.cache import left_padded_positions
 from probekit.models.devices import PerDeviceTensor, total_memory
-from probekit.models.masks import LazyMask
-from probekit.models.runner import Parts, Runner, TokenIds
-from probekit.models.stock_attention import HANDLER, IMPLEMENTATION, StockCall, WholeMatrix, attend_in_blocks
+from probekit.models.parts import Parts
+from probekit.models.runners.attention import Observe
+from probekit.models.runners.base import Runner, TokenIds
+from probekit.models.runners.cache import left_padded_positions
+from probekit.models.runners.masks import LazyMask
+from probekit.models.runners.stock_attention import HANDLER, IMPLEMENTATION, StockCall, WholeMatrix, attend_in_blocks
 
 CACHE_NAMES = ("past_key_values", "cache_params", "state")  # as a forward pass takes and returns its cache
 _PREFILL_BATCHES = 4  # of `batch_tokens`, in the one pass over a batch's prompts

@@ -13,7 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from probekit.models.devices import without_cudnn_attention
-from probekit.models.masks import LazyMask
+from probekit.models.runners.masks import LazyMask
 
 IMPLEMENTATION = "probekit_stock"
 HANDLER = "probekit_attention"  # the attribute through which an attention module reaches its runner

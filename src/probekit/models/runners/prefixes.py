@@ -8,7 +8,7 @@ import numpy as np
 
 _BLOCK = 16  # tokens
 _LEAST_SAVED = 256  # tokens that a prefix must save to be worth a pass and batches of its own
-_OWN = 2  # tokens at the end of a prompt whose values are read
+_READ = 2  # tokens at the end of a prompt whose values are read
 
 
 class Prefix(NamedTuple):
@@ -24,8 +24,9 @@ class PrefixFinder:
 
     def add(self, prompt: np.ndarray) -> int:
         """Returns the prompt's key."""
-        if (key := hash(prompt.tobytes())) not in self._chains:
-            blocks = prompt[: max(0, len(prompt) - _OWN) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
+        key = hash(prompt.tobytes())
+        if key not in self._chains:
+            blocks = prompt[: max(0, len(prompt) - _READ) // _BLOCK * _BLOCK].reshape(-1, _BLOCK)
             chain = accumulate(blocks, lambda before, block: hash((before, block.tobytes())), initial=0)
             self._chains[key] = np.fromiter(chain, np.int64)[1:]
         return key

@@ -37,7 +37,8 @@ class LazyMask:
 
     def block(self, queries: slice, keys: slice) -> Tensor:
         """[row, 1, query, key]. The latest is kept, since in sampling every layer asks for the same."""
-        if (name := (queries.start, keys.start, keys.stop)) not in self._latest:
+        name = queries.start, keys.start, keys.stop
+        if name not in self._latest:
             self._latest = {name: self._built(queries, keys)}
         return self._latest[name]
 

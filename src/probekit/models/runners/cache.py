@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from probekit.models.attention import AttentionCall, causal_attention, masked_attention
+from probekit.models.runners.attention import AttentionCall, causal_attention, masked_attention
 
 _GROWTH = 64  # tokens, at least
 _MOST_JOINED = 6  # each cache adds a call of attention to every layer
@@ -43,10 +43,12 @@ class KVCache:
 
     def store(self, layer: int, rows: slice, key: Tensor, value: Tensor) -> None:
         """Store the [row, key_head, token, dim] keys and values of these rows' last columns."""
-        if (stored := self._layers.get(layer)) is None:
-            stored = self._layers[layer] = [key[:1, :, :0], value[:1, :, :0]]
+        if layer not in self._layers:
+            self._layers[layer] = [key[:1, :, :0], value[:1, :, :0]]
+        stored = self._layers[layer]
         for index, new in enumerate((key, value)):
-            if (old := stored[index]).shape[2] < self.length:
+            old = stored[index]
+            if old.shape[2] < self.length:
                 columns = min(self.length + max(_GROWTH, old.shape[2] // 4), max(self.length, self._limit))
                 stored[index] = new.new_zeros(self.rows, new.shape[1], columns, new.shape[3])
                 stored[index][:, :, : old.shape[2]] = old
@@ -75,10 +77,11 @@ class KVCache:
         """For a call that `update` returned. Padded rows must take one token at a time."""
         if call.query.shape[2] > 1:
             return causal_attention(call)
-        if (device := call.key.device) not in self._masks:
+        device, window = call.key.device, call.window
+        if device not in self._masks:
             self._masks[device] = (self.positions >= 0).to(device)[:, None, None, :]
         key, value, mask = call.key, call.value, self._masks[device]
-        if window := call.window:
+        if window:
             key, value, mask = key[:, :, -window:], value[:, :, -window:], mask[..., -window:]
         return masked_attention(call, call.query, key, value, mask)
 
@@ -90,7 +93,8 @@ class KVCache:
         for hole, mover in zip(holes, movers, strict=True):
             order[hole] = mover
         self.rows, self._padding = len(order), self._padding[order]
-        if shrinks := 4 * self.rows <= 3 * self._allocated:
+        shrinks = 4 * self.rows <= 3 * self._allocated
+        if shrinks:
             self._allocated = self.rows
         for layer, stored in self._layers.items():
             for states in self._stored(layer):

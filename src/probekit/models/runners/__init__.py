@@ -1,0 +1,1 @@
+"""The two ways to run tokens through a network, and the choice between them."""
