@@ -88,7 +88,11 @@ class Attention(Signal):
         return Cost(cost.values + len(grid.layers) * model.sizes.heads * weights, cost.arrays + 1)
 
     def read_latest(self, call: AttentionRows, count: int, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
-        return read_latest(call, count, positions, prompt_lengths)
+        """A windowed cache holds the last `positions` only."""
+        (rows, _, queries, keys), device = call.shape, call.device
+        columns = torch.arange(queries - count, queries, device=device).expand(rows, -1)
+        weights, positions = call.weights(columns, keys), positions[:, -keys:].to(device)
+        return _statistics(weights, columns + keys - queries, positions, prompt_lengths.to(device)).flatten(0, 1)
 
     def beside_plain(self, values: Pooled, plain: PlainPass) -> tuple[np.ndarray, np.ndarray]:
         layers, heads, queries, keys = plain.attention.shape
@@ -122,14 +126,6 @@ class _QueryReader:
             if keep_rows:
                 rows.append(F.pad(weights, (0, length - keys)))
         return torch.cat(statistics, dim=1).flatten(0, 1), torch.cat(rows, dim=2) if keep_rows else None
-
-
-def read_latest(call: AttentionRows, count: int, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
-    """[row * query, head * 6] statistics of the last queries. A windowed cache holds the last `positions` only."""
-    (rows, _, queries, keys), device = call.shape, call.device
-    columns = torch.arange(queries - count, queries, device=device).expand(rows, -1)
-    weights, positions = call.weights(columns, keys), positions[:, -keys:].to(device)
-    return _statistics(weights, columns + keys - queries, positions, prompt_lengths.to(device)).flatten(0, 1)
 
 
 def _statistics(weights: Tensor, own: Tensor, positions: Tensor, prompt_lengths: Tensor) -> Tensor:
