@@ -134,10 +134,13 @@ def test_a_dry_run_gives_the_same_estimate(workspace, name):
 def test_a_released_folder_is_taken_up_and_gives_what_a_new_one_does(workspace, monkeypatch, name, kept):
     """Training is not here, since its weights are not frozen."""
 
+    def samples(path):
+        return {row["id"]: row | {"format_version": None} for row in json_lines(path.read_text())}
+
     def stamps():
         """A sample that was drawn again would record more settings than a released one."""
         paths = set(Path(name).glob(kept)) & {name / each for each in frozen_files(Path(name))}
-        return {p: sorted(p.read_text().splitlines()) if p.suffix == ".jsonl" else p.stat().st_mtime_ns for p in paths}
+        return {p: samples(p) if p.suffix == ".jsonl" else p.stat().st_mtime_ns for p in paths}
 
     def results():
         content = read_folder(Path(name))

@@ -14,8 +14,8 @@ from probekit.core import VERSION
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, write_json
-from probekit.data.rows import fold
-from probekit.data.tables import read_text
+from probekit.data.records import fold
+from probekit.data.text import read_text
 
 FORMAT_VERSION = 1
 _NAME = "config.json"

@@ -92,6 +92,7 @@ def monitor(**options: Any) -> Monitor:
 def score(**options: Any) -> Path:
     """Add `score`, the probability of being right, to each trace. Returns the new file's path.
 
+    With a probe of a number, `score` is that number. With one of classes, `scores` has the probability of each.
     A second call resumes one that was stopped. A dry run returns its estimate.
     """
 

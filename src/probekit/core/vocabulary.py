@@ -1,7 +1,6 @@
 """The names of the signals, pools and strategies, and the constants in their definitions."""
 
 SIGNALS = ("topk", "mlp", "attention", "ig", "residual", "neurons")
-UNLAYERED = ("topk", "ig", "confidence", "steps", "text", "token_ids")  # signals and other arrays of a store
 ACTIVATIONS = ("mlp", "residual", "neurons")  # the signals that are vectors which the model computes with
 DEFAULT_SIGNALS = ("topk", "mlp", "attention")
 
