@@ -18,10 +18,9 @@ _TERMS = {
     ),
     ("Pooled AUC", r"pooled"): "It compares all traces, so knowing which problems are hard can be enough to raise it.",
     ("Within-problem AUC", r"within-problem"): "It compares only samples of the same problem.",
-    (
-        "In distribution",
-        r"in.distribution",
-    ): "On the training sets, each trace scored by a model that never saw its problem.",
+    ("In distribution", r"in.distribution"): (
+        "On the training sets, each trace scored by a model that never saw its problem."
+    ),
     ("Fold", r"folds?"): "One of five groups of problems, which are held out in turn.",
     ("ECE", r"ECE|calibration error"): (
         "Expected calibration error: the mean gap between the predicted chance and the observed share, over ten bins. "
@@ -35,10 +34,9 @@ _TERMS = {
         "What needs no model: whether a response was cut off or gave no answer, its store, the prompt's length, and "
         "counts of words, lines, digits, capitals and copied words."
     ),
-    (
-        "Token confidence",
-        r"token confidence",
-    ): "Minus the mean log-probability of the 20 likeliest tokens. Higher is surer.",
+    ("Token confidence", r"token confidence"): (
+        "Minus the mean log-probability of the 20 likeliest tokens. Higher is surer."
+    ),
     ("IG", r"IG|Integrated Gradients"): "Integrated Gradients: how much each token adds to a later span's probability.",
     ("Logit lens", r"logit lens"): "The model's own output layer, applied to a vector from an earlier layer.",
     ("Cut off", r"cut.off"): "Said of a response that hit the token limit, or never finished thinking.",
