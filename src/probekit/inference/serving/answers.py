@@ -11,8 +11,8 @@ from probekit.data.grading.rules import read_answer
 from probekit.data.traces import Trace
 from probekit.engines.interface import Completion
 from probekit.inference.monitoring.tracker import FAR
-from probekit.inference.serving.plans import Plan, Prompt
 from probekit.inference.serving.sampler import Sampler, Update
+from probekit.inference.serving.service import Prompt, ResponseSettings
 from probekit.inference.solving.stopping import abstained, is_settled
 from probekit.inference.solving.voting import Decision, Sample, Strategy, grouped
 
@@ -54,7 +54,8 @@ class _Trimmer:
 
     def _trimmed(self, text: str, last: bool) -> str:
         text, self._held = "" if self._stopped else self._held + text, ""
-        if found := [(start, start + len(stop)) for stop in self.stops if (start := text.find(stop)) >= 0]:
+        found = [(text.find(stop), text.find(stop) + len(stop)) for stop in self.stops if stop in text]
+        if found:
             self._stopped = True
             return text[: min(found)[self.keeps]]
         sizes = (size for stop in self.stops for size in range(1, len(stop)) if text.endswith(stop[:size]))
@@ -64,40 +65,45 @@ class _Trimmer:
 
 
 class Answer:
-    def __init__(self, sampler: Sampler, plan: Plan, prompt: Prompt, keeps_stop: bool) -> None:
-        self._sampler, self._plan, self._prompt, self._keeps_stop = sampler, plan, prompt, keeps_stop
+    def __init__(self, sampler: Sampler, settings: ResponseSettings, prompt: Prompt, keeps_stop: bool) -> None:
+        self._sampler, self._settings, self._prompt, self._keeps_stop = sampler, settings, prompt, keeps_stop
 
     async def pieces(self, streamed: bool) -> AsyncGenerator[Piece, None]:
-        if self._plan.strategy:
-            yield await self._chosen(Strategy(self._plan.strategy, scored=True))
+        if self._settings.strategy:
+            yield await self._chosen(Strategy(self._settings.strategy, scored=True))
             return
-        trimmers = [self._trimmer() for _ in range(self._plan.generation.samples)]
+        trimmers = [self._trimmer() for _ in range(self._settings.generation.samples)]
         async with aclosing(self._draw(range(len(trimmers)), streamed)) as updates:
             async for update in updates:
                 yield self._piece(update, trimmers[update.sample])
 
     def _draw(self, samples: Iterable[int], streamed: bool = False) -> AsyncGenerator[Update, None]:
-        generation = self._plan.generation
+        generation = self._settings.generation
         requests = [self._prompt.sample(generation.seed, index) for index in samples]
-        return self._sampler.sample(requests, generation.sampling, self._plan.cut, streamed)
+        return self._sampler.sample(requests, generation.sampling, self._settings.cut, streamed)
 
     def _trimmer(self) -> _Trimmer:
-        return _Trimmer(self._plan.generation.sampling.stop_at, self._keeps_stop)
+        return _Trimmer(self._settings.generation.sampling.stop_at, self._keeps_stop)
 
     async def _chosen(self, strategy: Strategy) -> Piece:
         """As `solve` does it: all samples at once, or under `settle` one after another."""
-        rule, most, drawn = self._plan.rule, self._plan.generation.samples, list[Update]()
+        rule, most = self._settings.rule, self._settings.generation.samples
+        pieces, samples = list[Piece](), list[Sample]()
         while True:
-            wanted = range(len(drawn), len(drawn) + 1 if rule and rule.name == "settle" else most)
+            wanted = range(len(pieces), len(pieces) + 1 if rule and rule.name == "settle" else most)
             async with aclosing(self._draw(wanted)) as updates:
-                drawn += sorted([each async for each in updates], key=lambda update: update.sample)
-            samples = await self._grouped(await asyncio.to_thread(self._samples, drawn))
-            decision = strategy(samples)
-            if len(drawn) == most or (rule and is_settled(decision, strategy, rule.threshold, most)):
-                return self._decided(drawn, samples, decision)
+                drawn = sorted([each async for each in updates], key=lambda update: update.sample)
+            for update in drawn:
+                piece, sample = await asyncio.to_thread(self._graded, update)
+                pieces.append(piece)
+                samples.append(sample)
+            voters = await self._grouped(samples)
+            decision = strategy(voters)
+            if len(pieces) == most or (rule and is_settled(decision, strategy, rule.threshold, most)):
+                return self._decided(pieces, voters, decision)
 
     def _trace(self, text: str, ended: Completion) -> Trace:
-        prompt, generation = self._prompt, self._plan.generation
+        prompt, generation = self._prompt, self._settings.generation
         extra = {"sampling": {"prefill": generation.prefill, "thinking_tags": list(generation.mode.tags)}}
         return Trace("", "", prompt.question, text, prompt=prompt.text, finish_reason=ended.finish_reason, extra=extra)
 
@@ -118,20 +124,17 @@ class Answer:
         findings |= {"abandoned": True} if ended.extra.get("abandoned") else {}
         return Piece(update.sample, text, ids, findings, ended.finish_reason, spent=len(ids))
 
-    def _samples(self, drawn: Sequence[Update]) -> list[Sample]:
-        grader = self._plan.rule.grader if self._plan.rule else "auto"
-
-        def sample(update: Update) -> Sample:
-            ended, piece = _ending(update), self._piece(update, self._trimmer())
-            trace = self._trace("".join(token["text"] for token in update.tokens), ended)
-            answer = read_answer(trace, grader) if piece.is_finished else None
-            return Sample(answer, None, False, len(ended.token_ids), piece.findings["score"])
-
-        return list(map(sample, drawn))
+    def _graded(self, update: Update) -> tuple[Piece, Sample]:
+        """A whole response, and its answer."""
+        rule, ended, piece = self._settings.rule, update.completion, self._piece(update, self._trimmer())
+        assert ended
+        trace = self._trace("".join(token["text"] for token in update.tokens), ended)
+        answer = read_answer(trace, rule.grader if rule else "auto") if piece.is_finished else None
+        return piece, Sample(answer, None, False, len(ended.token_ids), piece.findings["score"])
 
     async def _grouped(self, samples: list[Sample]) -> list[Sample]:
         """An answer such as 9^9^9 takes many seconds to compare. In the end, only equal texts count together."""
-        if self._plan.rule or self._plan.strategy != "best-of-n":
+        if self._settings.rule or self._settings.strategy != "best-of-n":
             with suppress(TimeoutError):
                 return await asyncio.wait_for(
                     asyncio.wrap_future(_COMPARING.submit(grouped, samples)), _COMPARE_SECONDS
@@ -139,11 +142,11 @@ class Answer:
         answers = [sample.answer for sample in samples]
         return [replace(each, group=answers.index(each.answer) if each.answer else None) for each in samples]
 
-    def _decided(self, drawn: Sequence[Update], samples: Sequence[Sample], decision: Decision) -> Piece:
+    def _decided(self, pieces: Sequence[Piece], samples: Sequence[Sample], decision: Decision) -> Piece:
         """Where there is no answer to vote on, the best score is given. Outside a rule, `best-of-n` needs no answer."""
-        rule, pieces = self._plan.rule, [self._piece(update, self._trimmer()) for update in drawn]
+        rule = self._settings.rule
         place = next((index for index, sample in enumerate(samples) if sample is decision.chosen), None)
-        if place is None or (self._plan.strategy == "best-of-n" and not rule):
+        if place is None or (self._settings.strategy == "best-of-n" and not rule):
             place = max(range(len(pieces)), key=lambda i: (pieces[i].is_finished, samples[i].score or 0))
         group = samples[place].group
         backers = [sample for sample in samples if group is not None and sample.group == group]
@@ -163,8 +166,3 @@ class Answer:
             withheld = piece.findings | {"answer": None, "abstained": True}
             return replace(piece, text="", token_ids=[], findings=withheld, finish_reason="stop", refusal=why)
         return piece
-
-
-def _ending(update: Update) -> Completion:
-    assert update.completion
-    return update.completion

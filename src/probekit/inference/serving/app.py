@@ -3,28 +3,23 @@
 import asyncio
 import hmac
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Iterator
 from contextlib import aclosing, contextmanager, suppress
-from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from fastapi import Depends, FastAPI, Request, Response
+from fastapi import FastAPI, Request, Response
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
+from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
-from probekit.engines.requests import GenerationConfig
 from probekit.inference.serving.answers import Answer
-from probekit.inference.serving.plans import plan_for, prompt_for
 from probekit.inference.serving.protocol import ApiError, ChatRequest
 from probekit.inference.serving.replies import Reply, event
-from probekit.inference.serving.rules import CalibratedRule
 from probekit.inference.serving.sampler import Sampler
-from probekit.models.checkpoints import Checkpoint
-from probekit.probes.saved import Probe
+from probekit.inference.serving.service import Service
 
 _BODY_SECONDS = 30  # for a request's body to arrive
 _SEND_SECONDS = 120  # for a client to take any of a reply that is waiting for it
@@ -36,24 +31,10 @@ _STREAM_HEADERS = [
 ]
 
 
-@dataclass(frozen=True)
-class Service:
-    checkpoint: Checkpoint
-    defaults: GenerationConfig
-    rules: Mapping[str, CalibratedRule]
-    probe: Probe
-    key: str | None
-    places: int  # for responses that run or wait
-    max_request_bytes: int
-
-
 def make_app(service: Service, sampler: Sampler) -> FastAPI:
-    app, chats, name = FastAPI(openapi_url=None), _Chats(service, sampler), service.checkpoint.name
+    app, name = FastAPI(openapi_url=None), service.checkpoint.name
     listing = {"id": name, "object": "model", "created": int(time.time()), "owned_by": "probekit"}
-    listing |= {"max_model_len": sampler.context}
-
-    async def require_key(request: Request) -> None:
-        _require_key(request, service.key)
+    listing |= {"max_model_len": service.context_length}
 
     @app.exception_handler(ApiError)
     async def refused(_: Request, error: ApiError) -> Response:
@@ -74,40 +55,30 @@ def make_app(service: Service, sampler: Sampler) -> FastAPI:
     async def metrics() -> Response:
         return Response(generate_latest(sampler.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/v1/models", dependencies=[Depends(require_key)])
-    async def models() -> Response:
+    @app.get("/v1/models")
+    async def models(request: Request) -> Response:
+        _require_key(request, service.key)
         return JSONResponse({"object": "list", "data": [listing]})
 
-    @app.get("/v1/models/{model:path}", dependencies=[Depends(require_key)])
-    async def model(model: str) -> Response:
+    @app.get("/v1/models/{model:path}")
+    async def model(request: Request, model: str) -> Response:
+        _require_key(request, service.key)
         _require_model(model, name)
         return JSONResponse(listing)
 
-    @app.post("/v1/chat/completions")
-    async def chat(request: Request) -> Response:
-        return _Deferred(partial(chats.handle, request))
-
+    app.router.routes.append(Route("/v1/chat/completions", _Chats(service, sampler), methods=["POST"]))
     return app
 
 
-class _Deferred(Response):
-    """Its work is done while it is sent, so that one block holds the request's places from first to last."""
-
-    def __init__(self, work: Callable[[Send], Awaitable[None]]) -> None:
-        super().__init__()
-        self._work = work
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        await self._work(send)
-
-
 class _Chats:
+    """A plain ASGI app, so that one block holds a request's places from its first byte to the reply's last."""
+
     def __init__(self, service: Service, sampler: Sampler) -> None:
         self._service, self._sampler, self._taken = service, sampler, 0
 
-    async def handle(self, request: Request, send: Send) -> None:
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         metrics, start, status = self._sampler.metrics, time.monotonic(), _DISCONNECTED
-        begun = False
+        request, begun = Request(scope, receive), False
 
         async def tracked(message: Message) -> None:
             nonlocal begun
@@ -119,7 +90,7 @@ class _Chats:
             if begun:
                 await send({"type": "http.response.body", "body": event(error.body)})
             else:
-                await _error_response(error)(request.scope, request.receive, send)
+                await _error_response(error)(scope, receive, send)
             return error.status
 
         try:
@@ -143,25 +114,22 @@ class _Chats:
             metrics.duration.observe(time.monotonic() - start)
 
     async def _answer(self, chat: ChatRequest, request: Request, send: Send) -> None:
-        service, sampler, checkpoint = self._service, self._sampler, self._service.checkpoint
-        _require_model(chat.model, checkpoint.name)
-        plan = plan_for(chat, service.defaults, service.rules)
-        if service.probe.label and plan.strategy not in (None, "majority"):
-            raise ApiError(400, "This probe does not predict correctness, so it cannot choose.", "probekit.strategy")
+        service, name = self._service, self._service.checkpoint.name
+        _require_model(chat.model, name)
+        settings = service.settings_for(chat)
 
         async def write(data: bytes, more: bool = True) -> None:
             async with asyncio.timeout(_SEND_SECONDS):
                 await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        with self._places(plan.generation.samples):
-            prompt = await asyncio.to_thread(prompt_for, chat, plan, checkpoint, sampler.context, service.probe)
-            reply = Reply(chat, checkpoint.name, prompt.request.prompt_ids, service.probe.label)
-            answer = Answer(sampler, plan, prompt, bool(chat.include_stop_str_in_output))
+        with self._places(settings.generation.samples):
+            prompt = await asyncio.to_thread(service.prompt_for, chat, settings.generation)
+            reply = Reply(chat, name, prompt.request.prompt_ids, service.probe.label)
+            answer = Answer(self._sampler, settings, prompt, bool(chat.include_stop_str_in_output))
             async with aclosing(answer.pieces(bool(chat.stream))) as pieces:
                 if not chat.stream:
-                    await JSONResponse(reply.whole([each async for each in pieces]))(
-                        request.scope, request.receive, send
-                    )
+                    whole = JSONResponse(reply.whole([each async for each in pieces]))
+                    await whole(request.scope, request.receive, send)
                     return
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
                 async for piece in pieces:
@@ -170,7 +138,8 @@ class _Chats:
 
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
-        if count > (places := self._service.places):
+        places = self._service.places
+        if count > places:
             raise ApiError(400, f"n is {count}, and this server holds at most {places} responses.", "n")
         if self._taken + count > places:
             raise ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
@@ -202,7 +171,8 @@ async def _body(request: Request, most: int) -> bytes:
     try:
         async with asyncio.timeout(_BODY_SECONDS), aclosing(request.stream()) as parts:
             while max(announced, len(body)) <= most:
-                if (part := await anext(parts, None)) is None:
+                part = await anext(parts, None)
+                if part is None:
                     return bytes(body)
                 body += part
     except TimeoutError:

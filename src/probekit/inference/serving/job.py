@@ -7,7 +7,6 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import partial
 from importlib.util import find_spec
 from typing import Any
 
@@ -31,6 +30,7 @@ from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.inference.monitoring.options import ProbeSamplingOptions
 from probekit.inference.serving.options import ServeOptions
 from probekit.inference.serving.rules import load_rules, require_calibrated_weights
+from probekit.inference.serving.service import Service
 from probekit.probes.saved import Probe
 
 
@@ -63,7 +63,7 @@ class ServeJob(Job[None]):
     def run(self) -> None:
         import uvicorn
 
-        from probekit.inference.serving.app import Service, make_app
+        from probekit.inference.serving.app import make_app
         from probekit.inference.serving.sampler import Sampler
 
         options, checkpoint = self._options, self._model.checkpoint
@@ -71,11 +71,9 @@ class ServeJob(Job[None]):
         for difference in require_same_weights(self._probe, self._model, weights):
             say(difference)
         require_calibrated_weights(self._rules.values(), weights)
-        schedule = partial(self._engine.scheduler, self._width)
-        sampler, places = Sampler(schedule, self._width, self._model, self._probe), self._width + options.max_queue
-        service = Service(
-            checkpoint, self._defaults, self._rules, self._probe, self._key, places, options.max_request_bytes
-        )
+        sampler = Sampler(self._engine, self._width, self._probe)
+        limits = self._width + options.max_queue, options.max_request_bytes
+        service = Service(checkpoint, sampler.context, self._defaults, self._rules, self._probe, self._key, *limits)
         settings: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none"}
         server = uvicorn.Server(
             uvicorn.Config(make_app(service, sampler), timeout_graceful_shutdown=options.drain_timeout, **settings)
@@ -85,10 +83,8 @@ class ServeJob(Job[None]):
             server.force_exit, server.should_exit = server.should_exit, True
 
         # In a thread of its own, it needs no event loop here, which in a notebook is taken.
-        thread, (host, port, *_) = (
-            threading.Thread(target=server.run, args=[[self._socket]]),
-            self._socket.getsockname(),
-        )
+        thread = threading.Thread(target=server.run, args=[[self._socket]])
+        host, port, *_ = self._socket.getsockname()
         with _on_signals(drain):
             self._socket.listen()
             thread.start()
@@ -149,5 +145,5 @@ def _on_signals(handler: Callable[..., None]) -> Iterator[None]:
     try:
         yield
     finally:
-        for each, own in earlier.items():
-            signal.signal(each, own)
+        for each, before in earlier.items():
+            signal.signal(each, before)

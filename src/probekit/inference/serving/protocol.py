@@ -67,7 +67,7 @@ class TemplateSwitches(_Strict):
     enable_thinking: bool | None = None
 
 
-class Choosing(_Strict):
+class SelectionOptions(_Strict):
     """How one answer is chosen from the `n` responses."""
 
     strategy: Literal["best-of-n", "probe-weighted", "majority"] | None = None
@@ -92,7 +92,7 @@ class ChatRequest(_Strict):
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
     chat_template_kwargs: TemplateSwitches | None = None
-    probekit: Choosing | None = None
+    probekit: SelectionOptions | None = None
 
     @field_validator("stop", mode="before")
     @classmethod

@@ -50,9 +50,10 @@ def require_calibrated_weights(rules: Iterable[CalibratedRule], weights: Mapping
         _require_same(rule.folder, rule.settings, weights)
 
 
-def _require_same(folder: Path, stored: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+def _require_same(folder: Path, stored: Mapping[str, Any], present: Mapping[str, Any]) -> None:
     """`--transfer` does not lift this, since a threshold is nothing but its guarantee."""
-    if changed := differences(stored, own, [name for name in own if stored.get(name) is not None]):
+    changed = differences(stored, present, [name for name in present if stored.get(name) is not None])
+    if changed:
         raise ProbekitError(f"{folder} was calibrated in another way: {changed}. Run `solve` as this server runs.")
 
 
@@ -72,12 +73,11 @@ def _rules_in(folder: Path, probe: Probe, model: Model) -> list[CalibratedRule]:
     if not results.get("rules"):
         raise ProbekitError(f"{folder} holds no calibrated rule. Give the --out of `probekit solve --risk`.")
     options = results["options"]
-    if not (
-        samples := folder / SAMPLES / ("calibration.jsonl" if options["calibration"] else "problems.jsonl")
-    ).exists():
+    samples = folder / SAMPLES / ("calibration.jsonl" if options["calibration"] else "problems.jsonl")
+    if not samples.exists():
         raise ProbekitError(f"{samples} is missing, and it tells which probe was calibrated. Copy the whole folder.")
-    stored, own = next(read_traces(samples)).extra["sampling"], probe_settings(probe)
-    if differences(stored, own, [name for name in own if name in stored or name == "probe"]):
+    stored, present = next(read_traces(samples)).extra["sampling"], probe_settings(probe)
+    if differences(stored, present, [name for name in present if name in stored or name == "probe"]):
         raise ProbekitError(f"{folder} was not calibrated with this probe. Run `solve` with it, or serve that one.")
     if options["strategy"] in CONFIDENCE_STRATEGIES:
         raise ProbekitError(

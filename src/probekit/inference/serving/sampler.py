@@ -14,13 +14,13 @@ from typing import NamedTuple
 
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
+from probekit.engines.engine import Engine
 from probekit.engines.interface import Completion, Request, Sampling
-from probekit.engines.scheduling import Scheduler, SequenceState
+from probekit.engines.scheduling import SequenceState
 from probekit.inference.monitoring.observer import EarlyStop, WatchedResponse
 from probekit.inference.monitoring.tracker import FAR, ScoreTracker, Token
 from probekit.inference.serving.metrics import Metrics
 from probekit.inference.serving.protocol import ApiError
-from probekit.models.model import Model
 from probekit.probes.saved import Probe
 
 _MOST_FAILURES = 3  # in a row, as after a fault that leaves a GPU unusable
@@ -47,10 +47,10 @@ class _Response:
 class Sampler:
     """At most `width` responses are sampled at once. The rest wait in the order in which they came."""
 
-    def __init__(self, schedule: Callable[[], Scheduler], width: int, model: Model, probe: Probe) -> None:
-        self._schedule, self._width, self._model, self.probe = schedule, width, model, probe
-        self._scheduler, self.metrics = schedule(), Metrics()
-        self.context = min(self._scheduler.context, model.context_length)
+    def __init__(self, engine: Engine, width: int, probe: Probe) -> None:
+        self._engine, self._width, self.probe = engine, width, probe
+        self._scheduler, self.metrics = engine.scheduler(width), Metrics()
+        self.context = min(self._scheduler.context, engine.checkpoint.context_length)
         self._orders = queue.SimpleQueue[Callable[[], object]]()
         self._waiting: dict[str, _Response] = {}  # by the sequence's name
         self._running: dict[str, _Response] = {}
@@ -70,38 +70,34 @@ class Sampler:
         self, requests: Iterable[Request], sampling: Sampling, cut: EarlyStop | None, streamed: bool
     ) -> AsyncGenerator[Update, None]:
         """Unless it is `streamed`, a response comes in one update. Closing this frees the responses' places."""
-        self._loop, updates, names = asyncio.get_running_loop(), asyncio.Queue[Update | ApiError](), []
-        for sample, request in enumerate(requests):
-            names.append(str(next(self._names)))
-            self._orders.put(partial(self._add, names[-1], sample, request, sampling, cut, updates, streamed))
+        self._loop, updates = asyncio.get_running_loop(), asyncio.Queue[Update | ApiError]()
+        named = {str(next(self._names)): request for request in requests}
+
+        def add() -> None:
+            for sample, (name, request) in enumerate(named.items()):
+                unsent: list[Token] = []
+                watched = WatchedResponse(
+                    ScoreTracker(self.probe, self._engine.checkpoint, request, unsent.append), cut
+                )
+                sequence = SequenceState(name, request, sampling, self.context, watched)
+                self._waiting[name] = _Response(sample, sequence, unsent, updates, streamed)
+
+        self._orders.put(add)
         try:
-            unfinished = len(names)
+            unfinished = len(named)
             while unfinished:
-                if isinstance(update := await updates.get(), ApiError):
+                update = await updates.get()
+                if isinstance(update, ApiError):
                     raise update
                 unfinished -= bool(update.completion)
                 yield update
         finally:
-            self._orders.put(partial(self._abort, names))
-
-    def _add(
-        self,
-        name: str,
-        sample: int,
-        request: Request,
-        sampling: Sampling,
-        cut: EarlyStop | None,
-        updates: asyncio.Queue[Update | ApiError],
-        streamed: bool,
-    ) -> None:
-        unsent: list[Token] = []
-        watched = WatchedResponse(ScoreTracker(self.probe, self._model.checkpoint, request, unsent.append), cut)
-        sequence = SequenceState(name, request, sampling, self.context, watched)
-        self._waiting[name] = _Response(sample, sequence, unsent, updates, streamed)
+            self._orders.put(partial(self._abort, named))
 
     def _abort(self, names: Iterable[str]) -> None:
         for name in names:
-            if response := self._waiting.pop(name, None) or self._running.get(name):
+            response = self._waiting.pop(name, None) or self._running.get(name)
+            if response:
                 self.metrics.responses.labels("disconnected").inc()
                 if self._running.pop(name, None):
                     self._scheduler.abort(response.sequence)
@@ -137,7 +133,8 @@ class Sampler:
             if response.asked_at is not None and response.unsent:
                 self.metrics.first_token.observe(time.monotonic() - response.asked_at)
                 response.asked_at = None
-            if completion := finished.get(name):
+            completion = finished.get(name)
+            if completion:
                 del self._running[name]
                 reason = "abandoned" if completion.extra.get("abandoned") else completion.finish_reason
                 self.metrics.count_response(reason, completion.extra["score"], FAR in completion.warnings)
@@ -155,7 +152,7 @@ class Sampler:
             lost, self._waiting = [*lost, *self._waiting.values()], {}
         else:
             say(f"error: {error}" if isinstance(error, ProbekitError) else traceback.format_exc())
-            self._scheduler = self._schedule()
+            self._scheduler = self._engine.scheduler(self._width)
         self.metrics.responses.labels("error").inc(len(lost))
         self._deliver([(each, ApiError(500, "Sampling failed. The server's log says why.")) for each in lost])
 
