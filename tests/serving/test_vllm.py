@@ -7,7 +7,7 @@ import numpy as np
 import openai
 import psutil
 import pytest
-from support.probes import MEMBERS, random_probe
+from support.probes import MEMBERS
 from support.serving import assert_offline_scores, choices_of, served
 from support.tiny import read_jsonl
 
@@ -17,6 +17,7 @@ from probekit.engines.engine import EngineSetup
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.vllm import VllmEngine
 from probekit.engines.options import EngineOptions
+from probekit.engines.plugin.messages import Setup
 from probekit.engines.vllm_process import VllmProcess
 from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.models.extraction.job import ExtractionJob
@@ -57,10 +58,19 @@ def probed(vllm, model, probe, options):
     return engine.with_observer(ProbeObserver(probe, model.checkpoint))
 
 
+def assert_misread_prompts_are_refused(instance, process):
+    """The check of a start, again on a vLLM that is running, as if its plugin misread the prompt alone."""
+    for projected in instance.hooks.reference.projected.values():
+        projected[0] = projected[1]
+    with pytest.raises(ProbekitError, match="reads other values inside vLLM"):
+        instance.hooks.start(lambda *_: instance.process, Setup([], 0))
+    assert not process.is_running()
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "compiled"), [("float32", False), ("bfloat16", True)])
 def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption(
-    vllm, model, probe_for, tmp_path, monkeypatch, dtype, compiled
+    vllm, model, probe_for, started, tmp_path, monkeypatch, dtype, compiled
 ):
     folder, opened = probe_for(model, "mlp", "mean", 1, "steps", READABLE), Model(model, dtype=dtype)
     monkeypatch.setenv("TORCHDYNAMO_DISABLE", str(int(not compiled)))
@@ -75,6 +85,8 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
     batch |= {"full": Request(tuple(range(5, 195)), 0), "over": Request(tuple(range(5, 205)), 0)}
     try:
         done = dict(zip(batch, engine.complete(list(batch.values()), Sampling(90)), strict=True))
+        error = engine._instance.hooks.error
+        assert_misread_prompts_are_refused(engine._instance, started[0])
     finally:
         engine.unload()
     assert schedulers[-1].preemptions > 0 and schedulers[-1].cached_tokens > 0 and not opened.is_loaded
@@ -82,21 +94,10 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
     scored = [
         (batch[name].prompt_ids, each.token_ids, each.extra["score"]) for name, each in done.items() if name != "over"
     ]
-    print(f"{dtype}: trial error {engine._instance.hooks.error:.1e}, {schedulers[-1].preemptions} preemptions")
+    print(f"{dtype}: trial error {error:.1e}, {schedulers[-1].preemptions} preemptions")
     assert_offline_scores(
         scored, tmp_path, 0.03 if dtype == "bfloat16" else 2e-3, model=model, probe=folder, dtype=dtype
     )
-
-
-@pytest.mark.slow
-def test_a_plugin_that_misreads_the_prompt_alone_is_refused(vllm, model, started):
-    opened = Model(model)
-    engine = probed(vllm, opened, random_probe(opened), vllm["vllm_options"])
-    for projected in engine._instance.hooks.reference.projected.values():
-        projected[0] = projected[1]
-    with pytest.raises(ProbekitError, match="reads other values inside vLLM"):
-        engine.scheduler(1)
-    assert not started[0].is_running()
 
 
 @pytest.mark.slow

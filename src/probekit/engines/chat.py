@@ -19,7 +19,7 @@ from probekit.data.traces import Trace
 from probekit.engines.constraints import OutputConstraint
 from probekit.engines.engine import Engine
 from probekit.engines.file import Record, TraceFile
-from probekit.engines.interface import Completion, Request, Sampling, Step, cutting_context
+from probekit.engines.interface import Completion, Request, Sampling, Step, cut_off_at
 from probekit.engines.requests import (
     GenerationConfig,
     Requests,
@@ -127,8 +127,8 @@ class CachedChatClient:
         def noted(record: Record, _: str) -> Record:
             if changes(record, self._ending):
                 self._ended_otherwise.add(record["id"])
-            if context := cutting_context(record.get("warnings", ())):
-                self._cut_by[record["id"]] = context
+            if context_length := cut_off_at(record.get("warnings", ())):
+                self._cut_by[record["id"]] = context_length
             return record
 
         return TraceFile(self._path, noted)
@@ -185,13 +185,13 @@ def estimate_replies(
     """With all these models in memory together. It refuses a problem that one of them has no room for."""
     needs, limit = [], generation.sampling.max_new_tokens
     for engine in engines:
-        requests, context = Requests(engine, problems, generation), engine.checkpoint.context_length
+        requests, context_length = Requests(engine, problems, generation), engine.checkpoint.context_length
         longest = max(map(requests.prompt_tokens, requests.wanted)) + limit
-        needs.append(engine.memory([min(longest, context)] * len(requests.wanted)))
+        needs.append(engine.memory([min(longest, context_length)] * len(requests.wanted)))
     return replace(
         max(needs, key=lambda need: need.working),
         weights=sum(need.weights for need in needs),
-        disk=replies * (2000 + _TOKEN_BYTES * min(limit, context)),
+        disk=replies * (2000 + _TOKEN_BYTES * min(limit, context_length)),
         disk_is_a_limit=True,
     )
 

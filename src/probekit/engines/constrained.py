@@ -55,14 +55,14 @@ class _Continuation:
 
     def __init__(self, client: CachedChatClient, constraint: OutputConstraint) -> None:
         self._client, self._constraint, self._sampling = client, constraint, client.generation.sampling
-        self._tokenizer, self._context = client.checkpoint.tokenizer, client.checkpoint.context_length
+        self._tokenizer, self._context_length = client.checkpoint.tokenizer, client.checkpoint.context_length
         self._limit = 1 if constraint.options else constraint.limit
         if not constraint.is_boxed:  # a passage is no longer than a reply may be
             self._limit = min(self._limit, self._sampling.max_new_tokens)
 
     def fits(self, reply: Trace) -> bool:
         needed = len(reply.prompt_token_ids or ()) + len(self._constraint.lead) + self._limit
-        return reply.id not in self._client.refused and needed < self._context
+        return reply.id not in self._client.refused and needed < self._context_length
 
     def apply(self, pending: _Pending) -> dict[int, Trace]:
         constraint, values = self._constraint, dict[int, str]()
@@ -137,7 +137,7 @@ class _Continuation:
         """A reply that fills the context gives up its last tokens."""
         lead = (*encode(self._tokenizer, _separator(reply) + self._constraint.lead), *after)
         so_far = (*(reply.prompt_token_ids or ()), *(reply.response_token_ids or ()))
-        ids = (*so_far[: self._context - self._limit - len(lead)], *lead)
+        ids = (*so_far[: self._context_length - self._limit - len(lead)], *lead)
         request = Request(ids, turn_seed(self._client.generation, turn) + 1, candidates=candidates)
         return self._after(turn, decode(self._tokenizer, ids), request)
 

@@ -194,6 +194,6 @@ class ScheduledEngine(Engine):
 
         def begin(name: str) -> SequenceState:
             tracker = observer.watch(name, requests[name], sampling) if observer else None
-            return SequenceState(name, requests[name], sampling, scheduler.context, tracker)
+            return SequenceState(name, requests[name], sampling, scheduler.context_length, tracker)
 
         yield from scheduler.run(map(begin, requests))

@@ -41,12 +41,13 @@ class Request:
     candidates: tuple[int, ...] = ()  # the completion's `logprobs` are those of these tokens, as the first one
     schema: str = ""  # of the JSON that a chat server must reply with
 
-    def too_long(self, context: int) -> str | None:
-        length = len(self.prompt_ids)
-        return f"The prompt's {length} tokens leave no room in a context of {context}." if length >= context else None
+    def too_long(self, context_length: int) -> str | None:
+        if len(self.prompt_ids) < context_length:
+            return None
+        return f"The prompt's {len(self.prompt_ids)} tokens leave no room in a context of {context_length}."
 
-    def room(self, sampling: Sampling, context: int) -> int:
-        return min(self.limit or sampling.max_new_tokens, context - len(self.prompt_ids))
+    def room(self, sampling: Sampling, context_length: int) -> int:
+        return min(self.limit or sampling.max_new_tokens, context_length - len(self.prompt_ids))
 
 
 @dataclass(frozen=True)
@@ -67,19 +68,19 @@ class Completion:
     def refused(cls, why: str) -> "Completion":
         return cls([], "length", refusal=why)
 
-    def within(self, context: int, request: Request, checkpoint: Checkpoint) -> "Completion":
+    def within(self, context_length: int, request: Request, checkpoint: Checkpoint) -> "Completion":
         """With a warning, if it was cut off by a server's or an engine's context that is below the model's own."""
-        filled = len(request.prompt_ids) + len(self.token_ids) >= context
-        if not (filled and self.finish_reason == "length" and context < checkpoint.context_length - 1):
+        filled = len(request.prompt_ids) + len(self.token_ids) >= context_length
+        if not (filled and self.finish_reason == "length" and context_length < checkpoint.context_length - 1):
             return self
-        return replace(self, warnings=(*self.warnings, _CUT_BY_CONTEXT.format(context)))
+        return replace(self, warnings=(*self.warnings, _CUT_BY_CONTEXT.format(context_length)))
 
     @property
     def fields(self) -> dict[str, Any]:
         return {**self.extra, **({"warnings": list(self.warnings)} if self.warnings else {})}
 
 
-def cutting_context(warnings: Iterable[str]) -> int | None:
+def cut_off_at(warnings: Iterable[str]) -> int | None:
     """The context that cut a response off, if `Completion.within` warned of one."""
     matches = (re.fullmatch(_CUT_BY_CONTEXT.format(r"(\d+)"), warning) for warning in warnings)
     return next((int(match[1]) for match in matches if match), None)

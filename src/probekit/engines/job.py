@@ -21,7 +21,7 @@ from probekit.data.trace_files import require_jsonl
 from probekit.data.traces import Trace
 from probekit.engines.engine import Engine
 from probekit.engines.file import Record, TraceFile
-from probekit.engines.interface import Completion, cutting_context
+from probekit.engines.interface import Completion, cut_off_at
 from probekit.engines.options import GenerateOptions
 from probekit.engines.registry import open_engine
 from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests, name_refusals
@@ -75,8 +75,9 @@ class GenerationJob(Job[Path]):
 
     def longest_traces(self) -> list[tuple[int, int]]:
         """The prompt and response tokens of each missing trace, if it were to run to its limit."""
-        prompts, context = map(self._requests.prompt_tokens, self._missing), self._engine.checkpoint.context_length
-        return [(prompt, min(self._sampling.max_new_tokens, context - prompt)) for prompt in prompts]
+        context_length = self._engine.checkpoint.context_length
+        prompts = map(self._requests.prompt_tokens, self._missing)
+        return [(prompt, min(self._sampling.max_new_tokens, context_length - prompt)) for prompt in prompts]
 
     def estimate(self) -> ResourceEstimate:
         lengths = list(map(sum, self.longest_traces()))
@@ -168,9 +169,9 @@ class GenerationJob(Job[Path]):
             return "its problem was removed from the set or reworded, or --limit or --samples is smaller than before"
         if not has_prompt(record, self._requests[record["id"]]):
             return "its prompt has changed, with its question, system message or another column"
-        context = cutting_context(record.get("warnings", ()))
-        if context and self._is_prepared and context < self._engine.context_limit():  # which may start the engine
-            return f"it was cut off by a context of {context} tokens, and there is now more room"
+        cut_at = cut_off_at(record.get("warnings", ()))
+        if cut_at and self._is_prepared and cut_at < self._engine.context_limit():  # which may start the engine
+            return f"it was cut off by a context of {cut_at} tokens, and there is now more room"
         return None
 
 

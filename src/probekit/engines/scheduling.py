@@ -21,11 +21,11 @@ class SequenceState:
     """With a tracker, each of its tokens, the last too, goes through the model and gives projected values."""
 
     def __init__(
-        self, name: str, request: Request, sampling: Sampling, context: int, tracker: Tracker | None = None
+        self, name: str, request: Request, sampling: Sampling, context_length: int, tracker: Tracker | None = None
     ) -> None:
         self.name, self.request, self.sampling, self.tracker = name, request, sampling, tracker
         self.number = next(_numbers)  # no other has it, and a later one has a higher one
-        self.limit, self.tokens = request.room(sampling, context), list(request.opening)
+        self.limit, self.tokens = request.room(sampling, context_length), list(request.opening)
         self.completion: Completion | None = None
         self.logprobs: list[float] | None = None  # of its request's candidates
         self._at_limit: Literal["stop", "length"] = "length"  # a stop string brings the limit forward
@@ -95,7 +95,7 @@ class Recorder:
 class Scheduler(ABC):
     """Sequences may be added and aborted between steps. One thread at a time may use it."""
 
-    context: int  # the most tokens in a sequence, with its prompt
+    context_length: int  # the most tokens in a sequence, with its prompt
     can_restart = True  # whether a new one may work after a step has failed
 
     @property

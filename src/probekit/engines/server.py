@@ -30,7 +30,7 @@ class _Listing(NamedTuple):
     """What a server says of one of its models."""
 
     owner: str | None = None
-    context: int | None = None
+    context_length: int | None = None
 
 
 _DIALECTS = (Dialect(False, True), Dialect(True, True), Dialect(True, False))  # the most exact first
@@ -62,7 +62,7 @@ class Server:
 
     def dialects(self, sampling: Sampling, confidences: str) -> Sequence[Dialect]:
         """Those to try, in order. `confidences` is as an observer's."""
-        _ = self.served, self.context  # once, and not in each thread
+        _ = self.served, self.context_length  # once, and not in each thread
         exact = [_WITH_CONFIDENCE] if confidences != "unused" and self._gives_raw(sampling) else []
         if confidences != "required":
             return [*exact, *_DIALECTS]
@@ -72,10 +72,10 @@ class Server:
 
     def stream(self, request: Request, sampling: Sampling, with_confidence: bool) -> Iterator[StreamChunk]:
         """One response as it is drawn. Its last piece says why it ended. If it breaks off, it goes on from there."""
-        if why := request.too_long(self.context):
+        if why := request.too_long(self.context_length):
             raise Refused(why)
         dialect = _WITH_CONFIDENCE if with_confidence and self._gives_raw(sampling) else _DIALECTS[0]
-        room, tokens = request.room(sampling, self.context), list[int]()
+        room, tokens = request.room(sampling, self.context_length), list[int]()
         for number, attempt in enumerate(self._client.attempts("completions")):
             if len(tokens) >= room:
                 yield StreamChunk([], [], "", True, "length")
@@ -107,11 +107,11 @@ class Server:
             return {}
 
     @cached_property
-    def context(self) -> int:
+    def context_length(self) -> int:
         """An adapter is listed with no length of its own, and has that of its base model."""
         lengths = [
-            self._listed.get(self.served, _Listing()).context,
-            *(each.context for each in self._listed.values()),
+            self._listed.get(self.served, _Listing()).context_length,
+            *(each.context_length for each in self._listed.values()),
         ]
         return min(next(filter(None, lengths), self.checkpoint.context_length), self.checkpoint.context_length)
 
@@ -165,7 +165,7 @@ class Server:
 
     def ask(self, dialects: Sequence[Dialect], sampling: Sampling, request: Request) -> Completion:
         """In the first dialect that the server takes. A refusal may be of the dialect, or of this prompt alone."""
-        if why := request.too_long(self.context):
+        if why := request.too_long(self.context_length):
             return Completion.refused(why)
         refusals = [] if request.messages else [_NEEDS_IDS]
         for dialect in dialects:
@@ -185,7 +185,7 @@ class Server:
                     self._try(dialect, sampling)
                 else:
                     self._verdicts[dialect] = None
-                    return completion.within(self.context, request, self.checkpoint)
+                    return completion.within(self.context_length, request, self.checkpoint)
             refusals.append(str(self._verdicts[dialect]))
         raise Refused(f"{' '.join(dict.fromkeys(refusals))} Check --server and --server-model.")
 
@@ -222,7 +222,7 @@ class Server:
         body = {
             "model": self.served,
             **({"messages": request.messages} if dialect.chat else {"prompt": request.prompt_ids}),
-            "max_tokens": request.room(sampling, self.context),
+            "max_tokens": request.room(sampling, self.context_length),
             "temperature": sampling.temperature,
             "top_p": sampling.top_p,
             "frequency_penalty": 0,

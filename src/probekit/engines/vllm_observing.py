@@ -87,9 +87,9 @@ class VllmHooks:
     def _require_agreement(self, process: VllmProcess, expected: dict[Request, np.ndarray]) -> None:
         """A GPU runs prompts, later tokens and a mixture in different ways, so each must agree by itself."""
         wanted, scheduler = np.stack(list(expected.values())), ObservingScheduler(process, len(expected), self)
-        if scheduler.context < max(len(each.prompt_ids) for each in expected) + _CHECK_TOKENS:
+        if scheduler.context_length < max(len(each.prompt_ids) for each in expected) + _CHECK_TOKENS:
             raise ProbekitError(
-                f"vLLM's context is only {process.context} tokens. Raise max-model-len in --vllm-options."
+                f"vLLM's context is only {process.context_length} tokens. Raise max-model-len in --vllm-options."
             )
         found = np.stack([_recorded(scheduler, list(expected), at_once) for at_once in (len(expected), 1)])
         unknown_topk = np.full((wanted.shape[1], _TOPK_COLUMNS), np.nan)
@@ -114,7 +114,7 @@ def _recorded(scheduler: VllmScheduler, requests: list[Request], at_once: int) -
     waiting = zip(requests, recorders, strict=True)
     while True:
         for request, recorder in islice(waiting, at_once):
-            scheduler.add(SequenceState("", request, sampling, scheduler.context, recorder))
+            scheduler.add(SequenceState("", request, sampling, scheduler.context_length, recorder))
         if scheduler.is_idle:
             return np.array([each.projected for each in recorders])
         scheduler.step()
@@ -128,7 +128,7 @@ class ObservingScheduler(VllmScheduler):
 
     def __init__(self, process: VllmProcess, width: int, hooks: VllmHooks) -> None:
         super().__init__(process, hooks.model.checkpoint, width)
-        self.context -= 1  # the step that reads the last token draws one more
+        self.context_length -= 1  # the step that reads the last token draws one more
         self._hooks, self._projector = hooks, hooks.projector
         self._topk: dict[SequenceState, np.ndarray] = {}  # of each one's latest token
         self._preludes: dict[SequenceState, SequenceState] = {}  # by the sequence that each one comes before
@@ -152,7 +152,7 @@ class ObservingScheduler(VllmScheduler):
             return
         *before, last = sequence.request.prompt_ids
         request = replace(sequence.request, prompt_ids=tuple(before), forced=last, limit=1)
-        prelude = SequenceState(_PRELUDE, request, sequence.sampling, self.context)
+        prelude = SequenceState(_PRELUDE, request, sequence.sampling, self.context_length)
         self._preludes[sequence], self._sequels[prelude] = prelude, sequence
         super()._submit(prelude, True)
 

@@ -86,7 +86,7 @@ class VllmProcess:
         self._connection = Connection(ours.detach())
         self.stop = weakref.finalize(self, _stop, self._process, self._connection, folder, os.getpid())
         try:
-            self.context: int = self.receive()[0]["context"]
+            self.context_length: int = self.receive()[0]["context"]
         except BaseException:
             self.stop()
             raise

@@ -21,7 +21,7 @@ class VllmScheduler(Scheduler):
 
     def __init__(self, process: VllmProcess, checkpoint: Checkpoint, width: int) -> None:
         self._process, self._checkpoint, self._width = process, checkpoint, width
-        self.context = process.context
+        self.context_length = process.context_length
         self._running: dict[int, SequenceState] = {}  # by number, so late news of an aborted one is no other's
         self._refused: dict[str, Completion] = {}
         self.cached_tokens = self.preemptions = 0  # of the sequences that vLLM finished
@@ -35,7 +35,7 @@ class VllmScheduler(Scheduler):
         return max(0, self._width - len(self._running))
 
     def add(self, sequence: SequenceState) -> None:
-        if why := sequence.request.too_long(self.context):
+        if why := sequence.request.too_long(self.context_length):
             self._refused[sequence.name] = Completion.refused(why)
         else:
             self._submit(sequence)
@@ -56,7 +56,8 @@ class VllmScheduler(Scheduler):
             drawn += self._advance(sequence, news)
             if sequence.completion:
                 self.abort(sequence)
-                sequence.completion = sequence.completion.within(self.context, sequence.request, self._checkpoint)
+                ended = sequence.completion
+                sequence.completion = ended.within(self.context_length, sequence.request, self._checkpoint)
                 finished[sequence.name] = sequence.result()
         return Step(drawn, finished)
 

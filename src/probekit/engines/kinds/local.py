@@ -76,7 +76,7 @@ class LocalScheduler(Scheduler):
         self._model, self._interactive, self._room = model, interactive, cache_room(model)
         self._width = self._ceiling = width
         self._batch, self._waiting = Batch(model, observe), deque[SequenceState]()
-        self.context = model.context_length
+        self.context_length = model.context_length
 
     @property
     def is_idle(self) -> bool:

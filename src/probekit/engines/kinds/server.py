@@ -42,7 +42,7 @@ class ServerEngine(Engine):
         return super().settings()
 
     def context_limit(self) -> int:
-        return self._server.context
+        return self._server.context_length
 
     def _settings(self) -> dict[str, Any]:
         """With no weights to fingerprint, names are all that tell two models apart."""

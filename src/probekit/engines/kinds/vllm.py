@@ -60,7 +60,7 @@ class VllmEngine(ScheduledEngine):
         return {"weights": self._files}
 
     def context_limit(self) -> int:
-        return self.scheduler(1).context
+        return self.scheduler(1).context_length
 
     def reserve(self, weight_bytes: int) -> None:
         self._instance.reserved_bytes = weight_bytes

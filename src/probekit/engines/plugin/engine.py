@@ -25,7 +25,7 @@ def main() -> None:
     setup = parse_setup((Path(os.environ[FOLDER]) / SETUP).read_text())
     engine = Stepper(setup)
     signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a service manager signals us too, and probekit has yet to drain
-    send(connection, {"context": engine.context})
+    send(connection, {"context": engine.context_length})
     while True:
         while engine.is_idle or not orders.empty():
             order = orders.get()
@@ -64,7 +64,7 @@ class Stepper:
         if not self._takes_seeds:
             config.model_config.seed = secrets.randbits(31)
         self._engine, self._observed = LLMEngine.from_vllm_config(config, disable_log_stats=quiet), setup.observed
-        self.context = self._engine.model_config.max_model_len
+        self.context_length = self._engine.model_config.max_model_len
         self._sequences: dict[int, _Sequence] = {}
 
     @property

@@ -72,8 +72,16 @@ class ServeJob(Job[None]):
             say(difference)
         require_calibrated_weights(self._rules.values(), weights)
         sampler = Sampler(self._engine, self._width, self._probe)
-        limits = self._width + options.max_queue, options.max_request_bytes
-        service = Service(checkpoint, sampler.context, self._defaults, self._rules, self._probe, self._key, *limits)
+        service = Service(
+            checkpoint=checkpoint,
+            context_length=sampler.context_length,
+            defaults=self._defaults,
+            rules=self._rules,
+            probe=self._probe,
+            key=self._key,
+            places=self._width + options.max_queue,
+            max_request_bytes=options.max_request_bytes,
+        )
         settings: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none"}
         server = uvicorn.Server(
             uvicorn.Config(make_app(service, sampler), timeout_graceful_shutdown=options.drain_timeout, **settings)

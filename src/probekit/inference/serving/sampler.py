@@ -50,7 +50,7 @@ class Sampler:
     def __init__(self, engine: Engine, width: int, probe: Probe) -> None:
         self._engine, self._width, self.probe = engine, width, probe
         self._scheduler, self.metrics = engine.scheduler(width), Metrics()
-        self.context = min(self._scheduler.context, engine.checkpoint.context_length)
+        self.context_length = min(self._scheduler.context_length, engine.checkpoint.context_length)
         self._orders = queue.SimpleQueue[Callable[[], object]]()
         self._waiting: dict[str, _Response] = {}  # by the sequence's name
         self._running: dict[str, _Response] = {}
@@ -79,7 +79,7 @@ class Sampler:
                 watched = WatchedResponse(
                     ScoreTracker(self.probe, self._engine.checkpoint, request, unsent.append), cut
                 )
-                sequence = SequenceState(name, request, sampling, self.context, watched)
+                sequence = SequenceState(name, request, sampling, self.context_length, watched)
                 self._waiting[name] = _Response(sample, sequence, unsent, updates, streamed)
 
         self._orders.put(add)
