@@ -2,6 +2,7 @@
 
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import openai
@@ -83,8 +84,10 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
         str(seed): Request((*shared, *draw.integers(5, 400, 3 * (seed // 2)).tolist()), seed) for seed in range(12)
     }
     batch |= {"full": Request(tuple(range(5, 195)), 0), "over": Request(tuple(range(5, 205)), 0)}
+    # `score` takes such a prompt as the question, by which it finds the answer's span.
+    requests = [replace(each, question=opened.tokenizer.decode(each.prompt_ids)) for each in batch.values()]
     try:
-        done = dict(zip(batch, engine.complete(list(batch.values()), Sampling(90)), strict=True))
+        done = dict(zip(batch, engine.complete(requests, Sampling(90)), strict=True))
         error = engine._instance.hooks.error
         assert_misread_prompts_are_refused(engine._instance, started[0])
     finally:
