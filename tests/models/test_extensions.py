@@ -12,7 +12,7 @@ from probekit.cli.main import main
 from probekit.models.model import Model
 from probekit.models.signals.base import Signal
 from probekit.models.signals.custom import CustomSignal
-from probekit.models.signals.pooling import Pooler
+from probekit.models.signals.forward import Pooler
 from probekit.models.signals.registry import BUILT_IN, register
 from probekit.models.text import encode, render_prompt
 

@@ -94,10 +94,6 @@ class Checkpoint:
             return max(length, int(original * (rope.get("factor") or 1)))
         return length
 
-    @property
-    def context(self) -> int:
-        return self.context_length
-
     @cached_property
     def end_of_turn(self) -> int:
         """The stop token with which the chat template closes the model's turn, or else the tokenizer's own."""

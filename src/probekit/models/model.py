@@ -48,7 +48,6 @@ class Model:
         self.name, self.revision = checkpoint.name, checkpoint.revision
         self.tokenizer, self.stop_ids = checkpoint.tokenizer, checkpoint.stop_ids
         self.config, self.context_length = checkpoint.config.get_text_config(), checkpoint.context_length
-        self.context = self.context_length
         if cause := UNREADABLE.get(self.config.model_type):
             raise ProbekitError(f"{self.name} cannot be read: {cause}. Choose a model of another type.")
         self.quantisation = quantisation_of(checkpoint.config, self.name, self.device)

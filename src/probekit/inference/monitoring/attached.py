@@ -150,7 +150,7 @@ class _GenerateCall(StoppingCriteria):
             seen = visible(positions[:, -1:], positions[:, None], options.get("sliding_window"))
             return (seen & (positions >= 0)[:, None])[:, None]
 
-        self._attention[layer] = StockCall(layer, module, query[:, :, -1:].clone(), key, value, options, allowed)
+        self._attention[layer] = StockCall(layer, query[:, :, -1:].clone(), key, value, module, options, allowed)
 
     def _keep_states(self, _: object, __: object, output: Any) -> None:
         if not self._rows:

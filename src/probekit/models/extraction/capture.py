@@ -5,8 +5,7 @@ from typing import Self
 
 from probekit.models.model import Model
 from probekit.models.runners.base import Cache
-from probekit.models.signals.forward import ForwardPass
-from probekit.models.signals.pooling import Pooled
+from probekit.models.signals.forward import ForwardPass, Pooled
 from probekit.models.signals.registry import signal_named
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grids

@@ -14,7 +14,7 @@ from probekit.models.extraction.encoding import Encoded, Encoder
 from probekit.models.model import Model
 from probekit.models.runners.base import Cache
 from probekit.models.signals.base import Signal
-from probekit.models.signals.pooling import Pooled
+from probekit.models.signals.forward import Pooled
 from probekit.models.signals.registry import signal_named
 from probekit.store.layout import Grids, TraceValues
 from probekit.store.precision import rounded

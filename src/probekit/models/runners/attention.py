@@ -9,7 +9,7 @@ no mask, and `attend` applies causality and windows.
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,50 +25,40 @@ _QUERY_BLOCK = 512
 _UNFUSED_BLOCK = 128  # whose scores are held for every head
 
 
-class AttentionRows(Protocol):
+@dataclass(frozen=True)
+class AttentionRows:
     """One layer's attention, with a row for each trace. Its queries are the last of its keys' tokens."""
 
-    @property
-    def layer(self) -> int: ...
+    layer: int
+    query: Tensor  # [row, head, query, dim]
+    key: Tensor  # [row, key_head, key, dim]
+    least_queries = 1  # that are worth a call of `weights`
 
     @property
-    def shape(self) -> tuple[int, int, int, int]:
+    def shape(self) -> tuple[int, ...]:
         """Rows, heads, queries and keys."""
+        return (*self.query.shape[:3], self.key.shape[2])
 
     @property
-    def device(self) -> torch.device: ...
-
-    @property
-    def least_queries(self) -> int:
-        """That are worth a call of `weights`."""
+    def device(self) -> torch.device:
+        return self.query.device
 
     def weights(self, columns: Tensor, keys: int) -> Tensor:
         """[row, head, query, key] float32 weights of these [row, query] queries on the first keys."""
+        raise NotImplementedError
 
 
 Observe = Callable[[AttentionRows], object]
 
 
 @dataclass(frozen=True)
-class AttentionCall:
-    layer: int
-    query: Tensor  # [batch, head, query, dim]
-    key: Tensor  # [batch, key_head, key, dim]
+class AttentionCall(AttentionRows):
     value: Tensor  # [batch, key_head, key, value_dim]
     scaling: float
     window: int | None
     softcap: float | None
     sinks: Tensor | None  # [head] scores that take a share of each softmax, and add no value
     padding: Tensor | None = None  # [batch] keys at the start of each row
-    least_queries = 1
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return (*self.query.shape[:3], self.key.shape[2])  # type: ignore[return-value]
-
-    @property
-    def device(self) -> torch.device:
-        return self.query.device
 
     @property
     def is_fused(self) -> bool:

@@ -181,7 +181,7 @@ class StockRunner(Runner):
     def _attend(
         self, module: Any, query: Tensor, key: Tensor, value: Tensor, mask: LazyMask, options: dict[str, Any]
     ) -> Tensor:
-        call = StockCall(self._layers.get(module, -1), module, query, key, value, options, mask.rows)
+        call = StockCall(self._layers.get(module, -1), query, key, value, module, options, mask.rows)
         if self.masks is not None:
             self.masks[call.layer] = mask
         if self._observe and module in self._layers:
@@ -203,4 +203,4 @@ def _on_weights(observe: Observe, layer: int, _: object, __: object, output: Any
     """Older layers return their weights among other things, and then keep them for the rest of the pass."""
     matrices = [each for each in output[1:] if isinstance(each, Tensor) and each.ndim == 4]
     if len(matrices) == 1:
-        observe(WholeMatrix(layer, matrices[0]))
+        observe(WholeMatrix(layer, matrices[0], matrices[0].mT))

@@ -13,6 +13,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from probekit.models.devices import without_cudnn_attention
+from probekit.models.runners.attention import AttentionRows
 from probekit.models.runners.masks import LazyMask
 
 IMPLEMENTATION = "probekit_stock"
@@ -20,25 +21,14 @@ HANDLER = "probekit_attention"  # the attribute through which an attention modul
 
 
 @dataclass(frozen=True)
-class StockCall:
+class StockCall(AttentionRows):
     """What a layer gave to its attention function. Its rows come from the model's own plain attention."""
 
-    layer: int
-    module: Any
-    query: Tensor  # [row, head, query, dim]
-    key: Tensor
     value: Tensor
+    module: Any
     options: dict[str, Any]
     allowed: Callable[[Tensor, int], Tensor]  # as `LazyMask.rows`
     least_queries = 64  # each call copies the keys for every head, which costs about as much as this many rows
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return (*self.query.shape[:3], self.key.shape[2])  # type: ignore[return-value]
-
-    @property
-    def device(self) -> torch.device:
-        return self.query.device
 
     def weights(self, columns: Tensor, keys: int) -> Tensor:
         query = self.query.take_along_dim(columns[:, None, :, None], dim=2).float()
@@ -47,23 +37,11 @@ class StockCall:
 
 
 @dataclass(frozen=True)
-class WholeMatrix:
-    """The weights of a layer that computed them all."""
-
-    layer: int
-    matrix: Tensor  # [row, head, query, key]
-    least_queries = 1
-
-    @property
-    def shape(self) -> tuple[int, int, int, int]:
-        return tuple(self.matrix.shape)  # type: ignore[return-value]
-
-    @property
-    def device(self) -> torch.device:
-        return self.matrix.device
+class WholeMatrix(AttentionRows):
+    """A layer that computed all its weights. `query` is that [row, head, query, key] matrix, and `key` its `mT`."""
 
     def weights(self, columns: Tensor, keys: int) -> Tensor:
-        return self.matrix[..., :keys].take_along_dim(columns[:, None, :, None], dim=2).float()
+        return self.query[..., :keys].take_along_dim(columns[:, None, :, None], dim=2).float()
 
 
 def eager_function(module: Any) -> Callable[..., Any]:

@@ -9,9 +9,8 @@ from torch import Tensor
 from probekit.models.backends import Hook
 from probekit.models.model import Model
 from probekit.models.signals.base import Collect, Signal
-from probekit.models.signals.forward import ForwardPass
+from probekit.models.signals.forward import ForwardPass, Pooled, Pooler
 from probekit.models.signals.plain import PlainPass
-from probekit.models.signals.pooling import Pooled, Pooler
 from probekit.store.layout import Grid
 
 

@@ -12,10 +12,9 @@ from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
 from probekit.models.runners.attention import AttentionRows
 from probekit.models.signals.base import Collect, Cost, Lengths, Signal
-from probekit.models.signals.forward import ForwardPass
+from probekit.models.signals.forward import ForwardPass, Pooled, Pooler
 from probekit.models.signals.options import SignalOptions
 from probekit.models.signals.plain import PlainPass
-from probekit.models.signals.pooling import Pooled, Pooler
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 

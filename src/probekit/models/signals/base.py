@@ -10,10 +10,9 @@ from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.models.backends import Hook
 from probekit.models.model import Model
 from probekit.models.runners.attention import AttentionRows
-from probekit.models.signals.forward import ForwardPass
+from probekit.models.signals.forward import ForwardPass, Pooled
 from probekit.models.signals.options import SignalOptions
 from probekit.models.signals.plain import PlainPass
-from probekit.models.signals.pooling import Pooled
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 from probekit.store.settings import Settings

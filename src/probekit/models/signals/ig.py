@@ -13,10 +13,9 @@ from probekit.core.vocabulary import IG_BINS
 from probekit.models.model import Model
 from probekit.models.signals.attributions import Attribution, baseline_ids, input_bytes, integrated_gradients, offloads
 from probekit.models.signals.base import Collect, Cost, Lengths, Signal
-from probekit.models.signals.forward import ForwardPass
+from probekit.models.signals.forward import ForwardPass, Pooled
 from probekit.models.signals.options import SignalOptions
 from probekit.models.signals.plain import PlainPass, plain_attributions
-from probekit.models.signals.pooling import Pooled
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
 from probekit.store.settings import Settings
