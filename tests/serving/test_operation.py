@@ -2,6 +2,7 @@
 
 import random
 import socket
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
@@ -120,6 +121,13 @@ def test_mistakes_show_before_the_weights_load(model, model_of, probe_for, no_we
         ]:
             with pytest.raises(ProbekitError, match=words):
                 probekit.serve(**{"model": model, "probe": probe, "port": 0} | options)
+
+
+def test_a_missing_extra_is_named(model, monkeypatch):
+    monkeypatch.setitem(sys.modules, "uvicorn", None)
+    monkeypatch.delitem(sys.modules, "probekit.inference.serving.job", raising=False)
+    with pytest.raises(ProbekitError, match=r"probekit\[serve\]"):
+        probekit.serve(model=model, probe="probe", port=0)
 
 
 @pytest.mark.slow

@@ -88,7 +88,6 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
     requests = [replace(each, question=opened.tokenizer.decode(each.prompt_ids)) for each in batch.values()]
     try:
         done = dict(zip(batch, engine.complete(requests, Sampling(90)), strict=True))
-        error = engine._instance.hooks.error
         assert_misread_prompts_are_refused(engine._instance, started[0])
     finally:
         engine.unload()
@@ -97,7 +96,6 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
     scored = [
         (batch[name].prompt_ids, each.token_ids, each.extra["score"]) for name, each in done.items() if name != "over"
     ]
-    print(f"{dtype}: trial error {error:.1e}, {schedulers[-1].preemptions} preemptions")
     assert_offline_scores(
         scored, tmp_path, 0.03 if dtype == "bfloat16" else 2e-3, model=model, probe=folder, dtype=dtype
     )

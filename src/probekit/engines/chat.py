@@ -23,12 +23,13 @@ from probekit.engines.interface import Completion, Request, Sampling, Step, cut_
 from probekit.engines.requests import (
     GenerationConfig,
     Requests,
+    changed_since,
+    checkpoint_settings,
     mode_request,
     name_refusals,
     sampling_settings,
     to_trace,
 )
-from probekit.engines.reuse import changes, checkpoint_settings
 from probekit.models.checkpoints import Checkpoint
 
 Result = TypeVar("Result")
@@ -125,7 +126,7 @@ class CachedChatClient:
     @cached_property
     def _file(self) -> TraceFile:
         def noted(record: Record, _: str) -> Record:
-            if changes(record, self._ending):
+            if changed_since(record, self._ending):
                 self._ended_otherwise.add(record["id"])
             if context_length := cut_off_at(record.get("warnings", ())):
                 self._cut_by[record["id"]] = context_length

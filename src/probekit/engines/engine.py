@@ -58,6 +58,7 @@ class Engine(ABC):
 
     is_remote = False  # whether it is a server's, with weights and habits that we cannot see
     fills_memory = False  # whether it must be unloaded before another model can run
+    serving_width = 32  # responses that it samples at once for `serve`, by default
 
     def __init__(self, setup: EngineSetup) -> None:
         self.setup, self.checkpoint = setup, setup.checkpoint

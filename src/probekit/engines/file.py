@@ -146,4 +146,5 @@ class TraceFile:
 
 def _as_json(record: Record) -> str:
     """Unlike Python's equality, it tells 1 from true, and finds NaN equal to itself. Token ids are never edited."""
-    return json.dumps({name: cell for name, cell in record.items() if not name.endswith("_token_ids")}, sort_keys=True)
+    ignored = ("format_version", "prompt_token_ids", "response_token_ids")
+    return json.dumps({name: cell for name, cell in record.items() if name not in ignored}, sort_keys=True)

@@ -24,8 +24,14 @@ from probekit.engines.file import Record, TraceFile
 from probekit.engines.interface import Completion, cut_off_at
 from probekit.engines.options import GenerateOptions
 from probekit.engines.registry import open_engine
-from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests, name_refusals
-from probekit.engines.reuse import changes, checkpoint_settings, has_prompt, prompt_fields
+from probekit.engines.requests import (
+    OPTIONAL_SETTINGS,
+    GenerationConfig,
+    Requests,
+    changed_since,
+    checkpoint_settings,
+    name_refusals,
+)
 
 _LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
 
@@ -109,7 +115,7 @@ class GenerationJob(Job[Path]):
         with progress("generate", len(self._own), "trace", len(self._own) - len(requests)) as bar:
             for drawn, finished in self._engine.generate(requests, self._sampling):
                 self.refused |= {name: each.refusal for name, each in finished.items() if each.refusal}
-                traces = [self._trace(name, each) for name, each in finished.items() if not each.refusal]
+                traces = [self._requests.trace(name, each) for name, each in finished.items() if not each.refusal]
                 if traces:
                     file.append({trace.id: trace.to_line() for trace in traces})
                 tally.add(traces, finished)
@@ -143,12 +149,8 @@ class GenerationJob(Job[Path]):
     def _missing(self) -> list[str]:
         return [name for name in self._own if name not in self._file.done]
 
-    def _trace(self, name: str, completion: Completion) -> Trace:
-        extra = {**completion.extra, **prompt_fields(self._requests[name], completion)}
-        return self._requests.trace(name, replace(completion, extra=extra))
-
     def _present(self, record: Record, where: str) -> Record | None:
-        name, changed = record["id"], changes(record, self._settings, (*OPTIONAL_SETTINGS, "engine", "steering"))
+        name, changed = record["id"], changed_since(record, self._settings, (*OPTIONAL_SETTINGS, "engine", "steering"))
         if changed:
             raise ProbekitError(
                 f"{where} was sampled another way, from {record['sampling'].get('model')}: {changed}. "
@@ -167,7 +169,7 @@ class GenerationJob(Job[Path]):
     def _why_unwanted(self, record: Record) -> str | None:
         if record["id"] not in self._wanted:
             return "its problem was removed from the set or reworded, or --limit or --samples is smaller than before"
-        if not has_prompt(record, self._requests[record["id"]]):
+        if not self._requests.has_prompt(record):
             return "its prompt has changed, with its question, system message or another column"
         cut_at = cut_off_at(record.get("warnings", ()))
         if cut_at and self._is_prepared and cut_at < self._engine.context_limit():  # which may start the engine

@@ -1,7 +1,7 @@
 """From problems to named requests, and from their completions to traces."""
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Self
 
@@ -19,6 +19,8 @@ from probekit.engines.options import ReplyOptions, SamplingOptions
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.modes import ThinkingMode, begun, chosen_priority
 from probekit.models.text import decode, encode
+from probekit.store.migrations.samples import is_old_server_prompt, upgraded_settings
+from probekit.store.settings import differences
 
 OPTIONAL_SETTINGS = ("prefill", "stop_at", "thinking_tags")  # recorded only if given, so that earlier files resume
 _MOST_EXPLAINED = 10
@@ -38,25 +40,12 @@ class GenerationConfig:
 
     @classmethod
     def of(cls, options: SamplingOptions, reply: ReplyOptions = ReplyOptions()) -> Self:
-        stops = tuple(
-            text.replace(r"\n", "\n") for text in reply.stop_at or ()
-        )  # a shell makes the real one hard to type
+        stops = tuple(text.replace(r"\n", "\n") for text in reply.stop_at or ())  # the real one is hard to type
         sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k, stops)
-        given = options.mode
-        mode = ThinkingMode.of(
-            given.thinking, given.priority, Templates(given.templates), given.marks.thinking_tags or ()
-        )
+        given, tags = options.mode, options.mode.marks.thinking_tags or ()
+        mode = ThinkingMode.of(given.thinking, given.priority, Templates(given.templates), tags)
         system, template = options.prompting.system, options.prompting.prompt_template
         return cls(sampling, options.samples, options.seed, system, template, mode, reply.prefill or "")
-
-    @classmethod
-    def from_record(cls, record: Mapping[str, Any]) -> Self:
-        """From its `asdict`, as results hold it."""
-        sampling, mode = record["sampling"], record["mode"]
-        sampling = Sampling(**sampling | {"stop_at": tuple(sampling.get("stop_at", ()))})
-        return cls(
-            **{**record, "sampling": sampling, "mode": ThinkingMode(**mode | {"tags": tuple(mode.get("tags", ()))})}
-        )
 
     def chat(self, problem: Problem, open_ended: bool = False) -> Chat:
         """What the model is given. An `open_ended` problem is by default asked for no boxed answer."""
@@ -122,17 +111,23 @@ class Requests:
         request = self._prompts[self.wanted[name][0].problem_id][1]
         return replace(request, seed=int(digest("sample", self._seed, name), 16))
 
-    def prompt(self, name: str) -> str:
-        """As it is rendered here, which a stored trace's `prompt` equals unless a server rendered that."""
-        return self._prompts[self.wanted[name][0].problem_id][0]
-
     def prompt_tokens(self, name: str) -> int:
         return len(self._prompts[self.wanted[name][0].problem_id][1].prompt_ids)
 
     def trace(self, name: str, completion: Completion) -> Trace:
         problem, sample = self.wanted[name]
         prompt, request = self._prompts[problem.problem_id]
+        if completion.prompt_ids not in (None, list(request.prompt_ids)):  # so the ids do not show what was asked for
+            completion = replace(completion, extra={**completion.extra, "prompt_digest": digest(*request.prompt_ids)})
         return to_trace(name, problem, prompt, request, completion, self._checkpoint, self.settings, sample=sample)
+
+    def has_prompt(self, record: Mapping[str, Any]) -> bool:
+        """Whether a stored trace was drawn for the very prompt that its problem has now."""
+        _, request = self._prompts[self.wanted[record["id"]][0].problem_id]
+        if "prompt_digest" in record:
+            return record["prompt_digest"] == digest(*request.prompt_ids)
+        is_same = record.get("prompt_token_ids") == list(request.prompt_ids)
+        return is_same or is_old_server_prompt(record, request.question, request.messages)
 
 
 def sampling_settings(engine: Engine, generation: GenerationConfig) -> dict[str, Any]:
@@ -151,6 +146,20 @@ def sampling_settings(engine: Engine, generation: GenerationConfig) -> dict[str,
         **{name: digest(json.dumps(config, sort_keys=True)) for name, config in checkpoint.config_settings.items()},
         "chat_template": digest(str(checkpoint.tokenizer.chat_template)),
     }
+
+
+def checkpoint_settings(checkpoint: Checkpoint) -> dict[str, Any]:
+    """What decides where a response ends, and how it is spelt."""
+    return {
+        "stop_token_ids": sorted(checkpoint.stop_ids),
+        "context": checkpoint.context_length,
+        "tokenizer": checkpoint.vocabulary_digest,
+    }
+
+
+def changed_since(record: Mapping[str, Any], settings: Mapping[str, Any], also: Iterable[str] = ()) -> str:
+    """How a trace's settings differ from these, for a message. Those in `also` count if only the trace has them."""
+    return differences(upgraded_settings(record, settings), settings, [*settings, *also])
 
 
 def to_trace(

@@ -47,7 +47,6 @@ class VllmHooks:
             )
         self.model, self.observer, self.projector = model, observer, Projector(observer.projections)
         self.gives_topk = observer.confidences != "unused" or self.projector.reads_topk
-        self.error: float | None = None  # the largest in the check, as a share of its column's spread
 
     def serve(self, observer: Observer) -> bool:
         """Whether they give another observer all that it reads."""
@@ -99,11 +98,11 @@ class VllmHooks:
         if not self.gives_topk:
             errors[..., CONFIDENCE] = 0
         spreads = abs(wanted - np.median(wanted, (0, 1))).mean((0, 1))
-        self.error = float(np.max(errors / spreads.clip(min=1e-12)))
-        if not self.error <= _MOST_ERROR:
+        error = float(np.max(errors / spreads.clip(min=1e-12)))
+        if not error <= _MOST_ERROR:
             raise ProbekitError(
                 f"On trial tokens, the probe reads other values inside vLLM than in {self.model.name} itself: they "
-                f"differ by {self.error:.0%} of their spread. Try --vllm-options enforce-eager, with no "
+                f"differ by {error:.0%} of their spread. Try --vllm-options enforce-eager, with no "
                 "quantisation or parallelism; or leave --engine out."
             )
 

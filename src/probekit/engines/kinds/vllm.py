@@ -37,6 +37,7 @@ class VllmEngine(ScheduledEngine):
     """vLLM starts when the first response is asked for, and runs until `unload`. It fits itself to the memory."""
 
     fills_memory = True
+    serving_width = 256
 
     def __init__(self, setup: EngineSetup) -> None:
         loading = setup.loading

@@ -7,11 +7,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from importlib.util import find_spec
 from typing import Any
 
+import uvicorn
+
 from probekit.core.console import say
-from probekit.core.errors import ProbekitError, missing_extra
+from probekit.core.errors import ProbekitError
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
 from probekit.data.prompts import PLACEHOLDER
@@ -28,8 +29,10 @@ from probekit.inference.monitoring.checks import (
 )
 from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.inference.monitoring.options import ProbeSamplingOptions
+from probekit.inference.serving.app import make_app
 from probekit.inference.serving.options import ServeOptions
 from probekit.inference.serving.rules import load_rules, require_calibrated_weights
+from probekit.inference.serving.sampler import Sampler
 from probekit.inference.serving.service import Service
 from probekit.probes.saved import Probe
 
@@ -38,8 +41,6 @@ class ServeJob(Job[None]):
     name = "serve"
 
     def __init__(self, options: ServeOptions) -> None:
-        if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
-            raise missing_extra("serve", "serve")
         self._key = (options.api_key or os.environ.get(KEY_NAME, "")).strip() or None
         _require_key_beyond_loopback(options.host.strip("[]"), self._key)
         self._options = options
@@ -50,9 +51,9 @@ class ServeJob(Job[None]):
             say(difference)
         self._defaults.request(model.tokenizer, "?")  # which refuses a prompt that names a column
         self._rules = load_rules(options.thresholds, probe, model)
-        self._width = options.batch_size or (256 if options.vllm.enabled else 32)
         observer = ProbeObserver(probe, model.checkpoint, confidences="unused")
-        self._engine = open_engine(replace(options, batch_size=self._width), model=model).with_observer(observer)
+        self._engine = open_engine(options, model=model).with_observer(observer)
+        self._width = options.batch_size or self._engine.serving_width
         self._socket = _bind(options.host, options.port, self._key)
 
     def estimate(self) -> ResourceEstimate:
@@ -61,11 +62,6 @@ class ServeJob(Job[None]):
         )
 
     def run(self) -> None:
-        import uvicorn
-
-        from probekit.inference.serving.app import make_app
-        from probekit.inference.serving.sampler import Sampler
-
         options, checkpoint = self._options, self._model.checkpoint
         weights = self._engine.fingerprint()
         for difference in require_same_weights(self._probe, self._model, weights):

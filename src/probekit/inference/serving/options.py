@@ -1,9 +1,10 @@
 """The options of `serve`."""
 
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from probekit.core.errors import ProbekitError
+from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.options import Options, option
 from probekit.engines.options import EngineOptions
 from probekit.inference.monitoring.options import ProbeSamplingOptions, transfer_option
@@ -29,6 +30,8 @@ class ServeOptions(Options):
     vllm: EngineOptions
 
     def check(self) -> None:
+        if not all(map(find_spec, ("fastapi", "uvicorn", "prometheus_client"))):
+            raise missing_extra("serve", "serve")
         if self.port > 65535:
             raise ProbekitError(f"--port must be at most 65535, not {self.port}.")
         if self.api_key is not None and not self.api_key.strip():

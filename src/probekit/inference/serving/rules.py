@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from probekit.core.console import say, warn
 from probekit.core.errors import ProbekitError
 from probekit.core.results import SAMPLES, read_results
@@ -84,7 +86,7 @@ def _rules_in(folder: Path, probe: Probe, model: Model) -> list[CalibratedRule]:
             f"{folder} votes by confidence, which `serve` does not. Run `solve` with another --strategy."
         )
     grader = options["grader"] if options["grader"] in GRADERS else "auto"
-    generation, rules = GenerationConfig.from_record(options["sampling"]), []
+    generation, rules = TypeAdapter(GenerationConfig).validate_python(options["sampling"]), []
     require_as_trained(probe, model, generation)
     _require_same(folder, stored, sampling_settings(LocalEngine(model), generation))
     _require_same_prompts(folder, samples, generation, model)
