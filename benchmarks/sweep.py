@@ -13,11 +13,10 @@ from sklearn.preprocessing import StandardScaler
 from threadpoolctl import threadpool_limits
 
 from benchmarks.harness import DEVICE, at_best, once, race, verdict
-from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes.crossfit import C_GRID, BinaryCV, assign_folds
 from probekit.probes.learners import Learner
 from probekit.probes.parallel import single_threaded
 from probekit.probes.solver import fit_logistic
-from probekit.probes.sweep import C_GRID
 
 LAYERS, FOLDS = 28, 5
 
@@ -101,7 +100,7 @@ def large_sweep(traces: int, width: int, layers: int) -> LargeSweep:
     """One layer's whole nested cross-validation, as a large sweep does it and as a small one does."""
     generator, problems, learner = np.random.default_rng(0), np.arange(traces) // 8, Learner(DEVICE)
     labels = generator.random(traces) < 0.4
-    cv, seconds, gaps = NestedCV(labels, problems, assign_folds(problems, 0), within=False), np.zeros(2), []
+    cv, seconds, gaps = BinaryCV(labels, problems, assign_folds(problems, 0), within=False), np.zeros(2), []
 
     def auc(values: np.ndarray, is_large: bool) -> float:
         fits = learner.fit(values, labels, cv.training, C_GRID, partial(cv.is_past_peak, False) if is_large else None)

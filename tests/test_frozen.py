@@ -118,6 +118,19 @@ def test_a_version_2_stacked_probe_gives_the_same_probabilities():
     assert probabilities[:2] == pytest.approx([0.766084, 0.766972], abs=1e-5)
 
 
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("stacked", [0.766084, 0.766972]),
+        ("number", [-0.692851, -0.675294]),
+        ("classes", [0.366133, 0.312035, 0.321833, 0.356872, 0.314176, 0.328951]),
+    ],
+)
+def test_a_version_4_probe_gives_the_same_scores(name, expected):
+    scores = probekit.load_probe(FROZEN / f"{name}-probe-v4").scores(probekit.open_store(STORE))
+    assert scores[:2].ravel() == pytest.approx(expected, abs=1e-5)
+
+
 def test_a_stores_columns_and_a_config_open_whole():
     assert list(probekit.open_store(FROZEN / "columns-v1.zarr").columns.values()) == [{"label": "yes", "meta.size": 2}]
     options, fields = COMMANDS["probe"]

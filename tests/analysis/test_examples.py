@@ -89,7 +89,10 @@ def test_the_lens_is_the_direction_through_the_last_norm_and_the_head(model_of, 
     model, network = Model(model_of(kind)), AutoModelForCausalLM.from_pretrained(model_of(kind))
     probe = random_probe(model, signal)
     with torch.no_grad():
-        direction, norm = torch.tensor(probe.weight), network.transformer.ln_f if kind == "gpt2" else network.model.norm
+        direction, norm = (
+            torch.tensor(probe.direction().weight),
+            network.transformer.ln_f if kind == "gpt2" else network.model.norm,
+        )
         direction = 1e3 * (network.model.layers[1].mlp.down_proj(direction) if signal == "neurons" else direction)
         logits = (network.lm_head(norm(direction)) - network.lm_head(norm(-direction)))[: len(model.tokenizer)] / 2
     lens = logit_lens(model, probe)

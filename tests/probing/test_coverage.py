@@ -8,9 +8,8 @@ from support.planted import plant
 import probekit
 from probekit.core.stats.auc import CROSS_VALIDATED, Bootstrap, Outcomes
 from probekit.core.stats.intervals import resample
-from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes.crossfit import C_GRID, BinaryCV, assign_folds
 from probekit.probes.learners import Learner
-from probekit.probes.sweep import C_GRID
 
 pytestmark = pytest.mark.slow
 
@@ -21,12 +20,12 @@ def excluding_chance(runs, features, signal, problems=60, samples=6):
     for seed in range(runs):
         generator = np.random.default_rng(seed)
         labels = generator.logistic(size=len(groups)) < np.repeat(generator.normal(0, 1.5, problems), samples)
-        cv, fits = NestedCV(labels, groups, assign_folds(groups, seed), within=True), []
+        cv, fits = BinaryCV(labels, groups, assign_folds(groups, seed), within=True), []
         for index in range(features):
             values = generator.normal(size=(len(groups), 12)).astype(np.float32)
             values[:, 0] += signal * labels * (index == 0)
             fits.append(cv.cross_fit(Learner(torch.device("cpu")).fit(values, labels, cv.training, C_GRID).margins))
-        best = np.argmax([fit.validation_auc for fit in fits], axis=0)
+        best = np.argmax([fit.validation for fit in fits], axis=0)
         scores = np.choose(best[cv.folds], [fit.held_out for fit in fits])
         bootstrap = Bootstrap(Outcomes(labels, groups), resample(problems, seed))
         found.append(

@@ -39,7 +39,8 @@ def test_a_mass_mean_probe_is_the_difference_of_the_means(tmp_path):
     results = probekit.probe(store, out=tmp_path / "out", method="mass-mean")
     probe, x, y = probekit.load_probe(tmp_path / "out/probe"), store.features("mlp", 2), store.traces["correct"]
     expected = x[y.astype(bool)].mean(0) - x[~y.astype(bool)].mean(0)
-    assert probe.weight / np.linalg.norm(probe.weight) == pytest.approx(expected / np.linalg.norm(expected), abs=1e-5)
+    weight = probe.direction().weight
+    assert weight / np.linalg.norm(weight) == pytest.approx(expected / np.linalg.norm(expected), abs=1e-5)
     (own,), logistic = results["evaluations"], probekit.probe(store, out=tmp_path / "out")["evaluations"][0]
     assert own["auc"] > 0.85 and own["ece"] < 0.1 and own["auc"] != logistic["auc"] and not results["selection"]["C"]
     assert own["baselines"]["combined"]["auc"] == logistic["baselines"]["combined"]["auc"]

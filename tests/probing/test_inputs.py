@@ -6,11 +6,14 @@ from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeClassifier
 from support.drawing import finding_of
 from support.planted import plant
+from support.tiny import write_jsonl
 
 import probekit
 from probekit import ProbekitError
+from probekit.data.options import SetOptions
+from probekit.inference.held_out import ProblemSet
+from probekit.probes.baselines.words import VIEWS
 from probekit.probes.outputs import read_predictions
-from probekit.probes.words import VIEWS
 from probekit.store.labels import LabelRow, LabelTable
 
 QUICK = {"layers": 2, "signals": "mlp"}
@@ -32,7 +35,8 @@ def test_a_saved_probe_knows_its_problems_without_the_examples_that_came_before_
     probekit.probe(plant(tmp_path / "s.zarr", **SMALL, question=examples + question), out=tmp_path / "out", **QUICK)
     probe, others = probekit.load_probe(tmp_path / "out/probe"), examples.replace("2 + 5", "3 + 4")
     for prefix in ("", examples, others):
-        assert [probe.was_trained_on(prefix + question.format(n)) for n in (7, 77)] == [True, False]
+        rows = [{"problem_id": str(n), "question": prefix + question.format(n), "answer": "1"} for n in (7, 77)]
+        assert ProblemSet(write_jsonl(tmp_path / "p.jsonl", rows), SetOptions(), 0, probe).trained_on == {"7"}
 
 
 def test_a_list_of_labels_goes_by_position_even_where_stores_share_ids(tmp_path):
@@ -116,7 +120,7 @@ def test_an_unfinished_extraction_is_refused(tmp_path):
 
 @pytest.mark.heavy
 def test_a_second_study_in_a_folder_gives_what_a_fresh_one_would(tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.probes.words.VIEWS", dict.fromkeys(VIEWS, (1.0,)))  # for speed
+    monkeypatch.setattr("probekit.probes.baselines.words.VIEWS", dict.fromkeys(VIEWS, (1.0,)))  # for speed
     store, out, generator = tmp_path / "s.zarr", tmp_path / "out", np.random.default_rng(0)
     ids = probekit.open_store(plant(store, **SMALL)).traces[["id"]]
 

@@ -20,7 +20,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.data.labels import read_labels
 from probekit.inference.monitoring.checks import load_live_probe
-from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes.crossfit import BinaryCV, assign_folds
 from probekit.probes.learners import Learner
 
 pytestmark = pytest.mark.heavy
@@ -51,7 +51,7 @@ def test_another_label_is_joined_by_id_and_named_in_the_report(store, tmp_path, 
     ]
     page = re.sub("<[^>]*>", " ", probekit.report(tmp_path / "out").read_text().partition("<body>")[2])
     assert "positive if that is warm" in page and not re.search(r"\b(right|wrong)\b", page, re.I)
-    with pytest.raises(ProbekitError, match="predicts tone"):
+    with pytest.raises(ProbekitError, match=r"tone is warm.*needs a probe of correctness"):
         load_live_probe(tmp_path / "out/probe")
     assert probekit.probe(store.path, positive="cold", **options)["evaluations"][0]["right"] != found["right"]
 
@@ -106,7 +106,7 @@ def test_a_classifier_is_at_chance_on_noise(classifier):
     for seed in range(24):
         generator = np.random.default_rng(seed)
         labels, values = np.repeat(generator.random(40) < 0.5, 4), generator.normal(size=(160, 3))
-        cv = NestedCV(labels, problems, assign_folds(problems, seed), False)
+        cv = BinaryCV(labels, problems, assign_folds(problems, seed), False)
         fits = Learner(None, classifier).fit(values, labels, cv.training[:5], ())
         aucs.append(roc_auc_score(labels, fits.margins[cv.folds, 0, np.arange(160)]))
     assert np.mean(aucs) == pytest.approx(0.5, abs=0.035)

@@ -50,7 +50,7 @@ def sorted_tokens(path):
 def test_with_nothing_stored_for_it_the_reason_is_given(tmp_path):
     results = probekit.probe(plant(tmp_path / "s.zarr", topk=False), out=tmp_path / "out", layers=2)
     assert "no topk signal" in results["live"]["partial"]["reason"]
-    assert probekit.load_probe(tmp_path / "out/live-probe").running is None
+    assert probekit.load_probe(tmp_path / "out/probe").running is None
 
 
 def test_the_best_probe_that_can_run_live_is_saved_beside_an_ig_one(tmp_path):
@@ -60,6 +60,8 @@ def test_the_best_probe_that_can_run_live_is_saved_beside_an_ig_one(tmp_path):
     assert (live.signal, live.layer) == ("mlp", 2)
     with pytest.raises(probekit.ProbekitError, match="live-probe, the best that can"):
         probekit.monitor(model="never looked up", probe=tmp_path / "out/probe", prompt="q")
+    probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out", signals="mlp", layers=2)
+    assert probekit.load_probe(tmp_path / "out/probe").running and not (tmp_path / "out/live-probe").exists()
 
 
 def test_the_stored_steps_do_not_tell_how_long_a_response_will_be(model, tmp_path):

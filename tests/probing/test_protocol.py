@@ -10,8 +10,8 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
+from probekit.probes.crossfit import C_GRID
 from probekit.probes.outputs import read_predictions
-from probekit.probes.sweep import C_GRID
 
 pytestmark = pytest.mark.heavy
 BASELINES = {"length", "logprob", "confidence", "text", "question_only", "shuffled"}

@@ -1,7 +1,5 @@
 """The stacked probe and `combined`."""
 
-import json
-
 import numpy as np
 import pytest
 from scipy.optimize import minimize
@@ -12,7 +10,7 @@ from support.planted import plant
 import probekit
 from probekit import ProbekitError
 from probekit.probes.blending import Blender
-from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes.crossfit import BinaryCV, assign_folds
 from probekit.probes.outputs import read_predictions
 
 PROBLEMS, SAMPLES = 100, 6
@@ -73,7 +71,7 @@ def test_the_saved_stack_gives_the_reported_scores_and_follows_its_documented_fo
     reported = results["evaluations"][1]["stacked"]["auc"]
     assert roc_auc_score(tested["correct"], tested["stacked_score"]) == pytest.approx(reported)
 
-    stack, tokens = probe.stack, dict(store.sequences("topk.tokens"))[store.traces["id"][0]].astype(float)
+    stack, tokens = probe.head, dict(store.sequences("topk.tokens"))[store.traces["id"][0]].astype(float)
     logprob, entropy, confidence = tokens[:, 20], tokens[:, 21], -tokens[:, :20].mean(1)
     inputs = [logprob.mean(), logprob.min(), np.log(0.01 - logprob.sum()), entropy.mean(), entropy.max()]
     inputs += [confidence.mean(), confidence.min()]
@@ -88,11 +86,6 @@ def test_the_saved_stack_gives_the_reported_scores_and_follows_its_documented_fo
 @pytest.mark.heavy
 def test_it_is_never_mistaken_for_a_single_probe(study):
     folder, _ = study
-    versions = [
-        json.loads((folder / f"out/{name}/probe.json").read_text())["format_version"]
-        for name in ("probe", "stacked-probe")
-    ]
-    assert versions == [4, 4]
     with pytest.raises(ProbekitError, match=r"probabilities\(store\)"):
         probekit.load_probe(folder / "out/stacked-probe").predict_proba(np.zeros((1, 12)))
 
@@ -133,7 +126,7 @@ def test_where_activations_add_nothing_it_falls_back_and_says_so(tmp_path, no_um
     assert evaluation["stacked"]["auc"] == evaluation["baselines"]["combined"]["auc"] > 0.7
     assert "better" not in (evaluation["stacked"]["verdict"]["outcome"], evaluation["verdict"]["outcome"])
     assert "falls back to token probabilities and length" in results.summary()
-    assert {each.feature.signal for each in probekit.load_probe(tmp_path / "out/stacked-probe").stack.members} <= {
+    assert {each.feature.signal for each in probekit.load_probe(tmp_path / "out/stacked-probe").head.members} <= {
         "topk"
     }
 
@@ -167,7 +160,7 @@ def test_the_second_level_minimises_its_plainly_written_loss():
     generator = np.random.default_rng(0)
     problems, columns = np.repeat(np.arange(30), 5).astype(str), generator.normal(size=(150, 3))
     labels = generator.random(150) < expit(columns @ [-1, 1, -1])
-    cv = NestedCV(labels, problems, assign_folds(problems, 0), within=True)
+    cv = BinaryCV(labels, problems, assign_folds(problems, 0), within=True)
 
     def loss(vector):
         log_odds, total = columns @ vector[1:] + vector[0], 5 * vector[1:] @ vector[1:]

@@ -15,8 +15,8 @@ from threadpoolctl import threadpool_info
 import probekit
 from probekit import ProbekitError
 from probekit.core.results import writing_results
-from probekit.probes import parallel, sweep
-from probekit.probes.crossfit import NestedCV, assign_folds
+from probekit.probes import parallel
+from probekit.probes.crossfit import C_GRID, BinaryCV, assign_folds
 from probekit.probes.learners import Learner
 
 pytestmark = pytest.mark.heavy
@@ -123,7 +123,7 @@ def test_features_are_fitted_side_by_side_on_one_thread_each(stores, unbroken, t
 def test_a_large_sweep_stops_at_the_best_penalty_and_loses_next_to_nothing(tmp_path, monkeypatch):
     store = plant(tmp_path / "s.zarr", problems=100, signal=1, topk=False)
     whole = probekit.probe(store, out=tmp_path / "whole")
-    monkeypatch.setattr(sweep, "LARGE", 1)
+    monkeypatch.setattr("probekit.probes.targets.binary.LARGE", 1)
     quick = probekit.probe(store, out=tmp_path / "quick")
     assert quick["selected"] == whole["selected"]
     assert quick["evaluations"][0]["auc"] == pytest.approx(whole["evaluations"][0]["auc"], abs=0.005)
@@ -136,9 +136,9 @@ def test_a_large_sweep_goes_past_a_level_stretch_to_a_signal_in_faint_directions
     hidden[:, 0] += 0.8 * labels
     hidden[:, 220:236] += 0.3 * labels[:, None]
     values = (hidden / np.arange(1, 257) @ np.linalg.qr(draw.standard_normal((256, 256)))[0]).astype(np.float32)
-    cv, aucs = NestedCV(labels, problems, assign_folds(problems, 0), within=False), []
+    cv, aucs = BinaryCV(labels, problems, assign_folds(problems, 0), within=False), []
     for enough in (None, partial(cv.is_past_peak, False)):
-        fits = Learner(torch.device("cpu")).fit(values, labels, cv.training, sweep.C_GRID, enough)
+        fits = Learner(torch.device("cpu")).fit(values, labels, cv.training, C_GRID, enough)
         aucs.append(roc_auc_score(labels, cv.cross_fit(fits.margins, first_peak=bool(enough)).held_out))
     assert aucs[1] == pytest.approx(aucs[0], abs=0.005)
     assert aucs[0] > 0.78

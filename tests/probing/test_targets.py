@@ -74,8 +74,11 @@ def test_a_number_is_regressed(stores, tmp_path):
     assert test["spearman"] == pytest.approx(spearmanr(rows["label"], predicted).statistic, abs=1e-3)
     assert test["r2"] == pytest.approx(r2_score(rows["label"], predicted), abs=1e-4)
     assert [each["r2"] for each in results["cross"][:2]] == pytest.approx([own["r2"], test["r2"]])
-    assert "Spearman" in results.summary() and len(results.to_pandas("features")) == 2 * 2 * 5
-    assert not (tmp_path / "probe").exists()
+    assert "Spearman" in results.summary() and len(results.to_pandas("features")) == 3 * 2 * 5
+    saved = probekit.load_probe(tmp_path / "probe")
+    assert saved.scores(stores[1]) == pytest.approx(predicted, abs=1e-3)
+    with pytest.raises(ProbekitError, match=r"the predicted level.*probe\.scores"):
+        saved.probabilities(stores[1])
     with pytest.raises(ProbekitError, match="two classes"):
         probekit.compare([tmp_path, tmp_path / "." / ".." / tmp_path.name], out=tmp_path / "both")
 
@@ -87,6 +90,8 @@ def test_several_classes_are_each_told_from_the_rest(stores, tmp_path):
     test, rows = results["evaluations"][1], read_predictions(tmp_path).query("set == 'b'")
     chances = np.array(rows["probabilities"].tolist())
     assert test["auc"] == pytest.approx(roc_auc_score(rows["label"], chances, multi_class="ovr")) and test["auc"] > 0.97
+    saved = probekit.load_probe(tmp_path / "probe")
+    assert saved.classes == tuple(CLASSES) and saved.probabilities(stores[1]) == pytest.approx(chances, abs=1e-5)
     assert test["accuracy"] == (rows["label"] == rows["prediction"]).mean()
     assert [each["predicted"] for each in test["classes"]] == pd.crosstab(
         rows["label"], rows["prediction"]
@@ -218,4 +223,4 @@ def test_a_flawless_probe_and_a_test_set_with_no_labels_get_a_report(tmp_path, c
     train = plant(tmp_path / "a.zarr", problems=30, samples=1, edit=edit, columns=columns)
     test = plant(tmp_path / "b.zarr", problems=4, samples=1, start=50)
     results = probekit.probe(train, test=test, out=tmp_path / "out", label_column=column, layers=0, cross=True)
-    assert "b: undefined, since no trace has both a label and a prediction" in probekit.report(results).read_text()
+    assert "b: undefined, since no finished, labelled traces" in probekit.report(results).read_text()

@@ -9,12 +9,11 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.core.stats.intervals import Interval
+from probekit.core.stats.intervals import Interval, stored
 from probekit.probes.outliers import without_outliers
 from probekit.probes.outputs import read_predictions
-from probekit.probes.targets.results import as_metrics
-from probekit.probes.targets.verdict import target_verdict
-from probekit.probes.verdict import verdict_of
+from probekit.probes.targets.number import Number
+from probekit.probes.verdict import verdict_of, verdicts_of
 
 heavy = pytest.mark.heavy
 
@@ -166,9 +165,9 @@ def test_a_baseline_with_no_interval_is_not_beaten():
 
 @pytest.mark.parametrize(("r2", "outcome"), [(0.3, "better"), (-2.0, "can't tell")])
 def test_a_number_that_is_ranked_well_but_predicted_worse_than_by_a_constant_is_no_win(r2, outcome):
-    constant = as_metrics({"difference": Interval(0.8, [0.7, 0.9]), "r2": Interval(0.0)})
-    own = as_metrics({"spearman": Interval(0.8, [0.7, 0.9]), "r2": Interval(r2)})
-    assert target_verdict(own | {"problems": 50, "baselines": {"constant": constant}}, "number")["outcome"] == outcome
+    constant = stored(difference=Interval(0.8, [0.7, 0.9]), r2=Interval(0.0))
+    own = stored(spearman=Interval(0.8, [0.7, 0.9]), r2=Interval(r2))
+    assert verdicts_of(own | {"baselines": {"constant": constant}}, Number, 50)["verdict"]["outcome"] == outcome
 
 
 def test_a_sample_needs_no_label_to_vote(tmp_path):

@@ -65,7 +65,7 @@ def extract(**options: Any) -> Store:
 def probe(**options: Any) -> Results:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
-    Writes `results.json`, `probe/`, `live-probe/` and `stacked-probe/` in `out`, and returns the results. A dry run
+    Writes `results.json`, `probe/` and `stacked-probe/` in `out`, and returns the results. A dry run
     returns its estimate.
     """
 

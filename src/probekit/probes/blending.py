@@ -8,7 +8,7 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 from probekit.core.stats.auc import CROSS_VALIDATED
-from probekit.probes.crossfit import NestedCV
+from probekit.probes.crossfit import BinaryCV
 
 _PENALTY = 10.0  # on coefficients of columns whose spread is about 1
 _CURVATURE = 0.2  # of the loss for one trace, roughly
@@ -25,14 +25,14 @@ class Blend:
 
 
 class Blender:
-    """Fits [trace, column] values of the training set on one context's rows.
+    """Fits [trace, column] values of the training set on one outer fold's rows.
 
     The loss is that of the labels, plus that of putting each right sample above each wrong one of its problem. Either
     gives a problem as much weight as it has samples. The second is left out when pooled AUC chooses the probe.
     """
 
-    def __init__(self, cv: NestedCV, context: int) -> None:
-        self._cv, self._context, self._rows, outcomes = cv, context, cv.training[context], cv.outcomes[context]
+    def __init__(self, cv: BinaryCV, outer: int) -> None:
+        self._cv, self._outer, self._rows, outcomes = cv, outer, cv.training[outer], cv.outcomes[outer]
         self._labels, traces = outcomes.labels, len(outcomes.labels)
         self._problems = sparse.csr_array(
             (np.ones(traces), (outcomes.problems, np.arange(traces))), shape=(outcomes.count, traces)
@@ -41,7 +41,8 @@ class Blender:
         for problem in np.flatnonzero(outcomes.mixed) if cv.within else ():
             own = self._problems.indices[slice(*self._problems.indptr[problem : problem + 2])]
             right, wrong = own[self._labels[own]], own[~self._labels[own]]
-            drawn = generator.choice(count := len(right) * len(wrong), min(count, _MOST_PAIRS), replace=False)
+            count = len(right) * len(wrong)
+            drawn = generator.choice(count, min(count, _MOST_PAIRS), replace=False)
             pairs.append(np.stack([right[drawn // len(wrong)], wrong[drawn % len(wrong)]]))
             weights.append(np.full(len(drawn), len(own) / len(drawn)))
         (self._right, self._wrong), self._weights = np.concatenate(pairs, axis=1), np.concatenate(weights)
@@ -61,7 +62,7 @@ class Blender:
 
     def calibrated(self, blend: Blend, columns: np.ndarray) -> Blend:
         """The loss on pairs bends the scale, and Platt scaling sets it right."""
-        platt = self._cv.calibrate(columns @ blend.coefficients, self._context)
+        platt = self._cv.calibrate(columns @ blend.coefficients, self._outer)
         return Blend(platt.slope * blend.coefficients, platt.intercept)
 
     def evidence(self, blend: Blend, columns: np.ndarray, candidates: np.ndarray) -> np.ndarray:

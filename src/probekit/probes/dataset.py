@@ -12,26 +12,23 @@ from scipy.sparse.csgraph import connected_components
 
 from probekit.core.errors import ProbekitError
 from probekit.core.stats.auc import Outcomes
-from probekit.data.labels import OwnLabels
+from probekit.data.labels import LabelColumn
 from probekit.data.overlap import copy_keys, shared_affixes, task_keys
+from probekit.probes.heads.statistics import MAY_BE_EMPTY, STATISTICS, TOKEN_STATISTICS, TOPK_TOKENS
 from probekit.probes.labels import STORED_TRACE, stored_trace
-from probekit.probes.results import NO_RESPONSES, ProbedLabel, SetCounts
-from probekit.probes.stack import STATISTICS, token_statistics, token_values
+from probekit.probes.results import NO_RESPONSES, ProbedLabel
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
 IN_DISTRIBUTION = "in-distribution"
 EXCLUSIONS = ("cut_off", "unlabelled", "empty", "in_test_set", "repeated")
 NOT_FINITE = "not_finite"  # one more, which shows only once the values are read
-_TASK = "task_id"
+TASK = "task_id"
 
 
 @dataclass(frozen=True, eq=False)
 class TraceSet:
-    """Traces of one store or several. `table` adds `store`, `row`, `problem` and `label` to their columns.
-
-    For a label of numbers or of several classes, it adds `target`.
-    """
+    """Traces of one store or several. `table` adds `store`, `row`, `problem` and `label` to their columns."""
 
     name: str
     stores: dict[str, Store]
@@ -45,7 +42,12 @@ class TraceSet:
 
     @property
     def labels(self) -> np.ndarray:
-        return self.table["label"].to_numpy(bool)
+        return self.table["label"].to_numpy()
+
+    @property
+    def classes(self) -> set[str]:
+        """Of a label of several. Any other has none."""
+        return {each for each in self.table["label"].unique() if isinstance(each, str)}
 
     @property
     def problems(self) -> np.ndarray:
@@ -59,17 +61,10 @@ class TraceSet:
     def outcomes(self) -> Outcomes:
         return Outcomes(self.labels, self.problems)
 
-    def counts(self) -> SetCounts:
-        outcomes, causes = self.outcomes(), self.excluded["exclusion"].value_counts()
-        return {
-            "name": self.name,
-            "traces": len(self),
-            "problems": outcomes.count,
-            "right": int(outcomes.right.sum()),
-            "wrong": int(outcomes.wrong.sum()),
-            "mixed_problems": int(outcomes.mixed.sum()),
-            "excluded": dict.fromkeys(EXCLUSIONS, 0) | causes.to_dict(),
-        }
+    @property
+    def exclusions(self) -> dict[str, int]:
+        """How many traces were left out, by cause."""
+        return dict.fromkeys(EXCLUSIONS, 0) | self.excluded["exclusion"].value_counts().to_dict()
 
     def only(self, store: str) -> "TraceSet":
         table, excluded = (frame[frame["store"] == store] for frame in (self.table, self.excluded))
@@ -89,6 +84,12 @@ class TraceSet:
         lacking = [name for name, store in self.stores.items() if feature not in store.stored]
         return f"{feature} is not stored for {', '.join(lacking)}" if lacking else None
 
+    @property
+    def why_no_tokens(self) -> str | None:
+        if not self.has_responses:
+            return NO_RESPONSES
+        return "the topk signal is not stored" if self.why_missing(TOPK_TOKENS) else None
+
     def features(self, feature: Feature) -> np.ndarray:
         """[trace, column], in the order of `table`. A row is NaN throughout if any of it is missing or not finite."""
         return _all_or_nothing(self.stored_values(feature))
@@ -102,12 +103,17 @@ class TraceSet:
             raise ProbekitError(f"The training stores differ in the width of {feature}. Train on one model's stores.")
         return np.concatenate(blocks)
 
+    def is_broken(self, feature: Feature) -> np.ndarray:
+        """Which traces hold a NaN or an infinity, other than for an empty span."""
+        values = self.stored_values(feature)
+        return ~np.isfinite(values).all(1) & ~((feature.pool in MAY_BE_EMPTY) & np.isnan(values).all(1))
+
     @cached_property
     def statistics(self) -> np.ndarray:
         """[trace, statistic] of the tokens' probabilities. They need the topk signal."""
         values = np.empty((len(self), len(STATISTICS)))
         for row, tokens in self.each("topk.tokens"):
-            values[row] = token_statistics(token_values(tokens))
+            values[row] = TOKEN_STATISTICS.pool(TOKEN_STATISTICS(tokens))
         return _all_or_nothing(values)
 
     @property
@@ -133,17 +139,8 @@ def answers_of(table: pd.DataFrame, stores: Mapping[str, Store]) -> list[str | N
     return [stores[store].answers[name] for store, name in zip(table["store"], table["id"], strict=True)]
 
 
-def why_no_tokens(traces: TraceSet) -> str:
-    return "the topk signal is not stored" if traces.has_responses else NO_RESPONSES
-
-
-def classes_of(traces: TraceSet) -> list[str]:
-    """Of a label of several classes. A number has none."""
-    return sorted({each for each in traces.table.get("target", ()) if isinstance(each, str)})
-
-
 def assemble(
-    train: dict[str, Store], test: dict[str, Store], cut_off: str, own: OwnLabels | None = None
+    train: dict[str, Store], test: dict[str, Store], cut_off: str, labels: LabelColumn | None = None
 ) -> tuple[TraceSet, list[TraceSet]]:
     """The training set, of all training stores together, and one set for each test store."""
     for store in (*train.values(), *test.values()):
@@ -160,25 +157,28 @@ def assemble(
     )
     keys = {name: _copy_keys(store) for name, store in (train | test).items()}
     places = list(zip(table["store"], table["id"], strict=True))
-    tasks = [(train | test)[name].columns.get(trace, {}).get(_TASK) for name, trace in places]
+    tasks = [(train | test)[name].columns.get(trace, {}).get(TASK) for name, trace in places]
     table["keys"] = [keys[name][trace] + task_keys(task) for (name, trace), task in zip(places, tasks, strict=True)]
     table["question"] = [each[0] for each in table["keys"]]
     table["problem"] = _problems(table, tasks)
-    if own:
+    cut, training = table["cut_off"].astype(bool) & (not labels), table["store"].isin(list(train))
+    found = table["correct"]
+    if labels:
         table[STORED_TRACE] = stored_trace(table["store"], table["id"])
-        table["target"] = found = joined(table, own.key, own.values, "--labels")
-        table["correct"] = (found if own.kind == "binary" else found.notna().where(found.notna())).astype("boolean")
-    cut, training = table["cut_off"].astype(bool) & (not own), table["store"].isin(list(train))
-    table["label"] = table["correct"].fillna(False).astype(bool) & ~cut
+        found = joined(table, labels.key, labels.values, "--labels")
+    is_binary = not labels or labels.kind == "binary"
+    table["label"] = found.astype("boolean").fillna(False).astype(bool) & ~cut if is_binary else found
     causes = [
         cut & (cut_off == "exclude"),
-        table["correct"].isna() & ~cut,
+        found.isna() & ~cut,
         (table["response_tokens"] == 0) & table["response_tokens"].groupby(table["store"]).transform("any"),
         training & table["problem"].isin(table["problem"][~training]),
         training & table.duplicated(["id", "digest"]),
     ]
     table["exclusion"] = np.select(causes, EXCLUSIONS, "")
-    label = ProbedLabel(column=own.column, positive=list(own.positive)) if own else None
+    label = ProbedLabel(column=labels.column, positive=list(labels.positive)) if labels else None
+    if label and labels and not is_binary:
+        label["kind"] = labels.kind
 
     def gather(name: str, stores: dict[str, Store]) -> TraceSet:
         rows = table[table["store"].isin(list(stores))]
@@ -197,39 +197,13 @@ def joined(table: pd.DataFrame, key: str, values: Mapping[str, object], flag: st
             f"like {next(iter(values))!r}. Take them from store.traces."
         )
     content = table[found.notna()].groupby(key)[["digest" if key == "id" else "problem", "store"]].nunique()
-    if len(shared := content.index[(content > 1).all(axis=1)]):
+    shared = content.index[(content > 1).all(axis=1)]
+    if len(shared):
         raise ProbekitError(
             f"The {key} {shared[0]!r} means one thing in one store and another in the next, so its {flag[2:-1]} is "
             "ambiguous. Make the ids unique across the files of traces, and extract again."
         )
     return found
-
-
-def require_both_classes(train: TraceSet, fewest: int = 2) -> None:
-    outcomes = train.outcomes()
-    right, wrong = np.count_nonzero(outcomes.right), np.count_nonzero(outcomes.wrong)
-    if min(right, wrong) >= fewest:
-        return
-    if train.label:
-        raise ProbekitError(
-            f"Cannot train a probe on {train.label['column']}: {right} problem(s) have a positive trace and {wrong} a "
-            f"negative one, where each needs {fewest}. Label more traces, or check --positive."
-        )
-    excluded = {cause: count for cause, count in train.counts()["excluded"].items() if count}
-    remedies = {
-        "cut_off": "raise --max-new-tokens, or pass --cut-off wrong",
-        "unlabelled": "run `probekit grade`, then `probekit extract` on the graded file; or name a --label-column",
-        "in_test_set": f"test on other problems than the training ones, and with another {_TASK} if they have one",
-        NOT_FINITE: "extract with --dtype float32",
-    }
-    cause = outcomes.why_undefined or f"only {right} problem(s) have a right answer and {wrong} a wrong one"
-    left_out = ", ".join(f"{count} {name.replace('_', ' ')}" for name, count in excluded.items())
-    advice = [remedies[name] for name in excluded if name in remedies]
-    advice.append("sample more, from problems that the model sometimes solves")
-    raise ProbekitError(
-        f"Cannot train a probe on {', '.join(train.stores)}: {cause}{f' (left out: {left_out})' if left_out else ''}. "
-        f"It needs right and wrong answers, each to at least {fewest} problems: {'; or '.join(advice)}."
-    )
 
 
 def _copy_keys(store: Store) -> dict[str, list[str]]:
@@ -239,7 +213,7 @@ def _copy_keys(store: Store) -> dict[str, list[str]]:
         traces.setdefault(question, []).append(trace)
     affixes = shared_affixes(traces)
     keys = {question: copy_keys(question, affixes) for question in traces}
-    return {trace: keys[question] for question, own in traces.items() for trace in own}
+    return {trace: keys[question] for question, ids in traces.items() for trace in ids}
 
 
 def _problems(table: pd.DataFrame, tasks: Sequence[object]) -> Sequence[str]:
@@ -249,8 +223,8 @@ def _problems(table: pd.DataFrame, tasks: Sequence[object]) -> Sequence[str]:
     numbered so too, but there a needless link costs only training data, and a missing one would leak.
     """
     by_id = table.groupby(["store", "problem_id"]).ngroup().to_numpy()
-    trials = [[] if task is None else [f"{_TASK} {str(task).strip().removesuffix('.0')}"] for task in tasks]
-    keys = (table["keys"] + pd.Series(trials)).explode()
+    task_names = [[] if task is None else [f"{TASK} {str(task).strip().removesuffix('.0')}"] for task in tasks]
+    keys = (table["keys"] + pd.Series(task_names)).explode()
     by_text = pd.factorize(keys)[0] + by_id.max() + 1
     links = coo_array((np.ones(len(keys)), (by_id[keys.index], by_text)), shape=(by_text.max() + 1,) * 2)
     component = connected_components(links, directed=False)[1][by_id]

@@ -10,9 +10,9 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.stats.intervals import RESAMPLES
 from probekit.core.vocabulary import TOP_K
 from probekit.models.runtime.workers import device_capacity
-from probekit.probes.dataset import TraceSet, classes_of
+from probekit.probes.dataset import TraceSet
+from probekit.probes.distance import RANDOM_COLUMNS
 from probekit.probes.learners import Learner
-from probekit.probes.ood import SKETCH_COLUMNS
 from probekit.probes.partial import partial_bytes
 from probekit.store.index import SLICE_BYTES
 from probekit.store.layout import Feature
@@ -37,7 +37,7 @@ def _widths(train: TraceSet, features: Sequence[Feature]) -> list[int]:
 def _fit_bytes(train: TraceSet, features: Sequence[Feature]) -> int:
     """A few copies of one feature, beside the solver's state for its 80 models."""
     width = max(_widths(train, features))
-    classes = len(classes_of(train))  # each keeps copies of its 96 models' outputs
+    classes = len(train.classes)  # each keeps copies of its 96 models' outputs
     return 4 * (4 * len(train) * width + (80 * 16 + 96 * 8 * classes) * (len(train) + width))
 
 
@@ -60,7 +60,7 @@ def estimate_study(
     solver = _fit_bytes(train, features)
     if any(feature.pool == "steps" for feature in store.stored):
         solver = max(solver, partial_bytes(len(train), max(widths)))
-    probes = 4 * (3 * (SKETCH_COLUMNS + 2) + 2 * min(len(features), 16)) * max(widths)
+    probes = 4 * (3 * (RANDOM_COLUMNS + 2) + 2 * min(len(features), 16)) * max(widths)
     return ResourceEstimate(
         device_capacity(device),
         disk=probes + margins + 310 * traces + listed + drawn + 25_000 * (1 + len(tests) + len(train.stores)),

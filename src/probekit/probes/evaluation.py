@@ -1,76 +1,104 @@
-"""From margins to the metrics in `results.json`."""
+"""From predictions to the metrics in `results.json`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from probekit.core.stats.auc import CROSS_VALIDATED, Bootstrap
-from probekit.core.stats.calibration import calibration
-from probekit.core.stats.intervals import RESAMPLES, Interval, resample
-from probekit.core.stats.results import AucPair, as_aucs, as_differences
+from probekit.core.stats.auc import CROSS_VALIDATED
+from probekit.core.stats.intervals import RESAMPLES, Interval, resample, stored
 from probekit.probes.dataset import TraceSet
-from probekit.probes.results import Assessment, Baseline, SetAucs, TrainingSpread
-from probekit.probes.sweep import Margins
-from probekit.probes.verdict import auc_verdicts
+from probekit.probes.predictions import Predictions
+from probekit.probes.results import Metrics
+from probekit.probes.targets.base import Resampled, Target
+from probekit.probes.verdict import verdicts_of
+
+Intervals = dict[str, Interval]  # by metric
 
 
 class Evaluator:
-    """Measures predictors on one set. The index of its table gives its traces' places among the margins."""
+    """Measures predictors on one set, all on the same resamples.
 
-    def __init__(self, traces: TraceSet, seed: int, resamples: int = RESAMPLES) -> None:
-        self.traces, self._rows, outcomes = traces, traces.table.index.to_numpy(), traces.outcomes()
-        self._bootstrap = Bootstrap(outcomes, resample(outcomes.count, seed, resamples))
-        self._baselines: dict[tuple[str, bytes], AucPair] = {}  # the two probes usually score the same traces
+    The index of its table gives its traces' places among the predictions.
+    """
 
-    def aucs(self, margins: Margins) -> SetAucs:
-        defined = self._defined(margins)
-        return {"traces": int(defined.sum()), **as_aucs(*self._aucs(margins, defined)), **self._spread(margins)}
+    def __init__(self, traces: TraceSet, target: Target, resamples: int = RESAMPLES) -> None:
+        self._target, self._rows = target, traces.table.index.to_numpy()
+        names, problems = np.unique(traces.problems, return_inverse=True)
+        counts = resample(len(names), target.learner.seed, resamples)
+        widening = CROSS_VALIDATED if traces.cross_validated else 1
+        self._sample = Resampled(target.encode(traces.labels), problems, counts, widening)
+        # The single and the stacked probe usually meet a baseline on the same traces.
+        self._measured = WeakKeyDictionary[Predictions, dict[bytes, Intervals]]()
 
-    def assess(self, probe: Margins, probabilities: np.ndarray, baselines: Mapping[str, Margins]) -> Assessment:
-        """A baseline is compared with the probe on the traces that both can score, and on the same resamples."""
-        defined, rows = self._defined(probe), dict[str, Baseline]()
-        own = self._aucs(probe, defined)
-        for name, margins in baselines.items():
-            shared = self._defined(margins) & (defined if defined.any() else True)  # without a probe, they still stand
-            if (name, shared.tobytes()) not in self._baselines:
-                self._baselines[name, shared.tobytes()] = self._aucs(margins, shared)
-            other = self._baselines[name, shared.tobytes()]
-            ours = self._aucs(probe, shared) if shared.any() and (defined & ~shared).any() else own
-            rows[name] = {"traces": int(shared.sum()), **as_differences(ours, other), **as_aucs(*other)}
-        verdict, within = auc_verdicts(own, rows, self._bootstrap.outcomes.count)
-        return {
-            "unscored": int((~defined).sum()),
-            **as_aucs(*own),
-            **calibration(self.traces.labels[defined], probabilities[self._rows][defined]),
-            "baselines": rows,
-            "verdict": verdict,
-            "within_problem_verdict": within,
-            **self._spread(probe),
-        }
+    def intervals(self, predictions: Predictions, rows: np.ndarray | None = None) -> Intervals:
+        """On these rows, or else on all that it can score."""
+        rows = self._defined(predictions) if rows is None else rows
+        measured = self._measured.setdefault(predictions, {})
+        if rows.tobytes() not in measured:
+            measured[rows.tobytes()] = self._measure(predictions, rows)
+        return measured[rows.tobytes()]
 
-    def lead(self, margins: Margins, other: Margins) -> Baseline:
-        """The first one's AUCs, and their lead over the other's."""
-        own, theirs = (self._aucs(each, self._defined(margins)) for each in (margins, other))
-        return {**as_differences(own, theirs), **as_aucs(*own)}
+    def metrics(self, predictions: Predictions) -> Metrics:
+        """In brief, as for each feature of a sweep."""
+        spread = self._target.training_spread(*self._scored(predictions))
+        return stored(**self.intervals(predictions)) | {"traces": int(self._defined(predictions).sum())} | spread
 
-    def _defined(self, margins: Margins) -> np.ndarray:
-        return ~np.isnan(np.atleast_2d(margins.values)[:, self._rows]).any(0)
+    def assess(self, probe: Predictions, baselines: Mapping[str, Predictions]) -> Metrics:
+        """A baseline is compared with the probe on the traces that both can score."""
+        defined, rows = self._defined(probe), {}
+        for name, baseline in baselines.items():
+            shared = self._defined(baseline) & (defined if defined.any() else True)  # without a probe, they still stand
+            ours = self.intervals(probe, shared if shared.any() and defined.any() else defined)
+            theirs = self.intervals(baseline, shared)
+            rows[name] = {"traces": int(shared.sum())} | self._differences(ours, theirs) | stored(**theirs)
+        assessment = stored(**self.intervals(probe)) | {"unscored": int((~defined).sum()), "baselines": rows}
+        assessment |= self._target.details(*self._scored(probe)) | self._target.training_spread(*self._scored(probe))
+        return assessment | verdicts_of(assessment, type(self._target), len(self._sample.counts))
 
-    def _aucs(self, margins: Margins, defined: np.ndarray) -> AucPair:
-        reason = margins.reason or ("it can score none of the traces" if len(defined) and not defined.any() else None)
-        if reason:
-            return Interval(reason=reason), Interval(reason=reason)
-        bootstrap, rows = self._bootstrap.subset(defined), self._rows[defined]
-        widening = CROSS_VALIDATED if self.traces.cross_validated and margins.trained else 1
-        pooled, within = bootstrap.aucs(margins.values[..., rows], widening)
-        return pooled, within if margins.within is None else bootstrap.aucs(margins.within[rows], widening)[1]
+    def lead(self, predictions: Predictions, other: Predictions) -> Metrics:
+        """The first one's metrics, and their lead over the other's."""
+        ours = self.intervals(predictions)
+        return self._differences(ours, self.intervals(other, self._defined(predictions))) | stored(**ours)
 
-    def _spread(self, margins: Margins) -> TrainingSpread:
-        """The root mean square distance from the probe's AUC to those of the models that might have been chosen."""
-        if margins.alternatives is None:
-            return {}
-        scores = np.vstack([margins.values, margins.alternatives])[:, self._rows]
-        defined = ~np.isnan(scores).any(0)
-        aucs = self._bootstrap.subset(defined).outcomes.mean_aucs(scores[:, defined])
-        spreads = np.sqrt(np.mean((aucs[:, 1:] - aucs[:, :1]) ** 2, axis=1))
-        return {"training_sd": [None if np.isnan(each) else each for each in spreads.tolist()]}
+    def _defined(self, predictions: Predictions) -> np.ndarray:
+        missing = np.isnan(np.atleast_2d(predictions.values)[:, self._rows]).any(0)
+        return ~missing & self._target.can_judge(self._sample.labels)
+
+    def _scored(self, predictions: Predictions) -> tuple[Resampled, Predictions]:
+        rows = self._defined(predictions)
+        return self._sample.of(rows), predictions.of(self._rows[rows])
+
+    def _measure(self, predictions: Predictions, rows: np.ndarray) -> Intervals:
+        metrics = self._target.metrics
+        if predictions.reason or not rows.any():
+            nothing = "it can score none of the traces" if len(rows) else "no finished, labelled traces"
+            return {metric.name: Interval(reason=predictions.reason or nothing) for metric in metrics}
+        found = self._target.measure(self._sample.of(rows), predictions.of(self._rows[rows]))
+        widening = self._sample.widening if predictions.trained else 1
+        return {metric.name: each.widened(widening, metric.lowest) for metric, each in zip(metrics, found, strict=True)}
+
+    def _differences(self, ours: Intervals, theirs: Intervals) -> Metrics:
+        differences = {}
+        for metric in self._target.deciding_metrics():
+            first, second, reach = ours[metric.name], theirs[metric.name], 1 - metric.lowest
+            gap = replace(first, widening=1) - replace(second, widening=1)
+            differences[f"{metric.prefix}difference"] = gap.widened(max(first.widening, second.widening), -reach, reach)
+        return stored(**differences)
+
+
+class SetEvaluator(NamedTuple):
+    traces: TraceSet
+    place: int  # of its predictions, among those of the sets
+    evaluator: Evaluator
+
+
+def evaluators_of(sets: Sequence[TraceSet], target: Target, resamples: int = RESAMPLES) -> list[SetEvaluator]:
+    """One for each set, and then one for each training store apart. A lone store is not measured twice."""
+    found = [SetEvaluator(traces, place, Evaluator(traces, target, resamples)) for place, traces in enumerate(sets)]
+    for traces in map(sets[0].only, sets[0].stores):
+        evaluator = Evaluator(traces, target, resamples) if len(sets[0].stores) > 1 else found[0].evaluator
+        found.append(SetEvaluator(traces, 0, evaluator))
+    return found

@@ -6,10 +6,10 @@ from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PASS_RATE
-from probekit.data.labels import LONGEST_LABEL, OwnLabels, interpret_labels, read_labels
+from probekit.data.labels import LONGEST_LABEL, LabelColumn, interpret_labels, read_labels
 from probekit.data.memory import MemoryTable
 from probekit.data.problems import Problem
-from probekit.data.rows import fold
+from probekit.data.records import fold
 from probekit.data.traces import Trace, label_columns
 from probekit.probes.options import LOGISTIC, StudyOptions
 from probekit.store.reader import Store
@@ -25,7 +25,7 @@ def stored_trace(store: Any, trace: Any) -> Any:
     return store + "/" + trace
 
 
-def own_labels(options: StudyOptions, stores: Mapping[str, Store]) -> OwnLabels | None:
+def user_labels(options: StudyOptions, stores: Mapping[str, Store]) -> LabelColumn | None:
     """A plain list of labels is in the order of the stores' traces. Ungraded traces are probed for their `label`."""
     labels, column = options.labels, options.label_column or _DEFAULT_COLUMN
     if isinstance(labels, MemoryTable) and not any(isinstance(row, Mapping) for row in labels.rows):
@@ -44,14 +44,15 @@ def own_labels(options: StudyOptions, stores: Mapping[str, Store]) -> OwnLabels 
     if graded and not asked:
         return None
     cells = {stored_trace(name, i): cell for name, store in stores.items() for i, cell in _cells(store, column).items()}
-    if texts := {key: str(cell) for key, cell in cells.items() if str(cell).strip()}:
+    texts = {key: str(cell) for key, cell in cells.items() if str(cell).strip()}
+    if texts:
         return interpret_labels(texts, STORED_TRACE, column, options.positive)
     if asked:
         raise _no_column(column, [*(name for store in stores.values() for name in _names(store)), PASS_RATE])
     return None
 
 
-def require_fitting_options(options: StudyOptions, labels: OwnLabels | None) -> None:
+def require_fitting_options(options: StudyOptions, labels: LabelColumn | None) -> None:
     if labels and options.cut_off == "wrong":
         raise ProbekitError("With your own labels, a trace that was cut off keeps its own label. Drop --cut-off.")
     two_classes = options.method != LOGISTIC or options.classifier is not None or options.select != "auto"
@@ -66,7 +67,7 @@ def check_before_sampling(options: StudyOptions, problems: Sequence[Problem]) ->
     """Whatever can be known of the labels from the problems alone."""
     column, labels = options.label_column or _DEFAULT_COLUMN, None
     if options.labels:
-        labels = own_labels(options, {})
+        labels = user_labels(options, {})
     elif options.label_column or options.positive:
         cells = [label_columns(Trace("", "", "", "", extra=problem.extra)) for problem in problems]
         names = list(dict.fromkeys(name for own in cells for name, cell in own.items() if cell is not None))
@@ -76,7 +77,7 @@ def check_before_sampling(options: StudyOptions, problems: Sequence[Problem]) ->
         elif not _find_column(column, _OF_EVERY_RUN):
             raise _no_column(column, [*names, *_OF_EVERY_RUN])
         elif fold(column) in map(fold, (PASS_RATE, "prompt_tokens", "response_tokens")) and not options.positive:
-            labels = OwnLabels(column, "number", (), STORED_TRACE, {})
+            labels = LabelColumn(column, "number", (), STORED_TRACE, {})
     require_fitting_options(options, labels)
 
 
@@ -102,7 +103,8 @@ def _names(store: Store) -> list[str]:
 def _cells(store: Store, wanted: str) -> dict[str, object]:
     """By trace. In a pass rate, a response that was cut off is a failure."""
     traces = store.traces.set_index("id")
-    if (name := _find_column(wanted, _names(store))) is None and fold(wanted) == fold(PASS_RATE):
+    name = _find_column(wanted, _names(store))
+    if name is None and fold(wanted) == fold(PASS_RATE):
         passed = traces["correct"].mask(traces["cut_off"].astype(bool), False).astype("Float64")
         return passed.groupby(traces["problem_id"]).transform("mean").dropna().to_dict()
     if name in _OF_EVERY_STORE:

@@ -10,20 +10,21 @@ from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from probekit.probes.linear import LinearFits, Model
 from probekit.probes.options import LOGISTIC
 from probekit.probes.outliers import without_outliers
-from probekit.probes.solver import LinearFits, fit_logistic
+from probekit.probes.solver import fit_logistic
 
 
 @dataclass(frozen=True)
 class ClassifierFits:
     """As `LinearFits`, with one setting in place of the penalties."""
 
-    models: list[Callable[[np.ndarray], np.ndarray]]  # by split
+    models: list[Model]  # by split
     margins: np.ndarray  # [split, 1, trace]
 
-    def apply(self, split: int, setting: int, values: np.ndarray) -> np.ndarray:
-        return self.models[split](values) if len(values) else np.empty(0)
+    def model(self, split: int, penalty: int = 0, spread: float = 1.0) -> Model:
+        return self.models[split]
 
 
 @dataclass(frozen=True)
@@ -60,10 +61,23 @@ class Learner:
         if tamed is not values:  # they do not train the model, but it is judged on them as it will meet them
             wild = (tamed != values).any(1)
             for split, penalty in np.ndindex(fits.margins.shape[:2]):
-                fits.margins[split, penalty, wild] = fits.apply(split, penalty, values[wild])
+                fits.margins[split, penalty, wild] = fits.model(split, penalty)(values[wild])
         return fits
 
-    def _fitted(self, values: np.ndarray, labels: np.ndarray) -> Callable[[np.ndarray], np.ndarray]:
+    def fit_linear(
+        self,
+        values: np.ndarray,
+        labels: np.ndarray,
+        training: np.ndarray,
+        penalties: Sequence[float],
+        squared: bool = False,
+    ) -> LinearFits:
+        """For a target that takes no classifier."""
+        fits = self.fit(values, labels, training, penalties, squared=squared)
+        assert isinstance(fits, LinearFits)
+        return fits
+
+    def _fitted(self, values: np.ndarray, labels: np.ndarray) -> Model:
         if labels.all() or not labels.any():
             return lambda rows: np.zeros(len(rows))
         model = make_pipeline(StandardScaler(), clone(self.classifier))
@@ -99,8 +113,3 @@ def fit_mass_mean(values: np.ndarray, labels: np.ndarray, training: np.ndarray) 
     centres = means(training)
     margins = directions @ centred.T - (directions * centres).sum(1, keepdims=True)
     return LinearFits(overall + centres, directions[:, None], np.zeros((len(training), 1)), margins[:, None])
-
-
-def apply_splits(fits: LinearFits | ClassifierFits, splits: Sequence[int], values: np.ndarray) -> np.ndarray:
-    """[split, trace] margins for other values, from fits with one penalty."""
-    return np.stack([fits.apply(split, 0, values) for split in splits])

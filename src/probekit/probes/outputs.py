@@ -11,10 +11,11 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.files import write_bytes
-from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, STACKED_PROBE, TARGET
+from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, PROBE, STACKED_PROBE
+from probekit.probes.results import runs_live
 from probekit.probes.saved import Probe, read_tensors, save_probe, write_tensors
 
-PROBES = ("probe", LIVE_PROBE, STACKED_PROBE)
+PROBES = (PROBE, LIVE_PROBE, STACKED_PROBE)
 FIGURES = (  # that a report may draw, for any kind of label
     *("baselines", "cross", "learning_curve", "signal_by_set", "auc_by_layer", "calibration", "by_tokens_seen"),
     *("geometry_selected", "geometry_by_signal", "confidence_trajectories", "confidence_patterns"),
@@ -40,17 +41,17 @@ def remove_figures(folder: Path) -> None:
 
 
 def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:
-    probes = PROBES if results.get("live") else () if TARGET in results else ("probe",)
+    probes = [PROBE, STACKED_PROBE] if results.get("live") else [PROBE]
+    can_run_live = any(each["competes"] and runs_live(each["pool"]) for each in results["features"])
+    if can_run_live and not runs_live(results["selected"]["pool"]):
+        probes.append(LIVE_PROBE)
     names = (PREDICTIONS, ARRAYS, *(f"{name}/probe.{kind}" for name in probes for kind in ("json", "safetensors")))
     return all((folder / name).is_file() for name in names)
 
 
 def read_predictions(folder: Path) -> pd.DataFrame:
     with (folder / PREDICTIONS).open("rb") as file:  # pandas' own reader would turn the id "007" into 7
-        return pd.DataFrame(map(json.loads, file)).pipe(_with_numbers)
-
-
-def _with_numbers(table: pd.DataFrame) -> pd.DataFrame:
+        table = pd.DataFrame(map(json.loads, file))
     return table.astype({name: float for name in ("margin", "score") if name in table})
 
 

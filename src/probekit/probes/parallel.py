@@ -12,11 +12,10 @@ from dataclasses import dataclass
 import torch
 from threadpoolctl import threadpool_limits
 
-from probekit.probes.crossfit import NestedCV
 from probekit.probes.dataset import TraceSet
 from probekit.probes.journal import SweepJournal
-from probekit.probes.learners import Learner
 from probekit.probes.sweep import Candidate, fit_candidate
+from probekit.probes.targets.base import Target
 from probekit.store.layout import Feature
 
 
@@ -37,15 +36,15 @@ class Sweep:
     threads: int = 1
     journal: SweepJournal | None = None
 
-    def candidates(self, sets: Sequence[TraceSet], cv: NestedCV, learner: Learner) -> Generator[Candidate, None, None]:
+    def candidates(self, sets: Sequence[TraceSet], target: Target) -> Generator[Candidate, None, None]:
         """In the order of the features. `sets` is the training set, then the test sets."""
 
         def fit(feature: Feature) -> Candidate:
-            if self.journal and (candidate := self.journal.read(feature)):
-                return candidate
-            candidate = fit_candidate(feature, sets[0], sets[1:], cv, learner)
-            if self.journal:
-                self.journal.write(candidate)
+            candidate = self.journal.read(feature) if self.journal else None
+            if candidate is None:
+                candidate = fit_candidate(feature, sets, target)
+                if self.journal:
+                    self.journal.write(candidate)
             return candidate
 
         with ThreadPoolExecutor(self.threads, initializer=torch.set_num_threads, initargs=(1,)) as pool:

@@ -49,7 +49,8 @@ class GeneratedResponse:
         self.lengths = np.array([len(spans.response)], float)
 
     def pooled(self, projection: Projection) -> Pooled:
-        spans, (signal, _, pool) = self._spans, projection.feature
-        positions = (spans.queries if signal == "attention" else spans.positions)(pool or "")
-        rows = self._projected[projection][positions - len(spans.prompt) + 1]
+        from probekit.models.signals.registry import signal_named  # it needs torch, which scoring a store does not
+
+        positions = signal_named(projection.feature.signal).positions(self._spans, projection.feature.pool)
+        rows = self._projected[projection][positions - len(self._spans.prompt) + 1]
         return _pooled(projection.pool(rows)[None], np.array([not len(rows)]))

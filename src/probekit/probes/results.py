@@ -1,13 +1,12 @@
 """What a study of probes stores in `results.json`."""
 
-from typing import Literal, NotRequired, TypedDict
-
-from probekit.core.stats.results import Aucs, CalibrationMetrics, Differences
+from typing import Any, Literal, NotRequired, TypedDict
 
 FOLDS = 5
 NO_RESPONSES = "the questions have no responses"
 SINGLE_SAMPLES = "no problem has several samples"
-COMBINED, SELF_CONSISTENCY, OWN = "combined", "self_consistency", "own:"  # baselines; the last begins a user's
+COMBINED, SELF_CONSISTENCY, USER_SCORE = "combined", "self_consistency", "own:"  # baselines; the last is a prefix
+Metrics = dict[str, Any]  # the target's own, as `stored` writes them, with any counts, baselines and verdicts
 
 
 class StoredFeature(TypedDict):
@@ -19,22 +18,7 @@ class StoredFeature(TypedDict):
 class ProbedLabel(TypedDict):
     column: str
     positive: list[str]
-
-
-class SetCounts(TypedDict):
-    name: str
-    traces: int
-    problems: int
-    right: int
-    wrong: int
-    mixed_problems: int
-    excluded: dict[str, int]  # by cause
-
-
-class Baseline(Aucs, Differences):
-    """The differences are the probe's AUCs minus this baseline's, on the traces that both can score."""
-
-    traces: NotRequired[int]
+    kind: NotRequired[str]  # number or classes; absent for two classes
 
 
 class Verdict(TypedDict):
@@ -44,31 +28,6 @@ class Verdict(TypedDict):
     reason: str | None
     more_problems: NotRequired[int | None]  # that would probably tell, if the differences are as they seem
     tied: NotRequired[bool]  # exactly, with the best baseline
-
-
-class TrainingSpread(TypedDict, total=False):
-    training_sd: list[float | None]  # on a test set: how far the luck of training moves each kind of AUC
-
-
-class CurvePoint(Aucs):
-    problems: int  # that trained it
-
-
-class Assessment(Aucs, CalibrationMetrics, TrainingSpread):
-    unscored: int
-    baselines: dict[str, Baseline]
-    verdict: Verdict
-    within_problem_verdict: Verdict
-
-
-class StackedAssessment(Assessment):
-    with_self_consistency: Baseline  # the AUCs of one model over both, and their lead over self-consistency alone
-
-
-class Evaluation(SetCounts, Assessment):
-    differences: NotRequired[list[str]]  # from how the first training store was made
-    stacked: NotRequired[StackedAssessment]
-    learning_curve: NotRequired[list[CurvePoint]]
 
 
 class StackMember(StoredFeature):
@@ -82,15 +41,11 @@ class StackResults(TypedDict):
     members: list[StackMember]
 
 
-class SetAucs(Aucs, TrainingSpread):
-    traces: int
+class FeatureMetrics(StoredFeature):
+    sets: dict[str, Metrics]
 
 
-class FeatureAucs(StoredFeature):
-    sets: dict[str, SetAucs]
-
-
-class SweptFeature(FeatureAucs):
+class SweptFeature(FeatureMetrics):
     competes: bool
     undefined_traces: int
     constant_within_problems: bool
@@ -104,38 +59,25 @@ class SelectionResults(TypedDict):
     by_fold: list[StoredFeature]
 
 
-class CrossPlace(TypedDict):
-    train: str
-    test: str
-    selected: StoredFeature | None  # by the training store alone
-    shared_problems: int  # each is scored by the fold's model that never saw it
-
-
-class CrossCell(CrossPlace, Aucs):
-    pass
-
-
 class StudyResults(TypedDict):
-    label: NotRequired[ProbedLabel | None]  # None for correctness
+    label: ProbedLabel | None  # None for correctness
     selected: StoredFeature
-    selection: SelectionResults
-    evaluations: list[Evaluation]  # of the training set, held out, and then of each test set
-    training_sets: list[Evaluation]
-    signals: list[FeatureAucs]
+    evaluations: list[Metrics]  # of the training set, held out, and then of each test set
+    training_sets: list[Metrics]
+    signals: list[FeatureMetrics]
     features: list[SweptFeature]
+    cross: NotRequired[list[Metrics]]
+    # Two classes have the first two of these, and any other target the last two.
+    selection: NotRequired[SelectionResults]
     stack: NotRequired[StackResults]
-    cross: NotRequired[list[CrossCell]]
-
-
-class TokensSeen(SetAucs, CalibrationMetrics):
-    tokens: int
-    right: int
+    target: NotRequired[str]
+    classes: NotRequired[list[str]]
 
 
 class PartialSet(TypedDict):
     name: str
     reason: str | None
-    by_tokens: list[TokensSeen]
+    by_tokens: list[Metrics]
 
 
 class PartialResults(TypedDict):
@@ -149,6 +91,11 @@ class PartialResults(TypedDict):
 class LiveResults(TypedDict):
     selected: StoredFeature
     partial: PartialResults
+
+
+def runs_live(pool: str | None) -> bool:
+    """Whether a feature can be read as the model writes. One with no pool, such as `ig`, needs the whole response."""
+    return pool is not None
 
 
 def as_feature(signal: str, layer: int | None, pool: str | None) -> StoredFeature:

@@ -37,8 +37,6 @@ class RunningProbe:
         matrix = np.column_stack([self.weight, self.random_projection])
         return Projection(Feature(self.signal, self.layer, self.pool), self.centre, matrix)
 
-    sketch = property(lambda self: self.random_projection)
-
     def log_odds(self, margins: np.ndarray, seen: np.ndarray) -> np.ndarray:
         return calibration_terms(margins, seen, len(self.calibration) // 2 - 1) @ self.calibration
 

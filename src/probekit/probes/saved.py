@@ -14,7 +14,6 @@ from probekit.core.cache import cache_key
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, read_json, write_bytes, write_json
-from probekit.data.overlap import copy_keys
 from probekit.models.signals.spans import Spans
 from probekit.probes.estimator import BinaryClassifier, LinearProbe
 from probekit.probes.heads import HEADS
@@ -96,10 +95,6 @@ class Probe(BinaryClassifier):
         """Of all that takes a response's features to its scores."""
         tensors = {name: each for name, each in self.tensors().items() if not name.endswith(("sketch", "problems"))}
         return cache_key(described=self._described(), tensors=tensors)
-
-    def was_trained_on(self, question: str) -> bool:
-        known = self.problem_keys
-        return known is not None and any(np.uint64(int(key, 16)) in known for key in copy_keys(question))
 
     def direction(self, class_name: str | None = None) -> Direction:
         """That in which its score rises, or the probability of one of several classes."""
@@ -192,28 +187,6 @@ class Probe(BinaryClassifier):
             "running score": "calibrated" if self.running else "none",
         }
         return as_html([[["Probe", self.head.kind], *shown.items()]])
-
-    # Until inference has switched.
-    centre = property(lambda self: self.direction().centre)
-    weight = property(lambda self: self.direction().weight)
-    bias = property(lambda self: self.direction().bias)
-    sketch = property(lambda self: getattr(self.head, "single", self.head).random_projection)
-
-    @cached_property
-    def stack(self) -> Any:
-        from probekit.probes.stack import Stack
-
-        head: Any = self.head
-        if head.kind != "stacked":
-            return None
-        return Stack(head.members, head.reads_tokens, head.knots, head.coefficients, head.intercept)
-
-
-PartialProbe = RunningProbe
-
-
-def features_of(probe: Probe) -> list[Feature]:
-    return probe.features
 
 
 class ProbeState:

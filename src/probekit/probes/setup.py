@@ -1,7 +1,6 @@
 """From stores and options to all that a study starts from, and from its outcome to the probes that are saved."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,31 +8,31 @@ import pandas as pd
 from scipy.stats import rankdata
 from sklearn.base import BaseEstimator, is_classifier
 
-from probekit.core.console import warn
+from probekit.core.console import progress, warn
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Address
-from probekit.core.results import LIVE_PROBE, STACKED_PROBE
 from probekit.data.grading.grader import MODEL_LABELLED
-from probekit.data.labels import LabelKind, read_scores
+from probekit.data.labels import LabelColumn, read_scores
 from probekit.data.sets import set_names
 from probekit.models.devices import choose_device
-from probekit.probes.dataset import IN_DISTRIBUTION, NOT_FINITE, TraceSet, assemble, classes_of, joined
-from probekit.probes.heads.stacked import StackedHead
-from probekit.probes.labels import own_labels, require_fitting_options
+from probekit.probes.dataset import IN_DISTRIBUTION, NOT_FINITE, TraceSet, assemble, joined
+from probekit.probes.heads.base import Head
+from probekit.probes.labels import require_fitting_options, user_labels
 from probekit.probes.learners import Learner
 from probekit.probes.options import StudyOptions
-from probekit.probes.partial import study_partial
-from probekit.probes.results import LiveResults, as_feature
+from probekit.probes.predictions import Predictions
 from probekit.probes.saved import Probe
-from probekit.probes.screening import REMEDY, screened
-from probekit.probes.study import Study
-from probekit.probes.sweep import Margins
+from probekit.probes.targets import target_for
+from probekit.probes.targets.base import Target
 from probekit.probes.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
 from probekit.store.index import feature_order
 from probekit.store.layout import Feature
+from probekit.store.migrations.identities import without
 from probekit.store.reader import Store
 
 _FEW_NUMBERS = 10  # so few that they may be the codes of classes
+_MOST_BROKEN = 0.05  # of the traces, above which a feature that is not finite is left out in their place
+_REMEDY = "To be rid of them, extract with --dtype float32."
 
 
 class StudySetup:
@@ -54,96 +53,133 @@ class StudySetup:
         named = list(zip(names, opened, strict=True))
         self.stores, self._roles = dict(named), (dict(named[: len(train)]), dict(named[len(train) :]))
         self.differences = _differences(self._roles[0], self.stores, transfer)
-        self.labels = own_labels(options, self.stores)
-        self.kind: LabelKind = self.labels.kind if self.labels else "binary"
+        self.labels = user_labels(options, self.stores)
+        self.kind = target_for(self.labels)
         require_fitting_options(options, self.labels)
-        self._cut_off = options.cut_off
+        self._cut_off, self._select = options.cut_off, options.select
         self.train, self.tests = assemble(*self._roles, options.cut_off, self.labels)
-        self.scores = own_scores(options)
-        every = pd.concat([traces.table for traces in (self.train, *self.tests)], ignore_index=True)
+        self.scores = user_scores(options)
+        every = pd.concat([traces.table for traces in self.sets], ignore_index=True)
         for name, values in self.scores.items():
             if joined(every, "id", values, "--scores")[: len(self.train)].isna().all():
                 raise ProbekitError(f"No training trace has a {name}, so which way is up cannot be learnt. Add theirs.")
         self._unsound = list[Feature]()
 
+    @property
+    def sets(self) -> list[TraceSet]:
+        return [self.train, *self.tests]
+
+    def require_trainable(self) -> None:
+        self.kind.require_trainable(self.train, self._select)
+
+    def target_of(self, train: TraceSet) -> Target:
+        return self.kind(train.labels, train.problems, self.learner, self._select)
+
     def screen(self, features: Sequence[Feature]) -> list[Feature]:
         """Read the training values, and leave out what is not finite. These are the features that are left."""
-        self.train, kept = screened(self.train, features)
-        self._unsound = [each for each in features if each not in kept]
-        return kept
+        train = self.train
+        broken = np.zeros(len(train), bool) if train.why_no_tokens else np.isnan(train.statistics[:, 0])
+        with progress("check", len(features), "feature") as bar:
+            for feature in features:
+                rows = train.is_broken(feature)
+                if rows.mean() <= _MOST_BROKEN:
+                    broken |= rows
+                else:
+                    self._unsound.append(feature)
+                bar.update()
+        if len(self._unsound) == len(features) or broken.all():
+            stores = ", ".join(train.stores)
+            raise ProbekitError(f"Too many values in {stores} are NaN or infinite to train on. {_REMEDY}")
+        if broken.any():
+            self.train = train.without(broken, NOT_FINITE)
+        return [each for each in features if each not in self._unsound]
 
     def apart(self) -> list[TraceSet]:
         """Each store by itself, with nothing left out on account of another."""
         return assemble({}, self.stores, self._cut_off, self.labels)[1]
 
-    def baselines(self) -> dict[str, list[Margins]]:
+    def baselines(self) -> dict[str, list[Predictions]]:
         """The user's scores on each set. Only their order counts."""
 
-        def ranked(name: str, traces: TraceSet) -> Margins:
+        def ranked(name: str, traces: TraceSet) -> Predictions:
             values = traces.table["id"].map(self.scores[name]).to_numpy(float)
             if np.isnan(values).all():
-                return Margins(values, f"--scores has no {name} for these traces")
-            return Margins((rankdata(values, nan_policy="omit") - 0.5) / (~np.isnan(values)).sum())
+                return Predictions(values, f"--scores has no {name} for these traces")
+            return Predictions((rankdata(values, nan_policy="omit") - 0.5) / (~np.isnan(values)).sum())
 
-        return {name: [ranked(name, traces) for traces in (self.train, *self.tests)] for name in self.scores}
+        return {name: [ranked(name, traces) for traces in self.sets] for name in self.scores}
 
     def notes(self) -> Iterator[str]:
         """What a reader of the study's numbers should know about its data."""
-        sets, own = [self.train, *self.tests], self.labels
-        if shared := self.train.excluded["problem"][self.train.excluded["exclusion"] == "in_test_set"].nunique():
+        excluded = self.train.excluded
+        shared = excluded["problem"][excluded["exclusion"] == "in_test_set"].nunique()
+        if shared:
             yield f"{shared} problem(s) occur in both the training and the test sets, and were left out of training."
-        for traces in sets:
-            reasons = traces.table["grade_reason"].dropna().unique()
-            judges = {each.rpartition(":")[0] for each in reasons if each.startswith(MODEL_LABELLED) and not own}
-            yield from (f"{traces.name}: the labels are {judge}." for judge in sorted(judges))
-            excluded, total = traces.counts()["excluded"], len(traces) + len(traces.excluded)
-            if (cut_off := excluded["cut_off"]) > total / 10:
-                yield f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out."
-            if (nulls := excluded["unlabelled"]) > total / 5 and not own:
-                yield f"{traces.name}: {nulls} of {total} traces have no label. Leaving them out may bias the AUC."
+        if not self.labels:
+            yield from (note for traces in self.sets for note in _grading_notes(traces))
         yield from (sentence for sentences in self.differences.values() for sentence in sentences)
-        broken = self.train.excluded["id"][self.train.excluded["exclusion"] == NOT_FINITE].tolist()
+        broken = excluded["id"][excluded["exclusion"] == NOT_FINITE].tolist()
         for kind, left_out in (("training trace", broken), ("feature", self._unsound)):
             if left_out:
-                yield f"{len(left_out)} {kind}(s), such as {left_out[0]}, are left out as not finite. {REMEDY}"
+                yield f"{len(left_out)} {kind}(s), such as {left_out[0]}, are left out as not finite. {_REMEDY}"
         if other := self.classifier_name:
             yield f"{other} stands in for the probe. It cannot be saved without a pickle, so there is no probe folder."
-        if own:
-            every = pd.concat([frame for traces in sets for frame in (traces.table, traces.excluded)])
-            if unlabelled := int(every["correct"].isna().sum()):
-                yield f"{unlabelled} of {len(every)} traces have no {own.column}, and are left out."
-            if own.kind == "number" and len(values := set(own.values.values())) <= _FEW_NUMBERS:
-                yield f"The {len(values)} values of {own.column} are regressed. Classes need names, or --positive."
-            for traces in self.tests if own.kind == "classes" else ():
-                known, here = set(classes_of(self.train)), set(classes_of(traces))
-                if unseen := ", ".join(sorted(here - known)):
-                    yield f"{traces.name}: no training trace is of {unseen}, so those traces are left out."
-                if absent := ", ".join(sorted(known - here)):
-                    yield f"{traces.name}: no trace is of {absent}, so the AUC is a mean over fewer classes."
-            if strays := len(own.values.keys() - set(every[own.key])):
-                yield f"{strays} label(s) match no trace in the stores."
+        if self.labels:
+            yield from self._label_notes(self.labels)
 
-    def probes(self, study: Study) -> tuple[dict[str, Probe], LiveResults | None]:
-        """The probes to save, by folder, and the results of the one that can run live."""
-        if study.probe is None:
-            return {}, None
-        train, tests = assemble(*self._roles, "wrong", self.labels)
-        keys = np.array([int(key, 16) for key in train.table["keys"].explode().unique()], dtype=np.uint64)
-        chosen = replace(study.probe, problem_keys=keys)
-        if (live := study.live_probe) is None:
-            return {"probe": chosen}, None
-        feature = Feature(live.signal, live.layer, live.pool)
-        running, results = study_partial(feature, train, tests, self.learner)
-        live = replace(live, problem_keys=keys, running=running)
-        probes = {"probe": chosen if chosen.signal == "ig" else live, LIVE_PROBE: live}
-        if stack := study.stack:
-            settings, signals = next(iter(self.stores.values())).settings, {m.feature.signal for m in stack.members}
-            definitions = {key: value for key, value in settings.items() if key.removeprefix("signal ") in signals}
-            single: Any = live.head
-            members: Any = stack.members
-            head = StackedHead(single, members, stack.reads_tokens, stack.knots, stack.coefficients, stack.intercept)
-            probes[STACKED_PROBE] = replace(live, head=head, recipe=live.recipe | definitions)
-        return probes, {"selected": as_feature(*feature), "partial": results}
+    def _label_notes(self, labels: LabelColumn) -> Iterator[str]:
+        every = pd.concat([frame for traces in self.sets for frame in (traces.table, traces.excluded)])
+        unlabelled, values = (every["exclusion"] == "unlabelled").sum(), set(labels.values.values())
+        if unlabelled:
+            yield f"{unlabelled} of {len(every)} traces have no {labels.column}, and are left out."
+        if labels.kind == "number" and len(values) <= _FEW_NUMBERS:
+            yield f"The {len(values)} values of {labels.column} are regressed. Classes need names, or --positive."
+        for traces in self.tests:
+            unseen, absent = traces.classes - self.train.classes, self.train.classes - traces.classes
+            if unseen:
+                names = ", ".join(sorted(unseen))
+                yield f"{traces.name}: no training trace is of {names}, so those traces are left out."
+            if absent:
+                names = ", ".join(sorted(absent))
+                yield f"{traces.name}: no trace is of {names}, so the AUC is a mean over fewer classes."
+        strays = labels.values.keys() - set(every[labels.key])
+        if strays:
+            yield f"{len(strays)} label(s) match no trace in the stores."
+
+    def with_cut_off(self) -> tuple[TraceSet, list[TraceSet]]:
+        """The sets, with the traces that were cut off among them as failures."""
+        return assemble(*self._roles, "wrong", self.labels)
+
+    def probes(self, heads: Mapping[str, Head], target: Target) -> dict[str, Probe]:
+        """Each head, with a record of its training."""
+        every = [settings for store in self.train.stores.values() for settings in store.sampling]
+        sampling = [settings for place, settings in enumerate(every) if settings not in every[:place]]
+        keys = np.array([int(key, 16) for key in self.with_cut_off()[0].table["keys"].explode().unique()], np.uint64)
+        return {
+            name: Probe(head, self._recipe(head), sampling, type(target), target.classes, problem_keys=keys)
+            for name, head in heads.items()
+        }
+
+    def _recipe(self, head: Head) -> dict[str, Any]:
+        """The first store's, without the definitions of the signals that this head does not read."""
+        settings = next(iter(self.stores.values())).settings
+        read = {projection.feature.signal for projection in head.projections}
+        definitions = {name for name in settings if name == "ig" or name.startswith("signal ")}
+        recipe = without(settings, {name for name in definitions if name.removeprefix("signal ") not in read})
+        recipe |= {"label": self.train.label} if self.train.label else {}
+        return recipe | ({} if self.learner.is_logistic else {"method": self.learner.method})
+
+
+def _grading_notes(traces: TraceSet) -> Iterator[str]:
+    reasons = traces.table["grade_reason"].dropna().unique()
+    judges = {each.rpartition(":")[0] for each in reasons if each.startswith(MODEL_LABELLED)}
+    yield from (f"{traces.name}: the labels are {judge}." for judge in sorted(judges))
+    cut_off, nulls = traces.exclusions["cut_off"], traces.exclusions["unlabelled"]
+    total = len(traces) + len(traces.excluded)
+    if cut_off > total / 10:
+        yield f"{traces.name}: {cut_off} of {total} traces were cut off, and are left out."
+    if nulls > total / 5:
+        yield f"{traces.name}: {nulls} of {total} traces have no label. Leaving them out may bias the AUC."
 
 
 def _differences(train: Mapping[str, Store], stores: Mapping[str, Store], transfer: bool) -> dict[str, list[str]]:
@@ -166,7 +202,7 @@ def _differences(train: Mapping[str, Store], stores: Mapping[str, Store], transf
     return found
 
 
-def own_scores(options: StudyOptions) -> dict[str, dict[str, float]]:
+def user_scores(options: StudyOptions) -> dict[str, dict[str, float]]:
     return {name: read_scores(options.scores, name) for name in options.score_column or ["score"] if options.scores}
 
 
@@ -184,6 +220,7 @@ def choose_features(
             "The training stores share no signal, layer and pool with one vector for each trace. "
             "Extract them with the same --signals and --layers, and a pool such as mean; for questions alone, prompt."
         )
-    if skipped := sorted(set.union(*held) - shared, key=feature_order):
+    skipped = sorted(set.union(*held) - shared, key=feature_order)
+    if skipped:
         warn(f"left out {len(skipped)} feature(s) that only some training stores hold, such as {skipped[0]}.")
     return sorted(shared, key=feature_order)

@@ -19,25 +19,12 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch import Tensor
 
 from probekit.models.cpu import multiplier
+from probekit.probes.linear import LinearFits
 
 _TOLERANCE = 1e-5  # on the remaining decrease of the objective, relative to the penalty term
 _LOOSE = 3e-3
 _MOST_ITERATIONS = 1000
 _ROUNDING = 1e-6  # a column that varies less than this share of its mean is constant
-
-
-@dataclass(frozen=True)
-class LinearFits:
-    """A model's log-odds are `(x - centre) @ weight + intercept`; the first term alone is its margin."""
-
-    centres: np.ndarray  # [split, feature]
-    weights: np.ndarray  # [split, penalty, feature]
-    intercepts: np.ndarray  # [split, penalty]
-    margins: np.ndarray  # [split, penalty, trace], for held-out rows too
-
-    def apply(self, split: int, penalty: int, values: np.ndarray) -> np.ndarray:
-        """One model's margins for other [trace, feature] values."""
-        return (values - self.centres[split]) @ self.weights[split, penalty]
 
 
 @torch.inference_mode()
@@ -164,7 +151,8 @@ def _minimise(data: _Data, models: _Models, start: _Solution, tolerance: float) 
         going = (decrease > tolerance * models.strengths * _dot(weights, weights) + 1e-9)[:, 0]
         if not going.all():
             solution[0][active], solution[1][active] = weights, intercepts
-            if not len(keep := going.nonzero()[:, 0]):
+            keep = going.nonzero()[:, 0]
+            if not len(keep):
                 return solution
             models = models[keep]
             active, weights, intercepts, logits = (each[keep] for each in (active, weights, intercepts, logits))

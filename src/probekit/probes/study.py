@@ -1,233 +1,173 @@
-"""A whole study: sweep the features, choose a probe, and measure it against the baselines."""
+"""A whole study, of any target: sweep the features, choose a probe, and measure it against the baselines."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from probekit.core.console import progress
-from probekit.core.digests import EARLIER
-from probekit.core.errors import ProbekitError
-from probekit.core.stats.intervals import RESAMPLES, SWEEP_RESAMPLES
-from probekit.core.stats.results import as_aucs, aucs_of
-from probekit.core.vocabulary import VECTOR_POOLS
-from probekit.probes.baselines import fit_baselines, oriented
-from probekit.probes.consistency import agreement, with_agreement
-from probekit.probes.crossfit import FINAL, NestedCV, assign_folds
+from probekit.core.results import LIVE_PROBE, PROBE, STACKED_PROBE
+from probekit.core.stats.intervals import SWEEP_RESAMPLES, stored
+from probekit.probes.baselines.binary import binary_baselines
+from probekit.probes.baselines.fitted import fitted_baselines
+from probekit.probes.crossfit import FINAL
 from probekit.probes.curve import learning_curve
-from probekit.probes.dataset import TraceSet, require_both_classes, why_no_tokens
-from probekit.probes.evaluation import Evaluator
+from probekit.probes.dataset import TraceSet
+from probekit.probes.distance import fit_random_projection
+from probekit.probes.evaluation import SetEvaluator, evaluators_of
+from probekit.probes.heads.base import Head
 from probekit.probes.heads.linear import LinearHead
-from probekit.probes.learners import Learner
-from probekit.probes.ood import fit_sketch
 from probekit.probes.parallel import Sweep
-from probekit.probes.results import (
-    COMBINED,
-    OWN,
-    SELF_CONSISTENCY,
-    Evaluation,
-    SetAucs,
-    StudyResults,
-    SweptFeature,
-    as_feature,
-)
-from probekit.probes.saved import Probe
-from probekit.probes.stack import Stack
-from probekit.probes.stacking import Stacker, Stacking
-from probekit.probes.sweep import C_GRID, Margins, Selection, fit_candidate
-from probekit.store.layout import Feature
+from probekit.probes.predictions import Predictions
+from probekit.probes.results import SELF_CONSISTENCY, Metrics, StudyResults, SweptFeature, as_feature, runs_live
+from probekit.probes.stacking import Stacker
+from probekit.probes.sweep import Candidate, Selection
+from probekit.probes.targets.base import Target
+from probekit.probes.targets.binary import Binary
 
-MIXED_TO_SELECT = 20
+BySet = Mapping[str, list[Predictions]]  # by name, for the training set and then each test set
 
 
 @dataclass(frozen=True)
-class Study:
+class StudyOutcome:
     results: StudyResults
     predictions: pd.DataFrame  # one row for each trace of the training set, then of each test set
-    margins: np.ndarray  # [feature, trace], in the order of results["features"] and of `predictions`
-    probe: Probe | None = None  # only ours can be saved without a pickle
-    live_probe: Probe | None = None  # the best that needs no backward pass
-    stack: Stack | None = None
+    arrays: dict[str, np.ndarray]
+    heads: dict[str, Head]  # by the folder to save each in. A user's classifier has none, since it would need a pickle
 
 
-def run_study(
-    sets: Sequence[TraceSet],
-    sweep: Sweep,
-    select: str,
-    learner: Learner,
-    own_scores: Mapping[str, list[Margins]],
-) -> Study:
-    """`sets` is the training set, then the test sets. `own_scores` are the user's baselines, with values for each."""
-    (train, *tests), features, seed = sets, sweep.features, learner.seed
-    require_both_classes(train)
-    cv, why = nested_cv(train, select, seed)
-    overall, live, stacker = Selection(cv), Selection(cv), Stacker(sets, cv)
-    by_signal = {feature.signal: Selection(cv) for feature in features}
+class Study:
+    """`sets` is the training set, then the test sets. Two classes also get a stacked probe, and a learning curve."""
 
-    table, margins = list[SweptFeature](), []
-    quick = _evaluators(sets, seed, SWEEP_RESAMPLES)
-    with progress("probe", len(features), "feature") as bar, closing(sweep.candidates(sets, cv, learner)) as fitted:
-        for feature, candidate in zip(features, fitted, strict=True):
-            overall.offer(candidate)
-            if feature.signal != "topk" or learner.is_logistic:
-                stacker.offer(candidate)
-            if feature.signal != "ig":
-                live.offer(candidate)
-            by_signal[feature.signal].offer(candidate)
-            table.append(
-                {
-                    **as_feature(*feature),
-                    "competes": candidate.fit is not None and not candidate.undefined_traces,
-                    "undefined_traces": candidate.undefined_traces,
-                    "constant_within_problems": candidate.constant_within_problems,
-                    "sets": _by_set(quick, candidate.margins),
-                }
-            )
-            margins.append(np.concatenate([each.values for each in candidate.margins], dtype=np.float32))
-            bar.update()
-    for feature in (Feature("topk", None, pool) for pool in VECTOR_POOLS):  # `combined` is the same in every sweep
-        if (feature not in features or not learner.is_logistic) and not train.why_missing(feature):
-            stacker.offer(fit_candidate(feature, train, tests, cv, Learner(learner.device)))
+    def __init__(self, sets: Sequence[TraceSet], target: Target) -> None:
+        self._sets, self._target = sets, target
+        self._overall, self._live, self._by_signal = Selection(target), Selection(target), dict[str, Selection]()
+        self._stacker = Stacker(sets, target) if isinstance(target, Binary) else None
+        self._margins: list[np.ndarray] = []  # of each feature, for `compare`
 
-    chosen, fit = overall.final
-    stacking = stacker.fit()
-    evaluators = _evaluators(sets, seed, RESAMPLES)
-    evaluations = _evaluate(sets, evaluators, cv, overall, stacking, learner, own_scores)
-    results: StudyResults = {
-        "label": train.label,
-        "selected": as_feature(*chosen.feature),
-        "selection": {
-            "criterion": "within-problem" if cv.within else "pooled",
-            "reason": why,
-            "C": C_GRID[fit.penalties[FINAL]] if learner.is_logistic else None,
-            "constant_within_problems": chosen.constant_within_problems,
-            "by_fold": [as_feature(*feature) for feature, _ in overall.chosen()[:FINAL]],
-        },
-        "evaluations": evaluations[: len(sets)],
-        "training_sets": evaluations[len(sets) :],
-        "signals": [
-            {**as_feature(*selection.final[0].feature), "sets": _by_set(evaluators, selection.margins())}
-            for selection in by_signal.values()
-            if selection
-        ],
-        "features": table,
-        "stack": stacking.results(),
-    }
-    study = Study(results, _predictions(sets, cv, overall, stacking), np.stack(margins))
-    if learner.classifier is not None:
-        return study
-    probe = _final_probe(train, cv, overall, learner)
-    live_probe = probe if probe.signal != "ig" else _final_probe(train, cv, live, learner) if live else None
-    return replace(study, probe=probe, live_probe=live_probe, stack=stacking.stack)
+    def run(self, sweep: Sweep, user_scores: BySet) -> StudyOutcome:
+        sets, target, overall, stacker = self._sets, self._target, self._overall, self._stacker
+        features = self._sweep(sweep)
+        probe, evaluators = overall.predictions(), evaluators_of(sets, target)
+        if stacker:
+            stacker.fit()
+            baselines = binary_baselines(sets, stacker.target, overall, stacker.combined, user_scores)
+        else:
+            baselines = fitted_baselines(sets, target, user_scores)
+        evaluations = [
+            self._counts(traces) | evaluator.assess(probe[place], _of_set(baselines, place))
+            for traces, place, evaluator in evaluators
+        ]
+        results: StudyResults = {
+            "label": sets[0].label,
+            "selected": as_feature(*overall.final.feature),
+            "evaluations": evaluations[: len(sets)],
+            "training_sets": evaluations[len(sets) :],
+            "signals": [
+                {**as_feature(*selection.final.feature), "sets": _metrics(evaluators, selection.predictions())}
+                for selection in self._by_signal.values()
+                if selection
+            ],
+            "features": features,
+        }
+        columns = list(map(target.columns, probe))
+        if stacker:
+            self._add_stack_and_curve(stacker, results, evaluators, baselines)
+            columns = [single | stacked for single, stacked in zip(columns, stacker.columns(), strict=True)]
+            arrays = {"margins": np.stack(self._margins)}
+        else:
+            results |= {"target": target.name, "classes": list(target.classes)}
+            arrays = asdict(target.final_model(overall.fits[FINAL]))
+        return StudyOutcome(results, self._table(columns), arrays, self._heads())
 
+    def _sweep(self, sweep: Sweep) -> list[SweptFeature]:
+        table, evaluators = list[SweptFeature](), evaluators_of(self._sets, self._target, SWEEP_RESAMPLES)
+        candidates = sweep.candidates(self._sets, self._target)
+        with progress("probe", len(sweep.features), "feature") as bar, closing(candidates):
+            for candidate in candidates:
+                self._offer(candidate)
+                table.append(
+                    {
+                        **as_feature(*candidate.feature),
+                        "competes": candidate.competes,
+                        "undefined_traces": candidate.undefined_traces,
+                        "constant_within_problems": candidate.constant_within_problems,
+                        "sets": _metrics(evaluators, candidate.predictions(self._target)),
+                    }
+                )
+                bar.update()
+        return table
 
-def _evaluate(
-    sets: Sequence[TraceSet],
-    evaluators: Sequence[tuple[int, Evaluator]],
-    cv: NestedCV,
-    selection: Selection,
-    stacking: Stacking,
-    learner: Learner,
-    own_scores: Mapping[str, list[Margins]],
-) -> list[Evaluation]:
-    """The selected probe and the stacked one, each against the baselines."""
-    shares, stacked = list(map(agreement, sets)), stacking.stacked
-    unmeasured = [Margins.undefined(traces, why_no_tokens(sets[0])) for traces in sets]
-    baselines = fit_baselines(sets, cv, selection, learner) | {
-        COMBINED: stacking.combined.margins(cv) if stacking.stack.reads_tokens else unmeasured,
-        SELF_CONSISTENCY: oriented(sets, cv, shares),
-        **{OWN + name: oriented(sets, cv, values) for name, values in own_scores.items()},
-    }
-    both = baselines[SELF_CONSISTENCY] if shares[0].reason else with_agreement(stacked, shares, cv).margins(cv)
-    single = list(zip(selection.margins(), selection.probabilities(), strict=True))
-    several = list(zip(stacked.margins(cv), stacked.probabilities(cv), strict=True))
-    curve = list(learning_curve(sets, cv, selection, learner))
-    evaluations = list[Evaluation]()
-    for index, evaluator in evaluators:
-        rivals = {name: each[index] for name, each in baselines.items()}
-        added = evaluator.lead(both[index], rivals[SELF_CONSISTENCY])
-        points = [(count, aucs_of(evaluator.aucs(margins[index]))) for count, margins in curve]
-        evaluations.append(
-            {
-                **evaluator.traces.counts(),
-                **evaluator.assess(*single[index], rivals),
-                "stacked": {**evaluator.assess(*several[index], rivals), "with_self_consistency": added},
-                "learning_curve": [{"problems": count, **as_aucs(*aucs)} for count, aucs in points],
-            }
-        )
-    return evaluations
+    def _offer(self, candidate: Candidate) -> None:
+        signal, _, pool = candidate.feature
+        self._overall.offer(candidate)
+        self._by_signal.setdefault(signal, Selection(self._target)).offer(candidate)
+        if runs_live(pool):
+            self._live.offer(candidate)
+        if self._stacker:
+            self._stacker.offer(candidate)
+            self._margins.append(np.concatenate([each.values for each in candidate.outputs], dtype=np.float32))
 
+    def _counts(self, traces: TraceSet) -> Metrics:
+        counts: Metrics = {"name": traces.name, "traces": len(traces), "problems": len(set(traces.problems))}
+        return counts | self._target.counts(traces) | {"excluded": traces.exclusions}
 
-def _predictions(sets: Sequence[TraceSet], cv: NestedCV, selection: Selection, stacking: Stacking) -> pd.DataFrame:
-    columns: dict[str, Sequence[object]] = {
-        "fold": [cv.folds, *[-1] * len(sets[1:])],
-        "margin": [each.values for each in selection.margins()],
-        "score": selection.probabilities(),
-        "stacked_margin": [each.values for each in stacking.stacked.margins(cv)],
-        "stacked_score": stacking.stacked.probabilities(cv),
-        "combined_score": stacking.combined.probabilities(cv) if stacking.stack.reads_tokens else [np.nan] * len(sets),
-    }
-    tables = [
-        traces.table[["store", "id", "problem_id", "problem", "label"]].assign(
-            set=traces.name, **{name: values[index] for name, values in columns.items()}
-        )
-        for index, traces in enumerate(sets)
-    ]
-    return pd.concat(tables).rename(columns={"label": "correct"})
+    def _add_stack_and_curve(
+        self, stacker: Stacker, results: StudyResults, evaluators: Sequence[SetEvaluator], baselines: BySet
+    ) -> None:
+        target, overall = stacker.target, self._overall
+        results["stack"] = stacker.results()
+        results["selection"] = {
+            "criterion": "within-problem" if target.cv.within else "pooled",
+            "reason": target.why_selected,
+            "C": overall.penalty(FINAL) if target.learner.is_logistic else None,
+            "constant_within_problems": overall.final.constant_within_problems,
+            "by_fold": [as_feature(*each.feature) for each in overall.candidates[:FINAL]],
+        }
+        with_agreement, curve = stacker.with_agreement(), learning_curve(self._sets, target, overall)
+        evaluations = [*results["evaluations"], *results["training_sets"]]
+        for evaluation, (_, place, evaluator) in zip(evaluations, evaluators, strict=True):
+            added = evaluator.lead(with_agreement[place], baselines[SELF_CONSISTENCY][place])
+            stacked = evaluator.assess(stacker.stacked[place], _of_set(baselines, place))
+            evaluation["stacked"] = stacked | {"with_self_consistency": added}
+            evaluation["learning_curve"] = [
+                {"problems": count} | stored(**evaluator.intervals(each[place])) for count, each in curve.items()
+            ]
 
+    def _table(self, columns: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
+        folds = [self._target.cv.folds, *[-1] * len(self._sets[1:])]
+        tables = [
+            traces.table[["store", "id", "problem_id", "problem", "label"]].assign(set=traces.name, fold=fold, **own)
+            for traces, fold, own in zip(self._sets, folds, columns, strict=True)
+        ]
+        return pd.concat(tables).rename(columns={"label": self._target.label_column})
 
-def nested_cv(train: TraceSet, select: str, seed: int) -> tuple[NestedCV, str]:
-    """With the reason for its criterion."""
-    within, why = _criterion(select, int(train.outcomes().mixed.sum()))
-    return NestedCV(train.labels, train.problems, assign_folds(train.problems, seed), within), why
+    def _heads(self) -> dict[str, Head]:
+        if self._target.learner.classifier is not None:
+            return {}
+        single = self._linear_head(self._overall)
+        heads: dict[str, Head] = {PROBE: single}
+        if not self._live:
+            return heads
+        if self._live.final is not self._overall.final:
+            heads[LIVE_PROBE] = single = self._linear_head(self._live)
+        if self._stacker:
+            heads[STACKED_PROBE] = self._stacker.head(single)
+        return heads
+
+    def _linear_head(self, selection: Selection) -> LinearHead:
+        feature, model = selection.final.feature, self._target.final_model(selection.fits[FINAL])
+        values, seed = self._sets[0].features(feature), self._target.learner.seed
+        random_projection = fit_random_projection(values, model.centre, seed)
+        return LinearHead(feature, model.centre, model.weight, model.bias, random_projection)
 
 
-def _criterion(select: str, mixed: int) -> tuple[bool, str]:
-    """Whether within-problem AUC chooses the probe, and why."""
-    count = f"{mixed} training problems have both a right and a wrong trace"
-    if select == "auto":
-        within = mixed >= MIXED_TO_SELECT
-        return within, count if within else f"{count}, and choosing within problems needs {MIXED_TO_SELECT}"
-    if select == "within-problem" and not mixed:
-        raise ProbekitError(
-            "No training problem has both a right and a wrong trace, so there is no within-problem AUC to select "
-            "by. Generate more --samples, or use --select pooled."
-        )
-    return select == "within-problem", f"--select {select} asked for it; {count}"
+def _metrics(evaluators: Sequence[SetEvaluator], predictions: Sequence[Predictions]) -> dict[str, Metrics]:
+    return {traces.name: evaluator.metrics(predictions[place]) for traces, place, evaluator in evaluators}
 
 
-def _evaluators(sets: Sequence[TraceSet], seed: int, resamples: int) -> list[tuple[int, Evaluator]]:
-    """One for each set and then for each training store apart, with the index of the set whose margins it takes."""
-    apart = [(0, sets[0].only(name)) for name in sets[0].stores]
-    return [(index, Evaluator(traces, seed, resamples)) for index, traces in (*enumerate(sets), *apart)]
-
-
-def _by_set(evaluators: Sequence[tuple[int, Evaluator]], margins: Sequence[Margins]) -> dict[str, SetAucs]:
-    return {evaluator.traces.name: evaluator.aucs(margins[index]) for index, evaluator in evaluators}
-
-
-def _final_probe(train: TraceSet, cv: NestedCV, selection: Selection, learner: Learner) -> Probe:
-    chosen, fit = selection.final
-    calibration = cv.calibrate(fit.inner[FINAL], FINAL)
-    stores = list(train.stores.values())
-    sampling = [settings for store in stores for settings in store.sampling]
-    own = (chosen.feature.signal, f"signal {chosen.feature.signal}")
-    recipe = {
-        k: v
-        for k, v in stores[0].settings.items()
-        if k.removeprefix(EARLIER) in own or not (k == "ig" or "signal " in k)
-    }
-    recipe |= {"label": train.label} if train.label else {}
-    return Probe(
-        LinearHead(
-            chosen.feature,
-            chosen.centre,
-            chosen.weight * np.float32(calibration.slope),
-            np.array([calibration.intercept]),
-            fit_sketch(train.features(chosen.feature), chosen.centre, learner.seed),
-        ),
-        recipe=recipe | ({} if learner.is_logistic else {"method": learner.method}),
-        sampling=[settings for place, settings in enumerate(sampling) if settings not in sampling[:place]],
-    )
+def _of_set(baselines: BySet, place: int) -> dict[str, Predictions]:
+    return {name: each[place] for name, each in baselines.items()}

@@ -1,90 +1,70 @@
 """A probe for every feature, one feature in memory at a time, and the choice among them."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
-import pandas as pd
 
 from probekit.core.errors import ProbekitError
-from probekit.probes.crossfit import CONTEXTS, FINAL, FOLDS, CrossFit, NestedCV
+from probekit.probes.crossfit import FINAL, OUTER_FOLDS, CrossFit
 from probekit.probes.dataset import TraceSet
-from probekit.probes.learners import Learner
-from probekit.probes.solver import LinearFits
+from probekit.probes.linear import Model
+from probekit.probes.predictions import Predictions, tie_within_problems
+from probekit.probes.targets.base import Target
 from probekit.store.layout import Feature
 
-C_GRID = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # scikit-learn's C
-LARGE = 2**25  # values of one feature, from which weaker penalties are fitted only for as long as they help
 
-
-@dataclass(frozen=True)
-class Margins:
-    """A predictor's output for each trace of a set, NaN where it has none. `reason` explains none at all."""
-
-    values: np.ndarray
-    reason: str | None = None
-    within: np.ndarray | None = None  # what ranks a problem's samples, if that is not `values`
-    trained: bool = True  # false if the labels had next to no say in it
-    alternatives: np.ndarray | None = None  # on a test set, [model, trace] from models that might as well have won
-
-    @classmethod
-    def undefined(cls, traces: TraceSet, reason: str) -> "Margins":
-        return cls(np.full(len(traces), np.nan), reason)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Candidate:
     feature: Feature
-    margins: list[Margins]  # for the training set, held out, and then for each test set
-    undefined_traces: int  # in training; a candidate with any does not compete
+    width: int
+    outputs: list[Predictions]  # its models' own, for the training set, held out, and then for each test set
+    undefined_traces: int  # in training
     constant_within_problems: bool = False
     fit: CrossFit | None = None  # on the traces that it is defined for
-    centre: np.ndarray = field(default_factory=lambda: np.empty(0))  # of the final model, whose margin is
-    weight: np.ndarray = field(default_factory=lambda: np.empty(0))  # (x - centre) @ weight
+
+    @property
+    def competes(self) -> bool:
+        return self.fit is not None and not self.undefined_traces
+
+    def predictions(self, target: Target) -> list[Predictions]:
+        return target.by_set(self.outputs, [self.fit] * len(OUTER_FOLDS)) if self.fit else self.outputs
 
 
-def fit_candidate(
-    feature: Feature, train: TraceSet, tests: Sequence[TraceSet], cv: NestedCV, learner: Learner
-) -> Candidate:
-    values = train.features(feature)
-    defined = ~np.isnan(values[:, 0])
+def fit_candidate(feature: Feature, sets: Sequence[TraceSet], target: Target) -> Candidate:
+    """`sets` is the training set, then the test sets."""
+    values = sets[0].features(feature)
+    defined, width = ~np.isnan(values[:, 0]), values.shape[1]
     undefined = int((~defined).sum())
+    if reason := target.why_not_fitted(defined):
+        return Candidate(feature, width, [Predictions.undefined(len(traces), reason) for traces in sets], undefined)
     if undefined:
-        values, cv = values[defined], cv.subset(defined)
-    if cv.labels.all() or not cv.labels.any():
-        reason = f"the span is empty in {undefined} of {len(train)} training traces, which leaves no two classes"
-        return Candidate(feature, [Margins.undefined(traces, reason) for traces in (train, *tests)], undefined)
+        values, target = values[defined], target.subset(defined)
+    constant = constant_within_problems(feature, values, target.cv.problems)
+    fit = target.fit(values, constant)
+    held_out = np.full((*fit.held_out.shape[:-1], len(defined)), np.nan)
+    held_out[..., defined] = fit.held_out
 
-    constant, large = constant_within_problems(feature, values, cv.problems), values.size >= LARGE
-    fits = learner.fit(values, cv.labels, cv.training, C_GRID, partial(cv.is_past_peak, constant) if large else None)
-    fit = cv.cross_fit(fits.margins, constant, scale=isinstance(fits, LinearFits), first_peak=large)
-    final, spread = int(fit.penalties[FINAL]), np.float32(fit.spreads[FINAL])
-    held_out = np.full(len(train), np.nan)
-    held_out[defined] = tie_within_problems(fit.held_out, cv.problems) if constant else fit.held_out
-    models = [(FINAL, final), *np.argwhere(fit.plausible)]
-
-    def on_test(traces: TraceSet) -> Margins:
-        found = applied(feature, traces, values.shape[1], lambda x: np.stack([fits.apply(s, p, x) for s, p in models]))
-        return found if found.reason else Margins(found.values[0] / spread, alternatives=found.values[1:])
-
-    found = Candidate(feature, [Margins(held_out), *map(on_test, tests)], undefined, constant, fit)
-    if isinstance(fits, LinearFits):
-        return replace(found, centre=fits.centres[FINAL], weight=fits.weights[FINAL, final] / spread)
-    return found
+    outputs = [Predictions(held_out)]
+    for traces in sets[1:]:
+        found = applied([fit.models[FINAL], *fit.alternatives], feature, width, traces, target)
+        if not found.reason:
+            found = Predictions(found.values[0], alternatives=found.values[1:] if fit.alternatives else None)
+        outputs.append(found)
+    return Candidate(feature, width, outputs, undefined, constant, replace(fit, alternatives=()))
 
 
-def applied(feature: Feature, traces: TraceSet, width: int, model: Callable[[np.ndarray], np.ndarray]) -> Margins:
-    """A test set's [..., trace] margins, from a model of `width` columns."""
+def applied(models: Sequence[Model], feature: Feature, width: int, traces: TraceSet, target: Target) -> Predictions:
+    """A test set's [model, ..., trace] outputs, from models of `width` columns."""
     if reason := traces.why_missing(feature):
-        return Margins.undefined(traces, reason)
+        return Predictions.undefined(len(traces), reason)
     values = traces.features(feature)
     if values.shape[1] != width:
-        return Margins.undefined(traces, f"{feature} has {values.shape[1]} columns there, not {width}")
-    margins = model(values)
-    if constant_within_problems(feature, values, traces.problems):
-        margins = tie_within_problems(margins, traces.problems)
-    return Margins(margins)
+        return Predictions.undefined(len(traces), f"{feature} has {values.shape[1]} columns there, not {width}")
+    outputs = np.stack([model(values) for model in models])
+    if target.compares_samples and constant_within_problems(feature, values, traces.problems):
+        outputs = tie_within_problems(outputs, traces.problems)
+    return Predictions(outputs)
 
 
 def constant_within_problems(feature: Feature, values: np.ndarray, problems: np.ndarray) -> bool:
@@ -97,62 +77,73 @@ def constant_within_problems(feature: Feature, values: np.ndarray, problems: np.
     )
 
 
-def tie_within_problems(margins: np.ndarray, problems: np.ndarray) -> np.ndarray:
-    """Give each of [..., trace] margins its problem's mean, so that rounding cannot pass for a ranking."""
-    return pd.DataFrame(margins.T).groupby(problems).transform("mean").to_numpy().T.reshape(margins.shape)
-
-
-def no_whole_feature() -> ProbekitError:
-    return ProbekitError(
-        "None of these pools is defined for every training trace, so no probe can be chosen. "
-        "Add one that is, such as --pool mean."
-    )
+def held_out_outputs(target: Target, candidates: Sequence[np.ndarray]) -> np.ndarray:
+    """[..., trace], for [trace, column] candidates in memory. Each fold takes the best by the other folds alone."""
+    fits = [target.fit(values) for values in candidates]
+    best = np.argmax([fit.validation for fit in fits], axis=0)
+    return np.choose(target.cv.folds, [fits[index].held_out for index in best])
 
 
 class Selection:
-    """The best candidate so far in each context. So its held-out margins are free of selection bias."""
+    """The best candidate so far in each outer fold. So its held-out predictions are free of selection bias."""
 
-    def __init__(self, cv: NestedCV) -> None:
-        self._cv = cv
-        self._best: dict[int, tuple[Candidate, CrossFit]] = {}
+    def __init__(self, target: Target) -> None:
+        self._target = target
+        self.candidates: list[Candidate] = []  # by outer fold, as are the `fits`
+        self.fits: list[CrossFit] = []
 
     def offer(self, candidate: Candidate) -> None:
-        if (fit := candidate.fit) and not candidate.undefined_traces:
-            for context in CONTEXTS:
-                best = self._best.get(context)
-                if not best or fit.validation_auc[context] > best[1].validation_auc[context]:
-                    self._best[context] = candidate, fit
+        fit = candidate.fit
+        if fit is None or not candidate.competes:
+            return
+        if not self:
+            self.candidates, self.fits = [candidate] * len(OUTER_FOLDS), [fit] * len(OUTER_FOLDS)
+        for outer in OUTER_FOLDS:
+            if fit.validation[outer] > self.fits[outer].validation[outer]:
+                self.candidates[outer], self.fits[outer] = candidate, fit
 
     def __bool__(self) -> bool:
-        return bool(self._best)
+        return bool(self.candidates)
 
     @property
-    def final(self) -> tuple[Candidate, CrossFit]:
+    def final(self) -> Candidate:
         if not self:
-            raise no_whole_feature()
-        return self._best[FINAL]
+            raise ProbekitError(
+                "None of these pools is defined for every training trace, so no probe can be chosen. "
+                "Add one that is, such as --pool mean."
+            )
+        return self.candidates[FINAL]
 
-    def spread(self, context: int) -> float:
-        return float(self._best[context][1].spreads[context])
+    def penalty(self, outer: int) -> float:
+        return self._target.penalties[self.fits[outer].penalties[outer]]
 
-    def chosen(self) -> list[tuple[Feature, int]]:
-        """Each context's feature, and the index of its penalty."""
-        return [(self._best[c][0].feature, int(self._best[c][1].penalties[c])) for c in CONTEXTS]
+    def predictions(self) -> list[Predictions]:
+        """For the training set, held out, and then for each test set."""
+        target, tests = self._target, self.final.outputs[1:]
+        held_out = Predictions(np.choose(target.cv.folds, [each.outputs[0].values for each in self.candidates]))
+        outputs = [held_out, *(self._with_alternatives(each, index) for index, each in enumerate(tests, 1))]
+        outer_folds = target.cv.outer_folds([each.values for each in outputs])
+        found = zip(target.by_set(outputs, self.fits), outer_folds, strict=True)
+        return [target.calibrated(predictions, self.fits, own) for predictions, own in found]
 
-    def margins(self) -> list[Margins]:
-        held_out = np.choose(self._cv.folds, [self._best[fold][0].margins[0].values for fold in range(FOLDS)])
-        tests = []
-        for index, own in enumerate(self.final[0].margins[1:], 1):
-            rivals = [
-                found[np.nonzero(fit.plausible)[0] == context]
-                for context, (candidate, fit) in self._best.items()
-                if (found := candidate.margins[index].alternatives) is not None
-            ]
-            tests.append(own if own.reason else replace(own, alternatives=np.concatenate(rivals)))
-        return [Margins(held_out), *tests]
+    def _with_alternatives(self, outputs: Predictions, index: int) -> Predictions:
+        """Those that each outer fold's own candidate has in that outer fold."""
+        if outputs.alternatives is None:
+            return outputs
+        alternatives = []
+        for outer, (candidate, fit) in enumerate(zip(self.candidates, self.fits, strict=True)):
+            found = candidate.outputs[index].alternatives
+            if found is not None:
+                alternatives.append(found[np.nonzero(fit.plausible)[0] == outer])
+        return replace(outputs, alternatives=np.concatenate(alternatives))
 
-    def probabilities(self) -> list[np.ndarray]:
-        calibrations = [self._cv.calibrate(self._best[context][1].inner[context], context) for context in CONTEXTS]
-        held_out, *tests = (margins.values for margins in self.margins())
-        by_fold = np.choose(self._cv.folds, [calibrate(held_out) for calibrate in calibrations[:FOLDS]])
-        return [by_fold, *map(calibrations[FINAL], tests)]
+    def predict(self, traces: TraceSet, outer_folds: np.ndarray) -> Predictions:
+        """Each trace of another set, by the model of its outer fold."""
+        outputs = np.empty((*self.fits[FINAL].held_out.shape[:-1], len(traces)))
+        for outer in np.unique(outer_folds):
+            candidate, model = self.candidates[outer], self.fits[outer].models[outer]
+            found = applied([model], candidate.feature, candidate.width, traces, self._target)
+            if found.reason:
+                return found
+            outputs[..., outer_folds == outer] = found.values[0][..., outer_folds == outer]
+        return self._target.predictions(Predictions(outputs), self.fits, outer_folds)

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from probekit.core.digests import same_setting
-from probekit.core.errors import ProbekitError, differences
+from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.data.prompts import DEFAULT_TEMPLATE
 from probekit.models.extraction.prompts import PROMPT_SETTINGS, RENDERED, VARIED, Settings, describes_prompt
+from probekit.store.settings import changed_settings, differences
 
 _NAMES = {
     "system": "system message",
@@ -40,13 +40,14 @@ def differences_from_training(trained: Conditions, used: Conditions, render: Ren
     With `render`, other settings that give the very same prompt are no difference either.
     """
     old, new = trained.recipe, used.recipe
-    changed = [name for name in new if name in old and not same_setting(name, old, new)]
+    changed = changed_settings(old, new, [name for name in new if name in old])
     found = []
     how = {"tokenizer": "its tokenizer differs", "layers": "its number of layers differs"}
     if "config" in changed:
         how["config"] = f"its config differs: {differences(old, new, ['config']).removeprefix('in config, ')}"
     how["weights"] = "its weights differ"
-    if causes := [text for name, text in how.items() if name in changed]:
+    causes = [text for name, text in how.items() if name in changed]
+    if causes:
         names = f"{new.get('model')}, where training had {old.get('model')}"
         found.append(Difference("model", f"another model ({names}): {'; '.join(causes)}"))
     if "dtype" in changed:
@@ -56,7 +57,8 @@ def differences_from_training(trained: Conditions, used: Conditions, render: Ren
         known = [each for each in known if "prompt_template" in each or "system" not in each]
     if known:
         for settings in filter(describes_prompt, used.sampling):
-            if nearest := min((_prompt_changes(each, settings, render) for each in known), key=len):
+            nearest = min((_prompt_changes(each, settings, render) for each in known), key=len)
+            if nearest:
                 return [*found, Difference("prompt", f"another prompt ({'; '.join(nearest)})")]
     return found
 
@@ -83,8 +85,8 @@ def require_same_columns(recipe: Mapping[str, Any], owner: object, other: Mappin
 
 
 def _prompt_changes(trained: Settings, used: Settings, render: Render | None) -> list[str]:
-    if _form(trained) != _form(used):
-        return [f"{_form(used)}, where training had {_form(trained)}"]
+    if _prompt_kind(trained) != _prompt_kind(used):
+        return [f"{_prompt_kind(used)}, where training had {_prompt_kind(trained)}"]
     old, new = _comparable(trained), _comparable(used)
     names = [name for name in _NAMES if name in old and name in new and old[name] not in (new[name], VARIED)]
     prompt = render(trained) if render and names and "chat_template" not in names else None
@@ -93,7 +95,7 @@ def _prompt_changes(trained: Settings, used: Settings, render: Render | None) ->
     return [f"the {_NAMES[name]} is {_shown(new[name])}, where training had {_shown(old[name])}" for name in names]
 
 
-def _form(settings: Settings) -> str:
+def _prompt_kind(settings: Settings) -> str:
     if PLAIN_TEXT in settings:
         return "plain texts"
     return "prompts that are not in the model's chat template" if RENDERED in settings else "chats"

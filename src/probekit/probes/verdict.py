@@ -1,23 +1,38 @@
 """Whether a probe beats its baselines, from the figures as `results.json` has them."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from scipy.stats import norm
 
 from probekit.core.stats.intervals import Interval
-from probekit.core.stats.results import AucPair, differences_of
-from probekit.probes.results import SINGLE_SAMPLES, Baseline, Verdict
+from probekit.probes.results import SINGLE_SAMPLES, Verdict
+from probekit.probes.targets.base import Target
 
 _ROUNDING = 1e-9
 
 
-def auc_verdicts(probe: AucPair, baselines: Mapping[str, Baseline], problems: int) -> list[Verdict]:
-    """By pooled AUC, and within problems."""
-    return [
-        verdict_of(auc, {name: differences_of(row)[kind] for name, row in baselines.items()}, problems)
-        for kind, auc in enumerate(probe)
-    ]
+def verdicts_of(assessment: Mapping[str, Any], target: type[Target], problems: int) -> dict[str, Verdict]:
+    """By their keys, one for each deciding metric. It is no win if a baseline does as well by a metric that is not."""
+    baselines, verdicts = assessment["baselines"], {}
+    for metric in target.deciding_metrics():
+        gaps = {name: Interval.read(row, f"{metric.prefix}difference") for name, row in baselines.items()}
+        verdict = verdict_of(Interval.read(assessment, metric.name), gaps, problems)
+        for other in (each.name for each in target.metrics if each.chance is None):
+            rivals = ", ".join(
+                name for name, row in baselines.items() if _value(row, other) >= _value(assessment, other)
+            )
+            if verdict["outcome"] == "better" and rivals:
+                reason = f"it leads by {metric.name}, but by {other} it is no better than {rivals}"
+                verdict |= {"outcome": "can't tell", "reason": reason, "more_problems": None}
+        verdicts[f"{metric.prefix}verdict"] = verdict
+    return verdicts
+
+
+def _value(record: Mapping[str, Any], metric: str) -> float:
+    """NaN if it is undefined."""
+    return float(Interval.read(record, metric).numbers()[0])
 
 
 def verdict_of(probe: Interval, gaps: Mapping[str, Interval], problems: int) -> Verdict:
@@ -28,7 +43,7 @@ def verdict_of(probe: Interval, gaps: Mapping[str, Interval], problems: int) -> 
     best = min(values, key=values.__getitem__)
     unmeasured = [name for name, gap in gaps.items() if name not in values and gap.reason != SINGLE_SAMPLES]
     verdict: Verdict = {"outcome": "can't tell", "best_baseline": best, "unmeasured": unmeasured, "reason": None}
-    intervals = {name: ci for name in values if (ci := gaps[name].ci)}
+    intervals = {name: gap.ci for name, gap in gaps.items() if name in values and gap.ci}
     if not intervals:
         return verdict | {"reason": probe.reason, "more_problems": None}
     if gaps[best].sign() < 0 or any(gaps[name].sign(among=len(intervals)) < 0 for name in intervals):
@@ -36,7 +51,8 @@ def verdict_of(probe: Interval, gaps: Mapping[str, Interval], problems: int) -> 
     if abs(values[best]) <= _ROUNDING:
         return verdict | {"reason": f"the {best} baseline does just as well", "more_problems": None, "tied": True}
     unclear = [name for name, (low, _) in intervals.items() if low <= 0 or values[name] <= 0]
-    if not unclear and (few := [name for name in values if name not in intervals]):
+    few = [name for name in values if name not in intervals]
+    if few and not unclear:
         return verdict | {"reason": f"the {few[0]} baseline covers too few problems to tell", "more_problems": None}
     if not unclear:
         return verdict | {"outcome": "better"}

@@ -1,11 +1,10 @@
 """`probe`: stores to results and a trained probe."""
 
 import shutil
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from probekit.api.pipeline.options import ProbeOptions
@@ -22,19 +21,19 @@ from probekit.models.options import ModelOptions
 from probekit.models.runtime.workers import InProcess
 from probekit.probes.analysis.confidence import Thresholds, analyse_confidence
 from probekit.probes.analysis.geometry import analyse_geometry
-from probekit.probes.analysis.results import ConfidenceResults, ProbeResults, StudySource, TargetResults
-from probekit.probes.cross import cross_aucs
-from probekit.probes.dataset import require_both_classes
+from probekit.probes.analysis.results import ConfidenceResults, ProbeResults
+from probekit.probes.cross import cross_cells
 from probekit.probes.estimate import estimate_study, sweep_threads
 from probekit.probes.journal import FOLDER, SweepJournal
 from probekit.probes.options import LOGISTIC
 from probekit.probes.outputs import PROBES, is_whole, remove_figures, write_probe_files
 from probekit.probes.parallel import Sweep, single_threaded
+from probekit.probes.partial import study_partial
+from probekit.probes.results import LiveResults, as_feature, runs_live
+from probekit.probes.saved import Probe
 from probekit.probes.setup import StudySetup, choose_features
-from probekit.probes.study import Study, run_study
-from probekit.probes.targets.cross import cross_targets
-from probekit.probes.targets.selection import require_trainable
-from probekit.probes.targets.study import run_target_study
+from probekit.probes.study import Study, StudyOutcome
+from probekit.probes.targets.binary import Binary
 from probekit.store.layout import Feature
 
 _CODE = ("probes", "core/stats", "data/overlap.py", "api/pipeline/probe.py")
@@ -60,21 +59,18 @@ class ProbeJob(ResultsJob):
         self._options, self._add_steps, self._open_workers, self._weight_bytes = options, add_steps, open_workers, 0
         self._setup = setup = self._open_stores()
         self._features = choose_features(setup.train.stores.values(), options.signals, options.layers, options.pool)
-        self._require_trainable()
+        self._setup.require_trainable()
         if options.study.cross and len(setup.stores) < 2:
             raise ProbekitError("--cross trains on each store and tests on each, so it needs two or more. Add one.")
-        self._threads = sweep_threads(setup.train, self._features, setup.learner) if setup.kind == "binary" else 1
+        self._threads = sweep_threads(setup.train, self._features, setup.learner)
         self._settings = self._recorded()
         self._inputs = self._results_key()
         if options.model is not None:
             self._open_model()
 
-    def _require_trainable(self) -> None:
-        (require_both_classes if self._setup.kind == "binary" else require_trainable)(self._setup.train)
-
     def _open_model(self) -> None:
         options, recipe = self._options, next(iter(self._setup.stores.values())).recipe
-        if self._setup.kind != "binary" or options.study.classifier is not None:
+        if self._setup.kind is not Binary or options.study.classifier is not None:
             raise ProbekitError("--model explains our own probe of two classes, and no other. Leave it out here.")
         revision = recipe["revision"] if options.model == recipe["model"] else None
         given = {"model": options.model, "tokenizer": options.tokenizer, "device": options.study.device}
@@ -129,75 +125,67 @@ class ProbeJob(ResultsJob):
     def run(self) -> None:
         if not self._has_study():
             self._features = self._setup.screen(self._features)
-            self._require_trainable()
+            self._setup.require_trainable()
             for note in self._setup.notes():
                 self.note(note)
-            (self._run_binary if self._setup.kind == "binary" else self._run_target)()
+            self._run_study()
         shutil.rmtree(self.out / FOLDER, ignore_errors=True)
         write_viewer(self.out, self.results, self._setup.stores, self._open_workers)
 
-    def _run_binary(self) -> None:
-        journal = None if self._setup.classifier_name else SweepJournal(self.out, self._sweep_key())
+    def _run_study(self) -> None:
+        setup, options = self._setup, self._options.study
+        journal = None if setup.classifier_name else SweepJournal(self.out, self._sweep_key())
+        sweep, target = Sweep(self._features, self._threads, journal), setup.target_of(setup.train)
+        analyses: Any = {}
         with single_threaded():
-            study, confidence = self._study(Sweep(self._features, self._threads, journal))
-        swept, live = self._setup, study.live_probe
-        if live and self._add_steps and self._add_steps(Feature(live.signal, live.layer, live.pool)):
+            if isinstance(target, Binary):  # first, since it can refuse its thresholds
+                analyses["confidence"] = self._confidence()
+            study = Study(setup.sets, target).run(sweep, setup.baselines())
+            if options.cross:
+                study.results["cross"] = cross_cells(setup.apart(), sweep, setup.target_of)
+        probes = setup.probes(study.heads, target)
+        if isinstance(target, Binary):
+            analyses["live"] = self._add_running_score(probes, target)
+            with single_threaded():
+                selected = Feature(**study.results["selected"])
+                analyses["geometry"], points = analyse_geometry(setup.train, self._features, selected, options.seed)
+            study.arrays.update(points)
+        self._save(study, probes, analyses)
+
+    def _confidence(self) -> ConfidenceResults:
+        if self._setup.labels:
+            return {"reason": "its patterns are judged against correctness", "sets": []}
+        patterns, seed = self._options.patterns, self._options.study.seed
+        return analyse_confidence(self._setup.sets, patterns.confidence_window, Thresholds(*patterns.thresholds), seed)
+
+    def _add_running_score(self, probes: dict[str, Probe], target: Binary) -> LiveResults | None:
+        """To each of the probes that can run live."""
+        live = [name for name, probe in probes.items() if runs_live(probe.pool)]
+        if not live:
+            return None
+        feature = probes[live[0]].features[0]
+        if self._add_steps and self._add_steps(feature):
             self._setup = self._open_stores()
             self._inputs = self._results_key()
         with single_threaded():
-            self._save(study, confidence, swept)
+            running, results = study_partial(feature, *self._setup.with_cut_off(), target)
+        probes.update({name: replace(probes[name], running=running) for name in live})
+        return {"selected": as_feature(*feature), "partial": results}
 
-    def _run_target(self) -> None:
-        setup, sets = self._setup, [self._setup.train, *self._setup.tests]
-        study = run_target_study(sets, self._features, setup.learner, setup.baselines())
-        if self._options.study.cross:
-            study.results["cross"] = cross_targets(setup.apart(), self._features, setup.learner)
-        results: TargetResults = {**self._source(), **study.results}
-        self._replace_results(partial(write_probe_files, {}, study.predictions, study.arrays), results, PROBES)
-
-    def _replace_results(
-        self, files: Callable[[Path], object], results: Mapping[str, Any], outdated: Iterable[str]
-    ) -> None:
-        differences = self._setup.differences
-        for evaluation in (*results["evaluations"], *results.get("training_sets", ())):
-            stores = [evaluation["name"]] if evaluation["name"] in differences else self._setup.train.stores
-            evaluation["differences"] = [sentence for name in stores for sentence in differences[name]]
-        self.save_with(files, results, outdated)
-        remove_figures(self.out)
-
-    def _source(self) -> StudySource:
-        stores = self._setup.stores
-        return {
+    def _save(self, study: StudyOutcome, probes: Mapping[str, Probe], analyses: Any) -> None:
+        stores, differences = self._setup.stores, self._setup.differences
+        for evaluation in (*study.results["evaluations"], *study.results["training_sets"]):
+            names = [evaluation["name"]] if evaluation["name"] in differences else self._setup.train.stores
+            evaluation["differences"] = [sentence for name in names for sentence in differences[name]]
+        results: ProbeResults = {
             "probekit": VERSION,
             "inputs": self._inputs,
             "model": next(iter(stores.values())).recipe["model"],
             "options": self._settings,
             "stores": {name: store.describe() for name, store in stores.items()},
             "notes": self.notes,
-        }
-
-    def _study(self, sweep: Sweep) -> tuple[Study, ConfidenceResults]:
-        setup, patterns, seed = self._setup, self._options.patterns, self._options.study.seed
-        sets = [setup.train, *setup.tests]
-        confidence: ConfidenceResults = {"reason": "its patterns are judged against correctness", "sets": []}
-        if not setup.labels:
-            thresholds = Thresholds(*patterns.thresholds)
-            confidence = analyse_confidence(sets, patterns.confidence_window, thresholds, seed)
-        study = run_study(sets, sweep, self._options.study.select, setup.learner, setup.baselines())
-        if self._options.study.cross:
-            study.results["cross"] = cross_aucs(setup.apart(), sweep, self._options.study.select, setup.learner)
-        return study, confidence
-
-    def _save(self, study: Study, confidence: ConfidenceResults, swept: StudySetup) -> None:
-        setup, selected = self._setup, Feature(**study.results["selected"])
-        probes, live = setup.probes(study)
-        geometry, points = analyse_geometry(swept.train, self._features, selected, self._options.study.seed)
-        results: ProbeResults = {
-            **self._source(),
             **study.results,
-            "live": live,
-            "confidence": confidence,
-            "geometry": geometry,
         }
-        files = partial(write_probe_files, probes, study.predictions, {"margins": study.margins} | points)
-        self._replace_results(files, results, set(PROBES) - probes.keys())
+        files = partial(write_probe_files, probes, study.predictions, study.arrays)
+        self.save_with(files, results | analyses, set(PROBES) - probes.keys())
+        remove_figures(self.out)

@@ -32,7 +32,7 @@ from probekit.models.runtime.workers import Workers, open_workers
 from probekit.models.signals.spans import BLANK_LINE
 from probekit.probes.labels import check_before_sampling
 from probekit.probes.options import StudyOptions
-from probekit.probes.setup import own_scores
+from probekit.probes.setup import user_scores
 from probekit.store.layout import Feature, grids_for
 from probekit.store.reader import Store
 
@@ -41,7 +41,7 @@ _FOLDERS = ("traces", "graded")  # a store protects itself
 
 def _check_study(study: StudyOptions, problems: Mapping[str, Sequence[Problem]]) -> None:
     """So that a mistake in these shows before the sampling."""
-    own_scores(study)
+    user_scores(study)
     if study.cross and len(problems) < 2:
         raise ProbekitError("--cross trains on each set and tests on each, so it needs two or more. Add one.")
     check_before_sampling(study, [problem for own in problems.values() for problem in own])

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from probekit.core.console import progress, warn
-from probekit.core.errors import ProbekitError, differences
+from probekit.core.errors import ProbekitError
 from probekit.core.files import read_if_current, write_json
-from probekit.core.results import FORMAT_VERSION, LIVE_PROBE, VIEWER
+from probekit.core.results import FORMAT_VERSION, LIVE_PROBE, PROBE, VIEWER
 from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.data.grading.answers import answer_lead
 from probekit.inference.monitoring.checks import require_same_weights
@@ -25,9 +25,10 @@ from probekit.models.signals.spans import Spans
 from probekit.probes.analysis.examples import worst_errors
 from probekit.probes.analysis.results import Example, Lens, TokenScores, Viewer
 from probekit.probes.outputs import read_predictions
-from probekit.probes.results import as_feature
-from probekit.probes.saved import Probe, features_of, load_probe
+from probekit.probes.results import as_feature, runs_live
+from probekit.probes.saved import Probe, load_probe
 from probekit.store.reader import Store
+from probekit.store.settings import differences
 
 _TOLERANCE = 0.05  # between the end of a curve and the stored score, which may be from another dtype
 OpenWorkers = Callable[[], AbstractContextManager[Workers]]
@@ -59,7 +60,8 @@ def write_viewer(
     write_json(folder / VIEWER, viewer, indent=None)
     if not (open_workers and results.get("live")):
         return
-    probe = replace(load_probe(folder / LIVE_PROBE), running=None)
+    live = PROBE if runs_live(results["selected"]["pool"]) else LIVE_PROBE
+    probe = replace(load_probe(folder / live), running=None)
     own = {name: store for name, store in stores.items() if not differences(probe.recipe, store.settings, ["weights"])}
     shown = [each for each in examples if each["store"] in own]
     try:
@@ -71,7 +73,7 @@ def write_viewer(
     expected = {
         name: dict(zip(store.traces["id"], probe.probabilities(store, transfer=True), strict=True))
         for name, store in own.items()
-        if features_of(probe)[0] in store.stored
+        if probe.features[0] in store.stored
     }
     for example, scores in zip(shown, tokens, strict=True):
         stored = expected.get(example["store"], {}).get(example["id"], np.nan)

@@ -28,6 +28,7 @@ from probekit.models.extraction.job import ExtractionJob
 from probekit.models.extraction.options import ExtractOptions, SignalOptions
 from probekit.models.extraction.prompts import PromptReader, Settings
 from probekit.models.runtime.workers import Workers, open_workers
+from probekit.probes.heads.statistics import TOPK_TOKENS
 from probekit.probes.saved import Probe, load_probe
 from probekit.probes.transfer import require_transfer
 
@@ -48,9 +49,10 @@ class ScoreJob(ExtractionJob):
         self._prompted = TracePrompts(probe, model.tokenizer, options.prompting)
         encoder = Encoder(model, probe.recipe["first_tokens"], options.prompting)
         content, self._unfinished = self._check_traces(encoder)
-        signals, layers, pools = zip(*probe.features, strict=True)
+        signals, layers, _ = zip(*probe.features, strict=True)
         feature = {"signals": signals, "layers": [each for each in layers if each is not None] or None}
-        feature["pool"] = [pool or "mean" for pool in pools if pool != "tokens"]  # topk always has its tokens
+        # topk always has its tokens, and asking for that pool would store those of every signal.
+        feature["pool"] = [each.pool or "mean" for each in probe.features if each != TOPK_TOKENS] or ["mean"]
         ig = {f"ig_{name}": value for name, value in probe.recipe.get("ig", {}).items()}
         capture = SignalOptions.of(feature | ig | {"first_tokens": probe.recipe["first_tokens"]})
         extraction = ExtractOptions(

@@ -29,9 +29,10 @@ from probekit.papers.evals.scores import EvalResult, Item
 from probekit.papers.evals.setup import EvalSetup
 from probekit.papers.problems import cell
 from probekit.papers.ratings import LEVEL_WORDS, LEVELS, Rating
-from probekit.probes.crossfit import FOLDS, assign_folds
-from probekit.probes.solver import fit_logistic
-from probekit.probes.sweep import C_GRID
+from probekit.probes.crossfit import C_GRID
+from probekit.probes.learners import Learner
+from probekit.probes.sweep import held_out_outputs
+from probekit.probes.targets.classes import Classes
 from probekit.store.layout import Grid
 
 _LONGER = 1.25  # a rating whose problems are this much longer than most ratings' can be told from their length
@@ -189,7 +190,6 @@ def _classify(
 
 
 _LAYERS, _WORDS = 8, 2000
-_LEFT_OUT = [folds for count in (1, 2) for folds in combinations(range(FOLDS), count)]
 
 
 def _prompt_states(setup: EvalSetup, result: EvalResult, turns: list[Turn]) -> np.ndarray | None:
@@ -239,28 +239,22 @@ def predict_levels(
     Each fold chooses among the [problem, feature] candidates, and a penalty, on the other folds alone. The scores
     are ranks within a fold: a model's intercept rises where its fold lacks the level, which would push an AUC down.
     """
-    classes, actual = np.unique(levels, return_inverse=True)
     group, names = Copies(problems).group, {each.problem_id: question_key(each.question) for each in problems}
-    folds = assign_folds(np.array([names[group[problem.problem_id]] for problem in problems]), seed)
-    training = np.array([~np.isin(folds, left_out) for left_out in _LEFT_OUT])
-    rows = np.arange(len(folds))
-    log_odds = np.concatenate([_log_odds(features, actual, training) for features in candidates], axis=2)
-    predictions, found, ranks = log_odds.argmax(0), np.empty(len(folds), int), np.empty((len(classes), len(folds)))
-    for fold in range(FOLDS):
-        inner = np.array([_LEFT_OUT.index(tuple(sorted({fold, other}))) for other in range(FOLDS)])
-        hits = (predictions[inner[folds], :, rows] == actual[:, None])[folds != fold].sum(0)
-        own = log_odds[:, fold, hits.argmax()][:, folds == fold]
-        found[folds == fold], ranks[:, folds == fold] = own.argmax(0), rankdata(own, axis=1) / (own.shape[1] + 1)
-    return classes[found].tolist(), [dict(zip(classes.tolist(), each, strict=True)) for each in ranks.T.tolist()]
+    groups = np.array([names[group[problem.problem_id]] for problem in problems])
+    target = _Levels(np.array(levels), groups, Learner(torch.device("cpu"), seed=seed))
+    log_odds, folds = held_out_outputs(target, candidates), target.cv.folds
+    ranks = np.empty_like(log_odds)
+    for fold in np.unique(folds):
+        rows = folds == fold
+        ranks[:, rows] = rankdata(log_odds[:, rows], axis=1) / (rows.sum() + 1)
+    found = [target.classes[index] for index in log_odds.argmax(0)]
+    return found, [dict(zip(target.classes, each, strict=True)) for each in ranks.T.tolist()]
 
 
-def _log_odds(features: np.ndarray, actual: np.ndarray, training: np.ndarray) -> np.ndarray:
-    """[class, split, penalty, problem]."""
-    log_odds = []
-    for each in range(actual.max() + 1):
-        fits = fit_logistic(features, actual == each, training, C_GRID, torch.device("cpu"))
-        seen = (training & (actual == each)).sum(1)
-        # A split with none of this class, or with nothing else, fits no model.
-        settled = np.select([seen == 0, seen == training.sum(1)], [-np.inf, np.inf], 0)
-        log_odds.append(fits.margins + (fits.intercepts + settled[:, None])[..., None])
-    return np.array(log_odds)
+class _Levels(Classes):
+    """Accuracy chooses among the models, since that is what the paper reports."""
+
+    penalties = C_GRID
+
+    def losses(self, scores: np.ndarray) -> np.ndarray:
+        return np.asarray(scores.argmax(1) != self.labels.argmax(0), float)

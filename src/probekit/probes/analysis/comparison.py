@@ -11,19 +11,19 @@ from probekit.core.errors import ProbekitError
 from probekit.core.job import ResultsJob
 from probekit.core.results import COMPARISON, PROBE, TARGET, read_results
 from probekit.core.stats.auc import CROSS_VALIDATED, Bootstrap, Outcomes
-from probekit.core.stats.intervals import RESAMPLES, Interval, resample
-from probekit.core.stats.results import AucPair, as_aucs, as_differences
+from probekit.core.stats.intervals import RESAMPLES, Interval, resample, stored
 from probekit.data.sets import set_names
 from probekit.probes.analysis.options import CompareOptions
 from probekit.probes.analysis.results import Comparison, ComparisonResults, PairedAucs, PairedFeature, ProbeResults, Run
 from probekit.probes.outputs import read_arrays, read_predictions
-from probekit.probes.results import TrainingSpread, as_feature
+from probekit.probes.results import as_feature
 from probekit.store.layout import Feature
 
 
 class _ProbeFolder:
     def __init__(self, folder: Path) -> None:
-        if (results := read_results(folder))["kind"] != PROBE:
+        results = read_results(folder)
+        if results["kind"] != PROBE:
             raise ProbekitError(
                 f"{folder} holds a comparison or a test. Give folders that `probekit probe` or `run` wrote."
             )
@@ -38,8 +38,7 @@ class _ProbeFolder:
     def training_sd(self, name: str, feature: Feature | None) -> Sequence[float | None]:
         """A difference between runs is about their models, and not about which probe each happened to get."""
         evaluation = next(each for each in self.results["evaluations"] if each["name"] == name)
-        spread: TrainingSpread = self._swept[feature]["sets"][name] if feature else evaluation
-        return spread.get("training_sd", [None, None])
+        return (self._swept[feature]["sets"][name] if feature else evaluation).get("training_sd", [None, None])
 
 
 def compare_runs(folders: Mapping[str, Path], seed: int) -> ComparisonResults:
@@ -80,26 +79,25 @@ def _compare(
     widenings = [CROSS_VALIDATED if (table["fold"] >= 0).all() else 1 for table in tables]
     luck = np.random.default_rng([seed, 1]).standard_normal((2, RESAMPLES))
 
-    def aucs(side: int, feature: Feature | None) -> AucPair:
+    def aucs(side: int, feature: Feature | None) -> list[Interval]:
         run, name = (first, first_set) if side == 0 else (second, second_set)
         margins = run.margins[feature] if feature else run.predictions["margin"].to_numpy()
         values = margins[tables[side].index]
         found = sides[side].subset(~np.isnan(values)).aucs(values[~np.isnan(values)], widenings[side])
         if "stack" not in run.results and widenings[side] == 1:  # the interval would be too narrow
             reason = f"{run.path} does not record the luck of training; run its `probekit probe` again for an interval"
-            return Interval(found[0].value, reason=reason), Interval(found[1].value, reason=reason)
-        pooled, within = (
-            each
-            if each.draws is None or not sd
-            else Interval.from_draws(each.value, (each.draws + sd * luck[side]).clip(0, 1))
-            for each, sd in zip(found, run.training_sd(name, feature), strict=True)
-        )
-        return pooled, within
+            return [Interval(each.value, reason=reason) if each.ci else each for each in found]
+        return [
+            _with_luck(each, sd, luck[side]) for each, sd in zip(found, run.training_sd(name, feature), strict=True)
+        ]
 
     def paired(feature: Feature | None) -> PairedAucs:
         """Of one feature, or of each run's selected probe."""
         before, after = aucs(0, feature), aucs(1, feature)
-        return {"reference": as_aucs(*before), "other": as_aucs(*after), **as_differences(after, before)}
+        return {
+            "reference": stored(auc=before[0], within_problem_auc=before[1]),
+            "other": stored(auc=after[0], within_problem_auc=after[1]),
+        } | stored(difference=after[0] - before[0], within_problem_difference=after[1] - before[1])
 
     features, rows = [feature for feature in first.margins if feature in second.margins], list[PairedFeature]()
     with progress(f"compare {second_set}", len(features), "feature") as bar:
@@ -115,6 +113,10 @@ def _compare(
         "selected": paired(None),
         "features": rows,
     }
+
+
+def _with_luck(auc: Interval, sd: float | None, noise: np.ndarray) -> Interval:
+    return auc if auc.draws is None or not sd else Interval.from_draws(auc.value, (auc.draws + sd * noise).clip(0, 1))
 
 
 class CompareJob(ResultsJob):

@@ -9,8 +9,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.stats.intervals import bootstrap_mean, resample
 from probekit.core.stats.results import Mean
 from probekit.probes.analysis.results import ConfidenceResults, OutcomeConfidence, SetConfidence
-from probekit.probes.dataset import TraceSet, why_no_tokens
-from probekit.probes.stack import TOPK_TOKENS
+from probekit.probes.dataset import TraceSet
 
 SEGMENTS = ("mean", "start", "middle", "end")
 PATTERNS = ("high", "low", "increasing", "decreasing", "other")
@@ -62,9 +61,9 @@ def misaligned(patterns: np.ndarray, labels: np.ndarray) -> np.ndarray:
 
 def analyse_confidence(sets: Sequence[TraceSet], window: int | None, given: Thresholds, seed: int) -> ConfidenceResults:
     """`sets` starts with the training set, whose quantiles fill in the thresholds that are not given."""
-    if sets[0].why_missing(TOPK_TOKENS):
-        return {"reason": why_no_tokens(sets[0]), "sets": []}
-    values = {traces: _segments(traces, window) for traces in sets if not traces.why_missing(TOPK_TOKENS)}
+    if sets[0].why_no_tokens:
+        return {"reason": sets[0].why_no_tokens, "sets": []}
+    values = {traces: _segments(traces, window) for traces in sets if not traces.why_no_tokens}
     whole = values[sets[0]][~np.isnan(values[sets[0]]).any(1), 1:]
     if not len(whole):
         return {"reason": "every training trace is shorter than three tokens", "sets": []}

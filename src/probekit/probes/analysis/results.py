@@ -3,9 +3,8 @@
 from typing import Literal, NotRequired, TypedDict
 
 from probekit.core.results import Provenance
-from probekit.core.stats.results import Aucs, Differences, Mean
-from probekit.probes.results import LiveResults, ProbedLabel, StoredFeature, StudyResults
-from probekit.probes.targets.results import TargetStudyResults
+from probekit.core.stats.results import Mean
+from probekit.probes.results import LiveResults, Metrics, ProbedLabel, StoredFeature, StudyResults
 from probekit.store.summary import StoreInfo
 
 
@@ -42,20 +41,14 @@ class Geometry(StoredFeature, Separability):
     reason: str | None  # why there is no separability
 
 
-class StudySource(Provenance):
+class ProbeResults(StudyResults, Provenance):
     inputs: str  # a digest
     stores: dict[str, StoreInfo]
     notes: list[str]
-
-
-class TargetResults(TargetStudyResults, StudySource):
-    pass
-
-
-class ProbeResults(StudyResults, StudySource):
+    # The rest is for two classes.
     live: NotRequired[LiveResults | None]
-    confidence: ConfidenceResults
-    geometry: list[Geometry]
+    confidence: NotRequired[ConfidenceResults]
+    geometry: NotRequired[list[Geometry]]
 
 
 class TokenScores(TypedDict):
@@ -112,9 +105,11 @@ class Run(TypedDict):
     selected: StoredFeature
 
 
-class PairedAucs(Differences):
-    reference: Aucs
-    other: Aucs
+class PairedAucs(TypedDict):
+    reference: Metrics
+    other: Metrics
+    difference: float | None  # the other's minus the reference's. Each has its `_ci` and its reason
+    within_problem_difference: float | None
 
 
 class PairedFeature(StoredFeature, PairedAucs):

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from probekit.core.stats.intervals import Interval
 from probekit.core.vocabulary import PLAIN_TEXT
-from probekit.probes.results import COMBINED, OWN, SELF_CONSISTENCY
-from probekit.probes.targets.results import CHANCE, METRICS
+from probekit.probes.results import COMBINED, SELF_CONSISTENCY, USER_SCORE
+from probekit.probes.targets import TARGETS
 
 Record = Mapping[str, Any]  # the results of a study, or a part of them
 SINGLE, STACKED = "single probe", "stacked probe"
@@ -66,8 +66,13 @@ def metrics_of(results: Record) -> tuple[Metric, ...]:
     """The main one comes first. Within-problem AUC applies only if some problem has both outcomes."""
     if "target" not in results:
         return AUCS if any(each["mixed_problems"] for each in results["evaluations"]) else AUCS[:1]
-    main, *others = (Metric(key, _METRIC_NAMES.get(key, key)) for key in METRICS[results["target"]])
-    return main._replace(lead_key="difference", chance=CHANCE[results["target"]]), *others
+    found = []
+    for each in TARGETS[results["target"]].metrics:
+        metric = Metric(each.name, _METRIC_NAMES.get(each.name, each.name))
+        if each.chance is not None:
+            metric = metric._replace(lead_key=f"{each.prefix}difference", chance=each.chance)
+        found.append(metric)
+    return tuple(found)
 
 
 def deciding_metrics(results: Record) -> list[Metric]:
@@ -87,7 +92,7 @@ def measured_baselines(results: Record) -> list[str]:
 
 
 def baseline_name(key: str) -> str:
-    return _BASELINE_NAMES.get(key) or f"your {key.removeprefix(OWN)}"
+    return _BASELINE_NAMES.get(key) or f"your {key.removeprefix(USER_SCORE)}"
 
 
 def sets_with_roles(results: Record) -> list[tuple[str, str]]:

@@ -2,12 +2,11 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
-from typing import Any, cast
 
 from probekit.core.stats.intervals import Interval
 from probekit.probes.results import COMBINED, FOLDS, NO_RESPONSES, Verdict
-from probekit.probes.targets.verdict import target_verdict
-from probekit.probes.verdict import verdict_of
+from probekit.probes.targets import TARGETS
+from probekit.probes.verdict import verdicts_of
 from probekit.reports.study.metrics import (
     Metric,
     Record,
@@ -97,14 +96,10 @@ class Contest:
 
 def contests(results: Record, evaluation: Record, probe: Record) -> list[Contest]:
     """The verdicts are worked out from the stored metrics, since earlier releases left baselines out of theirs."""
-    metrics = deciding_metrics(results)
-    if "target" in results:
-        return [Contest(metrics[0], probe, target_verdict(cast(Any, evaluation), results["target"]))]
-    found = []
-    for metric in metrics:
-        leads = {name: metric.lead(row) for name, row in probe["baselines"].items()}
-        found.append(Contest(metric, probe, verdict_of(metric.of(probe), leads, evaluation["problems"])))
-    return found
+    verdicts = verdicts_of(probe, TARGETS[results.get("target", "binary")], evaluation["problems"]).values()
+    return [
+        Contest(metric, probe, verdict) for metric, verdict in zip(deciding_metrics(results), verdicts, strict=False)
+    ]
 
 
 def label_sentences(results: Record) -> list[str]:

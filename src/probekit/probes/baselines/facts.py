@@ -4,23 +4,23 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from probekit.probes.baselines.words import Texts
 from probekit.probes.dataset import TraceSet
-from probekit.probes.stack import length_knots, length_pieces
-from probekit.probes.sweep import Margins
-from probekit.probes.words import Texts
+from probekit.probes.heads.statistics import length_knots, length_pieces
+from probekit.probes.predictions import Predictions
 from probekit.store.index import feature_order
 
 _PROMPT_PIECES = 8
 
 
-def flags(sets: Sequence[TraceSet]) -> dict[str, list[Margins]]:
+def flags(sets: Sequence[TraceSet]) -> dict[str, list[Predictions]]:
     """By baseline, each set's yes-or-no facts. Those that tell the training traces nothing new are left out."""
     found = {
-        "cut_off": [Margins(_cut_off(traces)) for traces in sets],
-        "no_answer": [Margins(_no_answer(traces)) for traces in sets],
+        "cut_off": [Predictions(_cut_off(traces)) for traces in sets],
+        "no_answer": [Predictions(_no_answer(traces)) for traces in sets],
         **{f"empty_{pool}": [_empty(traces, pool) for traces in sets] for pool in ("answer", "think", "first")},
     }
-    kept: dict[str, list[Margins]] = {}
+    kept: dict[str, list[Predictions]] = {}
     for name, (train, *_) in found.items():
         repeats = any(np.array_equal(train.values, other.values) for other, *_ in kept.values())
         if not (train.reason or repeats) and np.ptp(train.values):
@@ -36,12 +36,12 @@ def _no_answer(traces: TraceSet) -> np.ndarray:
     return np.array([answer == "" for answer in traces.answers], float)
 
 
-def _empty(traces: TraceSet, pool: str) -> Margins:
+def _empty(traces: TraceSet, pool: str) -> Predictions:
     stored = next(iter(traces.stores.values())).stored
     features = [each for each in stored if each.pool == pool and not traces.why_missing(each)]
     if not features:
-        return Margins.undefined(traces, f"the pool {pool} is not stored")
-    return Margins(np.isnan(traces.stored_values(min(features, key=feature_order))).all(1).astype(float))
+        return Predictions.undefined(len(traces), f"the pool {pool} is not stored")
+    return Predictions(np.isnan(traces.stored_values(min(features, key=feature_order))).all(1).astype(float))
 
 
 def surface_facts(sets: Sequence[TraceSet], texts: Sequence[Texts]) -> list[np.ndarray]:

@@ -38,7 +38,7 @@ class Texts:
 
 
 class Outputs(NamedTuple):
-    """Of several candidate models, between which each context has yet to choose."""
+    """Of several candidate models, between which each outer fold has yet to choose."""
 
     train: np.ndarray  # [split, candidate, ..., trace]
     tests: list[np.ndarray]  # [candidate, ..., trace], as fitted to the whole training set

@@ -1,0 +1,40 @@
+"""What a probe or a baseline says of a set's traces."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+
+
+@dataclass(frozen=True, eq=False)
+class Predictions:
+    """The last axis of each array is the traces. NaN stands where there is none, and `reason` explains none at all."""
+
+    values: np.ndarray  # what ranks the traces
+    reason: str | None = None
+    calibrated: np.ndarray | None = None  # probabilities, or predicted numbers
+    within: np.ndarray | None = None  # what ranks a problem's samples, if that is not `values`
+    alternatives: np.ndarray | None = None  # on a test set, [model, trace] from models that might as well have won
+    trained: bool = True  # false if the labels had next to no say in it
+
+    @classmethod
+    def undefined(cls, traces: int, reason: str) -> Self:
+        return cls(np.full(traces, np.nan), reason)
+
+    @property
+    def scores(self) -> np.ndarray:
+        """What a user is shown."""
+        return self.values if self.calibrated is None else self.calibrated
+
+    def of(self, rows: np.ndarray) -> "Predictions":
+        """Those of some of the traces."""
+        calibrated, within, alternatives = (
+            None if each is None else each[..., rows] for each in (self.calibrated, self.within, self.alternatives)
+        )
+        return Predictions(self.values[..., rows], self.reason, calibrated, within, alternatives, self.trained)
+
+
+def tie_within_problems(values: np.ndarray, problems: np.ndarray) -> np.ndarray:
+    """Give each of [..., trace] values its problem's mean, so that rounding cannot pass for a ranking."""
+    return pd.DataFrame(values.T).groupby(problems).transform("mean").to_numpy().T.reshape(values.shape)
