@@ -14,6 +14,7 @@ from probekit.core.results import read_results
 from probekit.data.trace_files import read_traces
 from probekit.probes.outputs import read_arrays, read_predictions
 from probekit.reports.summary import Results
+from probekit.store.labels import LabelTable
 
 FROZEN = Path(__file__).parent / "frozen"
 STORE = FROZEN / "store-v1.zarr"
@@ -52,6 +53,15 @@ def test_a_version_1_store_opens_whole():
         **{name: dict(store.sequences(name))["5-1"] for name in ("topk.tokens", "topk.ids", "confidence", "ig.tokens")},
     }
     assert {name: float(np.abs(values).sum()) for name, values in sums.items()} == pytest.approx(SUMS, rel=1e-5)
+
+
+def test_a_version_1_store_becomes_version_2_once_it_changes(tmp_path):
+    path = shutil.copytree(STORE, tmp_path / "s.zarr")
+    before, table = probekit.open_store(path), LabelTable(path)
+    table.update(dict(list(table.by_id.items())[1:]), [], {})
+    after = probekit.open_store(path)
+    assert [each.describe()["format_version"] for each in (before, after)] == [1, 2]
+    np.testing.assert_array_equal(after.features("mlp", 1), before.features("mlp", 1)[1:])
 
 
 def test_a_version_2_store_opens_with_only_what_its_sources_list():

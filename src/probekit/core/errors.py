@@ -2,11 +2,7 @@
 
 import shlex
 import sys
-from collections.abc import Iterable, Mapping
 from importlib.metadata import requires
-from typing import Any
-
-from probekit.core.digests import same_setting
 
 
 class ProbekitError(ValueError):
@@ -19,15 +15,3 @@ def missing_extra(purpose: str, extra: str) -> ProbekitError:
     needs = [need.strip() for need, _, marker in listed if marker.replace('"', "'").strip() == f"extra == '{extra}'"]
     command = shlex.join([sys.executable, "-m", "pip", "install", *needs])
     return ProbekitError(f"{purpose} needs the packages of the extra probekit[{extra}]. Install them with: {command}")
-
-
-def differences(there: Mapping[str, Any], here: Mapping[str, Any], names: Iterable[str] | None = None) -> str:
-    """The settings that differ, of these or of all, for a message. It is empty if none do."""
-    found = []
-    for name in dict.fromkeys([*here, *there] if names is None else names):
-        old, new = there.get(name), here.get(name)
-        if same_setting(name, there, here):
-            continue
-        nested = isinstance(old, dict) and isinstance(new, dict) and differences(old, new)
-        found.append(f"in {name}, {nested}" if nested else f"{name} {old} there, {new} here")
-    return "; ".join(found)
