@@ -1,3 +1,6 @@
+import json
+import shutil
+
 import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
@@ -6,6 +9,7 @@ from support.planted import plant
 import probekit
 from probekit import ProbekitError
 from probekit.core.stats.auc import Outcomes
+from probekit.probes.analysis.comparison import compare_runs
 from probekit.probes.analysis.confidence import Thresholds, classify, misaligned, segment
 from probekit.probes.analysis.geometry import _sample, separability
 
@@ -103,3 +107,16 @@ def test_compare_finds_the_layer_that_changed(tmp_path):
         probekit.compare([tmp_path / "before", tmp_path / "apart"], out=tmp_path / "none")
     with pytest.raises(ProbekitError, match="from something else"):
         probekit.compare([tmp_path / "before", tmp_path / "after"], out=tmp_path / "after")
+
+
+def test_a_run_without_its_luck_of_training_is_told_to_run_again_only_if_that_would_help(tmp_path):
+    options = {"samples": 2, "topk": False, "signal": 1}
+    tests = [plant(tmp_path / f"{n}.zarr", problems=n, start=100 * n, **options) for n in (5, 30)]
+    results = probekit.probe(
+        plant(tmp_path / "s.zarr", problems=12, **options), test=tests, out=tmp_path / "new", layers=2
+    )
+    old = shutil.copytree(tmp_path / "new", tmp_path / "old")
+    (old / "results.json").write_text(json.dumps({key: each for key, each in results.items() if key != "stack"}))
+    _, few, many = (each["selected"] for each in compare_runs({"old": old, "new": tmp_path / "new"}, 0)["comparisons"])
+    assert "too few problems" in few["reference"]["reason"] and "luck of training" in many["reference"]["reason"]
+    assert many["other"]["auc_ci"] and not many["difference_ci"]

@@ -34,6 +34,17 @@ def test_a_store_with_the_same_problems_is_not_scored_by_a_probe_that_saw_them(t
     assert (other["shared_problems"], other["auc"]) == (60, own["auc"]) and own["auc"] < 0.7
 
 
+def test_one_value_that_is_not_finite_does_not_bar_its_feature(tmp_path):
+    def edit(features):
+        features[5, 0, 2, 0] = np.nan
+
+    options = {"problems": 20, "samples": 4, "signal": 3, "topk": False}
+    train, test = plant(tmp_path / "a.zarr", edit=edit, **options), plant(tmp_path / "b.zarr", start=50, **options)
+    results = probekit.probe(train, test=test, out=tmp_path / "out", layers=[0, 2], cross=True)
+    expected = [each["auc"] for each in results["evaluations"]]
+    assert [each["auc"] for each in results["cross"][:2]] == pytest.approx(expected) and min(expected) > 0.9
+
+
 def test_a_mass_mean_probe_is_the_difference_of_the_means(tmp_path):
     store = probekit.open_store(plant(tmp_path / "s.zarr", problems=30, signal=2))
     results = probekit.probe(store, out=tmp_path / "out", method="mass-mean")

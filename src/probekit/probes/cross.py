@@ -9,7 +9,7 @@ import numpy as np
 from probekit.core.console import progress
 from probekit.core.stats.intervals import stored
 from probekit.probes.crossfit import FINAL, assign_folds
-from probekit.probes.dataset import TraceSet
+from probekit.probes.dataset import TraceSet, screened
 from probekit.probes.evaluation import Evaluator
 from probekit.probes.parallel import Sweep
 from probekit.probes.predictions import Predictions
@@ -21,12 +21,12 @@ from probekit.probes.targets.base import Target
 def cross_cells(stores: Sequence[TraceSet], sweep: Sweep, target_of: Callable[[TraceSet], Target]) -> list[Metrics]:
     cells = []
     with progress("cross", len(stores), "store") as bar:
-        for train in stores:
+        for store in stores:
+            train, features = screened(store, [each for each in sweep.features if not store.why_missing(each)])
             target = target_of(train)
             selection = Selection(target)
             if not target.why_untrainable(train):
-                own = Sweep([each for each in sweep.features if not train.why_missing(each)], sweep.threads)
-                with closing(own.candidates([train], target)) as candidates:
+                with closing(Sweep(features, sweep.threads).candidates([train], target)) as candidates:
                     for candidate in candidates:
                         selection.offer(candidate)
             cells += [_cell(train, test, target, selection) for test in stores]

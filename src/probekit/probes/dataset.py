@@ -10,6 +10,7 @@ import pandas as pd
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from probekit.core.console import progress
 from probekit.core.errors import ProbekitError
 from probekit.core.stats.auc import Outcomes
 from probekit.data.labels import LabelColumn
@@ -24,6 +25,7 @@ IN_DISTRIBUTION = "in-distribution"
 EXCLUSIONS = ("cut_off", "unlabelled", "empty", "in_test_set", "repeated")
 NOT_FINITE = "not_finite"  # one more, which shows only once the values are read
 TASK = "task_id"
+_MOST_BROKEN = 0.05  # of the traces, above which a feature that is not finite is left out in their place
 
 
 @dataclass(frozen=True, eq=False)
@@ -186,6 +188,19 @@ def assemble(
         return TraceSet(name, stores, rows[kept].reset_index(drop=True), rows[~kept], label, stores is train)
 
     return gather(IN_DISTRIBUTION, train), [gather(name, {name: store}) for name, store in test.items()]
+
+
+def screened(train: TraceSet, features: Sequence[Feature]) -> tuple[TraceSet, list[Feature]]:
+    """The traces and the features that are left, among which every value is finite or an empty span."""
+    broken, kept = np.zeros(len(train), bool) if train.why_no_tokens else np.isnan(train.statistics[:, 0]), []
+    with progress("check", len(features), "feature") as bar:
+        for feature in features:
+            rows = train.is_broken(feature)
+            if rows.sum() <= _MOST_BROKEN * len(train):
+                broken |= rows
+                kept.append(feature)
+            bar.update()
+    return train.without(broken, NOT_FINITE) if broken.any() else train, kept
 
 
 def joined(table: pd.DataFrame, key: str, values: Mapping[str, object], flag: str) -> pd.Series:

@@ -8,14 +8,14 @@ import pandas as pd
 from scipy.stats import rankdata
 from sklearn.base import BaseEstimator, is_classifier
 
-from probekit.core.console import progress, warn
+from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Address
 from probekit.data.grading.grader import MODEL_LABELLED
 from probekit.data.labels import LabelColumn, read_scores
 from probekit.data.sets import set_names
 from probekit.models.devices import choose_device
-from probekit.probes.dataset import IN_DISTRIBUTION, NOT_FINITE, TraceSet, assemble, joined
+from probekit.probes.dataset import IN_DISTRIBUTION, NOT_FINITE, TraceSet, assemble, joined, screened
 from probekit.probes.heads.base import Head
 from probekit.probes.labels import require_fitting_options, user_labels
 from probekit.probes.learners import Learner
@@ -31,7 +31,6 @@ from probekit.store.migrations.identities import without
 from probekit.store.reader import Store
 
 _FEW_NUMBERS = 10  # so few that they may be the codes of classes
-_MOST_BROKEN = 0.05  # of the traces, above which a feature that is not finite is left out in their place
 _REMEDY = "To be rid of them, extract with --dtype float32."
 
 
@@ -77,22 +76,12 @@ class StudySetup:
 
     def screen(self, features: Sequence[Feature]) -> list[Feature]:
         """Read the training values, and leave out what is not finite. These are the features that are left."""
-        train = self.train
-        broken = np.zeros(len(train), bool) if train.why_no_tokens else np.isnan(train.statistics[:, 0])
-        with progress("check", len(features), "feature") as bar:
-            for feature in features:
-                rows = train.is_broken(feature)
-                if rows.mean() <= _MOST_BROKEN:
-                    broken |= rows
-                else:
-                    self._unsound.append(feature)
-                bar.update()
-        if len(self._unsound) == len(features) or broken.all():
-            stores = ", ".join(train.stores)
+        self.train, kept = screened(self.train, features)
+        if not (kept and len(self.train)):
+            stores = ", ".join(self.train.stores)
             raise ProbekitError(f"Too many values in {stores} are NaN or infinite to train on. {_REMEDY}")
-        if broken.any():
-            self.train = train.without(broken, NOT_FINITE)
-        return [each for each in features if each not in self._unsound]
+        self._unsound = [each for each in features if each not in kept]
+        return kept
 
     def apart(self) -> list[TraceSet]:
         """Each store by itself, with nothing left out on account of another."""
