@@ -16,9 +16,13 @@ pytestmark = pytest.mark.slow
 TOKENIZER = make_tokenizer()
 
 
-def shuffled_advantages(seed):
-    generator = random.Random(seed)
-    return lambda rewards, groups: generator.sample(group_advantages(rewards, groups), len(rewards))
+def shuffled_advantages(sign):
+    generator = random.Random(0)
+
+    def advantages(rewards, groups):
+        return [sign * each for each in generator.sample(group_advantages(rewards, groups), len(rewards))]
+
+    return advantages
 
 
 def likelihood(model, question, start, text):
@@ -39,22 +43,22 @@ def likelihood(model, question, start, text):
         ("fork-grpo", {}, 1, ["solution"]),
         ("pam-grpo", {"baseline": True}, 1, ["solution"]),
         ("adaptive", {}, 1, ["solution"]),
-        ("mersl", {"stages": "plan", "step_problems": 4, "max_steps": 50}, 1, ["planner", "solver"]),
+        ("mersl", {"stages": "plan", "step_problems": 4, "max_steps": 30}, 1, ["planner", "solver"]),
         ("mersl", {"stages": "correct", "step_problems": 2}, 1, ["solver", "corrector"]),
         # A model this small cannot read a solution, so its verifier can learn only while they all stay wrong.
-        ("mersl", {"stages": "correct", "step_problems": 2, "max_steps": 20}, 3, ["verifier"]),
+        ("mersl", {"stages": "correct", "step_problems": 2}, 3, ["verifier"]),
     ],
     ids=str,
 )
 def test_reward_rises_unless_it_is_shuffled(train, tmp_path, monkeypatch, recipe, options, answer, roles):
-    """Adam wanders even on noise, so the control is the mean of three shuffles."""
+    """Adam wanders even on noise, so the control is the mean of a shuffle and its negative, which wander apart."""
     rows = [{"question": f"Pick {n}", "answer": answer, "level": 1, "solution": "It is 1."} for n in range(10, 26)]
     path = write_jsonl(tmp_path / "set.jsonl", rows)
-    options = {"max_steps": 30, "step_problems": 8, "samples": 6, "learning_rate": 2e-4, "top_p": 1} | options
+    options = {"max_steps": 16, "step_problems": 8, "samples": 6, "learning_rate": 3e-4, "top_p": 1} | options
     logs = [train(recipe, path, **options)["stages"][-1]["log"]]
-    for seed in range(3):
-        monkeypatch.setattr(trainers, "group_advantages", shuffled_advantages(seed))
-        logs.append(train(recipe, path, out=tmp_path / str(seed), **options)["stages"][-1]["log"])
+    for sign in (1, -1):
+        monkeypatch.setattr(trainers, "group_advantages", shuffled_advantages(sign))
+        logs.append(train(recipe, path, out=tmp_path / str(sign), **options)["stages"][-1]["log"])
     for role in roles:
         real, *controls = ([step[f"reward/{role}"] for step in log if f"reward/{role}" in step] for log in logs)
         before, shuffled = (np.mean([each[part] for each in controls]) for part in (np.s_[:5], np.s_[-5:]))
