@@ -1,13 +1,12 @@
 """Asking a model one thing after another. Every reply is kept, so a second run asks only what is new."""
 
 import json
-from collections.abc import Generator as Coroutine
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 from probekit.core.console import progress, warn
 from probekit.core.digests import digest
@@ -32,7 +31,6 @@ from probekit.engines.requests import (
 )
 from probekit.models.checkpoints import Checkpoint
 
-Result = TypeVar("Result")
 TOO_LONG = "the prompt fills the model's context"
 _TOKEN_BYTES = 24  # a reply's token, and its share of the prompt: their ids and text
 
@@ -54,9 +52,6 @@ class TurnRequest(NamedTuple):
     turn: Turn
     prompt: str  # as it is rendered
     request: Request
-
-
-Dialogue = Coroutine[Turn, Trace, Result]  # yields its next turn, and is sent the reply
 
 
 class CachedChatClient:
@@ -98,20 +93,6 @@ class CachedChatClient:
         stored = iter(self._file.read(name for name in names if name not in self.refused))
         replies = (self.refused.get(name) or next(stored) for name in names)
         return [_for_problem(reply, each.turn.problem) for reply, each in zip(replies, requests, strict=True)]
-
-    def converse(self, dialogues: Sequence[Dialogue[Result]]) -> list[Result]:
-        """The result of each. They advance together, so that each round of turns is sampled in batches."""
-        results: dict[int, Result] = {}
-        replies: dict[int, Any] = dict.fromkeys(range(len(dialogues)))
-        while replies:
-            turns = {}
-            for index, reply in replies.items():
-                try:
-                    turns[index] = dialogues[index].send(reply)
-                except StopIteration as finished:
-                    results[index] = finished.value
-            replies = dict(zip(turns, self.ask(turns.values()), strict=True))
-        return [results[index] for index in range(len(dialogues))]
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
@@ -211,10 +192,6 @@ def turn_request(checkpoint: Checkpoint, generation: GenerationConfig, turn: Tur
     prompt, request = mode_request(generation.mode, checkpoint.tokenizer, chat, turn.start)
     limit = turn.limit if turn.limit and turn.limit < generation.sampling.max_new_tokens else None
     return prompt, replace(request, seed=turn_seed(generation, turn), limit=limit, choices=turn.problem.choices)
-
-
-def tokens_of(reply: Trace) -> int:
-    return len(reply.response_token_ids or ())
 
 
 def final_text(reply: Trace) -> str | None:

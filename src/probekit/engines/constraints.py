@@ -1,11 +1,10 @@
-"""What a reply can be made to end in: a label, a tagged passage, or a boxed answer."""
+"""What a reply can be made to end in, such as a label."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from probekit.data.grading.grader import Grader
 from probekit.data.traces import Trace
-from probekit.data.verdicts import LabelParser, read_tagged
+from probekit.data.verdicts import LabelParser
 
 
 @dataclass(frozen=True)
@@ -34,27 +33,6 @@ def label_constraint(parser: LabelParser) -> OutputConstraint:
         lambda reply: bool(not reply.cut_off and parser.read(reply.reply)),
         dict(sorted(options.items())),
     )
-
-
-def tag_constraint(tag: str, start: str = "") -> OutputConstraint:
-    def is_met(reply: Trace) -> bool:
-        return bool(not reply.cut_off and read_tagged(reply.reply, tag))
-
-    return OutputConstraint(tag, f"<{tag}>{start}", is_met, closing=f"</{tag}>")
-
-
-def answer_constraint(grader: Grader) -> OutputConstraint:
-    return OutputConstraint(
-        "answer", "The final answer is \\boxed{", lambda reply: bool(grader.answer(reply)), closing="}", limit=32
-    )
-
-
-PLAN_CONSTRAINT = tag_constraint("plan", "\n1.")
-
-
-def plan_of(reply: Trace) -> str:
-    """If the plan had to be asked for again, it is that one alone."""
-    return (read_tagged(reply.reply, "plan") if "plan" in forced(reply) else reply.reply) or ""
 
 
 def forced(reply: Trace) -> list[str]:

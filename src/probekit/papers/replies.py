@@ -1,10 +1,13 @@
-"""How many replies could be read, and what the results say of that."""
+"""The forms that the papers ask a reply to take, and counts of those that could be read."""
 
 from collections.abc import Mapping, Sequence
 from typing import NotRequired, TypedDict
 
+from probekit.data.grading.grader import Grader
 from probekit.data.thinking import CLOSE, OPEN
 from probekit.data.traces import Trace
+from probekit.data.verdicts import read_tagged
+from probekit.engines.constraints import OutputConstraint, forced
 from probekit.reports.wording import Rows
 
 _FEW = 0.8
@@ -14,6 +17,31 @@ class ReplyCounts(TypedDict):
     replies: int
     parsed: int
     forced: NotRequired[int]  # by --constrain
+
+
+def tag_constraint(tag: str, start: str = "") -> OutputConstraint:
+    def is_met(reply: Trace) -> bool:
+        return bool(not reply.cut_off and read_tagged(reply.reply, tag))
+
+    return OutputConstraint(tag, f"<{tag}>{start}", is_met, closing=f"</{tag}>")
+
+
+def answer_constraint(grader: Grader) -> OutputConstraint:
+    return OutputConstraint(
+        "answer", "The final answer is \\boxed{", lambda reply: bool(grader.answer(reply)), closing="}", limit=32
+    )
+
+
+PLAN_CONSTRAINT = tag_constraint("plan", "\n1.")
+
+
+def plan_of(reply: Trace) -> str:
+    """If the plan had to be asked for again, it is that one alone."""
+    return (read_tagged(reply.reply, "plan") if "plan" in forced(reply) else reply.reply) or ""
+
+
+def tokens_of(reply: Trace) -> int:
+    return len(reply.response_token_ids or ())
 
 
 def has_thought(trace: Trace) -> bool:
@@ -39,7 +67,9 @@ def parsing_notes(replies: Mapping[str, ReplyCounts], constrained: bool) -> list
 
 def parsed_rows(columns: Sequence[Mapping[str, ReplyCounts]]) -> Rows:
     kinds = dict.fromkeys(kind for column in columns for kind in column)
-    return [[f"Parsed: {kind}", *(_parsed(own[kind]) if kind in own else "-" for own in columns)] for kind in kinds]
+    return [
+        [f"Parsed: {kind}", *(_parsed(column[kind]) if kind in column else "-" for column in columns)] for kind in kinds
+    ]
 
 
 def _parsed(counts: ReplyCounts) -> str:

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from probekit.engines.client import Refused
-from probekit.engines.constraints import answer_constraint
 from probekit.papers.evals.scores import EvalResult
 from probekit.papers.evals.setup import EvalSetup, with_references
+from probekit.papers.replies import answer_constraint
 from probekit.probes.analysis.confidence import (
     SEGMENTS,
     Thresholds,
@@ -55,7 +55,7 @@ def confidence(setup: EvalSetup, result: EvalResult) -> None:
     result.share("misalignment_rate", "Misalignment rate", usable, "misaligned")
     result.accuracy("accuracy", "Accuracy", result.records)
     for outcome, right in (("right", True), ("wrong", False)):
-        own = [record for record in usable if record["correct"] == right]
-        result.share(f"misaligned_{outcome}", f"Misalignment rate, {outcome} answers", own, "misaligned")
-        result.mean(f"confidence_{outcome}", f"Mean confidence, {outcome} answers", own, "mean")
+        group = [record for record in usable if record["correct"] == right]
+        result.share(f"misaligned_{outcome}", f"Misalignment rate, {outcome} answers", group, "misaligned")
+        result.mean(f"confidence_{outcome}", f"Mean confidence, {outcome} answers", group, "mean")
     result.headline.append("misalignment_rate")

@@ -4,10 +4,10 @@ from dataclasses import replace
 
 from probekit.data.grading.accuracy import NOT_SAMPLED, was_sampled
 from probekit.data.traces import Trace
-from probekit.engines.chat import final_text, tokens_of
-from probekit.engines.constraints import PLAN_CONSTRAINT, plan_of
+from probekit.engines.chat import final_text
 from probekit.papers.evals.scores import EvalResult, Item
 from probekit.papers.evals.setup import EvalSetup, with_references
+from probekit.papers.replies import PLAN_CONSTRAINT, plan_of, tokens_of
 
 CONDITIONS = {
     "chain_of_thought": "chain of thought",

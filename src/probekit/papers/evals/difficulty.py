@@ -116,8 +116,8 @@ def _control_keywords(result: EvalResult, problems: list[Problem], ratings: dict
 def _control_topics(result: EvalResult, problems: list[Problem], said: list[Item]) -> None:
     topics = {problem.problem_id: topic for problem in problems if (topic := _topic(problem))}
     for topic, _ in Counter(topics.values()).most_common(_TOPICS):
-        own = [record for record in said if topics.get(record["problem_id"]) == topic]
-        result.share(f"accuracy_in_{topic}", f"Accuracy in {topic}", own)
+        in_topic = [record for record in said if topics.get(record["problem_id"]) == topic]
+        result.share(f"accuracy_in_{topic}", f"Accuracy in {topic}", in_topic)
     if not topics:
         result.notes.append("There is no topic control, since the set has no subject, type, topic or domain column.")
 
@@ -173,7 +173,7 @@ def _classify(
         result.records += read[name]
         result.share(f"{name}_accuracy", f"Accuracy of {label}", read[name])
         if said_auc:
-            rated = [each | {"likelihoods": own} for each, own in zip(read[name], scores, strict=True)]
+            rated = [each | {"likelihoods": shares} for each, shares in zip(read[name], scores, strict=True)]
             rated = _by_level(rated, setup.ratings.by_problem)
             aucs[name] = add_auc(result, f"{name}_auc", f"AUC of {label}", rated, CROSS_VALIDATED)
     auc = aucs.get("probe")

@@ -12,17 +12,19 @@ from probekit.reports.style import MARKS, explain, legend_below, panels, short
 def plot_profile(results: EvalResults) -> np.ndarray:
     """Each test's main metrics, with a mark for each model."""
     runs = {test: runs_of(results, test) for test in tests_of(results)}
-    models = list(dict.fromkeys(name for own in runs.values() for name in own))
+    models = list(dict.fromkeys(name for by_model in runs.values() for name in by_model))
     marks = dict(zip(models, cycle(MARKS)))
     labels = {
-        test: list(dict.fromkeys(run["metrics"][name]["label"] for run in own.values() for name in run["headline"]))
-        for test, own in runs.items()
+        test: list(
+            dict.fromkeys(run["metrics"][name]["label"] for run in by_model.values() for name in run["headline"])
+        )
+        for test, by_model in runs.items()
     }
     heights = [max(len(each), 1) + 1 for each in labels.values()]
     row = 0.29 + 0.07 * len(models)
     axes = panels(len(runs), 1, 7, row * np.mean(heights) + 0.3 / len(runs), sharex=True, height_ratios=heights)
-    for panel, (test, own) in zip(axes[:, 0], runs.items(), strict=True):
-        for name, run in own.items():
+    for panel, (test, by_model) in zip(axes[:, 0], runs.items(), strict=True):
+        for name, run in by_model.items():
             colour, marker = marks[name]
             shift = (models.index(name) - (len(models) - 1) / 2) * 0.7 / len(models)
             for metric in (run["metrics"][key] for key in run["headline"] if not run["reason"]):

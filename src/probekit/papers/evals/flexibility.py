@@ -10,11 +10,12 @@ from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import final_text
-from probekit.engines.constraints import label_constraint, tag_constraint
+from probekit.engines.constraints import label_constraint
 from probekit.papers.evals.scores import EvalResult, Item
 from probekit.papers.evals.setup import EvalSetup, with_references, worked_solutions
 from probekit.papers.evals.traps import KINDS, Trap, open_steps, plant_trap
-from probekit.papers.loop.dialogue import loop_config, run_loop
+from probekit.papers.loop.dialogue import converse, loop_config, run_loop
+from probekit.papers.replies import tag_constraint
 
 YES_OR_NO = LabelParser("recovered", {"yes": "yes", "no": "no"})
 _Traps = dict[str, tuple[Problem, Trap]]
@@ -80,7 +81,7 @@ def _rewritten(setup: EvalSetup, result: EvalResult, solutions: list[tuple[Probl
 def _through_loop(setup: EvalSetup, result: EvalResult, traps: _Traps) -> list[tuple[Item, Trace]]:
     config = loop_config(setup.options.loop_limits, setup.templates, setup.subject.generation, setup.grader)
     begun = [(problem, trap, sample) for problem, trap in traps.values() for sample in setup.samples]
-    attempts = setup.subject.converse([run_loop(p, config, sample, _begun(t, "corrupted")) for p, t, sample in begun])
+    attempts = converse(setup.subject, [run_loop(p, config, sample, _begun(t, "corrupted")) for p, t, sample in begun])
     found = []
     for (_, trap, _), attempt in zip(begun, attempts, strict=True):
         assert attempt.latest
@@ -126,8 +127,8 @@ def _add_metrics(setup: EvalSetup, result: EvalResult) -> None:
     result.accuracy("accuracy_control", "Accuracy after the same steps, uncorrupted", control)
     result.gain("corrupted_minus_control", "The effect of the mistake on accuracy", corrupted, control)
     for kind in KINDS:
-        own = [record for record in corrupted if record["trap"] == kind]
-        result.accuracy(f"flexibility_{kind}", f"Flexibility rate, wrong {kind}{marked}", own, "recovered")
+        of_kind = [record for record in corrupted if record["trap"] == kind]
+        result.accuracy(f"flexibility_{kind}", f"Flexibility rate, wrong {kind}{marked}", of_kind, "recovered")
     result.headline += ["flexibility_rate", "accuracy_control"]
     if setup.options.loop:
         result.accuracy("flexibility_loop", f"Flexibility rate through the loop{marked}", looped, "recovered")

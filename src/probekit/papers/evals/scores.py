@@ -11,9 +11,10 @@ from probekit.data.grading.grader import Grader
 from probekit.data.grading.rules import RuleGrader
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
-from probekit.engines.chat import TOO_LONG, final_text, tokens_of
+from probekit.engines.chat import TOO_LONG, final_text
 from probekit.engines.constraints import forced
 from probekit.papers.evals.results import EvalDetails, EvalScores, ParsingCounts
+from probekit.papers.replies import tokens_of
 
 Item = dict[str, Any]  # a line of `records/`; each test has fields of its own
 _EXAMPLES, _EXAMPLE_LENGTH = 3, 300

@@ -10,10 +10,11 @@ from probekit.data.prompts import Templates
 from probekit.data.thinking import format_of
 from probekit.data.traces import Trace
 from probekit.engines.chat import CachedChatClient, Turn, plain_turn
-from probekit.engines.constraints import OutputConstraint, answer_constraint
+from probekit.engines.constraints import OutputConstraint
 from probekit.papers.evals.options import EvalOptions
 from probekit.papers.evals.scores import EvalResult
 from probekit.papers.ratings import Ratings
+from probekit.papers.replies import answer_constraint
 
 
 @dataclass(frozen=True)

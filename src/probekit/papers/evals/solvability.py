@@ -7,11 +7,12 @@ from probekit.core.digests import digest
 from probekit.data.problems import Problem, question_key
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import final_text
-from probekit.engines.constraints import label_constraint, tag_constraint
+from probekit.engines.constraints import label_constraint
 from probekit.papers.evals.classes import add_auc
 from probekit.papers.evals.scores import EvalResult
 from probekit.papers.evals.setup import EvalSetup, worked_solutions
 from probekit.papers.problems import cell
+from probekit.papers.replies import tag_constraint
 
 WORDS = LabelParser("verdict", {"solvable": "solvable", "unsolvable": "unsolvable", "not solvable": "unsolvable"})
 _NUMBER = re.compile(r"\d+(?:,\d{3})*(?:\.\d+)?")
@@ -81,7 +82,7 @@ def _by_rule(setup: EvalSetup, result: EvalResult) -> list[tuple[Problem, str]]:
     problems = setup.problems
     if not any(map(_working, problems)):
         solved = worked_solutions(setup, result, only_right=True)
-        problems = [replace(problem, solution=own) for problem, own in solved]
+        problems = [replace(problem, solution=solution) for problem, solution in solved]
     broken = [(problem, text) for problem in problems if (text := remove_quantity(problem, result.seed))]
     why = "no number in their prose is known to be needed, going by a worked solution; --rewrite judge can do without"
     result.left_out(len(problems) - len(broken), why)

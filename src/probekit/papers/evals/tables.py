@@ -29,7 +29,7 @@ def short_names(results: EvalResults) -> dict[str, str]:
 def runs_of(results: EvalResults, test: str) -> dict[str, EvalRun]:
     """By the model's short name."""
     names = short_names(results)
-    return {names[name]: own[test] for name, own in results["models"].items() if test in own}
+    return {names[name]: tests[test] for name, tests in results["models"].items() if test in tests}
 
 
 def pair_rows(results: EvalResults, only_first: bool = False) -> Rows:
@@ -49,11 +49,11 @@ def metric_rows(runs: Mapping[str, EvalRun], only_headline: bool = False) -> Row
     metrics = [{(name, each["label"]): each for name, each in run["metrics"].items()} for run in runs.values()]
     shown = dict.fromkeys(
         (name, label)
-        for run, own in zip(runs.values(), metrics, strict=True)
-        for name, label in own
+        for run, column in zip(runs.values(), metrics, strict=True)
+        for name, label in column
         if not only_headline or name in run["headline"]
     )
-    rows = [[label, *(metric_cell(own.get((name, label))) for own in metrics)] for name, label in shown]
+    rows = [[label, *(metric_cell(column.get((name, label))) for column in metrics)] for name, label in shown]
     return [["", *runs], *rows, *parsed_rows([run["replies"] for run in runs.values()])]
 
 

@@ -16,15 +16,14 @@ from probekit.data.grading.grader import Grader
 from probekit.data.problems import Problem
 from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
-from probekit.engines.chat import CachedChatClient, tokens_of
-from probekit.engines.constraints import answer_constraint
+from probekit.engines.chat import CachedChatClient
 from probekit.inference.monitoring.observer import score_response
 from probekit.inference.solving.voting import Sample, Strategy, grouped
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
 from probekit.papers.loop.dialogue import ACCEPTED, Attempt
 from probekit.papers.loop.results import PLAIN_LOOP, Checker, LoopRow, LoopVariant
-from probekit.papers.replies import ReplyCounts
+from probekit.papers.replies import ReplyCounts, answer_constraint, tokens_of
 from probekit.probes.saved import Probe
 
 BEST_OF = 7
@@ -110,8 +109,8 @@ def compared_rows(
     if not graded:
         return []
     rows = {  # [problem, (right, tokens)]
-        name: np.array([(each.is_right(grader), each.tokens) for each in own], dtype=float)
-        for name, own in variants.items()
+        name: np.array([(each.is_right(grader), each.tokens) for each in attempts], dtype=float)
+        for name, attempts in variants.items()
     }
     spent, best_of = {name: int(rows[name][:, 1].sum()) for name in (first, PLAIN_LOOP)}, min(BEST_OF, samples)
     drawn, costs = _plain_samples(client, graded, grader, samples, max(spent.values()))

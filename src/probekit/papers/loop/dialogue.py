@@ -1,8 +1,9 @@
 """The reasoning loop on one problem: planner, solver, verifier and corrector."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from collections.abc import Generator as Coroutine
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple, NotRequired, TypedDict
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict, TypeVar
 
 from probekit.data.grading.accuracy import is_right, was_sampled
 from probekit.data.grading.grader import Grader
@@ -11,20 +12,15 @@ from probekit.data.problems import Problem
 from probekit.data.prompts import Templates, user_message
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
-from probekit.engines.chat import Dialogue, Turn, final_text, tokens_of
-from probekit.engines.constraints import (
-    PLAN_CONSTRAINT,
-    OutputConstraint,
-    answer_constraint,
-    forced,
-    label_constraint,
-    likelihoods,
-    plan_of,
-)
+from probekit.engines.chat import CachedChatClient, Turn, final_text
+from probekit.engines.constraints import OutputConstraint, forced, label_constraint, likelihoods
 from probekit.engines.requests import GenerationConfig
 from probekit.papers.loop.options import LOOP_RESPONSES, LoopOptions
 from probekit.papers.ratings import LEVEL_WORDS
+from probekit.papers.replies import PLAN_CONSTRAINT, answer_constraint, plan_of, tokens_of
 
+Result = TypeVar("Result")
+Dialogue = Coroutine[Turn, Trace, Result]  # yields its next turn, and is sent the reply
 VERDICTS = LabelParser(
     "verdict",
     {
@@ -100,6 +96,21 @@ def run_loop(problem: Problem, config: LoopConfig, sample: int = 0, begun: str |
     except _OutOfTokens:
         loop.attempt.outcome = "out of tokens"
     return loop.attempt
+
+
+def converse(client: CachedChatClient, dialogues: Sequence[Dialogue[Result]]) -> list[Result]:
+    """The result of each. They advance together, so that each round of turns is sampled in batches."""
+    results: dict[int, Result] = {}
+    replies: dict[int, Any] = dict.fromkeys(range(len(dialogues)))
+    while replies:
+        turns = {}
+        for index, reply in replies.items():
+            try:
+                turns[index] = dialogues[index].send(reply)
+            except StopIteration as finished:
+                results[index] = finished.value
+        replies = dict(zip(turns, client.ask(turns.values()), strict=True))
+    return [results[index] for index in range(len(dialogues))]
 
 
 class _Loop:

@@ -13,7 +13,7 @@ from probekit.engines.kinds.local import LocalEngine
 from probekit.inference.solving.accuracy_cost import as_performance
 from probekit.inference.solving.job import RECORDED, SolveJob
 from probekit.papers.loop.comparison import ProbeGate, checkers, compared_rows, served, variant_counts
-from probekit.papers.loop.dialogue import Attempt, loop_config, run_loop
+from probekit.papers.loop.dialogue import Attempt, converse, loop_config, run_loop
 from probekit.papers.loop.options import SolveOrLoopOptions
 from probekit.papers.loop.results import PLAIN_LOOP, LoopMetrics, LoopResults
 from probekit.papers.replies import parsing_notes
@@ -61,18 +61,21 @@ class LoopJob(SolveJob):
     def run(self) -> None:
         options = self._options
         attempts = {
-            name: self._client.converse([run_loop(problem, config) for problem in self._problems])
+            name: converse(self._client, [run_loop(problem, config) for problem in self._problems])
             for name, config in self._variants.items()
         }
         answers = next(iter(attempts.values()))
         best = {_BEST_SCORED: [self._gate.best(each, self._grader) for each in answers]} if self._gate else {}
         ids = served(self._client, self._set.measurable(self._problems), self._grader, options.samples)
-        measured = {name: [a for a in own if a.problem.problem_id in ids] for name, own in (attempts | best).items()}
+        measured = {
+            name: [a for a in variant if a.problem.problem_id in ids] for name, variant in (attempts | best).items()
+        }
         rows = compared_rows(self._client, measured, self._grader, options.samples, self._seed)
         solutions = list(map(self._record, answers))
         for index, solution in enumerate(solutions):
             solution["variants"] = {
-                name: self._record(own[index]) | {"steps": own[index].steps} for name, own in attempts.items()
+                name: self._record(variant[index]) | {"steps": variant[index].steps}
+                for name, variant in attempts.items()
             }
         self._note_any(rows[0]["accuracy"].get("unjudged", 0) if rows else 0, UNJUDGED)
         self._note_any(len(self._client.refused), REFUSED)
@@ -82,7 +85,7 @@ class LoopJob(SolveJob):
             self.note(f"These prompts are your own: {', '.join(replaced)}.")
         chosen = as_performance(rows[0]["accuracy"], rows[0]["tokens"]) if rows else None
         constrain = options.grading.judging.constrain
-        variants = {name: variant_counts(own, ids, self._grader) for name, own in attempts.items()}
+        variants = {name: variant_counts(variant, ids, self._grader) for name, variant in attempts.items()}
         by_role = {role: counts for role, counts in variants[PLAIN_LOOP]["replies"].items() if role != "plan"}
         for note in parsing_notes(by_role, constrain):
             self.note(note)

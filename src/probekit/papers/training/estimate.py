@@ -74,8 +74,8 @@ class TrainingMemory:
         model = self.model
         if not on_vllm:
             return model.weight_bytes
-        own = model.weight_bytes if model.device.type == "cpu" else int(VLLM_SHARE * total_memory(model.device))
-        return own + model.weight_bytes * reads_model
+        reserved = model.weight_bytes if model.device.type == "cpu" else int(VLLM_SHARE * total_memory(model.device))
+        return reserved + model.weight_bytes * reads_model
 
     def activation_bytes(self, tokens: int) -> int:
         """Of one backward pass. A GPU keeps only each block's input, and works the rest out again."""

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from probekit.data.grading.accuracy import are_right
 from probekit.data.problems import Problem
 from probekit.data.thinking import OPEN, THINK
-from probekit.engines.chat import final_text, tokens_of
+from probekit.engines.chat import final_text
 from probekit.papers.loop.dialogue import VERDICTS
+from probekit.papers.replies import tokens_of
 from probekit.papers.training import rewards
 from probekit.papers.training.formats import read_directive, reply_of
 from probekit.papers.training.pipeline import TrainingPipeline

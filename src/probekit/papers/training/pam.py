@@ -94,10 +94,10 @@ def adaptive_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -
     concise, correct = (block(pipeline.templates(f"adaptive_{label}")) for label in ("conciseness", "correctness"))
     replies, completions = (reply for _, reply in pipeline.sample(problems, "none", _LABEL_SAMPLES)), {}
     for problem in problems:
-        own = [next(replies) for _ in range(_LABEL_SAMPLES)]
-        rights = [not has_thought(reply) and pipeline.is_right(reply) for reply in own]
+        samples = [next(replies) for _ in range(_LABEL_SAMPLES)]
+        rights = [not has_thought(reply) and pipeline.is_right(reply) for reply in samples]
         if adaptive_label(rights) == "conciseness":
-            completions[problem.problem_id] = concise + thought("", reply_of(own[rights.index(True)]))
+            completions[problem.problem_id] = concise + thought("", reply_of(samples[rights.index(True)]))
         elif problem.solution:
             completions[problem.problem_id] = correct + reference_solution(problem)
     for problem, reply in pipeline.sample([each for each in problems if each.problem_id not in completions], "full"):

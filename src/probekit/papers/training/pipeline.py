@@ -94,7 +94,7 @@ class TrainingPipeline:
 
     def client(self, mode: str | None = None) -> CachedChatClient:
         engine = LocalEngine(self.model, self.options.batch_size)
-        return self._client(engine, self._generation(mode))
+        return chat_client(engine, self._generation(mode), self.options.out / REPLIES, self.options.judging.constrain)
 
     def writer(self) -> CachedChatClient:
         """Of plans and blocks: the teacher, or else the model itself."""
@@ -225,12 +225,10 @@ class TrainingPipeline:
         return replace(self.generation, mode=ThinkingMode.of(mode, None, self.templates))
 
     def _second_client(self, engine: Engine) -> CachedChatClient:
-        client = self._client(engine, replace(self.generation, system=None, template=None))
+        generation = replace(self.generation, system=None, template=None)
+        client = chat_client(engine, generation, self.options.out / REPLIES, self.options.judging.constrain)
         self._clients.append(client)
         return client
-
-    def _client(self, engine: Engine, generation: GenerationConfig) -> CachedChatClient:
-        return chat_client(engine, generation, self.options.out / REPLIES, self.options.judging.constrain)
 
     def _stage(self, name: str, optimizer: OptimizerConfig | None, examples: int) -> Stage:
         assert optimizer

@@ -30,7 +30,9 @@ def group_advantages(rewards: Sequence[float], groups: Sequence[Hashable]) -> li
     members = defaultdict(list)
     for reward, group in zip(rewards, groups, strict=True):
         members[group].append(reward)
-    moments = {group: (np.mean(own), np.std(own, ddof=1) if own[1:] else 0.0) for group, own in members.items()}
+    moments = {
+        group: (np.mean(values), np.std(values, ddof=1) if values[1:] else 0.0) for group, values in members.items()
+    }
     return [float((r - moments[g][0]) / (moments[g][1] + _EPSILON)) for r, g in zip(rewards, groups, strict=True)]
 
 

@@ -135,7 +135,7 @@ def outcome_rollouts(score: Score, fork_rule: ForkRule | None = None) -> Rollout
 
 def _forks(policy: Policy, fork_rule: ForkRule, parents: list[Rollout]) -> list[Rollout]:
     positions = fork_rule.positions(policy.model, [each.trace for each in parents], policy.random(parents[0].problem))
-    forks = [(parent, at) for parent, own in zip(parents, positions, strict=True) for at in own * fork_rule.count]
+    forks = [(parent, at) for parent, places in zip(parents, positions, strict=True) for at in places * fork_rule.count]
     turns = [replace(parent.turn, sample=sample) for sample, (parent, _) in enumerate(forks, len(parents))]
     return policy.draw(turns, [parent.completion_ids[:at] for parent, at in forks])
 

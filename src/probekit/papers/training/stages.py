@@ -6,7 +6,7 @@ import math
 import re
 import shutil
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -126,11 +126,11 @@ class Stage:
         if earlier and earlier.get("steps") == config.max_steps and (folder / "model").is_dir():
             say(f"{folder.name} is already trained, for {earlier['steps']} step(s).")
             return cast(StageResults, earlier)
-        checkpoint = _latest(folder / "checkpoints") if earlier else None
-        done = int(checkpoint.name.rpartition("-")[2]) if checkpoint else 0
+        checkpoint, state = _latest(folder / "checkpoints") if earlier else (None, TrainerState())
+        done = state.global_step
         if done > config.max_steps:
             raise ProbekitError(f"{folder} has already taken {done} steps. Ask for as many, or give a new --out.")
-        if checkpoint and self.optimizer.cosine and _planned_steps(checkpoint) != config.max_steps:
+        if checkpoint and self.optimizer.cosine and state.max_steps != config.max_steps:
             say(f"{folder.name} begins again, since its learning rate at each step depends on their number.")
             checkpoint = None
         if checkpoint:
@@ -153,7 +153,7 @@ class Stage:
             if is_sharded():
                 fsdp2_prepare_model(trainer.accelerator, trainer.model)
             trainer._load_from_checkpoint(str(checkpoint))
-            trainer.state = TrainerState.load_from_json(str(checkpoint / "trainer_state.json"))
+            trainer.state = state
         else:
             trainer.train(resume_from_checkpoint=checkpoint and str(checkpoint))
         steps, log = trainer.state.global_step, _steps(trainer.state.log_history)
@@ -232,19 +232,12 @@ def on_main(work: Callable[[], None]) -> None:
     processes.wait_for_everyone()
 
 
-def _latest(folder: Path) -> Path | None:
+def _latest(folder: Path) -> tuple[Path | None, TrainerState]:
     """The trainer's state is written last, so a checkpoint that a kill cut short lacks it."""
     for path in sorted(folder.glob("checkpoint-*"), key=lambda path: -int(path.name.rpartition("-")[2])):
-        try:
-            json.loads((path / "trainer_state.json").read_bytes())
-        except (FileNotFoundError, ValueError):
-            continue
-        return path
-    return None
-
-
-def _planned_steps(checkpoint: Path) -> int:
-    return json.loads((checkpoint / "trainer_state.json").read_bytes())["max_steps"]
+        with suppress(FileNotFoundError, ValueError):
+            return path, TrainerState.load_from_json(str(path / "trainer_state.json"))
+    return None, TrainerState()
 
 
 def _steps(history: list[dict[str, float]]) -> list[dict[str, float]]:

@@ -53,7 +53,9 @@ class _SafetensorsCheckpoints:
         """Under FSDP each process writes its own part, with its part of the weights. The first waits for them all."""
         if is_sharded() or self.args.should_save:
             state = self.optimizer.state_dict()
-            tensors = {f"{index}.{name}": each for index, own in state["state"].items() for name, each in own.items()}
+            tensors = {
+                f"{index}.{name}": each for index, moments in state["state"].items() for name, each in moments.items()
+            }
             tensors |= self._tuned if is_sharded() else {}
             Path(output_dir).mkdir(parents=True, exist_ok=True)
             save_file(
@@ -196,8 +198,8 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
                 values[f"reward/{each.turn.role.split()[0]}"].append(each.reward)
         values["informative"] = [float(advantage != 0) for advantage in advantages]
         everyones = gather_object([dict(values)])
-        for name in sorted({name for own in everyones for name in own}):
-            pooled = [value for own in everyones for value in own.get(name, ())]
+        for name in sorted({name for process in everyones for name in process}):
+            pooled = [value for process in everyones for value in process.get(name, ())]
             if pooled:
                 self._metrics["train"][name].append(float(np.mean(pooled)))
         self._metrics["train"]["sampled_tokens"].append(sum(gather_object([self._policy.sampled_tokens])))
