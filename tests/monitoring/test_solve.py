@@ -17,6 +17,8 @@ from probekit.data.options import SetOptions
 from probekit.inference.held_out import ProblemSet
 
 pytestmark = pytest.mark.heavy
+DEFAULTS = {"samples": 5, "view": 0, "dtype": "float32"}
+AT_RISK = {"risk": 0.2, "strategy": "probe-weighted"}
 
 
 @pytest.fixture
@@ -27,7 +29,7 @@ def solve(thinker, trained, picks, tmp_path, monkeypatch):
         with monkeypatch.context() as patch:
             if not draw:
                 patch.setattr("probekit.reports.report.write_report", lambda *_: None)
-            defaults = {"model": thinker, "probe": trained / "probe", "samples": 5, "view": 0, "dtype": "float32"}
+            defaults = {"model": thinker, "probe": trained / "probe", **DEFAULTS}
             results = probekit.solve(problems, out=tmp_path / out, **defaults | options)
         return results, read_jsonl(tmp_path / out / "solutions.jsonl")
 
@@ -53,11 +55,17 @@ def test_strategies_are_measured_on_the_samples_in_the_file(solve, tmp_path, cap
     assert "already holds these 300 traces" in capsys.readouterr().err
 
 
+@pytest.fixture(scope="module")
+def replayed(thinker, trained, picks, tmp_path_factory):
+    options = {"model": thinker, "probe": trained / "probe", **DEFAULTS, **AT_RISK}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("probekit.inference.solving.job.SolveJob.reported", False)
+        return probekit.solve(picks(range(140, 200)), out=tmp_path_factory.mktemp("replayed"), **options)
+
+
 @pytest.mark.parametrize("rule", ["abandon", "settle", "abstain"])
-def test_a_rule_does_live_what_its_replay_said(solve, tmp_path, rule):
-    options = {"risk": 0.2, "strategy": "probe-weighted"}
-    replayed, _ = solve("replayed", **options)
-    live, solutions = solve("live", stop=rule, **options)
+def test_a_rule_does_live_what_its_replay_said(solve, replayed, tmp_path, rule):
+    live, solutions = solve("live", stop=rule, **AT_RISK)
     expected = next(each for each in replayed["rules"] if each["name"] == rule)
     assert live["rules"][0]["threshold"] == expected["threshold"] is not None
     for key in ("accuracy", "tokens", "coverage"):
@@ -177,6 +185,17 @@ def test_another_prompt_needs_transfer_which_the_results_record(solve, trained, 
     stopping = replace(probe, sampling=[each | {"stop_at": ["}"]} for each in probe.sampling])
     with pytest.raises(ProbekitError, match="stop strings, which the loop's turns cannot have"):
         solve("loop", picks([150]), strategy="loop", probe=stopping)
+
+
+def test_a_second_call_keeps_the_viewers_attributions_unless_their_steps_change(solve, picks, tmp_path, monkeypatch):
+    def attributions(steps):
+        solve(problems=picks([150]), samples=1, view=1, ig_steps=steps)
+        return json.loads((tmp_path / "out/viewer.json").read_text())["traces"][0]["ig"]["attributions"]
+
+    first = attributions(2)
+    assert any(first) and attributions(3) != first
+    monkeypatch.setattr("probekit.inference.solving.viewer.integrated_gradients", None)
+    assert attributions(2) == first
 
 
 def test_the_viewer_and_the_scores_are_never_those_of_other_references_or_another_probe(

@@ -148,8 +148,12 @@ def test_a_causal_direction_is_found_to_be_so(steered):
     assert "it raises accuracy (add +3) and lowers accuracy (add -3" in steered[1].summary()
 
 
-def test_a_second_call_adds_a_strength_and_samples_nothing_again(steered, probe_for, tmp_path):
+def test_a_second_call_adds_a_strength_and_samples_nothing_again(steered, probe_for, tmp_path, monkeypatch):
+    monkeypatch.setattr("probekit.inference.steering.job.SteerJob.reported", False)
     options = steered[0] | {"out": shutil.copytree(steered[1].folder, tmp_path / "copy")}
+    with monkeypatch.context() as patch:  # nor is any fluency measured again
+        patch.setattr("probekit.inference.steering.measures.replay_batches", None)
+        assert probekit.steer(**options | {"strengths": 3, "ablate": 0})["effects"] == steered[1]["effects"][1:2]
     stamps = {path: path.stat().st_mtime_ns for path in options["out"].rglob("samples/**/*.jsonl")}
     again = probekit.steer(**options | {"strengths": [-3, 1]})
     assert again["effects"][0] == steered[1]["effects"][0] and again["effects"][1]["strength"] == 1

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from itertools import count
 from typing import Any, Literal, NotRequired, Self, TypedDict, cast
 
 from probekit.core.console import say, warn
@@ -102,7 +101,7 @@ class Monitor:
         self._events: Iterator[Event] | None = None
         if options.prompt is None and options.prompts is None:
             self.model = open_probed_model(options.loading, probe)
-            self._block, self._numbers = ExitStack(), count()
+            self._block = ExitStack()
             self._reader = PromptReader(self.model.tokenizer, probe.sampling)
         else:
             self._prepare(generation_like(probe, options.sampling, options.samples))
@@ -158,35 +157,26 @@ class Monitor:
             for step in in_order(engine.generate(batch, sampling), batch):
                 for name, completion in step.finished.items():
                     self._on_trace(requests.trace(name, completion))
-                yield from self._drain()
+                while self._unread:
+                    yield self._unread.popleft()
 
-    def _drain(self) -> Iterator[Event]:
-        while self._unread:
-            yield self._unread.popleft()
-
-    def _begin(self, prompt: list[int]) -> tuple[ScoreTracker, Callable[[Completion], None]]:
+    def _begin(self, ids: list[int]) -> tuple[ScoreTracker, Callable[[Completion], None]]:
         """A row of the user's own batch. Its question, and how it was asked, are read from its prompt."""
         probe, tokenizer, place = self._probe, self.model.tokenizer, len(self.traces)
-        text, tags = decode(tokenizer, prompt), trained_settings(probe, {}).get("thinking_tags", [])
+        text, tags = decode(tokenizer, ids), trained_settings(probe, {}).get("thinking_tags", [])
         settings, question = self._reader.recognise(text)
         found = prompt_differences(probe, tokenizer, [settings])
         require_transfer(found, "Your own `generate`", probe.transfer, "Build its prompts as the probe's were")
-        name, sampling = str(next(self._numbers)), {"sampling": settings | ({"thinking_tags": tags} if tags else {})}
-        trace = Trace(
-            name, question_hash(text), question or text, "", prompt=text, prompt_token_ids=prompt, extra=sampling
-        )
+        name, extra = str(place), {"sampling": settings | ({"thinking_tags": tags} if tags else {})}
+        trace = Trace(name, question_hash(text), question or text, "", prompt=text, prompt_token_ids=ids, extra=extra)
         self.traces.append(cast(TraceEvent, trace.to_record()))  # to keep the order of the rows, whichever ends first
 
         def end(completion: Completion) -> None:
-            ids = completion.token_ids
-            ended = replace(trace, response=decode(tokenizer, ids), response_token_ids=ids)
-            self._on_trace(
-                replace(ended, finish_reason=completion.finish_reason, extra=sampling | completion.fields), place
-            )
+            ended = replace(trace, response=decode(tokenizer, completion.token_ids), extra=extra | completion.fields)
+            ended = replace(ended, response_token_ids=completion.token_ids, finish_reason=completion.finish_reason)
+            self._on_trace(ended, place)
 
-        request = Request(
-            tuple(prompt), 0, lead=answer_lead(trace.prefill), thinking_tags=tuple(tags), question=question
-        )
+        request = Request(tuple(ids), 0, lead=answer_lead(trace.prefill), thinking_tags=tuple(tags), question=question)
         return ScoreTracker(probe, self.model.checkpoint, request, partial(self._on_token, name)), end
 
     def _on_token(self, name: str, token: Token) -> None:

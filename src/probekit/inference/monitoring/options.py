@@ -57,7 +57,8 @@ class MonitorOptions(Options):
             if not self.loading.is_loaded:
                 raise ProbekitError("Give --prompt with a question, or --prompts with a file.")
             sampling = self.sampling.keywords() | {"server": self.remote.server, "templates": None}
-            if given := [name for name, value in sampling.items() if value is not None]:
+            given = [name for name, value in sampling.items() if value is not None]
+            if given:
                 raise ProbekitError(f"Without a prompt, your own model.generate does the sampling. Drop {given[0]}.")
         if self.remote.server and self.batch_size > 1:
             raise ProbekitError("With --server, responses are followed one at a time. Leave --batch-size out.")

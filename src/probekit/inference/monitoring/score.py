@@ -133,7 +133,8 @@ class ScoreJob(ExtractionJob):
         if far:
             warn(f"in {far} of {len(scores)} traces, the model's values lie far from the probe's training data.")
         if cut_off:
-            say(f"{len(cut_off)} trace(s) are marked cut_off. Each is a failure, whatever its score.")
+            failures = "" if probe.label else " Each is a failure, whatever its score."
+            say(f"{len(cut_off)} trace(s) are marked cut_off.{failures}")
         for each in out.parent.glob(f".{glob.escape(out.name)}.{'[0-9a-f]' * 16}.zarr"):  # and those of other inputs
             shutil.rmtree(each)
         return out

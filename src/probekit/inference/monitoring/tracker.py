@@ -14,13 +14,11 @@ from probekit.engines.interface import CONFIDENCE, Completion, Request
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.signals.spans import BLANK_LINE, Spans
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
-from probekit.probes.heads.base import Score
 from probekit.probes.saved import Probe, ProbeState
 
 FAR = "the model's values lay far from the probe's training data, so its scores may mean little"
 _DIGITS = 4
 _RECENT = 200  # characters, which are enough for any tag and what may come before it
-_NO_SCORE = Score(None, False)
 
 
 class Token(TypedDict):
@@ -61,26 +59,23 @@ class ScoreTracker:
         if len(projected) and not self._has_started:
             self._has_started, self._state = True, self._probe and self._probe.start(projected[0, CONFIDENCE + 1 :])
             projected = projected[1:]
-        positions = range(len(self.scores), len(self.scores) + len(projected))
-        last = len(tokens) - 1 if finished else None
-        texts = [self._detokenizer.add(tokens[position], position == last) or "" for position in positions]
-        step_ends = list(map(self._add_text, texts, positions))
-        state = self._state
-        running = state.add(projected[:, CONFIDENCE + 1 :], step_ends) if state else [_NO_SCORE] * len(texts)
-        is_far = finished and self._finish(tokens)
-        confidences = projected[:, CONFIDENCE].tolist()
-        for position, text, (value, far), confidence in zip(positions, texts, running, confidences, strict=True):
-            token = Token(
-                position=position,
-                token_id=tokens[position],
-                text=text,
-                score=self.score if position == last else _rounded(value),
-                confidence=_rounded(confidence),
-                far=is_far if position == last else far,
-            )
-            if position == last and self.class_scores:
-                token["scores"] = self.class_scores
-            self._record(token)
+        start, last = len(self.scores), len(tokens) - 1 if finished else None
+        texts, step_ends = [], []
+        for position in range(start, start + len(projected)):
+            texts.append(self._detokenizer.add(tokens[position], position == last) or "")
+            step_ends.append(self._text.add(texts[-1]))
+            if self._text.thinking:
+                self.thinking = [self.thinking[0] if self.thinking else position + 1, position + 1]
+        running = self._state.add(projected[:, CONFIDENCE + 1 :], step_ends) if self._state else None
+        ends_far = finished and self._finish(tokens)
+        for offset, confidence in enumerate(projected[:, CONFIDENCE].tolist()):
+            position, (value, far) = start + offset, running[offset] if running else (None, False)
+            score, far = (self.score, ends_far) if position == last else (_rounded(value), far)
+            self._was_far |= far
+            self.scores.append(score)
+            self.confidences.append(_rounded(confidence))
+            if self._on_token:
+                self._on_token(self._token(position, tokens[position], texts[offset], far, position == last))
         return None
 
     def annotate(self, completion: Completion) -> Completion:
@@ -92,19 +87,12 @@ class ScoreTracker:
             extra["thinking_tokens"] = self.thinking
         return replace(completion, extra=extra | self.fields, warnings=completion.warnings + (FAR,) * self._was_far)
 
-    def _add_text(self, text: str, position: int) -> bool:
-        """Whether this token ends a step."""
-        ends_step = self._text.add(text)
-        if self._text.thinking:
-            self.thinking = [self.thinking[0] if self.thinking else position + 1, position + 1]
-        return ends_step
-
-    def _record(self, token: Token) -> None:
-        self._was_far |= token["far"]
-        self.scores.append(token["score"])
-        self.confidences.append(token["confidence"])
-        if self._on_token:
-            self._on_token(token)
+    def _token(self, position: int, token_id: int, text: str, far: bool, is_last: bool) -> Token:
+        score, confidence = self.scores[position], self.confidences[position]
+        token = Token(position=position, token_id=token_id, text=text, score=score, confidence=confidence, far=far)
+        if is_last and self.class_scores:
+            token["scores"] = self.class_scores
+        return token
 
     def _finish(self, tokens: Sequence[int]) -> bool:
         """Score the whole response, and say whether its values are far."""

@@ -106,15 +106,6 @@ class SampleFile:
     def _sample(self, trace: Trace, right: bool | None) -> Sample:
         options, extra = self.options, trace.extra
         answer = self.grader.answer(trace)
-        scores = np.array(extra.get("scores", [])[:-1], dtype=float)
-        thinking = extra.get("thinking_tokens", ())
-        room = self._observer.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
-        counts = {
-            (rule, threshold): crossing(rule, threshold, scores, thinking, room)
-            for rule in ("abandon", "think")
-            for threshold in THRESHOLDS[rule]
-        }
-        crossings = {key: count for key, count in counts.items() if count}
         tokens, confidence = len(trace.response_token_ids or ()), None
         known = [each for each in extra.get("confidences", ()) if each is not None]
         if not tokens or is_enough(len(known), tokens):
@@ -124,4 +115,13 @@ class SampleFile:
                 f"{options.strategy} needs each token's top 20 raw log-probabilities, and the server did not give "
                 f"them for {trace.id}. Choose another --strategy, or give --probe, which reads them here."
             )
+        crossings = self._crossings(trace) if options.risk else {}
         return Sample(answer, None, right, tokens, extra.get("score"), confidence, crossings, trace.cut_off)
+
+    def _crossings(self, trace: Trace) -> dict[tuple[str, float], int]:
+        scores = np.array(trace.extra.get("scores", [])[:-1], dtype=float)
+        thinking = trace.extra.get("thinking_tokens", ())
+        room = self._observer.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
+        stops = [(rule, threshold) for rule in ("abandon", "think") for threshold in THRESHOLDS[rule]]
+        counts = {stop: crossing(*stop, scores, thinking, room) for stop in stops}
+        return {stop: count for stop, count in counts.items() if count}
