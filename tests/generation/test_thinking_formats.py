@@ -15,8 +15,8 @@ from probekit.data.traces import Trace
 from probekit.engines.interface import Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import mode_request
-from probekit.inference.monitoring.observer import EarlyStop, ProbeObserver
-from probekit.inference.monitoring.tracker import _TextState
+from probekit.inference.monitoring.observer import ProbeObserver
+from probekit.inference.monitoring.tracker import EarlyStop, _TextState
 from probekit.models.extraction.encoding import Encoder
 from probekit.models.model import Model
 from probekit.models.modes import ThinkingMode

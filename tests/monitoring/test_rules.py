@@ -10,7 +10,7 @@ from probekit.core.stats.intervals import clopper_pearson
 from probekit.data.grading.groups import group_answers
 from probekit.data.grading.rules import read_answer
 from probekit.data.traces import Trace
-from probekit.inference.monitoring.observer import crossing
+from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.inference.solving.accuracy_cost import AccuracyCost, risk_by_coverage
 from probekit.inference.solving.stopping import (
     THRESHOLDS,
@@ -72,9 +72,9 @@ def test_confidence_measures():
 
 def test_rules_act_at_the_first_token_that_allows_it():
     scores = [0.9, 0.5, 0.1, 0.95, 0.95, 0.95]
-    assert [crossing("abandon", at, scores, (), 99) for at in (0.1, 0.2, 0.6)] == [None, 3, 2]
+    assert [EarlyStop("abandon", at).crossing(scores, ()) for at in (0.1, 0.2, 0.6)] == [None, 3, 2]
     spans = [((2, 5), 99), ((2, 3), 99), ((2, 5), 3), ((), 99)]
-    assert [crossing("think", 0.9, scores, *span) for span in spans] == [4, None, None, None]
+    assert [EarlyStop("think", 0.9, room).crossing(scores, span) for span, room in spans] == [4, None, None, None]
     simulation = StoppingSimulation(samples_of(*((answer, 0.5, 1) for answer in "12111222")), Strategy("majority"))
     assert [simulation.under("settle", lead).samples for lead in (1, 2, 3, 4)] == [1, 4, 5, 8]
 

@@ -10,7 +10,8 @@ from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.inference.monitoring.observer import EarlyStop, ProbeObserver
+from probekit.inference.monitoring.observer import ProbeObserver
+from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.models.model import Model
 from probekit.models.signals.spans import Spans
 from probekit.probes.saved import save_probe

@@ -1,20 +1,18 @@
 """A probe as an engine's observer: completions carry their scores, and a score may cut a response short."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
-
-import numpy as np
 
 from probekit.core.cache import cache_key, code_digest
 from probekit.core.digests import digest
 from probekit.data.thinking import THINK
-from probekit.engines.interface import Completion, Request, Sampling, SignalProjection, Tracker
+from probekit.engines.interface import Request, Sampling, SignalProjection
 from probekit.engines.projector import Projector
 from probekit.engines.replay import replay_response
 from probekit.inference.monitoring.checks import require_running_score
-from probekit.inference.monitoring.tracker import ScoreTracker, Token
+from probekit.inference.monitoring.tracker import EarlyStop, ScoreTracker, Token
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
@@ -22,12 +20,6 @@ from probekit.probes.saved import Probe
 from probekit.store.layout import Feature
 from probekit.store.migrations.identities import with_earlier
 from probekit.store.migrations.scores import earlier_probe_digest
-
-
-@dataclass(frozen=True)
-class EarlyStop:
-    rule: str  # abandon or think
-    threshold: float
 
 
 class ProbeObserver:
@@ -51,13 +43,14 @@ class ProbeObserver:
         self.openings: dict[str, tuple[int, ...]] = {}
         self._closing = encode(checkpoint.tokenizer, (thinking_format(checkpoint.tokenizer, tags) or THINK).closing)
 
-    def watch(self, name: str, request: Request, sampling: Sampling) -> Tracker:
-        tracker = ScoreTracker(self._probe, self._checkpoint, request, self._on_token and partial(self._on_token, name))
+    def watch(self, name: str, request: Request, sampling: Sampling) -> ScoreTracker:
+        on_token, cut = self._on_token and partial(self._on_token, name), None
+        if self._cut and not request.opening:
+            room = self.room_to_close(len(request.prompt_ids), sampling)
+            cut = replace(self._cut, room=room, close_thinking=partial(self.close_thinking, name))
+        tracker = ScoreTracker(self._probe, self._checkpoint, request, on_token, cut)
         if request.opening:
             tracker.fields["thinking_closed_at"] = len(request.opening) - len(self._closing)
-        elif self._cut:
-            room = self.room_to_close(len(request.prompt_ids), sampling)
-            return WatchedResponse(tracker, self._cut, room, partial(self.close_thinking, name))
         return tracker
 
     def close_thinking(self, name: str, tokens: Sequence[int]) -> None:
@@ -67,32 +60,6 @@ class ProbeObserver:
     def room_to_close(self, prompt_tokens: int, sampling: Sampling) -> int:
         """The most tokens after which a closing tag and some reply still fit."""
         return min(sampling.max_new_tokens, self._checkpoint.context_length - prompt_tokens) - len(self._closing) - 1
-
-
-@dataclass(frozen=True)
-class WatchedResponse:
-    """One response's tracker, and the rule that may cut it short."""
-
-    tracker: ScoreTracker
-    cut: EarlyStop | None
-    room: int = 0  # as in `crossing`
-    close_thinking: Callable[[Sequence[int]], None] | None = None
-
-    def take(self, tokens: list[int], projected: np.ndarray, finished: bool) -> int | None:
-        tracker, cut, known = self.tracker, self.cut, len(self.tracker.scores)
-        tracker.take(tokens, projected, finished)
-        if not cut:
-            return None
-        scores = tracker.scores[known : len(tracker.scores) - finished]
-        count = crossing(cut.rule, cut.threshold, scores, tracker.thinking, self.room, known)
-        if count and cut.rule == "think" and self.close_thinking:
-            self.close_thinking(tokens[:count])
-        elif count:
-            tracker.fields["abandoned"], tracker.score = True, None
-        return count
-
-    def annotate(self, completion: Completion) -> Completion:
-        return self.tracker.annotate(completion)
 
 
 def projections_of(probe: Probe | None) -> list[SignalProjection]:
@@ -112,31 +79,10 @@ def probe_settings(probe: Probe | None) -> dict[str, Any]:
     if probe is None:
         return {"probe": None, "calibration": None}
     reads_answer = any(feature.pool == "answer" for feature in probe.features)
-    answer_rules = reads_answer and code_digest("data/grading", "models/signals")
+    answer_rules = reads_answer and code_digest("data/grading", "models/signals/spans.py")
     spans = [probe.recipe["first_tokens"], probe.scores_unfinished, answer_rules]
     current = cache_key(probe=probe.fingerprint, spans=spans)
     # A file that holds only the earlier digest was scored on another span of the answer.
     earlier = current if reads_answer else earlier_probe_digest(probe.tensors())
     calibration = probe.running and digest(probe.running.prior, probe.running.calibration.tobytes().hex())
     return with_earlier("probe", current, earlier) | {"calibration": calibration}
-
-
-def crossing(
-    rule: str,
-    threshold: float,
-    scores: Sequence[float | None] | np.ndarray,
-    thinking: Sequence[int],
-    room: int,
-    skipped: int = 0,
-) -> int | None:
-    """The number of tokens after which `abandon` or `think` acts, from the scores of an unfinished response.
-
-    `thinking` is the range of counts at which its span is open. `skipped` tokens came before these scores.
-    """
-    values, counts = np.asarray(scores, dtype=float), skipped + 1 + np.arange(len(scores))
-    if rule == "abandon":
-        acts = values < threshold
-    else:
-        first, last = thinking or (0, 0)
-        acts = (values >= threshold) & (counts >= first) & (counts <= min(last, room))
-    return int(counts[acts.argmax()]) if acts.any() else None

@@ -5,7 +5,7 @@ from typing import Any
 
 from probekit.data.options import PromptOptions
 from probekit.data.problems import Problem
-from probekit.data.prompts import PLACEHOLDER, chat_for, own_system, user_message
+from probekit.data.prompts import PLACEHOLDER, chat_for, system_message, user_message
 from probekit.data.traces import Trace
 from probekit.data.turns import has_tool_calls, read_turns
 from probekit.inference.monitoring.checks import prompt_settings, prompting_of, trained_settings
@@ -61,7 +61,7 @@ class TracePrompts:
         return replace(trace, question=question, response=decode(self._tokenizer, trace.response_token_ids or []))
 
     def _settings(self, trace: Trace) -> dict[str, Any]:
-        sampled, system = trace.extra.get("sampling"), own_system(trace.extra)
+        sampled, system = trace.extra.get("sampling"), system_message(trace.extra)
         if isinstance(sampled, dict) and describes_prompt(sampled):
             return sampled | self._given
         said = ({"system": escaped(system)} if system else {}) | self._given

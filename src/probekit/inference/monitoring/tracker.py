@@ -1,9 +1,9 @@
-"""One response's scores, from the projected values of its tokens."""
+"""One response's scores, from the projected values of its tokens, and the rule that may cut it short."""
 
 import math
 import re
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
@@ -31,6 +31,29 @@ class Token(TypedDict):
     far: bool
 
 
+@dataclass(frozen=True)
+class EarlyStop:
+    rule: str  # abandon or think
+    threshold: float
+    room: int = 0  # for think: the most tokens after which the span can still be closed
+    close_thinking: Callable[[Sequence[int]], None] | None = None  # for think: it is given the tokens that are kept
+
+    def crossing(
+        self, scores: Sequence[float | None] | np.ndarray, thinking: Sequence[int], skipped: int = 0
+    ) -> int | None:
+        """The number of tokens after which it acts, from the scores of an unfinished response.
+
+        `thinking` is the range of counts at which its span is open. `skipped` tokens came before these scores.
+        """
+        values, counts = np.asarray(scores, dtype=float), skipped + 1 + np.arange(len(scores))
+        if self.rule == "abandon":
+            acts = values < self.threshold
+        else:
+            first, last = thinking or (0, 0)
+            acts = (values >= self.threshold) & (counts >= first) & (counts <= min(last, self.room))
+        return int(counts[acts.argmax()]) if acts.any() else None
+
+
 class ScoreTracker:
     """With no probe, it follows only the confidences and the thinking span."""
 
@@ -40,9 +63,10 @@ class ScoreTracker:
         checkpoint: Checkpoint,
         request: Request,
         on_token: Callable[[Token], None] | None = None,
+        cut: EarlyStop | None = None,
     ) -> None:
         self._probe, self._checkpoint, self._request, self._on_token = probe, checkpoint, request, on_token
-        self._detokenizer = IncrementalDetokenizer(checkpoint.tokenizer)
+        self._cut, self._detokenizer = cut, IncrementalDetokenizer(checkpoint.tokenizer)
         self._prompt = decode(checkpoint.tokenizer, request.prompt_ids)
         self._text = _TextState(self._prompt, formats(request.thinking_tags))
         self._state: ProbeState | None = None
@@ -76,7 +100,7 @@ class ScoreTracker:
             self.confidences.append(_rounded(confidence))
             if self._on_token:
                 self._on_token(self._token(position, tokens[position], texts[offset], far, position == last))
-        return None
+        return self._apply(self._cut, tokens, start, finished) if self._cut else None
 
     def annotate(self, completion: Completion) -> Completion:
         count, extra = len(completion.token_ids), dict[str, Any]()
@@ -86,6 +110,14 @@ class ScoreTracker:
         if self.thinking:
             extra["thinking_tokens"] = self.thinking
         return replace(completion, extra=extra | self.fields, warnings=completion.warnings + (FAR,) * self._was_far)
+
+    def _apply(self, cut: EarlyStop, tokens: Sequence[int], start: int, finished: bool) -> int | None:
+        count = cut.crossing(self.scores[start : len(self.scores) - finished], self.thinking, start)
+        if count and cut.rule == "think" and cut.close_thinking:
+            cut.close_thinking(tokens[:count])
+        elif count:
+            self.fields["abandoned"], self.score = True, None
+        return count
 
     def _token(self, position: int, token_id: int, text: str, far: bool, is_last: bool) -> Token:
         score, confidence = self.scores[position], self.confidences[position]

@@ -17,8 +17,7 @@ from probekit.core.errors import ProbekitError
 from probekit.engines.engine import Engine
 from probekit.engines.interface import Completion, Request, Sampling
 from probekit.engines.scheduling import SequenceState
-from probekit.inference.monitoring.observer import EarlyStop, WatchedResponse
-from probekit.inference.monitoring.tracker import FAR, ScoreTracker, Token
+from probekit.inference.monitoring.tracker import FAR, EarlyStop, ScoreTracker, Token
 from probekit.inference.serving.metrics import Metrics
 from probekit.inference.serving.protocol import ApiError
 from probekit.probes.saved import Probe
@@ -76,10 +75,8 @@ class Sampler:
         def add() -> None:
             for sample, (name, request) in enumerate(named.items()):
                 unsent: list[Token] = []
-                watched = WatchedResponse(
-                    ScoreTracker(self.probe, self._engine.checkpoint, request, unsent.append), cut
-                )
-                sequence = SequenceState(name, request, sampling, self.context_length, watched)
+                tracker = ScoreTracker(self.probe, self._engine.checkpoint, request, unsent.append, cut)
+                sequence = SequenceState(name, request, sampling, self.context_length, tracker)
                 self._waiting[name] = _Response(sample, sequence, unsent, updates, streamed)
 
         self._orders.put(add)

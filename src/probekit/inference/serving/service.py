@@ -11,7 +11,7 @@ from probekit.data.prompts import PLACEHOLDER
 from probekit.engines.interface import Request
 from probekit.engines.requests import GenerationConfig
 from probekit.inference.monitoring.checks import prompt_differences, prompt_settings
-from probekit.inference.monitoring.observer import EarlyStop
+from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.inference.serving.protocol import ApiError, ChatRequest, SelectionOptions
 from probekit.inference.serving.rules import CalibratedRule
 from probekit.models.checkpoints import Checkpoint

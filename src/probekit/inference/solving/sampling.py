@@ -16,7 +16,8 @@ from probekit.data.traces import Trace
 from probekit.engines.engine import Engine
 from probekit.engines.job import GenerationJob
 from probekit.engines.requests import GenerationConfig, sample_name
-from probekit.inference.monitoring.observer import EarlyStop, ProbeObserver, crossing
+from probekit.inference.monitoring.observer import ProbeObserver
+from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.inference.problem_job import graded_samples
 from probekit.inference.solving.options import SolveOptions
 from probekit.inference.solving.stopping import (
@@ -123,5 +124,5 @@ class SampleFile:
         thinking = trace.extra.get("thinking_tokens", ())
         room = self._observer.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
         stops = [(rule, threshold) for rule in ("abandon", "think") for threshold in THRESHOLDS[rule]]
-        counts = {stop: crossing(*stop, scores, thinking, room) for stop in stops}
+        counts = {stop: EarlyStop(*stop, room).crossing(scores, thinking) for stop in stops}
         return {stop: count for stop, count in counts.items() if count}
