@@ -29,6 +29,9 @@ _ASKS_FOR_ALL = re.compile(
 _ASKS_FOR_ONE = re.compile(
     r"\b(?:how (?:many|much)|the (?:sum|product|number) of|^when|what year|(?:give|find|name) (?:one|an?|any))\b", re.I
 )
+_LISTS_SEVERAL = re.compile(r"[^(\[]*(?:,(?!\d{3})| or |\\pm|±)")
+_ROUNDED = re.compile(r"\.\d\d")
+_IRRATIONAL = re.compile(r"sqrt|pi|ln|log|[√π]")
 
 
 def is_missing(reference: str | None) -> bool:
@@ -42,14 +45,21 @@ def are_parts(question: str, references: Sequence[str]) -> bool:
     is_mathematics = not any(re.search(r"(?<![\\a-z])[^\W\d]{3}", each) for each in references)
     if not _ASKS_FOR_ALL.search(question[-2000:]) or _ASKS_FOR_ONE.search(question[-2000:]):
         return False
-    return len(set(map(_size, references))) > 1 if is_mathematics else "both" in question.lower().split()
+    if not is_mathematics:
+        return "both" in question.lower().split()
+    values = [each.rpartition("=")[2] for each in references]
+    # "2, 3" is a whole answer already, and 1.414 beside a root is that root worked out.
+    is_whole = any(_LISTS_SEVERAL.match(each) for each in references)
+    is_worked_out = any(map(_ROUNDED.search, values)) and any(map(_IRRATIONAL.search, values))
+    return len(set(map(_size, values))) > 1 and not is_whole and not is_worked_out
 
 
 def _size(reference: str) -> float | str:
-    """The same for 0.5, 1/2 and \\frac{1}{2}."""
+    """The same for 0.5, 50%, 1/2 and \\frac{1}{2}."""
     text = reference.replace("}{", "/").strip("\\dfrac{}$ ").replace(" ", "")
+    scale = 100 if text.endswith("%") else 1
     try:
-        return round(float(Fraction(text[:50])), 2) if "e" not in text.lower() else text
+        return round(float(Fraction(text[:50].rstrip("\\%")) / scale), 2) if "e" not in text.lower() else text
     except (ValueError, ZeroDivisionError):
         return text
 

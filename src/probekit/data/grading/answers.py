@@ -16,13 +16,13 @@ from probekit.data.grading.mentions import Mention, link_in
 from probekit.data.grading.questions import Question, read_question
 from probekit.data.grading.replies import next_questions, own_text
 from probekit.data.grading.statements import Reading, Sentence
-from probekit.data.grading.words import FUNCTION_WORDS, sentence_end, sentences, word_set, words_of
+from probekit.data.grading.words import FUNCTION_WORDS, NEGATIONS, keys, sentence_end, sentences, word_set, words_of
 from probekit.data.references import MAX_PROSE, Span, find_boxes, join_boxes, last_boxes, trim
 
 _LEAD = re.compile(r"(?:\\boxed\{|<answer>|####|(?i:\banswer\b(?: is)?)[*:]*)[\s(*$]*\Z")
 _MARKER = re.compile(
     r"(?P<terse>####|^A:)|<answer>|(?i:(?P<preface>(?:to (?:\w+ ){1,2}(?:the|our|an)(?: final)?|by[- ]step|detailed) )?"
-    r"\b(?:answers?(?: to [^\n.:]{1,40}?)?|(?:correct|right|best) (?:option|choice)s?)\*{0,2}"
+    r"\b(?<!if the )(?<!long )(?:answers?(?: to [^\n.:]{1,40}?)?|(?:correct|right|best) (?:option|choice)s?)\*{0,2}"
     r"(?: (?P<verb>is|are|would be|will be|should be)\b(?! not\b):?| ?[:=])|^[#* ]{0,12}(?:final )?answer\*{0,2}$"
     rf"|(?<![a-z])(?:{'|'.join(ANSWER_WORDS)})(?: finale?| correcte?a?)?\*{{0,2}}"
     rf"(?: ?(?:{'|'.join(COPULAS)})(?![a-z]):?| ?[:=]))",
@@ -37,6 +37,9 @@ _EXPLANATION = re.compile(
     r"\W*(?:explanation|reason(?:ing)?|because|since|(?:this|that)(?: is|'s) because|here(?: is|'s) (?:how|why)|"
     r"(?:to )?(?:check|verify)|note)\b",
     re.I,
+)
+_AFTERWORD = re.compile(
+    r"\n\n\W{0,6}(?:(?:note|check|verification)\W{0,3}:.*\Z|(?:explanation|here(?: is|'s) (?:how|why))\W{0,3}:)", re.I
 )
 _INFERENCE = re.compile(r"\W*(?:so|therefore|thus|hence|then|finally|in (?:conclusion|short|summary))\b", re.I)
 _SECOND_THOUGHTS = re.compile(r"\b(?:wait|actually|correction|I mean|on second thought|scratch that)\b", re.I)
@@ -108,7 +111,9 @@ def _find_in_own_turn(reply: str, question: Question) -> Answer | None:
 class _Search:
     def __init__(self, text: str, question: Question) -> None:
         self.text, self.question = text, question
-        self.context = f"{question.text[-300:]} {text[-MAX_PROSE:]}"
+        ending = text[-MAX_PROSE:]
+        is_translated = is_foreign(ending) and any(each.isalpha() and each > "\u03ff" for each in ending)
+        self.context = ending if is_translated else f"{question.text[-300:]} {ending}"
         self.foreign = is_foreign(self.context)
 
     def answer(self) -> Answer | None:
@@ -120,11 +125,13 @@ class _Search:
         elif boxes:
             found = self._boxed(boxes, markers)
         else:
-            found = self._marked(markers) or self._unmarked()
+            found = self._marked(markers) or self._before_afterword() or self._unmarked()
         if found is None:
             return None
+        found = self._against_second_thoughts(found)
         _, best, rivals, unlikely = found.reading
         said, *other_reading = filter(None, number_readings(best.text, self.context))
+        other_reading += [said[2:]] if said.startswith("- ") else []  # a bullet, or a minus sign
         others = [[number_readings(each.text, self.context)[0] for each in some] for some in (rivals, unlikely)]
         doubts = tuple(others[0]), (*others[1], *other_reading)
         return Answer(said, best.start, best.end, found.statement, found.is_marked, *doubts, text)
@@ -214,6 +221,26 @@ class _Search:
         goes_on = _INFERENCE.match(closing) or ("=" in first and "=" in closing)
         return last if goes_on and not is_final else found.against(last)
 
+    def _against_second_thoughts(self, found: _Found) -> _Found:
+        """As in "The answer is 20. Wait, no, it's 18."."""
+        later = [start for start, _ in self._ending() if start >= found.statement[1]]
+        if not any(_SECOND_THOUGHTS.match(self.text, start) for start in later):
+            return found
+        last = self._concluded()
+        is_new = last and last.statement[0] >= later[0] and last.reading.kind == found.reading.kind
+        return found.against(last) if last and is_new else found
+
+    def _before_afterword(self) -> _Found | None:
+        """A result that only a note, a check or an explanation follows."""
+        afterword = _AFTERWORD.search(self.text)
+        found = _Search(self.text[: afterword.start()], self.question)._concluded() if afterword else None
+        if found is None or found.reading.kind != "value" or self._is_inferred():
+            return None
+        return None if self.question.keys.issuperset(keys(found.reading.best.text)[:1]) else found
+
+    def _is_inferred(self) -> bool:
+        return any(_INFERENCE.match(self.text, start) for start, _ in self._ending()[-1:])
+
     def _unmarked(self) -> _Found | None:
         """A reply that recalls gives its answer first, and one that works it out gives it last."""
         text, question = self.text, self.question
@@ -222,7 +249,7 @@ class _Search:
         if not said or _WORKING.match(text[slice(*opening[0])]) or _SECOND_THOUGHTS.search(text, opening[0][1]):
             return self._concluded()
         first, (kind, best) = said[0], said[0].reading[:2]
-        is_inferred = any(_INFERENCE.match(text, start) for start, _ in self._ending()[-1:])
+        is_inferred = self._is_inferred()
         if (
             first.statement[0] < opening[0][1]
             and kind != "words"
@@ -233,7 +260,10 @@ class _Search:
                     self._concluded(),
                     {each.reading.best.text for each in said if each.reading.kind == "letter"},
                 )
-                return last if len(listed) > 2 else first.against(last) if last and last.reading.kind == kind else first
+                if len(listed) > 2:
+                    return last
+                is_rival = last and last.reading.kind == kind and (is_inferred or not last.reading.best.parts[1:])
+                return first.against(last) if last and is_rival else first
             is_alone = best.end == first.statement[1] and not best.is_computed
             if kind == "truth" or (is_alone and opening[1:] and _EXPLANATION.match(text, opening[1][0])):
                 return first
@@ -244,6 +274,8 @@ class _Search:
             return self._concluded()
         if question.kind in ("number", "date"):
             said = [each for each in said if each.reading.kind == "value"] or said
+        if said[1:] and not NEGATIONS.isdisjoint(keys(best.text)) and text.startswith("It", said[1].statement[0]):
+            said = said[1:]  # "It's not Sydney. It's Canberra."
         news = (
             each for each in said if any(word.key not in question.echoes for word in words_of(each.reading.best.text))
         )
@@ -266,10 +298,15 @@ class _Search:
                 return in_words if self.question.is_fact else None
             found = self._read(span, False)
             wants_words = self.question.kind in ("person", "name", "order") and not self.question.options
+            if found and _INFERENCE.match(self.text, span[0]) and self._names_an_option(found):
+                return found
             if found and (found.reading.kind != "words" or (wants_words and not in_words)):
                 return found
             in_words = in_words or found
         return in_words and self._unless_a_remark(in_words)
+
+    def _names_an_option(self, found: _Found) -> bool:
+        return any(keys(option) == keys(found.reading.best.text) for option in self.question.options)
 
     def _unless_a_remark(self, found: _Found) -> _Found | None:
         """A few words may stand where a number was asked for. A whole sentence must not win a vote."""

@@ -12,6 +12,7 @@ from probekit.data.grading.questions import Question, read_question
 from probekit.data.grading.units import Unit, unit_of
 from probekit.data.grading.values import (
     LONGEST,
+    SCALES,
     Brackets,
     Date,
     Equation,
@@ -21,15 +22,21 @@ from probekit.data.grading.values import (
     Time,
     Value,
     Words,
+    has_error_bar,
     parse,
     plain_text,
 )
 from probekit.data.grading.verifier import Undecided
 from probekit.data.grading.words import keys
 
-_NAME = re.compile(r"(?:\\?[^\W\d_]+)+(?:_\{?[\w\\{}]+)?'?(?:\([a-z,]+\))?")  # x, v_0, \theta, f(x)
+_NAME = re.compile(r"(?:\\?[^\W\d_])+(?:_\{?[\w\\{}]+)?'?(?:\([a-z,]+\))?")  # x, v_0, \theta, f(x)
 _ASKS_TO_ROUND = re.compile(r"\b(?:round|nearest|decimal|significant|approximate|about|estimate)", re.I)
 _RANGE = re.compile(r"[<>≤≥]|\\(?:[lg]e|cup|infty)")
+# A version, an address, a date in digits or a hexadecimal number, which math-verify would work out as arithmetic.
+_CODE = re.compile(r"\d+([./])\d+(?:\1\d+)+|0x[\da-fA-F]+")
+_DASHED = re.compile(r"\d+(?:-\d+)+")  # as a reference: a range, a score or a telephone number
+_VARIABLE = re.compile(r"\\(?:begin|end|text\w*|math\w+)\{\w*\}|\\[A-Za-z]+|([A-Za-z])")
+_SCALE_WORDS = SCALES | {"quarter": Fraction(1, 4)}
 _DECIMAL_COMMA = re.compile(r"-?\d+(?:\.\d{3})*,\d+")
 
 
@@ -66,6 +73,9 @@ class Comparison:
         ours, theirs = parse(reference), parse(answer)
         if isinstance(ours, Brackets) or isinstance(theirs, Brackets):
             return ours == theirs
+        is_code = _CODE.fullmatch(plain) or _CODE.fullmatch(plain_text(answer))
+        if is_code or (_DASHED.fullmatch(plain) and not isinstance(ours, Date)):
+            return _same_code(reference, answer)
         if isinstance(ours, bool):
             if isinstance(theirs, Words):
                 raise Undecided("the reply says neither yes nor no")
@@ -93,9 +103,9 @@ class Comparison:
                 return any_of(partial(self._same, ours, form) for form in forms)
             case Several(), _ if forms := _one_value(ours):
                 return any_of(partial(self._same, form, theirs) for form in forms)
-            case Several(), Several() if "\\pm" not in ours.latex + theirs.latex:
+            case Several(), Several():
                 return self._same_parts(ours.parts, theirs.parts)
-            case (Several(a), Formula(b)) | (Formula(a), Several(b)) | (Several(a), Several(b)):
+            case (Several(a), Formula(b)) | (Formula(a), Several(b)):
                 is_same = self._same_formula(a, b)
                 if not is_same and _RANGE.search(a) and _RANGE.search(b):
                     raise Undecided("the ranges are written in ways that cannot be compared")
@@ -128,9 +138,18 @@ class Comparison:
             return False
         if self.question.kind == "order":
             return all(map(self._same, ours, theirs))
-        return all(any_of(partial(self._same, one, other) for other in theirs) for one in ours) and all(
-            any_of(partial(self._same, one, other) for one in ours) for other in theirs
-        )
+        unmatched = list(theirs)
+        for one in ours:
+            if not any_of(partial(self._takes, one, index, unmatched) for index in range(len(unmatched))):
+                return False
+        return True
+
+    def _takes(self, part: Value, index: int, unmatched: list[Value]) -> bool:
+        """Each part matches once, so 1, 1, 2 is not 1, 2, 2."""
+        is_same = self._same(part, unmatched[index])
+        if is_same:
+            del unmatched[index]
+        return is_same
 
     def _same_equation(self, ours: Equation, theirs: Equation) -> bool:
         if ours.left == theirs.left.partition("=")[0] and self._same(ours.right, theirs.right):
@@ -141,7 +160,13 @@ class Comparison:
         return self._same_formula(ours.latex, theirs.latex)
 
     def _same_formula(self, ours: str, theirs: str) -> bool:
-        return ours.replace(" ", "") == theirs.replace(" ", "") or verifier.equivalent(ours, theirs)
+        if ours.replace(" ", "") == theirs.replace(" ", ""):
+            return True
+        layouts = {("matrix}" in each, "[[" in each) for each in (ours, theirs)}
+        entries, their_entries = (re.findall(r"-?\d+", each) for each in (ours, theirs))
+        if len(layouts) > 1 and entries[1:] and entries == their_entries:
+            raise Undecided("the same entries are laid out in another way")
+        return verifier.equivalent(ours, theirs) and _same_capitals(ours, theirs)
 
     def as_number(self, value: Value, is_reference: bool = False) -> Number | None:
         if isinstance(value, Time) and len(value.parts) == 2 and value.parts[1] and not value.half:
@@ -158,8 +183,7 @@ class Comparison:
             and unit.dimensions in (each.dimensions for each in self.question.units)
         ):
             return spaced
-        has_error_bar = "." in value.latex and ("±" in value.latex or "\\pm" in value.latex)
-        if has_error_bar or "\\text" in value.latex or "\\mathrm" in value.latex:
+        if has_error_bar(value.latex) or "\\text" in value.latex or "\\mathrm" in value.latex:
             raise Undecided("words or an uncertainty may change the value")
         try:
             exact = verifier.value_of(value.latex)
@@ -171,7 +195,10 @@ class Comparison:
 
     def _same_quantity(self, ours: Number, theirs: Number) -> bool:
         if not theirs.unit or ours.unit == theirs.unit:
-            return self._same_number(ours, theirs)
+            is_same = self._same_number(ours, theirs)
+            if not is_same and ours.unit == "°" and not theirs.unit and self.rounds:
+                return self._same_quantity(theirs, ours)  # it may be in radians
+            return is_same
         if ours.unit.startswith("base ") and theirs.unit.startswith("base "):
             return False
         given = _measure(theirs.unit)
@@ -186,6 +213,8 @@ class Comparison:
             is_degrees = unit_of("°") in (given, wanted) and bool(given.offset or wanted.offset)
             return (is_rate or is_degrees) and self._same_number(ours, theirs)
         if self._same_number(ours, theirs):
+            if not given and ours.unit.istitle() and keys(ours.unit) != keys(theirs.unit):
+                raise Undecided("the answer's words match only in part")  # "Seven Samurai" and "Seven Sisters"
             return True
         if given and not ours.unit and self.rounds:
             prefixed = [given._replace(scale=given.scale * Fraction(1000) ** power) for power in (-2, -1, 1, 2)]
@@ -196,9 +225,15 @@ class Comparison:
         return False
 
     def _same_number(self, ours: Number, theirs: Number) -> bool:
-        """10% may answer "what percentage?" (10) or "what fraction?" (0.1), and "2 million" likewise."""
-        readings = [(_scaled(ours), _scaled(theirs))] + [(ours, theirs)] * (1 in (ours.scale, theirs.scale))
-        return any_of(partial(self._is_near, *pair) for pair in readings)
+        """10% may answer "what percentage?" (10) or "what fraction?" (0.1). "2 million" is 2 only if that is asked."""
+        is_as_written = ours.scale != theirs.scale and 1 in (ours.scale, theirs.scale)
+        if not (is_as_written and self._is_near(ours, theirs)):
+            return self._is_near(_scaled(ours), _scaled(theirs))
+        left_out, asked = ours.scale * theirs.scale, self.question.text.lower()
+        is_named = any(word in asked for word, scale in _SCALE_WORDS.items() if scale == left_out)
+        if is_named or not self.rounds or (left_out == SCALES["%"] and not 0 < ours.value < 1):
+            return True
+        raise Undecided("the numbers agree only without a word such as million or percent")
 
     def _is_near(self, ours: Number, theirs: Number) -> bool:
         distance, size = abs(ours.value - theirs.value), max(abs(ours.value), abs(theirs.value))
@@ -216,6 +251,27 @@ class Comparison:
         if shorter.digits >= (2 if shorter is ours or is_asked else 3):
             raise Undecided("the numbers agree only when rounded to few digits; --tolerance would decide")
         return False
+
+
+def _same_code(reference: str, answer: str) -> bool:
+    ours, theirs = ([key.lstrip("0") for key in keys(each) if key[0].isdecimal()] for each in (reference, answer))
+    if ours == theirs and type(parse(reference)) in (type(parse(answer)), Formula) and "or" not in keys(answer):
+        return not isinstance(parse(answer), Number | Several)
+    if ours and theirs and (set(ours) <= set(theirs) or set(theirs) <= set(ours)):
+        raise Undecided("the answer has the reference's numbers in part, or in another order")
+    return False
+
+
+def _same_capitals(ours: str, theirs: str) -> bool:
+    """Of formulas that are equal to math-verify, which takes M for m."""
+    letters = [set(_VARIABLE.findall(each)) for each in (ours, theirs)]
+    capitals = {each for each in letters[0] | letters[1] if each.isupper() and each.lower() in letters[0] | letters[1]}
+    marked = (_VARIABLE.sub(lambda match: match[0] + "_{77}" * (match[1] in capitals), each) for each in (ours, theirs))
+    if not capitals or verifier.equivalent(*marked):
+        return True
+    if any({each, each.lower()} <= letters[0] for each in capitals):
+        return False
+    raise Undecided("the formulas differ only in their capitals")
 
 
 def _measure(text: str) -> Unit | None:

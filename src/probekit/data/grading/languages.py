@@ -58,7 +58,7 @@ _POINT_SCRIPTS = re.compile("[\u0590-\u05ff\u0900-\u0eff\u3040-\u9fff\uac00-\ud7
 def _plain(character: str) -> str:
     if (digit := unicodedata.decimal(character, None)) is not None:
         return str(digit)
-    if character in "✅✓✔🎉👍\ufe0f":
+    if character in "✅✓✔🎉👍\ufe0f" or unicodedata.category(character) == "Cf":  # those are invisible
         return " "
     return chr(ord(character) - 0xFEE0) if "\uff01" <= character <= "\uff5e" else _PUNCTUATION.get(character, character)
 

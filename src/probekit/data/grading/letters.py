@@ -30,7 +30,7 @@ def options_named(answer: str, comparison: Comparison) -> list[str]:
     exact = [
         letter
         for letter, option in options.items()
-        if text in (plain_text(option), f"{letter}) {option}", f"{letter}. {option}")
+        if text == plain_text(option) or text.lower() in (f"{letter}{mark} {option}".lower() for mark in ").")
     ]
     if letters := (exact[:1] if text not in options else []) or letters_named(answer, comparison.question.options):
         return letters

@@ -11,12 +11,13 @@ from probekit.data.grading.phrases import listed_parts, places
 from probekit.data.grading.questions import read_question
 from probekit.data.grading.values import Number, Several, Words, parse, plain_text
 from probekit.data.grading.verifier import Undecided
-from probekit.data.grading.words import NEGATIONS, keys
+from probekit.data.grading.words import NEGATIONS, keys, word_set
+from probekit.data.records import fold
 from probekit.data.references import MAX_PROSE, final_reference, is_missing
-from probekit.data.rows import fold
 from probekit.data.traces import Trace
 
 _FEW = 12  # references that can cast doubt. A long list of aliases shares a word with almost anything
+_DIRECTIONS = word_set("north south east west upward downward increase decrease profit gain loss")
 
 
 def _references(trace: Trace) -> list[str]:
@@ -66,12 +67,17 @@ class Marking:
         if self.grader == "exact":
             said = [each.casefold().split() for each in (found.text, statement)]
             return any(each.casefold().removesuffix(".").split() in said for each in self.references)
+        if _is_words(found.text):
+            self._require_no_zero(statement)
         if not self.letters and (self._is_a_reference(found.reply) or (not found.rivals and self._is_quoted(found))):
             return True
         correct = self._matches(found.text)
         for other in (*found.rivals, *(() if correct else found.unlikely)):
             if self._matches(other) != correct:
                 raise Undecided(f"ambiguous final answer: {found.text} or {other}")
+        directions = [_DIRECTIONS.intersection(keys(each)) for each in (self.references[0], statement)]
+        if correct and self.wants_a_number and all(directions) and directions[0].isdisjoint(directions[1]):
+            raise Undecided("the number is right, but its direction may not be")
         if not correct:
             (self._require_another_option if self.letters else self._require_another_answer)(found)
         return correct
@@ -80,10 +86,15 @@ class Marking:
         """What seems to give no answer may be the very one, as "Let It Be" and "I don't know" can be."""
         if self._is_a_reference(reply):
             return True
+        self._require_no_zero(reply[-MAX_PROSE:])
         is_phrase = self.grader != "exact" and not self.letters and _is_words(self.references[0])
         if is_phrase and 0 < len(reply.strip()) < MAX_PROSE and _is_words(reply) and self._matches(reply):
             raise Undecided("the reply names an accepted answer, but may not give it as its own")
         return False
+
+    def _require_no_zero(self, said: str) -> None:
+        if self.references == ["0"] and not {"no", "none", "nothing", "nobody"}.isdisjoint(keys(said)):
+            raise Undecided("the reply may say zero in other words")
 
     def _is_a_reference(self, text: str) -> bool:
         """Word for word."""
@@ -139,7 +150,8 @@ class Marking:
         if options_named(found.text, self.comparison):
             return
         right = self.question.options[ascii_uppercase.index(self.letters[0])]
-        if len(found.text) == 1 and found.text.isdecimal() and _is_words(right):
+        is_numbered = (len(found.text) == 1 and found.text.isdecimal()) or keys(found.text)[1:] == ["option"]
+        if is_numbered and _is_words(right):
             raise Undecided("the answer is a number, where the options have letters")
         is_named = _is_words(found.text) and any(_is_named(each, found) for each in (right, *self.letters))
         if self.comparison.same(right, found.text) or is_named:
@@ -149,8 +161,12 @@ class Marking:
         """An answer that does not match is not called wrong if the search may have missed the real one."""
         if _is_words(found.text) and self.wants_a_number and is_foreign(found.reply[-MAX_PROSE:]):
             raise Undecided("no number could be read in this language")
-        if listed_parts(found.text)[1:] or not NEGATIONS.isdisjoint(keys(found.text)) or self.question.kind == "order":
+        is_list = listed_parts(found.text)[1:] and (_is_words(found.text) or not _is_words(self.references[0]))
+        if is_list or not NEGATIONS.isdisjoint(keys(found.text)) or self.question.kind == "order":
             return  # a hedge, a denial or a list was read whole
+        is_truth = [isinstance(parse(each), bool) for each in (self.references[0], found.text)]
+        if is_truth == [True, False] and not found.is_marked and found.reply[slice(*found.statement)] != found.text:
+            raise Undecided("the reply says neither yes nor no")
         for each in self.references[:_FEW]:
             is_echo = _is_words(found.text) and self.question.keys.issuperset(keys(each))
             if (_is_words(each) or _is_words(found.text)) and not is_echo and _is_named(each, found):

@@ -9,8 +9,8 @@ from string import ascii_uppercase
 from probekit.data.grading.languages import FOREIGN_DIGITS
 from probekit.data.grading.questions import Question
 from probekit.data.grading.units import unit_of
-from probekit.data.grading.values import DATE, POWER, SCALES, SUPERSCRIPTS, TIME, plain_text
-from probekit.data.grading.words import ARTICLES, FUNCTION_WORDS, NUMBER_WORDS, Word, word_set, words_of
+from probekit.data.grading.values import DATE, POWER, SCALES, SPELT, SUPERSCRIPTS, TIME, plain_text
+from probekit.data.grading.words import ARTICLES, FUNCTION_WORDS, Word, word_set, words_of
 from probekit.data.references import MATH, Span, trim
 
 MOST_UNLISTED = 10  # letters that are taken for options where none are known
@@ -22,12 +22,14 @@ _SYMBOL = (
     rf"\\[a-zA-Z]+|sqrt|pi\b|[π√∞{{}}()_{SUPERSCRIPTS}¼-¾]|(?:\^|(?<=\d)\*\*(?=-?\d))[{{(]?[-+]?"
     r"|(?<=\d)(?:[xyz]{2,3}|st|nd|rd|th)\b|(?<![A-Za-z'])[a-z](?![A-Za-z']|\.[a-z])"
 )
-_OPERATOR = r" ?(?:[-+*/\u00d7·\u22c5÷=≈]|\\times|\\cdot|\\approx|[xX](?= ?\d)) *"
+_OPERATOR = (
+    r" ?(?:[-+*/\u00d7·\u22c5÷=≈±<>≤≥]|(?<= )(?:to|out of|times|divided by) |\\times|\\cdot|\\approx|[xX](?= ?\d)) *"
+)
 _VARIABLE = re.compile(r"(?<![\\a-z])(?!x \d)[a-z](?![a-z])")
 _LETTER = re.compile(r"(?<![A-Za-z\d'°μµ_^])(?<!\d )[A-Z](?![A-Za-z\d'_^]|\.[A-Z])")
 _ALTERNATIVES = word_set("or could might may")
-_PADDING = word_set("maybe possibly perhaps it is also be but although option choice about approximately either")
-_PARTICLES = word_set("of de van von da la del du s the")  # within a name
+_PADDING = word_set("maybe possibly perhaps so it is also be but although option choice about approximately either")
+PARTICLES = word_set("of de van von da la del du 's the")  # within a name
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ def names(text: str, words: list[Word], question: Question) -> list[Mention]:
         if (
             goes_on
             and (is_name or (word.key.isdecimal() and len(between) == 1))
-            and _PARTICLES.issuperset(each.key for each in between[:-1])
+            and PARTICLES.issuperset(each.key for each in between[:-1])
         ):
             runs[-1].append(word)
         elif is_name:
@@ -121,12 +123,13 @@ def names(text: str, words: list[Word], question: Question) -> list[Mention]:
 @cache
 def _value_pattern(foreign: bool) -> re.Pattern[str]:
     digits, scale = f"{FOREIGN_DIGITS}|{_DIGITS}" if foreign else _DIGITS, "|".join(SCALES)
-    term = rf"[-\u2013负負]?(?:\\?[$£€])?(?:{digits}|{_SYMBOL})++(?: ?\\?%| (?:{scale}|and a half)\b)?"
-    word = "|".join(sorted(NUMBER_WORDS, key=len, reverse=True))
-    spelt = rf"(?i:(?:{word})(?:(?:[ -]|(?<=hundred) and )(?:{word}|{scale}))*)\b(?!-| (?:of|is)\b)"
-    row = r"[(\[]-?[\d./]+(?:, ?-?[\d./]+)+[)\]]"
+    term = rf"[-\u2013±负負]?(?:\\?[$£€])?(?:{digits}|{_SYMBOL})++(?: ?\\?%| (?:{scale}|and a half)\b)?"
+    spelt = rf"(?>{SPELT})(?(part)|(?!-| (?:of|is)\b))"
+    row = r"[(\[][-+]?[\d./∞π√]+(?:, ?[-+]?[\d./∞π√]+)+[)\]]"
+    sign = r"(?:(?<!\d )(?:[Nn]egative|[Mm]inus) )?"
     return re.compile(
-        rf"(?s:{MATH.pattern})|(?<![A-Za-z\d_.^/])(?:{DATE}|{TIME}|{row}|{term}(?:{_OPERATOR}{term})*+|(?P<spelt>{spelt}))"
+        rf"(?s:{MATH.pattern})|(?<![A-Za-z\d_.^/])"
+        rf"(?:{DATE}|{TIME}|{row}|{sign}(?:{term}(?:{_OPERATOR}{term})*+|(?P<spelt>{spelt})))"
     )
 
 
@@ -146,7 +149,7 @@ def values(text: str, start: int, end: int, foreign: bool) -> Iterator[Mention]:
 def _balanced(text: str, start: int, end: int) -> Span:
     """Without the brackets of a remark that it stands in."""
     piece = text[start:end]
-    unclosed = piece.count("(") - piece.count(")")
+    unclosed = piece.count("(") + piece.count("[") - piece.count(")") - piece.count("]")
     if piece.startswith("(") and (unclosed > 0 or "=" in piece):
         start, unclosed = start + 1, unclosed - 1
     return start, end - (unclosed < 0 and piece.endswith(")"))

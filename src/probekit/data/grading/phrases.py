@@ -8,13 +8,14 @@ from itertools import dropwhile
 from probekit.data.grading.questions import Question
 from probekit.data.grading.values import Words, parse
 from probekit.data.grading.verifier import Undecided
-from probekit.data.grading.words import FUNCTION_WORDS, NEGATIONS, keys, word_set, words_of
+from probekit.data.grading.words import FUNCTION_WORDS, LEAD_INS, NEGATIONS, keys, word_set, words_of
 
 _TITLES = word_set("president sir dame dr mr mrs ms king queen prince princess lord lady pope general emperor")
 _FEATURES = word_set("lake river ocean sea island desert mountain mount planet")  # before or after a name
 _LINK = re.compile(r",? \(?(?:and/or|or|and) |[,;] | ?/ ?")
 _ASKS_FOR_ONE = re.compile(r"\b(?:what|which|who)(?: \w+)? (?:is|was|has)\b", re.I)
 _MATHEMATICS = re.compile(r"[\\^=<>]|\s[-+]\s|(?<!\w)-\d")
+_HAS_A_NAME = re.compile(r"(?<!\{)\\infty|\\(?:emptyset|varnothing|mathbb)")  # "no solution", "all real numbers"
 
 
 def same_phrase(reference: str, answer: str, question: Question) -> bool:
@@ -24,6 +25,8 @@ def same_phrase(reference: str, answer: str, question: Question) -> bool:
             return True
         if set(ours) & set(theirs) or (_MATHEMATICS.search(reference) and _MATHEMATICS.search(answer)):
             raise Undecided("words and mathematics are mixed")
+        if _HAS_A_NAME.search(reference + answer):
+            raise Undecided("the answer may describe the reference in other words")
         return False
     is_given = len(ours) > 2 and reference.islower() and question.keys.issuperset(ours + theirs)
     if is_given or (question.kind == "order" and ours[1:]):  # a list, in which every word counts
@@ -60,9 +63,10 @@ def _is_name(text: str) -> bool:
 
 def _content(text: str, question: Question, reference: list[str]) -> list[str]:
     """Its words, without those that only restate the question. A name keeps all of its own."""
-    found = [key for key in keys(text) if key not in FUNCTION_WORDS]
+    dropped = FUNCTION_WORDS - LEAD_INS.intersection(reference)
+    found = [word.key.lower() for word in words_of(text) if word.key not in dropped]
     keeps_all = (len(found) <= 3 and _is_name(text)) or question.echoes.issuperset(reference)
-    return found if keeps_all else [key for key in found if key not in question.echoes]
+    return found if keeps_all else [key for key in found if key not in question.echoes - FUNCTION_WORDS]
 
 
 def listed_parts(text: str) -> list[str]:
@@ -104,7 +108,7 @@ def _is_short_form(reference: str, answer: str, question: Question) -> bool:
     following = theirs[len(ours)] if theirs[: len(ours)] == ours and theirs[len(ours) :] else ""
     if following == "of":
         return is_person and len(ours) > 1
-    return following in FUNCTION_WORDS - {"s"} and answer[0].islower()
+    return following in FUNCTION_WORDS - {"'s"} and answer[0].islower()
 
 
 def _are_related(ours: list[str], theirs: list[str], reference: str, answer: str) -> bool:
@@ -112,7 +116,7 @@ def _are_related(ours: list[str], theirs: list[str], reference: str, answer: str
     one, other = "".join(ours), "".join(theirs)
     if (one + other).isalpha() and SequenceMatcher(None, one[:100], other[:100]).ratio() >= 0.88:
         return True
-    for joined, words in ((one, theirs), (other, ours)):
+    for joined, words in ((one, theirs), (other, ours), (other, keys(reference))):
         initials = "".join(key[0] for key in words)
         if 1 < len(joined) < 5 and words[1:] and (joined.startswith(initials) or initials.startswith(joined)):
             return True

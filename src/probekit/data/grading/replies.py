@@ -11,9 +11,11 @@ _TURN_END = re.compile(
     r"|<\|(?:end.?of.?(?:text|sentence|turn)|im_end|im_start|eo[tm]_id|end|return|user|start_header_id)\|>",
     re.I,
 )
-# Other special tokens, GSM8K's calculator notes, and an empty box, which only repeats the instruction.
+# Other special tokens, GSM8K's calculator notes, layout, and an empty box, which only repeats the instruction.
 _MARKUP = re.compile(
     r"<\|[^<>\s]{1,30}\|>|<<[^<>\n]{0,100}=[^<>\n]{1,40}>>"
+    r"|<(?:b|strong|em)>(?=.{1,200}</)|(?<=[^\s>])</(?:b|strong|em)>|&nbsp;|(?m:^> (?=\*|[A-Z][a-z]))"
+    r"|\\(?:text)?color\{\w+\}|\\(?:begin|end)\{(?:align(?:ed)?|equation)\*?\}"
     r"|(?i:(?:the )?(?:final )?answer(?: is)?[:* ]{1,4}(?:(?:inside|within|in) )?)?\$?\\boxed\{ {0,3}\}\$?\.?"
 )
 _FIGURE = r"(?:\\boxed\{(?:[^{}]|\{[^{}]*\}){1,30}\}|\d[\d.]{0,5}(?:/\d+| out of \d+)?)(?: ?\\?%)?"
@@ -36,6 +38,8 @@ _NUMBERING = re.compile(
     r"(?:(?!.*(?i:answer))[^\d\n.=\\]{1,50}$(?=\n+[A-Z]))?",  # its title, if a paragraph follows
     re.M,
 )
+_EMPTIED = re.compile(r"\( {9,}\)")  # the brackets that a confidence stood in
+_BULLETS = re.compile(r"(?:\A|(?<=:\n)|(?<=:\n\n))(?:[-*•] (?:[a-z] = )?[^\s:=]+(?: [^\s:=]+){0,2}(?:\n|\Z)){2,20}\Z")
 _NEXT_QUESTION = re.compile(
     r"(?:^|(?<=[.!$}\d] ))[#*\[ ]{0,8}"
     r"(?P<label>(?i:(?:new |next |another )?(?:q|question|problem|exercise|human|user|instruction)))"
@@ -52,6 +56,8 @@ def own_text(reply: str, question: str) -> str:
     if not _ASKS_CONFIDENCE.search(question):
         asks_chance = _ASKS_CHANCE.search(question)
         text = _CONFIDENCE.sub(lambda match: match[0] if match["chance"] and asks_chance else _blank(match), text)
+        text = _EMPTIED.sub(_blank, text)
+    text = _BULLETS.sub(_in_one_line, text.rstrip())
     has_list = "\n2" in text
 
     def without_number(match: re.Match[str]) -> str:
@@ -68,6 +74,11 @@ def own_text(reply: str, question: str) -> str:
 
 def _blank(match: re.Match[str]) -> str:
     return " " * len(match[0])
+
+
+def _in_one_line(bullets: re.Match[str]) -> str:
+    """Short items that end a reply are one answer, as they would be with commas."""
+    return "  " + ",  ".join(line[2:] for line in bullets[0].split("\n"))
 
 
 def next_questions(text: str) -> Iterator[tuple[int, str, str]]:

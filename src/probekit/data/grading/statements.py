@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 from probekit.data.choices import letters_of
 from probekit.data.grading import mentions
-from probekit.data.grading.mentions import Mention
+from probekit.data.grading.mentions import PARTICLES, Mention
 from probekit.data.grading.questions import YEAR, Question
 from probekit.data.grading.values import Number, Words, parse, prose_words
 from probekit.data.grading.words import ARTICLES, COPULAS, FUNCTION_WORDS, NEGATIONS, Word, keys, word_set, words_of
@@ -33,6 +33,9 @@ _VERBS = _RESUMES - {"so", "and", "but"} | word_set(
     "be has have had get got leaving make cost need pay take total come"
 )
 _PREPOSITIONS = word_set("of in for from on over per than among into by at with not the all these those")
+_OPERATIONS = word_set("plus minus squared cubed factorial halve third fourth fifth tenth")  # as keys of their plurals
+_NATIONALITY = re.compile(r"[A-Z][a-z]+(?:ish|an|ese|ch) [a-z]")
+_LIST_LEAD = re.compile(r".*(?::|\b(?:list|order|words) (?:is|are)) +")
 _FILLERS = word_set("about only now exactly approximately us to left with of up")  # between a verb and its value
 
 
@@ -59,7 +62,8 @@ class Sentence:
             parts = tuple(filter(None, truth.groups()))
             return Reading("truth", Mention(truth.start(1), truth.end(len(parts)), parts, "or"))
         if self._is_word_list():
-            return Reading("words", self.whole)
+            lead = _LIST_LEAD.match(self.text, *self.span)
+            return Reading("words", Mention.at(self.text, lead.end(), self.span[1]) if lead else self.whole)
         if not prose_words(said) and not isinstance(parse(said), Words) and len(MATH.findall(said)) <= 1:
             formula = MATH.fullmatch(self.text, *self.span)
             if formula or not self._asides or "=" not in said:
@@ -117,9 +121,11 @@ class Sentence:
         return dates or found
 
     def _is_a_value(self, mention: Mention) -> bool:
-        """Not one that is denied, or is only a bound. A number in words may be a pronoun or a part of a name."""
+        """Not one that is denied, is only a bound, or is operated on. One in words may be a pronoun or in a name."""
         before, following = self._before(mention), self._after(mention)[0]
-        if before[-1] == "not" or before[-2:] in (["more", "than"], ["less", "than"], ["greater", "than"]):
+        if before[-1] in ("not", "plus", "minus", "twice") or following in _OPERATIONS or before[1:] == ["before"]:
+            return False
+        if " ".join(before[-2:]) in ("more than", "less than", "greater than", "at most", "root of", "half of"):
             return False
         if not (mention.text[0].isalpha() and isinstance(parse(mention.text), Number) and mention.text.isascii()):
             return True
@@ -132,7 +138,12 @@ class Sentence:
     def _follows_a_verb(self, mention: Mention) -> bool:
         before = [key for key in self._before(mention) if key not in _FILLERS]
         is_rate = before[-3:-2] == ["take"] and before[-2].isdecimal()  # "It takes 3 painters 8 hours"
-        return is_rate or before[-1] in _VERBS | {"add", "s"}
+        return is_rate or before[-1] in _VERBS | {"add", "'s"}
+
+    def _follows_a_preposition(self, mention: Mention) -> bool:
+        """But "a speed of 2" states its value."""
+        before = self._before(mention)
+        return before[-1] in _PREPOSITIONS and before[-3::2] != ["a", "of"]
 
     @cached_property
     def _asides(self) -> list[Span]:
@@ -182,7 +193,7 @@ class Sentence:
             return Reading("value", (new or lists)[-1], rivals=tuple((new or lists)[:-1])) if lists else None
         counted = [each for each in new if self._after(each)[0] in self.question.echoes - FUNCTION_WORDS]
         stated = [each for each in reversed(lists) if self._follows_a_verb(each)]
-        stated += [each for each in lists if self._before(each)[-1] not in _PREPOSITIONS]
+        stated += [each for each in lists if not self._follows_a_preposition(each)]
         ranked = [*counted, *new] if self.question.is_fact else [each for each in stated if each in new]
         best = next(iter([*ranked, *stated, *reversed(lists)]), None)
         return Reading("value", best, unlikely=tuple(each for each in new if each != best)) if best else None
@@ -208,6 +219,8 @@ class Sentence:
         ):
             last = [word for word in self.words if word.key not in FUNCTION_WORDS][-1:] * (not new and not is_short)
             return Reading("words", Mention.at(self.text, last[0].start, last[0].end) if last else self.whole)
+        if names[1:] and self._before(names[0])[-1] in ARTICLES and _NATIONALITY.match(self.text, names[0].start):
+            names = names[1:]  # "the English novelist George Orwell"
         placed = [each for each in names if ARTICLES.issuperset(self._before(each)[1:])]
         placed += [each for each in names if self._is_complement(each)]
         is_sought = question.kind in ("person", "name") or question.offered
@@ -219,7 +232,8 @@ class Sentence:
             each for each in names if is_reworded and each != best and words_of(each.text)[0].key in question.offered
         ]
         if rest and rest[0].key in ("but", "however"):
-            rivals += filter(self._is_complement, mentions.names(self.text, rest, question))
+            later = mentions.names(self.text, rest, question)
+            rivals += (each for each in later if self._is_complement(each) or self._before(each)[-1] == "but")
         return Reading("words", best, tuple(rivals))
 
     def _predicate(self, words: list[Word], new: list[Word]) -> Mention:
@@ -232,10 +246,14 @@ class Sentence:
 
     def _is_a_name(self, mention: Mention) -> bool:
         """Any word has a capital at the start of a sentence. It is a name if a verb or a mark follows."""
+        before, after = self._before(mention), self._after(mention)
+        if before[-3::2] == ["a", "of"] or (after[0] == "'s" and after[1] not in FUNCTION_WORDS | {""}):
+            return False  # "a pupil of Titian", "Titian's pupil"
         if len(self.words) < 2 or (mention.start, mention.end) != self.words[0][1:3]:
             return True
         following = self.words[1]
-        is_subject = following.key in self.question.echoes - {"or", "and", "of"} or following.key.endswith("ed")
+        is_verb = following.key.endswith("ed") and not following.gap
+        is_subject = following.key in self.question.echoes - {"or", "and", "of"} or is_verb
         is_asked = self.question.kind == "person" or self.words[0].key in self.question.offered
         return (
             is_subject
@@ -247,7 +265,7 @@ class Sentence:
         )
 
     def _is_complement(self, mention: Mention) -> bool:
-        return [key for key in self._before(mention) if key not in ARTICLES | {"either"}][-1] in COPULAS
+        return [key for key in self._before(mention) if key not in ARTICLES | {"either", "actually"}][-1] in COPULAS
 
     def _is_denial(self, words: list[Word]) -> bool:
         is_past = any(each in self.whole.text.lower() for each in ("no longer", "used to be"))
@@ -279,7 +297,7 @@ class Sentence:
         question, words = self.question, words_of(name.text)
         if question.kind in ("number", "date") or self.foreign or not isinstance(parse(name.text), Words):
             return False
-        if not all(word.capital or word.key.isdecimal() or word.key in FUNCTION_WORDS for word in words):
+        if not all(word.capital or word.key.isdecimal() or word.key in FUNCTION_WORDS | PARTICLES for word in words):
             is_offered = not question.offered.isdisjoint(keys(name.text)) and question.offered.isdisjoint(
                 keys(value.text)
             )

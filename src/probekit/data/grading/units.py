@@ -65,7 +65,7 @@ def _product(factors: list[tuple[Unit, int]]) -> Unit:
 
 @lru_cache(2**14)
 def _named(word: str) -> Unit | None:
-    if (len(word) == 1 and word not in _LETTERS) or {word, word.removesuffix("s") or "s"} & (_NO_UNITS - {"m", "s"}):
+    if (len(word) == 1 and word not in _LETTERS) or {word, word.removesuffix("s")} & _NO_UNITS:
         return None
     with _lock:
         registry = _registry()

@@ -81,13 +81,13 @@ _MONTH = "|".join(f"{month[:3]}(?:{month[3:]}|\\.)?" for month in MONTHS) + r"|s
 _DAY = r"[0-3]?\d(?:st|nd|rd|th)?\b(?![.,:]\d)"
 DATE = (
     rf"(?i:(?:{_DAY} (?:of )?(?:{_MONTH})(?![a-z])|\b(?:{_MONTH}) (?:{_DAY}|(?=\d{{4}})))(?: ?,? ?\d{{4}}\b)?)"
-    r"|\d{4}-(?:0[1-9]|1[0-2])-[0-3]\d\b"
+    r"|\d{4}-(?:0[1-9]|1[0-2])-[0-3]\d\b|\d{2,4} (?:BCE?|AD|CE)\b|AD \d+"
 )
-TIME = r"\d+(?::\d+)+(?: ?(?i:[ap]\.? ?m)\b\.?)?|\d\d? ?(?:[ap]\.m\b\.?|[AP]\.?M\b|am\b)"
+TIME = r"\d+(?:(?::| : )\d+)+(?: ?(?i:[ap]\.? ?m)\b\.?)?|\d\d? ?(?:[ap]\.m\b\.?|[AP]\.?M\b|am\b)"
 _DATE, _TIME = re.compile(DATE), re.compile(TIME)
 _GROUPED = r"[1-9]\d{0,2}(?:(?:,\d{3})+|(?: \d{3})+)(?!\d)"
 POWER = (  # of ten
-    r"(?:[eE]|[ $]*(?:[xX*·\u00d7\u22c5]|\\times|\\cdot|times)[ $]*10[ $]*(?:\^|\*\*|<sup>|to the (?:power of )?) ?)"
+    r"(?:[eE]|[ $]*(?:[xX*·\u00d7\u22c5]|\\times|\\cdot|times)[ $~]*10[ $]*(?:\^|\*\*|<sup>|to the (?:power of )?) ?)"
     r"(?:[{(] ?[-+\u2013]?\d{1,3} ?[})]|[-+\u2013]?\d{1,3}(?!\d)(?:th\b|</sup>)?)"
 )
 _NUMBER = re.compile(
@@ -96,6 +96,15 @@ _NUMBER = re.compile(
     rf"(?P<power>{POWER})?)(?P<half> and (?:a|one)[ -]half)?"
     rf"(?: ?(?P<scale>{'|'.join(SCALES)})(?![a-z])|(?:st|nd|rd|th)\b|_[{{(]? ?(?P<base>\w+) ?[)}}]?$)?"
 )
+_PARTS = {"half": 2, "halves": 2, "third": 3, "quarter": 4, "fourth": 4, "fifth": 5, "eighth": 8, "tenth": 10}
+_NUMBER_WORD = "|".join(sorted(NUMBER_WORDS, key=len, reverse=True))
+SPELT = (
+    rf"(?i:(?P<count>(?:{_NUMBER_WORD})(?:(?:[ -]|(?<=hundred) and )(?:{_NUMBER_WORD}|{'|'.join(SCALES)}))*)\b"
+    rf"(?:(?P<and_a_half> and a half)|[ -](?P<part>{'|'.join(_PARTS)})s?(?![ -]grade))?)\b"
+)
+_SPELT = re.compile(rf"(?P<minus>-)?{SPELT}")
+_ERROR_BAR = re.compile(r"\d ?\\pm ?\d*\.|\.\d+ ?\\pm")
+_WORD_BETWEEN_DIGITS = re.compile(r"\d ?\\text\{ ?[A-Za-z]+ ?\} ?\d")  # 3 R 2 is no product
 _INTEGER = re.compile(r"-?\d+")
 _REWRITES = [
     (re.compile(pattern), new)
@@ -105,9 +114,11 @@ _REWRITES = [
         (r"\\frac\{(\\(?:text|mathrm)\{[^{}]*\}[^{}]*)\}\{(\\(?:text|mathrm)\{[^{}]*\}[^{}]*)\}", r"\1/\2"),  # a unit
         (r"(?<=\d)\\,(?=\d{3})|\\?[$£€]|\\(?:left|right|displaystyle|boxed|rm)(?![a-z])|\\!", ""),
         (r"(?<!\\)\\[,;: ()\[\]]|~|\\q?quad", " "),
-        (r"(?<![\w)}*])(\*\*?|`)(?=\S)([^*`]+)\1(?![\w(])", r"\2"),  # Markdown, but not 2**3
+        (r"(?<![\w)}*])(\*\*?|`|__)(?=\S)([^*`]+)\1(?![\w(])", r"\2"),  # Markdown, but not 2**3
         (r"(?:\{ ?\})? ?(?:\^ ?\\circ|\^? ?\{ ?\\circ ?\})|\\(?:text)?degree", "°"),
+        (r"^\{(-?[\d.]+)\}$", r"\1"),
         (r"\\mathrm\{([eid])\}", r"\1"),
+        (rf"^(?i:(?:negative|minus) (?=\d|(?:{_NUMBER_WORD})\b))", "-"),
         (r"^(?i:(?:at )?about|approximately|approx\.|around|roughly|exactly|either|both|≈) ?(?=[-.\d\\])", ""),
     )
 ]
@@ -119,6 +130,9 @@ _SPELLINGS = {
     "\u2013": "-",
     "\u2044": "/",
     "\\&": "&",
+    "qslant": "q",
+    "±": "\\pm ",
+    "∞": "\\infty ",
 }
 _UNIT_SPELLINGS = {"\\cdot": "·", "\\mu ": "μ", "\\mu": "μ", "\\Omega": "Ω", "\\AA": "Å", "μ ": "μ", "k Ω": "kΩ"}
 _BETWEEN_WORDS = str.maketrans("/-·", "   ", ".'")
@@ -156,12 +170,12 @@ def _parse(latex: str) -> Value:
             frozenset(
                 each.lstrip("0") for each in keys(f"{year} {MONTHS[int(rest[0]) - 1]} {rest[1]}" if rest else plain)
             )
-            - {"of"}
+            - {"of", "ad", "ce"}
         )
     if _TIME.fullmatch(plain):
         clock = plain.rstrip("apmAPM. ")
         return Time(tuple(map(int, clock.split(":"))), plain[len(clock) :].strip()[:1].lower())
-    return _number(latex, plain) or _compound(latex) or _formula(latex, plain) or Words(plain)
+    return _number(latex, plain) or _compound(latex) or _both_signs(latex) or _formula(latex, plain) or Words(plain)
 
 
 def _tidy(text: str) -> str:
@@ -204,10 +218,11 @@ def spelt_number(text: str) -> Fraction | None:
 
 
 def _number(latex: str, plain: str) -> Number | None:
-    first, _, rest = plain.partition(" ")
-    for spelt, unit in ((plain, ""), (first, rest)):
-        if (value := spelt_number(spelt)) is not None and (not unit or _is_unit(f" {unit}", True)):
-            return Number(value, unit=unit)
+    spelt = _SPELT.match(plain)
+    if spelt and (value := spelt_number(spelt["count"])) is not None and _is_unit(plain[spelt.end() :], True):
+        value += Fraction(1, 2) if spelt["and_a_half"] else 0
+        scale = Fraction(1, _PARTS[spelt["part"].lower()] if spelt["part"] else 1)  # "three quarters" may be coins
+        return Number(-value if spelt["minus"] else value, scale=scale, unit=plain[spelt.end() :].strip())
     plain = _FRACTION.sub(lambda match: f" {match[1] or match[2]}/{match[3] or match[4]}", plain, count=1)
     match = _NUMBER.match(plain := " ".join(plain.split()))
     if not match or not _is_unit(plain[match.end() :], bool(TEXT_COMMAND.search(latex))):
@@ -273,12 +288,31 @@ def _compound(latex: str) -> Value | None:
     if "(" in links[-1][0]:
         pieces[-1] = pieces[-1].removesuffix(")")
     parts = tuple(map(_parse, pieces))
+    if links[0][0] == "=" and isinstance(parts[1], Several):
+        return _both_signs(text)
     if links[0][0] == "=":
         return None if isinstance(parts[1], Words) else Equation(text, pieces[0].replace(" ", ""), parts[1])
     link = "≈" if links[0][0] == "≈" else "or" if any("or" in each[0] for each in links) else ","
     if any(isinstance(part, Words) for part in (parts[-1:] if link == "≈" else parts)):
         return None
+    if link != "≈":
+        parts = tuple(each for part in parts for each in (part.parts if isinstance(part, Several) else [part]))
     return Several(", ".join(pieces), parts, link)
+
+
+def _both_signs(latex: str) -> Several | None:
+    """The two values of x = ±2."""
+    if latex.count("\\pm") != 1 or has_error_bar(latex):
+        return None
+    before, _, after = latex.partition("\\pm")
+    plus = "+" if before.strip()[-1:] not in "=({[," else ""
+    pieces = [before + sign + after.lstrip() for sign in (plus, "-")]
+    parts = tuple(map(_parse, pieces))
+    return None if isinstance(parts[0], Words) else Several(", ".join(pieces), parts, ",")
+
+
+def has_error_bar(latex: str) -> bool:
+    return bool(_ERROR_BAR.search(latex))
 
 
 def _formula(latex: str, plain: str) -> Formula | None:
@@ -292,8 +326,10 @@ def _formula(latex: str, plain: str) -> Formula | None:
             break
     if latex.endswith("°"):
         latex, unit = latex[:-1], f"°{unit}"
+    if _WORD_BETWEEN_DIGITS.search(latex):
+        return None
     has_commands = any(mark in TEXT_COMMAND.sub("", latex) for mark in "\\^")
     is_symbol = plain[:1].isupper() and plain.strip("+#").replace("&", "").replace(".", "").replace(" ", "").isalnum()
-    if len(prose_words(plain)) > has_commands or is_symbol or not any(map(str.isalnum, plain.replace("∞", "0"))):
+    if len(prose_words(plain)) > has_commands or is_symbol or not any(map(str.isalnum, plain)):
         return None
     return Formula(latex, unit)

@@ -30,6 +30,7 @@ _MISREAD = [
     (re.compile(pattern), new)
     for pattern, new in (
         (r"\u03c0|(?<![\\A-Za-z])pi\b", r"\\pi "),
+        (r"(?<![\\A-Za-z{])(sin|cos|tan|log|ln|exp)\b", r"\\\1"),
         (r"(?:\u221a|(?<!\\)sqrt) ?(?:\(([^()]*)\)|\{([^{}]*)\}|(\d+|[a-z]))", r"\\sqrt{\1\2\3}"),
         (r"(?<![\w.])(\d+(?:\.\d+)?)[eE]([-+]?\d+)\b", r"(\1 \\cdot 10^{\2})"),
         (r"\^(?:(-?\d+)|\(([^()]*)\))", r"^{\1\2}"),
@@ -207,7 +208,9 @@ def _ratios(one: Any, other: Any) -> list[complex]:
     """Of two expressions, at a few points. A root is taken to be of positive quantities, as in physics."""
     from sympy import Abs, Expr, Max, Min, Mod, ceiling, floor
 
-    if not all(isinstance(each, Expr) and not each.is_Matrix and each.free_symbols for each in (one, other)):
+    if not all(isinstance(each, Expr) and not each.is_Matrix for each in (one, other)):
+        return []
+    if not one.free_symbols and not other.free_symbols:
         return []
     if any(each.has(Abs, Max, Min, Mod, ceiling, floor) for each in (one, other)):
         return []  # these can agree on a whole range, and differ beyond it
@@ -221,17 +224,23 @@ def _ratios(one: Any, other: Any) -> list[complex]:
 
 def _compare(gold: Any, found: Any) -> bool | str:
     from math_verify import verify
+    from sympy import Sum, oo
 
     if gold is None or found is None:
         return _UNPARSABLE if gold is None else "unparsable answer"
+    if any(each.has(Sum) and each.has(oo) for each in (gold, found)):  # sympy would try to sum it until the time is up
+        return gold.free_symbols == found.free_symbols and "an infinite series cannot be compared"
     if all(getattr(each, "is_Equality", False) for each in (gold, found)):
         ratios = _ratios(gold.lhs - gold.rhs, found.lhs - found.rhs)
         if ratios and all(abs(each - ratios[0]) < 1e-11 * abs(ratios[0]) for each in ratios):
             return True
         if gold.lhs != found.lhs and ratios:  # math-verify might compare their right sides alone
             return _same_solutions(gold, found)
-    elif max((abs(each - 1) for each in _ratios(gold, found)), default=1) < 1e-11:
-        return True
+    elif errors := [abs(each - 1) for each in _ratios(gold, found)]:
+        if all(each < 1e-11 for each in errors):
+            return True
+        if all(each > 1e-3 for each in errors) and not (gold.is_Symbol or found.is_Symbol):
+            return False  # sympy can take minutes to fail to simplify their difference
     if not verify(gold, found, allow_set_relation_comp=True, timeout_seconds=None, raise_on_error=True):
         return False
     # math-verify's tolerance is absolute, so any two tiny numbers pass it.

@@ -29,24 +29,30 @@ NUMBER_WORDS = dict(
     )
 )
 _ORDINALS = _listed("first second third fourth fifth sixth seventh eighth ninth tenth")
+_ROMAN = _listed("i ii iii iv v vi vii viii ix x xi xii xiii xiv xv xvi")
 _SPELLINGS = (
     {month[:3]: month for month in MONTHS}
     | {word: str(number) for word, number in NUMBER_WORDS.items()}
     | {word: str(number) for number, word in enumerate(_ORDINALS, 1)}
-    | {"sept": "september", "&": "and", "mt": "mount", "st": "saint"}
+    | {word: str(number) for number, word in enumerate(_ROMAN, 1) if word not in ("i", "v", "x", "xi")}
+    | {"sept": "september", "&": "and", "mt": "mount", "st": "saint", "bce": "bc"}
 )
 ARTICLES = word_set("a an the")
-COPULAS = word_set("is are was were be been s called named ist est es é è это")
-FUNCTION_WORDS = (ARTICLES | COPULAS) | word_set(
+COPULAS = word_set("is are was were be been 's called named ist est es é è это")
+# These only lead up to an answer, unless the reference has them too, as "Native Americans" and "golf course" do.
+LEAD_INS = word_set(
+    "answer correct think believe say known found located made played written sung won born built held set native "
+    "sure well course wait label verdict conclusion"
+)
+FUNCTION_WORDS = (ARTICLES | COPULAS | LEAD_INS) | word_set(
     "of in on at by to from for with as and or but than that which who whose where when it its this these those he she "
     "they his her their we you has have had do does did will would can could should must also only both during since "
     "between about around approximately probably likely certainly definitely actually indeed clearly simply just so "
-    "therefore thus hence answer correct think believe say m ve d ll known found located made played written either "
-    "sung won born built held set native yes sure well course because then originally currently there maybe perhaps "
-    "possibly my your our wait whereas"
+    "therefore thus hence 'm 've 'd 'll either yes because then originally currently there maybe perhaps possibly my "
+    "your our whereas"
 )
 NEGATIONS = word_set(
-    "not t never neither nor cannot except unlike rather instead doubt unlikely formerly mistaken "
+    "not 't never neither nor cannot except unlike rather instead doubt unlikely formerly mistaken "
     "nicht kein keine pas não non не ni 不 非"
 )
 _ABBREVIATIONS = word_set("Mr Mrs Ms Dr St Mt Jr Prof vs approx sq") | {each[:3].title() for each in MONTHS} - {"May"}
@@ -89,6 +95,8 @@ def words_of(text: str, start: int = 0, end: int | None = None) -> list[Word]:
         key = "we" if _PRONOUN.match(text, match.start()) else _key(match[0])  # not the I of Edward I
         if match[0] == "A" and words and gap == " ":  # vitamin A
             key = "A"
+        if words and gap == "'" and key in ("s", "t", "m", "d", "ve", "ll"):  # not the D of vitamin D
+            key = f"'{key}"
         if key:
             words.append(Word(key, *match.span(), match[0][0].isupper(), gap.strip(' \n*_`"')))
     return words
