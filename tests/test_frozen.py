@@ -10,11 +10,11 @@ import pytest
 import probekit
 from probekit.api.command import COMMANDS
 from probekit.api.config import read_config
-from probekit.core.results import read_results
 from probekit.data.trace_files import read_traces
 from probekit.probes.outputs import read_arrays, read_predictions
 from probekit.reports.summary import Results
 from probekit.store.labels import LabelTable
+from probekit.store.results import read_results
 
 FROZEN = Path(__file__).parent / "frozen"
 STORE = FROZEN / "store-v1.zarr"

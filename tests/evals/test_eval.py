@@ -14,11 +14,11 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
-from probekit.core.results import read_results
 from probekit.data.problems import Problem
 from probekit.models.model import Model
 from probekit.papers.evals.difficulty import predict_levels, prompt_states
 from probekit.reports.report import write_report  # the real one, which `run_eval` replaces
+from probekit.store.results import read_results
 
 pytestmark = pytest.mark.heavy
 

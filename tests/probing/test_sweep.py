@@ -14,10 +14,10 @@ from threadpoolctl import threadpool_info
 
 import probekit
 from probekit import ProbekitError
-from probekit.core.results import writing_results
 from probekit.probes import parallel
 from probekit.probes.crossfit import C_GRID, BinaryCV, assign_folds
 from probekit.probes.learners import Learner
+from probekit.store.results import writing_results
 
 pytestmark = pytest.mark.heavy
 
@@ -95,7 +95,7 @@ def test_a_full_disk_leaves_the_earlier_results_whole(stores, unbroken, tmp_path
         raise OSError(errno.ENOSPC, "No space left on device")
 
     probekit.probe(**stores, out=tmp_path)
-    monkeypatch.setattr("probekit.core.job.write_results", full)  # the last file, after the new probes
+    monkeypatch.setattr("probekit.store.results.write_results", full)  # the last file, after the new probes
     with pytest.raises(OSError, match="No space left"):
         probekit.probe(**stores, out=tmp_path, seed=1)
     assert {name: content for name, content in files(tmp_path).items() if not name.startswith(".sweep")} == unbroken

@@ -11,7 +11,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import probekit
-from probekit.core.results import read_results
+from probekit.store.results import read_results
 from released.commands import COMMANDS, frozen_files, printed_by, unpack
 
 # Another processor rounds differently. Stored signals have 11 bits, and running scores four decimals, so a value may

@@ -5,10 +5,10 @@ from pathlib import Path
 import pytest
 from support.drawing import finding_of
 
-from probekit.core.results import read_results
 from probekit.core.stats.intervals import Interval, stored
 from probekit.reports.study.metrics import relabelled
 from probekit.reports.study.verdicts import contests
+from probekit.store.results import read_results
 
 
 def frozen(name):

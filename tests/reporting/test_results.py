@@ -9,14 +9,14 @@ from support.planted import plant
 
 import probekit
 from probekit import ProbekitError
-from probekit.core.job import ResultsJob, execute
-from probekit.core.results import read_results
+from probekit.core.job import execute
 from probekit.core.stats import intervals
 from probekit.probes.analysis.comparison import compare_runs
 from probekit.reports import registry
 from probekit.reports.page import Finding, Page, measurement
 from probekit.reports.style import panels
 from probekit.reports.summary import Results
+from probekit.store.results import ResultsJob, read_results
 
 FROZEN = Path(__file__).parents[1] / "frozen"
 

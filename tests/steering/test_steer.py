@@ -13,12 +13,12 @@ from transformers import AutoModelForCausalLM
 
 import probekit
 from probekit import ProbekitError
-from probekit.core.results import read_records
 from probekit.inference.steering.intervention import Steering
 from probekit.inference.steering.measures import repetition
 from probekit.models.backends import Hook
 from probekit.models.model import Model
 from probekit.probes.saved import save_probe
+from probekit.store.results import read_records
 
 pytestmark = pytest.mark.heavy
 SAMPLING = {"max_new_tokens": 10, "prompt_template": "{question}"}

@@ -92,7 +92,8 @@ def _parameter(item: Field[Any]) -> inspect.Parameter:
 
 def _run(opener: str, options: Options, is_dry: bool, name: str, saved: dict[str, Any]) -> Any:
     from probekit.core.console import say
-    from probekit.core.job import ResultsJob, dry_run, execute
+    from probekit.core.job import dry_run, execute
+    from probekit.store.results import ResultsJob
 
     with resolve_name(f"probekit.{opener}")(options) as job:
         result = dry_run(job) if is_dry else execute(job)

@@ -1,13 +1,10 @@
 """The life of every job: estimate it, lock its output, see whether it is finished, run it, and give its result."""
 
-from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, closing, nullcontext
-from pathlib import Path
 from typing import Any, ClassVar, Generic, Self, TypeVar
 
-from probekit.core.console import say, warn
+from probekit.core.console import say
 from probekit.core.resources import ResourceEstimate, check_resources
-from probekit.core.results import earlier_results, staged_results, write_results, writing_results
 
 Result = TypeVar("Result")
 
@@ -69,35 +66,3 @@ def execute(job: Job[Result]) -> Result:
 def dry_run(job: Job[Any]) -> dict[str, int]:
     estimate = job.estimate()
     return check_resources(job.name, estimate, job.out) if estimate else {}
-
-
-class ResultsJob(Job[Any]):
-    """A job that leaves a folder of results."""
-
-    kind: ClassVar[str]
-    outputs: ClassVar[tuple[str, ...]] = ()  # the names that it writes there, besides the results and the report
-    reported = True  # whether the report is drawn when it ends
-
-    def __init__(self, out: Path) -> None:
-        self.out, self.notes = out, list[str]()
-        self.results: Any = earlier_results(out, self.kind, self.outputs)
-
-    def lock(self) -> AbstractContextManager[object]:
-        return nullcontext() if self.finished() else writing_results(self.out, self.kind, self.outputs)
-
-    def note(self, note: str) -> None:
-        """Warn now, and again in the results."""
-        warn(note)
-        self.notes.append(note)
-
-    def save(self, results: Mapping[str, Any]) -> None:
-        self.results = write_results(self.out, self.kind, results)
-
-    def save_with(self, files: Callable[[Path], object], results: Mapping[str, Any], outdated: Iterable[str]) -> None:
-        """`files` writes into the folder that it is given. A full disk leaves the earlier results whole."""
-        with staged_results(self.out, outdated) as staging:
-            files(staging)
-            self.results = write_results(staging, self.kind, results)
-
-    def finish(self) -> Any:
-        return self.results

@@ -7,8 +7,7 @@ from itertools import chain, islice
 
 from probekit.core import VERSION
 from probekit.core.cache import Cache
-from probekit.core.job import ResultsJob, complete
-from probekit.core.results import SAMPLES, Provenance
+from probekit.core.job import complete
 from probekit.data.grading.accuracy import are_right
 from probekit.data.grading.grader import Grader
 from probekit.data.options import joined_names
@@ -31,6 +30,7 @@ from probekit.inference.monitoring.checks import (
 from probekit.inference.solving.options import SolveOptions
 from probekit.inference.steering.options import SteerOptions
 from probekit.probes.saved import Probe
+from probekit.store.results import SAMPLES, Provenance, ResultsJob
 
 _GRADED_AT_ONCE = 128
 

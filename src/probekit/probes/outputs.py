@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.files import write_bytes
-from probekit.core.results import ARRAYS, LIVE_PROBE, PREDICTIONS, PROBE, STACKED_PROBE
 from probekit.probes.results import runs_live
 from probekit.probes.saved import Probe, read_tensors, save_probe, write_tensors
+from probekit.store.results import ARRAYS, LIVE_PROBE, PREDICTIONS, PROBE, STACKED_PROBE
 
 PROBES = (PROBE, LIVE_PROBE, STACKED_PROBE)
 FIGURES = (  # that a report may draw, for any kind of label

@@ -9,7 +9,6 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.console import progress
-from probekit.core.results import LIVE_PROBE, PROBE, STACKED_PROBE
 from probekit.core.stats.intervals import SWEEP_RESAMPLES, stored
 from probekit.probes.baselines.binary import binary_baselines
 from probekit.probes.baselines.fitted import fitted_baselines
@@ -27,6 +26,7 @@ from probekit.probes.stacking import Stacker
 from probekit.probes.sweep import Candidate, Selection
 from probekit.probes.targets.base import Target
 from probekit.probes.targets.binary import Binary
+from probekit.store.results import LIVE_PROBE, PROBE, STACKED_PROBE
 
 BySet = Mapping[str, list[Predictions]]  # by name, for the training set and then each test set
 

@@ -13,11 +13,11 @@ import numpy as np
 from probekit.core.console import progress, say
 from probekit.core.errors import ProbekitError
 from probekit.core.files import write_bytes
-from probekit.core.results import is_newer_than_results, read_results
 from probekit.reports.page import Figures
 from probekit.reports.registry import page_of
 from probekit.reports.rendering import write_page
 from probekit.reports.style import settings
+from probekit.store.results import is_newer_than_results, read_results
 
 _METADATA: dict[str, Any] = {"png": None, "pdf": {"CreationDate": None}}  # so that a page is the same each time
 _READABLE_DPI, _MOST_PIXELS = 75, 16_000

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 
 from probekit.core.display import Table
 from probekit.core.stats.intervals import Interval
-from probekit.core.stats.results import Metric
+from probekit.core.stats.shares import Metric
 from probekit.probes.results import StoredFeature
 
 Rows = list[Sequence[object]]  # the first is the header

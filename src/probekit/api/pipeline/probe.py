@@ -12,9 +12,7 @@ from probekit.api.pipeline.viewer import OpenWorkers, is_current, write_viewer
 from probekit.core import VERSION
 from probekit.core.cache import cache_key, code_digest
 from probekit.core.errors import ProbekitError
-from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import PROBE, PROBE_OUTPUTS, STACKED_PROBE, VIEWER, require_free
 from probekit.inference.monitoring.checks import require_same_model
 from probekit.models.loaded import open_model
 from probekit.models.options import ModelOptions
@@ -35,6 +33,7 @@ from probekit.probes.setup import StudySetup, choose_features
 from probekit.probes.study import Study, StudyOutcome
 from probekit.probes.targets.binary import Binary
 from probekit.store.layout import Feature
+from probekit.store.results import PROBE, PROBE_OUTPUTS, STACKED_PROBE, VIEWER, ResultsJob, require_free
 
 _CODE = ("probes", "core/stats", "data/overlap.py", "api/pipeline/probe.py")
 _RECORDED = (

@@ -12,10 +12,9 @@ from probekit.api.pipeline.options import ProbeOptions, RunOptions
 from probekit.api.pipeline.probe import ProbeJob
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
-from probekit.core.job import ResultsJob, complete, execute
+from probekit.core.job import complete, execute
 from probekit.core.options import Address
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import PROBE, PROBE_OUTPUTS, claim, require_free
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.grading.job import IncrementalGradeJob
 from probekit.data.options import TraceOptions
@@ -35,6 +34,7 @@ from probekit.probes.options import StudyOptions
 from probekit.probes.setup import user_scores
 from probekit.store.layout import Feature, grids_for
 from probekit.store.reader import Store
+from probekit.store.results import PROBE, PROBE_OUTPUTS, ResultsJob, claim, require_free
 
 _FOLDERS = ("traces", "graded")  # a store protects itself
 

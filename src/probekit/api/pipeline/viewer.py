@@ -13,7 +13,6 @@ import torch
 from probekit.core.console import progress, warn
 from probekit.core.errors import ProbekitError
 from probekit.core.files import read_if_current, write_json
-from probekit.core.results import FORMAT_VERSION, LIVE_PROBE, PROBE, VIEWER
 from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.data.grading.answers import answer_lead
 from probekit.inference.monitoring.checks import require_same_weights
@@ -28,6 +27,7 @@ from probekit.probes.outputs import read_predictions
 from probekit.probes.results import as_feature, runs_live
 from probekit.probes.saved import Probe, load_probe
 from probekit.store.reader import Store
+from probekit.store.results import FORMAT_VERSION, LIVE_PROBE, PROBE, VIEWER
 from probekit.store.settings import differences
 
 _TOLERANCE = 0.05  # between the end of a curve and the stored score, which may be from another dtype

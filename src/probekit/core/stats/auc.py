@@ -8,11 +8,11 @@ import numpy as np
 from scipy.stats import rankdata
 
 from probekit.core.stats.intervals import FEWEST_PROBLEMS, RESAMPLES, Interval, bootstrap_mean, resample
-from probekit.core.stats.results import AucPair
 
 # Under cross-validation, each pair of problems counts twice: either one trains the model that scores the other. A
 # bootstrap of the scores sees one of the two. So near chance, where verdicts are decided, the variance is double its.
 CROSS_VALIDATED = 2**0.5
+AucPair = tuple[Interval, Interval]  # pooled, and within problems
 
 
 class Outcomes:
@@ -91,8 +91,9 @@ class Bootstrap:
     def aucs(self, scores: np.ndarray, widening: float = 1.0) -> AucPair:
         """The AUCs of [trace] scores, or their mean over [repeat, trace] scores."""
         outcomes = self.outcomes
-        if reason := outcomes.why_undefined:
-            return Interval(reason=reason), Interval(reason=reason)
+        if outcomes.why_undefined:
+            undefined = Interval(reason=outcomes.why_undefined)
+            return undefined, undefined
         scores = np.atleast_2d(scores)
         pooled, by_problem = (values.mean(0) for values in outcomes.aucs(scores))
         reason = outcomes.why_no_interval

@@ -1,8 +1,20 @@
 """How well predicted probabilities match observed shares."""
 
+from typing import TypedDict
+
 import numpy as np
 
-from probekit.core.stats.results import CalibrationBin, CalibrationMetrics
+
+class CalibrationBin(TypedDict):
+    traces: int
+    predicted: float
+    observed: float
+
+
+class CalibrationMetrics(TypedDict):
+    ece: float | None
+    brier: float | None
+    calibration: list[CalibrationBin]
 
 
 def calibration(labels: np.ndarray, probabilities: np.ndarray, bins: int = 10) -> CalibrationMetrics:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, Self, TypedDict
 
 import numpy as np
 from scipy.stats import beta, norm
@@ -10,6 +10,13 @@ from scipy.stats import beta, norm
 FEWEST_PROBLEMS = 10  # in each class, for an interval
 RESAMPLES, SWEEP_RESAMPLES = 1000, 200  # the second is for each feature of a sweep
 Bounds = list[float] | None  # the lower and the upper
+
+
+class Mean(TypedDict):
+    """A stored record of just one metric."""
+
+    value: float | None
+    ci: Bounds
 
 
 @dataclass(frozen=True)

@@ -2,13 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
+from typing import Literal
 
 import numpy as np
 
-from probekit.core.stats.intervals import Interval, bootstrap_mean, clopper_pearson, resample
-from probekit.core.stats.results import Metric, Unit, as_metric
+from probekit.core.stats.intervals import Interval, Mean, bootstrap_mean, clopper_pearson, resample
 
 Scores = Iterable[tuple[str, float | None]]  # each item's problem and value; None where it could not be scored
+Unit = Literal["share", "difference", "count"]
+
+
+class Metric(Mean):
+    label: str
+    unit: Unit
+    problems: int
+
+
+def as_metric(label: str, unit: Unit, interval: Interval, problems: int) -> Metric:
+    return {"label": label, "unit": unit, "value": interval.value, "ci": interval.ci, "problems": problems}
 
 
 def by_problem(scores: Scores) -> dict[str, float]:

@@ -8,8 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NotRequired
 
-from probekit.core.stats.results import Metric
-from probekit.core.stats.shares import Scores, difference, mean, share
+from probekit.core.stats.shares import Metric, Scores, difference, mean, share
 from probekit.data.grading.grader import Grader, grade_traces
 from probekit.data.traces import Trace
 

@@ -8,7 +8,6 @@ from typing import Any, Literal
 
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
-from probekit.core.results import LIVE_PROBE
 from probekit.data.options import PromptOptions
 from probekit.data.problems import Problem
 from probekit.data.prompts import PLACEHOLDER, system_message
@@ -25,6 +24,7 @@ from probekit.models.signals.registry import signal_named
 from probekit.probes.saved import Probe, load_probe
 from probekit.probes.targets.binary import Binary
 from probekit.probes.transfer import Conditions, Difference, differences_from_training, require_transfer
+from probekit.store.results import LIVE_PROBE
 from probekit.store.settings import differences
 
 _REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template", *OPTIONAL_SETTINGS)

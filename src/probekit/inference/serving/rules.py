@@ -9,7 +9,6 @@ from pydantic import TypeAdapter
 
 from probekit.core.console import say, warn
 from probekit.core.errors import ProbekitError
-from probekit.core.results import SAMPLES, read_results
 from probekit.core.vocabulary import CONFIDENCE_STRATEGIES
 from probekit.data.grading.options import GRADERS
 from probekit.data.trace_files import read_traces
@@ -19,6 +18,7 @@ from probekit.inference.monitoring.checks import require_as_trained, require_run
 from probekit.inference.monitoring.observer import probe_settings
 from probekit.models.model import Model
 from probekit.probes.saved import Probe
+from probekit.store.results import SAMPLES, read_results
 from probekit.store.settings import differences
 
 

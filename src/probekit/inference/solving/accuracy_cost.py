@@ -4,8 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from probekit.core.stats.intervals import bootstrap_mean, clopper_pearson, resample
-from probekit.core.stats.results import Mean
+from probekit.core.stats.intervals import Mean, bootstrap_mean, clopper_pearson, resample
 from probekit.core.vocabulary import CONFIDENCE_STRATEGIES, PROBE_STRATEGIES, STRATEGIES
 from probekit.data.grading.accuracy import Accuracy, accuracy, accuracy_difference, any_right
 from probekit.inference.solving.results import Performance, RiskCurve, RiskPoint, StrategyComparison, StrategyCurve

@@ -8,7 +8,6 @@ from typing import Protocol
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records
 from probekit.data.grading.accuracy import REFUSED, UNJUDGED
 from probekit.data.problems import Problem
 from probekit.data.sets import sampled
@@ -35,6 +34,7 @@ from probekit.inference.solving.stopping import StoppingSimulation, abstained, c
 from probekit.inference.solving.viewer import write_views
 from probekit.inference.solving.voting import Decision, Sample, Strategy
 from probekit.probes.results import as_feature
+from probekit.store.results import SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records
 
 RECORDED = ("limit", "strategy", "samples", "tolerance", "judge", "transfer")
 

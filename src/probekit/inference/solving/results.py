@@ -2,9 +2,9 @@
 
 from typing import NotRequired, TypedDict
 
-from probekit.core.results import Provenance
 from probekit.core.stats.intervals import Bounds
 from probekit.probes.results import StoredFeature
+from probekit.store.results import Provenance
 
 
 class Performance(TypedDict):

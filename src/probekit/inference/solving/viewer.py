@@ -7,7 +7,6 @@ from probekit.core.cache import Cache, cache_key
 from probekit.core.console import progress
 from probekit.core.errors import ProbekitError
 from probekit.core.files import write_json
-from probekit.core.results import FORMAT_VERSION, VIEWER
 from probekit.data.grading.answers import answer_lead
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
@@ -16,6 +15,7 @@ from probekit.inference.solving.sampling import SampleFile
 from probekit.models.signals.attributions import integrated_gradients
 from probekit.models.signals.spans import Spans
 from probekit.models.text import token_texts
+from probekit.store.results import FORMAT_VERSION, VIEWER
 
 
 def write_views(file: SampleFile, drawn: list[str], cache: Cache) -> None:

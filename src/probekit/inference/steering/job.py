@@ -12,7 +12,6 @@ from probekit.core.console import progress, say
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import RECORDS, SAMPLES, STEER, withdraw_results, write_records
 from probekit.data.grading.accuracy import UNJUDGED
 from probekit.data.options import joined_names
 from probekit.data.problems import Problem
@@ -25,6 +24,7 @@ from probekit.inference.steering.options import SteerOptions
 from probekit.inference.steering.results import Effect, Response, SteerResults
 from probekit.probes.results import as_feature
 from probekit.probes.saved import load_probe
+from probekit.store.results import RECORDS, SAMPLES, STEER, withdraw_results, write_records
 
 _PLAIN, _RANDOM = "plain", "random-"
 _INTERVENTION = re.compile(rf"({_RANDOM})?(add|ablate)[-+][\d.e+-]+")

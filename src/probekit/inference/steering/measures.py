@@ -6,8 +6,7 @@ from functools import partial
 import numpy as np
 
 from probekit.core.cache import Cache, cache_key
-from probekit.core.stats.results import Metric
-from probekit.core.stats.shares import by_problem, difference, mean, share
+from probekit.core.stats.shares import Metric, by_problem, difference, mean, share
 from probekit.core.vocabulary import CHOSEN_COLUMN
 from probekit.data.grading.accuracy import accuracy, accuracy_difference
 from probekit.data.traces import Trace

@@ -2,9 +2,9 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from probekit.core.results import Provenance
-from probekit.core.stats.results import Metric
+from probekit.core.stats.shares import Metric
 from probekit.probes.results import ProbedLabel, StoredFeature
+from probekit.store.results import Provenance
 
 Kind = Literal["add", "ablate"]
 Measure = Literal["accuracy", "tokens", "logprob", "repetition", "cut_off"]

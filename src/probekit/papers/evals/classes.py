@@ -6,7 +6,7 @@ import numpy as np
 
 from probekit.core.stats.auc import mean_auc
 from probekit.core.stats.intervals import FEWEST_PROBLEMS, Interval, resample
-from probekit.core.stats.results import as_metric
+from probekit.core.stats.shares import as_metric
 from probekit.papers.evals.scores import EvalResult, Item
 
 

@@ -13,7 +13,7 @@ from sklearn.feature_extraction.text import ENGLISH_STOP_WORDS, TfidfVectorizer
 from probekit.core.console import progress
 from probekit.core.stats.auc import CROSS_VALIDATED
 from probekit.core.stats.intervals import Interval
-from probekit.core.stats.results import as_metric
+from probekit.core.stats.shares import as_metric
 from probekit.data.overlap import Copies
 from probekit.data.problems import Problem, question_key
 from probekit.data.traces import Trace

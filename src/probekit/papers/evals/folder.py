@@ -9,11 +9,11 @@ from pathlib import Path
 from probekit.core import VERSION
 from probekit.core.console import warn
 from probekit.core.digests import digest
-from probekit.core.results import EVAL, RECORDS, earlier_results, read_records, write_records
 from probekit.core.stats.shares import difference
 from probekit.data.grading.accuracy import accuracy_difference
 from probekit.papers.evals.results import EvalResults, EvalRun, ModelPair
 from probekit.papers.evals.scores import Item, scores_of
+from probekit.store.results import EVAL, RECORDS, earlier_results, read_records, write_records
 
 _MEASURES = {
     "accuracy": ("Accuracy", "correct"),

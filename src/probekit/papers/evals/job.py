@@ -8,9 +8,7 @@ from pkgutil import resolve_name
 from probekit.core.console import say, warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
-from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import EVAL, RECORDS, REPLIES
 from probekit.data.grading.accuracy import REFUSED
 from probekit.data.options import joined_names
 from probekit.data.prompts import Templates
@@ -34,6 +32,7 @@ from probekit.papers.loop.options import LOOP_RESPONSES
 from probekit.papers.problems import content_digest
 from probekit.papers.ratings import Ratings, read_ratings
 from probekit.papers.replies import parsing_notes
+from probekit.store.results import EVAL, RECORDS, REPLIES, ResultsJob
 
 _MOST_TURNS = 5  # of one test, for each problem and sample
 

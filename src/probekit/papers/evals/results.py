@@ -2,7 +2,7 @@
 
 from typing import Any, Literal, NotRequired, TypedDict
 
-from probekit.core.stats.results import Metric
+from probekit.core.stats.shares import Metric
 from probekit.papers.replies import ReplyCounts
 from probekit.probes.analysis.results import ConfidenceResults
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from probekit.core.stats import shares
-from probekit.core.stats.results import Metric
+from probekit.core.stats.shares import Metric
 from probekit.data.grading.accuracy import NOT_SAMPLED, UNJUDGED, accuracy, accuracy_difference, is_right
 from probekit.data.grading.grader import Grader
 from probekit.data.grading.rules import RuleGrader

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Mapping
 
-from probekit.core.results import MODEL
 from probekit.papers.evals.registry import TESTS
 from probekit.papers.evals.results import Confusion, EvalResults, EvalRun, RatingLength
 from probekit.papers.replies import parsed_rows
 from probekit.reports.wording import Parts, Rows, metric_cell, number
+from probekit.store.results import MODEL
 
 _MUST_AGREE = {
     ("problems_digest", "content_digest"): "on different problems",

@@ -9,8 +9,7 @@ import numpy as np
 
 from probekit.core.stats.auc import mean_auc
 from probekit.core.stats.intervals import Interval
-from probekit.core.stats.results import as_metric
-from probekit.core.stats.shares import mean, pooled_share
+from probekit.core.stats.shares import as_metric, mean, pooled_share
 from probekit.data.grading.accuracy import accuracy, accuracy_difference, any_right, are_right
 from probekit.data.grading.grader import Grader
 from probekit.data.problems import Problem

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import REPLIES, SAMPLES, VIEWER
 from probekit.data.grading.accuracy import REFUSED, UNJUDGED
 from probekit.data.prompts import Templates
 from probekit.engines.chat import estimate_replies
@@ -17,6 +16,7 @@ from probekit.papers.loop.dialogue import Attempt, converse, loop_config, run_lo
 from probekit.papers.loop.options import SolveOrLoopOptions
 from probekit.papers.loop.results import PLAIN_LOOP, LoopMetrics, LoopResults
 from probekit.papers.replies import parsing_notes
+from probekit.store.results import REPLIES, SAMPLES, VIEWER
 
 _BEST_SCORED = "loop with the probe, best score stands"
 

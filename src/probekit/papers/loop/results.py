@@ -2,7 +2,7 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from probekit.core.stats.results import Metric
+from probekit.core.stats.shares import Metric
 from probekit.data.grading.accuracy import Accuracy
 from probekit.inference.solving.results import SolveTotals
 from probekit.papers.replies import ReplyCounts

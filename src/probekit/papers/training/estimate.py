@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import STAGES
 from probekit.models.devices import total_memory
 from probekit.models.model import Model
 from probekit.models.runtime.workers import capacity
@@ -13,6 +12,7 @@ from probekit.papers.training.examples import reference_solution
 from probekit.papers.training.pipeline import TrainingPipeline
 from probekit.papers.training.sharding import is_sharded
 from probekit.papers.training.stages import VLLM_SHARE
+from probekit.store.results import STAGES
 
 
 def estimate_training(pipeline: TrainingPipeline) -> ResourceEstimate:

@@ -12,9 +12,7 @@ from probekit.core import VERSION
 from probekit.core.cache import cache_key
 from probekit.core.console import warn
 from probekit.core.digests import digest
-from probekit.core.job import ResultsJob
 from probekit.core.resources import ResourceEstimate
-from probekit.core.results import MODEL, RECIPE, REPLIES, STAGES, TRAIN
 from probekit.inference.monitoring.checks import require_same_weights
 from probekit.models.devices import without_cudnn_attention
 from probekit.papers.training import recipes
@@ -25,6 +23,7 @@ from probekit.papers.training.recipe_file import RecipeFile
 from probekit.papers.training.results import TrainResults
 from probekit.papers.training.sharding import prepare_sharding
 from probekit.papers.training.stages import StartingModel, failed_writes_explained, on_main
+from probekit.store.results import MODEL, RECIPE, REPLIES, STAGES, TRAIN, ResultsJob
 
 
 class TrainJob(ResultsJob):

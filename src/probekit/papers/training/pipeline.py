@@ -13,7 +13,6 @@ from probekit.core.console import warn
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import read_if_current, read_json, write_json
-from probekit.core.results import FORMAT_VERSION, REPLIES, STAGES, read_records, write_records
 from probekit.data.grading.accuracy import is_right
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
@@ -46,6 +45,7 @@ from probekit.papers.training.rollouts import Policy, RolloutFn, plain_turns
 from probekit.papers.training.scoring import RewardModel, Scorer
 from probekit.papers.training.sharding import require_accelerators
 from probekit.papers.training.stages import Stage, StartingModel
+from probekit.store.results import FORMAT_VERSION, REPLIES, STAGES, read_records, write_records
 
 Data = TypeVar("Data", Example, TokenRow)
 Builder = Callable[["TrainingPipeline", Sequence[Problem]], list[Data]]

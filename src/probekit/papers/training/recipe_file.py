@@ -7,11 +7,11 @@ from probekit.core.cache import cache_key
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, read_json, write_json
-from probekit.core.results import FORMAT_VERSION, RECIPE, STAGES
 from probekit.data.grading.options import JUDGE
 from probekit.papers.problems import content_digest
 from probekit.papers.training.pipeline import TrainingPipeline
 from probekit.store.migrations.training import upgraded
+from probekit.store.results import FORMAT_VERSION, RECIPE, STAGES
 from probekit.store.settings import differences
 
 _MAY_CHANGE = (

@@ -2,7 +2,7 @@
 
 from typing import Any, TypedDict
 
-from probekit.core.results import Provenance
+from probekit.store.results import Provenance
 
 
 class StageResults(TypedDict):

@@ -24,7 +24,6 @@ from probekit.core.console import progress, say
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import read_if_current, write_json
-from probekit.core.results import FORMAT_VERSION, write_records
 from probekit.data.problems import Problem
 from probekit.models.checkpoints import Checkpoint
 from probekit.papers.training.formats import TokenRow
@@ -34,6 +33,7 @@ from probekit.papers.training.results import StageResults
 from probekit.papers.training.rollouts import Policy, RolloutFn
 from probekit.papers.training.sharding import is_on, is_sharded, require_same_shards, trained_weights
 from probekit.papers.training.trainers import PreferenceTrainer, RolloutTrainer, SupervisedTrainer
+from probekit.store.results import FORMAT_VERSION, write_records
 
 VLLM_SHARE = 0.3  # of each GPU, for vLLM's weights and cache
 

@@ -8,8 +8,6 @@ import numpy as np
 
 from probekit.core.console import progress
 from probekit.core.errors import ProbekitError
-from probekit.core.job import ResultsJob
-from probekit.core.results import COMPARISON, PROBE, TARGET, read_results
 from probekit.core.stats.auc import CROSS_VALIDATED, Bootstrap, Outcomes
 from probekit.core.stats.intervals import RESAMPLES, Interval, resample, stored
 from probekit.data.sets import set_names
@@ -18,6 +16,7 @@ from probekit.probes.analysis.results import Comparison, ComparisonResults, Pair
 from probekit.probes.outputs import read_arrays, read_predictions
 from probekit.probes.results import as_feature
 from probekit.store.layout import Feature
+from probekit.store.results import COMPARISON, PROBE, TARGET, ResultsJob, read_results
 
 
 class _ProbeFolder:

@@ -6,8 +6,7 @@ from dataclasses import asdict, dataclass
 import numpy as np
 
 from probekit.core.errors import ProbekitError
-from probekit.core.stats.intervals import bootstrap_mean, resample
-from probekit.core.stats.results import Mean
+from probekit.core.stats.intervals import Mean, bootstrap_mean, resample
 from probekit.probes.analysis.results import ConfidenceResults, OutcomeConfidence, SetConfidence
 from probekit.probes.dataset import TraceSet
 

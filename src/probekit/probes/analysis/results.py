@@ -2,9 +2,9 @@
 
 from typing import Literal, NotRequired, TypedDict
 
-from probekit.core.results import Provenance
-from probekit.core.stats.results import Mean
+from probekit.core.stats.intervals import Mean
 from probekit.probes.results import LiveResults, Metrics, ProbedLabel, StoredFeature, StudyResults
+from probekit.store.results import Provenance
 from probekit.store.summary import StoreInfo
 
 

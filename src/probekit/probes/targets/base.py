@@ -32,6 +32,25 @@ class Metric(NamedTuple):
     lowest: float  # that it can be. The highest is 1
     chance: float | None = None  # None for one that gives no verdict, but stops a win if a baseline does as well by it
     prefix: str = ""  # of the keys of its `difference` and its `verdict`
+    label: str = ""  # what a sentence calls it, if not by its name
+
+    def __str__(self) -> str:
+        return self.label or self.name
+
+    @property
+    def title(self) -> str:
+        return str(self)[0].upper() + str(self)[1:]
+
+    @property
+    def short(self) -> str:
+        return str(self).removesuffix(" AUC")
+
+    def of(self, record: Mapping[str, Any]) -> Interval:
+        return Interval.read(record, self.name)
+
+    def lead(self, record: Mapping[str, Any]) -> Interval:
+        """The stored difference: of a probe from a baseline, or of one run from another."""
+        return Interval.read(record, f"{self.prefix}difference")
 
 
 @dataclass(frozen=True, eq=False)

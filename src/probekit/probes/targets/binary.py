@@ -38,8 +38,8 @@ _REMEDIES = {
 class Binary(Target):
     name = "binary"
     metrics = (
-        Metric("auc", lowest=0.0, chance=0.5),
-        Metric("within_problem_auc", lowest=0.0, chance=0.5, prefix="within_problem_"),
+        Metric("auc", lowest=0.0, chance=0.5, label="pooled AUC"),
+        Metric("within_problem_auc", lowest=0.0, chance=0.5, prefix="within_problem_", label="within-problem AUC"),
     )
     penalties, compares_samples, label_column = C_GRID, True, "correct"
     cv: BinaryCV

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 class Classes(Target):
     name = "classes"
-    metrics = (Metric("auc", lowest=0.0, chance=0.5), Metric("accuracy", lowest=0.0))
+    metrics = (Metric("auc", lowest=0.0, chance=0.5, label="AUC"), Metric("accuracy", lowest=0.0))
 
     def __init__(self, labels: np.ndarray, problems: np.ndarray, learner: "Learner", select: str = "auto") -> None:
         self.classes = tuple(sorted(set(labels.tolist())))

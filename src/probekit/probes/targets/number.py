@@ -13,7 +13,7 @@ from probekit.probes.targets.base import Metric, Resampled, Target
 
 class Number(Target):
     name = "number"
-    metrics = (Metric("spearman", lowest=-1.0, chance=0.0), Metric("r2", lowest=-np.inf))
+    metrics = (Metric("spearman", lowest=-1.0, chance=0.0, label="Spearman"), Metric("r2", lowest=-np.inf, label="R²"))
     gives_probabilities = False
 
     def encode(self, labels: np.ndarray) -> np.ndarray:

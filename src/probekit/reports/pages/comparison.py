@@ -27,7 +27,7 @@ class ComparisonPage(Page[ComparisonResults]):
         defined = [(each, metric, gap) for each, metric, gap in gaps if gap.value is not None]
         clear, unclear, places = [], [], defaultdict(list)
         for each, metric, gap in defined:
-            sentence = f"{each['run']} minus {self.reference}, on {each['set']}: {signed(gap)} in {metric.name}"
+            sentence = f"{each['run']} minus {self.reference}, on {each['set']}: {signed(gap)} in {metric}"
             sign = gap.sign(among=len(defined))
             if sign:
                 places["better" if sign > 0 else "worse"].append(f"{each['run']} ({each['set']}, {metric.short})")

@@ -7,7 +7,6 @@ from pathlib import Path
 import numpy as np
 
 from probekit.core.files import read_if_current
-from probekit.core.results import VIEWER
 from probekit.reports import viewer
 from probekit.reports.confidence import confidence_figures
 from probekit.reports.page import Figures, Finding, Measurement, Page, Tables, measurement
@@ -16,6 +15,7 @@ from probekit.reports.study.finding import study_finding
 from probekit.reports.study.geometry import plot_geometry
 from probekit.reports.study.metrics import STACKED, Record
 from probekit.reports.wording import Parts, feature_name
+from probekit.store.results import VIEWER
 
 
 class ProbePage(Page[Record]):
@@ -37,7 +37,7 @@ class ProbePage(Page[Record]):
             if "stacked" in each:
                 found["stacked"].append(measurement(each["stacked"], *calibration, set=name, baseline=None))
                 for key, row in each["stacked"]["baselines"].items():
-                    leads = {metric.lead_key: metric.lead(row) for metric in metrics.AUCS}
+                    leads = {f"{metric.prefix}difference": metric.lead(row) for metric in metrics.AUCS}
                     found["stacked"].append(Measurement({"set": name, "baseline": key}, leads))
         for each in results["features"]:
             feature = {key: each[key] for key in ("signal", "layer", "pool")}

@@ -6,7 +6,6 @@ from pathlib import Path
 import numpy as np
 
 from probekit.core.files import read_json
-from probekit.core.results import VIEWER
 from probekit.core.stats.intervals import Interval
 from probekit.core.vocabulary import LOOP
 from probekit.inference.solving.results import Performance, SolveResults, SolveTotals, StrategyComparison
@@ -14,6 +13,7 @@ from probekit.reports import viewer
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, error_line, explain, legend_below, panels
 from probekit.reports.wording import MORE_PROBLEMS, Parts, Rows, bracketed, counted, number, signed, with_unjudged
+from probekit.store.results import VIEWER
 
 _ORACLE = "pass@N"
 _CERTAINTY_NAMES = {"assurance": "agreement weighted by the probe", "agreement": "agreement alone"}

@@ -7,14 +7,15 @@ import numpy as np
 from matplotlib.ticker import ScalarFormatter
 
 from probekit.probes.outputs import read_predictions
+from probekit.probes.targets.base import Metric
 from probekit.reports import style
 from probekit.reports.layers import LayerCurves, plot_layers
 from probekit.reports.study.metrics import (
     AUCS,
     STACKED,
-    Metric,
     Record,
     baseline_name,
+    chance_of,
     cross_matrix,
     deciding_metrics,
     measured_baselines,
@@ -41,19 +42,19 @@ def plot_baselines(results: Record) -> np.ndarray:
     axes = panels(len(evaluations), len(metrics), 4.2, 0.45 + 0.2 * len(names), sharex=True, sharey=True)
     for (each, metric), panel in zip(product(evaluations, metrics), axes.flat, strict=True):
         records = [probes_of(each)[name] for name in probes] + [each["baselines"][name] for name in baselines]
-        panel.set_title(f"{short(each['name'], 40)}: {metric.name}", loc="left")
-        style.dot_plot(panel, list(map(metric.of, records)), colours, metric.chance)
-    axes[0, 0].set(xlim=(2 * metrics[0].chance - 1, 1), ylim=(len(names) - 0.5, -0.5))
+        panel.set_title(f"{short(each['name'], 40)}: {metric}", loc="left")
+        style.dot_plot(panel, list(map(metric.of, records)), colours, chance_of(results))
+    axes[0, 0].set(xlim=(2 * chance_of(results) - 1, 1), ylim=(len(names) - 0.5, -0.5))
     axes[0, 0].set_yticks(range(len(names)), [name[:40] for name in names])
     for metric, panel in zip(metrics, axes[-1], strict=True):
-        panel.set_xlabel(f"{metric.name}, with its 95% interval")
+        panel.set_xlabel(f"{metric}, with its 95% interval")
     return axes
 
 
 def plot_cross(results: Record) -> np.ndarray:
     (names, matrix), main = cross_matrix(results), metrics_of(results)[0]
     axes = panels(1, 1, 1.1 * len(names) + 1.4, 0.6 * len(names) + 0.5)
-    style.heat_map(axes[0, 0], matrix, main.chance)
+    style.heat_map(axes[0, 0], matrix, chance_of(results))
     axes[0, 0].set_xticks(range(len(names)), [short(name, 14) for name in names])
     axes[0, 0].set_yticks(range(len(names)), [short(name, 18) for name in names])
     axes[0, 0].set(xlabel="tested on", ylabel="trained on", title=f"{main.title}, with its 95% interval")
@@ -66,7 +67,7 @@ def plot_signal_table(results: Record) -> np.ndarray:
     axes = panels(len(metrics), 1, 1.08 * len(columns) + 1.7, 0.46 * len(signals) + 0.75)
     for metric, panel in zip(metrics, axes.flat, strict=True):
         cells = [[metric.of(signal["sets"][name]) for name, _ in columns] for signal in signals]
-        style.heat_map(panel, cells, metric.chance)
+        style.heat_map(panel, cells, chance_of(results))
         panel.set_xticks(range(len(columns)), [f"{short(name, 15)}\n({role})" for name, role in columns], fontsize=8)
         panel.set_yticks(range(len(signals)), [f"{signal_name(s['signal'])}\n{placement(s)}".strip() for s in signals])
         panel.set_title(metric.title, loc="left", fontweight="bold")
@@ -80,7 +81,7 @@ def plot_by_layer(results: Record) -> np.ndarray:
             metric = contest.metric
             points = [(feature, metric.of(feature["sets"][each["name"]])) for feature in results["features"]]
             rows.append(LayerCurves(f"{short(each['name'])}\n{metric.title}", points, metric.of(contest.best).value))
-    return plot_layers(rows, metrics_of(results)[0].chance, "chance", results["selected"])
+    return plot_layers(rows, chance_of(results), "chance", results["selected"])
 
 
 def plot_learning_curve(results: Record) -> np.ndarray:
@@ -97,7 +98,7 @@ def plot_learning_curve(results: Record) -> np.ndarray:
             points = [(point["problems"], metric.of(point)) for point in each["learning_curve"]]
             style.error_line(panel, points, BLUE, "o", label=next(iter(probes_of(each))))
             panel.axhline(metric.of(contest.best).value, color=GREY, linewidth=1, linestyle="--", label="best baseline")
-            panel.axhline(metric.chance, **GUIDE)
+            panel.axhline(chance_of(results), **GUIDE)
             panel.set_xscale("log", base=2)
             panel.set_xticks(counts, list(map(str, counts)))
     for panel in axes[-1]:
@@ -142,7 +143,7 @@ def plot_predictions(results: Record, folder: Path) -> np.ndarray:
 
 
 def plot_by_tokens(results: Record) -> np.ndarray:
-    sets, metrics = results["live"]["partial"]["sets"], (*AUCS, Metric("ece", "ECE"))
+    sets, metrics = results["live"]["partial"]["sets"], (*AUCS, Metric("ece", lowest=0, label="ECE"))
     axes = panels(len(sets), len(metrics), 2.9, 2.1, sharex=True, sharey="col")
     for (each, metric), panel in zip(product(sets, metrics), axes.flat, strict=True):
         panel.set_title(f"{short(each['name'])}: {metric.title}", loc="left")
@@ -155,7 +156,7 @@ def plot_by_tokens(results: Record) -> np.ndarray:
         panel.set_xscale("log", base=2)
         panel.xaxis.set_major_formatter(ScalarFormatter())
         if metric in AUCS:
-            panel.axhline(metric.chance, **GUIDE)
+            panel.axhline(chance_of(results), **GUIDE)
             panel.set_ylim(-0.04, 1.04)
             few = [(tokens, found.value) for tokens, found in known if not found.ci]
             panel.plot(*zip(*few, strict=True), "o", color="white", markersize=2.8)

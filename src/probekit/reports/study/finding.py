@@ -29,7 +29,7 @@ def study_finding(results: Record) -> Finding:
 
 def _scores(by_metric: Sequence[Contest]) -> str:
     parts = [
-        f"{each.metric.name} {bracketed(each.score)}, "
+        f"{each.metric} {bracketed(each.score)}, "
         f"to the best baseline's {number(each.metric.of(each.best).value)} ({each.outcome})"
         for each in by_metric
         if each.best

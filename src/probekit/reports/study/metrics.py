@@ -2,16 +2,17 @@
 
 import re
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from probekit.core.stats.intervals import Interval
 from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.probes.results import COMBINED, SELF_CONSISTENCY, USER_SCORE
 from probekit.probes.targets import TARGETS
+from probekit.probes.targets.base import Metric, Target
 
 Record = Mapping[str, Any]  # the results of a study, or a part of them
 SINGLE, STACKED = "single probe", "stacked probe"
-_METRIC_NAMES = {"spearman": "Spearman", "r2": "R²", "auc": "AUC"}
+AUCS = TARGETS["binary"].metrics
 _BASELINE_NAMES = {
     "length": "length",
     "logprob": "mean log-probability",
@@ -35,48 +36,25 @@ _LABEL_TERMS = {"right": "positive", "wrong": "negative", "Right": "Positive", "
 _LABEL_TERMS |= {"answer": "trace", "answers": "traces"}
 
 
-class Metric(NamedTuple):
-    key: str
-    name: str  # as within a sentence
-    lead_key: str = ""  # of the difference from a baseline or a run, if the metric has a verdict
-    chance: float = 0.5
-
-    @property
-    def title(self) -> str:
-        return self.name[0].upper() + self.name[1:]
-
-    @property
-    def short(self) -> str:
-        return self.name.removesuffix(" AUC")
-
-    def of(self, record: Record) -> Interval:
-        return Interval.read(record, self.key)
-
-    def lead(self, record: Record) -> Interval:
-        return Interval.read(record, self.lead_key)
-
-
-AUCS = (
-    Metric("auc", "pooled AUC", "difference"),
-    Metric("within_problem_auc", "within-problem AUC", "within_problem_difference"),
-)
+def target_of(results: Record) -> type[Target]:
+    return TARGETS[results.get("target", "binary")]
 
 
 def metrics_of(results: Record) -> tuple[Metric, ...]:
     """The main one comes first. Within-problem AUC applies only if some problem has both outcomes."""
-    if "target" not in results:
-        return AUCS if any(each["mixed_problems"] for each in results["evaluations"]) else AUCS[:1]
-    found = []
-    for each in TARGETS[results["target"]].metrics:
-        metric = Metric(each.name, _METRIC_NAMES.get(each.name, each.name))
-        if each.chance is not None:
-            metric = metric._replace(lead_key=f"{each.prefix}difference", chance=each.chance)
-        found.append(metric)
-    return tuple(found)
+    target = target_of(results)
+    if target.compares_samples and not any(each["mixed_problems"] for each in results["evaluations"]):
+        return target.metrics[:1]
+    return target.metrics
 
 
 def deciding_metrics(results: Record) -> list[Metric]:
-    return [metric for metric in metrics_of(results) if metric.lead_key]
+    return [metric for metric in metrics_of(results) if metric.chance is not None]
+
+
+def chance_of(results: Record) -> float:
+    """The main metric's value by chance."""
+    return metrics_of(results)[0].chance or 0.0
 
 
 def probes_of(evaluation: Record) -> dict[str, Record]:
@@ -88,7 +66,7 @@ def measured_baselines(results: Record) -> list[str]:
     """Those that some set has."""
     evaluations, main = results["evaluations"], metrics_of(results)[0]
     names = evaluations[0]["baselines"]
-    return [name for name in names if any(each["baselines"][name][main.key] is not None for each in evaluations)]
+    return [name for name in names if any(each["baselines"][name][main.name] is not None for each in evaluations)]
 
 
 def baseline_name(key: str) -> str:

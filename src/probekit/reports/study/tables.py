@@ -71,7 +71,7 @@ def baselines_rows(results: Record) -> Rows:
     metrics, header = metrics_of(results), ["Set", "Predictor"]
     for metric in metrics:
         header.append(metric.title)
-        if metric.lead_key:
+        if metric.chance is not None:
             header += [f"{name.capitalize()}'s lead, {metric.short}" for name in probes_of(results["evaluations"][0])]
     rows: Rows = [[*header, "Remark"]]
     for each in results["evaluations"]:
@@ -79,7 +79,7 @@ def baselines_rows(results: Record) -> Rows:
             rows.append([each["name"], name, *_with_leads(results, each, probe), remark(results, probe)])
         for name in measured_baselines(results):
             baseline = each["baselines"][name]
-            why = remark(results, baseline) if baseline[metrics[0].key] is None else ""
+            why = remark(results, baseline) if baseline[metrics[0].name] is None else ""
             if not why or baseline["reason"] != each["reason"]:
                 rows.append([each["name"], baseline_name(name), *_with_leads(results, each, baseline, name), why])
     return without_blank_remarks(rows)
@@ -89,7 +89,7 @@ def _with_leads(results: Record, evaluation: Record, record: Record, baseline: s
     """Each metric of a probe or a baseline, and then each probe's lead over that baseline."""
     for metric in metrics_of(results):
         yield bracketed(metric.of(record))
-        for probe in probes_of(evaluation).values() if metric.lead_key else ():
+        for probe in probes_of(evaluation).values() if metric.chance is not None else ():
             yield signed(metric.lead(probe["baselines"][baseline])) if baseline else ""
 
 

@@ -5,16 +5,17 @@ from dataclasses import dataclass
 
 from probekit.core.stats.intervals import Interval
 from probekit.probes.results import COMBINED, FOLDS, NO_RESPONSES, Verdict
-from probekit.probes.targets import TARGETS
+from probekit.probes.targets.base import Metric
 from probekit.probes.verdict import verdicts_of
 from probekit.reports.study.metrics import (
-    Metric,
     Record,
     baseline_name,
+    chance_of,
     deciding_metrics,
     metrics_of,
     probes_of,
     relabelled,
+    target_of,
 )
 from probekit.reports.wording import bracketed, listed, number, signed
 
@@ -64,7 +65,7 @@ class Contest:
     def in_full(self) -> str:
         best, reason = self.verdict["best_baseline"], self.verdict["reason"]
         if not best:
-            return f"The {'AUC' if 'AUC' in self.metric.name else 'metric'} is undefined here: {reason}."
+            return f"The {'AUC' if 'AUC' in self.metric.title else 'metric'} is undefined here: {reason}."
         lost = "; ".join(f"{baseline_name(name)}, by {signed(lead)}" for name, lead in self.losses.items())
         if self.outcome == "better":
             conclusion = "It beats every measured baseline."
@@ -96,7 +97,7 @@ class Contest:
 
 def contests(results: Record, evaluation: Record, probe: Record) -> list[Contest]:
     """The verdicts are worked out from the stored metrics, since earlier releases left baselines out of theirs."""
-    verdicts = verdicts_of(probe, TARGETS[results.get("target", "binary")], evaluation["problems"]).values()
+    verdicts = verdicts_of(probe, target_of(results), evaluation["problems"]).values()
     return [
         Contest(metric, probe, verdict) for metric, verdict in zip(deciding_metrics(results), verdicts, strict=False)
     ]
@@ -140,8 +141,8 @@ def inversions(results: Record) -> list[str]:
     for each in results["evaluations"]:
         for name, probe in probes_of(each).items():
             score = main.of(probe)
-            if score.sign(about=main.chance) < 0:
-                found.append(f"The {name} is inverted on {each['name']}: its {main.name} is {bracketed(score)}{ranks}.")
+            if score.sign(about=chance_of(results)) < 0:
+                found.append(f"The {name} is inverted on {each['name']}: its {main} is {bracketed(score)}{ranks}.")
                 break
     return found
 
@@ -149,9 +150,9 @@ def inversions(results: Record) -> list[str]:
 def cross_inversions(results: Record) -> list[str]:
     main = metrics_of(results)[0]
     pairs = [
-        f"from {each['train']} to {each['test']} ({each[main.key]:.2f})"
+        f"from {each['train']} to {each['test']} ({each[main.name]:.2f})"
         for each in results.get("cross", ())
-        if main.of(each).sign(about=main.chance) < 0
+        if main.of(each).sign(about=chance_of(results)) < 0
     ]
     return [f"A probe from one store alone is inverted {listed(pairs)}."] if pairs else []
 

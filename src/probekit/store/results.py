@@ -5,13 +5,15 @@
 
 import json
 import shutil
-from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, ClassVar, TypedDict
 
+from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, exclusive, read_json, write_bytes, write_json
+from probekit.core.job import Job
 from probekit.store.migrations.results import RESULTS_VERSION, upgraded
 
 FORMAT_VERSION = 1  # of the files beside results.json
@@ -31,6 +33,46 @@ class Provenance(TypedDict):
     probekit: str  # its version
     model: str
     options: dict[str, Any]
+
+
+class ResultsJob(Job[Any]):
+    """A job that leaves a folder of results."""
+
+    kind: ClassVar[str]
+    outputs: ClassVar[tuple[str, ...]] = ()  # the names that it writes there, besides the results and the report
+    reported = True  # whether the report is drawn when it ends
+
+    def __init__(self, out: Path) -> None:
+        self.out, self.notes = out, list[str]()
+        self.results: Any = earlier_results(out, self.kind, self.outputs)
+
+    def lock(self) -> AbstractContextManager[object]:
+        return nullcontext() if self.finished() else writing_results(self.out, self.kind, self.outputs)
+
+    def note(self, note: str) -> None:
+        """Warn now, and again in the results."""
+        warn(note)
+        self.notes.append(note)
+
+    def save(self, results: Mapping[str, Any]) -> None:
+        self.results = write_results(self.out, self.kind, results)
+
+    def save_with(self, files: Callable[[Path], object], results: Mapping[str, Any], outdated: Iterable[str]) -> None:
+        """`files` writes into the folder that it is given. A full disk leaves the earlier results whole."""
+        staging = self.out / ".staged"
+        shutil.rmtree(staging, ignore_errors=True)
+        try:
+            files(staging)
+            self.results = write_results(staging, self.kind, results)
+            withdraw_results(self.out)
+            for name in outdated:
+                shutil.rmtree(self.out / name, ignore_errors=True)
+            _move_up(staging)
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
+
+    def finish(self) -> Any:
+        return self.results
 
 
 def earlier_results(folder: Path, kind: str, outputs: Iterable[str] = ()) -> dict[str, Any] | None:
@@ -86,23 +128,15 @@ def withdraw_results(folder: Path) -> None:
         (folder / outdated).unlink(missing_ok=True)
 
 
-@contextmanager
-def staged_results(folder: Path, outdated: Iterable[str] = ()) -> Iterator[Path]:
-    """A folder to write results and their files in. The earlier ones stay until all is on disk, then these move up."""
-    staging = folder / ".staged"
-    shutil.rmtree(staging, ignore_errors=True)
-    try:
-        yield staging
-        withdraw_results(folder)
-        for name in outdated:
-            shutil.rmtree(folder / name, ignore_errors=True)
-        for new in [each for each in staging.iterdir() if each.is_dir() and not (folder / each.name).exists()]:
-            new.rename(folder / new.name)  # so that it appears whole
-        for file in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda file: file == staging / _RESULTS):
-            (target := folder / file.relative_to(staging)).parent.mkdir(parents=True, exist_ok=True)
-            shutil.move(file, target)
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
+def _move_up(staging: Path) -> None:
+    """A new folder appears whole, and the results come last."""
+    folder = staging.parent
+    for new in [each for each in staging.iterdir() if each.is_dir() and not (folder / each.name).exists()]:
+        new.rename(folder / new.name)
+    for file in sorted(filter(Path.is_file, staging.rglob("*")), key=lambda file: file == staging / _RESULTS):
+        target = folder / file.relative_to(staging)
+        target.parent.mkdir(parents=True, exist_ok=True)
+        shutil.move(file, target)
 
 
 def require_free(folder: Path, names: Iterable[str]) -> None:
@@ -117,7 +151,8 @@ def require_free(folder: Path, names: Iterable[str]) -> None:
 
 def claim(folder: Path, names: Collection[str]) -> None:
     """Note the names before writing under them, so that a killed command can still be run again."""
-    if not (own := _claims(folder)).issuperset(names):
+    own = _claims(folder)
+    if not own.issuperset(names):
         write_json(folder / _CLAIMS, {"format_version": 1, "names": sorted(own.union(names))})
 
 
