@@ -12,6 +12,7 @@ from probekit.engines.requests import GenerationConfig
 from probekit.models.model import Model
 from probekit.papers.training.forks import ForkRule, sentence_means
 from probekit.papers.training.options import FORK_SIGNALS
+from probekit.papers.training.rewards import Reward
 from probekit.papers.training.rollouts import Policy, outcome_rollouts
 
 pytestmark = pytest.mark.heavy
@@ -26,7 +27,7 @@ def policy(model):
 
 
 def play(policy, fork_rule):
-    rollouts = outcome_rollouts(lambda problems, _: [0.0] * len(problems), fork_rule).collect(policy, PROBLEMS)
+    rollouts = outcome_rollouts(lambda problems, _: [Reward(0.0)] * len(problems), fork_rule).collect(policy, PROBLEMS)
     return rollouts[:6], rollouts[6:]
 
 
