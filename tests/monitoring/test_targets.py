@@ -104,3 +104,26 @@ def test_what_needs_a_chance_of_being_right_refuses_before_the_weights_load(
         probekit.serve(port=0, **options)
     with pytest.raises(ProbekitError, match="--class-name"):
         probekit.steer(picks([1]), class_name="art", out=tmp_path / "out", **options)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("target", "key"), KEYS.items())
+def test_a_studys_probe_gives_the_labels_that_it_was_trained_on(thinker, trained, picks, tmp_path, target, key):
+    store = probekit.open_store(trained.parent / "s.zarr")
+    right = store.traces["correct"].to_numpy(bool, na_value=False)
+    rare = np.arange(len(right)) % 9 == 0
+    labels = np.where(rare, "rare", np.where(right, "one", "two")) if target == "classes" else 50 + 20 * right + rare
+    probekit.probe(store, labels=labels.tolist(), out=tmp_path / "study")
+    options = {"model": thinker, "probe": tmp_path / "study/probe"}
+    live = [each for each in probekit.monitor(prompt="Pick 150", samples=6, **options) if each["event"] == "trace"]
+    assert {trace["response"][-2] for trace in live} == {"1", "2"}
+    for trace, offline in zip(live, scored(live, tmp_path, **options), strict=True):
+        found, is_right = trace[key], trace["response"][-2] == "1"
+        assert offline[key] == pytest.approx(found, rel=1e-3, abs=1e-4)
+        if target == "classes":
+            assert max(found, key=found.get) == ("one" if is_right else "two")
+        else:
+            assert found == pytest.approx(50 + 20 * is_right, abs=3)
+    class_name = "one" if target == "classes" else None
+    with pytest.raises(ProbekitError, match="nothing is left to measure"):
+        probekit.steer(picks(range(100, 104)), class_name=class_name, out=tmp_path / "out", **options)
