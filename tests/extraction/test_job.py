@@ -325,3 +325,16 @@ def test_a_job_stopped_between_two_passes_still_gives_new_traces_everything(extr
         patch.setattr(job, "Writer", lambda *arguments: writers.pop()(*arguments))
         extract()
     assert len(dict(extract().sequences("mlp.tokens", 1))) == len(TRACES)
+
+
+def test_a_tool_call_is_replayed_even_if_the_ids_hold_only_the_text(model_of, tmp_path):
+    template = CHAT.replace("<|end|>", "{% for c in m.tool_calls or () %}{{ c.function | tojson }}{% endfor %}<|end|>")
+    tokenizer, call = make_tokenizer(), {"function": {"name": "delete_all", "arguments": {}}}
+    trace = {
+        "question": "q",
+        "response": "On it.",
+        "tool_calls": [call],
+        "response_token_ids": tokenizer.encode("On it."),
+    }
+    store = probekit.extract([trace], model=model_of(template=template), out=tmp_path / "s.zarr", signals="topk")
+    assert "delete_all" in tokenizer.decode(next(store.sequences("token_ids"))[1])

@@ -5,6 +5,7 @@ from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.data.traces import Trace
+from probekit.data.turns import has_tool_calls, read_turns
 from probekit.models.extraction.encoding import Encoded
 from probekit.models.text import decode, spellings
 
@@ -39,13 +40,22 @@ def without_ids(trace: Trace, names: list[str]) -> Trace:
 def _response_agrees(trace: Trace, encoded: Encoded) -> bool:
     """Servers and other tools may differ from the ids in spacing and special tokens. Our own sampler never does."""
     tokenizer, ids, text = encoded.spans.tokenizer, encoded.spans.response.tolist(), encoded.text[1]
-    spelt, reasoning = decode(tokenizer, trace.response_token_ids or []), (trace.reasoning or "").strip()
-    if spelt == text or (spelt == trace.response and reasoning in spelt):
+    spelt = decode(tokenizer, trace.response_token_ids or [])
+    if spelt == text or (spelt == trace.response and all(part in spelt for part in _beside_response(trace))):
         return True
     if _is_sampled_here(trace):
         return False
     from_ids, from_text = spellings(tokenizer, ids, text)
     return from_ids == from_text or not text.strip()  # a tool may log the ids alone
+
+
+def _beside_response(trace: Trace) -> list[str]:
+    """What else the model wrote: its reasoning, and the names of the tools that it called."""
+    parts = [(trace.reasoning or "").strip()]
+    if has_tool_calls(trace.extra.get("tool_calls")):
+        (reply,) = read_turns([{"role": "assistant", "tool_calls": trace.extra["tool_calls"]}], f"trace {trace.id}")
+        parts += [call["function"]["name"] for call in reply["tool_calls"]]
+    return parts
 
 
 def _require_question_in_prompt(trace: Trace) -> None:
