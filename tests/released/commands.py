@@ -29,10 +29,10 @@ COMMANDS = {
     "score": f"score run/graded/test.jsonl {_MODEL} --probe run/probe --out score/scored.jsonl",
     "stacked": f"score run/graded/test.jsonl {_MODEL} --probe run/stacked-probe --out stacked/scored.jsonl",
     "steer": f"steer new.jsonl {_MODEL} --probe probe/probe --strengths -2 2 --limit 12 --out steer",
-    "monitor": f"monitor --prompts new.jsonl --limit 2 {_MODEL} --probe run/live-probe --json",
-    "vote": f"solve new.jsonl {_MODEL} --probe run/live-probe --strategy probe-weighted --samples 4 --limit 24"
+    "monitor": f"monitor --prompts new.jsonl --limit 2 {_MODEL} --probe run/probe --json",
+    "vote": f"solve new.jsonl {_MODEL} --probe run/probe --strategy probe-weighted --samples 4 --limit 24"
     " --risk 0.3 --delta 0.3 --ig-steps 2 --out vote",
-    "stop": f"solve test.jsonl {_MODEL} --probe run/live-probe --samples 4 --stop abandon --risk 0.3 --delta 0.3"
+    "stop": f"solve test.jsonl {_MODEL} --probe run/probe --samples 4 --stop abandon --risk 0.3 --delta 0.3"
     " --calibration new.jsonl --limit 20 --view 0 --out stop",
     "loop": f"solve test.jsonl {_SAMPLING} --strategy loop --limit 6 --samples 3 --passes 2 --failures 2"
     " --ablations no-planning --out loop",

@@ -31,7 +31,7 @@ def public_objects():
         "Store": store,
         "Probe": probekit.load_probe("run/probe"),
         "Results": probekit.probe(**stores, **settings, out="probe"),
-        "Monitor": probekit.monitor(model="model", probe="run/live-probe", prompt="How many?", device="cpu"),
+        "Monitor": probekit.monitor(model="model", probe="run/probe", prompt="How many?", device="cpu"),
         "LinearProbe": probekit.LinearProbe(device="cpu").fit(store.features("mlp", 0), store.traces.index % 2),
     }
 
