@@ -12,7 +12,6 @@ from probekit.data.columns import Columns
 from probekit.data.memory import MemoryTable
 from probekit.data.records import Record
 from probekit.data.tables import read_records
-from probekit.data.traces import LONGEST_LABEL  # noqa: F401
 
 TRUTH = dict.fromkeys(("true", "1", "1.0", "yes"), True) | dict.fromkeys(("false", "0", "0.0", "no"), False)
 _TRACE_KEYS = ("id", "trace_id", "custom_id")
@@ -130,6 +129,3 @@ def _cells_by_id(
         yield record, next(filter(record.find, keys)), name, text
     if record and not has_column:
         raise record.missing(f"column {column!r}", f"Give one of them to {option}.")
-
-
-OwnLabels = LabelColumn  # its former name

@@ -183,6 +183,3 @@ def copy_templates(out: Path) -> Path:
     for path in TEMPLATES:
         create(out / path.name, path.read_bytes())
     return out
-
-
-own_system, own_tools = system_message, tool_definitions  # their former names

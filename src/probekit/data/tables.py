@@ -21,10 +21,8 @@ from probekit.data.text import (
     parse_json,
     read_document,
     read_lines,
-    read_text,
 )
 
-__all__ = ["read_text"]
 Source = Path | MemoryTable
 
 

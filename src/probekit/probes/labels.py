@@ -6,11 +6,11 @@ from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PASS_RATE
-from probekit.data.labels import LONGEST_LABEL, LabelColumn, interpret_labels, read_labels
+from probekit.data.labels import LabelColumn, interpret_labels, read_labels
 from probekit.data.memory import MemoryTable
 from probekit.data.problems import Problem
 from probekit.data.records import fold
-from probekit.data.traces import Trace, label_columns
+from probekit.data.traces import LONGEST_LABEL, Trace, label_columns
 from probekit.probes.options import LOGISTIC, StudyOptions
 from probekit.store.reader import Store
 
