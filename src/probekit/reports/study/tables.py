@@ -54,15 +54,15 @@ def verdict_rows(results: Record, name: str) -> Rows:
     for each in results["evaluations"]:
         probe = probes_of(each)[name]
         by_metric = {contest.metric: contest for contest in contests(results, each, probe)}
-        first = next(iter(by_metric.values()))
         start = [each["name"] + " (made otherwise)" * bool(each.get("differences")), each["traces"] - probe["unscored"]]
         for metric in metrics_of(results):
-            contest = by_metric.get(metric, first)
-            best = (
-                f"{number(metric.of(contest.best).value)} {contest.verdict['best_baseline']}" if contest.best else "-"
+            contest = by_metric.get(metric)
+            scores = {key: row[metric.name] for key, row in probe["baselines"].items() if row[metric.name] is not None}
+            best = contest.verdict["best_baseline"] if contest else max(scores, key=scores.__getitem__, default=None)
+            rival = f"{number(scores.get(best))} {best}" if best else "-"
+            rows.append(
+                [*start, metric.short, bracketed(metric.of(probe)), rival, contest.in_brief() if contest else ""]
             )
-            answer = contest.in_brief() if metric in by_metric else ""
-            rows.append([*start, metric.short, bracketed(metric.of(probe)), best, answer])
             start = ["", ""]
     return rows
 
