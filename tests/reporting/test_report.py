@@ -10,7 +10,8 @@ from support.drawing import NO_UMAP
 from support.planted import plant
 
 import probekit
-from probekit.reports.study.figures import plot_by_layer, plot_signal_table
+from probekit.core.stats.intervals import Interval, stored
+from probekit.reports.study.figures import plot_by_layer, plot_by_tokens, plot_signal_table
 
 pytestmark = pytest.mark.heavy
 FIGURES = {
@@ -76,6 +77,13 @@ def test_figures_show_the_numbers_in_the_results(run):
     assert ring.get_xydata().tolist() == [[2, by_layer[2]]]
     cells = [text.get_text()[:4] for text in plot_signal_table(results)[0, 0].texts]
     assert cells[3:] == [f"{results['signals'][1]['sets']['in-distribution']['auc']:.2f}", "unde", "unde"]
+
+
+def test_the_axis_of_auc_by_tokens_has_numbers_even_if_no_point_is_hollow():
+    point = {"tokens": 4, "ece": 0.1} | stored(auc=Interval(0.7, [0.6, 0.8]), within_problem_auc=Interval(0.6))
+    live = {"partial": {"sets": [{"name": "a", "by_tokens": [point]}]}}
+    axes = plot_by_tokens({"evaluations": [], "live": live})
+    assert all("1.0" in [tick.get_text() for tick in panel.get_yticklabels()] for panel in axes[0, :2])
 
 
 def test_a_tiny_run_without_topk_still_gets_a_report(tmp_path):

@@ -32,7 +32,8 @@ def as_csv(rows: Rows) -> str:
         seen[name] += 1
         names.append(name if seen[name] == 1 else f"{name} ({seen[name]})")
     lines = [names, *zip(*(cells for _, cells in split), strict=True)]
-    csv.writer(out := io.StringIO(), quoting=csv.QUOTE_NONNUMERIC).writerows([map(_inert, line) for line in lines])
+    out = io.StringIO()
+    csv.writer(out, quoting=csv.QUOTE_NONNUMERIC).writerows([map(_inert, line) for line in lines])
     return out.getvalue()
 
 

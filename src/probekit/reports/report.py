@@ -52,7 +52,8 @@ def _draw(folder: Path, plots: Figures) -> dict[str, int]:
                 figure = plot().flat[0].figure
                 dpi = min(140, _MOST_PIXELS / max(figure.get_size_inches()))
                 for kind, path in paths.items():
-                    figure.savefig(content := io.BytesIO(), format=kind, dpi=dpi, metadata=_METADATA[kind])
+                    content = io.BytesIO()
+                    figure.savefig(content, format=kind, dpi=dpi, metadata=_METADATA[kind])
                     write_bytes(path, content.getvalue())
                 widths[name] = round(figure.get_figwidth() * _READABLE_DPI)
             bar.update()

@@ -158,8 +158,9 @@ def plot_by_tokens(results: Record) -> np.ndarray:
         if metric in AUCS:
             panel.axhline(chance_of(results), **GUIDE)
             panel.set_ylim(-0.04, 1.04)
-            few = [(tokens, found.value) for tokens, found in known if not found.ci]
-            panel.plot(*zip(*few, strict=True), "o", color="white", markersize=2.8)
+            for tokens, found in known:
+                if not found.ci:
+                    panel.plot(tokens, found.value, "o", color="white", markersize=2.8)
     axes[0, 2].set_ylim(bottom=0)
     for panel in axes[-1]:
         panel.set_xlabel("tokens seen")
