@@ -118,3 +118,37 @@ def test_the_text_baseline_is_as_strong_as_plain_tf_idf_of_any_part(tmp_path, te
         model = LogisticRegression().fit(words.transform(train), np.tile(LABELS, 2))
         references.append(roc_auc_score(np.tile(LABELS, 2), model.decision_function(words.transform(test))))
     assert found["baselines"]["text"]["auc"] > max(references) - 0.01 > 0.9
+
+
+@pytest.mark.heavy
+def test_text_baselines_see_the_text(tmp_path, model):
+    rows = [
+        {
+            "question": f"{'easy' if p % 2 else 'hard'} question {p}",
+            "response": f"{s} {'sure' if right else 'hmm'}",
+            "correct": right,
+        }
+        for p in range(40)
+        for s in range(4)
+        for right in [bool(s) if p % 2 else not s]
+    ]
+    probekit.extract(rows, model=model, out=tmp_path / "s.zarr", signals="mlp", layers=0, pool="prompt")
+    results = probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out")
+    evaluation = results["evaluations"][0]
+    assert evaluation["baselines"]["text"]["within_problem_auc"] == 1
+    assert evaluation["baselines"]["question_only"]["auc"] == pytest.approx(0.75, abs=0.01)
+    assert evaluation["baselines"]["logprob"]["auc"] is None
+    assert evaluation["baselines"]["logprob"]["reason"] == "the topk signal is not stored"
+    assert evaluation["verdict"]["unmeasured"] == ["logprob", "confidence", "entropy", "min_logprob", "combined"]
+    assert evaluation["within_problem_auc"] == 0.5
+    assert results["selection"]["constant_within_problems"]
+
+
+@pytest.mark.heavy
+def test_the_question_baseline_knows_that_long_questions_are_hard(tmp_path, model):
+    rows = [
+        {"question": " ".join(f"p{p}w{w}" for w in range(3 + p)), "response": "x", "correct": p < 15} for p in range(30)
+    ]
+    probekit.extract(rows, model=model, out=tmp_path / "s.zarr", signals="mlp", layers=0, pool="last")
+    evaluation = probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out")["evaluations"][0]
+    assert evaluation["baselines"]["question_only"]["auc"] > 0.9

@@ -6,7 +6,7 @@ from support.planted import plant
 
 import probekit
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("quick_text")]
 
 
 def test_each_cell_is_what_a_study_of_that_pair_gives(tmp_path):

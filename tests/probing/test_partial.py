@@ -8,7 +8,7 @@ from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("quick_text")]
 
 
 def store(path, seed, start=0):

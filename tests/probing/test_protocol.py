@@ -13,7 +13,7 @@ from probekit import ProbekitError
 from probekit.probes.crossfit import C_GRID
 from probekit.probes.outputs import read_predictions
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("quick_text")]
 BASELINES = {"length", "logprob", "confidence", "text", "question_only", "shuffled"}
 BASELINES |= {"entropy", "min_logprob", "combined", "self_consistency", "surface"}
 
@@ -151,40 +151,6 @@ def test_baselines_equal_their_plain_definitions(probe, tmp_path):
             )
         sign = np.sign(roc_auc_score(*values[0]) - 0.5)
         assert baselines[name]["auc"] == pytest.approx(roc_auc_score(values[1][0], sign * values[1][1]), abs=1e-3)
-
-
-def test_text_baselines_see_the_text(tmp_path, model):
-    rows = [
-        {
-            "question": f"{'easy' if p % 2 else 'hard'} question {p}",
-            "response": f"{s} {'sure' if right else 'hmm'}",
-            "correct": right,
-        }
-        for p in range(40)
-        for s in range(4)
-        for right in [bool(s) if p % 2 else not s]
-    ]
-    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    probekit.extract(tmp_path / "t.jsonl", model=model, out=tmp_path / "s.zarr", signals="mlp", layers=0, pool="prompt")
-    results = probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out")
-    evaluation = results["evaluations"][0]
-    assert evaluation["baselines"]["text"]["within_problem_auc"] == 1
-    assert evaluation["baselines"]["question_only"]["auc"] == pytest.approx(0.75, abs=0.01)
-    assert evaluation["baselines"]["logprob"]["auc"] is None
-    assert evaluation["baselines"]["logprob"]["reason"] == "the topk signal is not stored"
-    assert evaluation["verdict"]["unmeasured"] == ["logprob", "confidence", "entropy", "min_logprob", "combined"]
-    assert evaluation["within_problem_auc"] == 0.5
-    assert results["selection"]["constant_within_problems"]
-
-
-def test_the_question_baseline_knows_that_long_questions_are_hard(tmp_path, model):
-    rows = [
-        {"question": " ".join(f"p{p}w{w}" for w in range(3 + p)), "response": "x", "correct": p < 15} for p in range(30)
-    ]
-    (tmp_path / "t.jsonl").write_text("\n".join(map(json.dumps, rows)))
-    probekit.extract(tmp_path / "t.jsonl", model=model, out=tmp_path / "s.zarr", signals="mlp", layers=0, pool="last")
-    evaluation = probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out")["evaluations"][0]
-    assert evaluation["baselines"]["question_only"]["auc"] > 0.9
 
 
 def test_problems_in_a_test_set_leave_the_training_set(probe):

@@ -13,6 +13,7 @@ from probekit.probes.blending import Blender
 from probekit.probes.crossfit import BinaryCV, assign_folds
 from probekit.probes.outputs import read_predictions
 
+pytestmark = pytest.mark.usefixtures("quick_text")
 PROBLEMS, SAMPLES = 100, 6
 
 

@@ -19,7 +19,7 @@ from probekit.probes.crossfit import C_GRID, BinaryCV, assign_folds
 from probekit.probes.learners import Learner
 from probekit.store.results import writing_results
 
-pytestmark = pytest.mark.heavy
+pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("quick_text")]
 
 
 @pytest.fixture(scope="module")

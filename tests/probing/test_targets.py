@@ -19,6 +19,7 @@ from probekit.probes.crossfit import assign_folds
 from probekit.probes.learners import Learner
 from probekit.probes.outputs import read_arrays, read_predictions
 
+pytestmark = pytest.mark.usefixtures("quick_text")
 CLASSES = np.array(["Easy", "hard", "medium"])
 
 

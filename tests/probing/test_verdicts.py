@@ -15,6 +15,7 @@ from probekit.probes.outputs import read_predictions
 from probekit.probes.targets.number import Number
 from probekit.probes.verdict import verdict_of, verdicts_of
 
+pytestmark = pytest.mark.usefixtures("quick_text")
 heavy = pytest.mark.heavy
 
 

@@ -10,7 +10,8 @@ def without_outliers(values: np.ndarray) -> np.ndarray:
 
     Only the highest and lowest 1% of a column can count as massive, so a sparse or heavy-tailed one is left alone.
     """
-    if (rows := len(values)) < 20:
+    rows = len(values)
+    if rows < 20:
         return values
     most, mean = -(-rows // 100), values.mean(0)
     furthest = np.maximum(values.max(0) - mean, mean - values.min(0))
@@ -18,7 +19,8 @@ def without_outliers(values: np.ndarray) -> np.ndarray:
     suspect = values[:, columns]
     low, high = np.sort(suspect, axis=0)[[most, -1 - most]]
     inside = suspect.clip(low, high)
-    if not (massive := (np.abs(suspect - inside) > _REACH * (high - low)) & (high > low)).any():
+    massive = (np.abs(suspect - inside) > _REACH * (high - low)) & (high > low)
+    if not massive.any():
         return values
     values = values.copy()
     values[:, columns] = np.where(massive, inside, suspect)

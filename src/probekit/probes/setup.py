@@ -1,6 +1,7 @@
 """From stores and options to all that a study starts from, and from its outcome to the probes that are saved."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -135,6 +136,7 @@ class StudySetup:
         if strays:
             yield f"{len(strays)} label(s) match no trace in the stores."
 
+    @cached_property
     def with_cut_off(self) -> tuple[TraceSet, list[TraceSet]]:
         """The sets, with the traces that were cut off among them as failures."""
         return assemble(*self._roles, "wrong", self.labels)
@@ -143,7 +145,7 @@ class StudySetup:
         """Each head, with a record of its training."""
         every = [settings for store in self.train.stores.values() for settings in store.sampling]
         sampling = [settings for place, settings in enumerate(every) if settings not in every[:place]]
-        keys = np.array([int(key, 16) for key in self.with_cut_off()[0].table["keys"].explode().unique()], np.uint64)
+        keys = np.array([int(key, 16) for key in self.with_cut_off[0].table["keys"].explode().unique()], np.uint64)
         return {
             name: Probe(head, self._recipe(head), sampling, type(target), target.classes, problem_keys=keys)
             for name, head in heads.items()

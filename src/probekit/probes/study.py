@@ -51,7 +51,7 @@ class Study:
     def run(self, sweep: Sweep, user_scores: BySet) -> StudyOutcome:
         sets, target, overall, stacker = self._sets, self._target, self._overall, self._stacker
         features = self._sweep(sweep)
-        probe, evaluators = overall.predictions(), evaluators_of(sets, target)
+        probe, evaluators = target.calibrated(overall.predictions(), overall.fits), evaluators_of(sets, target)
         if stacker:
             stacker.fit()
             baselines = binary_baselines(sets, stacker.target, overall, stacker.combined, user_scores)

@@ -119,12 +119,9 @@ class Selection:
 
     def predictions(self) -> list[Predictions]:
         """For the training set, held out, and then for each test set."""
-        target, tests = self._target, self.final.outputs[1:]
-        held_out = Predictions(np.choose(target.cv.folds, [each.outputs[0].values for each in self.candidates]))
-        outputs = [held_out, *(self._with_alternatives(each, index) for index, each in enumerate(tests, 1))]
-        outer_folds = target.cv.outer_folds([each.values for each in outputs])
-        found = zip(target.by_set(outputs, self.fits), outer_folds, strict=True)
-        return [target.calibrated(predictions, self.fits, own) for predictions, own in found]
+        tests = [self._with_alternatives(each, index) for index, each in enumerate(self.final.outputs[1:], 1)]
+        held_out = np.choose(self._target.cv.folds, [each.outputs[0].values for each in self.candidates])
+        return self._target.by_set([Predictions(held_out), *tests], self.fits)
 
     def _with_alternatives(self, outputs: Predictions, index: int) -> Predictions:
         """Those that each outer fold's own candidate has in that outer fold."""

@@ -167,7 +167,7 @@ class ProbeJob(ResultsJob):
             self._setup = self._open_stores()
             self._inputs = self._results_key()
         with single_threaded():
-            running, results = study_partial(feature, *self._setup.with_cut_off(), target)
+            running, results = study_partial(feature, *self._setup.with_cut_off, target)
         probes.update({name: replace(probes[name], running=running) for name in live})
         return {"selected": as_feature(*feature), "partial": results}
 

@@ -186,9 +186,9 @@ class Target(ABC):
         rows = self.cv.training
         return rows @ self.labels.T / rows.sum(1, keepdims=True).clip(min=1)
 
-    def calibrated(self, predictions: Predictions, fits: Sequence[CrossFit], outer_folds: np.ndarray) -> Predictions:
+    def calibrated(self, by_set: list[Predictions], fits: Sequence[CrossFit]) -> list[Predictions]:
         """With the `scores` that a user sees, if `predictions` left them out."""
-        return predictions
+        return by_set
 
     def final_model(self, fit: CrossFit) -> LinearModel:
         """The one to save, whose outputs the link takes to those scores."""

@@ -94,12 +94,11 @@ class Binary(Target):
     def predictions(self, outputs: Predictions, fits: Sequence[CrossFit], outer_folds: np.ndarray) -> Predictions:
         return outputs
 
-    def calibrated(self, predictions: Predictions, fits: Sequence[CrossFit], outer_folds: np.ndarray) -> Predictions:
-        scores = np.empty(len(outer_folds))
-        for outer in np.unique(outer_folds):
-            rows = outer_folds == outer
-            scores[rows] = self.cv.calibrate(fits[outer].inner[outer], outer)(predictions.values[rows])
-        return replace(predictions, calibrated=scores)
+    def calibrated(self, by_set: list[Predictions], fits: Sequence[CrossFit]) -> list[Predictions]:
+        platts = [self.cv.calibrate(fit.inner[outer], outer) for outer, fit in enumerate(fits)]
+        held_out, *tests = (each.values for each in by_set)
+        scores = [np.choose(self.cv.folds, [platt(held_out) for platt in platts]), *map(platts[FINAL], tests)]
+        return [replace(each, calibrated=own) for each, own in zip(by_set, scores, strict=True)]
 
     def final_model(self, fit: CrossFit) -> LinearModel:
         model, platt = super().final_model(fit), self.cv.calibrate(fit.inner[FINAL], FINAL)
