@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from collections import Counter
 from dataclasses import replace
 
@@ -36,8 +37,17 @@ def solve(thinker, trained, picks, tmp_path, monkeypatch):
     return call
 
 
-def test_strategies_are_measured_on_the_samples_in_the_file(solve, tmp_path, capsys):
-    results, solutions = solve()
+@pytest.fixture(scope="module")
+def voted(thinker, trained, picks, tmp_path_factory):
+    """The results of a plain vote, whose samples other tests take up."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("probekit.inference.solving.job.SolveJob.reported", False)
+        options = {"model": thinker, "probe": trained / "probe", **DEFAULTS}
+        return probekit.solve(picks(range(140, 200)), out=tmp_path_factory.mktemp("voted"), **options)
+
+
+def test_strategies_are_measured_on_the_samples_in_the_file(solve, voted, tmp_path, capsys):
+    results, solutions = voted, read_jsonl(shutil.copytree(voted.folder, tmp_path / "out") / "solutions.jsonl")
     traces = read_jsonl(tmp_path / "out/samples/problems.jsonl")
     responses = [[trace["response"] for trace in traces[start : start + 5]] for start in range(0, 300, 5)]
     answers = [[text[-2] for text in each if re.search(r"</think>.*\\boxed\{\d\}$", text, re.S)] for each in responses]
@@ -55,16 +65,10 @@ def test_strategies_are_measured_on_the_samples_in_the_file(solve, tmp_path, cap
     assert "already holds these 300 traces" in capsys.readouterr().err
 
 
-@pytest.fixture(scope="module")
-def replayed(thinker, trained, picks, tmp_path_factory):
-    options = {"model": thinker, "probe": trained / "probe", **DEFAULTS, **AT_RISK}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("probekit.inference.solving.job.SolveJob.reported", False)
-        return probekit.solve(picks(range(140, 200)), out=tmp_path_factory.mktemp("replayed"), **options)
-
-
 @pytest.mark.parametrize("rule", ["abandon", "settle", "abstain"])
-def test_a_rule_does_live_what_its_replay_said(solve, replayed, tmp_path, rule):
+def test_a_rule_does_live_what_its_replay_said(solve, voted, tmp_path, rule):
+    shutil.copytree(voted.folder, tmp_path / "replayed")
+    replayed, _ = solve("replayed", **AT_RISK)
     live, solutions = solve("live", stop=rule, **AT_RISK)
     expected = next(each for each in replayed["rules"] if each["name"] == rule)
     assert live["rules"][0]["threshold"] == expected["threshold"] is not None
@@ -77,12 +81,11 @@ def test_a_rule_does_live_what_its_replay_said(solve, replayed, tmp_path, rule):
     assert rule == "abstain" or live["tokens"] < 0.85 * replayed["tokens"]
 
 
-def test_thinking_is_closed_once_the_probe_is_sure(solve, thinker, trained, picks, tmp_path):
-    full, _ = solve("full")
+def test_thinking_is_closed_once_the_probe_is_sure(solve, voted, thinker, trained, picks, tmp_path):
     results, _ = solve(stop="think", risk=0.2, calibration=picks(range(130, 230)))
     assert results["calibration_problems"] == 30  # 10 trained the probe, and 60 are asked
-    assert results["tokens"] < 0.85 * full["tokens"]
-    assert results["chosen"]["accuracy"] >= full["chosen"]["accuracy"] - 0.2
+    assert results["tokens"] < 0.85 * voted["tokens"]
+    assert results["chosen"]["accuracy"] >= voted["chosen"]["accuracy"] - 0.2
     (path,) = (tmp_path / "out/samples").glob("problems-think-*.jsonl")
     closed = [trace for trace in read_jsonl(path) if "thinking_closed_at" in trace]
     scored = probekit.score(
@@ -119,7 +122,8 @@ def test_without_a_probe_or_references(thinker, picks, tmp_path, capsys):
     assert main(["solve", *arguments, "--strategy", "best-of-n"]) == 2
 
 
-def test_the_report_shows_the_trade_and_keeps_text_as_text(solve, tmp_path):
+def test_the_report_shows_the_trade_and_keeps_text_as_text(solve, voted, tmp_path):
+    shutil.copytree(voted.folder, tmp_path / "out")
     rows = [{"question": f"Pick {number}", "answer": "1"} for number in range(140, 200)]
     problems = write_jsonl(tmp_path / "<i>.jsonl", [{"question": "<script>", "answer": "<b>"}, *rows])
     solve(problems=problems, risk=0.2, draw=True, view=2, ig_steps=4)
