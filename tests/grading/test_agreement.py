@@ -18,21 +18,14 @@ def outcomes(traces):
     )
 
 
-@pytest.mark.parametrize(
-    "share", [pytest.param(600, marks=pytest.mark.heavy), pytest.param(None, marks=pytest.mark.slow)]
-)
-@pytest.mark.parametrize("name", [name for name in SETS if name not in ("natural_questions", "omni_math")])
-def test_agrees_with_public_labels(name, share):
-    traces = list(SETS[name]())[:share]
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in SETS if name != "natural_questions"])
+def test_agrees_with_public_labels(name):
+    traces = list(SETS[name]())
     counts = outcomes(traces)
     assert len(traces) >= 392
     assert counts[True, False] + counts[False, True] <= 0.005 * len(traces)
     assert counts[None, True] + counts[None, False] <= 0.05 * len(traces)
-
-
-@pytest.mark.slow  # one comparison runs into its time limit
-def test_agrees_on_olympiad_answers():
-    test_agrees_with_public_labels("omni_math", None)
 
 
 @pytest.mark.heavy

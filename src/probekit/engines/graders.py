@@ -3,9 +3,8 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from probekit.data.grading.fallback import FallbackGrader
 from probekit.data.grading.function import FunctionGrader
-from probekit.data.grading.grader import Grader
+from probekit.data.grading.grader import FallbackGrader, Grader
 from probekit.data.grading.options import GRADERS, JUDGE, GraderOptions
 from probekit.data.grading.rules import RuleGrader
 from probekit.data.prompts import Templates

@@ -29,7 +29,7 @@ class GradeOptions(Options):
     templates: Path | None = same_as(ThinkingOptions, "templates")
 
     def check(self) -> None:
-        self.grading.require_no_idle_judge()
+        self.grading.check_constrain()
 
 
 class ProbeOptions(Options):
@@ -71,7 +71,7 @@ class RunOptions(Options):
     skip_embeddings: bool = same_as(ReportOptions, "skip_embeddings")
 
     def check(self) -> None:
-        self.grading.require_no_idle_judge()
+        self.grading.check_constrain()
         self.vllm.require_no_server(self.remote)
         if set(self.capture.pool).isdisjoint(VECTOR_POOLS):
             raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")

@@ -58,10 +58,10 @@ def accuracy_difference(name: str, labels: Scores, others: Scores, seed: int) ->
     than the other, the interval also covers those being all right, and all wrong.
     """
     labels, others = list(labels), list(others)
-    found, own, theirs = difference(name, labels, others, seed), _shares(labels), _shares(others)
+    found, ours, theirs = difference(name, labels, others, seed), _shares(labels), _shares(others)
     least, most = [], []
-    for problem in (each for each in own if each in theirs):
-        (right, unknown), (their_right, their_unknown) = own[problem], theirs[problem]
+    for problem in (each for each in ours if each in theirs):
+        (right, unknown), (their_right, their_unknown) = ours[problem], theirs[problem]
         both = min(unknown, their_unknown)
         if both < 1:
             least.append((problem, (right - their_right - (their_unknown - both)) / (1 - both)))
@@ -77,4 +77,4 @@ def _shares(labels: Scores) -> dict[str, tuple[float, float]]:
     grouped = defaultdict(list)
     for problem, label in labels:
         grouped[problem].append(label)
-    return {name: (sum(filter(None, own)) / len(own), own.count(None) / len(own)) for name, own in grouped.items()}
+    return {name: (sum(filter(None, each)) / len(each), each.count(None) / len(each)) for name, each in grouped.items()}

@@ -6,16 +6,15 @@ It knows the question, and never the reference. So it works live, and the refere
 import re
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import islice
 
-from probekit.data.grading.json_replies import answer_field
-from probekit.data.grading.languages import ANSWER_WORDS, COPULAS, is_foreign, number_readings
+from probekit.data.grading.languages import ANSWER_WORDS, COPULAS, in_english, is_foreign
 from probekit.data.grading.mentions import Mention, link_in
 from probekit.data.grading.questions import Question, read_question
-from probekit.data.grading.replies import next_questions, own_text
-from probekit.data.grading.statements import Reading, Sentence
+from probekit.data.grading.replies import answer_field, next_questions, searchable_text
+from probekit.data.grading.statements import Candidate, Sentence
 from probekit.data.grading.words import FUNCTION_WORDS, NEGATIONS, keys, sentence_end, sentences, word_set, words_of
 from probekit.data.references import MAX_PROSE, Span, find_boxes, join_boxes, last_boxes, trim
 
@@ -67,17 +66,7 @@ class Answer:
     is_marked: bool  # or else it is only what a sentence seems to state
     rivals: tuple[str, ...]  # what the reply may equally mean
     unlikely: tuple[str, ...]  # what it could mean
-    reply: str  # as it was searched: see `own_text`
-
-
-@dataclass(frozen=True)
-class _Found:
-    reading: Reading
-    statement: Span
-    is_marked: bool
-
-    def against(self, other: "_Found") -> "_Found":
-        return replace(self, reading=self.reading._replace(rivals=(other.reading.best,)))
+    reply: str  # as it was searched: see `searchable_text`
 
 
 def answer_lead(prefill: str) -> str:
@@ -88,13 +77,13 @@ def answer_lead(prefill: str) -> str:
 
 def find_answer(reply: str, *, choices: Sequence[str] = (), question: str = "") -> Answer | None:
     """The final answer of a reply that has had its thinking removed, with its character offsets."""
-    return _find_in_own_turn(reply, read_question(question, tuple(choices)))
+    return _find_in_first_turn(reply, read_question(question, tuple(choices)))
 
 
 @lru_cache(64)  # a verdict and a vote ask in turn
-def _find_in_own_turn(reply: str, question: Question) -> Answer | None:
+def _find_in_first_turn(reply: str, question: Question) -> Answer | None:
     """A base model may answer, and then go on to a question of its own."""
-    text = own_text(reply, question.text)
+    text = searchable_text(reply, question.text)
     for start, label, asked in islice(next_questions(text), 3):
         found = _Search(text[:start].rstrip(), question).answer()
         if not found and label.endswith(" 1"):
@@ -129,53 +118,45 @@ class _Search:
         if found is None:
             return None
         found = self._against_second_thoughts(found)
-        _, best, rivals, unlikely = found.reading
-        said, *other_reading = filter(None, number_readings(best.text, self.context))
-        other_reading += [said[2:]] if said.startswith("- ") else []  # a bullet, or a minus sign
-        others = [[number_readings(each.text, self.context)[0] for each in some] for some in (rivals, unlikely)]
-        doubts = tuple(others[0]), (*others[1], *other_reading)
-        return Answer(said, best.start, best.end, found.statement, found.is_marked, *doubts, text)
+        said, other_value = in_english(found.best.text, self.context)
+        rivals = tuple(in_english(each.text, self.context)[0] for each in found.rivals)
+        unlikely = [in_english(each.text, self.context)[0] for each in found.unlikely]
+        unlikely += [other_value] if other_value else []
+        unlikely += [said[2:]] if said.startswith("- ") else []  # a bullet, or a minus sign
+        start, end = found.best.start, found.best.end
+        return Answer(said, start, end, found.statement, found.is_marked, rivals, tuple(unlikely), text)
 
-    def _read(self, sentence: Span, is_marked: bool) -> _Found | None:
-        if (span := trim(self.text, *sentence)) is None:
-            return None
-        return _Found(Sentence(self.text, span, self.question, self.foreign, is_marked).reading(), span, is_marked)
+    def _read(self, sentence: Span, is_marked: bool) -> Candidate | None:
+        span = trim(self.text, *sentence)
+        return Sentence(self.text, span, self.question, self.foreign, is_marked).candidate() if span else None
 
-    def _in_field(self, value: str, span: Span) -> _Found | None:
+    def _in_field(self, value: str, span: Span) -> Candidate | None:
         if value == self.text[slice(*span)] and "\\boxed" not in value:
             return self._read((span[0], min(span[1], span[0] + MAX_PROSE)), True)
         boxes = find_boxes(value)  # it has escapes or a box, or is a list
         said = join_boxes(value, last_boxes(value, boxes)) if boxes else value.strip()
-        return _Found(Reading("value", Mention(*span, (said,))), span, True) if said else None
+        return Candidate("value", Mention(*span, (said,)), span) if said else None
 
-    def _boxed(self, boxes: list[Span], markers: list[re.Match[str]]) -> _Found:
+    def _boxed(self, boxes: list[Span], markers: list[re.Match[str]]) -> Candidate:
         run = last_boxes(self.text, boxes)
         span = run[0][0], run[-1][1]
-        found = _Found(Reading("value", Mention(*span, (join_boxes(self.text, run, keep_or=True),))), span, True)
+        found = Candidate("value", Mention(*span, (join_boxes(self.text, run, keep_or=True),)), span)
         later = self._marked([marker for marker in markers if marker.start() > span[1] and marker["verb"]])
-        if later and all(any(map(str.isdecimal, each.reading.best.text)) for each in (found, later)):
+        if later and all(any(map(str.isdecimal, each.best.text)) for each in (found, later)):
             return found.against(later)
         return self._with_alternative(found, self.text.find("}", span[1]) + 1 or span[1])
 
-    def _with_alternative(self, found: _Found, end: int) -> _Found:
+    def _with_alternative(self, found: Candidate, end: int) -> Candidate:
         """A hedge may stand outside the box or the sentence: "The answer is 3. Or maybe 4."."""
         other = next((self._read(each, True) for each in sentences(self.text, end, end + 8)), None)
-        if (
-            other is None
-            or other.reading.kind == "words"
-            or other.reading.best.is_computed
-            or "{" in other.reading.best.text[-1]
-        ):
+        if other is None or other.kind == "words" or other.best.is_computed or other.best.text.endswith("{"):
             return found
-        best, second = found.reading.best, other.reading.best
-        if (
-            link_in(self.text[end : second.start]) != "or"
-            or len(words_of(self.text, second.end, other.statement[1])) > 2
-        ):
+        goes_on = len(words_of(self.text, other.best.end, other.statement[1])) > 2
+        if goes_on or link_in(self.text[end : other.best.start]) != "or":
             return found
-        return _Found(Reading(other.reading.kind, best.joined(second, "or")), (best.start, second.end), True)
+        return Candidate(other.kind, found.best.joined(other.best, "or"), (found.best.start, other.best.end))
 
-    def _marked(self, markers: list[re.Match[str]]) -> _Found | None:
+    def _marked(self, markers: list[re.Match[str]]) -> Candidate | None:
         """What the last marker gives, unless it heads the working."""
         text = self.text
         if self.question.options and len(text.rpartition("\n")[2].strip(" *()[].")) == 1:
@@ -185,9 +166,9 @@ class _Search:
             end, after = self._statement_end(start)
             found, sentence, rest = self._read((start, end), True), text[start:end], text[after : after + MAX_PROSE]
             is_empty = sentence.endswith(":") or _NO_VALUES.intersection(word.key for word in words_of(sentence)[:2])
-            if not found or is_empty or (text.startswith("?", end) and found.reading.kind != "letter"):
+            if not found or is_empty or (text.startswith("?", end) and found.kind != "letter"):
                 continue
-            kind, best = found.reading[:2]
+            kind, best = found.kind, found.best
             is_bare = kind != "words" and not words_of(text, start, best.start)
             is_bare = is_bare and len(text[best.end : end].partition(",")[0].split()) <= 3
             is_listed = "\n  " in text[marker.end() : start] and kind != "letter"  # under a number that was blanked
@@ -212,60 +193,49 @@ class _Search:
         stop = sentence_end(self.text, start)
         return (end, end) if end > stop[1] else stop
 
-    def _against_conclusion(self, found: _Found, is_final: bool) -> _Found:
+    def _against_conclusion(self, found: Candidate, is_final: bool) -> Candidate:
         """Of an answer that more numbers follow."""
         last = self._concluded()
-        if last is None or last.reading.kind != "value" or last.statement[0] < found.statement[1]:
+        if last is None or last.kind != "value" or last.statement[0] < found.statement[1]:
             return found
         first, closing = (self.text[slice(*each.statement)] for each in (found, last))
         goes_on = _INFERENCE.match(closing) or ("=" in first and "=" in closing)
         return last if goes_on and not is_final else found.against(last)
 
-    def _against_second_thoughts(self, found: _Found) -> _Found:
+    def _against_second_thoughts(self, found: Candidate) -> Candidate:
         """As in "The answer is 20. Wait, no, it's 18."."""
         later = [start for start, _ in self._ending() if start >= found.statement[1]]
         if not any(_SECOND_THOUGHTS.match(self.text, start) for start in later):
             return found
         last = self._concluded()
-        is_new = last and last.statement[0] >= later[0] and last.reading.kind == found.reading.kind
+        is_new = last and last.statement[0] >= later[0] and last.kind == found.kind
         return found.against(last) if last and is_new else found
 
-    def _before_afterword(self) -> _Found | None:
+    def _before_afterword(self) -> Candidate | None:
         """A result that only a note, a check or an explanation follows."""
         afterword = _AFTERWORD.search(self.text)
         found = _Search(self.text[: afterword.start()], self.question)._concluded() if afterword else None
-        if found is None or found.reading.kind != "value" or self._is_inferred():
+        if found is None or found.kind != "value" or self._is_inferred():
             return None
-        return None if self.question.keys.issuperset(keys(found.reading.best.text)[:1]) else found
+        return None if self.question.has_first_word(found.best.text) else found
 
     def _is_inferred(self) -> bool:
         return any(_INFERENCE.match(self.text, start) for start, _ in self._ending()[-1:])
 
-    def _unmarked(self) -> _Found | None:
+    def _unmarked(self) -> Candidate | None:
         """A reply that recalls gives its answer first, and one that works it out gives it last."""
         text, question = self.text, self.question
         opening = self._sentences(0, MAX_PROSE)[:8]
-        said = [found for each in opening if not self._is_open(each) and (found := self._read(each, False))]
+        said = list(filter(None, (self._read(each, False) for each in opening if not self._is_open(each))))
         if not said or _WORKING.match(text[slice(*opening[0])]) or _SECOND_THOUGHTS.search(text, opening[0][1]):
             return self._concluded()
-        first, (kind, best) = said[0], said[0].reading[:2]
-        is_inferred = self._is_inferred()
-        if (
-            first.statement[0] < opening[0][1]
-            and kind != "words"
-            and not words_of(text, first.statement[0], best.start)
-        ):
-            if kind == "letter":  # unless it goes on through the other options
-                last, listed = (
-                    self._concluded(),
-                    {each.reading.best.text for each in said if each.reading.kind == "letter"},
-                )
-                if len(listed) > 2:
-                    return last
-                is_rival = last and last.reading.kind == kind and (is_inferred or not last.reading.best.parts[1:])
-                return first.against(last) if last and is_rival else first
-            is_alone = best.end == first.statement[1] and not best.is_computed
-            if kind == "truth" or (is_alone and opening[1:] and _EXPLANATION.match(text, opening[1][0])):
+        first, is_inferred = said[0], self._is_inferred()
+        opens = first.statement[0] < opening[0][1] and not words_of(text, first.statement[0], first.best.start)
+        if opens and first.kind == "letter":
+            return self._after_opening_letter(said)
+        if opens and first.kind != "words":
+            is_alone = first.best.end == first.statement[1] and not first.best.is_computed
+            if first.kind == "truth" or (is_alone and opening[1:] and _EXPLANATION.match(text, opening[1][0])):
                 return first
             if is_alone and not is_inferred and not question.is_fact:
                 return self._against_conclusion(first, True)
@@ -273,13 +243,20 @@ class _Search:
         if question.options or not is_recalled or is_inferred or "=" in text:
             return self._concluded()
         if question.kind in ("number", "date"):
-            said = [each for each in said if each.reading.kind == "value"] or said
-        if said[1:] and not NEGATIONS.isdisjoint(keys(best.text)) and text.startswith("It", said[1].statement[0]):
+            said = [each for each in said if each.kind == "value"] or said
+        if said[1:] and not NEGATIONS.isdisjoint(keys(first.best.text)) and text.startswith("It", said[1].statement[0]):
             said = said[1:]  # "It's not Sydney. It's Canberra."
-        news = (
-            each for each in said if any(word.key not in question.echoes for word in words_of(each.reading.best.text))
-        )
+        news = (each for each in said if any(word.key not in question.echoes for word in words_of(each.best.text)))
         return self._unless_a_remark(next(news, said[0]))
+
+    def _after_opening_letter(self, said: list[Candidate]) -> Candidate | None:
+        """That letter is the answer, unless the reply goes on through the other options."""
+        last = self._concluded()
+        if len({each.best.text for each in said if each.kind == "letter"}) > 2:
+            return last
+        if last and last.kind == "letter" and (self._is_inferred() or not last.best.parts[1:]):
+            return said[0].against(last)
+        return said[0]
 
     def _sentences(self, start: int, end: int) -> list[Span]:
         return [span for span in sentences(self.text, start, end) if not _PLEASANTRY.search(self.text[slice(*span)])]
@@ -290,7 +267,7 @@ class _Search:
     def _is_open(self, sentence: Span) -> bool:
         return bool(_NO_CONCLUSION.search(self.text[slice(*sentence)]))
 
-    def _concluded(self) -> _Found | None:
+    def _concluded(self) -> Candidate | None:
         """The last value or letter that a finished sentence states, or else the words of the last one."""
         in_words = None
         for span in reversed(self._ending()):
@@ -300,15 +277,15 @@ class _Search:
             wants_words = self.question.kind in ("person", "name", "order") and not self.question.options
             if found and _INFERENCE.match(self.text, span[0]) and self._names_an_option(found):
                 return found
-            if found and (found.reading.kind != "words" or (wants_words and not in_words)):
+            if found and (found.kind != "words" or (wants_words and not in_words)):
                 return found
             in_words = in_words or found
         return in_words and self._unless_a_remark(in_words)
 
-    def _names_an_option(self, found: _Found) -> bool:
-        return any(keys(option) == keys(found.reading.best.text) for option in self.question.options)
+    def _names_an_option(self, found: Candidate) -> bool:
+        return any(keys(option) == keys(found.best.text) for option in self.question.options)
 
-    def _unless_a_remark(self, found: _Found) -> _Found | None:
+    def _unless_a_remark(self, found: Candidate) -> Candidate | None:
         """A few words may stand where a number was asked for. A whole sentence must not win a vote."""
-        is_remark = found.reading.kind == "words" and len(words_of(self.text, *found.statement)) > 4
+        is_remark = found.kind == "words" and len(words_of(self.text, *found.statement)) > 4
         return None if is_remark and self.question.kind == "number" and not self.question.options else found

@@ -9,7 +9,7 @@ from functools import partial
 from probekit.data.grading import verifier
 from probekit.data.grading.phrases import same_phrase
 from probekit.data.grading.questions import Question, read_question
-from probekit.data.grading.units import Unit, unit_of
+from probekit.data.grading.units import Unit, opening_unit, unit_of
 from probekit.data.grading.values import (
     LONGEST,
     SCALES,
@@ -64,7 +64,8 @@ class Comparison:
     rounds: bool = True  # votes do not, or 2.65 would join 2.646 and 2.654
 
     def same(self, reference: str, answer: str) -> bool:
-        if len(reference) > LONGEST or not (plain := plain_text(reference)):
+        plain = plain_text(reference)
+        if len(reference) > LONGEST or not plain:
             raise Undecided("unparsable reference")
         if len(answer) > LONGEST:
             raise Undecided("the answer is too long to compare")
@@ -122,9 +123,7 @@ class Comparison:
                 return _same_date(ours, theirs)
             case Time(), Time():
                 return _same_time(ours, theirs)
-            case Formula(), Formula() if self.tolerance is None and (
-                ours.unit == theirs.unit or not (ours.unit and theirs.unit)
-            ):
+            case Formula(), Formula() if self.tolerance is None and len({ours.unit, theirs.unit} - {""}) < 2:
                 return self._same_formula(ours.latex, theirs.latex)
         one, other = self.as_number(ours, is_reference=True), self.as_number(theirs)
         if one and other:
@@ -177,12 +176,10 @@ class Comparison:
             return value if isinstance(value, Number) else None
         # 5m is a product, unless the question speaks of metres.
         spaced = parse(f"{value.latex[:-1]} {value.latex[-1]}") if value.latex[-1:].isalpha() else None
-        if (
-            isinstance(spaced, Number)
-            and (unit := unit_of(spaced.unit))
-            and unit.dimensions in (each.dimensions for each in self.question.units)
-        ):
-            return spaced
+        if isinstance(spaced, Number):
+            unit = unit_of(spaced.unit)
+            if unit and unit.dimensions in (each.dimensions for each in self.question.units):
+                return spaced
         if has_error_bar(value.latex) or "\\text" in value.latex or "\\mathrm" in value.latex:
             raise Undecided("words or an uncertainty may change the value")
         try:
@@ -201,8 +198,8 @@ class Comparison:
             return is_same
         if ours.unit.startswith("base ") and theirs.unit.startswith("base "):
             return False
-        given = _measure(theirs.unit)
-        wanted = _measure(ours.unit or self.unit or self.question.unit) if given else None
+        given = opening_unit(theirs.unit)
+        wanted = opening_unit(ours.unit or self.unit or self.question.unit) if given else None
         if given and wanted and given.dimensions == wanted.dimensions:
             return self._same_number(ours, _converted(theirs, given, wanted))
         if given and wanted and ours.unit:
@@ -274,12 +271,6 @@ def _same_capitals(ours: str, theirs: str) -> bool:
     raise Undecided("the formulas differ only in their capitals")
 
 
-def _measure(text: str) -> Unit | None:
-    """The unit that opens these words, as in "years old"."""
-    words = text.split()[:6]
-    return next(filter(None, (unit_of(" ".join(words[:count])) for count in range(len(words), 0, -1))), None)
-
-
 def _scaled(number: Number) -> Number:
     return Number(number.value * number.scale, number.step * number.scale)
 
@@ -297,17 +288,15 @@ def _one_value(several: Several) -> tuple[Value, ...]:
     """Its forms, if it is one value: "1/3 or 0.33", "2 hours and 30 minutes". A hedge has none."""
     parts = tuple(part.right if isinstance(part, Equation) else part for part in several.parts)
     otherwise = parts[-1:] if several.link == "≈" else ()
-    if (
-        not isinstance(parts[-1], Number)
-        or len({each.left for each in several.parts if isinstance(each, Equation)}) > 1
-    ):
+    unknowns = {each.left for each in several.parts if isinstance(each, Equation)}
+    if not isinstance(parts[-1], Number) or len(unknowns) > 1:
         return otherwise
     numbers = list(filter(None, map(Comparison().as_number, parts)))
     if len(numbers) < len(parts):
         return otherwise
-    unit, units = numbers[0].unit, list(filter(None, (_measure(each.unit) for each in numbers)))
+    unit, units = numbers[0].unit, list(filter(None, (opening_unit(each.unit) for each in numbers)))
     if len(units) == len(numbers) and len({each.dimensions for each in units}) == 1:
-        numbers = [_converted(each, own, units[0]) for each, own in zip(numbers, units, strict=True)]
+        numbers = [_converted(each, given, units[0]) for each, given in zip(numbers, units, strict=True)]
         if several.link == "," and numbers[0].value > numbers[1].value and units[0].scale > units[1].scale:
             return (Number(sum((each.value for each in numbers), Fraction(0)), unit=unit),)
     first, *others = map(_scaled, numbers)
@@ -352,19 +341,3 @@ def canonical(answer: str) -> str:
         case bool(truth):
             return str(truth)
     return "".join(plain_text(answer).casefold().split())
-
-
-def comparison_keys(answer: str) -> list[float | str | None]:
-    """Two answers can be the same only if they share a text or nearly share a size. None stands for any key."""
-    value = parse(answer)
-    found: list[float | str | None] = [canonical(answer), "".join(keys(plain_text(answer)))]
-    if isinstance(value, Number):
-        sizes = [value.value, value.value * value.scale]
-        sizes += [sizes[1] * unit.scale + unit.offset] if (unit := _measure(value.unit)) else []
-        return found + [float(min(abs(size), Fraction(10**290))) for size in sizes]
-    if isinstance(value, Words | Brackets | bool):
-        return found
-    try:
-        return [*found, verifier.size_of(value.latex)] if isinstance(value, Formula) and not value.unit else [None]
-    except Undecided:
-        return [None]

@@ -11,16 +11,16 @@ from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import exclusive, replacing
 from probekit.core.job import Job
-from probekit.data.grading.corrections import Corrections
 from probekit.data.grading.grader import Grader, Verdict, labelled
 from probekit.data.grading.journal import GradeJournal
 from probekit.data.grading.summary import LabelSummary
-from probekit.data.grading.unclosed import unclosed_ids
 from probekit.data.options import TraceOptions
+from probekit.data.thinking import format_of
 from probekit.data.trace_files import read_traces, require_replaceable
 from probekit.data.traces import Trace
 
 _STATE = cache_key(of="the graded file")
+_STRAY = 0.1  # of the responses; a model that does not think may write a closing tag now and then
 
 
 class GradeJob(Job[Path]):
@@ -35,7 +35,8 @@ class GradeJob(Job[Path]):
         return exclusive(self.out)
 
     def run(self) -> None:
-        unclosed, journal = unclosed_ids(read_traces(self._source, announce=True)), GradeJournal(self.out, self._grader)
+        unclosed = _unclosed_ids(read_traces(self._source, announce=True))
+        journal = GradeJournal(self.out, self._grader)
         cut_off = Verdict(None, "cut off while thinking", None)
         graded = journal.graded(read_traces(self._source))
         labels = (labelled(trace, cut_off) if trace.id in unclosed else trace for trace in graded)
@@ -63,28 +64,38 @@ class IncrementalGradeJob(Job[Path]):
         if state is None or (state == "written" and not out.exists()):  # deleting the file drops its corrections
             journal.cache.clear()
             journal.cache.put(_STATE, "started")
-        corrections = Corrections(journal.cache)
         for trace in read_traces(out) if out.exists() else ():
-            corrections.note(trace)
-        _write_labels(
-            out, map(corrections.applied, journal.graded(read_traces(self._traces))), self._grader, self._traces
-        )
+            journal.note_corrections(trace)
+        labels = map(journal.corrected, journal.graded(read_traces(self._traces)))
+        _write_labels(out, labels, self._grader, self._traces)
         if journal.cache.get(_STATE) != "written":
             journal.cache.put(_STATE, "written")
 
 
-def _content(trace: Trace) -> str:
-    return digest(trace.id, trace.response, trace.answer)
+def _unclosed_ids(traces: Iterable[Trace]) -> set[str]:
+    """Where responses close a span that they did not open, the prompts opened it, and one with no tag is unfinished."""
+    closing, untagged = 0, set()
+    for trace in traces:
+        marks = format_of("", trace.response, trace.thinking_tags)
+        if trace.prompt or trace.reasoning or trace.cut_off or (marks.sign or marks.open) in trace.response:
+            continue
+        if marks.close in trace.response:
+            closing += 1
+        elif not trace.finish_reason:
+            untagged.add(trace.id)
+    return untagged if closing > _STRAY * (closing + len(untagged)) else set()
 
 
 def _require_no_lost_scores(source: TraceOptions, out: Path) -> None:
     replaces = out.is_file() and out.stat().st_size and out not in source.traces
-    if replaces and (scores := _scores(read_traces(out))) and scores - _scores(read_traces(source)):
+    scores = _scores(read_traces(out)) if replaces else set()
+    if scores and scores - _scores(read_traces(source)):
         raise ProbekitError(f"{out} holds scored traces, whose scores would be lost. Give a new --out.")
 
 
-def _scores(traces: Iterable[Trace]) -> set[tuple[str, str]]:
-    return {(_content(each), str(each.extra["score"])) for each in traces if each.extra.get("score") is not None}
+def _scores(traces: Iterable[Trace]) -> set[str]:
+    scored = (each for each in traces if each.extra.get("score") is not None)
+    return {digest(each.id, each.response, each.answer, str(each.extra["score"])) for each in scored}
 
 
 def _replace_if_changed(new: Path, out: Path) -> None:

@@ -56,8 +56,8 @@ _POINT_SCRIPTS = re.compile("[\u0590-\u05ff\u0900-\u0eff\u3040-\u9fff\uac00-\ud7
 
 @cache
 def _plain(character: str) -> str:
-    if (digit := unicodedata.decimal(character, None)) is not None:
-        return str(digit)
+    if character.isdecimal():
+        return str(int(character))
     if character in "✅✓✔🎉👍\ufe0f" or unicodedata.category(character) == "Cf":  # those are invisible
         return " "
     return chr(ord(character) - 0xFEE0) if "\uff01" <= character <= "\uff5e" else _PUNCTUATION.get(character, character)
@@ -73,8 +73,8 @@ def is_foreign(text: str) -> bool:
     return len(_FOREIGN.findall(text)) > len(_ENGLISH.findall(text))
 
 
-def number_readings(answer: str, context: str) -> tuple[str, str | None]:
-    """The answer with its number as English writes it, and a less likely reading of 1.250 or 1,250.
+def in_english(answer: str, context: str) -> tuple[str, str | None]:
+    """The answer with its number as English writes it, and a less likely value of 1.250 or 1,250.
 
     `context` is the text around it, which shows the language.
     """
@@ -82,24 +82,26 @@ def number_readings(answer: str, context: str) -> tuple[str, str | None]:
         return answer, None
     bare = TEXT_COMMAND.sub(r" \1", answer).replace("{,}", ",").replace("\\,", " ").strip()
     bare, foreign = "-" + bare[1:] if bare.startswith(("负", "負")) else bare, is_foreign(context)
-    if foreign and (value := _han_value(bare)) is not None:
+    value = _han_value(bare) if foreign else None
+    if value is not None:
         return _written(value), None
     match = _WRITTEN.fullmatch(bare)
-    readings = _readings(match["digits"], foreign and not _POINT_SCRIPTS.search(context)) if match else []
-    if not match or not readings:
+    values = _values(match["digits"], foreign and not _POINT_SCRIPTS.search(context)) if match else []
+    if not match or not values:
         return answer, None
-    digits, *others = (match["sign"] + each for each in readings)
+    digits, *others = (match["sign"] + each for each in values)
     words, other = match["words"].strip(), next(iter(others), None)
-    if foreign and (scale := _SCALE.get(words.casefold().partition(" ")[0].rstrip("."))):
+    scale = _SCALE.get(words.casefold().partition(" ")[0].rstrip("."))
+    if foreign and scale:
         return _written(Fraction(digits) * scale), None
     if foreign and any(each.isalpha() and each > "\u03ff" for each in words):
         return digits, other  # a unit that we do not know
     is_english = all(len(group) == 3 for group in match["digits"].partition(".")[0].split(",")[1:])
-    is_as_written = is_english and readings[0] == match["digits"].replace(",", "") and answer[0] not in "负負"
+    is_as_written = is_english and values[0] == match["digits"].replace(",", "") and answer[0] not in "负負"
     return answer if is_as_written else f"{digits} {words}".strip(), other
 
 
-def _readings(digits: str, has_decimal_comma: bool) -> list[str]:
+def _values(digits: str, has_decimal_comma: bool) -> list[str]:
     """Of digits with marks between them, the likeliest first."""
     marks = [each for each in digits if not each.isdecimal()]
     groups = digits.translate(dict.fromkeys(map(ord, marks), " ")).split()

@@ -32,7 +32,9 @@ def options_named(answer: str, comparison: Comparison) -> list[str]:
         for letter, option in options.items()
         if text == plain_text(option) or text.lower() in (f"{letter}{mark} {option}".lower() for mark in ").")
     ]
-    if letters := (exact[:1] if text not in options else []) or letters_named(answer, comparison.question.options):
+    if exact and text not in options:
+        return exact[:1]
+    if letters := letters_named(answer, comparison.question.options):
         return letters
     for each in (replace(comparison, rounds=False), comparison):
         equal = [letter for letter, option in options.items() if each.is_sure(option, answer)]

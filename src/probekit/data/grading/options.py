@@ -48,7 +48,7 @@ class GraderOptions(Options):
         if (self.tolerance or 0) >= 1:
             raise ProbekitError(f"--tolerance is a share, such as 0.01 for 1%, and not {self.tolerance:g}.")
 
-    def require_no_idle_judge(self, has_forms: bool = False) -> None:
-        """For the commands in which a judge can only grade. `has_forms` says that other replies can be constrained."""
-        if self.judging.constrain and not (self.judging.judge or has_forms):
+    def check_constrain(self, constrains_replies: bool = False) -> None:
+        """Without a judge, `--constrain` does nothing unless the command constrains other replies."""
+        if self.judging.constrain and not (self.judging.judge or constrains_replies):
             raise ProbekitError("--constrain is for a judge, for `eval`, and for the loop. Leave it out here.")

@@ -6,7 +6,7 @@ from difflib import SequenceMatcher
 from itertools import dropwhile
 
 from probekit.data.grading.questions import Question
-from probekit.data.grading.values import Words, parse
+from probekit.data.grading.values import is_words
 from probekit.data.grading.verifier import Undecided
 from probekit.data.grading.words import FUNCTION_WORDS, LEAD_INS, NEGATIONS, keys, word_set, words_of
 
@@ -31,21 +31,21 @@ def same_phrase(reference: str, answer: str, question: Question) -> bool:
     is_given = len(ours) > 2 and reference.islower() and question.keys.issuperset(ours + theirs)
     if is_given or (question.kind == "order" and ours[1:]):  # a list, in which every word counts
         return ours == theirs if "," in reference + answer else reference.lower().split() == answer.lower().split()
-    own, new = _content(reference, question, ours), _content(answer, question, ours)
+    wanted, new = _content(reference, question, ours), _content(answer, question, ours)
     is_respelt = any(_letters(one) == _letters(other) != "" for one, other in ((reference, answer), (ours, theirs)))
-    if (ours and ours == theirs) or is_respelt or (own and own == new and "than" not in ours):
+    if (ours and ours == theirs) or is_respelt or (wanted and wanted == new and "than" not in ours):
         return " or " in reference or " or " not in answer
     is_denied = NEGATIONS.isdisjoint(ours) != NEGATIONS.isdisjoint(theirs)
-    if is_denied and set(own) - NEGATIONS == set(new) - NEGATIONS:
+    if is_denied and set(wanted) - NEGATIONS == set(new) - NEGATIONS:
         return False
     listed = _same_list(reference, answer, question)
     if listed is not None:
         return listed
     if not is_denied and _is_short_form(reference, answer, question):
         return True
-    if _are_related(own or ours, new or theirs, reference, answer):
+    if _are_related(wanted or ours, new or theirs, reference, answer):
         raise Undecided("the answer's words match only in part")
-    is_term = len(ours) <= 2 and isinstance(parse(reference), Words) and not _is_name(answer) and ";" not in answer
+    is_term = len(ours) <= 2 and is_words(reference) and not _is_name(answer) and ";" not in answer
     if (is_term and len(new) > 4 and not is_denied) or "century" in theirs:
         raise Undecided("the answer may describe the reference in other words")
     return False
@@ -66,7 +66,7 @@ def _content(text: str, question: Question, reference: list[str]) -> list[str]:
     dropped = FUNCTION_WORDS - LEAD_INS.intersection(reference)
     found = [word.key.lower() for word in words_of(text) if word.key not in dropped]
     keeps_all = (len(found) <= 3 and _is_name(text)) or question.echoes.issuperset(reference)
-    return found if keeps_all else [key for key in found if key not in question.echoes - FUNCTION_WORDS]
+    return found if keeps_all else [key for key in found if key not in question.topic]
 
 
 def listed_parts(text: str) -> list[str]:

@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import pairwise
+from string import ascii_uppercase
 
-from probekit.data.choices import options_in
 from probekit.data.grading.languages import ascii_marks
 from probekit.data.grading.units import Unit, unit_of
 from probekit.data.grading.values import plain_text
@@ -79,13 +79,23 @@ class Question:
         return frozenset(word.key for word in words_of(self.asking)) - self.offered | FUNCTION_WORDS
 
     @cached_property
+    def topic(self) -> frozenset[str]:
+        """What it asks about."""
+        return self.echoes - FUNCTION_WORDS
+
+    def has_first_word(self, text: str) -> bool:
+        """Whether a value is one that it gives."""
+        return all(word.key in self.keys for word in words_of(text)[:1])
+
+    @cached_property
     def unit(self) -> str:
         """That in which it wants its answer, as in "..., in joules?" and "How many hours ...?"."""
         rest = self.text[max(0, self.text.rfind(self.asking)) :]
         for match in reversed(list(_ASKED_UNIT.finditer(rest))):
             words = plain_text(match[1] or match[2]).split()[:5]
             for count in range(len(words), 0, -1):
-                if words[count - 1] != "in" and unit_of(text := " ".join(words[:count]).rstrip(".)")):
+                text = " ".join(words[:count]).rstrip(".)")
+                if words[count - 1] != "in" and unit_of(text):
                     return text
         return ""
 
@@ -103,4 +113,17 @@ class Question:
 
 @lru_cache(2**10)
 def read_question(text: str, choices: tuple[str, ...] = ()) -> Question:
-    return Question(ascii_marks(text[-2000:]), tuple(map(ascii_marks, choices or options_in(text))))
+    return Question(ascii_marks(text[-2000:]), tuple(map(ascii_marks, choices or _options_in(text))))
+
+
+def _options_in(question: str) -> tuple[str, ...]:
+    """Those that a question spells out, as in "(A) 3 (B) 4"."""
+    marks: list[re.Match[str]] = []
+    for mark in re.finditer(r"(?:^|(?<=\s))\(?([A-J])[).:]\s", question[-4000:]):
+        if mark[1] == "A":
+            marks = []
+        if mark[1] == ascii_uppercase[len(marks)]:
+            marks.append(mark)
+    ends = [mark.start() for mark in marks[1:]] + [None]
+    texts = (mark.string[mark.end() : end].strip().partition("\n")[0] for mark, end in zip(marks, ends, strict=False))
+    return tuple(text.rstrip(" ,;") for text in texts) if len(marks) > 1 else ()

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from probekit.data.grading.languages import ascii_marks
-from probekit.data.references import MAX_PROSE
+from probekit.data.references import MAX_PROSE, Span
 
 _TURN_END = re.compile(
     r"</s>|<(?:eos|pad|end_of_turn|start_of_turn|seed:eos|turn\|)>|\[INST\]"
@@ -46,9 +46,23 @@ _NEXT_QUESTION = re.compile(
     r" ?#?\d{0,3}(?:\*{0,2}:|\]|\*{0,2}$|(?<=\d)[.)])|(?<=\n\n)(?=(?:What|How|Who|Which) .{1,300}\?$)",
     re.M,
 )
+_KEYS = (
+    "final[ _-]?answer",
+    "answer",
+    "(?:final|correct|selected)[ _-]?(?:result|choice|option)",
+    "result|choice",
+)
+_FIELD = re.compile(
+    rf"""[{{,]\s{{0,40}}["'](?:{"|".join(f"({name})" for name in _KEYS)})["']\s*:\s*"""
+    r"""(?:"(?P<text>(?:[^"\\]|\\.){0,2000}+)"|'(?P<python>(?:[^'\\]|\\.){0,2000}+)'"""
+    r"""|\[(?P<list>[^\[\]{}]{0,2000}+)\]|(?P<bare>[^\s,{}\[\]"']{1,100}+))""",
+    re.I | re.S,
+)
+# A model that writes \frac or \boxed in JSON means LaTeX, and not a form feed or a backspace.
+_ESCAPE = re.compile(r"""\\(?:u([0-9a-fA-F]{4})|([\\"'/])|n(?![a-z]))""")
 
 
-def own_text(reply: str, question: str) -> str:
+def searchable_text(reply: str, question: str) -> str:
     """Up to the end of its first turn, with ASCII digits and punctuation, and with no confidence or numbering."""
     text, last = ascii_marks(reply), 0
     end = _TURN_END.search(text, len(text) - len(text.lstrip()) + 1)
@@ -86,3 +100,21 @@ def next_questions(text: str) -> Iterator[tuple[int, str, str]]:
     for match in _NEXT_QUESTION.finditer(text):
         asked = text[match.end() : match.end() + MAX_PROSE].lstrip("* \n").partition("\n")[0].partition("?")[0]
         yield match.start(), match[0].strip("#*[]:.) "), asked
+
+
+def answer_field(text: str) -> tuple[str, Span] | None:
+    """The answer of a reply in JSON, which need not be valid, and where it stands. It is empty if null."""
+    is_json = text.lstrip().startswith(("{", "```"))
+    # A result may be a tool's, or that of one step in a list.
+    first, last = text.find("["), text.rfind("]")
+    fields = [
+        each for each in _FIELD.finditer(text) if not each[4] or (is_json and not 0 <= first < each.start() < last)
+    ]
+    if not fields:
+        return None
+    field = min(reversed(fields), key=lambda each: next(i for i, name in enumerate(each.groups()) if name))
+    kind = field.lastgroup or ""
+    value = _ESCAPE.sub(lambda each: chr(int(each[1], 16)) if each[1] else each[2] or "\n", field[kind])
+    if kind == "list":
+        value = ", ".join(part.strip().strip("\"'") for part in value.split(","))
+    return "" if kind == "bare" and value in ("null", "None") else value, field.span(kind)

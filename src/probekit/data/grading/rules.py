@@ -11,9 +11,9 @@ from probekit.data.grading.answers import Answer, answer_lead, find_answer
 from probekit.data.grading.equality import Comparison, canonical
 from probekit.data.grading.grader import NO_ANSWER, Grader, Verdict
 from probekit.data.grading.letters import options_named
-from probekit.data.grading.marking import Marking
+from probekit.data.grading.matching import Matcher
 from probekit.data.grading.questions import read_question
-from probekit.data.grading.values import Date, Words, parse
+from probekit.data.grading.values import Date, Words, is_words, parse
 from probekit.data.grading.verifier import Undecided
 from probekit.data.traces import Trace
 
@@ -37,11 +37,11 @@ class RuleGrader(Grader):
         found = _found(trace)
         shown = found.text if found else None
         try:
-            marking = Marking(trace, self.name, self.tolerance)
-            correct = marking.is_right(found) if found else marking.is_right_whole(trace.reply or "")
+            matcher = Matcher(trace, self.name, self.tolerance)
+            correct = matcher.is_right(found) if found else matcher.is_right_whole(trace.reply or "")
         except Undecided as undecided:
             return Verdict(None, str(undecided), shown)
-        is_remark = found and not found.is_marked and marking.wants_a_number and isinstance(parse(found.text), Words)
+        is_remark = found and not found.is_marked and matcher.wants_a_number and is_words(found.text)
         if not correct and (found is None or is_remark):
             return Verdict(False, NO_ANSWER, shown)
         return Verdict(correct, f"{'matches' if correct else 'differs from'} the reference", shown)

@@ -9,10 +9,11 @@ from probekit.data.choices import letters_of
 from probekit.data.grading import mentions
 from probekit.data.grading.mentions import PARTICLES, Mention
 from probekit.data.grading.questions import YEAR, Question
-from probekit.data.grading.values import Number, Words, parse, prose_words
+from probekit.data.grading.values import Number, is_words, parse, prose_words
 from probekit.data.grading.words import ARTICLES, COPULAS, FUNCTION_WORDS, NEGATIONS, Word, keys, word_set, words_of
 from probekit.data.references import MATH, Span
 
+Kind = Literal["letter", "truth", "value", "words"]
 _YES_OR_NO = re.compile(
     r"(?:(?:so|therefore),? )?(?:(?:it|that|this|the (?:statement|claim)) is )?"
     r"[\s*\"(]*(yes|no|true|false)(?:(?:,? or(?: maybe)? | and |/)(yes|no|true|false))?"
@@ -22,12 +23,12 @@ _YES_OR_NO = re.compile(
 _VERDICT = re.compile(
     r"[)*]* (?:is|are) (?:the )?(?:(not|wrong|incorrect|false)|correct|right|best|answer)\b(?! (?:that|in|about)\b)"
 )
-_CHOOSING = COPULAS | word_set(
-    "option choice letter choose pick select with so either both la or maybe perhaps"
-)  # before a letter
+# The words that stand before a letter.
+_CHOOSING = COPULAS | word_set("option choice letter choose pick select with so either both la or maybe perhaps")
 _REJECTING = word_set("not than unlike except out eliminate because since whereas while")
 _CIRCUMSTANCES = word_set("after before because since when if given while although though once whereas unless")
 _DESCRIPTIONS = word_set("who whose where which that to")
+_CLAUSE_OPENERS = _DESCRIPTIONS | ARTICLES | word_set("not with of as however")  # after a comma
 _RESUMES = word_set("is are was were equal give leave so and but")  # the main clause
 _VERBS = _RESUMES - {"so", "and", "but"} | word_set(
     "be has have had get got leaving make cost need pay take total come"
@@ -39,11 +40,18 @@ _LIST_LEAD = re.compile(r".*(?::|\b(?:list|order|words) (?:is|are)) +")
 _FILLERS = word_set("about only now exactly approximately us to left with of up")  # between a verb and its value
 
 
-class Reading(NamedTuple):
-    kind: Literal["letter", "truth", "value", "words"]
+class Candidate(NamedTuple):
+    """What one box, field or sentence gives."""
+
+    kind: Kind
     best: Mention
-    rivals: tuple[Mention, ...] = ()  # what the sentence may equally mean
-    unlikely: tuple[Mention, ...] = ()  # what it could mean
+    statement: Span
+    is_marked: bool = True  # or else it is only what a sentence seems to state
+    rivals: tuple[Mention, ...] = ()  # what may equally be meant
+    unlikely: tuple[Mention, ...] = ()  # what could be meant
+
+    def against(self, other: "Candidate") -> "Candidate":
+        return self._replace(rivals=(other.best,))
 
 
 class Sentence:
@@ -51,28 +59,29 @@ class Sentence:
         self.text, self.span, self.question, self.foreign, self.is_marked = text, span, question, foreign, is_marked
         self.whole, self.words = Mention.at(text, *span), words_of(text, *span)
 
-    def reading(self) -> Reading:
+    def candidate(self) -> Candidate:
         said, options = self.whole.text, self.question.options
         if len(said) > 1 and said.casefold() in (each.casefold().rstrip(".") for each in options):
-            return Reading("words", self.whole)
+            return self._gives("words", self.whole)
         if letter := self._letter():
-            return Reading("letter", letter)
+            return self._gives("letter", letter)
         truth = _YES_OR_NO.match(self.text, *self.span)
         if truth and (self.question.kind != "number" or truth.end() == self.span[1]):
             parts = tuple(filter(None, truth.groups()))
-            return Reading("truth", Mention(truth.start(1), truth.end(len(parts)), parts, "or"))
+            return self._gives("truth", Mention(truth.start(1), truth.end(len(parts)), parts, "or"))
         if self._is_word_list():
             lead = _LIST_LEAD.match(self.text, *self.span)
-            return Reading("words", Mention.at(self.text, lead.end(), self.span[1]) if lead else self.whole)
-        if not prose_words(said) and not isinstance(parse(said), Words) and len(MATH.findall(said)) <= 1:
+            return self._gives("words", Mention.at(self.text, lead.end(), self.span[1]) if lead else self.whole)
+        if not prose_words(said) and not is_words(said) and len(MATH.findall(said)) <= 1:
             formula = MATH.fullmatch(self.text, *self.span)
+            span = formula.span(formula.lastindex or 0) if formula else self.span
             if formula or not self._asides or "=" not in said:
-                return Reading(
-                    "value",
-                    mentions.result_of(self.text, *(formula.span(formula.lastindex or 0) if formula else self.span)),
-                )
+                return self._gives("value", mentions.result_of(self.text, *span))
         value, name = self._value(), self._name()
         return name if value is None or self._prefers(name.best, value.best) else value
+
+    def _gives(self, kind: Kind, best: Mention, **doubts: tuple[Mention, ...]) -> Candidate:
+        return Candidate(kind, best, self.span, self.is_marked, **doubts)
 
     def _before(self, mention: Mention) -> list[str]:
         return ["", *(word.key for word in self.words if word.end <= mention.start)]
@@ -93,22 +102,15 @@ class Sentence:
         for each in mentions.letters(self.text, *self.span, options):
             before, after = self._before(each), self.text[each.end : self.span[1]]
             verdict = _VERDICT.match(after)
-            if _REJECTING.intersection(before[-2:] if before[-1] in ("option", "choice") else before[-1:]) or (
-                verdict and verdict[1]
-            ):
+            cue = before[-2:] if before[-1] in ("option", "choice") else before[-1:]
+            if _REJECTING.intersection(cue) or (verdict and verdict[1]):
                 continue
-            is_article = (
-                each.text in "AI" and after[:1] == " " and self._after(each)[0] not in ("is", "because", "since")
-            )
+            is_article = each.text in "AI" and after[:1] == " " and after[:3] != " - "
+            is_article = is_article and self._after(each)[0] not in ("is", "because", "since")
             is_cued = verdict or before[-1] in _CHOOSING or not before[-1].isascii() or len(before) == 1
-            is_labelled = before[-1] in ("option", "choice") or (
-                after[:1] == ")" and not self.text[max(0, each.start - 2)].isalpha()
-            )
-            if (
-                is_labelled
-                or (after[:1] == ")" and len(before) == 1)
-                or (options and is_cued and (not is_article or after[:3] == " - "))
-            ):
+            is_call = len(before) > 1 and self.text[max(0, each.start - 2)].isalpha()  # P(A)
+            is_labelled = before[-1] in ("option", "choice") or (after[:1] == ")" and not is_call)
+            if is_labelled or (options and is_cued and not is_article):
                 if verdict or (self.is_marked and len(before) == 1):
                     return each
                 chosen = each
@@ -132,7 +134,7 @@ class Sentence:
         if len(before) == 1:
             return self.question.kind == "number" or following in _CIRCUMSTANCES | {"", "or", "and"}
         is_listed = before[-1] in ("or", "and") and before[-2].isdecimal()
-        is_counted = following in self.question.echoes - FUNCTION_WORDS
+        is_counted = following in self.question.topic
         return not mention.text.istitle() and (is_counted or self._follows_a_verb(mention) or is_listed)
 
     def _follows_a_verb(self, mention: Mention) -> bool:
@@ -151,74 +153,59 @@ class Sentence:
         found, spoken = [], [word.key for word in self.words]
         first = next((each.end for each in self._values if self._before(each)[-1] != "the"), self.span[1])
         for index, (word, following) in enumerate(pairwise(self.words)):
+            is_late = first <= word.start
             # "Add 3 and 4 to get 7" and "3 bags of 4, which is 12" lead to the result.
-            is_result = (
-                following.key in _VERBS - {"has", "have", "pay"}
-                and word.key in ("to", "which")
-                and "than" not in spoken[index:]
-            )
+            leads_on = word.key in ("to", "which") and following.key in _VERBS - {"has", "have", "pay"}
+            is_result = leads_on and "than" not in spoken[index:]
             is_verb = word.key != "to" or (following.key.isalpha() and following.key not in ARTICLES | _FILLERS)
-            describes = (
-                word.key in _DESCRIPTIONS
-                and is_verb
-                and not is_result
-                and (first <= word.start or (word.key, index) == ("to", 0))
-            )
-            is_remark = first <= word.start and (
-                (word.gap == "(" and word.key != "or") or (word.gap, word.key) == (",", "as")
-            )
+            is_placed = is_late or (word.key, index) == ("to", 0)
+            describes = word.key in _DESCRIPTIONS and is_verb and is_placed and not is_result
+            is_remark = is_late and ((word.gap == "(" and word.key != "or") or (word.gap, word.key) == (",", "as"))
             if word.key in _CIRCUMSTANCES or describes or is_remark:
                 resumes = _RESUMES if describes else {"so"}
                 later = (each for each in self.words[index + 2 :] if each.gap[:1] in (*",;:)",) or each.key in resumes)
                 end = next((each.start for each in later), self.span[1])
-                if not (
-                    describes and "=" in self.text[word.start : end] and "=" not in self.text[self.span[0] : word.start]
-                ):
+                computes = "=" in self.text[word.start : end] and "=" not in self.text[self.span[0] : word.start]
+                if not (describes and computes):
                     found.append((word.start - 1, end))
         return found
 
-    def _value(self) -> Reading | None:
+    def _value(self) -> Candidate | None:
         """Outside any aside: the one in bold or computed, or else a new one that a verb leads to."""
         main = [each for each in self._values if not any(low <= each.start < high for low, high in self._asides)]
         lists = mentions.as_lists(self.text, main or self._values, label_words=1)
         if any(each.parts[1:] and self._is_two_clauses(each) for each in lists):
             lists = main or self._values
         stressed = [each for each in lists if self.text.count("**", self.span[0], each.start) % 2]
-        if stressed := stressed[-1:] if len(stressed) == 1 else [each for each in lists if each.is_computed][-1:]:
-            return Reading("value", stressed[0])
-        new = [
-            each for each in lists if not self.question.keys.issuperset(word.key for word in words_of(each.text)[:1])
-        ]
+        computed = [each for each in lists if each.is_computed]
+        if len(stressed) == 1 or computed:
+            return self._gives("value", stressed[0] if len(stressed) == 1 else computed[-1])
+        new = [each for each in lists if not self.question.has_first_word(each.text)]
         if self.foreign:  # with no grammar to go by
-            return Reading("value", (new or lists)[-1], rivals=tuple((new or lists)[:-1])) if lists else None
-        counted = [each for each in new if self._after(each)[0] in self.question.echoes - FUNCTION_WORDS]
+            return self._gives("value", (new or lists)[-1], rivals=tuple((new or lists)[:-1])) if lists else None
+        counted = [each for each in new if self._after(each)[0] in self.question.topic]
         stated = [each for each in reversed(lists) if self._follows_a_verb(each)]
         stated += [each for each in lists if not self._follows_a_preposition(each)]
         ranked = [*counted, *new] if self.question.is_fact else [each for each in stated if each in new]
         best = next(iter([*ranked, *stated, *reversed(lists)]), None)
-        return Reading("value", best, unlikely=tuple(each for each in new if each != best)) if best else None
+        return self._gives("value", best, unlikely=tuple(each for each in new if each != best)) if best else None
 
     def _is_two_clauses(self, listed: Mention) -> bool:
         """As in "On day 3, 12 birds came" and "It is 12, and 5 are left"."""
-        opens = (
-            self._before(listed)[-1] not in _VERBS | {"", "either", "between"}
-            and "," in self.text[listed.start : listed.end]
-        )
+        is_stated = self._before(listed)[-1] in _VERBS | {"", "either", "between"}
+        opens = not is_stated and "," in self.text[listed.start : listed.end]
         return listed.link != "or" and (opens or self._after(listed)[0] in COPULAS)
 
-    def _name(self) -> Reading:
+    def _name(self) -> Candidate:
         """The words that answer, without those that restate the question. A denial is kept whole."""
         question, (words, rest) = self.question, self._clauses(self.words)
         new = [word for word in words if word.key not in question.echoes]
         is_short = len(self.words) <= 4 and FUNCTION_WORDS.isdisjoint(word.key for word in words) and not rest
         names = [each for each in mentions.names(self.text, words, question) if self._is_a_name(each)]
-        if (
-            self._is_denial(words)
-            or (is_short and not any(word.gap in (",", ":", "—") for word in words))
-            or not (new or names)
-        ):
+        is_one_phrase = is_short and not any(word.gap in (",", ":", "—") for word in words)
+        if self._is_denial(words) or is_one_phrase or not (new or names):
             last = [word for word in self.words if word.key not in FUNCTION_WORDS][-1:] * (not new and not is_short)
-            return Reading("words", Mention.at(self.text, last[0].start, last[0].end) if last else self.whole)
+            return self._gives("words", Mention.at(self.text, last[0].start, last[0].end) if last else self.whole)
         if names[1:] and self._before(names[0])[-1] in ARTICLES and _NATIONALITY.match(self.text, names[0].start):
             names = names[1:]  # "the English novelist George Orwell"
         placed = [each for each in names if ARTICLES.issuperset(self._before(each)[1:])]
@@ -234,12 +221,12 @@ class Sentence:
         if rest and rest[0].key in ("but", "however"):
             later = mentions.names(self.text, rest, question)
             rivals += (each for each in later if self._is_complement(each) or self._before(each)[-1] == "but")
-        return Reading("words", best, tuple(rivals))
+        return self._gives("words", best, rivals=tuple(rivals))
 
     def _predicate(self, words: list[Word], new: list[Word]) -> Mention:
         """The new words, or only those after the verb if the subject is the question's: "A ripe banana is yellow"."""
         verb = next((word.start for word in words if word.key in COPULAS), 0)
-        is_echo = any(word.start < verb and word.key in self.question.echoes - FUNCTION_WORDS for word in words)
+        is_echo = any(word.start < verb and word.key in self.question.topic for word in words)
         offered = [word for word in new if word.key in self.question.offered]
         new = offered or [word for word in new if is_echo and word.start > verb] or new
         return Mention.at(self.text, new[0].start, new[-1].end)
@@ -255,14 +242,8 @@ class Sentence:
         is_verb = following.key.endswith("ed") and not following.gap
         is_subject = following.key in self.question.echoes - {"or", "and", "of"} or is_verb
         is_asked = self.question.kind == "person" or self.words[0].key in self.question.offered
-        return (
-            is_subject
-            or is_asked
-            or (
-                following.gap not in ("", "-")
-                and not (following.gap == "," and following.key not in self.question.echoes)
-            )
-        )
+        is_set_off = following.key in self.question.echoes if following.gap == "," else following.gap not in ("", "-")
+        return is_subject or is_asked or is_set_off
 
     def _is_complement(self, mention: Mention) -> bool:
         return [key for key in self._before(mention) if key not in ARTICLES | {"either", "actually"}][-1] in COPULAS
@@ -278,13 +259,7 @@ class Sentence:
             before = [each.key for each in words[:index]]
             if word.key == "but" and not NEGATIONS.isdisjoint(before):
                 return self._clauses(words[index + 1 :])[0], []
-            after_comma = "," in word.gap and word.key in _DESCRIPTIONS | ARTICLES | {
-                "not",
-                "with",
-                "of",
-                "as",
-                "however",
-            }
+            after_comma = "," in word.gap and word.key in _CLAUSE_OPENERS
             opens = after_comma or word.gap[-1:] in ("(", ";") or word.key in ("but", "because", "whereas", "although")
             is_hedge = not {"or", "could", "might"}.isdisjoint(each.key for each in words[index : index + 3])
             has_answer = not self.question.echoes.issuperset(before) and before[0] not in ("of", "in", "between")
@@ -295,13 +270,11 @@ class Sentence:
     def _prefers(self, name: Mention, value: Mention) -> bool:
         """Whether a sentence that has both gives its words, and not its number."""
         question, words = self.question, words_of(name.text)
-        if question.kind in ("number", "date") or self.foreign or not isinstance(parse(name.text), Words):
+        if question.kind in ("number", "date") or self.foreign or not is_words(name.text):
             return False
         if not all(word.capital or word.key.isdecimal() or word.key in FUNCTION_WORDS | PARTICLES for word in words):
-            is_offered = not question.offered.isdisjoint(keys(name.text)) and question.offered.isdisjoint(
-                keys(value.text)
-            )
-            return is_offered or (question.is_fact and question.keys.issuperset(keys(value.text)))
+            is_offered = question.offered & set(keys(name.text)) and not question.offered & set(keys(value.text))
+            return bool(is_offered) or (question.is_fact and question.keys.issuperset(keys(value.text)))
         if name.start <= value.start < name.end:  # "Apollo 11", "10 Downing Street"
             return question.is_fact or question.kind != ""
         is_sought = question.kind == "name" or bool(question.offered)

@@ -26,7 +26,8 @@ class LabelSummary:
         kinds = ["cut off" if trace.cut_off else "null" if trace.correct is None else outcome]
         kinds += [NO_ANSWER] * (trace.grade_reason == NO_ANSWER)
         # In traces that probekit sampled, a column of that name came from the set.
-        if isinstance(theirs := trace.extra.get("source_correct"), bool) and "sampling" not in trace.extra:
+        theirs = trace.extra.get("source_correct")
+        if isinstance(theirs, bool) and "sampling" not in trace.extra:
             kinds += ["came labelled"] + ["differs"] * (trace.correct not in (None, theirs))
         for kind in kinds:
             self._kinds[kind] += 1
@@ -48,8 +49,9 @@ class LabelSummary:
         for kind, what in patterns.items():
             if kinds[kind] >= max(_EXAMPLES, _MANY * total) or kinds[kind] > total / 2:
                 yield f"{kinds[kind]} of {total} traces {what}. {self._shown(kind)}"
+        labelled = kinds["right"] + kinds["wrong"]
         for kind in ("right", "wrong"):
-            if kinds[kind] >= max(_EXAMPLES, _NEARLY_ALL * (labelled := kinds["right"] + kinds["wrong"])):
+            if kinds[kind] >= max(_EXAMPLES, _NEARLY_ALL * labelled):
                 yield (
                     f"{kinds[kind]} of {labelled} labels are {kind}. Check that the right columns were read: a probe "
                     f"needs both labels. {self._shown(kind)}"

@@ -44,21 +44,27 @@ def unit_of(text: str) -> Unit | None:
             factors[-1] = factors[-1][0], factors[-1][1] * _POWERS[name]
         elif name in _POWERS:
             pending = _POWERS[name]
-        elif unit := _named(
-            "inch" if name == "in" and (power or sign < 0 or len(matches) == 1 + (pending > 1)) else name
-        ):
+        else:
+            is_inch = name == "in" and (power or sign < 0 or len(matches) == 1 + (pending > 1))
+            unit = _named("inch" if is_inch else name)
+            if unit is None:
+                return None
             factors.append((unit, sign * pending * int(power or 1)))
             pending = 1
-        else:
-            return None
     return _product(factors) if factors and pending == 1 else None
+
+
+def opening_unit(text: str) -> Unit | None:
+    """The unit that opens these words, as in "years old"."""
+    words = text.split()[:6]
+    return next(filter(None, (unit_of(" ".join(words[:count])) for count in range(len(words), 0, -1))), None)
 
 
 def _product(factors: list[tuple[Unit, int]]) -> Unit:
     scale, dimensions = Fraction(1), Counter[str]()
     for unit, power in factors:
         scale *= unit.scale**power
-        dimensions.update({name: own * power for name, own in unit.dimensions})
+        dimensions.update({name: exponent * power for name, exponent in unit.dimensions})
     offset = factors[0][0].offset if len(factors) == 1 and factors[0][1] == 1 else Fraction(0)
     return Unit(scale, offset, frozenset(each for each in dimensions.items() if each[1]))
 

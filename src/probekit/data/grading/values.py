@@ -160,18 +160,19 @@ def parse(text: str) -> Value:
     return replace(value, unit="dollar") if is_money and isinstance(value, Number) and not value.unit else value
 
 
+def is_words(text: str) -> bool:
+    return isinstance(parse(text), Words)
+
+
 def _parse(latex: str) -> Value:
     plain = _plain(latex)
-    if (truth := _TRUTH.match(plain)) and not _TRUTH.fullmatch(plain[truth.end() :].strip()):
+    truth = _TRUTH.match(plain)
+    if truth and not _TRUTH.fullmatch(plain[truth.end() :].strip()):
         return truth[1].lower() in ("yes", "true")
     if _DATE.fullmatch(plain):
         year, *rest = plain.split("-")
-        return Date(
-            frozenset(
-                each.lstrip("0") for each in keys(f"{year} {MONTHS[int(rest[0]) - 1]} {rest[1]}" if rest else plain)
-            )
-            - {"of", "ad", "ce"}
-        )
+        spelt = f"{year} {MONTHS[int(rest[0]) - 1]} {rest[1]}" if rest else plain
+        return Date(frozenset(each.lstrip("0") for each in keys(spelt)) - {"of", "ad", "ce"})
     if _TIME.fullmatch(plain):
         clock = plain.rstrip("apmAPM. ")
         return Time(tuple(map(int, clock.split(":"))), plain[len(clock) :].strip()[:1].lower())
@@ -201,17 +202,17 @@ def plain_text(text: str) -> str:
     return _plain(_tidy(text))
 
 
-def spelt_number(text: str) -> Fraction | None:
+def _spelt_number(text: str) -> Fraction | None:
     """Of "nine" or "two hundred and forty-one"."""
     total = group = Fraction(0)
     words = text.lower().replace("-", " ").replace("hundred and ", "hundred ").split()
     for index, word in enumerate(words):
         if word in NUMBER_WORDS and group % (10 if NUMBER_WORDS[word] < 10 else 100) == 0 and group != 10:
             group += NUMBER_WORDS[word]
-        elif word in SCALES and index and SCALES[word] > 1:
-            total, group = (
-                (total, group * SCALES[word]) if SCALES[word] <= 100 else (total + group * SCALES[word], Fraction(0))
-            )
+        elif word in ("dozen", "hundred") and index:
+            group *= SCALES[word]
+        elif SCALES.get(word, 0) > 100 and index:
+            total, group = total + group * SCALES[word], Fraction(0)
         else:
             return None
     return total + group if words else None
@@ -219,12 +220,14 @@ def spelt_number(text: str) -> Fraction | None:
 
 def _number(latex: str, plain: str) -> Number | None:
     spelt = _SPELT.match(plain)
-    if spelt and (value := spelt_number(spelt["count"])) is not None and _is_unit(plain[spelt.end() :], True):
+    value = _spelt_number(spelt["count"]) if spelt else None
+    if spelt and value is not None and _is_unit(plain[spelt.end() :], True):
         value += Fraction(1, 2) if spelt["and_a_half"] else 0
         scale = Fraction(1, _PARTS[spelt["part"].lower()] if spelt["part"] else 1)  # "three quarters" may be coins
         return Number(-value if spelt["minus"] else value, scale=scale, unit=plain[spelt.end() :].strip())
     plain = _FRACTION.sub(lambda match: f" {match[1] or match[2]}/{match[3] or match[4]}", plain, count=1)
-    match = _NUMBER.match(plain := " ".join(plain.split()))
+    plain = " ".join(plain.split())
+    match = _NUMBER.match(plain)
     if not match or not _is_unit(plain[match.end() :], bool(TEXT_COMMAND.search(latex))):
         return None
     places, period, step = match["places"] or "", match["period"], Fraction(0)
@@ -245,16 +248,11 @@ def _is_unit(tail: str, is_text: bool) -> bool:
     if tail in ("", "°") or (tail not in "mgshl" and unit_of(tail)):  # 5m is a product
         return True
     words = [word.partition("^")[0].strip("(){}") for word in tail.translate(_BETWEEN_WORDS).split()]
-    if not (
-        tail[:1] == " "
-        and tail[1:2].isalpha()
-        and all(word.isalpha() or (word[:1].isdecimal() and "^{" in tail) for word in words)
-    ):
+    are_words = all(word.isalpha() or (word[:1].isdecimal() and "^{" in tail) for word in words)
+    if not (are_words and tail[:1] == " " and tail[1:2].isalpha()):
         return False
     is_title = sum(word.istitle() and len(word) > 2 for word in words) > 1  # 10 Downing Street
-    is_counted = any(
-        is_prose(word) or (word[:-1].isupper() and len(word) > 2 and word[-1] == "s") for word in words
-    )  # DVDs
+    is_counted = any(is_prose(word) or (word[:-1].isupper() and word[2:].endswith("s")) for word in words)  # DVDs
     return _OPERATIONS.isdisjoint(map(str.lower, words)) and (is_text or (is_counted and not is_title))
 
 

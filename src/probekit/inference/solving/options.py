@@ -53,7 +53,7 @@ class SolveOptions(Options):
         return False
 
     def check(self) -> None:
-        self.grading.require_no_idle_judge(self.constrains_replies)
+        self.grading.check_constrain(self.constrains_replies)
         self.vllm.require_no_server(self.remote)
         if self.stop == "think" and (self.remote.server or self.vllm.enabled):
             raise ProbekitError(

@@ -35,6 +35,6 @@ class SteerOptions(Options):
     grading: GraderOptions
 
     def check(self) -> None:
-        self.grading.require_no_idle_judge()
+        self.grading.check_constrain()
         if max(self.ablate) > 1:
             raise ProbekitError(f"--ablate takes shares from 0 to 1, not {max(self.ablate):g}.")

@@ -1,15 +1,15 @@
-"""Holding a found answer against a trace's references."""
+"""Matching a found answer with a trace's references."""
 
 from functools import partial
 from string import ascii_uppercase
 
 from probekit.data.grading.answers import Answer
 from probekit.data.grading.equality import Comparison, any_of
-from probekit.data.grading.languages import is_foreign, number_readings
+from probekit.data.grading.languages import in_english, is_foreign
 from probekit.data.grading.letters import letters_named, options_named
 from probekit.data.grading.phrases import listed_parts, places
 from probekit.data.grading.questions import read_question
-from probekit.data.grading.values import Number, Several, Words, parse, plain_text
+from probekit.data.grading.values import Number, Several, Words, is_words, parse, plain_text
 from probekit.data.grading.verifier import Undecided
 from probekit.data.grading.words import NEGATIONS, keys, word_set
 from probekit.data.records import fold
@@ -28,16 +28,12 @@ def _references(trace: Trace) -> list[str]:
         found.append(reference)
         if parts[1:] and any(len(part.split()) > 1 and isinstance(parse(part), Words | bool) for part in parts):
             found[-1:] = parts
-        elif reference.endswith(")") and len(found) == 1 and isinstance(parse(reference), Words):
+        elif reference.endswith(")") and len(found) == 1 and is_words(reference):
             found.append(reference.partition(" (")[0])
     return [each for each in dict.fromkeys(found) if not is_missing(each)]
 
 
-def _is_words(text: str) -> bool:
-    return isinstance(parse(text), Words)
-
-
-class Marking:
+class Matcher:
     """Making one, and each method, raises `Undecided` where there can be no sure label."""
 
     def __init__(self, trace: Trace, grader: str, tolerance: float | None) -> None:
@@ -67,7 +63,7 @@ class Marking:
         if self.grader == "exact":
             said = [each.casefold().split() for each in (found.text, statement)]
             return any(each.casefold().removesuffix(".").split() in said for each in self.references)
-        if _is_words(found.text):
+        if is_words(found.text):
             self._require_no_zero(statement)
         if not self.letters and (self._is_a_reference(found.reply) or (not found.rivals and self._is_quoted(found))):
             return True
@@ -87,8 +83,8 @@ class Marking:
         if self._is_a_reference(reply):
             return True
         self._require_no_zero(reply[-MAX_PROSE:])
-        is_phrase = self.grader != "exact" and not self.letters and _is_words(self.references[0])
-        if is_phrase and 0 < len(reply.strip()) < MAX_PROSE and _is_words(reply) and self._matches(reply):
+        is_phrase = self.grader != "exact" and not self.letters and is_words(self.references[0])
+        if is_phrase and 0 < len(reply.strip()) < MAX_PROSE and is_words(reply) and self._matches(reply):
             raise Undecided("the reply names an accepted answer, but may not give it as its own")
         return False
 
@@ -110,7 +106,7 @@ class Marking:
         """Whether the answer is part of a reference that its sentence gives whole."""
         if self._is_a_reference(found.reply[slice(*found.statement)]):
             return True
-        phrases = [each for each in self.references if _is_words(each) and not set(each) & set("\\^=+")]
+        phrases = [each for each in self.references if is_words(each) and not set(each) & set("\\^=+")]
         spans = [span for each in phrases for span in places(each, found.reply, *found.statement)]
         is_plain = self.question.kind != "order" and " or " not in found.text
         return is_plain and any(start <= found.start and found.end <= end for start, end in spans)
@@ -122,7 +118,7 @@ class Marking:
             if not chosen and not options:
                 raise Undecided("the answer is no letter, and the options are not known")
             return chosen == self.letters and not (chosen[1:] and " or " in answer)
-        references = [number_readings(each, "")[0] for each in self.references]
+        references = [in_english(each, "")[0] for each in self.references]
         if references[0].casefold() in ("none", "null", "na") and isinstance(parse(answer), Number):
             raise Undecided(f"the reference {references[0]!r} may stand for a missing one")
         letters = letters_named(answer, options) if options or (len(answer) == 1 and answer.isupper()) else []
@@ -142,7 +138,7 @@ class Marking:
         return any_of(partial(check, each, answer) for check, each in zip(checks, references, strict=True))
 
     def _has_unknown_options(self) -> bool:
-        is_phrase = _is_words(self.references[0]) and len(self.references[0]) > 2
+        is_phrase = is_words(self.references[0]) and len(self.references[0]) > 2
         return is_phrase or any(fold(name).startswith(("incorrectanswer", "distractor")) for name in self.trace.extra)
 
     def _require_another_option(self, found: Answer) -> None:
@@ -151,25 +147,25 @@ class Marking:
             return
         right = self.question.options[ascii_uppercase.index(self.letters[0])]
         is_numbered = (len(found.text) == 1 and found.text.isdecimal()) or keys(found.text)[1:] == ["option"]
-        if is_numbered and _is_words(right):
+        if is_numbered and is_words(right):
             raise Undecided("the answer is a number, where the options have letters")
-        is_named = _is_words(found.text) and any(_is_named(each, found) for each in (right, *self.letters))
+        is_named = is_words(found.text) and any(_is_named(each, found) for each in (right, *self.letters))
         if self.comparison.same(right, found.text) or is_named:
             raise Undecided("the reply names options, but no clear choice")
 
     def _require_another_answer(self, found: Answer) -> None:
         """An answer that does not match is not called wrong if the search may have missed the real one."""
-        if _is_words(found.text) and self.wants_a_number and is_foreign(found.reply[-MAX_PROSE:]):
+        if is_words(found.text) and self.wants_a_number and is_foreign(found.reply[-MAX_PROSE:]):
             raise Undecided("no number could be read in this language")
-        is_list = listed_parts(found.text)[1:] and (_is_words(found.text) or not _is_words(self.references[0]))
+        is_list = listed_parts(found.text)[1:] and (is_words(found.text) or not is_words(self.references[0]))
         if is_list or not NEGATIONS.isdisjoint(keys(found.text)) or self.question.kind == "order":
             return  # a hedge, a denial or a list was read whole
         is_truth = [isinstance(parse(each), bool) for each in (self.references[0], found.text)]
         if is_truth == [True, False] and not found.is_marked and found.reply[slice(*found.statement)] != found.text:
             raise Undecided("the reply says neither yes nor no")
         for each in self.references[:_FEW]:
-            is_echo = _is_words(found.text) and self.question.keys.issuperset(keys(each))
-            if (_is_words(each) or _is_words(found.text)) and not is_echo and _is_named(each, found):
+            is_echo = is_words(found.text) and self.question.keys.issuperset(keys(each))
+            if (is_words(each) or is_words(found.text)) and not is_echo and _is_named(each, found):
                 raise Undecided("the reply names an accepted answer, but not where it answers")
 
 
