@@ -1,6 +1,7 @@
 """Every causal type in transformers, with windows of 16 tokens, beside its own forward pass."""
 
 from collections import Counter
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from safetensors.torch import load_file, save_file
 from support import walk
 from support.families import TYPES, WINDOW, load_plain, save_family, small_config
 from support.probes import random_probe
+from support.sweeps import unless_passed
 from support.tiny import make_tokenizer, random_traces, read_jsonl, write_jsonl
 from torch.utils._python_dispatch import TorchDispatchMode
 from transformers import AutoConfig, AutoModelForImageTextToText
@@ -40,6 +42,11 @@ REFUSED = {
     "diffllama": "attention values",
     "git": "attention values",
 }
+SWEEP_INPUTS = [
+    *(f"src/probekit/models/{name}.py" for name in ("*", "runners/*", "signals/*", "extraction/capture")),
+    *(f"src/probekit/engines/{name}.py" for name in ("batch", "sampler", "scheduling", "engine", "kinds/local")),
+    *(f"tests/{name}.py" for name in ("models/test_families", "support/families", "support/walk", "support/tiny")),
+]
 
 
 def check(folder, runner=None):
@@ -89,8 +96,13 @@ def runs_in_bfloat16(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize("share", range(2))
 def test_no_type_is_silently_wrong(tmp_path, share):
+    with unless_passed(Path(__file__).with_name(f"swept-{share}.txt"), SWEEP_INPUTS, ["torch", "transformers"]):
+        sweep(TYPES[share::2], tmp_path)
+
+
+def sweep(kinds, tmp_path):
     outcomes, wrong = {}, {}
-    for kind in TYPES[share::2]:
+    for kind in kinds:
         try:
             walk.logits(load_plain(folder := save_family(tmp_path / kind, kind)), walk.ids(20, 0))
         except Exception:  # transformers itself cannot build or run it this small

@@ -27,7 +27,7 @@ _TEST_PROBLEMS, _LAYER_STRIDE = 100, 4
 def open_demo(options: DemoOptions) -> AbstractContextManager[RunJob]:
     shifted = [{"question": each.question, "answer": each.answer} for each in builtin_problems("shifted")]
     layers = Checkpoint(_SETTINGS["model"], None).config.num_hidden_layers
-    shift = {
+    shift: dict[str, object] = {
         "test": MemoryTable("builtin-shifted", shifted[:_TEST_PROBLEMS]),
         "layers": range(1, layers, _LAYER_STRIDE),
     }
