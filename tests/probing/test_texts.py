@@ -78,7 +78,8 @@ def test_questions_need_no_responses_for_the_prompt_pool(model, tmp_path):
     saved(questions, "question,size", [(text, place) for place, (text, _) in enumerate(ROWS)])
     probekit.extract(questions, model=model, out=store.path, pool="prompt")  # a new column, and no new values
     assert probekit.probe(store, out=tmp_path / "out", label_column="size", layers=1)["target"] == "number"
-    assert "Spearman" in probekit.report(results.folder).read_text() and not (results.folder / "probe").exists()
+    assert "Spearman" in probekit.report(results.folder).read_text()
+    assert np.isfinite(probekit.load_probe(results.folder / "probe").scores(store)).all()
     assert not (results.folder / "figures/calibration.pdf").exists()
     assert next(iter(probekit.open_store(store.path).columns.values())) == {"size": "0"}
     saved(questions, "question,hard", [(text, "") for text, _ in ROWS])
