@@ -222,11 +222,12 @@ def test_an_ig_probe_scores_offline_and_says_that_it_cannot_run_live(model, prob
     probe = probe_for(model, "ig", None, partial=None)
     with pytest.raises(ProbekitError, match="cannot run live"):
         probekit.monitor(model=model, probe=probe, prompt="q")
-    traces = write_jsonl(tmp_path / "t.jsonl", [{"question": "How many?", "response": "Seven.", "score": "mine"}])
+    row = {"question": "How many?", "response": "Seven.", "score": "mine", "cut_off": 0.5}
+    traces = write_jsonl(tmp_path / "t.jsonl", [row])
     store = probekit.extract(traces, model=model, out=tmp_path / "s.zarr", signals="ig", ig_steps=2, **FLOAT32)
     (scored,) = read_jsonl(probekit.score(traces, model=model, probe=probe, out=tmp_path / "o.jsonl", **FLOAT32))
     assert scored["score"] == pytest.approx(probekit.load_probe(probe).probabilities(store)[0])
-    assert scored["source_score"] == "mine"
+    assert (scored["source_score"], scored["source_cut_off"], scored["cut_off"]) == ("mine", 0.5, False)
 
 
 def test_a_probe_of_whole_traces_alone_gives_no_running_score(model, probe_for, tmp_path, capsys):

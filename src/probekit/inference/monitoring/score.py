@@ -118,7 +118,7 @@ class ScoreJob(ExtractionJob):
                 value = values.get(trace.id)
                 missing += value is None
                 added: dict[str, Any] = {"score": None, "scores": value} if probe.classes else {"score": value}
-                extra = _beside(trace.extra, added) | added | {"scored_by": scored_by}
+                extra = _beside(trace.extra, [*added, "cut_off"]) | added | {"scored_by": scored_by}
                 if trace.id in cut_off or "cut_off" in extra:
                     extra["cut_off"] = trace.id in cut_off
                 file.write(replace(trace, extra=extra).to_line())
