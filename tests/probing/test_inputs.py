@@ -60,8 +60,9 @@ def test_another_prompt_or_dtype_stands_beside_the_figure(tmp_path, model, label
     assert not own and "bfloat16" in dtype and "Be <b>bold</b>." in prompt and "Be brief." in prompt
     assert all(each in results.summary() and each in " ".join(finding_of(results).details) for each in (dtype, prompt))
     assert "away (made otherwise)" in results.summary()
-    mixed = probekit.probe([train, test], out=tmp_path / "both", pool="mean", **label)
+    mixed = probekit.probe([train, test], out=tmp_path / "both", pool="mean", cross=True, **label)
     assert mixed["evaluations"][0]["differences"] == [dtype, prompt]
+    assert "tested on away (made otherwise)" in mixed.summary() and "home (made" not in mixed.summary()
 
 
 @pytest.mark.parametrize("number", [False, True])

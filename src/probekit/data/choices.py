@@ -87,19 +87,6 @@ def shuffled(options: list[str], question: str, seed: int) -> tuple[Choices, str
     return Choices(tuple(options[index].strip() for index in order)), ascii_uppercase[order.index(0)]
 
 
-def options_in(question: str) -> tuple[str, ...]:
-    """Those that a question spells out, as in "(A) 3 (B) 4"."""
-    marks: list[re.Match[str]] = []
-    for mark in re.finditer(r"(?:^|(?<=\s))\(?([A-J])[).:]\s", question[-4000:]):
-        if mark[1] == "A":
-            marks = []
-        if mark[1] == ascii_uppercase[len(marks)]:
-            marks.append(mark)
-    ends = [mark.start() for mark in marks[1:]] + [None]
-    texts = (mark.string[mark.end() : end].strip().partition("\n")[0] for mark, end in zip(marks, ends, strict=False))
-    return tuple(text.rstrip(" ,;") for text in texts) if len(marks) > 1 else ()
-
-
 def _separate(columns: Columns) -> list[Any] | None:
     """Columns such as A, B, C and D."""
     for form in _SEPARATE:

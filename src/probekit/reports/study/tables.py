@@ -54,7 +54,7 @@ def verdict_rows(results: Record, name: str) -> Rows:
     for each in results["evaluations"]:
         probe = probes_of(each)[name]
         by_metric = {contest.metric: contest for contest in contests(results, each, probe)}
-        start = [each["name"] + " (made otherwise)" * bool(each.get("differences")), each["traces"] - probe["unscored"]]
+        start = [_marked(results, each["name"]), each["traces"] - probe["unscored"]]
         for metric in metrics_of(results):
             contest = by_metric.get(metric)
             scores = {key: row[metric.name] for key, row in probe["baselines"].items() if row[metric.name] is not None}
@@ -145,16 +145,24 @@ def layers_rows(results: Record) -> Rows:
     return _with_metrics(results, ["Feature", "Set"], rows) if len(rows) <= _MOST_ROWS else []
 
 
+def _marked(results: Record, name: str) -> str:
+    """A set's name, and whether it had another prompt, dtype or model than the training traces."""
+    sets = (*results["evaluations"], *results.get("training_sets", ()))
+    return name + " (made otherwise)" * any(each["name"] == name and each.get("differences") for each in sets)
+
+
 def cross_rows(results: Record) -> Rows:
     rows = []
     for each in results["cross"]:
         feature = feature_name(each["selected"]) if each["selected"] else "-"
-        rows.append(([each["train"], each["test"], feature, each["shared_problems"]], each))
+        train, test = _marked(results, each["train"]), _marked(results, each["test"])
+        rows.append(([train, test, feature, each["shared_problems"]], each))
     return _with_metrics(results, ["Trained on", "Tested on", "Feature", "Shared problems"], rows)
 
 
 def cross_matrix_rows(results: Record) -> Rows:
     names, matrix = cross_matrix(results)
+    names = [_marked(results, name) for name in names]
     header = [f"{metrics_of(results)[0].title}: trained on", *(f"tested on {name}" for name in names)]
     return [header, *([name, *map(bracketed, row)] for name, row in zip(names, matrix, strict=True))]
 
