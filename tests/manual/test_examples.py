@@ -20,7 +20,9 @@ ROOT = Path(__file__).parents[2]
 FIRST = [ROOT / "docs/python.md", ROOT / "README.md", ROOT / "docs/backends.md"]  # they make the others' files
 PAGES = FIRST + sorted(set(ROOT.glob("docs/*.md")) - set(FIRST))
 _EXAMPLE = re.compile(r"^```python\n(.*?)^```|^    (?:\.venv/bin/)?probekit ((?:[^\n]*\\\n)*[^\n]*)", re.M | re.S)
-_NEEDS_MORE = re.compile(r"Qwen|\b(SET|M|DIR)\b|\[--|\.\./shared")  # a large model, the reader's own names, public data
+_NEEDS_MORE = re.compile(
+    r"Qwen|SmolLM3|\b(SET|M|MODEL|DIR)\b|\[--|\.\./shared"
+)  # a large model, the reader's own names, public data
 
 
 @pytest.fixture(scope="module")
@@ -58,14 +60,14 @@ def test_every_example_runs(home, monkeypatch, no_umap):
     monkeypatch.setattr("probekit.models.signals.registry._SIGNALS", {signal.name: signal for signal in BUILT_IN})
     monkeypatch.setattr("probekit.models.extensions._ARCHITECTURES", {})
     monkeypatch.setattr(demo, "_SETTINGS", demo._SETTINGS | {"limit": 40, "samples": 4})
-    names, ran = {}, 0
+    names, ran, failed = {}, 0, []
     for page in PAGES:
         for code, line in _EXAMPLE.findall(page.read_text()):
             arguments = shlex.split(line.replace("\\\n", " "), comments=True)
             if code:
                 exec(compile(code, page.name, "exec"), names)
             elif not _NEEDS_MORE.search(line):
-                assert main(arguments) == 0, f"{page.name}: {line}"
+                failed += [f"{page.name}: {line}"] if main(arguments) else []
             elif "[--" not in line:
                 values = vars(_parser().parse_args(arguments))
                 COMMANDS[values.pop("command")].options.of(values)
@@ -73,7 +75,7 @@ def test_every_example_runs(home, monkeypatch, no_umap):
         if page == FIRST[0]:
             names["store"].traces.assign(reward=lambda frame: frame.index % 5).to_csv("rewards.csv")
             assert main(["demo"]) == 0
-    assert ran > 20
+    assert not failed and ran > 20
 
 
 def test_every_link_leads_somewhere():

@@ -22,10 +22,7 @@ def _rename_figures(results: dict[str, Any]) -> None:
 
 
 def _merge_loop_tables(loop: dict[str, Any]) -> None:
-    """Votes at a loop's exact cost, where there are any, take the place of those that rounded up to whole samples."""
-    exact = loop.pop("matched", [])
-    if exact:
-        loop["rows"] = [row for row in loop["rows"] if not row["name"].endswith(", at equal tokens")] + exact
+    loop["rows"] += loop.pop("matched", [])
     for variant in loop["variants"].values():
         if "plans" in variant:
             variant["replies"]["plan"] = variant.pop("plans")
