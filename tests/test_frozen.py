@@ -1,5 +1,6 @@
 """What each released format version stored must open, whole, for good. Never edit these samples."""
 
+import json
 import shutil
 from pathlib import Path
 
@@ -152,3 +153,16 @@ def test_a_stores_columns_and_a_config_open_whole():
 def test_version_1_results_of_steering_numbers_and_classes_can_be_read(name, rows):
     results = Results(read_results(FROZEN / f"{name}-v1"))
     assert len(results.to_pandas()) == rows and results.summary()
+
+
+def test_a_version_1_loop_keeps_every_row_of_both_its_tables():
+    stored = json.loads((FROZEN / "loop-matched-v1/results.json").read_text())["loop"]
+    results = Results(read_results(FROZEN / "loop-matched-v1"))
+    assert results["loop"]["rows"] == stored["rows"] + stored["matched"]
+    assert "majority of 3.1, at the exact cost" in results.summary()
+
+
+@pytest.mark.parametrize(("name", "shown"), [("loop", "majority of 3.6, at the exact cost"), ("eval", "solvability")])
+def test_version_2_results_can_be_read(name, shown):
+    results = Results(read_results(FROZEN / f"{name}-v2"))
+    assert results["format_version"] == 2 and len(results.to_pandas()) and shown in results.summary()
