@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import MISSING, Field
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, NamedTuple, TypeVar
@@ -46,7 +46,7 @@ def command(
     fields = {name: item for name, item in fields.items() if name not in without}
     stored = {name: item for name, item in fields.items() if name != "dry_run"}
     fields |= ConfigOptions.flat_fields() if job else {}
-    parameters = sorted(map(_parameter, fields.values()), key=lambda each: (each.kind, each.default is not each.empty))
+    parameters = sorted(map(_parameter, fields.values()), key=partial(_rank, options))
 
     def decorate(function: Any) -> Any:
         COMMANDS[function.__name__] = Command(options, {each.name: fields[each.name] for each in parameters})
@@ -75,6 +75,12 @@ def command(
         return call
 
     return decorate
+
+
+def _rank(options: type[Options], parameter: inspect.Parameter) -> tuple[int, bool, bool]:
+    """Required options come first, then the command's own, then those of the groups that it shares with others."""
+    is_optional = parameter.default is not parameter.empty
+    return parameter.kind, is_optional, is_optional and parameter.name not in options.__dataclass_fields__
 
 
 def _parameter(item: Field[Any]) -> inspect.Parameter:

@@ -27,8 +27,7 @@ from probekit.inference.monitoring.checks import (
     require_as_trained,
     require_same_weights,
 )
-from probekit.inference.solving.options import SolveOptions
-from probekit.inference.steering.options import SteerOptions
+from probekit.inference.options import ProblemOptions
 from probekit.probes.saved import Probe
 from probekit.store.results import SAMPLES, Provenance, ResultsJob
 
@@ -38,7 +37,7 @@ _GRADED_AT_ONCE = 128
 class ProblemJob(ResultsJob):
     recorded: Sequence[str]  # the options that go into the results
 
-    def __init__(self, options: SolveOptions | SteerOptions, probe: Probe | None) -> None:
+    def __init__(self, options: ProblemOptions, probe: Probe | None) -> None:
         super().__init__(options.out)
         self._given, self._probe = options, probe
         generation = generation_like(probe, options.sampling, options.samples)

@@ -8,8 +8,9 @@ from probekit.data.builtin import builtin_problems
 from probekit.data.memory import MemoryTable
 from probekit.models.checkpoints import Checkpoint
 
+_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _SETTINGS = {
-    "model": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "model": _MODEL,
     "train": "builtin:easy",
     "prompt_template": "{question}",  # a model this small is only confused by an instruction to box its answer
     "limit": 280,
@@ -26,9 +27,7 @@ _TEST_PROBLEMS, _LAYER_STRIDE = 100, 4
 
 def open_demo(options: DemoOptions) -> AbstractContextManager[RunJob]:
     shifted = [{"question": each.question, "answer": each.answer} for each in builtin_problems("shifted")]
-    layers = Checkpoint(_SETTINGS["model"], None).config.num_hidden_layers
-    shift: dict[str, object] = {
-        "test": MemoryTable("builtin-shifted", shifted[:_TEST_PROBLEMS]),
-        "layers": range(1, layers, _LAYER_STRIDE),
-    }
-    return RunJob.open(RunOptions.of(_SETTINGS | shift | options.keywords()))
+    layers = Checkpoint(_MODEL, None).config.num_hidden_layers
+    test = MemoryTable("builtin-shifted", shifted[:_TEST_PROBLEMS])
+    derived = {"test": test, "layers": range(1, layers, _LAYER_STRIDE)}
+    return RunJob.open(RunOptions.of(_SETTINGS | derived | options.keywords()))

@@ -4,23 +4,19 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.errors import ProbekitError
-from probekit.core.options import Options, option, same_as
+from probekit.core.options import option, same_as
 from probekit.core.vocabulary import PROBE_STRATEGIES, STRATEGIES
-from probekit.data.grading.options import GraderOptions
 from probekit.data.memory import MemoryTable
-from probekit.data.options import SETS, SetOptions
 from probekit.engines.options import EngineOptions, ServerOptions
-from probekit.inference.monitoring.options import ProbeSamplingOptions, transfer_option
+from probekit.inference.monitoring.options import transfer_option
+from probekit.inference.options import ProblemOptions
 from probekit.models.extraction.options import SignalOptions
-from probekit.models.options import ModelOptions
 from probekit.probes.options import PROBE_HELP
 
 
-class SolveOptions(Options):
+class SolveOptions(ProblemOptions):
     """Answer problems by a vote among samples, and show what each strategy costs."""
 
-    problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
-    out: Path = option("the folder for samples, answers and the report")
     strategy: str = option("how the answer is chosen", "majority", choices=STRATEGIES)
     probe: Path | Any | None = option(PROBE_HELP, None)
     transfer: bool = transfer_option()
@@ -40,10 +36,6 @@ class SolveOptions(Options):
     view: int = option("traces in the report's viewer; each costs one attribution", 2, least=0)
     ig_target: str = option("the span whose log-probability IG explains", "answer", choices=("first", "answer"))
     ig_steps: int = same_as(SignalOptions, "ig_steps")
-    grading: GraderOptions
-    sets: SetOptions
-    loading: ModelOptions
-    sampling: ProbeSamplingOptions
     remote: ServerOptions
     vllm: EngineOptions
 

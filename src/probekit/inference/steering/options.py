@@ -4,22 +4,17 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.errors import ProbekitError
-from probekit.core.options import Options, option, same_as
-from probekit.data.grading.options import GraderOptions
-from probekit.data.memory import MemoryTable
-from probekit.data.options import SETS, SetOptions
+from probekit.core.options import option, same_as
 from probekit.engines.options import SamplingOptions
-from probekit.inference.monitoring.options import ProbeSamplingOptions, transfer_option
-from probekit.models.options import ModelOptions
+from probekit.inference.monitoring.options import transfer_option
+from probekit.inference.options import ProblemOptions
 from probekit.probes.options import PROBE_HELP
 
 
-class SteerOptions(Options):
+class SteerOptions(ProblemOptions):
     """Add or ablate a probe's direction while sampling, and measure what that changes."""
 
-    problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
     probe: Path | Any = option(PROBE_HELP)
-    out: Path = option("the folder for the samples and the results")
     strengths: tuple[float, ...] = option(
         "how much to add, in lengths of the probe's mean activation; 0 is plain sampling", (-4.0, -1.0, 1.0, 4.0)
     )
@@ -29,10 +24,6 @@ class SteerOptions(Options):
     transfer: bool = transfer_option()
     samples: int = option("responses for each problem, under each intervention", 1, least=1)
     batch_size: int | None = same_as(SamplingOptions, "batch_size")
-    sets: SetOptions
-    loading: ModelOptions
-    sampling: ProbeSamplingOptions
-    grading: GraderOptions
 
     def check(self) -> None:
         self.grading.check_constrain()
