@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 
 import psutil
 import pytest
@@ -32,6 +33,9 @@ def test_workers_on_a_local_ray_survive_a_kill_and_give_the_store_of_one_process
 
     def add_and_kill(writer, batch):
         add(writer, batch)
+        deadline = time.monotonic() + 60
+        while not seen and len(actors()) < 2 and time.monotonic() < deadline:  # one may start well before the other
+            time.sleep(0.1)
         seen.append(actors())
         if len(seen) == 3:
             for each in seen[-1]:

@@ -83,7 +83,8 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
     batch = {
         str(seed): Request((*shared, *draw.integers(5, 400, 3 * (seed // 2)).tolist()), seed) for seed in range(12)
     }
-    batch |= {"full": Request(tuple(range(5, 195)), 0), "over": Request(tuple(range(5, 205)), 0)}
+    full = {f"full {seed}": Request(tuple(range(5, 200)), seed) for seed in range(3)}  # any one may stop by itself
+    batch |= full | {"over": Request(tuple(range(5, 205)), 0)}
     # `score` takes such a prompt as the question, by which it finds the answer's span.
     requests = [replace(each, question=opened.tokenizer.decode(each.prompt_ids)) for each in batch.values()]
     try:
@@ -92,13 +93,14 @@ def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption
     finally:
         engine.unload()
     assert schedulers[-1].preemptions > 0 and schedulers[-1].cached_tokens > 0 and not opened.is_loaded
-    assert "no room in a context of 199" in done["over"].refusal and "context of 199" in done["full"].warnings[-1]
+    assert "no room in a context of 199" in done["over"].refusal
+    cut_off = [done[name] for name in full if done[name].finish_reason == "length"]
+    assert cut_off and all("context of 199" in each.warnings[-1] for each in cut_off)
     scored = [
         (batch[name].prompt_ids, each.token_ids, each.extra["score"]) for name, each in done.items() if name != "over"
     ]
-    assert_offline_scores(
-        scored, tmp_path, 0.03 if dtype == "bfloat16" else 2e-3, model=model, probe=folder, dtype=dtype
-    )
+    options = {"model": model, "probe": folder, "dtype": dtype, "transfer": dtype != "float32"}
+    assert_offline_scores(scored, tmp_path, 0.03 if dtype == "bfloat16" else 2e-3, **options)
 
 
 @pytest.mark.slow

@@ -48,20 +48,21 @@ def command(pupil, picks, prompts):
 @pytest.mark.skipif(GPUS == 1, reason="two processes need two GPUs, or none")
 def test_two_processes_whole_or_sharded_and_resumed_end_where_one_does(train, command, pupil, tmp_path):
     """Forks depend on which problems a process has, so theirs is compared between the two launches alone."""
-    recipes = {"adaptive": {}, "fork-grpo": {"lora": True}}
+    recipes = {"adaptive": {}, "grpo": {}, "fork-grpo": {"lora": True}}
     for name, flags, stops in (("whole", ["--multi_gpu"], [3]), ("sharded", FSDP, [1, 3])):
         commands = [
             command(recipe, out=tmp_path / name / recipe, max_steps=steps, step_problems=5, **options)
             for recipe, options in recipes.items()
-            for steps in stops
+            for steps in (stops[-1:] if recipe == "adaptive" else stops)  # its cosine schedule would begin again
         ]
         launch = [sys.executable, "-m", "accelerate.commands.launch", *flags, "--num_processes", "2", launched.__file__]
         subprocess.run([*launch, json.dumps(commands)], check=True, timeout=600)
     notes = json.loads((tmp_path / "whole/adaptive/results.json").read_text())["notes"]
     assert "adaptive: 2 processes take 4 problems a step, not 5." in notes
     options = {"step_problems": 4, "learning_rate": 1e-4, "max_steps": 3}
-    expected = {"adaptive": train("adaptive", **options)["model"], "fork-grpo": tmp_path / "whole/fork-grpo/model"}
-    for name, recipe in (("whole", "adaptive"), ("sharded", "adaptive"), ("sharded", "fork-grpo")):
+    expected = {recipe: train(recipe, out=tmp_path / recipe, **options)["model"] for recipe in ("adaptive", "grpo")}
+    expected["fork-grpo"] = tmp_path / "whole/fork-grpo/model"
+    for name, recipe in (("whole", "adaptive"), ("whole", "grpo"), *(("sharded", recipe) for recipe in recipes)):
         share = distance(expected[recipe], tmp_path / name / recipe / "model") / distance(expected[recipe], pupil)
         print(f"{recipe}, {name}: off by {share:.1e} of the change")
         assert share < 0.05
@@ -71,7 +72,7 @@ def test_two_processes_whole_or_sharded_and_resumed_end_where_one_does(train, co
         len(load_file(checkpoint / "shard-0-of-2.safetensors")["weights.model.layers.0.mlp.up_proj.weight"]) == 48 // 2
     )
     with pytest.raises(ProbekitError, match="saved with FSDP in 2 processes"):
-        train("adaptive", out=tmp_path / "sharded/adaptive", **options | {"max_steps": 4, "step_problems": 5})
+        train("grpo", out=tmp_path / "sharded/grpo", **options | {"max_steps": 4, "step_problems": 5})
 
 
 @pytest.mark.parametrize(
