@@ -161,6 +161,11 @@ class Comparison:
     def _same_formula(self, ours: str, theirs: str) -> bool:
         if ours.replace(" ", "") == theirs.replace(" ", ""):
             return True
+        letters, their_letters = (sorted(each.replace(" ", "")) for each in (ours, theirs))
+        if letters == their_letters and "".join(letters).isalpha():
+            if self.question.kind == "order":
+                return False
+            raise Undecided("the same letters are in another order, as a product may be and a string may not")
         layouts = {("matrix}" in each, "[[" in each) for each in (ours, theirs)}
         entries, their_entries = (re.findall(r"-?\d+", each) for each in (ours, theirs))
         if len(layouts) > 1 and entries[1:] and entries == their_entries:

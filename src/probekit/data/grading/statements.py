@@ -37,6 +37,8 @@ _PREPOSITIONS = word_set("of in for from on over per than among into by at with 
 _OPERATIONS = word_set("plus minus squared cubed factorial halve third fourth fifth tenth")  # as keys of their plurals
 _NATIONALITY = re.compile(r"[A-Z][a-z]+(?:ish|an|ese|ch) [a-z]")
 _LIST_LEAD = re.compile(r".*(?::|\b(?:list|order|words) (?:is|are)) +")
+_ASKS_FOR_LEAST = re.compile(r"\b(?:least|minim|smallest|fewest|lowest|need|must|require|should|have to)", re.I)
+_AT_MOST = ("or less", "or fewer", "or lower")
 _FILLERS = word_set("about only now exactly approximately us to left with of up")  # between a verb and its value
 
 
@@ -127,7 +129,7 @@ class Sentence:
         before, following = self._before(mention), self._after(mention)[0]
         if before[-1] in ("not", "plus", "minus", "twice") or following in _OPERATIONS or before[1:] == ["before"]:
             return False
-        if " ".join(before[-2:]) in ("more than", "less than", "greater than", "at most", "root of", "half of"):
+        if " ".join(before[-2:]) in ("root of", "half of") or self._is_a_bound(mention):
             return False
         if not (mention.text[0].isalpha() and isinstance(parse(mention.text), Number) and mention.text.isascii()):
             return True
@@ -136,6 +138,16 @@ class Sentence:
         is_listed = before[-1] in ("or", "and") and before[-2].isdecimal()
         is_counted = following in self.question.topic
         return not mention.text.istitle() and (is_counted or self._follows_a_verb(mention) or is_listed)
+
+    def _is_a_bound(self, mention: Mention) -> bool:
+        """But "at least 10" answers a question that asks for the least, or for what is needed."""
+        before, after = self._before(mention), self._after(mention)
+        lead, tail = " ".join(before[-2:]), " ".join(after[:2])
+        if lead == "at least" or tail in ("or more", "or greater", "or higher"):
+            return not _ASKS_FOR_LEAST.search(self.question.asking)
+        if before[-1] in ("over", "under", "above", "below"):
+            return before[-2] in COPULAS | {"", "just"}
+        return lead in ("more than", "less than", "greater than", "fewer than", "at most") or tail in _AT_MOST
 
     def _follows_a_verb(self, mention: Mention) -> bool:
         before = [key for key in self._before(mention) if key not in _FILLERS]

@@ -106,6 +106,7 @@ _SPELT = re.compile(rf"(?P<minus>-)?{SPELT}")
 _ERROR_BAR = re.compile(r"\d ?\\pm ?\d*\.|\.\d+ ?\\pm")
 _WORD_BETWEEN_DIGITS = re.compile(r"\d ?\\text\{ ?[A-Za-z]+ ?\} ?\d")  # 3 R 2 is no product
 _INTEGER = re.compile(r"-?\d+")
+_DECIMAL = re.compile(r"-?\d+(?:\.\d+)?")
 _REWRITES = [
     (re.compile(pattern), new)
     for pattern, new in (
@@ -176,7 +177,8 @@ def _parse(latex: str) -> Value:
     if _TIME.fullmatch(plain):
         clock = plain.rstrip("apmAPM. ")
         return Time(tuple(map(int, clock.split(":"))), plain[len(clock) :].strip()[:1].lower())
-    return _number(latex, plain) or _compound(latex) or _both_signs(latex) or _formula(latex, plain) or Words(plain)
+    value = _number(latex, plain) or _spaced_numbers(plain) or _compound(latex) or _both_signs(latex)
+    return value or _formula(latex, plain) or Words(plain)
 
 
 def _tidy(text: str) -> str:
@@ -296,6 +298,14 @@ def _compound(latex: str) -> Value | None:
     if link != "≈":
         parts = tuple(each for part in parts for each in (part.parts if isinstance(part, Several) else [part]))
     return Several(", ".join(pieces), parts, link)
+
+
+def _spaced_numbers(plain: str) -> Several | None:
+    """A list such as 7 12 30, which math-verify would add up. 7 -3 is a difference."""
+    pieces = plain.split()
+    if not all(map(_DECIMAL.fullmatch, pieces)) or all(piece[0] == "-" for piece in pieces[1:]):
+        return None
+    return Several(", ".join(pieces), tuple(map(_parse, pieces)), ",")
 
 
 def _both_signs(latex: str) -> Several | None:
