@@ -18,6 +18,7 @@ from probekit.models.signals.spans import Spans
 from probekit.probes.estimator import BinaryClassifier, LinearProbe
 from probekit.probes.heads import HEADS
 from probekit.probes.heads.base import Direction, Head, Projection, Responses, Score
+from probekit.probes.heads.linear import LinearHead
 from probekit.probes.responses import GeneratedResponse, StoredResponses
 from probekit.probes.running import RunningProbe, RunningScore
 from probekit.probes.targets import TARGETS
@@ -142,8 +143,8 @@ class Probe(BinaryClassifier):
 
     def decision_function(self, features: np.ndarray) -> np.ndarray:
         """The log-odds of being right, from [trace, feature] values. NaN for a row with a value that is not finite."""
-        if len(self.features) > 1:
-            raise ProbekitError("This probe reads several features, so give it a store: probe.probabilities(store).")
+        if not isinstance(self.head, LinearHead):
+            raise ProbekitError("This probe reads more than one array, so give it a store: probe.probabilities(store).")
         if self.target is not Binary:
             raise ProbekitError("This probe is not of two classes, so give it a store: probe.scores(store).")
         features, (_, centre, weight, bias) = np.asarray(features), self.direction()
