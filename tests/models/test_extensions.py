@@ -13,6 +13,7 @@ from probekit.models.model import Model
 from probekit.models.signals.base import Signal
 from probekit.models.signals.custom import CustomSignal
 from probekit.models.signals.forward import Pooler
+from probekit.models.signals.function_digests import deep_digest
 from probekit.models.signals.registry import BUILT_IN, register
 from probekit.models.text import encode, render_prompt
 
@@ -187,3 +188,9 @@ def test_a_signal_is_refused_with_another_backend(model, traces, tmp_path, worke
     probekit.register_signal("mine", transform=lambda rows: rows.abs())
     with pytest.raises(ProbekitError, match="Leave --backend out"):
         probekit.extract(traces, model=model, out=tmp_path / "s", signals="mine", backend="nnsight", workers=workers)
+
+
+def test_a_transform_with_no_source_is_known_by_its_code():
+    sources = ("lambda x: x.norm(dim=1)", "lambda x: x.norm(dim=0)", "lambda x: x.amax(dim=1)")
+    first, second = ([deep_digest(eval(source)) for source in sources] for _ in range(2))
+    assert first == second and len(set(first)) == 3

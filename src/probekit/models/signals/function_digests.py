@@ -4,7 +4,6 @@ import dis
 import hashlib
 import inspect
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import partial
 from types import CodeType
 from typing import Any
@@ -49,6 +48,8 @@ def _held(value: Any, depth: int, seen: dict[int, object]) -> Iterator[object]:
         if "site-packages" in value.__code__.co_filename:  # a library's globals differ between processes
             yield from _held(getattr(value, "__wrapped__", None) or (), -1, seen)
             return
+        if _source(value) is None:
+            yield _bytecode(value.__code__)
         direct = _variables(value)
         for name in sorted(_global_names(value.__code__) & value.__globals__.keys() - direct.keys()):
             yield from _held(value.__globals__[name], -1, seen)
@@ -60,6 +61,22 @@ def _held(value: Any, depth: int, seen: dict[int, object]) -> Iterator[object]:
         inner = [each for name, each in getattr(value, "__dict__", {}).items() if not name.startswith("__")]
     for each in inner:
         yield from _held(each, depth - 1, seen)
+
+
+def _source(function: Any) -> str | None:
+    try:
+        return inspect.getsource(function).strip()
+    except OSError:  # it was typed at a prompt
+        return None
+
+
+def _bytecode(code: CodeType) -> str:
+    def constant(value: object) -> object:
+        if isinstance(value, CodeType):
+            return _bytecode(value)
+        return sorted(map(repr, value)) if isinstance(value, frozenset) else repr(value)
+
+    return digest(code.co_code.hex(), code.co_names, *map(constant, code.co_consts))
 
 
 def _variables(function: Any) -> dict[str, Any]:
@@ -92,6 +109,5 @@ def _described(value: Any, depth: int) -> object:
         held = [value.func, value.args, value.keywords]
     elif inspect.isfunction(value):
         held = [*sorted(_variables(value).items()), value.__defaults__]
-        with suppress(OSError):  # it was typed at a prompt
-            code = inspect.getsource(value).strip()
+        code = _source(value) or code
     return code, [_described(each, depth - 1) for each in (held.values() if isinstance(held, dict) else held)]
