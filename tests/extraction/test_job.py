@@ -338,3 +338,16 @@ def test_a_tool_call_is_replayed_even_if_the_ids_hold_only_the_text(model_of, tm
     }
     store = probekit.extract([trace], model=model_of(template=template), out=tmp_path / "s.zarr", signals="topk")
     assert "delete_all" in tokenizer.decode(next(store.sequences("token_ids"))[1])
+
+
+def test_a_prompt_option_that_no_trace_would_take_is_refused(extract):
+    own = {
+        "question": "q",
+        "prompt": "<|start|>system\nBe brief.<|end|>\n<|start|>user\nQ: q<|end|>\n",
+        "response": "r",
+    }
+    for option in ({"system": "Be a pirate."}, {"prompt_template": "Ask {question}"}):
+        with pytest.raises(ProbekitError, match="would change nothing"):
+            extract([own], **option)
+    assert len(extract([own], system="Be brief.", prompt_template="Q: {question}").traces) == 1
+    assert len(extract([own, {"question": "p", "response": "r"}], system="Be a pirate.").traces) == 2

@@ -6,13 +6,14 @@ from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeClassifier
 from support.drawing import finding_of
 from support.planted import plant
-from support.tiny import write_jsonl
+from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
 from probekit.data.options import SetOptions
 from probekit.inference.held_out import ProblemSet
 from probekit.probes.baselines.words import VIEWS
+from probekit.probes.doubts import doubts
 from probekit.probes.outputs import read_predictions
 from probekit.store.labels import LabelRow, LabelTable
 
@@ -193,3 +194,29 @@ def test_chats_of_one_task_stay_together_from_the_file_to_the_folds(tmp_path, mo
     rows = read_predictions(tmp_path / "out").query("fold >= 0")
     assert (own["problems"], own["excluded"]["in_test_set"]) == (12, 6)
     assert rows["fold"].groupby([train.columns[each]["task_id"] for each in rows["id"]]).nunique().max() == 1
+
+
+@pytest.mark.heavy
+def test_a_study_repeats_what_speaks_against_its_stores(tmp_path, model_of, guesser):
+    sampling = {"limit": 24, "samples": 2, "max_new_tokens": 12}
+    sampled = read_jsonl(probekit.generate("builtin", model=model_of(), out=tmp_path / "t.jsonl", **sampling))
+    rows = [row | {"correct": bool(n % 2), "finish_reason": "stop"} for n, row in enumerate(sampled)]
+    foreign = [{"question": row["question"], "response": "It is 7 or 8.", "correct": row["correct"]} for row in rows]
+
+    def notes(name, traces, model, **options):
+        store = probekit.extract(traces, model=model, out=tmp_path / f"{name}.zarr", **{"signals": "topk"} | options)
+        return " ".join(doubts(name, store, store.stored)), store
+
+    assert notes("own", rows, model_of())[0] == ""
+    assert "completeness error" in notes("ig", rows[:6], model_of(), signals="ig", ig_steps=2)[0]
+    assert "surprise the model" in notes("foreign", foreign, guesser)[0]
+    note, store = notes("other", rows, model_of(seed=1))
+    assert "other weights wrote" in note and note in probekit.probe(store, out=tmp_path / "out")["notes"]
+
+
+def test_a_stacked_probe_of_one_feature_takes_no_array(tmp_path):
+    probekit.probe(plant(tmp_path / "s.zarr", **SMALL | {"signal": 0, "topk": False}), out=tmp_path / "out", layers=0)
+    probe = probekit.load_probe(tmp_path / "out/stacked-probe")
+    assert len(probe.features) == 1
+    with pytest.raises(ProbekitError, match="give it a store"):
+        probe.predict_proba(probekit.open_store(tmp_path / "s.zarr").features(probe.signal, probe.layer, probe.pool))

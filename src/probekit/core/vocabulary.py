@@ -17,6 +17,8 @@ ATTENTION_STATISTICS = ("entropy", "maximum", "first_token", "prompt", "earlier_
 ATTENTION_STRIDE = 32
 MOST_STEPS = 16
 IG_BINS = 16
+IG_LARGE_ERROR = 0.1  # of the median completeness
+IMPLAUSIBLE_NATS = 1.0  # by which a token's surprise may exceed the entropy, on average
 
 PROBE_STRATEGIES = ("best-of-n", "probe-weighted")
 CONFIDENCE_STRATEGIES = ("confidence-weighted", "confidence-filtered")

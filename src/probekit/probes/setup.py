@@ -17,6 +17,7 @@ from probekit.data.labels import LabelColumn, read_scores
 from probekit.data.sets import set_names
 from probekit.models.devices import choose_device
 from probekit.probes.dataset import IN_DISTRIBUTION, NOT_FINITE, TraceSet, assemble, joined, screened
+from probekit.probes.doubts import doubts
 from probekit.probes.heads.base import Head
 from probekit.probes.labels import require_fitting_options, user_labels
 from probekit.probes.learners import Learner
@@ -99,7 +100,7 @@ class StudySetup:
 
         return {name: [ranked(name, traces) for traces in self.sets] for name in self.scores}
 
-    def notes(self) -> Iterator[str]:
+    def notes(self, features: Sequence[Feature]) -> Iterator[str]:
         """What a reader of the study's numbers should know about its data."""
         excluded = self.train.excluded
         shared = excluded["problem"][excluded["exclusion"] == "in_test_set"].nunique()
@@ -108,6 +109,7 @@ class StudySetup:
         if not self.labels:
             yield from (note for traces in self.sets for note in _grading_notes(traces))
         yield from (sentence for sentences in self.differences.values() for sentence in sentences)
+        yield from (doubt for name, store in self.stores.items() for doubt in doubts(name, store, features))
         broken = excluded["id"][excluded["exclusion"] == NOT_FINITE].tolist()
         for kind, left_out in (("training trace", broken), ("feature", self._unsound)):
             if left_out:

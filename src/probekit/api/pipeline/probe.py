@@ -125,7 +125,7 @@ class ProbeJob(ResultsJob):
         if not self._has_study():
             self._features = self._setup.screen(self._features)
             self._setup.require_trainable()
-            for note in self._setup.notes():
+            for note in self._setup.notes(self._features):
                 self.note(note)
             self._run_study()
         shutil.rmtree(self.out / FOLDER, ignore_errors=True)

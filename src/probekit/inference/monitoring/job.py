@@ -151,7 +151,8 @@ class Monitor:
                 "this probe's running score reads top-k probabilities, so every layer is replayed. To stop at "
                 f"layer {projector.layer}, add the steps pool to its stores, and run `probekit probe` again."
             )
-        requests.settings["weights"] = self.model.fingerprint
+        if not engine.is_remote:
+            requests.settings["weights"] = self.model.fingerprint
         for start in range(0, len(names), size):
             batch = {name: requests[name] for name in names[start : start + size]}
             for step in in_order(engine.generate(batch, sampling), batch):

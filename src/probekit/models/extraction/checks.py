@@ -7,11 +7,10 @@ from itertools import compress
 import numpy as np
 
 from probekit.core.console import warn
-from probekit.core.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN
+from probekit.core.vocabulary import CHOSEN_COLUMN, ENTROPY_COLUMN, IMPLAUSIBLE_NATS
 from probekit.models.signals.registry import signal_named
 from probekit.store.layout import Grids, TraceValues
 
-_EXCESS_NATS = 1.0
 ENOUGH_TOKENS = 512
 
 
@@ -56,7 +55,7 @@ class SanityChecks:
     def _check_plausibility(self) -> None:
         """A model's own samples surprise it, on average, by no more than its entropy."""
         excess = self._excess / self._tokens
-        if excess > _EXCESS_NATS:
+        if excess > IMPLAUSIBLE_NATS:
             warn(
                 f"{self._model} finds the replayed tokens implausible: they surprise it {excess:.1f} nats a "
                 "token more than its own samples would. Check that this model and prompt produced them."

@@ -1,5 +1,6 @@
 """The first pass over a file of traces, which checks each."""
 
+import re
 from collections.abc import Iterable
 from functools import cache
 from typing import Any
@@ -16,6 +17,8 @@ from probekit.models.extraction.token_ids import has_unexplained_prompt_ids, sta
 from probekit.models.runners.prefixes import PrefixFinder
 from probekit.store.listing import LabelRow
 
+_BRACES = re.compile(r"\{[^{}]*\}|[{}]")
+
 
 class TraceScan:
     """Keeps a few small facts about each trace, and none of its text or tokens."""
@@ -30,6 +33,7 @@ class TraceScan:
         self._unexplained: list[str] = []  # traces whose ids of the prompt may be another tokenizer's
         self._any_ids_agree = False
         self._unclosed: list[str] = []
+        self._unused = {name: text for name, text in encoder.prompting.keywords().items() if text}  # by any trace
         model, prompts, too_long = encoder.model, PrefixFinder(), []
         for given in traces:
             trace, encoded = self._encode(given)
@@ -79,6 +83,7 @@ class TraceScan:
             trace.problem_id, trace.correct, cut_off, trace.grade_reason, entry.digest, answer, columns
         )
         sampling = self._reader.settings(trace, encoded.prompt, self._encoder.prompting.prompt_template)
+        self._unused = {name: text for name, text in self._unused.items() if _ignores(trace, encoded, name, text)}
         if sampling not in self.sampling:
             self.sampling.append(sampling)
         steps = len(encoded.spans.positions("steps")) if self._count_steps else 0
@@ -86,6 +91,12 @@ class TraceScan:
         self.items.append(BatchItem(entry, prompt_key, text_bytes, steps))
 
     def _report(self) -> None:
+        if self._unused:
+            flags = " and ".join(f"--{name.replace('_', '-')}" for name in self._unused)
+            raise ProbekitError(
+                f"Every trace holds its own prompt, so {flags} would change nothing. Leave that out, or remove "
+                "`prompt`, `prompt_token_ids` and `sampling` to replay the responses after another prompt."
+            )
         if self._unexplained and not self._any_ids_agree:
             raise ProbekitError(
                 f"The token ids of trace {self._unexplained[0]} spell neither its question nor its response, so "
@@ -102,3 +113,11 @@ class TraceScan:
                 f"the model's template opens a thinking span, which {len(self._unclosed)} trace(s) never close, such "
                 f"as {self._unclosed[0]}. They count as cut off. If their thinking was removed, restore it."
             )
+
+
+def _ignores(trace: Trace, encoded: Encoded, option: str, text: str) -> bool:
+    """Whether a trace has a prompt of its own, which was not made with this system message or template."""
+    sampling = trace.extra.get("sampling")
+    if not (trace.prompt or trace.prompt_token_ids) or (isinstance(sampling, dict) and sampling.get(option) == text):
+        return False
+    return not all(words.strip() in encoded.prompt for words in _BRACES.split(text))

@@ -9,7 +9,7 @@ import numpy as np
 
 from probekit.core.console import say, warn
 from probekit.core.errors import ProbekitError
-from probekit.core.vocabulary import IG_BINS
+from probekit.core.vocabulary import IG_BINS, IG_LARGE_ERROR
 from probekit.models.model import Model
 from probekit.models.signals.attributions import Attribution, baseline_ids, input_bytes, integrated_gradients, offloads
 from probekit.models.signals.base import Collect, Cost, Lengths, Signal
@@ -21,7 +21,6 @@ from probekit.store.layout import Grid
 from probekit.store.settings import Settings
 
 _BACKWARD_BLOCKS = 2.5  # of `block_bytes`: one block's activations, their gradients, and the path
-_LARGE_ERROR = 0.1
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,7 @@ class IntegratedGradients(Signal):
     def report_errors(self, errors: Sequence[float]) -> None:
         median, high = np.quantile(errors, [0.5, 0.9])
         summary = f"IG's completeness error: median {median:.1%}, 90th percentile {high:.1%}."
-        if median > _LARGE_ERROR:
+        if median > IG_LARGE_ERROR:
             warn(f"{summary} Extract into a new store with more --ig-steps, or --dtype float32.")
         else:
             say(summary)
