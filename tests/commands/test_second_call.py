@@ -4,6 +4,7 @@ Each case makes every kind of edit, a few at a time and in a random order. Only 
 edits after which its file would hold samples that are not wanted.
 """
 
+import json
 import random
 from dataclasses import dataclass, field
 
@@ -13,7 +14,7 @@ from support.tiny import make_tokenizer, read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.engines.job import GenerationJob
+from probekit.engines.file import TraceFile
 
 pytestmark = pytest.mark.heavy
 SIGNALS = {"signals": "mlp", "layers": 1, "pool": ["mean", "answer"]}
@@ -162,14 +163,13 @@ def no_reports(monkeypatch):
 @pytest.fixture
 def drawn(monkeypatch):
     """The file, id and prompt of every sample that is drawn."""
-    made, trace = [], GenerationJob._trace
+    made, append = [], TraceFile.append
 
-    def noted(job, *given):
-        new = trace(job, *given)
-        made.append((job.out, new.id, new.prompt))
-        return new
+    def noted(file, lines):
+        made.extend((file._path, name, json.loads(line)["prompt"]) for name, line in lines.items())
+        append(file, lines)
 
-    monkeypatch.setattr(GenerationJob, "_trace", noted)
+    monkeypatch.setattr(TraceFile, "append", noted)
     return made
 
 
@@ -183,7 +183,7 @@ def test_generate(guesser, tmp_path, drawn, seed):
 
     for step, edits in enumerate(inputs.edited([*OF_ANY_ROWS, "more_samples"], 2)):
         assert generate(out) == generate(tmp_path / f"{step}.jsonl"), edits
-    assert len(set(drawn)) == len(drawn)
+    assert len(set(drawn)) == len(drawn) > 0
     before, rows, options = out.read_bytes(), read_jsonl(source), inputs.options
     for name in UNWANTING:
         inputs.rows, inputs.options = [dict(row) for row in rows], dict(options)
@@ -220,7 +220,7 @@ def test_run_and_solve(guesser, tmp_path, drawn, command, seed):
             assert_same_files(second, fresh, "samples/problems.jsonl", "solutions.jsonl")
     inputs.rows, inputs.options = first
     call(second)
-    assert len(set(drawn)) == len(drawn)  # not even those that were left out for a while
+    assert len(set(drawn)) == len(drawn) > 0  # not even those that were left out for a while
 
 
 @pytest.mark.parametrize("seed", range(2))

@@ -140,6 +140,7 @@ def test_a_released_folder_is_taken_up_and_gives_what_a_new_one_does(workspace, 
     def stamps():
         """A sample that was drawn again would record more settings than a released one."""
         paths = set(Path(name).glob(kept)) & {name / each for each in frozen_files(Path(name))}
+        paths = {path for path in paths if path.parent.suffix != ".zarr"}  # a store's root gets the new version
         return {p: samples(p) if p.suffix == ".jsonl" else p.stat().st_mtime_ns for p in paths}
 
     def results():
