@@ -4,7 +4,6 @@ Each case makes every kind of edit, a few at a time and in a random order. Only 
 edits after which its file would hold samples that are not wanted.
 """
 
-import json
 import random
 from dataclasses import dataclass, field
 
@@ -14,7 +13,7 @@ from support.tiny import make_tokenizer, read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.engines.file import TraceFile
+from probekit.engines.job import GenerationJob
 
 pytestmark = pytest.mark.heavy
 SIGNALS = {"signals": "mlp", "layers": 1, "pool": ["mean", "answer"]}
@@ -163,13 +162,13 @@ def no_reports(monkeypatch):
 @pytest.fixture
 def drawn(monkeypatch):
     """The file, id and prompt of every sample that is drawn."""
-    made, append = [], TraceFile.append
+    made, run = [], GenerationJob.run
 
-    def noted(file, lines):
-        made.extend((file._path, name, json.loads(line)["prompt"]) for name, line in lines.items())
-        append(file, lines)
+    def noted(job):
+        made.extend((job.out, name, job._requests[name].prompt_ids) for name in job._missing)
+        run(job)
 
-    monkeypatch.setattr(TraceFile, "append", noted)
+    monkeypatch.setattr(GenerationJob, "run", noted)
     return made
 
 
