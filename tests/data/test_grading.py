@@ -72,7 +72,7 @@ SAME = [
     (r"\frac{1}{3}", r"0.\overline{3}"),
     ("-7/6", r"-1.1\bar6"),
     ("2xy", "2 yx"),
-    ("xyz", "z y x"),
+    ("xyz", r"z \cdot y x"),  # bare letters in another order may be a string, and are null
     ("52_8", "52_{8}"),
     (r"2\pi", "2\u03c0"),
     (r"3\sqrt{2}", "3\u221a2"),

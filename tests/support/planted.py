@@ -44,11 +44,13 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         vectors, sequences = {"mlp": features[row]}, {"token_ids": np.zeros(4 + length, np.int32)}
         if "topk" in plan:
             tokens = generator.normal(-5, 1, (length, 22)).astype(np.float32)
+            tokens[:, 21] *= -1  # the entropy, which a model's own samples match in their surprise
             options.get("edit_tokens", lambda *_: None)(row, tokens)
             vectors["topk"] = tokens.mean(0)[None, None]
             sequences |= {"topk.tokens": tokens, "confidence": -tokens[:, :20].mean(1)}
         if "ig" in plan:
             vectors["ig"] = generator.normal(options["ig"] * correct[row], 1, (1, 1, 32)).astype(np.float32)
+            sequences["ig.completeness"] = np.array([0.01, -1, -2], np.float32)
         entry = Entry(name, digest(name, response), 4, length)
         records.append(TraceValues(entry, (question, response), vectors, sequences))
         label = None if correct[row] is None else bool(correct[row])
