@@ -22,7 +22,8 @@ def doubts(name: str, store: Store, probed: Iterable[Feature]) -> Iterator[str]:
                 "model or prompt may have produced them."
             )
     if any(feature.signal == "ig" and feature in store.stored for feature in probed):
-        error = _median(np.array([values[0] for _, values in store.sequences("ig.completeness")]))
+        completeness = store.sequences("ig.completeness", ordered=False)
+        error = _median(np.array([values[0] for _, values in completeness]))
         if error > IG_LARGE_ERROR:
             yield f"In {name}, IG's median completeness error is {error:.0%}. Extract it with more --ig-steps."
 
