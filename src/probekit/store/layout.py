@@ -13,6 +13,7 @@ from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.store.settings import differences
 
 ANSWER_SPAN = "answer_span"  # a setting: the digest of the code that found the tokens of the `answer` pool
+ANSWER_SPAN_CODE = ("data/grading", "models/signals/spans.py")
 OTHER_ARRAYS = ("confidence", "steps", "text", "token_ids")  # those of a part that are not named after a signal
 
 

@@ -17,7 +17,7 @@ from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 from probekit.models.text import encode, thinking_format
 from probekit.probes.saved import Probe
-from probekit.store.layout import Feature
+from probekit.store.layout import ANSWER_SPAN_CODE, Feature
 from probekit.store.migrations.identities import with_earlier
 from probekit.store.migrations.scores import earlier_probe_digest
 
@@ -79,7 +79,7 @@ def probe_settings(probe: Probe | None) -> dict[str, Any]:
     if probe is None:
         return {"probe": None, "calibration": None}
     reads_answer = any(feature.pool == "answer" for feature in probe.features)
-    answer_rules = reads_answer and code_digest("data/grading", "models/signals/spans.py")
+    answer_rules = reads_answer and code_digest(*ANSWER_SPAN_CODE)
     spans = [probe.recipe["first_tokens"], probe.scores_unfinished, answer_rules]
     current = cache_key(probe=probe.fingerprint, spans=spans)
     # A file that holds only the earlier digest was scored on another span of the answer.

@@ -39,7 +39,7 @@ from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage
 from probekit.store.index import Index
 from probekit.store.labels import LabelTable, Role
-from probekit.store.layout import ANSWER_SPAN, Grid, reads_answer, refuse_differences
+from probekit.store.layout import ANSWER_SPAN, ANSWER_SPAN_CODE, Grid, reads_answer, refuse_differences
 from probekit.store.listing import Listing, source_of
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
@@ -89,7 +89,7 @@ class ExtractionJob(Job[Any]):
         refuse_differences(root, self._stored, self._recipe | self._signal_settings)
         self._answer_span = {}
         if any(reads_answer(feature, self._signal_settings) for feature in wanted):
-            self._answer_span = {ANSWER_SPAN: code_digest("data/grading", "models/signals/spans.py")}
+            self._answer_span = {ANSWER_SPAN: code_digest(*ANSWER_SPAN_CODE)}
 
         count_steps = any(feature.pool == "steps" for feature in wanted)
         self._scan = scan = TraceScan(self._encoder, self._as_given(), options.replay.skip_long, count_steps)
