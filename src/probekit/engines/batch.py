@@ -10,6 +10,7 @@ from torch import Tensor
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
 from probekit.engines.interface import Sampling
+from probekit.engines.logprobs import list_drawn, list_prompts
 from probekit.engines.sampler import draw
 from probekit.engines.scheduling import SequenceState
 from probekit.models.model import Model
@@ -43,6 +44,7 @@ class Batch:
         self._feed()
         runner, prompts = self._model.runner, [row.ids for row in rows]
         self.rows += rows
+        list_prompts(self._model, rows)
         steps = max(row.steps_left for row in rows)
         cache, states = runner.prefill([ids[: len(ids) - self._held] for ids in prompts], steps)
         logits = self._model.logits(states)
@@ -69,6 +71,7 @@ class Batch:
             if not step:
                 self._read_candidates()
             self._chosen, self._is_fed = self._draw(uniforms[:, step]), bool(observe)
+            list_drawn(rows, step, self._logits, self._chosen)
             drawn.append(self._chosen.masked_fill(~self._logits.amax(-1).isfinite(), -1))
         seen = torch.stack(projected, dim=1).cpu().numpy() if observe else np.empty((len(rows), 0))
         for row, new, own in zip(rows, torch.stack(drawn, dim=1).tolist(), seen, strict=True):

@@ -40,6 +40,8 @@ class Request:
     forced: int | None = None  # the only token that may be drawn; vLLM only
     candidates: tuple[int, ...] = ()  # the completion's `logprobs` are those of these tokens, as the first one
     schema: str = ""  # of the JSON that a chat server must reply with
+    top_logprobs: int | None = None  # a scheduler then lists each token's log-probability, and this many of the top
+    with_prompt_logprobs: bool = False  # and those of the prompt's tokens too
 
     def too_long(self, context_length: int) -> str | None:
         if len(self.prompt_ids) < context_length:
@@ -84,6 +86,12 @@ def cut_off_at(warnings: Iterable[str]) -> int | None:
     """The context that cut a response off, if `Completion.within` warned of one."""
     matches = (re.fullmatch(_CUT_BY_CONTEXT.format(r"(\d+)"), warning) for warning in warnings)
     return next((int(match[1]) for match in matches if match), None)
+
+
+class TokenLogprobs(NamedTuple):
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]  # the likeliest tokens in its place, in order
 
 
 class Step(NamedTuple):

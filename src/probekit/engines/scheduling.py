@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from probekit.engines.interface import Completion, Request, Sampling, Step, Tracker
+from probekit.engines.interface import Completion, Request, Sampling, Step, TokenLogprobs, Tracker
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 from probekit.models.text import decode
@@ -28,6 +28,7 @@ class SequenceState:
         self.limit, self.tokens = request.room(sampling, context_length), list(request.opening)
         self.completion: Completion | None = None
         self.logprobs: list[float] | None = None  # of its request's candidates
+        self.listed: dict[int, TokenLogprobs] = {}  # by position in `ids`, if its request has `top_logprobs`
         self._at_limit: Literal["stop", "length"] = "length"  # a stop string brings the limit forward
 
     @property

@@ -150,7 +150,7 @@ class ObservingScheduler(VllmScheduler):
             super()._submit(sequence, self._projector.reads_topk)
             return
         *before, last = sequence.request.prompt_ids
-        request = replace(sequence.request, prompt_ids=tuple(before), forced=last, limit=1)
+        request = replace(sequence.request, prompt_ids=tuple(before), forced=last, limit=1, top_logprobs=None)
         prelude = SequenceState(_PRELUDE, request, sequence.sampling, self.context_length)
         self._preludes[sequence], self._sequels[prelude] = prelude, sequence
         super()._submit(prelude, True)

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 
 from probekit.core.errors import ProbekitError
-from probekit.engines.interface import Completion, Step
+from probekit.engines.interface import Completion, Step, TokenLogprobs
 from probekit.engines.plugin.messages import Addition, Progress
 from probekit.engines.scheduling import Scheduler, SequenceState
 from probekit.engines.vllm_process import VllmProcess
@@ -82,6 +82,7 @@ class VllmScheduler(Scheduler):
         tokens = [token for progress, _ in news for token in progress.tokens]
         if sequence.request.candidates and not sequence.tokens:
             sequence.logprobs = first.logprobs
+        sequence.listed |= {each[0]: TokenLogprobs(*each[1:]) for progress, _ in news for each in progress.listed}
         sequence.accept(tokens, self._projected(sequence, news), self._checkpoint)
         if last.finished:
             del self._running[sequence.number]
@@ -106,6 +107,8 @@ class VllmScheduler(Scheduler):
             with_logprobs=with_logprobs,
             forced=request.forced,
             candidates=list(request.candidates),
+            top_logprobs=request.top_logprobs,
+            with_prompt_logprobs=request.with_prompt_logprobs and not sequence.listed,
         )
         self._process.send({"add": addition})
 

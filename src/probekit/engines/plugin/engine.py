@@ -50,6 +50,7 @@ def _listen(connection: Connection, orders: queue.SimpleQueue[dict[str, Any]]) -
 class _Sequence:
     position: int  # that its next token is drawn at
     candidates: list[int]
+    top_logprobs: int | None
     projected: dict[int, np.ndarray] = field(default_factory=dict)  # by position; they may come before their token
 
 
@@ -85,14 +86,15 @@ class Stepper:
             stop_token_ids=new.stop_ids,
             ignore_eos=True,
             allowed_token_ids=None if new.forced is None else [new.forced],
-            logprobs=0 if new.with_logprobs else None,
+            logprobs=(new.top_logprobs or 0) if new.with_logprobs else new.top_logprobs,
+            prompt_logprobs=new.top_logprobs if new.with_prompt_logprobs else None,
             logprob_token_ids=new.candidates or None,
             detokenize=False,
             output_kind=RequestOutputKind.DELTA,
             extra_args={SEQUENCE: new.sequence},
         )
         self._engine.add_request(str(new.sequence), {"prompt_token_ids": new.prompt_ids}, sampling)
-        self._sequences[new.sequence] = _Sequence(len(new.prompt_ids) - 1, new.candidates)
+        self._sequences[new.sequence] = _Sequence(len(new.prompt_ids) - 1, new.candidates, new.top_logprobs)
 
     def abort(self, number: int) -> None:
         if self._sequences.pop(number, None):
@@ -112,11 +114,14 @@ class Stepper:
             tokens = list(drawn.token_ids)
             if self._observed:
                 projected += [sequence.projected.pop(sequence.position + offset) for offset in range(len(tokens))]
+            tops = (
+                [] if sequence.top_logprobs is None else _listed(output, sequence.position + 1, sequence.top_logprobs)
+            )
             sequence.position += len(tokens)
             listed = zip(drawn.logprobs or (), tokens, strict=False)
             logprobs = [each[wanted].logprob for each, token in listed for wanted in sequence.candidates or [token]]
             counts = output.num_cached_tokens or 0, output.metrics.num_preemptions if output.metrics else 0
-            progress.append(Progress(index, tokens, logprobs, output.finished, *counts))
+            progress.append(Progress(index, tokens, logprobs, output.finished, *counts, tops))
             if output.finished:
                 del self._sequences[index]
         return progress, projected
@@ -128,6 +133,20 @@ class Stepper:
                 sequence = self._sequences.get(index)
                 if sequence and values[0] >= sequence.position:
                     sequence.projected[int(values[0])] = values[1:]
+
+
+def _listed(output: Any, first: int, count: int) -> list[tuple[int, int, float, list[tuple[int, float]]]]:
+    """`first` is the position of the step's first token. A prompt's values come once, and its first token has none."""
+    (drawn,), found = output.outputs, []
+    places = [
+        *enumerate(zip(output.prompt_token_ids, output.prompt_logprobs or (), strict=False)),
+        *enumerate(zip(drawn.token_ids, drawn.logprobs or (), strict=False), first),
+    ]
+    for position, (token, values) in places:
+        if values:
+            top = sorted(((each, value.logprob) for each, value in values.items()), key=lambda pair: -pair[1])
+            found.append((position, token, values[token].logprob, top[:count]))
+    return found
 
 
 def _config(setup: Setup) -> tuple[Any, bool]:

@@ -39,6 +39,8 @@ class Addition(NamedTuple):
     with_logprobs: bool
     forced: int | None  # the only token that may be drawn
     candidates: list[int]  # if there are any, the `logprobs` are theirs
+    top_logprobs: int | None = None  # if this is given, its tokens are `listed`
+    with_prompt_logprobs: bool = False
 
 
 class Progress(NamedTuple):
@@ -50,6 +52,7 @@ class Progress(NamedTuple):
     finished: bool
     cached_tokens: int
     preemptions: int
+    listed: list[tuple[int, int, float, list[tuple[int, float]]]]  # a position, its token and logprob, and the top ones
 
 
 def send(connection: Connection, content: dict[str, Any], array: np.ndarray | None = None) -> None:
