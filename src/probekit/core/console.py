@@ -22,7 +22,7 @@ def warn(message: str) -> None:
 
 
 def progress(description: str, total: int | None, unit: str, done: int = 0, quiet: bool = False) -> tqdm:
-    """A bar that redraws rarely when stderr is a batch job's log file."""
+    """A bar that redraws rarely when stderr is a batch job's log file. `update(0)` redraws it too."""
     interval = 0.2 if sys.stderr.isatty() or "ipykernel" in sys.modules else 15
     return tqdm(
         desc=description,
@@ -30,7 +30,8 @@ def progress(description: str, total: int | None, unit: str, done: int = 0, quie
         initial=done,
         unit=unit,
         mininterval=interval,
-        maxinterval=60,
+        miniters=0,
+        smoothing=0,  # a recent rate would leave out the time of the redraws at which nothing had finished
         file=sys.stderr,
         disable=quiet,
     )

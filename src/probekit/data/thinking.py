@@ -129,6 +129,24 @@ FORMATS = (
 )
 # What is left of gpt-oss's channels when a server strips special tokens.
 _STRIPPED = re.compile(r"\s*analysis(?=[\w$\\(\[{#]|.*assistantfinal)(.*?)(?:assistantfinal(.*))?", re.DOTALL)
+_RECENT = 200  # characters, which are enough for any tag and what may come before it
+
+
+class ThinkingState:
+    """Whether a growing response is inside its thinking span. `open` is that span's format, or else None."""
+
+    def __init__(self, prompt: str, known: Sequence[ThinkingFormat]) -> None:
+        self.open = next((each for each in known if each.is_opened_by(prompt)), None)
+        self._may_open, self._recent = [] if self.open else list(known), ""
+
+    def add(self, piece: str) -> None:
+        text = self._recent + piece
+        if self.open:
+            self.open, self._recent = None if self.open.closer.search(text) else self.open, text[-_RECENT:]
+        elif self._may_open:
+            self.open = next((each for each in self._may_open if each.begins(text)), None)
+            self._may_open = [] if self.open else [each for each in self._may_open if each.open not in text]
+            self._recent = re.sub(r"\s\s+", " ", text)[-_RECENT:]
 
 
 def formats(tags: Sequence[str] = ()) -> tuple[ThinkingFormat, ...]:

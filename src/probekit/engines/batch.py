@@ -62,7 +62,7 @@ class Batch:
         steps = min(8 if self._model.asynchronous else 1, *(row.steps_left for row in rows))
         uniforms = torch.from_numpy(np.stack([row.uniforms[len(row.tokens) :][:steps] for row in rows])).to(device)
         prompt_lengths = torch.tensor([len(row.request.prompt_ids) for row in rows], device=self._model.input_device)
-        drawn, projected = [], []
+        drawn, projected, forced = [], [], self._forced(steps)
         for step in range(steps):
             if observe:
                 self._logits, values = observe(self._cache, self._logits, self._chosen, prompt_lengths)
@@ -71,6 +71,8 @@ class Batch:
             if not step:
                 self._read_candidates()
             self._chosen, self._is_fed = self._draw(uniforms[:, step]), bool(observe)
+            if forced is not None:
+                self._chosen = self._chosen.where(forced[:, step] < 0, forced[:, step])
             list_drawn(rows, step, self._logits, self._chosen)
             drawn.append(self._chosen.masked_fill(~self._logits.amax(-1).isfinite(), -1))
         seen = torch.stack(projected, dim=1).cpu().numpy() if observe else np.empty((len(rows), 0))
@@ -99,6 +101,15 @@ class Batch:
         if not self._is_fed:
             states = self._model.runner.extend(self._cache, self._chosen[:, None])
             self._logits, self._is_fed = self._model.logits(states[:, 0]), True
+
+    def _forced(self, steps: int) -> Tensor | None:
+        """The [row, step] tokens that take the place of drawn ones, and -1 elsewhere; or None if there are none."""
+        forced = np.full((len(self.rows), steps), -1)
+        for place, row in enumerate(self.rows):
+            for position, token in row.forced.items():
+                if 0 <= position - len(row.tokens) < steps:
+                    forced[place, position - len(row.tokens)] = token
+        return torch.from_numpy(forced).to(self._logits.device) if forced.max() >= 0 else None
 
     def _read_candidates(self) -> None:
         for place, row in enumerate(self.rows):

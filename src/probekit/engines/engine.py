@@ -195,6 +195,7 @@ class ScheduledEngine(Engine):
 
         def begin(name: str) -> SequenceState:
             tracker = observer.watch(name, requests[name], sampling) if observer else None
-            return SequenceState(name, requests[name], sampling, scheduler.context_length, tracker)
+            tokenizer = self.checkpoint.tokenizer
+            return SequenceState(name, requests[name], sampling, scheduler.context_length, tracker, tokenizer)
 
         yield from scheduler.run(map(begin, requests))

@@ -24,6 +24,7 @@ class Sampling:
     top_p: float = 1.0
     top_k: int | None = None
     stop_at: tuple[str, ...] = ()  # a response keeps the token that completes one of these, and ends there
+    thinking_budget: int | None = None  # tokens of thinking, after which its closing tag is forced
 
 
 @dataclass(frozen=True)

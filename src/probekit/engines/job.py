@@ -182,18 +182,24 @@ class _Tally:
 
     def __init__(self, total: int) -> None:
         self._total, self._cut_off, self._unclear, self._warnings = total, 0, 0, Counter[str]()
+        self._at_budget = self._still_thinking = 0
 
     def add(self, traces: Sequence[Trace], completions: Mapping[str, Completion]) -> None:
         for trace in traces:
             self._warnings.update(completions[trace.id].warnings)
             self._cut_off += trace.cut_off and not completions[trace.id].extra.get("abandoned")
+            self._at_budget += bool(completions[trace.id].extra.get("budget_reached"))
+            self._still_thinking += trace.reply is None
             self._unclear += not trace.extra.get("chosen_priority", True)
 
     def warn(self) -> None:
         new = f"of {self._total} new traces"
+        if self._at_budget:
+            say(f"{self._at_budget} {new} reached the thinking budget. Each says so under `budget_reached`.")
         for warning, affected in self._warnings.items():
             warn(f"in {affected} {new}, {warning}. Each says so under `warnings`.")
         if self._unclear:
             warn(f"in {self._unclear} {new}, the metacognition block was not closed or named no priority.")
         if self._cut_off > self._total / 4:
-            warn(f"{self._cut_off} {new} were cut off. Consider a larger --max-new-tokens.")
+            budget = ", or a --thinking-budget" if self._still_thinking else ""
+            warn(f"{self._cut_off} {new} were cut off. Consider a larger --max-new-tokens{budget}.")

@@ -17,12 +17,16 @@ ENGINES = {
     "local": "probekit.engines.kinds.local:LocalEngine.of",
     "vllm": "probekit.engines.kinds.vllm:VllmEngine",
 }
+_LEAST_REPLY = 16  # tokens beyond a thinking budget, for the tags and the shortest answer
 _NOT_FOR_VLLM = ("model", "revision", "dtype", "tokenizer", "load-format", "generation-config", "worker-extension-cls")
 
 
 class ThinkingOptions(Options):
     thinking: str | None = option(
         "how the model's turn begins; by default as its chat template has it", None, choices=THINKING_MODES
+    )
+    thinking_budget: int | None = option(
+        "after this many tokens of thinking, close it and let the model answer", None, least=1
     )
     priority: str | None = option("the preference that --thinking priority names; by default helpfulness", None)
     templates: Path | None = option("a folder of prompts that replace ours; see `probekit templates`", None)
@@ -54,6 +58,15 @@ class SamplingOptions(Options):
     )
     prompting: PromptOptions = PromptOptions()
     mode: ThinkingOptions = ThinkingOptions()
+
+    def check(self) -> None:
+        budget = self.mode.thinking_budget
+        if budget and budget + _LEAST_REPLY > self.max_new_tokens:
+            raise ProbekitError(
+                f"--thinking-budget {budget} leaves no room for an answer within --max-new-tokens "
+                f"{self.max_new_tokens}, which counts the thinking too. Lower the budget, or raise the limit to "
+                f"{budget + _LEAST_REPLY} or more."
+            )
 
 
 class ServerOptions(Options):

@@ -18,11 +18,12 @@ from probekit.engines.interface import Completion, Request, Sampling
 from probekit.engines.options import ReplyOptions, SamplingOptions
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.modes import ThinkingMode, begun, chosen_priority
-from probekit.models.text import decode, encode
+from probekit.models.text import decode, encode, thinking_format
 from probekit.store.migrations.samples import is_old_server_prompt, upgraded_settings
 from probekit.store.settings import differences
 
-OPTIONAL_SETTINGS = ("prefill", "stop_at", "thinking_tags")  # recorded only if given, so that earlier files resume
+# These are recorded only if given, so that earlier files resume.
+OPTIONAL_SETTINGS = ("prefill", "stop_at", "thinking_tags", "thinking_budget")
 _MOST_EXPLAINED = 10
 
 
@@ -41,8 +42,10 @@ class GenerationConfig:
     @classmethod
     def of(cls, options: SamplingOptions, reply: ReplyOptions = ReplyOptions()) -> Self:
         stops = tuple(text.replace(r"\n", "\n") for text in reply.stop_at or ())  # the real one is hard to type
-        sampling = Sampling(options.max_new_tokens, options.temperature, options.top_p, options.top_k, stops)
         given, tags = options.mode, options.mode.marks.thinking_tags or ()
+        sampling = Sampling(
+            options.max_new_tokens, options.temperature, options.top_p, options.top_k, stops, given.thinking_budget
+        )
         mode = ThinkingMode.of(given.thinking, given.priority, Templates(given.templates), tags)
         system, template = options.prompting.system, options.prompting.prompt_template
         return cls(sampling, options.samples, options.seed, system, template, mode, reply.prefill or "")
@@ -59,6 +62,11 @@ class GenerationConfig:
 
     def request(self, tokenizer: Any, problem: Problem | str, history: Turns = ()) -> tuple[str, Request]:
         """The rendered prompt too. A prefill is part of that, since a response holds only what was drawn."""
+        if self.sampling.thinking_budget and not thinking_format(tokenizer, self.mode.tags):
+            raise ProbekitError(
+                "--thinking-budget needs a model that thinks, and this one has no thinking tags that probekit knows. "
+                "Name them with --thinking-tags, or leave the budget out."
+            )
         problem = Problem("", problem, None) if isinstance(problem, str) else problem
         chat = self.chat(problem)
         text, request = mode_request(self.mode, tokenizer, chat._replace(history=history))
@@ -91,6 +99,11 @@ def name_refusals(refused: Sequence[tuple[Problem, str]]) -> str:
 
 class Requests:
     def __init__(self, engine: Engine, problems: Sequence[Problem], generation: GenerationConfig) -> None:
+        if generation.sampling.thinking_budget and engine.is_remote:
+            raise ProbekitError(
+                "A thinking budget, your own or that of the probe's traces, cannot be kept on a server. Leave --server "
+                "out, to use our own sampler or --engine vllm; or sample there with no budget, and use `score`."
+            )
         self._seed = generation.seed
         self._checkpoint = checkpoint = engine.checkpoint
         self._prompts: dict[str, tuple[str, Request]] = {}
@@ -132,10 +145,10 @@ class Requests:
 
 def sampling_settings(engine: Engine, generation: GenerationConfig) -> dict[str, Any]:
     """All that decides the samples, but for the weights."""
-    checkpoint = engine.checkpoint
-    optional = generation.prefill, list(generation.sampling.stop_at), list(generation.mode.tags)
+    checkpoint, sampling = engine.checkpoint, generation.sampling
+    optional = generation.prefill, list(sampling.stop_at), list(generation.mode.tags), sampling.thinking_budget
     return {
-        **{name: value for name, value in asdict(generation.sampling).items() if name != "stop_at"},
+        **{name: value for name, value in asdict(sampling).items() if name not in OPTIONAL_SETTINGS},
         **{name: value for name, value in zip(OPTIONAL_SETTINGS, optional, strict=True) if value},
         "seed": generation.seed,
         "system": generation.system,

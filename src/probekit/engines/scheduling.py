@@ -1,14 +1,15 @@
 """One response while it is sampled, and the schedulers that sample many at once."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property
 from itertools import count, islice
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
+from probekit.engines.budget import ThinkingBudget
 from probekit.engines.interface import Completion, Request, Sampling, Step, TokenLogprobs, Tracker
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
@@ -21,8 +22,15 @@ class SequenceState:
     """With a tracker, each of its tokens, the last too, goes through the model and gives projected values."""
 
     def __init__(
-        self, name: str, request: Request, sampling: Sampling, context_length: int, tracker: Tracker | None = None
+        self,
+        name: str,
+        request: Request,
+        sampling: Sampling,
+        context_length: int,
+        tracker: Tracker | None = None,
+        tokenizer: Any = None,
     ) -> None:
+        """A thinking budget needs the `tokenizer`. It does not apply to a response that has an opening."""
         self.name, self.request, self.sampling, self.tracker = name, request, sampling, tracker
         self.number = next(_numbers)  # no other has it, and a later one has a higher one
         self.limit, self.tokens = request.room(sampling, context_length), list(request.opening)
@@ -30,6 +38,14 @@ class SequenceState:
         self.logprobs: list[float] | None = None  # of its request's candidates
         self.listed: dict[int, TokenLogprobs] = {}  # by position in `ids`, if its request has `top_logprobs`
         self._at_limit: Literal["stop", "length"] = "length"  # a stop string brings the limit forward
+        self.is_overrun = False  # whether the engine went on with tokens that were dropped, and must resume from `ids`
+        budget = None if request.opening else sampling.thinking_budget
+        self._budget = ThinkingBudget(budget, request, tokenizer, self.limit) if budget else None
+
+    @property
+    def forced(self) -> Mapping[int, int]:
+        """By position in the response, the tokens that take the place of drawn ones, as far as is known yet."""
+        return self._budget.forced if self._budget else {}
 
     @property
     def ids(self) -> tuple[int, ...]:
@@ -60,22 +76,37 @@ class SequenceState:
         elif len(self.tokens) == self.limit:
             self.completion = Completion(self.tokens, self._at_limit)
 
+    def renumber(self) -> None:
+        self.number = next(_numbers)
+
     def result(self) -> Completion:
         assert self.completion
         completion = replace(self.completion, extra={"logprobs": self.logprobs}) if self.logprobs else self.completion
+        if self.sampling.thinking_budget:
+            due = min(self.forced, default=self.limit)
+            reached = due < len(completion.token_ids)
+            marks = {"budget_reached": reached} | ({"thinking_closed_at": due} if reached else {})
+            completion = replace(completion, extra={**completion.extra, **marks})
         return self.tracker.annotate(completion) if self.tracker else completion
 
     def _extend(self, drawn: list[int], model: Model | Checkpoint) -> None:
         stop_at = self.sampling.stop_at
         reach = 1 + max((len(text.encode()) for text in stop_at), default=0)  # a token is at least a byte
+        planned, self.is_overrun = self.forced, False
         for token in drawn:
             if len(self.tokens) == self.limit:
                 self.completion = Completion(self.tokens, self._at_limit)
                 return
-            if token in model.stop_ids:
+            forced = self.forced.get(len(self.tokens))
+            if token != forced and (forced is not None or len(self.tokens) in planned):
+                self.is_overrun = True  # the span opened or closed within these tokens, or the engine forces none
+                return
+            if forced is None and token in model.stop_ids:
                 self.completion = Completion(self.tokens, "stop", closing=token)
                 return
             self.tokens.append(token)
+            if self._budget:
+                self._budget.follow(self.tokens)
             if stop_at and any(map(decode(model.tokenizer, self.tokens[-reach:]).__contains__, stop_at)):
                 self.limit, self._at_limit = len(self.tokens), "stop"
 

@@ -129,7 +129,7 @@ class ObservingScheduler(VllmScheduler):
         super().__init__(process, hooks.model.checkpoint, width)
         self.context_length -= 1  # the step that reads the last token draws one more
         self._hooks, self._projector = hooks, hooks.projector
-        self._topk: dict[SequenceState, np.ndarray] = {}  # of each one's latest token
+        self._topk: dict[SequenceState, np.ndarray] = {}  # [token, column], up to each one's latest token
         self._preludes: dict[SequenceState, SequenceState] = {}  # by the sequence that each one comes before
         self._sequels: dict[SequenceState, SequenceState] = {}  # the reverse
 
@@ -146,17 +146,20 @@ class ObservingScheduler(VllmScheduler):
         return step
 
     def _submit(self, sequence: SequenceState, _: bool = False) -> None:
-        if not self._hooks.observer.reads_prompt_logits:
+        if sequence.tokens or not self._hooks.observer.reads_prompt_logits:
             super()._submit(sequence, self._projector.reads_topk)
             return
         *before, last = sequence.request.prompt_ids
         request = replace(sequence.request, prompt_ids=tuple(before), forced=last, limit=1, top_logprobs=None)
-        prelude = SequenceState(_PRELUDE, request, sequence.sampling, self.context_length)
+        prelude = SequenceState(_PRELUDE, request, Sampling(1), self.context_length)
         self._preludes[sequence], self._sequels[prelude] = prelude, sequence
         super()._submit(prelude, True)
 
     def _advance(self, sequence: SequenceState, news: News) -> int:
+        before = len(sequence.tokens)
         drawn = super()._advance(sequence, news)
+        if sequence.is_overrun and sequence in self._topk:
+            self._topk[sequence] = self._topk[sequence][: 1 + len(sequence.tokens) - before]
         if sequence in self._sequels:
             sequel = self._sequels.pop(sequence)
             self._topk[sequel] = self._topk[self._preludes.pop(sequel)]
@@ -167,9 +170,9 @@ class ObservingScheduler(VllmScheduler):
         values = np.concatenate([lines for _, lines in news])
         if not self._hooks.gives_topk:
             return self._projector.assemble(values, None)
-        latest = self._topk.get(sequence, np.zeros(_TOPK_COLUMNS, np.float32))
+        latest = self._topk.get(sequence, np.zeros((1, _TOPK_COLUMNS), np.float32))[-1]
         topk = np.vstack([latest, values[:, -_TOPK_COLUMNS:]])
         if self._projector.reads_topk:
             topk[1:, CHOSEN_COLUMN] = [logprob for progress, _ in news for logprob in progress.logprobs]
-        self._topk[sequence] = topk[-1]
+        self._topk[sequence] = topk
         return self._projector.assemble(values[:, :-_TOPK_COLUMNS], topk[:-1])

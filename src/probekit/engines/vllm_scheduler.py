@@ -15,7 +15,11 @@ News = list[tuple[Progress, np.ndarray]]  # of one sequence: each step, with the
 
 
 class VllmScheduler(Scheduler):
-    """It ends the sequences that reach a stop string, or that their tracker cuts off."""
+    """It ends the sequences that reach a stop string, or that their tracker cuts off.
+
+    vLLM cannot be told to force a token midway. So a sequence is submitted again at its thinking budget, and its
+    tokens are then found in the prefix cache.
+    """
 
     can_restart = False
 
@@ -83,29 +87,44 @@ class VllmScheduler(Scheduler):
         if sequence.request.candidates and not sequence.tokens:
             sequence.logprobs = first.logprobs
         sequence.listed |= {each[0]: TokenLogprobs(*each[1:]) for progress, _ in news for each in progress.listed}
+        was_forced = len(sequence.tokens) in sequence.forced
         sequence.accept(tokens, self._projected(sequence, news), self._checkpoint)
+        resumes = was_forced or sequence.is_overrun or len(sequence.tokens) in sequence.forced
         if last.finished:
             del self._running[sequence.number]
             self.cached_tokens += last.cached_tokens
             self.preemptions += last.preemptions
-            if not sequence.completion:
+            if not (sequence.completion or resumes):
                 raise ProbekitError("vLLM ended a response before its limit. Check --vllm-options.")
+        if resumes and not sequence.completion:
+            self._resume(sequence)
         return len(tokens)
+
+    def _resume(self, sequence: SequenceState) -> None:
+        """A tracker needs each forced token's values, and so each takes a step. Otherwise they join the prompt."""
+        VllmScheduler.abort(self, sequence)
+        if not sequence.tracker and len(sequence.tokens) in sequence.forced:
+            rest = [token for position, token in sequence.forced.items() if position >= len(sequence.tokens)]
+            sequence.accept(rest, np.empty(0), self._checkpoint)
+        if not sequence.completion:
+            sequence.renumber()
+            self._submit(sequence)
 
     def _submit(self, sequence: SequenceState, with_logprobs: bool = False) -> None:
         request, sampling = sequence.request, sequence.sampling
-        self._running[sequence.number] = sequence
+        self._running[sequence.number], closing = sequence, sequence.forced.get(len(sequence.tokens))
+        forced = request.forced if closing is None else closing
         addition = Addition(
             sequence=sequence.number,
             prompt_ids=list(sequence.ids),
-            steps=sequence.steps_left,
+            steps=sequence.steps_left if closing is None else 1,
             temperature=sampling.temperature,
             top_p=sampling.top_p,
             top_k=sampling.top_k,
-            seed=request.seed % 2**63,
-            stop_ids=sorted(self._checkpoint.stop_ids) if request.forced is None else [],
+            seed=(request.seed + len(sequence.tokens)) % 2**63,  # or the rest would repeat its random numbers
+            stop_ids=sorted(self._checkpoint.stop_ids) if forced is None else [],
             with_logprobs=with_logprobs,
-            forced=request.forced,
+            forced=forced,
             candidates=list(request.candidates),
             top_logprobs=request.top_logprobs,
             with_prompt_logprobs=request.with_prompt_logprobs and not sequence.listed,

@@ -103,7 +103,7 @@ class LocalScheduler(Scheduler):
             if joining:
                 batch.admit(joining)
             drawn = batch.advance()
-            staying = [row for row in rows if not row.completion]
+            staying = [row for row in rows if not (row.completion or row.is_overrun)]
             if sum(row.length for row in staying) * batch.tokens > self._room * sum(row.length for row in rows):
                 staying = staying[: -(-len(staying) // 2)]
             batch.keep(staying)

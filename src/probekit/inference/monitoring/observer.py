@@ -47,7 +47,8 @@ class ProbeObserver:
         on_token, cut = self._on_token and partial(self._on_token, name), None
         if self._cut and not request.opening:
             room = self.room_to_close(len(request.prompt_ids), sampling)
-            cut = replace(self._cut, room=room, close_thinking=partial(self.close_thinking, name))
+            close = partial(self.close_thinking, name)
+            cut = replace(self._cut, room=room, budget=sampling.thinking_budget, close_thinking=close)
         tracker = ScoreTracker(self._probe, self._checkpoint, request, on_token, cut)
         if request.opening:
             tracker.fields["thinking_closed_at"] = len(request.opening) - len(self._closing)

@@ -1,14 +1,13 @@
 """One response's scores, from the projected values of its tokens, and the rule that may cut it short."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from probekit.data.thinking import ThinkingFormat, formats
+from probekit.data.thinking import ThinkingFormat, ThinkingState, formats
 from probekit.data.traces import Trace
 from probekit.engines.interface import CONFIDENCE, Completion, Request
 from probekit.models.checkpoints import Checkpoint
@@ -18,7 +17,6 @@ from probekit.probes.saved import Probe, ProbeState
 
 FAR = "the model's values lay far from the probe's training data, so its scores may mean little"
 _DIGITS = 4
-_RECENT = 200  # characters, which are enough for any tag and what may come before it
 
 
 class Token(TypedDict):
@@ -36,6 +34,7 @@ class EarlyStop:
     rule: str  # abandon or think
     threshold: float
     room: int = 0  # for think: the most tokens after which the span can still be closed
+    budget: int | None = None  # for think: the tokens of thinking after which the span is closed anyway
     close_thinking: Callable[[Sequence[int]], None] | None = None  # for think: it is given the tokens that are kept
 
     def crossing(
@@ -50,6 +49,7 @@ class EarlyStop:
             acts = values < self.threshold
         else:
             first, last = thinking or (0, 0)
+            last = min(last, first + self.budget - 1) if self.budget else last
             acts = (values >= self.threshold) & (counts >= first) & (counts <= min(last, self.room))
         return int(counts[acts.argmax()]) if acts.any() else None
 
@@ -109,7 +109,8 @@ class ScoreTracker:
         extra["confidences"] = self.confidences[:count]
         if self.thinking:
             extra["thinking_tokens"] = self.thinking
-        return replace(completion, extra=extra | self.fields, warnings=completion.warnings + (FAR,) * self._was_far)
+        warnings = completion.warnings + (FAR,) * self._was_far
+        return replace(completion, extra={**completion.extra, **extra, **self.fields}, warnings=warnings)
 
     def _apply(self, cut: EarlyStop, tokens: Sequence[int], start: int, finished: bool) -> int | None:
         count = cut.crossing(self.scores[start : len(self.scores) - finished], self.thinking, start)
@@ -162,23 +163,15 @@ class _TextState:
     """What matters of a growing text: where its steps end, and whether it is inside the thinking span."""
 
     def __init__(self, prompt: str, known: Sequence[ThinkingFormat]) -> None:
-        self._open = next((each for each in known if each.is_opened_by(prompt)), None)
-        self._may_open = [] if self._open else list(known)
-        self._recent = self._line = ""
+        self._span, self._line = ThinkingState(prompt, known), ""
 
     @property
     def thinking(self) -> bool:
-        return self._open is not None
+        return self._span.open is not None
 
     def add(self, piece: str) -> bool:
         """Whether this piece completes a blank line."""
-        text = self._recent + piece
-        if self._open:
-            self._open, self._recent = None if self._open.closer.search(text) else self._open, text[-_RECENT:]
-        elif self._may_open:
-            self._open = next((each for each in self._may_open if each.begins(text)), None)
-            self._may_open = [] if self._open else [each for each in self._may_open if each.open not in text]
-            self._recent = re.sub(r"\s\s+", " ", text)[-_RECENT:]
+        self._span.add(piece)
         line = self._line + piece
         ends = [match.end() for match in BLANK_LINE.finditer(line)] if "\n" in piece else []
         rest = line[ends[-1] :] if ends else line

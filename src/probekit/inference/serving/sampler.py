@@ -76,7 +76,8 @@ class Sampler:
             for sample, (name, request) in enumerate(named.items()):
                 unsent: list[Token] = []
                 tracker = ScoreTracker(self.probe, self._engine.checkpoint, request, unsent.append, cut)
-                sequence = SequenceState(name, request, sampling, self.context_length, tracker)
+                tokenizer = self._engine.checkpoint.tokenizer
+                sequence = SequenceState(name, request, sampling, self.context_length, tracker, tokenizer)
                 self._waiting[name] = _Response(sample, sequence, unsent, updates, streamed)
 
         self._orders.put(add)

@@ -124,5 +124,6 @@ class SampleFile:
         thinking = trace.extra.get("thinking_tokens", ())
         room = self._observer.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
         stops = [(rule, threshold) for rule in ("abandon", "think") for threshold in THRESHOLDS[rule]]
-        counts = {stop: EarlyStop(*stop, room).crossing(scores, thinking) for stop in stops}
+        budget = self.generation.sampling.thinking_budget
+        counts = {stop: EarlyStop(*stop, room, budget).crossing(scores, thinking) for stop in stops}
         return {stop: count for stop, count in counts.items() if count}

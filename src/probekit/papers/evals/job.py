@@ -116,7 +116,8 @@ class EvalJob(ResultsJob):
         if engine.fills_memory:
             engine.reserve(max(self._grader.weight_bytes(), judge.memory([]).weights if judge else 0))
         generation = GenerationConfig.of(options.sampling)
-        judging = replace(generation, system=None, template=None, mode=ThinkingMode())
+        unbudgeted = replace(generation.sampling, thinking_budget=None)
+        judging = replace(generation, sampling=unbudgeted, system=None, template=None, mode=ThinkingMode())
         observed = engine.with_observer(ProbeObserver(None, engine.checkpoint, confidences="required"))
         return EvalSetup(
             options,
@@ -136,6 +137,8 @@ class EvalJob(ResultsJob):
         name += " (constrained)" * options.judging.constrain
         if mode.thinking:
             name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})"
+        if mode.thinking_budget:
+            name += f" (thinking budget: {mode.thinking_budget})"
         say(f"{test}: {name}")
         result = EvalResult(options.sampling.seed, self._grader)
         clients = [client for client in (setup.subject, setup.with_confidence, setup.judge) if client]

@@ -1,0 +1,41 @@
+"""A thinking budget: which tokens of a response are not drawn, but close its thinking."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from probekit.data.thinking import ThinkingFormat, ThinkingState, formats
+from probekit.engines.interface import Request
+from probekit.models.text import IncrementalDetokenizer, decode, encode
+
+
+class ThinkingBudget:
+    """It counts the response's tokens after the opening tag. Nothing is forced unless some reply fits in `limit`."""
+
+    def __init__(self, budget: int, request: Request, tokenizer: Any, limit: int) -> None:
+        self._budget, self._tokenizer, self._limit = budget, tokenizer, limit
+        self._detokenizer = IncrementalDetokenizer(tokenizer)
+        self._span = ThinkingState(decode(tokenizer, request.prompt_ids), formats(request.thinking_tags))
+        self._due: int | None = None  # the response's length when the budget is spent
+        self.forced: dict[int, int] = {}  # by position in the response, unless the model closes the span before then
+        self._plan(())
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        """Call it after each token, with the response so far."""
+        if self._due is None or (self.forced and len(tokens) <= self._due):
+            self._span.add(self._detokenizer.add(tokens[-1]) or "")
+            self._plan(tokens)
+
+    def _plan(self, tokens: Sequence[int]) -> None:
+        marks = self._span.open
+        if marks is None:
+            self.forced = {}
+        elif self._due in (None, len(tokens)):
+            self._due = self._due or len(tokens) + self._budget
+            closing = self._closing(marks, tokens if len(tokens) == self._due else ())
+            self.forced = dict(enumerate(closing, self._due)) if self._due + len(closing) < self._limit else {}
+
+    def _closing(self, marks: ThinkingFormat, tokens: Sequence[int]) -> list[int]:
+        """Only the rest of a tag of several tokens, if the model has begun it."""
+        tag = encode(self._tokenizer, marks.close + marks.spacing[2])
+        begun = max((count for count in range(1, len(tag)) if list(tokens[-count:]) == tag[:count]), default=0)
+        return tag[begun:] if begun else encode(self._tokenizer, marks.closing)
