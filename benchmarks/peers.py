@@ -78,8 +78,11 @@ def bare_forward(model: Any) -> Callable[[Pairs, int], Outputs]:
 
 
 def plain_hooks(folder: str, attention: bool = False, sliced: bool = False) -> Callable[[Pairs, int], Outputs]:
+    return hooks_on(peer_model(folder, "eager" if attention else "sdpa"), attention, sliced)
+
+
+def hooks_on(model: Any, attention: bool = False, sliced: bool = False) -> Callable[[Pairs, int], Outputs]:
     """`sliced` borrows an idea of probekit's: it runs the output head by hand, on a few response tokens at a time."""
-    model = peer_model(folder, "eager" if attention else "sdpa")
 
     def step(batch: Batch) -> Outputs:
         with ExitStack() as hooks:

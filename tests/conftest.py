@@ -22,6 +22,7 @@ os.environ["USE_HUB_KERNELS"] = "0"  # the references are plain, and need no net
 os.environ["NUMBA_OPT"] = "0"  # on these few points, UMAP takes far longer to optimise than to run
 os.environ["NUMBA_NUM_THREADS"] = "1"  # or it gives torch a thread for every core too, and those fight the other tests
 os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parent / "__pycache__/numba")  # so real runs never get that code
+torch.cuda.is_bf16_supported = lambda **_: False  # so that a GPU computes in float32, unless a test says not to
 
 
 def pytest_collection_finish():

@@ -1,18 +1,29 @@
 """What can be checked of the GPU path on any machine. With CUDA, every other test runs on it too."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
-from support.tiny import random_traces, write_jsonl
+from support import walk
+from support.families import load_plain, save_family
+from support.tiny import CONFIGS, on_cuda, random_traces, write_jsonl
 
 import probekit
 from probekit.core.job import execute
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
+from probekit.engines.sampler import draw
+from probekit.models.devices import choose_device, without_cudnn_attention
 from probekit.models.extraction.capture import Capture
 from probekit.models.extraction.job import ExtractionJob
 from probekit.models.extraction.options import ExtractOptions
+from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
+from probekit.models.norms import _is_usual
+from probekit.models.runners.attention import AttentionCall, causal_attention
+from probekit.models.runners.cache import KVCache
+from probekit.models.runners.flash import has_flash
 from probekit.models.runtime.workers import InProcess
 from probekit.models.signals.attributions import integrated_gradients
 from probekit.models.signals.forward import ForwardPass
@@ -47,13 +58,109 @@ def test_collecting_one_batch_behind_changes_nothing(model, tmp_path):
     assert np.array_equal(stores[0].features("mlp", 2), stores[1].features("mlp", 2))
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device")
-def test_cuda_agrees_with_the_cpu(model, tmp_path):
-    path = write_jsonl(tmp_path / "t.jsonl", random_traces({9: [12, 170], 20: [33]}))
-    cpu, gpu = (probekit.extract(path, model=model, out=tmp_path / f"{d}.zarr", device=d) for d in ("cpu", "cuda"))
+@on_cuda
+@pytest.mark.parametrize("kind", CONFIGS)
+def test_bfloat16_on_cuda_agrees_with_the_cpu(model_of, tmp_path, kind):
+    path = write_jsonl(tmp_path / "t.jsonl", random_traces({9: [12, 170], 20: [700]}))
+    cpu, gpu = (
+        probekit.extract(path, model=model_of(kind), out=tmp_path / f"{device}.zarr", device=device, dtype=dtype)
+        for device, dtype in (("cpu", "float32"), ("cuda", "bfloat16"))
+    )
     for feature in (("mlp", 1), ("attention", 1), ("topk",)):
         expected = cpu.features(*feature)
         assert np.linalg.norm(gpu.features(*feature) - expected) < 0.05 * np.linalg.norm(expected)
+
+
+@on_cuda
+@pytest.mark.parametrize(
+    "kind", ["qwen3", "qwen3_5", "nemotron_h", "gpt_oss", "gemma4", "olmo3", "deepseek_v3", "smollm3", "llama4_text"]
+)
+def test_a_family_gives_on_cuda_what_its_own_code_gives_on_a_cpu(tmp_path, kind):
+    folder = save_family(tmp_path, kind)
+    for check in (walk.check_signals, walk.check_sampling, walk.check_ig):
+        check(Model(folder, device="cuda", dtype="float32"), load_plain(folder))
+
+
+@on_cuda
+@pytest.mark.parametrize(("dtype", "dim"), [("bfloat16", 128), ("bfloat16", 512), ("float32", 128)])
+def test_grouped_heads_build_no_whole_matrix(dtype, dim):
+    query, key = (torch.randn(1, heads, 8192, dim, device="cuda").to(getattr(torch, dtype)) for heads in (8, 2))
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with without_cudnn_attention():
+        causal_attention(AttentionCall(0, query, key, key, 0.1, None, None, None))
+    assert torch.cuda.max_memory_allocated() - before < 8 * 8192**2 * query.itemsize / 3
+
+
+@on_cuda
+@pytest.mark.parametrize("window", [None, 700])
+@pytest.mark.parametrize(("heads", "key_heads", "dim"), [(8, 2, 128), (3, 3, 64), (4, 1, 256), (9, 3, 64)])
+@pytest.mark.parametrize("lengths", [[5000], [3, 900, 40], [200] * 70 + [1]])
+@torch.inference_mode()
+def test_a_step_with_no_mask_sees_each_rows_own_keys(window, heads, key_heads, dim, lengths):
+    torch.manual_seed(0)
+    rows, longest = len(lengths), max(lengths)
+    query = torch.randn(rows, heads, 1, dim, device="cuda").bfloat16()
+    key, value = torch.randn(2, rows, key_heads, longest + 1, dim, device="cuda").bfloat16()
+    cache = KVCache(torch.tensor(lengths, device="cuda"), 100)
+    cache.store(0, slice(None), key[:, :, :-1], value[:, :, :-1])
+    cache.advance(1)
+    assert has_flash(query)
+    found = cache.attend(
+        cache.update(AttentionCall(0, query, key[:, :, -1:], value[:, :, -1:], 0.2, window, None, None))
+    )
+    for row, length in enumerate(lengths):
+        seen = min(length + 1, window or longest + 1)
+        keys, values = (each[row, :, -seen:].double().repeat_interleave(heads // key_heads, 0) for each in (key, value))
+        expected = (0.2 * query[row].double() @ keys.mT).softmax(-1) @ values
+        assert (found[row] - expected).norm() < 0.01 * expected.norm()
+
+
+@on_cuda
+def test_fused_norms_round_as_the_models_own_do(model):
+    network = Model(model, dtype="bfloat16").network
+    norm, states = network.model.norm, torch.randn(4096, 32, device="cuda").bfloat16()
+    assert "forward" in vars(norm)
+    assert (norm(states) != type(norm).forward(norm, states)).float().mean() < 1e-3
+
+
+@pytest.mark.parametrize(("kind", "usual"), [("qwen3", True), ("llama", True), ("gemma2", False), ("olmo2", False)])
+def test_only_a_norm_with_the_usual_formula_is_fused(model_of, kind, usual):
+    assert _is_usual(Model(model_of(kind)).network.model.norm) == usual
+
+
+@pytest.mark.parametrize(
+    "error",
+    [torch.AcceleratorError("an illegal address"), RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED")],
+)
+def test_a_fault_of_the_device_does_not_pass_for_a_model_that_cannot_be_packed(model, monkeypatch, error):
+    monkeypatch.setattr("probekit.models.runners.packed.PackedRunner.replay", Mock(side_effect=error))
+    with pytest.raises(type(error), match=str(error)):
+        _ = Model(model).runner
+
+
+def test_a_banned_token_adds_nothing_to_the_entropy():
+    logits = torch.randn(3, 500, generator=torch.Generator().manual_seed(0))
+    logits[:, 7::9] = -torch.inf
+    values, _ = summarise_logits(logits, torch.zeros(3, dtype=torch.long))
+    assert torch.allclose(values[:, -1], torch.distributions.Categorical(logits=logits).entropy(), atol=1e-5)
+    logits[1, 3] = torch.nan
+    assert summarise_logits(logits, torch.zeros(3, dtype=torch.long))[0][1].isnan().all()
+
+
+def test_top_p_sorts_far_only_in_the_rows_that_need_it(monkeypatch):
+    generator, sizes, topk = torch.Generator().manual_seed(0), [], torch.Tensor.topk
+    logits = torch.randn(4, 20_000, generator=generator) * torch.tensor([[9], [3], [9], [0.1]])
+    uniforms = torch.rand(4, generator=generator).double()
+    monkeypatch.setattr(torch.Tensor, "topk", lambda rows, k: sizes.append((len(rows), k)) or topk(rows, k))
+    device = choose_device("auto")
+    found = draw(logits.to(device), uniforms.to(device), Sampling(1, top_p=0.9))
+    assert sizes == [(4, 256), (2, 8192), (1, 20_000)]
+    for row, uniform, token in zip(logits.double().softmax(-1), uniforms, found, strict=True):
+        ranked, ids = row.sort(descending=True)
+        running = ranked.cumsum(0)
+        kept = running[running - ranked < 0.9]
+        assert token.item() == ids[(kept <= uniform * kept[-1]).sum()]
 
 
 @pytest.mark.parametrize(("kind", "packed"), [("qwen3", True), ("mistral", True), ("qwen3", False)])

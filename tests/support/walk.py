@@ -22,7 +22,7 @@ def ids(count, seed):
 
 
 def assert_near(found, expected, what, tolerance=1e-3):
-    found, expected = np.asarray(found, float), np.asarray(expected, float)
+    found, expected = (np.asarray(each.cpu() if torch.is_tensor(each) else each, float) for each in (found, expected))
     assert found.shape == expected.shape, f"{what}: {found.shape}, not {expected.shape}"
     error = abs(found - expected).max() / (abs(expected).max() or 1)
     assert error < tolerance, f"{what} is off by {error:.2g}"
@@ -80,7 +80,7 @@ def check_signals(model, plain):
                     assert_near(found, wanted, f"{name} in layer {layer}")
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def check_sampling(model, plain):
     prompts = [tuple(ids(count, seed).tolist()) for count, seed in ((5, 0), (5, 0), (WINDOW + 3, 1), (5, 2))]
     # Greedy text soon repeats itself, so the cache is first given random tokens.

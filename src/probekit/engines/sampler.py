@@ -13,28 +13,33 @@ def draw(logits: Tensor, uniforms: Tensor, sampling: Sampling) -> Tensor:
     """[row] token ids from [row, vocab] logits. Temperature applies first, then top-k, then top-p."""
     if sampling.temperature == 0:
         return logits.argmax(-1)
+    if logits.device != uniforms.device:  # they are float64, which some devices lack
+        return draw(logits.to(uniforms.device), uniforms, sampling).to(logits.device)
     probabilities = (logits if sampling.temperature == 1 else logits / sampling.temperature).softmax(-1)
     if sampling.top_k is None and sampling.top_p == 1:
         return _invert_in_blocks(probabilities, uniforms)
     if sampling.top_k is None:
-        kept, ids = _largest_covering(probabilities, sampling.top_p)
-    else:
-        kept, ids = probabilities.topk(min(sampling.top_k, logits.shape[-1]))
-        kept = kept / kept.sum(-1, keepdim=True)
-    if sampling.top_p < 1:
-        kept = kept * (kept.cumsum(-1) - kept < max(sampling.top_p, _LEAST_TOP_P))
-    return ids.gather(1, _invert(kept, uniforms)[0])[:, 0]
+        return _draw_from_nucleus(probabilities, uniforms, sampling.top_p, _BLOCK)
+    kept, ids = probabilities.topk(min(sampling.top_k, logits.shape[-1]))
+    return _draw_from_sorted(kept / kept.sum(-1, keepdim=True), ids, uniforms, sampling.top_p)
 
 
-def _largest_covering(probabilities: Tensor, mass: float) -> tuple[Tensor, Tensor]:
-    """Sorted probabilities that reach `mass`. A CPU sorts only as many as that takes; a GPU must not wait."""
+def _draw_from_nucleus(probabilities: Tensor, uniforms: Tensor, top_p: float, count: int) -> Tensor:
+    """It sorts the `count` likeliest tokens, and more only in the rows where those fall short of `top_p`."""
     vocab = probabilities.shape[-1]
-    count = _BLOCK if probabilities.is_cpu else vocab
-    while True:
-        kept, ids = probabilities.topk(min(count, vocab))
-        if count >= vocab or kept.sum(-1).min() >= mass:
-            return kept, ids
-        count *= 16
+    kept, ids = probabilities.topk(min(count, vocab))
+    chosen = _draw_from_sorted(kept, ids, uniforms, top_p)
+    if count < vocab:
+        short = (kept.sum(-1) < top_p).nonzero()[:, 0]
+        if len(short):
+            chosen[short] = _draw_from_nucleus(probabilities[short], uniforms[short], top_p, 32 * count)
+    return chosen
+
+
+def _draw_from_sorted(kept: Tensor, ids: Tensor, uniforms: Tensor, top_p: float) -> Tensor:
+    if top_p < 1:
+        kept = kept * (kept.cumsum(-1) - kept < max(top_p, _LEAST_TOP_P))
+    return ids.gather(1, _invert(kept, uniforms)[0])[:, 0]
 
 
 def _invert(weights: Tensor, uniforms: Tensor) -> tuple[Tensor, Tensor]:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from probekit.core.errors import ProbekitError, missing_extra
+from probekit.models.devices import raise_if_from_device
 from probekit.models.runners.base import Runner
 from probekit.models.runners.choice import MODEL_ERRORS
 from probekit.models.structure import HookPoint, Structure
@@ -76,6 +77,7 @@ class TransformerLens(TorchHooks):
             self._wrap(runner)
             found = self._sample(runner, self.run)
         except (*MODEL_ERRORS, NotImplementedError) as error:
+            raise_if_from_device(error)
             raise ProbekitError(f"TransformerLens cannot wrap this model: {error} Use --backend hooks.") from None
         if len(found) != len(expected) or not all(map(_alike, found, expected)):
             raise ProbekitError("TransformerLens reads other values than this model's own. Use --backend hooks.")

@@ -1,5 +1,6 @@
 """Which device and dtype a model gets, and living within that device's memory."""
 
+import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TypeVar
@@ -41,6 +42,11 @@ def choose_dtype(dtype: str, device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
+def with_float64(device: torch.device) -> torch.device:
+    """Where to compute in float64, which Apple's GPUs lack."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
 def choose_device_map(device: torch.device, weight_bytes: int, spread: bool = False) -> str | torch.device:
     """One device if the model fits well and is not to be spread, or else all GPUs. `cuda:N` is that GPU alone."""
     may_spread = device.type == "cuda" and device.index is None and torch.cuda.device_count() > 1
@@ -73,6 +79,13 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
+def raise_if_from_device(error: Exception) -> None:
+    """Such an error says nothing of the model. CUDA's libraries and the CPU's allocator raise a plain RuntimeError."""
+    from_library = re.search(r"CUDA (\w+ )?error|cuDNN|CUDNN_|cutlass|out of memory|allocate memory", str(error))
+    if from_library or isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+        raise error
 
 
 def halve_on_out_of_memory(work: Callable[[int], Result], size: int) -> Result:

@@ -19,7 +19,8 @@ def summarise_logits(logits: Tensor, chosen: Tensor) -> tuple[Tensor, Tensor]:
         maxima = part[:, : blocks * _BLOCK].unflatten(1, (_BLOCK, blocks)).amax(1)
         weights = part.softmax(1)
         total = weights.sum(1, keepdim=True)  # 1 only roughly, and large logits would magnify the difference
-        found.append((maxima, total, weights.amax(1, keepdim=True), weights.mul_(part).sum(1, keepdim=True)))
+        likeliest = weights.amax(1, keepdim=True)
+        found.append((maxima, total, likeliest, weights.mul_(part).nansum(1, keepdim=True)))  # 0 * -inf counts as 0
     maxima, total, likeliest, weighted = (torch.cat(each) for each in zip(*found, strict=True))
     top, ids = _largest(logits, maxima)
     normaliser = top[:, :1] - (likeliest / total).log()

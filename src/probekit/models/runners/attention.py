@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from probekit.models.devices import without_cudnn_attention
+from probekit.models.runners.flash import has_flash
 
 IMPLEMENTATION = "probekit"
 _MASKED = -1e30  # finite, so that a row of padding gives no NaN
@@ -49,6 +50,7 @@ class AttentionRows:
 
 
 Observe = Callable[[AttentionRows], object]
+Attend = Callable[[Any, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]  # module, query, key, value and options
 
 
 @dataclass(frozen=True)
@@ -123,7 +125,7 @@ def causal_attention(call: AttentionCall) -> Tensor:
         return causal_attention(replace(call, value=F.pad(value, (0, narrower))))[..., :-narrower]
     if past <= query.shape[2] and call.is_fused and (call.window is None or length <= call.window):
         groups = query.shape[1] // key.shape[1]
-        if query.is_cuda and query.dtype == torch.float32:  # its only fused kernel has no grouped heads
+        if query.is_cuda and not has_flash(query):
             key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         query = F.pad(query, (0, 0, past, 0)) if past else query  # blank queries cost less than a mask
         return F.scaled_dot_product_attention(

@@ -16,6 +16,7 @@ from torch import Tensor
 from probekit.core.errors import ProbekitError
 from probekit.models.architectures import NO_SWITCH, UNPADDED, rope_switch
 from probekit.models.checkpoints import Checkpoint
+from probekit.models.devices import raise_if_from_device
 from probekit.models.parts import Parts
 from probekit.models.runners.base import Runner, TokenIds
 from probekit.models.runners.packed import PackedRunner
@@ -73,9 +74,8 @@ class _Reference:
         """Whether each of the [token, vocab] logits that `run` gives is as expected. A model may also raise."""
         try:
             return all(logits_agree(found, wanted, self.exact) for found, wanted in zip(run(), expected, strict=True))
-        except torch.OutOfMemoryError:
-            raise
-        except MODEL_ERRORS:
+        except MODEL_ERRORS as error:
+            raise_if_from_device(error)
             return False
 
 
@@ -113,9 +113,8 @@ def _plain_pass(parts: Parts, checkpoint: Checkpoint, exact: bool) -> _Reference
             ids = [torch.tensor([row], device=parts.device) for row in rows]
             logits = [parts.network(input_ids=each, use_cache=False, return_dict=True).logits[0] for each in ids]
         parts.find_head(outputs[0])
-    except torch.OutOfMemoryError:
-        raise
     except MODEL_ERRORS as error:
+        raise_if_from_device(error)
         raise _refusal(name, f"its own forward pass fails on plain token ids, with {error!r:.200}") from error
     dtype = parts.tables[0].weight.dtype
     if not all(each.softmax(-1).isfinite().all() for each in logits):
@@ -132,7 +131,8 @@ def _packed(reference: _Reference, stock: StockRunner, context_length: int) -> P
         return None
     try:
         windows = {mask: mask.window(context_length) for mask in set(masks.values())}
-    except MODEL_ERRORS:
+    except MODEL_ERRORS as error:
+        raise_if_from_device(error)
         return None
     packed = PackedRunner(reference.parts, stock.batch_tokens, {layer: windows[mask] for layer, mask in masks.items()})
     return packed if reference.replays(packed, [_TOKENS, _TOKENS - _STEPS]) else None

@@ -14,6 +14,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 from probekit.models.devices import without_cudnn_attention
 from probekit.models.runners.attention import AttentionRows
+from probekit.models.runners.flash import has_flash
 from probekit.models.runners.masks import LazyMask
 
 IMPLEMENTATION = "probekit_stock"
@@ -54,7 +55,7 @@ def attend_in_blocks(call: StockCall, mask: LazyMask, supports_sdpa: bool, block
     rows, heads, queries, keys = call.shape
     fused = supports_sdpa and options.get("softcap") is None and options.get("s_aux") is None
     # For these, torch has no fused kernel, and would build the whole matrix.
-    lean = fused and query.shape[3] == value.shape[3] and not (query.is_cuda and query.dtype == torch.float32)
+    lean = fused and query.shape[3] == value.shape[3] and (not query.is_cuda or has_flash(query))
     if lean and mask.is_plainly_causal and not block:
         options = {**options, "is_causal": True}
         return sdpa_attention_forward(call.module, query, key, value, None, **options)[0]

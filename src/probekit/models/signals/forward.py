@@ -18,6 +18,7 @@ from probekit.models.runners.base import Cache, Layout
 from probekit.models.signals.spans import Spans
 
 Pooled = dict[str | None, np.ndarray]  # one trace's values of one signal, by pool: [layer, row, column]
+_CHUNK = 128  # rows. A GPU adds up the rows of a bag one after another, so a long bag is first summed in chunks
 
 
 class ForwardPass:
@@ -98,15 +99,21 @@ class Pooler:
         self._empty = np.array(sizes) == 0
         in_order = [covered for trace in rows for covered in trace.values()]
         self._rows = PerDeviceTensor(np.concatenate([np.empty(0, np.int64), *in_order]))
-        self._offsets = PerDeviceTensor(np.cumsum([0, *sizes])[:-1])
+        chunks = [np.arange(0, size, _CHUNK) for size in sizes]
+        starts = [start + own for start, own in zip(np.cumsum([0, *sizes]), chunks, strict=False)]
+        self._chunk_starts = PerDeviceTensor(np.concatenate([np.empty(0, np.int64), *starts]))
+        self._first_chunks = PerDeviceTensor(np.cumsum([0, *map(len, chunks)])[:-1])
+        self._sizes = PerDeviceTensor(np.array(sizes, np.float32).clip(1)[:, None])
 
     def add(self, values: Tensor) -> None:
         """Pool the next layer's [row, column] values."""
+        device = values.device
         if self._empty.all():
             means = values.new_zeros(len(self._empty), values.shape[1]).float()
         else:
-            rows, offsets = self._rows.on(values.device), self._offsets.on(values.device)
-            means = F.embedding_bag(rows, values.float(), offsets, mode="mean")
+            means = F.embedding_bag(self._rows.on(device), values.float(), self._chunk_starts.on(device), mode="sum")
+            chunks = torch.arange(len(means), device=device)
+            means = F.embedding_bag(chunks, means, self._first_chunks.on(device), mode="sum") / self._sizes.on(device)
         self._layers.append(self._forward.to_host(means))
 
     def collect(self, layers: int = 1) -> list[Pooled]:
