@@ -1,7 +1,8 @@
-"""Float32 matrix products on oneDNN.
+"""Matrix products on a CPU: in float32, whatever the weights are held in, and on oneDNN.
 
 On x86, torch sends float32 products to MKL, which is slow on AMD processors. oneDNN, which also ships inside
-torch, picks its kernel by instruction set, and gives the same values up to rounding.
+torch, picks its kernel by instruction set, and gives the same values up to rounding. Without
+instructions for it, a product in half precision is several times slower than widening both sides.
 """
 
 import os
@@ -20,10 +21,30 @@ for _cache in ("LRU_CACHE_CAPACITY", "ONEDNN_PRIMITIVE_CACHE_CAPACITY"):
 _AVAILABLE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and all(
     hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
 )
+_EMULATED = (torch.float16,) if torch.cpu._is_avx512_bf16_supported() else (torch.float16, torch.bfloat16)
+_SLICE = 2**21  # weights that are widened at once, so that they are still in the cache when they are used
+_SLICE_BY_ROW = 2**15  # with many rows, larger slices save reading those again
 
 
 def _product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    if not _AVAILABLE:
+        return nn.functional.linear(inputs, weight, bias)
     return torch.ops.mkldnn._linear_pointwise(inputs, weight, bias, "none", [], "")
+
+
+def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """It has the dtype of the inputs."""
+    if weight.dtype == torch.float32:
+        return _product(inputs, weight, bias)
+    rows, (outputs, width) = inputs.shape[:-1].numel(), weight.shape
+    if rows == 1 and inputs.dtype == weight.dtype:  # torch's own kernel for a vector is quick
+        return nn.functional.linear(inputs, weight, bias)
+    size = max(_SLICE, min(rows * _SLICE_BY_ROW, 16 * _SLICE)) // width // 64 * 64 or 64
+    wide, parts = inputs.float(), []
+    for start in range(0, outputs, size):
+        own = slice(start, start + size)
+        parts.append(_product(wide, weight[own].float(), None if bias is None else bias[own].float()))
+    return (torch.cat(parts, -1) if parts[1:] else parts[0]).to(inputs.dtype)
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -32,15 +53,15 @@ class _FrozenLinear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.weight = weight
-        return _product(inputs, weight, bias).detach()  # a view could not be changed in place
+        return _linear(inputs, weight, bias).detach()  # a view could not be changed in place
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _product(gradient, ctx.weight.T, None), None, None
+        return _linear(gradient, ctx.weight.T, None), None, None
 
 
 def _forward(layer: nn.Linear, inputs: Tensor) -> Tensor:
-    product = _FrozenLinear.apply if inputs.requires_grad else _product
+    product = _FrozenLinear.apply if inputs.requires_grad else _linear
     return product(inputs, layer.weight, layer.bias)
 
 
@@ -56,8 +77,9 @@ def _helps(weight: Tensor) -> bool:
     return _AVAILABLE and weight.is_cpu and weight.dtype == torch.float32
 
 
-def use_onednn(network: nn.Module) -> None:
-    """Switch the linear layers of a frozen network, where that helps."""
-    for layer in network.modules():
-        if type(layer) is nn.Linear and _helps(layer.weight):
+def use_onednn(network: nn.Module, in_float32: bool = False) -> None:
+    """Switch the linear layers of a frozen network, where that helps, or all if it is to compute `in_float32`."""
+    for layer in (module for module in network.modules() if type(module) is nn.Linear):
+        weight = layer.weight
+        if in_float32 or _helps(weight) or (_AVAILABLE and weight.is_cpu and weight.dtype in _EMULATED):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]

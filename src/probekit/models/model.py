@@ -17,6 +17,7 @@ from probekit.models.cpu import use_onednn
 from probekit.models.devices import choose_device, choose_device_map, choose_dtype, total_memory
 from probekit.models.extensions import registered_architecture
 from probekit.models.fingerprints import files_digest, weight_digests
+from probekit.models.half_weights import half_weight_bytes, load_half_weights, should_stay_half
 from probekit.models.norms import fuse_norms
 from probekit.models.parts import Parts
 from probekit.models.quantisation import keep_differentiable, quantisation_of, weight_bytes
@@ -38,8 +39,9 @@ class Model:
         dtype: str = "auto",
         backend: str | None = None,
         spread: bool = False,
+        is_updated: bool = False,
     ) -> None:
-        """With `spread`, it uses every visible GPU even if it fits one."""
+        """With `spread`, it uses every visible GPU even if it fits one. `is_updated` is for weights in training."""
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
         self.dtype_name = str(self.dtype).removeprefix("torch.")
@@ -59,6 +61,11 @@ class Model:
         self.layers = len(self.structure.blocks)
         self.sizes = Sizes.of(self.config, self.structure, self.dtype.itemsize)
         self.weight_bytes = weight_bytes(skeleton, self.structure, self.dtype, self.quantisation)
+        is_plain = self.dtype == torch.float32 and self.device.type == "cpu" and not (self.quantisation or is_updated)
+        is_ours = self.backend_name != "transformer-lens"  # which wraps the layers in its own
+        self._stays_half = is_plain and is_ours and should_stay_half(checkpoint, self.weight_bytes)
+        if self._stays_half:
+            self.weight_bytes = half_weight_bytes(skeleton)
         self._device_map = choose_device_map(self.device, self.weight_bytes, spread)
         self.may_pack = may_pack(self.config)
         self.asynchronous = self.device.type == "cuda"  # so the host should queue work, and not wait for it
@@ -69,13 +76,16 @@ class Model:
 
     @cached_property
     def runner(self) -> Runner:
-        network = self.checkpoint.load_weights(self.dtype, self._device_map)
+        if self._stays_half:
+            network = load_half_weights(self.checkpoint)
+        else:
+            network = self.checkpoint.load_weights(self.dtype, self._device_map)
         parts = Parts(network, self.structure)
         if self.quantisation:  # its first pass may rewrite the weights
             keep_differentiable(network)
             _, self._digest_as_loaded = weight_digests(parts)
         else:
-            use_onednn(network)
+            use_onednn(network, self._stays_half)
             fuse_norms(network)
         runner = choose_runner(parts, self.checkpoint, self.may_pack, self.is_exact, self.batch_tokens)
         # A graph is of one GPU, and would miss what another library runs in Python or on a stream of its own.

@@ -24,7 +24,8 @@ class Parts:
         self.decoder.warn_if_padding_and_no_attention_mask = lambda *_: None
         self.head = network.get_output_embeddings()
         in_float32 = self.head.weight.dtype == torch.float32  # some half-precision models keep their head so
-        self._dtype = torch.float32 if in_float32 else self.tables[0].weight.dtype
+        embedded = self.tables[0](torch.zeros(1, 1, dtype=torch.long, device=self.device))  # maybe wider than its table
+        self._dtype = torch.float32 if in_float32 else embedded.dtype
         self._template: Any = None  # an output of the decoder, if the head does more than project and cap
         self._cap = setting(self.decoder.config, "final_logit_softcapping")
 

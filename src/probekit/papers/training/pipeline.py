@@ -90,7 +90,7 @@ class TrainingPipeline:
     @cached_property
     def model(self) -> Model:
         """The latest, for sampling."""
-        return Model(self.start.name, self.start.revision, self._loading.device, self._loading.dtype)
+        return Model(self.start.name, self.start.revision, self._loading.device, self._loading.dtype, is_updated=True)
 
     def client(self, mode: str | None = None) -> CachedChatClient:
         engine = LocalEngine(self.model, self.options.batch_size)

@@ -1,0 +1,90 @@
+"""On a CPU, weights that were saved in 16 bits stay so, and products are computed in float32."""
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from support.tiny import CONFIGS, make_tokenizer, random_traces, write_jsonl
+from transformers import AutoModelForCausalLM
+
+import probekit
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.kinds.local import LocalEngine
+from probekit.models import cpu, half_weights
+from probekit.models.architectures import DESCRIBED
+from probekit.models.model import Model
+
+IDS = torch.arange(10, 50)[None]
+
+
+@pytest.fixture
+def halved(model_of, tmp_path, monkeypatch):
+    """Saves a model in 16 bits. Any model then counts as large, and each of its matrices takes several slices."""
+    monkeypatch.setattr(half_weights, "_MEMORY_SHARE", 0)
+    monkeypatch.setattr(cpu, "_SLICE", 64)
+    monkeypatch.setattr(cpu, "_SLICE_BY_ROW", 1)
+
+    def save(kind="qwen3", dtype=torch.bfloat16, **options):
+        AutoModelForCausalLM.from_pretrained(model_of(kind, **options), dtype=dtype).save_pretrained(tmp_path / "m")
+        make_tokenizer().save_pretrained(tmp_path / "m")
+        return str(tmp_path / "m")
+
+    return save
+
+
+def held(model):
+    return sum(weight.nbytes for weight in model.network.parameters())
+
+
+def assert_float32_logits(model, folder):
+    expected = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")(IDS)
+    _, states = model.runner.prefill([tuple(IDS[0].tolist())], 1)
+    torch.testing.assert_close(model.logits(states), expected.logits[:, -1], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("kind", sorted({*DESCRIBED, "gemma3"}))
+@torch.inference_mode()
+def test_every_type_gives_the_logits_of_float32_weights(halved, kind):
+    assert kind in CONFIGS
+    folder = halved(kind, torch.float16 if kind == "llama" else torch.bfloat16)
+    model = Model(folder, device="cpu")
+    assert_float32_logits(model, folder)
+    assert model.weight_bytes == held(model) < 4 * model.network.num_parameters()
+
+
+@pytest.mark.parametrize("onednn", [True, False])
+def test_samples_signals_and_identity_are_those_of_float32_weights(halved, tmp_path, monkeypatch, onednn):
+    folder, found = halved("qwen2", tie_word_embeddings=True), []
+    traces = write_jsonl(tmp_path / "t.jsonl", random_traces({9: [12, 20]}))
+    monkeypatch.setattr(cpu, "_AVAILABLE", cpu._AVAILABLE and onednn)
+    for share in (0, 1):
+        monkeypatch.setattr(half_weights, "_MEMORY_SHARE", share)
+        model = Model(folder, device="cpu")
+        options = {"signals": ["topk", "mlp", "ig"], "pool": "mean", "ig_steps": 2, "device": "cpu"}
+        store = probekit.extract(traces, model=folder, out=tmp_path / f"{share}.zarr", **options)
+        values = [store.features("topk", None, "mean"), store.features("mlp", 2, "mean"), store.features("ig")]
+        drawn = LocalEngine(model).complete([Request((7, 8, 9), seed) for seed in range(3)], Sampling(12))
+        found.append((held(model), np.hstack(values), (drawn, store.settings)))
+    (small, ours, same), (large, expected, reference) = found
+    assert small < 0.52 * large and same == reference
+    np.testing.assert_allclose(ours, expected, rtol=2e-3, atol=1e-4)
+
+
+@torch.inference_mode()
+def test_weights_that_would_be_rounded_are_held_in_float32(halved):
+    folder = halved()
+    assert Model(folder, device="cpu", is_updated=True).network.dtype == torch.float32
+    tensors = load_file(f"{folder}/model.safetensors")
+    tensors["model.norm.weight"] = tensors["model.norm.weight"].float() + 0.003
+    save_file(tensors, f"{folder}/model.safetensors", {"format": "pt"})
+    assert_float32_logits(Model(folder, device="cpu"), folder)
+
+
+def test_a_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch):
+    monkeypatch.setattr(cpu, "_SLICE", 64)
+    monkeypatch.setattr(cpu, "_SLICE_BY_ROW", 1)
+    torch.manual_seed(0)
+    layer, inputs = torch.nn.Linear(96, 200).bfloat16().requires_grad_(False), torch.randn(2, 96).bfloat16()
+    exact = torch.nn.functional.linear(inputs.double(), layer.weight.double(), layer.bias.double())
+    cpu.use_onednn(layer, True)
+    torch.testing.assert_close(layer(inputs), exact.bfloat16(), rtol=2**-7, atol=1e-5)
