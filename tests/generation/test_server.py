@@ -124,6 +124,28 @@ def test_a_plain_chat_server_gives_reasoning_apart_and_recorded_warnings(server,
     assert "in 4 of 4 new traces, the server gave no token ids" in capsys.readouterr().err
 
 
+def test_ollamas_ignored_options_are_recorded_and_top_k_is_refused(server, generate, tmp_path):
+    def ollama(path, body):
+        if "chat" not in path:
+            return 400, {"error": "the prompt must be a string"}
+        return 200, reply(message={"content": TEXT})[1] | {"system_fingerprint": "fp_ollama"}
+
+    server.answer = ollama
+    with pytest.raises(ProbekitError, match="Leave --top-k out"):
+        generate(top_k=5)
+    assert all("own defaults" in trace["warnings"][0] for trace in generate())
+
+
+def test_a_reasoning_model_of_openais_gets_its_limit_under_the_name_that_it_takes(server, generate):
+    def strict(path, body):
+        unknown = body.keys() - {"model", "messages", "max_completion_tokens", "temperature", "seed"}
+        return (400, {"error": f"Unsupported: {min(unknown)}"}) if unknown else reply(message={"content": TEXT})
+
+    server.answer = strict
+    assert [trace["response"] for trace in generate(max_new_tokens=50, temperature=1, top_p=1)] == [TEXT] * 4
+    assert server.seen[-1][1]["max_completion_tokens"] == 50
+
+
 def test_passing_faults_are_retried_with_growing_waits(server, generate):
     faults = [
         None,

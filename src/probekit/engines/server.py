@@ -24,6 +24,7 @@ class Dialect(NamedTuple):
     chat: bool  # messages that the server renders, and not our own token ids
     extended: bool  # with options that OpenAI's own protocol lacks
     with_confidence: bool = False  # streamed, with the top log-probabilities
+    reasoning: bool = False  # as OpenAI's reasoning models take it
 
 
 class _Listing(NamedTuple):
@@ -33,9 +34,11 @@ class _Listing(NamedTuple):
     context_length: int | None = None
 
 
-_DIALECTS = (Dialect(False, True), Dialect(True, True), Dialect(True, False))  # the most exact first
+# The most exact first.
+_DIALECTS = (Dialect(False, True), Dialect(True, True), Dialect(True, False), Dialect(True, False, reasoning=True))
 _WITH_CONFIDENCE = Dialect(False, True, True)
 _HUB_ID = re.compile(r"\w[\w.-]*/[\w.-]+")
+_OLLAMA = "fp_ollama"  # in its replies. It drops the options that OpenAI's protocol lacks, and refuses none
 _GREETING = "Hello."  # a prompt that no server should refuse
 _AFTER_TEMPERATURE = (
     "the server's log-probabilities come after the temperature, so they give no confidence. Start SGLang with "
@@ -213,8 +216,17 @@ class Server:
             chunks = self._client.attempts(path)(lambda: list(self._chunks(dialect, request, sampling)))
             confidences = [None if math.isnan(value) else value for chunk in chunks for value in chunk.confidences]
             return replace(join_chunks(self.checkpoint, chunks), extra={"confidences": confidences})
-        warnings = () if dialect.extended or sampling.temperature == 0 else (_DEFAULTS_REMAIN,)
-        read = partial(read_reply, self.checkpoint, request, dialect.chat, warnings)
+
+        def read(reply: Any) -> Completion:
+            is_extended = dialect.extended and reply.get("system_fingerprint") != _OLLAMA
+            warnings = () if is_extended or sampling.temperature == 0 else (_DEFAULTS_REMAIN,)
+            if warnings and sampling.top_k:
+                raise ProbekitError(
+                    f"{self._client.url} is Ollama, which ignores top_k in a request. "
+                    "Leave --top-k out, and set it in the model's Modelfile; or sample on llama.cpp or vLLM."
+                )
+            return read_reply(self.checkpoint, request, dialect.chat, warnings, reply)
+
         return self._client.attempts(path)(self._client.call, path, self._body(dialect, request, sampling), read)
 
     def _body(self, dialect: Dialect, request: Request, sampling: Sampling) -> dict[str, Any]:
@@ -229,6 +241,10 @@ class Server:
             "presence_penalty": 0,
             "seed": request.seed % 2**31,
         }
+        if dialect.reasoning:  # they refuse these options even at their defaults
+            body["max_completion_tokens"] = body.pop("max_tokens")
+            defaults = (("top_p", 1), ("frequency_penalty", 0), ("presence_penalty", 0))
+            body = {name: value for name, value in body.items() if (name, value) not in defaults}
         if sampling.stop_at:  # vLLM and SGLang can keep the string, as our own sampler does
             kept = {"include_stop_str_in_output": True, "no_stop_trim": True}
             body |= {"stop": list(sampling.stop_at), **(kept if dialect.extended else {})}
