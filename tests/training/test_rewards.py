@@ -4,13 +4,17 @@ from itertools import permutations
 
 import numpy as np
 import pytest
+from support.tiny import CHAT, make_tokenizer
+from transformers import AutoModelForSequenceClassification
 
 from probekit.data.grading.rules import RuleGrader
 from probekit.data.problems import Problem
 from probekit.data.traces import Trace
+from probekit.models.options import ModelOptions
 from probekit.papers.training import rewards
 from probekit.papers.training.forks import least_confident, score_drops
 from probekit.papers.training.rollouts import adaptive_score
+from probekit.papers.training.scoring import RewardModel
 from probekit.papers.training.trainers import batch_at
 
 PLANNED = "<difficulty> Medium </difficulty>\n<plan>Add.</plan>"
@@ -106,3 +110,12 @@ def test_an_epoch_takes_every_problem_and_the_next_has_another_order():
 def test_thinking_in_a_second_span_earns_no_more_than_in_the_first(start, reward):
     reply = Trace("t", "p", "?", start + "\\boxed{1}", "1")
     assert adaptive_score(RuleGrader())([Problem("p", "?", "1")], [reply]) == [(reward, True)]
+
+
+def test_a_reward_model_reads_the_pinned_date(model, tmp_path):
+    AutoModelForSequenceClassification.from_pretrained(model, num_labels=1).save_pretrained(tmp_path)
+    scores = []
+    for year in ("{{ strftime_now('%Y') }}", "2025", "2026"):
+        make_tokenizer(year + CHAT).save_pretrained(tmp_path)
+        scores.append(RewardModel(str(tmp_path), ModelOptions(model=model))("Why?", "So."))
+    assert scores[0] == scores[1] != scores[2]

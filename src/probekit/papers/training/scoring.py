@@ -23,7 +23,7 @@ from probekit.models.checkpoints import Checkpoint, Source
 from probekit.models.devices import choose_device, choose_dtype, without_cudnn_attention
 from probekit.models.fingerprints import files_digest
 from probekit.models.options import ModelOptions
-from probekit.models.text import encode
+from probekit.models.text import encode, render_chat
 from probekit.papers.training.rewards import Reward, combined_reward
 
 _DIGITS = LabelParser("score", {digit: digit for digit in "12345"}, out_of="5")
@@ -62,7 +62,7 @@ class RewardModel:
         tokenizer = self._checkpoint.tokenizer
         if tokenizer.chat_template:
             messages = [{"role": "user", "content": question}, {"role": "assistant", "content": reply}]
-            ids = encode(tokenizer, tokenizer.apply_chat_template(messages, tokenize=False))
+            ids = encode(tokenizer, render_chat(tokenizer, messages, replied=True))
         else:
             ids = tokenizer.encode(question, reply, verbose=False)
         if len(ids) > self._checkpoint.context_length:
