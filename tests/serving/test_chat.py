@@ -100,18 +100,31 @@ def test_best_of_n_gives_the_highest_score_and_counts_every_token(server):
     [
         ({"model": "other"}, 404, "runs only"),
         ({"messages": []}, 400, "messages"),
-        ({"messages": [{"role": "tool", "content": "4"}]}, 400, "messages.0.role"),
+        ({"messages": [{"role": "robot", "content": "4"}]}, 400, "messages.0.role"),
+        ({"messages": [{"role": "tool", "content": "4"}]}, 400, "last message"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "content"),
         ({"messages": [*HELLO, {"role": "assistant", "content": "Hi"}]}, 400, "last message"),
         ({"messages": [{"role": "user", "content": "z " * 3000}]}, 400, "no room in a context of 2048"),
         ({"messages": [{"role": "user", "content": "z" * 30_000}]}, 413, "limit of 20000"),
-        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}, *HELLO]}, 400, "tool_calls"),
+        ({"messages": [{"role": "assistant", "content": "", "tool_calls": [{}]}, *HELLO]}, 400, "a tool call lacks"),
+        ({"messages": [{"role": "assistant", "tool_calls": [{"name": "f"}]}, *HELLO]}, 400, "tool_calls. Put that"),
         ({"n": 33}, 400, "at most 32"),
         ({"temperature": -1}, 400, "temperature"),
         ({"max_tokens": "5"}, 400, "max_tokens"),
         ({"stop": ""}, 400, "stop"),
         ({"frequency_penalty": 0.5}, 400, "does not support frequency_penalty"),
-        ({"tools": [{"type": "function"}]}, 400, "does not support tools"),
+        ({"tools": [{"type": "function"}]}, 400, "tools.0.function"),
+        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, 400, "leaves out the chat's tools. Put that"),
+        ({"tool_choice": "required"}, 400, "tool_choice"),
+        ({"logprobs": True, "top_logprobs": 21}, 400, "top_logprobs"),
+        ({"top_logprobs": 2}, 400, "needs logprobs"),
+        ({"thinking_token_budget": 0}, 400, "thinking_token_budget"),
+        ({"prompt": ""}, 400, "under two tokens"),
+        ({"prompt": []}, 400, "prompt"),
+        ({"prompt": [5, -1]}, 400, "prompt"),
+        ({"prompt": [5, 2**70]}, 400, "no embedding"),
+        ({"prompt": ["Hello"] * 33}, 400, "at most 32"),
+        ({"prompt": "Hello", "suffix": "!"}, 400, "does not support suffix"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template_kwargs"),
         ({"probekit": {"stop": "abstain"}}, 400, "--thresholds"),
         (b"{", 400, "JSON"),
@@ -119,9 +132,10 @@ def test_best_of_n_gives_the_highest_score_and_counts_every_token(server):
     ],
 )
 def test_a_bad_request_gets_an_error_in_openais_form(server, body, status, words):
-    content = {"content": body} if isinstance(body, bytes) else {"json": {"messages": HELLO} | body}
+    path, usual = ("completions", {}) if "prompt" in str(body) else ("chat/completions", {"messages": HELLO})
+    content = {"content": body} if isinstance(body, bytes) else {"json": usual | body}
     headers = {"authorization": "Bearer sk-ours", "content-type": "application/json"}
-    reply = httpx2.post(f"{server.url}/v1/chat/completions", headers=headers, **content)
+    reply = httpx2.post(f"{server.url}/v1/{path}", headers=headers, **content)
     assert reply.status_code == status and words in reply.json()["error"]["message"]
 
 
@@ -147,6 +161,14 @@ def test_our_own_client_samples_on_it_with_exact_ids(server, monkeypatch, tmp_pa
     assert [trace.get("warnings") for trace in traces] == [None] * 4
 
 
-@pytest.mark.parametrize("tiny", [{"top_p": 1e-50}, {"temperature": 1e-50}])
+@pytest.mark.parametrize("tiny", [{"top_p": 0}, {"top_p": 1e-50}, {"temperature": 1e-50}])
 def test_a_tiny_top_p_or_temperature_is_greedy(server, tiny):
     assert server.chat(**tiny).choices[0].token_ids == server.chat(temperature=0).choices[0].token_ids
+
+
+def test_a_past_turn_may_have_no_content(server):
+    def prompt(**turn):
+        reply = server.chat(messages=[*HELLO, {"role": "assistant", "content": None, **turn}, *HELLO], max_tokens=1)
+        return TOKENIZER.decode(reply.prompt_token_ids)
+
+    assert "assistant\n<|end|>" in prompt() and "assistant\nNo answer.<|end|>" in prompt(refusal="No answer.")

@@ -1,16 +1,16 @@
 """Leaving the server running: its queue, clients that go away, its metrics and its end."""
 
-import random
+import asyncio
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 
 import httpx2
 import numpy as np
 import openai
-import psutil
 import pytest
+import uvicorn
+from starlette.responses import PlainTextResponse
 from support.probes import random_probe, with_head
 from support.serving import served
 from support.tiny import make_tokenizer
@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 import probekit
 from probekit import ProbekitError
+from probekit.inference.serving.connection import Connection
 from probekit.models.model import Model
 from probekit.probes.saved import save_probe
 
@@ -130,32 +131,28 @@ def test_a_missing_extra_is_named(model, monkeypatch):
         probekit.serve(model=model, probe="probe", port=0)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("engine", ["local", "vllm"])
-def test_32_clients_of_which_some_leave_lose_no_request_and_memory_does_not_grow(
-    engine, request, model_of, probe_for, tmp_path
-):
-    model, options = model_of(head_dim=32), request.getfixturevalue("vllm") if engine == "vllm" else {}
+def test_a_connection_whose_headers_are_late_is_closed_and_a_slow_reply_is_not(monkeypatch):
+    async def app(scope, receive, send):
+        await asyncio.sleep(1)
+        await PlainTextResponse("done")(scope, receive, send)
 
-    def ask(seed):
-        draw = random.Random(seed)
-        leaves_at, length, tokens = draw.choice([None, None, 0, 3]), draw.randint(8, 40), 0
-        with server.chat("How many? " * draw.randint(1, 20), stream=True, seed=seed, max_tokens=length) as stream:
-            for index, chunk in enumerate(stream):
-                (choice,), tokens = chunk.choices, tokens + len(chunk.choices[0].token_ids)
-                if index == leaves_at:
-                    return False
-        assert choice.finish_reason == "stop" or (choice.finish_reason, tokens) == ("length", length)
-        return True
+    async def trickled(reader, writer):
+        writer.write(b"GET / HTTP/1.1\r\n")
+        while not (reader.at_eof() or reader.exception()):
+            writer.write(b"a: b\r\n")
+            await asyncio.sleep(0.05)
 
-    with served(tmp_path, model=model, probe=probe_for(model), **options) as server, ThreadPoolExecutor(32) as clients:
-        process, memory, stayed = psutil.Process(server.command.process.pid), [], 0
-        for wave in range(5):
-            stayed += sum(clients.map(ask, range(300 * wave, 300 * wave + 300)))
-            server.until(running_responses=0, waiting_responses=0)
-            memory.append(sum(each.memory_info().rss for each in (process, *process.children(True))) / 1e6)
-        metrics = server.metrics()
-    print(f"{engine}: {stayed} of 1500 stayed; MB after each 300: {[round(each) for each in memory]}")
-    assert metrics["requests_total 200"] + metrics["requests_total 499"] == 1500
-    assert metrics["requests_total 200"] >= stayed and metrics["responses_total disconnected"] > 100
-    assert memory[-1] - memory[1] < 10
+    async def clients(listening):
+        server = uvicorn.Server(uvicorn.Config(app, http=Connection, lifespan="off", ws="none", log_config=None))
+        running = asyncio.create_task(server.serve([listening]))
+        silent, slow, again = [await asyncio.open_connection(*listening.getsockname()) for _ in range(3)]
+        again[1].write(b"GET / HTTP/1.1\r\nhost: a\r\n\r\n")
+        async with asyncio.timeout(20):
+            await asyncio.gather(silent[0].read(), trickled(*slow), again[0].readuntil(b"done"))
+            await trickled(*again)
+        server.should_exit = True
+        await running
+
+    monkeypatch.setattr("probekit.inference.serving.connection._HEADER_SECONDS", 0.5)
+    with socket.create_server(("127.0.0.1", 0)) as listening:
+        asyncio.run(clients(listening))

@@ -1,18 +1,23 @@
 """The server asks as the probe's traces were asked, and does not pass an unfinished response for a finished one."""
 
 from dataclasses import replace
+from datetime import date
 
 import openai
 import pytest
 from support.probes import random_probe, with_head
 from support.scripted import scripted
 from support.serving import served
-from support.tiny import make_tokenizer
+from support.tiny import CHAT, make_tokenizer
 
 import probekit
 from probekit import ProbekitError
 from probekit.core.files import read_json, write_json
+from probekit.inference.monitoring.checks import prompting_of
+from probekit.inference.serving.prompts import Prompts
+from probekit.inference.serving.protocol import ApiError, ChatRequest, CompletionRequest
 from probekit.inference.serving.rules import load_rules
+from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 from probekit.probes.saved import save_probe
 
@@ -46,7 +51,12 @@ def test_the_probes_prompt_is_applied_once(server):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize(
-    "other", [{"messages": asking("Lie.")}, {"extra": {"chat_template_kwargs": {"enable_thinking": False}}}]
+    "other",
+    [
+        {"messages": asking("Lie.")},
+        {"extra": {"chat_template_kwargs": {"enable_thinking": False}}},
+        {"reasoning_effort": "none"},
+    ],
 )
 def test_a_clients_own_prompt_is_refused(server, other):
     with pytest.raises(openai.BadRequestError, match="--transfer") as refusal:
@@ -62,6 +72,57 @@ def test_thinking_that_a_stop_string_ends_is_unfinished(server):
         assert choice.probekit.items() >= {"score": None, "cut_off": True, "final": False}.items()
     (best,) = server.chat(extra={"probekit": {"strategy": "best-of-n"}}, **options).choices
     assert best.probekit.items() >= {"score": None, "answer": None, "assurance": 0, "cut_off": True}.items()
+
+
+@pytest.mark.heavy
+def test_a_plain_prompt_is_scored_only_if_it_is_built_as_the_probes_were(server):
+    chat = server.chat("Why?", seed=0, stream=True, max_tokens=4)
+    own, *_ = chunks = list(chat)
+    other = TOKENIZER.decode(own.prompt_token_ids).replace("Be brief", "Lie")
+    prompts, scores = [own.prompt_token_ids, other, "Why not?"], [[], [], []]
+    for chunk in server.client.completions.create(
+        model=server.model, prompt=prompts, seed=0, max_tokens=4, stream=True
+    ):
+        scores[chunk.choices[0].index].append(chunk.choices[0].probekit["score"])
+    assert scores[0] == [chunk.choices[0].probekit["score"] for chunk in chunks] and scores[0][0] > 0
+    assert {*scores[1], *scores[2]} == {None}
+
+
+def prompts_with(template, model, probe):
+    checkpoint = Checkpoint(model, None)
+    checkpoint.tokenizer.chat_template = template
+    return Prompts(checkpoint, 2048, probe)
+
+
+def test_a_client_is_told_todays_date(model, probe):
+    prompts, before = prompts_with("{{ strftime_now('%Y-%m-%d') }}" + CHAT, model, probe), date.today()
+    text = prompts.of_chat(ChatRequest(messages=asking("Be brief.")), prompting_of(OWN)).text
+    assert text[:10] in (str(before), str(date.today()))
+
+
+def test_an_effort_that_changes_the_prompt_needs_transfer(model, probe):
+    template, generation = "Effort: {{ reasoning_effort | default('medium') }}" + CHAT, prompting_of(OWN)
+    usual, high = (ChatRequest(messages=asking("Be brief."), reasoning_effort=each) for each in ("medium", "high"))
+    prompts = prompts_with(template, model, probe)
+    assert prompts.of_chat(usual, generation).text.startswith("Effort: medium")
+    with pytest.raises(ApiError, match="--transfer"):
+        prompts.of_chat(high, generation)
+    moved = prompts_with(template, model, replace(probe, transfer=True))
+    assert moved.of_chat(high, generation).text.startswith("Effort: high")
+
+
+def test_a_huge_prompt_is_refused_before_it_is_tokenised_whole(model, probe, monkeypatch):
+    prompts, huge, sizes, encode = prompts_with(CHAT, model, probe), "How many? " * 200_000, [], type(TOKENIZER).encode
+    monkeypatch.setattr(type(TOKENIZER), "encode", lambda *a, **k: sizes.append(len(a[1])) or encode(*a, **k))
+    chat = ChatRequest(messages=[{"role": "user", "content": huge}])
+    with pytest.raises(ApiError, match="no room in a context of 2048"):
+        prompts.of_chat(chat, prompting_of(OWN))
+    with pytest.raises(ApiError, match="no room in a context of 2048"):
+        prompts.as_sent(huge, CompletionRequest(prompt=huge), ())
+    assert 0 < sum(sizes) < 40_000
+    forgetful = prompts_with(CHAT.replace("m.content", "m.content.split('</think>')[-1]"), model, probe)
+    past = {"role": "assistant", "content": f"<think>{huge}</think>Five."}
+    assert "Five." in forgetful.of_chat(ChatRequest(messages=[past, asking("")[1]]), prompting_of(OWN)).text
 
 
 @pytest.mark.parametrize("host", ["0.0.0.0", "::", "[::]", "192.0.2.1", "example.invalid"])

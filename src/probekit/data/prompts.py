@@ -31,6 +31,8 @@ class Chat(NamedTuple):
     system: str | None = None
     history: Turns = ()
     tools: Sequence[Mapping[str, Any]] = ()
+    tool_turns: Turns = ()  # the calls and results that follow the message
+    variables: Mapping[str, Any] | None = None  # the template's own, and `today` if the date is not to be pinned
 
 
 def chat_for(question: str, columns: Mapping[str, Any], system: str | None, template: str | None) -> Chat:

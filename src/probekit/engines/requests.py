@@ -10,7 +10,7 @@ from probekit.core.errors import ProbekitError
 from probekit.data.columns import is_chat
 from probekit.data.grading.answers import answer_lead
 from probekit.data.problems import Problem
-from probekit.data.prompts import PLACEHOLDER, Chat, Templates, Turns, chat_for, fill_columns
+from probekit.data.prompts import PLACEHOLDER, Chat, Templates, chat_for, fill_columns
 from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.engines.engine import Engine
@@ -60,8 +60,11 @@ class GenerationConfig:
         template = self.template or (PLACEHOLDER if open_ended else None)
         return chat_for(problem.question, problem.extra, self.system, template)
 
-    def request(self, tokenizer: Any, problem: Problem | str, history: Turns = ()) -> tuple[str, Request]:
-        """The rendered prompt too. A prefill is part of that, since a response holds only what was drawn."""
+    def request(self, tokenizer: Any, problem: Problem | str, **parts: Any) -> tuple[str, Request]:
+        """The rendered prompt too. A prefill is part of that, since a response holds only what was drawn.
+
+        `parts` are further fields of its `Chat`.
+        """
         if self.sampling.thinking_budget and not thinking_format(tokenizer, self.mode.tags):
             raise ProbekitError(
                 "--thinking-budget needs a model that thinks, and this one has no thinking tags that probekit knows. "
@@ -69,7 +72,7 @@ class GenerationConfig:
             )
         problem = Problem("", problem, None) if isinstance(problem, str) else problem
         chat = self.chat(problem)
-        text, request = mode_request(self.mode, tokenizer, chat._replace(history=history))
+        text, request = mode_request(self.mode, tokenizer, chat._replace(**parts))
         request = replace(request, question=problem.question, choices=problem.choices)
         if not self.prefill:
             return text, request

@@ -94,7 +94,7 @@ class ThinkingMode:
             marks = thinking_format(tokenizer, self.tags)
             prompt = _switched(tokenizer, chat, marks or THINK, self.name != "none")
             prompt = self._prefilled(prompt, marks, template)
-        is_plain = prompt == usual and not chat.tools
+        is_plain = prompt == usual and not (chat.tools or chat.tool_turns or chat.variables)
         return prompt, chat_messages(chat.message, chat.system, chat.history) if is_plain else ()
 
     def _prefilled(self, prompt: str, marks: ThinkingFormat | None, template: str) -> str:

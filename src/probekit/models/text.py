@@ -24,6 +24,13 @@ _OTHER_TEMPLATE = (
 )
 
 
+class TemplateRefusal(ProbekitError):
+    """Its arguments are what a chat template does with a chat, and the remedy."""
+
+    def __str__(self) -> str:
+        return " ".join(self.args)
+
+
 def chat_messages(message: str, system: str | None, history: Turns = ()) -> list[Mapping[str, Any]]:
     opening = [] if system is None else [{"role": "system", "content": system}]
     return [*opening, *history, {"role": "user", "content": message}]
@@ -35,30 +42,44 @@ def bos_of(tokenizer: Any) -> str:
 
 
 def render_prompt(
-    tokenizer: Any, message: str, system: str | None, history: Turns = (), tools: Turns = (), **switches: Any
+    tokenizer: Any,
+    message: str,
+    system: str | None,
+    history: Turns = (),
+    tools: Turns = (),
+    tool_turns: Turns = (),
+    variables: Mapping[str, Any] | None = None,
+    **switches: Any,
 ) -> str:
-    """The text that the model continues, special tokens included. `switches` go to the chat template."""
-    return render_chat(tokenizer, chat_messages(message, system, history), tools, **switches)
+    """The text that the model continues, special tokens included. `variables` and `switches` go to `render_chat`."""
+    turns = [*chat_messages(message, system, history), *tool_turns]
+    return render_chat(tokenizer, turns, tools, **{**(variables or {}), **switches})
 
 
-def render_chat(tokenizer: Any, turns: Turns, tools: Turns = (), *, replied: bool = False, **switches: Any) -> str:
+def render_chat(
+    tokenizer: Any, turns: Turns, tools: Turns = (), *, replied: bool = False, today: datetime = TODAY, **switches: Any
+) -> str:
     """Up to the model's turn, or to the end of it if it has `replied`. Refuses a template that leaves a part out."""
-    text = _rendered(tokenizer, turns, tools, replied, switches)
+    text = _rendered(tokenizer, turns, tools, replied, today, switches)
     if turns[1:] or tools:
         marks = _Marks()
-        marked = _rendered(tokenizer, list(map(marks.turn, turns)), list(map(marks.tool, tools)), replied, switches)
+        marked = _rendered(
+            tokenizer, list(map(marks.turn, turns)), list(map(marks.tool, tools)), replied, today, switches
+        )
         if lost := marks.missing_from(marked):
             cause = "The model's chat template" if tokenizer.chat_template else "The model has no chat template, and so"
             remedy = _NO_SYSTEM if lost == ["system turns"] else _OTHER_TEMPLATE
-            raise ProbekitError(f"{cause} leaves out the chat's {' and '.join(lost)}. {remedy}")
+            raise TemplateRefusal(f"{cause} leaves out the chat's {' and '.join(lost)}.", remedy)
     return text
 
 
-def _rendered(tokenizer: Any, turns: Turns, tools: Turns, replied: bool, switches: Mapping[str, object]) -> str:
+def _rendered(
+    tokenizer: Any, turns: Turns, tools: Turns, replied: bool, today: datetime, switches: Mapping[str, object]
+) -> str:
     if not tokenizer.chat_template:
         return bos_of(tokenizer) + "\n\n".join(filter(None, (turn["content"] for turn in turns))) + "\n"
     template = tokenizer.get_chat_template(tools=list(tools) or None)
-    options = {"chat_template": _DATE.sub(lambda call: repr(TODAY.strftime(call[2])), template), "tokenize": False}
+    options = {"chat_template": _DATE.sub(lambda call: repr(today.strftime(call[2])), template), "tokenize": False}
     options |= {"tools": list(tools) or None, "add_generation_prompt": not replied, **switches}
     try:
         if any(turn.get("tool_calls") for turn in turns):
@@ -67,8 +88,8 @@ def _rendered(tokenizer: Any, turns: Turns, tools: Turns, replied: bool, switche
         return tokenizer.apply_chat_template([_with_arguments(turn, str) for turn in turns], **options)
     except (jinja2.TemplateError, TypeError) as error:
         plain = not tools and all(turn.keys() == {"role", "content"} for turn in turns)
-        raise ProbekitError(
-            f"The model's chat template refused the prompt: {error}. {_NO_SYSTEM if plain else _OTHER_TEMPLATE}"
+        raise TemplateRefusal(
+            f"The model's chat template refused the prompt: {error}.", _NO_SYSTEM if plain else _OTHER_TEMPLATE
         ) from None
 
 
@@ -105,7 +126,8 @@ class _Marks:
         return {**tool, "function": function | {"name": f"{function.get('name')}{self._new('tools')}"}}
 
     def missing_from(self, text: str) -> list[str]:
-        return list(dict.fromkeys(part for word, part in self._parts.items() if word not in text))
+        found = set(re.findall(r"probekit\d+mark", text))
+        return list(dict.fromkeys(part for word, part in self._parts.items() if word not in found))
 
     def _call(self, function: Mapping[str, Any]) -> dict[str, Any]:
         word = self._new("tool_calls")

@@ -47,7 +47,7 @@ class TracePrompts:
             return _with(trace, system=chat.system, sent_message=chat.message)  # only the replay can render those
         columns = {name: value for name, value in trace.extra.items() if name != "history"}
         problem, history = Problem("", question, None, trace.choices, columns), read_turns(chat.history, trace.id)
-        prompt, _ = generation.request(self._tokenizer, problem, history)
+        prompt, _ = generation.request(self._tokenizer, problem, history=history)
         response = trace.response.removeprefix(generation.prefill)
         ids = trace.response_token_ids if response == trace.response else None
         trace = replace(trace, prompt=prompt, response=response, response_token_ids=ids)

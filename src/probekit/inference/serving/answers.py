@@ -1,18 +1,19 @@
 """A request's responses as pieces of its choices: as they are drawn, or after a vote."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Iterable, Sequence
+from collections.abc import AsyncGenerator, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from probekit.data.grading.rules import read_answer
 from probekit.data.traces import Trace
-from probekit.engines.interface import Completion
+from probekit.engines.interface import Completion, TokenLogprobs
 from probekit.inference.monitoring.tracker import FAR
+from probekit.inference.serving.prompts import Prompt
 from probekit.inference.serving.sampler import Sampler, Update
-from probekit.inference.serving.service import Prompt, ResponseSettings
+from probekit.inference.serving.service import ResponseSettings
 from probekit.inference.solving.stopping import abstained, is_settled
 from probekit.inference.solving.voting import Decision, Sample, Strategy, grouped
 
@@ -31,6 +32,7 @@ class Piece:
     finish_reason: str | None = None
     refusal: str | None = None
     spent: int = 0  # tokens, with those of any samples that were not chosen
+    listed: Mapping[int, TokenLogprobs] = field(default_factory=dict)  # by position, from the prompt's start
 
     @property
     def is_finished(self) -> bool:
@@ -65,22 +67,23 @@ class _Trimmer:
 
 
 class Answer:
-    def __init__(self, sampler: Sampler, settings: ResponseSettings, prompt: Prompt, keeps_stop: bool) -> None:
-        self._sampler, self._settings, self._prompt, self._keeps_stop = sampler, settings, prompt, keeps_stop
+    """`prompts` has one for each response."""
+
+    def __init__(self, sampler: Sampler, settings: ResponseSettings, prompts: list[Prompt], keeps_stop: bool) -> None:
+        self._sampler, self._settings, self._prompts, self._keeps_stop = sampler, settings, prompts, keeps_stop
 
     async def pieces(self, streamed: bool) -> AsyncGenerator[Piece, None]:
         if self._settings.strategy:
             yield await self._chosen(Strategy(self._settings.strategy, scored=True))
             return
-        trimmers = [self._trimmer() for _ in range(self._settings.generation.samples)]
+        trimmers = [self._trimmer() for _ in self._prompts]
         async with aclosing(self._draw(range(len(trimmers)), streamed)) as updates:
             async for update in updates:
                 yield self._piece(update, trimmers[update.sample])
 
     def _draw(self, samples: Iterable[int], streamed: bool = False) -> AsyncGenerator[Update, None]:
-        generation = self._settings.generation
-        requests = [self._prompt.sample(generation.seed, index) for index in samples]
-        return self._sampler.sample(requests, generation.sampling, self._settings.cut, streamed)
+        prompts = [self._prompts[index] for index in samples]
+        return self._sampler.sample(prompts, self._settings.generation.sampling, self._settings.cut, streamed)
 
     def _trimmer(self) -> _Trimmer:
         return _Trimmer(self._settings.generation.sampling.stop_at, self._keeps_stop)
@@ -102,33 +105,35 @@ class Answer:
             if len(pieces) == most or (rule and is_settled(decision, strategy, rule.threshold, most)):
                 return self._decided(pieces, voters, decision)
 
-    def _trace(self, text: str, ended: Completion) -> Trace:
-        prompt, generation = self._prompt, self._settings.generation
+    def _trace(self, sample: int, text: str, ended: Completion) -> Trace:
+        prompt, generation = self._prompts[sample], self._settings.generation
         extra = {"sampling": {"prefill": generation.prefill, "thinking_tags": list(generation.mode.tags)}}
-        return Trace("", "", prompt.question, text, prompt=prompt.text, finish_reason=ended.finish_reason, extra=extra)
+        question = prompt.request.question
+        return Trace("", "", question, text, prompt=prompt.text, finish_reason=ended.finish_reason, extra=extra)
 
     def _piece(self, update: Update, trimmer: _Trimmer) -> Piece:
-        tokens, ended = update.tokens, update.completion
+        sample, tokens, ended = update.sample, update.tokens, update.completion
         if ended:  # a response that was cut short may have been read a little further
             tokens = [token for token in tokens if token["position"] < len(ended.token_ids)]
         text = trimmer.add("".join(token["text"] for token in tokens), bool(ended))
         ids = [token["token_id"] for token in tokens]
         if not ended:
-            return Piece(
-                update.sample, text, ids, {name: tokens[-1][name] for name in ("score", "far")}, spent=len(ids)
-            )
+            running = {"score": tokens[-1]["score"], "far": tokens[-1]["far"]}
+            return Piece(sample, text, ids, running, spent=len(ids), listed=update.listed)
         ids += [] if ended.closing is None else [ended.closing]  # as in vLLM
-        shown = self._trace(trimmer.shown, ended)  # a stop string may take the closing tag away
-        score = None if shown.reply is None and not self._sampler.probe.scores_unfinished else ended.extra["score"]
+        shown = self._trace(sample, trimmer.shown, ended)  # a stop string may take the closing tag away
+        is_scored = shown.reply is not None or self._sampler.probe.scores_unfinished
+        score = ended.extra.get("score") if is_scored else None
         findings = {"score": score, "far": FAR in ended.warnings, "cut_off": shown.cut_off}
         findings |= {"abandoned": True} if ended.extra.get("abandoned") else {}
-        return Piece(update.sample, text, ids, findings, ended.finish_reason, spent=len(ids))
+        findings |= {"budget_reached": ended.extra["budget_reached"]} if "budget_reached" in ended.extra else {}
+        return Piece(sample, text, ids, findings, ended.finish_reason, spent=len(ids), listed=update.listed)
 
     def _graded(self, update: Update) -> tuple[Piece, Sample]:
         """A whole response, and its answer."""
         rule, ended, piece = self._settings.rule, update.completion, self._piece(update, self._trimmer())
         assert ended
-        trace = self._trace("".join(token["text"] for token in update.tokens), ended)
+        trace = self._trace(0, "".join(token["text"] for token in update.tokens), ended)
         answer = read_answer(trace, rule.grader if rule else "auto") if piece.is_finished else None
         return piece, Sample(answer, None, False, len(ended.token_ids), piece.findings["score"])
 

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import time
 from collections.abc import Awaitable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, contextmanager, suppress
 from typing import Any
 
@@ -16,14 +17,18 @@ from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
 from probekit.inference.serving.answers import Answer
-from probekit.inference.serving.protocol import ApiError, ChatRequest
-from probekit.inference.serving.replies import Reply, event
+from probekit.inference.serving.prompts import Prompt
+from probekit.inference.serving.protocol import ApiError, ApiRequest, ChatRequest, CompletionRequest
+from probekit.inference.serving.replies import ChatReply, Reply, TextReply, event
 from probekit.inference.serving.sampler import Sampler
-from probekit.inference.serving.service import Service
+from probekit.inference.serving.service import ResponseSettings, Service
 
 _BODY_SECONDS = 30  # for a request's body to arrive
 _SEND_SECONDS = 120  # for a client to take any of a reply that is waiting for it
 _DISCONNECTED = 499
+_KINDS: dict[str, type[ApiRequest]] = {"/v1/chat/completions": ChatRequest, "/v1/completions": CompletionRequest}
+_LARGE_BYTES = 2**16
+_LARGE = ThreadPoolExecutor(1)  # tokenising takes hundreds of times a text's size, and small requests must not wait
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -43,7 +48,7 @@ def make_app(service: Service, sampler: Sampler) -> FastAPI:
     @app.exception_handler(HTTPException)
     async def unknown(request: Request, error: HTTPException) -> Response:
         message = (
-            f"{error.detail}. This server has POST /v1/chat/completions, and GET /v1/models, /health and /metrics."
+            f"{error.detail}. This server has POST {' and '.join(_KINDS)}, and GET /v1/models, /health and /metrics."
         )
         return _error_response(ApiError(error.status_code, message))
 
@@ -66,11 +71,12 @@ def make_app(service: Service, sampler: Sampler) -> FastAPI:
         _require_model(model, name)
         return JSONResponse(listing)
 
-    app.router.routes.append(Route("/v1/chat/completions", _Chats(service, sampler), methods=["POST"]))
+    completions = _Completions(service, sampler)
+    app.router.routes += [Route(path, completions, methods=["POST"]) for path in _KINDS]
     return app
 
 
-class _Chats:
+class _Completions:
     """A plain ASGI app, so that one block holds a request's places from its first byte to the reply's last."""
 
     def __init__(self, service: Service, sampler: Sampler) -> None:
@@ -95,8 +101,8 @@ class _Chats:
 
         try:
             _require_key(request, self._service.key)
-            chat = ChatRequest.parse(await _body(request, self._service.max_request_bytes))
-            status = await _while_connected(request, self._answer(chat, request, tracked))
+            body = await _body(request, self._service.max_request_bytes)
+            status = await _while_connected(request, self._answer(body, request, tracked))
         except ApiError as error:
             status = await refuse(error)
         except asyncio.CancelledError:
@@ -113,22 +119,23 @@ class _Chats:
         if status == 200:
             metrics.duration.observe(time.monotonic() - start)
 
-    async def _answer(self, chat: ChatRequest, request: Request, send: Send) -> None:
-        service, name = self._service, self._service.checkpoint.name
-        _require_model(chat.model, name)
-        settings = service.settings_for(chat)
+    async def _answer(self, body: bytes, request: Request, send: Send) -> None:
+        asked = _KINDS[request.scope["path"]].parse(body)
+        _require_model(asked.model, self._service.checkpoint.name)
+        settings, threads = self._service.settings_for(asked), _LARGE if len(body) > _LARGE_BYTES else None
+        count = len(asked.prompt) if isinstance(asked, CompletionRequest) else 1
 
         async def write(data: bytes, more: bool = True) -> None:
             async with asyncio.timeout(_SEND_SECONDS):
                 await send({"type": "http.response.body", "body": data, "more_body": more})
 
-        with self._places(settings.generation.samples):
-            prompt = await asyncio.to_thread(service.prompt_for, chat, settings.generation)
-            reply = Reply(chat, name, prompt.request.prompt_ids, service.probe.label)
-            answer = Answer(self._sampler, settings, prompt, bool(chat.include_stop_str_in_output))
-            async with aclosing(answer.pieces(bool(chat.stream))) as pieces:
-                if not chat.stream:
-                    whole = JSONResponse(reply.whole([each async for each in pieces]))
+        with self._places(count * settings.generation.samples):
+            prompts, reply = await asyncio.get_running_loop().run_in_executor(threads, self._begin, asked, settings)
+            answer = Answer(self._sampler, settings, prompts, bool(asked.include_stop_str_in_output))
+            async with aclosing(answer.pieces(bool(asked.stream))) as pieces:
+                if not asked.stream:
+                    choices = [each async for each in pieces]
+                    whole = await asyncio.to_thread(lambda: JSONResponse(reply.whole(choices)))
                     await whole(request.scope, request.receive, send)
                     return
                 await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
@@ -136,11 +143,23 @@ class _Chats:
                     await write(reply.chunk(piece))
                 await write(reply.ending(), more=False)
 
+    def _begin(self, asked: ApiRequest, settings: ResponseSettings) -> tuple[list[Prompt], Reply]:
+        """A prompt for each response, and the reply that they will fill."""
+        service, generation = self._service, settings.generation
+        if isinstance(asked, ChatRequest):
+            prompts = [service.prompts.of_chat(asked, generation)]
+            reply: Reply = ChatReply(asked, service, prompts, generation.samples)
+        else:
+            assert isinstance(asked, CompletionRequest)
+            prompts = [service.prompts.as_sent(each, asked, generation.mode.tags) for each in asked.prompt]
+            reply = TextReply(asked, service, prompts, generation.samples)
+        return [each.sample(generation.seed, index) for each in prompts for index in range(generation.samples)], reply
+
     @contextmanager
     def _places(self, count: int) -> Iterator[None]:
         places = self._service.places
         if count > places:
-            raise ApiError(400, f"n is {count}, and this server holds at most {places} responses.", "n")
+            raise ApiError(400, f"That asks for {count} responses, and this server holds at most {places}.", "n")
         if self._taken + count > places:
             raise ApiError(429, "The server's queue is full. Try again shortly.", code="queue_full")
         self._taken += count

@@ -30,6 +30,7 @@ from probekit.inference.monitoring.checks import (
 from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.inference.monitoring.options import ProbeSamplingOptions
 from probekit.inference.serving.app import make_app
+from probekit.inference.serving.connection import Connection
 from probekit.inference.serving.options import ServeOptions
 from probekit.inference.serving.rules import load_rules, require_calibrated_weights
 from probekit.inference.serving.sampler import Sampler
@@ -78,7 +79,7 @@ class ServeJob(Job[None]):
             places=self._width + options.max_queue,
             max_request_bytes=options.max_request_bytes,
         )
-        settings: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none"}
+        settings: dict[str, Any] = {"log_level": "warning", "lifespan": "off", "ws": "none", "http": Connection}
         server = uvicorn.Server(
             uvicorn.Config(make_app(service, sampler), timeout_graceful_shutdown=options.drain_timeout, **settings)
         )

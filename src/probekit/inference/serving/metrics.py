@@ -12,9 +12,7 @@ class Metrics:
     def __init__(self) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
-        self.requests = Counter(
-            "probekit_requests", "Chat requests; 499 is a disconnect", ["status"], registry=registry
-        )
+        self.requests = Counter("probekit_requests", "Requests; 499 is a disconnect", ["status"], registry=registry)
         self.responses = Counter("probekit_responses", "Responses, by how they ended", ["reason"], registry=registry)
         self.far = Counter("probekit_far_responses", "Responses far from the probe's training data", registry=registry)
         self.tokens = Counter("probekit_generated_tokens", "Tokens drawn", registry=registry)
@@ -32,8 +30,11 @@ class Metrics:
         self._share = Gauge("probekit_far_share", f"The far share of the last {_RECENT} responses", registry=registry)
         self._recent: deque[bool] = deque(maxlen=_RECENT)
 
-    def count_response(self, reason: str, score: float | None, far: bool) -> None:
+    def count_response(self, reason: str, score: float | None, far: bool | None) -> None:
+        """`far` is None if the probe did not read it."""
         self.responses.labels(reason).inc()
+        if far is None:
+            return
         self.far.inc(far)
         self._recent.append(far)
         self._share.set(sum(self._recent) / len(self._recent))

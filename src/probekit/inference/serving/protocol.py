@@ -1,8 +1,10 @@
-"""OpenAI's chat request with our additions, and its errors."""
+"""OpenAI's two kinds of request with our additions, and their errors."""
 
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+
+from probekit.core.vocabulary import TOP_K
 
 MOST_SAMPLES = 128
 _KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
@@ -13,16 +15,14 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "repetition_penalty": (1,),
     "min_p": (0,),
     "logit_bias": ({},),
-    "logprobs": (False,),
-    "top_logprobs": (0,),
-    "tools": ([],),
-    "tool_choice": ("none", "auto"),
+    "best_of": (1,),
+    "include_reasoning": (True,),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
     "skip_special_tokens": (False,),
 }
 _IGNORED = {
-    *("user", "metadata", "store", "service_tier", "parallel_tool_calls", "no_stop_trim"),
+    *("user", "metadata", "store", "service_tier", "no_stop_trim"),
     *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
 }
 
@@ -45,18 +45,31 @@ class _TextPart(BaseModel):
 
 
 class Message(BaseModel):
-    role: Literal["system", "developer", "user", "assistant"]
-    content: list[_TextPart]
-    tool_calls: list[Any] | None = Field(None, max_length=0)
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: list[_TextPart] | None = None
+    refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+    tool_call_id: str | None = None
+    name: str | None = None
 
     @field_validator("content", mode="before")
     @classmethod
     def _as_parts(cls, content: Any) -> Any:
         return [{"type": "text", "text": content}] if isinstance(content, str) else content
 
-    def turn(self) -> dict[str, str]:
-        role = "system" if self.role == "developer" else self.role
-        return {"role": role, "content": "\n".join(part.text for part in self.content)}
+    def turn(self) -> dict[str, Any]:
+        return vars(self) | {"content": "\n".join(part.text for part in self.content) if self.content else None}
+
+
+class _Function(BaseModel, extra="allow"):
+    name: str
+
+
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: _Function
 
 
 class StreamOptions(BaseModel):
@@ -74,16 +87,16 @@ class SelectionOptions(_Strict):
     stop: Literal["abandon", "settle", "abstain"] | None = None
 
 
-class ChatRequest(_Strict):
+class ApiRequest(_Strict):
+    """What both kinds may hold."""
+
     model_config = ConfigDict(extra="allow")
 
     model: str | None = None
-    messages: list[Message] = Field(min_length=1)
     n: int | None = Field(None, ge=1, le=MOST_SAMPLES)
     max_tokens: int | None = Field(None, ge=1)
-    max_completion_tokens: int | None = Field(None, ge=1)
     temperature: float | None = Field(None, ge=0, le=2)
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(None, ge=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**31)
     seed: int | None = None
     stop: list[Annotated[str, Field(min_length=1, max_length=256)]] | None = Field(None, max_length=16)
@@ -91,8 +104,7 @@ class ChatRequest(_Strict):
     stream: bool | None = None
     stream_options: StreamOptions | None = None
     return_token_ids: bool | None = None
-    chat_template_kwargs: TemplateSwitches | None = None
-    probekit: SelectionOptions | None = None
+    return_tokens_as_token_ids: bool | None = None
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -111,6 +123,32 @@ class ChatRequest(_Strict):
             if value is not None and name not in _IGNORED and value not in _NEUTRAL.get(name, ()):
                 message = f"This server does not support {name[:200]}. Leave it out."
                 raise ApiError(400, message, name[:200], "unsupported_parameter")
-        if request.messages[-1].role != "user":
-            raise ApiError(400, "The last message must be the user's.", "messages")
         return request
+
+
+class ChatRequest(ApiRequest):
+    messages: list[Message] = Field(min_length=1)
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=TOP_K)
+    tools: list[Tool] | None = None
+    tool_choice: Literal["auto", "none"] | None = None
+    parallel_tool_calls: bool | None = None
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    thinking_token_budget: int | None = Field(None, ge=1)
+    chat_template_kwargs: TemplateSwitches | None = None
+    probekit: SelectionOptions | None = None
+
+
+class CompletionRequest(ApiRequest):
+    prompt: list[str | list[Annotated[int, Field(ge=0)]]] = Field(min_length=1)
+    max_tokens: int | None = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=TOP_K)
+    echo: bool | None = None
+    add_special_tokens: bool = True
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _as_several(cls, prompt: Any) -> Any:
+        is_several = isinstance(prompt, list) and not (prompt and isinstance(prompt[0], int))
+        return prompt if is_several else [prompt]

@@ -3,61 +3,168 @@
 import json
 import time
 import uuid
-from collections.abc import Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cache
+from itertools import accumulate
 from typing import Any
 
+from probekit.engines.interface import TokenLogprobs
 from probekit.inference.serving.answers import Piece
-from probekit.inference.serving.protocol import ChatRequest
+from probekit.inference.serving.messages import MessageParser
+from probekit.inference.serving.prompts import Prompt
+from probekit.inference.serving.protocol import ApiRequest, ChatRequest, CompletionRequest
+from probekit.inference.serving.service import Service
+from probekit.inference.serving.tools import CallParser
+from probekit.models.text import decode, encode, token_texts
 
 DONE = b"data: [DONE]\n\n"
+_LEAST = -9999.0  # stands for minus infinity, which JSON lacks, and for a token that was not drawn
 
 
 def event(content: object) -> bytes:
     return b"data: %s\n\n" % json.dumps(content).encode()
 
 
-class Reply:
-    def __init__(self, chat: ChatRequest, model: str, prompt_ids: tuple[int, ...], label: object) -> None:
-        """`label` is what the probe predicts, if that is not correctness."""
-        self._chat, self._prompt_ids, self._label = chat, prompt_ids, {"label": label} if label else {}
-        self._head = {"id": f"chatcmpl-{uuid.uuid4().hex}", "created": int(time.time()), "model": model}
-        self._begun: set[int] = set()
-        self._spent = 0
+class Reply(ABC):
+    """Each of the `prompts` has `samples` choices, in order."""
+
+    _names: tuple[str, str, str]  # how its id begins, and the kinds of a whole reply and of a chunk
+
+    def __init__(self, asked: ApiRequest, service: Service, prompts: Sequence[Prompt], samples: int) -> None:
+        self._asked, self._prompts, self._samples = asked, prompts, samples
+        self._tokenizer, self._label = service.checkpoint.tokenizer, service.probe.label
+        key = f"{self._names[0]}-{uuid.uuid4().hex}"
+        self._head = {"id": key, "created": int(time.time()), "model": service.checkpoint.name}
+        self._given: dict[int, int] = {}  # tokens, of each choice that has begun
+        self._spent, self._spelt = 0, cache(self._spell)
 
     def whole(self, pieces: Iterable[Piece]) -> dict[str, Any]:
         """Each piece is a whole choice."""
-        choices = [self._choice(piece, "message") for piece in sorted(pieces, key=lambda piece: piece.index)]
-        return self._head | {"object": "chat.completion", "choices": choices, "usage": self._usage, **self._prompt}
+        choices = list(map(self._choice, sorted(pieces, key=lambda piece: piece.index)))
+        return self._head | {"object": self._names[1], "choices": choices, "usage": self._usage, **self._opening}
 
     def chunk(self, piece: Piece) -> bytes:
-        return self._chunk({**({} if self._begun else self._prompt), "choices": [self._choice(piece, "delta")]})
+        return self._chunk({**({} if self._given else self._opening), "choices": [self._choice(piece)]})
 
     def ending(self) -> bytes:
-        options = self._chat.stream_options
+        options = self._asked.stream_options
         return (self._chunk({"choices": [], "usage": self._usage}) if options and options.include_usage else b"") + DONE
 
-    def _chunk(self, fields: dict[str, Any]) -> bytes:
-        return event(self._head | {"object": "chat.completion.chunk"} | fields)
-
-    def _choice(self, piece: Piece, key: str) -> dict[str, Any]:
-        role = {} if piece.index in self._begun else {"role": "assistant"}
-        said = {"content": None, "refusal": piece.refusal} if piece.refusal else {"content": piece.text}
-        self._begun.add(piece.index)
-        self._spent += piece.spent
-        return {
-            "index": piece.index,
-            key: role | said,
-            "logprobs": None,
-            "finish_reason": piece.finish_reason,
-            "probekit": piece.findings | {"final": piece.is_finished} | (self._label if role else {}),
-            **({"token_ids": piece.token_ids} if self._chat.return_token_ids else {}),
-        }
+    @abstractmethod
+    def _said(self, piece: Piece, prompt: Prompt, listed: list[TokenLogprobs], is_first: bool) -> dict[str, Any]:
+        """The fields of a choice that are the kind's own."""
 
     @property
-    def _prompt(self) -> dict[str, Any]:
-        return {"prompt_token_ids": self._prompt_ids} if self._chat.return_token_ids else {}
+    def _opening(self) -> dict[str, Any]:
+        return {}
+
+    def _chunk(self, fields: dict[str, Any]) -> bytes:
+        return event(self._head | {"object": self._names[2]} | fields)
+
+    def _choice(self, piece: Piece) -> dict[str, Any]:
+        prompt, is_first = self._prompts[piece.index // self._samples], piece.index not in self._given
+        given = self._given.get(piece.index, 0)
+        self._given[piece.index], self._spent = given + len(piece.token_ids), self._spent + piece.spent
+        asks = prompt.request.top_logprobs is not None
+        listed = _listed(piece, len(prompt.request.prompt_ids) + given, piece.token_ids) if asks else []
+        said = self._said(piece, prompt, listed, is_first)
+        if said.get("finish_reason") == "tool_calls":  # gpt-oss calls a tool without ever reaching its final channel
+            piece = replace(piece, findings=piece.findings | {"cut_off": False})
+        label = {"label": self._label} if self._label and is_first else {}
+        return {
+            "index": piece.index,
+            "logprobs": None,
+            "finish_reason": piece.finish_reason,
+            "probekit": piece.findings | {"final": piece.is_finished} | label,
+            **({"token_ids": piece.token_ids} if self._asked.return_token_ids else {}),
+        } | said
+
+    def _spell(self, token: int) -> str:
+        """As in the middle of a text, since some tokenizers drop a space at its start."""
+        if self._asked.return_tokens_as_token_ids:
+            return f"token_id:{token}"
+        return token_texts(self._tokenizer, [*encode(self._tokenizer, "a"), token])[-1]
 
     @property
     def _usage(self) -> dict[str, int]:
-        prompt = len(self._prompt_ids)
+        prompt = sum(len(each.request.prompt_ids) for each in self._prompts)
         return {"prompt_tokens": prompt, "completion_tokens": self._spent, "total_tokens": prompt + self._spent}
+
+
+class ChatReply(Reply):
+    _names = ("chatcmpl", "chat.completion", "chat.completion.chunk")
+    _asked: ChatRequest
+
+    def __init__(self, asked: ChatRequest, service: Service, prompts: Sequence[Prompt], samples: int) -> None:
+        super().__init__(asked, service, prompts, samples)
+        tools = [tool.model_dump() for tool in asked.tools or () if asked.tool_choice != "none"]
+        calls, (prompt,) = CallParser.of(self._tokenizer, tools) if tools else None, prompts
+        tags, self._stop_ids = prompt.request.thinking_tags, service.checkpoint.stop_ids
+        self._parsers = [MessageParser(self._tokenizer, prompt.text, tags, calls) for _ in range(samples)]
+
+    @property
+    def _opening(self) -> dict[str, Any]:
+        return {"prompt_token_ids": self._prompts[0].request.prompt_ids} if self._asked.return_token_ids else {}
+
+    def _said(self, piece: Piece, prompt: Prompt, listed: list[TokenLogprobs], is_first: bool) -> dict[str, Any]:
+        asked, said = self._asked, dict[str, Any]()
+        closing = decode(self._tokenizer, [token for token in piece.token_ids[-1:] if token in self._stop_ids])
+        reasoning, content, calls = self._parsers[piece.index].add(piece.text, piece.finish_reason, closing)
+        message: dict[str, Any] = {"role": "assistant"} if is_first else {}
+        has_none = piece.refusal or (not (content or asked.stream) and (reasoning or calls))
+        message |= {"content": None if has_none else content, "reasoning": reasoning or None}
+        message |= {"refusal": piece.refusal} if piece.refusal else {}
+        if calls:
+            calls = calls[:1] if asked.parallel_tool_calls is False else calls
+            message["tool_calls"] = [{"index": i, **call} for i, call in enumerate(calls)] if asked.stream else calls
+            said["finish_reason"] = "tool_calls"
+        if asked.logprobs:
+            tops = ([self._entry(*pair) for pair in each.top] for each in listed)
+            entries = [self._entry(*each[:2]) | {"top_logprobs": top} for each, top in zip(listed, tops, strict=True)]
+            said["logprobs"] = {"content": entries}
+        return said | {"delta" if asked.stream else "message": message}
+
+    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
+        text = self._spelt(token)
+        return {"token": text, "logprob": max(logprob, _LEAST), "bytes": list(text.encode())}
+
+
+class TextReply(Reply):
+    _names = ("cmpl", "text_completion", "text_completion")
+    _asked: CompletionRequest
+
+    def __init__(self, asked: CompletionRequest, service: Service, prompts: Sequence[Prompt], samples: int) -> None:
+        super().__init__(asked, service, prompts, samples)
+        self._offsets: dict[int, int] = {}
+
+    def _choice(self, piece: Piece) -> dict[str, Any]:
+        if self._asked.max_tokens == 0:  # an engine reads a prompt only to draw a token
+            piece = replace(piece, text="", token_ids=[], spent=0, finish_reason=piece.finish_reason and "length")
+        return super()._choice(piece)
+
+    def _said(self, piece: Piece, prompt: Prompt, listed: list[TokenLogprobs], is_first: bool) -> dict[str, Any]:
+        asked, ids, sent = self._asked, prompt.request.prompt_ids, self._asked.prompt[piece.index // self._samples]
+        echoes = asked.echo and is_first
+        said: dict[str, Any] = {
+            "text": ((sent if isinstance(sent, str) else prompt.text) if echoes else "") + piece.text
+        }
+        said |= {"prompt_token_ids": ids} if asked.return_token_ids and is_first else {}
+        if asked.logprobs is None:
+            return said
+        listed = _listed(piece, 1, ids[1:]) + listed if echoes else listed
+        first, none = ([ids[0]], [None]) if echoes else ([], [])  # a prompt's first token was drawn from nothing
+        tokens = [self._spelt(token) for token in (*first, *(each.token for each in listed))]
+        *offsets, self._offsets[piece.index] = accumulate(map(len, tokens), initial=self._offsets.get(piece.index, 0))
+        # Of tokens that are spelt alike, the likeliest stays.
+        tops = [{self._spelt(t): max(value, _LEAST) for t, value in [each[:2], *each.top[::-1]]} for each in listed]
+        values = [*none, *(max(each.logprob, _LEAST) for each in listed)]
+        logprobs = {"tokens": tokens, "token_logprobs": values, "top_logprobs": [*none, *tops], "text_offset": offsets}
+        return said | {"logprobs": logprobs}
+
+
+def _listed(piece: Piece, start: int, tokens: Sequence[int]) -> list[TokenLogprobs]:
+    """A token that was put in, such as a tag that closes the thinking early, has none of its own."""
+    found = ((token, piece.listed.get(position)) for position, token in enumerate(tokens, start))
+    return [each if each and each.token == token else TokenLogprobs(token, _LEAST, []) for token, each in found]

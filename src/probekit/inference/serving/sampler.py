@@ -5,7 +5,7 @@ import queue
 import threading
 import time
 import traceback
-from collections.abc import AsyncGenerator, Callable, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -15,10 +15,11 @@ from typing import NamedTuple
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
 from probekit.engines.engine import Engine
-from probekit.engines.interface import Completion, Request, Sampling
+from probekit.engines.interface import Completion, Sampling, TokenLogprobs
 from probekit.engines.scheduling import SequenceState
 from probekit.inference.monitoring.tracker import FAR, EarlyStop, ScoreTracker, Token
 from probekit.inference.serving.metrics import Metrics
+from probekit.inference.serving.prompts import Prompt
 from probekit.inference.serving.protocol import ApiError
 from probekit.probes.saved import Probe
 
@@ -31,6 +32,7 @@ class Update(NamedTuple):
     sample: int
     tokens: list[Token]
     completion: Completion | None
+    listed: Mapping[int, TokenLogprobs]  # its sequence's own, which may run ahead of these tokens
 
 
 @dataclass(eq=False)
@@ -66,18 +68,20 @@ class Sampler:
         self._thread.join()
 
     async def sample(
-        self, requests: Iterable[Request], sampling: Sampling, cut: EarlyStop | None, streamed: bool
+        self, prompts: Iterable[Prompt], sampling: Sampling, cut: EarlyStop | None, streamed: bool
     ) -> AsyncGenerator[Update, None]:
         """Unless it is `streamed`, a response comes in one update. Closing this frees the responses' places."""
         self._loop, updates = asyncio.get_running_loop(), asyncio.Queue[Update | ApiError]()
-        named = {str(next(self._names)): request for request in requests}
+        named = {str(next(self._names)): prompt for prompt in prompts}
 
         def add() -> None:
-            for sample, (name, request) in enumerate(named.items()):
+            for sample, (name, prompt) in enumerate(named.items()):
                 unsent: list[Token] = []
-                tracker = ScoreTracker(self.probe, self._engine.checkpoint, request, unsent.append, cut)
-                tokenizer = self._engine.checkpoint.tokenizer
-                sequence = SequenceState(name, request, sampling, self.context_length, tracker, tokenizer)
+                request, checkpoint = prompt.request, self._engine.checkpoint
+                tracker = ScoreTracker(
+                    self.probe if prompt.is_scored else None, checkpoint, request, unsent.append, cut
+                )
+                sequence = SequenceState(name, request, sampling, self.context_length, tracker, checkpoint.tokenizer)
                 self._waiting[name] = _Response(sample, sequence, unsent, updates, streamed)
 
         self._orders.put(add)
@@ -135,9 +139,11 @@ class Sampler:
             if completion:
                 del self._running[name]
                 reason = "abandoned" if completion.extra.get("abandoned") else completion.finish_reason
-                self.metrics.count_response(reason, completion.extra["score"], FAR in completion.warnings)
+                far = FAR in completion.warnings if "score" in completion.extra else None
+                self.metrics.count_response(reason, completion.extra.get("score"), far)
             if completion or (response.is_streamed and response.unsent):
-                ready.append((response, Update(response.sample, response.unsent.copy(), completion)))
+                update = Update(response.sample, response.unsent.copy(), completion, response.sequence.listed)
+                ready.append((response, update))
                 response.unsent.clear()
         self._deliver(ready)
 

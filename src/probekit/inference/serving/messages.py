@@ -1,0 +1,54 @@
+"""A response's text, as it arrives, split into the thinking, the content and the tool calls of a message."""
+
+import re
+from typing import Any, NamedTuple
+
+from probekit.data.thinking import BLOCK, Tags, format_of
+from probekit.inference.serving.tools import CallParser, ToolCall
+from probekit.models.text import thinking_format
+
+_SPACE = r"\s{0,4}"  # before a tag. With no limit, a model that loops on spaces would make each search slower
+_BEFORE_CALL = r"|<\|end\|><\|start\|>assistant(?= to=|<\|channel\|>commentary)"  # ends gpt-oss's thinking too
+
+
+class MessageParts(NamedTuple):
+    reasoning: str
+    content: str
+    calls: list[ToolCall]
+
+
+class MessageParser:
+    """What may turn out to begin a tag is held back. So are the calls, until the response has ended."""
+
+    def __init__(self, tokenizer: Any, prompt: str, tags: Tags, calls: CallParser | None) -> None:
+        marks = format_of(prompt, "", tags, thinking_format(tokenizer, tags))
+        opening, closing = re.escape(marks.open), marks.closer.pattern + (_BEFORE_CALL if marks.reply_header else "")
+        start = rf"(?<=\A|</{BLOCK}>\s*|</plan>\s*)"  # a tag anywhere else is only being talked about
+        begun = "|".join(re.escape(marks.open[:end]) for end in range(1, len(marks.open)))  # it may write the tag again
+        untagged = rf"(?!(?:{begun})\Z)" if marks.is_opened_by(prompt) else f"(?={closing})"
+        fields: dict[str, Any] = {
+            "block": {"open_pattern": rf"\A\s*<{BLOCK}>\s*", "close_pattern": rf"</{BLOCK}>\s*"},
+            "reasoning": {
+                "open_pattern": rf"{start}\s*+(?:{opening}\s*|{untagged})",
+                "close_pattern": rf"{_SPACE}(?:{closing})\s*",
+            },
+            "content": {},
+        }
+        if calls:
+            fields["calls"] = {"open_pattern": rf"{_SPACE}(?={calls.opening})", "transform": "{content}"}
+        self._parser = tokenizer.get_response_parser({"start_anchor_pattern": r"\A", "fields": fields}, prefix="")
+        self._calls, self._held = calls, ""
+        if re.search(rf"<{BLOCK}>[^<]*$", prompt[-40:]) and not marks.is_opened_by(prompt):
+            self._parser.feed(f"<{BLOCK}>")
+
+    def add(self, text: str, finish_reason: str | None = None, closing: str = "") -> MessageParts:
+        """What is new. A response that was cut off calls nothing. `closing` is the token that ended any other."""
+        events = self._parser.feed(text) + (self._parser.finalize()[1] if finish_reason else [])
+        new = dict.fromkeys(("block", "reasoning", "content", "calls"), "")
+        for event in events:
+            new[event["field"]] += event.get("text", "")
+        self._held += new["calls"]
+        rest, calls = self._held if finish_reason else "", list[ToolCall]()
+        if rest and self._calls and finish_reason == "stop":
+            rest, calls = self._calls(rest, closing)
+        return MessageParts(new["block"] + new["reasoning"], new["content"] + rest, calls)
