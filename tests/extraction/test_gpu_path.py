@@ -117,6 +117,22 @@ def test_a_step_with_no_mask_sees_each_rows_own_keys(window, heads, key_heads, d
 
 
 @on_cuda
+@pytest.mark.parametrize(("length", "past"), [(300, 0), (8192, 0), (9001, 0), (9001, 700)])
+@torch.inference_mode()
+def test_attention_and_its_rows_in_bfloat16_agree_with_float64(length, past):
+    torch.manual_seed(0)
+    query = torch.randn(2, length - past, 8, 128, device="cuda").bfloat16().transpose(1, 2)
+    key, value = torch.randn(2, 2, length, 2, 128, device="cuda").bfloat16().transpose(2, 3)
+    call = AttentionCall(0, query, key, value, 0.3, None, None, None)
+    columns = torch.tensor([0, 1, 100, length - past - 1], device="cuda")
+    scores = 0.3 * query[:, :, columns].double() @ key.double().repeat_interleave(4, 1).mT
+    weights = scores.masked_fill(torch.arange(length, device="cuda") > past + columns[:, None], -torch.inf).softmax(-1)
+    assert (call.weights(columns.expand(2, -1), length) - weights).abs().max() < 1e-5
+    expected = weights @ value.double().repeat_interleave(4, 1)
+    assert ((causal_attention(call)[:, :, columns] - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.01
+
+
+@on_cuda
 def test_fused_norms_round_as_the_models_own_do(model):
     network = Model(model, dtype="bfloat16").network
     norm, states = network.model.norm, torch.randn(4096, 32, device="cuda").bfloat16()

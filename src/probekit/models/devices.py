@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 import numpy as np
@@ -68,17 +69,18 @@ def free_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def without_cudnn_attention() -> Iterator[None]:
-    """Recent GPUs prefer that kernel. It builds a plan for each new length, and its masked backward can give NaN.
-
-    Unlike `sdpa_kernel`, this leaves the user's choice of the other kernels alone.
-    """
+def cudnn_attention(allowed: bool) -> Iterator[None]:
+    """Unlike `sdpa_kernel`, this leaves the user's choice of the other kernels alone."""
     enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(False)
+    torch.backends.cuda.enable_cudnn_sdp(allowed)
     try:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(enabled)
+
+
+# Recent GPUs prefer that kernel. It builds a plan for each new length, and its masked backward can give NaN.
+without_cudnn_attention = partial(cudnn_attention, False)
 
 
 def raise_if_from_device(error: Exception) -> None:

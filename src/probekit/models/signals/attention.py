@@ -133,11 +133,15 @@ def _statistics(weights: Tensor, own: Tensor, positions: Tensor, prompt_lengths:
     `own` is the [row, query] column of each query's key. `positions` is [row, key], and negative for padding.
     """
     maximum, shape = weights.amax(-1, keepdim=True), (*weights.shape[:3], 1)
-    entropy = -weights.clamp(min=torch.finfo(weights.dtype).tiny).log_().mul_(weights).sum(-1, keepdim=True)
+    if weights.is_cpu:  # where `entr` is not vectorised
+        entropy = -weights.clamp(min=torch.finfo(weights.dtype).tiny).log_().mul_(weights).sum(-1, keepdim=True)
+    else:
+        entropy = torch.special.entr(weights).sum(-1, keepdim=True)
     held, start = (positions == 0).float()[:, None, None].max(-1, keepdim=True)  # a windowed cache may have dropped it
     first = weights.gather(3, start.expand(shape)) * held
     own = own[:, None, :, None].expand(shape)
     itself, in_prompt = weights.gather(3, own), positions < prompt_lengths[:, None]
     sides = torch.stack([in_prompt, ~in_prompt], dim=2).float()  # [row, key, prompt or response]
-    others = (weights.scatter(3, own, 0).flatten(1, 2) @ sides).view(*weights.shape[:3], 2)
+    others = (weights.scatter_(3, own, 0).flatten(1, 2) @ sides).view(*weights.shape[:3], 2)
+    weights.scatter_(3, own, itself)  # a copy would cost two more passes
     return torch.cat([entropy, maximum, first, others, itself], dim=3).transpose(1, 2).flatten(2)
