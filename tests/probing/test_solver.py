@@ -69,6 +69,12 @@ def test_held_out_labels_change_nothing():
     assert np.array_equal(first.weights, second.weights)
 
 
+def test_an_apple_gpu_leaves_it_to_the_cpu_which_has_float64():
+    x, y = awkward_data(50, 5, 0.5)
+    apple, cpu = (fit_logistic(x.copy(), y, np.ones((1, 50)), C_GRID, torch.device(each)) for each in ("mps", "cpu"))
+    assert np.array_equal(apple.weights, cpu.weights)
+
+
 def test_one_class_or_no_rows_gives_margins_of_zero():
     x, y = awkward_data(50, 5, 0.5)
     fits = fit_logistic(x, y, np.array([y, y & False, y | True]), C_GRID, torch.device("cpu"))

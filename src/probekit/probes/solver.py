@@ -19,6 +19,7 @@ from sklearn.linear_model import LogisticRegression, Ridge
 from torch import Tensor
 
 from probekit.models.cpu import multiplier
+from probekit.models.devices import with_float64
 from probekit.probes.linear import LinearFits
 
 _TOLERANCE = 1e-5  # on the remaining decrease of the objective, relative to the penalty term
@@ -41,6 +42,7 @@ def fit_logistic(
 
     With `enough`, the penalties are fitted in turn and less exactly, until it accepts the margins so far.
     """
+    device = with_float64(device)
     x = torch.as_tensor(features, dtype=torch.float32, device=device)
     mask = torch.tensor(training, dtype=torch.float32, device=device)
     y = torch.tensor(labels, dtype=torch.float32, device=device).expand_as(mask)
