@@ -7,6 +7,7 @@ from support.planted import plant
 from support.tiny import read_jsonl, write_jsonl
 
 import probekit
+from probekit.core.vocabulary import DEFAULT_SIGNALS
 
 pytestmark = [pytest.mark.heavy, pytest.mark.usefixtures("quick_text")]
 
@@ -62,6 +63,26 @@ def test_the_best_probe_that_can_run_live_is_saved_beside_an_ig_one(tmp_path):
         probekit.monitor(model="never looked up", probe=tmp_path / "out/probe", prompt="q")
     probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out", signals="mlp", layers=2)
     assert probekit.load_probe(tmp_path / "out/probe").running and not (tmp_path / "out/live-probe").exists()
+
+
+def test_by_default_attention_is_measured_but_no_saved_probe_reads_it(tmp_path):
+    """vLLM could not serve such a probe."""
+    stores = [plant(tmp_path / f"{n}.zarr", signal=1, attention=2, seed=n, start=100 * n, problems=30) for n in (0, 1)]
+
+    def study(**options):
+        results = probekit.probe(stores[0], out=tmp_path / "out", **options)
+        probes = [probekit.load_probe(tmp_path / "out" / name) for name in ("probe", "stacked-probe")]
+        read = {each.feature.signal for probe in probes for each in probe.projections}
+        return results, read | {each["signal"] for each in results["selection"]["by_fold"]}
+
+    for options in ({"test": stores[1], "cross": True}, {"signals": DEFAULT_SIGNALS}):  # as `run` gives them
+        results, read = study(**options)
+        assert read | {each["selected"]["signal"] for each in results.get("cross", ())} <= {"mlp", "topk"}
+        aucs = {each["signal"]: each["sets"]["in-distribution"]["auc"] for each in results["signals"]}
+        assert aucs["attention"] > 0.95 > results["evaluations"][0]["auc"]
+        assert any("give --signals attention" in note for note in results["notes"])
+    results, read = study(signals=["mlp", "attention"])
+    assert results["selected"]["signal"] == "attention" and "attention" in read and not results["notes"]
 
 
 def test_the_stored_steps_do_not_tell_how_long_a_response_will_be(model, tmp_path):

@@ -16,7 +16,7 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
     """`signal` puts each trace's label into layer 2; `difficulty` puts only its problem's odds into layer 1.
 
     Options: `correct` and `cut_off` (arrays by trace), `topk` (False to leave it out), `pools`, `layer`,
-    `length_tells`, `lengths`, `question`, `answers`, `ig` (the label's strength in it),
+    `length_tells`, `lengths`, `question`, `answers`, `ig` and `attention` (the label's strength in each),
     `columns` (lists by trace),
     `edit(features)` and `edit_tokens(row, tokens)`.
     """
@@ -33,6 +33,8 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         plan["topk"] = Grid(("mean", "tokens"), (None,))
     if "ig" in options:
         plan["ig"] = Grid((None,), (None,))
+    if "attention" in options:
+        plan["attention"] = Grid(("mean",), (0,))
 
     records, labels = [], {}
     for row in range(count):
@@ -51,6 +53,10 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         if "ig" in plan:
             vectors["ig"] = generator.normal(options["ig"] * correct[row], 1, (1, 1, 32)).astype(np.float32)
             sequences["ig.completeness"] = np.array([0.01, -1, -2], np.float32)
+        if "attention" in plan:
+            vectors["attention"] = generator.normal(options["attention"] * correct[row], 1, (1, 1, 6)).astype(
+                np.float32
+            )
         entry = Entry(name, digest(name, response), 4, length)
         records.append(TraceValues(entry, (question, response), vectors, sequences))
         label = None if correct[row] is None else bool(correct[row])

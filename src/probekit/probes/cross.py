@@ -19,10 +19,10 @@ from probekit.probes.targets.base import Target
 
 
 def cross_cells(stores: Sequence[TraceSet], sweep: Sweep, target_of: Callable[[TraceSet], Target]) -> list[Metrics]:
-    cells = []
+    cells, eligible = [], [each for each in sweep.features if each.signal not in sweep.measured_only]
     with progress("cross", len(stores), "store") as bar:
         for store in stores:
-            train, features = screened(store, [each for each in sweep.features if not store.why_missing(each)])
+            train, features = screened(store, [each for each in eligible if not store.why_missing(each)])
             target = target_of(train)
             selection = Selection(target)
             if not target.why_untrainable(train):

@@ -35,6 +35,7 @@ class Sweep:
     features: Sequence[Feature]
     threads: int = 1
     journal: SweepJournal | None = None
+    measured_only: tuple[str, ...] = ()  # signals that no saved probe may read
 
     def candidates(self, sets: Sequence[TraceSet], target: Target) -> Generator[Candidate, None, None]:
         """In the order of the features. `sets` is the training set, then the test sets."""

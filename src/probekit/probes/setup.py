@@ -12,6 +12,7 @@ from sklearn.base import BaseEstimator, is_classifier
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Address
+from probekit.core.vocabulary import ACTIVATIONS, DEFAULT_SIGNALS
 from probekit.data.grading.grader import MODEL_LABELLED
 from probekit.data.labels import LabelColumn, read_scores
 from probekit.data.sets import set_names
@@ -217,3 +218,9 @@ def choose_features(
     if skipped:
         warn(f"left out {len(skipped)} feature(s) that only some training stores hold, such as {skipped[0]}.")
     return sorted(shared, key=feature_order)
+
+
+def measured_only(features: Sequence[Feature], signals: Sequence[str] | None) -> tuple[str, ...]:
+    """The signals that no saved probe may read. vLLM does not show attention, and a default probe must run there."""
+    is_default = signals is None or set(signals) == set(DEFAULT_SIGNALS)
+    return ("attention",) if is_default and any(each.signal in ACTIVATIONS for each in features) else ()

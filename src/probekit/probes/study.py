@@ -26,6 +26,7 @@ from probekit.probes.stacking import Stacker
 from probekit.probes.sweep import Candidate, Selection
 from probekit.probes.targets.base import Target
 from probekit.probes.targets.binary import Binary
+from probekit.store.layout import Feature
 from probekit.store.results import LIVE_PROBE, PROBE, STACKED_PROBE
 
 BySet = Mapping[str, list[Predictions]]  # by name, for the training set and then each test set
@@ -37,6 +38,7 @@ class StudyOutcome:
     predictions: pd.DataFrame  # one row for each trace of the training set, then of each test set
     arrays: dict[str, np.ndarray]
     heads: dict[str, Head]  # by the folder to save each in. A user's classifier has none, since it would need a pickle
+    best: Feature  # by validation, even if it was only measured
 
 
 class Study:
@@ -81,14 +83,15 @@ class Study:
         else:
             results |= {"target": target.name, "classes": list(target.classes)}
             arrays = asdict(target.final_model(overall.fits[FINAL]))
-        return StudyOutcome(results, self._table(columns), arrays, self._heads())
+        best = max(filter(None, [overall, *self._by_signal.values()]), key=lambda x: x.fits[FINAL].validation[FINAL])
+        return StudyOutcome(results, self._table(columns), arrays, self._heads(), best.final.feature)
 
     def _sweep(self, sweep: Sweep) -> list[SweptFeature]:
         table, evaluators = list[SweptFeature](), evaluators_of(self._sets, self._target, SWEEP_RESAMPLES)
         candidates = sweep.candidates(self._sets, self._target)
         with progress("probe", len(sweep.features), "feature") as bar, closing(candidates):
             for candidate in candidates:
-                self._offer(candidate)
+                self._offer(candidate, candidate.feature.signal not in sweep.measured_only)
                 table.append(
                     {
                         **as_feature(*candidate.feature),
@@ -101,15 +104,18 @@ class Study:
                 bar.update()
         return table
 
-    def _offer(self, candidate: Candidate) -> None:
+    def _offer(self, candidate: Candidate, is_eligible: bool) -> None:
         signal, _, pool = candidate.feature
-        self._overall.offer(candidate)
         self._by_signal.setdefault(signal, Selection(self._target)).offer(candidate)
+        if self._stacker:
+            self._margins.append(np.concatenate([each.values for each in candidate.outputs], dtype=np.float32))
+        if not is_eligible:
+            return
+        self._overall.offer(candidate)
         if runs_live(pool):
             self._live.offer(candidate)
         if self._stacker:
             self._stacker.offer(candidate)
-            self._margins.append(np.concatenate([each.values for each in candidate.outputs], dtype=np.float32))
 
     def _counts(self, traces: TraceSet) -> Metrics:
         counts: Metrics = {"name": traces.name, "traces": len(traces), "problems": len(set(traces.problems))}

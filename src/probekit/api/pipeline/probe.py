@@ -29,7 +29,7 @@ from probekit.probes.parallel import Sweep, single_threaded
 from probekit.probes.partial import study_partial
 from probekit.probes.results import LiveResults, as_feature, runs_live
 from probekit.probes.saved import Probe
-from probekit.probes.setup import StudySetup, choose_features
+from probekit.probes.setup import StudySetup, choose_features, measured_only
 from probekit.probes.study import Study, StudyOutcome
 from probekit.probes.targets.binary import Binary
 from probekit.store.layout import Feature
@@ -134,7 +134,8 @@ class ProbeJob(ResultsJob):
     def _run_study(self) -> None:
         setup, options = self._setup, self._options.study
         journal = None if setup.classifier_name else SweepJournal(self.out, self._sweep_key())
-        sweep, target = Sweep(self._features, self._threads, journal), setup.target_of(setup.train)
+        sweep = Sweep(self._features, self._threads, journal, measured_only(self._features, self._options.signals))
+        target = setup.target_of(setup.train)
         analyses: Any = {}
         with single_threaded():
             if isinstance(target, Binary):  # first, since it can refuse its thresholds
@@ -142,6 +143,11 @@ class ProbeJob(ResultsJob):
             study = Study(setup.sets, target).run(sweep, setup.baselines())
             if options.cross:
                 study.results["cross"] = cross_cells(setup.apart(), sweep, setup.target_of)
+        if study.best.signal in sweep.measured_only:
+            self.note(
+                f"{study.best} validated best, but is not chosen by default, since vLLM cannot serve it. "
+                f"For that probe, give --signals {study.best.signal}."
+            )
         probes = setup.probes(study.heads, target)
         if isinstance(target, Binary):
             analyses["live"] = self._add_running_score(probes, target)
