@@ -1,8 +1,12 @@
-"""Against a real vLLM. Each start takes about twenty seconds, so a test asks all that it can of one."""
+"""Against a real vLLM. Each start takes about twenty seconds, so tests borrow the `shared` one if they can."""
 
+import json
+import os
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import openai
@@ -14,6 +18,9 @@ from support.tiny import read_jsonl
 
 import probekit
 from probekit import ProbekitError
+from probekit.api.pipeline.options import RunOptions
+from probekit.api.pipeline.run import RunJob
+from probekit.engines import vllm_process
 from probekit.engines.engine import EngineSetup
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.vllm import VllmEngine
@@ -25,13 +32,19 @@ from probekit.models.extraction.job import ExtractionJob
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
 
-READABLE = (*(each for each in MEMBERS if each[0] != "attention"), ("topk", None, "prompt"), ("neurons", 2, "last"))
+READABLE = (
+    *(each for each in MEMBERS if each[0] != "attention"),
+    ("topk", None, "prompt"),
+    ("topk", None, "mean"),
+    ("neurons", 2, "last"),
+)
+CONTEXT = 1984  # eval's prompts fit, and eight of the scored responses do not
 CROWDED = [
     "block-size=32",
-    "num-gpu-blocks-override=14",
-    "max-num-batched-tokens=48",
+    "num-gpu-blocks-override=64",
+    "max-num-batched-tokens=96",
     "max-num-seqs=8",
-    "max-model-len=200",
+    f"max-model-len={CONTEXT}",
 ]
 
 
@@ -56,7 +69,52 @@ def started(monkeypatch):
 def probed(vllm, model, probe, options):
     choice = EngineOptions(**vllm | {"vllm_options": options})
     engine = VllmEngine(EngineSetup(ModelOptions(model=model.name), choice=choice, opened=model))
-    return engine.with_observer(ProbeObserver(probe, model.checkpoint))
+    return engine.with_observer(ProbeObserver(probekit.load_probe(probe), model.checkpoint))
+
+
+@pytest.fixture
+def probe(model, probe_for):
+    return probe_for(model, "mlp", "mean", 1, "steps", READABLE)
+
+
+class Loan:
+    """A running vLLM, which stopping only gives back."""
+
+    def __init__(self, process):
+        self._process, self.is_stopped = process, False
+
+    def __getattr__(self, name):
+        assert not self.is_stopped
+        return getattr(self._process, name)
+
+    def stop(self):
+        self.is_stopped = True
+
+
+@pytest.fixture(scope="module")
+def lenders():
+    engines = []
+    yield engines
+    for engine in engines:
+        engine.unload()
+
+
+@pytest.fixture
+def shared(vllm, model, probe, lenders, monkeypatch):
+    """A `Loan` for each start that the test asks for, of `model` in float32, with `probe` or with none."""
+    if not lenders:
+        lenders.append(probed(vllm, Model(model, dtype="float32"), probe, [*CROWDED, "enforce-eager"]))
+    process, loans = lenders[0]._running(), []
+
+    def lend(engine, setup, tensors):
+        assert {f"--model={model}", "--dtype=float32"} <= set(setup.arguments)
+        assert not setup.observed or setup.gives_topk
+        assert not tensors or engine._instance.hooks.observer.settings["probe"] == lenders[0].observer.settings["probe"]
+        loans.append(Loan(process))
+        return loans[-1]
+
+    monkeypatch.setattr(VllmEngine, "_launch", lend)
+    return loans
 
 
 def assert_misread_prompts_are_refused(instance, process):
@@ -68,39 +126,61 @@ def assert_misread_prompts_are_refused(instance, process):
     assert not process.is_running()
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("dtype", "compiled"), [("float32", False), ("bfloat16", True)])
-def test_scores_are_the_offline_ones_under_chunks_cached_prefixes_and_preemption(
-    vllm, model, probe_for, started, tmp_path, monkeypatch, dtype, compiled
-):
-    folder, opened = probe_for(model, "mlp", "mean", 1, "steps", READABLE), Model(model, dtype=dtype)
-    monkeypatch.setenv("TORCHDYNAMO_DISABLE", str(int(not compiled)))
-    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # a CPU then traces the hooks, but skips the slow C++ compiler
-    probe, draw, schedulers = probekit.load_probe(folder), np.random.default_rng(0), []
-    engine = probed(vllm, opened, probe, CROWDED + ([] if compiled else ["enforce-eager"]))
-    schedule, shared = engine._scheduler, draw.integers(5, 400, 70).tolist()
+def assert_offline_under_chunks_cached_prefixes_and_preemption(engine, probe, folder, monkeypatch, tolerance):
+    opened, draw, schedulers, schedule = engine.model, np.random.default_rng(0), [], engine._scheduler
     monkeypatch.setattr(engine, "_scheduler", lambda *a: schedulers.append(schedule(*a)) or schedulers[-1])
-    batch = {
-        str(seed): Request((*shared, *draw.integers(5, 400, 3 * (seed // 2)).tolist()), seed) for seed in range(12)
-    }
-    full = {f"full {seed}": Request(tuple(range(5, 200)), seed) for seed in range(3)}  # any one may stop by itself
-    batch |= full | {"over": Request(tuple(range(5, 205)), 0)}
-    # `score` takes such a prompt as the question, by which it finds the answer's span.
+    # `score` takes a prompt as the question, by which it finds the answer's span, unless it holds the trace's own: Q.
+    ids = [each for each in range(5, 400) if "Q" not in opened.tokenizer.decode([each])]
+    start, longest = draw.choice(ids, 70).tolist(), tuple(draw.choice(ids, CONTEXT).tolist())
+    batch = {str(seed): Request((*start, *draw.choice(ids, 210 + seed).tolist()), seed) for seed in range(12)}
+    full = {f"full {seed}": Request(longest[:-5], seed) for seed in range(3)}  # any one may stop by itself
+    batch |= full | {"over": Request(longest, 0)}
     requests = [replace(each, question=opened.tokenizer.decode(each.prompt_ids)) for each in batch.values()]
-    try:
-        done = dict(zip(batch, engine.complete(requests, Sampling(90)), strict=True))
-        assert_misread_prompts_are_refused(engine._instance, started[0])
-    finally:
-        engine.unload()
+    done = dict(zip(batch, engine.complete(requests, Sampling(90)), strict=True))
     assert schedulers[-1].preemptions > 0 and schedulers[-1].cached_tokens > 0 and not opened.is_loaded
-    assert "no room in a context of 199" in done["over"].refusal
+    assert f"no room in a context of {CONTEXT - 1}" in done["over"].refusal
     cut_off = [done[name] for name in full if done[name].finish_reason == "length"]
-    assert cut_off and all("context of 199" in each.warnings[-1] for each in cut_off)
+    assert cut_off and all(f"context of {CONTEXT - 1}" in each.warnings[-1] for each in cut_off)
     scored = [
         (batch[name].prompt_ids, each.token_ids, each.extra["score"]) for name, each in done.items() if name != "over"
     ]
-    options = {"model": model, "probe": folder, "dtype": dtype, "transfer": dtype != "float32"}
-    assert_offline_scores(scored, tmp_path, 0.03 if dtype == "bfloat16" else 2e-3, **options)
+    options = {"model": opened.name, "probe": probe, "dtype": opened.dtype_name}
+    assert_offline_scores(scored, folder, tolerance, **options, transfer=opened.dtype_name != "float32")
+
+
+@pytest.mark.slow
+def test_scores_are_the_offline_ones(vllm, model, probe, shared, tmp_path, monkeypatch):
+    engine = probed(vllm, Model(model, dtype="float32"), probe, [])
+    assert_offline_under_chunks_cached_prefixes_and_preemption(engine, probe, tmp_path, monkeypatch, 2e-3)
+
+
+@pytest.mark.slow
+def test_solve_and_eval_get_the_values_of_our_own_sampler(vllm, model, probe, shared, tmp_path, monkeypatch):
+    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
+    options = {"model": model, "limit": 4, "samples": 1, "max_new_tokens": 12, "temperature": 0, "dtype": "float32"}
+    found = []
+    for name, engine in (("local", {}), ("vllm", vllm)):
+        probekit.solve("builtin", probe=probe, ig_steps=2, out=tmp_path / name, **options, **engine)
+        out = tmp_path / f"{name}-eval"
+        probekit.eval("all", "builtin", out=out, constrain=True, **options, **engine)
+        traces = read_jsonl(tmp_path / name / "samples/problems.jsonl") + read_jsonl(out / "replies.jsonl")
+        traces.sort(key=lambda trace: trace["prompt"])
+        keys = ("scores", "confidences", "logprobs")
+        found.append([value for each in traces for key in keys for value in each.get(key, ())])
+        assert all(any(key in each for each in traces) for key in keys)
+    assert len(found[0]) > 100 and found[1] == pytest.approx(found[0], abs=5e-3)
+    assert len(shared) == 2 and all(each.is_stopped for each in shared)
+
+
+@pytest.mark.slow
+def test_traced_hooks_give_them_in_bfloat16_and_misread_ones_are_refused(
+    vllm, model, probe, started, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("TORCHDYNAMO_DISABLE", "0")
+    monkeypatch.setenv("VLLM_CPU_CI_ENV", "1")  # a CPU then traces the hooks, but skips the slow C++ compiler
+    with probed(vllm, Model(model, dtype="bfloat16"), probe, CROWDED) as engine:
+        assert_offline_under_chunks_cached_prefixes_and_preemption(engine, probe, tmp_path, monkeypatch, 0.03)
+        assert_misread_prompts_are_refused(engine._instance, started[0])
 
 
 @pytest.mark.slow
@@ -152,27 +232,75 @@ def by_length(trace):
 
 
 @pytest.mark.slow
-def test_solve_and_eval_get_the_values_of_our_own_sampler(vllm, model, probe_for, started, tmp_path, monkeypatch):
-    monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)
-    options = {"model": model, "limit": 4, "samples": 1, "max_new_tokens": 12, "temperature": 0, "dtype": "float32"}
-    found = []
-    for name, engine in (("local", {}), ("vllm", vllm)):
-        probekit.solve("builtin", probe=probe_for(model), ig_steps=2, out=tmp_path / name, **options, **engine)
-        out = tmp_path / f"{name}-eval"
-        probekit.eval("all", "builtin", out=out, constrain=True, **options, **engine)
-        traces = read_jsonl(tmp_path / name / "samples/problems.jsonl") + read_jsonl(out / "replies.jsonl")
-        traces.sort(key=lambda trace: trace["prompt"])
-        keys = ("scores", "confidences", "logprobs")
-        found.append([value for each in traces for key in keys for value in each.get(key, ())])
-        assert all(any(key in each for each in traces) for key in keys)
-    assert len(found[0]) > 100 and found[1] == pytest.approx(found[0], abs=5e-3)
-    assert len(started) == 2 and not any(each.is_running() for each in started)
+def test_the_newest_vllm_takes_our_config_plugin_and_requests(vllm, model, tmp_path):
+    """`make vllm-cpu` puts that in the folder `newest`. It has no kernels for a CPU, so no engine starts."""
+    newest, script = vllm["vllm_python"].parents[1] / "newest", Path(__file__).parents[1] / "support/vllm_configs.py"
+    arguments = VllmEngine(
+        EngineSetup(ModelOptions(model=model, dtype="float32"), choice=EngineOptions(**vllm))
+    )._arguments
+    vllm_process.share_package(tmp_path)
+    environment = vllm_process._environment(vllm["vllm_python"], tmp_path, Setup([], 0), None)
+    if newest.is_dir():
+        environment["PYTHONPATH"] = f"{newest}{os.pathsep}{environment['PYTHONPATH']}"
+        environment |= {"VLLM_TARGET_DEVICE": "cpu", "CUDA_VISIBLE_DEVICES": ""}  # Triton then needs no driver
+    subprocess.run([vllm["vllm_python"], script, *arguments], env=environment, check=True)
+    found = json.loads((tmp_path / "found.json").read_text())
+    print(f"vLLM {found['version']}")
+    assert not newest.is_dir() or found["version"].startswith("{}.{}.".format(*vllm_process.VERSIONS[1]))
+    assert found["shares"] == pytest.approx({"a quarter reserved": 0.67, "the user's": 0.5}, abs=1e-3)
+    assert (found["loader"], found["processors"]) == ("ProbeLoader", ["ProjectionProcessor"])
+    assert found["sampling"] == [7, 0.5, 3, [4], 2, {"probekit_sequence": 9}]
+    for flag, words in {
+        "--no-such-flag": "unrecognized arguments: --no-such-flag",
+        "--logprobs-mode=processed_logprobs": "under processed log-probabilities",
+        "--pipeline-parallel-size=3": "under pipeline parallelism",
+        "all reserved": "leaves vLLM no memory",
+    }.items():
+        assert words in vllm_process._CAUSE.search(found["refusals"][flag])[0]
 
 
-@pytest.mark.slow
-def test_its_own_error_is_shown(vllm, model, tmp_path):
+@pytest.fixture
+def stand_in(tmp_path, monkeypatch):
+    """It gives the options for a vLLM that has only its version and this code, and a torch that sees these GPUs."""
+
+    def install(version="0.36.0", code="", gpus=None):
+        files = {"vllm/_version.py": f"__version__ = {version!r}", "vllm/__init__.py": code}
+        if gpus is not None:
+            files["torch/cuda.py"] = f"device_count = lambda: {len(gpus)}; get_device_capability = {gpus}.__getitem__"
+            files["torch/__init__.py"] = ""
+        for name, text in files.items():
+            (tmp_path / name).parent.mkdir(exist_ok=True)
+            (tmp_path / name).write_text(text)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+        return {"engine": "vllm", "vllm_python": sys.executable}
+
+    vllm_process._gpu_generations.cache_clear()
+    yield install
+    vllm_process._gpu_generations.cache_clear()
+
+
+@pytest.mark.heavy
+def test_its_own_error_is_shown(stand_in, model, tmp_path):
+    vllm = stand_in(code="import argparse; argparse.ArgumentParser().parse_args(['--no-such-flag'])")
     with pytest.raises(ProbekitError, match="unrecognized arguments: --no-such-flag"):
-        probekit.generate("builtin", model=model, out=tmp_path / "t.jsonl", **vllm | {"vllm_options": "no-such-flag"})
+        probekit.generate("builtin", model=model, dtype="float32", out=tmp_path / "t.jsonl", **vllm)
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize(("gpus", "dtype"), [([(9, 0)], "bfloat16"), ([(7, 5), (8, 0)], "float32"), ([], "float32")])
+def test_the_dtype_suits_the_gpu_that_vllm_sees(stand_in, model, tmp_path, gpus, dtype):
+    vllm = stand_in(gpus=gpus)
+
+    def engine(**loading):
+        return VllmEngine(EngineSetup(ModelOptions(model=model, **loading), choice=EngineOptions(**vllm)))
+
+    assert f"--dtype={dtype}" in engine()._arguments and engine().settings()["dtype"] == dtype
+    assert "--dtype=float16" in engine(dtype="float16")._arguments
+    with RunJob.open(RunOptions.of({"model": model, "train": "builtin", "out": tmp_path / "out", **vllm})) as job:
+        assert job._engine.settings()["dtype"] == job._workers.model.dtype_name == dtype
+    assert not gpus or engine(device=f"cuda:{len(gpus) - 1}").settings()["dtype"] == "bfloat16"
+    with pytest.raises(ProbekitError, match=f"vLLM's torch sees {len(gpus)} GPUs"):
+        engine(device=f"cuda:{len(gpus)}")
 
 
 @pytest.mark.parametrize(
@@ -189,14 +317,8 @@ def test_its_own_error_is_shown(vllm, model, tmp_path):
     ],
 )
 @pytest.mark.heavy
-def test_mistakes_show_before_anything_loads(
-    model, probe_for, no_weights, tmp_path, monkeypatch, version, options, words
-):
-    (tmp_path / "vllm").mkdir()
-    (tmp_path / "vllm/_version.py").write_text(f"__version__ = {version!r}")
-    (tmp_path / "vllm/__init__.py").touch()
-    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
-    options = {"engine": "vllm", "vllm_python": sys.executable} | options
+def test_mistakes_show_before_anything_loads(model, probe_for, no_weights, stand_in, tmp_path, version, options, words):
+    options = stand_in(version) | options
     probe = probe_for(model, options.pop("signal", "mlp"))
     no_weights()
     with pytest.raises(ProbekitError, match=words):

@@ -12,6 +12,7 @@ import tempfile
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import cache
 from importlib.util import find_spec
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -20,7 +21,6 @@ from typing import Any
 import numpy as np
 import psutil
 import safetensors.numpy
-import torch
 
 import probekit.core
 from probekit.core.errors import ProbekitError
@@ -32,6 +32,7 @@ _PRINT_VERSION = (  # without importing vLLM, which takes ten seconds
     "import importlib.util, runpy; folder, = importlib.util.find_spec('vllm').submodule_search_locations; "
     "print(runpy.run_path(folder + '/_version.py')['__version__'])"
 )
+_PRINT_GPUS = "from torch import cuda; print([cuda.get_device_capability(i)[0] for i in range(cuda.device_count())])"
 _DEFAULTS = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 _CAUSE = re.compile(r"\w*(?i:error): .*")
 
@@ -62,16 +63,29 @@ def find_vllm(given: Path | None) -> tuple[Path, str]:
     return python, version
 
 
+def gpu_generations(python: Path) -> list[int]:
+    """The major compute capability of each GPU that vLLM's torch sees. Ours may be another build."""
+    return _gpu_generations(python, os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+@cache
+def _gpu_generations(python: Path, _visible: str | None) -> list[int]:
+    safe = os.environ | {"PYTHONSAFEPATH": "1"}
+    asked = subprocess.run([python, "-c", _PRINT_GPUS], env=safe, text=True, capture_output=True, check=False)
+    if asked.returncode:
+        cause = asked.stderr.strip().rpartition("\n")[2]
+        raise ProbekitError(f"The torch of {python} does not work. {cause} -- Install vLLM there again.")
+    return json.loads(asked.stdout.splitlines()[-1])
+
+
 class VllmProcess:
     """It is ready when it has been made."""
 
-    def __init__(self, python: Path, setup: Setup, tensors: Mapping[str, np.ndarray], device: torch.device) -> None:
+    def __init__(self, python: Path, setup: Setup, tensors: Mapping[str, np.ndarray], gpu: int | None) -> None:
         folder = Path(tempfile.mkdtemp(prefix="probekit-vllm-"))
         (folder / SETUP).write_text(json.dumps(setup))
         safetensors.numpy.save_file(dict(tensors), folder / PROJECTIONS)
-        # Our own package, without the __init__ that imports all the rest, and without our other packages.
-        (folder / "probekit").mkdir()
-        (folder / "probekit/__init__.py").write_text(f"__path__ = [{str(Path(probekit.core.__file__).parents[1])!r}]")
+        share_package(folder)
         self._log, (ours, theirs) = folder / "vllm.log", socket.socketpair()
         with theirs, self._log.open("wb") as log:
             self._process = subprocess.Popen(
@@ -79,7 +93,7 @@ class VllmProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
-                env=_environment(python, folder, setup, device),
+                env=_environment(python, folder, setup, gpu),
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # so that Ctrl-C reaches us alone
             )
@@ -127,15 +141,21 @@ class VllmProcess:
         return ProbekitError(f"vLLM stopped. {cause} -- Check --vllm-options. Its whole output is in {kept.name}.")
 
 
-def _environment(python: Path, folder: Path, setup: Setup, device: torch.device) -> dict[str, str]:
+def share_package(folder: Path) -> None:
+    """Let another Python import ours from there, without the __init__ that imports all the rest."""
+    (folder / "probekit").mkdir()
+    (folder / "probekit/__init__.py").write_text(f"__path__ = [{str(Path(probekit.core.__file__).parents[1])!r}]")
+
+
+def _environment(python: Path, folder: Path, setup: Setup, gpu: int | None) -> dict[str, str]:
     environment = _DEFAULTS | os.environ | {FOLDER: str(folder), "PYTHONSAFEPATH": "1"}
     for name, first in (("PYTHONPATH", folder), ("PATH", python.parent)):  # it runs compilers from its environment
         environment[name] = os.pathsep.join(filter(None, [str(first), os.environ.get(name)]))
     if setup.observed:  # the cache's keys know nothing of our hooks
         environment["VLLM_DISABLE_COMPILE_CACHE"] = "1"
-    if device.type == "cuda" and device.index is not None:
+    if gpu is not None:
         visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[device.index] if visible else str(device.index)
+        environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[gpu] if visible else str(gpu)
     return environment
 
 

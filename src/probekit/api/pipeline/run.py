@@ -22,6 +22,7 @@ from probekit.data.problems import Problem
 from probekit.data.sets import load_problems, set_names
 from probekit.engines.graders import JUDGE_REPLIES, open_grader
 from probekit.engines.job import GenerationJob
+from probekit.engines.kinds.vllm import with_vllm_dtype
 from probekit.engines.registry import open_engine
 from probekit.engines.requests import GenerationConfig
 from probekit.models.extraction.estimate import Workload, estimate_extraction
@@ -55,13 +56,15 @@ class RunJob(ResultsJob):
         """`held` keeps the workers up. Every set is checked before the weights load."""
         require_free(options.out, _FOLDERS)
         super().__init__(options.out)
+        grading_dtype = options.loading.dtype  # the probe takes vLLM's, so that it can be served as it was sampled
+        options = replace(options, loading=with_vllm_dtype(options.loading, options.vllm))
         self._options, self._held, sampling = options, held, options.sampling
         sources = [*options.train, *options.test]
         self._sources = dict(zip(set_names(sources), sources, strict=True))
         problems = {name: load_problems(source, options.sets, sampling.seed) for name, source in self._sources.items()}
         loading, replies = options.loading, self.out / JUDGE_REPLIES
         self._grader = grader = open_grader(
-            options.grading, replies, sampling.mode.templates, loading.device, loading.dtype, options.remote
+            options.grading, replies, sampling.mode.templates, loading.device, grading_dtype, options.remote
         )
         for name, source in self._sources.items():
             if grader.needs_references and not any(p.answer for p in problems[name]):

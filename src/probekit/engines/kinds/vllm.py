@@ -1,8 +1,10 @@
 """Sampling on a vLLM that we start and stop."""
 
 import gc
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -12,16 +14,38 @@ from probekit.core.console import say
 from probekit.core.errors import ProbekitError
 from probekit.engines.engine import EngineSetup, ScheduledEngine
 from probekit.engines.interface import Observer
+from probekit.engines.options import EngineOptions
 from probekit.engines.plugin.messages import Setup
 from probekit.engines.scheduling import Scheduler
 from probekit.engines.vllm_observing import ObservingScheduler, VllmHooks
-from probekit.engines.vllm_process import VllmProcess, find_vllm
+from probekit.engines.vllm_process import VllmProcess, find_vllm, gpu_generations
 from probekit.engines.vllm_scheduler import VllmScheduler
-from probekit.models.devices import choose_device, choose_dtype
+from probekit.models.devices import choose_device
 from probekit.models.fingerprints import files_digest
+from probekit.models.options import ModelOptions
 
 _WIDTH = 1024  # sequences that vLLM is given at once. It runs as many of them as it has room for
 _CHANGE_SAMPLES = ("quantization", "kv-cache-dtype", "hf-overrides")
+_AMPERE = 8  # the first GPUs with bfloat16. Before them it is float32, as float16 overflows in some models
+
+
+def with_vllm_dtype(loading: ModelOptions, choice: EngineOptions) -> ModelOptions:
+    """With vLLM, `auto` is the dtype that suits its device, which our own torch may not see."""
+    if not choice.enabled or loading.dtype != "auto" or loading.is_loaded:
+        return loading
+    python, _ = find_vllm(choice.vllm_python)
+    generations, gpu = gpu_generations(python), _gpu(loading.device, python)
+    return replace(loading, dtype="bfloat16" if generations and generations[gpu or 0] >= _AMPERE else "float32")
+
+
+def _gpu(device: str, python: Path) -> int | None:
+    """The one that `--device` names, if any."""
+    named = re.fullmatch(r"cuda(?::(\d+))?", device)
+    if not named:
+        choose_device(device)  # for its check
+    elif int(named[1] or 0) >= (count := len(gpu_generations(python))):
+        raise ProbekitError(f"--device {device} is not available: vLLM's torch sees {count} GPUs. Use --device auto.")
+    return int(named[1]) if named and named[1] else None
 
 
 @dataclass
@@ -47,9 +71,8 @@ class VllmEngine(ScheduledEngine):
         super().__init__(setup)
         if self.checkpoint.is_adapter:
             raise ProbekitError(f"{loading.model} is a LoRA adapter. For --engine vllm, merge it and give that folder.")
-        self._device = choose_device(loading.device)
-        dtype = setup.opened.dtype if setup.opened else choose_dtype(loading.dtype, self._device)
-        self._dtype, self._instance = str(dtype).removeprefix("torch."), _Instance()
+        self._gpu, self._instance = _gpu(loading.device, self._python), _Instance()
+        self._dtype = setup.opened.dtype_name if setup.opened else with_vllm_dtype(loading, setup.choice).dtype
 
     def with_observer(self, observer: Observer) -> Self:
         self._hooks_for(observer)
@@ -64,7 +87,8 @@ class VllmEngine(ScheduledEngine):
         return self.scheduler(1).context_length
 
     def reserve(self, weight_bytes: int) -> None:
-        self._instance.reserved_bytes = weight_bytes
+        if torch.cuda.is_available() and self.setup.loading.device != "cpu":  # those models run on our own torch
+            self._instance.reserved_bytes = weight_bytes
 
     def unload(self) -> None:
         process, self._instance.process = self._instance.process, None
@@ -100,7 +124,7 @@ class VllmEngine(ScheduledEngine):
     def _launch(self, setup: Setup, tensors: dict[str, np.ndarray]) -> VllmProcess:
         gc.collect()
         torch.cuda.empty_cache()  # of any model that has been unloaded
-        return VllmProcess(self._python, setup, tensors, self._device)
+        return VllmProcess(self._python, setup, tensors, self._gpu)
 
     @cached_property
     def _files(self) -> str:

@@ -15,8 +15,9 @@ from typing import Any
 import numpy as np
 
 from probekit.engines.plugin.messages import FOLDER, SETUP, Addition, Progress, Setup, parse_setup, receive, send
+from probekit.engines.plugin.pipe import Receiver
 
-_GPU_SHARE = "--gpu-memory-utilization"
+_GPU_SHARE = 0.92  # vLLM's default up to 0.33. Later ones leave it unset, and take all that they can
 
 
 def main() -> None:
@@ -58,13 +59,14 @@ class Stepper:
     def __init__(self, setup: Setup) -> None:
         from vllm import LLMEngine
 
-        config, quiet = _config(setup)
+        config, quiet = engine_config(setup)
         # On a CPU, the V1 runner fails when it splits the prompt of a request that has a seed. A fixed seed for the
         # whole engine would make a resumed job repeat its samples.
         self._takes_seeds = _is_v2(config) or config.device_config.device_type != "cpu"
         if not self._takes_seeds:
             config.model_config.seed = secrets.randbits(31)
-        self._engine, self._observed = LLMEngine.from_vllm_config(config, disable_log_stats=quiet), setup.observed
+        self._receiver = Receiver() if setup.observed else None
+        self._engine = LLMEngine.from_vllm_config(config, disable_log_stats=quiet)
         self.context_length = self._engine.model_config.max_model_len
         self._sequences: dict[int, _Sequence] = {}
 
@@ -102,8 +104,6 @@ class Stepper:
 
     def step(self) -> tuple[list[Progress], list[np.ndarray]]:
         outputs, progress, projected = self._engine.step(), [], []
-        if self._observed:
-            self._collect()
         for output in outputs:
             index, (drawn,) = int(output.request_id), output.outputs
             sequence = self._sequences.get(index)
@@ -112,8 +112,11 @@ class Stepper:
             if drawn.finish_reason not in (None, "stop", "length"):
                 raise RuntimeError(f"vLLM ended a response with {drawn.finish_reason!r}.")
             tokens = list(drawn.token_ids)
-            if self._observed:
-                projected += [sequence.projected.pop(sequence.position + offset) for offset in range(len(tokens))]
+            if self._receiver:
+                for position in range(sequence.position, sequence.position + len(tokens)):
+                    while position not in sequence.projected:
+                        self._collect(self._receiver)
+                    projected.append(sequence.projected.pop(position))
             tops = (
                 [] if sequence.top_logprobs is None else _listed(output, sequence.position + 1, sequence.top_logprobs)
             )
@@ -126,13 +129,12 @@ class Stepper:
                 del self._sequences[index]
         return progress, projected
 
-    def _collect(self) -> None:
+    def _collect(self, receiver: Receiver) -> None:
         """A prompt's unfinished chunk, or one that is computed again, has logits too, but at an earlier position."""
-        for indices, data in self._engine.collective_rpc("probekit_projected")[0]:
-            for index, values in zip(indices, np.frombuffer(data, np.float32).reshape(len(indices), -1), strict=True):
-                sequence = self._sequences.get(index)
-                if sequence and values[0] >= sequence.position:
-                    sequence.projected[int(values[0])] = values[1:]
+        for owner, values in receiver.next_step():
+            sequence = None if owner is None else self._sequences.get(owner)
+            if sequence and values[0] >= sequence.position:
+                sequence.projected[int(values[0])] = values[1:]
 
 
 def _listed(output: Any, first: int, count: int) -> list[tuple[int, int, float, list[tuple[int, float]]]]:
@@ -149,7 +151,7 @@ def _listed(output: Any, first: int, count: int) -> list[tuple[int, int, float, 
     return found
 
 
-def _config(setup: Setup) -> tuple[Any, bool]:
+def engine_config(setup: Setup) -> tuple[Any, bool]:
     """vLLM's config, and whether it is to keep no statistics."""
     from vllm import EngineArgs
     from vllm.platforms import current_platform
@@ -157,13 +159,15 @@ def _config(setup: Setup) -> tuple[Any, bool]:
 
     parser = EngineArgs.add_cli_args(FlexibleArgumentParser(prog="--vllm-options", usage="as for `vllm serve`"))
     arguments = EngineArgs.from_cli_args(parser.parse_args(setup.arguments))
-    if setup.reserved_bytes and not current_platform.is_cpu() and _GPU_SHARE not in " ".join(setup.arguments):
-        arguments.gpu_memory_utilization -= setup.reserved_bytes / current_platform.get_device_total_memory()
+    if setup.reserved_bytes and not any("-memory-utilization" in each for each in setup.arguments):
+        share = _GPU_SHARE - setup.reserved_bytes / current_platform.get_device_total_memory()
+        if share <= 0:
+            sys.exit("error: the judge or the probe's model leaves vLLM no memory. Put a judge on --judge-server.")
+        arguments.gpu_memory_utilization = share
     if setup.observed:
         from probekit.engines.plugin.model import LOAD_FORMAT
 
         arguments.load_format = LOAD_FORMAT
-        arguments.worker_extension_cls = "probekit.engines.plugin.worker.ProjectionExtension"
     config = arguments.create_engine_config()
     if config.parallel_config.data_parallel_size > 1:
         sys.exit("error: probekit runs one copy of the model in vLLM. Drop data-parallel-size, and use --shard.")
@@ -188,6 +192,8 @@ def _require_readable(config: Any, setup: Setup) -> None:
         "context parallelism for prompts": parallel.prefill_context_parallel_size > 1,
         "overlapping microbatches": parallel.use_ubatching,
         "batch-sharded sampling": parallel.enable_batch_sharded_sampling,
+        "a KV connector": config.kv_transfer_config,  # it may take back tokens that were drawn
+        "monokernel": getattr(config.kernel_config, "monokernel", False),  # it decodes without the model's modules
         "logits processors of your own": config.model_config.logits_processors,
         "processed log-probabilities": config.model_config.logprobs_mode != "raw_logprobs",
     }

@@ -1,8 +1,7 @@
 """vLLM's model, with an observer's projections on its modules.
 
-The hooks only write into fixed buffers, so they can be compiled and captured in a CUDA graph. The values then leave
-the model as extra columns of its final states. vLLM picks the states that it samples from, and with them exactly one
-line of values for each token that it draws, however it batches, chunks, caches and preempts.
+Their values leave the model as extra columns of its final states. vLLM picks the states that it samples from, and with
+them exactly one line of values for each token that it draws, however it batches, chunks, caches and preempts.
 """
 
 import os
@@ -14,10 +13,12 @@ from typing import Any
 import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from vllm.distributed import tensor_model_parallel_all_gather
 from vllm.model_executor.model_loader import register_model_loader
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-from probekit.engines.plugin.messages import FOLDER, PROJECTIONS, SETUP, ProjectionHook, parse_setup
+from probekit.engines.plugin.messages import FOLDER, PROJECTIONS, SETUP, parse_setup
+from probekit.engines.plugin.projections import Projections
 from probekit.models.logits import summarise_logits
 
 LOAD_FORMAT = "probekit"
@@ -36,14 +37,15 @@ class ProbeLoader(DefaultModelLoader):
     def load_model(self, vllm_config: Any, *arguments: Any, **keywords: Any) -> nn.Module:
         model, folder = super().load_model(vllm_config, *arguments, **keywords), Path(os.environ[FOLDER])
         setup, device = parse_setup((folder / SETUP).read_text()), next(model.parameters()).device
-        tensors, buffers = load_file(folder / PROJECTIONS, str(device)), []
+        tensors = load_file(folder / PROJECTIONS, str(device))
         captured = vllm_config.compilation_config.max_cudagraph_capture_size or 0
         most = max(vllm_config.scheduler_config.max_num_batched_tokens, captured)
+        is_split = vllm_config.parallel_config.tensor_parallel_size > 1
+        projections = Projections(most, device, partial(tensor_model_parallel_all_gather, dim=0) if is_split else None)
         for index, hook in enumerate(setup.hooks):
-            centre, matrix = tensors[f"{index}.centre"], tensors[f"{index}.matrix"]
-            buffers.append(matrix.new_zeros(most, matrix.shape[1]))
-            _attach(_blocks(model, setup.layers)[hook.layer], hook, centre, matrix, buffers[-1])
-        model.__class__ = _with_projections(type(model), buffers, setup.gives_topk)
+            block = _blocks(model, setup.layers)[hook.layer]
+            projections.attach(block, hook, tensors[f"{index}.centre"], tensors[f"{index}.matrix"])
+        model.__class__ = _with_projections(type(model), projections, setup.gives_topk)
         return model
 
 
@@ -52,27 +54,8 @@ def _blocks(model: nn.Module, layers: int) -> nn.ModuleList:
     return max(lists, key=lambda each: sum(weight.numel() for weight in each.parameters()))
 
 
-def _attach(block: nn.Module, hook: ProjectionHook, centre: Tensor, matrix: Tensor, buffer: Tensor) -> None:
-    """A projection is linear, so that of several modules' sum is the sum of theirs."""
-
-    def write(first: bool, _: nn.Module, values: Any, *output: Any) -> None:
-        values = output[0] if output else values[0]
-        if isinstance(values, tuple):  # most blocks leave it to the next one to add their output to the stream
-            is_split = hook.paths == [""] and len(values) > 1 and values[1] is not None
-            values = values[0].float() + values[1] if is_split else values[0]
-        rows = values.flatten(0, -2).float()
-        if first:
-            buffer[: rows.shape[0]].copy_((rows - centre) @ matrix)
-        else:
-            buffer[: rows.shape[0]].add_(rows @ matrix)
-
-    modules = list(map(block.get_submodule, hook.paths))
-    for module in modules:
-        register = module.register_forward_pre_hook if hook.side == "input" else module.register_forward_hook
-        register(partial(write, module is modules[0]))
-
-
-def _with_projections(own: Any, buffers: list[Tensor], gives_topk: bool) -> type:
+def _with_projections(own: Any, projections: Projections, gives_topk: bool) -> type:
+    buffers = projections.buffers
     columns = 1 + sum(buffer.shape[1] for buffer in buffers)
     padded = columns + -columns % _ALIGNMENT
 
@@ -88,11 +71,12 @@ def _with_projections(own: Any, buffers: list[Tensor], gives_topk: bool) -> type
         def compute_logits(self, states: Tensor, *arguments: Any, **keywords: Any) -> Tensor:
             start = states.shape[1] - padded * 4 // states.element_size()
             logits = super().compute_logits(states[:, :start].contiguous(), *arguments, **keywords)
-            projected = states[:, start:].contiguous().view(torch.float32)[:, :columns]
+            lines = states[:, start:].contiguous().view(torch.float32)
+            projected = [lines[:, :1], projections.total(lines[:, 1:columns])]
             if gives_topk and logits is not None and len(logits):  # no token is chosen yet
                 summary, _ = summarise_logits(logits.float(), logits.new_zeros(len(logits), dtype=torch.long))
-                projected = torch.cat([projected, summary], dim=1)
-            Latest.projected = projected
+                projected.append(summary)
+            Latest.projected = torch.cat(projected, dim=1)
             return logits
 
     Probed.__name__ = own.__name__

@@ -6,7 +6,7 @@ from torch import Tensor
 from vllm.v1.sample.logits_processor import LogitsProcessor
 from vllm.v1.sample.logits_processor.builtin import process_dict_updates
 
-from probekit.engines.plugin.worker import keep_projected, sequence_of
+from probekit.engines.plugin.worker import send_projected, sequence_of
 
 
 class ProjectionProcessor(LogitsProcessor):
@@ -20,5 +20,5 @@ class ProjectionProcessor(LogitsProcessor):
         process_dict_updates(self._owners, batch_update, lambda sampling, *_: sequence_of(sampling))
 
     def apply(self, logits: Tensor) -> Tensor:
-        keep_projected(list(map(self._owners.get, range(len(logits)))))
+        send_projected(list(map(self._owners.get, range(len(logits)))))
         return logits

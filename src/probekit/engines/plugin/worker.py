@@ -1,25 +1,17 @@
 """Telling which sequence each line of projected values belongs to, and handing them over."""
 
-from collections import deque
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from functools import cache
+from typing import Any
 
-import torch
 from torch import Tensor
+from vllm.distributed import get_tensor_model_parallel_rank
 from vllm.v1.worker.gpu.sample.logits_processor.interface import LogitsProcessor
 
 from probekit.engines.plugin.model import Latest
+from probekit.engines.plugin.pipe import Owners, Sender
 
 SEQUENCE = "probekit_sequence"  # in a request's `extra_args`
-
-
-class _Copy(NamedTuple):
-    owners: Sequence[int | None]
-    projected: Tensor
-    done: Any  # an event, on an accelerator
-
-
-_copies: deque[_Copy] = deque()
+_sender = cache(Sender)
 
 
 def sequence_of(sampling: Any) -> int | None:
@@ -27,12 +19,9 @@ def sequence_of(sampling: Any) -> int | None:
     return (sampling.extra_args or {}).get(SEQUENCE)
 
 
-def keep_projected(owners: Sequence[int | None]) -> None:
-    """Start their copy to the host. Nothing waits for it."""
-    if any(owner is not None for owner in owners):
-        projected = Latest.projected.to("cpu", non_blocking=True)
-        done = None if Latest.projected.is_cpu else torch.accelerator.current_stream().record_event()
-        _copies.append(_Copy(owners, projected, done))
+def send_projected(owners: Owners) -> None:
+    if get_tensor_model_parallel_rank() == 0 and any(owner is not None for owner in owners):
+        _sender().send(owners, Latest.projected)
 
 
 class ProjectionProcessor(LogitsProcessor):
@@ -46,15 +35,5 @@ class ProjectionProcessor(LogitsProcessor):
         return True  # or it would not be called
 
     def apply(self, logits: Tensor, ctx: Any) -> Tensor:
-        keep_projected(list(map(self._owners.get, ctx.idx_mapping_np.tolist())))
+        send_projected(list(map(self._owners.get, ctx.idx_mapping_np.tolist())))
         return logits
-
-
-class ProjectionExtension:
-    def probekit_projected(self) -> list[tuple[Sequence[int | None], bytes]]:
-        """Those that have arrived. A token's values are copied before the token is, so they are never the later."""
-        arrived = []
-        while _copies and (_copies[0].done is None or _copies[0].done.query()):
-            owners, projected, _ = _copies.popleft()
-            arrived.append((owners, projected.numpy().tobytes()))
-        return arrived
