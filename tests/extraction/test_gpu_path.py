@@ -59,8 +59,9 @@ def test_collecting_one_batch_behind_changes_nothing(model, tmp_path):
 
 
 @on_cuda
-@pytest.mark.parametrize("kind", CONFIGS)
+@pytest.mark.parametrize("kind", sorted(CONFIGS.keys() - {"mixtral", "qwen3_moe"}))
 def test_bfloat16_on_cuda_agrees_with_the_cpu(model_of, tmp_path, kind):
+    """With experts, rounding sends some tokens to another one, on a CPU too."""
     path = write_jsonl(tmp_path / "t.jsonl", random_traces({9: [12, 170], 20: [700]}))
     cpu, gpu = (
         probekit.extract(path, model=model_of(kind), out=tmp_path / f"{device}.zarr", device=device, dtype=dtype)
