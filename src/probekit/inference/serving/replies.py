@@ -6,7 +6,7 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import accumulate
 from typing import Any
 
@@ -38,7 +38,8 @@ class Reply(ABC):
         key = f"{self._names[0]}-{uuid.uuid4().hex}"
         self._head = {"id": key, "created": int(time.time()), "model": service.checkpoint.name}
         self._given: dict[int, int] = {}  # tokens, of each choice that has begun
-        self._spent, self._spelt = 0, cache(self._spell)
+        self._spelt = cache(partial(_spell, self._tokenizer, bool(asked.return_tokens_as_token_ids)))
+        self._spent = 0
 
     def whole(self, pieces: Iterable[Piece]) -> dict[str, Any]:
         """Each piece is a whole choice."""
@@ -80,12 +81,6 @@ class Reply(ABC):
             "probekit": piece.findings | {"final": piece.is_finished} | label,
             **({"token_ids": piece.token_ids} if self._asked.return_token_ids else {}),
         } | said
-
-    def _spell(self, token: int) -> str:
-        """As in the middle of a text, since some tokenizers drop a space at its start."""
-        if self._asked.return_tokens_as_token_ids:
-            return f"token_id:{token}"
-        return token_texts(self._tokenizer, [*encode(self._tokenizer, "a"), token])[-1]
 
     @property
     def _usage(self) -> dict[str, int]:
@@ -162,6 +157,11 @@ class TextReply(Reply):
         values = [*none, *(max(each.logprob, _LEAST) for each in listed)]
         logprobs = {"tokens": tokens, "token_logprobs": values, "top_logprobs": [*none, *tops], "text_offset": offsets}
         return said | {"logprobs": logprobs}
+
+
+def _spell(tokenizer: Any, as_id: bool, token: int) -> str:
+    """As in the middle of a text, since some tokenizers drop a space at its start."""
+    return f"token_id:{token}" if as_id else token_texts(tokenizer, [*encode(tokenizer, "a"), token])[-1]
 
 
 def _listed(piece: Piece, start: int, tokens: Sequence[int]) -> list[TokenLogprobs]:
