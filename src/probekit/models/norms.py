@@ -11,7 +11,7 @@ def fuse_norms(network: nn.Module) -> None:
     """Switch each norm whose own code is the usual one, line for line, so that it rounds at the same places."""
     for norm in network.modules():
         if _is_usual(norm) and norm.weight.is_cuda and "forward" not in vars(norm):  # accelerate's moves tensors
-            norm.forward = partial(_forward, norm)  # type: ignore[method-assign]
+            norm.forward = partial(_forward, norm)
 
 
 def _is_usual(norm: Any) -> bool:
