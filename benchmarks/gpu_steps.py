@@ -30,7 +30,7 @@ from probekit.models.model import Model
 from probekit.models.random_weights import RandomCheckpoint
 from probekit.store.layout import Grid
 
-AGREEMENT = ("tests/extraction/test_gpu_path.py", "tests/generation/test_graphs.py")
+AGREEMENT = ("tests/extraction/test_gpu_path.py", "tests/generation/test_graphs.py", "tests/serving/test_plugin.py")
 # Every test runs on the GPU where there is one. These are the ones whose values depend on it.
 TESTS = (
     *(f"tests/extraction/test_{name}.py" for name in ("signals", "prefixes", "ig", "job")),
