@@ -88,14 +88,15 @@ def read_problems(folder: Path) -> Iterator[Problem]:
 
 def simulate(problems: Sequence[Sequence[Sample]], weighted: bool) -> Outcomes:
     strategy = Strategy("probe-weighted" if weighted else "majority", scored=weighted)
+    least = 0 if weighted else 1  # vote; a majority would take a smaller threshold for a probability
     by_count, by_lead, by_both = (list[np.ndarray]() for _ in Outcomes._fields)
     for samples in problems:
         orders = [[*samples[first:], *samples[:first]] for first in range(len(samples))]
         fixed = [[strategy(order[: count + 1]) for count in range(len(order))] for order in orders]
         simulations = [StoppingSimulation(order, strategy) for order in orders]
-        settled = [[each.under("settle", lead) for lead in LEADS] for each in simulations]
+        settled = [[each.under("settle", max(lead, least)) for lead in LEADS] for each in simulations]
         fewer = [[StoppingSimulation(order[: most + 1], strategy) for most in range(len(order))] for order in orders]
-        capped = [[each.under("settle", lead) for each in order for lead in FEWER_LEADS] for order in fewer]
+        capped = [[each.under("settle", max(lead, least)) for each in order for lead in FEWER_LEADS] for order in fewer]
         for found, decisions in ((by_count, fixed), (by_lead, settled), (by_both, capped)):
             found.append(np.mean([[(bool(each.right), each.tokens) for each in order] for order in decisions], axis=0))
     return Outcomes(np.array(by_count), np.array(by_lead), np.array(by_both))

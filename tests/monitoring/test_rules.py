@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from scipy.special import expit
-from scipy.stats import binomtest
+from scipy.stats import binom, binomtest
 
 from probekit import ProbekitError
 from probekit.core.stats.intervals import clopper_pearson
@@ -18,6 +18,7 @@ from probekit.inference.solving.stopping import (
     choose_threshold,
     count_losses,
     require_enough,
+    thresholds_of,
 )
 from probekit.inference.solving.voting import Decision, Sample, Strategy, grouped, trace_confidence
 
@@ -77,6 +78,22 @@ def test_rules_act_at_the_first_token_that_allows_it():
     assert [EarlyStop("think", 0.9, room).crossing(scores, span) for span, room in spans] == [4, None, None, None]
     simulation = StoppingSimulation(samples_of(*((answer, 0.5, 1) for answer in "12111222")), Strategy("majority"))
     assert [simulation.under("settle", lead).samples for lead in (1, 2, 3, 4)] == [1, 4, 5, 8]
+
+
+def test_a_majority_settles_by_the_beta_rule():
+    """With a votes to b, the posterior is the chance of at most a heads in a + b + 1 tosses."""
+    random, majority = np.random.default_rng(0), Strategy("majority")
+    for answers in random.choice(["1", "2", "3", ""], (20, 24), p=[0.5, 0.25, 0.1, 0.15]).tolist():
+        samples = [Sample(each or None, int(each) if each else None, each == "1", 10) for each in answers]
+        simulation = StoppingSimulation(samples, majority)
+        votes = [sorted(map(answers[:n].count, "123"))[1:] for n in range(1, 25)]
+        for at in (0.99, 0.95, 0.8):
+            ends = [binom.cdf(a, a + b + 1, 0.5) >= at or a - b > 23 - n or n == 23 for n, (b, a) in enumerate(votes)]
+            assert simulation.under("settle", at).samples == ends.index(True) + 1
+        drawn = [simulation.under("settle", at).samples for at in thresholds_of("settle", majority, 24)]
+        assert drawn == sorted(drawn, reverse=True)  # from the most cautious on
+        # The smallest lead that earlier calibrations stored still means the first answer.
+        assert simulation.under("settle", THRESHOLDS["settle"][-1]).samples == drawn[-1]
 
 
 def test_curves_and_their_intervals():

@@ -81,6 +81,22 @@ def test_a_rule_does_live_what_its_replay_said(solve, voted, tmp_path, rule):
     assert rule == "abstain" or live["tokens"] < 0.85 * replayed["tokens"]
 
 
+def test_a_settled_majority_stands_beside_a_smaller_fixed_one(solve, voted, tmp_path):
+    shutil.copytree(voted.folder, tmp_path / "out")
+    results, solutions = solve(risk=0.3, draw=True)
+    settle = next(each for each in results["rules"] if each["name"] == "settle")
+    rival, count = settle["rival"], settle["rival"]["threshold"]
+    assert count < 5 and rival["calibration"]["losses"] <= 0.3 * 30
+    assert rival["measured"]["tokens"] == pytest.approx(
+        sum(sample["tokens"] for each in solutions for sample in each["samples"][:count]) / 30
+    )
+    assert "fixed" in set(results.to_pandas("rules")["rule"])
+    assert "is the rival of settle" in (tmp_path / "out/report.html").read_text()
+    (live,) = solve(risk=0.3, stop="settle")[0]["rules"]
+    assert live["measured"]["tokens"] == settle["measured"]["tokens"]
+    assert (live["rival"]["threshold"], live["rival"]["measured"]) == (count, None)
+
+
 def test_thinking_is_closed_once_the_probe_is_sure(solve, voted, thinker, trained, picks, tmp_path):
     results, _ = solve(stop="think", risk=0.2, calibration=picks(range(130, 230)))
     assert results["calibration_problems"] == 30  # 10 trained the probe, and 60 are asked

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from probekit.data.problems import Problem
 from probekit.inference.solving.results import Threshold
 from probekit.inference.solving.sampling import SampleFile
-from probekit.inference.solving.stopping import StoppingSimulation, choose_threshold, count_losses
+from probekit.inference.solving.stopping import StoppingSimulation, choose_threshold, count_losses, thresholds_of
 from probekit.inference.solving.voting import Sample, Strategy, grouped
 
 
@@ -37,4 +37,5 @@ def calibrate(file: SampleFile, problems: Sequence[Problem], strategy: Strategy,
         reason = "no calibration sample has a thinking span in which its score reaches any threshold"
         return Threshold(value=None, losses=0, trials=len(full), reason=reason)
     losses_at = with_thinking_closed if rule == "think" else simulated
-    return choose_threshold(rule, losses_at, file.options.risk or 0, file.options.delta)
+    among = thresholds_of(rule, strategy, file.options.samples)
+    return choose_threshold(rule, losses_at, file.options.risk or 0, file.options.delta, among)

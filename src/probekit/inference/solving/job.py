@@ -30,7 +30,7 @@ from probekit.inference.solving.results import (
     Threshold,
 )
 from probekit.inference.solving.sampling import SampleFile
-from probekit.inference.solving.stopping import StoppingSimulation, abstained, count_losses, require_enough
+from probekit.inference.solving.stopping import FIXED, StoppingSimulation, abstained, count_losses, require_enough
 from probekit.inference.solving.viewer import write_views
 from probekit.inference.solving.voting import Decision, Sample, Strategy
 from probekit.probes.results import as_feature
@@ -194,12 +194,20 @@ class VoteJob(SolveJob):
         whole = whole and bool(graded)
         accuracy_cost = AccuracyCost(len(graded), self._seed, samples if whole else None)
         simulations = [StoppingSimulation(each, self._strategy) for each in samples] if whole else []
-        rules, full = list[Rule](), [each.full for each in simulations]
-        for rule, threshold in thresholds.items():
-            under = decisions if self._options.stop else [each.under(rule, threshold["value"]) for each in simulations]
+        full = [each.full for each in simulations]
+
+        def measure(rule: str, threshold: Threshold) -> Rule:
+            """A rule that was not applied can be measured only on whole samples."""
+            is_applied, value = rule == self._options.stop, threshold["value"]
+            under = decisions if is_applied else [each.under(rule, value) for each in simulations]
             losses, trials = count_losses(rule, under, full) if whole else (None, None)
-            here = RulePerformance(**accuracy_cost.of(under), losses=losses, trials=trials) if graded else None
-            rules.append({"name": rule, "threshold": threshold["value"], "calibration": threshold, "measured": here})
+            here = RulePerformance(**accuracy_cost.of(under), losses=losses, trials=trials) if under else None
+            found = Rule(name=rule, threshold=value, calibration=threshold, measured=here)
+            if rule == "settle":
+                found["rival"] = measure(FIXED, calibrate(self._calibration, self._held_out, self._strategy, FIXED))
+            return found
+
+        rules = [measure(rule, threshold) for rule, threshold in thresholds.items()]
         on, compared = ("problems", samples) if whole else ("calibration", self._calibration.draw(self._held_out))
         chosen = accuracy_cost.of(decisions) if graded else None
         return {

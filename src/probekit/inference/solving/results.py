@@ -36,6 +36,7 @@ class Rule(TypedDict):
     threshold: float | None
     calibration: Threshold
     measured: RulePerformance | None
+    rival: NotRequired["Rule"]  # of settle: the fewest samples for every problem that keep to the same risk
 
 
 class StrategyCurve(TypedDict):

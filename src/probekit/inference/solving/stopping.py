@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
+from scipy.special import betainc
 from scipy.stats import binom
 
 from probekit.core.errors import ProbekitError
@@ -23,11 +24,29 @@ THRESHOLDS = {
     "think": (0.99, 0.975, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3),
     "abstain": (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0.0),
 }
+# For `settle` under a majority. A single vote already has a probability of 0.75, so the last two are leads in votes.
+_POSTERIORS = (0.9999, 0.999, 0.998, 0.995, *(percent / 100 for percent in range(99, 75, -1)), 2.0, 1.0)
+FIXED = "fixed"  # the rival of `settle`: the same vote with fewer samples, whose number is its threshold
+
+
+def thresholds_of(rule: str, strategy: Strategy, most: int) -> Sequence[float]:
+    if rule == FIXED:
+        return range(most, 0, -1)
+    return _POSTERIORS if (rule, strategy.name) == ("settle", "majority") else THRESHOLDS[rule]
 
 
 def is_settled(decision: Decision, strategy: Strategy, threshold: float, most: int) -> bool:
+    """The threshold is a lead in the strategy's weights. For a majority, one below 1 is a probability."""
     unbeatable = strategy.name in ("majority", "probe-weighted") and decision.lead > most - decision.samples
-    return decision.lead >= threshold or unbeatable or decision.samples == most
+    by_posterior = strategy.name == "majority" and threshold < 1 and decision.lead > 0
+    margin = _chance_of_leading(decision) if by_posterior else decision.lead
+    return margin >= threshold or unbeatable or decision.samples == most
+
+
+def _chance_of_leading(decision: Decision) -> float:
+    """That the model gives the leader more often than the runner-up: the Beta rule of Aggarwal et al. (2023)."""
+    votes = round(decision.agreement * decision.samples)
+    return float(betainc(votes - decision.lead + 1, votes + 1, 0.5))
 
 
 def abstained(decision: Decision, threshold: float | None, scored: bool) -> Decision:
@@ -37,7 +56,7 @@ def abstained(decision: Decision, threshold: float | None, scored: bool) -> Deci
 
 
 class StoppingSimulation:
-    """One problem's full samples, under `abandon`, `settle` or `abstain` at any threshold."""
+    """One problem's full samples, under any rule but `think`, at any threshold."""
 
     def __init__(self, samples: Sequence[Sample], strategy: Strategy) -> None:
         self._samples, self._strategy = samples, strategy
@@ -49,6 +68,8 @@ class StoppingSimulation:
             return abstained(self.full, threshold, self._strategy.scored)
         if threshold is None:
             return self.full
+        if rule == FIXED:
+            return self._so_far[int(threshold) - 1]
         if rule == "abandon":
             cuts = ((sample, sample.crossings.get((rule, threshold))) for sample in self._samples)
             return self._strategy([Sample(None, None, False, n, cut_off=True) if n else each for each, n in cuts])
@@ -82,14 +103,16 @@ def require_enough(rule: str, problems: int, risk: float, delta: float) -> None:
         )
 
 
-def choose_threshold(rule: str, losses_at: Callable[[float], tuple[int, int]], risk: float, delta: float) -> Threshold:
-    """The least cautious threshold that passes.
+def choose_threshold(
+    rule: str, losses_at: Callable[[float], tuple[int, int]], risk: float, delta: float, among: Sequence[float] = ()
+) -> Threshold:
+    """The least cautious threshold that passes, among these or else the rule's usual ones.
 
     Thresholds are tested in their order, until one fails. The first of `abstain` answer too few problems to pass,
     so it tests all, and shares delta among them.
     """
     passed, failed = [], []
-    for value in THRESHOLDS[rule]:
+    for value in among or THRESHOLDS[rule]:
         losses, trials = losses_at(value)
         chance = binom.cdf(losses, trials, risk)
         if chance <= _level(rule, delta):

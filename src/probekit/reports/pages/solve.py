@@ -8,7 +8,7 @@ import numpy as np
 from probekit.core.files import read_json
 from probekit.core.stats.intervals import Interval
 from probekit.core.vocabulary import LOOP
-from probekit.inference.solving.results import Performance, SolveResults, SolveTotals, StrategyComparison
+from probekit.inference.solving.results import Performance, Rule, SolveResults, SolveTotals, StrategyComparison
 from probekit.reports import viewer
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, error_line, explain, legend_below, panels
@@ -27,6 +27,7 @@ _MARKS = {
     _ORACLE: ("black", "."),
     "abandon": (RED, "X"),
     "settle": (GREEN, "P"),
+    "fixed": (GREEN, "d"),
     "think": (RED, "h"),
 }
 
@@ -69,7 +70,7 @@ class SolvePage(Page[SolveResults]):
         ]
         rules = [
             measurement(rule["measured"], "coverage", rule=rule["name"], threshold=rule["threshold"])
-            for rule in self.results["rules"]
+            for rule in _with_rivals(self.results)
             if rule["measured"]
         ]
         return {"strategies": strategies, "rules": rules}
@@ -97,7 +98,7 @@ class SolvePage(Page[SolveResults]):
     def rule_rows(self) -> Rows:
         header = ["rule", "threshold", "losses in calibration", "losses here", "answered"]
         rows: Rows = [[*header, *self._performance_header()]]
-        for rule in self.results["rules"]:
+        for rule in _with_rivals(self.results):
             threshold, here = rule["threshold"], rule["measured"]
             losses = [
                 "-" if not each or each["losses"] is None else f"{each['losses']} of {each['trials']}"
@@ -130,6 +131,10 @@ def totals(results: SolveTotals) -> list[str]:
     return lines
 
 
+def _with_rivals(results: SolveResults) -> list[Rule]:
+    return [each for rule in results["rules"] for each in (rule, rule.get("rival")) if each]
+
+
 def _strategy_name(name: str) -> str:
     return f"{name} (oracle)" if name == _ORACLE else name
 
@@ -143,7 +148,7 @@ def _plot_accuracy_by_tokens(results: SolveResults, comparison: StrategyComparis
     axes = panels(1, 1, 7, 4.2)
     curves = [(_strategy_name(each["name"]), each["name"], each["points"]) for each in comparison["strategies"]]
     elsewhere = "" if comparison["on"] == "problems" else " (on the other problems)"
-    for rule in results["rules"]:
+    for rule in _with_rivals(results):
         if rule["name"] in _MARKS and rule["threshold"] is not None and rule["measured"]:
             label = f"{results['options']['strategy']} + {rule['name']}{elsewhere}"
             curves.append((label, rule["name"], [rule["measured"]]))
