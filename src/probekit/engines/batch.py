@@ -13,6 +13,7 @@ from probekit.engines.interface import Sampling
 from probekit.engines.logprobs import list_drawn, list_prompts
 from probekit.engines.sampler import draw
 from probekit.engines.scheduling import SequenceState
+from probekit.models.devices import with_float64
 from probekit.models.model import Model
 from probekit.models.runners.base import Cache
 from probekit.models.runtime.workers import capacity
@@ -58,7 +59,7 @@ class Batch:
     def advance(self) -> int:
         """Draw a few tokens for each row, and return how many in all. Reading them makes the host wait for a GPU."""
         assert self._cache
-        rows, observe, device = self.rows, self._observe, self._logits.device
+        rows, observe, device = self.rows, self._observe, with_float64(self._logits.device)
         steps = min(8 if self._model.asynchronous else 1, *(row.steps_left for row in rows))
         uniforms = torch.from_numpy(np.stack([row.uniforms[len(row.tokens) :][:steps] for row in rows])).to(device)
         prompt_lengths = torch.tensor([len(row.request.prompt_ids) for row in rows], device=self._model.input_device)
