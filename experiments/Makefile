@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: study trivia figures monitored steered metacognition loop gains adaptive mersl trained
+.PHONY: study trivia figures monitored fewer-samples early-exit early-exit-traces half-weights steered metacognition loop gains adaptive mersl trained
 
 # The run behind docs/results.md. DATA holds the public problem sets that the page names.
 DATA ?= ../shared/data
@@ -51,6 +51,20 @@ monitored: .venv/.core
 	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 128 \
 		--strategy probe-weighted --risk 0.05 --ig-steps 16
 	cp runs/svamp/figures/accuracy_by_tokens.png figures/
+
+fewer-samples: .venv/.core
+	$(BIN)/python -m experiments.fewer_samples $(DATA)/branches
+
+# The study in experiments/early_exit. The first samples what is missing, and the second only rebuilds what is kept.
+early-exit: .venv/.core
+	$(BIN)/python -m experiments.early_exit.sample $(DATA) runs/early-exit
+
+early-exit-traces: .venv/.core
+	$(BIN)/python -m experiments.early_exit.sample $(DATA) runs/early-exit --no-sampling
+
+# The table in docs/commands.md.
+half-weights: .venv/.core
+	$(BIN)/python -m experiments.half_weights
 
 # The run behind docs/steering.md. Its probe comes from `study`.
 steered: .venv/.core
