@@ -6,22 +6,17 @@ from dataclasses import replace
 import pytest
 from support.probes import MEMBERS
 from support.scripted import scripted
-from support.serving import assert_offline_scores
 from support.tiny import make_tokenizer, read_jsonl
 
 import probekit
 from probekit import ProbekitError
 from probekit.core.console import progress
-from probekit.engines.engine import EngineSetup
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
-from probekit.engines.kinds.vllm import VllmEngine
-from probekit.engines.options import EngineOptions
 from probekit.engines.scheduling import SequenceState
 from probekit.inference.monitoring.observer import ProbeObserver, score_response
 from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.models.model import Model
-from probekit.models.options import ModelOptions
 
 TOKENIZER = make_tokenizer()
 (OPEN,), (CLOSE,), CLOSING = (TOKENIZER.encode(text) for text in ("<think>", "</think>", "\n</think>\n\n"))
@@ -145,26 +140,3 @@ def test_the_bar_moves_while_no_trace_finishes(capsys, monkeypatch):
             bar.set_postfix(tokens=tokens, refresh=False)
             bar.update(finished)
             assert f"tokens={tokens}" in capsys.readouterr().err
-
-
-@pytest.mark.slow
-def test_vllm_gives_the_tokens_and_scores_of_our_own_sampler(vllm, model_of, probe_for, tmp_path):
-    folder = model_of(head_dim=32)
-    members = (*(each for each in MEMBERS if each[0] != "attention"), ("topk", None, "prompt"), ("topk", None, "mean"))
-    model, path = Model(folder, dtype="float32"), probe_for(folder, "mlp", "mean", 1, "mean", members)
-    observer, requests = ProbeObserver(probekit.load_probe(path), model.checkpoint), asked(6, "<think>")
-    sampling = Sampling(30, 0.0, thinking_budget=9)
-    expected = LocalEngine(model).with_observer(observer).complete(requests, sampling)
-    with VllmEngine(EngineSetup(ModelOptions(model=folder), choice=EngineOptions(**vllm), opened=model)) as engine:
-        observed, plain = engine.with_observer(observer), engine
-        found, unobserved = (each.complete(requests, sampling) for each in (observed, plain))
-    assert any(each.extra["budget_reached"] for each in expected)
-    for ours, theirs, bare in zip(expected, found, unobserved, strict=True):
-        assert ours.token_ids == theirs.token_ids == bare.token_ids
-        assert ours.extra["budget_reached"] == theirs.extra["budget_reached"] == bare.extra["budget_reached"]
-        for key in ("scores", "confidences"):
-            assert theirs.extra[key] == pytest.approx(ours.extra[key], abs=2e-3)
-    scored = [
-        (request.prompt_ids, each.token_ids, each.extra["score"]) for request, each in zip(requests, found, strict=True)
-    ]
-    assert_offline_scores(scored, tmp_path, 2e-3, model=folder, probe=path, dtype="float32")

@@ -23,6 +23,7 @@ from probekit.api.pipeline.run import RunJob
 from probekit.engines import vllm_process
 from probekit.engines.engine import EngineSetup
 from probekit.engines.interface import Request, Sampling
+from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.kinds.vllm import VllmEngine
 from probekit.engines.options import EngineOptions
 from probekit.engines.plugin.messages import Setup
@@ -225,6 +226,26 @@ def test_run_starts_it_once_and_stops_it_before_extraction(vllm, model, started,
     assert not any("e" in tokenizer.decode(trace["response_token_ids"][:-1], True) for trace in traces)
     with pytest.raises(ProbekitError, match="engine vllm there"):
         probekit.run(**{name: value for name, value in options.items() if name not in vllm})
+
+
+@pytest.mark.slow
+def test_a_thinking_budget_gives_the_tokens_and_scores_of_our_own_sampler(vllm, model, probe, shared, tmp_path):
+    opened, sampling = Model(model, dtype="float32"), Sampling(30, 0.0, thinking_budget=9)
+    texts = [f"<|start|>user\nPick {100 + 7 * seed}<|end|>\n<|start|>assistant\n<think>" for seed in range(6)]
+    requests = [Request(tuple(opened.tokenizer.encode(text)), 0, question=text) for text in texts]
+    with probed(vllm, opened, probe, []) as engine:
+        expected = LocalEngine(opened).with_observer(engine.observer).complete(requests, sampling)
+        found, engine.observer = engine.complete(requests, sampling), None
+        unobserved = engine.complete(requests, sampling)
+    assert any(each.extra["budget_reached"] for each in expected)
+    for ours, theirs, bare in zip(expected, found, unobserved, strict=True):
+        assert ours.token_ids == theirs.token_ids == bare.token_ids
+        assert ours.extra["budget_reached"] == theirs.extra["budget_reached"] == bare.extra["budget_reached"]
+        for key in ("scores", "confidences"):
+            assert theirs.extra[key] == pytest.approx(ours.extra[key], abs=2e-3)
+    pairs = zip(requests, found, strict=True)
+    scored = [(request.prompt_ids, each.token_ids, each.extra["score"]) for request, each in pairs]
+    assert_offline_scores(scored, tmp_path, 2e-3, model=model, probe=probe, dtype="float32")
 
 
 def by_length(trace):

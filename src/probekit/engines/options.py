@@ -18,7 +18,7 @@ ENGINES = {
     "vllm": "probekit.engines.kinds.vllm:VllmEngine",
 }
 _LEAST_REPLY = 16  # tokens beyond a thinking budget, for the tags and the shortest answer
-_NOT_FOR_VLLM = ("model", "revision", "dtype", "tokenizer", "load-format", "generation-config", "worker-extension-cls")
+_NOT_FOR_VLLM = ("model", "revision", "dtype", "tokenizer", "load-format", "generation-config")
 
 
 class ThinkingOptions(Options):
