@@ -64,8 +64,8 @@ def caveats(runs: Mapping[str, EvalRun]) -> list[str]:
         if len({str([run.get(key) for key in keys]) for run in runs.values()}) > 1:
             lines.append(f"The models were tested {what}, so their metrics do not compare.")
     # A model's name shows its thinking mode and budget.
-    settings = [run["sampling"] | {"mode": None} for run in runs.values()]
-    if len({str(each | {"sampling": each["sampling"] | {"thinking_budget": None}}) for each in settings}) > 1:
+    settings, unset = [run["sampling"] for run in runs.values()], {"thinking_budget": None}
+    if len({str({**each, "mode": None, "sampling": {**each["sampling"], **unset}}) for each in settings}) > 1:
         lines.append("The models were sampled with different settings.")
     return lines
 
