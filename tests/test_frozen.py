@@ -56,12 +56,12 @@ def test_a_version_1_store_opens_whole():
     assert {name: float(np.abs(values).sum()) for name, values in sums.items()} == pytest.approx(SUMS, rel=1e-5)
 
 
-def test_a_version_1_store_becomes_version_2_once_it_changes(tmp_path):
+def test_a_version_1_store_becomes_version_3_once_it_changes(tmp_path):
     path = shutil.copytree(STORE, tmp_path / "s.zarr")
     before, table = probekit.open_store(path), LabelTable(path)
     table.update(dict(list(table.by_id.items())[1:]), [], {})
     after = probekit.open_store(path)
-    assert [each.describe()["format_version"] for each in (before, after)] == [1, 2]
+    assert [each.describe()["format_version"] for each in (before, after)] == [1, 3]
     np.testing.assert_array_equal(after.features("mlp", 1), before.features("mlp", 1)[1:])
 
 

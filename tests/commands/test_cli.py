@@ -71,7 +71,7 @@ def test_info_prints_json_or_text(tmp_path, capsys):
     store = str(plant(tmp_path / "s.zarr"))
     assert main(["info", store, "--json"]) == 0
     described = json.loads(capsys.readouterr().out)
-    assert (described["format_version"], described["model"], described["traces"]) == (2, "planted-w", 360)
+    assert (described["format_version"], described["model"], described["traces"]) == (3, "planted-w", 360)
     assert described["signals"]["mlp"] == {"layers": [0, 1, 2, 3], "pools": ["mean"]}
     assert main(["info", store]) == 0
     assert "mlp        layers 0-3; pools mean" in capsys.readouterr().out

@@ -150,15 +150,9 @@ def test_spans_cover_the_tokens_that_they_name(tmp_path, model_of, template, fie
         store.features("attention", 1, "first")[0], expected["attention"][1, spans["first"]].mean(0), **CLOSE
     )
     assert len(ends) == 2
+    ends.append(len(ids) - 1)
     assert (next(store.sequences("steps"))[1] + start).tolist() == ends
     assert_allclose(next(store.sequences("mlp.steps", 2))[1], expected["mlp"][2, ends], **CLOSE)
-
-
-def test_at_most_sixteen_steps_are_kept_from_first_to_last(tmp_path, model):
-    store = extract(tmp_path, model, [{"question": "q", "response": "a\n\n" * 50}], signals="mlp", pool="steps")
-    steps = next(store.sequences("steps"))[1]
-    assert (len(steps), steps[0], steps[-1]) == (16, 2, 149)
-    assert {2, 8, 17, 32, 65, 128} <= set(steps.tolist())  # the first after 1, 8, 16, 32, 64 and 128 tokens
 
 
 def test_an_empty_span_is_nan_and_counted(tmp_path, model, capsys):

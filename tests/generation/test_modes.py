@@ -5,11 +5,10 @@ from support.tiny import CHAT, make_tokenizer, read_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.data.prompts import Chat, Templates
-from probekit.data.thinking import FORMATS
+from probekit.data.steps import StepSplitter
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
 from probekit.engines.requests import mode_request
-from probekit.inference.monitoring.tracker import _TextState
 from probekit.models.modes import ThinkingMode
 
 TURN = "<|start|>assistant\n"
@@ -47,10 +46,10 @@ def test_the_block_is_no_part_of_the_reply_and_thinking_may_follow_it():
     replies = [Trace("", "", "?", block + rest).reply for rest in ("4", "<think>5</think>4", "<think>5")]
     assert replies == ["4", "4", None]
     for text, expected in ((block + "<think>", True), ("I may say <think>", False), ("\n<think>", True)):
-        live = _TextState("", FORMATS)
+        live = StepSplitter("")
         for character in text:
             live.add(character)
-        assert live.thinking == expected
+        assert bool(live.thinking) == expected
 
 
 def test_generate_records_the_mode_and_the_chosen_priority(model, tmp_path, capsys):

@@ -10,13 +10,13 @@ from support.tiny import CHAT, make_tokenizer, read_jsonl, save_model, write_jso
 
 import probekit
 from probekit.data.prompts import Chat
-from probekit.data.thinking import formats
+from probekit.data.steps import StepSplitter
 from probekit.data.traces import Trace
 from probekit.engines.interface import Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import mode_request
 from probekit.inference.monitoring.observer import ProbeObserver
-from probekit.inference.monitoring.tracker import EarlyStop, _TextState
+from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.models.extraction.encoding import Encoder
 from probekit.models.model import Model
 from probekit.models.modes import ThinkingMode
@@ -118,7 +118,7 @@ def test_no_text_is_begun_outside_a_channel(tmp_path):
 
 def test_the_monitor_sees_the_span_and_closes_it(family):
     model, opening, closing = family
-    live, text = _TextState(asked(model, "full")[0], formats()), opening + THOUGHT + closing + REPLY
+    live, text = StepSplitter(asked(model, "full")[0]), opening + THOUGHT + closing + REPLY
     inside = "".join(letter for letter in text if (live.thinking, live.add(letter))[0])
     assert inside.strip() == (THOUGHT + closing).strip()
     observer = ProbeObserver(random_probe(model), model.checkpoint, EarlyStop("think", 0.0))

@@ -18,7 +18,12 @@ def store(model_of, tmp_path_factory):
     folder = tmp_path_factory.mktemp("export")
     traces = random_traces({9: [12, 0, 30], 20: [33, 5]})
     traces[2]["correct"] = None
-    options = {"signals": ["topk", "mlp", "ig"], "pool": ["mean", "last", "tokens"], "layers": [0, 2], "ig_steps": 2}
+    options = {
+        "signals": ["topk", "mlp", "ig"],
+        "pool": ["mean", "last", "tokens", "steps"],
+        "layers": [0, 2],
+        "ig_steps": 2,
+    }
     for some in (traces[3:], traces):
         made = probekit.extract(write_jsonl(folder / "t.jsonl", some), model=model_of(), out=folder / "s", **options)
     return made
@@ -27,7 +32,10 @@ def store(model_of, tmp_path_factory):
 def test_hdf5_holds_everything_in_the_documented_layout(store, tmp_path):
     probekit.export(store.path, out=tmp_path / "s.h5")
     with h5py.File(probekit.export(store.path, out=tmp_path / "s.h5")) as file:
-        assert json.loads(file.attrs["recipe"]) == store.recipe | {"ig": {"target": "first", "steps": 2}}
+        assert json.loads(file.attrs["recipe"]) == store.recipe | {
+            "step_rule": 2,
+            "ig": {"target": "first", "steps": 2},
+        }
         ids, questions, responses = (list(file["traces"][key].asstr()) for key in ("id", "question", "response"))
         assert ids == list(store.traces["id"]) == ["t0", "t1", "t2", "t3", "t4"]
         assert list(file["traces/correct"]) == [1, 0, -1, 0, 1]
@@ -39,7 +47,7 @@ def test_hdf5_holds_everything_in_the_documented_layout(store, tmp_path):
         assert_array_equal(file["features/ig"], store.features("ig"))
         assert sorted(file["sequences"]) == store._index.sequences
         for name, group in file["sequences"].items():
-            layer, offsets = 2 if name == "mlp.tokens" else None, group["offsets"]
+            layer, offsets = 2 if name.startswith("mlp.") else None, group["offsets"]
             values = group["values"][1] if layer else group["values"]
             for trace, expected in store.sequences(name, layer):
                 row = ids.index(trace)

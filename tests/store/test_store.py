@@ -27,7 +27,7 @@ def first_part(path):
 @pytest.mark.filterwarnings("error")
 def test_plain_zarr_reads_the_documented_layout(path):
     store, root = probekit.open_store(path), zarr.open_group(path, mode="r")
-    assert (root.attrs["format_version"], root.attrs["recipe"]["model"]) == (2, "planted-w")
+    assert (root.attrs["format_version"], root.attrs["recipe"]["model"]) == (3, "planted-w")
     expected = dict(zip(store.traces["id"], store.features("mlp", layer=3, pool="mean"), strict=True))
     confidence = dict(store.sequences("confidence"))
     for _, part in root["parts"].groups():
@@ -121,9 +121,9 @@ def test_values_of_two_models_are_never_mixed(path):
 
 def test_a_later_format_is_refused(path):
     root = json.loads((path / "zarr.json").read_text())
-    root["attributes"]["format_version"] = 3
+    root["attributes"]["format_version"] = 4
     (path / "zarr.json").write_text(json.dumps(root))
-    with pytest.raises(ProbekitError, match=r"format version 3.*Upgrade"):
+    with pytest.raises(ProbekitError, match=r"format version 4.*Upgrade"):
         probekit.open_store(path)
 
 

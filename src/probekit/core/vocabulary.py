@@ -6,6 +6,7 @@ DEFAULT_SIGNALS = ("topk", "mlp", "attention")
 
 VECTOR_POOLS = ("first", "last", "mean", "prompt", "answer", "think")  # one vector for each trace
 SEQUENCE_POOLS = ("steps", "tokens")  # one vector for each of several tokens
+STEP_MEANS = "step_means"  # comes with the pool `steps`, which has each step's last token
 DEFAULT_POOLS = ("first", "last", "mean", "prompt")
 
 PLAIN_TEXT = "plain_text"  # marks a trace, and its sampling settings in a store
@@ -15,7 +16,6 @@ TOP_K = 20
 CHOSEN_COLUMN, ENTROPY_COLUMN = TOP_K, TOP_K + 1  # in a `topk` vector, after the sorted log-probabilities
 ATTENTION_STATISTICS = ("entropy", "maximum", "first_token", "prompt", "earlier_response", "self")
 ATTENTION_STRIDE = 32
-MOST_STEPS = 16
 IG_BINS = 16
 IG_LARGE_ERROR = 0.1  # of the median completeness
 IMPLAUSIBLE_NATS = 1.0  # by which a token's surprise may exceed the entropy, on average

@@ -11,7 +11,6 @@ from scipy.special import expit, logit
 from sklearn.linear_model import LogisticRegression
 
 from probekit.core.stats.calibration import calibration
-from probekit.core.vocabulary import MOST_STEPS
 from probekit.data.problems import sample_ids
 from probekit.models.signals.spans import first_in_each_doubling
 from probekit.probes.crossfit import C_GRID, FINAL, OUTER_FOLDS, BinaryCV, assign_folds, base_rate
@@ -27,6 +26,7 @@ from probekit.probes.targets.binary import Binary
 from probekit.store.layout import Feature
 
 _MOST_TRACES = 5000
+_DOUBLINGS = 16  # of a response's length, at most
 
 
 @dataclass(frozen=True)
@@ -75,8 +75,8 @@ def _on_test(probe: RunningProbe, source: Feature, traces: TraceSet, target: Bin
 
 
 def partial_bytes(traces: int, width: int) -> int:
-    """The memory of the fit: at most 16 points for a trace, in three copies."""
-    return 3 * 4 * MOST_STEPS * min(traces, _MOST_TRACES) * width
+    """The memory of the fit: a point for each doubling of a trace, in three copies."""
+    return 3 * 4 * _DOUBLINGS * min(traces, _MOST_TRACES) * width
 
 
 def _sampled(traces: TraceSet, seed: int) -> TraceSet:

@@ -200,7 +200,7 @@ class ProbeState:
         self._rows = [prompt_row[None, : self._columns].copy()]  # a span such as the answer is known only at the end
 
     def add(self, projected: np.ndarray, step_ends: Sequence[bool]) -> list[Score]:
-        """The running score after each of the next [token, column]. `step_ends` says which complete a blank line."""
+        """The running score after each of the next [token, column]. `step_ends` says which end a step."""
         self._rows.append(projected[:, : self._columns].copy())
         if self._running and len(projected):
             return self._running.add(projected[:, self._columns :], step_ends)

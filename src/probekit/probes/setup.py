@@ -29,7 +29,7 @@ from probekit.probes.targets import target_for
 from probekit.probes.targets.base import Target
 from probekit.probes.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
 from probekit.store.index import feature_order
-from probekit.store.layout import Feature
+from probekit.store.layout import ANSWER_SPAN, STEP_RULE, Feature
 from probekit.store.migrations.identities import without
 from probekit.store.reader import Store
 
@@ -190,9 +190,10 @@ def _differences(train: Mapping[str, Store], stores: Mapping[str, Store], transf
         )
         require_transfer([each for each in own if each.kind == "model"], store.path, transfer)
         found[name] = [f"{name} has {each.text}." for each in own]
-        pooled = all(any(each.pool == "answer" for each in one.stored) for one in (first, store))
-        if pooled and store.settings.get("answer_span") != first.settings.get("answer_span"):
-            found[name].append(f"{name} has an answer pool that another version of probekit found. Extract both again.")
+        for pool, rule, what in (("answer", ANSWER_SPAN, "an answer pool"), ("steps", STEP_RULE, "steps")):
+            pooled = all(any(each.pool == pool for each in one.stored) for one in (first, store))
+            if pooled and store.settings.get(rule) != first.settings.get(rule):
+                found[name].append(f"{name} has {what} that another version of probekit found. Extract both again.")
     return found
 
 

@@ -16,7 +16,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version
 from probekit.store.location import Location, names_in, put, put_new, remove
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 PARTS, LABELS, _RECEIPTS = "parts", "labels", "receipts"
 _KIND = "probekit-store"
 

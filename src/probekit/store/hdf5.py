@@ -12,7 +12,7 @@ from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.files import exclusive, replacing
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.store.index import Index
-from probekit.store.layout import Feature
+from probekit.store.layout import Feature, pool_of
 
 try:
     import h5py
@@ -32,8 +32,10 @@ def export_store(index: Index, out: Path) -> None:
     for signal, layer, pool in sorted(index.complete):
         layers[signal, pool].append(layer)
     pooled = {key: held for key, held in layers.items() if key[1] in (None, *VECTOR_POOLS)}
-    sequences = {f"{s}.{pool}": held for (s, pool), held in layers.items() if (s, pool) not in pooled}
-    sequences |= {name: [None] for name in index.sequences if not index.has_layers(name) and index.all_have(name)}
+    sequences: dict[str, list[Any]] = {}
+    for name in filter(index.all_have, index.sequences):
+        held = layers.get((name.partition(".")[0], pool_of(name))) if index.has_layers(name) else [None]
+        sequences |= {name: held} if held else {}
 
     with exclusive(out), replacing(out) as raw, h5py.File(raw, "w") as file:
         file.attrs.update(

@@ -13,7 +13,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import SIGNALS, VECTOR_POOLS
 from probekit.store.groups import FORMAT_VERSION, LABELS, PARTS, Damage, Groups, read_root
 from probekit.store.labels import LabelTable
-from probekit.store.layout import ANSWER_SPAN, Entry, Feature, has_layers
+from probekit.store.layout import SPAN_RULES, Entry, Feature, has_layers, pool_of
 from probekit.store.listing import LabelRow
 from probekit.store.location import Location
 from probekit.store.migrations.identities import merged
@@ -44,7 +44,7 @@ class Index:
         if root is None:
             self.damage.append(Damage("zarr.json", "is missing, or fails its checksum"))
         for part in self.parts:
-            part.keep_answers_of(self.settings.get(ANSWER_SPAN))
+            part.keep_spans_of(self.settings)
 
         entries = pd.DataFrame(
             {name: [value for part in self.parts for value in part.traces[name]] for name in Entry._fields}
@@ -147,7 +147,7 @@ class Index:
         self, name: str, layer: int | None, wanted: np.ndarray | None = None, ordered: bool = True
     ) -> Iterator[tuple[int, np.ndarray]]:
         """Each trace's row and its part of a sequence array, in the order of the traces."""
-        signal, _, pool = name.partition(".")
+        signal, pool = name.partition(".")[0], pool_of(name)
         layered = self.has_layers(name)
 
         def sizes(part: Part) -> np.ndarray:
@@ -226,7 +226,7 @@ class Index:
         """Writers refuse to mix values, but parts can also be copied in by hand."""
         shared = self.recipe | self.labels.settings
         for part in self.parts:
-            settings = {name: value for name, value in part.settings.items() if name != ANSWER_SPAN}
+            settings = {name: value for name, value in part.settings.items() if name not in SPAN_RULES}
             for name in changed_settings(shared, settings, [name for name in settings if name in shared]):
                 raise ProbekitError(
                     f"{self.path} holds values made with {name} {shared[name]} and {settings[name]}. "

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 from probekit.core.cache import cache_key
 from probekit.store.groups import LABELS, Groups, commit, discard, upgrade
-from probekit.store.layout import ANSWER_SPAN, Feature, refuse_differences
+from probekit.store.layout import SPAN_RULES, Feature, refuse_differences
 from probekit.store.listing import LOST, LabelRow, Listing, is_ungraded_copy, replaced_by
 from probekit.store.location import Location
 from probekit.store.migrations.stores import upgraded_tables
@@ -59,7 +59,7 @@ class LabelTable:
             listings = self.revised(new, role)
             same = _key(listings) == _key(self._listings)
             known = settings.keys() <= self.settings.keys()
-            known = known and settings.get(ANSWER_SPAN) in (None, self.settings.get(ANSWER_SPAN))
+            known = known and all(settings.get(rule) in (None, self.settings.get(rule)) for rule in SPAN_RULES)
             if (same and known and not self.damaged) or self._commit(listings, settings, standard):
                 break
             self._read()

@@ -9,11 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from probekit.core.errors import ProbekitError
-from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.core.vocabulary import STEP_MEANS, VECTOR_POOLS
 from probekit.store.settings import differences
 
 ANSWER_SPAN = "answer_span"  # a setting: the digest of the code that found the tokens of the `answer` pool
 ANSWER_SPAN_CODE = ("data/grading", "models/signals/spans.py")
+STEP_RULE = "step_rule"  # a setting: the rule that ended the steps
+SPAN_RULES = (ANSWER_SPAN, STEP_RULE)  # values that rest on another rule than the store's are computed again
 OTHER_ARRAYS = ("confidence", "steps", "text", "token_ids")  # those of a part that are not named after a signal
 
 
@@ -56,9 +58,16 @@ def features_of(grids: Grids) -> set[Feature]:
     return {Feature(signal, *cell) for signal, grid in grids.items() for cell in product(grid.layers, grid.pools)}
 
 
-def reads_answer(feature: Feature, settings: Mapping[str, Any]) -> bool:
-    """A signal with no pools may name the span that it reads as its `target`."""
-    return (feature.pool or settings.get(feature.signal, {}).get("target")) == "answer"
+def span_rule(feature: Feature, settings: Mapping[str, Any]) -> str | None:
+    """The one of `SPAN_RULES` that chooses its tokens. A signal with no pools may name a span as its `target`."""
+    span = feature.pool or settings.get(feature.signal, {}).get("target")
+    return {"answer": ANSWER_SPAN, "steps": STEP_RULE}.get(span)
+
+
+def pool_of(array: str) -> str:
+    """The pool that a sequence such as `mlp.tokens` belongs to. That of `steps`, the steps' ends, is `steps`."""
+    pool = array.rpartition(".")[2]
+    return "steps" if pool == STEP_MEANS else pool
 
 
 def grids_for(features: Iterable[Feature]) -> list[Grids]:
@@ -106,8 +115,7 @@ def has_layers(array: str, grids: Grids) -> bool:
 
 
 def refuse_differences(root: object, stored: Mapping[str, Any], settings: Mapping[str, Any]) -> None:
-    """Values of another `ANSWER_SPAN` are no reason to refuse: they are left out, and computed again."""
-    changed = differences(stored, settings, [name for name in settings if name in stored and name != ANSWER_SPAN])
+    changed = differences(stored, settings, [name for name in settings if name in stored and name not in SPAN_RULES])
     if changed:
         model = f", with the model {stored['model']}" if "model" in stored else ""
         raise ProbekitError(

@@ -15,7 +15,8 @@ from zarr.storage import MemoryStore
 
 from probekit.store.groups import PARTS, Damage, commit, discard
 from probekit.store.layout import (
-    ANSWER_SPAN,
+    SPAN_RULES,
+    STEP_RULE,
     Entry,
     Feature,
     Grid,
@@ -23,7 +24,8 @@ from probekit.store.layout import (
     TraceValues,
     features_of,
     has_layers,
-    reads_answer,
+    pool_of,
+    span_rule,
 )
 from probekit.store.location import Location, open_array, put
 from probekit.store.precision import COMPRESSOR
@@ -119,16 +121,21 @@ class Part(Contents):
         self.settings: dict[str, Any] = attributes["settings"]
         self.offsets: dict[str, list[int]] = attributes["offsets"]
         self.files: dict[str, dict[str, list[int]]] = attributes["files"]  # by array and file: size and CRC-32
+        self._outdated = set[str]()
 
-    def keep_answers_of(self, answer_span: str | None) -> None:
-        """Leave the `answer` pool out of `features`, unless this code found its tokens."""
-        same = self.settings.get(ANSWER_SPAN) == answer_span
-        self.features = frozenset(each for each in self._written if same or not reads_answer(each, self.settings))
+    def keep_spans_of(self, rules: Mapping[str, Any]) -> None:
+        """Leave out of `features` those whose tokens were chosen by other `SPAN_RULES` than these."""
+        self._outdated = {name for name in SPAN_RULES if self.settings.get(name) != rules.get(name)}
+        self.features = frozenset(
+            each for each in self._written if span_rule(each, self.settings) not in self._outdated
+        )
 
     def holds(self, what: Feature | str) -> bool:
         """A feature, or an array."""
         if isinstance(what, Feature):
             return what in self.features
+        if STEP_RULE in self._outdated and pool_of(what) == "steps":
+            return False
         whole = Feature(what.partition(".")[0], None, None)  # a signal with no pools counts with all its arrays, or not
         return what in self.files and (whole in self.features or whole not in self._written)
 

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, cast
@@ -13,10 +14,12 @@ from probekit.core.cache import cache_key
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.memory import host_memory
+from probekit.core.vocabulary import STEP_MEANS
 from probekit.store.index import Index
-from probekit.store.layout import Feature, grids_for, resolve_layers
+from probekit.store.layout import STEP_RULE, Feature, grids_for, resolve_layers
 from probekit.store.location import Location, locate
 from probekit.store.parts import Part
+from probekit.store.steps import require_steps, steps_table
 from probekit.store.summary import SignalInfo, StoreInfo, store_facts
 
 _Names = str | Sequence[str] | None
@@ -73,6 +76,25 @@ class Store:
         has_pools = Feature(signal, None, None) not in self._index.coverage
         return self._index.read(Feature(signal, self._layer(layer), pool or ("mean" if has_pools else None)))
 
+    @cached_property
+    def steps(self) -> pd.DataFrame:
+        """A row for each step, in the order of `traces`: id, step (from 0) and end (the response's tokens so far)."""
+        return steps_table(self._index)
+
+    def step_features(
+        self, signal: str, layer: int | None = None, pool: str = "mean", ids: Iterable[str] | None = None
+    ) -> np.ndarray:
+        """A float32 array [step, feature] of each step's `mean` or `last` token, with rows as in `steps`.
+
+        With `ids`, it has only the rows of those traces.
+        """
+        if pool not in ("mean", "last"):
+            raise ProbekitError(f"A step has no pool {pool!r}. Pick mean or last.")
+        require_steps(self._index)
+        self._index.holdings(Feature(signal, self._layer(layer), "steps"))  # it says what is stored instead
+        found = self.sequences(f"{signal}.{STEP_MEANS if pool == 'mean' else 'steps'}", layer, ids)
+        return np.concatenate([values for _, values in found] or [np.empty((0, 0), np.float32)])
+
     def sequences(
         self, name: str, layer: int | None = None, ids: Iterable[str] | None = None, *, ordered: bool = True
     ) -> Iterator[tuple[str, np.ndarray]]:
@@ -101,9 +123,11 @@ class Store:
     def digest(self, features: Iterable[Feature]) -> str:
         """Of the traces, all that is recorded of them, and the values of these features. Others make no difference."""
         held = {each: self._index.holdings(each) for each in features if each in self.stored}
+        of_steps = () if any(each.pool == "steps" for each in held) else (STEP_RULE,)
+        settings = {name: value for name, value in self.settings.items() if name not in of_steps}
         return cache_key(
             traces=self.traces.to_json(),
-            recorded=[self.answers, self.columns, self.settings, self.sampling],
+            recorded=[self.answers, self.columns, settings, self.sampling],
             values={str(each): {_checksums(part, each) for part, _, _ in own} for each, own in held.items()},
         )
 

@@ -20,6 +20,7 @@ from probekit.data.grading.job import IncrementalGradeJob
 from probekit.data.options import TraceOptions
 from probekit.data.problems import Problem
 from probekit.data.sets import load_problems, set_names
+from probekit.data.steps import BLANK_LINE
 from probekit.engines.graders import JUDGE_REPLIES, open_grader
 from probekit.engines.job import GenerationJob
 from probekit.engines.kinds.vllm import with_vllm_dtype
@@ -29,7 +30,6 @@ from probekit.models.extraction.estimate import Workload, estimate_extraction
 from probekit.models.extraction.job import ExtractionJob, wanted_features
 from probekit.models.extraction.options import ExtractOptions, SignalOptions
 from probekit.models.runtime.workers import Workers, open_workers
-from probekit.models.signals.spans import BLANK_LINE
 from probekit.probes.labels import check_before_sampling
 from probekit.probes.options import StudyOptions
 from probekit.probes.setup import user_scores
@@ -153,7 +153,7 @@ class RunJob(ResultsJob):
         self.results = execute(ProbeJob(probing, self._add_steps, partial(open_workers, options.loading, options.ray)))
 
     def _add_steps(self, live: Feature) -> bool:
-        """Store step ends for the running score. At every layer they would take 16 times the room of another pool."""
+        """Store step ends for the running score. At every layer they would take far more room than the other pools."""
         options, steps = self._options, live._replace(pool="steps")
         lacking = [name for name in self._sources if steps not in Store(self._store(name)).stored]
         if live.layer is None or not lacking:

@@ -7,13 +7,14 @@ from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 
-from probekit.data.thinking import ThinkingFormat, ThinkingState, formats
+from probekit.data.steps import StepSplitter
 from probekit.data.traces import Trace
 from probekit.engines.interface import CONFIDENCE, Completion, Request
 from probekit.models.checkpoints import Checkpoint
-from probekit.models.signals.spans import BLANK_LINE, Spans
+from probekit.models.signals.spans import Spans
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
 from probekit.probes.saved import Probe, ProbeState
+from probekit.store.layout import STEP_RULE
 
 FAR = "the model's values lay far from the probe's training data, so its scores may mean little"
 _DIGITS = 4
@@ -68,7 +69,7 @@ class ScoreTracker:
         self._probe, self._checkpoint, self._request, self._on_token = probe, checkpoint, request, on_token
         self._cut, self._detokenizer = cut, IncrementalDetokenizer(checkpoint.tokenizer)
         self._prompt = decode(checkpoint.tokenizer, request.prompt_ids)
-        self._text = _TextState(self._prompt, formats(request.thinking_tags))
+        self._text = StepSplitter(self._prompt, request.thinking_tags, probe.recipe.get(STEP_RULE) if probe else None)
         self._state: ProbeState | None = None
         self._has_started = self._was_far = False
         self.scores: list[float | None] = []
@@ -157,23 +158,3 @@ class ScoreTracker:
 
 def _rounded(value: object) -> float | None:
     return round(value, _DIGITS) if isinstance(value, float) and math.isfinite(value) else None
-
-
-class _TextState:
-    """What matters of a growing text: where its steps end, and whether it is inside the thinking span."""
-
-    def __init__(self, prompt: str, known: Sequence[ThinkingFormat]) -> None:
-        self._span, self._line = ThinkingState(prompt, known), ""
-
-    @property
-    def thinking(self) -> bool:
-        return self._span.open is not None
-
-    def add(self, piece: str) -> bool:
-        """Whether this piece completes a blank line."""
-        self._span.add(piece)
-        line = self._line + piece
-        ends = [match.end() for match in BLANK_LINE.finditer(line)] if "\n" in piece else []
-        rest = line[ends[-1] :] if ends else line
-        self._line = rest[len(rest.rstrip()) - 1 :] if rest.strip() else ""
-        return bool(ends)

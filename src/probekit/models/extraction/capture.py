@@ -3,12 +3,13 @@
 from collections.abc import Callable, Sequence
 from typing import Self
 
+from probekit.core.vocabulary import STEP_MEANS
 from probekit.models.model import Model
 from probekit.models.runners.base import Cache
 from probekit.models.signals.forward import ForwardPass, Pooled
 from probekit.models.signals.registry import signal_named
 from probekit.models.signals.spans import Spans
-from probekit.store.layout import Grids
+from probekit.store.layout import Grid, Grids
 from probekit.store.settings import Settings
 
 
@@ -24,7 +25,9 @@ class Capture:
         prefix: Callable[[], Cache | None] | None = None,
     ) -> None:
         self._forward = forward = ForwardPass(model, traces, prefix)
-        self._collectors = {name: signal_named(name, settings).capture(forward, grid) for name, grid in grids.items()}
+        self._collectors = {
+            name: signal_named(name, settings).capture(forward, _with_step_means(grid)) for name, grid in grids.items()
+        }
 
     def launch(self) -> Self:
         self._forward.launch()
@@ -35,3 +38,7 @@ class Capture:
         self._forward.wait()
         by_signal = [collect() for collect in self._collectors.values()]
         return [dict(zip(self._collectors, values, strict=True)) for values in zip(*by_signal, strict=True)]
+
+
+def _with_step_means(grid: Grid) -> Grid:
+    return Grid((*grid.pools, STEP_MEANS), grid.layers) if "steps" in grid.pools else grid

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 
 from probekit.core.resources import ResourceEstimate
-from probekit.core.vocabulary import MOST_STEPS
 from probekit.models.model import Model
 from probekit.models.runtime.workers import Workers, capacity
 from probekit.models.signals.base import Lengths
@@ -19,6 +18,7 @@ from probekit.store.writer import PART_BYTES, part_traces
 
 _TRACE_BYTES = 170  # in the tables of traces and labels
 _ARRAY_BYTES = 1300  # an array's own description
+_STEP_TOKENS = 32  # in a response that is yet to be written; real steps are longer on average
 _CHUNK_BYTES = 20  # its checksum and index entry
 
 
@@ -41,8 +41,8 @@ class Workload:
     lengths: list[tuple[int, int, int]] = field(default_factory=list)
     text_bytes: int = 0
 
-    def add(self, prompt: int, response: int, text_bytes: int | None = None, steps: int = MOST_STEPS) -> None:
-        self.lengths.append((prompt, response, steps))
+    def add(self, prompt: int, response: int, text_bytes: int | None = None, steps: int | None = None) -> None:
+        self.lengths.append((prompt, response, 1 + response // _STEP_TOKENS if steps is None else steps))
         self.text_bytes += 4 * (prompt + response) if text_bytes is None else text_bytes
 
     def needs(self, model: Model, batch_tokens: int) -> Needs:

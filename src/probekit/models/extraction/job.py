@@ -15,6 +15,7 @@ from probekit.core.console import progress, say
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import ATTENTION_STRIDE, PLAIN_TEXT, TOP_K
+from probekit.data import steps
 from probekit.data.paths import files_of
 from probekit.data.sets import set_names
 from probekit.data.shards import Shard
@@ -39,7 +40,7 @@ from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage
 from probekit.store.index import Index
 from probekit.store.labels import LabelTable, Role
-from probekit.store.layout import ANSWER_SPAN, ANSWER_SPAN_CODE, Grid, reads_answer, refuse_differences
+from probekit.store.layout import ANSWER_SPAN, ANSWER_SPAN_CODE, STEP_RULE, Grid, refuse_differences, span_rule
 from probekit.store.listing import Listing, source_of
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
@@ -87,12 +88,12 @@ class ExtractionJob(Job[Any]):
             signal_named(name).check(model)
         self._signal_settings = self._settings_of(names)
         refuse_differences(root, self._stored, self._recipe | self._signal_settings)
-        self._answer_span = {}
-        if any(reads_answer(feature, self._signal_settings) for feature in wanted):
-            self._answer_span = {ANSWER_SPAN: code_digest(*ANSWER_SPAN_CODE)}
+        needed = {span_rule(feature, self._signal_settings) for feature in wanted}
+        self._span_rules: dict[str, Any] = {STEP_RULE: steps.RULE} if STEP_RULE in needed else {}
+        if ANSWER_SPAN in needed:
+            self._span_rules[ANSWER_SPAN] = code_digest(*ANSWER_SPAN_CODE)
 
-        count_steps = any(feature.pool == "steps" for feature in wanted)
-        self._scan = scan = TraceScan(self._encoder, self._as_given(), options.replay.skip_long, count_steps)
+        self._scan = scan = TraceScan(self._encoder, self._as_given(), options.replay.skip_long, STEP_RULE in needed)
         check_gaps(model, capture, [item.tokens for item in scan.items])
         given = [each for each in options.source.traces if isinstance(each, Path)]
         self._source = source_of((path for each in given for path in (each, *files_of(each))), root)
@@ -101,8 +102,8 @@ class ExtractionJob(Job[Any]):
 
         self._damaged = set[str]()
         if index:
-            for part in index.parts if self._answer_span else ():
-                part.keep_answers_of(self._answer_span[ANSWER_SPAN])
+            for part in index.parts:
+                part.keep_spans_of(self._stored | self._span_rules)
             self._damaged = find_damage(index, {item.entry.id: item.entry.digest for item in items}, wanted)
             self._role = "repair" if role == "source" and (self._damaged or index.damage) else role
             index.labels.revised(Listing(scan.labels, source=self._source), self._role)  # it refuses what is ambiguous
@@ -122,8 +123,8 @@ class ExtractionJob(Job[Any]):
     def estimate(self) -> ResourceEstimate:
         workloads = [Workload(each.grids, self._signal_options) for each in self._passes]
         for workload, replay in zip(workloads, self._passes, strict=True):
-            for entry, _, text_bytes, steps, prefix in replay.items:
-                workload.add(entry.prompt_tokens, entry.response_tokens, text_bytes, steps)
+            for entry, _, text_bytes, step_count, prefix in replay.items:
+                workload.add(entry.prompt_tokens, entry.response_tokens, text_bytes, step_count)
                 workload.prefix = max(workload.prefix, prefix.length)
         return estimate_extraction(self._workers, workloads, self._batch_tokens)
 
@@ -137,7 +138,7 @@ class ExtractionJob(Job[Any]):
         described = {"model": model.name, "revision": model.revision, "layers": model.layers} | self._recipe
         lost_root = bool(self._index and not self._index.recipe)
         refuse_differences(self.out, start_store(self.out, described, lost_root), self._recipe)
-        settings = self._signal_settings | self._answer_span
+        settings = self._signal_settings | self._span_rules
         LabelTable(self.out).update(scan.labels, scan.sampling, settings, self._standard, self._source, self._role)
 
     def finished(self) -> str | None:
@@ -167,7 +168,7 @@ class ExtractionJob(Job[Any]):
 
     def _run_pass(self, replay: ReplayPass, checks: SanityChecks, advance: Callable[[int], object]) -> None:
         task = partial(replay_batches, self._encoder_for, replay.grids, self._signal_options)
-        settings = self._recipe | self._settings_of(sorted(replay.grids)) | self._answer_span
+        settings = self._recipe | self._settings_of(sorted(replay.grids)) | self._span_rules
         written = set[str]()  # the first id of each batch
         with Writer(self.out, replay.grids, settings, len(self._scan.items)) as writer:
             for records in self._workers.map(task, gather(replay.batches, self._read())):

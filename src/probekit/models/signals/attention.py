@@ -53,7 +53,7 @@ class Attention(Signal):
             {pool: index * reader.width + at for pool, at in pools.items() if pool != "rows"}
             for index, pools in enumerate(places)
         ]
-        pooler, raw = Pooler(forward, self.name, pooled_rows), list[Tensor]()
+        pooler, raw = Pooler(forward, self.name, pooled_rows, self.positions), list[Tensor]()
 
         def read(call: AttentionRows) -> None:
             read_before = forward.prefix.length if forward.prefix else 0

@@ -96,9 +96,9 @@ class Signal:
 
     def cost(self, model: Model, grid: Grid, lengths: Lengths, batch_tokens: int) -> Cost:
         """One whose width is not known counts as wide as the model."""
-        rows = {"steps": lengths.steps.sum(), "tokens": self.token_rows(lengths).sum()}
+        rows = {"steps": 2 * lengths.steps.sum(), "tokens": self.token_rows(lengths).sum()}
         vectors = sum(int(rows.get(pool or "", len(lengths.total))) for pool in grid.pools)
-        arrays = len(grid.pools) - len(grid.vector_pools) + bool(grid.vector_pools)
+        arrays = len(grid.pools) - len(grid.vector_pools) + bool(grid.vector_pools) + ("steps" in grid.pools)
         return Cost(len(grid.layers) * vectors * (self.width(model) or model.sizes.hidden), arrays)
 
     def token_rows(self, lengths: Lengths) -> np.ndarray:

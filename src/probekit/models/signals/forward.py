@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.core.errors import ProbekitError
-from probekit.core.vocabulary import VECTOR_POOLS
+from probekit.core.vocabulary import STEP_MEANS, VECTOR_POOLS
 from probekit.models.backends import Hook
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.model import Model
@@ -81,19 +81,27 @@ class ForwardPass:
 class Pooler:
     """It pools each layer on the device, before the next one runs.
 
-    Each output row is the mean of a bag of input rows. A sequence pool has one bag for each token.
+    Each output row is the mean of a bag of input rows. A sequence pool has one bag for each token, or for each step.
     """
 
-    def __init__(self, forward: ForwardPass, signal: str, rows: Sequence[Mapping[str | None, np.ndarray]]) -> None:
-        """`rows` gives, for each trace and pool, the input rows that the pool covers."""
+    def __init__(
+        self,
+        forward: ForwardPass,
+        signal: str,
+        rows: Sequence[Mapping[str | None, np.ndarray]],
+        positions: Callable[[Spans, str], np.ndarray] = Spans.positions,
+    ) -> None:
+        """`rows` gives, for each trace and pool, the input rows that the pool covers. They are of these `positions`."""
         self._forward, self._signal = forward, signal
         self._layers: list[Tensor] = []  # [bag, column] each
         self._bags: list[dict[str | None, slice]] = []
         sizes: list[int] = []
-        for trace in rows:
+        for spans, trace in zip(forward.traces, rows, strict=True):
             self._bags.append({})
             for pool, covered in trace.items():
                 bags = [len(covered)] if pool in (None, *VECTOR_POOLS) else [1] * len(covered)
+                if pool == STEP_MEANS:
+                    bags = np.bincount(np.searchsorted(spans.positions("steps"), positions(spans, pool))).tolist()
                 self._bags[-1][pool] = slice(len(sizes), len(sizes) + len(bags))
                 sizes += bags
         self._empty = np.array(sizes) == 0

@@ -1,6 +1,5 @@
 """A trace as tokens, and which of them each pool covers."""
 
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
-from probekit.core.vocabulary import ATTENTION_STRIDE, MOST_STEPS
+from probekit.core.vocabulary import ATTENTION_STRIDE, STEP_MEANS
 from probekit.data.grading.answers import find_answer
+from probekit.data.steps import StepSplitter
 from probekit.data.thinking import BLOCK, Tags, Thinking, find_thinking, formats
-from probekit.models.text import decode, locate_tokens
+from probekit.models.text import decode, locate_tokens, token_texts
 
-BLANK_LINE = re.compile(r"\S[ \t\r]*\n[ \t\r]*\n")
 _TAG_TOKENS = 48  # tokens that are enough for some white space and a tag spelt letter by letter
 _NONE = np.array([], dtype=np.int64)
 
@@ -51,7 +50,9 @@ class Spans:
             case "answer":
                 span = self._answer()
             case "steps":
-                span = self._step_ends()
+                span = self._step_ends
+            case "step_means":
+                span = everything[: self._step_ends.max(initial=-1) + 1]
             case _:
                 raise AssertionError(pool)
         return span + len(self.prompt)
@@ -61,6 +62,8 @@ class Spans:
         if pool == "rows":
             return np.concatenate([self.positions("prompt"), self.queries("tokens")])
         span = self.positions(pool)
+        if pool == STEP_MEANS:
+            return np.union1d(span[::ATTENTION_STRIDE], self.positions("steps"))
         return np.union1d(span[::ATTENTION_STRIDE], span[-1:]) if pool in ("mean", "tokens", "think") else span
 
     def question_start(self, question: str) -> int:
@@ -96,16 +99,13 @@ class Spans:
         start = reply - len(self.lead)
         return self._overlapping(max(reply, start + found.start), start + found.end) if found else _NONE
 
+    @cached_property
     def _step_ends(self) -> np.ndarray:
-        """The tokens that complete a blank line, thinned if there are too many."""
-        text, ranges = self._located
-        characters = [match.end() - 1 for match in BLANK_LINE.finditer(text)]
-        ends = np.unique(np.searchsorted(ranges[:, 1], characters, side="right"))
-        if len(ends) <= MOST_STEPS:
-            return ends
-        kept = ends[first_in_each_doubling(ends + 1)][-MOST_STEPS:]
-        others = np.setdiff1d(ends, kept)
-        return np.union1d(kept, others[np.linspace(len(others) - 1, 0, MOST_STEPS - len(kept)).round().astype(int)])
+        """Each step's last token. The end of the response ends a step too."""
+        splitter = StepSplitter(decode(self.tokenizer, self.prompt.tolist()), self.thinking_tags)
+        ends = np.array([splitter.add(piece) for piece in token_texts(self.tokenizer, self.response.tolist())], bool)
+        ends[-1:] |= splitter.has_begun
+        return np.flatnonzero(ends)
 
 
 def first_in_each_doubling(seen: np.ndarray) -> np.ndarray:

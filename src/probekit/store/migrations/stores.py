@@ -1,4 +1,8 @@
-"""The tables of labels in a store of version 1, which listed only what had changed, and not its source."""
+"""The tables of labels in a store of version 1, which listed only what had changed, and not its source.
+
+Up to version 2, the `steps` pool had at most 16 paragraphs' last tokens, and no `step_rule` was recorded. The others
+cannot be made up, so such values are read as they are until `extract` replaces them.
+"""
 
 from collections.abc import Mapping
 from typing import Any
