@@ -8,7 +8,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -18,6 +18,7 @@ from pathlib import Path
 import httpx2
 import numpy as np
 import openai
+import psutil
 
 from benchmarks.harness import CUDA, RUNS, verdict
 from benchmarks.monitoring import random_probe
@@ -38,6 +39,7 @@ from probekit.probes.saved import Probe, save_probe
 from probekit.store.layout import Feature
 
 CLIENTS, TOKENS, ROUNDS = (256, 1024, 5) if CUDA else (32, 64, 9)
+SIDE_BY_SIDE = 5  # rounds that measure processor time
 FLAGS = [] if CUDA else ["enforce-eager"]
 ENVIRONMENT = {"VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1", "VLLM_ENABLE_V1_MULTIPROCESSING": "0"}
 ENVIRONMENT |= {} if CUDA else {"VLLM_CPU_KVCACHE_SPACE": "1", "VLLM_CPU_OMP_THREADS_BIND": "nobind"}
@@ -76,11 +78,11 @@ def plugin() -> None:
             return sum(len(each.extra["scores"]) for each in engine.complete(requests, Sampling(TOKENS)))
 
         contenders: dict[str, Callable[[], int]] = {"vLLM alone": plain}
-        single = random_probe(model, steps=True)
+        single, engines = random_probe(model, steps=True), dict[str, VllmEngine]()
         for name, probe in (("a probe", single), ("a stacked probe", stacked(single, model))):
             engine = VllmEngine(EngineSetup(ModelOptions(model=model.name), choice=options, opened=model))
             engine.checkpoint.stop_ids = frozenset()  # so that every response has the same length
-            running.callback(engine.unload)
+            engines[name] = running.enter_context(engine)
             contenders[name] = partial(
                 scored, engine.with_observer(ProbeObserver(probe, model.checkpoint, confidences="unused"))
             )
@@ -89,11 +91,34 @@ def plugin() -> None:
             for name in np.roll(list(contenders), turn):
                 start = time.perf_counter()
                 rates[name].append(contenders[name]() / (time.perf_counter() - start))
+        if not CUDA and sys.platform == "linux":
+            started = {name: engine._running()._process.pid for name, engine in engines.items()}
+            _processor_time(contenders, {"vLLM alone": alone.pid} | started)
     for name, own_rates in rates.items():
         print(f"  {name:<20} {statistics.median(own_rates[1:]):8.1f} tokens/s")  # the first round warms up
     for name in list(rates)[1:]:
         low, middle, high = np.quantile(np.divide(rates[name], rates["vLLM alone"])[1:], [0.25, 0.5, 0.75])
         verdict(f"throughput with {name} over vLLM's own (quartiles {low:.3f} to {high:.3f})", middle, at_least=0.95)
+
+
+def _processor_time(contenders: Mapping[str, Callable[[], int]], pids: Mapping[str, int]) -> None:
+    """All of them run at once on one core, so that other jobs on the machine slow each alike."""
+    processes, core = {name: psutil.Process(pid) for name, pid in pids.items()}, min(os.sched_getaffinity(0))
+    for thread in (thread for process in processes.values() for thread in process.threads()):
+        os.sched_setaffinity(thread.id, {core})
+
+    def spent(name: str) -> tuple[float, float]:
+        """Seconds in vLLM's process, and in ours."""
+        theirs, ours = sum(processes[name].cpu_times()[:2]), time.thread_time()
+        contenders[name]()
+        return sum(processes[name].cpu_times()[:2]) - theirs, time.thread_time() - ours
+
+    with ThreadPoolExecutor(len(contenders)) as threads:
+        seconds = np.array([list(threads.map(spent, contenders)) for _ in range(SIDE_BY_SIDE)])
+    for place, name in enumerate(list(contenders)[1:], 1):
+        ratios, ours = seconds[:, place].sum(1) / seconds[:, 0, 0], np.median(seconds[:, place, 1] / seconds[:, 0, 0])
+        spread = f"{ratios.min():.3f} to {ratios.max():.3f}; {ours:.3f} of it in our own process"
+        verdict(f"processor time with {name} over vLLM's own ({spread})", np.median(ratios), at_most=1.05)
 
 
 def serve() -> None:
