@@ -8,7 +8,7 @@ import transformers
 
 from benchmarks.attribution import ig
 from benchmarks.costs import busy, groups, prefix, store
-from benchmarks.extraction import long, scale, short, stock
+from benchmarks.extraction import forced, long, scale, short, stock
 from benchmarks.generation import generate
 from benchmarks.harness import CUDA, DTYPE
 from benchmarks.monitoring import monitor
@@ -16,7 +16,24 @@ from benchmarks.serving import plugin, serve
 from benchmarks.sweep import large, sweep
 from benchmarks.workloads import HOME
 
-EVERY = (short, long, stock, prefix, scale, store, ig, sweep, large, busy, generate, monitor, plugin, serve, groups)
+EVERY = (
+    short,
+    long,
+    stock,
+    forced,
+    prefix,
+    scale,
+    store,
+    ig,
+    sweep,
+    large,
+    busy,
+    generate,
+    monitor,
+    plugin,
+    serve,
+    groups,
+)
 SECTIONS = {section.__name__: section for section in EVERY}
 PACKAGES = ("torch", "transformers", "nnsight", "transformer-lens", "lmprobe", "captum", "scikit-learn")
 

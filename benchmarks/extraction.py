@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 
@@ -18,9 +19,11 @@ from benchmarks.workloads import (
     QWEN_VOCABULARY,
     peer_model,
     random_model,
+    random_thinker,
     random_traces,
     real_model,
     real_traces,
+    thinking_traces,
     token_pairs,
 )
 from probekit.core.job import execute
@@ -144,6 +147,28 @@ def stock() -> None:
         verdict(
             f"the stock runner over a bare pass, {name}", costs[OURS_THREE].seconds / costs[BARE].seconds, at_most=1.15
         )
+
+
+def forced() -> None:
+    """Forced answers. Random weights close no box, so each answer is given a length: `{A}` is 3 tokens."""
+    try:
+        model = Model(random_thinker(36 if CUDA else 4))
+    except OSError:
+        print("  SmolLM3's config and tokenizer are out of reach.")
+        return
+    traces, plain = thinking_traces(64 if CUDA else 1, 75), "a plain replay"
+
+    def forcing(tokens: int) -> None:
+        with patch.multiple(
+            "probekit.models.signals.forced", answer_is_complete=lambda _: False, MOST_ANSWER_TOKENS=tokens
+        ):
+            ours(model, traces, force_answers=True)
+
+    _ = model.fingerprint
+    forcings = {f"forced answers of {tokens} tokens": partial(forcing, tokens) for tokens in (3, 8)}
+    costs = race({plain: partial(ours, model, traces)} | forcings)
+    for name in forcings:
+        verdict(f"{name} over {plain}", costs[name].seconds / costs[plain].seconds, at_most=1.25)
 
 
 def scale() -> None:

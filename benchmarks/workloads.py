@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, models, pre_tokenizers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 import probekit
 from benchmarks.harness import CUDA, DEVICE, DTYPE, once
@@ -20,6 +20,7 @@ from probekit.models.cpu import use_onednn
 
 HOME = Path("runs/bench")
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+THINKER = "HuggingFaceTB/SmolLM3-3B"
 SAMPLES = 8
 QWEN_VOCABULARY = 151_936
 # A GPU gets the shape of Qwen3-0.6B. A CPU gets one whose eager attention still fits in 24 GB at 16k tokens.
@@ -107,6 +108,31 @@ def random_traces(name: str, vocabulary: int, prompt: int, lengths: Iterable[int
                 "correct": bool(generator.integers(2)),
             }
             file.write(json.dumps(record | {"prompt_token_ids": prompt_ids, "response_token_ids": ids}) + "\n")
+    return path
+
+
+def random_thinker(layers: int) -> str:
+    """SmolLM3's shape and tokenizer, with random weights."""
+    folder = HOME / f"thinker-{layers}"
+    if not (folder / "tokenizer.json").exists():
+        config = AutoConfig.from_pretrained(THINKER)
+        config.num_hidden_layers, config.layer_types = layers, config.layer_types[:layers]
+        torch.manual_seed(0)
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+        AutoTokenizer.from_pretrained(THINKER).save_pretrained(folder)
+    return str(folder)
+
+
+def thinking_traces(count: int, step_tokens: int) -> Path:
+    """Each has a prompt of 140 tokens, and 1,024 of thinking. To SmolLM3, a word here is a token."""
+    generator, path = np.random.default_rng(0), HOME / f"thinking-{count}-{step_tokens}.jsonl"
+    with path.open("w") as file:
+        for _ in range(count):
+            words = [f" {word}" for word in generator.choice(["so", "we", "add", "one", "more"], 140 + 1024)]
+            question, thought = "".join(words[:140]), words[140:]
+            thought[step_tokens - 1 :: step_tokens] = [".\n\n"] * (1024 // step_tokens)
+            response = f"<think>{''.join(thought)}\n</think>\n\n\\boxed{{A}}"
+            file.write(json.dumps({"question": question, "prompt": question, "response": response}) + "\n")
     return path
 
 

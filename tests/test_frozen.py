@@ -78,6 +78,17 @@ def test_a_version_2_store_opens_with_only_what_its_sources_list():
     assert store.describe()["format_version"] == 2 and probekit.verify(store)["ok"]
 
 
+def test_a_version_3_store_opens_with_its_steps_and_forced_answers():
+    store = probekit.open_store(FROZEN / "store-v3.zarr")
+    assert list(store.steps["end"]) == [4, 7, 10, 13, 16, 20, 25, 41, 6, 15]
+    sums = [np.abs(store.step_features("mlp", 1, pool)).sum() for pool in ("mean", "last")]
+    assert [*sums, store.steps["forced_probability"].sum()] == pytest.approx([662.3774, 773.6991, 4.984831], rel=1e-5)
+    forced = store.steps.dropna()
+    assert "".join(forced["forced_answer"]) == "BABAA" and list(forced["forced_tokens"]) == [24] * 5
+    assert (list(forced["settled"]), list(forced["forced_correct"])) == ([0, 0, 0, 1, 1], [0, 1, 0, 1, 1])
+    assert list(store.thinking.iloc[0, :5]) == ["choice", 1, 17, "A", "C"] and probekit.verify(store)["ok"]
+
+
 def test_a_version_1_probe_gives_the_same_probabilities():
     probabilities = probekit.load_probe(FROZEN / "results-v1/probe").probabilities(probekit.open_store(STORE))
     assert probabilities[:2] == pytest.approx(PROBABILITIES, abs=1e-5)

@@ -52,7 +52,7 @@ SWEEP_INPUTS = [
 def check(folder, runner=None):
     model, plain = Model(folder, device="cpu"), load_plain(folder)
     model.may_pack &= runner != "stock"
-    for each in (walk.check_signals, walk.check_sampling, walk.check_ig):
+    for each in (walk.check_signals, walk.check_sampling, walk.check_branches, walk.check_ig):
         each(model, plain)
     return model
 

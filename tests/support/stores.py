@@ -15,7 +15,7 @@ def contents(store):
     for name, *text in store.texts():
         held[name]["text"] = str(text)
     signals = store.describe()["signals"]
-    for feature in store._index.pooled(list(signals), None, None):
+    for feature in store._index.pooled(None, None, None):
         for name, values in zip(store.traces["id"], store.features(*feature), strict=True):
             held[name][feature] = values
     for sequence in store._index.sequences:

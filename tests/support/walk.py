@@ -9,6 +9,7 @@ import torch
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.models.extraction.capture import Capture
+from probekit.models.runners.base import Fork
 from probekit.models.signals.attributions import integrated_gradients
 from probekit.models.signals.spans import Spans
 from probekit.store.layout import Grid
@@ -103,6 +104,25 @@ def check_sampling(model, plain):
         drawn = completion.token_ids + [completion.closing] * (completion.closing is not None)
         own = logits(plain, [*request.prompt_ids, *drawn])[len(request.prompt_ids) - 1 : -1]
         assert_near(own[np.arange(len(drawn)), drawn], own.amax(-1), "the greedy text")
+
+
+@torch.inference_mode()
+def check_branches(model, plain):
+    """They leave two traces within the window and past it, and some end before the others."""
+    runner, traces = model.runner, [np.concatenate([ids(5, 0), ids(count, count)]) for count in (3 * WINDOW, 9)]
+    forks = [Fork(0, 6), Fork(0, 2 * WINDOW + 9), Fork(1, 14)]
+    prefix = runner.read_prefix(traces[0][:3])
+    branches = runner.branches(traces, forks, prefix)
+    if branches.needs_replay:
+        runner.replay(runner.lay_out([(trace[:5], trace[5:]) for trace in traces], prefix), branches.keep)
+    for group, extend in branches.groups():
+        rows = {branch: traces[forks[branch].trace][: forks[branch].length].tolist() for branch in group}
+        for step, count in enumerate((5, 1, 1)):
+            tokens = {branch: ids(count, branch + 9 * step).tolist() for branch in group if branch >= step}
+            for branch, found in zip(tokens, model.logits(extend(tokens)) if tokens else (), strict=True):
+                rows[branch] += tokens[branch]
+                if step == min(branch, 2):
+                    assert_near(found, logits(plain, rows[branch])[-1], f"the logits of branch {branch}")
 
 
 def check_ig(model, plain):

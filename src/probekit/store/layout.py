@@ -16,7 +16,7 @@ ANSWER_SPAN = "answer_span"  # a setting: the digest of the code that found the 
 ANSWER_SPAN_CODE = ("data/grading", "models/signals/spans.py")
 STEP_RULE = "step_rule"  # a setting: the rule that ended the steps
 SPAN_RULES = (ANSWER_SPAN, STEP_RULE)  # values that rest on another rule than the store's are computed again
-OTHER_ARRAYS = ("confidence", "steps", "text", "token_ids")  # those of a part that are not named after a signal
+OTHER_ARRAYS = ("confidence", "forced_answers", "steps", "text", "token_ids")  # no user's signal may have these names
 
 
 class Feature(NamedTuple):
@@ -29,6 +29,19 @@ class Feature(NamedTuple):
     def __str__(self) -> str:
         named = (f"{axis} {value}" for axis, value in (("layer", self.layer), ("pool", self.pool)) if value is not None)
         return ", ".join([self.signal, *named])
+
+
+FORCED = Feature("forced_answers", None, "steps")
+
+
+class ForcedRow(NamedTuple):
+    """A row of `forced_answers.steps`."""
+
+    end: int  # the response's tokens before it
+    tokens: int  # that were forced or drawn
+    log_probability: float
+    answer_tokens: int  # of the text within the braces
+    text_bytes: int  # of `forced_answers.text`, which holds all that was drawn
 
 
 @dataclass(frozen=True)
@@ -67,7 +80,7 @@ def span_rule(feature: Feature, settings: Mapping[str, Any]) -> str | None:
 def pool_of(array: str) -> str:
     """The pool that a sequence such as `mlp.tokens` belongs to. That of `steps`, the steps' ends, is `steps`."""
     pool = array.rpartition(".")[2]
-    return "steps" if pool == STEP_MEANS else pool
+    return "steps" if pool == STEP_MEANS or array.startswith(f"{FORCED.signal}.") else pool
 
 
 def grids_for(features: Iterable[Feature]) -> list[Grids]:

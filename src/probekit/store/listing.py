@@ -4,11 +4,21 @@ import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.store.location import Location
+
+
+class Grading(TypedDict):
+    """What a trace's forced answers are compared with."""
+
+    final_answer: str | None
+    accepted: list[str]
+    choices: list[str]
+    unit: str
+    question: NotRequired[str]  # if the stored one has a chat's earlier turns too
 
 
 class LabelRow(NamedTuple):
@@ -19,6 +29,7 @@ class LabelRow(NamedTuple):
     digest: str
     answer: str | None = None  # a digest of the final answer, "" if it gave none; not every table has these
     columns: dict[str, Any] | None = None  # the trace's other short cells, any of which may be probed; likewise
+    grading: Grading | None = None  # in a store with forced answers
 
 
 @dataclass

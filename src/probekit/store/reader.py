@@ -15,8 +15,9 @@ from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.memory import host_memory
 from probekit.core.vocabulary import STEP_MEANS
+from probekit.store.forced import ForcedTables, forced_tables
 from probekit.store.index import Index
-from probekit.store.layout import STEP_RULE, Feature, grids_for, resolve_layers
+from probekit.store.layout import FORCED, STEP_RULE, Feature, grids_for, resolve_layers
 from probekit.store.location import Location, locate
 from probekit.store.parts import Part
 from probekit.store.steps import require_steps, steps_table
@@ -78,8 +79,31 @@ class Store:
 
     @cached_property
     def steps(self) -> pd.DataFrame:
-        """A row for each step, in the order of `traces`: id, step (from 0) and end (the response's tokens so far)."""
-        return steps_table(self._index)
+        """A row for each step, in the order of `traces`: id, step (from 0) and end (the response's tokens so far).
+
+        After `--force-answers`, the steps of the thinking also have forced_answer, settled, agrees, forced_correct,
+        forced_probability, forced_confidence and forced_tokens.
+        """
+        steps = steps_table(self._index)
+        return steps.merge(self._forced.at_steps, how="left") if FORCED in self._index.coverage else steps
+
+    @property
+    def thinking(self) -> pd.DataFrame:
+        """After `--force-answers`, a row for each trace that thinks: id, start, end and final_answer.
+
+        Its other columns are those of `steps`, for the answer that is forced before any thought.
+        """
+        return self._forced.at_once
+
+    @cached_property
+    def _forced(self) -> ForcedTables:
+        if FORCED not in self.stored:
+            how_many = "only some of its" if FORCED in self._index.coverage else "none of its"
+            raise ProbekitError(
+                f"{self.path} has forced answers for {how_many} traces. Run `probekit extract` on them again, with "
+                "--force-answers."
+            )
+        return forced_tables(self._index)
 
     def step_features(
         self, signal: str, layer: int | None = None, pool: str = "mean", ids: Iterable[str] | None = None
@@ -123,11 +147,13 @@ class Store:
     def digest(self, features: Iterable[Feature]) -> str:
         """Of the traces, all that is recorded of them, and the values of these features. Others make no difference."""
         held = {each: self._index.holdings(each) for each in features if each in self.stored}
-        of_steps = () if any(each.pool == "steps" for each in held) else (STEP_RULE,)
-        settings = {name: value for name, value in self.settings.items() if name not in of_steps}
+        unused = [] if any(each.pool == "steps" for each in held) else [STEP_RULE]
+        unused += [] if FORCED in held else [FORCED.signal]
+        settings = {name: value for name, value in self.settings.items() if name not in unused}
+        gradings = [[row.grading for row in self._index.labels.by_id.values()]] if FORCED in held else []
         return cache_key(
             traces=self.traces.to_json(),
-            recorded=[self.answers, self.columns, settings, self.sampling],
+            recorded=[self.answers, self.columns, settings, self.sampling, *gradings],
             values={str(each): {_checksums(part, each) for part, _, _ in own} for each, own in held.items()},
         )
 

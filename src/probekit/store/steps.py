@@ -23,7 +23,9 @@ def steps_table(index: Index) -> pd.DataFrame:
 
 def require_steps(index: Index) -> None:
     if "steps" not in index.sequences:
-        raise ProbekitError(f"{index.path} holds no steps. Run `probekit extract` again with --pool steps.")
+        raise ProbekitError(
+            f"{index.path} holds no steps. Run `probekit extract` again with --pool steps or --force-answers."
+        )
     if STEP_RULE not in index.settings:
         raise ProbekitError(
             f"{index.path} holds only some of each trace's steps, as version 0.1.0 kept them, so they cannot be "

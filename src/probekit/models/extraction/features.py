@@ -9,7 +9,7 @@ from probekit.models.architectures import rope_switch
 from probekit.models.model import Model
 from probekit.models.signals.options import SignalOptions
 from probekit.models.signals.registry import signal_named
-from probekit.store.layout import Feature, resolve_layers
+from probekit.store.layout import FORCED, Feature, resolve_layers
 
 
 def wanted_features(model: Model, options: SignalOptions) -> set[Feature]:
@@ -23,7 +23,7 @@ def wanted_features(model: Model, options: SignalOptions) -> set[Feature]:
         raise ProbekitError(
             f"{model.name} has {'; and '.join(_gaps(model, options))}. Use other --signals or --layers."
         )
-    return wanted
+    return wanted | {FORCED} if options.force_answers else wanted
 
 
 def check_gaps(model: Model, options: SignalOptions, lengths: Sequence[int]) -> None:
@@ -38,6 +38,16 @@ def check_gaps(model: Model, options: SignalOptions, lengths: Sequence[int]) -> 
         raise ProbekitError(f"{cause} Give --pool without first and prompt, or leave the longer traces out.")
     if max(lengths) > switch:
         warn(cause)
+
+
+def check_thinking(options: SignalOptions, thinking: int, traces: int) -> None:
+    if options.force_answers and not thinking:
+        raise ProbekitError(
+            "--force-answers closes the thinking, and none of these traces has any. Use a model that thinks, name its "
+            "tags with --thinking-tags, or leave the option out."
+        )
+    if options.force_answers and thinking < traces:
+        warn(f"{traces - thinking} of {traces} traces have no thinking, and so get no forced answers.")
 
 
 def _layers(model: Model, options: SignalOptions) -> list[int]:

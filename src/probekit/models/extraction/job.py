@@ -27,7 +27,7 @@ from probekit.models.extraction.capture import Capture
 from probekit.models.extraction.checks import ENOUGH_TOKENS, SanityChecks
 from probekit.models.extraction.encoding import Encoder
 from probekit.models.extraction.estimate import Workload, estimate_extraction
-from probekit.models.extraction.features import check_gaps, wanted_features
+from probekit.models.extraction.features import check_gaps, check_thinking, wanted_features
 from probekit.models.extraction.options import ExtractOptions
 from probekit.models.extraction.replay import replay_batches
 from probekit.models.extraction.scan import TraceScan
@@ -40,7 +40,7 @@ from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage
 from probekit.store.index import Index
 from probekit.store.labels import LabelTable, Role
-from probekit.store.layout import ANSWER_SPAN, ANSWER_SPAN_CODE, STEP_RULE, Grid, refuse_differences, span_rule
+from probekit.store.layout import ANSWER_SPAN, ANSWER_SPAN_CODE, FORCED, STEP_RULE, Grid, refuse_differences, span_rule
 from probekit.store.listing import Listing, source_of
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
@@ -93,7 +93,10 @@ class ExtractionJob(Job[Any]):
         if ANSWER_SPAN in needed:
             self._span_rules[ANSWER_SPAN] = code_digest(*ANSWER_SPAN_CODE)
 
-        self._scan = scan = TraceScan(self._encoder, self._as_given(), options.replay.skip_long, STEP_RULE in needed)
+        forces = FORCED in wanted or FORCED.signal in self._stored
+        skip_long = options.replay.skip_long
+        self._scan = scan = TraceScan(self._encoder, self._as_given(), skip_long, STEP_RULE in needed, forces)
+        check_thinking(capture, scan.thinking, len(scan.items))
         check_gaps(model, capture, [item.tokens for item in scan.items])
         given = [each for each in options.source.traces if isinstance(each, Path)]
         self._source = source_of((path for each in given for path in (each, *files_of(each))), root)

@@ -7,7 +7,7 @@ from typing import Any
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
-from probekit.data.grading.rules import answer_key
+from probekit.data.grading.rules import answer_key, read_answer
 from probekit.data.options import PromptOptions
 from probekit.data.traces import Trace, label_columns
 from probekit.models.extraction.batching import BatchItem
@@ -15,7 +15,7 @@ from probekit.models.extraction.encoding import Encoded, Encoder
 from probekit.models.extraction.prompts import PromptReader
 from probekit.models.extraction.token_ids import has_unexplained_prompt_ids, stale_ids, without_ids
 from probekit.models.runners.prefixes import PrefixFinder
-from probekit.store.listing import LabelRow
+from probekit.store.listing import Grading, LabelRow
 
 _BRACES = re.compile(r"\{[^{}]*\}|[{}]")
 
@@ -23,11 +23,14 @@ _BRACES = re.compile(r"\{[^{}]*\}|[{}]")
 class TraceScan:
     """Keeps a few small facts about each trace, and none of its text or tokens."""
 
-    def __init__(self, encoder: Encoder, traces: Iterable[Trace], skip_long: bool, count_steps: bool) -> None:
+    def __init__(
+        self, encoder: Encoder, traces: Iterable[Trace], skip_long: bool, count_steps: bool, for_forcing: bool = False
+    ) -> None:
+        self.thinking = 0  # the traces that think, which are counted `for_forcing`
         self.items: list[BatchItem] = []
         self.labels: dict[str, LabelRow] = {}
         self.sampling: list[dict[str, Any]] = []
-        self._encoder, self._count_steps = encoder, count_steps
+        self._encoder, self._count_steps, self._for_forcing = encoder, count_steps, for_forcing
         self._reader = PromptReader(encoder.model.tokenizer)
         self._stale_ids: dict[str, list[str]] = {}
         self._unexplained: list[str] = []  # traces whose ids of the prompt may be another tokenizer's
@@ -79,8 +82,10 @@ class TraceScan:
             cut_off = True
         answer = "" if trace.is_plain_text else answer_key(trace)
         columns = {name: cell for name, cell in label_columns(trace).items() if cell is not None} or None
+        grading = _grading(trace, encoded, cut_off) if self._for_forcing else None
+        self.thinking += bool(grading and encoded.spans.open_thinking)
         self.labels[trace.id] = LabelRow(
-            trace.problem_id, trace.correct, cut_off, trace.grade_reason, entry.digest, answer, columns
+            trace.problem_id, trace.correct, cut_off, trace.grade_reason, entry.digest, answer, columns, grading
         )
         sampling = self._reader.settings(trace, encoded.prompt, self._encoder.prompting.prompt_template)
         self._unused = {name: text for name, text in self._unused.items() if _ignores(trace, encoded, name, text)}
@@ -113,6 +118,14 @@ class TraceScan:
                 f"the model's template opens a thinking span, which {len(self._unclosed)} trace(s) never close, such "
                 f"as {self._unclosed[0]}. They count as cut off. If their thinking was removed, restore it."
             )
+
+
+def _grading(trace: Trace, encoded: Encoded, cut_off: bool) -> Grading:
+    final, unit = None if cut_off else read_answer(trace), str(trace.extra.get("unit") or "")
+    grading = Grading(final_answer=final, accepted=trace.accepted, choices=list(trace.choices), unit=unit)
+    if trace.question != encoded.text[0]:
+        grading["question"] = trace.question
+    return grading
 
 
 def _ignores(trace: Trace, encoded: Encoded, option: str, text: str) -> bool:

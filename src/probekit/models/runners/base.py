@@ -1,8 +1,8 @@
 """What the two runners share: their interface."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from typing import Any, Protocol
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -38,6 +38,29 @@ class Cache(Protocol):
         """Remove these rows, and return each remaining row's old index."""
 
 
+class Fork(NamedTuple):
+    """Where a branch leaves a trace."""
+
+    trace: int
+    length: int  # of the prompt and the response so far
+
+
+Extend = Callable[[Mapping[int, Sequence[int]]], Tensor]  # from more ids, by branch, to its last [branch, hidden] state
+
+
+class Branches(ABC):
+    """Other tokens after some places in a batch of traces. Each branch has the number of its fork."""
+
+    needs_replay = False  # whether `keep` must first see each layer's attention in a replay of the traces
+
+    def keep(self, call: Any) -> None:
+        raise NotImplementedError
+
+    @abstractmethod
+    def groups(self) -> Iterator[tuple[Sequence[int], Extend]]:
+        """The branches that can grow together, and how. Finish with one group before asking for the next."""
+
+
 class Runner(ABC):
     """A way to run tokens through a network. States are those that the decoder gives to the head."""
 
@@ -66,6 +89,10 @@ class Runner(ABC):
     @abstractmethod
     def replay(self, layout: Any, observe: Observe | None = None) -> Tensor:
         """[token, hidden] states."""
+
+    @abstractmethod
+    def branches(self, traces: Sequence[np.ndarray], forks: Sequence[Fork], prefix: Any = None) -> Branches:
+        """`traces` holds all the ids of each, and the forks are in order. `prefix` is that of their replay."""
 
     def sampled_together(self, prompts: Sequence[TokenIds]) -> list[int]:
         """The indices of the prompts that can be in a batch with the first."""

@@ -4,9 +4,11 @@ A comparison this short cannot show what happens past a window. That is left to 
 positions, and to the tests, which run every type with small windows.
 """
 
+import copy
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -59,16 +61,29 @@ class _Reference:
 
         def run() -> list[Tensor]:
             going = rows
-            cache, _ = runner.prefill([self.rows[row][: start[row]] for row in going], _STEPS)
+            past, _ = runner.prefill([self.rows[row][: start[row]] for row in going], _STEPS)
             states = []
             for step in range(_STEPS):
                 ids = torch.tensor([[self.rows[row][start[row] + step]] for row in going])
-                states.append(runner.extend(cache, ids)[-2:, 0])
+                states.append(runner.extend(past, ids)[-2:, 0])
                 if len(going) > 2:
-                    going = [going[place] for place in cache.drop([0])]
+                    going = [going[place] for place in past.drop([0])]
             return list(self.parts.logits(torch.stack(states, dim=1)))
 
         return self._agrees(run, [self.logits[row][start[row] :][:_STEPS] for row in rows[-2:]])
+
+    def takes_runs(self, runner: StockRunner) -> bool:
+        """Several tokens at once, after a copy of a cache and then after the cache itself."""
+        ids, start = torch.tensor(self.rows[:1]), _TOKENS - 2 * _STEPS
+
+        def run() -> list[Tensor]:
+            past = runner.empty_cache(_TOKENS)
+            runner.extend(past, ids[:, :start])
+            return [self.parts.logits(runner.extend(each, ids[:, start:])[0]) for each in (copy.deepcopy(past), past)]
+
+        with suppress(AssertionError):
+            return runner.decoding.cached and self._agrees(run, [self.logits[0][start:]] * 2)
+        return False
 
     def _agrees(self, run: Callable[[], Sequence[Tensor]], expected: Sequence[Tensor]) -> bool:
         """Whether each of the [token, vocab] logits that `run` gives is as expected. A model may also raise."""
@@ -156,7 +171,7 @@ def _fastest(reference: _Reference, runner: StockRunner, name: str) -> StockRunn
         notes.append(
             "Its own code builds whole attention matrices, so memory grows with the square of a trace's length."
         )
-    runner.notes = notes
+    runner.notes, runner.takes_runs = notes, cache(partial(reference.takes_runs, runner))
     return runner
 
 

@@ -12,7 +12,8 @@ from torch import Tensor
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.parts import Parts
 from probekit.models.runners.attention import IMPLEMENTATION, Attend, AttentionCall, Observe
-from probekit.models.runners.base import Runner, TokenIds
+from probekit.models.runners.base import Fork, Runner, TokenIds
+from probekit.models.runners.branches import PackedBranches
 from probekit.models.runners.cache import JoinedCaches, KVCache
 from probekit.models.runners.graphs import StepGraphs
 from probekit.models.runners.packing import Packing
@@ -48,6 +49,14 @@ class PackedRunner(Runner):
         ids, positions = layout.inputs.on(self.parts.device)
         return self._run(layout, ids, positions, observe)[0]
 
+    def branches(
+        self, traces: Sequence[np.ndarray], forks: Sequence[Fork], prefix: KVCache | None = None
+    ) -> PackedBranches:
+        def run(layout: PackedBranches, ids: Tensor, positions: Tensor) -> Tensor:
+            return self._run(layout, ids.to(self.parts.device), positions, None)
+
+        return PackedBranches(list(map(len, traces)), forks, prefix, run)
+
     def prefill(self, prompts: list[TokenIds], max_new_tokens: int) -> tuple[KVCache, Tensor]:
         cache = KVCache(torch.tensor(list(map(len, prompts)), device=self.parts.device), max_new_tokens)
         finder, states, start = PrefixFinder(), [], 0
@@ -72,7 +81,11 @@ class PackedRunner(Runner):
         return self._run(cache, ids.to(self.parts.device), cache.advance(ids.shape[1]), observe)
 
     def _run(
-        self, layout: Packing | KVCache | JoinedCaches, ids: Tensor, positions: Tensor, observe: Observe | None
+        self,
+        layout: Packing | PackedBranches | KVCache | JoinedCaches,
+        ids: Tensor,
+        positions: Tensor,
+        observe: Observe | None,
     ) -> Tensor:
         def attend(module: Any, query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
             layer, window = getattr(module, HANDLER)
@@ -87,7 +100,9 @@ class PackedRunner(Runner):
                 observe(call)
             return layout.attend(call)
 
-        is_step = ids.shape[1] == 1 and not isinstance(layout, Packing) and torch.is_inference_mode_enabled()
+        is_step = (
+            ids.shape[1] == 1 and not isinstance(layout, Packing | PackedBranches) and torch.is_inference_mode_enabled()
+        )
         states = self._graphs.step(ids, positions, attend) if self._graphs and is_step else None
         return _decode(self.parts.decoder, ids, positions, attend) if states is None else states
 

@@ -1,8 +1,9 @@
 """The stock runner: the model's own forward pass, masks and cache."""
 
+import copy
 import inspect
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -17,7 +18,7 @@ from probekit.models.architectures import rope_switch
 from probekit.models.devices import PerDeviceTensor, total_memory
 from probekit.models.parts import Parts
 from probekit.models.runners.attention import Observe
-from probekit.models.runners.base import Runner, TokenIds
+from probekit.models.runners.base import Branches, Extend, Fork, Runner, TokenIds
 from probekit.models.runners.cache import left_padded_positions
 from probekit.models.runners.masks import LazyMask
 from probekit.models.runners.stock_attention import HANDLER, IMPLEMENTATION, StockCall, WholeMatrix, attend_in_blocks
@@ -81,6 +82,30 @@ class StockCache:
                 past.reorder_cache(rows)
 
 
+@dataclass
+class StockBranches(Branches):
+    """A recurrent state cannot be wound back. So each trace is read again, and its cache is copied at each fork."""
+
+    runner: "StockRunner"
+    traces: Sequence[np.ndarray]
+    forks: Sequence[Fork]
+
+    def groups(self) -> Iterator[tuple[Sequence[int], Extend]]:
+        runner, takes_runs = self.runner, self.runner.takes_runs()
+        for branch, (trace, length) in enumerate(self.forks):
+            if not branch or trace != self.forks[branch - 1].trace:
+                cache = runner.empty_cache(0)
+            ids = torch.from_numpy(self.traces[trace][None, :length])
+            if not takes_runs:  # the branch's first pass then reads it all
+                cache.ids = ids.to(cache.ids.device)
+            elif length > cache.length:
+                runner.extend(cache, ids[:, cache.length :])
+            yield [branch], partial(self._extend, copy.deepcopy(cache))
+
+    def _extend(self, cache: StockCache, tokens: Mapping[int, Sequence[int]]) -> Tensor:
+        return self.runner.extend(cache, torch.tensor(list(tokens.values())))[:, -1]
+
+
 class StockRunner(Runner):
     name = "stock"
 
@@ -88,6 +113,7 @@ class StockRunner(Runner):
         """Unless attention runs `in_blocks`, each layer builds its whole [token, token] matrix."""
         super().__init__(parts, batch_tokens)
         self.in_blocks, self.decoding, self.shares_passes = in_blocks, Decoding("single", cached=False), in_blocks
+        self.takes_runs: Callable[[], bool] = lambda: False  # whether a copied cache can take several tokens at once
         self.query_block: int | None = None
         self.masks: dict[int, LazyMask] | None = None  # a dict here receives each layer's
         self._observe: Observe | None = None
@@ -119,6 +145,9 @@ class StockRunner(Runner):
             with self.parts.embedded_as(embeddings[rows]):
                 states.append(self._forward(ids[rows], None, use_cache=False)[0])
         return torch.cat(states)
+
+    def branches(self, traces: Sequence[np.ndarray], forks: Sequence[Fork], prefix: None = None) -> StockBranches:
+        return StockBranches(self, traces, forks)
 
     def sampled_together(self, prompts: Sequence[TokenIds]) -> list[int]:
         if self.decoding.rows == "single":

@@ -30,6 +30,7 @@ class ForwardPass:
         self.hooks: list[Hook] = []
         self.on_attention: list[tuple[int, Observe]] = []  # each with its layer
         self.on_states: list[Callable[[Tensor], None]] = []  # they get the last [token, hidden] states
+        self.afterwards: list[Callable[[], None]] = []  # further passes, which no hook sees
         self._gpus: set[torch.device] = set()
         self._copied: list[torch.cuda.Event] = []
 
@@ -43,12 +44,14 @@ class ForwardPass:
 
     @torch.inference_mode()
     def launch(self) -> None:
-        """Queue the pass and the copies of its results. The host never waits for a GPU in here."""
+        """Queue the pass and the copies of its results. The host waits for a GPU only in `afterwards`."""
         try:
             if self.hooks or self.on_attention or self.on_states:
                 self.model.backend.run(self._replay, self.hooks)
+            for run in self.afterwards:
+                run()
         finally:  # they refer back to this pass, and that cycle would keep its tensors alive
-            self.hooks, self.on_attention, self.on_states = [], [], []
+            self.hooks, self.on_attention, self.on_states, self.afterwards = [], [], [], []
         self._copied = [torch.cuda.current_stream(device).record_event() for device in self._gpus]
 
     def wait(self) -> None:

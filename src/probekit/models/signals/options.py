@@ -13,6 +13,7 @@ class SignalOptions(Options):
     pool: tuple[str, ...] = option("spans of tokens to pool over", DEFAULT_POOLS, choices=VECTOR_POOLS + SEQUENCE_POOLS)
     first_tokens: int = option("tokens in the `first` span", 16, least=1)
     attention_rows: bool = option("store raw attention rows too", False)
+    force_answers: bool = option("at each step of the thinking, close it and store the model's answer", False)
     ig_target: str = option("the span whose log-probability IG explains", "first", choices=("first", "answer"))
     ig_steps: int = option("points on IG's path", 32, least=2)
     backend: str | None = option(

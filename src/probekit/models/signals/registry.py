@@ -5,6 +5,7 @@ from probekit.models.extensions import PLUGIN, run_plugin
 from probekit.models.signals.activations import Mlp, Neurons, Residual
 from probekit.models.signals.attention import Attention
 from probekit.models.signals.base import Signal
+from probekit.models.signals.forced import ForcedAnswers
 from probekit.models.signals.ig import IntegratedGradients
 from probekit.models.signals.topk import TopK
 from probekit.store.settings import Settings
@@ -19,6 +20,8 @@ def register(signal: Signal) -> None:
 
 def signal_named(name: str, settings: Settings | None = None) -> Signal:
     """With the options that the settings of a store, a probe or a call give it."""
+    if name == ForcedAnswers.name:  # it has an option of its own, and nothing to probe
+        return ForcedAnswers()
     run_plugin()
     if name not in _SIGNALS:
         raise ProbekitError(

@@ -3,18 +3,26 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from probekit.core.vocabulary import ATTENTION_STRIDE, STEP_MEANS
 from probekit.data.grading.answers import find_answer
 from probekit.data.steps import StepSplitter
-from probekit.data.thinking import BLOCK, Tags, Thinking, find_thinking, formats
+from probekit.data.thinking import BLOCK, Tags, Thinking, ThinkingFormat, find_thinking, formats
 from probekit.models.text import decode, locate_tokens, token_texts
 
 _TAG_TOKENS = 48  # tokens that are enough for some white space and a tag spelt letter by letter
 _NONE = np.array([], dtype=np.int64)
+
+
+class OpenThinking(NamedTuple):
+    """The first and the last count of a response's tokens after which its thinking span is open."""
+
+    marks: ThinkingFormat
+    start: int
+    end: int
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +74,10 @@ class Spans:
             return np.union1d(span[::ATTENTION_STRIDE], self.positions("steps"))
         return np.union1d(span[::ATTENTION_STRIDE], span[-1:]) if pool in ("mean", "tokens", "think") else span
 
+    @property
+    def open_thinking(self) -> OpenThinking | None:
+        return self._as_written[1]
+
     def question_start(self, question: str) -> int:
         """The position of the question's first token, or 0 if the prompt does not quote the question."""
         text, ranges = locate_tokens(self.tokenizer, self.prompt.tolist())
@@ -99,13 +111,22 @@ class Spans:
         start = reply - len(self.lead)
         return self._overlapping(max(reply, start + found.start), start + found.end) if found else _NONE
 
-    @cached_property
+    @property
     def _step_ends(self) -> np.ndarray:
-        """Each step's last token. The end of the response ends a step too."""
+        return self._as_written[0]
+
+    @cached_property
+    def _as_written(self) -> tuple[np.ndarray, OpenThinking | None]:
+        """Each step's last token and the thinking, as live generation sees them. The response's end ends a step too."""
         splitter = StepSplitter(decode(self.tokenizer, self.prompt.tolist()), self.thinking_tags)
-        ends = np.array([splitter.add(piece) for piece in token_texts(self.tokenizer, self.response.tolist())], bool)
+        marks, open_at, ends = splitter.thinking, [0] if splitter.thinking else [], np.zeros(len(self.response), bool)
+        for position, piece in enumerate(token_texts(self.tokenizer, self.response.tolist())):
+            ends[position] = splitter.add(piece)
+            if splitter.thinking:
+                marks = splitter.thinking
+                open_at.append(position + 1)
         ends[-1:] |= splitter.has_begun
-        return np.flatnonzero(ends)
+        return np.flatnonzero(ends), OpenThinking(marks, open_at[0], open_at[-1]) if marks else None
 
 
 def first_in_each_doubling(seen: np.ndarray) -> np.ndarray:
