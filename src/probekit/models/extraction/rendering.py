@@ -116,7 +116,7 @@ class ReplayPrompts:
         return self._outlines[system, replies]
 
     def _renderings(self, turns: Turns) -> Iterator[str]:
-        for switches in ({}, {"enable_thinking": False}, {"enable_thinking": True}):
+        for switches in (dict[str, Any](), {"enable_thinking": False}, {"enable_thinking": True}):
             try:
                 yield render_chat(self._tokenizer, turns, (), **switches)
             except ProbekitError:  # the template has no such role or switch, so it wrote no such log
