@@ -166,6 +166,14 @@ def test_a_tiny_top_p_or_temperature_is_greedy(server, tiny):
     assert server.chat(**tiny).choices[0].token_ids == server.chat(temperature=0).choices[0].token_ids
 
 
+def test_vllms_options_are_taken_at_their_defaults(server):
+    usual = {"ignore_eos": False, "min_tokens": 0, "stop_token_ids": [], "echo": False, "add_generation_prompt": True}
+    assert server.chat(seed=1, extra=usual).choices == server.chat(seed=1).choices
+    for name, value in {"ignore_eos": True, "min_tokens": 1, "add_generation_prompt": False}.items():
+        with pytest.raises(openai.BadRequestError, match=f"does not support {name}"):
+            server.chat(extra={name: value})
+
+
 def test_a_past_turn_may_have_no_content(server):
     def prompt(**turn):
         reply = server.chat(messages=[*HELLO, {"role": "assistant", "content": None, **turn}, *HELLO], max_tokens=1)

@@ -43,6 +43,8 @@ def split(template, prompt, text, finish="stop", closing="", tools=TOOLS):
         ("", "assistant\n<think>\n", "<think>\nHm.</think>So.", "Hm.", "So."),
         ("", "assistant\n<think>\n", "Hm. </thi", "Hm. </thi", ""),
         ("", "assistant\n<think>\n\n</think>\n", " So.", "", " So."),
+        ("", "assistant\n<think>\n", "Hm.</think><plan>Add.</plan> So.", "Hm.", "<plan>Add.</plan> So."),
+        ("", "assistant\n", "<think>Hm.</think>\n\n    return 1", "Hm.", "    return 1"),
         ("", "assistant\n", "Write <think> first.", "", "Write <think> first."),
         (
             "",
@@ -89,9 +91,34 @@ def test_calls_are_read_back_as_a_real_template_writes_them(name, closing, count
     assert split(template, prompt, text, closing=closing) == ("", "", [("weather", ARGUMENTS)] * count)
 
 
-def test_gpt_oss_calls_straight_from_its_thinking():
-    text = f'{ANALYSIS}Hm.{NEXT}<|channel|>commentary to=functions.weather <|constrain|>json<|message|>{{"days":3}}'
-    assert split("<|channel|><|call|>", "<|start|>assistant", text) == ("Hm.", "", [("weather", {"days": 3})])
+@pytest.mark.parametrize(
+    ("between", "content"),
+    [
+        ("<|channel|>commentary", ""),
+        ("<|channel|>analysis", ""),
+        (f"<|channel|>commentary<|message|>I will look.{NEXT}<|channel|>commentary", "I will look."),
+    ],
+)
+def test_gpt_oss_calls_straight_from_its_thinking(between, content):
+    text = f'{ANALYSIS}Hm.{NEXT}{between} to=functions.weather <|constrain|>json<|message|>{{"days":3}}'
+    assert split("<|channel|><|call|>", "<|start|>assistant", text) == ("Hm.", content, [("weather", {"days": 3})])
+
+
+def test_the_text_around_calls_is_kept():
+    assert split("<tool_call>", "", "Use <tool_call> tags.") == ("", "Use <tool_call> tags.", [])
+    assert split("<tool_call>", "", f"One\n{CALL}\ntwo{CALL}\nthree")[1] == "One\n\ntwo\nthree"
+
+
+def test_no_call_is_made_without_some_of_its_arguments():
+    begun = "<tool_call>\n<function=weather>\n<parameter=days>\n3\n</parameter>\n<parameter=city>\nSão"
+    for sign, text in (
+        ("<function=", begun),  # as after a stop string
+        ("<arg_key>", "<tool_call>weather<arg_key>city</arg_key><arg_value>São</tool_call>"),
+        ("<tool_call>", CALL.replace("arguments", "parameters")),
+    ):
+        assert split(sign, "", text) == ("", text, [])
+    unclosed = begun.replace("</parameter>\n", "") + "\n</parameter>\n</function>\n"
+    assert split("<function=", "", unclosed) == ("", "", [("weather", {"days": 3, "city": "São"})])
 
 
 def test_only_a_whole_call_outside_the_thinking_is_one():

@@ -1,5 +1,6 @@
 """The server asks as the probe's traces were asked, and does not pass an unfinished response for a finished one."""
 
+import json
 from dataclasses import replace
 from datetime import date
 
@@ -100,6 +101,14 @@ def test_a_client_is_told_todays_date(model, probe):
     assert text[:10] in (str(before), str(date.today()))
 
 
+def test_past_calls_reach_a_template_that_reads_only_content(model, probe):
+    call = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"box": 2}'}}
+    called = [{"role": "assistant", "content": "Wait.", "tool_calls": [call]}, {"role": "tool", "content": "5"}]
+    chat = ChatRequest(messages=[*asking("Be brief."), *called])
+    text = prompts_with("Write <tool_call>." + CHAT, model, probe).of_chat(chat, prompting_of(OWN)).text
+    assert 'assistant\nWait.\n<tool_call>\n{"name": "f", "arguments": {"box": 2}}\n</tool_call><|end|>' in text
+
+
 def test_an_effort_that_changes_the_prompt_needs_transfer(model, probe):
     template, generation = "Effort: {{ reasoning_effort | default('medium') }}" + CHAT, prompting_of(OWN)
     usual, high = (ChatRequest(messages=asking("Be brief."), reasoning_effort=each) for each in ("medium", "high"))
@@ -120,6 +129,8 @@ def test_a_huge_prompt_is_refused_before_it_is_tokenised_whole(model, probe, mon
     with pytest.raises(ApiError, match="no room in a context of 2048"):
         prompts.as_sent(huge, CompletionRequest(prompt=huge), ())
     assert 0 < sum(sizes) < 40_000
+    with pytest.raises(ApiError, match="at most 4096"):
+        ChatRequest.parse(json.dumps({"messages": asking("") * 3000}).encode())
     forgetful = prompts_with(CHAT.replace("m.content", "m.content.split('</think>')[-1]"), model, probe)
     past = {"role": "assistant", "content": f"<think>{huge}</think>Five."}
     assert "Five." in forgetful.of_chat(ChatRequest(messages=[past, asking("")[1]]), prompting_of(OWN)).text

@@ -14,6 +14,7 @@ from probekit.engines.interface import Request
 from probekit.engines.requests import GenerationConfig
 from probekit.inference.monitoring.checks import prompt_differences, prompt_settings
 from probekit.inference.serving.protocol import ApiError, ChatRequest, CompletionRequest
+from probekit.inference.serving.tools import with_calls_in_content
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.extraction.prompts import PromptReader, escaped, question_in
 from probekit.models.text import TemplateRefusal, decode, encode
@@ -40,6 +41,7 @@ class Prompts:
         self._tokenizer, self._context_length, self._probe = checkpoint.tokenizer, context_length, probe
         self._embeddings = checkpoint.config.get_text_config().vocab_size
         self._reader = PromptReader(checkpoint.tokenizer, probe.sampling)
+        self._template = str(checkpoint.tokenizer.chat_template)
 
     def of_chat(self, chat: ChatRequest, generation: GenerationConfig) -> Prompt:
         """As the probe's traces were asked, but with today's date."""
@@ -72,6 +74,7 @@ class Prompts:
 
     def _request(self, chat: ChatRequest, generation: GenerationConfig) -> tuple[str, Request]:
         turns = read_turns([message.turn() for message in chat.messages], "messages")
+        turns = [with_calls_in_content(turn, self._template) for turn in turns]
         asking = max((index for index, turn in enumerate(turns) if turn["role"] == "user"), default=None)
         if asking is None or turns[-1]["role"] not in ("user", "tool"):
             raise ApiError(400, "The last message must be the user's, or a tool's result after one.", "messages")

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 from probekit.core.vocabulary import TOP_K
 
 MOST_SAMPLES = 128
+_MOST_MESSAGES = 4096  # rendering them is Python's work, which slows the sampling thread
 _KINDS = {401: "authentication_error", 429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 # Options that some clients always send. Each is taken only at a value that asks for nothing.
 _NEUTRAL: dict[str, tuple[object, ...]] = {
@@ -19,10 +20,13 @@ _NEUTRAL: dict[str, tuple[object, ...]] = {
     "include_reasoning": (True,),
     "response_format": ({"type": "text"},),
     "modalities": (["text"],),
-    "skip_special_tokens": (False,),
+    "stop_token_ids": ([],),
+    **dict.fromkeys(("skip_special_tokens", "add_special_tokens", "echo", "continue_final_message"), (False,)),
+    **dict.fromkeys(("ignore_eos", "min_tokens", "use_beam_search", "priority"), (0,)),
+    **dict.fromkeys(("add_generation_prompt", "length_penalty"), (1,)),
 }
 _IGNORED = {
-    *("user", "metadata", "store", "service_tier", "no_stop_trim"),
+    *("user", "metadata", "store", "service_tier", "no_stop_trim", "request_id"),
     *("prompt_cache_key", "prompt_cache_retention", "safety_identifier"),
 }
 
@@ -68,7 +72,7 @@ class _Function(BaseModel, extra="allow"):
 
 
 class Tool(BaseModel):
-    type: Literal["function"]
+    type: Literal["function"] = "function"
     function: _Function
 
 
@@ -127,7 +131,7 @@ class ApiRequest(_Strict):
 
 
 class ChatRequest(ApiRequest):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=_MOST_MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool | None = None
     top_logprobs: int | None = Field(None, ge=0, le=TOP_K)

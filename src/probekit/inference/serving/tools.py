@@ -9,6 +9,7 @@ from typing import Any, Literal, Self, TypedDict
 from probekit.inference.serving.protocol import ApiError
 
 _NAME = r"(?P<name>[\w.:-]+)"
+_STRAY = r"|\S"  # anything between the arguments. It has no key, so the call is malformed, and not short of one
 
 
 def _named(opening: str, closing: str, content: str = "json", **arguments: Any) -> dict[str, Any]:
@@ -21,15 +22,15 @@ def _named(opening: str, closing: str, content: str = "json", **arguments: Any) 
 _FORMS = {
     "<function=": _named(  # Qwen3.5, Nemotron 3, Seed
         rf"<(?:seed:)?tool_call>\s*<function={_NAME}>",
-        r"</function>\s*</(?:seed:)?tool_call>",
+        r"</function>\s*(?:</(?:seed:)?tool_call>|\Z)",
         "xml-inline",
-        tag_pattern=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
+        tag_pattern=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)(?:\n?</parameter>|\n(?=<parameter=))" + _STRAY,
     ),
     "<arg_key>": _named(  # GLM
         rf"<tool_call>{_NAME}",
         "</tool_call>",
         "xml-inline",
-        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
+        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>" + _STRAY,
     ),
     "<tool_call>": _named("<tool_call>", "</tool_call>") | {"transform": {"function": "{content}"}},  # Qwen3, SmolLM3
     "<|tool_call>": _named(  # Gemma 4
@@ -59,7 +60,8 @@ class CallParser:
             return cls(tokenizer, tokenizer.response_template, tools)
         for sign, form in _FORMS.items():
             if sign in tokenizer.get_chat_template(tools=tools):
-                fields = {"tool_calls": form | {"repeats": True}, "content": {"repeats": True}}
+                content = {"repeats": True, "content_args": {"strip": False}}
+                fields = {"tool_calls": form | {"repeats": True}, "content": content}
                 return cls(tokenizer, {"start_anchor_pattern": r"\A", "fields": fields}, tools)
         raise ApiError(
             400,
@@ -83,15 +85,27 @@ class CallParser:
         whole = text + closing if self.template is self.tokenizer.response_template else text
         try:
             found = self.tokenizer.parse_response(whole, self.template, prefix="", tools=self.tools)
-            return "".join(found.get("content", ())), [_call(each["function"]) for each in found["tool_calls"]]
+            return "".join(found.get("content", ())).rstrip(), [_call(each["function"]) for each in found["tool_calls"]]
         except (ValueError, LookupError, TypeError, RecursionError):
             return text, []
 
 
 def _call(function: dict[str, Any]) -> ToolCall:
-    if not isinstance(function["name"], str):
-        raise TypeError("the call has no name")
-    arguments = function.get("arguments", {})
+    if "arguments" not in function and len(function) > 1:
+        raise TypeError("the call's arguments go by another name")
+    name, arguments = function["name"], function.get("arguments") or {}
+    if not (isinstance(name, str) and isinstance(arguments, dict | str)):
+        raise TypeError("the call is not a name and its arguments")
     arguments = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
     key = uuid.uuid4().hex[:9]  # Mistral's templates take no other length
-    return ToolCall(id=key, type="function", function={"name": function["name"], "arguments": arguments})
+    return ToolCall(id=key, type="function", function={"name": name, "arguments": arguments})
+
+
+def with_calls_in_content(turn: dict[str, Any], template: str) -> dict[str, Any]:
+    """SmolLM3's template asks for calls, and then reads only a turn's content. So they go there, as it wrote them."""
+    if "tool_calls" not in turn or "tool_calls" in template or "<tool_call>" not in template:
+        return turn
+    rest = dict(turn)
+    calls = (json.dumps(call["function"], ensure_ascii=False) for call in rest.pop("tool_calls"))
+    parts = turn["content"], *(f"<tool_call>\n{call}\n</tool_call>" for call in calls)
+    return rest | {"content": "\n".join(filter(None, parts))}
