@@ -85,6 +85,7 @@ def test_thinking_comes_apart_and_an_effort_turns_it_off(server):
     (brief,) = server.chat(messages=[QUESTION], logprobs=True, extra={"thinking_token_budget": 2}).choices
     assert brief.message.reasoning == cut_off.message.reasoning.strip() and brief.probekit["budget_reached"]
     assert [each.token for each in brief.logprobs.content] == list(map(TOKENIZER.decode, brief.token_ids))
+    assert min(each.logprob for each in brief.logprobs.content) > -9999
 
 
 @pytest.mark.parametrize(("held", "stream"), [(5, False), (7, True)])
@@ -107,6 +108,7 @@ def test_an_agent_calls_a_tool_and_reads_its_result(server, probe, tmp_path, hel
 
 def test_log_probabilities_are_those_of_a_plain_forward_pass(server, plain):
     options = {"logprobs": True, "top_logprobs": 3, "temperature": 2, "seed": 1, "max_tokens": 20}
+    options["extra"] = {"return_tokens_as_token_ids": True}
     with ThreadPoolExecutor(2) as threads:  # beside a request that asks for none
         reply, _ = threads.map(lambda each: server.chat(n=2, **each), [options, {}])
     first, *_ = chunks = list(server.chat(stream=True, **options))
@@ -116,13 +118,13 @@ def test_log_probabilities_are_those_of_a_plain_forward_pass(server, plain):
     for ids, entries in found:
         expected = plain(first.prompt_token_ids + ids)[-len(ids) - 1 : -1]
         for token, entry, row in zip(ids, entries, expected, strict=True):
-            assert entry.token == TOKENIZER.decode(token) and entry.logprob == pytest.approx(row[token], abs=2e-3)
+            assert entry.token == f"token_id:{token}" and entry.logprob == pytest.approx(row[token], abs=2e-3)
             assert [each.logprob for each in entry.top_logprobs] == pytest.approx(sorted(row)[:-4:-1], abs=2e-3)
-            assert entry.top_logprobs[0].token == TOKENIZER.decode([row.argmax()])
+            assert entry.top_logprobs[0].token == f"token_id:{row.argmax()}"
 
 
 def test_completions_echo_each_prompt_with_its_log_probabilities(server, plain):
-    prompts = [TOKENIZER.encode("How many in box 2?"), [40, 41]]
+    prompts = [TOKENIZER.encode("How many in 箱 2? " * 30), [40, 41]]  # vLLM may have cached a long one
     options = {"model": server.model, "prompt": prompts, "echo": True, "logprobs": 1}
     reply = server.client.completions.create(**options, n=2, max_tokens=3, extra_body={"return_token_ids": True})
     alone = server.client.completions.create(**options, max_tokens=0)
@@ -208,7 +210,9 @@ def test_32_clients_of_which_some_leave_lose_no_request_and_memory_does_not_grow
         for wave in range(5):
             stayed += sum(clients.map(ask, range(300 * wave, 300 * wave + 300)))
             server.until(running_responses=0, waiting_responses=0)
-            memory.append(sum(each.memory_info().rss for each in (process, *process.children(True))) / 1e6)
+            # Without its libraries' pages, which it maps as it first needs them, several MB at a time.
+            held = [each.memory_info() for each in (process, *process.children(True))]
+            memory.append(sum(each.rss - getattr(each, "shared", 0) for each in held) / 1e6)
     metrics = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
     print(f"{stayed} of 1500 stayed; MB after each 300: {[round(each) for each in memory]}")
     assert metrics["requests_total 200"] + metrics["requests_total 499"] == 1500

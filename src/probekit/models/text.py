@@ -185,13 +185,20 @@ class IncrementalDetokenizer:
         self._waiting: list[int] = []
 
     def add(self, token: int, last: bool = False) -> str | None:
-        self._waiting.append(token)
+        self._waiting = [*self._waiting, token]  # not in place, since a copy shares the list
         text = self._decode(self._before + self._waiting, False)
-        if text.endswith("\ufffd") and len(self._waiting) < 4 and not last:
+        if text.endswith("\ufffd") and not last and self._may_complete(text):
             return None
         known = len(self._decode(self._before, False))
         self._before, self._waiting = self._waiting, []
         return text[known:]
+
+    def _may_complete(self, text: str) -> bool:
+        """A character has at most four tokens, but the one that ends it may also begin the next."""
+        if len(self._waiting) < 4:
+            return True
+        earlier = self._decode(self._before + self._waiting[:-3], False)
+        return len(text.rstrip("\ufffd")) > len(earlier.rstrip("\ufffd"))
 
 
 def token_texts(tokenizer: Any, ids: Sequence[int]) -> list[str]:

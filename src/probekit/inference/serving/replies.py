@@ -4,11 +4,12 @@ import json
 import time
 import uuid
 from abc import ABC, abstractmethod
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 from probekit.engines.interface import TokenLogprobs
 from probekit.inference.serving.answers import Piece
@@ -16,8 +17,9 @@ from probekit.inference.serving.messages import MessageParser
 from probekit.inference.serving.prompts import Prompt
 from probekit.inference.serving.protocol import ApiRequest, ChatRequest, CompletionRequest
 from probekit.inference.serving.service import Service
+from probekit.inference.serving.spelling import Speller, lost_space
 from probekit.inference.serving.tools import CallParser
-from probekit.models.text import decode, encode, token_texts
+from probekit.models.text import decode
 
 DONE = b"data: [DONE]\n\n"
 _LEAST = -9999.0  # stands for minus infinity, which JSON lacks, and for a token that was not drawn
@@ -25,6 +27,15 @@ _LEAST = -9999.0  # stands for minus infinity, which JSON lacks, and for a token
 
 def event(content: object) -> bytes:
     return b"data: %s\n\n" % json.dumps(content).encode()
+
+
+class _Spelt(NamedTuple):
+    """A token's entry in the log-probabilities."""
+
+    name: str
+    logprob: float
+    top: list[tuple[str, float]]
+    length: int  # in the text
 
 
 class Reply(ABC):
@@ -38,7 +49,7 @@ class Reply(ABC):
         key = f"{self._names[0]}-{uuid.uuid4().hex}"
         self._head = {"id": key, "created": int(time.time()), "model": service.checkpoint.name}
         self._given: dict[int, int] = {}  # tokens, of each choice that has begun
-        self._spelt = cache(partial(_spell, self._tokenizer, bool(asked.return_tokens_as_token_ids)))
+        self._spellers = defaultdict[int, Speller](partial(Speller, self._tokenizer))
         self._spent = 0
 
     def whole(self, pieces: Iterable[Piece]) -> dict[str, Any]:
@@ -82,6 +93,17 @@ class Reply(ABC):
             **({"token_ids": piece.token_ids} if self._asked.return_token_ids else {}),
         } | said
 
+    def _spelt(self, index: int, listed: Iterable[TokenLogprobs]) -> list[_Spelt]:
+        """Of a choice's next tokens."""
+        speller, as_ids, found = self._spellers[index], self._asked.return_tokens_as_token_ids, []
+        for token, logprob, top in listed:
+            names = {each: f"token_id:{each}" if as_ids else speller.peek(each) for each, _ in top}
+            text = speller.add(token)
+            names[token] = f"token_id:{token}" if as_ids else text
+            named = [(names[each], max(value, _LEAST)) for each, value in top]
+            found.append(_Spelt(names[token], max(logprob, _LEAST), named, len(text)))
+        return found
+
     @property
     def _usage(self) -> dict[str, int]:
         prompt = sum(len(each.request.prompt_ids) for each in self._prompts)
@@ -116,14 +138,10 @@ class ChatReply(Reply):
             message["tool_calls"] = [{"index": i, **call} for i, call in enumerate(calls)] if asked.stream else calls
             said["finish_reason"] = "tool_calls"
         if asked.logprobs:
-            tops = ([self._entry(*pair) for pair in each.top] for each in listed)
-            entries = [self._entry(*each[:2]) | {"top_logprobs": top} for each, top in zip(listed, tops, strict=True)]
+            spelt = self._spelt(piece.index, listed)
+            entries = [_entry(*each[:2]) | {"top_logprobs": [_entry(*top) for top in each.top]} for each in spelt]
             said["logprobs"] = {"content": entries}
         return said | {"delta" if asked.stream else "message": message}
-
-    def _entry(self, token: int, logprob: float) -> dict[str, Any]:
-        text = self._spelt(token)
-        return {"token": text, "logprob": max(logprob, _LEAST), "bytes": list(text.encode())}
 
 
 class TextReply(Reply):
@@ -142,26 +160,31 @@ class TextReply(Reply):
     def _said(self, piece: Piece, prompt: Prompt, listed: list[TokenLogprobs], is_first: bool) -> dict[str, Any]:
         asked, ids, sent = self._asked, prompt.request.prompt_ids, self._asked.prompt[piece.index // self._samples]
         echoes = asked.echo and is_first
-        said: dict[str, Any] = {
-            "text": ((sent if isinstance(sent, str) else prompt.text) if echoes else "") + piece.text
-        }
+        echo = (sent if isinstance(sent, str) else prompt.text) if echoes else ""
+        space = lost_space(self._tokenizer, piece.token_ids[0]) if is_first and piece.token_ids else ""
+        said: dict[str, Any] = {"text": echo + space + piece.text}
         said |= {"prompt_token_ids": ids} if asked.return_token_ids and is_first else {}
         if asked.logprobs is None:
             return said
-        listed = _listed(piece, 1, ids[1:]) + listed if echoes else listed
-        first, none = ([ids[0]], [None]) if echoes else ([], [])  # a prompt's first token was drawn from nothing
-        tokens = [self._spelt(token) for token in (*first, *(each.token for each in listed))]
-        *offsets, self._offsets[piece.index] = accumulate(map(len, tokens), initial=self._offsets.get(piece.index, 0))
-        # Of tokens that are spelt alike, the likeliest stays.
-        tops = [{self._spelt(t): max(value, _LEAST) for t, value in [each[:2], *each.top[::-1]]} for each in listed]
-        values = [*none, *(max(each.logprob, _LEAST) for each in listed)]
-        logprobs = {"tokens": tokens, "token_logprobs": values, "top_logprobs": [*none, *tops], "text_offset": offsets}
+        read = self._spelt(piece.index, _listed(piece, 0, ids)) if echoes else []
+        # The prompt's tokens may begin with what was not sent, such as a BOS.
+        start = self._offsets.get(piece.index, len(echo) - sum(each.length for each in read))
+        spelt = read + self._spelt(piece.index, listed)
+        *offsets, self._offsets[piece.index] = accumulate((each.length for each in spelt), initial=start)
+        logprobs: dict[str, list[Any]] = {
+            "tokens": [each.name for each in spelt],
+            "token_logprobs": [each.logprob for each in spelt],
+            # Of tokens that are spelt alike, the likeliest stays.
+            "top_logprobs": [dict([each[:2], *each.top[::-1]]) for each in spelt],
+            "text_offset": [max(offset, 0) for offset in offsets],
+        }
+        if echoes:  # a prompt's first token was drawn from nothing
+            logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         return said | {"logprobs": logprobs}
 
 
-def _spell(tokenizer: Any, as_id: bool, token: int) -> str:
-    """As in the middle of a text, since some tokenizers drop a space at its start."""
-    return f"token_id:{token}" if as_id else token_texts(tokenizer, [*encode(tokenizer, "a"), token])[-1]
+def _entry(name: str, logprob: float) -> dict[str, Any]:
+    return {"token": name, "logprob": logprob, "bytes": list(name.encode())}
 
 
 def _listed(piece: Piece, start: int, tokens: Sequence[int]) -> list[TokenLogprobs]:
