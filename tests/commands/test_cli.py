@@ -59,6 +59,7 @@ def test_run_takes_every_stages_options():
         "transfer",
     }
     own |= {"shard"}  # its probe needs every shard
+    own |= {"probe", "stop"}  # it trains the probe, and on whole traces
     assert all(COMMANDS[name].fields.keys() <= own for name in ("generate", "grade", "extract", "probe"))
 
 

@@ -15,7 +15,6 @@ from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.scheduling import SequenceState
 from probekit.inference.monitoring.observer import ProbeObserver, score_response
-from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.models.model import Model
 
 TOKENIZER = make_tokenizer()
@@ -75,16 +74,6 @@ def test_only_thinking_is_counted_and_a_tag_is_written_once(model):
     assert written(model, "<think>xx</think>xxxx", 3, 20) == ("<think>xx</think>xxxx", False)
     assert written(model, "<think>xxxxxx", 3, 8) == ("<think>xxxxxx", False)  # no reply would fit
     assert written(model, "[[xx]x", 3, 20, thinking_tags=("[[", "]]")) == ("[[xx]]", True)
-
-
-def test_the_think_rule_acts_only_before_the_budget(thinker, probe_for):
-    model, probe = Model(thinker), probekit.load_probe(probe_for(thinker))
-    engine = LocalEngine(model).with_observer(ProbeObserver(probe, model.checkpoint, EarlyStop("think", 0.0)))
-    (early,) = engine.complete(asked(1), Sampling(48, thinking_budget=3))
-    assert (early.extra["thinking_closed_at"], early.extra["budget_reached"]) == (1, False)
-    assert early.token_ids.count(CLOSE) == 1
-    late = [0.0] * 4 + [1.0] * 2  # from the forced line break on, which is still inside the span
-    assert [EarlyStop("think", 0.5, 40, budget).crossing(late, (1, 5)) for budget in (None, 3)] == [5, None]
 
 
 def test_a_long_trace_gets_a_label_and_its_budget_is_part_of_its_file(thinker, picks, tmp_path, capsys):

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from support.probes import random_probe
+from support.probes import exit_probe
 from support.tiny import CHAT, make_tokenizer, read_jsonl, save_model, write_jsonl
 
 import probekit
 from probekit.data.prompts import Chat
-from probekit.data.steps import StepSplitter
+from probekit.data.steps import ANSWER_CUE, StepSplitter
 from probekit.data.traces import Trace
 from probekit.engines.interface import Sampling
 from probekit.engines.kinds.local import LocalEngine
@@ -116,14 +116,16 @@ def test_no_text_is_begun_outside_a_channel(tmp_path):
     assert f"assistant{ANALYSIS}<meta_cognition>" in drawn["prompt"] and Trace.from_record(drawn).reply is None
 
 
-def test_the_monitor_sees_the_span_and_closes_it(family):
+def test_the_monitor_sees_the_span_and_closes_it(family, monkeypatch):
     model, opening, closing = family
     live, text = StepSplitter(asked(model, "full")[0]), opening + THOUGHT + closing + REPLY
     inside = "".join(letter for letter in text if (live.thinking, live.add(letter))[0])
     assert inside.strip() == (THOUGHT + closing).strip()
-    observer = ProbeObserver(random_probe(model), model.checkpoint, EarlyStop("think", 0.0))
-    (done,) = LocalEngine(model).with_observer(observer).complete([asked(model, "priority")[1]], Sampling(60))
-    assert decode(model.tokenizer, done.token_ids[done.extra["thinking_closed_at"] :]).startswith(closing)
+    add = StepSplitter.add
+    monkeypatch.setattr(StepSplitter, "add", lambda *given: add(*given) or True)  # a random model writes no steps
+    observer = ProbeObserver(exit_probe(model, 0.0), model.checkpoint, EarlyStop("think", 0.0))
+    (done,) = LocalEngine(model).with_observer(observer).complete([asked(model, "priority")[1]], Sampling(99))
+    assert decode(model.tokenizer, done.token_ids[done.extra["thinking_closed_at"] :]).startswith(closing + ANSWER_CUE)
 
 
 @pytest.mark.parametrize(

@@ -73,9 +73,7 @@ def test_confidence_measures():
 
 def test_rules_act_at_the_first_token_that_allows_it():
     scores = [0.9, 0.5, 0.1, 0.95, 0.95, 0.95]
-    assert [EarlyStop("abandon", at).crossing(scores, ()) for at in (0.1, 0.2, 0.6)] == [None, 3, 2]
-    spans = [((2, 5), 99), ((2, 3), 99), ((2, 5), 3), ((), 99)]
-    assert [EarlyStop("think", 0.9, room).crossing(scores, span) for span, room in spans] == [4, None, None, None]
+    assert [EarlyStop("abandon", at).crossing(scores) for at in (0.1, 0.2, 0.6)] == [None, 3, 2]
     simulation = StoppingSimulation(samples_of(*((answer, 0.5, 1) for answer in "12111222")), Strategy("majority"))
     assert [simulation.under("settle", lead).samples for lead in (1, 2, 3, 4)] == [1, 4, 5, 8]
 

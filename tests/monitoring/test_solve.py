@@ -97,21 +97,6 @@ def test_a_settled_majority_stands_beside_a_smaller_fixed_one(solve, voted, tmp_
     assert (live["rival"]["threshold"], live["rival"]["measured"]) == (count, None)
 
 
-def test_thinking_is_closed_once_the_probe_is_sure(solve, voted, thinker, trained, picks, tmp_path):
-    results, _ = solve(stop="think", risk=0.2, calibration=picks(range(130, 230)))
-    assert results["calibration_problems"] == 30  # 10 trained the probe, and 60 are asked
-    assert results["tokens"] < 0.85 * voted["tokens"]
-    assert results["chosen"]["accuracy"] >= voted["chosen"]["accuracy"] - 0.2
-    (path,) = (tmp_path / "out/samples").glob("problems-think-*.jsonl")
-    closed = [trace for trace in read_jsonl(path) if "thinking_closed_at" in trace]
-    scored = probekit.score(
-        write_jsonl(tmp_path / "c.jsonl", closed), model=thinker, probe=trained / "probe", out=tmp_path / "s.jsonl"
-    )
-    assert len(closed) > 100
-    assert all("\n</think>\n\n" in trace["response"] and "pq" not in trace["response"] for trace in closed)
-    assert [t["score"] for t in closed] == pytest.approx([t["score"] for t in read_jsonl(scored)], abs=1e-3)
-
-
 def test_an_unsupported_risk_is_said_and_not_vouched_for(solve, picks, no_weights):
     results, solutions = solve(problems=picks(range(140, 200), answer="3"), stop="abstain", risk=0.2)
     assert "cannot support a risk of 0.2" in results["notes"][0]

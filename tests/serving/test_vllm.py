@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -29,6 +30,7 @@ from probekit.engines.options import EngineOptions
 from probekit.engines.plugin.messages import Setup
 from probekit.engines.vllm_process import VllmProcess
 from probekit.inference.monitoring.observer import ProbeObserver
+from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.models.extraction.job import ExtractionJob
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
@@ -248,6 +250,31 @@ def test_a_thinking_budget_gives_the_tokens_and_scores_of_our_own_sampler(vllm, 
     assert_offline_scores(scored, tmp_path, 2e-3, model=model, probe=probe, dtype="float32")
 
 
+@pytest.mark.slow
+def test_stopping_the_thinking_gives_the_tokens_and_scores_of_our_own_sampler(vllm, model, probe, shared, monkeypatch):
+    """The shared vLLM projects for `probe`, so its running score stands in for an exit probe's."""
+    monkeypatch.setattr("probekit.data.steps.LONG_STEP", 4)
+    monkeypatch.setattr("probekit.data.steps._SENTENCE_END", re.compile(""))  # a random model writes no sentences
+    monkeypatch.setattr("probekit.engines.scheduling.answer_is_complete", lambda text: len(text) > 8)
+    opened, sampling, loaded = Model(model, dtype="float32"), Sampling(60, 0.0), probekit.load_probe(probe)
+    loaded = replace(loaded, recipe=loaded.recipe | {"step_rule": 2})
+    texts = [f"<|start|>user\nPick {100 + 7 * seed}<|end|>\n<|start|>assistant\n<think>" for seed in range(6)]
+    requests = [Request(tuple(opened.tokenizer.encode(text)), 0, question=text) for text in texts]
+    whole = LocalEngine(opened).with_observer(ProbeObserver(loaded, opened.checkpoint)).complete(requests, sampling)
+    scores = np.unique([each.extra["scores"][3:24:4] for each in whole])
+    threshold = scores[2 * len(scores) // 3 :][:2].mean()
+    observer = ProbeObserver(loaded, opened.checkpoint, EarlyStop("think", threshold))
+    expected = LocalEngine(opened).with_observer(observer).complete(requests, sampling)
+    with probed(vllm, opened, probe, []) as engine:
+        found = engine.with_observer(observer).complete(requests, sampling)
+    assert len({each.extra.get("thinking_closed_at") for each in expected}) > 2
+    for ours, theirs in zip(expected, found, strict=True):
+        assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
+        assert ours.extra.get("thinking_closed_at") == theirs.extra.get("thinking_closed_at")
+        assert theirs.extra["scores"][:-1] == pytest.approx(ours.extra["scores"][:-1], abs=2e-3)
+        assert theirs.extra["confidences"] == pytest.approx(ours.extra["confidences"], abs=2e-3)
+
+
 def by_length(trace):
     return len(trace["response"]) % 2 == 0
 
@@ -333,7 +360,7 @@ def test_the_dtype_suits_the_gpu_that_vllm_sees(stand_in, model, tmp_path, gpus,
         ("0.36.0", {"server": "http://127.0.0.1:9"}, "Give one of them"),
         ("0.36.0", {"vllm_options": "dtype=half"}, "sets vLLM's dtype itself"),
         ("0.36.0", {"engine": "local"}, "need --engine vllm"),
-        ("0.36.0", {"stop": "think", "risk": 0.1}, "needs our own sampler"),
+        ("0.36.0", {"stop": "think", "risk": 0.1}, "needs an exit probe"),
         ("0.36.0", {"signal": "attention"}, "reads attention, which vLLM does not show"),
     ],
 )

@@ -4,6 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from probekit.data.steps import RULE
+from probekit.probes.heads.exit import ExitHead, Guarantee
 from probekit.probes.heads.linear import LinearHead
 from probekit.probes.heads.stacked import Member, StackedHead
 from probekit.probes.running import RunningProbe
@@ -55,6 +57,13 @@ def random_probe(model, signal="mlp", pool="mean", layer=1, partial="mean", memb
             -0.5,
         )
     return Probe(head, recipe, [], running=running)
+
+
+def exit_probe(model, threshold, signal="mlp", pool="step_mean"):
+    probe = random_probe(model, signal, pool, partial=None)
+    head = ExitHead.of(probe.head, Guarantee(threshold, 0.05, 0.1, "changed", 0, 45))
+    label = {"column": "settled", "positive": ["true"]}
+    return replace(probe, head=head, recipe=probe.recipe | {"label": label, "step_rule": RULE})
 
 
 def with_head(probe, **changes):

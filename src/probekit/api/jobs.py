@@ -6,9 +6,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probekit.api.command import command
-from probekit.api.pipeline.options import DemoOptions, GradeOptions, ProbeOptions, RunOptions
+from probekit.api.pipeline.options import DemoOptions, GenerateOrStopOptions, GradeOptions, ProbeOptions, RunOptions
 from probekit.engines.doctor.options import DoctorOptions
-from probekit.engines.options import GenerateOptions
 from probekit.inference.monitoring.options import MonitorOptions, ScoreOptions
 from probekit.inference.serving.options import ServeOptions
 from probekit.inference.steering.options import SteerOptions
@@ -39,7 +38,7 @@ def run(**options: Any) -> Results:
     """
 
 
-@command(GenerateOptions, "engines.job:GenerationJob.open")
+@command(GenerateOrStopOptions, "api.pipeline.generate:open_generate")
 def generate(**options: Any) -> Path:
     """Sample responses to a set of problems into a JSONL file, and return its path.
 
@@ -61,12 +60,12 @@ def extract(**options: Any) -> Store:
     """
 
 
-@command(ProbeOptions, "api.pipeline.probe:ProbeJob.open")
+@command(ProbeOptions, "api.pipeline.probe:open_probe")
 def probe(**options: Any) -> Results:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
-    Writes `results.json`, `probe/` and `stacked-probe/` in `out`, and returns the results. A dry run
-    returns its estimate.
+    Writes `results.json`, `probe/` and `stacked-probe/` in `out`, and returns the results. With `early_exit`,
+    it writes `exit-probe/` in place of those two. A dry run returns its estimate.
     """
 
 

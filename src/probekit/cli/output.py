@@ -49,7 +49,8 @@ def _ending(trace: dict[str, Any]) -> str:
     known = [value for value in trace["confidences"] if value is not None]
     scores = _scores(trace, sum(known) / len(known) if known else None)
     cut_off = "; cut off, which counts as a failure whatever the score" if trace["cut_off"] else ""
-    return f"\n== {scores}, {len(trace['confidences'])} tokens{cut_off}\n"
+    stopped = f"; thinking stopped after {trace['thinking_closed_at']}" if trace.get("stopped_thinking") else ""
+    return f"\n== {scores}, {len(trace['confidences'])} tokens{stopped}{cut_off}\n"
 
 
 def _target(event: dict[str, Any]) -> str | None:
@@ -66,7 +67,8 @@ def _scores(event: dict[str, Any], confidence: float | None) -> str:
     elif _target(event):
         text = f"predicted {score:.3g}"
     else:
-        text = f"P({'positive' if 'probe_label' in event else 'right'}) {score:.2f}"
+        label = event.get("probe_label", {}).get("column")
+        text = f"P({'settled' if label == 'settled' else 'positive' if label else 'right'}) {score:.2f}"
     return text if confidence is None else f"{text}, confidence {confidence:.1f}"
 
 

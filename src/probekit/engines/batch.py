@@ -77,9 +77,11 @@ class Batch:
             list_drawn(rows, step, self._logits, self._chosen)
             drawn.append(self._chosen.masked_fill(~self._logits.amax(-1).isfinite(), -1))
         seen = torch.stack(projected, dim=1).cpu().numpy() if observe else np.empty((len(rows), 0))
-        for row, new, own in zip(rows, torch.stack(drawn, dim=1).tolist(), seen, strict=True):
-            sound = new.index(-1) if -1 in new else steps
+        for place, (row, new, own) in enumerate(zip(rows, torch.stack(drawn, dim=1).tolist(), seen, strict=True)):
+            sound, before = new.index(-1) if -1 in new else steps, len(row.tokens)
             row.accept(new[:sound], own, self._model)
+            if row.is_overrun and len(row.tokens) == before + steps:  # it replaced only a token that is in no cache yet
+                self._chosen[place], row.is_overrun = row.tokens[-1], False
             if sound < steps and not row.completion:
                 raise ProbekitError(
                     f"{self._model.name} gave logits that are not finite in {self._model.dtype_name}. "

@@ -1,17 +1,20 @@
-"""A thinking budget: which tokens of a response are not drawn, but close its thinking."""
+"""Closing the thinking, at its budget or when a tracker says so: which tokens of a response are then not drawn."""
 
 from collections.abc import Sequence
 from typing import Any
 
+from probekit.data.steps import ANSWER_CUE
 from probekit.data.thinking import ThinkingFormat, ThinkingState, formats
 from probekit.engines.interface import Request
 from probekit.models.text import IncrementalDetokenizer, decode, encode
+
+_LEAST_ANSWER = 3  # tokens: two braces, and what is in them
 
 
 class ThinkingBudget:
     """It counts the response's tokens after the opening tag. Nothing is forced unless some reply fits in `limit`."""
 
-    def __init__(self, budget: int, request: Request, tokenizer: Any, limit: int) -> None:
+    def __init__(self, budget: int | None, request: Request, tokenizer: Any, limit: int) -> None:
         self._budget, self._tokenizer, self._limit = budget, tokenizer, limit
         self._detokenizer = IncrementalDetokenizer(tokenizer)
         self._span = ThinkingState(decode(tokenizer, request.prompt_ids), formats(request.thinking_tags))
@@ -25,11 +28,20 @@ class ThinkingBudget:
             self._span.add(self._detokenizer.add(tokens[-1]) or "")
             self._plan(tokens)
 
+    def answer_now(self, position: int) -> bool:
+        """Close the span at this position, with the very tokens of a forced answer. It says whether those fit."""
+        assert self._span.open
+        closing = encode(self._tokenizer, self._span.open.closing + ANSWER_CUE)
+        if position + len(closing) + _LEAST_ANSWER > self._limit:
+            return False
+        self._due, self.forced = position, dict(enumerate(closing, position))
+        return True
+
     def _plan(self, tokens: Sequence[int]) -> None:
         marks = self._span.open
         if marks is None:
             self.forced = {}
-        elif self._due in (None, len(tokens)):
+        elif self._budget and self._due in (None, len(tokens)):
             self._due = self._due or len(tokens) + self._budget
             closing = self._closing(marks, tokens if len(tokens) == self._due else ())
             self.forced = dict(enumerate(closing, self._due)) if self._due + len(closing) < self._limit else {}

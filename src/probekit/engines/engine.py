@@ -89,17 +89,10 @@ class Engine(ABC):
 
     def generate(self, requests: NamedRequests, sampling: Sampling) -> Iterator[Step]:
         """Each completion comes as soon as it is ready."""
-        observer = self.observer
-        if observer is None:
+        if self.observer is None:
             yield from self._sample(requests, sampling)
-            return
-        openings = observer.openings
-        fresh = {name: request for name, request in requests.items() if name not in openings}
-        for drawn, finished in self._sample_observed(fresh, sampling, observer):
-            yield Step(drawn, {name: each for name, each in finished.items() if name not in openings})
-        # An opening's tokens are not drawn, so only a replay can observe them.
-        again = {name: replace(requests[name], opening=openings.pop(name)) for name in requests if name in openings}
-        yield from self._sample_and_replay(again, sampling, observer)
+        else:
+            yield from self._sample_observed(requests, sampling, self.observer)
 
     def complete(self, requests: Sequence[Request], sampling: Sampling) -> list[Completion]:
         """All the completions, in order."""
@@ -148,14 +141,11 @@ class Engine(ABC):
     def _sample(self, requests: NamedRequests, sampling: Sampling) -> Iterator[Step]:
         """With no observer. If there is no request, it starts nothing."""
 
-    def _sample_observed(self, requests: NamedRequests, sampling: Sampling, observer: Observer) -> Iterator[Step]:
-        return self._sample_and_replay(requests, sampling, observer)
-
     @property
     def _has_projections(self) -> bool:
         return bool(self.observer and self.observer.projections)
 
-    def _sample_and_replay(self, requests: NamedRequests, sampling: Sampling, observer: Observer) -> Iterator[Step]:
+    def _sample_observed(self, requests: NamedRequests, sampling: Sampling, observer: Observer) -> Iterator[Step]:
         projector = Projector(observer.projections)
 
         def replayed(name: str, completion: Completion) -> Completion:

@@ -114,6 +114,9 @@ class SignalProjection(NamedTuple):
 class Tracker(Protocol):
     """It follows one response."""
 
+    may_close: bool  # whether it may yet close the thinking. It is then given each token's values at once
+    closes: bool  # whether the thinking is to close, and the answer to be forced, after the latest token that it took
+
     def take(self, tokens: list[int], projected: np.ndarray, finished: bool) -> int | None:
         """From the response so far and its new [token, column] values, a length to cut it to, or None to go on.
 
@@ -132,8 +135,7 @@ class Observer(Protocol):
     confidences: Literal["unused", "wanted", "required"]  # a server may give none
     reads_prompt_logits: bool  # whether it needs the top-k values of the prompt's last token
     is_live: bool  # whether tokens must reach its trackers as they come, even from a server
-    may_stop: bool  # whether its trackers cut responses short
-    openings: dict[str, tuple[int, ...]]  # responses to sample anew from these tokens. Its trackers may add some
+    may_stop: bool  # whether its trackers cut responses short, or close their thinking
 
     def watch(self, name: str, request: Request, sampling: Sampling) -> Tracker: ...
 

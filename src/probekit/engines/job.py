@@ -34,6 +34,7 @@ from probekit.engines.requests import (
 )
 
 _LINE_BYTES, _TOKEN_BYTES = 900, 12  # a line's settings; a token's id and text
+_OF_SOME_ENGINES = ("engine", "steering", "stop")
 
 
 class GenerationJob(Job[Path]):
@@ -150,7 +151,7 @@ class GenerationJob(Job[Path]):
         return [name for name in self._own if name not in self._file.done]
 
     def _present(self, record: Record, where: str) -> Record | None:
-        name, changed = record["id"], changed_since(record, self._settings, (*OPTIONAL_SETTINGS, "engine", "steering"))
+        name, changed = record["id"], changed_since(record, self._settings, (*OPTIONAL_SETTINGS, *_OF_SOME_ENGINES))
         if changed:
             raise ProbekitError(
                 f"{where} was sampled another way, from {record['sampling'].get('model')}: {changed}. "
@@ -182,13 +183,14 @@ class _Tally:
 
     def __init__(self, total: int) -> None:
         self._total, self._cut_off, self._unclear, self._warnings = total, 0, 0, Counter[str]()
-        self._at_budget = self._still_thinking = 0
+        self._at_budget = self._stopped = self._still_thinking = 0
 
     def add(self, traces: Sequence[Trace], completions: Mapping[str, Completion]) -> None:
         for trace in traces:
             self._warnings.update(completions[trace.id].warnings)
             self._cut_off += trace.cut_off and not completions[trace.id].extra.get("abandoned")
             self._at_budget += bool(completions[trace.id].extra.get("budget_reached"))
+            self._stopped += bool(completions[trace.id].extra.get("stopped_thinking"))
             self._still_thinking += trace.reply is None
             self._unclear += not trace.extra.get("chosen_priority", True)
 
@@ -196,6 +198,8 @@ class _Tally:
         new = f"of {self._total} new traces"
         if self._at_budget:
             say(f"{self._at_budget} {new} reached the thinking budget. Each says so under `budget_reached`.")
+        if self._stopped:
+            say(f"The probe stopped the thinking of {self._stopped} {new}. Each says so under `stopped_thinking`.")
         for warning, affected in self._warnings.items():
             warn(f"in {affected} {new}, {warning}. Each says so under `warnings`.")
         if self._unclear:

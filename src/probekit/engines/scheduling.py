@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from probekit.data.steps import MOST_ANSWER_TOKENS, answer_is_complete
 from probekit.engines.budget import ThinkingBudget
 from probekit.engines.interface import Completion, Request, Sampling, Step, TokenLogprobs, Tracker
 from probekit.models.checkpoints import Checkpoint
@@ -30,7 +31,7 @@ class SequenceState:
         tracker: Tracker | None = None,
         tokenizer: Any = None,
     ) -> None:
-        """A thinking budget needs the `tokenizer`. It does not apply to a response that has an opening."""
+        """Closing the thinking needs the `tokenizer`. No budget applies to a response that has an opening."""
         self.name, self.request, self.sampling, self.tracker = name, request, sampling, tracker
         self.number = next(_numbers)  # no other has it, and a later one has a higher one
         self.limit, self.tokens = request.room(sampling, context_length), list(request.opening)
@@ -40,7 +41,9 @@ class SequenceState:
         self._at_limit: Literal["stop", "length"] = "length"  # a stop string brings the limit forward
         self.is_overrun = False  # whether the engine went on with tokens that were dropped, and must resume from `ids`
         budget = None if request.opening else sampling.thinking_budget
-        self._budget = ThinkingBudget(budget, request, tokenizer, self.limit) if budget else None
+        self._may_close = bool(tracker and tracker.may_close)
+        self._budget = ThinkingBudget(budget, request, tokenizer, self.limit) if budget or self._may_close else None
+        self._answer_start: int | None = None  # after the forced cue, once the tracker has closed the thinking
 
     @property
     def forced(self) -> Mapping[int, int]:
@@ -67,10 +70,10 @@ class SequenceState:
     def accept(self, drawn: list[int], projected: np.ndarray, model: Model | Checkpoint) -> None:
         """A step's projected values are of the token before the one that it drew."""
         before = len(self.tokens)
-        self._extend(drawn, model)
+        taken = self._extend(drawn, projected, model)
         if self.tracker:
             new = len(self.tokens) - before + bool(self.completion)
-            cut = self.tracker.take(self.tokens, projected[:new], bool(self.completion))
+            cut = self.tracker.take(self.tokens, projected[taken:new], bool(self.completion))
             if cut:
                 self.completion = Completion(self.tokens[:cut], "length")
         elif len(self.tokens) == self.limit:
@@ -82,37 +85,65 @@ class SequenceState:
     def result(self) -> Completion:
         assert self.completion
         completion = replace(self.completion, extra={"logprobs": self.logprobs}) if self.logprobs else self.completion
-        if self.sampling.thinking_budget:
-            due = min(self.forced, default=self.limit)
-            reached = due < len(completion.token_ids)
-            marks = {"budget_reached": reached} | ({"thinking_closed_at": due} if reached else {})
-            completion = replace(completion, extra={**completion.extra, **marks})
+        due, was_stopped = min(self.forced, default=self.limit), self._answer_start is not None
+        is_closed, marks = due < len(completion.token_ids), dict[str, Any]()
+        marks |= {"budget_reached": is_closed and not was_stopped} if self.sampling.thinking_budget else {}
+        marks |= {"stopped_thinking": was_stopped} if self._may_close else {}
+        marks |= {"thinking_closed_at": due} if is_closed else {}
+        completion = replace(completion, extra={**completion.extra, **marks})
         return self.tracker.annotate(completion) if self.tracker else completion
 
-    def _extend(self, drawn: list[int], model: Model | Checkpoint) -> None:
-        stop_at = self.sampling.stop_at
-        reach = 1 + max((len(text.encode()) for text in stop_at), default=0)  # a token is at least a byte
-        planned, self.is_overrun = self.forced, False
-        for token in drawn:
+    def _extend(self, drawn: list[int], projected: np.ndarray, model: Model | Checkpoint) -> int:
+        """Returns how many of the projected values the tracker has taken on the way."""
+        planned, self.is_overrun, taken = self.forced, False, 0
+        for place, token in enumerate(drawn):
             if len(self.tokens) == self.limit:
                 self.completion = Completion(self.tokens, self._at_limit)
-                return
+                break
             forced = self.forced.get(len(self.tokens))
             if token != forced and (forced is not None or len(self.tokens) in planned):
                 self.is_overrun = True  # the span opened or closed within these tokens, or the engine forces none
-                return
+                break
             if forced is None and token in model.stop_ids:
                 self.completion = Completion(self.tokens, "stop", closing=token)
-                return
-            self.tokens.append(token)
-            if self._budget:
-                self._budget.follow(self.tokens)
-            if stop_at and any(map(decode(model.tokenizer, self.tokens[-reach:]).__contains__, stop_at)):
-                self.limit, self._at_limit = len(self.tokens), "stop"
+                break
+            if forced is None and self.tracker and self.tracker.may_close and self._answer_start is None:
+                self.tracker.take(self.tokens, projected[taken : place + 1], False)
+                taken = place + 1
+                if self.tracker.closes and self._force_answer():
+                    self.is_overrun = True  # a step's last values come only with the next token, which is replaced
+                    self._append(self.forced[len(self.tokens)], model)
+                    break
+            self._append(token, model)
+        return taken
+
+    def _force_answer(self) -> bool:
+        """Just as in extraction, greedily and up to the closing brace. So a risk that was calibrated there holds."""
+        if not (self._budget and self._budget.answer_now(len(self.tokens))):
+            return False
+        self._answer_start = len(self.tokens) + len(self.forced)
+        self.limit = min(self.limit, self._answer_start + MOST_ANSWER_TOKENS)
+        self.sampling = replace(self.sampling, temperature=0.0)
+        return True
+
+    def _append(self, token: int, model: Model | Checkpoint) -> None:
+        self.tokens.append(token)
+        if self._budget:
+            self._budget.follow(self.tokens)
+        stop_at, ends = self.sampling.stop_at, False
+        if self._answer_start is not None:
+            ends = answer_is_complete(decode(model.tokenizer, self.tokens[self._answer_start :]))
+        elif stop_at:
+            reach = 1 + max(len(text.encode()) for text in stop_at)  # a token is at least a byte
+            ends = any(map(decode(model.tokenizer, self.tokens[-reach:]).__contains__, stop_at))
+        if ends:
+            self.limit, self._at_limit = len(self.tokens), "stop"
 
 
 class Recorder:
     """A tracker that only keeps what it is given."""
+
+    may_close = closes = False
 
     def __init__(self) -> None:
         self.projected: list[np.ndarray] = []  # for each token

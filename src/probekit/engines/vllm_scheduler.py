@@ -17,8 +17,8 @@ News = list[tuple[Progress, np.ndarray]]  # of one sequence: each step, with the
 class VllmScheduler(Scheduler):
     """It ends the sequences that reach a stop string, or that their tracker cuts off.
 
-    vLLM cannot be told to force a token midway. So a sequence is submitted again at its thinking budget, and its
-    tokens are then found in the prefix cache.
+    vLLM cannot be told to force a token midway. So a sequence is submitted again where its thinking is closed,
+    and its tokens are then found in the prefix cache.
     """
 
     can_restart = False

@@ -17,6 +17,7 @@ from probekit.data.labels import LabelColumn
 from probekit.data.overlap import copy_keys, shared_affixes, task_keys
 from probekit.probes.heads.statistics import MAY_BE_EMPTY, STATISTICS, TOKEN_STATISTICS, TOPK_TOKENS
 from probekit.probes.labels import STORED_TRACE, stored_trace
+from probekit.probes.responses import read_feature
 from probekit.probes.results import NO_RESPONSES, ProbedLabel
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
@@ -38,6 +39,8 @@ class TraceSet:
     excluded: pd.DataFrame  # the same columns, and `exclusion`
     label: ProbedLabel | None = None  # None for correctness
     cross_validated: bool = False  # whether it also trains the models that score it
+
+    unit = "trace"  # what a row of `table` is
 
     def __len__(self) -> int:
         return len(self.table)
@@ -98,7 +101,7 @@ class TraceSet:
 
     def stored_values(self, feature: Feature) -> np.ndarray:
         blocks = [
-            store.features(*feature)[self.table["row"][self.table["store"] == name]]
+            read_feature(store, feature)[self.table["row"][self.table["store"] == name]]
             for name, store in self.stores.items()
         ]
         if len({block.shape[1] for block in blocks}) > 1:
@@ -142,9 +145,16 @@ def answers_of(table: pd.DataFrame, stores: Mapping[str, Store]) -> list[str | N
 
 
 def assemble(
-    train: dict[str, Store], test: dict[str, Store], cut_off: str, labels: LabelColumn | None = None
+    train: dict[str, Store],
+    test: dict[str, Store],
+    cut_off: str,
+    labels: LabelColumn | None = None,
+    labelled: bool = True,
 ) -> tuple[TraceSet, list[TraceSet]]:
-    """The training set, of all training stores together, and one set for each test store."""
+    """The training set, of all training stores together, and one set for each test store.
+
+    Unless traces are to be `labelled`, as when their steps are, none is left out for its label.
+    """
     for store in (*train.values(), *test.values()):
         if not len(store.traces):
             raise ProbekitError(f"{store.path} holds no traces yet. Run `probekit extract` again to fill it.")
@@ -171,8 +181,8 @@ def assemble(
     is_binary = not labels or labels.kind == "binary"
     table["label"] = found.astype("boolean").fillna(False).astype(bool) & ~cut if is_binary else found
     causes = [
-        cut & (cut_off == "exclude"),
-        found.isna() & ~cut,
+        cut & (cut_off == "exclude") & labelled,
+        found.isna() & ~cut & labelled,
         (table["response_tokens"] == 0) & table["response_tokens"].groupby(table["store"]).transform("any"),
         training & table["problem"].isin(table["problem"][~training]),
         training & table.duplicated(["id", "digest"]),

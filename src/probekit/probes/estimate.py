@@ -58,7 +58,8 @@ def estimate_study(
     listed = len(features) * (200 + 290 * (1 + len(tests) + len(train.stores)))
     drawn = 4 * min(len(train), 2000) * sum(min(width, 50) for width in (*widths, max(widths)))
     solver = _fit_bytes(train, features)
-    if any(feature.pool == "steps" for feature in store.stored):
+    of_traces = train.unit == "trace"  # only those have their texts read, and a running score
+    if of_traces and any(feature.pool == "steps" for feature in store.stored):
         solver = max(solver, partial_bytes(len(train), max(widths)))
     probes = 4 * (3 * (RANDOM_COLUMNS + 2) + 2 * min(len(features), 16)) * max(widths)
     return ResourceEstimate(
@@ -67,5 +68,5 @@ def estimate_study(
         scratch=len(features) * (32 * len(train) + 8 * max(widths)) + 32 * margins * (traces - len(train)) // traces,
         working=max(solver, threads * _fit_bytes(train, features)),
         least_working=solver,
-        host=6 * margins + 4 * 3 * RESAMPLES * traces + _text_bytes([train, *tests]),
+        host=6 * margins + 4 * 3 * RESAMPLES * traces + (_text_bytes([train, *tests]) if of_traces else 0),
     )

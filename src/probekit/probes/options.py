@@ -45,3 +45,30 @@ class StudyOptions(Options):
             raise ProbekitError("A classifier takes the place of the probe's method. Leave one of them out.")
         if self.score_column and not self.scores:
             raise ProbekitError("--score-column needs --scores, the file that holds it. That may be your traces.")
+
+
+class ExitOptions(Options):
+    early_exit: bool = option("train a probe that tells when to stop thinking, and not one of correctness", False)
+    risk: float = option("with --early-exit, the tolerated chance that stopping changes or loses an answer", 0.05)
+    delta: float = option("with --early-exit, the chance that the calibration misleads", 0.1)
+
+    def check(self) -> None:
+        require_chances(self.risk, self.delta)
+        if not self.early_exit and (self.risk, self.delta) != (ExitOptions.risk, ExitOptions.delta):
+            raise ProbekitError("--risk and --delta calibrate an exit probe. Add --early-exit, or leave them out.")
+
+    def require_plain(self, study: StudyOptions, **others: object) -> None:
+        """`others` are further options that have no use in a study of early exits."""
+        usual = StudyOptions().keywords() | {name: getattr(study, name) for name in ("method", "seed", "device")}
+        given = [name for name, value in (study.keywords() | others).items() if value != usual.get(name)]
+        if self.early_exit and given:
+            raise ProbekitError(
+                f"--early-exit learns from forced answers, and has no use for --{given[0].replace('_', '-')}. "
+                "Leave one of them out."
+            )
+
+
+def require_chances(risk: float | None, delta: float) -> None:
+    for name, value in (("--risk", risk), ("--delta", delta)):
+        if value is not None and not 0 < value < 1:
+            raise ProbekitError(f"{name} must lie between 0 and 1, such as 0.1, not {value}.")

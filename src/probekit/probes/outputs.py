@@ -19,7 +19,7 @@ PROBES = (PROBE, LIVE_PROBE, STACKED_PROBE)
 FIGURES = (  # that a report may draw, for any kind of label
     *("baselines", "cross", "learning_curve", "signal_by_set", "auc_by_layer", "calibration", "by_tokens_seen"),
     *("geometry_selected", "geometry_by_signal", "confidence_trajectories", "confidence_patterns"),
-    *("by_layer", "predictions"),
+    *("by_layer", "predictions", "early_exit"),
 )
 
 
@@ -28,8 +28,12 @@ def write_probe_files(
 ) -> None:
     for name, probe in probes.items():
         save_probe(probe, folder / name)
-    write_bytes(folder / PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
+    write_predictions(predictions, folder)
     write_tensors(folder / ARRAYS, arrays)
+
+
+def write_predictions(predictions: pd.DataFrame, folder: Path) -> None:
+    write_bytes(folder / PREDICTIONS, predictions.to_json(orient="records", lines=True, double_precision=15).encode())
 
 
 def remove_figures(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""The two places that a probe reads responses from. One head scores both, which is why they agree."""
+"""Where a probe reads responses from: a store, or generation. One head scores both, which is why they agree."""
 
 from collections.abc import Mapping
 
@@ -7,7 +7,17 @@ import numpy as np
 from probekit.core.errors import ProbekitError
 from probekit.models.signals.spans import Spans
 from probekit.probes.heads.base import Pooled, Projection
+from probekit.store.layout import Feature
 from probekit.store.reader import Store
+
+STEP_POOLS = {"step_last": "last", "step_mean": "mean"}  # of a probe of steps, each with what it reads of a step
+
+
+def read_feature(store: Store, feature: Feature) -> np.ndarray:
+    """[row, column], with rows as in `store.traces`, or for a pool of steps as in `store.steps`."""
+    if feature.pool in STEP_POOLS:
+        return store.step_features(feature.signal, feature.layer, STEP_POOLS[feature.pool])
+    return store.features(*feature)
 
 
 def _pooled(values: np.ndarray, empty: np.ndarray) -> Pooled:
@@ -25,7 +35,7 @@ class StoredResponses:
     def pooled(self, projection: Projection) -> Pooled:
         store, (signal, layer, pool) = self._store, projection.feature
         if pool != "tokens":
-            values = store.features(signal, layer, pool)
+            values = read_feature(store, projection.feature)
             return _pooled(self._projected(projection, values), np.isnan(values).all(1))
         by_trace = {
             trace: projection.pool(self._projected(projection, tokens))
@@ -54,3 +64,14 @@ class GeneratedResponse:
         positions = signal_named(projection.feature.signal).positions(self._spans, projection.feature.pool)
         rows = self._projected[projection][positions - len(self._spans.prompt) + 1]
         return _pooled(projection.pool(rows)[None], np.array([not len(rows)]))
+
+
+class GeneratedStep:
+    """One step, from the [token, column] of a probe's only projection."""
+
+    def __init__(self, projected: np.ndarray) -> None:
+        self._projected, self.lengths = projected, np.array([len(projected)], float)
+
+    def pooled(self, projection: Projection) -> Pooled:
+        rows = self._projected[-1:] if projection.feature.pool == "step_last" else self._projected
+        return _pooled(projection.pool(rows)[None], np.array([False]))

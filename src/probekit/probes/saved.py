@@ -18,8 +18,9 @@ from probekit.models.signals.spans import Spans
 from probekit.probes.estimator import BinaryClassifier, LinearProbe
 from probekit.probes.heads import HEADS
 from probekit.probes.heads.base import Direction, Head, Projection, Responses, Score
+from probekit.probes.heads.exit import ExitHead, Guarantee
 from probekit.probes.heads.linear import LinearHead
-from probekit.probes.responses import GeneratedResponse, StoredResponses
+from probekit.probes.responses import STEP_POOLS, GeneratedResponse, GeneratedStep, StoredResponses
 from probekit.probes.running import RunningProbe, RunningScore
 from probekit.probes.targets import TARGETS
 from probekit.probes.targets.base import Target
@@ -74,8 +75,15 @@ class Probe(BinaryClassifier):
         return self.recipe.get("label")
 
     @property
+    def guarantee(self) -> Guarantee | None:
+        """An exit probe's threshold, and the risk that it keeps to."""
+        return self.head.guarantee if isinstance(self.head, ExitHead) else None
+
+    @property
     def meaning(self) -> str:
         """What its score is, as a phrase."""
+        if self.guarantee:
+            return "the probability that the answer has settled"
         return self.target.meaning(self.label) if self.label else "the probability that the answer is right"
 
     @property
@@ -107,9 +115,9 @@ class Probe(BinaryClassifier):
             raise ProbekitError(f"{self.folder} has only one direction, so it takes no --class-name. Leave it out.")
         return self.head.direction(self.classes.index(class_name) if self.classes else 0)
 
-    def start(self, prompt_row: np.ndarray) -> "ProbeState":
+    def start(self, prompt_row: np.ndarray) -> "ProbeState | StepState":
         """For one response, from the projected row of its prompt's last token."""
-        return ProbeState(self, prompt_row)
+        return StepState(self) if self.pool in STEP_POOLS else ProbeState(self, prompt_row)
 
     def score_responses(self, responses: Responses) -> list[Score]:
         scores, far = self.target.link(self.head.outputs(responses)).T, self.head.is_far(responses)
@@ -127,6 +135,7 @@ class Probe(BinaryClassifier):
         """Each trace's probability or predicted number, or [trace, class] probabilities. Rows follow `store.traces`.
 
         It is NaN where a feature is missing or not finite. For a cut-off trace, it is no more than a ranking.
+        An exit probe's rows follow `store.steps`, and mean something only for the steps of the thinking.
         """
         require_same_columns(self.recipe, "the probe", store.settings, store.path)
         found = differences_from_training(self.conditions, Conditions(store.settings, store.sampling))
@@ -185,7 +194,7 @@ class Probe(BinaryClassifier):
             "gives": self.meaning,
             "reads": "; ".join(inputs),
             "model": self.recipe["model"],
-            "running score": "calibrated" if self.running else "none",
+            "running score": "at each step" if self.guarantee else "calibrated" if self.running else "none",
         }
         return as_html([[["Probe", self.head.kind], *shown.items()]])
 
@@ -214,6 +223,25 @@ class ProbeState:
         return self._probe.score_responses(GeneratedResponse(dict(zip(projections, columns, strict=True)), spans))[0]
 
 
+class StepState:
+    """As `ProbeState`, for a probe of steps. A score holds from one step's end to the next, and the last is final."""
+
+    def __init__(self, probe: Probe) -> None:
+        self._probe, self._rows, self._latest = probe, list[np.ndarray](), Score(None, False)
+
+    def add(self, projected: np.ndarray, step_ends: Sequence[bool]) -> list[Score]:
+        scores = []
+        for row, ends_step in zip(projected, step_ends, strict=True):
+            self._rows.append(row.copy())
+            if ends_step:
+                (self._latest,), self._rows = self._probe.score_responses(GeneratedStep(np.stack(self._rows))), []
+            scores.append(self._latest)
+        return scores
+
+    def finish(self, spans: Spans) -> Score:
+        return self._latest
+
+
 def save_probe(probe: Probe, folder: Path) -> None:
     write_tensors(folder / "probe.safetensors", probe.tensors())
     training = {"recipe": probe.recipe, "sampling": probe.sampling}
@@ -221,7 +249,7 @@ def save_probe(probe: Probe, folder: Path) -> None:
 
 
 def load_probe(path: str | PathLike[str] | Probe) -> Probe:
-    """Load the probe that `probe` or `run` saved in `DIR/probe` or `DIR/stacked-probe`."""
+    """Load the probe that `probe` or `run` saved in `DIR/probe`, `DIR/stacked-probe` or `DIR/exit-probe`."""
     if isinstance(path, Probe):
         return path
     if not isinstance(path, str | PathLike):

@@ -41,7 +41,12 @@ class StudySetup:
     """Making one checks the classifier, the stores and the labels."""
 
     def __init__(
-        self, options: StudyOptions, train: Sequence[Address], test: Sequence[Address], transfer: bool
+        self,
+        options: StudyOptions,
+        train: Sequence[Address],
+        test: Sequence[Address],
+        transfer: bool,
+        labelled: bool = True,
     ) -> None:
         classifier = options.classifier
         self.learner = Learner(choose_device(options.device), classifier, options.seed, options.method)
@@ -55,11 +60,11 @@ class StudySetup:
         named = list(zip(names, opened, strict=True))
         self.stores, self._roles = dict(named), (dict(named[: len(train)]), dict(named[len(train) :]))
         self.differences = _differences(self._roles[0], self.stores, transfer)
-        self.labels = user_labels(options, self.stores)
+        self.labels, self._labelled = user_labels(options, self.stores) if labelled else None, labelled
         self.kind = target_for(self.labels)
         require_fitting_options(options, self.labels)
         self._cut_off, self._select = options.cut_off, options.select
-        self.train, self.tests = assemble(*self._roles, options.cut_off, self.labels)
+        self.train, self.tests = assemble(*self._roles, options.cut_off, self.labels, labelled)
         self.scores = user_scores(options)
         every = pd.concat([traces.table for traces in self.sets], ignore_index=True)
         for name, values in self.scores.items():
@@ -142,7 +147,7 @@ class StudySetup:
     @cached_property
     def with_cut_off(self) -> tuple[TraceSet, list[TraceSet]]:
         """The sets, with the traces that were cut off among them as failures."""
-        return assemble(*self._roles, "wrong", self.labels)
+        return assemble(*self._roles, "wrong", self.labels, self._labelled)
 
     def probes(self, heads: Mapping[str, Head], target: Target) -> dict[str, Probe]:
         """Each head, with a record of its training."""

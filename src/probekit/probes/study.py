@@ -42,12 +42,17 @@ class StudyOutcome:
 
 
 class Study:
-    """`sets` is the training set, then the test sets. Two classes also get a stacked probe, and a learning curve."""
+    """`sets` is the training set, then the test sets.
+
+    Traces of two classes also get a stacked probe, and a learning curve.
+    A unit other than the trace has no baselines but those that it is given.
+    """
 
     def __init__(self, sets: Sequence[TraceSet], target: Target) -> None:
         self._sets, self._target = sets, target
         self._overall, self._live, self._by_signal = Selection(target), Selection(target), dict[str, Selection]()
-        self._stacker = Stacker(sets, target) if isinstance(target, Binary) else None
+        self._of_traces = sets[0].unit == "trace"
+        self._stacker = Stacker(sets, target) if isinstance(target, Binary) and self._of_traces else None
         self._margins: list[np.ndarray] = []  # of each feature, for `compare`
 
     def run(self, sweep: Sweep, user_scores: BySet) -> StudyOutcome:
@@ -58,7 +63,7 @@ class Study:
             stacker.fit()
             baselines = binary_baselines(sets, stacker.target, overall, stacker.combined, user_scores)
         else:
-            baselines = fitted_baselines(sets, target, user_scores)
+            baselines = fitted_baselines(sets, target, user_scores) if self._of_traces else dict(user_scores)
         evaluations = [
             self._counts(traces) | evaluator.assess(probe[place], _of_set(baselines, place))
             for traces, place, evaluator in evaluators
@@ -118,7 +123,7 @@ class Study:
             self._stacker.offer(candidate)
 
     def _counts(self, traces: TraceSet) -> Metrics:
-        counts: Metrics = {"name": traces.name, "traces": len(traces), "problems": len(set(traces.problems))}
+        counts: Metrics = {"name": traces.name, f"{traces.unit}s": len(traces), "problems": len(set(traces.problems))}
         return counts | self._target.counts(traces) | {"excluded": traces.exclusions}
 
     def _add_stack_and_curve(
@@ -145,8 +150,9 @@ class Study:
 
     def _table(self, columns: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
         folds = [self._target.cv.folds, *[-1] * len(self._sets[1:])]
+        kept = ["store", "id", "step", "end", "problem_id", "problem", "label"]
         tables = [
-            traces.table[["store", "id", "problem_id", "problem", "label"]].assign(set=traces.name, fold=fold, **own)
+            traces.table.filter(kept).assign(set=traces.name, fold=fold, **own)
             for traces, fold, own in zip(self._sets, folds, columns, strict=True)
         ]
         return pd.concat(tables).rename(columns={"label": self._target.label_column})

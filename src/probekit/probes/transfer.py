@@ -30,7 +30,7 @@ class Conditions(NamedTuple):
 
 
 class Difference(NamedTuple):
-    kind: str  # model, dtype or prompt
+    kind: str  # model, dtype, prompt or sampling
     text: str
 
 

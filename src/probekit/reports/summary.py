@@ -31,7 +31,8 @@ class Results(dict[str, Any]):
         """A row for each `metric`, with its `value` and the `low` and `high` of its 95% interval. NaN is undefined.
 
         The tables are these, with the default first. `probe`: evaluations, baselines, features, cross, and (with
-        two classes) stacked. `compare`: selected, features. `solve`: strategies, and (but for the loop) rules.
+        two classes) stacked; with `early_exit`, rules and steps.
+        `compare`: selected, features. `solve`: strategies, and (but for the loop) rules.
         `steer`: effects. `eval`: metrics. `train`: log.
         """
         tables = page_of(self).tables()

@@ -19,7 +19,7 @@ from probekit.store.migrations.results import RESULTS_VERSION, upgraded
 FORMAT_VERSION = 1  # of the files beside results.json
 PROBE, COMPARISON, SOLVE, EVAL, TRAIN = "probe", "comparison", "solve", "eval", "train"  # the kinds of results
 LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
-STACKED_PROBE, STEER, TARGET = "stacked-probe", "steer", "target"
+STACKED_PROBE, EXIT_PROBE, STEER, TARGET = "stacked-probe", "exit-probe", "steer", "target"
 REPLIES, RECORDS, STAGES, MODEL, RECIPE = "replies.jsonl", "records", "stages", "model", "recipe.json"
 _RESULTS, PREDICTIONS, ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
 PROBE_OUTPUTS = (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, STACKED_PROBE, VIEWER)

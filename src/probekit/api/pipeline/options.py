@@ -9,13 +9,38 @@ from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.grading.options import GraderOptions
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, SetOptions, TraceOptions
-from probekit.engines.options import EngineOptions, ReplyOptions, SamplingOptions, ServerOptions, ThinkingOptions
+from probekit.engines.options import (
+    EngineOptions,
+    GenerateOptions,
+    ReplyOptions,
+    SamplingOptions,
+    ServerOptions,
+    ThinkingOptions,
+)
+from probekit.inference.monitoring.options import require_own_engine, stop_option, transfer_option
 from probekit.models.extraction.options import ReplayOptions, SignalOptions
 from probekit.models.options import ModelOptions
 from probekit.models.runtime.options import RayOptions
 from probekit.probes.analysis.options import PatternOptions
-from probekit.probes.options import StudyOptions
+from probekit.probes.options import ExitOptions, StudyOptions
 from probekit.reports.options import ReportOptions
+
+
+class GenerateOrStopOptions(GenerateOptions):
+    """Sample responses to a set of problems."""
+
+    probe: Path | Any | None = option("with --stop think, an exit probe, such as DIR/exit-probe", None)
+    stop: str | None = stop_option()
+    transfer: bool = transfer_option()
+
+    def check(self) -> None:
+        super().check()
+        require_own_engine(self.stop, self.remote)
+        if (self.probe is None) != (self.stop is None) or (self.transfer and not self.stop):
+            raise ProbekitError(
+                "`generate` takes a probe only to stop thinking. Give both --probe DIR/exit-probe and --stop think, or "
+                "add scores afterwards with `probekit score`."
+            )
 
 
 class GradeOptions(Options):
@@ -47,7 +72,11 @@ class ProbeOptions(Options):
     tokenizer: Any = same_as(ModelOptions, "tokenizer")
     transfer: bool = option("allow stores of different models", False)
     study: StudyOptions
+    exit: ExitOptions
     patterns: PatternOptions
+
+    def check(self) -> None:
+        self.exit.require_plain(self.study, pool=self.pool, model=self.model)
 
 
 class RunOptions(Options):
@@ -67,13 +96,15 @@ class RunOptions(Options):
     capture: SignalOptions
     replay: ReplayOptions
     study: StudyOptions
+    exit: ExitOptions
     patterns: PatternOptions
     skip_embeddings: bool = same_as(ReportOptions, "skip_embeddings")
 
     def check(self) -> None:
         self.grading.check_constrain()
         self.vllm.require_no_server(self.remote)
-        if set(self.capture.pool).isdisjoint(VECTOR_POOLS):
+        self.exit.require_plain(self.study)
+        if set(self.capture.pool).isdisjoint(VECTOR_POOLS) and not self.exit.early_exit:
             raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")
         if both := set(self.train) & set(self.test):
             raise ProbekitError(f"{both.pop()} is in both --train and --test. Test on other problems.")

@@ -2,11 +2,12 @@
 
 import shutil
 from collections.abc import Callable, Mapping
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from probekit.api.pipeline.exit import ExitJob
 from probekit.api.pipeline.options import ProbeOptions
 from probekit.api.pipeline.viewer import OpenWorkers, is_current, write_viewer
 from probekit.core import VERSION
@@ -40,6 +41,10 @@ _RECORDED = (
     *("seed", "confidence_window", "confidence_high", "confidence_low", "confidence_change"),
     *("select", "cut_off", "signals", "layers", "pool", "transfer"),
 )
+
+
+def open_probe(options: ProbeOptions) -> AbstractContextManager[ResultsJob]:
+    return (ExitJob if options.exit.early_exit else ProbeJob).open(options)
 
 
 class ProbeJob(ResultsJob):

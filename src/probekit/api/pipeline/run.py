@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path
 from typing import Self
 
+from probekit.api.pipeline.exit import ExitJob
 from probekit.api.pipeline.options import ProbeOptions, RunOptions
 from probekit.api.pipeline.probe import ProbeJob
 from probekit.core.console import say
@@ -18,8 +19,9 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.grading.job import IncrementalGradeJob
 from probekit.data.options import TraceOptions
+from probekit.data.overlap import Copies
 from probekit.data.problems import Problem
-from probekit.data.sets import load_problems, set_names
+from probekit.data.sets import load_problems, load_prompts, set_names
 from probekit.data.steps import BLANK_LINE
 from probekit.engines.graders import JUDGE_REPLIES, open_grader
 from probekit.engines.job import GenerationJob
@@ -30,12 +32,14 @@ from probekit.models.extraction.estimate import Workload, estimate_extraction
 from probekit.models.extraction.job import ExtractionJob, wanted_features
 from probekit.models.extraction.options import ExtractOptions, SignalOptions
 from probekit.models.runtime.workers import Workers, open_workers
+from probekit.models.text import thinking_format
+from probekit.probes.exits.calibration import require_enough
 from probekit.probes.labels import check_before_sampling
 from probekit.probes.options import StudyOptions
 from probekit.probes.setup import user_scores
 from probekit.store.layout import Feature, grids_for
 from probekit.store.reader import Store
-from probekit.store.results import PROBE, PROBE_OUTPUTS, ResultsJob, claim, require_free
+from probekit.store.results import EXIT_PROBE, PROBE, PROBE_OUTPUTS, ResultsJob, claim, require_free
 
 _FOLDERS = ("traces", "graded")  # a store protects itself
 
@@ -58,25 +62,46 @@ class RunJob(ResultsJob):
         super().__init__(options.out)
         grading_dtype = options.loading.dtype  # the probe takes vLLM's, so that it can be served as it was sampled
         options = replace(options, loading=with_vllm_dtype(options.loading, options.vllm))
+        if early_exit := options.exit.early_exit:
+            require_free(options.out, [EXIT_PROBE])
+            pool = (*options.capture.pool, "steps")
+            options = replace(options, capture=replace(options.capture, pool=pool, force_answers=True))
         self._options, self._held, sampling = options, held, options.sampling
         sources = [*options.train, *options.test]
         self._sources = dict(zip(set_names(sources), sources, strict=True))
-        problems = {name: load_problems(source, options.sets, sampling.seed) for name, source in self._sources.items()}
+        load = load_prompts if early_exit else load_problems
+        problems = {name: load(source, options.sets, sampling.seed) for name, source in self._sources.items()}
         loading, replies = options.loading, self.out / JUDGE_REPLIES
         self._grader = grader = open_grader(
             options.grading, replies, sampling.mode.templates, loading.device, grading_dtype, options.remote
         )
-        for name, source in self._sources.items():
-            if grader.needs_references and not any(p.answer for p in problems[name]):
-                raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
+        self._ungraded = [
+            name for name, own in problems.items() if grader.needs_references and not any(p.answer for p in own)
+        ]
+        if self._ungraded and not early_exit:
+            source = self._sources[self._ungraded[0]]
+            raise ProbekitError(f"{source} has no reference answers to grade by. Name them with --answer-column.")
         _check_study(options.study, problems)
         self._workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
+        if early_exit:
+            self._check_exit([problem for name in list(problems)[: len(options.train)] for problem in problems[name]])
         self._engine = engine = open_engine(options, workers=self._workers)
         generation = GenerationConfig.of(sampling, options.reply)
         self._sampling = {
             name: GenerationJob(engine, own, self.out / "traces" / f"{name}.jsonl", generation, skips_refused=True)
             for name, own in problems.items()
         }
+
+    def _check_exit(self, training: Sequence[Problem]) -> None:
+        options = self._options
+        require_enough(len(set(Copies(training).group.values())), options.exit.risk, options.exit.delta)
+        if not thinking_format(self._workers.model.tokenizer, options.sampling.mode.marks.thinking_tags or ()):
+            raise ProbekitError(
+                "--early-exit needs a model that thinks, and this one has no thinking tags that probekit knows. "
+                "Name them with --thinking-tags."
+            )
+        if options.sampling.mode.thinking == "none" or set(options.capture.signals) <= {"attention", "ig"}:
+            raise ProbekitError("--early-exit needs thinking turned on, and --signals such as mlp or residual.")
 
     @classmethod
     @contextmanager
@@ -111,7 +136,8 @@ class RunJob(ResultsJob):
         for number, (name, source) in enumerate(self._sources.items(), 1):
             say(f"Set {number} of {len(self._sources)}: {source}")
             traces = sampled.get(name) or complete(self._sampling[name])
-            complete(IncrementalGradeJob(traces, self._graded(name), self._grader))
+            if name not in self._ungraded:
+                complete(IncrementalGradeJob(traces, self._graded(name), self._grader))
             self._grader.unload()
             self._extract(name, self._options.capture, self._workers)
         self._held.close()
@@ -140,17 +166,20 @@ class RunJob(ResultsJob):
 
     def _probe(self) -> None:
         options, stores = self._options, [Address(self._store(name)) for name in self._sources]
+        is_exit = options.exit.early_exit
         probing = ProbeOptions(
             stores=tuple(stores[: len(options.train)]),
             test=tuple(stores[len(options.train) :]),
             out=self.out,
             signals=options.capture.signals,
             layers=options.capture.layers,
-            pool=tuple(pool for pool in options.capture.pool if pool in VECTOR_POOLS),
+            pool=None if is_exit else tuple(pool for pool in options.capture.pool if pool in VECTOR_POOLS),
             study=options.study,
+            exit=options.exit,
             patterns=options.patterns,
         )
-        self.results = execute(ProbeJob(probing, self._add_steps, partial(open_workers, options.loading, options.ray)))
+        workers = partial(open_workers, options.loading, options.ray)
+        self.results = execute(ExitJob(probing) if is_exit else ProbeJob(probing, self._add_steps, workers))
 
     def _add_steps(self, live: Feature) -> bool:
         """Store step ends for the running score. At every layer they would take far more room than the other pools."""
@@ -172,7 +201,7 @@ class RunJob(ResultsJob):
         return True
 
     def _graded(self, name: str) -> Path:
-        return self.out / "graded" / f"{name}.jsonl"
+        return self.out / ("traces" if name in self._ungraded else "graded") / f"{name}.jsonl"
 
     def _store(self, name: str) -> Path:
         return self.out / "activations" / f"{name}.zarr"

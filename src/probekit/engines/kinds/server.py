@@ -55,7 +55,7 @@ class ServerEngine(Engine):
             for name, request in requests.items():
                 yield from self._follow(name, request, sampling, observer)
         else:
-            yield from self._sample_and_replay(requests, sampling, observer)
+            yield from super()._sample_observed(requests, sampling, observer)
 
     def _sample(self, requests: NamedRequests, sampling: Sampling, confidences: str = "unused") -> Iterator[Step]:
         """A refused prompt fails alone. After any other failure no new request starts, but those under way are kept."""

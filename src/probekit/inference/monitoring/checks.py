@@ -15,6 +15,7 @@ from probekit.engines.interface import Sampling
 from probekit.engines.options import ReplyOptions, SamplingOptions
 from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig
 from probekit.inference.monitoring.options import ProbeSamplingOptions
+from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.models.extraction.prompts import PROMPT_SETTINGS, VARIED, Settings, chat_template_setting, escaped
 from probekit.models.loaded import open_model
 from probekit.models.model import Model
@@ -28,15 +29,25 @@ from probekit.store.results import LIVE_PROBE
 from probekit.store.settings import differences
 
 _REUSED = ("max_new_tokens", "temperature", "top_p", "top_k", "seed", "system", "prompt_template", *OPTIONAL_SETTINGS)
+_SHAPE_THINKING = ("temperature", "top_p", "top_k", "thinking_budget")
 _ADD_RUNNING = "For a running score, extract the topk signal or the steps pool too, and run `probekit probe` again."
 
 
 def load_live_probe(
-    source: Path | Probe, transfer: bool = False, needs: Literal["correctness", "two classes"] | None = "correctness"
+    source: Path | Probe,
+    transfer: bool = False,
+    needs: Literal["correctness", "two classes", "exit"] | None = "correctness",
 ) -> Probe:
     """`needs` is what it must be a probe of."""
     probe = replace(load_probe(source), transfer=transfer)
     path = probe.folder
+    if needs == "exit" and not probe.guarantee:
+        raise ProbekitError(
+            f"--stop think needs an exit probe, and {path} gives {probe.meaning}. Train one with "
+            "`probekit run --early-exit`, and give --probe DIR/exit-probe."
+        )
+    if needs == "correctness":
+        require_whole_traces(probe)
     if (needs == "correctness" and probe.label) or (needs == "two classes" and probe.target is not Binary):
         raise ProbekitError(
             f"{path} gives {probe.meaning}, and this needs a probe of {needs}. "
@@ -50,9 +61,48 @@ def load_live_probe(
             f"{path} reads {offline[0]}, which needs the whole response, so it cannot run live. {remedy}; "
             "or apply this one to finished traces with `probekit score`."
         )
-    if probe.running is None:
+    if probe.running is None and not probe.guarantee:
         say(f"{path} scores finished responses only." + (f" {_ADD_RUNNING}" if probe.target is Binary else ""))
     return probe
+
+
+def require_whole_traces(probe: Probe) -> None:
+    if probe.guarantee:
+        raise ProbekitError(
+            f"{probe.folder} is an exit probe, which scores the steps of the thinking. Give it with --stop think to "
+            "`generate`, `monitor`, `solve` or `serve`; here, give a probe of whole traces."
+        )
+
+
+def exit_rule(probe: Probe, sampling: Sampling) -> EarlyStop:
+    """The rule `think`, for an exit probe. Its guarantee holds only for the sampling of its traces."""
+    guarantee = probe.guarantee
+    assert guarantee
+    if guarantee.threshold is None:
+        raise ProbekitError(
+            f"{probe.folder} has no threshold that keeps to {guarantee}. Train it on more problems, or tolerate "
+            "more risk."
+        )
+    if changed := sampling_changes(probe, sampling):
+        difference = Difference("sampling", f"other sampling ({changed})")
+        for sentence in require_transfer([difference], "This call", probe.transfer, "Sample as for its traces"):
+            say(sentence)
+    promise = f"It was calibrated for {guarantee}" if probe.transfer else f"That has {guarantee}"
+    say(f"Thinking stops at a score of {guarantee.threshold:.4g}. {promise}, on problems like those of its training.")
+    return EarlyStop("think", guarantee.threshold)
+
+
+def sampling_changes(probe: Probe, sampling: Sampling) -> str:
+    """From the nearest way in which the probe's traces were sampled, if any is known."""
+
+    def changes(trained: Settings) -> list[str]:
+        pairs = ((name, getattr(sampling, name), trained.get(name)) for name in _SHAPE_THINKING)
+        return [
+            f"--{name.replace('_', '-')} is {new}, where training had {old}" for name, new, old in pairs if new != old
+        ]
+
+    nearest: list[str] = min((changes(each) for each in probe.sampling if "temperature" in each), key=len, default=[])
+    return "; ".join(nearest)
 
 
 def require_running_score(probe: Probe, user: str) -> None:

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from dataclasses import replace
 from functools import partial
 from typing import Any, Literal, NotRequired, Self, TypedDict, cast
@@ -23,6 +23,7 @@ from probekit.engines.requests import GenerationConfig, Requests
 from probekit.engines.scheduling import in_order
 from probekit.inference.monitoring.attached import attached
 from probekit.inference.monitoring.checks import (
+    exit_rule,
     generation_like,
     load_live_probe,
     open_probed_model,
@@ -75,7 +76,7 @@ class MonitorJob(Job["Monitor"]):
     name = "monitor"
 
     def __init__(self, options: MonitorOptions) -> None:
-        self._probe = probe = load_live_probe(options.probe, options.transfer, needs=None)
+        self._probe = probe = load_live_probe(options.probe, options.transfer, "exit" if options.stop else None)
         if probe.label:
             say(f"Scores are {probe.meaning}.")
         self._monitor = Monitor(options, probe)
@@ -135,7 +136,8 @@ class Monitor:
         self.model = model = open_probed_model(options.loading, self._probe)
         for difference in require_as_trained(self._probe, model, generation, problems):
             say(difference)
-        observer = ProbeObserver(self._probe, model.checkpoint, on_token=self._on_token)
+        cut = exit_rule(self._probe, generation.sampling) if options.stop else None
+        observer = ProbeObserver(self._probe, model.checkpoint, cut, self._on_token)
         engine = open_engine(options, model=model).with_observer(observer)
         requests, limit = Requests(engine, problems, generation), generation.sampling.max_new_tokens
         self.estimate = engine.memory(
@@ -153,13 +155,14 @@ class Monitor:
             )
         if not engine.is_remote:
             requests.settings["weights"] = self.model.fingerprint
-        for start in range(0, len(names), size):
-            batch = {name: requests[name] for name in names[start : start + size]}
-            for step in in_order(engine.generate(batch, sampling), batch):
-                for name, completion in step.finished.items():
-                    self._on_trace(requests.trace(name, completion))
-                while self._unread:
-                    yield self._unread.popleft()
+        with engine if engine.fills_memory else nullcontext():
+            for start in range(0, len(names), size):
+                batch = {name: requests[name] for name in names[start : start + size]}
+                for step in in_order(engine.generate(batch, sampling), batch):
+                    for name, completion in step.finished.items():
+                        self._on_trace(requests.trace(name, completion))
+                    while self._unread:
+                        yield self._unread.popleft()
 
     def _begin(self, ids: list[int]) -> tuple[ScoreTracker, Callable[[Completion], None]]:
         """A row of the user's own batch. Its question, and how it was asked, are read from its prompt."""

@@ -1,13 +1,11 @@
 """A probe as an engine's observer: completions carry their scores, and a score may cut a response short."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any, Literal
 
 from probekit.core.cache import cache_key, code_digest
 from probekit.core.digests import digest
-from probekit.data.thinking import THINK
 from probekit.engines.interface import Request, Sampling, SignalProjection
 from probekit.engines.projector import Projector
 from probekit.engines.replay import replay_response
@@ -15,7 +13,6 @@ from probekit.inference.monitoring.checks import require_running_score
 from probekit.inference.monitoring.tracker import EarlyStop, ScoreTracker, Token
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
-from probekit.models.text import encode, thinking_format
 from probekit.probes.saved import Probe
 from probekit.store.layout import ANSWER_SPAN_CODE, Feature
 from probekit.store.migrations.identities import with_earlier
@@ -32,35 +29,19 @@ class ProbeObserver:
         cut: EarlyStop | None = None,
         on_token: Callable[[str, Token], None] | None = None,
         confidences: Literal["unused", "wanted", "required"] = "wanted",
-        tags: tuple[str, ...] = (),
     ) -> None:
-        if probe and cut:
+        if probe and cut and cut.rule == "abandon":
             require_running_score(probe, f"--stop {cut.rule}")
         self._probe, self._cut, self._checkpoint, self._on_token = probe, cut, checkpoint, on_token
         self.projections, self.settings, self.confidences = projections_of(probe), probe_settings(probe), confidences
         self.reads_prompt_logits = bool(probe and Feature("topk", None, "prompt") in probe.features)
         self.is_live, self.may_stop = bool(on_token), bool(cut)
-        self.openings: dict[str, tuple[int, ...]] = {}
-        self._closing = encode(checkpoint.tokenizer, (thinking_format(checkpoint.tokenizer, tags) or THINK).closing)
+        if cut and cut.rule == "think":
+            self.settings |= {"stop": cut.rule}
 
     def watch(self, name: str, request: Request, sampling: Sampling) -> ScoreTracker:
-        on_token, cut = self._on_token and partial(self._on_token, name), None
-        if self._cut and not request.opening:
-            room = self.room_to_close(len(request.prompt_ids), sampling)
-            close = partial(self.close_thinking, name)
-            cut = replace(self._cut, room=room, budget=sampling.thinking_budget, close_thinking=close)
-        tracker = ScoreTracker(self._probe, self._checkpoint, request, on_token, cut)
-        if request.opening:
-            tracker.fields["thinking_closed_at"] = len(request.opening) - len(self._closing)
-        return tracker
-
-    def close_thinking(self, name: str, tokens: Sequence[int]) -> None:
-        """Have the engine go on from these tokens and a closing tag."""
-        self.openings[name] = (*tokens, *self._closing)
-
-    def room_to_close(self, prompt_tokens: int, sampling: Sampling) -> int:
-        """The most tokens after which a closing tag and some reply still fit."""
-        return min(sampling.max_new_tokens, self._checkpoint.context_length - prompt_tokens) - len(self._closing) - 1
+        on_token = self._on_token and partial(self._on_token, name)
+        return ScoreTracker(self._probe, self._checkpoint, request, on_token, self._cut)
 
 
 def projections_of(probe: Probe | None) -> list[SignalProjection]:

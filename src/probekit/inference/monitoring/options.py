@@ -7,7 +7,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option
 from probekit.data.memory import MemoryTable
 from probekit.data.options import SET, PromptOptions, SetOptions, TraceOptions
-from probekit.engines.options import ReplyOptions, ServerOptions, ThinkingOptions
+from probekit.engines.options import EngineOptions, ReplyOptions, ServerOptions, ThinkingOptions
 from probekit.models.extraction.options import ReplayOptions
 from probekit.models.options import ModelOptions
 from probekit.models.runtime.options import RayOptions
@@ -18,6 +18,15 @@ _AS_TRAINED = "; by default as in the probe's traces, or"
 
 def transfer_option() -> Any:
     return option("use the probe although the model, the dtype or the prompt is not its own", False)
+
+
+def stop_option() -> Any:
+    return option("close the thinking once the exit probe says that the answer has settled", None, choices=("think",))
+
+
+def require_own_engine(stop: str | None, remote: ServerOptions) -> None:
+    if stop in ("abandon", "think") and remote.server:
+        raise ProbekitError(f"--stop {stop} needs live scores. Use --engine vllm in place of --server.")
 
 
 class ProbeSamplingOptions(Options):
@@ -40,6 +49,7 @@ class MonitorOptions(Options):
 
     probe: Path | Any = option(PROBE_HELP)
     transfer: bool = transfer_option()
+    stop: str | None = stop_option()
     prompt: str | None = option("the question", None)
     prompts: str | MemoryTable | None = option(f"several questions: a .txt file with one on each line, or {SET}", None)
     samples: int = option("responses for each question", 1, least=1)
@@ -49,14 +59,18 @@ class MonitorOptions(Options):
     loading: ModelOptions
     sampling: ProbeSamplingOptions
     remote: ServerOptions
+    vllm: EngineOptions
 
     def check(self) -> None:
+        self.vllm.require_no_server(self.remote)
+        require_own_engine(self.stop, self.remote)
         if self.prompt is not None and (self.prompts is not None or not self.prompt.strip()):
             raise ProbekitError("Give either --prompt with a question, or --prompts with a file.")
         if self.prompt is None and self.prompts is None:
             if not self.loading.is_loaded:
                 raise ProbekitError("Give --prompt with a question, or --prompts with a file.")
             sampling = self.sampling.keywords() | {"server": self.remote.server, "templates": None}
+            sampling |= {"stop": self.stop, "engine": self.vllm.enabled or None}
             given = [name for name, value in sampling.items() if value is not None]
             if given:
                 raise ProbekitError(f"Without a prompt, your own model.generate does the sampling. Drop {given[0]}.")

@@ -20,6 +20,7 @@ from probekit.inference.monitoring.checks import (
     prompt_differences,
     require_as_trained,
     require_same_weights,
+    require_whole_traces,
 )
 from probekit.inference.monitoring.options import ScoreOptions
 from probekit.inference.monitoring.trace_prompts import TracePrompts
@@ -92,6 +93,7 @@ class ScoreJob(ExtractionJob):
     @contextmanager
     def open(cls, options: ScoreOptions) -> Iterator[Self]:  # type: ignore[override]
         probe = replace(load_probe(options.probe), transfer=options.transfer)
+        require_whole_traces(probe)
         require_replaceable(options.source, options.out, cls.name, "scored_by")
         next(_traces(options, probe, announce=True))
         with open_workers(loading_like(probe, options.loading), options.ray) as workers:

@@ -13,7 +13,7 @@ from probekit.engines.interface import CONFIDENCE, Completion, Request
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.signals.spans import Spans
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
-from probekit.probes.saved import Probe, ProbeState
+from probekit.probes.saved import Probe, ProbeState, StepState
 from probekit.store.layout import STEP_RULE
 
 FAR = "the model's values lay far from the probe's training data, so its scores may mean little"
@@ -32,27 +32,13 @@ class Token(TypedDict):
 
 @dataclass(frozen=True)
 class EarlyStop:
-    rule: str  # abandon or think
+    rule: str  # abandon, or think for an exit probe
     threshold: float
-    room: int = 0  # for think: the most tokens after which the span can still be closed
-    budget: int | None = None  # for think: the tokens of thinking after which the span is closed anyway
-    close_thinking: Callable[[Sequence[int]], None] | None = None  # for think: it is given the tokens that are kept
 
-    def crossing(
-        self, scores: Sequence[float | None] | np.ndarray, thinking: Sequence[int], skipped: int = 0
-    ) -> int | None:
-        """The number of tokens after which it acts, from the scores of an unfinished response.
-
-        `thinking` is the range of counts at which its span is open. `skipped` tokens came before these scores.
-        """
-        values, counts = np.asarray(scores, dtype=float), skipped + 1 + np.arange(len(scores))
-        if self.rule == "abandon":
-            acts = values < self.threshold
-        else:
-            first, last = thinking or (0, 0)
-            last = min(last, first + self.budget - 1) if self.budget else last
-            acts = (values >= self.threshold) & (counts >= first) & (counts <= min(last, self.room))
-        return int(counts[acts.argmax()]) if acts.any() else None
+    def crossing(self, scores: Sequence[float | None] | np.ndarray, skipped: int = 0) -> int | None:
+        """The number of tokens after which `abandon` acts. `skipped` tokens came before these scores."""
+        below = np.asarray(scores, dtype=float) < self.threshold
+        return skipped + 1 + int(below.argmax()) if below.any() else None
 
 
 class ScoreTracker:
@@ -70,7 +56,8 @@ class ScoreTracker:
         self._cut, self._detokenizer = cut, IncrementalDetokenizer(checkpoint.tokenizer)
         self._prompt = decode(checkpoint.tokenizer, request.prompt_ids)
         self._text = StepSplitter(self._prompt, request.thinking_tags, probe.recipe.get(STEP_RULE) if probe else None)
-        self._state: ProbeState | None = None
+        self._state: ProbeState | StepState | None = None
+        self.may_close, self.closes = bool(cut and cut.rule == "think"), False
         self._has_started = self._was_far = False
         self.scores: list[float | None] = []
         self.confidences: list[float | None] = []
@@ -91,6 +78,8 @@ class ScoreTracker:
             step_ends.append(self._text.add(texts[-1]))
             if self._text.thinking:
                 self.thinking = [self.thinking[0] if self.thinking else position + 1, position + 1]
+            elif self.thinking and self._probe and self._probe.guarantee:  # its score stays that of the last thought
+                step_ends[-1] = self.may_close = False
         running = self._state.add(projected[:, CONFIDENCE + 1 :], step_ends) if self._state else None
         ends_far = finished and self._finish(tokens)
         for offset, confidence in enumerate(projected[:, CONFIDENCE].tolist()):
@@ -101,7 +90,11 @@ class ScoreTracker:
             self.confidences.append(_rounded(confidence))
             if self._on_token:
                 self._on_token(self._token(position, tokens[position], texts[offset], far, position == last))
-        return self._apply(self._cut, tokens, start, finished) if self._cut else None
+        if self._cut and self._cut.rule == "abandon":
+            return self._abandon(self._cut, start, finished)
+        latest = running[-1].value if running and step_ends[-1] and self._text.thinking else None
+        self.closes = bool(self._cut and isinstance(latest, float) and latest >= self._cut.threshold)
+        return None
 
     def annotate(self, completion: Completion) -> Completion:
         count, extra = len(completion.token_ids), dict[str, Any]()
@@ -113,11 +106,8 @@ class ScoreTracker:
         warnings = completion.warnings + (FAR,) * self._was_far
         return replace(completion, extra={**completion.extra, **extra, **self.fields}, warnings=warnings)
 
-    def _apply(self, cut: EarlyStop, tokens: Sequence[int], start: int, finished: bool) -> int | None:
-        count = cut.crossing(self.scores[start : len(self.scores) - finished], self.thinking, start)
-        if count and cut.rule == "think" and cut.close_thinking:
-            cut.close_thinking(tokens[:count])
-        elif count:
+    def _abandon(self, cut: EarlyStop, start: int, finished: bool) -> int | None:
+        if count := cut.crossing(self.scores[start : len(self.scores) - finished], start):
             self.fields["abandoned"], self.score = True, None
         return count
 

@@ -126,7 +126,7 @@ class Answer:
         score = ended.extra.get("score") if is_scored else None
         findings = {"score": score, "far": FAR in ended.warnings, "cut_off": shown.cut_off}
         findings |= {"abandoned": True} if ended.extra.get("abandoned") else {}
-        findings |= {"budget_reached": ended.extra["budget_reached"]} if "budget_reached" in ended.extra else {}
+        findings |= {name: ended.extra[name] for name in ("budget_reached", "stopped_thinking") if name in ended.extra}
         return Piece(sample, text, ids, findings, ended.finish_reason, spent=len(ids), listed=update.listed)
 
     def _graded(self, update: Update) -> tuple[Piece, Sample]:

@@ -20,6 +20,7 @@ from probekit.engines.client import KEY_NAME, is_loopback
 from probekit.engines.registry import open_engine
 from probekit.engines.requests import GenerationConfig
 from probekit.inference.monitoring.checks import (
+    exit_rule,
     generation_like,
     load_live_probe,
     open_probed_model,
@@ -45,12 +46,15 @@ class ServeJob(Job[None]):
         self._key = (options.api_key or os.environ.get(KEY_NAME, "")).strip() or None
         _require_key_beyond_loopback(options.host.strip("[]"), self._key)
         self._options = options
-        self._probe = probe = load_live_probe(options.probe, options.transfer, needs="two classes")
+        self._probe = probe = load_live_probe(
+            options.probe, options.transfer, "exit" if options.stop else "two classes"
+        )
         self._model = model = open_probed_model(options.loading, probe)
         self._defaults = _defaults(probe, options.sampling)
         for difference in require_as_trained(probe, model, self._defaults):
             say(difference)
         self._defaults.request(model.tokenizer, "?")  # which refuses a prompt that names a column
+        self._exit = exit_rule(probe, self._defaults.sampling) if options.stop else None
         self._rules = load_rules(options.thresholds, probe, model)
         observer = ProbeObserver(probe, model.checkpoint, confidences="unused")
         self._engine = open_engine(options, model=model).with_observer(observer)
@@ -74,6 +78,7 @@ class ServeJob(Job[None]):
             context_length=sampler.context_length,
             defaults=self._defaults,
             rules=self._rules,
+            exit=self._exit,
             probe=self._probe,
             key=self._key,
             places=self._width + options.max_queue,

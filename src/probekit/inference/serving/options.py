@@ -7,7 +7,7 @@ from typing import Any
 from probekit.core.errors import ProbekitError, missing_extra
 from probekit.core.options import Options, option
 from probekit.engines.options import EngineOptions
-from probekit.inference.monitoring.options import ProbeSamplingOptions, transfer_option
+from probekit.inference.monitoring.options import ProbeSamplingOptions, stop_option, transfer_option
 from probekit.models.options import ModelOptions
 from probekit.probes.options import PROBE_HELP
 
@@ -17,6 +17,7 @@ class ServeOptions(Options):
 
     probe: Path | Any = option(PROBE_HELP)
     transfer: bool = transfer_option()
+    stop: str | None = stop_option()
     host: str = option("the address to listen on; one that other machines can reach needs a key", "127.0.0.1")
     port: int = option("0 takes any that is free", 8000, least=0)
     api_key: str | None = option("the key that clients must send; by default PROBEKIT_API_KEY, if that is set", None)

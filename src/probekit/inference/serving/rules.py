@@ -75,6 +75,8 @@ def _rules_in(folder: Path, probe: Probe, model: Model) -> list[CalibratedRule]:
     if not results.get("rules"):
         raise ProbekitError(f"{folder} holds no calibrated rule. Give the --out of `probekit solve --risk`.")
     options = results["options"]
+    if options.get("stop") == "think":
+        raise ProbekitError(f"{folder} has no threshold to serve. For `think`, give an exit probe and --stop think.")
     samples = folder / SAMPLES / ("calibration.jsonl" if options["calibration"] else "problems.jsonl")
     if not samples.exists():
         raise ProbekitError(f"{samples} is missing, and it tells which probe was calibrated. Copy the whole folder.")
@@ -91,9 +93,7 @@ def _rules_in(folder: Path, probe: Probe, model: Model) -> list[CalibratedRule]:
     _require_same(folder, stored, sampling_settings(LocalEngine(model), generation))
     _require_same_prompts(folder, samples, generation, model)
     for rule in results["rules"]:
-        if rule["name"] == "think":
-            warn(f"the rule think, in {folder}, cannot be served.")
-        elif rule["threshold"] is None:
+        if rule["threshold"] is None:
             warn(f"{folder} has no threshold for {rule['name']}: {rule['calibration']['reason']}.")
         else:
             if rule["name"] == "abandon":

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from probekit.engines.requests import GenerationConfig
+from probekit.inference.monitoring.checks import sampling_changes
 from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.inference.serving.prompts import Prompts
 from probekit.inference.serving.protocol import ApiError, ApiRequest, ChatRequest, SelectionOptions
@@ -25,10 +26,11 @@ class ResponseSettings:
     generation: GenerationConfig
     strategy: str | None
     rule: CalibratedRule | None
+    exit: EarlyStop | None = None
 
     @property
     def cut(self) -> EarlyStop | None:
-        return EarlyStop("abandon", self.rule.threshold) if self.rule and self.rule.name == "abandon" else None
+        return EarlyStop("abandon", self.rule.threshold) if self.rule and self.rule.name == "abandon" else self.exit
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,7 @@ class Service:
     key: str | None
     places: int  # for responses that run or wait
     max_request_bytes: int
+    exit: EarlyStop | None = None  # under --stop think
 
     @cached_property
     def prompts(self) -> Prompts:
@@ -58,7 +61,13 @@ class Service:
         strategy = rule.strategy if rule else selection.strategy
         if self.probe.label and strategy not in (None, "majority"):
             raise ApiError(400, "This probe does not predict correctness, so it cannot choose.", "probekit.strategy")
-        return ResponseSettings(replace(generation, seed=seed), strategy, rule)
+        return ResponseSettings(replace(generation, seed=seed), strategy, rule, self._exit_for(asked, generation))
+
+    def _exit_for(self, chat: ChatRequest, generation: GenerationConfig) -> EarlyStop | None:
+        """A request of another kind than the calibration's thinks to the end."""
+        is_plain = all(each.role in ("system", "developer") for each in chat.messages[:-1]) and not chat.tools
+        is_covered = self.exit and (self.probe.transfer or not sampling_changes(self.probe, generation.sampling))
+        return self.exit if is_plain and is_covered else None
 
     def _rule_for(self, chat: ChatRequest, selection: SelectionOptions) -> CalibratedRule | None:
         if not selection.stop:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Protocol
+from typing import Literal, Protocol
 
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
@@ -13,6 +13,7 @@ from probekit.data.problems import Problem
 from probekit.data.sets import sampled
 from probekit.inference.held_out import ProblemSet
 from probekit.inference.monitoring.checks import (
+    exit_rule,
     load_live_probe,
     prefer_set_systems,
     require_running_score,
@@ -51,7 +52,8 @@ class SolveJob(ProblemJob):
     name, kind, outputs = "solve", SOLVE, (SAMPLES, SOLUTIONS, VIEWER)
 
     def __init__(self, options: SolveOptions) -> None:
-        super().__init__(options, load_live_probe(options.probe, options.transfer) if options.probe else None)
+        needs: Literal["exit", "correctness"] = "exit" if options.stop == "think" else "correctness"
+        super().__init__(options, load_live_probe(options.probe, options.transfer, needs) if options.probe else None)
         self._options, self._problems = options, self._set.problems
 
     def _note_left_out(self, measuring: str | None) -> None:
@@ -102,11 +104,19 @@ class VoteJob(SolveJob):
         super().__init__(options)
         probe = self._probe
         others = ProblemSet(options.calibration, options.sets, self._seed, probe) if options.calibration else None
-        self._strategy = Strategy(options.strategy, options.keep, scored=probe is not None)
+        self._strategy = Strategy(options.strategy, options.keep, scored=bool(probe and not probe.guarantee))
         self._rules, self._held_out = list[str](), list[Problem]()
-        if probe and options.stop in ("abandon", "think"):
-            require_running_score(probe, f"--stop {options.stop}")
-        if options.risk:
+        self._guarantee = guarantee = probe.guarantee if probe else None
+        if probe and options.stop == "abandon":
+            require_running_score(probe, "--stop abandon")
+        if probe and guarantee:
+            if options.risk and (options.risk < guarantee.risk or options.delta < guarantee.delta):
+                raise ProbekitError(
+                    f"{probe.folder} was calibrated at --risk {guarantee.risk:g} and --delta {guarantee.delta:g}. "
+                    "Leave those out here, or give lower ones to `probekit run --early-exit`."
+                )
+            exit_rule(probe, self._generation.sampling)
+        elif options.risk:
             replayed = ["abandon", "settle", "abstain"] if probe and probe.running else ["settle", "abstain"]
             self._rules = [options.stop] if options.stop else replayed
             self._held_out = self._hold_out(others)
@@ -130,6 +140,8 @@ class VoteJob(SolveJob):
     def run(self) -> None:
         stop, file, problems = self._options.stop, self._file, self._problems
         thresholds = {rule: self._calibrate(rule) for rule in self._rules}
+        if own := self._guarantee:
+            thresholds["think"] = Threshold(value=own.threshold, losses=own.losses, trials=own.trials, reason=None)
         threshold = thresholds[stop]["value"] if stop else None
         if stop in ("abandon", "think") and threshold is not None:
             file = file.with_cut(stop, threshold)
@@ -161,7 +173,7 @@ class VoteJob(SolveJob):
     def _note_gaps(self, file: SampleFile, measured: list[Problem], samples: list[list[Sample]]) -> None:
         """The samples that lack a label, a score or a response."""
         self._note_any(file.unjudged(measured), UNJUDGED)
-        if self._probe:
+        if self._strategy.scored:
             unscored = sum(each.answer is not None and each.score is None for each in chain(*samples))
             self._note_any(unscored, "answer(s) lack what the probe reads. They have no score, and no weight by it.")
         unjudged = self._calibration.unjudged(self._held_out)
@@ -210,8 +222,10 @@ class VoteJob(SolveJob):
         rules = [measure(rule, threshold) for rule, threshold in thresholds.items()]
         on, compared = ("problems", samples) if whole else ("calibration", self._calibration.draw(self._held_out))
         chosen = accuracy_cost.of(decisions) if graded else None
+        own = self._guarantee
+        promised = {"risk": own.risk, "delta": own.delta, "loss": own.loss} if own else {}
         return {
-            **self._totals(self._engine.checkpoint.name, answers, len(graded), chosen),
+            **self._totals(self._engine.checkpoint.name, answers, len(graded), chosen, **promised),
             "calibration_problems": len(self._held_out),
             "rules": rules,
             "comparison": compare_strategies(compared, self._strategy, on, self._seed) if compared else None,

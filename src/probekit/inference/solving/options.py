@@ -8,10 +8,10 @@ from probekit.core.options import option, same_as
 from probekit.core.vocabulary import PROBE_STRATEGIES, STRATEGIES
 from probekit.data.memory import MemoryTable
 from probekit.engines.options import EngineOptions, ServerOptions
-from probekit.inference.monitoring.options import transfer_option
+from probekit.inference.monitoring.options import require_own_engine, transfer_option
 from probekit.inference.options import ProblemOptions
 from probekit.models.extraction.options import SignalOptions
-from probekit.probes.options import PROBE_HELP
+from probekit.probes.options import PROBE_HELP, require_chances
 
 
 class SolveOptions(ProblemOptions):
@@ -47,17 +47,23 @@ class SolveOptions(ProblemOptions):
     def check(self) -> None:
         self.grading.check_constrain(self.constrains_replies)
         self.vllm.require_no_server(self.remote)
-        if self.stop == "think" and (self.remote.server or self.vllm.enabled):
-            raise ProbekitError(
-                "--stop think needs our own sampler. Drop --server or --engine, or choose another rule."
-            )
-        if self.stop == "abandon" and self.remote.server:
-            raise ProbekitError("--stop abandon needs live scores. Use --engine vllm in place of --server.")
-        for name, value in (("--risk", self.risk), ("--delta", self.delta)):
-            if value is not None and not 0 < value < 1:
-                raise ProbekitError(f"{name} must lie between 0 and 1, such as 0.1, not {value}.")
+        require_own_engine(self.stop, self.remote)
+        require_chances(self.risk, self.delta)
+        if self.stop == "think":
+            return self._check_think()
         if self.risk is None and (self.stop or self.calibration):
             raise ProbekitError("--stop and --calibration need the risk that you tolerate, such as --risk 0.05.")
-        if not self.probe and (self.strategy in PROBE_STRATEGIES or self.stop in ("abandon", "think")):
+        if not self.probe and (self.strategy in PROBE_STRATEGIES or self.stop == "abandon"):
             needy = self.strategy if self.strategy in PROBE_STRATEGIES else self.stop
             raise ProbekitError(f"{needy} needs a trained probe. Give --probe DIR/probe.")
+
+    def _check_think(self) -> None:
+        if not self.probe or self.calibration:
+            raise ProbekitError(
+                "--stop think takes an exit probe, which has its own threshold and needs no --calibration. Train one "
+                "with `probekit run --early-exit`, and give --probe DIR/exit-probe."
+            )
+        if self.strategy in PROBE_STRATEGIES:
+            raise ProbekitError(
+                f"An exit probe does not predict correctness, so it cannot weigh {self.strategy}. Use majority."
+            )

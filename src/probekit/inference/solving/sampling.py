@@ -11,7 +11,6 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import CONFIDENCE_STRATEGIES
 from probekit.data.grading.grader import Grader
 from probekit.data.problems import Problem
-from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
 from probekit.engines.engine import Engine
 from probekit.engines.job import GenerationJob
@@ -43,8 +42,7 @@ class SampleFile:
     cut: EarlyStop | None = None
 
     def __post_init__(self) -> None:
-        self._observer = ProbeObserver(self.probe, self.engine.checkpoint, self.cut, tags=self.generation.mode.tags)
-        observed = self.engine.with_observer(self._observer)
+        observed = self.engine.with_observer(ProbeObserver(self.probe, self.engine.checkpoint, self.cut))
         self._job = GenerationJob(observed, self.problems, self.path, self.generation, skips_refused=True)
         self.samples: dict[str, Sample] = {}  # by name, not yet grouped
 
@@ -87,15 +85,6 @@ class SampleFile:
             going = [i for i in going if not is_settled(strategy(samples[i]), strategy, lead, self.options.samples)]
         return list(samples.values())
 
-    def closed_early(self, threshold: float, counts: dict[str, int]) -> dict[str, Sample]:
-        """These samples, had their thinking been closed after so many tokens. That has to be tried to be known."""
-        other = self.with_cut("think", threshold)
-        for trace in read_traces(self.path):
-            if trace.id in counts:
-                other._observer.close_thinking(trace.id, (trace.response_token_ids or [])[: counts[trace.id]])
-        other._fill(counts.keys())
-        return other.samples
-
     def _fill(self, names: Collection[str]) -> None:
         missing = {name for name in names if name not in self.samples}
         if not missing:
@@ -117,13 +106,10 @@ class SampleFile:
                 f"them for {trace.id}. Choose another --strategy, or give --probe, which reads them here."
             )
         crossings = self._crossings(trace) if options.risk else {}
-        return Sample(answer, None, right, tokens, extra.get("score"), confidence, crossings, trace.cut_off)
+        score = None if self.probe and self.probe.guarantee else extra.get("score")  # that is not of correctness
+        return Sample(answer, None, right, tokens, score, confidence, crossings, trace.cut_off)
 
     def _crossings(self, trace: Trace) -> dict[tuple[str, float], int]:
         scores = np.array(trace.extra.get("scores", [])[:-1], dtype=float)
-        thinking = trace.extra.get("thinking_tokens", ())
-        room = self._observer.room_to_close(len(trace.prompt_token_ids or ()), self.generation.sampling)
-        stops = [(rule, threshold) for rule in ("abandon", "think") for threshold in THRESHOLDS[rule]]
-        budget = self.generation.sampling.thinking_budget
-        counts = {stop: EarlyStop(*stop, room, budget).crossing(scores, thinking) for stop in stops}
+        counts = {("abandon", at): EarlyStop("abandon", at).crossing(scores) for at in THRESHOLDS["abandon"]}
         return {stop: count for stop, count in counts.items() if count}

@@ -4,15 +4,14 @@ With probability 1 - delta over the calibration problems, the threshold's risk o
 the tolerated one. The tests are exact binomial ones.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from scipy.special import betainc
-from scipy.stats import binom
 
 from probekit.core.errors import ProbekitError
+from probekit.core.stats.risk import fewest_trials, p_value
 from probekit.data.grading.groups import group_answers
 from probekit.inference.solving.results import Threshold
 from probekit.inference.solving.voting import Decision, Sample, Strategy
@@ -21,7 +20,6 @@ from probekit.inference.solving.voting import Decision, Sample, Strategy
 THRESHOLDS = {
     "abandon": (0.001, 0.002, 0.005, *(percent / 100 for percent in range(1, 100))),
     "settle": tuple(float(f"{lead:.3g}") for lead in 2 ** np.arange(6, -4.1, -0.125)),
-    "think": (0.99, 0.975, 0.95, 0.9, 0.85, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3),
     "abstain": (0.95, 0.9, 0.8, 0.7, 0.6, 0.5, 0.4, 0.3, 0.2, 0.1, 0.05, 0.0),
 }
 # For `settle` under a majority. A single vote already has a probability of 0.75, so the last two are leads in votes.
@@ -114,7 +112,7 @@ def choose_threshold(
     passed, failed = [], []
     for value in among or THRESHOLDS[rule]:
         losses, trials = losses_at(value)
-        chance = binom.cdf(losses, trials, risk)
+        chance = p_value(losses, trials, risk)
         if chance <= _level(rule, delta):
             passed.append(Threshold(value=value, losses=losses, trials=trials, reason=None))
         else:
@@ -131,7 +129,7 @@ def choose_threshold(
 
 
 def _fewest(rule: str, risk: float, delta: float) -> int:
-    return math.ceil(math.log(_level(rule, delta)) / math.log1p(-risk))
+    return fewest_trials(risk, _level(rule, delta))
 
 
 def _level(rule: str, delta: float) -> float:

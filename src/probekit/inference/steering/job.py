@@ -17,6 +17,7 @@ from probekit.data.options import joined_names
 from probekit.data.problems import Problem
 from probekit.engines.job import GenerationJob
 from probekit.engines.requests import sample_name
+from probekit.inference.monitoring.checks import require_whole_traces
 from probekit.inference.problem_job import ProblemJob, graded_samples
 from probekit.inference.steering.intervention import Steering
 from probekit.inference.steering.measures import levels, measure_responses, paired
@@ -36,6 +37,7 @@ class SteerJob(ProblemJob):
 
     def __init__(self, options: SteerOptions) -> None:
         probe = replace(load_probe(options.probe), transfer=options.transfer)
+        require_whole_traces(probe)
         self._options, self._direction = options, probe.direction(options.class_name)
         self._label = probe.recipe.get("label")
         self._plain = plain = Steering.along(self._direction, probe.folder)

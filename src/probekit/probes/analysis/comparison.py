@@ -13,6 +13,7 @@ from probekit.core.stats.intervals import RESAMPLES, Interval, resample, stored
 from probekit.data.sets import set_names
 from probekit.probes.analysis.options import CompareOptions
 from probekit.probes.analysis.results import Comparison, ComparisonResults, PairedAucs, PairedFeature, ProbeResults, Run
+from probekit.probes.exits.results import EXIT
 from probekit.probes.outputs import read_arrays, read_predictions
 from probekit.probes.results import as_feature
 from probekit.store.layout import Feature
@@ -26,6 +27,8 @@ class _ProbeFolder:
             raise ProbekitError(
                 f"{folder} holds a comparison or a test. Give folders that `probekit probe` or `run` wrote."
             )
+        if EXIT in results:
+            raise ProbekitError(f"{folder} is a study of early exits. `compare` takes probes of whole traces.")
         if TARGET in results:
             raise ProbekitError(f"{folder} probed a number or several classes. `compare` takes probes of two classes.")
         self.path, self.results, self.predictions = folder, cast(ProbeResults, results), read_predictions(folder)

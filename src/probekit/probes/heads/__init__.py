@@ -1,10 +1,12 @@
 """The kinds of probe. Each is a `Head`, and is registered by the `kind` that its file records."""
 
 from probekit.probes.heads.base import Head
+from probekit.probes.heads.exit import ExitHead
 from probekit.probes.heads.linear import LinearHead
 from probekit.probes.heads.stacked import StackedHead
 
 HEADS: dict[str, type[Head]] = {
     LinearHead.kind: LinearHead,
     StackedHead.kind: StackedHead,
+    ExitHead.kind: ExitHead,
 }

@@ -1,0 +1,81 @@
+"""The rules that stop thinking. Each gives every step a score, and stops at the first that reaches its threshold."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import pandas as pd
+from scipy.special import expit
+
+from probekit.data.grading.groups import group_answers
+from probekit.probes.dataset import TraceSet
+from probekit.probes.exits.results import COMBINED_RULE, PROBE_RULE
+from probekit.probes.predictions import Predictions
+from probekit.probes.steps import StepSet, fitted, log_odds
+from probekit.probes.targets.binary import Binary
+
+# Fixed before any data is seen, each from the most cautious on.
+PROBABILITIES = expit(np.linspace(16, -8, 481))
+_COUNTS = np.unique(np.geomspace(1, 2**17, 481).round())[::-1]
+_WORTH_FORCING = 0.5  # the probe's score, from which the combined rule pays for a forced answer
+
+
+class Rule(NamedTuple):
+    """On one set."""
+
+    moments: pd.DataFrame  # where it may stop, in order: `trace`, `end`, and what a forced answer gives there
+    scores: np.ndarray  # NaN where it never stops
+    thresholds: np.ndarray
+    forces: np.ndarray | bool = False  # where it needs a forced answer, even to go on
+
+
+def thinking_of(traces: TraceSet) -> pd.DataFrame:
+    """`store.thinking`, for those of the set's traces that think, with each one's row as `trace`."""
+    spans = pd.concat([store.thinking.assign(store=name) for name, store in traces.stores.items()])
+    return traces.table[["store", "id"]].assign(trace=range(len(traces))).merge(spans, on=["store", "id"])
+
+
+def forced_confidence(steps: StepSet) -> np.ndarray:
+    """An answer that cannot be read has none."""
+    return steps.table["forced_confidence"].where(steps.table["forced_answer"].notna(), 0).to_numpy(float, na_value=0)
+
+
+def rules_by_set(
+    traces: Sequence[TraceSet],
+    steps: Sequence[StepSet],
+    target: Binary,
+    probe: Sequence[np.ndarray],
+    baselines: Mapping[str, list[Predictions]],
+) -> list[dict[str, Rule]]:
+    """For each set but the first, which trains those that learn. `probe` is each set's scores."""
+    confidences = list(map(forced_confidence, steps))
+    both = fitted(target, [log_odds(np.column_stack(pair)) for pair in zip(probe, confidences, strict=True)])
+    found = []
+    for place in range(1, len(steps)):
+        table, spans, tokens = steps[place].table, thinking_of(traces[place]), baselines["token_probabilities"][place]
+        thought = (table["end"] - table["trace"].map(spans.set_index("trace")["start"])).to_numpy(float)
+        is_forced = probe[place] >= _WORTH_FORCING
+        rules = {
+            PROBE_RULE: Rule(table, probe[place], PROBABILITIES),
+            COMBINED_RULE: Rule(table, np.where(is_forced, both[place].scores, np.nan), PROBABILITIES, is_forced),
+            "budget": Rule(table, thought, _COUNTS),
+            "no_thinking": Rule(
+                spans.assign(end=spans["start"]), spans["forced_tokens"].notna().to_numpy(float), np.ones(1)
+            ),
+            "forced_confidence": Rule(table, confidences[place], PROBABILITIES, True),
+            "forced_agreement": Rule(table, _streaks(table), _COUNTS, True),
+        }
+        if not tokens.reason:
+            rules["token_probabilities"] = Rule(table, tokens.scores, PROBABILITIES)
+        found.append(rules)
+    return found
+
+
+def _streaks(steps: pd.DataFrame) -> np.ndarray:
+    """How many forced answers in a row have been the same, up to each step."""
+    streaks: list[int] = []
+    for _, answers in steps.groupby("trace")["forced_answer"]:
+        groups = group_answers([None if pd.isna(each) else each for each in answers])
+        for group, before in zip(groups, [None, *groups], strict=False):
+            streaks.append(0 if group is None else streaks[-1] + 1 if group == before else 1)
+    return np.array(streaks, float)

@@ -1,0 +1,84 @@
+"""Steps as the unit of a study. Folds and intervals stay by problem."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pandas as pd
+from scipy.special import logit
+
+from probekit.probes.crossfit import FINAL, OUTER_FOLDS
+from probekit.probes.dataset import TraceSet
+from probekit.probes.heads.statistics import length_knots, length_pieces
+from probekit.probes.predictions import Predictions
+from probekit.probes.responses import STEP_POOLS
+from probekit.probes.results import ProbedLabel
+from probekit.probes.targets.binary import Binary
+from probekit.store.index import feature_order
+from probekit.store.layout import Feature
+from probekit.store.reader import Store
+
+_POSITION_PIECES, _SUREST = 8, 1e-7
+
+
+@dataclass(frozen=True, eq=False)
+class StepSet(TraceSet):
+    """Its table has a row for each step, with the columns of `store.steps`, and `row` is its place among those.
+
+    `trace` is the row of its trace in the set that it was made from.
+    """
+
+    unit = "step"
+
+    @classmethod
+    def of(cls, traces: TraceSet, label: ProbedLabel, where: str) -> Self:
+        """The steps that have a value in the column `where`. One with none in the label's column is negative."""
+        steps = pd.concat(
+            [store.steps.assign(store=name, row=range(len(store.steps))) for name, store in traces.stores.items()]
+        )
+        owners = traces.table[["store", "id", "problem_id", "problem"]].assign(trace=range(len(traces)))
+        table = owners.merge(steps[steps[where].notna()], on=["store", "id"]).sort_values(["trace", "step"])
+        table = table.assign(label=table[label["column"]].fillna(False).astype(bool)).reset_index(drop=True)
+        return cls(traces.name, traces.stores, table, traces.excluded, label, traces.cross_validated)
+
+    def why_missing(self, feature: Feature) -> str | None:
+        return super().why_missing(feature._replace(pool="steps"))
+
+
+def step_features(stores: Iterable[Store]) -> list[Feature]:
+    """Those that all of these hold."""
+    shared = set.intersection(*({each for each in store.stored if each.pool == "steps"} for store in stores))
+    ordered = sorted((each._replace(pool=None) for each in shared), key=feature_order)
+    return [each._replace(pool=pool) for each in ordered for pool in STEP_POOLS]
+
+
+def step_baselines(sets: Sequence[StepSet], target: Binary) -> dict[str, list[Predictions]]:
+    """What is known at a step's end without activations: how far it is, and how sure its tokens were."""
+    ends = [each.table["end"].to_numpy(float) for each in sets]
+    knots = length_knots(ends[0], _POSITION_PIECES)
+    position = [np.column_stack([np.log(own), length_pieces(own, knots)]) for own in ends]
+    topk = [Feature("topk", None, pool) for pool in STEP_POOLS]
+
+    def with_tokens(steps: StepSet, own: np.ndarray) -> np.ndarray:
+        last, mean = map(steps.features, topk)
+        by_trace = pd.DataFrame(mean).groupby(steps.table["trace"])
+        return np.column_stack([own, last, mean, by_trace.cumsum().div(by_trace.cumcount() + 1, axis=0)])
+
+    if reason := next(filter(None, (each.why_missing(topk[0]) for each in sets)), None):
+        tokens = [Predictions.undefined(len(each), reason) for each in sets]
+    else:
+        tokens = fitted(target, list(map(with_tokens, sets, position)))
+    return {"position": fitted(target, position), "token_probabilities": tokens}
+
+
+def fitted(target: Binary, columns: Sequence[np.ndarray]) -> list[Predictions]:
+    """The probe's own kind of model, on each set's [step, column] values."""
+    train, *tests = (np.nan_to_num(each).astype(np.float32) for each in columns)
+    fit = target.fit(train)
+    by_set = [Predictions(fit.held_out), *(Predictions(fit.models[FINAL](each)) for each in tests)]
+    return target.calibrated(by_set, [fit] * len(OUTER_FOLDS))
+
+
+def log_odds(probabilities: np.ndarray) -> np.ndarray:
+    return logit(probabilities.clip(_SUREST, 1 - _SUREST))

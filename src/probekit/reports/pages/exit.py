@@ -1,0 +1,148 @@
+"""The page of `probe` and `run` with `--early-exit`."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from probekit.core.stats.intervals import Interval
+from probekit.probes.exits.results import COMBINED_RULE, PROBE_RULE, ExitResults, ExitSet
+from probekit.probes.heads.exit import Guarantee
+from probekit.reports.page import Figures, Finding, Page, Tables, measurement
+from probekit.reports.style import BLUE, GREEN, GREY, GUIDE, ORANGE, PINK, RED, SKY, legend_below, panels_in_rows, short
+from probekit.reports.wording import MORE_PROBLEMS, Parts, Rows, bracketed, number, signed
+
+_TOKENS = "+z,.0f"  # a difference in them
+_RULES = {  # each one's name, colour and marker
+    PROBE_RULE: ("exit probe", BLUE, "o"),
+    COMBINED_RULE: ("probe + forced confidence", SKY, "s"),
+    "budget": ("fixed budget", GREY, "D"),
+    "no_thinking": ("no thinking", RED, "X"),
+    "forced_confidence": ("forced confidence", ORANGE, "^"),
+    "forced_agreement": ("forced agreement", GREEN, "v"),
+    "token_probabilities": ("token probabilities", PINK, "P"),
+}
+
+
+class ExitPage(Page[ExitResults]):
+    template = Path(__file__).with_name("exit.html")
+
+    @property
+    def sets(self) -> list[ExitSet]:
+        return self.results["early_exit"]["sets"]
+
+    @property
+    def guarantee(self) -> Guarantee:
+        return Guarantee(**self.results["early_exit"]["guarantee"])
+
+    def finding(self) -> Finding:
+        guarantee, (own, *tests) = self.guarantee, self.sets
+        if guarantee.threshold is None:
+            return Finding(f"No threshold of the exit probe keeps to {guarantee}", [], MORE_PROBLEMS)
+        probe = _rule(own, PROBE_RULE)
+        details = [f"On {own['problems']:,} problems that did not train it, {_effect(probe)}.", _contest(own)]
+        for each in tests:
+            found = _rule(each, PROBE_RULE)
+            risk = Interval.read(found, "risk")
+            is_a_bound = guarantee.loss == "lost" and not _is_graded(each)  # any change then counts as a loss
+            sign = min(risk.sign(about=guarantee.risk), 0 if is_a_bound else 1)
+            held = {1: "did not hold", -1: "held", 0: "may or may not hold"}[sign]
+            details.append(f"On {each['name']}, it saves {_saved(found)}. The risk {held} there: {bracketed(risk)}.")
+        headline = f"The exit probe saves {_saved(probe)} of the thinking, at {guarantee}"
+        return Finding(headline, details, "give its `exit-probe` folder as `--probe`, with `--stop think`.")
+
+    def tables(self) -> Tables:
+        rules, steps = [], []
+        for each in self.sets:
+            for row in ({"name": "full", "threshold": None, **each["full"]}, *each["rules"]):
+                rules.append(measurement(row, set=each["name"], rule=row["name"], threshold=row["threshold"]))
+        for found in self.results["evaluations"]:
+            rows = {PROBE_RULE: found, **found["baselines"]}
+            steps += [measurement(row, set=found["name"], predictor=name) for name, row in rows.items()]
+        return {"rules": rules, "steps": steps}
+
+    def figures(self) -> Figures:
+        return {"early_exit": self._plot}
+
+    def summary(self) -> Parts:
+        finding = self.finding()
+        parts: Parts = [f"{finding.headline}.", *finding.details]
+        for each in self.sets:
+            parts += ["", f"{each['name']} ({each['problems']:,}):", self.rule_rows(each, brief=True)]
+        return parts
+
+    def rule_rows(self, found: ExitSet, brief: bool = False) -> Rows:
+        quality = ("accuracy_change", "change in accuracy") if _is_graded(found) else ("agreement", "agreement")
+
+        def cells(name: str, row: Mapping[str, Any]) -> dict[str, object]:
+            threshold, tokens = row.get("threshold"), Interval.read(row, "tokens")
+            shown = {"rule": name, "threshold": "none" if threshold is None else number(threshold, ".4g")}
+            shown |= {"tokens": number(tokens.value, ",.0f"), "saved": _saved(row)}
+            shown |= {"risk": bracketed(Interval.read(row, "risk"))}
+            if brief:
+                return dict(shown)
+            gap = bracketed(Interval.read(row, "more_tokens"), _TOKENS) if row["name"] != PROBE_RULE else "-"
+            change = (signed if _is_graded(found) else bracketed)(Interval.read(row, quality[0]))
+            return {**shown, quality[1]: change, "tokens, minus the probe's": gap}
+
+        rows = [cells(_RULES[row["name"]][0], row) for row in found["rules"]]
+        return [list(rows[0]), *(list(row.values()) for row in rows)]
+
+    def step_rows(self) -> Rows:
+        evaluations = self.results["evaluations"]
+        names = list(evaluations[0]["baselines"])
+        rows: Rows = [["set", "steps", "exit probe", *(name.replace("_", " ") for name in names)]]
+        for place, each in enumerate(evaluations):
+            aucs = (bracketed(Interval.read(row, "auc")) for row in (each, *map(each["baselines"].get, names)))
+            rows.append([each["name"] if place else "training problems", f"{each['steps']:,}", *aucs])
+        return rows
+
+    def _plot(self) -> np.ndarray:
+        axes = panels_in_rows(len(self.sets), 6.4 if len(self.sets) == 1 else 4.4, 4.2)
+        for panel, found in zip(axes, self.sets, strict=True):
+            metric = "accuracy" if _is_graded(found) else "agreement"
+            panel.axhline(found["full"][metric], **GUIDE)
+            panel.plot(found["full"]["tokens"], found["full"][metric], "k*", markersize=11, label="whole thinking")
+            for row in reversed(found["rules"]):
+                label, colour, marker = _RULES[row["name"]]
+                line = {"color": colour, "linewidth": 2 if row["name"] == PROBE_RULE else 1, "clip_on": False}
+                panel.plot(*np.transpose(row["curve"]), marker=marker, markevery=[-1], mfc="white", label=label, **line)
+                if row["threshold"] is not None:
+                    (x, *across), (y, *up) = (Interval.read(row, name).numbers() for name in ("tokens", metric))
+                    panel.plot(across, [y, y], [x, x], up, color=colour, linewidth=0.9)
+                    panel.plot(x, y, marker, color=colour, markersize=8, markeredgecolor="white", zorder=3)
+            panel.set(
+                title=short(found["name"], 40), xlabel="thinking tokens, with those forced on the way", xlim=(0, None)
+            )
+            panel.set_ylabel(metric if _is_graded(found) else "agreement with the whole thinking's answer")
+        legend_below(axes, 4)
+        return axes
+
+
+def _rule(found: ExitSet, name: str) -> Mapping[str, Any]:
+    return next(row for row in found["rules"] if row["name"] == name)
+
+
+def _contest(found: ExitSet) -> str:
+    """The probe is ahead only if it is clear of every rival, so that picking the best one costs no rigour."""
+    rivals = (row for row in found["rules"] if row["name"] not in (PROBE_RULE, COMBINED_RULE))
+    gaps = {_RULES[row["name"]][0]: Interval.read(row, "more_tokens") for row in rivals}
+    best = min(gaps, key=lambda name: gaps[name].value or 0)
+    outcome = "that rival is ahead" if gaps[best].sign(among=len(gaps)) < 0 else "no rule is clearly ahead"
+    outcome = "the probe is ahead of them all" if all(gap.sign() > 0 for gap in gaps.values()) else outcome
+    return f"Its best rival, {best}, takes {bracketed(gaps[best], _TOKENS)} more tokens a trace: {outcome}."
+
+
+def _is_graded(found: ExitSet) -> bool:
+    return found["full"]["accuracy"] is not None
+
+
+def _saved(row: Mapping[str, Any]) -> str:
+    return bracketed(Interval.read(row, "saved"), ".0%")
+
+
+def _effect(row: Mapping[str, Any]) -> str:
+    kept = f"it keeps the answer in {bracketed(Interval.read(row, 'agreement'), '.0%')} of the traces"
+    change = Interval.read(row, "accuracy_change")
+    return kept if change.value is None else f"{kept}, and changes accuracy by {signed(change)}"

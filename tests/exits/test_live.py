@@ -1,0 +1,169 @@
+"""`--stop think`, against the scores and forced answers of the same traces in a store."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from support.probes import exit_probe
+from support.serving import served
+from support.tiny import make_tokenizer, read_jsonl
+
+import probekit
+from probekit import ProbekitError
+from probekit.data.steps import ANSWER_CUE
+from probekit.engines.batch import Batch
+from probekit.engines.interface import Request, Sampling
+from probekit.engines.kinds.local import LocalEngine
+from probekit.inference.monitoring.observer import ProbeObserver, score_response
+from probekit.inference.monitoring.tracker import EarlyStop
+from probekit.models.model import Model
+
+TOKENIZER = make_tokenizer()
+CLOSING = TOKENIZER.encode("\n</think>\n\n" + ANSWER_CUE)
+
+
+def asked(count):
+    texts = (f"<|start|>user\nPick {100 + 7 * seed}<|end|>\n<|start|>assistant\n" for seed in range(count))
+    return [Request(tuple(TOKENIZER.encode(text)), seed) for seed, text in enumerate(texts)]
+
+
+def stopping(model, probe, threshold, rows=None):
+    return LocalEngine(model, rows).with_observer(ProbeObserver(probe, model.checkpoint, EarlyStop("think", threshold)))
+
+
+@pytest.mark.parametrize(
+    ("asynchronous", "packed", "signal", "pool"),
+    [(False, True, "topk", "step_mean"), (True, True, "mlp", "step_last"), (True, False, "topk", "step_mean")],
+)
+def test_it_gives_the_tokens_of_stopping_by_hand(ponderer, asynchronous, packed, signal, pool, monkeypatch):
+    """Several tokens are drawn at once on a GPU, and those after the stop are dropped."""
+    model, sampling, requests = Model(ponderer), Sampling(96, 0.6), asked(6)
+    model.may_pack, probe, plain = packed, exit_probe(model, 0.5, signal, pool), LocalEngine(model)
+    whole = [each.token_ids for each in plain.complete(requests, sampling)]
+    scores = [np.array(score_response(model, probe, *pair).scores, float) for pair in zip(requests, whole, strict=True)]
+    highest = np.unique(list(map(np.nanmax, scores)))
+    threshold = highest[np.diff(highest).argmax() :][:2].mean()
+    stops = [int((each >= threshold).argmax()) + 1 if (each >= threshold).any() else None for each in scores]
+    for place, stop in enumerate(stops):
+        if stop:
+            opening = (*whole[place][:stop], *CLOSING)
+            (greedy,) = plain.complete([replace(requests[place], opening=opening)], Sampling(96, 0.0))
+            whole[place] = greedy.token_ids[: greedy.token_ids.index(*TOKENIZER.encode("}"), len(opening)) + 1]
+    model.asynchronous, admit, admitted = asynchronous, Batch.admit, []
+    monkeypatch.setattr(Batch, "admit", lambda self, rows: admitted.extend(rows) or admit(self, rows))
+    found = stopping(model, probe, threshold, 3).complete(requests, sampling)
+    assert [(each.token_ids, each.extra.get("thinking_closed_at")) for each in found] == list(
+        zip(whole, stops, strict=True)
+    )
+    assert {each.extra["stopped_thinking"] for each in found} == {True, False}
+    assert {each.finish_reason for each in found} == {"stop"}
+    assert asynchronous or len(admitted) == len(requests)  # on a CPU, nothing is read twice
+    for request, each in zip(requests, found, strict=True):
+        offline = score_response(model, probe, request, each.token_ids)
+        assert each.extra["scores"] == pytest.approx(offline.scores, abs=2e-4)
+        assert signal != "topk" or each.extra["confidences"] == pytest.approx(offline.confidences, abs=2e-3)
+
+
+def test_it_stops_only_before_the_budget_and_where_an_answer_fits(ponderer):
+    model = Model(ponderer)
+    engine = stopping(model, exit_probe(model, 0.0), 0.0)
+    for sampling, marks in (
+        (Sampling(96, thinking_budget=9), {"stopped_thinking": True, "budget_reached": False}),
+        (Sampling(96, thinking_budget=1), {"stopped_thinking": False, "budget_reached": True, "thinking_closed_at": 2}),
+        (Sampling(len(CLOSING) + 4), {"stopped_thinking": False}),
+    ):
+        for each in engine.complete(asked(3), sampling):
+            assert marks.items() <= each.extra.items()
+
+
+@pytest.fixture(scope="module")
+def offline(studied):
+    """The test set's whole traces, each with the step at which its store says that the probe stops it."""
+    probe, store = probekit.load_probe(studied.folder / "exit-probe"), studied.folder / "activations/picks.zarr"
+    steps = (store := probekit.open_store(store)).steps.assign(score=probe.scores(store))
+    stops = steps[steps["forced_tokens"].notna() & (steps["score"] >= probe.guarantee.threshold)]
+    stops = stops.drop_duplicates("id").set_index("id").to_dict("index")
+    return {
+        each["id"]: each | {"stop": stops.get(each["id"])} for each in read_jsonl(studied.folder / "graded/picks.jsonl")
+    }
+
+
+def assert_as_offline(traces, offline):
+    assert len(traces) == len(offline) and len({each.get("thinking_closed_at") for each in traces}) > 2
+    for trace in traces:
+        whole, stop = offline[trace["id"]]["response_token_ids"], offline[trace["id"]]["stop"]
+        assert trace["stopped_thinking"] == bool(stop) and trace["finish_reason"] == "stop"
+        if stop:
+            answer = TOKENIZER.encode(f"{{{stop['forced_answer']}}}")
+            assert trace["response_token_ids"] == whole[: stop["end"]] + CLOSING + answer
+            assert (trace["thinking_closed_at"], len(CLOSING + answer)) == (stop["end"], stop["forced_tokens"])
+            assert trace["score"] == pytest.approx(stop["score"], abs=2e-3)
+        else:
+            assert trace["response_token_ids"] == whole
+
+
+def test_generate_monitor_and_solve_stop_where_the_store_says(studied, offline, ponderer, picks, tmp_path):
+    options = {"model": ponderer, "probe": studied.folder / "exit-probe", "stop": "think", "samples": 1}
+    problems, out = picks(range(200, 230), "2"), tmp_path / "t.jsonl"
+    traces = read_jsonl(probekit.generate(problems, out=out, temperature=0.6, **options))
+    assert_as_offline(traces, offline)
+    (probe, *_) = studied["early_exit"]["sets"][1]["rules"]
+    stopped = [each for each in traces if each["stopped_thinking"]]
+    assert len(stopped) == 30 and probe["tokens"] == pytest.approx(
+        np.mean([each["thinking_closed_at"] - 1 for each in stopped])
+    )
+    with pytest.raises(ProbekitError, match=r"sampled another way.*stop"):
+        probekit.generate(problems, out=out, model=ponderer, samples=1, temperature=0.6, prompt_template="{question}")
+
+    events = list(probekit.monitor(prompts=problems, batch_size=8, **options))
+    assert_as_offline([each for each in events if each["event"] == "trace"], offline)
+    streamed = [each["token_id"] for each in events if each["event"] == "token" and each["id"] == traces[0]["id"]]
+    assert streamed == traces[0]["response_token_ids"]
+
+    results = probekit.solve(problems, out=tmp_path / "solved", view=1, **options)
+    assert_as_offline(read_jsonl(*(tmp_path / "solved/samples").glob("*.jsonl")), offline)
+    assert results["chosen"]["accuracy"] == pytest.approx(probe["accuracy"])
+    assert "the exit probe's own" in (tmp_path / "solved/report.html").read_text()
+
+
+def test_serve_stops_the_requests_that_the_calibration_covers(studied, ponderer, tmp_path):
+    with served(tmp_path, model=ponderer, probe=studied.folder / "exit-probe", stop="think") as server:
+        choices = server.chat("Pick 150", n=6, seed=1, logprobs=True).choices
+        chunks = list(server.chat("Pick 150", seed=1, stream=True))
+        turns = [{"role": role, "content": "Pick 150"} for role in ("user", "assistant", "user")]
+        others = [server.chat("Pick 150", temperature=0), server.chat(messages=turns)]
+    for each in choices:
+        answer = ("A" in each.message.reasoning) + 2 * ("B" in each.message.reasoning)
+        assert each.message.content == f"{ANSWER_CUE}{{{answer}}}"
+        assert "hijk" not in each.message.reasoning
+        assert each.finish_reason == "stop" and each.probekit["stopped_thinking"] and each.probekit["final"]
+    assert "".join(each.choices[0].delta.content or "" for each in chunks) == choices[0].message.content
+    assert not any("stopped_thinking" in each.choices[0].probekit for each in others)
+    assert others[0].choices[0].message.reasoning.strip().endswith("hijklmnopq")
+
+
+def test_what_the_guarantee_does_not_cover_is_refused(ponderer, probe_for, picks, tmp_path, no_weights):
+    model, problems, other = Model(ponderer, dtype="float32"), picks([1]), probe_for(ponderer)
+    probe, unfit = (
+        replace(exit_probe(model, 0.5), sampling=[{"temperature": 0.6, "top_p": 1.0}]),
+        exit_probe(model, None),
+    )
+    options = {"model": ponderer, "probe": probe, "stop": "think", "out": tmp_path / "t.jsonl"}
+    no_weights()
+    for command, given, words in (
+        (probekit.generate, {}, "--temperature is 1.0, where training had 0.6"),
+        (probekit.generate, {"stop": None}, "only to stop thinking"),
+        (probekit.generate, {"probe": other}, "needs an exit probe"),
+        (probekit.generate, {"probe": unfit}, "has no threshold"),
+        (probekit.solve, {"thinking_budget": 8}, "--thinking-budget is 8, where training had None"),
+        (probekit.solve, {"probe": other, "risk": 0.1}, "run --early-exit"),
+        (probekit.solve, {"risk": 0.01}, "calibrated at --risk 0.05"),
+        (probekit.solve, {"calibration": problems}, "needs no --calibration"),
+        (probekit.solve, {"strategy": "best-of-n"}, "does not predict correctness"),
+        (probekit.solve, {"stop": None}, "is an exit probe"),
+    ):
+        with pytest.raises(ProbekitError, match=words):
+            command(problems, **options | given)
+    for command in (probekit.score, probekit.steer):
+        with pytest.raises(ProbekitError, match="is an exit probe"):
+            command(problems, model=ponderer, probe=probe, out=tmp_path / "out")

@@ -1,0 +1,98 @@
+"""`run --early-exit` and `probe --early-exit`, on a tiny model that has its answer well before it stops thinking."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from support.planted import plant
+from support.tiny import read_jsonl
+
+import probekit
+from probekit import ProbekitError
+from probekit.store.reader import Store
+
+
+def again(studied, out, **options):
+    stores = studied.folder / "activations"
+    given = {"test": stores / "picks.zarr", "early_exit": True, "risk": 0.1} | options
+    return probekit.probe(stores / "prompts.txt.zarr", out=out, **given)
+
+
+def test_prompts_alone_give_a_probe_that_beats_its_rivals(studied):
+    guarantee = probekit.load_probe(studied.folder / "exit-probe").guarantee
+    assert (guarantee.loss, guarantee.risk, guarantee.trials) == ("changed", 0.1, 50) and guarantee.threshold
+    own, test = studied["early_exit"]["sets"]
+    assert own["full"]["accuracy"] is None and 0.4 < test["full"]["accuracy"] < 0.9
+    for rule in test["rules"]:  # its references do not change what the guarantee calls a loss
+        assert rule["risk"] == pytest.approx(1 - rule["agreement"])
+    table = studied.to_pandas().query("set == 'calibration problems'").set_index(["rule", "metric"])
+    assert table.loc[("probe", "agreement"), "value"] > 0.85 and table.loc[("probe", "saved"), "low"] > 0
+    for rival in ("budget", "no_thinking", "forced_confidence", "forced_agreement"):
+        assert table.loc[(rival, "more_tokens"), "low"] > 0
+    assert {"probe_with_confidence", "token_probabilities", "full"} < set(table.index.levels[0])
+    assert pd.isna(table.loc[("no_thinking", "risk"), "threshold"])  # it would change every answer
+    assert studied["evaluations"][1]["auc"] > 0.95
+    page = (studied.folder / "report.html").read_text()
+    assert "The exit probe saves" in page and "changes the answer" in page and "data:image/png" in page
+
+
+def test_the_saved_probe_gives_the_scores_that_were_calibrated(studied):
+    store = probekit.open_store(studied.folder / "activations/prompts.txt.zarr")
+    saved = store.steps.assign(saved=probekit.load_probe(studied.folder / "exit-probe").scores(store))
+    rows = pd.DataFrame(read_jsonl(studied.folder / "predictions.jsonl")).query("store == 'prompts.txt'")
+    assert rows.groupby("problem_id")["fold"].nunique().max() == 1 and rows["fold"].nunique() == 6
+    held = rows[rows["fold"] < 0].merge(saved, on=["id", "step"])
+    assert held["id"].nunique() == 50 and held["score"].tolist() == pytest.approx(held["saved"].tolist(), abs=1e-5)
+
+
+def test_calibration_problems_choose_only_the_threshold_and_test_sets_nothing(studied, tmp_path, monkeypatch):
+    rows = pd.DataFrame(read_jsonl(studied.folder / "predictions.jsonl"))
+    before, read = probekit.load_probe(studied.folder / "exit-probe"), Store.steps.func
+
+    def spoilt(store):
+        steps = read(store)
+        steps.loc[steps["id"].isin(ids) & steps["settled"].notna(), ["settled", "agrees", "forced_correct"]] = False
+        return steps
+
+    monkeypatch.setattr(Store, "steps", property(spoilt))
+    for name, ids in (("test", rows["id"][rows["set"] == "picks"]), ("both", rows["id"][rows["fold"] < 0])):  # noqa: B007
+        results = again(studied, tmp_path / name)
+        after = probekit.load_probe(tmp_path / name / "exit-probe")
+        assert after.features == before.features and np.array_equal(after.head.weight, before.head.weight)
+        assert (after.guarantee == before.guarantee) == (name == "test")
+        assert name == "both" or "The risk did not hold there" in results.summary()
+
+
+def test_with_references_only_a_right_answer_can_be_lost(studied, tmp_path):
+    results = probekit.probe(studied.folder / "activations/picks.zarr", out=tmp_path, early_exit=True, risk=0.3)
+    assert results["early_exit"]["guarantee"]["loss"] == "lost" and "loses a right answer" in results.summary()
+    assert all(rule["risk"] <= 1 - rule["agreement"] + 1e-9 for rule in results["early_exit"]["sets"][0]["rules"])
+
+
+def test_a_second_call_is_free_unless_the_risk_is_new(studied, tmp_path, capsys):
+    first = again(studied, tmp_path, test=())
+    assert again(studied, tmp_path, test=()) == first and "already holds" in capsys.readouterr().err
+    assert again(studied, tmp_path, test=(), risk=0.5)["early_exit"]["guarantee"]["losses"] > 5
+    with pytest.raises(ProbekitError, match="a study of early exits"):
+        probekit.compare([tmp_path, studied.folder], out=tmp_path / "compared")
+
+
+def test_too_little_is_refused_before_any_sampling(studied, asking, picks, tmp_path, no_weights, monkeypatch):
+    no_weights()
+    options = asking | {"train": picks(range(91)), "out": tmp_path / "out", "early_exit": True}
+    for given, words in (
+        ({"samples": 8}, "91 different training problem.* at least 92"),
+        ({"risk": 1.5}, "between 0 and 1"),
+        ({"risk": 0.1, "early_exit": False}, "Add --early-exit"),
+        ({"risk": 0.1, "label_column": "level"}, "no use for --label-column"),
+        ({"risk": 0.1, "thinking": "none"}, "thinking turned on"),
+    ):
+        with pytest.raises(ProbekitError, match=words):
+            probekit.run(**options | given)
+    with pytest.raises(ProbekitError, match=r"100 different training problem.* at least 462"):
+        again(studied, tmp_path / "out", risk=0.01)
+    with pytest.raises(ProbekitError, match="has no forced answers"):
+        probekit.probe(plant(tmp_path / "s.zarr", problems=5), out=tmp_path / "out", early_exit=True)
+    monkeypatch.setattr("probekit.models.text.formats", lambda: ())
+    with pytest.raises(ProbekitError, match="needs a model that thinks"):
+        probekit.run(**options, risk=0.1)
+    assert not (tmp_path / "out").exists()
