@@ -124,7 +124,7 @@ def random_thinker(layers: int) -> str:
 
 
 def thinking_traces(count: int, step_tokens: int) -> Path:
-    """Each has a prompt of 140 tokens, and 1,024 of thinking. To SmolLM3, a word here is a token."""
+    """Each has a question of 140 tokens, and 1,024 of thinking. To SmolLM3, a word here is a token."""
     generator, path = np.random.default_rng(0), HOME / f"thinking-{count}-{step_tokens}.jsonl"
     with path.open("w") as file:
         for _ in range(count):
@@ -132,7 +132,8 @@ def thinking_traces(count: int, step_tokens: int) -> Path:
             question, thought = "".join(words[:140]), words[140:]
             thought[step_tokens - 1 :: step_tokens] = [".\n\n"] * (1024 // step_tokens)
             response = f"<think>{''.join(thought)}\n</think>\n\n\\boxed{{A}}"
-            file.write(json.dumps({"question": question, "prompt": question, "response": response}) + "\n")
+            prompt = f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
+            file.write(json.dumps({"question": question, "prompt": prompt, "response": response}) + "\n")
     return path
 
 
