@@ -96,6 +96,9 @@ def run(
     method: str = "logistic",
     cross: bool = False,
     classifier: Any | None = None,
+    early_exit: bool = False,
+    risk: float = 0.05,
+    delta: float = 0.1,
     confidence_window: int | None = None,
     confidence_high: float | None = None,
     confidence_low: float | None = None,
@@ -118,6 +121,9 @@ def generate(
     *,
     out: PathArg,
     model: ModelArg,
+    probe: ProbeArg | None = None,
+    stop: str | None = None,
+    transfer: bool = False,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
@@ -269,6 +275,9 @@ def probe(
     classifier: Any | None = None,
     seed: int = 0,
     device: str = "auto",
+    early_exit: bool = False,
+    risk: float = 0.05,
+    delta: float = 0.1,
     confidence_window: int | None = None,
     confidence_high: float | None = None,
     confidence_low: float | None = None,
@@ -278,8 +287,8 @@ def probe(
 ) -> Results:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
-    Writes `results.json`, `probe/` and `stacked-probe/` in `out`, and returns the results. A dry run
-    returns its estimate."""
+    Writes `results.json`, `probe/` and `stacked-probe/` in `out`, and returns the results. With `early_exit`,
+    it writes `exit-probe/` in place of those two. A dry run returns its estimate."""
 
 @overload
 def compare(*, config: PathArg, **options: Any) -> Results: ...
@@ -305,6 +314,7 @@ def monitor(
     probe: ProbeArg,
     model: ModelArg,
     transfer: bool = False,
+    stop: str | None = None,
     prompt: str | None = None,
     prompts: TableArg | None = None,
     samples: int = 1,
@@ -335,6 +345,9 @@ def monitor(
     server_model: str | None = None,
     retries: int = 6,
     timeout: float = 3600.0,
+    engine: str = "local",
+    vllm_python: PathArg | None = None,
+    vllm_options: str | Iterable[str] = (),
     dry_run: bool = False,
     config: PathArg | None = None,
 ) -> Monitor:
@@ -525,6 +538,7 @@ def serve(
     probe: ProbeArg,
     model: ModelArg,
     transfer: bool = False,
+    stop: str | None = None,
     host: str = "127.0.0.1",
     port: int = 8000,
     api_key: str | None = None,
