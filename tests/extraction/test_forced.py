@@ -11,6 +11,7 @@ from support.tiny import make_tokenizer, read_jsonl, taught, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.data.steps import answer_is_complete, forced_box
+from probekit.models.runners.branches import PackedBranches
 from probekit.models.runners.packed import PackedRunner
 from probekit.models.signals import forced
 
@@ -78,7 +79,7 @@ def assert_as_afresh(store, model):
         text, probabilities, spent = zip(*expected, strict=True)
         assert (texts[name].tobytes().decode(), tuple(rows["forced_tokens"])) == ("".join(text), spent)
         readable = rows["forced_answer"].notna()
-        assert list(rows["forced_probability"]) == pytest.approx(probabilities * readable, rel=1e-3)
+        assert list(rows["forced_probability"]) == pytest.approx(list(readable * np.array(probabilities)), rel=1e-3)
 
 
 @pytest.fixture(scope="module")
@@ -121,7 +122,7 @@ def test_each_step_of_the_thinking_has_its_answer_and_whether_that_has_settled(s
     assert (thinking["final_answer"]["unfinished"], thinking["forced_answer"]["free"]) == (None, "C")
 
 
-@pytest.mark.parametrize("case", ["stock", "a shared start", "opened by the prompt", "out of memory"])
+@pytest.mark.parametrize("case", ["stock", "a shared start", "opened by the prompt", "out of memory", "in turns"])
 def test_other_ways_to_replay_give_the_answers_of_a_plain_pass(tmp_path, answerer, monkeypatch, case):
     traces = TRACES[2:]
     if case == "stock":
@@ -130,9 +131,20 @@ def test_other_ways_to_replay_give_the_answers_of_a_plain_pass(tmp_path, answere
         monkeypatch.setattr("probekit.models.runners.prefixes._LEAST_SAVED", 1)
         monkeypatch.setattr("probekit.models.runners.prefixes._BLOCK", 4)
         monkeypatch.setattr("probekit.models.runners.branches._QUERY_BLOCK", 7)
+        monkeypatch.setattr("probekit.models.runners.branches._MOST_BRANCHES", 5)
         traces = [trace | {"prompt": PROMPT + " " * place} for place, trace in enumerate(traces)]
     elif case == "opened by the prompt":
         traces = [{"question": "Pick", "prompt": f"{PROMPT}<think>", "reasoning": "b\n\na", "response": "1"}]
+    elif case == "in turns":
+        monkeypatch.setattr("probekit.models.runners.branches._MOST_BRANCHES", 2)
+        update = PackedBranches.update
+
+        def bounded(layout, call):
+            tokens, call = call.query.shape[2], update(layout, call)
+            assert tokens <= 2 * len(TOKENIZER.encode(CUE)) and len(set(layout._columns[0].flat) - {-1, -2}) <= 2
+            return call
+
+        monkeypatch.setattr(PackedBranches, "update", bounded)
     else:
         run = PackedRunner._run
 

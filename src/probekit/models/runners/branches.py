@@ -1,4 +1,4 @@
-"""The packed runner's branches: other tokens after many places of some traces, all in one pass."""
+"""The packed runner's branches: other tokens after many places of some traces, many to a pass."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -14,6 +14,7 @@ from probekit.models.runners.cache import KVCache
 
 _TRACE, _PADDING = -1, -2  # in the place of a branch's number
 _QUERY_BLOCK, _UNFUSED_BLOCK = 512, 128
+_MOST_BRANCHES = 1024  # that grow together. A trace that repeats a short line has a fork every few tokens
 
 
 class PackedBranches(Branches):
@@ -43,8 +44,13 @@ class PackedBranches(Branches):
         self._layers[call.layer] = [states[:, :, skipped:].clone() for states in (call.key, call.value)]
 
     def groups(self) -> Iterator[tuple[Sequence[int], Extend]]:
+        of_traces, count = self._columns, len(self._forks)
+        kept = of_traces.shape[2] - (self._prefix.length if self._prefix else 0)
         try:
-            yield range(len(self._forks)), self._extend
+            for start in range(0, count, _MOST_BRANCHES):
+                self._columns = of_traces
+                self._layers = {layer: [each[:, :, :kept] for each in own] for layer, own in self._layers.items()}
+                yield range(start, min(start + _MOST_BRANCHES, count)), self._extend
         finally:
             self._layers.clear()
 
