@@ -112,7 +112,7 @@ def test_a_running_score_is_renewed_at_the_steps_that_it_was_trained_on(tmp_path
     assert list(renewed) == list(store.steps["end"][[0, 1, 2, 3, 4] if rule else [0, 3, 4]])
 
 
-def test_steps_of_an_earlier_version_are_read_as_they_are_and_then_replaced(tmp_path, model, monkeypatch):
+def test_steps_of_an_earlier_version_are_read_as_they_are_and_then_replaced(tmp_path, model, monkeypatch, capsys):
     frozen = probekit.open_store(Path(__file__).parents[1] / "frozen/store-v1.zarr")
     assert len(dict(frozen.sequences("mlp.steps", 1))) == 12
     with pytest.raises(ProbekitError, match=r"only some of each trace's steps.*--pool steps"):
@@ -130,6 +130,7 @@ def test_steps_of_an_earlier_version_are_read_as_they_are_and_then_replaced(tmp_
     other = write_jsonl(tmp_path / "other.jsonl", [{"id": "o", "question": "q", "response": "a\n\nb"}])
     copy = shutil.copytree(path, tmp_path / "copy")
     mixed = probekit.extract(other, model=model, out=copy, signals="mlp", pool="mean", dtype="float32")
+    assert "steps and its like rest on an earlier version" in " ".join(capsys.readouterr().err.split())
     for read in (
         lambda: mixed.steps,
         lambda: list(mixed.sequences("topk.steps")),

@@ -11,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from probekit.core.cache import code_digest
-from probekit.core.console import progress, say
+from probekit.core.console import progress, say, warn
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import ATTENTION_STRIDE, PLAIN_TEXT, TOP_K
@@ -44,6 +44,7 @@ from probekit.store.layout import ANSWER_SPAN, ANSWER_SPAN_CODE, FORCED, STEP_RU
 from probekit.store.listing import Listing, source_of
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
+from probekit.store.settings import changed_settings
 from probekit.store.writer import Writer
 
 
@@ -167,6 +168,12 @@ class ExtractionJob(Job[Any]):
             say(f"{len(gone)} trace(s) that the source no longer has, such as {min(gone)}, are left out of {self.out}.")
         if others := listed - self._scan.labels.keys():
             say(f"{self.out} also has {len(others)} trace(s) from other sources.")
+            changed = changed_settings(self._stored, self._span_rules, self._span_rules)
+            if outdated := [each for each in self._standard if span_rule(each, self._signal_settings) in changed]:
+                warn(
+                    f"their {min(map(str, outdated))} and its like rest on an earlier version's choice of tokens, and "
+                    "are now left out. Run `probekit extract` on each of those sources to compute them again."
+                )
         return store
 
     def _run_pass(self, replay: ReplayPass, checks: SanityChecks, advance: Callable[[int], object]) -> None:
