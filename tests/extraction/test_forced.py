@@ -189,6 +189,37 @@ def test_answers_are_added_to_a_store_resumed_and_regraded_with_no_second_replay
     assert regraded.digest(regraded.stored) != resumed.digest(resumed.stored)
 
 
+def exact(trace):
+    return trace["extracted_answer"] == "7"
+
+
+def test_forced_answers_are_graded_by_the_rules_that_graded_their_trace_or_not_at_all(tmp_path, answerer):
+    """Both traces answer \\frac{1}{2} and then 0.5. The second is cut off."""
+    begun = {"question": "Pick", "prompt": PROMPT, "answer": "0.5"}
+
+    def found(final, changes=(), **options):
+        traces = [begun | dict(changes) | {"response": thought("hslhd") + end} for end in (f"</think>{final}", "")]
+        traces = [trace | {"id": name} for name, trace in zip("ab", traces, strict=True)]
+        if options:
+            given = write_jsonl(tmp_path / "given.jsonl", traces)
+            traces = read_jsonl(probekit.grade(given, out=tmp_path / "graded.jsonl", **options))
+        correct = column(extract(tmp_path, answerer, traces), "forced_correct")
+        return correct["a"][3:5], correct["b"][3:5]
+
+    seven, near = "\\boxed{7}", {"answer": "0.503"}
+    assert found(seven, near, grader="auto") == ([False, False], [False, False])
+    assert found(seven, near, tolerance=0.01) == ([True, True], [True, True])
+    tables = set(tmp_path.glob("s/labels/*"))
+    assert found(seven, near, tolerance=0.01)[0] == [True, True] and set(tmp_path.glob("s/labels/*")) == tables
+    stale = near | {"graded_with": {"rules": "auto", "tolerance": 0.01}}
+    assert found(seven, stale, grader="auto") == found(seven, stale) == ([False, False], [False, False])
+    assert found(seven, grader=exact) == ([None, None], [None, None])
+    assert found(seven, {"correct": True})[0] == [None, None]  # as another tool labelled it
+    assert found(seven, {"correct": False, "grade_reason": "wrong by mine"})[0] == [None, None]
+    assert found("\\boxed{0.5}", grader="exact") == ([False, True], [False, True])
+    assert found("\\boxed{0.5}", grader=exact) == ([False, False], [None, None])
+
+
 def test_traces_that_never_think_are_refused_before_the_weights_load(tmp_path, model, no_weights):
     no_weights()
     with pytest.raises(ProbekitError, match=r"none of these traces has any.*--thinking-tags"):

@@ -13,7 +13,7 @@ _SAMPLED = (  # a set that is itself a file of traces has columns of these names
     *("score", "scores", "confidences", "thinking_tokens", "abandoned", "thinking_closed_at", "budget_reached"),
     "stopped_thinking",
 )
-_GRADED = ("extracted_answer", "labelled_by", "judge_reply", "judge_probability")
+_GRADED = ("extracted_answer", "graded_with", "labelled_by", "judge_reply", "judge_probability")
 
 
 def with_problem_fields(record: dict[str, Any], problem: Problem) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.errors import ProbekitError
-from probekit.data.grading.rules import RuleGrader, equivalent_answers
+from probekit.data.grading.rules import RuleGrader
 from probekit.data.problems import ALIASES
 from probekit.data.steps import ANSWER_CUE, forced_box
 from probekit.data.traces import Trace
@@ -42,8 +42,8 @@ def forced_tables(index: Index) -> ForcedTables:
         label = index.labels.by_id[name]
         if label.grading is None:
             raise ProbekitError(
-                f"{index.path} lacks the final answer of trace {name}. Run `probekit extract` on it again, with "
-                "--force-answers."
+                f"{index.path} lacks the final answer of trace {name}. Run `probekit extract` with --force-answers on "
+                "the file that gave it its label."
             )
         if len(rows):
             first, *others = _graded(question, label, label.grading, list(map(ForcedRow._make, rows.tolist())), text)
@@ -57,7 +57,8 @@ def _graded(
     question: str, label: LabelRow, grading: Grading, rows: list[ForcedRow], text: np.ndarray
 ) -> Iterator[tuple[object, ...]]:
     """Each one's end, and its cells of `_COLUMNS`."""
-    grader, final = RuleGrader(), grading["final_answer"]
+    rules, final = grading.get("rules", ("auto", None)), grading["final_answer"]
+    grader = RuleGrader(*rules) if rules else RuleGrader()
 
     @cache
     def read(box: str | None) -> tuple[str | None, bool, bool | None]:
@@ -71,9 +72,10 @@ def _graded(
             extra={ALIASES: grading["accepted"], "unit": grading["unit"]},
         )
         answer = grader.answer(trace) if box and box[1:-1].strip() else None
-        agrees = answer is not None and final is not None and equivalent_answers(final, answer)
-        is_labelled = agrees and label.correct is not None
-        return answer, agrees, label.correct if is_labelled else grader.verdicts([trace])[0].correct
+        agrees = answer is not None and final is not None and grader.same(final, answer)
+        if agrees and label.correct is not None:
+            return answer, agrees, label.correct
+        return answer, agrees, grader.verdicts([trace])[0].correct if rules else None
 
     pieces = np.split(text, list(accumulate(int(row.text_bytes) for row in rows[:-1])))
     found = [read(forced_box(piece.tobytes().decode())) for piece in pieces]

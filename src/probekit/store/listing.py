@@ -19,6 +19,7 @@ class Grading(TypedDict):
     choices: list[str]
     unit: str
     question: NotRequired[str]  # if the stored one has a chat's earlier turns too
+    rules: NotRequired[tuple[str, float | None] | None]  # a name and a tolerance, unless `auto`. None if no rules fit
 
 
 class LabelRow(NamedTuple):

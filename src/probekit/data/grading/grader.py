@@ -11,6 +11,7 @@ from probekit.data.traces import Trace
 
 NO_ANSWER = "no final answer"
 MODEL_LABELLED = "model-labelled by "  # begins the `grade_reason` of a judge's label
+GRADED_WITH = "graded_with"  # a trace's field, which has its grader's `record`
 
 
 class Verdict(NamedTuple):
@@ -33,6 +34,11 @@ class Grader:
     def verdicts(self, finished: Sequence[Trace]) -> list[Verdict]:
         """Of traces that were not cut off."""
         raise NotImplementedError
+
+    @property
+    def record(self) -> dict[str, object]:
+        """What its traces say of it, so that other answers to their questions are never graded by other rules."""
+        return {"name": self.name}
 
     @property
     def notes(self) -> list[str]:
@@ -58,6 +64,10 @@ class FallbackGrader(Grader):
         return digest(self._first.identity, self._judge.identity)
 
     @property
+    def record(self) -> dict[str, object]:
+        return self._first.record
+
+    @property
     def notes(self) -> list[str]:
         return [*self._first.notes, f"Answers that were left undecided are {MODEL_LABELLED}{self._judge.name}."]
 
@@ -79,13 +89,13 @@ class FallbackGrader(Grader):
 
 
 def grade_traces(traces: Iterable[Trace], grader: Grader) -> Iterator[Trace]:
-    """Set `correct`, `grade_reason` and `extra["extracted_answer"]`, as they come and in order."""
-    traces = iter(traces)
+    """Set `correct`, `grade_reason`, `extracted_answer` and `GRADED_WITH`, as they come and in order."""
+    traces, record = iter(traces), {GRADED_WITH: grader.record} if grader.record else {}
     while batch := list(islice(traces, grader.batch_size)):
         verdicts = iter(grader.verdicts([trace for trace in batch if not trace.cut_off]))
         for trace in batch:
-            why = trace.why_cut_off
-            yield labelled(trace, Verdict(None, why, None) if why else next(verdicts))
+            why, extra = trace.why_cut_off, {name: cell for name, cell in trace.extra.items() if name != GRADED_WITH}
+            yield labelled(replace(trace, extra=extra | record), Verdict(None, why, None) if why else next(verdicts))
 
 
 def labelled(trace: Trace, verdict: Verdict) -> Trace:

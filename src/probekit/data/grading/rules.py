@@ -9,9 +9,10 @@ from probekit.core.cache import code_digest
 from probekit.core.digests import digest
 from probekit.data.grading.answers import Answer, answer_lead, find_answer
 from probekit.data.grading.equality import Comparison, canonical
-from probekit.data.grading.grader import NO_ANSWER, Grader, Verdict
+from probekit.data.grading.grader import GRADED_WITH, NO_ANSWER, Grader, Verdict
 from probekit.data.grading.letters import options_named
 from probekit.data.grading.matching import Matcher
+from probekit.data.grading.options import GRADERS
 from probekit.data.grading.questions import read_question
 from probekit.data.grading.values import Date, Words, is_words, parse
 from probekit.data.grading.verifier import Undecided
@@ -27,8 +28,18 @@ class RuleGrader(Grader):
     def identity(self) -> str:  # type: ignore[override]
         return digest(self.name, self.tolerance, _source_digest())
 
+    @property
+    def record(self) -> dict[str, object]:
+        return {} if self == RuleGrader() else {"rules": self.name, "tolerance": self.tolerance}
+
     def answer(self, trace: Trace) -> str | None:
         return read_answer(trace, self.name)
+
+    def same(self, one: str, other: str) -> bool:
+        """Whether two answers may share a label."""
+        if self.name == "exact":
+            return one.casefold().split() == other.casefold().split()
+        return equivalent_answers(one, other)
 
     def verdicts(self, finished: Sequence[Trace]) -> list[Verdict]:
         return [self._verdict(trace) for trace in finished]
@@ -45,6 +56,21 @@ class RuleGrader(Grader):
         if not correct and (found is None or is_remark):
             return Verdict(False, NO_ANSWER, shown)
         return Verdict(correct, f"{'matches' if correct else 'differs from'} the reference", shown)
+
+
+def rules_of(trace: Trace) -> RuleGrader | None:
+    """Those that it was graded with, or `auto`. None after another grader, or if they would not give its label."""
+    match trace.extra.get(GRADED_WITH) if trace.grade_reason else None:
+        case None:
+            rules = RuleGrader()
+        case {"rules": name, "tolerance": None | int() | float() as tolerance} if name in GRADERS:
+            rules = RuleGrader(name, tolerance)
+        case _:
+            return None
+    if trace.correct is None or trace.cut_off:
+        return rules
+    (verdict,) = rules.verdicts([trace])
+    return rules if verdict.correct == trace.correct and trace.grade_reason in (None, verdict.reason) else None
 
 
 @cache

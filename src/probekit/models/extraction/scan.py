@@ -7,7 +7,7 @@ from typing import Any
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
-from probekit.data.grading.rules import answer_key, read_answer
+from probekit.data.grading.rules import RuleGrader, answer_key, rules_of
 from probekit.data.options import PromptOptions
 from probekit.data.traces import Trace, label_columns
 from probekit.models.extraction.batching import BatchItem
@@ -121,10 +121,13 @@ class TraceScan:
 
 
 def _grading(trace: Trace, encoded: Encoded, cut_off: bool) -> Grading:
-    final, unit = None if cut_off else read_answer(trace), str(trace.extra.get("unit") or "")
+    rules, unit = rules_of(trace), str(trace.extra.get("unit") or "")
+    final = None if cut_off else (rules or RuleGrader()).answer(trace)
     grading = Grading(final_answer=final, accepted=trace.accepted, choices=list(trace.choices), unit=unit)
     if trace.question != encoded.text[0]:
         grading["question"] = trace.question
+    if rules != RuleGrader():
+        grading["rules"] = (rules.name, rules.tolerance) if rules else None
     return grading
 
 
