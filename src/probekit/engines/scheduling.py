@@ -44,6 +44,7 @@ class SequenceState:
         self._may_close = bool(tracker and tracker.may_close)
         self._budget = ThinkingBudget(budget, request, tokenizer, self.limit) if budget or self._may_close else None
         self._answer_start: int | None = None  # after the forced cue, once the tracker has closed the thinking
+        self._repeated = 0  # of the next projected values, those that the tracker has already taken
 
     @property
     def forced(self) -> Mapping[int, int]:
@@ -95,7 +96,8 @@ class SequenceState:
 
     def _extend(self, drawn: list[int], projected: np.ndarray, model: Model | Checkpoint) -> int:
         """Returns how many of the projected values the tracker has taken on the way."""
-        planned, self.is_overrun, taken = self.forced, False, 0
+        planned, self.is_overrun = self.forced, False
+        taken, self._repeated = self._repeated, 0
         for place, token in enumerate(drawn):
             if len(self.tokens) == self.limit:
                 self.completion = Completion(self.tokens, self._at_limit)
@@ -112,7 +114,10 @@ class SequenceState:
                 taken = place + 1
                 if self.tracker.closes and self._force_answer():
                     self.is_overrun = True  # a step's last values come only with the next token, which is replaced
-                    self._append(self.forced[len(self.tokens)], model)
+                    if self.request.top_logprobs is None:
+                        self._append(self.forced[len(self.tokens)], model)
+                    else:  # only the engine knows the forced token's log-probability, so it takes that step again
+                        self._repeated = 1
                     break
             self._append(token, model)
         return taken

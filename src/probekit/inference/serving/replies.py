@@ -188,6 +188,6 @@ def _entry(name: str, logprob: float) -> dict[str, Any]:
 
 
 def _listed(piece: Piece, start: int, tokens: Sequence[int]) -> list[TokenLogprobs]:
-    """A token that was put in, such as a tag that closes the thinking early, has none of its own."""
+    """A token that the model gave no probability, such as a prompt's first, gets the least."""
     found = ((token, piece.listed.get(position)) for position, token in enumerate(tokens, start))
     return [each if each and each.token == token else TokenLogprobs(token, _LEAST, []) for token, each in found]
