@@ -24,7 +24,7 @@ from probekit.data.sets import load_problems
 from probekit.engines.interface import Completion
 from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.options import SamplingOptions
-from probekit.engines.requests import GenerationConfig, Requests, checkpoint_settings
+from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests, checkpoint_settings
 from probekit.models.model import Model
 from probekit.store.settings import differences
 
@@ -136,7 +136,7 @@ class Study:
         path, settings = self._folder / SETTINGS, self._requests.settings
         settings |= more
         kept = read_json(path) if path.exists() else settings
-        if changed := differences(kept, settings, settings):
+        if changed := differences(kept, settings, [*settings, *OPTIONAL_SETTINGS]):
             raise ProbekitError(f"{self._folder / TOKENS} was sampled another way: {changed}.")
         settings |= kept
 

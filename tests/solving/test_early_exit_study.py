@@ -43,7 +43,8 @@ def test_it_resumes_and_rebuilds_what_generate_writes(thinker, tmp_path, monkeyp
     for name in protocol.sets:
         assert read_jsonl(out / f"traces/{name}.jsonl") == read_jsonl(tmp_path / f"{name}.jsonl")
     assert {each["answer"] for each in read_jsonl(out / "traces/first.jsonl")} == {"B"}
-    with pytest.raises(ProbekitError, match="thinking_budget 6 there, 7 here"):
-        Study(replace(protocol, sampling=sampling | {"thinking_budget": 7}), tmp_path, kept, out)
+    for budget in (7, None):
+        with pytest.raises(ProbekitError, match=f"thinking_budget 6 there, {budget} here"):
+            Study(replace(protocol, sampling=sampling | {"thinking_budget": budget}), tmp_path, kept, out)
     with pytest.raises(ProbekitError, match="another problem or prompt"):
         Study(replace(protocol, sets={"first": 5}), tmp_path, kept, out)
