@@ -10,7 +10,8 @@ from scipy.special import expit
 from probekit.inference.solving.stopping import choose_threshold
 from probekit.probes.dataset import TraceSet
 from probekit.probes.exits.calibration import CALIBRATION, Calibration, halves, measure, replayed
-from probekit.probes.exits.rules import PROBABILITIES, Rule, _streaks
+from probekit.probes.exits.rules import PROBABILITIES, Rule, _streaks, as_live
+from probekit.probes.steps import StepSet
 
 
 def made_up(count, seed=0, graded=False, steps=12):
@@ -88,6 +89,19 @@ def test_a_problem_is_measured_under_the_threshold_of_the_others():
     assert probe["tokens"] == pytest.approx(outcomes.tokens[rows, range(80)].mean())
     assert probe["saved"] == pytest.approx(1 - probe["tokens"] / outcomes.tokens[0].mean())
     assert rival["more_tokens_ci"][0] > 0 and rival["risk"] == probe["risk"]  # the same stops, but it pays on the way
+
+
+def test_a_replay_does_only_what_generation_could():
+    """The first trace reached its budget, and the second a limit below the others'. An answer takes 10 tokens."""
+    spans = pd.DataFrame({"id": ["a", "b", "c"], "start": 1})
+    store = SimpleNamespace(thinking=spans, sampling=[{"thinking_budget": 30, "max_new_tokens": 39}])
+    table = spans[["id"]].assign(store="s", response_tokens=[38, 25, 35], cut_off=[False, True, False])
+    steps = pd.DataFrame({"store": "s", "trace": [0, 0, 0, 1, 1, 2, 2], "end": [20, 31, 32, 15, 16, 29, 30]})
+    steps = steps.assign(forced_tokens=10, agrees=True, forced_correct=True).convert_dtypes()
+    traces = TraceSet("", {"s": store}, table, table[:0])
+    kept = as_live(StepSet("", traces.stores, steps, table[:0]), traces).table
+    assert kept["end"].tolist() == [20, 15, 16, 29, 30]
+    assert kept["agrees"].tolist() == kept["forced_correct"].tolist() == [True, True, False, True, False]
 
 
 def test_no_problem_both_trains_and_calibrates_or_calibrates_twice():

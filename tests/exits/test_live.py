@@ -4,9 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from support.probes import exit_probe
+import torch
+from support.probes import exit_probe, with_head
 from support.serving import served
 from support.tiny import make_tokenizer, read_jsonl
+from transformers import AutoModelForCausalLM
 
 import probekit
 from probekit import ProbekitError
@@ -14,6 +16,8 @@ from probekit.data.steps import ANSWER_CUE
 from probekit.engines.batch import Batch
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
+from probekit.engines.scheduling import SequenceState
+from probekit.inference.monitoring.checks import sampling_changes
 from probekit.inference.monitoring.observer import ProbeObserver, score_response
 from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.models.model import Model
@@ -62,6 +66,44 @@ def test_it_gives_the_tokens_of_stopping_by_hand(ponderer, asynchronous, packed,
         offline = score_response(model, probe, request, each.token_ids)
         assert each.extra["scores"] == pytest.approx(offline.scores, abs=2e-4)
         assert signal != "topk" or each.extra["confidences"] == pytest.approx(offline.confidences, abs=2e-3)
+
+
+@pytest.mark.parametrize(("packed", "budget"), [(True, None), (True, 1), (True, 7), (False, 6)])
+def test_drawing_several_tokens_at_once_changes_nothing(ponderer, packed, budget):
+    """Budgets and stops fall within those tokens and at their end. A forced one has the model's log-probability."""
+    model, sampling, requests = Model(ponderer), Sampling(96, 0.6, thinking_budget=budget), asked(6)
+    model.may_pack, probe = packed, exit_probe(model, 0.5, "topk")
+    whole = LocalEngine(model).complete(requests, Sampling(96, 0.6))
+    pairs = zip(requests, whole, strict=True)
+    scores = np.unique([score_response(model, probe, request, each.token_ids).scores[8] for request, each in pairs])
+    engine = stopping(model, probe, scores.min() - 1e-3)
+    plain = AutoModelForCausalLM.from_pretrained(ponderer)
+
+    def sampled(asynchronous, top_logprobs):
+        model.asynchronous, listing = asynchronous, [replace(each, top_logprobs=top_logprobs) for each in requests]
+        rows = [
+            SequenceState("", each, sampling, 2048, engine.observer.watch("", each, sampling), TOKENIZER)
+            for each in listing
+        ]
+        list(engine.scheduler(4).run(rows))
+        return rows
+
+    expected = [row.result() for row in sampled(False, None)]
+    assert any(each.extra["stopped_thinking"] for each in expected) == (budget != 1)
+    for asynchronous, top_logprobs in ((True, None), (False, 1), (True, 1)):
+        for row, wanted in zip(sampled(asynchronous, top_logprobs), expected, strict=True):
+            found = row.result()
+            assert replace(found, extra={}) == replace(wanted, extra={}) and found.extra.keys() == wanted.extra.keys()
+            assert all(found.extra[name] == pytest.approx(value, abs=2e-3) for name, value in wanted.extra.items())
+            if top_logprobs:
+                with torch.inference_mode():
+                    logprobs = plain(torch.tensor([row.ids])).logits[0].log_softmax(-1)
+                for position in range(len(row.request.prompt_ids), row.length):
+                    token, logprob, _ = row.listed[position]
+                    assert (token, logprob) == (
+                        row.ids[position],
+                        pytest.approx(float(logprobs[position - 1, token]), abs=2e-3),
+                    )
 
 
 def test_it_stops_only_before_the_budget_and_where_an_answer_fits(ponderer):
@@ -114,6 +156,13 @@ def test_generate_monitor_and_solve_stop_where_the_store_says(studied, offline, 
     )
     with pytest.raises(ProbekitError, match=r"sampled another way.*stop"):
         probekit.generate(problems, out=out, model=ponderer, samples=1, temperature=0.6, prompt_template="{question}")
+    other = probekit.load_probe(options["probe"])
+    other = with_head(other, guarantee=replace(other.guarantee, threshold=0.123))
+    with pytest.raises(ProbekitError, match=r"sampled another way.*probe"):
+        probekit.generate(problems, out=out, temperature=0.6, **options | {"probe": other})
+    probekit.extract(out, model=ponderer, out=tmp_path / "s.zarr", signals="topk", pool="steps", force_answers=True)
+    with pytest.raises(ProbekitError, match="sampled with --stop think"):
+        probekit.probe(tmp_path / "s.zarr", out=tmp_path / "again", early_exit=True, risk=0.3)
 
     events = list(probekit.monitor(prompts=problems, batch_size=8, **options))
     assert_as_offline([each for each in events if each["event"] == "trace"], offline)
@@ -126,6 +175,25 @@ def test_generate_monitor_and_solve_stop_where_the_store_says(studied, offline, 
     assert "the exit probe's own" in (tmp_path / "solved/report.html").read_text()
 
 
+def test_a_report_promises_nothing_for_other_sampling(studied, ponderer, picks, tmp_path):
+    options = {"probe": studied.folder / "exit-probe", "stop": "think", "transfer": True, "temperature": 0.9}
+    results = probekit.solve(picks([300]), model=ponderer, out=tmp_path, samples=1, view=0, **options)
+    assert any("--temperature is 0.9" in note for note in results["notes"])
+    assert "none of that is promised" in (tmp_path / "report.html").read_text()
+
+
+def test_the_token_limit_is_part_of_the_calibration_if_it_cut_a_trace_off(asking, picks, tmp_path):
+    """Such a trace had no right answer to lose."""
+    options = asking | {"max_new_tokens": 54, "signals": "mlp", "layers": 0, "early_exit": True, "risk": 0.3}
+    results = probekit.run(train=picks(range(100, 150)), out=tmp_path, **options)
+    probe = probekit.load_probe(results.folder / "exit-probe")
+    assert 0 < probe.guarantee.cut_off < probe.guarantee.trials
+    assert not any(sampling_changes(probe, Sampling(limit, 0.6)) for limit in (53, 54))
+    with pytest.raises(ProbekitError, match="--max-new-tokens is 55, where training had 54"):
+        given = {"model": asking["model"], "probe": probe, "stop": "think", "max_new_tokens": 55}
+        probekit.monitor(prompt="Pick 100", **given)
+
+
 def test_serve_stops_the_requests_that_the_calibration_covers(studied, ponderer, tmp_path):
     with served(tmp_path, model=ponderer, probe=studied.folder / "exit-probe", stop="think") as server:
         choices = server.chat("Pick 150", n=6, seed=1, logprobs=True).choices
@@ -136,6 +204,7 @@ def test_serve_stops_the_requests_that_the_calibration_covers(studied, ponderer,
         answer = ("A" in each.message.reasoning) + 2 * ("B" in each.message.reasoning)
         assert each.message.content == f"{ANSWER_CUE}{{{answer}}}"
         assert "hijk" not in each.message.reasoning
+        assert min(token.logprob for token in each.logprobs.content) > -100
         assert each.finish_reason == "stop" and each.probekit["stopped_thinking"] and each.probekit["final"]
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == choices[0].message.content
     assert not any("stopped_thinking" in each.choices[0].probekit for each in others)

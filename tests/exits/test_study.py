@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from support.planted import plant
-from support.tiny import read_jsonl
+from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
@@ -66,6 +66,15 @@ def test_with_references_only_a_right_answer_can_be_lost(studied, tmp_path):
     results = probekit.probe(studied.folder / "activations/picks.zarr", out=tmp_path, early_exit=True, risk=0.3)
     assert results["early_exit"]["guarantee"]["loss"] == "lost" and "loses a right answer" in results.summary()
     assert all(rule["risk"] <= 1 - rule["agreement"] + 1e-9 for rule in results["early_exit"]["sets"][0]["rules"])
+    assert not any("lower bound" in note for note in results["notes"])
+
+
+def test_forced_answers_that_cannot_be_graded_are_noted(studied, ponderer, tmp_path):
+    graded = read_jsonl(studied.folder / "graded/picks.jsonl")
+    traces = write_jsonl(tmp_path / "t.jsonl", [each | {"answer": None} for each in graded])
+    probekit.extract(traces, model=ponderer, out=tmp_path / "s.zarr", signals="topk", pool="steps", force_answers=True)
+    results = probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out", early_exit=True, risk=0.3)
+    assert any("lower bound" in note for note in results["notes"])
 
 
 def test_a_second_call_is_free_unless_the_risk_is_new(studied, tmp_path, capsys):
@@ -74,6 +83,13 @@ def test_a_second_call_is_free_unless_the_risk_is_new(studied, tmp_path, capsys)
     assert again(studied, tmp_path, test=(), risk=0.5)["early_exit"]["guarantee"]["losses"] > 5
     with pytest.raises(ProbekitError, match="a study of early exits"):
         probekit.compare([tmp_path, studied.folder], out=tmp_path / "compared")
+
+
+def test_a_second_call_sees_that_the_stores_changed_places(studied, tmp_path):
+    stores = [studied.folder / "activations" / name for name in ("prompts.txt.zarr", "picks.zarr")]
+    for (train, test), loss in ((stores, "changed"), (stores[::-1], "lost")):
+        results = probekit.probe(train, test=test, out=tmp_path, early_exit=True, risk=0.3, signals="topk")
+        assert results["early_exit"]["guarantee"]["loss"] == loss
 
 
 def test_too_little_is_refused_before_any_sampling(studied, asking, picks, tmp_path, no_weights, monkeypatch):

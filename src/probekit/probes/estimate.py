@@ -14,6 +14,7 @@ from probekit.probes.dataset import TraceSet
 from probekit.probes.distance import RANDOM_COLUMNS
 from probekit.probes.learners import Learner
 from probekit.probes.partial import partial_bytes
+from probekit.probes.responses import read_feature
 from probekit.store.index import SLICE_BYTES
 from probekit.store.layout import Feature
 from probekit.store.writer import part_traces
@@ -31,7 +32,11 @@ def sweep_threads(train: TraceSet, features: Sequence[Feature], learner: Learner
 
 
 def _widths(train: TraceSet, features: Sequence[Feature]) -> list[int]:
-    return [next(iter(train.stores.values())).width(signal) for signal in {feature.signal for feature in features}]
+    """Of each signal. A store may hold its steps alone."""
+    store, by_signal = next(iter(train.stores.values())), {feature.signal: feature for feature in features}
+    if train.unit == "step":
+        return [read_feature(store, feature).shape[1] for feature in by_signal.values()]
+    return list(map(store.width, by_signal))
 
 
 def _fit_bytes(train: TraceSet, features: Sequence[Feature]) -> int:

@@ -30,7 +30,7 @@ from probekit.probes.targets.binary import Binary
 from probekit.store.layout import FORCED, Feature, resolve_layers
 from probekit.store.results import EXIT_PROBE, PREDICTIONS, PROBE, ResultsJob, require_free
 
-_CODE = ("probes", "core/stats", "data/overlap.py", "data/grading", "api/pipeline/exit.py")
+_CODE = ("probes", "core/stats", "data/overlap.py", "data/grading", "store/forced.py", "api/pipeline/exit.py")
 _RECORDED = ("risk", "delta", "seed", "method", "signals", "layers", "transfer")
 _SETTLED = ProbedLabel(column="settled", positive=["true"])
 _EXTRACT = "Run `probekit extract` with --pool steps --force-answers, or `probekit run --early-exit`."
@@ -48,6 +48,11 @@ class ExitJob(ResultsJob):
         for store in setup.stores.values():
             if FORCED not in store.stored:
                 raise ProbekitError(f"{store.path} has no forced answers. {_EXTRACT}")
+            if any("stop" in settings for settings in store.sampling):
+                raise ProbekitError(
+                    f"{store.path} holds traces that were sampled with --stop think, so what their whole thinking "
+                    "would answer is not known. Sample them without it."
+                )
             if not store.steps["forced_tokens"].notna().any():
                 raise ProbekitError(
                     f"No step of {store.path} ends inside a thinking span, so there is nowhere to stop. Use a model "
@@ -56,11 +61,11 @@ class ExitJob(ResultsJob):
         calibration.require_enough(len(set(setup.train.problems)), options.exit.risk, options.exit.delta)
         tests = [calibration.one_of_each(each, seed) for each in setup.tests]
         self._traces = [*calibration.halves(setup.train, seed), *tests]
-        self._steps = [StepSet.of(each, _SETTLED, "forced_tokens") for each in self._traces]
+        self._steps = [rules.as_live(StepSet.of(each, _SETTLED, "forced_tokens"), each) for each in self._traces]
         self._features = self._choose_features()
         _require_both_kinds(self._steps[0])
         self._threads = sweep_threads(self._steps[0], self._features, setup.learner)
-        held = {name: store.digest(store.stored) for name, store in setup.stores.items()}
+        held = [(name, store.digest(store.stored)) for name, store in setup.stores.items()]  # in their order
         sweep = {name: value for name, value in options.recorded(_RECORDED).items() if name not in ("risk", "delta")}
         code = [VERSION, code_digest(*_CODE)]
         self._sweep_key = cache_key(code=code, settings=sweep, held=held, training=len(options.stores))
@@ -120,6 +125,7 @@ class ExitJob(ResultsJob):
             loss,
             int(own.losses[own.chosen].sum()),
             len(traces[1]),
+            int(traces[1].table["cut_off"].sum()),
         )
         self._note_gaps(guarantee, baselines["token_probabilities"][0].reason)
         sets = [calibration.measure(*pair, calibrations, loss, seed) for pair in zip(traces[1:], by_set, strict=True)]
@@ -158,6 +164,13 @@ class ExitJob(ResultsJob):
             self.note(
                 f"{cut_off} of {len(table)} training traces were cut off. They have no answer to settle on, and "
                 f"{effect}. A --thinking-budget gives each an answer."
+            )
+        labelled = (each.table["correct"].notna().to_numpy() for each in self._traces[1:])
+        ungraded = (each.table["trace"][each.table["forced_correct"].isna()] for each in self._steps[1:])
+        if any(known[traces].any() for known, traces in zip(labelled, ungraded, strict=True)):
+            self.note(
+                "Some traces have a label by which their other forced answers cannot be graded. Those count as wrong, "
+                "so the accuracy of a rule is a lower bound, and its risk an upper one."
             )
         if why_no_tokens:
             self.note(f"The rival token_probabilities is left out: {why_no_tokens}.")

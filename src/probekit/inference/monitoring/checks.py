@@ -1,6 +1,6 @@
 """Using a probe as it was trained: its prompt, sampling and dtype by default, and no others without `--transfer`."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -74,7 +74,7 @@ def require_whole_traces(probe: Probe) -> None:
         )
 
 
-def exit_rule(probe: Probe, sampling: Sampling) -> EarlyStop:
+def exit_rule(probe: Probe, sampling: Sampling, note: Callable[[str], None] = say) -> EarlyStop:
     """The rule `think`, for an exit probe. Its guarantee holds only for the sampling of its traces."""
     guarantee = probe.guarantee
     assert guarantee
@@ -86,17 +86,23 @@ def exit_rule(probe: Probe, sampling: Sampling) -> EarlyStop:
     if changed := sampling_changes(probe, sampling):
         difference = Difference("sampling", f"other sampling ({changed})")
         for sentence in require_transfer([difference], "This call", probe.transfer, "Sample as for its traces"):
-            say(sentence)
+            note(sentence)
     promise = f"It was calibrated for {guarantee}" if probe.transfer else f"That has {guarantee}"
     say(f"Thinking stops at a score of {guarantee.threshold:.4g}. {promise}, on problems like those of its training.")
     return EarlyStop("think", guarantee.threshold)
 
 
 def sampling_changes(probe: Probe, sampling: Sampling) -> str:
-    """From the nearest way in which the probe's traces were sampled, if any is known."""
+    """From the nearest way in which the probe's traces were sampled, if any is known.
+
+    A larger token limit is one only if it would have let a calibration trace go on.
+    """
+    was_limited = bool(probe.guarantee and probe.guarantee.cut_off)
 
     def changes(trained: Settings) -> list[str]:
-        pairs = ((name, getattr(sampling, name), trained.get(name)) for name in _SHAPE_THINKING)
+        is_longer = was_limited and sampling.max_new_tokens > (trained.get("max_new_tokens") or sampling.max_new_tokens)
+        names = [*_SHAPE_THINKING, *["max_new_tokens"] * is_longer]
+        pairs = ((name, getattr(sampling, name), trained.get(name)) for name in names)
         return [
             f"--{name.replace('_', '-')} is {new}, where training had {old}" for name, new, old in pairs if new != old
         ]

@@ -115,7 +115,7 @@ class VoteJob(SolveJob):
                     f"{probe.folder} was calibrated at --risk {guarantee.risk:g} and --delta {guarantee.delta:g}. "
                     "Leave those out here, or give lower ones to `probekit run --early-exit`."
                 )
-            exit_rule(probe, self._generation.sampling)
+            exit_rule(probe, self._generation.sampling, self.note)
         elif options.risk:
             replayed = ["abandon", "settle", "abstain"] if probe and probe.running else ["settle", "abstain"]
             self._rules = [options.stop] if options.stop else replayed

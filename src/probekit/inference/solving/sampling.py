@@ -19,10 +19,7 @@ from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.inference.problem_job import graded_samples
 from probekit.inference.solving.options import SolveOptions
-from probekit.inference.solving.stopping import (
-    THRESHOLDS,
-    is_settled,
-)
+from probekit.inference.solving.stopping import THRESHOLDS, is_settled
 from probekit.inference.solving.voting import Sample, Strategy, grouped, trace_confidence
 from probekit.probes.analysis.confidence import is_enough
 from probekit.probes.saved import Probe

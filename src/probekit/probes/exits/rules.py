@@ -1,6 +1,7 @@
 """The rules that stop thinking. Each gives every step a score, and stops at the first that reaches its threshold."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,27 @@ def thinking_of(traces: TraceSet) -> pd.DataFrame:
     return traces.table[["store", "id"]].assign(trace=range(len(traces))).merge(spans, on=["store", "id"])
 
 
+def as_live(steps: StepSet, traces: TraceSet) -> StepSet:
+    """Generation cannot stop once the thinking budget is spent, and has no answer where none fits the token limit."""
+    table = steps.table
+
+    def setting(name: str) -> pd.Series:
+        """Of a store that was sampled in several ways, the largest."""
+        stores = traces.stores.items()
+        return table["store"].map({key: max(each.get(name) or np.inf for each in own.sampling) for key, own in stores})
+
+    owners = traces.table.iloc[table["trace"]].set_index(table.index)
+    limit = owners["response_tokens"].where(owners["cut_off"].astype(bool), setting("max_new_tokens"))
+    fits = (table["end"] + table["forced_tokens"] <= limit).astype(bool)
+    answered = table.assign(**{name: table[name].where(fits, False) for name in ("agrees", "forced_correct")})
+    return replace(steps, table=answered[_thought(table, traces) < setting("thinking_budget")].reset_index(drop=True))
+
+
+def _thought(steps: pd.DataFrame, traces: TraceSet) -> np.ndarray:
+    """The tokens of thinking up to each step's end."""
+    return (steps["end"] - steps["trace"].map(thinking_of(traces).set_index("trace")["start"])).to_numpy(float)
+
+
 def forced_confidence(steps: StepSet) -> np.ndarray:
     """An answer that cannot be read has none."""
     return steps.table["forced_confidence"].where(steps.table["forced_answer"].notna(), 0).to_numpy(float, na_value=0)
@@ -53,12 +75,11 @@ def rules_by_set(
     found = []
     for place in range(1, len(steps)):
         table, spans, tokens = steps[place].table, thinking_of(traces[place]), baselines["token_probabilities"][place]
-        thought = (table["end"] - table["trace"].map(spans.set_index("trace")["start"])).to_numpy(float)
         is_forced = probe[place] >= _WORTH_FORCING
         rules = {
             PROBE_RULE: Rule(table, probe[place], PROBABILITIES),
             COMBINED_RULE: Rule(table, np.where(is_forced, both[place].scores, np.nan), PROBABILITIES, is_forced),
-            "budget": Rule(table, thought, _COUNTS),
+            "budget": Rule(table, _thought(table, traces[place]), _COUNTS),
             "no_thinking": Rule(
                 spans.assign(end=spans["start"]), spans["forced_tokens"].notna().to_numpy(float), np.ones(1)
             ),

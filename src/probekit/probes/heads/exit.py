@@ -22,6 +22,7 @@ class Guarantee:
     loss: Loss
     losses: int  # among the calibration problems, at the threshold
     trials: int
+    cut_off: int = 0  # of those. What stopping would do to them under a larger token limit is not known
 
     def __str__(self) -> str:
         return f"a risk of at most {self.risk:g} that stopping {LOSSES[self.loss]}"
