@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import astuple
 from pathlib import Path
 
 import h5py
@@ -177,3 +178,12 @@ def test_a_version_1_loop_keeps_every_row_of_both_its_tables():
 def test_version_2_results_can_be_read(name, shown):
     results = Results(read_results(FROZEN / f"{name}-v2"))
     assert results["format_version"] == 2 and len(results.to_pandas()) and shown in results.summary()
+
+
+def test_a_version_2_study_of_early_exits_and_its_probe_open_whole():
+    probe = probekit.load_probe(FROZEN / "exit-v2/exit-probe")
+    assert astuple(probe.guarantee) == (0.0003353501304664781, 0.3, 0.1, "lost", 4, 25, 0)
+    scores = probe.scores(probekit.open_store(FROZEN / "store-v3.zarr"), transfer=True)
+    assert scores[[0, 1, 8]] == pytest.approx([0.975409, 0.993725, 0.985781], abs=1e-5)
+    results = Results(read_results(FROZEN / "exit-v2"))
+    assert len(results.to_pandas()) == 48 and "saves 74% [69%, 78%] of the thinking" in results.summary()
