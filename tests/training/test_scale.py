@@ -98,14 +98,16 @@ def test_vllm_draws_rollouts_from_the_weights_as_they_learn(vllm, command, wide_
     borrowed = (
         [] if find_spec("vllm") else [subprocess.check_output([vllm["vllm_python"], "-c", places], text=True).strip()]
     )
-    program = f"import sys; sys.path += {borrowed!r}; from probekit.cli.main import program; program()"
+    (tmp_path / "sitecustomize.py").write_text(f"import sys; sys.path += {borrowed!r}")  # for its subprocesses too
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
     options = {"model": wide_pupil, "out": tmp_path / "out", "max_steps": 12, "learning_rate": 3e-4, "micro_batch": 32}
     flags = command("fork-grpo", engine="vllm", **options)
     subprocess.run(
-        [sys.executable, "-c", program, *flags],
+        [sys.executable, "-m", "probekit", *flags],
         check=True,
         timeout=600,
-        env=os.environ | {"VLLM_CPU_CI_ENV": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"},
+        env=os.environ
+        | {"PYTHONPATH": path, "VLLM_CPU_CI_ENV": "1", "VLLM_NO_USAGE_STATS": "1", "VLLM_HOST_IP": "127.0.0.1"},
     )
     log = json.loads((tmp_path / "out/results.json").read_text())["stages"][0]["log"]
     before, after = (sum(step["reward"] for step in part) / 3 for part in (log[:3], log[-3:]))
