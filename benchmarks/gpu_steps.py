@@ -30,10 +30,10 @@ from probekit.models.model import Model
 from probekit.models.random_weights import RandomCheckpoint
 from probekit.store.layout import Grid
 
-AGREEMENT = ("tests/extraction/test_gpu_path.py", "tests/generation/test_graphs.py", "tests/serving/test_plugin.py")
+AGREEMENT = ("tests/extraction/test_gpu_path.py", "tests/serving/test_plugin.py")
 # Every test runs on the GPU where there is one. These are the ones whose values depend on it.
 TESTS = (
-    *(f"tests/extraction/test_{name}.py" for name in ("signals", "prefixes", "ig", "job")),
+    *(f"tests/extraction/test_{name}.py" for name in ("signals", "prefixes", "ig", "job", "forced")),
     *(f"tests/generation/test_{name}.py" for name in ("generate", "batching")),
     *(f"tests/probing/test_{name}.py" for name in ("solver", "sweep")),
     "tests/commands/test_doctor.py",
@@ -80,7 +80,7 @@ class Check:
         return {"device": device, **versions, "size": self._size._asdict()}
 
     def agreement(self) -> dict[str, Any]:
-        """With the CPU, and of CUDA graphs with plain steps."""
+        """With the CPU and with float64, in bfloat16 too."""
         return self._pytest(AGREEMENT, "one_batch_behind")
 
     def tests(self) -> dict[str, Any]:

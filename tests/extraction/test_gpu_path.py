@@ -20,10 +20,8 @@ from probekit.models.extraction.job import ExtractionJob
 from probekit.models.extraction.options import ExtractOptions
 from probekit.models.logits import summarise_logits
 from probekit.models.model import Model
-from probekit.models.norms import _is_usual
 from probekit.models.runners.attention import AttentionCall, causal_attention
 from probekit.models.runners.cache import KVCache
-from probekit.models.runners.flash import has_flash
 from probekit.models.runtime.workers import InProcess
 from probekit.models.signals.attributions import integrated_gradients
 from probekit.models.signals.forward import ForwardPass
@@ -98,7 +96,7 @@ def test_grouped_heads_build_no_whole_matrix(dtype, dim):
 @pytest.mark.parametrize(("heads", "key_heads", "dim"), [(8, 2, 128), (3, 3, 64), (4, 1, 256), (9, 3, 64)])
 @pytest.mark.parametrize("lengths", [[5000], [3, 900, 40], [200] * 70 + [1]])
 @torch.inference_mode()
-def test_a_step_with_no_mask_sees_each_rows_own_keys(window, heads, key_heads, dim, lengths):
+def test_a_step_in_bfloat16_sees_each_rows_own_keys(window, heads, key_heads, dim, lengths):
     torch.manual_seed(0)
     rows, longest = len(lengths), max(lengths)
     query = torch.randn(rows, heads, 1, dim, device="cuda").bfloat16()
@@ -106,7 +104,6 @@ def test_a_step_with_no_mask_sees_each_rows_own_keys(window, heads, key_heads, d
     cache = KVCache(torch.tensor(lengths, device="cuda"), 100)
     cache.store(0, slice(None), key[:, :, :-1], value[:, :, :-1])
     cache.advance(1)
-    assert has_flash(query)
     found = cache.attend(
         cache.update(AttentionCall(0, query, key[:, :, -1:], value[:, :, -1:], 0.2, window, None, None))
     )
@@ -118,7 +115,7 @@ def test_a_step_with_no_mask_sees_each_rows_own_keys(window, heads, key_heads, d
 
 
 @on_cuda
-@pytest.mark.parametrize(("length", "past"), [(300, 0), (8192, 0), (9001, 0), (9001, 700)])
+@pytest.mark.parametrize(("length", "past"), [(300, 0), (9001, 0), (9001, 700)])
 @torch.inference_mode()
 def test_attention_and_its_rows_in_bfloat16_agree_with_float64(length, past):
     torch.manual_seed(0)
@@ -131,19 +128,6 @@ def test_attention_and_its_rows_in_bfloat16_agree_with_float64(length, past):
     assert (call.weights(columns.expand(2, -1), length) - weights).abs().max() < 1e-5
     expected = weights @ value.double().repeat_interleave(4, 1)
     assert ((causal_attention(call)[:, :, columns] - expected).norm(dim=-1) / expected.norm(dim=-1)).max() < 0.01
-
-
-@on_cuda
-def test_fused_norms_round_as_the_models_own_do(model):
-    network = Model(model, dtype="bfloat16").network
-    norm, states = network.model.norm, torch.randn(4096, 32, device="cuda").bfloat16()
-    assert "forward" in vars(norm)
-    assert (norm(states) != type(norm).forward(norm, states)).float().mean() < 1e-3
-
-
-@pytest.mark.parametrize(("kind", "usual"), [("qwen3", True), ("llama", True), ("gemma2", False), ("olmo2", False)])
-def test_only_a_norm_with_the_usual_formula_is_fused(model_of, kind, usual):
-    assert _is_usual(Model(model_of(kind)).network.model.norm) == usual
 
 
 @pytest.mark.parametrize(
@@ -189,3 +173,31 @@ def test_no_attention_runs_with_cudnn_allowed(model_of, cudnn_allowed, kind, pac
     integrated_gradients(model, prompt, 3, [(response, np.array([630]))], 1)
     assert set(cudnn_allowed) == {False}
     assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+@pytest.mark.parametrize("flash", [True, False])
+def test_cuda_gets_grouped_heads_only_where_flash_attention_takes_them(monkeypatch, flash):
+    """Any other kernel for them builds the whole matrix."""
+    attend = Mock(side_effect=lambda query, *_, **__: query)
+    monkeypatch.setattr(torch.Tensor, "is_cuda", True)
+    monkeypatch.setattr("probekit.models.devices.can_use_flash_attention", lambda _: flash)
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", attend)
+    query, key = (torch.zeros(1, heads, 20, 512, dtype=torch.bfloat16) for heads in (8, 2))
+    causal_attention(AttentionCall(0, query, key, key, 0.1, None, None, None))
+    assert (attend.call_args.kwargs["enable_gqa"], attend.call_args.args[1].shape[1]) == (flash, 2 if flash else 8)
+
+
+def test_a_long_pool_is_summed_in_short_bags(model, monkeypatch):
+    """A GPU adds up one bag's rows in turn."""
+    longest, bag = [], torch.nn.functional.embedding_bag
+
+    def watched(rows, values, offsets, **options):
+        longest.append(np.diff([*offsets.tolist(), len(rows)]).max())
+        return bag(rows, values, offsets, **options)
+
+    monkeypatch.setattr(torch.nn.functional, "embedding_bag", watched)
+    opened = Model(model)
+    traces = [Spans(opened.tokenizer, np.arange(5, 9), np.arange(length) % 300 + 5, 16) for length in (1500, 128, 129)]
+    for values in Capture(opened, {"mlp": Grid(("mean", "tokens"), (1,))}, traces).launch().collect():
+        assert np.allclose(values["mlp"]["mean"][:, 0], values["mlp"]["tokens"].mean(1, dtype=float), atol=1e-5)
+    assert max(longest) <= 128

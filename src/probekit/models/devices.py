@@ -3,11 +3,11 @@
 import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from typing import TypeVar
 
 import numpy as np
 import torch
+from torch.backends.cuda import SDPAParams, can_use_flash_attention
 
 from probekit.core.errors import ProbekitError
 from probekit.core.memory import host_memory
@@ -69,18 +69,22 @@ def free_memory(device: torch.device) -> int:
 
 
 @contextmanager
-def cudnn_attention(allowed: bool) -> Iterator[None]:
-    """Unlike `sdpa_kernel`, this leaves the user's choice of the other kernels alone."""
+def without_cudnn_attention() -> Iterator[None]:
+    """Recent GPUs prefer that kernel. It builds a plan for each new length, and its masked backward can give NaN.
+
+    Unlike `sdpa_kernel`, this leaves the user's choice of the other kernels alone.
+    """
     enabled = torch.backends.cuda.cudnn_sdp_enabled()
-    torch.backends.cuda.enable_cudnn_sdp(allowed)
+    torch.backends.cuda.enable_cudnn_sdp(False)
     try:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(enabled)
 
 
-# Recent GPUs prefer that kernel. It builds a plan for each new length, and its masked backward can give NaN.
-without_cudnn_attention = partial(cudnn_attention, False)
+def has_flash(query: torch.Tensor) -> bool:
+    """Not in float32, before Ampere, or with heads wider than 256. No other lean CUDA kernel takes grouped heads."""
+    return query.is_cuda and can_use_flash_attention(SDPAParams(query, query, query, None, 0.0, False, False))
 
 
 def raise_if_from_device(error: Exception) -> None:

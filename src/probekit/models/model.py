@@ -18,7 +18,6 @@ from probekit.models.devices import choose_device, choose_device_map, choose_dty
 from probekit.models.extensions import registered_architecture
 from probekit.models.fingerprints import files_digest, weight_digests
 from probekit.models.half_weights import half_weight_bytes, load_half_weights, should_stay_half
-from probekit.models.norms import fuse_norms
 from probekit.models.parts import Parts
 from probekit.models.quantisation import keep_differentiable, quantisation_of, weight_bytes
 from probekit.models.runners.base import Runner
@@ -86,12 +85,7 @@ class Model:
             _, self._digest_as_loaded = weight_digests(parts)
         else:
             use_onednn(network, self._stays_half)
-            fuse_norms(network)
         runner = choose_runner(parts, self.checkpoint, self.may_pack, self.is_exact, self.batch_tokens)
-        # A graph is of one GPU, and would miss what another library runs in Python or on a stream of its own.
-        on_one_gpu = parts.device.type == "cuda" and len({weight.device for weight in network.parameters()}) == 1
-        if on_one_gpu and not self.quantisation and self.backend_name == "hooks":
-            runner.use_graphs()
         for note in runner.notes:
             warn(f"{self.name}: {note}")
         return runner

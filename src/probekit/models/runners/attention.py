@@ -17,8 +17,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from probekit.models.devices import without_cudnn_attention
-from probekit.models.runners.flash import attend_causally, has_flash
+from probekit.models.devices import has_flash, without_cudnn_attention
 
 IMPLEMENTATION = "probekit"
 _MASKED = -1e30  # finite, so that a row of padding gives no NaN
@@ -50,7 +49,6 @@ class AttentionRows:
 
 
 Observe = Callable[[AttentionRows], object]
-Attend = Callable[[Any, Tensor, Tensor, Tensor, dict[str, Any]], Tensor]  # module, query, key, value and options
 
 
 @dataclass(frozen=True)
@@ -73,11 +71,11 @@ class AttentionCall(AttentionRows):
         if self.padding is not None:
             allowed = allowed & (places >= self.padding.to(self.device)[:, None, None])
         query = self.query.take_along_dim(columns[:, None, :, None], dim=2)
-        return _weights(self, query, self._scored_key[:, :, :keys], allowed[:, None])
+        return _weights(self, query, self._float_key[:, :, :keys], allowed[:, None])
 
     @cached_property
-    def _scored_key(self) -> Tensor:
-        return self.key if _has_exact_half_products(self.query) else self.key.float()
+    def _float_key(self) -> Tensor:
+        return self.key.float()
 
 
 def visible(query_positions: Tensor, key_positions: Tensor, window: int | None) -> Tensor:
@@ -87,21 +85,11 @@ def visible(query_positions: Tensor, key_positions: Tensor, window: int | None) 
     return allowed if window is None else allowed & (key_positions > queries - window)
 
 
-def _has_exact_half_products(query: Tensor) -> bool:
-    """Tensor cores add up in float32, and can give their sums unrounded. That product has no gradient."""
-    return torch.is_inference_mode_enabled() and has_flash(query)
-
-
 def _weights(call: AttentionCall, query: Tensor, key: Tensor, allowed: Tensor) -> Tensor:
     """[batch, head, query, key], in float32."""
     batch, heads, queries, dim = query.shape
-    if _has_exact_half_products(query) and query.dtype == key.dtype:
-        grouped, key = query.reshape(batch * key.shape[1], -1, dim), key.flatten(0, 1)
-        result = grouped.new_empty((*grouped.shape[:2], key.shape[1]), dtype=torch.float32)
-        torch.baddbmm(result, grouped, key.mT, torch.float32, beta=0, alpha=call.scaling, out=result)
-    else:
-        result = (query.float() * call.scaling).reshape(batch, key.shape[1], -1, dim) @ key.float().mT
-    result = result.view(batch, heads, queries, -1)
+    grouped = (query.float() * call.scaling).reshape(batch, key.shape[1], -1, dim)
+    result = (grouped @ key.float().transpose(2, 3)).view(batch, heads, queries, -1)
     if call.softcap is not None:
         result = torch.tanh(result / call.softcap) * call.softcap
     result = result.masked_fill_(~allowed, _MASKED)
@@ -134,8 +122,13 @@ def causal_attention(call: AttentionCall) -> Tensor:
     if call.is_fused and narrower > 0:  # latent attention; it has no fused kernel
         return causal_attention(replace(call, value=F.pad(value, (0, narrower))))[..., :-narrower]
     if past <= query.shape[2] and call.is_fused and (call.window is None or length <= call.window):
+        groups = query.shape[1] // key.shape[1]
+        if query.is_cuda and not has_flash(query):
+            key, value = key.repeat_interleave(groups, 1), value.repeat_interleave(groups, 1)
         query = F.pad(query, (0, 0, past, 0)) if past else query  # blank queries cost less than a mask
-        return attend_causally(query, key, value, call.scaling)[:, :, past:]
+        return F.scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=call.scaling, enable_gqa=key.shape[1] != query.shape[1]
+        )[:, :, past:]
     size = _QUERY_BLOCK if call.is_fused else _UNFUSED_BLOCK
     rules = replace(call, query=query.new_empty(0), key=key.new_empty(0), value=value.new_empty(0))
 

@@ -71,9 +71,6 @@ class Runner(ABC):
     def __init__(self, parts: Parts, batch_tokens: int) -> None:
         self.parts, self.batch_tokens = parts, batch_tokens
 
-    def use_graphs(self) -> None:  # noqa: B027
-        """From now on, replay sampling steps as CUDA graphs, if this runner can."""
-
     def passes(self, lengths: Sequence[int]) -> list[list[int]]:
         """The traces of these lengths, by index, in groups that may share a pass."""
         return [list(range(len(lengths)))]

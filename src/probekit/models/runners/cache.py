@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from probekit.models.runners.attention import AttentionCall, causal_attention, masked_attention
-from probekit.models.runners.flash import KeySpans, attend_to_spans, has_flash
 
 _GROWTH = 64  # tokens, at least
 _MOST_JOINED = 6  # each cache adds a call of attention to every layer
@@ -33,7 +32,6 @@ class KVCache:
         self._layers: dict[int, list[Tensor]] = {}  # keys and values: [row, key_head, column, dim]
         self.rows = self._allocated = len(lengths)
         self._masks: dict[torch.device, Tensor] = {}
-        self._spans: dict[tuple[object, ...], KeySpans] = {}
 
     @property
     def positions(self) -> Tensor:
@@ -61,7 +59,6 @@ class KVCache:
         positions = left_padded_positions(tokens, self._padding - self.length)
         self.length += tokens
         self._masks.clear()
-        self._spans.clear()
         return positions
 
     def update(self, call: AttentionCall) -> AttentionCall:
@@ -80,10 +77,7 @@ class KVCache:
         """For a call that `update` returned. Padded rows must take one token at a time."""
         if call.query.shape[2] > 1:
             return causal_attention(call)
-        device, window, dim = call.key.device, call.window, call.key.shape[3]
-        is_plain = call.is_fused and call.value.shape[3] == dim and not dim % 8
-        if is_plain and torch.is_inference_mode_enabled() and has_flash(call.query):
-            return self._attend_unmasked(call)
+        device, window = call.key.device, call.window
         if device not in self._masks:
             self._masks[device] = (self.positions >= 0).to(device)[:, None, None, :]
         key, value, mask = call.key, call.value, self._masks[device]
@@ -124,14 +118,6 @@ class KVCache:
             whole._layers[layer] = [torch.cat(list(map(aligned, pair))) for pair in pairs]
             del self._layers[layer], other._layers[layer]
         return whole
-
-    def _attend_unmasked(self, call: AttentionCall) -> Tensor:
-        key, value = self._layers[call.layer]
-        kind = (key.device, call.window, key.shape)
-        if kind not in self._spans:
-            first = self._padding.to(key.device).clamp(min=self.length - (call.window or self.length))
-            self._spans[kind] = KeySpans.of(first, self.length, *key.shape[1:3])
-        return attend_to_spans(call.query, key, value, self._spans[kind], call.scaling)
 
     def _stored(self, layer: int) -> list[Tensor]:
         return [states[:, :, : self.length] for states in self._layers[layer]]

@@ -1,7 +1,6 @@
 """The packed runner: probekit lays out attention itself, with no padding and each shared prompt once."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from itertools import groupby
 from typing import Any
 
@@ -11,11 +10,10 @@ from torch import Tensor
 
 from probekit.models.devices import PerDeviceTensor
 from probekit.models.parts import Parts
-from probekit.models.runners.attention import IMPLEMENTATION, Attend, AttentionCall, Observe
+from probekit.models.runners.attention import IMPLEMENTATION, AttentionCall, Observe
 from probekit.models.runners.base import Fork, Runner, TokenIds
 from probekit.models.runners.branches import PackedBranches
 from probekit.models.runners.cache import JoinedCaches, KVCache
-from probekit.models.runners.graphs import StepGraphs
 from probekit.models.runners.packing import Packing
 from probekit.models.runners.prefixes import PrefixFinder
 from probekit.models.runners.stock_attention import HANDLER
@@ -30,10 +28,6 @@ class PackedRunner(Runner):
         parts.use_attention(IMPLEMENTATION)
         for layer, window in windows.items():
             setattr(parts.network.get_submodule(parts.structure.attention_path(layer)), HANDLER, (layer, window))
-        self._graphs: StepGraphs | None = None
-
-    def use_graphs(self) -> None:
-        self._graphs = StepGraphs(self.parts.decoder, partial(_decode, self.parts.decoder), self.parts.device)
 
     @torch.inference_mode()
     def read_prefix(self, ids: np.ndarray) -> KVCache | None:
@@ -100,11 +94,15 @@ class PackedRunner(Runner):
                 observe(call)
             return layout.attend(call)
 
-        is_step = (
-            ids.shape[1] == 1 and not isinstance(layout, Packing | PackedBranches) and torch.is_inference_mode_enabled()
+        output = self.parts.decoder(
+            input_ids=ids,
+            position_ids=positions.to(ids.device),
+            use_cache=False,
+            output_hidden_states=False,
+            output_attentions=False,
+            attend=attend,
         )
-        states = self._graphs.step(ids, positions, attend) if self._graphs and is_step else None
-        return _decode(self.parts.decoder, ids, positions, attend) if states is None else states
+        return output.last_hidden_state
 
     def _prefill_rows(self, prompts: list[TokenIds], rows: slice, cache: KVCache, prefix: KVCache | None) -> Tensor:
         distinct = {prompt: index for index, prompt in enumerate(dict.fromkeys(prompts))}
@@ -118,18 +116,6 @@ class PackedRunner(Runner):
             cache.store(call.layer, rows, call.key[places].transpose(1, 2), call.value[places].transpose(1, 2))
 
         return self.replay(packing, store)[[packing.slots[distinct[prompt]][-1] for prompt in prompts]]
-
-
-def _decode(decoder: Any, ids: Tensor, positions: Tensor, attend: Attend) -> Tensor:
-    output = decoder(
-        input_ids=ids,
-        position_ids=positions.to(ids.device),
-        use_cache=False,
-        output_hidden_states=False,
-        output_attentions=False,
-        attend=attend,
-    )
-    return output.last_hidden_state
 
 
 def _passes(prompts: Iterable[TokenIds], shared: int, budget: int) -> Iterator[list[TokenIds]]:

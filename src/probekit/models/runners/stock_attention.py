@@ -12,9 +12,8 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
-from probekit.models.devices import without_cudnn_attention
+from probekit.models.devices import has_flash, without_cudnn_attention
 from probekit.models.runners.attention import AttentionRows
-from probekit.models.runners.flash import has_flash
 from probekit.models.runners.masks import LazyMask
 
 IMPLEMENTATION = "probekit_stock"
