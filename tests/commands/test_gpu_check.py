@@ -13,4 +13,4 @@ def test_the_rehearsal_passes_every_step_and_writes_its_figures(tmp_path):
     steps = json.loads((tmp_path / "figures.json").read_text())
     assert list(steps) == ["machine", "agreement", "doctor", "extract", "generate", "ig", "sweep", "tests"]
     assert steps["generate"]["probekit"]["tokens_per_second"] > 0
-    assert "1 passed" in steps["tests"]["summary"][0]
+    assert "1 passed" in steps["tests"]["summary"]
