@@ -130,7 +130,7 @@ def test_other_ways_to_replay_give_the_answers_of_a_plain_pass(tmp_path, answere
     elif case == "a shared start":
         monkeypatch.setattr("probekit.models.runners.prefixes._LEAST_SAVED", 1)
         monkeypatch.setattr("probekit.models.runners.prefixes._BLOCK", 4)
-        monkeypatch.setattr("probekit.models.runners.branches._QUERY_BLOCK", 7)
+        monkeypatch.setattr("probekit.models.runners.attention._QUERY_BLOCK", 7)
         monkeypatch.setattr("probekit.models.runners.branches._MOST_BRANCHES", 5)
         traces = [trace | {"prompt": PROMPT + " " * place} for place, trace in enumerate(traces)]
     elif case == "opened by the prompt":

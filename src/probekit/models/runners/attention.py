@@ -65,6 +65,11 @@ class AttentionCall(AttentionRows):
         """No fused kernel in torch applies a soft cap or sinks."""
         return self.softcap is None and self.sinks is None
 
+    @property
+    def query_block(self) -> int:
+        """How many queries to take at once under a mask."""
+        return _QUERY_BLOCK if self.is_fused else _UNFUSED_BLOCK
+
     def weights(self, columns: Tensor, keys: int) -> Tensor:
         places = torch.arange(keys, device=self.device)
         allowed = visible(columns + self.key.shape[2] - self.query.shape[2], places, self.window)
@@ -129,7 +134,7 @@ def causal_attention(call: AttentionCall) -> Tensor:
         return F.scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=call.scaling, enable_gqa=key.shape[1] != query.shape[1]
         )[:, :, past:]
-    size = _QUERY_BLOCK if call.is_fused else _UNFUSED_BLOCK
+    size = call.query_block
     rules = replace(call, query=query.new_empty(0), key=key.new_empty(0), value=value.new_empty(0))
 
     @without_cudnn_attention()

@@ -13,7 +13,6 @@ from probekit.models.runners.base import Branches, Extend, Fork
 from probekit.models.runners.cache import KVCache
 
 _TRACE, _PADDING = -1, -2  # in the place of a branch's number
-_QUERY_BLOCK, _UNFUSED_BLOCK = 512, 128
 _MOST_BRANCHES = 1024  # that grow together. A trace that repeats a short line has a fork every few tokens
 
 
@@ -88,7 +87,7 @@ class PackedBranches(Branches):
     def attend(self, call: AttentionCall) -> Tensor:
         """For a call that `update` returned, as one packed row again."""
         key_branches, key_positions = self._keys.on(call.device)[:, :, None]
-        size, outputs = _QUERY_BLOCK if call.is_fused else _UNFUSED_BLOCK, []
+        size, outputs = call.query_block, []
         blocks = zip(call.query.split(size, 2), self._queries.on(call.device).split(size, 2), strict=True)
         for query, (branches, positions, fork_lengths, _) in blocks:
             before_fork = (key_branches == _TRACE) & (key_positions < fork_lengths[..., None])
