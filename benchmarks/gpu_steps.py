@@ -138,11 +138,11 @@ class Check:
             rows = (SequenceState(str(each.seed), each, sampling, size.tokens, Recorder()) for each in requests)
             deque(LocalScheduler(model, model.batch_rows, partial(probe.step, model)).run(rows), maxlen=0)
 
-        ours = partial(LocalEngine(model).complete, requests, sampling)
-        first = once(ours)[1]
+        plain = partial(LocalEngine(model).complete, requests, sampling)
+        first = once(plain)[1]
         costs = race(
             {
-                "probekit": ours,
+                "probekit": plain,
                 "probekit, with a probe": watched,
                 "model.generate": lambda: self._network.generate(
                     ids, attention_mask=torch.ones_like(ids), max_new_tokens=size.new_tokens, **options
