@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
+from itertools import accumulate, chain, pairwise
 
 import numpy as np
 import torch
@@ -110,9 +111,9 @@ class Pooler:
         self._empty = np.array(sizes) == 0
         in_order = [covered for trace in rows for covered in trace.values()]
         self._rows = PerDeviceTensor(np.concatenate([np.empty(0, np.int64), *in_order]))
-        chunks = [np.arange(0, size, _CHUNK) for size in sizes]
-        starts = [start + own for start, own in zip(np.cumsum([0, *sizes]), chunks, strict=False)]
-        self._chunk_starts = PerDeviceTensor(np.concatenate([np.empty(0, np.int64), *starts]))
+        bounds = pairwise(accumulate(sizes, initial=0))
+        chunks = [range(start, end, _CHUNK) or [start] for start, end in bounds]  # an empty bag has an empty one
+        self._chunk_starts = PerDeviceTensor(np.fromiter(chain.from_iterable(chunks), np.int64))
         self._first_chunks = PerDeviceTensor(np.cumsum([0, *map(len, chunks)])[:-1])
         self._sizes = PerDeviceTensor(np.array(sizes, np.float32).clip(1)[:, None])
 
@@ -123,8 +124,10 @@ class Pooler:
             means = values.new_zeros(len(self._empty), values.shape[1]).float()
         else:
             means = F.embedding_bag(self._rows.on(device), values.float(), self._chunk_starts.on(device), mode="sum")
-            chunks = torch.arange(len(means), device=device)
-            means = F.embedding_bag(chunks, means, self._first_chunks.on(device), mode="sum") / self._sizes.on(device)
+            if len(means) > len(self._empty):  # some bag has several chunks
+                chunks = torch.arange(len(means), device=device)
+                means = F.embedding_bag(chunks, means, self._first_chunks.on(device), mode="sum")
+            means /= self._sizes.on(device)
         self._layers.append(self._forward.to_host(means))
 
     def collect(self, layers: int = 1) -> list[Pooled]:
