@@ -1,5 +1,8 @@
 """On a CPU, weights that were saved in 16 bits stay so, and products are computed in float32."""
 
+import sys
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -23,6 +26,7 @@ def halved(model_of, tmp_path, monkeypatch):
     monkeypatch.setattr(half_weights, "_MEMORY_SHARE", 0)
     monkeypatch.setattr(cpu, "_SLICE", 64)
     monkeypatch.setattr(cpu, "_SLICE_BY_ROW", 1)
+    monkeypatch.setattr(cpu, "_PACKED_SLICE", 2048)
 
     def save(kind="qwen3", dtype=torch.bfloat16, **options):
         AutoModelForCausalLM.from_pretrained(model_of(kind, **options), dtype=dtype).save_pretrained(tmp_path / "m")
@@ -80,7 +84,36 @@ def test_weights_that_would_be_rounded_are_held_in_float32(halved):
     assert_float32_logits(Model(folder, device="cpu"), folder)
 
 
-def test_a_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch):
+@pytest.mark.parametrize("dtype, size", [(torch.bfloat16, 1e-9), (torch.bfloat16, 1e7), (torch.float16, 1e-2)])
+def test_weights_of_any_size_come_through_exactly(dtype, size):
+    torch.manual_seed(0)
+    layer = torch.nn.Linear(70, 33, bias=False).requires_grad_(False)
+    layer.weight.data = (size * (1 + torch.rand(33, 70)) * 2.0 ** -torch.randint(30, (33, 70))).to(dtype)
+    cpu.use_onednn(layer, True)
+    assert torch.equal(layer(torch.eye(70)), layer.weight.float().T)
+    assert [layer(torch.ones(*shape, 70)).shape[:-1] for shape in ((), (0,), (2, 3))] == [(), (0,), (2, 3)]
+
+
+@pytest.mark.parametrize("value", [torch.inf, torch.nan])
+def test_a_weight_that_is_not_finite_shows_in_the_product(value):
+    layer = torch.nn.Linear(8, 4).bfloat16().requires_grad_(False)
+    layer.weight[1, 2] = value
+    cpu.use_onednn(layer, True)
+    assert not layer(torch.ones(2, 8))[:, 1].isfinite().any()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_the_weights_stay_mapped_from_their_file_so_a_packed_copy_adds_no_memory(halved):
+    network = Model(halved(), device="cpu").network
+    lines = Path("/proc/self/maps").read_text().splitlines()
+    spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines if line.endswith(".safetensors")]
+    matrices = [weight.data_ptr() for weight in network.parameters() if weight.dtype == torch.bfloat16]
+    assert matrices and all(any(start <= place < end for start, end in spans) for place in matrices)
+
+
+@pytest.mark.parametrize("packed", [True, False])
+def test_a_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, packed):
+    monkeypatch.setattr(cpu, "_HAS_FBGEMM", cpu._HAS_FBGEMM and packed)
     monkeypatch.setattr(cpu, "_SLICE", 64)
     monkeypatch.setattr(cpu, "_SLICE_BY_ROW", 1)
     torch.manual_seed(0)

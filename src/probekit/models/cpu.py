@@ -2,12 +2,14 @@
 
 On x86, torch sends float32 products to MKL, which is slow on AMD processors. oneDNN, which also ships inside
 torch, picks its kernel by instruction set, and gives the same values up to rounding. Without
-instructions for it, a product in half precision is several times slower than widening both sides.
+instructions for it, a product in half precision is several times slower than widening both sides. FBGEMM,
+which torch ships too, widens float16 weights in its registers, and so reads half the bytes.
 """
 
+import math
 import os
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -22,6 +24,8 @@ _AVAILABLE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and a
     hasattr(torch.ops.mkldnn, name) for name in ("_linear_pointwise", "_reorder_linear_weight")
 )
 _EMULATED = (torch.float16,) if torch.cpu._is_avx512_bf16_supported() else (torch.float16, torch.bfloat16)
+_HAS_FBGEMM = "fbgemm" in torch.backends.quantized.supported_engines
+_PACKED_SLICE = 2**25  # weights; packing takes two float32 copies of them
 _SLICE = 2**21  # weights that are widened at once, so that they are still in the cache when they are used
 _SLICE_BY_ROW = 2**15  # with many rows, larger slices save reading those again
 
@@ -45,6 +49,35 @@ def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         own = slice(start, start + size)
         parts.append(_product(wide, weight[own].float(), None if bias is None else bias[own].float()))
     return (torch.cat(parts, -1) if parts[1:] else parts[0]).to(inputs.dtype)
+
+
+class _PackedLinear:
+    """The float32 product of a layer whose weights are held in 16 bits, from a copy that it packs on first use.
+
+    The layer's own weights are mapped from their file, so they take no memory once nothing reads them. A power of two
+    moves them to the top of float16's range. That keeps each exactly, unless it is under 2**-31 of the largest.
+    """
+
+    def __init__(self, layer: nn.Linear) -> None:
+        self._layer = layer
+
+    def __call__(self, inputs: Tensor) -> Tensor:
+        if inputs.requires_grad or not inputs.numel():
+            return _forward(self._layer, inputs)
+        rows, bias = inputs.reshape(-1, inputs.shape[-1]).float(), self._layer.bias
+        parts = [torch.ops.quantized.linear_dynamic_fp16(rows, packed).div_(scale) for packed, scale in self._slices]
+        product = torch.cat(parts, -1) if parts[1:] else parts[0]
+        return (product if bias is None else product.add_(bias)).to(inputs.dtype).view(*inputs.shape[:-1], -1)
+
+    @cached_property
+    def _slices(self) -> list[tuple[Any, float]]:
+        slices = []
+        for weight in self._layer.weight.split(max(1, _PACKED_SLICE // self._layer.in_features)):
+            largest = weight.abs().max().item()
+            scale = 2.0 ** min(15 - math.frexp(largest)[1], 64)
+            packed = torch.ops.quantized.linear_prepack_fp16(weight.float().mul_(scale), None)
+            slices.append((packed, scale if math.isfinite(largest) else math.nan))  # packing would hide an infinity
+        return slices
 
 
 class _FrozenLinear(torch.autograd.Function):
@@ -81,5 +114,7 @@ def use_onednn(network: nn.Module, in_float32: bool = False) -> None:
     """Switch the linear layers of a frozen network, where that helps, or all if it is to compute `in_float32`."""
     for layer in (module for module in network.modules() if type(module) is nn.Linear):
         weight = layer.weight
-        if in_float32 or _helps(weight) or (_AVAILABLE and weight.is_cpu and weight.dtype in _EMULATED):
+        if in_float32 and weight.dtype != torch.float32 and _AVAILABLE and _HAS_FBGEMM:
+            layer.forward = _PackedLinear(layer)  # type: ignore[method-assign,assignment]
+        elif in_float32 or _helps(weight) or (_AVAILABLE and weight.is_cpu and weight.dtype in _EMULATED):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]
