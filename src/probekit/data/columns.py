@@ -12,7 +12,7 @@ from probekit.data.text import parse_json
 
 # In order of preference.
 BESIDE_A_CHAT = ("question", "problem", "question_text", "problem_text", "query", "instruction", "input", "prompt")
-QUESTION = (*BESIDE_A_CHAT, "question_stem", "context")
+QUESTION = (*BESIDE_A_CHAT, "question_stem", "context", "user_query")
 ANSWER = (
     *("answer", "final_answer", "reference_answer", "correct_answer", "expected_answer", "gold_answer"),
     *("ground_truth", "gt", "gold", "reference", "target", "answer_key", "reward_model.ground_truth"),
@@ -28,6 +28,7 @@ RESPONSE = (
 PREDICTION = (
     *("raw_response", "raw_output", "llm_response", "llm_output", "reply", "prediction", "predictions"),
     *("model_prediction", "model_answer", "generated_answer", "generated_solution", "model_solution"),
+    "chatgpt_response",
 )
 LABEL = ("correct", "is_correct", "correctness")
 _STRING = r"""(?:'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+")"""
@@ -92,7 +93,7 @@ class Columns:
         """A list, which a CSV file holds as text."""
         if isinstance(value, str):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):  # it is refused below
-                value = _literal(value.strip()) if value.strip() else None
+                value = parse_literal(value.strip()) if value.strip() else None
         if value is not None and not isinstance(value, list):
             raise self.record.error(f"{name} must be a list in brackets, not {value!r:.40}.")
         return value
@@ -103,7 +104,7 @@ class Columns:
         return {f"source_{name}" if name in clashes else name: cell for name, cell in self.rest.items()}
 
 
-def _literal(text: str) -> Any:
+def parse_literal(text: str) -> Any:
     """As `json.dumps` or as pandas writes it."""
     try:
         return parse_json(text)

@@ -8,8 +8,9 @@ from probekit.core.files import check_version
 from probekit.data.columns import ANSWER, LABEL, PREDICTION, QUESTION, RESPONSE, Columns, is_chat, is_list_of_texts
 from probekit.data.context import CONTEXT_COLUMNS, cell_text, is_usual_context, texts_in
 from probekit.data.options import ColumnOptions
+from probekit.data.parts import step_texts
 from probekit.data.problems import ALIASES
-from probekit.data.records import Record, fold, follow
+from probekit.data.records import Record, fold
 from probekit.data.traces import FORMAT_VERSION
 
 _STEPS = ("steps", "reasoning_steps", "solution_steps", "response_steps", "model_steps", "cot_steps", "step_list")
@@ -65,9 +66,8 @@ def steps_column(columns: Columns) -> str | None:
 
 
 def _joined(steps: list[Any]) -> str:
-    """Each step is a paragraph. One that is an object may hold its label beside its text."""
-    texts = (follow(step, "step") if isinstance(follow(step, "step"), str) else step for step in steps)
-    return "\n\n".join(map(cell_text, texts))
+    """Each step is a paragraph."""
+    return "\n\n".join(step_texts(steps))
 
 
 def samples_of(record: Record, named: str | None, options: ColumnOptions, optional: bool = False) -> list[Columns]:

@@ -221,6 +221,15 @@ def locate_tokens(tokenizer: Any, ids: list[int]) -> tuple[str, np.ndarray]:
     return text, np.array(ranges, dtype=np.int64).reshape(-1, 2)
 
 
+def token_offsets(tokenizer: Any, ids: list[int], text: str) -> np.ndarray:
+    """Each token's [start, end) in the text that the ids stand for, or -1 throughout if they do not spell it."""
+    decoded, ranges = locate_tokens(tokenizer, ids)
+    if text.startswith(decoded):
+        return ranges
+    own = tokenizer(text, add_special_tokens=False, return_offsets_mapping=True, verbose=False)  # it may normalise
+    return np.array(own.offset_mapping[: len(ids)]) if own.input_ids[: len(ids)] == ids else np.full_like(ranges, -1)
+
+
 def thinking_format(tokenizer: Any, tags: Sequence[str] = ()) -> ThinkingFormat | None:
     """The user's own, or the one in the chat template, or else in the vocabulary; None if the model cannot think."""
     if tags:

@@ -16,7 +16,8 @@ ANSWER_SPAN = "answer_span"  # a setting: the digest of the code that found the 
 ANSWER_SPAN_CODE = ("data/grading", "models/signals/spans.py")
 STEP_RULE = "step_rule"  # a setting: the rule that ended the steps
 SPAN_RULES = (ANSWER_SPAN, STEP_RULE)  # values that rest on another rule than the store's are computed again
-OTHER_ARRAYS = ("confidence", "forced_answers", "steps", "text", "token_ids")  # no user's signal may have these names
+OFFSETS = "token_offsets"  # comes with the `tokens` pool of activations: each one's characters in the stored response
+OTHER_ARRAYS = ("confidence", "forced_answers", "steps", "text", "token_ids", OFFSETS)  # no user's signal is named so
 
 
 class Feature(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, NotRequired, TypedDict
 
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
+from probekit.data.parts import PartFacts
 from probekit.store.location import Location
 
 
@@ -31,6 +32,7 @@ class LabelRow(NamedTuple):
     answer: str | None = None  # a digest of the final answer, "" if it gave none; not every table has these
     columns: dict[str, Any] | None = None  # the trace's other short cells, any of which may be probed; likewise
     grading: Grading | None = None  # in a store with forced answers
+    parts: PartFacts | None = None
 
 
 @dataclass

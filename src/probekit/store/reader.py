@@ -45,6 +45,7 @@ class Store:
         self.sampling = self._index.sampling  # each way in which the traces were sampled
         self.answers = self._index.answers  # by id, as `LabelRow` has them
         self.columns = self._index.columns  # likewise
+        self.part_facts = {name: row.parts for name, row in self._index.labels.by_id.items() if row.parts}
         self.pending_traces = self._index.pending  # listed by a job, and not extracted yet
 
     def __fspath__(self) -> str:

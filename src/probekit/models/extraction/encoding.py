@@ -1,7 +1,7 @@
 """From traces to the exact token ids that are replayed."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -11,13 +11,14 @@ from probekit.core.errors import ProbekitError
 from probekit.data.chats import whole_question
 from probekit.data.grading.answers import answer_lead
 from probekit.data.options import PromptOptions
+from probekit.data.parts import listed_step_ends
 from probekit.data.thinking import Thinking, ThinkingFormat, find_thinking, full_response
 from probekit.data.traces import Trace
 from probekit.data.turns import has_tool_calls
 from probekit.models.extraction.rendering import ReplayPrompts
 from probekit.models.model import Model
 from probekit.models.signals.spans import Spans
-from probekit.models.text import bos_of, decode, encode, response_end, thinking_format
+from probekit.models.text import bos_of, decode, encode, response_end, thinking_format, token_offsets
 from probekit.store.layout import Entry
 
 
@@ -70,6 +71,7 @@ class Encoder:
             trace.question,
             question,
         )
+        spans = _with_listed_steps(spans, listed_step_ends(trace, text), text)
         thinking = None if trace.is_plain_text else find_thinking(rendered, text, trace.thinking_tags)
         return Encoded(Entry(trace.id, _digest(spans), len(prompt), end), (question, text), spans, thinking, rendered)
 
@@ -97,9 +99,21 @@ class Encoder:
         return np.array(ids, dtype=np.int64)
 
 
+def _with_listed_steps(spans: Spans, ends: list[int], text: str) -> Spans:
+    """From the characters at which they end. Most lists are the response's paragraphs, and change nothing."""
+    if not (ends and len(spans.response)):
+        return spans
+    starts = token_offsets(spans.tokenizer, spans.response.tolist(), text)[:, 0]
+    last_tokens = [*(np.searchsorted(starts, ends[:-1]) - 1).tolist(), len(starts) - 1]
+    if starts[0] < 0 or last_tokens == (spans.positions("steps") - len(spans.prompt)).tolist():
+        return spans
+    return replace(spans, step_ends=tuple(last_tokens))
+
+
 def _digest(spans: Spans) -> str:
-    """The user's own thinking tags decide which tokens some pools cover, so values made with others are not reused."""
+    """A trace's own tags and steps decide which tokens some pools cover, so values made with others are not reused."""
     hashed = hashlib.sha256(spans.question.encode() + b"\0" + len(spans.prompt).to_bytes(4, "little"))
     hashed.update(np.concatenate([spans.prompt, spans.response]).astype("<i4").tobytes())
     of_tokens = hashed.hexdigest()[:16]
-    return digest(of_tokens, *spans.thinking_tags) if spans.thinking_tags else of_tokens
+    own = [*spans.thinking_tags, *spans.step_ends]
+    return digest(of_tokens, *own) if own else of_tokens

@@ -16,7 +16,8 @@ from probekit.models.runners.base import Cache
 from probekit.models.signals.base import Signal
 from probekit.models.signals.forward import Pooled
 from probekit.models.signals.registry import signal_named
-from probekit.store.layout import Grids, TraceValues
+from probekit.models.text import token_offsets
+from probekit.store.layout import OFFSETS, Grids, TraceValues
 from probekit.store.precision import rounded
 from probekit.store.settings import Settings
 
@@ -66,6 +67,9 @@ def _record(
 ) -> TraceValues:
     spans, vectors = trace.spans, {}
     sequences = {"token_ids": np.concatenate([spans.prompt, spans.response]).astype(np.int32)}
+    if any(signal.is_activation and "tokens" in grids[signal.name].pools for signal in signals):
+        offsets = token_offsets(spans.tokenizer, spans.response.tolist(), trace.text[1])
+        sequences[OFFSETS] = offsets[spans.positions("tokens") - len(spans.prompt)].astype(np.int32)
     to_round = frozenset(signal.name for signal in signals if signal.is_rounded(model))
     for signal in signals:
         grid, values = grids[signal.name], captured[signal.name]

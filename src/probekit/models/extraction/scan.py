@@ -3,12 +3,14 @@
 import re
 from collections.abc import Iterable
 from functools import cache
+from itertools import pairwise
 from typing import Any
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.data.grading.rules import RuleGrader, answer_key, rules_of
 from probekit.data.options import PromptOptions
+from probekit.data.parts import part_facts
 from probekit.data.traces import Trace, label_columns
 from probekit.models.extraction.batching import BatchItem
 from probekit.models.extraction.encoding import Encoded, Encoder
@@ -86,12 +88,12 @@ class TraceScan:
         self.thinking += bool(grading and encoded.spans.open_thinking)
         self.labels[trace.id] = LabelRow(
             trace.problem_id, trace.correct, cut_off, trace.grade_reason, entry.digest, answer, columns, grading
-        )
+        )._replace(parts=part_facts(trace, encoded.text[1]))
         sampling = self._reader.settings(trace, encoded.prompt, self._encoder.prompting.prompt_template)
         self._unused = {name: text for name, text in self._unused.items() if _ignores(trace, encoded, name, text)}
         if sampling not in self.sampling:
             self.sampling.append(sampling)
-        steps = len(encoded.spans.positions("steps")) if self._count_steps else 0
+        steps = _count_steps(encoded) if self._count_steps else 0
         text_bytes = sum(len(text.encode()) for text in encoded.text)
         self.items.append(BatchItem(entry, prompt_key, text_bytes, steps))
 
@@ -118,6 +120,16 @@ class TraceScan:
                 f"the model's template opens a thinking span, which {len(self._unclosed)} trace(s) never close, such "
                 f"as {self._unclosed[0]}. They count as cut off. If their thinking was removed, restore it."
             )
+
+
+def _count_steps(encoded: Encoded) -> int:
+    ends = encoded.spans.step_ends
+    if empty := [step for step, (before, end) in enumerate(pairwise([-1, *ends])) if end <= before]:
+        raise ProbekitError(
+            f"Step {empty[0]} (from 0) of trace {encoded.entry.id} has no token of its own. Remove it, or join it to "
+            "the next, and change any labels to match."
+        )
+    return len(encoded.spans.positions("steps"))
 
 
 def _grading(trace: Trace, encoded: Encoded, cut_off: bool) -> Grading:

@@ -38,6 +38,7 @@ class Spans:
     thinking_tags: Tags = ()
     question: str = ""  # by which the grader finds the answer
     whole_question: str = ""  # with the earlier turns of a chat
+    step_ends: Sequence[int] = ()  # each step's last token in the response, if the trace itself says where they end
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)
@@ -113,7 +114,7 @@ class Spans:
 
     @property
     def _step_ends(self) -> np.ndarray:
-        return self._as_written[0]
+        return np.array(self.step_ends) if self.step_ends else self._as_written[0]
 
     @cached_property
     def _as_written(self) -> tuple[np.ndarray, OpenThinking | None]:
