@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit, logit
 from support.planted import plant
 from support.probes import random_probe
 from transformers import AutoModelForCausalLM
@@ -45,11 +46,24 @@ def test_a_model_adds_tokens_to_a_finished_study_and_the_wrong_one_adds_none(thi
     assert "its weights differ" in capsys.readouterr().err and viewer(folder)["explanation"] is None
     probekit.probe(store, out=folder, model=thinker)
     assert (folder / "results.json").stat().st_mtime_ns == stamp
-    opened = probekit.open_store(store)
-    scores = dict(zip(opened.traces["id"], probekit.load_probe(folder / "probe").probabilities(opened), strict=True))
-    for each in viewer(folder)["examples"]:
-        assert "".join(each["tokens"]["texts"]) == each["response"]
-        assert each["tokens"]["scores"][-1] == pytest.approx(scores[each["id"]], abs=1e-3)
+    opened, held_out = probekit.open_store(store), read_predictions(folder).set_index("id")
+    for key, name, column in (("examples", "probe", "score"), ("stacked_examples", "stacked-probe", "stacked_score")):
+        saved = dict(zip(opened.traces["id"], probekit.load_probe(folder / name).probabilities(opened), strict=True))
+        examples = viewer(folder)[key]
+        assert max(abs(logit(saved[each["id"]]) - logit(each["score"])) for each in examples) > 0.1
+        for each in examples:
+            assert "".join(each["tokens"]["texts"]) == each["response"]
+            assert logit(each["tokens"]["scores"][-1]) == pytest.approx(logit(held_out[column][each["id"]]), abs=0.03)
+
+
+def test_each_folds_saved_probes_give_its_held_out_scores(tmp_path):
+    store = plant(tmp_path / "s.zarr", problems=30, samples=4, signal=2)
+    results, opened = probekit.probe(store, out=tmp_path / "out"), probekit.open_store(store)
+    assert results["stack"]["folds_with_activations"]
+    for fold, rows in read_predictions(results.folder).groupby("fold"):
+        for name, column in (("probe", "score"), ("stacked-probe", "stacked_score")):
+            scores = probekit.load_probe(results.folder / f"fold-probes/{name}-{fold}").probabilities(opened)
+            assert scores[rows.index] == pytest.approx(rows[column].to_numpy(), abs=2e-3)
 
 
 @pytest.mark.parametrize(
@@ -80,8 +94,11 @@ def test_the_curve_is_the_score_of_the_text_so_far(model, tmp_path, signal, pool
     spans = Spans(loaded.tokenizer, np.array(prompt), np.array(ids), 16)
     expected = probe.predict_proba(store.features(signal, probe.layer, pool))[:, 1]
     for whole in (False, True):
-        scores = token_scores(loaded, probe, spans, whole)["scores"][len(prompt) * whole :]
+        scores = token_scores(loaded, [probe], spans, whole)[0]["scores"][len(prompt) * whole :]
         assert [scores[end - 1] for end in ends] == pytest.approx(expected, abs=2e-4)
+    (found,) = token_scores(loaded, [probe], spans, pool == "prompt")
+    read = [each for each in found["margins"] if each is not None]
+    assert expit(read[-1] if pool in ("last", "prompt") else np.mean(read)) == pytest.approx(expected[0], abs=2e-4)
 
 
 @pytest.mark.parametrize(("kind", "signal"), [("qwen3", "mlp"), ("qwen3", "neurons"), ("gpt2", "residual")])

@@ -119,5 +119,5 @@ def test_a_comparison_with_no_interval_does_not_call_the_runs_alike(value):
     results = frozen("comparison")
     gap = Interval(value, reason="too few problems")
     results["comparisons"][0]["selected"] |= stored(difference=gap, within_problem_difference=gap)
-    headline, details, _ = finding_of(results)
+    headline, details, *_ = finding_of(results)
     assert "can't tell" in headline and "too few problems" in details[0]

@@ -11,11 +11,11 @@ import numpy as np
 import pandas as pd
 
 from probekit.core.files import write_bytes
-from probekit.probes.results import runs_live
+from probekit.probes.results import FOLDS, runs_live
 from probekit.probes.saved import Probe, read_tensors, save_probe, write_tensors
-from probekit.store.results import ARRAYS, LIVE_PROBE, PREDICTIONS, PROBE, STACKED_PROBE
+from probekit.store.results import ARRAYS, FOLD_PROBES, LIVE_PROBE, PREDICTIONS, PROBE, STACKED_PROBE, fold_probe
 
-PROBES = (PROBE, LIVE_PROBE, STACKED_PROBE)
+PROBES = (PROBE, LIVE_PROBE, STACKED_PROBE, FOLD_PROBES)
 FIGURES = (  # that a report may draw, for any kind of label
     *("baselines", "cross", "learning_curve", "signal_by_set", "auc_by_layer", "calibration", "by_tokens_seen"),
     *("geometry_selected", "geometry_by_signal", "confidence_trajectories", "confidence_patterns"),
@@ -45,7 +45,8 @@ def remove_figures(folder: Path) -> None:
 
 
 def is_whole(folder: Path, results: Mapping[str, Any]) -> bool:
-    probes = [PROBE, STACKED_PROBE] if results.get("live") else [PROBE]
+    by_fold = [fold_probe(name, fold) for name in (PROBE, STACKED_PROBE) for fold in range(-1, FOLDS)]
+    probes = by_fold if results.get("live") else [PROBE]
     can_run_live = any(each["competes"] and runs_live(each["pool"]) for each in results["features"])
     if can_run_live and not runs_live(results["selected"]["pool"]):
         probes.append(LIVE_PROBE)

@@ -4,7 +4,7 @@ Each outer fold fits its second level to its inner margins, and applies that to 
 """
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass
 from itertools import compress
@@ -42,7 +42,7 @@ class _Entry:
     """The little that a stack needs of a candidate, since one is kept for every feature."""
 
     feature: Feature
-    model: Model  # the final one
+    models: Mapping[int, Model]  # by outer fold
     margins: np.ndarray  # [outer, trace]: inner ones, but for the fold that the outer fold holds out
     empty: np.ndarray  # [trace]: whether its span is
     tests: list[Predictions]
@@ -95,7 +95,7 @@ class Stacker:
         inner[:, ~empty] = candidate.fit.inner
         margins = bounded(np.where(self._cv.training[: len(OUTER_FOLDS)], inner, held_out)).astype(np.float16)
         tests = [Predictions(each.values, each.reason) for each in candidate.outputs[1:]]
-        entry = _Entry(candidate.feature, candidate.fit.models[FINAL], margins, empty, tests)
+        entry = _Entry(candidate.feature, candidate.fit.models, margins, empty, tests)
         (self._tokens if candidate.feature.signal == "topk" else self._activations).append(entry)
 
     def fit(self) -> None:
@@ -131,15 +131,16 @@ class Stacker:
             for stacked, combined in zip(self.stacked, self.combined, strict=True)
         ]
 
-    def head(self, single: LinearHead) -> StackedHead:
-        entries, blend = self._levels[FINAL]
+    def head(self, single: LinearHead, outer: int = FINAL) -> StackedHead:
+        entries, blend = self._levels[outer]
         cheap, absences, weights = np.split(blend.coefficients, [len(self._centre), self._free(entries)])
         absent = {each: 0.0 for each in entries if each.empty.any()}
         absent |= dict(zip(_marked(entries), absences.tolist(), strict=True))
         members = []
         for entry in entries:
-            assert isinstance(entry.model, LinearModel)
-            members.append(Member(entry.feature, entry.model.centre, entry.model.weight, absent.get(entry)))
+            model = entry.models[outer]
+            assert isinstance(model, LinearModel)
+            members.append(Member(entry.feature, model.centre, model.weight, absent.get(entry)))
         coefficients = np.append(cheap / self._spread, weights)
         intercept = blend.intercept - float(cheap / self._spread @ self._centre)
         return StackedHead(single, tuple(members), self._reads_tokens, self._knots, coefficients, intercept)

@@ -27,7 +27,7 @@ from probekit.probes.sweep import Candidate, Selection
 from probekit.probes.targets.base import Target
 from probekit.probes.targets.binary import Binary
 from probekit.store.layout import Feature
-from probekit.store.results import LIVE_PROBE, PROBE, STACKED_PROBE
+from probekit.store.results import LIVE_PROBE, PROBE, STACKED_PROBE, fold_probe
 
 BySet = Mapping[str, list[Predictions]]  # by name, for the training set and then each test set
 
@@ -168,7 +168,15 @@ class Study:
             heads[LIVE_PROBE] = single = self._linear_head(self._live)
         if self._stacker:
             heads[STACKED_PROBE] = self._stacker.head(single)
+            for fold in range(FINAL):
+                heads[fold_probe(PROBE, fold)] = own = self._fold_head(self._stacker.target, fold)
+                single = own if runs_live(own.feature.pool) else single
+                heads[fold_probe(STACKED_PROBE, fold)] = self._stacker.head(single, fold)
         return heads
+
+    def _fold_head(self, target: Binary, fold: int) -> LinearHead:
+        model = target.final_model(self._overall.fits[fold], fold)
+        return LinearHead(self._overall.candidates[fold].feature, model.centre, model.weight, model.bias)
 
     def _linear_head(self, selection: Selection) -> LinearHead:
         feature, model = selection.final.feature, self._target.final_model(selection.fits[FINAL])

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from types import ModuleType
-from typing import Any, ClassVar, Generic, NamedTuple, TypeVar
+from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -11,6 +11,7 @@ from probekit.core.stats.intervals import Interval, intervals_in
 from probekit.reports.wording import Parts, Rows, bracketed
 
 MOST_DETAILS = 8  # of one sort, in a finding
+Action = Literal["use", "more problems", "more tokens"] | None
 Stored = TypeVar("Stored", bound=Mapping[str, Any])
 Figures = dict[str, Callable[[], np.ndarray] | None]  # what draws each, by file name; None if there is nothing to draw
 
@@ -21,6 +22,7 @@ class Finding(NamedTuple):
     headline: str
     details: list[str]
     next_step: str  # code in it is between backticks
+    action: Action = None  # the kind of step that is, where a command can be given for it
 
 
 class Measurement(NamedTuple):

@@ -22,7 +22,8 @@ LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jso
 STACKED_PROBE, EXIT_PROBE, STEER, TARGET = "stacked-probe", "exit-probe", "steer", "target"
 REPLIES, RECORDS, STAGES, MODEL, RECIPE = "replies.jsonl", "records", "stages", "model", "recipe.json"
 _RESULTS, PREDICTIONS, ARRAYS = "results.json", "predictions.jsonl", "arrays.safetensors"
-PROBE_OUTPUTS = (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, STACKED_PROBE, VIEWER)
+FOLD_PROBES = "fold-probes"
+PROBE_OUTPUTS = (PREDICTIONS, ARRAYS, "probe", LIVE_PROBE, STACKED_PROBE, FOLD_PROBES, VIEWER)
 _CLAIMS = ".probekit.json"
 _REPORT = ("report.html", "figures")
 
@@ -73,6 +74,11 @@ class ResultsJob(Job[Any]):
 
     def finish(self) -> Any:
         return self.results
+
+
+def fold_probe(name: str, fold: int) -> str:
+    """The folder of the probe that scored the traces of a fold. A test set's fold is -1, and has the saved probe."""
+    return name if fold < 0 else f"{FOLD_PROBES}/{name}-{fold}"
 
 
 def earlier_results(folder: Path, kind: str, outputs: Iterable[str] = ()) -> dict[str, Any] | None:

@@ -34,7 +34,7 @@ from probekit.probes.setup import StudySetup, choose_features, measured_only
 from probekit.probes.study import Study, StudyOutcome
 from probekit.probes.targets.binary import Binary
 from probekit.store.layout import Feature
-from probekit.store.results import PROBE, PROBE_OUTPUTS, STACKED_PROBE, VIEWER, ResultsJob, require_free
+from probekit.store.results import FOLD_PROBES, PROBE, PROBE_OUTPUTS, STACKED_PROBE, VIEWER, ResultsJob, require_free
 
 _CODE = ("probes", "core/stats", "data/overlap.py", "api/pipeline/probe.py")
 _RECORDED = (
@@ -59,7 +59,7 @@ class ProbeJob(ResultsJob):
     ) -> None:
         """`add_steps` may store more for the feature that will run live, and says whether it did."""
         super().__init__(options.out)
-        require_free(options.out, [STACKED_PROBE, VIEWER])  # earlier results never claimed these names
+        require_free(options.out, [STACKED_PROBE, FOLD_PROBES, VIEWER])  # earlier results never claimed these names
         self._options, self._add_steps, self._open_workers, self._weight_bytes = options, add_steps, open_workers, 0
         self._setup = setup = self._open_stores()
         self._features = choose_features(setup.train.stores.values(), options.signals, options.layers, options.pool)
@@ -170,7 +170,7 @@ class ProbeJob(ResultsJob):
 
     def _add_running_score(self, probes: dict[str, Probe], target: Binary) -> LiveResults | None:
         """To each of the probes that can run live."""
-        live = [name for name, probe in probes.items() if runs_live(probe.pool)]
+        live = [name for name, probe in probes.items() if name in PROBES and runs_live(probe.pool)]
         if not live:
             return None
         feature = probes[live[0]].features[0]

@@ -1,9 +1,10 @@
 """The `viewer.json` of `probe`: its worst errors, and with the model, what the probe sees in them."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
-from functools import partial
+from functools import cache, partial
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,7 +28,7 @@ from probekit.probes.outputs import read_predictions
 from probekit.probes.results import as_feature, runs_live
 from probekit.probes.saved import Probe, load_probe
 from probekit.store.reader import Store
-from probekit.store.results import FORMAT_VERSION, LIVE_PROBE, PROBE, VIEWER
+from probekit.store.results import FORMAT_VERSION, LIVE_PROBE, PROBE, STACKED_PROBE, VIEWER, fold_probe
 from probekit.store.settings import differences
 
 _TOLERANCE = 0.05  # between the end of a curve and the stored score, which may be from another dtype
@@ -39,6 +40,7 @@ class _Stored(NamedTuple):
     prompt_tokens: int
     sampling: Mapping[str, Any]
     question: str
+    probes: list[Probe]  # that list it among their errors
 
 
 def is_current(folder: Path, results: Mapping[str, Any], has_model: bool) -> bool:
@@ -50,58 +52,63 @@ def write_viewer(
     folder: Path, results: Mapping[str, Any], stores: Mapping[str, Store], open_workers: OpenWorkers | None
 ) -> None:
     """The texts are saved first. The study is done by now, so a model that fails costs no more than a warning."""
-    examples = worst_errors(read_predictions(folder), stores, results.get("classes", ()))
+    predictions = read_predictions(folder)
+    listed = {PROBE: worst_errors(predictions, stores, results.get("classes", ()))}
     viewer: Viewer = {
         "format_version": FORMAT_VERSION,
         "inputs": results["inputs"],
-        "examples": examples,
+        "examples": listed[PROBE],
         "explanation": None,
     }
+    if "stacked_score" in predictions:
+        stacked = worst_errors(predictions.assign(score=predictions["stacked_score"]), stores)
+        viewer["stacked_examples"] = listed[STACKED_PROBE] = stacked
     write_json(folder / VIEWER, viewer, indent=None)
     if not (open_workers and results.get("live")):
         return
-    live = PROBE if runs_live(results["selected"]["pool"]) else LIVE_PROBE
-    probe = replace(load_probe(folder / live), running=None)
-    own = {name: store for name, store in stores.items() if not differences(probe.recipe, store.settings, ["weights"])}
-    shown = [each for each in examples if each["store"] in own]
+    probe_in = cache(lambda name: load_probe(folder / name))
+    live = probe_in(PROBE if runs_live(results["selected"]["pool"]) else LIVE_PROBE)
+    own = {name: store for name, store in stores.items() if not differences(live.recipe, store.settings, ["weights"])}
+    shown = defaultdict[tuple[str, str], list[tuple[Example, Probe]]](list)  # by store and id: each is replayed once
+    for name, examples in listed.items():
+        for each in examples:
+            probe = probe_in(fold_probe(name, each["fold"]))
+            if each["store"] in own and runs_live(probe.pool):
+                shown[each["store"], each["id"]].append((each, probe))
     try:
         with open_workers() as workers:
-            tokens, lens = workers.ask(partial(_explain, probe, _stored(shown, own)))
+            tokens, lens = workers.ask(partial(_explain, live, _stored(shown, own)))
     except (ProbekitError, torch.OutOfMemoryError) as error:
         warn(f"the report's traces are not coloured, and it has no logit lens. {error}")
         return
-    expected = {
-        name: dict(zip(store.traces["id"], probe.probabilities(store, transfer=True), strict=True))
-        for name, store in own.items()
-        if probe.features[0] in store.stored
-    }
-    for example, scores in zip(shown, tokens, strict=True):
-        stored = expected.get(example["store"], {}).get(example["id"], np.nan)
-        if not abs((scores["scores"][-1] or 0) - stored) <= _TOLERANCE:  # a store does not keep all that sets a span
-            scores["scores"] = [None] * len(scores["scores"])
-        example["tokens"] = scores
-    viewer["explanation"] = {"probe": as_feature(probe.signal, probe.layer, probe.pool), "lens": lens}
+    for (example, _), scores in zip(chain(*shown.values()), tokens, strict=True):
+        if abs((scores["scores"][-1] or 0) - example["score"]) <= _TOLERANCE:  # a store lacks some of what sets a span
+            example["tokens"] = scores
+    viewer["explanation"] = {"probe": as_feature(live.signal, live.layer, live.pool), "lens": lens, "held_out": True}
     write_json(folder / VIEWER, viewer, indent=None)
 
 
-def _stored(examples: Sequence[Example], stores: Mapping[str, Store]) -> list[_Stored]:
+def _stored(
+    shown: Mapping[tuple[str, str], Sequence[tuple[Example, Probe]]], stores: Mapping[str, Store]
+) -> list[_Stored]:
     found = {}
     for name, store in stores.items():
         prompts, sampling = store.traces.set_index("id")["prompt_tokens"], next(iter(store.sampling), {})
-        for trace, ids in store.sequences("token_ids", ids=[each["id"] for each in examples if each["store"] == name]):
+        for trace, ids in store.sequences("token_ids", ids=[trace for own, trace in shown if own == name]):
             found[name, trace] = (ids, int(prompts[trace]), sampling)
-    return [_Stored(*found[each["store"], each["id"]], each["question"]) for each in examples]
+    return [_Stored(*found[key], own[0][0]["question"], [probe for _, probe in own]) for key, own in shown.items()]
 
 
 def _explain(probe: Probe, traces: Sequence[_Stored], model: Model) -> tuple[list[TokenScores], Lens]:
     require_same_weights(probe, model, model.weight_settings)
-    found = []
+    found = list[TokenScores]()
     with progress("viewer", len(traces), "trace") as bar:
-        for ids, prompt, sampling, question in traces:
+        for ids, prompt, sampling, question, probes in traces:
             lead, tags = answer_lead(sampling.get("prefill") or ""), tuple(sampling.get("thinking_tags", ()))
             spans = Spans(
                 model.tokenizer, ids[:prompt], ids[prompt:], probe.recipe["first_tokens"], (), lead, tags, question
             )
-            found.append(token_scores(model, probe, spans, whole=probe.pool == "prompt" or PLAIN_TEXT in sampling))
+            whole = PLAIN_TEXT in sampling or any(each.pool == "prompt" for each in probes)
+            found += token_scores(model, probes, spans, whole)
             bar.update()
     return found, logit_lens(model, probe)

@@ -13,8 +13,8 @@ _EACH_WAY = 20
 
 def worst_errors(predictions: pd.DataFrame, stores: Mapping[str, Store], classes: Sequence[str] = ()) -> list[Example]:
     """Each set's worst first, then each one's next. Of traces that are the same to the letter, one is listed."""
-    digests = pd.concat([store.traces[["id", "digest"]].assign(store=name) for name, store in stores.items()])
-    table = _errors(predictions.merge(digests, on=["store", "id"]), classes).dropna(subset="gap")
+    facts = [store.traces[["id", "digest", "grade_reason"]].assign(store=name) for name, store in stores.items()]
+    table = _errors(predictions.merge(pd.concat(facts), on=["store", "id"]), classes).dropna(subset="gap")
     table = table.sort_values("gap", ascending=False, kind="stable").drop_duplicates(["set", "error", "digest"])
     table = table.assign(place=table.groupby(["set", "error"]).cumcount()).sort_values("place", kind="stable")
     chosen = table.groupby("error").head(_EACH_WAY * (2 if classes else 1))
@@ -25,9 +25,14 @@ def worst_errors(predictions: pd.DataFrame, stores: Mapping[str, Store], classes
         for trace, *text in stores[name].texts(ordered=False)
         if (name, trace) in wanted
     }
-    keys = ["set", "store", "id", "error", "label", "score", *["prediction"] * bool(classes)]
+    keys = ["set", "store", "id", "error", "label", "score", "fold", "grade_reason", *["prediction"] * bool(classes)]
     rows: list[Any] = chosen.sort_values("gap", ascending=False, kind="stable")[keys].to_dict("records")
-    return [row | dict(zip(("question", "response"), texts[row["store"], row["id"]], strict=True)) for row in rows]
+    for row in rows:
+        row["question"], row["response"] = texts[row["store"], row["id"]]
+        cells = stores[row["store"]].columns.get(row["id"], {})
+        row |= {"reference": cells.get("answer"), "extracted_answer": cells.get("extracted_answer")}
+        row["grade_reason"] = None if pd.isna(row["grade_reason"]) else row["grade_reason"]
+    return rows
 
 
 def _errors(table: pd.DataFrame, classes: Sequence[str]) -> pd.DataFrame:

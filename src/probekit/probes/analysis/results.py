@@ -52,9 +52,13 @@ class ProbeResults(StudyResults, Provenance):
 
 
 class TokenScores(TypedDict):
+    """From the probe that scored the trace in the study, and so did not train on it."""
+
     texts: list[str]
-    margins: list[float | None]  # what each token alone would add to the probe's log-odds
-    scores: list[float | None]  # the probe's, had the text ended there
+    margins: NotRequired[list[float | None]]  # the log-odds, had it read this token alone; None if it reads none
+    scores: list[float | None]  # the probe's, had the text ended there; or with `labels`, each piece's own
+    labels: NotRequired[list[bool | None]]  # of a probe of steps or tokens: whether each is wrong, or in a span
+    unit: NotRequired[Literal["step", "token"]]
 
 
 class Example(TypedDict):
@@ -69,6 +73,10 @@ class Example(TypedDict):
     prediction: NotRequired[str]  # the likeliest class
     question: str
     response: str
+    fold: NotRequired[int]  # that held it out; -1 in a test set
+    reference: NotRequired[str | None]  # a store keeps this and the extracted answer if they are short
+    extracted_answer: NotRequired[str | None]
+    grade_reason: NotRequired[str | None]
     tokens: NotRequired[TokenScores]
 
 
@@ -86,8 +94,9 @@ class Lens(TypedDict):
 class Explanation(TypedDict):
     """What takes the model to find."""
 
-    probe: StoredFeature
+    probe: StoredFeature  # whose lens this is
     lens: Lens
+    held_out: NotRequired[bool]  # without it, the tokens' values are from a probe that may have trained on them
 
 
 class Viewer(TypedDict):
@@ -96,6 +105,7 @@ class Viewer(TypedDict):
     format_version: int
     inputs: str  # those of the results that it goes with
     examples: list[Example]
+    stacked_examples: NotRequired[list[Example]]
     explanation: Explanation | None
 
 

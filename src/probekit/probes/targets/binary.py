@@ -100,8 +100,9 @@ class Binary(Target):
         scores = [np.choose(self.cv.folds, [platt(held_out) for platt in platts]), *map(platts[FINAL], tests)]
         return [replace(each, calibrated=own) for each, own in zip(by_set, scores, strict=True)]
 
-    def final_model(self, fit: CrossFit) -> LinearModel:
-        model, platt = super().final_model(fit), self.cv.calibrate(fit.inner[FINAL], FINAL)
+    def final_model(self, fit: CrossFit, outer: int = FINAL) -> LinearModel:
+        model, platt = fit.models[outer], self.cv.calibrate(fit.inner[outer], outer)
+        assert isinstance(model, LinearModel)
         return LinearModel(model.centre, model.weight * np.float32(platt.slope), np.array([platt.intercept]))
 
     def measure(self, sample: Resampled, predictions: Predictions) -> Sequence[Interval]:
