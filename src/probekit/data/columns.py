@@ -9,6 +9,7 @@ from typing import Any
 
 from probekit.data.records import Record, fold
 from probekit.data.text import parse_json
+from probekit.data.traces import RESPONSE_TURNS
 
 # In order of preference.
 BESIDE_A_CHAT = ("question", "problem", "question_text", "problem_text", "query", "instruction", "input", "prompt")
@@ -138,7 +139,7 @@ def take_question(columns: Columns, question_column: str | None) -> str:
     question = columns.as_text(columns.take_as("question", name), "question")
     if not question or not question.strip():
         raise columns.record.error(f"the question ({name!r}) is empty. Fill it in, or remove the row.")
-    if columns.exact:
+    if columns.exact or RESPONSE_TURNS in columns.rest:  # a transcript is replayed letter for letter
         return question
     question = question.strip()
     body = (columns.text("body") or "").strip() if fold(name) == "question" else ""

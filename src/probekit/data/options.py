@@ -51,6 +51,11 @@ class TraceOptions(Options):
     requests: Path | MemoryTable | None = option(
         "for an OpenAI batch's output: its input, or a table of its questions", None
     )
+    tools_as_text: bool = option(
+        "write a chat's tool calls into its turns as JSON, for a chat template that would leave them out; likewise "
+        "the tools' definitions and results, unless the template takes both",
+        False,
+    )
     sets: ColumnOptions = ColumnOptions()
     marks: ThinkingTagOptions = ThinkingTagOptions()
     seed: int = seed_option()

@@ -20,7 +20,7 @@ from probekit.data.reader import headings, plain_records
 from probekit.data.records import Record, follow
 from probekit.data.responses import samples_of
 from probekit.data.tables import read_records
-from probekit.data.traces import FIELDS, LINE_START, Trace
+from probekit.data.traces import FIELDS, LINE_START, TOOLS_AS_TEXT, Trace
 
 _TEXT = "text"  # the column that is read as plain text, in a file with no questions
 
@@ -58,11 +58,12 @@ def read_traces(source: Path | TraceOptions, announce: bool = False, unanswered:
     limit, tags, notices = given.sets.limit, given.marks.thinking_tags, Notices(quiet=not announce)
     first_pass = (trace.problem_id for trace in _traces(given, Notices(quiet=True), unanswered))
     kept = sample_ids(first_pass, limit, given.seed) if limit else None
+    added = ({"thinking_tags": list(tags)} if tags else {}) | ({TOOLS_AS_TEXT: True} if given.tools_as_text else {})
     empty = True
     for trace in _traces(given, notices, unanswered):
         empty = False
         if kept is None or trace.problem_id in kept:
-            yield replace(trace, extra=trace.extra | {"thinking_tags": list(tags)}) if tags else trace
+            yield replace(trace, extra=trace.extra | added) if added else trace
     notices.summarise()
     if empty:
         raise ProbekitError(f"{given.name} holds no traces. Each needs a question and a response.")

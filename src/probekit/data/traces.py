@@ -10,6 +10,8 @@ from probekit.data.thinking import BLOCK, Tags, Thinking, format_of, with_channe
 
 FORMAT_VERSION = 2  # version 1 has the same fields, but no tools, calls or settings of a log among its columns
 LONGEST_LABEL = 80  # characters of a cell that a store keeps
+RESPONSE_TURNS = "response_turns"  # a column of a transcript
+TOOLS_AS_TEXT = "tools_as_text"  # a column and a recorded setting, from the option of that name
 LINE_START = b'{"format_version"'  # of every trace that probekit writes
 # The finish reasons, from any server or tool, of a response that did not end by itself.
 _TOKEN_LIMIT = (
@@ -50,6 +52,12 @@ class Trace:
     def is_plain_text(self) -> bool:
         """Its question and its response are then one text, which no model was asked for."""
         return self.extra.get(PLAIN_TEXT) is True
+
+    @property
+    def response_turns(self) -> int:
+        """In a transcript, how many of the assistant's turns make the response, which holds the last. Otherwise 0."""
+        count = str(self.extra.get(RESPONSE_TURNS)).removesuffix(".0")  # as a CSV file may have it
+        return int(count) if count.isdecimal() and len(count) < 9 else 0
 
     @property
     def accepted(self) -> list[str]:

@@ -1,6 +1,7 @@
 """The turns of a chat, from any tool's layout to the one that chat templates take."""
 
 import json
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -11,6 +12,7 @@ _ROLES = {
     **{"human": "user", "gpt": "assistant", "model": "assistant", "developer": "system"},
     **{"function": "tool", "observation": "tool", "ipython": "tool", "function_response": "tool"},
 }
+_TOOLS = "These tools are available. To call one, write its name and arguments as JSON, inside <tool_call> tags."
 _MEDIA = ("image", "images", "audio", "video", "videos", "files")
 
 
@@ -30,6 +32,36 @@ def has_tool_calls(cell: Any) -> bool:
     if isinstance(cell, str):
         return "".join(cell.split()).startswith("[{")
     return bool(cell) and isinstance(cell, list) and isinstance(cell[0], dict)
+
+
+def with_calls_as_text(turn: Mapping[str, Any]) -> dict[str, Any]:
+    """In the tags that Hermes, Qwen and SmolLM models are trained to call tools with."""
+    calls = [
+        _tagged("tool_call", json.dumps(each["function"], ensure_ascii=False)) for each in turn.get("tool_calls", ())
+    ]
+    plain = {name: value for name, value in turn.items() if name != "tool_calls"}
+    return plain | {"content": "\n".join(filter(None, [turn["content"], *calls]))}
+
+
+def with_tools_as_text(turns: Sequence[Mapping[str, Any]], tools: Sequence[Mapping[str, Any]]) -> list[dict[str, Any]]:
+    """The definitions end the system message, and results are the user's. Those in a row share a turn."""
+    written = list[dict[str, Any]]()
+    for turn in turns:
+        if turn["role"] == "tool":
+            turn = {"role": "user", "content": _tagged("tool_response", turn["content"])}
+        if written and turn["role"] == written[-1]["role"] == "user":
+            written[-1]["content"] += "\n" + turn["content"]
+        else:
+            written.append(dict(turn))
+    if tools:
+        listed = _tagged("tools", "\n".join(json.dumps(tool, ensure_ascii=False) for tool in tools))
+        system = written.pop(0)["content"] + "\n\n" if written[0]["role"] == "system" else ""
+        written.insert(0, {"role": "system", "content": f"{system}{_TOOLS}\n{listed}"})
+    return written
+
+
+def _tagged(tag: str, text: str) -> str:
+    return f"<{tag}>\n{text}\n</{tag}>"
 
 
 def _turns(turn: Any, where: str) -> list[dict[str, Any]]:

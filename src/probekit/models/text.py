@@ -6,6 +6,7 @@ import unicodedata
 from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
+from functools import partial
 from typing import Any
 
 import jinja2
@@ -21,6 +22,10 @@ _NO_SYSTEM = "If it has no system role, move that text into --prompt-template, o
 _OTHER_TEMPLATE = (
     "Use a model whose template takes that; or give each trace its rendered text in `prompt` and `response`, "
     "without the chat."
+)
+_AS_TEXT = (
+    "Use a model whose template takes tools; or, for `extract` and `score`, pass --tools-as-text to write them into "
+    "the turns."
 )
 
 
@@ -60,27 +65,32 @@ def render_chat(
     tokenizer: Any, turns: Turns, tools: Turns = (), *, replied: bool = False, today: datetime = TODAY, **switches: Any
 ) -> str:
     """Up to the model's turn, or to the end of it if it has `replied`. Refuses a template that leaves a part out."""
-    text = _rendered(tokenizer, turns, tools, replied, today, switches)
+    render = partial(render_unchecked, tokenizer, replied=replied, today=today, switches=switches)
+    text = render(turns, tools)
     if turns[1:] or tools:
         marks = _Marks()
-        marked = _rendered(
-            tokenizer, list(map(marks.turn, turns)), list(map(marks.tool, tools)), replied, today, switches
-        )
+        marked = render(list(map(marks.turn, turns)), list(map(marks.tool, tools)))
         if lost := marks.missing_from(marked):
             cause = "The model's chat template" if tokenizer.chat_template else "The model has no chat template, and so"
-            remedy = _NO_SYSTEM if lost == ["system turns"] else _OTHER_TEMPLATE
+            remedy = _AS_TEXT if all(part.startswith("tool") for part in lost) else _OTHER_TEMPLATE
+            remedy = _NO_SYSTEM if lost == ["system turns"] else remedy
             raise TemplateRefusal(f"{cause} leaves out the chat's {' and '.join(lost)}.", remedy)
     return text
 
 
-def _rendered(
-    tokenizer: Any, turns: Turns, tools: Turns, replied: bool, today: datetime, switches: Mapping[str, object]
+def render_unchecked(
+    tokenizer: Any,
+    turns: Turns,
+    tools: Turns,
+    replied: bool = False,
+    today: datetime = TODAY,
+    switches: Mapping[str, object] | None = None,
 ) -> str:
     if not tokenizer.chat_template:
         return bos_of(tokenizer) + "\n\n".join(filter(None, (turn["content"] for turn in turns))) + "\n"
     template = tokenizer.get_chat_template(tools=list(tools) or None)
     options = {"chat_template": _DATE.sub(lambda call: repr(today.strftime(call[2])), template), "tokenize": False}
-    options |= {"tools": list(tools) or None, "add_generation_prompt": not replied, **switches}
+    options |= {"tools": list(tools) or None, "add_generation_prompt": not replied, **(switches or {})}
     try:
         if any(turn.get("tool_calls") for turn in turns):
             with suppress(TypeError):  # most templates want arguments as objects, and a few join them as text
@@ -88,9 +98,9 @@ def _rendered(
         return tokenizer.apply_chat_template([_with_arguments(turn, str) for turn in turns], **options)
     except (jinja2.TemplateError, TypeError) as error:
         plain = not tools and all(turn.keys() == {"role", "content"} for turn in turns)
-        raise TemplateRefusal(
-            f"The model's chat template refused the prompt: {error}.", _NO_SYSTEM if plain else _OTHER_TEMPLATE
-        ) from None
+        has_tools = tools or any(turn["role"] == "tool" or turn.get("tool_calls") for turn in turns)
+        remedy = _AS_TEXT if has_tools else _NO_SYSTEM if plain else _OTHER_TEMPLATE
+        raise TemplateRefusal(f"The model's chat template refused the prompt: {error}.", remedy) from None
 
 
 def _with_arguments(turn: Mapping[str, Any], kind: type) -> dict[str, Any]:

@@ -11,6 +11,11 @@ from probekit.store.settings import changed_settings
 
 
 def doubts(name: str, store: Store, probed: Iterable[Feature]) -> Iterator[str]:
+    if store.too_long:
+        yield (
+            f"{name} lacks {store.too_long} of {store.too_long + len(store.traces)} traces, which are too long for the "
+            "model's context. Its figures hold for the shorter ones."
+        )
     if any(each.get("weights") and changed_settings(each, store.settings, ["weights"]) for each in store.sampling):
         yield f"{name} has traces that other weights wrote, so its signals are a reader's and not the writer's."
     elif Feature("topk", None, "mean") in store.stored and not any(PLAIN_TEXT in each for each in store.sampling):

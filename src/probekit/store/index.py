@@ -57,7 +57,9 @@ class Index:
         self.columns = {name: row.columns for name, row in labels.by_id.items() if row.columns}
         self.digests = {name: row.digest for name, row in labels.by_id.items()}  # also of traces not yet stored
         keys = {"id": object, "digest": object}
-        table = table.drop(columns=["answer", "columns", "grading", "parts"]).astype(keys | {"correct": "boolean"})
+        table = table.drop(columns=["answer", "columns", "grading", "parts", "turns"]).astype(
+            keys | {"correct": "boolean"}
+        )
         self.traces = table.merge(entries.astype(keys), on=list(keys)).astype({"digest": str})
         self.pending = len(table) - len(self.traces)  # traces that a job has listed, and none has stored yet
         place_of = {name: place for place, name in enumerate(self.traces["id"])}

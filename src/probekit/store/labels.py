@@ -48,12 +48,13 @@ class LabelTable:
         standard: Iterable[Feature] = (),
         source: Mapping[str, str] | None = None,
         role: Role = "source",
+        too_long: int = 0,
     ) -> None:
         """Record what has changed, and then drop any damaged table whose traces have all been listed again.
 
         `standard` is what new traces are to get, so that a job which is resumed halfway still knows it.
         """
-        new = Listing(dict(labels), list(sampling), dict(source or {}))
+        new = Listing(dict(labels), list(sampling), dict(source or {}), too_long)
         while True:
             refuse_differences(self._root, self.settings, settings)
             listings = self.revised(new, role)
@@ -75,7 +76,7 @@ class LabelTable:
         left_out = self.ever_listed.difference(*(listing.rows for listing in listings.values()))
         receipt = {"id": list(own.rows), "source": own.source, "current": list(listings), "left_out": sorted(left_out)}
         columns = {field: [row[i] for row in own.rows.values()] for i, field in enumerate(LabelRow._fields)}
-        table: dict[str, Any] = receipt | columns | {"sampling": own.sampling}
+        table: dict[str, Any] = receipt | columns | {"sampling": own.sampling, "too_long": own.too_long}
         table |= {"settings": {**self.settings, **settings}, "standard": sorted(standard)}
         upgrade(self._root)
         return commit(self._root, LABELS, name, table, receipt)
@@ -99,12 +100,13 @@ class LabelTable:
             self._latest |= dict.fromkeys(table["id"], name)
         current = tables[max(tables)]["current"] if tables else []
         self._listings = {
-            name: Listing(tables[name]["rows"], tables[name]["sampling"], tables[name]["source"])
+            name: Listing(table["rows"], table["sampling"], table["source"], table.get("too_long", 0))
             for name in current
-            if name in tables
+            if (table := tables.get(name, {}))
         }
         listings = self._listings.values()
         self.by_id = {trace: row for listing in listings for trace, row in listing.rows.items()}
+        self.too_long = sum(listing.too_long for listing in listings)
         self.sampling = _distinct(settings for listing in listings for settings in listing.sampling)
 
 

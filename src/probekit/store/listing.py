@@ -33,6 +33,7 @@ class LabelRow(NamedTuple):
     columns: dict[str, Any] | None = None  # the trace's other short cells, any of which may be probed; likewise
     grading: Grading | None = None  # in a store with forced answers
     parts: PartFacts | None = None
+    turns: list[list[int]] | None = None  # of a transcript: the [start, end) of each of the assistant's, in `token_ids`
 
 
 @dataclass
@@ -40,6 +41,7 @@ class Listing:
     rows: dict[str, LabelRow]  # by id, in the source's order
     sampling: list[dict[str, Any]] = field(default_factory=list)  # each setting that the traces were generated with
     source: dict[str, str] = field(default_factory=dict)  # see `source_of`; empty for rows that came from no file
+    too_long: int = 0  # traces of the source that were left out, since the model's context cannot hold them
 
 
 LOST = LabelRow("", None, False, None, "")  # stands for a row of a damaged table

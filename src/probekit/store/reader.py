@@ -31,7 +31,8 @@ class Store:
     """The traces that were complete when the store was opened.
 
     `traces` is a DataFrame with one row for each: id, problem_id, correct, cut_off, grade_reason, digest,
-    prompt_tokens and response_tokens. `recipe` says how the values were made.
+    prompt_tokens and response_tokens. `recipe` says how the values were made. A transcript's response is the
+    assistant's turns, and `turns` has their [start, end) in its `token_ids`. All other tokens count as the prompt's.
     """
 
     def __init__(self, path: str | PathLike[str] | Location) -> None:
@@ -46,6 +47,8 @@ class Store:
         self.answers = self._index.answers  # by id, as `LabelRow` has them
         self.columns = self._index.columns  # likewise
         self.part_facts = {name: row.parts for name, row in self._index.labels.by_id.items() if row.parts}
+        self.turns = {name: row.turns for name, row in self._index.labels.by_id.items() if row.turns}
+        self.too_long = self._index.labels.too_long  # traces that --skip-long left out
         self.pending_traces = self._index.pending  # listed by a job, and not extracted yet
 
     def __fspath__(self) -> str:
@@ -140,6 +143,17 @@ class Store:
                 piece = piece.reshape(-1, lengths[row], piece.shape[1]).transpose(2, 0, 1)
             yield traces[row], piece
 
+    def response_masks(
+        self, ids: Iterable[str] | None = None, *, ordered: bool = True
+    ) -> Iterator[tuple[str, np.ndarray, np.ndarray]]:
+        """Each trace's id, its token ids, and which of those are its response's."""
+        prompts = dict(zip(self.traces["id"], self.traces["prompt_tokens"], strict=True))
+        for trace, tokens in self.sequences("token_ids", ids=ids, ordered=ordered):
+            mask = np.zeros(len(tokens), bool)
+            for start, end in self.turns.get(trace) or [(prompts[trace], len(tokens))]:
+                mask[start:end] = True
+            yield trace, tokens, mask
+
     def texts(self, responses: bool = True, *, ordered: bool = True) -> Iterator[tuple[str, ...]]:
         """Each trace's id, question and (unless declined) response, in the order of `traces` if `ordered`."""
         ids = self.traces["id"].to_numpy()
@@ -212,6 +226,7 @@ class Store:
             **cast(StoreInfo, self.recipe),
             "traces": len(traces),
             "pending_traces": self.pending_traces,
+            **cast(StoreInfo, {"too_long": self.too_long} if self.too_long else {}),
             "problems": traces["problem_id"].nunique(),
             "right": int(finished.sum()),
             "wrong": int((~finished).sum()),

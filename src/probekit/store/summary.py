@@ -19,6 +19,7 @@ class StoreInfo(TypedDict):
     weights: str
     traces: int
     pending_traces: int
+    too_long: NotRequired[int]  # traces that were left out
     problems: int
     right: int
     wrong: int
@@ -41,6 +42,8 @@ def store_facts(store: StoreInfo) -> list[tuple[str, str]]:
     }
     if store["pending_traces"]:
         rows["traces"] += f" ({store['pending_traces']:,} more are not extracted yet)"
+    if too_long := store.get("too_long"):
+        rows["traces"] += f" ({too_long:,} more were too long for the model)"
     lines = list(rows.items())
     for signals, remark in ((store["signals"], ""), (store["unfinished_signals"], " (unfinished: run extract again)")):
         grids = [(signal, grid) for signal, first in signals.items() for grid in (first, *first.get("also", ()))]

@@ -73,7 +73,7 @@ def write_viewer(
     for name, examples in listed.items():
         for each in examples:
             probe = probe_in(fold_probe(name, each["fold"]))
-            if each["store"] in own and runs_live(probe.pool):
+            if each["store"] in own and runs_live(probe.pool) and each["id"] not in own[each["store"]].turns:
                 shown[each["store"], each["id"]].append((each, probe))
     try:
         with open_workers() as workers:

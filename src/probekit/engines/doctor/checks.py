@@ -24,11 +24,12 @@ def run_checks(model: Model, ids: np.ndarray) -> list[Check]:
     """`ids` is a text of the length to check at. Its last tokens are read, in a batch with a shorter trace."""
     short, trace = (Spans(model.tokenizer, each[:-_RESPONSE], each[-_RESPONSE:], 1) for each in (ids[2:][-30:], ids))
     batch = [short, trace][-len(model.runner.passes([len(short), len(trace)])[-1]) :]
-    grids = {signal.name: Grid(signal.checked_pools, tuple(signal.layers(model))) for signal in BUILT_IN}
+    signals = [signal for signal in BUILT_IN if signal.is_probed]
+    grids = {signal.name: Grid(signal.checked_pools, tuple(signal.layers(model))) for signal in signals}
     captured = {name: grid for name, grid in grids.items() if grid.pools and grid.layers}
     values, plain = Capture(model, captured, batch).launch().collect()[-1], PlainPass(model, trace)
     checks = []
-    for signal in BUILT_IN:
+    for signal in signals:
         grid = grids[signal.name]
         pair = signal.beside_plain(values.get(signal.name, {}), plain) if grid.layers else None
         layers = grid.numbered_layers if grid.has_layers else None

@@ -6,7 +6,7 @@ from typing import Any
 from probekit.data.options import PromptOptions
 from probekit.data.problems import Problem
 from probekit.data.prompts import PLACEHOLDER, chat_for, system_message, user_message
-from probekit.data.traces import Trace
+from probekit.data.traces import TOOLS_AS_TEXT, Trace
 from probekit.data.turns import has_tool_calls, read_turns
 from probekit.inference.monitoring.checks import prompt_settings, prompting_of, trained_settings
 from probekit.models.extraction.prompts import RENDERED, PromptReader, describes_prompt, escaped, question_in
@@ -21,6 +21,7 @@ class TracePrompts:
         self._probe, self._tokenizer = probe, tokenizer
         self._given = {name: value for name, value in prompting.keywords().items() if value is not None}
         self._tags = trained_settings(probe, {}).get("thinking_tags")
+        self._as_text = {TOOLS_AS_TEXT: True} if any(each.get(TOOLS_AS_TEXT) for each in probe.sampling) else {}
         self._reader = PromptReader(tokenizer, probe.sampling)
         self._added_tokens = tuple(token for token in tokenizer.get_added_vocab() if token.strip())
 
@@ -31,11 +32,14 @@ class TracePrompts:
             trace = self._from_ids(trace)
         if self._tags and not trace.thinking_tags:
             trace = _with(trace, thinking_tags=self._tags)
+        trace = _with(trace, **self._as_text)
         is_logged = any(isinstance(trace.extra.get(name), str) for name in ("sent_message", "stripped_prompt"))
         if trace.prompt or trace.prompt_token_ids or is_logged or trace.question.startswith(self._added_tokens):
             return trace
         settings = self._settings(trace)
-        if RENDERED in settings:
+        has_turns = trace.response_turns or trace.extra.get(TOOLS_AS_TEXT) or trace.extra.get("tool_turns")
+        has_turns = has_turns or has_tool_calls(trace.extra.get("tool_calls"))
+        if RENDERED in settings and not (has_turns or trace.extra.get("history")):
             prompt = bos_of(self._tokenizer) + user_message(trace.question, settings[RENDERED])
             return _with(replace(trace, prompt=prompt), sampling=settings)
         generation = prompting_of(settings | {"thinking_tags": trace.thinking_tags})
@@ -43,7 +47,7 @@ class TracePrompts:
         if generation.template != PLACEHOLDER:  # a chat's message may hold it already
             question = question_in(question, generation.template) or question
         chat = chat_for(question, trace.extra, generation.system, generation.template)
-        if trace.extra.get("tool_turns") or has_tool_calls(trace.extra.get("tool_calls")):
+        if has_turns:
             return _with(trace, system=chat.system, sent_message=chat.message)  # only the replay can render those
         columns = {name: value for name, value in trace.extra.items() if name != "history"}
         problem, history = Problem("", question, None, trace.choices, columns), read_turns(chat.history, trace.id)

@@ -19,6 +19,7 @@ class BatchItem(NamedTuple):
     prompt: int  # equal for traces with the same prompt
     text_bytes: int
     steps: int
+    own_tokens: int  # after that prompt. In a transcript, the turns of others are among them
     prefix: Prefix = Prefix()  # what its prompt shares with many others
 
     @property
@@ -63,7 +64,7 @@ def _fill_packed(items: list[BatchItem], budget: int) -> Iterator[list[BatchItem
         for samples in by_prompt.values():
             for index, item in enumerate(samples):
                 own = item.tokens - shared
-                added = item.entry.response_tokens if index else own
+                added = item.own_tokens if index else own
                 # Attention alone sees padded rows, each with the prefix's keys. They are held to a budget of their own.
                 padded = (len(batch) + 1) * (max(longest, own) + shared // 8)
                 if batch and (packed + added > budget or padded > 2 * budget):

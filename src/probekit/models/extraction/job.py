@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import cached_property, partial
 from operator import attrgetter
 from pathlib import Path
@@ -127,9 +126,9 @@ class ExtractionJob(Job[Any]):
     def estimate(self) -> ResourceEstimate:
         workloads = [Workload(each.grids, self._signal_options) for each in self._passes]
         for workload, replay in zip(workloads, self._passes, strict=True):
-            for entry, _, text_bytes, step_count, prefix in replay.items:
-                workload.add(entry.prompt_tokens, entry.response_tokens, text_bytes, step_count)
-                workload.prefix = max(workload.prefix, prefix.length)
+            for item in replay.items:
+                workload.add(item.entry.prompt_tokens, item.entry.response_tokens, item.text_bytes, item.steps)
+                workload.prefix = max(workload.prefix, item.prefix.length)
         return estimate_extraction(self._workers, workloads, self._batch_tokens)
 
     def prepare(self) -> None:
@@ -143,7 +142,8 @@ class ExtractionJob(Job[Any]):
         lost_root = bool(self._index and not self._index.recipe)
         refuse_differences(self.out, start_store(self.out, described, lost_root), self._recipe)
         settings = self._signal_settings | self._span_rules
-        LabelTable(self.out).update(scan.labels, scan.sampling, settings, self._standard, self._source, self._role)
+        table = LabelTable(self.out)
+        table.update(scan.labels, scan.sampling, settings, self._standard, self._source, self._role, scan.too_long)
 
     def finished(self) -> str | None:
         return None if self._passes else "these traces"
@@ -211,7 +211,7 @@ class ExtractionJob(Job[Any]):
 
 def _first_topk(encoder_for: Callable[[Model], Encoder], traces: list[Trace], model: Model) -> np.ndarray:
     spans = [each.spans for each in map(encoder_for(model), traces)]
-    spans = [replace(each, response=each.response[:ENOUGH_TOKENS]) for each in spans]
+    spans = [each.opening(ENOUGH_TOKENS) for each in spans]
     found = []
     for indices in model.runner.passes(list(map(len, spans))):
         capture = Capture(model, {"topk": Grid(("tokens",), (None,))}, [spans[i] for i in indices])

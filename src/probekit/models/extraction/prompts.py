@@ -23,7 +23,7 @@ from probekit.data.prompts import (
     tool_definitions,
     user_message,
 )
-from probekit.data.traces import Trace
+from probekit.data.traces import TOOLS_AS_TEXT, Trace
 from probekit.models.modes import ThinkingMode
 from probekit.models.text import bos_of
 
@@ -89,6 +89,7 @@ class PromptReader:
             settings["system"] = system and escaped(system)
         if trace.thinking_tags:  # a probe's monitor then knows them too
             settings["thinking_tags"] = list(trace.thinking_tags)
+        settings |= {TOOLS_AS_TEXT: True} if trace.extra.get(TOOLS_AS_TEXT) is True else {}
         return settings | {name: self._bounded(name, settings[name]) for name in self._varying(settings)}
 
     def recognise(self, prompt: str, question: str = "", columns: Mapping[str, Any] | None = None) -> Recognised:

@@ -9,14 +9,17 @@ from typing import Any
 from probekit.core.errors import ProbekitError
 from probekit.data.options import PromptOptions
 from probekit.data.prompts import PLACEHOLDER, Turns, chat_for, system_message
+from probekit.data.records import fold
 from probekit.data.thinking import full_response
-from probekit.data.traces import Trace
-from probekit.data.turns import read_turns
+from probekit.data.traces import TOOLS_AS_TEXT, Trace
+from probekit.data.turns import has_tool_calls, read_turns, with_calls_as_text, with_tools_as_text
+from probekit.models.extraction.transcripts import turn_ranges
 from probekit.models.modes import without_thinking_span
-from probekit.models.text import TODAY, bos_of, chat_messages, render_chat, thinking_format
+from probekit.models.text import TODAY, TemplateRefusal, bos_of, chat_messages, render_chat, thinking_format
 from probekit.store.migrations.traces import upgraded_system
 
 _SLOT = "probekitslot"  # stands for a message, in a rendering that shows only a template's own text
+_OF_THE_QUESTION = ("history", "toolturns", "tools", "functions")  # folded
 
 
 class ReplayPrompts:
@@ -54,13 +57,29 @@ class ReplayPrompts:
             return bos_of(self._tokenizer) + turns[0]["content"]  # the very text that a tool had the model continue
         return render_chat(self._tokenizer, turns, tools)
 
+    def alone(self, trace: Trace) -> str:
+        """The prompt that its question would have without tools and other turns, which shows how it was asked."""
+        return self.of(replace(trace, extra={k: v for k, v in trace.extra.items() if fold(k) not in _OF_THE_QUESTION}))
+
+    def earlier_turns(self, trace: Trace, prompt: str) -> list[tuple[int, int]]:
+        """The characters in a transcript's prompt of each turn that is part of its response."""
+        turns, tools = self._chat(trace)
+        replies = [index for index, turn in enumerate(turns) if turn["role"] == "assistant"]
+        chosen = replies[max(0, len(replies) + 1 - trace.response_turns) :]
+        if (ranges := turn_ranges(self._tokenizer, turns, tools, chosen, prompt)) is None:
+            raise ProbekitError(
+                f"The assistant's turns in trace {trace.id} cannot be found in what the model's chat template makes "
+                "of them. Try --tools-as-text; or give its last reply in `response`, to pool over that alone."
+            )
+        return ranges
+
     def with_tool_calls(self, trace: Trace) -> tuple[str, str]:
         """The prompt and the response, for a reply that calls tools. Only the template knows how those are written."""
-        tokenizer, (turns, tools), tags = self._tokenizer, self._chat(trace), trace.thinking_tags
-        reply = {"role": "assistant", "content": trace.response, "tool_calls": trace.extra["tool_calls"]}
-        replies = read_turns([reply | {"reasoning_content": trace.reasoning}], f"trace {trace.id}")
-        prompt = render_chat(tokenizer, turns, tools)
-        whole = render_chat(tokenizer, [*turns, *replies], tools, replied=True)
+        tokenizer, tags, calls = self._tokenizer, trace.thinking_tags, trace.extra.get("tool_calls")
+        reply = {"role": "assistant", "content": trace.response, "reasoning_content": trace.reasoning}
+        turns, tools = self._chat(trace, reply | ({"tool_calls": calls} if has_tool_calls(calls) else {}))
+        prompt = render_chat(tokenizer, turns[:-1], tools)
+        whole = render_chat(tokenizer, turns, tools, replied=True)
         prompt = prompt if whole.startswith(prompt) else without_thinking_span(tokenizer, prompt, tags)
         if not whole.startswith(prompt):
             raise ProbekitError(
@@ -72,14 +91,27 @@ class ReplayPrompts:
             text = full_response(prompt, text, trace.reasoning, tags, thinking_format(tokenizer))
         return prompt, text
 
-    def _chat(self, trace: Trace) -> tuple[list[Mapping[str, Any]], Turns]:
+    def _chat(self, trace: Trace, reply: Mapping[str, Any] | None = None) -> tuple[Turns, Turns]:
         """Its turns and its tools."""
         chat = chat_for(trace.question, trace.extra, self._system, self._template or PLACEHOLDER)
         sent, where = trace.extra.get("sent_message"), f"trace {trace.id}"
         message = sent if self._as_sent and isinstance(sent, str) else chat.message
         system = upgraded_system(trace, chat.system) if self._system is None else chat.system
         turns = chat_messages(message, system, read_turns(chat.history, where))
-        return turns + read_turns(trace.extra.get("tool_turns"), where), chat.tools
+        turns += read_turns(trace.extra.get("tool_turns"), where) + read_turns(reply and [reply], where)
+        if trace.extra.get(TOOLS_AS_TEXT) is not True:
+            return turns, chat.tools
+        turns = list(map(with_calls_as_text, turns))
+        return (turns, chat.tools) if self._takes_tools else (with_tools_as_text(turns, chat.tools), ())
+
+    @cached_property
+    def _takes_tools(self) -> bool:
+        """Whether the template writes definitions, and results that follow no call."""
+        turns = [{"role": role, "content": _SLOT} for role in ("user", "assistant", "tool")]
+        try:
+            return bool(render_chat(self._tokenizer, turns, [{"type": "function", "function": {"name": _SLOT}}]))
+        except TemplateRefusal:
+            return False
 
     def _bos(self, trace: Trace, prompt: str) -> str:
         """What the tool that logged this text put before it. By default, tools leave that to the tokenizer."""

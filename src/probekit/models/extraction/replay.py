@@ -16,7 +16,6 @@ from probekit.models.runners.base import Cache
 from probekit.models.signals.base import Signal
 from probekit.models.signals.forward import Pooled
 from probekit.models.signals.registry import signal_named
-from probekit.models.text import token_offsets
 from probekit.store.layout import OFFSETS, Grids, TraceValues
 from probekit.store.precision import rounded
 from probekit.store.settings import Settings
@@ -68,8 +67,7 @@ def _record(
     spans, vectors = trace.spans, {}
     sequences = {"token_ids": np.concatenate([spans.prompt, spans.response]).astype(np.int32)}
     if any(signal.is_activation and "tokens" in grids[signal.name].pools for signal in signals):
-        offsets = token_offsets(spans.tokenizer, spans.response.tolist(), trace.text[1])
-        sequences[OFFSETS] = offsets[spans.positions("tokens") - len(spans.prompt)].astype(np.int32)
+        sequences[OFFSETS] = spans.offsets(trace.text[1]).astype(np.int32)
     to_round = frozenset(signal.name for signal in signals if signal.is_rounded(model))
     for signal in signals:
         grid, values = grids[signal.name], captured[signal.name]
@@ -85,6 +83,6 @@ def _record(
         if grid.vector_pools:
             vectors[signal.name] = np.stack([values[pool][:, 0] for pool in grid.vector_pools])
         if "steps" in grid.pools:
-            sequences["steps"] = (spans.positions("steps") - len(spans.prompt)).astype(np.int32)
+            sequences["steps"] = np.searchsorted(spans.positions("tokens"), spans.positions("steps")).astype(np.int32)
         sequences |= signal.sequences(values, grid)
     return TraceValues(trace.entry, trace.text, vectors, sequences, to_round)

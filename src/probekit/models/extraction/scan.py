@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -10,7 +11,7 @@ from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.data.grading.rules import RuleGrader, answer_key, rules_of
 from probekit.data.options import PromptOptions
-from probekit.data.parts import part_facts
+from probekit.data.parts import PartFacts, part_facts
 from probekit.data.traces import Trace, label_columns
 from probekit.models.extraction.batching import BatchItem
 from probekit.models.extraction.encoding import Encoded, Encoder
@@ -51,6 +52,7 @@ class TraceScan:
             )
             if not skip_long:
                 raise ProbekitError(f"{too_long[0]} Remove it, or pass --skip-long to leave such traces out.")
+        self.too_long = len(too_long)
         if too_long:
             warn(f"left out {len(too_long)} trace(s). {too_long[0]}")
         if not self.labels:
@@ -79,6 +81,11 @@ class TraceScan:
 
     def _add(self, trace: Trace, encoded: Encoded, prompt_key: int) -> None:
         entry, cut_off = encoded.entry, trace.cut_off
+        if self._for_forcing and encoded.spans.turns:
+            raise ProbekitError(
+                f"Trace {trace.id} is a transcript, and --force-answers closes the thinking of a single response. "
+                "Leave the option out, or give each chat's last reply in `response`."
+            )
         if encoded.thinking and not encoded.thinking.closed and not cut_off:
             self._unclosed.append(trace.id)
             cut_off = True
@@ -88,14 +95,14 @@ class TraceScan:
         self.thinking += bool(grading and encoded.spans.open_thinking)
         self.labels[trace.id] = LabelRow(
             trace.problem_id, trace.correct, cut_off, trace.grade_reason, entry.digest, answer, columns, grading
-        )._replace(parts=part_facts(trace, encoded.text[1]))
+        )._replace(parts=_parts(trace, encoded), turns=list(map(list, encoded.spans.turns)) or None)
         sampling = self._reader.settings(trace, encoded.prompt, self._encoder.prompting.prompt_template)
         self._unused = {name: text for name, text in self._unused.items() if _ignores(trace, encoded, name, text)}
         if sampling not in self.sampling:
             self.sampling.append(sampling)
         steps = _count_steps(encoded) if self._count_steps else 0
         text_bytes = sum(len(text.encode()) for text in encoded.text)
-        self.items.append(BatchItem(entry, prompt_key, text_bytes, steps))
+        self.items.append(BatchItem(entry, prompt_key, text_bytes, steps, len(encoded.spans.response)))
 
     def _report(self) -> None:
         if self._unused:
@@ -120,6 +127,14 @@ class TraceScan:
                 f"the model's template opens a thinking span, which {len(self._unclosed)} trace(s) never close, such "
                 f"as {self._unclosed[0]}. They count as cut off. If their thinking was removed, restore it."
             )
+
+
+def _parts(trace: Trace, encoded: Encoded) -> PartFacts | None:
+    """A transcript's steps are the assistant's turns, and its labels may quote any of them."""
+    if not encoded.spans.turns:
+        return part_facts(trace, encoded.text[1])
+    facts = part_facts(replace(trace, response=encoded.text[1]), encoded.text[1]) or PartFacts()
+    return facts | {"steps": len(encoded.spans.turns)}
 
 
 def _count_steps(encoded: Encoded) -> int:

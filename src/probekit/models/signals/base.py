@@ -43,6 +43,7 @@ class Signal:
     """A new one needs a `name`, a `width` and `capture`, and a line in `registry.py`."""
 
     name: str
+    is_probed = True  # false for one that an option of its own asks for, and that gives a probe no features
     is_activation = False  # whether it is a vector that the model computes with
     why_absent = "such a block does not run on text"  # from a layer
 

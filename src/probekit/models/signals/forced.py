@@ -49,7 +49,7 @@ class _Answer:
 class ForcedAnswers(Signal):
     """A trace's first one is forced as soon as its thinking opens."""
 
-    name = FORCED.signal
+    name, is_probed = FORCED.signal, False
 
     def pools(self, options: SignalOptions) -> list[str | None]:
         return [FORCED.pool]

@@ -93,7 +93,7 @@ class Pooler:
         forward: ForwardPass,
         signal: str,
         rows: Sequence[Mapping[str | None, np.ndarray]],
-        positions: Callable[[Spans, str], np.ndarray] = Spans.positions,
+        positions: Callable[[Spans, str], np.ndarray] = lambda trace, pool: trace.positions(pool),
     ) -> None:
         """`rows` gives, for each trace and pool, the input rows that the pool covers. They are of these `positions`."""
         self._forward, self._signal = forward, signal

@@ -10,7 +10,9 @@ from probekit.models.signals.ig import IntegratedGradients
 from probekit.models.signals.topk import TopK
 from probekit.store.settings import Settings
 
-BUILT_IN: tuple[Signal, ...] = (TopK(), Mlp(), Neurons(), Residual(), Attention(), IntegratedGradients())
+BUILT_IN: tuple[Signal, ...] = (
+    TopK(), Mlp(), Neurons(), Residual(), Attention(), IntegratedGradients(), ForcedAnswers(),
+)  # fmt: skip
 _SIGNALS = {signal.name: signal for signal in BUILT_IN}
 
 
@@ -20,12 +22,11 @@ def register(signal: Signal) -> None:
 
 def signal_named(name: str, settings: Settings | None = None) -> Signal:
     """With the options that the settings of a store, a probe or a call give it."""
-    if name == ForcedAnswers.name:  # it has an option of its own, and nothing to probe
-        return ForcedAnswers()
     run_plugin()
     if name not in _SIGNALS:
+        names = ", ".join(name for name, signal in _SIGNALS.items() if signal.is_probed)
         raise ProbekitError(
-            f"The signals have no choice {name!r}. Pick from: {', '.join(_SIGNALS)}; "
+            f"The signals have no choice {name!r}. Pick from: {names}; "
             f"or register it, in Python or in the file that {PLUGIN} names."
         )
     return _SIGNALS[name].using(settings or {})

@@ -1,7 +1,7 @@
 """A trace as tokens, and which of them each pool covers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -11,9 +11,10 @@ from probekit.core.vocabulary import ATTENTION_STRIDE, STEP_MEANS
 from probekit.data.grading.answers import find_answer
 from probekit.data.steps import StepSplitter
 from probekit.data.thinking import BLOCK, Tags, Thinking, ThinkingFormat, find_thinking, formats
-from probekit.models.text import decode, locate_tokens, token_texts
+from probekit.models.text import decode, locate_tokens, token_offsets, token_texts
 
 _TAG_TOKENS = 48  # tokens that are enough for some white space and a tag spelt letter by letter
+_BETWEEN_TURNS = "\n\n"
 _NONE = np.array([], dtype=np.int64)
 
 
@@ -39,6 +40,7 @@ class Spans:
     question: str = ""  # by which the grader finds the answer
     whole_question: str = ""  # with the earlier turns of a chat
     step_ends: Sequence[int] = ()  # each step's last token in the response, if the trace itself says where they end
+    turns: Sequence[tuple[int, int]] = ()  # of a `Transcript`: the [start, end) of each of the assistant's
 
     def __len__(self) -> int:
         return len(self.prompt) + len(self.response)
@@ -78,6 +80,14 @@ class Spans:
     @property
     def open_thinking(self) -> OpenThinking | None:
         return self._as_written[1]
+
+    def opening(self, tokens: int) -> "Spans":
+        """With no more than the first tokens of its response, or of its first turn."""
+        return Spans(self.tokenizer, self.prompt, self.response[: min([tokens, *np.diff(self.turns[:1]).flat])], 1)
+
+    def offsets(self, text: str) -> np.ndarray:
+        """The [start, end) of each token of the pool `tokens`, in the response as it is stored."""
+        return token_offsets(self.tokenizer, self.response.tolist(), text)
 
     def question_start(self, question: str) -> int:
         """The position of the question's first token, or 0 if the prompt does not quote the question."""
@@ -128,6 +138,41 @@ class Spans:
                 open_at.append(position + 1)
         ends[-1:] |= splitter.has_begun
         return np.flatnonzero(ends), OpenThinking(marks, open_at[0], open_at[-1]) if marks else None
+
+
+class Transcript(Spans):
+    """Its `response` runs from the assistant's first turn to the end of its last. Pools skip the turns of others."""
+
+    def positions(self, pool: str) -> np.ndarray:
+        match pool:
+            case "prompt" | "first":
+                return self._turns[0].positions(pool)
+            case "last" | "answer":
+                return self._turns[-1].positions(pool)
+            case "steps":
+                return np.array([end - 1 for _, end in self.turns])
+        return np.concatenate([turn.positions("tokens" if pool == STEP_MEANS else pool) for turn in self._turns])
+
+    @property
+    def open_thinking(self) -> None:
+        return None
+
+    @cached_property
+    def text(self) -> str:
+        """The assistant's turns, as a store keeps them."""
+        return _BETWEEN_TURNS.join(turn._located[0] for turn in self._turns)
+
+    def offsets(self, text: str) -> np.ndarray:
+        texts, ranges = zip(*(turn._located for turn in self._turns), strict=True)
+        starts = np.cumsum([0, *(len(each + _BETWEEN_TURNS) for each in texts[:-1])])
+        return np.concatenate([own + start for own, start in zip(ranges, starts, strict=True)])
+
+    @cached_property
+    def _turns(self) -> list[Spans]:
+        """Each is a response to all that comes before it."""
+        ids = np.concatenate([self.prompt, self.response])
+        shared = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "turns"}
+        return [Spans(**shared | {"prompt": ids[:start], "response": ids[start:end]}) for start, end in self.turns]
 
 
 def first_in_each_doubling(seen: np.ndarray) -> np.ndarray:

@@ -37,12 +37,12 @@ class TopK(Signal):
         drawn_at, chosen, rows, responses = [], [], [], []
         count = 0
         for trace, slots in zip(forward.traces, forward.layout.slots, strict=True):
-            start = max(len(trace.prompt) - 1, 1)
-            drawn_at.append(slots[start - 1 : -1])
-            chosen.append(np.concatenate([trace.prompt, trace.response])[start:])
-            rows.append({pool: self.positions(trace, pool) - start + count for pool in grid.pools})
-            count += len(trace) - start
-            responses.append(slice(count - len(trace.response), count))
+            read_at = np.union1d(self.positions(trace, "prompt"), self.positions(trace, "tokens"))
+            drawn_at.append(slots[read_at - 1])
+            chosen.append(np.concatenate([trace.prompt, trace.response])[read_at])
+            rows.append({pool: np.searchsorted(read_at, self.positions(trace, pool)) + count for pool in grid.pools})
+            count += len(read_at)
+            responses.append(slice(count - len(trace.positions("tokens")), count))
         pooler, top_ids = Pooler(forward, self.name, rows), list[Tensor]()
 
         def read(states: Tensor) -> None:

@@ -77,10 +77,12 @@ def _read(traces: TraceSet) -> Texts:
             yield from (asked, said)
 
     def marks() -> Iterator[list[str]]:
-        prompts = traces.table["prompt_tokens"].to_numpy()
-        for row, ids in traces.each("token_ids"):
-            rows.append(row)
-            yield [*ends[row], *map(str, np.unique(ids[: prompts[row]]).tolist())]
+        places = {key: row for row, key in enumerate(zip(traces.table["store"], traces.table["id"], strict=True))}
+        for name, store in traces.stores.items():
+            for trace, ids, is_response in store.response_masks(ordered=False):
+                if (row := places.get((name, trace))) is not None:
+                    rows.append(row)
+                    yield [*ends[row], *map(str, np.unique(ids[~is_response]).tolist())]
 
     counts, order = hasher.transform(words()), 2 * np.argsort(rows)
     rows.clear()
