@@ -1,0 +1,1 @@
+"""One telling sentence in a long text: can a probe find it? README.md has the protocol."""
