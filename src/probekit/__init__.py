@@ -16,6 +16,7 @@ from probekit.api.jobs import (
     grade,
     monitor,
     probe,
+    recalibrate,
     run,
     score,
     serve,
@@ -31,8 +32,8 @@ __version__ = VERSION
 # `eval` is left out, or `from probekit import *` would put it in the place of Python's own.
 __all__ = [
     "LinearProbe", "ProbekitError", "compare", "demo", "doctor", "export", "extract", "generate", "grade", "info",
-    "load_probe", "monitor", "open_store", "plot", "probe", "register_architecture", "register_signal", "report", "run",
-    "score", "serve", "solve", "steer", "templates", "train", "verify",
+    "load_probe", "monitor", "open_store", "plot", "probe", "recalibrate", "register_architecture", "register_signal",
+    "report", "run", "score", "serve", "solve", "steer", "templates", "train", "verify",
 ]  # fmt: skip
 _LAZY = {
     "LinearProbe": "probes.estimator",

@@ -18,6 +18,7 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
     Options: `correct` and `cut_off` (arrays by trace), `topk` (False to leave it out), `pools`, `layer`,
     `length_tells`, `lengths`, `question`, `answers`, `ig` and `attention` (the label's strength in each),
     `columns` (lists by trace),
+    `mlp_tokens(row, length)` (which gives a trace's [layer, token, column]),
     `edit(features)` and `edit_tokens(row, tokens)`.
     """
     generator = np.random.default_rng(seed)
@@ -28,7 +29,7 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
     features[:, :, options.get("layer", 2), 3] += signal * np.array([bool(each) for each in correct])[:, None]
     features[:, :, 1, 5] += difficulty * odds[:, None]
     options.get("edit", lambda _: None)(features)
-    plan = {"mlp": Grid(pools, tuple(range(LAYERS)))}
+    plan = {"mlp": Grid((*pools, *["tokens"] * ("mlp_tokens" in options)), tuple(range(LAYERS)))}
     if options.get("topk", True):
         plan["topk"] = Grid(("mean", "tokens"), (None,))
     if "ig" in options:
@@ -44,6 +45,8 @@ def plant(path, *, problems=60, samples=6, signal=0.0, difficulty=0.0, seed=0, w
         question = options.get("question", "question {}").format(problem)
         response = " ".join(f"w{word}" for word in generator.integers(30, size=8))
         vectors, sequences = {"mlp": features[row]}, {"token_ids": np.zeros(4 + length, np.int32)}
+        if "mlp_tokens" in options:
+            sequences["mlp.tokens"] = options["mlp_tokens"](row, length).astype(np.float32)
         if "topk" in plan:
             tokens = generator.normal(-5, 1, (length, 22)).astype(np.float32)
             tokens[:, 21] *= -1  # the entropy, which a model's own samples match in their surprise

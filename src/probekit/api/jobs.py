@@ -6,7 +6,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from probekit.api.command import command
-from probekit.api.pipeline.options import DemoOptions, GenerateOrStopOptions, GradeOptions, ProbeOptions, RunOptions
+from probekit.api.pipeline.options import (
+    DemoOptions,
+    GenerateOrStopOptions,
+    GradeOptions,
+    ProbeOptions,
+    RecalibrateOptions,
+    RunOptions,
+)
 from probekit.engines.doctor.options import DoctorOptions
 from probekit.inference.monitoring.options import MonitorOptions, ScoreOptions
 from probekit.inference.serving.options import ServeOptions
@@ -66,6 +73,14 @@ def probe(**options: Any) -> Results:
 
     Writes `results.json`, `probe/` and `stacked-probe/` in `out`, and returns the results. With `early_exit`,
     it writes `exit-probe/` in place of those two. A dry run returns its estimate.
+    """
+
+
+@command(RecalibrateOptions, "api.pipeline.recalibrate:RecalibrateJob.open", dry_run=False)
+def recalibrate(**options: Any) -> Results:
+    """Fit a saved probe's probabilities, or an exit probe's threshold, to a few new traces, and say whether it helped.
+
+    Writes `results.json`, `report.html` and `probe/` or `exit-probe/` in `out`, and returns the results.
     """
 
 

@@ -94,6 +94,7 @@ def run(
     scores: TableArg | Iterable[TableArg] = (),
     score_column: str | Iterable[str] | None = None,
     method: str = "logistic",
+    attention_window: int = 16,
     cross: bool = False,
     classifier: Any | None = None,
     early_exit: bool = False,
@@ -180,6 +181,7 @@ def grade(
     templates: PathArg | None = None,
     response_column: str | None = None,
     requests: TableArg | None = None,
+    tools_as_text: bool = False,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
@@ -210,6 +212,7 @@ def extract(
     response_column: str | None = None,
     text_column: str | None = None,
     requests: TableArg | None = None,
+    tools_as_text: bool = False,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,
@@ -271,6 +274,7 @@ def probe(
     scores: TableArg | Iterable[TableArg] = (),
     score_column: str | Iterable[str] | None = None,
     method: str = "logistic",
+    attention_window: int = 16,
     cross: bool = False,
     classifier: Any | None = None,
     seed: int = 0,
@@ -289,6 +293,28 @@ def probe(
 
     Writes `results.json`, `probe/` and `stacked-probe/` in `out`, and returns the results. With `early_exit`,
     it writes `exit-probe/` in place of those two. A dry run returns its estimate."""
+
+@overload
+def recalibrate(*, config: PathArg, **options: Any) -> Results: ...
+@overload
+def recalibrate(
+    stores: StoreArg | Iterable[StoreArg],
+    *,
+    probe: ProbeArg,
+    out: PathArg,
+    labels: LabelsArg | None = None,
+    label_column: str | None = None,
+    positive: str | Iterable[str] | None = None,
+    cut_off: str = "exclude",
+    risk: float | None = None,
+    delta: float | None = None,
+    transfer: bool = False,
+    seed: int = 0,
+    config: PathArg | None = None,
+) -> Results:
+    """Fit a saved probe's probabilities, or an exit probe's threshold, to a few new traces, and say whether it helped.
+
+    Writes `results.json`, `report.html` and `probe/` or `exit-probe/` in `out`, and returns the results."""
 
 @overload
 def compare(*, config: PathArg, **options: Any) -> Results: ...
@@ -372,6 +398,7 @@ def score(
     response_column: str | None = None,
     text_column: str | None = None,
     requests: TableArg | None = None,
+    tools_as_text: bool = False,
     limit: int | None = None,
     question_column: str | None = None,
     answer_column: str | None = None,

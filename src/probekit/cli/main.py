@@ -16,7 +16,7 @@ from probekit.core.options import flag, value_types
 
 _ORDER = (
     *("demo", "run", "generate", "grade", "extract", "info", "verify", "export", "probe", "report", "compare"),
-    *("monitor", "score", "solve", "steer", "serve", "eval", "train", "templates", "doctor"),
+    *("recalibrate", "monitor", "score", "solve", "steer", "serve", "eval", "train", "templates", "doctor"),
 )
 
 

@@ -11,6 +11,7 @@ from probekit.probes.outliers import without_outliers
 from probekit.probes.predictions import Predictions, tie_within_problems
 from probekit.probes.sweep import Selection, applied
 from probekit.probes.targets.binary import Binary
+from probekit.probes.tokens import model_inputs
 
 _SHARES = (1 / 8, 1 / 4, 1 / 2)
 
@@ -29,7 +30,7 @@ def learning_curve(sets: Sequence[TraceSet], target: Binary, selection: Selectio
     for candidate, penalty in dict.fromkeys(chosen):
         outer_folds = [outer for outer in OUTER_FOLDS if chosen[outer] == (candidate, penalty)]
         training = np.array([cv.training[outer] & (rank < count) for outer in outer_folds for count in counts])
-        fits = learner.fit(sets[0].features(candidate.feature), cv.labels, training, [penalty])
+        fits = learner.fit(model_inputs(sets[0], candidate.feature), cv.labels, training, [penalty])
         margins = fits.margins[:, 0] / (without_outliers(fits.margins[:, 0].T).std(0)[:, None] + 1e-12)
         if candidate.constant_within_problems:
             margins = tie_within_problems(margins, cv.problems)

@@ -10,11 +10,13 @@ from probekit.core.resources import ResourceEstimate
 from probekit.core.stats.intervals import RESAMPLES
 from probekit.core.vocabulary import TOP_K
 from probekit.models.runtime.workers import device_capacity
+from probekit.probes.attending import BATCH_TOKENS
 from probekit.probes.dataset import TraceSet
 from probekit.probes.distance import RANDOM_COLUMNS
 from probekit.probes.learners import Learner
 from probekit.probes.partial import partial_bytes
 from probekit.probes.responses import read_feature
+from probekit.probes.tokens import HELD_BYTES, Tokens
 from probekit.store.index import SLICE_BYTES
 from probekit.store.layout import Feature
 from probekit.store.writer import part_traces
@@ -36,6 +38,8 @@ def _widths(train: TraceSet, features: Sequence[Feature]) -> list[int]:
     store, by_signal = next(iter(train.stores.values())), {feature.signal: feature for feature in features}
     if train.unit == "step":
         return [read_feature(store, feature).shape[1] for feature in by_signal.values()]
+    if features[0].pool == "tokens":
+        return [Tokens(train, feature).width for feature in by_signal.values()]
     return list(map(store.width, by_signal))
 
 
@@ -43,7 +47,11 @@ def _fit_bytes(train: TraceSet, features: Sequence[Feature]) -> int:
     """A few copies of one feature, beside the solver's state for its 80 models."""
     width = max(_widths(train, features))
     classes = len(train.classes)  # each keeps copies of its 96 models' outputs
-    return 4 * (4 * len(train) * width + (80 * 16 + 96 * 8 * classes) * (len(train) + width))
+    solver = 4 * (4 * len(train) * width + (80 * 16 + 96 * 8 * classes) * (len(train) + width))
+    if features[0].pool != "tokens":
+        return solver
+    longest, held = max(int(train.lengths.max()), BATCH_TOKENS), min(HELD_BYTES, 4 * width * int(train.lengths.sum()))
+    return solver + held + longest * (16 * width + 120 * 4 * 64)  # the shuffled baseline has 120 models
 
 
 def _text_bytes(sets: Sequence[TraceSet]) -> int:

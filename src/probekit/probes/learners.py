@@ -1,4 +1,4 @@
-"""What the sweep fits: our logistic regression, a difference of means, or any scikit-learn classifier."""
+"""What the sweep fits: our logistic regression, a difference of means, attention, or any scikit-learn classifier."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,10 +10,12 @@ from sklearn.base import clone
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from probekit.probes.attending import AttentionFits, fit_attention
 from probekit.probes.linear import LinearFits, Model
-from probekit.probes.options import LOGISTIC
+from probekit.probes.options import LOGISTIC, MASS_MEAN, WINDOW
 from probekit.probes.outliers import without_outliers
 from probekit.probes.solver import fit_logistic
+from probekit.probes.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class Learner:
     classifier: Any = None
     seed: int = 0
     method: str = LOGISTIC
+    window: int = WINDOW  # of attention
 
     @property
     def is_logistic(self) -> bool:
@@ -40,20 +43,22 @@ class Learner:
 
     def fit(
         self,
-        values: np.ndarray,
+        values: np.ndarray | Tokens,
         labels: np.ndarray,
         training: np.ndarray,
         penalties: Sequence[float],
         enough: Callable[[np.ndarray], bool] | None = None,
         squared: bool = False,
-    ) -> LinearFits | ClassifierFits:
+    ) -> LinearFits | ClassifierFits | AttentionFits:
         """`labels` is [trace] or [split, trace], and `training` [split, trace]. With `squared`, they are numbers."""
+        if isinstance(values, Tokens):
+            return fit_attention(values, labels, training, penalties, self.window, self.device, self.seed)
         tamed = without_outliers(values)
         fits: LinearFits | ClassifierFits
-        if self.is_logistic:
-            fits = fit_logistic(tamed, labels, training, penalties, self.device, enough, squared)
-        elif self.classifier is None:
+        if self.method == MASS_MEAN:
             fits = fit_mass_mean(tamed, labels, training)
+        elif self.classifier is None:
+            fits = fit_logistic(tamed, labels, training, penalties, self.device, enough, squared)
         else:
             labels = np.broadcast_to(labels, training.shape)
             models = [self._fitted(tamed[rows], own[rows]) for own, rows in zip(labels, training, strict=True)]

@@ -1,9 +1,13 @@
 """Fitted linear models."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
+
+from probekit.probes.heads.linear import LinearHead
+from probekit.store.layout import Feature
 
 Model = Callable[[np.ndarray], np.ndarray]  # from [trace, column] values to [trace], or to [output, trace]
 
@@ -16,6 +20,12 @@ class LinearModel:
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         return ((values - self.centre) @ self.weight.T + self.bias).T
+
+    def scaled(self, slope: float, intercept: float = 0.0) -> Self:
+        return replace(self, weight=self.weight * np.float32(slope), bias=self.bias.astype(float) * slope + intercept)
+
+    def head(self, feature: Feature, random_projection: np.ndarray | None = None) -> LinearHead:
+        return LinearHead(feature, self.centre, self.weight, self.bias, random_projection)
 
 
 @dataclass(frozen=True)

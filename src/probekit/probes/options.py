@@ -8,7 +8,8 @@ from probekit.core.options import Options, option, same_as, seed_option
 from probekit.data.memory import MemoryTable
 from probekit.models.options import ModelOptions
 
-LOGISTIC = "logistic"
+LOGISTIC, MASS_MEAN, ATTENTION = "logistic", "mass-mean", "attention"
+WINDOW = 16
 PROBE_HELP = "a trained probe, such as DIR/probe or DIR/stacked-probe"
 
 
@@ -31,9 +32,16 @@ class StudyOptions(Options):
     scores: tuple[Path | MemoryTable, ...] = option("files of your own scores by trace id, as further baselines", ())
     score_column: tuple[str, ...] | None = option("their columns of scores; by default score", None)
     method: str = option(
-        "the probe: logistic regression, or the difference between the classes' means",
+        "the probe: logistic regression; the difference between the classes' means; or attention, which learns which "
+        "tokens to read, from stores extracted with --pool tokens",
         LOGISTIC,
-        choices=(LOGISTIC, "mass-mean"),
+        choices=(LOGISTIC, MASS_MEAN, ATTENTION),
+    )
+    attention_window: int = option(
+        "with --method attention, the tokens in each rolling window, of which the highest counts; 0 for one window "
+        "over the whole response",
+        WINDOW,
+        least=0,
     )
     cross: bool = option("also train on each store alone, and test on each", False)
     classifier: Any = option("a scikit-learn classifier to fit in place of ours", None)
@@ -43,6 +51,8 @@ class StudyOptions(Options):
     def check(self) -> None:
         if self.classifier is not None and self.method != LOGISTIC:
             raise ProbekitError("A classifier takes the place of the probe's method. Leave one of them out.")
+        if self.attention_window != WINDOW and self.method != ATTENTION:
+            raise ProbekitError("--attention-window is for --method attention. Add that, or leave it out.")
         if self.score_column and not self.scores:
             raise ProbekitError("--score-column needs --scores, the file that holds it. That may be your traces.")
 
@@ -60,6 +70,7 @@ class ExitOptions(Options):
     def require_plain(self, study: StudyOptions, **others: object) -> None:
         """`others` are further options that have no use in a study of early exits."""
         usual = StudyOptions().keywords() | {name: getattr(study, name) for name in ("method", "seed", "device")}
+        usual |= {"method": LOGISTIC} if study.method == ATTENTION else {}
         given = [name for name, value in (study.keywords() | others).items() if value != usual.get(name)]
         if self.early_exit and given:
             raise ProbekitError(

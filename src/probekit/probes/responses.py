@@ -14,7 +14,15 @@ STEP_POOLS = {"step_last": "last", "step_mean": "mean"}  # of a probe of steps, 
 
 
 def read_feature(store: Store, feature: Feature) -> np.ndarray:
-    """[row, column], with rows as in `store.traces`, or for a pool of steps as in `store.steps`."""
+    """[row, column], with rows as in `store.traces`, or for a pool of steps as in `store.steps`.
+
+    Of the pool `tokens`, it is each trace's mean.
+    """
+    if feature.pool == "tokens":
+        with np.errstate(invalid="ignore"):
+            found = store.sequences(f"{feature.signal}.tokens", feature.layer, ordered=False)
+            means = {trace: values.sum(0, dtype=np.float64) / len(values) for trace, values in found}
+        return np.array([means[trace] for trace in store.traces["id"]], np.float32)
     if feature.pool in STEP_POOLS:
         return store.step_features(feature.signal, feature.layer, STEP_POOLS[feature.pool])
     return store.features(*feature)

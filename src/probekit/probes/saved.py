@@ -17,6 +17,7 @@ from probekit.core.files import check_version, read_json, write_bytes, write_jso
 from probekit.models.signals.spans import Spans
 from probekit.probes.estimator import BinaryClassifier, LinearProbe
 from probekit.probes.heads import HEADS
+from probekit.probes.heads.attention import AttentionHead, AttentionState
 from probekit.probes.heads.base import Direction, Head, Projection, Responses, Score
 from probekit.probes.heads.exit import ExitHead, Guarantee
 from probekit.probes.heads.linear import LinearHead
@@ -80,6 +81,11 @@ class Probe(BinaryClassifier):
         return self.head.guarantee if isinstance(self.head, ExitHead) else None
 
     @property
+    def attends(self) -> bool:
+        """Whether it is an attention probe, which gives each token the score of the text so far."""
+        return isinstance(self.head, AttentionHead)
+
+    @property
     def meaning(self) -> str:
         """What its score is, as a phrase."""
         if self.guarantee:
@@ -115,8 +121,10 @@ class Probe(BinaryClassifier):
             raise ProbekitError(f"{self.folder} has only one direction, so it takes no --class-name. Leave it out.")
         return self.head.direction(self.classes.index(class_name) if self.classes else 0)
 
-    def start(self, prompt_row: np.ndarray) -> "ProbeState | StepState":
+    def start(self, prompt_row: np.ndarray) -> "ProbeState | StepState | AttentionState":
         """For one response, from the projected row of its prompt's last token."""
+        if isinstance(self.head, AttentionHead):
+            return AttentionState(self.head)
         return StepState(self) if self.pool in STEP_POOLS else ProbeState(self, prompt_row)
 
     def score_responses(self, responses: Responses) -> list[Score]:
@@ -152,7 +160,7 @@ class Probe(BinaryClassifier):
 
     def decision_function(self, features: np.ndarray) -> np.ndarray:
         """The log-odds of being right, from [trace, feature] values. NaN for a row with a value that is not finite."""
-        if not isinstance(self.head, LinearHead):
+        if not isinstance(self.head, LinearHead) or self.attends:
             raise ProbekitError("This probe reads more than one array, so give it a store: probe.probabilities(store).")
         if self.target is not Binary:
             raise ProbekitError("This probe is not of two classes, so give it a store: probe.scores(store).")
@@ -190,11 +198,12 @@ class Probe(BinaryClassifier):
 
     def _repr_html_(self) -> str:
         inputs = dict.fromkeys(f"{each.feature} ({len(each.centre):,} values)" for each in self.head.projections)
+        running = "calibrated" if self.running else "of the text so far" if self.attends else "none"
         shown = {
             "gives": self.meaning,
             "reads": "; ".join(inputs),
             "model": self.recipe["model"],
-            "running score": "at each step" if self.guarantee else "calibrated" if self.running else "none",
+            "running score": "at each step" if self.guarantee else running,
         }
         return as_html([[["Probe", self.head.kind], *shown.items()]])
 

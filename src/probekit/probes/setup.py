@@ -29,10 +29,11 @@ from probekit.probes.targets import target_for
 from probekit.probes.targets.base import Target
 from probekit.probes.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
 from probekit.store.index import feature_order
-from probekit.store.layout import ANSWER_SPAN, STEP_RULE, Feature
+from probekit.store.layout import ANSWER_SPAN, STEP_RULE, Feature, resolve_layers
 from probekit.store.migrations.identities import without
 from probekit.store.reader import Store
 
+_SPARSE = ("attention", "ig")  # the signals of which a store does not have every token
 _FEW_NUMBERS = 10  # so few that they may be the codes of classes
 _REMEDY = "To be rid of them, extract with --dtype float32."
 
@@ -49,7 +50,8 @@ class StudySetup:
         labelled: bool = True,
     ) -> None:
         classifier = options.classifier
-        self.learner = Learner(choose_device(options.device), classifier, options.seed, options.method)
+        device = choose_device(options.device)
+        self.learner = Learner(device, classifier, options.seed, options.method, options.attention_window)
         if classifier is not None and not (isinstance(classifier, BaseEstimator) and is_classifier(classifier)):
             raise ProbekitError(
                 "classifier takes an instance of a scikit-learn classifier, such as RandomForestClassifier()."
@@ -224,6 +226,28 @@ def choose_features(
     if skipped:
         warn(f"left out {len(skipped)} feature(s) that only some training stores hold, such as {skipped[0]}.")
     return sorted(shared, key=feature_order)
+
+
+def attended_features(
+    stores: Iterable[Store], signals: Sequence[str] | None, layers: Sequence[int] | None
+) -> list[Feature]:
+    """As `choose_features`, for `--method attention`."""
+    stores = list(stores)
+    layers = layers and resolve_layers(layers, stores[0].recipe["layers"], stores[0].recipe["model"])
+    found = [
+        each
+        for each in set.intersection(*(store.stored for store in stores))
+        if each.pool == "tokens" and each.signal not in _SPARSE and all(store.has_responses for store in stores)
+        if each.signal in (signals or [each.signal]) and (not layers or each.layer in (None, *layers))
+    ]
+    lacking = {*(signals or ()), *(layers or ())}.difference(_SPARSE, *((each.signal, each.layer) for each in found))
+    if lacking or not (found if signals else [each for each in found if each.layer is not None]):
+        which = ", ".join(sorted(map(str, lacking))) or "activations"
+        raise ProbekitError(
+            f"--method attention reads each token of a response, and the training stores lack those of {which}. "
+            "Run `probekit extract` with --pool tokens, for a few --layers of --signals such as residual."
+        )
+    return sorted(found, key=lambda each: feature_order(each._replace(pool=None)))
 
 
 def measured_only(features: Sequence[Feature], signals: Sequence[str] | None) -> tuple[str, ...]:

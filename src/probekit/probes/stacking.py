@@ -30,6 +30,7 @@ from probekit.probes.predictions import Predictions
 from probekit.probes.results import StackResults, as_feature, runs_live
 from probekit.probes.sweep import Candidate, fit_candidate
 from probekit.probes.targets.binary import Binary
+from probekit.probes.tokens import AttentionModel
 from probekit.store.layout import Feature
 
 _ROUNDS, _EACH_ROUND = 2, 8  # members are added in rounds, so that the later ones complement the earlier
@@ -140,7 +141,8 @@ class Stacker:
         for entry in entries:
             model = entry.models[outer]
             assert isinstance(model, LinearModel)
-            members.append(Member(entry.feature, model.centre, model.weight, absent.get(entry)))
+            window, bias = model.window if isinstance(model, AttentionModel) else None, float(model.bias[0])
+            members.append(Member(entry.feature, model.centre, model.weight, absent.get(entry), window, bias))
         coefficients = np.append(cheap / self._spread, weights)
         intercept = blend.intercept - float(cheap / self._spread @ self._centre)
         return StackedHead(single, tuple(members), self._reads_tokens, self._knots, coefficients, intercept)

@@ -175,14 +175,12 @@ class Study:
         return heads
 
     def _fold_head(self, target: Binary, fold: int) -> LinearHead:
-        model = target.final_model(self._overall.fits[fold], fold)
-        return LinearHead(self._overall.candidates[fold].feature, model.centre, model.weight, model.bias)
+        return target.final_model(self._overall.fits[fold], fold).head(self._overall.candidates[fold].feature)
 
     def _linear_head(self, selection: Selection) -> LinearHead:
         feature, model = selection.final.feature, self._target.final_model(selection.fits[FINAL])
         values, seed = self._sets[0].features(feature), self._target.learner.seed
-        random_projection = fit_random_projection(values, model.centre, seed)
-        return LinearHead(feature, model.centre, model.weight, model.bias, random_projection)
+        return model.head(feature, fit_random_projection(values, model.centre, seed))
 
 
 def _metrics(evaluators: Sequence[SetEvaluator], predictions: Sequence[Predictions]) -> dict[str, Metrics]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import cast
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from probekit.probes.dataset import TraceSet
 from probekit.probes.linear import Model
 from probekit.probes.predictions import Predictions, tie_within_problems
 from probekit.probes.targets.base import Target
+from probekit.probes.tokens import AttentionModel, Tokens, model_inputs
 from probekit.store.layout import Feature
 
 
@@ -41,7 +43,7 @@ def fit_candidate(feature: Feature, sets: Sequence[TraceSet], target: Target) ->
     if undefined:
         values, target = values[defined], target.subset(defined)
     constant = constant_within_problems(feature, values, target.cv.problems)
-    fit = target.fit(values, constant)
+    fit = target.fit(model_inputs(sets[0], feature, values), constant)
     held_out = np.full((*fit.held_out.shape[:-1], len(defined)), np.nan)
     held_out[..., defined] = fit.held_out
 
@@ -61,7 +63,10 @@ def applied(models: Sequence[Model], feature: Feature, width: int, traces: Trace
     values = traces.features(feature)
     if values.shape[1] != width:
         return Predictions.undefined(len(traces), f"{feature} has {values.shape[1]} columns there, not {width}")
-    outputs = np.stack([model(values) for model in models])
+    if feature.pool == "tokens":
+        outputs = Tokens(traces, feature).outputs(cast(Sequence[AttentionModel], models))
+    else:
+        outputs = np.stack([model(values) for model in models])
     if target.compares_samples and constant_within_problems(feature, values, traces.problems):
         outputs = tie_within_problems(outputs, traces.problems)
     return Predictions(outputs)

@@ -31,6 +31,8 @@ def page_of(results: Mapping[str, Any], folder: Path | None = None) -> "Page[Any
 
 register_page("probe", "probekit.reports.pages.probe:ProbePage")
 register_page("probe.early_exit", "probekit.reports.pages.exit:ExitPage")
+register_page("recalibration", "probekit.reports.pages.recalibration:RecalibrationPage")
+register_page("recalibration.guarantee", "probekit.reports.pages.recalibration:ThresholdPage")
 register_page("comparison", "probekit.reports.pages.comparison:ComparisonPage")
 register_page("solve", "probekit.reports.pages.solve:SolvePage")
 register_page("steer", "probekit.reports.pages.steer:SteerPage")

@@ -18,6 +18,7 @@ from probekit.store.migrations.results import RESULTS_VERSION, upgraded
 
 FORMAT_VERSION = 1  # of the files beside results.json
 PROBE, COMPARISON, SOLVE, EVAL, TRAIN = "probe", "comparison", "solve", "eval", "train"  # the kinds of results
+RECALIBRATION = "recalibration"
 LIVE_PROBE, SAMPLES, SOLUTIONS, VIEWER = "live-probe", "samples", "solutions.jsonl", "viewer.json"
 STACKED_PROBE, EXIT_PROBE, STEER, TARGET = "stacked-probe", "exit-probe", "steer", "target"
 REPLIES, RECORDS, STAGES, MODEL, RECIPE = "replies.jsonl", "records", "stages", "model", "recipe.json"

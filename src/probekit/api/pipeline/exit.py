@@ -1,6 +1,7 @@
 """`probe --early-exit`: stores with forced answers to an exit probe, and how it compares with its rivals."""
 
 import shutil
+from collections.abc import Iterable
 from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
@@ -12,6 +13,7 @@ from probekit.core import VERSION
 from probekit.core.cache import cache_key, code_digest
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
+from probekit.probes.dataset import TraceSet
 from probekit.probes.estimate import estimate_study, sweep_threads
 from probekit.probes.exits import calibration, rules
 from probekit.probes.exits.results import PROBE_RULE, ExitResults
@@ -28,6 +30,7 @@ from probekit.probes.steps import StepSet, step_baselines, step_features
 from probekit.probes.study import Study
 from probekit.probes.targets.binary import Binary
 from probekit.store.layout import FORCED, Feature, resolve_layers
+from probekit.store.reader import Store
 from probekit.store.results import EXIT_PROBE, PREDICTIONS, PROBE, ResultsJob, require_free
 
 _CODE = ("probes", "core/stats", "data/overlap.py", "data/grading", "store/forced.py", "api/pipeline/exit.py")
@@ -45,23 +48,11 @@ class ExitJob(ResultsJob):
         require_free(options.out, [EXIT_PROBE])
         self._options, seed = options, options.study.seed
         self._setup = setup = StudySetup(options.study, options.stores, options.test, options.transfer, labelled=False)
-        for store in setup.stores.values():
-            if FORCED not in store.stored:
-                raise ProbekitError(f"{store.path} has no forced answers. {_EXTRACT}")
-            if any("stop" in settings for settings in store.sampling):
-                raise ProbekitError(
-                    f"{store.path} holds traces that were sampled with --stop think, so what their whole thinking "
-                    "would answer is not known. Sample them without it."
-                )
-            if not store.steps["forced_tokens"].notna().any():
-                raise ProbekitError(
-                    f"No step of {store.path} ends inside a thinking span, so there is nowhere to stop. Use a model "
-                    "that thinks, with its thinking on, or name its tags with --thinking-tags."
-                )
+        require_forced_answers(setup.stores.values())
         calibration.require_enough(len(set(setup.train.problems)), options.exit.risk, options.exit.delta)
         tests = [calibration.one_of_each(each, seed) for each in setup.tests]
         self._traces = [*calibration.halves(setup.train, seed), *tests]
-        self._steps = [rules.as_live(StepSet.of(each, _SETTLED, "forced_tokens"), each) for each in self._traces]
+        self._steps = [steps_of(each) for each in self._traces]
         self._features = self._choose_features()
         _require_both_kinds(self._steps[0])
         self._threads = sweep_threads(self._steps[0], self._features, setup.learner)
@@ -117,18 +108,11 @@ class ExitJob(ResultsJob):
             name: calibration.Calibration(calibration.replayed(rule, traces[1], loss).losses, risk, delta)
             for name, rule in by_set[0].items()
         }
-        own = calibrations[PROBE_RULE]
-        guarantee = Guarantee(
-            calibration.threshold_of(by_set[0][PROBE_RULE], own),
-            risk,
-            delta,
-            loss,
-            int(own.losses[own.chosen].sum()),
-            len(traces[1]),
-            int(traces[1].table["cut_off"].sum()),
-        )
+        guarantee = calibrations[PROBE_RULE].guarantee(by_set[0][PROBE_RULE], traces[1], loss)
         self._note_gaps(guarantee, baselines["token_probabilities"][0].reason)
         sets = [calibration.measure(*pair, calibrations, loss, seed) for pair in zip(traces[1:], by_set, strict=True)]
+        for found, tested, own in zip(sets[1:], traces[2:], by_set[1:], strict=True):
+            found["recalibrations"] = calibration.recalibrations(own[PROBE_RULE], tested, guarantee, seed)
         results: ExitResults = {
             "probekit": VERSION,
             "inputs": self._inputs,
@@ -176,6 +160,27 @@ class ExitJob(ResultsJob):
             self.note(f"The rival token_probabilities is left out: {why_no_tokens}.")
         if guarantee.threshold is None:
             self.note(f"No threshold keeps to {guarantee}, so this probe can stop nothing. Give more problems.")
+
+
+def require_forced_answers(stores: Iterable[Store]) -> None:
+    for store in stores:
+        if FORCED not in store.stored:
+            raise ProbekitError(f"{store.path} has no forced answers. {_EXTRACT}")
+        if any("stop" in settings for settings in store.sampling):
+            raise ProbekitError(
+                f"{store.path} holds traces that were sampled with --stop think, so what their whole thinking "
+                "would answer is not known. Sample them without it."
+            )
+        if not store.steps["forced_tokens"].notna().any():
+            raise ProbekitError(
+                f"No step of {store.path} ends inside a thinking span, so there is nowhere to stop. Use a model "
+                "that thinks, with its thinking on, or name its tags with --thinking-tags."
+            )
+
+
+def steps_of(traces: TraceSet) -> StepSet:
+    """Those at which generation could stop."""
+    return rules.as_live(StepSet.of(traces, _SETTLED, "forced_tokens"), traces)
 
 
 def _require_both_kinds(steps: StepSet) -> None:

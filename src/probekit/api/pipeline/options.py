@@ -22,7 +22,7 @@ from probekit.models.extraction.options import ReplayOptions, SignalOptions
 from probekit.models.options import ModelOptions
 from probekit.models.runtime.options import RayOptions
 from probekit.probes.analysis.options import PatternOptions
-from probekit.probes.options import ExitOptions, StudyOptions
+from probekit.probes.options import ATTENTION, ExitOptions, StudyOptions, require_chances
 from probekit.reports.options import ReportOptions
 
 
@@ -65,7 +65,9 @@ class ProbeOptions(Options):
     test: tuple[Address, ...] = option("stores to test on, out of distribution", ())
     signals: tuple[str, ...] | None = option("signals to probe; by default all stored", None)
     layers: tuple[int, ...] | None = option("layers to probe; by default all stored", None)
-    pool: tuple[str, ...] | None = option("pools to probe; by default all stored", None, choices=VECTOR_POOLS)
+    pool: tuple[str, ...] | None = option(
+        "pools to probe; by default all stored", None, choices=(*VECTOR_POOLS, "tokens")
+    )
     model: str | Any | None = option(
         "the stores' model, to colour the report's traces token by token and to show the logit lens", None
     )
@@ -77,6 +79,33 @@ class ProbeOptions(Options):
 
     def check(self) -> None:
         self.exit.require_plain(self.study, pool=self.pool, model=self.model)
+        if self.pool and (set(self.pool) != {"tokens"} if self.study.method == ATTENTION else "tokens" in self.pool):
+            raise ProbekitError("--method attention reads the pool tokens, and no other method does. Drop --pool.")
+
+
+class RecalibrateOptions(Options):
+    """Calibrate a saved probe again, on a few new traces."""
+
+    stores: tuple[Address, ...] = option(
+        "stores of new traces, extracted with the probe's signals, layers and pools; for an exit probe, with "
+        "--pool steps --force-answers",
+        positional=True,
+    )
+    probe: Path | Any = option("the probe, such as DIR/stacked-probe or DIR/exit-probe; it is left as it is")
+    out: Path = option("the folder for results and the new probe")
+    labels: Path | MemoryTable | None = option(
+        "a file of labels by trace id, for all of the traces or some; by default the stores' own", None
+    )
+    label_column: str | None = option("their column, in that file or else in the traces; by default the probe's", None)
+    positive: tuple[str, ...] | None = same_as(StudyOptions, "positive")
+    cut_off: str = same_as(StudyOptions, "cut_off")
+    risk: float | None = option("for an exit probe, the tolerated risk; by default its own", None)
+    delta: float | None = option("for an exit probe, the chance that calibration misleads; by default its own", None)
+    transfer: bool = option("allow stores of another model than the probe's", False)
+    seed: int = seed_option()
+
+    def check(self) -> None:
+        require_chances(self.risk, self.delta)
 
 
 class RunOptions(Options):
@@ -104,7 +133,8 @@ class RunOptions(Options):
         self.grading.check_constrain()
         self.vllm.require_no_server(self.remote)
         self.exit.require_plain(self.study)
-        if set(self.capture.pool).isdisjoint(VECTOR_POOLS) and not self.exit.early_exit:
+        attends = self.study.method == ATTENTION
+        if set(self.capture.pool).isdisjoint(VECTOR_POOLS) and not (self.exit.early_exit or attends):
             raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")
         if both := set(self.train) & set(self.test):
             raise ProbekitError(f"{both.pop()} is in both --train and --test. Test on other problems.")

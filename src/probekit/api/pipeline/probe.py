@@ -24,13 +24,13 @@ from probekit.probes.analysis.results import ConfidenceResults, ProbeResults
 from probekit.probes.cross import cross_cells
 from probekit.probes.estimate import estimate_study, sweep_threads
 from probekit.probes.journal import FOLDER, SweepJournal
-from probekit.probes.options import LOGISTIC
+from probekit.probes.options import ATTENTION, LOGISTIC
 from probekit.probes.outputs import PROBES, is_whole, remove_figures, write_probe_files
 from probekit.probes.parallel import Sweep, single_threaded
 from probekit.probes.partial import study_partial
 from probekit.probes.results import LiveResults, as_feature, runs_live
 from probekit.probes.saved import Probe
-from probekit.probes.setup import StudySetup, choose_features, measured_only
+from probekit.probes.setup import StudySetup, attended_features, choose_features, measured_only
 from probekit.probes.study import Study, StudyOutcome
 from probekit.probes.targets.binary import Binary
 from probekit.store.layout import Feature
@@ -62,7 +62,9 @@ class ProbeJob(ResultsJob):
         require_free(options.out, [STACKED_PROBE, FOLD_PROBES, VIEWER])  # earlier results never claimed these names
         self._options, self._add_steps, self._open_workers, self._weight_bytes = options, add_steps, open_workers, 0
         self._setup = setup = self._open_stores()
-        self._features = choose_features(setup.train.stores.values(), options.signals, options.layers, options.pool)
+        chosen = setup.train.stores.values(), options.signals, options.layers
+        attends = options.study.method == ATTENTION
+        self._features = attended_features(*chosen) if attends else choose_features(*chosen, options.pool)
         self._setup.require_trainable()
         if options.study.cross and len(setup.stores) < 2:
             raise ProbekitError("--cross trains on each store and tests on each, so it needs two or more. Add one.")
@@ -95,7 +97,8 @@ class ProbeJob(ResultsJob):
             "method": study.method != LOGISTIC and study.method,
             "cross": study.cross,
         }
-        return self._options.recorded(_RECORDED) | {name: value for name, value in further.items() if value}
+        recorded = self._options.recorded([*_RECORDED, *["attention_window"] * (study.method == ATTENTION)])
+        return recorded | {name: value for name, value in further.items() if value}
 
     def _sweep_key(self) -> str:
         """Of all that the sweep depends on. That stays the same when step ends are added to a store."""
@@ -179,7 +182,7 @@ class ProbeJob(ResultsJob):
             self._inputs = self._results_key()
         with single_threaded():
             running, results = study_partial(feature, *self._setup.with_cut_off, target)
-        probes.update({name: replace(probes[name], running=running) for name in live})
+        probes.update({name: replace(probes[name], running=running) for name in live if not probes[name].attends})
         return {"selected": as_feature(*feature), "partial": results}
 
     def _save(self, study: StudyOutcome, probes: Mapping[str, Probe], analyses: Any) -> None:

@@ -35,7 +35,7 @@ from probekit.models.runtime.workers import Workers, open_workers
 from probekit.models.text import thinking_format
 from probekit.probes.exits.calibration import require_enough
 from probekit.probes.labels import check_before_sampling
-from probekit.probes.options import StudyOptions
+from probekit.probes.options import ATTENTION, StudyOptions
 from probekit.probes.setup import user_scores
 from probekit.store.layout import Feature, grids_for
 from probekit.store.reader import Store
@@ -66,6 +66,8 @@ class RunJob(ResultsJob):
             require_free(options.out, [EXIT_PROBE])
             pool = (*options.capture.pool, "steps")
             options = replace(options, capture=replace(options.capture, pool=pool, force_answers=True))
+        if options.study.method == ATTENTION:
+            options = replace(options, capture=replace(options.capture, pool=(*options.capture.pool, "tokens")))
         self._options, self._held, sampling = options, held, options.sampling
         sources = [*options.train, *options.test]
         self._sources = dict(zip(set_names(sources), sources, strict=True))
@@ -167,13 +169,14 @@ class RunJob(ResultsJob):
     def _probe(self) -> None:
         options, stores = self._options, [Address(self._store(name)) for name in self._sources]
         is_exit = options.exit.early_exit
+        pools = tuple(pool for pool in options.capture.pool if pool in VECTOR_POOLS)
         probing = ProbeOptions(
             stores=tuple(stores[: len(options.train)]),
             test=tuple(stores[len(options.train) :]),
             out=self.out,
             signals=options.capture.signals,
             layers=options.capture.layers,
-            pool=None if is_exit else tuple(pool for pool in options.capture.pool if pool in VECTOR_POOLS),
+            pool=None if is_exit or options.study.method == ATTENTION else pools,
             study=options.study,
             exit=options.exit,
             patterns=options.patterns,

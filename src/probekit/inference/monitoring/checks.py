@@ -61,7 +61,7 @@ def load_live_probe(
             f"{path} reads {offline[0]}, which needs the whole response, so it cannot run live. {remedy}; "
             "or apply this one to finished traces with `probekit score`."
         )
-    if probe.running is None and not probe.guarantee:
+    if probe.running is None and not (probe.guarantee or probe.attends):
         say(f"{path} scores finished responses only." + (f" {_ADD_RUNNING}" if probe.target is Binary else ""))
     return probe
 
@@ -115,7 +115,7 @@ def require_running_score(probe: Probe, user: str) -> None:
     if probe.running is None:
         raise ProbekitError(
             f"{user} needs a running score, and {probe.folder} is not calibrated on unfinished responses. "
-            f"{_ADD_RUNNING}"
+            + ("Give the stacked-probe beside it, from stores with topk." if probe.attends else _ADD_RUNNING)
         )
 
 

@@ -22,6 +22,8 @@ def logit_lens(model: Model, probe: Probe) -> Lens:
     nothing: Lens = {"reason": None, "promoted": [], "suppressed": []}
     if probe.layer is None or not signal_named(probe.signal).is_activation:
         return nothing | {"reason": f"{probe.signal} is not written to the residual stream"}
+    if probe.attends:
+        return nothing | {"reason": "an attention probe has no single direction"}
     blocks, weight = model.runner.parts.blocks, probe.direction().weight
     direction = torch.tensor(weight / (np.linalg.norm(weight) or 1))
     if probe.signal == "neurons":

@@ -13,6 +13,7 @@ from probekit.engines.interface import CONFIDENCE, Completion, Request
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.signals.spans import Spans
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
+from probekit.probes.heads.attention import AttentionState
 from probekit.probes.saved import Probe, ProbeState, StepState
 from probekit.store.layout import STEP_RULE
 
@@ -56,7 +57,7 @@ class ScoreTracker:
         self._cut, self._detokenizer = cut, IncrementalDetokenizer(checkpoint.tokenizer)
         self._prompt = decode(checkpoint.tokenizer, request.prompt_ids)
         self._text = StepSplitter(self._prompt, request.thinking_tags, probe.recipe.get(STEP_RULE) if probe else None)
-        self._state: ProbeState | StepState | None = None
+        self._state: ProbeState | StepState | AttentionState | None = None
         self.may_close, self.closes = bool(cut and cut.rule == "think"), False
         self._has_started = self._was_far = False
         self.scores: list[float | None] = []

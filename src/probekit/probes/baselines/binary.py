@@ -19,6 +19,7 @@ from probekit.probes.predictions import Predictions, tie_within_problems
 from probekit.probes.results import COMBINED, NO_RESPONSES, SELF_CONSISTENCY, USER_SCORE
 from probekit.probes.sweep import Selection, applied
 from probekit.probes.targets.binary import Binary
+from probekit.probes.tokens import model_inputs
 from probekit.store.layout import Feature
 
 _SHUFFLES = 20
@@ -190,7 +191,7 @@ def _shuffled(sets: Sets, target: Binary, selection: Selection) -> list[Predicti
     labels = np.tile(cv.labels, (len(training), 1))
     for shuffled, rows in zip(labels, training, strict=True):
         shuffled[rows] = generator.permutation(shuffled[rows])
-    values = sets[0].features(candidate.feature)
+    values = model_inputs(sets[0], candidate.feature)
     fits = learner.fit(values, labels, training, [selection.penalty(FINAL)])
     by_context = fits.margins.reshape(_SHUFFLES, len(OUTER_FOLDS), -1)
     held_out = by_context[:, cv.folds, np.arange(len(sets[0]))]

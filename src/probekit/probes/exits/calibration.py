@@ -13,12 +13,13 @@ import pandas as pd
 
 from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
-from probekit.core.stats.intervals import Interval, clopper_pearson, resample, stored
+from probekit.core.stats.intervals import RESAMPLES, Interval, clopper_pearson, resample, stored
 from probekit.core.stats.risk import fewest_trials, p_value
 from probekit.probes.dataset import TraceSet
 from probekit.probes.exits.results import PROBE_RULE, ExitSet
 from probekit.probes.exits.rules import Rule, thinking_of
-from probekit.probes.heads.exit import Loss
+from probekit.probes.heads.exit import Guarantee, Loss
+from probekit.probes.results import Metrics
 
 CALIBRATION = "calibration problems"  # the name of a store has no space
 
@@ -112,49 +113,74 @@ class Calibration:
         """[resample]: what other problems like these might choose."""
         return self._last_to_pass(self.losses @ resample(self.losses.shape[1], seed), self.losses.shape[1])
 
+    def on_fewer(self, size: int, seed: int) -> tuple[np.ndarray, np.ndarray]:
+        """As `without_each` and `resampled`, if only so many of the problems calibrate."""
+        generator, count = np.random.default_rng(seed), self.losses.shape[1]
+        others = ((own + 1 + generator.permutation(count - 1)[:size]) % count for own in range(count))
+        held_out = np.column_stack([self.losses[:, each].sum(1) for each in others])
+        drawn = generator.multinomial(size, np.full(count, 1 / count), RESAMPLES).T.astype(np.float32)
+        return self._last_to_pass(held_out, size), self._last_to_pass(self.losses @ drawn, size)
+
+    def guarantee(self, rule: Rule, traces: TraceSet, loss: Loss) -> Guarantee:
+        losses, cut_off = int(self.losses[self.chosen].sum()), int(traces.table["cut_off"].sum())
+        return Guarantee(threshold_of(rule, self), self.risk, self.delta, loss, losses, len(traces), cut_off)
+
 
 def threshold_of(rule: Rule, calibration: Calibration) -> float | None:
     return float(rule.thresholds[calibration.chosen - 1]) if calibration.chosen else None
 
 
+def effects(outcomes: Outcomes, rows: np.ndarray | int, drawn: np.ndarray | int, seed: int) -> dict[str, Interval]:
+    """Of the threshold in `rows` for each problem, and in `drawn` for each resample.
+
+    Intervals are paired, and allow for the luck of the calibration as well as that of these problems.
+    """
+    counts, everyone = resample(outcomes.tokens.shape[1], seed), np.arange(outcomes.tokens.shape[1])
+
+    def mean(values: np.ndarray) -> Interval:
+        known = ~np.isnan(values[0])
+        if not known.any():
+            return Interval(reason="there are no references")
+        sums = (values[:, known] @ counts[known])[drawn, np.arange(counts.shape[1])]
+        with np.errstate(invalid="ignore"):
+            return Interval.from_draws(float(values[rows, everyone][known].mean()), sums / counts[known].sum(0))
+
+    def share(values: np.ndarray) -> Interval:
+        count = int(values[rows, everyone].sum())
+        return Interval(count / len(counts), clopper_pearson(count, len(counts)))
+
+    tokens, full = mean(outcomes.tokens), outcomes.tokens[0]
+    assert tokens.value is not None and tokens.draws is not None
+    with np.errstate(invalid="ignore", divide="ignore"):
+        saved = Interval.from_draws(1 - tokens.value / full.mean(), 1 - tokens.draws * len(full) / (full @ counts))
+    change = mean(outcomes.right - outcomes.right[0])
+    if change.ci == [0, 0] and np.any(rows):  # a bootstrap cannot see what none of these problems showed
+        unseen = clopper_pearson(0, int((~np.isnan(outcomes.right[0])).sum()))[1]
+        change = replace(change, ci=[-unseen, unseen])
+    found = {"tokens": tokens, "saved": saved, "risk": share(outcomes.losses), "agreement": share(outcomes.agrees)}
+    return found | {"accuracy": mean(outcomes.right), "accuracy_change": change}
+
+
+def recalibrations(rule: Rule, traces: TraceSet, guarantee: Guarantee, seed: int) -> list[Metrics]:
+    """What a threshold from so many `prompts` of this set does to its others: from the fewest that can do, to all."""
+    outcomes, most = replayed(rule, traces, guarantee.loss), len(traces) - 1
+    own = Calibration(outcomes.losses, guarantee.risk, guarantee.delta)
+    fewest = fewest_trials(guarantee.risk, guarantee.delta)
+    sizes = sorted({min(fewest * 2**power, most) for power in range(most.bit_length())}) if most >= fewest else []
+    return [{"prompts": size} | stored(**effects(outcomes, *own.on_fewer(size, seed + 1), seed)) for size in sizes]
+
+
 def measure(
     traces: TraceSet, rules: Mapping[str, Rule], calibrations: Mapping[str, Calibration], loss: Loss, seed: int
 ) -> ExitSet:
-    """Intervals are paired, and allow for the luck of the calibration as well as that of these problems."""
-    counts, everyone = resample(len(traces), seed), np.arange(len(traces))
-
-    def intervals(outcomes: Outcomes, rows: np.ndarray | int, drawn: np.ndarray | int) -> dict[str, Interval]:
-        def mean(values: np.ndarray) -> Interval:
-            known = ~np.isnan(values[0])
-            if not known.any():
-                return Interval(reason="there are no references")
-            sums = (values[:, known] @ counts[known])[drawn, np.arange(counts.shape[1])]
-            with np.errstate(invalid="ignore"):
-                return Interval.from_draws(float(values[rows, everyone][known].mean()), sums / counts[known].sum(0))
-
-        def share(values: np.ndarray) -> Interval:
-            count = int(values[rows, everyone].sum())
-            return Interval(count / len(traces), clopper_pearson(count, len(traces)))
-
-        tokens, full = mean(outcomes.tokens), outcomes.tokens[0]
-        assert tokens.value is not None and tokens.draws is not None
-        with np.errstate(invalid="ignore", divide="ignore"):
-            saved = Interval.from_draws(1 - tokens.value / full.mean(), 1 - tokens.draws * len(full) / (full @ counts))
-        change = mean(outcomes.right - outcomes.right[0])
-        if change.ci == [0, 0] and np.any(rows):  # a bootstrap cannot see what none of these problems showed
-            unseen = clopper_pearson(0, int((~np.isnan(outcomes.right[0])).sum()))[1]
-            change = replace(change, ci=[-unseen, unseen])
-        found = {"tokens": tokens, "saved": saved, "risk": share(outcomes.losses), "agreement": share(outcomes.agrees)}
-        return found | {"accuracy": mean(outcomes.right), "accuracy_change": change}
-
     outcomes, found = {name: replayed(rule, traces, loss) for name, rule in rules.items()}, {}
     for name, own in calibrations.items():
         rows = own.without_each() if traces.name == CALIBRATION else own.chosen
-        found[name] = intervals(outcomes[name], rows, own.resampled(seed + 1))
+        found[name] = effects(outcomes[name], rows, own.resampled(seed + 1), seed)
     return {
         "name": traces.name,
         "problems": len(traces),
-        "full": stored(**intervals(outcomes[PROBE_RULE], 0, 0)),
+        "full": stored(**effects(outcomes[PROBE_RULE], 0, 0, seed)),
         "rules": [
             {"name": name, "threshold": threshold_of(rules[name], calibrations[name]), "curve": _curve(outcomes[name])}
             | stored(**own, more_tokens=own["tokens"] - found[PROBE_RULE]["tokens"])

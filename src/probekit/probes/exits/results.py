@@ -1,6 +1,6 @@
 """What a study of early exits stores in `results.json`."""
 
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 from probekit.probes.results import Metrics, StoredFeature, SweptFeature
 from probekit.store.results import Provenance
@@ -23,6 +23,7 @@ class ExitSet(TypedDict):
     problems: int
     full: Metrics  # the same intervals, if nothing is stopped
     rules: list[RuleOnSet]
+    recalibrations: NotRequired[list[Metrics]]  # of a test set: the same, under a threshold from its own `prompts`
 
 
 class ExitSummary(TypedDict):

@@ -1,5 +1,6 @@
 """The kinds of probe. Each is a `Head`, and is registered by the `kind` that its file records."""
 
+from probekit.probes.heads.attention import AttentionHead
 from probekit.probes.heads.base import Head
 from probekit.probes.heads.exit import ExitHead
 from probekit.probes.heads.linear import LinearHead
@@ -9,4 +10,5 @@ HEADS: dict[str, type[Head]] = {
     LinearHead.kind: LinearHead,
     StackedHead.kind: StackedHead,
     ExitHead.kind: ExitHead,
+    AttentionHead.kind: AttentionHead,
 }

@@ -107,6 +107,10 @@ class Head(ABC):
     def direction(self, output: int) -> Direction:
         raise ProbekitError(f"A probe of the kind {self.kind} has no single direction. Give a linear one.")
 
+    def rescaled(self, slope: float, intercept: float) -> Self:
+        """The same, with `slope * output + intercept` as its output."""
+        raise ProbekitError(f"A probe of the kind {self.kind} cannot be recalibrated. Train it again.")
+
     def describe(self) -> dict[str, Any]:
         """What it reads, as a scored trace records it."""
         return self.projections[0].feature._asdict()

@@ -1,7 +1,7 @@
 """The linear probe: one weight for each column of one feature."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, Self
 
@@ -24,13 +24,17 @@ class LinearHead(Head):
 
     kind = "linear"
 
-    @cached_property
-    def projections(self) -> Sequence[Projection]:
-        """One, with a column for each output and then the random ones."""
+    @property
+    def matrix(self) -> np.ndarray:
+        """With a column for each row of `weight`, and then the random ones."""
         random = self.random_projection
         if random is None:
             random = np.zeros((len(self.centre), RANDOM_COLUMNS))
-        return [Projection(self.feature, self.centre, np.column_stack([self.weight.T, random]))]
+        return np.column_stack([self.weight.T, random])
+
+    @cached_property
+    def projections(self) -> Sequence[Projection]:
+        return [Projection(self.feature, self.centre, self.matrix)]
 
     def outputs(self, responses: Responses) -> np.ndarray:
         margins = responses.pooled(self.projections[0]).values[:, : len(self.bias)]
@@ -41,6 +45,9 @@ class LinearHead(Head):
 
     def direction(self, output: int) -> Direction:
         return Direction(self.feature, self.centre, np.atleast_2d(self.weight)[output], float(self.bias[output]))
+
+    def rescaled(self, slope: float, intercept: float) -> Self:
+        return replace(self, weight=self.weight * np.float32(slope), bias=self.bias * slope + intercept)
 
     def save(self) -> tuple[dict[str, Any], Tensors]:
         tensors = {"centre": self.centre, "weight": self.weight, "bias": self.bias}

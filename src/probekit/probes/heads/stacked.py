@@ -1,12 +1,13 @@
 """The stacked probe: a sum over several linear probes, the tokens' probabilities and the length."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any, Self
 
 import numpy as np
 
+from probekit.probes.heads.attention import AttentionHead, attended
 from probekit.probes.heads.base import Direction, Head, Projection, Responses, Tensors
 from probekit.probes.heads.linear import LinearHead
 from probekit.probes.heads.statistics import MAY_BE_EMPTY, TOKEN_STATISTICS, length_pieces
@@ -28,15 +29,19 @@ class Member:
     centre: np.ndarray
     weight: np.ndarray
     absent: float | None = 0.0  # its term in the log-odds where its span is empty; None if training had no such trace
+    window: int | None = None  # of one that attends, as an `AttentionHead` does
+    bias: float = 0.0  # likewise
 
     @cached_property
     def projection(self) -> Projection:
-        return Projection(self.feature, self.centre, self.weight[:, None])
+        if self.window is None:
+            return Projection(self.feature, self.centre, self.weight[:, None])
+        return Projection(self.feature, self.centre, self.weight.T, partial(attended, self.window))
 
     def term(self, responses: Responses, coefficient: float) -> np.ndarray:
         """NaN where a value is not finite, or a span is empty that never was in training."""
         values, empty = responses.pooled(self.projection)
-        terms = np.where(np.isnan(values[:, 0]), np.nan, coefficient * bounded(values[:, 0]))
+        terms = np.where(np.isnan(values[:, 0]), np.nan, coefficient * bounded(values[:, 0] + self.bias))
         if self.absent is not None and self.feature.pool in MAY_BE_EMPTY:
             terms[empty] = self.absent
         return terms
@@ -74,6 +79,11 @@ class StackedHead(Head):
     def direction(self, output: int) -> Direction:
         return self.single.direction(output)
 
+    def rescaled(self, slope: float, intercept: float) -> Self:
+        members = tuple(replace(each, absent=each.absent and each.absent * slope) for each in self.members)
+        coefficients, intercept = self.coefficients * slope, self.intercept * slope + intercept
+        return replace(self, members=members, coefficients=coefficients, intercept=intercept)
+
     def describe(self) -> dict[str, Any]:
         return {"stacked": [member.feature._asdict() for member in self.members]}
 
@@ -84,18 +94,22 @@ class StackedHead(Head):
             "intercept": self.intercept,
             "absent": [member.absent for member in self.members],
         }
-        tensors = {**self.single.save()[1], "stack.knots": self.knots, "stack.coefficients": self.coefficients}
+        single, tensors = self.single.save()
+        if "window" in single:
+            stack["attention"] = [[member.window, member.bias] for member in self.members]
+        tensors = {**tensors, "stack.knots": self.knots, "stack.coefficients": self.coefficients}
         for index, member in enumerate(self.members):
             tensors |= {f"stack.{index}.centre": member.centre, f"stack.{index}.weight": member.weight}
-        return {"stack": stack}, tensors
+        return single | {"stack": stack}, tensors
 
     @classmethod
     def load(cls, feature: Feature, described: Mapping[str, Any], tensors: Tensors) -> Self:
         stack = described["stack"]
+        attention = stack.get("attention") or [()] * len(stack["members"])
         members = tuple(
-            Member(Feature(**each), tensors[f"stack.{index}.centre"], tensors[f"stack.{index}.weight"], absent)
-            for index, (each, absent) in enumerate(zip(stack["members"], stack["absent"], strict=True))
+            Member(Feature(**each), tensors[f"stack.{index}.centre"], tensors[f"stack.{index}.weight"], absent, *more)
+            for index, (each, absent, more) in enumerate(zip(stack["members"], stack["absent"], attention, strict=True))
         )
-        single = LinearHead.load(feature, described, tensors)
+        single = (AttentionHead if "window" in described else LinearHead).load(feature, described, tensors)
         knots, coefficients = tensors["stack.knots"], tensors["stack.coefficients"]
         return cls(single, members, stack["reads_tokens"], knots, coefficients, stack["intercept"])

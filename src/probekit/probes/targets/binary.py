@@ -103,7 +103,7 @@ class Binary(Target):
     def final_model(self, fit: CrossFit, outer: int = FINAL) -> LinearModel:
         model, platt = fit.models[outer], self.cv.calibrate(fit.inner[outer], outer)
         assert isinstance(model, LinearModel)
-        return LinearModel(model.centre, model.weight * np.float32(platt.slope), np.array([platt.intercept]))
+        return model.scaled(platt.slope, platt.intercept)
 
     def measure(self, sample: Resampled, predictions: Predictions) -> Sequence[Interval]:
         pooled, within = sample.bootstrap.aucs(predictions.values)

@@ -1,12 +1,13 @@
 """The page of `probe` and `run` with `--early-exit`."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from probekit.core.stats.intervals import Interval
+from probekit.core.stats.risk import fewest_trials
 from probekit.probes.exits.results import COMBINED_RULE, PROBE_RULE, ExitResults, ExitSet
 from probekit.probes.heads.exit import Guarantee
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
@@ -44,12 +45,10 @@ class ExitPage(Page[ExitResults]):
         details = [f"On {own['problems']:,} problems that did not train it, {_effect(probe)}.", _contest(own)]
         for each in tests:
             found = _rule(each, PROBE_RULE)
-            risk = Interval.read(found, "risk")
-            is_a_bound = guarantee.loss == "lost" and not _is_graded(each)  # any change then counts as a loss
-            sign = min(risk.sign(about=guarantee.risk), 0 if is_a_bound else 1)
-            held = {1: "did not hold", -1: "held", 0: "may or may not hold"}[sign]
-            details.append(f"On {each['name']}, it saves {_saved(found)}. The risk {held} there: {bracketed(risk)}.")
-        headline = f"The exit probe saves {_saved(probe)} of the thinking, at {guarantee}"
+            details.append(f"On {each['name']}, it saves {saving(found)}. {risk_held(found, guarantee)}")
+            if "recalibrations" in each:
+                details.append(by_prompts(each["recalibrations"], guarantee))
+        headline = f"The exit probe saves {saving(probe)} of the thinking, at {guarantee}"
         return Finding(headline, details, "give its `exit-probe` folder as `--probe`, with `--stop think`.")
 
     def tables(self) -> Tables:
@@ -60,7 +59,12 @@ class ExitPage(Page[ExitResults]):
         for found in self.results["evaluations"]:
             rows = {PROBE_RULE: found, **found["baselines"]}
             steps += [measurement(row, set=found["name"], predictor=name) for name, row in rows.items()]
-        return {"rules": rules, "steps": steps}
+        anew = [
+            measurement(row, set=each["name"], prompts=row["prompts"])
+            for each in self.sets
+            for row in each.get("recalibrations", ())
+        ]
+        return {"rules": rules, "steps": steps, "recalibrations": anew}
 
     def figures(self) -> Figures:
         return {"early_exit": self._plot}
@@ -78,7 +82,7 @@ class ExitPage(Page[ExitResults]):
         def cells(name: str, row: Mapping[str, Any]) -> dict[str, object]:
             threshold, tokens = row.get("threshold"), Interval.read(row, "tokens")
             shown = {"rule": name, "threshold": "none" if threshold is None else number(threshold, ".4g")}
-            shown |= {"tokens": number(tokens.value, ",.0f"), "saved": _saved(row)}
+            shown |= {"tokens": number(tokens.value, ",.0f"), "saved": saving(row)}
             shown |= {"risk": bracketed(Interval.read(row, "risk"))}
             if brief:
                 return dict(shown)
@@ -138,8 +142,28 @@ def _is_graded(found: ExitSet) -> bool:
     return found["full"]["accuracy"] is not None
 
 
-def _saved(row: Mapping[str, Any]) -> str:
+def saving(row: Mapping[str, Any]) -> str:
     return bracketed(Interval.read(row, "saved"), ".0%")
+
+
+def risk_held(row: Mapping[str, Any], guarantee: Guarantee) -> str:
+    risk = Interval.read(row, "risk")
+    is_a_bound = guarantee.loss == "lost" and row["accuracy"] is None  # any change then counts as a loss
+    sign = min(risk.sign(about=guarantee.risk), 0 if is_a_bound else 1)
+    held = {1: "did not hold", -1: "held", 0: "may or may not hold"}[sign]
+    return f"The risk {held} there: {bracketed(risk)}."
+
+
+def by_prompts(rows: Sequence[Mapping[str, Any]], guarantee: Guarantee) -> str:
+    """How many new prompts recalibrate the threshold."""
+    needs = f"Recalibrating it takes at least {fewest_trials(guarantee.risk, guarantee.delta):,} such prompts"
+    if not rows:
+        return f"{needs}, and this set is too small to try that."
+    tried = [
+        f"with {row['prompts']:,} it saves {saving(row)} at a risk of {bracketed(Interval.read(row, 'risk'))}"
+        for row in (rows[0], *rows[1:][-1:])
+    ]
+    return f"{needs}. Measured on the others, {', and '.join(tried)}."
 
 
 def _effect(row: Mapping[str, Any]) -> str:
