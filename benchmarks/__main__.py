@@ -14,6 +14,7 @@ from benchmarks.harness import CUDA, DTYPE
 from benchmarks.monitoring import monitor
 from benchmarks.serving import plugin, serve
 from benchmarks.sweep import large, sweep
+from benchmarks.thinker import thinker
 from benchmarks.workloads import HOME
 
 EVERY = (
@@ -29,6 +30,7 @@ EVERY = (
     large,
     busy,
     generate,
+    thinker,
     monitor,
     plugin,
     serve,

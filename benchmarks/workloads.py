@@ -111,11 +111,13 @@ def random_traces(name: str, vocabulary: int, prompt: int, lengths: Iterable[int
     return path
 
 
-def random_thinker(layers: int) -> str:
-    """SmolLM3's shape and tokenizer, with random weights."""
-    folder = HOME / f"thinker-{layers}"
+def random_thinker(layers: int, whole_vocabulary: bool = True) -> str:
+    """SmolLM3's shape and tokenizer, with random weights. Its vocabulary may shrink as its depth does."""
+    folder = HOME / f"thinker-{layers}{'' if whole_vocabulary else '-in-proportion'}"
     if not (folder / "tokenizer.json").exists():
         config = AutoConfig.from_pretrained(THINKER)
+        if not whole_vocabulary:
+            config.vocab_size, config.pad_token_id = config.vocab_size * layers // config.num_hidden_layers, None
         config.num_hidden_layers, config.layer_types = layers, config.layer_types[:layers]
         torch.manual_seed(0)
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

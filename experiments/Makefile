@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: study trivia figures monitored fewer-samples early-exit early-exit-traces half-weights steered metacognition loop gains adaptive mersl trained
+.PHONY: study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results steered metacognition loop gains adaptive mersl trained
 
 # The run behind docs/results.md. DATA holds the public problem sets that the page names.
 DATA ?= ../shared/data
@@ -62,9 +62,11 @@ early-exit: .venv/.core
 early-exit-traces: .venv/.core
 	$(BIN)/python -m experiments.early_exit.sample $(DATA) runs/early-exit --no-sampling
 
-# The table in docs/commands.md.
-half-weights: .venv/.core
-	$(BIN)/python -m experiments.half_weights
+early-exit-replay: early-exit-traces
+	$(BIN)/python -m experiments.early_exit.replay runs/early-exit
+
+early-exit-results: early-exit-replay
+	$(BIN)/python -m experiments.early_exit.analyse $(DATA) runs/early-exit
 
 # The run behind docs/steering.md. Its probe comes from `study`.
 steered: .venv/.core

@@ -9,7 +9,7 @@ Each response's ids are kept as it ends, and a second call samples only the rest
 import argparse
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from string import ascii_uppercase
@@ -21,11 +21,16 @@ from probekit.core.errors import ProbekitError
 from probekit.core.files import exclusive, read_json, write_bytes, write_json
 from probekit.data.options import SetOptions
 from probekit.data.sets import load_problems
+from probekit.data.traces import Trace
+from probekit.engines.engine import Engine
 from probekit.engines.interface import Completion
 from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.options import SamplingOptions
 from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig, Requests, checkpoint_settings
+from probekit.inference.monitoring.observer import ProbeObserver
+from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.models.model import Model
+from probekit.probes.saved import Probe
 from probekit.store.settings import differences
 
 TOKENS, SETTINGS = "tokens.jsonl", "settings.json"
@@ -66,17 +71,31 @@ class Kept(TypedDict):
 class Study:
     """Making one loads no weights. It refuses kept responses that this protocol and these sets would not give."""
 
-    def __init__(self, protocol: Protocol, data: Path, folder: Path, out: Path) -> None:
+    def __init__(
+        self,
+        protocol: Protocol,
+        data: Path,
+        folder: Path,
+        out: Path,
+        only: Collection[str] | None = None,
+        stop_by: Probe | None = None,
+    ) -> None:
+        """`only` has the ids of problems, and `stop_by` is an exit probe."""
         options, self._folder, self._out = SamplingOptions.of(protocol.sampling), folder, out
         self._generation = GenerationConfig.of(options)
-        self._engine = engine = LocalEngine(Model(protocol.model, dtype="float32"), options.batch_size)
+        engine: Engine = LocalEngine(Model(protocol.model, dtype="float32"), options.batch_size)
+        if stop_by:
+            stop = EarlyStop("think", stop_by.guarantee.threshold)
+            engine = engine.with_observer(ProbeObserver(stop_by, engine.checkpoint, stop))
+        self._engine = engine
         self._sets = {
             name: load_problems(
                 _lettered(data / name / "test.jsonl", out / f"sets/{name}.jsonl"), SetOptions(limit=count), options.seed
             )
             for name, count in protocol.sets.items()
         }
-        self._requests = Requests(engine, [each for own in self._sets.values() for each in own], self._generation)
+        asked = [each for own in self._sets.values() for each in own if only is None or each.problem_id in only]
+        self._requests = Requests(engine, asked, self._generation)
         self._add_settings(checkpoint_settings(engine.checkpoint))
         self.kept: dict[str, Kept] = {each["id"]: each for each in map(json.loads, self._whole_lines())}
         for name, each in self.kept.items():
@@ -114,11 +133,12 @@ class Study:
                 bar.set_postfix(tokens=tokens, refresh=False)
                 bar.update(len(finished))
 
-    def write_traces(self) -> None:
+    def write_traces(self) -> dict[str, list[Trace]]:
+        written = {}
         for name, problems in self._sets.items():
             ids = {problem.problem_id for problem in problems}
             wanted = [sample for sample, (problem, _) in self._requests.wanted.items() if problem.problem_id in ids]
-            traces = [
+            written[name] = traces = [
                 self._requests.trace(
                     each["id"], Completion(each["token_ids"], each["finish_reason"], extra=each["fields"])
                 )
@@ -126,10 +146,11 @@ class Study:
             ]
             write_bytes(self._out / f"traces/{name}.jsonl", b"".join(trace.to_line() for trace in traces))
             reached, cut_off = (
-                sum(each.extra["budget_reached"] for each in traces),
+                sum(each.extra.get("budget_reached", False) for each in traces),
                 sum(each.cut_off for each in traces),
             )
             say(f"{name}: {len(traces)} of {len(wanted)} traces, {reached} at the budget, {cut_off} cut off.")
+        return written
 
     def _add_settings(self, more: Mapping[str, Any]) -> None:
         """Those that were kept must agree, and they fill in what is not known here."""

@@ -1,0 +1,36 @@
+"""The stages of the study in experiments/early_exit that follow its sampling."""
+
+import pandas as pd
+import pytest
+from support.tiny import read_jsonl, write_jsonl
+
+from experiments.early_exit import analyse
+from experiments.early_exit.replay import FORCED, replay
+from experiments.early_exit.sample import Protocol, Study
+from probekit import ProbekitError
+
+
+def test_real_stops_agree_with_the_replay_and_only_held_out_problems_are_checked(ponderer, tmp_path, capsys):
+    sampling = {"samples": 1, "max_new_tokens": 96, "prompt_template": "{question}", "temperature": 0.6}
+    protocol, kept, out = Protocol(ponderer, {"first": 60, "second": 4}, sampling), tmp_path / "kept", tmp_path / "out"
+    for name, start in (("first", 100), ("second", 200)):
+        (tmp_path / name).mkdir()
+        write_jsonl(
+            tmp_path / name / "test.jsonl", [{"question": f"Pick {start + n}", "answer": "1"} for n in range(60)]
+        )
+    study = Study(protocol, tmp_path, kept, out)
+    study.sample()
+    study.write_traces()
+    replay(protocol, kept, out)
+    forced = pd.read_csv(kept / FORCED).groupby("id")
+    assert len(forced) == 64 and set(forced["forced_answer"].first()) == {0} and forced["settled"].last().all()
+    with pytest.raises(ProbekitError, match="Not every trace"):
+        analyse.train(Protocol(ponderer, {"first": 61, "second": 4}, sampling), out)
+
+    calibrating = analyse.train(protocol, out, risk=0.2)
+    found = analyse.check(protocol, tmp_path, kept, out, calibrating)
+    steps = pd.DataFrame(read_jsonl(out / "exit/predictions.jsonl"))
+    assert sorted(set(steps["problem_id"][steps["set"] == "calibration problems"])) == calibrating
+    assert "30 of 30 real responses" in "".join(capsys.readouterr())
+    assert found["real stops on first: tokens"].ci[1] < 0 and len(found) == 6
+    assert len(read_jsonl(kept / "thinking_off/tokens.jsonl")) == 34
