@@ -86,6 +86,21 @@ def test_pandas_has_a_column_for_each_value(store):
         store.to_pandas("mlp", 1)
 
 
+def test_traces_can_have_their_text_and_the_users_columns(model, tmp_path):
+    rows = [
+        {"id": "b", "question": "Two?", "response": "A long one, which is stored first.", "level": 2, "digest": "x"},
+        {"id": "a", "question": "One?", "response": "Short.", "meta": {"topic": "sums"}},
+    ][::-1]
+    store = probekit.extract(rows, model=model, out=tmp_path / "s.zarr", signals="topk")
+    plain, table = store.traces.copy(), store.traces_with().set_index("id")
+    assert table[["question", "response"]].to_numpy().tolist() == [[row["question"], row["response"]] for row in rows]
+    assert (table.at["b", "level"], table.at["a", "meta.topic"], table.at["b", "source_digest"]) == (2, "sums", "x")
+    assert np.isnan(table.at["a", "level"]) and store.traces.equals(plain)
+    assert list(store.traces_with("level", "response", "id")) == [*plain, "level", "response"]
+    with pytest.raises(probekit.ProbekitError, match=r"no column 'levle'.*level"):
+        store.traces_with("levle")
+
+
 def test_a_killed_export_leaves_nothing_once_it_is_run_again(store, tmp_path):
     (tmp_path / ".s.h5.0123abcd.partial").write_bytes(b"half")
     probekit.export(store.path, out=tmp_path / "s.h5")

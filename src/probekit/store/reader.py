@@ -25,13 +25,15 @@ from probekit.store.summary import SignalInfo, StoreInfo, store_facts
 
 _Names = str | Sequence[str] | None
 _Layers = int | Sequence[int] | None
+_TEXTS = ["question", "response"]
 
 
 class Store:
     """The traces that were complete when the store was opened.
 
     `traces` is a DataFrame with one row for each: id, problem_id, correct, cut_off, grade_reason, digest,
-    prompt_tokens and response_tokens. `recipe` says how the values were made. A transcript's response is the
+    prompt_tokens and response_tokens. `traces_with()` adds the text and your own columns. `recipe` says how the values
+    were made. A transcript's response is the
     assistant's turns, and `turns` has their [start, end) in its `token_ids`. All other tokens count as the prompt's.
     """
 
@@ -158,6 +160,21 @@ class Store:
         """Each trace's id, question and (unless declined) response, in the order of `traces` if `ordered`."""
         ids = self.traces["id"].to_numpy()
         return ((ids[row], *text) for row, text in self._index.texts(responses, ordered))
+
+    def traces_with(self, *columns: str) -> pd.DataFrame:
+        """`traces`, with `question`, `response` and the file's own columns: those that are named, or else all.
+
+        A store keeps the cells that are numbers or short texts. One named like a column of `traces` gains `source_`.
+        """
+        own = pd.DataFrame([self.columns.get(name, {}) for name in self.traces["id"]], self.traces.index)
+        own = own.rename(columns={name: f"source_{name}" for name in (*self.traces, *_TEXTS)})
+        known = [*_TEXTS, *own]
+        if unknown := [name for name in columns if name not in (*known, *self.traces)]:
+            raise ProbekitError(f"{self.path} has no column {unknown[0]!r}. It can add: {', '.join(known)}.")
+        wanted = [name for name in dict.fromkeys(columns or known) if name in known]
+        if not set(wanted).isdisjoint(_TEXTS):
+            own[_TEXTS] = pd.DataFrame([texts for _, *texts in self.texts()], self.traces.index, _TEXTS)
+        return self.traces.join(own[wanted])
 
     def digest(self, features: Iterable[Feature]) -> str:
         """Of the traces, all that is recorded of them, and the values of these features. Others make no difference."""
