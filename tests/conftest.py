@@ -13,6 +13,7 @@ from support.tiny import make_tokenizer, save_model, taught, write_jsonl
 
 import probekit
 from probekit import ProbekitError
+from probekit.core import spelling
 from probekit.engines.vllm_process import find_vllm
 from probekit.models.model import Model
 from probekit.probes.saved import save_probe
@@ -22,6 +23,7 @@ os.environ["USE_HUB_KERNELS"] = "0"  # the references are plain, and need no net
 os.environ["NUMBA_OPT"] = "0"  # on these few points, UMAP takes far longer to optimise than to run
 os.environ["NUMBA_NUM_THREADS"] = "1"  # or it gives torch a thread for every core too, and those fight the other tests
 os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parent / "__pycache__/numba")  # so real runs never get that code
+spelling.in_shell = True  # so that a message has one form, from either interface; `test_spelling.py` has the other
 torch.cuda.is_bf16_supported = lambda **_: False  # so that a GPU computes in float32, unless a test says not to
 
 

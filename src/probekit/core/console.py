@@ -5,6 +5,8 @@ import sys
 
 from tqdm import tqdm
 
+from probekit.core.spelling import spelled
+
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -18,7 +20,7 @@ def say(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    say(f"warning: {message}")
+    say(f"warning: {spelled(message)}")
 
 
 def progress(description: str, total: int | None, unit: str, done: int = 0, quiet: bool = False) -> tqdm:

@@ -4,9 +4,14 @@ import shlex
 import sys
 from importlib.metadata import requires
 
+from probekit.core.spelling import spelled
+
 
 class ProbekitError(ValueError):
     """A mistake that the user can mend. Its message names the cause and says what to do next."""
+
+    def __str__(self) -> str:
+        return spelled(super().__str__())
 
 
 def missing_extra(purpose: str, extra: str) -> ProbekitError:

@@ -14,6 +14,7 @@ from types import NoneType, UnionType
 from typing import Any, ClassVar, Self, dataclass_transform, get_args, get_origin
 
 from probekit.core.errors import ProbekitError
+from probekit.core.spelling import CHOICES, SWITCHES
 
 
 class Address(str):
@@ -54,6 +55,9 @@ class Options:
 
     def __init_subclass__(cls) -> None:
         dataclass(frozen=True, kw_only=True)(cls)
+        for item in (item for item in fields(cls) if not _group(item)):
+            CHOICES.setdefault(item.name, set()).update(item.metadata["choices"] or ())
+            SWITCHES.update([item.name] * (item.type is bool))
 
     def __post_init__(self) -> None:
         for item in fields(self):
@@ -91,6 +95,16 @@ class Options:
 
 def flag(item: Field[Any]) -> str:
     return item.name if item.metadata["positional"] else "--" + item.name.replace("_", "-")
+
+
+def described(item: Field[Any]) -> str:
+    """Its help, with its choices and its default."""
+    text, choices, default = item.metadata["help"], item.metadata["choices"], item.default
+    if choices:
+        text += f" [{' | '.join(choices)}]"
+    if default not in (MISSING, None, ()) and item.type is not bool:
+        text += f" (default: {' '.join(map(str, default)) if isinstance(default, tuple) else default})"
+    return text
 
 
 def value_types(item: Field[Any]) -> tuple[list[Any], bool]:
