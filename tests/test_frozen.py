@@ -8,6 +8,7 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from support.drawing import page_text
 
 import probekit
 from probekit.api.command import COMMANDS
@@ -171,13 +172,15 @@ def test_a_version_1_loop_keeps_every_row_of_both_its_tables():
     stored = json.loads((FROZEN / "loop-matched-v1/results.json").read_text())["loop"]
     results = Results(read_results(FROZEN / "loop-matched-v1"))
     assert results["loop"]["rows"] == stored["rows"] + stored["matched"]
-    assert "majority of 3.1, at the exact cost" in results.summary()
+    assert "majority of 3.1, at the exact cost" in page_text(results)
 
 
-@pytest.mark.parametrize(("name", "shown"), [("loop", "majority of 3.6, at the exact cost"), ("eval", "solvability")])
+@pytest.mark.parametrize(
+    ("name", "shown"), [("loop", "majority of 3.6, at the exact cost"), ("eval", "a condition is missing")]
+)
 def test_version_2_results_can_be_read(name, shown):
     results = Results(read_results(FROZEN / f"{name}-v2"))
-    assert results["format_version"] == 2 and len(results.to_pandas()) and shown in results.summary()
+    assert results["format_version"] == 2 and len(results.to_pandas()) and shown in page_text(results)
 
 
 def test_a_version_2_study_of_early_exits_and_its_probe_open_whole():

@@ -1,19 +1,28 @@
 import ast
 import inspect
 import json
+import re
 import shlex
 import subprocess
 import sys
+from dataclasses import MISSING
 from pathlib import Path
+from typing import Any
 
 import pytest
 from packaging.requirements import Requirement
 from support.planted import plant
-from support.tiny import write_jsonl
+from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit.api.command import COMMANDS
+from probekit.api.config import save_config
+from probekit.cli.endings import ending
 from probekit.cli.main import main
+from probekit.cli.usual import USUAL
+from probekit.reports.page import Finding
+from probekit.reports.pages.probe import ProbePage
+from probekit.reports.summary import Results
 
 
 def test_help_imports_nothing_slow():
@@ -23,6 +32,69 @@ def test_help_imports_nothing_slow():
     assert "--max-new-tokens" in done.stdout
     assert "argparse" in imported
     assert not imported & {"numpy", "torch", "pandas", "tqdm"}
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_shows_about_a_dozen_options_and_says_how_to_see_the_rest(name, capsys):
+    def shown(option):
+        with pytest.raises(SystemExit, match="0"):
+            main([name, option])
+        text = capsys.readouterr().out
+        return " ".join(text.split()), set(re.findall(r"^  (?:--)?([a-z][a-z-]*)", text, re.MULTILINE)) - {"json"}
+
+    (text, few), (_, every) = shown("--help"), shown("--help-all")
+    fields = {key.replace("_", "-"): item for key, item in COMMANDS[name].fields.items() if item.type is not Any}
+    assert every == {*fields, "help-all"} and len(few - {"help-all"}) <= 12
+    required = {key for key, item in fields.items() if item.default is MISSING}
+    assert few == {*required, *USUAL[name].replace("_", "-").split(), "help-all"}
+    assert few == every or f"--help-all` shows {len(every - few)} more" in text
+
+
+def test_a_misspelt_option_is_corrected(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        main(["generate", "builtin", "--model", "m", "--out", "t.jsonl", "--thinking-budjet", "9"])
+    assert "Did you mean --thinking-budget? See `probekit generate --help-all`" in capsys.readouterr().err
+
+
+@pytest.mark.heavy
+def test_each_stage_ends_with_a_command_that_runs_the_next(guesser, picks, tmp_path, monkeypatch, capsys, no_umap):
+    monkeypatch.chdir(tmp_path)
+    words = ["generate", picks(range(10, 40)), "--model", str(guesser), "--out", "it's a.jsonl", "--samples", "4"]
+    words += ["--max-new-tokens", "12", "--prompt-template", "{question}"]
+    printed = {}
+    for _ in range(5):
+        fewer = {"extract": ["--signals", "mlp", "--layers", "0", "--pool", "mean"]}.get(words[0], [])
+        assert main([*words, *fewer]) == 0
+        printed[words[0]] = capsys.readouterr()
+        if words[0] != "report":
+            python, *_ = called = shlex.split(printed[words[0]].err.splitlines()[-1])
+            assert python == sys.executable
+            words = called[3:]
+    assert list(printed) == ["generate", "grade", "extract", "probe", "report"]
+    assert printed["generate"].out == "it's a.jsonl\n" and "holds 120 traces of 30 problems" in printed["generate"].err
+    right = sum(each["correct"] is True for each in read_jsonl(tmp_path / "it's a-graded.jsonl"))
+    assert f"could be judged, {right} are right" in printed["grade"].err
+    finding = printed["probe"].out
+    assert finding.splitlines()[-1].startswith("Next: ") and "  " not in finding and finding in printed["report"].err
+
+
+@pytest.mark.parametrize(
+    ("action", "expected"),
+    [
+        ("more problems", "run --config out/config.json --limit 60"),
+        ("more tokens", "run --config out/config.json --max-new-tokens 128 --out "),
+        ("use", "monitor --model m --probe out/stacked-probe --prompt "),
+        (None, "Open out/report.html"),
+    ],
+)
+def test_the_command_to_paste_is_the_step_that_the_finding_advises(action, expected, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("out").mkdir()
+    Path("out/report.html").touch()
+    save_config(Path("out"), "run", {"limit": 30, "max_new_tokens": 64})
+    monkeypatch.setattr(ProbePage, "finding", lambda _: Finding("", [], "", action))
+    results = Results({"kind": "probe", "model": "m", "live": {"selected": {}}, "stack": {}}, Path("out"))
+    assert expected in list(ending("run", {}, results))[-1]
 
 
 def declared(path):
@@ -55,6 +127,7 @@ def test_run_takes_every_stages_options():
         "requests",
         "response_column",
         "text_column",
+        "tools_as_text",
         "stores",
         "transfer",
     }

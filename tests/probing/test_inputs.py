@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 from sklearn.tree import DecisionTreeClassifier
-from support.drawing import finding_of
+from support.drawing import finding_of, page_text
 from support.planted import plant
 from support.tiny import read_jsonl, write_jsonl
 
@@ -60,10 +60,10 @@ def test_another_prompt_or_dtype_stands_beside_the_figure(tmp_path, model, label
     own, (dtype, prompt) = (each["differences"] for each in results["evaluations"])
     assert not own and "bfloat16" in dtype and "Be <b>bold</b>." in prompt and "Be brief." in prompt
     assert all(each in results.summary() and each in " ".join(finding_of(results).details) for each in (dtype, prompt))
-    assert "away (made otherwise)" in results.summary()
+    assert all(each in page_text(results) for each in (dtype, prompt))
     mixed = probekit.probe([train, test], out=tmp_path / "both", pool="mean", cross=True, **label)
     assert mixed["evaluations"][0]["differences"] == [dtype, prompt]
-    assert "tested on away (made otherwise)" in mixed.summary() and "home (made" not in mixed.summary()
+    assert "away (made otherwise)" in page_text(mixed) and "home (made" not in page_text(mixed)
 
 
 @pytest.mark.parametrize("number", [False, True])
@@ -76,7 +76,7 @@ def test_a_score_that_some_traces_lack_is_compared_on_the_rest(tmp_path, number)
     (found,) = results["evaluations"]
     rival = found["baselines"]["own:score"]
     assert rival["traces"] == 80 and rival["spearman" if number else "auc"] > 0.99
-    assert found["verdict"]["outcome"] != "better" and "only 80 of 160 traces have your score" in results.summary()
+    assert found["verdict"]["outcome"] != "better" and "only 80 of 160 traces have your score" in page_text(results)
     if not number:
         rows = read_predictions(tmp_path / "out")[::2]
         assert rival["difference"] == pytest.approx(roc_auc_score(rows["correct"], rows["margin"]) - 1)

@@ -5,6 +5,7 @@ import pytest
 from scipy.optimize import minimize
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
+from support.drawing import page_text
 from support.planted import plant
 
 import probekit
@@ -60,7 +61,7 @@ def test_it_gathers_what_is_spread_over_layers_and_probabilities(study):
         assert stacked["verdict"]["outcome"] == stacked["within_problem_verdict"]["outcome"] == "better"
         assert stacked["baselines"]["combined"]["difference"] == pytest.approx(stacked["auc"] - combined["auc"])
         assert stacked["ece"] < 0.06
-    assert "adds" in results.summary() and "falls back" not in results.summary()
+    assert "The stacked probe adds" in page_text(results) and "falls back" not in page_text(results)
 
 
 @pytest.mark.heavy
@@ -126,7 +127,7 @@ def test_where_activations_add_nothing_it_falls_back_and_says_so(tmp_path, no_um
     assert (results["stack"]["uses_activations"], results["stack"]["folds_with_activations"]) == (False, 0)
     assert evaluation["stacked"]["auc"] == evaluation["baselines"]["combined"]["auc"] > 0.7
     assert "better" not in (evaluation["stacked"]["verdict"]["outcome"], evaluation["verdict"]["outcome"])
-    assert "falls back to token probabilities and length" in results.summary()
+    assert "falls back to token probabilities and length" in page_text(results)
     assert {each.feature.signal for each in probekit.load_probe(tmp_path / "out/stacked-probe").head.members} <= {
         "topk"
     }
@@ -182,7 +183,7 @@ def test_the_second_level_minimises_its_plainly_written_loss():
 @pytest.mark.parametrize(("problems", "options"), [(9, {}), (20, {"signals": "topk"})])
 def test_it_does_not_say_that_untried_activations_add_nothing(tmp_path, problems, options):
     results = probekit.probe(plant(tmp_path / "s.zarr", signal=4, problems=problems), out=tmp_path / "out", **options)
-    assert "Activations were not tried" in results.summary() and "add nothing" not in results.summary()
+    assert "Activations were not tried" in page_text(results) and "add nothing" not in page_text(results)
 
 
 @pytest.mark.heavy

@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
-from support.drawing import finding_of
+from support.drawing import finding_of, page_text
 from support.planted import plant
 
 import probekit
@@ -89,7 +89,7 @@ def test_a_value_that_is_not_finite_is_left_out_and_gets_no_score(tmp_path, valu
         3,
     )
     assert "3 training trace(s), such as 2-5" in results["notes"][0]
-    assert "b: the stacked probe cannot score 3 of 360 traces" in results.summary()
+    assert "the stacked probe cannot score 3 of 360 traces" in page_text(results)
     rows = read_predictions(tmp_path / "out").query("set == 'b'")
     for name, column in (("probe", "score"), ("stacked-probe", "stacked_score")):
         saved = probekit.load_probe(tmp_path / "out" / name).probabilities(probekit.open_store(test))
@@ -108,7 +108,7 @@ def test_self_consistency_is_the_share_of_other_samples_that_agree_and_counts_in
     consistency, both = evaluation["baselines"]["self_consistency"], evaluation["stacked"]["with_self_consistency"]
     assert consistency["auc"] == pytest.approx(roc_auc_score(correct, agreeing))
     assert consistency["difference_ci"][1] < 0 and evaluation["verdict"]["outcome"] == "worse"
-    assert "no: loses to self_consistency" in results.summary()
+    assert "clearly loses to self-consistency" in page_text(results).lower()
     for probe in (evaluation, evaluation["stacked"]):  # as earlier results have it
         probe["verdict"] = probe["within_problem_verdict"] = {**probe["verdict"], "outcome": "better"}
     assert finding_of(results).headline.startswith("The stacked probe loses to self-consistency on held-out problems")

@@ -40,7 +40,7 @@ def record_outputs(path):
 
 def describe_flags(command, parser):
     flags = {}
-    for action in parser._actions[1:]:  # after --help
+    for action in parser._actions[2:]:  # after --help and --help-all
         flag = {"type": action.type.__name__ if action.type else "bool", "required": action.required}
         flag |= {"several": action.nargs == "+"}
         if listed := re.search(r"\[(\S+(?: \| \S+)+)\]", action.help):

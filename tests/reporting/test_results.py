@@ -130,7 +130,7 @@ def test_a_new_kind_is_one_class_and_one_registration(tmp_path, monkeypatch):
     monkeypatch.setattr(registry, "_PAGES", {})
     registry.register_page("coin", f"{__name__}:CoinPage")
     assert numbers(results.to_pandas(), coin="<b>", metric="heads") == [0.5, 0.4, 0.6]
-    assert results.summary().startswith("The coin is fair.") and "0.50 [0.40, 0.60]" in results.summary()
+    assert results.summary().startswith("The coin is fair.") and "0.50 [0.40, 0.60]" in results._repr_html_()
     page = probekit.report(results).read_text()
     assert "<h1>The coin is fair" in page and "[0.40, 0.60]" in page and "<img" in page and "<b>" not in page
     assert len(probekit.plot(results, "heads")) == 1
@@ -140,4 +140,4 @@ def test_each_metric_of_a_number_stands_beside_the_baseline_that_is_best_by_it()
     results = frozen("number")
     results["evaluations"][0]["baselines"]["length"]["r2"] = 0.77
     assert results["evaluations"][0]["verdict"]["best_baseline"] == "constant"
-    assert "0.77 length" in results.summary()
+    assert "0.77 length" in str(registry.page_of(results).summary())

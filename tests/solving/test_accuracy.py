@@ -6,6 +6,7 @@ from itertools import product
 
 import numpy as np
 import pytest
+from support.drawing import page_text
 from support.scripted import TOKENIZER, scripted
 from support.tiny import read_jsonl, taught
 
@@ -73,7 +74,7 @@ def test_every_command_gives_the_same_accuracy_on_the_same_replies(model_of, pro
     found = [(each["value"], each["ci"], each["unjudged"]) for each in figures]
     found += [(each["accuracy"], each["accuracy_ci"], each["unjudged"]) for each in votes]
     assert found == [(0.4, figures[0]["ci"], 1)] * len(found)
-    assert "on 5 is 0.40 [0.05, 0.85], leaving out 1" in solved.summary() and "1 unjudged" in solved.summary()
+    assert "on 5 is 0.40 [0.05, 0.85], leaving out 1" in solved.summary() and "1 unjudged" in page_text(solved)
     options |= {"samples": 2, "temperature": 0.01, "max_steps": 1, "step_problems": 6}
     (step,) = probekit.train("grpo", PROBLEMS, out=tmp_path / "train", **options)["stages"][0]["log"]
     assert (step["reward"], step["unscored"]) == pytest.approx((0.4, 1 / 6))

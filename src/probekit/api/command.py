@@ -9,7 +9,8 @@ from pkgutil import resolve_name
 from typing import Any, NamedTuple, TypeVar
 
 from probekit.core.errors import ProbekitError
-from probekit.core.options import Address, Options, flag, option, value_types
+from probekit.core.options import Address, Options, described, flag, option, value_types
+from probekit.core.spelling import spelled
 from probekit.data.memory import MemoryTable
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -25,7 +26,8 @@ class DryRunOptions(Options):
 
 class ConfigOptions(Options):
     config: Path | None = option(
-        "a JSON or TOML file of options, like a run's config.json; flags override it, and --no-NAME turns a switch off",
+        "a JSON or TOML file of options, like a run's config.json, whose names are spelt with - or _. An option given "
+        "beside it wins, and in a shell --no-NAME turns a switch off",
         None,
     )
 
@@ -69,7 +71,7 @@ def command(
             saved = {key: value for key, value in checked.keywords().items() if key in stored}
             return _run(job, checked, DryRunOptions.of(given).dry_run, name, saved)
 
-        listing = "\n".join(f"    {each.name}: {fields[each.name].metadata['help']}" for each in parameters)
+        listing = "\n".join(f"    {each.name}: {spelled(described(fields[each.name]))}" for each in parameters)
         call.__doc__ = f"{inspect.getdoc(function)}\n\nOptions:\n{listing}"
         call.__signature__ = signature  # type: ignore[attr-defined]
         return call
@@ -97,7 +99,6 @@ def _parameter(item: Field[Any]) -> inspect.Parameter:
 
 
 def _run(opener: str, options: Options, is_dry: bool, name: str, saved: dict[str, Any]) -> Any:
-    from probekit.core.console import say
     from probekit.core.job import dry_run, execute
     from probekit.store.results import ResultsJob
 
@@ -112,5 +113,5 @@ def _run(opener: str, options: Options, is_dry: bool, name: str, saved: dict[str
     if job.reported:
         from probekit.reports.report import write_report
 
-        say(f"Wrote {write_report(job.out, getattr(options, 'skip_embeddings', False))}")
+        write_report(job.out, getattr(options, "skip_embeddings", False))
     return Results(result, job.out)

@@ -39,7 +39,7 @@ def read_config(path: Path, command: str, fields: Mapping[str, Field[Any]], give
             found[name] = value
         elif key != "probekit":
             near = "".join(f"Did you mean {each}? " for each in get_close_matches(key, fields, 1))
-            raise ProbekitError(f"{path}: {command} has no option {key!r}. {near}See `probekit {command} --help`.")
+            raise ProbekitError(f"{path}: {command} has no option {key!r}. {near}See `probekit {command} --help-all`.")
     return {name: value for name, value in found.items() if value is not None} | dict(given)
 
 
@@ -68,6 +68,14 @@ def save_config(folder: Path, command: str, options: Mapping[str, Any]) -> None:
         warn(f"{path} is not probekit's own, so the options of this run are not saved there.")
     elif config != earlier:
         write_json(path, config)
+
+
+def saved_options(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder's config is ours, and enough to run its command again."""
+    with suppress(ProbekitError):
+        if "probekit" in (saved := _parsed(folder / _NAME)) and _UNSAVED not in saved:
+            return saved
+    return {}
 
 
 def _is_plain(value: Any) -> bool:

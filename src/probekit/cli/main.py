@@ -7,17 +7,15 @@ import signal
 import sys
 from collections.abc import Sequence
 from dataclasses import MISSING, Field
+from difflib import get_close_matches
 from typing import Any, NoReturn
 
 import probekit
 from probekit.api.command import COMMANDS
+from probekit.cli.usual import USUAL
 from probekit.core.errors import ProbekitError
-from probekit.core.options import flag, value_types
-
-_ORDER = (
-    *("demo", "run", "generate", "grade", "extract", "info", "verify", "export", "probe", "report", "compare"),
-    *("recalibrate", "monitor", "score", "solve", "steer", "serve", "eval", "train", "templates", "doctor"),
-)
+from probekit.core.options import described, flag, value_types
+from probekit.core.spelling import shell_spelling
 
 
 class _Parser(argparse.ArgumentParser):
@@ -25,14 +23,12 @@ class _Parser(argparse.ArgumentParser):
         self.exit(2, f"error: {message}. See `{self.prog} --help`.\n")
 
 
+@shell_spelling()
 def main(argv: Sequence[str] | None = None) -> int:
-    has_config = any(word.partition("=")[0] == "--config" for word in (sys.argv[1:] if argv is None else argv))
-    values = vars(_parser(has_config).parse_args(argv))
+    values = _parse(sys.argv[1:] if argv is None else argv)
     name, as_json = values.pop("command"), values.pop("json", False)
-    from probekit.cli.output import (
-        print_events,  # after parsing, to keep --help quick
-        summarise,
-    )
+    from probekit.cli.endings import ending  # after parsing, to keep --help quick
+    from probekit.cli.output import print_events, summarise
     from probekit.core.console import say
 
     try:
@@ -61,6 +57,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         say("Dry run: nothing was written.")
         as_json = True
     sys.stdout.write((json.dumps(result, indent=1) if as_json else summarise(name, result)) + "\n")
+    sys.stdout.flush()
+    for line in () if as_json else ending(name, values, result):
+        say(line)
     return 2 if name in ("verify", "doctor") and not result["ok"] else 0
 
 
@@ -70,18 +69,43 @@ def program() -> NoReturn:
     sys.exit(main())
 
 
-def _parser(has_config: bool = False) -> argparse.ArgumentParser:
+def _parse(words: Sequence[str]) -> dict[str, Any]:
+    flags = {word.partition("=")[0] for word in words}
+    parser = _parser("--config" in flags, brief="--help-all" not in flags)
+    values, unknown = parser.parse_known_args(words)
+    if unknown:
+        known = map(flag, COMMANDS[values.command].fields.values())
+        near = "".join(f"Did you mean {each}? " for each in get_close_matches(unknown[0], list(known), 1, 0.8))
+        advice = f"{near}See `probekit {values.command} --help-all`."
+        parser.exit(2, f"error: unrecognized arguments: {' '.join(unknown)}. {advice}\n")
+    return vars(values)
+
+
+def _parser(has_config: bool = False, brief: bool = False) -> argparse.ArgumentParser:
     """With a config, nothing is required here."""
-    parser = _Parser(prog="probekit", description="Find out what a reasoning model knows about its own correctness.")
+    parser = _Parser(
+        prog="probekit",
+        description="Find out what a reasoning model knows about its own correctness.",
+        epilog="Begin with `probekit demo`. `probekit COMMAND --help` shows a command's options.",
+    )
     parser.add_argument("--version", action="version", version=f"probekit {probekit.__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name in _ORDER:
-        # An abbreviation that works today would break when a later option shares its prefix.
+    for name, usual in USUAL.items():
         text = COMMANDS[name].options.__doc__
-        command = commands.add_parser(name, help=text, description=text, allow_abbrev=False)
-        for item in COMMANDS[name].fields.values():
-            if value_types(item)[0] != [Any]:
-                command.add_argument(flag(item), **_settings(item) | (_optional(item) if has_config else {}))
+        items = [item for item in COMMANDS[name].fields.values() if value_types(item)[0] != [Any]]
+        rare = [item for item in items if item.default is not MISSING and item.name not in usual.split()]
+        usage = " ".join(["%(prog)s", *(_usage(item) for item in items if item.default is MISSING), "[options]"])
+        epilog = f"`probekit {name} --help-all` shows {len(rare)} more." if brief and rare else None
+        # An abbreviation that works today would break when a later option shares its prefix.
+        command = commands.add_parser(name, help=text, description=text, usage=usage, epilog=epilog, allow_abbrev=False)
+        command.add_argument("--help-all", action="help", help="show every option")
+        others = command.add_argument_group(None if brief else "further options")
+        for item in items:
+            settings = _settings(item) | (_optional(item) if has_config else {})
+            if item in rare:
+                others.add_argument(flag(item), **settings | ({"help": argparse.SUPPRESS} if brief else {}))
+            else:
+                command.add_argument(flag(item), **settings)
             if value_types(item)[0] == [bool]:  # to overrule a config
                 off = flag(item).replace("--", "--no-", 1)
                 hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}
@@ -95,19 +119,19 @@ def _parser(has_config: bool = False) -> argparse.ArgumentParser:
 
 def _settings(item: Field[Any]) -> dict[str, Any]:
     (kind, *_), several = value_types(item)
-    text, choices = item.metadata["help"], item.metadata["choices"]
-    settings: dict[str, Any] = {"default": argparse.SUPPRESS}
+    settings: dict[str, Any] = {"default": argparse.SUPPRESS, "help": described(item).replace("%", "%%")}
     if kind is bool:
-        return settings | {"action": "store_true", "help": text}
-    if choices:
-        text += f" [{' | '.join(choices)}]"
-    if item.default not in (MISSING, None, ()):
-        text += f" (default: {' '.join(map(str, item.default)) if several else item.default})"
+        return settings | {"action": "store_true"}
     if several:
         settings |= {"nargs": "+", "action": "extend"}
     if not item.metadata["positional"]:
         settings |= {"required": item.default is MISSING, "metavar": {int: "N", float: "X"}.get(kind)}
-    return settings | {"type": kind if kind in (int, float) else str, "help": text}
+    return settings | {"type": kind if kind in (int, float) else str}
+
+
+def _usage(item: Field[Any]) -> str:
+    value = item.name.upper() + "..." * value_types(item)[1]
+    return value if item.metadata["positional"] else f"{flag(item)} {value}"
 
 
 def _optional(item: Field[Any]) -> dict[str, Any]:

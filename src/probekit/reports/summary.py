@@ -5,8 +5,9 @@ from typing import Any
 
 import pandas as pd
 
-from probekit.core.display import as_html, as_lines
+from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError
+from probekit.core.spelling import spelled
 from probekit.reports.registry import page_of
 
 _NUMBERS = ("value", "low", "high")
@@ -47,11 +48,12 @@ class Results(dict[str, Any]):
         return pd.DataFrame(rows, columns=None if rows else ["metric", *_NUMBERS])
 
     def summary(self) -> str:
-        """As the command prints it."""
-        return "\n".join(as_lines(page_of(self).summary()))
+        """The finding and what to do next, as the command prints them."""
+        headline, details, next_step, _ = page_of(self).finding()
+        return "\n".join([f"{headline}.", *map(spelled, [*details, f"Next: {next_step}"])])
 
     def _repr_html_(self) -> str:
-        return as_html(page_of(self).summary())
+        return as_html([*self.summary().splitlines(), page_of(self).main_rows()])
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         printer.text(self.summary())
