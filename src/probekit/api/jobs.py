@@ -36,12 +36,13 @@ def demo(**options: Any) -> Results:
     """Run every stage on SmolLM2-135M-Instruct and easy built-in problems, and return the results."""
 
 
-@command(RunOptions, "api.pipeline.run:RunJob.open")
+@command(RunOptions, "api.pipeline.run:open_run")
 def run(**options: Any) -> Results:
     """Generate, grade and extract each set, then probe and report. Returns the results.
 
     `out` gets `traces/`, `graded/` and `activations/`, and all that `probe` and `report` write. Running it again
-    resumes it. A dry run returns its estimate.
+    resumes it. With a `unit` of step or token, the sets hold labelled responses, and nothing is sampled.
+    A dry run returns its estimate.
     """
 
 
@@ -72,7 +73,8 @@ def probe(**options: Any) -> Results:
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
     Writes `results.json`, `probe/` and `stacked-probe/` in `out`, and returns the results. With `early_exit`,
-    it writes `exit-probe/` in place of those two. A dry run returns its estimate.
+    it writes `exit-probe/` in place of those two, and with a `unit` of step or token, `probe/` alone.
+    A dry run returns its estimate.
     """
 
 
@@ -107,6 +109,7 @@ def score(**options: Any) -> Path:
     """Add `score`, the probability of being right, to each trace. Returns the new file's path.
 
     With a probe of a number, `score` is that number. With one of classes, `scores` has the probability of each.
+    One of steps adds `step_scores` and `first_error`, and one of tokens `token_scores`, `spans` and `span_texts`.
     A second call resumes one that was stopped. A dry run returns its estimate.
     """
 

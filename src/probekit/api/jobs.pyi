@@ -32,6 +32,7 @@ def run(
     out: PathArg,
     model: ModelArg,
     test: TableArg | Iterable[TableArg] = (),
+    response_column: str | None = None,
     skip_embeddings: bool = False,
     limit: int | None = None,
     question_column: str | None = None,
@@ -86,6 +87,7 @@ def run(
     backend: str | None = None,
     batch_tokens: int | None = None,
     skip_long: bool = False,
+    unit: str = "trace",
     select: str = "auto",
     cut_off: str = "exclude",
     labels: LabelsArg | None = None,
@@ -110,7 +112,8 @@ def run(
     """Generate, grade and extract each set, then probe and report. Returns the results.
 
     `out` gets `traces/`, `graded/` and `activations/`, and all that `probe` and `report` write. Running it again
-    resumes it. A dry run returns its estimate."""
+    resumes it. With a `unit` of step or token, the sets hold labelled responses, and nothing is sampled.
+    A dry run returns its estimate."""
 
 @overload
 def generate(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...
@@ -266,6 +269,7 @@ def probe(
     model: ModelArg | None = None,
     tokenizer: Any | None = None,
     transfer: bool = False,
+    unit: str = "trace",
     select: str = "auto",
     cut_off: str = "exclude",
     labels: LabelsArg | None = None,
@@ -292,7 +296,8 @@ def probe(
     """Train a probe on each signal, layer and pool, choose one, and test it against the baselines.
 
     Writes `results.json`, `probe/` and `stacked-probe/` in `out`, and returns the results. With `early_exit`,
-    it writes `exit-probe/` in place of those two. A dry run returns its estimate."""
+    it writes `exit-probe/` in place of those two, and with a `unit` of step or token, `probe/` alone.
+    A dry run returns its estimate."""
 
 @overload
 def recalibrate(*, config: PathArg, **options: Any) -> Results: ...
@@ -424,6 +429,7 @@ def score(
     """Add `score`, the probability of being right, to each trace. Returns the new file's path.
 
     With a probe of a number, `score` is that number. With one of classes, `scores` has the probability of each.
+    One of steps adds `step_scores` and `first_error`, and one of tokens `token_scores`, `spans` and `span_texts`.
     A second call resumes one that was stopped. A dry run returns its estimate."""
 
 @overload

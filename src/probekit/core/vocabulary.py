@@ -7,6 +7,7 @@ DEFAULT_SIGNALS = ("topk", "mlp", "attention")
 VECTOR_POOLS = ("first", "last", "mean", "prompt", "answer", "think")  # one vector for each trace
 SEQUENCE_POOLS = ("steps", "tokens")  # one vector for each of several tokens
 STEP_MEANS = "step_means"  # comes with the pool `steps`, which has each step's last token
+UNIT_POOLS = {"step": "steps", "token": "tokens"}  # what a probe of each unit is trained on
 DEFAULT_POOLS = ("first", "last", "mean", "prompt")
 
 PLAIN_TEXT = "plain_text"  # marks a trace, and its sampling settings in a store

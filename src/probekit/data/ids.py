@@ -77,7 +77,9 @@ class TraceIds:
             self._problems[name] = trace.problem_id
             self._given[trace.problem_id] += 1
             return name
-        if name:
+        if name and name == record.find("id"):  # a heading that was filled in for a missing id
+            self._notices.count(record, "{} id(s) only repeat their column's name, and get a suffix")
+        elif name:
             if self._problems[name] != trace.problem_id or self._given[trace.problem_id] > 1 or record.is_native:
                 raise record.error(
                     f"the id {name!r} is used twice. Give each trace its own id, or remove the ids "

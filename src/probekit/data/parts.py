@@ -18,6 +18,7 @@ class PartFacts(TypedDict, total=False):
     """As a store keeps them."""
 
     steps: int  # how many it lists
+    step_ends: list[int]  # their characters in the stored response, if it is made of them
     start: int  # of its own response in the stored one, if that is not 0; -1 if it is not in there
     cells: dict[str, list[Any] | None]  # its lists, and its nulls, which may say that no step is wrong
 
@@ -43,7 +44,7 @@ def part_facts(trace: Trace, text: str) -> PartFacts | None:
     """`text` is its response as it is stored."""
     facts, steps, cells = PartFacts(), trace.extra.get("steps"), dict(trace.extra)
     if isinstance(steps, list):
-        facts["steps"] = len(steps)
+        facts |= {"steps": len(steps), "step_ends": listed_step_ends(trace, text)}
         keys = dict.fromkeys(key for step in steps if isinstance(step, dict) for key in step)
         cells |= {f"steps.{key}": [follow(step, key) for step in steps] for key in keys if key not in ("step", "text")}
     if start := text.rfind(trace.response) if trace.response else 0:

@@ -95,6 +95,9 @@ class TraceSet:
             return NO_RESPONSES
         return "the topk signal is not stored" if self.why_missing(TOPK_TOKENS) else None
 
+    def width(self, feature: Feature) -> int:
+        return next(iter(self.stores.values())).width(feature.signal)
+
     def features(self, feature: Feature) -> np.ndarray:
         """[trace, column], in the order of `table`. A row is NaN throughout if any of it is missing or not finite."""
         return _all_or_nothing(self.stored_values(feature))
@@ -133,6 +136,13 @@ class TraceSet:
             texts = ((i, (q, r)) for i, q, r in store.texts(ordered=False))
             values = texts if array == "text" else store.sequences(array, layer, ids, ordered=False)
             yield from ((rows[name, trace], value) for trace, value in values if (name, trace) in rows)
+
+    def response_ids(self) -> Iterator[tuple[int, np.ndarray]]:
+        """As `each`, with the ids of the response's own tokens."""
+        rows = {key: row for row, key in enumerate(zip(self.table["store"], self.table["id"], strict=True))}
+        for name, store in self.stores.items():
+            masks = store.response_masks(self.table["id"][self.table["store"] == name], ordered=False)
+            yield from ((rows[name, trace], ids[is_response]) for trace, ids, is_response in masks)
 
 
 def _all_or_nothing(values: np.ndarray) -> np.ndarray:

@@ -15,7 +15,6 @@ from probekit.probes.dataset import TraceSet
 from probekit.probes.distance import RANDOM_COLUMNS
 from probekit.probes.learners import Learner
 from probekit.probes.partial import partial_bytes
-from probekit.probes.responses import read_feature
 from probekit.probes.tokens import HELD_BYTES, Tokens
 from probekit.store.index import SLICE_BYTES
 from probekit.store.layout import Feature
@@ -34,13 +33,9 @@ def sweep_threads(train: TraceSet, features: Sequence[Feature], learner: Learner
 
 
 def _widths(train: TraceSet, features: Sequence[Feature]) -> list[int]:
-    """Of each signal. A store may hold its steps alone."""
-    store, by_signal = next(iter(train.stores.values())), {feature.signal: feature for feature in features}
-    if train.unit == "step":
-        return [read_feature(store, feature).shape[1] for feature in by_signal.values()]
-    if features[0].pool == "tokens":
-        return [Tokens(train, feature).width for feature in by_signal.values()]
-    return list(map(store.width, by_signal))
+    """Of each signal's last feature, which is its widest."""
+    by_signal = {feature.signal: feature for feature in features}
+    return [Tokens(train, each).width if each.pool == "tokens" else train.width(each) for each in by_signal.values()]
 
 
 def _fit_bytes(train: TraceSet, features: Sequence[Feature]) -> int:

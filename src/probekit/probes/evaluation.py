@@ -29,7 +29,8 @@ class Evaluator:
         names, problems = np.unique(traces.problems, return_inverse=True)
         counts = resample(len(names), target.learner.seed, resamples)
         widening = CROSS_VALIDATED if traces.cross_validated else 1
-        self._sample = Resampled(target.encode(traces.labels), problems, counts, widening)
+        owners = np.asarray(traces.table.get("trace", self._rows))
+        self._sample = Resampled(target.encode(traces.labels), problems, counts, widening, owners)
         # The single and the stacked probe usually meet a baseline on the same traces.
         self._measured = WeakKeyDictionary[Predictions, dict[bytes, Intervals]]()
 

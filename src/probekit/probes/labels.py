@@ -71,17 +71,17 @@ def check_before_sampling(options: StudyOptions, problems: Sequence[Problem]) ->
     elif options.label_column or options.positive:
         cells = [label_columns(Trace("", "", "", "", extra=problem.extra)) for problem in problems]
         names = list(dict.fromkeys(name for own in cells for name, cell in own.items() if cell is not None))
-        if name := _find_column(column, names):
+        if name := find_column(column, names):
             texts = {str(place): str(own[name]) for place, own in enumerate(cells) if own.get(name) is not None}
             labels = interpret_labels(texts, STORED_TRACE, column, options.positive)
-        elif not _find_column(column, _OF_EVERY_RUN):
+        elif not find_column(column, _OF_EVERY_RUN):
             raise _no_column(column, [*names, *_OF_EVERY_RUN])
         elif fold(column) in map(fold, (PASS_RATE, "prompt_tokens", "response_tokens")) and not options.positive:
             labels = LabelColumn(column, "number", (), STORED_TRACE, {})
     require_fitting_options(options, labels)
 
 
-def _find_column(wanted: str, names: Iterable[str]) -> str | None:
+def find_column(wanted: str, names: Iterable[str]) -> str | None:
     """A column that has the name of a trace's field is stored with a prefix."""
     listed = list(names)
     found = {fold(name): name for name in listed}
@@ -103,7 +103,7 @@ def _names(store: Store) -> list[str]:
 def _cells(store: Store, wanted: str) -> dict[str, object]:
     """By trace. In a pass rate, a response that was cut off is a failure."""
     traces = store.traces.set_index("id")
-    name = _find_column(wanted, _names(store))
+    name = find_column(wanted, _names(store))
     if name is None and fold(wanted) == fold(PASS_RATE):
         passed = traces["correct"].mask(traces["cut_off"].astype(bool), False).astype("Float64")
         return passed.groupby(traces["problem_id"]).transform("mean").dropna().to_dict()

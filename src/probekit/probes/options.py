@@ -1,10 +1,12 @@
 """The options for training and choosing a probe."""
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Options, option, same_as, seed_option
+from probekit.core.vocabulary import UNIT_POOLS
 from probekit.data.memory import MemoryTable
 from probekit.models.options import ModelOptions
 
@@ -14,6 +16,12 @@ PROBE_HELP = "a trained probe, such as DIR/probe or DIR/stacked-probe"
 
 
 class StudyOptions(Options):
+    unit: str = option(
+        "what carries a label. For step, --label-column holds the first wrong step (from 0; -1 or null for none), or a "
+        "list in which false, 0 or -1 marks a wrong one. For token, it holds quoted spans, or [start, end] characters",
+        "trace",
+        choices=("trace", *UNIT_POOLS),
+    )
     select: str = option(
         "the AUC that chooses the probe; auto is within-problem if 20 problems have both outcomes",
         "auto",
@@ -55,6 +63,23 @@ class StudyOptions(Options):
             raise ProbekitError("--attention-window is for --method attention. Add that, or leave it out.")
         if self.score_column and not self.scores:
             raise ProbekitError("--score-column needs --scores, the file that holds it. That may be your traces.")
+        if self.unit != "trace" and self.method == ATTENTION:
+            raise ProbekitError("--method attention scores whole traces. Leave it out, or leave --unit out.")
+        self.require_unused(self, but=("unit", "labels", "label_column", "positive", "method", "seed", "device"))
+
+    def require_unused(self, *groups: Options, but: Collection[str] = (), **others: object) -> None:
+        """With labels on steps or tokens, these groups must have their defaults, and the `others` be None."""
+        given = [name for name, value in others.items() if value is not None]
+        for group in groups:
+            usual = group.flat_fields()
+            given += [
+                name for name, value in group.keywords().items() if name not in but and value != usual[name].default
+            ]
+        if self.unit != "trace" and given:
+            raise ProbekitError(
+                f"--unit {self.unit} learns from labels on the responses that it is given, and has no use for "
+                f"--{given[0].replace('_', '-')}. Leave one of them out."
+            )
 
 
 class ExitOptions(Options):

@@ -1,7 +1,7 @@
 """What a probe or a baseline says of a set's traces."""
 
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from typing import Any, Self
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ class Predictions:
     within: np.ndarray | None = None  # what ranks a problem's samples, if that is not `values`
     alternatives: np.ndarray | None = None  # on a test set, [model, trace] from models that might as well have won
     trained: bool = True  # false if the labels had next to no say in it
+    flagged: np.ndarray | None = None  # whether each is past a threshold, if the target has one
 
     @classmethod
     def undefined(cls, traces: int, reason: str) -> Self:
@@ -29,10 +30,10 @@ class Predictions:
 
     def of(self, rows: np.ndarray) -> "Predictions":
         """Those of some of the traces."""
-        calibrated, within, alternatives = (
-            None if each is None else each[..., rows] for each in (self.calibrated, self.within, self.alternatives)
-        )
-        return Predictions(self.values[..., rows], self.reason, calibrated, within, alternatives, self.trained)
+        arrays: dict[str, Any] = {
+            name: each[..., rows] for name, each in vars(self).items() if isinstance(each, np.ndarray)
+        }
+        return replace(self, **arrays)
 
 
 def tie_within_problems(values: np.ndarray, problems: np.ndarray) -> np.ndarray:

@@ -1,12 +1,13 @@
 """Where a probe reads responses from: a store, or generation. One head scores both, which is why they agree."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from probekit.core.errors import ProbekitError
 from probekit.models.signals.spans import Spans
 from probekit.probes.heads.base import Pooled, Projection
+from probekit.probes.heads.parts import TOKEN
 from probekit.store.layout import Feature
 from probekit.store.reader import Store
 
@@ -42,6 +43,9 @@ class StoredResponses:
 
     def pooled(self, projection: Projection) -> Pooled:
         store, (signal, layer, pool) = self._store, projection.feature
+        if pool == TOKEN:
+            each = [self._projected(projection, tokens) for _, tokens in store.sequences(f"{signal}.tokens", layer)]
+            return _pooled(np.concatenate(each), np.zeros(sum(map(len, each)), bool))
         if pool != "tokens":
             values = read_feature(store, projection.feature)
             return _pooled(self._projected(projection, values), np.isnan(values).all(1))
@@ -74,12 +78,17 @@ class GeneratedResponse:
         return _pooled(projection.pool(rows)[None], np.array([not len(rows)]))
 
 
-class GeneratedStep:
-    """One step, from the [token, column] of a probe's only projection."""
+class GeneratedParts:
+    """Steps or tokens of one response, from each projection's [token, column] and the last token of each."""
 
-    def __init__(self, projected: np.ndarray) -> None:
-        self._projected, self.lengths = projected, np.array([len(projected)], float)
+    def __init__(self, projected: Mapping[Projection, np.ndarray], ends: Sequence[int]) -> None:
+        self._projected, self._ends = projected, np.array(ends, int)
+        self.lengths = np.diff(self._ends, prepend=-1)
 
     def pooled(self, projection: Projection) -> Pooled:
-        rows = self._projected[-1:] if projection.feature.pool == "step_last" else self._projected
-        return _pooled(projection.pool(rows)[None], np.array([False]))
+        rows, ends, lengths = self._projected[projection], self._ends, self.lengths
+        if projection.feature.pool == "step_mean" and len(ends):
+            values = np.add.reduceat(rows[: ends[-1] + 1], ends + 1 - lengths, dtype=np.float64) / lengths[:, None]
+        else:
+            values = rows[ends]
+        return _pooled(values, lengths == 0)

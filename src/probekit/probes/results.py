@@ -19,6 +19,7 @@ class ProbedLabel(TypedDict):
     column: str
     positive: list[str]
     kind: NotRequired[str]  # number or classes; absent for two classes
+    unit: NotRequired[str]  # step or token; absent for a trace
 
 
 class Verdict(TypedDict):

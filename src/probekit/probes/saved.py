@@ -14,6 +14,7 @@ from probekit.core.cache import cache_key
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, read_json, write_bytes, write_json
+from probekit.core.vocabulary import UNIT_POOLS
 from probekit.models.signals.spans import Spans
 from probekit.probes.estimator import BinaryClassifier, LinearProbe
 from probekit.probes.heads import HEADS
@@ -21,7 +22,8 @@ from probekit.probes.heads.attention import AttentionHead, AttentionState
 from probekit.probes.heads.base import Direction, Head, Projection, Responses, Score
 from probekit.probes.heads.exit import ExitHead, Guarantee
 from probekit.probes.heads.linear import LinearHead
-from probekit.probes.responses import STEP_POOLS, GeneratedResponse, GeneratedStep, StoredResponses
+from probekit.probes.heads.parts import PartHead
+from probekit.probes.responses import GeneratedParts, GeneratedResponse, StoredResponses
 from probekit.probes.running import RunningProbe, RunningScore
 from probekit.probes.targets import TARGETS
 from probekit.probes.targets.base import Target
@@ -76,6 +78,16 @@ class Probe(BinaryClassifier):
         return self.recipe.get("label")
 
     @property
+    def unit(self) -> str:
+        """What gets a score: each `trace`, `step` or `token`."""
+        return self.head.unit
+
+    @property
+    def locator(self) -> PartHead | None:
+        """Its head, if it says which steps or tokens are wrong."""
+        return self.head if isinstance(self.head, PartHead) else None
+
+    @property
     def guarantee(self) -> Guarantee | None:
         """An exit probe's threshold, and the risk that it keeps to."""
         return self.head.guarantee if isinstance(self.head, ExitHead) else None
@@ -88,8 +100,8 @@ class Probe(BinaryClassifier):
     @property
     def meaning(self) -> str:
         """What its score is, as a phrase."""
-        if self.guarantee:
-            return "the probability that the answer has settled"
+        if self.head.meaning:
+            return self.head.meaning
         return self.target.meaning(self.label) if self.label else "the probability that the answer is right"
 
     @property
@@ -121,11 +133,11 @@ class Probe(BinaryClassifier):
             raise ProbekitError(f"{self.folder} has only one direction, so it takes no --class-name. Leave it out.")
         return self.head.direction(self.classes.index(class_name) if self.classes else 0)
 
-    def start(self, prompt_row: np.ndarray) -> "ProbeState | StepState | AttentionState":
+    def start(self, prompt_row: np.ndarray) -> "ProbeState | PartState | AttentionState":
         """For one response, from the projected row of its prompt's last token."""
         if isinstance(self.head, AttentionHead):
             return AttentionState(self.head)
-        return StepState(self) if self.pool in STEP_POOLS else ProbeState(self, prompt_row)
+        return PartState(self) if self.unit != "trace" else ProbeState(self, prompt_row)
 
     def score_responses(self, responses: Responses) -> list[Score]:
         scores, far = self.target.link(self.head.outputs(responses)).T, self.head.is_far(responses)
@@ -143,7 +155,8 @@ class Probe(BinaryClassifier):
         """Each trace's probability or predicted number, or [trace, class] probabilities. Rows follow `store.traces`.
 
         It is NaN where a feature is missing or not finite. For a cut-off trace, it is no more than a ranking.
-        An exit probe's rows follow `store.steps`, and mean something only for the steps of the thinking.
+        A probe of steps has the rows of `store.steps`, and one of tokens those of every response, one after another.
+        An exit probe's mean something only for the steps of the thinking.
         """
         require_same_columns(self.recipe, "the probe", store.settings, store.path)
         found = differences_from_training(self.conditions, Conditions(store.settings, store.sampling))
@@ -203,7 +216,7 @@ class Probe(BinaryClassifier):
             "gives": self.meaning,
             "reads": "; ".join(inputs),
             "model": self.recipe["model"],
-            "running score": "at each step" if self.guarantee else running,
+            "running score": f"at each {self.unit}" if self.unit != "trace" else running,
         }
         return as_html([[["Probe", self.head.kind], *shown.items()]])
 
@@ -232,20 +245,32 @@ class ProbeState:
         return self._probe.score_responses(GeneratedResponse(dict(zip(projections, columns, strict=True)), spans))[0]
 
 
-class StepState:
-    """As `ProbeState`, for a probe of steps. A score holds from one step's end to the next, and the last is final."""
+class PartState:
+    """As `ProbeState`, for a probe of steps or tokens. A score holds until the next one ends, and the last is final."""
 
     def __init__(self, probe: Probe) -> None:
         self._probe, self._rows, self._latest = probe, list[np.ndarray](), Score(None, False)
+        self._start = 0  # of the step that is under way
 
     def add(self, projected: np.ndarray, step_ends: Sequence[bool]) -> list[Score]:
         scores = []
         for row, ends_step in zip(projected, step_ends, strict=True):
             self._rows.append(row.copy())
-            if ends_step:
-                (self._latest,), self._rows = self._probe.score_responses(GeneratedStep(np.stack(self._rows))), []
+            if ends_step or self._probe.unit == "token":
+                rows, self._start = self._rows[self._start :], len(self._rows)
+                (self._latest,) = self._scores(rows, [len(rows) - 1])
             scores.append(self._latest)
         return scores
+
+    def parts(self, spans: Spans) -> list[Score]:
+        """The score of each step or token of the finished response."""
+        ends = spans.positions(UNIT_POOLS[self._probe.unit]) - len(spans.prompt)
+        return self._scores(self._rows, ends.tolist()) if len(ends) else []
+
+    def _scores(self, rows: Sequence[np.ndarray], ends: Sequence[int]) -> list[Score]:
+        projections = self._probe.projections
+        columns = np.split(np.stack(rows), np.cumsum([each.columns for each in projections[:-1]], dtype=int), axis=1)
+        return self._probe.score_responses(GeneratedParts(dict(zip(projections, columns, strict=True)), ends))
 
     def finish(self, spans: Spans) -> Score:
         return self._latest

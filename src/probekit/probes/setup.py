@@ -25,6 +25,7 @@ from probekit.probes.learners import Learner
 from probekit.probes.options import StudyOptions
 from probekit.probes.predictions import Predictions
 from probekit.probes.saved import Probe
+from probekit.probes.steps import sequence_features
 from probekit.probes.targets import target_for
 from probekit.probes.targets.base import Target
 from probekit.probes.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
@@ -234,12 +235,8 @@ def attended_features(
     """As `choose_features`, for `--method attention`."""
     stores = list(stores)
     layers = layers and resolve_layers(layers, stores[0].recipe["layers"], stores[0].recipe["model"])
-    found = [
-        each
-        for each in set.intersection(*(store.stored for store in stores))
-        if each.pool == "tokens" and each.signal not in _SPARSE and all(store.has_responses for store in stores)
-        if each.signal in (signals or [each.signal]) and (not layers or each.layer in (None, *layers))
-    ]
+    answered = all(store.has_responses for store in stores)
+    found = sequence_features(stores, "tokens", signals, layers, _SPARSE) if answered else []
     lacking = {*(signals or ()), *(layers or ())}.difference(_SPARSE, *((each.signal, each.layer) for each in found))
     if lacking or not (found if signals else [each for each in found if each.layer is not None]):
         which = ", ".join(sorted(map(str, lacking))) or "activations"
@@ -247,7 +244,7 @@ def attended_features(
             f"--method attention reads each token of a response, and the training stores lack those of {which}. "
             "Run `probekit extract` with --pool tokens, for a few --layers of --signals such as residual."
         )
-    return sorted(found, key=lambda each: feature_order(each._replace(pool=None)))
+    return found
 
 
 def measured_only(features: Sequence[Feature], signals: Sequence[str] | None) -> tuple[str, ...]:

@@ -1,6 +1,6 @@
 """Steps as the unit of a study. Folds and intervals stay by problem."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -16,7 +16,7 @@ from probekit.probes.responses import STEP_POOLS
 from probekit.probes.results import ProbedLabel
 from probekit.probes.targets.binary import Binary
 from probekit.store.index import feature_order
-from probekit.store.layout import Feature
+from probekit.store.layout import FORCED, Feature, resolve_layers
 from probekit.store.reader import Store
 
 _POSITION_PIECES, _SUREST = 8, 1e-7
@@ -34,23 +34,45 @@ class StepSet(TraceSet):
     @classmethod
     def of(cls, traces: TraceSet, label: ProbedLabel, where: str) -> Self:
         """The steps that have a value in the column `where`. One with none in the label's column is negative."""
-        steps = pd.concat(
-            [store.steps.assign(store=name, row=range(len(store.steps))) for name, store in traces.stores.items()]
-        )
-        owners = traces.table[["store", "id", "problem_id", "problem"]].assign(trace=range(len(traces)))
-        table = owners.merge(steps[steps[where].notna()], on=["store", "id"]).sort_values(["trace", "step"])
+        table = step_table(traces)
+        table = table[table[where].notna()]
         table = table.assign(label=table[label["column"]].fillna(False).astype(bool)).reset_index(drop=True)
         return cls(traces.name, traces.stores, table, traces.excluded, label, traces.cross_validated)
 
     def why_missing(self, feature: Feature) -> str | None:
         return super().why_missing(feature._replace(pool="steps"))
 
+    def width(self, feature: Feature) -> int:
+        return self.stored_values(feature).shape[1]
 
-def step_features(stores: Iterable[Store]) -> list[Feature]:
-    """Those that all of these hold."""
-    shared = set.intersection(*({each for each in store.stored if each.pool == "steps"} for store in stores))
-    ordered = sorted((each._replace(pool=None) for each in shared), key=feature_order)
-    return [each._replace(pool=pool) for each in ordered for pool in STEP_POOLS]
+
+def step_table(traces: TraceSet) -> pd.DataFrame:
+    """Every step of these traces, in their order."""
+    steps = pd.concat(
+        [store.steps.assign(store=name, row=range(len(store.steps))) for name, store in traces.stores.items()]
+    )
+    owners = traces.table[["store", "id", "problem_id", "problem"]].assign(trace=range(len(traces)))
+    return owners.merge(steps, on=["store", "id"]).sort_values(["trace", "step"])
+
+
+def sequence_features(
+    stores: Sequence[Store],
+    pool: str,
+    signals: Sequence[str] | None,
+    layers: Sequence[int] | None,
+    unread: Sequence[str],
+) -> list[Feature]:
+    """Those of a sequence pool that all of these hold, among any signals and layers that are named."""
+    numbers = layers and resolve_layers(layers, stores[0].recipe["layers"], stores[0].recipe["model"])
+    found = [
+        each
+        for each in set.intersection(*(store.stored for store in stores))
+        if each.pool == pool
+        and each.signal in (signals or [each.signal])
+        and each.signal not in (*unread, FORCED.signal)
+        if not numbers or each.layer in (None, *numbers)
+    ]
+    return sorted(found, key=lambda each: feature_order(each._replace(pool=None)))
 
 
 def step_baselines(sets: Sequence[StepSet], target: Binary) -> dict[str, list[Predictions]]:
@@ -77,7 +99,8 @@ def fitted(target: Binary, columns: Sequence[np.ndarray]) -> list[Predictions]:
     train, *tests = (np.nan_to_num(each).astype(np.float32) for each in columns)
     fit = target.fit(train)
     by_set = [Predictions(fit.held_out), *(Predictions(fit.models[FINAL](each)) for each in tests)]
-    return target.calibrated(by_set, [fit] * len(OUTER_FOLDS))
+    fits = [fit] * len(OUTER_FOLDS)
+    return target.calibrated(target.by_set(by_set, fits), fits)
 
 
 def log_odds(probabilities: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from probekit.core.console import progress
 from probekit.core.stats.intervals import SWEEP_RESAMPLES, stored
 from probekit.probes.baselines.binary import binary_baselines
 from probekit.probes.baselines.fitted import fitted_baselines
-from probekit.probes.crossfit import FINAL
+from probekit.probes.crossfit import FINAL, CrossFit
 from probekit.probes.curve import learning_curve
 from probekit.probes.dataset import TraceSet
 from probekit.probes.distance import fit_random_projection
@@ -39,6 +39,7 @@ class StudyOutcome:
     arrays: dict[str, np.ndarray]
     heads: dict[str, Head]  # by the folder to save each in. A user's classifier has none, since it would need a pickle
     best: Feature  # by validation, even if it was only measured
+    fit: CrossFit  # of the saved probe
 
 
 class Study:
@@ -89,7 +90,9 @@ class Study:
             results |= {"target": target.name, "classes": list(target.classes)}
             arrays = asdict(target.final_model(overall.fits[FINAL]))
         best = max(filter(None, [overall, *self._by_signal.values()]), key=lambda x: x.fits[FINAL].validation[FINAL])
-        return StudyOutcome(results, self._table(columns), arrays, self._heads(), best.final.feature)
+        return StudyOutcome(
+            results, self._table(columns), arrays, self._heads(), best.final.feature, overall.fits[FINAL]
+        )
 
     def _sweep(self, sweep: Sweep) -> list[SweptFeature]:
         table, evaluators = list[SweptFeature](), evaluators_of(self._sets, self._target, SWEEP_RESAMPLES)
@@ -150,7 +153,7 @@ class Study:
 
     def _table(self, columns: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
         folds = [self._target.cv.folds, *[-1] * len(self._sets[1:])]
-        kept = ["store", "id", "step", "end", "problem_id", "problem", "label"]
+        kept = ["store", "id", "step", "token", "end", "problem_id", "problem", "label"]
         tables = [
             traces.table.filter(kept).assign(set=traces.name, fold=fold, **own)
             for traces, fold, own in zip(self._sets, folds, columns, strict=True)

@@ -23,13 +23,14 @@ from probekit.probes.journal import FOLDER, SweepJournal
 from probekit.probes.outputs import remove_figures, write_predictions
 from probekit.probes.parallel import Sweep, single_threaded
 from probekit.probes.predictions import Predictions
+from probekit.probes.responses import STEP_POOLS
 from probekit.probes.results import FOLDS, ProbedLabel
 from probekit.probes.saved import Probe, save_probe
 from probekit.probes.setup import StudySetup
-from probekit.probes.steps import StepSet, step_baselines, step_features
+from probekit.probes.steps import StepSet, sequence_features, step_baselines
 from probekit.probes.study import Study
 from probekit.probes.targets.binary import Binary
-from probekit.store.layout import FORCED, Feature, resolve_layers
+from probekit.store.layout import FORCED, Feature
 from probekit.store.reader import Store
 from probekit.store.results import EXIT_PROBE, PREDICTIONS, PROBE, ResultsJob, require_free
 
@@ -65,15 +66,8 @@ class ExitJob(ResultsJob):
     def _choose_features(self) -> list[Feature]:
         """Never attention, which vLLM does not show."""
         options, stores = self._options, list(self._setup.train.stores.values())
-        recipe = stores[0].recipe
-        layers = options.layers and resolve_layers(options.layers, recipe["layers"], recipe["model"])
-        features = [
-            each
-            for each in step_features(stores)
-            if each.signal not in ("attention", FORCED.signal)
-            and each.signal in (options.signals or [each.signal])
-            and (not layers or each.layer in (None, *layers))
-        ]
+        found = sequence_features(stores, "steps", options.signals, options.layers, ["attention"])
+        features = [each._replace(pool=pool) for each in found for pool in STEP_POOLS]
         if not features:
             raise ProbekitError(
                 f"The training stores share no steps of a signal and layer that an exit probe may read. {_EXTRACT} "

@@ -79,6 +79,7 @@ class ProbeOptions(Options):
 
     def check(self) -> None:
         self.exit.require_plain(self.study, pool=self.pool, model=self.model)
+        self.study.require_unused(self.patterns, pool=self.pool, model=self.model)
         if self.pool and (set(self.pool) != {"tokens"} if self.study.method == ATTENTION else "tokens" in self.pool):
             raise ProbekitError("--method attention reads the pool tokens, and no other method does. Drop --pool.")
 
@@ -114,6 +115,7 @@ class RunOptions(Options):
     train: tuple[str | MemoryTable, ...] = option(f"the sets to train on: each is {SET}")
     test: tuple[str | MemoryTable, ...] = option("sets to test on, out of distribution", ())
     out: Path = option("the folder for every stage's output")
+    response_column: str | None = option("with --unit step or token, the column of the labelled responses", None)
     sets: SetOptions
     loading: ModelOptions
     sampling: SamplingOptions
@@ -133,8 +135,12 @@ class RunOptions(Options):
         self.grading.check_constrain()
         self.vllm.require_no_server(self.remote)
         self.exit.require_plain(self.study)
-        attends = self.study.method == ATTENTION
-        if set(self.capture.pool).isdisjoint(VECTOR_POOLS) and not (self.exit.early_exit or attends):
+        unsampled = (self.sampling, self.reply, self.remote, self.vllm, self.grading, self.patterns)
+        self.study.require_unused(*unsampled, but=("seed", "system", "prompt_template", "thinking_tags"))
+        if self.study.unit == "trace" and self.response_column:
+            raise ProbekitError("`run` samples its own responses. To probe these, use `extract` and then `probe`.")
+        adds_its_pool = self.study.method == ATTENTION or self.exit.early_exit or self.study.unit != "trace"
+        if set(self.capture.pool).isdisjoint(VECTOR_POOLS) and not adds_its_pool:
             raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")
         if both := set(self.train) & set(self.test):
             raise ProbekitError(f"{both.pop()} is in both --train and --test. Test on other problems.")

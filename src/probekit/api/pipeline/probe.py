@@ -9,6 +9,7 @@ from typing import Any
 
 from probekit.api.pipeline.exit import ExitJob
 from probekit.api.pipeline.options import ProbeOptions
+from probekit.api.pipeline.parts import PartsJob
 from probekit.api.pipeline.viewer import OpenWorkers, is_current, write_viewer
 from probekit.core import VERSION
 from probekit.core.cache import cache_key, code_digest
@@ -44,6 +45,8 @@ _RECORDED = (
 
 
 def open_probe(options: ProbeOptions) -> AbstractContextManager[ResultsJob]:
+    if options.study.unit != "trace":
+        return PartsJob.open(options)
     return (ExitJob if options.exit.early_exit else ProbeJob).open(options)
 
 

@@ -59,6 +59,8 @@ class RecalibrateJob(ResultsJob):
                 self.note(f"{store.path} has {each.text}. The new probe is for that, and not for the old one's.")
 
     def _check_kind(self) -> None:
+        if self._probe.locator:
+            raise ProbekitError(f"{self._probe.folder} scores each {self._probe.unit}, so train it again instead.")
         probe, options = self._probe, self._options
         if probe.target is not Binary:
             raise ProbekitError(

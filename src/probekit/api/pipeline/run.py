@@ -10,6 +10,7 @@ from typing import Self
 
 from probekit.api.pipeline.exit import ExitJob
 from probekit.api.pipeline.options import ProbeOptions, RunOptions
+from probekit.api.pipeline.parts import PartsRunJob
 from probekit.api.pipeline.probe import ProbeJob
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
@@ -50,6 +51,10 @@ def _check_study(study: StudyOptions, problems: Mapping[str, Sequence[Problem]])
     if study.cross and len(problems) < 2:
         raise ProbekitError("--cross trains on each set and tests on each, so it needs two or more. Add one.")
     check_before_sampling(study, [problem for own in problems.values() for problem in own])
+
+
+def open_run(options: RunOptions) -> AbstractContextManager[ResultsJob]:
+    return (RunJob if options.study.unit == "trace" else PartsRunJob).open(options)
 
 
 class RunJob(ResultsJob):

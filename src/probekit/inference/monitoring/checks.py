@@ -61,7 +61,7 @@ def load_live_probe(
             f"{path} reads {offline[0]}, which needs the whole response, so it cannot run live. {remedy}; "
             "or apply this one to finished traces with `probekit score`."
         )
-    if probe.running is None and not (probe.guarantee or probe.attends):
+    if probe.running is None and probe.unit == "trace" and not probe.attends:
         say(f"{path} scores finished responses only." + (f" {_ADD_RUNNING}" if probe.target is Binary else ""))
     return probe
 
@@ -71,6 +71,11 @@ def require_whole_traces(probe: Probe) -> None:
         raise ProbekitError(
             f"{probe.folder} is an exit probe, which scores the steps of the thinking. Give it with --stop think to "
             "`generate`, `monitor`, `solve` or `serve`; here, give a probe of whole traces."
+        )
+    if probe.unit != "trace":
+        raise ProbekitError(
+            f"{probe.folder} scores each {probe.unit}. Give it to `score`, `monitor` or `serve`; here, give a probe of "
+            "whole traces."
         )
 
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NotRequired, TypedDict
+from typing import Any, NotRequired
 
 import numpy as np
 
@@ -14,14 +14,17 @@ from probekit.models.checkpoints import Checkpoint
 from probekit.models.signals.spans import Spans
 from probekit.models.text import IncrementalDetokenizer, decode, response_end
 from probekit.probes.heads.attention import AttentionState
-from probekit.probes.saved import Probe, ProbeState, StepState
+from probekit.probes.heads.parts import Located, values_of
+from probekit.probes.saved import PartState, Probe, ProbeState
 from probekit.store.layout import STEP_RULE
 
 FAR = "the model's values lay far from the probe's training data, so its scores may mean little"
 _DIGITS = 4
 
 
-class Token(TypedDict):
+class Token(Located):
+    """A probe of steps adds its findings so far to each token that ends one. Either kind adds all to the last."""
+
     position: int
     token_id: int
     text: str
@@ -57,7 +60,7 @@ class ScoreTracker:
         self._cut, self._detokenizer = cut, IncrementalDetokenizer(checkpoint.tokenizer)
         self._prompt = decode(checkpoint.tokenizer, request.prompt_ids)
         self._text = StepSplitter(self._prompt, request.thinking_tags, probe.recipe.get(STEP_RULE) if probe else None)
-        self._state: ProbeState | StepState | AttentionState | None = None
+        self._state: ProbeState | PartState | AttentionState | None = None
         self.may_close, self.closes = bool(cut and cut.rule == "think"), False
         self._has_started = self._was_far = False
         self.scores: list[float | None] = []
@@ -66,6 +69,8 @@ class ScoreTracker:
         self.class_scores: dict[str, float] | None = None
         self.thinking: list[int] = []  # the first and last count of tokens after which the span was open
         self.fields: dict[str, Any] = {}  # any others that its trace is to have
+        self._step_scores: list[float | None] = []
+        self._located, self._last_score = Located(), self.score
 
     def take(self, tokens: Sequence[int], projected: np.ndarray, finished: bool) -> int | None:
         """`tokens` is the response so far. The very first of the [token, column] values are the prompt's last."""
@@ -85,12 +90,13 @@ class ScoreTracker:
         ends_far = finished and self._finish(tokens)
         for offset, confidence in enumerate(projected[:, CONFIDENCE].tolist()):
             position, (value, far) = start + offset, running[offset] if running else (None, False)
-            score, far = (self.score, ends_far) if position == last else (_rounded(value), far)
+            score, far = (self._last_score, ends_far) if position == last else (_rounded(value), far)
+            located = self._located if position == last else self._so_far(value, step_ends[offset])
             self._was_far |= far
             self.scores.append(score)
             self.confidences.append(_rounded(confidence))
             if self._on_token:
-                self._on_token(self._token(position, tokens[position], texts[offset], far, position == last))
+                self._on_token(self._token(position, tokens[position], texts[offset], far, position == last, located))
         if self._cut and self._cut.rule == "abandon":
             return self._abandon(self._cut, start, finished)
         latest = running[-1].value if running and step_ends[-1] and self._text.thinking else None
@@ -105,16 +111,27 @@ class ScoreTracker:
         if self.thinking:
             extra["thinking_tokens"] = self.thinking
         warnings = completion.warnings + (FAR,) * self._was_far
-        return replace(completion, extra={**completion.extra, **extra, **self.fields}, warnings=warnings)
+        return replace(
+            completion, extra={**completion.extra, **extra, **self._located, **self.fields}, warnings=warnings
+        )
 
     def _abandon(self, cut: EarlyStop, start: int, finished: bool) -> int | None:
         if count := cut.crossing(self.scores[start : len(self.scores) - finished], start):
             self.fields["abandoned"], self.score = True, None
         return count
 
-    def _token(self, position: int, token_id: int, text: str, far: bool, is_last: bool) -> Token:
+    def _so_far(self, score: object, ends_step: bool) -> Located:
+        head = self._probe and self._probe.locator
+        if not (head and head.unit == "step" and ends_step):
+            return {}
+        self._step_scores = [*self._step_scores, score if isinstance(score, float) else None]
+        return head.locate(self._step_scores)
+
+    def _token(self, position: int, token_id: int, text: str, far: bool, is_last: bool, located: Located) -> Token:
         score, confidence = self.scores[position], self.confidences[position]
-        token = Token(position=position, token_id=token_id, text=text, score=score, confidence=confidence, far=far)
+        token = Token(
+            position=position, token_id=token_id, text=text, score=score, confidence=confidence, far=far, **located
+        )
         if is_last and self.class_scores:
             token["scores"] = self.class_scores
         return token
@@ -135,6 +152,11 @@ class ScoreTracker:
             request.thinking_tags,
             request.question,
         )
+        if probe.locator and isinstance(self._state, PartState):  # the whole response then has no score
+            parts, text = self._state.parts(spans), decode(tokenizer, tokens[:end])
+            self._located = probe.locator.locate(values_of(parts), text, spans.offsets(text))
+            self._last_score, far = (_rounded(parts[-1].value), parts[-1].far) if parts else (None, False)
+            return far
         value, far = self._state.finish(spans)
         tags = {"thinking_tags": list(request.thinking_tags)}
         trace = Trace("", "", "", decode(tokenizer, tokens), prompt=self._prompt, extra=tags)
@@ -143,7 +165,7 @@ class ScoreTracker:
         if isinstance(value, dict):
             self.class_scores = value
         else:
-            self.score = value
+            self.score = self._last_score = value
         return far
 
 

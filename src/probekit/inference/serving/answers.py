@@ -16,9 +16,11 @@ from probekit.inference.serving.sampler import Sampler, Update
 from probekit.inference.serving.service import ResponseSettings
 from probekit.inference.solving.stopping import abstained, is_settled
 from probekit.inference.solving.voting import Decision, Sample, Strategy, grouped
+from probekit.probes.heads.parts import Located, StepHead
 
 _COMPARING = ThreadPoolExecutor(4)  # apart from the threads that plain requests need
 _COMPARE_SECONDS = 20
+_REPORTED = ("budget_reached", "stopped_thinking", *Located.__annotations__)  # where a completion has them
 
 
 @dataclass(frozen=True)
@@ -118,7 +120,10 @@ class Answer:
         text = trimmer.add("".join(token["text"] for token in tokens), bool(ended))
         ids = [token["token_id"] for token in tokens]
         if not ended:
-            running = {"score": tokens[-1]["score"], "far": tokens[-1]["far"]}
+            running: dict[str, Any] = {"score": tokens[-1]["score"], "far": tokens[-1]["far"]}
+            running |= {name: cell for token in tokens for name, cell in token.items() if name in StepHead.fields}
+            if self._sampler.probe.unit == "token":
+                running["new_token_scores"] = [token["score"] for token in tokens]
             return Piece(sample, text, ids, running, spent=len(ids), listed=update.listed)
         ids += [] if ended.closing is None else [ended.closing]  # as in vLLM
         shown = self._trace(sample, trimmer.shown, ended)  # a stop string may take the closing tag away
@@ -126,7 +131,7 @@ class Answer:
         score = ended.extra.get("score") if is_scored else None
         findings = {"score": score, "far": FAR in ended.warnings, "cut_off": shown.cut_off}
         findings |= {"abandoned": True} if ended.extra.get("abandoned") else {}
-        findings |= {name: ended.extra[name] for name in ("budget_reached", "stopped_thinking") if name in ended.extra}
+        findings |= {name: ended.extra[name] for name in _REPORTED if name in ended.extra}
         return Piece(sample, text, ids, findings, ended.finish_reason, spent=len(ids), listed=update.listed)
 
     def _graded(self, update: Update) -> tuple[Piece, Sample]:

@@ -15,6 +15,7 @@ from probekit.probes.analysis.options import CompareOptions
 from probekit.probes.analysis.results import Comparison, ComparisonResults, PairedAucs, PairedFeature, ProbeResults, Run
 from probekit.probes.exits.results import EXIT
 from probekit.probes.outputs import read_arrays, read_predictions
+from probekit.probes.parts.results import UNIT
 from probekit.probes.results import as_feature
 from probekit.store.layout import Feature
 from probekit.store.results import COMPARISON, PROBE, TARGET, ResultsJob, read_results
@@ -27,8 +28,9 @@ class _ProbeFolder:
             raise ProbekitError(
                 f"{folder} holds a comparison or a test. Give folders that `probekit probe` or `run` wrote."
             )
-        if EXIT in results:
-            raise ProbekitError(f"{folder} is a study of early exits. `compare` takes probes of whole traces.")
+        if EXIT in results or UNIT in results:
+            what = "early exits" if EXIT in results else f"{results[UNIT]}s"
+            raise ProbekitError(f"{folder} is a study of {what}. `compare` takes probes of whole traces.")
         if TARGET in results:
             raise ProbekitError(f"{folder} probed a number or several classes. `compare` takes probes of two classes.")
         self.path, self.results, self.predictions = folder, cast(ProbeResults, results), read_predictions(folder)

@@ -37,7 +37,7 @@ def binary_baselines(
     user_scores: Mapping[str, list[Predictions]],
 ) -> dict[str, list[Predictions]]:
     cv, texts = target.cv, read_texts(sets)
-    views = {view: fit_view(view, texts, cv.training, cv.labels[None], partial(_fit_words, cv)) for view in VIEWS}
+    views = {view: fit_view(view, texts, cv.training, cv.labels[None], partial(fit_words, cv)) for view in VIEWS}
     return {
         **{name: _oriented(sets, cv, values) for name, values in flags(sets).items()},
         "length": _length(sets, cv),
@@ -138,7 +138,7 @@ def _curve(pieces: Sequence[np.ndarray], cv: BinaryCV, within: bool) -> tuple[np
     return fit.validation, [fit.held_out, *(each @ weights[FINAL][fit.penalties[FINAL]] for each in tests)]
 
 
-def _fit_words(
+def fit_words(
     cv: BinaryCV, values: sparse.csr_matrix, split: int, penalties: Sequence[float]
 ) -> Callable[[sparse.csr_matrix], np.ndarray]:
     train, labels = values[cv.training[split]], cv.labels[cv.training[split]]

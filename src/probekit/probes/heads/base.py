@@ -82,6 +82,8 @@ class Head(ABC):
     """A trained model over the projections of a response."""
 
     kind: ClassVar[str]
+    unit: ClassVar[str] = "trace"  # or `step` or `token`: what gets an output
+    meaning: ClassVar[str | None] = None  # of its score, as a phrase, unless the target says that
 
     @property
     @abstractmethod

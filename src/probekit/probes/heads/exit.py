@@ -34,7 +34,7 @@ class ExitHead(LinearHead):
 
     guarantee: Guarantee = field(kw_only=True)
 
-    kind = "exit"
+    kind, unit, meaning = "exit", "step", "the probability that the answer has settled"
 
     def save(self) -> tuple[dict[str, Any], Tensors]:
         return {"exit": asdict(self.guarantee)}, super().save()[1]

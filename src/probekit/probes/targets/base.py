@@ -61,9 +61,12 @@ class Resampled:
     problems: np.ndarray  # each trace's row in `counts`
     counts: np.ndarray  # [problem, resample]
     widening: float  # of the intervals of anything trained
+    traces: np.ndarray  # the trace of each, which is itself unless they are steps or tokens
 
     def of(self, rows: np.ndarray) -> Self:
-        return self if rows.all() else replace(self, labels=self.labels[..., rows], problems=self.problems[rows])
+        if rows.all():
+            return self
+        return replace(self, labels=self.labels[..., rows], problems=self.problems[rows], traces=self.traces[rows])
 
     @cached_property
     def bootstrap(self) -> Bootstrap:

@@ -1,0 +1,149 @@
+"""The study of steps and of tokens, against plain counts."""
+
+import json
+
+import numpy as np
+import pandas as pd
+import pytest
+from sklearn.metrics import f1_score, roc_auc_score
+from support.tiny import read_jsonl, write_jsonl
+
+import probekit
+from probekit import ProbekitError
+from probekit.probes.outputs import read_predictions
+from probekit.probes.parts import sets
+from probekit.probes.targets.parts import FirstError, SpanOverlap
+
+
+def processbench_f1(labels, predictions):
+    hits = [
+        [found == label for label, found in zip(labels, predictions, strict=True) if (label < 0) == clean]
+        for clean in (0, 1)
+    ]
+    first, second = map(np.mean, hits)
+    return 2 * first * second / (first + second)
+
+
+def test_the_figures_of_steps_are_those_of_the_saved_probe_on_whole_traces(studies, stores, labelled):
+    results, rows = studies["step"], read_jsonl(labelled[1])
+    probe, tested = probekit.load_probe(results.folder / "probe"), results["evaluations"][1]
+    steps = stores[1].steps.assign(score=probe.scores(stores[1]))
+    steps["first"] = steps["id"].map({row["id"]: row["label"] for row in rows})
+    flagged = steps[steps["score"] >= results["threshold"]].groupby("id")["step"].min()
+    expected = processbench_f1([row["label"] for row in rows], [flagged.get(row["id"], -1) for row in rows])
+    assert tested["f1"] == pytest.approx(expected) and 0.7 < expected < 1
+    known = steps[(steps["first"] < 0) | (steps["step"] <= steps["first"])]
+    assert tested["steps"] == len(known) < len(steps)
+    assert tested["auc"] == pytest.approx(roc_auc_score(known["step"] == known["first"], known["score"]))
+    assert tested["f1_ci"][0] < tested["f1"] < tested["f1_ci"][1]
+    position = tested["baselines"]["position"]
+    assert (
+        position["f1_difference"] == pytest.approx(tested["f1"] - position["f1"])
+        and position["f1_difference_ci"][0] > 0
+    )
+    assert tested["baselines"].keys() >= {"length", "min_logprob"}
+    assert tested["f1_verdict"]["outcome"] != "better"  # the text gives the label away too
+
+
+def test_the_figures_of_tokens_are_those_of_the_saved_probe(studies, stores):
+    results, store = studies["token"], stores[1]
+    scores, texts = probekit.load_probe(results.folder / "probe").scores(store), {i: r for i, _, r in store.texts()}
+    inside = [("#" in texts[name][a:b]) for name, offsets in store.sequences("token_offsets") for a, b in offsets]
+    tested = results["evaluations"][1]
+    assert (tested["tokens"], tested["positive"]) == (len(inside), sum(inside))
+    assert (
+        tested["overlap"] == pytest.approx(f1_score(inside, scores >= results["threshold"])) and tested["overlap"] > 0.8
+    )
+    assert tested["baselines"]["position"]["overlap"] < 0.6
+
+
+def test_the_curves_that_choose_a_threshold_are_plain_counts():
+    generator = np.random.default_rng(0)
+    traces, margins = np.repeat(np.arange(30), 3), generator.normal(size=90).round(1)
+    labels, thresholds = (np.arange(90) % 3 == 2) & (traces < 18), np.arange(-2.05, 1.5, 0.3)
+    of_steps, of_tokens = (kind.curves(margins, labels, traces, thresholds).T for kind in (FirstError, SpanOverlap))
+    for threshold, steps, tokens in zip(thresholds, of_steps, of_tokens, strict=True):
+        flagged = margins >= threshold
+        right = (flagged == labels).reshape(30, 3).all(1)
+        assert steps == pytest.approx([right[:18].mean(), right[18:].mean()])
+        assert tokens == pytest.approx([flagged[labels].mean(), labels[flagged].mean()])
+
+
+def test_no_label_has_a_say_in_what_judges_it(studies, stores, labelled, tmp_path):
+    before = read_predictions(studies["step"].folder)
+    changed = set(before["id"][before["fold"] <= 0])  # one fold, and the test set
+    rows = [row for each in labelled for row in read_jsonl(each)]
+    labels = [
+        {"id": row["id"], "label": (0 if row["label"] < 0 else None) if row["id"] in changed else row["label"]}
+        for row in rows
+    ]
+    probekit.probe(
+        stores[0], test=stores[1], unit="step", labels=write_jsonl(tmp_path / "l.jsonl", labels), out=tmp_path / "a"
+    )
+    both = before.merge(read_predictions(tmp_path / "a"), on=["id", "step", "fold"]).query("fold == 0")
+    assert len(both) > 10 and (both["wrong_x"] != both["wrong_y"]).any()
+    assert list(both["flagged_x"]) == list(both["flagged_y"])
+    assert list(both["score_x"]) == pytest.approx(list(both["score_y"]), abs=0.02)
+
+
+def test_tokens_beyond_the_limit_are_sampled_with_their_own_values_and_labels(studies, stores, tmp_path, monkeypatch):
+    monkeypatch.setattr(sets, "MOST_TOKENS", 800)
+    results = probekit.probe(stores[0], unit="token", label_column="marked", out=tmp_path)
+    some, every = read_predictions(tmp_path), read_predictions(studies["token"].folder)
+    both = some.merge(every, on=["id", "token"])
+    assert len(both) == len(some) == 800 < len(every) and (both["in_span_x"] == both["in_span_y"]).all()
+    assert results["evaluations"][0]["auc"] > 0.95 and "a random 800 of its" in results["notes"][-1]
+
+
+@pytest.mark.parametrize("unit", ["step", "token"])
+def test_the_page_shows_held_out_scores_and_labels_on_the_text(studies, unit):
+    results = studies[unit]
+    tested, metric = results["evaluations"][1], "f1" if unit == "step" else "overlap"
+    assert results.summary().startswith("On new, the probe's") and f"is {tested[metric]:.2f} [" in results.summary()
+    assert {metric, "auc"} <= set(results.to_pandas()["metric"]) and len(results.to_pandas("baselines"))
+    if unit == "step":
+        examples = json.loads((results.folder / "viewer.json").read_text())["examples"]
+        predictions = read_predictions(results.folder).groupby("id")
+        for each in examples:
+            own, shown = predictions.get_group(each["id"]), each["tokens"]
+            assert "".join(shown["texts"]) == each["response"] and shown["labels"][: len(own)] == list(own["wrong"])
+            assert shown["scores"][: len(own)] == pytest.approx(list(own["score"]), abs=1e-4)
+        assert "Against the baselines" in probekit.report(results.folder).read_text()
+
+
+def test_run_reads_the_given_responses_and_a_second_call_finds_it_done(studies, labelled, model, tmp_path, no_weights):
+    options = {
+        "train": labelled[0],
+        "test": labelled[1],
+        "model": model,
+        "unit": "step",
+        "layers": [0],
+        "out": tmp_path,
+    }
+    results = probekit.run(**options, signals=["residual"])
+    pd.testing.assert_frame_equal(results.to_pandas(), studies["step"].to_pandas(), atol=1e-3)
+    written = (tmp_path / "results.json").stat().st_mtime_ns
+    probekit.probe(
+        tmp_path / "activations/known.zarr",
+        test=tmp_path / "activations/new.zarr",
+        unit="step",
+        layers=[0],
+        signals=["residual", "topk"],
+        out=tmp_path,
+    )
+    assert (tmp_path / "results.json").stat().st_mtime_ns == written
+    no_weights()
+    for mistake, message in (({"label_column": "marks"}, "No trace has a list"), ({"samples": 2}, "no use for")):
+        with pytest.raises(ProbekitError, match=message):
+            probekit.run(**options | mistake | {"out": tmp_path / "other"})
+
+
+def test_labels_that_count_from_one_are_refused_and_one_odd_trace_is_counted(stores, labelled, tmp_path):
+    rows = [{"id": row["id"], "label": row["label"]} for row in read_jsonl(labelled[0])]
+    from_one = [row | {"label": row["label"] + 1 or None} for row in rows]
+    with pytest.raises(ProbekitError, match="others may be shifted"):
+        probekit.probe(stores[0], unit="step", labels=from_one, out=tmp_path)
+    results = probekit.probe(stores[0], unit="step", labels=[rows[0] | {"label": 9}, *rows[1:-2]], out=tmp_path)
+    excluded = results["evaluations"][0]["excluded"]
+    assert (excluded["mismatched"], excluded["unlabelled"], results["evaluations"][0]["traces"]) == (1, 2, 67)
+    assert "1 have labels that do not fit" in results["notes"][-1]
