@@ -1,1 +1,1 @@
-"""probekit beside its peers. `docs/performance.md` has the method and the figures."""
+"""probekit beside its peers. `README.md`, here, has the method and the figures."""

@@ -3,8 +3,10 @@ include Makefile
 
 .PHONY: study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results steered metacognition loop gains adaptive mersl trained
 
-# The run behind docs/results.md. DATA holds the public problem sets that the page names.
+# README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
+
+# All four signals.
 figures: .venv/.core
 	$(BIN)/probekit run --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16 --out runs/smollm2 \
 		--train $(DATA)/mawps/addsub.jsonl $(DATA)/mawps/multiarith.jsonl $(DATA)/mawps/singleeq.jsonl \
@@ -12,9 +14,8 @@ figures: .venv/.core
 		--test $(DATA)/svamp/test.jsonl $(DATA)/aime24/test.jsonl \
 		--limit 36 --samples 4 --temperature 0.7 --max-new-tokens 192 --prompt-template '{question}' \
 		--signals topk mlp attention ig --ig-steps 8
-	cp runs/smollm2/figures/*.png figures/
 
-# The runs behind docs/study.md. Each set is FILE:PROBLEMS, and the last is kept for the shift.
+# The study. Each set is FILE:PROBLEMS, and the last is kept for the shift.
 STUDY_SETS ?= mawps/addsub:100 mawps/multiarith:50 mawps/singleeq:150 mawps/singleop:100 asdiv/test:250 gsm8k/train:50 svamp/test:250
 STUDY_MODEL := --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16
 STUDY_SAMPLING := --samples 8 --temperature 0.7 --batch-size 400
@@ -41,7 +42,7 @@ trivia: .venv/.core
 	$(BIN)/probekit probe runs/trivia/trivia.zarr --out runs/trivia
 	$(BIN)/python -m experiments.votes runs/trivia
 
-# The run behind docs/monitor-results.md.
+# Votes and stopping, on a model that is seldom right.
 SMALL := --model HuggingFaceTB/SmolLM2-135M-Instruct
 monitored: .venv/.core
 	$(BIN)/probekit run $(SMALL) --out runs/mawps --limit 28 --samples 4 --temperature 0.7 --max-new-tokens 160 \
@@ -50,7 +51,6 @@ monitored: .venv/.core
 		--prompt-template '{question}' --signals topk mlp --pool last mean
 	$(BIN)/probekit solve $(DATA)/svamp/test.jsonl $(SMALL) --probe runs/mawps/probe --out runs/svamp --limit 128 \
 		--strategy probe-weighted --risk 0.05 --ig-steps 16
-	cp runs/svamp/figures/accuracy_by_tokens.png figures/
 
 fewer-samples: .venv/.core
 	$(BIN)/python -m experiments.fewer_samples $(DATA)/branches
@@ -68,13 +68,13 @@ early-exit-replay: early-exit-traces
 early-exit-results: early-exit-replay
 	$(BIN)/python -m experiments.early_exit.analyse $(DATA) runs/early-exit
 
-# The run behind docs/steering.md. Its probe comes from `study`.
+# Its probe comes from `study`.
 steered: .venv/.core
 	$(BIN)/probekit steer $(DATA)/svamp/test.jsonl --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32 \
 		--probe runs/study/probe --out runs/steered --strengths -4 1 4 --limit 150 --batch-size 200
 	cp runs/steered/figures/steering.png figures/
 
-# The runs behind docs/papers-results.md.
+# The papers' tests.
 ONE := $(SMALL) --samples 1 --temperature 0.6 --constrain --batch-size 256
 EVAL := $(ONE) --out runs/profile --limit 100
 EASY := builtin:easy $(EVAL) --max-new-tokens 192 --prompt-template '{question}' --system ''
@@ -99,7 +99,7 @@ loop: .venv/.core .venv/vllm/.installed
 		--ablations no-planning no-monitor no-strategy --engine vllm --vllm-options enforce-eager max-model-len=2048 max-num-seqs=160
 	cp runs/loop/figures/accuracy_by_tokens.png figures/loop.png
 
-# The runs behind docs/training-results.md.
+# The training recipes.
 PLAIN := --prompt-template '{question}' --system '' --temperature 0.7
 SUMS := runs/sets/sums-train.jsonl $(SMALL) $(PLAIN) --micro-batch 8
 GRPO := --max-new-tokens 64 --step-problems 4 --learning-rate 1e-5 --kl 0 --max-steps 16
@@ -143,4 +143,3 @@ trained: .venv/.all
 	$(BIN)/probekit run $(SMALL) --out runs/before $(READ)
 	$(BIN)/probekit run --model runs/fork-grpo/model --out runs/after $(READ)
 	$(BIN)/probekit compare runs/before runs/after --out runs/change
-	cp runs/change/figures/difference_by_layer.png figures/training_change.png

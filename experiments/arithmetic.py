@@ -1,4 +1,4 @@
-"""The sets of docs/training-results.md: `python -m experiments.arithmetic FOLDER`.
+"""The sets of the training runs: `python -m experiments.arithmetic FOLDER`.
 
 `sums` are the built-in problems of one step. In `counts`, the answer is one of the two numbers that the question gives.
 No held-out problem has the numbers and the operation of a training problem, whatever its names and wording.

@@ -1,5 +1,6 @@
 """The manual's examples and the notebooks, as they are written. A tiny model stands in under the real ones' names."""
 
+import inspect
 import random
 import re
 import shlex
@@ -10,6 +11,7 @@ import pytest
 from nbclient import NotebookClient
 from support.tiny import make_tokenizer, taught
 
+import probekit
 from probekit.api.command import COMMANDS
 from probekit.api.pipeline import demo
 from probekit.cli.main import _parser, main
@@ -17,8 +19,11 @@ from probekit.data.builtin import builtin_problems
 from probekit.models.signals.registry import BUILT_IN
 
 ROOT = Path(__file__).parents[2]
-FIRST = [ROOT / "docs/python.md", ROOT / "README.md", ROOT / "docs/backends.md"]  # they make the others' files
+FIRST = [ROOT / "docs/python.md", ROOT / "README.md", ROOT / "docs/data.md"]  # they make the others' files
 PAGES = FIRST + sorted(set(ROOT.glob("docs/*.md")) - set(FIRST))
+OTHERS = [ROOT / "CONTRIBUTING.md", ROOT / "CHANGELOG.md"] + [
+    page for folder in ("activations", "benchmarks", "experiments") for page in (ROOT / folder).rglob("*.md")
+]
 _EXAMPLE = re.compile(r"^```python\n(.*?)^```|^    (?:\.venv/bin/)?probekit ((?:[^\n]*\\\n)*[^\n]*)", re.M | re.S)
 _NEEDS_MORE = re.compile(
     r"Qwen|SmolLM3|\b(SET|M|MODEL|DIR)\b|\[--|\.\./shared"
@@ -79,12 +84,42 @@ def test_every_example_runs(home, monkeypatch, no_umap):
 
 
 def test_every_link_leads_somewhere():
-    for page in PAGES:
+    for page in PAGES + OTHERS:
         for path, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / path if path else page
             assert target.exists(), f"{page.name}: {path}"
             titles = re.findall(r"^#+ (.*)", target.read_text(), re.M) if anchor else ()
             assert not anchor or anchor in [re.sub(r"[^\w -]", "", title.lower()).replace(" ", "-") for title in titles]
+
+
+def test_the_code_names_only_pages_that_exist():
+    patterns = [f"{folder}/**/*.py" for folder in ("src", "tests", "benchmarks", "experiments")]
+    for path in (
+        path for pattern in (*patterns, "experiments/Makefile", "notebooks/*.ipynb") for path in ROOT.glob(pattern)
+    ):
+        for name in re.findall(r"\bdocs/[\w-]+\.md", path.read_text()):
+            assert (ROOT / name).exists(), f"{path}: {name}"
+
+
+def test_every_page_is_listed_and_every_figure_shown():
+    readme, text = (ROOT / "README.md").read_text(), "".join(page.read_text() for page in PAGES + OTHERS)
+    assert [page.name for page in ROOT.glob("docs/*.md") if f"| [{_title(page)}](docs/{page.name})" not in readme] == []
+    assert [figure.name for figure in ROOT.glob("figures/*") if f"figures/{figure.name})" not in text] == []
+
+
+def _title(page):
+    return page.read_text().partition("\n")[0].removeprefix("# ")
+
+
+def test_every_option_in_the_prose_exists():
+    known = {
+        field.replace("_", "-") for name in COMMANDS for field in inspect.signature(getattr(probekit, name)).parameters
+    }
+    known |= {"help", "help-all", "json"}
+    for page in PAGES:
+        prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.M | re.S)
+        named = {flag for code in re.findall(r"`([^`\n]+)`", prose) for flag in re.findall(r"--([a-z][\w-]*)", code)}
+        assert named <= known, page.name
 
 
 def _for_the_stand_in(cell):

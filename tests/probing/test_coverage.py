@@ -1,4 +1,4 @@
-"""Simulations of how often an interval misleads. They print the rates that docs/method.md quotes."""
+"""Simulations of how often an interval misleads. They print the rates that docs/results.md quotes."""
 
 import numpy as np
 import pytest

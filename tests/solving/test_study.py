@@ -1,4 +1,4 @@
-"""The scripts behind docs/study.md, beside plain loops."""
+"""The scripts behind the study in `experiments`, beside plain loops."""
 
 from collections import Counter
 

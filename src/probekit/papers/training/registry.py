@@ -1,6 +1,8 @@
 """The recipes that `train` can run. A new one is a function in `recipes.py`, and an entry here.
 
-The settings are the papers'; docs/training.md says which ones they leave open.
+The settings are the papers' for their Qwen models. These are ours, since the papers give none: the epochs of sft,
+meta-star, mersl and adaptive; the samples of meta-star and pam-sft; the KL weight of mersl and adaptive; the problems
+in a step of pam-grpo; and the learning rate of adaptive.
 """
 
 from dataclasses import dataclass, replace
