@@ -147,7 +147,8 @@ def assert_as_offline(traces, offline):
 def test_generate_monitor_and_solve_stop_where_the_store_says(studied, offline, ponderer, picks, tmp_path):
     options = {"model": ponderer, "probe": studied.folder / "exit-probe", "stop": "think", "samples": 1}
     problems, out = picks(range(200, 230), "2"), tmp_path / "t.jsonl"
-    traces = read_jsonl(probekit.generate(problems, out=out, temperature=0.6, **options))
+    traces = read_jsonl(probekit.generate(problems, out=out, **options))
+    assert {each["sampling"]["temperature"] for each in traces} == {0.6}  # as in training, and not generate's default
     assert_as_offline(traces, offline)
     (probe, *_) = studied["early_exit"]["sets"][1]["rules"]
     stopped = [each for each in traces if each["stopped_thinking"]]
@@ -220,7 +221,7 @@ def test_what_the_guarantee_does_not_cover_is_refused(ponderer, probe_for, picks
     options = {"model": ponderer, "probe": probe, "stop": "think", "out": tmp_path / "t.jsonl"}
     no_weights()
     for command, given, words in (
-        (probekit.generate, {}, "--temperature is 1.0, where training had 0.6"),
+        (probekit.generate, {"temperature": 1.0}, "--temperature is 1.0, where training had 0.6"),
         (probekit.generate, {"stop": None}, "only to stop thinking"),
         (probekit.generate, {"probe": other}, "needs an exit probe"),
         (probekit.generate, {"probe": unfit}, "has no threshold"),

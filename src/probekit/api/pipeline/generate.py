@@ -11,7 +11,6 @@ from probekit.engines.job import GenerationJob
 from probekit.engines.registry import open_engine
 from probekit.inference.monitoring import checks
 from probekit.inference.monitoring.observer import ProbeObserver
-from probekit.inference.monitoring.options import ProbeSamplingOptions
 from probekit.probes.saved import Probe
 
 
@@ -32,8 +31,8 @@ class _StoppedJob(GenerationJob):
 def _open_stopped(options: GenerateOrStopOptions) -> Iterator[GenerationJob]:
     assert options.probe is not None
     probe, sampling = checks.load_live_probe(options.probe, options.transfer, "exit"), options.sampling
-    problems = load_problems(options.problems, options.sets, sampling.seed)
-    generation = checks.generation_like(probe, ProbeSamplingOptions.of(options.keywords()), sampling.samples)
+    generation = checks.generation_like(probe, options.given, sampling.samples)
+    problems = load_problems(options.problems, options.sets, generation.seed)
     generation = checks.prefer_set_systems(generation, sampling.prompting, problems)
     model = checks.open_probed_model(options.loading, probe)
     for difference in checks.require_as_trained(probe, model, generation, problems):

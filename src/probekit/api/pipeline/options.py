@@ -17,7 +17,7 @@ from probekit.engines.options import (
     ServerOptions,
     ThinkingOptions,
 )
-from probekit.inference.monitoring.options import require_own_engine, stop_option, transfer_option
+from probekit.inference.monitoring.options import ProbeSamplingOptions, require_own_engine, stop_option, transfer_option
 from probekit.models.extraction.options import ReplayOptions, SignalOptions
 from probekit.models.options import ModelOptions
 from probekit.models.runtime.options import RayOptions
@@ -26,10 +26,20 @@ from probekit.probes.options import ATTENTION, ExitOptions, StudyOptions, requir
 from probekit.reports.options import ReportOptions
 
 
-class GenerateOrStopOptions(GenerateOptions):
+class _GivenSampling(Options):
+    """As the last base, its fields come first, so the help and defaults that are shown are those of plain sampling."""
+
+    given: ProbeSamplingOptions
+
+
+class GenerateOrStopOptions(GenerateOptions, _GivenSampling):
     """Sample responses to a set of problems."""
 
-    probe: Path | Any | None = option("with --stop think, an exit probe, such as DIR/exit-probe", None)
+    probe: Path | Any | None = option(
+        "with --stop think, an exit probe, such as DIR/exit-probe. The prompt, the seed and the sampling options then "
+        "default to those of its training traces",
+        None,
+    )
     stop: str | None = stop_option()
     transfer: bool = transfer_option()
 
@@ -60,7 +70,7 @@ class GradeOptions(Options):
 class ProbeOptions(Options):
     """Train a probe on each signal, layer and pool, and test the best against baselines."""
 
-    stores: tuple[Address, ...] = option("the stores to train on", positional=True)
+    stores: tuple[Address, ...] = option("the stores to train on, as `extract` wrote them", positional=True)
     out: Path = option("the folder for results and the probe")
     test: tuple[Address, ...] = option("stores to test on, out of distribution", ())
     signals: tuple[str, ...] | None = option("signals to probe; by default all stored", None)
