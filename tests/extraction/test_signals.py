@@ -163,7 +163,7 @@ def test_an_empty_span_is_nan_and_counted(tmp_path, model, capsys):
         empty = {pool: np.isnan(store.features(signal, layer, pool)).all(1).tolist() for pool in pools[:4]}
         assert empty == {"mean": [True, False], "prompt": [False] * 2, "answer": [True, False], "think": [True] * 2}
     assert np.isnan(store.features("ig")).all(1).tolist() == [True, False]
-    assert "answer in 1, ig in 1, mean in 1, think in 2" in capsys.readouterr().err
+    assert "1 for `answer`, 1 for `ig`, 1 for `mean`, 2 for `think`" in capsys.readouterr().err
 
 
 def test_bfloat16_is_stored_as_float32_and_stays_close(tmp_path, model):

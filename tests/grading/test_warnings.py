@@ -21,8 +21,8 @@ RIGHT, WRONG = {"response": "4"}, {"response": "5"}
 @pytest.mark.parametrize(
     ("groups", "warning"),
     [
-        ([(9, RIGHT)], "9 of 9 labels are right"),
-        ([(40, WRONG), (1, RIGHT)], "40 of 41 labels are wrong"),
+        ([(9, RIGHT)], "9 of 9 answers are right"),
+        ([(40, WRONG), (1, RIGHT)], "40 of 41 answers are wrong"),
         ([(3, RIGHT), (3, WRONG), (4, RIGHT | {"finish_reason": "length"})], "4 of 10 traces were cut off"),
         ([(3, RIGHT), (3, WRONG), (4, RIGHT | {"answer": "n/a"})], "4 of 10 traces could not be judged"),
         ([(3, RIGHT), (3, WRONG), (4, {"response": "Hello."})], "4 of 10 traces have no final answer"),

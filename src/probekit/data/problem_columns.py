@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
+from probekit.core.spelling import spelled
 from probekit.data.chats import whole_question
 from probekit.data.choices import Choices, shuffled, take_choices, take_wrong_options
 from probekit.data.columns import ANSWER, Columns, DateCell, is_chat, is_list_of_texts, take_question
@@ -95,7 +96,7 @@ def _are_parts(columns: Columns, texts: list[str], cell: Any, question: str, tol
         return told == "all"
     found = not isinstance(cell, dict) and are_parts(question, texts)
     meaning = "the parts of one answer" if found else "accepted answers, of which any one is right"
-    columns.read_as["lists"] = f"{meaning} (see --answer-lists)"
+    columns.read_as["lists"] = meaning + spelled(" (see --answer-lists)")
     return found
 
 

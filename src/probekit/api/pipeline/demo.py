@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 
 from probekit.api.pipeline.options import DemoOptions, RunOptions
 from probekit.api.pipeline.run import RunJob
+from probekit.core.console import say
 from probekit.data.builtin import builtin_problems
 from probekit.data.memory import MemoryTable
 from probekit.models.checkpoints import Checkpoint
@@ -23,9 +24,17 @@ _SETTINGS = {
     "pool": ("mean", "answer"),
 }
 _TEST_PROBLEMS, _LAYER_STRIDE = 100, 4
+_INTRODUCTION = f"""\
+A small model, {_MODEL}, will answer word problems {_SETTINGS["samples"]} times each, with no working.
+Each response is a trace. A probe then learns from the model's internal values which traces are right.
+It trains on {_SETTINGS["limit"]} easy problems, and is also tested on {_TEST_PROBLEMS} of another kind.
+The model is right only about one time in twenty, so expect a warning that most answers are wrong.
+This takes about 4 minutes on two cores.
+"""
 
 
 def open_demo(options: DemoOptions) -> AbstractContextManager[RunJob]:
+    say(_INTRODUCTION)
     shifted = [{"question": each.question, "answer": each.answer} for each in builtin_problems("shifted")]
     layers = Checkpoint(_MODEL, None).config.num_hidden_layers
     test = MemoryTable("builtin-shifted", shifted[:_TEST_PROBLEMS])

@@ -50,11 +50,12 @@ class LabelSummary:
             if kinds[kind] >= max(_EXAMPLES, _MANY * total) or kinds[kind] > total / 2:
                 yield f"{kinds[kind]} of {total} traces {what}. {self._shown(kind)}"
         labelled = kinds["right"] + kinds["wrong"]
-        for kind in ("right", "wrong"):
+        for kind, other, level in (("right", "wrong", "easy"), ("wrong", "right", "hard")):
             if kinds[kind] >= max(_EXAMPLES, _NEARLY_ALL * labelled):
                 yield (
-                    f"{kinds[kind]} of {labelled} labels are {kind}. Check that the right columns were read: a probe "
-                    f"needs both labels. {self._shown(kind)}"
+                    f"{kinds[kind]} of {labelled} answers are {kind}, so a probe has {kinds[other] or 'no'} {other} "
+                    f"one(s) to go by. Either the problems are this {level} for the model, or the wrong column was "
+                    f"read as the response or the reference. {self._shown(kind)}"
                 )
         if kinds["differs"]:
             yield (
@@ -68,4 +69,5 @@ class LabelSummary:
 
 def _example(trace: Trace) -> str:
     ending = ("..." if len(trace.response) > 80 else "") + trace.response[-80:]
-    return f"{trace.id}: {ending!r}, against {(trace.answer or '')[-40:]!r} ({trace.grade_reason!s:.80})"
+    reference = (trace.answer or "")[-40:]
+    return f"{trace.id}: the response {ending!r}, against the reference {reference!r} ({trace.grade_reason!s:.80})"

@@ -38,8 +38,11 @@ class SanityChecks:
         if 0 < self._tokens < ENOUGH_TOKENS:
             self._check_plausibility()
         if self._empty:
-            counts = ", ".join(f"{pool} in {count}" for pool, count in sorted(self._empty.items()))
-            warn(f"some traces have an empty span, stored as NaN: {counts}.")
+            counts = ", ".join(f"{count} for `{pool}`" for pool, count in sorted(self._empty.items()))
+            warn(
+                f"some traces lack the tokens that a pool averages, as when a response has no final answer: {counts}. "
+                "Their values there are NaN, so a probe of that pool alone cannot score them."
+            )
         for name, errors in self._errors.items():
             if errors:
                 signal_named(name).report_errors(errors)
