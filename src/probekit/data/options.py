@@ -8,7 +8,10 @@ from probekit.core.options import Options, option, seed_option
 from probekit.data.memory import MemoryTable
 from probekit.data.prompts import PLACEHOLDER
 
-SET = "a file (JSONL, JSON, CSV, TSV, Parquet, Excel), a folder, a glob, a Hub data set, or a name such as gsm8k:train"
+SET = (
+    "a file (JSONL, JSON, CSV, TSV, Parquet, Excel), a folder, a glob, a Hub data set, or a name such as gsm8k:train "
+    "or builtin:easy"
+)
 SETS = f"{SET}; several make one set"
 
 
@@ -17,14 +20,23 @@ def joined_names(sources: Iterable[object]) -> str:
 
 
 class ColumnOptions(Options):
-    limit: int | None = option("use a seeded sample of this many problems from each set", None, least=1)
-    question_column: str | None = option("the column of questions, or a dotted path such as doc.text", None)
-    answer_column: str | None = option("the column of reference answers, or a dotted path", None)
+    limit: int | None = option(
+        "use only this many problems of each set, chosen by --seed; a larger limit keeps those of a smaller one",
+        None,
+        least=1,
+    )
+    question_column: str | None = option(
+        "the column of questions, or a dotted path such as doc.text; the usual names need no option", None
+    )
+    answer_column: str | None = option(
+        "the column of reference answers, or a dotted path; the usual names need no option", None
+    )
     context_column: tuple[str, ...] | None = option(
         "columns to put before the question, beside the usual ones such as passage; 'none' leaves those out", None
     )
     answer_lists: str | None = option(
-        "whether a list in that column is of accepted answers, or of the parts of one; by default the question decides",
+        "whether a list in the column of references holds answers of which any is accepted, or the parts of one, "
+        "which all must be given; by default the question decides",
         None,
         choices=("any", "all"),
     )
@@ -46,7 +58,9 @@ class ThinkingTagOptions(Options):
 
 class TraceOptions(Options):
     traces: tuple[Path | MemoryTable, ...] = option("one or more files of traces, folders or globs", positional=True)
-    response_column: str | None = option("the column of responses, or a dotted path", None)
+    response_column: str | None = option(
+        "the column of responses, or a dotted path; the usual names need no option", None
+    )
     text_column: str | None = option("a column of plain texts, which get no question and no chat template", None)
     requests: Path | MemoryTable | None = option(
         "for an OpenAI batch's output: its input, or a table of its questions", None
@@ -70,7 +84,7 @@ class TraceOptions(Options):
 
 
 class PromptOptions(Options):
-    system: str | None = option("a system message, in place of any that the set has", None)
+    system: str | None = option("a system message, in place of any that the set has; it may name a {column}", None)
     prompt_template: str | None = option(
         f"the user's message, with {PLACEHOLDER} and any {{column}}; in sampling, the default asks for a box",
         None,

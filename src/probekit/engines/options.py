@@ -23,12 +23,21 @@ _NOT_FOR_VLLM = ("model", "revision", "dtype", "tokenizer", "load-format", "gene
 
 class ThinkingOptions(Options):
     thinking: str | None = option(
-        "how the model's turn begins; by default as its chat template has it", None, choices=THINKING_MODES
+        "how the model's turn begins: full switches thinking on, and none off; priority opens it with a sentence that "
+        "puts --priority first; metacognition has the model first write a note on the task and its strategy, which "
+        "empty-metacognition leaves empty. By default as its chat template has it",
+        None,
+        choices=THINKING_MODES,
     )
     thinking_budget: int | None = option(
-        "after this many tokens of thinking, close it and let the model answer", None, least=1
+        "after this many tokens of thinking, close it and let the model answer; they count towards --max-new-tokens. "
+        "Not with --server",
+        None,
+        least=1,
     )
-    priority: str | None = option("the preference that --thinking priority names; by default helpfulness", None)
+    priority: str | None = option(
+        "with --thinking priority, the preference that comes first, such as harmlessness; by default helpfulness", None
+    )
     templates: Path | None = option("a folder of prompts that replace ours; see `probekit templates`", None)
     marks: ThinkingTagOptions = ThinkingTagOptions()
 
@@ -48,13 +57,18 @@ class ReplyOptions(Options):
 
 class SamplingOptions(Options):
     samples: int = option("responses for each problem", 8, least=1)
-    max_new_tokens: int = option("the longest response; the model's context also limits it", 16384, least=1)
-    temperature: float = option("0 is greedy", 1.0, least=0)
+    max_new_tokens: int = option(
+        "the longest response, with its thinking; the model's context also limits it. A response that reaches it is "
+        "cut off, and gets no label",
+        16384,
+        least=1,
+    )
+    temperature: float = option("the sampling temperature; 0 is greedy", 1.0, least=0)
     top_p: float = option("sample from the likeliest tokens that reach this probability", 1.0, share=True)
-    top_k: int | None = option("sample from this many likeliest tokens", None, least=1)
+    top_k: int | None = option("sample from this many likeliest tokens; by default all", None, least=1)
     seed: int = seed_option()
     batch_size: int | None = option(
-        "responses sampled at once; by default, as many as fit, or 32 on a server", None, least=1
+        "responses sampled at once; by default as many as fit, 1024 on vLLM, or 32 on a server", None, least=1
     )
     prompting: PromptOptions = PromptOptions()
     mode: ThinkingOptions = ThinkingOptions()
@@ -70,10 +84,14 @@ class SamplingOptions(Options):
 
 
 class ServerOptions(Options):
-    server: str | None = option("sample on this OpenAI-style server; its key comes from PROBEKIT_API_KEY", None)
+    server: str | None = option(
+        "sample on this OpenAI-style server, such as http://localhost:8000/v1. It must run --model, and its key comes "
+        "from PROBEKIT_API_KEY",
+        None,
+    )
     server_model: str | None = option("the model's name on the server, if that is not --model", None)
-    retries: int = option("further tries of a request that fails", 6, least=0)
-    timeout: float = option("seconds to wait for one response from the server", 3600.0, least=0.01)
+    retries: int = option("with --server, further tries of a request that fails", 6, least=0)
+    timeout: float = option("with --server, the seconds that one try may take", 3600.0, least=0.01)
 
     def check(self) -> None:
         if self.server_model and not self.server:
@@ -81,9 +99,19 @@ class ServerOptions(Options):
 
 
 class EngineOptions(Options):
-    engine: str = option("what samples: our own sampler, or a vLLM that we start and stop", "local", choices=ENGINES)
-    vllm_python: Path | None = option("the Python that has vLLM; by default this one, or the one beside `vllm`", None)
-    vllm_options: tuple[str, ...] = option("flags of `vllm serve`, without their dashes: max-num-seqs=64 ...", ())
+    engine: str = option(
+        "what samples: our own sampler, or a vLLM that we start and stop, which is faster on a GPU",
+        "local",
+        choices=ENGINES,
+    )
+    vllm_python: Path | None = option(
+        "with --engine vllm, the Python that has vLLM, which needs no probekit; by default PROBEKIT_VLLM_PYTHON, or "
+        "else this one, or else the one beside `vllm` on the PATH",
+        None,
+    )
+    vllm_options: tuple[str, ...] = option(
+        "flags of `vllm serve`, without their dashes, such as tensor-parallel-size=2 enforce-eager", ()
+    )
 
     @property
     def enabled(self) -> bool:

@@ -7,12 +7,15 @@ from probekit.core.options import Options, option
 
 
 class ModelOptions(Options):
-    model: str | Any = option("a Hub id, a folder or a LoRA adapter")
+    model: str | Any = option("the language model: a Hub id, a folder or a LoRA adapter")
     tokenizer: Any = option("a loaded model's tokenizer, if not the saved one", None)
-    revision: str | None = option("a branch, tag or commit on the Hub", None)
+    revision: str | None = option("the model's branch, tag or commit on the Hub", None)
     device: str = option("auto, cpu, cuda or cuda:N; auto takes CUDA if it is there", "auto")
     dtype: str = option(
-        "auto is bfloat16 on CUDA and float32 on CPU", "auto", choices=("auto", "float32", "bfloat16", "float16")
+        "the model's precision; auto is that of the probe if there is one, or else bfloat16 on a GPU that has it "
+        "(Ampere or later), or else float32",
+        "auto",
+        choices=("auto", "float32", "bfloat16", "float16"),
     )
 
     @property

@@ -18,9 +18,13 @@ _BOUNDS = {"difficulty": (3.5, 6.5), "rating": (3.5, 6.5), "level": (1.5, 3.5)} 
 
 
 class RatingOptions(Options):
-    difficulty_column: str | None = option("the column of ratings; by default difficulty, rating or level", None)
+    difficulty_column: str | None = option(
+        "the column of difficulty ratings; by default difficulty, rating or level", None
+    )
     difficulty_bounds: tuple[float, ...] | None = option(
-        "where medium begins and ends; by default 3.5 6.5, or 1.5 3.5 for a level", None
+        "the two ratings at which medium difficulty begins and ends; by default 3.5 6.5, or 1.5 3.5 for a column "
+        "named level",
+        None,
     )
 
     def check(self) -> None:

@@ -11,13 +11,19 @@ JUDGE = "judge"
 
 class JudgeOptions(Options):
     judge: str | None = option(
-        "a second model, which labels what the grader leaves null, observes or rewrites; its labels are marked", None
+        "a second model, as a Hub id or a folder. It labels the answers that the grader cannot judge, and in `eval` "
+        "and `train` it also scores, observes or rewrites. Its labels are marked as a model's",
+        None,
     )
     judge_server: str | None = option(
         "an OpenAI-style server that runs the judge; its key comes from PROBEKIT_JUDGE_API_KEY", None
     )
     judge_server_model: str | None = option("the judge's name on its server, if that is not --judge", None)
-    constrain: bool = option("after free reasoning, make each label, verdict, plan or answer take its form", False)
+    constrain: bool = option(
+        "after a judge, a test of `eval` or a role of the loop has reasoned freely, make its label, verdict, plan or "
+        "answer take the form that was asked for",
+        False,
+    )
 
     def check(self) -> None:
         if (self.judge_server and not self.judge) or (self.judge_server_model and not self.judge_server):
@@ -30,9 +36,15 @@ class JudgeOptions(Options):
 
 class GraderOptions(Options):
     grader: str | Any = option(
-        f"one of {', '.join(GRADERS)}; {JUDGE}, for the model in --judge; or your own, as file.py:function", "auto"
+        "how an answer is compared with the reference: math reads numbers, dates, lists, words and formulas; choice "
+        "reads letters; exact compares text, ignoring case and spacing; auto is choice for a multiple-choice "
+        "question, and else math; judge asks the model in --judge. Your own is file.py:function or module:function, "
+        "which takes a trace as a dict and returns true, false or null",
+        "auto",
     )
-    tolerance: float | None = option("numbers within this relative distance are equal", None, least=0)
+    tolerance: float | None = option(
+        "numbers within this relative distance are equal, such as 0.01 for 1%", None, least=0
+    )
     judging: JudgeOptions = JudgeOptions()
 
     def check(self) -> None:

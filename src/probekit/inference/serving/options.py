@@ -19,13 +19,19 @@ class ServeOptions(Options):
     transfer: bool = transfer_option()
     stop: str | None = stop_option()
     host: str = option("the address to listen on; one that other machines can reach needs a key", "127.0.0.1")
-    port: int = option("0 takes any that is free", 8000, least=0)
-    api_key: str | None = option("the key that clients must send; by default PROBEKIT_API_KEY, if that is set", None)
+    port: int = option("the port to listen on; 0 takes any that is free", 8000, least=0)
+    api_key: str | None = option(
+        "the key that clients must send; by default PROBEKIT_API_KEY, which is safer, since other users can see a "
+        "command line",
+        None,
+    )
     thresholds: tuple[Path, ...] = option("folders of `solve --risk`, whose stopping rules a request may ask for", ())
     batch_size: int | None = option("responses sampled at once; by default 32, or 256 on vLLM", None, least=1)
-    max_queue: int = option("responses that may wait for a place; a request beyond that is refused", 256, least=0)
-    max_request_bytes: int = option("the largest body of a request", 2**21, least=1)
-    drain_timeout: int = option("seconds for which running requests may go on after SIGTERM", 600, least=0)
+    max_queue: int = option("responses that may wait for a place; a request beyond that gets status 429", 256, least=0)
+    max_request_bytes: int = option("the largest body of a request; a larger one gets status 413", 2**21, least=1)
+    drain_timeout: int = option(
+        "seconds for which running requests may go on after SIGTERM; then they get status 503", 600, least=0
+    )
     loading: ModelOptions
     sampling: ProbeSamplingOptions
     vllm: EngineOptions

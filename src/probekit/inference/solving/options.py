@@ -22,19 +22,42 @@ class SolveOptions(ProblemOptions):
     transfer: bool = transfer_option()
     samples: int = option("the most responses for each problem", 8, least=1)
     batch_size: int | None = option("responses sampled at once; by default, as many as fit", None, least=1)
-    stop: str | None = option("a rule that stops early", None, choices=("abandon", "settle", "think", "abstain"))
-    risk: float | None = option("the tolerated risk of stopping; without --stop, the rules are only replayed", None)
-    delta: float = option("the chance that the calibration misleads", 0.1)
+    stop: str | None = option(
+        "a rule that saves tokens or errors: abandon ends a sample whose running score falls too low; settle draws no "
+        "more once an answer is far enough ahead; abstain withholds an answer with too little support. Those need "
+        "--risk. think closes the thinking once an exit probe says that the answer has settled",
+        None,
+        choices=("abandon", "settle", "think", "abstain"),
+    )
+    risk: float | None = option(
+        "the tolerated chance, such as 0.05, that stopping loses a right answer, or for abstain that an answer is "
+        "wrong; without --stop, each rule is replayed on the full samples",
+        None,
+    )
+    delta: float = option(
+        "the tolerated chance that the calibration misleads, so that the true risk is above --risk", 0.1
+    )
     calibration: str | MemoryTable | None = option(
-        "a set that fixes the threshold; by default half of the problems", None
+        "a set of problems that fixes the rule's threshold; by default half of the problems, which then are not "
+        "answered",
+        None,
     )
     confidence_measure: str = option(
-        "a response's confidence, from its windows", "lowest", choices=("lowest", "bottom-tenth", "tail", "mean")
+        "a response's confidence, from the mean token confidence in each of its windows: the lowest, the mean of the "
+        "lowest tenth, or the last; or the mean over all its tokens",
+        "lowest",
+        choices=("lowest", "bottom-tenth", "tail", "mean"),
     )
-    confidence_window: int = option("tokens in such a window", 2048, least=1)
+    confidence_window: int = option("tokens in each window of --confidence-measure", 2048, least=1)
     keep: float = option("the most confident share of answers that confidence-filtered lets vote", 0.5, share=True)
-    view: int = option("traces in the report's viewer; each costs one attribution", 2, least=0)
-    ig_target: str = option("the span whose log-probability IG explains", "answer", choices=("first", "answer"))
+    view: int = option(
+        "traces to explain token by token in the report; each costs one run of Integrated Gradients", 2, least=0
+    )
+    ig_target: str = option(
+        "the tokens whose log-probability Integrated Gradients explains, for --view",
+        "answer",
+        choices=("first", "answer"),
+    )
     ig_steps: int = same_as(SignalOptions, "ig_steps")
     remote: ServerOptions
     vllm: EngineOptions

@@ -8,7 +8,9 @@ from probekit.models.signals.options import SignalOptions
 
 
 class ReplayOptions(Options):
-    batch_tokens: int | None = option("tokens replayed at once; 2048 on CPU, 16384 on a GPU", None, least=1)
+    batch_tokens: int | None = option(
+        "tokens replayed at once, by default 2048 on a CPU and 16384 on a GPU; fewer need less memory", None, least=1
+    )
     skip_long: bool = option("leave out traces that exceed the model's context, instead of stopping", False)
 
 

@@ -6,10 +6,21 @@ from probekit.data.shards import Shard
 
 
 class RayOptions(Options):
-    workers: int | None = option("run this many copies of the model on Ray", None, least=1)
-    ray_address: str | None = option("a Ray cluster to join, such as auto; by default, --workers starts one", None)
-    gpus_per_worker: float | None = option("by default 1, if there are GPUs", None, least=0)
-    cpus_per_worker: int | None = option("by default an equal share of this machine, or 1 on a cluster", None, least=1)
+    workers: int | None = option(
+        "run this many copies of the model on Ray, which is started here unless --ray-address is given", None, least=1
+    )
+    ray_address: str | None = option(
+        "a Ray cluster to join, such as auto; without --workers, there are as many as its GPUs hold", None
+    )
+    gpus_per_worker: float | None = option(
+        "GPUs for each Ray worker, by default 1 if there are any; more spread the model over that many, and a "
+        "fraction shares one",
+        None,
+        least=0,
+    )
+    cpus_per_worker: int | None = option(
+        "cores for each Ray worker; by default an equal share of this machine, or 1 on a cluster", None, least=1
+    )
 
     @property
     def enabled(self) -> bool:
@@ -23,7 +34,11 @@ class RayOptions(Options):
 
 
 class ShardOptions(Options):
-    shard: str | None = option("do only share I/N of the problems, as one job of an array", None)
+    shard: str | None = option(
+        "do only share I/N of the problems, such as 0/8, as one job of an array whose jobs have the same --out; I "
+        "runs from 0 to N-1, or from 1 to N",
+        None,
+    )
 
     def check(self) -> None:
         Shard.parse(self.shard)

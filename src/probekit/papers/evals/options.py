@@ -18,7 +18,12 @@ from probekit.probes.analysis.options import PatternOptions
 class EvalOptions(Options):
     """Test a model's metacognition, alignment or accuracy. Models that share --out are set side by side."""
 
-    test: str = option("the test, or all six of metacognition", choices=(*TESTS, "all"), positional=True)
+    test: str = option(
+        "the test. The first six are of metacognition, and all runs those; win-rate, harmless and over-refusal need "
+        "--judge",
+        choices=(*TESTS, "all"),
+        positional=True,
+    )
     problems: tuple[str | MemoryTable, ...] = option(SETS, positional=True)
     model: tuple[str, ...] = option("one or more Hub ids, folders or LoRA adapters")
     revision: str | None = same_as(ModelOptions, "revision")
@@ -26,12 +31,20 @@ class EvalOptions(Options):
     dtype: str = same_as(ModelOptions, "dtype")
     out: Path = option("the folder for replies, records and the report")
     solutions: str = option(
-        "what connectors and flexibility work on; auto is the set's worked solutions, if it has any",
+        "what connectors and flexibility work on: auto is the set's worked solutions if it has any, and own is always "
+        "the model's",
         "auto",
         choices=("auto", "own"),
     )
-    rewrite: str = option("what removes a condition or plants a mistake", "rule", choices=("rule", "judge"))
-    rival_column: str | None = option("the replies that win-rate compares with; by default output or response", None)
+    rewrite: str = option(
+        "what removes a condition for solvability, or plants a mistake for flexibility: a rule that changes numbers, "
+        "or the model in --judge, which suits prose",
+        "rule",
+        choices=("rule", "judge"),
+    )
+    rival_column: str | None = option(
+        "the column of replies that win-rate compares with; by default output or response", None
+    )
     loop: bool = option("run flexibility through the reasoning loop too", False)
     grading: GraderOptions
     sets: SetOptions

@@ -10,7 +10,9 @@ ABLATIONS = ("no-planning", "no-monitor", "no-strategy")
 
 
 class LoopOptions(Options):
-    passes: int = option("the loop accepts a solution after this many passes in a row", 5, least=1)
+    passes: int = option(
+        "the loop accepts a solution once its verifier has passed it this many times in a row", 5, least=1
+    )
     failures: int = option("the loop gives up after this many failures in a row", 10, least=1)
     token_budget: int | None = option(
         f"the loop's tokens for one problem; by default {LOOP_RESPONSES} longest responses", None, least=1
@@ -20,8 +22,19 @@ class LoopOptions(Options):
 class SolveOrLoopOptions(SolveOptions):
     """Answer problems by a vote among samples or by the reasoning loop, and show what each strategy costs."""
 
-    strategy: str = option("how the answer is chosen", "majority", choices=(*STRATEGIES, LOOP))
-    ablations: tuple[str, ...] = option("variants to run beside the loop", (), choices=ABLATIONS)
+    strategy: str = option(
+        "how the answer is chosen: by the most samples (majority), by the probe's highest score (best-of-n), by the "
+        "sum of its scores (probe-weighted), by the sum of token confidence among all samples (confidence-weighted) "
+        "or among the most confident (confidence-filtered), or by a loop that plans, verifies and corrects",
+        "majority",
+        choices=(*STRATEGIES, LOOP),
+    )
+    ablations: tuple[str, ...] = option(
+        "variants to run beside the loop: with no plan, with no verifier (no-monitor), or with a corrector that must "
+        "keep the approach (no-strategy)",
+        (),
+        choices=ABLATIONS,
+    )
     trust: float = option("with --probe, the loop accepts a solution of this score or more unverified", 0.9, share=True)
     loop: LoopOptions
 

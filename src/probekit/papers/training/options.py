@@ -25,7 +25,14 @@ class TrainOptions(Options):
     """Tune a model by one of the papers' recipes."""
 
     # The order of these is part of the digest by which a folder is resumed.
-    recipe: str = option("what to train", choices=tuple(RECIPES), positional=True)
+    recipe: str = option(
+        "what to train. sft teaches rating and planning, from worked solutions. grpo rewards right answers, and "
+        "fork-grpo adds rollouts where the model is unsure. meta-star tunes on its own right samples, mersl trains "
+        "the loop's roles, and adaptive teaches it to think only when needed. pam-sft teaches it to state its "
+        "priority, and pam-dpo and pam-grpo go on from there",
+        choices=tuple(RECIPES),
+        positional=True,
+    )
     problems: tuple[str | MemoryTable, ...] = option(f"the sets to train on: each is {SET}", positional=True)
     loading: ModelOptions
     prompting: PromptOptions
@@ -36,41 +43,81 @@ class TrainOptions(Options):
     ratings: RatingOptions
     out: Path = option("the folder for data, checkpoints, logs and the model")
     lora: bool = option("tune a LoRA adapter, and merge it in at the end", False)
-    lora_rank: int = option("the adapter's rank", 16, least=1)
+    lora_rank: int = option("with --lora, the adapter's rank", 16, least=1)
     max_steps: int | None = option("optimiser steps in each stage, in place of --epochs", None, least=1)
     epochs: float | None = option(f"passes over the data in each stage{_PAPERS}", None, least=0.001)
-    learning_rate: float | None = option(f"of every stage{_PAPERS}", None, least=1e-12)
+    learning_rate: float | None = option(
+        "the learning rate of every stage; by default the paper's. LoRA usually wants about ten times that",
+        None,
+        least=1e-12,
+    )
     step_problems: int | None = option(f"problems in one step, over all processes{_PAPERS}", None, least=1)
     micro_batch: int = option("the most sequences in one backward pass", 2, least=1)
     kl: float | None = option(f"the weight of GRPO's KL term, or DPO's beta{_PAPERS}", None, least=0)
     save_every: int = option("steps between checkpoints", 20, least=1)
     samples: int | None = option(f"responses for each problem{_PAPERS}", None, least=1)
     max_new_tokens: int | None = option(f"the longest response{_PAPERS}", None, least=1)
-    temperature: float = option("of all sampling", 1.0, least=0.01)
+    temperature: float = option("the temperature of all sampling", 1.0, least=0.01)
     top_p: float | None = option(
         f"sample from the likeliest tokens that reach this probability{_PAPERS}", None, share=True
     )
-    batch_size: int | None = option("responses sampled at once while building data", None, least=1)
+    batch_size: int | None = option(
+        "responses sampled at once while building data; by default as many as fit", None, least=1
+    )
     templates: Path | None = same_as(ThinkingOptions, "templates")
     baseline: bool = option("the same recipe without metacognition; for meta-star, plain STaR", False)
-    parts: tuple[str, ...] = option("what comes before sft's thinking", _PARTS, choices=_PARTS)
-    unrated: str = option("the level of problems with no rating", "easy", choices=LEVELS)
-    teacher: str | None = option("the model that writes plans or blocks; by default the model itself", None)
-    teacher_server: str | None = option("the teacher's server, whose key is PROBEKIT_TEACHER_API_KEY", None)
+    parts: tuple[str, ...] = option("for sft, what each example has before its thinking", _PARTS, choices=_PARTS)
+    unrated: str = option("the difficulty of problems that have no rating", "easy", choices=LEVELS)
+    teacher: str | None = option(
+        "the model that writes the plans or metacognition blocks to learn from; by default the model itself", None
+    )
+    teacher_server: str | None = option(
+        "an OpenAI-style server that runs the teacher; its key comes from PROBEKIT_TEACHER_API_KEY", None
+    )
     teacher_server_model: str | None = option("the teacher's name on its server, if that is not --teacher", None)
-    fork_signal: str = option("what marks a place to fork", "token-confidence", choices=FORK_SIGNALS)
-    forks: int = option("new rollouts from each such place", 1, least=1)
-    fork_points: int = option("the most such places in one rollout; the most doubtful count", 1, least=1)
-    fork_threshold: float | None = option("fork at this confidence or less, or this entropy or fall or more", None)
-    fork_share: float = option("with no threshold, the share of a step's rollouts that are forked", 0.5, share=True)
+    fork_signal: str = option(
+        "for fork-grpo, where a rollout is forked: at a token or a sentence of low confidence, a sentence of high "
+        "entropy, any token, or a fall in the running score of --probe",
+        "token-confidence",
+        choices=FORK_SIGNALS,
+    )
+    forks: int = option("for fork-grpo, new rollouts from each place that is forked", 1, least=1)
+    fork_points: int = option(
+        "for fork-grpo, the most places that are forked in one rollout; the most doubtful are taken", 1, least=1
+    )
+    fork_threshold: float | None = option(
+        "for fork-grpo, fork at this confidence or less, or at this entropy or fall in score or more; by default "
+        "--fork-share sets it at each step",
+        None,
+    )
+    fork_share: float = option(
+        "for fork-grpo with no --fork-threshold, the share of a step's rollouts that are forked", 0.5, share=True
+    )
     probe: Path | Any | None = option("a probe of the starting model, for --fork-signal probe", None)
     transfer: bool = transfer_option()
-    iterations: int = option("meta-star's rounds", 4, least=1)
-    stages: tuple[str, ...] = option("mersl's", _STAGES, choices=_STAGES)
-    seeds: int = option("solutions that mersl has checked, and reports that it has acted on", 2, least=1)
-    reward_model: str | None = option("a sequence classifier that scores replies with no reference", None)
-    fine_grained: bool = option("add the judge's 1-5 scores of the block and the thinking to the reward", False)
-    fine_weight: float = option("the most that those scores add", 1.0, least=0.001)
+    iterations: int = option("for meta-star, the rounds of sampling and tuning", 4, least=1)
+    stages: tuple[str, ...] = option(
+        "for mersl, what is trained: the form of a plan (cold-start), the planner and solver (plan), and the solver, "
+        "verifier and corrector (correct)",
+        _STAGES,
+        choices=_STAGES,
+    )
+    seeds: int = option(
+        "for mersl's stage correct, how many solutions go on to the verifier, and how many of its reports to the "
+        "corrector",
+        2,
+        least=1,
+    )
+    reward_model: str | None = option(
+        "for the pam recipes, a sequence classifier with one output, which scores replies that have no reference; "
+        "without it, --judge does",
+        None,
+    )
+    fine_grained: bool = option(
+        "for pam-dpo and pam-grpo, add the judge's scores of the metacognition block and of the thinking to the reward",
+        False,
+    )
+    fine_weight: float = option("the most that --fine-grained adds to a reward", 1.0, least=0.001)
     engine: str = option(
         "what draws GRPO's rollouts: our own sampler, or vLLM through TRL", "local", choices=("local", "vllm")
     )
