@@ -10,6 +10,7 @@ from typing import Any
 from probekit.core.console import printable
 from probekit.engines.doctor.results import Diagnosis
 from probekit.reports.summary import Results
+from probekit.reports.wording import number
 from probekit.store.health import StoreHealth
 from probekit.store.summary import StoreInfo, store_facts
 
@@ -36,8 +37,13 @@ def _token(token: dict[str, Any], coloured: bool, in_line: bool) -> str:
     """Colour runs from orange, for surely wrong, to blue. The scores follow each line."""
     line, newline, rest = printable(token["text"]).partition("\n")
     scores = f"  [{_scores(token, token['confidence'])}]" if newline and (line or in_line) else ""
+    unit = token.get("probe_label", {}).get("unit")
+    if unit:  # a step's score comes only at its end, and a token's is its colour
+        steps = token.get("step_scores")
+        scores = f"  [step {len(steps) - 1}: P(wrong) {number(steps[-1])}]" if steps else ""
     if coloured:
-        share = 0.5 if token["score"] is None or _target(token) else token["score"]
+        share = 0.5 if token["score"] is None or _target(token) or unit == "step" else token["score"]
+        share = 1 - share if unit else share
         colour = ";".join(str(round(low + share * (high - low))) for low, high in ((230, 40), (110, 150), (0, 255)))
         unsure = ";4" if token["confidence"] is not None and token["confidence"] < _UNSURE else ""
         line, rest = (text and f"\x1b[38;2;{colour}{unsure}m{text}\x1b[0m" for text in (line, rest))
@@ -48,7 +54,8 @@ def _token(token: dict[str, Any], coloured: bool, in_line: bool) -> str:
 def _ending(trace: dict[str, Any]) -> str:
     known = [value for value in trace["confidences"] if value is not None]
     scores = _scores(trace, sum(known) / len(known) if known else None)
-    cut_off = "; cut off, which counts as a failure whatever the score" if trace["cut_off"] else ""
+    failure = "" if "unit" in trace.get("probe_label", {}) else ", which counts as a failure whatever the score"
+    cut_off = f"; cut off{failure}" if trace["cut_off"] else ""
     stopped = f"; thinking stopped after {trace['thinking_closed_at']}" if trace.get("stopped_thinking") else ""
     return f"\n== {scores}, {len(trace['confidences'])} tokens{stopped}{cut_off}\n"
 
@@ -62,6 +69,10 @@ def _scores(event: dict[str, Any], confidence: float | None) -> str:
     score = event["score"]
     if isinstance(event.get("scores"), dict):
         text = ", ".join(f"P({printable(name)}) {chance:.2f}" for name, chance in event["scores"].items())
+    elif event["event"] == "trace" and "first_error" in event:
+        text = "no step flagged" if event["first_error"] is None else f"first error in step {event['first_error']}"
+    elif event["event"] == "trace" and "span_texts" in event:
+        text = f"flagged {', '.join(map(repr, event['span_texts'] or ())) or 'nothing'}"
     elif score is None:
         text = "no score"
     elif _target(event):

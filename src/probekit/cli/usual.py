@@ -10,7 +10,7 @@ USUAL = {
     "info": "",
     "verify": "",
     "export": "",
-    "probe": "test signals layers pool labels label_column method model early_exit",
+    "probe": "test signals layers pool labels label_column unit method model early_exit",
     "report": "skip_embeddings",
     "compare": "seed",
     "recalibrate": "labels label_column risk",
