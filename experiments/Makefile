@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results steered metacognition loop gains adaptive mersl trained
+.PHONY: study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results first-error mistakes false-spans steered metacognition loop gains adaptive mersl trained
 
 # README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
@@ -67,6 +67,25 @@ early-exit-replay: early-exit-traces
 
 early-exit-results: early-exit-replay
 	$(BIN)/python -m experiments.early_exit.analyse $(DATA) runs/early-exit
+
+# The studies in experiments/first_error.
+READER := --model HuggingFaceTB/SmolLM3-3B --dtype float32 --system /no_think --signals residual topk \
+	--layers 14 17 20 23 26 29 --pool steps
+first-error: .venv/.core
+	$(BIN)/probekit extract $(DATA)/processbench/math.json --limit 500 $(READER) --out runs/first-error/activations/math.zarr
+	$(BIN)/probekit extract $(DATA)/processbench/gsm8k.json $(READER) --out runs/first-error/activations/gsm8k.zarr
+	$(BIN)/probekit probe runs/first-error/activations/math.zarr --test runs/first-error/activations/gsm8k.zarr \
+		--unit step --out runs/first-error
+	$(BIN)/probekit report runs/first-error
+
+SMALL_READER := --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32 --signals residual --skip-long
+mistakes: .venv/.core
+	$(BIN)/probekit run --unit step $(SMALL_READER) --layers 12 16 20 24 28 --out runs/mistakes \
+		--train $(DATA)/bigbench_mistake/multistep_arithmetic.jsonl $(DATA)/bigbench_mistake/logical_deduction.jsonl
+
+false-spans: .venv/.core
+	$(BIN)/probekit run --unit token $(SMALL_READER) --layers 12 18 24 --out runs/false-spans \
+		--train $(DATA)/halueval/general.jsonl --limit 1000
 
 # Its probe comes from `study`.
 steered: .venv/.core

@@ -10,8 +10,10 @@ from support.tiny import read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
+from probekit.core.stats.intervals import resample
 from probekit.probes.outputs import read_predictions
 from probekit.probes.parts import sets
+from probekit.probes.targets.base import Resampled
 from probekit.probes.targets.parts import FirstError, SpanOverlap
 
 
@@ -67,6 +69,13 @@ def test_the_curves_that_choose_a_threshold_are_plain_counts():
         right = (flagged == labels).reshape(30, 3).all(1)
         assert steps == pytest.approx([right[:18].mean(), right[18:].mean()])
         assert tokens == pytest.approx([flagged[labels].mean(), labels[flagged].mean()])
+
+
+def test_a_rule_that_never_hits_is_not_said_to_be_surely_useless():
+    problems, labels = np.arange(60), np.arange(60) < 30
+    sample = Resampled(labels, problems, resample(60, 0), 1, problems)
+    found, passed = FirstError.measured_shares(None, sample, np.zeros(60, bool))
+    assert [*found.numbers(), *passed.numbers()] == pytest.approx([0, 0, 0.095, 1, 0.905, 1], abs=0.003)
 
 
 def test_no_label_has_a_say_in_what_judges_it(studies, stores, labelled, tmp_path):

@@ -221,7 +221,8 @@ def choose_features(
     if not shared:
         raise ProbekitError(
             "The training stores share no signal, layer and pool with one vector for each trace. "
-            "Extract them with the same --signals and --layers, and a pool such as mean; for questions alone, prompt."
+            "Extract them with the same --signals and --layers, and a pool such as mean; for questions alone, prompt. "
+            "For labels on steps or spans, give --unit step or --unit token."
         )
     skipped = sorted(set.union(*held) - shared, key=feature_order)
     if skipped:

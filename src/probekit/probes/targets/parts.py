@@ -108,7 +108,7 @@ class FirstError(Flagging):
         def accuracy(own: pd.DataFrame, kind: str) -> Interval:
             if not len(own):
                 return Interval(reason=f"no trace is {kind} a wrong step")
-            return bootstrap_mean(1.0 - own["missed"].to_numpy(), sample.counts, own["problem"].to_numpy())
+            return _share(~own["missed"].to_numpy(), sample.counts, own["problem"].to_numpy())
 
         return accuracy(traces[traces["wrong"]], "with"), accuracy(traces[~traces["wrong"]], "without")
 
@@ -130,13 +130,23 @@ class SpanOverlap(Flagging):
     def measured_shares(self, sample: Resampled, flagged: np.ndarray) -> tuple[Interval, Interval]:
         if not sample.labels.any():
             return Interval(reason="no trace has a span"), Interval()
-        recall = bootstrap_mean(flagged[sample.labels].astype(float), sample.counts, sample.problems[sample.labels])
+        recall = _share(flagged[sample.labels], sample.counts, sample.problems[sample.labels])
         # A rule that flags in few problems, or in none, still has an interval.
         right, all_flagged = (
             np.bincount(sample.problems, own, len(sample.counts)) for own in (flagged & sample.labels, flagged)
         )
         draws = right @ sample.counts / (all_flagged @ sample.counts).clip(min=1) if recall.ci else None
         return recall, Interval.from_draws(float(right.sum() / max(all_flagged.sum(), 1)), draws)
+
+
+def _share(hits: np.ndarray, counts: np.ndarray, problems: np.ndarray) -> Interval:
+    """Every resample of all hits, or of none, is the same. Such a share gets the rule of three's 95% bound instead."""
+    share = bootstrap_mean(hits.astype(float), counts, problems)
+    if share.ci is None or (hits.any() and not hits.all()):
+        return share
+    tails = 2 * np.random.default_rng(int(hits[0])).permutation(np.linspace(0, 1, counts.shape[1]))
+    gaps = (1 - tails ** (1 / len(set(problems)))).clip(min=0)
+    return Interval.from_draws(share.value, np.abs(hits[0] - gaps))
 
 
 def _below(values: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
