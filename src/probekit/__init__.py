@@ -31,20 +31,27 @@ from probekit.core.errors import ProbekitError
 __version__ = VERSION
 # `eval` is left out, or `from probekit import *` would put it in the place of Python's own.
 __all__ = [
-    "LinearProbe", "ProbekitError", "compare", "demo", "doctor", "export", "extract", "generate", "grade", "info",
-    "load_probe", "monitor", "open_store", "plot", "probe", "recalibrate", "register_architecture", "register_signal",
-    "report", "run", "score", "serve", "solve", "steer", "templates", "train", "verify",
+    "LinearProbe", "ProbekitError", "Scorer", "compare", "demo", "doctor", "export", "extract", "generate", "grade",
+    "info", "inspect_scorer", "load_probe", "monitor", "open_store", "plot", "probe", "recalibrate",
+    "register_architecture", "register_signal", "report", "run", "score", "serve", "solve", "steer", "templates",
+    "train", "trl_reward", "verify",
 ]  # fmt: skip
 _LAZY = {
     "LinearProbe": "probes.estimator",
+    "Scorer": "inference.monitoring.scorer",
+    "inspect_scorer": "inference.integrations.inspect_ai",
     "load_probe": "probes.saved",
     "open_store": "store.reader",
     "plot": "reports.report",
     "register_architecture": "models.extensions",
     "register_signal": "models.signals.custom",
+    "trl_reward": "inference.integrations.trl",
 }
 
 if TYPE_CHECKING:
+    from probekit.inference.integrations.inspect_ai import inspect_scorer
+    from probekit.inference.integrations.trl import trl_reward
+    from probekit.inference.monitoring.scorer import Scorer
     from probekit.models.extensions import register_architecture
     from probekit.models.signals.custom import register_signal
     from probekit.probes.estimator import LinearProbe

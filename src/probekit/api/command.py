@@ -106,10 +106,12 @@ def _run(opener: str, options: Options, is_dry: bool, name: str, saved: dict[str
         result = dry_run(job) if is_dry else execute(job)
     if is_dry or not isinstance(job, ResultsJob):
         return result
+    from probekit.api.cards import write_cards
     from probekit.api.config import save_config
     from probekit.reports.summary import Results
 
     save_config(job.out, name, saved)
+    write_cards(Results(result, job.out), [each for each in job.out.glob("*probe") if each.name in job.outputs])
     if job.reported:
         from probekit.reports.report import write_report
 

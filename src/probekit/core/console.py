@@ -2,12 +2,16 @@
 
 import re
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 
 from tqdm import tqdm
 
 from probekit.core.spelling import spelled
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_SILENT = ContextVar("silent", default=False)
 
 
 def printable(text: str) -> str:
@@ -15,8 +19,19 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda match: f"\\x{ord(match[0]):02x}", text)
 
 
+@contextmanager
+def silenced() -> Iterator[None]:
+    """No messages, in this thread alone."""
+    before = _SILENT.set(True)
+    try:
+        yield
+    finally:
+        _SILENT.reset(before)
+
+
 def say(message: str) -> None:
-    tqdm.write(printable(message), file=sys.stderr)
+    if not _SILENT.get():
+        tqdm.write(printable(message), file=sys.stderr)
 
 
 def warn(message: str) -> None:

@@ -148,7 +148,9 @@ def _converted(item: Field[Any], value: Any, kind: Any, other: Any = None) -> An
     if other and not isinstance(value, str):
         return value if other is Any or isinstance(value, other) else other(item.name, value)
     if kind is Path and "://" in str(value):
-        raise ProbekitError(f"{flag(item)} takes a local path, not {value}. Only stores can be at a URL.")
+        if other is Any:  # a probe
+            return value
+        raise ProbekitError(f"{flag(item)} takes a local path, not {value}. Only stores can be at a URL, and probes.")
     kind = str if kind is Address else kind
     accepted = {int: Integral, float: Real, Path: str}.get(kind, kind)
     if not isinstance(value, accepted) or (isinstance(value, float) and not math.isfinite(value)):

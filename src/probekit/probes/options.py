@@ -12,7 +12,7 @@ from probekit.models.options import ModelOptions
 
 LOGISTIC, MASS_MEAN, ATTENTION = "logistic", "mass-mean", "attention"
 WINDOW = 16
-PROBE_HELP = "a trained probe, such as DIR/probe or DIR/stacked-probe"
+PROBE_HELP = "a trained probe, such as DIR/probe or DIR/stacked-probe; or its URL, such as hf://OWNER/NAME"
 
 
 class StudyOptions(Options):

@@ -1,9 +1,9 @@
 """A trained probe, and its files `probe.json` and `probe.safetensors`."""
 
+import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from os import PathLike
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -13,9 +13,10 @@ import safetensors.numpy
 from probekit.core.cache import cache_key
 from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError
-from probekit.core.files import check_version, read_json, write_bytes, write_json
+from probekit.core.files import check_version, read_json, write_bytes
 from probekit.core.vocabulary import UNIT_POOLS
 from probekit.models.signals.spans import Spans
+from probekit.probes.card import probe_card
 from probekit.probes.estimator import BinaryClassifier, LinearProbe
 from probekit.probes.heads import HEADS
 from probekit.probes.heads.attention import AttentionHead, AttentionState
@@ -25,11 +26,13 @@ from probekit.probes.heads.linear import LinearHead
 from probekit.probes.heads.parts import PartHead
 from probekit.probes.responses import GeneratedParts, GeneratedResponse, StoredResponses
 from probekit.probes.running import RunningProbe, RunningScore
+from probekit.probes.storage import CARD, DESCRIPTION, TENSORS, Place, probe_folder, write_files
 from probekit.probes.targets import TARGETS
 from probekit.probes.targets.base import Target
 from probekit.probes.targets.binary import Binary
 from probekit.probes.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
 from probekit.store.layout import Feature
+from probekit.store.location import Location
 from probekit.store.migrations.probes import PROBE_VERSION, upgraded
 from probekit.store.reader import Store
 
@@ -45,7 +48,8 @@ class Probe(BinaryClassifier):
     classes: tuple[str, ...] = ()  # of a label of several
     running: RunningProbe | None = None  # scores a response before it ends
     problem_keys: np.ndarray | None = None  # the training questions' keys, as uint64
-    folder: Path = Path("probe")  # that it was loaded from
+    folder: Location = Path("probe")  # that it was loaded from
+    card: str = ""  # the README.md there
     transfer: bool = False  # whether the command that holds it was given --transfer
 
     classes_ = np.array([False, True])
@@ -187,6 +191,29 @@ class Probe(BinaryClassifier):
     def fit(self, *_: Any) -> NoReturn:
         raise ProbekitError("A saved probe is fixed. sklearn.clone(probe) gives a LinearProbe to fit afresh.")
 
+    def save(self, path: Place, public: bool = False) -> None:
+        """Write it, with its card, to a folder, an fsspec URL or `hf://OWNER/NAME`.
+
+        A new repository on the Hub is private unless it is to be `public`.
+        """
+        card = self.card if self.fingerprint in self.card else self.new_card()  # another's figures are not its own
+        write_files(path, self._files() | {CARD: card.encode()}, public)
+
+    def new_card(self, study: str = "") -> str:
+        """`study` has the data and the figures of the study that made it."""
+        facts = {"kind": self.head.kind, "fingerprint": self.fingerprint, **self._facts()}
+        return probe_card(facts, self.recipe, self.sampling, study)
+
+    def _files(self) -> dict[str, bytes]:
+        record = {
+            "format_version": PROBE_VERSION,
+            **self._described(),
+            "recipe": self.recipe,
+            "sampling": self.sampling,
+        }
+        description = json.dumps(record, indent=1, allow_nan=False).encode() + b"\n"
+        return {TENSORS: _tensor_bytes(self.tensors()), DESCRIPTION: description}
+
     def tensors(self) -> dict[str, np.ndarray]:
         """As `probe.safetensors` has them."""
         problems = {} if self.problem_keys is None else {"problems": self.problem_keys}
@@ -210,15 +237,17 @@ class Probe(BinaryClassifier):
         return {"text/plain": repr(self), "text/html": self._repr_html_()}
 
     def _repr_html_(self) -> str:
+        return as_html([[["Probe", self.head.kind], *self._facts().items()]])
+
+    def _facts(self) -> dict[str, object]:
         inputs = dict.fromkeys(f"{each.feature} ({len(each.centre):,} values)" for each in self.head.projections)
         running = "calibrated" if self.running else "of the text so far" if self.attends else "none"
-        shown = {
+        return {
             "gives": self.meaning,
             "reads": "; ".join(inputs),
             "model": self.recipe["model"],
             "running score": f"at each {self.unit}" if self.unit != "trace" else running,
         }
-        return as_html([[["Probe", self.head.kind], *shown.items()]])
 
 
 class ProbeState:
@@ -277,23 +306,20 @@ class PartState:
 
 
 def save_probe(probe: Probe, folder: Path) -> None:
-    write_tensors(folder / "probe.safetensors", probe.tensors())
-    training = {"recipe": probe.recipe, "sampling": probe.sampling}
-    write_json(folder / "probe.json", {"format_version": PROBE_VERSION, **probe._described(), **training})
+    """Without a card, for a job whose figures are yet to be summed up."""
+    write_files(folder, probe._files())
 
 
-def load_probe(path: str | PathLike[str] | Probe) -> Probe:
-    """Load the probe that `probe` or `run` saved in `DIR/probe`, `DIR/stacked-probe` or `DIR/exit-probe`."""
+def load_probe(path: Place | Probe) -> Probe:
+    """Load a saved probe: a folder such as `DIR/probe`, a URL, `hf://OWNER/NAME`, or the name of one of probekit's."""
     if isinstance(path, Probe):
         return path
-    if not isinstance(path, str | PathLike):
+    if not isinstance(path, Place):
         raise ProbekitError(f"probe takes a folder, or what load_probe gave, and not {path!r:.60}.")
-    folder = Path(path).expanduser()
-    if not (folder / "probe.json").is_file():
-        raise ProbekitError(f"{folder} holds no probe. Give the `probe` folder inside a run's output.")
-    described = read_json(folder / "probe.json")
+    folder = probe_folder(path)
+    described = read_json(folder / DESCRIPTION)
     check_version(described, PROBE_VERSION, folder)
-    described, tensors = upgraded(described), read_tensors(folder / "probe.safetensors")
+    described, tensors = upgraded(described), read_tensors(folder / TENSORS)
     if described["kind"] not in HEADS or described["target"] not in TARGETS:
         kind = f"a {described['kind']} probe with a {described['target']} target"
         raise ProbekitError(f"{folder} holds {kind}, which this probekit does not know. Upgrade probekit.")
@@ -307,14 +333,19 @@ def load_probe(path: str | PathLike[str] | Probe) -> Probe:
         running=RunningProbe.load(described, tensors) if "partial" in described else None,
         problem_keys=tensors.get("problems"),
         folder=folder,
+        card=(folder / CARD).read_bytes().decode(errors="replace") if (folder / CARD).is_file() else "",
     )
 
 
 def write_tensors(path: Path, tensors: Mapping[str, np.ndarray]) -> None:
-    write_bytes(path, safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()}))
+    write_bytes(path, _tensor_bytes(tensors))
 
 
-def read_tensors(path: Path) -> dict[str, np.ndarray]:
+def _tensor_bytes(tensors: Mapping[str, np.ndarray]) -> bytes:
+    return safetensors.numpy.save({name: np.ascontiguousarray(each) for name, each in tensors.items()})
+
+
+def read_tensors(path: Location) -> dict[str, np.ndarray]:
     try:
         return safetensors.numpy.load(path.read_bytes())
     except (FileNotFoundError, safetensors.SafetensorError) as error:

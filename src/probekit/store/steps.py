@@ -10,11 +10,15 @@ from probekit.store.layout import STEP_RULE
 
 def steps_table(index: Index) -> pd.DataFrame:
     require_steps(index)
-    ends = [last_tokens + 1 for _, last_tokens in index.pieces("steps", None)]
+    return steps_frame(index.traces["id"], [last_tokens for _, last_tokens in index.pieces("steps", None)])
+
+
+def steps_frame(ids: pd.Series, last_tokens: list[np.ndarray]) -> pd.DataFrame:
+    ends = [each + 1 for each in last_tokens]
     counts = list(map(len, ends))
     return pd.DataFrame(
         {
-            "id": index.traces["id"].repeat(counts).reset_index(drop=True),
+            "id": ids.repeat(counts).reset_index(drop=True),
             "step": np.concatenate(list(map(np.arange, counts))),
             "end": np.concatenate(ends, dtype=np.int64),
         }

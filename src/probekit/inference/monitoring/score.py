@@ -1,129 +1,94 @@
 """`score`: traces to traces with a probe's scores."""
 
-import glob
-import shutil
 from collections.abc import Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import replace
-from operator import attrgetter
 from pathlib import Path
 from typing import Any, Self
 
-from probekit.core.cache import cache_key
-from probekit.core.console import say, warn
+from probekit.core.cache import Cache, cache_key, code_digest
+from probekit.core.console import progress, say, warn
 from probekit.core.digests import digest
 from probekit.core.files import exclusive, replacing
-from probekit.data.trace_files import read_traces, require_replaceable
+from probekit.core.job import Job
+from probekit.core.resources import ResourceEstimate
+from probekit.data.records import follow
+from probekit.data.trace_files import require_replaceable
 from probekit.data.traces import Trace
-from probekit.inference.monitoring.checks import (
-    loading_like,
-    prompt_differences,
-    require_as_trained,
-    require_same_weights,
-    require_whole_traces,
-)
+from probekit.inference.monitoring.checks import loading_like
 from probekit.inference.monitoring.options import ScoreOptions
-from probekit.inference.monitoring.trace_prompts import TracePrompts
-from probekit.models.extraction.encoding import Encoder
-from probekit.models.extraction.job import ExtractionJob
-from probekit.models.extraction.options import ExtractOptions, SignalOptions
-from probekit.models.extraction.prompts import PromptReader, Settings
+from probekit.inference.monitoring.scoring import Scored, Scoring, load_scoring_probe, traces_for
+from probekit.models.extraction.estimate import Workload, estimate_extraction
+from probekit.models.extraction.job import show_first_trace
 from probekit.models.runtime.workers import Workers, open_workers
-from probekit.probes.heads.statistics import TOPK_TOKENS
-from probekit.probes.saved import Probe, load_probe
-from probekit.probes.transfer import require_transfer
+from probekit.probes.heads.parts import PART_HEADS
+from probekit.probes.saved import Probe
+
+_CODE = ("data", "models", "probes", "inference/monitoring")
 
 
-def _traces(options: ScoreOptions, probe: Probe, announce: bool = False) -> Iterator[Trace]:
-    unanswered = all(feature.pool == "prompt" for feature in probe.features)
-    return read_traces(options.source, announce, unanswered)
-
-
-class ScoreJob(ExtractionJob):
-    """The probe's features go into a hidden store beside the output, from which a second call resumes."""
+class ScoreJob(Job[Path]):
+    """Scores go into a hidden file beside the output, from which a second call resumes."""
 
     name = "score"
 
     def __init__(self, options: ScoreOptions, probe: Probe, workers: Workers) -> None:
-        self._options, self._probe, model = options, probe, workers.model
-        self._differences = require_as_trained(probe, model)
-        self._prompted = TracePrompts(probe, model.tokenizer, options.prompting)
-        encoder = Encoder(model, probe.recipe["first_tokens"], options.prompting)
-        content, self._unfinished = self._check_traces(encoder)
-        signals, layers, _ = zip(*probe.features, strict=True)
-        feature = {"signals": signals, "layers": [each for each in layers if each is not None] or None}
-        # topk always has its tokens, and asking for that pool would store those of every signal.
-        feature["pool"] = [each.pool or "mean" for each in probe.features if each != TOPK_TOKENS] or ["mean"]
-        ig = {f"ig_{name}": value for name, value in probe.recipe.get("ig", {}).items()}
-        capture = SignalOptions.of(feature | ig | {"first_tokens": probe.recipe["first_tokens"]})
-        extraction = ExtractOptions(
-            source=options.source,
-            loading=options.loading,
-            prompting=options.prompting,
-            capture=capture,
-            replay=options.replay,
-        )
-        if probe.transfer:  # any weights will then do, so their files must tell them apart
-            files = [] if model.checkpoint.in_memory else model.checkpoint.weight_files
-            content += [digest(each, each.stat().st_mtime_ns) for each in files] or [model.fingerprint]
-        made_by = [probe.recipe, model.dtype_name, model.tokenizer_fingerprint, model.checkpoint.config_settings]
-        inputs = cache_key(content=content, capture=capture, replay=options.replay, made_by=made_by)
-        store = options.out.with_name(f".{options.out.name}.{inputs[:16]}.zarr")
-        super().__init__(extraction, workers, store, read=lambda: map(self._prompted, _traces(options, probe)))
-
-    def _check_traces(self, encoder: Encoder) -> tuple[list[str], set[str]]:
-        """Refuse another prompt. It gives a digest of each trace, and the ids of those whose thinking never closed."""
-        probe, options, tokenizer = self._probe, self._options, encoder.model.tokenizer
-        reader, seen = PromptReader(tokenizer, probe.sampling), list[Settings]()
-        content, unfinished = [], set()
-        for trace in map(self._prompted, _traces(options, probe)):
-            encoded = encoder(trace)
-            content.append(digest(trace.to_line(), encoded.entry.digest))
-            is_open = encoded.thinking and not encoded.thinking.closed
-            if encoded.entry.response_tokens and (is_open or (trace.reply is None and not trace.is_plain_text)):
-                unfinished.add(trace.id)
-            settings = reader.settings(trace, encoded.prompt, options.prompting.prompt_template)
-            if settings not in seen:
-                seen.append(settings)
-                found = prompt_differences(probe, tokenizer, [settings])
-                self._differences += require_transfer(found, f"Trace {trace.id}", probe.transfer)
-        return content, unfinished
+        self.out, self._options, self._probe, self._workers = options.out, options, probe, workers
+        self._scoring = Scoring(probe, workers, options.prompting, options.replay)
+        self._content, self._bytes = "", 0
+        self._scan = self._scoring.scan(map(self._counted, self._read()))
+        self._scan.require_traces()
 
     @classmethod
     @contextmanager
-    def open(cls, options: ScoreOptions) -> Iterator[Self]:  # type: ignore[override]
-        probe = replace(load_probe(options.probe), transfer=options.transfer)
-        require_whole_traces(probe)
+    def open(cls, options: ScoreOptions) -> Iterator[Self]:
+        probe = load_scoring_probe(options.probe, options.transfer)
         require_replaceable(options.source, options.out, cls.name, "scored_by")
-        next(_traces(options, probe, announce=True))
+        next(traces_for(probe, options.source, announce=True))
         with open_workers(loading_like(probe, options.loading), options.ray) as workers:
             yield cls(options, probe, workers)
 
+    def estimate(self) -> ResourceEstimate:
+        workload = Workload.of(self._scoring.grids, self._probe.recipe, self._scan.items)
+        needs = estimate_extraction(self._workers, [workload], self._scoring.batch_tokens, is_stored=False)
+        return replace(needs, disk=self._bytes)
+
     def lock(self) -> AbstractContextManager[object]:
-        return exclusive(self._options.out)
+        return exclusive(self.out)
 
     def prepare(self) -> None:
-        weights = self._workers.ask(attrgetter("weight_settings"))
-        self._differences += require_same_weights(self._probe, self._workers.model, weights)
-        super().prepare()
+        scoring, model = self._scoring, self._workers.model
+        first = next(trace for trace in self._read() if trace.id in self._scan.labels)
+        show_first_trace(scoring.encoder(self._scan.as_replayed(scoring.prompted(first))).spans)
+        made_by = [scoring.check_weights(), model.dtype_name, model.checkpoint.config_settings, scoring.batch_tokens]
+        probe = [self._probe.fingerprint, self._probe.recipe]
+        traces = [self._content, [item.entry for item in self._scan.items]]
+        self._inputs = cache_key(code=code_digest(*_CODE), made_by=made_by, probe=probe, traces=traces)
+        self._journal = Cache(self.out.with_name(f".{self.out.name}.scores"))
+
+    def run(self) -> None:
+        """Batches are cut from all the traces, so that a resumed job forms the same ones."""
+        scan, scoring = self._scan, self._scoring
+        left = [batch for batch in scoring.batches(scan) if not all(self._scored(item.entry.id) for item in batch)]
+        with progress("score", len(scan.items), "trace", len(scan.items) - sum(map(len, left))) as bar:
+            for name, scored in scoring.scores(scan, left, self._read):
+                self._journal.put(cache_key(inputs=self._inputs, trace=name), scored)
+                bar.update()
 
     def finish(self) -> Path:
-        store, probe, out = super().finish(), self._probe, self._options.out
-        scores = dict(zip(store.traces["id"], probe.score_store(store), strict=True))
-        unscored = set() if probe.scores_unfinished else self._unfinished
-        values = {name: score.value for name, score in scores.items() if name not in unscored}
-        cut_off = set(store.traces["id"][store.traces["cut_off"].astype(bool)]) | self._unfinished
-        differences, missing = list(dict.fromkeys(self._differences)), 0
+        probe, differences = self._probe, list(self._scoring.differences)
         scored_by = probe.scored_by | ({"transfer": differences} if differences else {})
-        with replacing(out) as file:
-            for trace in _traces(self._options, probe):
-                value = values.get(trace.id)
-                missing += value is None
-                added: dict[str, Any] = {"score": None, "scores": value} if probe.classes else {"score": value}
+        missing = far = cut_off = 0
+        with replacing(self.out) as file:
+            for trace in self._read():
+                added, is_far = self._scored(trace.id) or self._scoring.unscored
                 extra = _beside(trace.extra, [*added, "cut_off"]) | added | {"scored_by": scored_by}
-                if trace.id in cut_off or "cut_off" in extra:
-                    extra["cut_off"] = trace.id in cut_off
+                if self._scan.is_cut_off(trace) or "cut_off" in extra:
+                    extra["cut_off"] = self._scan.is_cut_off(trace)
                 file.write(replace(trace, extra=extra).to_line())
+                missing += all(value is None for value in added.values())
+                far, cut_off = far + is_far, cut_off + extra.get("cut_off", False)
+        self._journal.clear()
         for difference in differences:
             say(difference)
         if missing:
@@ -131,20 +96,31 @@ class ScoreJob(ExtractionJob):
                 f"{missing} trace(s) have no score: their thinking never closed, they were too long, or a value that "
                 "the probe reads is missing or not finite."
             )
-        far = sum(score.far for score in scores.values())
         if far:
-            warn(f"in {far} of {len(scores)} traces, the model's values lie far from the probe's training data.")
+            count = len(self._scan.items)
+            warn(f"in {far} of {count} traces, the model's values lie far from the probe's training data.")
         if cut_off:
             failures = "" if probe.label else " Each is a failure, whatever its score."
-            say(f"{len(cut_off)} trace(s) are marked cut_off.{failures}")
-        for each in out.parent.glob(f".{glob.escape(out.name)}.{'[0-9a-f]' * 16}.zarr"):  # and those of other inputs
-            shutil.rmtree(each)
-        return out
+            say(f"{cut_off} trace(s) are marked cut_off.{failures}")
+        return self.out
+
+    def _read(self) -> Iterator[Trace]:
+        return traces_for(self._probe, self._options.source)
+
+    def _counted(self, trace: Trace) -> Trace:
+        line = trace.to_line()
+        self._content, self._bytes = digest(self._content, line), self._bytes + len(line)
+        return trace
+
+    def _scored(self, name: str) -> Scored | None:
+        found = self._journal.get(cache_key(inputs=self._inputs, trace=name))
+        return found and Scored(*found)
 
 
 def _beside(columns: dict[str, Any], names: Iterable[str]) -> dict[str, Any]:
     """What a trace keeps beside new scores of these names: another tool's scores, and none of an earlier call's."""
-    if "scored_by" not in columns:
-        return {f"source_{name}": columns[name] for name in names if name in columns} | columns
-    had_classes = isinstance(columns.get("scores"), dict)
-    return {name: value for name, value in columns.items() if not (had_classes and name == "scores")}
+    unit = follow(columns, "scored_by.unit")
+    ours = PART_HEADS[unit].fields if unit in list(PART_HEADS) else ("score",)
+    ours = (*ours, "cut_off", *["scores"] * isinstance(columns.get("scores"), dict)) if "scored_by" in columns else ()
+    kept = {name: value for name, value in columns.items() if name not in ours or name == "cut_off"}
+    return {f"source_{name}": columns[name] for name in names if name in columns and name not in ours} | kept

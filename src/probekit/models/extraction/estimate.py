@@ -1,12 +1,14 @@
 """What extracting some traces will cost, from their lengths and the model's config."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from probekit.core.resources import ResourceEstimate
+from probekit.models.extraction.batching import BatchItem
 from probekit.models.model import Model
 from probekit.models.runtime.workers import Workers, capacity
 from probekit.models.signals.base import Lengths
@@ -41,6 +43,14 @@ class Workload:
     lengths: list[tuple[int, int, int]] = field(default_factory=list)
     text_bytes: int = 0
 
+    @classmethod
+    def of(cls, grids: Grids, settings: Settings, items: Iterable[BatchItem]) -> Self:
+        workload = cls(grids, settings)
+        for item in items:
+            workload.add(item.entry.prompt_tokens, item.entry.response_tokens, item.text_bytes, item.steps)
+            workload.prefix = max(workload.prefix, item.prefix.length)
+        return workload
+
     def add(self, prompt: int, response: int, text_bytes: int | None = None, steps: int | None = None) -> None:
         self.lengths.append((prompt, response, 1 + response // _STEP_TOKENS if steps is None else steps))
         self.text_bytes += 4 * (prompt + response) if text_bytes is None else text_bytes
@@ -71,14 +81,16 @@ class Workload:
         )
 
 
-def estimate_extraction(workers: Workers, workloads: list[Workload], batch_tokens: int | None) -> ResourceEstimate:
+def estimate_extraction(
+    workers: Workers, workloads: list[Workload], batch_tokens: int | None, is_stored: bool = True
+) -> ResourceEstimate:
     workloads = [workload for workload in workloads if workload.lengths]
-    return replace(workers.ask(partial(_estimate, workloads, batch_tokens)), workers=workers.count)
+    return replace(workers.ask(partial(_estimate, workloads, batch_tokens, is_stored)), workers=workers.count)
 
 
-def _estimate(workloads: list[Workload], batch_tokens: int | None, model: Model) -> ResourceEstimate:
+def _estimate(workloads: list[Workload], batch_tokens: int | None, is_stored: bool, model: Model) -> ResourceEstimate:
     needs = [workload.needs(model, batch_tokens or model.batch_tokens) for workload in workloads]
-    part = max((each.part for each in needs), default=0)
+    part = max((each.part for each in needs if is_stored), default=0)
     return ResourceEstimate(
         capacity(model),
         disk=sum(each.disk for each in needs),

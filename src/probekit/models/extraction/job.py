@@ -57,8 +57,8 @@ class ExtractionJob(Job[Any]):
         options: ExtractOptions,
         workers: Workers,
         root: Location,
-        read: Callable[[], Iterator[Trace]] | None = None,
         role: Role = "source",
+        read: Callable[[], Iterator[Trace]] | None = None,
     ) -> None:
         """`read` gives the traces, in place of the options' source."""
         capture, model = options.capture, workers.model
@@ -96,6 +96,7 @@ class ExtractionJob(Job[Any]):
         forces = FORCED in wanted or FORCED.signal in self._stored
         skip_long = options.replay.skip_long
         self._scan = scan = TraceScan(self._encoder, self._as_given(), skip_long, STEP_RULE in needed, forces)
+        scan.require_traces()
         check_thinking(capture, scan.thinking, len(scan.items))
         check_gaps(model, capture, [item.tokens for item in scan.items])
         given = [each for each in options.source.traces if isinstance(each, Path)]
@@ -124,18 +125,14 @@ class ExtractionJob(Job[Any]):
             yield cls(options, workers, root)
 
     def estimate(self) -> ResourceEstimate:
-        workloads = [Workload(each.grids, self._signal_options) for each in self._passes]
-        for workload, replay in zip(workloads, self._passes, strict=True):
-            for item in replay.items:
-                workload.add(item.entry.prompt_tokens, item.entry.response_tokens, item.text_bytes, item.steps)
-                workload.prefix = max(workload.prefix, item.prefix.length)
+        workloads = [Workload.of(each.grids, self._signal_options, each.items) for each in self._passes]
         return estimate_extraction(self._workers, workloads, self._batch_tokens)
 
     def prepare(self) -> None:
         """Labels are brought up to date even if no trace is left to replay."""
         model, scan = self._workers.model, self._scan
         if self._first_traces:
-            _show(self._encoder(self._first_traces[0]).spans)
+            show_first_trace(self._encoder(self._first_traces[0]).spans)
         self._recipe |= self._workers.ask(attrgetter("weight_settings"))
         refuse_differences(self.out, self._stored, self._recipe)
         described = {"model": model.name, "revision": model.revision, "layers": model.layers} | self._recipe
@@ -219,7 +216,7 @@ def _first_topk(encoder_for: Callable[[Model], Encoder], traces: list[Trace], mo
     return np.concatenate(found)
 
 
-def _show(spans: Spans) -> None:
+def show_first_trace(spans: Spans) -> None:
     texts = (decode(spans.tokenizer, ids.tolist()) for ids in (spans.prompt, spans.response))
     prompt, response = (text if len(text) < 700 else f"{text[:400]} [...] {text[-250:]}" for text in texts)
     say(f"The first trace, as the model reads it:\n{'-' * 40}\n{prompt}{response}\n{'-' * 40}")

@@ -66,7 +66,7 @@ def _record(
 ) -> TraceValues:
     spans, vectors = trace.spans, {}
     sequences = {"token_ids": np.concatenate([spans.prompt, spans.response]).astype(np.int32)}
-    if any(signal.is_activation and "tokens" in grids[signal.name].pools for signal in signals):
+    if any(signal.name != "topk" and "tokens" in grids[signal.name].pools for signal in signals):
         sequences[OFFSETS] = spans.offsets(trace.text[1]).astype(np.int32)
     to_round = frozenset(signal.name for signal in signals if signal.is_rounded(model))
     for signal in signals:

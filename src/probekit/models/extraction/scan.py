@@ -1,11 +1,13 @@
 """The first pass over a file of traces, which checks each."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from itertools import pairwise
 from typing import Any
+
+import numpy as np
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
@@ -15,7 +17,7 @@ from probekit.data.parts import PartFacts, part_facts
 from probekit.data.traces import Trace, label_columns
 from probekit.models.extraction.batching import BatchItem
 from probekit.models.extraction.encoding import Encoded, Encoder
-from probekit.models.extraction.prompts import PromptReader
+from probekit.models.extraction.prompts import PromptReader, Settings
 from probekit.models.extraction.token_ids import has_unexplained_prompt_ids, stale_ids, without_ids
 from probekit.models.runners.prefixes import PrefixFinder
 from probekit.store.listing import Grading, LabelRow
@@ -27,14 +29,23 @@ class TraceScan:
     """Keeps a few small facts about each trace, and none of its text or tokens."""
 
     def __init__(
-        self, encoder: Encoder, traces: Iterable[Trace], skip_long: bool, count_steps: bool, for_forcing: bool = False
+        self,
+        encoder: Encoder,
+        traces: Iterable[Trace],
+        skip_long: bool,
+        count_steps: bool,
+        for_forcing: bool = False,
+        known: Sequence[Settings] = (),
     ) -> None:
+        """`known` are the settings of prompts that are looked for first."""
         self.thinking = 0  # the traces that think, which are counted `for_forcing`
         self.items: list[BatchItem] = []
         self.labels: dict[str, LabelRow] = {}
         self.sampling: list[dict[str, Any]] = []
+        self.first_ids: list[str] = []  # of the first trace with each of `sampling`
+        self.unfinished = set[str]()  # the traces whose thinking never closed
         self._encoder, self._count_steps, self._for_forcing = encoder, count_steps, for_forcing
-        self._reader = PromptReader(encoder.model.tokenizer)
+        self._reader = PromptReader(encoder.model.tokenizer, known)
         self._stale_ids: dict[str, list[str]] = {}
         self._unexplained: list[str] = []  # traces whose ids of the prompt may be another tokenizer's
         self._any_ids_agree = False
@@ -55,12 +66,18 @@ class TraceScan:
         self.too_long = len(too_long)
         if too_long:
             warn(f"left out {len(too_long)} trace(s). {too_long[0]}")
-        if not self.labels:
-            raise ProbekitError(f"Every trace is too long for {model.name}. Use a model with a longer context.")
         if model.may_pack:
             prefix = cache(prompts.prefix)
             self.items = [item._replace(prefix=prefix(item.prompt)) for item in self.items]
         self._report()
+
+    def require_traces(self) -> None:
+        if not self.labels:
+            name = self._encoder.model.name
+            raise ProbekitError(f"Every trace is too long for {name}. Use a model with a longer context.")
+
+    def is_cut_off(self, trace: Trace) -> bool:
+        return self.labels[trace.id].cut_off if trace.id in self.labels else trace.cut_off
 
     def as_replayed(self, trace: Trace) -> Trace:
         return without_ids(trace, self._stale_ids.get(trace.id, []))
@@ -86,7 +103,10 @@ class TraceScan:
                 f"Trace {trace.id} is a transcript, and --force-answers closes the thinking of a single response. "
                 "Leave the option out, or give each chat's last reply in `response`."
             )
-        if encoded.thinking and not encoded.thinking.closed and not cut_off:
+        is_open = encoded.thinking and not encoded.thinking.closed
+        if entry.response_tokens and (is_open or (trace.reply is None and not trace.is_plain_text)):
+            self.unfinished.add(trace.id)
+        if is_open and not cut_off:
             self._unclosed.append(trace.id)
             cut_off = True
         answer = "" if trace.is_plain_text else answer_key(trace)
@@ -100,12 +120,13 @@ class TraceScan:
         self._unused = {name: text for name, text in self._unused.items() if _ignores(trace, encoded, name, text)}
         if sampling not in self.sampling:
             self.sampling.append(sampling)
+            self.first_ids.append(trace.id)
         steps = _count_steps(encoded) if self._count_steps else 0
         text_bytes = sum(len(text.encode()) for text in encoded.text)
         self.items.append(BatchItem(entry, prompt_key, text_bytes, steps, len(encoded.spans.response)))
 
     def _report(self) -> None:
-        if self._unused:
+        if self._unused and self.labels:
             flags = " and ".join(f"--{name.replace('_', '-')}" for name in self._unused)
             raise ProbekitError(
                 f"Every trace holds its own prompt, so {flags} would change nothing. Leave that out, or remove "
@@ -134,7 +155,11 @@ def _parts(trace: Trace, encoded: Encoded) -> PartFacts | None:
     if not encoded.spans.turns:
         return part_facts(trace, encoded.text[1])
     facts = part_facts(replace(trace, response=encoded.text[1]), encoded.text[1]) or PartFacts()
-    return facts | {"steps": len(encoded.spans.turns)}
+    last_tokens = np.diff(encoded.spans.turns).cumsum() - 1
+    return facts | {
+        "steps": len(last_tokens),
+        "step_ends": encoded.spans.offsets(encoded.text[1])[last_tokens, 1].tolist(),
+    }
 
 
 def _count_steps(encoded: Encoded) -> int:

@@ -1,0 +1,24 @@
+"""The cards of the probes that a command has saved."""
+
+from pathlib import Path
+
+from probekit.core.files import write_bytes
+from probekit.probes.saved import load_probe
+from probekit.probes.storage import CARD, DESCRIPTION
+from probekit.reports.summary import Results
+from probekit.store.results import STACKED_PROBE
+from probekit.store.summary import store_facts
+
+
+def write_cards(results: Results, folders: list[Path]) -> None:
+    """A card that is already of this probe and study stays, with any changes that the user has made."""
+    for folder in (each for each in folders if (each / DESCRIPTION).is_file()):
+        probe, study = load_probe(folder), f"study: {results.get('inputs', '')}"
+        if probe.fingerprint in probe.card and study in probe.card:
+            continue
+        stores = results.get("stores", {}).items()
+        data = "\n".join(f"traces in {name}: {dict(store_facts(each))['traces']}" for name, each in stores)
+        table = results.to_pandas("stacked" if folder.name == STACKED_PROBE else None).dropna(subset="value")
+        figures = table.to_string(index=False, float_format="{:.3f}".format)
+        parts = [data, results.summary(), f"With 95% intervals, from low to high:\n{figures}", study]
+        write_bytes(folder / CARD, probe.new_card("\n\n".join(filter(None, parts))).encode())

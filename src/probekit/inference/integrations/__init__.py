@@ -1,0 +1,1 @@
+"""A `Scorer` in the form that another library takes."""
