@@ -97,6 +97,13 @@ def test_the_command_to_paste_is_the_step_that_the_finding_advises(action, expec
     assert expected in list(ending("run", {}, results))[-1]
 
 
+def test_no_command_is_offered_that_the_store_cannot_serve(tmp_path):
+    store = probekit.info(plant(tmp_path / "s.zarr", problems=4))
+    changes = [{}, {"right": 0}, {"pending_traces": 1}, {"signals": {"mlp": {"layers": [0], "pools": ["steps"]}}}]
+    offered = ["probe s --out" in "".join(ending("info", {"store": "s"}, store | each)) for each in changes]
+    assert offered == [True, False, False, False]
+
+
 def declared(path):
     """Each function's last declaration in a file."""
     functions = (node for node in ast.parse(path.read_text()).body if isinstance(node, ast.FunctionDef))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.api.config import saved_options
+from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.probes.results import runs_live
 from probekit.reports.registry import page_of
 from probekit.reports.summary import Results
@@ -106,8 +107,14 @@ def _after_traces(name: str, path: Path) -> Iterator[str]:
 
 
 def _after_store(path: object, store: StoreInfo) -> Iterator[str]:
+    grids = [grid for first in store["signals"].values() for grid in (first, *first.get("also", ()))]
     if store["pending_traces"] or store["unfinished_signals"]:
         yield "\nThe store is unfinished. Run `probekit extract` on its traces, or wait for the other shards."
+    elif all(grid["pools"] and set(grid["pools"]).isdisjoint(VECTOR_POOLS) for grid in grids):
+        yield (
+            "\nThe store has steps or tokens, and no vector for a whole trace. Give `probekit probe` --unit, "
+            "--method attention or --early-exit."
+        )
     elif store["right"] and store["wrong"]:
         yield _to("train a probe on it", "probe", path, "--out", Path("runs", Path(str(path)).stem))
     else:
