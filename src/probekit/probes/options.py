@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from probekit.core.errors import ProbekitError
-from probekit.core.options import Options, option, same_as, seed_option
+from probekit.core.options import Address, Options, option, same_as, seed_option
 from probekit.core.vocabulary import UNIT_POOLS
 from probekit.data.memory import MemoryTable
 from probekit.models.options import ModelOptions
@@ -39,6 +39,20 @@ class StudyOptions(Options):
     )
     scores: tuple[Path | MemoryTable, ...] = option("files of your own scores by trace id, as further baselines", ())
     score_column: tuple[str, ...] | None = option("their columns of scores; by default score", None)
+    p_true: bool = option(
+        "add a baseline: ask the stores' model whether each response is right, and take its probability of True", False
+    )
+    control_embedding: str | None = option(
+        "add a baseline: a probe on this sentence embedding of the question and the response, as a Hub id or a folder",
+        None,
+    )
+    control_model: str | None = option(
+        "add a baseline: the same kind of probe on this other model's activations of the same questions and responses",
+        None,
+    )
+    control_stores: tuple[Address, ...] | None = option(
+        "in place of --control-model, stores that you have extracted from the same traces with another model", None
+    )
     method: str = option(
         "the probe: logistic regression; the difference between the classes' means; or attention, which learns which "
         "tokens to read, from stores extracted with --pool tokens",
@@ -61,6 +75,8 @@ class StudyOptions(Options):
             raise ProbekitError("A classifier takes the place of the probe's method. Leave one of them out.")
         if self.attention_window != WINDOW and self.method != ATTENTION:
             raise ProbekitError("--attention-window is for --method attention. Add that, or leave it out.")
+        if self.control_model and self.control_stores:
+            raise ProbekitError("--control-stores takes the place of --control-model. Leave one of them out.")
         if self.score_column and not self.scores:
             raise ProbekitError("--score-column needs --scores, the file that holds it. That may be your traces.")
         if self.unit != "trace" and self.method == ATTENTION:

@@ -6,6 +6,7 @@ FOLDS = 5
 NO_RESPONSES = "the questions have no responses"
 SINGLE_SAMPLES = "no problem has several samples"
 COMBINED, SELF_CONSISTENCY, USER_SCORE = "combined", "self_consistency", "own:"  # baselines; the last is a prefix
+P_TRUE, EMBEDDING, OTHER_MODEL = "p_true", "embedding", "other_model"  # the controls
 Metrics = dict[str, Any]  # the target's own, as `stored` writes them, with any counts, baselines and verdicts
 
 

@@ -56,7 +56,7 @@ class Study:
         self._stacker = Stacker(sets, target) if isinstance(target, Binary) and self._of_traces else None
         self._margins: list[np.ndarray] = []  # of each feature, for `compare`
 
-    def run(self, sweep: Sweep, user_scores: BySet) -> StudyOutcome:
+    def run(self, sweep: Sweep, user_scores: BySet, controls: BySet | None = None) -> StudyOutcome:
         sets, target, overall, stacker = self._sets, self._target, self._overall, self._stacker
         features = self._sweep(sweep)
         probe, evaluators = target.calibrated(overall.predictions(), overall.fits), evaluators_of(sets, target)
@@ -65,6 +65,7 @@ class Study:
             baselines = binary_baselines(sets, stacker.target, overall, stacker.combined, user_scores)
         else:
             baselines = fitted_baselines(sets, target, user_scores) if self._of_traces else dict(user_scores)
+        baselines |= controls or {}
         evaluations = [
             self._counts(traces) | evaluator.assess(probe[place], _of_set(baselines, place))
             for traces, place, evaluator in evaluators

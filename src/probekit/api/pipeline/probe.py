@@ -22,6 +22,7 @@ from probekit.models.runtime.workers import InProcess
 from probekit.probes.analysis.confidence import Thresholds, analyse_confidence
 from probekit.probes.analysis.geometry import analyse_geometry
 from probekit.probes.analysis.results import ConfidenceResults, ProbeResults
+from probekit.probes.controls import open_controls
 from probekit.probes.cross import cross_cells
 from probekit.probes.estimate import estimate_study, sweep_threads
 from probekit.probes.journal import FOLDER, SweepJournal
@@ -38,6 +39,7 @@ from probekit.store.layout import Feature
 from probekit.store.results import FOLD_PROBES, PROBE, PROBE_OUTPUTS, STACKED_PROBE, VIEWER, ResultsJob, require_free
 
 _CODE = ("probes", "core/stats", "data/overlap.py", "api/pipeline/probe.py")
+_CONTROLS = ".controls"  # their values, which stay for the next study of these traces
 _RECORDED = (
     *("seed", "confidence_window", "confidence_high", "confidence_low", "confidence_change"),
     *("select", "cut_off", "signals", "layers", "pool", "transfer"),
@@ -72,14 +74,17 @@ class ProbeJob(ResultsJob):
         if options.study.cross and len(setup.stores) < 2:
             raise ProbekitError("--cross trains on each store and tests on each, so it needs two or more. Add one.")
         self._threads = sweep_threads(setup.train, self._features, setup.learner)
-        self._settings = self._recorded()
-        self._inputs = self._results_key()
         if options.model is not None:
             self._open_model()
+        self._controls = open_controls(options.study, self._open_workers)
+        for control in self._controls:
+            control.check(setup.stores)
+        self._settings = self._recorded()
+        self._inputs = self._results_key()
 
     def _open_model(self) -> None:
         options, recipe = self._options, next(iter(self._setup.stores.values())).recipe
-        if self._setup.kind is not Binary or options.study.classifier is not None:
+        if (self._setup.kind is not Binary or options.study.classifier is not None) and not options.study.p_true:
             raise ProbekitError("--model explains our own probe of two classes, and no other. Leave it out here.")
         revision = recipe["revision"] if options.model == recipe["model"] else None
         given = {"model": options.model, "tokenizer": options.tokenizer, "device": options.study.device}
@@ -99,6 +104,7 @@ class ProbeJob(ResultsJob):
             "scores": setup.scores and cache_key(scores=list(setup.scores.items())),
             "method": study.method != LOGISTIC and study.method,
             "cross": study.cross,
+            "controls": {each.name: each.identity for each in self._controls},
         }
         recorded = self._options.recorded([*_RECORDED, *["attention_window"] * (study.method == ATTENTION)])
         return recorded | {name: value for name, value in further.items() if value}
@@ -120,7 +126,9 @@ class ProbeJob(ResultsJob):
     def estimate(self) -> ResourceEstimate:
         setup = self._setup
         needs = estimate_study(setup.train, setup.tests, self._features, setup.learner.device, self._threads)
-        return replace(needs, weights=self._weight_bytes)
+        return replace(
+            needs, weights=self._weight_bytes + max((each.weight_bytes for each in self._controls), default=0)
+        )
 
     def _has_study(self) -> bool:
         """No key can hold all that a user's classifier depends on, so its work is never reused."""
@@ -148,10 +156,14 @@ class ProbeJob(ResultsJob):
         sweep = Sweep(self._features, self._threads, journal, measured_only(self._features, self._options.signals))
         target = setup.target_of(setup.train)
         analyses: Any = {}
-        with single_threaded():
-            if isinstance(target, Binary):  # first, since it can refuse its thresholds
+        if isinstance(target, Binary):  # first, since it can refuse its thresholds
+            with single_threaded():
                 analyses["confidence"] = self._confidence()
-            study = Study(setup.sets, target).run(sweep, setup.baselines())
+        controls = {
+            each.name: each.predictions(setup.sets, target, sweep, self.out / _CONTROLS) for each in self._controls
+        }
+        with single_threaded():
+            study = Study(setup.sets, target).run(sweep, setup.baselines(), controls)
             if options.cross:
                 study.results["cross"] = cross_cells(setup.apart(), sweep, setup.target_of)
         if study.best.signal in sweep.measured_only:

@@ -34,6 +34,7 @@ from probekit.models.extraction.job import ExtractionJob, wanted_features
 from probekit.models.extraction.options import ExtractOptions, SignalOptions
 from probekit.models.runtime.workers import Workers, open_workers
 from probekit.models.text import thinking_format
+from probekit.probes.controls import open_controls
 from probekit.probes.exits.calibration import require_enough
 from probekit.probes.labels import check_before_sampling
 from probekit.probes.options import ATTENTION, StudyOptions
@@ -48,6 +49,7 @@ _FOLDERS = ("traces", "graded")  # a store protects itself
 def _check_study(study: StudyOptions, problems: Mapping[str, Sequence[Problem]]) -> None:
     """So that a mistake in these shows before the sampling."""
     user_scores(study)
+    open_controls(study)
     if study.cross and len(problems) < 2:
         raise ProbekitError("--cross trains on each set and tests on each, so it needs two or more. Add one.")
     check_before_sampling(study, [problem for own in problems.values() for problem in own])

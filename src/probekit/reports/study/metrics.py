@@ -6,7 +6,7 @@ from typing import Any
 
 from probekit.core.stats.intervals import Interval
 from probekit.core.vocabulary import PLAIN_TEXT
-from probekit.probes.results import COMBINED, SELF_CONSISTENCY, USER_SCORE
+from probekit.probes.results import COMBINED, EMBEDDING, OTHER_MODEL, P_TRUE, SELF_CONSISTENCY, USER_SCORE
 from probekit.probes.targets import TARGETS
 from probekit.probes.targets.base import Metric, Target
 
@@ -24,6 +24,9 @@ _BASELINE_NAMES = {
     "min_logprob": "lowest log-probability",
     COMBINED: "probabilities and length combined",
     SELF_CONSISTENCY: "self-consistency",
+    P_TRUE: "the model's own P(True)",
+    EMBEDDING: "a sentence embedding",
+    OTHER_MODEL: "another model's activations",
     "constant": "a constant guess",
     "surface": "surface facts",
     "cut_off": "being cut off",
