@@ -224,4 +224,4 @@ def test_a_flawless_probe_and_a_test_set_with_no_labels_get_a_report(tmp_path, c
     train = plant(tmp_path / "a.zarr", problems=30, samples=1, edit=edit, columns=columns)
     test = plant(tmp_path / "b.zarr", problems=4, samples=1, start=50)
     results = probekit.probe(train, test=test, out=tmp_path / "out", label_column=column, layers=0, cross=True)
-    assert "b: undefined, since no finished, labelled traces" in probekit.report(results).read_text()
+    assert "set b, it could not be measured: no finished, labelled traces" in probekit.report(results).read_text()

@@ -10,9 +10,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 from playwright.sync_api import expect, sync_playwright
+from scipy.special import logit
+from support.outcomes import CASES
 from support.planted import plant
 
 import probekit
+from probekit.reports.viewer import sample_viewer
 
 pytestmark = pytest.mark.heavy
 FROZEN = Path(__file__).parents[1] / "frozen"
@@ -87,12 +90,17 @@ def test_a_page_is_readable_and_keeps_text_as_text(visit, kind, tmp_path):
     targets = page.evaluate(
         "[...document.querySelectorAll('nav a')].map(a => document.querySelector(a.hash).innerText)"
     )
-    assert targets == page.locator("h2").all_inner_texts() and len(targets) > 1
+    assert targets == page.locator("body > h2").all_inner_texts() and targets
+    assert page.evaluate("document.documentElement.scrollHeight") < 6000
     page.evaluate("document.querySelectorAll('details').forEach(each => each.open = true)")
     assert HOSTILE in page.inner_text("body")
     assert page.evaluate(OFF_SCREEN) == [] and page.evaluate("document.documentElement.scrollWidth") <= 390
     page.get_by_label("Enlarge").first.tap()
     assert page.evaluate("document.images[0].width / document.images[0].naturalWidth") > 0.5  # 9 points are 9 pixels
+    page.set_viewport_size({"width": 1280, "height": 800})
+    enlarged = page.evaluate("document.images[0].width")
+    page.get_by_label("Enlarge").first.tap()
+    assert enlarged > 1.4 * page.evaluate("document.images[0].width")
     backgrounds = set()
     for scheme in ("light", "dark"):
         page.emulate_media(color_scheme=scheme)
@@ -123,33 +131,65 @@ def test_a_better_a_worse_and_an_inverted_verdict(visit, tmp_path):
     expect(page.locator("h1")).to_have_text(
         re.compile("The stacked probe beats every measured baseline on held-out problems; it loses to .+ on negated")
     )
-    expect(page.locator(".finding")).to_contain_text(re.compile(r"\(better\).*\(worse\).*inverted on negated", re.S))
+    expect(page.locator(".finding")).to_contain_text(
+        re.compile("held-out.*test set negated.*inverted on negated", re.S)
+    )
     expect(page.locator(".verdict")).to_contain_text(["Pooled AUC: Yes.", "Pooled AUC: No."])
-    assert {"Pool", "ECE"} < set(page.locator("dt").all_inner_texts())
+    assert {"Pool", "ECE"} < set(page.locator("dt").all_text_contents())
+
+
+@pytest.mark.usefixtures("no_pictures")
+@pytest.mark.parametrize("case", [case for case in CASES if case.endswith("cut off")])
+def test_a_page_of_responses_that_were_all_cut_off_opens_with_that(visit, case, tmp_path):
+    make, headline, advice = CASES[case]
+    (tmp_path / "results.json").write_text(json.dumps(make()))
+    shutil.copy(FROZEN / "solve-v1/viewer.json", tmp_path)
+    expect(visit(tmp_path).locator("h1, .finding")).to_contain_text([headline, advice])
+
+
+def with_viewer(tmp_path, change):
+    """A study's folder, whose tokens' values are marked as held out."""
+    folder = shutil.copytree(FROZEN / "explained-v1", tmp_path / "study")
+    stored = json.loads((folder / "viewer.json").read_text())
+    stored["explanation"]["held_out"] = True
+    change(stored)
+    (folder / "viewer.json").write_text(json.dumps(stored))
+    return folder, stored
+
+
+def tints(spans):
+    """From -1 for the fullest orange to 1 for the fullest blue."""
+    found = spans.evaluate_all("spans => spans.map(each => getComputedStyle(each).backgroundColor.match(/[\\d.]+/g))")
+    return [float(alpha) / 0.55 * (1 if red == "40" else -1) for red, _, _, alpha in found]
 
 
 @pytest.mark.usefixtures("no_pictures")
 def test_errors_can_be_searched_and_sorted_and_their_scores_reached_by_key_and_touch(visit, tmp_path):
-    folder = shutil.copytree(FROZEN / "explained-v1", tmp_path / "study")
-    stored = json.loads((folder / "viewer.json").read_text())
+    def change(stored):
+        stored["examples"][0]["tokens"]["texts"][:2] = ["🙂\r\n", "北京 needle"]
+        stored["examples"][0] |= {"reference": "11", "extracted_answer": "3", "grade_reason": "differs"}
+
+    folder, stored = with_viewer(tmp_path, change)
     examples, first = stored["examples"], stored["examples"][0]["tokens"]
-    first["texts"][:2] = ["🙂\r\n", "北京 needle"]
-    (folder / "viewer.json").write_text(json.dumps(stored))
     page = visit(folder)
+    page.get_by_label("List them all").check()
     shown, trace = page.locator(".viewer details:visible"), page.locator(".viewer details").first
     spans = trace.locator(".trace span")
     assert shown.count() == len(examples) and spans.all_text_contents()[1:] == first["texts"][1:]
     spans.nth(2).tap()
-    expect(trace.locator("output")).to_contain_text(f"margin {first['margins'][2]:.3g}, score {first['scores'][2]:.3g}")
+    expect(trace.locator("output")).to_contain_text(f"score {first['scores'][2]:.3g}, margin {first['margins'][2]:.3g}")
+    expect(trace).to_contain_text(re.compile(f"Reference: 11.*answer: 3.*reason: differs.*Id: {examples[0]['id']}"))
     trace.get_by_label("Token").focus()
     page.keyboard.press("ArrowLeft")
     expect(trace.locator("output")).to_contain_text(
         re.compile(f'Token 2 of .*"北京 needle": .*{first["scores"][1]:.3g}')
     )
-    colours = [
-        spans.nth(pick(first["margins"])).evaluate("span => span.style.background") for pick in (np.argmin, np.argmax)
-    ]
-    assert colours[0] != colours[1] and len(trace.locator("polyline").get_attribute("points").split()) == spans.count()
+    curve = [1 - float(each.split(",")[1]) for each in trace.locator("polyline").get_attribute("points").split()[::2]]
+    assert curve == pytest.approx(first["scores"], abs=1e-3)
+    assert tints(spans) == pytest.approx((logit(curve) / 4).clip(-1, 1), abs=0.02)
+    page.get_by_label("Colour by").select_option("margin")
+    assert tints(spans) == pytest.approx((np.array(first["margins"]) / 4).clip(-1, 1), abs=0.02)
+    expect(page.locator(".legend:visible")).to_contain_text(re.compile(r"wrong.*-4.*00\.50.*\+4", re.S))
     page.get_by_label("Search").fill("NEEDLE")
     expect(shown).to_have_count(1)
     page.get_by_label("Search").fill("")
@@ -157,17 +197,41 @@ def test_errors_can_be_searched_and_sorted_and_their_scores_reached_by_key_and_t
     page.get_by_label("Sort by").select_option(label="highest score")
     expected = sorted((each["score"] for each in examples if each["error"] == "too low"), reverse=True)
     assert [float(each.get_attribute("data-score")) for each in shown.all()] == expected
-    assert page.locator("#which-tokens-the-direction-promotes ~ .table").first.locator("tbody tr").count() == 15
+    assert page.locator("details:has(#which-tokens-the-direction-promotes) tbody tr").count() == 15
+
+    page.goto("about:blank")
+    page.go_back()
+    assert page.get_by_label("Show").input_value() == "" and page.get_by_label("Colour by").input_value() == "score"
+    assert [int(each.get_attribute("data-place")) for each in shown.all()] == list(range(6))
+
+
+@pytest.mark.usefixtures("no_pictures")
+def test_colours_from_a_probe_that_trained_on_the_trace_are_not_shown(visit, tmp_path):
+    page = visit(shutil.copytree(FROZEN / "explained-v1", tmp_path / "study"))
+    assert page.locator(".trace").count() and not page.locator(".trace span, .legend").count()
 
 
 @pytest.mark.usefixtures("no_pictures")
 def test_long_traces_keep_both_ends_and_the_page_stays_small(visit, tmp_path):
-    folder = shutil.copytree(FROZEN / "explained-v1", tmp_path / "study")
-    stored, values = json.loads((folder / "viewer.json").read_text()), np.random.default_rng(0).random(16_000).tolist()
-    tokens = {"texts": ["start", *['"<&>"'] * 15_998, "end"], "margins": values, "scores": values}
-    stored["examples"] = [stored["examples"][0] | {"tokens": tokens, "question": "<" * 50_000}] * 40
-    (folder / "viewer.json").write_text(json.dumps(stored))
-    trace = visit(folder).locator(".viewer details").first
+    values = np.random.default_rng(0).random(16_000).tolist()
+
+    def change(stored):
+        tokens = {"texts": ["start", *['"<&>"'] * 15_998, "end"], "margins": values, "scores": values}
+        stored["examples"] = [stored["examples"][0] | {"tokens": tokens, "question": "<" * 50_000}] * 40
+        stored["stacked_examples"] = stored["examples"]
+
+    folder, _ = with_viewer(tmp_path, change)
+    page = visit(folder)
+    trace = page.locator(".viewer details:visible").first
     assert (folder / "report.html").stat().st_size < 6e6
-    expect(trace.locator(".trace")).to_contain_text(re.compile(r"^start.*\[13,50\d tokens left out\].*end$", re.S))
-    expect(trace.locator("output")).to_contain_text(f'Token 16000 of 16000, "end": margin {values[-1]:.3g}')
+    assert trace.get_attribute("data-probe") == "stacked probe" and trace.locator(".trace span").count() == 16_000
+    page.get_by_label("Probe").first.select_option("single probe")
+    trace.locator("summary").tap()
+    expect(trace.locator(".trace")).to_contain_text(re.compile(r"^start.*\[15,3\d\d tokens left out\].*end$", re.S))
+    expect(trace.locator("output")).to_contain_text(f'Token 16000 of 16000, "end": score {values[-1]:.3g}')
+
+
+def test_the_viewer_of_solve_says_how_many_traces_it_leaves_out():
+    view = json.loads((FROZEN / "solve-v1/viewer.json").read_text())["traces"][0]
+    viewer = sample_viewer([view] * 203)
+    assert (len(viewer.traces), viewer.left_out) == (200, 3)

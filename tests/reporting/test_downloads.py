@@ -3,6 +3,7 @@
 import io
 import re
 import shutil
+import subprocess
 import warnings
 from pathlib import Path
 
@@ -47,6 +48,16 @@ def test_latex_and_html_keep_text_as_text():
     assert r"\input" not in as_latex([["a"], [r"\input{x}"]]) and "<img" not in as_html(
         ["<img>", [["<img>"], ["<img>"]]]
     )
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="LaTeX is not installed")
+def test_wide_and_long_tables_fit_a_latex_page(tmp_path):
+    cells = ["a set with a long name", "HuggingFaceTB/SmolLM2-135M-Instruct", *[ROWS[1][1]] * 7, "a remark " * 9]
+    tables = [as_latex([["Stacked probe's lead"] * 10, *[cells] * count]) for count in (2, 60)]
+    start = r"\documentclass{article}\usepackage{array,booktabs,longtable}\begin{document}"
+    (tmp_path / "t.tex").write_text("\n\n".join([start, as_latex(ROWS), *tables, r"\end{document}"]))
+    log = subprocess.run(["pdflatex", "-halt-on-error", "t.tex"], cwd=tmp_path, capture_output=True, check=True).stdout
+    assert b"Overfull" not in log and tables[0].count("$+0.08$") == 2 * 7
 
 
 @pytest.mark.parametrize("kind", ["png", "pdf"])

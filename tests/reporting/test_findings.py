@@ -1,18 +1,13 @@
 """What each page opens with."""
 
-from pathlib import Path
-
 import pytest
 from support.drawing import finding_of
+from support.outcomes import CASES, frozen, steer
 
 from probekit.core.stats.intervals import Interval, stored
+from probekit.reports.registry import page_of
 from probekit.reports.study.metrics import relabelled
 from probekit.reports.study.verdicts import contests
-from probekit.store.results import read_results
-
-
-def frozen(name):
-    return read_results(Path(__file__).parents[1] / f"frozen/{name}-v1")
 
 
 def test_solve_names_the_strategy_that_won_and_never_the_oracle():
@@ -59,11 +54,11 @@ def test_eval_says_what_each_test_found_and_warns_of_replies_that_could_not_be_r
 
 
 def test_steering_that_harms_as_much_as_a_random_direction_is_not_called_harmless():
-    results = frozen("steer")
+    results = steer(0.6)
     assert finding_of(results).headline == "Steering has no clear effect on accuracy"
     results["effects"][0]["minus_plain"]["accuracy"] |= {"value": -0.6, "ci": [-0.7, -0.5]}
     assert finding_of(results).headline.startswith(
-        "Steering lowers accuracy (add +1), but not clearly more than random"
+        "Steering lowers accuracy (add +1 and add +2), but not clearly more than random"
     )
 
 
@@ -77,6 +72,7 @@ def study_with_leads(**leads):
     """Each baseline's name, with the probe's lead over it: pooled, and within problems."""
     results = frozen("results")
     own = results["evaluations"][0]
+    own |= stored(auc=Interval(0.8, [0.7, 0.9]), within_problem_auc=Interval(0.8, [0.7, 0.9]))
     own["baselines"] = {
         name: own["baselines"][name] | stored(difference=pooled, within_problem_difference=within)
         for name, (pooled, within) in leads.items()
@@ -121,3 +117,38 @@ def test_a_comparison_with_no_interval_does_not_call_the_runs_alike(value):
     results["comparisons"][0]["selected"] |= stored(difference=gap, within_problem_difference=gap)
     headline, details, *_ = finding_of(results)
     assert "can't tell" in headline and "too few problems" in details[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_a_finding_owns_up_to_results_that_are_cut_off_without_signal_or_tied(case):
+    make, headline, advice = CASES[case]
+    finding = finding_of(make())
+    assert headline in finding.headline and advice in finding.next_step
+    assert not any(word in " ".join([finding.headline, *finding.details]).split() for word in ("nan", "None"))
+
+
+def test_solve_states_the_winners_cost_and_the_loop_explains_its_own_fraction():
+    assert "It takes 163 tokens a problem; one sample takes 33," in " ".join(finding_of(frozen("solve")).details)
+    assert page_of(frozen("loop")).fractional_votes() == ""
+    assert "3.1 is an average: 1 in 10 problems get 4" in page_of(frozen("loop", 2)).fractional_votes()
+
+
+def test_a_comparisons_figure_shows_the_tables_difference():
+    results = frozen("comparison")
+    results["comparisons"][0]["selected"]["difference"] = 0.08
+    lines = page_of(results).figures()["difference_by_layer"]()[0, 0].lines
+    assert [line.get_ydata()[0] for line in lines if line.get_label() == "selected probes"] == [0.08]
+
+
+def test_a_probes_headline_has_each_way_of_failing_after_the_shift():
+    clear = Interval(0.2, [0.1, 0.3])
+    results = study_with_leads(text=(clear, clear))
+    own = results["evaluations"][0]
+    bins = [{"traces": 150, "predicted": 0.7, "observed": 8 / 150}]
+    results["evaluations"] = [own, own | {"name": "new", "calibration": bins}]
+    finding = finding_of(results)
+    assert finding.headline.endswith("; its scores mislead on new") and "recalibrate" in finding.next_step
+    assert "Its scores mislead on new: of 150 traces that it scored over 0.5, 8 were right." in finding.details
+    flat = study_with_leads(text=[Interval(0.01, [-0.1, 0.1])] * 2)["evaluations"][0]
+    results["evaluations"][1] = flat | {"name": "new"} | stored(auc=Interval(0.55, [0.45, 0.65]))
+    assert "not clearly better than chance on new" in finding_of(results).headline

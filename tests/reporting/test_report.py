@@ -43,9 +43,10 @@ def words(page):
 def test_the_page_opens_with_the_verdict_and_says_what_is_undefined(run):
     _, results, page = run
     assert words(page).startswith(
-        "The stacked probe beats every baseline on held-out problems "
-        f"in-distribution: pooled AUC {results['evaluations'][0]['stacked']['auc']:.2f} ["
+        "The stacked probe beats every baseline on held-out problems; it could not be measured on hard and long"
     )
+    assert f"its pooled AUC is {results['evaluations'][0]['stacked']['auc']:.2f} [" in words(page)
+    assert "On the test set long, it could not be measured: no finished, labelled traces." in words(page)
     assert f"The single probe Pooled AUC: Yes. It scores {results['evaluations'][0]['auc']:.2f} [" in words(page)
     assert "three in-distribution AUCs" in words(page)
     assert "The AUC is undefined here: one class only: all 120 traces are wrong." in words(page)
@@ -81,7 +82,7 @@ def test_figures_show_the_numbers_in_the_results(run):
 
 def test_the_axis_of_auc_by_tokens_has_numbers_even_if_no_point_is_hollow():
     point = {"tokens": 4, "ece": 0.1} | stored(auc=Interval(0.7, [0.6, 0.8]), within_problem_auc=Interval(0.6))
-    live = {"partial": {"sets": [{"name": "a", "by_tokens": [point]}]}}
+    live = {"partial": {"sets": [{"name": "a", "by_tokens": [point, point | {"tokens": 8}]}]}}
     axes = plot_by_tokens({"evaluations": [], "live": live})
     assert all("1.0" in [tick.get_text() for tick in panel.get_yticklabels()] for panel in axes[0, :2])
 
@@ -105,7 +106,7 @@ def test_the_verdict_and_the_page_come_before_the_embeddings_which_can_be_skippe
     monkeypatch.setattr(NO_UMAP[0], interrupt)
     with pytest.raises(KeyboardInterrupt):
         probekit.report(tmp_path)
-    assert "pooled AUC" in capsys.readouterr().err
+    assert "is ready" in capsys.readouterr().err
     page = (tmp_path / "report.html").read_text()
     assert "pictures have not been drawn" in words(page)
     assert probekit.report(tmp_path, skip_embeddings=True).read_text() == page

@@ -134,10 +134,3 @@ def test_a_new_kind_is_one_class_and_one_registration(tmp_path, monkeypatch):
     page = probekit.report(results).read_text()
     assert "<h1>The coin is fair" in page and "[0.40, 0.60]" in page and "<img" in page and "<b>" not in page
     assert len(probekit.plot(results, "heads")) == 1
-
-
-def test_each_metric_of_a_number_stands_beside_the_baseline_that_is_best_by_it():
-    results = frozen("number")
-    results["evaluations"][0]["baselines"]["length"]["r2"] = 0.77
-    assert results["evaluations"][0]["verdict"]["best_baseline"] == "constant"
-    assert "0.77 length" in str(registry.page_of(results).summary())

@@ -3,6 +3,7 @@
 import json
 import shutil
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
@@ -160,6 +161,15 @@ def test_a_second_call_adds_a_strength_and_samples_nothing_again(steered, probe_
     assert stamps == {path: path.stat().st_mtime_ns for path in stamps}
     with pytest.raises(ProbekitError, match=r"sampled another way.*direction"):
         probekit.steer(**options | SAMPLING | {"probe": probe_for(options["model"]), "max_new_tokens": 48})
+
+
+def test_a_rerun_that_is_interrupted_leaves_the_earlier_results_whole(steered, tmp_path, monkeypatch):
+    out = shutil.copytree(steered[1].folder, tmp_path / "copy")
+    before = {path: path.read_bytes() for path in (out / "results.json", *out.glob("records/*"))}
+    monkeypatch.setattr("probekit.inference.steering.job.levels", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        probekit.steer(**steered[0] | {"out": out, "strengths": 3, "ablate": 0})
+    assert before == {path: path.read_bytes() for path in before}
 
 
 def test_mistakes_are_refused_before_the_weights_load(model, probe_for, picks, tmp_path, no_weights):

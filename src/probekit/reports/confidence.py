@@ -42,10 +42,11 @@ def _plot_patterns(sets: Sequence[SetConfidence]) -> np.ndarray:
             if total:
                 counts = [summary[outcome]["patterns"][name] for name in PATTERNS]
                 places, shares = np.arange(len(PATTERNS)) + shift, np.array(counts) / total
-                panel.bar_label(panel.bar(places, shares, 0.4, color=colour, label=outcome), counts, fontsize=7)
+                bars = panel.bar(places, shares, 0.4, color=colour, label=outcome)
+                panel.bar_label(bars, counts, fontsize=7, rotation=90, padding=2)
         panel.set_xticks(range(len(PATTERNS)), PATTERNS, rotation=30, ha="right")
         panel.set_title(f"{short(summary['name'])}\n{summary['misalignment_rate']['value']:.0%} misaligned")
-        panel.margins(y=0.1)
+        panel.margins(y=0.2)
     axes[0].set_ylabel("share of right, or of wrong, traces")
     legend_below(axes)
     return axes

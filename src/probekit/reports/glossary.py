@@ -22,6 +22,7 @@ _TERMS = {
         "On the training sets, each trace scored by a model that never saw its problem."
     ),
     ("Fold", r"folds?"): "One of five groups of problems, which are held out in turn.",
+    ("Log-odds", r"log-odds"): "A score on a scale with no ends: 0 is a chance of one half, and +4 one of 0.98.",
     ("ECE", r"ECE|calibration error"): (
         "Expected calibration error: the mean gap between the predicted chance and the observed share, over ten bins. "
         "0 is perfect."

@@ -42,7 +42,8 @@ class LayerCurves(NamedTuple):
 
     label: str
     points: _Points
-    baseline: float | None = None
+    level: float | None = None  # of a dashed line
+    level_name: str = "best baseline"
 
 
 def plot_layers(
@@ -66,8 +67,8 @@ def plot_layers(
                 if chosen and feature_name(feature) == feature_name(chosen):
                     _mark(panel, place if feature["layer"] is None else feature["layer"], found)
             panel.axhline(neutral, label=neutral_name, **GUIDE)
-            if row.baseline is not None:
-                panel.axhline(row.baseline, color="black", linewidth=1, linestyle="--", label="best baseline")
+            if row.level is not None:
+                panel.axhline(row.level, color="black", linewidth=1, linestyle="--", label=row.level_name)
         low, high = line[0].get_ylim()
         line[0].set_ylim(min(low, neutral - 0.05), max(high, neutral + 0.05))
     for (signal, has_layers), top, bottom in zip(layered.items(), axes[0], axes[-1], strict=True):

@@ -8,7 +8,7 @@ from typing import Any, ClassVar, Generic, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from probekit.core.stats.intervals import Interval, intervals_in
-from probekit.reports.wording import Parts, Rows, bracketed
+from probekit.reports.wording import Rows, bracketed
 
 MOST_DETAILS = 8  # of one sort, in a finding
 Action = Literal["use", "more problems", "more tokens"] | None
@@ -59,11 +59,6 @@ class Page(Generic[Stored]):
 
     def figures(self) -> Figures:
         return {}
-
-    def summary(self) -> Parts:
-        """What the command prints."""
-        finding = self.finding()
-        return [f"{finding.headline}.", *finding.details, "", self.main_rows()]
 
     def main_rows(self) -> Rows:
         """The default table, with a column for each metric."""

@@ -24,14 +24,22 @@ def _base64(content: bytes) -> str:
 
 
 def _with_anchors(body: str) -> tuple[Markup, list[tuple[str, Markup]]]:
-    """The body, and each heading's anchor and text. Users' text is escaped by now, so every heading is ours."""
+    """The body, and each open section's anchor and heading. `<h2 folded>` starts one that opens when it is touched.
+
+    Users' text is escaped by now, so every heading is ours.
+    """
     headings = list[tuple[str, Markup]]()
 
-    def anchored(found: re.Match[str]) -> str:
-        headings.append((re.sub(r"\W+", "-", found[1].lower()).strip("-"), Markup(found[1])))
-        return f'<h2 id="{headings[-1][0]}">{found[1]}</h2>'
+    def section(found: re.Match[str]) -> str:
+        folded, title, content = found.groups()
+        anchor = re.sub(r"\W+", "-", title.lower()).strip("-")
+        heading = f'<h2 id="{anchor}">{title}</h2>'
+        if folded:
+            return f'<details class="section"><summary>{heading}</summary>{content}</details>'
+        headings.append((anchor, Markup(title)))
+        return heading + content
 
-    return Markup(re.sub("<h2>(.*?)</h2>", anchored, str(body))), headings
+    return Markup(re.sub(r"<h2( folded)?>(.*?)</h2>(.*?)(?=<h2|\Z)", section, str(body), flags=re.S)), headings
 
 
 def _with_code(text: str) -> Markup:
@@ -48,6 +56,7 @@ def write_page(page: Page[Any], widths: Mapping[str, int]) -> Path:
         lstrip_blocks=True,
     )
     environment.filters |= {"base64": _base64, "with_anchors": _with_anchors, "with_code": _with_code}
+    environment.filters["feature_name"] = wording.feature_name
     modules = {each.__name__.rpartition(".")[2]: each for each in (downloads, glossary, wording, *page.helpers)}
     template = environment.get_template(page.template.name, globals=modules)
     script = (_TEMPLATES / "viewer.js").read_text("utf-8")

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+from scipy.special import expit
 
 from probekit.inference.solving.results import TraceView
 from probekit.probes.analysis.results import Example, Lens
+from probekit.reports.study.metrics import SINGLE, STACKED, relabelled
 from probekit.reports.wording import Rows, number
 
 _TOKENS, _CHARACTERS = 100_000, 500_000  # on a page
@@ -18,38 +20,50 @@ _VISIBLE = {code: 0x2400 + code for code in range(32) if chr(code) not in "\n\t"
 _Values = Sequence[float | None]
 
 
-@dataclass(frozen=True)
-class Channel:
-    """One value for each token. Its colours run from `middle - reach` to `middle + reach`."""
+class Scale(NamedTuple):
+    """The colours of one kind of value, on every trace of a page: orange at `middle - reach`, blue at the other end."""
 
-    values: _Values
-    middle: float
-    reach: float
+    title: str
+    orange: str  # what that colour means
+    blue: str
+    middle: float = 0
+    reach: float = 4
+    in_log_odds: bool = True  # as are the colours of `score`, which is a probability
 
-    @classmethod
-    def signed(cls, values: _Values) -> "Channel":
-        return cls(values, 0, float(np.quantile(np.abs(_known(values)), 0.95)) or 1)
-
-    @classmethod
-    def relative(cls, values: _Values) -> "Channel":
-        low, high = np.quantile(_known(values), [0.02, 0.98]).tolist()
-        return cls(values, (low + high) / 2, (high - low) / 2 or 1)
-
-
-def _known(values: _Values) -> list[float]:
-    return [each for each in values if each is not None] or [0]
+    def ticks(self) -> list[tuple[str, str]]:
+        values = self.middle + self.reach * np.linspace(-1, 1, 5)
+        spec = "z.3g" if self.middle else "+z.2g"
+        return [(format(x, spec) if x else "0", f"{expit(x):.2f}" if self.in_log_odds else "") for x in values]
 
 
 @dataclass(frozen=True)
 class TracePanel:
-    """`data` is JSON for the page's script, or empty if the text is not split into tokens."""
-
     title: str
     question: str
-    text: str
-    data: str
-    remark: str = ""
-    order: Mapping[str, object] = field(default_factory=dict)  # to filter and sort by
+    texts: Sequence[str]  # its tokens or steps. With no `values`, any pieces
+    facts: Mapping[str, object]
+    values: Mapping[str, _Values] = field(default_factory=dict)  # by scale, for each piece; `label` underlines it
+    keys: Mapping[str, object] = field(default_factory=dict)  # to filter and sort by
+    unit: str = "token"
+
+
+class TraceViewer(NamedTuple):
+    traces: Sequence[TracePanel]
+    scales: Mapping[str, Scale]
+    filters: Mapping[str, Mapping[str, str]] = {}  # by key, each value's name
+    left_out: int = 0
+
+    def contents(self) -> list[tuple[str, str]]:
+        """Each trace's text, and its JSON for the page's script."""
+        tokens = _shares([len(each.texts) if each.values else 0 for each in self.traces], _TOKENS)
+        characters = _shares([sum(map(len, each.texts)) for each in self.traces], _CHARACTERS)
+        return list(map(_content, self.traces, tokens, characters))
+
+
+def _shares(needs: Sequence[int], total: int) -> list[int]:
+    """Half is shared out evenly, and the rest goes to the first, so that those at least are whole."""
+    even = np.minimum(needs, total // 2 // max(len(needs), 1))
+    return (even + np.diff((needs - even).cumsum().clip(max=total - even.sum()), prepend=0)).tolist()
 
 
 def _shortened(text: str, most: int) -> str:
@@ -58,31 +72,32 @@ def _shortened(text: str, most: int) -> str:
     return text.translate(_VISIBLE)
 
 
-def _tokens(texts: Sequence[str], channels: Mapping[str, Channel], among: int) -> tuple[str, str]:
-    """The text and its data. A long trace keeps its start and its end, and its curve stays whole."""
+def _content(trace: TracePanel, tokens: int, characters: int) -> tuple[str, str]:
+    """A long trace keeps its start and its end, and its curve stays whole."""
+    texts, scores = trace.texts, trace.values.get("score", ())
+    if not (trace.values and texts):
+        return _shortened("".join(texts), characters), ""
     lengths, places = np.array([len(text) for text in texts], dtype=int), list(range(len(texts)))
-    if len(texts) > _TOKENS // among or lengths.sum() > _CHARACTERS // among:
+    if len(texts) > tokens or lengths.sum() > characters:
         head, tail = (
-            min(_TOKENS // among // 2, int(np.searchsorted(each.cumsum(), _CHARACTERS // among // 2)))
-            for each in (lengths, lengths[::-1])
+            min(tokens // 2, each.cumsum().searchsorted(characters // 2)) for each in (lengths, lengths[::-1])
         )
         places = [*places[:head], -1, *places[len(places) - tail :]]
-    pieces = [
-        texts[place] if place >= 0 else f"\n[{len(texts) - len(places) + 1:,} tokens left out]\n" for place in places
-    ]
+    gap = f"\n[{len(texts) - len(places) + 1:,} {trace.unit}s left out]\n"
+    pieces = [texts[place] if place >= 0 else gap for place in places]
 
     def at(values: _Values, where: Sequence[int]) -> list[float | None]:
         found = (values[place] if 0 <= place < len(values) else None for place in where)
         return [None if each is None else float(f"{each:.3g}") for each in found]
 
     points = np.unique(np.linspace(0, len(texts) - 1, _CURVE_POINTS).round().astype(int)).tolist()
-    has_curve = "score" in channels and any(each is not None for each in channels["score"].values)
     data = {
         "count": len(texts),
+        "unit": trace.unit.capitalize(),
         "gap": places.index(-1) if -1 in places else None,
         "lengths": list(map(len, pieces)),
-        "channels": {name: [at(each.values, places), each.middle, each.reach] for name, each in channels.items()},
-        "curve": [points, at(channels["score"].values, points)] if has_curve else None,
+        "values": {name: at(each, places) for name, each in trace.values.items()},
+        "curve": [points, at(scores, points)] if any(each is not None for each in scores) else None,
     }
     return "".join(pieces).translate(_VISIBLE), json.dumps(data, separators=(",", ":"))
 
@@ -97,36 +112,68 @@ def _example_title(results: Mapping[str, Any], example: Example) -> str:
     return f"{label:g}, predicted {score:.3g}"
 
 
-def error_panels(results: Mapping[str, Any], examples: Sequence[Example]) -> list[TracePanel]:
-    shown = []
-    for place, each in enumerate(examples):
-        whole = not each["response"] or each["response"] == each["question"]
-        text, data = _shortened(each["response"] or each["question"], _CHARACTERS // len(examples)), ""
-        if tokens := each.get("tokens"):
-            channels = {"margin": Channel.signed(tokens["margins"]), "score": Channel(tokens["scores"], 0.5, 0.5)}
-            text, data = _tokens(tokens["texts"], channels, len(examples))
-        start = " ".join(each["question"][:400].split())
-        title = f"{_example_title(results, each)}: {start if len(start) <= _TITLE else start[:_TITLE] + '…'}"
-        keys = {"error": each["error"], "place": place, "score": each["score"], "set": each["set"]}
-        question = "" if whole else _shortened(each["question"], _LONGEST_QUESTION)
-        remark = f"{each['set']}, trace {each['id'][:200]}"
-        shown.append(TracePanel(title, question, text, data, remark, keys | {"length": len(each["response"])}))
-    return shown
+def _error_panel(results: Mapping[str, Any], each: Example, coloured: bool, **keys: object) -> TracePanel:
+    whole = not each["response"] or each["response"] == each["question"]
+    tokens: Mapping[str, Any] = each.get("tokens", {})
+    names = ("score", "margin", "label") if coloured or "labels" in tokens else ()
+    values = {name: tokens[f"{name}s"] for name in names if f"{name}s" in tokens}
+    start = " ".join(each["question"][:400].split())
+    facts = {"Reference": each.get("reference"), "Extracted answer": each.get("extracted_answer")}
+    facts |= {"Grader's reason": each.get("grade_reason"), "Set": each["set"], "Id": each["id"]}
+    return TracePanel(
+        f"{_example_title(results, each)}: {start if len(start) <= _TITLE else start[:_TITLE] + '…'}",
+        "" if whole else _shortened(each["question"], _LONGEST_QUESTION),
+        tokens["texts"] if values else [each["response"] or each["question"]],
+        facts,
+        values,
+        keys | {"error": each["error"], "score": each["score"], "set": each["set"], "length": len(each["response"])},
+        tokens.get("unit", "token"),
+    )
 
 
-def sample_panels(views: Sequence[TraceView]) -> list[TracePanel]:
-    shown, views = [], views[:_MOST_TRACES]
-    for view in views:
+def error_viewer(results: Mapping[str, Any], stored: Mapping[str, Any]) -> TraceViewer:
+    """Of a study's `viewer.json`. Tokens are coloured only by a probe that did not train on them."""
+    by_probe = {STACKED: stored.get("stacked_examples", []), SINGLE: stored.get("examples", [])}
+    coloured = bool((stored.get("explanation") or {}).get("held_out"))
+    listed = [(probe, each) for probe, examples in by_probe.items() for each in examples]
+    traces = [_error_panel(results, each, coloured, probe=probe, place=at) for at, (probe, each) in enumerate(listed)]
+    wrong, right = relabelled(results, "wrong"), relabelled(results, "right")
+    errors = {"": "all errors", "too high": f"{wrong}, scored high", "too low": f"{right}, scored low"}
+    scales = {"score": Scale("the score so far", wrong, right), "margin": Scale("each token alone", wrong, right)}
+    if any("label" in each.values for each in traces):
+        scales = {"score": Scale("the score", "flagged", "not flagged", reach=-4)}
+        errors |= {"too high": "scored too high", "too low": "scored too low"}
+    elif "target" in results:
+        errors |= {"too high": "predicted too high", "too low": "predicted too low"}
+    filters = {"probe": {name: name for name in by_probe}} if by_probe[STACKED] else {}
+    filters |= {} if results.get("classes") else {"error": errors}
+    return TraceViewer(traces, scales if any(each.values for each in traces) else {}, filters)
+
+
+def sample_viewer(views: Sequence[TraceView]) -> TraceViewer:
+    traces = []
+    for view in views[:_MOST_TRACES]:
         before, ig = [None] * view["prompt_tokens"], view["ig"]
-        channels = {"score": Channel([*before, *view["scores"]], 0.5, 0.5)} if view["scores"] else {}
-        channels["confidence"] = Channel.relative([*before, *view["confidences"]])
-        channels["IG"] = Channel.signed(ig["attributions"])
-        remark = f"No attribution: {ig['reason']}."
+        values: dict[str, _Values] = {"score": [*before, *view["scores"]]} if view["scores"] else {}
+        values |= {"confidence": [*before, *view["confidences"]], "IG": ig["attributions"]}
+        remark = f"none, since {ig['reason']}"
         if not ig["reason"]:
             target = "final answer" if ig["target"] == "answer" else "first tokens"
-            remark = f"IG explains the {target}, with a completeness error of {ig['error']:.0%}."
-        shown.append(TracePanel(_sample_title(view), "", *_tokens(view["texts"], channels, len(views)), remark))
-    return shown
+            remark = f"of the {target}, with a completeness error of {ig['error']:.0%}"
+        traces.append(TracePanel(_sample_title(view), "", view["texts"], {"IG": remark, "Id": view["id"]}, values))
+    known = {
+        name: [value for each in traces for value in each.values.get(name, ()) if value is not None]
+        for name in ("score", "confidence", "IG")
+    }
+    low, high = np.quantile(known["confidence"] or [0], [0.02, 0.98]).tolist()
+    reach = float(np.quantile(np.abs(known["IG"] or [0]), 0.95)) or 1
+    scales = {
+        "score": Scale("the score so far", "wrong", "right"),
+        "confidence": Scale("token confidence", "unsure", "sure", (low + high) / 2, (high - low) / 2 or 1, False),
+        "IG": Scale("IG attribution", "against", "for", 0, reach, False),
+    }
+    shown = {name: scale for name, scale in scales.items() if known[name]}
+    return TraceViewer(traces, shown, left_out=len(views) - len(traces))
 
 
 def _sample_title(trace: TraceView) -> str:

@@ -2,13 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-from probekit.core.display import Table
 from probekit.core.stats.intervals import Interval
 from probekit.core.stats.shares import Metric
 from probekit.probes.results import StoredFeature
 
 Rows = list[Sequence[object]]  # the first is the header
-Parts = list[str | Table]
 
 
 MORE_PROBLEMS = "run it again on more problems, with a larger `--limit`. Finished work is kept."

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 
 import numpy as np
 
@@ -25,7 +26,7 @@ from probekit.inference.steering.options import SteerOptions
 from probekit.inference.steering.results import Effect, Response, SteerResults
 from probekit.probes.results import as_feature
 from probekit.probes.saved import load_probe
-from probekit.store.results import RECORDS, SAMPLES, STEER, withdraw_results, write_records
+from probekit.store.results import RECORDS, SAMPLES, STEER, write_records
 
 _PLAIN, _RANDOM = "plain", "random-"
 _INTERVENTION = re.compile(rf"({_RANDOM})?(add|ablate)[-+][\d.e+-]+")
@@ -85,15 +86,10 @@ class SteerJob(ProblemJob):
         return replace(largest, disk=disk, weights=largest.weights + self._grader.weight_bytes())
 
     def run(self) -> None:
-        withdraw_results(self.out)
         sampled = dict[str, list[Response]]()
         for number, (name, jobs) in enumerate(self._jobs.items(), 1):
             say(f"Sampling {number} of {len(self._jobs)}: {name}")
             sampled[name] = self._measure(jobs)
-            write_records(self.out / RECORDS / f"{name}.jsonl", sampled[name])
-        for path in (self.out / RECORDS).glob("*.jsonl"):
-            if path.stem not in sampled and _INTERVENTION.fullmatch(path.stem):  # of an earlier call's strengths
-                path.unlink()
         unjudged = sum(each["has_reference"] and each["accuracy"] is None for each in chain(*sampled.values()))
         self._note_any(unjudged, UNJUDGED)
         results: SteerResults = {
@@ -109,7 +105,15 @@ class SteerJob(ProblemJob):
         }
         if self._options.class_name is not None:
             results["class_name"] = self._options.class_name
-        self.save(results)
+
+        def write(folder: Path) -> None:
+            for name, responses in sampled.items():
+                write_records(folder / RECORDS / f"{name}.jsonl", responses)
+
+        self.save_with(write, results, ())
+        for path in (self.out / RECORDS).glob("*.jsonl"):
+            if path.stem not in sampled and _INTERVENTION.fullmatch(path.stem):  # of an earlier call's strengths
+                path.unlink()
 
     def _measure(self, jobs: Sequence[GenerationJob]) -> list[Response]:
         batches, found = graded_samples(jobs, self._names, self._grader), list[Response]()

@@ -4,6 +4,7 @@ import math
 from collections import defaultdict
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from probekit.core.stats.intervals import Interval
 from probekit.papers.evals import registry, tables
@@ -12,7 +13,7 @@ from probekit.papers.evals.results import EvalResults, EvalRun
 from probekit.papers.evals.tables import runs_of, short_names, tests_of
 from probekit.reports.confidence import confidence_figures
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
-from probekit.reports.wording import Parts, counted, metric_cell
+from probekit.reports.wording import counted, listed, metric_cell
 
 _READABLE = 0.9  # of the replies
 
@@ -36,7 +37,7 @@ def _sentences(test: str, run: EvalRun) -> tuple[str, str]:
 def _most_accurate(results: EvalResults) -> str | None:
     """By the paired differences, and only if every model has one with every other."""
     pairs, runs = results.get("pairs", []), runs_of(results, "accuracy")
-    if not pairs or len(pairs) < math.comb(len(runs), 2):
+    if not pairs or len(pairs) < math.comb(len(runs), 2) or all(run["reason"] for run in runs.values()):
         return None
     names, leads = short_names(results), defaultdict(list)
     for pair in pairs:
@@ -46,6 +47,8 @@ def _most_accurate(results: EvalResults) -> str | None:
     best = max(sorted(leads), key=lambda name: min(leads[name]))
     how = "and clearly" if all(sign > 0 for _, sign in leads[best]) else "though not clearly"
     accuracy = metric_cell(runs[best]["metrics"]["accuracy"], with_count=False)
+    if tied := [name for name in sorted(leads) if name != best and min(leads[name])[0] == min(leads[best])[0] == 0]:
+        return f"{listed([best, *tied])} tie as the most accurate, at {accuracy}"
     return f"{best} is the most accurate, at {accuracy}, {how} ahead of the rest"
 
 
@@ -56,16 +59,24 @@ class EvalPage(Page[EvalResults]):
     def finding(self) -> Finding:
         runs = [(test, *each) for test in tests_of(self.results) for each in runs_of(self.results, test).items()]
         said = [(model, *_sentences(test, run)) for test, model, run in runs]
-        details = [f"{model} {claim}." + (behind and f" {behind}.") for model, claim, behind in said]
+        details = [f"{model} {claim}." + (behind and f" {behind.rstrip('.')}.") for model, claim, behind in said]
         model, claim, _ = said[0]
-        more = f", with {counted(len(said) - 1, 'more finding')} below" if said[1:] else ""
-        if any(each["parsed"] < _READABLE * each["replies"] for *_, run in runs for each in run["replies"].values()):
-            advice = "many replies could not be read, so raise `--max-new-tokens`, or add `--constrain`."
-        elif len(self.results["models"]) > 1:
-            advice = "narrow the intervals with a larger `--limit`."
-        else:
-            advice = "add another model, with `--model` and the same `--out`, to see the two side by side."
-        return Finding(_most_accurate(self.results) or f"{model} {claim}{more}", details, advice)
+        more = f", with {counted(len(said) - 1, 'more finding')}" if said[1:] else ""
+        headline = _most_accurate(self.results) or f"{model} {claim}{more}"
+        counts: list[Any] = [each for *_, run in runs for each in run["replies"].values()]
+        unread = [each for each in counts if each["parsed"] < _READABLE * each["replies"]]
+        if unread:
+            total, parsed, cut_off = (
+                sum(each.get(key, 0) for each in counts) for key in ("replies", "parsed", "cut_off")
+            )
+            details.append(f"Of {total:,} replies, {total - parsed:,} could not be read, and {cut_off:,} were cut off.")
+            if 2 * cut_off >= total - parsed:
+                return Finding(headline, details, "raise `--max-new-tokens`, or add `--constrain`.", "more tokens")
+            return Finding(headline, details, "add `--constrain`, so that more replies can be read.")
+        if len(self.results["models"]) > 1:
+            return Finding(headline, details, "narrow the intervals with a larger `--limit`.", "more problems")
+        advice = "add another model, with `--model` and the same `--out`, to see the two side by side."
+        return Finding(headline, details, advice)
 
     def tables(self) -> Tables:
         metrics = [
@@ -84,6 +95,3 @@ class EvalPage(Page[EvalResults]):
             "accuracy_by_tokens": by_tokens if runs_of(results, "accuracy") else None,
             **confidence_figures([each | {"name": name} for name, run in runs.items() for each in run["sets"]]),
         }
-
-    def summary(self) -> Parts:
-        return tables.eval_summary(self.results)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from probekit.papers.evals.registry import TESTS
 from probekit.papers.evals.results import Confusion, EvalResults, EvalRun, RatingLength
 from probekit.papers.replies import parsed_rows
-from probekit.reports.wording import Parts, Rows, metric_cell, number
+from probekit.reports.wording import Rows, metric_cell, number
 from probekit.store.results import MODEL
 
 _MUST_AGREE = {
@@ -32,27 +32,21 @@ def runs_of(results: EvalResults, test: str) -> dict[str, EvalRun]:
     return {names[name]: tests[test] for name, tests in results["models"].items() if test in tests}
 
 
-def pair_rows(results: EvalResults, only_first: bool = False) -> Rows:
-    """Empty if no two models had the same problems. `only_first` keeps the differences from the first model."""
+def pair_rows(results: EvalResults) -> Rows:
+    """Empty if no two models had the same problems."""
     names, pairs = short_names(results), results.get("pairs", [])
     rows = [
         [f"{names[pair['model']]} minus {names[pair['minus']]}"]
         + [metric_cell(each, with_count=False) for each in pair["metrics"].values()]
         for pair in pairs
-        if not only_first or pair["minus"] == pairs[0]["minus"]
     ]
     return [["Paired difference", *(each["label"] for each in pairs[0]["metrics"].values())], *rows] if rows else []
 
 
-def metric_rows(runs: Mapping[str, EvalRun], only_headline: bool = False) -> Rows:
+def metric_rows(runs: Mapping[str, EvalRun]) -> Rows:
     """Metrics share a row only if both their names and their labels agree."""
     metrics = [{(name, each["label"]): each for name, each in run["metrics"].items()} for run in runs.values()]
-    shown = dict.fromkeys(
-        (name, label)
-        for run, column in zip(runs.values(), metrics, strict=True)
-        for name, label in column
-        if not only_headline or name in run["headline"]
-    )
+    shown = dict.fromkeys(key for column in metrics for key in column)
     rows = [[label, *(metric_cell(column.get((name, label))) for column in metrics)] for name, label in shown]
     return [["", *runs], *rows, *parsed_rows([run["replies"] for run in runs.values()])]
 
@@ -90,14 +84,3 @@ def length_rows(lengths: list[RatingLength]) -> Rows:
         [row["rating"], row["problems"], number(row["mean"], ".0f"), number(row["deviation"], ".0f")] for row in lengths
     ]
     return [["rating", "problems", "mean words", "standard deviation"], *rows]
-
-
-def eval_summary(results: EvalResults) -> Parts:
-    parts: Parts = []
-    for test in tests_of(results):
-        runs = runs_of(results, test)
-        rows = metric_rows(runs, only_headline=True)
-        parts += ["", f"{test}: {TESTS[test].question}", *caveats(runs), *([rows] if rows[1:] else notes(runs))]
-        if test == "accuracy" and (pairs := pair_rows(results, only_first=True)):
-            parts += ["", pairs]
-    return parts[1:]

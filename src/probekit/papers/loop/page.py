@@ -1,5 +1,6 @@
 """The page of `solve --strategy loop`."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -8,9 +9,9 @@ from probekit.core.stats.intervals import Interval
 from probekit.papers.loop.results import PLAIN_LOOP, LoopResults
 from probekit.papers.replies import parsed_rows
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
-from probekit.reports.pages.solve import totals
+from probekit.reports.pages.solve import none_right, totals, unanswered
 from probekit.reports.style import BLUE, GREY, ORANGE, panels
-from probekit.reports.wording import MORE_PROBLEMS, Parts, Rows, bracketed, metric_cell, number, signed
+from probekit.reports.wording import MORE_PROBLEMS, Rows, bracketed, metric_cell, number, signed
 
 _MARKS = {"loop": (BLUE, "o"), "sampling": (ORANGE, "s"), "oracle": (GREY, "D")}
 
@@ -20,11 +21,17 @@ class LoopPage(Page[LoopResults]):
 
     def finding(self) -> Finding:
         details, rows = totals(self.results), self.results["loop"]["rows"]
+        if not self.results["answered"] and not any(row["accuracy"]["value"] for row in rows):
+            return unanswered(details)
         if not self.results["graded"]:
             advice = "read `solutions.jsonl`. To compare the loop with a vote, give new problems with references."
             return Finding(
                 f"The loop answered {self.results['answered']:,} of {self.results['problems']:,}", details, advice
             )
+        if all(row["accuracy"]["value"] == 0 for row in rows):
+            return none_right(details)
+        if rows[0]["accuracy"]["value"] is None:
+            return Finding("No answer of the loop could be judged", details, "check the references, or give `--judge`.")
         votes = [row for row in reversed(rows) if row["name"].startswith("majority")]
         cost = rows[0]["tokens"]["value"] or 0
         vote = min(votes, key=lambda row: abs((row["tokens"]["value"] or 0) - cost))
@@ -38,18 +45,22 @@ class LoopPage(Page[LoopResults]):
         if gap.sign() < 0:
             advice = "find which of its roles earn their tokens, with `--ablations`."
             return Finding(f"The loop beats a majority vote, {at}", details, advice)
-        return Finding(f"This run can't tell the loop from a majority vote, {at}", details, MORE_PROBLEMS)
+        claim = "The loop ties with" if gap.value == 0 else "This run can't tell the loop from"
+        return Finding(f"{claim} a majority vote, {at}", details, MORE_PROBLEMS, "more problems")
+
+    def fractional_votes(self) -> str:
+        """What a row such as "majority of 3.4" means, if there is one."""
+        for row in self.results["loop"]["rows"]:
+            if found := re.match(r"majority of (\d+)\.([1-9])", row["name"]):
+                whole, tenths = map(int, found.groups())
+                return f"A {found[0]} is an average: {tenths} in 10 problems get {whole + 1} samples, and not {whole}."
+        return ""
 
     def tables(self) -> Tables:
         return {"strategies": [measurement(row, strategy=row["name"]) for row in self.results["loop"]["rows"]]}
 
     def figures(self) -> Figures:
         return {"accuracy_by_tokens": self._plot if self.results["graded"] else None, "risk_by_coverage": None}
-
-    def summary(self) -> Parts:
-        compared: Parts = ["", self.loop_rows()] if self.results["graded"] else []
-        checked: Parts = ["", self.checker_rows()] if self.results["probe"] and self.checker_rows() else []
-        return [*totals(self.results), *compared, *checked, "", self.variant_rows()]
 
     def loop_rows(self) -> Rows:
         compared = self.results["loop"]["rows"]

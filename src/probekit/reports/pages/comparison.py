@@ -34,17 +34,34 @@ class ComparisonPage(Page[ComparisonResults]):
                 clear.append(f"{sentence}.")
             else:
                 unclear.append(sentence + (", which among so many may be chance." if gap.sign() else "."))
-        details = [*clear, *unclear][:MOST_DETAILS]
+        details = [*[*clear, *unclear][:MOST_DETAILS], *self._choices()]
         if clear:
             claims = ", but ".join(f"{how} in {listed(where, 3)}" for how, where in sorted(places.items()))
             advice = "see at which layers the runs differ, and check whether their accuracy changed too."
             return Finding(f"Against {self.reference}, the probe does {claims}", details, advice)
         advice = "run both on more of the same problems, and compare them again."
+        sides = [
+            metric.of(side)
+            for each, metric, _ in defined
+            for side in (each["selected"].get("reference", {}), each["selected"].get("other", {}))
+        ]
+        if sides and all(each.ci and each.sign(about=0.5) <= 0 for each in sides):
+            advice = "find a probe that works in one run, with other signals or more problems, before you compare."
+            return Finding("No run's probe is clearly better than chance", details, advice)
+        if defined and not any(gap.value for *_, gap in defined):
+            advice = "check that the runs differ in what you meant to compare."
+            return Finding(f"Every run's probe ties with that of {self.reference}", details, advice)
         if any(gap.ci for *_, gap in gaps):
-            return Finding(f"No run's probe clearly differs from that of {self.reference}", details, advice)
+            headline = f"No run's probe clearly differs from that of {self.reference}"
+            return Finding(headline, details, advice, "more problems")
         why = relabelled(self.results, f"There is no verdict: {gaps[0][2].reason}.")
         headline = f"This comparison can't tell whether any probe differs from that of {self.reference}"
-        return Finding(headline, [why, *details], advice)
+        return Finding(headline, [why, *details], advice, "more problems")
+
+    def _choices(self) -> list[str]:
+        chosen = {run["name"]: feature_name(run["selected"]) for run in self.results["runs"]}
+        each = "; ".join(f"{name} reads {feature}" for name, feature in list(chosen.items())[:MOST_DETAILS])
+        return [f"A difference may come from the choice of feature: {each}."] if len(set(chosen.values())) > 1 else []
 
     def tables(self) -> Tables:
         tables: Tables = {"selected": [], "features": []}
@@ -58,7 +75,8 @@ class ComparisonPage(Page[ComparisonResults]):
         return tables
 
     def figures(self) -> Figures:
-        return {"difference_by_layer": self._plot_by_layer}
+        shared = any(each["features"] for each in self.results["comparisons"])
+        return {"difference_by_layer": self._plot_by_layer if shared else None}
 
     def runs_rows(self) -> Rows:
         runs = ([run["name"], run["model"], feature_name(run["selected"])] for run in self.results["runs"])
@@ -84,5 +102,6 @@ class ComparisonPage(Page[ComparisonResults]):
         rows = []
         for each, metric in product(self.results["comparisons"], AUCS):
             label = f"{short(each['run'] + ' minus ' + self.reference)}\n{short(each['set'])}\n{metric.title}"
-            rows.append(LayerCurves(label, [(feature, metric.lead(feature)) for feature in each["features"]]))
+            points = [(feature, metric.lead(feature)) for feature in each["features"]]
+            rows.append(LayerCurves(label, points, metric.lead(each["selected"]).value, "selected probes"))
         return plot_layers(rows, neutral=0, neutral_name="no difference")

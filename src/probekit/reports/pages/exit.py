@@ -12,9 +12,10 @@ from probekit.probes.exits.results import COMBINED_RULE, PROBE_RULE, ExitResults
 from probekit.probes.heads.exit import Guarantee
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREEN, GREY, GUIDE, ORANGE, PINK, RED, SKY, legend_below, panels_in_rows, short
-from probekit.reports.wording import MORE_PROBLEMS, Parts, Rows, bracketed, number, signed
+from probekit.reports.wording import MORE_PROBLEMS, Rows, bracketed, listed, number, signed
 
 _TOKENS = "+z,.0f"  # a difference in them
+_NEED_NO_PROBE = {"budget": "a `--thinking-budget`", "no_thinking": "`--thinking none`"}
 _RULES = {  # each one's name, colour and marker
     PROBE_RULE: ("exit probe", BLUE, "o"),
     COMBINED_RULE: ("probe + forced confidence", SKY, "s"),
@@ -39,17 +40,34 @@ class ExitPage(Page[ExitResults]):
 
     def finding(self) -> Finding:
         guarantee, (own, *tests) = self.guarantee, self.sets
+        cut_off = [f"{guarantee.cut_off:,} of the {guarantee.trials:,} calibration traces were cut off."]
+        cut_off *= bool(guarantee.cut_off)
+        if guarantee.cut_off > guarantee.trials / 2:
+            headline = "Most traces were cut off, so this study can't tell what stopping early saves"
+            return Finding(headline, cut_off, "give a `--thinking-budget`, or more `--max-new-tokens`.", "more tokens")
         if guarantee.threshold is None:
-            return Finding(f"No threshold of the exit probe keeps to {guarantee}", [], MORE_PROBLEMS)
-        probe = _rule(own, PROBE_RULE)
-        details = [f"On {own['problems']:,} problems that did not train it, {_effect(probe)}.", _contest(own)]
+            headline = f"No threshold of the exit probe keeps to {guarantee}"
+            return Finding(headline, cut_off, MORE_PROBLEMS, "more problems")
+        probe, (contest, winner) = _rule(own, PROBE_RULE), _contest(own)
+        details = [f"On {own['problems']:,} problems that did not train it, {_effect(probe)}.", contest, *cut_off]
         for each in tests:
             found = _rule(each, PROBE_RULE)
             details.append(f"On {each['name']}, it saves {saving(found)}. {risk_held(found, guarantee)}")
             if "recalibrations" in each:
                 details.append(by_prompts(each["recalibrations"], guarantee))
+        if Interval.read(probe, "saved").sign() <= 0:
+            headline = f"The exit probe does not clearly save any thinking, at {guarantee}: it saves {saving(probe)}"
+            return Finding(headline, details, "allow a larger `--risk`, or add problems.")
         headline = f"The exit probe saves {saving(probe)} of the thinking, at {guarantee}"
-        return Finding(headline, details, "give its `exit-probe` folder as `--probe`, with `--stop think`.")
+        advice = "give its `exit-probe` folder as `--probe`, with `--stop think`."
+        if winner:
+            headline += f", but {_RULES[winner][0]} saves more"
+        if broken := [each["name"] for each in tests if _risk_sign(_rule(each, PROBE_RULE), guarantee) > 0]:
+            headline += f"; the risk did not hold on {listed(broken, 3)}"
+            advice += " For problems like that test set, run `probekit recalibrate` first."
+        if winner in _NEED_NO_PROBE:
+            return Finding(headline, details, f"use {_NEED_NO_PROBE[winner]}, which needs no probe.")
+        return Finding(headline, details, advice, "use")
 
     def tables(self) -> Tables:
         rules, steps = [], []
@@ -69,14 +87,7 @@ class ExitPage(Page[ExitResults]):
     def figures(self) -> Figures:
         return {"early_exit": self._plot}
 
-    def summary(self) -> Parts:
-        finding = self.finding()
-        parts: Parts = [f"{finding.headline}.", *finding.details]
-        for each in self.sets:
-            parts += ["", f"{each['name']} ({each['problems']:,}):", self.rule_rows(each, brief=True)]
-        return parts
-
-    def rule_rows(self, found: ExitSet, brief: bool = False) -> Rows:
+    def rule_rows(self, found: ExitSet) -> Rows:
         quality = ("accuracy_change", "change in accuracy") if _is_graded(found) else ("agreement", "agreement")
 
         def cells(name: str, row: Mapping[str, Any]) -> dict[str, object]:
@@ -84,8 +95,6 @@ class ExitPage(Page[ExitResults]):
             shown = {"rule": name, "threshold": "none" if threshold is None else number(threshold, ".4g")}
             shown |= {"tokens": number(tokens.value, ",.0f"), "saved": saving(row)}
             shown |= {"risk": bracketed(Interval.read(row, "risk"))}
-            if brief:
-                return dict(shown)
             gap = bracketed(Interval.read(row, "more_tokens"), _TOKENS) if row["name"] != PROBE_RULE else "-"
             change = (signed if _is_graded(found) else bracketed)(Interval.read(row, quality[0]))
             return {**shown, quality[1]: change, "tokens, minus the probe's": gap}
@@ -128,14 +137,19 @@ def _rule(found: ExitSet, name: str) -> Mapping[str, Any]:
     return next(row for row in found["rules"] if row["name"] == name)
 
 
-def _contest(found: ExitSet) -> str:
-    """The probe is ahead only if it is clear of every rival, so that picking the best one costs no rigour."""
+def _contest(found: ExitSet) -> tuple[str, str | None]:
+    """A sentence, and the rival that is clearly ahead, if any is.
+
+    The probe is ahead only if it is clear of every rival, so that picking the best one costs no rigour.
+    """
     rivals = (row for row in found["rules"] if row["name"] not in (PROBE_RULE, COMBINED_RULE))
-    gaps = {_RULES[row["name"]][0]: Interval.read(row, "more_tokens") for row in rivals}
+    gaps = {row["name"]: Interval.read(row, "more_tokens") for row in rivals}
     best = min(gaps, key=lambda name: gaps[name].value or 0)
-    outcome = "that rival is ahead" if gaps[best].sign(among=len(gaps)) < 0 else "no rule is clearly ahead"
+    winner = best if gaps[best].sign(among=len(gaps)) < 0 else None
+    outcome = "that rival is ahead" if winner else "they tie" if gaps[best].value == 0 else "no rule is clearly ahead"
     outcome = "the probe is ahead of them all" if all(gap.sign() > 0 for gap in gaps.values()) else outcome
-    return f"Its best rival, {best}, takes {bracketed(gaps[best], _TOKENS)} more tokens a trace: {outcome}."
+    takes = f"takes {bracketed(gaps[best], _TOKENS)} more tokens a trace"
+    return f"Its best rival, {_RULES[best][0]}, {takes}: {outcome}.", winner
 
 
 def _is_graded(found: ExitSet) -> bool:
@@ -146,12 +160,14 @@ def saving(row: Mapping[str, Any]) -> str:
     return bracketed(Interval.read(row, "saved"), ".0%")
 
 
-def risk_held(row: Mapping[str, Any], guarantee: Guarantee) -> str:
-    risk = Interval.read(row, "risk")
+def _risk_sign(row: Mapping[str, Any], guarantee: Guarantee) -> int:
     is_a_bound = guarantee.loss == "lost" and row["accuracy"] is None  # any change then counts as a loss
-    sign = min(risk.sign(about=guarantee.risk), 0 if is_a_bound else 1)
-    held = {1: "did not hold", -1: "held", 0: "may or may not hold"}[sign]
-    return f"The risk {held} there: {bracketed(risk)}."
+    return min(Interval.read(row, "risk").sign(about=guarantee.risk), 0 if is_a_bound else 1)
+
+
+def risk_held(row: Mapping[str, Any], guarantee: Guarantee) -> str:
+    held = {1: "did not hold", -1: "held", 0: "may or may not hold"}[_risk_sign(row, guarantee)]
+    return f"The risk {held} there: {bracketed(Interval.read(row, 'risk'))}."
 
 
 def by_prompts(rows: Sequence[Mapping[str, Any]], guarantee: Guarantee) -> str:

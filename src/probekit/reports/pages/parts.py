@@ -1,9 +1,11 @@
 """The page of `probe` and `run` with `--unit step` or `token`."""
 
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 
+from probekit.core.files import read_if_current
 from probekit.core.stats.intervals import Interval
 from probekit.probes.parts.results import PartResults
 from probekit.probes.results import COMBINED, Metrics
@@ -11,7 +13,9 @@ from probekit.probes.targets.base import Metric
 from probekit.probes.targets.parts import FLAGGING, Flagging
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREY, MARKS, dot_plot, error_line, legend_below, panels, short
-from probekit.reports.wording import Parts, Rows, bracketed, counted, listed, signed
+from probekit.reports.viewer import TraceViewer, error_viewer
+from probekit.reports.wording import Rows, bracketed, counted, listed, signed
+from probekit.store.results import VIEWER
 
 _BASELINES = {
     "position": "position",
@@ -39,6 +43,12 @@ class PartsPage(Page[PartResults]):
     def target(self) -> type[Flagging]:
         return FLAGGING[self.results["unit"]]
 
+    @property
+    def sets(self) -> list[Metrics]:
+        """With each training set by itself too, if there are several."""
+        (own, *tests), apart = self.results["evaluations"], self.results.get("training_sets", [])
+        return [own, *(apart if len(apart) > 1 else []), *tests]
+
     def finding(self) -> Finding:
         """The headline is of the first test set, if there is one. No set is chosen for how well it did."""
         (own, *tests), main = self.results["evaluations"], self.target.metrics[0]
@@ -47,6 +57,11 @@ class PartsPage(Page[PartResults]):
             f"{_where(first, own)}, the probe's {main} is {bracketed(main.of(first))}, and it {_outcome(main, first)}"
         )
         details = [f"{_where(each, own)}: {' '.join(self._sentences(each))}" for each in (own, *tests)]
+        if (
+            own[f"{main.prefix}verdict"]["outcome"] != "better"
+            and first[f"{main.prefix}verdict"]["outcome"] != "better"
+        ):
+            return Finding(headline, details, "add labelled traces, or other signals and layers, and probe again.")
         return Finding(headline, details, "give its `probe` folder as `--probe` to `score`, `monitor` or `serve`.")
 
     def _sentences(self, found: Metrics) -> list[str]:
@@ -74,10 +89,10 @@ class PartsPage(Page[PartResults]):
     def tables(self) -> Tables:
         evaluations = self.results["evaluations"]
         return {
-            "evaluations": [measurement(each, "ece", "brier", set=each["name"]) for each in evaluations],
+            "evaluations": [measurement(each, "ece", "brier", set=each["name"]) for each in self.sets],
             "baselines": [
                 measurement(row, set=each["name"], baseline=name)
-                for each in evaluations
+                for each in self.sets
                 for name, row in each["baselines"].items()
             ],
             "features": [
@@ -87,12 +102,9 @@ class PartsPage(Page[PartResults]):
             ],
         }
 
-    def summary(self) -> Parts:
-        finding = self.finding()
-        parts: Parts = [f"{finding.headline}.", *finding.details]
-        for each in self.results["evaluations"]:
-            parts += ["", f"{each['name']}: {self.counts(each)}", self.rows(each)]
-        return parts
+    @cached_property
+    def viewer(self) -> TraceViewer:
+        return error_viewer(self.results, read_if_current(self.folder / VIEWER, inputs=self.results["inputs"]) or {})
 
     def counts(self, found: Metrics) -> str:
         unit = self.results["unit"]

@@ -13,8 +13,8 @@ from probekit.reports.page import Figures, Finding, Measurement, Page, Tables, m
 from probekit.reports.study import figures, metrics, tables, verdicts
 from probekit.reports.study.finding import study_finding
 from probekit.reports.study.geometry import plot_geometry
-from probekit.reports.study.metrics import STACKED, Record
-from probekit.reports.wording import Parts, feature_name
+from probekit.reports.study.metrics import Record
+from probekit.reports.viewer import TraceViewer, error_viewer
 from probekit.store.results import VIEWER
 
 
@@ -55,48 +55,17 @@ class ProbePage(Page[Record]):
             "learning_curve": (figures.plot_learning_curve, "learning_curve" in results["evaluations"][0]),
             "signal_by_set": (figures.plot_signal_table, "signals" in results),
             self.by_layer: (figures.plot_by_layer, True),
-            "calibration": (figures.plot_calibration, "calibration" in results["evaluations"][0]),
+            "calibration": (figures.plot_calibration, results["evaluations"][0].get("calibration")),
             "predictions": (partial(figures.plot_predictions, folder=self.folder), results.get("target") == "number"),
             "by_tokens_seen": (
                 figures.plot_by_tokens,
-                live and live["partial"]["sets"] and metrics.has_replies(results),
+                live and figures.sets_with_curves(results) and metrics.has_replies(results),
             ),
             "geometry_selected": (partial(plot_geometry, folder=self.folder, selected=True), results.get("geometry")),
             "geometry_by_signal": (partial(plot_geometry, folder=self.folder, selected=False), results.get("geometry")),
         }
         drawn: Figures = {name: partial(plot, results) if known else None for name, (plot, known) in plots.items()}
         return drawn | confidence_figures(results.get("confidence", {}).get("sets", []))
-
-    def summary(self) -> Parts:
-        results, evaluations = self.results, self.results["evaluations"]
-        selected = f"Selected: {feature_name(results['selected'])}"
-        if "target" not in results:
-            selected += f" (by {results['selection']['criterion']} AUC)"
-        parts: Parts = [*verdicts.label_sentences(results), selected]
-        for name in metrics.probes_of(evaluations[0]):
-            parts += ["", verdicts.stack_sentence(results)] if name == STACKED else []
-            parts.append(tables.verdict_rows(results, name))
-        parts += [caution for each in evaluations for caution in verdicts.cautions(each)]
-        leads = tables.leads_rows(results) if "stack" in results else []
-        parts += ["", leads] if leads else []
-        parts += [*self._remarks(), *verdicts.inversions(results)]
-        if "cross" in results:
-            parts += ["", tables.cross_matrix_rows(results), *verdicts.cross_inversions(results)]
-        return parts
-
-    def _remarks(self) -> list[str]:
-        """Why a figure, a verdict or a live score is missing."""
-        results, remarks = self.results, []
-        for each in results["evaluations"]:
-            contest, reason = verdicts.contests(results, each, each)[0], tables.remark(results, each)
-            if contest.outcome == "can't tell" and not (
-                contest.verdict.get("more_problems") or contest.verdict.get("tied")
-            ):
-                reason = reason or contest.verdict["reason"] or ""
-            remarks += [f"{each['name']}: {text}" for text in (reason and f"{reason}.", contest.unmeasured()) if text]
-        if results["selected"]["signal"] == "ig" and results.get("live"):
-            remarks.append(f"This probe cannot run live. live-probe reads {feature_name(results['live']['selected'])}.")
-        return list(map(self.relabelled, remarks))
 
     def relabelled(self, text: str) -> str:
         return metrics.relabelled(self.results, text)
@@ -111,5 +80,5 @@ class ProbePage(Page[Record]):
         return read_if_current(self.folder / VIEWER, inputs=self.results["inputs"]) or {}
 
     @cached_property
-    def traces(self) -> list[viewer.TracePanel]:
-        return viewer.error_panels(self.results, self.stored_viewer.get("examples", []))
+    def viewer(self) -> TraceViewer:
+        return error_viewer(self.results, self.stored_viewer)

@@ -9,13 +9,23 @@ from probekit.core.files import read_json
 from probekit.core.stats.intervals import Interval
 from probekit.core.vocabulary import LOOP
 from probekit.inference.solving.results import Performance, Rule, SolveResults, SolveTotals, StrategyComparison
-from probekit.reports import viewer
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREEN, GREY, ORANGE, PINK, RED, SKY, error_line, explain, legend_below, panels
-from probekit.reports.wording import MORE_PROBLEMS, Parts, Rows, bracketed, counted, number, signed, with_unjudged
+from probekit.reports.viewer import TraceViewer, sample_viewer
+from probekit.reports.wording import (
+    MORE_PROBLEMS,
+    Rows,
+    bracketed,
+    counted,
+    listed,
+    number,
+    signed,
+    with_unjudged,
+)
 from probekit.store.results import VIEWER
 
 _ORACLE = "pass@N"
+_TIE = 1e-9
 _CERTAINTY_NAMES = {"assurance": "agreement weighted by the probe", "agreement": "agreement alone"}
 _MARKS = {
     "pass@1": ("black", "*"),
@@ -37,28 +47,43 @@ class SolvePage(Page[SolveResults]):
 
     def finding(self) -> Finding:
         results, details = self.results, totals(self.results)
-        if not results["comparison"]:
+        comparison, stop = results["comparison"], results["options"].get("stop")
+        if not results["answered"] and stop not in ("abstain", "abandon"):
+            return unanswered(details)
+        if not comparison:
             headline = f"{results['answered']:,} of {counted(results['problems'], 'problem')} got an answer"
             advice = "To compare strategies, give new problems with references, and no `--stop`."
             return Finding(headline, details, f"read `solutions.jsonl`. {advice}")
-        last = {each["name"]: each["points"][-1] for each in results["comparison"]["strategies"]}
-        last.pop(_ORACLE, None)
+        last = {each["name"]: each["points"][-1] for each in comparison["strategies"]}
+        if last.pop(_ORACLE)["accuracy"] == 0:
+            return none_right(details)
         # Each accuracy leaves out its own unjudged answers, so the paired difference must agree.
-        ahead = [name for name, point in last.items() if name == "majority" or (point.get("difference") or 0) > 0]
-        name = max(ahead, key=lambda each: (last[each]["accuracy"] or 0, each == "majority"))
+        ahead = [name for name, point in last.items() if name == "majority" or (point.get("difference") or 0) > _TIE]
+        name = max(ahead, key=lambda each: (last[each]["accuracy"] or 0, each in ("pass@1", "majority")))
         accuracy, gap = Interval.read(last[name], "accuracy"), Interval.read(last[name], "difference")
         if accuracy.value is None:
             return Finding("No answer could be judged", details, "check the references, or give `--judge`.")
+        tied = [each for each, point in last.items() if abs((point["accuracy"] or 0) - accuracy.value) <= _TIE]
+        others = [each for each in tied if each != name]
+        cost = f"It takes {last[name]['tokens']:,.0f} tokens a problem"
+        if name != "pass@1":
+            single = bracketed(Interval.read(last["pass@1"], "accuracy"))
+            cost += f"; one sample takes {last['pass@1']['tokens']:,.0f}, for an accuracy of {single}"
+        elsewhere = [f"That is on the {comparison['problems']:,} calibration problems."] * (
+            comparison["on"] != "problems"
+        )
+        details = [f"{cost}.", *elsewhere, *details]
+        advice = "sample once, with `--samples 1`." if "pass@1" in tied else f"use `--strategy {name}`."
         if name == "majority":
+            ties = [f"It ties with {listed(others, 6)}."] if others else []
             headline = f"No strategy beat a majority vote, whose accuracy is {bracketed(accuracy)}"
-            return Finding(headline, details, "use `--strategy majority`, which needs no probe.")
-        headline = f"{name} is the most accurate strategy, at {bracketed(accuracy)}"
-        lead = f"It leads a majority vote by {signed(gap)}"
+            return Finding(headline, [*ties, *details], advice)
+        claim = f"{listed(tied)} tie as the most accurate" if others else f"{name} is the most accurate strategy"
+        headline = f"{claim}, at {bracketed(accuracy)}"
+        lead = f"{name if others else 'It'} leads a majority vote by {signed(gap)}"
         if gap.sign(among=len(last) - 1) <= 0:
-            return Finding(
-                f"{headline}, though not clearly", [f"{lead}, which may be chance.", *details], MORE_PROBLEMS
-            )
-        advice = "sample once, with `--samples 1`." if name == "pass@1" else f"use `--strategy {name}`."
+            details = [f"{lead}, which may be chance.", *details]
+            return Finding(f"{headline}, though not clearly", details, MORE_PROBLEMS, "more problems")
         return Finding(headline, [f"{lead}, which is clear.", *details], advice)
 
     def tables(self) -> Tables:
@@ -79,14 +104,6 @@ class SolvePage(Page[SolveResults]):
         comparison = self.results["comparison"]
         plots = {"accuracy_by_tokens": _plot_accuracy_by_tokens, "risk_by_coverage": _plot_risk_by_coverage}
         return {name: partial(plot, self.results, comparison) if comparison else None for name, plot in plots.items()}
-
-    def summary(self) -> Parts:
-        parts: Parts = [*totals(self.results)]
-        comparison = self.results["comparison"]
-        if comparison:
-            kind = "calibration problems" if comparison["on"] == "calibration" else "problems"
-            parts += ["", f"On the {comparison['problems']} {kind}:", self.strategy_rows(comparison)]
-        return parts + (["", self.rule_rows()] if self.results["rules"] else [])
 
     def strategy_rows(self, comparison: StrategyComparison) -> Rows:
         rows: Rows = [["strategy", "samples", *self._performance_header()]]
@@ -112,8 +129,18 @@ class SolvePage(Page[SolveResults]):
         return ["tokens", "accuracy", f"minus majority of {self.results['options']['samples']}"]
 
     @cached_property
-    def traces(self) -> list[viewer.TracePanel]:
-        return viewer.sample_panels(read_json(self.folder / VIEWER)["traces"])
+    def viewer(self) -> TraceViewer:
+        return sample_viewer(read_json(self.folder / VIEWER)["traces"])
+
+
+def unanswered(details: list[str]) -> Finding:
+    advice = "see in `samples/` whether the responses were cut off, and if so raise `--max-new-tokens`."
+    return Finding("No response gave an answer, so there is nothing to compare", details, advice, "more tokens")
+
+
+def none_right(details: list[str]) -> Finding:
+    advice = "check the references in `solutions.jsonl`, or give easier problems."
+    return Finding("No answer was right, so no strategy can differ from another", details, advice)
 
 
 def totals(results: SolveTotals) -> list[str]:

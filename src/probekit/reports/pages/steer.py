@@ -12,7 +12,7 @@ from probekit.core.stats.intervals import Interval
 from probekit.inference.steering.results import Effect, Measure, Metrics, SteerResults
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREY, GUIDE, error_line, legend_below, panels
-from probekit.reports.wording import Parts, Rows, bracketed, listed, signed, with_unjudged
+from probekit.reports.wording import Rows, bracketed, listed, signed, with_unjudged
 
 _NAMES: dict[Measure, str] = {
     "accuracy": "accuracy",
@@ -26,6 +26,7 @@ _UNITS: dict[Measure, str] = {
     "tokens": "length, in tokens",
     "logprob": "fluency, in nats a token",
 }
+_MOST_CUT_OFF = 0.5  # of the responses, beyond which finding no effect says nothing
 _VERBS = {1: "raises", -1: "lowers"}
 _Comparison = Literal["minus_plain", "minus_random", "random_minus_plain"]
 _COMPARISONS: dict[_Comparison, str] = {
@@ -39,14 +40,35 @@ class SteerPage(Page[SteerResults]):
     template = Path(__file__).with_name("steer.html")
 
     def finding(self) -> Finding:
-        details = [self._plain_sentence()]
-        if not self.results["effects"]:
+        effects, plain, details = self.results["effects"], self.results["plain"], [self._plain_sentence()]
+        if not effects:
             return Finding("Nothing was steered", details, "give `--strengths` or `--ablate` a value other than 0.")
-        best = max(self.results["effects"], key=lambda each: each["minus_plain"]["accuracy"]["value"] or 0)
-        gain = Interval.read(best["minus_plain"]["accuracy"])
-        details.append(f"The best intervention, {_effect_name(best)}, changes that by {signed(gain)}.")
-        if gain.ci is None:
-            return Finding("Too few problems to tell what steering does", details, "raise `--limit` to 100 or more.")
+        levels = [plain, *(each["steered"] for each in effects)]
+        shares = sorted(each["cut_off"]["value"] or 0 for each in levels)
+        accuracies = {each["accuracy"]["value"] for each in levels}
+        if shares[-1]:
+            extent = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1])))
+            details.append(f"With steering or without, {extent} of the responses were cut off, and count as wrong.")
+        gains = {_effect_name(each): Interval.read(each["minus_plain"]["accuracy"]) for each in effects}
+        if shares[0] > _MOST_CUT_OFF and not any(gain.sign(among=len(gains)) for gain in gains.values()):
+            headline = f"{'Every response was' if shares[0] == 1 else 'Most responses were'} cut off"
+            advice = "raise `--max-new-tokens`, with a new `--out`."
+            return Finding(f"{headline}, so this run can't tell what steering does", details, advice, "more tokens")
+        known = {name: gain.value for name, gain in gains.items() if gain.value is not None}
+        if not known:
+            return Finding("No answer could be judged", details, "check the references, or give `--judge`.")
+        if accuracies in ({0}, {1}):
+            outcome, kind = ("wrong", "easier") if 0 in accuracies else ("right", "harder")
+            headline = f"Every answer was {outcome}, with steering or without, so this run can't tell what it does"
+            return Finding(headline, details, f"give {kind} problems.")
+        best = [name for name, value in known.items() if np.isclose(value, max(known.values()))]
+        who = f"The best intervention, {best[0]}, changes"
+        if best[1:]:
+            who = f"The interventions {listed(best)} tie as the best. The first changes"
+        details.insert(1, f"{who} accuracy by {signed(gains[best[0]])}.")
+        if gains[best[0]].ci is None:
+            advice = "raise `--limit` to 100 or more."
+            return Finding("Too few problems to tell what steering does", details, advice, "more problems")
         headline, advice = self._conclusion()
         return Finding(headline, [*details, self._changes_sentence()], advice)
 
@@ -67,7 +89,7 @@ class SteerPage(Page[SteerResults]):
             found += [f"{verb} {_NAMES[measure]} ({listed(names)})"] if names else []
         if found:
             return f"Against both plain sampling and random directions, it {listed(found, 6)}."
-        return "It changes neither accuracy, length nor fluency clearly more than random directions do."
+        return "No change in accuracy, length or fluency is clear against both plain sampling and random directions."
 
     def _conclusion(self) -> tuple[str, str]:
         """The headline, and the next step."""
@@ -111,11 +133,6 @@ class SteerPage(Page[SteerResults]):
     def figures(self) -> Figures:
         return {"steering": partial(_plot, self.results) if self.results["effects"] else None}
 
-    def summary(self) -> Parts:
-        finding = self.finding()
-        table: Parts = ["", self.difference_rows(len(_UNITS))] if self.results["effects"] else []
-        return [f"{finding.headline}.", *finding.details, *table]
-
     def level_rows(self) -> Rows:
         rows: Rows = [
             ["intervention", "direction", *_NAMES.values()],
@@ -126,10 +143,10 @@ class SteerPage(Page[SteerResults]):
             rows.append([_effect_name(each), "random", *_cells(each["random"]).values()])
         return rows
 
-    def difference_rows(self, measures: int = len(_NAMES)) -> Rows:
-        rows: Rows = [["intervention", "paired difference", *list(_NAMES.values())[:measures]]]
+    def difference_rows(self) -> Rows:
+        rows: Rows = [["intervention", "paired difference", *_NAMES.values()]]
         for each, (key, name) in product(self.results["effects"], _COMPARISONS.items()):
-            rows.append([_effect_name(each), name, *list(_cells(each[key], "+").values())[:measures]])
+            rows.append([_effect_name(each), name, *_cells(each[key], "+").values()])
         return rows
 
     def direction(self) -> str:

@@ -35,8 +35,14 @@ def _colour(probe: str) -> str:
     return RED if probe == STACKED else BLUE
 
 
+def _measured_sets(results: Record) -> list[Record]:
+    """The others would have empty panels. The page says why."""
+    first, *tests = results["evaluations"]
+    return [first, *(each for each in tests if metrics_of(results)[0].of(each).value is not None)]
+
+
 def plot_baselines(results: Record) -> np.ndarray:
-    evaluations, metrics = results["evaluations"], deciding_metrics(results)
+    evaluations, metrics = _measured_sets(results), deciding_metrics(results)
     probes, baselines = list(probes_of(evaluations[0]))[::-1], measured_baselines(results)
     names, colours = [*probes, *map(baseline_name, baselines)], [*map(_colour, probes), *[GREY] * len(baselines)]
     axes = panels(len(evaluations), len(metrics), 4.2, 0.45 + 0.2 * len(names), sharex=True, sharey=True)
@@ -85,7 +91,7 @@ def plot_by_layer(results: Record) -> np.ndarray:
 
 
 def plot_learning_curve(results: Record) -> np.ndarray:
-    evaluations = results["evaluations"]
+    evaluations = _measured_sets(results)
     axes = panels(len(evaluations), len(deciding_metrics(results)), 3.6, 2.1, sharex=True, sharey=True)
     for each, line in zip(evaluations, axes, strict=True):
         counts = [point["problems"] for point in each["learning_curve"]]
@@ -108,25 +114,20 @@ def plot_learning_curve(results: Record) -> np.ndarray:
 
 
 def plot_calibration(results: Record) -> np.ndarray:
-    axes = panels_in_rows(len(results["evaluations"]), 3.3, 3.2, sharey=True)
-    for evaluation, panel in zip(results["evaluations"], axes, strict=True):
+    sets = [each for each in results["evaluations"] if each["calibration"]]
+    axes = panels_in_rows(len(sets), 3.3, 3.2, sharey=True)
+    for evaluation, panel in zip(sets, axes, strict=True):
         title = [short(evaluation["name"])]
-        panel.set(xlim=(0, 1), ylim=(0, 1), xlabel=relabelled(results, "predicted chance of being right"))
+        panel.set(xlim=(0, 1), ylim=(-0.04, 1.04), xlabel=relabelled(results, "predicted chance of being right"))
+        panel.plot([0, 1], [0, 1], **GUIDE)
         for name, probe in probes_of(evaluation).items():
-            bins = probe["calibration"]
-            if not bins:
-                continue
-            title.append(f"{name.split()[0]}: ECE {probe['ece']:.3f}, Brier {probe['brier']:.3f}")
-            points, colour = [(row["predicted"], row["observed"]) for row in bins], _colour(name)
-            panel.plot(*np.transpose(points), "o-", color=colour, markersize=4, clip_on=False, label=name)
-            for row, point in zip(bins, points, strict=True):
-                offset = (-7, 4) if name != STACKED else (8, -9 if row["observed"] > 0.06 else 2)
-                panel.annotate(row["traces"], point, offset, textcoords="offset points", ha="center", size=7, c=colour)
+            if bins := probe["calibration"]:
+                title.append(f"{name.split()[0]}: ECE {probe['ece']:.3f}, Brier {probe['brier']:.3f}")
+                x, y, counts = np.transpose([(row["predicted"], row["observed"], row["traces"]) for row in bins])
+                panel.plot(x, y, color=_colour(name), linewidth=1, label=name)
+                sizes = 4 + 160 * np.sqrt(counts / counts.sum())
+                panel.scatter(x, y, sizes, _colour(name), alpha=0.7, linewidths=0, clip_on=False)
         panel.set_title("\n".join(title))
-        if len(title) > 1:
-            panel.plot([0, 1], [0, 1], **GUIDE)
-        else:
-            explain(panel, f"Undefined: {evaluation['reason']}.")
     axes[0].set_ylabel(relabelled(results, "share that were right"))
     legend_below(axes)
     return axes
@@ -142,8 +143,16 @@ def plot_predictions(results: Record, folder: Path) -> np.ndarray:
     return axes
 
 
+def sets_with_curves(results: Record) -> list[Record]:
+    """Those whose running score has an AUC at two lengths or more."""
+    sets = results["live"]["partial"]["sets"]
+    return [each for each in sets if sum(at["auc"] is not None for at in each["by_tokens"]) > 1]
+
+
 def plot_by_tokens(results: Record) -> np.ndarray:
-    sets, metrics = results["live"]["partial"]["sets"], (*AUCS, Metric("ece", lowest=0, label="ECE"))
+    sets = sets_with_curves(results)
+    metrics = [auc for auc in AUCS if any(at[auc.name] is not None for each in sets for at in each["by_tokens"])]
+    metrics.append(Metric("ece", lowest=0, label="ECE"))
     axes = panels(len(sets), len(metrics), 2.9, 2.1, sharex=True, sharey="col")
     for (each, metric), panel in zip(product(sets, metrics), axes.flat, strict=True):
         panel.set_title(f"{short(each['name'])}: {metric.title}", loc="left")
@@ -161,7 +170,7 @@ def plot_by_tokens(results: Record) -> np.ndarray:
             for tokens, found in known:
                 if not found.ci:
                     panel.plot(tokens, found.value, "o", color="white", markersize=2.8)
-    axes[0, 2].set_ylim(bottom=0)
+    axes[0, -1].set_ylim(bottom=0)
     for panel in axes[-1]:
         panel.set_xlabel("tokens seen")
     return axes

@@ -9,14 +9,12 @@ from probekit.reports.study.metrics import (
     AUCS,
     Record,
     baseline_name,
-    cross_matrix,
     measured_baselines,
     metrics_of,
     probes_of,
     relabelled,
     sets_with_roles,
 )
-from probekit.reports.study.verdicts import contests
 from probekit.reports.wording import Rows, bracketed, feature_name, number, signed, without_blank_remarks
 
 _MOST_ROWS = 2000
@@ -44,27 +42,6 @@ def remark(results: Record, record: Record) -> str:
     """Why a metric, or its interval, is missing."""
     reasons = (metric.of(record).reason for metric in metrics_of(results))
     return relabelled(results, next(filter(None, reasons), ""))
-
-
-def verdict_rows(results: Record, name: str) -> Rows:
-    """Of one kind of probe, for a terminal."""
-    rows: Rows = [
-        ["set", "traces", "metric" if "target" in results else "AUC", name, "best baseline", "beats them all?"]
-    ]
-    for each in results["evaluations"]:
-        probe = probes_of(each)[name]
-        by_metric = {contest.metric: contest for contest in contests(results, each, probe)}
-        start = [_marked(results, each["name"]), each["traces"] - probe["unscored"]]
-        for metric in metrics_of(results):
-            contest = by_metric.get(metric)
-            scores = {key: row[metric.name] for key, row in probe["baselines"].items() if row[metric.name] is not None}
-            best = contest.verdict["best_baseline"] if contest else max(scores, key=scores.__getitem__, default=None)
-            rival = f"{number(scores.get(best))} {best}" if best else "-"
-            rows.append(
-                [*start, metric.short, bracketed(metric.of(probe)), rival, contest.in_brief() if contest else ""]
-            )
-            start = ["", ""]
-    return rows
 
 
 def baselines_rows(results: Record) -> Rows:
@@ -160,19 +137,21 @@ def cross_rows(results: Record) -> Rows:
     return _with_metrics(results, ["Trained on", "Tested on", "Feature", "Shared problems"], rows)
 
 
-def cross_matrix_rows(results: Record) -> Rows:
-    names, matrix = cross_matrix(results)
-    names = [_marked(results, name) for name in names]
-    header = [f"{metrics_of(results)[0].title}: trained on", *(f"tested on {name}" for name in names)]
-    return [header, *([name, *map(bracketed, row)] for name, row in zip(names, matrix, strict=True))]
-
-
 def class_rows(results: Record) -> Rows:
     header = ["Set", "Class", "Traces", "AUC against the rest", *(f'Taken for "{name}"' for name in results["classes"])]
     return [header] + [
         [each["name"], own["name"], own["traces"], bracketed(Interval.read(own, "auc")), *own["predicted"]]
         for each in results["evaluations"]
         for own in each.get("classes", ())
+    ]
+
+
+def calibration_rows(results: Record) -> Rows:
+    return [["Set", "Probe", "Traces", "Predicted", "Observed"]] + [
+        [each["name"], name, row["traces"], number(row["predicted"]), number(row["observed"])]
+        for each in results["evaluations"]
+        for name, probe in probes_of(each).items()
+        for row in probe["calibration"] or ()
     ]
 
 

@@ -17,7 +17,7 @@ from probekit.reports.study.metrics import (
     relabelled,
     target_of,
 )
-from probekit.reports.wording import bracketed, listed, number, signed
+from probekit.reports.wording import bracketed, counted, listed, number, signed
 
 _TOO_MANY = 100_000
 _ANSWERS = {"better": "Yes", "worse": "No", "can't tell": "Can't tell", "undefined": "Undefined"}
@@ -54,13 +54,6 @@ class Contest:
         """The difference from each baseline whose interval says that it is better."""
         leads = {name: self.metric.lead(row) for name, row in self.probe["baselines"].items()}
         return {name: lead for name, lead in leads.items() if lead.sign() < 0}
-
-    def in_brief(self) -> str:
-        more = self.verdict.get("more_problems") or 0
-        answer = self.answer.lower()
-        answer += f": loses to {', '.join(self.losses)}" if self.losses else ""
-        answer += f": ties with {self.verdict['best_baseline']}" if self.verdict.get("tied") else ""
-        return answer + (f": needs about {more:,} more problems" if 0 < more <= _TOO_MANY else "")
 
     def in_full(self) -> str:
         best, reason = self.verdict["best_baseline"], self.verdict["reason"]
@@ -163,7 +156,7 @@ def stack_sentence(results: Record) -> str:
     cheap, folds = "token probabilities and length" if measured else "length", stack["folds_with_activations"]
     count = sum(member["signal"] != "topk" for member in stack["members"])
     if count:
-        sentence = f"The stacked probe adds {count} feature(s) of activations to {cheap}."
+        sentence = f"The stacked probe adds {counted(count, 'feature')} of activations to {cheap}."
     elif stack["untested"]:
         sentence = f"Activations were not tried, since {stack['untested']}. The stacked probe reads {cheap}."
     else:
