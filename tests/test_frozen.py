@@ -190,3 +190,16 @@ def test_a_version_2_study_of_early_exits_and_its_probe_open_whole():
     assert scores[[0, 1, 8]] == pytest.approx([0.975409, 0.993725, 0.985781], abs=1e-5)
     results = Results(read_results(FROZEN / "exit-v2"))
     assert len(results.to_pandas()) == 48 and "saves 74% [69%, 78%] of the thinking" in results.summary()
+
+
+@pytest.mark.parametrize(
+    ("unit", "threshold", "expected"),
+    [("step", 0.469506, [5.8005e-5, 0.961798]), ("token", 0.66713, [1.42e-5, 3.416e-7])],
+)
+def test_a_version_2_study_of_steps_or_tokens_opens_with_its_probe_and_its_store(unit, threshold, expected):
+    store, probe = probekit.open_store(FROZEN / "parts-v3.zarr"), probekit.load_probe(FROZEN / f"{unit}s-v2/probe")
+    cells = {"label": None, "marked": ["########"]}
+    assert store.part_facts == {"a": {"steps": 2, "step_ends": [11, 30], "cells": cells}}
+    assert dict(store.sequences("token_offsets"))["a"][-1].tolist() == [29, 30]
+    assert [probe.head.threshold, *probe.scores(store)[:2]] == pytest.approx([threshold, *expected], rel=1e-3)
+    assert "is 0.89 [" in Results(read_results(FROZEN / f"{unit}s-v2")).summary()

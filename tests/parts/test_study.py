@@ -156,3 +156,23 @@ def test_labels_that_count_from_one_are_refused_and_one_odd_trace_is_counted(sto
     excluded = results["evaluations"][0]["excluded"]
     assert (excluded["mismatched"], excluded["unlabelled"], results["evaluations"][0]["traces"]) == (1, 2, 67)
     assert "1 have labels that do not fit" in results["notes"][-1]
+
+
+def test_an_agents_turns_are_its_steps(labelled, model, tmp_path):
+    def chat(row):
+        turns = [("user", row["question"])]
+        for step in row["steps"]:
+            turns += [("assistant", step.replace(" ", "\n\n", 1)), ("user", "Go on.")]
+        messages = [{"role": role, "content": text} for role, text in turns[:-1]]
+        return {"id": row["id"], "messages": messages, "label": row["label"]}
+
+    rows = read_jsonl(labelled[1])
+    results = probekit.run(
+        train=list(map(chat, rows)), model=model, unit="step", signals=["residual"], layers=[0], out=tmp_path
+    )
+    wrong = read_predictions(tmp_path).query("wrong").set_index("id")["step"].to_dict()
+    assert wrong == {row["id"]: row["label"] for row in rows if row["label"] >= 0}
+    assert results["evaluations"][0]["auc"] > 0.75
+    example = json.loads((tmp_path / "viewer.json").read_text())["examples"][0]
+    (row,) = (row for row in rows if row["id"] == example["id"])
+    assert [each.split() for each in example["tokens"]["texts"]] == [step.split() for step in row["steps"]]
