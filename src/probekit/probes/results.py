@@ -3,6 +3,7 @@
 from typing import Any, Literal, NotRequired, TypedDict
 
 FOLDS = 5
+UNIT = "unit"  # the key that only a study of steps or tokens has
 NO_RESPONSES = "the questions have no responses"
 SINGLE_SAMPLES = "no problem has several samples"
 COMBINED, SELF_CONSISTENCY, USER_SCORE = "combined", "self_consistency", "own:"  # baselines; the last is a prefix

@@ -152,7 +152,7 @@ class Store:
         prompts = dict(zip(self.traces["id"], self.traces["prompt_tokens"], strict=True))
         for trace, tokens in self.sequences("token_ids", ids=ids, ordered=ordered):
             mask = np.zeros(len(tokens), bool)
-            for start, end in self.turns.get(trace) or [(prompts[trace], len(tokens))]:
+            for start, end in self.turns.get(trace) or [[prompts[trace], len(tokens)]]:
                 mask[start:end] = True
             yield trace, tokens, mask
 

@@ -214,8 +214,13 @@ class PartsRunJob(ResultsJob):
         )
         self._capture = replace(options.capture, signals=(*signals, "topk"), pool=pools)
         workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
-        shared = {"loading": options.loading, "prompting": options.sampling.prompting, "replay": options.replay}
-        extraction = partial(ExtractOptions, capture=self._capture, **shared)
+        extraction = partial(
+            ExtractOptions,
+            loading=options.loading,
+            prompting=options.sampling.prompting,
+            capture=self._capture,
+            replay=options.replay,
+        )
         self._stores = [options.out / "activations" / f"{name}.zarr" for name in sources]
         self._extractions = [
             ExtractionJob(extraction(source=source), workers, store, role="only source")

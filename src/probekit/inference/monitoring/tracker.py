@@ -70,7 +70,8 @@ class ScoreTracker:
         self.thinking: list[int] = []  # the first and last count of tokens after which the span was open
         self.fields: dict[str, Any] = {}  # any others that its trace is to have
         self._step_scores: list[float | None] = []
-        self._located, self._last_score = Located(), self.score
+        self._located = Located()
+        self._last_score: float | None = None  # that its last token shows
 
     def take(self, tokens: Sequence[int], projected: np.ndarray, finished: bool) -> int | None:
         """`tokens` is the response so far. The very first of the [token, column] values are the prompt's last."""

@@ -15,8 +15,7 @@ from probekit.probes.analysis.options import CompareOptions
 from probekit.probes.analysis.results import Comparison, ComparisonResults, PairedAucs, PairedFeature, ProbeResults, Run
 from probekit.probes.exits.results import EXIT
 from probekit.probes.outputs import read_arrays, read_predictions
-from probekit.probes.parts.results import UNIT
-from probekit.probes.results import as_feature
+from probekit.probes.results import UNIT, as_feature
 from probekit.store.layout import Feature
 from probekit.store.results import COMPARISON, PROBE, TARGET, ResultsJob, read_results
 

@@ -3,8 +3,6 @@
 from probekit.probes.results import StudyResults
 from probekit.store.results import Provenance
 
-UNIT = "unit"  # the key by which these results are told from those of whole traces
-
 
 class PartResults(StudyResults, Provenance):
     inputs: str  # a digest
