@@ -117,7 +117,7 @@ def test_the_page_shows_held_out_scores_and_labels_on_the_text(studies, unit):
             own, shown = predictions.get_group(each["id"]), each["tokens"]
             assert "".join(shown["texts"]) == each["response"] and shown["labels"][: len(own)] == list(own["wrong"])
             assert shown["scores"][: len(own)] == pytest.approx(list(own["score"]), abs=1e-4)
-        assert "Against the baselines" in probekit.report(results.folder).read_text()
+        assert examples[0]["question"] in probekit.report(results.folder).read_text()
 
 
 def test_run_reads_the_given_responses_and_a_second_call_finds_it_done(studies, labelled, model, tmp_path, no_weights):

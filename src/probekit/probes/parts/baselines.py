@@ -30,7 +30,7 @@ def part_baselines(sets: Sequence[PartSet], target: Binary) -> dict[str, list[Pr
         return list(map(np.hstack, zip(*blocks, strict=True)))
 
     starts, ends = ([each.table[name].to_numpy() for each in sets] for name in ("start", "end"))
-    position = joined(curve(ends), list(map(_place, sets)))
+    position = joined(curve([each + 1 for each in starts]), list(map(_place, sets)))
     whole = [each.traces.lengths[each.table["trace"]] for each in sets]
     length = joined(curve([end - start for start, end in zip(starts, ends, strict=True)]), curve(whole))
     found = {"position": fitted(target, position), "length": fitted(target, length), "text": _text(sets, target)}
