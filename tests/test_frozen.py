@@ -8,7 +8,9 @@ from pathlib import Path
 import h5py
 import numpy as np
 import pytest
+from scipy.special import logit
 from support.drawing import page_text
+from support.planted import LAYERS, WIDTH, plant
 
 import probekit
 from probekit.api.command import COMMANDS
@@ -203,3 +205,22 @@ def test_a_version_2_study_of_steps_or_tokens_opens_with_its_probe_and_its_store
     assert dict(store.sequences("token_offsets"))["a"][-1].tolist() == [29, 30]
     assert [probe.head.threshold, *probe.scores(store)[:2]] == pytest.approx([threshold, *expected], rel=1e-3)
     assert "is 0.89 [" in Results(read_results(FROZEN / f"{unit}s-v2")).summary()
+
+
+def test_version_4_attention_probes_and_a_stacks_fallback_give_the_same_scores(tmp_path):
+    def waves(row, length):
+        return 2 * row * np.sin(np.arange(length * WIDTH) ** 2).reshape(1, length, WIDTH).repeat(LAYERS, 0)
+
+    store = probekit.open_store(plant(tmp_path / "s.zarr", problems=3, samples=1, mlp_tokens=waves))
+    for name, log_odds in (("probe", [9.3886, 10.1626, 10.2188]), ("stacked-probe", [10.6818, 5.1225, 0.3130])):
+        assert logit(probekit.load_probe(FROZEN / "attention-v4" / name).scores(store)) == pytest.approx(
+            log_odds, abs=1e-3
+        )
+
+
+@pytest.mark.parametrize(
+    ("name", "shown"), [("recalibration", "from 1.815 to 0.340"), ("threshold", "saves 62% [59%, 64%]")]
+)
+def test_version_2_results_of_recalibrating_can_be_read(name, shown):
+    results = Results(read_results(FROZEN / f"{name}-v2"))
+    assert len(results.to_pandas()) > 10 and shown in results.summary()

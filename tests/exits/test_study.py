@@ -1,9 +1,12 @@
 """`run --early-exit` and `probe --early-exit`, on a tiny model that has its answer well before it stops thinking."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
 from support.planted import plant
+from support.probes import with_head
 from support.tiny import read_jsonl, write_jsonl
 
 import probekit
@@ -112,3 +115,33 @@ def test_too_little_is_refused_before_any_sampling(studied, asking, picks, tmp_p
     with pytest.raises(ProbekitError, match="needs a model that thinks"):
         probekit.run(**options, risk=0.1)
     assert not (tmp_path / "out").exists()
+
+
+def test_a_test_set_says_how_many_of_its_prompts_recalibrate_the_threshold(studied):
+    rows = studied["early_exit"]["sets"][1]["recalibrations"]
+    assert [row["prompts"] for row in rows] == [22, 29]  # 0.9 ** 22 is the first power under delta
+    assert all(row["risk"] <= 0.1 and row["saved"] > 0 for row in rows)
+    assert "takes at least 22 such prompts" in studied.summary()
+
+
+def test_recalibrating_mends_a_threshold_that_is_too_bold(studied, tmp_path):
+    probe, stores = probekit.load_probe(studied.folder / "exit-probe"), studied.folder / "activations"
+    bold = with_head(probe, guarantee=replace(probe.guarantee, threshold=0.0))
+    results = probekit.recalibrate(stores / "picks.zarr", probe=bold, out=tmp_path)
+    (before, after), new = results["rows"], probekit.load_probe(tmp_path / "exit-probe")
+    assert before["risk"] > 0.5 and "The risk did not hold" in results.summary()
+    assert after["risk"] == pytest.approx(studied["early_exit"]["sets"][1]["recalibrations"][-1]["risk"])
+    assert after["saved"] == pytest.approx(studied["early_exit"]["sets"][1]["recalibrations"][-1]["saved"])
+    assert (new.guarantee.trials, new.guarantee.risk, new.guarantee.loss) == (30, 0.1, "changed")
+    steps = probekit.open_store(stores / "picks.zarr").steps
+    steps = steps.assign(score=new.scores(probekit.open_store(stores / "picks.zarr"))).dropna(subset="forced_tokens")
+    stops = steps[steps["score"] >= new.guarantee.threshold].drop_duplicates("id")
+    assert len(stops) > 15 and (~stops["agrees"].astype(bool)).sum() == new.guarantee.losses == 0
+    assert np.array_equal(new.head.weight, probe.head.weight) and new.recipe == probe.recipe
+    for store, given, words in (
+        (stores / "picks.zarr", {"risk": 0.05}, "30 problem.* takes 45"),
+        (stores / "prompts.txt.zarr", {}, "0 problem.* has not seen"),
+        (stores / "picks.zarr", {"label_column": "correct"}, "Leave out the options for labels"),
+    ):
+        with pytest.raises(ProbekitError, match=words):
+            probekit.recalibrate(store, probe=probe, out=tmp_path / "refused", **given)

@@ -1,14 +1,16 @@
 """Live scores equal offline ones, and those of the plain reference."""
 
 import json
+import pickle
 import re
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 from scipy.special import expit
 from support import reference
-from support.probes import MEMBERS
+from support.probes import MEMBERS, attention_probe
 from support.tiny import CONFIGS, make_tokenizer, read_jsonl, write_jsonl
 from transformers import AutoModelForCausalLM, StoppingCriteria
 
@@ -20,6 +22,7 @@ from probekit.engines.kinds.local import LocalEngine
 from probekit.inference.monitoring.observer import ProbeObserver
 from probekit.models.model import Model
 from probekit.models.runners.cache import KVCache
+from probekit.models.signals.spans import Spans
 
 pytestmark = pytest.mark.heavy
 TOKENIZER = make_tokenizer()
@@ -91,6 +94,31 @@ def test_a_stacked_probe_scores_live_as_offline(model, probe_for, tmp_path, part
     live = [trace["score"] for trace in traces]
     assert np.ptp(live) > 0.02
     assert live == pytest.approx(offline(model, probe, traces, tmp_path), abs=1e-4)
+
+
+@pytest.mark.parametrize("stacked", [False, True])
+def test_an_attention_probe_scores_live_as_offline(model, tmp_path, stacked):
+    probe = attention_probe(Model(model, dtype="float32"), stacked)
+    traces = [each for each in monitor_events(model, probe, tmp_path) if each["event"] == "trace"]
+    live = [trace["score"] for trace in traces]
+    if stacked:
+        unguarded = replace(probe, head=replace(probe.head, cheap=None, fallback=None))
+        assert live != pytest.approx(offline(model, unguarded, traces, tmp_path), abs=1e-3)
+    else:  # each token has the score of the text so far
+        ids = traces[0]["response_token_ids"][:7]
+        traces.append(traces[0] | {"id": "part", "response_token_ids": ids, "response": TOKENIZER.decode(ids)})
+        live.append(traces[0]["scores"][6])
+    assert np.ptp(live) > 0.004 and live == pytest.approx(offline(model, probe, traces, tmp_path), abs=1e-4)
+
+
+def test_an_attention_probes_state_does_not_grow_and_leaves_out_the_stop_token(model):
+    probe, rows = attention_probe(Model(model)), np.random.default_rng(0).normal(size=(2000, 36))
+    state, sizes, rows[-1, 2] = probe.start(rows[0]), [], 1e3
+    for piece in np.split(rows, 4):
+        scores = state.add(piece, [False] * len(piece))
+        sizes.append(len(pickle.dumps(state)))
+    ended = state.finish(Spans(TOKENIZER, np.zeros(3), np.zeros(1999), 16))
+    assert len(set(sizes)) == 1 and sizes[0] < 3000 and ended == scores[-2] != scores[-1]
 
 
 @pytest.mark.parametrize("kind", CONFIGS)

@@ -82,7 +82,11 @@ def test_the_saved_stack_gives_the_reported_scores_and_follows_its_documented_fo
     assert expit(np.dot(inputs, stack.coefficients) + stack.intercept) == pytest.approx(
         tested["stacked_score"].iloc[0], abs=1e-5
     )
-    assert {path.name for path in (folder / "out/stacked-probe").iterdir()} == {"probe.json", "probe.safetensors"}
+    assert {path.name for path in (folder / "out/stacked-probe").iterdir()} == {
+        "probe.json",
+        "probe.safetensors",
+        "README.md",
+    }
 
 
 @pytest.mark.heavy

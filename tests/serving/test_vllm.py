@@ -13,7 +13,7 @@ import numpy as np
 import openai
 import psutil
 import pytest
-from support.probes import MEMBERS
+from support.probes import MEMBERS, attention_probe
 from support.serving import assert_offline_scores, choices_of, served
 from support.tiny import read_jsonl
 
@@ -371,3 +371,16 @@ def test_mistakes_show_before_anything_loads(model, probe_for, no_weights, stand
     no_weights()
     with pytest.raises(ProbekitError, match=words):
         probekit.solve("builtin", model=model, probe=probe, out=tmp_path / "out", **options)
+
+
+@pytest.mark.slow
+def test_an_attention_probe_gives_the_offline_scores(vllm, model, tmp_path, monkeypatch):
+    opened = Model(model, dtype="float32")
+    attention_probe(opened).save(tmp_path / "probe")
+    engine = probed(vllm, Model(model, dtype="float32"), tmp_path / "probe", [*CROWDED, "enforce-eager"])
+    try:
+        assert_offline_under_chunks_cached_prefixes_and_preemption(
+            engine, tmp_path / "probe", tmp_path, monkeypatch, 2e-3
+        )
+    finally:
+        engine.unload()

@@ -5,9 +5,11 @@ from dataclasses import replace
 import numpy as np
 
 from probekit.data.steps import RULE
+from probekit.probes.heads.attention import AttentionHead
+from probekit.probes.heads.base import Projection
 from probekit.probes.heads.exit import ExitHead, Guarantee
 from probekit.probes.heads.linear import LinearHead
-from probekit.probes.heads.stacked import Member, StackedHead
+from probekit.probes.heads.stacked import Fallback, Member, StackedHead
 from probekit.probes.running import RunningProbe
 from probekit.probes.saved import Probe
 from probekit.probes.targets import TARGETS
@@ -57,6 +59,20 @@ def random_probe(model, signal="mlp", pool="mean", layer=1, partial="mean", memb
             -0.5,
         )
     return Probe(head, recipe, [], running=running)
+
+
+def attention_probe(model, stacked=False):
+    """A `stacked` one has it as its member, and is always part of the way to its fallback."""
+    probe, generator = random_probe(model, partial=None, members=[("topk", None, "last")]), np.random.default_rng(1)
+    feature, centre = Feature("mlp", 1, "tokens"), probe.head.single.centre
+    weight = 6 * generator.normal(size=(4, len(centre))).astype(np.float32) / len(centre)
+    head = AttentionHead(feature, centre, weight, np.array([0.1]), window=3)
+    if stacked:
+        cheap = replace(probe.head, single=head)
+        fallback = Fallback(Projection(feature, 0 * centre, np.eye(len(centre), 32), of_whole=True), -1.0)
+        member = Member(feature, centre, weight, None, 3, 0.2)
+        head = replace(cheap, members=(member,), cheap=cheap, fallback=fallback)
+    return replace(probe, head=head)
 
 
 def exit_probe(model, threshold, signal="mlp", pool="step_mean"):

@@ -42,6 +42,7 @@ class StackResults(TypedDict):
     folds_with_activations: int
     untested: str | None  # why activations had no chance to get in
     members: list[StackMember]
+    trust: NotRequired[dict[str, float]]  # by test set: its own mean share in the scores, beside the fallback's
 
 
 class FeatureMetrics(StoredFeature):

@@ -6,7 +6,7 @@ Each outer fold fits its second level to its inner margins, and applies that to 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from copy import copy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, NamedTuple
 
@@ -18,11 +18,13 @@ from probekit.core.stats.intervals import FEWEST_PROBLEMS
 from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.probes.baselines.consistency import agreement
 from probekit.probes.blending import Blend, Blender
-from probekit.probes.crossfit import FINAL, OUTER_FOLDS
+from probekit.probes.crossfit import FINAL, OUTER_FOLDS, base_rate
 from probekit.probes.dataset import TraceSet
+from probekit.probes.distance import fit_novelty, trust
+from probekit.probes.heads.base import Projection
 from probekit.probes.heads.linear import LinearHead
-from probekit.probes.heads.stacked import Member, StackedHead, bounded
-from probekit.probes.heads.statistics import length_knots, length_pieces
+from probekit.probes.heads.stacked import Fallback, Member, StackedHead, bounded
+from probekit.probes.heads.statistics import MAY_BE_EMPTY, length_knots, length_pieces
 from probekit.probes.learners import Learner
 from probekit.probes.linear import LinearModel, Model
 from probekit.probes.outliers import without_outliers
@@ -54,6 +56,7 @@ class _Level(NamedTuple):
 
     entries: list[_Entry]
     blend: Blend
+    fallback: Fallback | None = None
 
 
 def _marked(entries: Sequence[_Entry]) -> list[_Entry]:
@@ -106,19 +109,24 @@ class Stacker:
         for feature in (Feature("topk", None, pool) for pool in VECTOR_POOLS):  # `combined` is the same in every sweep
             if feature not in offered and not self._sets[0].why_missing(feature):
                 self._add(fit_candidate(feature, self._sets, logistic))
-        combined, self._levels = zip(*map(self._choose, OUTER_FOLDS), strict=True)
+        self._combined, self._levels = zip(*map(self._choose, OUTER_FOLDS), strict=True)
+        self.combined = self._applied(self._combined)
         self.stacked = self._applied(self._levels)
-        self.combined = self._applied(combined)
         if reason := self._sets[0].why_no_tokens:
             self.combined = [Predictions.undefined(len(traces), reason) for traces in self._sets]
 
     def results(self) -> StackResults:
-        entries, blend = self._levels[FINAL]
+        entries, blend, _ = self._levels[FINAL]
         coefficients = blend.coefficients[self._free(entries) :].tolist()
         return {
             "uses_activations": _uses_activations(self._levels[FINAL]),
             "folds_with_activations": sum(map(_uses_activations, self._levels[:FINAL])),
             "untested": self._why_untested(FINAL),
+            "trust": {
+                traces.name: float(trust(self._novelty(self._levels[FINAL], traces)).mean())
+                for traces, stacked in zip(self._sets[1:], self.stacked[1:], strict=True)
+                if self._levels[FINAL].fallback and len(traces) and not stacked.reason
+            },
             "members": [
                 {**as_feature(*entry.feature), "coefficient": coefficient}
                 for entry, coefficient in zip(entries, coefficients, strict=True)
@@ -133,7 +141,12 @@ class Stacker:
         ]
 
     def head(self, single: LinearHead, outer: int = FINAL) -> StackedHead:
-        entries, blend = self._levels[outer]
+        level = self._levels[outer]
+        cheap = self._head(single, self._combined[outer], outer) if level.fallback else None
+        return replace(self._head(single, level, outer), cheap=cheap, fallback=level.fallback)
+
+    def _head(self, single: LinearHead, level: _Level, outer: int) -> StackedHead:
+        entries, blend, _ = level
         cheap, absences, weights = np.split(blend.coefficients, [len(self._centre), self._free(entries)])
         absent = {each: 0.0 for each in entries if each.empty.any()}
         absent |= dict(zip(_marked(entries), absences.tolist(), strict=True))
@@ -185,7 +198,26 @@ class Stacker:
             entries = entries + [each for each in ranked if each not in entries][:_EACH_ROUND]
             columns = self._columns(entries, outer)
             blend = blender.fit(columns, self._free(entries))
-        return combined, finished(entries, blend)
+        level = finished(entries, blend)
+        return combined, level._replace(fallback=self._fallback(level, outer))
+
+    def _fallback(self, level: _Level, outer: int) -> Fallback | None:
+        """Distance is measured in the weightiest member of activations, and if possible in one that no trace lacks."""
+        weights = dict(zip(level.entries, level.blend.coefficients[self._free(level.entries) :], strict=True))
+        members = [each for each in level.entries if each.feature.signal != "topk"]
+        if not members:
+            return None
+        entry = max(members, key=lambda each: (each.feature.pool not in MAY_BE_EMPTY, weights[each]))
+        rows, seed = self._cv.training[outer] & ~entry.empty, self.target.learner.seed
+        if len(set(self._cv.problems[rows])) < FEWEST_PROBLEMS:
+            return None
+        centre, matrix = fit_novelty(self._sets[0].features(entry.feature)[rows], self._cv.problems[rows], seed)
+        base = float(logit(base_rate(self._cv.labels[self._cv.training[outer]])))
+        return Fallback(Projection(entry.feature, centre, matrix, of_whole=True), base)
+
+    def _novelty(self, level: _Level, traces: TraceSet) -> np.ndarray:
+        assert level.fallback
+        return level.fallback.novelty(traces.features(level.fallback.novelty.feature))
 
     def _why_untested(self, outer: int) -> str | None:
         if not self._activations:
@@ -223,11 +255,16 @@ class Stacker:
 
     def _log_odds(self, levels: Sequence[_Level]) -> list[np.ndarray]:
         """Of the training set, by outer fold."""
-        return [blend(self._columns(entries, outer)) for outer, (entries, blend) in enumerate(levels)]
+        return [blend(self._columns(entries, outer)) for outer, (entries, blend, _) in enumerate(levels)]
 
     def _applied(self, levels: Sequence[_Level]) -> list[Predictions]:
         tests = [self._on_test(levels[FINAL], index) for index in range(len(self._sets) - 1)]
-        return [self._held_out(self._log_odds(levels)), *tests]
+        log_odds, cheap = self._log_odds(levels), self._log_odds(self._combined)
+        for outer, level in enumerate(levels[:FINAL]):
+            if level.fallback:
+                held, novelty = self._cv.folds == outer, self._novelty(level, self._sets[0])
+                log_odds[outer][held] = level.fallback(log_odds[outer], cheap[outer], novelty)[held]
+        return [self._held_out(log_odds), *tests]
 
     def _held_out(self, log_odds: Sequence[np.ndarray]) -> Predictions:
         """Centred on each outer fold's training rows, or pooled AUC would rank the folds by their base rates."""
@@ -238,6 +275,7 @@ class Stacker:
     def _on_test(self, level: _Level, index: int) -> Predictions:
         traces, members = self._sets[1 + index], [each.tests[index] for each in level.entries]
         reasons = [traces.why_no_tokens if self._reads_tokens else None, *(each.reason for each in members)]
+        reasons.append(self.combined[1 + index].reason if level.fallback else None)
         if reason := next(filter(None, reasons), None):
             return Predictions.undefined(len(traces), reason)
         standard = (self._cheap(traces) - self._centre) / self._spread
@@ -248,4 +286,6 @@ class Stacker:
             if missing.any() and entry.empty.any():  # only an absence that training met is excused
                 missing = traces.is_broken(entry.feature)
             log_odds[missing] = np.nan
+        if level.fallback:
+            log_odds = level.fallback(log_odds, self.combined[1 + index].values, self._novelty(level, traces))
         return Predictions(log_odds, calibrated=expit(log_odds))

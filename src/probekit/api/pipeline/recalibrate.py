@@ -17,7 +17,7 @@ from probekit.probes.exits.rules import PROBABILITIES, Rule
 from probekit.probes.heads.base import Head
 from probekit.probes.heads.exit import ExitHead
 from probekit.probes.options import StudyOptions
-from probekit.probes.recalibration import AFTER, BEFORE, RecalibrationResults, assess, fit_rescaling
+from probekit.probes.recalibration import AFTER, BEFORE, assess, fit_rescaling
 from probekit.probes.responses import StoredResponses
 from probekit.probes.saved import load_probe, save_probe
 from probekit.probes.setup import StudySetup
@@ -40,10 +40,13 @@ class RecalibrateJob(ResultsJob):
         super().__init__(options.out)
         require_free(options.out, self.outputs)
         self._check_kind()
-        named = label and not probe.guarantee and not options.label_column
-        own = {"label_column": label["column"], "positive": options.positive or label["positive"]} if named else {}
-        if label and own.get("positive") == ["true"]:  # the default, which needs no trace to have it
-            del own["positive"]
+        own: dict[str, Any] = {}
+        if label and not (probe.guarantee or options.label_column):
+            named = label["positive"] != ["true"]  # that is the default, which needs no trace to have it
+            own = {
+                "label_column": label["column"],
+                "positive": options.positive or (label["positive"] if named else None),
+            }
         study = StudyOptions.of(options.keywords() | own | {"device": "cpu"})
         self._setup = setup = StudySetup(study, options.stores, (), options.transfer, labelled=not probe.guarantee)
         if setup.kind is not Binary or (setup.labels and not (label or options.labels or options.label_column)):
@@ -51,6 +54,8 @@ class RecalibrateJob(ResultsJob):
                 f"{probe.folder} gives {probe.meaning}, and these stores have no such labels. Grade their traces and "
                 "extract again, or give --labels or --label-column, with --positive unless they are true and false."
             )
+        if probe.guarantee:
+            require_forced_answers(setup.stores.values())
         for store in setup.stores.values():
             require_same_columns(probe.recipe, "the probe", store.settings, store.path)
             found = differences_from_training(probe.conditions, Conditions(store.settings, store.sampling))
@@ -59,10 +64,8 @@ class RecalibrateJob(ResultsJob):
                 self.note(f"{store.path} has {each.text}. The new probe is for that, and not for the old one's.")
 
     def _check_kind(self) -> None:
-        if self._probe.locator:
-            raise ProbekitError(f"{self._probe.folder} scores each {self._probe.unit}, so train it again instead.")
         probe, options = self._probe, self._options
-        if probe.target is not Binary:
+        if probe.target is not Binary or probe.locator:
             raise ProbekitError(
                 f"{probe.folder} gives {probe.meaning}. Only a probe of whole traces in two classes, or an exit probe, "
                 "can be recalibrated. Train this one again, with the new stores among its own."
@@ -77,11 +80,12 @@ class RecalibrateJob(ResultsJob):
         probe, traces, folder = self._probe, self._unseen(), EXIT_PROBE if self._probe.guarantee else PROBE
         head, found = self._threshold(probe.head, traces) if isinstance(probe.head, ExitHead) else self._scale(traces)
         recorded = self._setup.probes({folder: head}, self._setup.target_of(self._setup.train))[folder]
-        keys = None if probe.problem_keys is None else np.union1d(probe.problem_keys, recorded.problem_keys)
+        old, added = probe.problem_keys, recorded.problem_keys
+        keys = None if old is None or added is None else np.union1d(old, added)
         recipe = {name: value for name, value in recorded.recipe.items() if name not in ("label", "method")}
         recipe |= {name: probe.recipe[name] for name in ("label", "method") if name in probe.recipe}
         new = replace(probe, head=head, recipe=recipe, sampling=recorded.sampling, problem_keys=keys)
-        results: RecalibrationResults = {
+        results = {
             "probekit": VERSION,
             "model": recipe["model"],
             "options": self._options.recorded(_RECORDED),
@@ -129,7 +133,6 @@ class RecalibrateJob(ResultsJob):
 
     def _threshold(self, head: ExitHead, traces: TraceSet) -> tuple[Head, Any]:
         options, old, seed = self._options, head.guarantee, self._options.seed
-        require_forced_answers(traces.stores.values())
         traces, risk, delta = (
             calibration.one_of_each(traces, seed),
             options.risk or old.risk,

@@ -13,7 +13,6 @@ from probekit.models.signals.spans import Spans
 from probekit.models.text import token_texts
 from probekit.probes.analysis.results import TokenScores
 from probekit.probes.heads.base import Pooled, Projection
-from probekit.probes.heads.statistics import TOKEN_STATISTICS
 from probekit.probes.saved import Probe
 
 _MOST_UPDATES = 1000  # of a pool that is no mean, which has to be worked out afresh each time
@@ -55,7 +54,7 @@ class _TokensAlone(_Prefixes):
 
     def pooled(self, projection: Projection) -> Pooled:
         values, empty = (each[[-1] * len(each)] for each in super().pooled(projection))
-        if projection is not TOKEN_STATISTICS and len(positions := self.positions(projection)):
+        if not projection.of_whole and len(positions := self.positions(projection)):
             rows = self._projected[projection][positions]
             is_mean = projection.feature.pool != "tokens"
             values[positions] = rows if is_mean else [projection.pool(row[None]) for row in rows]

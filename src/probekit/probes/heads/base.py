@@ -51,6 +51,7 @@ class Projection:
     centre: np.ndarray
     matrix: np.ndarray  # [width, column]
     reduce: Callable[[np.ndarray], np.ndarray] = _mean
+    of_whole: bool = False  # whether it means nothing for one token alone
 
     def __post_init__(self) -> None:
         self.centre = np.ascontiguousarray(self.centre, np.float32)

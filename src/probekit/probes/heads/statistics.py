@@ -26,7 +26,7 @@ def _statistics(tokens: np.ndarray) -> np.ndarray:
     )
 
 
-TOKEN_STATISTICS = Projection(TOPK_TOKENS, np.zeros(TOP_K + 2), _token_columns(), _statistics)
+TOKEN_STATISTICS = Projection(TOPK_TOKENS, np.zeros(TOP_K + 2), _token_columns(), _statistics, of_whole=True)
 
 
 def length_knots(lengths: np.ndarray, pieces: int) -> np.ndarray:

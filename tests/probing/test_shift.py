@@ -1,4 +1,4 @@
-"""`recalibrate`, on a probe of two classes."""
+"""After a shift: the stacked probe's fallback, and `recalibrate` on a probe of two classes."""
 
 import numpy as np
 import pandas as pd
@@ -9,37 +9,71 @@ from support.planted import plant
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
+from probekit.probes.outputs import read_predictions
 from probekit.probes.recalibration import assess
+from probekit.store.results import read_results
 
 pytestmark = pytest.mark.usefixtures("quick_text")
 
 
-def drifted(path, drift, seed, problems=40, **options):
+def drift(features):
     """Every trace looks better than it is."""
+    features[:, :, 2, 3] += 2.5
 
-    def edit(features):
-        features[:, :, 2, 3] += drift
 
-    return plant(path, problems=problems, samples=3, signal=2, edit=edit, seed=seed, start=1000 * seed, **options)
+def inverted(features):
+    """The values lie where no training trace does, and the probe's own direction is the wrong way up."""
+    features[:, :, 2, 3] = 6 - features[:, :, 2, 3]
+    features[:, :, 2, 7] += 4
+
+
+def planted(path, seed, problems, edit=None):
+    """The tokens' probabilities tell a little. Layer 2 tells more, and two of its columns always agree."""
+    correct = np.random.default_rng([seed, 1]).random(3 * problems) < 0.3
+
+    def edit_features(features):
+        features[:, :, 2, 7:] = features[:, :, 2, 6:7]
+        edit and edit(features)
+
+    def edit_tokens(row, tokens):
+        tokens[:, 20] += 0.3 * correct[row]
+
+    options = {"correct": correct, "edit": edit_features, "edit_tokens": edit_tokens}
+    return plant(path, problems=problems, samples=3, signal=2, seed=seed, start=1000 * seed, **options)
 
 
 @pytest.fixture(scope="module")
 def trained(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("recalibration")
-    probekit.probe(drifted(folder / "train.zarr", 0, 0, 80), out=folder / "out", signals="mlp", layers=2)
+    folder = tmp_path_factory.mktemp("shift")
+    train, far = planted(folder / "train.zarr", 0, 80), planted(folder / "far.zarr", 9, 60, inverted)
+    probekit.probe(train, test=far, out=folder / "out", signals="mlp", layers=2)
     return folder
+
+
+def test_far_from_its_training_data_the_stack_does_as_the_cheap_features_and_is_not_sure(trained):
+    results, table = read_results(trained / "out"), read_predictions(trained / "out").query("set == 'far'")
+    near, far = results["evaluations"]
+    assert near["stacked"]["auc"] > near["baselines"]["combined"]["auc"] + 0.08
+    assert far["auc"] < 0.3 and (table["score"] > 0.9).mean() > 0.8  # the single probe is sure, and wrong
+    assert far["stacked"]["auc"] > far["baselines"]["combined"]["auc"] - 0.02 > 0.7
+    assert (
+        table["stacked_score"].max() < 0.9 and far["stacked"]["ece"] < 0.15 and results["stack"]["trust"]["far"] < 0.1
+    )
+    probe = probekit.load_probe(trained / "out/stacked-probe")
+    near, far = (probe.score_store(probekit.open_store(trained / f"{name}.zarr")) for name in ("train", "far"))
+    assert [each.value for each in far] == pytest.approx(table["stacked_score"].tolist(), abs=1e-5)
+    assert all(each.far for each in far) and not any(each.far for each in near)
 
 
 @pytest.mark.parametrize("name", ["probe", "stacked-probe"])
 def test_it_mends_a_drift_on_traces_that_it_never_saw(trained, tmp_path, name):
     few, many = (
-        drifted(tmp_path / "few.zarr", 2.5, 1),
-        probekit.open_store(drifted(tmp_path / "many.zarr", 2.5, 2, 100)),
+        planted(tmp_path / "few.zarr", 1, 40, drift),
+        probekit.open_store(planted(tmp_path / "many.zarr", 2, 100, drift)),
     )
     results = probekit.recalibrate(few, probe=trained / "out" / name, out=tmp_path / "out")
     old, new = (probekit.load_probe(each).scores(many) for each in (trained / "out" / name, tmp_path / "out/probe"))
-    share = many.traces["correct"].mean()
-    assert old.mean() > share + 0.3 and new.mean() == pytest.approx(share, abs=0.08)
+    assert old.mean() > 0.6 and new.mean() == pytest.approx(0.3, abs=0.08)  # the chance of being right
     assert logit(new) == pytest.approx(results["slope"] * logit(old) + results["intercept"], abs=1e-4)
     assert "Recalibrating helped" in results.summary() and "helped" in (tmp_path / "out/report.html").read_text()
     with pytest.raises(ProbekitError, match="labels for 0 problem"):  # it has now seen those too
@@ -47,7 +81,7 @@ def test_it_mends_a_drift_on_traces_that_it_never_saw(trained, tmp_path, name):
 
 
 def test_a_few_labels_in_a_file_do_and_no_drift_is_no_gain(trained, tmp_path, capsys):
-    store = probekit.open_store(drifted(tmp_path / "s.zarr", 0, 3))
+    store = probekit.open_store(planted(tmp_path / "s.zarr", 3, 40))
     pd.DataFrame({"id": store.traces["id"], "label": store.traces["correct"]})[:90:3].to_csv(tmp_path / "labels.csv")
     command = (
         f"recalibrate {store.path} --probe {trained}/out/probe --labels {tmp_path}/labels.csv --out {tmp_path}/out"
@@ -70,10 +104,10 @@ def test_a_problem_has_no_say_in_its_own_recalibration():
 
 
 def test_what_cannot_be_recalibrated_is_refused(trained, tmp_path):
-    new, probe = drifted(tmp_path / "s.zarr", 0, 4, 12), trained / "out/probe"
-    ungraded = drifted(tmp_path / "u.zarr", 0, 5, 12, correct=[None] * 36, columns={"label": [True, False] * 18})
+    new, probe = planted(tmp_path / "s.zarr", 4, 12), trained / "out/probe"
+    ungraded = plant(tmp_path / "u.zarr", problems=6, correct=[None] * 36, columns={"label": [True, False] * 18})
     for store, given, words in (
-        (drifted(tmp_path / "m.zarr", 0, 6, 12, weights="other"), {}, "another model"),
+        (plant(tmp_path / "m.zarr", problems=6, weights="other"), {}, "another model"),
         (ungraded, {}, "have no such labels"),
         (new, {"risk": 0.1}, "for an exit probe"),
         (new, {"out": trained / "out"}, "would be replaced"),
