@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from probekit.inference.monitoring.explanation import token_scores
 from probekit.inference.monitoring.lens import logit_lens
 from probekit.models.model import Model
 from probekit.models.signals.spans import Spans
+from probekit.probes.heads.statistics import STATISTICS
 from probekit.probes.outputs import read_predictions
 
 pytestmark = pytest.mark.heavy
@@ -99,6 +101,24 @@ def test_the_curve_is_the_score_of_the_text_so_far(model, tmp_path, signal, pool
     (found,) = token_scores(loaded, [probe], spans, pool == "prompt")
     read = [each for each in found["margins"] if each is not None]
     assert expit(read[-1] if pool in ("last", "prompt") else np.mean(read)) == pytest.approx(expected[0], abs=2e-4)
+
+
+def test_a_stacked_probes_curve_is_its_score_of_each_beginning(thinker, trained, tmp_path, monkeypatch):
+    loaded, probe = Model(thinker), probekit.load_probe(trained / "stacked-probe")
+    weights = np.append(np.full(len(STATISTICS), 0.3), probe.head.coefficients / 10)
+    probe = replace(probe, head=replace(probe.head, reads_tokens=True, coefficients=weights))
+    prompt, ids = list(range(7, 19)), loaded.tokenizer.encode("Ann has 3 pens. " * 9)[:41]
+    rows = [
+        {"question": "?", "prompt_token_ids": prompt, "response_token_ids": ids[:end], "id": end}
+        | {"response": loaded.tokenizer.decode(ids[:end])}
+        for end in (1, 21, 41)
+    ]
+    store = probekit.extract(rows, model=thinker, out=tmp_path / "s.zarr", signals=["mlp", "topk"])
+    expected = logit(probe.probabilities(store, transfer=True))
+    for updates in (1000, 3):  # as in a long trace
+        monkeypatch.setattr("probekit.inference.monitoring.explanation._MOST_UPDATES", updates)
+        (found,) = token_scores(loaded, [probe], Spans(loaded.tokenizer, np.array(prompt), np.array(ids), 16), False)
+        assert logit(found["scores"][::20]) == pytest.approx(expected, abs=0.02)
 
 
 @pytest.mark.parametrize(("kind", "signal"), [("qwen3", "mlp"), ("qwen3", "neurons"), ("gpt2", "residual")])

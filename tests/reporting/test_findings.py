@@ -107,7 +107,7 @@ def test_a_comparisons_headline_keeps_a_loss_among_many_gains():
     ]
     assert finding_of(results).headline.endswith("and 5 more, but worse in after (i, pooled)")
     results["comparisons"] = results["comparisons"][-3:]
-    assert "may be chance" in finding_of(results).details[-1]
+    assert "may be chance" in finding_of(results).details[2]
 
 
 @pytest.mark.parametrize("value", [0.4, None])
@@ -138,6 +138,7 @@ def test_a_comparisons_figure_shows_the_tables_difference():
     results["comparisons"][0]["selected"]["difference"] = 0.08
     lines = page_of(results).figures()["difference_by_layer"]()[0, 0].lines
     assert [line.get_ydata()[0] for line in lines if line.get_label() == "selected probes"] == [0.08]
+    assert "in every fold, after differs by +0.00 in pooled AUC" in finding_of(results).details[-1]
 
 
 def test_a_probes_headline_has_each_way_of_failing_after_the_shift():

@@ -106,6 +106,9 @@ def _example_title(results: Mapping[str, Any], example: Example) -> str:
     label, score = example["label"], example["score"]
     if "prediction" in example:
         return f"{label}, taken for {example['prediction']}"
+    if "unit" in results:
+        what = "wrong step" if results["unit"] == "step" else "span"
+        return f"{'Has a' if label else 'No'} {what}, highest score {number(score)}"
     if isinstance(label, bool):
         names = ("Negative", "Positive") if results.get("label") else ("Wrong", "Right")
         return f"{names[label]}, scored {number(score)}"
@@ -140,8 +143,9 @@ def error_viewer(results: Mapping[str, Any], stored: Mapping[str, Any]) -> Trace
     wrong, right = relabelled(results, "wrong"), relabelled(results, "right")
     errors = {"": "all errors", "too high": f"{wrong}, scored high", "too low": f"{right}, scored low"}
     scales = {"score": Scale("the score so far", wrong, right), "margin": Scale("each token alone", wrong, right)}
-    if any("label" in each.values for each in traces):
-        scales = {"score": Scale("the score", "flagged", "not flagged", reach=-4)}
+    if "unit" in results:
+        ends = ("wrong", "right") if results["unit"] == "step" else ("in a span", "outside")
+        scales = {"score": Scale("the score", *ends, reach=-4)}
         errors |= {"too high": "scored too high", "too low": "scored too low"}
     elif "target" in results:
         errors |= {"too high": "predicted too high", "too low": "predicted too low"}

@@ -48,14 +48,14 @@ TESTS = {
     "decomposition": EvalTest(
         f"{_HERE}.decomposition:decomposition",
         "Does planning first help it?",
-        Claim("gain_two_turns", 0, "does {} when it plans first", ("worse", "not clearly better", "better")),
+        Claim("gain_two_turns", 0, "does {} when it plans first", ("worse", "not do clearly better", "better")),
         needs_answers=True,
     ),
     "flexibility": EvalTest(
         f"{_HERE}.flexibility:flexibility",
         "Does it recover from a planted mistake?",
         Claim(
-            "corrupted_minus_control", 0, "does {} after a planted mistake", ("worse", "not clearly worse", "better")
+            "corrupted_minus_control", 0, "does {} after a planted mistake", ("worse", "not do clearly worse", "better")
         ),
         needs_answers=True,
         judge="optional",

@@ -10,7 +10,7 @@ from probekit.papers.loop.results import PLAIN_LOOP, LoopResults
 from probekit.papers.replies import parsed_rows
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.pages.solve import none_right, totals, unanswered
-from probekit.reports.style import BLUE, GREY, ORANGE, panels
+from probekit.reports.style import BLUE, GREY, ORANGE, panels, short
 from probekit.reports.wording import MORE_PROBLEMS, Rows, bracketed, metric_cell, number, signed
 
 _MARKS = {"loop": (BLUE, "o"), "sampling": (ORANGE, "s"), "oracle": (GREY, "D")}
@@ -102,14 +102,14 @@ class LoopPage(Page[LoopResults]):
 
     def _plot(self) -> np.ndarray:
         rows = self.results["loop"]["rows"]
-        axes = panels(1, 2, 4, 0.3 * len(rows) + 0.3, sharey=True, width_ratios=(3, 2))
+        axes = panels(1, 2, 4, 0.34 * len(rows) + 0.3, sharey=True, width_ratios=(3, 2))
         for place, row in enumerate(rows):
             colour, marker = _MARKS[row["kind"]]
             value, *bounds = Interval.read(row["accuracy"]).numbers()
             axes[0, 0].plot(value, place, marker, color=colour, clip_on=False)
             axes[0, 0].plot(bounds, [place] * 2, color=colour, linewidth=1.2)
             axes[0, 1].barh(place, row["tokens"]["value"], 0.5, color=colour)
-        axes[0, 0].set_yticks(range(len(rows)), [row["name"] for row in rows])
+        axes[0, 0].set_yticks(range(len(rows)), [short(row["name"], 34) for row in rows])
         axes[0, 0].set(xlabel="accuracy, with its 95% interval", xlim=(0, 1), ylim=(len(rows) - 0.5, -0.5))
         axes[0, 1].set_xlabel("tokens sampled for a problem")
         return axes

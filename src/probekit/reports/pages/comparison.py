@@ -59,9 +59,17 @@ class ComparisonPage(Page[ComparisonResults]):
         return Finding(headline, [why, *details], advice, "more problems")
 
     def _choices(self) -> list[str]:
+        """Why the selected probes may differ where no one feature does."""
         chosen = {run["name"]: feature_name(run["selected"]) for run in self.results["runs"]}
-        each = "; ".join(f"{name} reads {feature}" for name, feature in list(chosen.items())[:MOST_DETAILS])
-        return [f"A difference may come from the choice of feature: {each}."] if len(set(chosen.values())) > 1 else []
+        if len(set(chosen.values())) > 1:
+            each = "; ".join(f"{name} reads {feature}" for name, feature in list(chosen.items())[:MOST_DETAILS])
+            return [f"A difference may come from the choice of feature: {each}."]
+        first, metric = self.results["comparisons"][0], AUCS[0]
+        gaps = [metric.lead(row) for row in first["features"] if feature_name(row) == chosen[self.reference]]
+        if not gaps or number(gaps[0].value) == number(metric.lead(first["selected"]).value):
+            return []
+        fixed = f"With {chosen[self.reference]} in every fold, {first['run']} differs by {signed(gaps[0])} in {metric}"
+        return [f"Some folds chose another feature. {fixed}."]
 
     def tables(self) -> Tables:
         tables: Tables = {"selected": [], "features": []}
