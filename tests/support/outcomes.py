@@ -67,6 +67,12 @@ def train(**logged):
     return results
 
 
+def trained_well():
+    results = train(informative=1)
+    results["stages"][0]["log"][-1]["reward/solution"] = 0.5
+    return results
+
+
 def early_exit(cut_off=0, saved=GOOD, gap=LEVEL):
     results = frozen("exit", 2)
     summary = results["early_exit"]
@@ -110,6 +116,7 @@ CASES = {
     "train, cut off": (train, "learnt nothing", "--max-new-tokens"),
     "train, no signal": (partial(train, cut_off=0), "learnt nothing", "only some of the time"),
     "train, tied": (partial(train, informative=1), "no reward rose", "more steps"),
+    "train, a gain": (trained_well, "not yet measured", "probekit eval"),
     "exit, cut off": (partial(early_exit, cut_off=1), "Most traces were cut off", "--thinking-budget"),
     "exit, no signal": (partial(early_exit, saved=LEVEL), "does not clearly save", "--risk"),
     "exit, tied": (early_exit, "The exit probe saves 80%", "--stop think"),

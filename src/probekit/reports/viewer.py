@@ -80,7 +80,7 @@ def _content(trace: TracePanel, tokens: int, characters: int) -> tuple[str, str]
     lengths, places = np.array([len(text) for text in texts], dtype=int), list(range(len(texts)))
     if len(texts) > tokens or lengths.sum() > characters:
         head, tail = (
-            min(tokens // 2, each.cumsum().searchsorted(characters // 2)) for each in (lengths, lengths[::-1])
+            min(tokens // 2, int(each.cumsum().searchsorted(characters // 2))) for each in (lengths, lengths[::-1])
         )
         places = [*places[:head], -1, *places[len(places) - tail :]]
     gap = f"\n[{len(texts) - len(places) + 1:,} {trace.unit}s left out]\n"

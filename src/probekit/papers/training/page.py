@@ -29,10 +29,8 @@ def _had_signal(stage: StageResults) -> bool:
 
 
 def _improved(stage: StageResults) -> bool:
-    ends = ((name, *_ends(stage, name)) for name in _measures(stage))
-    return any(
-        (last or 0) < (first or 0) if name == "loss" else (last or 0) > (first or 0) for name, first, last in ends
-    )
+    changes = {name: np.diff(np.array(_ends(stage, name), float)).item() for name in _measures(stage)}
+    return any(change < 0 if name == "loss" else change > 0 for name, change in changes.items())
 
 
 class TrainPage(Page[TrainResults]):
