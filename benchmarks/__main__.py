@@ -11,7 +11,7 @@ from benchmarks.costs import busy, groups, prefix, store
 from benchmarks.extraction import forced, long, scale, short, stock
 from benchmarks.generation import generate
 from benchmarks.harness import CUDA, DTYPE
-from benchmarks.monitoring import monitor
+from benchmarks.monitoring import monitor, scorer
 from benchmarks.serving import plugin, serve
 from benchmarks.sweep import large, sweep
 from benchmarks.thinker import thinker
@@ -32,6 +32,7 @@ EVERY = (
     generate,
     thinker,
     monitor,
+    scorer,
     plugin,
     serve,
     groups,

@@ -1,14 +1,19 @@
-"""What the live monitor adds to plain generation."""
+"""What the live monitor adds to plain generation, and scoring in memory to a forward pass."""
 
+import statistics
 import tempfile
+import time
+from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
+from itertools import product
 from pathlib import Path
 
 import numpy as np
 import torch
 
 import probekit
-from benchmarks.harness import CUDA, DEVICE, TOLERANCE, once, race, require_equal, verdict
+from benchmarks.harness import CUDA, DEVICE, RUNS, TOLERANCE, once, race, require_equal, verdict
 from benchmarks.workloads import HOME, peer_model, real_model, real_traces, token_pairs
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
@@ -20,6 +25,7 @@ from probekit.inference.monitoring.tracker import ScoreTracker
 from probekit.models.model import Model
 from probekit.probes.distance import RANDOM_COLUMNS
 from probekit.probes.heads.linear import LinearHead
+from probekit.probes.heads.stacked import StackedHead
 from probekit.probes.running import RunningProbe
 from probekit.probes.saved import Probe, save_probe
 from probekit.store.layout import Feature
@@ -98,3 +104,36 @@ def monitor() -> None:
     *replays, sampled = race(work | {"sampling here": partial(plain, 1)}).values()
     for name, cost in zip(work, replays, strict=True):
         verdict(f"a server's {name}, over sampling here", cost.seconds / sampled.seconds)
+
+
+def scorer() -> None:
+    """A probe of the last layer and the tokens' probabilities is the worst case, which spares no part of the pass."""
+    model, network = Model(real_model()), peer_model(real_model())
+    middle = random_probe(model, steps=False)
+    single = replace(middle.head, feature=Feature("mlp", model.layers - 1, "mean"))  # type: ignore[call-arg]
+    whole = replace(middle, head=StackedHead(single, (), True, np.log([2, 10, 50]), np.full(9, 0.01), 0.0))
+    scorers = {"the whole model": probekit.Scorer(whole, network), "its middle layer": probekit.Scorer(middle, network)}
+    response = "Add the first two numbers, and then take the third away from their sum. "
+    for count, repeats in ((1, 2), (1, 16), (8, 4)):
+        rows = [{"question": f"What is {n} + 8 - 3?", "response": response * repeats} for n in range(count)]
+        chats = [[{"role": "user", "content": row["question"]}] for row in rows]
+        prompts = model.tokenizer.apply_chat_template(chats, add_generation_prompt=True, tokenize=False)
+        ids = model.tokenizer([each + response * repeats for each in prompts], return_tensors="pt").input_ids.to(DEVICE)
+        work = {"forward": partial(network, ids, use_cache=False)} | {k: partial(v, rows) for k, v in scorers.items()}
+        seconds: dict[str, list[float]] = {name: [] for name in work}
+        for _, name in product(range(1 + RUNS), work):  # the first of each warms up
+            seconds[name].append(_busy_seconds(work[name]))
+        forward, *scoring = (statistics.median(each[1:]) for each in seconds.values())
+        print(f"  a forward pass over {count} trace(s) of {ids.shape[1]} tokens: {forward:.2f} s")
+        for name, own in zip(scorers, scoring, strict=True):
+            verdict(f"Scorer reading {name}, over that", own / forward, at_most=1.2)
+
+
+@torch.inference_mode()
+def _busy_seconds(work: Callable[[], object]) -> float:
+    """On a CPU it is the processor's time, which other jobs do not add to."""
+    before = time.process_time()
+    if CUDA:
+        return once(work)[1].seconds
+    work()
+    return time.process_time() - before

@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results first-error mistakes false-spans steered metacognition loop gains adaptive mersl trained
+.PHONY: study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results first-error mistakes false-spans tau-bench steered metacognition loop gains adaptive mersl trained
 
 # README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
@@ -86,6 +86,10 @@ mistakes: .venv/.core
 false-spans: .venv/.core
 	$(BIN)/probekit run --unit token $(SMALL_READER) --layers 12 18 24 --out runs/false-spans \
 		--train $(DATA)/halueval/general.jsonl --limit 1000
+
+tau-bench: .venv/.core
+	$(BIN)/probekit run $(SMALL_READER) --signals topk residual --layers 12 16 20 24 28 --pool mean last --out runs/tau-bench \
+		--train $(DATA)/tau_bench --response-column traj --label-column reward --tools-as-text
 
 # Its probe comes from `study`.
 steered: .venv/.core

@@ -127,9 +127,12 @@ def test_what_is_too_long_is_counted_in_the_store_and_beside_the_figures(model, 
     chats = [[turn("user", f"Book {n}?" * (900 if n < 2 else 1)), *AGENT[2:]] for n in range(14)]
     rows = [{"traj": chat, "reward": float(n % 2)} for n, chat in enumerate(chats)]
     options = {"signals": "mlp", "layers": 1, "pool": "mean", "tools_as_text": True, "skip_long": True}
-    store = probekit.extract(rows, model=model, out=tmp_path / "s.zarr", **options)
-    assert (len(store.traces), probekit.info(store)["too_long"]) == (12, 2)
-    results = probekit.probe(store, out=tmp_path / "study", label_column="reward")
+    options |= {"train": rows, "response_column": "traj", "model": model, "out": tmp_path / "study"}
+    with pytest.raises(ProbekitError, match=r"Give --label-column one of: .*reward"):
+        probekit.run(**options)
+    results = probekit.run(**options, label_column="reward", skip_embeddings=True)
+    store = probekit.open_store(tmp_path / "study/activations/train.zarr")
+    assert (len(store.traces), probekit.info(store)["too_long"], len(store.turns)) == (12, 2, 12)
     assert any("lacks 2 of 14 traces" in note for note in results["notes"])
     scored = read_jsonl(probekit.score(rows[2:], model=model, probe=tmp_path / "study/probe", out=tmp_path / "o.jsonl"))
     expected = probekit.load_probe(tmp_path / "study/probe").scores(store)

@@ -41,8 +41,8 @@ def run(**options: Any) -> Results:
     """Generate, grade and extract each set, then probe and report. Returns the results.
 
     `out` gets `traces/`, `graded/` and `activations/`, and all that `probe` and `report` write. Running it again
-    resumes it. With a `unit` of step or token, the sets hold labelled responses, and nothing is sampled.
-    A dry run returns its estimate.
+    resumes it. With a `response_column`, or a `unit` of step or token, the sets hold labelled responses, and
+    nothing is sampled. A dry run returns its estimate.
     """
 
 

@@ -33,6 +33,7 @@ def run(
     model: ModelArg,
     test: TableArg | Iterable[TableArg] = (),
     response_column: str | None = None,
+    tools_as_text: bool = False,
     skip_embeddings: bool = False,
     limit: int | None = None,
     question_column: str | None = None,
@@ -116,8 +117,8 @@ def run(
     """Generate, grade and extract each set, then probe and report. Returns the results.
 
     `out` gets `traces/`, `graded/` and `activations/`, and all that `probe` and `report` write. Running it again
-    resumes it. With a `unit` of step or token, the sets hold labelled responses, and nothing is sampled.
-    A dry run returns its estimate."""
+    resumes it. With a `response_column`, or a `unit` of step or token, the sets hold labelled responses, and
+    nothing is sampled. A dry run returns its estimate."""
 
 @overload
 def generate(problems: TableArg | Iterable[TableArg], *, dry_run: Literal[True], **options: Any) -> Needs: ...

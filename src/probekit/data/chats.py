@@ -52,7 +52,7 @@ def _with_chat_parts(
     cells = record.cells
     filled = [name for name, cell in cells.items() if cell not in (None, "")]
     prompt_column = record.find(*([question_column] if question_column else BESIDE_A_CHAT), among=filled)
-    reply_column = record.find(*replies, among=filled)
+    reply_column = record.find(*replies, among=filled) if given is None else None
     chat_column = prompt_column if prompt_column and is_chat(cells[prompt_column]) else record.find(*CHAT, among=filled)
     question = str(cells[prompt_column]).strip() if prompt_column and prompt_column != chat_column else None
     if chat_column is None or (question is not None and not is_chat(cells[chat_column])):

@@ -81,6 +81,14 @@ def check_before_sampling(options: StudyOptions, problems: Sequence[Problem]) ->
     require_fitting_options(options, labels)
 
 
+def check_before_replay(options: StudyOptions, traces: Iterable[Trace]) -> None:
+    """Likewise, for traces that come with their labels."""
+    rows = [(each.correct is not None, Problem("", "", None, (), label_columns(each))) for each in traces]
+    if not (options.labels or options.label_column or any(is_graded for is_graded, _ in rows)):
+        options = replace(options, label_column=_DEFAULT_COLUMN)
+    check_before_sampling(options, [problem for _, problem in rows])
+
+
 def find_column(wanted: str, names: Iterable[str]) -> str | None:
     """A column that has the name of a trace's field is stored with a prefix."""
     listed = list(names)

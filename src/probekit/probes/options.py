@@ -85,17 +85,17 @@ class StudyOptions(Options):
 
     def require_unused(self, *groups: Options, but: Collection[str] = (), **others: object) -> None:
         """With labels on steps or tokens, these groups must have their defaults, and the `others` be None."""
-        given = [name for name, value in others.items() if value is not None]
-        for group in groups:
-            usual = group.flat_fields()
-            given += [
-                name for name, value in group.keywords().items() if name not in but and value != usual[name].default
-            ]
+        given = [name for name, value in others.items() if value is not None] + not_default(*groups, but=but)
         if self.unit != "trace" and given:
             raise ProbekitError(
                 f"--unit {self.unit} learns from labels on the responses that it is given, and has no use for "
                 f"--{given[0].replace('_', '-')}. Leave one of them out."
             )
+
+
+def not_default(*groups: Options, but: Collection[str] = ()) -> list[str]:
+    given = ((name, value, group.flat_fields()[name]) for group in groups for name, value in group.keywords().items())
+    return [name for name, value, item in given if name not in but and value != item.default]
 
 
 class ExitOptions(Options):

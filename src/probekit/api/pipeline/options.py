@@ -22,7 +22,7 @@ from probekit.models.extraction.options import ReplayOptions, SignalOptions
 from probekit.models.options import ModelOptions
 from probekit.models.runtime.options import RayOptions
 from probekit.probes.analysis.options import PatternOptions
-from probekit.probes.options import ATTENTION, ExitOptions, StudyOptions, require_chances
+from probekit.probes.options import ATTENTION, ExitOptions, StudyOptions, not_default, require_chances
 from probekit.reports.options import ReportOptions
 
 
@@ -125,7 +125,12 @@ class RunOptions(Options):
     train: tuple[str | MemoryTable, ...] = option(f"the sets to train on: each is {SET}")
     test: tuple[str | MemoryTable, ...] = option("sets to test on, out of distribution", ())
     out: Path = option("the folder for every stage's output")
-    response_column: str | None = option("with --unit step or token, the column of the labelled responses", None)
+    response_column: str | None = option(
+        "the column of labelled responses or whole chats, to probe those and sample nothing; with --unit step or "
+        "token, the usual names need no option",
+        None,
+    )
+    tools_as_text: bool = same_as(TraceOptions, "tools_as_text")
     sets: SetOptions
     loading: ModelOptions
     sampling: SamplingOptions
@@ -145,10 +150,18 @@ class RunOptions(Options):
         self.grading.check_constrain()
         self.vllm.require_no_server(self.remote)
         self.exit.require_plain(self.study)
-        unsampled = (self.sampling, self.reply, self.remote, self.vllm, self.grading, self.patterns)
-        self.study.require_unused(*unsampled, but=("seed", "system", "prompt_template", "thinking_tags"))
-        if self.study.unit == "trace" and self.response_column:
-            raise ProbekitError("`run` samples its own responses. To probe these, use `extract` and then `probe`.")
+        unsampled = (self.sampling, self.reply, self.remote, self.vllm, self.grading)
+        shared = ("seed", "system", "prompt_template", "thinking_tags")
+        self.study.require_unused(*unsampled, self.patterns, but=shared)
+        if self.response_column and (given := not_default(*unsampled, self.exit, but=shared)):
+            flag = given[0].replace("_", "-")
+            raise ProbekitError(
+                f"With --response-column nothing is sampled or graded, so --{flag} has no use. Drop it."
+            )
+        if self.tools_as_text and self.study.unit == "trace" and not self.response_column:
+            raise ProbekitError(
+                "--tools-as-text is for chats that you bring. Name their column with --response-column."
+            )
         adds_its_pool = self.study.method == ATTENTION or self.exit.early_exit or self.study.unit != "trace"
         if set(self.capture.pool).isdisjoint(VECTOR_POOLS) and not adds_its_pool:
             raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")

@@ -2,29 +2,17 @@
 
 import shutil
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Self
 
-from probekit.api.pipeline.options import ProbeOptions, RunOptions
+from probekit.api.pipeline.options import ProbeOptions
 from probekit.core import VERSION
 from probekit.core.cache import cache_key, code_digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import write_json
-from probekit.core.job import execute
-from probekit.core.options import Address
 from probekit.core.resources import ResourceEstimate
-from probekit.core.vocabulary import DEFAULT_POOLS, UNIT_POOLS
-from probekit.data.options import TraceOptions
-from probekit.data.parts import part_facts
-from probekit.data.sets import set_names
-from probekit.data.trace_files import read_traces
-from probekit.data.traces import label_columns
-from probekit.models.extraction.job import ExtractionJob
-from probekit.models.extraction.options import ExtractOptions
-from probekit.models.runtime.workers import open_workers
+from probekit.core.vocabulary import UNIT_POOLS
 from probekit.probes.analysis.results import Viewer
 from probekit.probes.doubts import doubts
 from probekit.probes.estimate import estimate_study, sweep_threads
@@ -53,7 +41,7 @@ from probekit.store.results import FORMAT_VERSION, PREDICTIONS, PROBE, VIEWER, R
 _CODE = ("probes", "core/stats", "data/overlap.py", "data/quotes.py", "api/pipeline/parts.py")
 _RECORDED = ("unit", "seed", "method", "signals", "layers", "transfer")
 _POOLS = {"step": ("step_mean", *WHOLE_STEP), "token": (TOKEN,)}  # that compete
-_UNREAD = ("attention", "ig", "topk")  # the first two have no row for each token, and the last is the baselines'
+UNREAD = ("attention", "ig", "topk")  # the first two have no row for each token, and the last is the baselines'
 _LEFT_OUT = {
     "unlabelled": "have no label",
     "mismatched": "have labels that do not fit their response",
@@ -74,7 +62,7 @@ class PartsJob(ResultsJob):
         self._options, unit = options, options.study.unit
         self._setup = setup = StudySetup(options.study, options.stores, options.test, options.transfer, labelled=False)
         pool, stores = UNIT_POOLS[unit], setup.stores
-        found = sequence_features(list(setup.train.stores.values()), pool, options.signals, options.layers, _UNREAD)
+        found = sequence_features(list(setup.train.stores.values()), pool, options.signals, options.layers, UNREAD)
         remedy = f"Run `probekit extract` on each set alike, with --pool {pool} and --signals such as residual."
         if not found:
             raise ProbekitError(f"The training stores share no {pool} of activations. {remedy}")
@@ -184,67 +172,3 @@ def _require_both_kinds(train: PartSet) -> None:
             f"Cannot train a probe of {train.unit}s: {with_one} problem(s) have {kinds[0]} and {without} have "
             f"{kinds[1]}, where each needs {FOLDS}. Label more traces, or check --label-column."
         )
-
-
-class PartsRunJob(ResultsJob):
-    """The sets hold the responses that were labelled, so nothing is sampled or graded."""
-
-    name, kind = "run", PROBE
-    outputs = PartsJob.outputs
-
-    def __init__(self, options: RunOptions, held: ExitStack) -> None:
-        super().__init__(options.out)
-        self._options, self._held, given = options, held, [*options.train, *options.test]
-        sources = {
-            name: TraceOptions.of(options.keywords() | {"traces": [each]})
-            for name, each in zip(set_names(given), given, strict=True)
-        }
-        cells = {
-            (name, trace.id): cells_of(label_columns(trace), part_facts(trace, trace.response))
-            for name, source in sources.items()
-            for trace in read_traces(source, announce=True)
-        }
-        LABELS[options.study.unit](options.study, cells)  # so that a mistake in them shows before the replay
-        signals = [each for each in options.capture.signals if each not in _UNREAD]
-        if not signals:
-            raise ProbekitError(f"--unit {options.study.unit} needs --signals such as mlp or residual.")
-        pools = (
-            *(() if options.capture.pool == DEFAULT_POOLS else options.capture.pool),
-            UNIT_POOLS[options.study.unit],
-        )
-        self._capture = replace(options.capture, signals=(*signals, "topk"), pool=pools)
-        workers = held.enter_context(open_workers(options.loading, options.ray, options.capture.backend))
-        extraction = partial(
-            ExtractOptions,
-            loading=options.loading,
-            prompting=options.sampling.prompting,
-            capture=self._capture,
-            replay=options.replay,
-        )
-        self._stores = [options.out / "activations" / f"{name}.zarr" for name in sources]
-        self._extractions = [
-            ExtractionJob(extraction(source=source), workers, store, role="only source")
-            for source, store in zip(sources.values(), self._stores, strict=True)
-        ]
-
-    @classmethod
-    @contextmanager
-    def open(cls, options: RunOptions) -> Iterator[Self]:
-        with ExitStack() as held:
-            yield cls(options, held)
-
-    def estimate(self) -> ResourceEstimate:
-        needs = [job.estimate() for job in self._extractions]
-        return replace(max(needs, key=lambda each: each.working + each.host), disk=sum(each.disk for each in needs))
-
-    def lock(self) -> AbstractContextManager[object]:
-        return nullcontext()  # each stage takes its own
-
-    def run(self) -> None:
-        while self._extractions:  # the model goes with the last, before the probes need the memory
-            execute(self._extractions.pop(0))
-        self._held.close()
-        options, stores = self._options, tuple(map(Address, self._stores))
-        train, test = stores[: len(options.train)], stores[len(options.train) :]
-        chosen = {"stores": train, "test": test, "signals": self._capture.signals, "pool": None, "model": None}
-        self.results = execute(PartsJob(ProbeOptions.of(options.keywords() | chosen)))

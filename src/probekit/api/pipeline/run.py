@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import Self
 
 from probekit.api.pipeline.exit import ExitJob
+from probekit.api.pipeline.given import GivenRunJob
 from probekit.api.pipeline.options import ProbeOptions, RunOptions
-from probekit.api.pipeline.parts import PartsRunJob
 from probekit.api.pipeline.probe import ProbeJob
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
@@ -56,7 +56,7 @@ def _check_study(study: StudyOptions, problems: Mapping[str, Sequence[Problem]])
 
 
 def open_run(options: RunOptions) -> AbstractContextManager[ResultsJob]:
-    return (RunJob if options.study.unit == "trace" else PartsRunJob).open(options)
+    return (RunJob if options.study.unit == "trace" and not options.response_column else GivenRunJob).open(options)
 
 
 class RunJob(ResultsJob):
