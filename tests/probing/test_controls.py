@@ -11,7 +11,6 @@ from transformers import AutoModel, BertConfig
 import probekit
 from probekit import ProbekitError
 from probekit.probes.controls import Embedding, PTrue
-from probekit.reports.study.controls import other_model_sentences
 
 WORDS = np.random.default_rng(0).choice(["so", "4", "add", "7", "is", "no"], (60, 4))
 ROWS = [
@@ -90,7 +89,7 @@ def test_a_probe_does_not_beat_itself_and_a_control_may_lack_traces(model, store
         0,
         False,
     )
-    assert "nothing shows that this model knows more" in other_model_sentences(results)[0]
+    assert "nothing shows that this model knows more" in " ".join(results.summary().split())
 
 
 def test_p_true_and_the_embedding_equal_plain_passes(model, stores, encoder, tmp_path):

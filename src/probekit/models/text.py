@@ -168,7 +168,8 @@ def spellings(tokenizer: Any, ids: Sequence[int], *texts: str) -> list[str]:
     letter, so that a piece of the text is still a piece of the whole.
     """
     plain = (
-        tokenizer.decode(encode(tokenizer, text), skip_special_tokens=True) for text in (decode(tokenizer, ids), *texts)
+        tokenizer.decode(encode(tokenizer, text), skip_special_tokens=True, clean_up_tokenization_spaces=False)
+        for text in (decode(tokenizer, ids), *texts)
     )
     return ["".join(unicodedata.normalize("NFD", text).replace("\ufffd", "").split()) for text in plain]
 

@@ -317,7 +317,7 @@ def load_probe(path: Place | Probe) -> Probe:
     if not isinstance(path, Place):
         raise ProbekitError(f"probe takes a folder, or what load_probe gave, and not {path!r:.60}.")
     folder = probe_folder(path)
-    described = read_json(folder / DESCRIPTION)
+    described = read_json(folder / DESCRIPTION)  # type: ignore[arg-type]
     check_version(described, PROBE_VERSION, folder)
     described, tensors = upgraded(described), read_tensors(folder / TENSORS)
     if described["kind"] not in HEADS or described["target"] not in TARGETS:

@@ -87,7 +87,7 @@ class ScoreJob(Job[Path]):
                     extra["cut_off"] = self._scan.is_cut_off(trace)
                 file.write(replace(trace, extra=extra).to_line())
                 missing += all(value is None for value in added.values())
-                far, cut_off = far + is_far, cut_off + extra.get("cut_off", False)
+                far, cut_off = far + is_far, cut_off + self._scan.is_cut_off(trace)
         self._journal.clear()
         for difference in differences:
             say(difference)

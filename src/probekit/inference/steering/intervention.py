@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -33,7 +32,7 @@ class Steering:
     strength: float = 0.0
 
     @classmethod
-    def along(cls, direction: Direction, probe: Path) -> Self:
+    def along(cls, direction: Direction, probe: object) -> Self:
         """At strength 0."""
         (signal, layer, _), centre, weight, _ = direction
         if not signal_named(signal).is_activation or layer is None:

@@ -1,7 +1,7 @@
 """A trace as tokens, and which of them each pool covers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -171,8 +171,8 @@ class Transcript(Spans):
     def _turns(self) -> list[Spans]:
         """Each is a response to all that comes before it."""
         ids = np.concatenate([self.prompt, self.response])
-        shared = {item.name: getattr(self, item.name) for item in fields(self) if item.name != "turns"}
-        return [Spans(**shared | {"prompt": ids[:start], "response": ids[start:end]}) for start, end in self.turns]
+        plain = Spans(**{item.name: getattr(self, item.name) for item in fields(self) if item.name != "turns"})
+        return [replace(plain, prompt=ids[:start], response=ids[start:end]) for start, end in self.turns]
 
 
 def first_in_each_doubling(seen: np.ndarray) -> np.ndarray:

@@ -65,7 +65,7 @@ class OtherModel(_Reader):
 
         def traces() -> Iterator[Trace]:
             extra = {PLAIN_TEXT: True} if is_text else tags
-            return (Trace(name, name, *text, extra=extra) for name, *text in store.texts() if name in ids)
+            return (Trace(name, name, asked, said, extra=extra) for name, asked, said in store.texts() if name in ids)
 
         if not ids:
             return Reading(store, {})

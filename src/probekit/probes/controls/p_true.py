@@ -55,7 +55,7 @@ class PTrue(Control):
             except ProbekitError as error:
                 raise ProbekitError(f"--p-true needs the stores' model. Give it with --model. {error}") from None
             self._open, self.weight_bytes = lambda: nullcontext(InProcess(model)), model.weight_bytes
-            self._unload = model.unload
+            self._stack.callback(model.unload)
 
     def read(self, store: Store, ids: Collection[str], probed: Sequence[Feature], folder: Path) -> Reading:
         is_text = any(PLAIN_TEXT in each for each in store.sampling)
@@ -71,10 +71,6 @@ class PTrue(Control):
     def close(self) -> None:
         self._stack.close()
         self._workers = None
-        self._unload()
-
-    def _unload(self) -> None:
-        """A model that was given stays as it is."""
 
 
 @torch.inference_mode()

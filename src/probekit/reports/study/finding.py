@@ -7,6 +7,7 @@ import numpy as np
 
 from probekit.probes.results import SELF_CONSISTENCY
 from probekit.reports.page import MOST_DETAILS, Action, Finding
+from probekit.reports.study.controls import other_model_sentences
 from probekit.reports.study.metrics import Record, baseline_name, probes_of, relabelled
 from probekit.reports.study.verdicts import Contest, cautions, contests, cross_inversions, inversions, label_sentences
 from probekit.reports.wording import bracketed, counted, feature_name, listed, number
@@ -28,6 +29,7 @@ def study_finding(results: Record) -> Finding:
             :MOST_DETAILS
         ],
         *[f"Its scores mislead on {name}: {why}." for name, why in misleading.items()][:MOST_DETAILS],
+        *other_model_sentences(results),
         *(caution for each in evaluations for caution in cautions(each)),
         *inversions(results)[:MOST_DETAILS],
         *cross_inversions(results),
