@@ -20,9 +20,6 @@ from probekit.probes.saved import save_probe
 
 os.environ["PIP_NO_INDEX"] = "1"  # TransformerLens installs packages unasked
 os.environ["USE_HUB_KERNELS"] = "0"  # the references are plain, and need no network
-os.environ["NUMBA_OPT"] = "0"  # on these few points, UMAP takes far longer to optimise than to run
-os.environ["NUMBA_NUM_THREADS"] = "1"  # or it gives torch a thread for every core too, and those fight the other tests
-os.environ["NUMBA_CACHE_DIR"] = str(Path(__file__).parent / "__pycache__/numba")  # so real runs never get that code
 spelling.in_shell = True  # so that a message has one form, from either interface; `test_spelling.py` has the other
 torch.cuda.is_bf16_supported = lambda **_: False  # so that a GPU computes in float32, unless a test says not to
 
@@ -74,7 +71,7 @@ def empty_pdfs(request, monkeypatch):
 
 @pytest.fixture
 def no_umap(monkeypatch):
-    """UMAP takes over a minute to compile in each process, so only `make slow` uses the real one."""
+    """t-SNE and UMAP take seconds for each picture."""
     monkeypatch.setattr(*NO_UMAP)
 
 

@@ -3,6 +3,8 @@ import shutil
 
 import numpy as np
 import pytest
+import torch
+from sklearn.manifold import trustworthiness
 from sklearn.metrics import roc_auc_score
 from support.planted import plant
 
@@ -11,7 +13,7 @@ from probekit import ProbekitError
 from probekit.core.stats.auc import Outcomes
 from probekit.probes.analysis.comparison import compare_runs
 from probekit.probes.analysis.confidence import Thresholds, classify, misaligned, segment
-from probekit.probes.analysis.geometry import _sample, separability
+from probekit.probes.analysis.geometry import _sample, embed, separability
 
 
 def test_segments_are_thirds_or_windows():
@@ -120,3 +122,16 @@ def test_a_run_without_its_luck_of_training_is_told_to_run_again_only_if_that_wo
     _, few, many = (each["selected"] for each in compare_runs({"old": old, "new": tmp_path / "new"}, 0)["comparisons"])
     assert "too few problems" in few["reference"]["reason"] and "luck of training" in many["reference"]["reason"]
     assert many["other"]["auc_ci"] and not many["difference_ci"]
+
+
+@pytest.mark.heavy
+def test_embeddings_keep_neighbours_and_repeat_and_leave_the_callers_seeds_alone():
+    generator = np.random.default_rng(0)
+    points = (generator.normal(size=(60, 10)) + 8 * generator.normal(size=(6, 10)).repeat(10, 0)).astype(np.float32)
+    before = torch.get_rng_state(), np.random.get_state()[1].copy()
+    first = embed(points, 3)
+    assert torch.equal(torch.get_rng_state(), before[0]) and np.array_equal(np.random.get_state()[1], before[1])
+    torch.rand(1)
+    for name, again in embed(points, 3).items():
+        assert np.array_equal(again, first[name]) and trustworthiness(points, again) > 0.95
+    assert all(np.isfinite(each).all() for each in embed(points[:5, :1], 0).values())  # the fewest that are embedded

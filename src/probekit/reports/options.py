@@ -11,4 +11,6 @@ class ReportOptions(Options):
     folder: Path = option(
         "a folder that `probe`, `run`, `compare`, `solve`, `steer`, `eval` or `train` wrote", positional=True
     )
-    skip_embeddings: bool = option("leave out the t-SNE and UMAP pictures, which can take two minutes", False)
+    skip_embeddings: bool = option(
+        "leave out the t-SNE and UMAP pictures, which take about ten seconds for each signal", False
+    )

@@ -13,6 +13,7 @@ import numpy as np
 from probekit.core.console import progress, say
 from probekit.core.errors import ProbekitError
 from probekit.core.files import write_bytes
+from probekit.core.spelling import spelled
 from probekit.reports.page import Figures
 from probekit.reports.registry import page_of
 from probekit.reports.rendering import write_page
@@ -24,7 +25,7 @@ _READABLE_DPI, _MOST_PIXELS = 75, 16_000
 
 
 def write_report(folder: Path, skip_embeddings: bool = False) -> Path:
-    """The page is written once without the embeddings, since UMAP takes up to two minutes to compile."""
+    """The page is written once without the embeddings, which take longer than all the rest."""
     page = page_of(read_results(folder), folder)
     plots = page.figures()
     late = {name: plots[name] for name in page.slow_figures if plots.get(name)}
@@ -32,9 +33,7 @@ def write_report(folder: Path, skip_embeddings: bool = False) -> Path:
     drawn = _draw(folder, {name: None if name in late else plot for name, plot in plots.items() if name not in kept})
     path = write_page(page, drawn)
     if late and not skip_embeddings:
-        finding = page.finding()
-        say("\n".join([f"{finding.headline}.", *finding.details]))
-        say(f"{path} is ready, and its t-SNE and UMAP pictures follow. --skip-embeddings leaves them out.")
+        say(f"{path} is ready. {spelled('Its t-SNE and UMAP pictures follow, which --skip-embeddings leaves out.')}")
         write_page(page, drawn | _draw(folder, late))
     return path
 

@@ -1,6 +1,9 @@
 """Whether right and wrong traces lie apart in a feature's own space, and a picture of a sample of them."""
 
+import os
+import warnings
 from collections.abc import Iterator, Sequence
+from unittest import mock
 
 import numpy as np
 from sklearn.decomposition import PCA
@@ -104,9 +107,15 @@ def embed(points: np.ndarray, seed: int) -> dict[str, np.ndarray]:
     distinct = np.pad(distinct, ((0, 0), (0, max(0, 2 - distinct.shape[1]))))
     if len(distinct) < 5:
         return dict.fromkeys(("t-SNE", "UMAP"), distinct[place, :2])
-    from umap import UMAP  # its import alone takes seconds
+    import torch
+
+    with warnings.catch_warnings(action="ignore"), mock.patch.dict(os.environ):
+        os.environ.pop("LOCAL_RANK", None)  # or, under torchrun, its import would wait for the other processes
+        from torchdr import UMAP  # umap-learn would compile for over a minute
 
     seed %= 2**32
     tsne = TSNE(perplexity=min(30, (len(distinct) - 1) / 3), random_state=seed)
-    umap = UMAP(n_neighbors=min(15, len(distinct) - 1), random_state=seed, n_jobs=1, compatibility_layout=True)
-    return {"t-SNE": tsne.fit_transform(distinct)[place], "UMAP": umap.fit_transform(distinct)[place]}
+    umap = UMAP(min(15, len(distinct) - 3), max_iter=500, device="cpu", backend=None, distributed=False)
+    with torch.random.fork_rng(devices=[]):  # its own `random_state` would seed every generator in the process
+        torch.default_generator.manual_seed(seed)
+        return {"t-SNE": tsne.fit_transform(distinct)[place], "UMAP": umap.fit_transform(distinct)[place]}
