@@ -128,7 +128,8 @@ def test_a_saved_probe_and_its_results_work_with_other_tools(store, tmp_path):
     )
     assert get_scorer("roc_auc")(probe, x, y) == roc_auc_score(y, probe.probabilities(store)) > 0.95
     assert min(probe.score(x, y), clone(probe).fit(x, y).score(x, y)) > 0.85
-    assert all("layer" in each._repr_html_() for each in (store, probe, results))
+    assert all("layer" in each._repr_html_() for each in (store, probe))
+    assert all(text in results._repr_html_() for text in ("Next: ", f"{results['evaluations'][0]['auc']:.2f} ["))
     axes = probekit.plot(tmp_path, "calibration")
     assert isinstance(axes[0], Axes) and pyplot.gcf() is axes[0].figure
     with pytest.raises(ProbekitError, match="They have: baselines"):

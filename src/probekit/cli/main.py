@@ -102,10 +102,9 @@ def _parser(has_config: bool = False, brief: bool = False) -> argparse.ArgumentP
         others = command.add_argument_group(None if brief else "further options")
         for item in items:
             settings = _settings(item) | (_optional(item) if has_config else {})
-            if item in rare:
-                others.add_argument(flag(item), **settings | ({"help": argparse.SUPPRESS} if brief else {}))
-            else:
-                command.add_argument(flag(item), **settings)
+            if brief and item in rare:
+                settings["help"] = argparse.SUPPRESS
+            (others if item in rare else command).add_argument(flag(item), **settings)
             if value_types(item)[0] == [bool]:  # to overrule a config
                 off = flag(item).replace("--", "--no-", 1)
                 hidden: dict[str, Any] = {"default": argparse.SUPPRESS, "help": argparse.SUPPRESS}

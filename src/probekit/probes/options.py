@@ -23,11 +23,14 @@ class StudyOptions(Options):
         choices=("trace", *UNIT_POOLS),
     )
     select: str = option(
-        "the AUC that chooses the probe; auto is within-problem if 20 problems have both outcomes",
+        "the AUC that chooses the probe: pooled compares all right traces with all wrong ones, and within-problem "
+        "only samples of one problem; auto is within-problem if 20 problems have both outcomes",
         "auto",
         choices=("auto", "pooled", "within-problem"),
     )
-    cut_off: str = option("what to do with traces that were cut off", "exclude", choices=("exclude", "wrong"))
+    cut_off: str = option(
+        "whether traces that were cut off are left out, or count as wrong", "exclude", choices=("exclude", "wrong")
+    )
     labels: Path | MemoryTable | None = option(
         "a file of your own labels by trace id, to probe in place of correctness", None
     )
@@ -38,7 +41,7 @@ class StudyOptions(Options):
         "the classes that count as positive, unless they are true and false", None
     )
     scores: tuple[Path | MemoryTable, ...] = option("files of your own scores by trace id, as further baselines", ())
-    score_column: tuple[str, ...] | None = option("their columns of scores; by default score", None)
+    score_column: tuple[str, ...] | None = option("the columns of scores in --scores; by default score", None)
     p_true: bool = option(
         "add a baseline: ask the stores' model whether each response is right, and take its probability of True", False
     )
@@ -100,8 +103,15 @@ def not_default(*groups: Options, but: Collection[str] = ()) -> list[str]:
 
 class ExitOptions(Options):
     early_exit: bool = option("train a probe that tells when to stop thinking, and not one of correctness", False)
-    risk: float = option("with --early-exit, the tolerated chance that stopping changes or loses an answer", 0.05)
-    delta: float = option("with --early-exit, the chance that the calibration misleads", 0.1)
+    risk: float = option(
+        "with --early-exit, the tolerated chance that stopping changes or loses an answer; the defaults need at least "
+        "92 problems",
+        0.05,
+    )
+    delta: float = option(
+        "with --early-exit, the tolerated chance that the calibration misleads, so that the true risk is above --risk",
+        0.1,
+    )
 
     def check(self) -> None:
         require_chances(self.risk, self.delta)

@@ -50,10 +50,10 @@ class MonitorOptions(Options):
     probe: Path | Any = option(PROBE_HELP)
     transfer: bool = transfer_option()
     stop: str | None = stop_option()
-    prompt: str | None = option("the question", None)
+    prompt: str | None = option("the question to answer", None)
     prompts: str | MemoryTable | None = option(f"several questions: a .txt file with one on each line, or {SET}", None)
     samples: int = option("responses for each question", 1, least=1)
-    batch_size: int = option("responses sampled at once", 1, least=1)
+    batch_size: int = option("responses sampled at once; in a shell, more than one needs --json", 1, least=1)
     on_event: Any = option("a function that is given each token and trace", None)
     sets: SetOptions
     loading: ModelOptions
