@@ -145,3 +145,7 @@ def test_recalibrating_mends_a_threshold_that_is_too_bold(studied, tmp_path):
     ):
         with pytest.raises(ProbekitError, match=words):
             probekit.recalibrate(store, probe=probe, out=tmp_path / "refused", **given)
+
+
+def test_the_exit_probe_of_a_run_has_a_card_with_its_figures(studied):
+    assert "With 95% intervals" in probekit.load_probe(studied.folder / "exit-probe").card

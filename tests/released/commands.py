@@ -69,7 +69,7 @@ def printed_by(name, *more):
 
 
 def frozen_files(folder):
-    """The files of an output folder that are worth keeping: all but drawings, weights and hidden files."""
-    left_out = {"figures", "report.html", "model", "checkpoints"}
+    """The files of an output folder that are worth keeping: all but drawings, cards, weights and hidden files."""
+    left_out = {"figures", "report.html", "README.md", "model", "checkpoints"}
     names = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
     return sorted(name for name in names if left_out.isdisjoint(name.parts) and name.name[0] != ".")

@@ -19,6 +19,6 @@ def write_cards(results: Results, folders: list[Path]) -> None:
         stores = results.get("stores", {}).items()
         data = "\n".join(f"traces in {name}: {dict(store_facts(each))['traces']}" for name, each in stores)
         table = results.to_pandas("stacked" if folder.name == STACKED_PROBE else None).dropna(subset="value")
-        figures = table.to_string(index=False, float_format="{:.3f}".format)
+        figures = table.to_string(index=False, na_rep="", float_format="{:.3f}".format)
         parts = [data, results.summary(), f"With 95% intervals, from low to high:\n{figures}", study]
         write_bytes(folder / CARD, probe.new_card("\n\n".join(filter(None, parts))).encode())

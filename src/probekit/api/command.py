@@ -100,7 +100,7 @@ def _parameter(item: Field[Any]) -> inspect.Parameter:
 
 def _run(opener: str, options: Options, is_dry: bool, name: str, saved: dict[str, Any]) -> Any:
     from probekit.core.job import dry_run, execute
-    from probekit.store.results import ResultsJob
+    from probekit.store.results import EXIT_PROBE, ResultsJob
 
     with resolve_name(f"probekit.{opener}")(options) as job:
         result = dry_run(job) if is_dry else execute(job)
@@ -111,7 +111,8 @@ def _run(opener: str, options: Options, is_dry: bool, name: str, saved: dict[str
     from probekit.reports.summary import Results
 
     save_config(job.out, name, saved)
-    write_cards(Results(result, job.out), [each for each in job.out.glob("*probe") if each.name in job.outputs])
+    written = [EXIT_PROBE] if saved.get("early_exit") else job.outputs
+    write_cards(Results(result, job.out), [each for each in job.out.glob("*probe") if each.name in written])
     if job.reported:
         from probekit.reports.report import write_report
 
