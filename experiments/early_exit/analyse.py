@@ -47,10 +47,13 @@ def check(protocol: Protocol, data: Path, folder: Path, out: Path, calibrating: 
     whole = {name: _by_problem(out / f"graded/{name}.jsonl") for name in protocol.sets}
     first, *others = protocol.sets
     probe = probekit.load_probe(out / "exit/exit-probe")
-    stops = Study(protocol, data, folder / "stops", out / "stops", calibrating[:REAL_STOPS], probe)
+    threshold = probe.guarantee and probe.guarantee.threshold
+    if threshold is None:
+        raise ProbekitError("No threshold of the exit probe keeps to the risk, so there are no real stops to check.")
+    stops = Study(protocol, data, folder / "stops", out / "stops", calibrating[:REAL_STOPS], (probe, threshold))
     stopped = _sampled(stops, out / "stops")[first]
     steps = read_predictions(out / "exit")
-    replayed = steps[steps["score"] >= probe.guarantee.threshold].groupby("id")["end"].min()
+    replayed = steps[steps["score"] >= threshold].groupby("id")["end"].min()
     alike = sum(
         replayed.get(each.id) == (each.extra["thinking_closed_at"] if each.extra["stopped_thinking"] else None)
         for each in stopped.values()

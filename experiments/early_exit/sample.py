@@ -78,15 +78,15 @@ class Study:
         folder: Path,
         out: Path,
         only: Collection[str] | None = None,
-        stop_by: Probe | None = None,
+        stop_by: tuple[Probe, float] | None = None,
     ) -> None:
-        """`only` has the ids of problems, and `stop_by` is an exit probe."""
+        """`only` has the ids of problems, and `stop_by` is an exit probe and its threshold."""
         options, self._folder, self._out = SamplingOptions.of(protocol.sampling), folder, out
         self._generation = GenerationConfig.of(options)
         engine: Engine = LocalEngine(Model(protocol.model, dtype="float32"), options.batch_size)
         if stop_by:
-            stop = EarlyStop("think", stop_by.guarantee.threshold)
-            engine = engine.with_observer(ProbeObserver(stop_by, engine.checkpoint, stop))
+            probe, threshold = stop_by
+            engine = engine.with_observer(ProbeObserver(probe, engine.checkpoint, EarlyStop("think", threshold)))
         self._engine = engine
         self._sets = {
             name: load_problems(
