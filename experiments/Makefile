@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results first-error mistakes false-spans tau-bench steered metacognition loop gains adaptive mersl trained
+.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results first-error mistakes false-spans tau-bench steered metacognition loop gains adaptive mersl trained
 
 # README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
@@ -166,3 +166,20 @@ trained: .venv/.all
 	$(BIN)/probekit run $(SMALL) --out runs/before $(READ)
 	$(BIN)/probekit run --model runs/fork-grpo/model --out runs/after $(READ)
 	$(BIN)/probekit compare runs/before runs/after --out runs/change
+
+# The protocol is in experiments/planted.
+PLANTED := runs/planted/short.zarr --test runs/planted/long.zarr
+planted: .venv/.core
+	$(BIN)/python -m experiments.planted.texts $(DATA) runs/planted
+	set -e; for set in short long; do \
+		$(BIN)/probekit extract runs/planted/$$set.jsonl --text-column text $(SMALL) --dtype float32 --out runs/planted/$$set.zarr \
+			--signals residual --layers 8 --pool mean tokens; \
+	done
+	$(BIN)/probekit probe $(PLANTED) --out runs/planted/mean
+	$(BIN)/probekit probe $(PLANTED) --out runs/planted/rolling --method attention
+	$(BIN)/probekit probe $(PLANTED) --out runs/planted/whole --method attention --attention-window 0
+
+# The fallback's constants were chosen on seeds 0 and 1.
+shift: .venv/.core
+	set -e; for seed in 2 3 4; do $(BIN)/probekit demo --seed $$seed --out runs/shift/$$seed --skip-embeddings; done
+	$(BIN)/python -m experiments.shift runs/shift/2 runs/shift/3 runs/shift/4

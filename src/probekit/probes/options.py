@@ -130,7 +130,7 @@ class ExitOptions(Options):
             )
 
 
-def require_chances(risk: float | None, delta: float) -> None:
+def require_chances(risk: float | None, delta: float | None) -> None:
     for name, value in (("--risk", risk), ("--delta", delta)):
         if value is not None and not 0 < value < 1:
             raise ProbekitError(f"{name} must lie between 0 and 1, such as 0.1, not {value}.")
