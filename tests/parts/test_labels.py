@@ -43,6 +43,12 @@ def test_the_first_wrong_of_three_steps(cell, listed, expected):
     assert read(StepLabels, cell).first_wrong(KEY, 3, {"steps": listed} if listed else {}) == expected
 
 
+def test_a_number_does_not_say_whether_it_counts_thinking_that_was_kept_apart():
+    apart, listed = {"start": 20}, {"start": 20, "steps": 3}
+    cases = [(1, apart), (-1, apart), ([1, 0, 0], apart), (1, listed)]
+    assert [read(StepLabels, cell).first_wrong(KEY, 3, facts) for cell, facts in cases] == ["mismatched", -1, 1, 1]
+
+
 @pytest.mark.parametrize(
     ("column", "cell"), [("is_error", [0, 1, 0]), ("rating", [0, 1, -1]), ("label", ["a", "1", "b"])]
 )

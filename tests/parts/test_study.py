@@ -95,13 +95,41 @@ def test_no_label_has_a_say_in_what_judges_it(studies, stores, labelled, tmp_pat
     assert list(both["score_x"]) == pytest.approx(list(both["score_y"]), abs=0.02)
 
 
-def test_tokens_beyond_the_limit_are_sampled_with_their_own_values_and_labels(studies, stores, tmp_path, monkeypatch):
+def test_a_sample_of_the_tokens_trains_and_every_token_is_measured(studies, stores, tmp_path, monkeypatch):
     monkeypatch.setattr(sets, "MOST_TOKENS", 800)
-    results = probekit.probe(stores[0], unit="token", label_column="marked", out=tmp_path)
-    some, every = read_predictions(tmp_path), read_predictions(studies["token"].folder)
-    both = some.merge(every, on=["id", "token"])
-    assert len(both) == len(some) == 800 < len(every) and (both["in_span_x"] == both["in_span_y"]).all()
-    assert results["evaluations"][0]["auc"] > 0.95 and "a random 800 of its" in results["notes"][-1]
+    results = probekit.probe(stores[0], test=stores[1], unit="token", label_column="marked", out=tmp_path)
+    found, whole, same = (
+        read_predictions(tmp_path),
+        read_predictions(studies["token"].folder),
+        ["id", "in_span", "fold"],
+    )
+    pd.testing.assert_frame_equal(found[same], whole[same])
+    assert "a random 800 of" in results["notes"][-1] and not np.allclose(found["score"], whole["score"], atol=1e-3)
+    for figures, (_, own) in zip(results["evaluations"], found.groupby("set", sort=False), strict=True):
+        assert figures["overlap"] == pytest.approx(f1_score(own["in_span"], own["flagged"]))
+        assert {row["traces"] for row in figures["baselines"].values()} == {len(own)} and len(own) > 800
+        assert min(figures["auc"], figures["baselines"]["text"]["auc"]) > 0.95
+
+
+def test_a_token_outside_the_sample_is_scored_by_models_that_never_saw_its_problem(stores, tmp_path, monkeypatch):
+    monkeypatch.setattr(sets, "MOST_TOKENS", 800)
+    options, ids = {"unit": "token", "out": tmp_path}, list(stores[0].traces["id"])
+    probekit.probe(stores[0], labels=[{"id": name, "label": [[0, 9]]} for name in ids], **options)
+    before = read_predictions(tmp_path)
+    held = set(before["id"][before["fold"] == 2])
+    labels = [{"id": name, "label": [[9, 20] if name in held else [0, 9]]} for name in ids]
+    probekit.probe(stores[0], labels=labels, **options)
+    moved = (read_predictions(tmp_path)["score"] - before["score"]).abs().groupby(before["fold"]).max()
+    assert moved[2] < 0.01 and moved.drop(2).min() > 0.05
+
+
+def test_a_value_that_is_not_finite_is_refused(stores, tmp_path, monkeypatch):
+    stored = sets.LabelledSteps.stored_values
+    monkeypatch.setattr(
+        sets.LabelledSteps, "stored_values", lambda *a: np.vstack([stored(*a)[:1] * np.inf, stored(*a)[1:]])
+    )
+    with pytest.raises(ProbekitError, match="NaN or infinite"):
+        probekit.probe(stores[0], unit="step", out=tmp_path)
 
 
 @pytest.mark.parametrize("unit", ["step", "token"])
@@ -109,6 +137,7 @@ def test_the_page_shows_held_out_scores_and_labels_on_the_text(studies, unit):
     results = studies[unit]
     tested, metric = results["evaluations"][1], "f1" if unit == "step" else "overlap"
     assert results.summary().startswith("On new, the probe's") and f"is {tested[metric]:.2f} [" in results.summary()
+    assert "traces in known: 70 of" in probekit.load_probe(results.folder / "probe").card
     assert {metric, "auc"} <= set(results.to_pandas()["metric"]) and len(results.to_pandas("baselines"))
     if unit == "step":
         examples = json.loads((results.folder / "viewer.json").read_text())["examples"]

@@ -19,7 +19,8 @@ def plain_within(labels, problems, scores):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_aucs_and_their_resamples_equal_a_plain_computation(seed):
+def test_aucs_and_their_resamples_equal_a_plain_computation(seed, monkeypatch):
+    monkeypatch.setattr("probekit.core.stats.auc.ROWS_AT_ONCE", (1000, 150, 30)[seed])
     labels, problems, scores = data(seed)
     outcomes = Outcomes(labels, problems)
     counts = resample(outcomes.count, seed, 4)

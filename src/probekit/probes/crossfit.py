@@ -66,6 +66,7 @@ class CrossFit:
 class NestedCV:
     def __init__(self, problems: np.ndarray, folds: np.ndarray) -> None:
         self.problems, self.folds = problems, folds
+        self.scored = folds  # those of all the training set's rows, if it trains on only a sample of them
         self.training = np.array([~np.isin(folds, list(left_out)) for left_out in _LEFT_OUT])  # [split, trace]
 
     def subset(self, rows: np.ndarray) -> "NestedCV":
@@ -77,7 +78,7 @@ class NestedCV:
 
     def outer_folds(self, by_set: Sequence[np.ndarray]) -> list[np.ndarray]:
         """The one that scores each trace, given any [..., trace] array of the training set and of each test set."""
-        return [self.folds, *(np.full(each.shape[-1], FINAL) for each in by_set[1:])]
+        return [self.scored, *(np.full(each.shape[-1], FINAL) for each in by_set[1:])]
 
 
 class BinaryCV(NestedCV):

@@ -63,6 +63,11 @@ class TraceSet:
         """Equal for the same final answer, "" where there is none, and None if the store does not record it."""
         return answers_of(self.table, self.stores)
 
+    @property
+    def sample(self) -> "TraceSet":
+        """The rows that train the models. All are scored."""
+        return self
+
     def outcomes(self) -> Outcomes:
         return Outcomes(self.labels, self.problems)
 

@@ -7,6 +7,7 @@ import torch
 
 from probekit.core.memory import host_memory
 from probekit.core.resources import ResourceEstimate
+from probekit.core.stats.auc import ROWS_AT_ONCE
 from probekit.core.stats.intervals import RESAMPLES
 from probekit.core.vocabulary import TOP_K
 from probekit.models.runtime.workers import device_capacity
@@ -40,7 +41,7 @@ def _widths(train: TraceSet, features: Sequence[Feature]) -> list[int]:
 
 def _fit_bytes(train: TraceSet, features: Sequence[Feature]) -> int:
     """A few copies of one feature, beside the solver's state for its 80 models."""
-    width = max(_widths(train, features))
+    width, train = max(_widths(train, features)), train.sample
     classes = len(train.classes)  # each keeps copies of its 96 models' outputs
     solver = 4 * (4 * len(train) * width + (80 * 16 + 96 * 8 * classes) * (len(train) + width))
     if features[0].pool != "tokens":
@@ -70,11 +71,12 @@ def estimate_study(
     if of_traces and any(feature.pool == "steps" for feature in store.stored):
         solver = max(solver, partial_bytes(len(train), max(widths)))
     probes = 4 * (3 * (RANDOM_COLUMNS + 2) + 2 * min(len(features), 16)) * max(widths)
+    resampled = 4 * 3 * RESAMPLES * min(traces, ROWS_AT_ONCE)
     return ResourceEstimate(
         device_capacity(device),
         disk=probes + margins + 310 * traces + listed + drawn + 25_000 * (1 + len(tests) + len(train.stores)),
         scratch=len(features) * (32 * len(train) + 8 * max(widths)) + 32 * margins * (traces - len(train)) // traces,
         working=max(solver, threads * _fit_bytes(train, features)),
         least_working=solver,
-        host=6 * margins + 4 * 3 * RESAMPLES * traces + (_text_bytes([train, *tests]) if of_traces else 0),
+        host=6 * margins + resampled + (_text_bytes([train, *tests]) if of_traces else 2000 * traces),
     )

@@ -94,11 +94,13 @@ def step_baselines(sets: Sequence[StepSet], target: Binary) -> dict[str, list[Pr
     return {"position": fitted(target, position), "token_probabilities": tokens}
 
 
-def fitted(target: Binary, columns: Sequence[np.ndarray]) -> list[Predictions]:
-    """The probe's own kind of model, on each set's [step, column] values."""
+def fitted(target: Binary, columns: Sequence[np.ndarray], sample: np.ndarray | None = None) -> list[Predictions]:
+    """The probe's own kind of model, on each set's [step, column] values. It may train on a `sample` of the rows."""
     train, *tests = (np.nan_to_num(each).astype(np.float32) for each in columns)
-    fit = target.fit(train)
-    by_set = [Predictions(fit.held_out), *(Predictions(fit.models[FINAL](each)) for each in tests)]
+    fit = target.fit(train if sample is None else train[sample])
+    models = fit.models
+    held_out = fit.held_out if sample is None else np.choose(target.cv.scored, [models[k](train) for k in range(FINAL)])
+    by_set = [Predictions(held_out), *(Predictions(models[FINAL](each)) for each in tests)]
     fits = [fit] * len(OUTER_FOLDS)
     return target.calibrated(target.by_set(by_set, fits), fits)
 

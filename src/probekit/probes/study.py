@@ -153,7 +153,7 @@ class Study:
             ]
 
     def _table(self, columns: Sequence[Mapping[str, Any]]) -> pd.DataFrame:
-        folds = [self._target.cv.folds, *[-1] * len(self._sets[1:])]
+        folds = [self._target.cv.scored, *[-1] * len(self._sets[1:])]
         kept = ["store", "id", "step", "token", "end", "problem_id", "problem", "label"]
         tables = [
             traces.table.filter(kept).assign(set=traces.name, fold=fold, **own)
@@ -183,7 +183,7 @@ class Study:
 
     def _linear_head(self, selection: Selection) -> LinearHead:
         feature, model = selection.final.feature, self._target.final_model(selection.fits[FINAL])
-        values, seed = self._sets[0].features(feature), self._target.learner.seed
+        values, seed = self._sets[0].sample.features(feature), self._target.learner.seed
         return model.head(feature, fit_random_projection(values, model.centre, seed))
 
 

@@ -10,6 +10,7 @@ from probekit.core.errors import ProbekitError
 from probekit.probes.crossfit import FINAL, OUTER_FOLDS, CrossFit
 from probekit.probes.dataset import TraceSet
 from probekit.probes.linear import Model
+from probekit.probes.parts.sets import LabelledTokens
 from probekit.probes.predictions import Predictions, tie_within_problems
 from probekit.probes.targets.base import Target
 from probekit.probes.tokens import AttentionModel, Tokens, model_inputs
@@ -35,7 +36,7 @@ class Candidate:
 
 def fit_candidate(feature: Feature, sets: Sequence[TraceSet], target: Target) -> Candidate:
     """`sets` is the training set, then the test sets."""
-    values = sets[0].features(feature)
+    values = sets[0].sample.features(feature)
     defined, width = ~np.isnan(values[:, 0]), values.shape[1]
     undefined = int((~defined).sum())
     if reason := target.why_not_fitted(defined):
@@ -46,6 +47,9 @@ def fit_candidate(feature: Feature, sets: Sequence[TraceSet], target: Target) ->
     fit = target.fit(model_inputs(sets[0], feature, values), constant)
     held_out = np.full((*fit.held_out.shape[:-1], len(defined)), np.nan)
     held_out[..., defined] = fit.held_out
+    if len(defined) < len(sets[0]):
+        by_fold = applied([fit.models[fold] for fold in range(FINAL)], feature, width, sets[0], target)
+        held_out = np.choose(target.cv.scored, by_fold.values)
 
     outputs = [Predictions(held_out)]
     for traces in sets[1:]:
@@ -60,6 +64,8 @@ def applied(models: Sequence[Model], feature: Feature, width: int, traces: Trace
     """A test set's [model, ..., trace] outputs, from models of `width` columns."""
     if reason := traces.why_missing(feature):
         return Predictions.undefined(len(traces), reason)
+    if isinstance(traces, LabelledTokens):
+        return traces.applied(models, feature, width)
     values = traces.features(feature)
     if values.shape[1] != width:
         return Predictions.undefined(len(traces), f"{feature} has {values.shape[1]} columns there, not {width}")
@@ -125,7 +131,7 @@ class Selection:
     def predictions(self) -> list[Predictions]:
         """For the training set, held out, and then for each test set."""
         tests = [self._with_alternatives(each, index) for index, each in enumerate(self.final.outputs[1:], 1)]
-        held_out = np.choose(self._target.cv.folds, [each.outputs[0].values for each in self.candidates])
+        held_out = np.choose(self._target.cv.scored, [each.outputs[0].values for each in self.candidates])
         return self._target.by_set([Predictions(held_out), *tests], self.fits)
 
     def _with_alternatives(self, outputs: Predictions, index: int) -> Predictions:

@@ -85,7 +85,7 @@ class PartsJob(ResultsJob):
             else LabelledTokens.labelled(each, labels, options.study.seed)
             for each in setup.sets
         ]
-        _require_both_kinds(self._sets[0])
+        _require_both_kinds(self._sets[0].sample)
         self._threads = sweep_threads(self._sets[0], self._features, setup.learner)
         held = [(name, store.digest(found), store.part_facts, store.describe()) for name, store in stores.items()]
         self._inputs = cache_key(
@@ -124,6 +124,7 @@ class PartsJob(ResultsJob):
             "inputs": self._inputs,
             "model": probe.recipe["model"],
             "options": self._options.recorded(_RECORDED),
+            "stores": {name: store.describe() for name, store in setup.stores.items()},
             "notes": self.notes,
             "unit": unit,
             "threshold": head.threshold,
@@ -150,9 +151,9 @@ class PartsJob(ResultsJob):
             if causes:
                 total = len(parts.traces) + len(parts.excluded)
                 yield f"{parts.name}: of {total} traces, these are left out: {'; '.join(causes)}."
-            tokens = int(parts.traces.lengths.sum())
-            if parts.unit == "token" and len(parts) < tokens:
-                yield f"{parts.name}: to bound memory, the study has a random {len(parts):,} of its {tokens:,} tokens."
+        every, some = len(self._sets[0]), len(self._sets[0].sample)
+        if some < every:
+            yield f"To bound memory, the models train on a random {some:,} of {every:,} tokens. All are measured."
 
 
 def _has_offsets(store: Store) -> bool:

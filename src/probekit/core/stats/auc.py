@@ -12,6 +12,7 @@ from probekit.core.stats.intervals import FEWEST_PROBLEMS, RESAMPLES, Interval, 
 # Under cross-validation, each pair of problems counts twice: either one trains the model that scores the other. A
 # bootstrap of the scores sees one of the two. So near chance, where verdicts are decided, the variance is double its.
 CROSS_VALIDATED = 2**0.5
+ROWS_AT_ONCE = 20_000  # with all their resamples. More rows take a few resamples at a time
 AucPair = tuple[Interval, Interval]  # pooled, and within problems
 
 
@@ -112,12 +113,16 @@ class Bootstrap:
         labels, problems = self.outcomes.labels, self.outcomes.problems
         order = np.argsort(scores[~labels])
         wrong, right = scores[~labels][order], scores[labels]
-        below = np.zeros((len(wrong) + 1, self._counts.shape[1]), dtype=np.float32)
-        np.cumsum(self._counts[problems[~labels][order]], axis=0, out=below[1:])
-        weights = self._counts[problems[labels]]
-        beaten = below[np.searchsorted(wrong, right, "left")] + below[np.searchsorted(wrong, right, "right")]
-        with np.errstate(invalid="ignore"):
-            return (weights * beaten).sum(0, dtype=np.float64) / (2 * weights.sum(0, dtype=np.float64) * below[-1])
+        lower, upper = (np.searchsorted(wrong, right, side) for side in ("left", "right"))
+
+        def draws(counts: np.ndarray) -> np.ndarray:
+            below = np.zeros((len(wrong) + 1, counts.shape[1]), dtype=np.float32)
+            np.cumsum(counts[problems[~labels][order]], axis=0, out=below[1:])
+            weights, beaten = counts[problems[labels]], below[lower] + below[upper]
+            with np.errstate(invalid="ignore"):
+                return (weights * beaten).sum(0, dtype=np.float64) / (2 * weights.sum(0, dtype=np.float64) * below[-1])
+
+        return np.concatenate([*map(draws, np.array_split(self._counts, 1 + len(scores) // ROWS_AT_ONCE, axis=1))])
 
 
 def mean_auc(

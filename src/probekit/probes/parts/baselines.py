@@ -1,6 +1,7 @@
 """What is known of a step or a token without activations. Each gets its threshold as the probe does."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 from scipy import sparse
@@ -29,18 +30,19 @@ def part_baselines(sets: Sequence[PartSet], target: Binary) -> dict[str, list[Pr
     def joined(*blocks: Sequence[np.ndarray]) -> list[np.ndarray]:
         return list(map(np.hstack, zip(*blocks, strict=True)))
 
+    fit = partial(fitted, target, sample=sets[0].table["trains"].to_numpy())
     starts, ends = ([each.table[name].to_numpy() for each in sets] for name in ("start", "end"))
     position = joined(curve([each + 1 for each in starts]), list(map(_place, sets)))
     whole = [each.traces.lengths[each.table["trace"]] for each in sets]
     length = joined(curve([end - start for start, end in zip(starts, ends, strict=True)]), curve(whole))
-    found = {"position": fitted(target, position), "length": fitted(target, length), "text": _text(sets, target)}
+    found = {"position": fit(position), "length": fit(length), "text": _text(sets, target)}
     if reason := next(filter(None, (each.traces.why_no_tokens for each in sets)), None):
         missing = [Predictions.undefined(len(each), reason) for each in sets]
-        return found | {"min_logprob": missing, COMBINED: fitted(target, joined(position, length))}
+        return found | {"min_logprob": missing, COMBINED: fit(joined(position, length))}
     own, of_trace = list(map(_statistics, sets)), [each.traces.statistics[each.table["trace"]] for each in sets]
     return found | {
-        "min_logprob": fitted(target, [each[:, [STATISTICS.index("min_logprob")]] for each in own]),
-        COMBINED: fitted(target, joined(position, length, own, of_trace)),
+        "min_logprob": fit([each[:, [STATISTICS.index("min_logprob")]] for each in own]),
+        COMBINED: fit(joined(position, length, own, of_trace)),
     }
 
 
@@ -74,7 +76,12 @@ def _tokens(parts: PartSet) -> sparse.csr_matrix:
 def _text(sets: Sequence[PartSet], target: Binary) -> list[Predictions]:
     found, cv = list(map(_tokens, sets)), target.cv
     train, *tests = (each[:, np.unique(found[0].indices)] for each in found)
-    models = [fit_words(cv, train, split, _WORD_PENALTIES) for split in range(len(cv.training))]
-    fit = cv.cross_fit(np.stack([model(train) for model in models]))
-    margins = [fit.held_out, *(models[FINAL](each)[fit.penalties[FINAL]] / fit.spreads[FINAL] for each in tests)]
+    sample = train[sets[0].table["trains"].to_numpy()]
+    models = [fit_words(cv, sample, split, _WORD_PENALTIES) for split in range(len(cv.training))]
+    fit = cv.cross_fit(np.stack([model(sample) for model in models]))
+
+    def scored(values: sparse.csr_matrix, outer: int = FINAL) -> np.ndarray:
+        return models[outer](values)[fit.penalties[outer]] / fit.spreads[outer]
+
+    margins = [np.choose(cv.scored, [scored(train, fold) for fold in range(FINAL)]), *map(scored, tests)]
     return target.by_set(list(map(Predictions, margins)), [fit] * len(OUTER_FOLDS))

@@ -20,8 +20,6 @@ def part_examples(sets: Sequence[PartSet], predictions: pd.DataFrame) -> list[Ex
     for parts in sets:
         own = predictions[predictions["set"] == parts.name]
         table = parts.table.assign(**{name: own[name].to_numpy() for name in ("score", "flagged", "fold")})
-        if parts.unit == "token":
-            table = table[table.groupby("trace")["trace"].transform("size") == table["parts"]]
         errors = table[table["flagged"] != table["label"]].assign(
             gap=lambda rows: (rows["score"] - rows["label"]).abs()
         )

@@ -113,7 +113,8 @@ class StepLabels(PartLabels):
             return "mismatched"
         if not isinstance(cell, list):
             first = -1 if cell is None else int(float(cell))
-            return first if first < steps else "mismatched"
+            is_unclear = first >= 0 and facts.get("start") and "steps" not in facts  # whether its thinking counts
+            return first if first < steps and not is_unclear else "mismatched"
         first = next((step for step, item in enumerate(cell) if class_of(str(item)) in self._wrong), -1)
         # Labels may stop at a wrong step. But only their number can show that they are of the paragraphs.
         if len(cell) != steps and not (len(cell) < steps and first >= 0 and "steps" in facts):

@@ -1,7 +1,7 @@
 """Labelled steps, or tokens, as the rows of a study. Folds and intervals stay by problem."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Self, TypeVar
 
 import numpy as np
@@ -11,12 +11,13 @@ from probekit.core.errors import ProbekitError
 from probekit.data.quotes import Span
 from probekit.probes.dataset import TraceSet
 from probekit.probes.heads.parts import WHOLE_STEP
+from probekit.probes.linear import Model
 from probekit.probes.parts.labels import SpanLabels, StepLabels
+from probekit.probes.predictions import Predictions
 from probekit.probes.steps import StepSet, step_table
 from probekit.store.layout import OFFSETS, Feature
 
-MOST_TOKENS = 50_000  # of one set. They bound a study's memory and time, however large its stores are
-_WHOLE_SHARE = 0.2  # of those, in traces that are taken whole, so that some can be shown
+MOST_TOKENS = 50_000  # that train the models. They bound the memory and time of that, however large the stores are
 _MOST_MISMATCHED = 0.05
 Label = TypeVar("Label")
 
@@ -25,7 +26,7 @@ Label = TypeVar("Label")
 class PartSet(TraceSet):
     """A row covers the response's tokens from `start` to `end`. Under the unit's name is its number, of `parts`.
 
-    `trace` is the row of its trace in `traces`, and rows are in that order.
+    `trace` is the row of its trace in `traces`, and rows are in that order. `trains` marks those of the `sample`.
     """
 
     traces: TraceSet = field(kw_only=True)
@@ -34,6 +35,10 @@ class PartSet(TraceSet):
     def of_table(cls, traces: TraceSet, table: pd.DataFrame, labels: StepLabels | SpanLabels) -> Self:
         shared = traces.name, traces.stores, table.reset_index(drop=True), traces.excluded
         return cls(*shared, labels.label, traces.cross_validated, traces=traces)
+
+    @property
+    def sample(self) -> Self:
+        return replace(self, table=self.table[self.table["trains"]].reset_index(drop=True))
 
     def rows_by_trace(self) -> list[slice]:
         bounds = np.searchsorted(self.table["trace"], np.arange(len(self.traces) + 1))
@@ -57,12 +62,12 @@ class LabelledSteps(PartSet, StepSet):
 
         places = zip(traces.table["store"], traces.table["id"], strict=True)
         found = {row: first_wrong(row, *place) for row, place in enumerate(places)}
-        remedy = "Steps count from 0. Give them as a list, in a column `steps`, unless they are the paragraphs."
+        remedy = "Steps count from 0. List them in a column `steps`, unless they are the paragraphs of a single text."
         traces, firsts = _labelled(traces, found, remedy, strict=labels.may_count_from_one)
         table = step_table(traces)
         ends, first = table.groupby("trace")["end"], np.array(firsts, int)[table["trace"]]
         table = table.assign(start=ends.shift(fill_value=0), parts=ends.transform("size"), label=table["step"] == first)
-        return cls.of_table(traces, table[(first < 0) | (table["step"] <= first)], labels)
+        return cls.of_table(traces, table[(first < 0) | (table["step"] <= first)].assign(trains=True), labels)
 
     def stored_values(self, feature: Feature) -> np.ndarray:
         pools = WHOLE_STEP.get(feature.pool or "", [feature.pool])
@@ -70,7 +75,7 @@ class LabelledSteps(PartSet, StepSet):
 
 
 class LabelledTokens(PartSet):
-    """All of a set's tokens, or a sample that no label has a say in. `first` and `last` bound each one's characters."""
+    """All of a set's tokens, each with its characters' `last`. No label has a say in which of them are the sample."""
 
     unit = "token"
 
@@ -83,20 +88,17 @@ class LabelledTokens(PartSet):
         found |= {row: "mismatched" for row, offsets in traces.each(OFFSETS) if (offsets < 0).any()}
         traces, spans = _labelled(traces, found, "[start, end] counts the response's characters from 0.")
         lengths = traces.table["response_tokens"].to_numpy(int)
-        trace, token = _sample(lengths, seed)
-        table = traces.table[["store", "id", "problem_id", "problem"]].iloc[trace]
-        table = table.assign(trace=trace, token=token, start=token, end=token + 1, parts=lengths[trace])
-        rows, offsets, inside = (
-            cls.of_table(traces, table, labels).rows_by_trace(),
-            np.zeros((len(table), 2), int),
-            np.zeros(len(table), bool),
-        )
-        for row, values in traces.each(OFFSETS):
-            first, last = own = values[token[rows[row]]].T
-            offsets[rows[row]] = own.T
+        trace, starts = np.repeat(np.arange(len(traces)), lengths), lengths.cumsum() - lengths
+        token, ends, inside = np.arange(len(trace)) - starts[trace], np.zeros_like(trace), np.zeros(len(trace), bool)
+        for row, offsets in traces.each(OFFSETS):
+            rows, (first, last) = slice(starts[row], starts[row] + lengths[row]), offsets.T
+            ends[rows] = last
             for start, end in spans[row]:
-                inside[rows[row]] |= (first < end) & (last > start)
-        return cls.of_table(traces, table.assign(first=offsets[:, 0], last=offsets[:, 1], label=inside), labels)
+                inside[rows] |= (first < end) & (last > start)
+        table = traces.table[["store", "id", "problem_id", "problem"]].iloc[trace]
+        table = table.assign(trace=trace, token=token, start=token, end=token + 1, parts=lengths[trace], last=ends)
+        trains = np.random.default_rng(seed).permutation(len(trace)) < MOST_TOKENS
+        return cls.of_table(traces, table.assign(label=inside, trains=trains), labels)
 
     def why_missing(self, feature: Feature) -> str | None:
         return super().why_missing(feature._replace(pool="tokens"))
@@ -110,19 +112,15 @@ class LabelledTokens(PartSet):
             found[rows] = values[token[rows]]
         return found
 
-
-def _sample(lengths: np.ndarray, seed: int) -> tuple[np.ndarray, np.ndarray]:
-    """The trace and the place of each token that is taken, in order."""
-    generator = np.random.default_rng(seed)
-    order = generator.permutation(len(lengths))
-    ends = lengths[order].cumsum()
-    whole = int(ends[ends <= _WHOLE_SHARE * MOST_TOKENS].max(initial=0))
-    others = generator.choice(ends[-1] - whole, min(ends[-1], MOST_TOKENS) - whole, replace=False)
-    taken = np.concatenate([np.arange(whole), whole + others])
-    place = np.searchsorted(ends, taken, side="right")
-    trace, token = order[place], taken - ends[place] + lengths[order[place]]
-    ranked = np.lexsort((token, trace))
-    return trace[ranked], token[ranked]
+    def applied(self, models: Sequence[Model], feature: Feature, width: int) -> Predictions:
+        """[model, token] outputs, a trace at a time."""
+        if self.width(feature) != width:
+            return Predictions.undefined(len(self), f"{feature} has {self.width(feature)} columns there, not {width}")
+        found = np.empty((len(models), len(self)))
+        for rows, values in self.by_trace(f"{feature.signal}.tokens", feature.layer):
+            with np.errstate(invalid="ignore"):
+                found[:, rows] = [model(values) for model in models]
+        return Predictions(np.where(np.isfinite(found), found, np.nan))
 
 
 def _labelled(

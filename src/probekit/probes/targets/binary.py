@@ -97,7 +97,7 @@ class Binary(Target):
     def calibrated(self, by_set: list[Predictions], fits: Sequence[CrossFit]) -> list[Predictions]:
         platts = [self.cv.calibrate(fit.inner[outer], outer) for outer, fit in enumerate(fits)]
         held_out, *tests = (each.values for each in by_set)
-        scores = [np.choose(self.cv.folds, [platt(held_out) for platt in platts]), *map(platts[FINAL], tests)]
+        scores = [np.choose(self.cv.scored, [platt(held_out) for platt in platts]), *map(platts[FINAL], tests)]
         return [replace(each, calibrated=own) for each, own in zip(by_set, scores, strict=True)]
 
     def final_model(self, fit: CrossFit, outer: int = FINAL) -> LinearModel:

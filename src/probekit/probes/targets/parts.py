@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import pandas as pd
 
+from probekit.core.errors import ProbekitError
 from probekit.core.stats.calibration import calibration
 from probekit.core.stats.intervals import Interval, bootstrap_mean, stored
-from probekit.probes.crossfit import FINAL, CrossFit
+from probekit.probes.crossfit import FINAL, CrossFit, assign_folds
 from probekit.probes.dataset import TraceSet
 from probekit.probes.predictions import Predictions
 from probekit.probes.targets.base import Metric, Resampled
@@ -30,8 +31,17 @@ class Flagging(Binary):
     compares_samples = False
 
     def __init__(self, train: TraceSet, learner: "Learner") -> None:
-        super().__init__(train.labels, train.problems, learner, "pooled")
-        self._traces = train.table["trace"].to_numpy()
+        sample = train.sample
+        super().__init__(sample.labels, sample.problems, learner, "pooled")
+        self._traces, self.cv.scored = sample.table["trace"].to_numpy(), assign_folds(train.problems, learner.seed)
+
+    def why_not_fitted(self, defined: np.ndarray) -> None:
+        """To leave out some parts of a trace would change what the metrics mean."""
+        if not defined.all():
+            raise ProbekitError("Some stored values are NaN or infinite. Extract again with --dtype float32.")
+
+    def fit(self, values: np.ndarray, constant_within_problems: bool = False) -> CrossFit:
+        return replace(super().fit(values, constant_within_problems), alternatives=())
 
     @staticmethod
     @abstractmethod
@@ -72,9 +82,6 @@ class Flagging(Binary):
         found = stored(**{name: share.widened(sample.widening) for name, share in shares})
         del found["reason"]  # the first metric has it
         return found | calibration(sample.labels, predictions.scores)
-
-    def training_spread(self, sample: Resampled, predictions: Predictions) -> dict[str, Any]:
-        return {}
 
     def counts(self, traces: TraceSet) -> dict[str, int]:
         by_trace = traces.table.groupby("trace")["label"].any()
