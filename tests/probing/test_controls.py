@@ -10,7 +10,8 @@ from transformers import AutoModel, BertConfig
 
 import probekit
 from probekit import ProbekitError
-from probekit.probes.controls import Embedding, PTrue
+from probekit.probes.controls import Embedding, OtherStores, PTrue
+from probekit.store.layout import Feature
 
 WORDS = np.random.default_rng(0).choice(["so", "4", "add", "7", "is", "no"], (60, 4))
 ROWS = [
@@ -92,9 +93,16 @@ def test_a_probe_does_not_beat_itself_and_a_control_may_lack_traces(model, store
     assert "nothing shows that this model knows more" in " ".join(results.summary().split())
 
 
+def test_a_control_of_other_signals_is_not_left_with_token_probabilities_alone(model, tmp_path):
+    signals = {"signals": ["topk", "residual"], "pool": "mean"}
+    store = probekit.extract(ROWS[:4], model=model, out=tmp_path / "s.zarr", **SIGNALS | signals)
+    probed = [Feature("topk", None, "mean"), Feature("mlp", 0, "mean")]
+    assert {each.signal for each in OtherStores([store]).features(store, probed)} == {"topk", "residual"}
+
+
 def test_p_true_and_the_embedding_equal_plain_passes(model, stores, encoder, tmp_path):
     store, control = stores[0][1], PTrue(None, "cpu")
-    control.check({"test": store})
+    control.check({"test": store}, [])
     found, rows = control.read(store, set(store.traces["id"]), [], tmp_path)
     in_order = [rows[name] for name in store.traces["id"]]
     np.testing.assert_allclose(found.features("p_true")[in_order, 0], plain_p_true(model, store), atol=1e-4)
@@ -108,8 +116,10 @@ def test_p_true_and_the_embedding_equal_plain_passes(model, stores, encoder, tmp
 def test_what_cannot_be_a_control_is_refused_before_any_weights_load(model, stores, tmp_path, no_weights):
     others = [row | {"response": "Mine."} for row in ROWS[:8]]
     resampled = probekit.extract(others, model=model, out=tmp_path / "s.zarr", **SIGNALS)
+    fewer = probekit.extract(ROWS[:8], model=model, out=tmp_path / "mean.zarr", **SIGNALS | {"pool": "mean"})
     no_weights()
     for cause, options in {
+        "too weak a control.*--pool last mean": {"control_stores": fewer},
         "same ids and texts": {"control_stores": resampled},
         "does not exist": {"control_model": tmp_path / "absent"},
         "cannot load": {"control_embedding": tmp_path},

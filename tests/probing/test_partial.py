@@ -59,6 +59,7 @@ def test_the_best_probe_that_can_run_live_is_saved_beside_an_ig_one(tmp_path):
     assert results["selected"]["signal"] == "ig"
     live = probekit.load_probe(tmp_path / "out/live-probe")
     assert (live.signal, live.layer) == ("mlp", 2)
+    assert "auc" in probekit.load_probe(tmp_path / "out/probe").card and "auc" not in live.card.lower()
     with pytest.raises(probekit.ProbekitError, match="live-probe, the best that can"):
         probekit.monitor(model="never looked up", probe=tmp_path / "out/probe", prompt="q")
     probekit.probe(tmp_path / "s.zarr", out=tmp_path / "out", signals="mlp", layers=2)

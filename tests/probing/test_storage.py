@@ -108,6 +108,18 @@ def test_a_probe_and_its_card_go_to_a_folder_or_a_url(trained, thinker, tmp_path
         probe.save(tmp_path)
 
 
+def test_text_that_differs_in_every_trace_is_not_shared(model, tmp_path):
+    rows = [
+        {"system": f"Patient {n} is here.", "question": f"Sum {n}?", "response": f"It is {n}.", "correct": n % 2 == 0}
+        for n in range(14)
+    ]
+    store = probekit.extract(rows[:12], model=model, out=tmp_path / "s.zarr", signals="mlp", layers=1, pool="mean")
+    folder = probekit.probe(store, out=tmp_path / "out").folder / "probe"
+    assert "Patient" in str(store.sampling) and not any(b"Patient" in each.read_bytes() for each in folder.iterdir())
+    found = probekit.Scorer(folder)(rows)
+    assert found[:12] == pytest.approx(probekit.load_probe(folder).scores(store), abs=1e-5)
+
+
 def test_a_probe_that_comes_with_probekit_needs_only_its_name(trained, monkeypatch):
     monkeypatch.setattr(storage, "SHIPPED", trained)
     assert probekit.load_probe("stacked-probe").head.kind == "stacked"

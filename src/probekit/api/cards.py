@@ -6,8 +6,10 @@ from probekit.core.files import write_bytes
 from probekit.probes.saved import load_probe
 from probekit.probes.storage import CARD, DESCRIPTION
 from probekit.reports.summary import Results
-from probekit.store.results import STACKED_PROBE
+from probekit.store.results import LIVE_PROBE, STACKED_PROBE
 from probekit.store.summary import store_facts
+
+_NOT_MEASURED = "The study's figures are those of a better probe, which cannot run live. They do not hold for this one."
 
 
 def write_cards(results: Results, folders: list[Path]) -> None:
@@ -20,5 +22,6 @@ def write_cards(results: Results, folders: list[Path]) -> None:
         data = "\n".join(f"traces in {name}: {dict(store_facts(each))['traces']}" for name, each in stores)
         table = results.to_pandas("stacked" if folder.name == STACKED_PROBE else None).dropna(subset="value")
         figures = table.to_string(index=False, na_rep="", float_format="{:.3f}".format)
-        parts = [data, results.summary(), f"With 95% intervals, from low to high:\n{figures}", study]
+        found = [f"The study's finding:\n{results.summary()}", f"This probe's figures, with 95% intervals:\n{figures}"]
+        parts = [data, *([_NOT_MEASURED] if folder.name == LIVE_PROBE else found), study]
         write_bytes(folder / CARD, probe.new_card("\n\n".join(filter(None, parts))).encode())

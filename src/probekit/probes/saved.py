@@ -15,6 +15,7 @@ from probekit.core.display import as_html
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, read_json, write_bytes
 from probekit.core.vocabulary import UNIT_POOLS
+from probekit.models.extraction.prompts import without_varied_texts
 from probekit.models.signals.spans import Spans
 from probekit.probes.card import probe_card
 from probekit.probes.estimator import BinaryClassifier, LinearProbe
@@ -202,14 +203,14 @@ class Probe(BinaryClassifier):
     def new_card(self, study: str = "") -> str:
         """`study` has the data and the figures of the study that made it."""
         facts = {"kind": self.head.kind, "fingerprint": self.fingerprint, **self._facts()}
-        return probe_card(facts, self.recipe, self.sampling, study)
+        return probe_card(facts, self.recipe, without_varied_texts(self.sampling), study)
 
     def _files(self) -> dict[str, bytes]:
         record = {
             "format_version": PROBE_VERSION,
             **self._described(),
             "recipe": self.recipe,
-            "sampling": self.sampling,
+            "sampling": without_varied_texts(self.sampling),
         }
         description = json.dumps(record, indent=1, allow_nan=False).encode() + b"\n"
         return {TENSORS: _tensor_bytes(self.tensors()), DESCRIPTION: description}

@@ -113,7 +113,7 @@ def _comparable(settings: Settings) -> dict[str, Any]:
 
 def _shown(value: object) -> str:
     if value is None or value == VARIED:
-        return "none" if value is None else "one of many"
+        return "not set" if value is None else "one of many"
     text = str(value)
     half = _LONGEST_SHOWN // 2
     return repr(text if len(text) <= _LONGEST_SHOWN else f"{text[:half]} [...] {text[-half:]}")

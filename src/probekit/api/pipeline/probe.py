@@ -78,7 +78,7 @@ class ProbeJob(ResultsJob):
             self._open_model()
         self._controls = open_controls(options.study, self._open_workers)
         for control in self._controls:
-            control.check(setup.stores)
+            control.check(setup.stores, self._features)
         self._settings = self._recorded()
         self._inputs = self._results_key()
 

@@ -41,6 +41,13 @@ def describes_prompt(settings: Settings) -> bool:
     return any(name in settings for name in ("system", "prompt_template", RENDERED, PLAIN_TEXT))
 
 
+def without_varied_texts(sampling: Sequence[Settings]) -> list[dict[str, Any]]:
+    """The first few values of a setting that differs in every trace are those traces' own text, and of no use."""
+    varied = {name for each in sampling for name, value in each.items() if value == VARIED}
+    found = [{name: VARIED if value and name in varied else value for name, value in x.items()} for x in sampling]
+    return [each for place, each in enumerate(found) if each not in found[:place]]
+
+
 def chat_template_setting(tokenizer: Any) -> dict[str, str]:
     return {"chat_template": digest(str(tokenizer.chat_template))}
 

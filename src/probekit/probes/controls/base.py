@@ -38,7 +38,7 @@ class Control(ABC):
     identity: object = True  # of its model, as the results record it
     weight_bytes = 0
 
-    def check(self, stores: Mapping[str, Store]) -> None:  # noqa: B027
+    def check(self, stores: Mapping[str, Store], probed: Sequence[Feature]) -> None:  # noqa: B027
         """Refuse stores that it cannot be a control for."""
 
     @abstractmethod

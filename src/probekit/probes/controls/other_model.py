@@ -26,12 +26,9 @@ class _Reader(Control):
     name, is_like_the_probe = OTHER_MODEL, True
 
     def features(self, store: Store, probed: Sequence[Feature]) -> list[Feature]:
-        """Of the same signals and pools as the probe's, as far as it has those."""
+        """Of the probe's pools, and of any signal: the two stores may share nothing but token probabilities."""
         pools = {each.pool for each in probed}
-        own = [
-            each for each in store.stored if each.pool in pools and (each.layer is not None or "tokens" not in pools)
-        ]
-        return [each for each in own if each.signal in {feature.signal for feature in probed}] or own
+        return [x for x in store.stored if x.pool in pools and (x.layer is not None or "tokens" not in pools)]
 
 
 class OtherModel(_Reader):
@@ -41,7 +38,7 @@ class OtherModel(_Reader):
         self._model = model = Model(name, device=device)
         self.identity, self.weight_bytes = [*identity_of(name, model.revision), model.dtype_name], model.weight_bytes
 
-    def check(self, stores: Mapping[str, Store]) -> None:
+    def check(self, stores: Mapping[str, Store], probed: Sequence[Feature]) -> None:
         if chats := next((each for each in stores.values() if each.turns), None):
             raise ProbekitError(
                 f"{chats.path} holds transcripts, of which a store's text lacks the tools' results. Extract their file "
@@ -93,12 +90,19 @@ class OtherStores(_Reader):
         self._stores = [Store(each) for each in paths]
         self.identity = [[each.recipe["model"], each.digest(each.stored)] for each in self._stores]
 
-    def check(self, stores: Mapping[str, Store]) -> None:
+    def check(self, stores: Mapping[str, Store], probed: Sequence[Feature]) -> None:
         for store in stores.values():
-            if not self._matched(store).rows:
+            own, rows = self._matched(store)
+            if not rows:
                 raise ProbekitError(
                     f"No store of --control-stores has the traces of {store.path}, with the same ids and texts. "
                     "Extract the same file of traces with the other model, and add that store."
+                )
+            wanted, held = ({str(x.pool) for x in each if x.layer is not None} for each in (probed, own.stored))
+            if wanted - held:
+                raise ProbekitError(
+                    f"{own.path} lacks activations that the probe may read, so it would be too weak a control. "
+                    f"Extract it with --pool {' '.join(sorted(wanted))}, or probe fewer pools."
                 )
 
     def read(self, store: Store, ids: Collection[str], probed: Sequence[Feature], folder: Path) -> Reading:

@@ -39,7 +39,7 @@ class PTrue(Control):
         self._open, self._device, self._stack = own_model, device, ExitStack()
         self._workers: Workers | None = None
 
-    def check(self, stores: Mapping[str, Store]) -> None:
+    def check(self, stores: Mapping[str, Store], probed: Sequence[Feature]) -> None:
         first, *others = stores.values()
         if not first.has_responses:
             raise ProbekitError(
