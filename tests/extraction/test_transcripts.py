@@ -126,11 +126,19 @@ def test_a_template_without_tools_is_refused_with_a_remedy_that_works(model, no_
 def test_what_is_too_long_is_counted_in_the_store_and_beside_the_figures(model, tmp_path):
     chats = [[turn("user", f"Book {n}?" * (900 if n < 2 else 1)), *AGENT[2:]] for n in range(14)]
     rows = [{"traj": chat, "reward": float(n % 2)} for n, chat in enumerate(chats)]
-    options = {"signals": "mlp", "layers": 1, "pool": "mean", "tools_as_text": True, "skip_long": True}
-    options |= {"train": rows, "response_column": "traj", "model": model, "out": tmp_path / "study"}
+    extraction = {"signals": ["mlp", "topk"], "layers": 1, "pool": "mean", "tools_as_text": True, "skip_long": True}
+    options = extraction | {"train": rows, "response_column": "traj", "model": model, "out": tmp_path / "study"}
     with pytest.raises(ProbekitError, match=r"Give --label-column one of: .*reward"):
         probekit.run(**options)
+    probekit.extract(rows, model=model, out=tmp_path / "study/activations/train.zarr", **extraction | {"pool": "last"})
     results = probekit.run(**options, label_column="reward", skip_embeddings=True)
+    assert {each["pool"] for each in results["features"]} == {"mean"}
+    viewer = json.loads((tmp_path / "study/viewer.json").read_text())
+    for each in viewer["examples"] + viewer["stacked_examples"]:
+        assert each["tokens"]["scores"][-1] == pytest.approx(each["score"], abs=1e-3)
+    shown = viewer["examples"][0]["tokens"]
+    read = "".join(text for text, margin in zip(shown["texts"], shown["margins"], strict=True) if margin is not None)
+    assert "Seat 9" in "".join(shown["texts"]) and read.split()[-1].endswith("Yes.") and "Seat" not in read
     store = probekit.open_store(tmp_path / "study/activations/train.zarr")
     assert (len(store.traces), probekit.info(store)["too_long"], len(store.turns)) == (12, 2, 12)
     assert any("lacks 2 of 14 traces" in note for note in results["notes"])

@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import partial
 from typing import Self
 
-from probekit.api.pipeline.options import ProbeOptions, RunOptions
-from probekit.api.pipeline.parts import UNREAD
-from probekit.api.pipeline.probe import open_probe
+from probekit.api.pipeline.options import RunOptions
+from probekit.api.pipeline.parts import UNREAD, PartsJob
+from probekit.api.pipeline.probe import ProbeJob
 from probekit.core.errors import ProbekitError
 from probekit.core.job import execute
-from probekit.core.options import Address
 from probekit.core.resources import ResourceEstimate
 from probekit.core.vocabulary import DEFAULT_POOLS, UNIT_POOLS
 from probekit.data.options import TraceOptions
@@ -77,11 +76,10 @@ class GivenRunJob(ResultsJob):
         while self._extractions:  # the model goes with the last, before the probes need the memory
             execute(self._extractions.pop(0))
         self._held.close()
-        options, stores = self._options, tuple(map(Address, self._stores))
-        train, test = stores[: len(options.train)], stores[len(options.train) :]
-        chosen = {"stores": train, "test": test, "signals": self._capture.signals, "pool": None, "model": None}
-        with open_probe(ProbeOptions.of(options.keywords() | chosen)) as job:
-            self.results = execute(job)
+        options = self._options
+        probing = replace(options, capture=self._capture).probing(self._stores)
+        workers = partial(open_workers, options.loading, options.ray)
+        self.results = execute(ProbeJob(probing, None, workers) if options.study.unit == "trace" else PartsJob(probing))
 
 
 def _for_traces(options: RunOptions, traces: Iterator[tuple[str, Trace]]) -> SignalOptions:

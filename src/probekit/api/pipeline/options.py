@@ -1,5 +1,6 @@
 """The options of `grade`, `probe`, `run` and `demo`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -167,6 +168,21 @@ class RunOptions(Options):
             raise ProbekitError("A probe needs one vector for each trace. Add a pool such as mean to --pool.")
         if both := set(self.train) & set(self.test):
             raise ProbekitError(f"{both.pop()} is in both --train and --test. Test on other problems.")
+
+    def probing(self, stores: Sequence[Path]) -> ProbeOptions:
+        """For the store of each set in turn. Those may hold more than this call asks for."""
+        is_pooled = not (self.exit.early_exit or self.study.method == ATTENTION) and self.study.unit == "trace"
+        return ProbeOptions(
+            stores=tuple(map(Address, stores[: len(self.train)])),
+            test=tuple(map(Address, stores[len(self.train) :])),
+            out=self.out,
+            signals=self.capture.signals,
+            layers=self.capture.layers,
+            pool=tuple(pool for pool in self.capture.pool if pool in VECTOR_POOLS) if is_pooled else None,
+            study=self.study,
+            exit=self.exit,
+            patterns=self.patterns,
+        )
 
 
 class DemoOptions(Options):

@@ -10,14 +10,12 @@ from typing import Self
 
 from probekit.api.pipeline.exit import ExitJob
 from probekit.api.pipeline.given import GivenRunJob
-from probekit.api.pipeline.options import ProbeOptions, RunOptions
+from probekit.api.pipeline.options import RunOptions
 from probekit.api.pipeline.probe import ProbeJob
 from probekit.core.console import say
 from probekit.core.errors import ProbekitError
 from probekit.core.job import complete, execute
-from probekit.core.options import Address
 from probekit.core.resources import ResourceEstimate
-from probekit.core.vocabulary import VECTOR_POOLS
 from probekit.data.grading.job import IncrementalGradeJob
 from probekit.data.options import TraceOptions
 from probekit.data.overlap import Copies
@@ -174,20 +172,8 @@ class RunJob(ResultsJob):
         execute(ExtractionJob(extraction, workers, self._store(name), role="only source"))
 
     def _probe(self) -> None:
-        options, stores = self._options, [Address(self._store(name)) for name in self._sources]
-        is_exit = options.exit.early_exit
-        pools = tuple(pool for pool in options.capture.pool if pool in VECTOR_POOLS)
-        probing = ProbeOptions(
-            stores=tuple(stores[: len(options.train)]),
-            test=tuple(stores[len(options.train) :]),
-            out=self.out,
-            signals=options.capture.signals,
-            layers=options.capture.layers,
-            pool=None if is_exit or options.study.method == ATTENTION else pools,
-            study=options.study,
-            exit=options.exit,
-            patterns=options.patterns,
-        )
+        options, is_exit = self._options, self._options.exit.early_exit
+        probing = options.probing(list(map(self._store, self._sources)))
         workers = partial(open_workers, options.loading, options.ray)
         self.results = execute(ExitJob(probing) if is_exit else ProbeJob(probing, self._add_steps, workers))
 

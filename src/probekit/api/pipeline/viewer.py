@@ -21,7 +21,7 @@ from probekit.inference.monitoring.explanation import token_scores
 from probekit.inference.monitoring.lens import logit_lens
 from probekit.models.model import Model
 from probekit.models.runtime.workers import Workers
-from probekit.models.signals.spans import Spans
+from probekit.models.signals.spans import Spans, Transcript
 from probekit.probes.analysis.examples import worst_errors
 from probekit.probes.analysis.results import Example, Lens, TokenScores, Viewer
 from probekit.probes.outputs import read_predictions
@@ -37,7 +37,8 @@ OpenWorkers = Callable[[], AbstractContextManager[Workers]]
 
 class _Stored(NamedTuple):
     ids: np.ndarray
-    prompt_tokens: int
+    turns: Sequence[Any]  # of a transcript
+    prompt_tokens: int  # before its response, or its first turn
     sampling: Mapping[str, Any]
     question: str
     probes: list[Probe]  # that list it among their errors
@@ -73,7 +74,7 @@ def write_viewer(
     for name, examples in listed.items():
         for each in examples:
             probe = probe_in(fold_probe(name, each["fold"]))
-            if each["store"] in own and runs_live(probe.pool) and each["id"] not in own[each["store"]].turns:
+            if each["store"] in own and runs_live(probe.pool):
                 shown[each["store"], each["id"]].append((each, probe))
     try:
         with open_workers() as workers:
@@ -95,7 +96,8 @@ def _stored(
     for name, store in stores.items():
         prompts, sampling = store.traces.set_index("id")["prompt_tokens"], next(iter(store.sampling), {})
         for trace, ids in store.sequences("token_ids", ids=[trace for own, trace in shown if own == name]):
-            found[name, trace] = (ids, int(prompts[trace]), sampling)
+            turns = store.turns.get(trace, [])
+            found[name, trace] = (ids, turns, turns[0][0] if turns else int(prompts[trace]), sampling)
     return [_Stored(*found[key], own[0][0]["question"], [probe for _, probe in own]) for key, own in shown.items()]
 
 
@@ -103,11 +105,10 @@ def _explain(probe: Probe, traces: Sequence[_Stored], model: Model) -> tuple[lis
     require_same_weights(probe, model, model.weight_settings)
     found = list[TokenScores]()
     with progress("viewer", len(traces), "trace") as bar:
-        for ids, prompt, sampling, question, probes in traces:
+        for ids, turns, prompt, sampling, question, probes in traces:
             lead, tags = answer_lead(sampling.get("prefill") or ""), tuple(sampling.get("thinking_tags", ()))
-            spans = Spans(
-                model.tokenizer, ids[:prompt], ids[prompt:], probe.recipe["first_tokens"], (), lead, tags, question
-            )
+            kind, first = Transcript if turns else Spans, probe.recipe["first_tokens"]
+            spans = kind(model.tokenizer, ids[:prompt], ids[prompt:], first, (), lead, tags, question, turns=turns)
             whole = PLAIN_TEXT in sampling or any(each.pool == "prompt" for each in probes)
             found += token_scores(model, probes, spans, whole)
             bar.update()

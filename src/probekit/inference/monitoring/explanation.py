@@ -23,13 +23,14 @@ class _Prefixes:
 
     def __init__(self, projected: Mapping[Projection, np.ndarray], spans: Spans) -> None:
         self._projected, self._spans, self._places = projected, spans, np.arange(len(spans))
-        self.lengths = (self._places + 1.0 - len(spans.prompt)).clip(min=0 if len(spans.response) else 1)
+        self._own = spans.positions("tokens")  # in a transcript, those of the assistant
+        self.lengths = np.searchsorted(self._own, self._places, "right").clip(min=0.0 if len(self._own) else 1.0)
 
     def positions(self, projection: Projection) -> np.ndarray:
         """Those that it reads. Each token is the last in its turn."""
         signal, _, pool = projection.feature
         if pool in ("last", "prompt"):
-            return self._places[: len(self._spans.prompt) if pool == "prompt" else None]
+            return np.append(self._places[: len(self._spans.prompt)], self._own[: 0 if pool == "prompt" else None])
         return signal_named(signal).positions(self._spans, pool or "")
 
     def pooled(self, projection: Projection) -> Pooled:
