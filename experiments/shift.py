@@ -68,7 +68,7 @@ def measurements(sets: list[TraceSet]) -> Iterator[dict[str, object]]:
             "stacked": stacked.values,
             "recalibrated": recalibrated(stacked.values, traces),
         }
-        scored = ~np.isnan(list(found.values())).any(0)
+        scored = ~np.isnan(sum(found.values(), np.zeros(len(traces))))
         own = traces.without(~scored, "unscored")
         for name, log_odds in found.items():
             values, labels = log_odds[scored], own.labels

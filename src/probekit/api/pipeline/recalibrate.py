@@ -124,7 +124,7 @@ class RecalibrateJob(ResultsJob):
                 f"whether a recalibration helps takes at least {FEWEST_PROBLEMS}. Label more new problems."
             )
         if self._probe.running:
-            self.note("Only the score of a finished response is recalibrated, and not the running score before it.")
+            self.notes.append("Only the score of a finished response is recalibrated, and not the running score.")
         slope, intercept = fit_rescaling(log_odds, labels, problems)
         rows, ranking = assess(log_odds, labels, problems, self._options.seed)
         counts = {"problems": len(set(problems)), "traces": len(labels), "positives": int(labels.sum())}
