@@ -31,11 +31,15 @@ def opened(model_of):
     return Model(model_of(), dtype="float32")
 
 
+def of_transcripts(probe):
+    return replace(probe, recipe=probe.recipe | {"transcripts": True})
+
+
 @pytest.mark.parametrize("kind", [{"members": MEMBERS}, {"target": "classes"}, {"pool": "prompt", "target": "number"}])
 def test_it_gives_what_score_and_a_store_do_and_leaves_no_file_or_word(
     model, opened, tmp_path, capfd, monkeypatch, kind
 ):
-    probe = random_probe(opened, **kind)
+    probe = of_transcripts(random_probe(opened, **kind))
     monkeypatch.chdir(tmp_path)
     capfd.readouterr()
     found = probekit.Scorer(probe)(ROWS)
@@ -46,6 +50,19 @@ def test_it_gives_what_score_and_a_store_do_and_leaves_no_file_or_word(
     store = probekit.extract(ROWS, model=model, out="s.zarr", signals=signals, pool=pools)
     assert np.isfinite(found).all()
     np.testing.assert_allclose(found, probe.scores(store), atol=1e-5)
+
+
+def test_a_probe_of_single_responses_reads_a_chats_last_reply(model, opened, tmp_path):
+    probe, turns = random_probe(opened), ROWS[2]["messages"]
+    called = {"role": "assistant", "content": "", "tool_calls": [{"function": {"name": "find", "arguments": {}}}]}
+    rows = [{"messages": turns[:3], "response": TURNS[3][1]}, {"messages": turns[:4]}, {"messages": turns}]
+    alone, *found = probekit.Scorer(probe)(rows)
+    assert found == pytest.approx([alone] * 2, abs=1e-6)
+    assert abs(probekit.Scorer(of_transcripts(probe))(rows[1:2])[0] - alone) > 1e-3
+    assert np.isfinite(probekit.Scorer(probe, tools_as_text=True)([{"messages": [*turns[:3], called]}])).all()
+    store = probekit.extract(rows[1:2], model=model, out=tmp_path / "s.zarr", signals="mlp", layers=1, pool="mean")
+    with pytest.raises(ProbekitError, match="whole transcripts, where training had single responses"):
+        probe.scores(store)
 
 
 def test_what_has_no_score_is_nan_and_what_is_wrong_is_refused(model, opened, capfd):
@@ -148,7 +165,10 @@ def test_inspect_scores_an_agent_over_the_turns_that_it_generated(model, opened,
     for output in outputs:
         output.usage = ModelUsage()  # or else the scripted model would fetch a tokenizer to count with
     example = [ChatMessageUser(content="Hi?"), ChatMessageAssistant(content="Hi."), ChatMessageUser(content="Book?")]
-    probe, solver = random_probe(opened), [use_tools(ToolDef(find, "find", "Finds.", {}).as_tool()), generate()]
+    probe, solver = (
+        of_transcripts(random_probe(opened)),
+        [use_tools(ToolDef(find, "find", "Finds.", {}).as_tool()), generate()],
+    )
     task = inspect_ai.Task([Sample(example)], solver=solver, scorer=probekit.inspect_scorer(probe, tools_as_text=True))
     (log,) = inspect_ai.eval(
         task, get_model("mockllm/m", custom_outputs=outputs), log_dir=str(tmp_path), display="none", ctl_server=False

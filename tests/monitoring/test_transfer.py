@@ -97,7 +97,7 @@ def test_prompts_that_differ_in_every_trace_are_recorded_in_a_few_entries():
         ({"weights": "b"}, {}, "its weights differ"),
         ({"config": {"rope": 2}}, {}, "its config differs"),
         ({"dtype": "bfloat16"}, {}, "another dtype"),
-        ({}, {"system": None}, "the system message is none"),
+        ({}, {"system": None}, "the system message is not set"),
         ({}, {"prompt_template": None}, "the prompt template is"),
         ({}, {"thinking": "none"}, "the thinking mode is 'none'"),
         ({}, {"prefill": "So"}, "the prefill is 'So'"),

@@ -205,3 +205,14 @@ def test_an_agents_turns_are_its_steps(labelled, model, tmp_path):
     example = json.loads((tmp_path / "viewer.json").read_text())["examples"][0]
     (row,) = (row for row in rows if row["id"] == example["id"])
     assert [each.split() for each in example["tokens"]["texts"]] == [step.split() for step in row["steps"]]
+    with pytest.raises(ProbekitError, match=r"one reply at a time.*--transfer"):
+        probekit.monitor(prompt="Why?", model=model, probe=tmp_path / "probe")
+    store = probekit.extract(
+        [chat(row) | {"label": [[0, 3]]} for row in rows[:3]],
+        model=model,
+        out=tmp_path / "s",
+        signals="mlp",
+        pool="tokens",
+    )
+    with pytest.raises(ProbekitError, match="quote the spans"):
+        probekit.probe(store, unit="token", out=tmp_path / "spans")

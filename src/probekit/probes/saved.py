@@ -31,7 +31,14 @@ from probekit.probes.storage import CARD, DESCRIPTION, TENSORS, Place, probe_fol
 from probekit.probes.targets import TARGETS
 from probekit.probes.targets.base import Target
 from probekit.probes.targets.binary import Binary
-from probekit.probes.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
+from probekit.probes.transfer import (
+    TRANSCRIPTS,
+    Conditions,
+    Difference,
+    differences_from_training,
+    require_same_columns,
+    require_transfer,
+)
 from probekit.store.layout import Feature
 from probekit.store.location import Location
 from probekit.store.migrations.probes import PROBE_VERSION, upgraded
@@ -123,6 +130,11 @@ class Probe(BinaryClassifier):
         return bool(self.label)
 
     @property
+    def reads_turns(self) -> bool:
+        """Whether it reads all the assistant's turns of a chat. One trained on single responses reads the last."""
+        return self.unit != "trace" or TRANSCRIPTS in self.recipe
+
+    @property
     def fingerprint(self) -> str:
         """Of all that takes a response's features to its scores."""
         tensors = {name: each for name, each in self.tensors().items() if not name.endswith(("sketch", "problems"))}
@@ -165,6 +177,8 @@ class Probe(BinaryClassifier):
         """
         require_same_columns(self.recipe, "the probe", store.settings, store.path)
         found = differences_from_training(self.conditions, Conditions(store.settings, store.sampling))
+        if store.turns and not self.reads_turns:
+            found.append(Difference("prompt", "whole transcripts, where training had single responses"))
         require_transfer(found, store.path, transfer)
         with np.errstate(invalid="ignore"):
             scores = self.target.link(self.head.outputs(StoredResponses(store)))

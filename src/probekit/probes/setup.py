@@ -28,7 +28,13 @@ from probekit.probes.saved import Probe
 from probekit.probes.steps import sequence_features
 from probekit.probes.targets import target_for
 from probekit.probes.targets.base import Target
-from probekit.probes.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
+from probekit.probes.transfer import (
+    TRANSCRIPTS,
+    Conditions,
+    differences_from_training,
+    require_same_columns,
+    require_transfer,
+)
 from probekit.store.index import feature_order
 from probekit.store.layout import ANSWER_SPAN, STEP_RULE, Feature, resolve_layers
 from probekit.store.migrations.identities import without
@@ -168,6 +174,7 @@ class StudySetup:
         read = {projection.feature.signal for projection in head.projections}
         definitions = {name for name in settings if name == "ig" or name.startswith("signal ")}
         recipe = without(settings, {name for name in definitions if name.removeprefix("signal ") not in read})
+        recipe |= {TRANSCRIPTS: True} if any(store.turns for store in self.train.stores.values()) else {}
         recipe |= {"label": self.train.label} if self.train.label else {}
         return recipe | ({} if self.learner.is_logistic else {"method": self.learner.method})
 

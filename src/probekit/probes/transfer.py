@@ -9,6 +9,7 @@ from probekit.data.prompts import DEFAULT_TEMPLATE
 from probekit.models.extraction.prompts import PROMPT_SETTINGS, RENDERED, VARIED, Settings, describes_prompt
 from probekit.store.settings import changed_settings, differences
 
+TRANSCRIPTS = "transcripts"  # in the recipe of a probe that was trained on some
 _NAMES = {
     "system": "system message",
     "prompt_template": "prompt template",

@@ -24,7 +24,7 @@ from probekit.models.options import ModelOptions
 from probekit.models.signals.registry import signal_named
 from probekit.probes.saved import Probe, load_probe
 from probekit.probes.targets.binary import Binary
-from probekit.probes.transfer import Conditions, Difference, differences_from_training, require_transfer
+from probekit.probes.transfer import TRANSCRIPTS, Conditions, Difference, differences_from_training, require_transfer
 from probekit.store.results import LIVE_PROBE
 from probekit.store.settings import differences
 
@@ -61,6 +61,9 @@ def load_live_probe(
             f"{path} reads {offline[0]}, which needs the whole response, so it cannot run live. {remedy}; "
             "or apply this one to finished traces with `probekit score`."
         )
+    if TRANSCRIPTS in probe.recipe:
+        difference = Difference("prompt", "one reply at a time, where training had whole transcripts")
+        say(*require_transfer([difference], "This call", transfer, "Give finished ones to `probekit score`"))
     if probe.running is None and probe.unit == "trace" and not probe.attends:
         say(f"{path} scores finished responses only." + (f" {_ADD_RUNNING}" if probe.target is Binary else ""))
     return probe

@@ -6,7 +6,7 @@ from typing import Any
 from probekit.data.options import PromptOptions
 from probekit.data.problems import Problem
 from probekit.data.prompts import PLACEHOLDER, chat_for, system_message, user_message
-from probekit.data.traces import TOOLS_AS_TEXT, Trace
+from probekit.data.traces import RESPONSE_TURNS, TOOLS_AS_TEXT, Trace
 from probekit.data.turns import has_tool_calls, read_turns
 from probekit.inference.monitoring.checks import prompt_settings, prompting_of, trained_settings
 from probekit.models.extraction.prompts import RENDERED, PromptReader, describes_prompt, escaped, question_in
@@ -32,7 +32,7 @@ class TracePrompts:
             trace = self._from_ids(trace)
         if self._tags and not trace.thinking_tags:
             trace = _with(trace, thinking_tags=self._tags)
-        trace = _with(trace, **self._as_text)
+        trace = _with(trace, **self._as_text, **({} if self._probe.reads_turns else {RESPONSE_TURNS: 0}))
         is_logged = any(isinstance(trace.extra.get(name), str) for name in ("sent_message", "stripped_prompt"))
         if trace.prompt or trace.prompt_token_ids or is_logged or trace.question.startswith(self._added_tokens):
             return trace

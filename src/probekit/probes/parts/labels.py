@@ -143,13 +143,13 @@ class SpanLabels(PartLabels):
     def fits(self, cell: Any) -> bool:
         return isinstance(cell, list) and all(isinstance(item, str | None) or is_span(item) for item in cell)
 
-    def spans(self, key: Key, text: str, facts: PartFacts) -> list[Span] | Cause:
-        """In the stored response."""
+    def spans(self, key: Key, text: str, facts: PartFacts, turns: int = 0) -> list[Span] | Cause:
+        """In the stored response. With several `turns`, nothing says whose characters are counted."""
         cell, start = self.cells.get(key), facts.get("start", 0)
         if cell is None:
             return "unlabelled"
         response, given = text[start:], [(item[0], item[1]) for item in cell if is_span(item)]
-        if start < 0 or not all(0 <= first < end <= len(response) for first, end in given):
+        if start < 0 or (given and turns > 1) or not all(0 <= first < end <= len(response) for first, end in given):
             return "mismatched"
         found = [find_quote(item, response) for item in cell if isinstance(item, str)]
         self.quotes.update(each.how for each in found)

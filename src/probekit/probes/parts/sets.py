@@ -84,9 +84,11 @@ class LabelledTokens(PartSet):
         keys = list(zip(traces.table["store"], traces.table["id"], strict=True))
         found: dict[int, list[Span] | str] = {}
         for row, (_, text) in traces.each("text"):
-            found[row] = labels.spans(keys[row], text, traces.stores[keys[row][0]].part_facts.get(keys[row][1], {}))
+            store, name = traces.stores[keys[row][0]], keys[row][1]
+            found[row] = labels.spans(keys[row], text, store.part_facts.get(name, {}), len(store.turns.get(name, ())))
         found |= {row: "mismatched" for row, offsets in traces.each(OFFSETS) if (offsets < 0).any()}
-        traces, spans = _labelled(traces, found, "[start, end] counts the response's characters from 0.")
+        remedy = "[start, end] counts a single response's characters from 0. In a chat of several, quote the spans."
+        traces, spans = _labelled(traces, found, remedy)
         lengths = traces.table["response_tokens"].to_numpy(int)
         trace, starts = np.repeat(np.arange(len(traces)), lengths), lengths.cumsum() - lengths
         token, ends, inside = np.arange(len(trace)) - starts[trace], np.zeros_like(trace), np.zeros(len(trace), bool)
