@@ -97,6 +97,13 @@ def test_the_command_to_paste_is_the_step_that_the_finding_advises(action, expec
     assert expected in list(ending("run", {}, results))[-1]
 
 
+def test_a_tuned_model_is_tested_beside_the_one_that_it_began_as(tmp_path, monkeypatch):
+    save_config(tmp_path, "train", {"model": "untuned"})
+    monkeypatch.setattr("probekit.papers.training.page.TrainPage.finding", lambda _: Finding("", [], "", "use"))
+    *_, last = ending("train", {}, Results({"kind": "train", "model": str(tmp_path / "model")}, tmp_path))
+    assert shlex.split(last)[-3:] == ["--model", "untuned", str(tmp_path / "model")]
+
+
 def test_no_command_is_offered_that_the_store_cannot_serve(tmp_path):
     store = probekit.info(plant(tmp_path / "s.zarr", problems=4))
     changes = [{}, {"right": 0}, {"pending_traces": 1}, {"signals": {"mlp": {"layers": [0], "pools": ["steps"]}}}]

@@ -43,7 +43,7 @@ def test_one_command_goes_from_problems_to_a_report_and_resumes(options, tmp_pat
     arguments += [str(each) for name, value in options.items() for each in ("--" + name.replace("_", "-"), value)]
     assert main(arguments) == 0
     printed = capsys.readouterr().out
-    assert "impossible: one class only" in printed
+    assert "one class only: all 20 traces are wrong" in printed
     graded = read_jsonl(out / "graded/ones.jsonl")
     assert [trace["correct"] for trace in graded if trace["response"] == "\\boxed{1}"].count(True) > 30
     assert [trace["correct"] for trace in graded if trace["response"] == "\\boxed{2}"].count(False) > 30

@@ -60,13 +60,13 @@ def _after_results(name: str, results: Results) -> Iterator[str]:
     elif action == "more tokens" and tokens:
         longer = f"{folder.resolve()}-longer"
         yield _to("allow responses twice as long", *again, "--max-new-tokens", 2 * tokens, "--out", longer)
-    elif action == "use" and name == "train":
+    elif action == "use" and name == "train" and saved:
         test = ("eval", "accuracy", "builtin:shifted", "--limit", 50, "--out", folder / "eval")
-        yield _to("set it beside the model that it began as", *test, "--model", results["model"], folder / MODEL)
+        yield _to("set it beside the model that it began as", *test, "--model", saved["model"], folder / MODEL)
     elif (action == "use" or name == "demo") and (probe := _live_probe(results)):
         stop = ("--stop", "think") if probe.name == EXIT_PROBE else ()
         watch = ("monitor", "--model", results["model"], "--probe", probe, *stop, "--prompt", _QUESTION)
-        yield _to("watch the probe score a new answer", *watch)
+        yield _to("watch the probe score new answers", *watch, *("--samples", 8) * (name == "demo"))
 
 
 def _live_probe(results: Results) -> Path | None:

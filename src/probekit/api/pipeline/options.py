@@ -1,6 +1,7 @@
 """The options of `grade`, `probe`, `run` and `demo`."""
 
 from collections.abc import Sequence
+from dataclasses import field
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from probekit.reports.options import ReportOptions
 class _GivenSampling(Options):
     """As the last base, its fields come first, so the help and defaults that are shown are those of plain sampling."""
 
-    given: ProbeSamplingOptions
+    given: ProbeSamplingOptions = field(compare=False)
 
 
 class GenerateOrStopOptions(GenerateOptions, _GivenSampling):
