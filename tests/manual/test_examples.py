@@ -1,6 +1,7 @@
 """The manual's examples and the notebooks, as they are written. A tiny model stands in under the real ones' names."""
 
 import inspect
+import json
 import random
 import re
 import shlex
@@ -56,6 +57,11 @@ def home(model_of, tmp_path_factory):
         rows = (f"Town {n} {verb} {'big' if n % 2 else 'old'}.,{(n + len(verb) // 6) % 2}\n" for n in range(40))
         (folder / f"{name}.csv").write_text("statement,label\n" + "".join(rows))
     (folder / "texts.csv").write_text((folder / "cities.csv").read_text().replace("statement", "text"))
+    with (folder / "solutions.jsonl").open("w") as file:
+        for n in range(30):
+            steps, wrong = [f"{n} + 1 = {n + 1}.", f"{n + 1} + 1 = {n + 2}.", "Done."], n % 3 - 1
+            steps = ["No idea." if place == wrong else step for place, step in enumerate(steps)]
+            print(json.dumps({"question": f"What is {n} + 2?", "steps": steps, "label": wrong}), file=file)
     return folder
 
 
