@@ -187,11 +187,29 @@ def test_inspect_scores_an_agent_over_the_turns_that_it_generated(model, opened,
     assert log.results.scores[0].metrics["mean"].value == pytest.approx(scored["score"], abs=1e-6)
 
 
+def test_inspects_mean_counts_a_sample_that_was_cut_off_as_a_failure(opened, tmp_path, monkeypatch):
+    inspect_ai = pytest.importorskip("inspect_ai")
+    from inspect_ai.dataset import Sample
+    from inspect_ai.model import ModelOutput, ModelUsage, get_model
+
+    for name in ("XDG_DATA_HOME", "XDG_CACHE_HOME"):
+        monkeypatch.setenv(name, str(tmp_path))
+    outputs = [ModelOutput.from_content("m", row["response"]) for row in (ROWS[0], UNCLOSED)]
+    for output in outputs:
+        output.usage = ModelUsage()
+    probe, scripted = random_probe(opened), get_model("mockllm/m", custom_outputs=outputs)
+    task = inspect_ai.Task([Sample("Why?"), Sample("Why?")], scorer=probekit.inspect_scorer(probe))
+    (log,) = inspect_ai.eval(task, scripted, log_dir=str(tmp_path), display="none", ctl_server=False)
+    assert log.results.scores[0].metrics["mean"].value == pytest.approx(probekit.Scorer(probe)(ROWS[:1])[0] / 2)
+
+
 @pytest.mark.parametrize(("unit", "pool"), [("step", "step_mean"), ("token", "token")])
 def test_steps_and_tokens_are_scored_as_from_a_store_and_a_users_columns_stay(model, opened, tmp_path, unit, pool):
     plain = random_probe(opened, pool=pool, partial=None)
     label = {"label": {"column": "label", "positive": ["true"]}}
     probe = replace(plain, head=PART_HEADS[unit](plain.head, threshold=0.5), recipe=plain.recipe | label)
+    empty = probekit.Scorer(probe)([ROWS[0] | {"response": ""}, ROWS[0]])
+    assert [len(each) > 0 for each in empty] == [False, True]
     name, rows = probe.locator.fields[1], [*ROWS, LONG]
     options = {"model": model, "out": tmp_path / "s.jsonl", "skip_long": True}
     probekit.score([row | {name: "mine"} for row in rows], probe=probe, **options)

@@ -88,7 +88,7 @@ def test_commands_that_need_a_score_of_the_whole_trace_refuse_it(probe, model, t
     for command in (probekit.solve, probekit.steer):
         with pytest.raises(ProbekitError, match=f"scores each {probe.unit}"):
             command("builtin:easy", **options)
-    with pytest.raises(ProbekitError, match=f"scores each {probe.unit}"):
+    with pytest.raises(ProbekitError, match="Only a probe of whole traces"):
         probekit.recalibrate("store.zarr", probe=probe, out=tmp_path / "out")
     with pytest.raises(ProbekitError, match="needs an exit probe"):
         probekit.solve("builtin:easy", stop="think", **options)

@@ -9,8 +9,9 @@ from probekit.inference.monitoring.scorer import Scorer
 def inspect_scorer(probe: Any, model: Any = None, *, class_name: str | None = None, **options: Any) -> Any:
     """For a `Task`'s `scorer`: each sample's score, with their mean. The arguments are those of `Scorer`.
 
-    A probe of transcripts, steps or tokens reads all that the model generated, and any other its last reply. A sample
-    that the probe cannot score is left unscored. With a probe of classes, the value is that of `class_name`.
+    A probe of transcripts, steps or tokens reads all that the model generated, and any other its last reply. With a
+    probe of correctness, a sample that was cut off gets 0. Any other that has no score is left unscored. With a probe
+    of classes, the value is the probability of `class_name`.
     """
     try:
         from anyio import to_thread

@@ -29,7 +29,7 @@ def trl_reward(
             {"prompt": prompt, "tools": tools, **_response(scorer.model, completion, ids)}
             for prompt, completion, ids, tools in given
         )
-        return [0.0 if each["cut_off"] and not scorer.probe.label else number(each) for each in found]
+        return list(map(number, found))
 
     return probe_reward
 

@@ -84,13 +84,18 @@ class Scorer:
         ]
 
     def number_of(self, class_name: str | None) -> Callable[[Mapping[str, Any]], float | None]:
-        """From a trace's `details` to one number, for a library that takes no more. Of steps or tokens, the highest."""
+        """From a trace's `details` to one number, for a library that takes no more.
+
+        Of steps or tokens, it is the highest. With a probe of correctness, a trace that was cut off is a failure.
+        """
         classes = self.probe.classes
         if class_name not in (classes or [None]):
             remedy = f"Give --class-name one of: {', '.join(classes)}" if classes else "Leave --class-name out"
             raise ProbekitError(f"The probe gives {self.probe.meaning}. {remedy}.")
         if head := self.probe.locator:
             return lambda found: max((each for each in found[head.fields[0]] or () if each is not None), default=None)
+        if not self.probe.label:
+            return lambda found: 0.0 if found["cut_off"] else found["score"]
         return lambda found: (found["scores"] or {}).get(class_name) if classes else found["score"]
 
     @property

@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from probekit.core.cache import Cache, cache_key
+from probekit.core.cache import Cache, cache_key, code_digest
 from probekit.core.console import progress
 from probekit.probes.dataset import TraceSet
 from probekit.probes.learners import Learner
@@ -125,7 +125,7 @@ def computed(
 
     def values(inputs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, np.ndarray]]:
         while batch := list(islice(inputs, _TOGETHER)):
-            keys = [cache_key(control=control.name, model=control.identity, input=each) for _, each in batch]
+            keys = [cache_key(code=code_digest("probes/controls"), model=control.identity, input=x) for _, x in batch]
             new = {key: each for key, (_, each) in zip(keys, batch, strict=True) if cache.get_bytes(key) is None}
             for key, vector in zip(new, compute(list(new.values())) if new else (), strict=True):
                 cache.put_bytes(key, vector.astype(np.float32).tobytes())
