@@ -17,6 +17,8 @@ from probekit.data.labels import LabelColumn
 from probekit.data.overlap import copy_keys, shared_affixes, task_keys
 from probekit.probes.heads.statistics import MAY_BE_EMPTY, STATISTICS, TOKEN_STATISTICS, TOPK_TOKENS
 from probekit.probes.labels import STORED_TRACE, stored_trace
+from probekit.probes.linear import Model
+from probekit.probes.predictions import Predictions
 from probekit.probes.responses import read_feature
 from probekit.probes.results import NO_RESPONSES, ProbedLabel
 from probekit.store.layout import Feature
@@ -115,6 +117,10 @@ class TraceSet:
         if len({block.shape[1] for block in blocks}) > 1:
             raise ProbekitError(f"The training stores differ in the width of {feature}. Train on one model's stores.")
         return np.concatenate(blocks)
+
+    def streamed(self, models: Sequence[Model], feature: Feature, width: int) -> Predictions | None:
+        """[model, row] outputs, a trace at a time, of a set whose `features` might not fit in memory."""
+        return None
 
     def is_broken(self, feature: Feature) -> np.ndarray:
         """Which traces hold a NaN or an infinity, other than for an empty span."""

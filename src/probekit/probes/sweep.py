@@ -10,7 +10,6 @@ from probekit.core.errors import ProbekitError
 from probekit.probes.crossfit import FINAL, OUTER_FOLDS, CrossFit
 from probekit.probes.dataset import TraceSet
 from probekit.probes.linear import Model
-from probekit.probes.parts.sets import LabelledTokens
 from probekit.probes.predictions import Predictions, tie_within_problems
 from probekit.probes.targets.base import Target
 from probekit.probes.tokens import AttentionModel, Tokens, model_inputs
@@ -64,8 +63,8 @@ def applied(models: Sequence[Model], feature: Feature, width: int, traces: Trace
     """A test set's [model, ..., trace] outputs, from models of `width` columns."""
     if reason := traces.why_missing(feature):
         return Predictions.undefined(len(traces), reason)
-    if isinstance(traces, LabelledTokens):
-        return traces.applied(models, feature, width)
+    if streamed := traces.streamed(models, feature, width):
+        return streamed
     values = traces.features(feature)
     if values.shape[1] != width:
         return Predictions.undefined(len(traces), f"{feature} has {values.shape[1]} columns there, not {width}")

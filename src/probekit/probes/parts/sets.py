@@ -114,8 +114,7 @@ class LabelledTokens(PartSet):
             found[rows] = values[token[rows]]
         return found
 
-    def applied(self, models: Sequence[Model], feature: Feature, width: int) -> Predictions:
-        """[model, token] outputs, a trace at a time."""
+    def streamed(self, models: Sequence[Model], feature: Feature, width: int) -> Predictions:
         if self.width(feature) != width:
             return Predictions.undefined(len(self), f"{feature} has {self.width(feature)} columns there, not {width}")
         found = np.empty((len(models), len(self)))
