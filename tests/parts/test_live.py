@@ -46,6 +46,14 @@ def test_score_says_where_each_trace_went_wrong(studies, stores, labelled, model
     assert scored[0]["source_spans"] == "mine" and "step_scores" not in scored[0]
 
 
+def test_spans_never_count_from_after_a_prefill_that_the_response_repeats(studies, model):
+    probe = probekit.load_probe(studies["token"].folder / "probe")
+    scorer = probekit.Scorer(replace(probe, sampling=[{"prefill": "Well, ", "prompt_template": "{question}"}]), model)
+    assert len(scorer([{"question": "Why?", "response": "so ##"}])[0])
+    with pytest.raises(ProbekitError, match="begins with the probe's prefill"):
+        scorer([{"question": "Why?", "response": "Well, so ##"}])
+
+
 def test_live_scores_equal_offline_ones(probe, thinker, tmp_path, capsys):
     probe = replace(probe, head=replace(probe.head, threshold=0.02))
     options = {"model": thinker, "probe": probe, "transfer": True}

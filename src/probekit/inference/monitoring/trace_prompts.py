@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+from probekit.core.errors import ProbekitError
 from probekit.data.options import PromptOptions
 from probekit.data.problems import Problem
 from probekit.data.prompts import PLACEHOLDER, chat_for, system_message, user_message
@@ -53,6 +54,11 @@ class TracePrompts:
         problem, history = Problem("", question, None, trace.choices, columns), read_turns(chat.history, trace.id)
         prompt, _ = generation.request(self._tokenizer, problem, history=history)
         response = trace.response.removeprefix(generation.prefill)
+        if response != trace.response and self._probe.unit == "token":
+            raise ProbekitError(
+                f"Trace {trace.id} begins with the probe's prefill, {generation.prefill!r}, which is part of its "
+                "prompt. Remove it from the response, or the spans would count from the wrong character."
+            )
         ids = trace.response_token_ids if response == trace.response else None
         trace = replace(trace, prompt=prompt, response=response, response_token_ids=ids)
         return _with(trace, sampling=prompt_settings(generation, self._tokenizer))
