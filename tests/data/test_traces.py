@@ -49,6 +49,13 @@ def test_extra_never_becomes_a_field():
     assert (record["id"], "correct" in record, record["source_correct"]) == ("t", False, "A")
 
 
+def test_a_long_reference_and_answer_are_kept_for_the_viewer():
+    cells = {"answer": "a" * 500, "extracted_answer": "b" * 500}
+    assert (
+        label_columns(Trace.from_record(cells | dict.fromkeys(("id", "problem_id", "question", "response")))) == cells
+    )
+
+
 def test_a_long_text_is_no_label_but_may_name_a_task():
     url = "https://tasks.example/" + "a" * 100
     assert label_columns(Trace("t", "p", "Q", "R", extra={"task_id": url, "page": url})) == {

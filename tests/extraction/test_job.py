@@ -1,3 +1,4 @@
+import inspect
 import shutil
 from itertools import islice
 
@@ -11,6 +12,7 @@ from support.tiny import CHAT, make_tokenizer, random_traces, read_jsonl, save_m
 
 import probekit
 from probekit import ProbekitError
+from probekit.core.cache import cache_key, code_digest
 from probekit.models.extraction import job
 from probekit.models.extraction.capture import Capture
 from probekit.models.signals.spans import Spans
@@ -128,7 +130,7 @@ def test_answer_values_of_other_code_are_computed_again_and_never_mixed(extract,
     traces = [{"id": name, "question": "q", "response": "So it is \\boxed{12}. Bye."} for name in "ab"]
     options = {"signals": "mlp", "layers": 1, "pool": ["answer", "mean"]}
     with monkeypatch.context() as patch:
-        patch.setattr(job, "code_digest", lambda *_: "earlier")
+        patch.setattr(job, "ANSWER_RULE", "earlier")
         positions = Spans.positions
         patch.setattr(Spans, "positions", lambda spans, pool: positions(spans, pool.replace("answer", "last")))
         extract(traces[:1], file="a.jsonl", **options)
@@ -138,6 +140,13 @@ def test_answer_values_of_other_code_are_computed_again_and_never_mixed(extract,
     new = extract(traces[1:], file="b.jsonl", **options).features("mlp", 1, "answer")
     assert_allclose(new, extract(traces, out="fresh.zarr", **options).features("mlp", 1, "answer"), atol=1e-4)
     assert not np.allclose(new, old, atol=1e-2)
+
+
+def test_the_code_that_finds_an_answer_has_not_changed_unnoticed():
+    """A replay costs hours, so an edit alone causes none. If yours can move a span, give `ANSWER_RULE` a new value."""
+    finders = "answers languages mentions questions replies statements units values words"
+    code = code_digest("data/references.py", *(f"data/grading/{name}.py" for name in finders.split()))
+    assert cache_key(code=code, span=inspect.getsource(Spans._answer)) == "5bb69e2fea0d4647d4c7ea642f1ce6d3"
 
 
 def test_other_thinking_tags_give_another_think_pool(extract):

@@ -5,6 +5,7 @@ import re
 import shutil
 from collections import Counter
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 from support.probes import with_head
@@ -63,6 +64,15 @@ def test_strategies_are_measured_on_the_samples_in_the_file(solve, voted, tmp_pa
     capsys.readouterr()
     assert solve(strategy="best-of-n")[0]["chosen"]["accuracy"] == accuracy["best-of-n"]
     assert "already holds these 300 traces" in capsys.readouterr().err
+
+
+def test_earlier_results_stand_until_a_second_call_has_its_views(solve, voted, tmp_path, monkeypatch):
+    out = shutil.copytree(voted.folder, tmp_path / "out")
+    before = {name: (out / name).read_bytes() for name in ("results.json", "solutions.jsonl", "viewer.json")}
+    monkeypatch.setattr("probekit.inference.solving.job.write_views", Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        solve(strategy="best-of-n")
+    assert {name: (out / name).read_bytes() for name in before} == before
 
 
 @pytest.mark.parametrize("rule", ["abandon", "settle", "abstain"])

@@ -177,7 +177,8 @@ def test_errors_can_be_searched_and_sorted_and_their_scores_reached_by_key_and_t
     spans = trace.locator(".trace span")
     assert shown.count() == len(examples) and spans.all_text_contents()[1:] == first["texts"][1:]
     spans.nth(2).tap()
-    expect(trace.locator("output")).to_contain_text(f"score {first['scores'][2]:.3g}, margin {first['margins'][2]:.3g}")
+    expect(trace.locator("output")).to_contain_text(f"score {first['scores'][2]:.3g}, log-odds alone ")
+    expect(trace.locator("output")).to_contain_text(f"alone {first['margins'][2]:.3g}")
     expect(trace).to_contain_text(re.compile(f"Reference: 11.*answer: 3.*reason: differs.*Id: {examples[0]['id']}"))
     trace.get_by_label("Token").focus()
     page.keyboard.press("ArrowLeft")

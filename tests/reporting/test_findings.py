@@ -1,5 +1,7 @@
 """What each page opens with."""
 
+import re
+
 import pytest
 from support.drawing import finding_of
 from support.outcomes import CASES, frozen, steer
@@ -7,7 +9,7 @@ from support.outcomes import CASES, frozen, steer
 from probekit.core.stats.intervals import Interval, stored
 from probekit.reports.registry import page_of
 from probekit.reports.study.metrics import relabelled
-from probekit.reports.study.verdicts import contests
+from probekit.reports.study.verdicts import contests, fallback_sentences
 
 
 def test_solve_names_the_strategy_that_won_and_never_the_oracle():
@@ -125,6 +127,7 @@ def test_a_finding_owns_up_to_results_that_are_cut_off_without_signal_or_tied(ca
     finding = finding_of(make())
     assert headline in finding.headline and advice in finding.next_step
     assert not any(word in " ".join([finding.headline, *finding.details]).split() for word in ("nan", "None"))
+    assert not any(line.startswith(finding.headline.partition(", with")[0]) for line in finding.details)
 
 
 def test_solve_states_the_winners_cost_and_the_loop_explains_its_own_fraction():
@@ -153,3 +156,19 @@ def test_a_probes_headline_has_each_way_of_failing_after_the_shift():
     flat = study_with_leads(text=[Interval(0.01, [-0.1, 0.1])] * 2)["evaluations"][0]
     results["evaluations"][1] = flat | {"name": "new"} | stored(auc=Interval(0.55, [0.45, 0.65]))
     assert "not clearly better than chance on new" in finding_of(results).headline
+
+
+def test_the_page_says_where_the_stacked_probe_fell_back():
+    (sentence,) = fallback_sentences({"stack": {"trust": {"near": 0.97, "far": 0.39}}})
+    assert sentence.startswith("far lies far") and "61%" in sentence
+
+
+@pytest.mark.parametrize("name", ["recalibration", "threshold"])
+def test_a_recalibrations_table_has_words_and_rounded_numbers(name):
+    cells = [str(cell) for row in page_of(frozen(name, 2)).main_rows() for cell in row]
+    assert not any("_" in cell or re.search(r"\d{6}", cell) for cell in cells)
+
+
+def test_a_single_layers_bars_stay_beside_their_points():
+    for panel in page_of(frozen("steps", 2)).figures()["by_layer"]().flat:
+        assert panel.get_xlim() == (-0.5, 0.5)

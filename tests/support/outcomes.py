@@ -82,6 +82,31 @@ def early_exit(cut_off=0, saved=GOOD, gap=LEVEL):
     return results
 
 
+def steps(*outcomes, auc=GOOD, **verdict):
+    """With a set for each outcome."""
+    results = frozen("steps", 2)
+    own = results["evaluations"][0] | stored(auc=auc)
+    keys = [key for key in own if key.endswith("verdict")]
+    results["evaluations"] = [
+        own | {"name": f"set {place}"} | {key: own[key] | verdict | {"outcome": each} for key in keys}
+        for place, each in enumerate(outcomes)
+    ]
+    return results
+
+
+def recalibration(auc, gain, lead):
+    results = frozen("recalibration", 2) | {"ranking": stored(auc=auc)}
+    results["rows"][0] |= stored(more_loss=gain)
+    results["rows"][2] |= stored(more_loss=lead)
+    return results
+
+
+def threshold(saved):
+    results = frozen("threshold", 2)
+    results["rows"][1] |= stored(saved=saved)
+    return results
+
+
 def evaluation(test, *models, **changes):
     """With the first frozen model's `difficulty`, under the name of this test."""
     results = frozen("eval")
@@ -121,6 +146,12 @@ CASES = {
     "exit, no signal": (partial(early_exit, saved=LEVEL), "does not clearly save", "--risk"),
     "exit, tied": (early_exit, "The exit probe saves 80%", "--stop think"),
     "exit, beaten": (partial(early_exit, gap=Interval(-9, [-10, -8])), "saves more", "needs no probe"),
+    "steps, no signal": (partial(steps, "can't tell", auc=CHANCE), "not clearly better than chance", "other signals"),
+    "steps, tied": (partial(steps, "can't tell", tied=True), "ties with a baseline", "other signals"),
+    "steps, a later set": (partial(steps, "better", "better", "worse"), "loses to a baseline on set 2", "only for"),
+    "recalibration, no signal": (partial(recalibration, CHANCE, GOOD, LEVEL), "better than chance", "train a new"),
+    "recalibration, tied": (partial(recalibration, GOOD, LEVEL, GOOD), "no clear difference", "keep the probe"),
+    "threshold, no signal": (partial(threshold, LEVEL), "does not clearly save", "--risk"),
     "eval, cut off": (partial(evaluation, "accuracy", "a", "b", **_CUT_OFF), "could not be scored", "--max-new-tokens"),
     "eval, no signal": (partial(evaluation, "difficulty", "a"), "not clearly better than", "another model"),
     "eval, tied": (partial(evaluation, "accuracy", "a", "b"), "a and b tie as the most accurate", "--limit"),

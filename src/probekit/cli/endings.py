@@ -33,7 +33,8 @@ def ending(name: str, given: Mapping[str, Any], result: Any) -> Iterator[str]:
     elif name == "info":
         yield from _after_store(given["store"], result)
     elif name == "export":
-        yield f"{result} holds the store's signals, labels and texts. Read it with h5py."
+        yield f"{result} holds the store's signals, labels and texts."
+        yield f"Open it with h5py.File({str(result)!r}), and begin at its groups `traces` and `features`."
     elif name == "templates":
         yield f"Edit the prompts in {result}, and then add --templates {shlex.quote(str(result))} to a command."
 
@@ -94,6 +95,7 @@ def _after_traces(name: str, path: Path) -> Iterator[str]:
     held = f"{path} holds {counts['all']:,} traces of {len(problems):,} problems"
     if name == "score":
         yield f"{held}, and {counts['scored']:,} of them have a score."
+        yield f"Sort or filter them by it, as after pandas.read_json({str(path)!r}, lines=True)."
         return
     if name == "generate":
         yield f"{held}. {counts['cut off']:,} of them reached the token limit."

@@ -10,6 +10,7 @@ from probekit.data.thinking import BLOCK, Tags, Thinking, format_of, with_channe
 
 FORMAT_VERSION = 2  # version 1 has the same fields, but no tools, calls or settings of a log among its columns
 LONGEST_LABEL = 80  # characters of a cell that a store keeps
+_LONGEST = dict.fromkeys(("answer", "extracted_answer"), 1000)  # a report shows these
 RESPONSE_TURNS = "response_turns"  # a column of a transcript
 TOOLS_AS_TEXT = "tools_as_text"  # a column and a recorded setting, from the option of that name
 LINE_START = b'{"format_version"'  # of every trace that probekit writes
@@ -143,14 +144,14 @@ def label_columns(trace: Trace) -> dict[str, bool | float | str | None]:
         if name not in ("sampling", PLAIN_TEXT):
             cells |= {f"{name}.{key}": each for key, each in cell.items()} if isinstance(cell, dict) else {name: cell}
     labels: dict[str, bool | float | str | None]
-    labels = {name: cell if _could_be_a_label(cell) else None for name, cell in cells.items()}
+    labels = {name: cell if _could_be_a_label(name, cell) else None for name, cell in cells.items()}
     task = trace.extra.get("task_id")
     if isinstance(task, str) and task.strip():  # it keeps a task's trials in one fold, so it stays whatever its length
         labels["task_id"] = task
     return labels
 
 
-def _could_be_a_label(cell: object) -> bool:
+def _could_be_a_label(name: str, cell: object) -> bool:
     if isinstance(cell, str):
-        return 0 < len(cell.strip()) <= LONGEST_LABEL
+        return 0 < len(cell.strip()) <= _LONGEST.get(name, LONGEST_LABEL)
     return isinstance(cell, int | float) and abs(cell) < 1e300

@@ -27,6 +27,7 @@ _TERMS = {
         "Expected calibration error: the mean gap between the predicted chance and the observed share, over ten bins. "
         "0 is perfect."
     ),
+    ("Log loss", r"log loss"): "Minus the mean log of the chance that was given to what happened. Lower is better.",
     ("Brier score", r"Brier"): "The mean squared error of the predicted chance. Lower is better.",
     ("Spearman", r"Spearman"): "The correlation between the ranks of the labels and of the predictions. 0 is chance.",
     ("R²", r"R²"): "The share of the label's variance that is explained. Below 0 is worse than the set's own mean.",

@@ -98,7 +98,14 @@ def _draw_layers(axes: Axes, points: _Points) -> None:
             step = min(np.diff(layers).min() if len(own) > 1 else 0.1, (np.ptp(layers) or 1) / 12)
             aside = 0.6 * step * (place - (len(pools) - 1) / 2) / len(pools)
             axes.vlines(layers + aside, low, high, color=colour, alpha=0.45, linewidth=0.7)
+    label_layers(axes, [feature["layer"] or 0 for feature, _ in points])
+
+
+def label_layers(axes: Axes, layers: Sequence[int]) -> None:
+    """Around a single layer, the axis would stretch until its bars lay far from their points."""
     axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    if len(set(layers)) == 1:
+        axes.set_xlim(layers[0] - 0.5, layers[0] + 0.5)
 
 
 def _draw_pools(axes: Axes, points: _Points) -> None:

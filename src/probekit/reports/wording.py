@@ -86,7 +86,9 @@ def signal_name(signal: str) -> str:
 
 def placement(feature: StoredFeature) -> str:
     layer, pool = feature["layer"], feature["pool"]
-    return ", ".join(filter(None, [None if layer is None else f"layer {layer}", pool and f"{pool} pool"]))
+    return ", ".join(
+        filter(None, [None if layer is None else f"layer {layer}", pool and f"{pool} pool".replace("_", " ")])
+    )
 
 
 def feature_name(feature: StoredFeature) -> str:

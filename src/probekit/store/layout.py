@@ -12,8 +12,8 @@ from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import STEP_MEANS, VECTOR_POOLS
 from probekit.store.settings import differences
 
-ANSWER_SPAN = "answer_span"  # a setting: the digest of the code that found the tokens of the `answer` pool
-ANSWER_SPAN_CODE = ("data/grading", "models/signals/spans.py")
+ANSWER_SPAN = "answer_span"  # a setting: the rule that found the tokens of the `answer` pool
+ANSWER_RULE = "3a2ebe944f4cad7850a3b1ed36cecd16"  # today's. Any other name has every store's pool computed again
 STEP_RULE = "step_rule"  # a setting: the rule that ended the steps
 SPAN_RULES = (ANSWER_SPAN, STEP_RULE)  # values that rest on another rule than the store's are computed again
 OFFSETS = "token_offsets"  # comes with the `tokens` pool of activations: each one's characters in the stored response

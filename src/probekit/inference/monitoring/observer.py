@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal
 
-from probekit.core.cache import cache_key, code_digest
+from probekit.core.cache import cache_key
 from probekit.core.digests import digest
 from probekit.engines.interface import Request, Sampling, SignalProjection
 from probekit.engines.projector import Projector
@@ -14,7 +14,7 @@ from probekit.inference.monitoring.tracker import EarlyStop, ScoreTracker, Token
 from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 from probekit.probes.saved import Probe
-from probekit.store.layout import ANSWER_SPAN_CODE, Feature
+from probekit.store.layout import ANSWER_RULE, Feature
 from probekit.store.migrations.identities import with_earlier
 from probekit.store.migrations.scores import earlier_probe_digest
 
@@ -61,7 +61,7 @@ def probe_settings(probe: Probe | None) -> dict[str, Any]:
     if probe is None:
         return {"probe": None, "calibration": None}
     reads_answer = any(feature.pool == "answer" for feature in probe.features)
-    answer_rules = reads_answer and code_digest(*ANSWER_SPAN_CODE)
+    answer_rules = reads_answer and ANSWER_RULE
     spans = [probe.recipe["first_tokens"], probe.scores_unfinished, answer_rules]
     current = cache_key(probe=probe.fingerprint, spans=spans)
     # A file that holds only the earlier digest was scored on another span of the answer.

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Literal, Protocol
 
 from probekit.core.console import say
@@ -35,7 +36,7 @@ from probekit.inference.solving.stopping import FIXED, StoppingSimulation, absta
 from probekit.inference.solving.viewer import write_views
 from probekit.inference.solving.voting import Decision, Sample, Strategy
 from probekit.probes.results import as_feature
-from probekit.store.results import SAMPLES, SOLUTIONS, SOLVE, VIEWER, withdraw_results, write_records
+from probekit.store.results import SAMPLES, SOLUTIONS, SOLVE, VIEWER, write_records
 
 RECORDED = ("limit", "strategy", "samples", "tolerance", "judge", "transfer")
 
@@ -84,14 +85,13 @@ class SolveJob(ProblemJob):
             "chosen": chosen,
         }
 
-    def _write_solutions(self, solutions: Iterable[Mapping[str, object]]) -> None:
-        withdraw_results(self.out)
+    def _write_solutions(self, solutions: Iterable[Mapping[str, object]], folder: Path) -> None:
         seen = self._set.trained_on
         asked = (
             {"problem_id": p.problem_id, "question": p.question, "answer": p.answer, "trained_on": p.problem_id in seen}
             for p in self._problems
         )
-        write_records(self.out / SOLUTIONS, ({**lead, **rest} for lead, rest in zip(asked, solutions, strict=True)))
+        write_records(folder / SOLUTIONS, ({**lead, **rest} for lead, rest in zip(asked, solutions, strict=True)))
 
 
 class VoteJob(SolveJob):
@@ -155,13 +155,19 @@ class VoteJob(SolveJob):
         measured, self._held_out = file.served(self._set.measurable(problems)), self._calibration.served(self._held_out)
         self._note_gaps(file, measured, samples)
         results = self._results(samples, decisions, measured, thresholds, whole=threshold is None or stop == "abstain")
-        self._write_solutions(map(_vote_record, problems, decisions, samples))  # first, since the views are slow
+        solutions = list(map(_vote_record, problems, decisions, samples))
+        if not self.results:  # the views are slow, and no earlier results vouch for this file
+            self._write_solutions(solutions, self.out)
         self._grader.unload()
         if self._engine.fills_memory:  # the views need the model here
             self._engine.unload()
         names = [file.names(problem, len(drawn)) for problem, drawn in zip(problems, samples, strict=True)]
-        write_views(file, list(chain(*names)), self._cache)
-        self.save(results)
+
+        def write(folder: Path) -> None:
+            write_views(file, list(chain(*names)), self._cache, folder)
+            self._write_solutions(solutions, folder)
+
+        self.save_with(write, results, ())
 
     def _calibrate(self, rule: str) -> Threshold:
         threshold = calibrate(self._calibration, self._held_out, self._strategy, rule)

@@ -1,5 +1,7 @@
 """What the report's viewer shows of a trace: each token with its score, confidence and attribution."""
 
+from pathlib import Path
+
 import numpy as np
 import torch
 
@@ -18,7 +20,7 @@ from probekit.models.text import token_texts
 from probekit.store.results import FORMAT_VERSION, VIEWER
 
 
-def write_views(file: SampleFile, drawn: list[str], cache: Cache) -> None:
+def write_views(file: SampleFile, drawn: list[str], cache: Cache, folder: Path) -> None:
     """Of the named samples, the first right and the first other answers, in turn."""
     count, samples = file.options.view, file.samples
     ranked = sorted((name for name in drawn if samples[name].tokens), key=lambda name: not samples[name].answer)
@@ -30,7 +32,7 @@ def write_views(file: SampleFile, drawn: list[str], cache: Cache) -> None:
             if trace.id in names:
                 views.append(_view(file, trace, cache))
                 bar.update()
-    write_json(file.options.out / VIEWER, {"format_version": FORMAT_VERSION, "traces": views}, indent=None)
+    write_json(folder / VIEWER, {"format_version": FORMAT_VERSION, "traces": views}, indent=None)
 
 
 def _view(file: SampleFile, trace: Trace, cache: Cache) -> TraceView:

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from probekit.core.cache import code_digest
 from probekit.core.console import progress, say, warn
 from probekit.core.job import Job
 from probekit.core.resources import ResourceEstimate
@@ -39,7 +38,7 @@ from probekit.store.groups import is_unused, start_store
 from probekit.store.health import clear_damage
 from probekit.store.index import Index
 from probekit.store.labels import LabelTable, Role
-from probekit.store.layout import ANSWER_SPAN, ANSWER_SPAN_CODE, FORCED, STEP_RULE, Grid, refuse_differences, span_rule
+from probekit.store.layout import ANSWER_RULE, ANSWER_SPAN, FORCED, STEP_RULE, Grid, refuse_differences, span_rule
 from probekit.store.listing import Listing, source_of
 from probekit.store.location import Location, locate
 from probekit.store.reader import Store
@@ -91,7 +90,7 @@ class ExtractionJob(Job[Any]):
         needed = {span_rule(feature, self._signal_settings) for feature in wanted}
         self._span_rules: dict[str, Any] = {STEP_RULE: steps.RULE} if STEP_RULE in needed else {}
         if ANSWER_SPAN in needed:
-            self._span_rules[ANSWER_SPAN] = code_digest(*ANSWER_SPAN_CODE)
+            self._span_rules[ANSWER_SPAN] = ANSWER_RULE
 
         forces = FORCED in wanted or FORCED.signal in self._stored
         skip_long = options.replay.skip_long
@@ -131,6 +130,8 @@ class ExtractionJob(Job[Any]):
     def prepare(self) -> None:
         """Labels are brought up to date even if no trace is left to replay."""
         model, scan = self._workers.model, self._scan
+        if self._outdated and self._passes:
+            say(f"{self._outdated} rest on an earlier version's choice of tokens, so they are computed again.")
         if self._first_traces:
             show_first_trace(self._encoder(self._first_traces[0]).spans)
         self._recipe |= self._workers.ask(attrgetter("weight_settings"))
@@ -165,11 +166,10 @@ class ExtractionJob(Job[Any]):
             say(f"{len(gone)} trace(s) that the source no longer has, such as {min(gone)}, are left out of {self.out}.")
         if others := listed - self._scan.labels.keys():
             say(f"{self.out} also has {len(others)} trace(s) from other sources.")
-            changed = changed_settings(self._stored, self._span_rules, self._span_rules)
-            if outdated := [each for each in self._standard if span_rule(each, self._signal_settings) in changed]:
+            if self._outdated:
                 warn(
-                    f"their {min(map(str, outdated))} and its like rest on an earlier version's choice of tokens, and "
-                    "are now left out. Run `probekit extract` on each of those sources to compute them again."
+                    f"their {self._outdated} rest on an earlier version's choice of tokens, and are now left out. "
+                    "Run `probekit extract` on each of those sources to compute them again."
                 )
         return store
 
@@ -192,6 +192,13 @@ class ExtractionJob(Job[Any]):
 
     def _read(self) -> Iterator[Trace]:
         return map(self._scan.as_replayed, self._as_given())
+
+    @cached_property
+    def _outdated(self) -> str | None:
+        """In words, the stored features whose tokens another rule chose."""
+        changed = changed_settings(self._stored, self._span_rules, self._span_rules)
+        outdated = [each for each in self._standard if span_rule(each, self._signal_settings) in changed]
+        return f"{min(map(str, outdated))} and its like" if outdated else None
 
     @cached_property
     def _first_traces(self) -> list[Trace]:

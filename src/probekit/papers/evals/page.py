@@ -60,9 +60,11 @@ class EvalPage(Page[EvalResults]):
         runs = [(test, *each) for test in tests_of(self.results) for each in runs_of(self.results, test).items()]
         said = [(model, *_sentences(test, run)) for test, model, run in runs]
         details = [f"{model} {claim}." + (behind and f" {behind.rstrip('.')}.") for model, claim, behind in said]
-        model, claim, _ = said[0]
+        model, claim, behind = said[0]
         more = f", with {counted(len(said) - 1, 'more finding')}" if said[1:] else ""
-        headline = _most_accurate(self.results) or f"{model} {claim}{more}"
+        if not (headline := _most_accurate(self.results)):
+            headline = f"{model} {claim}{more}"
+            details[:1] = [f"{behind.rstrip('.')}."] if behind else []
         counts: list[Any] = [each for *_, run in runs for each in run["replies"].values()]
         unread = [each for each in counts if each["parsed"] < _READABLE * each["replies"]]
         if unread:

@@ -1,6 +1,7 @@
 """`solve --strategy loop`: the loop and its variants on each problem."""
 
 from dataclasses import replace
+from functools import partial
 
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
@@ -93,10 +94,9 @@ class LoopJob(SolveJob):
         totals = self._totals(
             self._client.name, answers, len(ids), chosen, token_budget=self._config.budget, constrain=constrain
         )
-        self._write_solutions(solutions)
-        (self.out / VIEWER).unlink(missing_ok=True)
         loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared}
-        self.save(LoopResults(**totals, loop=loop))
+        self.save_with(partial(self._write_solutions, solutions), LoopResults(**totals, loop=loop), ())
+        (self.out / VIEWER).unlink(missing_ok=True)
 
     def _record(self, attempt: Attempt) -> dict[str, object]:
         scores = self._gate.scores if self._gate else {}

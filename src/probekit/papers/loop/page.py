@@ -40,6 +40,7 @@ class LoopPage(Page[LoopResults]):
         gap = Interval.read(vote["difference"])
         name, accuracy = vote["name"].partition(",")[0], bracketed(Interval.read(vote["accuracy"]))
         details.append(f"The {name} scores {accuracy}, which is {signed(gap)} against the {rows[0]['name']}.")
+        details += [] if gap.ci else ["There are too few problems for an interval of that difference."]
         if gap.sign() > 0:
             return Finding(f"A majority vote beats the loop, {at}", details, "use `--strategy majority`.")
         if gap.sign() < 0:

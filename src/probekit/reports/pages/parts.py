@@ -11,6 +11,7 @@ from probekit.probes.parts.results import PartResults
 from probekit.probes.results import COMBINED, Metrics
 from probekit.probes.targets.base import Metric
 from probekit.probes.targets.parts import FLAGGING, Flagging
+from probekit.reports.layers import label_layers
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREY, MARKS, dot_plot, error_line, legend_below, panels, short
 from probekit.reports.viewer import TraceViewer, error_viewer
@@ -31,8 +32,8 @@ _OUTCOMES = {
     "undefined": "cannot be compared with the baselines",
 }
 _SHARES = {
-    "step": "It names the first wrong step in {} of the traces that have one, and passes {} of the others.",
-    "token": "It flags {} of the tokens in a span, and {} of those that it flags are in one.",
+    "step": "There it names the first wrong step in {} of the traces that have one, and passes {} of the others.",
+    "token": "There it flags {} of the tokens in a span, and {} of those that it flags are in one.",
 }
 
 
@@ -50,41 +51,49 @@ class PartsPage(Page[PartResults]):
         return [own, *(apart if len(apart) > 1 else []), *tests]
 
     def finding(self) -> Finding:
-        """The headline is of the first test set, if there is one. No set is chosen for how well it did."""
+        """The headline's figure is the first test set's, if there is one. No set is chosen for how well it did."""
         (own, *tests), main = self.results["evaluations"], self.target.metrics[0]
-        first = (tests or [own])[0]
-        headline = (
-            f"{_where(first, own)}, the probe's {main} is {bracketed(main.of(first))}, and it {_outcome(main, first)}"
-        )
-        details = [f"{_where(each, own)}: {' '.join(self._sentences(each))}" for each in (own, *tests)]
-        if (
-            own[f"{main.prefix}verdict"]["outcome"] != "better"
-            and first[f"{main.prefix}verdict"]["outcome"] != "better"
-        ):
+        first, places = (tests or [own])[0], ["held-out training problems", *(each["name"] for each in tests)]
+        outcomes = {place: self._outcome(main, each) for place, each in zip(places, (own, *tests), strict=True)}
+        place = places[bool(tests)]
+        headline = f"On {place}, the probe's {main} is {bracketed(main.of(first))}, and it {outcomes[place]}"
+        for other in dict.fromkeys(each for each in outcomes.values() if each != outcomes[place]):
+            headline += f"; it {other} on {listed([name for name in outcomes if outcomes[name] == other], 3)}"
+        details = [line for each in zip(places, (own, *tests), strict=True) for line in self._sentences(*each)]
+        if missing := {name: row["reason"] for name, row in own["baselines"].items() if not row["traces"]}:
+            names = listed([*map(_BASELINES.__getitem__, missing)])
+            details.append(f"Not measured, since {min(missing.values())}: {names}.")
+        wins = [name for name, outcome in outcomes.items() if outcome.startswith("beats")]
+        if not wins:
             return Finding(headline, details, "add labelled traces, or other signals and layers, and probe again.")
-        return Finding(headline, details, "give its `probe` folder as `--probe` to `score`, `monitor` or `serve`.")
+        only = "" if len(wins) == len(places) else f", but only for traces like those of {listed(wins)}"
+        advice = f"give its `probe` folder as `--probe` to `score`, `monitor` or `serve`{only}."
+        return Finding(headline, details, advice)
 
-    def _sentences(self, found: Metrics) -> list[str]:
-        shares = [Interval.read(found, name) for name in self.target.shares]
-        sentences = []
-        for metric in self.target.metrics:
-            verdict, score = found[f"{metric.prefix}verdict"], metric.of(found)
-            if verdict["best_baseline"] is None:
-                return [f"The {metric} is undefined, since {score.reason}."]
-            best = found["baselines"][verdict["best_baseline"]]
-            rival = f"{_BASELINES[verdict['best_baseline']]} has {metric.of(best).value:.2f}"
-            sentences.append(
-                f"By {metric}, {bracketed(score)}, it {_outcome(metric, found)}: {rival}, a difference of "
-                f"{signed(metric.lead(best))}."
-            )
-        sentences.append(_SHARES[self.results["unit"]].format(*(bracketed(each, ".0%") for each in shares)))
-        if found["reason"]:
-            sentences.append(f"There are {found['reason']}.")
-        if missing := {name: row["reason"] for name, row in found["baselines"].items() if not row["traces"]}:
-            sentences.append(
-                f"Not measured, since {min(missing.values())}: {listed([*map(_BASELINES.__getitem__, missing)])}."
-            )
-        return sentences
+    def _outcome(self, metric: Metric, found: Metrics) -> str:
+        verdict, auc = found[f"{metric.prefix}verdict"], self.target.metrics[1].of(found)
+        if verdict["outcome"] == "can't tell" and auc.ci and auc.sign(about=0.5) <= 0:
+            return "is not clearly better than chance"
+        if verdict.get("tied"):
+            return "ties with a baseline"
+        return _OUTCOMES[verdict["outcome"]].format(measured="measured " if verdict["unmeasured"] else "")
+
+    def _sentences(self, place: str, found: Metrics) -> list[str]:
+        (main, auc), scores = self.target.metrics, []
+        for metric in (main, auc):
+            best, score = found[f"{metric.prefix}verdict"]["best_baseline"], metric.of(found)
+            if best is None:
+                return [f"On {place}, the {metric} is undefined, since {score.reason}."]
+            rival = f"{metric.of(found['baselines'][best]).value:.2f} ({_BASELINES[best]})"
+            scores.append(f"{metric} is {bracketed(score)}, against the best baseline's {rival}")
+        by_auc = self._outcome(auc, found)
+        differs = "" if by_auc == self._outcome(main, found) else f" By that, it {by_auc}."
+        shares = (bracketed(Interval.read(found, name), ".0%") for name in self.target.shares)
+        few = f" There are {found['reason']}." if found["reason"] else ""
+        return [
+            f"On {place}, its {'. Its '.join(scores)}.{differs}",
+            _SHARES[self.results["unit"]].format(*shares) + few,
+        ]
 
     def tables(self) -> Tables:
         evaluations = self.results["evaluations"]
@@ -121,7 +130,10 @@ class PartsPage(Page[PartResults]):
         return rows
 
     def figures(self) -> Figures:
-        return {"baselines": self._plot_baselines, "by_layer": self._plot_layers}
+        return {
+            "baselines": self._plot_baselines,
+            "by_layer": self._plot_layers if self.results["features"][1:] else None,
+        }
 
     def _plot_baselines(self) -> np.ndarray:
         evaluations = self.results["evaluations"]
@@ -148,15 +160,6 @@ class PartsPage(Page[PartResults]):
                     points = [(each["layer"] or 0, metric.of(each["sets"][found["name"]])) for each in own]
                     error_line(panel, points, *MARKS[place % len(MARKS)], label=f"{signal}, {pool}".replace("_", " "))
                 panel.set(title=short(found["name"], 40), xlabel="layer", ylabel=metric.title)
-                panel.locator_params("x", integer=True)
+                label_layers(panel, [each["layer"] or 0 for each in features])
         legend_below(axes, 2)
         return axes
-
-
-def _where(found: Metrics, training: Metrics) -> str:
-    return "On held-out training problems" if found is training else f"On {found['name']}"
-
-
-def _outcome(metric: Metric, found: Metrics) -> str:
-    verdict = found[f"{metric.prefix}verdict"]
-    return _OUTCOMES[verdict["outcome"]].format(measured="measured " if verdict["unmeasured"] else "")

@@ -7,9 +7,10 @@ from probekit.probes.heads.exit import Guarantee
 from probekit.probes.recalibration import RecalibrationResults
 from probekit.reports.page import Finding, Page, Tables, measurement
 from probekit.reports.pages.exit import by_prompts, risk_held, saving
-from probekit.reports.wording import bracketed, counted
+from probekit.reports.wording import Rows, bracketed, counted, number
 
 _LOSS = ".3f"
+_ROWS = {"before": "as it was", "after": "recalibrated", "base_rate": "one score for every trace"}
 
 
 class RecalibrationPage(Page[RecalibrationResults]):
@@ -23,17 +24,30 @@ class RecalibrationPage(Page[RecalibrationResults]):
             f"Before, {_over_half(before)}. Now, {_over_half(after)}.",
             f"The order of the traces is the same, with an AUC of {bracketed(auc)}.",
         ]
-        if Interval.read(constant, "more_loss").sign() <= 0:
+        is_useful = Interval.read(constant, "more_loss").sign() > 0
+        if not is_useful:
             details.append(
-                f"Giving every trace the share of positives has a log loss of {constant['log_loss']:{_LOSS}}, which "
-                "the probe does not clearly beat here. If it ranks badly too, train a new one."
+                f"Giving every trace the same score has a log loss of {constant['log_loss']:{_LOSS}}, which the "
+                "recalibrated probe does not clearly beat."
             )
         headline, step = {
             1: ("Recalibrating helped", "give its `probe` folder as `--probe`."),
             -1: ("Recalibrating made the probe worse", "keep the probe that you had."),
             0: ("Recalibrating made no clear difference", "keep the probe that you had, or label more problems."),
         }[gain.sign()]
-        return Finding(f"{headline} on held-out labels", [*details, *results["notes"]], step)
+        headline += " on held-out labels"
+        if not is_useful and auc.ci and auc.sign(about=0.5) <= 0:
+            headline += ", but the probe is not clearly better than chance on them"
+            step = "train a new probe, with traces like these among its own."
+        return Finding(headline, [*details, *results["notes"]], step)
+
+    def main_rows(self) -> Rows:
+        rows: Rows = [["probe", "log loss", "Brier score", "ECE", "log loss, minus the recalibrated one's"]]
+        for row in self.results["rows"]:
+            losses = (bracketed(Interval.read(row, name), _LOSS) for name in ("log_loss", "brier"))
+            gap = "-" if row["name"] == "after" else bracketed(Interval.read(row, "more_loss"), "+" + _LOSS)
+            rows.append([_ROWS[row["name"]], *losses, number(row["ece"], _LOSS), gap])
+        return rows
 
     def tables(self) -> Tables:
         return {"scores": [measurement(row, "ece", scores=row["name"]) for row in self.results["rows"]]}
@@ -54,7 +68,18 @@ class ThresholdPage(Page[RecalibrationResults]):
         ]
         headline = f"The recalibrated exit probe saves {saving(after)} of the thinking, at {guarantee}"
         step = "give its `exit-probe` folder as `--probe`, with `--stop think`."
+        if Interval.read(after, "saved").sign() <= 0:
+            headline = f"The recalibrated exit probe does not clearly save any thinking, at {guarantee}"
+            step = "allow a larger `--risk`, or train an exit probe on these problems."
         return Finding(headline, [*details, *self.results["notes"]], step)
+
+    def main_rows(self) -> Rows:
+        rows: Rows = [["exit probe", "threshold", "thinking saved", "risk", "answers kept"]]
+        for row in self.results["rows"]:
+            threshold = "none" if row["threshold"] is None else number(row["threshold"], ".4g")
+            shares = (bracketed(Interval.read(row, name)) for name in ("risk", "agreement"))
+            rows.append([_ROWS[row["name"]], threshold, saving(row), *shares])
+        return rows
 
     def tables(self) -> Tables:
         return {

@@ -47,8 +47,9 @@ class SteerPage(Page[SteerResults]):
         shares = sorted(each["cut_off"]["value"] or 0 for each in levels)
         accuracies = {each["accuracy"]["value"] for each in levels}
         if shares[-1]:
-            extent = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (shares[0], shares[-1])))
-            details.append(f"With steering or without, {extent} of the responses were cut off, and count as wrong.")
+            without, *steered = (each["cut_off"]["value"] or 0 for each in levels)
+            extent = " to ".join(dict.fromkeys(f"{share:.0%}" for share in (min(steered), max(steered))))
+            details.append(f"Cut-off responses count as wrong: {without:.0%} without steering, and {extent} with it.")
         gains = {_effect_name(each): Interval.read(each["minus_plain"]["accuracy"]) for each in effects}
         if shares[0] > _MOST_CUT_OFF and not any(gain.sign(among=len(gains)) for gain in gains.values()):
             headline = f"{'Every response was' if shares[0] == 1 else 'Most responses were'} cut off"

@@ -138,8 +138,9 @@ def _next_step(results: Record, by_set: _BySet, misleads: bool) -> tuple[str, Ac
     if not tests:
         return "test it on another kind of problem, with `--test`.", "use"
     if "worse" in tests or misleads or any(map(_at_chance, shifted)):
-        remedy = "train on" if "worse" in tests or not misleads else "run `probekit recalibrate` on, or train on,"
-        return f"use it only on problems like those that trained it. For others, {remedy} data like them.", "use"
+        advice = "use it only on problems like those that trained it. For others, train on data like them"
+        mend = "; `probekit recalibrate` needs fewer labels, and mends the scores but not their order"
+        return f"{advice}{mend * misleads}.", "use"
     if any(each["excluded"].get("cut_off") and not each.get("traces") for each in results["evaluations"][1:]):
         return "raise `--max-new-tokens`, since a test set has nothing but cut-off responses.", "more tokens"
     if tests != {"better"}:

@@ -20,6 +20,7 @@ from probekit.reports.study.metrics import (
 from probekit.reports.wording import bracketed, counted, listed, number, signed
 
 _TOO_MANY = 100_000
+_TRUSTED = 0.9
 _ANSWERS = {"better": "Yes", "worse": "No", "can't tell": "Can't tell", "undefined": "Undefined"}
 
 
@@ -162,3 +163,13 @@ def stack_sentence(results: Record) -> str:
     else:
         sentence = f"Activations add nothing that this study can detect, so the stacked probe falls back to {cheap}."
     return sentence + ("" if folds == (FOLDS if count else 0) else f" {folds} of the {FOLDS} folds used activations.")
+
+
+def fallback_sentences(results: Record) -> list[str]:
+    """Why the stacked probe may do worse on a test set than the single one."""
+    return [
+        f"{name} lies far from the training data, so there it falls back to token probabilities and length for "
+        f"{1 - trust:.0%} of a trace's score, on average. The single probe does not fall back."
+        for name, trust in results["stack"].get("trust", {}).items()
+        if trust < _TRUSTED
+    ]

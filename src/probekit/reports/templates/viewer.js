@@ -60,7 +60,7 @@ function open(trace) {
     if (place < 0) return;
     const position = data.gap !== null && place > data.gap ? data.count - spans.length + place : place;
     const values = Object.entries(data.values).filter(([, own]) => own[place] !== null);
-    const listed = values.map(([name, own]) => `${name} ${own[place]}`).join(", ") || "no values";
+    const listed = values.map(([name, own]) => `${name === "margin" ? "log-odds alone" : name} ${own[place]}`).join(", ") || "no values";
     const token = `${data.unit} ${position + 1} of ${data.count}, ${JSON.stringify(spans[place].textContent.slice(0, 40))}`;
     readout.value = place === data.gap ? spans[place].textContent.trim() : `${token}: ${listed}`;
     slider.value = place;
