@@ -1,5 +1,6 @@
 """On a CPU, weights that were saved in 16 bits stay so, and products are computed in float32."""
 
+import gc
 import sys
 from pathlib import Path
 
@@ -109,6 +110,16 @@ def test_the_weights_stay_mapped_from_their_file_so_a_packed_copy_adds_no_memory
     spans = [[int(end, 16) for end in line.split()[0].split("-")] for line in lines if line.endswith(".safetensors")]
     matrices = [weight.data_ptr() for weight in network.parameters() if weight.dtype == torch.bfloat16]
     assert matrices and all(any(start <= place < end for start, end in spans) for place in matrices)
+
+
+def test_the_packed_copy_goes_with_its_command_and_does_not_wait_for_the_collector(halved, tmp_path, request):
+    folder, traces = halved(), write_jsonl(tmp_path / "t.jsonl", random_traces({9: [12]}))
+    gc.collect()
+    gc.disable()
+    request.addfinalizer(gc.enable)
+    probekit.extract(traces, model=folder, out=tmp_path / "s.zarr", device="cpu", dtype="float32")
+    probekit.generate([{"question": "1+1", "answer": "2"}], model=folder, out=tmp_path / "g.jsonl", max_new_tokens=2)
+    assert not [each for each in gc.get_objects() if type(each) is cpu._PackedLinear]
 
 
 @pytest.mark.parametrize("packed", [True, False])

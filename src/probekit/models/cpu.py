@@ -59,12 +59,12 @@ class _PackedLinear:
     """
 
     def __init__(self, layer: nn.Linear) -> None:
-        self._layer = layer
+        self._weight, self._bias = layer.weight, layer.bias  # a cycle through the layer would keep the copy alive
 
     def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad or not inputs.numel():
-            return _forward(self._layer, inputs)
-        rows, bias = inputs.reshape(-1, inputs.shape[-1]).float(), self._layer.bias
+            return _FrozenLinear.apply(inputs, self._weight, self._bias)
+        rows, bias = inputs.reshape(-1, inputs.shape[-1]).float(), self._bias
         parts = [torch.ops.quantized.linear_dynamic_fp16(rows, packed).div_(scale) for packed, scale in self._slices]
         product = torch.cat(parts, -1) if parts[1:] else parts[0]
         return (product if bias is None else product.add_(bias)).to(inputs.dtype).view(*inputs.shape[:-1], -1)
@@ -72,7 +72,7 @@ class _PackedLinear:
     @cached_property
     def _slices(self) -> list[tuple[Any, float]]:
         slices = []
-        for weight in self._layer.weight.split(max(1, _PACKED_SLICE // self._layer.in_features)):
+        for weight in self._weight.split(max(1, _PACKED_SLICE // self._weight.shape[1])):
             largest = weight.abs().max().item()
             scale = 2.0 ** min(15 - math.frexp(largest)[1], 64)
             packed = torch.ops.quantized.linear_prepack_fp16(weight.float().mul_(scale), None)

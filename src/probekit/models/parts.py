@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor
@@ -100,12 +101,11 @@ class Parts:
         output = copy.copy(self._template)
         output[next(iter(output))] = hidden.reshape(1, -1, *hidden.shape[-1:])
         ids = torch.zeros(output[0].shape[:2], dtype=torch.long, device=self.device)
-        own, self.decoder.forward = self.decoder.forward, lambda *_, **__: output
-        try:
-            with self.head.register_forward_hook(lambda _, __, logits: logits.float()):  # before any scale or cap
-                logits = self.network(input_ids=ids, use_cache=False, return_dict=True).logits
-        finally:
-            self.decoder.forward = own
+        with (
+            patch.object(self.decoder, "forward", lambda *_, **__: output),  # setting it back would leave a cycle
+            self.head.register_forward_hook(lambda _, __, logits: logits.float()),  # before any scale or cap
+        ):
+            logits = self.network(input_ids=ids, use_cache=False, return_dict=True).logits
         return logits.float().view(*hidden.shape[:-1], -1)
 
 

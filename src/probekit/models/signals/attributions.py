@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -193,8 +194,7 @@ def _recomputing(model: Model, tokens: int) -> Iterator[None]:
     """Keep only each block's input for the backward pass, so that this many tokens fit in memory. 0 keeps all."""
     with ExitStack() as undo:
         for block in model.runner.parts.blocks if tokens else ():
-            undo.callback(setattr, block, "forward", block.forward)
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+            undo.enter_context(patch.object(block, "forward", partial(checkpoint, block.forward, use_reentrant=False)))
         if offloads(model, tokens):
             undo.enter_context(torch.autograd.graph.save_on_cpu(pin_memory=True))
         yield
