@@ -1,5 +1,7 @@
 """After a shift: the stacked probe's fallback, and `recalibrate` on a probe of two classes."""
 
+from dataclasses import replace
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -9,8 +11,11 @@ from support.planted import plant
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
+from probekit.data.steps import RULE
+from probekit.probes.heads.stacked import Fallback
 from probekit.probes.outputs import read_predictions
 from probekit.probes.recalibration import assess
+from probekit.store.layout import STEP_RULE
 from probekit.store.results import read_results
 
 pytestmark = pytest.mark.usefixtures("quick_text")
@@ -65,6 +70,13 @@ def test_far_from_its_training_data_the_stack_does_as_the_cheap_features_and_is_
     assert all(each.far for each in far) and not any(each.far for each in near)
 
 
+def test_held_out_traces_meet_the_fallback_with_self_consistency_too(tmp_path, monkeypatch):
+    monkeypatch.setattr(Fallback, "__call__", lambda _, log_odds, *__: -log_odds)
+    store = plant(tmp_path / "s.zarr", problems=40, samples=3, signal=3, answers=np.arange(120) % 2)
+    stacked = probekit.probe(store, out=tmp_path / "out", signals="mlp", layers=2)["evaluations"][0]["stacked"]
+    assert max(stacked["auc"], stacked["with_self_consistency"]["auc"]) < 0.2
+
+
 @pytest.mark.parametrize("name", ["probe", "stacked-probe"])
 def test_it_mends_a_drift_on_traces_that_it_never_saw(trained, tmp_path, name):
     few, many = (
@@ -92,6 +104,23 @@ def test_a_few_labels_in_a_file_do_and_no_drift_is_no_gain(trained, tmp_path, ca
     assert probekit.load_probe(tmp_path / "out/probe").label is None  # still a probe of correctness
 
 
+def test_the_positive_class_is_the_probes_in_any_column(trained, tmp_path):
+    probe = probekit.load_probe(trained / "out/probe")
+    probe = replace(probe, recipe=probe.recipe | {"label": {"column": "harm", "positive": ["0"]}})
+    store = plant(tmp_path / "s.zarr", problems=12, samples=1, start=500, columns={"judged": [0, 0, 0, 1] * 3})
+    assert probekit.recalibrate(store, probe=probe, label_column="judged", out=tmp_path / "out")["positives"] == 9
+
+
+@pytest.mark.parametrize("weights", ["w", "other"])
+def test_the_running_score_keeps_its_steps_and_is_not_passed_off_as_another_models(trained, tmp_path, weights):
+    probe = probekit.load_probe(trained / "out/probe")
+    probe = replace(probe, recipe=probe.recipe | {STEP_RULE: RULE})
+    store = plant(tmp_path / "s.zarr", problems=12, samples=1, start=500, weights=weights)
+    probekit.recalibrate(store, probe=probe, transfer=True, out=tmp_path / "out")
+    new = probekit.load_probe(tmp_path / "out/probe")
+    assert (new.recipe["weights"], new.recipe[STEP_RULE], bool(new.running)) == (weights, RULE, weights == "w")
+
+
 def test_a_problem_has_no_say_in_its_own_recalibration():
     """Each problem's traces share a label and a score. Fitted on them all, the noise would seem to be learnt."""
     generator, gains = np.random.default_rng(0), []
@@ -108,6 +137,7 @@ def test_what_cannot_be_recalibrated_is_refused(trained, tmp_path):
     ungraded = plant(tmp_path / "u.zarr", problems=6, correct=[None] * 36, columns={"label": [True, False] * 18})
     for store, given, words in (
         (plant(tmp_path / "m.zarr", problems=6, weights="other"), {}, "another model"),
+        (plant(tmp_path / "p.zarr", problems=6, pools=["last"]), {}, "lacks what the probe reads: mlp, layer 2"),
         (ungraded, {}, "have no such labels"),
         (new, {"risk": 0.1}, "for an exit probe"),
         (new, {"out": trained / "out"}, "would be replaced"),

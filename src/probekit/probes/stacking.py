@@ -254,17 +254,18 @@ class Stacker:
         return np.column_stack([self._standard, *absences, *(each.margins[outer] for each in entries)])
 
     def _log_odds(self, levels: Sequence[_Level]) -> list[np.ndarray]:
-        """Of the training set, by outer fold."""
-        return [blend(self._columns(entries, outer)) for outer, (entries, blend, _) in enumerate(levels)]
+        """Of the training set, by outer fold. The traces that one holds out meet its fallback."""
+        found = [blend(self._columns(entries, outer)) for outer, (entries, blend, _) in enumerate(levels)]
+        for outer, level in enumerate(levels[:FINAL]):
+            if level.fallback:
+                held, (entries, blend, _) = self._cv.folds == outer, self._combined[outer]
+                cheap, novelty = blend(self._columns(entries, outer)), self._novelty(level, self._sets[0])
+                found[outer][held] = level.fallback(found[outer], cheap, novelty)[held]
+        return found
 
     def _applied(self, levels: Sequence[_Level]) -> list[Predictions]:
         tests = [self._on_test(levels[FINAL], index) for index in range(len(self._sets) - 1)]
-        log_odds, cheap = self._log_odds(levels), self._log_odds(self._combined)
-        for outer, level in enumerate(levels[:FINAL]):
-            if level.fallback:
-                held, novelty = self._cv.folds == outer, self._novelty(level, self._sets[0])
-                log_odds[outer][held] = level.fallback(log_odds[outer], cheap[outer], novelty)[held]
-        return [self._held_out(log_odds), *tests]
+        return [self._held_out(self._log_odds(levels)), *tests]
 
     def _held_out(self, log_odds: Sequence[np.ndarray]) -> Predictions:
         """Centred on each outer fold's training rows, or pooled AUC would rank the folds by their base rates."""

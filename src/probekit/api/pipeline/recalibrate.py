@@ -23,6 +23,7 @@ from probekit.probes.saved import load_probe, save_probe
 from probekit.probes.setup import StudySetup
 from probekit.probes.targets.binary import Binary
 from probekit.probes.transfer import Conditions, differences_from_training, require_same_columns, require_transfer
+from probekit.store.layout import STEP_RULE
 from probekit.store.results import EXIT_PROBE, PROBE, RECALIBRATION, ResultsJob, require_free
 
 _RECORDED = ("seed", "cut_off", "transfer")
@@ -41,12 +42,9 @@ class RecalibrateJob(ResultsJob):
         require_free(options.out, self.outputs)
         self._check_kind()
         own: dict[str, Any] = {}
-        if label and not (probe.guarantee or options.label_column):
-            named = label["positive"] != ["true"]  # that is the default, which needs no trace to have it
-            own = {
-                "label_column": label["column"],
-                "positive": options.positive or (label["positive"] if named else None),
-            }
+        if label and not probe.guarantee:
+            named = label["positive"] if label["positive"] != ["true"] else None  # no trace need have the default
+            own = {"label_column": options.label_column or label["column"], "positive": options.positive or named}
         study = StudyOptions.of(options.keywords() | own | {"device": "cpu"})
         self._setup = setup = StudySetup(study, options.stores, (), options.transfer, labelled=not probe.guarantee)
         if setup.kind is not Binary or (setup.labels and not (label or options.labels or options.label_column)):
@@ -56,12 +54,21 @@ class RecalibrateJob(ResultsJob):
             )
         if probe.guarantee:
             require_forced_answers(setup.stores.values())
+        read = dict.fromkeys(each._replace(pool="steps") if probe.guarantee else each for each in probe.features)
         for store in setup.stores.values():
+            if lacking := [str(each) for each in read if each not in store.stored]:
+                raise ProbekitError(
+                    f"{store.path} lacks what the probe reads: {'; '.join(lacking)}. Run `probekit extract` on its "
+                    "traces again, with those --signals, --layers and --pool."
+                )
             require_same_columns(probe.recipe, "the probe", store.settings, store.path)
             found = differences_from_training(probe.conditions, Conditions(store.settings, store.sampling))
             require_transfer([each for each in found if each.kind == "model"], store.path, options.transfer)
             for each in found:
                 self.note(f"{store.path} has {each.text}. The new probe is for that, and not for the old one's.")
+            if found and self._probe.running:
+                self.note("The running score was not calibrated for that, so the new probe has none.")
+                self._probe = replace(probe, running=None)
 
     def _check_kind(self) -> None:
         probe, options = self._probe, self._options
@@ -82,8 +89,9 @@ class RecalibrateJob(ResultsJob):
         recorded = self._setup.probes({folder: head}, self._setup.target_of(self._setup.train))[folder]
         old, added = probe.problem_keys, recorded.problem_keys
         keys = None if old is None or added is None else np.union1d(old, added)
-        recipe = {name: value for name, value in recorded.recipe.items() if name not in ("label", "method")}
-        recipe |= {name: probe.recipe[name] for name in ("label", "method") if name in probe.recipe}
+        kept = ["label", "method"] + ([] if probe.guarantee else [STEP_RULE])  # a running score keeps its own steps
+        recipe = {name: value for name, value in recorded.recipe.items() if name not in kept}
+        recipe |= {name: probe.recipe[name] for name in kept if name in probe.recipe}
         new = replace(probe, head=head, recipe=recipe, sampling=recorded.sampling, problem_keys=keys)
         results = {
             "probekit": VERSION,
