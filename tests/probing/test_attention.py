@@ -37,7 +37,8 @@ def haystacks(path, length, seed=0, count=96, **options):
 def study(tmp_path_factory):
     folder = tmp_path_factory.mktemp("attention")
     train, test = haystacks(folder / "short.zarr", 8), haystacks(folder / "long.zarr", 200, seed=1, count=40)
-    return folder, probekit.probe(train, test=test, out=folder / "out", **ATTENDING)
+    unfinished = haystacks(folder / "unfinished.zarr", 8, seed=2, count=2, cut_off=[True, True])
+    return folder, probekit.probe(train, test=[test, unfinished], out=folder / "out", **ATTENDING)
 
 
 def plain_margin(projected, window):
@@ -62,7 +63,9 @@ def test_the_running_and_the_trained_margins_are_the_plainly_written_one(window)
 def test_it_finds_what_the_mean_drowns_in_far_longer_traces(study):
     folder, results = study
     assert results["selected"] == {"signal": "mlp", "layer": 2, "pool": "tokens"}
-    for evaluation in results["evaluations"]:
+    *measured, unfinished = results["evaluations"]
+    assert unfinished["auc"] is None and unfinished["stacked"]["auc"] is None
+    for evaluation in measured:
         assert min(evaluation["auc"], evaluation["stacked"]["auc"]) > 0.95
         assert evaluation["verdict"]["outcome"] == "better" and evaluation["baselines"]["shuffled"]["auc"] < 0.7
     store = probekit.open_store(folder / "long.zarr")

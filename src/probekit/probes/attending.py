@@ -112,11 +112,11 @@ def soft_margins(projected: Tensor, lengths: Sequence[int], window: int, hardnes
 
 def _standardisation(tokens: Tokens, shares: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Each split's [column] mean, and the inverse of its spread, or 0. Each of its traces counts alike."""
-    means, squares = np.zeros((2, len(tokens), tokens.width))
+    moments = np.zeros((2, len(shares), tokens.width))
     for row, values in tokens.in_order(np.arange(len(tokens))):
-        means[row], squares[row] = values.mean(0, dtype=float), np.square(values, dtype=float).mean(0)
-    centres = shares @ means
-    variances = shares @ squares - centres**2
+        own = np.stack([values.mean(0, dtype=float), np.square(values, dtype=float).mean(0)])
+        moments += shares[:, row, None] * own[:, None]
+    centres, variances = moments[0], moments[1] - moments[0] ** 2
     return centres, (variances > 1e-10 * centres**2) / np.sqrt(variances.clip(min=1e-30))
 
 

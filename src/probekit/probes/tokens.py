@@ -36,7 +36,7 @@ class Tokens:
     def __init__(self, traces: TraceSet, feature: Feature) -> None:
         self._traces, self._array = traces, (f"{feature.signal}.tokens", feature.layer)
         self._held: dict[int, np.ndarray] = {}
-        self.width = next(traces.each(*self._array))[1].shape[1]
+        self.width = next((values.shape[1] for _, values in self), 0)  # a test set may have no trace left
         self.size = int(traces.lengths.sum()) * self.width
 
     def __len__(self) -> int:
