@@ -43,30 +43,40 @@ def train(protocol: Protocol, out: Path, risk: float = 0.05) -> list[str]:
 
 
 def check(protocol: Protocol, data: Path, folder: Path, out: Path, calibrating: Sequence[str]) -> dict[str, Interval]:
-    """By name, each check's mean difference from the whole thinking."""
+    """By name, how each check differs from the whole thinking. Only one holds the model at a time."""
     whole = {name: _by_problem(out / f"graded/{name}.jsonl") for name in protocol.sets}
     first, *others = protocol.sets
-    probe = probekit.load_probe(out / "exit/exit-probe")
-    threshold = probe.guarantee and probe.guarantee.threshold
-    if threshold is None:
-        raise ProbekitError("No threshold of the exit probe keeps to the risk, so there are no real stops to check.")
-    stops = Study(protocol, data, folder / "stops", out / "stops", calibrating[:REAL_STOPS], (probe, threshold))
-    stopped = _sampled(stops, out / "stops")[first]
-    steps = read_predictions(out / "exit")
-    replayed = steps[steps["score"] >= threshold].groupby("id")["end"].min()
-    alike = sum(
-        replayed.get(each.id) == (each.extra["thinking_closed_at"] if each.extra["stopped_thinking"] else None)
-        for each in stopped.values()
-    )
-    say(f"{alike} of {len(stopped)} real responses stopped just where the replay said, or like it never.")
-    found = _differences(f"real stops on {first}", stopped, whole[first])
-
+    found = _real_stops(protocol, data, folder, out, calibrating[:REAL_STOPS], whole[first])
     unthinking = replace(protocol, sampling={**protocol.sampling, "thinking": "none", "thinking_budget": None})
     held_out = {*calibrating, *(problem for name in others for problem in whole[name])}
     off = Study(unthinking, data, folder / "thinking_off", out / "thinking_off", held_out)
     for name, traces in _sampled(off, out / "thinking_off").items():
         found |= _differences(f"thinking off on {name}", traces, whole[name])
     return found
+
+
+def _real_stops(
+    protocol: Protocol, data: Path, folder: Path, out: Path, problems: Sequence[str], whole: Mapping[str, Trace]
+) -> dict[str, Interval]:
+    probe, name = probekit.load_probe(out / "exit/exit-probe"), next(iter(protocol.sets))
+    assert probe.guarantee
+    if (threshold := probe.guarantee.threshold) is None:
+        say("No threshold of the exit probe keeps to the risk, so there are no real stops to check.")
+        return {}
+    study = Study(protocol, data, folder / "stops", out / "stops", problems, (probe, threshold))
+    stopped, steps = _sampled(study, out / "stops")[name], read_predictions(out / "exit")
+    replayed = steps[steps["score"] >= threshold].groupby("id")["end"].min()
+    ends = {each.id: each.extra["stopped_thinking"] and each.extra["thinking_closed_at"] for each in stopped.values()}
+    alike = sum(replayed.get(trace, False) == end for trace, end in ends.items())
+    say(f"{alike} of {len(stopped)} real responses stopped just where the replay said, or like it never.")
+
+    spans = probekit.open_store(store_path(out, name)).thinking
+    spans = spans[spans["id"].isin(ends)]
+    thought = (spans["end"] - spans["start"]).to_numpy()
+    spared = np.array([end - (ends[trace] or end) for trace, end in zip(spans["id"], spans["end"], strict=True)])
+    counts = resample(len(spans), 0)
+    saved = Interval.from_draws(spared.sum() / thought.sum(), spared @ counts / (thought @ counts))
+    return {f"real stops on {name}: thinking saved": saved} | _differences(f"real stops on {name}", stopped, whole)
 
 
 def _sampled(study: Study, out: Path) -> dict[str, dict[str, Trace]]:
@@ -103,7 +113,7 @@ def main() -> None:
     probekit.probe(first, test=others, out=given.out / "correctness", signals=["topk", "mlp", "attention"])
     probekit.report(given.out / "correctness")
     for name, gap in check(STUDY, given.data, Path(__file__).parent, given.out, calibrating).items():
-        say(f"{name}, minus the whole thinking's: {signed(gap)}")
+        say(f"{name}, against the whole thinking: {signed(gap)}")
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import pandas as pd
 
 import probekit
 from experiments.early_exit.sample import STUDY, Protocol
+from probekit.core.errors import ProbekitError
 from probekit.core.files import write_bytes
 
 FORCED = "forced.csv"
@@ -41,6 +42,8 @@ def replay(protocol: Protocol, folder: Path, out: Path) -> None:
         at_once, at_steps = store.thinking.assign(end=store.thinking["start"]), store.steps
         forced = pd.concat([at_once[_KEPT], at_steps[at_steps["forced_tokens"].notna()][_KEPT]])
         tables.append(forced.sort_values(["id", "end"], kind="stable"))
+    if not tables:
+        raise ProbekitError("No trace has been sampled yet, so there is nothing to replay.")
     write_bytes(folder / FORCED, pd.concat(tables).to_csv(index=False, float_format="%.6g").encode())
 
 

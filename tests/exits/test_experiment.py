@@ -8,10 +8,12 @@ from experiments.early_exit import analyse
 from experiments.early_exit.replay import FORCED, replay
 from experiments.early_exit.sample import Protocol, Study
 from probekit import ProbekitError
+from probekit.store.results import read_results
 
 
 def test_real_stops_agree_with_the_replay_and_only_held_out_problems_are_checked(ponderer, tmp_path, capsys):
     sampling = {"samples": 1, "max_new_tokens": 96, "prompt_template": "{question}", "temperature": 0.6}
+    sampling["thinking_budget"] = 30
     protocol, kept, out = Protocol(ponderer, {"first": 60, "second": 4}, sampling), tmp_path / "kept", tmp_path / "out"
     for name, start in (("first", 100), ("second", 200)):
         (tmp_path / name).mkdir()
@@ -19,6 +21,9 @@ def test_real_stops_agree_with_the_replay_and_only_held_out_problems_are_checked
             tmp_path / name / "test.jsonl", [{"question": f"Pick {start + n}", "answer": "1"} for n in range(60)]
         )
     study = Study(protocol, tmp_path, kept, out)
+    study.write_traces()
+    with pytest.raises(ProbekitError, match="nothing to replay"):
+        replay(protocol, kept, out)
     study.sample()
     study.write_traces()
     replay(protocol, kept, out)
@@ -32,5 +37,8 @@ def test_real_stops_agree_with_the_replay_and_only_held_out_problems_are_checked
     steps = pd.DataFrame(read_jsonl(out / "exit/predictions.jsonl"))
     assert sorted(set(steps["problem_id"][steps["set"] == "calibration problems"])) == calibrating
     assert "30 of 30 real responses" in "".join(capsys.readouterr())
-    assert found["real stops on first: tokens"].ci[1] < 0 and len(found) == 6
+    assert found["real stops on first: tokens"].ci[1] < 0 and len(found) == 7
+    reported = read_results(out / "exit")["early_exit"]["sets"][0]
+    left = (1 - found["real stops on first: thinking saved"].value) * reported["full"]["tokens"]
+    assert pytest.approx(left, abs=1e-3) in [tokens for tokens, _ in reported["rules"][0]["curve"]]
     assert len(read_jsonl(kept / "thinking_off/tokens.jsonl")) == 34
