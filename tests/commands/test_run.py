@@ -1,4 +1,6 @@
+import gc
 import re
+import weakref
 
 import pytest
 from support.tiny import read_jsonl, write_jsonl
@@ -6,6 +8,7 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
+from probekit.models.checkpoints import Checkpoint
 from probekit.probes import parallel
 
 pytestmark = pytest.mark.heavy
@@ -98,3 +101,22 @@ def test_every_stage_is_checked_before_the_weights_load(options, no_weights, cha
     with pytest.raises(ProbekitError, match=message):
         probekit.run(**options | change)
     assert not options["out"].exists()
+
+
+def test_the_model_is_gone_before_the_probes_and_the_viewer_need_the_memory(options, monkeypatch):
+    networks, load = [], Checkpoint.load_weights
+
+    def watched(*arguments):
+        networks.append(weakref.ref(network := load(*arguments)))
+        gc.collect()  # so that it is old, as after a long job
+        return network
+
+    def probe(_):
+        assert networks and not any(each() for each in networks)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr("probekit.models.model._WORTH_RELEASING", 0)
+    monkeypatch.setattr(Checkpoint, "load_weights", watched)
+    monkeypatch.setattr("probekit.api.pipeline.run.RunJob._probe", probe)
+    with pytest.raises(KeyboardInterrupt):
+        probekit.run(**options, limit=4)

@@ -1,5 +1,7 @@
 """The memory that this process may use. In a container or a Slurm job, that is less than the machine has."""
 
+import ctypes
+import gc
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -25,6 +27,13 @@ def host_memory() -> Memory:
     machine = psutil.virtual_memory()
     limits = [Memory(machine.total, machine.available), *_control_groups(), *_slurm()]
     return Memory(min(each.total for each in limits), max(0, min(each.free for each in limits)))
+
+
+def release_memory() -> None:
+    """A network's modules refer to one another, so only a collection frees them. glibc then keeps the pages."""
+    gc.collect()
+    with suppress(AttributeError, OSError, TypeError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def _control_groups() -> Iterator[Memory]:

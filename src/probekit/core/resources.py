@@ -49,7 +49,8 @@ def check_resources(job: str, estimate: ResourceEstimate, out: object) -> dict[s
         f"{job} needs {'at most' if estimate.disk_is_a_limit else 'about'} {_size(estimate.disk)} of disk, and about "
         f"{_size(needs['memory_bytes'])} of memory"
         + (f" and {_size(on_device)} on the GPU" if on_gpu else "")
-        + (f" for each of its {workers} workers." if workers > 1 else ".")
+        + (f" for each of its {workers} workers" if workers > 1 else "")
+        + ", besides what Python and its libraries take."
     )
     least = estimate.least_working + (0 if device.weights_loaded else estimate.weights)
     smaller = "Use a larger machine, a smaller model or dtype, or shorter or fewer traces."

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
+from probekit.core.memory import release_memory
 from probekit.models.architectures import UNREADABLE, may_pack
 from probekit.models.backends import TorchHooks, backend_named
 from probekit.models.checkpoints import Checkpoint
@@ -25,6 +26,8 @@ from probekit.models.runners.choice import choose_runner
 from probekit.models.sizes import Sizes
 from probekit.models.structure import find_structure
 from probekit.store.migrations.identities import with_earlier
+
+_WORTH_RELEASING = 10**8  # bytes of weights; a collection takes a good part of a second
 
 
 class Model:
@@ -111,8 +114,11 @@ class Model:
         return sum(map(total_memory, self.devices)) - self.weight_bytes
 
     def unload(self) -> None:
+        is_large = "runner" in vars(self) and self.weight_bytes > _WORTH_RELEASING
         for name in ("runner", "backend"):
             vars(self).pop(name, None)
+        if is_large:
+            release_memory()
 
     @property
     def is_loaded(self) -> bool:

@@ -28,6 +28,7 @@ _INTRODUCTION = f"""\
 A small model, {_MODEL}, will answer word problems {_SETTINGS["samples"]} times each, with no working.
 Each response is a trace. A probe then learns from the model's internal values which traces are right.
 It trains on {_SETTINGS["limit"]} easy problems, and is also tested on {_TEST_PROBLEMS} of another kind.
+It is judged by AUC, for which 0.5 is chance and 1 is perfect, against baselines that use no such values.
 The model is right only about one time in twenty, so expect a warning that most answers are wrong.
 This takes about 4 minutes on two cores.
 """

@@ -53,7 +53,11 @@ class InProcess:
 @contextmanager
 def open_workers(loading: ModelOptions, options: RayOptions, backend: str | None = "hooks") -> Iterator["Workers"]:
     if not options.enabled:
-        yield InProcess(open_model(loading, backend))
+        model = open_model(loading, backend)
+        try:
+            yield InProcess(model)
+        finally:
+            model.unload()  # a later stage may load its own
         return
     if loading.is_loaded:
         raise ProbekitError("Workers cannot share a loaded model. Give its name or folder, or leave workers out.")
