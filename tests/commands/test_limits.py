@@ -2,10 +2,12 @@
 
 import psutil
 import pytest
+from support.tiny import random_traces, write_jsonl
 
 import probekit
 from probekit import ProbekitError
 from probekit.core import memory
+from probekit.store import writer
 
 GB = 2**30
 FIRST = ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
@@ -48,3 +50,15 @@ def test_a_job_past_that_limit_is_refused_before_the_weights_load(model, no_weig
     monkeypatch.setenv("SLURM_MEM_PER_NODE", "1")
     with pytest.raises(ProbekitError, match="of memory"):
         probekit.generate("builtin", model=model, out=tmp_path / "t.jsonl", limit=1, device="cpu")
+
+
+def test_with_little_memory_a_store_is_written_in_smaller_parts(model, tmp_path, monkeypatch):
+    traces = write_jsonl(tmp_path / "t.jsonl", random_traces({length: [40] for length in range(9, 17)}))
+    options, parts, write = {"model": model, "batch_tokens": 64, "device": "cpu"}, [], writer.write_part
+    monkeypatch.setattr(writer, "write_part", lambda *given: parts.append(given) or write(*given))
+    monkeypatch.setattr(writer, "monotonic", lambda: 0)
+    roomy = probekit.extract(traces, out=tmp_path / "roomy.zarr", **options)
+    assert len(parts) == 1
+    monkeypatch.setattr(writer, "host_memory", lambda: memory.Memory(1024, 1024))
+    tight = probekit.extract(traces, out=tmp_path / "tight.zarr", **options)
+    assert len(parts) > 4 and (tight.features("mlp", 1, "mean") == roomy.features("mlp", 1, "mean")).all()

@@ -5,12 +5,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from time import monotonic
 from typing import Any, Self
 
+from probekit.core.memory import host_memory
 from probekit.store.layout import Grids, TraceValues
 from probekit.store.location import Location
 from probekit.store.parts import write_part
 
-PART_BYTES = 2**31
 _LONGEST_WAIT = 900  # seconds
+
+
+def part_bytes() -> int:
+    """Writing holds about four parts, and a laptop needs most of its memory for the model."""
+    return min(2**31, host_memory().total // 32)
 
 
 def part_traces(total: int) -> int:
@@ -25,7 +30,7 @@ class Writer:
         self._root, self._grids, self._settings, self._size = root, grids, settings, part_traces(total)
         self._least = total // 400  # `total` counts the traces of every shard
         self._pending: list[TraceValues] = []
-        self._bytes = 0
+        self._bytes, self._most_bytes = 0, part_bytes()
         self._started = self._flushed = monotonic()
         self._thread = ThreadPoolExecutor(1)
         self._writing: Future[None] | None = None
@@ -46,7 +51,7 @@ class Writer:
         # A kill loses what is pending: a fifth of the work so far, unless that would make too many parts.
         waited = now - self._flushed
         due = waited > max(10, (now - self._started) / 5) and len(self._pending) >= self._least
-        if due or waited > _LONGEST_WAIT or len(self._pending) >= self._size or self._bytes >= PART_BYTES:
+        if due or waited > _LONGEST_WAIT or len(self._pending) >= self._size or self._bytes >= self._most_bytes:
             self._flush()
 
     def _flush(self) -> None:

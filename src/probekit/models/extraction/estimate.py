@@ -16,7 +16,7 @@ from probekit.models.signals.registry import signal_named
 from probekit.store.layout import Grids
 from probekit.store.precision import SHARE
 from probekit.store.settings import Settings
-from probekit.store.writer import PART_BYTES, part_traces
+from probekit.store.writer import part_bytes, part_traces
 
 _TRACE_BYTES = 170  # in the tables of traces and labels
 _ARRAY_BYTES = 1300  # an array's own description
@@ -77,7 +77,7 @@ class Workload:
             disk=raw - int((1 - SHARE) * rounded),
             working=head + max(forward, *(cost.working for cost in costs)),
             pinned=pinned if model.asynchronous else 0,
-            part=int(min(raw * min(1, part_traces(traces) / traces), PART_BYTES + raw / traces)),
+            part=int(min(raw * min(1, part_traces(traces) / traces), part_bytes() + raw / traces)),
         )
 
 
