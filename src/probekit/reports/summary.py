@@ -34,7 +34,7 @@ class Results(dict[str, Any]):
         The tables are these, with the default first. `probe`: evaluations, baselines, features, cross, and (with
         two classes) stacked; with `early_exit`, rules and steps.
         `compare`: selected, features. `solve`: strategies, and (but for the loop) rules.
-        `steer`: effects. `eval`: metrics. `train`: log.
+        `steer`: effects. `eval`: metrics. `train`: log. `recalibrate`: scores, or thresholds and recalibrations.
         """
         tables = page_of(self).tables()
         table = table or next(iter(tables))
