@@ -168,8 +168,8 @@ def stack_sentence(results: Record) -> str:
 def fallback_sentences(results: Record) -> list[str]:
     """Why the stacked probe may do worse on a test set than the single one."""
     return [
-        f"{name} lies far from the training data, so there it falls back to token probabilities and length for "
-        f"{1 - trust:.0%} of a trace's score, on average. The single probe does not fall back."
+        f"{name} lies far from the training data, so the stacked probe falls back to token probabilities and length "
+        f"for {1 - trust:.0%} of a trace's score, on average. The single probe does not fall back."
         for name, trust in results["stack"].get("trust", {}).items()
         if trust < _TRUSTED
     ]
