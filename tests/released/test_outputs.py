@@ -21,7 +21,7 @@ RELATIVE, ABSOLUTE = 1e-3, 2e-4
 UNSTABLE = (
     r"/(results|viewer)\.json/inputs|/results\.json/stores/[^/]+/bytes|.*\.zarr/describe/bytes|.*/step_time"
     r"|/records/.*/digest"
-    r"|.*/(sampling/probe|grading/identity|grader_identity)|/stages/.*/data\.json/inputs|.*/format_version"
+    r"|.*/(sampling/probe|grading/identity|grader_identity)|/stages/.*/data\.json/inputs|.*/(format_version|probekit)"
 )
 SEQUENCES = ("topk.tokens", "confidence", "ig.tokens")
 
