@@ -235,7 +235,7 @@ samples = [Sample(input=row["question"], target=row["answer"]) for row in map(js
 for kind in ("eval", "json"):
     eval(Task(dataset=samples, scorer=includes()), model="hf/local",
          model_args={"model_path": sys.argv[1], "device": "cpu"},
-         epochs=2, max_tokens=16, log_dir=kind, log_format=kind, display="none")
+         epochs=2, max_tokens=16, temperature=0.2, log_dir=kind, log_format=kind, display="none")
 """
 
 
