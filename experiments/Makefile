@@ -69,7 +69,7 @@ early-exit-results: early-exit-replay
 	$(BIN)/python -m experiments.early_exit.analyse $(DATA) runs/early-exit
 
 # The studies in experiments/first_error.
-READER := --model HuggingFaceTB/SmolLM3-3B --dtype float32 --system /no_think --signals residual topk \
+READER := --model HuggingFaceTB/SmolLM3-3B --dtype bfloat16 --system /no_think --signals residual topk \
 	--layers 14 17 20 23 26 29 --pool steps
 first-error: .venv/.core
 	$(BIN)/probekit extract $(DATA)/processbench/math.json --limit 500 $(READER) --out runs/first-error/activations/math.zarr
@@ -78,7 +78,7 @@ first-error: .venv/.core
 		--unit step --out runs/first-error
 	$(BIN)/probekit report runs/first-error
 
-SMALL_READER := --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32 --signals residual --skip-long
+SMALL_READER := --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16 --signals residual --skip-long
 mistakes: .venv/.core
 	$(BIN)/probekit run --unit step $(SMALL_READER) --layers 12 16 20 24 28 --out runs/mistakes \
 		--train $(DATA)/bigbench_mistake/multistep_arithmetic.jsonl $(DATA)/bigbench_mistake/logical_deduction.jsonl
