@@ -122,8 +122,32 @@ def test_the_packed_copy_goes_with_its_command_and_does_not_wait_for_the_collect
     assert not [each for each in gc.get_objects() if type(each) is cpu._PackedLinear]
 
 
-@pytest.mark.parametrize("packed", [True, False])
-def test_a_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, packed):
+@pytest.mark.parametrize("emulated", [True, False])
+def test_a_large_model_in_bfloat16_is_packed_too_and_gives_the_values_of_a_small_one(
+    halved, tmp_path, monkeypatch, emulated
+):
+    monkeypatch.setattr(cpu, "_EMULATED", cpu._EMULATED + (torch.bfloat16,) * emulated)
+    folder, found = halved("qwen2", tie_word_embeddings=True), []
+    traces = write_jsonl(tmp_path / "t.jsonl", random_traces({9: [12, 20]}))
+    for share, dtype in ((0, "bfloat16"), (1, "bfloat16"), (1, "float32")):
+        monkeypatch.setattr(half_weights, "_MEMORY_SHARE", share)
+        head = Model(folder, device="cpu", dtype=dtype).network.lm_head
+        assert isinstance(head.forward, cpu._PackedLinear) == (not share and cpu._AVAILABLE and cpu._HAS_FBGEMM)
+        options = {"signals": ["mlp", "ig"], "pool": "mean", "ig_steps": 2, "device": "cpu", "dtype": dtype}
+        store = probekit.extract(traces, model=folder, out=tmp_path / f"{share}{dtype}.zarr", **options)
+        found.append((store.features("mlp", 2, "mean"), store.features("ig")))
+    for packed, plain, exact in zip(*found, strict=True):
+        assert np.linalg.norm(packed - exact) < 2 * np.linalg.norm(plain - exact) < 0.5 * np.linalg.norm(exact)
+
+
+def test_weights_that_loading_converts_are_not_packed_since_no_file_holds_them(halved):
+    head = Model(halved(), device="cpu", dtype="float16").network.lm_head
+    assert not isinstance(head.forward, cpu._PackedLinear)
+
+
+@pytest.mark.parametrize("packed, emulated", [(True, True), (True, False), (False, True)])
+def test_a_bfloat16_product_is_the_exact_one_rounded_once(monkeypatch, packed, emulated):
+    monkeypatch.setattr(cpu, "_EMULATED", cpu._EMULATED + (torch.bfloat16,) * emulated)
     monkeypatch.setattr(cpu, "_HAS_FBGEMM", cpu._HAS_FBGEMM and packed)
     monkeypatch.setattr(cpu, "_SLICE", 64)
     monkeypatch.setattr(cpu, "_SLICE_BY_ROW", 1)

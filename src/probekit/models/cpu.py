@@ -1,4 +1,4 @@
-"""Matrix products on a CPU: in float32, whatever the weights are held in, and on oneDNN.
+"""Matrix products on a CPU: summed in float32, whatever the weights are held in, and on oneDNN.
 
 On x86, torch sends float32 products to MKL, which is slow on AMD processors. oneDNN, which also ships inside
 torch, picks its kernel by instruction set, and gives the same values up to rounding. Without
@@ -25,6 +25,7 @@ _AVAILABLE = torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512") and a
 )
 _EMULATED = (torch.float16,) if torch.cpu._is_avx512_bf16_supported() else (torch.float16, torch.bfloat16)
 _HAS_FBGEMM = "fbgemm" in torch.backends.quantized.supported_engines
+_USUAL_ROWS = 32  # what oneDNN lays out a packed matrix for; any number may then meet it
 _PACKED_SLICE = 2**25  # weights; packing takes two float32 copies of them
 _SLICE = 2**21  # weights that are widened at once, so that they are still in the cache when they are used
 _SLICE_BY_ROW = 2**15  # with many rows, larger slices save reading those again
@@ -52,10 +53,9 @@ def _linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class _PackedLinear:
-    """The float32 product of a layer whose weights are held in 16 bits, from a copy that it packs on first use.
+    """The product of a layer whose weights are held in 16 bits, from a copy that it packs on first use.
 
-    The layer's own weights are mapped from their file, so they take no memory once nothing reads them. A power of two
-    moves them to the top of float16's range. That keeps each exactly, unless it is under 2**-31 of the largest.
+    The layer's own weights are mapped from their file, so they take no memory once nothing reads them.
     """
 
     def __init__(self, layer: nn.Linear) -> None:
@@ -64,13 +64,20 @@ class _PackedLinear:
     def __call__(self, inputs: Tensor) -> Tensor:
         if inputs.requires_grad or not inputs.numel():
             return _FrozenLinear.apply(inputs, self._weight, self._bias)
+        if inputs.dtype == self._weight.dtype and inputs.dtype not in _EMULATED:
+            return _product(inputs, self._reordered, self._bias)
         rows, bias = inputs.reshape(-1, inputs.shape[-1]).float(), self._bias
         parts = [torch.ops.quantized.linear_dynamic_fp16(rows, packed).div_(scale) for packed, scale in self._slices]
         product = torch.cat(parts, -1) if parts[1:] else parts[0]
         return (product if bias is None else product.add_(bias)).to(inputs.dtype).view(*inputs.shape[:-1], -1)
 
     @cached_property
+    def _reordered(self) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(self._weight, _USUAL_ROWS)
+
+    @cached_property
     def _slices(self) -> list[tuple[Any, float]]:
+        """Scaled to the top of float16's range, which keeps each exactly unless it is under 2**-31 of the largest."""
         slices = []
         for weight in self._weight.split(max(1, _PACKED_SLICE // self._weight.shape[1])):
             largest = weight.abs().max().item()
@@ -102,7 +109,7 @@ def multiplier(matrix: Tensor) -> Callable[[Tensor], Tensor]:
     """`rows @ matrix`, for a matrix that many small batches of rows will meet."""
     if not _helps(matrix):
         return lambda rows: rows @ matrix
-    packed = torch.ops.mkldnn._reorder_linear_weight(matrix.T, 32)
+    packed = torch.ops.mkldnn._reorder_linear_weight(matrix.T, _USUAL_ROWS)
     return lambda rows: _product(rows, packed, None)
 
 
@@ -110,11 +117,11 @@ def _helps(weight: Tensor) -> bool:
     return _AVAILABLE and weight.is_cpu and weight.dtype == torch.float32
 
 
-def use_onednn(network: nn.Module, in_float32: bool = False) -> None:
-    """Switch the linear layers of a frozen network, where that helps, or all if it is to compute `in_float32`."""
+def use_onednn(network: nn.Module, is_half: bool = False) -> None:
+    """Switch the linear layers of a frozen network, where that helps, or all if it `is_half`: large and as saved."""
     for layer in (module for module in network.modules() if type(module) is nn.Linear):
         weight = layer.weight
-        if in_float32 and weight.dtype != torch.float32 and _AVAILABLE and _HAS_FBGEMM:
+        if is_half and weight.dtype != torch.float32 and _AVAILABLE and _HAS_FBGEMM:
             layer.forward = _PackedLinear(layer)  # type: ignore[method-assign,assignment]
-        elif in_float32 or _helps(weight) or (_AVAILABLE and weight.is_cpu and weight.dtype in _EMULATED):
+        elif is_half or _helps(weight) or (_AVAILABLE and weight.is_cpu and weight.dtype in _EMULATED):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]

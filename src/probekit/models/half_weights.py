@@ -22,11 +22,15 @@ _MEMORY_SHARE = 1 / 3  # smaller weights are widened once, since doing it for ev
 _SAVED_AS = {torch.bfloat16: "BF16", torch.float16: "F16"}
 
 
-def should_stay_half(checkpoint: Checkpoint, float32_bytes: int) -> bool:
-    """Only for types that are tested so. Another's code may round its values to the dtype of a weight."""
+def should_stay_half(checkpoint: Checkpoint, dtype: torch.dtype, weight_bytes: int) -> bool:
+    """Whether to pack its matrices from their file, to compute in `dtype`, in which they would take `weight_bytes`.
+
+    Only for types that are tested so. Another's code may round its values to the dtype of a weight.
+    """
     is_plain = type(checkpoint) is Checkpoint and not checkpoint.is_adapter  # merging an adapter would round
     is_known = checkpoint.config.get_text_config().model_type in DESCRIBED and checkpoint.config.dtype in _SAVED_AS
-    return is_plain and is_known and float32_bytes > _MEMORY_SHARE * total_memory(_CPU)
+    is_large = weight_bytes * 4 // dtype.itemsize > _MEMORY_SHARE * total_memory(_CPU)
+    return is_plain and is_known and is_large and dtype in (torch.float32, checkpoint.config.dtype)
 
 
 def half_weight_bytes(skeleton: Any) -> int:

@@ -63,10 +63,11 @@ class Model:
         self.layers = len(self.structure.blocks)
         self.sizes = Sizes.of(self.config, self.structure, self.dtype.itemsize)
         self.weight_bytes = weight_bytes(skeleton, self.structure, self.dtype, self.quantisation)
-        is_plain = self.dtype == torch.float32 and self.device.type == "cpu" and not (self.quantisation or is_updated)
+        is_plain = self.device.type == "cpu" and not (self.quantisation or is_updated)
         is_ours = self.backend_name != "transformer-lens"  # which wraps the layers in its own
-        self._stays_half = is_plain and is_ours and should_stay_half(checkpoint, self.weight_bytes)
-        if self._stays_half:
+        self._stays_half = is_plain and is_ours and should_stay_half(checkpoint, self.dtype, self.weight_bytes)
+        self._is_widened = self._stays_half and self.dtype == torch.float32
+        if self._is_widened:
             self.weight_bytes = half_weight_bytes(skeleton)
         self._device_map = choose_device_map(self.device, self.weight_bytes, spread)
         self.may_pack = may_pack(self.config)
@@ -78,7 +79,7 @@ class Model:
 
     @cached_property
     def runner(self) -> Runner:
-        if self._stays_half:
+        if self._is_widened:
             network = load_half_weights(self.checkpoint)
         else:
             network = self.checkpoint.load_weights(self.dtype, self._device_map)
