@@ -22,9 +22,9 @@ from probekit.core.stats.intervals import Interval, resample
 from probekit.data.trace_files import read_traces
 from probekit.data.traces import Trace
 from probekit.probes.exits.calibration import halves
-from probekit.probes.outputs import read_predictions
 from probekit.probes.setup import StudySetup
 from probekit.reports.wording import signed
+from probekit.store.reader import Store
 
 REAL_STOPS, LAYER_STRIDE = 50, 3
 
@@ -64,19 +64,32 @@ def _real_stops(
         say("No threshold of the exit probe keeps to the risk, so there are no real stops to check.")
         return {}
     study = Study(protocol, data, folder / "stops", out / "stops", problems, (probe, threshold))
-    stopped, steps = _sampled(study, out / "stops")[name], read_predictions(out / "exit")
-    replayed = steps[steps["score"] >= threshold].groupby("id")["end"].min()
+    stopped = _sampled(study, out / "stops")[name]
+    # In bfloat16 a response soon parts from the one that had its seed, so each is replayed itself.
+    store = probekit.extract(
+        out / f"stops/graded/{name}.jsonl",
+        model=protocol.model,
+        dtype=protocol.dtype,
+        out=store_path(out / "stops", name),
+        signals=probe.signal,
+        layers=probe.layer,
+        pool="steps",
+        force_answers=True,
+    )
+    replayed = store.steps[probe.scores(store) >= threshold].groupby("id")["end"].min()
     ends = {each.id: each.extra["stopped_thinking"] and each.extra["thinking_closed_at"] for each in stopped.values()}
     alike = sum(replayed.get(trace, False) == end for trace, end in ends.items())
     say(f"{alike} of {len(stopped)} real responses stopped just where the replay said, or like it never.")
 
-    spans = probekit.open_store(store_path(out, name)).thinking
-    spans = spans[spans["id"].isin(ends)]
-    thought = (spans["end"] - spans["start"]).to_numpy()
-    spared = np.array([end - (ends[trace] or end) for trace, end in zip(spans["id"], spans["end"], strict=True)])
-    counts = resample(len(spans), 0)
-    saved = Interval.from_draws(spared.sum() / thought.sum(), spared @ counts / (thought @ counts))
+    kept, thought = (_thinking_tokens(each, list(ends)) for each in (store, probekit.open_store(store_path(out, name))))
+    counts = resample(len(ends), 0)
+    saved = Interval.from_draws(1 - kept.sum() / thought.sum(), 1 - kept @ counts / (thought @ counts))
     return {f"real stops on {name}: thinking saved": saved} | _differences(f"real stops on {name}", stopped, whole)
+
+
+def _thinking_tokens(store: Store, ids: Sequence[str]) -> np.ndarray:
+    spans = store.thinking.set_index("id")
+    return (spans["end"] - spans["start"]).reindex(ids, fill_value=0).to_numpy(int)
 
 
 def _sampled(study: Study, out: Path) -> dict[str, dict[str, Trace]]:

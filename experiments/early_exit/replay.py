@@ -33,7 +33,7 @@ def replay(protocol: Protocol, folder: Path, out: Path) -> None:
         store = probekit.extract(
             graded,
             model=protocol.model,
-            dtype="float32",
+            dtype=protocol.dtype,
             out=store_path(out, name),
             signals=["topk", "mlp", "attention", "residual"],
             pool=["first", "last", "mean", "prompt", "steps"],

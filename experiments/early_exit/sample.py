@@ -41,6 +41,7 @@ class Protocol:
     model: str
     sets: Mapping[str, int]  # by the folder of its test.jsonl, how many problems
     sampling: Mapping[str, Any]  # keywords of `generate`
+    dtype: str = "float32"
 
 
 STUDY = Protocol(
@@ -53,8 +54,9 @@ STUDY = Protocol(
         "top_p": 0.95,
         "thinking_budget": 1024,
         "max_new_tokens": 2048,
-        "batch_size": 20,  # about what the KV cache holds with 24 GB of memory
+        "batch_size": 40,  # about what the KV cache holds with 24 GB of memory
     },
+    "bfloat16",
 )
 
 
@@ -83,7 +85,7 @@ class Study:
         """`only` has the ids of problems, and `stop_by` is an exit probe and its threshold."""
         options, self._folder, self._out = SamplingOptions.of(protocol.sampling), folder, out
         self._generation = GenerationConfig.of(options)
-        engine: Engine = LocalEngine(Model(protocol.model, dtype="float32"), options.batch_size)
+        engine: Engine = LocalEngine(Model(protocol.model, dtype=protocol.dtype), options.batch_size)
         if stop_by:
             probe, threshold = stop_by
             engine = engine.with_observer(ProbeObserver(probe, engine.checkpoint, EarlyStop("think", threshold)))
