@@ -20,6 +20,7 @@ from probekit.inference.solving.voting import Sample, grouped
 from probekit.models.model import Model
 from probekit.papers.loop.comparison import _outcomes, checkers
 from probekit.papers.loop.dialogue import LoopConfig, run_loop
+from probekit.papers.loop.gate import ProbeGate
 from probekit.probes.saved import save_probe
 
 pytestmark = pytest.mark.heavy
@@ -161,6 +162,31 @@ def test_a_probe_saves_the_verification_of_what_it_trusts(solve, model, tmp_path
     assert never["loop with the probe"] == never["loop"]
 
 
+@pytest.mark.parametrize(
+    "right, wrong, gate, outcomes",
+    [
+        (0.35, 0.25, (0.3, 0, 30), {"trusted": 12}),  # though no score comes near the default
+        (0.25, 0.35, (None, 15, 30), {"accepted": 12}),  # a right correction comes too late to be the trusted one
+    ],
+)
+def test_a_risk_calibrates_the_gate_on_other_problems(
+    solve, model, tmp_path, monkeypatch, right, wrong, gate, outcomes
+):
+    save_probe(random_probe(Model(model, dtype="float32")), tmp_path / "probe")
+    monkeypatch.setattr(ProbeGate, "_score", lambda _, p, s: right if f"{{{p.answer}}}" in s.response else wrong)
+    rows = [{"question": f"Is {n} {'odd' if n % 2 else 'even'}?", "answer": 2 - n % 2} for n in range(6, 42)]
+    options = {"probe": tmp_path / "probe", "samples": 1, "dtype": "float32", "risk": 0.2}
+    with pytest.raises(ProbekitError, match=r"6 calibration problem.*the loop's gate needs at least 22"):
+        solve[1](**options)
+    assert not solve[0].prompts
+    results = solve[1](calibration=write_jsonl(tmp_path / "other.jsonl", rows), **options)
+    assert tuple(results["loop"]["gate"][key] for key in ("value", "losses", "trials")) == gate
+    assert results["loop"]["variants"]["loop with the probe"]["outcomes"] == outcomes
+    assert (results["graded"], results["chosen"]["accuracy"]) == (12, 1)
+    page = (tmp_path / "out/report.html").read_text()
+    assert ("scores 0.3 or more" in page, "every solution is verified" in page) == (bool(gate[0]), not gate[0])
+
+
 def test_a_local_model_that_answers_nothing_still_gets_a_report(solve, tmp_path):
     results = solve[1](server=None, max_new_tokens=4, token_budget=10, samples=1, limit=3)
     assert (results["tokens"], results["loop"]["variants"]["loop"]["outcomes"]) == (30, {"out of tokens": 3})
@@ -169,6 +195,8 @@ def test_a_local_model_that_answers_nothing_still_gets_a_report(solve, tmp_path)
 
 def test_options_that_do_not_fit_the_loop(solve):
     with pytest.raises(ProbekitError, match="Drop --stop"):
+        solve[1](risk=0.1, stop="settle")
+    with pytest.raises(ProbekitError, match="Give --probe"):
         solve[1](risk=0.1)
     with pytest.raises(ProbekitError, match="need --strategy loop"):
         solve[1](strategy="majority", ablations="no-monitor")

@@ -55,7 +55,21 @@ class SolveJob(ProblemJob):
     def __init__(self, options: SolveOptions) -> None:
         needs: Literal["exit", "correctness"] = "exit" if options.stop == "think" else "correctness"
         super().__init__(options, load_live_probe(options.probe, options.transfer, needs) if options.probe else None)
-        self._options, self._problems = options, self._set.problems
+        self._options, self._problems, self._held_out = options, self._set.problems, list[Problem]()
+        source = options.calibration
+        self._others = ProblemSet(source, options.sets, self._seed, self._probe) if source else None
+
+    def _hold_out(self) -> list[Problem]:
+        """The calibration problems. Without a set of their own, they are a seeded half of the problems."""
+        others = self._others
+        if not others:
+            held_out, self._problems = self._set.halves()
+            say(f"{len(held_out)} problems calibrate the rule, and another {len(self._problems)} are answered.")
+            return held_out
+        held_out = others.apart_from(self._set.copies.keys(self._problems))
+        why = "lack a reference, trained the probe, are also asked, or repeat another's question or task."
+        self._note_any(len(others.whole) - len(held_out), f"calibration problem(s) {why}")
+        return sampled(held_out, self._options.sets.limit, self._seed)
 
     def _note_left_out(self, measuring: str | None) -> None:
         """`measuring` is an option that has no other use."""
@@ -102,10 +116,9 @@ class VoteJob(SolveJob):
 
     def __init__(self, options: SolveOptions) -> None:
         super().__init__(options)
-        probe = self._probe
-        others = ProblemSet(options.calibration, options.sets, self._seed, probe) if options.calibration else None
+        probe, others = self._probe, self._others
         self._strategy = Strategy(options.strategy, options.keep, scored=bool(probe and not probe.guarantee))
-        self._rules, self._held_out = list[str](), list[Problem]()
+        self._rules = list[str]()
         self._guarantee = guarantee = probe.guarantee if probe else None
         if probe and options.stop == "abandon":
             require_running_score(probe, "--stop abandon")
@@ -119,7 +132,7 @@ class VoteJob(SolveJob):
         elif options.risk:
             replayed = ["abandon", "settle", "abstain"] if probe and probe.running else ["settle", "abstain"]
             self._rules = [options.stop] if options.stop else replayed
-            self._held_out = self._hold_out(others)
+            self._held_out = self._hold_out()
             require_enough(self._rules[0], len(self._held_out), options.risk, options.delta)
         self._note_left_out("--risk without --stop" if options.risk and not options.stop else None)
         self._generation = prefer_set_systems(self._generation, options.sampling.prompting, self._held_out)
@@ -185,17 +198,6 @@ class VoteJob(SolveJob):
         unjudged = self._calibration.unjudged(self._held_out)
         self._note_any(unjudged, "calibration answer(s) could not be judged. What may be a loss counts as one.")
         self._note_any(len({*file.refused, *self._calibration.refused}), REFUSED)
-
-    def _hold_out(self, others: ProblemSet | None) -> list[Problem]:
-        """The calibration problems. Without a set of their own, they are a seeded half of the problems."""
-        if not others:
-            held_out, self._problems = self._set.halves()
-            say(f"{len(held_out)} problems calibrate the rule, and another {len(self._problems)} are answered.")
-            return held_out
-        held_out = others.apart_from(self._set.copies.keys(self._problems))
-        why = "lack a reference, trained the probe, are also asked, or repeat another's question or task."
-        self._note_any(len(others.whole) - len(held_out), f"calibration problem(s) {why}")
-        return sampled(held_out, self._options.sets.limit, self._seed)
 
     def _results(
         self,

@@ -30,8 +30,8 @@ class SolveOptions(ProblemOptions):
         choices=("abandon", "settle", "think", "abstain"),
     )
     risk: float | None = option(
-        "the tolerated chance, such as 0.05, that stopping loses a right answer, or for abstain that an answer is "
-        "wrong; without --stop, each rule is replayed on the full samples",
+        "the tolerated chance, such as 0.05, that stopping loses a right answer, or for abstain and the loop that "
+        "an accepted answer is wrong; without --stop, each rule is replayed on the full samples",
         None,
     )
     delta: float = option(

@@ -91,12 +91,12 @@ def _may_be_lost(decision: Decision, whole: Decision) -> bool:
     return decision.right is False or len(set(group_answers([decision.answer, whole.answer]))) > 1
 
 
-def require_enough(rule: str, problems: int, risk: float, delta: float) -> None:
-    """Refuse a risk that even a calibration with no losses could not show."""
-    needed = _fewest(rule, risk, delta)
+def require_enough(rule: str, problems: int, risk: float, delta: float, name: str = "") -> None:
+    """Refuse a risk that even a calibration with no losses could not show. `name` is of what is tested as `rule` is."""
+    needed, name = _fewest(rule, risk, delta), name or rule
     if problems < needed:
         raise ProbekitError(
-            f"{problems} calibration problem(s) cannot support --risk {risk:g} at --delta {delta:g}: {rule} needs at "
+            f"{problems} calibration problem(s) cannot support --risk {risk:g} at --delta {delta:g}: {name} needs at "
             f"least {needed}, with reference answers and unseen by the probe. Give more, or tolerate more risk."
         )
 

@@ -3,7 +3,6 @@
 import math
 from collections import Counter
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import replace
 
 import numpy as np
 
@@ -13,55 +12,15 @@ from probekit.core.stats.shares import as_metric, mean, pooled_share
 from probekit.data.grading.accuracy import accuracy, accuracy_difference, any_right, are_right
 from probekit.data.grading.grader import Grader
 from probekit.data.problems import Problem
-from probekit.data.thinking import full_response
-from probekit.data.traces import Trace
 from probekit.engines.chat import CachedChatClient
-from probekit.inference.monitoring.observer import score_response
 from probekit.inference.solving.voting import Sample, Strategy, grouped
-from probekit.models.model import Model
-from probekit.models.text import encode, thinking_format
 from probekit.papers.loop.dialogue import ACCEPTED, Attempt
+from probekit.papers.loop.gate import ProbeGate
 from probekit.papers.loop.results import PLAIN_LOOP, Checker, LoopRow, LoopVariant
 from probekit.papers.replies import ReplyCounts, answer_constraint, tokens_of
-from probekit.probes.saved import Probe
 
 BEST_OF = 7
 _MOST_SAMPLES = 256
-
-
-class ProbeGate:
-    """A solution is scored as a reply to the plain problem, since that is the kind of trace the probe learnt from."""
-
-    def __init__(self, model: Model, probe: Probe, client: CachedChatClient, threshold: float) -> None:
-        self._model, self._client, self._threshold = model, client, threshold
-        self._probe = replace(probe, running=None)
-        self.scores: dict[str, float | None] = {}  # by the solution's id
-
-    def __call__(self, problem: Problem, solution: Trace) -> bool:
-        score = self.score(problem, solution)
-        return score is not None and score >= self._threshold
-
-    def score(self, problem: Problem, solution: Trace) -> float | None:
-        if solution.id not in self.scores:
-            self.scores[solution.id] = self._score(problem, solution)
-        return self.scores[solution.id]
-
-    def best(self, attempt: Attempt, grader: Grader) -> Attempt:
-        """The same attempt, had its best-scored solution stood in place of its latest."""
-        best = max(attempt.solutions, key=lambda each: self.score(attempt.problem, each) or 0, default=None)
-        return replace(attempt, solution=best, answer=grader.answer(best) if best else None)
-
-    def _score(self, problem: Problem, solution: Trace) -> float | None:
-        model = self._model
-        prompt, request = self._client.request(self._client.plain(problem))
-        text = full_response(
-            prompt, solution.response, solution.reasoning, request.thinking_tags, thinking_format(model.tokenizer)
-        )
-        tokens = solution.response_token_ids or encode(model.tokenizer, text)
-        if len(request.prompt_ids) + len(tokens) > model.context_length:
-            return None
-        request = replace(request, question=problem.question)
-        return score_response(model, self._probe, request, tokens).score
 
 
 def _plain_samples(

@@ -10,10 +10,14 @@ from probekit.data.prompts import Templates
 from probekit.engines.chat import estimate_replies
 from probekit.engines.constrained import chat_client
 from probekit.engines.kinds.local import LocalEngine
+from probekit.inference.monitoring.checks import prefer_set_systems
 from probekit.inference.solving.accuracy_cost import as_performance
 from probekit.inference.solving.job import RECORDED, SolveJob
-from probekit.papers.loop.comparison import ProbeGate, checkers, compared_rows, served, variant_counts
+from probekit.inference.solving.results import Threshold
+from probekit.inference.solving.stopping import require_enough
+from probekit.papers.loop.comparison import checkers, compared_rows, served, variant_counts
 from probekit.papers.loop.dialogue import Attempt, converse, loop_config, run_loop
+from probekit.papers.loop.gate import LIKE, ProbeGate
 from probekit.papers.loop.options import SolveOrLoopOptions
 from probekit.papers.loop.results import PLAIN_LOOP, LoopMetrics, LoopResults
 from probekit.papers.replies import parsing_notes
@@ -23,7 +27,7 @@ _BEST_SCORED = "loop with the probe, best score stands"
 
 
 class LoopJob(SolveJob):
-    recorded = (*RECORDED, "passes", "failures", "ablations", "trust")
+    recorded = (*RECORDED, "passes", "failures", "ablations", "trust", "risk", "delta", "calibration")
     _options: SolveOrLoopOptions
 
     def __init__(self, options: SolveOrLoopOptions) -> None:
@@ -35,12 +39,16 @@ class LoopJob(SolveJob):
             )
         if self._generation.sampling.stop_at:
             self.note("The probe's traces ended at stop strings, and the loop's solutions do not.")
+        if options.risk:
+            self._held_out = self._hold_out()
+            require_enough(LIKE, len(self._held_out), options.risk, options.delta, "the loop's gate")
+            self._generation = prefer_set_systems(self._generation, options.sampling.prompting, self._held_out)
         self._note_left_out("--ablations" if options.ablations else None)
         sampling = replace(self._generation.sampling, stop_at=())
         self._generation = replace(self._generation, sampling=sampling, prefill="")
         probe, templates = self._probe, Templates(options.sampling.mode.templates)
         self._config = config = loop_config(options.loop, templates, self._generation, self._grader)
-        self._require_as_trained(self._problems)
+        self._require_as_trained([*self._problems, *self._held_out])
         engine, model = self._engine, self._model
         is_apart = engine.is_remote or engine.fills_memory  # so the probe needs a copy of the weights
         self._engines = [engine, LocalEngine(model, options.batch_size)] if model and is_apart else [engine]
@@ -56,11 +64,12 @@ class LoopJob(SolveJob):
     def estimate(self) -> ResourceEstimate:
         turns = -(-self._config.budget // self._generation.sampling.max_new_tokens)
         replies = len(self._problems) * (turns * len(self._variants) + max(turns, self._options.samples))
-        estimate = estimate_replies(self._engines, self._problems, self._generation, replies)
+        replies += len(self._held_out) * turns
+        estimate = estimate_replies(self._engines, [*self._problems, *self._held_out], self._generation, replies)
         return replace(estimate, weights=estimate.weights + self._grader.weight_bytes())
 
     def run(self) -> None:
-        options = self._options
+        options, calibrated = self._options, self._calibrate()
         attempts = {
             name: converse(self._client, [run_loop(problem, config) for problem in self._problems])
             for name, config in self._variants.items()
@@ -95,8 +104,20 @@ class LoopJob(SolveJob):
             self._client.name, answers, len(ids), chosen, token_budget=self._config.budget, constrain=constrain
         )
         loop: LoopMetrics = {"rows": rows, "variants": variants, "checkers": compared}
+        if calibrated:
+            loop["gate"] = calibrated
         self.save_with(partial(self._write_solutions, solutions), LoopResults(**totals, loop=loop), ())
         (self.out / VIEWER).unlink(missing_ok=True)
+
+    def _calibrate(self) -> Threshold | None:
+        risk = self._options.risk
+        if not (self._gate and risk):
+            return None
+        attempts = converse(self._client, [run_loop(problem, self._config) for problem in self._held_out])
+        threshold = self._gate.calibrate(attempts, self._grader, risk, self._options.delta)
+        if threshold["reason"]:
+            self.note(f"No threshold for the loop's gate, so every solution is verified: {threshold['reason']}.")
+        return threshold
 
     def _record(self, attempt: Attempt) -> dict[str, object]:
         scores = self._gate.scores if self._gate else {}

@@ -35,7 +35,11 @@ class SolveOrLoopOptions(SolveOptions):
         (),
         choices=ABLATIONS,
     )
-    trust: float = option("with --probe, the loop accepts a solution of this score or more unverified", 0.9, share=True)
+    trust: float = option(
+        "with --probe, the loop accepts a solution of this score or more unverified; --risk calibrates a score instead",
+        0.9,
+        share=True,
+    )
     loop: LoopOptions
 
     @property
@@ -43,10 +47,10 @@ class SolveOrLoopOptions(SolveOptions):
         return self.strategy == LOOP
 
     def check(self) -> None:
-        if self.strategy == LOOP and (self.stop or self.risk):
-            raise ProbekitError(
-                "The loop stops by its own verifier, or by --probe and --trust. Drop --stop and --risk."
-            )
+        if self.strategy == LOOP and self.stop:
+            raise ProbekitError("The loop stops by its own verifier, or when --probe trusts a solution. Drop --stop.")
+        if self.strategy == LOOP and self.risk and not self.probe:
+            raise ProbekitError("In the loop, --risk is that a probe trusts a wrong solution. Give --probe DIR/probe.")
         if self.strategy == LOOP and any(self.sampling.reply.keywords().values()):
             raise ProbekitError("The loop's turns have forms of their own. Drop --prefill and --stop-at.")
         if self.strategy != LOOP and (self.ablations or self.loop.token_budget):

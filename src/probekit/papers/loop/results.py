@@ -4,7 +4,7 @@ from typing import Literal, NotRequired, TypedDict
 
 from probekit.core.stats.shares import Metric
 from probekit.data.grading.accuracy import Accuracy
-from probekit.inference.solving.results import SolveTotals
+from probekit.inference.solving.results import SolveTotals, Threshold
 from probekit.papers.replies import ReplyCounts
 
 PLAIN_LOOP = "loop"  # the name of the variant with no probe and no ablation
@@ -38,6 +38,7 @@ class Checker(TypedDict):
 
 class LoopMetrics(TypedDict):
     checkers: NotRequired[list[Checker]]
+    gate: NotRequired[Threshold]  # with a risk: the score from which a solution is trusted
     rows: list[LoopRow]
     variants: dict[str, LoopVariant]
 
