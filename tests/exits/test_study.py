@@ -150,3 +150,4 @@ def test_recalibrating_mends_a_threshold_that_is_too_bold(studied, tmp_path):
 def test_the_exit_probe_of_a_run_has_a_card_with_its_figures(studied):
     card = probekit.load_probe(studied.folder / "exit-probe").card
     assert "This probe's figures, with 95% intervals" in card and studied.summary().splitlines()[0] in card
+    assert "Next: " not in card

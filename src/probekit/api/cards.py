@@ -22,6 +22,7 @@ def write_cards(results: Results, folders: list[Path]) -> None:
         data = "\n".join(f"traces in {name}: {dict(store_facts(each))['traces']}" for name, each in stores)
         table = results.to_pandas("stacked" if folder.name == STACKED_PROBE else None).dropna(subset="value")
         figures = table.to_string(index=False, na_rep="", float_format="{:.3f}".format)
-        found = [f"The study's finding:\n{results.summary()}", f"This probe's figures, with 95% intervals:\n{figures}"]
+        finding = results.summary().rpartition("\nNext: ")[0]  # that advice is for whoever ran the study
+        found = [f"The study's finding:\n{finding}", f"This probe's figures, with 95% intervals:\n{figures}"]
         parts = [data, *([_NOT_MEASURED] if folder.name == LIVE_PROBE else found), study]
         write_bytes(folder / CARD, probe.new_card("\n\n".join(filter(None, parts))).encode())
