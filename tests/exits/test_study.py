@@ -47,6 +47,20 @@ def test_the_saved_probe_gives_the_scores_that_were_calibrated(studied):
     assert held["id"].nunique() == 50 and held["score"].tolist() == pytest.approx(held["saved"].tolist(), abs=1e-5)
 
 
+def test_the_trace_that_is_shown_is_the_median_one_of_those_that_are_stopped(studied):
+    store = probekit.open_store(studied.folder / "activations/prompts.txt.zarr")
+    shown, threshold = studied["early_exit"]["example"], studied["early_exit"]["guarantee"]["threshold"]
+    spans, shares = store.thinking.set_index("id"), {}
+    for step in read_jsonl(studied.folder / "predictions.jsonl"):
+        if step["set"] == "calibration problems" and step["score"] >= threshold:
+            start, end = spans.loc[step["id"], ["start", "end"]]
+            shares.setdefault(step["id"], (step["end"] - start) / (end - start))
+    assert shown["stop"] / shown["tokens"] == shares[shown["id"]] == sorted(shares.values())[len(shares) // 2]
+    own = store.steps[store.steps["id"] == shown["id"]].dropna(subset="forced_tokens")
+    assert [step["answer"] for step in shown["steps"]] == own["forced_answer"].tolist()
+    assert shown["id"] in (studied.folder / "report.html").read_text()
+
+
 def test_calibration_problems_choose_only_the_threshold_and_test_sets_nothing(studied, tmp_path, monkeypatch):
     rows = pd.DataFrame(read_jsonl(studied.folder / "predictions.jsonl"))
     before, read = probekit.load_probe(studied.folder / "exit-probe"), Store.steps.func

@@ -16,6 +16,7 @@ from probekit.core.resources import ResourceEstimate
 from probekit.probes.dataset import TraceSet
 from probekit.probes.estimate import estimate_study, sweep_threads
 from probekit.probes.exits import calibration, rules
+from probekit.probes.exits.example import typical_trace
 from probekit.probes.exits.results import PROBE_RULE, ExitResults
 from probekit.probes.heads.exit import ExitHead, Guarantee, Loss
 from probekit.probes.heads.linear import LinearHead
@@ -122,6 +123,9 @@ class ExitJob(ResultsJob):
                 "sets": sets,
             },
         }
+        example = guarantee.threshold and typical_trace(by_set[0][PROBE_RULE], traces[1], guarantee.threshold)
+        if example:
+            results["early_exit"]["example"] = example
         head = study.heads[PROBE]
         assert isinstance(head, LinearHead)
         probe = setup.probes({EXIT_PROBE: ExitHead.of(head, guarantee)}, target)[EXIT_PROBE]

@@ -26,10 +26,26 @@ class ExitSet(TypedDict):
     recalibrations: NotRequired[list[Metrics]]  # of a test set: the same, under a threshold from its own `prompts`
 
 
+class ExampleStep(TypedDict):
+    tokens: int  # of thinking, up to its end
+    score: float
+    answer: str | None  # that is forced there
+    agrees: bool  # with the answer after the whole thinking
+
+
+class ExampleTrace(TypedDict):
+    id: str
+    tokens: int  # of the whole thinking
+    stop: int  # of the thinking, where the probe closes it
+    answer: str | None
+    steps: list[ExampleStep]
+
+
 class ExitSummary(TypedDict):
     guarantee: dict[str, Any]  # as the saved probe has it
     training_problems: int
     sets: list[ExitSet]  # the calibration problems, and then each test set
+    example: NotRequired[ExampleTrace]  # a calibration trace, if the probe stops any
 
 
 class ExitResults(Provenance):

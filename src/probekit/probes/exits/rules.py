@@ -49,10 +49,12 @@ def as_live(steps: StepSet, traces: TraceSet) -> StepSet:
     limit = owners["response_tokens"].where(owners["cut_off"].astype(bool), setting("max_new_tokens"))
     fits = (table["end"] + table["forced_tokens"] <= limit).astype(bool)
     answered = table.assign(**{name: table[name].where(fits, False) for name in ("agrees", "forced_correct")})
-    return replace(steps, table=answered[_thought(table, traces) < setting("thinking_budget")].reset_index(drop=True))
+    return replace(
+        steps, table=answered[thought_until(table, traces) < setting("thinking_budget")].reset_index(drop=True)
+    )
 
 
-def _thought(steps: pd.DataFrame, traces: TraceSet) -> np.ndarray:
+def thought_until(steps: pd.DataFrame, traces: TraceSet) -> np.ndarray:
     """The tokens of thinking up to each step's end."""
     return (steps["end"] - steps["trace"].map(thinking_of(traces).set_index("trace")["start"])).to_numpy(float)
 
@@ -79,7 +81,7 @@ def rules_by_set(
         rules = {
             PROBE_RULE: Rule(table, probe[place], PROBABILITIES),
             COMBINED_RULE: Rule(table, np.where(is_forced, both[place].scores, np.nan), PROBABILITIES, is_forced),
-            "budget": Rule(table, _thought(table, traces[place]), _COUNTS),
+            "budget": Rule(table, thought_until(table, traces[place]), _COUNTS),
             "no_thinking": Rule(
                 spans.assign(end=spans["start"]), spans["forced_tokens"].notna().to_numpy(float), np.ones(1)
             ),

@@ -85,7 +85,10 @@ class ExitPage(Page[ExitResults]):
         return {"rules": rules, "steps": steps, "recalibrations": anew}
 
     def figures(self) -> Figures:
-        return {"early_exit": self._plot}
+        return {
+            "early_exit": self._plot,
+            "one_trace": self._plot_trace if "example" in self.results["early_exit"] else None,
+        }
 
     def rule_rows(self, found: ExitSet) -> Rows:
         quality = ("accuracy_change", "change in accuracy") if _is_graded(found) else ("agreement", "agreement")
@@ -130,6 +133,24 @@ class ExitPage(Page[ExitResults]):
             )
             panel.set_ylabel(metric if _is_graded(found) else "agreement with the whole thinking's answer")
         legend_below(axes, 4)
+        return axes
+
+    def _plot_trace(self) -> np.ndarray:
+        trace, axes = self.results["early_exit"]["example"], panels_in_rows(1, 6.4, 2.8)
+        panel, steps = axes[0], trace["steps"]
+        panel.axvspan(trace["stop"], trace["tokens"], color=SKY, alpha=0.2, linewidth=0, label="thinking saved")
+        panel.axhline(self.guarantee.threshold, **GUIDE, label="threshold")
+        panel.plot([step["tokens"] for step in steps], [step["score"] for step in steps], color=GREY, linewidth=1)
+        final = short(trace["answer"] or "none", 16)
+        for agrees, label, colour, marker in (
+            (True, f"would answer {final}, as in the end", BLUE, "o"),
+            (False, "would answer otherwise", ORANGE, "X"),
+        ):
+            if points := [(step["tokens"], step["score"]) for step in steps if step["agrees"] == agrees]:
+                panel.plot(*np.transpose(points), marker, color=colour, markersize=6, label=label, clip_on=False)
+        panel.set(xlabel="thinking tokens", ylabel="the exit probe's score", xlim=(0, trace["tokens"]), ylim=(0, 1))
+        panel.set_title(f"It stops after {trace['stop']:,} of {trace['tokens']:,} tokens")
+        legend_below(axes, 2)
         return axes
 
 
