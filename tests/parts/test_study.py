@@ -15,6 +15,8 @@ from probekit.probes.outputs import read_predictions
 from probekit.probes.parts import sets
 from probekit.probes.targets.base import Resampled
 from probekit.probes.targets.parts import FirstError, SpanOverlap
+from probekit.reports.registry import page_of
+from probekit.reports.summary import Results
 
 
 def processbench_f1(labels, predictions):
@@ -147,6 +149,11 @@ def test_the_page_shows_held_out_scores_and_labels_on_the_text(studies, unit):
             assert "".join(shown["texts"]) == each["response"] and shown["labels"][: len(own)] == list(own["wrong"])
             assert shown["scores"][: len(own)] == pytest.approx(list(own["score"]), abs=1e-4)
         assert examples[0]["question"] in probekit.report(results.folder).read_text()
+
+
+def test_a_colour_says_flagged_from_the_threshold_on_and_not_from_a_half(studies):
+    results = Results(studies["token"] | {"threshold": 0.12}, studies["token"].folder)
+    assert [score for _, score in page_of(results).viewer.scales["score"].ticks()][1:4] == ["0.50", "0.12", "0.02"]
 
 
 def test_run_reads_the_given_responses_and_a_second_call_finds_it_done(studies, labelled, model, tmp_path, no_weights):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
-from scipy.special import expit
+from scipy.special import expit, logit
 
 from probekit.inference.solving.results import TraceView
 from probekit.probes.analysis.results import Example, Lens
@@ -145,7 +145,7 @@ def error_viewer(results: Mapping[str, Any], stored: Mapping[str, Any]) -> Trace
     scales = {"score": Scale("the score so far", wrong, right), "margin": Scale("each token alone", wrong, right)}
     if "unit" in results:
         ends = ("wrong", "right") if results["unit"] == "step" else ("in a span", "outside")
-        scales = {"score": Scale("the score", *ends, reach=-4)}
+        scales = {"score": Scale("the score", *ends, float(logit(results["threshold"]).clip(-12, 12)), reach=-4)}
         errors |= {"too high": "scored too high", "too low": "scored too low"}
     elif "target" in results:
         errors |= {"too high": "predicted too high", "too low": "predicted too low"}
