@@ -16,7 +16,6 @@ from probekit.probes.parts import sets
 from probekit.probes.targets.base import Resampled
 from probekit.probes.targets.parts import FirstError, SpanOverlap
 from probekit.reports.registry import page_of
-from probekit.reports.summary import Results
 
 
 def processbench_f1(labels, predictions):
@@ -152,8 +151,8 @@ def test_the_page_shows_held_out_scores_and_labels_on_the_text(studies, unit):
 
 
 def test_a_colour_says_flagged_from_the_threshold_on_and_not_from_a_half(studies):
-    results = Results(studies["token"] | {"threshold": 0.12}, studies["token"].folder)
-    assert [score for _, score in page_of(results).viewer.scales["score"].ticks()][1:4] == ["0.50", "0.12", "0.02"]
+    page = page_of(studies["token"] | {"threshold": 0.12}, studies["token"].folder)
+    assert [score for _, score in page.viewer.scales["score"].ticks()][1:4] == ["0.50", "0.12", "0.02"]
 
 
 def test_run_reads_the_given_responses_and_a_second_call_finds_it_done(studies, labelled, model, tmp_path, no_weights):
