@@ -58,6 +58,21 @@ def test_a_model_adds_tokens_to_a_finished_study_and_the_wrong_one_adds_none(thi
             assert logit(each["tokens"]["scores"][-1]) == pytest.approx(logit(held_out[column][each["id"]]), abs=0.03)
 
 
+@pytest.mark.parametrize("budget", [1, 300])
+def test_of_long_traces_only_the_worst_of_each_probe_are_replayed(thinker, trained, tmp_path, monkeypatch, budget):
+    monkeypatch.setattr("probekit.api.pipeline.viewer._MOST_REPLAYED", budget)
+    folder, store = shutil.copytree(trained, tmp_path / "study"), probekit.open_store(trained.parent / "s.zarr")
+    probekit.probe(store, out=folder, model=thinker)
+    lengths = store.traces.set_index("id").eval("prompt_tokens + response_tokens")
+    single, stacked = viewer(folder)["examples"], viewer(folder)["stacked_examples"]
+    coloured = list({each["id"] for each in single + stacked if "tokens" in each})
+    assert "tokens" in single[0] and "have no colours" in probekit.report(folder).read_text()
+    if budget == 1:
+        assert len(coloured) == 1
+    else:
+        assert "tokens" in stacked[0] and budget - lengths.max() < lengths[coloured].sum() <= budget
+
+
 def test_each_folds_saved_probes_give_its_held_out_scores(tmp_path):
     store = plant(tmp_path / "s.zarr", problems=30, samples=4, signal=2)
     results, opened = probekit.probe(store, out=tmp_path / "out"), probekit.open_store(store)

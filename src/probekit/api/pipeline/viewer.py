@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -32,6 +32,7 @@ from probekit.store.results import FORMAT_VERSION, LIVE_PROBE, PROBE, STACKED_PR
 from probekit.store.settings import differences
 
 _TOLERANCE = 0.05  # between the end of a curve and the stored score, which may be from another dtype
+_MOST_REPLAYED = 50_000  # tokens. With long traces, colouring every error would cost as much as the study
 OpenWorkers = Callable[[], AbstractContextManager[Workers]]
 
 
@@ -71,18 +72,21 @@ def write_viewer(
     live = probe_in(PROBE if runs_live(results["selected"]["pool"]) else LIVE_PROBE)
     own = {name: store for name, store in stores.items() if not differences(live.recipe, store.settings, ["weights"])}
     shown = defaultdict[tuple[str, str], list[tuple[Example, Probe]]](list)  # by store and id: each is replayed once
-    for name, examples in listed.items():
-        for each in examples:
-            probe = probe_in(fold_probe(name, each["fold"]))
-            if each["store"] in own and runs_live(probe.pool):
-                shown[each["store"], each["id"]].append((each, probe))
+    ranked = sorted((place, name) for name, examples in listed.items() for place in range(len(examples)))
+    for place, name in ranked:
+        each = listed[name][place]
+        probe = probe_in(fold_probe(name, each["fold"]))
+        if each["store"] in own and runs_live(probe.pool):
+            shown[each["store"], each["id"]].append((each, probe))
+    traces = _stored(shown, own)
+    traces = traces[: max(1, np.searchsorted(np.cumsum([len(each.ids) for each in traces]), _MOST_REPLAYED, "right"))]
     try:
         with open_workers() as workers:
-            tokens, lens = workers.ask(partial(_explain, live, _stored(shown, own)))
+            tokens, lens = workers.ask(partial(_explain, live, traces))
     except (ProbekitError, torch.OutOfMemoryError) as error:
         warn(f"the report's traces are not coloured, and it has no logit lens. {error}")
         return
-    for (example, _), scores in zip(chain(*shown.values()), tokens, strict=True):
+    for (example, _), scores in zip(chain(*islice(shown.values(), len(traces))), tokens, strict=True):
         if abs((scores["scores"][-1] or 0) - example["score"]) <= _TOLERANCE:  # a store lacks some of what sets a span
             example["tokens"] = scores
     viewer["explanation"] = {"probe": as_feature(live.signal, live.layer, live.pool), "lens": lens, "held_out": True}
