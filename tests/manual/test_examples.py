@@ -129,12 +129,15 @@ def test_every_option_in_the_prose_exists():
 
 
 def _for_the_stand_in(cell):
-    return cell.source.replace('360M-Instruct", 20', '135M-Instruct", 1').replace("../../shared/data/truth", ".")
+    source = cell.source.replace('360M-Instruct", 20', '135M-Instruct", 1').replace("../../shared/data/truth", ".")
+    return source.replace('"smollm3-first-error"', '"stand-in/probe"')
 
 
 @pytest.mark.slow
 def test_every_notebook_runs_and_keeps_its_real_outputs(home):
     """In one kernel, emptied between them, since imports take longer than the work."""
+    model = home / "HuggingFaceTB/SmolLM2-135M-Instruct"
+    probekit.run(unit="step", train=home / "solutions.jsonl", model=model, signals="residual", out=home / "stand-in")
     embed = "lambda points, _: dict.fromkeys(['t-SNE', 'UMAP'], points[:, :2])"  # as `no_umap`
     cells = [
         nbformat.v4.new_code_cell(

@@ -9,6 +9,7 @@ import sys
 from dataclasses import replace
 from hashlib import sha1
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
 from threading import Thread
 
 import pytest
@@ -118,6 +119,18 @@ def test_text_that_differs_in_every_trace_is_not_shared(model, tmp_path):
     assert "Patient" in str(store.sampling) and not any(b"Patient" in each.read_bytes() for each in folder.iterdir())
     found = probekit.Scorer(folder)(rows)
     assert found[:12] == pytest.approx(probekit.load_probe(folder).scores(store), abs=1e-5)
+
+
+def test_the_shipped_probe_of_steps_is_the_one_that_its_card_and_the_manual_describe():
+    probe = probekit.load_probe("smollm3-first-error")
+    assert (probe.unit, probe.recipe["model"], len(probe.problem_keys) >= 500) == (
+        "step",
+        "HuggingFaceTB/SmolLM3-3B",
+        True,
+    )
+    assert f"fingerprint: {probe.fingerprint}" in probe.card
+    figure = re.search(r"On gsm8k, the probe's F1 is (.*?\])", probe.card)[1]
+    assert figure in (Path(__file__).parents[2] / "docs/results.md").read_text()
 
 
 def test_a_probe_that_comes_with_probekit_needs_only_its_name(trained, monkeypatch):

@@ -12,7 +12,10 @@ from probekit.models.options import ModelOptions
 
 LOGISTIC, MASS_MEAN, ATTENTION = "logistic", "mass-mean", "attention"
 WINDOW = 16
-PROBE_HELP = "a trained probe, such as DIR/probe or DIR/stacked-probe; or its URL, such as hf://OWNER/NAME"
+PROBE_HELP = (
+    "a trained probe, such as DIR/probe or DIR/stacked-probe; its URL, such as hf://OWNER/NAME; or one that comes with "
+    "probekit, such as smollm3-first-error"
+)
 
 
 class StudyOptions(Options):
