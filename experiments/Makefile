@@ -77,6 +77,8 @@ first-error: .venv/.core
 	$(BIN)/probekit probe runs/first-error/activations/math.zarr --test runs/first-error/activations/gsm8k.zarr \
 		--unit step --out runs/first-error
 	$(BIN)/probekit report runs/first-error
+	$(BIN)/probekit probe runs/first-error/activations/math.zarr runs/first-error/activations/gsm8k.zarr \
+		--unit step --out runs/first-error/both
 
 SMALL_READER := --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype bfloat16 --signals residual --skip-long
 mistakes: .venv/.core

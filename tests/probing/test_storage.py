@@ -123,13 +123,13 @@ def test_text_that_differs_in_every_trace_is_not_shared(model, tmp_path):
 
 def test_the_shipped_probe_of_steps_is_the_one_that_its_card_and_the_manual_describe():
     probe = probekit.load_probe("smollm3-first-error")
-    assert (probe.unit, probe.recipe["model"], len(probe.problem_keys) >= 500) == (
+    assert (probe.unit, probe.recipe["model"], len(probe.problem_keys) >= 875) == (
         "step",
         "HuggingFaceTB/SmolLM3-3B",
         True,
     )
     assert f"fingerprint: {probe.fingerprint}" in probe.card
-    figure = re.search(r"On gsm8k, the probe's F1 is (.*?\])", probe.card)[1]
+    figure = re.search(r"the probe's F1 is (.*?\])", probe.card)[1]
     assert figure in (Path(__file__).parents[2] / "docs/results.md").read_text()
 
 
