@@ -70,7 +70,9 @@ def test_of_long_traces_only_the_worst_of_each_probe_are_replayed(thinker, train
     if budget == 1:
         assert len(coloured) == 1
     else:
-        assert "tokens" in stacked[0] and budget - lengths.max() < lengths[coloured].sum() <= budget
+        for examples in (single, stacked):
+            assert all("tokens" in next(e for e in examples if e["error"] == way) for way in ("too high", "too low"))
+        assert budget - lengths.max() < lengths[coloured].sum() <= budget
 
 
 def test_each_folds_saved_probes_give_its_held_out_scores(tmp_path):

@@ -141,8 +141,16 @@ def test_a_large_model_in_bfloat16_is_packed_too_and_gives_the_values_of_a_small
 
 
 def test_weights_that_loading_converts_are_not_packed_since_no_file_holds_them(halved):
-    head = Model(halved(), device="cpu", dtype="float16").network.lm_head
-    assert not isinstance(head.forward, cpu._PackedLinear)
+    folder = halved()
+    assert not isinstance(Model(folder, device="cpu", dtype="float16").network.lm_head.forward, cpu._PackedLinear)
+    tensors = load_file(f"{folder}/model.safetensors")
+    save_file({name: each.float() for name, each in tensors.items()}, f"{folder}/model.safetensors", {"format": "pt"})
+    assert not isinstance(Model(folder, device="cpu", dtype="bfloat16").network.lm_head.forward, cpu._PackedLinear)
+
+
+def test_without_onednn_a_large_model_in_bfloat16_keeps_torchs_own_product(halved, monkeypatch):
+    monkeypatch.setattr(cpu, "_AVAILABLE", False)
+    assert "forward" not in vars(Model(halved(), device="cpu", dtype="bfloat16").network.lm_head)
 
 
 @pytest.mark.parametrize("packed, emulated", [(True, True), (True, False), (False, True)])

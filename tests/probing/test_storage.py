@@ -128,6 +128,7 @@ def test_the_shipped_probe_of_steps_is_the_one_that_its_card_and_the_manual_desc
         "HuggingFaceTB/SmolLM3-3B",
         True,
     )
+    assert probe.recipe["revision"] is None  # a mirror's commit may be unknown to the Hub; the weights are checked
     assert f"fingerprint: {probe.fingerprint}" in probe.card
     figure = re.search(r"the probe's F1 is (.*?\])", probe.card)[1]
     assert figure in (Path(__file__).parents[2] / "docs/results.md").read_text()

@@ -117,11 +117,14 @@ def _helps(weight: Tensor) -> bool:
     return _AVAILABLE and weight.is_cpu and weight.dtype == torch.float32
 
 
-def use_onednn(network: nn.Module, is_half: bool = False) -> None:
-    """Switch the linear layers of a frozen network, where that helps, or all if it `is_half`: large and as saved."""
+def use_onednn(network: nn.Module, in_float32: bool = False, packed: bool = False) -> None:
+    """Switch the linear layers of a frozen network, where that helps, or all if it is to compute `in_float32`.
+
+    Then, or if they are to be `packed`, 16-bit weights get a packed copy. So they should be mapped from their file.
+    """
     for layer in (module for module in network.modules() if type(module) is nn.Linear):
         weight = layer.weight
-        if is_half and weight.dtype != torch.float32 and _AVAILABLE and _HAS_FBGEMM:
+        if (in_float32 or packed) and weight.dtype != torch.float32 and _AVAILABLE and _HAS_FBGEMM:
             layer.forward = _PackedLinear(layer)  # type: ignore[method-assign,assignment]
-        elif is_half or _helps(weight) or (_AVAILABLE and weight.is_cpu and weight.dtype in _EMULATED):
+        elif in_float32 or _helps(weight) or (_AVAILABLE and weight.is_cpu and weight.dtype in _EMULATED):
             layer.forward = partial(_forward, layer)  # type: ignore[method-assign]

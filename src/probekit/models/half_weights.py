@@ -37,12 +37,16 @@ def half_weight_bytes(skeleton: Any) -> int:
     return 2 * skeleton.num_parameters() + 2 * sum(weight.numel() for weight in _widened(skeleton))
 
 
+def is_saved_as_declared(checkpoint: Checkpoint) -> bool:
+    """Whether its files hold nothing but the 16-bit dtype of its config."""
+    return set(_saved_dtypes(checkpoint)) == {_SAVED_AS[checkpoint.config.dtype]}
+
+
 def load_half_weights(checkpoint: Checkpoint) -> Any:
     """Its linear layers still need `use_onednn`."""
-    dtype = checkpoint.config.dtype
-    if set(_saved_dtypes(checkpoint)) != {_SAVED_AS[dtype]}:  # loading would round the others
+    if not is_saved_as_declared(checkpoint):  # loading would round the others
         return checkpoint.load_weights(torch.float32, _CPU)
-    network = checkpoint.load_weights(dtype, _CPU)
+    network = checkpoint.load_weights(checkpoint.config.dtype, _CPU)
     for weight in _widened(network):
         weight.data = weight.data.float()
     with init_empty_weights(include_buffers=False):  # buffers are computed, and some were rounded as they were made

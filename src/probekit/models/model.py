@@ -18,7 +18,7 @@ from probekit.models.cpu import use_onednn
 from probekit.models.devices import choose_device, choose_device_map, choose_dtype, total_memory
 from probekit.models.extensions import registered_architecture
 from probekit.models.fingerprints import files_digest, weight_digests
-from probekit.models.half_weights import half_weight_bytes, load_half_weights, should_stay_half
+from probekit.models.half_weights import half_weight_bytes, is_saved_as_declared, load_half_weights, should_stay_half
 from probekit.models.parts import Parts
 from probekit.models.quantisation import keep_differentiable, quantisation_of, weight_bytes
 from probekit.models.runners.base import Runner
@@ -88,7 +88,7 @@ class Model:
             keep_differentiable(network)
             _, self._digest_as_loaded = weight_digests(parts)
         else:
-            use_onednn(network, self._stays_half)
+            use_onednn(network, self._is_widened, self._stays_half and is_saved_as_declared(self.checkpoint))
         runner = choose_runner(parts, self.checkpoint, self.may_pack, self.is_exact, self.batch_tokens)
         for note in runner.notes:
             warn(f"{self.name}: {note}")

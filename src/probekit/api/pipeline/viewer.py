@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from itertools import chain, islice
+from itertools import chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -72,9 +72,7 @@ def write_viewer(
     live = probe_in(PROBE if runs_live(results["selected"]["pool"]) else LIVE_PROBE)
     own = {name: store for name, store in stores.items() if not differences(live.recipe, store.settings, ["weights"])}
     shown = defaultdict[tuple[str, str], list[tuple[Example, Probe]]](list)  # by store and id: each is replayed once
-    ranked = sorted((place, name) for name, examples in listed.items() for place in range(len(examples)))
-    for place, name in ranked:
-        each = listed[name][place]
+    for name, each in _in_turn(listed):
         probe = probe_in(fold_probe(name, each["fold"]))
         if each["store"] in own and runs_live(probe.pool):
             shown[each["store"], each["id"]].append((each, probe))
@@ -91,6 +89,15 @@ def write_viewer(
             example["tokens"] = scores
     viewer["explanation"] = {"probe": as_feature(live.signal, live.layer, live.pool), "lens": lens, "held_out": True}
     write_json(folder / VIEWER, viewer, indent=None)
+
+
+def _in_turn(listed: Mapping[str, Sequence[Example]]) -> list[tuple[str, Example]]:
+    """Each probe's worst error of each kind, then their next, and so on."""
+    kinds = defaultdict[tuple[str, str], list[tuple[str, Example]]](list)
+    for name, examples in listed.items():
+        for each in examples:
+            kinds[name, each["error"]].append((name, each))
+    return list(filter(None, chain(*zip_longest(*kinds.values()))))
 
 
 def _stored(
