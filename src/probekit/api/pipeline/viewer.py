@@ -1,10 +1,11 @@
 """The `viewer.json` of `probe`: its worst errors, and with the model, what the probe sees in them."""
 
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cache, partial
-from itertools import chain, islice, zip_longest
+from itertools import accumulate, chain, islice, zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -77,7 +78,7 @@ def write_viewer(
         if each["store"] in own and runs_live(probe.pool):
             shown[each["store"], each["id"]].append((each, probe))
     traces = _stored(shown, own)
-    traces = traces[: max(1, np.searchsorted(np.cumsum([len(each.ids) for each in traces]), _MOST_REPLAYED, "right"))]
+    traces = traces[: max(1, bisect_right([*accumulate(len(each.ids) for each in traces)], _MOST_REPLAYED))]
     try:
         with open_workers() as workers:
             tokens, lens = workers.ask(partial(_explain, live, traces))
