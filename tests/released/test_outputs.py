@@ -35,6 +35,8 @@ def differences(today, expected, where):
             yield f"{where}/{key}", "absent", expected[key]
         for key in (key for key in expected if key in today):
             yield from differences(today[key], expected[key], f"{where}/{key}")
+    elif isinstance(expected, list) and where.endswith("/margins"):  # a sum near zero has the error of its large terms
+        yield from differences(np.array(today, float), np.array(expected, float), where)
     elif isinstance(expected, list) and len(today) == len(expected):
         for index, pair in enumerate(zip(today, expected, strict=True)):
             yield from differences(*pair, f"{where}/{index}")
