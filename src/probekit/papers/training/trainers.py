@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -24,6 +25,7 @@ from probekit.papers.training.rollouts import Policy, Rollout, RolloutFn
 from probekit.papers.training.sharding import as_shard_of, is_sharded, local_shard, shard_file
 
 _TENSORS, _REST = "optimizer.safetensors", "optimizer.json"
+_VLLM_PACKING = "vllm.model_executor.layers.utils.dispatch_cpu_unquantized_gemm"
 
 
 class _SafetensorsCheckpoints:
@@ -113,6 +115,11 @@ def batch_at(step: int, count: int, size: int, seed: int) -> list[int]:
     return order.take(range(place * size, (place + 1) * size), mode="wrap").tolist()
 
 
+def _leave_unpacked(layer: Any, remove_weight: bool) -> None:
+    """Where the processor allows, vLLM computes from a packed copy of a layer's weights, which no update reaches."""
+    layer.cpu_linear = torch.nn.functional.linear
+
+
 class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
     """GRPO on groups of any size and number. The step's number picks its problems; TRL's rows are placeholders."""
 
@@ -120,7 +127,9 @@ class RolloutTrainer(_SafetensorsCheckpoints, trl.GRPOTrainer):
         self, rollout_fn: RolloutFn, policy: Policy, problems: Sequence[Problem], each: int, **options: Any
     ) -> None:
         """Every process takes `each` problems in a step."""
-        super().__init__(reward_funcs=lambda **_: [], **options)  # TRL asks for one, and never gets to call it
+        on_cpu_vllm = options["args"].use_vllm and policy.model.device.type == "cpu"
+        with patch(_VLLM_PACKING, _leave_unpacked) if on_cpu_vllm else nullcontext():
+            super().__init__(reward_funcs=lambda **_: [], **options)  # TRL asks for one, and never gets to call it
         self._rollout_fn, self._policy, self._problems, self._each = rollout_fn, policy, problems, each
         policy.vllm = self.vllm_generation if self.use_vllm else None
 
