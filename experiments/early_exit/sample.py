@@ -1,6 +1,6 @@
 """Sample the study's traces, or rebuild them from the token ids that are kept beside this file.
 
-python -m experiments.early_exit.sample DATA OUT [--no-sampling]
+python -m experiments.early_exit.sample DATA OUT [--count N | --no-sampling]
 
 Each response's ids are kept as it ends, and a second call samples only the rest. OUT/traces/NAME.jsonl is then what
 `probekit generate` writes for OUT/sets/NAME.jsonl.
@@ -104,10 +104,10 @@ class Study:
             if name not in self._requests.wanted or not self._requests.has_prompt(each):
                 raise ProbekitError(f"{name}, in {folder / TOKENS}, was sampled for another problem or prompt.")
 
-    def sample(self) -> None:
+    def sample(self, count: int | None = None) -> None:
         """In the order of the ids, which are hashes, so that the first few are a fair part of both sets."""
         wanted = self._requests.wanted
-        missing = {name: self._requests[name] for name in sorted(wanted) if name not in self.kept}
+        missing = {name: self._requests[name] for name in sorted(wanted)[:count] if name not in self.kept}
         if not missing:
             return
         self._add_settings(self._engine.fingerprint())
@@ -181,6 +181,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("data", type=Path, help="the folder of the sets")
     parser.add_argument("out", type=Path, help="the folder for the traces, and the sets as they were read")
+    parser.add_argument("--count", type=int, help="sample only the first N problems, to do the study in parts")
     parser.add_argument("--no-sampling", action="store_true", help="rebuild what is kept; it needs no weights")
     given, folder = parser.parse_args(), Path(__file__).parent
     if given.no_sampling:
@@ -188,7 +189,7 @@ def main() -> None:
         return
     with exclusive(folder / TOKENS):
         study = Study(STUDY, given.data, folder, given.out)
-        study.sample()
+        study.sample(given.count)
         study.write_traces()
 
 

@@ -1,14 +1,17 @@
 """The stages of the study in experiments/early_exit that follow its sampling."""
 
+import shutil
+
 import pandas as pd
 import pytest
 from support.tiny import read_jsonl, write_jsonl
 
-from experiments.early_exit import analyse
+from experiments.early_exit.analyse import CALIBRATING, train_exit_probe
+from experiments.early_exit.check import check
 from experiments.early_exit.replay import FORCED, replay
 from experiments.early_exit.sample import Protocol, Study
 from probekit import ProbekitError
-from probekit.store.results import read_results
+from probekit.core.files import read_json
 
 
 def test_real_stops_agree_with_the_replay_and_only_held_out_problems_are_checked(ponderer, tmp_path, capsys):
@@ -30,15 +33,20 @@ def test_real_stops_agree_with_the_replay_and_only_held_out_problems_are_checked
     forced = pd.read_csv(kept / FORCED).groupby("id")
     assert len(forced) == 64 and set(forced["forced_answer"].first()) == {0} and forced["settled"].last().all()
     with pytest.raises(ProbekitError, match="Not every trace"):
-        analyse.train(Protocol(ponderer, {"first": 61, "second": 4}, sampling), out)
+        train_exit_probe(Protocol(ponderer, {"first": 61, "second": 4}, sampling), kept, out)
+    with pytest.raises(ProbekitError, match="no exit probe"):
+        check(protocol, tmp_path, kept, out)
 
-    calibrating = analyse.train(protocol, out, risk=0.2)
-    found = analyse.check(protocol, tmp_path, kept, out, calibrating)
+    train_exit_probe(protocol, kept, out, risk=0.2)
+    calibrating = list(pd.read_csv(kept / CALIBRATING, dtype=str)["problem_id"])
     steps = pd.DataFrame(read_jsonl(out / "exit/predictions.jsonl"))
     assert sorted(set(steps["problem_id"][steps["set"] == "calibration problems"])) == calibrating
+
+    shutil.rmtree(out)
+    found = check(protocol, tmp_path, kept, out)
     assert "30 of 30 real responses" in "".join(capsys.readouterr())
     assert found["real stops on first: tokens"].ci[1] < 0 and len(found) == 7
-    reported = read_results(out / "exit")["early_exit"]["sets"][0]
+    reported = read_json(kept / "exit.json")["early_exit"]["sets"][0]
     left = (1 - found["real stops on first: thinking saved"].value) * reported["full"]["tokens"]
     assert pytest.approx(left, abs=1e-3) in [tokens for tokens, _ in reported["rules"][0]["curve"]]
     assert len(read_jsonl(kept / "thinking_off/tokens.jsonl")) == 34

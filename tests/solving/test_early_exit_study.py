@@ -29,7 +29,10 @@ def test_it_resumes_and_rebuilds_what_generate_writes(thinker, tmp_path, monkeyp
         Study(protocol, tmp_path, kept, out).sample()
     before = (kept / TOKENS).read_bytes()
     (kept / TOKENS).write_bytes(before + b'{"id":"cut sh')
+    Study(protocol, tmp_path, kept, out).sample(count=5)
+    part = {each["id"] for each in read_jsonl(kept / TOKENS)}
     Study(protocol, tmp_path, kept, out).sample()
+    assert part == set(sorted(each["id"] for each in read_jsonl(kept / TOKENS))[:5])
     assert (kept / TOKENS).read_bytes().startswith(before) and before.count(b"\n") < len(read_jsonl(kept / TOKENS)) == 7
     assert not any("Pick" in path.read_text() for path in kept.iterdir())
 
