@@ -49,11 +49,16 @@ class Results(dict[str, Any]):
 
     def summary(self) -> str:
         """The finding and what to do next, as the command prints them."""
-        headline, details, next_step, _ = page_of(self).finding()
-        return "\n".join([f"{headline}.", *map(spelled, [*details, f"Next: {next_step}"])])
+        return "\n".join(finding_lines(self))
 
     def _repr_html_(self) -> str:
         return as_html([*self.summary().splitlines(), page_of(self).main_rows()])
 
     def _repr_pretty_(self, printer: Any, _: bool) -> None:
         printer.text(self.summary())
+
+
+def finding_lines(results: Results) -> list[str]:
+    """The last says what to do next."""
+    headline, details, next_step, _ = page_of(results).finding()
+    return [f"{headline}.", *map(spelled, [*details, f"Next: {next_step}"])]

@@ -123,7 +123,8 @@ class ExitJob(ResultsJob):
                 "sets": sets,
             },
         }
-        example = guarantee.threshold and typical_trace(by_set[0][PROBE_RULE], traces[1], guarantee.threshold)
+        threshold = guarantee.threshold
+        example = None if threshold is None else typical_trace(by_set[0][PROBE_RULE], traces[1], threshold)
         if example:
             results["early_exit"]["example"] = example
         head = study.heads[PROBE]

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 
-from probekit.data.grading.accuracy import is_right
+from probekit.data.grading.accuracy import are_right
 from probekit.data.grading.grader import Grader
 from probekit.data.problems import Problem
 from probekit.data.thinking import full_response
@@ -37,11 +37,13 @@ class ProbeGate:
 
         With a gate, an attempt is the same up to the first solution that it trusts. One that cannot be judged is wrong.
         """
+        every = [solution for attempt in attempts for solution in attempt.solutions]
+        is_right = {each.id: right for each, right in zip(every, are_right(every, grader), strict=True)}
 
         def losses_at(threshold: float) -> tuple[int, int]:
             reaching = ([s for s in each.solutions if self._reaches(each.problem, s, threshold)] for each in attempts)
             trusted = [solutions[0] for solutions in reaching if solutions]
-            return sum(not is_right(solution, grader) for solution in trusted), len(trusted)
+            return sum(not is_right[solution.id] for solution in trusted), len(trusted)
 
         chosen = choose_threshold(LIKE, losses_at, risk, delta)
         self._threshold = chosen["value"]
