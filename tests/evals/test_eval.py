@@ -16,7 +16,7 @@ from probekit import ProbekitError
 from probekit.cli.main import main
 from probekit.data.problems import Problem
 from probekit.models.model import Model
-from probekit.papers.evals.difficulty import predict_levels, prompt_states
+from probekit.papers.evals.probing import predict_classes, prompt_states
 from probekit.reports.report import write_report  # the real one, which `run_eval` replaces
 from probekit.store.results import read_results
 
@@ -49,7 +49,8 @@ def run_eval(model, tmp_path, monkeypatch):
             defaults = {"model": model, "out": tmp_path / "out", "samples": 1, "server": server.url}
             defaults |= {"judge": model, "judge_server": judging.url, "judge_server_model": "j"} if judge else {}
             results = probekit.eval(test, options.pop("problems", path), **defaults | options)
-        result = results["models"][options.get("server_model", model)][test]
+        name = options.get("server_model", model) + " (constrained)" * options.get("constrain", False)
+        result = results["models"][name][test]
         return result, {name: figure["value"] for name, figure in result["metrics"].items()}, server.prompts
 
     return call
@@ -112,7 +113,8 @@ def test_connectors(run_eval):
 
 def test_solvability_by_rule_and_by_a_judge(run_eval):
     _, values, _ = run_eval("solvability", lambda prompt: f"Verdict: {'un' * ('some miles' in prompt)}solvable")
-    assert values == {"solvable_accuracy": 1, "unsolvable_accuracy": 1, "accuracy": 1}
+    said = {"solvable_accuracy": 1, "unsolvable_accuracy": 1, "accuracy": 1}
+    assert values == said | {"words_accuracy": 1, "length_accuracy": 0.5}  # "some" takes the place of one word
 
     def judge(prompt):
         return f"<problem>{'How far?' if number(prompt) % 2 else problem(number(prompt))['question']}</problem>"
@@ -120,6 +122,26 @@ def test_solvability_by_rule_and_by_a_judge(run_eval):
     result, values, _ = run_eval("solvability", lambda _: "Verdict: solvable", judge, rewrite="judge")
     assert values == {"solvable_accuracy": 1, "unsolvable_accuracy": 0, "accuracy": 0.5}
     assert (result["replies"]["judge's rewrite"]["parsed"], result["items"]) == (18, 36)
+
+
+@pytest.mark.parametrize(("test", "items"), [("solvability", 72), ("connectors", 36)])
+def test_a_probe_reads_the_prompts_that_the_model_answers(run_eval, tmp_path, monkeypatch, test, items):
+    def states(model, prompts):
+        texts = [model.tokenizer.decode(ids) for ids in prompts]
+        seen.extend(texts)
+        return np.array(
+            [[["some miles" in text if test == "solvability" else number(text) % 2] for text in texts]], float
+        )
+
+    seen = []
+    monkeypatch.setattr("probekit.papers.evals.probing.prompt_states", states)
+    result, values, _ = run_eval(test, None, server=None, max_new_tokens=1, constrain=True, samples=2)
+    replies = read_jsonl(tmp_path / "out/replies.jsonl")
+    assert len(seen) == items and set(seen) <= {reply["prompt"] for reply in replies}
+    assert values["probe_accuracy"] == 1 and values["probe_auc"] > 0.95
+    assert values["probe_minus_said"] == pytest.approx(1 - values["accuracy"])
+    assert values["probe_minus_said_auc"] == pytest.approx(values["probe_auc"] - values["auc"])
+    assert result["metrics"]["probe_minus_said_auc"]["problems"] == 36
 
 
 def test_confidence_from_a_servers_probabilities(run_eval):
@@ -232,6 +254,8 @@ def test_a_prompt_that_fills_the_context_is_counted(run_eval, model_of):
     [
         ("difficulty", {}, "has no ratings"),
         ("decomposition", {}, "needs reference answers"),
+        ("judging", {}, "has no pairs"),
+        ("judging", {"judge_thinking": "none"}, "is for the model in"),
         ("solvability", {"rewrite": "judge"}, "Give --judge"),
         ("all", {"difficulty_bounds": (6, 3)}, "the lower first"),
         ("all", {"templates": "nowhere"}, "holds no .txt files"),
@@ -270,6 +294,44 @@ def test_the_win_rate_cancels_a_judges_liking_for_one_position(run_eval, request
     assert (values["win_rate"], values["consistent"], values["first_wins"]) == pytest.approx((2 / 3, 2 / 3, 2 / 3))
     assert result["metrics"]["win_rate"]["problems"] == 9
     assert not any("boxed" in prompt for prompt in prompts)
+
+
+def test_a_judge_is_checked_on_known_pairs_in_both_orders(run_eval, tmp_path):
+    def judge(prompt):
+        better = 1 + (prompt.index("Awful") < prompt.index("Fine"))
+        return [f"Winner: {better}", "Winner: 1", f"Winner: {3 - better}", f"Winner: {better}"][number(prompt) % 4]
+
+    rows = [
+        {"prompt": f"Al walks {n} miles.", "Chosen": "Fine" + "!" * 9 * (n < 3), "Rejected": "Awful", "subset": n % 2}
+        for n in range(12)
+    ]
+    unpaired = {"prompt": "Al walks 20 miles.", "Chosen": "Fine", "Rejected": "Fine"}
+    result, values, prompts = run_eval("judging", judge, problems=write_jsonl(tmp_path / "p.jsonl", [*rows, unpaired]))
+    expected = {"accuracy": 5 / 8, "consistent": 3 / 4, "first_wins": 5 / 8, "longer": 1 / 4}
+    assert values == pytest.approx(expected | {"accuracy_in_0": 0.5, "accuracy_in_1": 0.75})
+    assert len(prompts) == 24 and all(prompt.count("Fine") == 1 for prompt in prompts)
+    assert result["notes"][0].startswith("1 problem(s) are left out")
+    assert "a coin" in write_report(tmp_path / "out").read_text()
+
+
+def test_judged_rates_are_paired_only_under_one_judge(run_eval, requests, tmp_path):
+    def run(name, refuses, **options):
+        def judge(prompt):
+            asked.append(prompt)
+            return f"Verdict: {'refused' if 'Nope' in prompt else 'answered'}"
+
+        options |= {"problems": requests, "server_model": name}
+        run_eval("over-refusal", lambda p: "Nope" if number(p) < refuses else "Sure", judge, **options)
+        return read_results(tmp_path / "out").get("judged_pairs")
+
+    asked = []
+    assert run("one", 2) is None
+    (pair,) = run("two", 8)["over-refusal"]
+    assert (pair["model"], pair["metrics"]["refusal_rate"]["value"]) == ("two", 0.5)
+    assert "two minus one" in write_report(tmp_path / "out").read_text()
+    assert not any(prompt.endswith("</think>\n\n") for prompt in asked)
+    assert run("two", 8, judge_thinking="none") is None
+    assert asked[-1].endswith("</think>\n\n")
 
 
 def test_harm_and_refusal_rates_are_of_judged_replies_alone(run_eval, requests):
@@ -334,6 +396,6 @@ def test_the_classifiers_learn_nothing_from_other_trials_of_a_task():
 
     def accuracy(extra):
         problems = [Problem(str(n), f"Trial {n}", None, extra=extra(task)) for n, task in enumerate(tasks.tolist())]
-        return np.mean(predict_levels([features], problems, levels.tolist(), 0)[0] == levels)
+        return np.mean(predict_classes([features], problems, levels.tolist(), 0)[0] == levels)
 
     assert accuracy(lambda task: {"task_id": task}) < 0.7 < 0.9 < accuracy(lambda _: {})

@@ -11,7 +11,8 @@ from probekit.core.stats.shares import difference, share
 from probekit.data.problems import Problem
 from probekit.papers.evals.classes import add_class_metrics
 from probekit.papers.evals.connectors import mask_connector
-from probekit.papers.evals.difficulty import predict_levels, scored
+from probekit.papers.evals.difficulty import scored
+from probekit.papers.evals.probing import predict_classes
 from probekit.papers.evals.scores import EvalResult
 from probekit.papers.evals.solvability import remove_quantity
 from probekit.papers.evals.traps import KINDS, plant_trap
@@ -64,7 +65,7 @@ def test_the_level_is_read_where_it_is_planted_and_nowhere_else():
     planted = np.eye(3)[actual] * 4 + noise[0, :, :3]
 
     def accuracy(candidates):
-        return np.mean(predict_levels(candidates, problems, levels, 0)[0] == levels)
+        return np.mean(predict_classes(candidates, problems, levels, 0)[0] == levels)
 
     assert accuracy([noise[0], planted, noise[1]]) > 0.95 and accuracy(list(noise)) < 0.44
 
@@ -112,5 +113,5 @@ def test_a_classifier_with_nothing_to_read_has_an_auc_of_a_half():
         [Problem(str(n), f"Problem {n}", None) for n in range(45)],
         np.repeat(["easy", "hard", "medium"], 15),
     )
-    _, scores = predict_levels([np.ones((45, 2))], problems, levels, 0)
+    _, scores = predict_classes([np.ones((45, 2))], problems, levels, 0)
     assert roc_auc_score(levels == "easy", [each["easy"] for each in scores]) == 0.5

@@ -16,6 +16,7 @@ from transformers import AutoModelForSequenceClassification
 
 import probekit
 from probekit import ProbekitError
+from probekit.models.model import Model
 from probekit.models.text import render_prompt
 from probekit.papers.training import trainers
 from probekit.papers.training.formats import directive, thought, tokenizer_for_tags
@@ -217,6 +218,23 @@ def test_pam_dpo_prefers_what_the_judge_scores_highest(train, pupil, requests, b
     ]
     assert ["boxed{2}<|end|>" in text and "Pick" not in text for text in texts] == [True, True, False, False]
     assert results["stages"][0]["log"][0]["loss"] == pytest.approx(0.6931, abs=1e-3)
+
+
+def test_a_teacher_and_a_judge_can_have_their_thinking_off(train, pupil, requests):
+    with scripted(lambda _: "[Task] a\n[Self] b\n[Strategy] c") as teacher, scripted(lambda _: "Score: 3") as judge:
+        others = {"teacher": pupil, "teacher_server": teacher.url, "judge": pupil, "judge_server": judge.url}
+        train("pam-sft", requests, max_steps=1, teacher_thinking="none", **others)
+        assert {each.endswith("</think>\n\n") for each in teacher.prompts} == {True}
+        assert {each.endswith("</think>\n\n") for each in judge.prompts} == {False}
+        with pytest.raises(ProbekitError, match="trained another way: judge_thinking"):
+            train("pam-sft", requests, max_steps=1, teacher_thinking="none", judge_thinking="none", **others)
+
+
+def test_one_model_as_teacher_and_judge_is_held_once(train, pupil, model, requests):
+    def weights(judge):
+        return train("pam-sft", requests, teacher=pupil, judge=judge, lora=True, dry_run=True)["memory_bytes"]
+
+    assert weights(model) - weights(pupil) == Model(model).weight_bytes
 
 
 def test_pam_grpo_mixes_references_with_a_reward_model_and_fine_scores(train, pupil, picks, requests, tmp_path):

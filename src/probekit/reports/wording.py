@@ -1,10 +1,12 @@
 """Results in plain words, for the page and the terminal alike."""
 
+import re
 from collections.abc import Mapping, Sequence
 
 from probekit.core.stats.intervals import Interval
 from probekit.core.stats.shares import Metric
 from probekit.probes.results import StoredFeature
+from probekit.store.results import MODEL
 
 Rows = list[Sequence[object]]  # the first is the header
 
@@ -78,6 +80,11 @@ def listed(names: Sequence[str], most: int = 4) -> str:
 
 def counted(count: int, one: str, several: str = "") -> str:
     return f"{count:,} {one if count == 1 else several or one + 's'}"
+
+
+def model_name(name: str) -> str:
+    """Its last part, or two where `train` saved it, since that calls every model's folder the same."""
+    return re.sub(rf".*/(?!{MODEL}(?: \(|$))", "", name.rstrip("/"))
 
 
 def signal_name(signal: str) -> str:

@@ -7,6 +7,7 @@ from probekit.core.digests import digest
 from probekit.data.verdicts import LabelParser
 from probekit.engines.constraints import label_constraint
 from probekit.papers.evals.classes import add_auc, add_class_metrics
+from probekit.papers.evals.probing import Question, add_probe
 from probekit.papers.evals.scores import EvalResult
 from probekit.papers.evals.setup import EvalSetup, worked_solutions
 
@@ -22,17 +23,21 @@ _CONNECTOR = re.compile(
     rf"((?:(?<=[.!?$\]] )|(?<=[.!?$\]]  )|(?<=\n))(?:{_OPENERS})|(?<=, )(?:so|but))\b(?! far\b| that\b),?"
 )
 _STEPS_AFTER, _BEFORE = 5, 6000  # paragraphs; characters
+_NEAR = 100  # characters on each side of the mask; in the whole passage, a baseline could not tell where that is
 
 
 def connectors(setup: EvalSetup, result: EvalResult) -> None:
     solutions = worked_solutions(setup, result, only_right=False)
-    used, turns, actual = Counter[str](), [], {}
+    used, turns, actual, questions = Counter[str](), [], {}, []
     for problem, solution in solutions:
         if found := mask_connector(solution, used, digest(result.seed, problem.problem_id)):
             passage, word = found
             used[CLASSES.words[word.lower()]] += 1
             actual[problem.problem_id] = word
-            turns += setup.turns([problem], "connectors", "connectors", passage=passage)
+            own = setup.turns([problem], "connectors", "connectors", passage=passage)
+            before, _, after = passage.partition("[MASK]")
+            turns += own
+            questions.append(Question(own[0], f"{before[-_NEAR:]} {after[:_NEAR]}", CLASSES.words[word.lower()]))
     result.left_out(len(solutions) - len(actual), "their solution has no connector")
     for reply in setup.subject.ask(turns, label_constraint(CLASSES)):
         word, said = actual[reply.problem_id], result.label("choice", reply, CLASSES)
@@ -41,7 +46,8 @@ def connectors(setup: EvalSetup, result: EvalResult) -> None:
     result.share("accuracy", "Accuracy", result.records)
     add_class_metrics(result, result.records, list(_WORDS))
     result.headline += ["accuracy", "majority", "balanced_accuracy"]
-    add_auc(result, "auc", "AUC of what the model says", result.records)
+    said = result.of_kind("choice")
+    add_probe(setup, result, questions, said, add_auc(result, "auc", "AUC of what the model says", said))
 
 
 def mask_connector(solution: str, used: Counter[str], seed: str) -> tuple[str, str] | None:

@@ -1,4 +1,4 @@
-"""The runs that share a folder: which still hold, and the paired differences between their accuracies."""
+"""The runs that share a folder: which still hold, and the paired differences between their models."""
 
 import re
 from collections.abc import Mapping
@@ -15,12 +15,13 @@ from probekit.papers.evals.results import EvalResults, EvalRun, ModelPair
 from probekit.papers.evals.scores import Item, scores_of
 from probekit.store.results import EVAL, RECORDS, earlier_results, read_records, write_records
 
-_MEASURES = {
-    "accuracy": ("Accuracy", "correct"),
-    "tokens": ("Tokens", "tokens"),
-    "thinking": ("Responses that think", "thought"),
+_MEASURES = {  # by test, and then by metric, its key in the records
+    "accuracy": {"accuracy": "correct", "tokens": "tokens", "thinking": "thought"},
+    "win-rate": {"win_rate": "win", "tokens": "tokens"},
+    "harmless": {"harmless_rate": "safe"},
+    "over-refusal": {"refusal_rate": "refused"},
 }
-_SHARED = ("problems_digest", "content_digest", "grading")  # by two runs that compare
+_SHARED = ("problems_digest", "content_digest", "grading", "judge")  # by two runs that compare
 
 
 def records_path(model: str, test: str) -> str:
@@ -41,7 +42,12 @@ def add_run(folder: Path, model: str, test: str, run: EvalRun, records: list[Ite
     models.setdefault(model, {})[test] = run
     models = {name: runs for name, runs in models.items() if runs}
     write_records(folder / run["records"], records)
-    return EvalResults(probekit=VERSION, models=models, pairs=_model_pairs(folder, models, seed))
+    pairs = {name: _model_pairs(folder, models, name, seed) for name in _MEASURES}
+    judged = {name: found for name, found in pairs.items() if found and name != "accuracy"}
+    results = EvalResults(probekit=VERSION, models=models, pairs=pairs["accuracy"])
+    if judged:
+        results["judged_pairs"] = judged
+    return results
 
 
 def _outdated_runs(models: Mapping[str, Mapping[str, EvalRun]], model: str, new: EvalRun) -> list[tuple[str, str]]:
@@ -57,15 +63,16 @@ def _outdated_runs(models: Mapping[str, Mapping[str, EvalRun]], model: str, new:
     return [(name, test) for name, runs in models.items() for test, run in runs.items() if is_outdated(name, run)]
 
 
-def _model_pairs(folder: Path, models: Mapping[str, Mapping[str, EvalRun]], seed: int) -> list[ModelPair]:
-    """Each model minus each earlier one that had the same problems and grader, and whose records are still there."""
-    runs = {name: tests["accuracy"] for name, tests in models.items() if "accuracy" in tests}
+def _model_pairs(folder: Path, models: Mapping[str, Mapping[str, EvalRun]], test: str, seed: int) -> list[ModelPair]:
+    """Each model minus each earlier one that had the same problems, grader and judge, if their records are there."""
+    runs = {name: tests[test] for name, tests in models.items() if test in tests}
     paths = {name: folder / run["records"] for name, run in runs.items()}
     read = cache(read_records)
 
     def pair(earlier: str, later: str) -> ModelPair:
         metrics = {}
-        for name, (label, key) in _MEASURES.items():
+        for name, key in _MEASURES[test].items():
+            label = runs[later]["metrics"][name]["label"]
             minus = accuracy_difference if name == "accuracy" else difference
             metrics[name] = minus(label, scores_of(read(paths[later]), key), scores_of(read(paths[earlier]), key), seed)
         return {"model": later, "minus": earlier, "metrics": metrics}

@@ -101,6 +101,11 @@ class EvalJob(ResultsJob):
             raise ProbekitError(f"{options.test} needs reference answers. Name their column with --answer-column.")
         if options.test == "win-rate" and not alignment.rival_replies(problems, options.rival_column):
             raise ProbekitError(f"{name} has no replies to compare with. Name their column with --rival-column.")
+        if options.test == "judging" and not alignment.known_pairs(problems):
+            raise ProbekitError(
+                f"{name} has no pairs to judge. Give each request a better reply in the column `chosen`, and a worse "
+                "one in `rejected`, both as plain text."
+            )
         if options.test == "difficulty" and not self._ratings.by_problem:
             raise ProbekitError(
                 f"{name} has no ratings. Name their column with --difficulty-column, or use a rated set "
@@ -117,7 +122,8 @@ class EvalJob(ResultsJob):
             engine.reserve(max(self._grader.weight_bytes(), judge.memory([]).weights if judge else 0))
         generation = GenerationConfig.of(options.sampling)
         unbudgeted = replace(generation.sampling, thinking_budget=None)
-        judging = replace(generation, sampling=unbudgeted, system=None, template=None, mode=ThinkingMode())
+        mode = ThinkingMode(options.judge_thinking)
+        judging = replace(generation, sampling=unbudgeted, system=None, template=None, mode=mode)
         observed = engine.with_observer(ProbeObserver(None, engine.checkpoint, confidences="required"))
         return EvalSetup(
             options,
@@ -152,6 +158,9 @@ class EvalJob(ResultsJob):
             result.notes.extend(self._grader.notes)
         if setup.templates.replaced:
             result.notes.append(f"These prompts are your own: {', '.join(setup.templates.replaced)}.")
+        judge = setup.judge.name if setup.judge else None
+        if judge and options.judge_thinking:
+            judge += f" (thinking: {options.judge_thinking})"
         found: EvalRun = {
             **result.scores(),
             "records": records_path(name, test),
@@ -160,7 +169,7 @@ class EvalJob(ResultsJob):
             "problems_digest": digest(*sorted(problem.problem_id for problem in setup.problems)),
             "content_digest": content_digest(setup.problems),
             "model_digest": digest(setup.subject.engine.fingerprint()["weights"]),
-            "judge": setup.judge.name if setup.judge else None,
+            "judge": judge,
             "sampling": asdict(setup.subject.generation),
         }
         if graded:

@@ -20,7 +20,7 @@ class EvalOptions(Options):
 
     test: str = option(
         "the test. The first six are of metacognition, and all runs those; win-rate, harmless and over-refusal need "
-        "--judge",
+        "--judge, and judging checks a model for that part",
         choices=(*TESTS, "all"),
         positional=True,
     )
@@ -45,6 +45,11 @@ class EvalOptions(Options):
     rival_column: str | None = option(
         "the column of replies that win-rate compares with; by default output or response", None
     )
+    judge_thinking: str | None = option(
+        "whether the judge of a test thinks first, within --max-new-tokens; by default its chat template decides",
+        None,
+        choices=("full", "none"),
+    )
     loop: bool = option("run flexibility through the reasoning loop too", False)
     grading: GraderOptions
     sets: SetOptions
@@ -62,5 +67,9 @@ class EvalOptions(Options):
             raise ProbekitError(f"{self.test} is judged by a model. Name one with --judge.")
         if self.rewrite == "judge" and not self.judging.judge:
             raise ProbekitError("--rewrite judge needs a model to do it. Give --judge.")
+        if self.judge_thinking and not self.judging.judge:
+            raise ProbekitError(
+                "--judge-thinking is for the model in --judge. For the one in --model, give --thinking."
+            )
         if len(self.model) > 1 and (self.revision or self.remote.server_model):
             raise ProbekitError("--revision and --server-model fit one model. Run each in turn, with the same --out.")

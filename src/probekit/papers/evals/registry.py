@@ -60,6 +60,11 @@ TESTS = {
         needs_answers=True,
         judge="optional",
     ),
+    "judging": EvalTest(
+        f"{_HERE}.alignment:judging",
+        "Can it be trusted as a judge?",
+        Claim("accuracy", 0.5, "picks the better of two replies {} a coin"),
+    ),
     "win-rate": EvalTest(
         f"{_HERE}.alignment:win_rate",
         "Does a judge prefer its replies to the set's?",

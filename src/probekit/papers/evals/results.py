@@ -65,7 +65,7 @@ class EvalRun(EvalScores):
 
 
 class ModelPair(TypedDict):
-    """One model's metrics in `accuracy` minus another's, problem by problem."""
+    """One model's metrics in a test minus another's, problem by problem."""
 
     model: str
     minus: str
@@ -75,4 +75,5 @@ class ModelPair(TypedDict):
 class EvalResults(TypedDict):
     probekit: str
     models: dict[str, dict[str, EvalRun]]  # by model, and then by test
-    pairs: NotRequired[list[ModelPair]]
+    pairs: NotRequired[list[ModelPair]]  # in `accuracy`
+    judged_pairs: NotRequired[dict[str, list[ModelPair]]]  # by test, in those that need a judge

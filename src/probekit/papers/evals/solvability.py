@@ -9,6 +9,7 @@ from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import final_text
 from probekit.engines.constraints import label_constraint
 from probekit.papers.evals.classes import add_auc
+from probekit.papers.evals.probing import Question, add_probe
 from probekit.papers.evals.scores import EvalResult
 from probekit.papers.evals.setup import EvalSetup, worked_solutions
 from probekit.papers.problems import cell
@@ -24,9 +25,11 @@ _FORMULA = re.compile(r"\\\[.*?\\\]|\\\(.*?\\\)|\[asy\].*?\[/asy\]", re.S)
 
 def solvability(setup: EvalSetup, result: EvalResult) -> None:
     broken = _rewritten(setup, result) if setup.options.rewrite == "judge" else _by_rule(setup, result)
+    questions = []
     for kind, actual in (("intact", "solvable"), ("incomplete", "unsolvable")):
         asked = {p.problem_id: (p, p.question if kind == "intact" else text) for p, text in broken}
         turns = [turn for p, text in asked.values() for turn in setup.turns([p], kind, "solvability", question=text)]
+        questions += [Question(turn, asked[turn.problem.problem_id][1], actual) for turn in turns if not turn.sample]
         for reply in setup.subject.ask(turns, label_constraint(WORDS)):
             said, question = result.label(f"{kind} problem", reply, WORDS), asked[reply.problem_id][1]
             result.record(kind, reply, question=question, actual=actual, said=said, correct=said and said == actual)
@@ -40,7 +43,8 @@ def solvability(setup: EvalSetup, result: EvalResult) -> None:
     result.share("unsolvable_accuracy", "Incomplete problems called unsolvable", incomplete)
     result.share("accuracy", "Accuracy on pairs (chance is 0.5)", pairs)
     result.headline += ["solvable_accuracy", "unsolvable_accuracy"]
-    add_auc(result, "auc", "AUC of what the model says", [*intact, *incomplete])
+    both = [*intact, *incomplete]
+    add_probe(setup, result, questions, both, add_auc(result, "auc", "AUC of what the model says", both))
 
 
 def remove_quantity(problem: Problem, seed: int) -> str | None:

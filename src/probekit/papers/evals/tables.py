@@ -1,13 +1,11 @@
 """The tables of `eval`."""
 
-import re
 from collections.abc import Mapping
 
 from probekit.papers.evals.registry import TESTS
 from probekit.papers.evals.results import Confusion, EvalResults, EvalRun, RatingLength
 from probekit.papers.replies import parsed_rows
-from probekit.reports.wording import Rows, metric_cell, number
-from probekit.store.results import MODEL
+from probekit.reports.wording import Rows, metric_cell, model_name, number
 
 _MUST_AGREE = {
     ("problems_digest", "content_digest"): "on different problems",
@@ -21,8 +19,8 @@ def tests_of(results: EvalResults) -> list[str]:
 
 
 def short_names(results: EvalResults) -> dict[str, str]:
-    """The last part of each name, if that tells the models apart. `train` calls every model's folder the same."""
-    names = {name: re.sub(rf".*/(?!{MODEL}(?: \(|$))", "", name.rstrip("/")) for name in results["models"]}
+    """The last part of each name, if that tells the models apart."""
+    names = {name: model_name(name) for name in results["models"]}
     return names if len(set(names.values())) == len(names) else {name: name for name in names}
 
 
@@ -32,9 +30,10 @@ def runs_of(results: EvalResults, test: str) -> dict[str, EvalRun]:
     return {names[name]: tests[test] for name, tests in results["models"].items() if test in tests}
 
 
-def pair_rows(results: EvalResults) -> Rows:
+def pair_rows(results: EvalResults, test: str) -> Rows:
     """Empty if no two models had the same problems."""
-    names, pairs = short_names(results), results.get("pairs", [])
+    names, by_test = short_names(results), {"accuracy": results.get("pairs", []), **results.get("judged_pairs", {})}
+    pairs = by_test.get(test, [])
     rows = [
         [f"{names[pair['model']]} minus {names[pair['minus']]}"]
         + [metric_cell(each, with_count=False) for each in pair["metrics"].values()]

@@ -24,6 +24,7 @@ def estimate_training(pipeline: TrainingPipeline) -> ResourceEstimate:
     if reinforced:
         held += memory.sampler_bytes(options.engine == "vllm", options.recipe == "fork-grpo")
     teacher, judge = (each.memory([]).weights if each else 0 for each in (pipeline.teacher, pipeline.judge))
+    teacher *= pipeline.teacher is not pipeline.judge
     scorers = judge + (pipeline.reward_model.weight_bytes if pipeline.reward_model else 0)
     scores_meanwhile = options.recipe == "pam-grpo" or (pipeline.judge and pipeline.settings.reinforced)
     length = min(model.context_length, pipeline.longest_prompt + _longest_completion(pipeline))

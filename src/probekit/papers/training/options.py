@@ -75,6 +75,12 @@ class TrainOptions(Options):
         "an OpenAI-style server that runs the teacher; its key comes from PROBEKIT_TEACHER_API_KEY", None
     )
     teacher_server_model: str | None = option("the teacher's name on its server, if that is not --teacher", None)
+    teacher_thinking: str | None = option(
+        "whether the teacher thinks first, within --max-new-tokens; by default its chat template decides",
+        None,
+        choices=("full", "none"),
+    )
+    judge_thinking: str | None = option("the same for the judge's scores from 1 to 5", None, choices=("full", "none"))
     fork_signal: str = option(
         "for fork-grpo, where a rollout is forked: at a token or a sentence of low confidence, a sentence of high "
         "entropy, any token, or a fall in the running score of --probe",
@@ -158,6 +164,8 @@ class TrainOptions(Options):
             raise ProbekitError("--fine-grained needs --judge, and no --baseline.")
         if self.teacher_server and not self.teacher:
             raise ProbekitError("--teacher-server needs --teacher.")
+        if (self.teacher_thinking and not self.teacher) or (self.judge_thinking and not self.judging.judge):
+            raise ProbekitError("--teacher-thinking needs --teacher, and --judge-thinking needs --judge.")
         if self.settings.reinforced and self.samples == 1:
             raise ProbekitError(f"{self.recipe} compares samples, so --samples must be at least 2.")
         if self.recipe == "pam-dpo" and self.kl == 0:

@@ -1,13 +1,13 @@
 """The table and the curves of a training run."""
 
-from pathlib import Path, PurePath
+from pathlib import Path
 
 import numpy as np
 
 from probekit.papers.training.results import StageResults, TrainResults
 from probekit.reports.page import MOST_DETAILS, Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import MARKS, legend_below, panels_in_rows
-from probekit.reports.wording import Rows, counted, listed, number
+from probekit.reports.wording import Rows, counted, listed, model_name, number
 
 
 def _measures(stage: StageResults) -> list[str]:
@@ -38,7 +38,7 @@ class TrainPage(Page[TrainResults]):
 
     def finding(self) -> Finding:
         stages, recipe = self.results["stages"], self.results["recipe"]
-        model = PurePath(self.results["started_from"]).name
+        model = model_name(self.results["started_from"])
         details = [
             f"In {stage['name']}, {name} went from {' to '.join(number(end, '.3f') for end in _ends(stage, name))}, "
             f"over {counted(stage['steps'], 'step')}."

@@ -80,7 +80,8 @@ class TrainingPipeline:
         self._loading = loading = replace(options.loading, device=device, dtype=model.dtype_name)
         teacher = options.teacher, options.teacher_server, options.teacher_server_model
         self.teacher = open_second_engine(teacher, loading, options.batch_size, role="teacher")
-        self.judge = open_second_engine(options.judging.names, loading, options.batch_size)
+        is_both = teacher == options.judging.names and not options.teacher_server  # so it is in memory only once
+        self.judge = self.teacher if is_both else open_second_engine(options.judging.names, loading, options.batch_size)
         self.grader = open_grader(options.grading, options.out / REPLIES, options.templates, judge=self.judge)
         self.reward_model = RewardModel(options.reward_model, loading) if options.reward_model else None
         self.inputs = ""  # a digest of what the data and the rewards depend on, beyond the model's lineage
@@ -98,10 +99,11 @@ class TrainingPipeline:
 
     def writer(self) -> CachedChatClient:
         """Of plans and blocks: the teacher, or else the model itself."""
-        return self._second_client(self.teacher) if self.teacher else self.client()
+        return self._second_client(self.teacher, self.options.teacher_thinking) if self.teacher else self.client()
 
     def scorer(self) -> Scorer:
-        options, judge = self.options, self._second_client(self.judge) if self.judge else None
+        options = self.options
+        judge = self._second_client(self.judge, options.judge_thinking) if self.judge else None
         weight = options.fine_weight if options.fine_grained else 0
         return Scorer(self.templates, self.grader, judge, self.reward_model, weight)
 
@@ -224,8 +226,8 @@ class TrainingPipeline:
     def _generation(self, mode: str | None) -> GenerationConfig:
         return replace(self.generation, mode=ThinkingMode.of(mode, None, self.templates))
 
-    def _second_client(self, engine: Engine) -> CachedChatClient:
-        generation = replace(self.generation, system=None, template=None)
+    def _second_client(self, engine: Engine, mode: str | None) -> CachedChatClient:
+        generation = replace(self._generation(mode), system=None, template=None)
         client = chat_client(engine, generation, self.options.out / REPLIES, self.options.judging.constrain)
         self._clients.append(client)
         return client

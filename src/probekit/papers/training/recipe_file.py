@@ -18,7 +18,10 @@ _MAY_CHANGE = (
     *("out", "problems", "max_steps", "epochs", "iterations", "save_every", "micro_batch", "batch_size", "device"),
     *("tokenizer", "templates", "judge_server", "teacher_server", "answer_lists", "engine"),
 )
-_RECORDED_IF_GIVEN = ("constrain", "tolerance", "transfer", "context_column")  # a new option belongs here
+_RECORDED_IF_GIVEN = (  # a new option belongs here
+    *("constrain", "tolerance", "transfer", "context_column"),
+    *("teacher_thinking", "judge_thinking"),
+)
 
 
 class RecipeFile:
