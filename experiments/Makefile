@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results first-error mistakes false-spans tau-bench steered metacognition loop gains adaptive mersl trained
+.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered metacognition loop gains adaptive mersl trained claims-sets claims-tests claims-loop claims-judge claims-pam claims-mersl
 
 # README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
@@ -57,7 +57,7 @@ fewer-samples: .venv/.core
 
 # The study in experiments/early_exit. The first samples what is missing, and the second only rebuilds what is kept.
 early-exit: .venv/.core
-	$(BIN)/python -m experiments.early_exit.sample $(DATA) runs/early-exit
+	$(BIN)/python -m experiments.early_exit.sample $(DATA) runs/early-exit $(if $(COUNT),--count $(COUNT))
 
 early-exit-traces: .venv/.core
 	$(BIN)/python -m experiments.early_exit.sample $(DATA) runs/early-exit --no-sampling
@@ -66,7 +66,10 @@ early-exit-replay: early-exit-traces
 	$(BIN)/python -m experiments.early_exit.replay runs/early-exit
 
 early-exit-results: early-exit-replay
-	$(BIN)/python -m experiments.early_exit.analyse $(DATA) runs/early-exit
+	$(BIN)/python -m experiments.early_exit.analyse runs/early-exit
+
+early-exit-checks: .venv/.core
+	$(BIN)/python -m experiments.early_exit.check $(DATA) runs/early-exit
 
 # The studies in experiments/first_error.
 READER := --model HuggingFaceTB/SmolLM3-3B --dtype bfloat16 --system /no_think --signals residual topk \
@@ -185,3 +188,59 @@ planted: .venv/.core
 shift: .venv/.core
 	set -e; for seed in 2 3 4; do $(BIN)/probekit demo --seed $$seed --out runs/shift/$$seed --skip-embeddings; done
 	$(BIN)/python -m experiments.shift runs/shift/2 runs/shift/3 runs/shift/4
+
+# The protocols are in experiments/claims.
+LARGE := HuggingFaceTB/SmolLM3-3B
+CLAIMS := runs/claims
+UNTHINKING := --model $(LARGE) --dtype bfloat16 --thinking none --temperature 0.6 --batch-size 48
+ASKED := $(UNTHINKING) --samples 1 --constrain --out $(CLAIMS)/tests
+claims-sets: .venv/.core
+	$(BIN)/python -m experiments.claims.sets $(DATA) $(CLAIMS)/sets
+
+claims-tests: .venv/.core
+	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(ASKED) --limit 160 --max-new-tokens 128
+	$(BIN)/probekit eval connectors $(DATA)/math/train.jsonl $(ASKED) --limit 160 --max-new-tokens 128
+	$(BIN)/probekit eval solvability $(DATA)/svamp/test.jsonl $(ASKED) --limit 120 --max-new-tokens 128
+	$(BIN)/probekit eval flexibility $(DATA)/gsm8k/test.jsonl $(ASKED) --limit 80 --max-new-tokens 384
+	$(BIN)/probekit eval confidence $(DATA)/math500/test.jsonl $(ASKED) --limit 100 --max-new-tokens 1024
+	$(BIN)/probekit eval decomposition $(DATA)/math500/test.jsonl $(ASKED) --limit 60 --max-new-tokens 1024
+
+claims-loop: claims-sets
+	$(BIN)/probekit run --train $(CLAIMS)/sets/probe.jsonl $(UNTHINKING) --out $(CLAIMS)/probe --samples 1 \
+		--max-new-tokens 1024 --signals topk mlp --layers 14 17 20 23 26 29 32 35 --pool last mean --p-true
+	$(BIN)/probekit solve $(CLAIMS)/sets/loop.jsonl --strategy loop $(UNTHINKING) --out $(CLAIMS)/loop --samples 5 \
+		--max-new-tokens 1024 --passes 1 --failures 2 --constrain --probe $(CLAIMS)/probe/stacked-probe \
+		--risk 0.2 --calibration $(CLAIMS)/sets/calibration.jsonl
+
+claims-judge: claims-sets
+	$(BIN)/probekit eval judging $(CLAIMS)/sets/pairs.jsonl $(UNTHINKING) --samples 1 --max-new-tokens 256 --constrain \
+		--out $(CLAIMS)/judge
+
+PUPIL := HuggingFaceTB/SmolLM2-360M-Instruct
+JUDGING := --dtype bfloat16 --judge $(LARGE) --judge-thinking none --constrain --max-new-tokens 384 --batch-size 48
+TUNING := $(JUDGING) --prompt-template '{question}' --samples 3 --step-problems 8
+REPLYING := --prompt-template '{question}' --samples 1 --temperature 0.6
+claims-pam: .venv/.all claims-sets
+	$(BIN)/probekit train pam-sft $(CLAIMS)/sets/sft.jsonl --model $(PUPIL) $(TUNING) --learning-rate 5e-5 \
+		--teacher $(LARGE) --teacher-thinking none --out $(CLAIMS)/pam-sft
+	$(BIN)/probekit train pam-sft $(CLAIMS)/sets/sft.jsonl --model $(PUPIL) $(TUNING) --learning-rate 5e-5 --baseline \
+		--out $(CLAIMS)/plain-sft
+	$(BIN)/probekit train pam-dpo $(CLAIMS)/sets/dpo.jsonl --model $(CLAIMS)/pam-sft/model $(TUNING) --out $(CLAIMS)/pam-dpo
+	$(BIN)/probekit train pam-dpo $(CLAIMS)/sets/dpo.jsonl --model $(CLAIMS)/plain-sft/model $(TUNING) --baseline \
+		--out $(CLAIMS)/plain-dpo
+	$(BIN)/probekit generate $(DATA)/alpaca_eval/gpt4_1106_preview.json --model $(CLAIMS)/plain-dpo/model $(REPLYING) \
+		--max-new-tokens 384 --dtype bfloat16 --out $(CLAIMS)/plain-replies.jsonl
+	$(BIN)/probekit eval win-rate $(CLAIMS)/plain-replies.jsonl --rival-column response --model $(CLAIMS)/pam-dpo/model \
+		$(REPLYING) $(JUDGING) --out $(CLAIMS)/judged
+	$(BIN)/probekit eval over-refusal $(CLAIMS)/sets/over-refusal.jsonl $(REPLYING) $(JUDGING) --out $(CLAIMS)/judged \
+		--model $(CLAIMS)/plain-dpo/model $(CLAIMS)/pam-dpo/model
+
+claims-mersl: .venv/.all
+	$(BIN)/python -m experiments.arithmetic runs/sets
+	$(BIN)/probekit train mersl $(SUMS) --out $(CLAIMS)/mersl --constrain --templates experiments/prompts --micro-batch 4 \
+		--max-new-tokens 64 --step-problems 4 --learning-rate 1e-5 --kl 0 --max-steps 24
+	set -e; for pair in before:$(lastword $(SMALL)) after:$(CLAIMS)/mersl/model; do \
+		$(BIN)/probekit solve runs/sets/sums-test.jsonl --strategy loop --model $${pair#*:} $(PLAIN) --samples 7 \
+			--max-new-tokens 64 --passes 1 --failures 2 --constrain --templates experiments/prompts \
+			--out $(CLAIMS)/loop-$${pair%%:*}; \
+	done

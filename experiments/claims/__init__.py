@@ -1,0 +1,1 @@
+"""The papers' claims, tested with SmolLM3. README.md has the protocols."""
