@@ -65,14 +65,17 @@ def _real_stops(
         pool="steps",
         force_answers=True,
     )
-    replayed = store.steps[probe.scores(store) >= threshold].groupby("id")["end"].min()
+    steps, budget = store.steps, protocol.sampling["thinking_budget"]
+    thought = steps["end"] - steps["id"].map(store.thinking.set_index("id")["start"])
+    may_stop = steps["forced_tokens"].notna() & (thought < budget)  # not in the reply, nor once the budget is spent
+    replayed = steps[may_stop & (probe.scores(store) >= threshold)].groupby("id")["end"].min()
     ends = {each.id: each.extra["stopped_thinking"] and each.extra["thinking_closed_at"] for each in stopped.values()}
     alike = sum(replayed.get(trace, False) == end for trace, end in ends.items())
     say(f"{alike} of {len(stopped)} real responses stopped just where the replay said, or like it never.")
 
-    kept, thought = thinking_tokens(store, list(problems["id"])), problems["thinking_tokens"].to_numpy()
+    kept, full = thinking_tokens(store, list(problems["id"])), problems["thinking_tokens"].to_numpy()
     counts = resample(len(ends), 0)
-    saved = Interval.from_draws(1 - kept.sum() / thought.sum(), 1 - kept @ counts / (thought @ counts))
+    saved = Interval.from_draws(1 - kept.sum() / full.sum(), 1 - kept @ counts / (full @ counts))
     return {f"real stops on {name}: thinking saved": saved} | _differences(f"real stops on {name}", stopped, whole)
 
 
