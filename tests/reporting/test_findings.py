@@ -26,6 +26,22 @@ def test_solve_names_the_strategy_that_won_and_never_the_oracle():
     assert "may be chance" in finding_of(results).details[0] and "not clearly" in finding_of(results).headline
 
 
+def test_solve_with_a_rule_that_stops_leads_with_its_cost_beside_that_of_whole_samples():
+    results = frozen("solve")
+    results |= {"tokens": 1200, "problems": 10}
+    results["options"] |= {"stop": "settle", "strategy": "majority"}
+    results["comparison"] |= {"on": "calibration", "problems": 40}
+    next(each for each in results["comparison"]["strategies"] if each["name"] == "majority")["points"][-1]["tokens"] = (
+        300
+    )
+    rule = next(each for each in results["rules"] if each["name"] == "settle")
+    rule["threshold"] = 0.9
+    assert re.search(r"took 120 tokens, .* 40 calibration problems took 300$", finding_of(results).headline)
+    assert finding_of(results | {"comparison": None}).headline.endswith("took 120 tokens")
+    rule["threshold"] = None
+    assert "--stop" not in finding_of(results).headline
+
+
 @pytest.mark.parametrize(
     ("gap", "loop", "comparison"),
     [

@@ -50,6 +50,10 @@ class SolvePage(Page[SolveResults]):
         comparison, stop = results["comparison"], results["options"].get("stop")
         if not results["answered"] and stop not in ("abstain", "abandon"):
             return unanswered(details)
+        if stop != "abstain" and any(
+            each["name"] == stop and each["threshold"] is not None for each in results["rules"]
+        ):
+            return self._stopped(details)
         if not comparison:
             headline = f"{results['answered']:,} of {counted(results['problems'], 'problem')} got an answer"
             advice = "To compare strategies, give new problems with references, and no `--stop`."
@@ -85,6 +89,22 @@ class SolvePage(Page[SolveResults]):
             details = [f"{lead}, which may be chance.", *details]
             return Finding(f"{headline}, though not clearly", details, MORE_PROBLEMS, "more problems")
         return Finding(headline, [f"{lead}, which is clear.", *details], advice)
+
+    def _stopped(self, details: list[str]) -> Finding:
+        """Samples that were stopped do not show what whole ones would cost. Those of other problems give an idea."""
+        results = self.results
+        options, comparison = results["options"], results["comparison"]
+        tokens = results["tokens"] / results["problems"]
+        headline = f"With `--stop {options['stop']}`, a problem took {tokens:,.0f} tokens"
+        if comparison:
+            whole = next(each["points"][-1] for each in comparison["strategies"] if each["name"] == options["strategy"])
+            others = counted(comparison["problems"], "calibration problem")
+            headline += f", where whole samples of {others} took {whole['tokens']:,.0f}"
+            details = [
+                *details,
+                f"The accuracy of those whole samples is {bracketed(Interval.read(whole, 'accuracy'))}.",
+            ]
+        return Finding(headline, details, "read `solutions.jsonl`. To compare on the same problems, drop `--stop`.")
 
     def tables(self) -> Tables:
         comparison = self.results["comparison"]
