@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered metacognition loop gains adaptive mersl trained claims-sets claims-tests claims-loop claims-judge claims-pam claims-mersl
+.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered metacognition loop gains adaptive mersl trained claims-sets claims-tests claims-probe claims-loop claims-judge claims-pam claims-mersl
 
 # README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
@@ -205,12 +205,14 @@ claims-tests: .venv/.core
 	$(BIN)/probekit eval confidence $(DATA)/math500/test.jsonl $(ASKED) --limit 100 --max-new-tokens 1024
 	$(BIN)/probekit eval decomposition $(DATA)/math500/test.jsonl $(ASKED) --limit 60 --max-new-tokens 1024
 
-claims-loop: claims-sets
+claims-probe: claims-sets
 	$(BIN)/probekit run --train $(CLAIMS)/sets/probe.jsonl $(UNTHINKING) --out $(CLAIMS)/probe --samples 1 \
 		--max-new-tokens 1024 --signals topk mlp --layers 14 17 20 23 26 29 32 35 --pool last mean --p-true
+
+claims-loop: .venv/.core
 	$(BIN)/probekit solve $(CLAIMS)/sets/loop.jsonl --strategy loop $(UNTHINKING) --out $(CLAIMS)/loop --samples 5 \
 		--max-new-tokens 1024 --passes 1 --failures 2 --constrain --probe $(CLAIMS)/probe/stacked-probe \
-		--risk 0.2 --calibration $(CLAIMS)/sets/calibration.jsonl
+		--risk 0.3 --calibration $(CLAIMS)/sets/calibration.jsonl
 
 claims-judge: claims-sets
 	$(BIN)/probekit eval judging $(CLAIMS)/sets/pairs.jsonl $(UNTHINKING) --samples 1 --max-new-tokens 256 --constrain \
@@ -218,7 +220,7 @@ claims-judge: claims-sets
 
 PUPIL := HuggingFaceTB/SmolLM2-360M-Instruct
 JUDGING := --dtype bfloat16 --judge $(LARGE) --judge-thinking none --constrain --max-new-tokens 384 --batch-size 48
-TUNING := $(JUDGING) --prompt-template '{question}' --samples 3 --step-problems 8
+TUNING := $(JUDGING) --prompt-template '{question}' --samples 3 --temperature 0.6 --step-problems 8
 REPLYING := --prompt-template '{question}' --samples 1 --temperature 0.6
 claims-pam: .venv/.all claims-sets
 	$(BIN)/probekit train pam-sft $(CLAIMS)/sets/sft.jsonl --model $(PUPIL) $(TUNING) --learning-rate 5e-5 \

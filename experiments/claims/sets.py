@@ -56,7 +56,7 @@ def prompts(data: Path) -> dict[str, list[Row]]:
 def loop_problems(data: Path) -> dict[str, list[Row]]:
     rows = map(json.loads, (data / "math/train.jsonl").read_bytes().splitlines())
     hard = _shuffled((row for row in rows if row["level"] in LEVELS), lambda row: row["problem"])
-    return {"probe": hard[:200], "calibration": hard[200:260], "loop": hard[260:330]}
+    return {"probe": hard[:200], "calibration": hard[200:350], "loop": hard[350:420]}
 
 
 def _shuffled(items: Iterable[Item], text: Callable[[Item], str]) -> list[Item]:
