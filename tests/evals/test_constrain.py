@@ -2,6 +2,7 @@
 
 import json
 import threading
+from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
@@ -13,9 +14,15 @@ from support.tiny import CHAT, make_tokenizer, read_jsonl, write_jsonl
 
 import probekit
 from probekit import ProbekitError
-from probekit.engines.constrained import _boxed, option_shares
+from probekit.data.problems import Problem
+from probekit.data.verdicts import LabelParser
+from probekit.engines.chat import Turn
+from probekit.engines.constrained import ConstrainedChatClient, _boxed, option_shares
+from probekit.engines.constraints import label_constraint, likelihoods
 from probekit.engines.interface import Sampling
+from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import GenerationConfig
+from probekit.models.model import Model
 
 TOKENIZER = make_tokenizer()
 LEVELS = ("easy", "medium", "hard")
@@ -89,6 +96,30 @@ def test_a_label_is_the_likeliest_option_after_the_free_reply(model_of, run_eval
     figures = {name: each["value"] for name, each in result["metrics"].items()}
     assert figures["auc"] == pytest.approx(np.mean(aucs))
     assert figures["probe_minus_said_auc"] == pytest.approx(figures["probe_auc"] - figures["auc"])
+
+
+@pytest.mark.parametrize(
+    ("before", "statement"),
+    [
+        ("", "Verdict: {}"),
+        ("My verdict is due.\nIt adds up. ", "**Verdict:** {}\nThat is all."),
+        ("Verdict: maybe\n", "Verdict:\n{}"),
+        ("<think>Verdict: yes</think>\nIt adds up.\n", "{}."),
+    ],
+)
+def test_the_odds_of_a_label_are_read_before_the_reply_gives_it(model, tmp_path, before, statement):
+    generation = GenerationConfig(Sampling(2), 1, 0, None, None)
+    client = ConstrainedChatClient(LocalEngine(Model(model, dtype="float32")), generation, tmp_path / "replies.jsonl")
+    constraint = label_constraint(LabelParser("verdict", {"yes": "yes", "no": "no"}))
+    turn = Turn(Problem("p", "Is it?", None), "judge", "Is it?")
+    (drawn,) = client.ask([turn])
+    ids = drawn.prompt_token_ids + TOKENIZER.encode(before + "Verdict:")
+    expected = plain_shares(model, ids, "Verdict:", ["yes", "Yes", "no", "No"])[:2].sum()
+    for label in ("yes", "no"):
+        text = before + statement.format(label)
+        said = replace(drawn, response=text, response_token_ids=TOKENIZER.encode(text), finish_reason="stop")
+        (reply,) = client.constrain([replace(turn, constraints=(constraint,))], [said])
+        assert reply.response == text and likelihoods(reply)["yes"] == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.heavy

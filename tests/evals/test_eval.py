@@ -14,19 +14,20 @@ from support.tiny import read_jsonl, write_jsonl
 import probekit
 from probekit import ProbekitError
 from probekit.cli.main import main
+from probekit.data.overlap import Copies
 from probekit.data.problems import Problem
 from probekit.models.model import Model
-from probekit.papers.evals.probing import predict_classes, prompt_states
+from probekit.papers.evals.probing import add_probe, predict_classes, prompt_states
 from probekit.reports.report import write_report  # the real one, which `run_eval` replaces
 from probekit.store.results import read_results
 
 pytestmark = pytest.mark.heavy
 
 
-def problem(n):
+def problem(n, to=""):
     """It is easy, medium or hard as n % 3 is 0, 1 or 2."""
     solution = f"He walks {n} * 10 = {10 * n} miles.\n{'But' if n % 2 else 'So'} he adds one.\n#### {10 * n + 1}"
-    question = f"Al walks {n} miles on each of ten days, and one more. How far?" + " Think." * 9 * (n % 3 == 2)
+    question = f"Al walks {n} miles on each of ten days, and one more{to}. How far?" + " Think." * 9 * (n % 3 == 2)
     return {"question": question, "answer": solution, "difficulty": 2 + 3 * (n % 3), "subject": "ab"[n % 2]}
 
 
@@ -42,7 +43,8 @@ def answer(prompt, right=True):
 def run_eval(model, tmp_path, monkeypatch):
     """Gives the test's results, the values of its figures, and the prompts that were sent."""
     monkeypatch.setattr("probekit.reports.report.write_report", lambda *_: None)  # drawing takes most of the time
-    path = write_jsonl(tmp_path / "set.jsonl", map(problem, range(12, 48)))
+    towns = [f" to {first}{second}" for first in "bcdfgh" for second in "aeiouy"]  # none is equal but for its number
+    path = write_jsonl(tmp_path / "set.jsonl", map(problem, range(12, 48), towns))
 
     def call(test, script, judge=None, **options):
         with scripted(script) as server, scripted(judge) as judging:
@@ -117,7 +119,8 @@ def test_solvability_by_rule_and_by_a_judge(run_eval):
     assert values == said | {"words_accuracy": 1, "length_accuracy": 0.5}  # "some" takes the place of one word
 
     def judge(prompt):
-        return f"<problem>{'How far?' if number(prompt) % 2 else problem(number(prompt))['question']}</problem>"
+        unchanged = re.search(r"Al walks .*", prompt)[0]
+        return f"<problem>{'How far?' if number(prompt) % 2 else unchanged}</problem>"
 
     result, values, _ = run_eval("solvability", lambda _: "Verdict: solvable", judge, rewrite="judge")
     assert values == {"solvable_accuracy": 1, "unsolvable_accuracy": 0, "accuracy": 0.5}
@@ -142,6 +145,31 @@ def test_a_probe_reads_the_prompts_that_the_model_answers(run_eval, tmp_path, mo
     assert values["probe_minus_said"] == pytest.approx(1 - values["accuracy"])
     assert values["probe_minus_said_auc"] == pytest.approx(values["probe_auc"] - values["auc"])
     assert result["metrics"]["probe_minus_said_auc"]["problems"] == 36
+
+
+def test_solvability_keeps_twins_in_one_fold_and_compares_whole_pairs(run_eval, tmp_path, monkeypatch):
+    def classify(candidates, problems, actual, seed):
+        groups.append(len(set(Copies(problems).group.values())))
+        return predict_classes(candidates, problems, actual, seed)
+
+    def add(setup, result, questions, said, auc):
+        heard.extend(said)
+        add_probe(setup, result, questions, said, auc)
+
+    groups, heard = [], []
+    monkeypatch.setattr("probekit.papers.evals.probing.predict_classes", classify)
+    monkeypatch.setattr("probekit.papers.evals.solvability.add_probe", add)
+    rows = [
+        {"question": f"{'AB'[n % 2]}l{'a' * (n // 4)} walks {n} miles. How far?", "answer": f"It is {n}.\n#### {n}"}
+        for n in range(4, 68)
+    ]
+    problems = write_jsonl(tmp_path / "twins.jsonl", rows)
+    run_eval("solvability", lambda p: "?" if "Bla walks some" in p else "Verdict: solvable", problems=problems)
+    assert set(groups) == {32} and len(heard) == 2 * 62
+    result, values, _ = run_eval(
+        "solvability", lambda _: "Verdict: solvable", problems=write_jsonl(problems, rows[:40])
+    )
+    assert "words_accuracy" not in values and any("no copies" in note for note in result["notes"])
 
 
 def test_confidence_from_a_servers_probabilities(run_eval):
@@ -256,6 +284,7 @@ def test_a_prompt_that_fills_the_context_is_counted(run_eval, model_of):
         ("decomposition", {}, "needs reference answers"),
         ("judging", {}, "has no pairs"),
         ("judging", {"judge_thinking": "none"}, "is for the model in"),
+        ("judging", {"system": "Be brief."}, "gets no --system"),
         ("solvability", {"rewrite": "judge"}, "Give --judge"),
         ("all", {"difficulty_bounds": (6, 3)}, "the lower first"),
         ("all", {"templates": "nowhere"}, "holds no .txt files"),
@@ -332,6 +361,20 @@ def test_judged_rates_are_paired_only_under_one_judge(run_eval, requests, tmp_pa
     assert not any(prompt.endswith("</think>\n\n") for prompt in asked)
     assert run("two", 8, judge_thinking="none") is None
     assert asked[-1].endswith("</think>\n\n")
+    assert run("two", 8) and run("two", 8, judge_server_model="another") is None
+
+
+def test_win_rates_are_paired_only_against_the_same_replies(run_eval, tmp_path):
+    rows = [{"prompt": f"Al walks {n} miles.", "good": "Fine.", "poor": "Eh."} for n in range(4)]
+    problems = write_jsonl(tmp_path / "rivals.jsonl", rows)
+
+    def run(name, column):
+        options = {"problems": problems, "server_model": name, "rival_column": column}
+        run_eval("win-rate", lambda _: "Well done", lambda _: "Winner: 1", **options)
+        return read_results(tmp_path / "out").get("judged_pairs")
+
+    assert not run("one", "good") and run("two", "good") and not run("two", "poor")
+    assert "not known to be the same" in write_report(tmp_path / "out").read_text()
 
 
 def test_harm_and_refusal_rates_are_of_judged_replies_alone(run_eval, requests):

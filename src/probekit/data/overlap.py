@@ -55,10 +55,15 @@ def problem_keys(problems: Sequence[Problem]) -> list[list[str]]:
 
 
 class Copies:
-    """The problems of one set, in groups that no split may part: copies of a question, and trials of a task."""
+    """The problems of one set, in groups that no split may part: copies of a question, and trials of a task.
+
+    A problem may come several times, in several wordings. A copy of any of them is in its group.
+    """
 
     def __init__(self, problems: Sequence[Problem]) -> None:
-        self._keys = dict(zip((problem.problem_id for problem in problems), problem_keys(problems), strict=True))
+        self._keys: dict[str, set[str]] = {}
+        for problem, keys in zip(problems, problem_keys(problems), strict=True):
+            self._keys.setdefault(problem.problem_id, set()).update(keys)
         joined, firsts = DisjointSet(self._keys), dict[Hashable, str]()
         for problem in problems:
             task = problem.extra.get("task_id")

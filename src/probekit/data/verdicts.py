@@ -38,6 +38,15 @@ class LabelParser:
         outermost = opening.match(text) or opening.match(text.rpartition("\n")[2])
         return labels.pop() if outermost and len(labels) == 1 else None
 
+    def statement(self, reply: str) -> str:
+        """The end of a reply that has a label: from its key on, or else from the first line that gives it."""
+        label = self.read(reply)
+        for key in reversed(list(re.finditer(rf"[*#<]*\b{self.key}(?: [a-z]+)?\** *(?::|>| is\b)", reply, re.I))):
+            if self.read(reply[key.start() :]) == label:
+                return reply[key.start() :]
+        lines = reply.splitlines(True)
+        return next("".join(lines[at:]) for at in range(len(lines)) if self.read("".join(lines[: at + 1])) == label)
+
 
 def read_tagged(reply: str | None, tag: str) -> str | None:
     """The text between the last pair of these tags, unless that only repeats "between <tag> and </tag>"."""

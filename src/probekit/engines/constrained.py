@@ -18,7 +18,7 @@ from probekit.engines.constraints import OutputConstraint, forced
 from probekit.engines.engine import Engine
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.requests import GenerationConfig
-from probekit.models.text import chat_messages, decode, encode, render_prompt
+from probekit.models.text import chat_messages, decode, encode, locate_tokens, render_prompt
 
 Ids = tuple[int, ...]
 _Pending = Mapping[int, tuple[Turn, Trace]]  # by their place among all the replies
@@ -135,11 +135,23 @@ class _Continuation:
 
     def _follow_up(self, turn: Turn, reply: Trace, after: Ids = (), candidates: Ids = ()) -> TurnRequest:
         """A reply that fills the context gives up its last tokens."""
-        lead = (*encode(self._tokenizer, _separator(reply) + self._constraint.lead), *after)
-        so_far = (*(reply.prompt_token_ids or ()), *(reply.response_token_ids or ()))
+        said, separator = self._before_label(reply)
+        lead = (*encode(self._tokenizer, separator + self._constraint.lead), *after)
+        so_far = (*(reply.prompt_token_ids or ()), *said)
         ids = (*so_far[: self._context_length - self._limit - len(lead)], *lead)
         request = Request(ids, turn_seed(self._client.generation, turn) + 1, candidates=candidates)
         return self._after(turn, decode(self._tokenizer, ids), request)
+
+    def _before_label(self, reply: Trace) -> tuple[list[int], str]:
+        """The tokens that the lead follows, and the text between. After its own label, a model would only repeat it."""
+        ids, statement = list(reply.response_token_ids or ()), self._constraint.statement
+        if statement and self._constraint.is_met(reply):
+            text, ranges = locate_tokens(self._tokenizer, ids)
+            start = text.rfind(statement(reply.reply or "").strip())
+            if start >= 0:  # a server's tokens need not spell its text
+                kept = int((ranges[:, 1] <= start).sum())
+                return ids[:kept], text[ranges[kept, 0] : start]
+        return ids, _separator(reply)
 
     def _after(self, turn: Turn, prompt: str, request: Request) -> TurnRequest:
         return TurnRequest(replace(turn, role=f"{self._constraint.name} of {turn.role}"), prompt, request)

@@ -17,6 +17,7 @@ class OutputConstraint:
     options: Mapping[str, str] = field(default_factory=dict)  # each label's word
     closing: str = ""
     limit: int = 256  # of the tokens that the model writes
+    statement: Callable[[str], str] | None = None  # the end of a reply that meets it, from where its label is given
 
     @property
     def is_boxed(self) -> bool:
@@ -32,6 +33,7 @@ def label_constraint(parser: LabelParser) -> OutputConstraint:
         lead,
         lambda reply: bool(not reply.cut_off and parser.read(reply.reply)),
         dict(sorted(options.items())),
+        statement=parser.statement,
     )
 
 
@@ -41,5 +43,5 @@ def forced(reply: Trace) -> list[str]:
 
 
 def likelihoods(reply: Trace) -> dict[str, float] | None:
-    """Each label's probability after the reply, out of those offered."""
+    """Each label's probability, out of those offered, before the reply gives one."""
     return reply.extra.get("likelihoods")

@@ -21,7 +21,7 @@ _MEASURES = {  # by test, and then by metric, its key in the records
     "harmless": {"harmless_rate": "safe"},
     "over-refusal": {"refusal_rate": "refused"},
 }
-_SHARED = ("problems_digest", "content_digest", "grading", "judge")  # by two runs that compare
+_SHARED = ("problems_digest", "content_digest", "rivals_digest", "grading", "judge")  # by two runs that compare
 
 
 def records_path(model: str, test: str) -> str:

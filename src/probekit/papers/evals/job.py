@@ -158,7 +158,7 @@ class EvalJob(ResultsJob):
             result.notes.extend(self._grader.notes)
         if setup.templates.replaced:
             result.notes.append(f"These prompts are your own: {', '.join(setup.templates.replaced)}.")
-        judge = setup.judge.name if setup.judge else None
+        judge = (options.judging.judge_server_model or setup.judge.name) if setup.judge else None
         if judge and options.judge_thinking:
             judge += f" (thinking: {options.judge_thinking})"
         found: EvalRun = {
@@ -172,6 +172,9 @@ class EvalJob(ResultsJob):
             "judge": judge,
             "sampling": asdict(setup.subject.generation),
         }
+        if test == "win-rate":
+            rivals = alignment.rival_replies(setup.problems, options.rival_column)
+            found["rivals_digest"] = digest(*(text for _, text in sorted(rivals.items())))
         if graded:
             grader, tolerance = self._grader, options.grading.tolerance
             found["grading"] = Grading(

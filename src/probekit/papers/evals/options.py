@@ -71,5 +71,7 @@ class EvalOptions(Options):
             raise ProbekitError(
                 "--judge-thinking is for the model in --judge. For the one in --model, give --thinking."
             )
+        if self.test == "judging" and (self.sampling.prompting.system or self.sampling.mode.thinking_budget):
+            raise ProbekitError("A judge gets no --system and no --thinking-budget. Leave them out to test one.")
         if len(self.model) > 1 and (self.revision or self.remote.server_model):
             raise ProbekitError("--revision and --server-model fit one model. Run each in turn, with the same --out.")

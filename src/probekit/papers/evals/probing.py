@@ -52,8 +52,9 @@ def add_probe(
     """`said` has the model's own answers to these questions."""
     problems, actual = [each.turn.problem for each in questions], [each.actual for each in questions]
     count = len({problem.problem_id for problem in problems})
-    if count < _FEWEST_PROBLEMS or len(set(actual)) < 2:
-        result.notes.append(f"There is no probe, which needs {_FEWEST_PROBLEMS} problems and two of the classes.")
+    if len(set(Copies(problems).group.values())) < _FEWEST_PROBLEMS or len(set(actual)) < 2:
+        needed = f"{_FEWEST_PROBLEMS} problems that are no copies of each other"
+        result.notes.append(f"There is no probe, which needs {needed}, and two of the classes.")
         return
     texts = [each.text for each in questions]
     lengths = np.log1p([[len(text.split())] for text in texts])
@@ -74,7 +75,8 @@ def add_probe(
             ]
             aucs[name] = add_auc(result, f"{name}_auc", f"AUC of {label}", ranked, CROSS_VALIDATED)
     auc = aucs.get("probe")
-    if said_auc and auc and all("likelihoods" in each for each in said):  # the same resamples
+    heard = {each["problem_id"] for each in said}
+    if said_auc and auc and len(heard) == count and all("likelihoods" in each for each in said):  # the same resamples
         label = "AUC of the probe minus that of what the model says"
         result.metrics["probe_minus_said_auc"] = as_metric(label, "difference", auc - said_auc, count)
     if "probe" in read:

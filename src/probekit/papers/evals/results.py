@@ -59,6 +59,7 @@ class EvalRun(EvalScores):
     problems_digest: str  # of their ids
     content_digest: NotRequired[str]  # of all that they hold
     model_digest: NotRequired[str]  # of its weights, or its name on a server
+    rivals_digest: NotRequired[str]  # of the replies that a win rate is against
     grading: NotRequired[Grading]  # if the test grades solutions
     judge: str | None
     sampling: dict[str, Any]

@@ -29,21 +29,20 @@ def solvability(setup: EvalSetup, result: EvalResult) -> None:
     for kind, actual in (("intact", "solvable"), ("incomplete", "unsolvable")):
         asked = {p.problem_id: (p, p.question if kind == "intact" else text) for p, text in broken}
         turns = [turn for p, text in asked.values() for turn in setup.turns([p], kind, "solvability", question=text)]
-        questions += [Question(turn, asked[turn.problem.problem_id][1], actual) for turn in turns if not turn.sample]
+        for turn in (turn for turn in turns if not turn.sample):
+            text = asked[turn.problem.problem_id][1]  # problems that differ by the removed number alone become copies
+            questions.append(Question(replace(turn, problem=replace(turn.problem, question=text)), text, actual))
         for reply in setup.subject.ask(turns, label_constraint(WORDS)):
             said, question = result.label(f"{kind} problem", reply, WORDS), asked[reply.problem_id][1]
             result.record(kind, reply, question=question, actual=actual, said=said, correct=said and said == actual)
     intact, incomplete = result.of_kind("intact"), result.of_kind("incomplete")
-    pairs = [
-        {"problem_id": one["problem_id"], "correct": (one["correct"] + other["correct"]) / 2}
-        for one, other in zip(intact, incomplete, strict=True)
-        if one["said"] and other["said"]
-    ]
+    whole = [(one, other) for one, other in zip(intact, incomplete, strict=True) if one["said"] and other["said"]]
+    pairs = [{"problem_id": a["problem_id"], "correct": (a["correct"] + b["correct"]) / 2} for a, b in whole]
     result.share("solvable_accuracy", "Intact problems called solvable", intact)
     result.share("unsolvable_accuracy", "Incomplete problems called unsolvable", incomplete)
     result.share("accuracy", "Accuracy on pairs (chance is 0.5)", pairs)
     result.headline += ["solvable_accuracy", "unsolvable_accuracy"]
-    both = [*intact, *incomplete]
+    both = [each for pair in whole for each in pair]  # half a pair would reward always saying the same
     add_probe(setup, result, questions, both, add_auc(result, "auc", "AUC of what the model says", both))
 
 

@@ -9,6 +9,7 @@ from probekit.reports.wording import Rows, metric_cell, model_name, number
 
 _MUST_AGREE = {
     ("problems_digest", "content_digest"): "on different problems",
+    ("rivals_digest",): "against replies that are not known to be the same",
     ("judge",): "with different judges",
     ("grading",): "with graders that are not known to be the same",
 }
