@@ -46,8 +46,8 @@ def connectors(setup: EvalSetup, result: EvalResult) -> None:
     result.share("accuracy", "Accuracy", result.records)
     add_class_metrics(result, result.records, list(_WORDS))
     result.headline += ["accuracy", "majority", "balanced_accuracy"]
-    said = result.of_kind("choice")
-    add_probe(setup, result, questions, said, add_auc(result, "auc", "AUC of what the model says", said))
+    chosen = result.of_kind("choice")
+    add_probe(setup, result, questions, chosen, add_auc(result, "auc", "AUC of what the model says", chosen))
 
 
 def mask_connector(solution: str, used: Counter[str], seed: str) -> tuple[str, str] | None:
