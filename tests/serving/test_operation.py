@@ -94,7 +94,7 @@ def test_a_token_with_no_embedding_is_refused_and_a_sampler_that_keeps_failing_e
             server.chat("What is <image>?")
         for question in "~~a~~~":
             with pytest.raises(openai.InternalServerError) if question == "~" else nullcontext():
-                server.chat(question, max_tokens=2)
+                server.chat(question, max_tokens=2, temperature=0)  # a draw could be "~" too
         assert server.command.wait() == 2 and "cannot go on" in server.command.output
 
 
