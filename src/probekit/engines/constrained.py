@@ -89,7 +89,8 @@ class _Continuation:
         labels = {spelt: label for label, word in words.items() for spelt in (word, word.capitalize())}
         options = {word: tuple(encode(self._tokenizer, f"{lead} {word}")[start:]) for word in labels}
         forks, found = forks_of(tuple(options.values())), {}
-        requests = [self._follow_up(*pair, *fork) for pair in pending.values() for fork in forks.items()]
+        leads = [(turn, self._lead_in(reply)) for turn, reply in pending.values()]
+        requests = [self._follow_up(*pair, *fork) for pair in leads for fork in forks.items()]
         drawn = iter(self._client.draw(requests, Sampling(1)))
         for index in pending:
             shares = option_shares(options, {after: next(drawn).extra.get("logprobs") for after in forks})
@@ -104,7 +105,8 @@ class _Continuation:
             sampling = Sampling(self._limit, 0.0, stop_at=("\n",))
         else:
             sampling = replace(self._sampling, max_new_tokens=self._limit, stop_at=(closing,))
-        drawn = self._client.draw([self._follow_up(*pair) for pair in pending.values()], sampling)
+        requests = [self._follow_up(turn, self._lead_in(reply)) for turn, reply in pending.values()]
+        drawn = self._client.draw(requests, sampling)
         texts = [_boxed(each.response) if is_boxed else each.response.partition(closing)[0] for each in drawn]
         return dict(zip(pending, texts, strict=True))
 
@@ -133,11 +135,16 @@ class _Continuation:
         drawn = self._client.draw([second_turn(*pair) for pair in pending.values()], sampling)
         return dict(zip(pending, map(value, drawn), strict=True))
 
-    def _follow_up(self, turn: Turn, reply: Trace, after: Ids = (), candidates: Ids = ()) -> TurnRequest:
-        """A reply that fills the context gives up its last tokens."""
+    def _lead_in(self, reply: Trace) -> tuple[Ids, Ids]:
+        """The tokens so far, and those of the lead."""
         said, separator = self._before_label(reply)
-        lead = (*encode(self._tokenizer, separator + self._constraint.lead), *after)
-        so_far = (*(reply.prompt_token_ids or ()), *said)
+        lead = encode(self._tokenizer, separator + self._constraint.lead)
+        return (*(reply.prompt_token_ids or ()), *said), tuple(lead)
+
+    def _follow_up(self, turn: Turn, lead_in: tuple[Ids, Ids], after: Ids = (), candidates: Ids = ()) -> TurnRequest:
+        """A reply that fills the context gives up its last tokens."""
+        so_far, lead = lead_in
+        lead += after
         ids = (*so_far[: self._context_length - self._limit - len(lead)], *lead)
         request = Request(ids, turn_seed(self._client.generation, turn) + 1, candidates=candidates)
         return self._after(turn, decode(self._tokenizer, ids), request)
