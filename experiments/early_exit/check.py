@@ -52,8 +52,8 @@ def _real_stops(
     if (threshold := probe.guarantee.threshold) is None:
         say("No threshold of the exit probe keeps to the risk, so there are no real stops to check.")
         return {}
-    study = Study(protocol, data, folder / "stops", out / "stops", set(problems["problem_id"]), (probe, threshold))
-    stopped = _sampled(study, out / "stops")[name]
+    only, rule = set(problems["problem_id"]), (probe, threshold)
+    stopped = _sampled(Study(protocol, data, folder / "stops", out / "stops", only, rule), out / "stops")[name]
     # In bfloat16 a response soon parts from the one that had its seed, so each is replayed itself.
     store = probekit.extract(
         out / f"stops/graded/{name}.jsonl",
