@@ -171,6 +171,15 @@ def test_a_number_that_is_ranked_well_but_predicted_worse_than_by_a_constant_is_
     assert verdicts_of(own | {"baselines": {"constant": constant}}, Number, 50)["verdict"]["outcome"] == outcome
 
 
+def test_one_repeated_problem_among_single_samples_makes_no_rival_of_self_consistency(tmp_path):
+    first = plant(tmp_path / "a.zarr", problems=60, samples=1, answers=range(60), topk=False)
+    again = plant(tmp_path / "b.zarr", problems=1, samples=2, start=60, seed=1, answers=[1, 1], topk=False)
+    (found,) = probekit.probe([first, again], out=tmp_path / "out", layers=0)["evaluations"]
+    assert found["baselines"]["self_consistency"]["auc"] is None
+    assert "only sample" in found["baselines"]["self_consistency"]["reason"]
+    assert "self_consistency" not in found["verdict"]["unmeasured"]
+
+
 def test_a_sample_needs_no_label_to_vote(tmp_path):
     correct = [row % 6 == 0 if row % 3 == 0 else None for row in range(120)]
     answers = [0 if row % 6 < 3 else row for row in range(120)]

@@ -5,7 +5,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 FOLDS = 5
 UNIT = "unit"  # the key that only a study of steps or tokens has
 NO_RESPONSES = "the questions have no responses"
-SINGLE_SAMPLES = "no problem has several samples"
+SINGLE_SAMPLES, MOSTLY_SINGLE = "no problem has several samples", "most traces are their problem's only sample"
 COMBINED, SELF_CONSISTENCY, USER_SCORE = "combined", "self_consistency", "own:"  # baselines; the last is a prefix
 P_TRUE, EMBEDDING, OTHER_MODEL = "p_true", "embedding", "other_model"  # the controls
 Metrics = dict[str, Any]  # the target's own, as `stored` writes them, with any counts, baselines and verdicts

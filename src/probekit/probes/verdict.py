@@ -7,7 +7,7 @@ import numpy as np
 from scipy.stats import norm
 
 from probekit.core.stats.intervals import Interval
-from probekit.probes.results import SINGLE_SAMPLES, Verdict
+from probekit.probes.results import MOSTLY_SINGLE, SINGLE_SAMPLES, Verdict
 from probekit.probes.targets.base import Target
 
 _ROUNDING = 1e-9
@@ -41,7 +41,8 @@ def verdict_of(probe: Interval, gaps: Mapping[str, Interval], problems: int) -> 
     if probe.value is None or not values:
         return {"outcome": "undefined", "best_baseline": None, "unmeasured": [], "reason": probe.reason}
     best = min(values, key=values.__getitem__)
-    unmeasured = [name for name, gap in gaps.items() if name not in values and gap.reason != SINGLE_SAMPLES]
+    no_rival = (SINGLE_SAMPLES, MOSTLY_SINGLE)
+    unmeasured = [name for name, gap in gaps.items() if name not in values and gap.reason not in no_rival]
     verdict: Verdict = {"outcome": "can't tell", "best_baseline": best, "unmeasured": unmeasured, "reason": None}
     intervals = {name: gap.ci for name, gap in gaps.items() if name in values and gap.ci}
     if not intervals:

@@ -7,7 +7,7 @@ import pandas as pd
 
 from probekit.probes.dataset import TraceSet, answers_of
 from probekit.probes.predictions import Predictions
-from probekit.probes.results import SINGLE_SAMPLES
+from probekit.probes.results import MOSTLY_SINGLE, SINGLE_SAMPLES
 
 
 def agreement(traces: TraceSet) -> Predictions:
@@ -17,8 +17,9 @@ def agreement(traces: TraceSet) -> Predictions:
     """
     voters = pd.concat([traces.table, traces.excluded[traces.excluded["exclusion"] == "unlabelled"]])
     samples = Counter(voters["problem"])
-    if all(samples[problem] == 1 for problem in traces.problems):
-        return Predictions.undefined(len(traces), SINGLE_SAMPLES)
+    alone = [samples[problem] == 1 for problem in traces.problems]
+    if all(alone) or sum(alone) > len(alone) / 2:  # they all tie, so any probe would seem to beat it
+        return Predictions.undefined(len(traces), SINGLE_SAMPLES if all(alone) else MOSTLY_SINGLE)
     keys = answers_of(voters, traces.stores)
     if None in keys:
         return Predictions.undefined(
