@@ -67,6 +67,7 @@ early-exit-replay: early-exit-traces
 
 early-exit-results: early-exit-replay
 	$(BIN)/python -m experiments.early_exit.analyse runs/early-exit
+	$(BIN)/python -m experiments.early_exit.alternatives runs/early-exit
 
 early-exit-checks: .venv/.core
 	$(BIN)/python -m experiments.early_exit.check $(DATA) runs/early-exit

@@ -30,9 +30,7 @@ def train_exit_probe(protocol: Protocol, folder: Path, out: Path, risk: float = 
     first, *others = _stores(protocol, out)
     layers = list(range(first.recipe["layers"] - 1, -1, -LAYER_STRIDE))
     probekit.probe(first, test=others, out=out / "exit", early_exit=True, risk=risk, layers=layers)
-    options = ProbeOptions.of({"stores": first.path, "test": [each.path for each in others], "out": out / "exit"})
-    setup = StudySetup(options.study, options.stores, options.test, options.transfer, labelled=False)
-    calibrating = halves(setup.train, options.study.seed)[1].table[["problem_id", "id"]].sort_values("problem_id")
+    calibrating = halves(study_setup(protocol, out).train, 0)[1].table[["problem_id", "id"]].sort_values("problem_id")
     calibrating["thinking_tokens"] = thinking_tokens(first, list(calibrating["id"]))
     write_bytes(folder / CALIBRATING, calibrating.to_csv(index=False).encode())
     shutil.copytree(out / "exit" / EXIT_PROBE, folder / EXIT_PROBE, dirs_exist_ok=True)
@@ -45,6 +43,12 @@ def train_correctness_probe(protocol: Protocol, folder: Path, out: Path) -> None
     probekit.probe(first, test=others, out=out / "correctness", signals=["topk", "mlp", "attention"])
     shutil.copyfile(out / "correctness/results.json", folder / "correctness.json")
     probekit.report(out / "correctness")
+
+
+def study_setup(protocol: Protocol, out: Path) -> StudySetup:
+    first, *others = (store_path(out, name) for name in protocol.sets)
+    options = ProbeOptions.of({"stores": first, "test": others, "out": out / "exit"})
+    return StudySetup(options.study, options.stores, options.test, options.transfer, labelled=False)
 
 
 def thinking_tokens(store: Store, ids: Sequence[str]) -> np.ndarray:

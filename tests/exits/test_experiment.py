@@ -6,6 +6,7 @@ import pandas as pd
 import pytest
 from support.tiny import read_jsonl, write_jsonl
 
+from experiments.early_exit.alternatives import compare
 from experiments.early_exit.analyse import CALIBRATING, train_exit_probe
 from experiments.early_exit.check import check
 from experiments.early_exit.replay import FORCED, replay
@@ -41,6 +42,10 @@ def test_real_stops_agree_with_the_replay_and_only_held_out_problems_are_checked
     calibrating = list(pd.read_csv(kept / CALIBRATING, dtype=str)["problem_id"])
     steps = pd.DataFrame(read_jsonl(out / "exit/predictions.jsonl"))
     assert sorted(set(steps["problem_id"][steps["set"] == "calibration problems"])) == calibrating
+
+    saved = compare(protocol, kept, out, [0.2]).set_index("rule")["saved"]
+    assert saved["the probe"] == read_json(kept / "exit.json")["early_exit"]["sets"][0]["rules"][0]["saved"]
+    assert saved["an oracle of settled steps"] > 0
 
     shutil.rmtree(out)
     found = check(protocol, tmp_path, kept, out)

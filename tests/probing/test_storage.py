@@ -121,16 +121,21 @@ def test_text_that_differs_in_every_trace_is_not_shared(model, tmp_path):
     assert found[:12] == pytest.approx(probekit.load_probe(folder).scores(store), abs=1e-5)
 
 
-def test_the_shipped_probe_of_steps_is_the_one_that_its_card_and_the_manual_describe():
-    probe = probekit.load_probe("smollm3-first-error")
-    assert (probe.unit, probe.recipe["model"], len(probe.problem_keys) >= 875) == (
-        "step",
-        "HuggingFaceTB/SmolLM3-3B",
-        True,
-    )
+@pytest.mark.parametrize(
+    ("name", "kind", "problems", "finding"),
+    [
+        ("smollm3-first-error", "step", 875, "the probe's F1 is"),
+        ("smollm3-exit", "exit", 499, "The exit probe saves"),
+        ("smollm3-correctness", "linear", 486, "its pooled AUC is"),
+    ],
+)
+def test_a_shipped_probe_is_the_one_that_its_card_and_the_manual_describe(name, kind, problems, finding):
+    probe = probekit.load_probe(name)
+    assert (probe.head.kind, probe.recipe["model"]) == (kind, "HuggingFaceTB/SmolLM3-3B")
+    assert len(probe.problem_keys) >= problems
     assert probe.recipe["revision"] is None  # a mirror's commit may be unknown to the Hub; the weights are checked
     assert f"fingerprint: {probe.fingerprint}" in probe.card
-    figure = re.search(r"the probe's F1 is (.*?\])", probe.card)[1]
+    figure = re.search(rf"{finding} (.*?\])", probe.card)[1]
     assert figure in (Path(__file__).parents[2] / "docs/results.md").read_text()
 
 

@@ -119,7 +119,8 @@ class ExitPage(Page[ExitResults]):
         for panel, found in zip(axes, self.sets, strict=True):
             metric = "accuracy" if _is_graded(found) else "agreement"
             panel.axhline(found["full"][metric], **GUIDE)
-            panel.plot(found["full"]["tokens"], found["full"][metric], "k*", markersize=11, label="whole thinking")
+            whole = found["full"]["tokens"], found["full"][metric]
+            panel.plot(*whole, "k*", markersize=11, label="whole thinking", zorder=4)
             for row in reversed(found["rules"]):
                 label, colour, marker = _RULES[row["name"]]
                 line = {"color": colour, "linewidth": 2 if row["name"] == PROBE_RULE else 1, "clip_on": False}
