@@ -34,13 +34,14 @@ ALTERNATIVES, RISKS = "alternatives.csv", (0.05, 0.1, 0.15)
 def compare(protocol: Protocol, folder: Path, out: Path, risks: Sequence[float] = RISKS) -> pd.DataFrame:
     setup, probe = study_setup(protocol, out), probekit.load_probe(folder / EXIT_PROBE)
     assert probe.guarantee
-    train, held_out = halves(setup.train, 0)
+    seed = setup.learner.seed
+    train, held_out = halves(setup.train, seed)
     rows = []
     for name, rule in _rules(setup, steps_of(train), steps_of(held_out), probe.features[0]):
         outcomes = replayed(rule, held_out, "lost")
         for risk in risks:
             own = Calibration(outcomes.losses, risk, probe.guarantee.delta)
-            found = effects(outcomes, own.without_each(), own.resampled(1), 0)
+            found = effects(outcomes, own.without_each(), own.resampled(seed + 1), seed)
             shown = {"saved": found["saved"], "accuracy_change": found["accuracy_change"]}
             rows.append({"rule": name, "risk": risk} | stored(**shown))
     table = pd.DataFrame(rows)
@@ -61,18 +62,13 @@ def _rules(setup: StudySetup, train: StepSet, held_out: StepSet, feature: Featur
 
     both = [np.hstack([each.features(feature._replace(pool=pool)) for pool in STEP_POOLS]) for each in sets]
     yield "the step's mean and last token", trained(train, train.labels, both)
-    so_far = [np.hstack([values, _running_mean(values, each)]) for values, each in zip(own, sets, strict=True)]
+    so_far = [np.hstack([values, each.running_mean(values)]) for values, each in zip(own, sets, strict=True)]
     yield "with the mean of the steps so far", trained(train, train.labels, so_far)
     for column in ("agrees", "forced_correct"):
         yield f"trained on {column}", trained(train, table[column].to_numpy(bool, na_value=False), own)
     fewer = np.isin(train.problems, np.unique(train.problems)[::2])
     half = replace(train, table=table[fewer])
     yield "trained on half the problems", trained(half, half.labels, [own[0][fewer], own[1]])
-
-
-def _running_mean(values: np.ndarray, steps: StepSet) -> np.ndarray:
-    by_trace = pd.DataFrame(values).groupby(steps.table["trace"])
-    return by_trace.cumsum().div(by_trace.cumcount() + 1, axis=0).to_numpy()
 
 
 if __name__ == "__main__":

@@ -45,6 +45,11 @@ class StepSet(TraceSet):
     def width(self, feature: Feature) -> int:
         return self.stored_values(feature).shape[1]
 
+    def running_mean(self, values: np.ndarray) -> np.ndarray:
+        """Of [step, column] values, over each trace's steps so far."""
+        by_trace = pd.DataFrame(values).groupby(self.table["trace"])
+        return by_trace.cumsum().div(by_trace.cumcount() + 1, axis=0).to_numpy()
+
 
 def step_table(traces: TraceSet) -> pd.DataFrame:
     """Every step of these traces, in their order."""
@@ -84,8 +89,7 @@ def step_baselines(sets: Sequence[StepSet], target: Binary) -> dict[str, list[Pr
 
     def with_tokens(steps: StepSet, own: np.ndarray) -> np.ndarray:
         last, mean = map(steps.features, topk)
-        by_trace = pd.DataFrame(mean).groupby(steps.table["trace"])
-        return np.column_stack([own, last, mean, by_trace.cumsum().div(by_trace.cumcount() + 1, axis=0)])
+        return np.column_stack([own, last, mean, steps.running_mean(mean)])
 
     if reason := next(filter(None, (each.why_missing(topk[0]) for each in sets)), None):
         tokens = [Predictions.undefined(len(each), reason) for each in sets]
