@@ -122,16 +122,16 @@ def test_text_that_differs_in_every_trace_is_not_shared(model, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "kind", "problems", "finding"),
+    ("name", "kind", "unit", "problems", "finding"),
     [
-        ("smollm3-first-error", "step", 875, "the probe's F1 is"),
-        ("smollm3-exit", "exit", 499, "The exit probe saves"),
-        ("smollm3-correctness", "linear", 486, "its pooled AUC is"),
+        ("smollm3-first-error", "step", "step", 875, "the probe's F1 is"),
+        ("smollm3-exit", "exit", "step", 499, "The exit probe saves"),
+        ("smollm3-correctness", "linear", "trace", 486, "its pooled AUC is"),
     ],
 )
-def test_a_shipped_probe_is_the_one_that_its_card_and_the_manual_describe(name, kind, problems, finding):
+def test_a_shipped_probe_is_the_one_that_its_card_and_the_manual_describe(name, kind, unit, problems, finding):
     probe = probekit.load_probe(name)
-    assert (probe.head.kind, probe.recipe["model"]) == (kind, "HuggingFaceTB/SmolLM3-3B")
+    assert (probe.head.kind, probe.unit, probe.recipe["model"]) == (kind, unit, "HuggingFaceTB/SmolLM3-3B")
     assert len(probe.problem_keys) >= problems
     assert probe.recipe["revision"] is None  # a mirror's commit may be unknown to the Hub; the weights are checked
     assert f"fingerprint: {probe.fingerprint}" in probe.card
