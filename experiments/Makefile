@@ -193,7 +193,7 @@ shift: .venv/.core
 # The protocols are in experiments/claims.
 LARGE := HuggingFaceTB/SmolLM3-3B
 CLAIMS := runs/claims
-UNTHINKING := --model $(LARGE) --dtype bfloat16 --thinking none --temperature 0.6 --batch-size 48
+UNTHINKING := --model $(LARGE) --dtype bfloat16 --thinking none --temperature 0.6 --batch-size 100
 ASKED := $(UNTHINKING) --samples 1 --constrain --out $(CLAIMS)/tests
 claims-sets: .venv/.core
 	$(BIN)/python -m experiments.claims.sets $(DATA) $(CLAIMS)/sets

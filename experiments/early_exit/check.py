@@ -68,12 +68,15 @@ def _real_stops(
     steps, budget = store.steps, protocol.sampling["thinking_budget"]
     thought = steps["end"] - steps["id"].map(store.thinking.set_index("id")["start"])
     may_stop = steps["forced_tokens"].notna() & (thought < budget)  # not in the reply, nor once the budget is spent
-    replayed = steps[may_stop & (probe.scores(store) >= threshold)].groupby("id")["end"].min()
+    scores, confidences = probe.scores(store), steps["forced_confidence"].to_numpy(float, na_value=0)
+    scores = probe.combination(scores, confidences) if probe.combination else scores
+    replayed = steps[may_stop & (scores >= threshold)].groupby("id")["end"].min()
     ends = {each.id: each.extra["stopped_thinking"] and each.extra["thinking_closed_at"] for each in stopped.values()}
     alike = sum(replayed.get(trace, False) == end for trace, end in ends.items())
     say(f"{alike} of {len(stopped)} real responses stopped just where the replay said, or like it never.")
 
     kept, full = thinking_tokens(store, list(problems["id"])), problems["thinking_tokens"].to_numpy()
+    kept = kept + [stopped[problem].extra.get("discarded_tokens", 0) for problem in problems["problem_id"]]
     counts = resample(len(ends), 0)
     saved = Interval.from_draws(1 - kept.sum() / full.sum(), 1 - kept @ counts / (full @ counts))
     return {f"real stops on {name}: thinking saved": saved} | _differences(f"real stops on {name}", stopped, whole)
@@ -95,7 +98,8 @@ def _differences(name: str, traces: Mapping[str, Trace], whole: Mapping[str, Tra
     """Tokens include the reply, in which a model that may not think can reason instead."""
 
     def values(trace: Trace) -> tuple[int, int]:
-        return int(bool(trace.correct) and not trace.cut_off), len(trace.response_token_ids or ())
+        tokens = len(trace.response_token_ids or ()) + trace.extra.get("discarded_tokens", 0)
+        return int(bool(trace.correct) and not trace.cut_off), tokens
 
     gaps = np.array([np.subtract(values(trace), values(whole[problem])) for problem, trace in traces.items()]).T
     draws = gaps @ resample(len(traces), 0) / len(traces)

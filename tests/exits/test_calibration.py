@@ -84,7 +84,7 @@ def test_a_problem_is_measured_under_the_threshold_of_the_others():
         == (PROBABILITIES[calibration.chosen - 1])
     )
     rules = {"probe": rule, "forced_confidence": rule._replace(forces=True)}
-    probe, rival = measure(traces, rules, dict.fromkeys(rules, calibration), "lost", 0)["rules"]
+    probe, rival = measure(traces, rules, dict.fromkeys(rules, calibration), "probe", "lost", 0)["rules"]
     assert probe["risk"] == outcomes.losses[rows, range(80)].mean() > outcomes.losses[calibration.chosen].mean()
     assert probe["tokens"] == pytest.approx(outcomes.tokens[rows, range(80)].mean())
     assert probe["saved"] == pytest.approx(1 - probe["tokens"] / outcomes.tokens[0].mean())

@@ -53,5 +53,5 @@ def test_real_stops_agree_with_the_replay_and_only_held_out_problems_are_checked
     assert found["real stops on first: tokens"].ci[1] < 0 and len(found) == 7
     reported = read_json(kept / "exit.json")["early_exit"]["sets"][0]
     left = (1 - found["real stops on first: thinking saved"].value) * reported["full"]["tokens"]
-    assert pytest.approx(left, abs=1e-3) in [tokens for tokens, _ in reported["rules"][0]["curve"]]
+    assert pytest.approx(left, abs=1e-3) in [tokens for tokens, _ in reported["rules"][1]["curve"]]
     assert len(read_jsonl(kept / "thinking_off/tokens.jsonl")) == 34

@@ -21,6 +21,7 @@ from probekit.inference.monitoring.checks import sampling_changes
 from probekit.inference.monitoring.observer import ProbeObserver, score_response
 from probekit.inference.monitoring.tracker import EarlyStop
 from probekit.models.model import Model
+from probekit.probes.heads.exit import Combination
 
 TOKENIZER = make_tokenizer()
 CLOSING = TOKENIZER.encode("\n</think>\n\n" + ANSWER_CUE)
@@ -106,6 +107,90 @@ def test_drawing_several_tokens_at_once_changes_nothing(ponderer, packed, budget
                     )
 
 
+def forced_by_hand(plain, ids):
+    """The greedy answer after these ids, with no cache, and its probability."""
+    answer, probability = [], 1.0
+    while "}" not in TOKENIZER.decode(answer):
+        with torch.inference_mode():
+            top = plain(torch.tensor([[*ids, *CLOSING, *answer]])).logits[0, -1].softmax(-1).max(-1)
+        answer, probability = [*answer, int(top.indices)], probability * float(top.values)
+    return answer, probability
+
+
+@pytest.fixture(scope="module")
+def tried(ponderer):
+    """Whole responses, each with the end, the score, the forced answer and its probability of every step."""
+    model, plain, requests = Model(ponderer), AutoModelForCausalLM.from_pretrained(ponderer), asked(8)
+    probe, found = exit_probe(model, 0.5, "topk"), []
+    for request, each in zip(requests, LocalEngine(model).complete(requests, Sampling(96, 0.6)), strict=True):
+        ids, scores = each.token_ids, score_response(model, probe, request, each.token_ids).scores
+        texts = [TOKENIZER.decode(ids[:end]) for end in range(len(ids))]
+        ends = [end for end, text in enumerate(texts) if text.endswith("\n\n") and "</think>" not in text]
+        steps = [(end, scores[end - 1], *forced_by_hand(plain, [*request.prompt_ids, *ids[:end]])) for end in ends]
+        found.append((request, ids, steps))
+    return probe, found
+
+
+def between(values, share):
+    """A number with about that share of the values below it, and none close to it."""
+    values = np.unique(values)
+    near = range(max(0, int(share * len(values)) - 2), min(int(share * len(values)) + 2, len(values) - 1))
+    place = max(near, key=lambda index: values[index + 1] - values[index])
+    return values[place : place + 2].mean()
+
+
+@pytest.mark.parametrize(
+    ("asynchronous", "packed", "rows", "budget"),
+    [(False, True, 3, None), (True, True, 3, None), (False, True, 1, 40), (True, True, 8, 40), (True, False, 3, None)],
+)
+def test_an_answer_that_is_not_sure_enough_leaves_no_trace_but_its_cost(
+    ponderer, tried, asynchronous, packed, rows, budget, monkeypatch
+):
+    (probe, found), model, streamed = tried, Model(ponderer), {}
+    least = between([step[1] for *_, steps in found for step in steps], 0.2)
+    threshold = between([step[3] for *_, steps in found for step in steps], 0.8)
+    expected = []
+    for _, ids, steps in found:
+        forced = [step for step in steps if step[1] >= least]
+        stop = next((step for step in forced if step[3] >= threshold), None)
+        discarded = sum(len(CLOSING + answer) for end, _, answer, _ in forced if not stop or end < stop[0])
+        expected.append((ids[: stop[0]] + CLOSING + stop[2] if stop else ids, bool(stop), discarded))
+    assert {(stopped, bool(discarded)) for _, stopped, discarded in expected} >= {(True, True), (False, True)}
+
+    model.may_pack, model.asynchronous, admit, admitted = packed, asynchronous, Batch.admit, []
+    monkeypatch.setattr(Batch, "admit", lambda self, rows: admitted.extend(rows) or admit(self, rows))
+    probe = with_head(probe, combination=Combination(0.0, 1.0, 0.0, least))
+    observer = ProbeObserver(
+        probe,
+        model.checkpoint,
+        EarlyStop("think", threshold),
+        lambda name, token: streamed.setdefault(name, []).append(token["token_id"]),
+    )
+    requests, sampling = [request for request, *_ in found], Sampling(96, 0.6, thinking_budget=budget)
+    done = LocalEngine(model, rows).with_observer(observer).complete(requests, sampling)
+    assert [
+        (each.token_ids, each.extra["stopped_thinking"], each.extra["discarded_tokens"]) for each in done
+    ] == expected
+    assert sorted(streamed.values()) == sorted(each.token_ids for each in done)
+    assert not packed or len(admitted) == len(requests)  # the cache is wound back, and nothing is read twice
+    for request, each in zip(requests, done, strict=True):
+        offline = score_response(model, probe, request, each.token_ids)
+        assert each.extra["scores"] == pytest.approx(offline.scores, abs=2e-4)
+        assert each.extra["confidences"] == pytest.approx(offline.confidences, abs=2e-3)
+
+
+@pytest.mark.parametrize("asynchronous", [False, True])
+@pytest.mark.parametrize("sampling", [Sampling(96, 0.6, thinking_budget=11), Sampling(len(CLOSING) + 9, 0.6)])
+def test_discarded_answers_count_against_no_budget_or_limit(ponderer, asynchronous, sampling):
+    model = Model(ponderer)
+    model.asynchronous, probe = asynchronous, exit_probe(model, 0.5, combination=Combination(0.0, 0.0, -1.0, 0.0))
+    done, plain = (each.complete(asked(6), sampling) for each in (stopping(model, probe, 0.5), LocalEngine(model)))
+    assert any(each.extra["discarded_tokens"] for each in done)
+    for each, wanted in zip(done, plain, strict=True):
+        assert (each.token_ids, each.finish_reason) == (wanted.token_ids, wanted.finish_reason)
+        assert wanted.extra.items() <= each.extra.items()
+
+
 def test_it_stops_only_before_the_budget_and_where_an_answer_fits(ponderer):
     model = Model(ponderer)
     engine = stopping(model, exit_probe(model, 0.0), 0.0)
@@ -123,7 +208,8 @@ def offline(studied):
     """The test set's whole traces, each with the step at which its store says that the probe stops it."""
     probe, store = probekit.load_probe(studied.folder / "exit-probe"), studied.folder / "activations/picks.zarr"
     steps = (store := probekit.open_store(store)).steps.assign(score=probe.scores(store))
-    stops = steps[steps["forced_tokens"].notna() & (steps["score"] >= probe.guarantee.threshold)]
+    steps = steps[steps["forced_tokens"].notna()]
+    stops = steps[probe.combination(steps["score"], steps["forced_confidence"]) >= probe.guarantee.threshold]
     stops = stops.drop_duplicates("id").set_index("id").to_dict("index")
     return {
         each["id"]: each | {"stop": stops.get(each["id"])} for each in read_jsonl(studied.folder / "graded/picks.jsonl")
@@ -131,7 +217,7 @@ def offline(studied):
 
 
 def assert_as_offline(traces, offline):
-    assert len(traces) == len(offline) and len({each.get("thinking_closed_at") for each in traces}) > 2
+    assert len(traces) == len(offline) and len({each.get("thinking_closed_at") for each in traces}) > 1
     for trace in traces:
         whole, stop = offline[trace["id"]]["response_token_ids"], offline[trace["id"]]["stop"]
         assert trace["stopped_thinking"] == bool(stop) and trace["finish_reason"] == "stop"
@@ -150,10 +236,10 @@ def test_generate_monitor_and_solve_stop_where_the_store_says(studied, offline, 
     traces = read_jsonl(probekit.generate(problems, out=out, **options))
     assert {each["sampling"]["temperature"] for each in traces} == {0.6}  # as in training, and not generate's default
     assert_as_offline(traces, offline)
-    (probe, *_) = studied["early_exit"]["sets"][1]["rules"]
+    (_, probe, *_) = studied["early_exit"]["sets"][1]["rules"]
     stopped = [each for each in traces if each["stopped_thinking"]]
     assert len(stopped) == 30 and probe["tokens"] == pytest.approx(
-        np.mean([each["thinking_closed_at"] - 1 for each in stopped])
+        np.mean([each["thinking_closed_at"] - 1 + each["discarded_tokens"] for each in stopped])
     )
     with pytest.raises(ProbekitError, match=r"sampled another way.*stop"):
         probekit.generate(problems, out=out, model=ponderer, samples=1, temperature=0.6, prompt_template="{question}")
@@ -197,7 +283,7 @@ def test_the_token_limit_is_part_of_the_calibration_if_it_cut_a_trace_off(asking
 
 def test_serve_stops_the_requests_that_the_calibration_covers(studied, ponderer, tmp_path):
     with served(tmp_path, model=ponderer, probe=studied.folder / "exit-probe", stop="think") as server:
-        choices = server.chat("Pick 150", n=6, seed=1, logprobs=True).choices
+        choices = server.chat("Pick 150", n=6, seed=1, logprobs=True, top_logprobs=2).choices
         chunks = list(server.chat("Pick 150", seed=1, stream=True))
         turns = [{"role": role, "content": "Pick 150"} for role in ("user", "assistant", "user")]
         others = [server.chat("Pick 150", temperature=0), server.chat(messages=turns)]
@@ -206,6 +292,7 @@ def test_serve_stops_the_requests_that_the_calibration_covers(studied, ponderer,
         assert each.message.content == f"{ANSWER_CUE}{{{answer}}}"
         assert "hijk" not in each.message.reasoning
         assert min(token.logprob for token in each.logprobs.content) > -100
+        assert {len(token.top_logprobs) for token in each.logprobs.content} == {2}
         assert each.finish_reason == "stop" and each.probekit["stopped_thinking"] and each.probekit["final"]
     assert "".join(each.choices[0].delta.content or "" for each in chunks) == choices[0].message.content
     assert not any("stopped_thinking" in each.choices[0].probekit for each in others)

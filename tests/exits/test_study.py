@@ -49,15 +49,19 @@ def test_the_saved_probe_gives_the_scores_that_were_calibrated(studied):
 
 def test_the_trace_that_is_shown_is_the_median_one_of_those_that_are_stopped(studied):
     store = probekit.open_store(studied.folder / "activations/prompts.txt.zarr")
-    shown, threshold = studied["early_exit"]["example"], studied["early_exit"]["guarantee"]["threshold"]
+    shown, probe = studied["early_exit"]["example"], probekit.load_probe(studied.folder / "exit-probe")
+    confidences = store.steps.set_index(["id", "step"])["forced_confidence"]
     spans, shares = store.thinking.set_index("id"), {}
     for step in read_jsonl(studied.folder / "predictions.jsonl"):
-        if step["set"] == "calibration problems" and step["score"] >= threshold:
+        if step["set"] != "calibration problems":
+            continue
+        if probe.combination(step["score"], confidences[step["id"], step["step"]]) >= probe.guarantee.threshold:
             start, end = spans.loc[step["id"], ["start", "end"]]
             shares.setdefault(step["id"], (step["end"] - start) / (end - start))
     assert shown["stop"] / shown["tokens"] == shares[shown["id"]] == sorted(shares.values())[len(shares) // 2]
     own = store.steps[store.steps["id"] == shown["id"]].dropna(subset="forced_tokens")
     assert [step["answer"] for step in shown["steps"]] == own["forced_answer"].tolist()
+    assert all(("combined" in step) == (step["score"] >= 0.5) for step in shown["steps"])
     assert shown["id"] in (studied.folder / "report.html").read_text()
 
 
@@ -94,10 +98,11 @@ def test_forced_answers_that_cannot_be_graded_are_noted(studied, ponderer, tmp_p
     assert any("lower bound" in note for note in results["notes"])
 
 
-def test_a_second_call_is_free_unless_the_risk_is_new(studied, tmp_path, capsys):
+def test_a_second_call_is_free_unless_the_risk_or_the_rule_is_new(studied, tmp_path, capsys):
     first = again(studied, tmp_path, test=())
     assert again(studied, tmp_path, test=()) == first and "already holds" in capsys.readouterr().err
-    assert again(studied, tmp_path, test=(), risk=0.5)["early_exit"]["guarantee"]["losses"] > 5
+    assert again(studied, tmp_path, test=(), risk=0.5)["early_exit"]["guarantee"]["risk"] == 0.5
+    assert again(studied, tmp_path, test=(), risk=0.5, exit_rule="probe")["early_exit"]["guarantee"]["losses"] > 5
     with pytest.raises(ProbekitError, match="a study of early exits"):
         probekit.compare([tmp_path, studied.folder], out=tmp_path / "compared")
 
@@ -138,14 +143,26 @@ def test_a_test_set_says_how_many_of_its_prompts_recalibrate_the_threshold(studi
     assert "takes at least 22 such prompts" in studied.summary()
 
 
+@pytest.mark.parametrize("rule", ["probe", "probe_with_confidence"])
+def test_the_saved_rule_is_the_one_that_was_calibrated_and_recalibrating_keeps_it(studied, tmp_path, rule):
+    results, store = again(studied, tmp_path, exit_rule=rule), studied.folder / "activations/picks.zarr"
+    probe, (own, tested) = probekit.load_probe(tmp_path / "exit-probe"), results["early_exit"]["sets"]
+    (row,) = (each for each in own["rules"] if each["name"] == rule)
+    assert (probe.guarantee.threshold, row["more_tokens"]) == (row["threshold"], 0)
+    assert bool(probe.combination) == ("checks a forced answer" in results.summary()) == (rule != "probe")
+    _, after = probekit.recalibrate(store, probe=probe, out=tmp_path / "anew")["rows"]
+    assert after["saved"] == pytest.approx(tested["recalibrations"][-1]["saved"])
+    assert probekit.load_probe(tmp_path / "anew/exit-probe").combination == probe.combination
+
+
 def test_recalibrating_mends_a_threshold_that_is_too_bold(studied, tmp_path):
-    probe, stores = probekit.load_probe(studied.folder / "exit-probe"), studied.folder / "activations"
+    alone, stores = again(studied, tmp_path / "alone", exit_rule="probe"), studied.folder / "activations"
+    probe = probekit.load_probe(alone.folder / "exit-probe")
     bold = with_head(probe, guarantee=replace(probe.guarantee, threshold=0.0))
     results = probekit.recalibrate(stores / "picks.zarr", probe=bold, out=tmp_path)
     (before, after), new = results["rows"], probekit.load_probe(tmp_path / "exit-probe")
     assert before["risk"] > 0.5 and "The risk did not hold" in results.summary()
-    assert after["risk"] == pytest.approx(studied["early_exit"]["sets"][1]["recalibrations"][-1]["risk"])
-    assert after["saved"] == pytest.approx(studied["early_exit"]["sets"][1]["recalibrations"][-1]["saved"])
+    assert after["risk"] == pytest.approx(alone["early_exit"]["sets"][1]["recalibrations"][-1]["risk"])
     assert (new.guarantee.trials, new.guarantee.risk, new.guarantee.loss) == (30, 0.1, "changed")
     steps = probekit.open_store(stores / "picks.zarr").steps
     steps = steps.assign(score=new.scores(probekit.open_store(stores / "picks.zarr"))).dropna(subset="forced_tokens")

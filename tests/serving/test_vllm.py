@@ -30,10 +30,11 @@ from probekit.engines.options import EngineOptions
 from probekit.engines.plugin.messages import Setup
 from probekit.engines.vllm_process import VllmProcess
 from probekit.inference.monitoring.observer import ProbeObserver
-from probekit.inference.monitoring.tracker import EarlyStop
+from probekit.inference.monitoring.tracker import EarlyStop, ScoreTracker
 from probekit.models.extraction.job import ExtractionJob
 from probekit.models.model import Model
 from probekit.models.options import ModelOptions
+from probekit.probes.heads.exit import Combination
 
 READABLE = (
     *(each for each in MEMBERS if each[0] != "attention"),
@@ -251,7 +252,10 @@ def test_a_thinking_budget_gives_the_tokens_and_scores_of_our_own_sampler(vllm, 
 
 
 @pytest.mark.slow
-def test_stopping_the_thinking_gives_the_tokens_and_scores_of_our_own_sampler(vllm, model, probe, shared, monkeypatch):
+@pytest.mark.parametrize("checks_answers", [False, True])
+def test_stopping_the_thinking_gives_the_tokens_and_scores_of_our_own_sampler(
+    vllm, model, probe, shared, monkeypatch, checks_answers
+):
     """The shared vLLM projects for `probe`, so its running score stands in for an exit probe's."""
     monkeypatch.setattr("probekit.data.steps.LONG_STEP", 4)
     monkeypatch.setattr("probekit.data.steps._SENTENCE_END", re.compile(""))  # a random model writes no sentences
@@ -263,14 +267,24 @@ def test_stopping_the_thinking_gives_the_tokens_and_scores_of_our_own_sampler(vl
     whole = LocalEngine(opened).with_observer(ProbeObserver(loaded, opened.checkpoint)).complete(requests, sampling)
     scores = np.unique([each.extra["scores"][3:24:4] for each in whole])
     threshold = scores[2 * len(scores) // 3 :][:2].mean()
-    observer = ProbeObserver(loaded, opened.checkpoint, EarlyStop("think", threshold))
+    observer, offered = ProbeObserver(loaded, opened.checkpoint, EarlyStop("think", threshold)), []
+    if checks_answers:  # at every step, and the probe's score decides. A random model closes no box
+        monkeypatch.setattr("probekit.models.signals.forced.answer_is_complete", lambda text: len(text) > 8)
+        monkeypatch.setattr(type(loaded), "combination", Combination(1.0, 0.0, 0.0, 0.0))
+        accepts = ScoreTracker.accepts
+        monkeypatch.setattr(ScoreTracker, "accepts", lambda *given: offered.append(given[1:]) or accepts(*given))
     expected = LocalEngine(opened).with_observer(observer).complete(requests, sampling)
+    answers, offered[:] = sorted(offered), []
     with probed(vllm, opened, probe, []) as engine:
         found = engine.with_observer(observer).complete(requests, sampling)
     assert len({each.extra.get("thinking_closed_at") for each in expected}) > 2
+    assert any(each.extra.get("discarded_tokens") for each in expected) == checks_answers
+    for (text, confidence), theirs in zip(answers, sorted(offered), strict=True):
+        assert theirs == (text, pytest.approx(confidence, rel=0.02, abs=0))
     for ours, theirs in zip(expected, found, strict=True):
         assert (ours.token_ids, ours.finish_reason) == (theirs.token_ids, theirs.finish_reason)
-        assert ours.extra.get("thinking_closed_at") == theirs.extra.get("thinking_closed_at")
+        for key in ("thinking_closed_at", "discarded_tokens"):
+            assert ours.extra.get(key) == theirs.extra.get(key)
         assert theirs.extra["scores"][:-1] == pytest.approx(ours.extra["scores"][:-1], abs=2e-3)
         assert theirs.extra["confidences"] == pytest.approx(ours.extra["confidences"], abs=2e-3)
 

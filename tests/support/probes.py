@@ -75,9 +75,9 @@ def attention_probe(model, stacked=False):
     return replace(probe, head=head)
 
 
-def exit_probe(model, threshold, signal="mlp", pool="step_mean"):
+def exit_probe(model, threshold, signal="mlp", pool="step_mean", combination=None):
     probe = random_probe(model, signal, pool, partial=None)
-    head = ExitHead.of(probe.head, Guarantee(threshold, 0.05, 0.1, "changed", 0, 45))
+    head = ExitHead.of(probe.head, Guarantee(threshold, 0.05, 0.1, "changed", 0, 45), combination)
     label = {"column": "settled", "positive": ["true"]}
     return replace(probe, head=head, recipe=probe.recipe | {"label": label, "step_rule": RULE})
 

@@ -57,6 +57,8 @@ def _ending(trace: dict[str, Any]) -> str:
     failure = "" if "unit" in trace.get("probe_label", {}) else ", which counts as a failure whatever the score"
     cut_off = f"; cut off{failure}" if trace["cut_off"] else ""
     stopped = f"; thinking stopped after {trace['thinking_closed_at']}" if trace.get("stopped_thinking") else ""
+    if discarded := trace.get("discarded_tokens"):
+        stopped += f"; {discarded} more went on answers that were discarded"
     return f"\n== {scores}, {len(trace['confidences'])} tokens{stopped}{cut_off}\n"
 
 

@@ -11,7 +11,7 @@ from probekit.data.traces import FIELDS, Trace
 _SAMPLED = (  # a set that is itself a file of traces has columns of these names, which sampling replaces
     *("sample", "sampling", "chosen_priority", "warnings", "prompt_digest"),
     *("score", "scores", "confidences", "thinking_tokens", "abandoned", "thinking_closed_at", "budget_reached"),
-    "stopped_thinking",
+    *("stopped_thinking", "discarded_tokens"),
 )
 _GRADED = ("extracted_answer", "graded_with", "labelled_by", "judge_reply", "judge_probability")
 

@@ -80,7 +80,7 @@ class Batch:
         for place, (row, new, own) in enumerate(zip(rows, torch.stack(drawn, dim=1).tolist(), seen, strict=True)):
             sound, before = new.index(-1) if -1 in new else steps, len(row.tokens)
             row.accept(new[:sound], own, self._model)
-            if row.is_overrun and len(row.tokens) == before + steps:  # it replaced only a token that is in no cache yet
+            if row.is_overrun and self._rewind(place, before + steps - len(row.tokens)):
                 self._chosen[place], row.is_overrun = row.tokens[-1], False
             if sound < steps and not row.completion:
                 raise ProbekitError(
@@ -99,6 +99,13 @@ class Batch:
             self.rows, self._chosen = [self.rows[place] for place in order], self._chosen[order]
             if self._observe:
                 self._logits = self._logits[order]
+
+    def _rewind(self, place: int, dropped: int) -> bool:
+        """Try to leave the cache with all of a row's tokens but its last. If that fails, the row is read anew.
+
+        The logits that drew its last token are gone by then, so the tracker must already have that token's values.
+        """
+        return not dropped or (self.rows[place].repeats and self._model.runner.rewind(self._cache, place, dropped))
 
     def _feed(self) -> None:
         if not self._is_fed:

@@ -20,6 +20,7 @@ class ThinkingBudget:
         self._span = ThinkingState(decode(tokenizer, request.prompt_ids), formats(request.thinking_tags))
         self._due: int | None = None  # the response's length when the budget is spent
         self.forced: dict[int, int] = {}  # by position in the response, unless the model closes the span before then
+        self._set_aside: tuple[int | None, dict[int, int]] = None, {}  # by `answer_now`
         self._plan(())
 
     def follow(self, tokens: Sequence[int]) -> None:
@@ -34,8 +35,13 @@ class ThinkingBudget:
         closing = encode(self._tokenizer, self._span.open.closing + ANSWER_CUE)
         if position + len(closing) + _LEAST_ANSWER > self._limit:
             return False
+        self._set_aside = self._due, self.forced
         self._due, self.forced = position, dict(enumerate(closing, position))
         return True
+
+    def think_on(self) -> None:
+        """Undo `answer_now`. The tokens since then were not followed."""
+        self._due, self.forced = self._set_aside
 
     def _plan(self, tokens: Sequence[int]) -> None:
         marks = self._span.open

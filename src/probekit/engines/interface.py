@@ -116,6 +116,10 @@ class Tracker(Protocol):
 
     may_close: bool  # whether it may yet close the thinking. It is then given each token's values at once
     closes: bool  # whether the thinking is to close, and the answer to be forced, after the latest token that it took
+    checks_answers: bool  # whether such an answer stands only if it `accepts` it. Until then it is given no more
+
+    def accepts(self, text: str, confidence: float) -> bool:
+        """From a forced answer's text after the cue, whether to end with it, or else to drop it and think on."""
 
     def take(self, tokens: list[int], projected: np.ndarray, finished: bool) -> int | None:
         """From the response so far and its new [token, column] values, a length to cut it to, or None to go on.

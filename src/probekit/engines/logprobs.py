@@ -28,7 +28,7 @@ def list_prompts(model: Model, rows: Sequence[SequenceState]) -> None:
 
 def list_drawn(rows: Sequence[SequenceState], ahead: int, logits: Tensor, chosen: Tensor) -> None:
     """Each row has drawn `ahead` tokens before these that it has yet to accept."""
-    if asking := [index for index, row in enumerate(rows) if row.request.top_logprobs is not None]:
+    if asking := [index for index, row in enumerate(rows) if row.top_logprobs is not None]:
         places = [(rows[index], rows[index].length + ahead) for index in asking]
         _keep(places, chosen[asking], *summarise_logits(logits[asking], chosen[asking]))
 
@@ -37,5 +37,5 @@ def _keep(places: Sequence[tuple[SequenceState, int]], chosen: Tensor, values: T
     for (row, position), token, own, ids in zip(
         places, chosen.tolist(), values.tolist(), top_ids.tolist(), strict=True
     ):
-        top = list(zip(ids[: row.request.top_logprobs], own, strict=False))
+        top = list(zip(ids[: row.top_logprobs], own, strict=False))
         row.listed[position] = TokenLogprobs(token, own[CHOSEN_COLUMN], top)

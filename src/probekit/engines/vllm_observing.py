@@ -159,7 +159,7 @@ class ObservingScheduler(VllmScheduler):
         before = len(sequence.tokens)
         drawn = super()._advance(sequence, news)
         if sequence.is_overrun and sequence in self._topk:
-            self._topk[sequence] = self._topk[sequence][: 1 + len(sequence.tokens) - before]
+            self._topk[sequence] = self._topk[sequence][: 1 + max(0, len(sequence.tokens) - before)]
         if sequence in self._sequels:
             sequel = self._sequels.pop(sequence)
             self._topk[sequel] = self._topk[self._preludes.pop(sequel)]

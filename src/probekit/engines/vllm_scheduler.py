@@ -17,8 +17,8 @@ News = list[tuple[Progress, np.ndarray]]  # of one sequence: each step, with the
 class VllmScheduler(Scheduler):
     """It ends the sequences that reach a stop string, or that their tracker cuts off.
 
-    vLLM cannot be told to force a token midway. So a sequence is submitted again where its thinking is closed,
-    and its tokens are then found in the prefix cache.
+    vLLM cannot be told to force a token midway. So a sequence is submitted again where its thinking is closed or
+    taken up again, and its tokens are then found in the prefix cache.
     """
 
     can_restart = False
@@ -126,7 +126,7 @@ class VllmScheduler(Scheduler):
             with_logprobs=with_logprobs,
             forced=forced,
             candidates=list(request.candidates),
-            top_logprobs=request.top_logprobs,
+            top_logprobs=sequence.top_logprobs,
             with_prompt_logprobs=request.with_prompt_logprobs and not sequence.listed,
         )
         self._process.send({"add": addition})

@@ -9,6 +9,7 @@ from probekit.core.options import Address, Options, option, same_as, seed_option
 from probekit.core.vocabulary import UNIT_POOLS
 from probekit.data.memory import MemoryTable
 from probekit.models.options import ModelOptions
+from probekit.probes.exits.results import COMBINED_RULE, PROBE_RULE
 
 LOGISTIC, MASS_MEAN, ATTENTION = "logistic", "mass-mean", "attention"
 WINDOW = 16
@@ -115,11 +116,19 @@ class ExitOptions(Options):
         "with --early-exit, the tolerated chance that the calibration misleads, so that the true risk is above --risk",
         0.1,
     )
+    exit_rule: str = option(
+        "with --early-exit, whether the saved probe first checks the confidence of a forced answer, or stops by its "
+        "score alone",
+        COMBINED_RULE,
+        choices=(COMBINED_RULE, PROBE_RULE),
+    )
 
     def check(self) -> None:
         require_chances(self.risk, self.delta)
-        if not self.early_exit and (self.risk, self.delta) != (ExitOptions.risk, ExitOptions.delta):
-            raise ProbekitError("--risk and --delta calibrate an exit probe. Add --early-exit, or leave them out.")
+        if not self.early_exit and not_default(self):
+            raise ProbekitError(
+                "--risk, --delta and --exit-rule are for an exit probe. Add --early-exit, or leave them out."
+            )
 
     def require_plain(self, study: StudyOptions, **others: object) -> None:
         """`others` are further options that have no use in a study of early exits."""

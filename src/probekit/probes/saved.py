@@ -22,7 +22,7 @@ from probekit.probes.estimator import BinaryClassifier, LinearProbe
 from probekit.probes.heads import HEADS
 from probekit.probes.heads.attention import AttentionHead, AttentionState
 from probekit.probes.heads.base import Direction, Head, Projection, Responses, Score
-from probekit.probes.heads.exit import ExitHead, Guarantee
+from probekit.probes.heads.exit import Combination, ExitHead, Guarantee
 from probekit.probes.heads.linear import LinearHead
 from probekit.probes.heads.parts import PartHead
 from probekit.probes.responses import GeneratedParts, GeneratedResponse, StoredResponses
@@ -103,6 +103,11 @@ class Probe(BinaryClassifier):
     def guarantee(self) -> Guarantee | None:
         """An exit probe's threshold, and the risk that it keeps to."""
         return self.head.guarantee if isinstance(self.head, ExitHead) else None
+
+    @property
+    def combination(self) -> Combination | None:
+        """How an exit probe weighs a forced answer's confidence before it stops, if it does."""
+        return self.head.combination if isinstance(self.head, ExitHead) else None
 
     @property
     def attends(self) -> bool:

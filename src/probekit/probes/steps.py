@@ -6,7 +6,6 @@ from typing import Self
 
 import numpy as np
 import pandas as pd
-from scipy.special import logit
 
 from probekit.probes.crossfit import FINAL, OUTER_FOLDS
 from probekit.probes.dataset import TraceSet
@@ -19,7 +18,7 @@ from probekit.store.index import feature_order
 from probekit.store.layout import FORCED, Feature, resolve_layers
 from probekit.store.reader import Store
 
-_POSITION_PIECES, _SUREST = 8, 1e-7
+_POSITION_PIECES = 8
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,7 +106,3 @@ def fitted(target: Binary, columns: Sequence[np.ndarray], sample: np.ndarray | N
     by_set = [Predictions(held_out), *(Predictions(models[FINAL](each)) for each in tests)]
     fits = [fit] * len(OUTER_FOLDS)
     return target.calibrated(target.by_set(by_set, fits), fits)
-
-
-def log_odds(probabilities: np.ndarray) -> np.ndarray:
-    return logit(probabilities.clip(_SUREST, 1 - _SUREST))

@@ -1,6 +1,5 @@
 """Forced answers, graded as they are read. A new reference or a better grader then needs no replay."""
 
-import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import accumulate
@@ -82,8 +81,7 @@ def _graded(
     last_other = max((place for place, (_, agrees, _) in enumerate(found) if not agrees), default=-1)
     for place, (row, (answer, agrees, correct)) in enumerate(zip(rows, found, strict=True)):
         compared = (None, None) if final is None else (place > last_other, agrees)
-        probability = 0.0 if answer is None else min(1.0, math.exp(row.log_probability))
-        confidence = probability ** (1 / max(1, row.answer_tokens))
+        probability, confidence = (0.0, 0.0) if answer is None else (row.probability, row.confidence)
         yield row.end, answer, *compared, correct, probability, confidence, int(row.tokens)
 
 

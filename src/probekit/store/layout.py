@@ -1,5 +1,6 @@
 """What a store holds: its features, and the values of one trace on their way in."""
 
+import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -43,6 +44,14 @@ class ForcedRow(NamedTuple):
     log_probability: float
     answer_tokens: int  # of the text within the braces
     text_bytes: int  # of `forced_answers.text`, which holds all that was drawn
+
+    @property
+    def probability(self) -> float:
+        return min(1.0, math.exp(self.log_probability))
+
+    @property
+    def confidence(self) -> float:
+        return self.probability ** (1 / max(1, self.answer_tokens))
 
 
 @dataclass(frozen=True)

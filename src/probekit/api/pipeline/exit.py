@@ -17,7 +17,7 @@ from probekit.probes.dataset import TraceSet
 from probekit.probes.estimate import estimate_study, sweep_threads
 from probekit.probes.exits import calibration, rules
 from probekit.probes.exits.example import typical_trace
-from probekit.probes.exits.results import PROBE_RULE, ExitResults
+from probekit.probes.exits.results import COMBINED_RULE, ExitResults
 from probekit.probes.heads.exit import ExitHead, Guarantee, Loss
 from probekit.probes.heads.linear import LinearHead
 from probekit.probes.journal import FOLDER, SweepJournal
@@ -36,7 +36,8 @@ from probekit.store.reader import Store
 from probekit.store.results import EXIT_PROBE, PREDICTIONS, PROBE, ResultsJob, require_free
 
 _CODE = ("probes", "core/stats", "data/overlap.py", "data/grading", "store/forced.py", "api/pipeline/exit.py")
-_RECORDED = ("risk", "delta", "seed", "method", "signals", "layers", "transfer")
+_SWEPT = ("seed", "method", "signals", "layers", "transfer")
+_RECORDED = ("risk", "delta", "exit_rule", *_SWEPT)
 _SETTLED = ProbedLabel(column="settled", positive=["true"])
 _EXTRACT = "Run `probekit extract` with --pool steps --force-answers, or `probekit run --early-exit`."
 
@@ -59,10 +60,11 @@ class ExitJob(ResultsJob):
         _require_both_kinds(self._steps[0])
         self._threads = sweep_threads(self._steps[0], self._features, setup.learner)
         held = [(name, store.digest(store.stored)) for name, store in setup.stores.items()]  # in their order
-        sweep = {name: value for name, value in options.recorded(_RECORDED).items() if name not in ("risk", "delta")}
         code = [VERSION, code_digest(*_CODE)]
-        self._sweep_key = cache_key(code=code, settings=sweep, held=held, training=len(options.stores))
-        self._inputs = cache_key(sweep=self._sweep_key, risk=options.exit.risk, delta=options.exit.delta)
+        self._sweep_key = cache_key(
+            code=code, settings=options.recorded(_SWEPT), held=held, training=len(options.stores)
+        )
+        self._inputs = cache_key(sweep=self._sweep_key, settings=options.recorded(_RECORDED))
 
     def _choose_features(self) -> list[Feature]:
         """Never attention, which vLLM does not show."""
@@ -89,7 +91,7 @@ class ExitJob(ResultsJob):
 
     def run(self) -> None:
         options, setup, traces, steps = self._options, self._setup, self._traces, self._steps
-        risk, delta, seed = options.exit.risk, options.exit.delta, options.study.seed
+        risk, delta, rule, seed = options.exit.risk, options.exit.delta, options.exit.exit_rule, options.study.seed
         target = Binary(steps[0].labels, steps[0].problems, setup.learner, "pooled")
         sweep = Sweep(self._features, self._threads, SweepJournal(self.out, self._sweep_key))
         with single_threaded():
@@ -97,17 +99,20 @@ class ExitJob(ResultsJob):
             confidence = [Predictions(rules.forced_confidence(each), trained=False) for each in steps]
             study = Study(steps, target).run(sweep, baselines | {"forced_confidence": confidence})
             scores = [study.predictions["score"][study.predictions["set"] == each.name].to_numpy() for each in steps]
-            by_set = rules.rules_by_set(traces, steps, target, scores, baselines)
+            combination = rules.fit_combination(steps[0], scores[0], target)
+            by_set = rules.rules_by_set(traces, steps, combination, scores, baselines)
         loss: Loss = "lost" if calibration.is_graded(traces[1]) else "changed"
         calibrations = {
-            name: calibration.Calibration(calibration.replayed(rule, traces[1], loss).losses, risk, delta)
-            for name, rule in by_set[0].items()
+            name: calibration.Calibration(calibration.replayed(each, traces[1], loss).losses, risk, delta)
+            for name, each in by_set[0].items()
         }
-        guarantee = calibrations[PROBE_RULE].guarantee(by_set[0][PROBE_RULE], traces[1], loss)
+        guarantee = calibrations[rule].guarantee(by_set[0][rule], traces[1], loss)
         self._note_gaps(guarantee, baselines["token_probabilities"][0].reason)
-        sets = [calibration.measure(*pair, calibrations, loss, seed) for pair in zip(traces[1:], by_set, strict=True)]
+        sets = [
+            calibration.measure(*pair, calibrations, rule, loss, seed) for pair in zip(traces[1:], by_set, strict=True)
+        ]
         for found, tested, own in zip(sets[1:], traces[2:], by_set[1:], strict=True):
-            found["recalibrations"] = calibration.recalibrations(own[PROBE_RULE], tested, guarantee, seed)
+            found["recalibrations"] = calibration.recalibrations(own[rule], tested, guarantee, seed)
         results: ExitResults = {
             "probekit": VERSION,
             "inputs": self._inputs,
@@ -119,17 +124,19 @@ class ExitJob(ResultsJob):
             "features": study.results["features"],
             "early_exit": {
                 "guarantee": asdict(guarantee),
+                "rule": rule,
                 "training_problems": len(set(traces[0].problems)),
                 "sets": sets,
             },
         }
         threshold = guarantee.threshold
-        example = None if threshold is None else typical_trace(by_set[0][PROBE_RULE], traces[1], threshold)
+        example = None if threshold is None else typical_trace(by_set[0][rule], scores[1], traces[1], threshold)
         if example:
             results["early_exit"]["example"] = example
         head = study.heads[PROBE]
         assert isinstance(head, LinearHead)
-        probe = setup.probes({EXIT_PROBE: ExitHead.of(head, guarantee)}, target)[EXIT_PROBE]
+        head = ExitHead.of(head, guarantee, combination if rule == COMBINED_RULE else None)
+        probe = setup.probes({EXIT_PROBE: head}, target)[EXIT_PROBE]
         probe = replace(probe, recipe=probe.recipe | {"label": _SETTLED})
         self.save_with(partial(_write, probe, study.predictions.rename(columns={"correct": "settled"})), results, ())
         remove_figures(self.out)

@@ -13,7 +13,7 @@ from probekit.core.stats.intervals import FEWEST_PROBLEMS, stored
 from probekit.core.stats.risk import fewest_trials
 from probekit.probes.dataset import NOT_FINITE, TraceSet
 from probekit.probes.exits import calibration
-from probekit.probes.exits.rules import PROBABILITIES, Rule
+from probekit.probes.exits.rules import probe_rule
 from probekit.probes.heads.base import Head
 from probekit.probes.heads.exit import ExitHead
 from probekit.probes.options import StudyOptions
@@ -152,7 +152,7 @@ class RecalibrateJob(ResultsJob):
                 f"{delta:g}. That takes {fewest}, and one more to test on. Give more problems, or tolerate more risk."
             )
         steps, loss = steps_of(traces), old.loss if calibration.is_graded(traces) else "changed"
-        rule = Rule(steps.table, Binary.link(self._outputs(steps)), PROBABILITIES)
+        rule = probe_rule(steps, Binary.link(self._outputs(steps)), head.combination)
         outcomes = calibration.replayed(rule, traces, loss)
         own = calibration.Calibration(outcomes.losses, risk, delta)
         new, stops = own.guarantee(rule, traces, loss), int(old.threshold is not None)
@@ -165,4 +165,5 @@ class RecalibrateJob(ResultsJob):
             {"name": AFTER, "threshold": new.threshold} | stored(**after),
         ]
         found = {"problems": len(traces), "guarantee": asdict(new), "rows": rows}
-        return ExitHead.of(head, new), found | {"recalibrations": calibration.recalibrations(rule, traces, new, seed)}
+        found["recalibrations"] = calibration.recalibrations(rule, traces, new, seed)
+        return replace(head, guarantee=new), found

@@ -96,7 +96,8 @@ def exit_rule(probe: Probe, sampling: Sampling, note: Callable[[str], None] = sa
         for sentence in require_transfer([difference], "This call", probe.transfer, "Sample as for its traces"):
             note(sentence)
     promise = f"It was calibrated for {guarantee}" if probe.transfer else f"That has {guarantee}"
-    say(f"Thinking stops at a score of {guarantee.threshold:.4g}. {promise}, on problems like those of its training.")
+    score = f"{guarantee.threshold:.4g}" + ", from the probe and a forced answer's confidence" * bool(probe.combination)
+    say(f"Thinking stops at a score of {score}. {promise}, on problems like those of its training.")
     return EarlyStop("think", guarantee.threshold)
 
 

@@ -7,7 +7,8 @@ from typing import Any, NotRequired
 
 import numpy as np
 
-from probekit.data.steps import StepSplitter
+from probekit.data.grading.answers import find_answer
+from probekit.data.steps import ANSWER_CUE, StepSplitter, forced_box
 from probekit.data.traces import Trace
 from probekit.engines.interface import CONFIDENCE, Completion, Request
 from probekit.models.checkpoints import Checkpoint
@@ -62,6 +63,8 @@ class ScoreTracker:
         self._text = StepSplitter(self._prompt, request.thinking_tags, probe.recipe.get(STEP_RULE) if probe else None)
         self._state: ProbeState | PartState | AttentionState | None = None
         self.may_close, self.closes = bool(cut and cut.rule == "think"), False
+        self._combination = probe.combination if probe and self.may_close else None
+        self.checks_answers, self._closing_score = bool(self._combination), math.nan
         self._has_started = self._was_far = False
         self.scores: list[float | None] = []
         self.confidences: list[float | None] = []
@@ -101,8 +104,19 @@ class ScoreTracker:
         if self._cut and self._cut.rule == "abandon":
             return self._abandon(self._cut, start, finished)
         latest = running[-1].value if running and step_ends[-1] and self._text.thinking else None
-        self.closes = bool(self._cut and isinstance(latest, float) and latest >= self._cut.threshold)
+        self.closes = False
+        if self._cut and isinstance(latest, float):
+            least = self._combination.least_score if self._combination else self._cut.threshold
+            self.closes, self._closing_score = latest >= least, latest
         return None
+
+    def accepts(self, text: str, confidence: float) -> bool:
+        """As in a store, an answer that cannot be read has no confidence."""
+        assert self._combination and self._cut
+        box, request = forced_box(text) or "{}", self._request
+        found = box[1:-1].strip() and find_answer(ANSWER_CUE + box, choices=request.choices, question=request.question)
+        (score,) = self._combination(np.array([self._closing_score]), np.array([confidence if found else 0.0]))
+        return bool(score >= self._cut.threshold)
 
     def annotate(self, completion: Completion) -> Completion:
         count, extra = len(completion.token_ids), dict[str, Any]()

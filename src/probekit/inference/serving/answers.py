@@ -20,7 +20,7 @@ from probekit.probes.heads.parts import Located, StepHead
 
 _COMPARING = ThreadPoolExecutor(4)  # apart from the threads that plain requests need
 _COMPARE_SECONDS = 20
-_REPORTED = ("budget_reached", "stopped_thinking", *Located.__annotations__)  # where a completion has them
+_REPORTED = ("budget_reached", "stopped_thinking", "discarded_tokens", *Located.__annotations__)  # where it has them
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Piece:
     findings: dict[str, Any]  # the choice's `probekit` field
     finish_reason: str | None = None
     refusal: str | None = None
-    spent: int = 0  # tokens, with those of any samples that were not chosen
+    spent: int = 0  # tokens, with those of any samples that were not chosen, and of answers that were discarded
     listed: Mapping[int, TokenLogprobs] = field(default_factory=dict)  # by position, from the prompt's start
 
     @property
@@ -132,7 +132,8 @@ class Answer:
         findings = {"score": score, "far": FAR in ended.warnings, "cut_off": shown.cut_off}
         findings |= {"abandoned": True} if ended.extra.get("abandoned") else {}
         findings |= {name: ended.extra[name] for name in _REPORTED if name in ended.extra}
-        return Piece(sample, text, ids, findings, ended.finish_reason, spent=len(ids), listed=update.listed)
+        spent = len(ids) + ended.extra.get("discarded_tokens", 0)
+        return Piece(sample, text, ids, findings, ended.finish_reason, spent=spent, listed=update.listed)
 
     def _graded(self, update: Update) -> tuple[Piece, Sample]:
         """A whole response, and its answer."""

@@ -79,8 +79,9 @@ class Reply(ABC):
         prompt, is_first = self._prompts[piece.index // self._samples], piece.index not in self._given
         given = self._given.get(piece.index, 0)
         self._given[piece.index], self._spent = given + len(piece.token_ids), self._spent + piece.spent
-        asks = prompt.request.top_logprobs is not None
-        listed = _listed(piece, len(prompt.request.prompt_ids) + given, piece.token_ids) if asks else []
+        most, start = prompt.request.top_logprobs, len(prompt.request.prompt_ids) + given
+        listed = [] if most is None else _listed(piece, start, piece.token_ids)
+        listed = [each._replace(top=each.top[:most]) for each in listed]  # a forced answer has more
         said = self._said(piece, prompt, listed, is_first)
         if said.get("finish_reason") == "tool_calls":  # gpt-oss calls a tool without ever reaching its final channel
             piece = replace(piece, findings=piece.findings | {"cut_off": False})

@@ -104,6 +104,7 @@ class SampleFile:
             )
         crossings = self._crossings(trace) if options.risk else {}
         score = None if self.probe and self.probe.guarantee else extra.get("score")  # that is not of correctness
+        tokens += extra.get("discarded_tokens", 0)
         return Sample(answer, None, right, tokens, score, confidence, crossings, trace.cut_off)
 
     def _crossings(self, trace: Trace) -> dict[tuple[str, float], int]:

@@ -102,6 +102,10 @@ class Runner(ABC):
     def join(self, cache: Any, new: Any) -> Cache:
         raise NotImplementedError
 
+    def rewind(self, cache: Any, row: int, tokens: int) -> bool:
+        """Take a row's last tokens out of the cache, if that can be done. A recurrent state cannot be wound back."""
+        return False
+
     @abstractmethod
     def empty_cache(self, max_new_tokens: int) -> Cache:
         """For one row."""

@@ -103,6 +103,18 @@ class KVCache:
             self._layers[layer] = [states[: self.rows].clone() if shrinks else states[: self.rows] for states in stored]
         return order
 
+    def rewind(self, row: int, tokens: int) -> None:
+        """Drop a row's last tokens. Unless it is alone, it moves to the right, and so has more padding."""
+        self._masks.clear()
+        if self.rows == 1:
+            self.length -= tokens
+            return
+        for layer in self._layers:
+            for states in self._stored(layer):
+                states[row, :, tokens:] = states[row, :, :-tokens].clone()
+        self._padding[row] += tokens
+        self._limit += tokens
+
     def merged(self, other: "KVCache") -> "KVCache":
         """One cache with the rows of both. They give up their keys and values to it, a layer at a time."""
         parts = (self, other)
@@ -187,6 +199,12 @@ class JoinedCaches:
                 observe(part)
             outputs.append(cache.attend(part))
         return torch.cat(outputs)
+
+    def rewind(self, row: int, tokens: int) -> None:
+        for cache in self.caches:
+            if 0 <= row < cache.rows:
+                cache.rewind(row, tokens)
+            row -= cache.rows
 
     def drop(self, finished: list[int]) -> list[int]:
         order, start = list[int](), 0

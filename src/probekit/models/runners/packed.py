@@ -65,6 +65,10 @@ class PackedRunner(Runner):
     def join(self, cache: KVCache | JoinedCaches, new: KVCache) -> JoinedCaches:
         return JoinedCaches([cache, new] if isinstance(cache, KVCache) else [*cache.caches, new])
 
+    def rewind(self, cache: KVCache | JoinedCaches, row: int, tokens: int) -> bool:
+        cache.rewind(row, tokens)
+        return True
+
     def empty_cache(self, max_new_tokens: int) -> KVCache:
         return KVCache(max_new_tokens=max_new_tokens)
 

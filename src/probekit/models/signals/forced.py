@@ -1,5 +1,6 @@
 """Forced answers: at each step of the thinking, close it, and read the answer that the model would give."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -7,6 +8,7 @@ import torch
 
 from probekit.core.vocabulary import TOP_K
 from probekit.data.steps import ANSWER_CUE, MOST_ANSWER_TOKENS, answer_is_complete, forced_box
+from probekit.models.checkpoints import Checkpoint
 from probekit.models.model import Model
 from probekit.models.runners.base import Branches, Fork
 from probekit.models.signals.base import Collect, Cost, Lengths, Signal
@@ -20,7 +22,7 @@ from probekit.store.settings import Settings
 
 
 @dataclass
-class _Answer:
+class ForcedAnswer:
     """It is drawn greedily, after the tokens of `cue`."""
 
     end: int  # the response's tokens before it
@@ -29,8 +31,8 @@ class _Answer:
     text: str = ""
     log_probability: float = 0.0
 
-    def add(self, model: Model, top_ids: list[int], log_probabilities: np.ndarray) -> bool:
-        """Draw the likeliest token, and say whether that ends the answer."""
+    def add(self, model: Model | Checkpoint, top_ids: Sequence[int], log_probabilities: np.ndarray) -> bool:
+        """Take the first of the likeliest tokens, and say whether that ends the answer."""
         self.text = decode(model.tokenizer, [*self.ids, top_ids[0]])
         alike = [0]
         if box := forced_box(self.text):  # `}` and `}.` end the same answer
@@ -40,7 +42,7 @@ class _Answer:
         self.ids.append(top_ids[0])
         return answer_is_complete(self.text) or top_ids[0] in model.stop_ids or len(self.ids) == MOST_ANSWER_TOKENS
 
-    def row(self, model: Model) -> ForcedRow:
+    def row(self, model: Model | Checkpoint) -> ForcedRow:
         inside = encode(model.tokenizer, (forced_box(self.text) or "")[1:-1])
         tokens = len(self.cue) + len(self.ids)
         return ForcedRow(self.end, tokens, self.log_probability, len(inside), len(self.text.encode()))
@@ -76,17 +78,19 @@ class ForcedAnswers(Signal):
         return Cost(values, arrays=4, working=tokens * (model.sizes.block_bytes + 2 * model.sizes.cache_bytes))
 
 
-def _planned(model: Model, trace: Spans) -> list[_Answer]:
+def _planned(model: Model, trace: Spans) -> list[ForcedAnswer]:
     """None is forced where it might not fit in the context."""
     if trace.open_thinking is None:
         return []
     marks, start, end = trace.open_thinking
     cue, ends = encode(model.tokenizer, marks.closing + ANSWER_CUE), trace.positions("steps") - len(trace.prompt) + 1
     room = model.context_length - len(trace.prompt) - len(cue) - MOST_ANSWER_TOKENS
-    return [_Answer(each, cue) for each in (start, *ends[(start <= ends) & (ends <= end)].tolist()) if each <= room]
+    return [
+        ForcedAnswer(each, cue) for each in (start, *ends[(start <= ends) & (ends <= end)].tolist()) if each <= room
+    ]
 
 
-def _draw(model: Model, branches: Branches, answers: list[_Answer]) -> None:
+def _draw(model: Model, branches: Branches, answers: list[ForcedAnswer]) -> None:
     for group, extend in branches.groups():
         tokens = {branch: answers[branch].cue for branch in group}
         while tokens:
@@ -96,7 +100,7 @@ def _draw(model: Model, branches: Branches, answers: list[_Answer]) -> None:
             tokens = {branch: ids[:1] for branch, ids, top in drawn if not answers[branch].add(model, ids, top)}
 
 
-def _as_stored(model: Model, trace: Spans, answers: list[_Answer]) -> Pooled:
+def _as_stored(model: Model, trace: Spans, answers: list[ForcedAnswer]) -> Pooled:
     rows = np.array([answer.row(model) for answer in answers], np.float32).reshape(-1, len(ForcedRow._fields))
     text = np.frombuffer("".join(answer.text for answer in answers).encode(), np.uint8)
     thinking = np.array(trace.open_thinking[1:] if trace.open_thinking else [], np.int32)

@@ -16,7 +16,7 @@ from probekit.core.errors import ProbekitError
 from probekit.core.stats.intervals import RESAMPLES, Interval, clopper_pearson, resample, stored
 from probekit.core.stats.risk import fewest_trials, p_value
 from probekit.probes.dataset import TraceSet
-from probekit.probes.exits.results import PROBE_RULE, ExitSet
+from probekit.probes.exits.results import ExitSet
 from probekit.probes.exits.rules import Rule, thinking_of
 from probekit.probes.heads.exit import Guarantee, Loss
 from probekit.probes.results import Metrics
@@ -171,7 +171,12 @@ def recalibrations(rule: Rule, traces: TraceSet, guarantee: Guarantee, seed: int
 
 
 def measure(
-    traces: TraceSet, rules: Mapping[str, Rule], calibrations: Mapping[str, Calibration], loss: Loss, seed: int
+    traces: TraceSet,
+    rules: Mapping[str, Rule],
+    calibrations: Mapping[str, Calibration],
+    saved_rule: str,
+    loss: Loss,
+    seed: int,
 ) -> ExitSet:
     outcomes, found = {name: replayed(rule, traces, loss) for name, rule in rules.items()}, {}
     for name, own in calibrations.items():
@@ -180,10 +185,10 @@ def measure(
     return {
         "name": traces.name,
         "problems": len(traces),
-        "full": stored(**effects(outcomes[PROBE_RULE], 0, 0, seed)),
+        "full": stored(**effects(outcomes[saved_rule], 0, 0, seed)),
         "rules": [
             {"name": name, "threshold": threshold_of(rules[name], calibrations[name]), "curve": _curve(outcomes[name])}
-            | stored(**own, more_tokens=own["tokens"] - found[PROBE_RULE]["tokens"])
+            | stored(**own, more_tokens=own["tokens"] - found[saved_rule]["tokens"])
             for name, own in found.items()
         ],
     }

@@ -8,11 +8,16 @@ from probekit.probes.exits.results import ExampleStep, ExampleTrace
 from probekit.probes.exits.rules import Rule, thinking_of, thought_until
 
 
-def typical_trace(rule: Rule, traces: TraceSet, threshold: float) -> ExampleTrace | None:
-    """Of those that it stops, the one with the median share saved. Whether its answer is kept has no say."""
+def typical_trace(rule: Rule, probe: np.ndarray, traces: TraceSet, threshold: float) -> ExampleTrace | None:
+    """Of those that it stops, the one with the median share saved. Whether its answer is kept has no say.
+
+    `probe` has the probe's own score of each step.
+    """
     spans = thinking_of(traces).set_index("trace")
-    steps = rule.moments.assign(score=rule.scores, tokens=thought_until(rule.moments, traces))
-    stops = steps[steps["score"] >= threshold].groupby("trace")["tokens"].min()
+    steps = rule.moments.assign(
+        score=probe, deciding=rule.scores, forces=rule.forces, tokens=thought_until(rule.moments, traces)
+    )
+    stops = steps[steps["deciding"] >= threshold].groupby("trace")["tokens"].min()
     if stops.empty:
         return None
     whole = (spans["end"] - spans["start"])[stops.index]
@@ -23,11 +28,16 @@ def typical_trace(rule: Rule, traces: TraceSet, threshold: float) -> ExampleTrac
         tokens=int(whole[trace]),
         stop=int(stops[trace]),
         answer=_text(spans["final_answer"][trace]),
-        steps=[
-            ExampleStep(tokens=int(tokens), score=float(score), answer=_text(answer), agrees=bool(agrees))
-            for tokens, score, answer, agrees in own[["tokens", "score", "forced_answer", "agrees"]].to_numpy()
-        ],
+        steps=[_step(row) for _, row in own.iterrows()],
     )
+
+
+def _step(row: pd.Series) -> ExampleStep:
+    answer, agrees = _text(row["forced_answer"]), bool(row["agrees"])
+    step = ExampleStep(tokens=int(row["tokens"]), score=float(row["score"]), answer=answer, agrees=agrees)
+    if row["forces"]:
+        step["combined"] = float(row["deciding"])
+    return step
 
 
 def _text(answer: object) -> str | None:

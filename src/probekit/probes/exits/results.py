@@ -9,8 +9,8 @@ EXIT, PROBE_RULE, COMBINED_RULE = "early_exit", "probe", "probe_with_confidence"
 
 
 class RuleOnSet(TypedDict):
-    """It also has intervals: `tokens`, `saved`, `more_tokens` than the probe, `risk`, `agreement`, `accuracy`, and
-    `accuracy_change`.
+    """It also has intervals: `tokens`, `saved`, `more_tokens` than the saved rule, `risk`, `agreement`, `accuracy`,
+    and `accuracy_change`.
     """
 
     name: str
@@ -28,7 +28,8 @@ class ExitSet(TypedDict):
 
 class ExampleStep(TypedDict):
     tokens: int  # of thinking, up to its end
-    score: float
+    score: float  # the probe's
+    combined: NotRequired[float]  # with the answer's confidence, where the saved rule forces one
     answer: str | None  # that is forced there
     agrees: bool  # with the answer after the whole thinking
 
@@ -43,6 +44,7 @@ class ExampleTrace(TypedDict):
 
 class ExitSummary(TypedDict):
     guarantee: dict[str, Any]  # as the saved probe has it
+    rule: NotRequired[str]  # that the saved probe stops by. Without it, that is `probe`
     training_problems: int
     sets: list[ExitSet]  # the calibration problems, and then each test set
     example: NotRequired[ExampleTrace]  # a calibration trace, if the probe stops any

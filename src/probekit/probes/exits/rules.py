@@ -11,14 +11,14 @@ from scipy.special import expit
 from probekit.data.grading.groups import group_answers
 from probekit.probes.dataset import TraceSet
 from probekit.probes.exits.results import COMBINED_RULE, PROBE_RULE
+from probekit.probes.heads.exit import Combination
 from probekit.probes.predictions import Predictions
-from probekit.probes.steps import StepSet, fitted, log_odds
+from probekit.probes.steps import StepSet
 from probekit.probes.targets.binary import Binary
 
 # Fixed before any data is seen, each from the most cautious on.
 PROBABILITIES = expit(np.linspace(16, -8, 481))
 _COUNTS = np.unique(np.geomspace(1, 2**17, 481).round())[::-1]
-_WORTH_FORCING = 0.5  # the probe's score, from which the combined rule pays for a forced answer
 
 
 class Rule(NamedTuple):
@@ -64,28 +64,41 @@ def forced_confidence(steps: StepSet) -> np.ndarray:
     return steps.table["forced_confidence"].where(steps.table["forced_answer"].notna(), 0).to_numpy(float, na_value=0)
 
 
+def fit_combination(steps: StepSet, scores: np.ndarray, target: Binary) -> Combination:
+    """`scores` are the probe's, each from a fold that did not train on its step."""
+    columns = Combination.columns(scores, forced_confidence(steps))
+    model = target.final_model(target.fit(np.nan_to_num(columns).astype(np.float32)))
+    of_score, of_confidence = model.weight.tolist()
+    return Combination(of_score, of_confidence, float(model(np.zeros((1, 2)))[0]))
+
+
+def probe_rule(steps: StepSet, scores: np.ndarray, combination: Combination | None) -> Rule:
+    """As an exit probe with these scores stops generation."""
+    if combination is None:
+        return Rule(steps.table, scores, PROBABILITIES)
+    combined = combination(scores, forced_confidence(steps))
+    return Rule(steps.table, combined, PROBABILITIES, ~np.isnan(combined))
+
+
 def rules_by_set(
     traces: Sequence[TraceSet],
     steps: Sequence[StepSet],
-    target: Binary,
+    combination: Combination,
     probe: Sequence[np.ndarray],
     baselines: Mapping[str, list[Predictions]],
 ) -> list[dict[str, Rule]]:
     """For each set but the first, which trains those that learn. `probe` is each set's scores."""
-    confidences = list(map(forced_confidence, steps))
-    both = fitted(target, [log_odds(np.column_stack(pair)) for pair in zip(probe, confidences, strict=True)])
     found = []
     for place in range(1, len(steps)):
         table, spans, tokens = steps[place].table, thinking_of(traces[place]), baselines["token_probabilities"][place]
-        is_forced = probe[place] >= _WORTH_FORCING
         rules = {
-            PROBE_RULE: Rule(table, probe[place], PROBABILITIES),
-            COMBINED_RULE: Rule(table, np.where(is_forced, both[place].scores, np.nan), PROBABILITIES, is_forced),
+            PROBE_RULE: probe_rule(steps[place], probe[place], None),
+            COMBINED_RULE: probe_rule(steps[place], probe[place], combination),
             "budget": Rule(table, thought_until(table, traces[place]), _COUNTS),
             "no_thinking": Rule(
                 spans.assign(end=spans["start"]), spans["forced_tokens"].notna().to_numpy(float), np.ones(1)
             ),
-            "forced_confidence": Rule(table, confidences[place], PROBABILITIES, True),
+            "forced_confidence": Rule(table, forced_confidence(steps[place]), PROBABILITIES, True),
             "forced_agreement": Rule(table, _streaks(table), _COUNTS, True),
         }
         if not tokens.reason:

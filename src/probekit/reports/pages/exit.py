@@ -17,7 +17,7 @@ from probekit.reports.wording import MORE_PROBLEMS, Rows, bracketed, listed, num
 _TOKENS = "+z,.0f"  # a difference in them
 _NEED_NO_PROBE = {"budget": "a `--thinking-budget`", "no_thinking": "`--thinking none`"}
 _RULES = {  # each one's name, colour and marker
-    PROBE_RULE: ("exit probe", BLUE, "o"),
+    PROBE_RULE: ("probe alone", BLUE, "o"),
     COMBINED_RULE: ("probe + forced confidence", SKY, "s"),
     "budget": ("fixed budget", GREY, "D"),
     "no_thinking": ("no thinking", RED, "X"),
@@ -38,6 +38,15 @@ class ExitPage(Page[ExitResults]):
     def guarantee(self) -> Guarantee:
         return Guarantee(**self.results["early_exit"]["guarantee"])
 
+    @property
+    def rule(self) -> str:
+        """That the saved probe stops by."""
+        return self.results["early_exit"].get("rule", PROBE_RULE)
+
+    @property
+    def rule_name(self) -> str:
+        return _RULES[self.rule][0]
+
     def finding(self) -> Finding:
         guarantee, (own, *tests) = self.guarantee, self.sets
         cut_off = [f"{guarantee.cut_off:,} of the {guarantee.trials:,} calibration traces were cut off."]
@@ -48,10 +57,13 @@ class ExitPage(Page[ExitResults]):
         if guarantee.threshold is None:
             headline = f"No threshold of the exit probe keeps to {guarantee}"
             return Finding(headline, cut_off, MORE_PROBLEMS, "more problems")
-        probe, (contest, winner) = _rule(own, PROBE_RULE), _contest(own)
+        probe, (contest, winner) = _rule(own, self.rule), _contest(own)
         details = [f"On {own['problems']:,} problems that did not train it, {_effect(probe)}.", contest, *cut_off]
+        if self.rule == COMBINED_RULE:
+            alone = saving(_rule(own, PROBE_RULE))
+            details.append(f"It checks a forced answer's confidence before it stops. Without that, it saves {alone}.")
         for each in tests:
-            found = _rule(each, PROBE_RULE)
+            found = _rule(each, self.rule)
             details.append(f"On {each['name']}, it saves {saving(found)}. {risk_held(found, guarantee)}")
             if "recalibrations" in each:
                 details.append(by_prompts(each["recalibrations"], guarantee))
@@ -62,7 +74,7 @@ class ExitPage(Page[ExitResults]):
         advice = "give its `exit-probe` folder as `--probe`, with `--stop think`."
         if winner:
             headline += f", but {_RULES[winner][0]} saves more"
-        if broken := [each["name"] for each in tests if _risk_sign(_rule(each, PROBE_RULE), guarantee) > 0]:
+        if broken := [each["name"] for each in tests if _risk_sign(_rule(each, self.rule), guarantee) > 0]:
             headline += f"; the risk did not hold on {listed(broken, 3)}"
             advice += " For problems like that test set, run `probekit recalibrate` first."
         if winner in _NEED_NO_PROBE:
@@ -98,9 +110,9 @@ class ExitPage(Page[ExitResults]):
             shown = {"rule": name, "threshold": "none" if threshold is None else number(threshold, ".4g")}
             shown |= {"tokens": number(tokens.value, ",.0f"), "saved": saving(row)}
             shown |= {"risk": bracketed(Interval.read(row, "risk"))}
-            gap = bracketed(Interval.read(row, "more_tokens"), _TOKENS) if row["name"] != PROBE_RULE else "-"
+            gap = bracketed(Interval.read(row, "more_tokens"), _TOKENS) if row["name"] != self.rule else "-"
             change = (signed if _is_graded(found) else bracketed)(Interval.read(row, quality[0]))
-            return {**shown, quality[1]: change, "tokens, minus the probe's": gap}
+            return {**shown, quality[1]: change, "tokens, minus the saved rule's": gap}
 
         rows = [cells(_RULES[row["name"]][0], row) for row in found["rules"]]
         return [list(rows[0]), *(list(row.values()) for row in rows)]
@@ -123,7 +135,7 @@ class ExitPage(Page[ExitResults]):
             panel.plot(*whole, "k*", markersize=11, label="whole thinking", zorder=4)
             for row in reversed(found["rules"]):
                 label, colour, marker = _RULES[row["name"]]
-                line = {"color": colour, "linewidth": 2 if row["name"] == PROBE_RULE else 1, "clip_on": False}
+                line = {"color": colour, "linewidth": 2 if row["name"] == self.rule else 1, "clip_on": False}
                 panel.plot(*np.transpose(row["curve"]), marker=marker, markevery=[-1], mfc="white", label=label, **line)
                 if row["threshold"] is not None:
                     (x, *across), (y, *up) = (Interval.read(row, name).numbers() for name in ("tokens", metric))
@@ -149,6 +161,9 @@ class ExitPage(Page[ExitResults]):
         ):
             if points := [(step["tokens"], step["score"]) for step in steps if step["agrees"] == agrees]:
                 panel.plot(*np.transpose(points), marker, color=colour, markersize=6, label=label, clip_on=False)
+        if tried := [(step["tokens"], step["combined"]) for step in steps if "combined" in step]:
+            label = "with the forced answer's confidence, which decides"
+            panel.plot(*np.transpose(tried), "k_", markersize=9, markeredgewidth=2, label=label, clip_on=False)
         panel.set(xlabel="thinking tokens", ylabel="the exit probe's score", xlim=(0, trace["tokens"]), ylim=(0, 1))
         panel.set_title(f"It stops after {trace['stop']:,} of {trace['tokens']:,} tokens")
         legend_below(axes, 2)
