@@ -192,6 +192,14 @@ def test_a_version_2_study_of_early_exits_and_its_probe_open_whole():
     assert scores[[0, 1, 8]] == pytest.approx([0.975409, 0.993725, 0.985781], abs=1e-5)
     results = Results(read_results(FROZEN / "exit-v2"))
     assert len(results.to_pandas()) == 48 and "saves 74% [69%, 78%] of the thinking" in results.summary()
+    assert probe.combination is None
+
+
+def test_a_version_4_exit_probe_keeps_its_combination():
+    combination = probekit.load_probe(FROZEN / "combined-exit-probe-v4").combination
+    odds = (0.8 / 0.2) ** 0.5 * (0.75 / 0.25) ** 2 / np.e
+    found = combination(np.array([0.8, 0.39]), np.array([0.75, 0.99]))
+    assert found == pytest.approx([odds / (1 + odds), np.nan], nan_ok=True)
 
 
 @pytest.mark.parametrize(

@@ -184,6 +184,7 @@ def _contest(found: ExitSet) -> tuple[str, str | None]:
     best = min(gaps, key=lambda name: gaps[name].value or 0)
     winner = best if gaps[best].sign(among=len(gaps)) < 0 else None
     outcome = "that rival is ahead" if winner else "they tie" if gaps[best].value == 0 else "no rule is clearly ahead"
+    outcome = "the probe is not clearly ahead of every rival" if gaps[best].sign() > 0 else outcome
     outcome = "the probe is ahead of them all" if all(gap.sign() > 0 for gap in gaps.values()) else outcome
     takes = f"takes {bracketed(gaps[best], _TOKENS)} more tokens a trace"
     return f"Its best rival, {_RULES[best][0]}, {takes}: {outcome}.", winner
