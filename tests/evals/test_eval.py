@@ -92,6 +92,8 @@ def test_difficulty_with_its_controls_and_an_observer(run_eval, tmp_path, no_wei
 
 def test_the_probe_reads_the_last_prompt_token(model, run_eval):
     prompts = [tuple(range(5, 5 + length)) for length in (9, 30, 2)]
+    for end in range(5):  # these have a long start in common, which is read once
+        prompts.insert(2 * end, (*range(9, 109), *range(5 + end, 10 + 2 * end)))
     with torch.no_grad():
         plain = [reference.load(model)(torch.tensor([ids]), output_hidden_states=True).hidden_states for ids in prompts]
     expected = np.array([[states[layer + 1][0, -1] for states in plain] for layer in (0, 1)])

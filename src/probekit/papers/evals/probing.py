@@ -1,6 +1,8 @@
 """Beside what the model says, what a linear classifier can tell from its states, and from the surface of the text."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +20,8 @@ from probekit.engines.chat import Turn
 from probekit.models.devices import split_on_out_of_memory
 from probekit.models.extraction.capture import Capture
 from probekit.models.model import Model
+from probekit.models.runners.base import Cache
+from probekit.models.runners.prefixes import Prefix, PrefixFinder
 from probekit.models.signals.spans import Spans
 from probekit.papers.evals.classes import add_auc
 from probekit.papers.evals.scores import EvalResult, Item
@@ -109,17 +113,24 @@ def prompt_states(model: Model, prompts: Sequence[Sequence[int]]) -> np.ndarray:
     """[layer, prompt, hidden] residual stream at the last token, for a few evenly spread layers."""
     layers = tuple(np.unique(np.linspace(0, model.layers - 1, _LAYERS).round().astype(int)).tolist())
     spans = [Spans(model.tokenizer, np.array(ids), np.array([], dtype=np.int64), 1) for ids in prompts]
+    finder, sharing, states = PrefixFinder(), defaultdict[Prefix, list[int]](list), dict[int, np.ndarray]()
+    for place, key in enumerate([finder.add(each.prompt) for each in spans]):
+        sharing[finder.prefix(key)].append(place)
 
-    def read(batch: Sequence[Spans]) -> list[np.ndarray]:
-        capture = Capture(model, {"residual": Grid(("prompt",), layers)}, batch)
-        return [values["residual"]["prompt"][:, 0] for values in capture.launch().collect()]
+    def read(prefix: Callable[[], Cache | None], batch: Sequence[int]) -> dict[int, np.ndarray]:
+        capture = Capture(model, {"residual": Grid(("prompt",), layers)}, [spans[each] for each in batch], None, prefix)
+        found = zip(batch, capture.launch().collect(), strict=True)
+        return {place: values["residual"]["prompt"][:, 0] for place, values in found}
 
-    size, states = max(1, model.batch_tokens // max(map(len, prompts))), list[np.ndarray]()
     with progress("probe", len(spans), "prompt") as bar:
-        for start in range(0, len(spans), size):
-            states += [each for part in split_on_out_of_memory(read, spans[start : start + size]) for each in part]
-            bar.update(len(states) - bar.n)
-    return np.stack(states, axis=1)
+        for (shared, _), places in sharing.items():
+            after_prefix = partial(read, cache(partial(model.runner.read_prefix, spans[places[0]].prompt[:shared])))
+            size = max(1, model.batch_tokens // max(len(prompts[place]) for place in places))
+            for start in range(0, len(places), size):
+                for part in split_on_out_of_memory(after_prefix, places[start : start + size]):
+                    states |= part
+                bar.update(len(states) - bar.n)
+    return np.stack([states[place] for place in range(len(spans))], axis=1)
 
 
 def _word_features(texts: Sequence[str]) -> np.ndarray:
