@@ -14,7 +14,7 @@ from benchmarks.harness import CUDA, DTYPE
 from benchmarks.monitoring import monitor, scorer
 from benchmarks.serving import plugin, serve
 from benchmarks.sweep import large, sweep
-from benchmarks.thinker import thinker
+from benchmarks.thinker import smollm3, thinker
 from benchmarks.workloads import HOME
 
 EVERY = (
@@ -31,6 +31,7 @@ EVERY = (
     busy,
     generate,
     thinker,
+    smollm3,
     monitor,
     scorer,
     plugin,

@@ -150,12 +150,16 @@ def stock() -> None:
 
 
 def forced() -> None:
-    """Forced answers. Random weights close no box, so each answer is given a length: `{A}` is 3 tokens."""
     try:
         model = Model(random_thinker(36 if CUDA else 4))
     except OSError:
         print("  SmolLM3's config and tokenizer are out of reach.")
         return
+    force_answers(model, (3, 8))
+
+
+def force_answers(model: Model, lengths: Sequence[int]) -> None:
+    """Random weights close no box, so each answer is given a length: `{A}` is 3 tokens."""
     traces, plain = thinking_traces(64 if CUDA else 1, 75), "a plain replay"
 
     def forcing(tokens: int) -> None:
@@ -165,7 +169,7 @@ def forced() -> None:
             ours(model, traces, force_answers=True)
 
     _ = model.fingerprint
-    forcings = {f"forced answers of {tokens} tokens": partial(forcing, tokens) for tokens in (3, 8)}
+    forcings = {f"forced answers of {tokens} tokens": partial(forcing, tokens) for tokens in lengths}
     costs = race({plain: partial(ours, model, traces)} | forcings)
     for name in forcings:
         verdict(f"{name} over {plain}", costs[name].seconds / costs[plain].seconds, at_most=1.25)

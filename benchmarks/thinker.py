@@ -1,7 +1,7 @@
 """A 3B model on a laptop: weights held in 16 bits against float32 ones, and sampling against `model.generate`.
 
-The model has two of SmolLM3's 36 layers, the same share of its vocabulary, and random weights. Times are those of the
-processor, on one core.
+In `thinker`, the model has two of SmolLM3's 36 layers, the same share of its vocabulary, and random weights. Times are
+those of the processor, on one core. `smollm3` has the real model, on all cores.
 """
 
 import time
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
-from benchmarks.harness import CUDA, require_equal, verdict
-from benchmarks.workloads import peer_model, random_thinker
+from benchmarks.extraction import force_answers
+from benchmarks.harness import CUDA, race, require_equal, verdict
+from benchmarks.workloads import THINKER, peer_model, random_thinker
 from probekit.engines.interface import Request, Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.models.model import Model
@@ -53,18 +54,24 @@ def _holding(half: Model, whole: Model) -> None:
         verdict(f"{name}, over the time of float32 weights", seconds["half"] / seconds["whole"], at_most=1.3)
 
 
-def _sampling(model: Model, folder: str) -> None:
+def _samplers(model: Model, peers: Mapping[str, Any]) -> dict[str, Callable[[], Any]]:
+    """No response ends early, so all draw as many tokens."""
     prompts = torch.randint(model.config.vocab_size, (ROWS, PROMPT), generator=torch.Generator().manual_seed(0))
     requests = [Request(tuple(ids), seed) for seed, ids in enumerate(prompts.tolist())]
     options = {"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 0, "max_new_tokens": RESPONSE}
     options |= {"use_cache": True, "pad_token_id": 0, "attention_mask": torch.ones_like(prompts)}
+    model.stop_ids = frozenset()
+    ours = partial(LocalEngine(model, ROWS).complete, requests, Sampling(RESPONSE, 0.6, 0.95))
+    options |= {"eos_token_id": None}
+    return {"probekit": ours} | {name: partial(network.generate, prompts, **options) for name, network in peers.items()}
+
+
+def _sampling(model: Model, folder: str) -> None:
     peers = {
         "model.generate": AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32),
         "model.generate on oneDNN": peer_model(folder),
     }
-    ours = partial(LocalEngine(model, ROWS).complete, requests, Sampling(RESPONSE, 0.6, 0.95))
-    theirs = {name: partial(network.generate, prompts, **options) for name, network in peers.items()}
-    seconds = _seconds({"probekit": ours} | theirs, ROUNDS)  # no stop token is in this vocabulary
+    seconds = _seconds(_samplers(model, peers), ROUNDS)
     for name in peers:
         verdict(f"speed with {ROWS} rows over {name}", seconds[name] / seconds["probekit"], at_least=2)
 
@@ -86,3 +93,19 @@ def thinker() -> None:
     _holding(half, Model(folder, device="cpu", is_updated=True))
     _sampling(half, folder)
     torch.set_num_threads(threads)
+
+
+def smollm3() -> None:
+    if CUDA or not torch.cpu._is_avx512_bf16_supported():
+        print("  This section is for a CPU with bfloat16 instructions. In float32, the two models need 24 GB.")
+        return
+    try:
+        peer = AutoModelForCausalLM.from_pretrained(THINKER, dtype=torch.bfloat16)
+    except OSError:
+        print("  SmolLM3 is out of reach.")
+        return
+    model = Model(THINKER, dtype="bfloat16")
+    force_answers(model, (3,))
+    with torch.inference_mode():
+        ours, theirs = race(_samplers(model, {"model.generate": peer})).values()
+    verdict(f"speed with {ROWS} rows over model.generate", theirs.seconds / ours.seconds, at_least=2)

@@ -20,12 +20,12 @@ from probekit.api.pipeline.exit import steps_of
 from probekit.core.files import write_bytes
 from probekit.core.stats.intervals import stored
 from probekit.probes.exits.calibration import Calibration, effects, halves, replayed
-from probekit.probes.exits.rules import PROBABILITIES, Rule, forced_confidence
+from probekit.probes.exits.rules import PROBABILITIES, Rule, forced_confidence, probe_rule
 from probekit.probes.responses import STEP_POOLS
+from probekit.probes.saved import Probe
 from probekit.probes.setup import StudySetup
 from probekit.probes.steps import StepSet, fitted
 from probekit.probes.targets.binary import Binary
-from probekit.store.layout import Feature
 from probekit.store.results import EXIT_PROBE
 
 ALTERNATIVES, RISKS = "alternatives.csv", (0.05, 0.1, 0.15)
@@ -37,7 +37,7 @@ def compare(protocol: Protocol, folder: Path, out: Path, risks: Sequence[float] 
     seed = setup.learner.seed
     train, held_out = halves(setup.train, seed)
     rows = []
-    for name, rule in _rules(setup, steps_of(train), steps_of(held_out), probe.features[0]):
+    for name, rule in _rules(setup, steps_of(train), steps_of(held_out), probe):
         outcomes = replayed(rule, held_out, "lost")
         for risk in risks:
             own = Calibration(outcomes.losses, risk, probe.guarantee.delta)
@@ -49,14 +49,16 @@ def compare(protocol: Protocol, folder: Path, out: Path, risks: Sequence[float] 
     return table
 
 
-def _rules(setup: StudySetup, train: StepSet, held_out: StepSet, feature: Feature) -> Iterator[tuple[str, Rule]]:
+def _rules(setup: StudySetup, train: StepSet, held_out: StepSet, probe: Probe) -> Iterator[tuple[str, Rule]]:
     def trained(steps: StepSet, labels: np.ndarray, columns: Sequence[np.ndarray]) -> Rule:
         scores = fitted(Binary(labels, steps.problems, setup.learner, "pooled"), columns)[1].scores
         return Rule(held_out.table, scores, PROBABILITIES)
 
-    sets, table = (train, held_out), train.table
+    sets, table, feature = (train, held_out), train.table, probe.features[0]
     own = [each.features(feature) for each in sets]
-    yield "the probe", trained(train, train.labels, own)
+    alone = trained(train, train.labels, own)
+    yield "the probe", alone
+    yield "the probe with the forced confidence", probe_rule(held_out, alone.scores, probe.combination)
     yield "forced confidence", Rule(held_out.table, forced_confidence(held_out), PROBABILITIES, True)
     yield "an oracle of settled steps", Rule(held_out.table, held_out.labels.astype(float), np.ones(1))
 

@@ -96,7 +96,7 @@ def test_a_replay_does_only_what_generation_could():
     spans = pd.DataFrame({"id": ["a", "b", "c"], "start": 1})
     store = SimpleNamespace(thinking=spans, sampling=[{"thinking_budget": 30, "max_new_tokens": 39}])
     table = spans[["id"]].assign(store="s", response_tokens=[38, 25, 35], cut_off=[False, True, False])
-    steps = pd.DataFrame({"store": "s", "trace": [0, 0, 0, 1, 1, 2, 2], "end": [20, 31, 32, 15, 16, 29, 30]})
+    steps = pd.DataFrame({"store": "s", "trace": [0, 0, 0, 1, 1, 1, 2, 2], "end": [20, 31, 32, 15, 16, 25, 29, 30]})
     steps = steps.assign(forced_tokens=10, agrees=True, forced_correct=True).convert_dtypes()
     traces = TraceSet("", {"s": store}, table, table[:0])
     kept = as_live(StepSet("", traces.stores, steps, table[:0]), traces).table

@@ -70,6 +70,15 @@ def test_tokens_follow_the_distribution_that_transformers_defines(sampling):
     assert not shares[probabilities == 0].any()
 
 
+def test_a_cache_that_outgrows_its_limit_is_not_copied_for_every_token():
+    cache, columns = KVCache(torch.tensor([3, 2]), 4), set()
+    for _ in range(100):
+        cache.advance(1)
+        cache.store(0, slice(None), *torch.ones(2, 2, 1, 1, 4))
+        columns.add(cache._layers[0][0].shape[2])
+    assert columns == {7, 72, 137}
+
+
 @pytest.mark.parametrize("hardship", ["little room", "out of memory", "late reads"])
 def test_preemption_and_late_reads_change_no_token(model, monkeypatch, hardship):
     engine = LocalEngine(Model(model, dtype="float32"))

@@ -49,7 +49,9 @@ class KVCache:
         for index, new in enumerate((key, value)):
             old = stored[index]
             if old.shape[2] < self.length:
-                columns = min(self.length + max(_GROWTH, old.shape[2] // 4), max(self.length, self._limit))
+                columns = self.length + max(_GROWTH, old.shape[2] // 4)
+                if self.length <= self._limit:  # rows that were rewound may pass it
+                    columns = min(columns, self._limit)
                 stored[index] = new.new_zeros(self.rows, new.shape[1], columns, new.shape[3])
                 stored[index][:, :, : old.shape[2]] = old
             stored[index][rows, :, self.length - new.shape[2] : self.length] = new
@@ -113,7 +115,6 @@ class KVCache:
             for states in self._stored(layer):
                 states[row, :, tokens:] = states[row, :, :-tokens].clone()
         self._padding[row] += tokens
-        self._limit += tokens
 
     def merged(self, other: "KVCache") -> "KVCache":
         """One cache with the rows of both. They give up their keys and values to it, a layer at a time."""

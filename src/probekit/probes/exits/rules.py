@@ -37,7 +37,7 @@ def thinking_of(traces: TraceSet) -> pd.DataFrame:
 
 
 def as_live(steps: StepSet, traces: TraceSet) -> StepSet:
-    """Generation cannot stop once the thinking budget is spent, and has no answer where none fits the token limit."""
+    """Generation cannot stop at a response's end, or once the budget is spent. An answer must fit the token limit."""
     table = steps.table
 
     def setting(name: str) -> pd.Series:
@@ -49,9 +49,8 @@ def as_live(steps: StepSet, traces: TraceSet) -> StepSet:
     limit = owners["response_tokens"].where(owners["cut_off"].astype(bool), setting("max_new_tokens"))
     fits = (table["end"] + table["forced_tokens"] <= limit).astype(bool)
     answered = table.assign(**{name: table[name].where(fits, False) for name in ("agrees", "forced_correct")})
-    return replace(
-        steps, table=answered[thought_until(table, traces) < setting("thinking_budget")].reset_index(drop=True)
-    )
+    may_stop = (thought_until(table, traces) < setting("thinking_budget")) & (table["end"] < owners["response_tokens"])
+    return replace(steps, table=answered[may_stop].reset_index(drop=True))
 
 
 def thought_until(steps: pd.DataFrame, traces: TraceSet) -> np.ndarray:
