@@ -14,7 +14,7 @@ import numpy as np
 import pandas as pd
 
 import probekit
-from experiments.early_exit.analyse import CALIBRATING, thinking_tokens
+from experiments.early_exit.analyse import CALIBRATING
 from experiments.early_exit.replay import store_path
 from experiments.early_exit.sample import STUDY, Protocol, Study
 from probekit.core.console import say
@@ -75,7 +75,9 @@ def _real_stops(
     alike = sum(replayed.get(trace, False) == end for trace, end in ends.items())
     say(f"{alike} of {len(stopped)} real responses stopped just where the replay said, or like it never.")
 
-    kept, full = thinking_tokens(store, list(problems["id"])), problems["thinking_tokens"].to_numpy()
+    spans, full = store.thinking.set_index("id"), problems["thinking_tokens"].to_numpy()
+    last = pd.Series({trace: ends[trace] or end for trace, end in spans["end"].items()})  # with no forced newline
+    kept = (last - spans["start"]).reindex(problems["id"], fill_value=0).to_numpy(int)
     kept = kept + [stopped[problem].extra.get("discarded_tokens", 0) for problem in problems["problem_id"]]
     counts = resample(len(ends), 0)
     saved = Interval.from_draws(1 - kept.sum() / full.sum(), 1 - kept @ counts / (full @ counts))

@@ -27,3 +27,5 @@ STRATEGIES = ("majority", *PROBE_STRATEGIES, *CONFIDENCE_STRATEGIES)
 LOOP = "loop"
 
 THINKING_MODES = ("full", "none", "priority", "metacognition", "empty-metacognition")
+
+PROBE_RULE, COMBINED_RULE = "probe", "probe_with_confidence"  # by which an exit probe may stop

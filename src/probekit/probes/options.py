@@ -6,10 +6,9 @@ from typing import Any
 
 from probekit.core.errors import ProbekitError
 from probekit.core.options import Address, Options, option, same_as, seed_option
-from probekit.core.vocabulary import UNIT_POOLS
+from probekit.core.vocabulary import COMBINED_RULE, PROBE_RULE, UNIT_POOLS
 from probekit.data.memory import MemoryTable
 from probekit.models.options import ModelOptions
-from probekit.probes.exits.results import COMBINED_RULE, PROBE_RULE
 
 LOGISTIC, MASS_MEAN, ATTENTION = "logistic", "mass-mean", "attention"
 WINDOW = 16

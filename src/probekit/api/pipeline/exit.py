@@ -13,11 +13,12 @@ from probekit.core import VERSION
 from probekit.core.cache import cache_key, code_digest
 from probekit.core.errors import ProbekitError
 from probekit.core.resources import ResourceEstimate
+from probekit.core.vocabulary import COMBINED_RULE
 from probekit.probes.dataset import TraceSet
 from probekit.probes.estimate import estimate_study, sweep_threads
 from probekit.probes.exits import calibration, rules
 from probekit.probes.exits.example import typical_trace
-from probekit.probes.exits.results import COMBINED_RULE, ExitResults
+from probekit.probes.exits.results import ExitResults
 from probekit.probes.heads.exit import ExitHead, Guarantee, Loss
 from probekit.probes.heads.linear import LinearHead
 from probekit.probes.journal import FOLDER, SweepJournal

@@ -5,7 +5,7 @@ from typing import Any, NotRequired, TypedDict
 from probekit.probes.results import Metrics, StoredFeature, SweptFeature
 from probekit.store.results import Provenance
 
-EXIT, PROBE_RULE, COMBINED_RULE = "early_exit", "probe", "probe_with_confidence"
+EXIT = "early_exit"
 
 
 class RuleOnSet(TypedDict):

@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from probekit.core.vocabulary import COMBINED_RULE, PROBE_RULE
 from probekit.data.grading.groups import group_answers
 from probekit.probes.dataset import TraceSet
-from probekit.probes.exits.results import COMBINED_RULE, PROBE_RULE
 from probekit.probes.heads.exit import Combination
 from probekit.probes.predictions import Predictions
 from probekit.probes.steps import StepSet

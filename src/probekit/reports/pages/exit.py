@@ -8,7 +8,8 @@ import numpy as np
 
 from probekit.core.stats.intervals import Interval
 from probekit.core.stats.risk import fewest_trials
-from probekit.probes.exits.results import COMBINED_RULE, PROBE_RULE, ExitResults, ExitSet
+from probekit.core.vocabulary import COMBINED_RULE, PROBE_RULE
+from probekit.probes.exits.results import ExitResults, ExitSet
 from probekit.probes.heads.exit import Guarantee
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
 from probekit.reports.style import BLUE, GREEN, GREY, GUIDE, ORANGE, PINK, RED, SKY, legend_below, panels_in_rows, short
