@@ -251,6 +251,9 @@ def test_an_answer_ends_with_its_brace(text, box, complete):
 def test_the_tokens_that_close_the_same_answer_share_its_probability():
     tokenizer = make_tokenizer()
     tokenizer.add_tokens(["}.", "0}"])
-    model, answer = SimpleNamespace(tokenizer=tokenizer, stop_ids=()), forced.ForcedAnswer(0, [], tokenizer.encode("{1"))
+    model, answer = (
+        SimpleNamespace(tokenizer=tokenizer, stop_ids=()),
+        forced.ForcedAnswer(0, [], tokenizer.encode("{1")),
+    )
     assert answer.add(model, tokenizer.convert_tokens_to_ids(["}.", "0}", "}", "0"]), np.log([0.4, 0.3, 0.2, 0.1]))
     assert np.exp(answer.log_probability) == pytest.approx(0.6)
