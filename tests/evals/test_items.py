@@ -1,6 +1,7 @@
 """The rules that make the tests' items, and the metrics against the paper's tables."""
 
 from collections import Counter
+from functools import cache
 
 import numpy as np
 import pytest
@@ -56,6 +57,26 @@ def test_samples_of_one_problem_do_not_narrow_an_interval():
     assert share("", once * 8) == share("", [*once, ("other", None)])
     assert share("", once)["ci"] == pytest.approx(list(binomtest(7, 20).proportion_ci()))
     assert difference("", once, once, 0)["ci"] == pytest.approx([-0.168, 0.168], abs=1e-3)
+
+
+@cache
+def lead(problems, wins, losses):
+    ours = [(str(each), each < wins) for each in range(problems)]
+    return difference("", ours, [(str(each), wins <= each < wins + losses) for each in range(problems)], 0)["ci"]
+
+
+@pytest.mark.parametrize(("wins", "losses"), [(1, 0), (4, 0), (6, 0), (5, 1), (6, 2), (8, 1)])
+def test_a_lead_on_few_problems_is_clear_only_where_a_sign_test_says_so(wins, losses):
+    low, high = lead(102, wins, losses)
+    assert (low > 0) == (binomtest(wins, wins + losses).pvalue < 0.05)
+    assert lead(102, losses, wins) == pytest.approx([-high, -low])
+
+
+@pytest.mark.parametrize(("problems", "win", "loss"), [(20, 0.03, 0.01), (20, 0.1, 0.02), (60, 0.03, 0.01)])
+def test_a_difference_on_few_problems_is_covered(problems, win, loss):
+    counts = np.random.default_rng(0).multinomial(problems, [win, loss, 1 - win - loss], 2000).tolist()
+    bounds = np.array([lead(problems, wins, losses) for wins, losses, _ in counts])
+    assert np.mean((bounds[:, 0] <= win - loss) & (win - loss <= bounds[:, 1])) >= 0.95
 
 
 def test_the_level_is_read_where_it_is_planted_and_nowhere_else():

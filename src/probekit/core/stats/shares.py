@@ -1,12 +1,12 @@
 """Shares and means over items that come in groups, one for each problem. Intervals are 95%, over problems."""
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Literal
 
 import numpy as np
 
-from probekit.core.stats.intervals import Interval, Mean, bootstrap_mean, clopper_pearson, resample
+from probekit.core.stats.intervals import FEWEST_PROBLEMS, Interval, Mean, bootstrap_mean, clopper_pearson, resample
 
 Scores = Iterable[tuple[str, float | None]]  # each item's problem and value; None where it could not be scored
 Unit = Literal["share", "difference", "count"]
@@ -43,14 +43,29 @@ def mean(label: str, scores: Scores, seed: int, unit: Unit = "count") -> Metric:
 
 
 def difference(label: str, scores: Scores, others: Scores, seed: int) -> Metric:
-    """Paired, over the problems that both have. If none of them differs, the interval bounds how many others may."""
+    """Of two shares, paired over the problems that both have."""
     first, second = by_problem(scores), by_problem(others)
     gaps = [(problem, value - second[problem]) for problem, value in first.items() if problem in second]
-    found = mean(label, gaps, seed, "difference")
-    if found["ci"] and not any(gap for _, gap in gaps):
-        bound = clopper_pearson(0, len(gaps))[1]
-        found["ci"] = [-bound, bound]
+    return mean_gap(label, gaps, seed)
+
+
+def mean_gap(label: str, gaps: Sequence[tuple[str, float]], seed: int) -> Metric:
+    """From each problem's difference of two shares."""
+    found, values = mean(label, gaps, seed, "difference"), np.array([gap for _, gap in gaps])
+    if found["ci"] and np.count_nonzero(values) < FEWEST_PROBLEMS:  # a bootstrap draws no loss where it saw none
+        ends = [*found["ci"], *_gains_minus_losses(values)]
+        found["ci"] = [min(ends), max(ends)]
     return found
+
+
+def _gains_minus_losses(gaps: np.ndarray) -> list[float]:
+    """The exact bounds of the share gained and of the share lost, combined as by Newcombe (1998)."""
+    gains, losses = (
+        np.array(clopper_pearson(total, len(gaps))) - total / len(gaps)
+        for total in (gaps[gaps > 0].sum(), -gaps[gaps < 0].sum())
+    )
+    below, above = np.hypot(gains, losses[::-1])
+    return [float(gaps.mean() - below), float(gaps.mean() + above)]
 
 
 def pooled_share(label: str, scores: Iterable[tuple[str, bool]], seed: int) -> Metric:

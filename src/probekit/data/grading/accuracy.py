@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NotRequired
 
-from probekit.core.stats.shares import Metric, Scores, difference, mean, share
+from probekit.core.stats.shares import Metric, Scores, difference, mean_gap, share
 from probekit.data.grading.grader import Grader, grade_traces
 from probekit.data.traces import Trace
 
@@ -67,7 +67,7 @@ def accuracy_difference(name: str, labels: Scores, others: Scores, seed: int) ->
             least.append((problem, (right - their_right - (their_unknown - both)) / (1 - both)))
             most.append((problem, (right - their_right + (unknown - both)) / (1 - both)))
     if found["ci"] and least != most:
-        ends = [end for gaps in (least, most) for end in mean(name, gaps, seed)["ci"] or ()]
+        ends = [end for gaps in (least, most) for end in mean_gap(name, gaps, seed)["ci"] or ()]
         found["ci"] = [min(found["ci"][0], *ends), max(found["ci"][1], *ends)]
     return found
 
