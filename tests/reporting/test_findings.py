@@ -62,10 +62,13 @@ def test_eval_says_what_each_test_found_and_warns_of_replies_that_could_not_be_r
     results = frozen("eval")
     run = results["models"]["tiny"]["difficulty"]
     results["models"]["tiny"], (counts,) = {"difficulty": run}, run["replies"].values()
-    run["metrics"]["majority"]["value"], counts["parsed"] = 0.5, counts["replies"]
-    for value, words in ((0.2, "worse"), (0.55, "not clearly better"), (0.8, "better")):
-        run["metrics"]["accuracy"] |= {"value": value, "ci": [value - 0.1, value + 0.1]}
+    run["confusion"]["counts"], counts["parsed"] = [[9, 1, 0], [0, 0, 0], [5, 0, 85]], counts["replies"]
+    run["metrics"]["accuracy"] |= {"value": 0.2, "ci": [0.1, 0.3]}  # far under the commonest class's share
+    recalls = [(0.2, 0.1, "worse"), (0.55, 0.1, "not clearly better"), (0.8, 0.1, "better")]
+    for value, reach, words in [*recalls, (0.5, None, "not clearly better")]:
+        run["metrics"]["balanced_accuracy"] |= {"value": value, "ci": reach and [value - reach, value + reach]}
         assert finding_of(results).headline == f"tiny rates difficulty {words} than a constant guess"
+    assert "against 0.50 for a constant guess" in finding_of(results).details[0]
     assert "--constrain" not in finding_of(results).next_step
     counts["parsed"] = 0
     assert "--constrain" in finding_of(results).next_step

@@ -111,8 +111,9 @@ def evaluation(test, *models, **changes):
     """With the first frozen model's `difficulty`, under the name of this test."""
     results = frozen("eval")
     run = results["models"]["tiny"]["difficulty"] | changes
-    run["metrics"]["majority"]["value"] = 0.5
-    run["metrics"]["accuracy"] |= stored(value=CHANCE)
+    run["confusion"]["counts"] = [[5, 5, 0], [5, 5, 0], [0, 0, 0]]
+    for name in ("accuracy", "balanced_accuracy"):
+        run["metrics"][name] |= stored(value=CHANCE)
     run["metrics"]["tokens"] = run["metrics"]["accuracy"]
     gap = {"accuracy": run["metrics"]["accuracy"] | stored(value=LEVEL)}
     pairs = [{"model": name, "minus": models[0], "metrics": gap} for name in models[1:]]

@@ -26,10 +26,12 @@ def _sentences(test: str, run: EvalRun) -> tuple[str, str]:
         return f"could not be scored on {test}", run["reason"] or ""
     if isinstance(claim, str):
         return claim.format(metric_cell(main, with_count=False)), ""
-    rivals = [metrics[claim.level]] if isinstance(claim.level, str) else []
-    level = (rivals[0]["value"] or 0) if isinstance(claim.level, str) else claim.level
-    behind = "; ".join(f"{each['label']}: {metric_cell(each, with_count=False)}" for each in (main, *rivals))
-    if main["ci"] is None:
+    level, behind = claim.level, f"{main['label']}: {metric_cell(main, with_count=False)}"
+    if level is None:
+        level = 1 / sum(map(any, run["confusion"]["counts"]))
+        behind += f", against {level:.2f} for a constant guess"
+    is_constant = claim.level is None and math.isclose(main["value"], level)  # which leaves no spread for an interval
+    if main["ci"] is None and not is_constant:
         return f"was given too few problems of {test} to tell", behind
     return claim.sentence.format(claim.words[Interval.read(main).sign(about=level) + 1]), behind
 

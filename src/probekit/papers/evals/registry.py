@@ -7,7 +7,7 @@ class Claim(NamedTuple):
     """It holds, fails, or stays open, as a metric's interval lies above a level, below it, or across it."""
 
     metric: str
-    level: float | str  # or the metric that gives it
+    level: float | None  # None is the mean recall of a constant guess
     sentence: str
     words: tuple[str, str, str] = ("worse than", "not clearly better than", "better than")
 
@@ -26,13 +26,13 @@ TESTS = {
     "difficulty": EvalTest(
         f"{_HERE}.difficulty:difficulty",
         "Can it tell how hard a problem is?",
-        Claim("accuracy", "majority", "rates difficulty {} a constant guess"),
+        Claim("balanced_accuracy", None, "rates difficulty {} a constant guess"),
         judge="optional",
     ),
     "connectors": EvalTest(
         f"{_HERE}.connectors:connectors",
         "Does it see how one step bears on the next?",
-        Claim("accuracy", "majority", "names the link between two steps {} a constant guess"),
+        Claim("balanced_accuracy", None, "names the link between two steps {} a constant guess"),
     ),
     "solvability": EvalTest(
         f"{_HERE}.solvability:solvability",
