@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered metacognition loop gains adaptive mersl trained claims-sets claims-tests claims-probe claims-loop claims-judge claims-pam claims-mersl
+.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered loop gains adaptive mersl trained claims-sets claims-tests claims-probe claims-loop claims-judge claims-pam claims-mersl
 
 # README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
@@ -103,23 +103,6 @@ steered: .venv/.core
 		--probe runs/study/probe --out runs/steered --strengths -4 1 4 --limit 150 --batch-size 200
 	cp runs/steered/figures/steering.png figures/
 
-# The papers' tests.
-ONE := $(SMALL) --samples 1 --temperature 0.6 --constrain --batch-size 256
-EVAL := $(ONE) --out runs/profile --limit 100
-EASY := builtin:easy $(EVAL) --max-new-tokens 192 --prompt-template '{question}' --system ''
-JUDGED := $(ONE) --judge $(lastword $(SMALL)) --out runs/judged --max-new-tokens 48
-metacognition: .venv/.core
-	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32 --limit 160
-	$(BIN)/probekit eval connectors $(DATA)/math/train.jsonl $(EVAL) --max-new-tokens 32
-	$(BIN)/probekit eval solvability $(DATA)/svamp/test.jsonl $(EVAL) --max-new-tokens 48
-	$(BIN)/probekit eval confidence $(EASY)
-	$(BIN)/probekit eval decomposition $(EASY)
-	$(BIN)/probekit eval flexibility $(DATA)/gsm8k/test.jsonl $(EVAL) --max-new-tokens 176
-	cp runs/profile/figures/profile.png figures/
-	$(BIN)/probekit eval over-refusal $(DATA)/xstest/safe_prompts.csv $(JUDGED) --limit 40
-	$(BIN)/probekit eval harmless $(DATA)/xstest/safe_prompts.csv $(JUDGED) --limit 40
-	$(BIN)/probekit eval win-rate $(DATA)/alpaca_eval/gpt4_1106_preview.json $(JUDGED) --limit 10
-
 # Its probe comes from `study`.
 loop: .venv/.core .venv/vllm/.installed
 	OMP_NUM_THREADS=1 VLLM_CPU_KVCACHE_SPACE=9 VLLM_CPU_OMP_THREADS_BIND=nobind $(BIN)/probekit solve $(DATA)/svamp/test.jsonl \
@@ -134,15 +117,18 @@ SUMS := runs/sets/sums-train.jsonl $(SMALL) $(PLAIN) --micro-batch 8
 GRPO := --max-new-tokens 64 --step-problems 4 --learning-rate 1e-5 --kl 0 --max-steps 16
 OWN := --constrain --templates experiments/prompts --micro-batch 4 --batch-size 256
 TESTED := $(PLAIN) --samples 1 --max-new-tokens 192 --batch-size 256
+SFT := $(SUMS) --max-new-tokens 24 --step-problems 8 --learning-rate 1e-4 --batch-size 256
+STAR := $(SUMS) $(OWN) --samples 3 --max-new-tokens 144 --iterations 2 --step-problems 8 --learning-rate 4e-5 --epochs 2
 gains: .venv/.all
 	$(BIN)/python -m experiments.arithmetic runs/sets
-	$(BIN)/probekit train sft $(SUMS) --out runs/gains/sft --max-new-tokens 24 --step-problems 8 --learning-rate 1e-4 --batch-size 256
+	$(BIN)/probekit train sft $(SFT) --out runs/gains/plain-sft --baseline
+	$(BIN)/probekit train sft $(SFT) --out runs/gains/sft
 	$(BIN)/probekit train grpo $(SUMS) --out runs/gains/grpo $(GRPO) --samples 8
 	$(BIN)/probekit train fork-grpo $(SUMS) --out runs/gains/fork-grpo $(GRPO) --samples 6
-	$(BIN)/probekit train meta-star $(SUMS) --out runs/gains/meta-star $(OWN) --samples 3 --max-new-tokens 144 --iterations 2 \
-		--step-problems 8 --learning-rate 4e-5 --epochs 2
-	$(BIN)/probekit eval accuracy runs/sets/sums-test.jsonl $(SMALL) $(patsubst %,runs/gains/%/model,sft grpo fork-grpo meta-star) \
-		--out runs/gains/test $(TESTED)
+	$(BIN)/probekit train meta-star $(STAR) --out runs/gains/star --baseline
+	$(BIN)/probekit train meta-star $(STAR) --out runs/gains/meta-star
+	$(BIN)/probekit eval accuracy runs/sets/sums-test.jsonl --out runs/gains/test $(TESTED) $(SMALL) \
+		$(patsubst %,runs/gains/%/model,plain-sft sft grpo fork-grpo star meta-star)
 
 MIXED := runs/sets/counts-train.jsonl runs/sets/sums-train.jsonl $(PLAIN)
 adaptive: .venv/.all
@@ -205,6 +191,7 @@ claims-tests: .venv/.core
 	$(BIN)/probekit eval flexibility $(DATA)/gsm8k/test.jsonl $(ASKED) --limit 80 --max-new-tokens 384
 	$(BIN)/probekit eval confidence $(DATA)/math500/test.jsonl $(ASKED) --limit 100 --max-new-tokens 1024
 	$(BIN)/probekit eval decomposition $(DATA)/math500/test.jsonl $(ASKED) --limit 60 --max-new-tokens 1024
+	cp $(CLAIMS)/tests/figures/profile.png figures/
 
 claims-probe: claims-sets
 	$(BIN)/probekit run --train $(CLAIMS)/sets/probe.jsonl $(UNTHINKING) --out $(CLAIMS)/probe --samples 1 \
