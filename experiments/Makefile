@@ -199,7 +199,7 @@ claims-probe: claims-sets
 
 claims-loop: .venv/.core
 	$(BIN)/probekit solve $(CLAIMS)/sets/loop.jsonl --strategy loop $(UNTHINKING) --out $(CLAIMS)/loop --samples 5 \
-		--max-new-tokens 1024 --passes 1 --failures 2 --constrain --probe $(CLAIMS)/probe/stacked-probe \
+		--max-new-tokens 1024 --passes 1 --failures 2 --constrain --probe $(CLAIMS)/probe/probe \
 		--risk 0.3 --calibration $(CLAIMS)/sets/calibration.jsonl
 
 claims-judge: claims-sets
