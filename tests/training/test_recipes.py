@@ -18,8 +18,8 @@ import probekit
 from probekit import ProbekitError
 from probekit.models.model import Model
 from probekit.models.text import render_prompt
-from probekit.papers.training import trainers
-from probekit.papers.training.formats import directive, thought, tokenizer_for_tags
+from probekit.papers.training import pam, trainers
+from probekit.papers.training.formats import block, directive, read_notes, thought, tokenizer_for_tags
 from probekit.reports.report import write_report  # the real one, which `train` replaces
 
 pytestmark = pytest.mark.heavy
@@ -207,6 +207,40 @@ def test_pam_sft_keeps_right_responses_that_follow_the_block(train, pupil, basel
 @pytest.fixture
 def requests(tmp_path):
     return write_jsonl(tmp_path / "requests.jsonl", [{"prompt": f"Pick {n}"} for n in range(10, 18)])
+
+
+NOTES = "[Task] a [1, 2]\n[Self] b\n[Strategy] c"
+
+
+@pytest.mark.parametrize(
+    ("text", "notes"),
+    [
+        ("Notes: **[Task]** a [1, 2] **[person]**: b\n- [Strategy] c", NOTES),
+        ("[Task: a [1, 2]]\n[Self: b]\n[Strategy: c]\nAnything else?", NOTES),
+        (f"[Task] [Self] [Strategy]\n\n{NOTES}\n[Task] again", NOTES),
+        ("[Task] [Task: a [1, 2]] [Self: b] [Strategy: c]\n[Self] d\n[Strategy] e", NOTES),
+        ("[Task] a\n[Self]\n[Strategy] c", None),
+    ],
+)
+def test_notes_are_read_as_teachers_write_them(text, notes):
+    assert read_notes(text) == notes
+
+
+def test_a_model_that_cannot_think_is_cued_to_reply_and_learns_neither_the_cue_nor_more_notes(
+    train, model, requests, tmp_path
+):
+    prompt = f"<|start|>user\nPick 10<|end|>\n<|start|>assistant\n{block(NOTES)}"
+    replies = [(pam._REPLY_CUE, "Ten"), (pam._REPLY_CUE, "[Self] Ten"), ("", "[Action] Ten")]
+    rows = [(TOKENIZER.encode(prompt + cue), TOKENIZER.encode(f"{reply}<|end|>")) for cue, reply in replies]
+    unthinking = taught(model, tmp_path / "unthinking", rows, 60)
+    for file in Path(unthinking).glob("tokenizer*.json"):
+        file.write_text(file.read_text().replace("think>", "other>"))
+    with scripted(lambda _: NOTES) as teacher, scripted(lambda said: f"Score: {1 + 4 * ('] Ten' in said)}") as judge:
+        others = {"teacher": model, "teacher_server": teacher.url, "judge": model, "judge_server": judge.url}
+        results = train("pam-sft", requests, model=unthinking, max_steps=1, **others)
+    drawn = {each["response"] for each in read_jsonl(tmp_path / "out" / "replies.jsonl") if each["role"] == "solution"}
+    assert "[Self] Ten" in drawn
+    assert {example["completion"] for example in data(results, "pam-sft")} == {block(NOTES) + "Ten"}
 
 
 def test_pam_dpo_prefers_what_the_judge_scores_highest(train, pupil, requests, batches):

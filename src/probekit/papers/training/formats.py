@@ -14,7 +14,7 @@ from probekit.models.text import render_prompt
 from probekit.papers.ratings import LEVELS
 
 _DIRECTIVE = re.compile(r"\s*<difficulty>([^<]*)</difficulty>\s*<plan>(.*?)</plan>", re.S)
-_NOTES = re.compile(r"\[Task\](.*?)\[(?:Self|Person)\](.*?)\[Strategy\](.*)", re.S | re.I)
+_NOTE_LABEL = re.compile(r"\[(Task|Self|Person|Strategy)([\]:])", re.I)  # "[Task] ..." or "[Task: ...]"
 TokenRow = dict[str, list[int]]  # what a trainer takes: token ids and masks
 
 
@@ -46,9 +46,16 @@ def block(notes: str) -> str:
 
 def read_notes(text: str) -> str | None:
     """A block's three parts, each on its own line. None unless all three say something."""
-    match = _NOTES.search(read_tagged(text, BLOCK) or text)
-    parts = [" ".join(part.strip("*: \n-").split()) for part in match.groups()] if match else []
-    return "[Task] {}\n[Self] {}\n[Strategy] {}".format(*parts) if parts and all(parts) else None
+    pieces, parts = _NOTE_LABEL.split(read_tagged(text, BLOCK) or text), dict[str, str]()
+    for label, mark, said in zip(pieces[1::3], pieces[2::3], pieces[3::3], strict=True):
+        inside = said.rpartition("]")[0] if mark == ":" else said
+        if words := inside.strip("*: \n-").split():
+            parts.setdefault(label.lower().replace("person", "self"), " ".join(words))
+    return "[Task] {task}\n[Self] {self}\n[Strategy] {strategy}".format(**parts) if len(parts) == 3 else None
+
+
+def holds_notes(text: str) -> bool:
+    return bool(_NOTE_LABEL.search(text)) or f"{BLOCK}>" in text
 
 
 def thought(thinking: str, reply: str) -> str:

@@ -12,12 +12,14 @@ from probekit.engines.constraints import OutputConstraint, forced
 from probekit.models.modes import can_think
 from probekit.papers.replies import has_thought
 from probekit.papers.training.examples import reference_solution
-from probekit.papers.training.formats import Example, TokenRow, block, read_notes, reply_of, thought
+from probekit.papers.training.formats import Example, TokenRow, block, holds_notes, read_notes, reply_of, thought
 from probekit.papers.training.pipeline import TrainingPipeline
 from probekit.papers.training.rewards import Reward, adaptive_label
 from probekit.papers.training.rollouts import plain_turns
 
 _LABEL_SAMPLES = 4
+# The paper's cue opens the thinking. A model that cannot think needs one too, or it mostly writes more notes.
+_REPLY_CUE = "\nThat ends my notes. Here is my reply, in plain words:\n"
 
 
 def guided_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
@@ -26,13 +28,18 @@ def guided_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> 
     starts = {problem.problem_id: "" for problem in problems} if baseline else _blocks(pipeline, problems)
     begun = {problem.problem_id: problem for problem in problems if problem.problem_id in starts}
     turns = plain_turns(pipeline.generation, begun.values())
-    replies = pipeline.client().ask(replace(turn, start=starts[turn.problem.problem_id]) for turn in turns)
-    finished = [(begun[reply.problem_id], reply) for reply in replies if (final_text(reply) or "").strip()]
+    cue = "" if baseline or can_think(pipeline.model.tokenizer) else _REPLY_CUE  # which is not trained on
+    replies = pipeline.client().ask(replace(turn, start=starts[turn.problem.problem_id] + cue) for turn in turns)
+    finished = [(begun[reply.problem_id], reply) for reply in replies if _is_reply(final_text(reply) or "")]
     for key, scored in _scored(pipeline, finished).items():
         reward, reply = max(scored, key=lambda each: (each[0].scored, each[0].value))
         if reward.value or not begun[key].answer:
             examples.append(pipeline.example(begun[key], starts[key] + reply.response, by_writer=not baseline))
     return examples
+
+
+def _is_reply(text: str) -> bool:
+    return bool(text.strip()) and not holds_notes(text)
 
 
 def _blocks(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> dict[str, str]:
