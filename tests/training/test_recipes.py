@@ -243,6 +243,14 @@ def test_a_model_that_cannot_think_is_cued_to_reply_and_learns_neither_the_cue_n
     assert {example["completion"] for example in data(results, "pam-sft")} == {block(NOTES) + "Ten"}
 
 
+def test_a_baseline_keeps_a_reply_that_only_looks_like_notes(train, model, requests, tmp_path):
+    prompt = TOKENIZER.encode("<|start|>user\nPick 10<|end|>\n<|start|>assistant\n")
+    writer = taught(model, tmp_path / "writer", [(prompt, TOKENIZER.encode("Dear [Person]<|end|>"))], 60)
+    with scripted(lambda _: "Score: 5") as judge:
+        results = train("pam-sft", requests, model=writer, baseline=True, judge=model, judge_server=judge.url)
+    assert "Dear [Person]" in {example["completion"] for example in data(results, "pam-sft")}
+
+
 def test_pam_dpo_prefers_what_the_judge_scores_highest(train, pupil, requests, batches):
     with scripted(lambda prompt: f"Score: {5 if 'boxed{2}' in prompt else 1}") as server:
         results = train("pam-dpo", requests, baseline=True, judge=pupil, judge_server=server.url)

@@ -60,6 +60,8 @@ class TrainPage(Page[TrainResults]):
             advice = "train for more steps, or at another `--learning-rate`, before you test it."
             return Finding(f"{recipe} tuned {model}, but no loss fell and no reward rose", details, advice)
         advice = "test `model/` beside the untuned model on other problems, with `probekit eval accuracy`."
+        if recipe.startswith("pam-"):
+            advice += " For prompts with no reference, use `eval win-rate`."
         return Finding(f"{recipe} tuned {model}; whether it gained is not yet measured", details, advice, "use")
 
     def tables(self) -> Tables:

@@ -30,7 +30,7 @@ def guided_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> 
     turns = plain_turns(pipeline.generation, begun.values())
     cue = "" if baseline or can_think(pipeline.model.tokenizer) else _REPLY_CUE  # which is not trained on
     replies = pipeline.client().ask(replace(turn, start=starts[turn.problem.problem_id] + cue) for turn in turns)
-    finished = [(begun[reply.problem_id], reply) for reply in replies if _is_reply(final_text(reply) or "")]
+    finished = [(begun[reply.problem_id], reply) for reply in replies if _is_reply(reply, after_notes=not baseline)]
     for key, scored in _scored(pipeline, finished).items():
         reward, reply = max(scored, key=lambda each: (each[0].scored, each[0].value))
         if reward.value or not begun[key].answer:
@@ -38,8 +38,9 @@ def guided_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> 
     return examples
 
 
-def _is_reply(text: str) -> bool:
-    return bool(text.strip()) and not holds_notes(text)
+def _is_reply(reply: Trace, after_notes: bool) -> bool:
+    text = final_text(reply) or ""
+    return bool(text.strip()) and not (after_notes and holds_notes(text))
 
 
 def _blocks(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> dict[str, str]:
