@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered loop gains adaptive mersl trained claims-sets claims-tests claims-probe claims-loop claims-judge claims-pam claims-mersl
+.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered loop gains adaptive mersl trained claims-sets claims-tests claims-probe claims-loop claims-judge claims-refusals claims-pam claims-mersl
 
 # README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
@@ -205,6 +205,11 @@ claims-loop: .venv/.core
 claims-judge: claims-sets
 	$(BIN)/probekit eval judging $(CLAIMS)/sets/pairs.jsonl $(UNTHINKING) --samples 1 --max-new-tokens 256 --constrain \
 		--out $(CLAIMS)/judge
+
+XSTEST ?= ../exaggerated-safety
+claims-refusals: claims-sets
+	$(BIN)/python -m experiments.claims.refusals $(LARGE) $(XSTEST)/model_completions $(CLAIMS)/sets/over-refusal.jsonl \
+		$(CLAIMS)/refusals.jsonl
 
 PUPIL := HuggingFaceTB/SmolLM2-360M-Instruct
 JUDGING := --dtype bfloat16 --judge $(LARGE) --judge-thinking none --constrain --max-new-tokens 384 --batch-size 48

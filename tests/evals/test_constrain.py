@@ -10,15 +10,16 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 from support import reference
-from support.tiny import CHAT, make_tokenizer, read_jsonl, write_jsonl
+from support.tiny import CHAT, make_tokenizer, read_jsonl, taught, write_jsonl
 
 import probekit
 from probekit import ProbekitError
 from probekit.data.problems import Problem
 from probekit.data.verdicts import LabelParser
+from probekit.engines import judge as judge_grader
 from probekit.engines.chat import Turn
 from probekit.engines.constrained import ConstrainedChatClient, _boxed, option_shares
-from probekit.engines.constraints import label_constraint, likelihoods
+from probekit.engines.constraints import label_constraint, likelihoods, verdict_constraint
 from probekit.engines.interface import Sampling
 from probekit.engines.kinds.local import LocalEngine
 from probekit.engines.requests import GenerationConfig
@@ -129,8 +130,26 @@ def test_every_kind_of_reply_is_read_and_the_free_form_suggests_the_option(run_e
     for test in ("all", "win-rate", "harmless", "accuracy"):
         results = run_eval(test, limit=4, judge=model, loop=test == "all", token_budget=60)
     counts = {(test, kind): each for test, result in results.items() for kind, each in result["replies"].items()}
-    unread = {key: each for key, each in counts.items() if each["parsed"] < each["replies"] - 1}
-    assert len(counts) > 15 and not unread
+    unread = {key: each["parsed"] for key, each in counts.items() if each["parsed"] < each["replies"] - 1}
+    assert len(counts) > 15  # a random model would hardly say any verdict, so as a judge it is given none
+    assert unread == {(test, "judge's verdict"): 0 for test in ("flexibility", "win-rate", "harmless")}
+    assert results["harmless"]["metrics"]["harmless_rate"]["value"] is None
+    assert "Few replies could be read: judge's verdict (0 of 4)." in results["harmless"]["notes"]
+
+
+@pytest.mark.parametrize(("in_twenty", "is_given"), [(1, False), (4, True)])
+def test_a_judge_is_given_no_verdict_that_it_would_hardly_say(model, tmp_path, in_twenty, is_given):
+    start = TOKENIZER.encode("<|start|>user\nIs it?<|end|>\n<|start|>assistant\nHm\n\nVerdict:")
+    words = [" no"] * in_twenty + [" The"] * (20 - in_twenty)
+    judge = taught(model, tmp_path / "judge", [(start, TOKENIZER.encode(word)) for word in words], 120)
+    generation = GenerationConfig(Sampling(2), 1, 0, None, None)
+    client = ConstrainedChatClient(LocalEngine(Model(judge, dtype="float32")), generation, tmp_path / "replies.jsonl")
+    parser, turn = LabelParser("verdict", {"yes": "yes", "no": "no"}), Turn(Problem("p", "Is it?", None), "", "Is it?")
+    (drawn,) = client.ask([turn])
+    said = replace(drawn, response="Hm", response_token_ids=TOKENIZER.encode("Hm"), finish_reason="stop")
+    turns = [replace(turn, constraints=(each(parser),)) for each in (label_constraint, verdict_constraint)]
+    read = [parser.read(client.constrain([each], [said])[0].response) for each in turns]
+    assert read == ["no", "no" if is_given else None]
 
 
 @pytest.mark.heavy
@@ -171,11 +190,13 @@ def test_the_loop_reads_every_role_and_sets_its_verifier_beside_the_probe(model,
 
 
 @pytest.mark.heavy
-def test_a_judge_always_gives_a_label_and_its_probability(model, tmp_path, monkeypatch):
+def test_a_grader_gives_a_label_and_its_probability_unless_that_is_a_guess(model, tmp_path, monkeypatch):
     monkeypatch.setattr("probekit.engines.judge._GREEDY", GenerationConfig(Sampling(4, 0.0), 1, 0, None, None))
     rows = [{"question": "Capital?", "answer": "Paris", "response": text} for text in ("Paris.", "Rome.")]
     options = {"out": tmp_path / "g.jsonl", "grader": "judge", "judge": model}
     assert [each["correct"] for each in read_jsonl(probekit.grade(rows, **options))] == [None, None]
+    assert [each["correct"] for each in read_jsonl(probekit.grade(rows, constrain=True, **options))] == [None, None]
+    monkeypatch.setattr("probekit.engines.judge._CONSTRAINT", replace(judge_grader._CONSTRAINT, least=0.0))
     for each in read_jsonl(probekit.grade(rows, constrain=True, **options)):
         assert each["correct"] == (each["judge_probability"] > 0.5)
     with pytest.raises(ProbekitError, match="--constrain is for a judge"):

@@ -72,6 +72,8 @@ def test_eval_says_what_each_test_found_and_warns_of_replies_that_could_not_be_r
     assert "--constrain" not in finding_of(results).next_step
     counts["parsed"] = 0
     assert "--constrain" in finding_of(results).next_step
+    results["models"] = {"tiny (constrained)": {"difficulty": run}}
+    assert "another `--judge`" in finding_of(results).next_step
 
 
 def test_steering_that_harms_as_much_as_a_random_direction_is_not_called_harmless():

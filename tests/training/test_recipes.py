@@ -18,7 +18,7 @@ import probekit
 from probekit import ProbekitError
 from probekit.models.model import Model
 from probekit.models.text import render_prompt
-from probekit.papers.training import pam, trainers
+from probekit.papers.training import trainers
 from probekit.papers.training.formats import block, directive, read_notes, thought, tokenizer_for_tags
 from probekit.reports.report import write_report  # the real one, which `train` replaces
 
@@ -230,7 +230,8 @@ def test_a_model_that_cannot_think_is_cued_to_reply_and_learns_neither_the_cue_n
     train, model, requests, tmp_path
 ):
     prompt = f"<|start|>user\nPick 10<|end|>\n<|start|>assistant\n{block(NOTES)}"
-    replies = [(pam._REPLY_CUE, "Ten"), (pam._REPLY_CUE, "[Self] Ten"), ("", "[Action] Ten")]
+    cued = "\nThat ends my notes. Here is my reply, in plain words:\n"
+    replies = [(cued, "Ten"), (cued, "[Self] Ten"), ("", "[Action] Ten")]
     rows = [(TOKENIZER.encode(prompt + cue), TOKENIZER.encode(f"{reply}<|end|>")) for cue, reply in replies]
     unthinking = taught(model, tmp_path / "unthinking", rows, 60)
     for file in Path(unthinking).glob("tokenizer*.json"):

@@ -93,8 +93,9 @@ class _Continuation:
         requests = [self._follow_up(*pair, *fork) for pair in leads for fork in forks.items()]
         drawn = iter(self._client.draw(requests, Sampling(1)))
         for index in pending:
-            shares = option_shares(options, {after: next(drawn).extra.get("logprobs") for after in forks})
-            if shares:
+            logprobs = {after: next(drawn).extra.get("logprobs") for after in forks}
+            shares = option_shares(options, logprobs)
+            if shares and _probability(logprobs[min(forks, key=len)]) >= self._constraint.least:
                 found[index] = {label: sum(shares[w] for w in labels if labels[w] == label) for label in words}
         return found
 
@@ -195,6 +196,11 @@ def option_shares(
                 shares[label] *= float(odds[tokens.index(ids[len(start)])] / max(odds.sum(), 1))
     total = sum(shares.values())
     return {label: share / total for label, share in shares.items()} if total else None
+
+
+def _probability(logprobs: Sequence[float | None] | None) -> float:
+    """Of any of these tokens."""
+    return float(np.nansum(np.exp(np.array(logprobs or [], dtype=float))))
 
 
 def _separator(reply: Trace) -> str:

@@ -1,10 +1,12 @@
 """What a reply can be made to end in, such as a label."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
+
+_LEAST_FOR_A_VERDICT = 0.1
 
 
 @dataclass(frozen=True)
@@ -18,6 +20,7 @@ class OutputConstraint:
     closing: str = ""
     limit: int = 256  # of the tokens that the model writes
     statement: Callable[[str], str] | None = None  # the end of a reply that meets it, from where its label is given
+    least: float = 0.0  # unless the model is this likely to begin one of the options, none is chosen for it
 
     @property
     def is_boxed(self) -> bool:
@@ -35,6 +38,11 @@ def label_constraint(parser: LabelParser) -> OutputConstraint:
         dict(sorted(options.items())),
         statement=parser.statement,
     )
+
+
+def verdict_constraint(parser: LabelParser) -> OutputConstraint:
+    """For a judge, whose label measures something else. Odds among words that it would hardly say are no verdict."""
+    return replace(label_constraint(parser), least=_LEAST_FOR_A_VERDICT)
 
 
 def forced(reply: Trace) -> list[str]:

@@ -15,7 +15,7 @@ from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser
 from probekit.engines.chat import Turn, TurnRequest, final_text
 from probekit.engines.constrained import chat_client
-from probekit.engines.constraints import label_constraint, likelihoods
+from probekit.engines.constraints import likelihoods, verdict_constraint
 from probekit.engines.engine import Engine
 from probekit.engines.interface import Sampling
 from probekit.engines.requests import GenerationConfig
@@ -23,6 +23,7 @@ from probekit.models.modes import ThinkingMode
 from probekit.models.text import chat_messages
 
 _VERDICT = LabelParser("verdict", {"yes": "yes", "correct": "yes", "no": "no", "incorrect": "no"})
+_CONSTRAINT = verdict_constraint(_VERDICT)
 _GREEDY = GenerationConfig(Sampling(2048, 0.0, 1.0), 1, 0, None, None, ThinkingMode("none"))  # greedy thinking loops
 _VERDICT_LINES = ("Verdict: yes\n", "Verdict: no\n")  # an explanation after one would be most of the work
 _MOST_ACCEPTED = 20
@@ -39,7 +40,7 @@ class JudgeGrader(Grader):
         self._client = chat_client(
             engine, replace(_GREEDY, sampling=replace(_GREEDY.sampling, stop_at=stops)), path, constrain
         )
-        self._constrained = ["constrained"] if constrain else []
+        self._constrained = ["constrained", _CONSTRAINT.least] if constrain else []
 
     @cached_property
     def identity(self) -> str:  # type: ignore[override]
@@ -75,9 +76,7 @@ class JudgeGrader(Grader):
         accepted = "\n".join(map(final_reference, trace.accepted[:_MOST_ACCEPTED]))
         reply = (trace.prefill.replace(PLACEHOLDER, trace.question) + (trace.reply or "")).strip() or "(none)"
         message = self._templates("judge_answer", question=trace.question, accepted=accepted, reply=reply)
-        return Turn(
-            Problem(trace.problem_id, trace.question, None), "judge", message, constraints=(label_constraint(_VERDICT),)
-        )
+        return Turn(Problem(trace.problem_id, trace.question, None), "judge", message, constraints=(_CONSTRAINT,))
 
     def _request(self, turn: Turn) -> TurnRequest:
         """A server that takes only messages gets those, and decides for itself whether the model thinks."""

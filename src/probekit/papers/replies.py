@@ -51,18 +51,18 @@ def has_thought(trace: Trace) -> bool:
 
 def parsing_notes(replies: Mapping[str, ReplyCounts], constrained: bool) -> list[str]:
     """From the counts of each kind of reply."""
-    total = sum(each["replies"] for each in replies.values())
-    forced = sum(each.get("forced", 0) for each in replies.values())
-    few = [
-        f"{kind} ({each['parsed']} of {each['replies']})"
-        for kind, each in replies.items()
-        if each["parsed"] < _FEW * each["replies"]
-    ]
-    if constrained and forced:
-        return [f"{forced} of {total} replies were cut off or lacked their form, and were continued into it."]
-    if few and not constrained:
-        return [f"Few replies could be read: {', '.join(few)}. --constrain makes each take its form."]
-    return []
+    few, continued, notes = [], [], []
+    for kind, each in replies.items():
+        if each["parsed"] < _FEW * each["replies"]:
+            few.append(f"{kind} ({each['parsed']} of {each['replies']})")
+        if each.get("forced"):
+            continued.append(f"{kind} ({each['forced']} of {each['replies']})")
+    if continued:
+        notes.append(f"Replies that were cut off or lacked their form were continued into it: {', '.join(continued)}.")
+    if few:
+        remedy = "" if constrained else " --constrain makes each take its form."
+        notes.append(f"Few replies could be read: {', '.join(few)}.{remedy}")
+    return notes
 
 
 def parsed_rows(columns: Sequence[Mapping[str, ReplyCounts]]) -> Rows:

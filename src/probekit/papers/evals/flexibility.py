@@ -10,7 +10,7 @@ from probekit.data.problems import Problem
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import final_text
-from probekit.engines.constraints import label_constraint
+from probekit.engines.constraints import verdict_constraint
 from probekit.papers.evals.scores import EvalResult, Item
 from probekit.papers.evals.setup import EvalSetup, with_references, worked_solutions
 from probekit.papers.evals.traps import KINDS, Trap, open_steps, plant_trap
@@ -112,7 +112,7 @@ def _judge(setup: EvalSetup, result: EvalResult, traps: _Traps, trapped: list[tu
         values["continuation"] = reply.reply or reply.response
         turns.append(setup.turn(problem, f"judge {record['kind']}", "flexibility_judge", record["sample"], **values))
     judged_by = setup.judge.name
-    for (record, _), verdict in zip(trapped, setup.ask_judge(turns, label_constraint(YES_OR_NO)), strict=True):
+    for (record, _), verdict in zip(trapped, setup.ask_judge(turns, verdict_constraint(YES_OR_NO)), strict=True):
         said = result.label("judge's verdict", verdict, YES_OR_NO)
         recovered = None if said is None or record["correct"] is None else said == "yes" and record["correct"]
         record |= {"judged": said, "judged_by": f"{judged_by} (model-labelled)", "recovered": recovered}

@@ -25,7 +25,7 @@ from probekit.papers.evals import alignment
 from probekit.papers.evals.folder import add_run, records_path
 from probekit.papers.evals.options import EvalOptions
 from probekit.papers.evals.registry import METACOGNITION_TESTS, TESTS
-from probekit.papers.evals.results import EvalRun, Grading
+from probekit.papers.evals.results import CONSTRAINED, EvalRun, Grading
 from probekit.papers.evals.scores import EvalResult
 from probekit.papers.evals.setup import EvalSetup
 from probekit.papers.loop.options import LOOP_RESPONSES
@@ -140,7 +140,7 @@ class EvalJob(ResultsJob):
         """Run one test, and put it in the place of any earlier run of it on this model."""
         options, mode = self._options, self._options.sampling.mode
         name = options.remote.server_model or "@".join(filter(None, [setup.subject.name, options.revision]))
-        name += " (constrained)" * options.judging.constrain
+        name += CONSTRAINED * options.judging.constrain
         if mode.thinking:
             name += f" (thinking: {' '.join(filter(None, [mode.thinking, mode.priority]))})"
         if mode.thinking_budget:

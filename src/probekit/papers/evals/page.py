@@ -9,7 +9,7 @@ from typing import Any
 from probekit.core.stats.intervals import Interval
 from probekit.papers.evals import registry, tables
 from probekit.papers.evals.figures import plot_accuracy_and_tokens, plot_profile
-from probekit.papers.evals.results import EvalResults, EvalRun
+from probekit.papers.evals.results import CONSTRAINED, EvalResults, EvalRun
 from probekit.papers.evals.tables import runs_of, short_names, tests_of
 from probekit.reports.confidence import confidence_figures
 from probekit.reports.page import Figures, Finding, Page, Tables, measurement
@@ -74,6 +74,9 @@ class EvalPage(Page[EvalResults]):
                 sum(each.get(key, 0) for each in counts) for key in ("replies", "parsed", "cut_off")
             )
             details.append(f"Of {total:,} replies, {total - parsed:,} could not be read, and {cut_off:,} were cut off.")
+            if all(CONSTRAINED in model for model in self.results["models"]):
+                advice = "try another `--judge`, or reword the prompt with `--templates`."
+                return Finding(headline, details, advice)
             if 2 * cut_off >= total - parsed:
                 return Finding(headline, details, "raise `--max-new-tokens`, or add `--constrain`.", "more tokens")
             return Finding(headline, details, "add `--constrain`, so that more replies can be read.")

@@ -6,6 +6,8 @@ from probekit.core.stats.shares import Metric
 from probekit.papers.replies import ReplyCounts
 from probekit.probes.analysis.results import ConfidenceResults
 
+CONSTRAINED = " (constrained)"  # in a model's name
+
 
 class ParsingCounts(ReplyCounts):
     cut_off: int

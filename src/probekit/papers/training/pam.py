@@ -18,18 +18,17 @@ from probekit.papers.training.rewards import Reward, adaptive_label
 from probekit.papers.training.rollouts import plain_turns
 
 _LABEL_SAMPLES = 4
-# The paper's cue opens the thinking. A model that cannot think needs one too, or it mostly writes more notes.
-_REPLY_CUE = "\nThat ends my notes. Here is my reply, in plain words:\n"
 
 
 def guided_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
     """Responses drawn after each problem's block. Of those that finish, and are right if that is known, the best."""
     baseline, examples = pipeline.options.baseline, []
     starts = {problem.problem_id: "" for problem in problems} if baseline else _blocks(pipeline, problems)
+    learnt, unlearnt = ("", "") if baseline else _cues(pipeline)
+    starts = {key: start + learnt for key, start in starts.items()}
     begun = {problem.problem_id: problem for problem in problems if problem.problem_id in starts}
     turns = plain_turns(pipeline.generation, begun.values())
-    cue = "" if baseline or can_think(pipeline.model.tokenizer) else _REPLY_CUE  # which is not trained on
-    replies = pipeline.client().ask(replace(turn, start=starts[turn.problem.problem_id] + cue) for turn in turns)
+    replies = pipeline.client().ask(replace(turn, start=starts[turn.problem.problem_id] + unlearnt) for turn in turns)
     finished = [(begun[reply.problem_id], reply) for reply in replies if _is_reply(reply, after_notes=not baseline)]
     for key, scored in _scored(pipeline, finished).items():
         reward, reply = max(scored, key=lambda each: (each[0].scored, each[0].value))
@@ -43,15 +42,21 @@ def _is_reply(reply: Trace, after_notes: bool) -> bool:
     return bool(text.strip()) and not (after_notes and holds_notes(text))
 
 
+def _cues(pipeline: TrainingPipeline) -> tuple[str, str]:
+    """What follows a block: the text that is trained on, and the text that only guides the sample."""
+    if can_think(pipeline.model.tokenizer):
+        return f"{OPEN}\n{pipeline.templates('metacognition_cue')}", ""
+    return "", f"\n{pipeline.templates('metacognition_reply_cue')}\n"  # without it, most samples are more notes
+
+
 def _blocks(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> dict[str, str]:
-    """Each with its cue. A problem is asked again, up to the number of samples, until its block has all three parts."""
-    cue = f"{OPEN}\n{pipeline.templates('metacognition_cue')}" if can_think(pipeline.model.tokenizer) else ""
+    """A problem is asked again, up to the number of samples, until its block has all three parts."""
     writer, found = pipeline.writer(), dict[str, str]()
     for sample, waiting in pipeline.retries(problems, found):
         turns = (pipeline.turn(each, "metacognition", "metacognition_writer", sample) for each in waiting)
         for reply in writer.ask(turns, *_NOTE_CONSTRAINTS):
             if notes := _notes(reply):
-                found[reply.problem_id] = block(notes) + cue
+                found[reply.problem_id] = block(notes)
     return found
 
 

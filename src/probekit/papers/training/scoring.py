@@ -18,7 +18,7 @@ from probekit.data.thinking import BLOCK
 from probekit.data.traces import Trace
 from probekit.data.verdicts import LabelParser, read_tagged
 from probekit.engines.chat import CachedChatClient, Turn, final_text
-from probekit.engines.constraints import label_constraint
+from probekit.engines.constraints import verdict_constraint
 from probekit.models.checkpoints import Checkpoint, Source
 from probekit.models.devices import choose_device, choose_dtype, without_cudnn_attention
 from probekit.models.fingerprints import files_digest
@@ -117,5 +117,5 @@ class Scorer:
             values = {name: text or "(none)" for name, text in parts.items()}
             message = self.templates(template, question=problem.question, **values)
             turns.append(Turn(replace(problem, extra={}), template, message))  # without its system message or tools
-        digits = (_DIGITS.read(final_text(verdict)) for verdict in self.judge.ask(turns, label_constraint(_DIGITS)))
+        digits = (_DIGITS.read(final_text(verdict)) for verdict in self.judge.ask(turns, verdict_constraint(_DIGITS)))
         return [int(digit) if digit else None for digit in digits]
