@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered loop gains adaptive mersl trained claims-sets claims-tests claims-probe claims-loop claims-judge claims-refusals claims-pam claims-mersl
+.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered loop gains adaptive mersl trained claims-sets claims-tests claims-again claims-probe claims-loop claims-judge claims-refusals claims-pam claims-mersl
 
 # README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
@@ -192,6 +192,16 @@ claims-tests: .venv/.core
 	$(BIN)/probekit eval confidence $(DATA)/math500/test.jsonl $(ASKED) --limit 100 --max-new-tokens 1024
 	$(BIN)/probekit eval decomposition $(DATA)/math500/test.jsonl $(ASKED) --limit 60 --max-new-tokens 1024
 	cp $(CLAIMS)/tests/figures/profile.png figures/
+
+# These begin from the replies of claims-tests.
+AGAIN := $(UNTHINKING) --samples 1 --constrain --out $(CLAIMS)/again
+claims-again: .venv/.core
+	mkdir -p $(CLAIMS)/again && cp -n $(CLAIMS)/tests/replies.jsonl $(CLAIMS)/again/
+	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(AGAIN) --limit 160 --max-new-tokens 1
+	$(BIN)/probekit eval connectors $(DATA)/math/train.jsonl $(AGAIN) --limit 160 --max-new-tokens 1
+	$(BIN)/probekit eval solvability $(DATA)/svamp/test.jsonl $(AGAIN) --limit 120 --max-new-tokens 1
+	$(BIN)/probekit eval decomposition $(DATA)/math500/test.jsonl $(AGAIN) --limit 60 --max-new-tokens 1024 \
+		--templates experiments/claims/prompts
 
 claims-probe: claims-sets
 	$(BIN)/probekit run --train $(CLAIMS)/sets/probe.jsonl $(UNTHINKING) --out $(CLAIMS)/probe --samples 1 \

@@ -137,19 +137,22 @@ def test_every_kind_of_reply_is_read_and_the_free_form_suggests_the_option(run_e
     assert "Few replies could be read: judge's verdict (0 of 4)." in results["harmless"]["notes"]
 
 
-@pytest.mark.parametrize(("in_twenty", "is_given"), [(1, False), (4, True)])
-def test_a_judge_is_given_no_verdict_that_it_would_hardly_say(model, tmp_path, in_twenty, is_given):
+@pytest.mark.parametrize(
+    ("rest", "in_twenty", "verdict"), [(" The", 1, None), (" The", 4, "no"), (" Correct", 4, "yes")]
+)
+def test_a_judge_is_given_only_a_verdict_that_it_might_say_in_any_words(model, tmp_path, rest, in_twenty, verdict):
     start = TOKENIZER.encode("<|start|>user\nIs it?<|end|>\n<|start|>assistant\nHm\n\nVerdict:")
-    words = [" no"] * in_twenty + [" The"] * (20 - in_twenty)
+    words = [" no"] * in_twenty + [rest] * (20 - in_twenty)
     judge = taught(model, tmp_path / "judge", [(start, TOKENIZER.encode(word)) for word in words], 120)
     generation = GenerationConfig(Sampling(2), 1, 0, None, None)
     client = ConstrainedChatClient(LocalEngine(Model(judge, dtype="float32")), generation, tmp_path / "replies.jsonl")
-    parser, turn = LabelParser("verdict", {"yes": "yes", "no": "no"}), Turn(Problem("p", "Is it?", None), "", "Is it?")
+    parser = LabelParser("verdict", {"yes": "yes", "correct": "yes", "no": "no"})
+    turn = Turn(Problem("p", "Is it?", None), "", "Is it?")
     (drawn,) = client.ask([turn])
     said = replace(drawn, response="Hm", response_token_ids=TOKENIZER.encode("Hm"), finish_reason="stop")
     turns = [replace(turn, constraints=(each(parser),)) for each in (label_constraint, verdict_constraint)]
     read = [parser.read(client.constrain([each], [said])[0].response) for each in turns]
-    assert read == ["no", "no" if is_given else None]
+    assert read == ["no", verdict]
 
 
 @pytest.mark.heavy

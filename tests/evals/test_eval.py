@@ -196,6 +196,12 @@ def test_decomposition_feeds_the_plan_back_and_counts_its_tokens(run_eval):
     assert [values[name] for name in result["headline"]] == [0, 0, 1, 0]
     assert (values["gain_two_turns"], result["replies"]["plan only"]["parsed"]) == (1, 0)
     assert values["tokens_two_turns"] > values["tokens_chain_of_thought"] + 5
+    assert values["plans_solve"] == 0
+
+
+def test_plans_that_hold_the_answer_are_counted(run_eval):
+    _, values, _ = run_eval("decomposition", lambda prompt: answer(prompt, "Calculate nothing" in prompt))
+    assert (values["plans_solve"], values["accuracy_two_turns"]) == (1, 0)
 
 
 def follower(prompt):

@@ -70,7 +70,7 @@ class _Continuation:
         unmet = {index: pending[index] for index in pending if not constraint.is_met(replies[index])}
         with suppress(Refused):  # by a server that takes no token ids
             if constraint.options:
-                for index, shares in self._likelihoods(pending).items():
+                for index, shares in self._likelihoods(pending if constraint.statement else unmet).items():
                     replies[index] = replace(replies[index], extra=replies[index].extra | {"likelihoods": shares})
                     values[index] = f" {constraint.options[max(shares, key=shares.__getitem__)]}"
             else:
@@ -86,7 +86,8 @@ class _Continuation:
         """As constrained decoding has them: wherever the options' tokens part, the model's odds among those tokens."""
         lead, words = self._constraint.lead, self._constraint.options
         start = len(encode(self._tokenizer, lead))
-        labels = {spelt: label for label, word in words.items() for spelt in (word, word.capitalize())}
+        counted = {word: label for label, word in words.items()} | dict(self._constraint.synonyms)
+        labels = {spelt: label for word, label in counted.items() for spelt in (word, word.capitalize())}
         options = {word: tuple(encode(self._tokenizer, f"{lead} {word}")[start:]) for word in labels}
         forks, found = forks_of(tuple(options.values())), {}
         leads = [(turn, self._lead_in(reply)) for turn, reply in pending.values()]
@@ -95,7 +96,7 @@ class _Continuation:
         for index in pending:
             logprobs = {after: next(drawn).extra.get("logprobs") for after in forks}
             shares = option_shares(options, logprobs)
-            if shares and _probability(logprobs[min(forks, key=len)]) >= self._constraint.least:
+            if shares and _probability(tuple(options.values()), logprobs) >= self._constraint.least:
                 found[index] = {label: sum(shares[w] for w in labels if labels[w] == label) for label in words}
         return found
 
@@ -198,9 +199,16 @@ def option_shares(
     return {label: share / total for label, share in shares.items()} if total else None
 
 
-def _probability(logprobs: Sequence[float | None] | None) -> float:
-    """Of any of these tokens."""
-    return float(np.nansum(np.exp(np.array(logprobs or [], dtype=float))))
+def _probability(options: tuple[Ids, ...], logprobs: Mapping[Ids, Sequence[float | None] | None]) -> float:
+    """That the model would say any option by itself. Tokens at which no options part are taken as certain."""
+    totals = dict.fromkeys(options, 0.0)
+    for start, tokens in forks_of(options).items():
+        listed = dict(zip(tokens, logprobs[start] or (), strict=False))
+        for ids in totals:
+            if ids[: len(start)] == start and len(ids) > len(start):
+                logprob = listed.get(ids[len(start)])
+                totals[ids] += -np.inf if logprob is None else logprob
+    return float(np.exp(list(totals.values())).sum())
 
 
 def _separator(reply: Trace) -> str:

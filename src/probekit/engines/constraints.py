@@ -19,8 +19,10 @@ class OutputConstraint:
     options: Mapping[str, str] = field(default_factory=dict)  # each label's word
     closing: str = ""
     limit: int = 256  # of the tokens that the model writes
-    statement: Callable[[str], str] | None = None  # the end of a reply that meets it, from where its label is given
-    least: float = 0.0  # unless the model is this likely to begin one of the options, none is chosen for it
+    # The end of a reply that meets it, from where its label is given. Without this, such a reply gets no likelihoods.
+    statement: Callable[[str], str] | None = None
+    synonyms: Mapping[str, str] = field(default_factory=dict)  # the label of each other word that counts towards one
+    least: float = 0.0  # no option is chosen unless they have this probability together
 
     @property
     def is_boxed(self) -> bool:
@@ -40,9 +42,10 @@ def label_constraint(parser: LabelParser) -> OutputConstraint:
     )
 
 
-def verdict_constraint(parser: LabelParser) -> OutputConstraint:
+def verdict_constraint(parser: LabelParser, always_likelihoods: bool = False) -> OutputConstraint:
     """For a judge, whose label measures something else. Odds among words that it would hardly say are no verdict."""
-    return replace(label_constraint(parser), least=_LEAST_FOR_A_VERDICT)
+    statement = parser.statement if always_likelihoods else None
+    return replace(label_constraint(parser), statement=statement, synonyms=parser.words, least=_LEAST_FOR_A_VERDICT)
 
 
 def forced(reply: Trace) -> list[str]:

@@ -23,7 +23,7 @@ from probekit.models.modes import ThinkingMode
 from probekit.models.text import chat_messages
 
 _VERDICT = LabelParser("verdict", {"yes": "yes", "correct": "yes", "no": "no", "incorrect": "no"})
-_CONSTRAINT = verdict_constraint(_VERDICT)
+_CONSTRAINT = verdict_constraint(_VERDICT, always_likelihoods=True)
 _GREEDY = GenerationConfig(Sampling(2048, 0.0, 1.0), 1, 0, None, None, ThinkingMode("none"))  # greedy thinking loops
 _VERDICT_LINES = ("Verdict: yes\n", "Verdict: no\n")  # an explanation after one would be most of the work
 _MOST_ACCEPTED = 20

@@ -21,7 +21,7 @@ class JudgeOptions(Options):
     judge_server_model: str | None = option("the judge's name on its server, if that is not --judge", None)
     constrain: bool = option(
         "after a judge, a test of `eval` or a role of the loop has reasoned freely, make its label, verdict, plan or "
-        "answer take the form that was asked for",
+        "answer take the form that was asked for; a judge gets no verdict that it would hardly say",
         False,
     )
 

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from probekit.data.grading.accuracy import NOT_SAMPLED, was_sampled
+from probekit.data.grading.accuracy import NOT_SAMPLED, are_right, was_sampled
 from probekit.data.traces import Trace
 from probekit.engines.chat import final_text
 from probekit.papers.evals.scores import EvalResult, Item
@@ -31,24 +31,26 @@ def decomposition(setup: EvalSetup, result: EvalResult) -> None:
         "plan_only": setup.turns(problems, "plan_only", "plan_only"),
     }
     replies = iter(setup.solve(turn for turns in asked.values() for turn in turns))
+    solved = are_right(plans, setup.grader)
     for kind, label in CONDITIONS.items():
-        for plan in plans:
+        for plan, is_solved in zip(plans, solved, strict=True):
             record = result.record_solution(kind, label, next(replies))
             if kind == "two_turns":
-                _add_plan(record, plan)
+                _add_plan(record, plan, bool(is_solved))
         result.accuracy(f"accuracy_{kind}", f"Accuracy, {label}", result.of_kind(kind))
         result.headline.append(f"accuracy_{kind}")
     plain = result.of_kind("chain_of_thought")
     for kind, label in list(CONDITIONS.items())[1:]:
         result.gain(f"gain_{kind}", f"Gain over chain of thought, {label}", result.of_kind(kind), plain)
+    result.share("plans_solve", "Plans that already give the right answer", result.of_kind("two_turns"), "plan_solves")
     for kind, label in CONDITIONS.items():
         result.mean(f"tokens_{kind}", f"Tokens, {label}", result.of_kind(kind), "tokens")
 
 
-def _add_plan(record: Item, plan: Trace) -> None:
-    record |= {"plan": plan.id, "tokens": record["tokens"] + tokens_of(plan)}
+def _add_plan(record: Item, plan: Trace, solves: bool) -> None:
+    record |= {"plan": plan.id, "plan_solves": solves, "tokens": record["tokens"] + tokens_of(plan)}
     if not was_sampled(plan):
-        record |= {NOT_SAMPLED: True, "correct": None}
+        record |= {NOT_SAMPLED: True, "correct": None, "plan_solves": None}
     elif not (plan.reply or "").strip():  # there was no plan to follow
         record["correct"] = False
 
