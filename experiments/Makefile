@@ -193,10 +193,8 @@ claims-tests: .venv/.core
 	$(BIN)/probekit eval decomposition $(DATA)/math500/test.jsonl $(ASKED) --limit 60 --max-new-tokens 1024
 	cp $(CLAIMS)/tests/figures/profile.png figures/
 
-# These begin from the replies of claims-tests.
 AGAIN := $(UNTHINKING) --samples 1 --constrain --out $(CLAIMS)/again
 claims-again: .venv/.core
-	mkdir -p $(CLAIMS)/again && cp -n $(CLAIMS)/tests/replies.jsonl $(CLAIMS)/again/
 	$(BIN)/probekit eval difficulty $(DATA)/math/train.jsonl $(AGAIN) --limit 160 --max-new-tokens 1
 	$(BIN)/probekit eval connectors $(DATA)/math/train.jsonl $(AGAIN) --limit 160 --max-new-tokens 1
 	$(BIN)/probekit eval solvability $(DATA)/svamp/test.jsonl $(AGAIN) --limit 120 --max-new-tokens 1
