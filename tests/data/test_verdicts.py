@@ -92,7 +92,7 @@ def test_templates_are_replaced_by_name_and_filled_once(tmp_path):
     (tmp_path / "Follow_Plan.TXT").write_bytes("\ufeff{plan} for {question} in \\boxed{answer}\r\n".encode())
     templates = Templates(tmp_path)
     assert templates("follow_plan", question="{plan}", plan="{question}") == "{question} for {plan} in \\boxed{answer}"
-    assert templates.replaced == ["follow_plan"]
+    assert list(templates.replaced) == ["follow_plan"]
     for name, cause in (("plan.txt", "lacks {question}"), ("aplan.txt", "no template's name")):
         (tmp_path / name).write_text("Plan it.")
         with pytest.raises(ProbekitError, match=cause):

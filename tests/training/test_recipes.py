@@ -387,6 +387,22 @@ def test_a_run_is_not_resumed_with_other_labels_grader_or_reward_model(train, pu
         resume(rows)
 
 
+def test_a_run_is_resumed_unless_a_prompt_of_its_own_recipe_has_changed(train, tmp_path, monkeypatch):
+    """As when probekit is upgraded."""
+    built_in = Path(probekit.templates(out=tmp_path / "built-in"))
+    monkeypatch.setattr("probekit.data.prompts.TEMPLATES", sorted(built_in.glob("*.txt")))
+
+    def reword(name):
+        (built_in / f"{name}.txt").write_text("Please. " + (built_in / f"{name}.txt").read_text())
+
+    first = train("pam-sft", baseline=True, max_steps=1)
+    reword("judge_refusal")
+    assert train("pam-sft", baseline=True, max_steps=1) == first
+    reword("score_answer")
+    with pytest.raises(ProbekitError, match="trained another way: in prompts, score_answer"):
+        train("pam-sft", baseline=True, max_steps=1)
+
+
 def test_more_steps_under_a_cosine_schedule_give_what_a_fresh_run_does(train, tmp_path):
     options = {"baseline": True, "limit": 4}
     train("pam-sft", max_steps=2, **options)

@@ -1,7 +1,8 @@
 """How a problem becomes the chat that a model reads, and the template files of every other prompt."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from copy import copy
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -150,7 +151,7 @@ class Templates:
 
     def __init__(self, folder: Path | None = None) -> None:
         self.texts = {path.stem: read_text(path).strip() for path in TEMPLATES}
-        self.replaced: list[str] = []
+        self.replaced: dict[str, str] = {}
         if folder is None:
             return
         paths = sorted(folder.glob("[!.]*.[tT][xX][tT]"))
@@ -171,8 +172,13 @@ class Templates:
                     f"give it to --context-column, which makes it part of {PLACEHOLDER}."
                 )
             if text != self.texts[name]:
-                self.texts[name] = text
-                self.replaced.append(name)
+                self.texts[name] = self.replaced[name] = text
+
+    def only(self, names: Iterable[str]) -> "Templates":
+        """A copy in which no other can be used."""
+        kept = copy(self)
+        kept.texts = {name: self.texts[name] for name in names}
+        return kept
 
     def __call__(self, name: str, **values: str) -> str:
         """A set's own request for a solution is left off the question, since it may contradict the prompt."""

@@ -39,7 +39,7 @@ from probekit.models.text import encode, render_prompt
 from probekit.papers.training.formats import Example, TokenRow, tokenizer_for_tags
 from probekit.papers.training.options import TrainOptions
 from probekit.papers.training.problems import read_training_set
-from probekit.papers.training.registry import OptimizerConfig
+from probekit.papers.training.registry import RECIPES, OptimizerConfig
 from probekit.papers.training.results import StageResults
 from probekit.papers.training.rollouts import Policy, RolloutFn, plain_turns
 from probekit.papers.training.scoring import RewardModel, Scorer
@@ -57,7 +57,8 @@ class TrainingPipeline:
     def __init__(self, options: TrainOptions) -> None:
         self.options, self.stages, self.notes = options, list[StageResults](), list[str]()
         self.problems, self.ratings = read_training_set(options, self.notes)
-        self.settings, self.templates = options.settings, Templates(options.templates)
+        self.settings = options.settings
+        self.templates = Templates(options.templates).only(RECIPES[options.recipe].templates)
         sampling = Sampling(self.settings.max_new_tokens, options.temperature, self.settings.top_p)
         self.probe = probe = load_live_probe(options.probe, transfer=options.transfer) if options.probe else None
         given = {name: value for name, value in options.prompting.keywords().items() if value is not None}

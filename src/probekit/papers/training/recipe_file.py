@@ -82,7 +82,7 @@ def _recipe(pipeline: TrainingPipeline) -> dict[str, object]:
         "grader": JUDGE if options.grading.grader == JUDGE else pipeline.grader.name,
         "probe": pipeline.probe and str(pipeline.probe.folder),
         "problems": digest(*((each.question, each.answer, each.solution) for each in pipeline.problems)),
-        "templates": {name: digest(templates.texts[name]) for name in templates.replaced},
+        "templates": {name: digest(text) for name, text in templates.replaced.items()},
     }
     optional = options.recorded(_RECORDED_IF_GIVEN)
     return recipe | {name: value for name, value in optional.items() if value not in (None, ()) and value is not False}
@@ -92,7 +92,8 @@ def _inputs(pipeline: TrainingPipeline) -> dict[str, object]:
     model, checkpoint = pipeline.model, pipeline.model.checkpoint
     inputs: dict[str, object] = {
         "ids_and_columns": content_digest(pipeline.problems),
-        "prompts": cache_key(texts=pipeline.templates.texts, chat=checkpoint.tokenizer.chat_template),
+        "prompts": {name: digest(text) for name, text in pipeline.templates.texts.items()},
+        "chat_template": digest(str(checkpoint.tokenizer.chat_template)),
         "model_config": cache_key(config=checkpoint.config_settings["config"], tokens=model.tokenizer_fingerprint),
         "stop_ids": sorted(checkpoint.stop_ids),
     }

@@ -31,6 +31,7 @@ class RecipeSettings:
 class Recipe(NamedTuple):
     settings: RecipeSettings
     options: tuple[str, ...]  # that it takes, of those that some recipes refuse
+    templates: tuple[str, ...] = ()  # that it can use, so that a change to any other leaves its folders resumable
 
 
 _SFT = OptimizerConfig(1e-5, 32)
@@ -40,22 +41,36 @@ _PAM_GRPO = OptimizerConfig(2e-6, 128, kl=0.01)
 _ROLLOUTS = ("judge", "kl", "engine")
 _FORKS = ("fork_signal", "forks", "fork_points", "fork_threshold", "fork_share", "probe", "transfer")
 _SCORES = ("baseline", "judge", "kl", "reward_model", "fine_grained", "fine_weight")
+_ROLES = ("plan", "loop_planner", "follow_plan", "loop_verifier", "loop_corrector")
+_BLOCKS = ("metacognition_writer", "metacognition_cue", "metacognition_reply_cue", "score_answer")
+_SCORED = ("thinking_metacognition", "score_answer", "score_metacognition", "score_thinking")
 
 RECIPES = {
-    "sft": Recipe(RecipeSettings(1, 8192, supervised=_SFT), ("baseline", "parts", "teacher")),
+    "sft": Recipe(RecipeSettings(1, 8192, supervised=_SFT), ("baseline", "parts", "teacher"), ("plan",)),
     "grpo": Recipe(_GRPO, _ROLLOUTS),
     "fork-grpo": Recipe(_GRPO, (*_ROLLOUTS, *_FORKS)),
-    "meta-star": Recipe(RecipeSettings(8, 8192, supervised=_SFT), ("baseline", "judge", "iterations")),
+    "meta-star": Recipe(
+        RecipeSettings(8, 8192, supervised=_SFT),
+        ("baseline", "judge", "iterations"),
+        ("difficulty", "plan", "follow_plan"),
+    ),
     "mersl": Recipe(
         RecipeSettings(8, 2048, supervised=_SFT, reinforced=OptimizerConfig(1e-6, 128, kl=0.001)),
         (*_ROLLOUTS, "teacher", "stages", "seeds"),
+        _ROLES,
     ),
     "pam-sft": Recipe(
-        RecipeSettings(8, 8192, 0.95, supervised=_PAM_SFT), ("baseline", "teacher", "judge", "reward_model")
+        RecipeSettings(8, 8192, 0.95, supervised=_PAM_SFT), ("baseline", "teacher", "judge", "reward_model"), _BLOCKS
     ),
     "pam-dpo": Recipe(
-        RecipeSettings(8, 8192, 0.95, reinforced=replace(_PAM_SFT, learning_rate=9e-6, epochs=1, kl=0.1)), _SCORES
+        RecipeSettings(8, 8192, 0.95, reinforced=replace(_PAM_SFT, learning_rate=9e-6, epochs=1, kl=0.1)),
+        _SCORES,
+        _SCORED,
     ),
-    "pam-grpo": Recipe(RecipeSettings(8, 3092, 0.95, reinforced=_PAM_GRPO), (*_SCORES, "engine")),
-    "adaptive": Recipe(RecipeSettings(8, 24576, 0.95, supervised=_PAM_SFT, reinforced=_PAM_GRPO), _ROLLOUTS),
+    "pam-grpo": Recipe(RecipeSettings(8, 3092, 0.95, reinforced=_PAM_GRPO), (*_SCORES, "engine"), _SCORED),
+    "adaptive": Recipe(
+        RecipeSettings(8, 24576, 0.95, supervised=_PAM_SFT, reinforced=_PAM_GRPO),
+        _ROLLOUTS,
+        ("adaptive_conciseness", "adaptive_correctness"),
+    ),
 }
