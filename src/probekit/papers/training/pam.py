@@ -23,9 +23,11 @@ _LABEL_SAMPLES = 4
 def guided_examples(pipeline: TrainingPipeline, problems: Sequence[Problem]) -> list[Example]:
     """Responses drawn after each problem's block. Of those that finish, and are right if that is known, the best."""
     baseline, examples = pipeline.options.baseline, []
-    starts = {problem.problem_id: "" for problem in problems} if baseline else _blocks(pipeline, problems)
-    learnt, unlearnt = ("", "") if baseline else _cues(pipeline)
-    starts = {key: start + learnt for key, start in starts.items()}
+    if baseline:
+        starts, unlearnt = {problem.problem_id: "" for problem in problems}, ""
+    else:
+        learnt, unlearnt = _cues(pipeline)
+        starts = {key: notes + learnt for key, notes in _blocks(pipeline, problems).items()}
     begun = {problem.problem_id: problem for problem in problems if problem.problem_id in starts}
     turns = plain_turns(pipeline.generation, begun.values())
     replies = pipeline.client().ask(replace(turn, start=starts[turn.problem.problem_id] + unlearnt) for turn in turns)
