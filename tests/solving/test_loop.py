@@ -16,6 +16,7 @@ from probekit.data.grading.rules import RuleGrader
 from probekit.data.problems import Problem
 from probekit.data.prompts import Templates
 from probekit.data.traces import Trace
+from probekit.inference.monitoring.observer import score_response
 from probekit.inference.solving.voting import Sample, grouped
 from probekit.models.model import Model
 from probekit.papers.loop.comparison import _outcomes, checkers
@@ -160,6 +161,26 @@ def test_a_probe_saves_the_verification_of_what_it_trusts(solve, model, tmp_path
     assert {each["problem_id"]: each["score"] for each in solutions} == pytest.approx(scores, abs=1e-4)
     never = solve[1](trust=1, **options)["loop"]["variants"]
     assert never["loop with the probe"] == never["loop"]
+
+
+def test_a_second_run_scores_only_what_another_probe_or_dtype_changes(solve, model, tmp_path, monkeypatch):
+    scored = []
+    monkeypatch.setattr(
+        "probekit.papers.loop.gate.score_response", lambda *args: scored.append(args) or score_response(*args)
+    )
+
+    def run(**options):
+        scored.clear()
+        solve[1](**{"probe": tmp_path / "probe", "samples": 1, "dtype": "float32", "trust": 1} | options)
+        return len(scored), [each["score"] for each in read_jsonl(tmp_path / "out/solutions.jsonl")]
+
+    save_probe(random_probe(Model(model, dtype="float32")), tmp_path / "probe")
+    count, scores = run()
+    assert count == 18 and run() == (0, scores)  # 12 solutions and 6 corrections
+    assert run(dtype="bfloat16", transfer=True)[0] == count
+    save_probe(random_probe(Model(model, dtype="float32"), layer=0), tmp_path / "probe")
+    again, others = run()
+    assert again == count and others != scores
 
 
 @pytest.mark.parametrize(

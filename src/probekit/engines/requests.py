@@ -17,6 +17,7 @@ from probekit.engines.engine import Engine
 from probekit.engines.interface import Completion, Request, Sampling
 from probekit.engines.options import ReplyOptions, SamplingOptions
 from probekit.models.checkpoints import Checkpoint
+from probekit.models.fingerprints import chat_template_setting
 from probekit.models.modes import ThinkingMode, begun, chosen_priority
 from probekit.models.text import decode, encode, thinking_format
 from probekit.store.migrations.samples import is_old_server_prompt, upgraded_settings
@@ -160,7 +161,7 @@ def sampling_settings(engine: Engine, generation: GenerationConfig) -> dict[str,
         "thinking_text": generation.mode.text,
         **engine.settings(),
         **{name: digest(json.dumps(config, sort_keys=True)) for name, config in checkpoint.config_settings.items()},
-        "chat_template": digest(str(checkpoint.tokenizer.chat_template)),
+        **chat_template_setting(checkpoint.tokenizer),
     }
 
 

@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 from transformers import PreTrainedConfig
 
+from probekit.core.digests import digest
 from probekit.models.architectures import DESCRIBED, setting
 from probekit.models.parts import Parts
 from probekit.store.migrations.identities import with_earlier
@@ -44,6 +45,10 @@ def config_settings(config: Any) -> dict[str, dict[str, Any]]:
         if field.name not in common and not _IDLE.search(field.name) and value not in (field.default, None):
             of_type[field.name] = value
     return with_earlier("config", _as_json(listed | of_type), _as_json(listed))
+
+
+def chat_template_setting(tokenizer: Any) -> dict[str, str]:
+    return {"chat_template": digest(str(tokenizer.chat_template))}
 
 
 def weight_digests(parts: Parts) -> tuple[str, str]:

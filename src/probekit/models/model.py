@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from probekit.core.cache import cache_key
 from probekit.core.console import warn
 from probekit.core.errors import ProbekitError
 from probekit.core.memory import release_memory
@@ -154,6 +155,11 @@ class Model:
     @property
     def fingerprint(self) -> str:
         return self.weight_settings["weights"]
+
+    @property
+    def identity(self) -> str:
+        """Of all that decides its output for given tokens."""
+        return cache_key(weights=self.fingerprint, dtype=self.dtype_name, config=self.checkpoint.config_settings)
 
     @cached_property
     def tokenizer_fingerprint(self) -> str:

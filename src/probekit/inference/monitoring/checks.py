@@ -16,7 +16,8 @@ from probekit.engines.options import ReplyOptions, SamplingOptions
 from probekit.engines.requests import OPTIONAL_SETTINGS, GenerationConfig
 from probekit.inference.monitoring.options import ProbeSamplingOptions
 from probekit.inference.monitoring.tracker import EarlyStop
-from probekit.models.extraction.prompts import PROMPT_SETTINGS, VARIED, Settings, chat_template_setting, escaped
+from probekit.models.extraction.prompts import PROMPT_SETTINGS, VARIED, Settings, escaped
+from probekit.models.fingerprints import chat_template_setting
 from probekit.models.loaded import open_model
 from probekit.models.model import Model
 from probekit.models.modes import ThinkingMode

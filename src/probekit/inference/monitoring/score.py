@@ -24,7 +24,7 @@ from probekit.models.runtime.workers import Workers, open_workers
 from probekit.probes.heads.parts import PART_HEADS
 from probekit.probes.saved import Probe
 
-_CODE = ("data", "models", "probes", "inference/monitoring")
+SCORING_CODE = ("data", "models", "probes", "inference/monitoring")
 
 
 class ScoreJob(Job[Path]):
@@ -63,7 +63,7 @@ class ScoreJob(Job[Path]):
         made_by = [scoring.check_weights(), model.dtype_name, model.checkpoint.config_settings, scoring.batch_tokens]
         probe = [self._probe.fingerprint, self._probe.recipe]
         traces = [self._content, [item.entry for item in self._scan.items]]
-        self._inputs = cache_key(code=code_digest(*_CODE), made_by=made_by, probe=probe, traces=traces)
+        self._inputs = cache_key(code=code_digest(*SCORING_CODE), made_by=made_by, probe=probe, traces=traces)
         self._journal = Cache(self.out.with_name(f".{self.out.name}.scores"))
 
     def run(self) -> None:

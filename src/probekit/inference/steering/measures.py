@@ -30,7 +30,7 @@ def measure_responses(
     traces: Sequence[Trace], labels: Sequence[bool | None], model: Model, cache: Cache
 ) -> list[Response]:
     """Fluency is kept by the tokens, since a weak intervention leaves many responses as the plain ones."""
-    reader = cache_key(weights=model.fingerprint, dtype=model.dtype_name, config=model.checkpoint.config_settings)
+    reader = model.identity
     keys = {t.id: cache_key(fluency_to=reader, ids=[t.prompt_token_ids, t.response_token_ids]) for t in traces}
     new = [trace for trace in traces if trace.response_token_ids and cache.get(keys[trace.id]) is None]
     for name, logprob in _mean_logprobs(new, model) if new else ():

@@ -10,7 +10,6 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
-from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.vocabulary import PLAIN_TEXT
 from probekit.data.prompts import (
@@ -24,6 +23,7 @@ from probekit.data.prompts import (
     user_message,
 )
 from probekit.data.traces import TOOLS_AS_TEXT, Trace
+from probekit.models.fingerprints import chat_template_setting
 from probekit.models.modes import ThinkingMode
 from probekit.models.text import bos_of
 
@@ -46,10 +46,6 @@ def without_varied_texts(sampling: Sequence[Settings]) -> list[dict[str, Any]]:
     varied = {name for each in sampling for name, value in each.items() if value == VARIED}
     found = [{name: VARIED if value and name in varied else value for name, value in x.items()} for x in sampling]
     return [each for place, each in enumerate(found) if each not in found[:place]]
-
-
-def chat_template_setting(tokenizer: Any) -> dict[str, str]:
-    return {"chat_template": digest(str(tokenizer.chat_template))}
 
 
 def question_in(message: str, template: str | None) -> str | None:

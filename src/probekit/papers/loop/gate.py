@@ -2,7 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cached_property
 
+from probekit.core.cache import Cache, cache_key, code_digest
 from probekit.data.grading.accuracy import are_right
 from probekit.data.grading.grader import Grader
 from probekit.data.problems import Problem
@@ -10,6 +12,7 @@ from probekit.data.thinking import full_response
 from probekit.data.traces import Trace
 from probekit.engines.chat import CachedChatClient
 from probekit.inference.monitoring.observer import score_response
+from probekit.inference.monitoring.score import SCORING_CODE
 from probekit.inference.solving.results import Threshold
 from probekit.inference.solving.stopping import choose_threshold
 from probekit.models.model import Model
@@ -23,8 +26,8 @@ LIKE = "abstain"  # the rule with the same risk: that an accepted answer is wron
 class ProbeGate:
     """A solution is scored as a reply to the plain problem, since that is the kind of trace the probe learnt from."""
 
-    def __init__(self, model: Model, probe: Probe, client: CachedChatClient, threshold: float) -> None:
-        self._model, self._client = model, client
+    def __init__(self, model: Model, probe: Probe, client: CachedChatClient, threshold: float, cache: Cache) -> None:
+        self._model, self._client, self._cache = model, client, cache
         self._threshold: float | None = threshold  # None trusts nothing
         self._probe = replace(probe, running=None)
         self.scores: dict[str, float | None] = {}  # by the solution's id
@@ -73,4 +76,15 @@ class ProbeGate:
         if len(request.prompt_ids) + len(tokens) > model.context_length:
             return None
         request = replace(request, question=problem.question)
-        return score_response(model, self._probe, request, tokens).score
+        key = cache_key(scored_by=self._scorer, request=request, tokens=tokens)
+        if self._cache.get_bytes(key) is None:
+            self._cache.put(key, score_response(model, self._probe, request, tokens).score)
+        score: float | None = self._cache.get(key)
+        return score
+
+    @cached_property
+    def _scorer(self) -> str:
+        model = [self._model.identity, self._model.tokenizer_fingerprint]
+        return cache_key(
+            code=code_digest(*SCORING_CODE), model=model, probe=[self._probe.fingerprint, self._probe.recipe]
+        )

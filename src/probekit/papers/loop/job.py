@@ -56,7 +56,7 @@ class LoopJob(SolveJob):
             engine.reserve(self._grader.weight_bytes() + (model.weight_bytes if model else 0))
         replies, constrain = options.out / SAMPLES / REPLIES, options.grading.judging.constrain
         self._client = chat_client(engine, self._generation, replies, constrain)
-        self._gate = ProbeGate(model, probe, self._client, options.trust) if model and probe else None
+        self._gate = ProbeGate(model, probe, self._client, options.trust, self._cache) if model and probe else None
         self._variants = {"loop with the probe": replace(config, trusts=self._gate)} if self._gate else {}
         self._variants[PLAIN_LOOP] = config
         self._variants |= {f"loop, {name}": replace(config, ablation=name) for name in options.ablations}

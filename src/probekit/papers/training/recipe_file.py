@@ -8,6 +8,7 @@ from probekit.core.digests import digest
 from probekit.core.errors import ProbekitError
 from probekit.core.files import check_version, read_json, write_json
 from probekit.data.grading.options import JUDGE
+from probekit.models.fingerprints import chat_template_setting
 from probekit.papers.problems import content_digest
 from probekit.papers.training.pipeline import TrainingPipeline
 from probekit.store.migrations.training import upgraded
@@ -93,7 +94,7 @@ def _inputs(pipeline: TrainingPipeline) -> dict[str, object]:
     inputs: dict[str, object] = {
         "ids_and_columns": content_digest(pipeline.problems),
         "prompts": {name: digest(text) for name, text in pipeline.templates.texts.items()},
-        "chat_template": digest(str(checkpoint.tokenizer.chat_template)),
+        **chat_template_setting(checkpoint.tokenizer),
         "model_config": cache_key(config=checkpoint.config_settings["config"], tokens=model.tokenizer_fingerprint),
         "stop_ids": sorted(checkpoint.stop_ids),
     }
