@@ -1,7 +1,7 @@
 # From the project's root: make -f experiments/Makefile NAME
 include Makefile
 
-.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered loop gains adaptive mersl trained claims-sets claims-tests claims-again claims-probe claims-loop claims-judge claims-refusals claims-pam claims-mersl
+.PHONY: planted shift study trivia figures monitored fewer-samples early-exit early-exit-traces early-exit-replay early-exit-results early-exit-checks first-error mistakes false-spans tau-bench steered gains adaptive mersl trained claims-sets claims-tests claims-again claims-probe claims-loop claims-judge claims-refusals claims-pam claims-mersl
 
 # README.md has each run's protocol. DATA holds the public problem sets.
 DATA ?= ../shared/data
@@ -103,14 +103,6 @@ steered: .venv/.core
 		--probe runs/study/probe --out runs/steered --strengths -4 1 4 --limit 150 --batch-size 200
 	cp runs/steered/figures/steering.png figures/
 
-# Its probe comes from `study`.
-loop: .venv/.core .venv/vllm/.installed
-	OMP_NUM_THREADS=1 VLLM_CPU_KVCACHE_SPACE=9 VLLM_CPU_OMP_THREADS_BIND=nobind $(BIN)/probekit solve $(DATA)/svamp/test.jsonl \
-		--strategy loop --model HuggingFaceTB/SmolLM2-360M-Instruct --dtype float32 --out runs/loop --limit 150 \
-		--probe runs/study/stacked-probe --trust 0.5 --samples 7 --max-new-tokens 384 --passes 1 --failures 2 --constrain \
-		--ablations no-planning no-monitor no-strategy --engine vllm --vllm-options enforce-eager max-model-len=2048 max-num-seqs=160
-	cp runs/loop/figures/accuracy_by_tokens.png figures/loop.png
-
 # The training recipes.
 PLAIN := --prompt-template '{question}' --system '' --temperature 0.7
 SUMS := runs/sets/sums-train.jsonl $(SMALL) $(PLAIN) --micro-batch 8
@@ -209,6 +201,7 @@ claims-loop: .venv/.core
 	$(BIN)/probekit solve $(CLAIMS)/sets/loop.jsonl --strategy loop $(UNTHINKING) --out $(CLAIMS)/loop --samples 5 \
 		--max-new-tokens 1024 --passes 1 --failures 2 --constrain --probe $(CLAIMS)/probe/probe \
 		--risk 0.3 --calibration $(CLAIMS)/sets/calibration.jsonl
+	cp $(CLAIMS)/loop/figures/accuracy_by_tokens.png figures/loop.png
 
 claims-judge: claims-sets
 	$(BIN)/probekit eval judging $(CLAIMS)/sets/pairs.jsonl $(UNTHINKING) --samples 1 --max-new-tokens 256 --constrain \
