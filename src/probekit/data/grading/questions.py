@@ -29,6 +29,8 @@ _KINDS = {  # the first that fits
 _ASKED_UNIT = re.compile(
     r"\b(?:in(?: units? of)?|[Hh]ow many(?: more)?|nearest) +(?=([^,?\n]{1,60}))| \((?=([^()]{2,20})\))"
 )
+_TYPESET_LETTER = re.compile(r"\\(?:text|math)\w* ?\{ ?\(?([A-J])\)(?:\\ |[ ~]){0,9}\}(?:\\ |[ ~]){0,9}")
+_BETWEEN_OPTIONS = re.compile(r"\\q?quad\b|\\\\(?=\s|$)|(?<!\\)\$")
 
 
 @dataclass(frozen=True)
@@ -117,9 +119,12 @@ def read_question(text: str, choices: tuple[str, ...] = ()) -> Question:
 
 
 def _options_in(question: str) -> tuple[str, ...]:
-    """Those that a question spells out, as in "(A) 3 (B) 4"."""
+    """Those that a question spells out, as in "(A) 3 (B) 4", or as contests typeset that in LaTeX."""
+    question, typeset = _TYPESET_LETTER.subn(r" (\1) ", question[-4000:])
+    if typeset:
+        question = _BETWEEN_OPTIONS.sub("", question)
     marks: list[re.Match[str]] = []
-    for mark in re.finditer(r"(?:^|(?<=\s))\(?([A-J])[).:]\s", question[-4000:]):
+    for mark in re.finditer(r"(?:^|(?<=\s)|(?<=\\\]))\(?([A-J])[).:]\s", question):
         if mark[1] == "A":
             marks = []
         if mark[1] == ascii_uppercase[len(marks)]:
