@@ -84,7 +84,7 @@ class ProbeGate:
 
     @cached_property
     def _scorer(self) -> str:
-        model = [self._model.identity, self._model.tokenizer_fingerprint]
+        model = [self._model.identity, self._model.tokenizer_fingerprint, self._model.checkpoint.stop_ids]
         return cache_key(
-            code=code_digest(*SCORING_CODE), model=model, probe=[self._probe.fingerprint, self._probe.recipe]
+            code=code_digest(*SCORING_CODE, "engines"), model=model, probe=[self._probe.fingerprint, self._probe.recipe]
         )

@@ -81,6 +81,7 @@ class LoopJob(SolveJob):
             name: [a for a in variant if a.problem.problem_id in ids] for name, variant in (attempts | best).items()
         }
         rows = compared_rows(self._client, measured, self._grader, options.samples, self._seed)
+        compared = checkers(measured[PLAIN_LOOP], self._gate, self._grader, self._seed)
         solutions = list(map(self._record, answers))
         for index, solution in enumerate(solutions):
             solution["variants"] = {
@@ -99,7 +100,6 @@ class LoopJob(SolveJob):
         by_role = {role: counts for role, counts in variants[PLAIN_LOOP]["replies"].items() if role != "plan"}
         for note in parsing_notes(by_role, constrain):
             self.note(note)
-        compared = checkers(measured[PLAIN_LOOP], self._gate, self._grader, self._seed)
         totals = self._totals(
             self._client.name, answers, len(ids), chosen, token_budget=self._config.budget, constrain=constrain
         )
