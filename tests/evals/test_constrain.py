@@ -10,6 +10,7 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 from support import reference
+from support.scripted import scripted
 from support.tiny import CHAT, make_tokenizer, read_jsonl, taught, write_jsonl
 
 import probekit
@@ -236,6 +237,27 @@ def test_a_chat_server_is_asked_for_structured_output_where_a_reply_lacks_its_la
         server.shutdown()
     assert result["metrics"]["accuracy"]["value"] == 1 and "auc" not in result["metrics"]
     assert [each.get("forced") for each in result["replies"].values()] == [None, 3]
+
+
+@pytest.mark.parametrize("closes", [True, False])
+def test_a_forced_answer_is_whole_however_long_unless_it_never_ends(model, tmp_path, closes):
+    answer = "\\begin{pmatrix}" + " \\\\ ".join(f"\\frac{{1}}{{{n}}}" for n in range(2, 7)) + "\\end{pmatrix}"
+    ids = TOKENIZER.encode(answer)
+    assert 32 < len(ids) < 200
+    problems = write_jsonl(tmp_path / "set.jsonl", [{"question": "Which vector?", "answer": answer}])
+
+    def script(prompt):
+        if prompt.endswith("\\boxed{"):
+            return answer + "}" * closes
+        if "Size up" in prompt:
+            return "Difficulty: easy\n<plan>1. Think.</plan>"
+        return "Verdict: correct" if "Check the solution" in prompt else ""
+
+    with scripted(script) as server:
+        options = {"server": server.url, "samples": 1, "max_new_tokens": 200, "failures": 1, "constrain": True}
+        probekit.solve(problems, model=model, out=tmp_path / "out", strategy="loop", token_budget=400, **options)
+    (solution,) = read_jsonl(tmp_path / "out/solutions.jsonl")
+    assert solution["prediction"] == (answer if closes else _boxed(TOKENIZER.decode(ids[:32])))
 
 
 def test_an_option_that_a_server_does_not_list_is_impossible():

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 import numpy as np
@@ -22,6 +23,7 @@ from probekit.models.text import chat_messages, decode, encode, locate_tokens, r
 
 Ids = tuple[int, ...]
 _Pending = Mapping[int, tuple[Turn, Trace]]  # by their place among all the replies
+_LONG_ANSWER = 256  # tokens, for the few answers that the constraint's own limit cuts short, such as a matrix
 _ASK_AGAIN = "Now give your {name} alone, as JSON."
 
 
@@ -102,15 +104,29 @@ class _Continuation:
 
     def _written(self, pending: _Pending) -> dict[int, str]:
         """An answer is the likeliest one. A passage is sampled like the reply."""
-        closing, is_boxed = self._constraint.closing, self._constraint.is_boxed
-        if is_boxed:
-            sampling = Sampling(self._limit, 0.0, stop_at=("\n",))
-        else:
-            sampling = replace(self._sampling, max_new_tokens=self._limit, stop_at=(closing,))
         requests = [self._follow_up(turn, self._lead_in(reply)) for turn, reply in pending.values()]
-        drawn = self._client.draw(requests, sampling)
-        texts = [_boxed(each.response) if is_boxed else each.response.partition(closing)[0] for each in drawn]
+        if self._constraint.is_boxed:
+            texts = self._answers(requests)
+        else:
+            closing = self._constraint.closing
+            sampling = replace(self._sampling, max_new_tokens=self._limit, stop_at=(closing,))
+            texts = [each.response.partition(closing)[0] for each in self._client.draw(requests, sampling)]
         return dict(zip(pending, texts, strict=True))
+
+    def _answers(self, requests: Sequence[TurnRequest]) -> list[str]:
+        """One whose box is still open at the limit is written again with more room. That counts only if it closes."""
+        drawn = self._client.draw(requests, Sampling(self._limit, 0.0, stop_at=("\n",)))
+        texts, limit = [each.response for each in drawn], min(_LONG_ANSWER, self._sampling.max_new_tokens)
+        longer = {
+            place: asked._replace(request=replace(asked.request, limit=limit))
+            for place, (asked, reply) in enumerate(zip(requests, drawn, strict=True))
+            if limit > self._limit and reply.finish_reason == "length" and _box_end(reply.response) is None
+        }
+        again = self._client.draw(list(longer.values()), Sampling(limit, 0.0, stop_at=("\n",)))
+        for place, reply in zip(longer, again, strict=True):
+            if _box_end(reply.response) is not None:
+                texts[place] = reply.response
+        return list(map(_boxed, texts))
 
     def _structured(self, pending: _Pending) -> dict[int, str]:
         """By the server's structured outputs, in a second turn. They give no likelihoods."""
@@ -220,9 +236,11 @@ def _separator(reply: Trace) -> str:
 
 def _boxed(text: str) -> str:
     """What lies in a box that was opened before this text. Braces that it leaves open are closed."""
-    line, depth = text.partition("\n")[0], 0
-    for place, character in enumerate(line):
-        depth += (character == "{") - (character == "}")
-        if depth < 0:
-            return line[:place]
-    return line + "}" * depth
+    line = text.partition("\n")[0][: _box_end(text)]
+    return line + "}" * (line.count("{") - line.count("}"))
+
+
+def _box_end(text: str) -> int | None:
+    """Where its first line closes that box."""
+    depths = accumulate((character == "{") - (character == "}") for character in text.partition("\n")[0])
+    return next((place for place, depth in enumerate(depths) if depth < 0), None)
