@@ -104,6 +104,7 @@ class _Search:
         is_translated = is_foreign(ending) and any(each.isalpha() and each > "\u03ff" for each in ending)
         self.context = ending if is_translated else f"{question.text[-300:]} {ending}"
         self.foreign = is_foreign(self.context)
+        self._candidates: dict[tuple[Span, bool], Candidate] = {}
 
     def answer(self) -> Answer | None:
         text = self.text
@@ -128,7 +129,12 @@ class _Search:
 
     def _read(self, sentence: Span, is_marked: bool) -> Candidate | None:
         span = trim(self.text, *sentence)
-        return Sentence(self.text, span, self.question, self.foreign, is_marked).candidate() if span else None
+        if not span:
+            return None
+        if (span, is_marked) not in self._candidates:
+            read = Sentence(self.text, span, self.question, self.foreign, is_marked)
+            self._candidates[span, is_marked] = read.candidate()
+        return self._candidates[span, is_marked]
 
     def _in_field(self, value: str, span: Span) -> Candidate | None:
         if value == self.text[slice(*span)] and "\\boxed" not in value:

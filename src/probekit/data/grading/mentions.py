@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cache
+from functools import cache, lru_cache
 from string import ascii_uppercase
 
 from probekit.data.grading.languages import FOREIGN_DIGITS
@@ -160,11 +160,7 @@ def _unit_end(text: str, start: int, limit: int) -> int:
     end, position = 0, start
     for word in text[start : min(limit, start + 80)].partition("\n")[0].split(" ")[:7]:
         bare = word.rstrip(".,;:!?*" if "(" in word else ".,;:!?*)")
-        if (
-            bare not in ("", "in")
-            and not bare[0].isdecimal()
-            and unit_of(plain_text(text[start : position + len(bare)]))
-        ):
+        if bare not in ("", "in") and not bare[0].isdecimal() and _is_unit(text[start : position + len(bare)]):
             end = position + len(bare)
         elif word not in ("", "per", "square", "cubic", "sq", "/", "·", "\\cdot"):
             break
@@ -172,6 +168,11 @@ def _unit_end(text: str, start: int, limit: int) -> int:
             break
         position += len(word) + 1
     return end
+
+
+@lru_cache(2**12)
+def _is_unit(text: str) -> bool:
+    return bool(unit_of(plain_text(text)))
 
 
 def result_of(text: str, start: int, end: int) -> Mention:

@@ -1,8 +1,10 @@
 """What one sentence gives as its answer: a choice, yes or no, a value, a name, or words."""
 
 import re
+from bisect import bisect_left, bisect_right
 from functools import cached_property
 from itertools import pairwise
+from operator import attrgetter
 from typing import Literal, NamedTuple
 
 from probekit.data.choices import letters_of
@@ -60,6 +62,7 @@ class Sentence:
     def __init__(self, text: str, span: Span, question: Question, foreign: bool, is_marked: bool) -> None:
         self.text, self.span, self.question, self.foreign, self.is_marked = text, span, question, foreign, is_marked
         self.whole, self.words = Mention.at(text, *span), words_of(text, *span)
+        self._keys = [word.key for word in self.words]
 
     def candidate(self) -> Candidate:
         said, options = self.whole.text, self.question.options
@@ -86,10 +89,10 @@ class Sentence:
         return Candidate(kind, best, self.span, self.is_marked, **doubts)
 
     def _before(self, mention: Mention) -> list[str]:
-        return ["", *(word.key for word in self.words if word.end <= mention.start)]
+        return ["", *self._keys[: bisect_right(self.words, mention.start, key=attrgetter("end"))]]
 
     def _after(self, mention: Mention) -> list[str]:
-        return [*(word.key for word in self.words if word.start >= mention.end), ""]
+        return [*self._keys[bisect_left(self.words, mention.end, key=attrgetter("start")) :], ""]
 
     def _is_word_list(self) -> bool:
         is_given = len(self.words) > 2 and all(word.key in self.question.keys for word in self.words)
@@ -162,13 +165,13 @@ class Sentence:
     @cached_property
     def _asides(self) -> list[Span]:
         """The clauses that give a circumstance, a purpose or a description: "after giving away 3", "to have 12"."""
-        found, spoken = [], [word.key for word in self.words]
+        found = []
         first = next((each.end for each in self._values if self._before(each)[-1] != "the"), self.span[1])
         for index, (word, following) in enumerate(pairwise(self.words)):
             is_late = first <= word.start
             # "Add 3 and 4 to get 7" and "3 bags of 4, which is 12" lead to the result.
             leads_on = word.key in ("to", "which") and following.key in _VERBS - {"has", "have", "pay"}
-            is_result = leads_on and "than" not in spoken[index:]
+            is_result = leads_on and "than" not in self._keys[index:]
             is_verb = word.key != "to" or (following.key.isalpha() and following.key not in ARTICLES | _FILLERS)
             is_placed = is_late or (word.key, index) == ("to", 0)
             describes = word.key in _DESCRIPTIONS and is_verb and is_placed and not is_result
