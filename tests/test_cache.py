@@ -64,3 +64,11 @@ def test_a_damaged_value_is_absent(tmp_path):
     Cache(path).put(key, 1234)
     path.write_bytes(path.read_bytes()[:-1] + b"5")
     assert Cache(path).get(key) is None
+
+
+def test_it_keeps_what_another_job_wrote_before_this_one_had_the_lock(tmp_path):
+    path, keys = tmp_path / "cache", [cache_key(number=number) for number in range(2)]
+    later = Cache(path)
+    Cache(path).put(keys[0], "theirs")
+    later.put(keys[1], "ours")
+    assert list(map(later.get, keys)) == list(map(Cache(path).get, keys)) == ["theirs", "ours"]

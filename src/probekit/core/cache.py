@@ -50,18 +50,18 @@ def code_digest(*parts: str) -> str:
 class Cache:
     """Values by `cache_key`, in one file that is only appended to. The last value of a key counts.
 
-    Threads may share it. Other processes are kept off by the lock of the job that uses it. A value that a kill cut
-    short, or that is damaged, counts as absent.
+    Threads may share it. Other processes are kept off by the lock of the job that uses it. The file is first read at
+    the first use, since a job is made before it has its lock. A value that a kill cut short, or that is damaged,
+    counts as absent.
     """
 
     def __init__(self, path: Path) -> None:
         self._path, self._lock = path, threading.Lock()
         self._places: dict[str, tuple[int, int, int]] = {}  # each value's start, length and checksum
-        self._end = 0
-        if path.is_file():
-            self._read_headers()
+        self._end, self._is_read = 0, False
 
     def __len__(self) -> int:
+        self._read_once()
         return len(self._places)
 
     def get(self, key: str) -> Any:
@@ -72,6 +72,7 @@ class Cache:
         self.put_bytes(key, json.dumps(value).encode())
 
     def get_bytes(self, key: str) -> bytes | None:
+        self._read_once()
         if key not in self._places:
             return None
         start, length, checksum = self._places[key]
@@ -84,6 +85,7 @@ class Cache:
         checksum = zlib.crc32(value)
         header = f"{key} {len(value):016x} {checksum:08x}\n".encode()
         assert len(header) == _HEADER_BYTES - 1, "keys come from cache_key"
+        self._read_once()
         with self._lock:
             self._path.parent.mkdir(parents=True, exist_ok=True)
             with self._path.open("ab") as file:
@@ -99,6 +101,12 @@ class Cache:
     def _note(self, key: str, length: int, checksum: int) -> None:
         self._places[key] = self._end + _HEADER_BYTES, length, checksum
         self._end += _HEADER_BYTES + length
+
+    def _read_once(self) -> None:
+        with self._lock:
+            if not self._is_read and self._path.is_file():
+                self._read_headers()
+            self._is_read = True
 
     def _read_headers(self) -> None:
         size = self._path.stat().st_size
