@@ -146,7 +146,7 @@ def test_the_code_that_finds_an_answer_has_not_changed_unnoticed():
     """A replay costs hours, so an edit alone causes none. If yours can move a span, give `ANSWER_RULE` a new value."""
     finders = "answers languages mentions questions replies statements units values words"
     code = code_digest("data/references.py", *(f"data/grading/{name}.py" for name in finders.split()))
-    assert cache_key(code=code, span=inspect.getsource(Spans._answer)) == "5bb69e2fea0d4647d4c7ea642f1ce6d3"
+    assert cache_key(code=code, span=inspect.getsource(Spans._answer)) == "30c5a01cc78250573b7564c0c92f965c"
 
 
 def test_other_thinking_tags_give_another_think_pool(extract):
